@@ -1,0 +1,29 @@
+"""Every error that the library raises on purpose."""
+
+
+class ReinforgeError(Exception):
+    """Base of all library errors."""
+
+
+class SettingsError(ReinforgeError):
+    """A setting, an experiment file or an argument is wrong. The command exits with 2."""
+
+
+class EnvError(ReinforgeError):
+    """An environment raised or broke its contract."""
+
+
+class InputError(ReinforgeError):
+    """An actor was given something that it cannot act on."""
+
+
+class CheckpointError(ReinforgeError):
+    """A run folder or checkpoint is missing, damaged or does not fit."""
+
+
+class CaptureError(ReinforgeError):
+    """`engine: captured` was asked for, and a step cannot be captured."""
+
+
+class TrainingError(ReinforgeError):
+    """An update went wrong, as when a loss is not finite."""
