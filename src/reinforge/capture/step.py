@@ -1,17 +1,57 @@
-"""A function of fixed-shape tensors, called with arrays."""
+"""A function of fixed-shape tensors, called with arrays and replayed natively where that is possible."""
 
+import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from time import perf_counter
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from reinforge.capture.checks import numeric_difference, state_arrays, structural_difference
+from reinforge.capture.recorder import Recording, record
+from reinforge.capture.segments import IndexOutOfRange
+from reinforge.capture.tape import Tape
+from reinforge.errors import CaptureError
+
 Engine = Literal["auto", "eager", "captured"]
+Arrays = tuple[NDArray[Any], ...]
+
+logger = logging.getLogger(__name__)
 CPU = torch.device("cpu")
+# The gap between checks stops doubling once it lasts this many times as long as a check.
+_GAP_PER_CHECK = 300
+# A chance near-tie does not recur, so a numeric difference counts only if this many calls in a row show one.
+_STRIKES = 3
+_signature = attrgetter("shape", "dtype")
+
+
+@dataclass(slots=True)
+class _Capture:
+    """A tape, and when to check it next."""
+
+    tape: Tape
+    countdown: int = 1
+    gap: int = 1
+    strikes: int = 0
+    checked_at: float = field(default_factory=perf_counter)
 
 
 class Step:
+    """Calls `function(*tensors) -> tensors` with NumPy arrays, and returns fresh ones.
+
+    The function is recorded on its first call with each set of input shapes and dtypes, and replayed after that.
+    Tensors that it closes over are shared with the replay, and so are its in-place changes to them. Python side
+    effects are not replayed. A step must not be called from two threads at once.
+
+    With `engine="auto"`, a function that cannot be replayed runs eagerly after one warning; with "captured" it
+    raises `CaptureError`. The attribute `engine` tells which is in use.
+    """
+
     def __init__(
         self,
         function: Callable[..., Sequence[Tensor]],
@@ -20,11 +60,87 @@ class Step:
         engine: Engine = "auto",
         device: torch.device = CPU,
     ) -> None:
+        if engine not in ("auto", "eager", "captured"):
+            raise ValueError(f"engine must be 'auto', 'eager' or 'captured', not {engine!r}")
         self.name = name
-        self.engine: Literal["captured", "eager"] = "eager"
-        self._function = function
-        self._device = device
+        self._function, self._device, self._is_strict = function, device, engine == "captured"
+        if self._is_strict and device.type != "cpu":
+            raise self._error(f"capture works on the CPU only, not on {device}")
+        self.engine: Literal["captured", "eager"] = "eager" if engine == "eager" or device.type != "cpu" else "captured"
+        self._captures: dict[tuple[Any, ...], _Capture] = {}
 
-    def __call__(self, *arrays: NDArray[Any]) -> tuple[NDArray[Any], ...]:
-        outputs = self._function(*(torch.from_numpy(array.copy()).to(self._device) for array in arrays))
-        return tuple(output.detach().cpu().numpy().copy() for output in outputs)
+    def __getstate__(self) -> dict[str, Any]:
+        """Tapes hold addresses, so a copy records its own."""
+        return {**self.__dict__, "_captures": {}}
+
+    def __call__(self, *arrays: NDArray[Any]) -> Arrays:
+        if self.engine == "eager":
+            return _to_arrays(self._function(*self._to_tensors(arrays)))
+        key = tuple(map(_signature, arrays))
+        capture = self._captures.get(key)
+        try:
+            if capture is None or capture.tape.has_moved():
+                return self._trace(key, arrays)
+            capture.countdown -= 1
+            return capture.tape.run(arrays) if capture.countdown > 0 else self._check(capture, arrays)
+        except IndexOutOfRange:
+            raise IndexError(
+                f"{self.name}: an index is out of range. `engine: eager` shows which operation it was given to."
+            ) from None
+
+    def _to_tensors(self, arrays: Arrays) -> list[Tensor]:
+        return [torch.from_numpy(np.array(array, order="C")).to(self._device) for array in arrays]
+
+    def _trace(self, key: tuple[Any, ...], arrays: Arrays) -> Arrays:
+        recording, outputs = record(self._function, self._to_tensors(arrays))
+        if recording.obstacle:
+            return self._fall_back(recording.obstacle, recording, outputs)
+        recording.before.restore()
+        tape = Tape(recording)
+        self._captures[key] = _Capture(tape)
+        return tape.run(arrays)
+
+    def _check(self, capture: _Capture, arrays: Arrays) -> Arrays:
+        """Run the function both ways from the same state. Unless they disagree, the tape's run is the one kept."""
+        started, tape = perf_counter(), capture.tape
+        recording, outputs = record(self._function, self._to_tensors(arrays))
+        cause = recording.obstacle or structural_difference(tape.recording, recording)
+        if cause:
+            return self._fall_back(cause, recording, outputs)
+
+        after_eager = recording.before.retake()
+        recording.before.restore()
+        results = tape.run(arrays)
+        after_tape = recording.before.retake()
+        replayed = [*results, *state_arrays(recording, after_tape)]
+        eager = [*_to_arrays(outputs), *state_arrays(recording, after_eager)]
+        cause = numeric_difference(tape, arrays, recording.before, replayed, eager)
+        capture.strikes = capture.strikes + 1 if cause else 0
+        if cause and capture.strikes >= _STRIKES:
+            after_eager.restore()
+            return self._fall_back(cause, recording, outputs)
+        after_tape.restore()
+
+        now = perf_counter()
+        if not cause:
+            if started - capture.checked_at < _GAP_PER_CHECK * (now - started):
+                capture.gap *= 2
+            capture.countdown, capture.checked_at = capture.gap, now
+        return results
+
+    def _fall_back(self, cause: str, recording: Recording, outputs: Sequence[Tensor]) -> Arrays:
+        """Keep the eager run that was just recorded, or undo it if the tape was demanded."""
+        if self._is_strict:
+            recording.before.restore()
+            raise self._error(cause)
+        logger.warning("%s runs in eager PyTorch, which is slower, because %s.", self.name, cause)
+        self.engine = "eager"
+        self._captures.clear()
+        return _to_arrays(outputs)
+
+    def _error(self, cause: str) -> CaptureError:
+        return CaptureError(f"{self.name} cannot be captured: {cause}. Use `engine: auto` to run it eagerly.")
+
+
+def _to_arrays(tensors: Sequence[Tensor]) -> Arrays:
+    return tuple(tensor.numpy(force=True).copy() for tensor in tensors)

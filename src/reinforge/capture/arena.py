@@ -1,0 +1,63 @@
+"""Place buffers in a block of memory."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from reinforge.capture.lowering.builder import is_elementwise
+from reinforge.capture.operands import Entry, Instruction, Operand
+
+_CACHE_LINE = 64
+
+
+def buffer_sizes(operands: Iterable[Operand]) -> dict[int, int]:
+    """The bytes each buffer needs, in whole cache lines."""
+    sizes: dict[int, int] = {}
+    for operand in operands:
+        # The spare line keeps buffers whose sizes are powers of two from competing for the same cache sets.
+        size = (operand.end + 2 * _CACHE_LINE - 1) // _CACHE_LINE * _CACHE_LINE
+        sizes[operand.buffer] = max(size, sizes.get(operand.buffer, 0))
+    return sizes
+
+
+def assign_slots(
+    entries: Sequence[Entry], lanes: Sequence[int], sizes: Mapping[int, int]
+) -> tuple[dict[int, int], int]:
+    """An offset for each buffer in `sizes`, and the bytes needed in all.
+
+    A buffer takes the slot that its lane freed last, which is the likeliest to be in that core's cache.
+    """
+    last_use = {x.buffer: index for index, entry in enumerate(entries) for x in (*entry.reads, *entry.writes)}
+    free: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+    offsets: dict[int, int] = {}
+    total = 0
+    for index, (entry, lane) in enumerate(zip(entries, lanes, strict=True)):
+        buffers = [
+            buffer for buffer in dict.fromkeys(x.buffer for x in (*entry.reads, *entry.writes)) if buffer in sizes
+        ]
+        dying = [buffer for buffer in buffers if last_use[buffer] == index]
+        for buffer in buffers:
+            if buffer in offsets:
+                continue
+            same_size = (other for other in dying if other in offsets and sizes[other] == sizes[buffer])
+            donor = next((other for other in same_size if _may_overwrite(entry, buffer, other)), None)
+            if donor is not None:
+                dying.remove(donor)
+                offsets[buffer] = offsets[donor]
+            elif slots := free[lane, sizes[buffer]]:
+                offsets[buffer] = slots.pop()
+            else:
+                offsets[buffer], total = total, total + sizes[buffer]
+        for buffer in dying:
+            free[lane, sizes[buffer]].append(offsets[buffer])
+    return offsets, total
+
+
+def _may_overwrite(entry: Entry, buffer: int, donor: int) -> bool:
+    """Whether each element of `donor` is read only to compute the same element of `buffer`."""
+    if not isinstance(entry, Instruction) or not is_elementwise(entry):
+        return False
+    (target,) = entry.writes
+    reads = (read for read in entry.reads if read.buffer == donor)
+    return target.buffer == buffer and all(
+        read.offset == target.offset and read.has_layout_of(target) for read in reads
+    )

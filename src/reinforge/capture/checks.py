@@ -1,0 +1,98 @@
+"""Compare a tape with a fresh eager run of its function."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from reinforge.capture.operands import Call
+from reinforge.capture.recorder import Recording, Snapshot, bytes_of
+from reinforge.capture.tape import Tape
+
+Arrays = Sequence[NDArray[Any]]
+_RELATIVE, _ABSOLUTE = 1e-2, 1e-4
+_JITTER, _JITTER_TRIALS, _JITTER_MARGIN = 1e-6, 4, 10
+
+
+def structural_difference(old: Recording, new: Recording) -> str | None:
+    """What differs between two recordings. This is exact, so it needs no tolerance and gives no false alarm."""
+    hint = "it depends on a Python value that changed"
+    for before, after in zip(old.calls, new.calls, strict=False):
+        if before != after and _comparable(before) != _comparable(after):
+            if before.function is after.function:
+                return f"{hint} (the arguments of {before.function} differ)"
+            return f"{hint} (it now runs {after.function} in place of {before.function})"
+    if len(old.calls) != len(new.calls) or old.outputs != new.outputs or old.shared.keys() != new.shared.keys():
+        return f"{hint} (it now runs other operations)"
+    if old.literals != new.literals:
+        return f"{hint} (a tensor built from Python numbers differs)"
+    for buffer, storage in old.shared.items():
+        if storage.data_ptr() != new.shared[buffer].data_ptr():
+            is_constant = buffer in new.borrowed and buffer not in new.before.contents
+            if not (is_constant and torch.equal(bytes_of(storage), bytes_of(new.shared[buffer]))):
+                return "a tensor that it uses was replaced by another, not changed in place"
+    return None
+
+
+def _comparable(call: Call) -> str:
+    """NaN differs from itself, and each sight of a generator is a new Python object."""
+    arguments = (*call.args, *call.kwargs.items())
+    flat = (item for argument in arguments for item in (argument if isinstance(argument, tuple) else (argument,)))
+    return repr([call.function, call.results, *(x._cdata if isinstance(x, torch.Generator) else x for x in flat)])
+
+
+def state_arrays(recording: Recording, snapshot: Snapshot) -> list[NDArray[Any]]:
+    """The tensors that the function changes in place, each whole, as they are in `snapshot`."""
+    dtypes = {operand.buffer: operand.dtype for call in recording.calls for operand in call.writes}
+    arrays = []
+    for buffer, (_, content) in snapshot.contents.items():
+        dtype = dtypes[buffer]
+        values = content[: len(content) // dtype.itemsize * dtype.itemsize].view(dtype)
+        arrays.append((values.float() if dtype == torch.bfloat16 else values).numpy())
+    return arrays
+
+
+def _distance(left: NDArray[Any], right: NDArray[Any]) -> float:
+    with np.errstate(all="ignore"):
+        gap = np.abs(np.subtract(left, right, dtype=np.result_type(left, np.float32)), dtype=np.float64)
+        same = (left == right) | ((left != left) & (right != right))
+        return _norm(np.where(same, 0, np.nan_to_num(gap, nan=np.inf, posinf=np.inf)))
+
+
+def _norm(values: NDArray[Any]) -> float:
+    # Not np.linalg.norm, which would wake BLAS's threads.
+    return float(np.sqrt(np.square(np.abs(values), dtype=np.float64).sum()))
+
+
+def _jittered_runs(tape: Tape, inputs: Arrays, before: Snapshot) -> Iterator[Arrays]:
+    generator = np.random.default_rng(0)
+    for _ in range(_JITTER_TRIALS):
+        before.restore()
+        nudged = [x * (1 + _JITTER * generator.standard_normal(x.shape)) if x.dtype.kind == "f" else x for x in inputs]
+        yield [*tape.run(nudged), *state_arrays(tape.recording, before.retake())]
+
+
+def numeric_difference(tape: Tape, inputs: Arrays, before: Snapshot, replayed: Arrays, eager: Arrays) -> str | None:
+    """Which result differs by more than rounding explains. It may leave the function's state changed.
+
+    Near-ties and cancellation can magnify rounding without limit. They magnify a tiny change of the inputs just
+    as much, so a difference counts only if it is far larger than the effect of such a change.
+    """
+    excess = {}
+    for index, (mine, theirs) in enumerate(zip(replayed, eager, strict=True)):
+        scale = _norm(np.where(np.isfinite(theirs), theirs, 0))
+        distance = _distance(mine, theirs)
+        if distance > _RELATIVE * scale + _ABSOLUTE * mine.size**0.5:
+            excess[index] = distance
+    if not excess:
+        return None
+    for jittered in _jittered_runs(tape, inputs, before):
+        for index in list(excess):
+            if excess[index] <= _JITTER_MARGIN * _distance(jittered[index], replayed[index]):
+                del excess[index]
+    for index in excess:
+        what = f"output {index}" if index < len(tape.recording.outputs) else "a tensor that it changes in place"
+        return f"{what} differs between the tape and eager PyTorch"
+    return None

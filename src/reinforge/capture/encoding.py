@@ -1,0 +1,51 @@
+"""Choose an instruction's loops, and write it as the words that its kernel reads."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from reinforge.capture.kernels.frame import HEADER_WORDS, OPERAND_WORDS
+from reinforge.capture.kernels.library import address_of
+from reinforge.capture.operands import Instruction, Operand, coalesce
+
+Axis = tuple[int, tuple[int, ...]]
+_VECTOR_WIDTH = 8
+
+
+def is_vectorisable(axis: Axis, operands: Sequence[Operand]) -> bool:
+    size, strides = axis
+    fits = (stride in (0, operand.dtype.itemsize) for stride, operand in zip(strides, operands, strict=True))
+    return size >= _VECTOR_WIDTH and strides[0] != 0 and all(fits)
+
+
+def loops_of(instruction: Instruction) -> list[Axis]:
+    """The axes other than depth, innermost first: columns, rows, batch, and any more."""
+    operands = (*instruction.writes, *instruction.reads)
+    shape = operands[0].shape
+    if instruction.kernel == "matmul_float32":
+        axes = [(size, tuple(x.strides[axis] for x in operands)) for axis, size in enumerate(shape[:-1])][::-1]
+    else:
+        axes = coalesce(operands, range(len(shape) - 1))
+        # A scatter keeps the order of its indices, so that the last of several writes to one place wins.
+        if instruction.kernel.startswith("scatter"):
+            repeats = [axis for axis in range(len(shape) - 1) if operands[0].strides[axis] == 0 and shape[axis] > 1]
+            if len(repeats) > 1:
+                axes = [(size, tuple(x.strides[axis] for x in operands)) for axis, size in enumerate(shape[:-1])][::-1]
+        elif len(axes) > 1:
+            axes.sort(key=lambda axis: (not is_vectorisable(axis, operands), -min(axis[0], _VECTOR_WIDTH)))
+    return axes + [(1, (0,) * len(operands))] * (3 - len(axes))
+
+
+def encode(instruction: Instruction, addresses: Mapping[int, int]) -> list[int]:
+    """One native instruction, or one for each position along any axes beyond the three that a kernel loops over."""
+    operands = (*instruction.writes, *instruction.reads)
+    columns, rows, batch, *outer = loops_of(instruction)
+    length = 8 * (HEADER_WORDS + OPERAND_WORDS * len(operands))
+    words = []
+    for position in itertools.product(*(range(size) for size, _ in reversed(outer))):
+        words += [address_of(instruction.kernel), length, batch[0], rows[0], columns[0], operands[0].shape[-1]]
+        for index, operand in enumerate(operands):
+            address = addresses[operand.buffer] + operand.offset
+            for step, (_, strides) in zip(position, reversed(outer), strict=True):
+                address += step * strides[index]
+            words += [address, batch[1][index], rows[1][index], columns[1][index], operand.strides[-1]]
+    return words

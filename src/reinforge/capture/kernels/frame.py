@@ -1,0 +1,62 @@
+"""The layout of an instruction, as kernels read it.
+
+An instruction is a run of 64-bit words: the kernel's address, the instruction's length in bytes, the sizes of
+its four axes (batch, rows, columns, depth), and for each operand an address and a stride in bytes per axis.
+Outputs come first. Depth is the axis that a kernel sums over, sorts or indexes.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from reinforge.capture.kernels.language import POINTER, Function, Number, Value
+
+HEADER_WORDS = 6
+OPERAND_WORDS = 5
+
+
+def word(address: Value, index: int) -> Value:
+    return (address + 8 * index).load("int64")
+
+
+def pointer(address: Value, index: int) -> Value:
+    return word(address, index).apply("inttoptr", POINTER)
+
+
+class Array(NamedTuple):
+    address: Value
+    row_stride: Value
+    column_stride: Value
+    depth_stride: Value
+
+    def at(self, row: Number = 0, column: Number = 0, depth: Number = 0) -> Value:
+        return self.address + self.row_stride * row + self.column_stride * column + self.depth_stride * depth
+
+
+class Frame(NamedTuple):
+    """One batch entry of an instruction. A kernel stops the tape by storing 1 at `failed`."""
+
+    code: Function
+    rows: Value
+    columns: Value
+    depth: Value
+    arrays: list[Array]
+    failed: Value
+
+    @contextmanager
+    def cells(self) -> Iterator[tuple[Value, Value]]:
+        with self.code.loop(self.rows) as row, self.code.loop(self.columns) as column:
+            yield row, column
+
+
+@contextmanager
+def kernel(module: Any, name: str, operands: int) -> Iterator[Frame]:
+    """Define a kernel whose body runs once for each batch entry."""
+    with Function(module, name, [POINTER, POINTER]) as code:
+        instruction, failed = code.arguments
+        with code.loop(word(instruction, 2)) as entry:
+            arrays = []
+            for start in range(HEADER_WORDS, HEADER_WORDS + operands * OPERAND_WORDS, OPERAND_WORDS):
+                batch_stride, *strides = (word(instruction, start + axis) for axis in range(1, OPERAND_WORDS))
+                arrays.append(Array(pointer(instruction, start) + batch_stride * entry, *strides))
+            yield Frame(code, word(instruction, 3), word(instruction, 4), word(instruction, 5), arrays, failed)

@@ -1,0 +1,97 @@
+"""Compile the kernels once, keep the machine code on disk, and load it."""
+
+import contextlib
+import ctypes
+import hashlib
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+from llvmlite import binding, ir
+
+from reinforge.capture.kernels import indexing, interpreter, maps, matmul, reductions, stateful
+
+logger = logging.getLogger(__name__)
+_DIGEST_SIZE = hashlib.sha256().digest_size
+
+
+@cache
+def address_of(kernel: str) -> int:
+    address: int = _engine().get_function_address(kernel)
+    if not address:
+        raise LookupError(f"there is no kernel called {kernel}")
+    return address
+
+
+@cache
+def program_runner() -> Callable[[int], None]:
+    """The function that runs the program at an address, with the interpreter lock released."""
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address_of("run_program"))
+
+
+def write_module() -> Any:
+    module = ir.Module("kernels")
+    for family in (interpreter, maps, reductions, indexing, matmul, stateful):
+        family.define(module)
+    return module
+
+
+def load_or_compile(compile_kernels: Callable[[], bytes], target: str) -> bytes:
+    """The machine code for these sources and this target, from the first folder that holds an intact copy."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    name = f"kernels-{hashlib.sha256(sources + target.encode()).hexdigest()[:24]}.bin"
+    for folder in _cache_folders():
+        with contextlib.suppress(OSError):
+            stored = (folder / name).read_bytes()
+            if stored[:_DIGEST_SIZE] == hashlib.sha256(stored[_DIGEST_SIZE:]).digest():
+                return stored[_DIGEST_SIZE:]
+    logger.info("Compiling the capture kernels for this processor. This happens once per install and takes seconds.")
+    machine_code = compile_kernels()
+    for folder in _cache_folders():
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            # Several processes may start at once, so the file appears whole or not at all.
+            with tempfile.TemporaryDirectory(dir=folder) as staging:
+                Path(staging, name).write_bytes(hashlib.sha256(machine_code).digest() + machine_code)
+                Path(staging, name).replace(folder / name)
+            break
+    return machine_code
+
+
+def _cache_folders() -> list[Path]:
+    if chosen := os.environ.get("REINFORGE_CACHE_DIR"):
+        return [Path(chosen)]
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return [Path(__file__).parent / "__pycache__", Path(user_cache, "reinforge")]
+
+
+def _compile(machine: Any) -> bytes:
+    module = binding.parse_assembly(str(write_module()))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = binding.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    passes = binding.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    machine_code: bytes = machine.emit_object(module)
+    return machine_code
+
+
+@cache
+def _engine() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    triple, processor, features = binding.get_process_triple(), binding.get_host_cpu_name(), ""
+    with contextlib.suppress(RuntimeError):  # LLVM cannot list the features on every platform.
+        features = binding.get_host_cpu_features().flatten()
+    machine = binding.Target.from_triple(triple).create_target_machine(processor, features, opt=2, jit=True)
+    machine_code = load_or_compile(lambda: _compile(machine), f"{llvmlite.__version__} {triple} {processor} {features}")
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    engine.add_object_file(binding.ObjectFileRef.from_data(machine_code))
+    engine.finalize_object()
+    return engine

@@ -1,0 +1,75 @@
+"""Element-wise kernels: one for each formula and dtype, and a copy between every two dtypes."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from reinforge.capture.kernels.formulas import FORMULAS
+from reinforge.capture.kernels.frame import kernel
+from reinforge.capture.kernels.language import BYTE, ELEMENTS, INT64, SIZES, Value, where
+
+
+def define(module: Any) -> None:
+    for name, formula in FORMULAS.items():
+        for dtype in formula.dtypes:
+            inputs = ["bool" if parameter == "mask" else dtype for parameter in formula.parameters]
+            if formula.effort == "scalar" or (formula.effort == "series" and dtype == "float64"):
+                widths: Sequence[int] = (1,)
+            else:
+                widths = (16, 8, 1) if dtype == "float32" else (8, 1)
+            output = "bool" if formula.is_predicate else dtype
+            _define_map(module, f"{name}_{dtype}", formula.compute, [output, *inputs], widths)
+    for source in ELEMENTS:
+        for target in ELEMENTS:
+            widths = (32, 8, 1) if source == target == "float32" else (8, 1)
+            _define_map(module, f"copy_{source}_{target}", partial(_cast, source, target), [target, source], widths)
+
+
+def _cast(source: str, target: str, x: Value) -> Value:
+    if source == target:
+        return x
+    if target == "bool":
+        return x.differs(0)
+    element, grows, unsigned = ELEMENTS[target], SIZES[target] > SIZES[source], source in ("uint8", "bool")
+    if target.startswith("float"):
+        if x.is_float:
+            return x.convert("fpext" if grows else "fptrunc", element)
+        return x.convert("uitofp" if unsigned else "sitofp", element)
+    if x.is_float:
+        # LLVM leaves the conversion of NaN and huge numbers undefined.
+        return where(abs(x) < 2.0**63, x, -(2.0**63)).convert("fptosi", INT64).convert("trunc", element)
+    if source == "bool":
+        x = x.convert("zext", BYTE)
+    return x.convert(("zext" if unsigned else "sext") if grows else "trunc", element)
+
+
+def _define_map(
+    module: Any, name: str, compute: Callable[..., Value], dtypes: list[str], widths: Sequence[int]
+) -> None:
+    with kernel(module, name, len(dtypes)) as frame:
+        code, (out, *arrays) = frame.code, frame.arrays
+        inputs = list(zip(arrays, dtypes[1:], strict=True))
+        vectorise = out.column_stride.equals(SIZES[dtypes[0]]) & (frame.columns >= 8)
+        for array, dtype in inputs:
+            vectorise &= array.column_stride.equals(SIZES[dtype]) | array.column_stride.equals(0)
+
+        def sweep(row: Value, starts: list[Value], widths: Sequence[int]) -> None:
+            for column, width in code.cascade(frame.columns, widths):
+                values = (
+                    (start + array.column_stride * column).load(dtype, width)
+                    for start, (array, dtype) in zip(starts, inputs, strict=True)
+                )
+                out.at(row, column).store(compute(*values))
+
+        if len(widths) > 1:
+            with code.when(vectorise), code.loop(frame.rows) as row:
+                starts = []
+                for array, dtype in inputs:
+                    # A broadcast input is read from a vector of copies, so that one loop serves every mix.
+                    copies, is_broadcast = code.scratch(widths[0] * SIZES[dtype]), array.column_stride.equals(0)
+                    with code.when(is_broadcast):
+                        copies.store(array.at(row).load(dtype).splat(widths[0]))
+                    starts.append(where(is_broadcast, copies, array.at(row)))
+                sweep(row, starts, widths)
+        with code.loop(where(vectorise, 0, frame.rows) if len(widths) > 1 else frame.rows) as row:
+            sweep(row, [array.at(row) for array in arrays], (1,))

@@ -1,0 +1,109 @@
+"""Kernels that walk the depth axis: sums, extremes, running sums and sorting."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from reinforge.capture.kernels.formulas import NUMBERS
+from reinforge.capture.kernels.frame import kernel
+from reinforge.capture.kernels.functions import maximum, minimum
+from reinforge.capture.kernels.language import SIZES, Value, Variable, where
+
+
+def define(module: Any) -> None:
+    for dtype in NUMBERS:
+        lowest, highest = (-(2**63), 2**63 - 1) if dtype == "int64" else (-math.inf, math.inf)
+        _define_reduction(module, "sum", dtype, 0, Value.__add__)
+        _define_reduction(module, "dot", dtype, 0, Value.__add__, inputs=2)
+        _define_reduction(module, "amax", dtype, lowest, maximum)
+        _define_reduction(module, "amin", dtype, highest, minimum)
+        _define_search(module, "argmax", dtype, _above)
+        _define_search(module, "argmin", dtype, lambda a, b: (a < b) | (a.is_nan() & ~b.is_nan()))
+        _define_sort(module, "sort", dtype, _above)
+        _define_sort(module, "sort_descending", dtype, lambda a, b: _above(b, a))
+        _define_cumsum(module, dtype)
+
+
+def _above(a: Value, b: Value) -> Value:
+    """PyTorch's order, in which NaN is above every number."""
+    return (a > b) | (a.is_nan() & ~b.is_nan())
+
+
+def _define_reduction(
+    module: Any, name: str, dtype: str, identity: float, combine: Callable[[Value, Value], Value], inputs: int = 1
+) -> None:
+    widths = (32, 8, 1) if dtype == "float32" else (8, 1)
+    with kernel(module, f"{name}_{dtype}", 1 + inputs) as frame:
+        code, (out, *arrays) = frame.code, frame.arrays
+
+        def include(total: Variable, row: Value, column: Value, depth: Value, width: int) -> None:
+            first, *second = (array.at(row, column, depth).load(dtype, width) for array in arrays)
+            total.set(first.muladd(second[0], total.get()) if second else combine(total.get(), first))
+
+        # The order of a sum depends on the depth axis alone, so cutting an instruction in parts changes nothing.
+        along_depth, across_columns = frame.depth >= 8, out.column_stride.equals(SIZES[dtype])
+        for array in arrays:
+            along_depth &= array.depth_stride.equals(SIZES[dtype])
+            across_columns &= array.column_stride.equals(SIZES[dtype])
+
+        with code.when(along_depth), frame.cells() as (row, column):
+            partial, start = code.constant(identity, dtype, widths[0]), code.constant(0)
+            for width in widths:
+                while partial.width > width:
+                    lanes, half = range(partial.width), partial.width // 2
+                    partial = combine(partial.shuffle(lanes[:half]), partial.shuffle(lanes[half:]))
+                total, stop = Variable(partial), frame.depth & -width
+                with code.loop(stop, start, width) as depth:
+                    include(total, row, column, depth, width)
+                partial, start = total.get(), stop
+            out.at(row, column).store(partial)
+
+        with code.when(~along_depth), code.loop(frame.rows) as row:
+            for column, width in code.cascade(frame.columns, widths, across_columns):
+                total = Variable(code.constant(identity, dtype, width))
+                with code.loop(frame.depth) as depth:
+                    include(total, row, column, depth, width)
+                out.at(row, column).store(total.get())
+
+
+def _define_search(module: Any, name: str, dtype: str, beats: Callable[[Value, Value], Value]) -> None:
+    with kernel(module, f"{name}_{dtype}", 2) as frame, frame.cells() as (row, column):
+        out, source = frame.arrays
+        best, position = Variable(source.at(row, column).load(dtype)), Variable(frame.code.constant(0))
+        with frame.code.loop(frame.depth, 1) as depth:
+            candidate = source.at(row, column, depth).load(dtype)
+            wins = beats(candidate, best.get())
+            best.set(where(wins, candidate, best.get()))
+            position.set(where(wins, depth, position.get()))
+        out.at(row, column).store(position.get())
+
+
+def _define_sort(module: Any, name: str, dtype: str, follows: Callable[[Value, Value], Value]) -> None:
+    """A stable insertion sort, for short axes."""
+    with kernel(module, f"{name}_{dtype}", 3) as frame, frame.cells() as (row, column):
+        code, (values, indices, source) = frame.code, frame.arrays
+        with code.loop(frame.depth) as depth:
+            value, gap = source.at(row, column, depth).load(dtype), Variable(depth)
+            with code.forever() as placed:
+                place = gap.get()
+                code.leave_if(place.equals(0), placed)
+                previous = values.at(row, column, place - 1).load(dtype)
+                code.leave_if(~follows(previous, value), placed)
+                values.at(row, column, place).store(previous)
+                indices.at(row, column, place).store(indices.at(row, column, place - 1).load("int64"))
+                gap.set(place - 1)
+            values.at(row, column, gap.get()).store(value)
+            indices.at(row, column, gap.get()).store(depth)
+
+
+def _define_cumsum(module: Any, dtype: str) -> None:
+    # Like PyTorch, carry a float32 total in float64.
+    is_narrow = dtype == "float32"
+    with kernel(module, f"cumsum_{dtype}", 2) as frame, frame.cells() as (row, column):
+        out, source = frame.arrays
+        total = Variable(frame.code.constant(0, "float64" if is_narrow else dtype))
+        with frame.code.loop(frame.depth) as depth:
+            value, before = source.at(row, column, depth).load(dtype), total.get()
+            after = before + (value.convert("fpext", before.element) if is_narrow else value)
+            total.set(after)
+            out.at(row, column, depth).store(after.convert("fptrunc", value.element) if is_narrow else after)

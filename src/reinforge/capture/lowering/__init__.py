@@ -1,0 +1,17 @@
+"""Turn recorded PyTorch operations into native instructions."""
+
+from reinforge.capture.lowering import elementwise, indexing, layers, movement, products, reductions, stateful
+from reinforge.capture.lowering.builder import RULES, Builder, lower
+
+__all__ = [
+    "RULES",
+    "Builder",
+    "elementwise",
+    "indexing",
+    "layers",
+    "lower",
+    "movement",
+    "products",
+    "reductions",
+    "stateful",
+]

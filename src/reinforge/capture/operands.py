@@ -1,0 +1,147 @@
+"""What a tape is made of: operands, native instructions and PyTorch calls."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Operand(NamedTuple):
+    """A view of a numbered buffer. Offset and strides count bytes."""
+
+    buffer: int
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def dense(cls, buffer: int, dtype: torch.dtype, shape: Sequence[int]) -> "Operand":
+        strides, stride = [], dtype.itemsize
+        for size in reversed(shape):
+            strides.append(stride)
+            stride *= size
+        return cls(buffer, dtype, 0, tuple(shape), tuple(reversed(strides)))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def end(self) -> int:
+        """The offset just past the last byte."""
+        end = self.offset + self.dtype.itemsize
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if size == 0:
+                return self.offset
+            end += (size - 1) * stride
+        return end
+
+    def is_contiguous_along(self, axis: int) -> bool:
+        return self.shape[axis] == 1 or self.strides[axis] == self.dtype.itemsize
+
+    def has_layout_of(self, other: "Operand") -> bool:
+        if self.shape != other.shape or self.dtype != other.dtype:
+            return False
+        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, other.strides, strict=True))
+
+    def view(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "Operand":
+        return Operand(self.buffer, self.dtype, self.offset + shift, tuple(shape), tuple(strides))
+
+    def expand(self, shape: tuple[int, ...]) -> "Operand":
+        if shape == self.shape:
+            return self
+        kept = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return self.view(shape, (*[0] * (len(shape) - self.ndim), *kept))
+
+    def permute(self, axes: Sequence[int]) -> "Operand":
+        """Reorder the axes. One that is left out is read at its first position."""
+        return self.view([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
+
+    def move_last(self, axis: int) -> "Operand":
+        if not self.shape:
+            return self.unsqueeze(0)
+        axis %= self.ndim
+        return self.permute([*range(axis), *range(axis + 1, self.ndim), axis])
+
+    def unsqueeze(self, axis: int, size: int = 1) -> "Operand":
+        """Insert an axis along which the values repeat."""
+        axis %= self.ndim + 1
+        shape, strides = self.shape, self.strides
+        return self.view((*shape[:axis], size, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]))
+
+    def narrow(self, axis: int, start: int, length: int, step: int = 1) -> "Operand":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = length, strides[axis] * step
+        return self.view(shape, strides, start * self.strides[axis])
+
+    def select(self, axis: int, index: int) -> "Operand":
+        others = [other for other in range(self.ndim) if other != axis % self.ndim]
+        return self.narrow(axis, index, 1).permute(others)
+
+    def tensor(self, storage: torch.UntypedStorage, start: int = 0) -> Tensor:
+        """This view of a buffer that begins `start` bytes into `storage`."""
+        item = self.dtype.itemsize
+        strides = [stride // item for stride in self.strides]
+        return torch.empty(0, dtype=self.dtype).set_(storage, (start + self.offset) // item, self.shape, strides)
+
+
+class Instruction(NamedTuple):
+    """A kernel and its operands, all of one shape, whose last axis is the kernel's depth."""
+
+    kernel: str
+    writes: tuple[Operand, ...]
+    reads: tuple[Operand, ...]
+
+
+class Call(NamedTuple):
+    """A PyTorch operation, as it was recorded. In `args` and `kwargs`, operands stand for tensors."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: tuple[Operand | None, ...]
+    writes: tuple[Operand, ...]
+    reads: tuple[Operand, ...]
+
+
+Entry = Instruction | Call
+
+
+def map_operands(value: Any, convert: Callable[[Operand], Any]) -> Any:
+    """Convert every operand in an argument, however it is nested."""
+    if isinstance(value, Operand):
+        return convert(value)
+    if isinstance(value, list | tuple):
+        return tuple(map_operands(item, convert) for item in value)
+    if isinstance(value, dict):
+        return {name: map_operands(item, convert) for name, item in value.items()}
+    return value
+
+
+def broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    result = list(max(shapes, key=len))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if size != 1:
+                result[axis] = size
+    return tuple(result)
+
+
+def coalesce(operands: Sequence[Operand], axes: Sequence[int]) -> list[tuple[int, tuple[int, ...]]]:
+    """The fewest axes that visit the same elements: each a size and one stride per operand, innermost first."""
+    shape = operands[0].shape
+    strides = list(zip(*(operand.strides for operand in operands), strict=True))
+    merged: list[tuple[int, tuple[int, ...]]] = []
+    for axis in sorted((axis for axis in axes if shape[axis] != 1), key=strides.__getitem__):
+        if merged and strides[axis] == tuple(stride * merged[-1][0] for stride in merged[-1][1]):
+            merged[-1] = (merged[-1][0] * shape[axis], merged[-1][1])
+        else:
+            merged.append((shape[axis], strides[axis]))
+    return merged

@@ -1,0 +1,70 @@
+"""Passes that shorten a list of instructions without changing any result."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from reinforge.capture.operands import Call, Entry, Instruction, Operand
+
+
+def drop_dead(entries: Sequence[Entry], kept: Collection[int]) -> list[Entry]:
+    """Drop the instructions that no `kept` buffer depends on. Calls stay, as they may draw random numbers."""
+    live, remaining = set(kept), []
+    for entry in reversed(entries):
+        if isinstance(entry, Call) or any(operand.buffer in live for operand in entry.writes):
+            remaining.append(entry)
+            live.update(operand.buffer for operand in entry.reads)
+    return remaining[::-1]
+
+
+def _write_counts(entries: Sequence[Entry]) -> Counter[int]:
+    return Counter(operand.buffer for entry in entries for operand in entry.writes)
+
+
+def skip_copies(entries: Sequence[Entry], pinned: Collection[int]) -> list[Entry]:
+    """Read the source of a copy in place of the copy, where neither changes afterwards."""
+    counts = _write_counts(entries)
+    last_write = {operand.buffer: index for index, entry in enumerate(entries) for operand in entry.writes}
+    # Calls keep their own buffers: PyTorch's results may depend on the alignment of what it reads.
+    pinned = {*pinned, *(read.buffer for entry in entries if isinstance(entry, Call) for read in entry.reads)}
+    sources: dict[int, Operand] = {}
+
+    def redirect(operand: Operand) -> Operand:
+        source = sources.get(operand.buffer)
+        return operand._replace(buffer=source.buffer, offset=source.offset + operand.offset) if source else operand
+
+    remaining = []
+    for index, entry in enumerate(entries):
+        if isinstance(entry, Instruction):
+            entry = Instruction(entry.kernel, entry.writes, tuple(map(redirect, entry.reads)))
+            target, source = entry.writes[0], entry.reads[0]
+            if (
+                entry.kernel.startswith("copy_")
+                and target.buffer not in pinned
+                and counts[target.buffer] == 1
+                and last_write.get(source.buffer, -1) < index
+                and target.has_layout_of(source)
+            ):
+                sources[target.buffer] = source._replace(offset=source.offset - target.offset)
+                continue
+        remaining.append(entry)
+    return remaining
+
+
+def fold_constants(
+    entries: Sequence[Entry], literals: Collection[int], pinned: Collection[int]
+) -> tuple[list[Instruction], list[Entry]]:
+    """Separate the instructions that need to run only once from the rest."""
+    counts, constants = _write_counts(entries), set(literals)
+    once: list[Instruction] = []
+    always: list[Entry] = []
+    for entry in entries:
+        if (
+            isinstance(entry, Instruction)
+            and all(operand.buffer in constants for operand in entry.reads)
+            and all(counts[operand.buffer] == 1 and operand.buffer not in pinned for operand in entry.writes)
+        ):
+            once.append(entry)
+            constants.update(operand.buffer for operand in entry.writes)
+        else:
+            always.append(entry)
+    return once, always

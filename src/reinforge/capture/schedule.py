@@ -1,0 +1,123 @@
+"""Share a run of instructions between threads.
+
+Large instructions are cut into parts, and each part goes to the lane, or thread, that would finish it first.
+Independent networks thus run side by side even when no single instruction is worth sharing.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from reinforge.capture.encoding import is_vectorisable, loops_of
+from reinforge.capture.kernels.formulas import FORMULAS
+from reinforge.capture.operands import Instruction, Operand
+
+# Rough times in nanoseconds. They steer the schedule and never change a result.
+_PER_ELEMENT = {"cheap": 0.1, "series": 0.4, "scalar": 8.0}
+_PER_MULTIPLY_ADD = 0.022
+_PER_INSTRUCTION = 20.0
+_HANDOVER, _HANDOVER_PER_BYTE = 300.0, 0.04
+_SMALLEST_PART = 25_000.0
+
+
+def duration(instruction: Instruction) -> float:
+    kernel, target = instruction.kernel, instruction.writes[0]
+    family, elements = kernel.rpartition("_")[0], target.size
+    if family == "matmul":
+        columns = target.shape[-2]
+        per_element = _PER_MULTIPLY_ADD * max(1, 12 / columns)
+    elif family == "adam":
+        per_element = 0.07
+    elif family in ("sum", "dot", "amax", "amin"):
+        per_element = 0.08 if target.shape[-1] >= 8 else 0.7
+    elif family in FORMULAS or family.startswith("copy"):
+        per_element = _PER_ELEMENT[FORMULAS[family].effort if family in FORMULAS else "cheap"]
+        if elements > 256 and not is_vectorisable(loops_of(instruction)[0], (target, *instruction.reads)):
+            per_element *= 6
+    else:
+        per_element = 1.5 / target.shape[-1] if family.startswith(("gather", "scatter")) else 6
+    return _PER_INSTRUCTION + elements * per_element
+
+
+def _cut(instruction: Instruction, lanes: int) -> list[Instruction]:
+    """Cut along the output's outermost axis, so that each part writes its own range of memory."""
+    target = instruction.writes[0]
+    axes = [axis for axis in range(target.ndim - 1) if target.shape[axis] > 1 and target.strides[axis]]
+    count = min(lanes, int(duration(instruction) / _SMALLEST_PART))
+    if count < 2 or not axes:
+        return [instruction]
+    axis = max(axes, key=target.strides.__getitem__)
+    size = target.shape[axis]
+    step = -(-size // count)
+    parts = []
+    for start in range(0, size, step):
+        length = min(step, size - start)
+        writes, reads = (tuple(x.narrow(axis, start, length) for x in side) for side in instruction[1:])
+        parts.append(Instruction(instruction.kernel, writes, reads))
+    return parts
+
+
+def dependencies(instructions: Sequence[Instruction], place_of: Callable[[Operand], int]) -> list[dict[int, int]]:
+    """For each instruction, the earlier ones it must follow, and how many bytes it reads from each.
+
+    Operands overlap if they have the same place and their byte ranges meet.
+    """
+    writers: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)
+    readers: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)
+    result = []
+    for index, instruction in enumerate(instructions):
+        earlier: dict[int, int] = {}
+        for operand in instruction.reads:
+            place, start, end = place_of(operand), operand.offset, operand.end
+            for low, high, writer in writers[place]:
+                if low < end and start < high:
+                    earlier[writer] = min(end, high) - max(start, low)
+            readers[place].append((start, end, index))
+        for operand in instruction.writes:
+            place, start, end = place_of(operand), operand.offset, operand.end
+            for accesses in (writers[place], readers[place]):
+                for low, high, other in accesses:
+                    if low < end and start < high and other != index:
+                        earlier.setdefault(other, 0)
+                # Whatever must follow a covered access now follows this write, and so follows that access too.
+                accesses[:] = [access for access in accesses if access[0] < start or end < access[1]]
+            writers[place].append((start, end, index))
+        result.append(earlier)
+    return result
+
+
+def schedule(instructions: Sequence[Instruction], lanes: int) -> list[tuple[Instruction, int]]:
+    """Give each instruction a lane. The order returned is also valid on one thread."""
+    parts = [part for instruction in instructions for part in _cut(instruction, lanes)]
+    needs, durations = dependencies(parts, lambda operand: operand.buffer), [duration(part) for part in parts]
+    followers: list[list[int]] = [[] for _ in parts]
+    for index, earlier in enumerate(needs):
+        for other in earlier:
+            followers[other].append(index)
+
+    unmet = [len(earlier) for earlier in needs]
+    ready = [(0.0, index) for index, count in enumerate(unmet) if count == 0]
+    free_at, finish, lane_of = [0.0] * lanes, [0.0] * len(parts), [0] * len(parts)
+
+    def start_on(lane: int, index: int) -> float:
+        start, fetching = free_at[lane], 0.0
+        for other, size in needs[index].items():
+            if lane_of[other] != lane:
+                start, fetching = (
+                    max(start, finish[other] + _HANDOVER),
+                    fetching + _HANDOVER + size * _HANDOVER_PER_BYTE,
+                )
+        return start + fetching
+
+    order = []
+    while ready:
+        _, index = heapq.heappop(ready)
+        start, lane = min((start_on(lane, index), lane) for lane in range(lanes))
+        free_at[lane] = finish[index] = start + durations[index]
+        lane_of[index] = lane
+        order.append((parts[index], lane))
+        for follower in followers[index]:
+            unmet[follower] -= 1
+            if unmet[follower] == 0:
+                heapq.heappush(ready, (max(finish[other] for other in needs[follower]), follower))
+    return order

@@ -1,0 +1,57 @@
+"""The runnable pieces of a tape: native programs, and the PyTorch calls between them."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reinforge.capture.encoding import encode
+from reinforge.capture.kernels.library import program_runner
+from reinforge.capture.operands import Call, Instruction, Operand, map_operands
+from reinforge.errors import CaptureError
+
+
+class IndexOutOfRange(IndexError):
+    """A kernel met an index beyond its axis, and the tape stopped there."""
+
+
+class Program:
+    """Instructions that run on the calling thread."""
+
+    def __init__(self, instructions: Sequence[Instruction], addresses: Mapping[int, int]) -> None:
+        words = [word for instruction in instructions for word in encode(instruction, addresses)]
+        self._words = np.array([0, *words, 0], np.int64)
+        self._failed = self._words.data
+        self._address, self._run = self._words.ctypes.data, program_runner()
+
+    def run(self) -> None:
+        self._run(self._address)
+        if self._failed[0]:
+            self._failed[0] = 0
+            raise IndexOutOfRange
+
+
+class TorchCall:
+    """An operation with no kernel, run by PyTorch on views of the tape's memory."""
+
+    def __init__(self, call: Call, tensor_of: Callable[[Operand], Tensor]) -> None:
+        self._function = call.function
+        self._args, self._kwargs = map_operands(call.args, tensor_of), map_operands(call.kwargs, tensor_of)
+        arguments = {operand.buffer for operand in call.reads}
+        self._targets = [
+            (position, tensor_of(result))
+            for position, result in enumerate(call.results)
+            if result is not None and result.buffer not in arguments
+        ]
+
+    def run(self) -> None:
+        returned = self._function(*self._args, **self._kwargs)
+        for position, target in self._targets:
+            result = returned if isinstance(returned, torch.Tensor) else returned[position]
+            if result.shape != target.shape:
+                raise CaptureError(
+                    f"{self._function} returned shape {tuple(result.shape)}, but {tuple(target.shape)} when it was "
+                    "captured. Use `engine: eager` for operations whose shapes depend on the data."
+                )
+            target.copy_(result)

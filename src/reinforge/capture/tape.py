@@ -1,0 +1,123 @@
+"""A recording made ready to replay."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from reinforge.capture.arena import assign_slots, buffer_sizes
+from reinforge.capture.lowering import lower
+from reinforge.capture.operands import Call, Entry, Instruction, Operand
+from reinforge.capture.optimiser import drop_dead, fold_constants, skip_copies
+from reinforge.capture.race import Race
+from reinforge.capture.recorder import Recording
+from reinforge.capture.schedule import duration, schedule
+from reinforge.capture.segments import Program, TorchCall
+from reinforge.capture.team import TeamProgram, openmp
+
+Places = Mapping[int, tuple[torch.UntypedStorage, int]]
+# In estimated nanoseconds: the least work that is shared between threads, and the work that earns a further one.
+_WORTH_A_TEAM, _WORTH_A_LANE = 30_000, 250_000
+_data_ptr = torch.UntypedStorage.data_ptr
+
+
+def _operands(entries: Iterable[Entry]) -> Iterable[Operand]:
+    return (operand for entry in entries for operand in (*entry.writes, *entry.reads))
+
+
+def _addresses(places: Places) -> dict[int, int]:
+    return {buffer: storage.data_ptr() + start for buffer, (storage, start) in places.items()}
+
+
+def _tensor(places: Places, operand: Operand) -> Tensor:
+    with torch.inference_mode(False):
+        return operand.tensor(*places[operand.buffer])
+
+
+def _allocate(size: int) -> torch.UntypedStorage:
+    return torch.zeros(size, dtype=torch.uint8).untyped_storage()
+
+
+class Tape:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        builder = lower(recording)
+        outputs = {operand.buffer for operand in recording.outputs}
+        pinned = {*recording.shared, *outputs, *(operand.buffer for operand in recording.inputs)}
+        entries = skip_copies(drop_dead(builder.entries, {*recording.shared, *outputs}), pinned)
+        once, self.entries = fold_constants(entries, builder.literals, pinned - outputs)
+
+        # Inputs, outputs and constants keep their places; everything else shares an arena.
+        sizes = buffer_sizes([*_operands(entries), *recording.inputs, *recording.outputs])
+        lasting = {*pinned, *builder.literals, *(operand.buffer for operand in _operands(once))}
+        own = {buffer: size for buffer, size in sizes.items() if buffer in lasting and buffer not in recording.shared}
+        block = _allocate(sum(own.values()))
+        places = {
+            buffer: (block, start) for buffer, start in zip(own, itertools.accumulate([0, *own.values()]), strict=False)
+        }
+        for buffer in own.keys() & builder.literals.keys():
+            content = np.frombuffer(builder.literals[buffer][: own[buffer]], np.uint8)
+            _tensor(places, Operand.dense(buffer, torch.uint8, content.shape)).numpy()[:] = content
+        places |= {buffer: (storage, 0) for buffer, storage in recording.shared.items()}
+        Program(once, _addresses(places)).run()
+
+        self._inputs = [_tensor(places, operand).numpy() for operand in recording.inputs]
+        self._outputs = [_tensor(places, operand).numpy() for operand in recording.outputs]
+        self._shared = list(recording.shared.values())
+        self._shared_addresses = list(map(_data_ptr, self._shared))
+
+        scratch = {buffer: size for buffer, size in sizes.items() if buffer not in lasting}
+        self.alone = Plan(self.entries, places, scratch, threads=1)
+        self.together: Plan | None = None
+        self._run = self.alone.run
+        work = sum(duration(entry) for entry in self.entries if isinstance(entry, Instruction))
+        if work > _WORTH_A_TEAM and torch.get_num_threads() > 1 and openmp():
+            self.together = Plan(self.entries, places, scratch, torch.get_num_threads())
+            self._run = Race(self.together.run, self.alone.run).run
+
+    def has_moved(self) -> bool:
+        """Whether a shared tensor's memory was reallocated, as by `share_memory_`, so that replaying is unsafe."""
+        return list(map(_data_ptr, self._shared)) != self._shared_addresses
+
+    def run(self, arrays: Sequence[NDArray[Any]]) -> tuple[NDArray[Any], ...]:
+        for target, array in zip(self._inputs, arrays):  # noqa: B905 - a keyword makes zip three times as slow.
+            target[...] = array
+        self._run()
+        return tuple(map(np.ndarray.copy, self._outputs))
+
+
+class Plan:
+    """One way to run a tape's entries. Every plan gives the same bits."""
+
+    def __init__(self, entries: Sequence[Entry], places: Places, scratch: Mapping[int, int], threads: int) -> None:
+        groups: list[Sequence[tuple[Entry, int]]] = []
+        for is_call, members in itertools.groupby(entries, lambda entry: isinstance(entry, Call)):
+            group = list(members)
+            work = 0 if is_call or threads == 1 else sum(map(duration, cast(list[Instruction], group)))
+            if work > _WORTH_A_TEAM:
+                groups.append(schedule(cast(list[Instruction], group), min(threads, 2 + int(work / _WORTH_A_LANE))))
+            else:
+                groups.append([(entry, 0) for entry in group])
+
+        ordered = [pair for group in groups for pair in group]
+        offsets, size = assign_slots([entry for entry, _ in ordered], [lane for _, lane in ordered], scratch)
+        arena = _allocate(size)
+        self._places = {**places, **{buffer: (arena, offset) for buffer, offset in offsets.items()}}
+        addresses = _addresses(self._places)
+
+        self._segments: list[Callable[[], None]] = []
+        for scheduled in groups:
+            members, lanes = zip(*scheduled, strict=True)
+            if isinstance(members[0], Call):
+                self._segments += [TorchCall(call, lambda x: _tensor(self._places, x)).run for call in members]
+            else:
+                program = TeamProgram(members, lanes, addresses) if any(lanes) else Program(members, addresses)
+                self._segments.append(program.run)
+
+    def run(self) -> None:
+        for segment in self._segments:
+            segment()

@@ -1,0 +1,90 @@
+"""Run a scheduled program on PyTorch's own OpenMP threads, so that no second pool competes for the cores."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from reinforge.capture.encoding import encode
+from reinforge.capture.kernels.library import address_of
+from reinforge.capture.operands import Instruction
+from reinforge.capture.schedule import dependencies
+from reinforge.capture.segments import IndexOutOfRange
+
+# Each lane's progress counter has two cache lines to itself.
+_COUNTER_WORDS = 16
+
+
+class OpenMP(NamedTuple):
+    parallel: Any
+    thread_number: int
+    thread_count: int
+    yield_core: int
+
+
+@cache
+def openmp() -> OpenMP | None:
+    """The runtime that PyTorch is linked against, if it has GNU's entry point."""
+    try:
+        linked = ctypes.CDLL(torch._C.__file__)
+        parallel = linked.GOMP_parallel
+        helpers = linked.omp_get_thread_num, linked.omp_get_num_threads, linked.sched_yield
+    except (OSError, AttributeError):
+        return None
+    parallel.argtypes, parallel.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+    return OpenMP(parallel, *(ctypes.cast(helper, ctypes.c_void_p).value or 0 for helper in helpers))
+
+
+class TeamProgram:
+    """Each lane runs its own instructions, and waits where it needs another lane to have come far enough."""
+
+    def __init__(self, instructions: Sequence[Instruction], lanes: Sequence[int], addresses: Mapping[int, int]) -> None:
+        runtime = openmp()
+        assert runtime is not None
+        count = max(lanes) + 1
+        self._progress = np.zeros((count + 1, _COUNTER_WORDS), np.int64)[1:]
+        counters = [row.ctypes.data for row in self._progress]
+
+        # Buffers that share a slot have one address, so this also orders the reuse of slots.
+        waits: list[dict[int, int]] = []
+        seen = [[-1] * count for _ in range(count)]
+        for lane, earlier in zip(lanes, dependencies(instructions, lambda x: addresses[x.buffer]), strict=True):
+            waits.append({})
+            for other in earlier:
+                if lanes[other] != lane and other > seen[lane][lanes[other]]:
+                    seen[lane][lanes[other]] = waits[-1][lanes[other]] = other
+        awaited = {other for wait in waits for other in wait.values()}
+
+        merged: list[int] = []
+        by_lane: list[list[int]] = [[] for _ in range(count)]
+        for index, (instruction, lane) in enumerate(zip(instructions, lanes, strict=True)):
+            for other_lane, other in waits[index].items():
+                by_lane[lane] += [
+                    address_of("wait_for_progress"),
+                    40,
+                    counters[other_lane],
+                    other + 1,
+                    runtime.yield_core,
+                ]
+            words = encode(instruction, addresses)
+            merged += words
+            by_lane[lane] += words
+            if index in awaited:
+                by_lane[lane] += [address_of("signal_progress"), 32, counters[lane], index + 1]
+
+        self._code = [np.array([*words, 0], np.int64) for words in (merged, *by_lane)]
+        starts = (code.ctypes.data for code in self._code)
+        self._team = np.array([0, runtime.thread_number, runtime.thread_count, count, *starts], np.int64)
+        self._failed = self._team.data
+        self._parallel, self._arguments = runtime.parallel, (address_of("run_team"), self._team.ctypes.data)
+
+    def run(self) -> None:
+        self._progress.fill(0)
+        # Asking for fewer threads than PyTorch does would make OpenMP end and restart the others.
+        self._parallel(*self._arguments, torch.get_num_threads(), 0)
+        if self._failed[0]:
+            self._failed[0] = 0
+            raise IndexOutOfRange
