@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The marker is renewed whenever the requirements change.
+INSTALLED := .venv/.installed
+
+.PHONY: demo test lint benchmark
+
+demo: $(INSTALLED)
+	run=$$($(BIN)/reinforge train CartPole-v1 --steps 1e5) && $(BIN)/reinforge evaluate "$$run"
+
+test: $(INSTALLED)
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(INSTALLED) .venv-peers/.installed
+	$(BIN)/python benchmarks/speed.py $(WORKLOADS)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# The peers get an environment of their own, since RLlib pins an older Gymnasium.
+.venv-peers/.installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement benchmarks/peers.txt
+	.venv-peers/bin/pip install --quiet --no-deps rejax==0.1.3 gymnax==0.0.9
+	touch $@

@@ -1,0 +1,52 @@
+"""The public interface. Everything that is not named here may change between releases."""
+
+from reinforge.algorithms import A2C, PPO
+from reinforge.errors import (
+    CaptureError,
+    CheckpointError,
+    EnvError,
+    InputError,
+    ReinforgeError,
+    SettingsError,
+    TrainingError,
+)
+from reinforge.evaluation import Evaluation
+from reinforge.experiment import Experiment
+from reinforge.loading import load
+from reinforge.parts import register
+from reinforge.policy import Actor, Network, Policy
+from reinforge.policy.connectors import Connector
+from reinforge.policy.distributions import Distribution
+from reinforge.policy.memory import Memory
+from reinforge.run import Run, resume, train
+from reinforge.schedules import Schedule
+from reinforge.spaces import Simplex
+from reinforge.training.trainer import Trainer
+
+__all__ = [
+    "A2C",
+    "PPO",
+    "Actor",
+    "CaptureError",
+    "CheckpointError",
+    "Connector",
+    "Distribution",
+    "EnvError",
+    "Evaluation",
+    "Experiment",
+    "InputError",
+    "Memory",
+    "Network",
+    "Policy",
+    "ReinforgeError",
+    "Run",
+    "Schedule",
+    "SettingsError",
+    "Simplex",
+    "Trainer",
+    "TrainingError",
+    "load",
+    "register",
+    "resume",
+    "train",
+]

@@ -1,0 +1,41 @@
+"""Advantage actor-critic: the synchronous form of Mnih et al. 2016."""
+
+from torch import Tensor
+
+from reinforge.algorithms.on_policy import ActorCritic, OnPolicy
+from reinforge.algorithms.returns import masked_mean
+from reinforge.learner import Learner
+from reinforge.parts import register
+from reinforge.schedules import Rate, Schedule
+from reinforge.settings import Count
+from reinforge.steps import Tensors
+from reinforge.table import Table
+
+
+@register("algorithm", "a2c")
+class A2C(OnPolicy):
+    """One pass of plain policy gradients over each short rollout."""
+
+    learning_rate: Rate = Schedule(start=1e-3, end=0)
+    rollout_length: Count = 16
+    minibatch_size: Count = 4096
+    normalize_advantages: bool = False
+
+    def build(self, learner: Learner) -> "A2CObjective":
+        return A2CObjective(self, learner)
+
+
+class A2CObjective(ActorCritic):
+    def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        valid = minibatch["valid"]
+        distribution, value = self.evaluate(minibatch)
+        policy_loss = -masked_mean(distribution.log_prob(minibatch) * minibatch["advantage"], valid)
+        value_loss = masked_mean((value - minibatch["target"]).square(), valid)
+        entropy = masked_mean(distribution.entropy(), valid)
+        loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
+        return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+
+    def update(self, table: Table) -> None:
+        for minibatches in self.epochs(table, 1):
+            for minibatch in minibatches:
+                self.minimize(minibatch)

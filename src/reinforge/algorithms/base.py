@@ -1,0 +1,114 @@
+"""What all algorithms share: common settings, and the choice of a policy that suits them."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar
+
+from gymnasium import spaces
+from pydantic import PlainSerializer, PlainValidator
+
+from reinforge.contract import AgentSpec
+from reinforge.errors import SettingsError
+from reinforge.learner import Learner, Objective
+from reinforge.parts import ExplorationPart, Part, find, name_of
+from reinforge.policy import Network, PolicySpec
+from reinforge.policy.distributions import Distribution
+from reinforge.schedules import Rate
+from reinforge.settings import Count, Fraction, Positive, Settings
+from reinforge.spaces import Leaf, Simplex, choices
+
+
+class Algorithm(Settings):
+    """An algorithm's settings. A subclass adds its own, and returns its objective from `build`."""
+
+    default_num_envs: ClassVar[int] = 8
+    default_network: ClassVar[dict[str, Any]] = {
+        "hidden": (64, 64),
+        "activation": "tanh",
+        "initialization": "orthogonal",
+    }
+
+    learning_rate: Rate = 3e-4
+    """Adam's step size."""
+    gamma: Fraction = 0.99
+    """The discount for each of an agent's own steps."""
+    rollout_length: Count = 256
+    """Steps of each env between updates."""
+    minibatch_size: Count = 64
+    """Rows in one gradient step. With memory, a window's padding counts too."""
+    max_grad_norm: Positive | None = 0.5
+    """Gradients are scaled down to this norm."""
+    exploration: ExplorationPart = Part("exploration", "sample")
+    """How actions are chosen while training."""
+    normalize_observations: bool = True
+    """Adds the `normalize` connector, unless `connectors` lists it."""
+    scale_rewards: bool = True
+    """Adds the `scale_reward` connector, unless `connectors` lists it or `clip_reward`."""
+
+    def build(self, learner: Learner) -> Objective:
+        raise NotImplementedError
+
+    def distribution_for(self, leaf: Leaf) -> Part:
+        """The default distribution for one leaf of the action space."""
+        if choices(leaf.space):
+            return Part("distribution", "bernoulli" if isinstance(leaf.space, spaces.MultiBinary) else "categorical")
+        return Part("distribution", "dirichlet" if isinstance(leaf.space, Simplex) else "gaussian")
+
+    def has_critic_body(self, agent: AgentSpec, network: Network) -> bool:
+        """Whether the policy should carry a body for the critic."""
+        return False
+
+    def policy_spec(self, agent: AgentSpec, network: Network, connectors: Sequence[Part]) -> PolicySpec:
+        defaults = dict(self.default_network)
+        if network.encoder is not None or network.sees_images(agent):
+            defaults["hidden"] = ()
+        network = network.model_copy(update={key: it for key, it in defaults.items() if getattr(network, key) is None})
+        listed = {part.name for part in connectors}
+        connectors = list(connectors)
+        if self.normalize_observations and "normalize" not in listed:
+            # A user's encoder may take integers for tokens or pixels.
+            connectors.append(Part("connector", "normalize", {"integers": False} if network.encoder else {}))
+        if self.scale_rewards and not listed & {"scale_reward", "clip_reward"}:
+            connectors.append(Part("connector", "scale_reward"))
+        return PolicySpec(
+            agent=agent,
+            network=network,
+            connectors=tuple(connectors),
+            distributions=self._distributions(agent, network.distribution),
+            critic=self.has_critic_body(agent, network),
+        )
+
+    def _distributions(self, agent: AgentSpec, chosen: Part | None) -> dict[str, Part]:
+        if chosen is None:
+            return {leaf.name: self.distribution_for(leaf) for leaf in agent.action_leaves}
+        family = find("distribution", chosen.name)
+        if not inspect.isclass(family) or not issubclass(family, Distribution):
+            raise SettingsError(f"network.distribution: {chosen.name} should be a subclass of reinforge.Distribution")
+        if not any(family.fits(leaf.space) for leaf in agent.action_leaves):
+            raise SettingsError(f"network.distribution: {chosen.name} fits no part of {agent.action_space}")
+        return {it.name: chosen if family.fits(it.space) else self.distribution_for(it) for it in agent.action_leaves}
+
+    @property
+    def label(self) -> str:
+        return type(self).__name__
+
+
+def algorithm_class(name: Any) -> type[Algorithm]:
+    found = find("algorithm", name if ":" in name else name.lower()) if isinstance(name, str) else name
+    if not inspect.isclass(found) or not issubclass(found, Algorithm):
+        raise SettingsError(f"algorithm: should be a name, {{name: ..., setting: value}} or an Algorithm, not {name!r}")
+    return found
+
+
+def _read(given: Any) -> Algorithm:
+    if isinstance(given, Algorithm):
+        return given
+    settings = dict(given) if isinstance(given, Mapping) else {"name": given}
+    return algorithm_class(settings.pop("name", "ppo"))(**{str(key): value for key, value in settings.items()})
+
+
+def _write(algorithm: Algorithm) -> dict[str, Any]:
+    return {"name": name_of("algorithm", type(algorithm)), **algorithm.model_dump(mode="json")}
+
+
+AnyAlgorithm = Annotated[Algorithm, PlainValidator(_read), PlainSerializer(_write)]

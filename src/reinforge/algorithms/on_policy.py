@@ -1,0 +1,148 @@
+"""The actor-critic that PPO and A2C share: values, advantages and minibatches of a rollout."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from torch import Tensor
+
+from reinforge.algorithms.base import Algorithm
+from reinforge.algorithms.returns import generalized_advantages
+from reinforge.contract import AgentSpec
+from reinforge.errors import SettingsError
+from reinforge.learner import Learner, Objective
+from reinforge.policy import Network
+from reinforge.policy.distributions import Distribution
+from reinforge.policy.head import Joint
+from reinforge.policy.layers import linear
+from reinforge.policy.moments import Moments
+from reinforge.schedules import Rate
+from reinforge.settings import Fraction
+from reinforge.spaces import Array, Arrays
+from reinforge.steps import Tensors, power_of_two
+from reinforge.table import Table
+
+_VALUE_BATCH = 256
+
+
+class OnPolicy(Algorithm):
+    """The settings of an actor-critic that learns from its latest rollout."""
+
+    gae_lambda: Fraction = 0.95
+    """0 trusts the critic after one step; 1 trusts only rewards."""
+    entropy_coef: Rate = 0.0
+    """The weight of the bonus for a spread-out policy."""
+    value_coef: Rate = 0.5
+    """The weight of the critic's loss."""
+    normalize_advantages: bool = True
+    """Standardises the advantages of each rollout."""
+    normalize_values: bool = False
+    """The critic learns targets that are standardised by their running mean and deviation."""
+    shared_critic: bool | None = None
+    """Whether the critic reads the actor's features. Default: only with images, and no critic-only input."""
+
+    def has_critic_body(self, agent: AgentSpec, network: Network) -> bool:
+        private = network.critic_leaves(agent)
+        if self.shared_critic and private:
+            raise SettingsError(f"algorithm.shared_critic: a shared critic cannot see {private[0].name}")
+        return bool(private) or not (network.sees_images(agent) if self.shared_critic is None else self.shared_critic)
+
+
+def deal(count: int, size: int) -> tuple[Array, Array]:
+    """Spreads `count` items evenly over the fewest batches of `size`: their numbers, and which are not padding."""
+    batches = -(-count // size)
+    place = np.arange(batches * size).reshape(size, batches).T
+    return place % count, place < count
+
+
+class ActorCritic(Objective):
+    """A subclass adds `loss`, and calls `self.minimize` on the `minibatches` of a table in its `update`."""
+
+    def __init__(self, settings: OnPolicy, learner: Learner) -> None:
+        super().__init__(learner)
+        self._settings, policy = settings, learner.policy
+        self._refuse_misfits(settings)
+        self.value = linear((policy.critic or policy.body).size, 1, policy.spec.network, gain=1.0)
+        self.targets = Moments()
+        self.entropy_coef = learner.schedule("entropy_coef", settings.entropy_coef)
+        self.value_coef = learner.schedule("value_coef", settings.value_coef)
+        self.minimize = learner.minimizer(
+            self.loss, [policy, self.value], settings.learning_rate, max_grad_norm=settings.max_grad_norm, eps=1e-5
+        )
+        self._values = learner.capture(lambda windows: {"value": self._value_of(windows)}, "values")
+        self._inputs = [*policy.input_names, *policy.spec.critic_spaces]
+        self._memories = list(policy.initial_memory(critic=True))
+
+    def _refuse_misfits(self, settings: OnPolicy) -> None:
+        if settings.exploration.name != "sample" and ":" not in settings.exploration.name:
+            raise SettingsError(
+                f"algorithm.exploration: {settings.label} learns from samples of its own policy, so it cannot use "
+                f"{settings.exploration.name}. DQN and TD3 can; for more exploration here, raise entropy_coef."
+            )
+        for name, family in self.policy.head.families.items():
+            if type(family).log_prob is Distribution.log_prob:
+                raise SettingsError(
+                    f"network.distribution: {settings.label} needs probabilities, which "
+                    f"{self.policy.spec.distributions[name].name} does not give. TD3 trains a deterministic policy."
+                )
+
+    def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        raise NotImplementedError
+
+    def _value_of(self, windows: Tensors, features: Tensor | None = None) -> Tensor:
+        if self.policy.critic is not None:
+            features = self.policy.critic_features(windows, windows)[0]
+        elif features is None:
+            features = self.policy.features(windows, windows)[0]
+        value: Tensor = self.value(features)
+        return value.squeeze(-1)
+
+    def evaluate(self, windows: Tensors) -> tuple[Joint, Tensor]:
+        """The policy's distribution and the critic's value, [length, batch]."""
+        features = self.policy.features(windows, windows)[0]
+        return self.policy.head(features, windows.get("mask")), self._value_of(windows, features)
+
+    def _batches(self, table: Table, names: list[str], index: Array, valid: Array, size: int) -> Iterator[Arrays]:
+        """Deals windows [count, length] into batches [length, size], each window with the memory at its start."""
+        place, real = deal(len(index), min(max(size // index.shape[1], 1), power_of_two(len(index))))
+        cells = index[place].swapaxes(1, 2)
+        columns = table.gather(names, cells) | table.gather(self._memories, cells[:, 0])
+        columns["valid"] = (valid[place] & real[..., None]).swapaxes(1, 2)
+        for batch in range(len(cells)):
+            yield {name: column[batch] for name, column in columns.items()}
+
+    def add_values(self, table: Table) -> None:
+        """Adds the critic's output for every row, the final and open ones included."""
+        index, valid = table.partition(np.ones(len(table), np.bool_), self.policy.window)
+        table["row"], table["value"] = np.arange(len(table)), np.empty(len(table), np.float32)
+        for batch in self._batches(table, [*self._inputs, "row"], index, valid, _VALUE_BATCH):
+            rows, real = batch.pop("row"), batch.pop("valid")
+            table["value"][rows[real]] = self._values(batch)["value"][real]
+
+    def add_targets(self, table: Table) -> None:
+        """Adds `value` and `target`, both in the critic's units, and `advantage`."""
+        settings, trainable = self._settings, table.trainable
+        self.add_values(table)
+        value = table["value"] * float(self.targets.deviation) + float(self.targets.mean)
+        reward = self.policy.connectors.shape_reward(table["reward"])
+        advantage = generalized_advantages(
+            table["next"], reward, table["terminated"], value, settings.gamma, settings.gae_lambda
+        )
+        target, learned = value + advantage, advantage[trainable]
+        self.learner.log("explained_variance", float(1 - learned.var() / (target[trainable].var() + 1e-8)))
+        if settings.normalize_values:
+            self.targets.update(target[trainable])
+        table["target"] = (target - float(self.targets.mean)) / float(self.targets.deviation)
+        if settings.normalize_advantages and len(learned) > 1:
+            advantage = (advantage - learned.mean()) / (learned.std() + 1e-8)
+        table["advantage"] = advantage
+
+    def epochs(self, table: Table, count: int) -> Iterator[Iterator[Arrays]]:
+        """For each epoch, minibatches that cover every trainable row once, in a new order."""
+        if not table.trainable.any():
+            return
+        self.add_targets(table)
+        names = [*self._inputs, *self.policy.head.families, "log_prob", "value", "target", "advantage"]
+        index, valid = table.partition(table.trainable, self.policy.window)
+        for _ in range(count):
+            order = self.learner.random.permutation(len(index))
+            yield self._batches(table, names, index[order], valid[order], self._settings.minibatch_size)

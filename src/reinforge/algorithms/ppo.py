@@ -1,0 +1,91 @@
+"""Proximal Policy Optimization (Schulman et al. 2017)."""
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from reinforge.algorithms.on_policy import ActorCritic, OnPolicy
+from reinforge.algorithms.returns import masked_mean
+from reinforge.learner import Learner
+from reinforge.parts import register
+from reinforge.schedules import Rate, Schedule
+from reinforge.settings import Count, Positive
+from reinforge.steps import Tensors
+from reinforge.table import Table
+
+
+@register("algorithm", "ppo")
+class PPO(OnPolicy):
+    """Several epochs on each rollout, with the policy kept near the one that collected it."""
+
+    learning_rate: Rate = Schedule(start=5e-4, end=0)
+    epochs: Count = 10
+    """Passes over each rollout."""
+    clip_range: Rate = 0.2
+    """How far an action's probability ratio may move from 1 before its gradient stops."""
+    value_clip_range: Rate | None = None
+    """The same for the critic, in its own units."""
+    dual_clip: float | None = Field(None, gt=1)
+    """Caps the ratio of an action whose advantage is negative."""
+    target_kl: Positive | None = None
+    """Ends an update once an epoch's mean KL divergence from the collecting policy exceeds this."""
+
+    def build(self, learner: Learner) -> "PPOObjective":
+        return PPOObjective(self, learner)
+
+
+def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_range: Tensor, dual_clip: float | None) -> Tensor:
+    """The pessimistic policy loss per step (eq. 7), with the dual clip of Ye et al. 2020, eq. 5."""
+    ratio = log_ratio.exp()
+    clipped = torch.where(advantage >= 0, ratio.clamp(max=1 + clip_range), ratio.clamp(min=1 - clip_range))
+    if dual_clip is not None:
+        clipped = torch.where(advantage >= 0, clipped, clipped.clamp(max=dual_clip))
+    return -clipped * advantage
+
+
+def value_error(value: Tensor, old_value: Tensor, target: Tensor, clip_range: Tensor | None) -> Tensor:
+    """The squared error per step. With a clip range, no less than that of a value that moved only so far."""
+    error = (value - target).square()
+    if clip_range is None:
+        return error
+    return torch.maximum(error, (old_value + (value - old_value).clamp(-clip_range, clip_range) - target).square())
+
+
+class PPOObjective(ActorCritic):
+    def __init__(self, settings: PPO, learner: Learner) -> None:
+        super().__init__(settings, learner)
+        self.settings = settings
+        self.clip_range = learner.schedule("clip_range", settings.clip_range)
+        value_clip = settings.value_clip_range
+        self.value_clip_range = None if value_clip is None else learner.schedule("value_clip_range", value_clip)
+
+    def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        valid = minibatch["valid"]
+        distribution, value = self.evaluate(minibatch)
+        # The bound keeps exp finite, where an infinite ratio times a zero gradient would be NaN.
+        log_ratio = (distribution.log_prob(minibatch) - minibatch["log_prob"]).clamp(max=20)
+        surrogate = clipped_surrogate(log_ratio, minibatch["advantage"], self.clip_range, self.settings.dual_clip)
+        policy_loss = masked_mean(surrogate, valid)
+        error = value_error(value, minibatch["value"], minibatch["target"], self.value_clip_range)
+        value_loss = masked_mean(error, valid)
+        entropy = masked_mean(distribution.entropy(), valid)
+        with torch.no_grad():
+            moved = log_ratio.exp() - 1
+            kl = masked_mean(moved - log_ratio, valid)
+            clip_fraction = masked_mean((moved.abs() > self.clip_range).float(), valid)
+        return policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy, {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "kl": kl,
+            "clip_fraction": clip_fraction,
+        }
+
+    def update(self, table: Table) -> None:
+        done, limit = 0, self.settings.target_kl
+        for minibatches in self.epochs(table, self.settings.epochs):
+            steps = len([self.minimize(minibatch) for minibatch in minibatches])
+            done += 1
+            if limit is not None and self.minimize.latest("kl", steps) > limit:
+                break
+        self.learner.log("epochs", done)

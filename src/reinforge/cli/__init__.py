@@ -1,0 +1,110 @@
+"""The `reinforge` command. Commands import the library themselves, so that `--help` is quick."""
+
+import json
+import sys
+import traceback
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reinforge.errors import ReinforgeError, SettingsError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+RunDir = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", exists=True, file_okay=False)]
+Steps = Annotated[str | None, typer.Option(metavar="N", help="Env steps in all, such as 1e6.")]
+Source = Annotated[str, typer.Argument(metavar="ENV", help="An env id, module:callable, or an experiment file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[SETTING=VALUE]...", help="Such as algorithm.learning_rate=1e-3.")
+]
+AlgorithmName = Annotated[str | None, typer.Option(metavar="NAME", help="See `reinforge options`. Default: ppo.")]
+OtherEnv = Annotated[str | None, typer.Option("--env", metavar="ENV", help="In place of the run's own env.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(version("reinforge"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_print_version)] = False,
+) -> None:
+    """Train reinforcement-learning policies on Gymnasium and PettingZoo environments."""
+    # As with `python -m`, module:name finds files in the working folder.
+    sys.path.insert(0, str(Path.cwd()))
+
+
+@app.command()
+def train(
+    source: Source,
+    overrides: Overrides = None,
+    algorithm: AlgorithmName = None,
+    steps: Steps = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="The same seed gives the same run.")] = None,
+    run_dir: Annotated[str | None, typer.Option(metavar="DIR", help="Default: a new folder under runs/.")] = None,
+) -> None:
+    """Train a policy, and print its run folder."""
+    from reinforge import run
+    from reinforge.cli.arguments import experiment_from, read_steps
+
+    flags = {"algorithm": algorithm, "steps": read_steps(steps), "seed": seed, "run_dir": run_dir}
+    print(run.train(experiment_from(source, overrides or [], flags)).path)
+
+
+@app.command()
+def resume(path: RunDir, steps: Steps = None, env: OtherEnv = None) -> None:
+    """Continue a run from its newest checkpoint, to its end or to a new total of steps."""
+    from reinforge import run
+    from reinforge.cli.arguments import read_steps
+
+    print(run.resume(path, steps=read_steps(steps), env=env).path)
+
+
+@app.command()
+def evaluate(
+    path: RunDir,
+    episodes: Annotated[int, typer.Option(metavar="N", help="Whole episodes to play.")] = 10,
+    explore: Annotated[bool, typer.Option("--explore", help="Sample actions, instead of taking the best.")] = False,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Default: the run's.")] = None,
+    checkpoint: Annotated[str, typer.Option(metavar="WHICH", help="latest, best or its steps.")] = "latest",
+    env: OtherEnv = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Play episodes with a run's policy, and print the returns."""
+    from reinforge.run import Run
+
+    result = Run(path).evaluate(episodes, explore=explore, seed=seed, checkpoint=checkpoint, env=env)
+    if as_json:
+        means = {name: getattr(result, name) for name in ("mean_return", "std_return", "mean_length")}
+        print(json.dumps(means | vars(result)))
+        return
+    print(
+        f"Mean return {result.mean_return:.2f} (deviation {result.std_return:.2f}) "
+        f"over {episodes} episodes of {result.mean_length:.1f} steps on average"
+    )
+
+
+@app.command()
+def options(
+    algorithm: Annotated[str | None, typer.Argument(metavar="[ALGORITHM]", help="Show this one's settings.")] = None,
+) -> None:
+    """List the settings with their defaults."""
+    from reinforge.cli.options import describe
+
+    print(describe(algorithm))
+
+
+def main() -> None:
+    try:
+        app(prog_name="reinforge")
+    except ReinforgeError as error:
+        cause = error.__cause__
+        if not isinstance(error, SettingsError) and cause and not type(cause).__module__.startswith("reinforge"):
+            # The fault is in the user's code, so its traceback is what they need.
+            traceback.print_exception(cause)
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, SettingsError) else 1)

@@ -1,0 +1,62 @@
+"""The text of `reinforge options`."""
+
+import inspect
+import json
+import textwrap
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from reinforge.algorithms.base import algorithm_class
+from reinforge.experiment import Experiment
+from reinforge.parts import Kind, Part, registered
+from reinforge.schedules import Schedule
+from reinforge.settings import Settings
+
+# Constructor arguments that the library fills in.
+_SUPPLIED = {"size", "layers", "action_size"}
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, Settings):
+        value = value.model_dump(mode="json", exclude_unset=True)
+    return json.dumps(value.write() if isinstance(value, Part) else value).replace('"', "")
+
+
+def _help(model: type[Settings], name: str) -> str:
+    """A subclass that only changes a default inherits the help."""
+    fields = [base.model_fields.get(name) for base in model.__mro__ if issubclass(base, Settings)]
+    return next((field.description for field in fields if field and field.description), "")
+
+
+def _settings(model: type[Settings], prefix: str) -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        kinds = [field.annotation, *get_args(field.annotation)]
+        groups = [it for it in kinds if inspect.isclass(it) and issubclass(it, Settings) and it is not Schedule]
+        if groups and name != "algorithm":
+            yield from _settings(groups[0], f"{prefix}{name}.")
+            continue
+        default = "(required)" if field.is_required() else "ppo" if name == "algorithm" else _shown(field.default)
+        words = [it for kind in kinds for it in get_args(kind) if isinstance(it, str)]
+        text = _help(model, name) + (f" One of: {', '.join(words)}." if words else "")
+        yield f"{prefix}{name}: {default}\n{textwrap.fill(text, 100, initial_indent='    ', subsequent_indent='    ')}"
+
+
+def _parts(kind: Kind) -> Iterator[str]:
+    for name, factory in registered(kind).items():
+        parameters = inspect.signature(factory).parameters.values()
+        own = [it for it in parameters if it.default is not it.empty and it.name not in _SUPPLIED]
+        yield f"    {name}" + (f" ({', '.join(f'{it.name}: {_shown(it.default)}' for it in own)})" if own else "")
+
+
+def describe(algorithm: str | None) -> str:
+    if algorithm is not None:
+        model = algorithm_class(algorithm)
+        schedule = "A rate or coefficient may be a schedule instead, with these settings:"
+        lines = [f"{model.__name__}: {inspect.getdoc(model)}", "", *_settings(model, "algorithm."), "", schedule]
+        return "\n".join([*lines, *_settings(Schedule, "")])
+    lines = [*_settings(Experiment, ""), ""]
+    lines.append(f"Algorithms, each with `reinforge options NAME`: {', '.join(sorted(registered('algorithm')))}")
+    kinds: list[Kind] = ["connector", "memory", "distribution", "exploration"]
+    for kind in kinds:
+        lines += [f"Each {kind}, with its settings:", *_parts(kind)]
+    return "\n".join(lines)

@@ -1,0 +1,6 @@
+"""Adapters that step batches of environments and return rows."""
+
+from reinforge.envs.adapter import Adapter, Arrivals, Episode, Rows
+from reinforge.envs.source import EnvSource
+
+__all__ = ["Adapter", "Arrivals", "EnvSource", "Episode", "Rows"]

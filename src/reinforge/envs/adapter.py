@@ -1,0 +1,106 @@
+"""What every env adapter offers."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from reinforge.contract import AgentSpec, Breach
+from reinforge.errors import EnvError
+from reinforge.spaces import Array, Arrays
+
+logger = logging.getLogger("reinforge")
+
+ONLY_AGENT = "agent"
+REPLAY_LIMIT = 10_000
+"""The most steps that are replayed to restore an episode."""
+
+
+class Rows(NamedTuple):
+    """Observations and rewards for agents of one kind. Nobody changes these arrays once they are handed over."""
+
+    slot: Array
+    """A small number that is an agent's own while it lives, and is then used again."""
+    columns: Arrays
+
+
+class Life(NamedTuple):
+    slot: int
+    world: int
+    agent: str
+    kind: int
+
+
+@dataclass(slots=True)
+class Episode:
+    world: int
+    length: int
+    returns: dict[str, float]
+    policies: dict[str, str] = field(default_factory=dict)
+    """The policy that played each agent, filled in by the runner."""
+
+
+class Arrivals(NamedTuple):
+    """What one step brings. It happened in this order: lives finished, episodes ended, lives joined, agents are due."""
+
+    due: Sequence[Rows | None]
+    """For each kind, the agents that must act now."""
+    steps: int = 0
+    finished: Sequence[tuple[int, Rows]] = ()
+    """Final rows with their kind. They have a `terminated` column."""
+    episodes: Sequence[Episode] = ()
+    joined: Sequence[Life] = ()
+
+
+class Adapter(ABC):
+    """Steps a batch of worlds. Agents that have the same spaces are of one kind."""
+
+    worlds: int
+    kinds: list[AgentSpec]
+    agents: dict[str, int]
+    """The kind of each agent that is known in advance."""
+
+    @abstractmethod
+    def start(self) -> Arrivals:
+        """The rows of the first episodes."""
+
+    @abstractmethod
+    def step(self, actions: Sequence[Sequence[Array]]) -> Arrivals:
+        """For each kind, takes one array per action leaf, in the order of the due rows. Ended worlds start anew."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: Mapping[str, Any]) -> Arrivals:
+        """Restores the episodes in progress. The agents of one that had to start anew come as `joined`."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def env_error(error: Exception, world: int | None, step: int, agent: str = ONLY_AGENT) -> EnvError:
+    where = "the vector env" if world is None else f"env {world}"
+    if agent != ONLY_AGENT:
+        where += f", agent {agent}"
+    cause = str(error) if isinstance(error, Breach) else f"{type(error).__name__}: {error}"
+    return EnvError(f"{where}, step {step}: {cause.rstrip('.')}.")
+
+
+def concatenate(blocks: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
+
+
+def same_rows(first: Arrays, second: Arrays) -> bool:
+    return all(np.array_equal(column, second.get(name, ())) for name, column in first.items())
+
+
+def report_restarts(restarted: int, total: int) -> None:
+    if restarted:
+        logger.warning(
+            f"{restarted} of {total} episodes in progress start anew, so this resume is not exact: replaying their "
+            f"actions did not lead to the saved observation, or would take over {REPLAY_LIMIT:,} steps."
+        )

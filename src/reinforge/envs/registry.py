@@ -1,0 +1,45 @@
+"""Finds the env that a name stands for."""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
+
+from reinforge.errors import SettingsError
+from reinforge.parts import import_path
+from reinforge.settings import suggestion
+
+
+def factory_for(name: str) -> Callable[..., Any]:
+    """Takes an id, `module:callable`, or `module:id` for an id that importing the module registers."""
+    module, _, env_id = name.rpartition(":")
+    if module:
+        if "<" in env_id:
+            raise SettingsError(f"the run's env was {name}, which has no import path. Pass it again as env=...")
+        if all(word.isidentifier() for word in env_id.split(".")):
+            factory: Callable[..., Any] = import_path(name)
+            return factory
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise SettingsError(f"cannot import {module} for the env {name}: {error}") from error
+    if found := _gymnasium_id(env_id):
+        # Every step is checked by the adapter, so Gymnasium's checker would only cost time.
+        return partial(gym.make, found, disable_env_checker=True)
+    hint = suggestion(env_id, gym.registry)
+    hint = hint if hint.startswith("Did") else "Give a registered id, or your own env as module:callable."
+    raise SettingsError(f"env: there is no env named '{env_id}'. {hint}")
+
+
+def _gymnasium_id(env_id: str) -> str | None:
+    if env_id in gym.registry:
+        return env_id
+    try:
+        namespace, name, version = parse_env_id(env_id)
+    except gym.error.Error:
+        return None
+    newest = find_highest_version(namespace, name)
+    return get_env_id(namespace, name, newest) if version is None and newest is not None else None

@@ -1,0 +1,65 @@
+"""From the `env` setting to an adapter."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+
+from reinforge.envs.adapter import Adapter
+from reinforge.envs.registry import factory_for
+from reinforge.envs.single import SingleEnvs
+from reinforge.envs.vector import VectorEnvs
+from reinforge.errors import EnvError, ReinforgeError, SettingsError
+from reinforge.seeding import derive_seed
+
+
+@dataclass(frozen=True)
+class EnvSource:
+    """A recipe for envs: an id, `module:callable` or a callable, with its keyword arguments."""
+
+    env: str | Callable[..., Any]
+    arguments: Mapping[str, Any]
+
+    def make(self) -> Any:
+        factory = factory_for(self.env) if isinstance(self.env, str) else self.env
+        try:
+            return factory(**self.arguments)
+        except ReinforgeError:
+            raise
+        except (gym.error.DependencyNotInstalled, ImportError) as error:
+            raise SettingsError(f"env: {self._name} needs a package that is missing: {error}") from error
+        except Exception as error:
+            if isinstance(error, TypeError) and "argument" in str(error):
+                raise SettingsError(f"env_args {dict(self.arguments)} do not fit {self._name}: {error}") from error
+            raise EnvError(f"making {self._name} raised {type(error).__name__}: {error}") from error
+
+    @property
+    def _name(self) -> str:
+        return self.env.__name__ if inspect.isfunction(self.env) or inspect.isclass(self.env) else str(self.env)
+
+    def open(self, worlds: int, seed: int) -> Adapter:
+        """An adapter over that many envs. A vector env brings its own number."""
+        made = [self.make()]
+        try:
+            if type(made[0]) is SyncVectorEnv:
+                # Stepped directly, its envs resume exactly, and a reused array cannot spoil a final observation.
+                made = list(made[0].envs)
+            elif isinstance(made[0], VectorEnv):
+                return VectorEnvs(made[0], derive_seed(seed, 0))
+            elif isinstance(made[0], gym.Env):
+                made += [self.make() for _ in range(worlds - 1)]
+            else:
+                found = type(made.pop()).__name__
+                raise SettingsError(f"env: {self._name} gave a {found}, which is not a Gymnasium env or vector env")
+            if len({id(env.unwrapped) for env in made}) < len(made):
+                raise SettingsError(f"env: {self._name} returns the same env each time. It should make a new one.")
+            return SingleEnvs(made, [derive_seed(seed, world) for world in range(len(made))])
+        except Exception as error:
+            for env in made:
+                env.close()
+            if isinstance(error, ReinforgeError):
+                raise
+            raise EnvError(f"starting {self._name} raised {type(error).__name__}: {error}") from error

@@ -1,0 +1,160 @@
+"""Exchangeable parts, named in settings by a registered name, by `module:name` or by the class itself."""
+
+import importlib
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import ConfigDict, PlainSerializer, PlainValidator, TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
+
+from reinforge.errors import CheckpointError, SettingsError
+from reinforge.settings import InvalidSettings, problems_of, refuse_unknown, suggestion
+
+Kind = Literal["algorithm", "encoder", "memory", "distribution", "connector", "exploration"]
+Factory = TypeVar("Factory", bound=Callable[..., Any])
+
+_registered: dict[str, dict[str, Callable[..., Any]]] = defaultdict(dict)
+# Classes passed as objects, by path: one defined inside a function could not be imported again.
+_passed: dict[str, Callable[..., Any]] = {}
+
+
+def register(kind: Kind, name: str) -> Callable[[Factory], Factory]:
+    """A class decorator that makes `name` usable in settings, and in `load` without `trust_code`."""
+    if kind not in get_args(Kind):
+        raise SettingsError(f"'{kind}' is not a kind of part. {suggestion(kind, get_args(Kind))}")
+
+    def add(factory: Factory) -> Factory:
+        taken = _registered[kind].get(name)
+        if taken is not None and path_of(taken) != path_of(factory):
+            raise SettingsError(f"the {kind} name '{name}' is taken by {path_of(taken)}")
+        _registered[kind][name] = factory
+        return factory
+
+    return add
+
+
+def registered(kind: Kind) -> Mapping[str, Callable[..., Any]]:
+    return _registered[kind]
+
+
+def path_of(target: object) -> str:
+    """`module:name`. It holds a `<` if the object cannot be imported by it."""
+    name = getattr(target, "__qualname__", f"<{type(target).__name__}>")
+    owner = getattr(target, "__self__", None)
+    if inspect.ismethod(target) and not inspect.isclass(owner):
+        name = f"<method {name}>"
+    return f"{getattr(target, '__module__', '')}:{name}"
+
+
+def import_path(path: str) -> Any:
+    module, _, name = path.partition(":")
+    if "<" in name:
+        raise SettingsError(f"{path} cannot be imported, as it was not defined at the top level of a module")
+    try:
+        target = importlib.import_module(module)
+        for attribute in name.split("."):
+            target = getattr(target, attribute)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SettingsError(f"cannot import {path}: {error}") from error
+    return target
+
+
+def name_of(kind: Kind, factory: Callable[..., Any]) -> str:
+    for name, candidate in _registered[kind].items():
+        if candidate is factory:
+            return name
+    _passed[path_of(factory)] = factory
+    return path_of(factory)
+
+
+def find(kind: Kind, name: str, trust_code: bool = True) -> Callable[..., Any]:
+    if name in _registered[kind]:
+        return _registered[kind][name]
+    if ":" not in name:
+        raise SettingsError(
+            f"there is no {kind} named '{name}'. {suggestion(name, _registered[kind])} "
+            "Your own is given as module:name, or by a name that is registered before it is used."
+        )
+    if not trust_code:
+        raise CheckpointError(f"the policy's {kind} is the code {name}. Pass trust_code=True to import and run it.")
+    return _passed.get(name) or import_path(name)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A part's name and the keyword settings of its constructor."""
+
+    kind: Kind
+    name: str
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, kind: Kind, given: Any) -> "Part":
+        if isinstance(given, Part):
+            return given
+        settings = dict(given) if isinstance(given, Mapping) else {"name": given}
+        name = settings.pop("name", None)
+        if inspect.isclass(name) or inspect.isfunction(name):
+            name = name_of(kind, name)
+        if not isinstance(name, str):
+            raise ValueError(
+                f"should be a name, a class (not an instance), or {{name: ..., setting: value}}, but is {given!r}"
+            )
+        return cls(kind, name, to_jsonable_python(settings))
+
+    def write(self) -> str | dict[str, Any]:
+        return {"name": self.name, **self.settings} if self.settings else self.name
+
+    def takes(self, setting: str) -> bool:
+        return setting in inspect.signature(find(self.kind, self.name)).parameters
+
+    def build(self, subject: object, *, trust_code: bool = True, **offered: Any) -> Any:
+        """Calls the constructor with `subject` first, if it wants one, and with those of `offered` that it names."""
+        factory = find(self.kind, self.name, trust_code)
+        signature = inspect.signature(factory)
+        named = {
+            name: parameter
+            for name, parameter in signature.parameters.items()
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        }
+        first = next(iter(named.values()), None)
+        arguments = []
+        if first is not None and first.default is first.empty and first.name not in {*self.settings, *offered}:
+            arguments.append(subject)
+            del named[first.name]
+        try:
+            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+                refuse_unknown(self.settings, named, self.name)
+            keywords = {name: value for name, value in offered.items() if name in named}
+            keywords |= {name: _validated(named.get(name), value) for name, value in self.settings.items()}
+            if missing := [name for name, it in named.items() if it.default is it.empty and name not in keywords]:
+                raise InvalidSettings([((name,), f"{self.name} requires this setting") for name in missing])
+        except InvalidSettings as error:
+            raise InvalidSettings([((self.kind, *path), text) for path, text in error.problems]) from None
+        return factory(*arguments, **keywords)
+
+
+def _validated(parameter: inspect.Parameter | None, value: Any) -> Any:
+    if parameter is None or parameter.annotation is parameter.empty or isinstance(parameter.annotation, str):
+        return value
+    # Within a tuple, since a bare model type refuses a config.
+    boxed: Any = tuple.__class_getitem__(parameter.annotation)
+    try:
+        return TypeAdapter(boxed, config=ConfigDict(arbitrary_types_allowed=True)).validate_python((value,))[0]
+    except ValidationError as error:
+        raise InvalidSettings([((parameter.name, *path[1:]), text) for path, text in problems_of(error)]) from None
+
+
+def _reader(kind: Kind) -> PlainValidator:
+    return PlainValidator(lambda given: Part.read(kind, given))
+
+
+_WRITER = PlainSerializer(lambda part: part.write())
+EncoderPart = Annotated[Part, _reader("encoder"), _WRITER]
+MemoryPart = Annotated[Part, _reader("memory"), _WRITER]
+DistributionPart = Annotated[Part, _reader("distribution"), _WRITER]
+ConnectorPart = Annotated[Part, _reader("connector"), _WRITER]
+ExplorationPart = Annotated[Part, _reader("exploration"), _WRITER]

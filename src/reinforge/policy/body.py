@@ -1,0 +1,57 @@
+"""The layers between inputs and features, of an actor or of a critic."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from reinforge.errors import SettingsError
+from reinforge.policy.encoders import Encoder
+from reinforge.policy.layers import mlp
+from reinforge.policy.memory import Memory
+from reinforge.policy.spec import Network, PolicySpec
+from reinforge.spaces import Space
+from reinforge.steps import Tensors
+
+
+def _build_memory(network: Network, inputs: int, trust_code: bool) -> Memory | None:
+    if (part := network.memory) is None:
+        return None
+    memory = part.build(inputs, trust_code=trust_code, size=network.memory_size, layers=network.memory_layers)
+    if not isinstance(memory, Memory):
+        raise SettingsError(f"network.memory: {part.name} should be a subclass of reinforge.Memory")
+    for argument in ("size", "layers"):
+        if not part.takes(argument) or argument in part.settings:
+            network.refuse_changed([f"memory_{argument}"], f"is not passed on to {part.name} as `{argument}`")
+    return memory
+
+
+class Body(nn.Module):
+    """Encoder, hidden layers and memory: inputs [length, batch, ...] give features [length, batch, size]."""
+
+    def __init__(self, spec: PolicySpec, inputs: Mapping[str, Space], trust_code: bool = True) -> None:
+        super().__init__()
+        self.encoder = Encoder(spec, inputs, trust_code)
+        widths = [self.encoder.size, *(spec.network.hidden or ())]
+        self.hidden = mlp(widths, spec.network)
+        self.memory = _build_memory(spec.network, widths[-1], trust_code)
+        self.size = widths[-1]
+        if self.memory is not None:
+            with torch.no_grad():
+                self.size = self.memory(torch.zeros(2, self.size), self._initial(self.memory, 2))[0].shape[1]
+
+    @staticmethod
+    def _initial(memory: Memory, rows: int) -> Tensor:
+        state = memory.initial_state().detach()
+        return state.expand(rows, *state.shape)
+
+    def forward(self, inputs: Tensors, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """Without a state, the memory starts from its initial one."""
+        length, batch = inputs[self.encoder.names[0]].shape[:2]
+        features = self.hidden(self.encoder({name: inputs[name].flatten(0, 1) for name in self.encoder.names}))
+        features = features.unflatten(0, (length, batch))
+        if self.memory is None:
+            return features, None
+        if state is None:
+            state = self._initial(self.memory, batch).to(features.device)
+        return self.memory.unroll(features, state)

@@ -1,0 +1,125 @@
+"""Runs a policy's connectors, each at the right time."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from reinforge.errors import SettingsError
+from reinforge.parts import Part
+from reinforge.policy.connectors import Connector, Spaces
+from reinforge.policy.encoders import zeros_for
+from reinforge.spaces import Array, Arrays
+from reinforge.steps import Tensors
+
+
+def _overrides(connector: Connector, method: str) -> bool:
+    return getattr(type(connector), method) is not getattr(Connector, method)
+
+
+def _own(state: Tensors, index: int) -> Tensors:
+    prefix = f"connector/{index}/"
+    return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+
+
+def _named(state: Tensors, index: int) -> Tensors:
+    return {f"connector/{index}/{name}": value for name, value in state.items()}
+
+
+class Pipeline(nn.Module):
+    """Connectors up to the last one with a state run once, in `observe`, and tables store their output.
+
+    The rest run in `forward`, inside every pass of the network, so stored rows always meet today's statistics.
+    """
+
+    def __init__(self, parts: Sequence[Part], spaces: Spaces, action_size: int, trust_code: bool) -> None:
+        super().__init__()
+        chain: list[Connector] = []
+        stages = [dict(spaces)]
+        for part in parts:
+            connector = part.build(stages[-1], trust_code=trust_code, action_size=action_size)
+            if not isinstance(connector, Connector):
+                raise SettingsError(f"connectors: {part.name} should be a subclass of reinforge.Connector")
+            _check_outputs(part.name, connector, stages[-1])
+            chain.append(connector)
+            stages.append(connector.spaces)
+        self.connectors = nn.ModuleList(chain)
+        split = max((at + 1 for at, it in enumerate(chain) if it.initial_state() or it.reads_reward), default=0)
+        self._chain, self._stateful, self._stateless = chain, chain[:split], chain[split:]
+        for part, connector in zip(parts, self._stateful, strict=False):
+            if _overrides(connector, "fit"):
+                raise SettingsError(
+                    f"connectors: {part.name} keeps statistics, so put it after {parts[split - 1].name}"
+                )
+        self._fitted = max((at + 1 for at, it in enumerate(self._stateless) if _overrides(it, "fit")), default=0)
+        self.stored_spaces, self.spaces = stages[split], stages[-1]
+        self.reads_reward = any(connector.reads_reward for connector in chain)
+        self.observes = split > 0
+
+    def initial_state(self) -> Tensors:
+        state: Tensors = {}
+        for index, connector in enumerate(self._stateful):
+            state |= _named(connector.initial_state(), index)
+        return state
+
+    def observe(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
+        """The inputs that change, and the next state."""
+        changed: Tensors = {}
+        following: Tensors = {}
+        for index, connector in enumerate(self._stateful):
+            outputs, own = connector(inputs | changed, _own(state, index))
+            changed |= outputs
+            following |= _named(own, index)
+        return changed, following
+
+    def after_action(self, state: Tensors, action: Tensor) -> Tensors:
+        following: Tensors = {}
+        for index, connector in enumerate(self._stateful):
+            following |= _named(connector.after_action(_own(state, index), action), index)
+        return following
+
+    def forward(self, stored: Tensors) -> Tensors:
+        """From stored inputs to the network's, both [length, batch, ...]."""
+        inputs = {name: stored[name].flatten(0, 1) for name in self.stored_spaces}
+        for connector in self._stateless:
+            inputs |= connector(inputs, {})[0]
+        leading = stored[next(iter(self.stored_spaces))].shape[:2] if self.stored_spaces else ()
+        return {name: inputs[name].unflatten(0, leading) for name in self.spaces}
+
+    def fit(self, columns: Arrays, rows: Array, device: torch.device) -> None:
+        if not self._fitted:
+            return
+        inputs = {name: torch.from_numpy(columns[name].take(rows, 0)).to(device) for name in self.stored_spaces}
+        with torch.no_grad():
+            for connector in self._stateless[: self._fitted - 1]:
+                connector.fit(inputs)
+                inputs |= connector(inputs, {})[0]
+            self._stateless[self._fitted - 1].fit(inputs)
+
+    def fit_returns(self, returns: Array) -> None:
+        for connector in self._chain:
+            connector.fit_returns(returns)
+
+    def shape_reward(self, reward: Array) -> Array:
+        for connector in self._chain:
+            reward = connector.shape_reward(reward)
+        return reward
+
+
+def _check_outputs(name: str, connector: Connector, spaces: Spaces) -> None:
+    """A dry run, as an output that differs from its declared space would otherwise fail far from its cause."""
+    inputs = zeros_for(spaces, 2) | ({"reward": torch.zeros(2)} if connector.reads_reward else {})
+    state = {key: value.expand(2, *value.shape) for key, value in connector.initial_state().items()}
+    with torch.no_grad():
+        outputs = inputs | connector.eval()(inputs, state)[0]
+    connector.train()
+    if dropped := spaces.keys() - connector.spaces.keys():
+        raise SettingsError(f"connectors: {name} may change or add inputs, but it removes {dropped.pop()}")
+    declared = zeros_for(connector.spaces, 2)
+    for key in (outputs.keys() | declared.keys()) - {"reward"}:
+        found, wanted = (
+            f"{tuple(side[key].shape[1:])} {side[key].dtype}" if key in side else "nothing"
+            for side in (outputs, declared)
+        )
+        if found != wanted:
+            raise SettingsError(f"connectors: {name} gives {found} for '{key}', but its `spaces` declares {wanted}")

@@ -1,0 +1,92 @@
+"""Training, resuming and opening runs."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from reinforge.algorithms import Algorithm
+from reinforge.envs import EnvSource
+from reinforge.errors import SettingsError
+from reinforge.evaluation import Evaluation, evaluate
+from reinforge.experiment import EvaluationSettings, Experiment
+from reinforge.loading import load, load_all
+from reinforge.policy import Policy
+from reinforge.storage.folder import RunFolder
+from reinforge.storage.metrics import read_metrics
+from reinforge.training.display import show_messages
+from reinforge.training.setup import assign
+from reinforge.training.trainer import Trainer, stored_experiment
+
+EnvLike = str | Callable[..., Any]
+
+
+class Run:
+    """A run folder. `env` supplies an env that has no import path."""
+
+    def __init__(self, path: str | Path, env: EnvLike | None = None) -> None:
+        self.path = Path(path)
+        self._folder = RunFolder.open(self.path.absolute())
+        self._env = env
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def experiment(self) -> Experiment:
+        return stored_experiment(self._folder, env=self._env)
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        return read_metrics(self._folder.path)
+
+    def policy(self, name: str | None = None, checkpoint: str | int = "latest") -> Policy:
+        """As `load`, but trusting the run's code."""
+        return load(self._folder.path, name, checkpoint=checkpoint, trust_code=True)
+
+    def evaluate(
+        self,
+        episodes: int = 10,
+        *,
+        explore: bool = False,
+        seed: int | None = None,
+        checkpoint: str | int = "latest",
+        env: EnvLike | None = None,
+        env_args: Mapping[str, Any] | None = None,
+    ) -> Evaluation:
+        """Plays whole episodes, greedily by default. `env_args` are laid over the run's."""
+        settings = EvaluationSettings(episodes=episodes, explore=explore, env_args=dict(env_args or {}))
+        experiment = stored_experiment(self._folder, env=env or self._env, seed=seed)
+        show_messages(experiment.log_level)
+        return evaluate(
+            EnvSource(experiment.env, experiment.env_args | settings.env_args),
+            load_all(self._folder.path, checkpoint),
+            assign,
+            episodes=settings.episodes,
+            worlds=experiment.num_envs or 1,
+            explore=settings.explore,
+            seed=experiment.seed,
+            engine=experiment.engine,
+        )
+
+
+def _finish(trainer: Trainer) -> Run:
+    with trainer:
+        trainer.train()
+    return Run(trainer.run_dir, trainer.experiment.env)
+
+
+def train(
+    env: EnvLike | Experiment, algorithm: Algorithm | str | Mapping[str, Any] | None = None, **settings: Any
+) -> Run:
+    """Trains to the end. The keywords are those of `Experiment`, which may also be passed whole."""
+    if algorithm is not None:
+        settings["algorithm"] = algorithm
+    if isinstance(env, Mapping):
+        raise SettingsError("env: should be an id or a callable. To pass a dict of settings, use train(**settings)")
+    base = dict(env) if isinstance(env, Experiment) else {"env": env}
+    return _finish(Trainer(Experiment(**base | settings)))
+
+
+def resume(path: str | Path, *, steps: int | None = None, env: EnvLike | None = None) -> Run:
+    """Trains a run to its end, or to a new total of `steps`, over which its schedules then stretch."""
+    return _finish(Trainer.resume(path, steps=steps, env=env))

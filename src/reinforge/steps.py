@@ -1,0 +1,47 @@
+"""Captured steps over named arrays."""
+
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from reinforge.capture import Step
+from reinforge.spaces import Array, Arrays
+
+Tensors = dict[str, Tensor]
+Engine = Literal["auto", "eager", "captured"]
+
+
+class NamedStep:
+    """A function from named tensors to named tensors, called with arrays. Every call passes the same names."""
+
+    def __init__(self, function: Callable[[Tensors], Tensors], name: str, engine: Engine, device: torch.device) -> None:
+        self._function = function
+        self._inputs: list[str] = []
+        self._outputs: list[str] = []
+        self._step = Step(self._positional, name=name, engine=engine, device=device)
+
+    def _positional(self, *tensors: Tensor) -> list[Tensor]:
+        outputs = self._function(dict(zip(self._inputs, tensors, strict=True)))
+        self._outputs = list(outputs)
+        return list(outputs.values())
+
+    def __call__(self, arrays: Mapping[str, Array]) -> Arrays:
+        if not self._inputs:
+            self._inputs = list(arrays)
+        results = self._step(*[arrays[name] for name in self._inputs])
+        return dict(zip(self._outputs, results, strict=False))
+
+    @property
+    def engine(self) -> str:
+        return self._step.engine
+
+
+def engine_of(steps: list[NamedStep]) -> str:
+    return "captured" if all(step.engine == "captured" for step in steps) else "eager"
+
+
+def power_of_two(count: int) -> int:
+    """The size to which a varying batch is padded, so that few shapes need capturing."""
+    return 1 << max(count - 1, 0).bit_length()

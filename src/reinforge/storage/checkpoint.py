@@ -1,0 +1,99 @@
+"""A checkpoint: a folder of sections, each a JSON tree with its arrays in a safetensors file."""
+
+import json
+import shutil
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
+
+from reinforge.errors import CheckpointError
+from reinforge.spaces import Arrays
+from reinforge.storage.files import sync
+
+FORMAT_VERSION = 1
+_MANIFEST = "checkpoint.json"
+
+
+class DamagedCheckpoint(CheckpointError):
+    """An older checkpoint may still be whole."""
+
+
+def _split(tree: Any, arrays: Arrays, path: str) -> Any:
+    """The tree as JSON, with each array moved into `arrays` and replaced by its key there."""
+    if isinstance(tree, np.ndarray | torch.Tensor):
+        key = path if path not in arrays else f"{path}#{len(arrays)}"
+        arrays[key] = np.asarray(tree if isinstance(tree, np.ndarray) else tree.numpy(force=True), order="C")
+        return {"$array" if isinstance(tree, np.ndarray) else "$tensor": key}
+    if isinstance(tree, Mapping):
+        return {key: _split(value, arrays, f"{path}/{key}") for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [_split(value, arrays, f"{path}/{index}") for index, value in enumerate(tree)]
+    return tree.item() if isinstance(tree, np.generic) else tree
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            manifest = json.loads((path / _MANIFEST).read_bytes())
+            version, self.steps, self._checksums = (manifest[key] for key in ("format_version", "steps", "crc32"))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise DamagedCheckpoint(f"{path / _MANIFEST} is damaged or missing ({error}).") from None
+        if version != FORMAT_VERSION:
+            raise CheckpointError(
+                f"{path} has format version {version}, and this Reinforge reads {FORMAT_VERSION}. Upgrade Reinforge."
+            )
+
+    @staticmethod
+    def write(path: Path, steps: int, sections: Mapping[str, Any]) -> None:
+        """The folder gets its name only once it is whole. It must not exist yet."""
+        partial = path.with_name(f".{path.name}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            partial.mkdir(parents=True)
+            for name, tree in sections.items():
+                arrays: Arrays = {}
+                (partial / f"{name}.json").write_text(json.dumps(_split(tree, arrays, name)), encoding="utf-8")
+                save_file(arrays, partial / f"{name}.safetensors")
+                # safetensors makes its files private.
+                shutil.copymode(partial / f"{name}.json", partial / f"{name}.safetensors")
+            checksums = {file.name: _checksum(file) for file in sorted(partial.iterdir())}
+            manifest = {"format_version": FORMAT_VERSION, "steps": steps, "crc32": checksums}
+            (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+            for written in (*partial.iterdir(), partial):
+                sync(written)
+            partial.rename(path)
+            sync(path.parent)
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise CheckpointError(f"cannot write {path}: {error}.") from error
+
+    def read(self, section: str) -> Any:
+        tree, tensors = self.path / f"{section}.json", self.path / f"{section}.safetensors"
+        for file in (tree, tensors):
+            if not file.is_file():
+                raise DamagedCheckpoint(f"{file} is missing.")
+            if _checksum(file) != self._checksums.get(file.name):
+                raise DamagedCheckpoint(f"{file} is damaged: it is not what was written.")
+        arrays = load_file(tensors)
+
+        def join(node: dict[str, Any]) -> Any:
+            if "$tensor" in node:
+                return torch.from_numpy(arrays[node["$tensor"]])
+            return arrays[node["$array"]] if "$array" in node else node
+
+        return json.loads(tree.read_bytes(), object_hook=join)

@@ -1,0 +1,56 @@
+"""Writing files so that a crash leaves either the old or the new, and reading YAML."""
+
+import io
+import os
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from reinforge.errors import SettingsError
+
+
+def sync(path: Path) -> None:
+    """Forces a file's contents, or a folder's entries, to the disk."""
+    if path.is_dir() and os.name == "nt":
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace_text(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    sync(partial)
+    partial.replace(path)
+
+
+def parse_yaml(source: str | bytes, origin: str) -> Any:
+    """YAML 1.2, in which `3e-4` is a number and `no` is a word."""
+    try:
+        return YAML(typ="safe", pure=True).load(source)
+    except YAMLError as error:
+        mark, context = getattr(error, "problem_mark", None), getattr(error, "context_mark", None)
+        if mark is None:
+            raise SettingsError(f"{origin} is not valid YAML: {error}") from None
+        opened = f" ({error.context} from line {context.line + 1})" if context and context.line != mark.line else ""  # type: ignore[attr-defined]
+        raise SettingsError(f"{origin}, line {mark.line + 1}: {error.problem}{opened}") from None  # type: ignore[attr-defined]
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        settings = parse_yaml(path.read_bytes(), str(path))
+    except OSError as error:
+        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+    if not isinstance(settings, dict):
+        raise SettingsError(f"{path} should hold lines of `setting: value`, such as `env: CartPole-v1`")
+    return {str(key): value for key, value in settings.items()}
+
+
+def yaml_text(settings: Any) -> str:
+    yaml, text = YAML(), io.StringIO()
+    yaml.dump(settings, text)
+    return text.getvalue()

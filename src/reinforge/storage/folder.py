@@ -1,0 +1,110 @@
+"""The layout of a run folder."""
+
+import itertools
+import logging
+import re
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from reinforge.errors import CheckpointError, SettingsError
+from reinforge.storage.checkpoint import Checkpoint, DamagedCheckpoint
+from reinforge.storage.files import read_settings, replace_text, yaml_text
+from reinforge.storage.metrics import METRICS
+
+logger = logging.getLogger("reinforge")
+Loaded = TypeVar("Loaded")
+
+_CONFIG = "config.yaml"
+_BEST = "best-"
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self._checkpoints = self.path / "checkpoints"
+
+    @classmethod
+    def open(cls, path: str | Path) -> Self:
+        if not (Path(path) / _CONFIG).is_file():
+            raise CheckpointError(f"{path} is not a run folder: it has no {_CONFIG}.")
+        return cls(path)
+
+    @staticmethod
+    def refuse_existing(path: Path | None) -> None:
+        if path is not None and any((path / name).exists() for name in (_CONFIG, METRICS, "checkpoints")):
+            raise SettingsError(f"run_dir: {path} already holds a run. Resume it, or choose another folder.")
+
+    @classmethod
+    def create(cls, path: Path | None, label: str) -> Self:
+        """Without a path, the folder is a new one under runs/."""
+        cls.refuse_existing(path)
+        stem = f"{re.sub(r'[^A-Za-z0-9_.-]+', '-', label).strip('-.')}-{time.strftime('%Y%m%d-%H%M%S')}"
+        try:
+            for attempt in itertools.count(1):
+                chosen = path or Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+                if path or not chosen.exists():
+                    break
+            (chosen / "checkpoints").mkdir(parents=True)
+        except OSError as error:
+            raise SettingsError(f"run_dir: cannot create {chosen}: {error.strerror}") from None
+        return cls(chosen)
+
+    def read_config(self) -> dict[str, Any]:
+        return read_settings(self.path / _CONFIG)
+
+    def write_config(self, settings: Mapping[str, Any]) -> None:
+        replace_text(self.path / _CONFIG, yaml_text(settings))
+
+    def checkpoints(self, prefix: str = "") -> list[Path]:
+        """Oldest first."""
+        numbered = [path for path in self._checkpoints.glob(f"{prefix}*") if path.name[len(prefix) :].isdecimal()]
+        return sorted(numbered, key=lambda path: int(path.name[len(prefix) :]))
+
+    def checkpoint(self, which: str | int) -> Checkpoint:
+        """`latest`, `best`, or a number of steps."""
+        found = self.checkpoints(_BEST if which == "best" else "")
+        if which == "best" and not found:
+            raise CheckpointError(f"{self.path} has no best checkpoint: it takes `evaluation` during training.")
+        if not found:
+            raise CheckpointError(f"{self.path} has no checkpoint yet.")
+        if which in ("latest", "best"):
+            return Checkpoint(found[-1])
+        if str(which) not in (names := [path.name for path in found]):
+            raise CheckpointError(f"{self.path} has no checkpoint '{which}'. It has latest, {', '.join(names)}.")
+        return Checkpoint(self._checkpoints / str(which))
+
+    def newest_whole(self, read: Callable[[Checkpoint], Loaded]) -> Loaded | None:
+        """What `read` makes of the newest checkpoint that is not damaged, or None if none was ever written."""
+        damaged: list[DamagedCheckpoint] = []
+        for path in reversed(self.checkpoints()):
+            try:
+                loaded = read(Checkpoint(path))
+            except DamagedCheckpoint as error:
+                damaged.append(error)
+            else:
+                for problem in damaged:
+                    logger.warning(f"{problem} Using {path} instead.")
+                return loaded
+        if damaged:
+            raise CheckpointError(f"{' '.join(map(str, damaged))} No older checkpoint is left.")
+        return None
+
+    def rewind(self, steps: int) -> None:
+        """Sets aside the damaged checkpoints beyond `steps`, whose names a resumed run needs again."""
+        for path in self.checkpoints():
+            if int(path.name) > steps:
+                path.rename(path.with_name(f"{path.name}-damaged-{time.time_ns()}"))
+
+    def save(self, steps: int, sections: Mapping[str, Any], keep: int, best: bool = False) -> Path:
+        prefix = _BEST if best else ""
+        path = self._checkpoints / f"{prefix}{steps}"
+        if not path.exists():
+            Checkpoint.write(path, steps, sections)
+        others = [other for other in self.checkpoints(prefix) if other != path]
+        for old in others[: max(len(others) + 1 - keep, 0)]:
+            # Renamed first, so that a crash never leaves half a checkpoint under its own name.
+            shutil.rmtree(old.rename(old.with_name(f".{old.name}.removed")))
+        return path

@@ -1,0 +1,74 @@
+"""Linked rows of experience: the one format of rollouts, replay and recorded data.
+
+A row is one observation delivered to one agent. `next` is the index of the same life's following row, or -1.
+A row is trainable exactly when it has a successor, and its outcome (reward, termination) is read from there.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numba import njit
+
+from reinforge.spaces import Array, Arrays
+
+
+class Table:
+    """Columns of equal length. In a chunk from a runner, a successor always comes after its row."""
+
+    def __init__(self, columns: Arrays) -> None:
+        self.columns = columns
+
+    def __len__(self) -> int:
+        return len(self.columns["next"])
+
+    def __getitem__(self, name: str) -> Array:
+        return self.columns[name]
+
+    def __setitem__(self, name: str, column: Array) -> None:
+        self.columns[name] = column
+
+    @property
+    def trainable(self) -> Array:
+        return self.columns["next"] >= 0
+
+    def gather(self, names: Iterable[str], index: Array) -> Arrays:
+        return {name: self.columns[name].take(index, axis=0) for name in names}
+
+    def partition(self, wanted: Array, length: int) -> tuple[Array, Array]:
+        """Covers the wanted rows of a chunk once with windows: their rows and a `valid` mask, both [windows, length].
+
+        A window ends with its life, or where the weights changed, since the memory recomputed from its
+        start would then differ from the one that acted. It is padded by repeating its last row.
+        """
+        index, valid = _partition(self["next"], self["version"], wanted, length)
+        return index, valid
+
+
+@njit(cache=True)  # type: ignore[untyped-decorator]
+def _partition(successor: Array, version: Array, wanted: Array, length: int) -> tuple[Array, Array]:
+    free = wanted.copy()
+    index = np.empty((len(free), length), np.int64)
+    valid = np.zeros((len(free), length), np.bool_)
+    count = 0
+    for start in range(len(free)):
+        if not free[start]:
+            continue
+        row = start
+        for cell in range(length):
+            index[count, cell] = row
+            valid[count, cell] = free[row]
+            free[row] = False
+            following = successor[row]
+            if cell + 1 < length and following >= 0 and free[following] and version[following] == version[start]:
+                row = following
+        count += 1
+    return index[:count], valid[:count]
+
+
+def link(stream: Array) -> Array:
+    """The `next` column for rows that stand in order within each stream."""
+    order = np.argsort(stream, kind="stable")
+    successor = np.full(len(stream), -1)
+    same = stream[order[1:]] == stream[order[:-1]]
+    successor[order[:-1][same]] = order[1:][same]
+    return successor

@@ -1,0 +1,74 @@
+"""Progress for people: a live bar on a terminal, plain lines elsewhere."""
+
+import logging
+import sys
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+logger = logging.getLogger("reinforge")
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class _Stderr(logging.Handler):
+    """Looks up stderr for each message, as the live bar replaces it to print above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # An application that set up logging for itself gets the messages there instead.
+        if not logging.getLogger().handlers and len(logger.handlers) == 1:
+            prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+            print(prefix + self.format(record), file=sys.stderr)
+
+
+def show_messages(level: str) -> None:
+    logger.setLevel(level.upper())
+    if not logger.handlers:
+        logger.addHandler(_Stderr())
+
+
+def _describe(metrics: Mapping[str, Any], total: int) -> str:
+    steps, speed, earned = metrics["steps"], metrics["steps_per_second"], metrics["episode_return"]
+    left = timedelta(seconds=round(max(total - steps, 0) / max(speed, 1e-3)))
+    outcome = "no episode ended yet" if earned is None else f"return {earned:,.{1 if abs(earned) >= 10 else 3}f}"
+    return f"{steps:,}/{max(total, steps):,} steps, {speed:,.0f} steps/s, {left} left, {outcome}"
+
+
+class Display:
+    def __init__(self, steps: int, total: int) -> None:
+        self._total = total
+        self._unshown: Mapping[str, Any] | None = None
+        self._shown_at = time.monotonic()
+        self._bar: Progress | None = None
+        console = Console(stderr=True)
+        if console.is_terminal and logger.isEnabledFor(logging.INFO):
+            columns = BarColumn(bar_width=None), TextColumn("{task.description}")
+            self._bar = Progress(*columns, console=console, refresh_per_second=4, expand=True, redirect_stdout=False)
+            self._task = self._bar.add_task("starting", total=total, completed=steps)
+
+    def __enter__(self) -> Self:
+        if self._bar:
+            self._bar.start()
+        return self
+
+    def show(self, metrics: Mapping[str, Any]) -> None:
+        if self._bar:
+            self._bar.update(self._task, completed=metrics["steps"], description=_describe(metrics, self._total))
+            return
+        self._unshown = metrics
+        if time.monotonic() - self._shown_at >= _SECONDS_BETWEEN_LINES:
+            self._print_line()
+
+    def _print_line(self) -> None:
+        if self._unshown:
+            logger.info(_describe(self._unshown, self._total))
+        self._unshown, self._shown_at = None, time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
+        self._print_line()

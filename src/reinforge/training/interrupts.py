@@ -1,0 +1,42 @@
+"""Ctrl-C and SIGTERM, put off until a checkpoint can be written."""
+
+import logging
+import signal
+import threading
+from typing import Any, Self
+
+logger = logging.getLogger("reinforge")
+
+
+class DeferredInterrupts:
+    """Notes the first signal and delivers it on leaving. A second one is delivered at once."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            wanted = [
+                it for it in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(it) not in (None, signal.SIG_IGN)
+            ]
+            self._previous = {number: signal.signal(number, self._note) for number in wanted}
+        return self
+
+    def _note(self, number: int, _: object) -> None:
+        self.received = number
+        self._restore()
+        logger.warning("Stopping after this iteration, to save a checkpoint. Interrupt again to stop at once.")
+
+    def _restore(self) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._restore()
+        if self.received is None or error_type is not None:
+            return
+        if self._previous[self.received] is signal.SIG_DFL:
+            # Unlike the default action, an exception lets envs and files be closed.
+            raise SystemExit(128 + self.received)
+        signal.raise_signal(self.received)

@@ -1,0 +1,46 @@
+"""The running figures of a run: episodes, speed and time."""
+
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+from reinforge.envs import Episode
+
+_FEWEST_EPISODES = 20
+
+
+class Tally:
+    """Sums up the iterations since the last row of metrics. Episode means cover at least the last 20 episodes."""
+
+    def __init__(self) -> None:
+        self._episodes = 0
+        self._seconds = {"collect_seconds": 0.0, "update_seconds": 0.0}
+        self._recent: dict[str, list[float]] = {"episode_return": [], "episode_length": []}
+        self._row_steps, self._row_seconds = 0, 0.0
+
+    def add(self, episodes: list[Episode], steps: int, collect_seconds: float, update_seconds: float) -> None:
+        self._episodes += len(episodes)
+        self._recent["episode_return"] += [sum(episode.returns.values()) for episode in episodes]
+        self._recent["episode_length"] += [episode.length for episode in episodes]
+        self._seconds["collect_seconds"] += collect_seconds
+        self._seconds["update_seconds"] += update_seconds
+        self._row_steps += steps
+        self._row_seconds += collect_seconds + update_seconds
+
+    def metrics(self) -> dict[str, Any]:
+        return {
+            "episodes": self._episodes,
+            **{name: fmean(values) if values else None for name, values in self._recent.items()},
+            "steps_per_second": self._row_steps / max(self._row_seconds, 1e-9),
+            **self._seconds,
+        }
+
+    def start_row(self) -> None:
+        self._recent = {name: values[-_FEWEST_EPISODES:] for name, values in self._recent.items()}
+        self._row_steps, self._row_seconds = 0, 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"episodes": self._episodes, "seconds": self._seconds, "recent": self._recent}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._episodes, self._seconds, self._recent = state["episodes"], state["seconds"], state["recent"]
