@@ -40,7 +40,7 @@ def _comparable(call: Call) -> str:
     """NaN differs from itself, and each sight of a generator is a new Python object."""
     arguments = (*call.args, *call.kwargs.items())
     flat = (item for argument in arguments for item in (argument if isinstance(argument, tuple) else (argument,)))
-    return repr([call.function, call.results, *(x._cdata if isinstance(x, torch.Generator) else x for x in flat)])
+    return repr([call.function, call.results, *(getattr(item, "_cdata", item) for item in flat)])
 
 
 def state_arrays(recording: Recording, snapshot: Snapshot) -> list[NDArray[Any]]:

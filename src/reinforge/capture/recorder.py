@@ -162,7 +162,7 @@ class _Recorder(TorchDispatchMode):
     def _adopt(self, tensor: Tensor) -> None:
         """Account for a tensor that `torch.tensor` or `torch.from_numpy` filled out of sight."""
         storage = tensor.untyped_storage()
-        if not storage.resizable():  # type: ignore[no-untyped-call]
+        if not storage.resizable():
             self.recording.borrowed.add(self.describe(tensor).buffer)
         elif storage._cdata not in self._buffers:
             fresh = self.describe(tensor, is_new=True)

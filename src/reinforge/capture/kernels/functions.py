@@ -87,6 +87,11 @@ def log1p(x: Value) -> Value:
     return where(rounded.equals(1) | x.equals(math.inf), x, log(rounded) * (x / (rounded - 1)))
 
 
+def half_wave(x: Value) -> Value:
+    """The sine of a float32 between -pi/2 and pi/2."""
+    return x * _polynomial(x * x, [(-1) ** order / math.factorial(2 * order + 1) for order in range(7)])
+
+
 def normal_cdf(x: Value) -> Value:
     """In float32, formula 7.1.26 of Abramowitz and Stegun, good to 1e-7."""
     scaled = x * math.sqrt(0.5)

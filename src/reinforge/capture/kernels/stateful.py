@@ -3,9 +3,11 @@
 import math
 from typing import Any
 
+from llvmlite import ir
+
 from reinforge.capture.kernels.frame import kernel
-from reinforge.capture.kernels.functions import log
-from reinforge.capture.kernels.language import FLOAT32, Value, where
+from reinforge.capture.kernels.functions import half_wave, log
+from reinforge.capture.kernels.language import FLOAT32, INT32, INT64, Value, where
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
@@ -41,7 +43,7 @@ def _mix(bits: Value) -> Value:
 
 
 def _unit_interval(bits: Value, count: int) -> Value:
-    return (bits.convert("sitofp", FLOAT32) + 0.5) * 2.0**-count
+    return (bits.convert("trunc", INT32).convert("sitofp", FLOAT32) + 0.5) * 2.0**-count
 
 
 def _define_noise(module: Any, distribution: str) -> None:
@@ -50,13 +52,16 @@ def _define_noise(module: Any, distribution: str) -> None:
         out, counter_cell, seed_cell = frame.arrays
         seed, counter = seed_cell.address.load("int64"), counter_cell.address.load("int64")
         key = _mix(seed + _GOLDEN_RATIO)
-        with frame.code.loop(frame.depth) as index:
+        for index, width in frame.code.cascade(frame.depth, (8, 1)):
+            position = (counter + index).splat(width)
+            if width > 1:
+                position += Value(position.builder, ir.VectorType(INT64, width)(list(range(width))))
             # The seed enters twice, or the streams would be shifted copies of one sequence.
-            bits = _mix(_mix((counter + index) * _GOLDEN_RATIO + key) ^ seed)
+            bits = _mix(_mix(position * _GOLDEN_RATIO + key.splat(width)) ^ seed.splat(width))
             if distribution == "uniform":
                 value = _unit_interval(bits >> 41, 23)
-            else:
-                radius = (-2 * log(_unit_interval(bits >> 24, 40))).intrinsic("sqrt")
-                value = radius * (math.pi * _unit_interval(bits & 0x7FFFFF, 23)).libm("cos")
+            else:  # The Box-Muller transform.
+                radius = (-2 * log(_unit_interval(bits >> 33, 31))).intrinsic("sqrt")
+                value = radius * half_wave(math.pi * (_unit_interval(bits & 0x7FFFFF, 23) - 0.5))
             (out.address + index * 4).store(value)
         counter_cell.address.store(counter + frame.depth)

@@ -2,6 +2,7 @@
 
 import math
 from functools import cache, partial
+from typing import Any
 
 import torch
 
@@ -137,7 +138,7 @@ def nan_to_num(
 
 
 @cache
-def _promoted(*kinds: tuple[torch.dtype, int] | type) -> torch.dtype:
+def _promoted(*kinds: Any) -> torch.dtype:
     first, second = (
         torch.empty((1,) * kind[1], dtype=kind[0]) if isinstance(kind, tuple) else kind() for kind in kinds
     )
@@ -145,7 +146,8 @@ def _promoted(*kinds: tuple[torch.dtype, int] | type) -> torch.dtype:
 
 
 def _compare(name: str, b: Builder, x: Operand, y: Source) -> Operand:
-    common = _promoted(*((side.dtype, side.ndim) if isinstance(side, Operand) else type(side) for side in (x, y)))
+    kinds: list[Any] = list((side.dtype, side.ndim) if isinstance(side, Operand) else type(side) for side in (x, y))
+    common = _promoted(*kinds)
     return b.map(name, b.cast(x, common), b.cast(y, common), dtype=widened(common))
 
 

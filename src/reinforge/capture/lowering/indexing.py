@@ -106,9 +106,9 @@ def read_at(b: Builder, x: Operand, indices: Sequence[Operand | None]) -> Operan
     return _gather(b, *_locate(b, x, indices))
 
 
-@lowers("index_put", "_index_put_impl")
+@lowers("index_put")
 def write_at(
-    b: Builder, x: Operand, indices: Sequence[Operand | None], values: Operand, accumulate: bool = False, *unsafe: bool
+    b: Builder, x: Operand, indices: Sequence[Operand | None], values: Operand, accumulate: bool = False
 ) -> None:
     b.copy(b.out, x)
     target, offset = _locate(b, b.out, indices)

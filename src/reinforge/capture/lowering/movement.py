@@ -11,7 +11,8 @@ from reinforge.capture.operands import Operand
 
 
 # Empty tensors are cleared too, or a reused slot could make a result depend on what ran before.
-@lowers("zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "new_empty", "empty_strided")
+@lowers("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided")
+@lowers("zeros", "zeros_like", "new_zeros", "zero")
 def zeros(b: Builder, *arguments: Any, **options: Any) -> Source:
     return 0
 

@@ -22,6 +22,8 @@ def _along_depth(b: Builder, x: Operand) -> Operand:
 def _product(b: Builder, left: Operand, right: Operand, initial: Operand | None = None) -> Operand:
     *batch, rows, depth = left.shape
     columns, flipped = right.shape[-1], _transposed(right)
+    if depth == 1:
+        return b.map("muladd", left, right, initial) if initial else b.map("mul", left, right)
     is_skinny = (columns <= 2 and left.is_contiguous_along(-1)) or (rows <= 2 and flipped.is_contiguous_along(-1))
     if b.dtype != torch.float32 or (is_skinny and depth >= 16):
         factors = [_along_depth(b, b.cast(left, b.dtype)), _along_depth(b, b.cast(flipped, b.dtype))]
