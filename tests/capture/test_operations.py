@@ -177,6 +177,39 @@ def test_an_index_out_of_range_stops_the_tape(function, bad):
     assert step(x, good)[0] == 1.5 * before
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.lgamma() + x.cumprod(0),
+        lambda x: x.div(0.3, rounding_mode="trunc") % 2.5,
+        lambda x: x.round(decimals=1).norm(p=1, dim=0),
+        lambda x: x.repeat(1, 60).sort().values.topk(2).values,
+        lambda x: x.clone().index_put_((x > 1,), torch.tensor(2.0)),
+        lambda x: torch.ops.aten.tanh_backward(x, x, grad_input=torch.empty(0)),
+        lambda x: torch.cummax(x, 0, out=(torch.empty(0), torch.empty(0, dtype=torch.int64)))[0],
+        lambda x: torch.fft.rfft(x).abs(),
+        lambda x: x[:0].sum(0) + x[:, :0] @ x[:0],
+    ],
+)
+def test_operations_without_a_kernel_run_between_segments(function):
+    step = Step(lambda x: [function(x + 1) * 2], name="test", engine="captured")
+    for x in np.random.default_rng(0).random((4, 3, 3), np.float32):
+        np.testing.assert_allclose(step(x)[0], function(torch.from_numpy(x) + 1) * 2, rtol=1e-6)
+
+
+def test_a_copy_is_kept_when_its_source_changes():
+    window = torch.zeros(3)
+
+    def push(x):
+        old = window.clone()
+        window[:-1] = window[1:].clone()
+        window[-1] = x
+        return [old + 0]
+
+    step = Step(push, name="test", engine="captured")
+    assert [step(np.array(x, np.float32))[0].tolist() for x in range(1, 6)][2:] == [[0, 1, 2], [1, 2, 3], [2, 3, 4]]
+
+
 def test_half_precision_stays_with_pytorch():
     recording, _ = record(lambda x: [x.half() + 1], [torch.ones(3)])
     assert all(isinstance(entry, Call) for entry in lower(recording).entries)

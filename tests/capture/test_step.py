@@ -114,6 +114,9 @@ def test_captured_raises_and_undoes_the_trace(cause):
     assert calls == 0 and torch.equal(torch.get_rng_state(), random_state)
 
 
+TABLES = torch.zeros(4), torch.ones(4)
+
+
 @pytest.mark.parametrize(
     "use",
     [
@@ -122,7 +125,7 @@ def test_captured_raises_and_undoes_the_trace(cause):
         lambda x, setting: x + torch.from_numpy(np.full(1, setting)),
         lambda x, setting: x.relu() if setting else x.tanh(),
         lambda x, setting: x[setting],
-        lambda x, setting, tables=(torch.zeros(4), torch.ones(4)): x + tables[setting],
+        lambda x, setting: x + TABLES[setting],
     ],
 )
 def test_a_python_value_that_changes_is_caught_at_the_next_check(use, caplog):

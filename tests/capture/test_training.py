@@ -1,5 +1,7 @@
 """Whole updates: the tape learns as eager does, and gives the same bits however it is run."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -109,13 +111,15 @@ def test_a_resumed_run_is_identical_although_it_traces_and_checks_other_calls(bo
 
 @pytest.fixture
 def small_teams(monkeypatch):
-    """Share even the smallest work between threads."""
+    """Share even the smallest work between threads, whether or not that pays."""
     if openmp() is None:
         pytest.skip("PyTorch has no OpenMP runtime")
     monkeypatch.setattr(tape, "_WORTH_A_TEAM", 0)
     monkeypatch.setattr(tape, "_WORTH_A_LANE", 1)
     monkeypatch.setattr(schedule, "_SMALLEST_PART", 10)
     monkeypatch.setattr(schedule, "_HANDOVER", 0)
+    monkeypatch.setattr(schedule, "_HANDOVER_PER_BYTE", 0)
+    monkeypatch.setattr(tape, "Race", lambda together, alone: SimpleNamespace(run=together))
 
 
 @pytest.mark.parametrize("body", ["mlp", "lstm", "attention"])
@@ -126,7 +130,7 @@ def test_threads_change_no_bit(body, small_teams):
     torch.set_num_threads(3)
     step = Step(together.update, name="update", engine="captured")
     results = train(step, range(6))
-    assert any(isinstance(segment.__self__, TeamProgram) for segment in tape_of(step).together._segments)
+    assert any(isinstance(segment, TeamProgram) for segment in tape_of(step).plans[0].segments)
     torch.set_num_threads(2)  # Fewer than the schedule has lanes.
     results += train(step, range(6, 8))
     torch.testing.assert_close((results, together.state_dict()), (expected, alone.state_dict()), rtol=0, atol=0)

@@ -167,7 +167,7 @@ class _Recorder(TorchDispatchMode):
         elif storage._cdata not in self._buffers:
             fresh = self.describe(tensor, is_new=True)
             literal = fresh._replace(buffer=self._next_buffer())
-            self.recording.literals[literal.buffer] = bytes_of(storage).numpy().tobytes()
+            self.recording.literals[literal.buffer] = bytes_of(storage).clone().numpy().tobytes()
             self.recording.calls.append(Call(aten.clone.default, (literal,), {}, (fresh,), (fresh,), (literal,)))
             self._constants.add(fresh.buffer)
 

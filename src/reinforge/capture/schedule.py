@@ -16,7 +16,8 @@ from reinforge.capture.operands import Instruction, Operand
 _PER_ELEMENT = {"cheap": 0.1, "series": 0.4, "scalar": 8.0}
 _PER_MULTIPLY_ADD = 0.022
 _PER_INSTRUCTION = 20.0
-_HANDOVER, _HANDOVER_PER_BYTE = 300.0, 0.04
+# Moving data between cores is priced high: it is slow on chiplet processors, and slots that move get moved back.
+_HANDOVER, _HANDOVER_PER_BYTE = 2000.0, 1.0
 _SMALLEST_PART = 25_000.0
 
 

@@ -1,6 +1,8 @@
 """The runnable pieces of a tape: native programs, and the PyTorch calls between them."""
 
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -23,10 +25,10 @@ class Program:
         words = [word for instruction in instructions for word in encode(instruction, addresses)]
         self._words = np.array([0, *words, 0], np.int64)
         self._failed = self._words.data
-        self._address, self._run = self._words.ctypes.data, program_runner()
+        self._run = partial(program_runner(), ctypes.c_void_p(self._words.ctypes.data))
 
     def run(self) -> None:
-        self._run(self._address)
+        self._run()
         if self._failed[0]:
             self._failed[0] = 0
             raise IndexOutOfRange

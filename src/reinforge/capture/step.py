@@ -89,7 +89,8 @@ class Step:
             ) from None
 
     def _to_tensors(self, arrays: Arrays) -> list[Tensor]:
-        return [torch.from_numpy(np.array(array, order="C")).to(self._device) for array in arrays]
+        # PyTorch aligns its own memory alike every time, and its results can depend on alignment.
+        return [torch.from_numpy(np.array(array, order="C")).to(self._device, copy=True) for array in arrays]
 
     def _trace(self, key: tuple[Any, ...], arrays: Arrays) -> Arrays:
         recording, outputs = record(self._function, self._to_tensors(arrays))

@@ -1,8 +1,9 @@
 """A recording made ready to replay."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -42,7 +43,33 @@ def _allocate(size: int) -> torch.UntypedStorage:
     return torch.zeros(size, dtype=torch.uint8).untyped_storage()
 
 
+def _work(entries: Iterable[Entry]) -> float:
+    return sum(duration(entry) for entry in entries if isinstance(entry, Instruction))
+
+
+class _Layout(NamedTuple):
+    """Runs of instructions or of calls, each entry with its lane, and where the scratch buffers lie."""
+
+    groups: list[Sequence[tuple[Entry, int]]]
+    offsets: dict[int, int]
+    size: int
+
+
+def _lay_out(entries: Sequence[Entry], scratch: Mapping[int, int], threads: int) -> _Layout:
+    groups: list[Sequence[tuple[Entry, int]]] = []
+    for _, members in itertools.groupby(entries, type):
+        group = list(members)
+        if threads > 1 and (work := _work(group)) > _WORTH_A_TEAM:
+            groups.append(schedule(cast(list[Instruction], group), min(threads, 2 + int(work / _WORTH_A_LANE))))
+        else:
+            groups.append([(entry, 0) for entry in group])
+    ordered = [pair for group in groups for pair in group]
+    return _Layout(groups, *assign_slots([entry for entry, _ in ordered], [lane for _, lane in ordered], scratch))
+
+
 class Tape:
+    """Replays a recording on new inputs. `entries` is what is left to run once it has been lowered and optimised."""
+
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         builder = lower(recording)
@@ -71,13 +98,13 @@ class Tape:
         self._shared_addresses = list(map(_data_ptr, self._shared))
 
         scratch = {buffer: size for buffer, size in sizes.items() if buffer not in lasting}
-        self.alone = Plan(self.entries, places, scratch, threads=1)
-        self.together: Plan | None = None
-        self._run = self.alone.run
-        work = sum(duration(entry) for entry in self.entries if isinstance(entry, Instruction))
-        if work > _WORTH_A_TEAM and torch.get_num_threads() > 1 and openmp():
-            self.together = Plan(self.entries, places, scratch, torch.get_num_threads())
-            self._run = Race(self.together.run, self.alone.run).run
+        layouts = [_lay_out(self.entries, scratch, threads=1)]
+        if torch.get_num_threads() > 1 and _work(self.entries) > _WORTH_A_TEAM and openmp():
+            layouts.insert(0, _lay_out(self.entries, scratch, torch.get_num_threads()))
+        arena = _allocate(max(layout.size for layout in layouts))
+        self.plans = [Plan(layout, places, arena) for layout in layouts]
+        runners = [plan.segments[0].run if len(plan.segments) == 1 else plan.run for plan in self.plans]
+        self._run = runners[0] if len(runners) == 1 else Race(*runners).run
 
     def has_moved(self) -> bool:
         """Whether a shared tensor's memory was reallocated, as by `share_memory_`, so that replaying is unsafe."""
@@ -93,31 +120,19 @@ class Tape:
 class Plan:
     """One way to run a tape's entries. Every plan gives the same bits."""
 
-    def __init__(self, entries: Sequence[Entry], places: Places, scratch: Mapping[int, int], threads: int) -> None:
-        groups: list[Sequence[tuple[Entry, int]]] = []
-        for is_call, members in itertools.groupby(entries, lambda entry: isinstance(entry, Call)):
-            group = list(members)
-            work = 0 if is_call or threads == 1 else sum(map(duration, cast(list[Instruction], group)))
-            if work > _WORTH_A_TEAM:
-                groups.append(schedule(cast(list[Instruction], group), min(threads, 2 + int(work / _WORTH_A_LANE))))
-            else:
-                groups.append([(entry, 0) for entry in group])
-
-        ordered = [pair for group in groups for pair in group]
-        offsets, size = assign_slots([entry for entry, _ in ordered], [lane for _, lane in ordered], scratch)
-        arena = _allocate(size)
-        self._places = {**places, **{buffer: (arena, offset) for buffer, offset in offsets.items()}}
+    def __init__(self, layout: _Layout, places: Places, arena: torch.UntypedStorage) -> None:
+        self._places = {**places, **{buffer: (arena, offset) for buffer, offset in layout.offsets.items()}}
         addresses = _addresses(self._places)
-
-        self._segments: list[Callable[[], None]] = []
-        for scheduled in groups:
-            members, lanes = zip(*scheduled, strict=True)
-            if isinstance(members[0], Call):
-                self._segments += [TorchCall(call, lambda x: _tensor(self._places, x)).run for call in members]
+        self.segments: list[Program | TeamProgram | TorchCall] = []
+        for group in layout.groups:
+            entries, lanes = zip(*group, strict=True)
+            if isinstance(entries[0], Call):
+                self.segments += [TorchCall(call, partial(_tensor, self._places)) for call in entries]
+            elif any(lanes):
+                self.segments.append(TeamProgram(entries, lanes, addresses))
             else:
-                program = TeamProgram(members, lanes, addresses) if any(lanes) else Program(members, addresses)
-                self._segments.append(program.run)
+                self.segments.append(Program(entries, addresses))
 
     def run(self) -> None:
-        for segment in self._segments:
-            segment()
+        for segment in self.segments:
+            segment.run()

@@ -29,7 +29,7 @@ def address_of(kernel: str) -> int:
 
 
 @cache
-def program_runner() -> Callable[[int], None]:
+def program_runner() -> Callable[[ctypes.c_void_p], None]:
     """The function that runs the program at an address, with the interpreter lock released."""
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address_of("run_program"))
 

@@ -86,7 +86,7 @@ class Builder:
             if results is not None:
                 for target, result in zip(targets, results if isinstance(results, list) else [results], strict=False):
                     self._move(target, result, first_temporary if len(targets) == 1 else math.inf)
-        except Unsupported:
+        except (Unsupported, TypeError):  # A rare overload may have arguments that its rule does not take.
             self.entries[start:] = [call]
 
     def _move(self, target: Operand, result: Source, first_temporary: float) -> None:

@@ -146,7 +146,7 @@ def _promoted(*kinds: Any) -> torch.dtype:
 
 
 def _compare(name: str, b: Builder, x: Operand, y: Source) -> Operand:
-    kinds: list[Any] = list((side.dtype, side.ndim) if isinstance(side, Operand) else type(side) for side in (x, y))
+    kinds: list[Any] = [(side.dtype, side.ndim) if isinstance(side, Operand) else type(side) for side in (x, y)]
     common = _promoted(*kinds)
     return b.map(name, b.cast(x, common), b.cast(y, common), dtype=widened(common))
 
