@@ -117,8 +117,7 @@ def small_teams(monkeypatch):
     monkeypatch.setattr(tape, "_WORTH_A_TEAM", 0)
     monkeypatch.setattr(tape, "_WORTH_A_LANE", 1)
     monkeypatch.setattr(schedule, "_SMALLEST_PART", 10)
-    monkeypatch.setattr(schedule, "_HANDOVER", 0)
-    monkeypatch.setattr(schedule, "_HANDOVER_PER_BYTE", 0)
+    monkeypatch.setattr(tape, "HANDOVERS", [schedule.Handover(0, 0)])
     monkeypatch.setattr(tape, "Race", lambda together, alone: SimpleNamespace(run=together))
 
 

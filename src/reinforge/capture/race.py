@@ -1,24 +1,25 @@
-"""Keep using the faster of two ways to compute the same thing."""
+"""Keep using the fastest of several ways to compute the same thing."""
 
 from collections.abc import Callable
 from time import perf_counter
 
 _LAP_CALLS, _LAP_SECONDS = 16, 0.02
-# The slower way is tried again once the faster has run for this many times what the trial would lose.
+# A slower way is tried again once the others have run for this many times what the trial would lose.
 _PATIENCE = 100
-# How much of the past each lap keeps, so that one hiccup does not unseat the faster way.
+# How much of the past each lap keeps, so that one hiccup does not unseat the fastest way.
 _MEMORY = 0.9
 
 
 class Race:
     """Threads pay on an idle machine and cost dearly on a busy one, and that changes while a program runs."""
 
-    def __init__(self, first: Callable[[], None], second: Callable[[], None]) -> None:
-        self._runners = first, second
+    def __init__(self, *runners: Callable[[], None]) -> None:
+        self._runners = runners
         self._current = 0
-        self._pace = [0.0, 0.0]
+        self._pace = [0.0] * len(runners)
+        self._rested = [0.0] * len(runners)
         self._calls, self._lap = 0, 0.0
-        self._past_calls = self._past_seconds = self._since_switch = 0.0
+        self._past_calls = self._past_seconds = 0.0
 
     def run(self) -> None:
         start = perf_counter()
@@ -31,11 +32,17 @@ class Race:
     def _finish_lap(self) -> None:
         self._past_calls = _MEMORY * self._past_calls + self._calls
         self._past_seconds = _MEMORY * self._past_seconds + self._lap
-        pace = self._pace[self._current] = self._past_seconds / self._past_calls
-        rival = self._pace[1 - self._current]
-        self._since_switch += self._lap
-        trial_calls = min(_LAP_CALLS, 1 + _LAP_SECONDS / max(rival, 1e-9))
+        self._pace[self._current] = self._past_seconds / self._past_calls
+        self._rested = [rested + self._lap for rested in self._rested]
+        self._rested[self._current] = 0.0
         self._calls, self._lap = 0, 0.0
-        if self._since_switch > _PATIENCE * trial_calls * (rival - pace):
-            self._current = 1 - self._current
-            self._past_calls = self._past_seconds = self._since_switch = 0.0
+
+        best = min(self._pace)
+        choice = self._pace.index(best)
+        for runner, pace in enumerate(self._pace):
+            trial_calls = min(_LAP_CALLS, 1 + _LAP_SECONDS / max(pace, 1e-9))
+            if pace > best and self._rested[runner] > _PATIENCE * trial_calls * (pace - best):
+                choice = runner
+        if choice != self._current:
+            self._current = choice
+            self._past_calls = self._past_seconds = 0.0

@@ -7,6 +7,7 @@ Independent networks thus run side by side even when no single instruction is wo
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from reinforge.capture.encoding import is_vectorisable, loops_of
 from reinforge.capture.kernels.formulas import FORMULAS
@@ -16,9 +17,19 @@ from reinforge.capture.operands import Instruction, Operand
 _PER_ELEMENT = {"cheap": 0.1, "series": 0.4, "scalar": 8.0}
 _PER_MULTIPLY_ADD = 0.022
 _PER_INSTRUCTION = 20.0
-# Moving data between cores is priced high: it is slow on chiplet processors, and slots that move get moved back.
-_HANDOVER, _HANDOVER_PER_BYTE = 2000.0, 1.0
 _SMALLEST_PART = 25_000.0
+
+
+class Handover(NamedTuple):
+    """The price of reading what another lane wrote."""
+
+    fixed: float
+    per_byte: float
+
+
+# A low price keeps every lane busy, and a high one keeps data in the cache of the core that made it. Which pays
+# depends on the tape and on whether the cores share a cache, so tapes try both.
+HANDOVERS = Handover(2000, 1), Handover(300, 0.04)
 
 
 def duration(instruction: Instruction) -> float:
@@ -87,7 +98,7 @@ def dependencies(instructions: Sequence[Instruction], place_of: Callable[[Operan
     return result
 
 
-def schedule(instructions: Sequence[Instruction], lanes: int) -> list[tuple[Instruction, int]]:
+def schedule(instructions: Sequence[Instruction], lanes: int, handover: Handover) -> list[tuple[Instruction, int]]:
     """Give each instruction a lane. The order returned is also valid on one thread."""
     parts = [part for instruction in instructions for part in _cut(instruction, lanes)]
     needs, durations = dependencies(parts, lambda operand: operand.buffer), [duration(part) for part in parts]
@@ -104,10 +115,8 @@ def schedule(instructions: Sequence[Instruction], lanes: int) -> list[tuple[Inst
         start, fetching = free_at[lane], 0.0
         for other, size in needs[index].items():
             if lane_of[other] != lane:
-                start, fetching = (
-                    max(start, finish[other] + _HANDOVER),
-                    fetching + _HANDOVER + size * _HANDOVER_PER_BYTE,
-                )
+                start = max(start, finish[other] + handover.fixed)
+                fetching += handover.fixed + size * handover.per_byte
         return start + fetching
 
     order = []

@@ -16,14 +16,14 @@ from reinforge.capture.operands import Call, Entry, Instruction, Operand
 from reinforge.capture.optimiser import drop_dead, fold_constants, skip_copies
 from reinforge.capture.race import Race
 from reinforge.capture.recorder import Recording
-from reinforge.capture.schedule import duration, schedule
+from reinforge.capture.schedule import HANDOVERS, Handover, duration, schedule
 from reinforge.capture.segments import Program, TorchCall
 from reinforge.capture.team import TeamProgram, openmp
+from reinforge.capture.watch import watch
 
 Places = Mapping[int, tuple[torch.UntypedStorage, int]]
 # In estimated nanoseconds: the least work that is shared between threads, and the work that earns a further one.
 _WORTH_A_TEAM, _WORTH_A_LANE = 30_000, 250_000
-_data_ptr = torch.UntypedStorage.data_ptr
 
 
 def _operands(entries: Iterable[Entry]) -> Iterable[Operand]:
@@ -55,12 +55,14 @@ class _Layout(NamedTuple):
     size: int
 
 
-def _lay_out(entries: Sequence[Entry], scratch: Mapping[int, int], threads: int) -> _Layout:
+def _lay_out(entries: Sequence[Entry], scratch: Mapping[int, int], handover: Handover | None) -> _Layout:
+    """Lay a tape out for PyTorch's threads, or for one thread if there is no `handover`."""
     groups: list[Sequence[tuple[Entry, int]]] = []
     for _, members in itertools.groupby(entries, type):
         group = list(members)
-        if threads > 1 and (work := _work(group)) > _WORTH_A_TEAM:
-            groups.append(schedule(cast(list[Instruction], group), min(threads, 2 + int(work / _WORTH_A_LANE))))
+        if handover and (work := _work(group)) > _WORTH_A_TEAM:
+            lanes = min(torch.get_num_threads(), 2 + int(work / _WORTH_A_LANE))
+            groups.append(schedule(cast(list[Instruction], group), lanes, handover))
         else:
             groups.append([(entry, 0) for entry in group])
     ordered = [pair for group in groups for pair in group]
@@ -94,21 +96,16 @@ class Tape:
 
         self._inputs = [_tensor(places, operand).numpy() for operand in recording.inputs]
         self._outputs = [_tensor(places, operand).numpy() for operand in recording.outputs]
-        self._shared = list(recording.shared.values())
-        self._shared_addresses = list(map(_data_ptr, self._shared))
+        self.has_moved = watch(recording.shared.values())
 
         scratch = {buffer: size for buffer, size in sizes.items() if buffer not in lasting}
-        layouts = [_lay_out(self.entries, scratch, threads=1)]
+        layouts = [_lay_out(self.entries, scratch, None)]
         if torch.get_num_threads() > 1 and _work(self.entries) > _WORTH_A_TEAM and openmp():
-            layouts.insert(0, _lay_out(self.entries, scratch, torch.get_num_threads()))
+            layouts[:0] = [_lay_out(self.entries, scratch, handover) for handover in HANDOVERS]
         arena = _allocate(max(layout.size for layout in layouts))
         self.plans = [Plan(layout, places, arena) for layout in layouts]
         runners = [plan.segments[0].run if len(plan.segments) == 1 else plan.run for plan in self.plans]
         self._run = runners[0] if len(runners) == 1 else Race(*runners).run
-
-    def has_moved(self) -> bool:
-        """Whether a shared tensor's memory was reallocated, as by `share_memory_`, so that replaying is unsafe."""
-        return list(map(_data_ptr, self._shared)) != self._shared_addresses
 
     def run(self, arrays: Sequence[NDArray[Any]]) -> tuple[NDArray[Any], ...]:
         for target, array in zip(self._inputs, arrays):  # noqa: B905 - a keyword makes zip three times as slow.
