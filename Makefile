@@ -29,5 +29,4 @@ $(INSTALLED): pyproject.toml constraints.txt
 .venv-peers/.installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement benchmarks/peers.txt
-	.venv-peers/bin/pip install --quiet --no-deps rejax==0.1.3 gymnax==0.0.9
 	touch $@

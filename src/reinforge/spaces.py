@@ -145,7 +145,7 @@ def space_to_json(space: Space) -> dict[str, Any]:
         return {"type": "Box", **array, "low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", **array}
-    start, count = choices(space) or ()
+    start, count = np.stack(choices(space) or ())
     kind = "Discrete" if isinstance(space, spaces.Discrete) else "MultiDiscrete"
     return {"type": kind, **array, "start": start.tolist(), "n": count.tolist()}
 

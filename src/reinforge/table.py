@@ -44,7 +44,7 @@ class Table:
         return index, valid
 
 
-@njit(cache=True)  # type: ignore[untyped-decorator]
+@njit(cache=True)
 def _partition(successor: Array, version: Array, wanted: Array, length: int) -> tuple[Array, Array]:
     free = wanted.copy()
     index = np.empty((len(free), length), np.int64)

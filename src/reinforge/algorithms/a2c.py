@@ -16,8 +16,8 @@ from reinforge.table import Table
 class A2C(OnPolicy):
     """One pass of plain policy gradients over each short rollout."""
 
-    learning_rate: Rate = Schedule(start=1e-3, end=0)
-    rollout_length: Count = 16
+    learning_rate: Rate = Schedule(start=3e-3, end=0)
+    rollout_length: Count = 8
     minibatch_size: Count = 4096
     normalize_advantages: bool = False
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from reinforge.spaces import Array
 
 
-@njit(cache=True)  # type: ignore[untyped-decorator]
+@njit(cache=True)
 def generalized_advantages(
     successor: Array, reward: Array, terminated: Array, value: Array, gamma: float, gae_lambda: float
 ) -> Array:

@@ -53,7 +53,7 @@ class Acting:
         features, memory = policy.features(window, inputs)
         if "critic_memory" in self.initial_state:
             memory |= policy.critic_features(window, inputs)[1]
-        chosen = self.exploration(policy.head(features[0], inputs.get("mask")), Situation(self.noise))
+        chosen: Tensors = self.exploration(policy.head(features[0], inputs.get("mask")), Situation(self.noise))
         if state:
             state = policy.connectors.after_action(state, policy.head.encode(chosen))
         for_env = {f"env/{name}": value for name, value in policy.head.to_env(chosen).items()}

@@ -123,7 +123,7 @@ def _stacked(space: Space, frames: int) -> Space:
         return gym_spaces.Box(repeat(space.low), repeat(space.high), dtype=np.dtype(space.dtype).type)
     if isinstance(space, gym_spaces.MultiBinary):
         return gym_spaces.MultiBinary((frames, *space.shape))
-    start, count = choices(space) or ()
+    start, count = np.stack(choices(space) or ())
     return gym_spaces.MultiDiscrete(repeat(count), np.dtype(space.dtype).type, start=repeat(start))
 
 

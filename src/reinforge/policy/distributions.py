@@ -86,8 +86,9 @@ class Choice(Distribution):
         if mask is not None:
             outputs = torch.where(mask, outputs, ILLEGAL)
         if not self._ragged:
-            return outputs.unflatten(-1, (self.elements, self.values))
-        return torch.where(self.real, outputs.index_select(-1, self.slot).unflatten(-1, self.real.shape), ILLEGAL)
+            return torch.unflatten(outputs, -1, (self.elements, self.values))
+        spread = torch.unflatten(outputs.index_select(-1, self.slot), -1, self.real.shape)
+        return torch.where(self.real, spread, ILLEGAL)
 
     def mode(self, parameters: Tensor) -> Tensor:
         return parameters.argmax(-1)
@@ -285,7 +286,7 @@ class Dirichlet(Distribution):
         return isinstance(space, Simplex)
 
     def prepare(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
-        return 1 + functional.softplus(outputs).unflatten(-1, (-1, self.shape[-1]))
+        return 1 + torch.unflatten(functional.softplus(outputs), -1, (-1, self.shape[-1]))
 
     def _family(self, parameters: Tensor) -> torch.distributions.Dirichlet:
         return torch.distributions.Dirichlet(parameters, validate_args=False)
@@ -297,7 +298,7 @@ class Dirichlet(Distribution):
         return self._family(parameters).mean.flatten(-2)
 
     def log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
-        shares = action.clamp(min=1e-12).unflatten(-1, (-1, self.shape[-1]))
+        shares = torch.unflatten(action.clamp(min=1e-12), -1, (-1, self.shape[-1]))
         log_prob: Tensor = self._family(parameters).log_prob(shares)  # type: ignore[no-untyped-call]
         return log_prob.sum(-1)
 

@@ -109,7 +109,7 @@ class _AttentionLayer(nn.Module):
         self.span, self.heads = span, heads
 
     def _by_head(self, values: Tensor) -> Tensor:
-        return values.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+        return torch.unflatten(values, -1, (self.heads, -1)).transpose(1, 2)
 
     def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         now = self.embed(features).transpose(0, 1)

@@ -84,7 +84,7 @@ class Pipeline(nn.Module):
         for connector in self._stateless:
             inputs |= connector(inputs, {})[0]
         leading = stored[next(iter(self.stored_spaces))].shape[:2] if self.stored_spaces else ()
-        return {name: inputs[name].unflatten(0, leading) for name in self.spaces}
+        return {name: torch.unflatten(inputs[name], 0, leading) for name in self.spaces}
 
     def fit(self, columns: Arrays, rows: Array, device: torch.device) -> None:
         if not self._fitted:

@@ -12,7 +12,7 @@ from reinforge.table import Table, link
 IDENTITY = ("stream", "world", "agent")
 
 
-@njit(cache=True)  # type: ignore[untyped-decorator]
+@njit(cache=True)
 def _count_along(successor: Array, reward: Array, gamma: float, step: Array, earned: Array) -> None:
     for row in range(len(successor)):
         following = successor[row]

@@ -72,7 +72,7 @@ class Runner:
         if len(routes) == 1:
             return routes[0].lane.act(routes[0].members, rows.columns)
         actions = [route.lane.act(route.members, route.select(rows.columns)) for route in routes]
-        order = np.concatenate([route.rows for route in routes]).argsort()  # type: ignore[arg-type]
+        order = np.concatenate([route.rows for route in routes]).argsort()
         return [np.concatenate(leaf)[order] for leaf in zip(*actions, strict=True)]
 
     def _route(self, slots: Array) -> list[_Route]:

@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from reinforge.errors import SettingsError
 
@@ -32,12 +33,12 @@ def parse_yaml(source: str | bytes, origin: str) -> Any:
     """YAML 1.2, in which `3e-4` is a number and `no` is a word."""
     try:
         return YAML(typ="safe", pure=True).load(source)
-    except YAMLError as error:
-        mark, context = getattr(error, "problem_mark", None), getattr(error, "context_mark", None)
-        if mark is None:
-            raise SettingsError(f"{origin} is not valid YAML: {error}") from None
-        opened = f" ({error.context} from line {context.line + 1})" if context and context.line != mark.line else ""  # type: ignore[attr-defined]
-        raise SettingsError(f"{origin}, line {mark.line + 1}: {error.problem}{opened}") from None  # type: ignore[attr-defined]
+    except MarkedYAMLError as error:
+        line, context = error.problem_mark.line, error.context_mark
+        opened = f" ({error.context} from line {context.line + 1})" if context and context.line != line else ""
+        raise SettingsError(f"{origin}, line {line + 1}: {error.problem}{opened}") from None
+    except (YAMLError, ValueError) as error:
+        raise SettingsError(f"{origin} is not valid YAML: {error}") from None
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -53,7 +53,8 @@ class Trainer:
         show_messages(experiment.log_level)
         self.steps = 0
         """Env steps so far."""
-        self._saved_steps, self._best_return = 0, None
+        self._saved_steps = 0
+        self._best_return: float | None = None
         self._unlogged: dict[str, Any] | None = None
         # False from the start of an iteration to its end, and so for good once one has failed.
         self._sound = True

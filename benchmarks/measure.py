@@ -1,0 +1,158 @@
+"""The steady-state training speed of one library on one workload, as a line of JSON.
+
+Each library is a function from a workload to `advance`, which trains a little and returns the env steps taken.
+`env` steps the environment alone with ready-made actions: no trainer can beat that on one core.
+"""
+
+import argparse
+import json
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+from workloads import WORKLOADS
+
+STARTED = time.perf_counter()
+
+
+def make_env(work):
+    import gymnasium as gym
+
+    if not work.atari:
+        return gym.make(work.env)
+    import ale_py
+
+    gym.register_envs(ale_py)
+    return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(gym.make(work.env, frameskip=1)), 4)
+
+
+def env_alone(work, options):
+    env = make_env(work)
+    env.reset(seed=0)
+    actions = [env.action_space.sample() for _ in range(1000)]
+
+    def advance():
+        for action in actions:
+            if any(env.step(action)[2:4]):
+                env.reset()
+        return len(actions)
+
+    return advance
+
+
+def reinforge(work, options):
+    import reinforge as rf
+
+    algorithm = {"name": work.algorithm, "minibatch_size": work.minibatch}
+    algorithm |= {"rollout_length": work.rollout, "epochs": work.epochs}
+    network = {"hidden": work.hidden} | ({"memory": "lstm", "memory_size": work.lstm} if work.lstm else {})
+    experiment = rf.Experiment(
+        env=work.env, algorithm=algorithm, network=network, num_envs=work.envs, steps=10**7, run_dir=options.folder
+    )
+    trainer = rf.Trainer(experiment)
+
+    def advance():
+        before = trainer.steps
+        engine = trainer.iterate()["engine"]
+        assert engine == "captured"
+        return trainer.steps - before
+
+    return advance
+
+
+def baselines(work, options, library):
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+
+    envs = (SubprocVecEnv if options.workers else DummyVecEnv)([lambda: make_env(work)] * work.envs)
+    network = {"net_arch": list(work.hidden)} if work.hidden else {}
+    policy = "CnnPolicy" if work.atari else "MlpPolicy"
+    algorithm = getattr(library, work.algorithm.upper())
+    if work.algorithm == "ppo":
+        chunk, settings = work.envs * work.rollout, {"n_steps": work.rollout, "n_epochs": work.epochs}
+    else:
+        chunk, settings = 500, {"train_freq": work.steps_per_update, "learning_starts": 300, "buffer_size": 100_000}
+    if work.algorithm == "dqn":
+        settings |= {"exploration_initial_eps": 0.05, "exploration_final_eps": 0.05}
+    if work.lstm:
+        from sb3_contrib import RecurrentPPO
+
+        algorithm, policy, network["lstm_hidden_size"] = RecurrentPPO, "MlpLstmPolicy", work.lstm
+    model = algorithm(policy, envs, batch_size=work.minibatch, policy_kwargs=network, seed=0, **settings)
+
+    def advance():
+        before = model.num_timesteps
+        model.learn(chunk, reset_num_timesteps=False)
+        return model.num_timesteps - before
+
+    return advance
+
+
+def sb3(work, options):
+    import stable_baselines3
+
+    return baselines(work, options, stable_baselines3)
+
+
+def sbx(work, options):
+    import sbx as library
+
+    return baselines(work, options, library)
+
+
+def rllib(work, options):
+    import ray
+    from ray.rllib.algorithms.ppo import PPOConfig
+    from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+
+    ray.init(include_dashboard=False, _node_ip_address="127.0.0.1", log_to_driver=False)
+    chunk = work.envs * work.rollout
+    network = DefaultModelConfig(fcnet_hiddens=list(work.hidden), fcnet_activation="tanh", vf_share_layers=False)
+    if work.lstm:
+        network.use_lstm, network.lstm_cell_size, network.max_seq_len = True, work.lstm, 16
+    algorithm = (
+        PPOConfig()
+        .environment(work.env)
+        .env_runners(num_env_runners=options.workers, num_envs_per_env_runner=work.envs // max(options.workers, 1))
+        .training(train_batch_size_per_learner=chunk, minibatch_size=work.minibatch, num_epochs=work.epochs)
+        .rl_module(model_config=network)
+        .build_algo()
+    )
+
+    def advance():
+        algorithm.train()
+        return chunk
+
+    return advance
+
+
+LIBRARIES = {"reinforge": reinforge, "env": env_alone, "sb3": sb3, "sbx": sbx, "rllib": rllib}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("library", choices=LIBRARIES)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--threads", type=int, default=0, help="PyTorch threads; 0 leaves the default")
+    parser.add_argument("--workers", type=int, default=0, help="env processes; sb3 and sbx start one for each env")
+    options = parser.parse_args()
+    if options.threads:
+        import torch
+
+        torch.set_num_threads(options.threads)
+    with tempfile.TemporaryDirectory() as folder:
+        options.folder = Path(folder)
+        advance = LIBRARIES[options.library](WORKLOADS[options.workload], options)
+        advance()
+        first_update = time.perf_counter() - STARTED
+        advance()
+        steps, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < options.seconds:
+            steps += advance()
+    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(json.dumps({"steps_per_second": steps / elapsed, "first_update": first_update, "megabytes": megabytes}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Reinforge's training speed as a ratio to its fastest peer, for each workload.
+
+A short trial finds each side's best library and setting. The two then run in turns, since a machine's speed drifts,
+and the median of the ratios is reported.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+from workloads import WORKLOADS
+
+HERE = Path(__file__).parent
+SETTINGS = {
+    "reinforge": [[]],
+    "sb3": [["--threads=1"], ["--threads=2"], ["--threads=1", "--workers=2"]],
+    "sbx": [[], ["--workers=2"]],
+    "rllib": [["--threads=1"], ["--threads=1", "--workers=2"]],
+}
+
+
+def measure(options, workload, candidate, seconds):
+    library, *flags = candidate
+    python = sys.executable if library in ("reinforge", "env") else options.peer_python
+    # These two force an old, slower BLAS kernel.
+    environment = {key: it for key, it in os.environ.items() if key not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+    with tempfile.TemporaryDirectory() as home:
+        # Without this file and these variables, Ray queries cloud metadata addresses and binds the LAN address.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        environment |= {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        command = [python, HERE / "measure.py", library, workload, f"--seconds={seconds}", *flags]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(candidate)} failed on {workload}:\n{done.stderr}")
+    result = json.loads(done.stdout.splitlines()[-1])
+    print(
+        f"  {workload}, {' '.join(candidate)}: {result['steps_per_second']:,.0f} steps/s, "
+        f"first update after {result['first_update']:.1f} s, {result['megabytes']:.0f} MB",
+        file=sys.stderr,
+    )
+    return result["steps_per_second"]
+
+
+def fastest(options, workload, libraries):
+    work = WORKLOADS[workload]
+    candidates = [[library, *flags] for library in libraries for flags in SETTINGS[library]]
+    # A process for each env is of no use with one env, and too many with hundreds.
+    candidates = [it for it in candidates if "--workers=2" not in it or 1 < work.envs <= 16]
+    if len(candidates) == 1:
+        return candidates[0]
+    return max(candidates, key=lambda candidate: measure(options, workload, candidate, options.seconds / 3))
+
+
+def compare(options, workload):
+    peers = [peer for peer in WORKLOADS[workload].peers if not options.peers or peer in options.peers]
+    if not peers:
+        sys.exit(f"{workload} has the peers {', '.join(WORKLOADS[workload].peers)}")
+    sides = fastest(options, workload, ["reinforge"]), fastest(options, workload, peers)
+    rounds = [[measure(options, workload, side, options.seconds) for side in sides] for _ in range(options.rounds)]
+    ratios = [ours / theirs for ours, theirs in rounds]
+    ours, theirs = (median(speeds) for speeds in zip(*rounds, strict=True))
+    alone = measure(options, workload, ["env"], options.seconds / 5)
+    return (
+        f"| {workload} | {ours:,.0f} | {' '.join(sides[1])} | {theirs:,.0f} | {alone:,.0f} "
+        f"| {median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f}) |"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"default: {' '.join(WORKLOADS)}")
+    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peers", nargs="+", help="try only these")
+    parser.add_argument("--peer-python", default=HERE.parent / ".venv-peers/bin/python")
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"no such workload: {', '.join(unknown)}")
+    if not Path(options.peer_python).exists():
+        parser.error(f"{options.peer_python} does not exist. `make benchmark` installs the peers")
+    rows = [compare(options, workload) for workload in options.workloads or WORKLOADS]
+    print("| Workload | Reinforge, steps/s | Fastest peer | Its steps/s | Env alone | Ratio (range) |")
+    print("|---|---|---|---|---|---|", *rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

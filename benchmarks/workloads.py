@@ -1,0 +1,28 @@
+"""The reference workloads. The project and its peers read the same sizes from here."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Workload:
+    algorithm: str
+    env: str
+    envs: int
+    minibatch: int
+    hidden: tuple[int, ...] = ()
+    rollout: int = 0
+    epochs: int = 0
+    lstm: int = 0
+    steps_per_update: int = 0
+    peers: tuple[str, ...] = ("sb3", "sbx", "rllib")
+
+    @property
+    def atari(self) -> bool:
+        return self.env.startswith("ALE/")
+
+
+WORKLOADS = {
+    "ppo-cartpole": Workload("ppo", "CartPole-v1", 8, 256, (64, 64), rollout=128, epochs=4),
+    "ppo-cheetah": Workload("ppo", "HalfCheetah-v5", 8, 64, (64, 64), rollout=256, epochs=10),
+    "ppo-lstm": Workload("ppo", "CartPole-v1", 16, 256, (64,), rollout=64, epochs=4, lstm=64, peers=("sb3", "rllib")),
+}

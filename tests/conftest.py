@@ -1,0 +1,12 @@
+import os
+
+import pytest
+
+# Test processes run side by side, so more threads in each would only contend.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path, monkeypatch):
+    """Default run folders and relative paths land in a folder of the test's own."""
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,103 @@
+"""Short ways to build and look into the library's parts."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import reinforge as rf
+from reinforge.envs import EnvSource
+from reinforge.policy.exploration import Sample
+from reinforge.runner import Lane, Runner
+from reinforge.table import Table, link
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "reinforge"]
+ENVIRONMENT = {"PYTHONPATH": str(ROOT)}
+
+
+def command(*words):
+    return subprocess.run(
+        [*COMMAND, *map(str, words)], capture_output=True, text=True, env=os.environ | ENVIRONMENT, timeout=300
+    )
+
+
+def quick(env="CartPole-v1", algorithm=None, **settings):
+    """An experiment whose iterations take 32 steps."""
+    small = {"rollout_length": 16, "minibatch_size": 16}
+    if (algorithm or {}).get("name", "ppo") == "ppo":
+        small["epochs"] = 2
+    defaults = {"num_envs": 2, "steps": 320, "checkpoint_every": 10**6}
+    return rf.Experiment(env=env, algorithm=small | (algorithm or {}), **defaults | settings)
+
+
+def runner_for(env, worlds=1, seed=0, network=None, connectors=(), gamma=0.99, engine="eager", **env_args):
+    adapter = EnvSource(env, env_args).open(worlds, seed)
+    experiment = rf.Experiment(env=env, network=network or {}, connectors=connectors)
+    policy = rf.Policy(experiment.algorithm.policy_spec(adapter.kinds[0], experiment.network, experiment.connectors))
+    return Runner(adapter, {"default": Lane(policy, Sample(), seed, engine, gamma)}, lambda life: "default")
+
+
+def table_of(stream, **columns):
+    columns = {name: np.array(column) for name, column in columns.items()}
+    stream = np.array(stream)
+    return Table({"stream": stream, "next": link(stream), "version": np.zeros_like(stream), **columns})
+
+
+def transitions(table, column="observation"):
+    """(value, reward, next value, terminated) of each trainable row, by stream and step."""
+    rows = np.flatnonzero(table.trainable)
+    rows = rows[np.lexsort((table["step"][rows], table["stream"][rows]))]
+    following = table["next"][rows]
+    found = table[column][rows], table["reward"][following], table[column][following], table["terminated"][following]
+    return [tuple(value.item() for value in row) for row in zip(*found, strict=True)]
+
+
+def weights(policy):
+    return {name: value.clone() for name, value in policy.state_dict().items()}
+
+
+def same_weights(first, second):
+    first, second = (it if isinstance(it, dict) else it.state_dict() for it in (first, second))
+    return first.keys() == second.keys() and all(torch.equal(value, second[name]) for name, value in first.items())
+
+
+def watch_tables(trainer, look=lambda table, learner: None):
+    """Lists each table that the trainer learns from, and calls `look` on it before the update."""
+    seen = []
+    for learner in trainer._setup.learners.values():
+
+        def learn(table, progress, learner=learner, original=learner.learn):
+            look(table, learner)
+            seen.append(table)
+            return original(table, progress)
+
+        learner.learn = learn
+    return seen
+
+
+def log_ratios(table, learner):
+    """Recomputed minus recorded log-probabilities, over the windows that a loss would see of the newest weights."""
+    policy = learner.policy
+    index, valid = table.partition(table.trainable, policy.window)
+    columns = table.gather([*policy.input_names, *policy.head.families, "log_prob"], index.T)
+    columns |= table.gather(policy.initial_memory(), index[:, 0])
+    windows = {name: torch.from_numpy(column) for name, column in columns.items()}
+    with torch.no_grad():
+        difference = policy(windows, windows)[0].log_prob(windows) - windows["log_prob"]
+    return difference.numpy()[valid.T & (table["version"][index.T] == table["version"].max())]
+
+
+def assert_recorded_log_probs_hold(experiment):
+    """At the start of each of three updates, the probability ratio is 1."""
+    found = []
+    with rf.Trainer(experiment) as trainer:
+        watch_tables(trainer, lambda table, learner: found.append(log_ratios(table, learner)))
+        metrics = [trainer.iterate() for _ in range(3)]
+    assert len(found) >= 3
+    assert all(len(ratios) and np.abs(ratios).max() < 1e-4 for ratios in found)
+    assert metrics[-1]["engine"] == ("eager" if experiment.engine == "eager" else "captured")
+    return trainer

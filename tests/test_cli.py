@@ -1,0 +1,85 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import reinforge as rf
+from reinforge.cli import main
+from tests.support import command
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["reinforge", *words])
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_train_resume_and_evaluate(cli):
+    Path("e.yaml").write_text("env: tests.toys:Counter\nenv_args: {length: 4}\nalgorithm: {rollout_length: 8}\n")
+    words = ["e.yaml", "--algorithm", "a2c", "--steps", "1e2", "--seed", "2", "--run-dir", "007", "algorithm.gamma=0.5"]
+    assert cli("train", *words)[:2] == (0, "007\n")
+    experiment = rf.Run("007").experiment
+    assert (experiment.algorithm.label, experiment.algorithm.gamma, experiment.seed) == ("A2C", 0.5, 2)
+    assert cli("resume", "007", "--steps", "2e2")[0] == 0
+    assert rf.Run("007").metrics[-1]["steps"] == 256
+    result = json.loads(cli("evaluate", "007", "--episodes", "3", "--json")[1])
+    assert (result["mean_return"], result["returns"], result["lengths"]) == (4, [4, 4, 4], [4, 4, 4])
+    assert "Mean return 4.00" in cli("evaluate", "007", "--explore")[1]
+
+
+def test_an_env_in_the_working_folder_is_found_and_messages_go_to_stderr():
+    Path("mine.py").write_text("from tests.toys import Counter as Mine\n")
+    done = command("train", "mine:Mine", "--steps", "10", "--run-dir", "run")
+    assert (done.returncode, done.stdout) == (0, "run\n")
+    assert "steps/s" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["train", "CartPol-v1"], "CartPole-v1"),
+        (["train", "CartPole-v1", "algorithm.gama=0.9"], "'gamma'"),
+        (["train", "CartPole-v1", "gamma"], "setting=value"),
+        (["train", "CartPole-v1", "--steps", "many"], "steps"),
+        (["train", "CartPole-v1", "network.hidden=[64"], "the value of network.hidden"),
+        (["train", "missing.yaml"], "cannot read missing.yaml"),
+        (["train"], "ENV"),
+        (["resume", "nowhere"], "nowhere"),
+        (["options", "ppi"], "'ppo'"),
+    ],
+)
+def test_a_usage_error_exits_with_2_and_no_traceback(cli, words, message):
+    code, _, errors = cli(*words)
+    assert code == 2
+    assert message in errors
+    assert "Traceback" not in errors
+
+
+def test_a_failed_run_exits_with_1_and_shows_where_the_env_raised(cli):
+    code, _, errors = cli("train", "tests.toys:Counter", "env_args.faults={5: raise}")
+    assert code == 1
+    assert "toys.py" in errors
+    assert errors.endswith("error: env 0, step 5: RuntimeError: the simulator fell over.\n")
+
+
+def test_options_lists_every_setting_with_its_help(cli):
+    general, ppo = cli("options")[1], cli("options", "ppo")[1]
+    assert all(f"\n{name}" in f"\n{general}" for name in rf.Experiment.model_fields)
+    assert "network.memory_size: 64\n    The width of the memory." in general
+    assert all(f"algorithm.{name}: " in ppo for name in rf.PPO.model_fields)
+    assert "algorithm.learning_rate: {start: 0.0005, end: 0.0}\n    Adam's step size." in ppo
+
+
+def test_help_does_not_wait_for_pytorch():
+    code = (
+        "import sys, reinforge.cli; reinforge.cli.app(['--help'], standalone_mode=False); print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("False\n")
