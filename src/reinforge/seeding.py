@@ -14,20 +14,16 @@ def derive_seed(seed: int, *labels: str | int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1)[0] >> 1)
 
 
-def _read_globals() -> dict[str, Any]:
-    version, words, gauss = random.getstate()
-    return {
-        "python": [version, np.array(words), gauss],
-        "numpy": np.random.get_state(legacy=False),
-        "torch": torch.get_rng_state().numpy(),
-    }
+_Generators = tuple[tuple[Any, ...], np.random.BitGenerator, torch.Tensor]
 
 
-def _write_globals(state: dict[str, Any]) -> None:
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(torch.tensor(state["torch"]))
+def _exchange(generators: _Generators) -> _Generators:
+    """Makes these the global generators, and returns those that were."""
+    before = random.getstate(), np.random.get_bit_generator(), torch.get_rng_state()
+    random.setstate(generators[0])
+    np.random.set_bit_generator(generators[1])
+    torch.set_rng_state(generators[2])
+    return before
 
 
 class GlobalRandomness:
@@ -38,32 +34,29 @@ class GlobalRandomness:
 
     def __init__(self, seed: int) -> None:
         self._depth = 0
-        outer = _read_globals()
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        self._other = _read_globals()
-        _write_globals(outer)
-
-    def _swap(self) -> None:
-        current = _read_globals()
-        _write_globals(self._other)
-        self._other = current
+        self._other: _Generators = (
+            random.Random(seed).getstate(),
+            np.random.MT19937(seed),
+            torch.Generator().manual_seed(seed).get_state(),
+        )
 
     def __enter__(self) -> None:
         if not self._depth:
-            self._swap()
+            self._other = _exchange(self._other)
         self._depth += 1
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
         if not self._depth:
-            self._swap()
+            self._other = _exchange(self._other)
 
     def state_dict(self) -> dict[str, Any]:
         with self:
-            return _read_globals()
+            return {"python": random.getstate(), "numpy": np.random.get_state(False), "torch": torch.get_rng_state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         with self:
-            _write_globals(state)
+            version, words, gauss = state["python"]
+            random.setstate((version, tuple(words), gauss))
+            np.random.set_state(state["numpy"])
+            torch.set_rng_state(state["torch"])

@@ -74,11 +74,15 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
     recorder = _Recorder(inputs)
     # Validation reads tensor values in Python.
     validated, Distribution._validate_args = Distribution._validate_args, False
+    # PyTorch's threads wait for each other on every small operation, for milliseconds if a core is busy.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     try:
         with _Interceptor(recorder), recorder:
             outputs = [output.detach().clone(memory_format=torch.contiguous_format) for output in function(*inputs)]
     finally:
         Distribution._validate_args = validated
+        torch.set_num_threads(threads)
     recorder.recording.outputs = [recorder.describe(output) for output in outputs]
     return recorder.recording, outputs
 

@@ -10,10 +10,10 @@ from reinforge.spaces import Array, Leaf, nest
 
 
 def _rows(leaf: Leaf, column: Array) -> list[Any]:
-    if isinstance(leaf.space, Discrete):
-        return list(column.tolist())
     copy = column.astype(leaf.dtype)
-    return list(copy) if leaf.shape else [copy[row, ...] for row in range(len(copy))]
+    if type(leaf.space) is Discrete:
+        return list(copy.flat)
+    return [copy[row, ...] for row in range(len(copy))]
 
 
 class ActionWriter:

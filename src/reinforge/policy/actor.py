@@ -47,7 +47,8 @@ class Actor:
         outputs = self._acting(inputs | {name: value[None] for name, value in self._state.items()})
         self._state = {name: outputs[f"next/{name}"][0] for name in self._state}
         self._has_acted = True
-        return self._writer.split([outputs[f"env/{name}"].numpy(force=True) for name in self._policy.head.families])[0]
+        (action,) = self._writer.split([outputs[f"env/{it}"].numpy(force=True) for it in self._policy.head.families])
+        return int(action) if isinstance(action, np.integer) else action
 
     def _read(self, observation: Any, reward: float | None, info: Mapping[str, Any] | None) -> Arrays:
         source = self._reader.spec.mask

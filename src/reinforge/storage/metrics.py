@@ -3,10 +3,13 @@
 import json
 import math
 import os
+import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import google_crc32c
 
 from reinforge.errors import CheckpointError
 from reinforge.storage.files import replace_text
@@ -26,24 +29,30 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return rows
 
 
+def _with_checksum(content: bytes) -> bytes:
+    """As a TFRecord frames it. TensorBoard's own writer sums in Python, which takes a tenth of a quick iteration."""
+    checksum = google_crc32c.value(content)
+    return content + struct.pack("<I", ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
 class MetricsLog:
     """Opening it at `steps` discards later rows: a resumed run is about to write them again."""
 
     def __init__(self, folder: Path, steps: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-        from tensorboard.summary.writer.record_writer import RecordWriter
 
         kept = [json.dumps(row) + "\n" for row in read_metrics(folder) if row["steps"] <= steps]
         replace_text(folder / METRICS, "".join(kept))
         self._lines = (folder / METRICS).open("a", encoding="utf-8")
         self._event = Event
-        self._events = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}").open("wb"))
+        self._events = (folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}").open("wb")
         self._write_event(Event(file_version="brain.Event:2"))
         self._write_event(Event(step=steps + 1, session_log=SessionLog(status=SessionLog.START)))
 
     def _write_event(self, event: Any) -> None:
         event.wall_time = time.time()
-        self._events.write(event.SerializeToString())
+        content = event.SerializeToString()
+        self._events.write(_with_checksum(struct.pack("<Q", len(content))) + _with_checksum(content))
         self._events.flush()
 
     def write(self, metrics: Mapping[str, Any]) -> None:
