@@ -13,6 +13,7 @@ from reinforge.envs import EnvSource
 from reinforge.policy.exploration import Sample
 from reinforge.runner import Lane, Runner
 from reinforge.table import Table, link
+from tests.toys import Anything
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "reinforge"]
@@ -39,6 +40,14 @@ def runner_for(env, worlds=1, seed=0, network=None, connectors=(), gamma=0.99, e
     experiment = rf.Experiment(env=env, network=network or {}, connectors=connectors)
     policy = rf.Policy(experiment.algorithm.policy_spec(adapter.kinds[0], experiment.network, experiment.connectors))
     return Runner(adapter, {"default": Lane(policy, Sample(), seed, engine, gamma)}, lambda life: "default")
+
+
+def policy_for(observations=None, actions=None, mask=None, connectors=(), algorithm=None, **network):
+    env = Anything(observations, actions, mask)
+    experiment = rf.Experiment(env="unused", network=network, connectors=connectors, algorithm=algorithm or "ppo")
+    agent = EnvSource(lambda: env, {}).open(1, 0).kinds[0]
+    torch.manual_seed(0)
+    return rf.Policy(experiment.algorithm.policy_spec(agent, experiment.network, experiment.connectors))
 
 
 def table_of(stream, **columns):

@@ -1,8 +1,14 @@
 """Small envs whose right answers are known."""
 
+import copy
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+
+from reinforge.contract.observations import pick
+from reinforge.contract.spec import MASK_KEYS
+from reinforge.spaces import choices, leaves
 
 
 class Counter(gym.Env):
@@ -89,3 +95,96 @@ class Unrepeatable(Counter):
 class UsesGlobalRandomness(Counter):
     def observe(self):
         return np.random.uniform(size=1).astype(np.float32)
+
+
+class Anything(gym.Env):
+    """Random observations of any space, and episodes of random length. It checks each action against its mask."""
+
+    def __init__(self, observations=None, actions=None, mask=None):
+        self.plain, self.place = observations or spaces.Box(-1, 1, (3,)), mask
+        self.action_space = actions or spaces.Discrete(3)
+        self.observation_space = self.plain
+        self.branches = [
+            (leaf, index, int(start), int(count))
+            for leaf in leaves(self.action_space, "action")
+            for index, (start, count) in enumerate(zip(*map(np.ravel, choices(leaf.space) or ([], [])), strict=True))
+        ]
+        if mask == "observation":
+            size = sum(count for *_, count in self.branches)
+            self.observation_space = spaces.Dict(observation=self.plain, action_mask=spaces.MultiBinary(size))
+        if mask == "method":
+            self.action_masks = lambda: np.concatenate(self.legal)
+        self.received = []
+
+    def observe(self):
+        self.legal = [
+            self.np_random.permutation(count) <= self.np_random.integers(count) for *_, count in self.branches
+        ]
+        observation = self.plain.sample()
+        if self.place == "observation":
+            return {"observation": observation, "action_mask": np.concatenate(self.legal).astype(np.int8)}, {}
+        return observation, {self.place: np.concatenate(self.legal)} if self.place in MASK_KEYS else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.plain = copy.deepcopy(self.plain)
+        self.plain.seed(int(self.np_random.integers(2**31)))
+        return self.observe()
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.received.append(action)
+        for (leaf, index, start, _), legal in zip(self.branches, self.legal, strict=True):
+            assert not self.place or legal[np.ravel(pick(action, leaf.path))[index] - start], "an illegal action"
+        observation, info = self.observe()
+        ending = self.np_random.uniform()
+        return observation, self.np_random.normal(), ending < 0.05, ending > 0.95, info
+
+
+class Recall(gym.Env):
+    """Shows one of three signs, then nothing for `delay` steps; naming the sign at the end pays 1.
+
+    A fourth action would pay 5, but is masked. Without memory, the best mean return is 1/3.
+    """
+
+    observation_space = spaces.Dict(sign=spaces.Discrete(4, start=-1), clock=spaces.Box(0, 1, (1,)))
+    action_space = spaces.Discrete(4, start=-1)
+
+    def __init__(self, delay=3):
+        self.delay = delay
+
+    def observe(self):
+        clock = np.array([min(self.time / self.delay, 1)], np.float32)
+        return {"sign": -1 if self.time else self.sign, "clock": clock}, {
+            "action_mask": np.array([0, 1, 1, 1], np.int8)
+        }
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.sign = 0, int(self.np_random.integers(3))
+        return self.observe()
+
+    def step(self, action):
+        over = self.time == self.delay
+        self.time += 1
+        observation, info = self.observe()
+        return observation, 5.0 if action == -1 else float(over and action == self.sign), over, False, info
+
+
+class Spot(gym.Env):
+    """One step: one half of a picture, the left or the right, is lit with `value`. Naming it pays 1."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, shape=(5, 5), width_axis=1, value=1):
+        self.observation_space = spaces.Box(0, 255, shape, np.uint8)
+        self.width_axis, self.value = width_axis, value
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, self.picture = self.np_random.integers(2), np.zeros(self.observation_space.shape, np.uint8)
+        np.array_split(self.picture, 2, self.width_axis)[self.side][...] = self.value
+        return self.picture, {}
+
+    def step(self, action):
+        return self.picture, float(action == self.side), True, False, {}

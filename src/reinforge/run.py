@@ -43,6 +43,11 @@ class Run:
         """As `load`, but trusting the run's code."""
         return load(self._folder.path, name, checkpoint=checkpoint, trust_code=True)
 
+    def make_env(self, **env_args: Any) -> Any:
+        """One env as the run had it, preprocessing included. The keywords are laid over its `env_args`."""
+        experiment = self.experiment
+        return EnvSource(experiment.env, experiment.env_args | env_args).make()
+
     def evaluate(
         self,
         episodes: int = 10,

@@ -19,9 +19,9 @@ _Generators = tuple[tuple[Any, ...], np.random.BitGenerator, torch.Tensor]
 
 def _exchange(generators: _Generators) -> _Generators:
     """Makes these the global generators, and returns those that were."""
-    before = random.getstate(), np.random.get_bit_generator(), torch.get_rng_state()
+    before = random.getstate(), np.random.get_bit_generator(), torch.get_rng_state()  # type: ignore[attr-defined]
     random.setstate(generators[0])
-    np.random.set_bit_generator(generators[1])
+    np.random.set_bit_generator(generators[1])  # type: ignore[attr-defined]
     torch.set_rng_state(generators[2])
     return before
 

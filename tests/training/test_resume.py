@@ -49,7 +49,7 @@ def native_vector():
         {"env": UsesGlobalRandomness, "env_args": {"length": 1000}, "exact": False},
         {"engine": "eager", "evaluation": {"every": 64, "episodes": 2}},
     ],
-    ids=str,
+    ids=["truncated", "discrete", "vector", "global", "eager"],
 )
 def test_resume_is_exact_where_the_env_repeats(settings, caplog):
     settings = dict(settings)

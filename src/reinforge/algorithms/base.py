@@ -12,6 +12,7 @@ from reinforge.errors import SettingsError
 from reinforge.learner import Learner, Objective
 from reinforge.parts import ExplorationPart, Part, find, name_of
 from reinforge.policy import Network, PolicySpec
+from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.policy.distributions import Distribution
 from reinforge.schedules import Rate
 from reinforge.settings import Count, Fraction, Positive, Settings
@@ -68,7 +69,7 @@ class Algorithm(Settings):
         if self.normalize_observations and "normalize" not in listed:
             # A user's encoder may take integers for tokens or pixels.
             connectors.append(Part("connector", "normalize", {"integers": False} if network.encoder else {}))
-        if self.scale_rewards and not listed & {"scale_reward", "clip_reward"}:
+        if self.scale_rewards and not listed & REWARD_SHAPERS:
             connectors.append(Part("connector", "scale_reward"))
         return PolicySpec(
             agent=agent,

@@ -89,6 +89,25 @@ def evaluate(
 
 
 @app.command()
+def check(
+    source: Source,
+    overrides: Overrides = None,
+    algorithm: AlgorithmName = None,
+    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Steps to try.")] = 1200,
+) -> None:
+    """Step an env, report where it breaks its contract, and show the policy that would be trained."""
+    from reinforge.cli.arguments import experiment_from
+    from reinforge.training import check as checker
+
+    report = checker.check(experiment_from(source, overrides or [], {"algorithm": algorithm}), steps)
+    findings = [*(f"note: {it}" for it in report.notes), *(f"problem: {it}" for it in report.problems)]
+    print(*report.description, *findings, sep="\n")
+    if report.problems:
+        raise typer.Exit(1)
+    print(f"No problem found in {steps:,} steps.")
+
+
+@app.command()
 def options(
     algorithm: Annotated[str | None, typer.Argument(metavar="[ALGORITHM]", help="Show this one's settings.")] = None,
 ) -> None:

@@ -52,6 +52,8 @@ class ObservationReader:
     def __init__(self, spec: AgentSpec, leaves: Sequence[Leaf] | None = None) -> None:
         self.spec = spec
         self.leaves = spec.observation_leaves if leaves is None else leaves
+        self.casts: dict[str, tuple[np.dtype[Any], np.dtype[Any]]] = {}
+        """The found and the declared dtype of each leaf that had to be converted."""
         self._masks = MaskReader(spec) if spec.mask else None
         self._plan = [(leaf, leaf.name, leaf.path, leaf.shape, leaf.dtype) for leaf in self.leaves]
         self._floats = [leaf.name for leaf in self.leaves if leaf.dtype.kind == "f"]
@@ -67,6 +69,8 @@ class ObservationReader:
         for leaf, name, path, shape, dtype in self._plan:
             value = pick(observation, path) if path else observation
             if type(value) is not np.ndarray or value.shape != shape or value.dtype is not dtype:
+                if type(value) is np.ndarray and value.dtype != dtype:
+                    self.casts[name] = value.dtype, dtype
                 value = conform(leaf, value, shape)
             columns[name][row] = value
         if self._masks or info:

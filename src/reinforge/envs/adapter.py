@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reinforge.contract import AgentSpec, Breach
+from reinforge.contract import AgentSpec, Breach, ObservationReader
 from reinforge.errors import EnvError
 from reinforge.spaces import Array, Arrays
 
@@ -59,9 +59,14 @@ class Adapter(ABC):
     """Steps a batch of worlds. Agents that have the same spaces are of one kind."""
 
     worlds: int
-    kinds: list[AgentSpec]
+    readers: list[ObservationReader]
+    """One for each kind."""
     agents: dict[str, int]
     """The kind of each agent that is known in advance."""
+
+    @property
+    def kinds(self) -> list[AgentSpec]:
+        return [reader.spec for reader in self.readers]
 
     @abstractmethod
     def start(self) -> Arrivals:

@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 
+from reinforge.envs.atari import is_atari, make_atari, register_games
 from reinforge.errors import SettingsError
 from reinforge.parts import import_path
 from reinforge.settings import suggestion
@@ -26,7 +27,11 @@ def factory_for(name: str) -> Callable[..., Any]:
             importlib.import_module(module)
         except ImportError as error:
             raise SettingsError(f"cannot import {module} for the env {name}: {error}") from error
+    if is_atari(name):
+        register_games()
     if found := _gymnasium_id(env_id):
+        if is_atari(name):
+            return partial(make_atari, found)
         # Every step is checked by the adapter, so Gymnasium's checker would only cost time.
         return partial(gym.make, found, disable_env_checker=True)
     hint = suggestion(env_id, gym.registry)

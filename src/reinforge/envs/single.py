@@ -71,8 +71,8 @@ class SingleEnvs(Adapter):
         spec = AgentSpec.discover(
             env.observation_space, env.action_space, in_info=in_info, has_method=env.has_wrapper_attr("action_masks")
         )
-        self.kinds, self.agents = [spec], {ONLY_AGENT: 0}
         self._reader, self._writer = ObservationReader(spec), ActionWriter(spec)
+        self.readers, self.agents = [self._reader], {ONLY_AGENT: 0}
         self._write = self._write_with_method if spec.mask == "method" else self._reader.write
 
     def _write_with_method(self, columns: Arrays, row: int, observation: Any, info: Any, final: bool = False) -> None:

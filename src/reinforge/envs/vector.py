@@ -75,8 +75,8 @@ class VectorEnvs(Adapter):
             in_info=mask_in(info) is not None,
             has_method=_has_mask_method(env),
         )
-        self.kinds, self.agents = [spec], {ONLY_AGENT: 0}
         self._reader, self._writer = ObservationReader(spec), ActionWriter(spec)
+        self.readers, self.agents = [self._reader], {ONLY_AGENT: 0}
         self._begin(seed, observation, info)
 
     def _begin(self, seed: int, observation: Any, info: Any) -> None:

@@ -67,6 +67,8 @@ class CNN(nn.Module):
                 f"network.cnn: nature needs sides of {_NATURE_SMALLEST_SIDE} or more, but {name} has the shape "
                 f"{shape}. Use grid or residual."
             )
+        order = "last" if self.channels_last else "first"
+        self.description = f"{kind} CNN, {channels} channels {order}"
         if kind == "grid":
             layers, width = _grid(channels, max(self.sides), network), 128
         else:

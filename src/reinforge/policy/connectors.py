@@ -15,6 +15,7 @@ from reinforge.spaces import Array, Space, choices, is_image
 from reinforge.steps import Tensors
 
 Spaces = Mapping[str, Space]
+REWARD_SHAPERS = {"scale_reward", "clip_reward"}
 
 
 class Connector(nn.Module):

@@ -92,6 +92,16 @@ class Encoder(nn.Module):
         finally:
             self.train()
 
+    def describe(self) -> dict[str, str]:
+        """What becomes of each input."""
+        networks = dict(zip(self._catalogued, self.catalog, strict=True))
+        described = {}
+        for name, convert in zip(self.names, self.as_floats, strict=True):
+            plain = "one-hot" if convert.one_hot else "flat"
+            network = networks.get(name)
+            described[name] = type(self.custom).__name__ if network is None else getattr(network, "description", plain)
+        return described
+
     def forward(self, inputs: Tensors) -> Tensor:
         floats = {name: convert(inputs[name]) for name, convert in zip(self.names, self.as_floats, strict=True)}
         rows = inputs[self.names[0]].shape[0]

@@ -7,10 +7,13 @@ import torch
 
 from reinforge.envs import Adapter, EnvSource
 from reinforge.envs.adapter import Life
+from reinforge.envs.atari import is_atari
 from reinforge.errors import CheckpointError, SettingsError
 from reinforge.experiment import Experiment
 from reinforge.learner import Learner
+from reinforge.parts import Part
 from reinforge.policy import Policy, PolicySpec
+from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.runner import Lane, Runner
 from reinforge.seeding import derive_seed
 from reinforge.storage.policies import load_weights
@@ -22,8 +25,8 @@ def assign(life: Life) -> str:
     return DEFAULT_POLICY
 
 
-def open_env(experiment: Experiment) -> Adapter:
-    worlds = experiment.num_envs or experiment.algorithm.default_num_envs
+def open_env(experiment: Experiment, default_worlds: int | None = None) -> Adapter:
+    worlds = experiment.num_envs or default_worlds or experiment.algorithm.default_num_envs
     env = EnvSource(experiment.env, experiment.env_args).open(worlds, derive_seed(experiment.seed, "env"))
     if experiment.num_envs not in (None, env.worlds):
         env.close()
@@ -39,12 +42,19 @@ def _device(setting: str, spec: PolicySpec) -> torch.device:
     return torch.device(setting)
 
 
+def _connectors(experiment: Experiment) -> tuple[Part, ...]:
+    """Clipping rewards is the part of Atari's standard preprocessing that must not touch the logged score."""
+    if is_atari(experiment.env) and not any(part.name in REWARD_SHAPERS for part in experiment.connectors):
+        return (*experiment.connectors, Part("connector", "clip_reward"))
+    return experiment.connectors
+
+
 class Setup:
     """The policies, their learners and the runner. The runner acts with the very modules that the learners train."""
 
     def __init__(self, experiment: Experiment, env: Adapter) -> None:
         algorithm, name = experiment.algorithm, DEFAULT_POLICY
-        spec = algorithm.policy_spec(env.kinds[0], experiment.network, experiment.connectors)
+        spec = algorithm.policy_spec(env.kinds[0], experiment.network, _connectors(experiment))
         policy = Policy(spec).to(_device(experiment.device, spec))
         seed, engine = experiment.seed, experiment.engine
         self.policies = {name: policy}

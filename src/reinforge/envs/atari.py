@@ -1,0 +1,27 @@
+"""Atari games, with the preprocessing of Mnih et al. 2015."""
+
+import re
+from typing import Any
+
+import gymnasium as gym
+
+from reinforge.extras import need
+
+
+def is_atari(env: object) -> bool:
+    return isinstance(env, str) and bool(re.fullmatch(r"(ale_py:)?(ALE/\w+(-v\d)?|\w+NoFrameskip-v\d)", env))
+
+
+def register_games() -> None:
+    ale = need("ale_py", "atari", "an Atari game")
+    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+    need("cv2", "atari", "an Atari game")
+
+
+def make_atari(env_id: str, frameskip: int = 4, **arguments: Any) -> gym.Env[Any, Any]:
+    """Four stacked 84x84 grey frames, each the maximum of the last two that its action skipped."""
+    if arguments.get("obs_type") == "ram":
+        return gym.make(env_id, frameskip=frameskip, disable_env_checker=True, **arguments)
+    arguments.setdefault("obs_type", "grayscale")
+    game = gym.make(env_id, frameskip=1, disable_env_checker=True, **arguments)
+    return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(game, frame_skip=frameskip), 4)
