@@ -9,6 +9,7 @@ import json
 import resource
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from workloads import WORKLOADS
@@ -25,6 +26,12 @@ def make_env(work):
 
     gym.register_envs(ale_py)
     return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(gym.make(work.env, frameskip=1)), 4)
+
+
+def native_vector(work):
+    import gymnasium as gym
+
+    return gym.make_vec(work.env, work.envs, vectorization_mode="vector_entry_point")
 
 
 def env_alone(work, options):
@@ -45,17 +52,24 @@ def reinforge(work, options):
     import reinforge as rf
 
     algorithm = {"name": work.algorithm, "minibatch_size": work.minibatch}
-    algorithm |= {"rollout_length": work.rollout, "epochs": work.epochs}
+    if work.algorithm == "ppo":
+        algorithm |= {"rollout_length": work.rollout, "epochs": work.epochs}
+    else:
+        algorithm |= {"steps_per_update": work.steps_per_update, "warmup_steps": 300, "replay_capacity": 100_000}
+    if work.algorithm == "dqn":
+        algorithm |= {"exploration": {"name": "epsilon_greedy", "epsilon": 0.05}, "double": False}
+    env = partial(native_vector, work) if work.envs > 16 else work.env
     network = {"hidden": work.hidden} | ({"memory": "lstm", "memory_size": work.lstm} if work.lstm else {})
     experiment = rf.Experiment(
-        env=work.env, algorithm=algorithm, network=network, num_envs=work.envs, steps=10**7, run_dir=options.folder
+        env=env, algorithm=algorithm, network=network, num_envs=work.envs, steps=10**7, run_dir=options.folder
     )
     trainer = rf.Trainer(experiment)
 
     def advance():
         before = trainer.steps
-        engine = trainer.iterate()["engine"]
-        assert engine == "captured"
+        while trainer.steps < before + 500:
+            engine = trainer.iterate()["engine"]
+            assert engine == "captured"
         return trainer.steps - before
 
     return advance
@@ -126,7 +140,28 @@ def rllib(work, options):
     return advance
 
 
-LIBRARIES = {"reinforge": reinforge, "env": env_alone, "sb3": sb3, "sbx": sbx, "rllib": rllib}
+def rejax(work, options):
+    """Its env is rewritten in JAX, and compiled together with the trainer."""
+    import jax
+    from rejax import PPO
+
+    rows = work.envs * work.rollout
+    chunk = 50 * rows
+    sizes = {"num_envs": work.envs, "num_steps": work.rollout, "num_minibatches": rows // work.minibatch}
+    network = {"hidden_layer_sizes": work.hidden, "activation": "tanh"}
+    algorithm = PPO.create(
+        env=work.env, num_epochs=work.epochs, total_timesteps=chunk, eval_freq=chunk, agent_kwargs=network, **sizes
+    )
+    train = jax.jit(algorithm.replace(eval_callback=lambda *_: ()).train)
+
+    def advance():
+        jax.block_until_ready(train(jax.random.PRNGKey(0)))
+        return chunk
+
+    return advance
+
+
+LIBRARIES = {"rejax": rejax, "reinforge": reinforge, "env": env_alone, "sb3": sb3, "sbx": sbx, "rllib": rllib}
 
 
 def main():

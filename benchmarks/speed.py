@@ -19,6 +19,7 @@ HERE = Path(__file__).parent
 SETTINGS = {
     "reinforge": [[]],
     "sb3": [["--threads=1"], ["--threads=2"], ["--threads=1", "--workers=2"]],
+    "rejax": [[]],
     "sbx": [[], ["--workers=2"]],
     "rllib": [["--threads=1"], ["--threads=1", "--workers=2"]],
 }

@@ -11,7 +11,7 @@ import torch
 import reinforge as rf
 from reinforge.envs import EnvSource
 from reinforge.policy.exploration import Sample
-from reinforge.runner import Lane, Runner
+from reinforge.runner import Lane, Learning, Runner
 from reinforge.table import Table, link
 from tests.toys import Anything
 
@@ -39,7 +39,9 @@ def runner_for(env, worlds=1, seed=0, network=None, connectors=(), gamma=0.99, e
     adapter = EnvSource(env, env_args).open(worlds, seed)
     experiment = rf.Experiment(env=env, network=network or {}, connectors=connectors)
     policy = rf.Policy(experiment.algorithm.policy_spec(adapter.kinds[0], experiment.network, experiment.connectors))
-    return Runner(adapter, {"default": Lane(policy, Sample(), seed, engine, gamma)}, lambda life: "default")
+    return Runner(
+        adapter, {"default": Lane(policy, Sample(), seed, engine, Learning(gamma, worlds))}, lambda life: "default"
+    )
 
 
 def policy_for(observations=None, actions=None, mask=None, connectors=(), algorithm=None, **network):

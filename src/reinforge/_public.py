@@ -1,6 +1,6 @@
 """The public interface. Everything that is not named here may change between releases."""
 
-from reinforge.algorithms import A2C, PPO
+from reinforge.algorithms import A2C, DDPG, DQN, PPO, SAC, TD3, TQC, Rainbow
 from reinforge.errors import (
     CaptureError,
     CheckpointError,
@@ -17,7 +17,9 @@ from reinforge.parts import register
 from reinforge.policy import Actor, Network, Policy
 from reinforge.policy.connectors import Connector
 from reinforge.policy.distributions import Distribution
+from reinforge.policy.exploration import Exploration
 from reinforge.policy.memory import Memory
+from reinforge.presets import preset
 from reinforge.run import Run, resume, train
 from reinforge.schedules import Schedule
 from reinforge.spaces import Simplex
@@ -25,7 +27,12 @@ from reinforge.training.trainer import Trainer
 
 __all__ = [
     "A2C",
+    "DDPG",
+    "DQN",
     "PPO",
+    "SAC",
+    "TD3",
+    "TQC",
     "Actor",
     "CaptureError",
     "CheckpointError",
@@ -34,10 +41,12 @@ __all__ = [
     "EnvError",
     "Evaluation",
     "Experiment",
+    "Exploration",
     "InputError",
     "Memory",
     "Network",
     "Policy",
+    "Rainbow",
     "ReinforgeError",
     "Run",
     "Schedule",
@@ -46,6 +55,7 @@ __all__ = [
     "Trainer",
     "TrainingError",
     "load",
+    "preset",
     "register",
     "resume",
     "train",

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from reinforge.capture import Adam, Noise
 from reinforge.errors import TrainingError
 from reinforge.policy import Policy
+from reinforge.policy.layers import weight_noise
 from reinforge.schedules import Schedule, Schedules
 from reinforge.seeding import derive_seed
 from reinforge.spaces import Array, Arrays
@@ -36,6 +37,32 @@ class Objective(nn.Module):
     def update(self, table: Table) -> None:
         """Learns from one rollout."""
         raise NotImplementedError
+
+
+class RewardModel(nn.Module):
+    """Turns the env's rewards into those that are learned from. This one leaves them as they are."""
+
+    def __init__(self, learner: "Learner") -> None:
+        super().__init__()
+        self.learner = learner
+
+    def update(self, table: Table, rows: Array) -> None:
+        """Learns from a rollout's trainable rows, before the objective does."""
+
+    def reward(self, table: Table, rows: Array, from_env: Array) -> Array:
+        return from_env
+
+
+class Recipe(Protocol):
+    def build(self, learner: "Learner") -> Objective: ...
+
+    def build_reward_model(self, learner: "Learner") -> RewardModel: ...
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 class Minimizer:
@@ -86,6 +113,8 @@ class Minimizer:
 
 @dataclass(frozen=True)
 class Progress:
+    before: int
+    """Env steps before the rollout at hand."""
     steps: int
     """Env steps so far, including the rollout at hand."""
     share: float
@@ -95,22 +124,32 @@ class Progress:
 class Learner:
     """Trains one policy. An objective asks it for what it needs, and never learns where or how it runs."""
 
-    def __init__(
-        self, policy: Policy, build: Callable[["Learner"], Objective], seed: int, engine: Engine = "auto"
-    ) -> None:
+    def __init__(self, policy: Policy, algorithm: Recipe, seed: int, engine: Engine = "auto") -> None:
         self.policy = policy
         self.noise = Noise(derive_seed(seed, "noise")).to(policy.device)
         """Random tensors for losses."""
         self.random = np.random.default_rng(derive_seed(seed, "sampling"))
         """Random numbers for choosing minibatches."""
-        self.progress = Progress(0, 0.0)
+        self.progress = Progress(0, 0, 0.0)
+        self.replay: Stateful | None = None
+        """Stored experience, which is too large to keep in every checkpoint."""
         self._engine = engine
         self._schedules = Schedules(policy.device)
         self._steps: list[NamedStep] = []
         self._minimizers: list[Minimizer] = []
         self._optimizers = nn.ModuleList()
         self._logged: dict[str, list[float]] = defaultdict(list)
-        self.objective = build(self).to(policy.device)
+        self.objective = algorithm.build(self).to(policy.device)
+        self._reward_model = algorithm.build_reward_model(self).to(policy.device)
+
+    def share(self, rows: int) -> int:
+        """This learner's part of so many rows."""
+        return rows
+
+    def rewards(self, table: Table, rows: Array) -> Array:
+        """The reward that follows each of these trainable rows, as connectors and curiosity shape it."""
+        from_env = self.policy.connectors.shape_reward(table["reward"][table["next"][rows]])
+        return self._reward_model.reward(table, rows, from_env)
 
     def schedule(self, name: str, rate: float | Schedule) -> Tensor:
         """A tensor that holds the rate's present value, for use in a loss."""
@@ -121,9 +160,10 @@ class Learner:
 
         def in_mode(inputs: Tensors) -> Tensors:
             self.objective.train(training)
+            self._reward_model.train(training)
             self.policy.train(training)
             self.policy.connectors.train()
-            with torch.set_grad_enabled(training):
+            with torch.set_grad_enabled(training), weight_noise(self.noise if training else None):
                 return function(inputs)
 
         self._steps.append(NamedStep(in_mode, name, self._engine, self.policy.device))
@@ -161,6 +201,7 @@ class Learner:
         metrics = self._schedules.advance(progress.share)
         rows, policy = np.flatnonzero(table.trainable), self.policy
         policy.connectors.fit_returns(table["return"][table["next"][rows]])
+        self._reward_model.update(table, rows)
         self.objective.update(table)
         for minimizer in self._minimizers:
             metrics |= minimizer.drain()
@@ -174,6 +215,7 @@ class Learner:
         """All but the policy, which is saved by itself."""
         return {
             "objective": self.objective.state_dict(),
+            "reward_model": self._reward_model.state_dict(),
             "optimizers": self._optimizers.state_dict(),
             "noise": self.noise.state_dict(),
             "random": self.random.bit_generator.state,
@@ -181,6 +223,7 @@ class Learner:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.objective.load_state_dict(state["objective"])
+        self._reward_model.load_state_dict(state["reward_model"])
         self._optimizers.load_state_dict(state["optimizers"])
         self.noise.load_state_dict(state["noise"])
         self.random.bit_generator.state = state["random"]

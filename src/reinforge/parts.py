@@ -133,7 +133,7 @@ class Part:
             if missing := [name for name, it in named.items() if it.default is it.empty and name not in keywords]:
                 raise InvalidSettings([((name,), f"{self.name} requires this setting") for name in missing])
         except InvalidSettings as error:
-            raise InvalidSettings([((self.kind, *path), text) for path, text in error.problems]) from None
+            raise error.under(self.kind) from None
         return factory(*arguments, **keywords)
 
 

@@ -54,7 +54,7 @@ Rate = Annotated[float | Schedule, BeforeValidator(_read_rate)]
 class Schedules:
     """Scheduled values as tensors that change in place, so that captured steps see them change."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device | None = None) -> None:
         self._device = device
         self._moving: dict[str, tuple[Schedule, Tensor]] = {}
         self._fixed: dict[str, float] = {}

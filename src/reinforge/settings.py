@@ -18,6 +18,9 @@ class InvalidSettings(SettingsError, ValueError):
         super().__init__(problems)
         self.problems = problems
 
+    def under(self, *path: str) -> "InvalidSettings":
+        return InvalidSettings([((*path, *own), text) for own, text in self.problems])
+
     def __str__(self) -> str:
         return "\n".join(f"{'.'.join(map(str, path))}: {text}" if path else text for path, text in self.problems)
 

@@ -34,6 +34,12 @@ class Table:
     def gather(self, names: Iterable[str], index: Array) -> Arrays:
         return {name: self.columns[name].take(index, axis=0) for name in names}
 
+    def select(self, rows: Array) -> "Table":
+        """A table of these rows, which keeps the links among them."""
+        place = np.full(len(self) + 1, -1)
+        place[rows] = np.arange(len(rows))
+        return Table(self.gather(self.columns, rows) | {"next": place[self["next"][rows]]})
+
     def partition(self, wanted: Array, length: int) -> tuple[Array, Array]:
         """Covers the wanted rows of a chunk once with windows: their rows and a `valid` mask, both [windows, length].
 
@@ -72,3 +78,10 @@ def link(stream: Array) -> Array:
     same = stream[order[1:]] == stream[order[:-1]]
     successor[order[:-1][same]] = order[1:][same]
     return successor
+
+
+def deal(count: int, size: int) -> tuple[Array, Array]:
+    """Spreads `count` items evenly over the fewest batches of `size`: their numbers, and which are not padding."""
+    batches = -(-count // size)
+    place = np.arange(batches * size).reshape(size, batches).T
+    return place % max(count, 1), place < count

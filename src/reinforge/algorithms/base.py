@@ -7,15 +7,17 @@ from typing import Annotated, Any, ClassVar
 from gymnasium import spaces
 from pydantic import PlainSerializer, PlainValidator
 
+from reinforge.algorithms.curiosity import AnyCuriosity
 from reinforge.contract import AgentSpec
 from reinforge.errors import SettingsError
-from reinforge.learner import Learner, Objective
+from reinforge.learner import Learner, Objective, RewardModel
 from reinforge.parts import ExplorationPart, Part, find, name_of
-from reinforge.policy import Network, PolicySpec
+from reinforge.policy import Network, Policy, PolicySpec
 from reinforge.policy.connectors import REWARD_SHAPERS
-from reinforge.policy.distributions import Distribution
+from reinforge.policy.distributions import Deterministic, Distribution
+from reinforge.policy.exploration import Exploration
 from reinforge.schedules import Rate
-from reinforge.settings import Count, Fraction, Positive, Settings
+from reinforge.settings import Count, Fraction, InvalidSettings, Positive, Settings
 from reinforge.spaces import Leaf, Simplex, choices
 
 
@@ -28,6 +30,9 @@ class Algorithm(Settings):
         "activation": "tanh",
         "initialization": "orthogonal",
     }
+
+    fixes_distribution: ClassVar[bool] = False
+    """Whether its losses rely on `distribution_for`, so that `network.distribution` does not apply."""
 
     learning_rate: Rate = 3e-4
     """Adam's step size."""
@@ -45,9 +50,53 @@ class Algorithm(Settings):
     """Adds the `normalize` connector, unless `connectors` lists it."""
     scale_rewards: bool = True
     """Adds the `scale_reward` connector, unless `connectors` lists it or `clip_reward`."""
+    curiosity: AnyCuriosity = None
+    """An intrinsic reward: `rnd`, `icm`, or `{name: ..., coef: ...}`."""
 
     def build(self, learner: Learner) -> Objective:
         raise NotImplementedError
+
+    def build_reward_model(self, learner: Learner) -> RewardModel:
+        return self.curiosity.build(learner) if self.curiosity else RewardModel(learner)
+
+    def build_exploration(self, policy: Policy) -> Exploration:
+        try:
+            exploration = self.exploration.build(policy)
+        except InvalidSettings as error:
+            raise error.under("algorithm") from None
+        if not isinstance(exploration, Exploration):
+            raise SettingsError(f"algorithm.exploration: {self.exploration.name} should subclass reinforge.Exploration")
+        return exploration
+
+    def check_agent(self, agent: AgentSpec) -> None:
+        """Raises for spaces that it cannot learn in."""
+
+    def check_network(self, network: Network) -> None:
+        """Raises for settings that do not apply with this network."""
+
+    def misfit(self, leaf: Leaf, wanted: str) -> SettingsError:
+        able = (
+            "DQN, SAC and PPO"
+            if choices(leaf.space)
+            else "SAC, TD3 and PPO"
+            if Deterministic.fits(leaf.space)
+            else "PPO"
+        )
+        return SettingsError(
+            f"algorithm: {self.label} needs {wanted}, but {leaf.name} is {leaf.space}. {able} can use it."
+        )
+
+    def require_density(self, policy: Policy) -> None:
+        for name, family in policy.head.families.items():
+            if not family.has_density:
+                raise SettingsError(
+                    f"network.distribution: {self.label} needs probabilities, which "
+                    f"{policy.spec.distributions[name].name} does not give. TD3 trains a deterministic policy."
+                )
+
+    @property
+    def has_noisy_layers(self) -> bool:
+        return False
 
     def distribution_for(self, leaf: Leaf) -> Part:
         """The default distribution for one leaf of the action space."""
@@ -60,6 +109,11 @@ class Algorithm(Settings):
         return False
 
     def policy_spec(self, agent: AgentSpec, network: Network, connectors: Sequence[Part]) -> PolicySpec:
+        self.check_agent(agent)
+        try:
+            self.check_network(network)
+        except InvalidSettings as error:
+            raise error.under("algorithm") from None
         defaults = dict(self.default_network)
         if network.encoder is not None or network.sees_images(agent):
             defaults["hidden"] = ()
@@ -77,11 +131,14 @@ class Algorithm(Settings):
             connectors=tuple(connectors),
             distributions=self._distributions(agent, network.distribution),
             critic=self.has_critic_body(agent, network),
+            noisy=self.has_noisy_layers,
         )
 
     def _distributions(self, agent: AgentSpec, chosen: Part | None) -> dict[str, Part]:
         if chosen is None:
             return {leaf.name: self.distribution_for(leaf) for leaf in agent.action_leaves}
+        if self.fixes_distribution:
+            raise SettingsError(f"network.distribution: {self.label} chooses its own. PPO takes {chosen.name}.")
         family = find("distribution", chosen.name)
         if not inspect.isclass(family) or not issubclass(family, Distribution):
             raise SettingsError(f"network.distribution: {chosen.name} should be a subclass of reinforge.Distribution")

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from reinforge.algorithms.base import Algorithm
 from reinforge.algorithms.returns import generalized_advantages
+from reinforge.capture import Noise
 from reinforge.contract import AgentSpec
 from reinforge.errors import SettingsError
 from reinforge.learner import Learner, Objective
-from reinforge.policy import Network
-from reinforge.policy.distributions import Distribution
+from reinforge.policy import Network, Policy
+from reinforge.policy.acting import Acting
+from reinforge.policy.exploration import Exploration
 from reinforge.policy.head import Joint
 from reinforge.policy.layers import linear
 from reinforge.policy.moments import Moments
@@ -19,7 +21,7 @@ from reinforge.schedules import Rate
 from reinforge.settings import Fraction
 from reinforge.spaces import Array, Arrays
 from reinforge.steps import Tensors, power_of_two
-from reinforge.table import Table
+from reinforge.table import Table, deal
 
 _VALUE_BATCH = 256
 
@@ -40,18 +42,21 @@ class OnPolicy(Algorithm):
     shared_critic: bool | None = None
     """Whether the critic reads the actor's features. Default: only with images, and no critic-only input."""
 
+    def build_exploration(self, policy: Policy) -> Exploration:
+        self.require_density(policy)
+        exploration = super().build_exploration(policy)
+        if "log_prob" not in Acting(policy, exploration, Noise(0)).example():
+            raise SettingsError(
+                f"algorithm.exploration: {self.label} needs each action's `log_prob`, which {self.exploration.name} "
+                "does not give. DQN, SAC and TD3 can do without; for more exploration here, raise entropy_coef."
+            )
+        return exploration
+
     def has_critic_body(self, agent: AgentSpec, network: Network) -> bool:
         private = network.critic_leaves(agent)
         if self.shared_critic and private:
             raise SettingsError(f"algorithm.shared_critic: a shared critic cannot see {private[0].name}")
         return bool(private) or not (network.sees_images(agent) if self.shared_critic is None else self.shared_critic)
-
-
-def deal(count: int, size: int) -> tuple[Array, Array]:
-    """Spreads `count` items evenly over the fewest batches of `size`: their numbers, and which are not padding."""
-    batches = -(-count // size)
-    place = np.arange(batches * size).reshape(size, batches).T
-    return place % count, place < count
 
 
 class ActorCritic(Objective):
@@ -60,7 +65,6 @@ class ActorCritic(Objective):
     def __init__(self, settings: OnPolicy, learner: Learner) -> None:
         super().__init__(learner)
         self._settings, policy = settings, learner.policy
-        self._refuse_misfits(settings)
         self.value = linear((policy.critic or policy.body).size, 1, policy.spec.network, gain=1.0)
         self.targets = Moments()
         self.entropy_coef = learner.schedule("entropy_coef", settings.entropy_coef)
@@ -71,19 +75,6 @@ class ActorCritic(Objective):
         self._values = learner.capture(lambda windows: {"value": self._value_of(windows)}, "values")
         self._inputs = [*policy.input_names, *policy.spec.critic_spaces]
         self._memories = list(policy.initial_memory(critic=True))
-
-    def _refuse_misfits(self, settings: OnPolicy) -> None:
-        if settings.exploration.name != "sample" and ":" not in settings.exploration.name:
-            raise SettingsError(
-                f"algorithm.exploration: {settings.label} learns from samples of its own policy, so it cannot use "
-                f"{settings.exploration.name}. DQN and TD3 can; for more exploration here, raise entropy_coef."
-            )
-        for name, family in self.policy.head.families.items():
-            if type(family).log_prob is Distribution.log_prob:
-                raise SettingsError(
-                    f"network.distribution: {settings.label} needs probabilities, which "
-                    f"{self.policy.spec.distributions[name].name} does not give. TD3 trains a deterministic policy."
-                )
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         raise NotImplementedError
@@ -123,7 +114,8 @@ class ActorCritic(Objective):
         settings, trainable = self._settings, table.trainable
         self.add_values(table)
         value = table["value"] * float(self.targets.deviation) + float(self.targets.mean)
-        reward = self.policy.connectors.shape_reward(table["reward"])
+        reward, rows = np.zeros(len(table), np.float32), np.flatnonzero(trainable)
+        reward[table["next"][rows]] = self.learner.rewards(table, rows)
         advantage = generalized_advantages(
             table["next"], reward, table["terminated"], value, settings.gamma, settings.gae_lambda
         )
@@ -145,4 +137,6 @@ class ActorCritic(Objective):
         index, valid = table.partition(table.trainable, self.policy.window)
         for _ in range(count):
             order = self.learner.random.permutation(len(index))
-            yield self._batches(table, names, index[order], valid[order], self._settings.minibatch_size)
+            yield self._batches(
+                table, names, index[order], valid[order], self.learner.share(self._settings.minibatch_size)
+            )

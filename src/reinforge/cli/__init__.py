@@ -15,7 +15,9 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 RunDir = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", exists=True, file_okay=False)]
 Steps = Annotated[str | None, typer.Option(metavar="N", help="Env steps in all, such as 1e6.")]
-Source = Annotated[str, typer.Argument(metavar="ENV", help="An env id, module:callable, or an experiment file.")]
+Source = Annotated[
+    str, typer.Argument(metavar="ENV", help="An env id, module:callable, an experiment file or a preset.")
+]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[SETTING=VALUE]...", help="Such as algorithm.learning_rate=1e-3.")
 ]
@@ -115,6 +117,22 @@ def options(
     from reinforge.cli.options import describe
 
     print(describe(algorithm))
+
+
+@app.command()
+def presets(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Print this one's experiment file.")] = None,
+) -> None:
+    """List the tuned experiments that `train` takes by name."""
+    from reinforge.presets import PRESETS, preset_file
+    from reinforge.storage.files import read_settings
+
+    if name is not None:
+        print(preset_file(name).read_text(encoding="utf-8"), end="")
+        return
+    for each, path in PRESETS.items():
+        settings = read_settings(path)
+        print(f"{each:24}{settings['env']}, {int(settings['steps']):,} steps")
 
 
 def main() -> None:

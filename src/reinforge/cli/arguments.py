@@ -6,6 +6,7 @@ from typing import Any
 
 from reinforge.errors import SettingsError
 from reinforge.experiment import Experiment
+from reinforge.presets import PRESETS
 from reinforge.storage.files import parse_yaml, read_settings
 
 
@@ -30,7 +31,8 @@ def assign(settings: dict[str, Any], path: str, value: Any) -> None:
 def experiment_from(source: str, overrides: Sequence[str], flags: Mapping[str, Any]) -> Experiment:
     """Flags override the file, and `setting=value` words override both."""
     is_file = Path(source).suffix.lower() in (".yaml", ".yml", ".json") or Path(source).is_file()
-    settings = read_settings(Path(source)) if is_file else {"env": source}
+    file = Path(source) if is_file else PRESETS.get(source)
+    settings = read_settings(file) if file else {"env": source}
     for name, value in flags.items():
         if value is not None:
             assign(settings, name, value)

@@ -1,5 +1,6 @@
 """The policy: the unit that is saved, exported and served."""
 
+from reinforge.policy import perturbations, q_values  # noqa: F401 - registers their names
 from reinforge.policy.actor import Actor
 from reinforge.policy.policy import Policy
 from reinforge.policy.spec import Network, PolicySpec

@@ -5,19 +5,30 @@ from typing import TYPE_CHECKING
 import torch
 
 from reinforge.capture import Noise
+from reinforge.policy.encoders import zeros_for
 from reinforge.policy.exploration import Exploration, Situation
+from reinforge.policy.layers import weight_noise
 from reinforge.steps import Tensors
 
 if TYPE_CHECKING:
     from reinforge.policy.policy import Policy
 
+_EXPLORATION = "exploration/"
+
 
 class Acting:
-    """Inputs and outputs are named tensors [batch, ...]. With `training`, a critic's memory is stepped as well."""
+    """Inputs and outputs are named tensors [batch, ...].
 
-    def __init__(self, policy: "Policy", exploration: Exploration, noise: Noise, training: bool) -> None:
-        self.policy, self.exploration, self.noise, self.training = policy, exploration, noise, training
-        self.initial_state = policy.connectors.initial_state() | policy.initial_memory(critic=training)
+    `worlds` is the number of envs that collect for training, or None outside training. In training, the input
+    `world` says which of them each row is from, and a critic's memory is stepped as well.
+    """
+
+    def __init__(self, policy: "Policy", exploration: Exploration, noise: Noise, worlds: int | None = None) -> None:
+        self.policy, self.exploration, self.noise, self._worlds = policy, exploration, noise, worlds
+        self.training = worlds is not None
+        self._explorer_state = exploration.initial_state()
+        self.initial_state = policy.connectors.initial_state() | policy.initial_memory(critic=self.training)
+        self.initial_state |= {_EXPLORATION + name: value for name, value in self._explorer_state.items()}
         self.input_names = [
             *policy.spec.actor_spaces,
             *(policy.spec.critic_spaces if "critic_memory" in self.initial_state else ()),
@@ -25,13 +36,18 @@ class Acting:
             *(["reward"] if policy.connectors.reads_reward else ()),
         ]
 
-    @torch.no_grad()
+    def blank_inputs(self, rows: int) -> Tensors:
+        """Inputs and state of the right shapes and dtypes."""
+        spec = self.policy.spec
+        known = zeros_for(spec.actor_spaces | spec.critic_spaces, rows)
+        known |= {"mask": torch.ones(rows, spec.agent.mask_size, dtype=torch.bool), "reward": torch.zeros(rows)}
+        inputs = {name: known[name] for name in self.input_names}
+        inputs |= {name: value.expand(rows, *value.shape).clone() for name, value in self.initial_state.items()}
+        return {name: value.to(self.policy.device) for name, value in inputs.items()}
+
     def example(self) -> Tensors:
         """One row of what the exploration returns, which shows each column's shape and dtype."""
-        policy = self.policy
-        distribution = policy.head(torch.zeros(1, policy.body.size, device=policy.device), None)
-        chosen: Tensors = self.exploration(distribution, Situation(Noise(0).to(policy.device)))
-        return chosen
+        return self._choose(self.blank_inputs(1), Noise(0).to(self.policy.device))[0]
 
     def _set_modes(self) -> None:
         self.policy.eval()
@@ -44,17 +60,27 @@ class Acting:
         return self.policy.connectors.observe(inputs, inputs)[0]
 
     @torch.no_grad()
-    def __call__(self, inputs: Tensors) -> Tensors:
-        """From inputs and state to what a table stores, the env's action (`env/...`) and the state (`next/...`)."""
+    def _choose(self, inputs: Tensors, noise: Noise) -> tuple[Tensors, Tensors, Tensors]:
+        """The exploration's columns, the inputs that connectors changed, and the next state."""
         self._set_modes()
         policy = self.policy
         changed, state = policy.connectors.observe(inputs, inputs)
         window = {name: value[None] for name, value in (inputs | changed).items()}
-        features, memory = policy.features(window, inputs)
+        with weight_noise(noise if self.training else None):
+            features, memory = policy.features(window, inputs)
+            distribution = policy.head(features[0], inputs.get("mask"))
         if "critic_memory" in self.initial_state:
             memory |= policy.critic_features(window, inputs)[1]
-        chosen: Tensors = self.exploration(policy.head(features[0], inputs.get("mask")), Situation(self.noise))
+        world = inputs["world"].float()[:, None] if "world" in inputs else torch.zeros_like(features[0, :, :1])
+        own = {name: inputs[_EXPLORATION + name] for name in self._explorer_state}
+        situation = Situation(noise, world / max((self._worlds or 1) - 1, 1), own, window, inputs)
+        chosen: Tensors = self.exploration(distribution, situation)
         if state:
             state = policy.connectors.after_action(state, policy.head.encode(chosen))
-        for_env = {f"env/{name}": value for name, value in policy.head.to_env(chosen).items()}
-        return changed | chosen | for_env | {f"next/{name}": value for name, value in (state | memory).items()}
+        return chosen, changed, state | memory | {_EXPLORATION + name: value for name, value in own.items()}
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        """From inputs and state to what a table stores, the env's action (`env/...`) and the state (`next/...`)."""
+        chosen, changed, state = self._choose(inputs, self.noise)
+        for_env = {f"env/{name}": value for name, value in self.policy.head.to_env(chosen).items()}
+        return changed | chosen | for_env | {f"next/{name}": value for name, value in state.items()}

@@ -27,7 +27,7 @@ class Actor:
         agent = policy.spec.agent
         self._policy = policy
         noise = Noise(secrets.randbits(62) if seed is None else seed).to(policy.device)
-        self._acting = Acting(policy, Sample() if explore else Greedy(), noise, training=False)
+        self._acting = Acting(policy, Sample() if explore else Greedy(), noise)
         self._reader = ObservationReader(agent, policy.spec.network.actor_leaves(agent))
         self._writer = ActionWriter(agent)
         self.reset()

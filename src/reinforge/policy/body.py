@@ -33,16 +33,16 @@ class Body(nn.Module):
         super().__init__()
         self.encoder = Encoder(spec, inputs, trust_code)
         widths = [self.encoder.size, *(spec.network.hidden or ())]
-        self.hidden = mlp(widths, spec.network)
+        self.hidden = mlp(widths, spec.network, spec.noisy)
         self.memory = _build_memory(spec.network, widths[-1], trust_code)
         self.size = widths[-1]
         if self.memory is not None:
             with torch.no_grad():
-                self.size = self.memory(torch.zeros(2, self.size), self._initial(self.memory, 2))[0].shape[1]
+                self.size = self.memory(torch.zeros(2, self.size), self.initial_state(2))[0].shape[1]
 
-    @staticmethod
-    def _initial(memory: Memory, rows: int) -> Tensor:
-        state = memory.initial_state().detach()
+    def initial_state(self, rows: int) -> Tensor:
+        assert self.memory is not None
+        state = self.memory.initial_state().detach()
         return state.expand(rows, *state.shape)
 
     def forward(self, inputs: Tensors, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -53,5 +53,5 @@ class Body(nn.Module):
         if self.memory is None:
             return features, None
         if state is None:
-            state = self._initial(self.memory, batch).to(features.device)
+            state = self.initial_state(batch).to(features.device)
         return self.memory.unroll(features, state)

@@ -53,6 +53,14 @@ class Distribution(nn.Module):
     def entropy(self, parameters: Tensor) -> Tensor:
         raise NotImplementedError
 
+    @property
+    def has_density(self) -> bool:
+        return type(self).log_prob is not Distribution.log_prob
+
+    def random(self, parameters: Tensor, noise: Noise) -> Tensor:
+        """A legal action for blind exploration: uniform where the space has such a thing."""
+        return self.sample(parameters, noise)
+
     def to_env(self, action: Tensor) -> Tensor:
         return action.reshape(*action.shape[:-1], *self.shape) if self.shape else action[..., 0]
 
@@ -93,6 +101,17 @@ class Choice(Distribution):
     def mode(self, parameters: Tensor) -> Tensor:
         return parameters.argmax(-1)
 
+    def sample(self, parameters: Tensor, noise: Noise) -> Tensor:
+        """From the softmax of the scores."""
+        gumbel = -(-noise.uniform(parameters.shape).log()).log()
+        return (parameters + gumbel).argmax(-1)
+
+    def legal(self, parameters: Tensor) -> Tensor:
+        return parameters > ILLEGAL / 2
+
+    def random(self, parameters: Tensor, noise: Noise) -> Tensor:
+        return torch.where(self.legal(parameters), noise.uniform(parameters.shape), -1.0).argmax(-1)
+
     def one_hot(self, action: Tensor) -> Tensor:
         return action[..., None] == torch.arange(self.values, device=action.device)
 
@@ -113,10 +132,6 @@ class Categorical(Choice):
 
     def prepare(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return self.scores(outputs, mask).log_softmax(-1)
-
-    def sample(self, parameters: Tensor, noise: Noise) -> Tensor:
-        gumbel = -(-noise.uniform(parameters.shape).log()).log()
-        return (parameters + gumbel).argmax(-1)
 
     def log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
         return self.pick(parameters, action)
@@ -176,6 +191,10 @@ class Continuous(Distribution):
     @classmethod
     def fits(cls, space: Space) -> bool:
         return isinstance(space, spaces.Box) and not isinstance(space, Simplex)
+
+    def random(self, parameters: Tensor, noise: Noise) -> Tensor:
+        shape = (*parameters.shape[:-1], self.elements)
+        return torch.where(self.limit == 1, 2 * noise.uniform(shape) - 1, noise.normal(shape))
 
     def to_env(self, action: Tensor) -> Tensor:
         value = self.centre + self.radius * action

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from reinforge.capture import Noise
 from reinforge.parts import register
 from reinforge.policy.head import Joint
+from reinforge.schedules import Schedule, Schedules
 from reinforge.steps import Tensors
 
 
@@ -15,9 +17,34 @@ class Situation:
     """What an exploration may draw on, for a batch of agents."""
 
     noise: Noise
+    rank: Tensor
+    """Each agent's env's place among all envs of all runners, from 0 to 1: [batch, 1]."""
+    state: Tensors
+    """Each agent's state. What is assigned to an entry is kept for the agent's next step."""
+    inputs: Tensors
+    """What the policy was given, [1, batch, ...]."""
+    memory: Tensors
 
 
 class Exploration(nn.Module):
+    """Subclass it with `forward`. Buffers are saved with the run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._schedules = Schedules()
+
+    def schedule(self, name: str, rate: float | Schedule) -> Tensor:
+        """A tensor that holds the rate's present value, which is logged under `name`."""
+        return self._schedules.add(name, rate)
+
+    def initial_state(self) -> Tensors:
+        """One agent's state when its episode starts."""
+        return {}
+
+    def begin(self, steps: int, share: float, noise: Noise) -> dict[str, float]:
+        """Runs before each rollout, with the steps done and their share of the run. Returns metrics."""
+        return self._schedules.advance(share)
+
     def forward(self, distribution: Joint, situation: Situation) -> Tensors:
         """The action by leaf name. Any other entry is stored as a column of the table."""
         raise NotImplementedError
@@ -37,4 +64,39 @@ class Sample(Exploration):
 
     def forward(self, distribution: Joint, situation: Situation) -> Tensors:
         action = distribution.sample(situation.noise)
-        return action | {"log_prob": distribution.log_prob(action)}
+        if all(family.has_density for family, _ in distribution.parts.values()):
+            return action | {"log_prob": distribution.log_prob(action)}
+        return action
+
+
+@register("exploration", "random")
+class Random(Exploration):
+    """Any legal action."""
+
+    def forward(self, distribution: Joint, situation: Situation) -> Tensors:
+        return distribution.random(situation.noise)
+
+
+def sometimes_random(action: Tensors, when: Tensor, distribution: Joint, noise: Noise) -> Tensors:
+    return {name: torch.where(when, random, action[name]) for name, random in distribution.random(noise).items()}
+
+
+class WarmUp(Exploration):
+    """Acts at random for the run's first steps, and then as `later` does."""
+
+    def __init__(self, later: Exploration, steps: int) -> None:
+        super().__init__()
+        self.later, self._steps = later, steps
+        self._warming = torch.tensor(True)
+
+    def initial_state(self) -> Tensors:
+        return self.later.initial_state()
+
+    def begin(self, steps: int, share: float, noise: Noise) -> dict[str, float]:
+        self._warming.fill_(steps < self._steps)
+        return self.later.begin(steps, share, noise)
+
+    def forward(self, distribution: Joint, situation: Situation) -> Tensors:
+        chosen: Tensors = self.later(distribution, situation)
+        warming = self._warming.to(situation.rank.device)
+        return chosen | sometimes_random(chosen, warming, distribution, situation.noise)

@@ -32,6 +32,10 @@ class Joint:
     def mode(self) -> Tensors:
         return {name: family.mode(parameters) for name, (family, parameters) in self.parts.items()}
 
+    def random(self, noise: Noise) -> Tensors:
+        """A legal action, whatever the policy prefers."""
+        return {name: family.random(parameters, noise) for name, (family, parameters) in self.parts.items()}
+
     def log_prob(self, action: Tensors) -> Tensor:
         return _total(family.log_prob(parameters, action[name]) for name, (family, parameters) in self.parts.items())
 
@@ -52,21 +56,28 @@ class Head(nn.Module):
         self.distributions = nn.ModuleList(self.families.values())
         self._sizes = [family.size for family in self.families.values()]
         self._mask_sizes = [int(found[1].sum()) if (found := choices(leaf.space)) else 0 for leaf in leaves]
-        self.output = linear(features, sum(self._sizes), spec.network, gain=0.01)
+        self.output = linear(features, sum(self._sizes), spec.network, gain=0.01, noisy=spec.noisy)
         with torch.no_grad():
             self.example = self(torch.zeros(1, features), None).mode()
             """An action of one row, which shows each leaf's shape and dtype."""
         self.encoded_size = self.encode(self.example).shape[-1]
 
+    def outputs(self, features: Tensor) -> Tensors:
+        """The output layer's values for each leaf."""
+        outputs = self.output(features)
+        return dict(
+            zip(self.families, outputs.split(self._sizes, -1) if len(self._sizes) > 1 else [outputs], strict=True)
+        )
+
+    def masks(self, mask: Tensor | None) -> dict[str, Tensor | None]:
+        parts = [None] * len(self.families) if mask is None else mask.split(self._mask_sizes, -1)  # type: ignore[no-untyped-call]
+        return {
+            name: it if slots else None for name, it, slots in zip(self.families, parts, self._mask_sizes, strict=True)
+        }
+
     def forward(self, features: Tensor, mask: Tensor | None) -> Joint:
-        outputs, parts = self.output(features), {}
-        start = mask_start = 0
-        for (name, family), size, slots in zip(self.families.items(), self._sizes, self._mask_sizes, strict=True):
-            own_mask = mask[..., mask_start : mask_start + slots] if mask is not None and slots else None
-            own = outputs if len(self._sizes) == 1 else outputs[..., start : start + size]
-            parts[name] = family, family.prepare(own, own_mask)
-            start, mask_start = start + size, mask_start + slots
-        return Joint(parts)
+        outputs, masks = self.outputs(features), self.masks(mask)
+        return Joint({name: (it, it.prepare(outputs[name], masks[name])) for name, it in self.families.items()})
 
     def to_env(self, action: Tensors) -> Tensors:
         return {name: family.to_env(action[name]) for name, family in self.families.items()}

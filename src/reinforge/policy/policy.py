@@ -33,9 +33,11 @@ class Policy(nn.Module):
         self.critic_connectors = Pipeline(normalize, spec.critic_spaces, action_size, trust_code)
         self.critic = self.new_critic_body(trust_code) if spec.critic else None
 
-    def new_critic_body(self, trust_code: bool = True) -> Body:
+    def new_critic_body(self, trust_code: bool = True, hidden: bool = True) -> Body:
         """A fresh body like the actor's, which takes `critic_inputs`."""
-        return Body(self.spec, self.connectors.spaces | self.critic_connectors.spaces, trust_code)
+        network = self.spec.network if hidden else self.spec.network.model_copy(update={"hidden": ()})
+        spec = self.spec.model_copy(update={"network": network})
+        return Body(spec, self.connectors.spaces | self.critic_connectors.spaces, trust_code)
 
     @property
     def device(self) -> torch.device:

@@ -73,6 +73,8 @@ class PolicySpec(Settings):
     """By action leaf."""
     critic: bool = False
     """Whether the policy carries a body for a critic, whose memory is then stepped along with the actor's."""
+    noisy: bool = False
+    """Whether the hidden and output layers have noisy weights while training."""
 
     @cached_property
     def actor_spaces(self) -> dict[str, Space]:

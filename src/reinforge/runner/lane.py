@@ -37,16 +37,23 @@ def _padded(step: NamedStep, inputs: Arrays, members: Members) -> Arrays:
     return {name: column[: len(members.slot)] for name, column in outputs.items()}
 
 
+class Learning(NamedTuple):
+    gamma: float
+    worlds: int
+    """Envs in all runners together."""
+
+
 class Lane:
-    """With `gamma`, the policy is learning and its rows are recorded."""
+    """With `learning`, the policy's rows are recorded."""
 
     def __init__(
-        self, policy: Policy, exploration: Exploration, seed: int, engine: Engine, gamma: float | None = None
+        self, policy: Policy, exploration: Exploration, seed: int, engine: Engine, learning: Learning | None = None
     ) -> None:
+        self.policy, self._exploration = policy, exploration.to(policy.device)
         self.version = 0
         """Counts the updates of the weights."""
         self._noise = Noise(seed).to(policy.device)
-        self._acting = acting = Acting(policy, exploration, self._noise, training=gamma is not None)
+        self._acting = acting = Acting(policy, exploration, self._noise, learning.worlds if learning else None)
         self._act = NamedStep(acting, "acting", engine, policy.device)
         self._observe = NamedStep(acting.observe, "connectors", engine, policy.device)
         self._observes = policy.connectors.observes
@@ -57,12 +64,16 @@ class Lane:
         memories = list(policy.initial_memory(critic=True))
         self._stored = [*policy.input_names, *policy.spec.critic_spaces, *memories]
         self._unstored = [name for name in self._state if name not in memories]
-        self._recorder = None if gamma is None else Recorder(self._stored, gamma)
+        self._recorder = Recorder(self._stored, learning.gamma) if learning else None
         self._blanks = {name: np.zeros_like(value.numpy(force=True)) for name, value in acting.example().items()}
 
     @property
     def engine(self) -> str:
         return engine_of([self._act, self._observe])
+
+    def begin(self, steps: int, share: float) -> dict[str, float]:
+        """Readies the exploration for a rollout. Returns its metrics."""
+        return self._exploration.begin(steps, share, self._noise)
 
     def join(self, slots: list[int]) -> None:
         for name, initial in self._initial.items():
@@ -79,7 +90,7 @@ class Lane:
     def act(self, members: Members, columns: Arrays) -> list[Array]:
         """The env's actions, one array for each leaf."""
         inputs = self._inputs(members, columns)
-        outputs = _padded(self._act, inputs, members)
+        outputs = _padded(self._act, inputs | {"world": members.identity[:, 1]}, members)
         for name, values in self._state.items():
             values[members.slot] = outputs.pop(f"next/{name}")
         if self._recorder is not None:
@@ -106,6 +117,7 @@ class Lane:
         return {
             "version": self.version,
             "noise": self._noise.state_dict(),
+            "exploration": self._exploration.state_dict(),
             "agents": self._state,
             "recorder": self._recorder and self._recorder.state_dict(),
         }
@@ -113,6 +125,7 @@ class Lane:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.version = state["version"]
         self._noise.load_state_dict(state["noise"])
+        self._exploration.load_state_dict(state["exploration"])
         self._state = {name: state["agents"][name].copy() for name in self._state}
         if self._recorder is not None:
             self._recorder.load_state_dict(state["recorder"])

@@ -1,6 +1,7 @@
 """A checkpoint: a folder of sections, each a JSON tree with its arrays in a safetensors file."""
 
 import json
+import logging
 import shutil
 import zlib
 from collections.abc import Mapping
@@ -17,7 +18,11 @@ from reinforge.spaces import Arrays
 from reinforge.storage.files import sync
 
 FORMAT_VERSION = 1
+REPLAY = "replay"
+"""The section that only the newest checkpoint keeps."""
 _MANIFEST = "checkpoint.json"
+
+logger = logging.getLogger("reinforge")
 
 
 class DamagedCheckpoint(CheckpointError):
@@ -97,3 +102,11 @@ class Checkpoint:
             return arrays[node["$array"]] if "$array" in node else node
 
         return json.loads(tree.read_bytes(), object_hook=join)
+
+    def read_replay(self) -> Any:
+        """Empty if there is none. A damaged one is not worth going back a checkpoint for, as that has none."""
+        try:
+            return self.read(REPLAY) if (self.path / f"{REPLAY}.json").exists() else {}
+        except DamagedCheckpoint as error:
+            logger.warning(str(error))
+            return {}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from reinforge.errors import CheckpointError, SettingsError
-from reinforge.storage.checkpoint import Checkpoint, DamagedCheckpoint
+from reinforge.storage.checkpoint import REPLAY, Checkpoint, DamagedCheckpoint
 from reinforge.storage.files import read_settings, replace_text, yaml_text
 from reinforge.storage.metrics import METRICS
 
@@ -107,4 +107,7 @@ class RunFolder:
         for old in others[: max(len(others) + 1 - keep, 0)]:
             # Renamed first, so that a crash never leaves half a checkpoint under its own name.
             shutil.rmtree(old.rename(old.with_name(f".{old.name}.removed")))
+        for older in others:
+            for suffix in ("json", "safetensors"):
+                (older / f"{REPLAY}.{suffix}").unlink(missing_ok=True)
         return path

@@ -1,5 +1,6 @@
 """From an experiment to its working parts."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,9 +15,11 @@ from reinforge.learner import Learner
 from reinforge.parts import Part
 from reinforge.policy import Policy, PolicySpec
 from reinforge.policy.connectors import REWARD_SHAPERS
-from reinforge.runner import Lane, Runner
+from reinforge.runner import Lane, Learning, Runner
 from reinforge.seeding import derive_seed
 from reinforge.storage.policies import load_weights
+
+logger = logging.getLogger("reinforge")
 
 DEFAULT_POLICY = "default"
 
@@ -58,9 +61,11 @@ class Setup:
         policy = Policy(spec).to(_device(experiment.device, spec))
         seed, engine = experiment.seed, experiment.engine
         self.policies = {name: policy}
-        self.learners = {name: Learner(policy, algorithm.build, derive_seed(seed, "learner", name), engine)}
-        exploration = algorithm.exploration.build(policy)
-        lane = Lane(policy, exploration, derive_seed(seed, "acting", name), engine, algorithm.gamma)
+        self.learners = {name: Learner(policy, algorithm, derive_seed(seed, "learner", name), engine)}
+        exploration = algorithm.build_exploration(policy)
+        lane = Lane(
+            policy, exploration, derive_seed(seed, "acting", name), engine, Learning(algorithm.gamma, env.worlds)
+        )
         self.runner = Runner(env, {name: lane}, assign)
         self.resolved = experiment.model_copy(update={"network": spec.network, "num_envs": env.worlds})
         """The experiment with the defaults that depend on env and algorithm filled in."""
@@ -73,6 +78,16 @@ class Setup:
     def state_dict(self, episodes: bool) -> dict[str, Any]:
         learners = {name: learner.state_dict() for name, learner in self.learners.items()}
         return {"learners": learners, "runner": self.runner.state_dict(episodes)}
+
+    def replay_state(self) -> dict[str, Any]:
+        return {name: state for name, it in self.learners.items() if it.replay and (state := it.replay.state_dict())}
+
+    def load_replay(self, stored: Mapping[str, Any]) -> None:
+        for name, learner in self.learners.items():
+            if learner.replay and name in stored:
+                learner.replay.load_state_dict(stored[name])
+            elif learner.replay:
+                logger.warning(f"The checkpoint holds no replay for '{name}', so it is refilled before updates go on.")
 
     def load_state_dict(self, state: Mapping[str, Any], policies: Mapping[str, Any]) -> None:
         for name, policy in self.policies.items():

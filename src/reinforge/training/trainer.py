@@ -15,7 +15,7 @@ from reinforge.learner import Progress
 from reinforge.parts import path_of
 from reinforge.policy import Policy
 from reinforge.seeding import GlobalRandomness, derive_seed
-from reinforge.storage.checkpoint import Checkpoint
+from reinforge.storage.checkpoint import REPLAY, Checkpoint
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.metrics import MetricsLog
 from reinforge.storage.policies import policies_section
@@ -72,17 +72,19 @@ class Trainer:
             self._resources = resources.pop_all()
 
     def _restore(self, folder: RunFolder, total: int) -> None:
-        def read(checkpoint: Checkpoint) -> tuple[int, Any, Any]:
-            return checkpoint.steps, checkpoint.read("policies"), checkpoint.read("training")
+        def read(checkpoint: Checkpoint) -> tuple[Checkpoint, Any, Any]:
+            return checkpoint, checkpoint.read("policies"), checkpoint.read("training")
 
         if (loaded := folder.newest_whole(read)) is None:
             logger.warning(f"{folder.path} has no checkpoint, so the run starts from its beginning.")
             return
-        self.steps, policies, state = loaded
+        checkpoint, policies, state = loaded
+        self.steps = checkpoint.steps
         if total < min(self.steps, state["total"]):
             raise SettingsError(f"steps: is the run's new total, but {self.steps:,} steps are done already")
         self._saved_steps, self._best_return = self.steps, state["best_return"]
         self._setup.load_state_dict(state, policies)
+        self._setup.load_replay(checkpoint.read_replay())
         self._tally.load_state_dict(state["tally"])
         self._randomness.load_state_dict(state["randomness"])
         folder.rewind(self.steps)
@@ -128,10 +130,13 @@ class Trainer:
 
     def _collect_and_learn(self) -> dict[str, Any]:
         setup, started = self._setup, time.perf_counter()
+        share = min(self.steps / self.experiment.steps, 1.0)
+        losses: dict[str, float] = {}
+        for lane in setup.runner.lanes.values():
+            losses |= lane.begin(self.steps, share)
         rollout = setup.runner.collect(self.experiment.algorithm.rollout_length)
         collected = time.perf_counter()
-        progress = Progress(self.steps + rollout.steps, min(self.steps / self.experiment.steps, 1.0))
-        losses: dict[str, float] = {}
+        progress = Progress(self.steps, self.steps + rollout.steps, share)
         for name, table in rollout.tables.items():
             losses |= setup.learners[name].learn(table, progress)
             setup.runner.lanes[name].version += 1
@@ -196,6 +201,8 @@ class Trainer:
             "randomness": self._randomness.state_dict(),
         }
         sections = {"policies": policies_section(self._setup.policies), "training": state}
+        if replay := self._setup.replay_state():
+            sections[REPLAY] = replay
         path = self._folder.save(self.steps, sections, self.experiment.keep_checkpoints)
         self._saved_steps = self.steps
         return path

@@ -1,0 +1,141 @@
+"""Deep Q-learning (Mnih et al. 2015), and Rainbow (Hessel et al. 2018) with quantiles for its distribution."""
+
+from typing import Any, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from reinforge.algorithms.critics import Target, huber, quantile_loss
+from reinforge.algorithms.off_policy import Bootstrapping, OffPolicy, Sampling, Supply
+from reinforge.learner import Learner
+from reinforge.parts import ExplorationPart, Part, register
+from reinforge.policy.body import Body
+from reinforge.policy.head import Head
+from reinforge.policy.q_values import QValues
+from reinforge.replay import Batch
+from reinforge.schedules import Rate, Schedule
+from reinforge.settings import Count, Positive
+from reinforge.spaces import Array, Arrays, Leaf, choices
+from reinforge.steps import Tensors
+
+
+class QLearning(OffPolicy):
+    """The settings of an algorithm whose policy is a table of action values."""
+
+    default_network: ClassVar[dict[str, Any]] = OffPolicy.default_network | {"hidden": (128, 128)}
+
+    learning_rate: Rate = Schedule(start=1e-3, end=0)
+    rollout_length: Count = 32
+    minibatch_size: Count = 128
+    max_grad_norm: Positive | None = 10.0
+    exploration: ExplorationPart = Part("exploration", "epsilon_greedy")
+    steps_per_update: Positive = 4.0
+    tau: float = Field(1.0, gt=0, le=1)
+    target_update_every: Count = 100
+    double: bool = True
+    """The trained network picks the next action, and the target network values it."""
+    dueling: bool = False
+    """Learns a state's value and each action's advantage apart."""
+
+    def distribution_for(self, leaf: Leaf) -> Part:
+        if not choices(leaf.space):
+            raise self.misfit(leaf, "discrete actions")
+        return Part("distribution", "q_values", {"dueling": self.dueling})
+
+
+@register("algorithm", "dqn")
+class DQN(QLearning):
+    """Learns the value of each discrete action from replay, and takes the best."""
+
+    noisy: bool = False
+    """Explores by learned noise on the weights. Set `exploration: greedy` to rely on that alone."""
+    quantiles: Count = 1
+    """Above 1, learns that many quantiles of each return, not only its mean."""
+
+    def distribution_for(self, leaf: Leaf) -> Part:
+        part = super().distribution_for(leaf)
+        return Part(part.kind, part.name, {**part.settings, "quantiles": self.quantiles})
+
+    @property
+    def has_noisy_layers(self) -> bool:
+        return self.noisy
+
+    def build(self, learner: Learner) -> "DQNObjective":
+        return DQNObjective(self, learner, self.supply(learner, self.windows(learner, critic=False)), self.double)
+
+
+@register("algorithm", "rainbow")
+class Rainbow(DQN):
+    """DQN with every option on."""
+
+    exploration: ExplorationPart = Part("exploration", "greedy")
+    n_step: Count = 3
+    prioritized: bool = True
+    dueling: bool = True
+    noisy: bool = True
+    quantiles: Count = 16
+
+
+class QNetwork(nn.Module):
+    def __init__(self, body: Body, head: Head) -> None:
+        super().__init__()
+        self.body, self.head = body, head
+
+    def value_of(self, features: Tensor, action: Tensors) -> Tensor:
+        """[length, batch, quantiles]"""
+        outputs, families = self.head.outputs(features), self.head.families.items()
+        first, *others = (it.value_of(outputs[name], action[name]) for name, it in families if isinstance(it, QValues))
+        return sum(others, first)
+
+
+class DQNObjective(Sampling):
+    def __init__(
+        self, settings: Bootstrapping, learner: Learner, supply: Supply, double: bool, mixer: nn.Module | None = None
+    ) -> None:
+        super().__init__(learner, supply, settings.minibatch_size)
+        self._double = double
+        online = QNetwork(learner.policy.body, learner.policy.head)
+        self._online = (online,)
+        self.targets = nn.ModuleList(
+            Target(it, settings.tau, settings.target_update_every) for it in (online, mixer) if it is not None
+        )
+        self.minimize = learner.minimizer(
+            self.loss,
+            [online] if mixer is None else [online, mixer],
+            settings.learning_rate,
+            max_grad_norm=settings.max_grad_norm,
+            after=self._follow,
+        )
+
+    def _follow(self) -> None:
+        for target in self.targets:
+            assert isinstance(target, Target)
+            target.follow()
+
+    @torch.no_grad()
+    def later_value(self, batch: Batch) -> Tensor:
+        """The target network's value of the best legal action."""
+        target = self.targets[0].network
+        assert isinstance(target, QNetwork)
+        features = batch.later(target.body)
+        chooser = self._online[0] if self._double else target
+        best = chooser.head(batch.later(chooser.body) if self._double else features, batch.later_mask).mode()
+        return target.value_of(features, best)
+
+    def value(self, features: Tensor, batch: Batch) -> Tensor:
+        return self._online[0].value_of(features, batch.columns)
+
+    def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        batch = Batch(minibatch, self.policy)
+        return regression(batch, self.value(batch.now(self.policy.body), batch), batch.target(self.later_value(batch)))
+
+    def learn(self, minibatch: Arrays) -> Array:
+        return self.minimize(minibatch)["error"]
+
+
+def regression(batch: Batch, value: Tensor, target: Tensor) -> tuple[Tensor, Tensors]:
+    """The loss and the results for values [length, batch, quantiles]."""
+    losses = quantile_loss(value, target) if value.shape[-1] > 1 else huber(value - target).squeeze(-1)
+    mean = value.mean(-1)
+    return batch.weighted_mean(losses), {"q_value": batch.mean(mean), "error": (mean - target.mean(-1)).abs()}

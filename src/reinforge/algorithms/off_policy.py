@@ -1,0 +1,219 @@
+"""What the algorithms that learn from replay share: settings, the store of rows, and the pace of updates."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import psutil
+from pydantic import Field, model_validator
+
+from reinforge.algorithms.base import Algorithm
+from reinforge.errors import SettingsError
+from reinforge.learner import Learner, Objective
+from reinforge.policy import Network, Policy
+from reinforge.policy.encoders import zeros_for
+from reinforge.policy.exploration import Exploration, WarmUp
+from reinforge.replay import Prioritized, Ring, Uniform, Windows
+from reinforge.replay.ring import row_bytes
+from reinforge.schedules import Rate, Schedule
+from reinforge.settings import Count, Fraction, Natural, Positive
+from reinforge.spaces import Array, Arrays
+from reinforge.table import Table
+
+# Minibatches are gathered this many at a time, which costs little more than one does.
+_GATHERED_TOGETHER = 16
+
+
+class Bootstrapping(Algorithm):
+    """The settings of an algorithm that learns values from stored transitions."""
+
+    default_num_envs: ClassVar[int] = 1
+    fixes_distribution: ClassVar[bool] = True
+    default_network: ClassVar[dict[str, Any]] = {
+        "hidden": (256, 256),
+        "activation": "relu",
+        "initialization": "pytorch",
+    }
+
+    minibatch_size: Count = 256
+    max_grad_norm: Positive | None = None
+    scale_rewards: bool = False
+    n_step: Count = 1
+    """Rewards that are summed before a value takes over."""
+    burn_in: Natural = 8
+    """With memory: steps before a window that bring the state up to date, without being learned from."""
+    tau: float = Field(0.005, gt=0, le=1)
+    """The share of the way that target networks move toward the trained ones."""
+    target_update_every: Count = 1
+    """Gradient steps between those moves."""
+
+    def check_network(self, network: Network) -> None:
+        if network.memory is None:
+            self.refuse_changed(["burn_in"], "applies only with network.memory")
+
+    def windows(self, learner: Learner, critic: bool = True) -> Windows:
+        policy = learner.policy
+        recurrent = policy.body.memory is not None
+        return Windows(
+            inputs=[*policy.connectors.stored_spaces, *(policy.spec.critic_spaces if critic else ())],
+            outputs=[*policy.head.families, *(["mask"] if policy.spec.agent.mask else ())],
+            rewards=learner.rewards,
+            gamma=self.gamma,
+            n_step=self.n_step,
+            length=policy.window,
+            recurrent=recurrent,
+            burn_in=self.burn_in * recurrent,
+        )
+
+    def supply(self, learner: Learner, windows: Windows) -> "Supply":
+        raise NotImplementedError
+
+
+class OffPolicy(Bootstrapping):
+    """The settings of replay."""
+
+    rollout_length: Count = 16
+    replay_capacity: Count = 1_000_000
+    """Rows that are kept."""
+    warmup_steps: Natural = 1000
+    """Env steps before the first update."""
+    random_warmup: bool = True
+    """Whether actions are random until then."""
+    steps_per_update: Positive = 1.0
+    """Env steps for each gradient step."""
+    prioritized: bool = False
+    """Rows with large errors are replayed more often."""
+    priority_exponent: Fraction = 0.6
+    """How much more often: 0 is uniform."""
+    importance_exponent: Rate = Schedule(start=0.4, end=1)
+    """How fully importance weights undo that bias: 1 is fully."""
+    save_replay: bool = True
+    """Whether the newest checkpoint holds the replay. Without it, a resumed run warms up again."""
+
+    @model_validator(mode="after")
+    def _applicable(self) -> Self:
+        if not self.prioritized:
+            self.refuse_changed(["priority_exponent", "importance_exponent"], "applies only with prioritized: true")
+        return self
+
+    def build_exploration(self, policy: Policy) -> Exploration:
+        chosen = super().build_exploration(policy)
+        return WarmUp(chosen, self.warmup_steps) if self.random_warmup and self.warmup_steps else chosen
+
+    def supply(self, learner: Learner, windows: Windows) -> "Supply":
+        return Replay(self, learner, windows, example_row(learner.policy, windows))
+
+
+def example_row(policy: Policy, windows: Windows) -> Arrays:
+    """One row of each column that the windows read."""
+    known = zeros_for({**policy.connectors.stored_spaces, **policy.spec.critic_spaces}, 1) | policy.head.example
+    arrays = {name: value.numpy(force=True) for name, value in known.items()}
+    arrays["mask"] = np.ones((1, policy.spec.agent.mask_size), np.bool_)
+    memory = {name: value[None].numpy(force=True) for name, value in policy.initial_memory().items()}
+    return {name: arrays[name] for name in (*windows.inputs, *windows.outputs)} | memory
+
+
+class Supply:
+    """Where an objective's minibatches come from."""
+
+    table: Table
+    sampler: Uniform
+
+    def __init__(self, windows: Windows) -> None:
+        self.windows = windows
+
+    def receive(self, table: Table) -> int:
+        """Takes what an iteration brings, and returns the number of gradient steps that are due."""
+        raise NotImplementedError
+
+
+class Replay(Supply):
+    table: Ring
+
+    def __init__(self, settings: OffPolicy, learner: Learner, windows: Windows, example: Arrays) -> None:
+        super().__init__(windows)
+        self._settings, self._learner = settings, learner
+        capacity = learner.share(settings.replay_capacity)
+        size, room = row_bytes(example) + 32 * settings.prioritized, psutil.virtual_memory().total
+        if capacity * size > room:
+            raise SettingsError(
+                f"algorithm.replay_capacity: {capacity:,} rows of {size:,} bytes need {capacity * size / 2**30:,.1f} "
+                f"GiB, and this machine has {room / 2**30:,.1f} GiB. Half of that holds {room // 2 // size:,} rows."
+            )
+        self.table = Ring(example, list(learner.policy.head.families), capacity)
+        self.sampler = Uniform(self.table, learner.random)
+        if settings.prioritized:
+            self.sampler = Prioritized(self.table, learner.random, capacity, settings.priority_exponent)
+            self._correction = learner.schedule("importance_exponent", settings.importance_exponent)
+        learner.replay = self
+        # The step at which the ring was empty, and the gradient steps since.
+        self._began: int | None = None
+        self._updates = 0
+
+    def receive(self, table: Table) -> int:
+        settings, progress = self._settings, self._learner.progress
+        if self._began is None:
+            self._began = progress.before
+        self.sampler.admit(self.table.append(table))
+        if isinstance(self.sampler, Prioritized):
+            self.sampler.correction = float(self._correction)
+        self._learner.log("replay_rows", len(self.table))
+        if not table.trainable[-self.table.capacity :].any() and not self.table.trainable.any():
+            return 0
+        owed = math.floor((progress.steps - self._began - settings.warmup_steps) / settings.steps_per_update)
+        due, self._updates = max(owed - self._updates, 0), max(owed, self._updates)
+        return due
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._settings.save_replay:
+            return {}
+        parts = {"ring": self.table.state_dict(), "sampler": self.sampler.state_dict()}
+        return parts | {"began": self._began, "updates": self._updates}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if (stored := state["ring"]["capacity"]) != self.table.capacity:
+            raise SettingsError(
+                f"algorithm.replay_capacity: the stored replay has {stored:,} rows, so it cannot change"
+            )
+        self.table.load_state_dict(state["ring"])
+        self.sampler.load_state_dict(state["sampler"])
+        self._began, self._updates = state["began"], state["updates"]
+
+
+class Sampling(Objective):
+    """An objective that learns from sampled windows. A subclass adds `learn`."""
+
+    def __init__(self, learner: Learner, supply: Supply, minibatch_size: int) -> None:
+        super().__init__(learner)
+        self.supply = supply
+        self.updates = 0
+        """Minibatches learned from so far."""
+        self._batch = max(learner.share(minibatch_size) // supply.windows.length, 1)
+
+    def learn(self, minibatch: Arrays) -> Array | None:
+        """Takes the gradient steps for one minibatch. Returns each cell's error, if it has one."""
+        raise NotImplementedError
+
+    def update(self, table: Table) -> None:
+        supply, size = self.supply, self._batch
+        due = supply.receive(table)
+        for done in range(0, due, _GATHERED_TOGETHER):
+            rows, weights = supply.sampler.draw(min(due - done, _GATHERED_TOGETHER), size)
+            columns = supply.windows(supply.table, rows.ravel())
+            if weights is not None:
+                columns["weight"] = weights.reshape(1, -1)
+            for index, starts in enumerate(rows):
+                own = slice(index * size, (index + 1) * size)
+                minibatch = {name: column[:, own] for name, column in columns.items()}
+                errors = self.learn(minibatch)
+                self.updates += 1
+                if errors is not None:
+                    supply.sampler.learned(starts, errors, minibatch["valid"])
+        self.learner.log("updates", self.updates)
+
+    def get_extra_state(self) -> int:
+        return self.updates
+
+    def set_extra_state(self, state: int) -> None:
+        self.updates = state

@@ -1,0 +1,166 @@
+"""Soft Actor-Critic (Haarnoja et al. 2018), with discrete actions as in Christodoulou 2019."""
+
+import math
+from typing import Self
+
+import torch
+from pydantic import model_validator
+from torch import Tensor, nn
+
+from reinforge.algorithms.critics import Critics, Target
+from reinforge.algorithms.off_policy import Bootstrapping, OffPolicy, Sampling
+from reinforge.contract import AgentSpec
+from reinforge.errors import SettingsError
+from reinforge.learner import Learner
+from reinforge.parts import Part, register
+from reinforge.policy.distributions import Choice, SquashedGaussian
+from reinforge.policy.head import Joint
+from reinforge.replay import Batch
+from reinforge.schedules import Rate
+from reinforge.settings import Count, Positive
+from reinforge.spaces import Array, Arrays, Leaf, choices
+from reinforge.steps import Tensors
+
+_DISCRETE_ENTROPY_SHARE = 0.3
+
+
+class Soft(Bootstrapping):
+    """The settings of an actor that maximises its critics' values plus its own entropy."""
+
+    learning_rate: Rate = 1e-3
+    critics: Count = 2
+    """Critics that are trained side by side, to keep values from being overrated."""
+    entropy_coef: Rate | None = None
+    """A fixed temperature. Default: it is learned, so that the entropy meets its target."""
+    target_entropy: float | None = None
+    """Default: -1 for each continuous element; 0.3 of the greatest that a discrete one's mask allows."""
+    initial_temperature: Positive = 1.0
+    """Where the learned temperature starts."""
+
+    @model_validator(mode="after")
+    def _one_temperature(self) -> Self:
+        if self.entropy_coef is not None:
+            self.refuse_changed(["target_entropy", "initial_temperature"], "does not apply with a fixed entropy_coef")
+        return self
+
+    def distribution_for(self, leaf: Leaf) -> Part:
+        if choices(leaf.space):
+            return super().distribution_for(leaf)
+        if not SquashedGaussian.fits(leaf.space):
+            raise self.misfit(leaf, "discrete actions, or a Box with both bounds")
+        return Part("distribution", "squashed_gaussian")
+
+    def check_agent(self, agent: AgentSpec) -> None:
+        refuse_hybrid(self.label, agent)
+
+
+def refuse_hybrid(label: str, agent: AgentSpec) -> None:
+    if len({choices(leaf.space) is None for leaf in agent.action_leaves}) > 1:
+        raise SettingsError(f"algorithm: {label} cannot mix discrete and continuous actions. PPO and BC can.")
+
+
+@register("algorithm", "sac")
+class SAC(Soft, OffPolicy):
+    """Learns from replay a policy that is as random as it can afford to be."""
+
+    def build(self, learner: Learner) -> "SACObjective":
+        return SACObjective(self, learner)
+
+
+class SACObjective(Sampling):
+    def __init__(self, settings: Soft, learner: Learner, outputs: int = 1) -> None:
+        super().__init__(learner, settings.supply(learner, settings.windows(learner)), settings.minibatch_size)
+        policy, self._target_entropy = learner.policy, settings.target_entropy
+        self.discrete = isinstance(next(iter(policy.head.families.values())), Choice)
+        self.critics = Critics(policy, settings.critics, outputs)
+        self.target = Target(self.critics, settings.tau, settings.target_update_every)
+        self.log_temperature = nn.ParameterList([torch.tensor(math.log(settings.initial_temperature))])
+        self._fixed = None if settings.entropy_coef is None else learner.schedule("temperature", settings.entropy_coef)
+        rate, norm = settings.learning_rate, settings.max_grad_norm
+        self.train_critics = learner.minimizer(
+            self.critic_loss, [self.critics], rate, max_grad_norm=norm, name="critic", after=self.target.follow
+        )
+        self.train_actor = learner.minimizer(
+            self.actor_loss, [policy, self.log_temperature], rate, max_grad_norm=norm, name="actor"
+        )
+
+    @property
+    def temperature(self) -> Tensor:
+        return self.log_temperature[0].detach().exp() if self._fixed is None else self._fixed
+
+    def sample(self, distribution: Joint) -> tuple[Tensors, Tensor]:
+        """A differentiable continuous action, and its log-probability."""
+        action, log_probs = {}, []
+        for name, (family, parameters) in distribution.parts.items():
+            assert isinstance(family, SquashedGaussian)
+            action[name], log_prob = family.sample_with_log_prob(parameters, self.learner.noise)
+            log_probs.append(log_prob)
+        return action, sum(log_probs[1:], log_probs[0])
+
+    def outlook(self, critics: Critics, features: Tensor, distribution: Joint) -> tuple[Tensor, Tensor]:
+        """The critics' values [critics, length, batch, outputs] under the policy, and its entropy.
+
+        Discrete actions are summed over exactly. For continuous ones, one sample stands in.
+        """
+        if not self.discrete:
+            action, log_prob = self.sample(distribution)
+            return critics(features, action), -log_prob
+        lowest = {name: values.amin(0, keepdim=True) for name, values in critics.of_each_choice(features).items()}
+        terms = [(log_probs.exp() * lowest[name]).sum((-2, -1)) for name, (_, log_probs) in distribution.parts.items()]
+        return sum(terms[1:], terms[0])[..., None], distribution.entropy()
+
+    def pooled(self, values: Tensor) -> Tensor:
+        """What the target bootstraps from: [length, batch, outputs]."""
+        return values.amin(0)
+
+    def worth(self, values: Tensor) -> Tensor:
+        """What the actor maximises: [length, batch]."""
+        return values.amin(0).squeeze(-1)
+
+    def errors(self, values: Tensor, target: Tensor) -> Tensor:
+        return 0.5 * (values - target).square().sum((0, -1))
+
+    @torch.no_grad()
+    def soft_target(self, batch: Batch) -> Tensor:
+        """r + gamma^n * (Q'(s', a') - temperature * log pi(a' | s')), with a' from the policy (eq. 3 and 5)."""
+        critics, distribution = self.target.network, self.policy.head(batch.later(self.policy.body), batch.later_mask)
+        values, entropy = self.outlook(critics, batch.later(critics.body, critic=True), distribution)
+        return batch.target(self.pooled(values) + self.temperature * entropy[..., None])
+
+    def critic_loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        batch = Batch(minibatch, self.policy)
+        return self.fit(batch, batch.now(self.critics.body, critic=True))
+
+    def fit(self, batch: Batch, features: Tensor) -> tuple[Tensor, Tensors]:
+        values, target = self.critics(features, batch.columns), self.soft_target(batch)
+        mean = values.mean((0, -1))
+        results = {"q_value": batch.mean(mean), "error": (mean - target.mean(-1)).abs()}
+        return batch.weighted_mean(self.errors(values, target)), results
+
+    def wanted_entropy(self, distribution: Joint) -> Tensor | float:
+        if self._target_entropy is not None:
+            return self._target_entropy
+        if not self.discrete:
+            return -self.policy.head.encoded_size
+        legal = [it.legal(scores) for it, scores in distribution.parts.values() if isinstance(it, Choice)]
+        return _DISCRETE_ENTROPY_SHARE * sum(it.float().sum(-1).log().sum(-1) for it in legal)
+
+    def actor_loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        batch = Batch(minibatch, self.policy)
+        distribution = self.policy.head(batch.now(self.policy.body), batch.mask)
+        with torch.no_grad():
+            features = batch.now(self.critics.body, critic=True)
+        values, entropy = self.outlook(self.critics, features, distribution)
+        loss = -batch.mean(self.worth(values) + self.temperature * entropy)
+        results = {"entropy": batch.mean(entropy)}
+        if self._fixed is None:
+            surplus = batch.mean(entropy.detach() - self.wanted_entropy(distribution))
+            # Only its gradient counts, so its value is taken out of the logged loss.
+            loss = loss + (self.log_temperature[0] - self.log_temperature[0].detach()) * surplus
+            results["temperature"] = self.temperature
+        return loss, results
+
+    def learn(self, minibatch: Arrays) -> Array:
+        errors = self.train_critics(minibatch)["error"]
+        self.train_actor(minibatch)
+        return errors

@@ -1,0 +1,97 @@
+"""Twin Delayed DDPG (Fujimoto et al. 2018), and DDPG (Lillicrap et al. 2016) as its special case."""
+
+import torch
+from torch import Tensor, nn
+
+from reinforge.algorithms.critics import Critics, Target
+from reinforge.algorithms.off_policy import OffPolicy, Sampling
+from reinforge.learner import Learner
+from reinforge.parts import ExplorationPart, Part, register
+from reinforge.policy.body import Body
+from reinforge.policy.distributions import Deterministic
+from reinforge.replay import Batch
+from reinforge.schedules import Rate
+from reinforge.settings import Count, NonNegative
+from reinforge.spaces import Array, Arrays, Leaf
+from reinforge.steps import Tensors
+
+
+@register("algorithm", "td3")
+class TD3(OffPolicy):
+    """Learns a deterministic policy from replay, by climbing its critic."""
+
+    learning_rate: Rate = 1e-3
+    exploration: ExplorationPart = Part("exploration", "gaussian")
+    critics: Count = 2
+    """The target takes the lowest of their values."""
+    policy_delay: Count = 2
+    """Steps of the critics for each of the actor and the target networks."""
+    target_noise: NonNegative = 0.2
+    """The deviation of the noise on the target's action, whose bounds are -1 and 1."""
+    target_noise_clip: NonNegative = 0.5
+    """The limit of that noise."""
+
+    def distribution_for(self, leaf: Leaf) -> Part:
+        if not Deterministic.fits(leaf.space):
+            raise self.misfit(leaf, "a Box with both bounds")
+        return Part("distribution", "deterministic")
+
+    def build(self, learner: Learner) -> "TD3Objective":
+        return TD3Objective(self, learner)
+
+
+@register("algorithm", "ddpg")
+class DDPG(TD3):
+    """TD3 with one critic, no delay and no noise on the target."""
+
+    critics: Count = 1
+    policy_delay: Count = 1
+    target_noise: NonNegative = 0.0
+
+
+class TD3Objective(Sampling):
+    def __init__(self, settings: TD3, learner: Learner) -> None:
+        super().__init__(learner, settings.supply(learner, settings.windows(learner)), settings.minibatch_size)
+        self._settings, policy = settings, learner.policy
+        self.critics = Critics(policy, settings.critics)
+        trailed = nn.ModuleList([policy.body, policy.head, self.critics])
+        self.target = Target(trailed, settings.tau, settings.target_update_every)
+        rate, norm = settings.learning_rate, settings.max_grad_norm
+        self.train_critics = learner.minimizer(
+            self.critic_loss, [self.critics], rate, max_grad_norm=norm, name="critic"
+        )
+        self.train_actor = learner.minimizer(
+            self.actor_loss, [policy], rate, max_grad_norm=norm, name="actor", after=self.target.follow
+        )
+
+    @torch.no_grad()
+    def smoothed_target(self, batch: Batch) -> Tensor:
+        """r + gamma^n * min Q'(s', pi'(s') + clipped noise) (algorithm 1)."""
+        body, head, critics = self.target.network
+        assert isinstance(body, Body) and isinstance(critics, Critics)
+        scale, limit = self._settings.target_noise, self._settings.target_noise_clip
+        action = {
+            name: best + (scale * self.learner.noise.normal(best.shape)).clamp(-limit, limit)
+            for name, best in head(batch.later(body), None).mode().items()
+        }
+        return batch.target(critics(batch.later(critics.body, critic=True), action).amin(0))
+
+    def critic_loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        batch = Batch(minibatch, self.policy)
+        values = self.critics(batch.now(self.critics.body, critic=True), minibatch)
+        error = (values - self.smoothed_target(batch)).squeeze(-1)
+        results = {"q_value": batch.mean(values.mean((0, -1))), "error": error.abs().mean(0)}
+        return batch.weighted_mean(error.square().sum(0)), results
+
+    def actor_loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        batch = Batch(minibatch, self.policy)
+        with torch.no_grad():
+            features = batch.now(self.critics.body, critic=True)
+        action = self.policy.head(batch.now(self.policy.body), None).mode()
+        return -batch.mean(self.critics(features, action, count=1)[0, ..., 0]), {}
+
+    def learn(self, minibatch: Arrays) -> Array:
+        errors = self.train_critics(minibatch)["error"]
+        if (self.updates + 1) % self._settings.policy_delay == 0:
+            self.train_actor(minibatch)
+        return errors

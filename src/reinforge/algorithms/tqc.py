@@ -1,0 +1,58 @@
+"""Truncated Quantile Critics (Kuznetsov et al. 2020)."""
+
+from typing import Self
+
+from pydantic import model_validator
+from torch import Tensor
+
+from reinforge.algorithms.critics import quantile_loss
+from reinforge.algorithms.sac import SAC, SACObjective
+from reinforge.learner import Learner
+from reinforge.parts import Part, register
+from reinforge.policy.distributions import SquashedGaussian
+from reinforge.settings import Count, InvalidSettings, Natural
+from reinforge.spaces import Leaf
+
+
+@register("algorithm", "tqc")
+class TQC(SAC):
+    """SAC whose critics learn quantiles of the return, and drop the highest from their targets."""
+
+    quantiles: Count = 25
+    """For each critic."""
+    dropped_quantiles: Natural = 2
+    """For each critic. More makes values more cautious."""
+
+    @model_validator(mode="after")
+    def _keeps_some(self) -> Self:
+        if self.dropped_quantiles >= self.quantiles:
+            raise InvalidSettings([(("dropped_quantiles",), f"should be below quantiles, which is {self.quantiles}")])
+        return self
+
+    def distribution_for(self, leaf: Leaf) -> Part:
+        if not SquashedGaussian.fits(leaf.space):
+            raise self.misfit(leaf, "a Box with both bounds")
+        return super().distribution_for(leaf)
+
+    def build(self, learner: Learner) -> "TQCObjective":
+        return TQCObjective(self, learner)
+
+
+def truncate(quantiles: Tensor, kept: int) -> Tensor:
+    """Pools [critics, ..., quantiles] and keeps the lowest (eq. 11)."""
+    return quantiles.movedim(0, -2).flatten(-2).sort(-1).values[..., :kept]
+
+
+class TQCObjective(SACObjective):
+    def __init__(self, settings: TQC, learner: Learner) -> None:
+        super().__init__(settings, learner, settings.quantiles)
+        self._kept = settings.critics * (settings.quantiles - settings.dropped_quantiles)
+
+    def pooled(self, values: Tensor) -> Tensor:
+        return truncate(values, self._kept)
+
+    def worth(self, values: Tensor) -> Tensor:
+        return values.mean((0, -1))
+
+    def errors(self, values: Tensor, target: Tensor) -> Tensor:
+        return quantile_loss(values, target).mean(0)

@@ -1,0 +1,144 @@
+"""Explorations that perturb a greedy policy, for algorithms that learn off-policy."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from reinforge.capture import Noise
+from reinforge.errors import SettingsError
+from reinforge.parts import register
+from reinforge.policy.distributions import Choice, Continuous, Distribution
+from reinforge.policy.exploration import Exploration, Situation, sometimes_random
+from reinforge.policy.head import Joint
+from reinforge.policy.policy import Policy
+from reinforge.schedules import Rate, Schedule
+from reinforge.settings import Count, Fraction, NonNegative, Positive
+from reinforge.steps import Tensors
+
+_FADING_EPSILON = Schedule(start=1, end=0.05, until=0.2)
+
+
+def _require(policy: Policy, kind: type[Distribution], name: str, instead: str) -> None:
+    for leaf, family in policy.head.families.items():
+        if not isinstance(family, kind):
+            raise SettingsError(f"algorithm.exploration: {name} cannot vary {leaf}, a {family.space}. {instead} can.")
+
+
+def _spread_out(rate: Tensor, spread: float, situation: Situation) -> Tensor:
+    """From `rate` in the first env to `rate ** (1 + spread)` in the last (Horgan et al. 2018, section 4.1)."""
+    return (rate.clamp(min=1e-30).log() * (1 + spread * situation.rank)).exp() if spread else rate
+
+
+@register("exploration", "epsilon_greedy")
+class EpsilonGreedy(Exploration):
+    """A random legal action with probability `epsilon`, and otherwise the best."""
+
+    def __init__(self, epsilon: Rate = _FADING_EPSILON, spread: NonNegative = 0.0) -> None:
+        super().__init__()
+        if (max(epsilon.start, epsilon.end) if isinstance(epsilon, Schedule) else epsilon) > 1:
+            raise SettingsError("algorithm.exploration.epsilon: is a probability, so it cannot be above 1")
+        self.epsilon, self.spread = self.schedule("epsilon", epsilon), spread
+
+    def forward(self, distribution: Joint, situation: Situation) -> Tensors:
+        blind = situation.noise.uniform(situation.rank.shape) < _spread_out(self.epsilon, self.spread, situation)
+        return sometimes_random(distribution.mode(), blind, distribution, situation.noise)
+
+
+@register("exploration", "soft_q")
+class SoftQ(Exploration):
+    """Draws from the softmax of the values divided by `temperature`."""
+
+    def __init__(self, policy: Policy, temperature: Rate = 1.0) -> None:
+        super().__init__()
+        _require(policy, Choice, "soft_q", "gaussian")
+        self.temperature = self.schedule("exploration_temperature", temperature)
+
+    def forward(self, distribution: Joint, situation: Situation) -> Tensors:
+        temperature = self.temperature.clamp(min=1e-6)
+        return {
+            name: it.sample(scores / temperature, situation.noise) for name, (it, scores) in distribution.parts.items()
+        }
+
+
+@register("exploration", "ornstein_uhlenbeck")
+class OrnsteinUhlenbeck(Exploration):
+    """Adds a random walk with steps of `scale`, of which the share `theta` fades each step. Bounds are at -1 and 1."""
+
+    def __init__(self, policy: Policy, scale: Rate = 0.2, theta: Fraction = 0.15, spread: NonNegative = 0.0) -> None:
+        super().__init__()
+        _require(policy, Continuous, "added noise", "epsilon_greedy")
+        self.scale, self.theta, self.spread = self.schedule("noise_scale", scale), theta, spread
+        self._sizes = {name: action.shape[-1] for name, action in policy.head.example.items()}
+
+    def initial_state(self) -> Tensors:
+        return {name: torch.zeros(size) for name, size in self._sizes.items() if self.theta < 1}
+
+    def forward(self, distribution: Joint, situation: Situation) -> Tensors:
+        scale, action = _spread_out(self.scale, self.spread, situation), {}
+        for name, (family, parameters) in distribution.parts.items():
+            best = family.mode(parameters)
+            offset = scale * situation.noise.normal(best.shape)
+            if name in situation.state:
+                offset = situation.state[name] = (1 - self.theta) * situation.state[name] + offset
+            action[name] = family.encode(best + offset)
+        return action
+
+
+@register("exploration", "gaussian")
+class GaussianNoise(OrnsteinUhlenbeck):
+    """Adds independent noise with the deviation `scale`."""
+
+    def __init__(self, policy: Policy, scale: Rate = 0.1, spread: NonNegative = 0.0) -> None:
+        super().__init__(policy, scale, 1.0, spread)
+
+
+@register("exploration", "parameter_noise")
+class ParameterNoise(Exploration):
+    """Acts greedily with perturbed weights, drawn anew each `every` steps (Plappert et al. 2018).
+
+    The size of the perturbation adapts until it moves actions by `distance`: the share of discrete choices that
+    change, or the root mean square change of continuous ones.
+    """
+
+    offset: Tensor
+    scale: Tensor
+    moved: Tensor
+    drawn_at: Tensor
+
+    def __init__(self, policy: Policy, distance: Rate = 0.2, every: Count = 100, scale: Positive = 0.05) -> None:
+        super().__init__()
+        # In a tuple, so that neither counts as a part of this module, to be saved with it.
+        self._policies = policy, copy.deepcopy(policy).requires_grad_(False).eval()
+        self._discrete = all(isinstance(family, Choice) for family in policy.head.families.values())
+        self.distance, self._every = self.schedule("noise_distance", distance), every
+        self.register_buffer("offset", torch.zeros(sum(it.numel() for it in policy.parameters())))
+        self.register_buffer("scale", torch.tensor(scale))
+        self.register_buffer("moved", torch.zeros(2))
+        self.register_buffer("drawn_at", torch.tensor(-every))
+
+    @torch.no_grad()
+    def begin(self, steps: int, share: float, noise: Noise) -> dict[str, float]:
+        metrics = super().begin(steps, share, noise)
+        if steps - int(self.drawn_at) >= self._every:
+            total, count = self.moved.tolist()
+            if count:
+                distance = total / count if self._discrete else (total / count) ** 0.5
+                self.scale.mul_(1.05 if distance < float(self.distance) else 1 / 1.05)
+            self.offset.copy_(self.scale * noise.normal(self.offset.shape))
+            self.moved.zero_()
+            self.drawn_at.fill_(steps)
+        clean, perturbed = self._policies
+        perturbed.load_state_dict(clean.state_dict())
+        weights: list[nn.Parameter] = list(perturbed.parameters())
+        for weight, offset in zip(weights, self.offset.split([it.numel() for it in weights]), strict=True):  # type: ignore[no-untyped-call]
+            weight.add_(offset.view_as(weight))
+        return metrics | {"noise_scale": float(self.scale)}
+
+    def forward(self, distribution: Joint, situation: Situation) -> Tensors:
+        perturbed, best = self._policies[1], distribution.mode()
+        action = {name: it[0] for name, it in perturbed(situation.inputs, situation.memory)[0].mode().items()}
+        for name, chosen in action.items():
+            change = (chosen - best[name]).square() if chosen.is_floating_point() else (chosen != best[name]).float()
+            self.moved += torch.stack([change.mean(), torch.ones_like(self.scale)])
+        return action

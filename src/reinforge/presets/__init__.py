@@ -1,0 +1,22 @@
+"""Experiments whose scores are measured, one YAML file each."""
+
+from pathlib import Path
+from typing import Any
+
+from reinforge.errors import SettingsError
+from reinforge.experiment import Experiment
+from reinforge.settings import suggestion
+from reinforge.storage.files import read_settings
+
+PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+
+
+def preset_file(name: str) -> Path:
+    if name not in PRESETS:
+        raise SettingsError(f"there is no preset named '{name}'. {suggestion(name, PRESETS)}")
+    return PRESETS[name]
+
+
+def preset(name: str, **settings: Any) -> Experiment:
+    """A shipped experiment. The keywords replace its settings of the same names."""
+    return Experiment(**read_settings(preset_file(name)) | settings)
