@@ -11,13 +11,13 @@ import torch
 import reinforge as rf
 from reinforge.envs import EnvSource
 from reinforge.policy.exploration import Sample
-from reinforge.runner import Lane, Learning, Runner
+from reinforge.runner import Casting, Lane, Learning, Runner
 from reinforge.table import Table, link
 from tests.toys import Anything
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "reinforge"]
-ENVIRONMENT = {"PYTHONPATH": str(ROOT)}
+ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(ROOT), *os.environ.get("PYTHONPATH", "").split(os.pathsep)])}
 
 
 def command(*words):
@@ -35,13 +35,36 @@ def quick(env="CartPole-v1", algorithm=None, **settings):
     return rf.Experiment(env=env, algorithm=small | (algorithm or {}), **defaults | settings)
 
 
+def replayed(env="CartPole-v1", algorithm="dqn", network=None, **settings):
+    """A small off-policy experiment, which updates from its third iteration of 16 steps."""
+    algorithm = {"name": algorithm} if isinstance(algorithm, str) else algorithm
+    small = {
+        "rollout_length": 8,
+        "minibatch_size": 16,
+        "warmup_steps": 32,
+        "steps_per_update": 8,
+        "replay_capacity": 100,
+    }
+    defaults = {"num_envs": 2, "steps": 192, "checkpoint_every": 10**6, "network": {"hidden": [16]} | (network or {})}
+    return rf.Experiment(env=env, algorithm=small | algorithm, **defaults | settings)
+
+
+def stop_halfway(experiment):
+    with rf.Trainer(experiment) as trainer:
+        trainer.train(until=experiment.steps // 2)
+    return trainer.run_dir
+
+
+def learner_of(trainer, name="default"):
+    return trainer._updater.learners[name]
+
+
 def runner_for(env, worlds=1, seed=0, network=None, connectors=(), gamma=0.99, engine="eager", **env_args):
     adapter = EnvSource(env, env_args).open(worlds, seed)
     experiment = rf.Experiment(env=env, network=network or {}, connectors=connectors)
     policy = rf.Policy(experiment.algorithm.policy_spec(adapter.kinds[0], experiment.network, experiment.connectors))
-    return Runner(
-        adapter, {"default": Lane(policy, Sample(), seed, engine, Learning(gamma, worlds))}, lambda life: "default"
-    )
+    lane = Lane(policy, Sample(), seed, engine, Learning(gamma, worlds))
+    return Runner(adapter, Casting({"default": lane}, lambda life: "default"))
 
 
 def policy_for(observations=None, actions=None, mask=None, connectors=(), algorithm=None, **network):
@@ -79,7 +102,7 @@ def same_weights(first, second):
 def watch_tables(trainer, look=lambda table, learner: None):
     """Lists each table that the trainer learns from, and calls `look` on it before the update."""
     seen = []
-    for learner in trainer._setup.learners.values():
+    for learner in trainer._updater.learners.values():
 
         def learn(table, progress, learner=learner, original=learner.learn):
             look(table, learner)

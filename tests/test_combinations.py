@@ -1,13 +1,17 @@
 """Features in combination: each cell trains, keeps the probability ratio at 1, and deploys."""
 
 import itertools
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 import reinforge as rf
-from tests.support import assert_recorded_log_probs_hold, quick, same_weights
+from examples.warehouse import Warehouse
+from tests.support import ENVIRONMENT, assert_recorded_log_probs_hold, quick, same_weights
 from tests.toys import Anything, Recall
 
 OBSERVATIONS = {
@@ -84,3 +88,30 @@ def test_one_setting_solves_a_masked_memory_task_with_a_dict_observation(network
 def test_that_task_needs_memory_or_stacked_frames():
     assert rf.train(Recall, steps=12_000).evaluate(100).mean_return < 0.5
     assert rf.train(Recall, connectors=["frame_stack"], steps=12_000).evaluate(50).mean_return == 1
+
+
+DEPLOY = """
+import sys
+import reinforge as rf
+from examples.warehouse import Warehouse
+
+env, actor, earned = Warehouse(), rf.load(sys.argv[1]).actor(), 0
+for seed in range(50):
+    (observation, _), over = env.reset(seed=seed), False
+    actor.reset()
+    while not over:
+        observation, reward, over, _, _ = env.step(actor.act(observation))
+        earned += reward
+print(earned / 50)
+"""
+
+
+def test_the_warehouse_is_solved_with_memory_and_scores_the_same_in_a_new_process(capsys, monkeypatch):
+    assert rf.train(Warehouse, steps=40_000).evaluate(100).mean_return < 0.5
+    run = rf.train(Warehouse, network={"memory": "lstm", "window": 4}, steps=40_000, engine="captured")
+    assert run.evaluate(100).mean_return > 0.9
+
+    monkeypatch.setattr(sys, "argv", ["deploy", str(run.path)])
+    exec(DEPLOY)
+    there = subprocess.check_output([sys.executable, "-c", DEPLOY, run.path], env=os.environ | ENVIRONMENT, text=True)
+    assert float(there) == float(capsys.readouterr().out) > 0.9

@@ -188,3 +188,24 @@ class Spot(gym.Env):
 
     def step(self, action):
         return self.picture, float(action == self.side), True, False, {}
+
+
+class Corridor(gym.Env):
+    """In each cell one of three actions leads on, and the others lead back to the start. Only the last cell pays."""
+
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, length=14):
+        self.length, self.observation_space = length, spaces.Discrete(length + 1)
+        self.onward = np.random.default_rng(0).integers(3, size=length)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cell = self.time = 0
+        return 0, {}
+
+    def step(self, action):
+        self.cell = self.cell + 1 if action == self.onward[self.cell] else 0
+        self.time += 1
+        arrived = self.cell == self.length
+        return self.cell, float(arrived), arrived, self.time == 2 * self.length, {}

@@ -1,6 +1,6 @@
 """The public interface. Everything that is not named here may change between releases."""
 
-from reinforge.algorithms import A2C, DDPG, DQN, PPO, SAC, TD3, TQC, Rainbow
+from reinforge.algorithms import A2C, DDPG, DQN, PPO, QMIX, SAC, TD3, TQC, VDN, Rainbow
 from reinforge.errors import (
     CaptureError,
     CheckpointError,
@@ -30,9 +30,11 @@ __all__ = [
     "DDPG",
     "DQN",
     "PPO",
+    "QMIX",
     "SAC",
     "TD3",
     "TQC",
+    "VDN",
     "Actor",
     "CaptureError",
     "CheckpointError",

@@ -1,20 +1,20 @@
 """Playing whole episodes without learning."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 
-from reinforge.envs import EnvSource, Episode
-from reinforge.envs.adapter import Adapter, Life
-from reinforge.errors import EnvError, SettingsError
+from reinforge.envs import Adapter, Episode
+from reinforge.experiment import EvaluationSettings, Experiment
+from reinforge.league.duels import Court, Entrant, Record
+from reinforge.league.lineup import Lineup
+from reinforge.league.players import choose_policy, fixed_lane, is_stochastic, unlearned_players
+from reinforge.league.pool import Weights
 from reinforge.policy import Policy
-from reinforge.policy.exploration import Greedy, Sample
-from reinforge.runner import Lane, Runner
+from reinforge.runner import Casting, Runner
 from reinforge.seeding import GlobalRandomness, derive_seed
-from reinforge.steps import Engine
-
-_LONGEST_EPISODE = 200_000
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,11 @@ class Evaluation:
     lengths: list[int]
     by_agent: dict[str, float]
     """Each agent's mean return, over the episodes that it was in."""
+    versus: dict[str, dict[str, Record]] = field(default_factory=dict)
+    """In a competitive game: the results against `random` and `snapshot STEPS`, from each seat."""
 
     @classmethod
-    def of(cls, episodes: list[Episode]) -> "Evaluation":
+    def of(cls, episodes: list[Episode], versus: dict[str, dict[str, Record]]) -> "Evaluation":
         by_agent: dict[str, list[float]] = {}
         for episode in episodes:
             for agent, earned in episode.returns.items():
@@ -35,6 +37,7 @@ class Evaluation:
             [sum(episode.returns.values()) for episode in episodes],
             [episode.length for episode in episodes],
             {agent: fmean(returns) for agent, returns in by_agent.items()},
+            versus,
         )
 
     @property
@@ -49,47 +52,66 @@ class Evaluation:
     def mean_length(self) -> float:
         return fmean(self.lengths)
 
+    def _score_against(self, opponents: list[str]) -> float:
+        return fmean(record.score for name in opponents for record in self.versus[name].values())
 
-def play(runner: Runner, episodes: int) -> list[Episode]:
-    """Each world plays a fixed share. Taking the first episodes to end would favour short ones."""
-    worlds = runner.env.worlds
-    owed = [len(range(world, episodes, worlds)) for world in range(worlds)]
-    played: list[Episode] = []
-    waited = 0
-    while any(owed):
-        waited += 1
-        for episode in runner.collect(1).episodes:
-            if owed[episode.world]:
-                owed[episode.world] -= 1
-                played.append(episode)
-                waited = 0
-        if waited > _LONGEST_EPISODE:
-            raise EnvError(f"an evaluation episode is still going after {_LONGEST_EPISODE:,} steps. Add a TimeLimit.")
-    return played
+    @property
+    def score(self) -> float:
+        """What makes a policy the best: its mean return, or in a competitive game its score against random."""
+        return self._score_against(["random"]) if self.versus else self.mean_return
+
+    def metrics(self) -> dict[str, float]:
+        found = {"evaluation_return": self.mean_return, "evaluation_length": self.mean_length}
+        if self.versus:
+            found["evaluation_vs_random"] = self.score
+        if snapshots := [name for name in self.versus if name != "random"]:
+            found["evaluation_vs_snapshots"] = self._score_against(snapshots)
+        return found
 
 
-def _refuse_misfit(env: Adapter, policies: Mapping[str, Policy], assign: Callable[[Life], str]) -> None:
-    for agent, kind in env.agents.items():
-        name = assign(Life(0, 0, agent, kind))
-        if difference := policies[name].spec.agent.difference(env.kinds[kind]):
-            raise SettingsError(f"env: the policy '{name}' cannot act here, as {difference}")
+def cast(experiment: Experiment, env: Adapter, policies: Mapping[str, Policy], explore: bool, seed: int) -> Casting:
+    """The run's policies, and its random and scripted ones, for an env that may not be the one it trained on."""
+    lineup = Lineup(experiment.policies, env.agents)
+    lanes = unlearned_players(lineup, env, seed, experiment.engine)
+    for name, kind in lineup.kinds.items():
+        if name not in lanes:
+            policy = choose_policy(policies, name, next(iter(lineup.members(name))), env.kinds[kind])
+            lanes[name] = fixed_lane(policy, explore, derive_seed(seed, name), experiment.engine)
+    return Casting(lanes, lineup.name_of)
+
+
+def _is_zero_sum(episodes: list[Episode], turn_based: bool) -> bool:
+    returns = [list(episode.returns.values()) for episode in episodes]
+    balanced = all(len(own) > 1 and abs(sum(own)) <= 1e-6 * sum(map(abs, own)) for own in returns)
+    # Nothing but zeros means draws in a board game, and elsewhere more likely a reward that was never found.
+    return balanced and (turn_based or any(map(any, returns)))
+
+
+def _with_weights(policies: Mapping[str, Policy], weights: Weights) -> dict[str, Policy]:
+    copies = copy.deepcopy(dict(policies))
+    for name, own in weights.items():
+        copies[name].load_state_dict(own)
+    return copies
 
 
 def evaluate(
-    source: EnvSource,
+    experiment: Experiment,
+    settings: EvaluationSettings,
     policies: Mapping[str, Policy],
-    assign: Callable[[Life], str],
-    *,
-    episodes: int,
-    worlds: int,
-    explore: bool,
-    seed: int,
-    engine: Engine,
+    snapshots: Mapping[int, Weights],
 ) -> Evaluation:
     """On envs and random streams of its own, so that a run in training is left as it was."""
-    seed = derive_seed(seed, "evaluation")
-    with GlobalRandomness(seed), closing(source.open(min(worlds, episodes), seed)) as env:
-        _refuse_misfit(env, policies, assign)
-        exploration = Sample() if explore else Greedy()
-        lanes = {name: Lane(policy, exploration, derive_seed(seed, name), engine) for name, policy in policies.items()}
-        return Evaluation.of(play(Runner(env, lanes, assign), episodes))
+    source, seed = experiment.source(settings.env_args), derive_seed(experiment.seed, "evaluation")
+    worlds = min(experiment.num_envs or experiment.algorithm.default_num_envs, settings.episodes)
+    with GlobalRandomness(seed), closing(source.open(worlds, seed)) as env:
+        episodes = Runner(env, cast(experiment, env, policies, settings.explore, seed)).play(settings.episodes)
+    # Against a fixed opponent, a policy's own return says how it does.
+    one_team = all(it.learns for it in experiment.policies.values())
+    if not experiment.self_play and not (one_team and _is_zero_sum(episodes, env.turn_based)):
+        return Evaluation.of(episodes, {})
+    # Snapshots sample their actions, or a game without chance would go the same way each time.
+    opponents = {"random": Entrant()}
+    explore = all(map(is_stochastic, policies.values()))
+    opponents |= {f"snapshot {at}": Entrant(_with_weights(policies, it), explore) for at, it in snapshots.items()}
+    court, own = Court(source, worlds, seed, experiment.engine), Entrant(policies, settings.explore)
+    return Evaluation.of(episodes, {name: court.records(own, it, settings.episodes) for name, it in opponents.items()})

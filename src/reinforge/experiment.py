@@ -1,6 +1,6 @@
 """All the settings of a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,6 +9,9 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from reinforge.algorithms import PPO
 from reinforge.algorithms.base import AnyAlgorithm
+from reinforge.envs import EnvSource
+from reinforge.league.lineup import AnyPolicySettings
+from reinforge.league.pool import AnySelfPlay
 from reinforge.parts import ConnectorPart, path_of
 from reinforge.policy import Network
 from reinforge.settings import Count, InvalidSettings, Natural, Settings
@@ -72,6 +75,10 @@ class Experiment(Settings):
     """The policy's layers."""
     connectors: tuple[ConnectorPart, ...] = ()
     """Transforms between env and policy, in order."""
+    policies: dict[str, AnyPolicySettings] = {}
+    """Which agents use which policy. Default: one for each name stem, such as `player`, and kind of spaces."""
+    self_play: AnySelfPlay = None
+    """`true`, or settings: trains against frozen snapshots."""
     steps: Count = 100_000
     """Env steps to train for, summed over envs. The last rollout is finished."""
     seed: Natural = 0
@@ -92,3 +99,9 @@ class Experiment(Settings):
     """Where the run is stored. Default: a new folder under runs/."""
     log_level: LogLevel = "info"
     """Messages below this level, and progress with them, are not shown."""
+
+    def source(self, env_args: Mapping[str, Any] | None = None, training: bool = False) -> EnvSource:
+        """Its env, with these arguments laid over its own."""
+        algorithms = [self.algorithm, *(it.algorithm for it in self.policies.values() if it.algorithm)]
+        with_state = training and any(algorithm.reads_state for algorithm in algorithms)
+        return EnvSource(self.env, {**self.env_args, **(env_args or {})}, with_state)

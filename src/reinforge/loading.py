@@ -1,9 +1,9 @@
 """Policies from a run folder, without its env or its algorithm."""
 
 from pathlib import Path
-from typing import Any
 
 from reinforge.errors import CheckpointError
+from reinforge.league.pool import Weights
 from reinforge.policy import Policy
 from reinforge.settings import suggestion
 from reinforge.storage.checkpoint import Checkpoint
@@ -11,10 +11,9 @@ from reinforge.storage.folder import RunFolder
 from reinforge.storage.policies import build_policy
 
 
-def _stored_policies(path: str | Path, checkpoint: str | int) -> dict[str, Any]:
+def _find(path: str | Path, checkpoint: str | int) -> Checkpoint:
     is_checkpoint = (Path(path) / "checkpoint.json").exists()
-    found = Checkpoint(Path(path)) if is_checkpoint else RunFolder.open(path).checkpoint(checkpoint)
-    return dict(found.read("policies"))
+    return Checkpoint(Path(path)) if is_checkpoint else RunFolder.open(path).checkpoint(checkpoint)
 
 
 def load(
@@ -24,13 +23,23 @@ def load(
 
     Code that the checkpoint names by its import path is imported only with `trust_code`.
     """
-    stored = _stored_policies(path, checkpoint)
-    if name is None and len(stored) > 1:
-        raise CheckpointError(f"{path} has several policies. Name one of: {', '.join(stored)}.")
+    stored = _find(path, checkpoint).read("policies")
+    trained = [key for key, it in stored.items() if it["trained"]]
+    if name is None and len(trained) > 1:
+        raise CheckpointError(f"{path} has several policies. Name one of: {', '.join(trained)}.")
     if name is not None and name not in stored:
         raise CheckpointError(f"{path} has no policy '{name}'. {suggestion(name, stored)}")
-    return build_policy(stored[name or next(iter(stored))], trust_code)
+    return build_policy(stored[name or trained[0]], trust_code)
 
 
-def load_all(path: str | Path, checkpoint: str | int = "latest") -> dict[str, Policy]:
-    return {name: build_policy(stored, True) for name, stored in _stored_policies(path, checkpoint).items()}
+def load_all(path: str | Path, checkpoint: str | int = "latest", frozen: bool = False) -> dict[str, Policy]:
+    """The policies that the run trained, and with `frozen` also those that only played in it."""
+    stored = _find(path, checkpoint).read("policies")
+    return {name: build_policy(it, True) for name, it in stored.items() if frozen or it["trained"]}
+
+
+def load_snapshots(path: str | Path, checkpoint: str | int) -> dict[int, Weights]:
+    """Self-play's snapshots from before the checkpoint."""
+    found = _find(path, checkpoint)
+    snapshots = found.read("pool")["snapshots"] if found.has("pool") else []
+    return {it["steps"]: it["weights"] for it in snapshots if it["steps"] < found.steps}

@@ -62,6 +62,24 @@ def import_path(path: str) -> Any:
     return target
 
 
+def _read_function(given: Any) -> Any:
+    if not callable(given) and not (isinstance(given, str) and ":" in given):
+        raise ValueError(f"should be a function or module:name, but is {given!r}")
+    return given
+
+
+def write_function(function: Any) -> Any:
+    """Its path, under which this process finds it again even if it cannot be imported."""
+    if not callable(function):
+        return function
+    _passed[path_of(function)] = function
+    return path_of(function)
+
+
+def find_function(given: str | Callable[..., Any]) -> Callable[..., Any]:
+    return (_passed.get(given) or import_path(given)) if isinstance(given, str) else given
+
+
 def name_of(kind: Kind, factory: Callable[..., Any]) -> str:
     for name, candidate in _registered[kind].items():
         if candidate is factory:
@@ -158,3 +176,4 @@ MemoryPart = Annotated[Part, _reader("memory"), _WRITER]
 DistributionPart = Annotated[Part, _reader("distribution"), _WRITER]
 ConnectorPart = Annotated[Part, _reader("connector"), _WRITER]
 ExplorationPart = Annotated[Part, _reader("exploration"), _WRITER]
+Function = Annotated[str | Callable[..., Any], PlainValidator(_read_function), PlainSerializer(write_function)]

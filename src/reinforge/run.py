@@ -5,16 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from reinforge.algorithms import Algorithm
-from reinforge.envs import EnvSource
 from reinforge.errors import SettingsError
 from reinforge.evaluation import Evaluation, evaluate
 from reinforge.experiment import EvaluationSettings, Experiment
-from reinforge.loading import load, load_all
+from reinforge.loading import load, load_all, load_snapshots
 from reinforge.policy import Policy
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.metrics import read_metrics
 from reinforge.training.display import show_messages
-from reinforge.training.setup import assign
 from reinforge.training.trainer import Trainer, stored_experiment
 
 EnvLike = str | Callable[..., Any]
@@ -45,8 +43,7 @@ class Run:
 
     def make_env(self, **env_args: Any) -> Any:
         """One env as the run had it, preprocessing included. The keywords are laid over its `env_args`."""
-        experiment = self.experiment
-        return EnvSource(experiment.env, experiment.env_args | env_args).make()
+        return self.experiment.source(env_args).make()
 
     def evaluate(
         self,
@@ -62,16 +59,8 @@ class Run:
         settings = EvaluationSettings(episodes=episodes, explore=explore, env_args=dict(env_args or {}))
         experiment = stored_experiment(self._folder, env=env or self._env, seed=seed)
         show_messages(experiment.log_level)
-        return evaluate(
-            EnvSource(experiment.env, experiment.env_args | settings.env_args),
-            load_all(self._folder.path, checkpoint),
-            assign,
-            episodes=settings.episodes,
-            worlds=experiment.num_envs or 1,
-            explore=settings.explore,
-            seed=experiment.seed,
-            engine=experiment.engine,
-        )
+        path = self._folder.path
+        return evaluate(experiment, settings, load_all(path, checkpoint, frozen=True), load_snapshots(path, checkpoint))
 
 
 def _finish(trainer: Trainer) -> Run:

@@ -1,7 +1,7 @@
 """Captured steps over named arrays."""
 
-from collections.abc import Callable, Mapping
-from typing import Literal
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -38,8 +38,13 @@ class NamedStep:
         return self._step.engine
 
 
-def engine_of(steps: list[NamedStep]) -> str:
-    return "captured" if all(step.engine == "captured" for step in steps) else "eager"
+class Engined(Protocol):
+    @property
+    def engine(self) -> str: ...
+
+
+def engine_of(parts: Iterable[Engined]) -> str:
+    return "captured" if all(part.engine == "captured" for part in parts) else "eager"
 
 
 def power_of_two(count: int) -> int:

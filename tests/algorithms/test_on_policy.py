@@ -8,7 +8,7 @@ import torch
 import reinforge as rf
 from reinforge.algorithms.on_policy import deal
 from reinforge.algorithms.ppo import clipped_surrogate, value_error
-from tests.support import assert_recorded_log_probs_hold, quick, same_weights, watch_tables
+from tests.support import assert_recorded_log_probs_hold, learner_of, quick, same_weights, watch_tables
 from tests.toys import Counter, Patience, Target
 
 
@@ -64,7 +64,7 @@ class BothFlags(gym.Wrapper):
 def test_targets_bootstrap_from_the_final_observation(env, target):
     algorithm = {"gamma": 0.9, "normalize_observations": False, "scale_rewards": False}
     with rf.Trainer(quick(env, algorithm, network={"hidden": []})) as trainer:
-        value = trainer._setup.learners["default"].objective.value
+        value = learner_of(trainer).objective.value
         value.weight.data.fill_(5), value.bias.data.fill_(5)
         tables = watch_tables(trainer)
         trainer.iterate()
@@ -141,7 +141,7 @@ def test_the_defaults_solve_cartpole():
 
 def test_a_gradient_that_is_not_finite_stops_the_run():
     with rf.Trainer(quick()) as trainer:
-        trainer._setup.learners["default"].objective.value.bias.data.fill_(np.inf)
+        learner_of(trainer).objective.value.bias.data.fill_(np.inf)
         with pytest.raises(rf.TrainingError, match="gradient is not finite"):
             trainer.iterate()
     assert not list((trainer.run_dir / "checkpoints").iterdir())

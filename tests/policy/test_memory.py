@@ -6,7 +6,7 @@ from torch import nn
 
 import reinforge as rf
 from reinforge.policy.memory import GRU, LSTM, Attention
-from tests.support import policy_for, quick, runner_for, watch_tables
+from tests.support import learner_of, policy_for, quick, runner_for, watch_tables
 from tests.toys import Anything, Counter
 
 MEMORIES = ["lstm", "gru", {"name": "attention", "span": 3, "heads": 2}]
@@ -28,7 +28,7 @@ class One(nn.Module):
 @pytest.mark.parametrize("rollout", [5, 2, 1])
 def test_state_starts_afresh_with_each_episode_and_survives_cuts(rollout):
     runner = runner_for(Counter, network={"encoder": One, "memory": Sum, "window": 2}, engine="captured")
-    policy, stepwise, windowed = runner.lanes["default"]._acting.policy, [], []
+    policy, stepwise, windowed = runner.casting.lanes["default"].policy, [], []
     while len(stepwise) < 5:
         table = runner.collect(rollout).tables["default"]
         stepwise += table["memory"][table["next"][table.trainable], 0].tolist()
@@ -43,7 +43,7 @@ def test_state_starts_afresh_with_each_episode_and_survives_cuts(rollout):
 def test_the_critic_bootstraps_with_the_memory_of_the_final_row():
     network = {"encoder": One, "memory": Sum, "window": 2}
     with rf.Trainer(quick(Counter, env_args={"truncate": True}, network=network)) as trainer:
-        trainer._setup.learners["default"].objective.value.weight.data.fill_(1)
+        learner_of(trainer).objective.value.weight.data.fill_(1)
         tables = watch_tables(trainer)
         trainer.iterate()
     assert (tables[0]["value"] == tables[0]["step"] + 1).all()

@@ -10,7 +10,7 @@ import pytest
 
 import reinforge as rf
 from reinforge.envs import single
-from tests.support import COMMAND, ENVIRONMENT, command, quick, same_weights
+from tests.support import COMMAND, ENVIRONMENT, command, quick, same_weights, stop_halfway
 from tests.toys import Counter, Unrepeatable, UsesGlobalRandomness
 
 TIMINGS = ("steps_per_second", "collect_seconds", "update_seconds")
@@ -18,12 +18,6 @@ TIMINGS = ("steps_per_second", "collect_seconds", "update_seconds")
 
 def untimed(run):
     return [{name: value for name, value in row.items() if name not in TIMINGS} for row in run.metrics]
-
-
-def stop_halfway(experiment):
-    with rf.Trainer(experiment) as trainer:
-        trainer.train(until=experiment.steps // 2)
-    return trainer.run_dir
 
 
 def test_ten_updates_equal_five_and_five_more_in_a_new_process():

@@ -31,6 +31,8 @@ class Algorithm(Settings):
         "initialization": "orthogonal",
     }
 
+    extra_columns: ClassVar[tuple[str, ...]] = ()
+    """Columns of the env's rows that it needs besides the policy's inputs."""
     fixes_distribution: ClassVar[bool] = False
     """Whether its losses rely on `distribution_for`, so that `network.distribution` does not apply."""
 
@@ -108,7 +110,16 @@ class Algorithm(Settings):
         """Whether the policy should carry a body for the critic."""
         return False
 
-    def policy_spec(self, agent: AgentSpec, network: Network, connectors: Sequence[Part]) -> PolicySpec:
+    @property
+    def reads_state(self) -> bool:
+        """Whether it learns from the state of the whole world."""
+        return False
+
+    def policy_spec(
+        self, agent: AgentSpec, network: Network, connectors: Sequence[Part], agents: Mapping[str, int] | None = None
+    ) -> PolicySpec:
+        if agent.state_space is not None and not self.reads_state:
+            agent = agent.with_state(None)
         self.check_agent(agent)
         try:
             self.check_network(network)
@@ -131,6 +142,7 @@ class Algorithm(Settings):
             connectors=tuple(connectors),
             distributions=self._distributions(agent, network.distribution),
             critic=self.has_critic_body(agent, network),
+            agents=dict(agents or {}),
             noisy=self.has_noisy_layers,
         )
 

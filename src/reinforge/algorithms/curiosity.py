@@ -18,6 +18,9 @@ from reinforge.spaces import Array
 from reinforge.steps import Tensors
 from reinforge.table import Table
 
+# The first errors are so large that a scale over the whole run would hide all later ones.
+_RECENT_ROWS = 1000
+
 
 class Curiosity(Settings):
     """An intrinsic reward that is added to the env's for learning."""
@@ -25,7 +28,7 @@ class Curiosity(Settings):
     name: Literal["rnd", "icm"] = "rnd"
     """What makes a step novel: a badly predicted random feature of its outcome, or a badly predicted outcome."""
     coef: Rate = 0.1
-    """The root mean square of the intrinsic reward, over the run so far."""
+    """The root mean square of the intrinsic reward, over recent rollouts."""
     learning_rate: Rate = 1e-3
     """Adam's step size for the predictor."""
     features: Count = 32
@@ -49,7 +52,7 @@ class Novelty(LearnedReward):
 
     def __init__(self, settings: Curiosity, learner: Learner) -> None:
         super().__init__(learner)
-        self.errors = Moments()
+        self.errors = Moments(horizon=_RECENT_ROWS)
         self._coef = learner.schedule("curiosity_coef", settings.coef)
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
@@ -87,7 +90,8 @@ class Dynamics(Novelty):
     def __init__(self, settings: Curiosity, learner: Learner) -> None:
         super().__init__(settings, learner)
         width, actions = settings.features, learner.policy.head.encoded_size
-        self.features = self.network(width)
+        # Unbounded features would grow with the inverse loss, and their growth would pass for surprise.
+        self.features = self.network(width).append(nn.LayerNorm(width, elementwise_affine=False))
         self.inverse = nn.Sequential(nn.Linear(2 * width, 64), nn.ReLU(), nn.Linear(64, actions))
         self.predictor = nn.Sequential(nn.Linear(width + actions, 64), nn.ReLU(), nn.Linear(64, width))
         modules: list[nn.Module] = [self.features, self.inverse, self.predictor]

@@ -37,10 +37,16 @@ class OnPolicy(Algorithm):
     """The weight of the critic's loss."""
     normalize_advantages: bool = True
     """Standardises the advantages of each rollout."""
-    normalize_values: bool = False
-    """The critic learns targets that are standardised by their running mean and deviation."""
+    normalize_values: bool | None = None
+    """The critic learns standardised targets. Default: only a central one does."""
+    central_critic: bool = False
+    """The critic also sees the env's `state()`, or else all agents' observations (MAPPO)."""
     shared_critic: bool | None = None
     """Whether the critic reads the actor's features. Default: only with images, and no critic-only input."""
+
+    @property
+    def reads_state(self) -> bool:
+        return self.central_critic
 
     def build_exploration(self, policy: Policy) -> Exploration:
         self.require_density(policy)
@@ -121,7 +127,7 @@ class ActorCritic(Objective):
         )
         target, learned = value + advantage, advantage[trainable]
         self.learner.log("explained_variance", float(1 - learned.var() / (target[trainable].var() + 1e-8)))
-        if settings.normalize_values:
+        if settings.central_critic if settings.normalize_values is None else settings.normalize_values:
             self.targets.update(target[trainable])
         table["target"] = (target - float(self.targets.mean)) / float(self.targets.deviation)
         if settings.normalize_advantages and len(learned) > 1:

@@ -5,10 +5,13 @@ from torch import Tensor, nn
 
 from reinforge.algorithms.critics import Critics, Target
 from reinforge.algorithms.off_policy import OffPolicy, Sampling
+from reinforge.errors import SettingsError
 from reinforge.learner import Learner
 from reinforge.parts import ExplorationPart, Part, register
+from reinforge.policy import Policy
 from reinforge.policy.body import Body
 from reinforge.policy.distributions import Deterministic
+from reinforge.policy.exploration import Exploration
 from reinforge.replay import Batch
 from reinforge.schedules import Rate
 from reinforge.settings import Count, NonNegative
@@ -35,6 +38,14 @@ class TD3(OffPolicy):
         if not Deterministic.fits(leaf.space):
             raise self.misfit(leaf, "a Box with both bounds")
         return Part("distribution", "deterministic")
+
+    def build_exploration(self, policy: Policy) -> Exploration:
+        if self.exploration.name == "sample":
+            advice = "Choose gaussian noise, or SAC, which samples its actions"
+            raise SettingsError(
+                f"algorithm.exploration: {self.label} is deterministic, so sample would not explore. {advice}."
+            )
+        return super().build_exploration(policy)
 
     def build(self, learner: Learner) -> "TD3Objective":
         return TD3Objective(self, learner)

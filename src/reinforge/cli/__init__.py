@@ -3,6 +3,7 @@
 import json
 import sys
 import traceback
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -22,6 +23,8 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[SETTING=VALUE]...", help="Such as algorithm.learning_rate=1e-3.")
 ]
 AlgorithmName = Annotated[str | None, typer.Option(metavar="NAME", help="See `reinforge options`. Default: ppo.")]
+Explore = Annotated[bool, typer.Option("--explore", help="Sample actions, instead of taking the best.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 OtherEnv = Annotated[str | None, typer.Option("--env", metavar="ENV", help="In place of the run's own env.")]
 
 
@@ -70,11 +73,11 @@ def resume(path: RunDir, steps: Steps = None, env: OtherEnv = None) -> None:
 def evaluate(
     path: RunDir,
     episodes: Annotated[int, typer.Option(metavar="N", help="Whole episodes to play.")] = 10,
-    explore: Annotated[bool, typer.Option("--explore", help="Sample actions, instead of taking the best.")] = False,
+    explore: Explore = False,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Default: the run's.")] = None,
     checkpoint: Annotated[str, typer.Option(metavar="WHICH", help="latest, best or its steps.")] = "latest",
     env: OtherEnv = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Play episodes with a run's policy, and print the returns."""
     from reinforge.run import Run
@@ -82,12 +85,37 @@ def evaluate(
     result = Run(path).evaluate(episodes, explore=explore, seed=seed, checkpoint=checkpoint, env=env)
     if as_json:
         means = {name: getattr(result, name) for name in ("mean_return", "std_return", "mean_length")}
-        print(json.dumps(means | vars(result)))
+        print(json.dumps(means | asdict(result)))
         return
     print(
         f"Mean return {result.mean_return:.2f} (deviation {result.std_return:.2f}) "
         f"over {episodes} episodes of {result.mean_length:.1f} steps on average"
     )
+    if len(result.by_agent) > 1 and not result.versus:
+        print("By agent:", ", ".join(f"{agent} {earned:.2f}" for agent, earned in result.by_agent.items()))
+    for opponent, records in result.versus.items():
+        for seat, record in records.items():
+            print(f"As {seat} against {opponent}: {record}")
+
+
+@app.command()
+def arena(
+    env: Annotated[str, typer.Argument(metavar="ENV", help="A multi-agent env: an id or module:callable.")],
+    entrants: Annotated[list[str], typer.Argument(metavar="ENTRANT...", help="Runs, checkpoint folders or `random`.")],
+    games: Annotated[int, typer.Option(metavar="N", min=1, help="For each pair, from each seat.")] = 100,
+    explore: Explore = False,
+    seed: Annotated[int, typer.Option(metavar="N", min=0)] = 0,
+    env_args: Annotated[str, typer.Option(metavar="YAML", help="Such as '{max_cycles: 50}'.")] = "{}",
+    as_json: AsJson = False,
+) -> None:
+    """Play a round robin, and print the results by seat and the ratings."""
+    from reinforge.arena import round_robin
+    from reinforge.experiment import EvaluationSettings
+    from reinforge.storage.files import parse_yaml
+
+    arguments = EvaluationSettings(env_args=parse_yaml(env_args, "--env-args")).env_args
+    standings = round_robin(env, arguments, entrants, games, explore, seed)
+    print(json.dumps(asdict(standings)) if as_json else standings)
 
 
 @app.command()

@@ -4,9 +4,9 @@ import inspect
 import json
 import textwrap
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
-from reinforge.algorithms.base import algorithm_class
+from reinforge.algorithms.base import Algorithm, algorithm_class
 from reinforge.experiment import Experiment
 from reinforge.parts import Kind, Part, registered
 from reinforge.schedules import Schedule
@@ -28,14 +28,31 @@ def _help(model: type[Settings], name: str) -> str:
     return next((field.description for field in fields if field and field.description), "")
 
 
+def _groups(annotation: Any) -> Iterator[type[Settings]]:
+    if inspect.isclass(annotation) and issubclass(annotation, Settings) and annotation not in (Schedule, Algorithm):
+        yield annotation
+    for inner in get_args(annotation):
+        yield from _groups(inner)
+
+
 def _settings(model: type[Settings], prefix: str) -> Iterator[str]:
     for name, field in model.model_fields.items():
         kinds = [field.annotation, *get_args(field.annotation)]
-        groups = [it for it in kinds if inspect.isclass(it) and issubclass(it, Settings) and it is not Schedule]
-        if groups and name != "algorithm":
-            yield from _settings(groups[0], f"{prefix}{name}.")
+        group = next(_groups(field.annotation), None)
+        if group and field.default is None and (text := _help(model, name)):
+            yield f"{prefix}{name}: null\n    {text}"
+        if group:
+            keyed = ".NAME" if get_origin(field.annotation) is dict else ""
+            if not (prefix and name == "network"):
+                yield from _settings(group, f"{prefix}{name}{keyed}.")
             continue
-        default = "(required)" if field.is_required() else "ppo" if name == "algorithm" else _shown(field.default)
+        default = (
+            "(required)"
+            if field.is_required()
+            else "ppo"
+            if name == "algorithm" and not prefix
+            else _shown(field.default)
+        )
         words = [it for kind in kinds for it in get_args(kind) if isinstance(it, str)]
         text = _help(model, name) + (f" One of: {', '.join(words)}." if words else "")
         yield f"{prefix}{name}: {default}\n{textwrap.fill(text, 100, initial_indent='    ', subsequent_indent='    ')}"

@@ -56,6 +56,9 @@ class AgentSpec(Settings):
             raise SettingsError(f"the env has an action mask in its {mask}, but no discrete action: {action_space}")
         return spec
 
+    def with_state(self, space: Space | None) -> "AgentSpec":
+        return AgentSpec(**{name: getattr(self, name) for name in type(self).model_fields} | {"state_space": space})
+
     @cached_property
     def mask_path(self) -> Path | None:
         return _find_mask(self.observation_space)

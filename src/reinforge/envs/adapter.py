@@ -4,12 +4,14 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from reinforge.contract import AgentSpec, Breach, ObservationReader
-from reinforge.errors import EnvError
+from reinforge.errors import EnvError, SettingsError
+from reinforge.settings import suggestion
 from reinforge.spaces import Array, Arrays
 
 logger = logging.getLogger("reinforge")
@@ -41,6 +43,8 @@ class Episode:
     returns: dict[str, float]
     policies: dict[str, str] = field(default_factory=dict)
     """The policy that played each agent, filled in by the runner."""
+    info: dict[str, float] = field(default_factory=dict)
+    """The single numbers in the final info, averaged over agents."""
 
 
 class Arrivals(NamedTuple):
@@ -53,6 +57,8 @@ class Arrivals(NamedTuple):
     """Final rows with their kind. They have a `terminated` column."""
     episodes: Sequence[Episode] = ()
     joined: Sequence[Life] = ()
+    lost: Sequence[int] = ()
+    """Worlds whose episodes broke off before all this, without final rows."""
 
 
 class Adapter(ABC):
@@ -63,6 +69,7 @@ class Adapter(ABC):
     """One for each kind."""
     agents: dict[str, int]
     """The kind of each agent that is known in advance."""
+    turn_based = False
 
     @property
     def kinds(self) -> list[AgentSpec]:
@@ -75,6 +82,10 @@ class Adapter(ABC):
     @abstractmethod
     def step(self, actions: Sequence[Sequence[Array]]) -> Arrivals:
         """For each kind, takes one array per action leaf, in the order of the due rows. Ended worlds start anew."""
+
+    @abstractmethod
+    def configure(self, attributes: Mapping[str, Any]) -> None:
+        """Sets existing attributes of every env."""
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]: ...
@@ -93,6 +104,22 @@ def env_error(error: Exception, world: int | None, step: int, agent: str = ONLY_
         where += f", agent {agent}"
     cause = str(error) if isinstance(error, Breach) else f"{type(error).__name__}: {error}"
     return EnvError(f"{where}, step {step}: {cause.rstrip('.')}.")
+
+
+def numbers_in(info: Mapping[Any, Any] | None) -> dict[str, float]:
+    return {str(key): float(it) for key, it in info.items() if isinstance(it, Real | np.bool_)} if info else {}
+
+
+def set_attributes(env: Any, attributes: Mapping[str, Any]) -> None:
+    """On the innermost layer that has each, as a wrapper may only forward reading it."""
+    layers = [env]
+    while (inner := vars(layers[-1]).get("env", vars(layers[-1]).get("aec_env"))) is not None:
+        layers.append(inner)
+    for name, value in attributes.items():
+        if (owner := next((it for it in reversed(layers) if hasattr(it, name)), None)) is None:
+            known = [key for key in vars(layers[-1]) if not key.startswith("_")]
+            raise SettingsError(f"the env has no attribute '{name}'. {suggestion(name, known)}")
+        setattr(owner, name, value)
 
 
 def concatenate(blocks: Sequence[Arrays]) -> Arrays:

@@ -2,14 +2,18 @@
 
 import importlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import pettingzoo
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
+from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
 from reinforge.envs.atari import is_atari, make_atari, register_games
 from reinforge.errors import SettingsError
+from reinforge.extras import need
 from reinforge.parts import import_path
 from reinforge.settings import suggestion
 
@@ -34,7 +38,13 @@ def factory_for(name: str) -> Callable[..., Any]:
             return partial(make_atari, found)
         # Every step is checked by the adapter, so Gymnasium's checker would only cost time.
         return partial(gym.make, found, disable_env_checker=True)
-    hint = suggestion(env_id, gym.registry)
+    if env_id.startswith("mpe/"):
+        need("mpe2", "games", f"the env {env_id}")
+    # Where both forms exist, all agents moving at once is the cheaper to step.
+    for form in ("parallel", "aec"):
+        with suppress(PettingZooRegistryError, ValueError):
+            return partial(pettingzoo.make, form, pettingzoo.spec(form, env_id))
+    hint = suggestion(env_id, [*gym.registry, *pettingzoo.aec_registry, *pettingzoo.parallel_registry])
     hint = hint if hint.startswith("Did") else "Give a registered id, or your own env as module:callable."
     raise SettingsError(f"env: there is no env named '{env_id}'. {hint}")
 

@@ -21,8 +21,10 @@ from reinforge.envs.adapter import (
     Rows,
     concatenate,
     env_error,
+    numbers_in,
     report_restarts,
     same_rows,
+    set_attributes,
 )
 from reinforge.seeding import derive_seed
 from reinforge.spaces import Array, Arrays
@@ -38,10 +40,10 @@ def _reset(env: Env, seed: int | None) -> tuple[Any, Any]:
 
 
 class SingleEnvs(Adapter):
-    """One agent in each world, whose slot is the world's index."""
+    """One agent in each world, whose slot is the world's index here. Outside, worlds count from `first_world`."""
 
-    def __init__(self, envs: Sequence[Env], seeds: Sequence[int]) -> None:
-        self._envs = list(envs)
+    def __init__(self, envs: Sequence[Env], seeds: Sequence[int], first_world: int = 0) -> None:
+        self._envs, self._first_world = list(envs), first_world
         self.worlds = len(envs)
         self._slots = np.arange(self.worlds)
         self._clock = 0
@@ -63,7 +65,7 @@ class SingleEnvs(Adapter):
                 self._write(columns, world, observation, info)
             self._reader.check(columns)
         except Breach as error:
-            raise env_error(error, world if error.row is None else error.row, 0) from None
+            raise self._error(error, world if error.row is None else error.row) from None
         self._due = columns | {"reward": np.zeros(self.worlds, np.float32)}
 
     def _prepare(self, in_info: bool) -> None:
@@ -80,7 +82,7 @@ class SingleEnvs(Adapter):
         self._reader.write(columns, row, observation, {"action_mask": method() if callable(method) else method}, final)
 
     def start(self) -> Arrivals:
-        lives = [Life(world, world, ONLY_AGENT, 0) for world in range(self.worlds)]
+        lives = [Life(world, self._first_world + world, ONLY_AGENT, 0) for world in range(self.worlds)]
         return Arrivals([Rows(self._slots, self._due)], joined=lives)
 
     def step(self, actions: Sequence[Sequence[Array]]) -> Arrivals:
@@ -99,7 +101,7 @@ class SingleEnvs(Adapter):
                 rewards.append(reward)
                 returns[world] += reward
                 if terminated or truncated:
-                    ended.append((world, bool(terminated)))
+                    ended.append((world, bool(terminated), numbers_in(info)))
                     write(columns, world, observation, info, True)
                 else:
                     write(columns, world, observation, info)
@@ -112,15 +114,16 @@ class SingleEnvs(Adapter):
         return Arrivals([Rows(self._slots, columns)], self.worlds, *changes)
 
     def _end_episodes(
-        self, columns: Arrays, ended: list[tuple[int, bool]]
+        self, columns: Arrays, ended: list[tuple[int, bool, dict[str, float]]]
     ) -> tuple[list[tuple[int, Rows]], list[Episode], list[Life]]:
         """Moves the final rows out of `columns`, and puts the first rows of new episodes in their place."""
-        worlds, terminated = map(np.array, zip(*ended, strict=True))
+        worlds, terminated = (np.array([it[field] for it in ended]) for field in (0, 1))
         final = {name: column[worlds] for name, column in columns.items()} | {"terminated": terminated}
         self._check(final, worlds, final=True)
         episodes, lives = [], []
-        for world, _ in ended:
-            episodes.append(Episode(world, self._clock - self._began[world], {ONLY_AGENT: self._returns[world]}))
+        for world, _, info in ended:
+            length = self._clock - self._began[world]
+            episodes.append(Episode(self._first_world + world, length, {ONLY_AGENT: self._returns[world]}, info=info))
             self._generators[world] = self._envs[world].np_random.bit_generator.state
             lives.append(self._begin(columns, world, seed=None))
         return [(0, Rows(worlds, final))], episodes, lives
@@ -132,7 +135,7 @@ class SingleEnvs(Adapter):
             self._write(columns, world, *_reset(self._envs[world], seed))
         except Exception as error:
             raise self._error(error, world) from error
-        return Life(world, world, ONLY_AGENT, 0)
+        return Life(world, self._first_world + world, ONLY_AGENT, 0)
 
     def _check(self, columns: Arrays, worlds: Array, final: bool = False) -> None:
         try:
@@ -141,7 +144,11 @@ class SingleEnvs(Adapter):
             raise self._error(error, int(worlds[error.row])) from None
 
     def _error(self, error: Exception, world: int) -> Exception:
-        return env_error(error, world, self._clock)
+        return env_error(error, self._first_world + world, self._clock)
+
+    def configure(self, attributes: Mapping[str, Any]) -> None:
+        for env in self._envs:
+            set_attributes(env, attributes)
 
     def state_dict(self) -> dict[str, Any]:
         needed = min(self._clock - min(self._began), len(self._history))

@@ -7,8 +7,11 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
+from pettingzoo.env_registry.exceptions import FailedToImport
 
 from reinforge.envs.adapter import Adapter
+from reinforge.envs.games import game_class
+from reinforge.envs.multi import MultiAgentEnvs
 from reinforge.envs.registry import factory_for
 from reinforge.envs.single import SingleEnvs
 from reinforge.envs.vector import VectorEnvs
@@ -22,6 +25,8 @@ class EnvSource:
 
     env: str | Callable[..., Any]
     arguments: Mapping[str, Any]
+    with_state: bool = False
+    """Whether rows hold the state of the whole world too."""
 
     def make(self) -> Any:
         factory = factory_for(self.env) if isinstance(self.env, str) else self.env
@@ -29,7 +34,7 @@ class EnvSource:
             return factory(**self.arguments)
         except ReinforgeError:
             raise
-        except (gym.error.DependencyNotInstalled, ImportError) as error:
+        except (gym.error.DependencyNotInstalled, FailedToImport, ImportError) as error:
             raise SettingsError(f"env: {self._name} needs a package that is missing: {error}") from error
         except Exception as error:
             if isinstance(error, TypeError) and "argument" in str(error):
@@ -40,26 +45,35 @@ class EnvSource:
     def _name(self) -> str:
         return self.env.__name__ if inspect.isfunction(self.env) or inspect.isclass(self.env) else str(self.env)
 
-    def open(self, worlds: int, seed: int) -> Adapter:
+    def open(self, worlds: int, seed: int, first_world: int = 0) -> Adapter:
         """An adapter over that many envs. A vector env brings its own number."""
         made = [self.make()]
         try:
+            game = game_class(made[0])
+            if self.with_state and game is None:
+                raise SettingsError(
+                    f"algorithm: a central critic or a mixer needs several agents, but {self._name} has one. "
+                    "For inputs that only its critic sees, there is network.critic_keys."
+                )
             if type(made[0]) is SyncVectorEnv:
                 # Stepped directly, its envs resume exactly, and a reused array cannot spoil a final observation.
                 made = list(made[0].envs)
             elif isinstance(made[0], VectorEnv):
-                return VectorEnvs(made[0], derive_seed(seed, 0))
-            elif isinstance(made[0], gym.Env):
+                return VectorEnvs(made[0], derive_seed(seed, first_world), first_world)
+            elif game or isinstance(made[0], gym.Env):
                 made += [self.make() for _ in range(worlds - 1)]
             else:
                 found = type(made.pop()).__name__
-                raise SettingsError(f"env: {self._name} gave a {found}, which is not a Gymnasium env or vector env")
-            if len({id(env.unwrapped) for env in made}) < len(made):
+                raise SettingsError(f"env: {self._name} gave a {found}, which is not a Gymnasium or PettingZoo env")
+            if len({id(getattr(env, "unwrapped", env)) for env in made}) < len(made):
                 raise SettingsError(f"env: {self._name} returns the same env each time. It should make a new one.")
-            return SingleEnvs(made, [derive_seed(seed, world) for world in range(len(made))])
+            seeds = [derive_seed(seed, first_world + world) for world in range(len(made))]
+            if game is None:
+                return SingleEnvs(made, seeds, first_world)
+            return MultiAgentEnvs([game(env) for env in made], seeds, first_world, self.with_state)
         except Exception as error:
             for env in made:
-                env.close()
+                getattr(env, "close", lambda: None)()
             if isinstance(error, ReinforgeError):
                 raise
             raise EnvError(f"starting {self._name} raised {type(error).__name__}: {error}") from error

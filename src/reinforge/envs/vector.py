@@ -1,6 +1,6 @@
 """The adapter for a Gymnasium vector env, in any autoreset mode."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,12 @@ from reinforge.envs.adapter import (
     Life,
     Rows,
     env_error,
+    numbers_in,
     report_restarts,
     same_rows,
+    set_attributes,
 )
-from reinforge.errors import EnvError
+from reinforge.errors import EnvError, SettingsError
 from reinforge.seeding import derive_seed
 from reinforge.spaces import Array, Arrays
 
@@ -51,10 +53,13 @@ def _row_of(batch: Any, row: int) -> Any:
     return tuple(_row_of(value, row) for value in batch) if isinstance(batch, tuple) else batch[row]
 
 
-def _mask_info(info: Mapping[str, Any], row: int) -> dict[str, Any]:
-    """The mask entry of one env's info. A vector info marks under `_key` which envs gave `key`."""
-    keys = [key for key in MASK_KEYS if key in info and (f"_{key}" not in info or info[f"_{key}"][row])]
-    return {key: _row_of(info[key], row) for key in keys}
+def _own_info(info: Mapping[str, Any], keys: Iterable[str], row: int) -> dict[str, Any]:
+    """These entries of one env's info. A vector info marks under `_key` which envs gave `key`."""
+    given = [key for key in keys if key in info and (f"_{key}" not in info or info[f"_{key}"][row])]
+    batched = [
+        key for key in given if not key.startswith("_") and isinstance(info[key], Mapping | tuple | list | np.ndarray)
+    ]
+    return {key: _row_of(info[key], row) for key in batched}
 
 
 class VectorEnvs(Adapter):
@@ -63,8 +68,8 @@ class VectorEnvs(Adapter):
     In next-step mode a world that has ended spends one step on its reset. It is not due then, and no step is counted.
     """
 
-    def __init__(self, env: Vector, seed: int) -> None:
-        self._env = env
+    def __init__(self, env: Vector, seed: int, first_world: int = 0) -> None:
+        self._env, self._first_world = env, first_world
         self._mode = _autoreset_mode(env)
         self.worlds = env.num_envs
         self._slots = np.arange(self.worlds)
@@ -105,7 +110,7 @@ class VectorEnvs(Adapter):
             for world in range(self.worlds):
                 own = _row_of(observation, world) if spec.mask_path else None
                 try:
-                    self._reader.write_mask(columns, world, own, _mask_info(info, world), world in final)
+                    self._reader.write_mask(columns, world, own, _own_info(info, MASK_KEYS, world), world in final)
                 except Breach as error:
                     raise Breach(str(error), world) from None
         return columns
@@ -123,7 +128,7 @@ class VectorEnvs(Adapter):
         return Arrivals([self._due], joined=self._lives(self._slots))
 
     def _lives(self, worlds: Array) -> list[Life]:
-        return [Life(world, world, ONLY_AGENT, 0) for world in worlds.tolist()]
+        return [Life(world, self._first_world + world, ONLY_AGENT, 0) for world in worlds.tolist()]
 
     def step(self, actions: Sequence[Sequence[Array]]) -> Arrivals:
         sent = actions[0]
@@ -168,7 +173,12 @@ class VectorEnvs(Adapter):
             final = self._final_columns(columns, info, ended) if same_step else columns
             finished.append((0, self._checked(final | {"terminated": np.asarray(terminated, bool)}, ended, final=True)))
             outcomes = zip(ended.tolist(), self._lengths[ended].tolist(), self._returns[ended].tolist(), strict=True)
-            episodes = [Episode(world, length, {ONLY_AGENT: earned}) for world, length, earned in outcomes]
+            first = self._first_world
+            episodes = [Episode(first + world, length, {ONLY_AGENT: earned}) for world, length, earned in outcomes]
+            if final_info := info.get("final_info") if same_step else info:
+                per_world = [key for key, it in final_info.items() if getattr(it, "shape", ()) == done.shape]
+                for episode in episodes:
+                    episode.info = numbers_in(_own_info(final_info, per_world, episode.world - first))
             self._returns[ended], self._lengths[ended], columns["reward"][ended] = 0, 0, 0
             if self._mode is AutoresetMode.NEXT_STEP:
                 due, self._resetting = np.flatnonzero(~done), ended
@@ -186,9 +196,19 @@ class VectorEnvs(Adapter):
             raise Breach("the env resets in the same step, but its info lacks 'final_obs'")
         final = {name: column.copy() for name, column in columns.items()}
         for world in ended.tolist():
-            own_info = _mask_info(info.get("final_info", {}), world)
+            own_info = _own_info(info.get("final_info", {}), MASK_KEYS, world)
             self._reader.write(final, world, _row_of(info["final_obs"], world), own_info, final=True)
         return final
+
+    def configure(self, attributes: Mapping[str, Any]) -> None:
+        inner: Any = self._env.unwrapped
+        if not hasattr(inner, "set_attr"):
+            set_attributes(self._env, attributes)
+            return
+        for name, value in attributes.items():
+            if not all(inner.call("has_wrapper_attr", name)):
+                raise SettingsError(f"the env has no attribute '{name}'.")
+            inner.set_attr(name, [value] * self.worlds)
 
     def state_dict(self) -> dict[str, Any]:
         actions = [np.stack(leaf) for leaf in zip(*self._history, strict=True)]

@@ -1,6 +1,7 @@
 """The catalog: an encoder from the leaves of an observation to one vector of features."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -70,6 +71,7 @@ class Encoder(nn.Module):
             self.custom = network.encoder.build(self._space, trust_code=trust_code)
             if not isinstance(self.custom, nn.Module):
                 raise SettingsError(f"network.encoder: {network.encoder.name} should build an nn.Module")
+            self.custom.register_load_state_dict_pre_hook(_match_counters)  # type: ignore[no-untyped-call]
             taken = {leaf.name for leaf in leaves(self._space, self._root)}
             self._catalogued = [name for name in self.names if name not in taken]
         self.catalog = nn.ModuleList(
@@ -124,3 +126,15 @@ def _custom_input(spec: PolicySpec, inputs: Mapping[str, Space]) -> tuple[str, S
         ((key, only),) = space.items()
         return child_name("observation", key), only
     return "observation", space
+
+
+def _match_counters(module: nn.Module, stored: dict[str, Any], prefix: str, *_: object) -> None:
+    """Keras numbers its layers across the process, so the same model has other names each time that it is built."""
+
+    def place(key: str) -> tuple[str, list[int]]:
+        return re.sub(r"_\d+\b", "", key), [int(count or 0) for count in re.findall(r"(?:_(\d+))?(?:[./]|$)", key)]
+
+    found = sorted((key for key in stored if key.startswith(prefix)), key=place)
+    wanted = sorted((prefix + key for key in module.state_dict()), key=place)
+    if [place(key)[0] for key in found] == [place(key)[0] for key in wanted]:
+        stored.update(zip(wanted, [stored.pop(key) for key in found], strict=True))

@@ -150,3 +150,8 @@ class Attention(_Stack):
             raise SettingsError(f"network.memory_size ({size}) should be a multiple of the attention heads ({heads})")
         blocks: list[nn.Module] = [_AttentionLayer(size if it else inputs, size, span, heads) for it in range(layers)]
         super().__init__(blocks, (span, size + 1))
+
+    def unroll(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        # Bounded like a recurrent cell's. The bare residual stream lets one update undo a solved task.
+        features, state = super().unroll(features, state)
+        return features.tanh(), state

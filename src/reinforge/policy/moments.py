@@ -14,8 +14,10 @@ class Moments(nn.Module):
     mean: Tensor
     variance: Tensor
 
-    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+    def __init__(self, shape: tuple[int, ...] = (), horizon: float = np.inf) -> None:
+        """The past never weighs more than `horizon` rows."""
         super().__init__()
+        self._horizon = horizon
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
@@ -27,7 +29,7 @@ class Moments(nn.Module):
         # NumPy reduces a short last axis slowly, so rows go last.
         values = np.moveaxis(values, 0, -1).astype(np.float64, order="C")
         count, mean, variance = (buffer.numpy(force=True) for buffer in (self.count, self.mean, self.variance))
-        total = count + values.shape[-1]
+        total = np.minimum(count, self._horizon) + values.shape[-1]
         share, shift = values.shape[-1] / total, values.mean(-1) - mean
         variance = (1 - share) * variance + share * values.var(-1) + share * (1 - share) * shift**2
         for buffer, value in ((self.count, total), (self.mean, mean + share * shift), (self.variance, variance)):

@@ -73,6 +73,8 @@ class PolicySpec(Settings):
     """By action leaf."""
     critic: bool = False
     """Whether the policy carries a body for a critic, whose memory is then stepped along with the actor's."""
+    agents: dict[str, int] = {}
+    """The agents that it was trained for and that were known in advance, each with its number in the env."""
     noisy: bool = False
     """Whether the hidden and output layers have noisy weights while training."""
 

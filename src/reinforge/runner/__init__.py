@@ -1,6 +1,7 @@
 """Collecting experience: from an env adapter and policies to tables."""
 
-from reinforge.runner.lane import Lane, Learning
-from reinforge.runner.runner import Rollout, Runner
+from reinforge.runner.lane import Lane, Learning, Player
+from reinforge.runner.runner import Casting, Rollout, Runner
+from reinforge.runner.scripted import Scripted
 
-__all__ = ["Lane", "Learning", "Rollout", "Runner"]
+__all__ = ["Casting", "Lane", "Learning", "Player", "Rollout", "Runner", "Scripted"]

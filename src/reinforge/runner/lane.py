@@ -20,7 +20,7 @@ class Members(NamedTuple):
 
     slot: Array
     identity: Array
-    """Stream, world and agent: [rows, 3]."""
+    """Stream, world, agent and game: [rows, 4]."""
     padding: Array | None
     """Row indices that stretch the batch to a size that is captured."""
 
@@ -37,13 +37,43 @@ def _padded(step: NamedStep, inputs: Arrays, members: Members) -> Arrays:
     return {name: column[: len(members.slot)] for name, column in outputs.items()}
 
 
+class Player:
+    """Acts for some of a runner's agents. One that keeps no state needs only `act`."""
+
+    @property
+    def engine(self) -> str:
+        return "captured"
+
+    def act(self, members: Members, columns: Arrays) -> list[Array]:
+        """The env's actions, one array for each leaf."""
+        raise NotImplementedError
+
+    def join(self, slots: list[int]) -> None:
+        """These agents' lives begin."""
+
+    def finish(self, members: Members, columns: Arrays) -> None:
+        """These are their final rows."""
+
+    def cut(self, due: list[tuple[Members, Arrays]], live_streams: Array) -> Table | None:
+        """The rows since the last cut, if it records any."""
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass
+
+
 class Learning(NamedTuple):
     gamma: float
     worlds: int
     """Envs in all runners together."""
+    extras: tuple[str, ...] = ()
+    """Further columns of the env's rows to record."""
 
 
-class Lane:
+class Lane(Player):
     """With `learning`, the policy's rows are recorded."""
 
     def __init__(
@@ -62,7 +92,12 @@ class Lane:
         self._env_actions = [f"env/{name}" for name in policy.head.families]
 
         memories = list(policy.initial_memory(critic=True))
-        self._stored = [*policy.input_names, *policy.spec.critic_spaces, *memories]
+        self._stored = [
+            *policy.input_names,
+            *policy.spec.critic_spaces,
+            *memories,
+            *(learning.extras if learning else ()),
+        ]
         self._unstored = [name for name in self._state if name not in memories]
         self._recorder = Recorder(self._stored, learning.gamma) if learning else None
         self._blanks = {name: np.zeros_like(value.numpy(force=True)) for name, value in acting.example().items()}
@@ -88,7 +123,6 @@ class Lane:
         return inputs
 
     def act(self, members: Members, columns: Arrays) -> list[Array]:
-        """The env's actions, one array for each leaf."""
         inputs = self._inputs(members, columns)
         outputs = _padded(self._act, inputs | {"world": members.identity[:, 1]}, members)
         for name, values in self._state.items():
@@ -115,7 +149,6 @@ class Lane:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "version": self.version,
             "noise": self._noise.state_dict(),
             "exploration": self._exploration.state_dict(),
             "agents": self._state,
@@ -123,7 +156,6 @@ class Lane:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.version = state["version"]
         self._noise.load_state_dict(state["noise"])
         self._exploration.load_state_dict(state["exploration"])
         self._state = {name: state["agents"][name].copy() for name in self._state}

@@ -9,7 +9,7 @@ from numba import njit
 from reinforge.spaces import Array, Arrays
 from reinforge.table import Table, link
 
-IDENTITY = ("stream", "world", "agent")
+IDENTITY = ("stream", "world", "agent", "game")
 
 
 @njit(cache=True)

@@ -87,6 +87,9 @@ class Checkpoint:
             shutil.rmtree(partial, ignore_errors=True)
             raise CheckpointError(f"cannot write {path}: {error}.") from error
 
+    def has(self, section: str) -> bool:
+        return f"{section}.json" in self._checksums
+
     def read(self, section: str) -> Any:
         tree, tensors = self.path / f"{section}.json", self.path / f"{section}.safetensors"
         for file in (tree, tensors):

@@ -1,6 +1,6 @@
 """Policies in a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ from reinforge.errors import CheckpointError
 from reinforge.policy import Policy, PolicySpec
 
 
-def policies_section(policies: Mapping[str, Policy]) -> dict[str, Any]:
+def policies_section(policies: Mapping[str, Policy], trained: Collection[str]) -> dict[str, Any]:
     return {
-        name: {"spec": it.spec.model_dump(mode="json"), "weights": it.state_dict()} for name, it in policies.items()
+        name: {"spec": it.spec.model_dump(mode="json"), "weights": it.state_dict(), "trained": name in trained}
+        for name, it in policies.items()
     }
 
 
@@ -27,3 +28,12 @@ def build_policy(stored: Mapping[str, Any], trust_code: bool) -> Policy:
         policy = Policy(PolicySpec(**stored["spec"]), trust_code)
     load_weights(policy, stored)
     return policy.eval()
+
+
+def restore_policies(policies: Mapping[str, Policy], section: Mapping[str, Any]) -> None:
+    if policies.keys() != section.keys():
+        raise CheckpointError(f"the run had the policies {', '.join(section)}, and now has {', '.join(policies)}.")
+    for name, policy in policies.items():
+        if difference := PolicySpec(**section[name]["spec"]).agent.difference(policy.spec.agent):
+            raise CheckpointError(f"the env is not the one that '{name}' was trained on: {difference}.")
+        load_weights(policy, section[name])

@@ -12,11 +12,13 @@ from reinforge.envs import Adapter
 from reinforge.envs.adapter import same_rows
 from reinforge.errors import EnvError
 from reinforge.experiment import Experiment
+from reinforge.league.lineup import DEFAULT_POLICY
 from reinforge.policy import Policy
 from reinforge.runner import Rollout
 from reinforge.seeding import GlobalRandomness
 from reinforge.table import Table
-from reinforge.training.setup import Setup, open_env
+from reinforge.training.collector import Collector
+from reinforge.training.plan import make_plan, open_env
 
 _MASK_PLACES = {
     None: "none found in the observation, in info, or as an action_masks() method",
@@ -40,6 +42,8 @@ def _describe(name: str, policy: Policy) -> list[str]:
     spec, agent, network = policy.spec, policy.spec.agent, policy.spec.network
     size = sum(parameter.numel() for part in (policy.body, policy.head) for parameter in part.parameters())
     lines = [f"Policy '{name}', with {size:,} parameters in its actor"]
+    if len(spec.agents) > 1 or name != DEFAULT_POLICY:
+        lines.append(f"  agents: {', '.join(spec.agents)}")
     encodings = policy.body.encoder.describe()
     inputs = policy.connectors.spaces | spec.actor_spaces
     lines += [f"  input {key}: {space} -> {encodings[key]}" for key, space in inputs.items()]
@@ -53,11 +57,12 @@ def _describe(name: str, policy: Policy) -> list[str]:
     return lines
 
 
-def _play(experiment: Experiment, env: Adapter, steps: int) -> tuple[Setup, Rollout]:
+def _play(experiment: Experiment, env: Adapter, steps: int) -> Rollout:
     """The same policy each time, without connectors, so that the tables hold what the env gave."""
     torch.default_generator.manual_seed(0)
-    setup = Setup(experiment.model_copy(update={"connectors": ()}), env)
-    return setup, setup.runner.collect(steps)
+    entries = {key: it.model_copy(update={"connectors": None}) for key, it in experiment.policies.items()}
+    plain = experiment.model_copy(update={"connectors": (), "policies": entries})
+    return Collector(*make_plan(plain, env, env.worlds), env, experiment.seed).runner.collect(steps)
 
 
 def _inspect_table(agent: AgentSpec, table: Table, report: Report) -> None:
@@ -75,20 +80,21 @@ def _inspect_table(agent: AgentSpec, table: Table, report: Report) -> None:
 
 
 def _inspect(experiment: Experiment, steps: int, report: Report) -> None:
-    with GlobalRandomness(1), closing(open_env(experiment, default_worlds=1)) as env:
-        report.description += [line for it in Setup(experiment, env).policies.items() for line in _describe(*it)]
-        setup, rollout = _play(experiment, env, steps)
+    with GlobalRandomness(1), closing(open_env(experiment, experiment.num_envs or 1)) as env:
+        policies = make_plan(experiment, env, env.worlds)[1]
+        report.description += [line for it in policies.items() for line in _describe(*it)]
+        rollout = _play(experiment, env, steps)
         for reader in env.readers:
             for name, (found, declared) in reader.casts.items():
                 report.notes.append(f"{name} is {found}, but its space declares {declared}. It is converted.")
     for name, table in rollout.tables.items():
-        _inspect_table(setup.policies[name].spec.agent, table, report)
+        _inspect_table(policies[name].spec.agent, table, report)
     if not rollout.episodes:
         report.notes.append(f"No episode ended in {steps:,} steps. Evaluation needs them to end: add a TimeLimit.")
 
     # Other global random numbers than before show up an env that draws on them.
-    with GlobalRandomness(2), closing(open_env(experiment, default_worlds=1)) as env:
-        again = _play(experiment, env, steps)[1].tables
+    with GlobalRandomness(2), closing(open_env(experiment, experiment.num_envs or 1)) as env:
+        again = _play(experiment, env, steps).tables
     if not all(name in again and same_rows(it.columns, again[name].columns) for name, it in rollout.tables.items()):
         report.problems.append(
             "The same seed and actions gave different episodes, so a run cannot be resumed exactly. "

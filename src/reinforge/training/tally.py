@@ -5,8 +5,19 @@ from statistics import fmean
 from typing import Any
 
 from reinforge.envs import Episode
+from reinforge.envs.adapter import ONLY_AGENT
 
 _FEWEST_EPISODES = 20
+
+
+def _figures(episode: Episode) -> dict[str, float]:
+    figures = {"episode_return": sum(episode.returns.values()), "episode_length": float(episode.length)}
+    if list(episode.returns) != [ONLY_AGENT]:
+        by_policy: dict[str, list[float]] = {}
+        for agent, name in episode.policies.items():
+            by_policy.setdefault(name, []).append(episode.returns[agent])
+        figures |= {f"{name}/episode_return": fmean(returns) for name, returns in by_policy.items()}
+    return figures | {f"info/{name}": value for name, value in episode.info.items()}
 
 
 class Tally:
@@ -20,8 +31,9 @@ class Tally:
 
     def add(self, episodes: list[Episode], steps: int, collect_seconds: float, update_seconds: float) -> None:
         self._episodes += len(episodes)
-        self._recent["episode_return"] += [sum(episode.returns.values()) for episode in episodes]
-        self._recent["episode_length"] += [episode.length for episode in episodes]
+        for episode in episodes:
+            for name, value in _figures(episode).items():
+                self._recent.setdefault(name, []).append(value)
         self._seconds["collect_seconds"] += collect_seconds
         self._seconds["update_seconds"] += update_seconds
         self._row_steps += steps
@@ -30,7 +42,7 @@ class Tally:
     def metrics(self) -> dict[str, Any]:
         return {
             "episodes": self._episodes,
-            **{name: fmean(values) if values else None for name, values in self._recent.items()},
+            **{name: sum(values) / len(values) if values else None for name, values in self._recent.items()},
             "steps_per_second": self._row_steps / max(self._row_seconds, 1e-9),
             **self._seconds,
         }

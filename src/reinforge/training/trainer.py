@@ -4,13 +4,14 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from reinforge.envs import EnvSource
-from reinforge.errors import EnvError, ReinforgeError, SettingsError, TrainingError
+from reinforge.errors import CheckpointError, EnvError, ReinforgeError, SettingsError, TrainingError
 from reinforge.evaluation import evaluate
 from reinforge.experiment import Experiment
+from reinforge.league.pool import Pool
 from reinforge.learner import Progress
 from reinforge.parts import path_of
 from reinforge.policy import Policy
@@ -18,11 +19,13 @@ from reinforge.seeding import GlobalRandomness, derive_seed
 from reinforge.storage.checkpoint import REPLAY, Checkpoint
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.metrics import MetricsLog
-from reinforge.storage.policies import policies_section
+from reinforge.storage.policies import policies_section, restore_policies
+from reinforge.training.collector import Collector, Order
 from reinforge.training.display import Display, show_messages
 from reinforge.training.interrupts import DeferredInterrupts
-from reinforge.training.setup import Setup, assign, open_env
+from reinforge.training.plan import Plan, count_worlds, make_plan, open_env, pick_device
 from reinforge.training.tally import Tally
+from reinforge.training.updater import Updater
 
 logger = logging.getLogger("reinforge")
 
@@ -58,40 +61,48 @@ class Trainer:
         self._unlogged: dict[str, Any] | None = None
         # False from the start of an iteration to its end, and so for good once one has failed.
         self._sound = True
+        self._version = 0
         self._tally = Tally()
+        self._pool = Pool(experiment.self_play) if experiment.self_play else None
         self._randomness = GlobalRandomness(derive_seed(experiment.seed, "global"))
+        saved = folder and folder.newest_whole(_Saved.read)
         with ExitStack() as resources, self._randomness:
-            self._setup = Setup(experiment, resources.enter_context(closing(open_env(experiment))))
-            if folder is not None:
-                self._restore(folder, experiment.steps)
-            self._folder = folder or RunFolder.create(experiment.run_dir, _label(experiment))
-            self.experiment = self._setup.resolved.model_copy(update={"run_dir": self._folder.path})
+            env = resources.enter_context(closing(open_env(experiment, count_worlds(experiment))))
+            self._plan, self._policies = make_plan(experiment, env, env.worlds, saved.policies if saved else None)
+            for policy in self._policies.values():
+                policy.to(pick_device(experiment.device, policy.spec))
+            self._updater = Updater(self._plan, self._policies, experiment.seed)
+            self._collector = Collector(self._plan, self._policies, env, experiment.seed)
+            if folder and saved:
+                self._restore(saved)
+                folder.rewind(self.steps)
+            elif folder:
+                logger.warning(f"{folder.path} has no checkpoint, so the run starts from its beginning.")
+            self._folder = folder or RunFolder.create(experiment.run_dir, _label(self._plan))
+            self.experiment = self._plan.experiment.model_copy(update={"run_dir": self._folder.path})
             """The settings, with every default filled in."""
             self._folder.write_config(self.experiment.model_dump(mode="json"))
             self._log = resources.enter_context(closing(MetricsLog(self._folder.path, self.steps)))
             self._resources = resources.pop_all()
 
-    def _restore(self, folder: RunFolder, total: int) -> None:
-        def read(checkpoint: Checkpoint) -> tuple[Checkpoint, Any, Any]:
-            return checkpoint, checkpoint.read("policies"), checkpoint.read("training")
-
-        if (loaded := folder.newest_whole(read)) is None:
-            logger.warning(f"{folder.path} has no checkpoint, so the run starts from its beginning.")
-            return
-        checkpoint, policies, state = loaded
-        self.steps = checkpoint.steps
-        if total < min(self.steps, state["total"]):
+    def _restore(self, saved: "_Saved") -> None:
+        state, self.steps = saved.training, saved.checkpoint.steps
+        if self._plan.experiment.steps < min(self.steps, state["total"]):
             raise SettingsError(f"steps: is the run's new total, but {self.steps:,} steps are done already")
-        self._saved_steps, self._best_return = self.steps, state["best_return"]
-        self._setup.load_state_dict(state, policies)
-        self._setup.load_replay(checkpoint.read_replay())
+        if state["worlds"] != self._plan.worlds:
+            raise CheckpointError(f"the run had {state['worlds']} envs, and now has {self._plan.worlds}.")
+        restore_policies(self._policies, saved.policies)
+        self._saved_steps, self._best_return, self._version = self.steps, state["best_return"], state["version"]
+        self._updater.load_state_dict(state["updater"], saved.checkpoint.read_replay())
+        self._collector.load_state_dict(state["collector"])
         self._tally.load_state_dict(state["tally"])
         self._randomness.load_state_dict(state["randomness"])
-        folder.rewind(self.steps)
+        if self._pool and saved.pool:
+            self._pool.load_state_dict(saved.pool)
 
     @property
     def policies(self) -> dict[str, Policy]:
-        return dict(self._setup.policies)
+        return dict(self._policies)
 
     @property
     def run_dir(self) -> Path:
@@ -128,39 +139,36 @@ class Trainer:
                 self.save()
         return dict(metrics)
 
+    def _order(self) -> Order:
+        order = Order(self.steps, min(self.steps / self.experiment.steps, 1.0), self._version)
+        if (pool := self._pool) is None:
+            return order
+        pool.keep_up(self.steps, self.experiment.steps, {name: self._policies[name] for name in self._plan.algorithms})
+        return replace(order, chances=pool.chances(), snapshots=pool.weights)
+
     def _collect_and_learn(self) -> dict[str, Any]:
-        setup, started = self._setup, time.perf_counter()
-        share = min(self.steps / self.experiment.steps, 1.0)
-        losses: dict[str, float] = {}
-        for lane in setup.runner.lanes.values():
-            losses |= lane.begin(self.steps, share)
-        rollout = setup.runner.collect(self.experiment.algorithm.rollout_length)
+        started, order = time.perf_counter(), self._order()
+        harvest = self._collector.collect(order)
         collected = time.perf_counter()
-        progress = Progress(self.steps, self.steps + rollout.steps, share)
-        for name, table in rollout.tables.items():
-            losses |= setup.learners[name].learn(table, progress)
-            setup.runner.lanes[name].version += 1
-        self.steps = progress.steps
-        self._tally.add(rollout.episodes, rollout.steps, collected - started, time.perf_counter() - collected)
-        return {"steps": self.steps, **self._tally.metrics(), "engine": setup.engine, **losses}
+        learned = self._updater.learn(harvest.tables, Progress(self.steps, self.steps + harvest.steps, order.share))
+        self.steps, self._version = self.steps + harvest.steps, self._version + 1
+        self._tally.add(harvest.episodes, harvest.steps, collected - started, time.perf_counter() - collected)
+        metrics = {"steps": self.steps, **self._tally.metrics(), **harvest.metrics, **learned}
+        metrics["engine"] = max(harvest.metrics["engine"], learned["engine"], key="eager".__eq__)
+        return metrics | (self._pool.record(harvest.results) if self._pool else {})
+
+    def _sections(self) -> dict[str, Any]:
+        sections = {"policies": policies_section(self._policies, self._plan.algorithms)}
+        return sections | ({"pool": self._pool.state_dict()} if self._pool else {})
 
     def _evaluate(self) -> dict[str, float]:
-        experiment, settings = self.experiment, self.experiment.evaluation
-        assert settings is not None
-        result = evaluate(
-            EnvSource(experiment.env, experiment.env_args | settings.env_args),
-            self._setup.policies,
-            assign,
-            episodes=settings.episodes,
-            worlds=self._setup.runner.env.worlds,
-            explore=settings.explore,
-            seed=experiment.seed,
-            engine=experiment.engine,
-        )
-        if self._best_return is None or result.mean_return >= self._best_return:
-            self._best_return = result.mean_return
-            self._folder.save(self.steps, {"policies": policies_section(self._setup.policies)}, keep=1, best=True)
-        return {"evaluation_return": result.mean_return, "evaluation_length": result.mean_length}
+        assert self.experiment.evaluation is not None
+        snapshots = self._pool.weights if self._pool else {}
+        result = evaluate(self.experiment, self.experiment.evaluation, self._policies, snapshots)
+        if self._best_return is None or result.score >= self._best_return:
+            self._best_return = result.score
+            self._folder.save(self.steps, self._sections(), keep=1, best=True)
+        return result.metrics()
 
     def _write_row(self) -> None:
         if self._unlogged is not None:
@@ -177,7 +185,7 @@ class Trainer:
         if self.steps >= until:
             logger.info(f"{self.run_dir} has done its {until:,} steps. Give a larger `steps` to go on.")
             return
-        logger.info(f"Training {self.experiment.algorithm.label} in {self.run_dir}")
+        logger.info(f"Training {self._plan.label} in {self.run_dir}")
         with DeferredInterrupts() as interrupts, self._randomness:
             with Display(self.steps, total) as display:
                 while self.steps < until and interrupts.received is None:
@@ -194,14 +202,18 @@ class Trainer:
 
     def _save(self, episodes: bool) -> Path:
         self._write_row()
-        state = self._setup.state_dict(episodes) | {
+        state = {
             "total": self.experiment.steps,
+            "worlds": self._plan.worlds,
+            "version": self._version,
             "best_return": self._best_return,
+            "updater": self._updater.state_dict(),
+            "collector": self._collector.state_dict(episodes),
             "tally": self._tally.state_dict(),
             "randomness": self._randomness.state_dict(),
         }
-        sections = {"policies": policies_section(self._setup.policies), "training": state}
-        if replay := self._setup.replay_state():
+        sections = self._sections() | {"training": state}
+        if replay := self._updater.replay_state():
             sections[REPLAY] = replay
         path = self._folder.save(self.steps, sections, self.experiment.keep_checkpoints)
         self._saved_steps = self.steps
@@ -220,6 +232,18 @@ class Trainer:
         self.close()
 
 
-def _label(experiment: Experiment) -> str:
-    env = experiment.env if isinstance(experiment.env, str) else path_of(experiment.env)
-    return f"{env.rpartition(':')[2].rpartition('<locals>.')[2]}-{experiment.algorithm.label.lower()}"
+class _Saved(NamedTuple):
+    checkpoint: Checkpoint
+    policies: dict[str, Any]
+    training: dict[str, Any]
+    pool: dict[str, Any] | None
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> Self:
+        pool = checkpoint.read("pool") if checkpoint.has("pool") else None
+        return cls(checkpoint, checkpoint.read("policies"), checkpoint.read("training"), pool)
+
+
+def _label(plan: Plan) -> str:
+    env = plan.experiment.env if isinstance(plan.experiment.env, str) else path_of(plan.experiment.env)
+    return f"{env.rpartition(':')[2].rpartition('<locals>.')[2]}-{plan.label.lower()}"

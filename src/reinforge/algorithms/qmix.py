@@ -1,0 +1,131 @@
+"""Value decomposition: VDN (Sunehag et al. 2018) and QMIX (Rashid et al. 2018)."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from reinforge.algorithms.dqn import DQNObjective, QLearning, regression
+from reinforge.algorithms.off_policy import Replay, example_row
+from reinforge.errors import SettingsError
+from reinforge.learner import Learner
+from reinforge.parts import register
+from reinforge.policy import Network, Policy
+from reinforge.policy.encoders import Encoder
+from reinforge.replay import Batch
+from reinforge.replay.teams import team_table
+from reinforge.replay.windows import BURN_IN
+from reinforge.settings import Count, Positive
+from reinforge.steps import Tensors
+from reinforge.table import Table
+
+
+@register("algorithm", "vdn")
+class VDN(QLearning):
+    """The agents of one policy are a team, whose value is the sum of theirs."""
+
+    default_num_envs: ClassVar[int] = 8
+    extra_columns: ClassVar[tuple[str, ...]] = ("tick",)
+
+    rollout_length: Count = 8
+    steps_per_update: Positive = 8.0
+
+    def check_network(self, network: Network) -> None:
+        super().check_network(network)
+        self.refuse_changed(["curiosity"], f"does not apply to {self.label}. DQN and PPO take it")
+
+    def mixer(self, policy: Policy) -> nn.Module | None:
+        return None
+
+    def build(self, learner: Learner) -> "TeamObjective":
+        return TeamObjective(self, learner)
+
+
+@register("algorithm", "qmix")
+class QMIX(VDN):
+    """The team's value rises with each agent's, in a way that depends on the state of the world."""
+
+    mixer_size: Count = 32
+    """The width of the mixing network."""
+
+    @property
+    def reads_state(self) -> bool:
+        return True
+
+    def mixer(self, policy: Policy) -> nn.Module:
+        return Mixer(policy, self.mixer_size)
+
+
+class Mixer(nn.Module):
+    """Two layers over the agents' values, whose weights are made from the state and are never negative (fig. 2)."""
+
+    def __init__(self, policy: Policy, size: int) -> None:
+        super().__init__()
+        spec = policy.spec.model_copy(update={"network": policy.spec.network.model_copy(update={"encoder": None})})
+        if len(spec.critic_spaces) > len(spec.agent.state_leaves):
+            raise SettingsError("algorithm: QMIX mixes by the env's state(), and takes no critic-only keys. PPO does.")
+        self.encoder = Encoder(spec, policy.critic_connectors.spaces, trust_code=True)
+        self._sizes = [len(spec.agents) * size, size, size, 1]
+        self.maker = nn.Sequential(nn.Linear(self.encoder.size, 64), nn.ReLU(), nn.Linear(64, sum(self._sizes)))
+
+    def forward(self, values: Tensor, state: Tensors) -> Tensor:
+        """From [length, batch, agents] to [length, batch, 1]."""
+        made = self.maker(self.encoder({name: it.flatten(0, 1) for name, it in state.items()}))
+        first, first_bias, second, second_bias = made.unflatten(0, values.shape[:2]).split(self._sizes, -1)
+        hidden = (values[..., None] * first.abs().unflatten(-1, (values.shape[-1], -1))).sum(-2) + first_bias
+        total: Tensor = (functional.elu(hidden) * second.abs()).sum(-1, keepdim=True) + second_bias
+        return total
+
+
+class TeamReplay(Replay):
+    def __init__(self, settings: VDN, learner: Learner) -> None:
+        policy = learner.policy
+        self.members = np.array(sorted(policy.spec.agents.values()))
+        if len(self.members) < 2:
+            raise SettingsError(f"algorithm: {settings.label} needs several agents that share a policy. DQN takes one.")
+        windows = settings.windows(learner, critic=settings.reads_state)
+        self._shared = [leaf.name for leaf in policy.spec.agent.state_leaves]
+        example = example_row(policy, windows) | dict.fromkeys(["acts", "alive"], np.ones(1, np.bool_))
+        self.own = [name for name in example if name not in self._shared]
+        example |= {name: example[name][:, None].repeat(len(self.members), 1) for name in self.own}
+        windows = replace(windows, inputs=[*windows.inputs, "alive"], outputs=[*windows.outputs, "acts"])
+        super().__init__(settings, learner, windows, example)
+
+    def receive(self, table: Table) -> int:
+        own = [name for name in self.own if name in table.columns]
+        return super().receive(team_table(table, self.members, own, self._shared))
+
+
+class TeamObjective(DQNObjective):
+    def __init__(self, settings: VDN, learner: Learner) -> None:
+        supply, mixer = TeamReplay(settings, learner), settings.mixer(learner.policy)
+        super().__init__(settings, learner, supply, settings.double, mixer)
+        self.mixer = mixer
+        self._own, self._size = {*supply.own, "later_mask"}, len(supply.members)
+
+    def _by_agent(self, minibatch: Tensors) -> Batch:
+        """Each agent's windows as a batch of their own, as if it had been alone."""
+        columns = {
+            name: column if name.removeprefix(BURN_IN) in self._own else column[:, :, None].expand(-1, -1, self._size)
+            for name, column in minibatch.items()
+            if name.removeprefix(BURN_IN) in self._own or name in ("valid", "position", "burned")
+        }
+        return Batch({name: column.flatten(1, 2) for name, column in columns.items()}, self.policy)
+
+    def _mix(self, mixer: nn.Module | None, values: Tensor, present: Tensor, state: Tensors) -> Tensor:
+        values = torch.where(present, values.reshape(present.shape), 0.0)
+        return values.sum(-1, keepdim=True) if mixer is None else mixer(values, state)
+
+    def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        team, agents = Batch(minibatch, self.policy), self._by_agent(minibatch)
+        state = {} if self.mixer is None else self.policy.critic_connectors(minibatch)
+        now = {name: rows[: len(team.valid)] for name, rows in state.items()}
+        value = self._mix(self.mixer, self.value(agents.now(self.policy.body), agents), minibatch["acts"], now)
+        with torch.no_grad():
+            later = {name: team.at_later(rows) for name, rows in state.items()}
+            mixer = None if self.mixer is None else self.targets[1].get_submodule("network")
+            later_value = self._mix(mixer, self.later_value(agents), team.at_later(minibatch["alive"]), later)
+        return regression(team, value, team.target(later_value))

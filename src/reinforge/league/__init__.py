@@ -1,0 +1,1 @@
+"""Who plays whom: policies by agent, self-play and duels."""

@@ -1,0 +1,48 @@
+"""Agents that a plain function plays."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from reinforge.contract import AgentSpec
+from reinforge.contract.observations import pick
+from reinforge.errors import EnvError
+from reinforge.runner.lane import Members, Player
+from reinforge.spaces import Array, Arrays, leaves, nest
+
+
+class Scripted(Player):
+    """Calls `script(observation)`, or `script(observation, info)` with the action mask in `info`."""
+
+    def __init__(self, name: str, script: Callable[..., Any], spec: AgentSpec) -> None:
+        self._name, self._script, self._spec = name, script, spec
+        self._arguments = min(len(inspect.signature(script).parameters), 2)
+        stored = {leaf.name for leaf in spec.observation_leaves}
+        self._mask_leaves = [leaf for leaf in leaves(spec.observation_space, "observation") if leaf.name not in stored]
+
+    def _choose(self, row: Arrays) -> Any:
+        start = 0
+        for leaf in self._mask_leaves:
+            size = int(np.prod(leaf.shape))
+            row[leaf.name] = row["mask"][start : start + size].reshape(leaf.shape).astype(leaf.dtype)
+            start += size
+        observation = nest(self._spec.observation_space, "observation", row.__getitem__)
+        info = {"action_mask": row["mask"].astype(np.int8)} if self._spec.mask else {}
+        try:
+            return self._script(*(observation, info)[: self._arguments])
+        except Exception as error:
+            raise EnvError(f"the script of '{self._name}' raised {type(error).__name__}: {error}.") from error
+
+    def act(self, members: Members, columns: Arrays) -> list[Array]:
+        rows = range(len(members.slot))
+        actions = [self._choose({name: column[row].copy() for name, column in columns.items()}) for row in rows]
+        batches = []
+        for leaf in self._spec.action_leaves:
+            values = [np.asarray(pick(action, leaf.path)) for action in actions]
+            for value in values:
+                if not leaf.space.contains(value.astype(leaf.dtype) if leaf.dtype.kind == "f" else value):
+                    raise EnvError(f"the script of '{self._name}' gave {value} for {leaf.name}, a {leaf.space}.")
+            batches.append(np.stack(values).astype(leaf.dtype))
+        return batches

@@ -1,0 +1,131 @@
+"""From an experiment and a look at its env to the policies that will be trained."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from reinforge.algorithms import Algorithm
+from reinforge.algorithms.off_policy import OffPolicy
+from reinforge.envs import Adapter
+from reinforge.envs.atari import is_atari
+from reinforge.errors import SettingsError
+from reinforge.experiment import Experiment
+from reinforge.league.lineup import Lineup, Sides, policy_name
+from reinforge.league.players import choose_policy
+from reinforge.loading import load_all
+from reinforge.parts import Part
+from reinforge.policy import Policy, PolicySpec
+from reinforge.policy.connectors import REWARD_SHAPERS
+from reinforge.seeding import derive_seed
+from reinforge.storage.policies import build_policy
+
+
+def count_worlds(experiment: Experiment) -> int:
+    own = [it.algorithm for it in experiment.policies.values() if it.algorithm]
+    return experiment.num_envs or max(it.default_num_envs for it in own or [experiment.algorithm])
+
+
+def open_env(experiment: Experiment, worlds: int) -> Adapter:
+    env = experiment.source(training=True).open(worlds, derive_seed(experiment.seed, "env"))
+    if experiment.num_envs not in (None, env.worlds):
+        env.close()
+        raise SettingsError(f"num_envs: is {worlds}, but the vector env brings {env.worlds}. Leave num_envs out.")
+    return env
+
+
+def pick_device(setting: str, spec: PolicySpec) -> torch.device:
+    if setting == "cuda" and not torch.cuda.is_available():
+        raise SettingsError("device: is cuda, but PyTorch finds no GPU")
+    if setting == "auto":
+        setting = "cuda" if spec.network.sees_images(spec.agent) and torch.cuda.is_available() else "cpu"
+    return torch.device(setting)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a collector or an updater needs to build itself, in any process."""
+
+    experiment: Experiment
+    """With the defaults that depend on env and algorithm filled in."""
+    lineup: Lineup
+    algorithms: dict[str, Algorithm]
+    """Of each policy that learns."""
+    specs: dict[str, PolicySpec]
+    """Of those, and of the frozen ones."""
+    worlds: int
+
+    @property
+    def rollout_length(self) -> int:
+        return max(algorithm.rollout_length for algorithm in self.algorithms.values())
+
+    @property
+    def label(self) -> str:
+        return "+".join(dict.fromkeys(algorithm.label for algorithm in self.algorithms.values()))
+
+    def prefix(self, name: str) -> str:
+        """For the names of a policy's metrics."""
+        return f"{name}/" if len(self.algorithms) > 1 else ""
+
+
+def _with_atari_clipping(env: object, connectors: tuple[Part, ...]) -> tuple[Part, ...]:
+    """Clipping rewards is the part of Atari's standard preprocessing that must not touch the logged score."""
+    if is_atari(env) and not any(part.name in REWARD_SHAPERS for part in connectors):
+        return (*connectors, Part("connector", "clip_reward"))
+    return connectors
+
+
+def _algorithms(experiment: Experiment, lineup: Lineup) -> dict[str, Algorithm]:
+    """All collect the same rollouts. Replay does not mind longer ones, and a default gives way."""
+    learning = {name: settings for name, settings in lineup.settings.items() if settings.learns}
+    if not learning:
+        raise SettingsError("policies: none of them learns")
+    for shared in ("algorithm", "network", "connectors"):
+        if all(getattr(settings, shared) is not None for settings in learning.values()):
+            experiment.refuse_changed([shared], "is not used, since every policy has its own")
+    algorithms = {name: settings.algorithm or experiment.algorithm for name, settings in learning.items()}
+    on_policy = [it for it in algorithms.values() if not isinstance(it, OffPolicy)] or list(algorithms.values())
+    chosen = {it.rollout_length for it in algorithms.values() if "rollout_length" in it.model_fields_set}
+    if len(chosen) > 1:
+        raise SettingsError(f"policies: all collect the same rollouts, but rollout_length is {sorted(chosen)}")
+    length = chosen.pop() if chosen else max(it.rollout_length for it in on_policy)
+    return {name: it.model_copy(update={"rollout_length": length}) for name, it in algorithms.items()}
+
+
+def _resolved(experiment: Experiment, lineup: Lineup, found: Mapping[str, Mapping[str, Any]]) -> Experiment:
+    """Writes each policy's algorithm and network back where they were set, unless the policies there differ in it."""
+    entries, changes = dict(experiment.policies), {}
+    for setting in ("algorithm", "network"):
+        shared = [own[setting] for name, own in found.items() if getattr(lineup.settings[name], setting) is None]
+        if shared and all(it == shared[0] for it in shared):
+            changes[setting] = shared[0]
+        for key, entry in entries.items():
+            if getattr(entry, setting) is not None:
+                entries[key] = entry.model_copy(update={setting: found[policy_name(key)][setting]})
+    return experiment.model_copy(update=changes | {"policies": entries})
+
+
+def make_plan(
+    experiment: Experiment, env: Adapter, worlds: int, stored: Mapping[str, Any] | None = None
+) -> tuple[Plan, dict[str, Policy]]:
+    """The plan, and its policies on the CPU. In a resumed run, frozen ones come from the `stored` section."""
+    lineup = Lineup(experiment.policies, env.agents)
+    if experiment.self_play and len(Sides(env.agents).names) < 2:
+        raise SettingsError("self_play: needs an env with at least two agents")
+    algorithms, policies = _algorithms(experiment, lineup), {}
+    for name, settings in lineup.settings.items():
+        agent, members = env.kinds[lineup.kinds[name]], lineup.members(name)
+        if settings.frozen and stored:
+            policies[name] = build_policy(stored[name], trust_code=True)
+        elif settings.frozen:
+            policies[name] = choose_policy(load_all(settings.frozen), name, next(iter(members)), agent)
+        elif settings.learns:
+            connectors = experiment.connectors if settings.connectors is None else settings.connectors
+            connectors = _with_atari_clipping(experiment.env, connectors)
+            policies[name] = Policy(
+                algorithms[name].policy_spec(agent, settings.network or experiment.network, connectors, members)
+            )
+    found = {name: {"algorithm": it, "network": policies[name].spec.network} for name, it in algorithms.items()}
+    resolved = _resolved(experiment, lineup, found).model_copy(update={"num_envs": worlds})
+    return Plan(resolved, lineup, algorithms, {name: it.spec for name, it in policies.items()}, worlds), policies
