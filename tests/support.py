@@ -3,9 +3,11 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
 import reinforge as rf
@@ -53,6 +55,33 @@ def stop_halfway(experiment):
     with rf.Trainer(experiment) as trainer:
         trainer.train(until=experiment.steps // 2)
     return trainer.run_dir
+
+
+def descendants(pid=None):
+    return [it for it in psutil.Process(pid).children(recursive=True) if it.status() != psutil.STATUS_ZOMBIE]
+
+
+def survivors_of_sigkill(*words):
+    """Kills a `train` command once it is training, and returns those of its processes that do not follow."""
+    process = subprocess.Popen([*COMMAND, "train", *words, "--run-dir", "run"], env=os.environ | ENVIRONMENT)
+    try:
+        while process.poll() is None and not (Path("run/config.yaml").exists() and rf.Run("run").metrics):
+            time.sleep(0.1)
+        family = descendants(process.pid)
+    finally:
+        process.kill()
+    assert len(family) >= 2
+    deadline = time.monotonic() + 30
+    while (alive := [it for it in family if is_alive(it)]) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return alive
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def learner_of(trainer, name="default"):

@@ -1,7 +1,9 @@
 import pytest
+import torch
 
 import reinforge as rf
 from reinforge.cli.arguments import experiment_from
+from tests.support import quick
 from tests.toys import Counter
 
 
@@ -98,3 +100,33 @@ def test_a_malformed_file_is_reported_with_its_line(tmp_path, text, message):
 )
 def test_schedules(schedule, values):
     assert [rf.Schedule(**schedule).at(share) for share in (0, 0.25, 0.5, 1)] == pytest.approx(values, abs=1e-6)
+
+
+def test_env_args_read_back_as_they_were_given():
+    given = {"faults": {5: "none"}, "length": float("inf"), "reuse": (), "nested": {(0, 1): (2, [3])}}
+    connectors = [{"name": "clip", "low": 0, "high": float("inf")}]
+    run = rf.train(quick(Counter, env_args=given, connectors=connectors, steps=32))
+    assert run.experiment.env_args == given
+    assert run.policy().spec.connectors[0].settings["high"] == float("inf")
+
+
+def test_parts_with_the_same_path_stay_apart():
+    encoders = [lambda space, width=width: torch.nn.Linear(4, width) for width in (3, 5)]
+    runs = [rf.train(it) for it in [quick(network={"encoder": encoder}, steps=32) for encoder in encoders]]
+    assert [run.policy().body.size for run in runs] == [3, 5]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"env": "./my_env.py:Env"}, "as in my_env:Env"),
+        ({"network": {"encoder": lambda width: torch.nn.Linear(width, 3)}}, "first argument was given Box"),
+        ({"network": {"cnn": "nature"}}, "no input is an image"),
+        ({"network": {"hidden": [], "activation": "relu"}}, "only to hidden layers"),
+        ({"connectors": [{"name": "scale_reward", "factor": 2, "limit": 1}]}, "does not apply with a factor"),
+        ({"max_restarts": 3}, "only with `workers` or `cluster`"),
+    ],
+)
+def test_what_cannot_work_is_refused(settings, message):
+    with pytest.raises(rf.SettingsError, match=message):
+        rf.train(quick(**settings))

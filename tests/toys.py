@@ -1,6 +1,8 @@
 """Small envs whose right answers are known."""
 
 import copy
+import os
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -209,3 +211,34 @@ class Corridor(gym.Env):
         self.time += 1
         arrived = self.cell == self.length
         return self.cell, float(arrived), arrived, self.time == 2 * self.length, {}
+
+
+class Flaky(Counter):
+    """At its 7th step, the first env to claim the file fails in the given way. Without a file, every env does."""
+
+    def __init__(self, fault, claim=None, length=100):
+        super().__init__(length)
+        self.fault, self.claim = fault, claim
+
+    def claimed(self):
+        try:
+            if self.claim:
+                os.mkdir(self.claim)
+        except FileExistsError:
+            return False
+        return True
+
+    def step(self, action):
+        if self.clock == 6 and self.claimed():
+            match self.fault:
+                case "raise":
+                    raise RuntimeError("the simulator fell over")
+                case "exit":
+                    os._exit(3)
+                case "hang":
+                    time.sleep(600)
+                case "slow":
+                    time.sleep(0.5)
+                case "nan":
+                    return self.observe(), np.nan, False, False, {}
+        return super().step(action)

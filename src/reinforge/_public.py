@@ -1,6 +1,6 @@
 """The public interface. Everything that is not named here may change between releases."""
 
-from reinforge.algorithms import A2C, DDPG, DQN, PPO, QMIX, SAC, TD3, TQC, VDN, Rainbow
+from reinforge.algorithms import A2C, APPO, DDPG, DQN, IMPALA, PPO, QMIX, SAC, TD3, TQC, VDN, Algorithm, Rainbow
 from reinforge.errors import (
     CaptureError,
     CheckpointError,
@@ -12,6 +12,7 @@ from reinforge.errors import (
 )
 from reinforge.evaluation import Evaluation
 from reinforge.experiment import Experiment
+from reinforge.learner import Objective
 from reinforge.loading import load
 from reinforge.parts import register
 from reinforge.policy import Actor, Network, Policy
@@ -27,8 +28,10 @@ from reinforge.training.trainer import Trainer
 
 __all__ = [
     "A2C",
+    "APPO",
     "DDPG",
     "DQN",
+    "IMPALA",
     "PPO",
     "QMIX",
     "SAC",
@@ -36,6 +39,7 @@ __all__ = [
     "TQC",
     "VDN",
     "Actor",
+    "Algorithm",
     "CaptureError",
     "CheckpointError",
     "Connector",
@@ -47,6 +51,7 @@ __all__ = [
     "InputError",
     "Memory",
     "Network",
+    "Objective",
     "Policy",
     "Rainbow",
     "ReinforgeError",

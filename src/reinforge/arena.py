@@ -54,7 +54,7 @@ def round_robin(
     sides, pairings, results = court.sides(), [], []
     for first, second in combinations(names, 2):
         for seat in sides.names:
-            episodes = court.play(entrants[first], seat, entrants[second], games)
+            episodes = list(court.play(entrants[first], seat, entrants[second], games))
             outcomes = [sides.outcome(episode.returns, seat) for episode in episodes]
             alike = games > 1 and len({(it.length, *it.returns.values()) for it in episodes}) == 1
             pairings.append(Pairing(first, seat, second, Record.of(outcomes), alike))

@@ -13,6 +13,10 @@ class EnvError(ReinforgeError):
     """An environment raised or broke its contract."""
 
 
+class BrokenContract(EnvError):
+    """Wrong data, such as a NaN. Restarting the env would only hide it."""
+
+
 class InputError(ReinforgeError):
     """An actor was given something that it cannot act on."""
 

@@ -8,13 +8,16 @@ from statistics import fmean, pstdev
 
 from reinforge.envs import Adapter, Episode
 from reinforge.experiment import EvaluationSettings, Experiment
+from reinforge.global_randomness import GlobalRandomness
 from reinforge.league.duels import Court, Entrant, Record
 from reinforge.league.lineup import Lineup
-from reinforge.league.players import choose_policy, fixed_lane, is_stochastic, unlearned_players
+from reinforge.league.players import choose_policy, fixed_lane, unlearned_players
 from reinforge.league.pool import Weights
 from reinforge.policy import Policy
 from reinforge.runner import Casting, Runner
-from reinforge.seeding import GlobalRandomness, derive_seed
+from reinforge.seeding import derive_seed
+
+_PROBING_EPISODES = 10
 
 
 @dataclass(frozen=True)
@@ -80,11 +83,14 @@ def cast(experiment: Experiment, env: Adapter, policies: Mapping[str, Policy], e
     return Casting(lanes, lineup.name_of)
 
 
-def _is_zero_sum(episodes: list[Episode], turn_based: bool) -> bool:
-    returns = [list(episode.returns.values()) for episode in episodes]
-    balanced = all(len(own) > 1 and abs(sum(own)) <= 1e-6 * sum(map(abs, own)) for own in returns)
-    # Nothing but zeros means draws in a board game, and elsewhere more likely a reward that was never found.
-    return balanced and (turn_based or any(map(any, returns)))
+def _is_zero_sum(court: Court) -> bool:
+    """Judged by random play, so that the answer is the same for all evaluations of a run."""
+    anyone = Entrant()
+    with closing(court.play(anyone, "", anyone, _PROBING_EPISODES)) as episodes:
+        for episode in episodes:
+            if any(returns := list(episode.returns.values())):
+                return abs(sum(returns)) <= 1e-6 * sum(map(abs, returns))
+    return False
 
 
 def _with_weights(policies: Mapping[str, Policy], weights: Weights) -> dict[str, Policy]:
@@ -104,14 +110,13 @@ def evaluate(
     source, seed = experiment.source(settings.env_args), derive_seed(experiment.seed, "evaluation")
     worlds = min(experiment.num_envs or experiment.algorithm.default_num_envs, settings.episodes)
     with GlobalRandomness(seed), closing(source.open(worlds, seed)) as env:
-        episodes = Runner(env, cast(experiment, env, policies, settings.explore, seed)).play(settings.episodes)
+        episodes = list(Runner(env, cast(experiment, env, policies, settings.explore, seed)).play(settings.episodes))
     # Against a fixed opponent, a policy's own return says how it does.
-    one_team = all(it.learns for it in experiment.policies.values())
-    if not experiment.self_play and not (one_team and _is_zero_sum(episodes, env.turn_based)):
+    contest = len(env.agents) > 1 and all(it.learns for it in experiment.entries.values())
+    if not experiment.self_play and not (contest and _is_zero_sum(Court(source, 1, seed, experiment.engine))):
         return Evaluation.of(episodes, {})
     # Snapshots sample their actions, or a game without chance would go the same way each time.
     opponents = {"random": Entrant()}
-    explore = all(map(is_stochastic, policies.values()))
-    opponents |= {f"snapshot {at}": Entrant(_with_weights(policies, it), explore) for at, it in snapshots.items()}
+    opponents |= {f"snapshot {at}": Entrant(_with_weights(policies, it), explore=True) for at, it in snapshots.items()}
     court, own = Court(source, worlds, seed, experiment.engine), Entrant(policies, settings.explore)
     return Evaluation.of(episodes, {name: court.records(own, it, settings.episodes) for name, it in opponents.items()})

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainValidator
-from pydantic_core import PydanticSerializationError, to_jsonable_python
+import numpy as np
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainValidator, model_validator
 
 from reinforge.algorithms import PPO
 from reinforge.algorithms.base import AnyAlgorithm
 from reinforge.envs import EnvSource
-from reinforge.league.lineup import AnyPolicySettings
+from reinforge.league.lineup import Policies, PolicySettings
 from reinforge.league.pool import AnySelfPlay
 from reinforge.parts import ConnectorPart, path_of
 from reinforge.policy import Network
-from reinforge.settings import Count, InvalidSettings, Natural, Settings
+from reinforge.settings import Count, InvalidSettings, Natural, NonNegative, Positive, Settings
 from reinforge.steps import Engine
 
 
@@ -26,16 +26,28 @@ def _read_env(given: Any) -> Any:
     return given
 
 
+def _plain(value: Any) -> Any:
+    """Only what config.yaml gives back unchanged."""
+    if isinstance(value, np.generic | Path):
+        return value.item() if isinstance(value, np.generic) else str(value)
+    if type(value) is dict:
+        return {_plain(key): _plain(inner) for key, inner in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    advice = "Use numbers, text, lists, tuples and dicts, or make the env in a function of your own"
+    raise ValueError(f"a {type(value).__name__} cannot be written to config.yaml. {advice}")
+
+
 def _storable(arguments: dict[str, Any]) -> dict[str, Any]:
+    stored = {}
     for name, value in arguments.items():
         try:
-            stored = to_jsonable_python(value)
-        except PydanticSerializationError:
-            stored = None
-        if stored is None and value is not None:
-            advice = "cannot be written to config.yaml. Use plain values, or make the env in a function of your own"
-            raise InvalidSettings([((name,), f"a {type(value).__name__} {advice}")])
-    return arguments
+            stored[name] = _plain(value)
+        except ValueError as error:
+            raise InvalidSettings([((name,), str(error))]) from None
+    return stored
 
 
 EnvName = Annotated[
@@ -60,6 +72,47 @@ class EvaluationSettings(Settings):
     """Laid over the run's `env_args`."""
     explore: bool = False
     """Samples actions, instead of taking the best."""
+    runners: Natural = 0
+    """Ray actors that evaluate while training goes on. They need `cluster`."""
+
+
+class ClusterSettings(Settings):
+    """Runners and learners as Ray actors."""
+
+    address: str = "local"
+    """`local` starts Ray on this machine. Anything else is the address of a cluster to join."""
+    runners: Natural = 0
+    """Actors that collect, and share the envs. With 0, the trainer collects."""
+    learners: Natural = 0
+    """Actors that update, and share each minibatch. With 0, the trainer updates."""
+    asynchronous: bool = False
+    """Runners keep collecting while learners update."""
+    max_lag: Count = 8
+    """Asynchronous: a rollout from weights that are more updates behind than this is dropped."""
+    queue: Count = 1
+    """Asynchronous: rollouts that each runner may be ahead."""
+    runner_cpus: NonNegative | None = None
+    """For each runner. Default: 1, or a share of the machine with `address: local`."""
+    runner_gpus: NonNegative = 0
+    """For each runner."""
+    learner_cpus: NonNegative | None = None
+    """For each learner. Default: as for runners."""
+    learner_gpus: NonNegative = 0
+    """For each learner."""
+    autoscaling: bool = False
+    """The cluster can grow, so a request beyond its present nodes is waited for."""
+    start_timeout: Positive = 300
+    """Seconds to wait for an actor to start."""
+
+    @model_validator(mode="after")
+    def _applicable(self) -> Self:
+        if not self.runners:
+            self.refuse_changed(["asynchronous"], "needs cluster.runners")
+        if not self.asynchronous:
+            self.refuse_changed(["max_lag", "queue"], "applies only with cluster.asynchronous")
+        if not self.learners:
+            self.refuse_changed(["learner_cpus", "learner_gpus"], "needs cluster.learners")
+        return self
 
 
 class Experiment(Settings):
@@ -75,7 +128,7 @@ class Experiment(Settings):
     """The policy's layers."""
     connectors: tuple[ConnectorPart, ...] = ()
     """Transforms between env and policy, in order."""
-    policies: dict[str, AnyPolicySettings] = {}
+    policies: Policies = {}
     """Which agents use which policy. Default: one for each name stem, such as `player`, and kind of spaces."""
     self_play: AnySelfPlay = None
     """`true`, or settings: trains against frozen snapshots."""
@@ -85,6 +138,14 @@ class Experiment(Settings):
     """The same seed gives the same run."""
     num_envs: Count | None = None
     """Envs stepped together. Default: the algorithm's, or a vector env's own."""
+    workers: Natural = 0
+    """Processes that step the envs, on each runner. With 0, they are stepped in place."""
+    max_restarts: Natural = 10
+    """Failed workers, runners and learners that are replaced before the run stops."""
+    env_timeout: Positive = 300
+    """Seconds that a worker or runner may take for one step of its envs."""
+    cluster: ClusterSettings | None = None
+    """Runners and learners as Ray actors."""
     evaluation: EvaluationSettings | None = None
     """Evaluation during training."""
     checkpoint_every: Count | None = None
@@ -100,8 +161,41 @@ class Experiment(Settings):
     log_level: LogLevel = "info"
     """Messages below this level, and progress with them, are not shown."""
 
+    @model_validator(mode="after")
+    def _applicable(self) -> Self:
+        cluster, evaluators = self.cluster, self.evaluation.runners if self.evaluation else 0
+        if cluster is None and evaluators:
+            raise InvalidSettings([(("evaluation", "runners"), "needs `cluster`, as in cluster.address=local")])
+        if cluster and not (cluster.runners or cluster.learners or evaluators):
+            raise InvalidSettings([(("cluster",), "has nothing to run: set cluster.runners or cluster.learners")])
+        if cluster is None and not self.workers:
+            self.refuse_changed(["max_restarts", "env_timeout"], "applies only with `workers` or `cluster`")
+        if self.num_envs is not None and self.num_envs < self.hosts:
+            raise InvalidSettings([(("num_envs",), f"should be at least {self.hosts}, one for each worker or runner")])
+        return self
+
+    def as_config(self) -> dict[str, Any]:
+        """For config.yaml. JSON's types would change the env's arguments."""
+        config = self.model_dump(mode="json") | {"env_args": self.env_args}
+        if self.evaluation:
+            config["evaluation"]["env_args"] = self.evaluation.env_args
+        return config
+
+    @property
+    def entries(self) -> dict[str, PolicySettings]:
+        return self.policies if isinstance(self.policies, dict) else {}
+
+    @property
+    def runners(self) -> int:
+        return self.cluster.runners if self.cluster else 0
+
+    @property
+    def hosts(self) -> int:
+        """The processes that step envs."""
+        return max(self.runners, 1) * max(self.workers, 1)
+
     def source(self, env_args: Mapping[str, Any] | None = None, training: bool = False) -> EnvSource:
         """Its env, with these arguments laid over its own."""
-        algorithms = [self.algorithm, *(it.algorithm for it in self.policies.values() if it.algorithm)]
+        algorithms = [self.algorithm, *(it.algorithm for it in self.entries.values() if it.algorithm)]
         with_state = training and any(algorithm.reads_state for algorithm in algorithms)
         return EnvSource(self.env, {**self.env_args, **(env_args or {})}, with_state)

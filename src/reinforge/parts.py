@@ -2,9 +2,11 @@
 
 import importlib
 import inspect
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import ConfigDict, PlainSerializer, PlainValidator, TypeAdapter, ValidationError
@@ -13,12 +15,13 @@ from pydantic_core import to_jsonable_python
 from reinforge.errors import CheckpointError, SettingsError
 from reinforge.settings import InvalidSettings, problems_of, refuse_unknown, suggestion
 
-Kind = Literal["algorithm", "encoder", "memory", "distribution", "connector", "exploration"]
+Kind = Literal["algorithm", "encoder", "memory", "distribution", "connector", "exploration", "callback", "tracker"]
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 _registered: dict[str, dict[str, Callable[..., Any]]] = defaultdict(dict)
 # Classes passed as objects, by path: one defined inside a function could not be imported again.
 _passed: dict[str, Callable[..., Any]] = {}
+_used: dict[str, Callable[..., Any]] = {}
 
 
 def register(kind: Kind, name: str) -> Callable[[Factory], Factory]:
@@ -53,6 +56,8 @@ def import_path(path: str) -> Any:
     module, _, name = path.partition(":")
     if "<" in name:
         raise SettingsError(f"{path} cannot be imported, as it was not defined at the top level of a module")
+    if not all(word.isidentifier() for word in module.split(".")) or module.endswith(".py"):
+        raise SettingsError(f"{path} should name a module, not a file, as in {PurePath(module).stem}:{name}")
     try:
         target = importlib.import_module(module)
         for attribute in name.split("."):
@@ -72,20 +77,42 @@ def write_function(function: Any) -> Any:
     """Its path, under which this process finds it again even if it cannot be imported."""
     if not callable(function):
         return function
-    _passed[path_of(function)] = function
-    return path_of(function)
+    path = stem = path_of(function)
+    # Lambdas of one scope, and classes from one factory, have the same path.
+    for count in itertools.count(2):
+        if "<" not in path or _passed.get(path, function) is function:
+            break
+        path = f"{stem}<{count}>"
+    _passed[path] = function
+    return path
 
 
 def find_function(given: str | Callable[..., Any]) -> Callable[..., Any]:
-    return (_passed.get(given) or import_path(given)) if isinstance(given, str) else given
+    if not isinstance(given, str):
+        return given
+    _used[given] = _passed.get(given) or import_path(given)
+    return _used[given]
+
+
+Catalog = tuple[dict[str, dict[str, Callable[..., Any]]], dict[str, Callable[..., Any]]]
+
+
+def catalog() -> Catalog:
+    """What names mean in this process, for `adopt` in another."""
+    return dict(_registered), dict(_used)
+
+
+def adopt(other: Catalog) -> None:
+    for kind, factories in other[0].items():
+        _registered[kind] |= factories
+    _passed.update(other[1])
 
 
 def name_of(kind: Kind, factory: Callable[..., Any]) -> str:
     for name, candidate in _registered[kind].items():
         if candidate is factory:
             return name
-    _passed[path_of(factory)] = factory
-    return path_of(factory)
+    return str(write_function(factory))
 
 
 def find(kind: Kind, name: str, trust_code: bool = True) -> Callable[..., Any]:
@@ -98,7 +125,7 @@ def find(kind: Kind, name: str, trust_code: bool = True) -> Callable[..., Any]:
         )
     if not trust_code:
         raise CheckpointError(f"the policy's {kind} is the code {name}. Pass trust_code=True to import and run it.")
-    return _passed.get(name) or import_path(name)
+    return find_function(name)
 
 
 @dataclass(frozen=True)
@@ -121,7 +148,7 @@ class Part:
             raise ValueError(
                 f"should be a name, a class (not an instance), or {{name: ..., setting: value}}, but is {given!r}"
             )
-        return cls(kind, name, to_jsonable_python(settings))
+        return cls(kind, name, to_jsonable_python(settings, inf_nan_mode="constants"))
 
     def write(self) -> str | dict[str, Any]:
         return {"name": self.name, **self.settings} if self.settings else self.name
@@ -152,7 +179,11 @@ class Part:
                 raise InvalidSettings([((name,), f"{self.name} requires this setting") for name in missing])
         except InvalidSettings as error:
             raise error.under(self.kind) from None
-        return factory(*arguments, **keywords)
+        try:
+            return factory(*arguments, **keywords)
+        except TypeError as error:
+            given = f" Its first argument was given {subject!r:.200}." if arguments else ""
+            raise SettingsError(f"{self.kind}: building {self.name} raised TypeError: {error}.{given}") from error
 
 
 def _validated(parameter: inspect.Parameter | None, value: Any) -> Any:

@@ -72,7 +72,12 @@ class Settings(BaseModel):
     """Immutable, validated settings. The string under a field is its help in `reinforge options`."""
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+        frozen=True,
+        ser_json_inf_nan="constants",
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
     )
 
     def __init__(self, /, **settings: Any) -> None:

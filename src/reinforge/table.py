@@ -4,7 +4,8 @@ A row is one observation delivered to one agent. `next` is the index of the same
 A row is trainable exactly when it has a successor, and its outcome (reward, termination) is read from there.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numba import njit
@@ -50,6 +51,14 @@ class Table:
         return index, valid
 
 
+class Recorded(NamedTuple):
+    """A dataset in a policy's units, with its trainable rows split by episode."""
+
+    table: Table
+    training: Array
+    validation: Array
+
+
 @njit(cache=True)
 def _partition(successor: Array, version: Array, wanted: Array, length: int) -> tuple[Array, Array]:
     free = wanted.copy()
@@ -85,3 +94,11 @@ def deal(count: int, size: int) -> tuple[Array, Array]:
     batches = -(-count // size)
     place = np.arange(batches * size).reshape(size, batches).T
     return place % max(count, 1), place < count
+
+
+def concatenate_tables(tables: Sequence[Table]) -> Table:
+    """Of chunks that have no stream in common."""
+    joined = Table({name: np.concatenate([table[name] for table in tables]) for name in tables[0].columns})
+    starts = np.cumsum([0, *map(len, tables)])
+    joined["next"] += np.repeat(starts[:-1], np.diff(starts)) * joined.trainable
+    return joined

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from reinforge.algorithms.returns import generalized_advantages, masked_mean
+from reinforge.algorithms.returns import generalized_advantages, masked_mean, v_trace
 from tests.support import table_of
 
 
@@ -30,3 +30,12 @@ def test_the_next_episode_does_not_leak_into_a_truncated_one():
 def test_padding_does_not_count():
     values = torch.tensor([1.0, 2, 3, 999, float("nan")])
     assert masked_mean(values, torch.tensor([True, True, True, False, False])) == 2
+
+
+def test_v_trace_weighs_each_error_and_cuts_the_trace():
+    # Errors: 1 + 0.5 * 4 - 2 = 1, then 3 - 4 = -1 at a termination.
+    successor, reward, terminated = np.array([1, 2, -1]), np.float32([0, 1, 3]), np.array([False, False, True])
+    rho, trace = np.float32([1, 0.5, 9]), np.float32([0.4, 0.5, 9])
+    advantage, correction = v_trace(successor, reward, terminated, np.float32([2, 4, 100]), rho, trace, 0.5, 1.0)
+    assert correction.tolist() == pytest.approx([1 + 0.5 * 0.4 * -0.5, -0.5, 0])
+    assert advantage.tolist() == pytest.approx([1 + 0.5 * -0.5, -1, 0])

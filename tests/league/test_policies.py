@@ -5,7 +5,7 @@ import pytest
 import reinforge as rf
 from reinforge.envs.adapter import Life
 from reinforge.league.lineup import Lineup
-from tests.games import Chase, Signs
+from tests.games import Chase, Signs, Strangers
 from tests.support import command, quick, same_weights, stop_halfway
 
 
@@ -99,6 +99,9 @@ def test_a_frozen_policy_stays_as_it_was_and_is_kept_with_the_run():
         ({"env": "mpe/simple_speaker_listener-v4", "policies": {"*": {}}}, "listener_0 has other spaces"),
         ({"env": "CartPole-v1", "algorithm": {"central_critic": True}}, "needs several agents"),
         ({"env": "CartPole-v1", "self_play": True}, "at least two agents"),
+        ({"self_play": True, "policies": {"mouse": "random"}}, "needs all policies to learn"),
+        ({"env": "classic/rps-v2", "algorithm": "vdn", "self_play": True}, "take opponents for one team"),
+        ({"env": Strangers, "self_play": True}, "needs fixed names"),
         ({"env": "CartPole-v1", "algorithm": "vdn"}, "VDN needs several agents"),
         ({"env": "classic/tictactoe-v3", "algorithm": "vdn"}, "act in every step"),
         ({"env": "classic/tictacto-v3"}, "Did you mean 'classic/tictactoe-v3'"),
@@ -113,3 +116,15 @@ def test_check_shows_each_policy():
     done = command("check", "mpe/simple_speaker_listener-v4", "algorithm.central_critic=true", "--steps", "60")
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(text in done.stdout for text in ("Policy 'speaker'", "agents: listener_0", "the critic only"))
+
+
+def test_one_function_may_name_each_agents_policy():
+    run = rf.train(quick(Chase, policies=lambda agent: "first" if agent.endswith("0") else "second"))
+    assert list(run.policy("first").spec.agents) == ["cat_0", "mouse_0"]
+    assert len(run.evaluate(2).by_agent) == 3
+
+
+def test_two_lambdas_are_told_apart_in_evaluation():
+    scripts = {"cat_0": {"script": lambda seen: seen}, "cat_1": {"script": lambda seen: 1 - seen}}
+    by_agent = rf.train(quick(Chase, policies=scripts)).evaluate().by_agent
+    assert (by_agent["cat_0"], by_agent["cat_1"]) == (1, 0)

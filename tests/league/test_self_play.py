@@ -7,7 +7,8 @@ import torch
 import reinforge as rf
 from reinforge.league.duels import Record
 from reinforge.league.pool import Pool, Result, SelfPlay
-from tests.support import command, quick, stop_halfway
+from tests.games import Signs, Strangers
+from tests.support import command, quick, same_weights, stop_halfway
 
 GAME = "classic/tictactoe-v3"
 
@@ -64,7 +65,9 @@ def test_a_game_has_one_opponent_from_start_to_end_and_seats_rotate():
 
 def test_the_pool_survives_resume():
     experiment = quick(GAME, self_play={"snapshot_every": 64})
-    whole, resumed = rf.train(experiment), rf.resume(stop_halfway(experiment))
+    whole, resumed = rf.train(experiment), rf.Run(stop_halfway(experiment))
+    assert command("resume", resumed.path).returncode == 0
+    assert same_weights(whole.policy(), resumed.policy())
     assert resumed.metrics[-1]["self_play/snapshots"] == 5
     assert resumed.metrics[-1]["self_play/rating"] == whole.metrics[-1]["self_play/rating"]
 
@@ -96,3 +99,8 @@ def test_teams_with_their_own_policies_and_replay_play_themselves():
     algorithm = {"name": "dqn", "warmup_steps": 50, "minibatch_size": 8}
     run = rf.train("mpe/simple_tag-v4", algorithm, self_play={"pool_size": 2}, network={"hidden": [8]}, steps=300)
     assert list(run.evaluate(1).versus["random"]) == ["adversary", "agent"]
+
+
+@pytest.mark.parametrize(("env", "competitive"), [("classic/rps-v2", True), (Strangers, False), (Signs, False)])
+def test_random_play_tells_whether_a_game_is_competitive(env, competitive):
+    assert bool(rf.train(quick(env, steps=32)).evaluate(2).versus) == competitive

@@ -9,6 +9,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
 import reinforge as rf
 from reinforge.capture import Noise
+from reinforge.contract import AgentSpec, Breach
+from reinforge.contract.masks import MaskReader
 from reinforge.policy.distributions import Categorical
 from tests.support import policy_for, quick, runner_for
 from tests.toys import Anything, Counter
@@ -116,3 +118,20 @@ def test_an_actor_trained_with_masks_raises_without_one(place):
 def test_an_actor_trained_without_masks_does_not_ignore_one():
     with pytest.raises(rf.InputError, match="trained without one"):
         policy_for().actor().act([0, 0, 0], info={"action_mask": [1, 0, 0]})
+
+
+def test_each_branch_of_a_mask_is_checked_by_itself():
+    actions = spaces.MultiDiscrete([3, 2])
+    reader = MaskReader(AgentSpec(observation_space=spaces.Discrete(1), action_space=actions, mask="info"))
+    assert reader.read((None, [0, 1])).tolist() == [1, 1, 1, 0, 1]
+    with pytest.raises(Breach, match="has 2 entries"):
+        reader.read(([0, 1], [1, 0, 1]))
+
+
+def test_a_vector_wrappers_method_is_found():
+    class OnlyLeft(gym.vector.VectorWrapper):
+        def action_masks(self):
+            return np.array([[True, False]] * self.num_envs)
+
+    table = runner_for(lambda: OnlyLeft(gym.make_vec("CartPole-v1", 2))).collect(30).tables["default"]
+    assert not table["action"].any()

@@ -76,13 +76,21 @@ def test_sequence_windows_burn_in_on_the_rows_before_them():
     ring = ring_of(16)
     ring.append(chunk(range(7), range(7), end="terminated"))
     batch = windows(n_step=2, length=3, recurrent=True, burn_in=2)(ring, np.array([4, 1]))
-    assert batch["burned"].tolist() == [[True, False]]
+    assert batch["burned"].tolist() == [[True, False]] * 2
     assert batch["burn_in/observation"][:, 0, 0].tolist() == [2, 3]
     assert batch["observation"][..., 0].T.tolist() == [[4, 5, 6, 6, 6], [0, 1, 2, 3, 4]]
     assert batch["valid"].T.tolist() == [[True, True, False], [True, True, True]]
     assert batch["reward"].T.tolist() == [[8, 6, 0], [2, 3.5, 5]]
     assert batch["discount"].T.tolist() == [[0, 0, 0], [0.25, 0.25, 0.25]]
     assert batch["position"].T.tolist() == [[2, 2, 2], [2, 3, 4]]
+
+
+def test_a_burn_in_that_is_longer_than_the_life_so_far_takes_what_there_is():
+    ring = ring_of(16)
+    ring.append(chunk(range(7), range(7)))
+    batch = windows(length=2, recurrent=True, burn_in=5)(ring, np.array([3]))
+    assert batch["burn_in/observation"][batch["burned"]].ravel().tolist() == [0, 1, 2]
+    assert batch["observation"].ravel().tolist() == [3, 4, 5]
 
 
 def test_only_trainable_rows_are_drawn():

@@ -31,6 +31,8 @@ class Algorithm(Settings):
         "initialization": "orthogonal",
     }
 
+    takes_stale_rows: ClassVar[bool] = False
+    """Whether it can learn from rows that older weights collected."""
     extra_columns: ClassVar[tuple[str, ...]] = ()
     """Columns of the env's rows that it needs besides the policy's inputs."""
     fixes_distribution: ClassVar[bool] = False
@@ -75,6 +77,11 @@ class Algorithm(Settings):
 
     def check_network(self, network: Network) -> None:
         """Raises for settings that do not apply with this network."""
+
+    def check_run(self, steps: int, worlds: int) -> None:
+        """Raises for settings that do not fit a run of this size."""
+        if self.exploration.settings.get("spread") and worlds < 2:
+            raise SettingsError("algorithm.exploration.spread: needs several envs. Raise num_envs.")
 
     def misfit(self, leaf: Leaf, wanted: str) -> SettingsError:
         able = (

@@ -1,9 +1,9 @@
 """Deep Q-learning (Mnih et al. 2015), and Rainbow (Hessel et al. 2018) with quantiles for its distribution."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from reinforge.algorithms.critics import Target, huber, quantile_loss
@@ -15,7 +15,7 @@ from reinforge.policy.head import Head
 from reinforge.policy.q_values import QValues
 from reinforge.replay import Batch
 from reinforge.schedules import Rate, Schedule
-from reinforge.settings import Count, Positive
+from reinforge.settings import Count, InvalidSettings, Positive
 from reinforge.spaces import Array, Arrays, Leaf, choices
 from reinforge.steps import Tensors
 
@@ -75,6 +75,14 @@ class Rainbow(DQN):
     dueling: bool = True
     noisy: bool = True
     quantiles: Count = 16
+
+    @model_validator(mode="after")
+    def _explores(self) -> Self:
+        if not self.noisy and "exploration" not in self.model_fields_set:
+            raise InvalidSettings(
+                [(("noisy",), "without it Rainbow would not explore. Add exploration: epsilon_greedy")]
+            )
+        return self
 
 
 class QNetwork(nn.Module):

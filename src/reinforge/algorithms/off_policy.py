@@ -1,5 +1,6 @@
 """What the algorithms that learn from replay share: settings, the store of rows, and the pace of updates."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
@@ -21,6 +22,8 @@ from reinforge.settings import Count, Fraction, Natural, Positive
 from reinforge.spaces import Array, Arrays
 from reinforge.table import Table
 
+logger = logging.getLogger("reinforge")
+
 # Minibatches are gathered this many at a time, which costs little more than one does.
 _GATHERED_TOGETHER = 16
 
@@ -30,6 +33,7 @@ class Bootstrapping(Algorithm):
 
     default_num_envs: ClassVar[int] = 1
     fixes_distribution: ClassVar[bool] = True
+    takes_stale_rows: ClassVar[bool] = True
     default_network: ClassVar[dict[str, Any]] = {
         "hidden": (256, 256),
         "activation": "relu",
@@ -96,6 +100,13 @@ class OffPolicy(Bootstrapping):
         if not self.prioritized:
             self.refuse_changed(["priority_exponent", "importance_exponent"], "applies only with prioritized: true")
         return self
+
+    def check_run(self, steps: int, worlds: int) -> None:
+        super().check_run(steps, worlds)
+        if self.replay_capacity < (rows := (self.rollout_length + 1) * worlds):
+            raise SettingsError(f"algorithm.replay_capacity: is less than one rollout, which has {rows} rows or more")
+        if steps <= self.warmup_steps:
+            logger.warning(f"The run ends within its {self.warmup_steps:,} warmup_steps, so nothing will be learned.")
 
     def build_exploration(self, policy: Policy) -> Exploration:
         chosen = super().build_exploration(policy)

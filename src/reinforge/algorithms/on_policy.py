@@ -11,6 +11,7 @@ from reinforge.capture import Noise
 from reinforge.contract import AgentSpec
 from reinforge.errors import SettingsError
 from reinforge.learner import Learner, Objective
+from reinforge.learner.minibatches import dealt
 from reinforge.policy import Network, Policy
 from reinforge.policy.acting import Acting
 from reinforge.policy.exploration import Exploration
@@ -20,8 +21,8 @@ from reinforge.policy.moments import Moments
 from reinforge.schedules import Rate
 from reinforge.settings import Fraction
 from reinforge.spaces import Array, Arrays
-from reinforge.steps import Tensors, power_of_two
-from reinforge.table import Table, deal
+from reinforge.steps import Tensors
+from reinforge.table import Table
 
 _VALUE_BATCH = 256
 
@@ -47,6 +48,10 @@ class OnPolicy(Algorithm):
     @property
     def reads_state(self) -> bool:
         return self.central_critic
+
+    def check_network(self, network: Network) -> None:
+        if network.hidden == () and network.activation not in (None, self.default_network["activation"]):
+            raise SettingsError("network.activation: applies only to hidden layers, and there are none")
 
     def build_exploration(self, policy: Policy) -> Exploration:
         self.require_density(policy)
@@ -78,9 +83,8 @@ class ActorCritic(Objective):
         self.minimize = learner.minimizer(
             self.loss, [policy, self.value], settings.learning_rate, max_grad_norm=settings.max_grad_norm, eps=1e-5
         )
-        self._values = learner.capture(lambda windows: {"value": self._value_of(windows)}, "values")
-        self._inputs = [*policy.input_names, *policy.spec.critic_spaces]
-        self._memories = list(policy.initial_memory(critic=True))
+        self._estimates = learner.capture(self.estimates, "values")
+        self._inputs = [*policy.input_names, *policy.spec.critic_spaces, *policy.head.families]
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         raise NotImplementedError
@@ -98,22 +102,26 @@ class ActorCritic(Objective):
         features = self.policy.features(windows, windows)[0]
         return self.policy.head(features, windows.get("mask")), self._value_of(windows, features)
 
-    def _batches(self, table: Table, names: list[str], index: Array, valid: Array, size: int) -> Iterator[Arrays]:
-        """Deals windows [count, length] into batches [length, size], each window with the memory at its start."""
-        place, real = deal(len(index), min(max(size // index.shape[1], 1), power_of_two(len(index))))
-        cells = index[place].swapaxes(1, 2)
-        columns = table.gather(names, cells) | table.gather(self._memories, cells[:, 0])
-        columns["valid"] = (valid[place] & real[..., None]).swapaxes(1, 2)
-        for batch in range(len(cells)):
-            yield {name: column[batch] for name, column in columns.items()}
+    def estimates(self, windows: Tensors) -> Tensors:
+        """The columns that are worked out for every row before an update."""
+        return {"value": self._value_of(windows)}
 
     def add_values(self, table: Table) -> None:
-        """Adds the critic's output for every row, the final and open ones included."""
+        """Adds the estimates of every row, the final and open ones included."""
         index, valid = table.partition(np.ones(len(table), np.bool_), self.policy.window)
-        table["row"], table["value"] = np.arange(len(table)), np.empty(len(table), np.float32)
-        for batch in self._batches(table, [*self._inputs, "row"], index, valid, _VALUE_BATCH):
+        table["row"] = np.arange(len(table))
+        for batch in dealt(table, [*self._inputs, "row"], index, valid, _VALUE_BATCH):
             rows, real = batch.pop("row"), batch.pop("valid")
-            table["value"][rows[real]] = self._values(batch)["value"][real]
+            for name, values in self._estimates(batch).items():
+                if name not in table.columns:
+                    table[name] = np.empty(len(table), np.float32)
+                table[name][rows[real]] = values[real]
+
+    def advantages(self, table: Table, reward: Array, value: Array) -> tuple[Array, Array]:
+        """For each row, what the actor climbs, and how far the critic's target lies above its value."""
+        gamma, gae_lambda = self._settings.gamma, self._settings.gae_lambda
+        advantage = generalized_advantages(table["next"], reward, table["terminated"], value, gamma, gae_lambda)
+        return advantage, advantage
 
     def add_targets(self, table: Table) -> None:
         """Adds `value` and `target`, both in the critic's units, and `advantage`."""
@@ -122,16 +130,14 @@ class ActorCritic(Objective):
         value = table["value"] * float(self.targets.deviation) + float(self.targets.mean)
         reward, rows = np.zeros(len(table), np.float32), np.flatnonzero(trainable)
         reward[table["next"][rows]] = self.learner.rewards(table, rows)
-        advantage = generalized_advantages(
-            table["next"], reward, table["terminated"], value, settings.gamma, settings.gae_lambda
-        )
-        target, learned = value + advantage, advantage[trainable]
+        advantage, correction = self.advantages(table, reward, value)
+        target, learned = value + correction, correction[trainable]
         self.learner.log("explained_variance", float(1 - learned.var() / (target[trainable].var() + 1e-8)))
         if settings.central_critic if settings.normalize_values is None else settings.normalize_values:
             self.targets.update(target[trainable])
         table["target"] = (target - float(self.targets.mean)) / float(self.targets.deviation)
-        if settings.normalize_advantages and len(learned) > 1:
-            advantage = (advantage - learned.mean()) / (learned.std() + 1e-8)
+        if settings.normalize_advantages:
+            advantage = self.learner.standardized(advantage, advantage[trainable])
         table["advantage"] = advantage
 
     def epochs(self, table: Table, count: int) -> Iterator[Iterator[Arrays]]:
@@ -139,10 +145,5 @@ class ActorCritic(Objective):
         if not table.trainable.any():
             return
         self.add_targets(table)
-        names = [*self._inputs, *self.policy.head.families, "log_prob", "value", "target", "advantage"]
-        index, valid = table.partition(table.trainable, self.policy.window)
-        for _ in range(count):
-            order = self.learner.random.permutation(len(index))
-            yield self._batches(
-                table, names, index[order], valid[order], self.learner.share(self._settings.minibatch_size)
-            )
+        columns = "log_prob", "value", "target", "advantage"
+        yield from self.learner.epochs(table, columns, self._settings.minibatch_size, count)

@@ -25,6 +25,34 @@ def generalized_advantages(
     return advantage
 
 
+@njit(cache=True)
+def v_trace(
+    successor: Array,
+    reward: Array,
+    terminated: Array,
+    value: Array,
+    rho: Array,
+    trace: Array,
+    gamma: float,
+    fade: float,
+) -> tuple[Array, Array]:
+    """Advantages, and V-trace targets less the values (Espeholt et al. 2018, remark 1 and 2).
+
+    v - V = rho * delta + gamma * lambda * c * (v - V)(next). The advantage is the same without rho and c.
+    """
+    advantage, correction = np.zeros(len(value), np.float32), np.zeros(len(value), np.float32)
+    for row in range(len(value) - 1, -1, -1):
+        following = successor[row]
+        if following >= 0:
+            discount = 0.0 if terminated[following] else gamma
+            delta, onward = (
+                reward[following] + discount * value[following] - value[row],
+                discount * fade * correction[following],
+            )
+            advantage[row], correction[row] = delta + onward, rho[row] * delta + trace[row] * onward
+    return advantage, correction
+
+
 def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
     """The mean over the cells that are not padding."""
     return torch.where(valid, values, 0.0).sum() / valid.float().sum().clamp(min=1)

@@ -1,17 +1,17 @@
 """Twin Delayed DDPG (Fujimoto et al. 2018), and DDPG (Lillicrap et al. 2016) as its special case."""
 
+from typing import Self
+
 import torch
+from pydantic import model_validator
 from torch import Tensor, nn
 
 from reinforge.algorithms.critics import Critics, Target
 from reinforge.algorithms.off_policy import OffPolicy, Sampling
-from reinforge.errors import SettingsError
 from reinforge.learner import Learner
 from reinforge.parts import ExplorationPart, Part, register
-from reinforge.policy import Policy
 from reinforge.policy.body import Body
 from reinforge.policy.distributions import Deterministic
-from reinforge.policy.exploration import Exploration
 from reinforge.replay import Batch
 from reinforge.schedules import Rate
 from reinforge.settings import Count, NonNegative
@@ -25,6 +25,8 @@ class TD3(OffPolicy):
 
     learning_rate: Rate = 1e-3
     exploration: ExplorationPart = Part("exploration", "gaussian")
+    target_update_every: Count = 1
+    """Steps of the actor between moves of the target networks."""
     critics: Count = 2
     """The target takes the lowest of their values."""
     policy_delay: Count = 2
@@ -39,13 +41,11 @@ class TD3(OffPolicy):
             raise self.misfit(leaf, "a Box with both bounds")
         return Part("distribution", "deterministic")
 
-    def build_exploration(self, policy: Policy) -> Exploration:
-        if self.exploration.name == "sample":
-            advice = "Choose gaussian noise, or SAC, which samples its actions"
-            raise SettingsError(
-                f"algorithm.exploration: {self.label} is deterministic, so sample would not explore. {advice}."
-            )
-        return super().build_exploration(policy)
+    @model_validator(mode="after")
+    def _clips_noise(self) -> Self:
+        if not self.target_noise:
+            self.refuse_changed(["target_noise_clip"], "applies only with target_noise")
+        return self
 
     def build(self, learner: Learner) -> "TD3Objective":
         return TD3Objective(self, learner)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from time import perf_counter
 from typing import Any, Literal
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ CPU = torch.device("cpu")
 _GAP_PER_CHECK = 300
 # A chance near-tie does not recur, so a numeric difference counts only if this many calls in a row show one.
 _STRIKES = 3
+_steps: "WeakSet[Step]" = WeakSet()
 _signature = attrgetter("shape", "dtype")
 
 
@@ -99,6 +101,7 @@ class Step:
         recording.before.restore()
         tape = Tape(recording)
         self._captures[key] = _Capture(tape)
+        _steps.add(self)
         return tape.run(arrays)
 
     def _check(self, capture: _Capture, arrays: Arrays) -> Arrays:
@@ -134,7 +137,12 @@ class Step:
         if self._is_strict:
             recording.before.restore()
             raise self._error(cause)
-        logger.warning("%s runs in eager PyTorch, which is slower, because %s.", self.name, cause)
+        doubt = " Calls since the last check may have used the old value." if self._captures else ""
+        logger.warning("%s runs in eager PyTorch, which is slower, because %s.%s", self.name, cause, doubt)
+        if self._captures:
+            # Other steps likely run the same modules.
+            for capture in (it for step in _steps for it in step._captures.values()):
+                capture.countdown = 1
         self.engine = "eager"
         self._captures.clear()
         return _to_arrays(outputs)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import MultiDiscrete
 
 from reinforge.contract.spec import AgentSpec, Breach
 from reinforge.spaces import Array, Space, children, choices, leaves
@@ -14,19 +15,31 @@ def _counts(space: Space) -> list[int]:
     return [int(n) for leaf in leaves(space, "action") if (found := choices(leaf.space)) for n in found[1].flat]
 
 
-def _flatten(mask: Any, space: Space | None) -> Array:
+def _flatten(mask: Any, space: Space) -> Array:
     """Joins masks given per key or per branch. A part that is None or left out allows everything."""
-    inner = None if space is None else children(space)
-    if mask is None and space is not None:
-        return np.ones(sum(_counts(space)))
+    inner, counts = children(space), _counts(space)
+    if mask is None:
+        return np.ones(sum(counts))
     if isinstance(mask, Mapping):
         if inner is None or not set(mask) <= set(inner):
             raise Breach(f"the action mask has the keys {list(mask)}, but the action space is {space}")
         return np.concatenate([_flatten(mask.get(key), child) for key, child in inner.items()])
     if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
-        spaces = inner.values() if inner is not None and len(inner) == len(mask) else [None] * len(mask)
-        return np.concatenate([_flatten(part, child) for part, child in zip(mask, spaces, strict=True)])
+        branches = (
+            list(inner.values()) if inner is not None and len(inner) == len(mask) else _branches(space, len(mask))
+        )
+        return np.concatenate([_flatten(part, child) for part, child in zip(mask, branches, strict=True)])
+    if np.size(mask) != sum(counts):
+        raise Breach(f"the action mask has {np.size(mask)} entries, but {space} needs {sum(counts)}")
     return np.ravel(mask)
+
+
+def _branches(space: Space, count: int) -> list[Space]:
+    """The space cut into so many: along its first axis, or else into its elements."""
+    counts = np.array(_counts(space))
+    if count != len(counts) and (count,) != tuple(space.shape or ())[:1]:
+        raise Breach(f"the action mask has {count} branches, but {space} has {len(counts)}")
+    return [MultiDiscrete(part) for part in counts.reshape(count, -1)]
 
 
 class MaskReader:
@@ -47,13 +60,16 @@ class MaskReader:
             raise Breach(f"the action mask should hold only 0 (illegal) and 1 (legal), but is {flat}")
         return allowed
 
-    def check(self, masks: Array, final: bool) -> None:
-        """Every element needs a legal value. A final row is never acted on, so there a gap is filled instead."""
+    def check(self, masks: Array) -> None:
+        """Every element needs a legal value."""
         usable = np.logical_or.reduceat(masks, self._starts, axis=1)
-        if usable.all():
-            return
-        if not final:
+        if not usable.all():
             row, element = np.argwhere(~usable)[0]
             where = f" for element {element} of the action" if len(self._counts) > 1 else ""
             raise Breach(f"the action mask allows nothing{where}, yet the episode goes on", int(row))
-        masks |= np.repeat(~usable, self._counts, axis=1)
+
+    def filled(self, masks: Array) -> Array:
+        """For final rows, which nobody acts on: an element without a legal value may take any."""
+        empty = ~np.logical_or.reduceat(masks, self._starts, axis=1)
+        filled: Array = masks | np.repeat(empty, self._counts, axis=1)
+        return filled

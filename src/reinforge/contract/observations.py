@@ -99,8 +99,8 @@ class ObservationReader:
             if (outside := (values < start) | (values >= start + count)).any():
                 row = int(np.argwhere(outside)[0, 0])
                 raise Breach(f"{leaf.name} is {values[row]}, which is outside {leaf.space}", row)
-        if self._masks:
-            self._masks.check(columns["mask"], final)
+        if self._masks and not final:
+            self._masks.check(columns["mask"])
 
     def read(self, observation: Any, info: Any, final: bool = False) -> Arrays:
         """One checked row."""

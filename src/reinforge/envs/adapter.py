@@ -4,13 +4,14 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from reinforge.contract import AgentSpec, Breach, ObservationReader
-from reinforge.errors import EnvError, SettingsError
+from reinforge.errors import BrokenContract, EnvError, SettingsError
 from reinforge.settings import suggestion
 from reinforge.spaces import Array, Arrays
 
@@ -43,6 +44,8 @@ class Episode:
     returns: dict[str, float]
     policies: dict[str, str] = field(default_factory=dict)
     """The policy that played each agent, filled in by the runner."""
+    game: int = -1
+    """The `game` column of its rows, filled in by the runner."""
     info: dict[str, float] = field(default_factory=dict)
     """The single numbers in the final info, averaged over agents."""
 
@@ -69,7 +72,8 @@ class Adapter(ABC):
     """One for each kind."""
     agents: dict[str, int]
     """The kind of each agent that is known in advance."""
-    turn_based = False
+    brings_worlds = False
+    """Whether it is a vector env, which sets the number of worlds itself."""
 
     @property
     def kinds(self) -> list[AgentSpec]:
@@ -103,7 +107,7 @@ def env_error(error: Exception, world: int | None, step: int, agent: str = ONLY_
     if agent != ONLY_AGENT:
         where += f", agent {agent}"
     cause = str(error) if isinstance(error, Breach) else f"{type(error).__name__}: {error}"
-    return EnvError(f"{where}, step {step}: {cause.rstrip('.')}.")
+    return (BrokenContract if isinstance(error, Breach) else EnvError)(f"{where}, step {step}: {cause.rstrip('.')}.")
 
 
 def numbers_in(info: Mapping[Any, Any] | None) -> dict[str, float]:
@@ -120,6 +124,10 @@ def set_attributes(env: Any, attributes: Mapping[str, Any]) -> None:
             known = [key for key in vars(layers[-1]) if not key.startswith("_")]
             raise SettingsError(f"the env has no attribute '{name}'. {suggestion(name, known)}")
         setattr(owner, name, value)
+
+
+def split_evenly(total: int, parts: int, first: int = 0) -> list[range]:
+    return [range(first + low, first + high) for low, high in pairwise(total * at // parts for at in range(parts + 1))]
 
 
 def concatenate(blocks: Sequence[Arrays]) -> Arrays:

@@ -20,6 +20,7 @@ def register_games() -> None:
 
 def make_atari(env_id: str, frameskip: int = 4, **arguments: Any) -> gym.Env[Any, Any]:
     """Four stacked 84x84 grey frames, each the maximum of the last two that its action skipped."""
+    register_games()
     if arguments.get("obs_type") == "ram":
         return gym.make(env_id, frameskip=frameskip, disable_env_checker=True, **arguments)
     arguments.setdefault("obs_type", "grayscale")

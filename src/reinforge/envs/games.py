@@ -28,8 +28,6 @@ class Turn(NamedTuple):
 
 
 class Game:
-    turn_based = False
-
     def __init__(self, env: Any) -> None:
         self.env = env
         self.watch: Callable[[ByAgent], Any] = lambda observations: None
@@ -73,8 +71,6 @@ class ParallelGame(Game):
 
 
 class TurnGame(Game):
-    turn_based = True
-
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         self._masks = getattr(env, "action_masks", None)

@@ -84,7 +84,7 @@ class _Block:
         except Breach as error:
             row = error.row or 0
             raise env_error(error, seats[row].life.world, ticks[row], seats[row].life.agent) from None
-        columns |= {"reward": np.array(rewards, np.float32), "tick": np.array(ticks)}
+        columns |= {"reward": np.array(rewards), "tick": np.array(ticks)}
         if views[0] is not None:
             columns |= concatenate(views)
         return columns | {"terminated": np.array(terminated)} if self._final else columns
@@ -106,7 +106,7 @@ class MultiAgentEnvs(Adapter):
     """
 
     def __init__(self, games: Sequence[Game], seeds: Sequence[int], first_world: int, with_state: bool) -> None:
-        self.worlds, self.turn_based, self._first_world = len(games), games[0].turn_based, first_world
+        self.worlds, self._first_world = len(games), first_world
         try:
             self._kinds = Kinds(games[0], games[0].reset(seeds[0]), with_state)
         except Breach as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 import pettingzoo
-from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
 from reinforge.envs.atari import is_atari, make_atari, register_games
@@ -29,7 +29,7 @@ def factory_for(name: str) -> Callable[..., Any]:
             return factory
         try:
             importlib.import_module(module)
-        except ImportError as error:
+        except (ImportError, TypeError) as error:
             raise SettingsError(f"cannot import {module} for the env {name}: {error}") from error
     if is_atari(name):
         register_games()
@@ -37,7 +37,7 @@ def factory_for(name: str) -> Callable[..., Any]:
         if is_atari(name):
             return partial(make_atari, found)
         # Every step is checked by the adapter, so Gymnasium's checker would only cost time.
-        return partial(gym.make, found, disable_env_checker=True)
+        return partial(gym.make, _imported(gym.spec(found)), disable_env_checker=True)
     if env_id.startswith("mpe/"):
         need("mpe2", "games", f"the env {env_id}")
     # Where both forms exist, all agents moving at once is the cheaper to step.
@@ -58,3 +58,11 @@ def _gymnasium_id(env_id: str) -> str | None:
         return None
     newest = find_highest_version(namespace, name)
     return get_env_id(namespace, name, newest) if version is None and newest is not None else None
+
+
+def _imported(spec: EnvSpec) -> EnvSpec:
+    """Imports a user's entry point now, so that its module is among those that are shipped to a cluster."""
+    if isinstance(spec.entry_point, str) and not spec.entry_point.startswith("gymnasium."):
+        with suppress(ImportError):  # Making the env reports it.
+            importlib.import_module(spec.entry_point.partition(":")[0])
+    return spec

@@ -39,6 +39,11 @@ def _reset(env: Env, seed: int | None) -> tuple[Any, Any]:
     return result
 
 
+def _bit_generator(env: Env) -> Any:
+    """Older envs put a RandomState in `np_random`. Anything else has none, so its episodes cannot be restored."""
+    return getattr(env.np_random, "_bit_generator", None)
+
+
 class SingleEnvs(Adapter):
     """One agent in each world, whose slot is the world's index here. Outside, worlds count from `first_world`."""
 
@@ -66,7 +71,7 @@ class SingleEnvs(Adapter):
             self._reader.check(columns)
         except Breach as error:
             raise self._error(error, world if error.row is None else error.row) from None
-        self._due = columns | {"reward": np.zeros(self.worlds, np.float32)}
+        self._due = columns | {"reward": np.zeros(self.worlds)}
 
     def _prepare(self, in_info: bool) -> None:
         env = self._envs[0]
@@ -107,7 +112,7 @@ class SingleEnvs(Adapter):
                     write(columns, world, observation, info)
         except Exception as error:
             raise self._error(error, world) from error
-        columns["reward"] = np.array(rewards, np.float32)
+        columns["reward"] = np.array(rewards)
         changes = self._end_episodes(columns, ended) if ended else ()
         self._check(columns, self._slots)
         self._due = columns
@@ -124,7 +129,7 @@ class SingleEnvs(Adapter):
         for world, _, info in ended:
             length = self._clock - self._began[world]
             episodes.append(Episode(self._first_world + world, length, {ONLY_AGENT: self._returns[world]}, info=info))
-            self._generators[world] = self._envs[world].np_random.bit_generator.state
+            self._generators[world] = getattr(_bit_generator(self._envs[world]), "state", {})
             lives.append(self._begin(columns, world, seed=None))
         return [(0, Rows(worlds, final))], episodes, lives
 
@@ -187,7 +192,7 @@ class SingleEnvs(Adapter):
         try:
             observation, info = _reset(env, self._seeds[world])
             if (generator := self._generators[world]) is not None:
-                env.np_random.bit_generator.state = generator
+                _bit_generator(env).state = generator
                 observation, info = _reset(env, None)
             for action in self._writer.split([leaf[-length:, world] for leaf in actions]) if length else ():
                 observation, reward, terminated, truncated, info = env.step(action)

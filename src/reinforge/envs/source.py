@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium as gym
@@ -28,6 +28,12 @@ class EnvSource:
     with_state: bool = False
     """Whether rows hold the state of the whole world too."""
 
+    label: str = ""
+
+    def portable(self) -> "EnvSource":
+        """For another process, which lacks whatever this one has registered."""
+        return replace(self, env=factory_for(self.env), label=self.env) if isinstance(self.env, str) else self
+
     def make(self) -> Any:
         factory = factory_for(self.env) if isinstance(self.env, str) else self.env
         try:
@@ -43,7 +49,8 @@ class EnvSource:
 
     @property
     def _name(self) -> str:
-        return self.env.__name__ if inspect.isfunction(self.env) or inspect.isclass(self.env) else str(self.env)
+        named = inspect.isfunction(self.env) or inspect.isclass(self.env)
+        return self.label or (self.env.__name__ if named else str(self.env))  # type: ignore[union-attr]
 
     def open(self, worlds: int, seed: int, first_world: int = 0) -> Adapter:
         """An adapter over that many envs. A vector env brings its own number."""
@@ -55,7 +62,7 @@ class EnvSource:
                     f"algorithm: a central critic or a mixer needs several agents, but {self._name} has one. "
                     "For inputs that only its critic sees, there is network.critic_keys."
                 )
-            if type(made[0]) is SyncVectorEnv:
+            if taken_apart := type(made[0]) is SyncVectorEnv:
                 # Stepped directly, its envs resume exactly, and a reused array cannot spoil a final observation.
                 made = list(made[0].envs)
             elif isinstance(made[0], VectorEnv):
@@ -69,7 +76,9 @@ class EnvSource:
                 raise SettingsError(f"env: {self._name} returns the same env each time. It should make a new one.")
             seeds = [derive_seed(seed, first_world + world) for world in range(len(made))]
             if game is None:
-                return SingleEnvs(made, seeds, first_world)
+                singles = SingleEnvs(made, seeds, first_world)
+                singles.brings_worlds = taken_apart
+                return singles
             return MultiAgentEnvs([game(env) for env in made], seeds, first_world, self.with_state)
         except Exception as error:
             for env in made:

@@ -1,6 +1,6 @@
 """The adapter for a Gymnasium vector env, in any autoreset mode."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,21 +30,24 @@ from reinforge.spaces import Array, Arrays
 Vector = VectorEnv[Any, Any, Any]
 
 
+def _outermost(env: Vector, attribute: str) -> Any:
+    layer: Any = env
+    while layer is not None and getattr(layer, attribute, None) is None:
+        layer = getattr(layer, "env", None)
+    return getattr(layer, attribute, None)
+
+
 def _autoreset_mode(env: Vector) -> AutoresetMode:
     # The attribute comes first, since instances share their metadata and overwrite each other's entry.
-    layer: Any = env
-    while layer is not None:
-        if (mode := getattr(layer, "autoreset_mode", None)) is not None:
-            return AutoresetMode(mode)
-        layer = getattr(layer, "env", None)
-    return AutoresetMode(getattr(env, "metadata", {}).get("autoreset_mode", AutoresetMode.NEXT_STEP))
+    declared = getattr(env, "metadata", {}).get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    return AutoresetMode(_outermost(env, "autoreset_mode") or declared)
 
 
-def _has_mask_method(env: Vector) -> bool:
+def _mask_method(env: Vector) -> Callable[[], Any] | None:
     call = getattr(env.unwrapped, "call", None)
-    return hasattr(env.unwrapped, "action_masks") or (
-        call is not None and all(call("has_wrapper_attr", "action_masks"))
-    )
+    if (own := _outermost(env, "action_masks")) is None and call and all(call("has_wrapper_attr", "action_masks")):
+        return lambda: list(call("action_masks"))
+    return own  # type: ignore[no-any-return]
 
 
 def _row_of(batch: Any, row: int) -> Any:
@@ -68,8 +71,11 @@ class VectorEnvs(Adapter):
     In next-step mode a world that has ended spends one step on its reset. It is not due then, and no step is counted.
     """
 
+    brings_worlds = True
+
     def __init__(self, env: Vector, seed: int, first_world: int = 0) -> None:
         self._env, self._first_world = env, first_world
+        self._masks = _mask_method(env)
         self._mode = _autoreset_mode(env)
         self.worlds = env.num_envs
         self._slots = np.arange(self.worlds)
@@ -78,7 +84,7 @@ class VectorEnvs(Adapter):
             env.single_observation_space,
             env.single_action_space,
             in_info=mask_in(info) is not None,
-            has_method=_has_mask_method(env),
+            has_method=self._masks is not None,
         )
         self._reader, self._writer = ObservationReader(spec), ActionWriter(spec)
         self.readers, self.agents = [self._reader], {ONLY_AGENT: 0}
@@ -92,7 +98,7 @@ class VectorEnvs(Adapter):
         self._returns, self._lengths = np.zeros(self.worlds), np.zeros(self.worlds, np.int64)
         self._resetting = self._slots[:0]
         try:
-            columns = self._read(observation, info, self._slots[:0]) | {"reward": np.zeros(self.worlds, np.float32)}
+            columns = self._read(observation, info, self._slots[:0]) | {"reward": np.zeros(self.worlds)}
             self._due = self._checked(columns, self._slots)
         except Breach as error:
             raise env_error(error, error.row, 0) from None
@@ -102,10 +108,8 @@ class VectorEnvs(Adapter):
         spec, columns = self._reader.spec, self._reader.allocate(self.worlds)
         for leaf in self._reader.leaves:
             columns[leaf.name][...] = conform(leaf, pick(observation, leaf.path), (self.worlds, *leaf.shape))
-        if spec.mask == "method":
-            inner: Any = self._env.unwrapped
-            masks = inner.action_masks() if hasattr(inner, "action_masks") else list(inner.call("action_masks"))
-            info = {"action_mask": masks}
+        if spec.mask == "method" and self._masks is not None:
+            info = {"action_mask": self._masks()}
         if spec.mask or mask_in(info) is not None:
             for world in range(self.worlds):
                 own = _row_of(observation, world) if spec.mask_path else None
@@ -166,7 +170,7 @@ class VectorEnvs(Adapter):
         ended = np.flatnonzero(done)
         same_step = self._mode is AutoresetMode.SAME_STEP
         columns = self._read(observation, info, ended[:0] if same_step else ended)
-        columns["reward"] = reward.astype(np.float32)
+        columns["reward"] = reward
         steps, due, self._resetting = self.worlds - len(reset), self._slots, ended[:0]
         finished, episodes = [], []
         if len(ended):

@@ -1,18 +1,19 @@
 """Games between two entrants, counted by seat."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 
 from reinforge.envs import EnvSource, Episode
 from reinforge.envs.adapter import Life
 from reinforge.errors import SettingsError
+from reinforge.global_randomness import GlobalRandomness
 from reinforge.league.lineup import Lineup, Sides
 from reinforge.league.players import choose_policy, fixed_lane, random_lane
 from reinforge.policy import Policy
 from reinforge.runner import Casting, Player, Runner
-from reinforge.seeding import GlobalRandomness, derive_seed
+from reinforge.seeding import derive_seed
 from reinforge.steps import Engine
 
 _Z = 1.96
@@ -76,19 +77,19 @@ class Court:
             raise SettingsError("env: a contest needs an env with at least two agents")
         return sides
 
-    def play(self, first: Entrant, side: str, second: Entrant, games: int) -> list[Episode]:
+    def play(self, first: Entrant, side: str, second: Entrant, games: int) -> Generator[Episode, None, None]:
         """The first entrant takes one side, and the second all others."""
         seed = derive_seed(self.seed, side)
         with GlobalRandomness(seed), closing(self.source.open(min(self.worlds, games), seed)) as env:
             sides, lineup = Sides(env.agents), Lineup({}, env.agents)
 
             def name_of(life: Life) -> str:
-                own_side = sides.of(life.agent)
-                return f"{own_side == side}/{life.agent if life.agent in env.agents else lineup.name_of(life)}"
+                is_first = first is not second and sides.of(life.agent) == side
+                return f"{is_first}/{life.agent if life.agent in env.agents else lineup.name_of(life)}"
 
             lanes: dict[str, Player] = {}
             for agent, kind in env.agents.items():
-                is_first = sides.of(agent) == side
+                is_first = first is not second and sides.of(agent) == side
                 entrant, own_seed = first if is_first else second, derive_seed(seed, agent)
                 if entrant.policies is None:
                     lane = random_lane(env.kinds[kind], own_seed, self.engine)
@@ -96,7 +97,7 @@ class Court:
                     policy = choose_policy(entrant.policies, "", agent, env.kinds[kind])
                     lane = fixed_lane(policy, entrant.explore, own_seed, self.engine)
                 lanes[f"{is_first}/{agent}"] = lanes[f"{is_first}/{lineup.known[agent]}"] = lane
-            return Runner(env, Casting(lanes, name_of)).play(games)
+            yield from Runner(env, Casting(lanes, name_of)).play(games)
 
     def records(self, first: Entrant, second: Entrant, games: int) -> dict[str, Record]:
         """The first entrant's, from each side."""

@@ -6,7 +6,16 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, PlainSerializer, PlainValidator, model_validator
+from pydantic import (
+    BeforeValidator,
+    PlainSerializer,
+    PlainValidator,
+    SerializerFunctionWrapHandler,
+    ValidatorFunctionWrapHandler,
+    WrapSerializer,
+    WrapValidator,
+    model_validator,
+)
 
 from reinforge.algorithms.base import AnyAlgorithm
 from reinforge.envs.adapter import ONLY_AGENT, Life
@@ -86,6 +95,18 @@ def _short_form(given: Any) -> Any:
 AnyPolicySettings = Annotated[PolicySettings, BeforeValidator(_short_form)]
 
 
+def _entries_or_function(given: Any, read: ValidatorFunctionWrapHandler) -> Any:
+    return given if callable(given) or (isinstance(given, str) and ":" in given) else read(given)
+
+
+def _write_entries(given: Any, write: SerializerFunctionWrapHandler) -> Any:
+    return write(given) if isinstance(given, dict) else write_function(given)
+
+
+Policies = Annotated[dict[str, AnyPolicySettings], WrapValidator(_entries_or_function), WrapSerializer(_write_entries)]
+"""Entries by name, or a function from an agent's name to its policy's."""
+
+
 def policy_name(key: str) -> str:
     return re.sub(r"\[.*?\]|[*?]", "", key).strip("-_ ") or DEFAULT_POLICY
 
@@ -93,7 +114,12 @@ def policy_name(key: str) -> str:
 class Lineup:
     """An agent takes the first entry that matches it. The others share a policy by their name stem and spaces."""
 
-    def __init__(self, entries: Mapping[str, PolicySettings], agents: Mapping[str, int]) -> None:
+    def __init__(
+        self, given: Mapping[str, PolicySettings] | str | Callable[[str], str], agents: Mapping[str, int]
+    ) -> None:
+        self._choose = None if isinstance(given, Mapping) else find_function(given)
+        entries: Mapping[Any, PolicySettings]
+        entries = given if isinstance(given, Mapping) else dict.fromkeys(map(self._entry_for, agents), PolicySettings())
         self._entries = entries
         if len(set(map(policy_name, entries))) < len(entries):
             raise SettingsError(f"policies: {list(entries)} do not give distinct names. Name them, and use `agents`.")
@@ -113,6 +139,8 @@ class Lineup:
                 raise SettingsError(f"policies.{key}: is left with no agent. {suggestion(key, agents)}")
 
     def _entry_for(self, agent: str) -> str | None:
+        if self._choose is not None:
+            return str(self._choose(agent))
         return next((key for key, entry in self._entries.items() if entry.takes(key, agent)), None)
 
     def _default_name(self, agent: str, kind: int, agents: int) -> str:
@@ -133,7 +161,7 @@ class Lineup:
         name = self._stems.get((stem_of(life.agent), life.kind)) if key is None else policy_name(key)
         if name is None and len(self.kinds) == 1:
             (name,) = self.kinds
-        if name is None or self.kinds[name] != life.kind:
+        if name is None or self.kinds.get(name) != life.kind:
             raise SettingsError(
                 f"policies: {life.agent} has joined, and no policy has its name stem and spaces. "
                 "Add an entry whose pattern covers it and an agent that is there from the start."
@@ -144,11 +172,15 @@ class Lineup:
 class Sides:
     def __init__(self, agents: Mapping[str, int]) -> None:
         self._by_stem = len(set(map(stem_of, agents))) > 1
-        self.names = list(dict.fromkeys(map(self.of, agents)))
+        self.names = list(dict.fromkeys(map(stem_of, agents) if self._by_stem else agents))
 
     def of(self, agent: str) -> str:
         """The seat that an agent holds in a contest: its team, or itself where all have one name stem."""
-        return stem_of(agent) if self._by_stem else agent
+        if (side := stem_of(agent) if self._by_stem else agent) not in self.names:
+            raise SettingsError(
+                f"{agent} is on none of the sides {', '.join(self.names)}. A contest needs fixed names."
+            )
+        return side
 
     def outcome(self, returns: Mapping[str, float], side: str) -> float:
         """1 for a win, 0.5 for a draw and 0 for a loss, by its agents' mean return against the best other side's."""

@@ -12,7 +12,6 @@ from reinforge.league.lineup import Lineup, stem_of
 from reinforge.parts import find_function
 from reinforge.policy import Network, Policy
 from reinforge.policy.exploration import Greedy, Random, Sample
-from reinforge.policy.q_values import QValues
 from reinforge.runner import Lane, Player, Scripted
 from reinforge.seeding import derive_seed
 from reinforge.steps import Engine
@@ -24,11 +23,6 @@ def random_lane(agent: AgentSpec, seed: int, engine: Engine) -> Lane:
     with torch.random.fork_rng(devices=[]):
         policy = Policy(plain.policy_spec(agent, Network(hidden=(), cnn="none", initialization="pytorch"), ()))
     return Lane(policy, Random(), seed, engine)
-
-
-def is_stochastic(policy: Policy) -> bool:
-    """A policy of values, or of one action, has no spread of its own to sample from."""
-    return all(family.has_density and not isinstance(family, QValues) for family in policy.head.families.values())
 
 
 def fixed_lane(policy: Policy, explore: bool, seed: int, engine: Engine) -> Lane:

@@ -51,6 +51,8 @@ class Actor:
         return int(action) if isinstance(action, np.integer) else action
 
     def _read(self, observation: Any, reward: float | None, info: Mapping[str, Any] | None) -> Arrays:
+        if info is not None and not isinstance(info, Mapping):
+            raise Breach(f"info should be a dict, such as {{'action_mask': mask}}, but is a {type(info).__name__}")
         source = self._reader.spec.mask
         if source in ("info", "method") and mask_in(info) is None:
             origin = "env.action_masks()" if source == "method" else "mask"

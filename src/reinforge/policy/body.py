@@ -45,13 +45,15 @@ class Body(nn.Module):
         state = self.memory.initial_state().detach()
         return state.expand(rows, *state.shape)
 
+    def before_memory(self, inputs: Tensors) -> Tensor:
+        features = self.hidden(self.encoder({name: inputs[name].flatten(0, 1) for name in self.encoder.names}))
+        return torch.unflatten(features, 0, inputs[self.encoder.names[0]].shape[:2])
+
     def forward(self, inputs: Tensors, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Without a state, the memory starts from its initial one."""
-        length, batch = inputs[self.encoder.names[0]].shape[:2]
-        features = self.hidden(self.encoder({name: inputs[name].flatten(0, 1) for name in self.encoder.names}))
-        features = features.unflatten(0, (length, batch))
+        features = self.before_memory(inputs)
         if self.memory is None:
             return features, None
         if state is None:
-            state = self.initial_state(batch).to(features.device)
+            state = self.initial_state(features.shape[1]).to(features.device)
         return self.memory.unroll(features, state)

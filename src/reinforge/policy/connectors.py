@@ -187,9 +187,11 @@ class PreviousReward(Connector):
 class ScaleReward(Connector):
     """Multiplies rewards by `factor`. Without one, divides them by the spread of discounted returns and clips them."""
 
-    def __init__(self, spaces: Spaces, factor: Positive | None = None, limit: Positive = 10.0) -> None:
+    def __init__(self, spaces: Spaces, factor: Positive | None = None, limit: Positive | None = None) -> None:
         super().__init__(spaces)
-        self.factor, self.limit = factor, limit
+        if factor is not None and limit is not None:
+            raise SettingsError("connectors: scale_reward's limit does not apply with a factor. Add clip_reward.")
+        self.factor, self.limit = factor, limit or 10.0
         self.returns = Moments()
 
     def fit_returns(self, returns: Array) -> None:

@@ -69,6 +69,11 @@ class Distribution(nn.Module):
         return action.float()
 
 
+def draw_softmax(scores: Tensor, noise: Noise) -> Tensor:
+    gumbel = -(-noise.uniform(scores.shape).log()).log()
+    return (scores + gumbel).argmax(-1)
+
+
 class Choice(Distribution):
     """The base for discrete leaves. Parameters are scores [..., elements, values]; an action holds indices."""
 
@@ -101,11 +106,6 @@ class Choice(Distribution):
     def mode(self, parameters: Tensor) -> Tensor:
         return parameters.argmax(-1)
 
-    def sample(self, parameters: Tensor, noise: Noise) -> Tensor:
-        """From the softmax of the scores."""
-        gumbel = -(-noise.uniform(parameters.shape).log()).log()
-        return (parameters + gumbel).argmax(-1)
-
     def legal(self, parameters: Tensor) -> Tensor:
         return parameters > ILLEGAL / 2
 
@@ -132,6 +132,9 @@ class Categorical(Choice):
 
     def prepare(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return self.scores(outputs, mask).log_softmax(-1)
+
+    def sample(self, parameters: Tensor, noise: Noise) -> Tensor:
+        return draw_softmax(parameters, noise)
 
     def log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
         return self.pick(parameters, action)
@@ -280,13 +283,13 @@ class SquashedGaussian(_Squashed):
 
 @register("distribution", "deterministic")
 class Deterministic(_Squashed):
-    """One action, the tanh of the outputs. It has no density, so exploration must come from added noise."""
+    """One action, the tanh of the outputs. It has no density, and sampling adds a little noise."""
 
     def prepare(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return outputs.tanh()
 
     def sample(self, parameters: Tensor, noise: Noise) -> Tensor:
-        return parameters
+        return (parameters + 0.1 * noise.normal(parameters.shape)).clamp(-1, 1)
 
     def mode(self, parameters: Tensor) -> Tensor:
         return parameters

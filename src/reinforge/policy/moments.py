@@ -1,9 +1,12 @@
 """Running mean and variance."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reinforge.peers import Peers
 from reinforge.spaces import Array
 
 
@@ -18,22 +21,43 @@ class Moments(nn.Module):
         """The past never weighs more than `horizon` rows."""
         super().__init__()
         self._horizon = horizon
+        self._merge_everywhere: Callable[[float, Array, Array], None] | None = None
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
 
     def update(self, values: Array) -> None:
-        """Merges in a batch [rows, ...] (Chan et al. 1979)."""
-        if not len(values):
-            return
-        # NumPy reduces a short last axis slowly, so rows go last.
-        values = np.moveaxis(values, 0, -1).astype(np.float64, order="C")
+        """Merges in a batch [rows, ...]."""
+        if len(values):
+            # NumPy reduces a short last axis slowly, so rows go last.
+            values = np.moveaxis(values, 0, -1).astype(np.float64, order="C")
+            shift = values.mean(-1) - self.mean.numpy(force=True)
+            (self._merge_everywhere or self._merge)(values.shape[-1], shift, values.var(-1))
+
+    def _merge(self, rows: float, shift: Array, spread: Array) -> None:
+        """Chan et al. 1979, for a batch whose mean is `shift` away."""
         count, mean, variance = (buffer.numpy(force=True) for buffer in (self.count, self.mean, self.variance))
-        total = np.minimum(count, self._horizon) + values.shape[-1]
-        share, shift = values.shape[-1] / total, values.mean(-1) - mean
-        variance = (1 - share) * variance + share * values.var(-1) + share * (1 - share) * shift**2
+        total = np.minimum(count, self._horizon) + rows
+        share = rows / total
+        variance = (1 - share) * variance + share * spread + share * (1 - share) * shift**2
         for buffer, value in ((self.count, total), (self.mean, mean + share * shift), (self.variance, variance)):
             buffer.copy_(torch.as_tensor(value))
+
+    def share(self, peers: Peers) -> None:
+        """From now on, a batch that any learner adds reaches all."""
+        sums = np.zeros((3, *self.mean.shape))
+
+        def merge_sums() -> None:
+            shift = sums[1] / sums[0]
+            self._merge(sums.flat[0], shift, np.maximum(sums[2] / sums[0] - shift**2, 0))
+
+        add_up = peers.add_sum(torch.from_numpy(sums), merge_sums)
+
+        def merge_everywhere(rows: float, shift: Array, spread: Array) -> None:
+            sums[0], sums[1], sums[2] = rows, rows * shift, rows * (spread + shift**2)
+            add_up()
+
+        self._merge_everywhere = merge_everywhere
 
     @property
     def deviation(self) -> Tensor:

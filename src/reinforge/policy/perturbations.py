@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from reinforge.capture import Noise
 from reinforge.errors import SettingsError
 from reinforge.parts import register
-from reinforge.policy.distributions import Choice, Continuous, Distribution
+from reinforge.policy.distributions import Choice, Continuous, Distribution, draw_softmax
 from reinforge.policy.exploration import Exploration, Situation, sometimes_random
 from reinforge.policy.head import Joint
 from reinforge.policy.policy import Policy
@@ -57,7 +57,8 @@ class SoftQ(Exploration):
     def forward(self, distribution: Joint, situation: Situation) -> Tensors:
         temperature = self.temperature.clamp(min=1e-6)
         return {
-            name: it.sample(scores / temperature, situation.noise) for name, (it, scores) in distribution.parts.items()
+            name: draw_softmax(scores / temperature, situation.noise)
+            for name, (_, scores) in distribution.parts.items()
         }
 
 

@@ -9,8 +9,9 @@ from reinforge.errors import SettingsError
 from reinforge.parts import Part
 from reinforge.policy.connectors import Connector, Spaces
 from reinforge.policy.encoders import zeros_for
-from reinforge.spaces import Array, Arrays
+from reinforge.spaces import Array
 from reinforge.steps import Tensors
+from reinforge.table import Table
 
 
 def _overrides(connector: Connector, method: str) -> bool:
@@ -86,10 +87,10 @@ class Pipeline(nn.Module):
         leading = stored[next(iter(self.stored_spaces))].shape[:2] if self.stored_spaces else ()
         return {name: torch.unflatten(inputs[name], 0, leading) for name in self.spaces}
 
-    def fit(self, columns: Arrays, rows: Array, device: torch.device) -> None:
-        if not self._fitted:
+    def fit(self, table: Table, rows: Array, device: torch.device) -> None:
+        if not self._fitted or not len(rows):
             return
-        inputs = {name: torch.from_numpy(columns[name].take(rows, 0)).to(device) for name in self.stored_spaces}
+        inputs = {name: torch.from_numpy(table[name].take(rows, 0)).to(device) for name in self.stored_spaces}
         with torch.no_grad():
             for connector in self._stateless[: self._fitted - 1]:
                 connector.fit(inputs)

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from reinforge.errors import SettingsError
 from reinforge.parts import Part
 from reinforge.policy.actor import Actor
 from reinforge.policy.body import Body
+from reinforge.policy.cnn import CNN
 from reinforge.policy.head import Head, Joint
 from reinforge.policy.pipeline import Pipeline
 from reinforge.policy.spec import PolicySpec
@@ -26,6 +28,8 @@ class Policy(nn.Module):
         action_size = _encoded_action_size(spec, trust_code)
         self.connectors = Pipeline(spec.connectors, spec.actor_spaces, action_size, trust_code)
         self.body = Body(spec, self.connectors.spaces, trust_code)
+        if spec.network.cnn not in ("auto", "none") and not any(isinstance(it, CNN) for it in self.body.modules()):
+            raise SettingsError("network.cnn: no input is an image, or a grid with three axes or more")
         self.head = Head(spec, self.body.size, trust_code)
 
         # What only training needs. Critic-only inputs are normalised if the actor's are, and otherwise left alone.

@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
+from reinforge.capture import Noise
 from reinforge.parts import register
 from reinforge.policy.distributions import Choice
 from reinforge.settings import Count
 from reinforge.spaces import Space
+
+_SAMPLED_EPSILON = 0.05
 
 
 @register("distribution", "q_values")
@@ -29,6 +32,11 @@ class QValues(Choice):
     def prepare(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         values = self.quantiles(outputs)
         return self.scores(values.mean(-2) if self._quantiles > 1 else values.squeeze(-2), mask)
+
+    def sample(self, parameters: Tensor, noise: Noise) -> Tensor:
+        """Values have no natural temperature, so this is the best action but for a few random ones."""
+        best = self.mode(parameters)
+        return torch.where(noise.uniform(best.shape) < _SAMPLED_EPSILON, self.random(parameters, noise), best)
 
     def value_of(self, outputs: Tensor, action: Tensor) -> Tensor:
         """The quantiles of one action's value: [..., quantiles]."""

@@ -63,7 +63,10 @@ class Batch:
         if "burned" not in self.columns:
             return state
         lead = {name.removeprefix(BURN_IN): it for name, it in self.columns.items() if name.startswith(BURN_IN)}
-        return torch.where(_like(self.columns["burned"][0], state), body(prepare(lead), state)[1], state)
+        assert body.memory is not None
+        for features, real in zip(body.before_memory(prepare(lead)), self.columns["burned"], strict=True):
+            state = torch.where(_like(real, state), body.memory(features, state)[1], state)
+        return state
 
 
 def _like(leading: Tensor, other: Tensor) -> Tensor:

@@ -74,13 +74,13 @@ class Windows:
         """Where each window starts, with the rows before it that warm up the memory, and the state before those."""
         start, first, columns = sampled, sampled, {}
         if self.burn_in:
-            back = follow(table["previous"], sampled, self.burn_in)
-            burned = back[-1] != back[-2]
-            # Near the start of a life there is too little to burn in on, so the window starts there instead.
-            start = np.where(burned, sampled, back[min(self.burn_in, self.length - 1)])
-            first = np.where(burned, back[-1], start)
-            columns = {BURN_IN + name: rows for name, rows in table.gather(self.inputs, back[:0:-1]).items()}
-            columns["burned"] = burned[None]
+            # A life's first rows lie in few windows, so one that would start near them starts at them.
+            near = follow(table["previous"], sampled, min(self.burn_in, self.length - 1))[-1]
+            start = np.where(table["previous"][near] < 0, near, sampled)
+            back = follow(table["previous"], start, self.burn_in)[::-1]
+            first = back[0]
+            columns = {BURN_IN + name: rows for name, rows in table.gather(self.inputs, back[:-1]).items()}
+            columns["burned"] = back[:-1] != back[1:]
         if "memory" in table.columns:
             columns["memory"] = table["memory"].take(first[None], axis=0)
         return start, columns

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from reinforge.capture import Noise
+from reinforge.contract.masks import MaskReader
 from reinforge.policy import Policy
 from reinforge.policy.acting import Acting
 from reinforge.policy.exploration import Exploration
@@ -86,6 +87,7 @@ class Lane(Player):
         self._acting = acting = Acting(policy, exploration, self._noise, learning.worlds if learning else None)
         self._act = NamedStep(acting, "acting", engine, policy.device)
         self._observe = NamedStep(acting.observe, "connectors", engine, policy.device)
+        self._masks = MaskReader(policy.spec.agent) if policy.spec.agent.mask else None
         self._observes = policy.connectors.observes
         self._initial = {name: value.numpy(force=True) for name, value in acting.initial_state.items()}
         self._state = {name: value[None].copy() for name, value in self._initial.items()}
@@ -118,6 +120,8 @@ class Lane(Player):
 
     def _inputs(self, members: Members, columns: Arrays) -> Arrays:
         inputs = {name: columns[name] for name in self._acting.input_names}
+        if "reward" in inputs:
+            inputs["reward"] = inputs["reward"].astype(np.float32)
         for name, values in self._state.items():
             inputs[name] = values.take(members.slot, axis=0)
         return inputs
@@ -140,6 +144,8 @@ class Lane(Player):
 
     def finish(self, members: Members, columns: Arrays) -> None:
         if self._recorder is not None:
+            if self._masks is not None:
+                columns = columns | {"mask": self._masks.filled(columns["mask"])}
             self._recorder.finished.append(self._unacted(members, columns))
 
     def cut(self, due: list[tuple[Members, Arrays]], live_streams: Array) -> Table | None:

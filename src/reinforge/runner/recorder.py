@@ -44,6 +44,7 @@ class Recorder:
             return None
         carried = [self._waiting] if self._waiting else []
         columns = {name: np.concatenate([it[name] for it in carried + acted + unacted]) for name in self._names}
+        columns["reward"] = columns["reward"].astype(np.float32)
         count, idle = len(columns["reward"]), sum(len(block["reward"]) for block in unacted)
         for name, blank in blanks.items():
             columns[name] = np.concatenate([*(it[name] for it in carried + acted), blank.repeat(idle, 0)])

@@ -1,8 +1,9 @@
 """Routes an adapter's rows to policies and their actions back."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,15 @@ from reinforge.table import Table
 logger = logging.getLogger("reinforge")
 
 _LONGEST_EPISODE = 200_000
+
+
+@dataclass(slots=True)
+class Stepping:
+    since: float | None = None
+
+
+STEPPING = Stepping()
+"""Since when this process has been waiting for a step of its envs, for a health check from another thread."""
 
 
 @dataclass
@@ -83,7 +93,10 @@ class Runner:
         return Rollout(self._cut(), episodes, steps)
 
     def _step(self) -> int:
-        arrivals = self.env.step([self._act(kind, rows) for kind, rows in enumerate(self._due)])
+        actions = [self._act(kind, rows) for kind, rows in enumerate(self._due)]
+        STEPPING.since = monotonic()
+        arrivals = self.env.step(actions)
+        STEPPING.since = None
         self._receive(arrivals)
         return arrivals.steps
 
@@ -120,7 +133,7 @@ class Runner:
                 route.lane.finish(route.members, route.select(rows.columns))
             self._roster[rows.slot, 0] = -1
         for episode in arrivals.episodes:
-            episode.policies = self._games.pop(episode.world, (0, {}))[1]
+            episode.game, episode.policies = self._games.pop(episode.world, (-1, {}))
             self.casting.ended(episode)
             self._episodes.append(episode)
         if arrivals.joined:
@@ -150,10 +163,9 @@ class Runner:
         tables = {name: lane.cut(due[lane], self._roster[:, 0]) for name, lane in self.casting.lanes.items()}
         return {name: table for name, table in tables.items() if table is not None}
 
-    def play(self, episodes: int) -> list[Episode]:
+    def play(self, episodes: int) -> Iterator[Episode]:
         """Each world plays a fixed share. Taking the first episodes to end would favour short ones."""
         owed = [len(range(world, episodes, self.env.worlds)) for world in range(self.env.worlds)]
-        played: list[Episode] = []
         waited = 0
         while any(owed):
             waited += 1
@@ -161,14 +173,13 @@ class Runner:
             for episode in self._episodes:
                 if owed[episode.world]:
                     owed[episode.world] -= 1
-                    played.append(episode)
+                    yield episode
                     waited = 0
             self._episodes.clear()
             if waited > _LONGEST_EPISODE:
                 raise EnvError(
                     f"an evaluation episode is still going after {_LONGEST_EPISODE:,} steps. Add a TimeLimit."
                 )
-        return played
 
     def state_dict(self, episodes: bool = True) -> dict[str, Any]:
         """The `episodes` in progress can be saved only between rollouts."""

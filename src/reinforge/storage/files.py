@@ -6,9 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.representer import RoundTripRepresenter
 
 from reinforge.errors import SettingsError
+
+
+class _Constructor(SafeConstructor):
+    pass
+
+
+class _Representer(RoundTripRepresenter):
+    pass
+
+
+# An env may tell a tuple from a list.
+_Constructor.add_constructor("!tuple", lambda reader, node: tuple(reader.construct_sequence(node, deep=True)))
+_Representer.add_representer(tuple, lambda writer, value: writer.represent_sequence("!tuple", value, flow_style=True))
 
 
 def sync(path: Path) -> None:
@@ -32,7 +47,9 @@ def replace_text(path: Path, text: str) -> None:
 def parse_yaml(source: str | bytes, origin: str) -> Any:
     """YAML 1.2, in which `3e-4` is a number and `no` is a word."""
     try:
-        return YAML(typ="safe", pure=True).load(source)
+        yaml = YAML(typ="safe", pure=True)
+        yaml.Constructor = _Constructor
+        return yaml.load(source)
     except MarkedYAMLError as error:
         line, context = error.problem_mark.line, error.context_mark
         opened = f" ({error.context} from line {context.line + 1})" if context and context.line != line else ""
@@ -53,5 +70,6 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 def yaml_text(settings: Any) -> str:
     yaml, text = YAML(), io.StringIO()
+    yaml.Representer = _Representer
     yaml.dump(settings, text)
     return text.getvalue()

@@ -12,13 +12,13 @@ from reinforge.envs import Adapter
 from reinforge.envs.adapter import same_rows
 from reinforge.errors import EnvError
 from reinforge.experiment import Experiment
+from reinforge.global_randomness import GlobalRandomness
 from reinforge.league.lineup import DEFAULT_POLICY
 from reinforge.policy import Policy
 from reinforge.runner import Rollout
-from reinforge.seeding import GlobalRandomness
+from reinforge.stages.collector import Collector
+from reinforge.stages.plan import make_plan
 from reinforge.table import Table
-from reinforge.training.collector import Collector
-from reinforge.training.plan import make_plan, open_env
 
 _MASK_PLACES = {
     None: "none found in the observation, in info, or as an action_masks() method",
@@ -57,11 +57,15 @@ def _describe(name: str, policy: Policy) -> list[str]:
     return lines
 
 
+def _open(experiment: Experiment) -> Adapter:
+    return experiment.source(training=True).open(experiment.num_envs or 1, experiment.seed)
+
+
 def _play(experiment: Experiment, env: Adapter, steps: int) -> Rollout:
     """The same policy each time, without connectors, so that the tables hold what the env gave."""
     torch.default_generator.manual_seed(0)
-    entries = {key: it.model_copy(update={"connectors": None}) for key, it in experiment.policies.items()}
-    plain = experiment.model_copy(update={"connectors": (), "policies": entries})
+    entries = {key: it.model_copy(update={"connectors": None}) for key, it in experiment.entries.items()}
+    plain = experiment.model_copy(update={"connectors": (), "policies": entries or experiment.policies})
     return Collector(*make_plan(plain, env, env.worlds), env, experiment.seed).runner.collect(steps)
 
 
@@ -80,7 +84,7 @@ def _inspect_table(agent: AgentSpec, table: Table, report: Report) -> None:
 
 
 def _inspect(experiment: Experiment, steps: int, report: Report) -> None:
-    with GlobalRandomness(1), closing(open_env(experiment, experiment.num_envs or 1)) as env:
+    with GlobalRandomness(1), closing(_open(experiment)) as env:
         policies = make_plan(experiment, env, env.worlds)[1]
         report.description += [line for it in policies.items() for line in _describe(*it)]
         rollout = _play(experiment, env, steps)
@@ -93,7 +97,7 @@ def _inspect(experiment: Experiment, steps: int, report: Report) -> None:
         report.notes.append(f"No episode ended in {steps:,} steps. Evaluation needs them to end: add a TimeLimit.")
 
     # Other global random numbers than before show up an env that draws on them.
-    with GlobalRandomness(2), closing(open_env(experiment, experiment.num_envs or 1)) as env:
+    with GlobalRandomness(2), closing(_open(experiment)) as env:
         again = _play(experiment, env, steps).tables
     if not all(name in again and same_rows(it.columns, again[name].columns) for name, it in rollout.tables.items()):
         report.problems.append(

@@ -8,24 +8,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from reinforge.envs.restarts import Restarts
 from reinforge.errors import CheckpointError, EnvError, ReinforgeError, SettingsError, TrainingError
-from reinforge.evaluation import evaluate
 from reinforge.experiment import Experiment
+from reinforge.global_randomness import GlobalRandomness
 from reinforge.league.pool import Pool
 from reinforge.learner import Progress
 from reinforge.parts import path_of
 from reinforge.policy import Policy
-from reinforge.seeding import GlobalRandomness, derive_seed
+from reinforge.seeding import derive_seed
+from reinforge.stages.collector import Order, merge_metrics
+from reinforge.stages.evaluator import Verdict
+from reinforge.stages.plan import Plan
 from reinforge.storage.checkpoint import REPLAY, Checkpoint
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.metrics import MetricsLog
 from reinforge.storage.policies import policies_section, restore_policies
-from reinforge.training.collector import Collector, Order
+from reinforge.training.assembly import assemble
 from reinforge.training.display import Display, show_messages
 from reinforge.training.interrupts import DeferredInterrupts
-from reinforge.training.plan import Plan, count_worlds, make_plan, open_env, pick_device
 from reinforge.training.tally import Tally
-from reinforge.training.updater import Updater
 
 logger = logging.getLogger("reinforge")
 
@@ -62,17 +64,16 @@ class Trainer:
         # False from the start of an iteration to its end, and so for good once one has failed.
         self._sound = True
         self._version = 0
+        self._until = experiment.steps
+        self._restarts = Restarts(experiment.max_restarts)
         self._tally = Tally()
         self._pool = Pool(experiment.self_play) if experiment.self_play else None
         self._randomness = GlobalRandomness(derive_seed(experiment.seed, "global"))
         saved = folder and folder.newest_whole(_Saved.read)
         with ExitStack() as resources, self._randomness:
-            env = resources.enter_context(closing(open_env(experiment, count_worlds(experiment))))
-            self._plan, self._policies = make_plan(experiment, env, env.worlds, saved.policies if saved else None)
-            for policy in self._policies.values():
-                policy.to(pick_device(experiment.device, policy.spec))
-            self._updater = Updater(self._plan, self._policies, experiment.seed)
-            self._collector = Collector(self._plan, self._policies, env, experiment.seed)
+            stages = assemble(experiment, saved.policies if saved else None, self._restarts, resources)
+            self._plan, self._policies = stages.plan, stages.policies
+            self._collector, self._updater, self._evaluator = stages.collector, stages.updater, stages.evaluator
             if folder and saved:
                 self._restore(saved)
                 folder.rewind(self.steps)
@@ -81,7 +82,7 @@ class Trainer:
             self._folder = folder or RunFolder.create(experiment.run_dir, _label(self._plan))
             self.experiment = self._plan.experiment.model_copy(update={"run_dir": self._folder.path})
             """The settings, with every default filled in."""
-            self._folder.write_config(self.experiment.model_dump(mode="json"))
+            self._folder.write_config(self.experiment.as_config())
             self._log = resources.enter_context(closing(MetricsLog(self._folder.path, self.steps)))
             self._resources = resources.pop_all()
 
@@ -89,16 +90,28 @@ class Trainer:
         state, self.steps = saved.training, saved.checkpoint.steps
         if self._plan.experiment.steps < min(self.steps, state["total"]):
             raise SettingsError(f"steps: is the run's new total, but {self.steps:,} steps are done already")
-        if state["worlds"] != self._plan.worlds:
-            raise CheckpointError(f"the run had {state['worlds']} envs, and now has {self._plan.worlds}.")
+        for name, now in self._layout().items():
+            if state["layout"][name] != now:
+                raise CheckpointError(f"the run had {state['layout'][name]} {name}, and now has {now}.")
         restore_policies(self._policies, saved.policies)
         self._saved_steps, self._best_return, self._version = self.steps, state["best_return"], state["version"]
+        self._restarts.resume(state["restarts"])
         self._updater.load_state_dict(state["updater"], saved.checkpoint.read_replay())
         self._collector.load_state_dict(state["collector"])
         self._tally.load_state_dict(state["tally"])
         self._randomness.load_state_dict(state["randomness"])
         if self._pool and saved.pool:
             self._pool.load_state_dict(saved.pool)
+
+    def _layout(self) -> dict[str, int]:
+        experiment = self._plan.experiment
+        learners = experiment.cluster.learners if experiment.cluster else 0
+        return {
+            "envs": self._plan.worlds,
+            "workers": experiment.workers,
+            "runners": experiment.runners,
+            "learners": learners,
+        }
 
     @property
     def policies(self) -> dict[str, Policy]:
@@ -131,9 +144,11 @@ class Trainer:
 
             self._unlogged = metrics
             if experiment.evaluation and due(experiment.evaluation.every, experiment.steps // 10):
-                metrics |= self._evaluate()
-                self._write_row()
-            if due(None, min(experiment.steps // 100, _MOST_STEPS_BETWEEN_ROWS)):
+                self._evaluator.submit(self.steps, self._sections(), self._pool.weights if self._pool else {})
+            verdicts = self._evaluator.take(wait=self.steps >= self._until)
+            for verdict in verdicts:
+                metrics |= self._judge(verdict)
+            if verdicts or due(None, min(experiment.steps // 100, _MOST_STEPS_BETWEEN_ROWS)):
                 self._write_row()
             if due(experiment.checkpoint_every, experiment.steps // 10):
                 self.save()
@@ -153,22 +168,21 @@ class Trainer:
         learned = self._updater.learn(harvest.tables, Progress(self.steps, self.steps + harvest.steps, order.share))
         self.steps, self._version = self.steps + harvest.steps, self._version + 1
         self._tally.add(harvest.episodes, harvest.steps, collected - started, time.perf_counter() - collected)
-        metrics = {"steps": self.steps, **self._tally.metrics(), **harvest.metrics, **learned}
-        metrics["engine"] = max(harvest.metrics["engine"], learned["engine"], key="eager".__eq__)
+        engine = merge_metrics([{"engine": it["engine"]} for it in (harvest.metrics, learned)])
+        metrics = {"steps": self.steps, **self._tally.metrics(), **harvest.metrics, **learned, **engine}
+        if self.experiment.workers or self.experiment.cluster:
+            metrics["restarts"] = self._restarts.total
         return metrics | (self._pool.record(harvest.results) if self._pool else {})
 
     def _sections(self) -> dict[str, Any]:
         sections = {"policies": policies_section(self._policies, self._plan.algorithms)}
         return sections | ({"pool": self._pool.state_dict()} if self._pool else {})
 
-    def _evaluate(self) -> dict[str, float]:
-        assert self.experiment.evaluation is not None
-        snapshots = self._pool.weights if self._pool else {}
-        result = evaluate(self.experiment, self.experiment.evaluation, self._policies, snapshots)
-        if self._best_return is None or result.score >= self._best_return:
-            self._best_return = result.score
-            self._folder.save(self.steps, self._sections(), keep=1, best=True)
-        return result.metrics()
+    def _judge(self, verdict: Verdict) -> dict[str, float]:
+        if self._best_return is None or verdict.evaluation.score >= self._best_return:
+            self._best_return = verdict.evaluation.score
+            self._folder.save(verdict.steps, verdict.sections, keep=1, best=True)
+        return verdict.evaluation.metrics() | {"evaluation_steps": verdict.steps}
 
     def _write_row(self) -> None:
         if self._unlogged is not None:
@@ -181,7 +195,7 @@ class Trainer:
         total = self.experiment.steps
         if until is not None and until > total:
             raise SettingsError(f"until: is {until:,}, beyond the experiment's {total:,} steps")
-        until = total if until is None else until
+        until = self._until = total if until is None else until
         if self.steps >= until:
             logger.info(f"{self.run_dir} has done its {until:,} steps. Give a larger `steps` to go on.")
             return
@@ -204,7 +218,8 @@ class Trainer:
         self._write_row()
         state = {
             "total": self.experiment.steps,
-            "worlds": self._plan.worlds,
+            "layout": self._layout(),
+            "restarts": self._restarts.total,
             "version": self._version,
             "best_return": self._best_return,
             "updater": self._updater.state_dict(),

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from reinforge.algorithms import Algorithm
+from reinforge.algorithms import VDN, Algorithm
 from reinforge.algorithms.off_policy import OffPolicy
-from reinforge.envs import Adapter
+from reinforge.envs import Adapter, EnvSource
 from reinforge.envs.atari import is_atari
+from reinforge.envs.restarts import Restarts
 from reinforge.errors import SettingsError
 from reinforge.experiment import Experiment
 from reinforge.league.lineup import Lineup, Sides, policy_name
@@ -23,16 +24,19 @@ from reinforge.storage.policies import build_policy
 
 
 def count_worlds(experiment: Experiment) -> int:
-    own = [it.algorithm for it in experiment.policies.values() if it.algorithm]
-    return experiment.num_envs or max(it.default_num_envs for it in own or [experiment.algorithm])
+    own = [it.algorithm for it in experiment.entries.values() if it.algorithm]
+    return experiment.num_envs or max(experiment.hosts, *(it.default_num_envs for it in (experiment.algorithm, *own)))
 
 
-def open_env(experiment: Experiment, worlds: int) -> Adapter:
-    env = experiment.source(training=True).open(worlds, derive_seed(experiment.seed, "env"))
-    if experiment.num_envs not in (None, env.worlds):
-        env.close()
-        raise SettingsError(f"num_envs: is {worlds}, but the vector env brings {env.worlds}. Leave num_envs out.")
-    return env
+def open_env(experiment: Experiment, source: EnvSource, worlds: range, restarts: Restarts, attempt: int = 0) -> Adapter:
+    """These of the run's envs. A later `attempt` at the same ones has other seeds."""
+    seed = derive_seed(experiment.seed, "env", *([attempt] if attempt else []))
+    if not experiment.workers:
+        return source.open(len(worlds), seed, worlds.start)
+    # It needs Linux, unlike the rest.
+    from reinforge.envs.workers import WorkerEnvs
+
+    return WorkerEnvs(source, worlds, seed, experiment.workers, experiment.env_timeout, restarts)
 
 
 def pick_device(setting: str, spec: PolicySpec) -> torch.device:
@@ -85,6 +89,11 @@ def _algorithms(experiment: Experiment, lineup: Lineup) -> dict[str, Algorithm]:
         if all(getattr(settings, shared) is not None for settings in learning.values()):
             experiment.refuse_changed([shared], "is not used, since every policy has its own")
     algorithms = {name: settings.algorithm or experiment.algorithm for name, settings in learning.items()}
+    if experiment.cluster and experiment.cluster.asynchronous:
+        for algorithm in algorithms.values():
+            if not algorithm.takes_stale_rows:
+                problem = f"{algorithm.label} needs rollouts of its present weights. APPO, IMPALA, DQN and SAC do not."
+                raise SettingsError(f"cluster.asynchronous: {problem}")
     on_policy = [it for it in algorithms.values() if not isinstance(it, OffPolicy)] or list(algorithms.values())
     chosen = {it.rollout_length for it in algorithms.values() if "rollout_length" in it.model_fields_set}
     if len(chosen) > 1:
@@ -93,9 +102,19 @@ def _algorithms(experiment: Experiment, lineup: Lineup) -> dict[str, Algorithm]:
     return {name: it.model_copy(update={"rollout_length": length}) for name, it in algorithms.items()}
 
 
+def _check_self_play(lineup: Lineup, algorithms: Mapping[str, Algorithm], sides: Sides) -> None:
+    if len(sides.names) < 2:
+        raise SettingsError("self_play: needs an env with at least two agents")
+    for name in lineup.settings:
+        if name not in algorithms:
+            raise SettingsError(f"self_play: needs all policies to learn, but '{name}' does not")
+        if isinstance(algorithms[name], VDN) and len(set(map(sides.of, lineup.members(name)))) > 1:
+            raise SettingsError(f"self_play: {algorithms[name].label} would take opponents for one team. DQN does not.")
+
+
 def _resolved(experiment: Experiment, lineup: Lineup, found: Mapping[str, Mapping[str, Any]]) -> Experiment:
     """Writes each policy's algorithm and network back where they were set, unless the policies there differ in it."""
-    entries, changes = dict(experiment.policies), {}
+    entries, changes = dict(experiment.entries), {}
     for setting in ("algorithm", "network"):
         shared = [own[setting] for name, own in found.items() if getattr(lineup.settings[name], setting) is None]
         if shared and all(it == shared[0] for it in shared):
@@ -103,7 +122,7 @@ def _resolved(experiment: Experiment, lineup: Lineup, found: Mapping[str, Mappin
         for key, entry in entries.items():
             if getattr(entry, setting) is not None:
                 entries[key] = entry.model_copy(update={setting: found[policy_name(key)][setting]})
-    return experiment.model_copy(update=changes | {"policies": entries})
+    return experiment.model_copy(update=changes | {"policies": entries or experiment.policies})
 
 
 def make_plan(
@@ -111,9 +130,11 @@ def make_plan(
 ) -> tuple[Plan, dict[str, Policy]]:
     """The plan, and its policies on the CPU. In a resumed run, frozen ones come from the `stored` section."""
     lineup = Lineup(experiment.policies, env.agents)
-    if experiment.self_play and len(Sides(env.agents).names) < 2:
-        raise SettingsError("self_play: needs an env with at least two agents")
     algorithms, policies = _algorithms(experiment, lineup), {}
+    for algorithm in algorithms.values():
+        algorithm.check_run(experiment.steps, worlds)
+    if experiment.self_play:
+        _check_self_play(lineup, algorithms, Sides(env.agents))
     for name, settings in lineup.settings.items():
         agent, members = env.kinds[lineup.kinds[name]], lineup.members(name)
         if settings.frozen and stored:

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from reinforge.errors import CheckpointError
+from reinforge.global_randomness import GlobalRandomness
 from reinforge.learner import Learner, Progress
+from reinforge.peers import Peers
 from reinforge.policy import Policy
 from reinforge.seeding import derive_seed
+from reinforge.stages.plan import Plan
 from reinforge.steps import engine_of
 from reinforge.table import Table
-from reinforge.training.plan import Plan
 
 logger = logging.getLogger("reinforge")
 
@@ -18,20 +20,20 @@ logger = logging.getLogger("reinforge")
 class Updater:
     """Trains the very modules that it is given."""
 
-    def __init__(self, plan: Plan, policies: Mapping[str, Policy], seed: int) -> None:
-        self._plan = plan
-        self.learners = {
-            name: Learner(policies[name], algorithm, derive_seed(seed, "learner", name), plan.experiment.engine)
-            for name, algorithm in plan.algorithms.items()
-        }
+    def __init__(self, plan: Plan, policies: Mapping[str, Policy], peers: Peers | None = None) -> None:
+        self._plan, experiment = plan, plan.experiment
+        self.learners: dict[str, Learner] = {}
+        for name, algorithm in plan.algorithms.items():
+            seed = derive_seed(experiment.seed, "learner", name)
+            # Critics then start the same in every learner.
+            with GlobalRandomness(seed):
+                self.learners[name] = Learner(policies[name], algorithm, seed, experiment.engine, peers)
 
     def learn(self, tables: Mapping[str, Table], progress: Progress) -> dict[str, Any]:
         metrics: dict[str, Any] = {}
         for name, learner in self.learners.items():
-            if name in tables:
-                metrics |= {
-                    self._plan.prefix(name) + key: it for key, it in learner.learn(tables[name], progress).items()
-                }
+            learned = learner.learn(tables.get(name), progress)
+            metrics |= {self._plan.prefix(name) + key: value for key, value in learned.items()}
         return metrics | {"engine": engine_of(self.learners.values())}
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,20 +1,20 @@
 """The collecting half of training: envs, lanes and their runner."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from reinforge.envs import Adapter, Episode
 from reinforge.league.lineup import Sides
 from reinforge.league.matchmaker import Matchmaker
-from reinforge.league.players import fixed_lane, is_stochastic, unlearned_players
+from reinforge.league.players import fixed_lane, unlearned_players
 from reinforge.league.pool import Result, Weights
 from reinforge.policy import Policy
 from reinforge.runner import Casting, Lane, Learning, Runner
 from reinforge.seeding import derive_seed
+from reinforge.stages.plan import Plan
 from reinforge.steps import engine_of
 from reinforge.table import Table
-from reinforge.training.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,15 @@ class Harvest:
     results: list[Result] = field(default_factory=list)
 
 
+def merge_metrics(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Means over those who report each number. The engine is eager if any is."""
+    merged: dict[str, Any] = {}
+    for name in dict.fromkeys(name for part in parts for name in part):
+        values = [part[name] for part in parts if name in part]
+        merged[name] = max(values, key="eager".__eq__) if name == "engine" else sum(values) / len(values)
+    return merged
+
+
 class Collector:
     """Acts with the very modules that it is given."""
 
@@ -56,7 +65,7 @@ class Collector:
             )
 
         def frozen_lane(name: str, policy: Policy) -> Lane:
-            return fixed_lane(policy, is_stochastic(policy), derive_seed(seed, "acting", name), engine)
+            return fixed_lane(policy, True, derive_seed(seed, "acting", name), engine)
 
         lanes = {name: frozen_lane(name, policy) for name, policy in policies.items() if name not in plan.algorithms}
         players = {**self._learning, **lanes, **unlearned_players(plan.lineup, env, seed, engine)}

@@ -1,0 +1,78 @@
+"""IMPALA (Espeholt et al. 2018) and APPO: A2C and PPO with V-trace, for rollouts that older weights collected."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from reinforge.algorithms.a2c import A2C, A2CObjective
+from reinforge.algorithms.on_policy import ActorCritic, OnPolicy
+from reinforge.algorithms.ppo import PPO, PPOObjective
+from reinforge.algorithms.returns import v_trace
+from reinforge.learner import Learner
+from reinforge.parts import register
+from reinforge.schedules import Rate, Schedule
+from reinforge.settings import Count, Positive
+from reinforge.spaces import Array
+from reinforge.steps import Tensors
+from reinforge.table import Table
+
+
+class VTrace(OnPolicy):
+    takes_stale_rows: ClassVar[bool] = True
+
+    rho_clip: Positive = 1.0
+    """The cap on the probability ratio that weighs each step's error."""
+    trace_clip: Positive = 1.0
+    """The cap on the ratio by which later errors are carried back."""
+
+
+@register("algorithm", "impala")
+class IMPALA(VTrace, A2C):
+    """One pass of policy gradients over each rollout, corrected for the weights having moved on."""
+
+    learning_rate: Rate = Schedule(start=2e-3, end=0)
+    rollout_length: Count = 32
+    minibatch_size: Count = 4096
+    normalize_advantages: bool = False
+    entropy_coef: Rate = 0.01
+
+    def build(self, learner: Learner) -> "IMPALAObjective":
+        return IMPALAObjective(self, learner)
+
+
+@register("algorithm", "appo")
+class APPO(VTrace, PPO):
+    """PPO's clipped loss on advantages that are corrected for the weights having moved on."""
+
+    learning_rate: Rate = Schedule(start=5e-4, end=0)
+    rollout_length: Count = 128
+    minibatch_size: Count = 256
+    epochs: Count = 2
+
+    def build(self, learner: Learner) -> "APPOObjective":
+        return APPOObjective(self, learner)
+
+
+class Corrected(ActorCritic):
+    _settings: VTrace
+
+    def estimates(self, windows: Tensors) -> Tensors:
+        distribution, value = self.evaluate(windows)
+        return {"value": value, "present_log_prob": distribution.log_prob(windows)}
+
+    def advantages(self, table: Table, reward: Array, value: Array) -> tuple[Array, Array]:
+        settings, ratio = self._settings, np.exp((table["present_log_prob"] - table["log_prob"]).clip(max=20))
+        table["rho"], trace = ratio.clip(max=settings.rho_clip), ratio.clip(max=settings.trace_clip)
+        flags = table["next"], reward, table["terminated"]
+        found: tuple[Array, Array] = v_trace(*flags, value, table["rho"], trace, settings.gamma, settings.gae_lambda)
+        return found
+
+
+class IMPALAObjective(Corrected, A2CObjective):
+    def advantages(self, table: Table, reward: Array, value: Array) -> tuple[Array, Array]:
+        advantage, correction = super().advantages(table, reward, value)
+        return table["rho"] * advantage, correction
+
+
+class APPOObjective(Corrected, PPOObjective):
+    """The surrogate's own ratio stands in for rho."""

@@ -1,0 +1,139 @@
+"""The stages as they run inside an actor, with their own copies of the policies."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import ray
+import torch
+from ray.experimental import internal_kv
+from torch import distributed
+
+from reinforge.envs import EnvSource
+from reinforge.envs.restarts import Restarts
+from reinforge.evaluation import Evaluation, evaluate
+from reinforge.league.pool import Weights
+from reinforge.learner import Progress
+from reinforge.learner.learner import SHARED_STATE
+from reinforge.peers import Peers
+from reinforge.policy import Policy
+from reinforge.seeding import derive_seed
+from reinforge.stages.collector import Collector, Harvest, Order
+from reinforge.stages.plan import Plan, open_env, pick_device
+from reinforge.stages.updater import Updater
+from reinforge.table import Table
+
+# Streams of one runner's life are numbered from its number times this.
+_STREAMS = 2**40
+
+
+def weights_of(policies: Mapping[str, Policy]) -> Weights:
+    return {name: dict(policy.state_dict()) for name, policy in policies.items()}
+
+
+def load_into(policies: Mapping[str, Policy], weights: Weights) -> None:
+    for name, own in weights.items():
+        policies[name].load_state_dict(own)
+
+
+def _policies(plan: Plan, weights: Weights) -> dict[str, Policy]:
+    """On a GPU if the actor was given one."""
+    device = plan.experiment.device if torch.cuda.is_available() else "cpu"
+    policies = {name: Policy(spec).to(pick_device(device, spec)) for name, spec in plan.specs.items()}
+    load_into(policies, weights)
+    return policies
+
+
+class RemoteCollector(Collector):
+    def __init__(self, plan: Plan, weights: Weights, source: EnvSource, worlds: range, life: int, attempt: int) -> None:
+        experiment, self._policies = plan.experiment, _policies(plan, weights)
+        self._restarts = Restarts(experiment.max_restarts)
+        self._snapshots: dict[int, Weights] = {}
+        env = open_env(experiment, source, worlds, self._restarts, attempt)
+        super().__init__(plan, self._policies, env, derive_seed(experiment.seed, "runner", life), life * _STREAMS)
+
+    def collect_with(self, weights: Weights, order: Order, restarts: int) -> tuple[Harvest, int]:
+        """The order holds only the snapshots that are new here. Also returns the number of workers replaced."""
+        load_into(self._policies, weights)
+        known = self._snapshots | order.snapshots
+        self._snapshots, self._restarts.count = {steps: known[steps] for steps in order.chances}, restarts
+        return self.collect(replace(order, snapshots=self._snapshots)), self._restarts.count - restarts
+
+    def close(self) -> None:
+        self.runner.env.close()
+
+
+class _RayStore(distributed.Store):  # type: ignore[name-defined, misc]
+    """Learners find each other through Ray, since PyTorch's own store would listen on every interface."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+
+    def set(self, key: str, value: Any) -> None:
+        internal_kv._internal_kv_put(f"{self._name}/{key}", value)
+
+    def get(self, key: str) -> bytes:
+        while (value := internal_kv._internal_kv_get(f"{self._name}/{key}")) is None:
+            time.sleep(0.01)
+        return bytes(value)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self.get(key)
+
+
+def _meet(store: _RayStore, rank: int, size: int) -> Peers:
+    address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    for interface, found in psutil.net_if_addrs().items():
+        if any(it.address == address for it in found):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
+    return Peers()
+
+
+class RemoteUpdater(Updater):
+    def __init__(self, plan: Plan, weights: Weights, group: str, rank: int, size: int) -> None:
+        self._rank, self._store = rank, _RayStore(group)
+        policies = _policies(plan, weights)
+        self._trained = {name: policies[name] for name in plan.algorithms}
+        super().__init__(plan, policies, _meet(self._store, rank, size) if size > 1 else None)
+
+    def report(self) -> dict[str, Any]:
+        """All that a new group needs to go on from here. What all learners share comes from the first alone."""
+        state = self.state_dict()
+        if self._rank:
+            state = {
+                name: {key: it for key, it in own.items() if key not in SHARED_STATE} for name, own in state.items()
+            }
+        flat = {
+            name: torch.cat([it.detach().ravel() for it in own.parameters()]) for name, own in self._trained.items()
+        }
+        moments = {
+            name: (it.double().mean().item(), it.double().square().mean().sqrt().item()) for name, it in flat.items()
+        }
+        return {"state": state, "moments": moments, "weights": None if self._rank else weights_of(self._trained)}
+
+    def learn_and_report(self, tables: Mapping[str, dict[str, Any]], progress: Progress) -> dict[str, Any]:
+        # Arrays from Ray's store are read-only.
+        own = {name: Table({key: column.copy() for key, column in columns.items()}) for name, columns in tables.items()}
+        return {"metrics": self.learn(own, progress)} | self.report()
+
+    def restore(self, weights: Weights, state: Mapping[str, Any], replay: Mapping[str, Any]) -> None:
+        load_into(self._trained, weights)
+        self.load_state_dict(state, replay)
+
+
+class RemoteEvaluator:
+    def __init__(self, plan: Plan, weights: Weights) -> None:
+        self._experiment, self._policies = plan.experiment, _policies(plan, weights)
+
+    def evaluate(self, weights: Weights, snapshots: Mapping[int, Weights]) -> Evaluation:
+        assert self._experiment.evaluation is not None
+        load_into(self._policies, weights)
+        return evaluate(self._experiment, self._experiment.evaluation, self._policies, snapshots)

@@ -1,0 +1,54 @@
+"""The global random generators, owned by a run while it works."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+_Generators = tuple[tuple[Any, ...], np.random.BitGenerator, torch.Tensor]
+
+
+def _exchange(generators: _Generators) -> _Generators:
+    """Makes these the global generators, and returns those that were."""
+    before = random.getstate(), np.random.get_bit_generator(), torch.get_rng_state()  # type: ignore[attr-defined]
+    random.setstate(generators[0])
+    np.random.set_bit_generator(generators[1])  # type: ignore[attr-defined]
+    torch.set_rng_state(generators[2])
+    return before
+
+
+class GlobalRandomness:
+    """A private, seeded copy of the global generators, in force inside `with`.
+
+    Users' envs and layers draw from those, so a run must own them to repeat, yet leave the caller's as they were.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._depth = 0
+        self._other: _Generators = (
+            random.Random(seed).getstate(),
+            np.random.MT19937(seed),
+            torch.Generator().manual_seed(seed).get_state(),
+        )
+
+    def __enter__(self) -> None:
+        if not self._depth:
+            self._other = _exchange(self._other)
+        self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._other = _exchange(self._other)
+
+    def state_dict(self) -> dict[str, Any]:
+        with self:
+            return {"python": random.getstate(), "numpy": np.random.get_state(False), "torch": torch.get_rng_state()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        with self:
+            version, words, gauss = state["python"]
+            random.setstate((version, tuple(words), gauss))
+            np.random.set_state(state["numpy"])
+            torch.set_rng_state(state["torch"])

@@ -1,0 +1,226 @@
+"""Trains one policy."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from reinforge.capture import Adam, Noise
+from reinforge.errors import SettingsError
+from reinforge.learner.minibatches import dealt
+from reinforge.learner.minimizer import Loss, Minimizer
+from reinforge.learner.objective import Recipe
+from reinforge.peers import Peers
+from reinforge.policy import Policy
+from reinforge.policy.layers import weight_noise
+from reinforge.policy.moments import Moments
+from reinforge.schedules import Schedule, Schedules
+from reinforge.seeding import derive_seed
+from reinforge.spaces import Array, Arrays
+from reinforge.steps import Engine, NamedStep, Tensors, engine_of
+from reinforge.table import Recorded, Table
+
+SHARED_STATE = "objective", "reward_model", "optimizers"
+"""The entries of a learner's state that are the same in all its peers."""
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Progress:
+    before: int
+    """Steps before the rollout at hand."""
+    steps: int
+    """Steps so far, including that rollout."""
+    share: float
+    """How much of the run lay before that rollout, from 0 to 1."""
+
+
+class Learner:
+    """An objective asks it for what it needs, and never learns where or how it runs.
+
+    For the first `critic_warmup` steps, the actor stays as it is.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        algorithm: Recipe,
+        seed: int,
+        engine: Engine = "auto",
+        peers: Peers | None = None,
+        dataset: Recorded | None = None,
+        critic_warmup: int = 0,
+    ) -> None:
+        self.policy, self.dataset = policy, dataset
+        seed = derive_seed(seed, peers.rank if peers else 0)
+        self.noise = Noise(derive_seed(seed, "noise")).to(policy.device)
+        """Random tensors for losses."""
+        self.random = np.random.default_rng(derive_seed(seed, "sampling"))
+        """Random numbers for choosing minibatches."""
+        self.progress = Progress(0, 0, 0.0)
+        self.replay: Stateful | None = None
+        """Stored experience, which is too large to keep in every checkpoint."""
+        self.minimizers: list[Minimizer] = []
+        self._engine, self._peers, self._critic_warmup = engine, peers, critic_warmup
+        self._warming = torch.tensor(False, device=policy.device)
+        self._actor = {*policy.body.parameters(), *policy.head.parameters()}
+        self._trains_critic = False
+        self._schedules = Schedules(policy.device)
+        self._steps: list[NamedStep] = []
+        self._optimizers = nn.ModuleList()
+        self._logged: dict[str, list[float]] = defaultdict(list)
+        self._sums = np.zeros(3)
+        self._add_up = peers.add_sum(torch.from_numpy(self._sums), lambda: None) if peers else None
+        self.objective = algorithm.build(self).to(policy.device)
+        if critic_warmup and not self._trains_critic:
+            raise SettingsError("init_from.critic_warmup: the algorithm has no critic")
+        self._reward_model = algorithm.build_reward_model(self).to(policy.device)
+        self._parts = nn.ModuleList([policy, self.objective, self._reward_model])
+        if peers:
+            for moments in self._parts.modules():
+                if isinstance(moments, Moments):
+                    moments.share(peers)
+
+    def share(self, rows: int) -> int:
+        """This learner's part of so many rows."""
+        return -(-rows // self._peers.size) if self._peers else rows
+
+    def standardized(self, values: Array, among: Array) -> Array:
+        """The values, by the mean and deviation of `among` over all learners. A single one has no deviation."""
+        self._sums[:] = len(among), among.sum(dtype=np.float64), np.square(among, dtype=np.float64).sum()
+        if self._add_up:
+            self._add_up()
+        count, total, squares = self._sums.tolist()
+        if count < 2:
+            return values
+        result: Array = (values - total / count) / (max(squares / count - (total / count) ** 2, 0) ** 0.5 + 1e-8)
+        return result
+
+    def rewards(self, table: Table, rows: Array) -> Array:
+        """The reward that follows each of these trainable rows, as connectors and curiosity shape it."""
+        from_env = self.policy.connectors.shape_reward(table["reward"][table["next"][rows]])
+        return self._reward_model.reward(table, rows, from_env)
+
+    def epochs(self, table: Table, columns: Iterable[str], size: int, count: int = 1) -> Iterator[Iterator[Arrays]]:
+        """For each epoch, minibatches that cover every trainable row once, in a new order.
+
+        They hold the policy's inputs, memory and actions, these further columns, and `valid`.
+        """
+        policy = self.policy
+        names = [*policy.input_names, *policy.spec.critic_spaces, *policy.head.families, *columns]
+        index, valid = table.partition(table.trainable, policy.window)
+        for _ in range(count):
+            order = self.random.permutation(len(index))
+            yield dealt(table, names, index[order], valid[order], self.share(size))
+
+    def schedule(self, name: str, rate: float | Schedule) -> Tensor:
+        """A tensor that holds the rate's present value, for use in a loss."""
+        return self._schedules.add(name, rate)
+
+    def capture(self, function: Callable[[Tensors], Tensors], name: str, training: bool = False) -> NamedStep:
+        """Makes a function of named tensors callable with arrays, and fast. Only in training are gradients on."""
+
+        def in_mode(inputs: Tensors) -> Tensors:
+            self._parts.train(training)
+            self.policy.connectors.train()
+            with torch.set_grad_enabled(training), weight_noise(self.noise if training else None):
+                return function(inputs)
+
+        self._steps.append(NamedStep(in_mode, name, self._engine, self.policy.device))
+        return self._steps[-1]
+
+    def minimizer(
+        self,
+        loss: Loss,
+        modules: list[nn.Module],
+        learning_rate: float | Schedule,
+        *,
+        max_grad_norm: float | None = None,
+        eps: float = 1e-8,
+        name: str = "",
+        after: Callable[[], None] | None = None,
+    ) -> Minimizer:
+        """Trains the modules on the loss. `after` runs after each step, as to move a target network."""
+        trained = [it for it in nn.ModuleList(modules).to(self.policy.device).parameters() if it.requires_grad]
+        adam = Adam(trained, max_grad_norm=max_grad_norm, eps=eps)
+        self._optimizers.append(adam)
+        self._trains_critic |= not self._actor.issuperset(trained)
+        held = None
+        if self._critic_warmup and self._actor.intersection(trained):
+            of_actor = torch.cat([torch.full((it.numel(),), it in self._actor, device=it.device) for it in trained])
+            held = partial(torch.logical_and, of_actor, self._warming)
+        rate = self.schedule(f"{name}_learning_rate" if name else "learning_rate", learning_rate)
+        self.minimizers.append(Minimizer(self, loss, adam, rate, name, after, held, self._peers))
+        return self.minimizers[-1]
+
+    def log(self, name: str, value: float) -> None:
+        self._logged[name].append(value)
+
+    @property
+    def engine(self) -> str:
+        return engine_of(self._steps)
+
+    def learn(self, table: Table | None, progress: Progress) -> dict[str, float]:
+        """One update. Observation statistics move only after it, so it sees the inputs that acting saw.
+
+        Without a table, it only follows its peers.
+        """
+        self.progress, policy = progress, self.policy
+        metrics = self._schedules.advance(progress.share)
+        warming = progress.before < self._critic_warmup
+        self._warming.fill_(warming)
+        phases: list[Callable[[Table], None]] = [self.objective.update]
+        if not (self.dataset and table is self.dataset.table):
+            rows = np.flatnonzero(table.trainable) if table else np.zeros(0, np.int64)
+            fitted = [policy.critic_connectors] if warming else [policy.connectors, policy.critic_connectors]
+            phases = [
+                lambda table: policy.connectors.fit_returns(table["return"][table["next"][rows]]),
+                partial(self._reward_model.update, rows=rows),
+                *phases,
+                *(partial(connectors.fit, rows=rows, device=policy.device) for connectors in fitted),
+            ]
+        for phase in phases:
+            if table:
+                phase(table)
+            if self._peers:
+                self._peers.catch_up()
+        if self._peers:
+            self._peers.copy_from_first(self._unmerged_buffers())
+        for minimizer in self.minimizers:
+            metrics |= minimizer.drain()
+        metrics |= {name: sum(values) / len(values) for name, values in self._logged.items()}
+        self._logged.clear()
+        return metrics
+
+    def _unmerged_buffers(self) -> list[Tensor]:
+        """Statistics that users' own layers and connectors keep."""
+        saved = self.policy.state_dict().keys()
+        owners = [(name, it) for name, it in self.policy.named_modules() if not isinstance(it, Moments)]
+        return [it for name, owner in owners for key, it in owner.named_buffers(name, recurse=False) if key in saved]
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the policy and the replay, which are saved by themselves."""
+        return {
+            "objective": self.objective.state_dict(),
+            "reward_model": self._reward_model.state_dict(),
+            "optimizers": self._optimizers.state_dict(),
+            "noise": self.noise.state_dict(),
+            "random": self.random.bit_generator.state,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.objective.load_state_dict(state["objective"])
+        self._reward_model.load_state_dict(state["reward_model"])
+        self._optimizers.load_state_dict(state["optimizers"])
+        self.noise.load_state_dict(state["noise"])
+        self.random.bit_generator.state = state["random"]

@@ -1,0 +1,112 @@
+"""A loss, its backward pass and an Adam step."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reinforge.capture import Adam
+from reinforge.errors import TrainingError
+from reinforge.peers import Peers
+from reinforge.spaces import Array, Arrays
+from reinforge.steps import Tensors
+
+if TYPE_CHECKING:
+    from reinforge.learner.learner import Learner
+
+Loss = Callable[[Tensors], tuple[Tensor, Tensors]]
+"""From a minibatch to the loss and other results. Those that are single numbers are logged."""
+
+
+class Minimizer:
+    """Captured as one step. With peers it is two, and the sum of the gradients lies between them."""
+
+    def __init__(
+        self,
+        learner: "Learner",
+        loss: Loss,
+        adam: Adam,
+        rate: Tensor,
+        name: str,
+        after: Callable[[], None] | None,
+        held: Callable[[], Tensor] | None,
+        peers: Peers | None,
+    ) -> None:
+        self._loss, self._adam, self._rate, self._after, self._held = loss, adam, rate, after, held
+        self.prefix = f"{name}_" if name else ""
+        self._logged: list[str] = []
+        self._results: list[Array] = []
+        self._norms: list[Array] = []
+        label = f"{name} update".strip()
+        self._measure = learner.capture(lambda minibatch: {"loss": loss(minibatch)[0]}, f"validation of the {label}")
+        self._combine: Callable[[], None] | None = None
+        if peers is None:
+            self._step = learner.capture(lambda minibatch: self._gradient(minibatch) | self._apply(), label, True)
+        else:
+            # The gradient times the number of cells behind it, then that number.
+            self._terms = adam.gradient.new_zeros(len(adam.gradient) + 1)
+            self._step = learner.capture(self._weighted_gradient, label, True)
+            apply = learner.capture(self._apply_mean, label, True)
+            self._combine = peers.add_sum(self._terms, lambda: self._norms.append(apply({})["grad_norm"]))
+
+    def _gradient(self, minibatch: Tensors) -> Tensors:
+        loss, results = self._loss(minibatch)
+        self._adam.backward(loss)
+        numbers = {f"{self.prefix}loss": loss} | {name: value for name, value in results.items() if not value.ndim}
+        self._logged = list(numbers)
+        arrays = {name: value.detach() for name, value in results.items() if value.ndim}
+        return arrays | {"numbers": torch.stack([value.detach().float() for value in numbers.values()])}
+
+    @torch.no_grad()
+    def _apply(self) -> Tensors:
+        weights = self._adam.weights
+        before = weights if self._held is None else weights.clone()
+        norm = self._adam.step(self._rate)
+        if self._held is not None:
+            weights.copy_(torch.where(self._held(), before, weights))
+        if self._after is not None:
+            self._after()
+        return {"grad_norm": norm}
+
+    def _weighted_gradient(self, minibatch: Tensors) -> Tensors:
+        results = self._gradient(minibatch)
+        cells = minibatch["valid"].float().sum() if "valid" in minibatch else self._terms.new_ones(())
+        torch.cat([self._adam.gradient * cells, cells[None]], out=self._terms)
+        return results
+
+    def _apply_mean(self, _: Tensors) -> Tensors:
+        self._adam.gradient.copy_(self._terms[:-1] / self._terms[-1].clamp(min=1))
+        return self._apply()
+
+    def __call__(self, minibatch: Mapping[str, Array]) -> Arrays:
+        """Takes one gradient step. Returns the loss's results that are not single numbers."""
+        outputs = self._step(minibatch)
+        self._results.append(outputs.pop("numbers"))
+        if self._combine is None:
+            self._norms.append(outputs.pop("grad_norm"))
+        else:
+            self._combine()
+        return outputs
+
+    def measure(self, minibatch: Mapping[str, Array]) -> float:
+        """The loss, without learning from it."""
+        return float(self._measure(minibatch)["loss"])
+
+    def latest(self, name: str, steps: int) -> float:
+        """The mean of a logged number over this update's last steps."""
+        return float(np.mean([numbers[self._logged.index(name)] for numbers in self._results[-steps:]]))
+
+    def drain(self) -> dict[str, float]:
+        if not self._norms:
+            return {}
+        results, norm = self._results, float(np.mean(self._norms))
+        self._results, self._norms = [], []
+        metrics = {f"{self.prefix}grad_norm": norm}
+        if results:
+            metrics |= zip(self._logged, np.mean(results, 0).tolist(), strict=True)
+        if not np.isfinite(norm):
+            found = ", ".join(f"{name} {value:.3g}" for name, value in metrics.items())
+            raise TrainingError(f"a gradient is not finite ({found}). Lower the learning rate or scale the rewards.")
+        return metrics

@@ -1,0 +1,10 @@
+env: reinforge.presets.envs:cartpole_without_velocities
+steps: 100_000
+network: {memory: lstm, hidden: [64], window: 8}
+algorithm:
+  name: ppo
+  gamma: 0.98
+  gae_lambda: 0.8
+  rollout_length: 64
+  minibatch_size: 256
+  learning_rate: {start: 1.5e-3, end: 0}

@@ -1,0 +1,10 @@
+env: LunarLander-v3
+steps: 1_000_000
+num_envs: 16
+algorithm:
+  name: ppo
+  gamma: 0.999
+  gae_lambda: 0.98
+  minibatch_size: 256
+  entropy_coef: {start: 0.01, end: 0}
+  learning_rate: {start: 1e-3, end: 0}

@@ -1,0 +1,1 @@
+"""The two halves of training and the plan that they share. They run in the trainer or as Ray actors, unchanged."""

@@ -1,0 +1,120 @@
+"""Builds the stages of an experiment, each in this process or on the cluster."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from reinforge.cluster.session import connected
+from reinforge.envs import Adapter
+from reinforge.envs.restarts import Restarts
+from reinforge.errors import SettingsError
+from reinforge.experiment import Experiment
+from reinforge.learner import Progress
+from reinforge.parts import find_function
+from reinforge.policy import Policy
+from reinforge.stages.collector import Collector, Harvest, Order
+from reinforge.stages.evaluator import Evaluator
+from reinforge.stages.plan import Plan, count_worlds, make_plan, open_env, pick_device
+from reinforge.stages.updater import Updater
+from reinforge.table import Table
+
+
+class Collecting(Protocol):
+    def collect(self, order: Order) -> Harvest: ...
+
+    def configure(self, attributes: Mapping[str, Any]) -> None: ...
+
+    def state_dict(self, episodes: bool = True) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class Updating(Protocol):
+    def learn(self, tables: Mapping[str, Table], progress: Progress) -> dict[str, Any]: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def replay_state(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any], replay: Mapping[str, Any]) -> None: ...
+
+
+@dataclass
+class Stages:
+    plan: Plan
+    policies: dict[str, Policy]
+    collector: Collecting
+    updater: Updating
+    evaluator: Evaluator
+
+
+def _total_worlds(experiment: Experiment, env: Adapter) -> int:
+    if not env.brings_worlds:
+        return count_worlds(experiment)
+    total = env.worlds * max(experiment.runners, 1)
+    if experiment.num_envs not in (None, total):
+        raise SettingsError(
+            f"num_envs: is {experiment.num_envs}, but the vector env brings {total}. Leave num_envs out."
+        )
+    return total
+
+
+def assemble(
+    experiment: Experiment, stored: Mapping[str, Any] | None, restarts: Restarts, resources: ExitStack
+) -> Stages:
+    """`stored` is the policies section of the checkpoint that is being resumed."""
+    source, cluster = experiment.source(training=True), experiment.cluster
+    with ExitStack() as only_a_look:
+        if experiment.runners:
+            env = only_a_look.enter_context(closing(source.open(1, experiment.seed)))
+        else:
+            env = resources.enter_context(
+                closing(open_env(experiment, source, range(count_worlds(experiment)), restarts))
+            )
+        plan, policies = make_plan(experiment, env, _total_worlds(experiment, env), stored)
+    if not (cluster and cluster.learners):
+        for policy in policies.values():
+            policy.to(pick_device(experiment.device, policy.spec))
+    remote = _on_cluster(plan, policies, restarts, resources) if cluster else {}
+    return Stages(
+        plan,
+        policies,
+        updater=remote.get("updater") or Updater(plan, policies),
+        collector=remote.get("collector") or Collector(plan, policies, env, experiment.seed),
+        evaluator=remote.get("evaluator") or Evaluator(plan, policies),
+    )
+
+
+def _on_cluster(plan: Plan, policies: dict[str, Policy], restarts: Restarts, resources: ExitStack) -> dict[str, Any]:
+    experiment, settings = plan.experiment, plan.experiment.cluster
+    assert settings is not None
+    source = experiment.source(training=True).portable()
+    # Also finds every part that the actors will ask for by name, before the code is shipped.
+    for name, algorithm in plan.algorithms.items():
+        algorithm.build_exploration(policies[name])
+    for entry in experiment.entries.values():
+        if entry.script:
+            find_function(entry.script)
+    plan = replace(plan, experiment=experiment.model_copy(update={"env": source.env}))
+    resources.enter_context(connected(settings.address))
+
+    from reinforge.cluster.actors import Needs, refuse_unmeetable
+    from reinforge.cluster.evaluators import Evaluators
+    from reinforge.cluster.learners import Learners
+    from reinforge.cluster.runners import Runners
+
+    evaluators = experiment.evaluation.runners if experiment.evaluation else 0
+    if not settings.autoscaling:
+        roles = ["runner"] * (settings.runners + evaluators) + ["learner"] * settings.learners
+        refuse_unmeetable([(role, Needs.of(settings, role)) for role in roles])
+    stages: dict[str, Any] = {}
+    if settings.learners:
+        stages["updater"] = resources.enter_context(closing(Learners(plan, policies, restarts)))
+    if settings.runners:
+        stages["collector"] = resources.enter_context(closing(Runners(plan, policies, source, restarts)))
+    for stage in stages.values():
+        stage.wait_until_up()
+    if evaluators:
+        stages["evaluator"] = resources.enter_context(closing(Evaluators(plan, policies, restarts)))
+    return stages

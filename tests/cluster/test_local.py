@@ -1,0 +1,215 @@
+"""On one local Ray, which the tests share."""
+
+import os
+import re
+import signal
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import reinforge as rf
+from examples.reinforce import Reinforce
+from reinforge.cluster.session import connected
+from reinforge.learner import Progress
+from reinforge.table import concatenate_tables
+from tests.games import Chase
+from tests.support import descendants, is_alive, quick, replayed, same_weights, stop_halfway, table_of, watch_tables
+from tests.toys import Flaky, Patience
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _ray():
+    with connected("local"):
+        yield
+
+
+def pid_of(actor):
+    import ray
+
+    return ray.get(actor._handle.__ray_call__.remote(lambda _: os.getpid()))
+
+
+def test_ray_listens_and_talks_on_loopback_only_and_sigterm_is_left_alone():
+    with rf.Trainer(quick(cluster={"runners": 1, "learners": 2})) as trainer:
+        trainer.iterate()
+        sockets = [it for process in descendants() if is_alive(process) for it in process.net_connections()]
+    addresses = {end.ip for it in sockets for end in (it.laddr, it.raddr) if end}
+    assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+
+
+def test_two_learners_on_unequal_shards_equal_one_on_the_union():
+    algorithm = {"minibatch_size": 1024, "epochs": 3, "normalize_values": True, "learning_rate": 1e-2}
+    with rf.Trainer(quick("Pendulum-v1", algorithm, num_envs=3)) as one:
+        expected = [one.iterate() for _ in range(2)][-1]
+    with rf.Trainer(quick("Pendulum-v1", algorithm, num_envs=3, cluster={"learners": 2})) as two:
+        found = [two.iterate() for _ in range(2)][-1]
+    torch.testing.assert_close(
+        two.policies["default"].state_dict(), one.policies["default"].state_dict(), atol=1e-5, rtol=1e-5
+    )
+    assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
+    assert found["engine"] == "captured"
+
+
+class Probe(rf.Algorithm):
+    """The mean gradient of a shard is its mean reward. A negative reward changes a weight behind the learner's back."""
+
+    max_grad_norm: float | None = None
+
+    def build(self, learner):
+        return ProbeObjective(learner)
+
+
+class ProbeObjective(rf.Objective):
+    def __init__(self, learner):
+        super().__init__(learner)
+        self.minimize = learner.minimizer(self.loss, [self.policy], 0.1)
+
+    def loss(self, minibatch):
+        return (self.policy.head.output.bias[0] * minibatch["reward"]).mean(), {}
+
+    def update(self, table):
+        if table["reward"].min() < 0:
+            self.policy.head.output.bias.data += 1
+        self.minimize(table.gather(["reward", "valid"], np.flatnonzero(table.trainable)))
+
+
+def shard(world, seen, reward):
+    count = len(seen) + 1
+    columns = {"observation": np.float32([*seen, 99])[:, None], "reward": np.full(count, reward, np.float32)}
+    return table_of(
+        [world] * count, world=[world] * count, valid=[True] * count, **columns, **{"return": [0.0] * count}
+    )
+
+
+def test_gradients_and_statistics_merge_by_their_counts():
+    def learn(trainer, *shards):
+        return trainer._updater.learn({"default": concatenate_tables(shards)}, Progress(0, 0, 0))
+
+    def statistics(policy):
+        (moments,) = policy.connectors.connectors[0].moments
+        return moments.count.item(), moments.mean.item(), moments.variance.item()
+
+    settings = {"env": "tests.toys:Counter", "algorithm": Probe(), "cluster": {"learners": 2}}
+    with rf.Trainer(settings) as trainer:
+        learn(trainer, shard(0, [0, 2], 1), shard(1, [4, 6], 1))
+        assert statistics(trainer.policies["default"]) == (4, 3, 5)
+        learn(trainer, shard(0, [], 1))
+        assert statistics(trainer.policies["default"]) == (4, 3, 5)
+        trainer.save()
+    with rf.Trainer.resume(trainer.run_dir) as trainer:
+        assert statistics(trainer.policies["default"]) == (4, 3, 5)
+        assert learn(trainer, shard(0, [0, 0, 0], 1), shard(1, [0], 5))["grad_norm"] == 2
+
+        alone = learn(trainer, shard(1, [0], 5))
+        assert alone["grad_norm"] == 5
+        assert alone["mean_weight"][0] == alone["mean_weight"][1]
+
+        with pytest.raises(rf.TrainingError, match="drifted apart"):
+            learn(trainer, shard(0, [0], -1), shard(1, [0], 1))
+
+
+def test_a_users_algorithm_trains_captured_on_two_learners():
+    run = rf.train("CartPole-v1", Reinforce(), cluster={"learners": 2}, steps=30_000, engine="captured")
+    assert run.evaluate().mean_return > 150
+    first, second = run.metrics[-1]["mean_weight"]
+    assert first == second
+
+
+def test_so_it_does_for_several_policies_beside_one_with_replay():
+    dqn = {"algorithm": {"name": "dqn", "warmup_steps": 500, "steps_per_update": 32}, "network": {"hidden": [8]}}
+    policies, cluster = {"cat_0": {}, "cat_1": {}, "mouse": dqn}, {"learners": 2, "runners": 1}
+    run = rf.train(
+        Chase, "examples.reinforce:Reinforce", policies=policies, cluster=cluster, steps=8000, engine="captured"
+    )
+    assert run.evaluate().mean_return == 3
+    assert all(len(set(run.metrics[-1][f"{name}/mean_weight"])) == 1 for name in policies)
+
+
+@pytest.mark.parametrize(
+    "experiment",
+    [
+        quick("classic/tictactoe-v3", self_play=True, network={"memory": "gru"}, cluster={"runners": 2}),
+        replayed("Pendulum-v1", "sac", cluster={"learners": 2}),
+    ],
+    ids=["runners", "learners"],
+)
+def test_a_synchronous_run_resumes_exactly(experiment):
+    assert same_weights(rf.train(experiment).policy(), rf.resume(stop_halfway(experiment)).policy())
+
+
+def test_a_lost_learner_restarts_the_group_from_the_last_state(caplog):
+    experiment = quick(cluster={"learners": 2}, steps=128)
+    with rf.Trainer(experiment) as trainer:
+        trainer.train(until=64)
+        psutil.Process(pid_of(trainer._updater._actors[1])).kill()
+        trainer.train()
+    assert "learner 1 failed and is replaced" in caplog.text
+    assert rf.Run(trainer.run_dir).metrics[-1]["restarts"] == 1
+    assert same_weights(rf.train(experiment).policy(), trainer.policies["default"])
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("raise", "fell over.*toys.py"), ("hang", "env_timeout.*toys.py")])
+def test_a_runner_that_fails_is_replaced(fault, cause, caplog):
+    env_args = {"fault": fault, "claim": str(Path("claim").absolute())}
+    with rf.Trainer(quick(Flaky, env_args=env_args, cluster={"runners": 2}, env_timeout=3, steps=10**9)) as trainer:
+        tables = watch_tables(trainer)
+        assert trainer.iterate()["restarts"] == 1
+        while trainer.iterate()["runners"] < 2:
+            del tables[:]
+        trainer.iterate()
+    assert re.search(rf"runner \d .*failed and is replaced: .*{cause}", caplog.text, re.DOTALL)
+    assert set(tables[-1]["world"]) == {0, 1}
+
+
+def test_workers_inside_a_runner_count_their_restarts_and_nan_stops():
+    env_args = {"fault": "exit", "claim": str(Path("claim").absolute())}
+    assert rf.train(quick(Flaky, env_args=env_args, cluster={"runners": 1}, workers=2)).metrics[-1]["restarts"] == 1
+    with pytest.raises(rf.EnvError, match="step 7: reward is nan"):
+        rf.train(quick(Flaky, env_args={"fault": "nan"}, cluster={"runners": 1}))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "steps"),
+    [("impala", 20_000), ("appo", 30_000), ({"name": "dqn", "warmup_steps": 300}, 5000)],
+    ids=str,
+)
+def test_asynchronous_training_learns_within_its_lag(algorithm, steps):
+    cluster = {"runners": 2, "asynchronous": True, "max_lag": 3, "queue": 2}
+    run = rf.train(Patience, algorithm, cluster=cluster, network={"hidden": [32]}, steps=steps, engine="captured")
+    assert run.evaluate().mean_return == 5
+    assert 1 <= max(row["lag"] for row in run.metrics) <= 3
+
+
+def test_evaluation_on_its_own_runner_gives_what_it_would_in_place():
+    evaluation = {"every": 96, "episodes": 3}
+    here, there = (
+        rf.train(quick(evaluation=evaluation)),
+        rf.train(quick(evaluation=evaluation | {"runners": 1}, cluster={})),
+    )
+    results = [
+        {it["evaluation_steps"]: it["evaluation_return"] for it in run.metrics if "evaluation_steps" in it}
+        for run in (here, there)
+    ]
+    assert results[0] == results[1]
+    assert same_weights(here.policy(checkpoint="best"), there.policy(checkpoint="best"))
+
+
+@pytest.mark.parametrize(
+    ("cluster", "message"),
+    [
+        ({"runners": 1, "runner_gpus": 64}, "no room for a runner with 0 CPUs and 64 GPUs"),
+        ({"learners": 2, "learner_cpus": 5000}, "no room for a learner"),
+        ({"runners": 1, "asynchronous": True}, "APPO, IMPALA"),
+        ({"learners": 1, "asynchronous": True}, "needs cluster.runners"),
+        ({}, "nothing to run"),
+    ],
+)
+def test_what_can_never_work_is_an_error(cluster, message):
+    with pytest.raises(rf.SettingsError, match=message):
+        rf.train(quick(cluster=cluster))
