@@ -242,3 +242,23 @@ class Flaky(Counter):
                 case "nan":
                     return self.observe(), np.nan, False, False, {}
         return super().step(action)
+
+
+class Maze(gym.Env):
+    """From the top left to the bottom right, at a cost of 1 a step. The shortest path takes 8."""
+
+    WALLS = ("..#..", ".##.#", "...#.", "#.#..", "#....")
+    MOVES = ((0, 1), (1, 0), (0, -1), (-1, 0))
+    observation_space, action_space = spaces.Discrete(25), spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.time = (0, 0), 0
+        return 0, {}
+
+    def step(self, action):
+        row, column = np.add(self.place, self.MOVES[action])
+        if 0 <= row < 5 and 0 <= column < 5 and self.WALLS[row][column] == ".":
+            self.place = row, column
+        self.time += 1
+        return 5 * self.place[0] + self.place[1], -1.0, self.place == (4, 4), self.time == 100, {}

@@ -1,9 +1,29 @@
 """The public interface. Everything that is not named here may change between releases."""
 
-from reinforge.algorithms import A2C, APPO, DDPG, DQN, IMPALA, PPO, QMIX, SAC, TD3, TQC, VDN, Algorithm, Rainbow
+from reinforge.algorithms import (
+    A2C,
+    APPO,
+    BC,
+    CQL,
+    DDPG,
+    DQN,
+    GAIL,
+    IMPALA,
+    IQL,
+    MARWIL,
+    PPO,
+    QMIX,
+    SAC,
+    TD3,
+    TQC,
+    VDN,
+    Algorithm,
+    Rainbow,
+)
 from reinforge.errors import (
     CaptureError,
     CheckpointError,
+    DatasetError,
     EnvError,
     InputError,
     ReinforgeError,
@@ -29,9 +49,14 @@ from reinforge.training.trainer import Trainer
 __all__ = [
     "A2C",
     "APPO",
+    "BC",
+    "CQL",
     "DDPG",
     "DQN",
+    "GAIL",
     "IMPALA",
+    "IQL",
+    "MARWIL",
     "PPO",
     "QMIX",
     "SAC",
@@ -43,6 +68,7 @@ __all__ = [
     "CaptureError",
     "CheckpointError",
     "Connector",
+    "DatasetError",
     "Distribution",
     "EnvError",
     "Evaluation",

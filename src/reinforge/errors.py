@@ -21,6 +21,10 @@ class InputError(ReinforgeError):
     """An actor was given something that it cannot act on."""
 
 
+class DatasetError(ReinforgeError):
+    """A dataset is missing or cannot be read, or holds something that it should not."""
+
+
 class CheckpointError(ReinforgeError):
     """A run folder or checkpoint is missing, damaged or does not fit."""
 

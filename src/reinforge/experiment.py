@@ -9,7 +9,9 @@ from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainVali
 
 from reinforge.algorithms import PPO
 from reinforge.algorithms.base import AnyAlgorithm
+from reinforge.datasets.settings import AnyDataset
 from reinforge.envs import EnvSource
+from reinforge.errors import SettingsError
 from reinforge.league.lineup import Policies, PolicySettings
 from reinforge.league.pool import AnySelfPlay
 from reinforge.parts import ConnectorPart, path_of
@@ -115,11 +117,23 @@ class ClusterSettings(Settings):
         return self
 
 
+class InitFrom(Settings):
+    path: Path
+    """A run or a checkpoint's folder."""
+    checkpoint: str | int = "latest"
+    """`latest`, `best` or its steps."""
+    critic_warmup: Natural = 0
+    """Steps in which only the critic learns."""
+
+
+AnyInitFrom = Annotated[InitFrom | None, BeforeValidator(lambda it: {"path": it} if isinstance(it, str | Path) else it)]
+
+
 class Experiment(Settings):
     """A setting has one name here, in YAML and on the command line. A dict does for any group of settings."""
 
-    env: EnvName
-    """An env id, `module:callable`, or a callable or class that makes the env."""
+    env: EnvName | None = None
+    """An env id, `module:callable`, or a callable or class that makes the env. Offline, it only evaluates."""
     env_args: EnvArguments = {}
     """Keyword arguments for the env."""
     algorithm: AnyAlgorithm = PPO()
@@ -132,8 +146,12 @@ class Experiment(Settings):
     """Which agents use which policy. Default: one for each name stem, such as `player`, and kind of spaces."""
     self_play: AnySelfPlay = None
     """`true`, or settings: trains against frozen snapshots."""
+    dataset: AnyDataset = None
+    """Recorded experience for bc, marwil, iql, cql or gail: a path, or settings."""
+    init_from: AnyInitFrom = None
+    """A run whose policy is the starting point: a path, or settings."""
     steps: Count = 100_000
-    """Env steps to train for, summed over envs. The last rollout is finished."""
+    """Env steps to train for, summed over envs, of which the last rollout is finished. Offline: gradient steps."""
     seed: Natural = 0
     """The same seed gives the same run."""
     num_envs: Count | None = None
@@ -174,6 +192,30 @@ class Experiment(Settings):
             raise InvalidSettings([(("num_envs",), f"should be at least {self.hosts}, one for each worker or runner")])
         return self
 
+    @model_validator(mode="after")
+    def _has_its_data(self) -> Self:
+        algorithm, label = self.algorithm, self.algorithm.label
+        if any(it.algorithm and it.algorithm.reads_dataset for it in self.entries.values()):
+            raise InvalidSettings([(("policies",), "a dataset trains one policy, by the experiment's own algorithm")])
+        if algorithm.reads_dataset != (self.dataset is not None):
+            problem = (
+                f"{label} needs one"
+                if algorithm.reads_dataset
+                else f"{label} reads none. BC, MARWIL, IQL, CQL and GAIL do"
+            )
+            raise InvalidSettings([(("dataset",), problem)])
+        if self.dataset and self.dataset.reward is None and algorithm.reads_rewards:
+            raise InvalidSettings([(("dataset", "reward"), f"{label} needs rewards. BC and GAIL do not")])
+        if algorithm.offline:
+            self.refuse_changed(["policies", "self_play", "workers"], "does not apply to learning from a dataset")
+            if self.runners:
+                raise InvalidSettings([(("cluster", "runners"), "does not apply to learning from a dataset")])
+        if self.env is None:
+            if not algorithm.offline:
+                raise InvalidSettings([(("env",), "this setting is required")])
+            self.refuse_changed(["env_args", "num_envs", "evaluation"], "needs `env`")
+        return self
+
     def as_config(self) -> dict[str, Any]:
         """For config.yaml. JSON's types would change the env's arguments."""
         config = self.model_dump(mode="json") | {"env_args": self.env_args}
@@ -196,6 +238,8 @@ class Experiment(Settings):
 
     def source(self, env_args: Mapping[str, Any] | None = None, training: bool = False) -> EnvSource:
         """Its env, with these arguments laid over its own."""
+        if self.env is None:
+            raise SettingsError("env: the run has none. Pass one as env=... or --env")
         algorithms = [self.algorithm, *(it.algorithm for it in self.entries.values() if it.algorithm)]
         with_state = training and any(algorithm.reads_state for algorithm in algorithms)
         return EnvSource(self.env, {**self.env_args, **(env_args or {})}, with_state)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from reinforge.algorithms import Algorithm
 from reinforge.errors import SettingsError
@@ -10,6 +10,7 @@ from reinforge.evaluation import Evaluation, evaluate
 from reinforge.experiment import EvaluationSettings, Experiment
 from reinforge.loading import load, load_all, load_snapshots
 from reinforge.policy import Policy
+from reinforge.recording import record
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.metrics import read_metrics
 from reinforge.training.display import show_messages
@@ -62,6 +63,21 @@ class Run:
         path = self._folder.path
         return evaluate(experiment, settings, load_all(path, checkpoint, frozen=True), load_snapshots(path, checkpoint))
 
+    def record(
+        self,
+        out: str | Path,
+        episodes: int = 10,
+        *,
+        explore: bool = False,
+        seed: int | None = None,
+        checkpoint: str | int = "latest",
+        format: Literal["hdf5", "arrow"] = "hdf5",
+    ) -> list[Path]:
+        """Writes whole episodes as a Minari dataset, one episode for each agent's life. Returns its folders."""
+        experiment = stored_experiment(self._folder, env=self._env, seed=seed)
+        policies = load_all(self._folder.path, checkpoint, frozen=True)
+        return record(experiment, EvaluationSettings(episodes=episodes, explore=explore), policies, Path(out), format)
+
 
 def _finish(trainer: Trainer) -> Run:
     with trainer:
@@ -70,14 +86,16 @@ def _finish(trainer: Trainer) -> Run:
 
 
 def train(
-    env: EnvLike | Experiment, algorithm: Algorithm | str | Mapping[str, Any] | None = None, **settings: Any
+    env: EnvLike | Experiment | None = None,
+    algorithm: Algorithm | str | Mapping[str, Any] | None = None,
+    **settings: Any,
 ) -> Run:
     """Trains to the end. The keywords are those of `Experiment`, which may also be passed whole."""
     if algorithm is not None:
         settings["algorithm"] = algorithm
     if isinstance(env, Mapping):
         raise SettingsError("env: should be an id or a callable. To pass a dict of settings, use train(**settings)")
-    base = dict(env) if isinstance(env, Experiment) else {"env": env}
+    base = {name: getattr(env, name) for name in env.model_fields_set} if isinstance(env, Experiment) else {"env": env}
     return _finish(Trainer(Experiment(**base | settings)))
 
 

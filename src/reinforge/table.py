@@ -102,3 +102,13 @@ def concatenate_tables(tables: Sequence[Table]) -> Table:
     starts = np.cumsum([0, *map(len, tables)])
     joined["next"] += np.repeat(starts[:-1], np.diff(starts)) * joined.trainable
     return joined
+
+
+@njit(cache=True)
+def count_along(successor: Array, reward: Array, gamma: float, step: Array, earned: Array) -> None:
+    """Fills in each row's place in its life and its discounted return so far, from those of the first rows."""
+    for row in range(len(successor)):
+        following = successor[row]
+        if following >= 0:
+            step[following] = step[row] + 1
+            earned[following] = gamma * earned[row] + reward[following]

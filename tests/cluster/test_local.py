@@ -143,6 +143,14 @@ def test_a_synchronous_run_resumes_exactly(experiment):
     assert same_weights(rf.train(experiment).policy(), rf.resume(stop_halfway(experiment)).policy())
 
 
+def test_a_dataset_trains_on_two_learners():
+    rf.train(quick(Patience, {"learning_rate": 0}, steps=32)).record("walks", 200, explore=True)
+    algorithm, network = {"name": "iql", "minibatch_size": 32, "tau": 0.1}, {"hidden": [16]}
+    run = rf.train(Patience, algorithm, dataset="walks", network=network, cluster={"learners": 2}, steps=750)
+    assert run.evaluate().mean_return == 5
+    assert len(set(run.metrics[-1]["mean_weight"])) == 1
+
+
 def test_a_lost_learner_restarts_the_group_from_the_last_state(caplog):
     experiment = quick(cluster={"learners": 2}, steps=128)
     with rf.Trainer(experiment) as trainer:

@@ -2,12 +2,35 @@
 
 from reinforge.algorithms.a2c import A2C
 from reinforge.algorithms.base import Algorithm
+from reinforge.algorithms.bc import BC, MARWIL
+from reinforge.algorithms.cql import CQL
 from reinforge.algorithms.dqn import DQN, Rainbow
+from reinforge.algorithms.gail import GAIL
 from reinforge.algorithms.impala import APPO, IMPALA
+from reinforge.algorithms.iql import IQL
 from reinforge.algorithms.ppo import PPO
 from reinforge.algorithms.qmix import QMIX, VDN
 from reinforge.algorithms.sac import SAC
 from reinforge.algorithms.td3 import DDPG, TD3
 from reinforge.algorithms.tqc import TQC
 
-__all__ = ["A2C", "APPO", "DDPG", "DQN", "IMPALA", "PPO", "QMIX", "SAC", "TD3", "TQC", "VDN", "Algorithm", "Rainbow"]
+__all__ = [
+    "A2C",
+    "APPO",
+    "BC",
+    "CQL",
+    "DDPG",
+    "DQN",
+    "GAIL",
+    "IMPALA",
+    "IQL",
+    "MARWIL",
+    "PPO",
+    "QMIX",
+    "SAC",
+    "TD3",
+    "TQC",
+    "VDN",
+    "Algorithm",
+    "Rainbow",
+]

@@ -31,6 +31,10 @@ class Algorithm(Settings):
         "initialization": "orthogonal",
     }
 
+    reads_dataset: ClassVar[bool] = False
+    offline: ClassVar[bool] = False
+    """Whether the dataset is all that it learns from."""
+    reads_rewards: ClassVar[bool] = True
     takes_stale_rows: ClassVar[bool] = False
     """Whether it can learn from rows that older weights collected."""
     extra_columns: ClassVar[tuple[str, ...]] = ()

@@ -7,7 +7,8 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from reinforge.algorithms.critics import Target, huber, quantile_loss
-from reinforge.algorithms.off_policy import Bootstrapping, OffPolicy, Sampling, Supply
+from reinforge.algorithms.off_policy import OffPolicy
+from reinforge.algorithms.sampling import Bootstrapping, Sampling, Supply
 from reinforge.learner import Learner
 from reinforge.parts import ExplorationPart, Part, register
 from reinforge.policy.body import Body

@@ -1,77 +1,28 @@
-"""What the algorithms that learn from replay share: settings, the store of rows, and the pace of updates."""
+"""Replay: its settings, its store of rows, and the pace of updates."""
 
 import logging
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import psutil
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from reinforge.algorithms.base import Algorithm
+from reinforge.algorithms.sampling import Bootstrapping, Supply
 from reinforge.errors import SettingsError
-from reinforge.learner import Learner, Objective
-from reinforge.policy import Network, Policy
+from reinforge.learner import Learner
+from reinforge.policy import Policy
 from reinforge.policy.encoders import zeros_for
 from reinforge.policy.exploration import Exploration, WarmUp
 from reinforge.replay import Prioritized, Ring, Uniform, Windows
 from reinforge.replay.ring import row_bytes
 from reinforge.schedules import Rate, Schedule
 from reinforge.settings import Count, Fraction, Natural, Positive
-from reinforge.spaces import Array, Arrays
+from reinforge.spaces import Arrays
 from reinforge.table import Table
 
 logger = logging.getLogger("reinforge")
-
-# Minibatches are gathered this many at a time, which costs little more than one does.
-_GATHERED_TOGETHER = 16
-
-
-class Bootstrapping(Algorithm):
-    """The settings of an algorithm that learns values from stored transitions."""
-
-    default_num_envs: ClassVar[int] = 1
-    fixes_distribution: ClassVar[bool] = True
-    takes_stale_rows: ClassVar[bool] = True
-    default_network: ClassVar[dict[str, Any]] = {
-        "hidden": (256, 256),
-        "activation": "relu",
-        "initialization": "pytorch",
-    }
-
-    minibatch_size: Count = 256
-    max_grad_norm: Positive | None = None
-    scale_rewards: bool = False
-    n_step: Count = 1
-    """Rewards that are summed before a value takes over."""
-    burn_in: Natural = 8
-    """With memory: steps before a window that bring the state up to date, without being learned from."""
-    tau: float = Field(0.005, gt=0, le=1)
-    """The share of the way that target networks move toward the trained ones."""
-    target_update_every: Count = 1
-    """Gradient steps between those moves."""
-
-    def check_network(self, network: Network) -> None:
-        if network.memory is None:
-            self.refuse_changed(["burn_in"], "applies only with network.memory")
-
-    def windows(self, learner: Learner, critic: bool = True) -> Windows:
-        policy = learner.policy
-        recurrent = policy.body.memory is not None
-        return Windows(
-            inputs=[*policy.connectors.stored_spaces, *(policy.spec.critic_spaces if critic else ())],
-            outputs=[*policy.head.families, *(["mask"] if policy.spec.agent.mask else ())],
-            rewards=learner.rewards,
-            gamma=self.gamma,
-            n_step=self.n_step,
-            length=policy.window,
-            recurrent=recurrent,
-            burn_in=self.burn_in * recurrent,
-        )
-
-    def supply(self, learner: Learner, windows: Windows) -> "Supply":
-        raise NotImplementedError
 
 
 class OffPolicy(Bootstrapping):
@@ -125,20 +76,6 @@ def example_row(policy: Policy, windows: Windows) -> Arrays:
     return {name: arrays[name] for name in (*windows.inputs, *windows.outputs)} | memory
 
 
-class Supply:
-    """Where an objective's minibatches come from."""
-
-    table: Table
-    sampler: Uniform
-
-    def __init__(self, windows: Windows) -> None:
-        self.windows = windows
-
-    def receive(self, table: Table) -> int:
-        """Takes what an iteration brings, and returns the number of gradient steps that are due."""
-        raise NotImplementedError
-
-
 class Replay(Supply):
     table: Ring
 
@@ -190,41 +127,3 @@ class Replay(Supply):
         self.table.load_state_dict(state["ring"])
         self.sampler.load_state_dict(state["sampler"])
         self._began, self._updates = state["began"], state["updates"]
-
-
-class Sampling(Objective):
-    """An objective that learns from sampled windows. A subclass adds `learn`."""
-
-    def __init__(self, learner: Learner, supply: Supply, minibatch_size: int) -> None:
-        super().__init__(learner)
-        self.supply = supply
-        self.updates = 0
-        """Minibatches learned from so far."""
-        self._batch = max(learner.share(minibatch_size) // supply.windows.length, 1)
-
-    def learn(self, minibatch: Arrays) -> Array | None:
-        """Takes the gradient steps for one minibatch. Returns each cell's error, if it has one."""
-        raise NotImplementedError
-
-    def update(self, table: Table) -> None:
-        supply, size = self.supply, self._batch
-        due = supply.receive(table)
-        for done in range(0, due, _GATHERED_TOGETHER):
-            rows, weights = supply.sampler.draw(min(due - done, _GATHERED_TOGETHER), size)
-            columns = supply.windows(supply.table, rows.ravel())
-            if weights is not None:
-                columns["weight"] = weights.reshape(1, -1)
-            for index, starts in enumerate(rows):
-                own = slice(index * size, (index + 1) * size)
-                minibatch = {name: column[:, own] for name, column in columns.items()}
-                errors = self.learn(minibatch)
-                self.updates += 1
-                if errors is not None:
-                    supply.sampler.learned(starts, errors, minibatch["valid"])
-        self.learner.log("updates", self.updates)
-
-    def get_extra_state(self) -> int:
-        return self.updates
-
-    def set_extra_state(self, state: int) -> None:
-        self.updates = state

@@ -8,7 +8,8 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from reinforge.algorithms.critics import Critics, Target
-from reinforge.algorithms.off_policy import Bootstrapping, OffPolicy, Sampling
+from reinforge.algorithms.off_policy import OffPolicy
+from reinforge.algorithms.sampling import Bootstrapping, Sampling
 from reinforge.contract import AgentSpec
 from reinforge.errors import SettingsError
 from reinforge.learner import Learner
@@ -68,6 +69,8 @@ class SAC(Soft, OffPolicy):
 
 
 class SACObjective(Sampling):
+    backs_up_entropy = True
+
     def __init__(self, settings: Soft, learner: Learner, outputs: int = 1) -> None:
         super().__init__(learner, settings.supply(learner, settings.windows(learner)), settings.minibatch_size)
         policy, self._target_entropy = learner.policy, settings.target_entropy
@@ -125,14 +128,15 @@ class SACObjective(Sampling):
         """r + gamma^n * (Q'(s', a') - temperature * log pi(a' | s')), with a' from the policy (eq. 3 and 5)."""
         critics, distribution = self.target.network, self.policy.head(batch.later(self.policy.body), batch.later_mask)
         values, entropy = self.outlook(critics, batch.later(critics.body, critic=True), distribution)
-        return batch.target(self.pooled(values) + self.temperature * entropy[..., None])
+        return batch.target(self.pooled(values) + self.backs_up_entropy * self.temperature * entropy[..., None])
 
     def critic_loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         batch = Batch(minibatch, self.policy)
-        return self.fit(batch, batch.now(self.critics.body, critic=True))
+        features = batch.now(self.critics.body, critic=True)
+        return self.fit(batch, features, self.critics(features, minibatch))
 
-    def fit(self, batch: Batch, features: Tensor) -> tuple[Tensor, Tensors]:
-        values, target = self.critics(features, batch.columns), self.soft_target(batch)
+    def fit(self, batch: Batch, features: Tensor, values: Tensor) -> tuple[Tensor, Tensors]:
+        target = self.soft_target(batch)
         mean = values.mean((0, -1))
         results = {"q_value": batch.mean(mean), "error": (mean - target.mean(-1)).abs()}
         return batch.weighted_mean(self.errors(values, target)), results

@@ -7,7 +7,8 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from reinforge.algorithms.critics import Critics, Target
-from reinforge.algorithms.off_policy import OffPolicy, Sampling
+from reinforge.algorithms.off_policy import OffPolicy
+from reinforge.algorithms.sampling import Sampling
 from reinforge.learner import Learner
 from reinforge.parts import ExplorationPart, Part, register
 from reinforge.policy.body import Body

@@ -6,7 +6,7 @@ import traceback
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -23,6 +23,9 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[SETTING=VALUE]...", help="Such as algorithm.learning_rate=1e-3.")
 ]
 AlgorithmName = Annotated[str | None, typer.Option(metavar="NAME", help="See `reinforge options`. Default: ppo.")]
+Episodes = Annotated[int, typer.Option(metavar="N", help="Whole episodes to play.")]
+RunSeed = Annotated[int | None, typer.Option(metavar="N", help="Default: the run's.")]
+Which = Annotated[str, typer.Option(metavar="WHICH", help="latest, best or its steps.")]
 Explore = Annotated[bool, typer.Option("--explore", help="Sample actions, instead of taking the best.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 OtherEnv = Annotated[str | None, typer.Option("--env", metavar="ENV", help="In place of the run's own env.")]
@@ -72,10 +75,10 @@ def resume(path: RunDir, steps: Steps = None, env: OtherEnv = None) -> None:
 @app.command()
 def evaluate(
     path: RunDir,
-    episodes: Annotated[int, typer.Option(metavar="N", help="Whole episodes to play.")] = 10,
+    episodes: Episodes = 10,
     explore: Explore = False,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Default: the run's.")] = None,
-    checkpoint: Annotated[str, typer.Option(metavar="WHICH", help="latest, best or its steps.")] = "latest",
+    seed: RunSeed = None,
+    checkpoint: Which = "latest",
     env: OtherEnv = None,
     as_json: AsJson = False,
 ) -> None:
@@ -96,6 +99,24 @@ def evaluate(
     for opponent, records in result.versus.items():
         for seat, record in records.items():
             print(f"As {seat} against {opponent}: {record}")
+
+
+@app.command()
+def record(
+    path: RunDir,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    episodes: Episodes = 10,
+    explore: Explore = False,
+    seed: RunSeed = None,
+    checkpoint: Which = "latest",
+    env: OtherEnv = None,
+    data_format: Annotated[Literal["hdf5", "arrow"], typer.Option("--format")] = "hdf5",
+) -> None:
+    """Play episodes with a run's policy, write them as a Minari dataset, and print its folder."""
+    from reinforge.run import Run
+
+    run = Run(path, env)
+    print(*run.record(out, episodes, explore=explore, seed=seed, checkpoint=checkpoint, format=data_format), sep="\n")
 
 
 @app.command()

@@ -72,7 +72,6 @@ def share(tree: Any) -> Future:
     return ray.put(_as_arrays(tree))
 
 
-@ray.remote(concurrency_groups={"health": 1})  # type: ignore[call-overload]
 class Host:
     def __init__(self, seed: int, threads: int) -> None:
         torch.set_num_threads(threads)
@@ -111,12 +110,16 @@ class Host:
         return time.monotonic() - began, "".join(traceback.format_stack(frame))
 
 
+# Not as a decorator, which would have Ray send the class by value, with copies of the globals that it reads.
+_RemoteHost = ray.remote(concurrency_groups={"health": 1})(Host)  # type: ignore[call-overload]
+
+
 class Actor:
     """`build(*arguments)` makes the hosted object. Calls run in order, the first being `started`."""
 
     def __init__(self, needs: Needs, seed: int, build: Callable[..., Any], *arguments: Any) -> None:
         options = {"num_cpus": needs.cpus, "num_gpus": needs.gpus, "scheduling_strategy": "SPREAD"}
-        self._handle = Host.options(**options).remote(seed, max(int(needs.cpus), 1))  # type: ignore[attr-defined]
+        self._handle = _RemoteHost.options(**options).remote(seed, max(int(needs.cpus), 1))
         self._born = self._heard = time.monotonic()
         self._probe: Future | None = None
         self.started = self.ask("build", parts.catalog(), build, *arguments)

@@ -13,7 +13,6 @@ import torch
 from ray.experimental import internal_kv
 from torch import distributed
 
-from reinforge.envs import EnvSource
 from reinforge.envs.restarts import Restarts
 from reinforge.evaluation import Evaluation, evaluate
 from reinforge.league.pool import Weights
@@ -24,7 +23,7 @@ from reinforge.policy import Policy
 from reinforge.seeding import derive_seed
 from reinforge.stages.collector import Collector, Harvest, Order
 from reinforge.stages.plan import Plan, open_env, pick_device
-from reinforge.stages.updater import Updater
+from reinforge.stages.updater import Updater, recorded_for
 from reinforge.table import Table
 
 # Streams of one runner's life are numbered from its number times this.
@@ -49,11 +48,11 @@ def _policies(plan: Plan, weights: Weights) -> dict[str, Policy]:
 
 
 class RemoteCollector(Collector):
-    def __init__(self, plan: Plan, weights: Weights, source: EnvSource, worlds: range, life: int, attempt: int) -> None:
+    def __init__(self, plan: Plan, weights: Weights, worlds: range, life: int, attempt: int) -> None:
         experiment, self._policies = plan.experiment, _policies(plan, weights)
         self._restarts = Restarts(experiment.max_restarts)
         self._snapshots: dict[int, Weights] = {}
-        env = open_env(experiment, source, worlds, self._restarts, attempt)
+        env = open_env(experiment, worlds, self._restarts, attempt)
         super().__init__(plan, self._policies, env, derive_seed(experiment.seed, "runner", life), life * _STREAMS)
 
     def collect_with(self, weights: Weights, order: Order, restarts: int) -> tuple[Harvest, int]:
@@ -102,7 +101,9 @@ class RemoteUpdater(Updater):
         self._rank, self._store = rank, _RayStore(group)
         policies = _policies(plan, weights)
         self._trained = {name: policies[name] for name in plan.algorithms}
-        super().__init__(plan, policies, _meet(self._store, rank, size) if size > 1 else None)
+        super().__init__(
+            plan, policies, _meet(self._store, rank, size) if size > 1 else None, recorded_for(plan, policies)
+        )
 
     def report(self) -> dict[str, Any]:
         """All that a new group needs to go on from here. What all learners share comes from the first alone."""

@@ -7,7 +7,6 @@ from typing import Any
 
 from reinforge.cluster.actors import Actor, Future, Lost, Needs, ready, share
 from reinforge.cluster.guests import RemoteCollector, weights_of
-from reinforge.envs import EnvSource
 from reinforge.envs.adapter import split_evenly
 from reinforge.envs.restarts import Restarts
 from reinforge.errors import EnvError, ReinforgeError
@@ -34,10 +33,10 @@ class _Seat:
 class Runners:
     """While a replacement starts, or waits for room, the others go on without it."""
 
-    def __init__(self, plan: Plan, policies: Mapping[str, Policy], source: EnvSource, restarts: Restarts) -> None:
+    def __init__(self, plan: Plan, policies: Mapping[str, Policy], restarts: Restarts) -> None:
         assert plan.experiment.cluster is not None
         self._plan, self._settings, self._restarts = plan, plan.experiment.cluster, restarts
-        self._policies, self._source = policies, source
+        self._policies = policies
         self._ranges = split_evenly(plan.worlds, self._settings.runners)
         self._attributes: dict[str, Any] = {}
         self._lives = self._dropped = 0
@@ -46,7 +45,7 @@ class Runners:
     def _hire(self, index: int) -> _Seat:
         life, self._lives = self._lives, self._lives + 1
         attempt = life if life >= len(self._ranges) else 0
-        arguments = self._plan, weights_of(self._policies), self._source, self._ranges[index], life, attempt
+        arguments = self._plan, weights_of(self._policies), self._ranges[index], life, attempt
         seed = derive_seed(self._plan.experiment.seed, "global", life)
         actor = Actor(Needs.of(self._settings, "runner"), seed, RemoteCollector, *arguments)
         actor.ask("configure", self._attributes)

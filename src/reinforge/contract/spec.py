@@ -1,5 +1,6 @@
 """The spaces of one kind of agent, and where its action mask is found."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
@@ -8,7 +9,7 @@ from pydantic import PlainSerializer, PlainValidator
 
 from reinforge.errors import SettingsError
 from reinforge.settings import Settings
-from reinforge.spaces import Leaf, Path, Space, children, choices, leaves, space_from_json, space_to_json
+from reinforge.spaces import Arrays, Leaf, Path, Space, children, choices, leaves, nest, space_from_json, space_to_json
 
 MASK_KEYS = ("action_mask", "action_masks")
 
@@ -82,6 +83,15 @@ class AgentSpec(Settings):
     def mask_size(self) -> int:
         """A flat mask has one slot for each value of each discrete element of the action, in the space's order."""
         return sum(int(found[1].sum()) for leaf in self.action_leaves if (found := choices(leaf.space)))
+
+    def observation_from(self, columns: Arrays) -> Any:
+        """Nested as the env gave it, from the columns of one row or of many."""
+        known, start = dict(columns), 0
+        for leaf in leaves(self.observation_space, "observation"):
+            if leaf.name not in known:
+                part = columns["mask"][..., start : (start := start + math.prod(leaf.shape))]
+                known[leaf.name] = part.reshape(*part.shape[:-1], *leaf.shape).astype(leaf.dtype)
+        return nest(self.observation_space, "observation", known.__getitem__)
 
     def difference(self, other: "AgentSpec") -> str | None:
         """Why a policy for this spec cannot act for `other`, if it cannot. Observation bounds may differ."""

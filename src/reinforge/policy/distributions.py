@@ -64,6 +64,10 @@ class Distribution(nn.Module):
     def to_env(self, action: Tensor) -> Tensor:
         return action.reshape(*action.shape[:-1], *self.shape) if self.shape else action[..., 0]
 
+    def from_env(self, value: Tensor) -> Tensor:
+        """The inverse of `to_env` for a batch [rows, ...], for learning from a dataset."""
+        return value.reshape(len(value), -1).float()
+
     def encode(self, action: Tensor) -> Tensor:
         """The action as an input to a network."""
         return action.float()
@@ -121,6 +125,9 @@ class Choice(Distribution):
 
     def to_env(self, action: Tensor) -> Tensor:
         return super().to_env(action + self.start)
+
+    def from_env(self, value: Tensor) -> Tensor:
+        return value.reshape(len(value), -1).long() - self.start
 
     def encode(self, action: Tensor) -> Tensor:
         return self.one_hot(action).flatten(-2).float()
@@ -202,6 +209,10 @@ class Continuous(Distribution):
     def to_env(self, action: Tensor) -> Tensor:
         value = self.centre + self.radius * action
         return super().to_env((value.round() if self._whole else value).clamp(self.low, self.high))
+
+    def from_env(self, value: Tensor) -> Tensor:
+        offset = value.reshape(len(value), -1).double() - self.centre
+        return torch.where(self.radius > 0, offset / self.radius, 0).float()
 
     def encode(self, action: Tensor) -> Tensor:
         return action.clamp(-self.limit, self.limit)

@@ -38,6 +38,17 @@ class Uniform:
         pass
 
 
+class Among(Uniform):
+    """Draws from a fixed set of trainable rows."""
+
+    def __init__(self, table: Table, random: np.random.Generator, rows: Array) -> None:
+        super().__init__(table, random)
+        self._rows = rows
+
+    def draw(self, batches: int, size: int) -> tuple[Array, None]:
+        return self._rows[self._random.integers(len(self._rows), size=(batches, size))], None
+
+
 @njit(cache=True)
 def _assign(tree: Array, rows: Array, priorities: Array) -> None:
     for index in range(len(rows)):

@@ -4,21 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from reinforge.spaces import Array, Arrays
-from reinforge.table import Table, link
+from reinforge.table import Table, count_along, link
 
 IDENTITY = ("stream", "world", "agent", "game")
-
-
-@njit(cache=True)
-def _count_along(successor: Array, reward: Array, gamma: float, step: Array, earned: Array) -> None:
-    for row in range(len(successor)):
-        following = successor[row]
-        if following >= 0:
-            step[following] = step[row] + 1
-            earned[following] = gamma * earned[row] + reward[following]
 
 
 class Recorder:
@@ -82,7 +72,7 @@ class Recorder:
             continued = known[place] == table["stream"][rows]
             for name in ("step", "return"):
                 table[name][rows[continued]] = self._counters[name][place[continued]]
-        _count_along(table["next"], table["reward"], self._gamma, table["step"], table["return"])
+        count_along(table["next"], table["reward"], self._gamma, table["step"], table["return"])
 
     def state_dict(self) -> dict[str, Any]:
         return {"waiting": self._waiting, "counters": self._counters}

@@ -10,7 +10,7 @@ from reinforge.contract import AgentSpec
 from reinforge.contract.observations import pick
 from reinforge.errors import EnvError
 from reinforge.runner.lane import Members, Player
-from reinforge.spaces import Array, Arrays, leaves, nest
+from reinforge.spaces import Array, Arrays
 
 
 class Scripted(Player):
@@ -19,16 +19,9 @@ class Scripted(Player):
     def __init__(self, name: str, script: Callable[..., Any], spec: AgentSpec) -> None:
         self._name, self._script, self._spec = name, script, spec
         self._arguments = min(len(inspect.signature(script).parameters), 2)
-        stored = {leaf.name for leaf in spec.observation_leaves}
-        self._mask_leaves = [leaf for leaf in leaves(spec.observation_space, "observation") if leaf.name not in stored]
 
     def _choose(self, row: Arrays) -> Any:
-        start = 0
-        for leaf in self._mask_leaves:
-            size = int(np.prod(leaf.shape))
-            row[leaf.name] = row["mask"][start : start + size].reshape(leaf.shape).astype(leaf.dtype)
-            start += size
-        observation = nest(self._spec.observation_space, "observation", row.__getitem__)
+        observation = self._spec.observation_from(row)
         info = {"action_mask": row["mask"].astype(np.int8)} if self._spec.mask else {}
         try:
             return self._script(*(observation, info)[: self._arguments])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reinforge.envs import Adapter, Episode
+from reinforge.errors import SettingsError
 from reinforge.league.lineup import Sides
 from reinforge.league.matchmaker import Matchmaker
 from reinforge.league.players import fixed_lane, unlearned_players
@@ -98,3 +99,23 @@ class Collector:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.runner.load_state_dict(state)
+
+
+class NoCollector:
+    """Offline there is nothing to collect, and an iteration is a number of gradient steps."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def collect(self, order: Order) -> Harvest:
+        left, length = self._plan.experiment.steps - order.steps, self._plan.rollout_length
+        return Harvest({}, [], min(left, length) if left > 0 else length, {"engine": "captured"})
+
+    def configure(self, attributes: Mapping[str, Any]) -> None:
+        raise SettingsError("set_env: learning from a dataset steps no env")
+
+    def state_dict(self, episodes: bool = True) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass

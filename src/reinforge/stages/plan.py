@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 
 from reinforge.algorithms import VDN, Algorithm
 from reinforge.algorithms.off_policy import OffPolicy
-from reinforge.envs import Adapter, EnvSource
+from reinforge.contract import AgentSpec
+from reinforge.envs import Adapter
 from reinforge.envs.atari import is_atari
 from reinforge.envs.restarts import Restarts
-from reinforge.errors import SettingsError
+from reinforge.errors import CheckpointError, SettingsError
 from reinforge.experiment import Experiment
 from reinforge.league.lineup import Lineup, Sides, policy_name
 from reinforge.league.players import choose_policy
@@ -20,6 +22,7 @@ from reinforge.parts import Part
 from reinforge.policy import Policy, PolicySpec
 from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.seeding import derive_seed
+from reinforge.stages.inheritance import adapted, heir_of
 from reinforge.storage.policies import build_policy
 
 
@@ -28,9 +31,10 @@ def count_worlds(experiment: Experiment) -> int:
     return experiment.num_envs or max(experiment.hosts, *(it.default_num_envs for it in (experiment.algorithm, *own)))
 
 
-def open_env(experiment: Experiment, source: EnvSource, worlds: range, restarts: Restarts, attempt: int = 0) -> Adapter:
+def open_env(experiment: Experiment, worlds: range, restarts: Restarts, attempt: int = 0) -> Adapter:
     """These of the run's envs. A later `attempt` at the same ones has other seeds."""
     seed = derive_seed(experiment.seed, "env", *([attempt] if attempt else []))
+    source = experiment.source(training=True)
     if not experiment.workers:
         return source.open(len(worlds), seed, worlds.start)
     # It needs Linux, unlike the rest.
@@ -125,28 +129,56 @@ def _resolved(experiment: Experiment, lineup: Lineup, found: Mapping[str, Mappin
     return experiment.model_copy(update=changes | {"policies": entries or experiment.policies})
 
 
+class Cast(Protocol):
+    """An env, or the one agent of a dataset."""
+
+    @property
+    def agents(self) -> dict[str, int]: ...
+
+    @property
+    def kinds(self) -> list[AgentSpec]: ...
+
+
+def _earlier_policy(path: Path, checkpoint: str | int, name: str, agent: str, spec: AgentSpec, setting: str) -> Policy:
+    try:
+        return choose_policy(load_all(path, checkpoint), name, agent, spec)
+    except (SettingsError, CheckpointError) as error:
+        raise SettingsError(f"{setting}: {str(error).removeprefix('env: ')}") from None
+
+
 def make_plan(
-    experiment: Experiment, env: Adapter, worlds: int, stored: Mapping[str, Any] | None = None
+    experiment: Experiment, env: Cast, worlds: int, stored: Mapping[str, Any] | None = None
 ) -> tuple[Plan, dict[str, Policy]]:
-    """The plan, and its policies on the CPU. In a resumed run, frozen ones come from the `stored` section."""
-    lineup = Lineup(experiment.policies, env.agents)
+    """The plan, and its policies on the CPU. A resumed run needs no other run: its own are `stored`."""
+    lineup, start = Lineup(experiment.policies, env.agents), experiment.init_from
     algorithms, policies = _algorithms(experiment, lineup), {}
     for algorithm in algorithms.values():
         algorithm.check_run(experiment.steps, worlds)
     if experiment.self_play:
         _check_self_play(lineup, algorithms, Sides(env.agents))
+    if experiment.dataset and len(algorithms) > 1:
+        raise SettingsError(f"dataset: trains one policy, but {', '.join(algorithms)} all learn")
     for name, settings in lineup.settings.items():
         agent, members = env.kinds[lineup.kinds[name]], lineup.members(name)
-        if settings.frozen and stored:
-            policies[name] = build_policy(stored[name], trust_code=True)
+        earlier, who = None, (name, next(iter(members)), agent)
+        if stored and name in stored and (settings.frozen or start):
+            earlier = build_policy(stored[name], trust_code=True)
         elif settings.frozen:
-            policies[name] = choose_policy(load_all(settings.frozen), name, next(iter(members)), agent)
-        elif settings.learns:
-            connectors = experiment.connectors if settings.connectors is None else settings.connectors
-            connectors = _with_atari_clipping(experiment.env, connectors)
-            policies[name] = Policy(
-                algorithms[name].policy_spec(agent, settings.network or experiment.network, connectors, members)
-            )
+            earlier = _earlier_policy(settings.frozen, "latest", *who, f"policies.{name}.frozen")
+        elif settings.learns and start:
+            earlier = _earlier_policy(start.path, start.checkpoint, *who, "init_from")
+        connectors = experiment.connectors if settings.connectors is None else settings.connectors
+        design = (
+            agent,
+            settings.network or experiment.network,
+            _with_atari_clipping(experiment.env, connectors),
+            members,
+        )
+        if settings.learns and earlier:
+            algorithms[name] = adapted(algorithms[name], earlier)
+            policies[name] = heir_of(earlier, algorithms[name], *design)
+        elif settings.learns or earlier:
+            policies[name] = earlier or Policy(algorithms[name].policy_spec(*design))
     found = {name: {"algorithm": it, "network": policies[name].spec.network} for name, it in algorithms.items()}
-    resolved = _resolved(experiment, lineup, found).model_copy(update={"num_envs": worlds})
+    resolved = _resolved(experiment, lineup, found).model_copy(update={"num_envs": experiment.env and worlds})
     return Plan(resolved, lineup, algorithms, {name: it.spec for name, it in policies.items()}, worlds), policies

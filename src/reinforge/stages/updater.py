@@ -4,6 +4,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from reinforge.datasets.prepare import prepare, read_dataset
+from reinforge.datasets.spool import Dataset
 from reinforge.errors import CheckpointError
 from reinforge.global_randomness import GlobalRandomness
 from reinforge.learner import Learner, Progress
@@ -12,27 +14,42 @@ from reinforge.policy import Policy
 from reinforge.seeding import derive_seed
 from reinforge.stages.plan import Plan
 from reinforge.steps import engine_of
-from reinforge.table import Table
+from reinforge.table import Recorded, Table
 
 logger = logging.getLogger("reinforge")
+
+
+def recorded_for(plan: Plan, policies: Mapping[str, Policy], dataset: Dataset | None = None) -> Recorded | None:
+    """The experiment's dataset, if it has one, as its one learning policy needs it. It is read unless it is given."""
+    experiment, policy = plan.experiment, policies[next(iter(plan.algorithms))]
+    if experiment.dataset is None:
+        return None
+    dataset = dataset or read_dataset(experiment.dataset, policy.spec.agent if experiment.env else None)
+    return prepare(dataset, policy, experiment.dataset.validation, experiment.seed)
 
 
 class Updater:
     """Trains the very modules that it is given."""
 
-    def __init__(self, plan: Plan, policies: Mapping[str, Policy], peers: Peers | None = None) -> None:
+    def __init__(
+        self, plan: Plan, policies: Mapping[str, Policy], peers: Peers | None = None, dataset: Recorded | None = None
+    ) -> None:
         self._plan, experiment = plan, plan.experiment
+        warmup = experiment.init_from.critic_warmup if experiment.init_from else 0
+        self._standing = dataset.table if dataset and experiment.algorithm.offline else None
         self.learners: dict[str, Learner] = {}
         for name, algorithm in plan.algorithms.items():
             seed = derive_seed(experiment.seed, "learner", name)
             # Critics then start the same in every learner.
             with GlobalRandomness(seed):
-                self.learners[name] = Learner(policies[name], algorithm, seed, experiment.engine, peers)
+                self.learners[name] = Learner(
+                    policies[name], algorithm, seed, experiment.engine, peers, dataset, warmup
+                )
 
     def learn(self, tables: Mapping[str, Table], progress: Progress) -> dict[str, Any]:
         metrics: dict[str, Any] = {}
         for name, learner in self.learners.items():
-            learned = learner.learn(tables.get(name), progress)
+            learned = learner.learn(tables.get(name, self._standing), progress)
             metrics |= {self._plan.prefix(name) + key: value for key, value in learned.items()}
         return metrics | {"engine": engine_of(self.learners.values())}
 

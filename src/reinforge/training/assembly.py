@@ -3,20 +3,24 @@
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 from reinforge.cluster.session import connected
+from reinforge.contract import AgentSpec
+from reinforge.datasets.prepare import fit_statistics, read_dataset
 from reinforge.envs import Adapter
+from reinforge.envs.adapter import ONLY_AGENT
 from reinforge.envs.restarts import Restarts
 from reinforge.errors import SettingsError
 from reinforge.experiment import Experiment
 from reinforge.learner import Progress
 from reinforge.parts import find_function
 from reinforge.policy import Policy
-from reinforge.stages.collector import Collector, Harvest, Order
+from reinforge.stages.collector import Collector, Harvest, NoCollector, Order
 from reinforge.stages.evaluator import Evaluator
-from reinforge.stages.plan import Plan, count_worlds, make_plan, open_env, pick_device
-from reinforge.stages.updater import Updater
+from reinforge.stages.plan import Cast, Plan, count_worlds, make_plan, open_env, pick_device
+from reinforge.stages.updater import Updater, recorded_for
 from reinforge.table import Table
 
 
@@ -49,8 +53,13 @@ class Stages:
     evaluator: Evaluator
 
 
-def _total_worlds(experiment: Experiment, env: Adapter) -> int:
-    if not env.brings_worlds:
+class _OneAgent(NamedTuple):
+    agents: dict[str, int]
+    kinds: list[AgentSpec]
+
+
+def _total_worlds(experiment: Experiment, env: Adapter | None) -> int:
+    if env is None or not env.brings_worlds:
         return count_worlds(experiment)
     total = env.worlds * max(experiment.runners, 1)
     if experiment.num_envs not in (None, total):
@@ -64,39 +73,55 @@ def assemble(
     experiment: Experiment, stored: Mapping[str, Any] | None, restarts: Restarts, resources: ExitStack
 ) -> Stages:
     """`stored` is the policies section of the checkpoint that is being resumed."""
-    source, cluster = experiment.source(training=True), experiment.cluster
+    cluster, offline, dataset = experiment.cluster, experiment.algorithm.offline, None
     with ExitStack() as only_a_look:
-        if experiment.runners:
-            env = only_a_look.enter_context(closing(source.open(1, experiment.seed)))
-        else:
-            env = resources.enter_context(
-                closing(open_env(experiment, source, range(count_worlds(experiment)), restarts))
-            )
-        plan, policies = make_plan(experiment, env, _total_worlds(experiment, env), stored)
+        env = None
+        if experiment.env is not None and (experiment.runners or offline):
+            env = only_a_look.enter_context(closing(experiment.source(training=True).open(1, experiment.seed)))
+        elif experiment.env is not None:
+            worlds = range(count_worlds(experiment))
+            env = resources.enter_context(closing(open_env(experiment, worlds, restarts)))
+    cast: Cast
+    if experiment.dataset and offline:
+        dataset = read_dataset(experiment.dataset, env.kinds[0] if env else None)
+        cast = _OneAgent({ONLY_AGENT: 0}, [dataset.agent])
+    else:
+        assert env is not None
+        cast = env
+    plan, policies = make_plan(experiment, cast, _total_worlds(experiment, env), stored)
     if not (cluster and cluster.learners):
         for policy in policies.values():
             policy.to(pick_device(experiment.device, policy.spec))
-    remote = _on_cluster(plan, policies, restarts, resources) if cluster else {}
-    return Stages(
-        plan,
-        policies,
-        updater=remote.get("updater") or Updater(plan, policies),
-        collector=remote.get("collector") or Collector(plan, policies, env, experiment.seed),
-        evaluator=remote.get("evaluator") or Evaluator(plan, policies),
-    )
+    recorded = recorded_for(plan, policies, dataset)
+    if recorded and offline and not stored:
+        (policy,) = policies.values()
+        fit_statistics(policy, recorded, experiment.algorithm.gamma, observations=experiment.init_from is None)
+
+    stages = _on_cluster(plan, policies, restarts, resources) if cluster else {}
+    if "updater" not in stages:
+        stages["updater"] = Updater(plan, policies, dataset=recorded)
+    if "collector" not in stages:
+        stages["collector"] = (
+            NoCollector(plan) if offline or not env else Collector(plan, policies, env, experiment.seed)
+        )
+    stages.setdefault("evaluator", Evaluator(plan, policies))
+    return Stages(plan, policies, **stages)
 
 
 def _on_cluster(plan: Plan, policies: dict[str, Policy], restarts: Restarts, resources: ExitStack) -> dict[str, Any]:
     experiment, settings = plan.experiment, plan.experiment.cluster
     assert settings is not None
-    source = experiment.source(training=True).portable()
     # Also finds every part that the actors will ask for by name, before the code is shipped.
     for name, algorithm in plan.algorithms.items():
         algorithm.build_exploration(policies[name])
     for entry in experiment.entries.values():
         if entry.script:
             find_function(entry.script)
-    plan = replace(plan, experiment=experiment.model_copy(update={"env": source.env}))
+    changes: dict[str, Any] = {"env": experiment.env and experiment.source().portable().env}
+    if experiment.dataset:
+        paths = [str(Path(it).resolve()) if Path(it).exists() else it for it in experiment.dataset.path]
+        changes["dataset"] = experiment.dataset.model_copy(update={"path": tuple(paths)})
+    plan = replace(plan, experiment=experiment.model_copy(update=changes))
     resources.enter_context(connected(settings.address))
 
     from reinforge.cluster.actors import Needs, refuse_unmeetable
@@ -112,7 +137,7 @@ def _on_cluster(plan: Plan, policies: dict[str, Policy], restarts: Restarts, res
     if settings.learners:
         stages["updater"] = resources.enter_context(closing(Learners(plan, policies, restarts)))
     if settings.runners:
-        stages["collector"] = resources.enter_context(closing(Runners(plan, policies, source, restarts)))
+        stages["collector"] = resources.enter_context(closing(Runners(plan, policies, restarts)))
     for stage in stages.values():
         stage.wait_until_up()
     if evaluators:

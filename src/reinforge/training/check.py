@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 from reinforge.contract import AgentSpec
 from reinforge.envs import Adapter
 from reinforge.envs.adapter import same_rows
-from reinforge.errors import EnvError
+from reinforge.errors import EnvError, SettingsError
 from reinforge.experiment import Experiment
 from reinforge.global_randomness import GlobalRandomness
 from reinforge.league.lineup import DEFAULT_POLICY
@@ -107,6 +107,8 @@ def _inspect(experiment: Experiment, steps: int, report: Report) -> None:
 
 
 def check(experiment: Experiment, steps: int) -> Report:
+    if experiment.algorithm.offline:
+        raise SettingsError(f"algorithm: {experiment.algorithm.label} steps no env. Check the env by itself.")
     report = Report()
     try:
         _inspect(experiment, steps, report)

@@ -35,6 +35,10 @@ def _describe(metrics: Mapping[str, Any], total: int) -> str:
     steps, speed, earned = metrics["steps"], metrics["steps_per_second"], metrics["episode_return"]
     left = timedelta(seconds=round(max(total - steps, 0) / max(speed, 1e-3)))
     outcome = "no episode ended yet" if earned is None else f"return {earned:,.{1 if abs(earned) >= 10 else 3}f}"
+    if earned is None and (
+        loss := metrics.get("validation_loss", metrics.get("loss") if "updates" in metrics else None)
+    ):
+        outcome = f"{'validation ' * ('validation_loss' in metrics)}loss {loss:.3g}"
     if (score := metrics.get("self_play/score")) is not None:
         outcome = f"score {score:.2f} against its snapshots, rating {metrics['self_play/rating']:.1f}"
     return f"{steps:,}/{max(total, steps):,} steps, {speed:,.0f} steps/s, {left} left, {outcome}"

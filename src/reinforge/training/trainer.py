@@ -260,5 +260,7 @@ class _Saved(NamedTuple):
 
 
 def _label(plan: Plan) -> str:
-    env = plan.experiment.env if isinstance(plan.experiment.env, str) else path_of(plan.experiment.env)
+    experiment = plan.experiment
+    env = Path(experiment.dataset.path[0]).stem if experiment.dataset and not experiment.env else experiment.env
+    env = env if isinstance(env, str) else path_of(env)
     return f"{env.rpartition(':')[2].rpartition('<locals>.')[2]}-{plan.label.lower()}"

@@ -1,0 +1,101 @@
+"""Behaviour cloning, and MARWIL (Wang et al. 2018), which clones the better actions more."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from pydantic import model_validator
+from torch import Tensor, nn
+
+from reinforge.algorithms.base import Algorithm
+from reinforge.algorithms.critics import Critics
+from reinforge.algorithms.offline import Offline, advantage_weights
+from reinforge.algorithms.returns import generalized_advantages
+from reinforge.algorithms.sampling import Sampling, Supply
+from reinforge.learner import Learner
+from reinforge.parts import register
+from reinforge.replay import Batch
+from reinforge.schedules import Rate, Schedule
+from reinforge.spaces import Arrays
+from reinforge.steps import Tensors
+from reinforge.table import Table
+
+
+class Cloning(Offline):
+    # PPO's, which may take the policy over.
+    default_network: ClassVar[dict[str, Any]] = Algorithm.default_network
+
+    learning_rate: Rate = Schedule(start=1e-3, end=0)
+    entropy_coef: Rate = 0.0
+    """The weight of the bonus for a spread-out policy."""
+
+
+@register("algorithm", "bc")
+class BC(Cloning):
+    """Makes the dataset's actions as likely as it can."""
+
+    reads_rewards: ClassVar[bool] = False
+
+    @model_validator(mode="after")
+    def _ignores_rewards(self) -> Self:
+        self.refuse_changed(["gamma", "scale_rewards"], "does not apply to BC, which ignores rewards")
+        return self
+
+    def build(self, learner: Learner) -> "CloningObjective":
+        return CloningObjective(self, learner, self.supply(learner, self.windows(learner, critic=False)))
+
+
+@register("algorithm", "marwil")
+class MARWIL(Cloning):
+    """Cloning, with each action weighted by how much more followed it than usual."""
+
+    beta: Rate = 1.0
+    """How strongly better actions are preferred. 0 is plain cloning."""
+
+    def build(self, learner: Learner) -> "MARWILObjective":
+        return MARWILObjective(self, learner)
+
+
+class CloningObjective(Sampling):
+    def __init__(self, settings: Cloning, learner: Learner, supply: Supply, extra: Sequence[nn.Module] = ()) -> None:
+        super().__init__(learner, supply, settings.minibatch_size)
+        settings.require_density(learner.policy)
+        self.entropy_coef = learner.schedule("entropy_coef", settings.entropy_coef)
+        rate, norm = settings.learning_rate, settings.max_grad_norm
+        self.minimize = learner.minimizer(self.loss, [learner.policy, *extra], rate, max_grad_norm=norm)
+
+    def imitation(self, batch: Batch, weights: Tensor | float = 1.0) -> tuple[Tensor, Tensors]:
+        distribution = self.policy.head(batch.now(self.policy.body), batch.mask)
+        log_prob, entropy = distribution.log_prob(batch.columns), batch.mean(distribution.entropy())
+        loss = -batch.mean(weights * log_prob) - self.entropy_coef * entropy
+        return loss, {"log_prob": batch.mean(log_prob), "entropy": entropy}
+
+    def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        return self.imitation(Batch(minibatch, self.policy))
+
+    def learn(self, minibatch: Arrays) -> None:
+        self.minimize(minibatch)
+
+
+class MARWILObjective(CloningObjective):
+    def __init__(self, settings: MARWIL, learner: Learner) -> None:
+        windows, critic = settings.windows(learner), Critics(learner.policy, 1, of_action=False)
+        supply = settings.supply(learner, replace(windows, outputs=[*windows.outputs, "to_go"]))
+        super().__init__(settings, learner, supply, [critic])
+        self.critic, self.beta, self._gamma = critic, learner.schedule("beta", settings.beta), settings.gamma
+
+    def update(self, table: Table) -> None:
+        if "to_go" not in table.columns:
+            rows, reward = np.flatnonzero(table.trainable), np.zeros(len(table), np.float32)
+            reward[table["next"][rows]] = self.learner.rewards(table, rows)
+            to_go = generalized_advantages(table["next"], reward, table["terminated"], 0 * reward, self._gamma, 1.0)
+            table["to_go"] = (to_go - to_go[rows].mean()) / (to_go[rows].std() + 1e-8)
+        super().update(table)
+
+    def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        batch = Batch(minibatch, self.policy)
+        advantage = minibatch["to_go"] - self.critic.outputs(batch.now(self.critic.body, critic=True))[0, ..., 0]
+        loss, results = self.imitation(batch, advantage_weights(advantage, self.beta, batch))
+        value_loss = batch.mean(advantage.square())
+        return loss + value_loss, results | {"value_loss": value_loss}

@@ -1,0 +1,75 @@
+"""Conservative Q-Learning (Kumar et al. 2020)."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from reinforge.algorithms.offline import Offline
+from reinforge.algorithms.sac import SACObjective, Soft
+from reinforge.contract import AgentSpec
+from reinforge.learner import Learner
+from reinforge.parts import register
+from reinforge.policy.distributions import ILLEGAL, Choice
+from reinforge.policy.head import Joint
+from reinforge.replay import Batch
+from reinforge.schedules import Rate
+from reinforge.settings import Count
+from reinforge.steps import Tensors
+
+
+@register("algorithm", "cql")
+class CQL(Offline, Soft):
+    """SAC on a dataset, with the values of actions that are not in the data pushed down."""
+
+    learning_rate: Rate = 1e-3
+    conservative_coef: Rate = 1.0
+    """The weight of that push, in units of value."""
+    sampled_actions: Count = 4
+    """For continuous actions: so many random ones, and as many of the policy's, are pushed down."""
+
+    def check_agent(self, agent: AgentSpec) -> None:
+        super().check_agent(agent)
+        if agent.mask_size:
+            self.refuse_changed(["sampled_actions"], "applies only to continuous actions")
+
+    def build(self, learner: Learner) -> "CQLObjective":
+        return CQLObjective(self, learner)
+
+
+class CQLObjective(SACObjective):
+    # Nothing is explored, so being random later is worth nothing.
+    backs_up_entropy = False
+
+    def __init__(self, settings: CQL, learner: Learner) -> None:
+        super().__init__(settings, learner)
+        self.coef, self._samples = (
+            learner.schedule("conservative_coef", settings.conservative_coef),
+            settings.sampled_actions,
+        )
+
+    def soft_maximum(self, features: Tensor, distribution: Joint) -> Tensor:
+        """log sum_a exp Q(s, a): [critics, length, batch]. It is sampled for continuous actions (appendix F)."""
+        if self.discrete:
+            terms = []
+            for name, values in self.critics.of_each_choice(features).items():
+                family, scores = distribution.parts[name]
+                assert isinstance(family, Choice)
+                terms.append(torch.where(family.legal(scores), values, ILLEGAL).logsumexp(-1).sum(-1))
+            return sum(terms[1:], terms[0])
+        many = Joint(
+            {name: (it, own.expand(self._samples, *own.shape)) for name, (it, own) in distribution.parts.items()}
+        )
+        (chosen, log_prob), blind = self.sample(many), many.random(self.learner.noise)
+        actions = {name: torch.cat([chosen[name], blind[name]]) for name in chosen}
+        log_density = torch.cat([log_prob, torch.full_like(log_prob, -math.log(2) * self.policy.head.encoded_size)])
+        values = self.critics(features.expand(2 * self._samples, *features.shape), actions).squeeze(-1)
+        soft: Tensor = (values - log_density).logsumexp(1) - math.log(2 * self._samples)
+        return soft
+
+    def fit(self, batch: Batch, features: Tensor, values: Tensor) -> tuple[Tensor, Tensors]:
+        loss, results = super().fit(batch, features, values)
+        with torch.no_grad():
+            distribution = self.policy.head(batch.now(self.policy.body), batch.mask)
+        gap = batch.mean((self.soft_maximum(features, distribution) - values.squeeze(-1)).sum(0))
+        return loss + self.coef * gap, results | {"conservative_gap": gap}

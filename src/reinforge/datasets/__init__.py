@@ -1,0 +1,1 @@
+"""Recorded experience: Minari datasets and tables of logged steps."""

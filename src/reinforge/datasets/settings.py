@@ -1,0 +1,86 @@
+"""The `dataset` setting."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from gymnasium import spaces
+from pydantic import BeforeValidator, Field, model_validator
+
+from reinforge.settings import Count, Settings
+from reinforge.spaces import Space
+
+
+def _listed(given: Any) -> Any:
+    return tuple(map(str, given if isinstance(given, list | tuple) else [given]))
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)]
+_TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".pq"}
+
+
+class ActionSpace(Settings):
+    """What a table's action columns may hold: `n` choices from `start`, or numbers from `low` to `high`."""
+
+    n: Count | None = None
+    start: int = 0
+    low: float | None = None
+    high: float | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        ranged = self.low is not None and self.high is not None and self.low < self.high and not self.start
+        if not (ranged if self.n is None else self.low is None and self.high is None):
+            raise ValueError("should be {n: ..., start: ...}, or {low: ..., high: ...} with low below high")
+        return self
+
+    def space(self, columns: int) -> Space:
+        if self.low is not None and self.high is not None:
+            return spaces.Box(self.low, self.high, (columns,))
+        assert self.n is not None
+        if columns == 1:
+            return spaces.Discrete(self.n, start=self.start)
+        return spaces.MultiDiscrete([self.n] * columns, start=[self.start] * columns)
+
+
+class DatasetSettings(Settings):
+    path: Names
+    """A Minari id or folder, or a list of them; or one CSV or Parquet file."""
+    validation: float = Field(0.1, ge=0, lt=1)
+    """The share of episodes that is held out for the validation loss."""
+    episode: str | None = "episode"
+    """A table's column that tells episodes apart. With null, one starts after each end."""
+    observation: Names = ("obs*",)
+    """A table's observation columns: names or patterns."""
+    action: Names = ("action",)
+    """A table's action columns."""
+    reward: str | None = "reward"
+    """A table's column with the reward that followed the action. BC and GAIL take null."""
+    end: str | None = "terminated"
+    """A table's column that is true where the action ended the episode for good. With null, each last row did."""
+    mask: Names | None = None
+    """A table's columns with the action mask."""
+    action_space: ActionSpace | None = None
+    """For a table without `env`. Default: the range of its actions, as choices if all are whole numbers."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark in a table's text. Default: a comma if the first rows have one that cannot group thousands."""
+
+    @property
+    def is_table(self) -> bool:
+        return any(Path(path).suffix.lower() in _TABLE_SUFFIXES for path in self.path)
+
+    @model_validator(mode="after")
+    def _applicable(self) -> Self:
+        if not self.is_table:
+            self.refuse_changed(type(self).model_fields.keys() - {"path", "validation"}, "applies only to a table")
+        elif len(self.path) > 1:
+            raise ValueError("a table is one file. Join them first")
+        elif self.episode is None and self.end is None:
+            raise ValueError("needs `episode` or `end`, to tell episodes apart")
+        return self
+
+
+def _by_path(given: Any) -> Any:
+    return {"path": given} if isinstance(given, str | Path | list | tuple) else given
+
+
+AnyDataset = Annotated[DatasetSettings | None, BeforeValidator(_by_path)]
