@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The marker is renewed whenever the requirements change.
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark scores
 
 demo: $(INSTALLED)
 	run=$$($(BIN)/reinforge train CartPole-v1 --steps 1e5) && $(BIN)/reinforge evaluate "$$run"
@@ -19,6 +19,9 @@ lint: $(INSTALLED)
 
 benchmark: $(INSTALLED) .venv-peers/.installed
 	$(BIN)/python benchmarks/speed.py $(WORKLOADS)
+
+scores: $(INSTALLED)
+	$(BIN)/python benchmarks/scores.py $(ENTRIES)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

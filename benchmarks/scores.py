@@ -1,39 +1,116 @@
-"""Trains each entry on its seeds and prints the greedy returns, over 50 episodes each."""
+"""Trains each entry on its seeds, prints the table of greedy returns, and draws the learning curves.
+
+Results are kept in --out, so an interrupted call goes on where it was. Empty that folder for a fresh run.
+"""
 
 import argparse
+import json
+import os
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
 from statistics import fmean
 
-import reinforge as rf
+import matplotlib
+from matplotlib.figure import Figure
+from studies import against_random, cloning, gail, mixed_pendulum, plain
 
-FIVE, THREE = range(5), range(3)
-ENTRIES = {
-    "ppo-defaults-cartpole": ({"env": "CartPole-v1", "steps": 100_000}, FIVE),
-    "ppo-defaults-acrobot": ({"env": "Acrobot-v1", "steps": 100_000}, THREE),
-    "ppo-defaults-pendulum": ({"env": "Pendulum-v1", "steps": 300_000}, THREE),
-    "ppo-defaults-cheetah": ({"env": "HalfCheetah-v5", "steps": 1_000_000}, [0]),
-    "ppo-defaults-hopper": ({"env": "Hopper-v5", "steps": 1_000_000}, [0]),
-    "a2c-defaults-cartpole": ({"env": "CartPole-v1", "algorithm": "a2c", "steps": 500_000}, THREE),
+from reinforge.report.charts import COLOURS, STYLE, draw_curve
+from reinforge.report.groups import Group
+
+TARGETS = {
+    "ppo-cartpole": 495,
+    "ppo-acrobot": -82,
+    "ppo-pendulum": -200,
+    "ppo-lunarlander": 240,
+    "ppo-halfcheetah": 3000,
+    "ppo-hopper": 2300,
+    "ppo-walker2d": 2800,
+    "ppo-lstm-cartpole": 475,
+    "a2c-cartpole": 475,
+    "dqn-cartpole": 475,
+    "dqn-acrobot": -85,
+    "dqn-mountaincar": -115,
+    "sac-pendulum": -170,
+    "td3-pendulum": -170,
+    "tqc-pendulum": -170,
+    "sac-halfcheetah": 9000,
+    "appo-cartpole": 450,
+    "impala-cartpole": 450,
+    "mappo-spread": -40,
 }
+ENTRIES = {name: plain(name) for name in TARGETS} | {
+    "bc-cartpole": cloning,
+    "gail-cartpole": gail,
+    "offline-pendulum": mixed_pendulum,
+    "self-play-tictactoe": against_random("self-play-tictactoe", "losses"),
+    "self-play-connect-four": against_random("self-play-connect-four", "wins"),
+    "ppo-defaults-halfcheetah": plain("HalfCheetah-v5", steps=1_000_000),
+    "sac-defaults-pendulum": plain("Pendulum-v1", algorithm="sac", steps=20_000),
+}
+TARGETS |= {"bc-cartpole": 475, "gail-cartpole": 450, "ppo-defaults-halfcheetah": 1400, "sac-defaults-pendulum": -200}
+ONE_SEED = "sac-halfcheetah", "offline-", "self-play-", "-defaults-"
 
 
-def score(settings, seed):
+def result_files(out, name):
+    seeds = 1 if any(part in name for part in ONE_SEED) else 5 if name == "ppo-cartpole" else 3
+    return [out / f"{name}.{seed}.json" for seed in range(seeds)]
+
+
+def measure(file):
+    name, seed = file.stem.split(".")
     with tempfile.TemporaryDirectory() as folder:
-        return rf.train(**settings, seed=seed, run_dir=folder, log_level="warning").evaluate(50).mean_return
+        figures, run = ENTRIES[name](Path(folder), int(seed))
+        curve = [{key: row[key] for key in ("steps", "episode_return")} for row in run.metrics] if run else []
+    file.write_text(json.dumps({"figures": figures, "curve": curve}))
+    print(name, seed, figures, flush=True)
+
+
+def print_table(results):
+    print("| Entry | Steps | Mean | By seed | Target |\n|---|---|---|---|---|")
+    for name, seeds in results.items():
+        steps = f"{seeds[0]['curve'][-1]['steps']:,}" if seeds[0]["curve"] else ""
+        for figure in seeds[0]["figures"]:
+            values = [seed["figures"][figure] for seed in seeds]
+            by_seed = ", ".join(f"{it:.0f}" for it in values) if len(values) > 1 else ""
+            title, target = (f"`{name}`, {figure}", "") if figure else (f"`{name}`", TARGETS[name])
+            print(f"| {title} | {steps} | {fmean(values):.1f} | {by_seed} | {target} |")
+
+
+@matplotlib.rc_context(STYLE)
+def draw(results, file, columns=4):
+    drawn = {name: [seed["curve"] for seed in seeds] for name, seeds in results.items() if seeds[0]["curve"]}
+    columns = min(columns, len(drawn))
+    rows = -(-len(drawn) // columns)
+    figure = Figure((3 * columns + 1, 2.1 * rows + 0.5), layout="constrained")
+    for index, (name, curves) in enumerate(drawn.items(), 1):
+        axes = figure.add_subplot(rows, columns, index, title=name)
+        axes.axhline(TARGETS[name], color="grey", linestyle="--", linewidth=1)
+        draw_curve(axes, *Group({}, metrics=curves).curves("episode_return"), COLOURS[0])
+    figure.supxlabel("env steps")
+    figure.supylabel("training return")
+    figure.savefig(file, dpi=90)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("entries", nargs="*", help=f"default: {' '.join(ENTRIES)}")
-    names = parser.parse_args().entries or ENTRIES
-    if unknown := set(names) - set(ENTRIES):
+    parser.add_argument("--out", type=Path, default=Path("runs/scores"))
+    parser.add_argument("--picture", type=Path, help="default: curves.png in --out")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at once, on one thread each")
+    options = parser.parse_args()
+    if unknown := set(options.entries) - set(ENTRIES):
         parser.error(f"no such entry: {', '.join(unknown)}")
-    print("| Entry | Steps | Mean | By seed |\n|---|---|---|---|")
-    for name in names:
-        settings, seeds = ENTRIES[name]
-        scores = [score(settings, seed) for seed in seeds]
-        by_seed = ", ".join(f"{it:.0f}" for it in scores)
-        print(f"| {name} | {settings['steps']:,} | {fmean(scores):.0f} | {by_seed} |", flush=True)
+    options.out.mkdir(parents=True, exist_ok=True)
+    files = {name: result_files(options.out, name) for name in options.entries or ENTRIES}
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool:
+        list(pool.map(measure, [file for own in files.values() for file in own if not file.exists()]))
+    results = {name: [json.loads(file.read_text()) for file in own] for name, own in files.items()}
+    print_table(results)
+    if any(seeds[0]["curve"] for seeds in results.values()):
+        draw(results, options.picture or options.out / "curves.png")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ import pytest
 
 # Test processes run side by side, so more threads in each would only contend.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Nothing here may reach beyond this machine.
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "ORT_DISABLE_TELEMETRY": "1"}
 
 
 @pytest.fixture(autouse=True)

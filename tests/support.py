@@ -85,7 +85,7 @@ def is_alive(process):
 
 
 def learner_of(trainer, name="default"):
-    return trainer._updater.learners[name]
+    return trainer._loop.stages.updater.learners[name]
 
 
 def runner_for(env, worlds=1, seed=0, network=None, connectors=(), gamma=0.99, engine="eager", **env_args):
@@ -131,7 +131,7 @@ def same_weights(first, second):
 def watch_tables(trainer, look=lambda table, learner: None):
     """Lists each table that the trainer learns from, and calls `look` on it before the update."""
     seen = []
-    for learner in trainer._updater.learners.values():
+    for learner in trainer._loop.stages.updater.learners.values():
 
         def learn(table, progress, learner=learner, original=learner.learn):
             look(table, learner)

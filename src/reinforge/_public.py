@@ -20,6 +20,8 @@ from reinforge.algorithms import (
     Algorithm,
     Rainbow,
 )
+from reinforge.callbacks import Callback
+from reinforge.deploy.export import export
 from reinforge.errors import (
     CaptureError,
     CheckpointError,
@@ -65,6 +67,7 @@ __all__ = [
     "VDN",
     "Actor",
     "Algorithm",
+    "Callback",
     "CaptureError",
     "CheckpointError",
     "Connector",
@@ -87,6 +90,7 @@ __all__ = [
     "Simplex",
     "Trainer",
     "TrainingError",
+    "export",
     "load",
     "preset",
     "register",

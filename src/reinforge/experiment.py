@@ -9,12 +9,13 @@ from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainVali
 
 from reinforge.algorithms import PPO
 from reinforge.algorithms.base import AnyAlgorithm
+from reinforge.callbacks import AnyCallback
 from reinforge.datasets.settings import AnyDataset
 from reinforge.envs import EnvSource
 from reinforge.errors import SettingsError
 from reinforge.league.lineup import Policies, PolicySettings
 from reinforge.league.pool import AnySelfPlay
-from reinforge.parts import ConnectorPart, path_of
+from reinforge.parts import ConnectorPart, TrackerPart, path_of
 from reinforge.policy import Network
 from reinforge.settings import Count, InvalidSettings, Natural, NonNegative, Positive, Settings
 from reinforge.steps import Engine
@@ -170,6 +171,10 @@ class Experiment(Settings):
     """Steps between checkpoints. Default: a tenth of the run."""
     keep_checkpoints: Count = 3
     """How many of the newest checkpoints are kept."""
+    callbacks: tuple[AnyCallback, ...] = ()
+    """Code that runs during training, such as a reason to stop."""
+    trackers: tuple[TrackerPart, ...] = ()
+    """Where metrics go besides metrics.jsonl and TensorBoard."""
     engine: Engine = "auto"
     """`auto` captures what it can; `captured` makes it an error if it cannot."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -156,7 +156,7 @@ class Part:
     def takes(self, setting: str) -> bool:
         return setting in inspect.signature(find(self.kind, self.name)).parameters
 
-    def build(self, subject: object, *, trust_code: bool = True, **offered: Any) -> Any:
+    def build(self, subject: object = None, *, trust_code: bool = True, **offered: Any) -> Any:
         """Calls the constructor with `subject` first, if it wants one, and with those of `offered` that it names."""
         factory = find(self.kind, self.name, trust_code)
         signature = inspect.signature(factory)
@@ -167,7 +167,12 @@ class Part:
         }
         first = next(iter(named.values()), None)
         arguments = []
-        if first is not None and first.default is first.empty and first.name not in {*self.settings, *offered}:
+        if (
+            subject is not None
+            and first
+            and first.default is first.empty
+            and first.name not in {*self.settings, *offered}
+        ):
             arguments.append(subject)
             del named[first.name]
         try:
@@ -208,3 +213,4 @@ DistributionPart = Annotated[Part, _reader("distribution"), _WRITER]
 ConnectorPart = Annotated[Part, _reader("connector"), _WRITER]
 ExplorationPart = Annotated[Part, _reader("exploration"), _WRITER]
 Function = Annotated[str | Callable[..., Any], PlainValidator(_read_function), PlainSerializer(write_function)]
+TrackerPart = Annotated[Part, _reader("tracker"), _WRITER]

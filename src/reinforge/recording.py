@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
 
-from reinforge.contract import AgentSpec
 from reinforge.datasets.minari_files import MinariWriter
 from reinforge.errors import DatasetError, SettingsError
 from reinforge.evaluation import cast
@@ -16,48 +14,14 @@ from reinforge.experiment import EvaluationSettings, Experiment
 from reinforge.global_randomness import GlobalRandomness
 from reinforge.league.lineup import Lineup
 from reinforge.policy import Policy
-from reinforge.runner import Casting, Player, Runner
-from reinforge.runner.lane import Members
+from reinforge.runner import Casting, Runner
+from reinforge.runner.tap import Tap, Transcript
 from reinforge.seeding import derive_seed
-from reinforge.spaces import Array, Arrays
+from reinforge.spaces import Arrays
 
 
-@dataclass
-class _Life:
-    policy: str
-    agent: int
-    seen: list[Arrays] = field(default_factory=list)
-    actions: list[Arrays] = field(default_factory=list)
-
-
-def _stacked(rows: list[Arrays], names: Arrays) -> Arrays:
-    return {name: np.stack([row[name] for row in rows]) for name in names}
-
-
-class _Tap(Player):
-    """Notes what passes between an env and a player, by game and stream."""
-
-    def __init__(self, name: str, player: Player, agent: AgentSpec, games: dict[int, dict[int, _Life]]) -> None:
-        self._name, self._player, self._games = name, player, games
-        self._leaves = [leaf.name for leaf in agent.action_leaves]
-
-    def join(self, slots: list[int]) -> None:
-        self._player.join(slots)
-
-    def _note(self, members: Members, columns: Arrays, actions: list[Array] | None) -> None:
-        for row, (stream, _, agent, game) in enumerate(members.identity.tolist()):
-            life = self._games.setdefault(game, {}).setdefault(stream, _Life(self._name, agent))
-            life.seen.append({name: column[row] for name, column in columns.items()})
-            if actions is not None:
-                life.actions.append({name: column[row] for name, column in zip(self._leaves, actions, strict=True)})
-
-    def act(self, members: Members, columns: Arrays) -> list[Array]:
-        actions = self._player.act(members, columns)
-        self._note(members, columns, actions)
-        return actions
-
-    def finish(self, members: Members, columns: Arrays) -> None:
-        self._note(members, columns, None)
+def _stacked(rows: list[Arrays]) -> Arrays:
+    return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
 
 
 def record(
@@ -77,8 +41,8 @@ def record(
             Lineup(experiment.policies, env.agents),
             cast(experiment, env, policies, settings.explore, seed),
         )
-        games: dict[int, dict[int, _Life]] = {}
-        taps = {name: _Tap(name, it, env.kinds[lineup.kinds[name]], games) for name, it in casting.lanes.items()}
+        games: dict[int, dict[int, Transcript]] = {}
+        taps = {name: Tap(name, it, env.kinds[lineup.kinds[name]], games) for name, it in casting.lanes.items()}
         names = {kind: name for name, kind in reversed(lineup.kinds.items())}
         folders = {kind: out / quote(name, safe="") if len(names) > 1 else out for kind, name in sorted(names.items())}
         try:
@@ -86,7 +50,7 @@ def record(
             for episode in Runner(env, Casting(taps, casting.assign)).play(settings.episodes):
                 for life in games.pop(episode.game, {}).values():
                     agent = list(env.agents)[life.agent] if life.agent >= 0 else life.policy
-                    seen, actions = _stacked(life.seen, life.seen[0]), _stacked(life.actions, life.actions[0])
+                    seen, actions = _stacked(life.seen), _stacked(life.actions)
                     writers[lineup.kinds[life.policy]].add(agent, seen, actions, bool(life.seen[-1]["terminated"]))
             for writer in writers.values():
                 writer.finish()

@@ -1,6 +1,6 @@
 """Training, resuming and opening runs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -99,6 +99,8 @@ def train(
     return _finish(Trainer(Experiment(**base | settings)))
 
 
-def resume(path: str | Path, *, steps: int | None = None, env: EnvLike | None = None) -> Run:
+def resume(
+    path: str | Path, *, steps: int | None = None, env: EnvLike | None = None, callbacks: Sequence[Any] | None = None
+) -> Run:
     """Trains a run to its end, or to a new total of `steps`, over which its schedules then stretch."""
-    return _finish(Trainer.resume(path, steps=steps, env=env))
+    return _finish(Trainer.resume(path, steps=steps, env=env, callbacks=callbacks))

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from reinforge.errors import SettingsError
 
+_SHORT_FOR = {"dataset": "path", "init_from": "path"}
 Problem = tuple[tuple[str | int, ...], str]
 
 
@@ -98,3 +99,19 @@ class Settings(BaseModel):
         fields = type(self).model_fields
         if changed := [name for name in names if getattr(self, name) != fields[name].default]:
             raise InvalidSettings([((name,), reason) for name in changed])
+
+
+def assign(settings: dict[str, Any], path: str, value: Any) -> None:
+    """Sets a dotted path. A bare name, as in `algorithm: ppo`, is short for `{name: ppo}`, and keeps its settings."""
+    *parents, last = path.split(".")
+    for key in parents:
+        group = settings.get(key)
+        if group is True:
+            group = {}
+        if group is not None and not isinstance(group, str | dict):
+            raise SettingsError(f"{path}: {key} is {group!r}, which has no settings inside. Give all of {key} anew.")
+        settings[key] = {_SHORT_FOR.get(key, "name"): group} if isinstance(group, str) else dict(group or {})
+        settings = settings[key]
+    if isinstance(value, str) and isinstance(settings.get(last), dict) and "env_args" not in parents:
+        value = settings[last] | {_SHORT_FOR.get(last, "name"): value}
+    settings[last] = value

@@ -14,6 +14,7 @@ import reinforge as rf
 from examples.reinforce import Reinforce
 from reinforge.cluster.session import connected
 from reinforge.learner import Progress
+from reinforge.sweeping.sweep import Sweep, run_sweep
 from reinforge.table import concatenate_tables
 from tests.games import Chase
 from tests.support import descendants, is_alive, quick, replayed, same_weights, stop_halfway, table_of, watch_tables
@@ -89,7 +90,7 @@ def shard(world, seen, reward):
 
 def test_gradients_and_statistics_merge_by_their_counts():
     def learn(trainer, *shards):
-        return trainer._updater.learn({"default": concatenate_tables(shards)}, Progress(0, 0, 0))
+        return trainer._loop.stages.updater.learn({"default": concatenate_tables(shards)}, Progress(0, 0, 0))
 
     def statistics(policy):
         (moments,) = policy.connectors.connectors[0].moments
@@ -122,7 +123,10 @@ def test_a_users_algorithm_trains_captured_on_two_learners():
 
 
 def test_so_it_does_for_several_policies_beside_one_with_replay():
-    dqn = {"algorithm": {"name": "dqn", "warmup_steps": 500, "steps_per_update": 32}, "network": {"hidden": [8]}}
+    dqn = {
+        "algorithm": {"name": "dqn", "warmup_steps": 500, "steps_per_update": 32, "learning_rate": 0.02},
+        "network": {"hidden": [8]},
+    }
     policies, cluster = {"cat_0": {}, "cat_1": {}, "mouse": dqn}, {"learners": 2, "runners": 1}
     run = rf.train(
         Chase, "examples.reinforce:Reinforce", policies=policies, cluster=cluster, steps=8000, engine="captured"
@@ -155,7 +159,7 @@ def test_a_lost_learner_restarts_the_group_from_the_last_state(caplog):
     experiment = quick(cluster={"learners": 2}, steps=128)
     with rf.Trainer(experiment) as trainer:
         trainer.train(until=64)
-        psutil.Process(pid_of(trainer._updater._actors[1])).kill()
+        psutil.Process(pid_of(trainer._loop.stages.updater._actors[1])).kill()
         trainer.train()
     assert "learner 1 failed and is replaced" in caplog.text
     assert rf.Run(trainer.run_dir).metrics[-1]["restarts"] == 1
@@ -200,9 +204,9 @@ def test_evaluation_on_its_own_runner_gives_what_it_would_in_place():
         rf.train(quick(evaluation=evaluation)),
         rf.train(quick(evaluation=evaluation | {"runners": 1}, cluster={})),
     )
+    rows = [[it for row in run.metrics for it in (*row.get("earlier_evaluations", ()), row)] for run in (here, there)]
     results = [
-        {it["evaluation_steps"]: it["evaluation_return"] for it in run.metrics if "evaluation_steps" in it}
-        for run in (here, there)
+        {it["evaluation_steps"]: it["evaluation_return"] for it in own if "evaluation_steps" in it} for own in rows
     ]
     assert results[0] == results[1]
     assert same_weights(here.policy(checkpoint="best"), there.policy(checkpoint="best"))
@@ -221,3 +225,14 @@ def test_evaluation_on_its_own_runner_gives_what_it_would_in_place():
 def test_what_can_never_work_is_an_error(cluster, message):
     with pytest.raises(rf.SettingsError, match=message):
         rf.train(quick(cluster=cluster))
+
+
+def test_a_sweep_runs_on_ray_and_its_runs_come_back():
+    plan = Sweep(
+        {"env": "tests.toys:Counter", "steps": 32, "algorithm": {"rollout_length": 4}},
+        {"env_args.length": [2, 5]},
+        {},
+        2,
+    )
+    assert [it.scores for it in run_sweep(plan, Path("out"), 1, None, 2, "local")] == [[5], [2]]
+    assert rf.Run("out/trial-001/seed-0").evaluate(1).returns == [5]

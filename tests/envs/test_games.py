@@ -68,7 +68,7 @@ def test_fresh_names_leave_memory_flat():
 
         def blocks_after(iterations):
             for _ in range(iterations):
-                episodes = len(trainer._collector.runner.collect(125).episodes)
+                episodes = len(trainer._loop.stages.collector.runner.collect(125).episodes)
             assert episodes == 5000
             gc.collect()
             return sys.getallocatedblocks()

@@ -46,7 +46,7 @@ def test_a_game_has_one_opponent_from_start_to_end_and_seats_rotate():
     self_play = {"pool_size": 1, "snapshot_every": 2, "mirror": 0}
     with rf.Trainer(quick(GAME, {"rollout_length": 1}, self_play=self_play, num_envs=4, steps=800)) as trainer:
         faced, seats = {}, Counter()
-        for name, lane in trainer._collector.runner.casting.lanes.items():
+        for name, lane in trainer._loop.stages.collector.runner.casting.lanes.items():
 
             def act(members, columns, name=name, lane=lane, original=lane.act):
                 for _, _, agent, game in members.identity.tolist():

@@ -4,6 +4,7 @@ import os
 import secrets
 import signal
 import site
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -12,6 +13,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
+
+import psutil
 
 from reinforge.errors import SettingsError
 from reinforge.extras import need
@@ -46,6 +49,13 @@ def users_modules() -> list[str]:
     return found
 
 
+def _is_agent(process: psutil.Process) -> bool:
+    try:
+        return "agent" in " ".join(process.cmdline()[:3]).lower()
+    except psutil.Error:
+        return False
+
+
 def _start_here(ray: ModuleType, resources: ExitStack) -> None:
     """Ray asks cloud metadata addresses where it is, unless it finds a certain file in the home folder."""
     home = resources.enter_context(tempfile.TemporaryDirectory())
@@ -55,8 +65,16 @@ def _start_here(ray: ModuleType, resources: ExitStack) -> None:
     resources.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
     constants.ENABLE_RAY_CLUSTER = False
     for_actors = {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    before = psutil.Process().children()
     with _environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
         ray.init("local", include_dashboard=False, logging_level="error", runtime_env={"env_vars": for_actors})
+    # After a SIGKILL, Ray's agents would linger for a minute. This shell ends them once its input closes.
+    children = [it for it in psutil.Process().children() if it not in before]
+    started = [str(it.pid) for child in children for it in child.children() if _is_agent(it)]
+    command = ["sh", "-c", 'read line; kill -9 "$@" 2>/dev/null', "sh", *started]
+    resources.callback(
+        resources.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)).kill
+    )
 
 
 def _join(ray: ModuleType, address: str) -> None:

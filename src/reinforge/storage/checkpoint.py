@@ -65,7 +65,7 @@ class Checkpoint:
 
     @staticmethod
     def write(path: Path, steps: int, sections: Mapping[str, Any]) -> None:
-        """The folder gets its name only once it is whole. It must not exist yet."""
+        """The folder gets its name only once it is whole, and only then replaces one of that name."""
         partial = path.with_name(f".{path.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
         try:
@@ -81,9 +81,12 @@ class Checkpoint:
             (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
             for written in (*partial.iterdir(), partial):
                 sync(written)
+            replaced = path.rename(path.with_name(f".{path.name}.replaced")) if path.exists() else None
             partial.rename(path)
             sync(path.parent)
-        except (OSError, SafetensorError) as error:
+            if replaced:
+                shutil.rmtree(replaced)
+        except (OSError, SafetensorError, TypeError) as error:
             shutil.rmtree(partial, ignore_errors=True)
             raise CheckpointError(f"cannot write {path}: {error}.") from error
 

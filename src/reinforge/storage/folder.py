@@ -5,9 +5,12 @@ import logging
 import re
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
+
+from filelock import FileLock, Timeout
 
 from reinforge.errors import CheckpointError, SettingsError
 from reinforge.storage.checkpoint import REPLAY, Checkpoint, DamagedCheckpoint
@@ -34,23 +37,50 @@ class RunFolder:
 
     @staticmethod
     def refuse_existing(path: Path | None) -> None:
-        if path is not None and any((path / name).exists() for name in (_CONFIG, METRICS, "checkpoints")):
+        if path is not None and (
+            (path / _CONFIG).exists() or (path / METRICS).exists() or RunFolder(path).checkpoints()
+        ):
             raise SettingsError(f"run_dir: {path} already holds a run. Resume it, or choose another folder.")
 
     @classmethod
     def create(cls, path: Path | None, label: str) -> Self:
         """Without a path, the folder is a new one under runs/."""
-        cls.refuse_existing(path)
         stem = f"{re.sub(r'[^A-Za-z0-9_.-]+', '-', label).strip('-.')}-{time.strftime('%Y%m%d-%H%M%S')}"
-        try:
-            for attempt in itertools.count(1):
-                chosen = path or Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
-                if path or not chosen.exists():
-                    break
-            (chosen / "checkpoints").mkdir(parents=True)
-        except OSError as error:
-            raise SettingsError(f"run_dir: cannot create {chosen}: {error.strerror}") from None
+        for attempt in itertools.count(1):
+            chosen = path or Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+            try:
+                chosen.mkdir(parents=True, exist_ok=path is not None)
+            except OSError as error:
+                if path or not chosen.is_dir():
+                    raise SettingsError(f"run_dir: cannot create {chosen}: {error.strerror}") from None
+            else:
+                break
         return cls(chosen)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """For the one trainer that writes here. The system lifts the lock when its process ends, however it ends."""
+        lock = FileLock(self.path / ".lock", blocking=False, thread_local=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise CheckpointError(f"{self.path} is being written by another trainer.") from None
+        except OSError as error:
+            raise CheckpointError(f"cannot write in {self.path}: {error.strerror}.") from None
+        try:
+            self._sweep_up()
+            yield
+        finally:
+            lock.release()
+
+    def _sweep_up(self) -> None:
+        """What a crash left half done."""
+        for replaced in self._checkpoints.glob(".*.replaced"):
+            if not (original := replaced.with_name(replaced.stem[1:])).exists():
+                replaced.rename(original)
+        for suffix in ("partial", "removed", "replaced"):
+            for leftover in self._checkpoints.glob(f".*.{suffix}"):
+                shutil.rmtree(leftover)
 
     def read_config(self) -> dict[str, Any]:
         return read_settings(self.path / _CONFIG)
@@ -101,8 +131,7 @@ class RunFolder:
     def save(self, steps: int, sections: Mapping[str, Any], keep: int, best: bool = False) -> Path:
         prefix = _BEST if best else ""
         path = self._checkpoints / f"{prefix}{steps}"
-        if not path.exists():
-            Checkpoint.write(path, steps, sections)
+        Checkpoint.write(path, steps, sections)
         others = [other for other in self.checkpoints(prefix) if other != path]
         for old in others[: max(len(others) + 1 - keep, 0)]:
             # Renamed first, so that a crash never leaves half a checkpoint under its own name.

@@ -7,7 +7,7 @@ import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import google_crc32c
 
@@ -35,6 +35,17 @@ def _with_checksum(content: bytes) -> bytes:
     return content + struct.pack("<I", ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
+def _append(file: BinaryIO, content: bytes) -> None:
+    """All of it or, as on a full disk, none."""
+    end = file.tell()
+    try:
+        while content:
+            content = content[file.write(content) :]
+    except OSError as error:
+        file.truncate(file.seek(end))
+        raise CheckpointError(f"cannot write {file.name}: {error.strerror}.") from None
+
+
 class MetricsLog:
     """Opening it at `steps` discards later rows: a resumed run is about to write them again."""
 
@@ -43,27 +54,29 @@ class MetricsLog:
 
         kept = [json.dumps(row) + "\n" for row in read_metrics(folder) if row["steps"] <= steps]
         replace_text(folder / METRICS, "".join(kept))
-        self._lines = (folder / METRICS).open("a", encoding="utf-8")
+        self._lines = (folder / METRICS).open("ab", buffering=0)
         self._event = Event
-        self._events = (folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}").open("wb")
+        self._events = (folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}").open("wb", buffering=0)
         self._write_event(Event(file_version="brain.Event:2"))
         self._write_event(Event(step=steps + 1, session_log=SessionLog(status=SessionLog.START)))
 
     def _write_event(self, event: Any) -> None:
         event.wall_time = time.time()
         content = event.SerializeToString()
-        self._events.write(_with_checksum(struct.pack("<Q", len(content))) + _with_checksum(content))
-        self._events.flush()
+        _append(self._events, _with_checksum(struct.pack("<Q", len(content))) + _with_checksum(content))
 
     def write(self, metrics: Mapping[str, Any]) -> None:
         row = {name: None if isinstance(it, float) and not math.isfinite(it) else it for name, it in metrics.items()}
-        self._lines.write(json.dumps(row) + "\n")
-        self._lines.flush()
+        _append(self._lines, f"{json.dumps(row)}\n".encode())
         event = self._event(step=row["steps"])
         for name, value in row.items():
             if isinstance(value, int | float) and name != "steps":
                 event.summary.value.add(tag=name, simple_value=value)
         self._write_event(event)
+
+    def sync(self) -> None:
+        """So that no checkpoint outlasts the rows before it."""
+        os.fsync(self._lines.fileno())
 
     def close(self) -> None:
         self._lines.close()

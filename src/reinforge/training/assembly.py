@@ -117,7 +117,7 @@ def _on_cluster(plan: Plan, policies: dict[str, Policy], restarts: Restarts, res
     for entry in experiment.entries.values():
         if entry.script:
             find_function(entry.script)
-    changes: dict[str, Any] = {"env": experiment.env and experiment.source().portable().env}
+    changes: dict[str, Any] = {"callbacks": (), "env": experiment.env and experiment.source().portable().env}
     if experiment.dataset:
         paths = [str(Path(it).resolve()) if Path(it).exists() else it for it in experiment.dataset.path]
         changes["dataset"] = experiment.dataset.model_copy(update={"path": tuple(paths)})

@@ -1,33 +1,28 @@
-"""Collect, update, evaluate, save."""
+"""Drives the loop: evaluation, callbacks, metrics and checkpoints."""
 
 import logging
-import time
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
+from reinforge.callbacks import build_callback
 from reinforge.envs.restarts import Restarts
 from reinforge.errors import CheckpointError, EnvError, ReinforgeError, SettingsError, TrainingError
-from reinforge.experiment import Experiment
+from reinforge.experiment import EvaluationSettings, Experiment
 from reinforge.global_randomness import GlobalRandomness
-from reinforge.league.pool import Pool
-from reinforge.learner import Progress
 from reinforge.parts import path_of
 from reinforge.policy import Policy
 from reinforge.seeding import derive_seed
-from reinforge.stages.collector import Order, merge_metrics
-from reinforge.stages.evaluator import Verdict
 from reinforge.stages.plan import Plan
-from reinforge.storage.checkpoint import REPLAY, Checkpoint
+from reinforge.storage import trackers  # noqa: F401 - registers their names
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.metrics import MetricsLog
-from reinforge.storage.policies import policies_section, restore_policies
 from reinforge.training.assembly import assemble
 from reinforge.training.display import Display, show_messages
 from reinforge.training.interrupts import DeferredInterrupts
-from reinforge.training.tally import Tally
+from reinforge.training.loop import Loop, Saved
 
 logger = logging.getLogger("reinforge")
 
@@ -48,215 +43,233 @@ class Trainer:
         self._start(experiment, None)
 
     @classmethod
-    def resume(cls, path: str | Path, *, steps: int | None = None, env: str | Callable[..., Any] | None = None) -> Self:
+    def resume(
+        cls,
+        path: str | Path,
+        *,
+        steps: int | None = None,
+        env: str | Callable[..., Any] | None = None,
+        callbacks: Sequence[Any] | None = None,
+    ) -> Self:
         """Continues a run from its newest whole checkpoint. Schedules stretch to a new total of `steps`."""
         trainer, folder = cls.__new__(cls), RunFolder.open(path)
-        trainer._start(stored_experiment(folder, steps=steps, env=env), folder)
+        trainer._start(stored_experiment(folder, steps=steps, env=env, callbacks=callbacks), folder)
         return trainer
 
     def _start(self, experiment: Experiment, folder: RunFolder | None) -> None:
         show_messages(experiment.log_level)
-        self.steps = 0
-        """Env steps so far."""
+        self._until: float = experiment.steps
         self._saved_steps = 0
-        self._best_return: float | None = None
+        self._best_score: float | None = None
         self._unlogged: dict[str, Any] | None = None
-        # False from the start of an iteration to its end, and so for good once one has failed.
+        self._notes: dict[str, list[float]] = {}
+        self._stop_reason: str | None = None
+        self._started = False
+        # False while a rollout is collected and learned from, and so for good once that has failed.
         self._sound = True
-        self._version = 0
-        self._until = experiment.steps
-        self._restarts = Restarts(experiment.max_restarts)
-        self._tally = Tally()
-        self._pool = Pool(experiment.self_play) if experiment.self_play else None
+        self._callbacks = [build_callback(it) for it in experiment.callbacks]
+        services = [part.build() for part in experiment.trackers]
         self._randomness = GlobalRandomness(derive_seed(experiment.seed, "global"))
-        saved = folder and folder.newest_whole(_Saved.read)
         with ExitStack() as resources, self._randomness:
-            stages = assemble(experiment, saved.policies if saved else None, self._restarts, resources)
-            self._plan, self._policies = stages.plan, stages.policies
-            self._collector, self._updater, self._evaluator = stages.collector, stages.updater, stages.evaluator
-            if folder and saved:
-                self._restore(saved)
-                folder.rewind(self.steps)
-            elif folder:
-                logger.warning(f"{folder.path} has no checkpoint, so the run starts from its beginning.")
-            self._folder = folder or RunFolder.create(experiment.run_dir, _label(self._plan))
-            self.experiment = self._plan.experiment.model_copy(update={"run_dir": self._folder.path})
+            saved, restarts = None, Restarts(experiment.max_restarts)
+            if folder:
+                resources.enter_context(folder.locked())
+                saved = folder.newest_whole(Saved.read)
+            self._loop = Loop(assemble(experiment, saved.policies if saved else None, restarts, resources), restarts)
+            self._plan = self._loop.stages.plan
+            if folder:
+                self._restore(folder, saved)
+            else:
+                folder = RunFolder.create(experiment.run_dir, _label(self._plan))
+                resources.enter_context(folder.locked())
+                RunFolder.refuse_existing(folder.path)
+            self._folder = folder
+            self.experiment = self._plan.experiment.model_copy(update={"run_dir": folder.path})
             """The settings, with every default filled in."""
-            self._folder.write_config(self.experiment.as_config())
-            self._log = resources.enter_context(closing(MetricsLog(self._folder.path, self.steps)))
+            for service in services:
+                service.start(folder.path, self.experiment.model_dump(mode="json"))
+                resources.callback(service.close)
+            folder.write_config(self.experiment.as_config())
+            self._log = resources.enter_context(closing(MetricsLog(folder.path, self.steps)))
+            self._writers = [self._log, *services]
             self._resources = resources.pop_all()
 
-    def _restore(self, saved: "_Saved") -> None:
-        state, self.steps = saved.training, saved.checkpoint.steps
-        if self._plan.experiment.steps < min(self.steps, state["total"]):
-            raise SettingsError(f"steps: is the run's new total, but {self.steps:,} steps are done already")
-        for name, now in self._layout().items():
-            if state["layout"][name] != now:
-                raise CheckpointError(f"the run had {state['layout'][name]} {name}, and now has {now}.")
-        restore_policies(self._policies, saved.policies)
-        self._saved_steps, self._best_return, self._version = self.steps, state["best_return"], state["version"]
-        self._restarts.resume(state["restarts"])
-        self._updater.load_state_dict(state["updater"], saved.checkpoint.read_replay())
-        self._collector.load_state_dict(state["collector"])
-        self._tally.load_state_dict(state["tally"])
+    def _restore(self, folder: RunFolder, saved: Saved | None) -> None:
+        if saved is None:
+            logger.warning(f"{folder.path} has no checkpoint, so the run starts from its beginning.")
+            return
+        self._loop.restore(saved)
+        state = saved.training
+        self._saved_steps, self._best_score = self.steps, state["best_score"]
         self._randomness.load_state_dict(state["randomness"])
-        if self._pool and saved.pool:
-            self._pool.load_state_dict(saved.pool)
+        unclaimed = list(state["callbacks"])
+        for callback in self._callbacks:
+            if own := next((it for it in unclaimed if it[0] == type(callback).__qualname__), None):
+                unclaimed = [it for it in unclaimed if it is not own]
+                callback.load_state_dict(own[1])
+        folder.rewind(self.steps)
 
-    def _layout(self) -> dict[str, int]:
-        experiment = self._plan.experiment
-        learners = experiment.cluster.learners if experiment.cluster else 0
-        return {
-            "envs": self._plan.worlds,
-            "workers": experiment.workers,
-            "runners": experiment.runners,
-            "learners": learners,
-        }
+    @property
+    def steps(self) -> int:
+        return self._loop.steps
 
     @property
     def policies(self) -> dict[str, Policy]:
-        return dict(self._policies)
+        return dict(self._loop.stages.policies)
 
     @property
     def run_dir(self) -> Path:
         return self._folder.path
+
+    def log(self, name: str, value: float) -> None:
+        """Adds a metric to the next row, as the mean of the values given until then."""
+        self._notes.setdefault(name, []).append(float(value))
+
+    def set_env(self, **attributes: Any) -> None:
+        """Sets attributes of every training env, from the next rollout on. They are set again on resuming."""
+        self._loop.set_env(EvaluationSettings(env_args=attributes).env_args)
+
+    def stop(self, reason: str = "it was asked to") -> None:
+        """Ends `train` after the iteration at hand."""
+        self._stop_reason = reason
+
+    def _tell(self, event: str, *arguments: Any) -> None:
+        for callback in self._callbacks:
+            getattr(callback, event)(self, *arguments)
 
     def iterate(self) -> dict[str, Any]:
         """Collects one rollout and learns from it. Returns the metrics."""
         if not self._sound:
             raise ReinforgeError(f"this trainer is closed or has failed. Resume {self.run_dir} to go on.")
         before, experiment = self.steps, self.experiment
-        self._sound = False
+
+        def due(every: int | None, default: int) -> bool:
+            every = every or max(default, 1)
+            return self.steps // every > before // every or before < experiment.steps <= self.steps
+
         with self._randomness:
-            try:
-                metrics = self._collect_and_learn()
-            except (EnvError, TrainingError) as error:
-                if isinstance(error, EnvError) and self.steps > self._saved_steps:
-                    self._save(episodes=False)
-                saved = self._folder.checkpoints()
-                error.args = (f"{error} The last good checkpoint is {saved[-1]}." if saved else str(error),)
-                raise
-            self._sound = True
-
-            def due(every: int | None, default: int) -> bool:
-                every = every or max(default, 1)
-                return self.steps // every > before // every or before < experiment.steps <= self.steps
-
-            self._unlogged = metrics
+            if not self._started:
+                self._tell("on_start")
+                self._started = True
+            if self._until <= experiment.steps <= before:
+                self._until = math.inf
+                logger.warning(f"Iterating beyond the run's {experiment.steps:,} steps: schedules stay at their ends.")
+            metrics = self._turn()
             if experiment.evaluation and due(experiment.evaluation.every, experiment.steps // 10):
-                self._evaluator.submit(self.steps, self._sections(), self._pool.weights if self._pool else {})
-            verdicts = self._evaluator.take(wait=self.steps >= self._until)
-            for verdict in verdicts:
-                metrics |= self._judge(verdict)
-            if verdicts or due(None, min(experiment.steps // 100, _MOST_STEPS_BETWEEN_ROWS)):
+                pool = self._loop.pool
+                self._loop.stages.evaluator.submit(
+                    self.steps, self._loop.playable_sections(), pool.weights if pool else {}
+                )
+            evaluated = self._take_verdicts(metrics, wait=self.steps >= self._until)
+            self._tell("on_iteration", dict(metrics))
+            if self._stop_reason:
+                evaluated |= self._take_verdicts(metrics, wait=True)
+            metrics |= {name: sum(values) / len(values) for name, values in self._notes.items() if name != "steps"}
+            if evaluated or due(None, min(experiment.steps // 100, _MOST_STEPS_BETWEEN_ROWS)):
                 self._write_row()
             if due(experiment.checkpoint_every, experiment.steps // 10):
                 self.save()
         return dict(metrics)
 
-    def _order(self) -> Order:
-        order = Order(self.steps, min(self.steps / self.experiment.steps, 1.0), self._version)
-        if (pool := self._pool) is None:
-            return order
-        pool.keep_up(self.steps, self.experiment.steps, {name: self._policies[name] for name in self._plan.algorithms})
-        return replace(order, chances=pool.chances(), snapshots=pool.weights)
+    def _turn(self) -> dict[str, Any]:
+        self._sound = False
+        try:
+            metrics, episodes = self._loop.turn()
+        except (EnvError, TrainingError) as error:
+            if isinstance(error, EnvError) and self.steps > self._saved_steps:
+                self._save(episodes=False)
+            self._name_last_checkpoint(error)
+            raise
+        self._sound, self._unlogged = True, metrics
+        for episode in episodes if self._callbacks else ():
+            self._tell("on_episode_end", episode)
+        return metrics
 
-    def _collect_and_learn(self) -> dict[str, Any]:
-        started, order = time.perf_counter(), self._order()
-        harvest = self._collector.collect(order)
-        collected = time.perf_counter()
-        learned = self._updater.learn(harvest.tables, Progress(self.steps, self.steps + harvest.steps, order.share))
-        self.steps, self._version = self.steps + harvest.steps, self._version + 1
-        self._tally.add(harvest.episodes, harvest.steps, collected - started, time.perf_counter() - collected)
-        engine = merge_metrics([{"engine": it["engine"]} for it in (harvest.metrics, learned)])
-        metrics = {"steps": self.steps, **self._tally.metrics(), **harvest.metrics, **learned, **engine}
-        if self.experiment.workers or self.experiment.cluster:
-            metrics["restarts"] = self._restarts.total
-        return metrics | (self._pool.record(harvest.results) if self._pool else {})
+    def _name_last_checkpoint(self, error: ReinforgeError) -> None:
+        if saved := self._folder.checkpoints():
+            error.args = (f"{error} The last good checkpoint is {saved[-1]}.",)
 
-    def _sections(self) -> dict[str, Any]:
-        sections = {"policies": policies_section(self._policies, self._plan.algorithms)}
-        return sections | ({"pool": self._pool.state_dict()} if self._pool else {})
-
-    def _judge(self, verdict: Verdict) -> dict[str, float]:
-        if self._best_return is None or verdict.evaluation.score >= self._best_return:
-            self._best_return = verdict.evaluation.score
-            self._folder.save(verdict.steps, verdict.sections, keep=1, best=True)
-        return verdict.evaluation.metrics() | {"evaluation_steps": verdict.steps}
+    def _take_verdicts(self, metrics: dict[str, Any], wait: bool) -> bool:
+        verdicts = self._loop.stages.evaluator.take(wait)
+        for steps, evaluation, sections in verdicts:
+            if self._best_score is None or evaluation.score >= self._best_score:
+                self._folder.save(steps, sections, keep=1, best=True)
+                self._best_score = evaluation.score
+            if "evaluation_steps" in metrics:
+                earlier = {name: metrics.pop(name) for name in list(metrics) if name.startswith("evaluation_")}
+                metrics.setdefault("earlier_evaluations", []).append(earlier)
+            metrics |= evaluation.metrics() | {"evaluation_steps": steps}
+            self._tell("on_evaluation", evaluation)
+        return bool(verdicts)
 
     def _write_row(self) -> None:
-        if self._unlogged is not None:
-            self._log.write(self._unlogged)
-            self._unlogged = None
-            self._tally.start_row()
+        if (row := self._unlogged) is not None:
+            self._unlogged, self._notes = None, {}
+            self._loop.tally.start_row()
+            for writer in self._writers:
+                writer.write(row)
 
     def train(self, until: int | None = None) -> None:
         """Iterates up to `until` steps, by default the experiment's, and saves. Ctrl-C and SIGTERM save too."""
         total = self.experiment.steps
         if until is not None and until > total:
             raise SettingsError(f"until: is {until:,}, beyond the experiment's {total:,} steps")
-        until = self._until = total if until is None else until
-        if self.steps >= until:
-            logger.info(f"{self.run_dir} has done its {until:,} steps. Give a larger `steps` to go on.")
+        self._until, self._stop_reason = total if until is None else until, None
+        if self.steps >= self._until:
+            logger.info(f"{self.run_dir} has done its {self._until:,} steps. Give a larger `steps` to go on.")
             return
         logger.info(f"Training {self._plan.label} in {self.run_dir}")
         with DeferredInterrupts() as interrupts, self._randomness:
             with Display(self.steps, total) as display:
-                while self.steps < until and interrupts.received is None:
+                while self.steps < self._until and interrupts.received is None and not self._stop_reason:
                     metrics = self.iterate()
                     if self._unlogged is None:
                         display.show(metrics)
-            logger.info(f"Saved {self.save()}")
+            if self._stop_reason:
+                logger.info(f"Stopped, as {self._stop_reason}.")
+            if self.steps > self._saved_steps:
+                self.save()
+            logger.info(f"Saved {self._folder.checkpoints()[-1]}" if self.steps else "Nothing was trained.")
 
     def save(self) -> Path:
-        """Writes a checkpoint, unless these steps have one. Returns its folder."""
+        """Writes a checkpoint, and returns its folder."""
         if not self._sound:
             raise ReinforgeError("this trainer is closed or has failed, so it has nothing to save.")
         return self._save(episodes=True)
 
     def _save(self, episodes: bool) -> Path:
-        self._write_row()
-        state = {
-            "total": self.experiment.steps,
-            "layout": self._layout(),
-            "restarts": self._restarts.total,
-            "version": self._version,
-            "best_return": self._best_return,
-            "updater": self._updater.state_dict(),
-            "collector": self._collector.state_dict(episodes),
-            "tally": self._tally.state_dict(),
+        own = {
+            "best_score": self._best_score,
             "randomness": self._randomness.state_dict(),
+            "callbacks": [[type(it).__qualname__, it.state_dict()] for it in self._callbacks],
         }
-        sections = self._sections() | {"training": state}
-        if replay := self._updater.replay_state():
-            sections[REPLAY] = replay
-        path = self._folder.save(self.steps, sections, self.experiment.keep_checkpoints)
+        try:
+            self._write_row()
+            self._log.sync()
+            path = self._folder.save(self.steps, self._loop.sections(episodes, own), self.experiment.keep_checkpoints)
+        except CheckpointError as error:
+            self._name_last_checkpoint(error)
+            raise
         self._saved_steps = self.steps
+        self._tell("on_checkpoint", path)
         return path
 
     def close(self) -> None:
+        sound, started, self._started = self._sound, self._started, False
         with self._resources:
-            if self._sound and self.steps > self._saved_steps:
-                self.save()
-            self._sound = False
+            try:
+                if sound and self.steps > self._saved_steps:
+                    self.save()
+            finally:
+                self._sound = False
+            if started:
+                self._tell("on_end")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-class _Saved(NamedTuple):
-    checkpoint: Checkpoint
-    policies: dict[str, Any]
-    training: dict[str, Any]
-    pool: dict[str, Any] | None
-
-    @classmethod
-    def read(cls, checkpoint: Checkpoint) -> Self:
-        pool = checkpoint.read("pool") if checkpoint.has("pool") else None
-        return cls(checkpoint, checkpoint.read("policies"), checkpoint.read("training"), pool)
 
 
 def _label(plan: Plan) -> str:

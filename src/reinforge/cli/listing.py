@@ -11,12 +11,15 @@ from reinforge.experiment import Experiment
 from reinforge.parts import Kind, Part, registered
 from reinforge.schedules import Schedule
 from reinforge.settings import Settings
+from reinforge.storage import trackers  # noqa: F401 - registers their names
 
 # Constructor arguments that the library fills in.
-_SUPPLIED = {"size", "layers", "action_size"}
+_SUPPLIED = {"size", "layers", "action_size", "spaces", "space", "inputs", "policy"}
 
 
 def _shown(value: Any) -> str:
+    if value is inspect.Parameter.empty:
+        return "required"
     if isinstance(value, Settings):
         value = value.model_dump(mode="json", exclude_unset=True)
     return json.dumps(value.write() if isinstance(value, Part) else value).replace('"', "")
@@ -61,7 +64,7 @@ def _settings(model: type[Settings], prefix: str) -> Iterator[str]:
 def _parts(kind: Kind) -> Iterator[str]:
     for name, factory in registered(kind).items():
         parameters = inspect.signature(factory).parameters.values()
-        own = [it for it in parameters if it.default is not it.empty and it.name not in _SUPPLIED]
+        own = [it for it in parameters if it.name not in _SUPPLIED]
         yield f"    {name}" + (f" ({', '.join(f'{it.name}: {_shown(it.default)}' for it in own)})" if own else "")
 
 
@@ -73,7 +76,7 @@ def describe(algorithm: str | None) -> str:
         return "\n".join([*lines, *_settings(Schedule, "")])
     lines = [*_settings(Experiment, ""), ""]
     lines.append(f"Algorithms, each with `reinforge options NAME`: {', '.join(sorted(registered('algorithm')))}")
-    kinds: list[Kind] = ["connector", "memory", "distribution", "exploration"]
+    kinds: list[Kind] = ["connector", "memory", "distribution", "exploration", "callback", "tracker"]
     for kind in kinds:
         lines += [f"Each {kind}, with its settings:", *_parts(kind)]
     return "\n".join(lines)

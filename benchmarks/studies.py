@@ -1,0 +1,78 @@
+"""The entries of the scores table that take more than one run. Each gives figures by name, and a run to draw."""
+
+import numpy as np
+
+import reinforge as rf
+from reinforge.arena import round_robin
+from reinforge.datasets.minari_files import read_minari
+from reinforge.presets import PRESETS
+
+EPISODES = 50
+
+
+def train(name, folder, seed, source, **settings):
+    settings |= {"seed": seed, "run_dir": folder / name, "log_level": "warning"}
+    return rf.train(source, **settings)
+
+
+def score(run):
+    return run.evaluate(EPISODES).mean_return
+
+
+def expert_data(folder, seed):
+    train("expert", folder, seed, rf.preset("ppo-cartpole")).record(folder / "data", 10)
+    return folder / "data"
+
+
+def cloning(folder, seed):
+    """BC from 10 expert episodes, then PPO from it, evaluated ten times on the way."""
+    clone = train("bc", folder, seed, rf.preset("bc-cartpole", dataset=expert_data(folder, seed)))
+    start = {"path": clone.path, "critic_warmup": 10_000}
+    tuned = train("ppo", folder, seed, rf.preset("ppo-cartpole"), init_from=start, evaluation={"episodes": 20})
+    lowest = min(row["evaluation_return"] for row in tuned.metrics if "evaluation_return" in row)
+    return {"": score(clone), "then PPO, lowest evaluation": lowest}, None
+
+
+def gail(folder, seed):
+    run = train("gail", folder, seed, "CartPole-v1", algorithm="gail", dataset=expert_data(folder, seed), steps=100_000)
+    return {"": score(run)}, run
+
+
+def mixed_pendulum(folder, seed):
+    """100 episodes each of an untrained policy, and of PPO stopped at a return of -600."""
+    with rf.Trainer(rf.preset("ppo-pendulum", seed=seed, run_dir=folder / "source", log_level="warning")) as trainer:
+        trainer.save()
+        parts = rf.Run(trainer.run_dir).record(folder / "random", 100, explore=True)
+        while (trainer.iterate()["episode_return"] or -np.inf) < -600:
+            pass
+    parts += rf.Run(trainer.run_dir).record(folder / "half", 100, explore=True)
+    figures = {"the data": float(read_minari(list(map(str, parts))).table["reward"].sum()) / 200}
+    for name, own in {"bc": {}, "iql": {"gamma": 0.98}, "cql": {"gamma": 0.98}}.items():
+        algorithm, network = {"name": name, "minibatch_size": 128, **own}, {"hidden": [64, 64]}
+        run = train(
+            name, folder, seed, "Pendulum-v1", algorithm=algorithm, network=network, dataset=parts, steps=15_000
+        )
+        figures[name] = score(run)
+    return figures, None
+
+
+def against_random(preset, outcome):
+    """The percentage of 1,000 games from each seat that had this outcome."""
+
+    def study(folder, seed):
+        run = train("run", folder, seed, rf.preset(preset))
+        standings = round_robin(run.experiment.env, {}, [str(run.path), "random"], 1000, False, seed)
+        figures = {f"% {outcome} as {it.seat}": getattr(it.record, outcome) / 10 for it in standings.pairings}
+        return figures | {
+            "training seconds": run.metrics[-1]["collect_seconds"] + run.metrics[-1]["update_seconds"]
+        }, None
+
+    return study
+
+
+def plain(source, **settings):
+    def study(folder, seed):
+        run = train("run", folder, seed, rf.preset(source) if source in PRESETS else source, **settings)
+        return {"": score(run)}, run
+
+    return study

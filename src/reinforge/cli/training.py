@@ -1,0 +1,119 @@
+"""Commands that train, or prepare for it."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reinforge.cli.words import (
+    AlgorithmName,
+    OtherEnv,
+    Overrides,
+    RunDir,
+    Source,
+    Steps,
+)
+
+
+def train(
+    source: Source,
+    overrides: Overrides = None,
+    algorithm: AlgorithmName = None,
+    steps: Steps = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="The same seed gives the same run.")] = None,
+    run_dir: Annotated[str | None, typer.Option(metavar="DIR", help="Default: a new folder under runs/.")] = None,
+) -> None:
+    """Train a policy, and print its run folder."""
+    from reinforge import run
+    from reinforge.cli.arguments import experiment_from, read_steps
+
+    flags = {"algorithm": algorithm, "steps": read_steps(steps), "seed": seed, "run_dir": run_dir}
+    print(run.train(experiment_from(source, overrides or [], flags)).path)
+
+
+def resume(path: RunDir, steps: Steps = None, env: OtherEnv = None) -> None:
+    """Continue a run from its newest checkpoint, to its end or to a new total of steps."""
+    from reinforge import run
+    from reinforge.cli.arguments import read_steps
+
+    print(run.resume(path, steps=read_steps(steps), env=env).path)
+
+
+def sweep(
+    source: Source,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The same command with the same folder resumes.")],
+    overrides: Overrides = None,
+    algorithm: AlgorithmName = None,
+    steps: Steps = None,
+    seeds: Annotated[int, typer.Option(metavar="N", min=1, help="Runs for each trial.")] = 1,
+    grid: Annotated[list[str] | None, typer.Option(metavar="SETTING=LIST", help="Try every combination.")] = None,
+    search: Annotated[
+        list[str] | None, typer.Option(metavar="SETTING=SPACE", help="A list, or {low, high, log}.")
+    ] = None,
+    trials: Annotated[int | None, typer.Option(metavar="N", min=1, help="How many the search makes.")] = None,
+    jobs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Runs at once. Default: one for each core.")
+    ] = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run them on Ray: `local` or an address.")] = None,
+    episodes: Annotated[int, typer.Option(metavar="N", min=1, help="Episodes that score each run.")] = 20,
+) -> None:
+    """Train over seeds, a grid or a search; print the trials, best first; and write a report."""
+    from reinforge.cli.arguments import read_steps, read_word, settings_from
+    from reinforge.report import writer
+    from reinforge.sweeping.sweep import Sweep, run_sweep
+    from reinforge.training.display import show_messages
+
+    show_messages("info")
+    write_report = writer()
+    base = settings_from(source, overrides or [], {"algorithm": algorithm, "steps": read_steps(steps)})
+    plan = Sweep(base, dict(map(read_word, grid or [])), dict(map(read_word, search or [])), episodes)
+    ranked = run_sweep(plan, out, seeds, trials, jobs or os.cpu_count() or 1, ray)
+    print(*ranked, sep="\n")
+    if any(trial.scores for trial in ranked):
+        write_report([out], out / "report.html")
+        print(out / "report.html")
+    if any(trial.failures for trial in ranked):
+        raise typer.Exit(1)
+
+
+def check(
+    source: Source,
+    overrides: Overrides = None,
+    algorithm: AlgorithmName = None,
+    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Steps to try.")] = 1200,
+) -> None:
+    """Step an env, report where it breaks its contract, and show the policy that would be trained."""
+    from reinforge.cli.arguments import experiment_from
+    from reinforge.training import check as checker
+
+    report = checker.check(experiment_from(source, overrides or [], {"algorithm": algorithm}), steps)
+    findings = [*(f"note: {it}" for it in report.notes), *(f"problem: {it}" for it in report.problems)]
+    print(*report.description, *findings, sep="\n")
+    if report.problems:
+        raise typer.Exit(1)
+    print(f"No problem found in {steps:,} steps.")
+
+
+def options(
+    algorithm: Annotated[str | None, typer.Argument(metavar="[ALGORITHM]", help="Show this one's settings.")] = None,
+) -> None:
+    """List the settings with their defaults."""
+    from reinforge.cli.listing import describe
+
+    print(describe(algorithm))
+
+
+def presets(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Print this one's experiment file.")] = None,
+) -> None:
+    """List the tuned experiments that `train` takes by name."""
+    from reinforge.presets import PRESETS, preset_file
+    from reinforge.storage.files import read_settings
+
+    if name is not None:
+        print(preset_file(name).read_text(encoding="utf-8"), end="")
+        return
+    for each, path in PRESETS.items():
+        settings = read_settings(path)
+        print(f"{each:24}{settings['env']}, {int(settings['steps']):,} steps")

@@ -1,0 +1,164 @@
+"""Commands that use a finished run."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from reinforge.cli.words import (
+    AsJson,
+    Episodes,
+    Explore,
+    OtherEnv,
+    PolicyName,
+    RunDir,
+    RunSeed,
+    TrustCode,
+    Which,
+)
+
+
+def evaluate(
+    path: RunDir,
+    episodes: Episodes = 10,
+    explore: Explore = False,
+    seed: RunSeed = None,
+    checkpoint: Which = "latest",
+    env: OtherEnv = None,
+    as_json: AsJson = False,
+) -> None:
+    """Play episodes with a run's policy, and print the returns."""
+    from reinforge.run import Run
+
+    result = Run(path).evaluate(episodes, explore=explore, seed=seed, checkpoint=checkpoint, env=env)
+    if as_json:
+        means = {name: getattr(result, name) for name in ("mean_return", "std_return", "mean_length")}
+        print(json.dumps(means | asdict(result)))
+        return
+    print(
+        f"Mean return {result.mean_return:.2f} (deviation {result.std_return:.2f}) "
+        f"over {episodes} episodes of {result.mean_length:.1f} steps on average"
+    )
+    if len(result.by_agent) > 1 and not result.versus:
+        print("By agent:", ", ".join(f"{agent} {earned:.2f}" for agent, earned in result.by_agent.items()))
+    for opponent, records in result.versus.items():
+        for seat, record in records.items():
+            print(f"As {seat} against {opponent}: {record}")
+
+
+def record(
+    path: RunDir,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    episodes: Episodes = 10,
+    explore: Explore = False,
+    seed: RunSeed = None,
+    checkpoint: Which = "latest",
+    env: OtherEnv = None,
+    data_format: Annotated[Literal["hdf5", "arrow"], typer.Option("--format")] = "hdf5",
+) -> None:
+    """Play episodes with a run's policy, write them as a Minari dataset, and print its folder."""
+    from reinforge.run import Run
+
+    run = Run(path, env)
+    print(*run.record(out, episodes, explore=explore, seed=seed, checkpoint=checkpoint, format=data_format), sep="\n")
+
+
+def arena(
+    env: Annotated[str, typer.Argument(metavar="ENV", help="A multi-agent env: an id or module:callable.")],
+    entrants: Annotated[list[str], typer.Argument(metavar="ENTRANT...", help="Runs, checkpoint folders or `random`.")],
+    games: Annotated[int, typer.Option(metavar="N", min=1, help="For each pair, from each seat.")] = 100,
+    explore: Explore = False,
+    seed: Annotated[int, typer.Option(metavar="N", min=0)] = 0,
+    env_args: Annotated[str, typer.Option(metavar="YAML", help="Such as '{max_cycles: 50}'.")] = "{}",
+    as_json: AsJson = False,
+) -> None:
+    """Play a round robin, and print the results by seat and the ratings."""
+    from reinforge.arena import round_robin
+    from reinforge.experiment import EvaluationSettings
+    from reinforge.storage.files import parse_yaml
+
+    arguments = EvaluationSettings(env_args=parse_yaml(env_args, "--env-args")).env_args
+    standings = round_robin(env, arguments, entrants, games, explore, seed)
+    print(json.dumps(asdict(standings)) if as_json else standings)
+
+
+def play(
+    path: RunDir,
+    video: Annotated[Path | None, typer.Option(metavar="FILE", help="An .mp4 or .gif, in place of a window.")] = None,
+    episodes: Episodes = 1,
+    max_steps: Annotated[int, typer.Option(metavar="N", min=1, help="Stop after so many in all.")] = 10_000,
+    explore: Explore = False,
+    seed: RunSeed = None,
+    checkpoint: Which = "latest",
+    env: OtherEnv = None,
+) -> None:
+    """Watch a run's policy, and print each episode's return."""
+    from reinforge import playing
+    from reinforge.experiment import EvaluationSettings
+    from reinforge.loading import load_all
+    from reinforge.storage.folder import RunFolder
+    from reinforge.training.trainer import stored_experiment
+
+    experiment, settings = (
+        stored_experiment(RunFolder.open(path), env=env, seed=seed),
+        EvaluationSettings(episodes=episodes, explore=explore),
+    )
+    for episode in playing.play(experiment, settings, load_all(path, checkpoint, frozen=True), video, max_steps):
+        returns = ", ".join(f"{agent} {earned:.2f}" for agent, earned in episode.returns.items())
+        print(f"{episode.length} steps, return of {returns}")
+
+
+def report(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Runs, or folders that hold runs.", exists=True)
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML page.")] = Path("report.html"),
+    png: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also draw the learning curves as a picture.")
+    ] = None,
+) -> None:
+    """Write one page that compares runs, and print its path."""
+    from reinforge.report import writer
+
+    writer()(paths, out, png)
+    print(out)
+
+
+def export(
+    path: RunDir,
+    file: Annotated[Path, typer.Argument(metavar="FILE.onnx", dir_okay=False)],
+    policy: PolicyName = None,
+    checkpoint: Which = "latest",
+    trust_code: TrustCode = False,
+) -> None:
+    """Write the whole greedy actor as one ONNX file, checked over an episode."""
+    from reinforge.deploy import export as exporter
+    from reinforge.training.display import show_messages
+
+    show_messages("info")
+    exporter.export(path, file, policy, checkpoint=checkpoint, trust_code=trust_code)
+
+
+def serve(
+    path: RunDir,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Any but loopback needs a token.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8000,
+    token: Annotated[
+        str | None, typer.Option(metavar="TEXT", envvar="REINFORGE_TOKEN", help="For Authorization: Bearer.")
+    ] = None,
+    policy: PolicyName = None,
+    checkpoint: Which = "latest",
+    explore: Explore = False,
+    trust_code: TrustCode = False,
+    max_body_bytes: Annotated[int, typer.Option(metavar="N", min=1)] = 4 * 2**20,
+    max_episodes: Annotated[int, typer.Option(metavar="N", min=1, help="Open at once.")] = 1000,
+    idle_seconds: Annotated[float, typer.Option(metavar="S", min=0.001, help="An episode expires after this.")] = 600,
+) -> None:
+    """Serve a policy over HTTP, and print its address."""
+    from reinforge.deploy import serving
+    from reinforge.loading import load
+
+    loaded = load(path, policy, checkpoint=checkpoint, trust_code=trust_code)
+    serving.serve(loaded, host, port, token, explore, max_body_bytes, max_episodes, idle_seconds)

@@ -1,0 +1,1 @@
+"""A policy outside Python: as an ONNX file, or behind HTTP."""

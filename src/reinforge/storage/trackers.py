@@ -1,0 +1,50 @@
+"""Services that get the metrics too."""
+
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from reinforge.errors import SettingsError
+from reinforge.extras import need
+from reinforge.parts import register
+from reinforge.storage.files import replace_text
+
+
+@register("tracker", "wandb")
+class WeightsAndBiases:
+    """A run folder is one W&B run, also when it is resumed. `WANDB_MODE=offline` keeps it on the disk."""
+
+    def __init__(
+        self,
+        project: str = "reinforge",
+        entity: str | None = None,
+        group: str | None = None,
+        tags: tuple[str, ...] = (),
+    ) -> None:
+        self._wandb = need("wandb", "wandb", "the tracker wandb")
+        self._place = {"project": project, "entity": entity, "group": group, "tags": list(tags)}
+
+    def start(self, folder: Path, config: Mapping[str, Any]) -> None:
+        if not (marker := folder / "wandb-id").exists():
+            replace_text(marker, secrets.token_hex(8))
+        try:
+            self._run = self._wandb.init(
+                id=marker.read_text(),
+                name=folder.name,
+                dir=folder,
+                config=config,
+                resume="allow",
+                reinit="create_new",
+                **self._place,
+            )
+        except self._wandb.Error as error:
+            raise SettingsError(f"trackers: wandb could not start: {error}") from None
+        # W&B's own step may never go back, which a resumed run's does.
+        self._run.define_metric("*", step_metric="steps")
+
+    def write(self, metrics: Mapping[str, Any]) -> None:
+        self._run.log({name: value for name, value in metrics.items() if isinstance(value, int | float)})
+
+    def close(self) -> None:
+        self._run.finish()

@@ -1,0 +1,78 @@
+"""One run of a sweep, in a process of its own or on a Ray cluster."""
+
+import io
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from reinforge.errors import ReinforgeError
+from reinforge.experiment import Experiment
+from reinforge.run import resume, train
+from reinforge.storage.files import parse_yaml, replace_text, yaml_text
+
+RESULT = "score.json"
+
+
+def finish(settings: Mapping[str, Any], folder: Path, episodes: int) -> None:
+    """Trains the run, or what is left of it, and scores it. Without an env, a lower validation loss is better."""
+    run = resume(folder) if (folder / "config.yaml").exists() else train(Experiment(**settings, run_dir=folder))
+    last = run.metrics[-1]
+    score = run.evaluate(episodes).score if run.experiment.env else -last.get("validation_loss", last.get("loss", 0))
+    replace_text(folder / RESULT, json.dumps({"score": score}))
+
+
+def run_here(settings: Mapping[str, Any], folder: Path, episodes: int, alone: bool) -> None:
+    environment = {} if alone else {"OMP_NUM_THREADS": "1"}
+    environment |= os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    folder.mkdir(parents=True, exist_ok=True)
+    command = [sys.executable, "-m", __name__, str(folder), str(episodes), yaml_text(dict(settings))]
+    with (folder / "log.txt").open("a+") as log:
+        process = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log)
+        assert process.stdin is not None
+        with process.stdin:
+            code = process.wait()
+        if code:
+            log.seek(0)
+            raise ReinforgeError(f"{['', *log.read().splitlines()][-1]} (exit code {code}, see {log.name})")
+
+
+class _OnNode:
+    """The nodes may share no disk with the sweep, so the run comes back as an archive."""
+
+    def finish(self, settings: Mapping[str, Any], episodes: int) -> bytes:
+        with tempfile.TemporaryDirectory() as scratch:
+            finish(settings, Path(scratch, "run"), episodes)
+            return Path(shutil.make_archive(f"{scratch}/archive", "zip", f"{scratch}/run")).read_bytes()
+
+
+def run_on_ray(settings: Mapping[str, Any], folder: Path, episodes: int) -> None:
+    from reinforge.cluster.actors import Actor, Lost, Needs
+
+    actor = Actor(Needs(cpus=1, gpus=float(settings.get("device") == "cuda")), 0, _OnNode)
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(Actor.answer(actor.ask("finish", settings, episodes))))
+    except Lost as failure:
+        raise ReinforgeError(str(failure)) from None
+    finally:
+        actor.kill()
+    shutil.rmtree(folder, ignore_errors=True)
+    archive.extractall(folder, sorted(archive.namelist(), key=RESULT.__eq__))
+
+
+def _stop_with_the_sweep() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
+    finish(parse_yaml(sys.argv[3], "the sweep"), Path(sys.argv[1]), int(sys.argv[2]))
