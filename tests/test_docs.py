@@ -30,7 +30,14 @@ def test_python_examples(page):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.fixture
+def _tutorials_env(monkeypatch):
+    Path("room.py").write_text(blocks(ROOT / "docs/tutorial.md", "python")[0], encoding="utf-8")
+    monkeypatch.syspath_prepend(Path.cwd())
+
+
 @pages_with("yaml")
+@pytest.mark.usefixtures("_tutorials_env")
 def test_experiment_files(page):
     for text in blocks(page, "yaml"):
         with rf.Trainer(parse_yaml(text, page.name)) as trainer:
@@ -38,6 +45,7 @@ def test_experiment_files(page):
 
 
 @pages_with("console")
+@pytest.mark.usefixtures("_tutorials_env")
 def test_commands(page):
     Path("experiment.yaml").write_text("".join(blocks(page, "yaml")[:1]), encoding="utf-8")
     for line in "".join(blocks(page, "console")).splitlines():

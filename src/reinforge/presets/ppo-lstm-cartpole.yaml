@@ -7,4 +7,6 @@ algorithm:
   gae_lambda: 0.8
   rollout_length: 64
   minibatch_size: 256
-  learning_rate: {start: 1.5e-3, end: 0}
+  learning_rate: {start: 1e-3, end: 0}
+  target_kl: 0.02
+  entropy_coef: 0.005
