@@ -31,6 +31,10 @@ def make_env(work):
 def native_vector(work):
     import gymnasium as gym
 
+    if work.atari:
+        import ale_py
+
+        gym.register_envs(ale_py)
     return gym.make_vec(work.env, work.envs, vectorization_mode="vector_entry_point")
 
 
@@ -58,10 +62,13 @@ def reinforge(work, options):
         algorithm |= {"steps_per_update": work.steps_per_update, "warmup_steps": 300, "replay_capacity": 100_000}
     if work.algorithm == "dqn":
         algorithm |= {"exploration": {"name": "epsilon_greedy", "epsilon": 0.05}, "double": False}
-    env = partial(native_vector, work) if work.envs > 16 else work.env
+    env = partial(native_vector, work) if work.envs > 16 or work.atari else work.env
     network = {"hidden": work.hidden} | ({"memory": "lstm", "memory_size": work.lstm} if work.lstm else {})
+    scale = {"workers": options.workers, "precision": "bfloat16" if options.bfloat16 else "float32"}
+    if options.runners:
+        scale["cluster"] = {"runners": options.runners}
     experiment = rf.Experiment(
-        env=env, algorithm=algorithm, network=network, num_envs=work.envs, steps=10**7, run_dir=options.folder
+        env=env, algorithm=algorithm, network=network, num_envs=work.envs, steps=10**7, run_dir=options.folder, **scale
     )
     trainer = rf.Trainer(experiment)
 
@@ -171,6 +178,8 @@ def main():
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--threads", type=int, default=0, help="PyTorch threads; 0 leaves the default")
     parser.add_argument("--workers", type=int, default=0, help="env processes; sb3 and sbx start one for each env")
+    parser.add_argument("--runners", type=int, default=0, help="reinforge: Ray runners")
+    parser.add_argument("--bfloat16", action="store_true", help="reinforge: its precision")
     options = parser.parse_args()
     if options.threads:
         import torch

@@ -1,16 +1,21 @@
 """Short ways to build and look into the library's parts."""
 
+import io
+import logging
 import os
 import subprocess
 import sys
 import time
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
 import torch
 
 import reinforge as rf
+from reinforge.cli import main
 from reinforge.envs import EnvSource
 from reinforge.policy.exploration import Sample
 from reinforge.runner import Casting, Lane, Learning, Runner
@@ -23,6 +28,23 @@ ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(ROOT), *os.environ.get("PYTHON
 
 
 def command(*words):
+    """In this process, which saves importing PyTorch again."""
+    out, err, code = io.StringIO(), io.StringIO(), 0
+    with ExitStack() as patches:
+        patches.enter_context(redirect_stdout(out))
+        patches.enter_context(redirect_stderr(err))
+        for owner, name, value in [(sys, "argv", ["reinforge", *map(str, words)]), (sys, "path", list(sys.path))]:
+            patches.enter_context(mock.patch.object(owner, name, value))
+        for logger in (logging.getLogger(), logging.getLogger("reinforge")):
+            patches.enter_context(mock.patch.object(logger, "handlers", []))
+        try:
+            main()
+        except SystemExit as stop:
+            code = stop.code
+    return subprocess.CompletedProcess(words, code, out.getvalue(), err.getvalue())
+
+
+def in_new_process(*words):
     return subprocess.run(
         [*COMMAND, *map(str, words)], capture_output=True, text=True, env=os.environ | ENVIRONMENT, timeout=300
     )

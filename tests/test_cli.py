@@ -6,23 +6,15 @@ from pathlib import Path
 import pytest
 
 import reinforge as rf
-from reinforge.cli import main
-from tests.support import command
+from tests.support import command, in_new_process
 
 
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["reinforge", *words])
-        monkeypatch.setattr(sys, "path", list(sys.path))
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
+def cli(*words):
+    done = command(*words)
+    return done.returncode, done.stdout, done.stderr
 
 
-def test_train_resume_and_evaluate(cli):
+def test_train_resume_and_evaluate():
     Path("e.yaml").write_text("env: tests.toys:Counter\nenv_args: {length: 4}\nalgorithm: {rollout_length: 8}\n")
     words = ["e.yaml", "--algorithm", "a2c", "--steps", "1e2", "--seed", "2", "--run-dir", "007", "algorithm.gamma=0.5"]
     assert cli("train", *words)[:2] == (0, "007\n")
@@ -37,7 +29,7 @@ def test_train_resume_and_evaluate(cli):
 
 def test_an_env_in_the_working_folder_is_found_and_messages_go_to_stderr():
     Path("mine.py").write_text("from tests.toys import Counter as Mine\n")
-    done = command("train", "mine:Mine", "--steps", "10", "--run-dir", "run")
+    done = in_new_process("train", "mine:Mine", "--steps", "10", "--run-dir", "run")
     assert (done.returncode, done.stdout) == (0, "run\n")
     assert "steps/s" in done.stderr
 
@@ -56,21 +48,21 @@ def test_an_env_in_the_working_folder_is_found_and_messages_go_to_stderr():
         (["options", "ppi"], "'ppo'"),
     ],
 )
-def test_a_usage_error_exits_with_2_and_no_traceback(cli, words, message):
+def test_a_usage_error_exits_with_2_and_no_traceback(words, message):
     code, _, errors = cli(*words)
     assert code == 2
     assert message in errors
     assert "Traceback" not in errors
 
 
-def test_a_failed_run_exits_with_1_and_shows_where_the_env_raised(cli):
+def test_a_failed_run_exits_with_1_and_shows_where_the_env_raised():
     code, _, errors = cli("train", "tests.toys:Counter", "env_args.faults={5: raise}")
     assert code == 1
     assert "toys.py" in errors
     assert errors.endswith("error: env 0, step 5: RuntimeError: the simulator fell over.\n")
 
 
-def test_options_lists_every_setting_with_its_help(cli):
+def test_options_lists_every_setting_with_its_help():
     general, ppo = cli("options")[1], cli("options", "ppo")[1]
     assert all(f"\n{name}" in f"\n{general}" for name in rf.Experiment.model_fields)
     assert "network.memory_size: 64\n    The width of the memory." in general

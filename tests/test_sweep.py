@@ -5,6 +5,7 @@ import pytest
 
 import reinforge as rf
 from reinforge.sweeping import jobs, sweep
+from reinforge.sweeping.search import Range
 from reinforge.sweeping.sweep import Sweep, run_sweep
 from tests.support import command, stop_halfway
 
@@ -43,6 +44,13 @@ def test_a_sweep_resumes_and_grows(ran):
     assert [row["steps"] for row in rf.Run("out/trial-001/seed-0").metrics] == [16, 32]
     with pytest.raises(rf.SettingsError, match="holds another sweep"):
         run_sweep(Sweep(BASE, {"env_args.length": [2, 6]}, {}, 2), Path("out"), 1, None, 1, None)
+
+
+def test_a_range_is_whole_where_its_setting_is():
+    plan, span = Sweep(BASE, {}, {}, 2), Range(low=0, high=1)
+    assert plan.takes_fractions("algorithm.gamma", span)
+    assert not plan.takes_fractions("steps", Range(low=1e3, high=1e4))
+    assert [plan.takes_fractions("env_args.length", it) for it in (span, Range(low=0.0, high=1))] == [False, True]
 
 
 def test_a_search_homes_in_on_the_best_also_when_resumed(monkeypatch):

@@ -179,6 +179,8 @@ class Experiment(Settings):
     """`auto` captures what it can; `captured` makes it an error if it cannot."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes a GPU only for a policy that sees images, as small networks are faster on the CPU."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """Of encoders and hidden layers in updates. bfloat16 pays for CNNs, on hardware that has it."""
     run_dir: Path | None = None
     """Where the run is stored. Default: a new folder under runs/."""
     log_level: LogLevel = "info"
@@ -194,7 +196,9 @@ class Experiment(Settings):
         if cluster is None and not self.workers:
             self.refuse_changed(["max_restarts", "env_timeout"], "applies only with `workers` or `cluster`")
         if self.num_envs is not None and self.num_envs < self.hosts:
-            raise InvalidSettings([(("num_envs",), f"should be at least {self.hosts}, one for each worker or runner")])
+            raise InvalidSettings(
+                [(("num_envs",), f"should be at least {self.hosts}, one for each worker, runner or learner")]
+            )
         return self
 
     @model_validator(mode="after")
@@ -238,8 +242,9 @@ class Experiment(Settings):
 
     @property
     def hosts(self) -> int:
-        """The processes that step envs."""
-        return max(self.runners, 1) * max(self.workers, 1)
+        """The fewest envs that leave no process idle. Learners get their rows by env."""
+        learners = self.cluster.learners if self.cluster and not self.algorithm.offline else 0
+        return max(max(self.runners, 1) * max(self.workers, 1), learners)
 
     def source(self, env_args: Mapping[str, Any] | None = None, training: bool = False) -> EnvSource:
         """Its env, with these arguments laid over its own."""

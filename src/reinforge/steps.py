@@ -33,6 +33,12 @@ class NamedStep:
         results = self._step(*[arrays[name] for name in self._inputs])
         return dict(zip(self._outputs, results, strict=False))
 
+    def on_device(self, inputs: Mapping[str, Array | Tensor]) -> Tensors:
+        if not self._inputs:
+            self._inputs = list(inputs)
+        results = self._step.on_device(*[inputs[name] for name in self._inputs])
+        return dict(zip(self._outputs, results, strict=False))
+
     @property
     def engine(self) -> str:
         return self._step.engine

@@ -10,7 +10,7 @@ from reinforge.algorithms.critics import Target, quantile_loss
 from reinforge.algorithms.tqc import truncate
 from reinforge.policy.q_values import QValues
 from reinforge.replay import Batch
-from tests.support import command, learner_of, replayed, same_weights, stop_halfway
+from tests.support import in_new_process, learner_of, replayed, same_weights, stop_halfway
 from tests.toys import Anything, Counter, Patience, Recall, Spot
 from tests.toys import Target as Aim
 
@@ -166,7 +166,7 @@ def test_features_combine_and_resume_exactly(name, memory):
 def test_a_new_process_continues_bit_for_bit(env, name):
     experiment = replayed(env, {"name": name, "curiosity": "rnd"})
     folder = stop_halfway(experiment)
-    assert command("resume", folder).returncode == 0
+    assert in_new_process("resume", folder).returncode == 0
     assert same_weights(rf.train(experiment).policy(), rf.load(folder))
 
 

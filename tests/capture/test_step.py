@@ -245,12 +245,6 @@ def test_a_copy_does_not_share_the_tape():
     assert (second.step()[0], first.total) == (3, 2)
 
 
-def test_other_devices_run_eagerly():
-    assert Step(list, name="test", device=torch.device("cuda")).engine == "eager"
-    with pytest.raises(CaptureError, match="CPU only"):
-        Step(list, name="test", engine="captured", device=torch.device("cuda"))
-
-
 def test_start_up_avoids_slow_imports():
     program = """
 import sys, torch, numpy

@@ -34,9 +34,9 @@ def read(text, env=None, path="log.csv", **settings):
     [
         CLEAN,
         CLEAN.replace(",", ";").replace(".", ","),
-        CLEAN.replace(",", "\t"),
+        CLEAN.upper().replace(",", "\t"),
         CLEAN.replace(",", ", ").replace("false", "FALSE").replace("true", "1"),
-        "\ufeffRobot log, May\r\n\r\n" + CLEAN.replace("\n", "\r\n"),
+        "\ufeffobservations, May\r\n\r\n" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("b,4", ",,,,,\n\nb,4") + ",,,,,\n \n",
         CLEAN.replace("0.5", '"0,5"').replace("1.5", '"1,5"').replace("2.25", '"2,25"').replace(",x", ',"two\nlines"'),
         CLEAN.replace(",x", ",Köln").encode("latin-1"),
@@ -64,6 +64,11 @@ def test_parquet_with_lists_and_without_an_episode_column():
     assert table["terminated"][table["next"][:3]].tolist() == [False, True, True]
 
 
+def test_a_cut_separates_episodes_that_have_no_column_of_their_own():
+    text = "obs,action,reward,terminated,truncated\n1,0,5,0,0\n2,0,6,0,1\n3,1,7,1,0\n"
+    assert transitions(read(text, episode=None, cut="truncated")[1]) == [(1, 5, 2, False), (3, 7, 3, True)]
+
+
 def test_without_an_end_column_each_episode_terminates():
     assert transitions(read(CLEAN, end=None)[1])[-1] == (6, 7, 6, True)
 
@@ -79,11 +84,16 @@ def test_without_an_end_column_each_episode_terminates():
         (CLEAN.replace("2.25", '"2,25"'), {}, "row 2: 'obs' holds '0.5'.*dataset.decimal"),
         (CLEAN.replace("false,x", "true,x"), {}, "row 3: its episode has already ended"),
         (CLEAN.replace("false,x", "2,x"), {}, "row 2: `end` should be true or false"),
-        (CLEAN.replace("reward", "Reward"), {}, "dataset.reward: .* no column 'reward'. Did you mean 'Reward'"),
+        (CLEAN.replace("reward", "rewards"), {}, "dataset.reward: .* no column 'reward'. Did you mean 'rewards'"),
         (CLEAN.replace("note", "reward"), {}, "'reward' is there twice"),
         (CLEAN.replace(",y", ""), {}, "Row #3: Expected 6 columns"),
         (CLEAN.encode("utf-16"), {}, "save the file as UTF-8"),
         (CLEAN.splitlines()[0] + "\n,,,,,\n", {}, "no rows below its header"),
+        (CLEAN.replace("b,4", ",,\n\n \nb,x"), {}, "row 7: 'obs' holds 'x'"),
+        (CLEAN.replace("b,4", ",,,,,only a note\nb,4"), {}, "row 4: the cell in 'terminated' is empty"),
+        (CLEAN.replace("0.5", "1e39"), {}, "row 2: 'obs' holds '1e39'"),
+        ("episode;obs;action;reward;terminated\n0;1.050;0;950;1\n", {}, "group thousands"),
+        (CLEAN.replace("note", "truncated"), {"episode": None}, "Name it as dataset.cut"),
         (None, {}, "cannot read log.csv"),
     ],
 )

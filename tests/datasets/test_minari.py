@@ -93,6 +93,7 @@ def test_several_agents_give_an_episode_for_each_life():
     agents = [it["agent"] for it in dataset.storage.get_episode_metadata(range(3))]
     assert list(zip(agents, map(len, dataset), strict=True)) == [("unit_a", 4), ("unit_b", 6), ("unit_a", 2)]
     assert len(rf.train(Comings, "bc", dataset="lives-v0", steps=10).evaluate(1).by_agent) == 2
+    assert read_minari(["lives-v0"], ["*_b"]).table.trainable.sum() == 6
     with pytest.raises(rf.SettingsError, match="not empty"):
         run.record("lives-v0")
 

@@ -96,10 +96,14 @@ def test_episodes_are_limited_closed_and_expired(client, monkeypatch):
     assert [client.post("/act", json=GOOD | it).status_code for it in (idle, closed)] == [404, 404]
 
 
-def test_a_policy_without_memory_needs_no_episode_and_rescales():
-    policy = policy_for(actions=spaces.Box(10, 20, (1,)))
-    policy.head.output.weight.data.zero_()
-    assert client_for(policy).post("/act", json={"observation": [0, 1, 0]}).json() == {"action": [15]}
+def test_a_policy_without_memory_needs_no_episode_and_normalises_and_rescales():
+    policy = policy_for(spaces.Box(0, 20, (1,)), spaces.Box(10, 20, (1,)), hidden=[])
+    (moments,) = policy.connectors.connectors[0].moments
+    for tensor, value in [(moments.mean, 10), (moments.variance, 4), (policy.head.output.weight.data, 0.125)]:
+        tensor.fill_(value)
+    answers = client_for(policy).post("/act/batch", json=[{"observation": [10]}, {"observation": [14]}]).json()
+    # 14 reaches the network as 2, which gives a quarter of the way from the middle to the bound.
+    assert (answers, moments.count) == ([{"action": [15]}, {"action": [16.25]}], 0)
 
 
 def test_strangers_are_turned_away():

@@ -8,7 +8,7 @@ import reinforge as rf
 from reinforge.league.duels import Record
 from reinforge.league.pool import Pool, Result, SelfPlay
 from tests.games import Signs, Strangers
-from tests.support import command, quick, same_weights, stop_halfway
+from tests.support import command, in_new_process, quick, same_weights, stop_halfway
 
 GAME = "classic/tictactoe-v3"
 
@@ -66,7 +66,7 @@ def test_a_game_has_one_opponent_from_start_to_end_and_seats_rotate():
 def test_the_pool_survives_resume():
     experiment = quick(GAME, self_play={"snapshot_every": 64})
     whole, resumed = rf.train(experiment), rf.Run(stop_halfway(experiment))
-    assert command("resume", resumed.path).returncode == 0
+    assert in_new_process("resume", resumed.path).returncode == 0
     assert same_weights(whole.policy(), resumed.policy())
     assert resumed.metrics[-1]["self_play/snapshots"] == 5
     assert resumed.metrics[-1]["self_play/rating"] == whole.metrics[-1]["self_play/rating"]

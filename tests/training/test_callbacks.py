@@ -121,3 +121,11 @@ def test_weights_and_biases_gets_the_rows_in_one_run():
     assert {file.name for file in files} == {f"run-{(folder / 'wandb-id').read_text()}.wandb"}
     stored = b"".join(file.read_bytes() for file in files)
     assert stored.count(b"clip_fraction") >= 10 and b"trial" in stored
+
+
+def test_a_value_that_the_env_refuses_in_a_worker_is_an_error():
+    class Strict(Counter):
+        level = property(lambda self: 0, lambda self, value: 1 / 0)
+
+    with rf.Trainer(quick(Strict, workers=1)) as trainer, pytest.raises(rf.EnvError, match="ZeroDivisionError"):
+        trainer.set_env(level=5)

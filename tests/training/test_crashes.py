@@ -1,6 +1,7 @@
 import errno
 import json
 import resource
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,8 @@ import pytest
 
 import reinforge as rf
 from reinforge.storage import checkpoint
-from tests.support import command, quick, replayed, same_weights, stop_halfway
+from tests.support import in_new_process, quick, replayed, same_weights, stop_halfway
+from tests.toys import Counter
 
 SMALL = {"hidden": [8]}
 EXPERIMENTS = {
@@ -74,7 +76,7 @@ def test_a_row_that_does_not_fit_the_disk_is_not_left_torn():
 def test_two_trainers_cannot_write_one_folder():
     with rf.Trainer(quick(run_dir="run")) as trainer:
         trainer.train(until=32)
-        done = command("resume", "run")
+        done = in_new_process("resume", "run")
         assert (done.returncode, "being written by another trainer" in done.stderr) == (1, True)
         assert rf.Run("run").evaluate(1).returns
     assert rf.resume("run").metrics[-1]["steps"] == 320
@@ -93,3 +95,13 @@ def test_a_crash_while_a_checkpoint_is_replaced_loses_nothing():
     (folder / "checkpoints/160").rename(folder / "checkpoints/.160.replaced")
     with rf.Trainer.resume(folder) as trainer:
         assert trainer.steps == 160
+
+
+def test_a_resume_that_goes_worse_keeps_the_best_checkpoint():
+    with rf.Trainer(quick(Counter, evaluation={"every": 32}, steps=96, run_dir="run", checkpoint_every=32)) as trainer:
+        trainer.train()
+    shutil.rmtree("run/checkpoints/96")
+    shutil.rmtree("run/checkpoints/64")
+    rf.resume("run", env=lambda: Counter(length=1))
+    assert [it.name for it in Path("run/checkpoints").glob("best-*")] == ["best-96"]
+    assert checkpoint.Checkpoint(Path("run/checkpoints/best-96")).read("evaluation") == {"score": 3}

@@ -10,7 +10,7 @@ import pytest
 
 import reinforge as rf
 from reinforge.envs import single
-from tests.support import COMMAND, ENVIRONMENT, command, quick, same_weights, stop_halfway
+from tests.support import COMMAND, ENVIRONMENT, in_new_process, quick, same_weights, stop_halfway
 from tests.toys import Counter, Unrepeatable, UsesGlobalRandomness
 
 TIMINGS = ("steps_per_second", "collect_seconds", "update_seconds")
@@ -23,7 +23,7 @@ def untimed(run):
 def test_ten_updates_equal_five_and_five_more_in_a_new_process():
     experiment = quick(algorithm={"learning_rate": {"start": 1e-3, "end": 0}})
     whole, folder = rf.train(experiment), stop_halfway(experiment)
-    assert command("resume", folder).returncode == 0
+    assert in_new_process("resume", folder).returncode == 0
     resumed = rf.Run(folder)
     assert same_weights(whole.policy(), resumed.policy())
     assert untimed(whole) == untimed(resumed)

@@ -69,7 +69,9 @@ class Algorithm(Settings):
 
     def build_exploration(self, policy: Policy) -> Exploration:
         try:
-            exploration = self.exploration.build(policy)
+            # A tensor on the host would go into a CUDA graph as a constant.
+            with policy.device:
+                exploration = self.exploration.build(policy)
         except InvalidSettings as error:
             raise error.under("algorithm") from None
         if not isinstance(exploration, Exploration):

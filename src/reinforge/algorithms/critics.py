@@ -1,6 +1,7 @@
 """Networks and losses for action values."""
 
 import copy
+from functools import partial
 from typing import Generic, Self, TypeVar
 
 import torch
@@ -9,7 +10,7 @@ from torch.nn import functional
 
 from reinforge.policy import Policy
 from reinforge.policy.distributions import Choice
-from reinforge.policy.layers import linear, mlp
+from reinforge.policy.layers import in_precision, linear, mlp
 from reinforge.steps import Tensors
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -62,7 +63,8 @@ class Critics(nn.Module):
         )
 
     def outputs(self, inputs: Tensor, count: int | None = None) -> Tensor:
-        return torch.stack([network(inputs) for network in self.networks[:count]])
+        networks = [it for it in self.networks[:count] if isinstance(it, nn.Sequential)]
+        return torch.stack([it[-1](in_precision(partial(it[:-1], inputs), inputs.device)) for it in networks])
 
     def forward(self, features: Tensor, action: Tensors, count: int | None = None) -> Tensor:
         encoded = self._head[0].encode(action)

@@ -61,7 +61,7 @@ class OffPolicy(Bootstrapping):
 
     def build_exploration(self, policy: Policy) -> Exploration:
         chosen = super().build_exploration(policy)
-        return WarmUp(chosen, self.warmup_steps) if self.random_warmup and self.warmup_steps else chosen
+        return WarmUp(chosen, self.warmup_steps, policy.device) if self.random_warmup and self.warmup_steps else chosen
 
     def supply(self, learner: Learner, windows: Windows) -> "Supply":
         return Replay(self, learner, windows, example_row(learner.policy, windows))

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from pydantic import Field
 
 from reinforge.algorithms.base import Algorithm
@@ -111,13 +112,14 @@ class Sampling(Objective):
             columns = supply.windows(supply.table, rows.ravel())
             if weights is not None:
                 columns["weight"] = weights.reshape(1, -1)
+            valid, columns = columns["valid"], self.learner.uploaded(columns)
             for index, starts in enumerate(rows):
                 own = slice(index * size, (index + 1) * size)
                 minibatch = {name: column[:, own] for name, column in columns.items()}
                 errors = self.learn(minibatch)
                 self.updates += 1
-                if errors is not None:
-                    supply.sampler.learned(starts, errors, minibatch["valid"])
+                if errors is not None and weights is not None:
+                    supply.sampler.learned(starts, torch.as_tensor(errors).numpy(force=True), valid[:, own])
         self.learner.log("updates", self.updates)
         if len(supply.held_out):
             self._validate()

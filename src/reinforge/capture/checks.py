@@ -66,6 +66,12 @@ def _norm(values: NDArray[Any]) -> float:
     return float(np.sqrt(np.square(np.abs(values), dtype=np.float64).sum()))
 
 
+def exceeds_rounding(replayed: NDArray[Any], eager: NDArray[Any]) -> float:
+    """Their distance, or 0 if it is within the tolerance."""
+    distance, scale = _distance(replayed, eager), _norm(np.where(np.isfinite(eager), eager, 0))
+    return distance if distance > _RELATIVE * scale + _ABSOLUTE * replayed.size**0.5 else 0.0
+
+
 def _jittered_runs(tape: Tape, inputs: Arrays, before: Snapshot) -> Iterator[Arrays]:
     generator = np.random.default_rng(0)
     for _ in range(_JITTER_TRIALS):
@@ -82,9 +88,7 @@ def numeric_difference(tape: Tape, inputs: Arrays, before: Snapshot, replayed: A
     """
     excess = {}
     for index, (mine, theirs) in enumerate(zip(replayed, eager, strict=True)):
-        scale = _norm(np.where(np.isfinite(theirs), theirs, 0))
-        distance = _distance(mine, theirs)
-        if distance > _RELATIVE * scale + _ABSOLUTE * mine.size**0.5:
+        if distance := exceeds_rounding(mine, theirs):
             excess[index] = distance
     if not excess:
         return None

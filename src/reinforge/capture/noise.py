@@ -1,5 +1,6 @@
 """Random numbers that are the same in every engine."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -19,6 +20,23 @@ def _draw(state: Tensor, shape: Sequence[int], distribution: str) -> Tensor:
     instruction = Instruction(f"noise_{distribution}", (Operand.dense(0, torch.float32, depth), counter), (seed,))
     Program([instruction], {0: values.data_ptr(), 1: state.data_ptr()}).run()
     return values
+
+
+def _scramble(bits: Tensor) -> Tensor:
+    """SplitMix64's output function, on signed integers."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ (bits >> shift) & (2 ** (64 - shift) - 1)) * (factor - 2**64)
+    return bits ^ (bits >> 31) & (2**33 - 1)
+
+
+def _draw_with_torch(state: Tensor, shape: Sequence[int], distribution: str) -> Tensor:
+    """For a GPU, where the state must never leave the device. Its numbers are not the CPU's."""
+    count = math.prod(shape)
+    counters = state[1] + torch.arange(count, device=state.device)
+    state[1:].add_(count)
+    bits = _scramble(_scramble(state[0]) + counters * (0x9E3779B97F4A7C15 - 2**64))
+    uniform = (((bits >> 41) & (2**23 - 1)).float() + 0.5) / 2**23
+    return (uniform if distribution == "uniform" else 2**0.5 * (2 * uniform - 1).erfinv()).reshape(tuple(shape))
 
 
 _library = torch.library.Library("reinforge", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -43,8 +61,7 @@ class Noise(nn.Module):
         return self._sample(shape, "normal")
 
     def _sample(self, shape: Sequence[int], distribution: str) -> Tensor:
-        state = self.state.cpu()
-        values: Tensor = torch.ops.reinforge.noise(state, shape, distribution)
         if not self.state.is_cpu:
-            self.state.copy_(state)
-        return values.to(self.state.device)
+            return _draw_with_torch(self.state, shape, distribution)
+        values: Tensor = torch.ops.reinforge.noise(self.state, shape, distribution)
+        return values

@@ -118,6 +118,10 @@ def _tensors_in(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
+def mutated_by(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    return _tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in _traits(function).mutated])
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -192,7 +196,7 @@ class _Recorder(TorchDispatchMode):
         reads: list[Operand] = []
         described = self._describe_argument(args, reads)
         named = {name: self._describe_argument(value, reads) for name, value in kwargs.items()}
-        mutated = _tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in traits.mutated])
+        mutated = mutated_by(func, args, kwargs)
         for tensor in mutated:
             if (buffer := self.describe(tensor).buffer) in self.recording.shared:
                 self.recording.before.add_storage(buffer, self.recording.shared[buffer])

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from operator import attrgetter
 from time import perf_counter
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from reinforge.capture.checks import numeric_difference, state_arrays, structural_difference
+from reinforge.capture.graphs import Graph, NotReplayable
 from reinforge.capture.recorder import Recording, record
 from reinforge.capture.segments import IndexOutOfRange
 from reinforge.capture.tape import Tape
@@ -66,18 +68,18 @@ class Step:
             raise ValueError(f"engine must be 'auto', 'eager' or 'captured', not {engine!r}")
         self.name = name
         self._function, self._device, self._is_strict = function, device, engine == "captured"
-        if self._is_strict and device.type != "cpu":
-            raise self._error(f"capture works on the CPU only, not on {device}")
-        self.engine: Literal["captured", "eager"] = "eager" if engine == "eager" or device.type != "cpu" else "captured"
+        self.engine: Literal["captured", "eager"] = "eager" if engine == "eager" else "captured"
+        self._on_host = device.type == "cpu"
+        self._graphs: dict[tuple[Any, ...], Graph] = {}
         self._captures: dict[tuple[Any, ...], _Capture] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """Tapes hold addresses, so a copy records its own."""
-        return {**self.__dict__, "_captures": {}}
+        return {**self.__dict__, "_captures": {}, "_graphs": {}}
 
     def __call__(self, *arrays: NDArray[Any]) -> Arrays:
-        if self.engine == "eager":
-            return _to_arrays(self._function(*self._to_tensors(arrays)))
+        if self.engine == "eager" or not self._on_host:
+            return _to_arrays(self.on_device(*arrays))
         key = tuple(map(_signature, arrays))
         capture = self._captures.get(key)
         try:
@@ -90,9 +92,27 @@ class Step:
                 f"{self.name}: an index is out of range. `engine: eager` shows which operation it was given to."
             ) from None
 
-    def _to_tensors(self, arrays: Arrays) -> list[Tensor]:
+    def on_device(self, *inputs: NDArray[Any] | Tensor) -> Sequence[Tensor]:
+        """Like a call, for a GPU: it also takes tensors, and its results stay there, so nothing waits for them."""
+        tensors = self._to_tensors(inputs)
+        if self.engine == "captured":
+            key = tuple(map(_signature, tensors))
+            try:
+                if key not in self._graphs:
+                    self._graphs[key] = Graph(self._run_eagerly, tensors, self._device)
+                return self._graphs[key](tensors, _STRIKES)
+            except NotReplayable as cause:
+                self._give_up(str(cause))
+        return [output.detach().clone() for output in self._run_eagerly(*tensors)]
+
+    def _run_eagerly(self, *tensors: Tensor) -> Sequence[Tensor]:
+        with nullcontext() if self._device.type == "cpu" else self._device:
+            return self._function(*tensors)
+
+    def _to_tensors(self, inputs: Sequence[NDArray[Any] | Tensor]) -> list[Tensor]:
         # PyTorch aligns its own memory alike every time, and its results can depend on alignment.
-        return [torch.from_numpy(np.array(array, order="C")).to(self._device, copy=True) for array in arrays]
+        tensors = [it if isinstance(it, Tensor) else torch.from_numpy(np.array(it, order="C")) for it in inputs]
+        return [tensor.to(self._device, copy=True, memory_format=torch.contiguous_format) for tensor in tensors]
 
     def _trace(self, key: tuple[Any, ...], arrays: Arrays) -> Arrays:
         recording, outputs = record(self._function, self._to_tensors(arrays))
@@ -136,7 +156,12 @@ class Step:
         """Keep the eager run that was just recorded, or undo it if the tape was demanded."""
         if self._is_strict:
             recording.before.restore()
-            raise self._error(cause)
+        self._give_up(cause)
+        return _to_arrays(outputs)
+
+    def _give_up(self, cause: str) -> None:
+        if self._is_strict:
+            raise CaptureError(f"{self.name} cannot be captured: {cause}. Use `engine: auto` to run it eagerly.")
         doubt = " Calls since the last check may have used the old value." if self._captures else ""
         logger.warning("%s runs in eager PyTorch, which is slower, because %s.%s", self.name, cause, doubt)
         if self._captures:
@@ -145,10 +170,7 @@ class Step:
                 capture.countdown = 1
         self.engine = "eager"
         self._captures.clear()
-        return _to_arrays(outputs)
-
-    def _error(self, cause: str) -> CaptureError:
-        return CaptureError(f"{self.name} cannot be captured: {cause}. Use `engine: auto` to run it eagerly.")
+        self._graphs.clear()
 
 
 def _to_arrays(tensors: Sequence[Tensor]) -> Arrays:

@@ -145,8 +145,8 @@ class Actor:
             raise result
         return result
 
-    def check(self, timeout: float) -> None:
-        """Raises if it is dead, or has been on one step for longer than this. It does not wait."""
+    def check(self, timeout: float, steps: bool = True) -> None:
+        """Raises if it is dead or frozen, or with `steps` has been too long on one env step. It does not wait."""
         now = time.monotonic()
         if self._probe is None:
             self._probe, self._heard = self._handle.health.remote(), now
@@ -156,13 +156,15 @@ class Actor:
                 seconds, stack = ray.get(probe)
             except ray.exceptions.RayError as error:
                 raise Lost(f"its process or its node is gone ({type(error).__name__}).") from None
-            if seconds > timeout:
+            if steps and seconds > timeout:
                 raise Lost(f"it passed env_timeout, here:\n{stack}")
         elif now - self._heard > timeout:
             raise Lost("it passed env_timeout, and does not answer.")
 
     def kill(self) -> None:
-        ray.kill(self._handle)
+        # Any call would start a new Ray, without its safeguards, if this one has been shut down.
+        if ray.is_initialized():
+            ray.kill(self._handle)
 
 
 def ready(futures: Sequence[Future], seconds: float | None) -> list[Future]:

@@ -76,9 +76,13 @@ class Learners:
         while waiting := [future for future in futures if future not in answers]:
             if time.monotonic() > deadline:
                 raise error or TrainingError("the learners did not start within cluster.start_timeout.")
-            for future in ready(waiting, 1):
+            done = ready(waiting, 1)
+            for future in done or waiting:
                 try:
-                    answers[future] = Actor.answer(future)
+                    if done:
+                        answers[future] = Actor.answer(future)
+                    elif seconds == math.inf:
+                        self._actors[futures.index(future)].check(self._plan.experiment.env_timeout)
                 except Lost as failure:
                     raise Lost(futures.index(future), str(failure)) from None
                 except ReinforgeError as raised:

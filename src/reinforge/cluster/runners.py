@@ -93,10 +93,10 @@ class Runners:
                 try:
                     if future in done:
                         answers[index] = Actor.answer(waiting.pop(index))
-                    elif (
-                        not done or not everyone
-                    ) and not self._plan.experiment.workers:  # Those have their own watch.
-                        self._seats[index].actor.check(self._plan.experiment.env_timeout)
+                    elif not done or not everyone:
+                        # Workers have their own watch on steps.
+                        experiment = self._plan.experiment
+                        self._seats[index].actor.check(experiment.env_timeout, steps=not experiment.workers)
                 except Lost as failure:
                     waiting.pop(index, None)
                     self._replace(index, failure)

@@ -1,5 +1,6 @@
 """A table of logged steps as a dataset. A row is an observation, the action taken on it, and what followed."""
 
+import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,13 +19,15 @@ from reinforge.settings import suggestion
 from reinforge.spaces import Array, Arrays, Leaf, Space
 from reinforge.table import link
 
+logger = logging.getLogger("reinforge")
+
 _MOST_INFERRED_CHOICES = 1000
 
 
 def _columns(cells: Cells, settings: DatasetSettings) -> dict[str, list[str]]:
     """The file's columns for each setting that names some."""
     found = {}
-    for setting in ("observation", "action", "mask", "reward", "end", "episode"):
+    for setting in ("observation", "action", "mask", "reward", "end", "cut", "episode"):
         if (given := getattr(settings, setting)) is not None:
             patterns = [given] if isinstance(given, str) else given
             matches = matching(patterns, cells.names)
@@ -32,8 +35,15 @@ def _columns(cells: Cells, settings: DatasetSettings) -> dict[str, list[str]]:
                 hint = suggestion(missing[0], cells.names)
                 raise DatasetError(f"dataset.{setting}: {cells.path} has no column '{missing[0]}'. {hint}")
             found[setting] = [name for names in matches for name in names]
+    if (
+        "episode" not in found
+        and "cut" not in found
+        and (likely := [it for it in cells.names if "truncat" in it.lower()])
+    ):
+        raise DatasetError(f"{cells.path}: the column '{likely[0]}' seems to end episodes too. Name it as dataset.cut.")
+    logger.info(f"An observation is these columns, in this order: {', '.join(found['observation'])}")
     used = [name for names in found.values() for name in names]
-    if twice := [name for name in used if used.count(name) > 1]:
+    if twice := [name for name in used if used.count(name) > 1 or cells.names.count(name) > 1]:
         raise DatasetError(f"{cells.path}: the column '{twice[0]}' is there twice, or two settings name it.")
     return found
 
@@ -93,7 +103,8 @@ class _Reader:
             labels = cells.present(batch, names["episode"][0], rows).to_pylist()
             stream = np.array([self._episodes.setdefault(label, len(self._episodes)) for label in labels])
         else:
-            stream, self._ends = self._ends + np.cumsum(ends) - ends, self._ends + int(ends.sum())
+            over = ends | (self._flags(batch, "cut", rows)[:, 0] if "cut" in names else False)
+            stream, self._ends = self._ends + np.cumsum(over) - over, self._ends + int(over.sum())
         earned = cells.numbers(batch, names["reward"], rows)[:, 0] if "reward" in names else np.zeros(len(rows))
         columns = self._observations(batch, rows) | {"flat_action": cells.numbers(batch, names["action"], rows)}
         if "mask" in names:
@@ -105,6 +116,10 @@ class _Reader:
         if agent is None:
             seen = spaces.Box(-np.inf, np.inf, columns["observation"].shape[1:])
             space = declared.space(actions.shape[1]) if declared else _infer_actions(actions)
+            if declared is None:
+                logger.warning(
+                    f"Actions are taken to be {space}. For use in an env, set dataset.action_space or `env`."
+                )
             agent = AgentSpec.discover(seen, space, in_info="mask" in columns, has_method=False)
         if (given := columns["mask"].shape[1] if "mask" in columns else 0) != (
             wanted := agent.mask_size * bool(agent.mask)

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +36,13 @@ def _open(name: str) -> Any:
     return minari.dataset.minari_storage.MinariStorage.read(folder)
 
 
-def _episodes(storage: Any) -> Iterator[dict[str, Any]]:
-    for start in range(0, storage.total_episodes, _EPISODES_AT_ONCE):
-        yield from storage.get_episodes(range(start, min(start + _EPISODES_AT_ONCE, storage.total_episodes)))
+def _episodes(storage: Any, agents: Sequence[str] | None) -> Iterator[dict[str, Any]]:
+    wanted = list(range(storage.total_episodes))
+    if agents:
+        names = [it.get("agent", "") for it in storage.get_episode_metadata(wanted)]
+        wanted = [index for index in wanted if any(fnmatchcase(names[index], pattern) for pattern in agents)]
+    for start in range(0, len(wanted), _EPISODES_AT_ONCE):
+        yield from storage.get_episodes(wanted[start : start + _EPISODES_AT_ONCE])
 
 
 def _agent_of(storage: Any) -> AgentSpec:
@@ -95,7 +100,7 @@ def _rows(agent: AgentSpec, reader: ObservationReader, episode: Mapping[str, Any
     return columns | {"terminated": terminated & (np.arange(count) == count - 1)}
 
 
-def read_minari(names: Sequence[str]) -> Dataset:
+def read_minari(names: Sequence[str], agents: Sequence[str] | None = None) -> Dataset:
     spool, agent = Spool(), None
     origins: list[tuple[str, int]] = []
     for name in names:
@@ -105,7 +110,7 @@ def read_minari(names: Sequence[str]) -> Dataset:
             if difference := (agent := agent or own).difference(own):
                 raise DatasetError(f"{name} does not match {names[0]}: {difference}.")
             reader = ObservationReader(own)
-            for episode in _episodes(storage):
+            for episode in _episodes(storage, agents):
                 if len(episode["rewards"]):
                     origins.append((f"{name}, episode {episode['id']}", spool.rows))
                     columns = _rows(own, reader, episode)
@@ -117,7 +122,7 @@ def read_minari(names: Sequence[str]) -> Dataset:
         except (OSError, ValueError, KeyError, AssertionError) as error:
             raise DatasetError(f"Minari cannot read {name}: {type(error).__name__}: {error}") from None
     if agent is None or not origins:
-        raise DatasetError(f"{', '.join(names)} holds no episode.")
+        raise DatasetError(f"{', '.join(names)} holds no episode{' of dataset.agents' * bool(agents)}.")
     table = linked(spool.columns())
 
     def where(row: int) -> str:

@@ -19,7 +19,7 @@ _EPISODES_TOGETHER = 256
 
 def read_dataset(settings: DatasetSettings, env: AgentSpec | None) -> Dataset:
     if not settings.is_table:
-        dataset = read_minari(settings.path)
+        dataset = read_minari(settings.path, settings.agents)
         if env is not None and (difference := dataset.agent.difference(env)):
             raise SettingsError(f"env: does not fit the dataset, as {difference}")
         return dataset

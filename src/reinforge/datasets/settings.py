@@ -57,6 +57,10 @@ class DatasetSettings(Settings):
     """A table's column with the reward that followed the action. BC and GAIL take null."""
     end: str | None = "terminated"
     """A table's column that is true where the action ended the episode for good. With null, each last row did."""
+    cut: str | None = None
+    """A table's column that is true where the episode was cut short. It is needed only without `episode`."""
+    agents: Names | None = None
+    """For a recording of several agents: names or patterns of those whose episodes are used. Default: all."""
     mask: Names | None = None
     """A table's columns with the action mask."""
     action_space: ActionSpace | None = None
@@ -71,7 +75,13 @@ class DatasetSettings(Settings):
     @model_validator(mode="after")
     def _applicable(self) -> Self:
         if not self.is_table:
-            self.refuse_changed(type(self).model_fields.keys() - {"path", "validation"}, "applies only to a table")
+            self.refuse_changed(
+                type(self).model_fields.keys() - {"path", "validation", "agents"}, "applies only to a table"
+            )
+        elif self.agents:
+            self.refuse_changed(["agents"], "applies only to a Minari dataset")
+        elif self.cut and self.episode:
+            self.refuse_changed(["cut"], "applies only with episode: null")
         elif len(self.path) > 1:
             raise ValueError("a table is one file. Join them first")
         elif self.episode is None and self.end is None:

@@ -132,8 +132,11 @@ class WorkerEnvs(Adapter):
         )
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
-        # A worker that fails here is found out, and replaced, at its next step.
-        self._call("configure", [(dict(attributes),)] * len(self._ranges), self._timeout)
+        answers = self._call("configure", [(dict(attributes),)] * len(self._ranges), self._timeout)
+        for index, answer in enumerate(answers):
+            # One that has died is replaced at its next step.
+            if isinstance(answer, WorkerFailure) and self._workers[index].process.poll() is None:
+                raise EnvError(f"setting {', '.join(attributes)} raised in worker {index}: {answer}")
         self._attributes |= attributes
 
     def state_dict(self) -> dict[str, Any]:

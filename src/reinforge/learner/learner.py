@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from reinforge.capture import Adam, Noise
 from reinforge.errors import SettingsError
-from reinforge.learner.minibatches import dealt
+from reinforge.learner.minibatches import MEMORIES, dealt
 from reinforge.learner.minimizer import Loss, Minimizer
 from reinforge.learner.objective import Recipe
 from reinforge.peers import Peers
 from reinforge.policy import Policy
-from reinforge.policy.layers import weight_noise
+from reinforge.policy.layers import bfloat16, weight_noise
 from reinforge.policy.moments import Moments
 from reinforge.schedules import Schedule, Schedules
 from reinforge.seeding import derive_seed
@@ -48,7 +48,7 @@ class Progress:
 class Learner:
     """An objective asks it for what it needs, and never learns where or how it runs.
 
-    For the first `critic_warmup` steps, the actor stays as it is.
+    For the first `critic_warmup` steps, the actor stays as it is. With `reduced`, wide layers use bfloat16.
     """
 
     def __init__(
@@ -60,6 +60,7 @@ class Learner:
         peers: Peers | None = None,
         dataset: Recorded | None = None,
         critic_warmup: int = 0,
+        reduced: bool = False,
     ) -> None:
         self.policy, self.dataset = policy, dataset
         seed = derive_seed(seed, peers.rank if peers else 0)
@@ -74,7 +75,9 @@ class Learner:
         self._engine, self._peers, self._critic_warmup = engine, peers, critic_warmup
         self._warming = torch.tensor(False, device=policy.device)
         self._actor = {*policy.body.parameters(), *policy.head.parameters()}
-        self._trains_critic = False
+        self._trains_critic, self._reduced = False, reduced
+        self.resident = policy.device.type != "cpu"
+        """Whether minibatches and results are tensors that stay on the device."""
         self._schedules = Schedules(policy.device)
         self._steps: list[NamedStep] = []
         self._optimizers = nn.ModuleList()
@@ -111,6 +114,14 @@ class Learner:
         from_env = self.policy.connectors.shape_reward(table["reward"][table["next"][rows]])
         return self._reward_model.reward(table, rows, from_env)
 
+    def uploaded(self, columns: Arrays) -> dict[str, Any]:
+        """On the device, if that is a GPU."""
+        return (
+            {name: torch.tensor(it, device=self.policy.device) for name, it in columns.items()}
+            if self.resident
+            else columns
+        )
+
     def epochs(self, table: Table, columns: Iterable[str], size: int, count: int = 1) -> Iterator[Iterator[Arrays]]:
         """For each epoch, minibatches that cover every trainable row once, in a new order.
 
@@ -119,6 +130,7 @@ class Learner:
         policy = self.policy
         names = [*policy.input_names, *policy.spec.critic_spaces, *policy.head.families, *columns]
         index, valid = table.partition(table.trainable, policy.window)
+        table = Table(self.uploaded({name: table[name] for name in (*names, *MEMORIES) if name in table.columns}))
         for _ in range(count):
             order = self.random.permutation(len(index))
             yield dealt(table, names, index[order], valid[order], self.share(size))
@@ -133,7 +145,11 @@ class Learner:
         def in_mode(inputs: Tensors) -> Tensors:
             self._parts.train(training)
             self.policy.connectors.train()
-            with torch.set_grad_enabled(training), weight_noise(self.noise if training else None):
+            with (
+                torch.set_grad_enabled(training),
+                weight_noise(self.noise if training else None),
+                bfloat16(self._reduced),
+            ):
                 return function(inputs)
 
         self._steps.append(NamedStep(in_mode, name, self._engine, self.policy.device))

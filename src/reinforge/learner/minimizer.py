@@ -1,7 +1,7 @@
 """A loss, its backward pass and an Adam step."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -20,6 +20,10 @@ Loss = Callable[[Tensors], tuple[Tensor, Tensors]]
 """From a minibatch to the loss and other results. Those that are single numbers are logged."""
 
 
+def _fetched(results: list[Any]) -> Array:
+    return torch.stack(results).numpy(force=True) if isinstance(results[0], Tensor) else np.array(results)
+
+
 class Minimizer:
     """Captured as one step. With peers it is two, and the sum of the gradients lies between them."""
 
@@ -35,6 +39,7 @@ class Minimizer:
         peers: Peers | None,
     ) -> None:
         self._loss, self._adam, self._rate, self._after, self._held = loss, adam, rate, after, held
+        self._learner = learner
         self.prefix = f"{name}_" if name else ""
         self._logged: list[str] = []
         self._results: list[Array] = []
@@ -81,8 +86,8 @@ class Minimizer:
         return self._apply()
 
     def __call__(self, minibatch: Mapping[str, Array]) -> Arrays:
-        """Takes one gradient step. Returns the loss's results that are not single numbers."""
-        outputs = self._step(minibatch)
+        """Takes one gradient step. Returns the loss's results that are not single numbers: on a GPU, as tensors."""
+        outputs: dict[str, Any] = self._step.on_device(minibatch) if self._learner.resident else self._step(minibatch)
         self._results.append(outputs.pop("numbers"))
         if self._combine is None:
             self._norms.append(outputs.pop("grad_norm"))
@@ -96,16 +101,16 @@ class Minimizer:
 
     def latest(self, name: str, steps: int) -> float:
         """The mean of a logged number over this update's last steps."""
-        return float(np.mean([numbers[self._logged.index(name)] for numbers in self._results[-steps:]]))
+        return float(_fetched(self._results[-steps:])[:, self._logged.index(name)].mean())
 
     def drain(self) -> dict[str, float]:
         if not self._norms:
             return {}
-        results, norm = self._results, float(np.mean(self._norms))
+        results, norm = self._results, float(_fetched(self._norms).mean())
         self._results, self._norms = [], []
         metrics = {f"{self.prefix}grad_norm": norm}
         if results:
-            metrics |= zip(self._logged, np.mean(results, 0).tolist(), strict=True)
+            metrics |= zip(self._logged, _fetched(results).mean(0).tolist(), strict=True)
         if not np.isfinite(norm):
             found = ", ".join(f"{name} {value:.3g}" for name, value in metrics.items())
             raise TrainingError(f"a gradient is not finite ({found}). Lower the learning rate or scale the rewards.")

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from reinforge.errors import SettingsError
 from reinforge.policy.encoders import Encoder
-from reinforge.policy.layers import mlp
+from reinforge.policy.layers import in_precision, mlp
 from reinforge.policy.memory import Memory
 from reinforge.policy.spec import Network, PolicySpec
 from reinforge.spaces import Space
@@ -46,8 +46,8 @@ class Body(nn.Module):
         return state.expand(rows, *state.shape)
 
     def before_memory(self, inputs: Tensors) -> Tensor:
-        features = self.hidden(self.encoder({name: inputs[name].flatten(0, 1) for name in self.encoder.names}))
-        return torch.unflatten(features, 0, inputs[self.encoder.names[0]].shape[:2])
+        first, rows = inputs[self.encoder.names[0]], {name: inputs[name].flatten(0, 1) for name in self.encoder.names}
+        return torch.unflatten(in_precision(lambda: self.hidden(self.encoder(rows)), first.device), 0, first.shape[:2])
 
     def forward(self, inputs: Tensors, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Without a state, the memory starts from its initial one."""

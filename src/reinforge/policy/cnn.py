@@ -73,13 +73,18 @@ class CNN(nn.Module):
             layers, width = _grid(channels, max(self.sides), network), 128
         else:
             layers, width = (_nature(channels, network), 512) if kind == "nature" else (_residual(channels), 256)
-        self.layers = nn.Sequential(*layers, nn.Flatten())
+        self.convolutions = nn.Sequential(*layers)
         with torch.no_grad():
-            flat = self.layers(torch.zeros(1, channels, *self.sides)).shape[1]
-        self.layers.extend([linear(flat, width, network), nn.ReLU()])
+            flat = self.convolutions(torch.zeros(1, channels, *self.sides)).numel()
+        self.dense = nn.Sequential(linear(flat, width, network), nn.ReLU())
 
-    def forward(self, image: Tensor) -> Tensor:
+    def arrange(self, image: Tensor) -> Tensor:
+        """As [batch, height, width, channels], the order in which convolutions are fastest. Best done on bytes."""
         if self.channels_last:
             image = image.movedim(-1, -3)
-        features: Tensor = self.layers(image.reshape(image.shape[0], -1, *self.sides))
-        return features
+        return image.reshape(image.shape[0], -1, *self.sides).permute(0, 2, 3, 1).contiguous()
+
+    def forward(self, arranged: Tensor) -> Tensor:
+        features = self.convolutions(arranged.permute(0, 3, 1, 2))
+        dense: Tensor = self.dense(features.permute(0, 2, 3, 1).flatten(1))
+        return dense

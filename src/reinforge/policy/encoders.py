@@ -45,7 +45,7 @@ class AsFloats(nn.Module):
     def forward(self, leaf: Tensor) -> Tensor:
         if self.one_hot:
             return (leaf.long().reshape(leaf.shape[0], -1).index_select(1, self.element) == self.value).float()
-        return leaf.float() / 255 if self.pixels else leaf.float()
+        return leaf / 255 if self.pixels else leaf.float()
 
 
 def _wants_cnn(space: Space, network: Network) -> bool:
@@ -105,6 +105,8 @@ class Encoder(nn.Module):
         return described
 
     def forward(self, inputs: Tensors) -> Tensor:
+        networks = zip(self._catalogued, self.catalog, strict=True)
+        inputs = inputs | {name: it.arrange(inputs[name]) for name, it in networks if isinstance(it, CNN)}
         floats = {name: convert(inputs[name]) for name, convert in zip(self.names, self.as_floats, strict=True)}
         rows = inputs[self.names[0]].shape[0]
         features = [encode(floats[name]) for name, encode in zip(self._catalogued, self.catalog, strict=True)]

@@ -84,10 +84,10 @@ def sometimes_random(action: Tensors, when: Tensor, distribution: Joint, noise: 
 class WarmUp(Exploration):
     """Acts at random for the run's first steps, and then as `later` does."""
 
-    def __init__(self, later: Exploration, steps: int) -> None:
+    def __init__(self, later: Exploration, steps: int, device: torch.device) -> None:
         super().__init__()
         self.later, self._steps = later, steps
-        self._warming = torch.tensor(True)
+        self._warming = torch.tensor(True, device=device)
 
     def initial_state(self) -> Tensors:
         return self.later.initial_state()
@@ -98,5 +98,4 @@ class WarmUp(Exploration):
 
     def forward(self, distribution: Joint, situation: Situation) -> Tensors:
         chosen: Tensors = self.later(distribution, situation)
-        warming = self._warming.to(situation.rank.device)
-        return chosen | sometimes_random(chosen, warming, distribution, situation.noise)
+        return chosen | sometimes_random(chosen, self._warming, distribution, situation.noise)

@@ -1,6 +1,6 @@
 """Plain layers, built as the network settings say."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import pairwise
@@ -44,6 +44,27 @@ def weight_noise(noise: Noise | None) -> Iterator[None]:
         yield
     finally:
         _weight_noise.reset(token)
+
+
+_bfloat16: ContextVar[bool] = ContextVar("bfloat16", default=False)
+
+
+@contextmanager
+def bfloat16(enabled: bool) -> Iterator[None]:
+    """Inside this, the layers that `in_precision` calls multiply in bfloat16."""
+    token = _bfloat16.set(enabled)
+    try:
+        yield
+    finally:
+        _bfloat16.reset(token)
+
+
+def in_precision(layers: Callable[[], Tensor], device: torch.device) -> Tensor:
+    """For the wide layers only: memory, distributions and losses need float32."""
+    if not _bfloat16.get():
+        return layers()
+    with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
+        return layers().float()
 
 
 class NoisyLinear(nn.Linear):

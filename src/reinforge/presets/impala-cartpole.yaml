@@ -1,5 +1,5 @@
 env: CartPole-v1
-steps: 1_000_000
+steps: 500_000
 cluster: {runners: 2, asynchronous: true}
 num_envs: 32
 algorithm:

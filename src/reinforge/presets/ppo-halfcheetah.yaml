@@ -1,5 +1,5 @@
 env: HalfCheetah-v5
-steps: 1_000_000
+steps: 500_000
 network: {activation: relu, distribution: {name: gaussian, log_std: -1}}
 algorithm:
   name: ppo

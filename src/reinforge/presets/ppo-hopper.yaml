@@ -1,5 +1,5 @@
 env: Hopper-v5
-steps: 1_000_000
+steps: 500_000
 network: {distribution: {name: gaussian, log_std: -0.5}}
 algorithm:
   name: ppo

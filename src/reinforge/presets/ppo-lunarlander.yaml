@@ -1,5 +1,5 @@
 env: LunarLander-v3
-steps: 1_000_000
+steps: 500_000
 num_envs: 16
 algorithm:
   name: ppo

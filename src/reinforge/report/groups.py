@@ -33,7 +33,8 @@ class Group:
         """[2, points] for each run that has the metric."""
         at = "evaluation_steps" if name.startswith("evaluation_") else "steps"
         found = [
-            [(row[at], row[name]) for row in rows if isinstance(row.get(name), int | float)] for rows in self.metrics
+            [(row.get(at, row.get("steps")), row[name]) for row in rows if isinstance(row.get(name), int | float)]
+            for rows in self.metrics
         ]
         return [np.array(points, float).T for points in found if points]
 

@@ -51,6 +51,15 @@ def pick_device(setting: str, spec: PolicySpec) -> torch.device:
     return torch.device(setting)
 
 
+def wants_bfloat16(setting: str, device: torch.device) -> bool:
+    if setting == "float32":
+        return False
+    native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    if not (torch.cuda.is_bf16_supported(False) if device.type == "cuda" else native):
+        raise SettingsError(f"precision: this {device.type.upper()} has no bfloat16 arithmetic")
+    return True
+
+
 @dataclass(frozen=True)
 class Plan:
     """All that a collector or an updater needs to build itself, in any process."""
@@ -126,6 +135,9 @@ def _resolved(experiment: Experiment, lineup: Lineup, found: Mapping[str, Mappin
         for key, entry in entries.items():
             if getattr(entry, setting) is not None:
                 entries[key] = entry.model_copy(update={setting: found[policy_name(key)][setting]})
+    if experiment.dataset:
+        paths = [str(Path(it).resolve()) if Path(it).exists() else it for it in experiment.dataset.path]
+        changes["dataset"] = experiment.dataset.model_copy(update={"path": tuple(paths)})
     return experiment.model_copy(update=changes | {"policies": entries or experiment.policies})
 
 

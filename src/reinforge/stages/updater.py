@@ -12,7 +12,7 @@ from reinforge.learner import Learner, Progress
 from reinforge.peers import Peers
 from reinforge.policy import Policy
 from reinforge.seeding import derive_seed
-from reinforge.stages.plan import Plan
+from reinforge.stages.plan import Plan, wants_bfloat16
 from reinforge.steps import engine_of
 from reinforge.table import Recorded, Table
 
@@ -40,10 +40,11 @@ class Updater:
         self.learners: dict[str, Learner] = {}
         for name, algorithm in plan.algorithms.items():
             seed = derive_seed(experiment.seed, "learner", name)
+            reduced = wants_bfloat16(experiment.precision, policies[name].device)
             # Critics then start the same in every learner.
             with GlobalRandomness(seed):
                 self.learners[name] = Learner(
-                    policies[name], algorithm, seed, experiment.engine, peers, dataset, warmup
+                    policies[name], algorithm, seed, experiment.engine, peers, dataset, warmup, reduced
                 )
 
     def learn(self, tables: Mapping[str, Table], progress: Progress) -> dict[str, Any]:

@@ -136,7 +136,7 @@ class RunFolder:
         for old in others[: max(len(others) + 1 - keep, 0)]:
             # Renamed first, so that a crash never leaves half a checkpoint under its own name.
             shutil.rmtree(old.rename(old.with_name(f".{old.name}.removed")))
-        for older in others:
+        for older in others if REPLAY in sections else ():
             for suffix in ("json", "safetensors"):
                 (older / f"{REPLAY}.{suffix}").unlink(missing_ok=True)
         return path

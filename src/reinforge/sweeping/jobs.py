@@ -23,7 +23,7 @@ RESULT = "score.json"
 
 
 def finish(settings: Mapping[str, Any], folder: Path, episodes: int) -> None:
-    """Trains the run, or what is left of it, and scores it. Without an env, a lower validation loss is better."""
+    """Trains the run, or what is left of it, and scores it. For cloning without an env, a lower loss is better."""
     run = resume(folder) if (folder / "config.yaml").exists() else train(Experiment(**settings, run_dir=folder))
     last = run.metrics[-1]
     score = run.evaluate(episodes).score if run.experiment.env else -last.get("validation_loss", last.get("loss", 0))
@@ -54,12 +54,18 @@ class _OnNode:
             return Path(shutil.make_archive(f"{scratch}/archive", "zip", f"{scratch}/run")).read_bytes()
 
 
-def run_on_ray(settings: Mapping[str, Any], folder: Path, episodes: int) -> None:
-    from reinforge.cluster.actors import Actor, Lost, Needs
+def run_on_ray(settings: Mapping[str, Any], folder: Path, episodes: int, stop: threading.Event) -> None:
+    from reinforge.cluster.actors import Actor, Lost, Needs, ready, refuse_unmeetable
 
-    actor = Actor(Needs(cpus=1, gpus=float(settings.get("device") == "cuda")), 0, _OnNode)
+    needs = Needs(cpus=1, gpus=float(settings.get("device") == "cuda"))
+    refuse_unmeetable([("run", needs)])
+    actor = Actor(needs, 0, _OnNode)
     try:
-        archive = zipfile.ZipFile(io.BytesIO(Actor.answer(actor.ask("finish", settings, episodes))))
+        future = actor.ask("finish", settings, episodes)
+        while not ready([future], 0.5):
+            if stop.is_set():
+                raise Lost("the sweep was interrupted")
+        archive = zipfile.ZipFile(io.BytesIO(Actor.answer(future)))
     except Lost as failure:
         raise ReinforgeError(str(failure)) from None
     finally:

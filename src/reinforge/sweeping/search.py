@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from pydantic import model_validator
@@ -17,8 +17,6 @@ Choices = dict[str, Any]
 
 
 class Range(Settings):
-    """Whole numbers, if both ends are."""
-
     low: int | float
     high: int | float
     log: bool = False
@@ -49,7 +47,7 @@ class Grid:
 class Search:
     """Optuna's TPE. The trials' folders are the record, from which a resumed sweep tells it all again."""
 
-    def __init__(self, space: Mapping[str, Any], trials: int) -> None:
+    def __init__(self, space: Mapping[str, Any], trials: int, takes_fractions: Callable[[str, Range], bool]) -> None:
         self._optuna = optuna = need("optuna", "sweep", "--search")
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self.size = trials
@@ -67,9 +65,10 @@ class Search:
                     span = Range(**given)
                 except InvalidSettings as error:
                     raise error.under(name) from None
-                whole = isinstance(span.low, int) and isinstance(span.high, int)
-                kind = optuna.distributions.IntDistribution if whole else optuna.distributions.FloatDistribution
-                self._distributions[name], ends[name] = kind(span.low, span.high, log=span.log), [span.low, span.high]
+                whole, kinds = not takes_fractions(name, span), optuna.distributions
+                ends[name] = [math.ceil(span.low), math.floor(span.high)] if whole else [span.low, span.high]
+                kind = kinds.IntDistribution if whole else kinds.FloatDistribution
+                self._distributions[name] = kind(*ends[name], log=span.log)
             else:
                 raise SettingsError(f"--search: {name} should be a list, or {{low: ..., high: ..., log: true}}")
         self.samples = [

@@ -5,6 +5,7 @@ import importlib
 import json
 import logging
 import re
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
@@ -14,14 +15,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from reinforge.algorithms import BC
 from reinforge.cluster.session import connected
 from reinforge.errors import ReinforgeError, SettingsError
 from reinforge.experiment import Experiment
-from reinforge.settings import assign
+from reinforge.settings import InvalidSettings, assign
 from reinforge.storage.files import read_settings, replace_text, yaml_text
 from reinforge.storage.folder import RunFolder
 from reinforge.sweeping.jobs import RESULT, run_here, run_on_ray
-from reinforge.sweeping.search import Choices, Grid, Search
+from reinforge.sweeping.search import Choices, Grid, Range, Search
 
 logger = logging.getLogger("reinforge")
 
@@ -52,6 +54,20 @@ class Sweep:
             assign(settings, name, copy.deepcopy(value))
         return settings | {"seed": settings.get("seed", 0) + seed}
 
+    def takes_fractions(self, name: str, span: Range) -> bool:
+        """By the setting's type, or for an argument of the env or of a part by how its range is written."""
+
+        def problems(value: Any) -> int:
+            try:
+                Experiment(**self.settings({name: value}, 0))
+            except InvalidSettings as error:
+                return len(error.problems)
+            return 0
+
+        if problems("text") == problems(span.low):
+            return isinstance(span.low + span.high, float)
+        return problems(span.low + min(0.5, (span.high - span.low) / 2)) <= problems(span.low)
+
 
 def _check(sweep: Sweep, plan: Grid | Search, on_ray: bool) -> None:
     """Finds a wrong setting before anything runs."""
@@ -63,6 +79,8 @@ def _check(sweep: Sweep, plan: Grid | Search, on_ray: bool) -> None:
             )
         if experiment.env:
             experiment.source().portable()
+        elif not isinstance(experiment.algorithm, BC):
+            raise SettingsError(f"env: is needed to rank runs of {experiment.algorithm.label}, whose losses cannot be")
         # What is imported is shipped to a cluster.
         for module in re.findall(r'"([\w.]+):[\w.]+"', json.dumps(settings, default=str, skipkeys=True)):
             with suppress(ImportError):
@@ -94,18 +112,20 @@ def run_sweep(sweep: Sweep, out: Path, seeds: int, trials: int | None, jobs: int
     """Returns the trials, best first. One that fails does not stop the others, and is tried again by the next call."""
     if bool(sweep.search) != bool(trials) or (sweep.search and sweep.grid):
         raise SettingsError("--search goes with --trials, and not with --grid. It takes lists too.")
-    plan = Search(sweep.search, trials) if trials else Grid(sweep.grid)
+    plan = Search(sweep.search, trials, sweep.takes_fractions) if trials else Grid(sweep.grid)
     _check(sweep, plan, ray is not None)
     started: list[Trial] = []
     running: dict[Future[float], Trial] = {}
     with ExitStack() as resources:
         resources.enter_context(RunFolder.create(out, "").locked())
         _claim(sweep, out)
-        pool = ThreadPoolExecutor(jobs)
-        resources.callback(pool.shutdown, cancel_futures=True)
         if ray is not None:
             resources.enter_context(connected(ray))
-        run = run_on_ray if ray is not None else partial(run_here, alone=jobs == 1)
+        # The threads must have ended before Ray does.
+        pool, stop = ThreadPoolExecutor(jobs), threading.Event()
+        resources.callback(pool.shutdown, cancel_futures=True)
+        resources.callback(stop.set)
+        run = partial(run_on_ray, stop=stop) if ray is not None else partial(run_here, alone=jobs == 1)
         while running or len(started) < plan.size:
             while len(running) < jobs and len(started) < plan.size:
                 started.append(trial := _trial(plan, out, len(started)))

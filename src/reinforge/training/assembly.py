@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from reinforge.cluster.session import connected
@@ -14,6 +13,7 @@ from reinforge.envs.adapter import ONLY_AGENT
 from reinforge.envs.restarts import Restarts
 from reinforge.errors import SettingsError
 from reinforge.experiment import Experiment
+from reinforge.global_randomness import GlobalRandomness
 from reinforge.learner import Progress
 from reinforge.parts import find_function
 from reinforge.policy import Policy
@@ -75,6 +75,10 @@ def assemble(
     """`stored` is the policies section of the checkpoint that is being resumed."""
     cluster, offline, dataset = experiment.cluster, experiment.algorithm.offline, None
     with ExitStack() as only_a_look:
+        if experiment.evaluation and experiment.evaluation.env_args:
+            # So that a wrong argument shows now, and not at the first evaluation.
+            with GlobalRandomness(0):
+                experiment.source(experiment.evaluation.env_args).open(1, experiment.seed).close()
         env = None
         if experiment.env is not None and (experiment.runners or offline):
             env = only_a_look.enter_context(closing(experiment.source(training=True).open(1, experiment.seed)))
@@ -117,10 +121,7 @@ def _on_cluster(plan: Plan, policies: dict[str, Policy], restarts: Restarts, res
     for entry in experiment.entries.values():
         if entry.script:
             find_function(entry.script)
-    changes: dict[str, Any] = {"callbacks": (), "env": experiment.env and experiment.source().portable().env}
-    if experiment.dataset:
-        paths = [str(Path(it).resolve()) if Path(it).exists() else it for it in experiment.dataset.path]
-        changes["dataset"] = experiment.dataset.model_copy(update={"path": tuple(paths)})
+    changes = {"callbacks": (), "env": experiment.env and experiment.source().portable().env}
     plan = replace(plan, experiment=experiment.model_copy(update=changes))
     resources.enter_context(connected(settings.address))
 

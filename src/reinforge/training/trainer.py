@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -95,12 +95,15 @@ class Trainer:
             self._resources = resources.pop_all()
 
     def _restore(self, folder: RunFolder, saved: Saved | None) -> None:
+        # The best may be later than the checkpoint that is resumed, and a run does not always repeat.
+        with suppress(CheckpointError):
+            self._best_score = folder.checkpoint("best").read("evaluation")["score"]
         if saved is None:
             logger.warning(f"{folder.path} has no checkpoint, so the run starts from its beginning.")
             return
         self._loop.restore(saved)
         state = saved.training
-        self._saved_steps, self._best_score = self.steps, state["best_score"]
+        self._saved_steps = self.steps
         self._randomness.load_state_dict(state["randomness"])
         unclaimed = list(state["callbacks"])
         for callback in self._callbacks:
@@ -193,7 +196,7 @@ class Trainer:
         verdicts = self._loop.stages.evaluator.take(wait)
         for steps, evaluation, sections in verdicts:
             if self._best_score is None or evaluation.score >= self._best_score:
-                self._folder.save(steps, sections, keep=1, best=True)
+                self._folder.save(steps, sections | {"evaluation": {"score": evaluation.score}}, keep=1, best=True)
                 self._best_score = evaluation.score
             if "evaluation_steps" in metrics:
                 earlier = {name: metrics.pop(name) for name in list(metrics) if name.startswith("evaluation_")}
@@ -239,7 +242,6 @@ class Trainer:
 
     def _save(self, episodes: bool) -> Path:
         own = {
-            "best_score": self._best_score,
             "randomness": self._randomness.state_dict(),
             "callbacks": [[type(it).__qualname__, it.state_dict()] for it in self._callbacks],
         }
