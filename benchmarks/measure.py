@@ -9,6 +9,7 @@ import json
 import resource
 import tempfile
 import time
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -38,21 +39,26 @@ def native_vector(work):
     return gym.make_vec(work.env, work.envs, vectorization_mode="vector_entry_point")
 
 
+def is_native(work):
+    return work.envs > 16 or work.atari
+
+
 def env_alone(work, options):
-    env = make_env(work)
+    env = native_vector(work) if is_native(work) else make_env(work)
     env.reset(seed=0)
-    actions = [env.action_space.sample() for _ in range(1000)]
+    actions = [env.action_space.sample() for _ in range(50 if is_native(work) else 1000)]
 
     def advance():
         for action in actions:
-            if any(env.step(action)[2:4]):
+            ended = env.step(action)[2:4]
+            if not is_native(work) and any(ended):
                 env.reset()
-        return len(actions)
+        return len(actions) * getattr(env, "num_envs", 1)
 
     return advance
 
 
-def reinforge(work, options):
+def experiment_for(work, **settings):
     import reinforge as rf
 
     algorithm = {"name": work.algorithm, "minibatch_size": work.minibatch}
@@ -62,15 +68,19 @@ def reinforge(work, options):
         algorithm |= {"steps_per_update": work.steps_per_update, "warmup_steps": 300, "replay_capacity": 100_000}
     if work.algorithm == "dqn":
         algorithm |= {"exploration": {"name": "epsilon_greedy", "epsilon": 0.05}, "double": False}
-    env = partial(native_vector, work) if work.envs > 16 or work.atari else work.env
+    env = partial(native_vector, work) if is_native(work) else work.env
     network = {"hidden": work.hidden} | ({"memory": "lstm", "memory_size": work.lstm} if work.lstm else {})
-    scale = {"workers": options.workers, "precision": "bfloat16" if options.bfloat16 else "float32"}
+    return rf.Experiment(env=env, algorithm=algorithm, network=network, num_envs=work.envs, steps=10**8, **settings)
+
+
+def reinforge(work, options):
+    import reinforge as rf
+
+    settings = {"workers": options.workers, "precision": "bfloat16" if options.bfloat16 else "float32"}
     if options.runners:
-        scale["cluster"] = {"runners": options.runners}
-    experiment = rf.Experiment(
-        env=env, algorithm=algorithm, network=network, num_envs=work.envs, steps=10**7, run_dir=options.folder, **scale
-    )
-    trainer = rf.Trainer(experiment)
+        settings["cluster"] = {"runners": options.runners}
+    trainer = rf.Trainer(experiment_for(work, run_dir=options.folder, **settings))
+    options.closing.enter_context(trainer)
 
     def advance():
         before = trainer.steps
@@ -185,12 +195,16 @@ def main():
         import torch
 
         torch.set_num_threads(options.threads)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as options.closing:
         options.folder = Path(folder)
         advance = LIBRARIES[options.library](WORKLOADS[options.workload], options)
         advance()
         first_update = time.perf_counter() - STARTED
+        # Compiling, and the first checks of captured steps, are not the steady state.
+        warm = time.perf_counter() + options.seconds / 2
         advance()
+        while time.perf_counter() < warm:
+            advance()
         steps, start = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < options.seconds:
             steps += advance()

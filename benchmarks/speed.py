@@ -1,7 +1,7 @@
 """Reinforge's training speed as a ratio to its fastest peer, for each workload.
 
-A short trial finds each side's best library and setting. The two then run in turns, since a machine's speed drifts,
-and the median of the ratios is reported.
+A short trial finds the peers' best library and setting. The two sides then run in turns, since a machine's speed
+drifts, and the median of the ratios is reported.
 """
 
 import argparse
@@ -17,7 +17,6 @@ from workloads import WORKLOADS
 
 HERE = Path(__file__).parent
 SETTINGS = {
-    "reinforge": [[]],
     "sb3": [["--threads=1"], ["--threads=2"], ["--threads=1", "--workers=2"]],
     "rejax": [[]],
     "sbx": [[], ["--workers=2"]],
@@ -61,7 +60,8 @@ def compare(options, workload):
     peers = [peer for peer in WORKLOADS[workload].peers if not options.peers or peer in options.peers]
     if not peers:
         sys.exit(f"{workload} has the peers {', '.join(WORKLOADS[workload].peers)}")
-    sides = fastest(options, workload, ["reinforge"]), fastest(options, workload, peers)
+    peer = options.against or (WORKLOADS[workload].fastest if options.no_trial else None)
+    sides = ["reinforge", *options.ours.split()], peer.split() if peer else fastest(options, workload, peers)
     rounds = [[measure(options, workload, side, options.seconds) for side in sides] for _ in range(options.rounds)]
     ratios = [ours / theirs for ours, theirs in rounds]
     ours, theirs = (median(speeds) for speeds in zip(*rounds, strict=True))
@@ -78,15 +78,19 @@ def main():
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peers", nargs="+", help="try only these")
+    parser.add_argument("--no-trial", action="store_true", help="take the peer that workloads.py names as fastest")
+    parser.add_argument("--against", help="take this peer, as in 'rllib --workers=2'")
+    parser.add_argument("--ours", default="", help="flags of measure.py for Reinforge, as in --ours=--bfloat16")
     parser.add_argument("--peer-python", default=HERE.parent / ".venv-peers/bin/python")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(unknown)}")
     if not Path(options.peer_python).exists():
         parser.error(f"{options.peer_python} does not exist. `make benchmark` installs the peers")
-    rows = [compare(options, workload) for workload in options.workloads or WORKLOADS]
     print("| Workload | Reinforge, steps/s | Fastest peer | Its steps/s | Env alone | Ratio (range) |")
-    print("|---|---|---|---|---|---|", *rows, sep="\n")
+    print("|---|---|---|---|---|---|")
+    for workload in options.workloads or WORKLOADS:
+        print(compare(options, workload), flush=True)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ class Workload:
     lstm: int = 0
     steps_per_update: int = 0
     peers: tuple[str, ...] = ("sb3", "sbx", "rllib")
+    fastest: str = "sbx"
+    """The peer and setting that won the last trial."""
 
     @property
     def atari(self) -> bool:
@@ -22,13 +24,28 @@ class Workload:
 
 
 WORKLOADS = {
-    "ppo-cartpole": Workload("ppo", "CartPole-v1", 8, 256, (64, 64), rollout=128, epochs=4),
+    "ppo-cartpole": Workload("ppo", "CartPole-v1", 8, 256, (64, 64), rollout=128, epochs=4, fastest="sb3 --threads=2"),
     "ppo-cheetah": Workload("ppo", "HalfCheetah-v5", 8, 64, (64, 64), rollout=256, epochs=10),
-    "ppo-lstm": Workload("ppo", "CartPole-v1", 16, 256, (64,), rollout=64, epochs=4, lstm=64, peers=("sb3", "rllib")),
-    "ppo-wide": Workload(
-        "ppo", "CartPole-v1", 256, 2048, (64, 64), rollout=32, epochs=2, peers=("rejax", "sb3", "sbx")
+    "ppo-lstm": Workload(
+        "ppo",
+        "CartPole-v1",
+        16,
+        256,
+        (64,),
+        rollout=64,
+        epochs=4,
+        lstm=64,
+        peers=("sb3", "rllib"),
+        fastest="rllib --threads=1",
     ),
-    "dqn-cartpole": Workload("dqn", "CartPole-v1", 1, 64, (128, 128), steps_per_update=4, peers=("sb3", "sbx")),
+    "ppo-wide": Workload(
+        "ppo", "CartPole-v1", 256, 2048, (64, 64), rollout=32, epochs=2, peers=("rejax", "sb3", "sbx"), fastest="rejax"
+    ),
+    "dqn-cartpole": Workload(
+        "dqn", "CartPole-v1", 1, 64, (128, 128), steps_per_update=4, peers=("sb3", "sbx"), fastest="sb3 --threads=1"
+    ),
     "sac-cheetah": Workload("sac", "HalfCheetah-v5", 1, 256, (256, 256), steps_per_update=1, peers=("sb3", "sbx")),
-    "ppo-pong": Workload("ppo", "ALE/Pong-v5", 8, 256, rollout=128, epochs=4, peers=("sb3",)),
+    "ppo-pong": Workload(
+        "ppo", "ALE/Pong-v5", 8, 256, rollout=128, epochs=4, peers=("sb3",), fastest="sb3 --threads=2"
+    ),
 }

@@ -156,8 +156,9 @@ def watch_tables(trainer, look=lambda table, learner: None):
     for learner in trainer._loop.stages.updater.learners.values():
 
         def learn(table, progress, learner=learner, original=learner.learn):
-            look(table, learner)
-            seen.append(table)
+            if table is not None:
+                look(table, learner)
+                seen.append(table)
             return original(table, progress)
 
         learner.learn = learn

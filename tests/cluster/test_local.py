@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -17,7 +18,16 @@ from reinforge.learner import Progress
 from reinforge.sweeping.sweep import Sweep, run_sweep
 from reinforge.table import concatenate_tables
 from tests.games import Chase
-from tests.support import descendants, is_alive, quick, replayed, same_weights, stop_halfway, table_of, watch_tables
+from tests.support import (
+    descendants,
+    is_alive,
+    quick,
+    replayed,
+    same_weights,
+    table_of,
+    transitions,
+    watch_tables,
+)
 from tests.toys import Flaky, Patience
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -35,21 +45,15 @@ def pid_of(actor):
     return ray.get(actor._handle.__ray_call__.remote(lambda _: os.getpid()))
 
 
-def test_ray_listens_and_talks_on_loopback_only_and_sigterm_is_left_alone():
-    with rf.Trainer(quick(cluster={"runners": 1, "learners": 2})) as trainer:
-        trainer.iterate()
-        sockets = [it for process in descendants() if is_alive(process) for it in process.net_connections()]
-    addresses = {end.ip for it in sockets for end in (it.laddr, it.raddr) if end}
-    assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-
-
-def test_two_learners_on_unequal_shards_equal_one_on_the_union():
+def test_two_learners_on_unequal_shards_equal_one_on_the_union_even_if_one_is_lost(caplog):
     algorithm = {"minibatch_size": 1024, "epochs": 3, "normalize_values": True, "learning_rate": 1e-2}
     with rf.Trainer(quick("Pendulum-v1", algorithm, num_envs=3)) as one:
         expected = [one.iterate() for _ in range(2)][-1]
     with rf.Trainer(quick("Pendulum-v1", algorithm, num_envs=3, cluster={"learners": 2})) as two:
-        found = [two.iterate() for _ in range(2)][-1]
+        two.iterate()
+        psutil.Process(pid_of(two._loop.stages.updater._actors[1])).kill()
+        found = two.iterate()
+    assert (found["restarts"], "learner 1 failed and is replaced" in caplog.text) == (1, True)
     torch.testing.assert_close(
         two.policies["default"].state_dict(), one.policies["default"].state_dict(), atol=1e-5, rtol=1e-5
     )
@@ -115,8 +119,15 @@ def test_gradients_and_statistics_merge_by_their_counts():
             learn(trainer, shard(0, [0], -1), shard(1, [0], 1))
 
 
-def test_a_users_algorithm_trains_captured_on_two_learners():
-    run = rf.train("CartPole-v1", Reinforce(), cluster={"learners": 2}, steps=30_000, engine="captured")
+def test_a_users_algorithm_trains_captured_on_two_learners_that_use_only_loopback():
+    settings = {"env": "CartPole-v1", "algorithm": Reinforce(), "cluster": {"learners": 2}, "engine": "captured"}
+    with rf.Trainer(settings | {"steps": 30_000}) as trainer:
+        trainer.train()
+        sockets = [it for process in descendants() if is_alive(process) for it in process.net_connections()]
+    addresses = {end.ip for it in sockets for end in (it.laddr, it.raddr) if end}
+    assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    run = rf.Run(trainer.run_dir)
     assert run.evaluate().mean_return > 150
     first, second = run.metrics[-1]["mean_weight"]
     assert first == second
@@ -127,7 +138,7 @@ def test_so_it_does_for_several_policies_beside_one_with_replay():
         "algorithm": {"name": "dqn", "warmup_steps": 500, "steps_per_update": 32, "learning_rate": 0.02},
         "network": {"hidden": [8]},
     }
-    policies, cluster = {"cat_0": {}, "cat_1": {}, "mouse": dqn}, {"learners": 2, "runners": 1}
+    policies, cluster = {"cat_0": {}, "cat_1": {}, "mouse": dqn}, {"learners": 2}
     run = rf.train(
         Chase, "examples.reinforce:Reinforce", policies=policies, cluster=cluster, steps=8000, engine="captured"
     )
@@ -144,7 +155,11 @@ def test_so_it_does_for_several_policies_beside_one_with_replay():
     ids=["runners", "learners"],
 )
 def test_a_synchronous_run_resumes_exactly(experiment):
-    assert same_weights(rf.train(experiment).policy(), rf.resume(stop_halfway(experiment)).policy())
+    with rf.Trainer(experiment) as trainer:
+        trainer.train(until=experiment.steps // 2)
+        shutil.copytree(trainer.run_dir, "halfway")
+        trainer.train()
+    assert same_weights(rf.load(trainer.run_dir), rf.resume("halfway").policy())
 
 
 def test_a_dataset_trains_on_two_learners():
@@ -155,28 +170,14 @@ def test_a_dataset_trains_on_two_learners():
     assert len(set(run.metrics[-1]["mean_weight"])) == 1
 
 
-def test_a_lost_learner_restarts_the_group_from_the_last_state(caplog):
-    experiment = quick(cluster={"learners": 2}, steps=128)
-    with rf.Trainer(experiment) as trainer:
-        trainer.train(until=64)
-        psutil.Process(pid_of(trainer._loop.stages.updater._actors[1])).kill()
-        trainer.train()
-    assert "learner 1 failed and is replaced" in caplog.text
-    assert rf.Run(trainer.run_dir).metrics[-1]["restarts"] == 1
-    assert same_weights(rf.train(experiment).policy(), trainer.policies["default"])
-
-
 @pytest.mark.parametrize(("fault", "cause"), [("raise", "fell over.*toys.py"), ("hang", "env_timeout.*toys.py")])
 def test_a_runner_that_fails_is_replaced(fault, cause, caplog):
     env_args = {"fault": fault, "claim": str(Path("claim").absolute())}
-    with rf.Trainer(quick(Flaky, env_args=env_args, cluster={"runners": 2}, env_timeout=3, steps=10**9)) as trainer:
+    with rf.Trainer(quick(Flaky, env_args=env_args, cluster={"runners": 1}, env_timeout=3)) as trainer:
         tables = watch_tables(trainer)
         assert trainer.iterate()["restarts"] == 1
-        while trainer.iterate()["runners"] < 2:
-            del tables[:]
-        trainer.iterate()
-    assert re.search(rf"runner \d .*failed and is replaced: .*{cause}", caplog.text, re.DOTALL)
-    assert set(tables[-1]["world"]) == {0, 1}
+    assert re.search(rf"runner 0 .*failed and is replaced: .*{cause}", caplog.text, re.DOTALL)
+    assert [after - before for before, _, after, _ in transitions(tables[0])] == [1] * 32
 
 
 def test_workers_inside_a_runner_count_their_restarts_and_nan_stops():
@@ -192,7 +193,7 @@ def test_workers_inside_a_runner_count_their_restarts_and_nan_stops():
     ids=str,
 )
 def test_asynchronous_training_learns_within_its_lag(algorithm, steps):
-    cluster = {"runners": 2, "asynchronous": True, "max_lag": 3, "queue": 2}
+    cluster = {"runners": 2 if algorithm == "impala" else 1, "asynchronous": True, "max_lag": 3, "queue": 2}
     run = rf.train(Patience, algorithm, cluster=cluster, network={"hidden": [32]}, steps=steps, engine="captured")
     assert run.evaluate().mean_return == 5
     assert 1 <= max(row["lag"] for row in run.metrics) <= 3

@@ -72,7 +72,7 @@ EVERY_DISCRETE = ["sample", "random", {"name": "epsilon_greedy", "epsilon": 1}, 
 def test_no_illegal_action_in_ten_thousand_draws(exploration):
     # The env asserts that each action is legal.
     algorithm = {"name": "dqn", "exploration": exploration, "rollout_length": 250, "steps_per_update": 1000}
-    run = rf.train(replayed(lambda: Anything(mask="action_mask"), algorithm, steps=10_000))
+    run = rf.train(replayed(lambda: Anything(mask="action_mask"), algorithm | {"replay_capacity": 1000}, steps=10_000))
     assert run.metrics[-1]["steps"] == 10_000
 
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import reinforge as rf
-from reinforge import evaluation
+from reinforge.runner import runner
 from reinforge.storage.files import read_settings
 from reinforge.training import display
 from tests.support import quick, same_weights
@@ -68,7 +68,7 @@ def test_evaluation_refuses_an_env_that_does_not_fit_or_never_ends(monkeypatch):
     run = rf.train(quick(Counter, steps=32))
     with pytest.raises(rf.SettingsError, match="cannot act here, as the observation space"):
         run.evaluate(env="CartPole-v1")
-    monkeypatch.setattr(evaluation, "_LONGEST_EPISODE", 50)
+    monkeypatch.setattr(runner, "_LONGEST_EPISODE", 50)
     with pytest.raises(rf.EnvError, match="TimeLimit"):
         run.evaluate(env_args={"length": 100})
 

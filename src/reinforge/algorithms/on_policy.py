@@ -110,7 +110,9 @@ class ActorCritic(Objective):
         """Adds the estimates of every row, the final and open ones included."""
         index, valid = table.partition(np.ones(len(table), np.bool_), self.policy.window)
         table["row"] = np.arange(len(table))
-        for batch in dealt(table, [*self._inputs, "row"], index, valid, _VALUE_BATCH):
+        for batch in dealt(
+            table, [*self._inputs, "row"], index, valid, max(_VALUE_BATCH, self._settings.minibatch_size)
+        ):
             rows, real = batch.pop("row"), batch.pop("valid")
             for name, values in self._estimates(batch).items():
                 if name not in table.columns:

@@ -120,7 +120,10 @@ def serve(socket: int, memory: int, lifeline: int, stacks: int) -> None:
     faulthandler.enable(stacks)
     channel, messages, method = Channel(Connection(socket), memory), Messages(), ""
     while method != "close":
-        method, arguments = channel.receive()
+        try:
+            method, arguments = channel.receive()
+        except EOFError:  # The parent has ended without closing it.
+            return
         result: Any
         try:
             if method == "open":

@@ -102,7 +102,8 @@ class Lane(Player):
         ]
         self._unstored = [name for name in self._state if name not in memories]
         self._recorder = Recorder(self._stored, learning.gamma) if learning else None
-        self._blanks = {name: np.zeros_like(value.numpy(force=True)) for name, value in acting.example().items()}
+        example = acting.example() if learning else {}
+        self._blanks = {name: np.zeros_like(value.numpy(force=True)) for name, value in example.items()}
 
     @property
     def engine(self) -> str:

@@ -1,0 +1,40 @@
+"""Runs and datasets that an earlier release stored. They are never written again: a new format gets new ones."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import reinforge as rf
+from reinforge.storage.checkpoint import FORMAT_VERSION
+
+STORED = Path(__file__).parent / "stored"
+RUNS = sorted(STORED.glob("format-*/*/config.yaml"))
+
+
+def test_this_format_has_stored_runs():
+    assert len(list(STORED.glob(f"format-{FORMAT_VERSION}/*/config.yaml"))) >= 3
+
+
+@pytest.mark.parametrize("folder", [it.parent for it in RUNS], ids=lambda it: f"{it.parent.name}/{it.name}")
+def test_a_stored_run_acts_as_it_did_and_resumes(folder, caplog):
+    expected, run = json.loads((folder / "expected.json").read_text()), rf.Run(shutil.copytree(folder, "run"))
+    actor = rf.load(run.path).actor()
+    for observation, action in zip(expected["observations"], expected["actions"], strict=True):
+        assert actor.act(observation) == pytest.approx(np.array(action), abs=1e-5)
+    before = run.metrics
+    after = rf.resume(run.path, steps=2 * before[-1]["steps"]).metrics
+    assert after[: len(before)] == before
+    # Processors round differently, so the same steps give nearly the same figures.
+    assert {name: after[len(before)][name] for name in expected["next_row"]} == pytest.approx(
+        expected["next_row"], rel=1e-2, abs=1e-4
+    )
+    assert not [it.message for it in caplog.records if it.levelname == "WARNING"]
+    assert len(run.evaluate(1).returns) == 1
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.glob("format-*/dataset-v0")), ids=lambda it: it.parent.name)
+def test_a_stored_dataset_trains(folder):
+    assert rf.train("Pendulum-v1", "bc", dataset=folder, steps=2).metrics[-1]["updates"] == 2
