@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 
 .PHONY: demo test lint benchmark scores
 
-demo: $(INSTALLED)
+demo: .venv/.core
 	run=$$($(BIN)/reinforge train CartPole-v1 --steps 1e5) && $(BIN)/reinforge evaluate "$$run"
 
 test: $(INSTALLED)
@@ -23,8 +23,12 @@ benchmark: $(INSTALLED) .venv-peers/.installed
 scores: $(INSTALLED)
 	$(BIN)/python benchmarks/scores.py $(ENTRIES)
 
-$(INSTALLED): pyproject.toml constraints.txt
+.venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+$(INSTALLED): .venv/.core
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
