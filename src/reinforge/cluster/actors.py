@@ -1,6 +1,5 @@
 """The one actor class, which hosts any object, and the handle that watches over it."""
 
-import logging
 import sys
 import threading
 import time
@@ -13,13 +12,12 @@ import ray
 import torch
 
 from reinforge import parts
-from reinforge.envs.restarts import Messages, OutOfRestarts, describe_failure
+from reinforge.envs.restarts import Messages, OutOfRestarts, describe_failure, relayed
 from reinforge.errors import BrokenContract, EnvError, ReinforgeError, SettingsError
 from reinforge.experiment import ClusterSettings
 from reinforge.global_randomness import GlobalRandomness
 from reinforge.runner.runner import STEPPING
 
-logger = logging.getLogger("reinforge")
 Future = Any
 
 
@@ -139,11 +137,7 @@ class Actor:
             raise ReinforgeError(f"an actor could not read its call: {error}") from None
         except ray.exceptions.RayError as error:
             raise Lost(f"its process or its node is gone ({type(error).__name__}).") from None
-        for level, message in messages:
-            logger.log(level, message)
-        if isinstance(result, Exception):
-            raise result
-        return result
+        return relayed(result, messages)
 
     def check(self, timeout: float, steps: bool = True) -> None:
         """Raises if it is dead or frozen, or with `steps` has been too long on one env step. It does not wait."""

@@ -22,9 +22,13 @@ class ActionSpace(Settings):
     """What a table's action columns may hold: `n` choices from `start`, or numbers from `low` to `high`."""
 
     n: Count | None = None
+    """The number of choices in each action column."""
     start: int = 0
+    """The first of them."""
     low: float | None = None
+    """For continuous actions: their lower bound."""
     high: float | None = None
+    """Their upper bound."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:

@@ -4,6 +4,7 @@ import logging
 import sys
 import traceback
 from logging.handlers import BufferingHandler
+from typing import Any
 
 from reinforge.errors import EnvError
 
@@ -52,3 +53,12 @@ class Messages(BufferingHandler):
 def describe_failure(error: BaseException) -> str:
     """The message, then the traceback of the user's code."""
     return f"{error}\n{''.join(traceback.format_exception(error.__cause__ or error))}"
+
+
+def relayed(result: Any, messages: list[tuple[int, str]]) -> Any:
+    """Logs what another process logged, and returns or raises what it answered."""
+    for level, message in messages:
+        logger.log(level, message)
+    if isinstance(result, Exception):
+        raise result
+    return result

@@ -3,7 +3,6 @@
 import contextlib
 import faulthandler
 import fcntl
-import logging
 import os
 import pickle
 import random
@@ -20,10 +19,8 @@ import numpy as np
 
 from reinforge.envs.adapter import Adapter
 from reinforge.envs.channel import Channel
-from reinforge.envs.restarts import Messages, describe_failure
+from reinforge.envs.restarts import Messages, describe_failure, relayed
 from reinforge.errors import BrokenContract, SettingsError
-
-logger = logging.getLogger("reinforge")
 
 _SECONDS_TO_CLOSE = 5
 
@@ -71,11 +68,7 @@ class Worker:
         except (EOFError, OSError):
             words = self._last_words()
             raise WorkerFailure(f"its process exited with code {self.process.returncode}.\n{words}") from None
-        for level, message in messages:
-            logger.log(level, message)
-        if isinstance(result, Exception):
-            raise result
-        return result
+        return relayed(result, messages)
 
     def _last_words(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
