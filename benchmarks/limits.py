@@ -1,9 +1,8 @@
-"""Each workload's limit: its env's time on one core, plus its matrix FLOPs on all cores at the measured BLAS rate."""
+"""Each workload's limit: its env's time alone, plus its matrix FLOPs on all cores at the measured BLAS rate."""
 
 import tempfile
 import time
 
-import numpy as np
 from measure import env_alone, experiment_for
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import WORKLOADS
@@ -34,6 +33,8 @@ def flops_per_step(work):
 
 
 def main():
+    import numpy as np
+
     square = np.ones((1024, 1024), np.float32)
     blas = best_rate(lambda: 2 * (square @ square).size * len(square), 30)
     print(f"BLAS: {blas / 1e9:.0f} GFLOP/s\n\n| Workload | Env, µs | MFLOP | Limit, steps/s |\n|---|---|---|---|")

@@ -1,11 +1,12 @@
 """The steady-state training speed of one library on one workload, as a line of JSON.
 
 Each library is a function from a workload to `advance`, which trains a little and returns the env steps taken.
-`env` steps the environment alone with ready-made actions: no trainer can beat that on one core.
+`env` steps the environment alone with ready-made actions: no trainer can beat that.
 """
 
 import argparse
 import json
+import os
 import resource
 import tempfile
 import time
@@ -15,6 +16,9 @@ from pathlib import Path
 
 from workloads import WORKLOADS
 
+# These two force an old, slower BLAS kernel. It is chosen when NumPy is imported.
+for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+    os.environ.pop(_name, None)
 STARTED = time.perf_counter()
 
 
@@ -70,7 +74,9 @@ def experiment_for(work, **settings):
         algorithm |= {"exploration": {"name": "epsilon_greedy", "epsilon": 0.05}, "double": False}
     env = partial(native_vector, work) if is_native(work) else work.env
     network = {"hidden": work.hidden} | ({"memory": "lstm", "memory_size": work.lstm} if work.lstm else {})
-    return rf.Experiment(env=env, algorithm=algorithm, network=network, num_envs=work.envs, steps=10**8, **settings)
+    return rf.Experiment(
+        env=env, algorithm=algorithm, network=network, num_envs=work.envs, steps=10**8, device="cpu", **settings
+    )
 
 
 def reinforge(work, options):
@@ -103,6 +109,10 @@ def baselines(work, options, library):
         chunk, settings = work.envs * work.rollout, {"n_steps": work.rollout, "n_epochs": work.epochs}
     else:
         chunk, settings = 500, {"train_freq": work.steps_per_update, "learning_starts": 300, "buffer_size": 100_000}
+    if options.grouped:
+        # As many steps between updates as Reinforge takes by default, and then as many updates at once.
+        steps = {"dqn": 32, "sac": 16}[work.algorithm]
+        settings |= {"train_freq": steps, "gradient_steps": steps // work.steps_per_update}
     if work.algorithm == "dqn":
         settings |= {"exploration_initial_eps": 0.05, "exploration_final_eps": 0.05}
     if work.lstm:
@@ -132,6 +142,13 @@ def sbx(work, options):
 
 
 def rllib(work, options):
+    # Without this file and these variables, Ray queries cloud metadata addresses and binds the LAN address.
+    (options.folder / "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ |= {
+        "HOME": str(options.folder),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
     import ray
     from ray.rllib.algorithms.ppo import PPOConfig
     from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
@@ -188,6 +205,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--threads", type=int, default=0, help="PyTorch threads; 0 leaves the default")
     parser.add_argument("--workers", type=int, default=0, help="env processes; sb3 and sbx start one for each env")
+    parser.add_argument("--grouped", action="store_true", help="sb3, sbx: several gradient steps in each call")
     parser.add_argument("--runners", type=int, default=0, help="reinforge: Ray runners")
     parser.add_argument("--bfloat16", action="store_true", help="reinforge: its precision")
     options = parser.parse_args()

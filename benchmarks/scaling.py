@@ -1,7 +1,9 @@
-"""How speed and size scale: with workers, with several agents, over a network, and with a dataset's length."""
+"""How speed and size scale: with steps, workers, several agents, a network, and a dataset's length."""
 
 import argparse
 import pickle
+import subprocess
+import sys
 import tempfile
 import time
 import tracemalloc
@@ -10,6 +12,7 @@ from statistics import median
 
 import gymnasium as gym
 import numpy as np
+import psutil
 from measure import experiment_for
 from workloads import WORKLOADS
 
@@ -114,7 +117,17 @@ def datasets(folder):
                 print(f"| {kind} | {episodes * 1000:,} | {seconds:.1f} | {peak / 2**20:.0f} |")
 
 
-STUDIES = {study.__name__: study for study in (workers, agents, traffic, datasets)}
+def footprint(folder):
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "reinforge", "--help"], capture_output=True, check=True)
+    print(f"--help: {time.perf_counter() - start:.2f} s")
+    with rf.Trainer(experiment_for(WORKLOADS["ppo-cartpole"], run_dir=folder, log_level="error")) as trainer:
+        for steps in (100_000, 1_000_000):
+            trainer.train(until=steps)
+            print(f"ppo-cartpole after {steps:,} steps: {psutil.Process().memory_info().rss / 2**20:.0f} MB resident")
+
+
+STUDIES = {study.__name__: study for study in (footprint, workers, agents, traffic, datasets)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,12 +1,13 @@
 """Trains each entry on its seeds, prints the table of greedy returns, and draws the learning curves.
 
-Results are kept in --out, so an interrupted call goes on where it was. Empty that folder for a fresh run.
+Results are kept in --out, by default a new folder. Name it again to go on after an interruption.
 """
 
 import argparse
 import json
 import os
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -96,7 +97,7 @@ def draw(results, file, columns=4):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("entries", nargs="*", help=f"default: {' '.join(ENTRIES)}")
-    parser.add_argument("--out", type=Path, default=Path("runs/scores"))
+    parser.add_argument("--out", type=Path, default=Path("runs", time.strftime("scores-%Y%m%d-%H%M%S")))
     parser.add_argument("--picture", type=Path, help="default: curves.png in --out")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at once, on one thread each")
     options = parser.parse_args()

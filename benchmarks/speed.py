@@ -6,10 +6,8 @@ drifts, and the median of the ratios is reported.
 
 import argparse
 import json
-import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from statistics import median
 
@@ -20,21 +18,15 @@ SETTINGS = {
     "sb3": [["--threads=1"], ["--threads=2"], ["--threads=1", "--workers=2"]],
     "rejax": [[]],
     "sbx": [[], ["--workers=2"]],
-    "rllib": [["--threads=1"], ["--threads=1", "--workers=2"]],
+    "rllib": [["--threads=1"], ["--threads=2"], ["--threads=1", "--workers=2"]],
 }
 
 
 def measure(options, workload, candidate, seconds):
     library, *flags = candidate
     python = sys.executable if library in ("reinforge", "env") else options.peer_python
-    # These two force an old, slower BLAS kernel.
-    environment = {key: it for key, it in os.environ.items() if key not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
-    with tempfile.TemporaryDirectory() as home:
-        # Without this file and these variables, Ray queries cloud metadata addresses and binds the LAN address.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        environment |= {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        command = [python, HERE / "measure.py", library, workload, f"--seconds={seconds}", *flags]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    command = [python, HERE / "measure.py", library, workload, f"--seconds={seconds}", *flags]
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{' '.join(candidate)} failed on {workload}:\n{done.stderr}")
     result = json.loads(done.stdout.splitlines()[-1])

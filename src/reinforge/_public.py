@@ -1,4 +1,4 @@
-"""The public interface. Everything that is not named here may change between releases."""
+"""The public interface. It is these names, with the members and arguments that the manual describes."""
 
 from reinforge.algorithms import (
     A2C,

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainVali
 from reinforge.algorithms import PPO
 from reinforge.algorithms.base import AnyAlgorithm
 from reinforge.callbacks import AnyCallback
+from reinforge.capture import Engine
 from reinforge.datasets.settings import AnyDataset
 from reinforge.envs import EnvSource
 from reinforge.errors import SettingsError
@@ -18,7 +19,6 @@ from reinforge.league.pool import AnySelfPlay
 from reinforge.parts import ConnectorPart, TrackerPart, path_of
 from reinforge.policy import Network
 from reinforge.settings import Count, InvalidSettings, Natural, NonNegative, Positive, Settings
-from reinforge.steps import Engine
 
 
 def _read_env(given: Any) -> Any:
@@ -193,6 +193,8 @@ class Experiment(Settings):
             raise InvalidSettings([(("evaluation", "runners"), "needs `cluster`, as in cluster.address=local")])
         if cluster and not (cluster.runners or cluster.learners or evaluators):
             raise InvalidSettings([(("cluster",), "has nothing to run: set cluster.runners or cluster.learners")])
+        if cluster and cluster.learners and self.device == "cuda" and not cluster.learner_gpus:
+            raise InvalidSettings([(("device",), "is cuda, but the learners get no GPU. Set cluster.learner_gpus")])
         if cluster is None and not self.workers:
             self.refuse_changed(["max_restarts", "env_timeout"], "applies only with `workers` or `cluster`")
         if self.num_envs is not None and self.num_envs < self.hosts:

@@ -1,16 +1,15 @@
 """Captured steps over named arrays."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from reinforge.capture import Step
+from reinforge.capture import Engine, Step
 from reinforge.spaces import Array, Arrays
 
 Tensors = dict[str, Tensor]
-Engine = Literal["auto", "eager", "captured"]
 
 
 class NamedStep:
@@ -56,3 +55,8 @@ def engine_of(parts: Iterable[Engined]) -> str:
 def power_of_two(count: int) -> int:
     """The size to which a varying batch is padded, so that few shapes need capturing."""
     return 1 << max(count - 1, 0).bit_length()
+
+
+def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
+    """The mean over the cells that are not padding."""
+    return torch.where(valid, values, 0.0).sum() / valid.float().sum().clamp(min=1)

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from reinforge.algorithms.returns import generalized_advantages, masked_mean, v_trace
+from reinforge.algorithms.returns import generalized_advantages, v_trace
+from reinforge.steps import masked_mean
 from tests.support import table_of
 
 

@@ -41,6 +41,13 @@ def test_a_python_value_that_changes_is_caught(device, caplog):
     assert "a Python value that changed" in caplog.text
 
 
+def test_reading_a_value_falls_back_before_any_capture(device, caplog):
+    total = torch.zeros(1, device=device)
+    step = Step(lambda x: [total.add_(x) * x.item()], name="reading", device=device)
+    assert (step.on_device(torch.ones(1))[0].item(), step.engine) == (1, "eager")
+    assert "reads a tensor's value" in caplog.text
+
+
 def test_a_tensor_that_is_replaced_is_caught(device):
     held = [torch.ones(1, device=device)]
     step = Step(lambda x: [x * held[0]], name="scaling", engine="captured", device=device)

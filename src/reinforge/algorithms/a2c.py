@@ -3,12 +3,11 @@
 from torch import Tensor
 
 from reinforge.algorithms.on_policy import ActorCritic, OnPolicy
-from reinforge.algorithms.returns import masked_mean
 from reinforge.learner import Learner
 from reinforge.parts import register
 from reinforge.schedules import Rate, Schedule
 from reinforge.settings import Count
-from reinforge.steps import Tensors
+from reinforge.steps import Tensors, masked_mean
 from reinforge.table import Table
 
 

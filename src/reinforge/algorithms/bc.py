@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
-import numpy as np
 from pydantic import model_validator
 from torch import Tensor, nn
 
 from reinforge.algorithms.base import Algorithm
 from reinforge.algorithms.critics import Critics
 from reinforge.algorithms.offline import Offline, advantage_weights
-from reinforge.algorithms.returns import generalized_advantages
+from reinforge.algorithms.returns import arriving_rewards, generalized_advantages
 from reinforge.algorithms.sampling import Sampling, Supply
 from reinforge.learner import Learner
 from reinforge.parts import register
@@ -87,8 +86,7 @@ class MARWILObjective(CloningObjective):
 
     def update(self, table: Table) -> None:
         if "to_go" not in table.columns:
-            rows, reward = np.flatnonzero(table.trainable), np.zeros(len(table), np.float32)
-            reward[table["next"][rows]] = self.learner.rewards(table, rows)
+            rows, reward = table.trainable, arriving_rewards(self.learner, table)
             to_go = generalized_advantages(table["next"], reward, table["terminated"], 0 * reward, self._gamma, 1.0)
             table["to_go"] = (to_go - to_go[rows].mean()) / (to_go[rows].std() + 1e-8)
         super().update(table)

@@ -15,7 +15,7 @@ from reinforge.policy.moments import Moments
 from reinforge.schedules import Rate
 from reinforge.settings import Count, Settings
 from reinforge.spaces import Array
-from reinforge.steps import Tensors
+from reinforge.steps import Tensors, masked_mean
 from reinforge.table import Table
 
 # The first errors are so large that a scale over the whole run would hide all later ones.
@@ -56,7 +56,7 @@ class Novelty(LearnedReward):
         self._coef = learner.schedule("curiosity_coef", settings.coef)
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
-        return self.mean(self.score(minibatch), minibatch), {}
+        return masked_mean(self.score(minibatch), minibatch["valid"]), {}
 
     def update(self, table: Table, rows: Array) -> None:
         self.errors.update(self.scores(table, rows))
@@ -119,4 +119,4 @@ class Dynamics(Novelty):
                 losses = losses - family.pick(scores, minibatch[name])
             else:
                 losses = losses + (own - taken).square().sum(-1)
-        return self.mean(losses, minibatch), {}
+        return masked_mean(losses, minibatch["valid"]), {}

@@ -14,7 +14,7 @@ from reinforge.learner import Learner
 from reinforge.parts import register
 from reinforge.schedules import Rate
 from reinforge.spaces import Array
-from reinforge.steps import Tensors
+from reinforge.steps import Tensors, masked_mean
 from reinforge.table import Table
 
 _EXPERT = "expert/"
@@ -63,7 +63,7 @@ class Discriminator(LearnedReward):
         expert = self.logit(
             {name.removeprefix(_EXPERT): it for name, it in minibatch.items() if name.startswith(_EXPERT)}
         )
-        return self.mean(self.score(minibatch) + functional.softplus(-expert), minibatch), {}
+        return masked_mean(self.score(minibatch) + functional.softplus(-expert), minibatch["valid"]), {}
 
     def _expert(self, rows: Array, count: int) -> dict[str, Array]:
         assert self.learner.dataset is not None

@@ -76,3 +76,5 @@ class IMPALAObjective(Corrected, A2CObjective):
 
 class APPOObjective(Corrected, PPOObjective):
     """The surrogate's own ratio stands in for rho."""
+
+    _settings: APPO

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor, nn
 
-from reinforge.algorithms.returns import masked_mean
 from reinforge.learner import Learner, RewardModel
 from reinforge.policy.encoders import Encoder
 from reinforge.spaces import Array, Arrays
@@ -36,9 +35,6 @@ class LearnedReward(RewardModel):
 
     def score(self, minibatch: Tensors) -> Tensor:
         raise NotImplementedError
-
-    def mean(self, values: Tensor, minibatch: Tensors) -> Tensor:
-        return masked_mean(values, minibatch["valid"])
 
     def gather(self, table: Table, rows: Array) -> Arrays:
         policy = self.learner.policy

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from reinforge.algorithms.base import Algorithm
-from reinforge.algorithms.returns import generalized_advantages
+from reinforge.algorithms.returns import arriving_rewards, generalized_advantages
 from reinforge.capture import Noise
 from reinforge.contract import AgentSpec
 from reinforge.errors import SettingsError
@@ -130,8 +130,7 @@ class ActorCritic(Objective):
         settings, trainable = self._settings, table.trainable
         self.add_values(table)
         value = table["value"] * float(self.targets.deviation) + float(self.targets.mean)
-        reward, rows = np.zeros(len(table), np.float32), np.flatnonzero(trainable)
-        reward[table["next"][rows]] = self.learner.rewards(table, rows)
+        reward = arriving_rewards(self.learner, table)
         advantage, correction = self.advantages(table, reward, value)
         target, learned = value + correction, correction[trainable]
         self.learner.log("explained_variance", float(1 - learned.var() / (target[trainable].var() + 1e-8)))

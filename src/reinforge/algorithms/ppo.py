@@ -5,12 +5,11 @@ from pydantic import Field
 from torch import Tensor
 
 from reinforge.algorithms.on_policy import ActorCritic, OnPolicy
-from reinforge.algorithms.returns import masked_mean
 from reinforge.learner import Learner
 from reinforge.parts import register
 from reinforge.schedules import Rate, Schedule
 from reinforge.settings import Count, Positive
-from reinforge.steps import Tensors
+from reinforge.steps import Tensors, masked_mean
 from reinforge.table import Table
 
 
@@ -52,9 +51,10 @@ def value_error(value: Tensor, old_value: Tensor, target: Tensor, clip_range: Te
 
 
 class PPOObjective(ActorCritic):
+    _settings: PPO
+
     def __init__(self, settings: PPO, learner: Learner) -> None:
         super().__init__(settings, learner)
-        self.settings = settings
         self.clip_range = learner.schedule("clip_range", settings.clip_range)
         value_clip = settings.value_clip_range
         self.value_clip_range = None if value_clip is None else learner.schedule("value_clip_range", value_clip)
@@ -64,7 +64,7 @@ class PPOObjective(ActorCritic):
         distribution, value = self.evaluate(minibatch)
         # The bound keeps exp finite, where an infinite ratio times a zero gradient would be NaN.
         log_ratio = (distribution.log_prob(minibatch) - minibatch["log_prob"]).clamp(max=20)
-        surrogate = clipped_surrogate(log_ratio, minibatch["advantage"], self.clip_range, self.settings.dual_clip)
+        surrogate = clipped_surrogate(log_ratio, minibatch["advantage"], self.clip_range, self._settings.dual_clip)
         policy_loss = masked_mean(surrogate, valid)
         error = value_error(value, minibatch["value"], minibatch["target"], self.value_clip_range)
         value_loss = masked_mean(error, valid)
@@ -82,8 +82,8 @@ class PPOObjective(ActorCritic):
         }
 
     def update(self, table: Table) -> None:
-        done, limit = 0, self.settings.target_kl
-        for minibatches in self.epochs(table, self.settings.epochs):
+        done, limit = 0, self._settings.target_kl
+        for minibatches in self.epochs(table, self._settings.epochs):
             steps = len([self.minimize(minibatch) for minibatch in minibatches])
             done += 1
             if limit is not None and self.minimize.latest("kl", steps) > limit:

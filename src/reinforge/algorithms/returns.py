@@ -1,11 +1,18 @@
 """Targets and advantages along the links of a table."""
 
 import numpy as np
-import torch
 from numba import njit
-from torch import Tensor
 
+from reinforge.learner import Learner
 from reinforge.spaces import Array
+from reinforge.table import Table
+
+
+def arriving_rewards(learner: Learner, table: Table) -> Array:
+    """For each row, the reward for learning that led to it."""
+    rows, reward = np.flatnonzero(table.trainable), np.zeros(len(table), np.float32)
+    reward[table["next"][rows]] = learner.rewards(table, rows)
+    return reward
 
 
 @njit(cache=True)
@@ -51,8 +58,3 @@ def v_trace(
             )
             advantage[row], correction[row] = delta + onward, rho[row] * delta + trace[row] * onward
     return advantage, correction
-
-
-def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
-    """The mean over the cells that are not padding."""
-    return torch.where(valid, values, 0.0).sum() / valid.float().sum().clamp(min=1)

@@ -1,5 +1,6 @@
 """Replay on a GPU, as a CUDA graph, with checks against eager PyTorch like a tape's."""
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reinforge.capture.checks import exceeds_rounding
-from reinforge.capture.recorder import mutated_by
+from reinforge.capture.recorder import mutated_by, unvalidated
 
 Function = Callable[..., Sequence[Tensor]]
 _WARM_UP_RUNS = 2
@@ -25,12 +26,13 @@ class _Watched(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.operations: list[str] = []
         self.changed: list[tuple[Tensor, Tensor]] = []
+        self.obstacle: str | None = None
         self._device = device
         self._generators = [torch.default_generator, *torch.cuda.default_generators[device.index or 0 :][:1]]
         self._random = [generator.get_state() for generator in self._generators]
         # Holding each storage keeps its identity from being reused.
         self._own = {it.untyped_storage()._cdata: it for it in inputs}
-        with self:
+        with unvalidated(), self:
             self.outputs = [output.detach().clone() for output in function(*inputs)]
         self._own.clear()
 
@@ -48,6 +50,11 @@ class _Watched(TorchDispatchMode):
             if tensor.untyped_storage()._cdata not in self._own:
                 self.changed.append((tensor.detach(), tensor.detach().clone()))
         result = func(*args, **kwargs)
+        places = {it.device.type for it in (*flat, result) if isinstance(it, Tensor) and it.ndim}
+        if torch.Tag.data_dependent_output in func.tags and self._device.type in {it.device.type for it in flat[:1]}:
+            self.obstacle = "it reads a tensor's value in Python, as .item(), float() or an `if` does"
+        elif len(places) > 1:
+            self.obstacle = "it copies between the host and the GPU"
         for tensor in torch.utils._pytree.tree_leaves(result):
             if isinstance(tensor, Tensor) and (key := tensor.untyped_storage()._cdata) not in given:
                 self._own[key] = tensor
@@ -66,13 +73,21 @@ class _Watched(TorchDispatchMode):
 def _capture(function: Function, inputs: Sequence[Tensor]) -> tuple[Callable[[], None], Sequence[Tensor]]:
     """A function that replays it, and the tensors in which each replay leaves the outputs."""
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()  # type: ignore[no-untyped-call]
-    side.wait_stream(torch.cuda.current_stream())
+    main, collecting = torch.cuda.current_stream(), gc.isenabled()
+    side.wait_stream(main)
     with torch.cuda.stream(side):
         for _ in range(_WARM_UP_RUNS):
             function(*inputs)
-    torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph):
-        outputs = [output.detach() for output in function(*inputs)]
+    main.wait_stream(side)
+    # Freeing an older graph in the middle of a capture would spoil it.
+    gc.disable()
+    try:
+        with torch.cuda.graph(graph):
+            outputs = [output.detach() for output in function(*inputs)]
+    finally:
+        torch.cuda.set_stream(main)
+        if collecting:
+            gc.enable()
     return graph.replay, outputs
 
 
@@ -86,7 +101,10 @@ class Graph:
         first = _Watched(function, inputs, device)
         self._operations = first.operations
         try:
-            self._replay, self._outputs = _capture(function, self._inputs)
+            if first.obstacle:
+                raise NotReplayable(first.obstacle)
+            with unvalidated():
+                self._replay, self._outputs = _capture(function, self._inputs)
         except RuntimeError as error:
             raise NotReplayable(f"it cannot be a CUDA graph: {str(error).splitlines()[0]}") from None
         finally:

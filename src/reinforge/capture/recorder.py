@@ -1,6 +1,7 @@
 """Run a function on real tensors and write down every operation, backward passes included."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from reinforge.capture.operands import Call, Operand
 
 aten = torch.ops.aten
 _EXPORTS = {Tensor.numpy: ".numpy()", Tensor.__array__: ".numpy()", Tensor.tolist: ".tolist()"}
+_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 _RECURRENT_LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
@@ -69,19 +71,26 @@ class Recording:
     obstacle: str | None = None
 
 
+@contextmanager
+def unvalidated() -> Iterator[None]:
+    """A distribution's validation reads tensor values in Python."""
+    validated, Distribution._validate_args = Distribution._validate_args, False
+    try:
+        yield
+    finally:
+        Distribution._validate_args = validated
+
+
 def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> tuple[Recording, list[Tensor]]:
     """Run `function` to its end. Its effects stay until `recording.before` is restored."""
     recorder = _Recorder(inputs)
-    # Validation reads tensor values in Python.
-    validated, Distribution._validate_args = Distribution._validate_args, False
     # PyTorch's threads wait for each other on every small operation, for milliseconds if a core is busy.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with _Interceptor(recorder), recorder:
+        with unvalidated(), _Interceptor(recorder), recorder:
             outputs = [output.detach().clone(memory_format=torch.contiguous_format) for output in function(*inputs)]
     finally:
-        Distribution._validate_args = validated
         torch.set_num_threads(threads)
     recorder.recording.outputs = [recorder.describe(output) for output in outputs]
     return recorder.recording, outputs
@@ -97,7 +106,7 @@ class _Traits(NamedTuple):
 @cache
 def _traits(function: Any) -> _Traits:
     # Batch normalisation updates its statistics without saying so in its schema.
-    undeclared = ("running_mean", "running_var") if function is aten.native_batch_norm.default else ()
+    undeclared = ("running_mean", "running_var") if function in _BATCH_NORMS else ()
     mutated = tuple(
         (position, argument.name)
         for position, argument in enumerate(function._schema.arguments)

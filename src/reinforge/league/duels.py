@@ -5,6 +5,7 @@ from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 
+from reinforge.capture import Engine
 from reinforge.envs import EnvSource, Episode
 from reinforge.envs.adapter import Life
 from reinforge.errors import SettingsError
@@ -14,7 +15,6 @@ from reinforge.league.players import choose_policy, fixed_lane, random_lane
 from reinforge.policy import Policy
 from reinforge.runner import Casting, Player, Runner
 from reinforge.seeding import derive_seed
-from reinforge.steps import Engine
 
 _Z = 1.96
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from reinforge.algorithms import PPO
+from reinforge.capture import Engine
 from reinforge.contract import AgentSpec
 from reinforge.envs import Adapter
 from reinforge.errors import SettingsError
@@ -14,7 +15,6 @@ from reinforge.policy import Network, Policy
 from reinforge.policy.exploration import Greedy, Random, Sample
 from reinforge.runner import Lane, Player, Scripted
 from reinforge.seeding import derive_seed
-from reinforge.steps import Engine
 
 
 def random_lane(agent: AgentSpec, seed: int, engine: Engine) -> Lane:

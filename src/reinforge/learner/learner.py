@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reinforge.capture import Adam, Noise
+from reinforge.capture import Adam, Engine, Noise
 from reinforge.errors import SettingsError
 from reinforge.learner.minibatches import MEMORIES, dealt
 from reinforge.learner.minimizer import Loss, Minimizer
@@ -22,7 +22,7 @@ from reinforge.policy.moments import Moments
 from reinforge.schedules import Schedule, Schedules
 from reinforge.seeding import derive_seed
 from reinforge.spaces import Array, Arrays
-from reinforge.steps import Engine, NamedStep, Tensors, engine_of
+from reinforge.steps import NamedStep, Tensors, engine_of
 from reinforge.table import Recorded, Table
 
 SHARED_STATE = "objective", "reward_model", "optimizers"

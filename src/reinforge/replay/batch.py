@@ -8,7 +8,7 @@ from torch import Tensor
 from reinforge.policy import Policy
 from reinforge.policy.body import Body
 from reinforge.replay.windows import BURN_IN
-from reinforge.steps import Tensors
+from reinforge.steps import Tensors, masked_mean
 
 
 class Batch:
@@ -28,7 +28,7 @@ class Batch:
 
     def mean(self, values: Tensor) -> Tensor:
         """Over the cells that are not padding."""
-        return torch.where(self.valid, values, 0.0).sum() / self.valid.float().sum().clamp(min=1)
+        return masked_mean(values, self.valid)
 
     def weighted_mean(self, losses: Tensor) -> Tensor:
         """With the importance weights of prioritised sampling."""

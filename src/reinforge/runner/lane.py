@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reinforge.capture import Noise
+from reinforge.capture import Engine, Noise
 from reinforge.contract.masks import MaskReader
 from reinforge.policy import Policy
 from reinforge.policy.acting import Acting
 from reinforge.policy.exploration import Exploration
 from reinforge.runner.recorder import Recorder
 from reinforge.spaces import Array, Arrays
-from reinforge.steps import Engine, NamedStep, engine_of, power_of_two
+from reinforge.steps import NamedStep, engine_of, power_of_two
 from reinforge.table import Table
 
 
