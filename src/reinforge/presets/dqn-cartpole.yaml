@@ -1,8 +1,11 @@
 env: CartPole-v1
 steps: 50_000
+network: {hidden: [64, 64]}
 algorithm:
   name: dqn
-  learning_rate: {start: 1e-3, end: 0}
-  n_step: 3
-  steps_per_update: 2
-  exploration: {name: epsilon_greedy, epsilon: {start: 1, end: 0.04, until: 0.16}}
+  minibatch_size: 64
+  n_step: 5
+  dueling: true
+  target_update_every: 50
+  # With less, the replay fills with balanced poles, and the policy forgets how to recover.
+  exploration: {name: epsilon_greedy, epsilon: {start: 1, end: 0.3, until: 0.16}}
