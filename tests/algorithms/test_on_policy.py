@@ -144,4 +144,4 @@ def test_a_gradient_that_is_not_finite_stops_the_run():
         learner_of(trainer).objective.value.bias.data.fill_(np.inf)
         with pytest.raises(rf.TrainingError, match="gradient is not finite"):
             trainer.iterate()
-    assert not list((trainer.run_dir / "checkpoints").iterdir())
+    assert not list(trainer.run_dir.glob("checkpoints/*"))

@@ -96,6 +96,8 @@ def connected(address: str) -> Iterator[None]:
     variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token")}
     if address == "local":
         variables |= _LOOPBACK_ONLY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        # By default Ray's actors yield the cores to any other process, the waiting trainer's threads among them.
+        variables["RAY_worker_niceness"] = "0"
     with ExitStack() as resources:
         ray = need("ray", "cluster", "`cluster`")
         from ray._private.authentication_test_utils import reset_auth_token_state
