@@ -8,7 +8,9 @@ INSTALLED := .venv/.installed
 demo: .venv/.core
 	run=$$($(BIN)/reinforge train CartPole-v1 --steps 1e5) && $(BIN)/reinforge evaluate "$$run"
 
+# The tests start many processes, which should not each compile the source.
 test: $(INSTALLED)
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n auto --maxprocesses 4
 
 lint: $(INSTALLED)

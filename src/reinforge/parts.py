@@ -3,12 +3,15 @@
 import importlib
 import inspect
 import itertools
+import pickle
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
+import cloudpickle
 from pydantic import ConfigDict, PlainSerializer, PlainValidator, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
@@ -94,18 +97,25 @@ def find_function(given: str | Callable[..., Any]) -> Callable[..., Any]:
     return _used[given]
 
 
-Catalog = tuple[dict[str, dict[str, Callable[..., Any]]], dict[str, Callable[..., Any]]]
+Catalog = list[tuple[str | None, str, bytes]]
 
 
 def catalog() -> Catalog:
-    """What names mean in this process, for `adopt` in another."""
-    return dict(_registered), dict(_used)
+    """What users' names mean in this process, for `adopt` in another: each with its kind, or None for a path."""
+    named = [(kind, name, it) for kind, factories in _registered.items() for name, it in factories.items()]
+    entries: Catalog = []
+    # Each travels by itself, since one that cannot may belong to another run. If it is needed, it is reported missing.
+    for kind, name, factory in [*named, *((None, path, it) for path, it in _used.items())]:
+        if not path_of(factory).startswith("reinforge."):
+            with suppress(TypeError, pickle.PicklingError):
+                entries.append((kind, name, cloudpickle.dumps(factory)))
+    return entries
 
 
-def adopt(other: Catalog) -> None:
-    for kind, factories in other[0].items():
-        _registered[kind] |= factories
-    _passed.update(other[1])
+def adopt(entries: Catalog) -> None:
+    for kind, name, pickled in entries:
+        with suppress(ImportError, AttributeError):
+            (_passed if kind is None else _registered[kind])[name] = pickle.loads(pickled)
 
 
 def name_of(kind: Kind, factory: Callable[..., Any]) -> str:

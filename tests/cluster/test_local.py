@@ -4,6 +4,8 @@ import os
 import re
 import shutil
 import signal
+import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -162,9 +164,13 @@ def test_a_synchronous_run_resumes_exactly(experiment):
     assert same_weights(rf.load(trainer.run_dir), rf.resume("halfway").policy())
 
 
-def test_a_dataset_trains_on_two_learners():
+def test_a_dataset_trains_on_two_learners(monkeypatch):
     rf.train(quick(Patience, {"learning_rate": 0}, steps=32)).record("walks", 200, explore=True)
-    algorithm, network = {"name": "iql", "minibatch_size": 32, "tau": 0.1}, {"hidden": [16]}
+    # The actors learn of a registered name, and are not troubled by one whose module they cannot import.
+    rf.register("encoder", "as_it_is")(torch.nn.Identity)
+    monkeypatch.setitem(sys.modules, "only_here", stray := types.ModuleType("only_here"))
+    stray.Stray = rf.register("encoder", "stray")(type("Stray", (), {"__module__": "only_here"}))
+    algorithm, network = {"name": "iql", "minibatch_size": 32, "tau": 0.1}, {"encoder": "as_it_is", "hidden": [16]}
     run = rf.train(Patience, algorithm, dataset="walks", network=network, cluster={"learners": 2}, steps=750)
     assert run.evaluate().mean_return == 5
     assert len(set(run.metrics[-1]["mean_weight"])) == 1
