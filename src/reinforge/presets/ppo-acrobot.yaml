@@ -1,5 +1,5 @@
 env: Acrobot-v1
-steps: 400_000
+steps: 1_000_000
 num_envs: 16
 algorithm:
   name: ppo
