@@ -1,43 +1,77 @@
-"""Messages between two processes that take turns: arrays go through shared memory, and the rest through a socket."""
+"""Messages between two processes that take turns: they go through shared memory, and a socket carries their length."""
 
 import mmap
 import os
 import pickle
-from itertools import accumulate, pairwise
-from multiprocessing.connection import Connection
+import select
+import struct
+from time import monotonic
 from typing import Any
+
+import numpy as np
+
+from reinforge.spaces import Array
+
+_LENGTH = struct.Struct("q")
+
+
+def _array(content: bytearray, dtype: str, shape: tuple[int, ...]) -> Array:
+    return np.ndarray(shape, dtype, content)
+
+
+def _reduce_array(array: Array) -> Any:
+    """NumPy's own way takes longer than a step of a cheap env."""
+    if array.dtype.kind not in "biuf":
+        return array.__reduce__()
+    return _array, (bytearray(array.data), array.dtype.str, array.shape)
 
 
 class Channel:
     """`memory` is the descriptor of a file without a name, so nothing is left behind however the processes end."""
 
-    def __init__(self, connection: Connection, memory: int) -> None:
-        self.connection, self._memory = connection, memory
-        self._map: mmap.mmap | None = None
+    def __init__(self, socket: int, memory: int) -> None:
+        self._socket, self._memory = socket, memory
+        self._map = self._mapped(mmap.PAGESIZE)
+        self._arrivals = select.poll()
+        self._arrivals.register(socket, select.POLLIN)
+        self._pickler = pickle.Pickler(self, protocol=5)
+        self._pickler.dispatch_table = {np.ndarray: _reduce_array}
+        self._length = 0
 
-    def _at_least(self, size: int) -> mmap.mmap:
-        if self._map is None or len(self._map) < size:
-            if os.fstat(self._memory).st_size < max(size, 1):
-                os.ftruncate(self._memory, 2 * size + mmap.PAGESIZE)
-            self._map = mmap.mmap(self._memory, 0)
-        return self._map
+    def _mapped(self, size: int) -> mmap.mmap:
+        os.posix_fallocate(self._memory, 0, size)
+        return mmap.mmap(self._memory, size)
+
+    def write(self, content: Any) -> None:
+        start, self._length = self._length, self._length + len(content)
+        if self._length > len(self._map):
+            self._map = self._mapped(2 * self._length)
+        self._map[start : self._length] = content
 
     def send(self, message: Any) -> None:
-        buffers: list[pickle.PickleBuffer] = []
-        rest = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
-        raw = [buffer.raw() for buffer in buffers]
-        bounds = list(accumulate((view.nbytes for view in raw), initial=0))
-        shared = self._at_least(bounds[-1])
-        for view, start in zip(raw, bounds, strict=False):
-            shared[start : start + view.nbytes] = view
-        self.connection.send_bytes(pickle.dumps((rest, bounds)))
+        self._length = 0
+        self._pickler.dump(message)
+        self._pickler.clear_memo()
+        os.write(self._socket, _LENGTH.pack(self._length))
+
+    def linger(self, seconds: float) -> None:
+        """Stays awake for a message that is expected soon. Others that want the core get it."""
+        end = monotonic() + seconds
+        while not self._arrivals.poll(0) and monotonic() < end:
+            os.sched_yield()
+
+    def wait(self, seconds: float | None) -> bool:
+        """Whether a message, or the other side's end, came in time."""
+        return bool(self._arrivals.poll(seconds and 1000 * seconds))
 
     def receive(self) -> Any:
-        rest, bounds = pickle.loads(self.connection.recv_bytes())
-        with memoryview(self._at_least(bounds[-1])) as shared:
-            return pickle.loads(rest, buffers=[bytearray(shared[start:end]) for start, end in pairwise(bounds)])
+        if not (header := os.read(self._socket, _LENGTH.size)):
+            raise EOFError
+        if (length := _LENGTH.unpack(header)[0]) > len(self._map):
+            self._map = self._mapped(2 * length)
+        return pickle.loads(self._map)
 
     def close(self) -> None:
-        self.connection.close()
+        os.close(self._socket)
         os.close(self._memory)
-        self._map = None
+        self._map.close()

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from multiprocessing.connection import Connection, Pipe
+from socket import socketpair
 from typing import Any
 
 import cloudpickle
@@ -23,6 +23,8 @@ from reinforge.envs.restarts import Messages, describe_failure, relayed
 from reinforge.errors import BrokenContract, SettingsError
 
 _SECONDS_TO_CLOSE = 5
+# Waking is slow, and the kernel often wakes two workers on one core. This outlasts the acting between two steps.
+_SECONDS_AWAKE = 0.001
 
 
 class WorkerFailure(Exception):
@@ -37,11 +39,11 @@ class Worker:
             recipe = cloudpickle.dumps(opener)
         except (TypeError, pickle.PicklingError) as error:
             raise SettingsError(f"env: cannot be sent to a worker ({error}). Give it as module:callable.") from None
-        here, there = Pipe()
+        here, there = socketpair()
         lifeline, self._lifeline = os.pipe()
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
         memory = os.memfd_create("reinforge")
-        self._channel = Channel(here, memory)
+        self._channel = Channel(here.detach(), memory)
         handed = there.fileno(), memory, lifeline, self._stacks.fileno()
         self.process = subprocess.Popen(
             [sys.executable, "-c", f"from {__name__} import serve; serve{handed}"],
@@ -61,7 +63,7 @@ class Worker:
 
     def answer(self, seconds: float | None) -> Any:
         try:
-            if not self._channel.connection.poll(seconds):
+            if not self._channel.wait(seconds):
                 self.process.send_signal(signal.SIGABRT)
                 raise WorkerFailure(f"it passed env_timeout without an answer.\n{self._last_words()}")
             result, messages = self._channel.receive()
@@ -111,8 +113,9 @@ def serve(socket: int, memory: int, lifeline: int, stacks: int) -> None:
         os.set_inheritable(descriptor, False)
     _die_with_parent(lifeline)
     faulthandler.enable(stacks)
-    channel, messages, method = Channel(Connection(socket), memory), Messages(), ""
+    channel, messages, method = Channel(socket, memory), Messages(), ""
     while method != "close":
+        channel.linger(_SECONDS_AWAKE)
         try:
             method, arguments = channel.receive()
         except EOFError:  # The parent has ended without closing it.
