@@ -53,6 +53,20 @@ def in_place(x, y):
     return x
 
 
+def convolutions(x, y):
+    """Scaled down, so that rounding in the long sums stays within the tolerance."""
+    x, y = x / 4, y / 4
+    image = torch.stack([x, x.flip(0)])
+    return [
+        functional.conv1d(x, y[..., :2], y[:, 0, 0]),
+        functional.conv1d(x, y[:2, :, :3], stride=3, padding=2),
+        functional.conv2d(image, y[None, :, :3, :2].repeat(3, 1, 1, 1), y[0, :3, 0], stride=(2, 1), padding=1),
+        functional.conv2d(image.detach(), y[None, :, :4, :4], stride=2),
+        functional.conv2d(image, y[None, :, :1, :2].detach(), stride=3),
+        functional.conv3d(image[:, None], y[None, None, :2, :2, :2], stride=(1, 2, 2), padding=(1, 0, 1)),
+    ]
+
+
 def with_out(x, y):
     joined, product = x.new_empty((2 * len(x), *x.shape[1:])), torch.empty_like(x)
     return torch.cat([x, y], out=joined), torch.mul(x, y, out=product)
@@ -223,4 +237,5 @@ add(
     one_hot=lambda x: functional.one_hot(indices(x, x.shape[:2], 5), 5),
 )
 add(NUMBERS, "cube", gradient=False, with_out=with_out)
+add(("float32",), "cube", special=False, convolution=convolutions)
 add(("float32",), "cube", special=False, gradient=False, adam=adam, noise=noise)

@@ -109,7 +109,7 @@ def test_every_kernel_has_a_case():
     tapes = [tape for name in CASES for _, tape, _ in captured(name)]
     used = {getattr(entry, "kernel", None) for tape in tapes for entry in tape.entries}
     defined = {function.name for function in write_module().functions if not function.is_declaration}
-    helpers = {name for name in defined if name.startswith(("run_", "tiles_", "pack", "wait_", "signal_"))}
+    helpers = {name for name in defined if name.startswith(("run_", "tiles_", "pack", "wait_", "signal_", "evict"))}
     untested = defined - helpers - used
     assert not untested
 
@@ -130,7 +130,7 @@ def test_series_are_accurate_over_the_whole_float32_range(name):
 @pytest.mark.parametrize("transposed", [(False, False), (False, True), (True, False), (True, True)])
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"),
-    [(1, 64, 64), (8, 4, 64), (13, 17, 25), (256, 64, 1), (256, 64, 6), (64, 256, 4), (64, 1, 64), (301, 530, 43)],
+    [(1, 64, 64), (8, 4, 64), (13, 17, 123), (256, 64, 1), (256, 64, 6), (64, 256, 4), (64, 1, 64), (301, 530, 43)],
 )
 def test_matrix_products_of_every_tiling(rows, depth, columns, transposed):
     generator = np.random.default_rng(0)

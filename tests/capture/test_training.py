@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from reinforge.capture import Adam, Noise, Step, flatten_parameters, race, schedule, tape
+from reinforge.capture import Adam, Noise, Step, eviction, flatten_parameters, race, schedule, tape
 from reinforge.capture.operands import Call
 from reinforge.capture.team import TeamProgram, openmp
 
@@ -117,7 +117,8 @@ def small_teams(monkeypatch):
     monkeypatch.setattr(tape, "_WORTH_A_TEAM", 0)
     monkeypatch.setattr(tape, "_WORTH_A_LANE", 1)
     monkeypatch.setattr(schedule, "_SMALLEST_PART", 10)
-    monkeypatch.setattr(tape, "HANDOVERS", [schedule.Handover(0, 0)])
+    monkeypatch.setattr(eviction, "_FEWEST_LINES", 1)
+    monkeypatch.setattr(tape, "HANDOVERS", [schedule.Handover(0, 0, evict=True)])
     monkeypatch.setattr(tape, "Race", lambda together, alone: SimpleNamespace(run=together))
 
 

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+from reinforge.capture.kernels.processor import CACHE_LINE
 from reinforge.capture.lowering.builder import is_elementwise
 from reinforge.capture.operands import Entry, Instruction, Operand
-
-_CACHE_LINE = 64
 
 
 def buffer_sizes(operands: Iterable[Operand]) -> dict[int, int]:
@@ -14,7 +13,7 @@ def buffer_sizes(operands: Iterable[Operand]) -> dict[int, int]:
     sizes: dict[int, int] = {}
     for operand in operands:
         # The spare line keeps buffers whose sizes are powers of two from competing for the same cache sets.
-        size = (operand.end + 2 * _CACHE_LINE - 1) // _CACHE_LINE * _CACHE_LINE
+        size = (operand.end + 2 * CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE
         sizes[operand.buffer] = max(size, sizes.get(operand.buffer, 0))
     return sizes
 

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from reinforge.capture.kernels.frame import HEADER_WORDS, OPERAND_WORDS
 from reinforge.capture.kernels.library import address_of
 from reinforge.capture.operands import Instruction, Operand, coalesce
@@ -37,6 +39,8 @@ def loops_of(instruction: Instruction) -> list[Axis]:
 
 def encode(instruction: Instruction, addresses: Mapping[int, int]) -> list[int]:
     """One native instruction, or one for each position along any axes beyond the three that a kernel loops over."""
+    if instruction.kernel == "convolve_float32":
+        return _encode_convolution(instruction, addresses)
     operands = (*instruction.writes, *instruction.reads)
     columns, rows, batch, *outer = loops_of(instruction)
     length = 8 * (HEADER_WORDS + OPERAND_WORDS * len(operands))
@@ -49,3 +53,23 @@ def encode(instruction: Instruction, addresses: Mapping[int, int]) -> list[int]:
                 address += step * strides[index]
             words += [address, batch[1][index], rows[1][index], columns[1][index], operand.strides[-1]]
     return words
+
+
+def _encode_convolution(instruction: Instruction, addresses: Mapping[int, int]) -> list[int]:
+    """Columns are the last axis but one. Of the others, those along which the output moves are rows, the rest depth."""
+    out, _, patches, _ = operands = (*instruction.writes, *instruction.reads)
+    axes = [axis for axis in range(out.ndim) if axis != out.ndim - 2 and out.shape[axis] > 1]
+    tables, strides = [], []
+    for group in ([axis for axis in axes if out.strides[axis]], [axis for axis in axes if not out.strides[axis]]):
+        table = np.zeros(1, np.int64)
+        for axis in group:
+            table = np.add.outer(table, np.arange(out.shape[axis]) * patches.strides[axis]).ravel()
+        tables.append(table.tolist())
+        # The other operands are dense, so the innermost stride serves the whole group.
+        strides.append([x.strides[group[-1]] if group else 0 for x in operands])
+    rows, depth = map(len, tables)
+    length = 8 * (HEADER_WORDS + OPERAND_WORDS * len(operands) + rows + depth)
+    words = [address_of(instruction.kernel), length, 1, rows, out.shape[-2], depth]
+    for x, row_stride, depth_stride in zip(operands, *strides, strict=True):
+        words += [addresses[x.buffer] + x.offset, 0, row_stride, x.strides[-2], depth_stride]
+    return [*words, *tables[0], *tables[1]]

@@ -21,21 +21,22 @@ _SMALLEST_PART = 25_000.0
 
 
 class Handover(NamedTuple):
-    """The price of reading what another lane wrote."""
+    """The price of reading what another lane wrote, and whether shared memory is evicted before it is written again."""
 
     fixed: float
     per_byte: float
+    evict: bool
 
 
 # A low price keeps every lane busy, and a high one keeps data in the cache of the core that made it. Which pays
-# depends on the tape and on whether the cores share a cache, so tapes try both.
-HANDOVERS = Handover(2000, 1), Handover(300, 0.04)
+# depends on the tape and on whether the cores share a cache, so tapes try each of these.
+HANDOVERS = Handover(2000, 1, evict=True), Handover(300, 0.04, evict=False), Handover(300, 0.04, evict=True)
 
 
 def duration(instruction: Instruction) -> float:
     kernel, target = instruction.kernel, instruction.writes[0]
     family, elements = kernel.rpartition("_")[0], target.size
-    if family == "matmul":
+    if family in ("matmul", "convolve"):
         columns = target.shape[-2]
         per_element = _PER_MULTIPLY_ADD * max(1, 12 / columns)
     elif family == "adam":

@@ -53,6 +53,7 @@ class _Layout(NamedTuple):
     groups: list[Sequence[tuple[Entry, int]]]
     offsets: dict[int, int]
     size: int
+    evict: bool
 
 
 def _lay_out(entries: Sequence[Entry], scratch: Mapping[int, int], handover: Handover | None) -> _Layout:
@@ -66,7 +67,8 @@ def _lay_out(entries: Sequence[Entry], scratch: Mapping[int, int], handover: Han
         else:
             groups.append([(entry, 0) for entry in group])
     ordered = [pair for group in groups for pair in group]
-    return _Layout(groups, *assign_slots([entry for entry, _ in ordered], [lane for _, lane in ordered], scratch))
+    offsets, size = assign_slots([entry for entry, _ in ordered], [lane for _, lane in ordered], scratch)
+    return _Layout(groups, offsets, size, handover is not None and handover.evict)
 
 
 class Tape:
@@ -126,7 +128,7 @@ class Plan:
             if isinstance(entries[0], Call):
                 self.segments += [TorchCall(call, partial(_tensor, self._places)) for call in entries]
             elif any(lanes):
-                self.segments.append(TeamProgram(entries, lanes, addresses))
+                self.segments.append(TeamProgram(entries, lanes, addresses, layout.evict))
             else:
                 self.segments.append(Program(entries, addresses))
 

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 from reinforge.capture.encoding import encode
+from reinforge.capture.eviction import evictions
 from reinforge.capture.kernels.library import address_of
+from reinforge.capture.kernels.processor import has
 from reinforge.capture.operands import Instruction
 from reinforge.capture.schedule import dependencies
 from reinforge.capture.segments import IndexOutOfRange
@@ -41,7 +43,9 @@ def openmp() -> OpenMP | None:
 class TeamProgram:
     """Each lane runs its own instructions, and waits where it needs another lane to have come far enough."""
 
-    def __init__(self, instructions: Sequence[Instruction], lanes: Sequence[int], addresses: Mapping[int, int]) -> None:
+    def __init__(
+        self, instructions: Sequence[Instruction], lanes: Sequence[int], addresses: Mapping[int, int], evict: bool
+    ) -> None:
         runtime = openmp()
         assert runtime is not None
         count = max(lanes) + 1
@@ -58,6 +62,7 @@ class TeamProgram:
                     seen[lane][lanes[other]] = waits[-1][lanes[other]] = other
         awaited = {other for wait in waits for other in wait.values()}
 
+        evicted = evictions(instructions, lanes, addresses) if evict and has("clflushopt") else None
         merged: list[int] = []
         by_lane: list[list[int]] = [[] for _ in range(count)]
         for index, (instruction, lane) in enumerate(zip(instructions, lanes, strict=True)):
@@ -69,6 +74,8 @@ class TeamProgram:
                     other + 1,
                     runtime.yield_core,
                 ]
+            for start, length in evicted[index] if evicted else ():
+                by_lane[lane] += [address_of("evict"), 32, start, length]
             words = encode(instruction, addresses)
             merged += words
             by_lane[lane] += words

@@ -42,6 +42,8 @@ class Frame(NamedTuple):
     depth: Value
     arrays: list[Array]
     failed: Value
+    appendix: Value
+    """The address of the words that follow the operands."""
 
     @contextmanager
     def cells(self) -> Iterator[tuple[Value, Value]]:
@@ -55,8 +57,9 @@ def kernel(module: Any, name: str, operands: int) -> Iterator[Frame]:
     with Function(module, name, [POINTER, POINTER]) as code:
         instruction, failed = code.arguments
         with code.loop(word(instruction, 2)) as entry:
-            arrays = []
-            for start in range(HEADER_WORDS, HEADER_WORDS + operands * OPERAND_WORDS, OPERAND_WORDS):
+            arrays, end = [], HEADER_WORDS + operands * OPERAND_WORDS
+            for start in range(HEADER_WORDS, end, OPERAND_WORDS):
                 batch_stride, *strides = (word(instruction, start + axis) for axis in range(1, OPERAND_WORDS))
                 arrays.append(Array(pointer(instruction, start) + batch_stride * entry, *strides))
-            yield Frame(code, word(instruction, 3), word(instruction, 4), word(instruction, 5), arrays, failed)
+            rows, columns, depth = (word(instruction, index) for index in (3, 4, 5))
+            yield Frame(code, rows, columns, depth, arrays, failed, instruction + 8 * end)

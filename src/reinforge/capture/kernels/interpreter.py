@@ -8,7 +8,8 @@ from typing import Any
 from llvmlite import ir
 
 from reinforge.capture.kernels.frame import pointer, word
-from reinforge.capture.kernels.language import INT32, INT64, POINTER, Function, Value, Variable
+from reinforge.capture.kernels.language import INT32, INT64, POINTER, Function, Value, Variable, call
+from reinforge.capture.kernels.processor import CACHE_LINE, has
 
 _SPINS_BEFORE_YIELDING = 50_000
 
@@ -29,6 +30,8 @@ def define(module: Any) -> None:
 
     _define_team(module)
     _define_synchronisation(module)
+    if has("clflushopt"):
+        _define_eviction(module)
 
 
 def _load_shared(address: Value) -> Value:
@@ -69,3 +72,13 @@ def _define_synchronisation(module: Any) -> None:
             spins.set(spins.get() + 1)
             with code.when(spins.get() > _SPINS_BEFORE_YIELDING):
                 code.call_address(word(instruction, 4), INT32)
+
+
+def _define_eviction(module: Any) -> None:
+    """After the usual two words come an address and a number of bytes, which leave every cache."""
+    with Function(module, "evict", [POINTER, POINTER]) as code:
+        instruction, _ = code.arguments
+        start = pointer(instruction, 2)
+        with code.loop(word(instruction, 3), 0, CACHE_LINE) as offset:
+            call("llvm.x86.clflushopt", ir.VoidType(), start + offset)
+        code.builder.fence("seq_cst")

@@ -14,7 +14,7 @@ from typing import Any
 import llvmlite
 from llvmlite import binding, ir
 
-from reinforge.capture.kernels import indexing, interpreter, maps, matmul, reductions, stateful
+from reinforge.capture.kernels import indexing, interpreter, maps, matmul, processor, reductions, stateful
 
 logger = logging.getLogger(__name__)
 _DIGEST_SIZE = hashlib.sha256().digest_size
@@ -86,11 +86,9 @@ def _compile(machine: Any) -> bytes:
 def _engine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    triple, processor, features = binding.get_process_triple(), binding.get_host_cpu_name(), ""
-    with contextlib.suppress(RuntimeError):  # LLVM cannot list the features on every platform.
-        features = binding.get_host_cpu_features().flatten()
-    machine = binding.Target.from_triple(triple).create_target_machine(processor, features, opt=2, jit=True)
-    machine_code = load_or_compile(lambda: _compile(machine), f"{llvmlite.__version__} {triple} {processor} {features}")
+    triple, model, features = binding.get_process_triple(), binding.get_host_cpu_name(), processor.features()
+    machine = binding.Target.from_triple(triple).create_target_machine(model, features, opt=2, jit=True)
+    machine_code = load_or_compile(lambda: _compile(machine), f"{llvmlite.__version__} {triple} {model} {features}")
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
     engine.add_object_file(binding.ObjectFileRef.from_data(machine_code))
     engine.finalize_object()

@@ -2,6 +2,9 @@
 
 `left` and `right` may have any strides; the rows of `out` and `initial` are contiguous. Every element is one
 chain of multiply-adds in depth order, so the result does not depend on tiling, alignment or threads.
+
+"convolve" is the same product where `left` is a view of overlapping patches, which two strides cannot describe. Its
+instruction ends with two tables: the offset of each row of `left`, and of each step in depth.
 """
 
 from typing import Any
@@ -10,28 +13,38 @@ from llvmlite import ir
 
 from reinforge.capture.kernels.frame import Array, kernel
 from reinforge.capture.kernels.language import FLOAT32, INT32, INT64, POINTER, Function, Value, Variable, call, where
+from reinforge.capture.kernels.processor import has
 
-# A tile of 6 x 16 sums fills twelve of AVX2's sixteen registers. A panel of `right` stays in the first-level
-# cache, and a block of `left` in the second.
-_TILE_HEIGHTS = (6, 4, 2, 1)
-_WIDE, _NARROW = 16, 8
-_PANEL_DEPTH, _BLOCK_ROWS = 256, 288
-_PANEL_STRIDE = 4 * _WIDE
+# Tiles are given as width: height. The widest fills three quarters of the vector registers with sums. A panel of
+# `right` stays in the first-level cache, and a block of `left` in the second.
+_TILES, _PANEL_DEPTH = ({64: 6, 32: 8, 16: 8, 8: 8}, 128) if has("avx512f") else ({16: 6, 8: 6}, 256)
+_NARROW, _BLOCK_ROWS = 8, 288
 _VECTOR = ir.VectorType(FLOAT32, _NARROW)
 
 
 def define(module: Any) -> None:
     _define_pack(module)
-    for width in (_WIDE, _NARROW):
-        _define_tiles(module, width)
-    with kernel(module, "matmul_float32", 4) as frame:
+    for name, has_tables in (("matmul", False), ("convolve", True)):
+        for width in _TILES:
+            _define_tiles(module, f"tiles_{name}_{width}", width, has_tables)
+        _define_product(module, name, has_tables)
+
+
+def _define_product(module: Any, name: str, has_tables: bool) -> None:
+    with kernel(module, f"{name}_float32", 4) as frame:
         code, (out, initial, left, right) = frame.code, frame.arrays
-        panel = code.scratch(_PANEL_DEPTH * _PANEL_STRIDE)
+        panel = code.scratch(4 * _PANEL_DEPTH * max(_TILES))
         with code.loop(frame.depth, 0, _PANEL_DEPTH) as first, code.loop(frame.rows, 0, _BLOCK_ROWS) as row:
             depth, rows = (frame.depth - first).at_most(_PANEL_DEPTH), (frame.rows - row).at_most(_BLOCK_ROWS)
             start = Array(*(where(first.equals(0), *pair) for pair in zip(initial, out, strict=True)))
-            wide_end = frame.columns & -_WIDE
-            for width, begin, end in ((_WIDE, wide_end.like(0), wide_end), (_NARROW, wide_end, frame.columns)):
+            if has_tables:
+                block = left.address, frame.appendix + 8 * row, frame.appendix + 8 * (frame.rows + first)
+            else:
+                block = left.at(row, 0, first), left.row_stride, left.depth_stride
+            end = frame.columns.like(0)
+            for width in _TILES:
+                begin, end = end, frame.columns if width == _NARROW else frame.columns & -width
+                stride = end.like(4 * width)
                 with code.loop(end, begin, width) as column:
                     columns, source = (end - column).at_most(width), right.at(0, column, first)
                     in_place = right.column_stride.equals(4) & columns.equals(width)
@@ -39,12 +52,12 @@ def define(module: Any) -> None:
                     with code.when(~in_place):
                         for half in range(0, width, _NARROW):
                             half_source, strides = source + right.column_stride * half, right[2:]
-                            code.call("pack", panel + 4 * half, half_source, *strides, columns - half, depth)
+                            code.call("pack", panel + 4 * half, stride, half_source, *strides, columns - half, depth)
                     code.call(
-                        f"tiles_{width}",
+                        f"tiles_{name}_{width}",
                         *(out.at(row, column), out.row_stride, start.at(row, column), start.row_stride),
-                        *(left.at(row, 0, first), left.row_stride, left.depth_stride),
-                        *(where(in_place, source, panel), where(in_place, right.depth_stride, _PANEL_STRIDE)),
+                        *block,
+                        *(where(in_place, source, panel), where(in_place, right.depth_stride, stride)),
                         *(rows, columns, depth),
                     )
 
@@ -65,12 +78,12 @@ def _store_lanes(address: Value, value: Value, mask: Value) -> None:
 
 def _define_pack(module: Any) -> None:
     """Copy up to eight columns of `right` into a panel, padded with zeros."""
-    with Function(module, "pack", [POINTER, POINTER, INT64, INT64, INT64, INT64]) as code:
-        panel, source, column_stride, depth_stride, columns, depth = code.arguments
+    with Function(module, "pack", [POINTER, INT64, POINTER, INT64, INT64, INT64, INT64]) as code:
+        panel, stride, source, column_stride, depth_stride, columns, depth = code.arguments
         with code.when(column_stride.equals(4)):
             mask = _first_lanes(columns)
             with code.loop(depth) as step:
-                (panel + step * _PANEL_STRIDE).store(_load_lanes(source + step * depth_stride, mask))
+                (panel + step * stride).store(_load_lanes(source + step * depth_stride, mask))
             code.builder.ret_void()
         transposed = where(depth_stride.equals(4) & (columns >= _NARROW), depth & -4, 0)
         with code.loop(transposed, 0, 4) as step:
@@ -79,40 +92,45 @@ def _define_pack(module: Any) -> None:
             for pair, lanes in enumerate(([0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15])):
                 upper, lower = a.shuffle(lanes, b), c.shuffle(lanes, d)
                 for member, picks in enumerate(([0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15])):
-                    (panel + (step + (2 * pair + member)) * _PANEL_STRIDE).store(upper.shuffle(picks, lower))
+                    (panel + (step + (2 * pair + member)) * stride).store(upper.shuffle(picks, lower))
         with code.loop(depth, transposed) as step:
-            (panel + step * _PANEL_STRIDE).store(code.constant(0, "float32", _NARROW))
+            (panel + step * stride).store(code.constant(0, "float32", _NARROW))
         with code.loop(columns.at_most(_NARROW)) as column, code.loop(depth, transposed) as step:
             value = (source + column * column_stride + step * depth_stride).load("float32")
-            (panel + step * _PANEL_STRIDE + column * 4).store(value)
+            (panel + step * stride + column * 4).store(value)
 
 
-def _define_tiles(module: Any, width: int) -> None:
+def _define_tiles(module: Any, name: str, width: int, has_tables: bool) -> None:
     """Multiply a block of `left` by one panel. Only a narrow panel may have fewer columns than its width."""
-    parameters = [POINTER, INT64, POINTER, INT64, POINTER, INT64, INT64, POINTER, INT64, INT64, INT64, INT64]
-    with Function(module, f"tiles_{width}", parameters) as code:
-        out, out_stride, start, start_stride, left, row_stride, depth_stride = code.arguments[:7]
+    axis = POINTER if has_tables else INT64
+    parameters = [POINTER, INT64, POINTER, INT64, POINTER, axis, axis, POINTER, INT64, INT64, INT64, INT64]
+
+    def offset(along: Value, index: Value) -> Value:
+        return (along + 8 * index).load("int64") if has_tables else along * index
+
+    with Function(module, name, parameters) as code:
+        out, out_stride, start, start_stride, left, along_rows, along_depth = code.arguments[:7]
         panel, panel_stride, rows, columns, depth = code.arguments[7:]
         mask, done = _first_lanes(columns), rows.like(0)
-        for height in _TILE_HEIGHTS:
+        for height in (_TILES[width], 4, 2, 1):
             end = done + (rows - done) / height * height
             if height == 6:  # Two tiles of four rows keep the processor busier than one of six and one of two.
                 end = where((rows - end).equals(2) & (end > 0), end - 6, end)
             with code.loop(end, done, height) as row:
                 starts = [start + (row + line) * start_stride for line in range(height)]
                 sums = [
-                    Variable(address.load("float32", width) if width == _WIDE else _load_lanes(address, mask))
+                    Variable(address.load("float32", width) if width > _NARROW else _load_lanes(address, mask))
                     for address in starts
                 ]
+                lines = [left + offset(along_rows, row + line) for line in range(height)]
                 with code.loop(depth) as step:
-                    factors = (panel + step * panel_stride).load("float32", width)
-                    corner = left + row * row_stride + step * depth_stride
-                    for line, total in enumerate(sums):
-                        factor = (corner + row_stride * line).load("float32").splat(width)
+                    factors, shift = (panel + step * panel_stride).load("float32", width), offset(along_depth, step)
+                    for address, total in zip(lines, sums, strict=True):
+                        factor = (address + shift).load("float32").splat(width)
                         total.set(factor.muladd(factors, total.get()))
                 for line, total in enumerate(sums):
                     address = out + (row + line) * out_stride
-                    if width == _WIDE:
+                    if width > _NARROW:
                         address.store(total.get())
                     else:
                         _store_lanes(address, total.get(), mask)

@@ -179,7 +179,7 @@ class Builder:
             return sources[0].select(-1, 0)
         if depth > _LONGEST_SUM and dtype == torch.float32:
             blocks, rest = divmod(depth, _SUM_BLOCK)
-            partial = self.new((*shape, blocks + (rest > 0)), dtype)
+            partial = self.new((blocks + (rest > 0), *shape), dtype).move_last(0)
             for first, count, length in ((0, blocks, _SUM_BLOCK), (blocks, 1, rest)):
                 parts = []
                 for source in sources:

@@ -1,0 +1,43 @@
+"""Find the stores that would hit memory in another core's cache.
+
+Some processors take those back one cache line at a time. On Zen 4, evicting the lines first is up to eight times as
+fast as that.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from reinforge.capture.arena import buffer_sizes
+from reinforge.capture.kernels.processor import CACHE_LINE
+from reinforge.capture.operands import Instruction, Operand
+
+_FEWEST_LINES = 64
+_NOBODY, _SEVERAL = -1, -2
+
+
+def evictions(
+    instructions: Sequence[Instruction], lanes: Sequence[int], addresses: Mapping[int, int]
+) -> list[list[tuple[int, int]]]:
+    """For each instruction, the address and length of what it writes while several lanes hold it."""
+    sizes = buffer_sizes(x for it in instructions for x in (*it.writes, *it.reads))
+    # Buffers that share a slot have one address, and the largest comes last.
+    holders = {addresses[it]: np.full(sizes[it] // CACHE_LINE, _NOBODY) for it in sorted(sizes, key=sizes.__getitem__)}
+
+    def lines(operand: Operand) -> np.ndarray:
+        return holders[addresses[operand.buffer]][operand.offset // CACHE_LINE : operand.end // CACHE_LINE]
+
+    def follow(instruction: Instruction, lane: int) -> list[tuple[int, int]]:
+        for held in map(lines, instruction.reads):
+            held[:] = np.where((held == _NOBODY) | (held == lane), lane, _SEVERAL)
+        found = []
+        for operand in instruction.writes:
+            held = lines(operand)
+            if len(shared := np.flatnonzero(held == _SEVERAL)) >= _FEWEST_LINES:
+                start = addresses[operand.buffer] + operand.offset + int(shared[0]) * CACHE_LINE
+                found.append((start, int(shared[-1] + 1 - shared[0]) * CACHE_LINE))
+            held[:] = lane
+        return found
+
+    # A run finds the caches as the one before left them.
+    return [list(map(follow, instructions, lanes)) for _ in range(2)][-1]
