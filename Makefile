@@ -3,14 +3,16 @@ BIN := .venv/bin
 # The marker is renewed whenever the requirements change.
 INSTALLED := .venv/.installed
 
+# Compiling only the modules that get imported is a minute faster than having pip compile them all.
+INSTALL := install --quiet --no-compile --constraint constraints.txt --editable
+export PYTHONDONTWRITEBYTECODE :=
+
 .PHONY: demo test lint benchmark scores
 
 demo: .venv/.core
 	run=$$($(BIN)/reinforge train CartPole-v1 --steps 1e5) && $(BIN)/reinforge evaluate "$$run"
 
-# The tests start many processes, which should not each compile the source.
 test: $(INSTALLED)
-	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n auto --maxprocesses 4
 
 lint: $(INSTALLED)
@@ -27,11 +29,11 @@ scores: $(INSTALLED)
 
 .venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(BIN)/pip $(INSTALL) .
 	touch $@
 
 $(INSTALLED): .venv/.core
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip $(INSTALL) ".[dev]"
 	touch $@
 
 # The peers get an environment of their own, since RLlib pins an older Gymnasium.

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,11 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Nothing here may reach beyond this machine.
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "ORT_DISABLE_TELEMETRY": "1"}
+
+
+def pytest_collection_finish():
+    # Otherwise each full garbage collection walks through all of PyTorch.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
