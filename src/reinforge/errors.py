@@ -1,4 +1,4 @@
-"""Every error that the library raises on purpose."""
+"""The errors that reach users."""
 
 
 class ReinforgeError(Exception):

@@ -43,7 +43,7 @@ def _plain(value: Any) -> Any:
     raise ValueError(f"a {type(value).__name__} cannot be written to config.yaml. {advice}")
 
 
-def _storable(arguments: dict[str, Any]) -> dict[str, Any]:
+def storable(arguments: dict[str, Any]) -> dict[str, Any]:
     stored = {}
     for name, value in arguments.items():
         try:
@@ -58,7 +58,7 @@ EnvName = Annotated[
     PlainValidator(_read_env),
     PlainSerializer(lambda env: env if isinstance(env, str) else path_of(env)),
 ]
-EnvArguments = Annotated[dict[str, Any], AfterValidator(_storable)]
+EnvArguments = Annotated[dict[str, Any], AfterValidator(storable)]
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"], BeforeValidator(lambda it: it.lower() if isinstance(it, str) else it)
 ]
@@ -193,6 +193,11 @@ class Experiment(Settings):
             raise InvalidSettings([(("evaluation", "runners"), "needs `cluster`, as in cluster.address=local")])
         if cluster and not (cluster.runners or cluster.learners or evaluators):
             raise InvalidSettings([(("cluster",), "has nothing to run: set cluster.runners or cluster.learners")])
+        if cluster and not (cluster.runners or evaluators):
+            try:
+                cluster.refuse_changed(["runner_cpus", "runner_gpus"], "needs cluster.runners or evaluation.runners")
+            except InvalidSettings as error:
+                raise error.under("cluster") from None
         if cluster and cluster.learners and self.device == "cuda" and not cluster.learner_gpus:
             raise InvalidSettings([(("device",), "is cuda, but the learners get no GPU. Set cluster.learner_gpus")])
         if cluster is None and not self.workers:

@@ -1,4 +1,5 @@
 import math
+from functools import cache
 
 import gymnasium as gym
 import numpy as np
@@ -9,7 +10,7 @@ import reinforge as rf
 from reinforge.algorithms.ppo import clipped_surrogate, value_error
 from reinforge.table import deal
 from tests.support import assert_recorded_log_probs_hold, learner_of, quick, same_weights, watch_tables
-from tests.toys import Counter, Patience, Target
+from tests.toys import Counter, Patience, Spot, Target
 
 
 @pytest.mark.parametrize(
@@ -111,8 +112,19 @@ def test_a_large_divergence_ends_the_update():
     ids=str,
 )
 def test_every_setting_changes_the_result(change):
-    plain, changed = (rf.train(quick(algorithm=settings, steps=64)).policy().head for settings in ({}, change))
-    assert not same_weights(plain, changed)
+    assert not same_weights(plain_head(), rf.train(quick(algorithm=change, steps=64)).policy().head)
+
+
+@cache
+def plain_head():
+    first, second = (rf.train(quick(steps=64)).policy().head for _ in range(2))
+    assert same_weights(first, second)
+    return first
+
+
+def test_an_activation_is_refused_at_the_start_where_images_leave_no_hidden_layer():
+    with pytest.raises(rf.SettingsError, match=r"network\.activation: applies only to hidden layers"):
+        rf.Trainer({"env": Spot, "env_args": {"shape": (40, 40, 3)}, "network": {"activation": "relu"}})
 
 
 def test_normalized_values_give_the_critic_standard_targets():

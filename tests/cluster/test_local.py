@@ -205,6 +205,19 @@ def test_asynchronous_training_learns_within_its_lag(algorithm, steps):
     assert 1 <= max(row["lag"] for row in run.metrics) <= 3
 
 
+def test_stale_rollouts_are_dropped_and_a_runner_past_the_limit_stops_the_run():
+    cluster = {"runners": 1, "asynchronous": True, "max_lag": 1, "queue": 3}
+    experiment = quick(Flaky, {"name": "appo"}, env_args={"fault": None}, cluster=cluster, max_restarts=0, steps=10**4)
+    with rf.Trainer(experiment) as trainer:
+        rows = [trainer.iterate() for _ in range(3)]
+        # Three rollouts were ordered with the first weights, and the last of them is two updates old.
+        assert [(row["lag"], row["dropped_rollouts"]) for row in rows[:2]] == [(0, 0), (1, 0)]
+        assert rows[2]["lag"] <= 1 <= rows[2]["dropped_rollouts"]
+        trainer.set_env(fault="raise", clock=0)
+        with pytest.raises(rf.EnvError, match=r"(?s)max_restarts \(0\) are used up.*fell over.*last good checkpoint"):
+            trainer.train()
+
+
 def test_evaluation_on_its_own_runner_gives_what_it_would_in_place():
     evaluation = {"every": 96, "episodes": 3}
     here, there = (
@@ -227,6 +240,7 @@ def test_evaluation_on_its_own_runner_gives_what_it_would_in_place():
         ({"runners": 1, "asynchronous": True}, "APPO, IMPALA"),
         ({"learners": 1, "asynchronous": True}, "needs cluster.runners"),
         ({}, "nothing to run"),
+        ({"learners": 1, "runner_gpus": 1}, "cluster.runner_gpus: needs cluster.runners"),
     ],
 )
 def test_what_can_never_work_is_an_error(cluster, message):

@@ -88,6 +88,41 @@ def test_a_worker_that_fails_is_replaced(fault, cause, caplog):
     assert {after - before for before, _, after, _ in transitions(tables[0])} == {1}
 
 
+def test_a_replacement_and_a_resumed_run_start_their_episodes_with_the_attributes_that_were_set():
+    class Levels(Flaky):
+        level = 0
+
+        def reset(self, **arguments):
+            Path(f"reset-at-level-{self.level}").touch()
+            return super().reset(**arguments)
+
+    def levels_seen():
+        found = sorted(Path().glob("reset-at-level-*"))
+        for path in found:
+            path.unlink()
+        return [int(path.name[-1]) for path in found]
+
+    env_args = {"fault": "exit", "claim": "claim"}
+    with rf.Trainer(quick(Levels, env_args=env_args, workers=1, env_timeout=1e9)) as trainer:
+        trainer.set_env(level=7)
+        assert levels_seen() == [0]
+        assert trainer.iterate()["restarts"] == 1
+        assert levels_seen() == [7]
+    with rf.Trainer.resume(trainer.run_dir, env=Levels):
+        assert levels_seen() == [7]
+
+
+def test_a_worker_that_hangs_while_its_episodes_are_restored_is_replaced(caplog):
+    claim = Path("claim").absolute()
+    claim.mkdir()
+    run = rf.train(quick(Flaky, env_args={"fault": "hang", "claim": str(claim)}, workers=1, steps=32))
+    claim.rmdir()
+    config = run.path / "config.yaml"
+    config.write_text(re.sub(r"env_timeout: .*", "env_timeout: 0.2", config.read_text()))
+    rf.Trainer.resume(run.path).close()
+    assert "worker 0 (envs 0 to 1) failed and is replaced: it passed env_timeout" in caplog.text
+
+
 def test_a_slow_env_still_gives_a_full_batch():
     with rf.Trainer(quick(Flaky, env_args={"fault": "slow"}, workers=2, env_timeout=20)) as trainer:
         metrics = trainer.iterate()

@@ -134,14 +134,14 @@ class Algorithm(Settings):
         if agent.state_space is not None and not self.reads_state:
             agent = agent.with_state(None)
         self.check_agent(agent)
-        try:
-            self.check_network(network)
-        except InvalidSettings as error:
-            raise error.under("algorithm") from None
         defaults = dict(self.default_network)
         if network.encoder is not None or network.sees_images(agent):
             defaults["hidden"] = ()
         network = network.model_copy(update={key: it for key, it in defaults.items() if getattr(network, key) is None})
+        try:
+            self.check_network(network)
+        except InvalidSettings as error:
+            raise error.under("algorithm") from None
         listed = {part.name for part in connectors}
         connectors = list(connectors)
         if self.normalize_observations and "normalize" not in listed:

@@ -71,7 +71,7 @@ class OnPolicy(Algorithm):
 
 
 class ActorCritic(Objective):
-    """A subclass adds `loss`, and calls `self.minimize` on the `minibatches` of a table in its `update`."""
+    """A subclass adds `loss`, and calls `self.minimize` on the minibatches of a table's `epochs` in its `update`."""
 
     def __init__(self, settings: OnPolicy, learner: Learner) -> None:
         super().__init__(learner)

@@ -12,7 +12,8 @@ import ray
 import torch
 
 from reinforge import parts
-from reinforge.envs.restarts import Messages, OutOfRestarts, describe_failure, relayed
+from reinforge.envs.relay import Messages, describe_failure, relayed
+from reinforge.envs.restarts import OutOfRestarts
 from reinforge.errors import BrokenContract, EnvError, ReinforgeError, SettingsError
 from reinforge.experiment import ClusterSettings
 from reinforge.global_randomness import GlobalRandomness

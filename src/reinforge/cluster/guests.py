@@ -22,7 +22,8 @@ from reinforge.peers import Peers
 from reinforge.policy import Policy
 from reinforge.seeding import derive_seed
 from reinforge.stages.collector import Collector, Harvest, Order
-from reinforge.stages.plan import Plan, open_env, pick_device
+from reinforge.stages.equipment import open_env, pick_device
+from reinforge.stages.plan import Plan
 from reinforge.stages.updater import Updater, recorded_for
 from reinforge.table import Table
 
@@ -48,11 +49,13 @@ def _policies(plan: Plan, weights: Weights) -> dict[str, Policy]:
 
 
 class RemoteCollector(Collector):
-    def __init__(self, plan: Plan, weights: Weights, worlds: range, life: int, attempt: int) -> None:
+    def __init__(
+        self, plan: Plan, weights: Weights, worlds: range, attributes: Mapping[str, Any], life: int, attempt: int
+    ) -> None:
         experiment, self._policies = plan.experiment, _policies(plan, weights)
         self._restarts = Restarts(experiment.max_restarts)
         self._snapshots: dict[int, Weights] = {}
-        env = open_env(experiment, worlds, self._restarts, attempt)
+        env = open_env(experiment, worlds, self._restarts, attributes, attempt)
         super().__init__(plan, self._policies, env, derive_seed(experiment.seed, "runner", life), life * _STREAMS)
 
     def collect_with(self, weights: Weights, order: Order, restarts: int) -> tuple[Harvest, int]:

@@ -1,5 +1,6 @@
 """Collecting on several runners, in step or asynchronously, and replacing those that fail."""
 
+import logging
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -8,13 +9,15 @@ from typing import Any
 from reinforge.cluster.actors import Actor, Future, Lost, Needs, ready, share
 from reinforge.cluster.guests import RemoteCollector, weights_of
 from reinforge.envs.adapter import split_evenly
-from reinforge.envs.restarts import Restarts
+from reinforge.envs.restarts import TIMEOUTS_TO_REPLAY, Restarts
 from reinforge.errors import EnvError, ReinforgeError
 from reinforge.policy import Policy
 from reinforge.seeding import derive_seed
 from reinforge.stages.collector import Harvest, Order, merge_metrics
 from reinforge.stages.plan import Plan
 from reinforge.table import concatenate_tables
+
+logger = logging.getLogger("reinforge")
 
 _SECONDS_BETWEEN_CHECKS, _SECONDS_TO_CLOSE = 0.25, 2
 
@@ -25,6 +28,7 @@ class _Seat:
 
     actor: Actor
     up: bool = False
+    overdue: bool = False
     rollouts: deque[tuple[Future, int]] = field(default_factory=deque)
     """Those asked for, with the version of their weights."""
     snapshots: set[int] = field(default_factory=set)
@@ -45,7 +49,7 @@ class Runners:
     def _hire(self, index: int) -> _Seat:
         life, self._lives = self._lives, self._lives + 1
         attempt = life if life >= len(self._ranges) else 0
-        arguments = self._plan, weights_of(self._policies), self._ranges[index], life, attempt
+        arguments = self._plan, weights_of(self._policies), self._ranges[index], self._attributes, life, attempt
         seed = derive_seed(self._plan.experiment.seed, "global", life)
         actor = Actor(Needs.of(self._settings, "runner"), seed, RemoteCollector, *arguments)
         actor.ask("configure", self._attributes)
@@ -78,12 +82,15 @@ class Runners:
                         seat.up = True
                     except Lost as failure:
                         self._replace(index, failure)
+                elif not seat.up and not seat.overdue and seat.actor.age > self._settings.start_timeout:
+                    seat.overdue = True
+                    logger.warning(f"Runner {index} has not started within cluster.start_timeout. Its envs stand idle.")
             if any(seat.up for seat in self._seats):
                 return
             if not ready([seat.actor.started for seat in self._seats], self._settings.start_timeout):
                 raise EnvError("all runners are lost, and no replacement started within cluster.start_timeout.")
 
-    def _await(self, futures: Mapping[int, Future], everyone: bool = True) -> dict[int, Any]:
+    def _await(self, futures: Mapping[int, Future], everyone: bool = True, timeouts: int = 1) -> dict[int, Any]:
         """The answers by runner: all, or those that are there once one is. Runners that fail are replaced."""
         waiting = dict(futures)
         answers: dict[int, Any] = {}
@@ -96,7 +103,7 @@ class Runners:
                     elif not done or not everyone:
                         # Workers have their own watch on steps.
                         experiment = self._plan.experiment
-                        self._seats[index].actor.check(experiment.env_timeout, steps=not experiment.workers)
+                        self._seats[index].actor.check(timeouts * experiment.env_timeout, steps=not experiment.workers)
                 except Lost as failure:
                     waiting.pop(index, None)
                     self._replace(index, failure)
@@ -159,7 +166,7 @@ class Runners:
                 self._seats[index] = self._hire(index)
             else:
                 restoring[index] = self._seats[index].actor.ask("load_state_dict", own)
-        self._await(restoring)
+        self._await(restoring, timeouts=TIMEOUTS_TO_REPLAY)
 
     def close(self) -> None:
         closing = [seat.actor.ask("close") for seat in self._seats if seat.up]

@@ -1,5 +1,6 @@
 """Messages between two processes that take turns: they go through shared memory, and a socket carries their length."""
 
+import copyreg
 import mmap
 import os
 import pickle
@@ -13,6 +14,7 @@ import numpy as np
 from reinforge.spaces import Array
 
 _LENGTH = struct.Struct("q")
+_LONGEST_POLL = 2**31 - 1
 
 
 def _array(content: bytearray, dtype: str, shape: tuple[int, ...]) -> Array:
@@ -35,7 +37,7 @@ class Channel:
         self._arrivals = select.poll()
         self._arrivals.register(socket, select.POLLIN)
         self._pickler = pickle.Pickler(self, protocol=5)
-        self._pickler.dispatch_table = {np.ndarray: _reduce_array}
+        self._pickler.dispatch_table = copyreg.dispatch_table | {np.ndarray: _reduce_array}
         self._length = 0
 
     def _mapped(self, size: int) -> mmap.mmap:
@@ -50,8 +52,10 @@ class Channel:
 
     def send(self, message: Any) -> None:
         self._length = 0
-        self._pickler.dump(message)
-        self._pickler.clear_memo()
+        try:
+            self._pickler.dump(message)
+        finally:
+            self._pickler.clear_memo()
         os.write(self._socket, _LENGTH.pack(self._length))
 
     def linger(self, seconds: float) -> None:
@@ -60,9 +64,9 @@ class Channel:
         while not self._arrivals.poll(0) and monotonic() < end:
             os.sched_yield()
 
-    def wait(self, seconds: float | None) -> bool:
+    def wait(self, seconds: float) -> bool:
         """Whether a message, or the other side's end, came in time."""
-        return bool(self._arrivals.poll(seconds and 1000 * seconds))
+        return bool(self._arrivals.poll(min(1000 * seconds, _LONGEST_POLL)))
 
     def receive(self) -> Any:
         if not (header := os.read(self._socket, _LENGTH.size)):

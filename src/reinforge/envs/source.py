@@ -2,19 +2,20 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 from pettingzoo.env_registry.exceptions import FailedToImport
 
-from reinforge.envs.adapter import Adapter
+from reinforge.envs.adapter import Adapter, set_attributes
 from reinforge.envs.games import game_class
 from reinforge.envs.multi import MultiAgentEnvs
 from reinforge.envs.registry import factory_for
 from reinforge.envs.single import SingleEnvs
-from reinforge.envs.vector import VectorEnvs
+from reinforge.envs.vector import VectorEnvs, set_vector_attributes
 from reinforge.errors import EnvError, ReinforgeError, SettingsError
 from reinforge.seeding import derive_seed
 
@@ -29,6 +30,8 @@ class EnvSource:
     """Whether rows hold the state of the whole world too."""
 
     label: str = ""
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    """Set before the first reset, so that a replacement's first episodes already follow a curriculum."""
 
     def portable(self) -> "EnvSource":
         """For another process, which lacks whatever this one has registered."""
@@ -52,6 +55,12 @@ class EnvSource:
         named = inspect.isfunction(self.env) or inspect.isclass(self.env)
         return self.label or (self.env.__name__ if named else str(self.env))  # type: ignore[union-attr]
 
+    def _preset(self, envs: list[Any], assign: Callable[[Any, Mapping[str, Any]], None]) -> None:
+        for env in envs:
+            for name, value in self.attributes.items():
+                with suppress(SettingsError):  # One that a reset creates is left to `Adapter.configure`.
+                    assign(env, {name: value})
+
     def open(self, worlds: int, seed: int, first_world: int = 0) -> Adapter:
         """An adapter over that many envs. A vector env brings its own number."""
         made = [self.make()]
@@ -66,6 +75,7 @@ class EnvSource:
                 # Stepped directly, its envs resume exactly, and a reused array cannot spoil a final observation.
                 made = list(made[0].envs)
             elif isinstance(made[0], VectorEnv):
+                self._preset(made, set_vector_attributes)
                 return VectorEnvs(made[0], derive_seed(seed, first_world), first_world)
             elif game or isinstance(made[0], gym.Env):
                 made += [self.make() for _ in range(worlds - 1)]
@@ -74,6 +84,7 @@ class EnvSource:
                 raise SettingsError(f"env: {self._name} gave a {found}, which is not a Gymnasium or PettingZoo env")
             if len({id(getattr(env, "unwrapped", env)) for env in made}) < len(made):
                 raise SettingsError(f"env: {self._name} returns the same env each time. It should make a new one.")
+            self._preset(made, set_attributes)
             seeds = [derive_seed(seed, first_world + world) for world in range(len(made))]
             if game is None:
                 singles = SingleEnvs(made, seeds, first_world)

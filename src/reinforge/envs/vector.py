@@ -65,6 +65,17 @@ def _own_info(info: Mapping[str, Any], keys: Iterable[str], row: int) -> dict[st
     return {key: _row_of(info[key], row) for key in batched}
 
 
+def set_vector_attributes(env: Vector, attributes: Mapping[str, Any]) -> None:
+    inner: Any = env.unwrapped
+    if not hasattr(inner, "set_attr"):
+        set_attributes(env, attributes)
+        return
+    for name, value in attributes.items():
+        if not all(inner.call("has_wrapper_attr", name)):
+            raise SettingsError(f"the env has no attribute '{name}'.")
+        inner.set_attr(name, [value] * env.num_envs)
+
+
 class VectorEnvs(Adapter):
     """One agent in each world, whose slot is the world's index.
 
@@ -205,14 +216,7 @@ class VectorEnvs(Adapter):
         return final
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
-        inner: Any = self._env.unwrapped
-        if not hasattr(inner, "set_attr"):
-            set_attributes(self._env, attributes)
-            return
-        for name, value in attributes.items():
-            if not all(inner.call("has_wrapper_attr", name)):
-                raise SettingsError(f"the env has no attribute '{name}'.")
-            inner.set_attr(name, [value] * self.worlds)
+        set_vector_attributes(self._env, attributes)
 
     def state_dict(self) -> dict[str, Any]:
         actions = [np.stack(leaf) for leaf in zip(*self._history, strict=True)]

@@ -6,6 +6,7 @@ import fcntl
 import os
 import pickle
 import random
+import select
 import signal
 import subprocess
 import sys
@@ -19,7 +20,7 @@ import numpy as np
 
 from reinforge.envs.adapter import Adapter
 from reinforge.envs.channel import Channel
-from reinforge.envs.restarts import Messages, describe_failure, relayed
+from reinforge.envs.relay import Messages, describe_failure, relayed
 from reinforge.errors import BrokenContract, SettingsError
 
 _SECONDS_TO_CLOSE = 5
@@ -58,10 +59,10 @@ class Worker:
         self.ask("open", recipe, seed)
 
     def ask(self, method: str, *arguments: Any) -> None:
-        with contextlib.suppress(OSError):  # `answer` finds out why.
+        with contextlib.suppress(ConnectionError):  # `answer` finds out why.
             self._channel.send((method, arguments))
 
-    def answer(self, seconds: float | None) -> Any:
+    def answer(self, seconds: float) -> Any:
         try:
             if not self._channel.wait(seconds):
                 self.process.send_signal(signal.SIGABRT)
@@ -97,6 +98,11 @@ def _die_with_parent(lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    # Not `select`, which refuses high descriptors.
+    closed_already = select.poll()
+    closed_already.register(lifeline)
+    if closed_already.poll(0):
+        sys.exit()
 
 
 def _open(recipe: bytes, seed: int) -> Adapter:

@@ -1,7 +1,9 @@
 """The adapter over envs in worker processes, which are replaced when they fail."""
 
+import logging
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,12 +11,14 @@ import numpy as np
 
 from reinforge.contract import ObservationReader
 from reinforge.envs.adapter import Adapter, Arrivals, Rows, concatenate, split_evenly
-from reinforge.envs.restarts import Restarts
+from reinforge.envs.restarts import TIMEOUTS_TO_REPLAY, Restarts
 from reinforge.envs.source import EnvSource
 from reinforge.envs.worker import Worker, WorkerFailure
 from reinforge.errors import EnvError, SettingsError
 from reinforge.seeding import derive_seed
 from reinforge.spaces import Array
+
+logger = logging.getLogger("reinforge")
 
 # On top of the timeout, for importing and making the envs.
 _SECONDS_TO_START = 120
@@ -28,7 +32,6 @@ class WorkerEnvs(Adapter):
     ) -> None:
         self._source, self._seed, self._timeout, self._restarts = source.portable(), seed, timeout, restarts
         self.worlds, self._ranges = len(worlds), split_evenly(len(worlds), workers, worlds.start)
-        self._attributes: dict[str, Any] = {}
         self._workers: dict[int, Worker] = {}
         self._parts: Sequence[Arrivals] = ()
         self._due: list[Rows | None] = []
@@ -62,22 +65,22 @@ class WorkerEnvs(Adapter):
             worker = self._spawn(index, derive_seed(self._seed, "restart", self._restarts.total))
             try:
                 first: Arrivals = worker.answer(limit)[-1]
-                worker.ask("configure", self._attributes)
+                worker.ask("configure", self._source.attributes)
                 worker.answer(limit)
             except WorkerFailure as failure:
                 cause = failure
             else:
                 return first._replace(lost=own)
 
-    def _call(self, method: str, arguments: Sequence[tuple[Any, ...]], seconds: float | None) -> list[Any]:
+    def _call(self, method: str, arguments: Sequence[tuple[Any, ...]], seconds: float) -> list[Any]:
         """Each worker's answer, or its failure."""
         for index, own in enumerate(arguments):
             self._workers[index].ask(method, *own)
         answers: list[Any] = []
-        deadline = None if seconds is None else time.monotonic() + seconds
+        deadline = time.monotonic() + seconds
         for index in range(len(arguments)):
             try:
-                answers.append(self._workers[index].answer(deadline and max(deadline - time.monotonic(), 0)))
+                answers.append(self._workers[index].answer(max(deadline - time.monotonic(), 0)))
             except Exception as error:
                 answers.append(error)
         # Only now, so that no worker is left with an answer unread.
@@ -137,10 +140,13 @@ class WorkerEnvs(Adapter):
             # One that has died is replaced at its next step.
             if isinstance(answer, WorkerFailure) and self._workers[index].process.poll() is None:
                 raise EnvError(f"setting {', '.join(attributes)} raised in worker {index}: {answer}")
-        self._attributes |= attributes
+        self._source = replace(self._source, attributes={**self._source.attributes, **attributes})
 
     def state_dict(self) -> dict[str, Any]:
         answers = self._call("state_dict", [()] * len(self._ranges), self._timeout + _SECONDS_TO_START)
+        for index, answer in enumerate(answers):
+            if isinstance(answer, WorkerFailure):
+                logger.warning(f"The episodes of worker {index} are not saved, and start anew on resuming: {answer}")
         return {"workers": [None if isinstance(it, WorkerFailure) else it for it in answers]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> Arrivals:
@@ -149,7 +155,7 @@ class WorkerEnvs(Adapter):
             self._workers[index].ask(*(("start",) if own is None else ("load_state_dict", own)))
         for index, own in enumerate(state["workers"]):
             try:
-                arrivals = self._workers[index].answer(None)
+                arrivals = self._workers[index].answer(TIMEOUTS_TO_REPLAY * self._timeout)
                 parts.append(arrivals._replace(lost=self._ranges[index]) if own is None else arrivals)
             except WorkerFailure as failure:
                 parts.append(failure)

@@ -200,4 +200,7 @@ class Runner:
             logger.warning("The run stopped within a rollout, so its episodes start anew.")
             self._receive(self.env.start()._replace(lost=list(self._games)))
         else:
-            self._receive(self.env.load_state_dict(state["env"]))
+            STEPPING.since = monotonic()
+            arrivals = self.env.load_state_dict(state["env"])
+            STEPPING.since = None
+            self._receive(arrivals)

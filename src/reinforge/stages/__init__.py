@@ -1,1 +1,1 @@
-"""The two halves of training and the plan that they share. They run in the trainer or as Ray actors, unchanged."""
+"""Collecting, updating and evaluating, and the plan that they share. They run in the trainer or in Ray actors."""

@@ -5,14 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch
-
 from reinforge.algorithms import VDN, Algorithm
 from reinforge.algorithms.off_policy import OffPolicy
 from reinforge.contract import AgentSpec
-from reinforge.envs import Adapter
 from reinforge.envs.atari import is_atari
-from reinforge.envs.restarts import Restarts
 from reinforge.errors import CheckpointError, SettingsError
 from reinforge.experiment import Experiment
 from reinforge.league.lineup import Lineup, Sides, policy_name
@@ -21,43 +17,8 @@ from reinforge.loading import load_all
 from reinforge.parts import Part
 from reinforge.policy import Policy, PolicySpec
 from reinforge.policy.connectors import REWARD_SHAPERS
-from reinforge.seeding import derive_seed
 from reinforge.stages.inheritance import adapted, heir_of
 from reinforge.storage.policies import build_policy
-
-
-def count_worlds(experiment: Experiment) -> int:
-    own = [it.algorithm for it in experiment.entries.values() if it.algorithm]
-    return experiment.num_envs or max(experiment.hosts, *(it.default_num_envs for it in (experiment.algorithm, *own)))
-
-
-def open_env(experiment: Experiment, worlds: range, restarts: Restarts, attempt: int = 0) -> Adapter:
-    """These of the run's envs. A later `attempt` at the same ones has other seeds."""
-    seed = derive_seed(experiment.seed, "env", *([attempt] if attempt else []))
-    source = experiment.source(training=True)
-    if not experiment.workers:
-        return source.open(len(worlds), seed, worlds.start)
-    # It needs Linux, unlike the rest.
-    from reinforge.envs.workers import WorkerEnvs
-
-    return WorkerEnvs(source, worlds, seed, experiment.workers, experiment.env_timeout, restarts)
-
-
-def pick_device(setting: str, spec: PolicySpec) -> torch.device:
-    if setting == "cuda" and not torch.cuda.is_available():
-        raise SettingsError("device: is cuda, but PyTorch finds no GPU")
-    if setting == "auto":
-        setting = "cuda" if spec.network.sees_images(spec.agent) and torch.cuda.is_available() else "cpu"
-    return torch.device(setting)
-
-
-def wants_bfloat16(setting: str, device: torch.device) -> bool:
-    if setting == "float32":
-        return False
-    native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    if not (torch.cuda.is_bf16_supported(False) if device.type == "cuda" else native):
-        raise SettingsError(f"precision: this {device.type.upper()} has no bfloat16 arithmetic")
-    return True
 
 
 @dataclass(frozen=True)

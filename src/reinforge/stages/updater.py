@@ -12,7 +12,8 @@ from reinforge.learner import Learner, Progress
 from reinforge.peers import Peers
 from reinforge.policy import Policy
 from reinforge.seeding import derive_seed
-from reinforge.stages.plan import Plan, wants_bfloat16
+from reinforge.stages.equipment import wants_bfloat16
+from reinforge.stages.plan import Plan
 from reinforge.steps import engine_of
 from reinforge.table import Recorded, Table
 

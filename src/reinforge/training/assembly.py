@@ -18,8 +18,9 @@ from reinforge.learner import Progress
 from reinforge.parts import find_function
 from reinforge.policy import Policy
 from reinforge.stages.collector import Collector, Harvest, NoCollector, Order
+from reinforge.stages.equipment import count_worlds, open_env, pick_device
 from reinforge.stages.evaluator import Evaluator
-from reinforge.stages.plan import Cast, Plan, count_worlds, make_plan, open_env, pick_device
+from reinforge.stages.plan import Cast, Plan, make_plan
 from reinforge.stages.updater import Updater, recorded_for
 from reinforge.table import Table
 
@@ -70,9 +71,13 @@ def _total_worlds(experiment: Experiment, env: Adapter | None) -> int:
 
 
 def assemble(
-    experiment: Experiment, stored: Mapping[str, Any] | None, restarts: Restarts, resources: ExitStack
+    experiment: Experiment,
+    stored: Mapping[str, Any] | None,
+    attributes: Mapping[str, Any],
+    restarts: Restarts,
+    resources: ExitStack,
 ) -> Stages:
-    """`stored` is the policies section of the checkpoint that is being resumed."""
+    """`stored` is the policies section of the checkpoint that is being resumed, and `attributes` its envs'."""
     cluster, offline, dataset = experiment.cluster, experiment.algorithm.offline, None
     with ExitStack() as only_a_look:
         if experiment.evaluation and experiment.evaluation.env_args:
@@ -84,7 +89,7 @@ def assemble(
             env = only_a_look.enter_context(closing(experiment.source(training=True).open(1, experiment.seed)))
         elif experiment.env is not None:
             worlds = range(count_worlds(experiment))
-            env = resources.enter_context(closing(open_env(experiment, worlds, restarts)))
+            env = resources.enter_context(closing(open_env(experiment, worlds, restarts, attributes)))
     cast: Cast
     if experiment.dataset and offline:
         dataset = read_dataset(experiment.dataset, env.kinds[0] if env else None)

@@ -29,6 +29,11 @@ class Saved(NamedTuple):
         pool = checkpoint.read("pool") if checkpoint.has("pool") else None
         return cls(checkpoint, checkpoint.read("policies"), checkpoint.read("training"), pool)
 
+    @property
+    def attributes(self) -> Any:
+        """What `set_env` had been given."""
+        return parse_yaml(self.training["env_attributes"], "the checkpoint") or {}
+
 
 class Loop:
     def __init__(self, stages: Stages, restarts: Restarts) -> None:
@@ -110,8 +115,8 @@ class Loop:
         restore_policies(self.stages.policies, saved.policies)
         self._version = state["version"]
         self._restarts.resume(state["restarts"])
-        if attributes := parse_yaml(state["env_attributes"], "the checkpoint"):
-            self.set_env(attributes)
+        if saved.attributes:
+            self.set_env(saved.attributes)
         self.stages.updater.load_state_dict(state["updater"], saved.checkpoint.read_replay())
         self.stages.collector.load_state_dict(state["collector"])
         self.tally.load_state_dict(state["tally"])

@@ -10,7 +10,7 @@ from typing import Any, Self
 from reinforge.callbacks import build_callback
 from reinforge.envs.restarts import Restarts
 from reinforge.errors import CheckpointError, EnvError, ReinforgeError, SettingsError, TrainingError
-from reinforge.experiment import EvaluationSettings, Experiment
+from reinforge.experiment import Experiment, storable
 from reinforge.global_randomness import GlobalRandomness
 from reinforge.parts import path_of
 from reinforge.policy import Policy
@@ -75,7 +75,8 @@ class Trainer:
             if folder:
                 resources.enter_context(folder.locked())
                 saved = folder.newest_whole(Saved.read)
-            self._loop = Loop(assemble(experiment, saved.policies if saved else None, restarts, resources), restarts)
+            stored, attributes = (saved.policies, saved.attributes) if saved else (None, {})
+            self._loop = Loop(assemble(experiment, stored, attributes, restarts, resources), restarts)
             self._plan = self._loop.stages.plan
             if folder:
                 self._restore(folder, saved)
@@ -130,7 +131,7 @@ class Trainer:
 
     def set_env(self, **attributes: Any) -> None:
         """Sets attributes of every training env, from the next rollout on. They are set again on resuming."""
-        self._loop.set_env(EvaluationSettings(env_args=attributes).env_args)
+        self._loop.set_env(storable(attributes))
 
     def stop(self, reason: str = "it was asked to") -> None:
         """Ends `train` after the iteration at hand."""
