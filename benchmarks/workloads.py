@@ -24,7 +24,7 @@ class Workload:
 
 
 WORKLOADS = {
-    "ppo-cartpole": Workload("ppo", "CartPole-v1", 8, 256, (64, 64), rollout=128, epochs=4, fastest="sb3 --threads=2"),
+    "ppo-cartpole": Workload("ppo", "CartPole-v1", 8, 256, (64, 64), rollout=128, epochs=4, fastest="sb3 --threads=1"),
     "ppo-cheetah": Workload("ppo", "HalfCheetah-v5", 8, 64, (64, 64), rollout=256, epochs=10),
     "ppo-lstm": Workload(
         "ppo",
@@ -36,7 +36,7 @@ WORKLOADS = {
         epochs=4,
         lstm=64,
         peers=("sb3", "rllib"),
-        fastest="rllib --threads=1",
+        fastest="rllib --threads=1 --workers=2",
     ),
     "ppo-wide": Workload(
         "ppo", "CartPole-v1", 256, 2048, (64, 64), rollout=32, epochs=2, peers=("rejax", "sb3", "sbx"), fastest="rejax"
