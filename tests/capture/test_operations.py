@@ -130,7 +130,7 @@ def test_series_are_accurate_over_the_whole_float32_range(name):
 @pytest.mark.parametrize("transposed", [(False, False), (False, True), (True, False), (True, True)])
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"),
-    [(1, 64, 64), (8, 4, 64), (13, 17, 123), (256, 64, 1), (256, 64, 6), (64, 256, 4), (64, 1, 64), (301, 530, 43)],
+    [(1, 64, 64), (8, 4, 64), (13, 17, 123), (256, 64, 1), (256, 64, 6), (64, 256, 4), (64, 1, 64), (1501, 530, 43)],
 )
 def test_matrix_products_of_every_tiling(rows, depth, columns, transposed):
     generator = np.random.default_rng(0)

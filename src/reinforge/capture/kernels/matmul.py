@@ -19,6 +19,8 @@ from reinforge.capture.kernels.processor import has
 # `right` stays in the first-level cache, and a block of `left` in the second.
 _TILES, _PANEL_DEPTH = ({64: 6, 32: 8, 16: 8, 8: 8}, 128) if has("avx512f") else ({16: 6, 8: 6}, 256)
 _NARROW, _BLOCK_ROWS = 8, 288
+# A band of rows goes through the whole depth while it is cached: a batch of images is too large to fetch twice.
+_BAND_ROWS = 2 * _BLOCK_ROWS
 _VECTOR = ir.VectorType(FLOAT32, _NARROW)
 
 
@@ -34,7 +36,11 @@ def _define_product(module: Any, name: str, has_tables: bool) -> None:
     with kernel(module, f"{name}_float32", 4) as frame:
         code, (out, initial, left, right) = frame.code, frame.arrays
         panel = code.scratch(4 * _PANEL_DEPTH * max(_TILES))
-        with code.loop(frame.depth, 0, _PANEL_DEPTH) as first, code.loop(frame.rows, 0, _BLOCK_ROWS) as row:
+        with (
+            code.loop(frame.rows, 0, _BAND_ROWS) as band,
+            code.loop(frame.depth, 0, _PANEL_DEPTH) as first,
+            code.loop(frame.rows.at_most(band + _BAND_ROWS), band, _BLOCK_ROWS) as row,
+        ):
             depth, rows = (frame.depth - first).at_most(_PANEL_DEPTH), (frame.rows - row).at_most(_BLOCK_ROWS)
             start = Array(*(where(first.equals(0), *pair) for pair in zip(initial, out, strict=True)))
             if has_tables:
