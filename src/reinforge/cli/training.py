@@ -85,9 +85,9 @@ def check(
 ) -> None:
     """Step an env, report where it breaks its contract, and show the policy that would be trained."""
     from reinforge.cli.arguments import experiment_from
-    from reinforge.training import check as checker
+    from reinforge import checking
 
-    report = checker.check(experiment_from(source, overrides or [], {"algorithm": algorithm}), steps)
+    report = checking.check(experiment_from(source, overrides or [], {"algorithm": algorithm}), steps)
     findings = [*(f"note: {it}" for it in report.notes), *(f"problem: {it}" for it in report.problems)]
     print(*report.description, *findings, sep="\n")
     if report.problems:

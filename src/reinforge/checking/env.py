@@ -1,12 +1,12 @@
 """Tries an env with an untrained policy, and reports in plain words."""
 
 from contextlib import closing
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box
 
+from reinforge.checking.report import Report
 from reinforge.contract import AgentSpec
 from reinforge.envs import Adapter
 from reinforge.envs.adapter import same_rows
@@ -26,16 +26,6 @@ _MASK_PLACES = {
     "info": "in info",
     "method": "from action_masks()",
 }
-
-
-@dataclass
-class Report:
-    description: list[str] = field(default_factory=list)
-    """The policies that training would build."""
-    problems: list[str] = field(default_factory=list)
-    """Breaches of the env's contract."""
-    notes: list[str] = field(default_factory=list)
-    """What is allowed, but worth knowing."""
 
 
 def _describe(name: str, policy: Policy) -> list[str]:

@@ -4,7 +4,7 @@ import pytest
 from gymnasium import spaces
 
 import reinforge as rf
-from reinforge.training.check import check
+from reinforge.checking import check
 from tests.support import command
 from tests.toys import Anything, Counter, Recall, Unrepeatable, UsesGlobalRandomness
 
