@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 INSTALL := install --quiet --no-compile --constraint constraints.txt --editable
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo test lint benchmark scores
+.PHONY: demo test lint benchmark scores ecosystem
 
 demo: .venv/.core
 	run=$$($(BIN)/reinforge train CartPole-v1 --steps 1e5) && $(BIN)/reinforge evaluate "$$run"
@@ -27,6 +27,9 @@ benchmark: $(INSTALLED) .venv-peers/.installed
 scores: $(INSTALLED)
 	$(BIN)/python benchmarks/scores.py $(ENTRIES)
 
+ecosystem: .venv-ecosystem/.installed
+	.venv-ecosystem/bin/python benchmarks/ecosystem.py $(ENVS)
+
 .venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip $(INSTALL) .
@@ -34,6 +37,12 @@ scores: $(INSTALLED)
 
 $(INSTALLED): .venv/.core
 	$(BIN)/pip $(INSTALL) ".[dev]"
+	touch $@
+
+# These env packages take gigabytes, so they stay out of the environment that runs the tests.
+.venv-ecosystem/.installed: pyproject.toml constraints.txt benchmarks/ecosystem.txt
+	$(PYTHON) -m venv .venv-ecosystem
+	.venv-ecosystem/bin/pip $(INSTALL) ".[atari,games,video]" --requirement benchmarks/ecosystem.txt
 	touch $@
 
 # The peers get an environment of their own, since RLlib pins an older Gymnasium.

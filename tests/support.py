@@ -59,6 +59,11 @@ def quick(env="CartPole-v1", algorithm=None, **settings):
     return rf.Experiment(env=env, algorithm=small | (algorithm or {}), **defaults | settings)
 
 
+def on_cue(env, **settings):
+    """The settings with which PPO masters the cue task."""
+    return rf.Experiment(env=env, algorithm={"rollout_length": 32, "learning_rate": 3e-3}, **{"steps": 3000} | settings)
+
+
 def replayed(env="CartPole-v1", algorithm="dqn", network=None, **settings):
     """A small off-policy experiment, which updates from its third iteration of 16 steps."""
     algorithm = {"name": algorithm} if isinstance(algorithm, str) else algorithm

@@ -262,3 +262,64 @@ class Maze(gym.Env):
             self.place = row, column
         self.time += 1
         return 5 * self.place[0] + self.place[1], -1.0, self.place == (4, 4), self.time == 100, {}
+
+
+class Cue(gym.Env):
+    """Ten steps, each paying 1 if the action matches the sign of the cue. Chance earns 5."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (1,))
+    action_space = spaces.Discrete(2)
+
+    def show(self, cue):
+        return np.array([cue], np.float32)
+
+    def observe(self):
+        self.cue = self.np_random.choice([-1.0, 1.0])
+        return self.show(self.cue)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.time += 1
+        reward = float(action == (self.cue > 0))
+        return self.observe(), reward, self.time == 10, False, {}
+
+
+class SharedCue(Cue):
+    """All copies in a process keep their cue in one simulator."""
+
+    simulator = {}
+    cue = property(lambda self: self.simulator["cue"], lambda self, value: self.simulator.update(cue=value))
+
+
+class Device(Cue):
+    """It holds a file that only one env can hold, in any process."""
+
+    def __init__(self):
+        os.mkdir("device")
+
+    def close(self):
+        os.rmdir("device")
+
+
+class Port(Cue):
+    """Holds a port for its `env_index`, and tells that number and its process at an episode's end."""
+
+    metadata = {"render_modes": ["rgb_array"]}
+
+    def __init__(self, env_index, folder, render_mode=None):
+        self.index, self.port = env_index, os.path.join(folder, f"port-{env_index}")
+        os.mkdir(self.port)
+        os.makedirs(os.path.join(folder, f"used-{env_index}"), exist_ok=True)
+
+    def step(self, action):
+        return *super().step(action)[:4], {"index": self.index, "process": os.getpid()}
+
+    def render(self):
+        return np.full((16, 16, 3), 20 * self.time, np.uint8)
+
+    def close(self):
+        os.rmdir(self.port)

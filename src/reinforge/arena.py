@@ -1,13 +1,12 @@
 """A round robin between runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 
-from reinforge.envs import EnvSource
+from reinforge.envs import EnvHost, EnvSource
 from reinforge.errors import SettingsError
 from reinforge.league.duels import Court, Entrant, Record
 from reinforge.league.pool import new_rating, rate
@@ -43,14 +42,12 @@ class Standings:
         return "\n".join(lines)
 
 
-def round_robin(
-    env: str, env_args: Mapping[str, Any], names: Sequence[str], games: int, explore: bool, seed: int
-) -> Standings:
+def round_robin(source: EnvSource, names: Sequence[str], games: int, explore: bool, seed: int) -> Standings:
     """Each pair plays `games` games from each seat. A name is a run, a checkpoint's folder, or `random`."""
     if len(set(names)) < max(len(names), 2):
         raise SettingsError("an arena needs two or more different entrants: runs, checkpoints or `random`")
     entrants = {name: Entrant(None if name == "random" else load_all(name), explore) for name in names}
-    court = Court(EnvSource(env, env_args), _WORLDS, seed, "auto")
+    court = Court(EnvHost(source, _WORLDS), seed, "auto")
     sides, pairings, results = court.sides(), [], []
     for first, second in combinations(names, 2):
         for seat in sides.names:

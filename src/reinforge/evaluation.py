@@ -1,12 +1,14 @@
 """Playing whole episodes without learning."""
 
 import copy
+import logging
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean, pstdev
 
-from reinforge.envs import Adapter, Episode
+from reinforge.envs import Adapter, EnvHost, Episode
+from reinforge.errors import EnvError, SettingsError
 from reinforge.experiment import EvaluationSettings, Experiment
 from reinforge.global_randomness import GlobalRandomness
 from reinforge.league.duels import Court, Entrant, Record
@@ -16,8 +18,30 @@ from reinforge.league.pool import Weights
 from reinforge.policy import Policy
 from reinforge.runner import Casting, Runner
 from reinforge.seeding import derive_seed
+from reinforge.settings import suggestion
+
+logger = logging.getLogger("reinforge")
 
 _PROBING_EPISODES = 10
+
+
+def _means(episodes: list[dict[str, float]]) -> dict[str, float]:
+    by_name: dict[str, list[float]] = {}
+    for numbers in episodes:
+        for name, value in numbers.items():
+            by_name.setdefault(name, []).append(value)
+    return {name: fmean(values) for name, values in by_name.items()}
+
+
+def _info_key(metric: str, info: Mapping[str, float]) -> str:
+    """The metric may be written as the log shows it, with `info/` in front."""
+    name = metric.removeprefix("-")
+    if (key := name if name in info else name.removeprefix("info/")) not in info:
+        raise SettingsError(
+            f"evaluation.metric: the env's final info has no number '{key}'. {suggestion(key, info)} "
+            "The env must give it at the end of every episode."
+        )
+    return key
 
 
 @dataclass(frozen=True)
@@ -29,18 +53,20 @@ class Evaluation:
     """Each agent's mean return, over the episodes that it was in."""
     versus: dict[str, dict[str, Record]] = field(default_factory=dict)
     """In a competitive game: the results against `random` and `snapshot STEPS`, from each seat."""
+    info: dict[str, float] = field(default_factory=dict)
+    """The mean of each number in the final infos, over the episodes that have it."""
+    metric: str | None = None
+    """The run's `evaluation.metric`."""
 
     @classmethod
-    def of(cls, episodes: list[Episode], versus: dict[str, dict[str, Record]]) -> "Evaluation":
-        by_agent: dict[str, list[float]] = {}
-        for episode in episodes:
-            for agent, earned in episode.returns.items():
-                by_agent.setdefault(agent, []).append(earned)
+    def of(cls, episodes: list[Episode], versus: dict[str, dict[str, Record]], metric: str | None) -> "Evaluation":
         return cls(
             [sum(episode.returns.values()) for episode in episodes],
             [episode.length for episode in episodes],
-            {agent: fmean(returns) for agent, returns in by_agent.items()},
+            _means([episode.returns for episode in episodes]),
             versus,
+            _means([episode.info for episode in episodes]),
+            metric,
         )
 
     @property
@@ -60,13 +86,16 @@ class Evaluation:
 
     @property
     def score(self) -> float:
-        """What makes a policy the best: its mean return, or in a competitive game its score against random."""
+        """What makes a policy the best: `metric`, or its score against random in a contest, or its mean return."""
+        if self.metric:
+            return (-1 if self.metric.startswith("-") else 1) * self.info[_info_key(self.metric, self.info)]
         return self._score_against(["random"]) if self.versus else self.mean_return
 
     def metrics(self) -> dict[str, float]:
         found = {"evaluation_return": self.mean_return, "evaluation_length": self.mean_length}
+        found |= {f"evaluation_info/{name}": mean for name, mean in self.info.items()}
         if self.versus:
-            found["evaluation_vs_random"] = self.score
+            found["evaluation_vs_random"] = self._score_against(["random"])
         if snapshots := [name for name in self.versus if name != "random"]:
             found["evaluation_vs_snapshots"] = self._score_against(snapshots)
         return found
@@ -86,7 +115,7 @@ def cast(experiment: Experiment, env: Adapter, policies: Mapping[str, Policy], e
 def _is_zero_sum(court: Court) -> bool:
     """Judged by random play, so that the answer is the same for all evaluations of a run."""
     anyone = Entrant()
-    with closing(court.play(anyone, "", anyone, _PROBING_EPISODES)) as episodes:
+    with closing(court.play(anyone, "", anyone, _PROBING_EPISODES, at_once=1)) as episodes:
         for episode in episodes:
             if any(returns := list(episode.returns.values())):
                 return abs(sum(returns)) <= 1e-6 * sum(map(abs, returns))
@@ -100,23 +129,61 @@ def _with_weights(policies: Mapping[str, Policy], weights: Weights) -> dict[str,
     return copies
 
 
+def host_for(experiment: Experiment, settings: EvaluationSettings, evaluator: int = 0) -> EnvHost:
+    """Envs that are kept apart as training's are. Their `env_index` follows on those, and on other evaluators'."""
+    # Runners may have kept each env in a process of its own. Here, only workers can do that.
+    most_envs = max(experiment.workers, 1) if experiment.isolates_envs else experiment.worlds
+    first_index = experiment.worlds + evaluator * min(most_envs, settings.episodes)
+    source = replace(experiment.evaluation_source(settings), first_index=first_index)
+    return EnvHost(source, most_envs, experiment.workers, experiment.env_timeout, experiment.max_restarts)
+
+
+def rehearse(experiment: Experiment, policies: Mapping[str, Policy], evaluator: int = 0) -> None:
+    """Tries what evaluation will need, so that a fault shows before training and not after a tenth of it."""
+    settings, seed = experiment.evaluation, derive_seed(experiment.seed, "evaluation")
+    assert settings is not None
+    try:
+        with (
+            GlobalRandomness(seed),
+            closing(host_for(experiment, settings, evaluator)) as host,
+            closing(host.open(settings.episodes, seed)) as env,
+        ):
+            runner = Runner(env, cast(experiment, env, policies, settings.explore, seed))
+            if settings.metric:
+                _info_key(settings.metric, next(runner.play(1)).info)
+    except EnvError as error:
+        raise EnvError(
+            f"evaluation needs envs of its own beside training's, and they failed: {str(error).rstrip().rstrip('.')}. "
+            "If the env can exist only once in a process, set workers=1. If only once at all, leave `evaluation` out "
+            "and evaluate the finished run, or give another as evaluation.env."
+        ) from error.__cause__
+
+
 def evaluate(
     experiment: Experiment,
     settings: EvaluationSettings,
     policies: Mapping[str, Policy],
     snapshots: Mapping[int, Weights],
+    evaluator: int = 0,
 ) -> Evaluation:
     """On envs and random streams of its own, so that a run in training is left as it was."""
-    source, seed = experiment.source(settings.env_args), derive_seed(experiment.seed, "evaluation")
-    worlds = min(experiment.num_envs or experiment.algorithm.default_num_envs, settings.episodes)
-    with GlobalRandomness(seed), closing(source.open(worlds, seed)) as env:
-        episodes = list(Runner(env, cast(experiment, env, policies, settings.explore, seed)).play(settings.episodes))
-    # Against a fixed opponent, a policy's own return says how it does.
-    contest = len(env.agents) > 1 and all(it.learns for it in experiment.entries.values())
-    if not experiment.self_play and not (contest and _is_zero_sum(Court(source, 1, seed, experiment.engine))):
-        return Evaluation.of(episodes, {})
-    # Snapshots sample their actions, or a game without chance would go the same way each time.
-    opponents = {"random": Entrant()}
-    opponents |= {f"snapshot {at}": Entrant(_with_weights(policies, it), explore=True) for at, it in snapshots.items()}
-    court, own = Court(source, worlds, seed, experiment.engine), Entrant(policies, settings.explore)
-    return Evaluation.of(episodes, {name: court.records(own, it, settings.episodes) for name, it in opponents.items()})
+    seed, versus = derive_seed(experiment.seed, "evaluation"), {}
+    with closing(host_for(experiment, settings, evaluator)) as host:
+        with GlobalRandomness(seed), closing(host.open(settings.episodes, seed)) as env:
+            runner = Runner(env, cast(experiment, env, policies, settings.explore, seed))
+            episodes = list(runner.play(settings.episodes))
+        # Against a fixed opponent, a policy's own return says how it does.
+        contest = len(env.agents) > 1 and all(it.learns for it in experiment.entries.values())
+        court, own = Court(host, seed, experiment.engine), Entrant(policies, settings.explore)
+        if experiment.self_play or (contest and _is_zero_sum(court)):
+            # Snapshots sample their actions, or a game without chance would go the same way each time.
+            opponents = {"random": Entrant()}
+            for steps, weights in snapshots.items():
+                opponents[f"snapshot {steps}"] = Entrant(_with_weights(policies, weights), explore=True)
+            versus = {name: court.records(own, it, settings.episodes) for name, it in opponents.items()}
+    evaluation = Evaluation.of(episodes, versus, settings.metric)
+    if settings.metric:
+        key = _info_key(settings.metric, evaluation.info)
+        if (given := sum(key in it.info for it in episodes)) < len(episodes):
+            logger.warning(f"Only {given} of {len(episodes)} episodes end with '{key}'. The score is their mean.")
+    return evaluation

@@ -1,22 +1,24 @@
 """All the settings of a run."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainValidator, model_validator
 
 from reinforge.algorithms import PPO
 from reinforge.algorithms.base import AnyAlgorithm
+from reinforge.arguments import storable, summarized
 from reinforge.callbacks import AnyCallback
 from reinforge.capture import Engine
 from reinforge.datasets.settings import AnyDataset
 from reinforge.envs import EnvSource
+from reinforge.envs.wrappers import Wrapper
 from reinforge.errors import SettingsError
 from reinforge.league.lineup import Policies, PolicySettings
 from reinforge.league.pool import AnySelfPlay
-from reinforge.parts import ConnectorPart, TrackerPart, path_of
+from reinforge.parts import ConnectorPart, TrackerPart, find_function, path_of, write_function
 from reinforge.policy import Network
 from reinforge.settings import Count, InvalidSettings, Natural, NonNegative, Positive, Settings
 
@@ -29,28 +31,13 @@ def _read_env(given: Any) -> Any:
     return given
 
 
-def _plain(value: Any) -> Any:
-    """Only what config.yaml gives back unchanged."""
-    if isinstance(value, np.generic | Path):
-        return value.item() if isinstance(value, np.generic) else str(value)
-    if type(value) is dict:
-        return {_plain(key): _plain(inner) for key, inner in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    advice = "Use numbers, text, lists, tuples and dicts, or make the env in a function of your own"
-    raise ValueError(f"a {type(value).__name__} cannot be written to config.yaml. {advice}")
+def _read_wrapper(given: Any) -> Wrapper:
+    wrapper = Wrapper.read(given)
+    return replace(wrapper, arguments=storable(dict(wrapper.arguments)))
 
 
-def storable(arguments: dict[str, Any]) -> dict[str, Any]:
-    stored = {}
-    for name, value in arguments.items():
-        try:
-            stored[name] = _plain(value)
-        except ValueError as error:
-            raise InvalidSettings([((name,), str(error))]) from None
-    return stored
+def _listed(given: Any) -> Any:
+    return given if isinstance(given, list | tuple) else [given]
 
 
 EnvName = Annotated[
@@ -58,7 +45,9 @@ EnvName = Annotated[
     PlainValidator(_read_env),
     PlainSerializer(lambda env: env if isinstance(env, str) else path_of(env)),
 ]
-EnvArguments = Annotated[dict[str, Any], AfterValidator(storable)]
+OtherEnvName = Annotated[str | Callable[..., Any], PlainValidator(_read_env), PlainSerializer(write_function)]
+EnvArguments = Annotated[dict[str, Any], AfterValidator(storable), PlainSerializer(summarized, when_used="json")]
+AnyWrapper = Annotated[Wrapper, PlainValidator(_read_wrapper), PlainSerializer(lambda it: summarized(it.write()))]
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"], BeforeValidator(lambda it: it.lower() if isinstance(it, str) else it)
 ]
@@ -71,8 +60,14 @@ class EvaluationSettings(Settings):
     """Steps between evaluations. Default: a tenth of the run."""
     episodes: Count = 10
     """Whole episodes in each."""
+    env: OtherEnvName | None = None
+    """Another env to evaluate on. It gets the run's wrappers, and those of its `env_args` that it takes."""
     env_args: EnvArguments = {}
     """Laid over the run's `env_args`."""
+    max_steps: Count | None = None
+    """Where an episode that has not ended is truncated."""
+    metric: str | None = None
+    """A number in the final info, such as is_success, whose mean is the score. With `-` in front, lower is better."""
     explore: bool = False
     """Samples actions, instead of taking the best."""
     runners: Natural = 0
@@ -137,6 +132,8 @@ class Experiment(Settings):
     """An env id, `module:callable`, or a callable or class that makes the env. Offline, it only evaluates."""
     env_args: EnvArguments = {}
     """Keyword arguments for the env."""
+    wrappers: Annotated[tuple[AnyWrapper, ...], BeforeValidator(_listed)] = ()
+    """Applied to each env in order: a name in gymnasium.wrappers, a class or module:name, or {name: ..., ...}."""
     algorithm: AnyAlgorithm = PPO()
     """A name, or `{name: ppo, ...}` with settings."""
     network: Network = Network()
@@ -229,12 +226,13 @@ class Experiment(Settings):
         if self.env is None:
             if not algorithm.offline:
                 raise InvalidSettings([(("env",), "this setting is required")])
-            self.refuse_changed(["env_args", "num_envs", "evaluation"], "needs `env`")
+            self.refuse_changed(["env_args", "wrappers", "num_envs", "evaluation"], "needs `env`")
         return self
 
     def as_config(self) -> dict[str, Any]:
         """For config.yaml. JSON's types would change the env's arguments."""
         config = self.model_dump(mode="json") | {"env_args": self.env_args}
+        config["wrappers"] = [it.write() for it in self.wrappers]
         if self.evaluation:
             config["evaluation"]["env_args"] = self.evaluation.env_args
         return config
@@ -253,10 +251,52 @@ class Experiment(Settings):
         learners = self.cluster.learners if self.cluster and not self.algorithm.offline else 0
         return max(max(self.runners, 1) * max(self.workers, 1), learners)
 
+    @property
+    def worlds(self) -> int:
+        """The number of training envs, unless a vector env brings its own."""
+        own = [it.algorithm for it in self.entries.values() if it.algorithm]
+        return self.num_envs or max(self.hosts, *(it.default_num_envs for it in (self.algorithm, *own)))
+
+    @property
+    def isolates_envs(self) -> bool:
+        """Whether each training env has a process to itself."""
+        return self.worlds <= max(self.runners, 1) * max(self.workers, 1)
+
     def source(self, env_args: Mapping[str, Any] | None = None, training: bool = False) -> EnvSource:
         """Its env, with these arguments laid over its own."""
         if self.env is None:
             raise SettingsError("env: the run has none. Pass one as env=... or --env")
         algorithms = [self.algorithm, *(it.algorithm for it in self.entries.values() if it.algorithm)]
         with_state = training and any(algorithm.reads_state for algorithm in algorithms)
-        return EnvSource(self.env, {**self.env_args, **(env_args or {})}, with_state)
+        return EnvSource(self.env, {**self.env_args, **(env_args or {})}, with_state, self.wrappers)
+
+    def evaluation_source(self, settings: EvaluationSettings) -> EnvSource:
+        source = replace(self.source(), max_steps=settings.max_steps)
+        if (other := settings.env) is not None:
+            source = replace(source, env=find_function(other) if "<" in str(other) else other)
+            source = replace(source, arguments={key: it for key, it in self.env_args.items() if source.takes(key)})
+        return replace(source, arguments={**source.arguments, **settings.env_args})
+
+    def settings_to_play(
+        self, episodes: int, explore: bool, max_steps: int | None = None, env_args: Mapping[str, Any] | None = None
+    ) -> EvaluationSettings:
+        """For a finished run. It plays on its training env, but keeps its evaluation's time limit and metric."""
+        own = self.evaluation or EvaluationSettings()
+        return EvaluationSettings(
+            episodes=episodes,
+            explore=explore,
+            env_args=dict(env_args or {}),
+            max_steps=own.max_steps if max_steps is None else max_steps,
+            metric=own.metric,
+        )
+
+    def portable(self) -> "Experiment":
+        """For another process, which lacks whatever this one has registered, and has no use for callbacks."""
+        changes: dict[str, Any] = {"callbacks": ()}
+        if self.env is not None:
+            source = self.source().portable()
+            changes |= {"env": source.env, "wrappers": source.wrappers}
+        if self.evaluation and self.evaluation.env is not None:
+            other = self.evaluation_source(self.evaluation).portable().env
+            changes["evaluation"] = self.evaluation.model_copy(update={"env": other})
+        return self.model_copy(update=changes)

@@ -13,7 +13,9 @@ from reinforge.storage.policies import build_policy
 
 def _find(path: str | Path, checkpoint: str | int) -> Checkpoint:
     is_checkpoint = (Path(path) / "checkpoint.json").exists()
-    return Checkpoint(Path(path)) if is_checkpoint else RunFolder.open(path).checkpoint(checkpoint)
+    folder = RunFolder(Path(path).absolute().parent.parent) if is_checkpoint else RunFolder.open(path)
+    folder.use_script()
+    return Checkpoint(Path(path)) if is_checkpoint else folder.checkpoint(checkpoint)
 
 
 def load(

@@ -16,6 +16,7 @@ from pydantic import ConfigDict, PlainSerializer, PlainValidator, TypeAdapter, V
 from pydantic_core import to_jsonable_python
 
 from reinforge.errors import CheckpointError, SettingsError
+from reinforge.scripts import main_module
 from reinforge.settings import InvalidSettings, problems_of, refuse_unknown, suggestion
 
 Kind = Literal["algorithm", "encoder", "memory", "distribution", "connector", "exploration", "callback", "tracker"]
@@ -62,7 +63,7 @@ def import_path(path: str) -> Any:
     if not all(word.isidentifier() for word in module.split(".")) or module.endswith(".py"):
         raise SettingsError(f"{path} should name a module, not a file, as in {PurePath(module).stem}:{name}")
     try:
-        target = importlib.import_module(module)
+        target = main_module(name) if module == "__main__" else importlib.import_module(module)
         for attribute in name.split("."):
             target = getattr(target, attribute)
     except (ImportError, AttributeError, ValueError) as error:

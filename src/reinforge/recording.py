@@ -9,7 +9,7 @@ import numpy as np
 
 from reinforge.datasets.minari_files import MinariWriter
 from reinforge.errors import DatasetError, SettingsError
-from reinforge.evaluation import cast
+from reinforge.evaluation import cast, host_for
 from reinforge.experiment import EvaluationSettings, Experiment
 from reinforge.global_randomness import GlobalRandomness
 from reinforge.league.lineup import Lineup
@@ -35,8 +35,11 @@ def record(
     ):
         raise SettingsError(f"out: {out} is not empty. Choose another folder.")
     seed = derive_seed(experiment.seed, "recording")
-    worlds = min(experiment.num_envs or 1, settings.episodes)
-    with GlobalRandomness(seed), closing(experiment.source(settings.env_args).open(worlds, seed)) as env:
+    with (
+        GlobalRandomness(seed),
+        closing(host_for(experiment, settings)) as host,
+        closing(host.open(settings.episodes, seed)) as env,
+    ):
         lineup, casting = (
             Lineup(experiment.policies, env.agents),
             cast(experiment, env, policies, settings.explore, seed),

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from reinforge.algorithms import Algorithm
 from reinforge.errors import SettingsError
 from reinforge.evaluation import Evaluation, evaluate
-from reinforge.experiment import EvaluationSettings, Experiment
+from reinforge.experiment import Experiment
 from reinforge.loading import load, load_all, load_snapshots
 from reinforge.policy import Policy
 from reinforge.recording import record
@@ -55,10 +55,11 @@ class Run:
         checkpoint: str | int = "latest",
         env: EnvLike | None = None,
         env_args: Mapping[str, Any] | None = None,
+        max_steps: int | None = None,
     ) -> Evaluation:
         """Plays whole episodes, greedily by default. `env_args` are laid over the run's."""
-        settings = EvaluationSettings(episodes=episodes, explore=explore, env_args=dict(env_args or {}))
         experiment = stored_experiment(self._folder, env=env or self._env, seed=seed)
+        settings = experiment.settings_to_play(episodes, explore, max_steps, env_args)
         show_messages(experiment.log_level)
         path = self._folder.path
         return evaluate(experiment, settings, load_all(path, checkpoint, frozen=True), load_snapshots(path, checkpoint))
@@ -72,11 +73,14 @@ class Run:
         seed: int | None = None,
         checkpoint: str | int = "latest",
         format: Literal["hdf5", "arrow"] = "hdf5",
+        max_steps: int | None = None,
     ) -> list[Path]:
         """Writes whole episodes as a Minari dataset, one episode for each agent's life. Returns its folders."""
         experiment = stored_experiment(self._folder, env=self._env, seed=seed)
         policies = load_all(self._folder.path, checkpoint, frozen=True)
-        return record(experiment, EvaluationSettings(episodes=episodes, explore=explore), policies, Path(out), format)
+        return record(
+            experiment, experiment.settings_to_play(episodes, explore, max_steps), policies, Path(out), format
+        )
 
 
 def _finish(trainer: Trainer) -> Run:

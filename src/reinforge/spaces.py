@@ -78,9 +78,10 @@ def leaves(space: Space, name: str, path: Path = ()) -> list[Leaf]:
         return [leaf for key, child in inner.items() for leaf in leaves(child, child_name(name, key), (*path, key))]
     if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         way_out = _WAY_OUT.get(type(space), "Express it with Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary")
-        raise SettingsError(
-            f"{name} is a {type(space).__name__} space, which is not supported. {way_out}, in a wrapper."
-        )
+        problem = f"{name} is a {type(space).__name__} space, which is not supported. {way_out}, in a wrapper."
+        if path and name.startswith("observation"):
+            problem += " Or keep only the other keys: wrappers=[{name: FilterObservation, filter_keys: [KEY, ...]}]"
+        raise SettingsError(problem)
     return [Leaf(name, path, space)]
 
 

@@ -8,6 +8,7 @@ import sys
 import types
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
@@ -23,6 +24,7 @@ from tests.games import Chase
 from tests.support import (
     descendants,
     is_alive,
+    on_cue,
     quick,
     replayed,
     same_weights,
@@ -30,7 +32,7 @@ from tests.support import (
     transitions,
     watch_tables,
 )
-from tests.toys import Flaky, Patience
+from tests.toys import Flaky, Patience, Port, SharedCue
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -257,3 +259,20 @@ def test_a_sweep_runs_on_ray_and_its_runs_come_back():
     )
     assert [it.scores for it in run_sweep(plan, Path("out"), 1, None, 2, "local")] == [[5], [2]]
     assert rf.Run("out/trial-001/seed-0").evaluate(1).returns == [5]
+
+
+def test_runners_and_evaluators_give_each_env_its_own_index_and_its_wrappers(tmp_path):
+    def halved(env):
+        return gym.wrappers.TransformReward(env, lambda _: 0.5)
+
+    arguments = {"folder": tmp_path}
+    evaluation = {"env": lambda env_index: Port(env_index, **arguments), "episodes": 3, "runners": 1, "every": 48}
+    settings = {"env_args": arguments, "wrappers": [halved], "evaluation": evaluation, "cluster": {"runners": 2}}
+    row = rf.train(quick(Port, num_envs=3, steps=48, **settings)).metrics[-1]
+    assert (row["info/index"], row["evaluation_info/index"]) == (1, 4)
+    assert row["episode_return"] == row["evaluation_return"] == 5
+
+
+def test_envs_that_runners_kept_apart_are_evaluated_one_at_a_time():
+    run = rf.train(on_cue(SharedCue, num_envs=2, cluster={"runners": 2}, evaluation={"every": 3000}))
+    assert run.metrics[-1]["evaluation_return"] == run.evaluate().mean_return == 10

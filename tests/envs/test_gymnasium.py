@@ -108,7 +108,9 @@ def misshapen(space, change):
     ("env", "message"),
     [
         (misshapen(spaces.Box(0, 9, (4,)), lambda it: it), r"env 0, step 0: observation has shape \(1,\).*\(4,\)"),
-        (misshapen(spaces.Box(0, 9, (1,)), lambda it: it if it < 2 else it[0]), r"step 2: .*shape \(\)"),
+        (misshapen(spaces.Box(0, 9, (2,)), lambda it: [0, 0] if it < 2 else it[0]), r"step 2: .*shape \(\)"),
+        (misshapen(spaces.Box(0, 9, (2, 3)), lambda it: np.zeros((3, 2))), r"shape \(3, 2\).*\(2, 3\)"),
+        (misshapen(spaces.Box(0, 9, (2,)), lambda it: np.array([1, "2"], object)), "should hold numbers"),
         (misshapen(spaces.Box(0, 9, (1,)), lambda it: None), "should hold numbers"),
         (misshapen(spaces.Box(0, 9, (1,), np.uint8), lambda it: it / 2), "step 1: .*0.5.*uint8"),
         (misshapen(spaces.Discrete(2), lambda it: int(it[0])), r"step 2: observation is 2.*Discrete\(2\)"),

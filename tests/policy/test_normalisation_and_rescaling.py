@@ -7,7 +7,7 @@ from torch import nn
 
 import reinforge as rf
 from reinforge.policy.connectors import ScaleReward
-from reinforge.policy.moments import Moments
+from reinforge.policy.moments import Moments, ScaleFreeMoments
 from tests.support import quick, watch_tables
 from tests.toys import Counter
 
@@ -68,3 +68,20 @@ def test_internal_zero_is_the_middle_of_the_bounds():
         trainer.iterate()
     assert np.ravel(env.received).tolist() == [15] * 16
     assert rf.load(trainer.run_dir).actor().act([3]).tolist() == [15]
+
+
+def test_features_of_any_size_are_standardised_but_rounding_errors_are_not():
+    signs = np.array([-1, 1] * 50)
+    columns = [1e-9 * signs, 1 + 6e-8 * (signs + 1), 1e6 + 0.0625 * (signs + 1), 1e-17 * signs, 10 + 2 * signs]
+    values = np.stack(columns, 1).astype(np.float32)
+    moments = ScaleFreeMoments((5,), np.float32)
+    moments.update(values)
+    assert moments.standardize(torch.from_numpy(values[1])).tolist() == pytest.approx([0.5**0.5, 0, 0, 0, 1], abs=1e-3)
+
+
+def test_statistics_that_were_stored_with_one_epsilon_keep_it():
+    old, moments = Moments((1,)), ScaleFreeMoments((1,))
+    old.update(np.array([[-1e-9], [1e-9]]))
+    moments.load_state_dict(old.state_dict())
+    moments.update(np.array([[-1e-9], [1e-9]]))
+    assert moments.standardize(torch.tensor([1e-9])).item() == pytest.approx(1e-5)

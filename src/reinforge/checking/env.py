@@ -1,107 +1,104 @@
-"""Tries an env with an untrained policy, and reports in plain words."""
+"""Plays an env with an untrained policy: once to survey it, and again to see whether it repeats."""
 
-from contextlib import closing
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
 
+from reinforge.checking.audits import Auditor
 from reinforge.checking.report import Report
-from reinforge.contract import AgentSpec
+from reinforge.checking.survey import Survey
 from reinforge.envs import Adapter
-from reinforge.envs.adapter import same_rows
-from reinforge.errors import EnvError, SettingsError
+from reinforge.errors import EnvError
 from reinforge.experiment import Experiment
 from reinforge.global_randomness import GlobalRandomness
-from reinforge.league.lineup import DEFAULT_POLICY
 from reinforge.policy import Policy
-from reinforge.runner import Rollout
+from reinforge.runner import Rollout, Runner
 from reinforge.stages.collector import Collector
 from reinforge.stages.plan import make_plan
-from reinforge.table import Table
 
-_MASK_PLACES = {
-    None: "none found in the observation, in info, or as an action_masks() method",
-    "observation": "in the observation",
-    "info": "in info",
-    "method": "from action_masks()",
-}
+Progress = Callable[[str, int], Iterator[int]]
+"""Counts up to a number, and shows how far it is under a title."""
+
+_STEPS_OF_SECOND_COPY = 100
 
 
-def _describe(name: str, policy: Policy) -> list[str]:
-    spec, agent, network = policy.spec, policy.spec.agent, policy.spec.network
-    size = sum(parameter.numel() for part in (policy.body, policy.head) for parameter in part.parameters())
-    lines = [f"Policy '{name}', with {size:,} parameters in its actor"]
-    if len(spec.agents) > 1 or name != DEFAULT_POLICY:
-        lines.append(f"  agents: {', '.join(spec.agents)}")
-    encodings = policy.body.encoder.describe()
-    inputs = policy.connectors.spaces | spec.actor_spaces
-    lines += [f"  input {key}: {space} -> {encodings[key]}" for key, space in inputs.items()]
-    lines += [f"  input {key}: {space} -> the critic only" for key, space in spec.critic_spaces.items()]
-    lines.append(f"  connectors: {', '.join(part.name for part in spec.connectors) or 'none'}")
-    hidden = f"{list(network.hidden)}, {network.activation}" if network.hidden else "none"
-    lines.append(f"  hidden layers after {policy.body.encoder.size} features: {hidden}")
-    lines.append(f"  memory: {network.memory.name + f', {policy.body.size} wide' if network.memory else 'none'}")
-    lines += [f"  {leaf.name}: {leaf.space} <- {spec.distributions[leaf.name].name}" for leaf in agent.action_leaves]
-    lines.append(f"  action mask: {_MASK_PLACES[agent.mask]}" + (f", {agent.mask_size} slots" if agent.mask else ""))
-    return lines
-
-
-def _open(experiment: Experiment) -> Adapter:
-    return experiment.source(training=True).open(experiment.num_envs or 1, experiment.seed)
-
-
-def _play(experiment: Experiment, env: Adapter, steps: int) -> Rollout:
+def _runner(experiment: Experiment, env: Adapter) -> Runner:
     """The same policy each time, without connectors, so that the tables hold what the env gave."""
     torch.default_generator.manual_seed(0)
     entries = {key: it.model_copy(update={"connectors": None}) for key, it in experiment.entries.items()}
     plain = experiment.model_copy(update={"connectors": (), "policies": entries or experiment.policies})
-    return Collector(*make_plan(plain, env, env.worlds), env, experiment.seed).runner.collect(steps)
+    # The run's own number of envs, since settings such as an exploration's spread are checked against it.
+    return Collector(*make_plan(plain, env, max(env.worlds, experiment.worlds)), env, experiment.seed).runner
 
 
-def _inspect_table(agent: AgentSpec, table: Table, report: Report) -> None:
-    for leaf in agent.observation_leaves:
-        values = table[leaf.name]
-        if isinstance(leaf.space, Box) and (outside := (values < leaf.space.low) | (values > leaf.space.high)).any():
-            row, *position = np.argwhere(outside)[0].tolist()
-            low, high, value = (it[tuple(position)] for it in (leaf.space.low, leaf.space.high, values[row]))
-            report.problems.append(
-                f"{leaf.name}{position or ''} was {value:g}, outside its declared bounds [{low:g}, {high:g}]."
-            )
-    rewards = table["reward"][table["next"][table.trainable]]
-    if len(rewards) and not rewards.any():
-        report.notes.append("Every reward was 0. If rewards are this sparse, the policy may never find one.")
+def _checksum(rollout: Rollout) -> list[int]:
+    columns = (column for table in rollout.tables.values() for column in table.columns.values())
+    return [zlib.crc32(np.ascontiguousarray(column).data) for column in columns]
 
 
-def _inspect(experiment: Experiment, steps: int, report: Report) -> None:
-    with GlobalRandomness(1), closing(_open(experiment)) as env:
-        policies = make_plan(experiment, env, env.worlds)[1]
-        report.description += [line for it in policies.items() for line in _describe(*it)]
-        rollout = _play(experiment, env, steps)
-        for reader in env.readers:
-            for name, (found, declared) in reader.casts.items():
-                report.notes.append(f"{name} is {found}, but its space declares {declared}. It is converted.")
-    for name, table in rollout.tables.items():
-        _inspect_table(policies[name].spec.agent, table, report)
-    if not rollout.episodes:
-        report.notes.append(f"No episode ended in {steps:,} steps. Evaluation needs them to end: add a TimeLimit.")
+def _repeats(experiment: Experiment, expected: list[list[int]], steps: Iterator[int], seed: int, company: bool) -> bool:
+    """Whether the env plays as it did. With `company`, a second copy in this process takes steps in between."""
+    source, own, others = experiment.source(training=True), GlobalRandomness(seed), GlobalRandomness(0)
+    with ExitStack() as resources:
+        with own:
+            runner = _runner(experiment, resources.enter_context(closing(source.open(1, experiment.seed))))
+        if company:
+            with others:
+                second = _runner(experiment, resources.enter_context(closing(source.open(1, experiment.seed, 1))))
+        for step in steps:
+            with own:
+                if _checksum(runner.collect(1)) != expected[step]:
+                    return False
+            if company and step < _STEPS_OF_SECOND_COPY:
+                with others:
+                    second.collect(1)
+    return True
+
+
+def check_env(
+    experiment: Experiment, policies: Mapping[str, Policy], steps: int, report: Report, progress: Progress, copies: bool
+) -> None:
+    """With `copies`, training would have several copies of the env in one process."""
+    auditor, played = Auditor(), []
+    source = replace(experiment.source(training=True), observer=auditor)
+    try:
+        with GlobalRandomness(1), closing(source.open(1, experiment.seed)) as env:
+            runner, survey = _runner(experiment, env), Survey(env, policies)
+            for _ in progress("Playing", steps):
+                survey.add(rollout := runner.collect(1))
+                played.append(_checksum(rollout))
+    finally:
+        auditor.conclude(report)
+    survey.conclude(report, experiment.evaluation.max_steps if experiment.evaluation else None)
+
+    def repeats(title: str, seed: int, company: bool) -> bool:
+        try:
+            return _repeats(experiment, played, progress(title, steps), seed, company)
+        except EnvError:  # Copies that disturb each other may well raise.
+            if company:
+                return False
+            raise
 
     # Other global random numbers than before show up an env that draws on them.
-    with GlobalRandomness(2), closing(_open(experiment)) as env:
-        again = _play(experiment, env, steps).tables
-    if not all(name in again and same_rows(it.columns, again[name].columns) for name, it in rollout.tables.items()):
+    if repeats("Playing again", 2, copies):
+        return
+    if not copies or not repeats("Playing again, alone", 2, False):
         report.problems.append(
             "The same seed and actions gave different episodes, so a run cannot be resumed exactly. "
             "Call super().reset(seed=seed) in reset, and draw all random numbers from self.np_random."
         )
-
-
-def check(experiment: Experiment, steps: int) -> Report:
-    if experiment.algorithm.offline:
-        raise SettingsError(f"algorithm: {experiment.algorithm.label} steps no env. Check the env by itself.")
-    report = Report()
-    try:
-        _inspect(experiment, steps, report)
-    except EnvError as error:
-        report.problems.append(f"{error} Training would stop here.")
-    return report
+        if (
+            not copies
+            or not repeats("Playing with the same global seed", 1, False)
+            or repeats("Playing again", 1, True)
+        ):
+            return
+    report.problems.append(
+        "Copies of the env in one process disturb each other: it played differently while a second copy took steps. "
+        f"They seem to share a simulator. Give each a process of its own, with workers={experiment.worlds} and "
+        f"num_envs={experiment.worlds}."
+    )

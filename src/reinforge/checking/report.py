@@ -11,3 +11,5 @@ class Report:
     """What would stop training, or make its result wrong."""
     notes: list[str] = field(default_factory=list)
     """What is allowed, but worth knowing."""
+    cause: BaseException | None = None
+    """What the env raised, if that ended the check."""

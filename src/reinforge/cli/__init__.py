@@ -1,7 +1,6 @@
 """The `reinforge` command. Commands import the library themselves, so that `--help` is quick."""
 
 import sys
-import traceback
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +8,7 @@ from typing import Annotated
 import typer
 
 from reinforge.cli import training, using
+from reinforge.cli.tracebacks import show_users_traceback
 from reinforge.errors import ReinforgeError, SettingsError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -39,9 +39,6 @@ def main() -> None:
     try:
         app(prog_name="reinforge")
     except ReinforgeError as error:
-        cause = error.__cause__
-        if not isinstance(error, SettingsError) and cause and not type(cause).__module__.startswith("reinforge"):
-            # The fault is in the user's code, so its traceback is what they need.
-            traceback.print_exception(cause)
+        show_users_traceback(error.__cause__)
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, SettingsError) else 1)

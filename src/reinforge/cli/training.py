@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from reinforge.cli.tracebacks import show_users_traceback
 from reinforge.cli.words import (
     AlgorithmName,
     OtherEnv,
@@ -83,13 +84,17 @@ def check(
     algorithm: AlgorithmName = None,
     steps: Annotated[int, typer.Option(metavar="N", min=1, help="Steps to try.")] = 1200,
 ) -> None:
-    """Step an env, report where it breaks its contract, and show the policy that would be trained."""
-    from reinforge.cli.arguments import experiment_from
+    """Try an env or read a dataset, report what is wrong or odd, and show the policy that would be trained."""
     from reinforge import checking
+    from reinforge.cli.arguments import experiment_from
+    from reinforge.training.display import show_messages
 
-    report = checking.check(experiment_from(source, overrides or [], {"algorithm": algorithm}), steps)
-    findings = [*(f"note: {it}" for it in report.notes), *(f"problem: {it}" for it in report.problems)]
-    print(*report.description, *findings, sep="\n")
+    experiment = experiment_from(source, overrides or [], {"algorithm": algorithm})
+    show_messages(experiment.log_level)
+    report = checking.check(experiment, steps, lambda text: print(text, flush=True))
+    show_users_traceback(report.cause)
+    for finding in (*(f"note: {it}" for it in report.notes), *(f"problem: {it}" for it in report.problems)):
+        print(finding)
     if report.problems:
         raise typer.Exit(1)
     print(f"No problem found in {steps:,} steps.")

@@ -11,6 +11,7 @@ from reinforge.cli.words import (
     AsJson,
     Episodes,
     Explore,
+    MaxSteps,
     OtherEnv,
     PolicyName,
     RunDir,
@@ -27,12 +28,15 @@ def evaluate(
     seed: RunSeed = None,
     checkpoint: Which = "latest",
     env: OtherEnv = None,
+    max_steps: MaxSteps = None,
     as_json: AsJson = False,
 ) -> None:
     """Play episodes with a run's policy, and print the returns."""
     from reinforge.run import Run
 
-    result = Run(path).evaluate(episodes, explore=explore, seed=seed, checkpoint=checkpoint, env=env)
+    result = Run(path).evaluate(
+        episodes, explore=explore, seed=seed, checkpoint=checkpoint, env=env, max_steps=max_steps
+    )
     if as_json:
         means = {name: getattr(result, name) for name in ("mean_return", "std_return", "mean_length")}
         print(json.dumps(means | asdict(result)))
@@ -43,6 +47,8 @@ def evaluate(
     )
     if len(result.by_agent) > 1 and not result.versus:
         print("By agent:", ", ".join(f"{agent} {earned:.2f}" for agent, earned in result.by_agent.items()))
+    if result.info:
+        print("Final info, on average:", ", ".join(f"{name} {mean:.4g}" for name, mean in result.info.items()))
     for opponent, records in result.versus.items():
         for seat, record in records.items():
             print(f"As {seat} against {opponent}: {record}")
@@ -57,12 +63,15 @@ def record(
     checkpoint: Which = "latest",
     env: OtherEnv = None,
     data_format: Annotated[Literal["hdf5", "arrow"], typer.Option("--format")] = "hdf5",
+    max_steps: MaxSteps = None,
 ) -> None:
     """Play episodes with a run's policy, write them as a Minari dataset, and print its folder."""
     from reinforge.run import Run
 
-    run = Run(path, env)
-    print(*run.record(out, episodes, explore=explore, seed=seed, checkpoint=checkpoint, format=data_format), sep="\n")
+    folders = Run(path, env).record(
+        out, episodes, explore=explore, seed=seed, checkpoint=checkpoint, format=data_format, max_steps=max_steps
+    )
+    print(*folders, sep="\n")
 
 
 def arena(
@@ -72,15 +81,18 @@ def arena(
     explore: Explore = False,
     seed: Annotated[int, typer.Option(metavar="N", min=0)] = 0,
     env_args: Annotated[str, typer.Option(metavar="YAML", help="Such as '{max_cycles: 50}'.")] = "{}",
+    wrappers: Annotated[str, typer.Option(metavar="YAML", help="A list, as in an experiment.")] = "[]",
     as_json: AsJson = False,
 ) -> None:
     """Play a round robin, and print the results by seat and the ratings."""
     from reinforge.arena import round_robin
-    from reinforge.experiment import EvaluationSettings
+    from reinforge.experiment import Experiment
     from reinforge.storage.files import parse_yaml
 
-    arguments = EvaluationSettings(env_args=parse_yaml(env_args, "--env-args")).env_args
-    standings = round_robin(env, arguments, entrants, games, explore, seed)
+    given = Experiment(
+        env=env, env_args=parse_yaml(env_args, "--env-args"), wrappers=parse_yaml(wrappers, "--wrappers")
+    )
+    standings = round_robin(given.source(), entrants, games, explore, seed)
     print(json.dumps(asdict(standings)) if as_json else standings)
 
 
@@ -96,15 +108,12 @@ def play(
 ) -> None:
     """Watch a run's policy, and print each episode's return."""
     from reinforge import playing
-    from reinforge.experiment import EvaluationSettings
     from reinforge.loading import load_all
     from reinforge.storage.folder import RunFolder
     from reinforge.training.trainer import stored_experiment
 
-    experiment, settings = (
-        stored_experiment(RunFolder.open(path), env=env, seed=seed),
-        EvaluationSettings(episodes=episodes, explore=explore),
-    )
+    experiment = stored_experiment(RunFolder.open(path), env=env, seed=seed)
+    settings = experiment.settings_to_play(episodes, explore)
     for episode in playing.play(experiment, settings, load_all(path, checkpoint, frozen=True), video, max_steps):
         returns = ", ".join(f"{agent} {earned:.2f}" for agent, earned in episode.returns.items())
         print(f"{episode.length} steps, return of {returns}")

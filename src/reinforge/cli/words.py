@@ -18,6 +18,10 @@ Episodes = Annotated[int, typer.Option(metavar="N", help="Whole episodes to play
 RunSeed = Annotated[int | None, typer.Option(metavar="N", help="Default: the run's.")]
 Which = Annotated[str, typer.Option(metavar="WHICH", help="latest, best or its steps.")]
 Explore = Annotated[bool, typer.Option("--explore", help="Sample actions, instead of taking the best.")]
+MaxSteps = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=1, help="Truncate episodes here. Default: the run's evaluation.max_steps."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 OtherEnv = Annotated[str | None, typer.Option("--env", metavar="ENV", help="In place of the run's own env.")]
 PolicyName = Annotated[str | None, typer.Option("--policy", metavar="NAME", help="Of a run that has several.")]

@@ -9,6 +9,7 @@ from typing import Any
 from reinforge.cluster.actors import Actor, Future, Lost, Needs, ready
 from reinforge.cluster.guests import RemoteEvaluator, weights_of
 from reinforge.envs.restarts import Restarts
+from reinforge.errors import EnvError, ReinforgeError
 from reinforge.league.pool import Weights
 from reinforge.policy import Policy
 from reinforge.stages.evaluator import Evaluator, Verdict
@@ -35,14 +36,28 @@ class Evaluators(Evaluator):
         super().__init__(plan, policies)
         assert plan.experiment.evaluation is not None
         self._restarts = restarts
-        self._idle = [self._hire() for _ in range(plan.experiment.evaluation.runners)]
+        self._numbers: dict[Actor, int] = {}
+        self._idle = [self._hire(number) for number in range(plan.experiment.evaluation.runners)]
         self._jobs: deque[_Job] = deque()
 
-    def _hire(self) -> Actor:
+    def _hire(self, number: int) -> Actor:
         experiment = self._plan.experiment
         assert experiment.cluster is not None
         needs = Needs.of(experiment.cluster, "runner")
-        return Actor(needs, experiment.seed, RemoteEvaluator, self._plan, weights_of(self._policies))
+        actor = Actor(needs, experiment.seed, RemoteEvaluator, self._plan, weights_of(self._policies), number)
+        self._numbers[actor] = number
+        return actor
+
+    def rehearse(self) -> None:
+        assert self._plan.experiment.cluster is not None
+        actor = self._idle[0]
+        if not ready([actor.started], self._plan.experiment.cluster.start_timeout):
+            raise ReinforgeError("an evaluation runner did not start within cluster.start_timeout.")
+        try:
+            Actor.answer(actor.started)
+            Actor.answer(actor.ask("rehearse"))
+        except Lost as failure:
+            raise EnvError(str(failure)) from None
 
     def submit(self, steps: int, sections: dict[str, Any], snapshots: Mapping[int, Weights]) -> None:
         while not self._idle:
@@ -65,7 +80,7 @@ class Evaluators(Evaluator):
         except Lost as failure:
             job.actor.kill()
             self._restarts.spend("an evaluation runner", str(failure))
-            job.actor = self._hire()
+            job.actor = self._hire(self._numbers.pop(job.actor))
             job.start()
             return False
         self._idle.append(self._jobs.popleft().actor)

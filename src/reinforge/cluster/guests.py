@@ -14,7 +14,7 @@ from ray.experimental import internal_kv
 from torch import distributed
 
 from reinforge.envs.restarts import Restarts
-from reinforge.evaluation import Evaluation, evaluate
+from reinforge.evaluation import Evaluation, evaluate, rehearse
 from reinforge.league.pool import Weights
 from reinforge.learner import Progress
 from reinforge.learner.learner import SHARED_STATE
@@ -134,10 +134,13 @@ class RemoteUpdater(Updater):
 
 
 class RemoteEvaluator:
-    def __init__(self, plan: Plan, weights: Weights) -> None:
-        self._experiment, self._policies = plan.experiment, _policies(plan, weights)
+    def __init__(self, plan: Plan, weights: Weights, number: int) -> None:
+        self._experiment, self._policies, self._number = plan.experiment, _policies(plan, weights), number
+
+    def rehearse(self) -> None:
+        rehearse(self._experiment, self._policies, self._number)
 
     def evaluate(self, weights: Weights, snapshots: Mapping[int, Weights]) -> Evaluation:
         assert self._experiment.evaluation is not None
         load_into(self._policies, weights)
-        return evaluate(self._experiment, self._experiment.evaluation, self._policies, snapshots)
+        return evaluate(self._experiment, self._experiment.evaluation, self._policies, snapshots, self._number)

@@ -8,7 +8,7 @@ from typing import Any
 
 from reinforge.cluster.actors import Actor, Future, Lost, Needs, ready, share
 from reinforge.cluster.guests import RemoteCollector, weights_of
-from reinforge.envs.adapter import split_evenly
+from reinforge.envs.adapter import another_copy, split_evenly
 from reinforge.envs.restarts import TIMEOUTS_TO_REPLAY, Restarts
 from reinforge.errors import EnvError, ReinforgeError
 from reinforge.policy import Policy
@@ -62,7 +62,8 @@ class Runners:
             try:
                 seat.actor.answer(seat.actor.started)
             except Lost as failure:
-                raise EnvError(f"runner {index} could not start: {failure}") from None
+                error = EnvError(f"runner {index} could not start: {failure}")
+                raise (another_copy(error) if index else error) from None
             seat.up = True
 
     def _replace(self, index: int, cause: Lost) -> None:

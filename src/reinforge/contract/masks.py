@@ -7,7 +7,10 @@ import numpy as np
 from gymnasium.spaces import MultiDiscrete
 
 from reinforge.contract.spec import AgentSpec, Breach
+from reinforge.contract.values import as_numbers
 from reinforge.spaces import Array, Space, children, choices, leaves
+
+_MEANING = "a 0 (illegal) or 1 (legal) for each action"
 
 
 def _counts(space: Space) -> list[int]:
@@ -24,14 +27,17 @@ def _flatten(mask: Any, space: Space) -> Array:
         if inner is None or not set(mask) <= set(inner):
             raise Breach(f"the action mask has the keys {list(mask)}, but the action space is {space}")
         return np.concatenate([_flatten(mask.get(key), child) for key, child in inner.items()])
+    flat = as_numbers(mask)
+    if flat is not None and flat.size == sum(counts):
+        return flat.ravel()
     if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
         branches = (
             list(inner.values()) if inner is not None and len(inner) == len(mask) else _branches(space, len(mask))
         )
         return np.concatenate([_flatten(part, child) for part, child in zip(mask, branches, strict=True)])
-    if np.size(mask) != sum(counts):
-        raise Breach(f"the action mask has {np.size(mask)} entries, but {space} needs {sum(counts)}")
-    return np.ravel(mask)
+    if flat is None:
+        raise Breach(f"the action mask should hold {_MEANING}, but is {mask!r:.80}")
+    raise Breach(f"the action mask has {flat.size} entries, but {space} needs {sum(counts)}: {_MEANING}")
 
 
 def _branches(space: Space, count: int) -> list[Space]:
@@ -50,9 +56,8 @@ class MaskReader:
         self._starts = np.cumsum(self._counts) - self._counts
 
     def read(self, mask: Any) -> Array:
-        flat = mask.ravel() if isinstance(mask, np.ndarray) else _flatten(mask, self._space)
-        if flat.size != self.size:
-            raise Breach(f"the action mask has {flat.size} entries, but {self._space} needs {self.size}")
+        tidy = type(mask) is np.ndarray and mask.size == self.size and mask.dtype.kind != "O"
+        flat = mask.ravel() if tidy else _flatten(mask, self._space)
         if flat.dtype == np.bool_:
             return flat
         allowed: Array = flat == 1

@@ -8,6 +8,8 @@ import numpy as np
 
 from reinforge.contract.masks import MaskReader
 from reinforge.contract.spec import AgentSpec, Breach, mask_in
+from reinforge.contract.values import read_reward as read_reward
+from reinforge.contract.values import shaped
 from reinforge.spaces import Array, Arrays, Leaf, Path, choices
 
 
@@ -24,14 +26,7 @@ def pick(value: Any, path: Path) -> Any:
 
 def conform(leaf: Leaf, value: Any, shape: tuple[int, ...]) -> Array:
     """The value in the leaf's dtype. It is never broadcast, and no integer is rounded or wrapped."""
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        raise Breach(f"{leaf.name} is ragged, but its space declares the shape {shape}") from None
-    if array.dtype.kind not in "biuf":
-        raise Breach(f"{leaf.name} should hold numbers of shape {shape}, but is {value!r:.80}")
-    if array.shape != shape:
-        raise Breach(f"{leaf.name} has shape {array.shape}, but its space declares {shape}")
+    array = shaped(leaf.name, value, shape)
     if array.dtype == leaf.dtype:
         return array
     with np.errstate(invalid="ignore", over="ignore"):
@@ -44,6 +39,16 @@ def conform(leaf: Leaf, value: Any, shape: tuple[int, ...]) -> Array:
 def all_finite(array: Array) -> bool:
     # The dot product is the quickest test, but huge finite values overflow it.
     return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
+
+
+def is_omitted(observation: Any, terminated: bool) -> bool:
+    """Whether a final observation is None. That is allowed after a termination, where its value is 0 anyway."""
+    if observation is None and not terminated:
+        raise Breach(
+            "the observation is None after a truncation, but its value is needed to bootstrap. "
+            "Return the last observation, or report `terminated` if nothing follows"
+        )
+    return observation is None
 
 
 class ObservationReader:
@@ -75,6 +80,11 @@ class ObservationReader:
             columns[name][row] = value
         if self._masks or info:
             self.write_mask(columns, row, observation, info, final)
+
+    def repeat(self, columns: Arrays, row: int, earlier: Arrays, earlier_row: int) -> None:
+        """Fills a final row that came without an observation from the agent's row before."""
+        for name in (*(leaf.name for leaf in self.leaves), *(["mask"] if self._masks else [])):
+            columns[name][row] = earlier[name][earlier_row]
 
     def write_mask(self, columns: Arrays, row: int, observation: Any, info: Any, final: bool) -> None:
         mask = pick(observation, self.spec.mask_path) if self.spec.mask_path else mask_in(info)
@@ -108,16 +118,3 @@ class ObservationReader:
         self.write(columns, 0, observation, info, final)
         self.check(columns, final)
         return columns
-
-
-def read_reward(reward: Any) -> float:
-    try:
-        value = float(reward)
-    except (TypeError, ValueError):
-        if not isinstance(reward, np.ndarray) or reward.size != 1:
-            raise Breach(f"reward should be one number, but is {reward!r:.80}") from None
-        value = float(reward.item())
-    # Rewards are stored as float32.
-    if not -3e38 < value < 3e38:
-        raise Breach(f"reward is {value}")
-    return value

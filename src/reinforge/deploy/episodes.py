@@ -10,6 +10,7 @@ import numpy as np
 from reinforge.contract import AgentSpec
 from reinforge.contract.masks import MaskReader
 from reinforge.envs import EnvSource
+from reinforge.envs.wrappers import Wrapper
 from reinforge.errors import ReinforgeError
 from reinforge.league.players import fixed_lane, random_lane
 from reinforge.policy import Policy
@@ -58,10 +59,11 @@ def _sampled(agent: AgentSpec) -> list[Arrays]:
 def trial_episode(path: Path, policy: Policy, trust_code: bool) -> tuple[list[Arrays], str]:
     """Rows, and where they are from: the run's env if making it runs no code that the run names, or else chance."""
     try:
-        config = RunFolder.open(path).read_config()
-        allowed = config["env"] and (trust_code or ":" not in config["env"])
-        if allowed and (rows := _played(EnvSource(config["env"], config["env_args"]), policy)):
-            return rows, f"an episode of {config['env']}"
-    except ReinforgeError as error:
+        config = RunFolder.open(path).read_experiment()
+        env, wrappers = config["env"], tuple(map(Wrapper.read, config.get("wrappers", ())))
+        allowed = env and (trust_code or not any(":" in str(name) for name in (env, *(it.name for it in wrappers))))
+        if allowed and (rows := _played(EnvSource(env, config["env_args"], wrappers=wrappers), policy)):
+            return rows, f"an episode of {env}"
+    except (ReinforgeError, ValueError) as error:
         logger.debug(f"No env to check on: {error}")
     return _sampled(policy.spec.agent), "an episode of sampled observations"

@@ -1,11 +1,11 @@
 """What every env adapter offers."""
 
 import logging
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,17 @@ logger = logging.getLogger("reinforge")
 ONLY_AGENT = "agent"
 REPLAY_LIMIT = 10_000
 """The most steps that are replayed to restore an episode."""
+OLD_API = (
+    "That is the old Gym API. In Gymnasium's, `reset(self, *, seed=None, options=None)` returns (observation, info), "
+    "and `step` returns (observation, reward, terminated, truncated, info). Change those two methods, or for an env "
+    "from the `gym` package add Shimmy's converter: wrappers=[shimmy:GymV21CompatibilityV0]"
+)
+# What Python says when this library, or a wrapper on the way, calls an env of that kind.
+_OLD_API_SIGNS = re.compile(r"reset\(\) got an unexpected keyword argument '(seed|options)'|\(expected 5, got 4\)")
+
+
+class NeedsThisProcess(SettingsError):
+    """The env cannot be stepped in workers."""
 
 
 class Rows(NamedTuple):
@@ -74,6 +85,8 @@ class Adapter(ABC):
     """The kind of each agent that is known in advance."""
     brings_worlds = False
     """Whether it is a vector env, which sets the number of worlds itself."""
+    max_steps: int | None = None
+    """Where it truncates episodes."""
 
     @property
     def kinds(self) -> list[AgentSpec]:
@@ -107,11 +120,19 @@ def env_error(error: Exception, world: int | None, step: int, agent: str = ONLY_
     if agent != ONLY_AGENT:
         where += f", agent {agent}"
     cause = str(error) if isinstance(error, Breach) else f"{type(error).__name__}: {error}"
-    return (BrokenContract if isinstance(error, Breach) else EnvError)(f"{where}, step {step}: {cause.rstrip('.')}.")
+    if old := _OLD_API_SIGNS.search(cause):
+        cause += f". {OLD_API}"
+    kind = BrokenContract if old or isinstance(error, Breach) else EnvError
+    return kind(f"{where}, step {step}: {cause.rstrip('.')}.")
 
 
-def numbers_in(info: Mapping[Any, Any] | None) -> dict[str, float]:
-    return {str(key): float(it) for key, it in info.items() if isinstance(it, Real | np.bool_)} if info else {}
+def another_copy(error: Exception) -> EnvError:
+    """For a failure to start a copy of an env whose first copy did start."""
+    return EnvError(
+        f"{str(error).rstrip().rstrip('.')}. An earlier copy of the env did start. If there can be only one, set "
+        "num_envs=1. If only one in each process, set `workers` to `num_envs`. If each needs a port or a file of its "
+        "own, give its constructor the argument `env_index`."
+    )
 
 
 def set_attributes(env: Any, attributes: Mapping[str, Any]) -> None:

@@ -7,6 +7,8 @@ import gymnasium as gym
 from pettingzoo import AECEnv, ParallelEnv
 
 from reinforge.contract import Breach
+from reinforge.contract.values import read_flag
+from reinforge.envs.adapter import OLD_API
 from reinforge.spaces import Space
 
 ByAgent = Mapping[Any, Any]
@@ -36,19 +38,22 @@ class Game:
     def reset(self, seed: int) -> Turn:
         result = self.env.reset(seed=seed)
         if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[0], Mapping):
-            raise Breach("reset should return (observations, infos), each a dict by agent")
-        return Turn(*result, view=self.watch(result[0]))
+            raise Breach(f"reset should return (observations, infos), each a dict by agent. {OLD_API}")
+        return Turn(result[0], result[1] or {}, view=self.watch(result[0]))
 
     def step(self, actions: dict[Any, Any]) -> Turn:
         raise NotImplementedError
 
     def _step_all(self, actions: dict[Any, Any]) -> tuple[ByAgent, ByAgent, ByAgent, dict[Any, bool]]:
         result = self.env.step(actions)
-        if len(result) != 5 or not all(isinstance(it, Mapping) for it in result):
+        if len(result) == 4:
+            raise Breach(f"step returned four values. {OLD_API}")
+        if len(result) != 5 or not all(isinstance(it, Mapping) for it in (*result[:4], result[4] or {})):
             raise Breach("step should return (observations, rewards, terminations, truncations, infos), each a dict")
         observations, rewards, terminations, truncations, infos = result
-        ended = {agent: False for agent, flag in truncations.items() if flag}
-        return observations, infos, rewards, ended | {agent: True for agent, flag in terminations.items() if flag}
+        ended = {agent: False for agent, flag in truncations.items() if flag is not False and read_flag(flag)}
+        ended |= {agent: True for agent, flag in terminations.items() if flag is not False and read_flag(flag)}
+        return observations, infos or {}, rewards, ended
 
     def everyones_observations(self, delivered: ByAgent) -> ByAgent:
         return delivered
@@ -93,11 +98,11 @@ class TurnGame(Game):
             if agent in ended:
                 raise Breach(f"{agent} has ended, but step(None) did not remove it")
             observations[agent], rewards[agent], terminated, truncated, infos[agent] = env.last()
-            if not terminated and not truncated:
+            if not (terminated := read_flag(terminated)) and not read_flag(truncated):
                 if self._masks is not None:
-                    infos[agent] = {**infos[agent], "action_mask": self._masks()}
+                    infos[agent] = {**(infos[agent] or {}), "action_mask": self._masks()}
                 return Turn(observations, infos, rewards, ended, view=view)
-            ended[agent] = bool(terminated)
+            ended[agent] = terminated
             env.step(None)
         return Turn(observations, infos, rewards, ended, True, view=view)
 

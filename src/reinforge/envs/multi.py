@@ -10,12 +10,24 @@ from typing import Any
 import numpy as np
 
 from reinforge.contract import ActionWriter, Breach, ObservationReader
-from reinforge.contract.observations import read_reward
+from reinforge.contract.observations import is_omitted
+from reinforge.contract.values import read_reward
 from reinforge.envs import adapter
-from reinforge.envs.adapter import Adapter, Arrivals, Episode, Life, Rows, concatenate, env_error, numbers_in, same_rows
+from reinforge.envs.adapter import (
+    Adapter,
+    Arrivals,
+    Episode,
+    Life,
+    Rows,
+    another_copy,
+    concatenate,
+    env_error,
+    same_rows,
+)
 from reinforge.envs.games import Game, Turn
+from reinforge.envs.infos import numbers_in
 from reinforge.envs.kinds import Kinds
-from reinforge.errors import EnvError
+from reinforge.errors import BrokenContract, EnvError, ReinforgeError
 from reinforge.seeding import derive_seed
 from reinforge.spaces import Array, Arrays
 
@@ -67,9 +79,8 @@ class _Block:
             self.columns, self._room = concatenate([self.columns, self.columns]), 2 * row
         if (observation := turn.observations.get(seat.agent)) is not None:
             self._reader.write(self.columns, row, observation, turn.infos.get(seat.agent), self._final)
-        elif seat.block is not None and self._final:
-            for name, column in self.columns.items():
-                column[row] = seat.block.columns[name][seat.row]
+        elif seat.block and self._final and (seat.agent not in turn.observations or is_omitted(None, terminated)):
+            self._reader.repeat(self.columns, row, seat.block.columns, seat.row)
         else:
             raise Breach("the observation is None")
         self.slots.append(seat.life.slot)
@@ -105,12 +116,16 @@ class MultiAgentEnvs(Adapter):
     Rows have a `tick` column: the number of steps that their episode had taken.
     """
 
-    def __init__(self, games: Sequence[Game], seeds: Sequence[int], first_world: int, with_state: bool) -> None:
-        self.worlds, self._first_world = len(games), first_world
+    def __init__(
+        self, games: Sequence[Game], seeds: Sequence[int], first_world: int, with_state: bool, max_steps: int | None
+    ) -> None:
+        self.worlds, self._first_world, self._max_steps = len(games), first_world, max_steps
         try:
             self._kinds = Kinds(games[0], games[0].reset(seeds[0]), with_state)
-        except Breach as error:
-            raise env_error(error, first_world, 0) from None
+        except ReinforgeError:
+            raise
+        except Exception as error:
+            raise env_error(error, first_world, 0) from error
         self.readers = self._kinds.readers
         self.agents = {str(agent): kind for agent, kind in self._kinds.known.items()}
         self._writers = [ActionWriter(spec) for spec in self.kinds]
@@ -119,7 +134,14 @@ class MultiAgentEnvs(Adapter):
                 game.watch = partial(self._kinds.overview.read, game)
         self._due: list[Rows | None] = [None] * len(self.readers)
         news = _News()
-        self._worlds = [self._begin(index, *pair, news) for index, pair in enumerate(zip(games, seeds, strict=True))]
+        self._worlds: list[_World] = []
+        for index, (game, seed) in enumerate(zip(games, seeds, strict=True)):
+            try:
+                self._worlds.append(self._begin(index, game, seed, news))
+            except EnvError as error:
+                if index and not isinstance(error, BrokenContract):
+                    raise another_copy(error) from error.__cause__
+                raise
         self._first = self._deliver(news, 0)
 
     def start(self) -> Arrivals:
@@ -156,6 +178,8 @@ class MultiAgentEnvs(Adapter):
             turn = world.game.step(actions)
         except Exception as error:
             raise env_error(error, self._first_world + world.index, world.tick) from error
+        if world.tick == self._max_steps and not turn.over:
+            turn = turn._replace(over=True, terminated=False)
         self._take(world, turn, news)
         return turn.over
 

@@ -1,26 +1,35 @@
 """Finds the env that a name stands for."""
 
+import difflib
 import importlib
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from importlib import metadata
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
 import pettingzoo
-from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+from gymnasium.envs.registration import find_highest_version, get_env_id, load_env_creator, parse_env_id
 from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
 from reinforge.envs.atari import is_atari, make_atari, register_games
+from reinforge.envs.constructor import Registered, parameters_of
+from reinforge.envs.envpool import PoolTask
 from reinforge.errors import SettingsError
 from reinforge.extras import need
 from reinforge.parts import import_path
-from reinforge.settings import suggestion
+
+_REGISTERS = re.compile(r"register_(\w+_)?env(ironment)?s")
+_NOT_ENV_PACKAGES = {"reinforge", "gymnasium", "pettingzoo", "minari", "ale_py", "mpe2", "tests", "docs", "examples"}
 
 
 def factory_for(name: str) -> Callable[..., Any]:
-    """Takes an id, `module:callable`, or `module:id` for an id that importing the module registers."""
+    """Takes an id, `module:callable`, or `module:id` for an id that the module registers."""
     module, _, env_id = name.rpartition(":")
+    imported = None
     if module:
         if "<" in env_id:
             raise SettingsError(f"the run's env was {name}, which has no import path. Pass it again as env=...")
@@ -28,25 +37,46 @@ def factory_for(name: str) -> Callable[..., Any]:
             factory: Callable[..., Any] = import_path(name)
             return factory
         try:
-            importlib.import_module(module)
+            imported = importlib.import_module(module)
         except (ImportError, TypeError) as error:
             raise SettingsError(f"cannot import {module} for the env {name}: {error}") from error
+    if imported and module == "envpool":
+        if env_id not in imported.list_all_envs():
+            raise _unknown(module, env_id, imported.list_all_envs())
+        return PoolTask(env_id)
     if is_atari(name):
         register_games()
+    if (found := _registered(name, env_id)) is None:
+        _call_registration(imported, env_id)
+        found = _registered(name, env_id)
+    if found is None:
+        raise _unknown(module, env_id, [*gym.registry, *pettingzoo.aec_registry, *pettingzoo.parallel_registry])
+    return found
+
+
+def _registered(name: str, env_id: str) -> Registered | None:
     if found := _gymnasium_id(env_id):
         if is_atari(name):
-            return partial(make_atari, found)
+            return Registered(partial(make_atari, found))
         # Every step is checked by the adapter, so Gymnasium's checker would only cost time.
-        return partial(gym.make, _imported(gym.spec(found)), disable_env_checker=True)
+        make = partial(gym.make, spec := gym.spec(found), disable_env_checker=True)
+        return _described(make, spec.entry_point, spec.kwargs, ("max_episode_steps", "disable_env_checker"))
     if env_id.startswith("mpe/"):
         need("mpe2", "games", f"the env {env_id}")
     # Where both forms exist, all agents moving at once is the cheaper to step.
     for form in ("parallel", "aec"):
         with suppress(PettingZooRegistryError, ValueError):
-            return partial(pettingzoo.make, form, pettingzoo.spec(form, env_id))
-    hint = suggestion(env_id, [*gym.registry, *pettingzoo.aec_registry, *pettingzoo.parallel_registry])
-    hint = hint if hint.startswith("Did") else "Give a registered id, or your own env as module:callable."
-    raise SettingsError(f"env: there is no env named '{env_id}'. {hint}")
+            game = pettingzoo.spec(form, env_id)
+            return _described(partial(pettingzoo.make, form, game), game.entry_point, game.kwargs, ("max_cycles",))
+    return None
+
+
+def _described(make: Callable[..., Any], entry: Any, defaults: Mapping[str, Any], own: tuple[str, ...]) -> Registered:
+    """Imports the entry point now, which also puts a user's module among those that are shipped to a cluster."""
+    try:
+        return Registered(make, load_env_creator(entry) if isinstance(entry, str) else entry, defaults, own)
+    except Exception:  # Making the env reports it.
+        return Registered(make)
 
 
 def _gymnasium_id(env_id: str) -> str | None:
@@ -60,9 +90,41 @@ def _gymnasium_id(env_id: str) -> str | None:
     return get_env_id(namespace, name, newest) if version is None and newest is not None else None
 
 
-def _imported(spec: EnvSpec) -> EnvSpec:
-    """Imports a user's entry point now, so that its module is among those that are shipped to a cluster."""
-    if isinstance(spec.entry_point, str) and not spec.entry_point.startswith("gymnasium."):
-        with suppress(ImportError):  # Making the env reports it.
-            importlib.import_module(spec.entry_point.partition(":")[0])
-    return spec
+def _plugins() -> list[metadata.EntryPoint]:
+    """Packages declare here the function that registers their ids. Gymnasium called those until its version 1.0."""
+    return [it for group in ("gymnasium.envs", "gymnasium.envs.__root__") for it in metadata.entry_points(group=group)]
+
+
+def _call_registration(module: ModuleType | None, env_id: str) -> None:
+    """For a package that registers its ids in a function, and not when it is imported."""
+    package = module.__name__.partition(".")[0] if module else None
+    plugins = [it for it in _plugins() if it.module.partition(".")[0] == package or env_id.startswith(f"{it.name}/")]
+    own = [it for name, it in vars(module).items() if _REGISTERS.fullmatch(name)] if module else []
+    for function in [it.load() for it in plugins] or own:
+        if callable(function) and all(it.default is not it.empty for it in parameters_of(function)[0].values()):
+            function()
+
+
+def _env_packages() -> list[str]:
+    """The installed packages that build on Gymnasium. None of them is imported to find out."""
+    users = {
+        it.name
+        for it in metadata.distributions()
+        if any(re.match(r"gymnasium\b", need, re.IGNORECASE) and "extra" not in need for need in it.requires or ())
+    }
+    found = {name for name, owners in metadata.packages_distributions().items() if users & set(owners)}
+    found |= {it.module.partition(".")[0] for it in _plugins()}
+    return sorted(name for name in found - _NOT_ENV_PACKAGES if name.isidentifier() and not name.startswith("_"))
+
+
+def _unknown(module: str, env_id: str, known: list[str]) -> SettingsError:
+    prefix = f"{module}:" if module else ""
+    hints = [f"The nearest id is '{prefix}{it}'." for it in difflib.get_close_matches(env_id, known, n=1)]
+    if module:
+        return SettingsError(" ".join([f"env: {module} registers no env named '{env_id}'.", *hints]))
+    packages, word = _env_packages(), re.split(r"[-/_]", env_id.lower())[0]
+    likely = next((it for it in packages if len(word) > 2 and word in it.lower()), "package")
+    hints.append(f"If a package or your own module registers it, name that too, as in {likely}:{env_id}.")
+    if packages and likely == "package":
+        hints.append(f"Installed packages that may do so: {', '.join(packages)}.")
+    return SettingsError(" ".join([f"env: there is no env named '{env_id}'.", *hints]))

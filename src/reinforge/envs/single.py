@@ -9,9 +9,11 @@ import gymnasium as gym
 import numpy as np
 
 from reinforge.contract import ActionWriter, AgentSpec, Breach, ObservationReader
-from reinforge.contract.observations import read_reward
+from reinforge.contract.observations import is_omitted
 from reinforge.contract.spec import mask_in
+from reinforge.contract.values import read_flag, read_reward
 from reinforge.envs.adapter import (
+    OLD_API,
     ONLY_AGENT,
     REPLAY_LIMIT,
     Adapter,
@@ -19,23 +21,34 @@ from reinforge.envs.adapter import (
     Episode,
     Life,
     Rows,
+    another_copy,
     concatenate,
     env_error,
-    numbers_in,
     report_restarts,
     same_rows,
     set_attributes,
 )
+from reinforge.envs.infos import numbers_in
+from reinforge.errors import ReinforgeError
 from reinforge.seeding import derive_seed
 from reinforge.spaces import Array, Arrays
 
 Env = gym.Env[Any, Any]
 
 
-def _reset(env: Env, seed: int | None) -> tuple[Any, Any]:
+def reset_env(env: Env, seed: int | None) -> tuple[Any, Any]:
     result = env.reset(seed=seed)
-    if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Mapping):
-        raise Breach("reset should return (observation, info), with info a dict")
+    if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping | None):
+        raise Breach(f"reset should return (observation, info), with info a dict, but gave {result!r:.60}. {OLD_API}")
+    return result[0], result[1]
+
+
+def check_step(result: Any) -> Any:
+    """What `step` returned, if that is five values."""
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        if isinstance(result, tuple | list) and len(result) == 4:
+            raise Breach(f"step returned four values. {OLD_API}")
+        raise Breach(f"step should return (observation, reward, terminated, truncated, info), not {result!r:.60}")
     return result
 
 
@@ -61,16 +74,20 @@ class SingleEnvs(Adapter):
 
         world = 0
         try:
-            observation, info = _reset(envs[0], seeds[0])
+            observation, info = reset_env(envs[0], seeds[0])
             self._prepare(in_info=mask_in(info) is not None)
             columns = self._reader.allocate(self.worlds)
             for world, env in enumerate(envs):
                 if world:
-                    observation, info = _reset(env, seeds[world])
+                    observation, info = reset_env(env, seeds[world])
                 self._write(columns, world, observation, info)
             self._reader.check(columns)
         except Breach as error:
             raise self._error(error, world if error.row is None else error.row) from None
+        except ReinforgeError:
+            raise
+        except Exception as error:
+            raise (another_copy(self._error(error, world)) if world else self._error(error, world)) from error
         self._due = columns | {"reward": np.zeros(self.worlds)}
 
     def _prepare(self, in_info: bool) -> None:
@@ -99,17 +116,24 @@ class SingleEnvs(Adapter):
         try:
             for world, action in enumerate(self._writer.split(actions[0])):
                 result = self._envs[world].step(action)
-                if len(result) != 5:
-                    raise Breach("step should return (observation, reward, terminated, truncated, info)")
-                observation, reward, terminated, truncated, info = result
+                try:
+                    observation, reward, terminated, truncated, info = result
+                except (TypeError, ValueError):
+                    check_step(result)
+                    raise
                 reward = read_reward(reward)
                 rewards.append(reward)
                 returns[world] += reward
-                if terminated or truncated:
-                    ended.append((world, bool(terminated), numbers_in(info)))
-                    write(columns, world, observation, info, True)
-                else:
+                if terminated is not False or truncated is not False:
+                    terminated, truncated = read_flag(terminated), read_flag(truncated)
+                if not terminated and not truncated:
                     write(columns, world, observation, info)
+                    continue
+                ended.append((world, terminated, numbers_in(info)))
+                if is_omitted(observation, terminated):
+                    self._reader.repeat(columns, world, self._due, world)
+                else:
+                    write(columns, world, observation, info, True)
         except Exception as error:
             raise self._error(error, world) from error
         columns["reward"] = np.array(rewards)
@@ -137,7 +161,7 @@ class SingleEnvs(Adapter):
         self._began[world], self._returns[world] = self._clock, 0.0
         columns["reward"][world] = 0
         try:
-            self._write(columns, world, *_reset(self._envs[world], seed))
+            self._write(columns, world, *reset_env(self._envs[world], seed))
         except Exception as error:
             raise self._error(error, world) from error
         return Life(world, self._first_world + world, ONLY_AGENT, 0)
@@ -190,14 +214,14 @@ class SingleEnvs(Adapter):
             return False
         earned, columns = 0.0, self._reader.allocate(self.worlds)
         try:
-            observation, info = _reset(env, self._seeds[world])
+            observation, info = reset_env(env, self._seeds[world])
             if (generator := self._generators[world]) is not None:
                 _bit_generator(env).state = generator
-                observation, info = _reset(env, None)
+                observation, info = reset_env(env, None)
             for action in self._writer.split([leaf[-length:, world] for leaf in actions]) if length else ():
                 observation, reward, terminated, truncated, info = env.step(action)
                 earned += read_reward(reward)
-                if terminated or truncated:
+                if read_flag(terminated) or read_flag(truncated):
                     return False
             self._write(columns, world, observation, info)
         except Exception:  # An episode that went another way may refuse the saved actions.

@@ -8,14 +8,18 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
-from pettingzoo.env_registry.exceptions import FailedToImport
 
-from reinforge.envs.adapter import Adapter, set_attributes
-from reinforge.envs.games import game_class
+from reinforge.envs.adapter import OLD_API, Adapter, another_copy, set_attributes
+from reinforge.envs.constructor import Constructor
+from reinforge.envs.envpool import PoolTask, following_seeds
+from reinforge.envs.games import Game, game_class
 from reinforge.envs.multi import MultiAgentEnvs
 from reinforge.envs.registry import factory_for
 from reinforge.envs.single import SingleEnvs
+from reinforge.envs.tuples import TupleGame, holds_agents
 from reinforge.envs.vector import VectorEnvs, set_vector_attributes
+from reinforge.envs.vector_limit import LimitedVectorEnvs
+from reinforge.envs.wrappers import Wrapper
 from reinforge.errors import EnvError, ReinforgeError, SettingsError
 from reinforge.seeding import derive_seed
 
@@ -28,6 +32,13 @@ class EnvSource:
     arguments: Mapping[str, Any]
     with_state: bool = False
     """Whether rows hold the state of the whole world too."""
+    wrappers: tuple[Wrapper, ...] = ()
+    first_index: int = 0
+    """The `env_index` of world 0."""
+    max_steps: int | None = None
+    """Where episodes are truncated."""
+    observer: Callable[[Any], Any] | None = None
+    """Wraps the first env that an adapter steps, in order to film or examine it."""
 
     label: str = ""
     attributes: Mapping[str, Any] = field(default_factory=dict)
@@ -35,65 +46,102 @@ class EnvSource:
 
     def portable(self) -> "EnvSource":
         """For another process, which lacks whatever this one has registered."""
-        return replace(self, env=factory_for(self.env), label=self.env) if isinstance(self.env, str) else self
+        return replace(self, env=self._factory, label=self._name, wrappers=tuple(it.portable() for it in self.wrappers))
 
-    def make(self) -> Any:
-        factory = factory_for(self.env) if isinstance(self.env, str) else self.env
-        try:
-            return factory(**self.arguments)
-        except ReinforgeError:
-            raise
-        except (gym.error.DependencyNotInstalled, FailedToImport, ImportError) as error:
-            raise SettingsError(f"env: {self._name} needs a package that is missing: {error}") from error
-        except Exception as error:
-            if isinstance(error, TypeError) and "argument" in str(error):
-                raise SettingsError(f"env_args {dict(self.arguments)} do not fit {self._name}: {error}") from error
-            raise EnvError(f"making {self._name} raised {type(error).__name__}: {error}") from error
+    @property
+    def _factory(self) -> Callable[..., Any]:
+        return factory_for(self.env) if isinstance(self.env, str) else self.env
 
     @property
     def _name(self) -> str:
         named = inspect.isfunction(self.env) or inspect.isclass(self.env)
         return self.label or (self.env.__name__ if named else str(self.env))  # type: ignore[union-attr]
 
-    def _preset(self, envs: list[Any], assign: Callable[[Any, Mapping[str, Any]], None]) -> None:
-        for env in envs:
-            for name, value in self.attributes.items():
-                with suppress(SettingsError):  # One that a reset creates is left to `Adapter.configure`.
-                    assign(env, {name: value})
+    def takes(self, argument: str) -> bool:
+        return Constructor(self._factory, self._name).takes(argument)
+
+    def make(self, world: int = 0) -> Any:
+        env = Constructor(self._factory, self._name)(self.arguments, self.first_index + world)
+        try:
+            for wrapper in self.wrappers:
+                env = wrapper.apply(env, self.first_index + world)
+        except ReinforgeError:
+            _close(env)
+            raise
+        return env
 
     def open(self, worlds: int, seed: int, first_world: int = 0) -> Adapter:
         """An adapter over that many envs. A vector env brings its own number."""
-        made = [self.make()]
+        sized = isinstance(self._factory, PoolTask) and "num_envs" not in self.arguments
+        source = replace(self, arguments={**self.arguments, "num_envs": worlds}) if sized else self
+        made = [source.make(first_world)]
         try:
-            game = game_class(made[0])
-            if self.with_state and game is None:
-                raise SettingsError(
-                    f"algorithm: a central critic or a mixer needs several agents, but {self._name} has one. "
-                    "For inputs that only its critic sees, there is network.critic_keys."
-                )
-            if taken_apart := type(made[0]) is SyncVectorEnv:
-                # Stepped directly, its envs resume exactly, and a reused array cannot spoil a final observation.
-                made = list(made[0].envs)
-            elif isinstance(made[0], VectorEnv):
-                self._preset(made, set_vector_attributes)
-                return VectorEnvs(made[0], derive_seed(seed, first_world), first_world)
-            elif game or isinstance(made[0], gym.Env):
-                made += [self.make() for _ in range(worlds - 1)]
-            else:
-                found = type(made.pop()).__name__
-                raise SettingsError(f"env: {self._name} gave a {found}, which is not a Gymnasium or PettingZoo env")
-            if len({id(getattr(env, "unwrapped", env)) for env in made}) < len(made):
-                raise SettingsError(f"env: {self._name} returns the same env each time. It should make a new one.")
-            self._preset(made, set_attributes)
-            seeds = [derive_seed(seed, first_world + world) for world in range(len(made))]
-            if game is None:
-                singles = SingleEnvs(made, seeds, first_world)
-                singles.brings_worlds = taken_apart
-                return singles
-            return MultiAgentEnvs([game(env) for env in made], seeds, first_world, self.with_state)
+            adapter = self._adapt(made, worlds, seed, first_world)
         except Exception as error:
             for env in made:
-                getattr(env, "close", lambda: None)()
+                _close(env)
             if isinstance(error, ReinforgeError):
                 raise
             raise EnvError(f"starting {self._name} raised {type(error).__name__}: {error}") from error
+        adapter.brings_worlds &= not sized
+        adapter.max_steps = self.max_steps
+        return adapter
+
+    def _adapt(self, made: list[Any], worlds: int, seed: int, first_world: int) -> Adapter:
+        """`made` starts with one env, and gets all others that are made, so that a failure can close them."""
+        first, first_seed = made[0], derive_seed(seed, first_world)
+        game = None if isinstance(first, VectorEnv) else self._game_class(first, first_seed)
+        if self.with_state and game is None:
+            raise SettingsError(
+                f"algorithm: a central critic or a mixer needs several agents, but {self._name} has one. "
+                "For inputs that only its critic sees, there is network.critic_keys."
+            )
+        if taken_apart := type(first) is SyncVectorEnv:
+            # Stepped directly, its envs resume exactly, and a reused array cannot spoil a final observation.
+            made[:] = first.envs
+        elif isinstance(first, VectorEnv):
+            self._prepare(made, set_vector_attributes)
+            vector = following_seeds(made[0])
+            if self.max_steps:
+                return LimitedVectorEnvs(vector, first_seed, first_world, self.max_steps)
+            return VectorEnvs(vector, first_seed, first_world)
+        else:
+            for world in range(first_world + 1, first_world + worlds):
+                try:
+                    made.append(self.make(world))
+                except EnvError as error:
+                    raise another_copy(error) from error.__cause__
+        if len({id(getattr(env, "unwrapped", env)) for env in made}) < len(made):
+            raise SettingsError(
+                f"env: {self._name} returns the same env each time. It should make a new one. "
+                "If there can be only one, set num_envs=1."
+            )
+        self._prepare(made, set_attributes)
+        seeds = [derive_seed(seed, first_world + world) for world in range(len(made))]
+        if game is not None:
+            return MultiAgentEnvs([game(env) for env in made], seeds, first_world, self.with_state, self.max_steps)
+        limited = [gym.wrappers.TimeLimit(env, self.max_steps) for env in made] if self.max_steps else made
+        singles = SingleEnvs(limited, seeds, first_world)
+        singles.brings_worlds = taken_apart
+        return singles
+
+    def _game_class(self, env: Any, seed: int) -> type[Game] | None:
+        game = game_class(env) or (TupleGame if holds_agents(env, seed) else None)
+        if game is None and not isinstance(env, gym.Env):
+            problem = f"env: {self._name} gave a {type(env).__name__}, which is not a Gymnasium or PettingZoo env."
+            if any(base.__module__.partition(".")[0] == "gym" for base in type(env).__mro__):
+                raise SettingsError(f"{problem} {OLD_API}.")
+            raise SettingsError(f"{problem} Derive it from gymnasium.Env." if hasattr(env, "step") else problem)
+        return game
+
+    def _prepare(self, made: list[Any], assign: Callable[[Any, Mapping[str, Any]], None]) -> None:
+        for env in made:
+            for name, value in self.attributes.items():
+                with suppress(SettingsError):  # One that a reset creates is left to `Adapter.configure`.
+                    assign(env, {name: value})
+        if self.observer:
+            made[0] = self.observer(made[0])
+
+
+def _close(env: Any) -> None:
+    getattr(env, "close", lambda: None)()

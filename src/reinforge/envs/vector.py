@@ -1,14 +1,16 @@
 """The adapter for a Gymnasium vector env, in any autoreset mode."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from reinforge.contract import ActionWriter, AgentSpec, Breach, ObservationReader
-from reinforge.contract.observations import all_finite, conform, pick
+from reinforge.contract.observations import all_finite, conform, is_omitted, pick
 from reinforge.contract.spec import MASK_KEYS, mask_in
+from reinforge.contract.values import shaped
 from reinforge.envs.adapter import (
     ONLY_AGENT,
     REPLAY_LIMIT,
@@ -18,14 +20,16 @@ from reinforge.envs.adapter import (
     Life,
     Rows,
     env_error,
-    numbers_in,
     report_restarts,
     same_rows,
     set_attributes,
 )
+from reinforge.envs.infos import info_of, numbers_in
 from reinforge.errors import EnvError, SettingsError
 from reinforge.seeding import derive_seed
 from reinforge.spaces import Array, Arrays
+
+logger = logging.getLogger("reinforge")
 
 Vector = VectorEnv[Any, Any, Any]
 
@@ -37,10 +41,15 @@ def _outermost(env: Vector, attribute: str) -> Any:
     return getattr(layer, attribute, None)
 
 
-def _autoreset_mode(env: Vector) -> AutoresetMode:
+def declared_mode(env: Vector) -> AutoresetMode | None:
     # The attribute comes first, since instances share their metadata and overwrite each other's entry.
-    declared = getattr(env, "metadata", {}).get("autoreset_mode", AutoresetMode.NEXT_STEP)
-    return AutoresetMode(_outermost(env, "autoreset_mode") or declared)
+    declared = _outermost(env, "autoreset_mode") or (getattr(env, "metadata", None) or {}).get("autoreset_mode")
+    return AutoresetMode(declared) if declared else None
+
+
+def final_observations(info: Any) -> Any:
+    """Where an env that resets in the same step keeps them. Gymnasium used the longer name before version 1.0."""
+    return next((info[key] for key in ("final_obs", "final_observation") if key in (info or ())), None)
 
 
 def _mask_method(env: Vector) -> Callable[[], Any] | None:
@@ -56,13 +65,11 @@ def _row_of(batch: Any, row: int) -> Any:
     return tuple(_row_of(value, row) for value in batch) if isinstance(batch, tuple) else batch[row]
 
 
-def _own_info(info: Mapping[str, Any], keys: Iterable[str], row: int) -> dict[str, Any]:
-    """These entries of one env's info. A vector info marks under `_key` which envs gave `key`."""
-    given = [key for key in keys if key in info and (f"_{key}" not in info or info[f"_{key}"][row])]
-    batched = [
-        key for key in given if not key.startswith("_") and isinstance(info[key], Mapping | tuple | list | np.ndarray)
-    ]
-    return {key: _row_of(info[key], row) for key in batched}
+def _own_mask(info: Any, world: int, worlds: int) -> Any:
+    """The info of one env, with at least its mask. The rest would take long to split in every step."""
+    if isinstance(info, Mapping):
+        info = {name: info[name] for key in MASK_KEYS for name in (key, f"_{key}") if name in info}
+    return info_of(info, world, worlds)
 
 
 def set_vector_attributes(env: Vector, attributes: Mapping[str, Any]) -> None:
@@ -76,6 +83,18 @@ def set_vector_attributes(env: Vector, attributes: Mapping[str, Any]) -> None:
         inner.set_attr(name, [value] * env.num_envs)
 
 
+def _assumed_mode(info: Any) -> AutoresetMode:
+    """For an env that declares none, from the info of a step in which an episode ended."""
+    if final_observations(info) is not None:
+        return AutoresetMode.SAME_STEP
+    logger.warning(
+        "The vector env does not declare metadata['autoreset_mode'], so it is taken to reset in the step after an "
+        "episode ends. If it resets in the same step, each episode loses its first step: declare 'SameStep'. "
+        "`reinforge check` finds out which it does."
+    )
+    return AutoresetMode.NEXT_STEP
+
+
 class VectorEnvs(Adapter):
     """One agent in each world, whose slot is the world's index.
 
@@ -87,14 +106,14 @@ class VectorEnvs(Adapter):
     def __init__(self, env: Vector, seed: int, first_world: int = 0) -> None:
         self._env, self._first_world = env, first_world
         self._masks = _mask_method(env)
-        self._mode = _autoreset_mode(env)
+        self._mode = declared_mode(env)
         self.worlds = env.num_envs
         self._slots = np.arange(self.worlds)
         observation, info = env.reset(seed=seed)
         spec = AgentSpec.discover(
             env.single_observation_space,
             env.single_action_space,
-            in_info=mask_in(info) is not None,
+            in_info=mask_in(_own_mask(info, 0, self.worlds)) is not None,
             has_method=self._masks is not None,
         )
         self._reader, self._writer = ObservationReader(spec), ActionWriter(spec)
@@ -125,7 +144,7 @@ class VectorEnvs(Adapter):
             for world in range(self.worlds):
                 own = _row_of(observation, world) if spec.mask_path else None
                 try:
-                    self._reader.write_mask(columns, world, own, _own_info(info, MASK_KEYS, world), world in final)
+                    self._reader.write_mask(columns, world, own, _own_mask(info, world, self.worlds), world in final)
                 except Breach as error:
                     raise Breach(str(error), world) from None
         return columns
@@ -166,11 +185,18 @@ class VectorEnvs(Adapter):
         except Exception as error:
             raise env_error(error, error.row if isinstance(error, Breach) else None, self._clock) from error
 
+    def _one_each(self, name: str, values: Any) -> Array:
+        tidy = type(values) is np.ndarray and values.shape == self._slots.shape and values.dtype.kind != "O"
+        try:
+            return values if tidy else shaped(name, values, self._slots.shape)
+        except Breach:
+            raise Breach(f"{name} should hold one number for each of {self.worlds} envs: {values!r:.80}") from None
+
     def _receive(self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Arrivals:
-        reset, reward = self._resetting, np.array(reward, np.float64)
-        if reward.shape != (self.worlds,):
-            raise Breach(f"reward has shape {reward.shape}, not ({self.worlds},)")
-        done = np.logical_or(terminated, truncated)
+        reset, reward, self._info = self._resetting, self._one_each("reward", reward).astype(np.float64), info
+        terminated = self._one_each("terminated", terminated)
+        # An env without a time limit may give a single False.
+        done = np.logical_or(terminated, self._one_each("truncated", truncated) if np.ndim(truncated) else truncated)
         reward[reset], done[reset] = 0, False
         if not all_finite(reward):
             world = int(np.argmin(np.isfinite(reward)))
@@ -179,21 +205,17 @@ class VectorEnvs(Adapter):
         self._lengths += 1
         self._lengths[reset] = 0
         ended = np.flatnonzero(done)
+        if self._mode is None and len(ended):
+            self._mode = _assumed_mode(info)
         same_step = self._mode is AutoresetMode.SAME_STEP
         columns = self._read(observation, info, ended[:0] if same_step else ended)
         columns["reward"] = reward
         steps, due, self._resetting = self.worlds - len(reset), self._slots, ended[:0]
         finished, episodes = [], []
         if len(ended):
-            final = self._final_columns(columns, info, ended) if same_step else columns
+            final = self._final_columns(columns, info, ended, terminated) if same_step else columns
             finished.append((0, self._checked(final | {"terminated": np.asarray(terminated, bool)}, ended, final=True)))
-            outcomes = zip(ended.tolist(), self._lengths[ended].tolist(), self._returns[ended].tolist(), strict=True)
-            first = self._first_world
-            episodes = [Episode(first + world, length, {ONLY_AGENT: earned}) for world, length, earned in outcomes]
-            if final_info := info.get("final_info") if same_step else info:
-                per_world = [key for key, it in final_info.items() if getattr(it, "shape", ()) == done.shape]
-                for episode in episodes:
-                    episode.info = numbers_in(_own_info(final_info, per_world, episode.world - first))
+            episodes = self._episodes(ended, info)
             self._returns[ended], self._lengths[ended], columns["reward"][ended] = 0, 0, 0
             if self._mode is AutoresetMode.NEXT_STEP:
                 due, self._resetting = np.flatnonzero(~done), ended
@@ -206,13 +228,32 @@ class VectorEnvs(Adapter):
         self._due = self._checked(columns, due)
         return Arrivals([self._due if len(due) else None], steps, finished, episodes, self._lives(reset))
 
-    def _final_columns(self, columns: Arrays, info: Mapping[str, Any], ended: Array) -> Arrays:
-        if "final_obs" not in info:
-            raise Breach("the env resets in the same step, but its info lacks 'final_obs'")
-        final = {name: column.copy() for name, column in columns.items()}
+    def _final_info(self, info: Any) -> Any:
+        same_step = self._mode is AutoresetMode.SAME_STEP and isinstance(info, Mapping)
+        return info.get("final_info", info) if same_step else info
+
+    def _episodes(self, ended: Array, info: Any) -> list[Episode]:
+        info, outcomes = (
+            self._final_info(info),
+            (it.tolist() for it in (ended, self._lengths[ended], self._returns[ended])),
+        )
+        episodes = []
+        for world, length, earned in zip(*outcomes, strict=True):
+            numbers = numbers_in(info_of(info, world, self.worlds))
+            episodes.append(Episode(self._first_world + world, length, {ONLY_AGENT: earned}, info=numbers))
+        return episodes
+
+    def _final_columns(self, columns: Arrays, info: Any, ended: Array, terminated: Array) -> Arrays:
+        final, observations = {name: column.copy() for name, column in columns.items()}, final_observations(info)
         for world in ended.tolist():
-            own_info = _own_info(info.get("final_info", {}), MASK_KEYS, world)
-            self._reader.write(final, world, _row_of(info["final_obs"], world), own_info, final=True)
+            if observations is None and not terminated[world]:
+                raise Breach("the env resets in the same step, so after a truncation its info needs 'final_obs'", world)
+            observation = None if observations is None else _row_of(observations, world)
+            if is_omitted(observation, terminated[world]):
+                self._reader.repeat(final, world, self._due.columns, world)
+            else:
+                own_info = _own_mask(info.get("final_info", {}), world, self.worlds)
+                self._reader.write(final, world, observation, own_info, final=True)
         return final
 
     def configure(self, attributes: Mapping[str, Any]) -> None:

@@ -18,7 +18,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from reinforge.envs.adapter import Adapter
+from reinforge.envs.adapter import Adapter, NeedsThisProcess
 from reinforge.envs.channel import Channel
 from reinforge.envs.relay import Messages, describe_failure, relayed
 from reinforge.errors import BrokenContract, SettingsError
@@ -33,13 +33,9 @@ class WorkerFailure(Exception):
 
 
 class Worker:
-    """Each `ask` is followed by one `answer`. The first question, which the constructor asks, opens the adapter."""
+    """Each `ask` is followed by one `answer`. It hosts one adapter at a time, from `open` until `close`."""
 
-    def __init__(self, opener: Callable[[], Adapter], seed: int) -> None:
-        try:
-            recipe = cloudpickle.dumps(opener)
-        except (TypeError, pickle.PicklingError) as error:
-            raise SettingsError(f"env: cannot be sent to a worker ({error}). Give it as module:callable.") from None
+    def __init__(self) -> None:
         here, there = socketpair()
         lifeline, self._lifeline = os.pipe()
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
@@ -56,9 +52,17 @@ class Worker:
         )
         there.close()
         os.close(lifeline)
-        self.ask("open", recipe, seed)
+        self.is_busy = False
+
+    def open(self, opener: Callable[[], Adapter], seed: int) -> None:
+        """Asks it to open an adapter."""
+        try:
+            self.ask("open", cloudpickle.dumps(opener), seed)
+        except (TypeError, pickle.PicklingError) as error:
+            raise NeedsThisProcess(f"env: cannot be sent to a worker ({error}). Give it as module:callable.") from None
 
     def ask(self, method: str, *arguments: Any) -> None:
+        self.is_busy = True
         with contextlib.suppress(ConnectionError):  # `answer` finds out why.
             self._channel.send((method, arguments))
 
@@ -71,6 +75,7 @@ class Worker:
         except (EOFError, OSError):
             words = self._last_words()
             raise WorkerFailure(f"its process exited with code {self.process.returncode}.\n{words}") from None
+        self.is_busy = False
         return relayed(result, messages)
 
     def _last_words(self) -> str:
@@ -81,7 +86,7 @@ class Worker:
 
     def close(self, gently: bool = True) -> None:
         if gently:
-            self.ask("close")
+            self.ask("exit")
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(_SECONDS_TO_CLOSE)
         # The whole group, as an env may have started a simulator.
@@ -120,7 +125,8 @@ def serve(socket: int, memory: int, lifeline: int, stacks: int) -> None:
     _die_with_parent(lifeline)
     faulthandler.enable(stacks)
     channel, messages, method = Channel(socket, memory), Messages(), ""
-    while method != "close":
+    env: Adapter | None = None
+    while method != "exit":
         channel.linger(_SECONDS_AWAKE)
         try:
             method, arguments = channel.receive()
@@ -131,6 +137,9 @@ def serve(socket: int, memory: int, lifeline: int, stacks: int) -> None:
             if method == "open":
                 env = _open(*arguments)
                 result = env.kinds, env.agents, env.brings_worlds, env.start()
+            elif method in ("close", "exit"):
+                closing, env = env, None
+                result = closing and closing.close()
             else:
                 result = getattr(env, method)(*arguments)
         except (BrokenContract, SettingsError) as error:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from reinforge.contract import ObservationReader
-from reinforge.envs.adapter import Adapter, Arrivals, Rows, concatenate, split_evenly
+from reinforge.envs.adapter import Adapter, Arrivals, NeedsThisProcess, Rows, another_copy, concatenate, split_evenly
 from reinforge.envs.restarts import TIMEOUTS_TO_REPLAY, Restarts
 from reinforge.envs.source import EnvSource
 from reinforge.envs.worker import Worker, WorkerFailure
-from reinforge.errors import EnvError, SettingsError
+from reinforge.errors import EnvError
 from reinforge.seeding import derive_seed
 from reinforge.spaces import Array
 
@@ -28,8 +28,17 @@ class WorkerEnvs(Adapter):
     """Each worker has a range of worlds, and their rows are joined in that order, as one process would give them."""
 
     def __init__(
-        self, source: EnvSource, worlds: range, seed: int, workers: int, timeout: float, restarts: Restarts
+        self,
+        source: EnvSource,
+        worlds: range,
+        seed: int,
+        workers: int,
+        timeout: float,
+        restarts: Restarts,
+        idle: list[Worker] | None = None,
     ) -> None:
+        """With `idle`, it takes its workers from that list while there are any, and puts them back on closing."""
+        self._idle, self.max_steps = idle, source.max_steps
         self._source, self._seed, self._timeout, self._restarts = source.portable(), seed, timeout, restarts
         self.worlds, self._ranges = len(worlds), split_evenly(len(worlds), workers, worlds.start)
         self._workers: dict[int, Worker] = {}
@@ -38,24 +47,28 @@ class WorkerEnvs(Adapter):
         try:
             for index in range(workers):
                 self._spawn(index, seed)
-            opened = [worker.answer(timeout + _SECONDS_TO_START) for worker in self._workers.values()]
+            opened = self._opened()
             kinds, self.agents, is_vector, _ = opened[0]
             if is_vector:
-                raise SettingsError("workers: the env is a vector env, which does its own stepping. Give a single env.")
-        except BaseException as error:
+                raise NeedsThisProcess("workers: the env is a vector env, which steps itself. Give a single env.")
+        except BaseException:
             self.close(gently=False)
-            if isinstance(error, WorkerFailure):
-                raise EnvError(f"a worker could not start: {error}") from None
             raise
         self.readers = [ObservationReader(spec) for spec in kinds]
         self._first = self._join([answer[-1] for answer in opened])
 
     def _spawn(self, index: int, seed: int) -> Worker:
         own = self._ranges[index]
-        self._workers[index] = Worker(
-            partial(self._source.open, len(own), seed, own.start), derive_seed(seed, "worker", index)
-        )
-        return self._workers[index]
+        worker = self._workers[index] = self._idle.pop() if self._idle else Worker()
+        worker.open(partial(self._source.open, len(own), seed, own.start), derive_seed(seed, "worker", index))
+        return worker
+
+    def _opened(self) -> list[Any]:
+        answers = self._answers(self._timeout + _SECONDS_TO_START)
+        if failures := [it for it in answers if isinstance(it, WorkerFailure)]:
+            error = EnvError(f"a worker could not start: {failures[0]}")
+            raise another_copy(error) if len(failures) < len(answers) else error
+        return answers
 
     def _replace(self, index: int, cause: WorkerFailure) -> Arrivals:
         own, limit = self._ranges[index], self._timeout + _SECONDS_TO_START
@@ -73,12 +86,15 @@ class WorkerEnvs(Adapter):
                 return first._replace(lost=own)
 
     def _call(self, method: str, arguments: Sequence[tuple[Any, ...]], seconds: float) -> list[Any]:
-        """Each worker's answer, or its failure."""
         for index, own in enumerate(arguments):
             self._workers[index].ask(method, *own)
+        return self._answers(seconds)
+
+    def _answers(self, seconds: float) -> list[Any]:
+        """Each worker's answer, or its failure."""
         answers: list[Any] = []
         deadline = time.monotonic() + seconds
-        for index in range(len(arguments)):
+        for index in range(len(self._ranges)):
             try:
                 answers.append(self._workers[index].answer(max(deadline - time.monotonic(), 0)))
             except Exception as error:
@@ -162,5 +178,13 @@ class WorkerEnvs(Adapter):
         return self._mended(parts)
 
     def close(self, gently: bool = True) -> None:
-        while self._workers:
-            self._workers.popitem()[1].close(gently)
+        try:
+            ready = len(self._workers) == len(self._ranges) and not any(it.is_busy for it in self._workers.values())
+            if gently and ready and self._idle is not None:
+                for answer in self._call("close", [()] * len(self._ranges), self._timeout):
+                    if isinstance(answer, WorkerFailure):
+                        raise EnvError(f"closing the env failed in a worker: {answer}")
+                self._idle += [self._workers.pop(index) for index in range(len(self._ranges))]
+        finally:
+            while self._workers:
+                self._workers.popitem()[1].close(gently)

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from reinforge.capture import Engine
-from reinforge.envs import EnvSource, Episode
+from reinforge.envs import EnvHost, Episode
 from reinforge.envs.adapter import Life
 from reinforge.errors import SettingsError
 from reinforge.global_randomness import GlobalRandomness
@@ -65,22 +65,23 @@ class Entrant:
 class Court:
     """Where and how duels are played."""
 
-    source: EnvSource
-    worlds: int
+    envs: EnvHost
     seed: int
     engine: Engine
 
     def sides(self) -> Sides:
-        with closing(self.source.open(1, self.seed)) as env:
+        with closing(self.envs.open(1, self.seed)) as env:
             sides = Sides(env.agents)
         if len(sides.names) < 2:
             raise SettingsError("env: a contest needs an env with at least two agents")
         return sides
 
-    def play(self, first: Entrant, side: str, second: Entrant, games: int) -> Generator[Episode, None, None]:
+    def play(
+        self, first: Entrant, side: str, second: Entrant, games: int, at_once: int | None = None
+    ) -> Generator[Episode, None, None]:
         """The first entrant takes one side, and the second all others."""
         seed = derive_seed(self.seed, side)
-        with GlobalRandomness(seed), closing(self.source.open(min(self.worlds, games), seed)) as env:
+        with GlobalRandomness(seed), closing(self.envs.open(at_once or games, seed)) as env:
             sides, lineup = Sides(env.agents), Lineup({}, env.agents)
 
             def name_of(life: Life) -> str:

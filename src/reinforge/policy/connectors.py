@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from reinforge.errors import SettingsError
 from reinforge.parts import register
-from reinforge.policy.moments import Moments
+from reinforge.policy.moments import ScaleFreeMoments
 from reinforge.settings import Count, Positive, suggestion
 from reinforge.spaces import Array, Space, choices, is_image
 from reinforge.steps import Tensors
@@ -88,7 +88,7 @@ class Normalize(Connector):
     ) -> None:
         super().__init__(spaces)
         self.names, self.limit = _boxes(spaces, keys, "normalize", integers), limit
-        self.statistics = {name: Moments(spaces[name].shape or ()) for name in self.names}
+        self.statistics = {name: ScaleFreeMoments(spaces[name].shape or (), spaces[name].dtype) for name in self.names}
         self.moments = nn.ModuleList(self.statistics.values())
         self.spaces |= {name: gym_spaces.Box(-limit, limit, spaces[name].shape) for name in self.names}
 
@@ -192,7 +192,7 @@ class ScaleReward(Connector):
         if factor is not None and limit is not None:
             raise SettingsError("connectors: scale_reward's limit does not apply with a factor. Add clip_reward.")
         self.factor, self.limit = factor, limit or 10.0
-        self.returns = Moments()
+        self.returns = ScaleFreeMoments()
 
     def fit_returns(self, returns: Array) -> None:
         self.returns.update(returns)

@@ -1,6 +1,7 @@
 """Running mean and variance."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 
 from reinforge.peers import Peers
 from reinforge.spaces import Array
+
+_EPSILON = 1e-8
 
 
 class Moments(nn.Module):
@@ -61,10 +64,47 @@ class Moments(nn.Module):
 
     @property
     def deviation(self) -> Tensor:
-        return (self.variance + 1e-8).sqrt()
+        return (self.variance + _EPSILON).sqrt()
 
     def standardize(self, values: Tensor) -> Tensor:
         return ((values.double() - self.mean) / self.deviation).float()
 
     def restore(self, standardized: Tensor) -> Tensor:
         return (standardized.double() * self.deviation + self.mean).float()
+
+
+class ScaleFreeMoments(Moments):
+    """For an env's own numbers, which come in any unit.
+
+    The usual epsilon under the square root would hide a feature of size 1e-9, and would let the rounding errors of a
+    large constant through. So each element has an epsilon of its own, which is the usual one for all other features.
+    """
+
+    epsilon: Tensor
+    adaptive: Tensor
+
+    def __init__(self, shape: tuple[int, ...] = (), dtype: Any = np.float64) -> None:
+        super().__init__(shape)
+        self._resolution = float(np.finfo(dtype if np.dtype(dtype).kind == "f" else np.float64).eps)
+        self.register_buffer("epsilon", torch.full(shape, _EPSILON, dtype=torch.float64))
+        self.register_buffer("adaptive", torch.tensor(True))
+
+    def _merge(self, rows: float, shift: Array, spread: Array) -> None:
+        super()._merge(rows, shift, spread)
+        if self.adaptive:
+            square, variance = self.mean.numpy(force=True) ** 2, self.variance.numpy(force=True)
+            # A deviation counts as real above 1e-5 of the mean, and above float64's rounding errors around 0.
+            epsilon = np.where(variance > 1e-10 * square + 1e-28, np.minimum(variance, _EPSILON), _EPSILON)
+            only_rounding = variance <= min(2 * self._resolution, 1e-6) ** 2 * square
+            noise = (1000 * self._resolution) ** 2 * square
+            self.epsilon.copy_(torch.as_tensor(np.where(only_rounding, np.maximum(noise, _EPSILON), epsilon)))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # A policy from before these buffers existed has learned with the usual epsilon, and keeps it.
+        state.setdefault(f"{prefix}epsilon", torch.full_like(self.epsilon, _EPSILON))
+        state.setdefault(f"{prefix}adaptive", torch.tensor(False))
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    @property
+    def deviation(self) -> Tensor:
+        return (self.variance + self.epsilon).sqrt()

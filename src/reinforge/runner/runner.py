@@ -176,9 +176,10 @@ class Runner:
                     yield episode
                     waited = 0
             self._episodes.clear()
-            if waited > _LONGEST_EPISODE:
+            if waited > _LONGEST_EPISODE and self.env.max_steps is None:
                 raise EnvError(
-                    f"an evaluation episode is still going after {_LONGEST_EPISODE:,} steps. Add a TimeLimit."
+                    f"an evaluation episode is still going after {_LONGEST_EPISODE:,} steps. If the task never ends, "
+                    "set evaluation.max_steps, or --max-steps on the command."
                 )
 
     def state_dict(self, episodes: bool = True) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.contract import AgentSpec
-from reinforge.contract.observations import pick
+from reinforge.contract import AgentSpec, Breach
+from reinforge.contract.observations import conform, pick
 from reinforge.errors import EnvError
 from reinforge.runner.lane import Members, Player
 from reinforge.spaces import Array, Arrays
@@ -33,9 +33,12 @@ class Scripted(Player):
         actions = [self._choose({name: column[row].copy() for name, column in columns.items()}) for row in rows]
         batches = []
         for leaf in self._spec.action_leaves:
-            values = [np.asarray(pick(action, leaf.path)) for action in actions]
+            try:
+                values = [conform(leaf, pick(action, leaf.path), leaf.shape) for action in actions]
+            except Breach as error:
+                raise EnvError(f"the script of '{self._name}' gave a wrong action: {error}.") from None
             for value in values:
-                if not leaf.space.contains(value.astype(leaf.dtype) if leaf.dtype.kind == "f" else value):
+                if not leaf.space.contains(value):
                     raise EnvError(f"the script of '{self._name}' gave {value} for {leaf.name}, a {leaf.space}.")
-            batches.append(np.stack(values).astype(leaf.dtype))
+            batches.append(np.stack(values))
         return batches

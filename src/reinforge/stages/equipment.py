@@ -14,11 +14,6 @@ from reinforge.policy import PolicySpec
 from reinforge.seeding import derive_seed
 
 
-def count_worlds(experiment: Experiment) -> int:
-    own = [it.algorithm for it in experiment.entries.values() if it.algorithm]
-    return experiment.num_envs or max(experiment.hosts, *(it.default_num_envs for it in (experiment.algorithm, *own)))
-
-
 def open_env(
     experiment: Experiment, worlds: range, restarts: Restarts, attributes: Mapping[str, Any], attempt: int = 0
 ) -> Adapter:

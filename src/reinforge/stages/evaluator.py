@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from reinforge.evaluation import Evaluation, evaluate
+from reinforge.evaluation import Evaluation, evaluate, rehearse
 from reinforge.league.pool import Weights
 from reinforge.policy import Policy
 from reinforge.stages.plan import Plan
@@ -22,6 +22,9 @@ class Evaluator:
     def __init__(self, plan: Plan, policies: Mapping[str, Policy]) -> None:
         self._plan, self._policies = plan, policies
         self._verdicts: list[Verdict] = []
+
+    def rehearse(self) -> None:
+        rehearse(self._plan.experiment, self._policies)
 
     def submit(self, steps: int, sections: dict[str, Any], snapshots: Mapping[int, Weights]) -> None:
         experiment = self._plan.experiment

@@ -13,6 +13,8 @@ from typing import Any, Self, TypeVar
 from filelock import FileLock, Timeout
 
 from reinforge.errors import CheckpointError, SettingsError
+from reinforge.scripts import running_script, use_script
+from reinforge.storage.arguments import read_data, write_data
 from reinforge.storage.checkpoint import REPLAY, Checkpoint, DamagedCheckpoint
 from reinforge.storage.files import read_settings, replace_text, yaml_text
 from reinforge.storage.metrics import METRICS
@@ -21,6 +23,8 @@ logger = logging.getLogger("reinforge")
 Loaded = TypeVar("Loaded")
 
 _CONFIG = "config.yaml"
+_ARGUMENTS = "arguments"
+_SCRIPT = "script.txt"
 _BEST = "best-"
 
 
@@ -83,10 +87,25 @@ class RunFolder:
                 shutil.rmtree(leftover)
 
     def read_config(self) -> dict[str, Any]:
+        """As it is written, with references in place of arrays and tables."""
         return read_settings(self.path / _CONFIG)
 
-    def write_config(self, settings: Mapping[str, Any]) -> None:
-        replace_text(self.path / _CONFIG, yaml_text(settings))
+    def read_experiment(self) -> dict[str, Any]:
+        """The settings as they were given."""
+        self.use_script()
+        settings: dict[str, Any] = read_data(self.read_config(), self.path / _ARGUMENTS)
+        return settings
+
+    def use_script(self) -> None:
+        """From now on, the run's training script is searched for the names that it defined."""
+        file = self.path / _SCRIPT
+        use_script(Path(file.read_text(encoding="utf-8").strip()) if file.is_file() else None)
+
+    def write_config(self, settings: dict[str, Any]) -> None:
+        text, script = yaml_text(write_data(settings, self.path / _ARGUMENTS)), running_script()
+        if script and "__main__:" in text and not (self.path / _CONFIG).exists():
+            replace_text(self.path / _SCRIPT, f"{script}\n")
+        replace_text(self.path / _CONFIG, text)
 
     def checkpoints(self, prefix: str = "") -> list[Path]:
         """Oldest first."""

@@ -1,5 +1,6 @@
 """Builds the stages of an experiment, each in this process or on the cluster."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -13,16 +14,18 @@ from reinforge.envs.adapter import ONLY_AGENT
 from reinforge.envs.restarts import Restarts
 from reinforge.errors import SettingsError
 from reinforge.experiment import Experiment
-from reinforge.global_randomness import GlobalRandomness
 from reinforge.learner import Progress
 from reinforge.parts import find_function
 from reinforge.policy import Policy
+from reinforge.stages.advice import advice_on
 from reinforge.stages.collector import Collector, Harvest, NoCollector, Order
-from reinforge.stages.equipment import count_worlds, open_env, pick_device
+from reinforge.stages.equipment import open_env, pick_device
 from reinforge.stages.evaluator import Evaluator
 from reinforge.stages.plan import Cast, Plan, make_plan
 from reinforge.stages.updater import Updater, recorded_for
 from reinforge.table import Table
+
+logger = logging.getLogger("reinforge")
 
 
 class Collecting(Protocol):
@@ -61,7 +64,7 @@ class _OneAgent(NamedTuple):
 
 def _total_worlds(experiment: Experiment, env: Adapter | None) -> int:
     if env is None or not env.brings_worlds:
-        return count_worlds(experiment)
+        return experiment.worlds
     total = env.worlds * max(experiment.runners, 1)
     if experiment.num_envs not in (None, total):
         raise SettingsError(
@@ -80,15 +83,11 @@ def assemble(
     """`stored` is the policies section of the checkpoint that is being resumed, and `attributes` its envs'."""
     cluster, offline, dataset = experiment.cluster, experiment.algorithm.offline, None
     with ExitStack() as only_a_look:
-        if experiment.evaluation and experiment.evaluation.env_args:
-            # So that a wrong argument shows now, and not at the first evaluation.
-            with GlobalRandomness(0):
-                experiment.source(experiment.evaluation.env_args).open(1, experiment.seed).close()
         env = None
         if experiment.env is not None and (experiment.runners or offline):
             env = only_a_look.enter_context(closing(experiment.source(training=True).open(1, experiment.seed)))
         elif experiment.env is not None:
-            worlds = range(count_worlds(experiment))
+            worlds = range(experiment.worlds)
             env = resources.enter_context(closing(open_env(experiment, worlds, restarts, attributes)))
     cast: Cast
     if experiment.dataset and offline:
@@ -114,6 +113,10 @@ def assemble(
             NoCollector(plan) if offline or not env else Collector(plan, policies, env, experiment.seed)
         )
     stages.setdefault("evaluator", Evaluator(plan, policies))
+    if experiment.evaluation:
+        stages["evaluator"].rehearse()
+    for advice in advice_on(experiment, policies):
+        logger.warning(advice)
     return Stages(plan, policies, **stages)
 
 
@@ -126,8 +129,7 @@ def _on_cluster(plan: Plan, policies: dict[str, Policy], restarts: Restarts, res
     for entry in experiment.entries.values():
         if entry.script:
             find_function(entry.script)
-    changes = {"callbacks": (), "env": experiment.env and experiment.source().portable().env}
-    plan = replace(plan, experiment=experiment.model_copy(update=changes))
+    plan = replace(plan, experiment=experiment.portable())
     resources.enter_context(connected(settings.address))
 
     from reinforge.cluster.actors import Needs, refuse_unmeetable

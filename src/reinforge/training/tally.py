@@ -1,5 +1,6 @@
 """The running figures of a run: episodes, speed and time."""
 
+import logging
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
@@ -7,7 +8,10 @@ from typing import Any
 from reinforge.envs import Episode
 from reinforge.envs.adapter import ONLY_AGENT
 
+logger = logging.getLogger("reinforge")
+
 _FEWEST_EPISODES = 20
+_MOST_FIGURES = 1000
 
 
 def _figures(episode: Episode) -> dict[str, float]:
@@ -24,7 +28,7 @@ class Tally:
     """Sums up the iterations since the last row of metrics. Episode means cover at least the last 20 episodes."""
 
     def __init__(self) -> None:
-        self._episodes = 0
+        self._episodes, self._overflowed = 0, False
         self._seconds = {"collect_seconds": 0.0, "update_seconds": 0.0}
         self._recent: dict[str, list[float]] = {"episode_return": [], "episode_length": []}
         self._row_steps, self._row_seconds = 0, 0.0
@@ -33,7 +37,12 @@ class Tally:
         self._episodes += len(episodes)
         for episode in episodes:
             for name, value in _figures(episode).items():
-                self._recent.setdefault(name, []).append(value)
+                # An info that is keyed by ever new names, such as ids of orders, would fill memory and the log.
+                if name in self._recent or len(self._recent) < _MOST_FIGURES:
+                    self._recent.setdefault(name, []).append(value)
+                elif not self._overflowed:
+                    self._overflowed = True
+                    logger.warning(f"The infos hold over {_MOST_FIGURES:,} names. New ones like {name} are not logged.")
         self._seconds["collect_seconds"] += collect_seconds
         self._seconds["update_seconds"] += update_seconds
         self._row_steps += steps

@@ -7,10 +7,11 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, Self
 
+from reinforge.arguments import storable
 from reinforge.callbacks import build_callback
 from reinforge.envs.restarts import Restarts
 from reinforge.errors import CheckpointError, EnvError, ReinforgeError, SettingsError, TrainingError
-from reinforge.experiment import Experiment, storable
+from reinforge.experiment import Experiment
 from reinforge.global_randomness import GlobalRandomness
 from reinforge.parts import path_of
 from reinforge.policy import Policy
@@ -31,7 +32,7 @@ _MOST_STEPS_BETWEEN_ROWS = 1000
 
 def stored_experiment(folder: RunFolder, **changes: Any) -> Experiment:
     given = {name: value for name, value in changes.items() if value is not None}
-    return Experiment(**folder.read_config() | {"run_dir": folder.path} | given)
+    return Experiment(**folder.read_experiment() | {"run_dir": folder.path} | given)
 
 
 class Trainer:
@@ -131,7 +132,7 @@ class Trainer:
 
     def set_env(self, **attributes: Any) -> None:
         """Sets attributes of every training env, from the next rollout on. They are set again on resuming."""
-        self._loop.set_env(storable(attributes))
+        self._loop.set_env(storable(attributes, data=False))
 
     def stop(self, reason: str = "it was asked to") -> None:
         """Ends `train` after the iteration at hand."""

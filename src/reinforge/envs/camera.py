@@ -1,0 +1,68 @@
+"""Films an env, in whichever process it runs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from reinforge.contract import Breach
+from reinforge.extras import need
+
+ENCODINGS: dict[str, dict[str, Any]] = {
+    ".mp4": {"output_params": ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2"]},
+    ".gif": {
+        "codec": "gif",
+        "pix_fmt_out": "pal8",
+        "quality": None,
+        "output_params": ["-vf", "split[a][b];[a]palettegen[p];[b][p]paletteuse"],
+    },
+}
+
+
+@dataclass
+class Camera:
+    """Takes a picture before each step, and before each reset, which would otherwise hide how an episode ended."""
+
+    file: Path
+    _encoder: Any = None
+
+    def __call__(self, env: Any) -> Any:
+        step, reset, close = env.step, env.reset, getattr(env, "close", lambda: None)
+
+        def film_then_step(action: Any) -> Any:
+            # A turn-based env steps past an agent that has ended with None, which changes nothing on the screen.
+            if action is not None:
+                self._shoot(env)
+            return step(action)
+
+        def film_then_reset(*arguments: Any, **keywords: Any) -> Any:
+            if self._encoder is not None:
+                self._shoot(env)
+            return reset(*arguments, **keywords)
+
+        def finish_then_close() -> None:
+            if self._encoder is not None:
+                self._encoder.close()
+            close()
+
+        env.step, env.reset, env.close = film_then_step, film_then_reset, finish_then_close
+        return env
+
+    def _shoot(self, env: Any) -> None:
+        frame = np.asarray(env.render())
+        # A vector env gives a picture for each of its envs.
+        frame = frame[0] if frame.ndim == 4 else frame
+        if frame.ndim != 3 or frame.shape[2] < 3:
+            raise Breach("with render_mode='rgb_array', the env's render() should return a picture [height, width, 3]")
+        if frame.dtype.kind == "f" and frame.max() <= 1:
+            frame = frame * 255
+        if self._encoder is None:
+            self._size, rate = frame.shape[1::-1], getattr(env, "metadata", {}).get("render_fps", 30)
+            self._encoder = need("imageio_ffmpeg", "video", "--video").write_frames(
+                str(self.file), self._size, fps=rate, macro_block_size=1, **ENCODINGS[self.file.suffix.lower()]
+            )
+            self._encoder.send(None)
+        if frame.shape[1::-1] != self._size:
+            raise Breach(f"the env's pictures changed their size from {self._size} to {frame.shape[1::-1]}")
+        self._encoder.send(np.ascontiguousarray(frame[..., :3], np.uint8))

@@ -1,0 +1,103 @@
+"""Calls an env's constructor with `env_args`, and tells wrong arguments from a bug inside it."""
+
+import copy
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+from pettingzoo.env_registry.exceptions import FailedToImport
+
+from reinforge.errors import EnvError, ReinforgeError, SettingsError
+from reinforge.settings import suggestion
+
+ENV_INDEX = "env_index"
+_CONFIG_NAMES = ("config", "env_config")
+_WRONG_KEYWORD = re.compile(r"(?:unexpected keyword argument|multiple values for (?:keyword )?argument) '(\w+)'")
+
+
+@dataclass(frozen=True)
+class Registered:
+    """The env behind an id. `make` adds what its registry declares, such as a time limit."""
+
+    make: Callable[..., Any]
+    constructor: Callable[..., Any] | None = None
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The constructor's arguments as they were registered."""
+    options: tuple[str, ...] = ()
+    """Arguments that `make` takes for itself."""
+
+    def __call__(self, **arguments: Any) -> Any:
+        return self.make(**arguments)
+
+
+class EnvConfig(dict[str, Any]):
+    """The dict that an env written for RLlib takes. Such envs tell their copies apart by these two numbers."""
+
+    worker_index = 0
+    vector_index = 0
+
+
+def parameters_of(function: Callable[..., Any] | None) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The parameters that can be given by name, and whether any other name is taken too."""
+    try:
+        found = inspect.signature(function).parameters.values()  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # Compiled code may have no signature.
+        return {}, True
+    named = {it.name: it for it in found if it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY)}
+    return named, any(it.kind is it.VAR_KEYWORD for it in found)
+
+
+class Constructor:
+    def __init__(self, factory: Callable[..., Any], label: str) -> None:
+        self._factory = factory if isinstance(factory, Registered) else Registered(factory, factory)
+        self._label = label
+        self._named, self._takes_any = parameters_of(self._factory.constructor)
+        own = [name for name in self._named if name not in (ENV_INDEX, "render_mode")]
+        self._config = own[0] if len(own) == 1 and own[0] in _CONFIG_NAMES and not self._takes_any else None
+
+    def takes(self, name: str) -> bool:
+        return self._takes_any or self._config is not None or self._names(name)
+
+    def _names(self, name: str) -> bool:
+        return name in self._named or name in self._factory.options
+
+    def _with_config(self, name: str, arguments: dict[str, Any], index: int) -> dict[str, Any]:
+        """Moves the arguments that the constructor does not name into its config dict."""
+        loose = {key: value for key, value in arguments.items() if not self._names(key)}
+        given = arguments.get(name, self._factory.defaults.get(name))
+        required = self._named[name].default is inspect.Parameter.empty
+        if not isinstance(given, dict | None) or not (loose or given or required):
+            return arguments
+        config = EnvConfig((given or {}) | loose)
+        config.worker_index = index
+        return {key: value for key, value in arguments.items() if key not in loose} | {name: config}
+
+    def _misfit(self, problem: str) -> SettingsError:
+        return SettingsError(f"env_args do not fit {self._label}: {problem}")
+
+    def __call__(self, arguments: Mapping[str, Any], index: int) -> Any:
+        # Each env gets copies, as it would in a worker, so that it cannot change another's data or the run's record.
+        given = ({ENV_INDEX: index} if ENV_INDEX in self._named else {}) | copy.deepcopy(dict(arguments))
+        if self._config:
+            given = self._with_config(self._config, given, index)
+        if unknown := [name for name in given if not self.takes(name)]:
+            known = [*self._named, *self._factory.options]
+            raise self._misfit(f"it takes no argument '{unknown[0]}'. {suggestion(unknown[0], known)}")
+        for name, parameter in self._named.items():
+            if parameter.default is parameter.empty and name not in given and name not in self._factory.defaults:
+                raise self._misfit(f"it requires the argument '{name}'.")
+        try:
+            return self._factory(**given)
+        except ReinforgeError:
+            raise
+        except (gym.error.DependencyNotInstalled, FailedToImport, ImportError) as error:
+            raise SettingsError(f"env: {self._label} needs a package that is missing: {error}") from None
+        except Exception as error:
+            # A constructor with **kwargs passes a wrong argument on to the one that refuses it.
+            wrong = _WRONG_KEYWORD.search(str(error)) if isinstance(error, TypeError) else None
+            if wrong and wrong[1] in given:
+                raise self._misfit(f"it takes no argument '{wrong[1]}'.") from None
+            raise EnvError(f"making {self._label} raised {type(error).__name__}: {error}") from error

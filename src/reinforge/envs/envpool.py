@@ -1,0 +1,45 @@
+"""EnvPool, whose envs take their seed when they are made and ignore the one given to `reset`."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+from gymnasium.vector import VectorEnv, VectorWrapper
+
+_DEFAULT_SEED = 42
+
+
+@dataclass(frozen=True)
+class PoolTask:
+    """The env `envpool:ID`. It is sized by the run's `num_envs`, unlike other vector envs."""
+
+    task: str
+
+    def __call__(self, **arguments: Any) -> Any:
+        return importlib.import_module("envpool").make_gymnasium(self.task, **arguments)
+
+
+class _Reseeding(VectorWrapper):
+    """Makes the pool anew for each seeded reset. A seed that the user gave the pool is kept."""
+
+    env: Any
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        if seed is not None:
+            old, config = self.env, dict(self.env.config)
+            self._own_seed: bool = vars(self).get("_own_seed", config["seed"] != _DEFAULT_SEED)
+            spec = type(old.spec)
+            self.env = type(old)(spec(spec.gen_config(**config | ({} if self._own_seed else {"seed": seed}))))
+            # EnvPool sets how it renders as attributes, after making the pool.
+            vars(self.env).update({name: it for name, it in vars(old).items() if name.startswith("_render_")})
+            old.close()
+        return self.env.reset(options=options)
+
+
+def following_seeds(env: VectorEnv[Any, Any, Any]) -> VectorEnv[Any, Any, Any]:
+    """The vector env, changed so that an EnvPool in it follows `reset(seed=...)`."""
+    if isinstance(env, VectorWrapper):
+        env.env = following_seeds(env.env)
+    elif any(base.__name__ == "EnvPoolMixin" for base in type(env).__mro__):
+        return _Reseeding(env)
+    return env

@@ -1,0 +1,41 @@
+"""Opens envs for playing whole episodes, in this process or in workers."""
+
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from reinforge.envs.adapter import Adapter, NeedsThisProcess
+from reinforge.envs.restarts import Restarts
+from reinforge.envs.source import EnvSource
+
+if TYPE_CHECKING:
+    from reinforge.envs.worker import Worker
+
+
+@dataclass
+class EnvHost:
+    """An evaluation may open envs many times, so the worker processes are kept until `close`."""
+
+    source: EnvSource
+    most_envs: int
+    workers: int = 0
+    timeout: float = 0
+    max_restarts: int = 0
+    _idle: "list[Worker]" = field(default_factory=list)
+
+    def open(self, episodes: int, seed: int) -> Adapter:
+        """No more envs than so many episodes need."""
+        worlds = min(self.most_envs, episodes)
+        if self.workers and sys.platform == "linux":
+            from reinforge.envs.workers import WorkerEnvs
+
+            workers, restarts = min(self.workers, worlds), Restarts(self.max_restarts)
+            with suppress(NeedsThisProcess):
+                return WorkerEnvs(self.source, range(worlds), seed, workers, self.timeout, restarts, self._idle)
+        # Where training's workers cannot be had, one env at a time is kept apart too.
+        return self.source.open(1 if self.workers else worlds, seed)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()

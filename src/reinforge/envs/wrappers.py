@@ -1,0 +1,103 @@
+"""The `wrappers` setting."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv, VectorWrapper
+from pettingzoo.utils import wrappers as pettingzoo_wrappers
+
+from reinforge.envs.constructor import ENV_INDEX, parameters_of
+from reinforge.envs.games import game_class
+from reinforge.envs.per_agent import for_each_agent
+from reinforge.errors import ReinforgeError, SettingsError
+from reinforge.parts import find_function, write_function
+from reinforge.settings import suggestion
+
+_LIBRARIES = gym.wrappers, gym.wrappers.vector, pettingzoo_wrappers
+
+
+def _names_in(library: Any) -> list[str]:
+    return [name for name in library.__all__ if name[0].isupper()]
+
+
+def _as_declared(parameter: inspect.Parameter | None, value: Any) -> Any:
+    """YAML has lists, and some wrappers insist on the tuple that they declare."""
+    declared = str(parameter.annotation).lower() if parameter else ""
+    return tuple(value) if isinstance(value, list) and "tuple" in declared and "list" not in declared else value
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """A callable from an env to an env, or its name, with keyword arguments."""
+
+    name: str | Callable[..., Any]
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, given: Any) -> "Wrapper":
+        if isinstance(given, Wrapper):
+            return given
+        arguments = dict(given) if isinstance(given, Mapping) else {"name": given}
+        name = arguments.pop("name", None)
+        if not isinstance(name, str) and not callable(name):
+            raise ValueError(f"should be a name, a class, or {{name: ..., argument: value}}, but is {given!r}")
+        known = {it for library in _LIBRARIES for it in _names_in(library)}
+        if isinstance(name, str) and ":" not in name and name not in known:
+            hint = suggestion(name, known)
+            raise ValueError(f"gymnasium.wrappers has no '{name}'. {hint} Your own is given as module:name.")
+        return cls(name, arguments)
+
+    def write(self) -> str | dict[str, Any]:
+        name: str = write_function(self.name)
+        return {"name": name, **self.arguments} if self.arguments else name
+
+    @property
+    def label(self) -> str:
+        return str(write_function(self.name)).rpartition(":")[2]
+
+    def portable(self) -> "Wrapper":
+        """For another process, which may be unable to import the name."""
+        return replace(self, name=find_function(self.name)) if ":" in str(self.name) else self
+
+    def _find(self, env: Any) -> Callable[..., Any]:
+        if not isinstance(self.name, str) or ":" in self.name:
+            return find_function(self.name)
+        preferred = gym.wrappers.vector if isinstance(env, VectorEnv) else gym.wrappers
+        library = next(it for it in (preferred, *_LIBRARIES) if self.name in _names_in(it))
+        found: Callable[..., Any] = getattr(library, self.name)
+        return found
+
+    def apply(self, env: Any, index: int) -> Any:
+        try:
+            factory = self._find(env)
+            parameters = parameters_of(factory)[0]
+            arguments = {ENV_INDEX: index} if ENV_INDEX in parameters else {}
+            arguments |= {name: _as_declared(parameters.get(name), it) for name, it in self.arguments.items()}
+
+            def wrap(inner: Any) -> Any:
+                return factory(env=inner, **arguments) if "env" in parameters else factory(inner, **arguments)
+
+            wrapped = self._wrap(factory, wrap, env)
+        except ReinforgeError:
+            raise
+        except Exception as error:
+            raise SettingsError(f"wrappers: {self.label} raised {type(error).__name__}: {error}") from error
+        if not hasattr(wrapped, "step"):
+            raise SettingsError(f"wrappers: {self.label} should return an env, but returned {wrapped!r:.80}")
+        return wrapped
+
+    def _wrap(self, factory: Any, wrap: Callable[[Any], Any], env: Any) -> Any:
+        for_one, for_many = (
+            inspect.isclass(factory) and issubclass(factory, it) for it in (gym.Wrapper, VectorWrapper)
+        )
+        if for_one and isinstance(env, VectorEnv):
+            raise SettingsError(
+                f"wrappers: {self.label} wraps a single env, but this is a vector env. "
+                "Use one of gymnasium.wrappers.vector, or give a single env."
+            )
+        if for_many and not isinstance(env, VectorEnv):
+            raise SettingsError(f"wrappers: {self.label} wraps a vector env, but this is a single env.")
+        return for_each_agent(env, factory, wrap) if for_one and game_class(env) else wrap(env)

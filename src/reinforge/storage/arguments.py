@@ -1,0 +1,67 @@
+"""Arrays and tables among a run's settings. Each is a file, and config.yaml holds `{$file: NAME}` in its place."""
+
+import hashlib
+import importlib
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from reinforge.arguments import is_data, map_leaves
+from reinforge.errors import CheckpointError, SettingsError
+from reinforge.extras import need
+from reinforge.storage.files import replace_bytes
+
+_REFERENCE = "$file"
+
+
+def _encode(value: Any) -> tuple[bytes, str]:
+    """The file's content, and a suffix that says what to make of it again. Nothing is pickled."""
+    file = io.BytesIO()
+    if isinstance(value, np.ndarray | torch.Tensor):
+        is_tensor = isinstance(value, torch.Tensor)
+        np.save(file, torch.as_tensor(value).numpy(force=True) if is_tensor else value, allow_pickle=False)
+        return file.getvalue(), ".tensor.npy" if is_tensor else ".npy"
+    need("pyarrow", "offline", "a pandas table in env_args")
+    (value.to_frame(value.name or "") if value.ndim == 1 else value).to_parquet(file)
+    return file.getvalue(), ".series.parquet" if value.ndim == 1 else ".parquet"
+
+
+def _decode(path: Path) -> Any:
+    if path.suffix == ".npy":
+        array = np.load(path, allow_pickle=False)
+        return torch.from_numpy(array) if ".tensor" in path.suffixes else array
+    table = importlib.import_module("pandas").read_parquet(path)
+    return table.iloc[:, 0].rename(table.columns[0] or None) if ".series" in path.suffixes else table
+
+
+def write_data(settings: Any, folder: Path) -> Any:
+    """The settings with a reference for each file. A file is named by its content, so it never changes."""
+
+    def write(value: Any) -> Any:
+        if not is_data(value):
+            return value
+        try:
+            content, suffix = _encode(value)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise SettingsError(f"env_args: a {type(value).__name__} cannot be stored with the run: {error}") from None
+        if not (path := folder / f"{hashlib.sha256(content).hexdigest()[:16]}{suffix}").exists():
+            folder.mkdir(exist_ok=True)
+            replace_bytes(path, content)
+        return {_REFERENCE: path.name}
+
+    return map_leaves(write, settings)
+
+
+def read_data(settings: Any, folder: Path) -> Any:
+    if type(settings) is dict and settings.keys() == {_REFERENCE}:
+        path = folder / Path(str(settings[_REFERENCE])).name
+        try:
+            return _decode(path)
+        except (OSError, ValueError, EOFError, ImportError) as error:
+            raise CheckpointError(f"cannot read {path}, which holds one of the run's env_args: {error}") from None
+    if type(settings) is dict:
+        return {key: read_data(value, folder) for key, value in settings.items()}
+    return type(settings)(read_data(it, folder) for it in settings) if type(settings) in (list, tuple) else settings
