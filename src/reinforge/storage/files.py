@@ -52,6 +52,17 @@ def replace_bytes(path: Path, content: bytes) -> None:
         raise CheckpointError(f"cannot write {path}: {error.strerror}.") from None
 
 
+def _unseen(source: str | bytes, line: int) -> str:
+    """Names a blank that looks like a space but is none to YAML, on the line at fault or the one before."""
+    text = source if isinstance(source, str) else source.decode(errors="replace")
+    lines = text.splitlines()
+    for at in (line, line - 1):
+        for blank, name in (("\t", "tab"), ("\u00a0", "no-break space")):
+            if 0 <= at < len(lines) and blank in lines[at]:
+                return f". Line {at + 1} has a {name}, where YAML needs ordinary spaces"
+    return ""
+
+
 def parse_yaml(source: str | bytes, origin: str) -> Any:
     """YAML 1.2, in which `3e-4` is a number and `no` is a word."""
     try:
@@ -61,7 +72,7 @@ def parse_yaml(source: str | bytes, origin: str) -> Any:
     except MarkedYAMLError as error:
         line, context = error.problem_mark.line, error.context_mark
         opened = f" ({error.context} from line {context.line + 1})" if context and context.line != line else ""
-        raise SettingsError(f"{origin}, line {line + 1}: {error.problem}{opened}") from None
+        raise SettingsError(f"{origin}, line {line + 1}: {error.problem}{opened}{_unseen(source, line)}") from None
     except (YAMLError, ValueError) as error:
         raise SettingsError(f"{origin} is not valid YAML: {error}") from None
 
