@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import PlainSerializer, PlainValidator
 
+from reinforge.contract.columns import Columns
 from reinforge.errors import SettingsError
 from reinforge.settings import Settings
 from reinforge.spaces import Arrays, Leaf, Path, Space, children, choices, leaves, nest, space_from_json, space_to_json
@@ -45,6 +46,8 @@ class AgentSpec(Settings):
     mask: Literal["observation", "info", "method"] | None = None
     state_space: StoredSpace | None = None
     """What a central critic sees of the whole world."""
+    columns: Columns | None = None
+    """The columns that fill the spaces, for a policy that learned from a table."""
 
     @classmethod
     def discover(cls, observation_space: Space, action_space: Space, *, in_info: bool, has_method: bool) -> Self:
@@ -58,7 +61,14 @@ class AgentSpec(Settings):
         return spec
 
     def with_state(self, space: Space | None) -> "AgentSpec":
-        return AgentSpec(**{name: getattr(self, name) for name in type(self).model_fields} | {"state_space": space})
+        return self._with(state_space=space)
+
+    def with_columns(self, columns: Columns | None) -> "AgentSpec":
+        return self._with(columns=columns)
+
+    def _with(self, **changes: Any) -> "AgentSpec":
+        # A copy would keep the cached properties.
+        return AgentSpec(**{name: getattr(self, name) for name in type(self).model_fields} | changes)
 
     @cached_property
     def mask_path(self) -> Path | None:
@@ -95,12 +105,22 @@ class AgentSpec(Settings):
 
     def difference(self, other: "AgentSpec") -> str | None:
         """Why a policy for this spec cannot act for `other`, if it cannot. Observation bounds may differ."""
+        my_words, their_words = (spec.columns.words if spec.columns else {} for spec in (self, other))
+        if list(my_words.values()) != list(their_words.values()):
+            if their_words:
+                return f"the table has the words {their_words}, not {my_words or 'numbers'}"
+            return (
+                f"it learned from words in the column '{next(iter(my_words))}', and nothing says which number each "
+                "one is here. Write the env's numbers in the table, and train again with `env`"
+            )
         mine, theirs = (
             {leaf.name: (leaf.shape, leaf.dtype.name, str(choices(leaf.space))) for leaf in spec.observation_leaves}
             for spec in (self, other)
         )
         if mine != theirs:
-            return f"the observation space is {other.observation_space}, not {self.observation_space}"
+            advice = ". Train on the table with `env`, so that its columns fill this space"
+            problem = f"the observation space is {other.observation_space}, not {self.observation_space}"
+            return problem + advice * bool(self.columns and not other.columns)
         if space_to_json(self.action_space) != space_to_json(other.action_space):
             return f"the action space is {other.action_space}, not {self.action_space}"
         if bool(self.mask) != bool(other.mask):

@@ -1,9 +1,14 @@
 """The cells of a CSV or Parquet file, in batches, as numbers or with an error that names the row."""
 
+import bisect
 import csv
+import io
+import re
+import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +18,13 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
+from reinforge.datasets import notation
+from reinforge.datasets.notation import is_text
 from reinforge.errors import DatasetError
 from reinforge.spaces import Array
 
 _HEADER_WITHIN = 100
-_DELIMITERS = ",;\t|"
-_WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
-# A comma that cannot be grouping thousands.
-_DECIMAL_COMMA = r"^[-+]?(0?,\d+|\d{4,},\d+|\d+,(\d{1,2}|\d{4,})|\d+,\d+[eE].*)$"
+_DELIMITERS = ",;\t| "
 
 
 def matching(patterns: Sequence[str], names: Sequence[str]) -> list[list[str]]:
@@ -30,129 +34,206 @@ def matching(patterns: Sequence[str], names: Sequence[str]) -> list[list[str]]:
     ]
 
 
+def _split(line: str, delimiter: str) -> list[str]:
+    spaced = delimiter == " "
+    cells = csv.reader([line.strip() if spaced else line], delimiter=delimiter, skipinitialspace=spaced)
+    return [cell.strip() for cell in next(cells, [])]
+
+
+def _unmarked(names: list[str], landmarks: Sequence[str]) -> list[str]:
+    """Without the `# ` that np.savetxt puts before the first name, unless a setting spells it so."""
+    bare = [name.lstrip("# ") for name in names]
+    return [
+        new if new and new not in names and not any(matching(landmarks, [old])) else old
+        for old, new in zip(names, bare, strict=True)
+    ]
+
+
 class Cells:
     """Rows are numbered as a spreadsheet shows them: from 1, with titles and the header counted."""
 
     def __init__(self, path: Path, landmarks: Sequence[str], decimal: str | None) -> None:
-        """A CSV file's header is its first line that has the `landmarks` as columns."""
-        self.path, self._decimal = path, decimal
-        self._header_row, self._delimiter = 0, ""
-        self._skipped: list[int] = []
-        if path.suffix.lower() in (".parquet", ".pq"):
-            self.names: list[str] = pyarrow.parquet.read_schema(path).names
-            return
-        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            lines = [file.readline() for _ in range(_HEADER_WITHIN)]
-        # A title may hold one landmark by chance. If no line has all, a line with one gives the better error.
-        for enough, (self._header_row, line), self._delimiter in product((all, any), enumerate(lines, 1), _DELIMITERS):
-            self.names = [name.strip() for name in next(csv.reader([line], delimiter=self._delimiter), [])]
-            if len(self.names) > 1 and enough(matching(landmarks, self.names)):
-                return
-        raise DatasetError(
-            f"{path}: no line near the top has a column named {' or '.join(landmarks)}. It starts with "
-            f"{lines[0].strip()[:80]!r}. Name the columns in `dataset`, and save the file as UTF-8."
-        )
+        """A CSV file's header is the first of its lines that have the most `landmarks` as columns."""
+        self.path, self._decimal, self._grouping = path, decimal, decimal is not None
+        self._header_row, self._delimiter, self._commented = 0, "", False
+        with self._reading():
+            if path.suffix.lower() in (".parquet", ".pq"):
+                schema = pyarrow.parquet.read_schema(path)
+                self.names = _unmarked(schema.names, landmarks)
+                self._stored = dict(zip(self.names, schema.names, strict=True))
+                kinds = zip(self.names, schema.types, strict=True)
+                self.scalars = [name for name, kind in kinds if not (kind.num_fields or "binary" in str(kind))]
+            else:
+                with self._text() as file:
+                    self._find_header(list(islice(file, _HEADER_WITHIN)), landmarks)
+                self.scalars = self.names
 
-    def batches(self, names: Sequence[str]) -> Iterator[tuple[Any, Array]]:
-        """These columns, without the empty rows, and each row's number."""
-        last = self._header_row
-        for batch in self._read(list(dict.fromkeys(names))):
-            batch = pa.RecordBatch.from_arrays([_trimmed(column) for column in batch.columns], batch.schema.names)
-            filled = np.any([column.is_valid().to_numpy(zero_copy_only=False) for column in batch.columns], 0)
-            rows = np.setdiff1d(last + 1 + np.arange(len(filled) + len(self._skipped)), self._skipped)[: len(filled)]
-            if filled.any():
-                yield batch.select(list(dict.fromkeys(names))).filter(filled), rows[filled]
-            last = rows.max(initial=last)
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, csv.Error, pa.ArrowException) as error:
+            advice = ". Save the file as UTF-8." if "UTF8" in str(error) else ""
+            raise DatasetError(f"cannot read {self.path}: {error}{advice}") from None
 
-    def _read(self, names: list[str]) -> Any:
+    def _text(self) -> io.TextIOWrapper:
+        # Arrow decompresses by the file's suffix.
+        return io.TextIOWrapper(pa.input_stream(self.path), "utf-8-sig", "replace", newline="")
+
+    def _find_header(self, lines: list[str], landmarks: Sequence[str]) -> None:
+        # Sniffers go by the shape of the rows, and so take a title for the header. The columns' names are surer.
+        def reading(row: int, delimiter: str) -> list[str]:
+            line = lines[row].removeprefix("#") if delimiter == " " else lines[row]
+            return _unmarked(_split(line, delimiter), landmarks)
+
+        def rank(way: tuple[int, str]) -> tuple[int, bool, bool]:
+            names = reading(*way)
+            found = sum(map(bool, matching(landmarks, names))) if len(names) > 1 else 0
+            return found, way[1] != " ", not lines[way[0]].startswith("#")
+
+        ways = list(product(range(len(lines)), _DELIMITERS))
+        if not ways or not rank(best := max(ways, key=rank))[0]:
+            raise DatasetError(
+                f"{self.path}: no line near the top has a column named {' or '.join(landmarks)}. It starts with "
+                f"{''.join(lines[:1]).strip()[:80]!r}. Name the columns in `dataset`, and save the file as UTF-8."
+            )
+        row, self._delimiter = best
+        self.names, self._header_row, self._commented = reading(*best), row + 1, lines[row].startswith("#")
+        if self._commented:
+            # np.savetxt writes the header as it is given, whatever separates the numbers.
+            first = next((it for it in lines[row + 1 :] if it.strip() and not it.startswith("#")), "")
+            fitting = (it for it in self._delimiter + _DELIMITERS if len(_split(first, it)) == len(self.names))
+            self._delimiter = next(fitting, self._delimiter)
+
+    def batches(self, names: Sequence[str], optional: Sequence[str] = ()) -> Iterator[tuple[Any, Array]]:
+        """These columns, without the empty rows, and each row's number. Nothing in `optional` ones is an error."""
+        last, names, skipped = self._header_row, list(dict.fromkeys(names)), list[int]()
+        optional = [it for it in optional if it not in names and self.names.count(it) == 1]
+        with self._reading():
+            for batch in self._read(names, optional, skipped):
+                columns = {name: _trimmed(it) for name, it in zip(batch.schema.names, batch.columns, strict=True)}
+                telling = columns.values() if self._delimiter else [columns[name] for name in names]
+                filled = np.any([column.is_valid().to_numpy(zero_copy_only=False) for column in telling], 0)
+                rows = np.setdiff1d(last + 1 + np.arange(len(filled) + len(skipped)), skipped)[: len(filled)]
+                if filled.any():
+                    wanted = {it: columns[it] for it in names} | {it: _decoded(columns[it]) for it in optional}
+                    batch = pa.record_batch(wanted).filter(filled)
+                    self._settle_notation([batch.column(name) for name in names])
+                    yield batch, rows[filled]
+                last = rows.max(initial=last)
+
+    def _read(self, names: list[str], optional: list[str], skipped: list[int]) -> Iterator[Any]:
         if not self._delimiter:
-            return pyarrow.parquet.ParquetFile(self.path).iter_batches(16_384, columns=names)
+            stored = [self._stored[name] for name in names + optional]
+            for batch in pyarrow.parquet.ParquetFile(self.path).iter_batches(16_384, columns=stored):
+                yield batch.select(stored).rename_columns(names + optional)
+            return
+
+        def skip_blank(row: Any) -> str:
+            skipped.append(row.number)
+            comment = self._commented and row.text.startswith("#")
+            return "error" if row.text.strip(_DELIMITERS) and not comment else "skip"
+
         # The other columns tell an empty row from one with empty cells. They may be in any encoding, and have any name.
         types = {
-            it if it in names else f"\n{at}": pa.string() if it in names else pa.binary()
+            it if it in names + optional else f"\n{at}": pa.string() if it in names else pa.binary()
             for at, it in enumerate(self.names)
         }
         # Without threads, Arrow names the row that has the wrong number of cells.
         reading = pyarrow.csv.ReadOptions(use_threads=False, skip_rows=self._header_row, column_names=list(types))
         parsing = pyarrow.csv.ParseOptions(
-            delimiter=self._delimiter,
-            newlines_in_values=True,
-            ignore_empty_lines=False,
-            invalid_row_handler=self._skip_blank,
+            delimiter=self._delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=skip_blank
         )
-        return pyarrow.csv.open_csv(self.path, reading, parsing, pyarrow.csv.ConvertOptions(column_types=types))
+        with self._source() as source:
+            yield from pyarrow.csv.open_csv(source, reading, parsing, pyarrow.csv.ConvertOptions(column_types=types))
 
-    def _skip_blank(self, row: Any) -> str:
-        self._skipped.append(row.number)
-        return "error" if row.text.strip(_DELIMITERS + " ") else "skip"
+    @contextmanager
+    def _source(self) -> Iterator[Path]:
+        """Arrow takes each space for a separator, so columns that are aligned with spaces go through a copy."""
+        if self._delimiter != " ":
+            yield self.path
+            return
+        with tempfile.TemporaryDirectory() as folder, self._text() as lines:
+            with (copy := Path(folder, "spaced.csv")).open("w", encoding="utf-8", newline="") as file:
+                cells = csv.reader(map(str.strip, lines), delimiter=" ", skipinitialspace=True)
+                csv.writer(file, delimiter=" ").writerows(cells)
+            yield copy
+
+    def _settle_notation(self, columns: list[Any]) -> None:
+        if self._decimal is None:
+            self._decimal = notation.decimal_mark(columns, semicolons=self._delimiter == ";")
+            if self._decimal is None:
+                problem = "its dots may be decimal marks, or group thousands. Set dataset.decimal"
+                raise DatasetError(f"{self.path}: {problem}.")
+            self._grouping = notation.groups_thousands(columns, self._decimal)
 
     def fail(self, row: int, problem: str) -> DatasetError:
-        return DatasetError(f"{self.path}, row {row}: {problem}.")
+        return DatasetError(f"{self.path}, row {row}: {problem}{'' if problem.endswith('?') else '.'}")
 
     def present(self, batch: Any, name: str, rows: Array) -> Any:
         if (column := batch.column(name)).null_count:
             raise self.fail(rows[pc.index(column.is_null(), True).as_py()], f"the cell in '{name}' is empty")
         return column
 
-    def numbers(self, batch: Any, names: Sequence[str], rows: Array) -> Array:
-        """[rows, values]. A Parquet column of lists gives several values."""
-        self._decimal = self._decimal or self._decimal_mark(batch)
-        return np.concatenate([self._numbers(self.present(batch, name, rows), name, rows) for name in names], 1)
+    def floats(self, column: Any, decimal: str | None = None) -> Array | None:
+        """None unless every cell is a number or empty."""
+        if not is_text(column):
+            return notation.floats(column)
+        decimal = decimal or self._decimal or "."
+        if (values := notation.floats(notation.plain(column, decimal))) is not None:
+            return values
+        self._grouping = self._grouping or notation.groups_thousands([column], decimal)
+        return notation.floats(notation.plain(notation.without_typography(column, decimal, self._grouping), decimal))
 
-    def _decimal_mark(self, batch: Any) -> str:
-        def count(pattern: str) -> int:
-            return sum(
-                pc.sum(pc.match_substring_regex(it, pattern)).as_py() or 0 for it in batch.columns if _is_text(it)
-            )
+    def count_numbers(self, column: Any, decimal: str | None = None) -> int:
+        """How many cells come before the first that is no number."""
+        return bisect.bisect(range(len(column)), False, key=lambda at: self.floats(column[: at + 1], decimal) is None)
 
-        if count(_DECIMAL_COMMA):
-            return ","
-        if self._delimiter == ";" and 0 < count(r"\.") == count(r"^[-+]?[1-9]\d{0,2}\.\d{3}$"):
-            raise DatasetError(f"{self.path}: its dots may be decimal marks, or group thousands. Set dataset.decimal.")
-        return "."
-
-    def _numbers(self, column: Any, name: str, rows: Array) -> Array:
+    def numbers(self, batch: Any, name: str, rows: Array) -> Array:
+        """[rows, values]. A column of lists gives several values."""
+        column, decimal = self.present(batch, name, rows), self._decimal
+        if is_text(column) and re.match(notation.LIST, column[0].as_py()):
+            # Programs print lists with dots, whatever the rest of the file has.
+            text, column, decimal = column, notation.as_lists(column), "."
+            if column.null_count:
+                at = pc.index(column.is_null(), True).as_py()
+                raise self.fail(rows[at], f"'{name}' holds {text[at].as_py()!r:.80}, which is no list like [0.5, 1.5]")
         while pa.types.is_nested(column.type):
             if len(uneven := np.flatnonzero(np.diff(pc.list_value_length(column).to_numpy(zero_copy_only=False)))):
                 raise self.fail(
                     rows[(uneven[0] + 1) * len(rows) // len(column)], f"the list in '{name}' has another length"
                 )
             column = column.flatten()
-        text = self._plain(column) if _is_text(column) else column
-        try:
-            values = pc.cast(text, pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        except pa.ArrowException:
-            values = np.array([_or_nan(cell) for cell in text])
-        if not (finite := np.abs(values) <= np.finfo(np.float32).max).all():
-            cell = column[int(finite.argmin())].as_py()
-            advice = f" with the decimal mark '{self._decimal}' (dataset.decimal)" if set(str(cell)) & set(".,") else ""
-            problem = f"'{name}' holds {cell!r}, which is not a finite number{advice}"
-            raise self.fail(rows[finite.argmin() * len(rows) // len(values)], problem)
-        return np.asarray(values.reshape(len(rows), -1))
-
-    def _plain(self, column: Any) -> Any:
-        """Numbers as Arrow reads them. A mark of the other kind stays, to be refused."""
-        if self._decimal == ",":
-            column = pc.replace_substring(pc.replace_substring(column, ".", "?"), ",", ".")
-        words = pc.index_in(pc.utf8_lower(column), pa.array(list(_WORDS)))
-        return pc.coalesce(pa.array(list(_WORDS.values())).take(words), pc.cast(column, pa.string()))
-
-
-def _is_text(column: Any) -> bool:
-    return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))
+            if not len(column) or column[0].as_py() == "":
+                raise self.fail(rows[0], f"the list in '{name}' is empty")
+        if (values := self.floats(column, decimal)) is None:
+            at = self.count_numbers(column, decimal)
+        elif (finite := np.abs(values) <= np.finfo(np.float32).max).all():
+            return values.reshape(len(rows), -1)
+        else:
+            at = int(finite.argmin())
+        cell, advice = column[at].as_py(), ""
+        if cell == "...":
+            advice = ". NumPy left values out when it printed the array. Write array.tolist() instead"
+        elif re.fullmatch(r"\W?[\d.,]*[.,][\d.,]*", str(cell)):
+            advice = f" with the decimal mark '{decimal}' (dataset.decimal)"
+        problem = f"'{name}' holds {cell!r}, which is not a finite number{advice}"
+        raise self.fail(rows[at * len(rows) // len(column)], problem)
 
 
 def _trimmed(column: Any) -> Any:
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
     if pa.types.is_binary(column.type):
         return pc.if_else(pc.match_substring_regex(column, r"^\s*$"), None, column)
-    if not _is_text(column):
+    if not is_text(column):
         return column
     column = pc.utf8_trim_whitespace(column)
     return pc.if_else(pc.equal(column, ""), None, column)
 
 
-def _or_nan(cell: Any) -> float:
+def _decoded(column: Any) -> Any:
     try:
-        return float(cell.cast(pa.float64()).as_py())
-    except (pa.ArrowException, TypeError):
-        return np.nan
+        return _trimmed(column.cast(pa.string())) if pa.types.is_binary(column.type) else column
+    except pa.ArrowInvalid:
+        return pa.nulls(len(column), pa.string())

@@ -1,61 +1,34 @@
-"""A table of logged steps as a dataset. A row is an observation, the action taken on it, and what followed."""
+"""Tables of logged steps as a dataset. A row is an observation, the action taken on it, and what followed."""
 
-import logging
 import math
 from collections.abc import Sequence
-from pathlib import Path
+from logging import WARNING
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from gymnasium import spaces
 
 from reinforge.contract import AgentSpec
-from reinforge.datasets.cells import Cells, matching
+from reinforge.contract.columns import Column
+from reinforge.contract.named import unseen_word
+from reinforge.datasets import episodes, times
+from reinforge.datasets.layout import Sheet, lay_out
 from reinforge.datasets.settings import DatasetSettings
-from reinforge.datasets.spool import Dataset, Spool, check_actions, chunks, linked, outside
+from reinforge.datasets.spool import Dataset, Spool, Tell, check_actions, chunks, linked, outside
 from reinforge.errors import DatasetError
-from reinforge.settings import suggestion
-from reinforge.spaces import Array, Arrays, Leaf, Space
+from reinforge.spaces import Array, Arrays, Leaf, Space, leaves
 from reinforge.table import link
 
-logger = logging.getLogger("reinforge")
-
 _MOST_INFERRED_CHOICES = 1000
+_CLOCK = "clock/"
 
 
-def _columns(cells: Cells, settings: DatasetSettings) -> dict[str, list[str]]:
-    """The file's columns for each setting that names some."""
-    found = {}
-    for setting in ("observation", "action", "mask", "reward", "end", "cut", "episode"):
-        if (given := getattr(settings, setting)) is not None:
-            patterns = [given] if isinstance(given, str) else given
-            matches = matching(patterns, cells.names)
-            if missing := [pattern for pattern, names in zip(patterns, matches, strict=True) if not names]:
-                hint = suggestion(missing[0], cells.names)
-                raise DatasetError(f"dataset.{setting}: {cells.path} has no column '{missing[0]}'. {hint}")
-            found[setting] = [name for names in matches for name in names]
-    if (
-        "episode" not in found
-        and "cut" not in found
-        and (likely := [it for it in cells.names if "truncat" in it.lower()])
-    ):
-        raise DatasetError(f"{cells.path}: the column '{likely[0]}' seems to end episodes too. Name it as dataset.cut.")
-    logger.info(f"An observation is these columns, in this order: {', '.join(found['observation'])}")
-    used = [name for names in found.values() for name in names]
-    if twice := [name for name in used if used.count(name) > 1 or cells.names.count(name) > 1]:
-        raise DatasetError(f"{cells.path}: the column '{twice[0]}' is there twice, or two settings name it.")
-    return found
-
-
-def _split(flat: Array, leaves: Sequence[Leaf], setting: str) -> Arrays:
-    """The columns fill the leaves in order."""
-    ends = np.cumsum([math.prod(leaf.shape) for leaf in leaves])
-    if flat.shape[1] != ends[-1]:
-        raise DatasetError(
-            f"dataset.{setting}: gives {flat.shape[1]} values a row, but the env's space has {ends[-1]}."
-        )
-    return {it.name: part.reshape(-1, *it.shape) for it, part in zip(leaves, np.split(flat, ends[:-1], 1), strict=True)}
+def _split(flat: Array, parts: Sequence[Leaf]) -> Arrays:
+    """The values fill the leaves in order."""
+    ends = np.cumsum([math.prod(leaf.shape) for leaf in parts])
+    return {it.name: part.reshape(-1, *it.shape) for it, part in zip(parts, np.split(flat, ends[:-1], 1), strict=True)}
 
 
 def _infer_actions(actions: Array) -> Space:
@@ -70,86 +43,172 @@ def _infer_actions(actions: Array) -> Space:
     return spaces.Box((low - constant).astype(np.float32), (high + constant).astype(np.float32))
 
 
-class _Reader:
-    def __init__(self, settings: DatasetSettings, env: AgentSpec | None) -> None:
-        self._settings, self._env = settings, env
-        self._cells = Cells(Path(settings.path[0]), [*settings.action, *settings.observation], settings.decimal)
-        self._names = _columns(self._cells, settings)
-        self._episodes: dict[Any, int] = {}
-        self._ends = 0
+def _observation_space(columns: Sequence[Column]) -> Space:
+    """One vector, or with words one entry for each column."""
+    if not any(it.words for it in columns):
+        return spaces.Box(-np.inf, np.inf, (sum(it.size for it in columns),))
+    return spaces.Dict(
+        [(it.name, spaces.Discrete(len(it.words)) if it.words else _observation_space([it])) for it in columns]
+    )
 
-    def _flags(self, batch: Any, setting: str, rows: Array) -> Array:
-        values = self._cells.numbers(batch, self._names[setting], rows)
+
+def _values(sheet: Sheet, name: str, column: Column, batch: Any, rows: Array) -> Array:
+    """[rows, values], with each word as its index."""
+    if column.words:
+        words = sheet.cells.present(batch, name, rows).cast(pa.string())
+        if (indices := pc.index_in(words, pa.array(column.words))).null_count:
+            at = pc.index(indices.is_null(), True).as_py()
+            raise sheet.cells.fail(rows[at], unseen_word(column, words[at].as_py()))
+        return np.asarray(indices.to_numpy(), np.float64)[:, None]
+    if (values := sheet.cells.numbers(batch, name, rows)).shape[1] != column.size:
+        raise sheet.cells.fail(rows[0], f"'{name}' holds {values.shape[1]} values, where {column.size} should be")
+    return values
+
+
+class _Reader:
+    def __init__(self, settings: DatasetSettings, known: AgentSpec | None, tell: Tell) -> None:
+        self._settings, self._known, self._tell = settings, known, tell
+        self._sheets, self._columns = lay_out(settings, known, tell)
+        self._seen = known.observation_space if known else _observation_space(self._columns.observation)
+        has_words = any(it.words for it in self._columns.observation)
+        self._leaves = known.observation_leaves if known and not has_words else leaves(self._seen, "observation")
+        self._labels: dict[str, int] = {}
+        # Without `time`, the columns that look like one show whether the rows are in order.
+        head = self._sheets[0].head
+        likely = [it for it in head.schema.names if times.looks_like_time(it, head.column(it))]
+        self._clocks = [] if settings.time else likely
+
+    def _read(self, sheet: Sheet, setting: str, batch: Any, rows: Array) -> Array:
+        names = sheet.names[setting]
+        columns = getattr(self._columns, setting, None) or [Column(name=names[0])]
+        values = np.concatenate([_values(sheet, *it, batch, rows) for it in zip(names, columns, strict=False)], 1)
+        if setting not in ("end", "cut", "mask"):
+            return values
         if (wrong := ((values != 0) & (values != 1)).any(1)).any():
-            raise self._cells.fail(rows[wrong.argmax()], f"`{setting}` should be true or false, or 1 or 0")
+            raise sheet.cells.fail(rows[wrong.argmax()], f"`{setting}` should be true or false, or 1 or 0")
         return values.astype(np.bool_)
 
-    def _observations(self, batch: Any, rows: Array) -> Arrays:
-        flat = self._cells.numbers(batch, self._names["observation"], rows)
-        if self._env is None:
-            return {"observation": flat.astype(np.float32)}
-        leaves = self._env.observation_leaves
-        columns = _split(flat, leaves, "observation")
-        for leaf in leaves:
+    def _observations(self, sheet: Sheet, batch: Any, rows: Array) -> Arrays:
+        columns = _split(self._read(sheet, "observation", batch, rows), self._leaves)
+        for leaf in self._leaves:
             # As when training online, a float may leave its bounds.
             if leaf.dtype.kind != "f" and (wrong := outside(leaf, columns[leaf.name])).any():
-                raise self._cells.fail(rows[wrong.argmax()], f"the {leaf.name} is outside {leaf.space}")
-        return {leaf.name: columns[leaf.name].astype(leaf.dtype) for leaf in leaves}
+                raise sheet.cells.fail(rows[wrong.argmax()], f"the {leaf.name} is outside {leaf.space}")
+        return {leaf.name: columns[leaf.name].astype(leaf.dtype) for leaf in self._leaves}
 
-    def _convert(self, batch: Any, rows: Array) -> Arrays:
-        cells, names = self._cells, self._names
-        ends = self._flags(batch, "end", rows)[:, 0] if "end" in names else np.zeros(len(rows), np.bool_)
-        if "episode" in names:
-            labels = cells.present(batch, names["episode"][0], rows).to_pylist()
-            stream = np.array([self._episodes.setdefault(label, len(self._episodes)) for label in labels])
-        else:
-            over = ends | (self._flags(batch, "cut", rows)[:, 0] if "cut" in names else False)
-            stream, self._ends = self._ends + np.cumsum(over) - over, self._ends + int(over.sum())
-        earned = cells.numbers(batch, names["reward"], rows)[:, 0] if "reward" in names else np.zeros(len(rows))
-        columns = self._observations(batch, rows) | {"flat_action": cells.numbers(batch, names["action"], rows)}
-        if "mask" in names:
-            columns["mask"] = self._flags(batch, "mask", rows)
-        return columns | {"stream": stream, "row": rows, "ends": ends, "earned": earned.astype(np.float32)}
+    def _times(self, sheet: Sheet, batch: Any, rows: Array) -> Arrays:
+        if not self._settings.time:
+            blank, present = np.full((len(rows), 3), np.nan), batch.schema.names
+            return {
+                _CLOCK + it: times.readings(sheet.cells, batch.column(it)) if it in present else blank
+                for it in self._clocks
+            }
+        name = sheet.names["time"][0]
+        found = times.readings(sheet.cells, column := sheet.cells.present(batch, name, rows))
+        if (wrong := np.isnan(found).all(1)).any():
+            problem = f"'{name}' holds {column[int(wrong.argmax())].as_py()!r}"
+            raise sheet.cells.fail(
+                rows[wrong.argmax()], f"{problem}, but should hold numbers, or dates like 2024-01-31"
+            )
+        return {"time": found}
+
+    def _convert(self, sheet: Sheet, batch: Any, rows: Array) -> Arrays:
+        def read(setting: str, dtype: type) -> Array:
+            given = setting in sheet.names
+            return (self._read(sheet, setting, batch, rows)[:, 0] if given else np.zeros(len(rows))).astype(dtype)
+
+        columns = {"row": rows, "ends": read("end", np.bool_), "cut": read("cut", np.bool_)}
+        if "episode" in sheet.names:
+            labels = sheet.cells.present(batch, sheet.names["episode"][0], rows).to_pylist()
+            columns["stream"] = np.array([self._labels.setdefault(str(it), len(self._labels)) for it in labels])
+        columns["earned"] = read("reward", np.float32)
+        columns |= self._observations(sheet, batch, rows) | {"flat_action": self._read(sheet, "action", batch, rows)}
+        if "mask" in sheet.names:
+            columns["mask"] = self._read(sheet, "mask", batch, rows)
+        return columns | self._times(sheet, batch, rows)
+
+    def _action_space(self, actions: Array) -> Space:
+        columns, declared = self._columns.action, self._settings.action_space
+        if all(it.words for it in columns):
+            self._settings.refuse_changed(["action_space"], "does not apply to actions that are words")
+
+        def space_of(values: Array) -> Space:
+            return declared.space(values.shape[1]) if declared else _infer_actions(values)
+
+        if any(it.words for it in columns):
+            parts = zip(columns, np.split(actions, np.cumsum([it.size for it in columns])[:-1], 1), strict=True)
+            named = [(it.name, spaces.Discrete(len(it.words)) if it.words else space_of(part)) for it, part in parts]
+            return spaces.Dict(named) if len(named) > 1 else named[0][1]
+        space = space_of(actions)
+        if declared is None:
+            self._tell(
+                WARNING, f"Actions are taken to be {space}. For use in an env, set dataset.action_space or `env`."
+            )
+        return space
 
     def _agent(self, columns: Arrays) -> AgentSpec:
-        actions, declared, agent = columns["flat_action"], self._settings.action_space, self._env
-        if agent is None:
-            seen = spaces.Box(-np.inf, np.inf, columns["observation"].shape[1:])
-            space = declared.space(actions.shape[1]) if declared else _infer_actions(actions)
-            if declared is None:
-                logger.warning(
-                    f"Actions are taken to be {space}. For use in an env, set dataset.action_space or `env`."
-                )
-            agent = AgentSpec.discover(seen, space, in_info="mask" in columns, has_method=False)
+        agent = self._known
+        if agent is None or self._settings.action_space:
+            space = self._action_space(columns["flat_action"])
+            agent = AgentSpec.discover(self._seen, space, in_info="mask" in columns, has_method=False)
         if (given := columns["mask"].shape[1] if "mask" in columns else 0) != (
             wanted := agent.mask_size * bool(agent.mask)
         ):
             raise DatasetError(f"dataset.mask: gives {given} values a row, but the action mask has {wanted}.")
-        return agent
+        before = self._known.columns if self._known else None
+        # The words' columns name the keys of the spaces, so they keep their first names.
+        return agent.with_columns(before if before and before.words else self._columns)
+
+    def _place(self, columns: Arrays) -> episodes.Where:
+        files, rows = columns["file"], columns["row"]
+        return lambda at: f"{self._settings.path[files[at]]}, row {rows[at]}"
+
+    def _in_episodes(self, spool: Spool) -> tuple[Spool, Array]:
+        """The rows in the order of time within each episode, and each row's episode."""
+        columns, time, paths = spool.columns(), self._settings.time, self._settings.path
+        # Without labels, the ends tell episodes apart only once each file's rows are in order.
+        groups = columns["file"]
+        if labelled := "stream" in columns:
+            groups = episodes.by_label(columns["stream"], groups, columns["ends"], bool(time), paths, self._tell)
+        if time:
+            order, spool = episodes.in_time(columns.pop("time"), groups, time, self._place(columns)), Spool()
+            for rows in chunks(order, columns):
+                spool.append({name: column[rows] for name, column in columns.items()})
+            columns, groups = spool.columns(), groups[order]
+        if labelled:
+            return spool, groups
+        return spool, episodes.by_ends(columns["ends"] | columns["cut"], groups, paths, self._tell)
 
     def read(self) -> Dataset:
         spool = Spool()
-        for batch, rows in self._cells.batches([name for names in self._names.values() for name in names]):
-            spool.append(self._convert(batch, rows))
-        if not (logged := spool.rows):
-            raise DatasetError(f"{self._cells.path} has no rows below its header.")
-        columns = spool.columns()
-        agent, following = self._agent(columns), link(columns["stream"])
+        for file, sheet in enumerate(self._sheets):
+            for batch, rows in sheet.cells.batches(sheet.used, self._clocks):
+                spool.append(self._convert(sheet, batch, rows) | {"file": np.full(len(rows), file, np.int32)})
+        spool, stream = self._in_episodes(spool)
+        columns, logged = spool.columns(), spool.rows
+        agent, following, where = self._agent(columns), link(stream), self._place(columns)
+        for name in self._clocks:
+            episodes.warn_if_backwards(name, columns[_CLOCK + name], following, where, self._tell)
         if len(early := np.flatnonzero(columns["ends"] & (following >= 0))):
-            raise self._cells.fail(columns["row"][following[early[0]]], "its episode has already ended")
+            advice = "" if self._settings.time else " If the rows are not in the order of time, set dataset.time."
+            raise DatasetError(f"{where(following[early[0]])}: its episode has already ended.{advice}")
         # A termination needs no final observation, so its row is repeated. Any other last step has no known outcome.
-        for rows in chunks(np.flatnonzero(columns["ends"] if "end" in self._names else following < 0), columns):
+        repeated = np.flatnonzero(columns["ends"] if self._settings.end is not None else following < 0)
+        for rows in chunks(repeated, columns):
             spool.append({name: column[rows] for name, column in columns.items()})
         columns = spool.columns()
-        columns |= _split(columns.pop("flat_action"), agent.action_leaves, "action")
-        numbers, _ = columns.pop("row"), columns.pop("ends")
-        check_actions(agent, columns, np.arange(logged), lambda row: f"{self._cells.path}, row {numbers[row]}")
-        return Dataset(agent, linked(columns | {"terminated": np.arange(spool.rows) >= logged}))
+        kept = {
+            name: columns[name] for name in ("earned", "mask", *(it.name for it in self._leaves)) if name in columns
+        }
+        kept |= _split(columns["flat_action"], agent.action_leaves)
+        check_actions(agent, kept, np.arange(logged), where)
+        kept |= {"stream": np.concatenate([stream, stream[repeated]]), "terminated": np.arange(spool.rows) >= logged}
+        return Dataset(agent, linked(kept))
 
 
-def read_log(settings: DatasetSettings, env: AgentSpec | None) -> Dataset:
-    """With an env, its spaces say what the columns mean."""
+def read_log(settings: DatasetSettings, known: AgentSpec | None, tell: Tell) -> Dataset:
+    """The spaces of an env or of an earlier policy, if they are known, say what the columns mean."""
     try:
-        return _Reader(settings, env).read()
-    except (OSError, pa.ArrowException) as error:
-        raise DatasetError(f"cannot read {settings.path[0]}: {error}") from None
+        return _Reader(settings, known, tell).read()
+    except pa.ArrowException as error:
+        raise DatasetError(f"cannot read {', '.join(settings.path)}: {error}") from None

@@ -1,12 +1,14 @@
 """From a dataset to the table that a policy's own rollouts would have given."""
 
+import logging
+
 import numpy as np
 import torch
 
 from reinforge.contract import AgentSpec
 from reinforge.datasets.minari_files import read_minari
 from reinforge.datasets.settings import DatasetSettings
-from reinforge.datasets.spool import Dataset, chunks, mapped_like
+from reinforge.datasets.spool import Dataset, Tell, chunks, mapped_like
 from reinforge.errors import SettingsError
 from reinforge.extras import need
 from reinforge.policy import Policy
@@ -14,21 +16,29 @@ from reinforge.seeding import derive_seed
 from reinforge.spaces import Arrays
 from reinforge.table import Recorded, Table, count_along
 
+logger = logging.getLogger("reinforge")
+
 _EPISODES_TOGETHER = 256
 
 
-def read_dataset(settings: DatasetSettings, env: AgentSpec | None) -> Dataset:
+def read_dataset(
+    settings: DatasetSettings, env: AgentSpec | None, earlier: AgentSpec | None = None, tell: Tell = logger.log
+) -> Dataset:
+    """`earlier` is of the policy that will go on learning. A table's columns are matched to those that it knows."""
     if not settings.is_table:
         dataset = read_minari(settings.path, settings.agents)
         if env is not None and (difference := dataset.agent.difference(env)):
             raise SettingsError(f"env: does not fit the dataset, as {difference}")
         return dataset
-    need("pyarrow", "offline", "a table as the dataset")
+    for module in ("pyarrow", "dateutil"):
+        need(module, "offline", "a table as the dataset")
     from reinforge.datasets.logs import read_log
 
     if env is not None:
         settings.refuse_changed(["action_space"], "applies only without `env`, whose action space counts")
-    return read_log(settings, env)
+        if earlier is not None and earlier.difference(env) is None:
+            env = env.with_columns(earlier.columns)
+    return read_log(settings, env or earlier, tell)
 
 
 def _actions(raw: Table, policy: Policy) -> Arrays:

@@ -16,6 +16,13 @@ def _listed(given: Any) -> Any:
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)]
 _TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".pq"}
+_COMPRESSIONS = {".gz", ".bz2", ".zst", ".lz4"}
+_ARCHIVES = {".zip", ".xz", ".7z", ".xlsx", ".xls", ".ods"}
+
+
+def _is_table(path: str) -> bool:
+    plain = Path(Path(path).stem if Path(path).suffix in _COMPRESSIONS else path)
+    return plain.suffix.lower() in _TABLE_SUFFIXES
 
 
 class ActionSpace(Settings):
@@ -48,11 +55,13 @@ class ActionSpace(Settings):
 
 class DatasetSettings(Settings):
     path: Names
-    """A Minari id or folder, or a list of them; or one CSV or Parquet file."""
+    """A Minari id or folder, or a CSV or Parquet file; or a list of either kind."""
     validation: float = Field(0.1, ge=0, lt=1)
     """The share of episodes that is held out for the validation loss."""
     episode: str | None = "episode"
     """A table's column that tells episodes apart. With null, one starts after each end."""
+    time: str | None = None
+    """A table's column of numbers or dates that orders an episode's rows. Default: the order in the file."""
     observation: Names = ("obs*",)
     """A table's observation columns: names or patterns."""
     action: Names = ("action",)
@@ -74,10 +83,12 @@ class DatasetSettings(Settings):
 
     @property
     def is_table(self) -> bool:
-        return any(Path(path).suffix.lower() in _TABLE_SUFFIXES for path in self.path)
+        return any(map(_is_table, self.path))
 
     @model_validator(mode="after")
     def _applicable(self) -> Self:
+        if packed := [it for it in self.path if Path(it).suffix.lower() in _ARCHIVES and not Path(it).is_dir()]:
+            raise ValueError(f"cannot read {packed[0]}. Save it as .csv, .csv.gz, .csv.bz2, .csv.zst or .parquet")
         if not self.is_table:
             self.refuse_changed(
                 type(self).model_fields.keys() - {"path", "validation", "agents"}, "applies only to a table"
@@ -86,8 +97,8 @@ class DatasetSettings(Settings):
             self.refuse_changed(["agents"], "applies only to a Minari dataset")
         elif self.cut and self.episode:
             self.refuse_changed(["cut"], "applies only with episode: null")
-        elif len(self.path) > 1:
-            raise ValueError("a table is one file. Join them first")
+        elif others := [it for it in self.path if not _is_table(it)]:
+            raise ValueError(f"lists tables, but {others[0]} is none. Tables and Minari datasets do not mix")
         elif self.episode is None and self.end is None:
             raise ValueError("needs `episode` or `end`, to tell episodes apart")
         return self

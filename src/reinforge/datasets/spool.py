@@ -13,6 +13,9 @@ from reinforge.table import Table, link
 
 _CHUNK_BYTES = 1 << 24
 
+Tell = Callable[[int, str], None]
+"""Takes a logging level and a remark on the data. INFO describes it, and DEBUG is a doubt too small for a warning."""
+
 
 class Spool:
     """Its files have no names, so they vanish with the last array that maps them."""

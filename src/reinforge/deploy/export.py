@@ -20,7 +20,7 @@ from reinforge.loading import load
 from reinforge.policy import Policy
 from reinforge.policy.acting import Acting
 from reinforge.policy.exploration import Greedy
-from reinforge.spaces import Arrays, space_to_json
+from reinforge.spaces import Arrays, child_name, space_to_json
 from reinforge.steps import Tensors
 from reinforge.storage.files import replace_bytes
 
@@ -72,6 +72,11 @@ class _OneStep(nn.Module):
             outputs = dict(zip(self.output_names, self(list(self.example.values())), strict=True))
         agent = self.policy.spec.agent
         spaces = {leaf.name: space_to_json(leaf.space) for leaf in (*agent.observation_leaves, *agent.action_leaves)}
+        words = {}
+        for part in ("observation", "action") if agent.columns else ():
+            for column in getattr(agent.columns, part):
+                if column.words:
+                    words[part if part in spaces else child_name(part, column.name)] = column.words
 
         def described(tensors: Tensors) -> dict[str, Any]:
             return {
@@ -81,10 +86,12 @@ class _OneStep(nn.Module):
                     "meaning": _MEANINGS[name.partition("/")[0]],
                 }
                 | ({"space": spaces[name]} if name in spaces else {})
+                | ({"words": words[name]} if name in words else {})
                 for name, it in tensors.items()
             }
 
-        return {"inputs": described(self.example), "outputs": described(outputs)}
+        columns = {"columns": agent.columns.model_dump()} if agent.columns else {}
+        return {"inputs": described(self.example), "outputs": described(outputs)} | columns
 
 
 def _translate(step: _OneStep) -> bytes:
@@ -127,7 +134,7 @@ def _largest_difference(runtime: Any, model: bytes, step: _OneStep, rows: list[A
         outputs = dict(zip(step.output_names, session.run(step.output_names, feed), strict=True))
         feed |= {name.removeprefix("next_"): value for name, value in outputs.items() if name.startswith("next_state/")}
         info = {"action_mask": row["mask"]} if agent.mask else None
-        action = actor.act(agent.observation_from(row), float(row["reward"]), info)
+        action = actor.act_in_spaces(agent.observation_from(row), float(row["reward"]), info)
         for leaf in agent.action_leaves:
             wanted = np.asarray(pick(action, leaf.path), np.float64)
             scale = np.maximum(np.abs(wanted), 1) if leaf.dtype.kind == "f" else 1

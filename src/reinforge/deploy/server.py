@@ -32,7 +32,7 @@ class Limits:
 class Step(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    observation: Any = Field(description="Nested as the observation space is: objects, lists and numbers.")
+    observation: Any = Field(description="Nested as the observation space is: objects, lists, numbers and words.")
     episode: str | None = Field(None, description="From POST /episodes. A policy that remembers needs it.")
     reward: float | None = Field(None, description="Since the last action, for a policy that sees it.")
     action_mask: Any = Field(None, description="For a policy whose mask is not in its observation.")
@@ -162,7 +162,7 @@ def create_app(policy: Policy, limits: Limits, token: str | None = None, explore
             "needs_reward": policy.connectors.reads_reward,
             "needs_action_mask": agent.mask in ("info", "method"),
             "limits": {**vars(limits), "batch": _LARGEST_BATCH},
-        }
+        } | ({"columns": agent.columns.model_dump()} if agent.columns else {})
 
     @app.post("/episodes", status_code=201)
     async def open_episode() -> Opened:

@@ -9,6 +9,7 @@ import torch
 
 from reinforge.capture import Noise
 from reinforge.contract import ActionWriter, Breach, ObservationReader
+from reinforge.contract.named import action_in_words, observation_in_space
 from reinforge.contract.observations import read_reward
 from reinforge.contract.spec import mask_in
 from reinforge.errors import InputError
@@ -39,10 +40,15 @@ class Actor:
 
     def act(self, observation: Any, reward: float | None = None, info: Mapping[str, Any] | None = None) -> Any:
         """The action for this observation. Pass the last step's reward and info if the policy needs them."""
+        agent = self._reader.spec
         try:
-            columns = self._read(observation, reward, info)
+            return action_in_words(agent, self.act_in_spaces(observation_in_space(agent, observation), reward, info))
         except Breach as error:
-            raise InputError(f"{error}.") from None
+            raise InputError(f"{error}{'' if str(error).endswith('?') else '.'}") from None
+
+    def act_in_spaces(self, observation: Any, reward: float | None, info: Mapping[str, Any] | None) -> Any:
+        """As `act`, but a word is its index in both directions."""
+        columns = self._read(observation, reward, info)
         inputs = {name: torch.from_numpy(column).to(self._policy.device) for name, column in columns.items()}
         outputs = self._acting(inputs | {name: value[None] for name, value in self._state.items()})
         self._state = {name: outputs[f"next/{name}"][0] for name in self._state}

@@ -45,6 +45,7 @@ def heir_of(
 ) -> Policy:
     """A policy for the algorithm that acts as the source does. What the user has not set is taken from the source."""
     theirs = source.spec
+    agent = agent.with_columns(agent.columns or theirs.agent.columns)
     chosen = {name: getattr(network, name) for name in network.model_fields_set}
     inherited = theirs.network.model_copy(update={"distribution": None} | chosen)
     if not _on_inputs(connectors):

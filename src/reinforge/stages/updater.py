@@ -4,13 +4,16 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from reinforge.contract import AgentSpec
 from reinforge.datasets.prepare import prepare, read_dataset
 from reinforge.datasets.spool import Dataset
-from reinforge.errors import CheckpointError
+from reinforge.errors import CheckpointError, SettingsError
+from reinforge.experiment import Experiment
 from reinforge.global_randomness import GlobalRandomness
 from reinforge.learner import Learner, Progress
+from reinforge.loading import load_all
 from reinforge.peers import Peers
-from reinforge.policy import Policy
+from reinforge.policy import Policy, PolicySpec
 from reinforge.seeding import derive_seed
 from reinforge.stages.equipment import wants_bfloat16
 from reinforge.stages.plan import Plan
@@ -20,12 +23,33 @@ from reinforge.table import Recorded, Table
 logger = logging.getLogger("reinforge")
 
 
-def recorded_for(plan: Plan, policies: Mapping[str, Policy], dataset: Dataset | None = None) -> Recorded | None:
+def earlier_agent(experiment: Experiment, stored: Mapping[str, Any] | None) -> AgentSpec | None:
+    """The spaces and columns of the one policy that is resumed or started from, if there is just one."""
+    if stored:
+        agents = [PolicySpec(**it["spec"]).agent for it in stored.values() if it["trained"]]
+    elif start := experiment.init_from:
+        try:
+            agents = [it.spec.agent for it in load_all(start.path, start.checkpoint).values()]
+        except (SettingsError, CheckpointError) as error:
+            raise SettingsError(f"init_from: {error}") from None
+    else:
+        return None
+    return agents[0] if len(agents) == 1 else None
+
+
+def recorded_for(
+    plan: Plan, policies: Mapping[str, Policy], dataset: Dataset | None = None, earlier: AgentSpec | None = None
+) -> Recorded | None:
     """The experiment's dataset, if it has one, as its one learning policy needs it. It is read unless it is given."""
-    experiment, policy = plan.experiment, policies[next(iter(plan.algorithms))]
+    experiment, name = plan.experiment, next(iter(plan.algorithms))
     if experiment.dataset is None:
         return None
-    dataset = dataset or read_dataset(experiment.dataset, policy.spec.agent if experiment.env else None)
+    policy, agent = policies[name], policies[name].spec.agent
+    if dataset is None:
+        dataset = read_dataset(experiment.dataset, agent if experiment.env else None, earlier or agent)
+        # A policy that was built for an env learns the names of its columns only now.
+        agent = agent.with_columns(dataset.agent.columns or agent.columns)
+        plan.specs[name] = policy.spec = policy.spec.model_copy(update={"agent": agent})
     return prepare(dataset, policy, experiment.dataset.validation, experiment.seed)
 
 

@@ -1,0 +1,62 @@
+"""For a policy that learned from a table: observations by column name, and words in place of their numbers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from reinforge.contract.columns import Column
+from reinforge.contract.spec import AgentSpec, Breach
+from reinforge.settings import suggestion
+from reinforge.spaces import children
+
+
+def unseen_word(column: Column, word: object) -> str:
+    hint = suggestion(word, column.words).removesuffix(".")
+    return f"'{column.name}' holds {word!r:.80}, which is not a word that the policy was trained on. {hint}"
+
+
+def _value(column: Column, cell: Any) -> Any:
+    if column.words:
+        word = cell.item() if isinstance(cell, np.generic | np.ndarray) and cell.size == 1 else cell
+        if not isinstance(word, str) or word.strip() not in column.words:
+            raise Breach(unseen_word(column, word))
+        return column.words.index(word.strip())
+    try:
+        return np.asarray(cell, np.float64).reshape(column.size)
+    except (TypeError, ValueError):
+        wanted = "a number" if column.size == 1 else f"{column.size} numbers"
+        raise Breach(f"'{column.name}' should hold {wanted}, but is {cell!r:.80}") from None
+
+
+def observation_in_space(agent: AgentSpec, given: Any) -> Any:
+    """A row, by column name or in the columns' order, as a member of the observation space."""
+    if agent.columns is None:
+        return given
+    columns, space = agent.columns.observation, agent.observation_space
+    names = [it.name for it in columns]
+    # A pandas row has names, but is no Mapping.
+    named = isinstance(given, Mapping) or (hasattr(given, "keys") and all(name in given for name in names))
+    if any(it.words for it in columns):
+        if not named:
+            cells = given.tolist() if isinstance(given, np.ndarray) else given
+            cells = cells if isinstance(cells, list | tuple) else list(cells) if hasattr(cells, "keys") else [cells]
+            if len(cells) != len(names):
+                raise Breach(f"the observation should have one value for each of the columns {', '.join(names)}")
+            given = dict(zip(names, cells, strict=True))
+        return {it.name: _value(it, given[it.name]) for it in columns if it.name in given}
+    if not named or children(space) is not None:
+        return given
+    if missing := [name for name in names if name not in given]:
+        raise Breach(f"the observation lacks '{missing[0]}'. Its columns are {', '.join(names)}")
+    return np.concatenate([_value(it, given[it.name]) for it in columns]).reshape(space.shape or ())
+
+
+def action_in_words(agent: AgentSpec, action: Any) -> Any:
+    """One action column gives its word. Several, of which some hold words, give a dict by column name."""
+    if agent.columns is None or not any(it.words for it in agent.columns.action):
+        return action
+    if len(columns := agent.columns.action) == 1:
+        return columns[0].words[action]
+    plain = {it.name: action[it.name].item() if it.size == 1 else action[it.name] for it in columns}
+    return plain | {it.name: it.words[plain[it.name]] for it in columns if it.words}
