@@ -22,7 +22,7 @@ from reinforge.stages.collector import Collector, Harvest, NoCollector, Order
 from reinforge.stages.equipment import open_env, pick_device
 from reinforge.stages.evaluator import Evaluator
 from reinforge.stages.plan import Cast, Plan, make_plan
-from reinforge.stages.updater import Updater, recorded_for
+from reinforge.stages.updater import Updater, earlier_agent, recorded_for
 from reinforge.table import Table
 
 logger = logging.getLogger("reinforge")
@@ -90,8 +90,9 @@ def assemble(
             worlds = range(experiment.worlds)
             env = resources.enter_context(closing(open_env(experiment, worlds, restarts, attributes)))
     cast: Cast
+    earlier = earlier_agent(experiment, stored) if experiment.dataset else None
     if experiment.dataset and offline:
-        dataset = read_dataset(experiment.dataset, env.kinds[0] if env else None)
+        dataset = read_dataset(experiment.dataset, env.kinds[0] if env else None, earlier)
         cast = _OneAgent({ONLY_AGENT: 0}, [dataset.agent])
     else:
         assert env is not None
@@ -100,7 +101,7 @@ def assemble(
     if not (cluster and cluster.learners):
         for policy in policies.values():
             policy.to(pick_device(experiment.device, policy.spec))
-    recorded = recorded_for(plan, policies, dataset)
+    recorded = recorded_for(plan, policies, dataset, earlier)
     if recorded and offline and not stored:
         (policy,) = policies.values()
         fit_statistics(policy, recorded, experiment.algorithm.gamma, observations=experiment.init_from is None)
