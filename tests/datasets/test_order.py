@@ -138,6 +138,11 @@ def test_without_labels_no_episode_spans_two_files(caplog):
     assert "0.csv stops within an episode" in caplog.text
 
 
+def test_without_labels_or_ends_each_file_is_one_episode():
+    table = read(None, path=files(ROWS[:2], ROWS[2:]), episode=None, end=None)[1]
+    assert transitions(table) == [*STEPS, (6, 7, 6, True)]
+
+
 def test_a_fault_is_named_with_its_file():
     with pytest.raises(rf.DatasetError, match=r"1\.csv, row 3: the action 2 is outside"):
         read(None, path=files(ROWS[2:], ROWS[:2]), action_space={"n": 2})

@@ -180,6 +180,13 @@ class Cells:
         if not is_text(column):
             return notation.floats(column)
         decimal = decimal or self._decimal or "."
+        # Most columns hold nothing but plain numbers, which the first cell tells cheaply.
+        if (
+            decimal == "."
+            and notation.floats(column[:1]) is not None
+            and (values := notation.floats(column)) is not None
+        ):
+            return values
         if (values := notation.floats(notation.plain(column, decimal))) is not None:
             return values
         self._grouping = self._grouping or notation.groups_thousands([column], decimal)

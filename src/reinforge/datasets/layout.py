@@ -52,6 +52,7 @@ class Sheet:
                 found = implied
             elif missing := [pattern for pattern, names in zip(patterns, matches, strict=True) if not names]:
                 hint = suggestion(missing[0], cells.names)
+                hint += " If it has none, set this to null." * (setting in ("reward", "end", "episode"))
                 raise DatasetError(f"dataset.{setting}: {path} has no column '{missing[0]}'. {hint}")
             elif not earlier and len(patterns) == 1:
                 naming.warn_if_misnumbered(found, setting, tell)

@@ -175,8 +175,8 @@ class _Reader:
             for rows in chunks(order, columns):
                 spool.append({name: column[rows] for name, column in columns.items()})
             columns, groups = spool.columns(), groups[order]
-        if labelled:
-            return spool, groups
+        if labelled or self._settings.end is None:
+            return spool, groups.astype(np.int64)
         return spool, episodes.by_ends(columns["ends"] | columns["cut"], groups, paths, self._tell)
 
     def read(self) -> Dataset:

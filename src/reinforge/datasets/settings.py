@@ -59,7 +59,7 @@ class DatasetSettings(Settings):
     validation: float = Field(0.1, ge=0, lt=1)
     """The share of episodes that is held out for the validation loss."""
     episode: str | None = "episode"
-    """A table's column that tells episodes apart. With null, one starts after each end."""
+    """A table's column that tells episodes apart. With null, one starts with each file and after each end."""
     time: str | None = None
     """A table's column of numbers or dates that orders an episode's rows. Default: the order in the file."""
     observation: Names = ("obs*",)
@@ -99,8 +99,8 @@ class DatasetSettings(Settings):
             self.refuse_changed(["cut"], "applies only with episode: null")
         elif others := [it for it in self.path if not _is_table(it)]:
             raise ValueError(f"lists tables, but {others[0]} is none. Tables and Minari datasets do not mix")
-        elif self.episode is None and self.end is None:
-            raise ValueError("needs `episode` or `end`, to tell episodes apart")
+        elif self.cut and self.end is None:
+            self.refuse_changed(["cut"], "needs `end` too, to tell the episodes that ended for good")
         return self
 
 
