@@ -118,7 +118,7 @@ class AgentSpec(Settings):
             for spec in (self, other)
         )
         if mine != theirs:
-            advice = ". Train on the table with `env`, so that its columns fill this space"
+            advice = ". Name the table's columns after the env's keys, or train on it with `env`"
             problem = f"the observation space is {other.observation_space}, not {self.observation_space}"
             return problem + advice * bool(self.columns and not other.columns)
         if space_to_json(self.action_space) != space_to_json(other.action_space):

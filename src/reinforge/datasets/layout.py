@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from reinforge.contract import AgentSpec
 from reinforge.contract.columns import Column, Columns
+from reinforge.contract.keys import key_places
 from reinforge.datasets import names as naming
 from reinforge.datasets import notation
 from reinforge.datasets.cells import Cells, matching
@@ -83,7 +84,7 @@ class Sheet:
         leaves = getattr(agent, f"{setting}_leaves")
         others = [it for other, patterns in given.items() if other not in (setting, "time") for it in patterns]
         free = [name for name in self.cells.names if not any(matching(others, [name]))]
-        here, anywhere = (naming.key_places(names, leaves, setting) for names in (found, free))
+        here, anywhere = (key_places(names, leaves, setting) for names in (found, free))
         covers = [len({place[0] for place in it.values()}) == len(leaves) for it in (here, anywhere)]
         fills = len(found) == sum(math.prod(leaf.shape) for leaf in leaves)
         return list(anywhere) if covers == [False, True] and not fills else []

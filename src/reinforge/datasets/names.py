@@ -3,47 +3,19 @@
 import math
 import re
 from collections.abc import Sequence
-from itertools import takewhile
 from logging import WARNING
 
 from reinforge.contract.columns import Column
+from reinforge.contract.keys import PREFIXES, in_key_order, misplaced, parts_of
 from reinforge.datasets.spool import Tell
 from reinforge.errors import DatasetError
 from reinforge.spaces import Leaf
 
-_PREFIXES = {"observation": ["obs", "observation", "observations", "state"], "action": ["act", "action", "actions"]}
-_AXES = {"x": 0, "y": 1, "z": 2}
-
-
-def _parts(name: object) -> list[str]:
-    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name)).lower())
-
 
 def same_name(name: str, among: Sequence[str]) -> str | None:
     """The name as it stands, or else the only one that differs from it just in case and punctuation."""
-    alike = [name] if name in among else [it for it in among if _parts(it) == _parts(name) != []]
+    alike = [name] if name in among else [it for it in among if parts_of(it) == parts_of(name) != []]
     return alike[0] if len(alike) == 1 else None
-
-
-def _place(name: str, leaves: Sequence[Leaf], prefixes: list[list[str]]) -> tuple[int, list[int]] | None:
-    """The leaf that a column such as `pos`, `obs_pos` or `obs.pos[1]` is named after, and its index there."""
-    parts, found = _parts(name), []
-    for rest in [parts, *(parts[len(it) :] for it in prefixes if parts[: len(it)] == it)]:
-        for number, leaf in enumerate(leaves):
-            for start in (at for at, key in enumerate(leaf.path) if isinstance(key, str)):
-                key = [part for step in leaf.path[start:] for part in _parts(step)]
-                index = rest[len(key) :]
-                if key and rest[: len(key)] == key and all(it.isdecimal() or it in _AXES for it in index):
-                    found.append(((len(index), start), number, [int(_AXES.get(it, it)) for it in index]))
-    best = [it for it in found if it[0] == min(found)[0]]
-    return best[0][1:] if len({it[1] for it in best}) == 1 else None
-
-
-def key_places(names: Sequence[str], leaves: Sequence[Leaf], setting: str) -> dict[str, tuple[int, list[int]]]:
-    """For each column that is named after a key: the number of that leaf, and the column's index in it."""
-    shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*map(_parts, names), strict=False))
-    prefixes = [[it] for it in _PREFIXES[setting]] + [[parts[0] for parts in shared]]
-    return {name: place for name in names if (place := _place(name, leaves, prefixes))}
 
 
 def by_keys(columns: list[Column], leaves: Sequence[Leaf], setting: str, tell: Tell) -> list[Column]:
@@ -53,18 +25,13 @@ def by_keys(columns: list[Column], leaves: Sequence[Leaf], setting: str, tell: T
         raise DatasetError(f"dataset.{setting}: gives {total} values a row, but the env's space has {sum(sizes)}.")
     if not any(isinstance(key, str) for leaf in leaves for key in leaf.path):
         return columns
-    places = key_places([it.name for it in columns], leaves, setting)
-
-    def misplaced(order: list[Column]) -> list[Column]:
-        owners = iter([number for number, size in enumerate(sizes) for _ in range(size)])
-        filled = [(it, {next(owners) for _ in range(it.size)}) for it in order]
-        return [it for it, numbers in filled if it.name in places and numbers != {places[it.name][0]}]
-
-    if len(places) == len(columns) and not misplaced(ordered := sorted(columns, key=lambda it: places[it.name])):
+    if ordered := in_key_order(columns, leaves, setting):
         return ordered
     keys = ", ".join(f"{leaf.name.partition('/')[2]} ({size})" for leaf, size in zip(leaves, sizes, strict=True))
     # `obs_0` is no evidence, even where a key is called `obs`.
-    if wrong := [it.name for it in misplaced(columns) if leaves[places[it.name][0]].path[-1] not in _PREFIXES[setting]]:
+    if wrong := [
+        name for name, it in misplaced(columns, leaves, setting).items() if it.path[-1] not in PREFIXES[setting]
+    ]:
         raise DatasetError(
             f"dataset.{setting}: the column '{wrong[0]}' is named after one key, but stands in the place of another. "
             f"Name every column after its key, or list them in this order, with these numbers of values: {keys}."
@@ -95,8 +62,8 @@ def by_words(masks: list[Column], words: Sequence[str]) -> list[Column]:
     """The columns of an action mask, such as `can_heat` and `can_idle`, in the order of the action's words."""
 
     def word_of(column: Column) -> str:
-        padded = f" {' '.join(_parts(column.name))} "
-        return max((it for it in words if f" {' '.join(_parts(it))} " in padded), key=len, default="")
+        padded = f" {' '.join(parts_of(column.name))} "
+        return max((it for it in words if f" {' '.join(parts_of(it))} " in padded), key=len, default="")
 
     if sorted(map(word_of, masks)) != sorted(words):
         raise DatasetError(f"dataset.mask: needs one column named after each of the actions {', '.join(words)}.")

@@ -75,7 +75,8 @@ def readings(cells: Cells, column: Any) -> Array:
             return np.full((len(column), 3), np.nan)
         if cells.floats(column[:1]) is None:
             distinct = column.dictionary_encode(null_encoding="encode")
-            return np.take([_read(it) for it in distinct.dictionary.to_pylist()], distinct.indices.to_numpy(), 0)
+            found = np.array([_read(it) for it in distinct.dictionary.to_pylist()])
+            return np.asarray(found[distinct.indices.to_numpy()])
         # The column starts with numbers, so the first cell that is none is the one at fault.
         good = cells.count_numbers(column)
         values = np.append(np.asarray(cells.floats(column[:good])), np.full(len(column) - good, np.nan))

@@ -77,6 +77,9 @@ class PolicySpec(Settings):
     """The agents that it was trained for and that were known in advance, each with its number in the env."""
     noisy: bool = False
     """Whether the hidden and output layers have noisy weights while training."""
+    vector: tuple[int, ...] = ()
+    """For a network that learned from a table's columns as one vector, and now gets a Dict with those as its keys:
+    the place of each of the vector's numbers among those of the Dict's leaves."""
 
     @cached_property
     def actor_spaces(self) -> dict[str, Space]:

@@ -50,7 +50,7 @@ def heir_of(
     inherited = theirs.network.model_copy(update={"distribution": None} | chosen)
     if not _on_inputs(connectors):
         connectors = [*_on_inputs(theirs.connectors), *connectors]
-    spec = algorithm.policy_spec(agent, inherited, connectors, agents)
+    spec = algorithm.policy_spec(agent, inherited, connectors, agents).model_copy(update={"vector": theirs.vector})
     if not (algorithm.fixes_distribution or network.distribution) and _is_stochastic(source):
         spec = spec.model_copy(update={"distributions": theirs.distributions})
 
