@@ -152,6 +152,24 @@ def test_gail_keeps_the_names_of_its_demonstrations():
     assert [it.name for it in run.policy().spec.agent.columns.observation] == ["cue", "noise"]
 
 
-def test_a_clone_of_a_flat_table_says_how_to_fit_an_env_with_keys(first):
-    with pytest.raises(rf.SettingsError, match="Train on the table with `env`"):
+@pytest.mark.parametrize(
+    "design", [{}, {"connectors": [{"name": "frame_stack", "frames": 2}], "network": {"memory": "gru", "window": 2}}]
+)
+def test_a_clone_that_never_saw_the_env_is_matched_to_its_keys(design):
+    run = clone(write("log.csv", "obs_noise", "obs_cue"), run_dir="clone", **design)
+    seen = [{"cue": np.float32([cue]), "noise": np.float32([0.5])} for cue in (-0.5, 0.5, 0.5, -0.5)]
+    actor = run.policy().actor()
+    wanted = [actor.act([0.5, it["cue"][0]]) for it in seen]
+    algorithm = {"rollout_length": 8, "learning_rate": 1e-9}
+    rf.train(Cue, init_from="clone", algorithm=algorithm, steps=64, run_dir="tuned")
+    actor = rf.resume("tuned", steps=128).policy().actor()
+    assert [actor.act(it) for it in seen] == wanted
+    if not design:
+        assert (wanted, run.evaluate(episodes=2, env=Cue).mean_return) == ([0, 1, 1, 0], 10)
+        assert clone("log.csv", init_from="tuned").evaluate(episodes=2, env=Cue).mean_return == 10
+
+
+def test_a_clone_with_other_names_is_never_matched_to_keys_by_position():
+    first = clone(write("log.csv", "obs_0", "obs_1"), steps=1)
+    with pytest.raises(rf.SettingsError, match="Name the table's columns after the env's keys"):
         first.evaluate(env=Cue)

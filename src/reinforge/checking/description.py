@@ -18,7 +18,7 @@ def describe(name: str, policy: Policy) -> list[str]:
     if len(spec.agents) > 1 or name != DEFAULT_POLICY:
         lines.append(f"  agents: {', '.join(spec.agents)}")
     encodings = policy.body.encoder.describe()
-    inputs = policy.connectors.spaces | spec.actor_spaces
+    inputs = policy.connectors.spaces | ({} if spec.vector else spec.actor_spaces)
     lines += [f"  input {key}: {space} -> {encodings[key]}" for key, space in inputs.items()]
     lines += [f"  input {key}: {space} -> the critic only" for key, space in spec.critic_spaces.items()]
     lines.append(f"  connectors: {', '.join(part.name for part in spec.connectors) or 'none'}")

@@ -13,6 +13,7 @@ from reinforge.league.lineup import Lineup, stem_of
 from reinforge.parts import find_function
 from reinforge.policy import Network, Policy
 from reinforge.policy.exploration import Greedy, Random, Sample
+from reinforge.policy.fitting import fitted_to
 from reinforge.runner import Lane, Player, Scripted
 from reinforge.seeding import derive_seed
 
@@ -43,6 +44,7 @@ def unlearned_players(lineup: Lineup, env: Adapter, seed: int, engine: Engine) -
 
 def choose_policy(policies: Mapping[str, Policy], name: str, agent: str, spec: AgentSpec) -> Policy:
     """Of a run's policies, the one for an agent: by its name, by whom it was trained for, or as the only one to fit."""
+    policies = {key: fitted_to(spec, it) for key, it in policies.items()}
     fitting = {key: it for key, it in policies.items() if it.spec.agent.difference(spec) is None}
     for wanted in (
         lambda key: key == name,

@@ -121,6 +121,8 @@ class Encoder(nn.Module):
 
 def _custom_input(spec: PolicySpec, inputs: Mapping[str, Space]) -> tuple[str, Space]:
     """The name and space of what a user's encoder is given: the observation without mask and critic-only keys."""
+    if spec.vector:
+        return "observation", inputs["observation"]
     whole = spec.agent.observation_space
     space = rebuild(whole, "observation", {name: inputs[name] for name in spec.actor_spaces})
     assert space is not None

@@ -9,6 +9,7 @@ from reinforge.errors import SettingsError
 from reinforge.parts import Part
 from reinforge.policy.connectors import Connector, Spaces
 from reinforge.policy.encoders import zeros_for
+from reinforge.policy.vector import AsVector
 from reinforge.spaces import Array
 from reinforge.steps import Tensors
 from reinforge.table import Table
@@ -33,10 +34,12 @@ class Pipeline(nn.Module):
     The rest run in `forward`, inside every pass of the network, so stored rows always meet today's statistics.
     """
 
-    def __init__(self, parts: Sequence[Part], spaces: Spaces, action_size: int, trust_code: bool) -> None:
+    def __init__(
+        self, parts: Sequence[Part], spaces: Spaces, action_size: int, trust_code: bool, vector: tuple[int, ...] = ()
+    ) -> None:
         super().__init__()
-        chain: list[Connector] = []
-        stages = [dict(spaces)]
+        chain: list[Connector] = [AsVector(spaces, vector)] if vector else []
+        stages, first = [dict(spaces), *(it.spaces for it in chain)], len(chain)
         for part in parts:
             connector = part.build(stages[-1], trust_code=trust_code, action_size=action_size)
             if not isinstance(connector, Connector):
@@ -44,13 +47,14 @@ class Pipeline(nn.Module):
             _check_outputs(part.name, connector, stages[-1])
             chain.append(connector)
             stages.append(connector.spaces)
-        self.connectors = nn.ModuleList(chain)
+        # Weights keep their names with or without the vector's connector, which has none.
+        self.connectors = nn.ModuleList(chain[first:])
         split = max((at + 1 for at, it in enumerate(chain) if it.initial_state() or it.reads_reward), default=0)
         self._chain, self._stateful, self._stateless = chain, chain[:split], chain[split:]
-        for part, connector in zip(parts, self._stateful, strict=False):
+        for part, connector in zip(parts, self._stateful[first:], strict=False):
             if _overrides(connector, "fit"):
                 raise SettingsError(
-                    f"connectors: {part.name} keeps statistics, so put it after {parts[split - 1].name}"
+                    f"connectors: {part.name} keeps statistics, so put it after {parts[split - first - 1].name}"
                 )
         self._fitted = max((at + 1 for at, it in enumerate(self._stateless) if _overrides(it, "fit")), default=0)
         self.stored_spaces, self.spaces = stages[split], stages[-1]

@@ -26,7 +26,7 @@ class Policy(nn.Module):
         super().__init__()
         self.spec = spec
         action_size = _encoded_action_size(spec, trust_code)
-        self.connectors = Pipeline(spec.connectors, spec.actor_spaces, action_size, trust_code)
+        self.connectors = Pipeline(spec.connectors, spec.actor_spaces, action_size, trust_code, spec.vector)
         self.body = Body(spec, self.connectors.spaces, trust_code)
         if spec.network.cnn not in ("auto", "none") and not any(isinstance(it, CNN) for it in self.body.modules()):
             raise SettingsError("network.cnn: no input is an image, or a grid with three axes or more")
