@@ -11,3 +11,7 @@ from reinforge.storage.files import parse_yaml
 def test_a_blank_that_yaml_does_not_take_is_named(text, cause):
     with pytest.raises(rf.SettingsError, match=cause):
         parse_yaml(text.encode(), "experiment.yaml")
+
+
+def test_a_date_is_text_however_it_is_spelled():
+    assert parse_yaml("[2024-01-31, 31.01.2024]", "experiment.yaml") == ["2024-01-31", "31.01.2024"]

@@ -24,6 +24,8 @@ class _Representer(RoundTripRepresenter):
 # An env may tell a tuple from a list.
 _Constructor.add_constructor("!tuple", lambda reader, node: tuple(reader.construct_sequence(node, deep=True)))
 _Representer.add_representer(tuple, lambda writer, value: writer.represent_sequence("!tuple", value, flow_style=True))
+# A date stays text, as YAML 1.2 has it, however it is spelled.
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
 def sync(path: Path) -> None:
