@@ -119,6 +119,11 @@ def test_the_columns_of_a_mask_are_matched_to_the_words():
         read(text.replace("can_heat", "can_2"), mask="can_*")
 
 
+def test_an_accent_may_be_stored_in_either_way():
+    agent, table = read("episode,obs,action,reward,terminated\n0,Ko\u0308ln,0,0,0\n0,K\u00f6ln,0,0,0\n")
+    assert (agent.columns.words, table["observation/obs"].tolist()) == ({"obs": ("K\u00f6ln",)}, [0, 0])
+
+
 @pytest.mark.parametrize(
     ("cells", "values"),
     [(["yes", "no", "yes"], [1, 0, 1]), (["TRUE", "false"], [1, 0])],
@@ -146,7 +151,6 @@ def test_categories_may_resemble_other_things(cells):
         (["EUR 5.25", "EUR 6.50"], "row 2: 'obs' holds 'EUR 5.25'"),
         (["2024-01-01", "2024-01-02"], "row 2: 'obs' holds '2024-01-01'"),
         (["Mon", "Tue", "mon."], "row 4: 'obs' holds 'mon.', and elsewhere 'Mon'"),
-        (["K\u00f6ln", "Ko\u0308ln"], "row 3: .* Spell them alike"),
         (["Mon", "", "Tue"], "row 3: the cell in 'obs' is empty"),
         ([f"user{number}" for number in range(1001)], "over 1,000 different words"),
     ],

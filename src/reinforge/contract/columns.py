@@ -1,6 +1,13 @@
 """The columns of the table that a policy learned from, which it keeps so that they can be found again by name."""
 
+import unicodedata
+
 from reinforge.settings import Count, Settings
+
+
+def spelled(word: str) -> str:
+    """An accent may be stored with its letter or after it, and looks the same."""
+    return unicodedata.normalize("NFC", word.strip())
 
 
 class Column(Settings):

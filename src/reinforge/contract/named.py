@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.contract.columns import Column
+from reinforge.contract.columns import Column, spelled
 from reinforge.contract.spec import AgentSpec, Breach
 from reinforge.settings import suggestion
 from reinforge.spaces import children
@@ -19,9 +19,9 @@ def unseen_word(column: Column, word: object) -> str:
 def _value(column: Column, cell: Any) -> Any:
     if column.words:
         word = cell.item() if isinstance(cell, np.generic | np.ndarray) and cell.size == 1 else cell
-        if not isinstance(word, str) or word.strip() not in column.words:
+        if not isinstance(word, str) or spelled(word) not in column.words:
             raise Breach(unseen_word(column, word))
-        return column.words.index(word.strip())
+        return column.words.index(spelled(word))
     try:
         return np.asarray(cell, np.float64).reshape(column.size)
     except (TypeError, ValueError):

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow.compute as pc
 
 from reinforge.contract import AgentSpec
-from reinforge.contract.columns import Column, Columns
+from reinforge.contract.columns import Column, Columns, spelled
 from reinforge.contract.keys import key_places
 from reinforge.datasets import names as naming
 from reinforge.datasets import notation
@@ -109,8 +109,8 @@ def _collect_words(cells: Cells, name: str, batch: Any, rows: Array, known: dict
         plain = " ".join(unicodedata.normalize("NFKC", word).casefold().removesuffix(".").split())
         if re.match(notation.NUMBER, word):
             problem = f"holds the number {word}, but mostly words. Write all as numbers, or all as words"
-        elif known.setdefault(plain, word) != word:
-            spellings = f"{word!a}, and elsewhere {known[plain]!a}"
+        elif known.setdefault(plain, spelled(word)) != spelled(word):
+            spellings = f"{word!r}, and elsewhere {known[plain]!r}"
             problem = f"holds {spellings}. Spell them alike, or rename one if they mean different things"
         elif len(known) > _MOST_WORDS:
             problem = f"holds over {_MOST_WORDS:,} different words, too many for categories. Leave the column out"

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from gymnasium import spaces
 
 from reinforge.contract import AgentSpec
-from reinforge.contract.columns import Column
+from reinforge.contract.columns import Column, spelled
 from reinforge.contract.named import unseen_word
 from reinforge.datasets import episodes, times
 from reinforge.datasets.layout import Sheet, lay_out
@@ -56,7 +56,9 @@ def _values(sheet: Sheet, name: str, column: Column, batch: Any, rows: Array) ->
     """[rows, values], with each word as its index."""
     if column.words:
         words = sheet.cells.present(batch, name, rows).cast(pa.string())
-        if (indices := pc.index_in(words, pa.array(column.words))).null_count:
+        distinct = words.dictionary_encode()
+        known = pc.index_in(pa.array(map(spelled, distinct.dictionary.to_pylist())), pa.array(column.words))
+        if (indices := known.take(distinct.indices)).null_count:
             at = pc.index(indices.is_null(), True).as_py()
             raise sheet.cells.fail(rows[at], unseen_word(column, words[at].as_py()))
         return np.asarray(indices.to_numpy(), np.float64)[:, None]
