@@ -125,3 +125,9 @@ def test_numbers_may_have_thousands_marks_and_typographic_signs(cells, settings,
 def test_a_cell_without_one_sure_reading_is_refused(cells, message):
     with pytest.raises(rf.DatasetError, match=message):
         with_cells(*cells)
+
+
+def test_a_very_long_row_does_not_disturb_the_search_for_the_header():
+    rows = f"# episode,obs,action,reward,terminated\n0,[{' '.join(['0.125'] * 20_000)}],0,1,1,{'x' * 20_000}"
+    table = read(rows.replace("terminated", "terminated,note"))[1]
+    assert (table["observation"].shape, table["observation"][0, -1]) == ((2, 20_000), 0.125)

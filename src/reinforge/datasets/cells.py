@@ -37,14 +37,18 @@ def matching(patterns: Sequence[str], names: Sequence[str]) -> list[list[str]]:
 def _split(line: str, delimiter: str) -> list[str]:
     spaced = delimiter == " "
     cells = csv.reader([line.strip() if spaced else line], delimiter=delimiter, skipinitialspace=spaced)
-    return [cell.strip() for cell in next(cells, [])]
+    try:
+        return [cell.strip() for cell in next(cells, [])]
+    except csv.Error:
+        # With the wrong separator, a long line is one cell beyond the reader's limit.
+        return []
 
 
 def _unmarked(names: list[str], landmarks: Sequence[str]) -> list[str]:
     """Without the `# ` that np.savetxt puts before the first name, unless a setting spells it so."""
     bare = [name.lstrip("# ") for name in names]
     return [
-        new if new and new not in names and not any(matching(landmarks, [old])) else old
+        new if new not in ("", old) and new not in names and not any(matching(landmarks, [old])) else old
         for old, new in zip(names, bare, strict=True)
     ]
 
@@ -92,7 +96,8 @@ class Cells:
             return found, way[1] != " ", not lines[way[0]].startswith("#")
 
         ways = list(product(range(len(lines)), _DELIMITERS))
-        if not ways or not rank(best := max(ways, key=rank))[0]:
+        perfect = (it for it in ways if rank(it) == (len(landmarks), True, True))
+        if not ways or not rank(best := next(perfect, None) or max(ways, key=rank))[0]:
             raise DatasetError(
                 f"{self.path}: no line near the top has a column named {' or '.join(landmarks)}. It starts with "
                 f"{''.join(lines[:1]).strip()[:80]!r}. Name the columns in `dataset`, and save the file as UTF-8."
@@ -135,8 +140,9 @@ class Cells:
             return "error" if row.text.strip(_DELIMITERS) and not comment else "skip"
 
         # The other columns tell an empty row from one with empty cells. They may be in any encoding, and have any name.
+        needed, named = set(names), {*names, *optional}
         types = {
-            it if it in names + optional else f"\n{at}": pa.string() if it in names else pa.binary()
+            it if it in named else f"\n{at}": pa.string() if it in needed else pa.binary()
             for at, it in enumerate(self.names)
         }
         # Without threads, Arrow names the row that has the wrong number of cells.

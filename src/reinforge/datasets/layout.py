@@ -41,7 +41,7 @@ class Sheet:
         """`agent` has the spaces, if they are known, and `before` the columns that these must correspond to."""
         given = {setting: patterns for setting in _SETTINGS if (patterns := _patterns(settings, setting))}
         landmarks = [it for patterns in given.values() for it in patterns]
-        landmarks += [it.name for it in (*before.observation, *before.action)] if before else []
+        landmarks += [before.observation[0].name, before.action[0].name] if before else []
         self.cells = cells = Cells(Path(path), list(dict.fromkeys(landmarks)), settings.decimal)
         self.names: dict[str, list[str]] = {}
         for setting, patterns in given.items():
