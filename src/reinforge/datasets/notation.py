@@ -29,7 +29,9 @@ def is_text(column: Any) -> bool:
 
 
 def count(columns: Sequence[Any], pattern: str) -> int:
-    return sum(pc.sum(pc.match_substring_regex(it, pattern)).as_py() or 0 for it in columns if is_text(it))
+    # Arrow compiles the pattern in each call, which would add up over thousands of columns.
+    texts = [it.cast(pa.large_string()) for it in columns if is_text(it)]
+    return int(pc.sum(pc.match_substring_regex(pa.concat_arrays(texts), pattern)).as_py() or 0) if texts else 0
 
 
 def decimal_mark(columns: Sequence[Any], semicolons: bool) -> str | None:
@@ -88,7 +90,7 @@ def floats(column: Any) -> Array | None:
 
 def holds_words(column: Any) -> bool:
     """Whether most cells start with a letter. Typos, missing values, and numbers with units make no categories."""
-    if not is_text(column):
+    if not is_text(column) or floats(column) is not None:
         return False
     column = column.drop_null()
     lettered = column.filter(pc.match_substring_regex(column, r"^\pL"))
