@@ -8,7 +8,7 @@ from reinforge.checking.dataset import check_dataset
 from reinforge.checking.report import Report
 from reinforge.contract import AgentSpec
 from reinforge.datasets.settings import DatasetSettings
-from tests.support import ROOT
+from tests.support import ROOT, command
 
 ROW = np.arange(60)
 ACTION = ROW * 7 % 11 % 3
@@ -100,3 +100,12 @@ def test_a_minari_dataset_is_described():
         "  episode length: from 8 to 8, mean 8",
     ]
     assert (report.problems, report.notes) == ([], [])
+
+
+def test_the_command_checks_a_table_without_an_env_or_an_algorithm():
+    Path("log.csv").write_text("episode,obs,action,reward,terminated\n0,1.5,0,1,0\n0,2.5,1,2,1\n")
+    done = command("check", "log.csv")
+    assert done.returncode == 0
+    assert all(it in done.stdout for it in ("Dataset log.csv", "Policy 'default'", "No problem found."))
+    done = command("check", "CartPole-v1", "dataset=log.csv")
+    assert (done.returncode, "problem: dataset.observation" in done.stdout) == (1, True)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 
+from reinforge.checking.dataset import check_dataset
 from reinforge.checking.description import describe
 from reinforge.checking.env import check_env
 from reinforge.checking.report import Report
@@ -16,7 +17,8 @@ from reinforge.global_randomness import GlobalRandomness
 from reinforge.policy import Policy
 from reinforge.stages.advice import advice_on
 from reinforge.stages.equipment import open_env
-from reinforge.stages.plan import make_plan
+from reinforge.stages.plan import Cast, OneAgent, make_plan
+from reinforge.stages.updater import earlier_agent
 
 logger = logging.getLogger("reinforge")
 
@@ -46,26 +48,44 @@ def _starts_as_in_training(experiment: Experiment, policies: dict[str, Policy], 
     return True
 
 
-def _check_env(experiment: Experiment, steps: int, report: Report, show: Callable[[str], None]) -> None:
-    with GlobalRandomness(1), closing(experiment.source(training=True).open(1, experiment.seed)) as env:
-        policies = make_plan(experiment, env, env.worlds if env.brings_worlds else experiment.worlds)[1]
-    lines = [line for it in policies.items() for line in describe(*it)]
-    report.description += lines
-    show("\n".join(lines))
+def _describe(experiment: Experiment, cast: Cast, worlds: int, report: Report) -> dict[str, Policy]:
+    with GlobalRandomness(1):
+        policies = make_plan(experiment, cast, worlds)[1]
+    report.description += [line for it in policies.items() for line in describe(*it)]
     report.notes += advice_on(experiment, policies)
+    return policies
+
+
+def _has_copies_in_one_process(experiment: Experiment) -> bool:
+    evaluation, apart = experiment.evaluation, experiment.workers or experiment.cluster
+    return not experiment.isolates_envs or bool(evaluation and not evaluation.env and not apart)
+
+
+def _check(experiment: Experiment, steps: int, report: Report, show: Callable[[list[str]], None]) -> None:
+    env = None
+    if experiment.env is not None:
+        with GlobalRandomness(1):
+            (env := experiment.source(training=True).open(1, experiment.seed)).close()
+    if experiment.dataset:
+        logger.info("Reading the dataset.")
+        dataset = check_dataset(experiment.dataset, env and env.kinds[0], report, earlier_agent(experiment, None))
+        if dataset and experiment.algorithm.offline:
+            _describe(experiment, OneAgent(dataset.agent), 1, report)
+    if env is None or experiment.algorithm.offline:
+        show(report.description)
+        return
+    policies = _describe(experiment, env, env.worlds if env.brings_worlds else experiment.worlds, report)
+    show(report.description)
     starts = _starts_as_in_training(experiment, policies, report)
-    evaluates_here = experiment.evaluation and not (
-        experiment.evaluation.env or experiment.workers or experiment.cluster
-    )
-    copies = starts and not env.brings_worlds and bool(evaluates_here or not experiment.isolates_envs)
+    copies = starts and not env.brings_worlds and _has_copies_in_one_process(experiment)
     check_env(experiment, policies, steps, report, _progress, copies)
 
 
-def check(experiment: Experiment, steps: int, show: Callable[[str], None] = lambda text: None) -> Report:
-    """`show` gets each part of the description as soon as it is known, since playing a slow env takes minutes."""
+def check(experiment: Experiment, steps: int, show: Callable[[list[str]], None] = lambda lines: None) -> Report:
+    """`show` gets the description as soon as it is known, since playing a slow env takes minutes."""
     report = Report()
     try:
-        _check_env(experiment, steps, report, show)
+        _check(experiment, steps, report, show)
     except EnvError as error:
         report.problems.append(f"{error} Training would stop here.")
         report.cause = error.__cause__

@@ -183,7 +183,9 @@ def _inspect(settings: DatasetSettings, dataset: Dataset, report: Report) -> lis
     return lines
 
 
-def check_dataset(settings: DatasetSettings, env: AgentSpec | None, report: Report) -> Dataset | None:
+def check_dataset(
+    settings: DatasetSettings, env: AgentSpec | None, report: Report, earlier: AgentSpec | None = None
+) -> Dataset | None:
     """The dataset as training would read it, or None if it cannot be read."""
     lines: list[str] = []
 
@@ -191,7 +193,7 @@ def check_dataset(settings: DatasetSettings, env: AgentSpec | None, report: Repo
         (lines if level == logging.INFO else report.notes).append(remark)
 
     try:
-        dataset = read_dataset(settings, env, tell=tell)
+        dataset = read_dataset(settings, env, earlier, tell)
     except DatasetError as error:
         report.problems.append(str(error))
         return None

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from reinforge.datasets.settings import DatasetSettings
 from reinforge.errors import SettingsError
 from reinforge.experiment import Experiment
 from reinforge.presets import PRESETS
@@ -29,6 +30,8 @@ def settings_from(source: str, overrides: Sequence[str], flags: Mapping[str, Any
     if re.match(r"[\w.]+=", source) and not Path(source).is_file():
         # Learning from a dataset needs no env.
         settings, overrides = {}, [source, *overrides]
+    elif Path(source).is_file() and DatasetSettings(path=source).is_table and not source.endswith(".txt"):
+        settings = {"dataset": source}
     elif Path(source).suffix.lower() in (".yaml", ".yml", ".json") or Path(source).is_file():
         settings = read_settings(Path(source))
     elif source in PRESETS:

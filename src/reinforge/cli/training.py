@@ -86,18 +86,21 @@ def check(
 ) -> None:
     """Try an env or read a dataset, report what is wrong or odd, and show the policy that would be trained."""
     from reinforge import checking
-    from reinforge.cli.arguments import experiment_from
+    from reinforge.cli.arguments import settings_from
+    from reinforge.experiment import Experiment
     from reinforge.training.display import show_messages
 
-    experiment = experiment_from(source, overrides or [], {"algorithm": algorithm})
+    settings = settings_from(source, overrides or [], {"algorithm": algorithm})
+    # Cloning reads any dataset, so looking at one needs no choice of an algorithm.
+    experiment = Experiment(**({"algorithm": "bc"} if settings.get("dataset") else {}) | settings)
     show_messages(experiment.log_level)
-    report = checking.check(experiment, steps, lambda text: print(text, flush=True))
+    report = checking.check(experiment, steps, lambda lines: print(*lines, sep="\n", flush=True))
     show_users_traceback(report.cause)
     for finding in (*(f"note: {it}" for it in report.notes), *(f"problem: {it}" for it in report.problems)):
         print(finding)
     if report.problems:
         raise typer.Exit(1)
-    print(f"No problem found in {steps:,} steps.")
+    print("No problem found." if experiment.algorithm.offline else f"No problem found in {steps:,} steps.")
 
 
 def options(

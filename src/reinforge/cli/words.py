@@ -8,7 +8,7 @@ import typer
 RunDir = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", exists=True, file_okay=False)]
 Steps = Annotated[str | None, typer.Option(metavar="N", help="Env steps in all, such as 1e6.")]
 Source = Annotated[
-    str, typer.Argument(metavar="ENV", help="An env id, module:callable, an experiment file or a preset.")
+    str, typer.Argument(metavar="ENV", help="An env id, module:callable, an experiment file, a preset or a table.")
 ]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[SETTING=VALUE]...", help="Such as algorithm.learning_rate=1e-3.")

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from reinforge.algorithms import VDN, Algorithm
 from reinforge.algorithms.off_policy import OffPolicy
 from reinforge.contract import AgentSpec
+from reinforge.envs.adapter import ONLY_AGENT
 from reinforge.envs.atari import is_atari
 from reinforge.errors import CheckpointError, SettingsError
 from reinforge.experiment import Experiment
@@ -110,6 +111,11 @@ class Cast(Protocol):
 
     @property
     def kinds(self) -> list[AgentSpec]: ...
+
+
+class OneAgent:
+    def __init__(self, agent: AgentSpec) -> None:
+        self.agents, self.kinds = {ONLY_AGENT: 0}, [agent]
 
 
 def _earlier_policy(path: Path, checkpoint: str | int, name: str, agent: str, spec: AgentSpec, setting: str) -> Policy:

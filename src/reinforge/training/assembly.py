@@ -4,13 +4,11 @@ import logging
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from reinforge.cluster.session import connected
-from reinforge.contract import AgentSpec
 from reinforge.datasets.prepare import fit_statistics, read_dataset
 from reinforge.envs import Adapter
-from reinforge.envs.adapter import ONLY_AGENT
 from reinforge.envs.restarts import Restarts
 from reinforge.errors import SettingsError
 from reinforge.experiment import Experiment
@@ -21,7 +19,7 @@ from reinforge.stages.advice import advice_on
 from reinforge.stages.collector import Collector, Harvest, NoCollector, Order
 from reinforge.stages.equipment import open_env, pick_device
 from reinforge.stages.evaluator import Evaluator
-from reinforge.stages.plan import Cast, Plan, make_plan
+from reinforge.stages.plan import Cast, OneAgent, Plan, make_plan
 from reinforge.stages.updater import Updater, earlier_agent, recorded_for
 from reinforge.table import Table
 
@@ -57,11 +55,6 @@ class Stages:
     evaluator: Evaluator
 
 
-class _OneAgent(NamedTuple):
-    agents: dict[str, int]
-    kinds: list[AgentSpec]
-
-
 def _total_worlds(experiment: Experiment, env: Adapter | None) -> int:
     if env is None or not env.brings_worlds:
         return experiment.worlds
@@ -93,7 +86,7 @@ def assemble(
     earlier = earlier_agent(experiment, stored) if experiment.dataset else None
     if experiment.dataset and offline:
         dataset = read_dataset(experiment.dataset, env.kinds[0] if env else None, earlier)
-        cast = _OneAgent({ONLY_AGENT: 0}, [dataset.agent])
+        cast = OneAgent(dataset.agent)
     else:
         assert env is not None
         cast = env
