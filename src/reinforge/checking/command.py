@@ -68,7 +68,9 @@ def _check(experiment: Experiment, steps: int, report: Report, show: Callable[[l
             (env := experiment.source(training=True).open(1, experiment.seed)).close()
     if experiment.dataset:
         logger.info("Reading the dataset.")
-        dataset = check_dataset(experiment.dataset, env and env.kinds[0], report, earlier_agent(experiment, None))
+        dataset = check_dataset(
+            experiment.dataset, env.kinds[0] if env else None, report, earlier_agent(experiment, None)
+        )
         if dataset and experiment.algorithm.offline:
             _describe(experiment, OneAgent(dataset.agent), 1, report)
     if env is None or experiment.algorithm.offline:
