@@ -125,7 +125,7 @@ def _is_zero_sum(court: Court) -> bool:
 def _with_weights(policies: Mapping[str, Policy], weights: Weights) -> dict[str, Policy]:
     copies = copy.deepcopy(dict(policies))
     for name, own in weights.items():
-        copies[name].load_state_dict(own)
+        copies[name].load_snapshot(own)
     return copies
 
 

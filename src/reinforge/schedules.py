@@ -1,5 +1,6 @@
 """Numbers that change over a run."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -60,7 +61,10 @@ class Schedules:
         self._fixed: dict[str, float] = {}
 
     def add(self, name: str, rate: float | Schedule) -> Tensor:
-        """A 0-d tensor that follows `rate`. It is logged under `name`."""
+        """A 0-d tensor that follows `rate`. It is logged under `name`, with a number if another rate has that name."""
+        taken = self._fixed | {key: schedule for key, (schedule, _) in self._moving.items()}
+        names = (f"{name}_{number}" if number > 1 else name for number in itertools.count(1))
+        name = next(it for it in names if taken.get(it, rate) == rate)
         if isinstance(rate, Schedule):
             return self._moving.setdefault(name, (rate, torch.tensor(rate.start, device=self._device)))[1]
         self._fixed[name] = rate

@@ -1,7 +1,7 @@
 """Captured steps over named arrays."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,11 +15,19 @@ Tensors = dict[str, Tensor]
 class NamedStep:
     """A function from named tensors to named tensors, called with arrays. Every call passes the same names."""
 
-    def __init__(self, function: Callable[[Tensors], Tensors], name: str, engine: Engine, device: torch.device) -> None:
+    def __init__(
+        self,
+        function: Callable[[Tensors], Tensors],
+        name: str,
+        engine: Engine,
+        device: torch.device,
+        reads: Callable[[], Iterable[Any]],
+        vigilant: bool = False,
+    ) -> None:
         self._function = function
         self._inputs: list[str] = []
         self._outputs: list[str] = []
-        self._step = Step(self._positional, name=name, engine=engine, device=device)
+        self._step = Step(self._positional, name=name, engine=engine, device=device, reads=reads, vigilant=vigilant)
 
     def _positional(self, *tensors: Tensor) -> list[Tensor]:
         outputs = self._function(dict(zip(self._inputs, tensors, strict=True)))
@@ -37,6 +45,9 @@ class NamedStep:
             self._inputs = list(inputs)
         results = self._step.on_device(*[inputs[name] for name in self._inputs])
         return dict(zip(self._outputs, results, strict=False))
+
+    def forget(self) -> None:
+        self._step.forget()
 
     @property
     def engine(self) -> str:

@@ -4,17 +4,31 @@ A row is one observation delivered to one agent. `next` is the index of the same
 A row is trainable exactly when it has a successor, and its outcome (reward, termination) is read from there.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numba import njit
 
+from reinforge.errors import SettingsError
 from reinforge.spaces import Array, Arrays
+
+ROW_COLUMNS = (
+    *("identity", "stream", "step", "world", "agent", "game", "tick", "next", "previous", "version", "valid"),
+    *("reward", "return", "last", "terminated", "mask", "memory", "critic_memory", "log_prob"),
+)
+"""The names that rollouts, replay and datasets use for their own columns."""
+
+
+def name_is_taken(name: str) -> SettingsError:
+    return SettingsError(f"connectors: an output is named '{name}', as is a column that training writes. Rename it.")
 
 
 class Table:
     """Columns of equal length. In a chunk from a runner, a successor always comes after its row."""
+
+    inputs: Collection[str] = ()
+    """The columns that a policy reads. They must stay as they were when it acted."""
 
     def __init__(self, columns: Arrays) -> None:
         self.columns = columns
@@ -26,6 +40,8 @@ class Table:
         return self.columns[name]
 
     def __setitem__(self, name: str, column: Array) -> None:
+        if name in self.inputs:
+            raise name_is_taken(name)
         self.columns[name] = column
 
     @property

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 
 from reinforge.capture import Adam, Step, flatten_parameters
 
@@ -59,9 +60,9 @@ def test_unused_and_frozen_parameters_stay_put(engine):
     model, unused = network(), nn.Parameter(torch.ones(2))
     model[0].requires_grad_(False)
     adam = Adam([unused, *model.parameters()], max_grad_norm=None)
-    before = adam.weights.clone()
+    before = parameters_to_vector([unused, *model.parameters()])
     updater(model, adam, engine)(np.ones(3, np.float32), np.array(0.1))
-    assert (adam.weights != before).tolist() == [False] * (2 + 52) + [True] * 14
+    assert (parameters_to_vector([unused, *model.parameters()]) != before).tolist() == [False] * (2 + 52) + [True] * 14
     assert all(parameter.grad is None for parameter in model.parameters())
     assert set(adam.state_dict()) == {"mean", "square", "count"}
 

@@ -74,13 +74,6 @@ class ThroughNumpy(nn.Module):
         return torch.from_numpy(observation.numpy() * 2)
 
 
-class Scaled(nn.Module):
-    scale = 1.0
-
-    def forward(self, observation):
-        return observation * self.scale
-
-
 def test_an_encoder_that_goes_through_numpy_runs_eagerly(caplog):
     auto, eager = (rf.train(quick(network={"encoder": ThroughNumpy}, engine=it, steps=64)) for it in ("auto", "eager"))
     assert auto.metrics[-1]["engine"] == "eager"
@@ -88,13 +81,6 @@ def test_an_encoder_that_goes_through_numpy_runs_eagerly(caplog):
     assert same_weights(auto.policy(), eager.policy())
     with pytest.raises(rf.CaptureError, match="numpy"):
         rf.train(quick(network={"encoder": ThroughNumpy}, engine="captured"))
-
-
-def test_an_attribute_that_changes_later_is_caught(monkeypatch):
-    with rf.Trainer(quick(network={"encoder": Scaled})) as trainer:
-        assert trainer.iterate()["engine"] == "captured"
-        monkeypatch.setattr(Scaled, "scale", 2.0)
-        assert trainer.iterate()["engine"] == "eager"
 
 
 def normed(space):

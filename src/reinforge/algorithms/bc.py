@@ -80,6 +80,7 @@ class CloningObjective(Sampling):
 class MARWILObjective(CloningObjective):
     def __init__(self, settings: MARWIL, learner: Learner) -> None:
         windows, critic = settings.windows(learner), Critics(learner.policy, 1, of_action=False)
+        learner.reserve(["to_go"])
         supply = settings.supply(learner, replace(windows, outputs=[*windows.outputs, "to_go"]))
         super().__init__(settings, learner, supply, [critic])
         self.critic, self.beta, self._gamma = critic, learner.schedule("beta", settings.beta), settings.gamma

@@ -1,5 +1,6 @@
 """The actor-critic that PPO and A2C share: values, advantages and minibatches of a rollout."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -110,14 +111,15 @@ class ActorCritic(Objective):
         """Adds the estimates of every row, the final and open ones included."""
         index, valid = table.partition(np.ones(len(table), np.bool_), self.policy.window)
         table["row"] = np.arange(len(table))
+        found: Arrays = defaultdict(lambda: np.empty(len(table), np.float32))
         for batch in dealt(
             table, [*self._inputs, "row"], index, valid, max(_VALUE_BATCH, self._settings.minibatch_size)
         ):
             rows, real = batch.pop("row"), batch.pop("valid")
             for name, values in self._estimates(batch).items():
-                if name not in table.columns:
-                    table[name] = np.empty(len(table), np.float32)
-                table[name][rows[real]] = values[real]
+                found[name][rows[real]] = values[real]
+        for name, column in found.items():
+            table[name] = column
 
     def advantages(self, table: Table, reward: Array, value: Array) -> tuple[Array, Array]:
         """For each row, what the actor climbs, and how far the critic's target lies above its value."""

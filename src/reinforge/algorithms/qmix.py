@@ -87,6 +87,7 @@ class TeamReplay(Replay):
         if len(self.members) < 2:
             raise SettingsError(f"algorithm: {settings.label} needs several agents that share a policy. DQN takes one.")
         windows = settings.windows(learner, critic=settings.reads_state)
+        learner.reserve(["acts", "alive"])
         self._shared = [leaf.name for leaf in policy.spec.agent.state_leaves]
         example = example_row(policy, windows) | dict.fromkeys(["acts", "alive"], np.ones(1, np.bool_))
         self.own = [name for name in example if name not in self._shared]

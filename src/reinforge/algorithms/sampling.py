@@ -44,6 +44,7 @@ class Windowed(Algorithm):
     def windows(self, learner: Learner, critic: bool = True) -> Windows:
         policy = learner.policy
         recurrent = policy.body.memory is not None
+        learner.reserve(["weight", "discount", "position", "burned", "later_mask"])
         return Windows(
             inputs=[*policy.connectors.stored_spaces, *(policy.spec.critic_spaces if critic else ())],
             outputs=[*policy.head.families, *(["mask"] if policy.spec.agent.mask else ())],

@@ -1,7 +1,17 @@
 """Write a step once in PyTorch and replay it natively. This package knows nothing of reinforcement learning."""
 
 from reinforge.capture.adam import Adam, flatten_parameters
+from reinforge.capture.devices import default_device
 from reinforge.capture.noise import Noise
-from reinforge.capture.step import Engine, Step
+from reinforge.capture.step import Engine, Step, look_for_changes, watch_builtin_modules
 
-__all__ = ["Adam", "Engine", "Noise", "Step", "flatten_parameters"]
+__all__ = [
+    "Adam",
+    "Engine",
+    "Noise",
+    "Step",
+    "default_device",
+    "flatten_parameters",
+    "look_for_changes",
+    "watch_builtin_modules",
+]

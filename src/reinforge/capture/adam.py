@@ -1,10 +1,14 @@
-"""Gradient clipping and Adam over one flat tensor of parameters."""
+"""Gradient clipping and Adam, over runs of parameters that lie side by side in memory."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from reinforge.capture.gradients import gradients_of
 
 
 def flatten_parameters(parameters: Iterable[Tensor]) -> Tensor:
@@ -38,11 +42,28 @@ _library.define(  # type: ignore[no-untyped-call]
 _library.impl("adam", _apply, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
 
 
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _is_plain(parameter: Tensor) -> bool:
+    return parameter.dtype == torch.float32 and parameter.is_contiguous()
+
+
+def _adjoins(first: Tensor, second: Tensor) -> bool:
+    same_storage = first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+    return (
+        same_storage and _is_plain(first) and _is_plain(second) and first.data_ptr() + first.nbytes == second.data_ptr()
+    )
+
+
 class Adam(nn.Module):
     """Adam (Kingma and Ba 2015) after clipping by global norm, in a form that can be captured.
 
-    It moves its parameters into the flat tensor `weights`, so put them on their device first, and give each
-    parameter to one optimiser only. The state dict holds the moments and the step count.
+    As in `torch.optim`, a parameter that is frozen or unused is skipped, and counts only its own steps.
+
+    For speed, it moves parameters into the flat tensor `weights`. One that shares its memory already, with another
+    optimiser or with cuDNN, stays where it is, and one that moves away later is followed there.
     """
 
     mean: Tensor
@@ -58,37 +79,94 @@ class Adam(nn.Module):
         betas: tuple[float, float] = (0.9, 0.999),
     ) -> None:
         super().__init__()
-        self._optimised = list(dict.fromkeys(parameters))
+        given = [it for it in dict.fromkeys(parameters) if it.is_floating_point() or it.is_complex()]
+        self.optimised = [it for it in given if it.requires_grad]
+        self.dormant = [it for it in given if not it.requires_grad]
+        """Frozen from the start. A large backbone gets no moments until `wake`."""
+        self.cuts: set[int] = set()
+        """The places in `optimised` at which the count of steps may differ from the one before."""
         self._max_grad_norm, self._eps, self._betas = max_grad_norm, eps, betas
-        self.weights = flatten_parameters(self._optimised)
-        self.gradient = torch.zeros_like(self.weights)
-        self.register_buffer("mean", torch.zeros_like(self.weights))
-        self.register_buffer("square", torch.zeros_like(self.weights))
-        self.register_buffer("count", torch.zeros((), dtype=torch.int64, device=self.weights.device))
+        self._used: list[bool] | None = None
+        owners = (it for it in self.optimised if _is_plain(it) and it.untyped_storage().nbytes() == it.nbytes)
+        self.weights = flatten_parameters(owners)
+        self.gradient = torch.zeros(0, device=given[0].device if given else None)
+        for name in ("mean", "square", "count"):
+            self.register_buffer(name, self.gradient.long() if name == "count" else self.gradient)
+        self._allocate()
+
+    def _allocate(self) -> None:
+        self._starts = [0, *accumulate(_real(it).numel() for it in self.optimised)]
+        sizes = dict.fromkeys(("gradient", "mean", "square"), self._starts[-1]) | {"count": len(self.optimised)}
+        for name, size in sizes.items():
+            setattr(self, name, _padded(getattr(self, name), size))
+
+    def wake(self) -> None:
+        """Takes in the dormant parameters. It replaces the moments, so it cannot be part of a captured step."""
+        self.cuts.add(len(self.optimised))
+        self.optimised, self.dormant = self.optimised + self.dormant, []
+        self._allocate()
+
+    def _runs(self, used: Sequence[bool], joined: Iterable[bool]) -> Iterator[tuple[int, int]]:
+        """The ranges of used parameters that are each `joined` to the one before."""
+        first = 0
+        for index, is_joined in enumerate([*joined, False], 1):
+            if used and not (is_joined and used[index] == used[first]):
+                yield from [(first, index)] * used[first]
+                first = index
 
     def backward(self, loss: Tensor) -> None:
         """Put the gradient of `loss` in `gradient`. It is zero for parameters that are unused or frozen."""
-        trainable = [parameter for parameter in self._optimised if parameter.requires_grad]
-        found = iter(torch.autograd.grad(loss, trainable, allow_unused=True, materialize_grads=True))
-        parts = [next(found) if p.requires_grad else torch.zeros_like(p) for p in self._optimised]
-        torch.cat([part.reshape(-1) for part in parts], out=self.gradient)
+        found = gradients_of(loss, self.optimised)
+        self._used = [it is not None for it in found]
+        parts = [torch.zeros_like(p) if it is None else it for p, it in zip(self.optimised, found, strict=True)]
+        if parts:
+            torch.cat([_real(part).reshape(-1).float() for part in parts], out=self.gradient)
 
     @torch.no_grad()
-    def step(self, learning_rate: Tensor) -> Tensor:
+    def step(self, learning_rate: Tensor, skip_unused: bool = True) -> Tensor:
         """Clip and apply `gradient`, and return its norm before clipping. If that is not finite, change nothing."""
+        parameters = self.optimised
+        used = self._used if skip_unused and self._used else [it.requires_grad for it in parameters]
+        places = range(1, len(parameters))
+        self.cuts |= {at for at in places if used[at] != used[at - 1]}
         norm: Tensor = torch.linalg.vector_norm(self.gradient)
-        is_finite = norm < torch.inf
-        self.count += is_finite
-        limit = self._max_grad_norm
+        is_finite, limit = norm < torch.inf, self._max_grad_norm
         clip = torch.ones_like(norm) if limit is None else (limit / (norm + 1e-6)).clamp(max=1)
-        steps = self.count.clamp(min=1)
+        joined = [at not in self.cuts and _adjoins(parameters[at - 1], parameters[at]) for at in places]
+        for first, end in self._runs(used, joined):
+            self.count[first:end].add_(is_finite)
+            rates = self._rates(self.count[first].clamp(min=1), clip, learning_rate)
+            rates[:4].masked_fill_(~is_finite, 0)
+            own = [it[self._starts[first] : self._starts[end]] for it in (self.mean, self.square, self.gradient)]
+            weights = parameters[first].detach()
+            if _is_plain(weights):
+                torch.ops.reinforge.adam(weights.as_strided(own[0].shape, (1,)), *own, rates)
+            else:
+                mean, square, gradient = (it.view(_real(weights).shape) for it in own)
+                _apply(_real(weights), mean, square, gradient, rates)
+        return norm
+
+    def _rates(self, steps: Tensor, clip: Tensor, learning_rate: Tensor) -> Tensor:
         # This is 1 - beta**steps, without the cancellation that float32 would suffer.
         mean_bias, square_bias = (-torch.expm1(steps * (math.log(beta) if beta else -math.inf)) for beta in self._betas)
         mean_rate, square_rate, eps = (
-            torch.full_like(norm, number) for number in (1 - self._betas[0], 1 - self._betas[1], self._eps)
+            torch.full_like(clip, number) for number in (1 - self._betas[0], 1 - self._betas[1], self._eps)
         )
-        step_size = (learning_rate / mean_bias).to(norm).reshape(())
-        rates = torch.stack([clip, mean_rate, square_rate, step_size, square_bias.rsqrt(), eps])
-        rates[:4].masked_fill_(~is_finite, 0)
-        torch.ops.reinforge.adam(self.weights, self.mean, self.square, self.gradient, rates)
-        return norm
+        step_size = (learning_rate / mean_bias).to(clip).reshape(())
+        return torch.stack([clip, mean_rate, square_rate, step_size, square_bias.rsqrt(), eps])
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        mean, square, count = (state[prefix + name] for name in ("mean", "square", "count"))
+        if self.dormant and len(mean) > len(self.mean):
+            self.wake()
+        if len(mean) in self._starts:
+            # Format 1 may hold one count for all, and no moments for parameters that were frozen from the start.
+            count = count if count.ndim else count.expand(self._starts.index(len(mean)))
+            for name, stored in (("mean", mean), ("square", square), ("count", count)):
+                state[prefix + name] = _padded(stored, max(len(getattr(self, name)), len(stored)))
+        super()._load_from_state_dict(state, prefix, *rest)
+        self.cuts |= {at + 1 for at, gap in enumerate(self.count.diff().tolist()) if gap}
+
+
+def _padded(values: Tensor, size: int) -> Tensor:
+    return torch.cat([values, values.new_zeros(size - len(values))])

@@ -2,24 +2,27 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reinforge.capture.checks import exceeds_rounding
-from reinforge.capture.recorder import mutated_by, unvalidated
+from reinforge.capture.recorder import READS_VALUES, mutated_by, unvalidated
 
 Function = Callable[..., Sequence[Tensor]]
 _WARM_UP_RUNS = 2
+aten = torch.ops.aten
 
 
 class NotReplayable(Exception):
     """The message completes "because ..."."""
 
 
-class _Watched(TorchDispatchMode):
+class EagerRun(TorchDispatchMode):
     """One eager run: its operations with their Python arguments, and what it changed, as that was before."""
 
     def __init__(self, function: Function, inputs: Sequence[Tensor], device: torch.device) -> None:
@@ -50,15 +53,30 @@ class _Watched(TorchDispatchMode):
             if tensor.untyped_storage()._cdata not in self._own:
                 self.changed.append((tensor.detach(), tensor.detach().clone()))
         result = func(*args, **kwargs)
-        places = {it.device.type for it in (*flat, result) if isinstance(it, Tensor) and it.ndim}
-        if torch.Tag.data_dependent_output in func.tags and self._device.type in {it.device.type for it in flat[:1]}:
-            self.obstacle = "it reads a tensor's value in Python, as .item(), float() or an `if` does"
-        elif len(places) > 1:
-            self.obstacle = "it copies between the host and the GPU"
+        self.obstacle = self.obstacle or self._obstacle_in(func, [it for it in flat if isinstance(it, Tensor)], result)
         for tensor in torch.utils._pytree.tree_leaves(result):
             if isinstance(tensor, Tensor) and (key := tensor.untyped_storage()._cdata) not in given:
                 self._own[key] = tensor
         return result
+
+    def _obstacle_in(self, func: Any, given: list[Tensor], result: Any) -> str | None:
+        """A failed capture can leave CUDA unusable, so whatever would wait for the GPU must be found before."""
+        tensors = [*given, result] if isinstance(result, Tensor) else given
+        if not any(it.device.type == self._device.type for it in tensors):
+            return None
+        if torch.Tag.data_dependent_output in func.tags:
+            return READS_VALUES
+        is_indexing = func in (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
+        if is_indexing and any(it.dtype in (torch.bool, torch.uint8) for it in given[1:]):
+            return "it indexes with a boolean mask. `torch.where` can be captured"
+        if torch.Tag.dynamic_output_shape in func.tags and not is_indexing:
+            return f"the shape of the result of {func} depends on the data"
+        # An operand without axes on the host is passed like a Python number, unless it is copied.
+        is_copy = func in (aten._to_copy.default, aten.copy_.default)
+        places = {it.device.type for it in tensors if it.ndim or is_copy}
+        if len(places) > 1 or (func is aten.lift_fresh.default and self._device.type != "cpu"):
+            return "it copies between the host and the GPU, as torch.tensor() does. A buffer can be captured"
+        return None
 
     def state(self) -> list[Tensor]:
         return [tensor.clone() for tensor, _ in self.changed]
@@ -70,10 +88,24 @@ class _Watched(TorchDispatchMode):
             generator.set_state(state)
 
 
+class _GraphsOfStream(list[torch.cuda.CUDAGraph]):
+    """Graphs that were captured on one stream share a cuBLAS workspace, which destroying any of them frees.
+
+    PyTorch hands out the same 32 streams in turn, so each replay keeps all graphs of its stream alive.
+    """
+
+    def replay(self, index: int) -> None:
+        self[index].replay()
+
+
+_graphs_by_stream: WeakValueDictionary[int, _GraphsOfStream] = WeakValueDictionary()
+
+
 def _capture(function: Function, inputs: Sequence[Tensor]) -> tuple[Callable[[], None], Sequence[Tensor]]:
     """A function that replays it, and the tensors in which each replay leaves the outputs."""
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()  # type: ignore[no-untyped-call]
-    main, collecting = torch.cuda.current_stream(), gc.isenabled()
+    side, main, collecting = torch.cuda.Stream(), torch.cuda.current_stream(), gc.isenabled()  # type: ignore[no-untyped-call]
+    graphs = _graphs_by_stream.setdefault(side.cuda_stream, _GraphsOfStream())
+    graphs.append(torch.cuda.CUDAGraph())
     side.wait_stream(main)
     with torch.cuda.stream(side):
         for _ in range(_WARM_UP_RUNS):
@@ -82,27 +114,25 @@ def _capture(function: Function, inputs: Sequence[Tensor]) -> tuple[Callable[[],
     # Freeing an older graph in the middle of a capture would spoil it.
     gc.disable()
     try:
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graphs[-1], stream=side):
             outputs = [output.detach() for output in function(*inputs)]
     finally:
         torch.cuda.set_stream(main)
         if collecting:
             gc.enable()
-    return graph.replay, outputs
+    return partial(graphs.replay, len(graphs) - 1), outputs
 
 
 class Graph:
     """Capturing and checking leave every tensor and random state as they were. Calls 2, 4, 8, ... are checked."""
 
-    def __init__(self, function: Function, inputs: Sequence[Tensor], device: torch.device) -> None:
+    def __init__(self, function: Function, inputs: Sequence[Tensor], device: torch.device, first: EagerRun) -> None:
+        """`first` is a run on these inputs, which is undone."""
         self._function, self._device = function, device
         self._inputs = [tensor.clone() for tensor in inputs]
         self._calls, self._next_check, self._strikes = 0, 2, 0
-        first = _Watched(function, inputs, device)
         self._operations = first.operations
         try:
-            if first.obstacle:
-                raise NotReplayable(first.obstacle)
             with unvalidated():
                 self._replay, self._outputs = _capture(function, self._inputs)
         except RuntimeError as error:
@@ -121,7 +151,7 @@ class Graph:
         self._calls += 1
         if self._calls < self._next_check:
             return self._run(inputs)
-        eager = _Watched(self._function, [tensor.clone() for tensor in inputs], self._device)
+        eager = EagerRun(self._function, [tensor.clone() for tensor in inputs], self._device)
         expected = [*eager.outputs, *eager.state()]
         eager.undo()
         if eager.operations != self._operations:

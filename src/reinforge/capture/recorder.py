@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from reinforge.capture.operands import Call, Operand
 
 aten = torch.ops.aten
+READS_VALUES = "it reads a tensor's value in Python, as .item(), float() or an `if` does"
 _EXPORTS = {Tensor.numpy: ".numpy()", Tensor.__array__: ".numpy()", Tensor.tolist: ".tolist()"}
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 _RECURRENT_LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -92,6 +93,7 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
             outputs = [output.detach().clone(memory_format=torch.contiguous_format) for output in function(*inputs)]
     finally:
         torch.set_num_threads(threads)
+    recorder.check_generator()
     recorder.recording.outputs = [recorder.describe(output) for output in outputs]
     return recorder.recording, outputs
 
@@ -136,6 +138,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.recording = Recording()
         self.recording.before.add_generator(torch.default_generator)
+        self._random_state = torch.get_rng_state()
         # Holding every storage keeps its identity from being reused.
         self._buffers: dict[int, tuple[int, torch.UntypedStorage]] = {}
         self._constants: set[int] = set()
@@ -148,6 +151,11 @@ class _Recorder(TorchDispatchMode):
 
     def give_up(self, cause: str) -> None:
         self.recording.obstacle = self.recording.obstacle or cause
+
+    def check_generator(self) -> None:
+        """Only the operations that are noted may move PyTorch's generator, since a replay repeats nothing else."""
+        if not torch.equal(torch.get_rng_state(), self._random_state):
+            self.give_up("it sets PyTorch's random state, as activation checkpointing with dropout does")
 
     def _next_buffer(self) -> int:
         self.recording.buffer_count += 1
@@ -210,7 +218,11 @@ class _Recorder(TorchDispatchMode):
             if (buffer := self.describe(tensor).buffer) in self.recording.shared:
                 self.recording.before.add_storage(buffer, self.recording.shared[buffer])
 
+        if not traits.is_pure:
+            self.check_generator()
         result = func(*args, **kwargs)
+        if not traits.is_pure:
+            self._random_state = torch.get_rng_state()
 
         is_constant = traits.is_pure and all(operand.buffer in self._constants for operand in reads)
         if traits.reads_values and not is_constant:
@@ -233,7 +245,7 @@ class _Recorder(TorchDispatchMode):
 
     def _judge_value_dependence(self, func: Any, reads: list[Operand]) -> None:
         if torch.Tag.data_dependent_output in func.tags:
-            self.give_up("it reads a tensor's value in Python, as .item(), float() or an `if` does")
+            self.give_up(READS_VALUES)
         elif func is not aten.index.Tensor or any(
             index.dtype in (torch.bool, torch.uint8) and index.buffer not in self._constants for index in reads[1:]
         ):

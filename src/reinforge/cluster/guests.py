@@ -20,6 +20,7 @@ from reinforge.learner import Progress
 from reinforge.learner.learner import SHARED_STATE
 from reinforge.peers import Peers
 from reinforge.policy import Policy
+from reinforge.policy.attributes import without_attributes
 from reinforge.seeding import derive_seed
 from reinforge.stages.collector import Collector, Harvest, Order
 from reinforge.stages.equipment import open_env, pick_device
@@ -32,17 +33,22 @@ _STREAMS = 2**40
 
 
 def weights_of(policies: Mapping[str, Policy]) -> Weights:
-    return {name: dict(policy.state_dict()) for name, policy in policies.items()}
+    return {name: policy.snapshot() for name, policy in policies.items()}
 
 
 def load_into(policies: Mapping[str, Policy], weights: Weights) -> None:
     for name, own in weights.items():
-        policies[name].load_state_dict(own)
+        policies[name].load_snapshot(own)
+
+
+def _has_gpu() -> bool:
+    """Ray does not hide a machine's GPUs from an actor that asked for none."""
+    return bool(ray.get_gpu_ids()) and torch.cuda.is_available()
 
 
 def _policies(plan: Plan, weights: Weights) -> dict[str, Policy]:
     """On a GPU if the actor was given one."""
-    device = plan.experiment.device if torch.cuda.is_available() else "cpu"
+    device = plan.experiment.device if _has_gpu() else "cpu"
     policies = {name: Policy(spec).to(pick_device(device, spec)) for name, spec in plan.specs.items()}
     load_into(policies, weights)
     return policies
@@ -94,7 +100,7 @@ def _meet(store: _RayStore, rank: int, size: int) -> Peers:
     for interface, found in psutil.net_if_addrs().items():
         if any(it.address == address for it in found):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    backend = "cpu:gloo,cuda:nccl" if _has_gpu() else "gloo"
     distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
     return Peers()
 
@@ -102,11 +108,13 @@ def _meet(store: _RayStore, rank: int, size: int) -> Peers:
 class RemoteUpdater(Updater):
     def __init__(self, plan: Plan, weights: Weights, group: str, rank: int, size: int) -> None:
         self._rank, self._store = rank, _RayStore(group)
-        policies = _policies(plan, weights)
+        # Optimisers must be built on what the constructors froze, as they were when their state was saved.
+        policies = _policies(plan, {name: without_attributes(it) for name, it in weights.items()})
         self._trained = {name: policies[name] for name in plan.algorithms}
         super().__init__(
             plan, policies, _meet(self._store, rank, size) if size > 1 else None, recorded_for(plan, policies)
         )
+        load_into(policies, weights)
 
     def report(self) -> dict[str, Any]:
         """All that a new group needs to go on from here. What all learners share comes from the first alone."""
@@ -123,7 +131,11 @@ class RemoteUpdater(Updater):
         }
         return {"state": state, "moments": moments, "weights": None if self._rank else weights_of(self._trained)}
 
-    def learn_and_report(self, tables: Mapping[str, dict[str, Any]], progress: Progress) -> dict[str, Any]:
+    def learn_and_report(
+        self, tables: Mapping[str, dict[str, Any]], progress: Progress, edited: Weights
+    ) -> dict[str, Any]:
+        """`edited` holds the policies that a callback has changed since the last report."""
+        load_into(self._trained, edited)
         # Arrays from Ray's store are read-only.
         own = {name: Table({key: column.copy() for key, column in columns.items()}) for name, columns in tables.items()}
         return {"metrics": self.learn(own, progress)} | self.report()

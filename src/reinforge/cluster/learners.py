@@ -14,6 +14,7 @@ from reinforge.envs.restarts import Restarts
 from reinforge.errors import ReinforgeError, TrainingError
 from reinforge.learner import Progress
 from reinforge.policy import Policy
+from reinforge.policy.attributes import frozen_copy, is_same
 from reinforge.seeding import derive_seed
 from reinforge.stages.collector import merge_metrics
 from reinforge.stages.plan import Plan
@@ -43,6 +44,11 @@ class Learners:
         self._states: list[dict[str, Any]] = []
         self._actors: list[Actor] = []
         self._hire()
+        self._note_weights()
+
+    def _note_weights(self) -> None:
+        """What the learners hold. If the trainer's policies differ from it later, a callback has changed them."""
+        self._reported = {name: frozen_copy(it) for name, it in weights_of(self._trained).items()}
 
     def _hire(self) -> None:
         size, needs, group = self._settings.learners, Needs.of(self._settings, "learner"), secrets.token_hex(8)
@@ -113,9 +119,11 @@ class Learners:
             for rank in range(size)
         ]
 
+        edited = {name: it for name, it in weights_of(self._trained).items() if not is_same(it, self._reported[name])}
+
         def update() -> list[Any]:
             pairs = zip(self._actors, shards, strict=True)
-            return self._gather([actor.ask("learn_and_report", shard, progress) for actor, shard in pairs])
+            return self._gather([actor.ask("learn_and_report", shard, progress, edited) for actor, shard in pairs])
 
         reports = self._surviving(update)
         metrics = merge_metrics([report["metrics"] for report in reports])
@@ -123,6 +131,7 @@ class Learners:
             refuse_drift(name, [report["moments"][name] for report in reports])
             metrics[f"{self._plan.prefix(name)}mean_weight"] = [report["moments"][name][0] for report in reports]
         load_into(self._trained, reports[0]["weights"])
+        self._note_weights()
         self._states = [report["state"] for report in reports]
         return metrics
 

@@ -52,7 +52,7 @@ class Matchmaker(Casting):
         for steps, bench in zip([it for it in chances if it not in self._seated], free, strict=False):
             self._seated[bench] = steps
             for name, policy in self._benches[bench].items():
-                policy.load_state_dict(weights[steps][name])
+                policy.load_snapshot(weights[steps][name])
         self._chances = {steps: chance for steps, chance in chances.items() if steps in self._seated}
 
     def _new_game(self) -> _Game | None:
@@ -81,7 +81,7 @@ class Matchmaker(Casting):
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
-            "benches": [{name: policy.state_dict() for name, policy in bench.items()} for bench in self._benches],
+            "benches": [{name: policy.snapshot() for name, policy in bench.items()} for bench in self._benches],
             "seated": list(self._seated),
             "games": list(self._games.items()),
             "chances": list(self._chances.items()),
@@ -97,4 +97,4 @@ class Matchmaker(Casting):
         self._random.bit_generator.state = state["random"]
         for bench, weights in zip(self._benches, state["benches"], strict=True):
             for name, policy in bench.items():
-                policy.load_state_dict(weights[name])
+                policy.load_snapshot(weights[name])

@@ -9,16 +9,16 @@ from openskill.models import PlackettLuce, PlackettLuceRating
 from pydantic import BeforeValidator
 
 from reinforge.policy import Policy
+from reinforge.policy.attributes import frozen_copy
 from reinforge.settings import Count, Fraction, Settings
-from reinforge.steps import Tensors
 
 _MODEL = PlackettLuce()
 # How much of a snapshot's score each game replaces.
 _SCORE_RATE = 0.02
 _RECENT_GAMES = 200
 
-Weights = dict[str, Tensors]
-"""By policy."""
+Weights = dict[str, dict[str, Any]]
+"""Each policy's snapshot, by its name."""
 
 
 class SelfPlay(Settings):
@@ -80,9 +80,7 @@ class Pool:
             self.add(steps, policies)
 
     def add(self, steps: int, policies: Mapping[str, Policy]) -> None:
-        weights = {
-            name: {key: it.cpu().clone() for key, it in own.state_dict().items()} for name, own in policies.items()
-        }
+        weights = {name: frozen_copy(own.snapshot()) for name, own in policies.items()}
         self.snapshots[steps] = Snapshot(weights, new_rating(self._rating.mu, self._rating.sigma))
         if len(taken := list(self.snapshots)) > self._settings.pool_size:
             # The one whose neighbours are closest goes, so that the first and the newest stay.

@@ -1,7 +1,9 @@
 """Trains one policy."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -10,21 +12,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reinforge.capture import Adam, Engine, Noise
+from reinforge.capture import Adam, Engine, Noise, default_device
+from reinforge.contract.values import as_number
 from reinforge.errors import SettingsError
+from reinforge.learner.holdings import Holdings
 from reinforge.learner.minibatches import MEMORIES, dealt
 from reinforge.learner.minimizer import Loss, Minimizer
 from reinforge.learner.objective import Recipe
 from reinforge.peers import Peers
 from reinforge.policy import Policy
 from reinforge.policy.layers import bfloat16, weight_noise
+from reinforge.policy.modes import evaluating, start_training
 from reinforge.policy.moments import Moments
 from reinforge.schedules import Schedule, Schedules
 from reinforge.seeding import derive_seed
 from reinforge.spaces import Array, Arrays
 from reinforge.steps import NamedStep, Tensors, engine_of
-from reinforge.table import Recorded, Table
+from reinforge.table import ROW_COLUMNS, Recorded, Table, name_is_taken
 
+_TRAINERS_METRICS = "steps", "episodes", "engine"
 SHARED_STATE = "objective", "reward_model", "optimizers"
 """The entries of a learner's state that are the same in all its peers."""
 
@@ -84,15 +90,24 @@ class Learner:
         self._logged: dict[str, list[float]] = defaultdict(list)
         self._sums = np.zeros(3)
         self._add_up = peers.add_sum(torch.from_numpy(self._sums), lambda: None) if peers else None
+        self._parts, self._inputs = nn.ModuleList([policy]), policy.input_names
+        self.reserve(ROW_COLUMNS + tuple(policy.head.families))
         self.objective = algorithm.build(self).to(policy.device)
         if critic_warmup and not self._trains_critic:
             raise SettingsError("init_from.critic_warmup: the algorithm has no critic")
         self._reward_model = algorithm.build_reward_model(self).to(policy.device)
-        self._parts = nn.ModuleList([policy, self.objective, self._reward_model])
+        self._parts.extend([self.objective, self._reward_model])
+        start_training(self._parts)
+        self._holdings = Holdings(self.objective, policy)
         if peers:
             for moments in self._parts.modules():
                 if isinstance(moments, Moments):
                     moments.share(peers)
+
+    def reserve(self, columns: Iterable[str]) -> None:
+        """Refuses a policy that stores an input under one of these names, since the column would replace the input."""
+        for name in self.policy.connectors.stored_spaces.keys() & set(columns):
+            raise name_is_taken(name)
 
     def share(self, rows: int) -> int:
         """This learner's part of so many rows."""
@@ -139,20 +154,26 @@ class Learner:
         """A tensor that holds the rate's present value, for use in a loss."""
         return self._schedules.add(name, rate)
 
-    def capture(self, function: Callable[[Tensors], Tensors], name: str, training: bool = False) -> NamedStep:
-        """Makes a function of named tensors callable with arrays, and fast. Only in training are gradients on."""
+    def capture(
+        self, function: Callable[[Tensors], Tensors], name: str, training: bool = False, reads: Iterable[Any] = ()
+    ) -> NamedStep:
+        """Makes a function of named tensors callable with arrays, and fast. Only in training are gradients on.
+
+        `reads` are further functions and modules that it calls.
+        """
 
         def in_mode(inputs: Tensors) -> Tensors:
-            self._parts.train(training)
-            self.policy.connectors.train()
             with (
+                nullcontext() if training else evaluating(self._parts, but=self.policy.connectors),
+                default_device(self.policy.device),
                 torch.set_grad_enabled(training),
                 weight_noise(self.noise if training else None),
                 bfloat16(self._reduced),
             ):
                 return function(inputs)
 
-        self._steps.append(NamedStep(in_mode, name, self._engine, self.policy.device))
+        watched = self._parts, function, *reads
+        self._steps.append(NamedStep(in_mode, name, self._engine, self.policy.device, lambda: watched, vigilant=True))
         return self._steps[-1]
 
     def minimizer(
@@ -167,20 +188,26 @@ class Learner:
         after: Callable[[], None] | None = None,
     ) -> Minimizer:
         """Trains the modules on the loss. `after` runs after each step, as to move a target network."""
-        trained = [it for it in nn.ModuleList(modules).to(self.policy.device).parameters() if it.requires_grad]
-        adam = Adam(trained, max_grad_norm=max_grad_norm, eps=eps)
+        owner = nn.ModuleList(modules).to(self.policy.device)
+        if lazy := [key for key, it in owner.named_parameters() if nn.parameter.is_lazy(it)]:
+            raise SettingsError(
+                f"algorithm: the parameter {lazy[0]} has no shape yet. Call its lazy module once first."
+            )
+        adam = Adam(owner.parameters(), max_grad_norm=max_grad_norm, eps=eps)
         self._optimizers.append(adam)
-        self._trains_critic |= not self._actor.issuperset(trained)
-        held = None
-        if self._critic_warmup and self._actor.intersection(trained):
-            of_actor = torch.cat([torch.full((it.numel(),), it in self._actor, device=it.device) for it in trained])
-            held = partial(torch.logical_and, of_actor, self._warming)
+        self._trains_critic |= not self._actor.issuperset(adam.optimised)
+        held: list[Tensor] = [it for it in owner.parameters() if it in self._actor and self._critic_warmup]
+        # Each needs a name of its own, for its rate and its metrics.
+        names = (f"{name or 'minimizer'}_{number}" if number > 1 else name for number in itertools.count(1))
+        name = next(it for it in names if it not in [other.name for other in self.minimizers])
         rate = self.schedule(f"{name}_learning_rate" if name else "learning_rate", learning_rate)
-        self.minimizers.append(Minimizer(self, loss, adam, rate, name, after, held, self._peers))
+        self.minimizers.append(Minimizer(self, loss, adam, rate, name, after, (held, self._warming), self._peers))
         return self.minimizers[-1]
 
-    def log(self, name: str, value: float) -> None:
-        self._logged[name].append(value)
+    def log(self, name: str, value: Any) -> None:
+        if (number := as_number(value)) is None:
+            raise SettingsError(f"algorithm: the metric '{name}' should be one number, but is {value!r:.80}")
+        self._logged[name].append(number)
 
     @property
     def engine(self) -> str:
@@ -205,6 +232,8 @@ class Learner:
                 *phases,
                 *(partial(connectors.fit, rows=rows, device=policy.device) for connectors in fitted),
             ]
+        if table:
+            table.inputs = self._inputs
         for phase in phases:
             if table:
                 phase(table)
@@ -213,9 +242,13 @@ class Learner:
         if self._peers:
             self._peers.copy_from_first(self._unmerged_buffers())
         for minimizer in self.minimizers:
-            metrics |= minimizer.drain()
+            metrics |= {minimizer.prefix * (name in metrics) + name: it for name, it in minimizer.drain().items()}
         metrics |= {name: sum(values) / len(values) for name, values in self._logged.items()}
         self._logged.clear()
+        if taken := metrics.keys() & _TRAINERS_METRICS:
+            raise SettingsError(
+                f"algorithm: logs '{taken.pop()}', which is one of the trainer's own metrics. Rename it."
+            )
         return metrics
 
     def _unmerged_buffers(self) -> list[Tensor]:
@@ -230,6 +263,7 @@ class Learner:
             "objective": self.objective.state_dict(),
             "reward_model": self._reward_model.state_dict(),
             "optimizers": self._optimizers.state_dict(),
+            "holdings": self._holdings.state_dict(),
             "noise": self.noise.state_dict(),
             "random": self.random.bit_generator.state,
         }
@@ -238,5 +272,7 @@ class Learner:
         self.objective.load_state_dict(state["objective"])
         self._reward_model.load_state_dict(state["reward_model"])
         self._optimizers.load_state_dict(state["optimizers"])
+        if "holdings" in state:
+            self._holdings.load_state_dict(state["holdings"])
         self.noise.load_state_dict(state["noise"])
         self.random.bit_generator.state = state["random"]

@@ -1,6 +1,7 @@
 """A loss, its backward pass and an Adam step."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,25 +36,31 @@ class Minimizer:
         rate: Tensor,
         name: str,
         after: Callable[[], None] | None,
-        held: Callable[[], Tensor] | None,
+        held: tuple[list[Tensor], Tensor],
         peers: Peers | None,
     ) -> None:
+        """`held` is parameters, and a flag that keeps them as they are while it is true."""
         self._loss, self._adam, self._rate, self._after, self._held = loss, adam, rate, after, held
         self._learner = learner
+        self.name = name
         self.prefix = f"{name}_" if name else ""
         self._logged: list[str] = []
         self._results: list[Array] = []
         self._norms: list[Array] = []
+        self._cuts: int | None = None
         label = f"{name} update".strip()
-        self._measure = learner.capture(lambda minibatch: {"loss": loss(minibatch)[0]}, f"validation of the {label}")
+        capture = partial(learner.capture, reads=(loss, after, adam))
+        self._measure = capture(lambda minibatch: {"loss": loss(minibatch)[0]}, f"validation of the {label}")
         self._combine: Callable[[], None] | None = None
         if peers is None:
-            self._step = learner.capture(lambda minibatch: self._gradient(minibatch) | self._apply(), label, True)
+            self._step = capture(lambda minibatch: self._gradient(minibatch) | self._apply(), label, True)
         else:
+            # The sum has a fixed size, so it has room for parameters that may be unfrozen later.
+            adam.wake()
             # The gradient times the number of cells behind it, then that number.
             self._terms = adam.gradient.new_zeros(len(adam.gradient) + 1)
-            self._step = learner.capture(self._weighted_gradient, label, True)
-            apply = learner.capture(self._apply_mean, label, True)
+            self._step = capture(self._weighted_gradient, label, True)
+            apply = capture(self._apply_mean, label, True)
             self._combine = peers.add_sum(self._terms, lambda: self._norms.append(apply({})["grad_norm"]))
 
     def _gradient(self, minibatch: Tensors) -> Tensors:
@@ -66,11 +73,12 @@ class Minimizer:
 
     @torch.no_grad()
     def _apply(self) -> Tensors:
-        weights = self._adam.weights
-        before = weights if self._held is None else weights.clone()
-        norm = self._adam.step(self._rate)
-        if self._held is not None:
-            weights.copy_(torch.where(self._held(), before, weights))
+        held, is_held = self._held
+        before = [it.clone() for it in held]
+        # A parameter that is unused here may have a gradient from another learner.
+        norm = self._adam.step(self._rate, skip_unused=self._combine is None)
+        for parameter, weights in zip(held, before, strict=True):
+            parameter.copy_(torch.where(is_held, weights, parameter))
         if self._after is not None:
             self._after()
         return {"grad_norm": norm}
@@ -87,7 +95,15 @@ class Minimizer:
 
     def __call__(self, minibatch: Mapping[str, Array]) -> Arrays:
         """Takes one gradient step. Returns the loss's results that are not single numbers: on a GPU, as tensors."""
+        if self._adam.dormant and any(it.requires_grad for it in self._adam.dormant):
+            self._adam.wake()
+        if self._cuts not in (None, len(self._adam.cuts)):
+            # Recordings for other shapes still treat parameters as one group that now count their steps apart.
+            self._step.forget()
+            self._cuts = None
         outputs: dict[str, Any] = self._step.on_device(minibatch) if self._learner.resident else self._step(minibatch)
+        if self._cuts is None:
+            self._cuts = len(self._adam.cuts)
         self._results.append(outputs.pop("numbers"))
         if self._combine is None:
             self._norms.append(outputs.pop("grad_norm"))

@@ -1,13 +1,17 @@
 """One step of acting, as a plain function of tensors. Training, evaluation and deployment all run this one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import torch
 
-from reinforge.capture import Noise
+from reinforge.capture import Noise, default_device
+from reinforge.errors import SettingsError
 from reinforge.policy.encoders import zeros_for
 from reinforge.policy.exploration import Exploration, Situation
 from reinforge.policy.layers import weight_noise
+from reinforge.policy.modes import evaluating
 from reinforge.steps import Tensors
 
 if TYPE_CHECKING:
@@ -47,22 +51,27 @@ class Acting:
 
     def example(self) -> Tensors:
         """One row of what the exploration returns, which shows each column's shape and dtype."""
-        return self._choose(self.blank_inputs(1), Noise(0).to(self.policy.device))[0]
+        with self._in_mode():
+            chosen = self._choose(self.blank_inputs(1), Noise(0).to(self.policy.device))[0]
+        if taken := chosen.keys() & {*self.policy.input_names, *self.input_names}:
+            raise SettingsError(f"'{taken.pop()}' is both an input of the policy and an output of the exploration")
+        return chosen
 
-    def _set_modes(self) -> None:
-        self.policy.eval()
-        self.policy.connectors.train(self.training)
+    @contextmanager
+    def _in_mode(self) -> Iterator[None]:
+        policy = self.policy
+        with default_device(policy.device), evaluating(policy, but=policy.connectors if self.training else None):
+            yield
 
     @torch.no_grad()
     def observe(self, inputs: Tensors) -> Tensors:
         """The inputs that stateful connectors change, for a row on which nobody acts."""
-        self._set_modes()
-        return self.policy.connectors.observe(inputs, inputs)[0]
+        with self._in_mode():
+            return self.policy.connectors.observe(inputs, inputs)[0]
 
     @torch.no_grad()
     def _choose(self, inputs: Tensors, noise: Noise) -> tuple[Tensors, Tensors, Tensors]:
         """The exploration's columns, the inputs that connectors changed, and the next state."""
-        self._set_modes()
         policy = self.policy
         changed, state = policy.connectors.observe(inputs, inputs)
         window = {name: value[None] for name, value in (inputs | changed).items()}
@@ -81,6 +90,7 @@ class Acting:
 
     def __call__(self, inputs: Tensors) -> Tensors:
         """From inputs and state to what a table stores, the env's action (`env/...`) and the state (`next/...`)."""
-        chosen, changed, state = self._choose(inputs, self.noise)
-        for_env = {f"env/{name}": value for name, value in self.policy.head.to_env(chosen).items()}
+        with self._in_mode():
+            chosen, changed, state = self._choose(inputs, self.noise)
+            for_env = {f"env/{name}": value for name, value in self.policy.head.to_env(chosen).items()}
         return changed | chosen | for_env | {f"next/{name}": value for name, value in state.items()}

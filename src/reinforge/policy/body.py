@@ -9,6 +9,7 @@ from reinforge.errors import SettingsError
 from reinforge.policy.encoders import Encoder
 from reinforge.policy.layers import in_precision, mlp
 from reinforge.policy.memory import Memory
+from reinforge.policy.modes import evaluating
 from reinforge.policy.spec import Network, PolicySpec
 from reinforge.spaces import Space
 from reinforge.steps import Tensors
@@ -37,7 +38,7 @@ class Body(nn.Module):
         self.memory = _build_memory(spec.network, widths[-1], trust_code)
         self.size = widths[-1]
         if self.memory is not None:
-            with torch.no_grad():
+            with torch.no_grad(), evaluating(self.memory):
                 self.size = self.memory(torch.zeros(2, self.size), self.initial_state(2))[0].shape[1]
 
     def initial_state(self, rows: int) -> Tensor:

@@ -25,6 +25,7 @@ class Connector(nn.Module):
     `self.training` is false in evaluation and deployment. Buffers are saved with the policy.
     """
 
+    _captured_methods = ("after_action",)
     reads_reward = False
     """Whether `forward` needs `inputs["reward"]`, the reward since the agent's last action."""
 

@@ -25,6 +25,7 @@ class Distribution(nn.Module):
     whatever units suit the family; `to_env` turns it into a member of the space.
     """
 
+    _captured_methods = ("prepare", "sample", "mode", "log_prob", "entropy", "random", "to_env", "encode")
     size: int
     """The number of network outputs that it needs."""
 

@@ -10,8 +10,10 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from reinforge.capture import default_device
 from reinforge.errors import ReinforgeError, SettingsError
 from reinforge.policy.cnn import CNN
+from reinforge.policy.modes import evaluating
 from reinforge.policy.spec import Network, PolicySpec
 from reinforge.spaces import Space, child_name, choices, holds_pixels, is_image, leaves, nest, rebuild
 from reinforge.steps import Tensors
@@ -71,6 +73,8 @@ class Encoder(nn.Module):
             self.custom = network.encoder.build(self._space, trust_code=trust_code)
             if not isinstance(self.custom, nn.Module):
                 raise SettingsError(f"network.encoder: {network.encoder.name} should build an nn.Module")
+            # Keras builds on a GPU if there is one, but the run chooses the device later.
+            self.custom.cpu()
             self.custom.register_load_state_dict_pre_hook(_match_counters)  # type: ignore[no-untyped-call]
             taken = {leaf.name for leaf in leaves(self._space, self._root)}
             self._catalogued = [name for name in self.names if name not in taken]
@@ -82,8 +86,8 @@ class Encoder(nn.Module):
 
     def _measure(self, inputs: Mapping[str, Space], network: Network) -> int:
         try:
-            with torch.no_grad():
-                return int(self.eval()(zeros_for(inputs, 2)).shape[1])
+            with torch.no_grad(), evaluating(self), default_device(torch.device("cpu")):
+                return int(self(zeros_for(inputs, 2)).shape[1])
         except Exception as error:
             if network.encoder is None or isinstance(error, ReinforgeError):
                 raise
@@ -91,8 +95,6 @@ class Encoder(nn.Module):
                 f"network.encoder: {network.encoder.name} failed on a batch of {self._space}, given as floats with "
                 f"discrete values one-hot: {type(error).__name__}: {error}"
             ) from error
-        finally:
-            self.train()
 
     def describe(self) -> dict[str, str]:
         """What becomes of each input."""

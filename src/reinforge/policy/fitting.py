@@ -30,5 +30,5 @@ def fitted_to(env: AgentSpec, policy: Policy) -> Policy:
     settings = {name: getattr(spec, name) for name in type(spec).model_fields} | {"agent": agent, "vector": vector}
     with torch.random.fork_rng(devices=[]):
         fitted = Policy(type(spec)(**settings))
-    fitted.load_state_dict(policy.state_dict())
+    fitted.load_snapshot(policy.snapshot())
     return fitted.to(policy.device).train(policy.training)

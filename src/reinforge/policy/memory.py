@@ -12,6 +12,8 @@ from reinforge.settings import Count
 class Memory(nn.Module):
     """Subclass it with `initial_state` and `forward`. The constructor's first argument is the number of features."""
 
+    _captured_methods = ("initial_state", "unroll")
+
     def initial_state(self) -> Tensor:
         """One agent's state when its episode starts: a float32 tensor of any shape."""
         raise NotImplementedError

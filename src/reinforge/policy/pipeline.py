@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from reinforge.capture import default_device
 from reinforge.errors import SettingsError
 from reinforge.parts import Part
 from reinforge.policy.connectors import Connector, Spaces
 from reinforge.policy.encoders import zeros_for
+from reinforge.policy.modes import evaluating
 from reinforge.policy.vector import AsVector
 from reinforge.spaces import Array
 from reinforge.steps import Tensors
@@ -95,7 +97,7 @@ class Pipeline(nn.Module):
         if not self._fitted or not len(rows):
             return
         inputs = {name: torch.from_numpy(table[name].take(rows, 0)).to(device) for name in self.stored_spaces}
-        with torch.no_grad():
+        with torch.no_grad(), default_device(device):
             for connector in self._stateless[: self._fitted - 1]:
                 connector.fit(inputs)
                 inputs |= connector(inputs, {})[0]
@@ -115,9 +117,8 @@ def _check_outputs(name: str, connector: Connector, spaces: Spaces) -> None:
     """A dry run, as an output that differs from its declared space would otherwise fail far from its cause."""
     inputs = zeros_for(spaces, 2) | ({"reward": torch.zeros(2)} if connector.reads_reward else {})
     state = {key: value.expand(2, *value.shape) for key, value in connector.initial_state().items()}
-    with torch.no_grad():
-        outputs = inputs | connector.eval()(inputs, state)[0]
-    connector.train()
+    with torch.no_grad(), evaluating(connector):
+        outputs = inputs | connector(inputs, state)[0]
     if dropped := spaces.keys() - connector.spaces.keys():
         raise SettingsError(f"connectors: {name} may change or add inputs, but it removes {dropped.pop()}")
     declared = zeros_for(connector.spaces, 2)

@@ -3,9 +3,19 @@
 import torch
 from torch import Tensor, nn
 
+from reinforge.capture import watch_builtin_modules
 from reinforge.errors import SettingsError
 from reinforge.parts import Part
 from reinforge.policy.actor import Actor
+from reinforge.policy.attributes import (
+    ATTRIBUTES,
+    Attributes,
+    Snapshot,
+    attributes_of,
+    changed_attributes,
+    set_attributes,
+    without_attributes,
+)
 from reinforge.policy.body import Body
 from reinforge.policy.cnn import CNN
 from reinforge.policy.head import Head, Joint
@@ -36,6 +46,21 @@ class Policy(nn.Module):
         normalize = [Part("connector", "normalize")] * any(part.name == "normalize" for part in spec.connectors)
         self.critic_connectors = Pipeline(normalize, spec.critic_spaces, action_size, trust_code)
         self.critic = self.new_critic_body(trust_code) if spec.critic else None
+        self._initial_attributes = attributes_of(self)
+
+    def snapshot(self) -> Snapshot:
+        """The `state_dict`, with the Python attributes that are no longer as the constructors left them."""
+        changed = changed_attributes(self, self._initial_attributes)
+        return dict(self.state_dict()) | ({ATTRIBUTES: changed} if changed else {})
+
+    def load_snapshot(self, snapshot: Snapshot) -> None:
+        self.load_state_dict(without_attributes(snapshot))
+        self.load_attributes(snapshot.get(ATTRIBUTES, {}))
+
+    def load_attributes(self, changed: Attributes) -> None:
+        if changed:
+            watch_builtin_modules()
+        set_attributes(self, self._initial_attributes | changed)
 
     def new_critic_body(self, trust_code: bool = True, hidden: bool = True) -> Body:
         """A fresh body like the actor's, which takes `critic_inputs`."""

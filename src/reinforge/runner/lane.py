@@ -85,8 +85,8 @@ class Lane(Player):
         """Counts the updates of the weights."""
         self._noise = Noise(seed).to(policy.device)
         self._acting = acting = Acting(policy, exploration, self._noise, learning.worlds if learning else None)
-        self._act = NamedStep(acting, "acting", engine, policy.device)
-        self._observe = NamedStep(acting.observe, "connectors", engine, policy.device)
+        self._act = NamedStep(acting, "acting", engine, policy.device, lambda: (policy, exploration))
+        self._observe = NamedStep(acting.observe, "connectors", engine, policy.device, lambda: [policy.connectors])
         self._masks = MaskReader(policy.spec.agent) if policy.spec.agent.mask else None
         self._observes = policy.connectors.observes
         self._initial = {name: value.numpy(force=True) for name, value in acting.initial_state.items()}
@@ -111,7 +111,7 @@ class Lane(Player):
 
     def begin(self, steps: int, share: float) -> dict[str, float]:
         """Readies the exploration for a rollout. Returns its metrics."""
-        return self._exploration.begin(steps, share, self._noise)
+        return {name: float(it) for name, it in self._exploration.begin(steps, share, self._noise).items()}
 
     def join(self, slots: list[int]) -> None:
         for name, initial in self._initial.items():

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from reinforge.capture import look_for_changes
 from reinforge.envs import Adapter, Episode
 from reinforge.errors import SettingsError
 from reinforge.league.lineup import Sides
@@ -79,6 +80,7 @@ class Collector:
         self.runner = Runner(env, casting, first_stream)
 
     def collect(self, order: Order) -> Harvest:
+        look_for_changes()
         metrics: dict[str, Any] = {}
         for name, lane in self._learning.items():
             lane.version = order.version

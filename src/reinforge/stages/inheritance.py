@@ -9,6 +9,7 @@ from reinforge.contract import AgentSpec
 from reinforge.errors import SettingsError
 from reinforge.parts import Part
 from reinforge.policy import Network, Policy
+from reinforge.policy.attributes import for_acting
 from reinforge.policy.connectors import REWARD_SHAPERS
 
 # The settings of a network that may differ from those of the policy it starts from.
@@ -79,4 +80,5 @@ def heir_of(
             taker.load_state_dict(giver.state_dict())
         except RuntimeError as error:
             raise SettingsError(f"init_from: the {name} does not fit: {' '.join(str(error).split())}") from None
+    heir.load_attributes(for_acting(source.snapshot()))
     return heir

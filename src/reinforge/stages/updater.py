@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from reinforge.capture import look_for_changes
 from reinforge.contract import AgentSpec
 from reinforge.datasets.prepare import prepare, read_dataset
 from reinforge.datasets.spool import Dataset
@@ -73,6 +74,7 @@ class Updater:
                 )
 
     def learn(self, tables: Mapping[str, Table], progress: Progress) -> dict[str, Any]:
+        look_for_changes()
         metrics: dict[str, Any] = {}
         for name, learner in self.learners.items():
             learned = learner.learn(tables.get(name, self._standing), progress)

@@ -11,14 +11,14 @@ from reinforge.policy import Policy, PolicySpec
 
 def policies_section(policies: Mapping[str, Policy], trained: Collection[str]) -> dict[str, Any]:
     return {
-        name: {"spec": it.spec.model_dump(mode="json"), "weights": it.state_dict(), "trained": name in trained}
+        name: {"spec": it.spec.model_dump(mode="json"), "weights": it.snapshot(), "trained": name in trained}
         for name, it in policies.items()
     }
 
 
 def load_weights(policy: Policy, stored: Mapping[str, Any]) -> None:
     try:
-        policy.load_state_dict(stored["weights"])
+        policy.load_snapshot(stored["weights"])
     except RuntimeError as error:
         raise CheckpointError(f"the stored weights do not fit the network: {' '.join(str(error).split())}") from None
 

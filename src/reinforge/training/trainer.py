@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from reinforge.arguments import storable
 from reinforge.callbacks import build_callback
+from reinforge.capture import watch_builtin_modules
 from reinforge.envs.restarts import Restarts
 from reinforge.errors import CheckpointError, EnvError, ReinforgeError, SettingsError, TrainingError
 from reinforge.experiment import Experiment
@@ -120,6 +121,7 @@ class Trainer:
 
     @property
     def policies(self) -> dict[str, Policy]:
+        watch_builtin_modules()
         return dict(self._loop.stages.policies)
 
     @property

@@ -1,0 +1,44 @@
+"""The gradient of a loss, as `loss.backward()` would leave it, without touching other parameters' `.grad`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _graph_of(loss: Tensor) -> set[Any]:
+    nodes, pending = set(), [loss.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return nodes
+
+
+def _by_backward(loss: Tensor, parameters: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tensor | None]:
+    before = {it: it.grad for it in (*parameters, *leaves)}
+    for tensor in before:
+        tensor.grad = None
+    loss.backward()  # type: ignore[no-untyped-call]
+    found = [it.grad for it in parameters]
+    for tensor, gradient in before.items():
+        tensor.grad = gradient
+    return found
+
+
+def gradients_of(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | None]:
+    """Dense ones, with None for a parameter that is frozen or unused."""
+    trainable = [it for it in parameters if it.requires_grad]
+    if not trainable or not loss.requires_grad:
+        return [None] * len(parameters)
+    nodes = _graph_of(loss)
+    # `autograd.grad` skips needless work, but it cannot enter a reentrant checkpoint, nor call these hooks.
+    if any(it.name() == "CheckpointFunctionBackward" for it in nodes) or any(
+        it._post_accumulate_grad_hooks for it in trainable
+    ):
+        found = _by_backward(loss, trainable, [it.variable for it in nodes if hasattr(it, "variable")])
+    else:
+        found = list(torch.autograd.grad(loss, trainable, allow_unused=True))
+    by_parameter = dict(zip(trainable, found, strict=True))
+    return [it.to_dense() if (it := by_parameter.get(p)) is not None and it.is_sparse else it for p in parameters]

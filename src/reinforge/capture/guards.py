@@ -1,0 +1,203 @@
+"""Notices changes to the Python values that a function depends on, which a recording holds as constants."""
+
+import pickle
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from operator import call, is_
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Reader = Callable[[], Any]
+
+_LIBRARIES = {"reinforge", "torch", "keras", "numpy", "gymnasium", "pydantic", *sys.stdlib_module_names}
+# Methods that PyTorch or Keras calls by itself. Others count once some code names them.
+_ENTRY_POINTS = {"forward", "backward", "setup_context", "call", "train", "__call__", "__getattr__", "__getitem__"}
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_SCALARS = bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device
+_MOST_ITEMS, _MOST_BYTES = 256, 1 << 16
+_MISSING = object()
+
+
+def package_of(thing: Any) -> str:
+    """Of a module, a class or a function."""
+    name = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None)
+    return str(name).partition(".")[0]
+
+
+def is_users(thing: Any) -> bool:
+    return package_of(thing) not in _LIBRARIES
+
+
+@cache
+def _names_in(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that it mentions, also as text for `getattr`."""
+    inner = [_names_in(it) for it in code.co_consts if isinstance(it, CodeType)]
+    return frozenset(code.co_names).union([it for it in code.co_consts if isinstance(it, str)], *inner)
+
+
+def _cell_value(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _MISSING
+
+
+def _generator_state(generator: Any) -> bytes:
+    if isinstance(generator, np.random.Generator):
+        return pickle.dumps(generator.bit_generator.state)
+    return pickle.dumps(generator.getstate() if hasattr(generator, "getstate") else generator.get_state(False))
+
+
+class _Walk:
+    """Follows all that can be reached from some objects, by the attributes in `names`, and adds the names it meets."""
+
+    def __init__(self, roots: Iterable[Any], names: set[str]) -> None:
+        self.names, self.has_users_code = names, False
+        self.objects: list[tuple[Reader, str]] = []
+        """Each must give the very same object again."""
+        self.figures: list[tuple[Reader, str]] = []
+        """Each must give an equal value again."""
+        self.generators: list[tuple[Reader, str]] = []
+        self._seen: dict[int, Any] = {}
+        self._pending = [(root, "") for root in roots]
+        while self._pending:
+            thing, label = self._pending.pop()
+            if not isinstance(thing, _SCALARS) and id(thing) not in self._seen:
+                self._seen[id(thing)] = thing
+                self._visit(thing, label)
+
+    def _follow(self, read: Reader, label: str) -> None:
+        self.objects.append((read, label))
+        self._pending.append((read(), label))
+
+    def _entries(self, holder: Any, keys: Iterable[Any], owner: str) -> None:
+        for key in keys:
+            self._follow(partial(holder.get, key, _MISSING), f"{owner}.{key}" if owner else str(key))
+
+    def _visit(self, thing: Any, label: str) -> None:
+        if isinstance(thing, Tensor):
+            self._tensor(thing, label)
+        elif isinstance(thing, np.ndarray):
+            self.figures += [(thing.tobytes, label)] if thing.nbytes <= _MOST_BYTES else []
+        elif isinstance(thing, np.random.Generator | np.random.RandomState | random.Random):
+            self.generators.append((partial(_generator_state, thing), label))
+        elif isinstance(thing, dict | list | deque | set | tuple):
+            self._container(thing, label)
+        elif isinstance(thing, FunctionType):
+            self._function(thing)
+        elif isinstance(thing, MethodType | partial | staticmethod | classmethod | property):
+            inner = ("__func__", "__self__", "func", "args", "keywords", "fget")
+            self._pending += [(getattr(thing, name, None), label) for name in inner]
+        elif isinstance(thing, type):
+            self._class(thing)
+        elif isinstance(thing, ModuleType):
+            if is_users(thing):
+                self._entries(vars(thing), self.names & vars(thing).keys(), thing.__name__)
+        else:
+            self._instance(thing)
+
+    def _tensor(self, tensor: Tensor, label: str) -> None:
+        self.objects.append((partial(getattr, tensor, "requires_grad"), f"requires_grad of {label}"))
+        if tensor.requires_grad:
+            self.figures.append((lambda: len(tensor._backward_hooks or ()), f"the hooks of {label}"))
+        if tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor):
+            self.figures.append((tensor.data_ptr, label))
+
+    def _container(self, container: Any, label: str) -> None:
+        if not isinstance(container, tuple):
+            self.figures.append((partial(len, container), label))
+        if isinstance(container, dict):
+            for key in list(container)[-_MOST_ITEMS:]:
+                self._follow(partial(container.get, key, _MISSING), label)
+        elif not isinstance(container, set):
+            for index in range(len(container))[-_MOST_ITEMS:]:
+                self._follow(partial(container.__getitem__, index), label)
+
+    def _function(self, function: FunctionType) -> None:
+        # A library's decorator, such as torch.no_grad, hides the user's function inside its own.
+        self._pending.append((getattr(function, "__wrapped__", None), ""))
+        if str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
+            return
+        self.has_users_code, code = True, function.__code__
+        self.names |= _names_in(code)
+        self._entries(function.__globals__, _names_in(code) & function.__globals__.keys(), "")
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self._follow(partial(_cell_value, cell), name)
+        self._pending += [
+            (it, f"a default of {code.co_name}") for it in (function.__defaults__, function.__kwdefaults__)
+        ]
+
+    def _class(self, kind: type) -> None:
+        # A base class lists in `_captured_methods` the methods of its subclasses that run inside a step.
+        called = self.names.union(getattr(kind, "_captured_methods", ())) - {"__init__"}
+        for base in filter(is_users, kind.__mro__):
+            self.has_users_code = True
+            self._entries(vars(base), called & vars(base).keys(), base.__name__)
+
+    def _instance(self, thing: Any) -> None:
+        kind, own = type(thing), getattr(thing, "__dict__", {})
+        keys = self.names & own.keys()
+        if is_users(kind):
+            self._pending.append((kind, ""))
+            self.figures.append((partial(len, own), f"the attributes of {kind.__name__}"))
+            for slot in self.names.intersection(getattr(kind, "__slots__", ())):
+                self._follow(partial(getattr, thing, slot, _MISSING), f"{kind.__name__}.{slot}")
+        if isinstance(thing, nn.Module):
+            keys |= {"training"} | {"forward"} & own.keys()
+            if any(package_of(base) in ("torch", "keras") and base is not nn.Module for base in kind.__mro__):
+                # Settings of a library's layer, such as a dropout rate.
+                keys |= {key for key, value in own.items() if key[0] != "_" and isinstance(value, _SCALARS)}
+            for members in (thing._modules, thing._parameters, thing._buffers):
+                self._entries(members, members, kind.__name__)
+            self._pending += [(own[name], f"the hooks of {kind.__name__}") for name in _HOOKS]
+        self._entries(own, keys, kind.__name__)
+
+
+class Guard:
+    """The state of all that these objects' code can read: attributes, globals, closures, hooks and training modes.
+
+    It errs toward watching too much, which only costs a recording that turns out to be the same.
+    """
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        roots, names, known = list(roots), set(_ENTRY_POINTS), 0
+        while len(names) > known:
+            known = len(names)
+            walk = _Walk(roots, names)
+        self.has_users_code = walk.has_users_code
+        generators = [(partial(_generator_state, random), "Python"), (partial(_generator_state, np.random), "NumPy")]
+        self._generators = [(read, read(), label) for read, label in generators + walk.generators]
+        self._labels = [label for _, label in walk.figures + walk.objects]
+        self._figure_readers, self._object_readers = ([read for read, _ in it] for it in (walk.figures, walk.objects))
+        self._figures, self._objects = list(map(call, self._figure_readers)), list(map(call, self._object_readers))
+
+    def _differences(self) -> Iterator[bool]:
+        # Lengths come first, as an item of a list that has shrunk cannot be read.
+        yield from (read() != before for read, before in zip(self._figure_readers, self._figures, strict=True))
+        for now, before in zip(map(call, self._object_readers), self._objects, strict=True):
+            yield now is not before and not (type(now) is type(before) and isinstance(now, _SCALARS) and now == before)
+
+    def change(self) -> str | None:
+        """The name of something that is no longer as it was."""
+        figures = list(map(call, self._figure_readers))
+        if figures == self._figures and all(map(is_, map(call, self._object_readers), self._objects)):
+            return None
+        return next((label for label, differs in zip(self._labels, self._differences(), strict=True) if differs), None)
+
+    def side_effect(self) -> str | None:
+        """What a function that has run since did outside its tensors. It completes "because ..."."""
+        if label := next((label for read, before, label in self._generators if read() != before), None):
+            return f"it draws random numbers from {label}. Those of PyTorch can be captured"
+        label = self.change()
+        return (
+            None
+            if label is None
+            else f"it changes {label} in Python. A buffer that is changed in place can be captured"
+        )

@@ -1,0 +1,154 @@
+"""Saves what a user's objective holds besides its modules, such as a `torch.optim` optimiser or a list of arrays."""
+
+import copy
+import logging
+import random
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from reinforge.capture.guards import is_users, package_of
+from reinforge.policy.attributes import attributes_of, changed_attributes, is_scalar, set_attributes
+
+logger = logging.getLogger("reinforge")
+
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "deque": deque, "set": set}
+_OF_ANY_MODULE = vars(nn.Module()).keys()
+_DEEPEST = 16
+
+
+class _Unsavable(Exception):
+    pass
+
+
+def _has_state(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _needs_no_saving(value: Any) -> bool:
+    """Settings, functions and the library's own parts are built again."""
+    is_code = callable(value) and not isinstance(value, nn.Module)
+    is_ours = package_of(type(value)) in ("reinforge", "gymnasium", "logging") and not isinstance(value, nn.Module)
+    return is_code or is_ours or isinstance(value, BaseModel | torch.device | torch.dtype)
+
+
+def _pack(value: Any, saved: set[int], depth: int = 0) -> list[Any]:
+    """A kind and a content, made of what a checkpoint can hold. `saved` has the modules that are saved elsewhere."""
+
+    def inner(part: Any) -> list[Any]:
+        return _pack(part, saved, depth + 1)
+
+    if depth > _DEEPEST:
+        raise _Unsavable("that is nested too deeply")
+    if id(value) in saved or _needs_no_saving(value):
+        return ["kept", None]
+    if is_scalar(value):
+        return ["value", value]
+    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
+        return ["array", value.detach() if isinstance(value, Tensor) else value]
+    if isinstance(value, dict):
+        return ["dict", [[inner(key), inner(it)] for key, it in value.items()]]
+    if _SEQUENCES.get(type(value).__name__) is type(value):
+        return [type(value).__name__, list(map(inner, value))]
+    if isinstance(value, np.random.Generator):
+        return ["generator", inner(value.bit_generator.state)]
+    if isinstance(value, random.Random | torch.Generator):
+        return ["generator", inner(value.getstate() if isinstance(value, random.Random) else value.get_state())]
+    if _has_state(value):
+        return ["state", inner(value.state_dict())]
+    raise _Unsavable(f"of the type {type(value).__name__}")
+
+
+def _restore_generator(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
+def _unpack(packed: list[Any], present: Any = None) -> Any:
+    """Changes `present` in place where it can, since optimisers and captured steps refer to it."""
+    kind, content = packed
+    if kind in ("state", "generator", "kept"):
+        if present is None:
+            raise _Unsavable("that the constructor did not make")
+        if kind == "state":
+            present.load_state_dict(_unpack(content, present.state_dict()))
+        elif kind == "generator":
+            _restore_generator(present, _unpack(content))
+        return present
+    if kind == "array" and isinstance(present, Tensor) and isinstance(content, Tensor):
+        if present.shape != content.shape:
+            return content.to(present.device, copy=True)
+        present.detach().copy_(content)
+        return present
+    if kind in ("value", "array"):
+        return copy.deepcopy(content)
+    if kind == "dict":
+        own = present if isinstance(present, dict) else {}
+        items = {(key := _unpack(name)): _unpack(it, own.get(key)) for name, it in content}
+        own.clear()
+        for key, value in items.items():
+            own[key] = value
+        return own
+    before = list(present) if isinstance(present, list | tuple) else []
+    parts = [_unpack(it, before[at] if at < len(before) else None) for at, it in enumerate(content)]
+    return deque(parts, getattr(present, "maxlen", None)) if kind == "deque" else _SEQUENCES[kind](parts)
+
+
+class Holdings:
+    """Built right after the objective. It warns then, or as soon as it meets one, of each thing that it cannot save."""
+
+    def __init__(self, objective: nn.Module, policy: nn.Module) -> None:
+        self._objective, self._policy = objective, policy
+        self._initial = attributes_of(objective)
+        self._from_constructor = {path for path, *_ in self._held()}
+        self._warned: set[str] = set()
+        self.state_dict()
+
+    def _held(self) -> Iterator[tuple[str, nn.Module, str]]:
+        of_policy = set(self._policy.modules())
+        for path, module in self._objective.named_modules():
+            if is_users(type(module)) and module not in of_policy:
+                keys = (key for key, it in vars(module).items() if key not in _OF_ANY_MODULE and not is_scalar(it))
+                yield from ((f"{path}.{key}", module, key) for key in keys)
+
+    def _warn(self, path: str, cause: _Unsavable) -> None:
+        if path not in self._warned:
+            self._warned.add(path)
+            logger.warning(
+                f"{type(self._objective).__name__}.{path.lstrip('.')} is not saved, as it is or holds something "
+                f"{cause}. A resumed run starts it anew. Make it in the constructor, with state_dict and "
+                "load_state_dict."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        roots = self._objective, self._policy
+        saved = {id(it) for root in roots for it in (*root.modules(), *root.parameters(), *root.buffers())}
+        held = {}
+        for path, module, key in self._held():
+            try:
+                packed = _pack(vars(module)[key], saved)
+                if path not in self._from_constructor:
+                    # It can be restored only if that needs no object to load it into.
+                    _unpack(packed)
+                held[path] = packed
+            except _Unsavable as cause:
+                self._warn(path, cause)
+        return {"attributes": changed_attributes(self._objective, self._initial), "held": held}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        set_attributes(self._objective, state["attributes"])
+        modules = dict(self._objective.named_modules())
+        for path, packed in state["held"].items():
+            owner, _, key = path.rpartition(".")
+            try:
+                if owner in modules:
+                    vars(modules[owner])[key] = _unpack(packed, vars(modules[owner]).get(key))
+            except _Unsavable as cause:
+                self._warn(path, cause)
