@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 INSTALL := install --quiet --no-compile --constraint constraints.txt --editable
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo test lint benchmark scores ecosystem
+.PHONY: demo test lint benchmark scores ecosystem gpu-check
 
 demo: .venv/.core
 	run=$$($(BIN)/reinforge train CartPole-v1 --steps 1e5) && $(BIN)/reinforge evaluate "$$run"
@@ -29,6 +29,13 @@ scores: $(INSTALLED)
 
 ecosystem: .venv-ecosystem/.installed
 	.venv-ecosystem/bin/python benchmarks/ecosystem.py $(ENVS)
+
+# It installs nothing, since the build of PyTorch must fit the machine's CUDA. It needs the core packages and pytest.
+gpu-check: export PYTHONPATH := $(CURDIR)/src:$(CURDIR):$(PYTHONPATH)
+gpu-check:
+	$(PYTHON) -c "import torch; print(torch.__version__, torch.cuda.get_device_name())"
+	$(PYTHON) -m pytest -q -o addopts=--import-mode=importlib tests/capture/test_gpu.py
+	$(PYTHON) benchmarks/gpu.py
 
 .venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

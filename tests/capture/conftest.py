@@ -1,5 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
+
+from reinforge.capture import eviction, schedule, tape
+from reinforge.capture.team import openmp
 
 
 @pytest.fixture(autouse=True)
@@ -9,3 +14,16 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def small_teams(monkeypatch):
+    """Share even the smallest work between threads, whether or not that pays."""
+    if openmp() is None:
+        pytest.skip("PyTorch has no OpenMP runtime")
+    monkeypatch.setattr(tape, "_WORTH_A_TEAM", 0)
+    monkeypatch.setattr(tape, "_WORTH_A_LANE", 1)
+    monkeypatch.setattr(schedule, "_SMALLEST_PART", 10)
+    monkeypatch.setattr(eviction, "_FEWEST_LINES", 1)
+    monkeypatch.setattr(tape, "HANDOVERS", [schedule.Handover(0, 0, evict=True)])
+    monkeypatch.setattr(tape, "Race", lambda together, alone: SimpleNamespace(run=together))

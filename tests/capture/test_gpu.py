@@ -1,5 +1,9 @@
 """The GPU path: its logic on the CPU, with a stand-in for the CUDA graph, and the real thing where there is one."""
 
+import json
+import weakref
+from unittest import mock
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -7,7 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import reinforge as rf
 from reinforge.capture import Step, graphs
 from reinforge.capture.noise import _draw_with_torch
-from tests.support import learner_of, quick, replayed, same_weights, stop_halfway
+from tests.own_parts import OwnLSTM
+from tests.support import in_new_process, learner_of, quick, replayed, same_weights, stop_halfway
 from tests.toys import Recall, Spot
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -32,20 +37,32 @@ def test_capturing_and_checking_leave_no_trace(device):
     assert total.tolist() == [9, 0]
 
 
-def test_a_python_value_that_changes_is_caught(device, caplog):
+def test_a_python_value_that_changes_is_captured_again(device):
     factor = [2]
-    step = Step(lambda x: [x * factor[0]], name="scaling", device=device)
-    assert step.on_device(torch.ones(1))[0].item() == 2
+
+    def scale(x):
+        return [x * factor[0]]
+
+    step = Step(scale, name="scaling", engine="captured", device=device, reads=lambda: [scale], vigilant=True)
+    assert [step.on_device(torch.ones(1))[0].item() for _ in range(5)] == [2] * 5
     factor[0] = 3
-    assert (step.on_device(torch.ones(1))[0].item(), step.engine) == (3, "eager")
-    assert "a Python value that changed" in caplog.text
+    assert step.on_device(torch.ones(1))[0].item() == 3
 
 
-def test_reading_a_value_falls_back_before_any_capture(device, caplog):
-    total = torch.zeros(1, device=device)
-    step = Step(lambda x: [total.add_(x) * x.item()], name="reading", device=device)
-    assert (step.on_device(torch.ones(1))[0].item(), step.engine) == (1, "eager")
-    assert "reads a tensor's value" in caplog.text
+def test_a_change_that_no_guard_sees_is_caught_by_a_check(device):
+    factor = [2]
+    step = Step(lambda x: [x * factor[0]], name="scaling", engine="captured", device=device)
+    step.on_device(torch.ones(1))
+    factor[0] = 3
+    with pytest.raises(rf.CaptureError, match="a Python value that changed"):
+        step.on_device(torch.ones(1))
+
+
+def test_reading_a_value_is_refused_before_any_capture(device, monkeypatch):
+    monkeypatch.delattr(graphs, "_capture")
+    step = Step(lambda x: [x * x.item()], name="reading", engine="captured", device=device)
+    with pytest.raises(rf.CaptureError, match="reads a tensor's value"):
+        step.on_device(torch.ones(1))
 
 
 def test_a_tensor_that_is_replaced_is_caught(device):
@@ -84,18 +101,60 @@ def test_minibatches_as_tensors_give_the_same_update(experiment):
     assert same_weights(rf.train(experiment).policy(), trainer.policies["default"])
 
 
+def test_graphs_of_one_stream_are_destroyed_together(monkeypatch):
+    class Graph:
+        def replay(self):
+            replayed_graphs.append(weakref.ref(self))
+
+    replayed_graphs, streams = [], iter([1, 2, 1])
+    for name in ("current_stream", "stream", "set_stream", "graph"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: mock.MagicMock())
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: mock.Mock(cuda_stream=next(streams)))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    replays = [graphs._capture(list, [])[0] for _ in range(3)]
+    assert [replay() for replay in replays] == [None] * 3
+    del replays[:2]
+    assert [graph() is not None for graph in replayed_graphs] == [True, False, True]
+
+
+ON_GPU = {
+    "ppo": quick(Recall, network={"memory": "lstm", "window": 4}, steps=96),
+    "pictures": quick(Spot, env_args={"shape": (36, 36, 3), "value": 255}, steps=96),
+    "rainbow": replayed(algorithm="rainbow", steps=96),
+    "sac": replayed("Pendulum-v1", "sac", steps=96),
+}
+
+
 @needs_gpu
-@pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
-def test_a_gpu_learns_as_graphs_and_resumes(algorithm):
+@pytest.mark.parametrize("name", ON_GPU)
+def test_graphs_train_as_eager_does(name):
+    eager, captured = (rf.train(ON_GPU[name], device="cuda", engine=it) for it in ("eager", "captured"))
+    assert captured.metrics[-1]["engine"] == "captured"
+    torch.testing.assert_close(captured.policy().state_dict(), eager.policy().state_dict(), atol=2e-3, rtol=0)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("algorithm", "engine"), [("ppo", "eager"), *((it, "captured") for it in ("ppo", "dqn", "sac"))]
+)
+def test_a_gpu_learns_and_resumes_and_its_policy_acts_without_one(algorithm, engine, monkeypatch):
+    network = {"memory": "gru", "window": 4}
     experiment = rf.Experiment(
-        env=Recall,
-        algorithm=algorithm,
-        network={"memory": "gru", "window": 4},
-        steps=14_000,
-        device="cuda",
-        engine="captured",
+        env=Recall, algorithm=algorithm, network=network, steps=14_000, device="cuda", engine=engine
     )
-    assert rf.resume(stop_halfway(experiment)).evaluate(30).mean_return == 1
+    run = rf.resume(stop_halfway(experiment))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert json.loads(in_new_process("evaluate", run.path, "--json").stdout)["mean_return"] == 1
+
+
+@needs_gpu
+def test_a_users_recurrent_layer_learns_under_cudnn():
+    runs = [
+        rf.train(quick(algorithm={"learning_rate": rate}, network={"encoder": OwnLSTM}, device="cuda"))
+        for rate in (0, 1e-2)
+    ]
+    still, learned = (run.policy().body.encoder.custom.state_dict() for run in runs)
+    assert not any(it.equal(learned[name]) for name, it in still.items())
 
 
 def test_bfloat16_learns_from_pictures():

@@ -1,15 +1,13 @@
 """Whole updates: the tape learns as eager does, and gives the same bits however it is run."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from reinforge.capture import Adam, Noise, Step, eviction, flatten_parameters, race, schedule, tape
+from reinforge.capture import Adam, Noise, Step, flatten_parameters, race
 from reinforge.capture.operands import Call
-from reinforge.capture.team import TeamProgram, openmp
+from reinforge.capture.team import TeamProgram
 
 
 class Recurrent(nn.Module):
@@ -107,19 +105,6 @@ def test_a_resumed_run_is_identical_although_it_traces_and_checks_other_calls(bo
     second.load_state_dict(first.state_dict())
     results += train(Step(second.update, name="update", engine="captured"), range(5, 12))
     torch.testing.assert_close((results, second.state_dict()), (expected, whole.state_dict()), rtol=0, atol=0)
-
-
-@pytest.fixture
-def small_teams(monkeypatch):
-    """Share even the smallest work between threads, whether or not that pays."""
-    if openmp() is None:
-        pytest.skip("PyTorch has no OpenMP runtime")
-    monkeypatch.setattr(tape, "_WORTH_A_TEAM", 0)
-    monkeypatch.setattr(tape, "_WORTH_A_LANE", 1)
-    monkeypatch.setattr(schedule, "_SMALLEST_PART", 10)
-    monkeypatch.setattr(eviction, "_FEWEST_LINES", 1)
-    monkeypatch.setattr(tape, "HANDOVERS", [schedule.Handover(0, 0, evict=True)])
-    monkeypatch.setattr(tape, "Race", lambda together, alone: SimpleNamespace(run=together))
 
 
 @pytest.mark.parametrize("body", ["mlp", "lstm", "attention"])

@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from torch import nn
 
 import reinforge as rf
 from examples.reinforce import Reinforce
@@ -21,6 +22,7 @@ from reinforge.learner import Progress
 from reinforge.sweeping.sweep import Sweep, run_sweep
 from reinforge.table import concatenate_tables
 from tests.games import Chase
+from tests.own_parts import TwoLayers
 from tests.support import (
     descendants,
     is_alive,
@@ -276,3 +278,25 @@ def test_runners_and_evaluators_give_each_env_its_own_index_and_its_wrappers(tmp
 def test_envs_that_runners_kept_apart_are_evaluated_one_at_a_time():
     run = rf.train(on_cue(SharedCue, num_envs=2, cluster={"runners": 2}, evaluation={"every": 3000}))
     assert run.metrics[-1]["evaluation_return"] == run.evaluate().mean_return == 10
+
+
+def test_what_a_callback_changes_reaches_runners_and_learners():
+    cluster = {"runners": 1, "learners": 2}
+    with rf.Trainer(quick(network={"encoder": TwoLayers}, cluster=cluster)) as trainer:
+        trainer.iterate()
+        encoder = trainer.policies["default"].body.encoder.custom
+        encoder.requires_grad_(True).scale = 0.5
+        nn.init.constant_(encoder.first.weight, 1)
+        metrics = trainer.iterate()
+    assert 0 < (encoder.first.weight - 1).abs().max() < 0.01 and encoder.scale == 0.5
+    # A runner that had acted with the old scale would be far from the learners' policy.
+    assert metrics["kl"] < 1e-4 and metrics["engine"] == "captured"
+
+
+def test_an_actor_that_asked_for_no_gpu_takes_none(monkeypatch):
+    from reinforge.cluster import guests
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for given, expected in (([], False), ([0], True)):
+        monkeypatch.setattr(guests.ray, "get_gpu_ids", given.copy)
+        assert guests._has_gpu() == expected

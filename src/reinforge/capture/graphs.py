@@ -39,6 +39,11 @@ class EagerRun(TorchDispatchMode):
             self.outputs = [output.detach().clone() for output in function(*inputs)]
         self._own.clear()
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Skipping Dynamo means importing it, which takes seconds."""
+        return False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         flat = torch.utils._pytree.tree_leaves((args, kwargs))

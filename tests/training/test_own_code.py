@@ -1,0 +1,225 @@
+"""Whole runs with a user's encoder, connector or objective that does more than compute."""
+
+import json
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box
+from torch import nn
+
+import reinforge as rf
+from tests.games import Chase
+from tests.own_parts import Gated, Scaled, Thaw, TwoLayers
+from tests.support import learner_of, quick, replayed, same_weights, stop_halfway, weights
+
+
+def encoder_of(trainer):
+    return trainer.policies["default"].body.encoder.custom
+
+
+NETWORK = {"encoder": TwoLayers}
+
+
+@pytest.mark.parametrize(
+    "experiment",
+    [quick(network=NETWORK), replayed(network=NETWORK), replayed("Pendulum-v1", "sac", NETWORK)],
+    ids=["ppo", "dqn", "sac"],
+)
+def test_a_layer_learns_from_the_update_after_it_is_unfrozen(experiment, caplog):
+    with rf.Trainer(experiment) as trainer:
+        frozen, before = encoder_of(trainer).first, weights(encoder_of(trainer).first)
+        for _ in range(6):
+            trainer.iterate()
+        assert same_weights(frozen, before)
+        frozen.requires_grad_(True)
+        assert trainer.iterate()["engine"] == "captured"
+        assert not same_weights(frozen, before)
+    assert "eager" not in caplog.text
+
+
+def test_a_run_resumes_exactly_after_a_callback_has_changed_its_network():
+    experiment = quick(network={"encoder": TwoLayers}, callbacks=[{"name": Thaw, "at": 64}])
+    whole, resumed = rf.train(experiment).policy(), rf.resume(stop_halfway(experiment)).policy()
+    assert same_weights(whole, resumed)
+    assert resumed.body.encoder.custom.scale == 0.5
+
+
+def test_a_changed_attribute_acts_in_the_next_rollout_and_is_deployed():
+    with rf.Trainer(quick(network={"encoder": Scaled}, connectors=[], algorithm={"learning_rate": 0})) as trainer:
+        for _ in range(5):
+            trainer.iterate()
+        encoder_of(trainer).scale = 0.0
+        metrics = trainer.iterate()
+    assert (metrics["entropy"], metrics["kl"]) == pytest.approx((np.log(2), 0), abs=1e-7)
+    assert metrics["engine"] == "captured"
+    assert rf.load(trainer.run_dir, trust_code=True).body.encoder.custom.scale == 0
+
+
+def test_an_opponent_keeps_the_attributes_of_its_time():
+    experiment = quick(
+        Chase, network={"encoder": TwoLayers}, self_play={"snapshot_every": 64}, callbacks=[{"name": Thaw, "at": 96}]
+    )
+    with rf.Trainer(experiment) as trainer:
+        trainer.train()
+        benches = trainer._loop.stages.collector.runner.casting
+    seated = {steps: next(iter(it.values())) for steps, it in zip(benches._seated, benches._benches, strict=True)}
+    assert [seated[steps].body.encoder.custom.scale for steps in (0, 64, 128)] == [1, 1, 0.5]
+
+
+def test_a_forward_that_counts_its_calls_runs_as_in_eager(caplog):
+    auto, eager = (rf.train(quick(network={"encoder": Gated}, engine=it)) for it in ("auto", "eager"))
+    first, second = (run.policy().body.encoder.custom for run in (auto, eager))
+    assert first.calls == second.calls > 200
+    assert same_weights(auto.policy(), eager.policy()) and auto.metrics[-1]["engine"] == "eager"
+    assert "acting runs in eager PyTorch, which is slower, because it changes" in caplog.text
+    with pytest.raises(rf.CaptureError, match=r"Gated\.calls"):
+        rf.train(quick(network={"encoder": Gated}, engine="captured"))
+
+
+def with_pretrained_part(space):
+    torch.manual_seed(1)
+    part = nn.Sequential(nn.Linear(space.shape[0], 8), nn.BatchNorm1d(8), nn.Dropout())
+    return nn.Sequential(part.requires_grad_(False).eval(), nn.Linear(8, 8), nn.BatchNorm1d(8))
+
+
+@pytest.mark.parametrize("engine", ["eager", "captured"])
+@pytest.mark.parametrize("experiment", [quick(evaluation={"episodes": 1}), replayed()], ids=["ppo", "dqn"])
+def test_a_pretrained_part_never_changes(experiment, engine):
+    run = rf.train(experiment, network={"encoder": with_pretrained_part}, engine=engine)
+    trained = run.policy().body.encoder.custom
+    assert same_weights(trained[0], with_pretrained_part(Box(0, 1, (4,)))[0])
+    assert trained[2].num_batches_tracked > 0
+
+
+def experiment_for(objective, steps=10**6):
+    class Own(rf.Algorithm):
+        rollout_length: int = 4
+
+        def build(self, learner):
+            return objective(learner)
+
+    return rf.Experiment(env="CartPole-v1", algorithm=Own(), num_envs=1, steps=steps)
+
+
+def trained(objective, iterations=1):
+    with rf.Trainer(experiment_for(objective)) as trainer:
+        metrics = [trainer.iterate() for _ in range(iterations)][-1]
+        return learner_of(trainer).objective, metrics
+
+
+def raising(module):
+    """A loss whose gradient is constant, so each Adam step moves the weights by the learning rate."""
+    return lambda minibatch: (-sum(it.sum() for it in module.parameters()), {})
+
+
+def zeros():
+    return nn.ParameterList([torch.zeros(1)])
+
+
+class TwoMinimizers(rf.Objective):
+    def __init__(self, learner):
+        super().__init__(learner)
+        self.first, self.second, self.shared = zeros(), zeros(), zeros()
+        owners = nn.ModuleList([self.first, self.shared]), nn.ModuleList([self.shared, self.second])
+        rates = rf.Schedule(start=0.1), rf.Schedule(start=0.0001)
+        self.steps = [learner.minimizer(raising(it), [it], rate) for it, rate in zip(owners, rates, strict=True)]
+
+    def update(self, table):
+        for step in self.steps:
+            step({})
+
+
+def test_two_minimizers_without_names_keep_their_rates_and_both_train_what_they_share():
+    objective, metrics = trained(TwoMinimizers, 10)
+    moved = [it[0].item() for it in (objective.first, objective.second, objective.shared)]
+    assert moved == pytest.approx([1, 0.001, 1.001], rel=1e-4)
+    assert (metrics["learning_rate"], metrics["minimizer_2_learning_rate"]) == pytest.approx((0.1, 0.0001), rel=1e-3)
+    assert metrics["loss"] != metrics["minimizer_2_loss"]
+
+
+class Adds(rf.Connector):
+    def __init__(self, spaces, key: str):
+        super().__init__(spaces)
+        self.key = key
+        self.spaces[key] = Box(0, 9, ())
+
+    def initial_state(self):
+        return {"count": torch.zeros(())}
+
+    def forward(self, inputs, state):
+        return {self.key: state["count"]}, {"count": state["count"] + 1}
+
+
+@pytest.mark.parametrize(
+    ("experiment", "key"),
+    [
+        *((quick(), key) for key in ("step", "target", "advantage", "value", "row", "action", "log_prob", "world")),
+        *((replayed(), key) for key in ("step", "discount", "previous")),
+    ],
+)
+def test_an_input_that_training_would_overwrite_is_refused(experiment, key):
+    with pytest.raises(rf.SettingsError, match=f"connectors: an output is named '{key}'"):
+        rf.train(experiment, connectors=[{"name": Adds, "key": key}])
+
+
+def test_a_name_that_only_another_algorithm_uses_is_free():
+    assert rf.train(replayed(), connectors=[{"name": Adds, "key": "target"}]).metrics[-1]["updates"] > 0
+
+
+class Hoarder(rf.Objective):
+    """Trains with an optimiser of its own, on all that an objective may keep between updates."""
+
+    def __init__(self, learner):
+        super().__init__(learner)
+        self.optimiser = torch.optim.AdamW(self.policy.parameters(), 0.01)
+        self.annealing = torch.optim.lr_scheduler.StepLR(self.optimiser, 2)
+        self.recent, self.totals = deque(maxlen=3), {"reward": np.zeros(1)}
+        self.generator, self.offset, self.updates = np.random.default_rng(0), torch.zeros(()), 0
+
+    def update(self, table):
+        self.recent.append(table["observation"].mean())
+        self.totals["reward"] += table["reward"].sum()
+        self.offset, self.updates = self.offset + self.generator.normal(), self.updates + 1
+        goal = float(sum(self.recent) + self.totals["reward"][0] % 3) + self.offset * self.updates
+        self.optimiser.zero_grad()
+        sum((it - goal).square().sum() for it in self.policy.parameters()).backward()
+        self.optimiser.step()
+        self.annealing.step()
+
+
+def test_all_that_an_objective_holds_is_saved(caplog):
+    experiment = experiment_for(Hoarder, steps=40)
+    assert same_weights(rf.train(experiment).policy(), rf.resume(stop_halfway(experiment)).policy())
+    assert "is not saved" not in caplog.text
+
+
+def test_what_cannot_be_saved_is_named_at_the_start(caplog):
+    class Keeper(rf.Objective):
+        def __init__(self, learner):
+            super().__init__(learner)
+            self.stream = iter(range(9))
+
+    rf.Trainer(experiment_for(Keeper)).close()
+    assert "Keeper.stream is not saved" in caplog.text
+
+
+@pytest.mark.parametrize("value", [np.float32(0.5), torch.tensor(0.5, requires_grad=True), np.array([0.5])], ids=repr)
+def test_any_single_number_can_be_logged(value):
+    class Logs(rf.Objective):
+        def update(self, table):
+            self.learner.log("mine", value)
+
+    rf.train(experiment_for(Logs, steps=4), run_dir="run")
+    assert json.loads(Path("run/metrics.jsonl").read_text().splitlines()[0])["mine"] == 0.5
+
+
+def test_a_metric_that_is_no_number_is_refused_where_it_is_logged():
+    class Logs(rf.Objective):
+        def update(self, table):
+            self.learner.log("mine", torch.zeros(2))
+
+    with pytest.raises(rf.SettingsError, match="'mine' should be one number"):
+        trained(Logs)
