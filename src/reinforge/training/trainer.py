@@ -25,6 +25,7 @@ from reinforge.training.assembly import assemble
 from reinforge.training.display import Display, show_messages
 from reinforge.training.interrupts import DeferredInterrupts
 from reinforge.training.loop import Loop, Saved
+from reinforge.training.stretching import moved_schedules
 
 logger = logging.getLogger("reinforge")
 
@@ -113,6 +114,8 @@ class Trainer:
             if own := next((it for it in unclaimed if it[0] == type(callback).__qualname__), None):
                 unclaimed = [it for it in unclaimed if it is not own]
                 callback.load_state_dict(own[1])
+        for line in moved_schedules(self._plan, self.steps, state["total"]):
+            logger.info(line)
         folder.rewind(self.steps)
 
     @property

@@ -1,0 +1,45 @@
+"""Says how a new total of steps moves the schedules of a resumed run."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from reinforge.algorithms.off_policy import OffPolicy
+from reinforge.parts import Part, find
+from reinforge.schedules import Schedule
+from reinforge.settings import InvalidSettings, Settings
+from reinforge.stages.plan import Plan
+
+
+def _schedules(value: Any, path: str) -> Iterator[tuple[str, Schedule]]:
+    """Each schedule among the settings, with its dotted name."""
+    inner: dict[str, Any] = {}
+    if isinstance(value, Schedule):
+        yield path, value
+    elif isinstance(value, Settings):
+        inner = dict(value)
+        if isinstance(value, OffPolicy) and not value.prioritized:
+            del inner["importance_exponent"]
+    elif isinstance(value, Part):
+        # A part's defaults are those of its constructor, and its settings are still plain data.
+        inner = {name: it.default for name, it in inspect.signature(find(value.kind, value.name)).parameters.items()}
+        inner |= value.settings
+    elif isinstance(value, Mapping) and "start" in value:
+        with suppress(InvalidSettings):
+            yield path, Schedule(**value)
+    for name, it in inner.items():
+        yield from _schedules(it, f"{path}.{name}")
+
+
+def moved_schedules(plan: Plan, steps: int, old_total: int) -> Iterator[str]:
+    """A sentence for each schedule whose value after `steps` differs between the old total and the plan's."""
+    total = plan.experiment.steps
+    for policy, algorithm in plan.algorithms.items():
+        for name, schedule in _schedules(algorithm, f"{plan.prefix(policy)}algorithm"):
+            before, after = schedule.at(steps / old_total), schedule.at(steps / total)
+            if before != after:
+                yield (
+                    f"{name} {'rises' if after > before else 'falls'} from {before:.4g} to {after:.4g}, "
+                    f"as its schedule now spans {total:,} steps instead of {old_total:,}."
+                )
