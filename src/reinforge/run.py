@@ -9,6 +9,7 @@ from reinforge.errors import SettingsError
 from reinforge.evaluation import Evaluation, evaluate
 from reinforge.experiment import Experiment
 from reinforge.loading import load, load_all, load_snapshots
+from reinforge.overrides import overridden
 from reinforge.policy import Policy
 from reinforge.recording import record
 from reinforge.storage.folder import RunFolder
@@ -94,13 +95,16 @@ def train(
     algorithm: Algorithm | str | Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> Run:
-    """Trains to the end. The keywords are those of `Experiment`, which may also be passed whole."""
+    """Trains to the end. The keywords are those of `Experiment`, which may also be passed whole.
+
+    The keywords then change it: a dict changes only the settings that it names.
+    """
     if algorithm is not None:
         settings["algorithm"] = algorithm
     if isinstance(env, Mapping):
         raise SettingsError("env: should be an id or a callable. To pass a dict of settings, use train(**settings)")
-    base = {name: getattr(env, name) for name in env.model_fields_set} if isinstance(env, Experiment) else {"env": env}
-    return _finish(Trainer(Experiment(**base | settings)))
+    experiment = overridden(env, settings) if isinstance(env, Experiment) else Experiment(env=env, **settings)
+    return _finish(Trainer(experiment))
 
 
 def resume(

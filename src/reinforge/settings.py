@@ -114,4 +114,8 @@ def assign(settings: dict[str, Any], path: str, value: Any) -> None:
         settings = settings[key]
     if isinstance(value, str) and isinstance(settings.get(last), dict) and "env_args" not in parents:
         value = settings[last] | {_SHORT_FOR.get(last, "name"): value}
+    elif isinstance(value, dict) and last == "algorithm" and "name" not in value and "env_args" not in parents:
+        # Replacing the group would turn any algorithm into the default one.
+        old = settings.get(last)
+        value = ({"name": old} if isinstance(old, str) else old if isinstance(old, dict) else {}) | value
     settings[last] = value

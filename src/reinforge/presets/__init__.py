@@ -5,6 +5,7 @@ from typing import Any
 
 from reinforge.errors import SettingsError
 from reinforge.experiment import Experiment
+from reinforge.overrides import overridden
 from reinforge.settings import suggestion
 from reinforge.storage.files import read_settings
 
@@ -18,5 +19,5 @@ def preset_file(name: str) -> Path:
 
 
 def preset(name: str, **settings: Any) -> Experiment:
-    """A shipped experiment. The keywords replace its settings of the same names."""
-    return Experiment(**read_settings(preset_file(name)) | settings)
+    """A shipped experiment, changed by the keywords. A dict changes only the settings that it names."""
+    return overridden(Experiment(**read_settings(preset_file(name))), settings)
