@@ -64,7 +64,9 @@ def test_a_row_that_does_not_fit_the_disk_is_not_left_torn():
         trainer.iterate()
         file, limits = trainer.run_dir / "metrics.jsonl", resource.getrlimit(resource.RLIMIT_FSIZE)
         before = file.read_bytes()
-        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 50, limits[1]))
+        # TensorBoard gets no NaN, so its file still fits.
+        trainer.log("long" * 2000, float("nan"))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 5000, limits[1]))
         try:
             with pytest.raises(rf.CheckpointError, match=r"cannot write .*metrics.jsonl"):
                 trainer.iterate()

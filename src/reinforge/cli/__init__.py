@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from reinforge.cli import training, using
-from reinforge.cli.tracebacks import show_users_traceback
+from reinforge.cli.tracebacks import is_full_disk, show_users_traceback
 from reinforge.errors import ReinforgeError, SettingsError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -38,6 +38,11 @@ def _root(
 def main() -> None:
     try:
         app(prog_name="reinforge")
+    except OSError as error:
+        if not is_full_disk(error):
+            raise
+        print(f"error: cannot write {error.filename or 'a file'}: {error.strerror}.", file=sys.stderr)
+        sys.exit(1)
     except ReinforgeError as error:
         show_users_traceback(error.__cause__)
         print(f"error: {error}", file=sys.stderr)

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import io
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from reinforge.arguments import is_data, map_leaves
 from reinforge.errors import CheckpointError, SettingsError
 from reinforge.extras import need
-from reinforge.storage.files import replace_bytes
+from reinforge.storage.files import replace_bytes, writing
 
 _REFERENCE = "$file"
 
@@ -29,7 +30,14 @@ def _encode(value: Any) -> tuple[bytes, str]:
     return file.getvalue(), ".series.parquet" if value.ndim == 1 else ".parquet"
 
 
+def _name(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
 def _decode(path: Path) -> Any:
+    # A file that the user put here may have any name.
+    if re.fullmatch("[0-9a-f]{16}", stem := path.name.partition(".")[0]) and stem != _name(path.read_bytes()):
+        raise ValueError("it is damaged, as its name is not the checksum of its content")
     if path.suffix == ".npy":
         array = np.load(path, allow_pickle=False)
         return torch.from_numpy(array) if ".tensor" in path.suffixes else array
@@ -47,8 +55,9 @@ def write_data(settings: Any, folder: Path) -> Any:
             content, suffix = _encode(value)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise SettingsError(f"env_args: a {type(value).__name__} cannot be stored with the run: {error}") from None
-        if not (path := folder / f"{hashlib.sha256(content).hexdigest()[:16]}{suffix}").exists():
-            folder.mkdir(exist_ok=True)
+        if not (path := folder / f"{_name(content)}{suffix}").exists():
+            with writing(folder):
+                folder.mkdir(exist_ok=True)
             replace_bytes(path, content)
         return {_REFERENCE: path.name}
 

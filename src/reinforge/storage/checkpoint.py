@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
@@ -27,6 +28,12 @@ logger = logging.getLogger("reinforge")
 
 class DamagedCheckpoint(CheckpointError):
     """An older checkpoint may still be whole."""
+
+
+class _Manifest(BaseModel):
+    format_version: PositiveInt
+    steps: NonNegativeInt
+    crc32: dict[str, int]
 
 
 def _split(tree: Any, arrays: Arrays, path: str) -> Any:
@@ -53,14 +60,26 @@ def _checksum(path: Path) -> int:
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
+        file = path / _MANIFEST
         try:
-            manifest = json.loads((path / _MANIFEST).read_bytes())
-            version, self.steps, self._checksums = (manifest[key] for key in ("format_version", "steps", "crc32"))
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise DamagedCheckpoint(f"{path / _MANIFEST} is damaged or missing ({error}).") from None
-        if version != FORMAT_VERSION:
+            manifest = _Manifest.model_validate_json(file.read_bytes(), strict=True)
+        except OSError as error:
+            raise DamagedCheckpoint(f"{file} is damaged or missing ({error.strerror}).") from None
+        except ValidationError as error:
+            problems = "; ".join(": ".join([*map(str, it["loc"]), it["msg"]]) for it in error.errors())
+            raise DamagedCheckpoint(f"{file} is damaged ({problems}).") from None
+        self.steps, self._checksums = manifest.steps, manifest.crc32
+        if manifest.format_version != FORMAT_VERSION:
             raise CheckpointError(
-                f"{path} has format version {version}, and this Reinforge reads {FORMAT_VERSION}. Upgrade Reinforge."
+                f"{file} has format version {manifest.format_version}, and this Reinforge reads {FORMAT_VERSION}. "
+                "Upgrade Reinforge."
+            )
+
+    def check_name(self, prefix: str) -> None:
+        """Within a run, the folder's name repeats `steps`, which no checksum covers."""
+        if self.path.name != f"{prefix}{self.steps}":
+            raise DamagedCheckpoint(
+                f"{self.path / _MANIFEST} is damaged, or its folder was renamed: it says {self.steps} steps."
             )
 
     @staticmethod
@@ -88,26 +107,28 @@ class Checkpoint:
                 shutil.rmtree(replaced)
         except (OSError, SafetensorError, TypeError) as error:
             shutil.rmtree(partial, ignore_errors=True)
-            raise CheckpointError(f"cannot write {path}: {error}.") from error
+            raise CheckpointError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}.") from None
 
     def has(self, section: str) -> bool:
-        return f"{section}.json" in self._checksums
+        return f"{section}.json" in self._checksums or (self.path / f"{section}.safetensors").exists()
 
-    def read(self, section: str) -> Any:
-        tree, tensors = self.path / f"{section}.json", self.path / f"{section}.safetensors"
-        for file in (tree, tensors):
+    def verify(self, section: str) -> None:
+        for file in (self.path / f"{section}.json", self.path / f"{section}.safetensors"):
             if not file.is_file():
                 raise DamagedCheckpoint(f"{file} is missing.")
             if _checksum(file) != self._checksums.get(file.name):
-                raise DamagedCheckpoint(f"{file} is damaged: it is not what was written.")
-        arrays = load_file(tensors)
+                raise DamagedCheckpoint(f"{file} is damaged: it does not match its checksum in {_MANIFEST}.")
+
+    def read(self, section: str) -> Any:
+        self.verify(section)
+        arrays = load_file(self.path / f"{section}.safetensors")
 
         def join(node: dict[str, Any]) -> Any:
             if "$tensor" in node:
                 return torch.from_numpy(arrays[node["$tensor"]])
             return arrays[node["$array"]] if "$array" in node else node
 
-        return json.loads(tree.read_bytes(), object_hook=join)
+        return json.loads((self.path / f"{section}.json").read_bytes(), object_hook=join)
 
     def read_replay(self) -> Any:
         """Empty if there is none. A damaged one is not worth going back a checkpoint for, as that has none."""

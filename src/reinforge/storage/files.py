@@ -2,6 +2,8 @@
 
 import io
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,15 @@ _Representer.add_representer(tuple, lambda writer, value: writer.represent_seque
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
+@contextmanager
+def writing(path: str | Path) -> Iterator[None]:
+    """Words a failure to write, such as a full disk, for the user."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"cannot write {path}: {error.strerror}.") from None
+
+
 def sync(path: Path) -> None:
     """Forces a file's contents, or a folder's entries, to the disk."""
     if path.is_dir() and os.name == "nt":
@@ -45,13 +56,13 @@ def replace_text(path: Path, text: str) -> None:
 
 def replace_bytes(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.write_bytes(content)
-        sync(partial)
-        partial.replace(path)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise CheckpointError(f"cannot write {path}: {error.strerror}.") from None
+    with writing(path):
+        try:
+            partial.write_bytes(content)
+            sync(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def _unseen(source: str | bytes, line: int) -> str:

@@ -5,10 +5,10 @@ import logging
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from filelock import FileLock, Timeout
 
@@ -16,21 +16,36 @@ from reinforge.errors import CheckpointError, SettingsError
 from reinforge.scripts import running_script, use_script
 from reinforge.storage.arguments import read_data, write_data
 from reinforge.storage.checkpoint import REPLAY, Checkpoint, DamagedCheckpoint
-from reinforge.storage.files import read_settings, replace_text, yaml_text
+from reinforge.storage.files import read_settings, replace_text, writing, yaml_text
 from reinforge.storage.metrics import METRICS
 
 logger = logging.getLogger("reinforge")
-Loaded = TypeVar("Loaded")
 
 _CONFIG = "config.yaml"
 _ARGUMENTS = "arguments"
 _SCRIPT = "script.txt"
 _BEST = "best-"
+_LAST_SETTING = "log_level"
+
+
+class Survey(NamedTuple):
+    """The newest whole checkpoint of each kind, and what is wrong with each damaged one."""
+
+    latest: Checkpoint | None
+    best: Checkpoint | None
+    damaged: dict[Path, str]
+
+
+def _named_checkpoint(path: Path) -> Checkpoint:
+    checkpoint = Checkpoint(path)
+    checkpoint.check_name(_BEST if path.name.startswith(_BEST) else "")
+    return checkpoint
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
+        self.config = self.path / _CONFIG
         self._checkpoints = self.path / "checkpoints"
 
     @classmethod
@@ -88,7 +103,11 @@ class RunFolder:
 
     def read_config(self) -> dict[str, Any]:
         """As it is written, with references in place of arrays and tables."""
-        return read_settings(self.path / _CONFIG)
+        config = read_settings(self.config)
+        # A file that was cut short is often still valid YAML, and the rest would silently take its defaults.
+        if _LAST_SETTING not in config:
+            raise CheckpointError(f"{self.config} is damaged: it ends before its last setting, {_LAST_SETTING}.")
+        return config
 
     def read_experiment(self) -> dict[str, Any]:
         """The settings as they were given."""
@@ -99,13 +118,17 @@ class RunFolder:
     def use_script(self) -> None:
         """From now on, the run's training script is searched for the names that it defined."""
         file = self.path / _SCRIPT
-        use_script(Path(file.read_text(encoding="utf-8").strip()) if file.is_file() else None)
+        script = file.read_text(encoding="utf-8", errors="replace").strip() if file.is_file() else None
+        if script is not None and (not script or {"\0", "\ufffd"} & set(script)):
+            logger.warning(f"{file} is damaged: it should hold the path of the training script.")
+            script = None
+        use_script(Path(script) if script else None)
 
     def write_config(self, settings: dict[str, Any]) -> None:
         text, script = yaml_text(write_data(settings, self.path / _ARGUMENTS)), running_script()
-        if script and "__main__:" in text and not (self.path / _CONFIG).exists():
+        if script and "__main__:" in text and not self.config.exists():
             replace_text(self.path / _SCRIPT, f"{script}\n")
-        replace_text(self.path / _CONFIG, text)
+        replace_text(self.config, text)
 
     def checkpoints(self, prefix: str = "") -> list[Path]:
         """Oldest first."""
@@ -120,32 +143,35 @@ class RunFolder:
         if not found:
             raise CheckpointError(f"{self.path} has no checkpoint yet.")
         if which in ("latest", "best"):
-            return Checkpoint(found[-1])
+            return _named_checkpoint(found[-1])
         if str(which) not in (names := [path.name for path in found]):
             raise CheckpointError(f"{self.path} has no checkpoint '{which}'. It has latest, {', '.join(names)}.")
-        return Checkpoint(self._checkpoints / str(which))
+        return _named_checkpoint(self._checkpoints / str(which))
 
-    def newest_whole(self, read: Callable[[Checkpoint], Loaded]) -> Loaded | None:
-        """What `read` makes of the newest checkpoint that is not damaged, or None if none was ever written."""
-        damaged: list[DamagedCheckpoint] = []
-        for path in reversed(self.checkpoints()):
-            try:
-                loaded = read(Checkpoint(path))
-            except DamagedCheckpoint as error:
-                damaged.append(error)
-            else:
-                for problem in damaged:
-                    logger.warning(f"{problem} Using {path} instead.")
-                return loaded
-        if damaged:
-            raise CheckpointError(f"{' '.join(map(str, damaged))} No older checkpoint is left.")
-        return None
+    def survey(self) -> Survey:
+        """Verifies every checkpoint, and changes nothing. Raises if there are some to resume from, but none is whole."""
+        whole: dict[str, Checkpoint] = {}
+        damaged: dict[Path, str] = {}
+        for prefix, own_section in (("", "training"), (_BEST, "evaluation")):
+            for path in self.checkpoints(prefix):
+                try:
+                    checkpoint = _named_checkpoint(path)
+                    for section in ("policies", own_section, *["pool"] * checkpoint.has("pool")):
+                        checkpoint.verify(section)
+                    whole[prefix] = checkpoint
+                except DamagedCheckpoint as error:
+                    damaged[path] = str(error)
+        if self.checkpoints() and "" not in whole:
+            raise CheckpointError(f"{' '.join(damaged.values())} No older checkpoint is left.")
+        return Survey(whole.get(""), whole.get(_BEST), damaged)
 
-    def rewind(self, steps: int) -> None:
-        """Sets aside the damaged checkpoints beyond `steps`, whose names a resumed run needs again."""
-        for path in self.checkpoints():
-            if int(path.name) > steps:
-                path.rename(path.with_name(f"{path.name}-damaged-{time.time_ns()}"))
+    def set_aside(self, survey: Survey) -> None:
+        """Under other names, damaged checkpoints are neither replaced nor counted among those to keep."""
+        for path, problem in survey.damaged.items():
+            with writing(path):
+                kept = path.rename(path.with_name(f"{path.name}-damaged-{time.time_ns()}"))
+            resumed = f", and the run resumes from {survey.latest.path}" if survey.latest else ""
+            logger.warning(f"{problem} It is set aside as {kept.name}{resumed}.")
 
     def save(self, steps: int, sections: Mapping[str, Any], keep: int, best: bool = False) -> Path:
         prefix = _BEST if best else ""

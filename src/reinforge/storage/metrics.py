@@ -1,32 +1,67 @@
 """metrics.jsonl and the TensorBoard events."""
 
 import json
+import logging
 import math
 import os
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import google_crc32c
 
 from reinforge.errors import CheckpointError
-from reinforge.storage.files import replace_text
+from reinforge.storage.files import replace_bytes, writing
+
+logger = logging.getLogger("reinforge")
 
 METRICS = "metrics.jsonl"
+_DROPPED = "metrics-dropped.jsonl"
+
+
+def _lines(path: Path) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
+    """Each line with its row. A last line that is still being written, or was torn by a crash, has none."""
+    lines = path.read_bytes().split(b"\n") if path.exists() else []
+    for number, line in enumerate(lines, 1):
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError):
+            row = None
+        if isinstance(row, dict) and type(row.get("steps")) in (int, float):
+            yield line, row
+        elif line.strip() and number < len(lines):
+            raise CheckpointError(
+                f"{path}, line {number} is not JSON with a number of `steps`. Mend or delete that line."
+            )
+        elif line.strip():
+            yield line, None
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    path = folder / METRICS
-    rows = []
-    # What follows the last newline is still being written, or was torn by a crash.
-    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else (), 1):
-        try:
-            rows += [json.loads(line)] if line.strip() else []
-        except ValueError:
-            raise CheckpointError(f"{path}, line {number} is not JSON. Mend or delete that line.") from None
-    return rows
+    return [row for _, row in _lines(folder / METRICS) if row]
+
+
+def _rewind(folder: Path, steps: int) -> None:
+    """Moves the rows beyond `steps` to a file of their own, as a resumed run is about to write them again."""
+    kept: list[bytes] = []
+    dropped: list[bytes] = []
+    reached = 0
+    for line, row in _lines(folder / METRICS):
+        if row and row["steps"] <= steps:
+            kept.append(line + b"\n")
+            reached = max(reached, row["steps"])
+        else:
+            dropped.append(line + b"\n")
+    if reached < steps:
+        logger.warning(f"{folder / METRICS} has lost rows: it has none from step {reached:,} to {steps:,}.")
+    if dropped:
+        with writing(folder / _DROPPED), (folder / _DROPPED).open("ab", buffering=0) as file:
+            _append(file, b"".join(dropped))
+            os.fsync(file.fileno())
+        logger.warning(f"Rows of {folder / METRICS} beyond step {steps:,} move to {_DROPPED}: {len(dropped):,} in all.")
+    replace_bytes(folder / METRICS, b"".join(kept))
 
 
 def _with_checksum(content: bytes) -> bytes:
@@ -38,25 +73,26 @@ def _with_checksum(content: bytes) -> bytes:
 def _append(file: BinaryIO, content: bytes) -> None:
     """All of it or, as on a full disk, none."""
     end = file.tell()
-    try:
-        while content:
-            content = content[file.write(content) :]
-    except OSError as error:
-        file.truncate(file.seek(end))
-        raise CheckpointError(f"cannot write {file.name}: {error.strerror}.") from None
+    with writing(file.name):
+        try:
+            while content:
+                content = content[file.write(content) :]
+        except OSError:
+            file.truncate(file.seek(end))
+            raise
 
 
 class MetricsLog:
-    """Opening it at `steps` discards later rows: a resumed run is about to write them again."""
+    """Opening it at `steps` sets later rows aside."""
 
     def __init__(self, folder: Path, steps: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-        kept = [json.dumps(row) + "\n" for row in read_metrics(folder) if row["steps"] <= steps]
-        replace_text(folder / METRICS, "".join(kept))
-        self._lines = (folder / METRICS).open("ab", buffering=0)
+        _rewind(folder, steps)
         self._event = Event
-        self._events = (folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}").open("wb", buffering=0)
+        with writing(folder):
+            self._lines = (folder / METRICS).open("ab", buffering=0)
+            self._events = (folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}").open("wb", buffering=0)
         self._write_event(Event(file_version="brain.Event:2"))
         self._write_event(Event(step=steps + 1, session_log=SessionLog(status=SessionLog.START)))
 
@@ -67,16 +103,18 @@ class MetricsLog:
 
     def write(self, metrics: Mapping[str, Any]) -> None:
         row = {name: None if isinstance(it, float) and not math.isfinite(it) else it for name, it in metrics.items()}
-        _append(self._lines, f"{json.dumps(row)}\n".encode())
         event = self._event(step=row["steps"])
         for name, value in row.items():
             if isinstance(value, int | float) and name != "steps":
                 event.summary.value.add(tag=name, simple_value=value)
         self._write_event(event)
+        # This comes last, so that a row whose writing failed can be written again without being there twice.
+        _append(self._lines, f"{json.dumps(row)}\n".encode())
 
     def sync(self) -> None:
         """So that no checkpoint outlasts the rows before it."""
-        os.fsync(self._lines.fileno())
+        with writing(self._lines.name):
+            os.fsync(self._lines.fileno())
 
     def close(self) -> None:
         self._lines.close()

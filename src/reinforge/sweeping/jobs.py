@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -70,7 +71,10 @@ def run_on_ray(settings: Mapping[str, Any], folder: Path, episodes: int, stop: t
         raise ReinforgeError(str(failure)) from None
     finally:
         actor.kill()
-    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():
+        # What an earlier call left of this run is kept, in a form that reports do not take for a run.
+        shutil.make_archive(f"{folder}-interrupted-{time.time_ns()}", "zip", folder)
+        shutil.rmtree(folder)
     archive.extractall(folder, sorted(archive.namelist(), key=RESULT.__eq__))
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from reinforge.algorithms import BC
 from reinforge.cluster.session import connected
-from reinforge.errors import ReinforgeError, SettingsError
+from reinforge.errors import CheckpointError, ReinforgeError, SettingsError
 from reinforge.experiment import Experiment
 from reinforge.settings import InvalidSettings, assign
 from reinforge.storage.files import read_settings, replace_text, yaml_text
@@ -105,7 +105,10 @@ def _trial(plan: Grid | Search, out: Path, number: int) -> Trial:
 def _score(run: Callable[..., None], settings: Mapping[str, Any], folder: Path, episodes: int) -> float:
     if not (folder / RESULT).exists():
         run(settings, folder, episodes)
-    return float(json.loads((folder / RESULT).read_bytes())["score"])
+    try:
+        return float(json.loads((folder / RESULT).read_bytes())["score"])
+    except (ValueError, KeyError, TypeError):
+        raise CheckpointError(f"{folder / RESULT} is damaged. Delete it, and the run is scored again.") from None
 
 
 def run_sweep(sweep: Sweep, out: Path, seeds: int, trials: int | None, jobs: int, ray: str | None) -> list[Trial]:

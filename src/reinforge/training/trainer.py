@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -17,10 +18,12 @@ from reinforge.global_randomness import GlobalRandomness
 from reinforge.parts import path_of
 from reinforge.policy import Policy
 from reinforge.seeding import derive_seed
+from reinforge.settings import InvalidSettings
 from reinforge.stages.plan import Plan
 from reinforge.storage import trackers  # noqa: F401 - registers their names
+from reinforge.storage.checkpoint import Checkpoint
 from reinforge.storage.folder import RunFolder
-from reinforge.storage.metrics import MetricsLog
+from reinforge.storage.metrics import MetricsLog, read_metrics
 from reinforge.training.assembly import assemble
 from reinforge.training.display import Display, show_messages
 from reinforge.training.interrupts import DeferredInterrupts
@@ -34,7 +37,13 @@ _MOST_STEPS_BETWEEN_ROWS = 1000
 
 def stored_experiment(folder: RunFolder, **changes: Any) -> Experiment:
     given = {name: value for name, value in changes.items() if value is not None}
-    return Experiment(**folder.read_experiment() | {"run_dir": folder.path} | given)
+    settings = folder.read_experiment() | {"run_dir": folder.path} | given
+    try:
+        return Experiment(**settings)
+    except SettingsError as error:
+        if isinstance(error, InvalidSettings) and all(path and path[0] in given for path, _ in error.problems):
+            raise
+        raise SettingsError(f"{folder.config}: {error}") from error.__cause__
 
 
 class Trainer:
@@ -74,15 +83,18 @@ class Trainer:
         services = [part.build() for part in experiment.trackers]
         self._randomness = GlobalRandomness(derive_seed(experiment.seed, "global"))
         with ExitStack() as resources, self._randomness:
-            saved, restarts = None, Restarts(experiment.max_restarts)
+            survey, saved, restarts = None, None, Restarts(experiment.max_restarts)
             if folder:
                 resources.enter_context(folder.locked())
-                saved = folder.newest_whole(Saved.read)
+                # Whatever may refuse the resume comes before the first change to the folder.
+                read_metrics(folder.path)
+                survey = folder.survey()
+                saved = Saved.read(survey.latest) if survey.latest else None
             stored, attributes = (saved.policies, saved.attributes) if saved else (None, {})
             self._loop = Loop(assemble(experiment, stored, attributes, restarts, resources), restarts)
             self._plan = self._loop.stages.plan
-            if folder:
-                self._restore(folder, saved)
+            if folder and survey:
+                self._restore(folder, saved, survey.best)
             else:
                 folder = RunFolder.create(experiment.run_dir, _label(self._plan))
                 resources.enter_context(folder.locked())
@@ -93,19 +105,23 @@ class Trainer:
             for service in services:
                 service.start(folder.path, self.experiment.model_dump(mode="json"))
                 resources.callback(service.close)
+            if survey:
+                folder.set_aside(survey)
             folder.write_config(self.experiment.as_config())
             self._log = resources.enter_context(closing(MetricsLog(folder.path, self.steps)))
-            self._writers = [self._log, *services]
+            self._services = services
             self._resources = resources.pop_all()
 
-    def _restore(self, folder: RunFolder, saved: Saved | None) -> None:
+    def _restore(self, folder: RunFolder, saved: Saved | None, best: Checkpoint | None) -> None:
         # The best may be later than the checkpoint that is resumed, and a run does not always repeat.
-        with suppress(CheckpointError):
-            self._best_score = folder.checkpoint("best").read("evaluation")["score"]
+        self._best_score = best.read("evaluation")["score"] if best else None
         if saved is None:
             logger.warning(f"{folder.path} has no checkpoint, so the run starts from its beginning.")
             return
-        self._loop.restore(saved)
+        try:
+            self._loop.restore(saved)
+        except CheckpointError as error:
+            raise CheckpointError(f"cannot resume {saved.checkpoint.path} with {folder.config}: {error}") from None
         state = saved.training
         self._saved_steps = self.steps
         self._randomness.load_state_dict(state["randomness"])
@@ -116,7 +132,6 @@ class Trainer:
                 callback.load_state_dict(own[1])
         for line in moved_schedules(self._plan, self.steps, state["total"]):
             logger.info(line)
-        folder.rewind(self.steps)
 
     @property
     def steps(self) -> int:
@@ -214,10 +229,11 @@ class Trainer:
 
     def _write_row(self) -> None:
         if (row := self._unlogged) is not None:
+            self._log.write(row)
             self._unlogged, self._notes = None, {}
             self._loop.tally.start_row()
-            for writer in self._writers:
-                writer.write(row)
+            for service in self._services:
+                service.write(row)
 
     def train(self, until: int | None = None) -> None:
         """Iterates up to `until` steps, by default the experiment's, and saves. Ctrl-C and SIGTERM save too."""
@@ -265,10 +281,13 @@ class Trainer:
 
     def close(self) -> None:
         sound, started, self._started = self._sound, self._started, False
+        # Saving is worth another try after a failure to write, but a second failure must not hide the first.
+        already_raised = [CheckpointError] if isinstance(sys.exception(), CheckpointError) else []
         with self._resources:
             try:
                 if sound and self.steps > self._saved_steps:
-                    self.save()
+                    with suppress(*already_raised):
+                        self.save()
             finally:
                 self._sound = False
             if started:
