@@ -15,6 +15,7 @@ from reinforge.evaluation import cast, host_for
 from reinforge.experiment import EvaluationSettings, Experiment
 from reinforge.extras import need
 from reinforge.global_randomness import GlobalRandomness
+from reinforge.limits import require_room
 from reinforge.policy import Policy
 from reinforge.runner import Runner
 from reinforge.seeding import derive_seed
@@ -27,7 +28,11 @@ def _written_whole(file: Path) -> Iterator[Path]:
     partial = file.absolute().with_name(f".partial{os.getpid()}{file.suffix}")
     try:
         partial.touch()
-        yield partial
+        try:
+            yield partial
+        finally:
+            # On a full disk, ffmpeg leaves half a video without an error, or fails as if the env had.
+            require_room(partial.parent, 1)
         partial.replace(file)
     except OSError as error:
         raise ReinforgeError(f"cannot write {file}: {error.strerror or error}.") from None

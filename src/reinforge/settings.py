@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from reinforge.errors import SettingsError
+from reinforge.limits import refuse_deep
 
 _SHORT_FOR = {"dataset": "path", "init_from": "path"}
 Problem = tuple[tuple[str | int, ...], str]
@@ -38,7 +39,7 @@ def problems_of(error: ValidationError) -> list[Problem]:
             problems.append((detail["loc"], "this setting is required"))
         else:
             message = detail["msg"].replace("Input should", "should").replace("valid tuple", "list, as in [64, 64]")
-            problems.append((detail["loc"], f"{message}, but is {detail['input']!r}"))
+            problems.append((detail["loc"], f"{message}, but is {detail['input']!r:.200}"))
     return problems
 
 
@@ -91,6 +92,7 @@ class Settings(BaseModel):
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
         if isinstance(given, Mapping):
+            refuse_deep(given)
             refuse_unknown(given, cls.model_fields, cls.__name__)
         return given
 

@@ -1,9 +1,11 @@
 """Whatever is damaged in a run folder, a resume names the file and destroys nothing."""
 
+import errno
 import json
 import resource
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -178,3 +180,17 @@ def test_a_full_disk_is_one_line_and_costs_no_row(room):
     assert done.stderr.splitlines()[-1].startswith("error: cannot write run/")
     assert rf.Run(RUN).metrics[:3] == rows
     assert resumed_steps() == 96
+
+
+@pytest.mark.parametrize("words", [["record", RUN, "--out", "data-v0"], ["play", RUN, "--video", "film.gif"]])
+def test_a_full_disk_is_noticed_for_writers_that_do_not_report_it(words, monkeypatch):
+    def full(**_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER", "MUJOCO_GL"):
+        monkeypatch.setenv(name, "")
+    monkeypatch.setattr("reinforge.limits.tempfile", SimpleNamespace(TemporaryFile=full))
+    done = command(*words, "--episodes", 1, "--max-steps", 2)
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False)
+    assert f"error: cannot write {words[-1]}" in done.stderr
+    assert not Path("film.gif").exists()

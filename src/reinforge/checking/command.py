@@ -18,6 +18,7 @@ from reinforge.policy import Policy
 from reinforge.stages.advice import advice_on
 from reinforge.stages.equipment import open_env
 from reinforge.stages.plan import Cast, OneAgent, make_plan
+from reinforge.stages.sizing import check_counts
 from reinforge.stages.updater import earlier_agent
 
 logger = logging.getLogger("reinforge")
@@ -62,6 +63,7 @@ def _has_copies_in_one_process(experiment: Experiment) -> bool:
 
 
 def _check(experiment: Experiment, steps: int, report: Report, show: Callable[[list[str]], None]) -> None:
+    check_counts(experiment)
     env = None
     if experiment.env is not None:
         with GlobalRandomness(1):

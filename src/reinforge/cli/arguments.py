@@ -8,6 +8,7 @@ from typing import Any
 from reinforge.datasets.settings import DatasetSettings
 from reinforge.errors import SettingsError
 from reinforge.experiment import Experiment
+from reinforge.limits import refuse_deep
 from reinforge.presets import PRESETS
 from reinforge.settings import assign
 from reinforge.storage.files import parse_yaml, read_settings
@@ -38,6 +39,7 @@ def settings_from(source: str, overrides: Sequence[str], flags: Mapping[str, Any
         settings = read_settings(PRESETS[source])
     for path, value in [*(flag for flag in flags.items() if flag[1] is not None), *map(read_word, overrides)]:
         assign(settings, path, value)
+    refuse_deep(settings)
     return settings
 
 

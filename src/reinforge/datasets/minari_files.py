@@ -18,10 +18,13 @@ from reinforge.contract.spec import mask_in
 from reinforge.datasets.spool import Dataset, Spool, check_actions, linked
 from reinforge.errors import DatasetError
 from reinforge.extras import need
+from reinforge.limits import require_room
 from reinforge.spaces import Arrays, Simplex, nest
 
 # Minari stores a Simplex as a Box, and every Discrete as int64.
 _SPEC_KEY = "reinforge_spaces"
+# A generous bound on what HDF5 adds to each array.
+_BYTES_FOR_METADATA = 2**14
 _EPISODES_AT_ONCE = 128
 
 
@@ -141,11 +144,13 @@ class MinariWriter:
         self._partial = folder.absolute() / ".data.partial"
         shutil.rmtree(self._partial, ignore_errors=True)
         folder.mkdir(parents=True, exist_ok=True)
+        require_room(folder, _BYTES_FOR_METADATA)
         self._storage = self._minari.dataset.minari_storage.MinariStorage.new(
             self._partial, agent.observation_space, agent.action_space, data_format=data_format, jpeg_encoding=False
         )
         self._buffers: list[Any] = []
         self._agents: list[str] = []
+        self._bytes = 0
 
     def add(self, name: str, seen: Arrays, actions: Arrays, terminated: bool) -> None:
         """One life: its rows, the final one included, and the action leaves of all but that."""
@@ -161,15 +166,19 @@ class MinariWriter:
         )
         self._buffers.append(buffer)
         self._agents.append(name)
+        self._bytes += sum(2 * it.nbytes + _BYTES_FOR_METADATA for it in (*seen.values(), *typed.values()))
         if len(self._buffers) == _EPISODES_AT_ONCE or sum(len(it.rewards) for it in self._buffers) > 10_000:
             self._flush()
 
     def _flush(self) -> None:
+        # HDF5 crashes the process if the disk fills up while it writes.
+        require_room(self._folder, self._bytes)
         self._storage.update_episodes(self._buffers)
-        self._buffers = []
+        self._buffers, self._bytes = [], 0
 
     def finish(self) -> None:
         self._flush()
+        require_room(self._folder, 512 * len(self._agents))
         self._storage.update_episode_metadata({"agent": name} for name in self._agents)
         name = self._folder.resolve().name
         metadata = {

@@ -21,6 +21,7 @@ from reinforge.envs.vector import VectorEnvs, set_vector_attributes
 from reinforge.envs.vector_limit import LimitedVectorEnvs
 from reinforge.envs.wrappers import Wrapper
 from reinforge.errors import EnvError, ReinforgeError, SettingsError
+from reinforge.limits import Growth
 from reinforge.seeding import derive_seed
 
 
@@ -106,7 +107,9 @@ class EnvSource:
                 return LimitedVectorEnvs(vector, first_seed, first_world, self.max_steps)
             return VectorEnvs(vector, first_seed, first_world)
         else:
+            growth = Growth("num_envs", "envs", worlds)
             for world in range(first_world + 1, first_world + worlds):
+                growth.note(len(made))
                 try:
                     made.append(self.make(world))
                 except EnvError as error:

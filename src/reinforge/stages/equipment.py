@@ -1,5 +1,6 @@
 """What a stage runs on: its envs, its device and its precision."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,7 +23,9 @@ def open_env(
     source = replace(experiment.source(training=True), attributes=attributes)
     if not experiment.workers:
         return source.open(len(worlds), seed, worlds.start)
-    # It needs Linux, unlike the rest.
+    if sys.platform != "linux":
+        raise SettingsError("workers: needs Linux. With workers=0, the envs are stepped in this process.")
+    # This module cannot even be imported elsewhere.
     from reinforge.envs.workers import WorkerEnvs
 
     return WorkerEnvs(source, worlds, seed, experiment.workers, experiment.env_timeout, restarts)

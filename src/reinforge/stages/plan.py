@@ -19,6 +19,7 @@ from reinforge.parts import Part
 from reinforge.policy import Policy, PolicySpec
 from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.stages.inheritance import adapted, heir_of
+from reinforge.stages.sizing import check_policy
 from reinforge.storage.policies import build_policy
 
 
@@ -154,10 +155,15 @@ def make_plan(
             members,
         )
         if settings.learns and earlier:
+            check_policy(experiment, algorithms[name], earlier.spec, worlds)
             algorithms[name] = adapted(algorithms[name], earlier)
             policies[name] = heir_of(earlier, algorithms[name], *design)
-        elif settings.learns or earlier:
-            policies[name] = earlier or Policy(algorithms[name].policy_spec(*design))
+        elif earlier:
+            policies[name] = earlier
+        elif settings.learns:
+            spec = algorithms[name].policy_spec(*design)
+            check_policy(experiment, algorithms[name], spec, worlds)
+            policies[name] = Policy(spec)
     found = {name: {"algorithm": it, "network": policies[name].spec.network} for name, it in algorithms.items()}
     resolved = _resolved(experiment, lineup, found).model_copy(update={"num_envs": experiment.env and worlds})
     return Plan(resolved, lineup, algorithms, {name: it.spec for name, it in policies.items()}, worlds), policies

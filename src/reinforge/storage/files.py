@@ -1,17 +1,19 @@
 """Writing files so that a crash leaves either the old or the new, and reading YAML."""
 
 import io
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
+from ruamel.yaml import YAML, events
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.representer import RoundTripRepresenter
 
+from reinforge import limits
 from reinforge.errors import CheckpointError, SettingsError
 
 
@@ -76,9 +78,38 @@ def _unseen(source: str | bytes, line: int) -> str:
     return ""
 
 
+def _refuse_absurd(source: str | bytes, origin: str) -> None:
+    """Reads only the parser's events, since building the values recurses, and using them expands each alias."""
+    sizes: dict[str, float] = {}
+    opened: list[tuple[str, float]] = []
+    values, aliased, setting = 0.0, 0.0, ""
+    for event in YAML(typ="safe", pure=True).parse(source):
+        if isinstance(event, events.CollectionStartEvent):
+            opened.append((event.anchor, values))
+            # An alias inside its own anchor never ends.
+            sizes[event.anchor] = math.inf
+            values += 1
+        elif isinstance(event, events.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = values - before
+        elif isinstance(event, events.AliasEvent):
+            values, aliased = values + sizes.get(event.anchor, 1), aliased + sizes.get(event.anchor, 1)
+        elif isinstance(event, events.ScalarEvent):
+            values, sizes[event.anchor] = values + 1, 1
+            setting = f", in {event.value:.50}" if len(opened) == 1 else setting
+        if len(opened) > limits.NESTING or aliased > limits.ALIASED_VALUES:
+            problem = (
+                f"is nested deeper than the limit of {limits.NESTING} levels"
+                if len(opened) > limits.NESTING
+                else f"aliases repeat more than the limit of {limits.ALIASED_VALUES:,} values"
+            )
+            raise SettingsError(f"{origin}, line {event.start_mark.line + 1}{setting}: {problem}.")
+
+
 def parse_yaml(source: str | bytes, origin: str) -> Any:
     """YAML 1.2, in which `3e-4` is a number and `no` is a word."""
     try:
+        _refuse_absurd(source, origin)
         yaml = YAML(typ="safe", pure=True)
         yaml.Constructor = _Constructor
         return yaml.load(source)
@@ -92,6 +123,7 @@ def parse_yaml(source: str | bytes, origin: str) -> Any:
 
 def read_settings(path: Path) -> dict[str, Any]:
     try:
+        limits.refuse_above(str(path), path.stat().st_size, limits.FILE_BYTES, " bytes")
         settings = parse_yaml(path.read_bytes(), str(path))
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from None

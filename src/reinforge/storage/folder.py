@@ -149,7 +149,7 @@ class RunFolder:
         return _named_checkpoint(self._checkpoints / str(which))
 
     def survey(self) -> Survey:
-        """Verifies every checkpoint, and changes nothing. Raises if there are some to resume from, but none is whole."""
+        """Verifies every checkpoint, and changes nothing. Raises if there are some, but none to resume from."""
         whole: dict[str, Checkpoint] = {}
         damaged: dict[Path, str] = {}
         for prefix, own_section in (("", "training"), (_BEST, "evaluation")):

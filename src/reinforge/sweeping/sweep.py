@@ -4,6 +4,7 @@ import copy
 import importlib
 import json
 import logging
+import math
 import re
 import threading
 from collections.abc import Callable, Mapping
@@ -19,6 +20,7 @@ from reinforge.algorithms import BC
 from reinforge.cluster.session import connected
 from reinforge.errors import CheckpointError, ReinforgeError, SettingsError
 from reinforge.experiment import Experiment
+from reinforge.limits import SWEEP_RUNS, refuse_above
 from reinforge.settings import InvalidSettings, assign
 from reinforge.storage.files import read_settings, replace_text, yaml_text
 from reinforge.storage.folder import RunFolder
@@ -115,6 +117,8 @@ def run_sweep(sweep: Sweep, out: Path, seeds: int, trials: int | None, jobs: int
     """Returns the trials, best first. One that fails does not stop the others, and is tried again by the next call."""
     if bool(sweep.search) != bool(trials) or (sweep.search and sweep.grid):
         raise SettingsError("--search goes with --trials, and not with --grid. It takes lists too.")
+    size = trials or math.prod(len(it) for it in sweep.grid.values() if isinstance(it, list))
+    refuse_above(f"--seeds and {'--trials' if trials else '--grid'}", size * seeds, SWEEP_RUNS, " runs")
     plan = Search(sweep.search, trials, sweep.takes_fractions) if trials else Grid(sweep.grid)
     _check(sweep, plan, ray is not None)
     started: list[Trial] = []

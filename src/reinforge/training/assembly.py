@@ -20,6 +20,7 @@ from reinforge.stages.collector import Collector, Harvest, NoCollector, Order
 from reinforge.stages.equipment import open_env, pick_device
 from reinforge.stages.evaluator import Evaluator
 from reinforge.stages.plan import Cast, OneAgent, Plan, make_plan
+from reinforge.stages.sizing import check_counts
 from reinforge.stages.updater import Updater, earlier_agent, recorded_for
 from reinforge.table import Table
 
@@ -74,6 +75,7 @@ def assemble(
     resources: ExitStack,
 ) -> Stages:
     """`stored` is the policies section of the checkpoint that is being resumed, and `attributes` its envs'."""
+    check_counts(experiment)
     cluster, offline, dataset = experiment.cluster, experiment.algorithm.offline, None
     with ExitStack() as only_a_look:
         env = None
