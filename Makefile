@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 INSTALL := install --quiet --no-compile --constraint constraints.txt --editable
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo test lint benchmark scores ecosystem gpu-check
+.PHONY: demo test lint benchmark scores ecosystem gpu-check floors
 
 demo: .venv/.core
 	run=$$($(BIN)/reinforge train CartPole-v1 --steps 1e5) && $(BIN)/reinforge evaluate "$$run"
@@ -36,6 +36,9 @@ gpu-check:
 	$(PYTHON) -c "import torch; print(torch.__version__, torch.cuda.get_device_name())"
 	$(PYTHON) -m pytest -q -o addopts=--import-mode=importlib tests/capture/test_gpu.py
 	$(PYTHON) benchmarks/gpu.py
+
+floors:
+	$(PYTHON) scripts/floors.py
 
 .venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
