@@ -6,6 +6,7 @@ from pathlib import Path
 import gymnasium as gym
 import psutil
 import pytest
+import torch
 
 import reinforge as rf
 from reinforge import limits
@@ -40,6 +41,7 @@ def refusal(monkeypatch):
     [
         *(f"{it}=1e9" for it in ("num_envs", "workers", "cluster.runners", "cluster.learners")),
         "num_envs=5e6",
+        "self_play.pool_size=1e9",
         "workers=5000",
         "cluster.runners=1000",
         "cluster.address=local evaluation.runners=1e9",
@@ -68,6 +70,7 @@ def test_a_setting_that_cannot_fit_is_named(words, refusal):
         (["train", "CartPole-v1", "policies.default.network.hidden=[1e9]"], "policies.default.network.hidden"),
         (["train", "CartPole-v1", "network.hidden=" + "[" * 5000], "network.hidden"),
         (["train", "CartPole-v1", "env_args" + ".a" * 5000 + "=1"], "env_args"),
+        (["train", "tests.games:Turns", "network.hidden=[512,512]", "self_play.pool_size=1e5"], "pool_size"),
         (["check", "CartPole-v1", "num_envs=1e9"], "num_envs"),
         (["sweep", "CartPole-v1", "--out", "runs", "--seeds", 10**9], "--seeds"),
         (["sweep", "CartPole-v1", "--out", "runs", *(f"--grid=env_args.a{it}=[0,1]" for it in range(40))], "--grid"),
@@ -91,6 +94,13 @@ def test_a_huge_file_is_not_read(refusal):
     with Path("e.yaml").open("wb") as file:
         file.truncate(limits.FILE_BYTES + 1)
     assert "e.yaml" in refusal("train", "e.yaml")
+
+
+@pytest.mark.parametrize("allocate", [lambda: bytes(2**60), lambda: torch.empty(2**58)], ids=["Python", "PyTorch"])
+def test_memory_that_runs_out_all_the_same_gives_no_traceback(allocate, monkeypatch):
+    monkeypatch.setattr("reinforge.run.train", lambda _: allocate())
+    done = command("train", "CartPole-v1")
+    assert (done.returncode, done.stderr[:20]) == (1, "error: out of memory")
 
 
 def test_a_list_that_holds_itself():

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from reinforge.errors import SettingsError
 NESTING = 200
 ALIASED_VALUES = 1_000_000
 FILE_BYTES = 2**28
+WHOLE_NUMBER = 1e300
 SWEEP_RUNS = 1_000_000
 # These catch the absurd at once. Below them, it is the machine's memory that decides.
 SETTINGS = {
@@ -21,6 +23,8 @@ SETTINGS = {
     "cluster.learners": 100_000,
     "cluster.queue": 100_000,
     "evaluation.runners": 100_000,
+    "self_play.pool_size": 100_000,
+    "dataset.action_space.n": 100_000_000,
     "network.hidden": 100_000_000,
     "network.memory_layers": 10_000,
     "algorithm.critics": 10_000,
@@ -42,7 +46,7 @@ def refuse_beyond_memory(setting: str, what: str, size: int) -> None:
     """`size` is in bytes. It should be a lower bound, so that nothing is refused that could run."""
     if size > (room := machine_memory()):
         raise SettingsError(
-            f"{setting}: {what} would take at least {size >> 30:,} GiB. "
+            f"{setting}: {what} would take at least {Decimal(size) / 2**30:,.1f} GiB. "
             f"The limit is this machine's memory, {room / 2**30:,.1f} GiB."
         )
 
@@ -69,8 +73,8 @@ def refuse_deep(settings: Mapping[Any, Any]) -> None:
 class Growth:
     """Watches the process while many like things are made, and refuses early if all of them cannot fit."""
 
-    # Less than this could be the allocator's own doing.
-    _TELLING_BYTES = 2**25
+    # A smaller growth over fewer things could be the allocator's own doing.
+    _TELLING_BYTES, _TELLING_COUNT = 2**25, 4096
 
     def __init__(self, setting: str, things: str, total: int) -> None:
         self._setting, self._things, self._total, self._before = setting, things, total, 0
@@ -79,7 +83,8 @@ class Growth:
         # The first few may load what all of them share, and after those each doubling is measured.
         if made >= 4 and made.bit_count() == 1:
             now = psutil.Process().memory_info().rss
-            if self._before and (grown := now - self._before) > self._TELLING_BYTES:
+            grown = now - self._before
+            if self._before and (grown > self._TELLING_BYTES or made >= self._TELLING_COUNT):
                 what = f"{self._total:,} {self._things}"
                 refuse_beyond_memory(self._setting, what, grown * self._total // (made // 2))
             self._before = now

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from reinforge.errors import SettingsError
-from reinforge.limits import refuse_deep
+from reinforge.limits import WHOLE_NUMBER, refuse_deep
 
 _SHORT_FOR = {"dataset": "path", "init_from": "path"}
 Problem = tuple[tuple[str | int, ...], str]
@@ -60,6 +60,8 @@ def refuse_unknown(given: Iterable[Any], known: Iterable[str], owner: str) -> No
 def not_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"should be a number, but is {str(value).lower()}")
+    if isinstance(value, int) and value > WHOLE_NUMBER:
+        raise ValueError(f"is above the limit of {WHOLE_NUMBER}")
     return value
 
 

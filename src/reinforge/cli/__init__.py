@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from reinforge.cli import training, using
-from reinforge.cli.tracebacks import is_full_disk, show_users_traceback
+from reinforge.cli.tracebacks import is_full_disk, is_out_of_memory, show_users_traceback
 from reinforge.errors import ReinforgeError, SettingsError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -42,6 +42,12 @@ def main() -> None:
         if not is_full_disk(error):
             raise
         print(f"error: cannot write {error.filename or 'a file'}: {error.strerror}.", file=sys.stderr)
+        sys.exit(1)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        sizes = "num_envs, network.hidden, network.window, rollout_length, minibatch_size or replay_capacity"
+        print(f"error: out of memory ({error}). Lower a size such as {sizes}.", file=sys.stderr)
         sys.exit(1)
     except ReinforgeError as error:
         show_users_traceback(error.__cause__)

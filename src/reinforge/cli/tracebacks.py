@@ -10,6 +10,11 @@ def is_full_disk(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    # On the CPU, PyTorch has no class of its own for this.
+    return isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+
+
 def show_users_traceback(error: BaseException | None) -> None:
     if error is None or is_full_disk(error) or type(error).__module__.startswith("reinforge"):
         return

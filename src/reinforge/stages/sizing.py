@@ -17,7 +17,9 @@ from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.spaces import choices
 
 # The columns that link and count a row, whatever it observes.
-_ROW_BYTES = 64
+_ROW_BYTES = 100
+# A minibatch has none of those, but is gathered by index.
+_INDEX_BYTES = 8
 # A worker imports NumPy and Gymnasium, and a Ray actor PyTorch too.
 _WORKER_BYTES, _ACTOR_BYTES = 16 * 2**20, 100 * 2**20
 
@@ -126,10 +128,13 @@ def check_policy(experiment: Experiment, algorithm: Algorithm, spec: PolicySpec,
             size.setting, f"{size.weights:,} weights", size.weights * (16 if learns_here else 4)
         )
 
+    if pool := _setting(experiment, "self_play.pool_size"):
+        weights = max(it.weights for it in sizes if it.setting.startswith("network."))
+        limits.refuse_beyond_memory("self_play.pool_size", f"{pool:,} copies of the policy", pool * weights * 4)
+
     leaves = [it.space for it in spec.agent.observation_leaves]
-    row = _ROW_BYTES + sum(
-        math.prod(it.shape or ()) * min(it.dtype.itemsize, 4) for it in leaves if it.dtype is not None
-    )
+    observed = sum(math.prod(it.shape or ()) * min(it.dtype.itemsize, 4) for it in leaves if it.dtype is not None)
+    row = _ROW_BYTES + observed
     # Of several agents, each may get only some of the steps.
     if len(spec.agents) < 2:
         _check_rollout(experiment, algorithm, worlds, row)
@@ -145,6 +150,6 @@ def check_policy(experiment: Experiment, algorithm: Algorithm, spec: PolicySpec,
     if spec.network.memory and spec.network.window > rows:
         rows, sized_by = spec.network.window, "network.window"
     what = f"a minibatch of {rows:,} rows"
-    limits.refuse_beyond_memory(sized_by, what, rows * row)
+    limits.refuse_beyond_memory(sized_by, what, rows * (_INDEX_BYTES + observed))
     for size in sizes if learns_here else ():
         limits.refuse_beyond_memory(f"{sized_by} and {size.setting}", what, rows * size.numbers * 4)
