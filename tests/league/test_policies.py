@@ -104,7 +104,7 @@ def test_a_frozen_policy_stays_as_it_was_and_is_kept_with_the_run():
         ({"env": Strangers, "self_play": True}, "needs fixed names"),
         ({"env": "CartPole-v1", "algorithm": "vdn"}, "VDN needs several agents"),
         ({"env": "classic/tictactoe-v3", "algorithm": "vdn"}, "act in every step"),
-        ({"env": "classic/tictacto-v3"}, "Did you mean 'classic/tictactoe-v3'"),
+        ({"env": "classic/tictacto-v3"}, "The nearest id is 'classic/tictactoe-v3'"),
     ],
 )
 def test_misfits_are_refused(settings, message):

@@ -69,7 +69,7 @@ def test_evaluation_refuses_an_env_that_does_not_fit_or_never_ends(monkeypatch):
     with pytest.raises(rf.SettingsError, match="cannot act here, as the observation space"):
         run.evaluate(env="CartPole-v1")
     monkeypatch.setattr(runner, "_LONGEST_EPISODE", 50)
-    with pytest.raises(rf.EnvError, match="TimeLimit"):
+    with pytest.raises(rf.EnvError, match=r"evaluation\.max_steps"):
         run.evaluate(env_args={"length": 100})
 
 
