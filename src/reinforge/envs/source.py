@@ -101,11 +101,12 @@ class EnvSource:
             # Stepped directly, its envs resume exactly, and a reused array cannot spoil a final observation.
             made[:] = first.envs
         elif isinstance(first, VectorEnv):
+            # This comes first, since seeding replaces a pool, and an observer would be left with the old one.
+            made[0] = following_seeds(first)
             self._prepare(made, set_vector_attributes)
-            vector = following_seeds(made[0])
             if self.max_steps:
-                return LimitedVectorEnvs(vector, first_seed, first_world, self.max_steps)
-            return VectorEnvs(vector, first_seed, first_world)
+                return LimitedVectorEnvs(made[0], first_seed, first_world, self.max_steps)
+            return VectorEnvs(made[0], first_seed, first_world)
         else:
             growth = Growth("num_envs", "envs", worlds)
             for world in range(first_world + 1, first_world + worlds):
