@@ -1,5 +1,6 @@
 """How an env is found, and what its constructor is given."""
 
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -61,6 +62,14 @@ def test_an_installed_package_is_suggested_and_its_declared_function_is_called(m
     with pytest.raises(rf.SettingsError, match="as in tinygames:tiny-cue-v0"):
         rf.train("tiny-cue-v0")
     assert isinstance(EnvSource("tinygames:tiny-cue-v0", {}).make().unwrapped, Cue)
+
+
+def test_a_decorator_may_supply_and_take_arguments():
+    def make(length):
+        return Counter(length)
+
+    decorated = functools.wraps(make)(lambda halves=4: make(2 * halves))
+    assert [EnvSource(decorated, it).make().length for it in ({}, {"halves": 1})] == [8, 2]
 
 
 class Buggy(Cue):

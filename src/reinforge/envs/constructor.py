@@ -16,6 +16,7 @@ from reinforge.settings import suggestion
 ENV_INDEX = "env_index"
 _CONFIG_NAMES = ("config", "env_config")
 _WRONG_KEYWORD = re.compile(r"(?:unexpected keyword argument|multiple values for (?:keyword )?argument) '(\w+)'")
+_MISSING = re.compile(r"missing \d+ required [\w-]+ arguments?: '(\w+)'")
 
 
 @dataclass(frozen=True)
@@ -75,20 +76,21 @@ class Constructor:
         config.worker_index = index
         return {key: value for key, value in arguments.items() if key not in loose} | {name: config}
 
-    def _misfit(self, problem: str) -> SettingsError:
-        return SettingsError(f"env_args do not fit {self._label}: {problem}")
+    def _misfit(self, given: Mapping[str, Any], error: Exception) -> str | None:
+        """This is asked only after a failure, since a decorator may add or take arguments that no signature shows."""
+        # A constructor with **kwargs passes a wrong argument on to the one that refuses it.
+        if (wrong := _WRONG_KEYWORD.search(str(error))) and wrong[1] in given:
+            hint = "" if self.takes(wrong[1]) else suggestion(wrong[1], [*self._named, *self._factory.options])
+            return f"it takes no argument '{wrong[1]}'. {hint}".rstrip()
+        if (missing := _MISSING.search(str(error))) and missing[1] in self._named and missing[1] not in given:
+            return f"it requires the argument '{missing[1]}'."
+        return None
 
     def __call__(self, arguments: Mapping[str, Any], index: int) -> Any:
         # Each env gets copies, as it would in a worker, so that it cannot change another's data or the run's record.
         given = ({ENV_INDEX: index} if ENV_INDEX in self._named else {}) | copy.deepcopy(dict(arguments))
         if self._config:
             given = self._with_config(self._config, given, index)
-        if unknown := [name for name in given if not self.takes(name)]:
-            known = [*self._named, *self._factory.options]
-            raise self._misfit(f"it takes no argument '{unknown[0]}'. {suggestion(unknown[0], known)}")
-        for name, parameter in self._named.items():
-            if parameter.default is parameter.empty and name not in given and name not in self._factory.defaults:
-                raise self._misfit(f"it requires the argument '{name}'.")
         try:
             return self._factory(**given)
         except ReinforgeError:
@@ -96,8 +98,6 @@ class Constructor:
         except (gym.error.DependencyNotInstalled, FailedToImport, ImportError) as error:
             raise SettingsError(f"env: {self._label} needs a package that is missing: {error}") from None
         except Exception as error:
-            # A constructor with **kwargs passes a wrong argument on to the one that refuses it.
-            wrong = _WRONG_KEYWORD.search(str(error)) if isinstance(error, TypeError) else None
-            if wrong and wrong[1] in given:
-                raise self._misfit(f"it takes no argument '{wrong[1]}'.") from None
+            if problem := self._misfit(given, error):
+                raise SettingsError(f"env_args do not fit {self._label}: {problem}") from None
             raise EnvError(f"making {self._label} raised {type(error).__name__}: {error}") from error
