@@ -30,6 +30,10 @@ def test_an_env_that_takes_one_dict_gets_env_args_as_that(arguments, length):
     assert rf.train(quick(Configured, env_args=arguments, steps=32)).evaluate(1).lengths == [length]
 
 
+def test_a_dict_that_is_nested_under_its_name_stays_a_plain_one():
+    assert type(EnvSource(Configured, {"env_config": {"length": 5}}).make().config) is dict
+
+
 def test_a_registered_env_gets_its_dict_beside_the_time_limit_and_its_number():
     gym.register("Configured-v0", Configured, kwargs={"env_config": {"colour": "red"}})
     env = EnvSource("Configured-v0", {"length": 9, "max_episode_steps": 4}).make(3)

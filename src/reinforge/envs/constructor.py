@@ -69,8 +69,9 @@ class Constructor:
         """Moves the arguments that the constructor does not name into its config dict."""
         loose = {key: value for key, value in arguments.items() if not self._names(key)}
         given = arguments.get(name, self._factory.defaults.get(name))
-        required = self._named[name].default is inspect.Parameter.empty
-        if not isinstance(given, dict | None) or not (loose or given or required):
+        lacking = self._named[name].default is inspect.Parameter.empty and given is None
+        # A dict that is given whole stays a plain one, which is all that some libraries for settings accept.
+        if not isinstance(given, dict | None) or not (loose or lacking):
             return arguments
         config = EnvConfig((given or {}) | loose)
         config.worker_index = index
