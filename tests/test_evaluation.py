@@ -118,3 +118,10 @@ def test_the_best_checkpoint_follows_it_in_either_direction(metric, choose):
 def test_a_misspelt_metric_is_refused_before_training():
     with pytest.raises(rf.SettingsError, match=r"evaluation.metric: .*Did you mean 'is_success'"):
         rf.Trainer(quick(Graded, evaluation={"metric": "is_sucess"}))
+
+
+def test_a_run_is_evaluated_on_an_env_that_lacks_its_metric():
+    run = rf.train(quick(Cue, evaluation={"env": Graded, "metric": "is_success", "every": 32}, steps=32))
+    assert "Mean return" in command("evaluate", run.path, "--episodes", "1").stdout
+    with pytest.raises(rf.SettingsError, match="has no number 'is_success'"):
+        _ = run.evaluate(1).score

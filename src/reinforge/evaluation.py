@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from statistics import fmean, pstdev
 
@@ -182,8 +182,9 @@ def evaluate(
                 opponents[f"snapshot {steps}"] = Entrant(_with_weights(policies, weights), explore=True)
             versus = {name: court.records(own, it, settings.episodes) for name, it in opponents.items()}
     evaluation = Evaluation.of(episodes, versus, settings.metric)
-    if settings.metric:
-        key = _info_key(settings.metric, evaluation.info)
-        if (given := sum(key in it.info for it in episodes)) < len(episodes):
+    # A finished run may be played on an env without its metric. That is an error only once `score` is asked for.
+    with suppress(SettingsError):
+        key = _info_key(settings.metric, evaluation.info) if settings.metric else None
+        if key and (given := sum(key in it.info for it in episodes)) < len(episodes):
             logger.warning(f"Only {given} of {len(episodes)} episodes end with '{key}'. The score is their mean.")
     return evaluation
