@@ -77,8 +77,9 @@ def test_tiny_rewards_are_learned_from():
         lambda it: [np.array([it])],
         lambda it: Decimal(int(it)),
         lambda it: torch.tensor([float(it)], requires_grad=True),
+        lambda it: torch.tensor(float(it), dtype=torch.bfloat16),
     ],
-    ids=["list", "axes", "object", "nested", "decimal", "tensor"],
+    ids=["list", "axes", "object", "nested", "decimal", "tensor", "bfloat16"],
 )
 @pytest.mark.filterwarnings("ignore:Converting a tensor")
 def test_observations_rewards_and_flags_may_come_in_any_wrapping(wrap):
@@ -109,6 +110,8 @@ def test_a_mask_may_come_in_any_wrapping(mask):
         (lambda seen, reward, over, cut, info: (None if over else seen, reward, False, over, info), "None after a tr"),
         (lambda seen, reward, *rest: (seen, [1, 2], *rest), "reward should be one number.*Sum several objectives"),
         (lambda seen, reward, *rest: (seen, reward, {"__all__": False}, False, {}), "true or false"),
+        (lambda seen, reward, over, cut, info: (seen, reward, over, np.nan, info), "true or false, but one is nan"),
+        (lambda seen, *rest: (np.ma.array(seen, mask=True), *rest), r"observation\[0\] is nan"),
     ],
 )
 def test_what_has_no_single_reading_is_refused(change, message):
@@ -141,6 +144,7 @@ def test_only_single_finite_numbers_are_taken_from_an_info():
         "day": np.datetime64("2024-01-01"),
         "huge": 10**400,
         "nan": float("nan"),
+        "missing": np.ma.masked,
         "orders": [7],
         "picture": np.zeros((2, 2)),
         "text": "1.5",

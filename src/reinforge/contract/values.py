@@ -1,5 +1,6 @@
 """Reads numbers out of whatever an env wraps them in: lists, arrays, tensors or rows of a data frame."""
 
+import math
 from numbers import Number
 from typing import Any
 
@@ -11,9 +12,14 @@ from reinforge.spaces import Array
 _NUMERIC = "biuf"
 
 
-def _from_tensor(value: Any) -> Any:
-    """NumPy refuses a tensor that has a gradient or is on a GPU. Env workers do not import PyTorch to ask."""
-    return value.detach().cpu() if hasattr(value, "detach") and hasattr(value, "cpu") else value
+def _to_array(value: Any) -> Array:
+    # NumPy refuses a tensor that has a gradient, is on a GPU or is bfloat16. Env workers do not import PyTorch to ask.
+    if hasattr(value, "detach") and hasattr(value, "cpu"):
+        value = (value.float() if "bfloat" in str(value.dtype) else value).detach().cpu()
+    # A masked entry is a missing one, and NumPy would give whatever lies under the mask.
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        return np.where(value.mask, np.nan, value.data)
+    return np.asarray(value)
 
 
 def as_number(value: Any) -> float | None:
@@ -29,7 +35,7 @@ def as_number(value: Any) -> float | None:
     if isinstance(value, list | tuple):
         return as_number(value[0]) if len(value) == 1 else None
     if isinstance(shape := getattr(value, "shape", None), tuple) and all(side == 1 for side in shape):
-        inner = np.asarray(_from_tensor(value)).flat[0]
+        inner = _to_array(value).flat[0]
         return None if inner is value else as_number(inner)
     return None
 
@@ -37,7 +43,7 @@ def as_number(value: Any) -> float | None:
 def as_numbers(value: Any) -> Array | None:
     """The value as an array with a numeric dtype. None if it is ragged, or holds anything but numbers."""
     try:
-        array = np.asarray(_from_tensor(value))
+        array = _to_array(value)
     except (ValueError, TypeError, RuntimeError):
         # A list may mix numbers with arrays or tensors.
         parts = [as_numbers(it) for it in value] if isinstance(value, list | tuple) else []
@@ -77,9 +83,9 @@ def read_reward(reward: Any) -> float:
 
 
 def read_flag(flag: Any) -> bool:
-    """`terminated` or `truncated`. Python would take the list `[False]` for true."""
+    """`terminated` or `truncated`. Python would take the list `[False]` for true, and NaN too."""
     if flag is None or isinstance(flag, bool | np.bool_):
         return bool(flag)
-    if (number := as_number(flag)) is None:
+    if (number := as_number(flag)) is None or math.isnan(number):
         raise Breach(f"terminated and truncated should each be true or false, but one is {flag!r:.80}")
     return bool(number)
