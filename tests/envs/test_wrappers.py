@@ -70,6 +70,13 @@ def test_spaces_and_actions_are_converted_for_each_agent():
     assert run.policy().spec.agent.action_space == spaces.Box(-4, 4, (5,))
 
 
+def test_arguments_from_yaml_get_the_type_that_the_wrapper_declares():
+    rescaled = {"name": "RescaleAction", "min_action": [0], "max_action": [1]}
+    limited = {"name": "TimeLimit", "max_episode_steps": 1e1}
+    env = rf.Experiment(env="Pendulum-v1", wrappers=[rescaled, limited]).source().make()
+    assert (env.action_space, env.spec.max_episode_steps) == (spaces.Box(0, 1, (1,)), 10)
+
+
 def test_a_vector_env_gets_the_vector_wrapper_of_that_name():
     wrappers = {"name": "ClipReward", "max_reward": 0.5}
     run = rf.train(quick(lambda: SyncVectorEnv([Counter] * 2), wrappers=wrappers, steps=32))
@@ -80,6 +87,7 @@ def test_a_vector_env_gets_the_vector_wrapper_of_that_name():
     ("env", "wrapper", "message"),
     [
         (Counter, "TimeLimt", "wrappers.0: .*Did you mean 'TimeLimit'"),
+        (Counter, "minigrid.wrappers.ImgObsWrapper", "Did you mean 'minigrid.wrappers:ImgObsWrapper'"),
         (Counter, "TimeLimit", "TimeLimit raised TypeError.*max_episode_steps"),
         (Counter, {"name": "TransformReward", "func": abs}, "wrappers.0.func: .*a function of your own"),
         (Counter, lambda env: None, "should return an env"),

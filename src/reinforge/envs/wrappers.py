@@ -1,11 +1,13 @@
 """The `wrappers` setting."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 from pettingzoo.utils import wrappers as pettingzoo_wrappers
 
@@ -24,9 +26,12 @@ def _names_in(library: Any) -> list[str]:
 
 
 def _as_declared(parameter: inspect.Parameter | None, value: Any) -> Any:
-    """YAML has lists, and some wrappers insist on the tuple that they declare."""
-    declared = str(parameter.annotation).lower() if parameter else ""
-    return tuple(value) if isinstance(value, list) and "tuple" in declared and "list" not in declared else value
+    """YAML gives a list, or a float for 1e3, where a wrapper may insist on the type that it declares."""
+    declared = set(re.findall(r"[a-z]+", str(parameter.annotation).lower())) if parameter else set()
+    if isinstance(value, list) and "list" not in declared:
+        return tuple(value) if "tuple" in declared else np.array(value) if "ndarray" in declared else value
+    whole = isinstance(value, float) and value.is_integer()
+    return int(value) if whole and declared - {"class", "none", "typing", "optional"} == {"int"} else value
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Wrapper:
             raise ValueError(f"should be a name, a class, or {{name: ..., argument: value}}, but is {given!r}")
         known = {it for library in _LIBRARIES for it in _names_in(library)}
         if isinstance(name, str) and ":" not in name and name not in known:
-            hint = suggestion(name, known)
+            hint = f"Did you mean '{':'.join(name.rsplit('.', 1))}'?" if "." in name else suggestion(name, known)
             raise ValueError(f"gymnasium.wrappers has no '{name}'. {hint} Your own is given as module:name.")
         return cls(name, arguments)
 
