@@ -4,6 +4,7 @@ import functools
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -74,6 +75,25 @@ def test_a_decorator_may_supply_and_take_arguments():
 
     decorated = functools.wraps(make)(lambda halves=4: make(2 * halves))
     assert [EnvSource(decorated, it).make().length for it in ({}, {"halves": 1})] == [8, 2]
+
+
+@pytest.mark.parametrize(
+    ("methods", "advice"),
+    [
+        ({"reset": lambda self: 0}, r"GymV21CompatibilityV0\]. That calls the env's method seed"),
+        ({"reset": lambda self, seed, return_info: 0, "seed": None}, r"GymV21CompatibilityV0\]$"),
+        ({"reset": lambda self, seed, options: 0}, r"GymV26CompatibilityV0\]$"),
+    ],
+)
+def test_an_env_of_the_gym_package_is_told_the_converter_for_its_api(methods, advice):
+    with pytest.raises(rf.SettingsError, match=advice):
+        rf.train(type("Env", (), {"__module__": "gym.core", **methods}))
+
+
+def test_an_id_of_the_gym_package_is_named_as_such(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gym", SimpleNamespace(envs=SimpleNamespace(registry={"Old-v0": None})))
+    with pytest.raises(rf.SettingsError, match=r"returns gym.make\('Old-v0'\)"):
+        rf.train("tests.toys:Old-v0")
 
 
 class Buggy(Cue):

@@ -197,7 +197,7 @@ FourValues = changed(Counter, lambda seen, reward, over, cut, info: (seen, rewar
     ],
 )
 def test_the_old_gym_api_is_named_with_the_way_out(env, settings):
-    with pytest.raises(rf.EnvError, match=r"old Gym API.*seed=None.*terminated, truncated.*GymV21CompatibilityV0"):
+    with pytest.raises(rf.EnvError, match=r"old Gym API.*seed=None.*terminated, truncated.*Change those"):
         rf.train(quick(env, **settings))
 
 

@@ -22,8 +22,7 @@ REPLAY_LIMIT = 10_000
 """The most steps that are replayed to restore an episode."""
 OLD_API = (
     "That is the old Gym API. In Gymnasium's, `reset(self, *, seed=None, options=None)` returns (observation, info), "
-    "and `step` returns (observation, reward, terminated, truncated, info). Change those two methods, or for an env "
-    "from the `gym` package add Shimmy's converter: wrappers=[shimmy:GymV21CompatibilityV0]"
+    "and `step` returns (observation, reward, terminated, truncated, info). Change those two methods"
 )
 # What Python says when this library, or a wrapper on the way, calls an env of that kind.
 _OLD_API_SIGNS = re.compile(r"reset\(\) got an unexpected keyword argument '(seed|options)'|\(expected 5, got 4\)")

@@ -18,6 +18,7 @@ from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 from reinforge.envs.atari import is_atari, make_atari, register_games
 from reinforge.envs.constructor import Registered, parameters_of
 from reinforge.envs.envpool import PoolTask
+from reinforge.envs.old_gym import advice_for_id
 from reinforge.errors import SettingsError
 from reinforge.extras import need
 from reinforge.parts import import_path
@@ -120,6 +121,8 @@ def _env_packages() -> list[str]:
 def _unknown(module: str, env_id: str, known: list[str]) -> SettingsError:
     prefix = f"{module}:" if module else ""
     hints = [f"The nearest id is '{prefix}{it}'." for it in difflib.get_close_matches(env_id, known, n=1)]
+    if advice := advice_for_id(env_id):
+        return SettingsError(f"env: Gymnasium has no env named '{env_id}'. {advice}")
     if module:
         return SettingsError(" ".join([f"env: {module} registers no env named '{env_id}'.", *hints]))
     packages, word = _env_packages(), re.split(r"[-/_]", env_id.lower())[0]

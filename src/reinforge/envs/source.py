@@ -9,11 +9,12 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from reinforge.envs.adapter import OLD_API, Adapter, another_copy, set_attributes
+from reinforge.envs.adapter import Adapter, another_copy, set_attributes
 from reinforge.envs.constructor import Constructor
 from reinforge.envs.envpool import PoolTask, following_seeds
 from reinforge.envs.games import Game, game_class
 from reinforge.envs.multi import MultiAgentEnvs
+from reinforge.envs.old_gym import advice_for_env
 from reinforge.envs.registry import factory_for
 from reinforge.envs.single import SingleEnvs
 from reinforge.envs.tuples import TupleGame, holds_agents
@@ -133,8 +134,8 @@ class EnvSource:
         game = game_class(env) or (TupleGame if holds_agents(env, seed) else None)
         if game is None and not isinstance(env, gym.Env):
             problem = f"env: {self._name} gave a {type(env).__name__}, which is not a Gymnasium or PettingZoo env."
-            if any(base.__module__.partition(".")[0] == "gym" for base in type(env).__mro__):
-                raise SettingsError(f"{problem} {OLD_API}.")
+            if advice := advice_for_env(env):
+                raise SettingsError(f"{problem} {advice}")
             raise SettingsError(f"{problem} Derive it from gymnasium.Env." if hasattr(env, "step") else problem)
         return game
 

@@ -1,0 +1,31 @@
+"""The way out for envs of the `gym` package, which came before Gymnasium."""
+
+import sys
+from typing import Any
+
+from reinforge.envs.constructor import parameters_of
+
+
+def advice_for_env(env: Any) -> str | None:
+    if not any(base.__module__.partition(".")[0] == "gym" for base in type(env).__mro__):
+        return None
+    inner = getattr(env, "unwrapped", env)
+    takes = parameters_of(inner.reset)[0]
+    # Only gym's last API, which is Gymnasium's, has a seed in `reset` and no `return_info`.
+    version = 26 if "seed" in takes and "return_info" not in takes else 21
+    advice = (
+        "It is written for the old Gym API, in the `gym` package. Install shimmy, and put its converter first: "
+        f"wrappers=[shimmy:GymV{version}CompatibilityV0]"
+    )
+    if version == 21 and not hasattr(inner, "seed"):
+        return f"{advice}. That calls the env's method seed(self, seed), so add one, or install 'gym<0.26'."
+    return advice
+
+
+def advice_for_id(env_id: str) -> str | None:
+    registry = getattr(getattr(sys.modules.get("gym"), "envs", None), "registry", ())
+    if env_id not in getattr(registry, "env_specs", registry):
+        return None
+    return (
+        f"The old `gym` package has it. Write a function that returns gym.make('{env_id}'), and give it as module:name."
+    )
