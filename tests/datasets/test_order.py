@@ -146,3 +146,17 @@ def test_without_labels_or_ends_each_file_is_one_episode():
 def test_a_fault_is_named_with_its_file():
     with pytest.raises(rf.DatasetError, match=r"1\.csv, row 3: the action 2 is outside"):
         read(None, path=files(ROWS[2:], ROWS[:2]), action_space={"n": 2})
+
+
+@pytest.mark.parametrize(
+    ("times", "warns"),
+    [
+        (("23:00", "23:30", "00:00", "00:30"), True),
+        (("1", "0", "23", "22"), True),
+        (("1", "3", "2", "4", "5"), False),
+        (("2024-01-08", "2024-01-09", "2024-01-01", "2024-01-02"), False),
+    ],
+)
+def test_a_time_that_starts_anew_within_an_episode_gets_a_warning(times, warns, caplog):
+    read(newest_first(*times, ends=0), time="when")
+    assert ("row 4: 'when' seems to start anew" in caplog.text) == warns

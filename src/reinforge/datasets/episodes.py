@@ -11,6 +11,8 @@ from reinforge.spaces import Array
 
 Where = Callable[[int], str]
 
+_SECONDS_A_DAY = 86_400
+
 
 def by_label(labels: Array, files: Array, ends: Array, timed: bool, paths: Sequence[str], tell: Tell) -> Array:
     """Each row's episode. Files may each number their episodes from the start, or be pieces of one log."""
@@ -83,3 +85,15 @@ def warn_if_backwards(name: str, times: Array, following: Array, where: Where, t
     elif 2 * falls.sum() < rises:
         first = where(following[rows[falls.argmax()]])
         tell(DEBUG, f"'{name}' goes back {falls.sum():,} time(s) within an episode, first in {first}. {advice}")
+
+
+def warn_if_wrapping(name: str, times: Array, groups: Array, files: Array, where: Where, tell: Tell) -> None:
+    """For a time such as 23:30 or an hour, which starts anew within an episode whose rows were in order."""
+    order = np.argsort(groups, kind="stable")
+    together = (np.diff(groups[order]) == 0) & (np.diff(files[order]) == 0)
+    changes = np.where(together, np.diff(times[order]), 0)
+    against = changes * np.sign(changes).sum() < 0
+    # Shuffled rows also take small steps against the flow, and a full date never starts anew.
+    if against.any() and times.max() < _SECONDS_A_DAY and (abs(changes[against]) > np.ptp(times) / 2).all():
+        problem = f"{where(int(order[against.argmax() + 1]))}: '{name}' seems to start anew, as at midnight"
+        tell(WARNING, f"{problem}, and sorting by it then tears the episode apart. Give dataset.time the whole date.")

@@ -173,7 +173,9 @@ class _Reader:
         if labelled := "stream" in columns:
             groups = episodes.by_label(columns["stream"], groups, columns["ends"], bool(time), paths, self._tell)
         if time:
-            order, spool = episodes.in_time(columns.pop("time"), groups, time, self._place(columns)), Spool()
+            moments, where = columns.pop("time"), self._place(columns)
+            order, spool = episodes.in_time(moments, groups, time, where), Spool()
+            episodes.warn_if_wrapping(time, moments[:, 0], groups, columns["file"], where, self._tell)
             for rows in chunks(order, columns):
                 spool.append({name: column[rows] for name, column in columns.items()})
             columns, groups = spool.columns(), groups[order]
