@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import imageio_ffmpeg
@@ -41,6 +42,16 @@ def test_a_video_has_every_state_of_each_episode_the_last_included():
     shades = [frame.convert("L").getpixel((3, 3)) for frame in ImageSequence.Iterator(Image.open("film.gif"))]
     assert shades == [0, 60, 120, 180] * 2
     assert imageio_ffmpeg.count_frames_and_secs("film.mp4")[0] == 8
+
+
+def test_an_env_that_draws_nothing_for_the_dummy_driver_is_not_filmed_black():
+    class Highway(Fading):
+        def render(self):
+            return super().render() * (os.environ["SDL_VIDEODRIVER"] != "dummy")
+
+    run = rf.train(quick(Highway, steps=32))
+    watch(rf.Run(run.path, Highway), "film.gif")
+    assert max(frame.convert("L").getpixel((3, 3)) for frame in ImageSequence.Iterator(Image.open("film.gif"))) == 180
 
 
 def test_what_cannot_be_shown_is_an_error_and_leaves_no_file():

@@ -49,7 +49,8 @@ def _prepare_display(video: Path | None) -> None:
     if video is not None and video.suffix.lower() not in ENCODINGS:
         raise SettingsError(f"--video: {video} should end in .mp4 or .gif")
     if headless:
-        os.environ["SDL_VIDEODRIVER"] = "dummy"
+        # With the driver `dummy`, highway-env draws nothing, and its video would be black.
+        os.environ["SDL_VIDEODRIVER"] = "offscreen"
         os.environ.setdefault("MUJOCO_GL", "osmesa" if ctypes.util.find_library("OSMesa") else "egl")
 
 
