@@ -8,7 +8,8 @@ import pytest
 from gymnasium import spaces
 
 import reinforge as rf
-from reinforge.contract import AgentSpec
+from reinforge.contract import AgentSpec, Breach
+from reinforge.contract.named import observation_in_space
 from tests.datasets.test_logs import read
 from tests.support import same_weights
 
@@ -173,3 +174,12 @@ def test_a_clone_with_other_names_is_never_matched_to_keys_by_position():
     first = clone(write("log.csv", "obs_0", "obs_1"), steps=1)
     with pytest.raises(rf.SettingsError, match="Name the table's columns after the env's keys"):
         first.evaluate(env=Cue)
+
+
+def test_the_actor_reads_a_row_as_the_table_was_read():
+    pandas = pytest.importorskip("pandas")
+    agent = read("episode,obs_rain,obs_heat,action,reward,terminated\na,yes,3,0,1,0\na,no,4,1,1,1")[0]
+    assert observation_in_space(agent, {"obs_heat": 3, "obs_rain": "Yes"}).tolist() == [1, 3]
+    assert observation_in_space(agent, pandas.Series({"obs_rain": 1, "warmth": 3})).tolist() == [1, 3]
+    with pytest.raises(Breach, match="lacks 'obs_rain'"):
+        observation_in_space(agent, pandas.Series({"obs_heat": 3, "rain": 1}))

@@ -4,6 +4,8 @@ import unicodedata
 
 from reinforge.settings import Count, Settings
 
+TRUTH_VALUES = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+
 
 def spelled(word: str) -> str:
     """An accent may be stored with its letter or after it, and looks the same."""

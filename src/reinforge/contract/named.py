@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.contract.columns import Column, spelled
+from reinforge.contract.columns import TRUTH_VALUES, Column, spelled
 from reinforge.contract.spec import AgentSpec, Breach
 from reinforge.settings import suggestion
 from reinforge.spaces import children
@@ -22,11 +22,20 @@ def _value(column: Column, cell: Any) -> Any:
         if not isinstance(word, str) or spelled(word) not in column.words:
             raise Breach(unseen_word(column, word))
         return column.words.index(spelled(word))
+    if isinstance(cell, str):
+        cell = TRUTH_VALUES.get(cell.strip().lower(), cell)
     try:
         return np.asarray(cell, np.float64).reshape(column.size)
     except (TypeError, ValueError):
         wanted = "a number" if column.size == 1 else f"{column.size} numbers"
         raise Breach(f"'{column.name}' should hold {wanted}, but is {cell!r:.80}") from None
+
+
+def _goes_by_label(row: Any, names: list[str]) -> bool:
+    """A pandas row with other labels goes by position, unless that would put a known column in the wrong place."""
+    labels = list(row.keys()) if hasattr(row, "keys") else []
+    moved = any(label in names and names.index(label) != at for at, label in enumerate(labels))
+    return moved or set(names) <= set(labels)
 
 
 def observation_in_space(agent: AgentSpec, given: Any) -> Any:
@@ -35,8 +44,7 @@ def observation_in_space(agent: AgentSpec, given: Any) -> Any:
         return given
     columns, space = agent.columns.observation, agent.observation_space
     names = [it.name for it in columns]
-    # A pandas row has names, but is no Mapping.
-    named = isinstance(given, Mapping) or (hasattr(given, "keys") and all(name in given for name in names))
+    named = isinstance(given, Mapping) or _goes_by_label(given, names)
     if any(it.words for it in columns):
         if not named:
             cells = given.tolist() if isinstance(given, np.ndarray) else given

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from reinforge.contract.columns import TRUTH_VALUES
 from reinforge.spaces import Array
 
-_BOOLEANS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 _MISSING = {"na", "n/a", "nan", "null", "inf", "infinity"}
 _SIGN = "[-+\u2212\u2013]?"
 # A comma that cannot be grouping thousands.
@@ -59,8 +59,8 @@ def plain(column: Any, decimal: str) -> Any:
     """Numbers as Arrow reads them. A mark of the other kind stays, to be refused."""
     if decimal == ",":
         column = pc.replace_substring(pc.replace_substring(column, ".", "?"), ",", ".")
-    words = pc.index_in(pc.utf8_lower(column), pa.array(list(_BOOLEANS)))
-    return pc.coalesce(pa.array(list(_BOOLEANS.values())).take(words), pc.cast(column, pa.string()))
+    words = pc.index_in(pc.utf8_lower(column), pa.array(list(TRUTH_VALUES)))
+    return pc.coalesce(pa.array(list(TRUTH_VALUES.values())).take(words), pc.cast(column, pa.string()))
 
 
 def without_typography(column: Any, decimal: str, grouping: bool) -> Any:
@@ -95,12 +95,12 @@ def holds_words(column: Any) -> bool:
     column = column.drop_null()
     lettered = column.filter(pc.match_substring_regex(column, r"^\pL"))
     counts = {it["values"]: it["counts"] for it in pc.value_counts(pc.utf8_lower(lettered)).to_pylist()}
-    booleans = counts.keys() & _BOOLEANS.keys()
+    booleans = counts.keys() & TRUTH_VALUES.keys()
     words = [
         word
         for word in counts.keys() - _MISSING
         if not re.match(LIST, word)
         and not re.search(_AMOUNT, word)
-        and not (booleans and difflib.get_close_matches(word, _BOOLEANS))
+        and not (booleans and difflib.get_close_matches(word, TRUTH_VALUES))
     ]
     return bool(sum(counts[word] for word in words) > len(column) - len(lettered))
