@@ -37,6 +37,11 @@ def _load(script: Path) -> ModuleType:
     sys.path.append(str(script.parent))
     try:
         spec.loader.exec_module(module)
+    except SystemExit:
+        raise SettingsError(
+            f"the run needs what {script} defines, but that script exits when it is imported. If it parses its "
+            'arguments, do that under `if __name__ == "__main__":`.'
+        ) from None
     finally:
         # Workers cannot import it by this name. Without the entry, its classes are sent to them whole.
         del sys.modules[spec.name]

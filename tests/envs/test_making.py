@@ -215,6 +215,8 @@ def test_what_the_training_script_defines_is_found_by_the_command():
     script.write_text(f"import sys; sys.path += {sys.path!r}\n{SCRIPT}")
     subprocess.run([sys.executable, script], check=True, capture_output=True)
     assert "Mean return 20.00" in in_new_process("evaluate", "run").stdout
+    script.write_text(f"import argparse; argparse.ArgumentParser().parse_args()\n{script.read_text()}")
+    assert "exits when it is imported" in command("evaluate", "run").stderr
     script.write_text(script.read_text().replace('__name__ == "__main__"', "True"))
     assert "Put its training under `if __name__" in command("evaluate", "run").stderr
     script.unlink()
