@@ -90,6 +90,7 @@ def test_a_vector_env_gets_the_vector_wrapper_of_that_name():
         (Counter, "minigrid.wrappers.ImgObsWrapper", "Did you mean 'minigrid.wrappers:ImgObsWrapper'"),
         (Counter, "TimeLimit", "TimeLimit raised TypeError.*max_episode_steps"),
         (Counter, {"name": "TransformReward", "func": abs}, "wrappers.0.func: .*a function of your own"),
+        (Turns, "BaseParallelWrapper", "wraps a parallel env, but this one is turn-based"),
         (Counter, lambda env: None, "should return an env"),
         (Signs, {"name": "FrameStackObservation", "stack_size": 2}, "cannot serve several agents.*frame_stack"),
         (lambda: SyncVectorEnv([Spot] * 2), Plus, "wraps a single env, but this is a vector env"),

@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
+from pettingzoo import AECEnv
 from pettingzoo.utils import wrappers as pettingzoo_wrappers
 
 from reinforge.envs.constructor import ENV_INDEX, parameters_of
@@ -95,9 +96,8 @@ class Wrapper:
         return wrapped
 
     def _wrap(self, factory: Any, wrap: Callable[[Any], Any], env: Any) -> Any:
-        for_one, for_many = (
-            inspect.isclass(factory) and issubclass(factory, it) for it in (gym.Wrapper, VectorWrapper)
-        )
+        bases = gym.Wrapper, VectorWrapper, pettingzoo_wrappers.BaseParallelWrapper
+        for_one, for_many, for_parallel = (inspect.isclass(factory) and issubclass(factory, it) for it in bases)
         if for_one and isinstance(env, VectorEnv):
             raise SettingsError(
                 f"wrappers: {self.label} wraps a single env, but this is a vector env. "
@@ -105,4 +105,6 @@ class Wrapper:
             )
         if for_many and not isinstance(env, VectorEnv):
             raise SettingsError(f"wrappers: {self.label} wraps a vector env, but this is a single env.")
+        if for_parallel and isinstance(env, AECEnv):
+            raise SettingsError(f"wrappers: {self.label} wraps a parallel env, but this one is turn-based.")
         return for_each_agent(env, factory, wrap) if for_one and game_class(env) else wrap(env)
