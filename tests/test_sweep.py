@@ -46,6 +46,12 @@ def test_a_sweep_resumes_and_grows(ran):
         run_sweep(Sweep(BASE, {"env_args.length": [2, 6]}, {}, 2), Path("out"), 1, None, 1, None)
 
 
+def test_a_sweep_scores_on_the_evaluation_env(ran):
+    base = BASE | {"evaluation": {"env": "tests.toys:Counter", "env_args": {"length": 7}}}
+    trials = run_sweep(Sweep(base, {"env_args.length": [2]}, {}, 2), Path("out"), 1, None, 1, None)
+    assert [it.scores for it in trials] == [[7]]
+
+
 def test_a_range_is_whole_where_its_setting_is():
     plan, span = Sweep(BASE, {}, {}, 2), Range(low=0, high=1)
     assert plan.takes_fractions("algorithm.gamma", span)

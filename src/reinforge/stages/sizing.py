@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from reinforge import limits
+import reinforge.limits as limits
 from reinforge.algorithms import Algorithm
 from reinforge.algorithms.sampling import Windowed
 from reinforge.experiment import Experiment

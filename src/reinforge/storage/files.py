@@ -13,7 +13,7 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.representer import RoundTripRepresenter
 
-from reinforge import limits
+import reinforge.limits as limits
 from reinforge.errors import CheckpointError, SettingsError
 
 

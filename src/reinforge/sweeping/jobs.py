@@ -16,8 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from reinforge.errors import ReinforgeError
+from reinforge.evaluation import evaluate
 from reinforge.experiment import Experiment
-from reinforge.run import resume, train
+from reinforge.loading import load_all
+from reinforge.run import Run, resume, train
 from reinforge.storage.files import parse_yaml, replace_text, yaml_text
 
 RESULT = "score.json"
@@ -27,8 +29,17 @@ def finish(settings: Mapping[str, Any], folder: Path, episodes: int) -> None:
     """Trains the run, or what is left of it, and scores it. For cloning without an env, a lower loss is better."""
     run = resume(folder) if (folder / "config.yaml").exists() else train(Experiment(**settings, run_dir=folder))
     last = run.metrics[-1]
-    score = run.evaluate(episodes).score if run.experiment.env else -last.get("validation_loss", last.get("loss", 0))
+    score = _score(run, episodes) if run.experiment.env else -last.get("validation_loss", last.get("loss", 0))
     replace_text(folder / RESULT, json.dumps({"score": score}))
+
+
+def _score(run: Run, episodes: int) -> float:
+    settings = run.experiment.evaluation
+    if settings is None or settings.env is None:
+        return run.evaluate(episodes).score
+    # Only the evaluation env may give the metric that the run follows.
+    settings = settings.model_copy(update={"episodes": episodes})
+    return evaluate(run.experiment, settings, load_all(run.path, frozen=True), {}).score
 
 
 def run_here(settings: Mapping[str, Any], folder: Path, episodes: int, alone: bool) -> None:
