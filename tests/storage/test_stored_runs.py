@@ -1,17 +1,35 @@
 """Runs and datasets that an earlier release stored. They are never written again: a new format gets new ones."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from llvmlite import __version__ as llvmlite_version
+from llvmlite import binding
 
 import reinforge as rf
 from reinforge.storage.checkpoint import FORMAT_VERSION
 
 STORED = Path(__file__).parent / "stored"
 RUNS = sorted(STORED.glob("format-*/*/config.yaml"))
+
+
+def digest(*parts):
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def machine():
+    """All that decides how numbers are rounded."""
+    processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    return digest(processor, str(torch.__version__), np.__version__, llvmlite_version, torch.get_num_threads())
+
+
+def digest_of_weights(run):
+    return digest([it.numpy().tobytes() for it in run.policy().state_dict().values()])
 
 
 def test_this_format_has_stored_runs():
@@ -31,6 +49,8 @@ def test_a_stored_run_acts_as_it_did_and_resumes(folder, caplog):
     assert {name: after[len(before)][name] for name in expected["next_row"]} == pytest.approx(
         expected["next_row"], rel=1e-2, abs=1e-4
     )
+    if exact := expected.get("resumed_weights_by_machine", {}).get(machine()):
+        assert digest_of_weights(run) == exact
     assert not [it.message for it in caplog.records if it.levelname == "WARNING"]
     assert len(run.evaluate(1).returns) == 1
 
