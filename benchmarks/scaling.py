@@ -17,9 +17,9 @@ from measure import experiment_for
 from workloads import WORKLOADS
 
 import reinforge as rf
-from reinforge.contract import AgentSpec
-from reinforge.datasets.minari_files import MinariWriter
-from reinforge.stages.collector import Order
+from reinforge.core.contract import AgentSpec
+from reinforge.data.datasets.minari_files import MinariWriter
+from reinforge.training.stages.collector import Order
 
 
 class Busy(gym.Wrapper):

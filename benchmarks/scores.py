@@ -17,8 +17,8 @@ import matplotlib
 from matplotlib.figure import Figure
 from studies import against_random, cloning, gail, mixed_pendulum, plain
 
-from reinforge.report.charts import COLOURS, STYLE, draw_curve
-from reinforge.report.groups import Group
+from reinforge.tools.report.charts import COLOURS, STYLE, draw_curve
+from reinforge.tools.report.groups import Group
 
 TARGETS = {
     "ppo-cartpole": 495,

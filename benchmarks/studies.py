@@ -3,9 +3,9 @@
 import numpy as np
 
 import reinforge as rf
-from reinforge.arena import round_robin
-from reinforge.datasets.minari_files import read_minari
+from reinforge.data.datasets.minari_files import read_minari
 from reinforge.presets import PRESETS
+from reinforge.tools.tournament import round_robin
 
 EPISODES = 50
 

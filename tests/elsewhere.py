@@ -39,7 +39,7 @@ def main():
     hide()
     import reinforge as rf
     from reinforge.capture.kernels.processor import has
-    from reinforge.capture.team import openmp
+    from reinforge.capture.threads import openmp
 
     assert openmp() is None
     assert not has("avx2")

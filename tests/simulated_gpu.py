@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from reinforge.capture import graphs
-from reinforge.capture.recorder import unvalidated
+from reinforge.capture.tracer import unvalidated
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 _MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "__getitem__", "__setitem__"}

@@ -16,10 +16,10 @@ import torch
 
 import reinforge as rf
 from reinforge.cli import main
+from reinforge.data.table import Table, link
 from reinforge.envs import EnvSource
 from reinforge.policy.exploration import Sample
 from reinforge.runner import Casting, Lane, Learning, Runner
-from reinforge.table import Table, link
 from tests.toys import Anything
 
 ROOT = Path(__file__).parent.parent

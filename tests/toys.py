@@ -8,9 +8,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from reinforge.contract.observations import pick
-from reinforge.contract.spec import MASK_KEYS
-from reinforge.spaces import choices, leaves
+from reinforge.core.contract.observations import pick
+from reinforge.core.contract.spec import MASK_KEYS
+from reinforge.core.spaces import choices, leaves
 
 
 class Counter(gym.Env):

@@ -20,9 +20,7 @@ from reinforge.algorithms import (
     Algorithm,
     Rainbow,
 )
-from reinforge.callbacks import Callback
-from reinforge.deploy.export import export
-from reinforge.errors import (
+from reinforge.core.errors import (
     CaptureError,
     CheckpointError,
     DatasetError,
@@ -32,20 +30,22 @@ from reinforge.errors import (
     SettingsError,
     TrainingError,
 )
-from reinforge.evaluation import Evaluation
-from reinforge.experiment import Experiment
+from reinforge.core.parts import register
+from reinforge.core.schedules import Schedule
+from reinforge.core.spaces import Simplex
 from reinforge.learner import Objective
-from reinforge.loading import load
-from reinforge.parts import register
 from reinforge.policy import Actor, Network, Policy
 from reinforge.policy.connectors import Connector
-from reinforge.policy.distributions import Distribution
 from reinforge.policy.exploration import Exploration
-from reinforge.policy.memory import Memory
+from reinforge.policy.networks.distributions import Distribution
+from reinforge.policy.networks.memory import Memory
 from reinforge.presets import preset
-from reinforge.run import Run, resume, train
-from reinforge.schedules import Schedule
-from reinforge.spaces import Simplex
+from reinforge.storage.loading import load
+from reinforge.tools.deploy.export import export
+from reinforge.tools.run import Run, resume, train
+from reinforge.training.callbacks import Callback
+from reinforge.training.evaluation import Evaluation
+from reinforge.training.experiment import Experiment
 from reinforge.training.trainer import Trainer
 
 __all__ = [

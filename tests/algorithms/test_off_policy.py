@@ -6,10 +6,10 @@ import torch
 from gymnasium import spaces
 
 import reinforge as rf
-from reinforge.algorithms.critics import Target, quantile_loss
+from reinforge.algorithms.common.critics import Target, quantile_loss
 from reinforge.algorithms.tqc import truncate
-from reinforge.policy.q_values import QValues
-from reinforge.replay import Batch
+from reinforge.learner.batch import Batch
+from reinforge.policy.networks.q_values import QValues
 from tests.support import in_new_process, learner_of, replayed, same_weights, stop_halfway
 from tests.toys import Anything, Counter, Patience, Recall, Spot
 from tests.toys import Target as Aim

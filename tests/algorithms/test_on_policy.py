@@ -8,7 +8,7 @@ import torch
 
 import reinforge as rf
 from reinforge.algorithms.ppo import clipped_surrogate, value_error
-from reinforge.table import deal
+from reinforge.data.table import deal
 from tests.support import assert_recorded_log_probs_hold, learner_of, quick, same_weights, watch_tables
 from tests.toys import Counter, Patience, Spot, Target
 

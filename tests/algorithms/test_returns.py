@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from reinforge.algorithms.returns import generalized_advantages, v_trace
-from reinforge.steps import masked_mean
+from reinforge.algorithms.common.returns import generalized_advantages, v_trace
+from reinforge.capture.named import masked_mean
 from tests.support import table_of
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import reinforge as rf
-from reinforge.replay.teams import team_table
+from reinforge.data.replay.teams import team_table
 from tests.games import Comings, Signs, TwoStep
 from tests.support import learner_of, replayed, same_weights, stop_halfway, table_of
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from reinforge.capture import eviction, schedule, tape
-from reinforge.capture.team import openmp
+from reinforge.capture.threads import openmp
 
 
 @pytest.fixture(autouse=True)

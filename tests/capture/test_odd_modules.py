@@ -8,7 +8,7 @@ import torch
 
 import reinforge as rf
 from reinforge.capture import look_for_changes
-from reinforge.global_randomness import GlobalRandomness
+from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.learner import Learner
 from tests.capture.odd_modules import MODULES
 from tests.support import policy_for

@@ -14,8 +14,8 @@ from reinforge.capture.kernels.library import write_module
 from reinforge.capture.lowering import RULES, lower
 from reinforge.capture.lowering.builder import rule_name
 from reinforge.capture.operands import Call
-from reinforge.capture.recorder import record
 from reinforge.capture.tape import Tape
+from reinforge.capture.tracer import record
 from tests.capture.cases import CASES
 
 # Each input's shape, and a view that makes it strided inside the function.

@@ -5,9 +5,10 @@ import pytest
 import torch
 from torch import nn
 
-from reinforge.capture import Adam, Noise, Step, flatten_parameters, race
+from reinforge.capture import Adam, Noise, Step, flatten_parameters
+from reinforge.capture import autotune as race
 from reinforge.capture.operands import Call
-from reinforge.capture.team import TeamProgram
+from reinforge.capture.threads import TeamProgram
 
 
 class Recurrent(nn.Module):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import reinforge as rf
+from reinforge.core.seeding import derive_seed
 from reinforge.envs import EnvSource
-from reinforge.seeding import derive_seed
 from tests.envs.test_untidy import Batch
 from tests.support import command, quick
 

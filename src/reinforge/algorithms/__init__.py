@@ -1,8 +1,8 @@
 """One file for each algorithm. Importing this package registers their names."""
 
 from reinforge.algorithms.a2c import A2C
-from reinforge.algorithms.base import Algorithm
 from reinforge.algorithms.bc import BC, MARWIL
+from reinforge.algorithms.common.base import Algorithm
 from reinforge.algorithms.cql import CQL
 from reinforge.algorithms.dqn import DQN, Rainbow
 from reinforge.algorithms.gail import GAIL

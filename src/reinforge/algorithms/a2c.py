@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from reinforge.algorithms.on_policy import ActorCritic, OnPolicy
+from reinforge.algorithms.common.on_policy import ActorCritic, OnPolicy
+from reinforge.capture.named import Tensors, masked_mean
+from reinforge.core.parts import register
+from reinforge.core.schedules import Rate, Schedule
+from reinforge.core.settings import Count
+from reinforge.data.table import Table
 from reinforge.learner import Learner
-from reinforge.parts import register
-from reinforge.schedules import Rate, Schedule
-from reinforge.settings import Count
-from reinforge.steps import Tensors, masked_mean
-from reinforge.table import Table
 
 
 @register("algorithm", "a2c")

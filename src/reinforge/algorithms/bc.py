@@ -7,18 +7,18 @@ from typing import Any, ClassVar, Self
 from pydantic import model_validator
 from torch import Tensor, nn
 
-from reinforge.algorithms.base import Algorithm
-from reinforge.algorithms.critics import Critics
-from reinforge.algorithms.offline import Offline, advantage_weights
-from reinforge.algorithms.returns import arriving_rewards, generalized_advantages
-from reinforge.algorithms.sampling import Sampling, Supply
+from reinforge.algorithms.common.base import Algorithm
+from reinforge.algorithms.common.critics import Critics
+from reinforge.algorithms.common.offline import Offline, advantage_weights
+from reinforge.algorithms.common.returns import arriving_rewards, generalized_advantages
+from reinforge.algorithms.common.sampling import Sampling, Supply
+from reinforge.capture.named import Tensors
+from reinforge.core.parts import register
+from reinforge.core.schedules import Rate, Schedule
+from reinforge.core.spaces import Arrays
+from reinforge.data.table import Table
 from reinforge.learner import Learner
-from reinforge.parts import register
-from reinforge.replay import Batch
-from reinforge.schedules import Rate, Schedule
-from reinforge.spaces import Arrays
-from reinforge.steps import Tensors
-from reinforge.table import Table
+from reinforge.learner.batch import Batch
 
 
 class Cloning(Offline):

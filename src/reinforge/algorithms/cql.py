@@ -5,17 +5,17 @@ import math
 import torch
 from torch import Tensor
 
-from reinforge.algorithms.offline import Offline
+from reinforge.algorithms.common.offline import Offline
 from reinforge.algorithms.sac import SACObjective, Soft
-from reinforge.contract import AgentSpec
+from reinforge.capture.named import Tensors
+from reinforge.core.contract import AgentSpec
+from reinforge.core.parts import register
+from reinforge.core.schedules import Rate
+from reinforge.core.settings import Count
 from reinforge.learner import Learner
-from reinforge.parts import register
-from reinforge.policy.distributions import ILLEGAL, Choice
-from reinforge.policy.head import Joint
-from reinforge.replay import Batch
-from reinforge.schedules import Rate
-from reinforge.settings import Count
-from reinforge.steps import Tensors
+from reinforge.learner.batch import Batch
+from reinforge.policy.networks.distributions import ILLEGAL, Choice
+from reinforge.policy.networks.head import Joint
 
 
 @register("algorithm", "cql")

@@ -6,19 +6,19 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from reinforge.algorithms.critics import Target, huber, quantile_loss
-from reinforge.algorithms.off_policy import OffPolicy
-from reinforge.algorithms.sampling import Bootstrapping, Sampling, Supply
+from reinforge.algorithms.common.critics import Target, huber, quantile_loss
+from reinforge.algorithms.common.off_policy import OffPolicy
+from reinforge.algorithms.common.sampling import Bootstrapping, Sampling, Supply
+from reinforge.capture.named import Tensors
+from reinforge.core.parts import ExplorationPart, Part, register
+from reinforge.core.schedules import Rate, Schedule
+from reinforge.core.settings import Count, InvalidSettings, Positive
+from reinforge.core.spaces import Array, Arrays, Leaf, choices
 from reinforge.learner import Learner
-from reinforge.parts import ExplorationPart, Part, register
-from reinforge.policy.body import Body
-from reinforge.policy.head import Head
-from reinforge.policy.q_values import QValues
-from reinforge.replay import Batch
-from reinforge.schedules import Rate, Schedule
-from reinforge.settings import Count, InvalidSettings, Positive
-from reinforge.spaces import Array, Arrays, Leaf, choices
-from reinforge.steps import Tensors
+from reinforge.learner.batch import Batch
+from reinforge.policy.networks.body import Body
+from reinforge.policy.networks.head import Head
+from reinforge.policy.networks.q_values import QValues
 
 
 class QLearning(OffPolicy):

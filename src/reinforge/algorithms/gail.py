@@ -8,14 +8,14 @@ from pydantic import model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reinforge.algorithms.learned_reward import LearnedReward
+from reinforge.algorithms.common.learned_reward import LearnedReward
 from reinforge.algorithms.ppo import PPO
+from reinforge.capture.named import Tensors, masked_mean
+from reinforge.core.parts import register
+from reinforge.core.schedules import Rate
+from reinforge.core.spaces import Array
+from reinforge.data.table import Table
 from reinforge.learner import Learner
-from reinforge.parts import register
-from reinforge.schedules import Rate
-from reinforge.spaces import Array
-from reinforge.steps import Tensors, masked_mean
-from reinforge.table import Table
 
 _EXPERT = "expert/"
 

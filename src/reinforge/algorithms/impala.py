@@ -5,16 +5,16 @@ from typing import ClassVar
 import numpy as np
 
 from reinforge.algorithms.a2c import A2C, A2CObjective
-from reinforge.algorithms.on_policy import ActorCritic, OnPolicy
+from reinforge.algorithms.common.on_policy import ActorCritic, OnPolicy
+from reinforge.algorithms.common.returns import v_trace
 from reinforge.algorithms.ppo import PPO, PPOObjective
-from reinforge.algorithms.returns import v_trace
+from reinforge.capture.named import Tensors
+from reinforge.core.parts import register
+from reinforge.core.schedules import Rate, Schedule
+from reinforge.core.settings import Count, Positive
+from reinforge.core.spaces import Array
+from reinforge.data.table import Table
 from reinforge.learner import Learner
-from reinforge.parts import register
-from reinforge.schedules import Rate, Schedule
-from reinforge.settings import Count, Positive
-from reinforge.spaces import Array
-from reinforge.steps import Tensors
-from reinforge.table import Table
 
 
 class VTrace(OnPolicy):

@@ -6,18 +6,18 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from reinforge.algorithms.critics import Critics, Target
-from reinforge.algorithms.offline import Offline, advantage_weights
+from reinforge.algorithms.common.critics import Critics, Target
+from reinforge.algorithms.common.offline import Offline, advantage_weights
+from reinforge.algorithms.common.sampling import Bootstrapping, Sampling
 from reinforge.algorithms.sac import refuse_hybrid
-from reinforge.algorithms.sampling import Bootstrapping, Sampling
-from reinforge.contract import AgentSpec
+from reinforge.capture.named import Tensors
+from reinforge.core.contract import AgentSpec
+from reinforge.core.parts import register
+from reinforge.core.schedules import Rate, Schedule
+from reinforge.core.settings import Count
+from reinforge.core.spaces import Arrays
 from reinforge.learner import Learner
-from reinforge.parts import register
-from reinforge.replay import Batch
-from reinforge.schedules import Rate, Schedule
-from reinforge.settings import Count
-from reinforge.spaces import Arrays
-from reinforge.steps import Tensors
+from reinforge.learner.batch import Batch
 
 
 @register("algorithm", "iql")

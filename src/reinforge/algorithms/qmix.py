@@ -8,19 +8,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from reinforge.algorithms.common.off_policy import Replay, example_row
 from reinforge.algorithms.dqn import DQNObjective, QLearning, regression
-from reinforge.algorithms.off_policy import Replay, example_row
-from reinforge.errors import SettingsError
+from reinforge.capture.named import Tensors
+from reinforge.core.errors import SettingsError
+from reinforge.core.parts import register
+from reinforge.core.settings import Count, Positive
+from reinforge.data.replay.sequences import BURN_IN
+from reinforge.data.replay.teams import team_table
+from reinforge.data.table import Table
 from reinforge.learner import Learner
-from reinforge.parts import register
+from reinforge.learner.batch import Batch
 from reinforge.policy import Network, Policy
-from reinforge.policy.encoders import Encoder
-from reinforge.replay import Batch
-from reinforge.replay.teams import team_table
-from reinforge.replay.windows import BURN_IN
-from reinforge.settings import Count, Positive
-from reinforge.steps import Tensors
-from reinforge.table import Table
+from reinforge.policy.networks.encoders import Encoder
 
 
 @register("algorithm", "vdn")

@@ -7,20 +7,20 @@ import torch
 from pydantic import model_validator
 from torch import Tensor, nn
 
-from reinforge.algorithms.critics import Critics, Target
-from reinforge.algorithms.off_policy import OffPolicy
-from reinforge.algorithms.sampling import Bootstrapping, Sampling
-from reinforge.contract import AgentSpec
-from reinforge.errors import SettingsError
+from reinforge.algorithms.common.critics import Critics, Target
+from reinforge.algorithms.common.off_policy import OffPolicy
+from reinforge.algorithms.common.sampling import Bootstrapping, Sampling
+from reinforge.capture.named import Tensors
+from reinforge.core.contract import AgentSpec
+from reinforge.core.errors import SettingsError
+from reinforge.core.parts import Part, register
+from reinforge.core.schedules import Rate
+from reinforge.core.settings import Count, Positive
+from reinforge.core.spaces import Array, Arrays, Leaf, choices
 from reinforge.learner import Learner
-from reinforge.parts import Part, register
-from reinforge.policy.distributions import Choice, SquashedGaussian
-from reinforge.policy.head import Joint
-from reinforge.replay import Batch
-from reinforge.schedules import Rate
-from reinforge.settings import Count, Positive
-from reinforge.spaces import Array, Arrays, Leaf, choices
-from reinforge.steps import Tensors
+from reinforge.learner.batch import Batch
+from reinforge.policy.networks.distributions import Choice, SquashedGaussian
+from reinforge.policy.networks.head import Joint
 
 _DISCRETE_ENTROPY_SHARE = 0.3
 

@@ -6,18 +6,18 @@ import torch
 from pydantic import model_validator
 from torch import Tensor, nn
 
-from reinforge.algorithms.critics import Critics, Target
-from reinforge.algorithms.off_policy import OffPolicy
-from reinforge.algorithms.sampling import Sampling
+from reinforge.algorithms.common.critics import Critics, Target
+from reinforge.algorithms.common.off_policy import OffPolicy
+from reinforge.algorithms.common.sampling import Sampling
+from reinforge.capture.named import Tensors
+from reinforge.core.parts import ExplorationPart, Part, register
+from reinforge.core.schedules import Rate
+from reinforge.core.settings import Count, NonNegative
+from reinforge.core.spaces import Array, Arrays, Leaf
 from reinforge.learner import Learner
-from reinforge.parts import ExplorationPart, Part, register
-from reinforge.policy.body import Body
-from reinforge.policy.distributions import Deterministic
-from reinforge.replay import Batch
-from reinforge.schedules import Rate
-from reinforge.settings import Count, NonNegative
-from reinforge.spaces import Array, Arrays, Leaf
-from reinforge.steps import Tensors
+from reinforge.learner.batch import Batch
+from reinforge.policy.networks.body import Body
+from reinforge.policy.networks.distributions import Deterministic
 
 
 @register("algorithm", "td3")

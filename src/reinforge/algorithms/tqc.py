@@ -5,13 +5,13 @@ from typing import Self
 from pydantic import model_validator
 from torch import Tensor
 
-from reinforge.algorithms.critics import quantile_loss
+from reinforge.algorithms.common.critics import quantile_loss
 from reinforge.algorithms.sac import SAC, SACObjective
+from reinforge.core.parts import Part, register
+from reinforge.core.settings import Count, InvalidSettings, Natural
+from reinforge.core.spaces import Leaf
 from reinforge.learner import Learner
-from reinforge.parts import Part, register
-from reinforge.policy.distributions import SquashedGaussian
-from reinforge.settings import Count, InvalidSettings, Natural
-from reinforge.spaces import Leaf
+from reinforge.policy.networks.distributions import SquashedGaussian
 
 
 @register("algorithm", "tqc")

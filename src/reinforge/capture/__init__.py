@@ -2,8 +2,8 @@
 
 from reinforge.capture.adam import Adam, flatten_parameters
 from reinforge.capture.devices import default_device
+from reinforge.capture.function import Engine, Step, look_for_changes, watch_builtin_modules
 from reinforge.capture.noise import Noise
-from reinforge.capture.step import Engine, Step, look_for_changes, watch_builtin_modules
 
 __all__ = [
     "Adam",

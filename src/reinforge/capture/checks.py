@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from reinforge.capture.operands import Call
-from reinforge.capture.recorder import Recording, Snapshot, bytes_of
 from reinforge.capture.tape import Tape
+from reinforge.capture.tracer import Recording, Snapshot, bytes_of
 
 Arrays = Sequence[NDArray[Any]]
 _RELATIVE, _ABSOLUTE = 1e-2, 1e-4

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from reinforge.capture.arena import buffer_sizes
 from reinforge.capture.kernels.processor import CACHE_LINE
 from reinforge.capture.operands import Instruction, Operand
+from reinforge.capture.scratch import buffer_sizes
 
 _FEWEST_LINES = 64
 _NOBODY, _SEVERAL = -1, -2

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reinforge.capture.checks import exceeds_rounding
-from reinforge.capture.recorder import READS_VALUES, mutated_by, unvalidated
+from reinforge.capture.tracer import READS_VALUES, mutated_by, unvalidated
 
 Function = Callable[..., Sequence[Tensor]]
 _WARM_UP_RUNS = 2

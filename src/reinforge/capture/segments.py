@@ -11,7 +11,7 @@ from torch import Tensor
 from reinforge.capture.encoding import encode
 from reinforge.capture.kernels.library import program_runner
 from reinforge.capture.operands import Call, Instruction, Operand, map_operands
-from reinforge.errors import CaptureError
+from reinforge.core.errors import CaptureError
 
 
 class IndexOutOfRange(IndexError):

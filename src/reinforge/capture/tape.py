@@ -10,15 +10,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from reinforge.capture.arena import assign_slots, buffer_sizes
+from reinforge.capture.autotune import Race
 from reinforge.capture.lowering import lower
 from reinforge.capture.operands import Call, Entry, Instruction, Operand
-from reinforge.capture.optimiser import drop_dead, fold_constants, skip_copies
-from reinforge.capture.race import Race
-from reinforge.capture.recorder import Recording
+from reinforge.capture.passes import drop_dead, fold_constants, skip_copies
 from reinforge.capture.schedule import HANDOVERS, Handover, duration, schedule
+from reinforge.capture.scratch import assign_slots, buffer_sizes
 from reinforge.capture.segments import Program, TorchCall
-from reinforge.capture.team import TeamProgram, openmp
+from reinforge.capture.threads import TeamProgram, openmp
+from reinforge.capture.tracer import Recording
 from reinforge.capture.watch import watch
 
 Places = Mapping[int, tuple[torch.UntypedStorage, int]]

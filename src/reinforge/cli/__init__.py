@@ -9,7 +9,7 @@ import typer
 
 from reinforge.cli import training, using
 from reinforge.cli.tracebacks import is_full_disk, is_out_of_memory, show_users_traceback
-from reinforge.errors import ReinforgeError, SettingsError
+from reinforge.core.errors import ReinforgeError, SettingsError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from reinforge.datasets.settings import DatasetSettings
-from reinforge.errors import SettingsError
-from reinforge.experiment import Experiment
-from reinforge.limits import refuse_deep
+from reinforge.core.errors import SettingsError
+from reinforge.core.limits import refuse_deep
+from reinforge.core.settings import assign
+from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.presets import PRESETS
-from reinforge.settings import assign
 from reinforge.storage.files import parse_yaml, read_settings
+from reinforge.training.experiment import Experiment
 
 
 def read_steps(text: str | None) -> Any:

@@ -6,12 +6,12 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any, get_args, get_origin
 
-from reinforge.algorithms.base import Algorithm, algorithm_class
-from reinforge.experiment import Experiment
-from reinforge.parts import Kind, Part, registered
-from reinforge.schedules import Schedule
-from reinforge.settings import Settings
+from reinforge.algorithms.common.base import Algorithm, algorithm_class
+from reinforge.core.parts import Kind, Part, registered
+from reinforge.core.schedules import Schedule
+from reinforge.core.settings import Settings
 from reinforge.storage import trackers  # noqa: F401 - registers their names
+from reinforge.training.experiment import Experiment
 
 # Constructor arguments that the library fills in.
 _SUPPLIED = {"size", "layers", "action_size", "spaces", "space", "inputs", "policy"}

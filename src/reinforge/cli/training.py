@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from reinforge.cli.tracebacks import show_users_traceback
-from reinforge.cli.words import (
+from reinforge.cli.options import (
     AlgorithmName,
     OtherEnv,
     Overrides,
@@ -15,6 +14,7 @@ from reinforge.cli.words import (
     Source,
     Steps,
 )
+from reinforge.cli.tracebacks import show_users_traceback
 
 
 def train(
@@ -26,8 +26,8 @@ def train(
     run_dir: Annotated[str | None, typer.Option(metavar="DIR", help="Default: a new folder under runs/.")] = None,
 ) -> None:
     """Train a policy, and print its run folder."""
-    from reinforge import run
     from reinforge.cli.arguments import experiment_from, read_steps
+    from reinforge.tools import run
 
     flags = {"algorithm": algorithm, "steps": read_steps(steps), "seed": seed, "run_dir": run_dir}
     print(run.train(experiment_from(source, overrides or [], flags)).path)
@@ -35,8 +35,8 @@ def train(
 
 def resume(path: RunDir, steps: Steps = None, env: OtherEnv = None) -> None:
     """Continue a run from its newest checkpoint, to its end or to a new total of steps."""
-    from reinforge import run
     from reinforge.cli.arguments import read_steps
+    from reinforge.tools import run
 
     print(run.resume(path, steps=read_steps(steps), env=env).path)
 
@@ -61,8 +61,8 @@ def sweep(
 ) -> None:
     """Train over seeds, a grid or a search; print the trials, best first; and write a report."""
     from reinforge.cli.arguments import read_steps, read_word, settings_from
-    from reinforge.report import writer
-    from reinforge.sweeping.sweep import Sweep, run_sweep
+    from reinforge.tools.report import writer
+    from reinforge.tools.sweep.sweep import Sweep, run_sweep
     from reinforge.training.display import show_messages
 
     show_messages("info")
@@ -85,10 +85,10 @@ def check(
     steps: Annotated[int, typer.Option(metavar="N", min=1, help="Steps to try.")] = 1200,
 ) -> None:
     """Try an env or read a dataset, report what is wrong or odd, and show the policy that would be trained."""
-    from reinforge import checking
     from reinforge.cli.arguments import settings_from
-    from reinforge.experiment import Experiment
+    from reinforge.tools import check as checking
     from reinforge.training.display import show_messages
+    from reinforge.training.experiment import Experiment
 
     settings = settings_from(source, overrides or [], {"algorithm": algorithm})
     # Cloning reads any dataset, so looking at one needs no choice of an algorithm.

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from reinforge.cli.words import (
+from reinforge.cli.options import (
     AsJson,
     Episodes,
     Explore,
@@ -32,7 +32,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Play episodes with a run's policy, and print the returns."""
-    from reinforge.run import Run
+    from reinforge.tools.run import Run
 
     result = Run(path).evaluate(
         episodes, explore=explore, seed=seed, checkpoint=checkpoint, env=env, max_steps=max_steps
@@ -66,7 +66,7 @@ def record(
     max_steps: MaxSteps = None,
 ) -> None:
     """Play episodes with a run's policy, write them as a Minari dataset, and print its folder."""
-    from reinforge.run import Run
+    from reinforge.tools.run import Run
 
     folders = Run(path, env).record(
         out, episodes, explore=explore, seed=seed, checkpoint=checkpoint, format=data_format, max_steps=max_steps
@@ -85,9 +85,9 @@ def arena(
     as_json: AsJson = False,
 ) -> None:
     """Play a round robin, and print the results by seat and the ratings."""
-    from reinforge.arena import round_robin
-    from reinforge.experiment import Experiment
     from reinforge.storage.files import parse_yaml
+    from reinforge.tools.tournament import round_robin
+    from reinforge.training.experiment import Experiment
 
     given = Experiment(
         env=env, env_args=parse_yaml(env_args, "--env-args"), wrappers=parse_yaml(wrappers, "--wrappers")
@@ -107,9 +107,9 @@ def play(
     env: OtherEnv = None,
 ) -> None:
     """Watch a run's policy, and print each episode's return."""
-    from reinforge import playing
-    from reinforge.loading import load_all
     from reinforge.storage.folder import RunFolder
+    from reinforge.storage.loading import load_all
+    from reinforge.tools import video as playing
     from reinforge.training.trainer import stored_experiment
 
     experiment = stored_experiment(RunFolder.open(path), env=env, seed=seed)
@@ -129,7 +129,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one page that compares runs, and print its path."""
-    from reinforge.report import writer
+    from reinforge.tools.report import writer
 
     writer()(paths, out, png)
     print(out)
@@ -143,7 +143,7 @@ def export(
     trust_code: TrustCode = False,
 ) -> None:
     """Write the whole greedy actor as one ONNX file, checked over an episode."""
-    from reinforge.deploy import export as exporter
+    from reinforge.tools.deploy import export as exporter
     from reinforge.training.display import show_messages
 
     show_messages("info")
@@ -166,8 +166,8 @@ def serve(
     idle_seconds: Annotated[float, typer.Option(metavar="S", min=0.001, help="An episode expires after this.")] = 600,
 ) -> None:
     """Serve a policy over HTTP, and print its address."""
-    from reinforge.deploy import serving
-    from reinforge.loading import load
+    from reinforge.storage.loading import load
+    from reinforge.tools.deploy import serving
 
     loaded = load(path, policy, checkpoint=checkpoint, trust_code=trust_code)
     serving.serve(loaded, host, port, token, explore, max_body_bytes, max_episodes, idle_seconds)

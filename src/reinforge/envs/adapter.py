@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reinforge.contract import AgentSpec, Breach, ObservationReader
-from reinforge.errors import BrokenContract, EnvError, SettingsError
-from reinforge.settings import suggestion
-from reinforge.spaces import Array, Arrays
+from reinforge.core.contract import AgentSpec, Breach, ObservationReader
+from reinforge.core.errors import BrokenContract, EnvError, SettingsError
+from reinforge.core.settings import suggestion
+from reinforge.core.spaces import Array, Arrays
 
 logger = logging.getLogger("reinforge")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from reinforge.extras import need
+from reinforge.core.extras import need
 
 
 def is_atari(env: object) -> bool:

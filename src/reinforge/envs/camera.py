@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.contract import Breach
-from reinforge.extras import need
+from reinforge.core.contract import Breach
+from reinforge.core.extras import need
 
 ENCODINGS: dict[str, dict[str, Any]] = {
     ".mp4": {"output_params": ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2"]},

@@ -10,8 +10,8 @@ from typing import Any
 import gymnasium as gym
 from pettingzoo.env_registry.exceptions import FailedToImport
 
-from reinforge.errors import EnvError, ReinforgeError, SettingsError
-from reinforge.settings import suggestion
+from reinforge.core.errors import EnvError, ReinforgeError, SettingsError
+from reinforge.core.settings import suggestion
 
 ENV_INDEX = "env_index"
 _CONFIG_NAMES = ("config", "env_config")

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from reinforge.envs.adapter import Adapter, NeedsThisProcess
-from reinforge.envs.restarts import Restarts
+from reinforge.envs.process.restarts import Restarts
 from reinforge.envs.source import EnvSource
 
 if TYPE_CHECKING:
-    from reinforge.envs.worker import Worker
+    from reinforge.envs.process.worker import Worker
 
 
 @dataclass
@@ -28,7 +28,7 @@ class EnvHost:
         """No more envs than so many episodes need."""
         worlds = min(self.most_envs, episodes)
         if self.workers and sys.platform == "linux":
-            from reinforge.envs.workers import WorkerEnvs
+            from reinforge.envs.process.workers import WorkerEnvs
 
             workers, restarts = min(self.workers, worlds), Restarts(self.max_restarts)
             with suppress(NeedsThisProcess):

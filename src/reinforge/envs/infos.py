@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.contract.values import as_number
+from reinforge.core.contract.values import as_number
 
 _DEEPEST = 4
 

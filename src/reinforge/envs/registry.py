@@ -15,13 +15,13 @@ import pettingzoo
 from gymnasium.envs.registration import find_highest_version, get_env_id, load_env_creator, parse_env_id
 from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
+from reinforge.core.errors import SettingsError
+from reinforge.core.extras import need
+from reinforge.core.parts import import_path
 from reinforge.envs.atari import is_atari, make_atari, register_games
 from reinforge.envs.constructor import Registered, parameters_of
 from reinforge.envs.envpool import PoolTask
 from reinforge.envs.old_gym import advice_for_id
-from reinforge.errors import SettingsError
-from reinforge.extras import need
-from reinforge.parts import import_path
 
 _REGISTERS = re.compile(r"register_(\w+_)?env(ironment)?s")
 _NOT_ENV_PACKAGES = {"reinforge", "gymnasium", "pettingzoo", "minari", "ale_py", "mpe2", "tests", "docs", "examples"}

@@ -8,10 +8,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from reinforge.contract import ActionWriter, AgentSpec, Breach, ObservationReader
-from reinforge.contract.observations import is_omitted
-from reinforge.contract.spec import mask_in
-from reinforge.contract.values import read_flag, read_reward
+from reinforge.core.contract import ActionWriter, AgentSpec, Breach, ObservationReader
+from reinforge.core.contract.observations import is_omitted
+from reinforge.core.contract.spec import mask_in
+from reinforge.core.contract.values import read_flag, read_reward
+from reinforge.core.errors import ReinforgeError
+from reinforge.core.seeding import derive_seed
+from reinforge.core.spaces import Array, Arrays
 from reinforge.envs.adapter import (
     OLD_API,
     ONLY_AGENT,
@@ -29,9 +32,6 @@ from reinforge.envs.adapter import (
     set_attributes,
 )
 from reinforge.envs.infos import numbers_in
-from reinforge.errors import ReinforgeError
-from reinforge.seeding import derive_seed
-from reinforge.spaces import Array, Arrays
 
 Env = gym.Env[Any, Any]
 

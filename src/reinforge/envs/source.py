@@ -9,21 +9,21 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
+from reinforge.core.errors import EnvError, ReinforgeError, SettingsError
+from reinforge.core.limits import Growth
+from reinforge.core.seeding import derive_seed
 from reinforge.envs.adapter import Adapter, another_copy, set_attributes
 from reinforge.envs.constructor import Constructor
 from reinforge.envs.envpool import PoolTask, following_seeds
-from reinforge.envs.games import Game, game_class
-from reinforge.envs.multi import MultiAgentEnvs
+from reinforge.envs.multi.adapter import MultiAgentEnvs
+from reinforge.envs.multi.apis import Game, game_class
+from reinforge.envs.multi.tuples import TupleGame, holds_agents
 from reinforge.envs.old_gym import advice_for_env
 from reinforge.envs.registry import factory_for
 from reinforge.envs.single import SingleEnvs
-from reinforge.envs.tuples import TupleGame, holds_agents
 from reinforge.envs.vector import VectorEnvs, set_vector_attributes
 from reinforge.envs.vector_limit import LimitedVectorEnvs
 from reinforge.envs.wrappers import Wrapper
-from reinforge.errors import EnvError, ReinforgeError, SettingsError
-from reinforge.limits import Growth
-from reinforge.seeding import derive_seed
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from reinforge.contract import ActionWriter, AgentSpec, Breach, ObservationReader
-from reinforge.contract.observations import all_finite, conform, is_omitted, pick
-from reinforge.contract.spec import MASK_KEYS, mask_in
-from reinforge.contract.values import shaped
+from reinforge.core.contract import ActionWriter, AgentSpec, Breach, ObservationReader
+from reinforge.core.contract.observations import all_finite, conform, is_omitted, pick
+from reinforge.core.contract.spec import MASK_KEYS, mask_in
+from reinforge.core.contract.values import shaped
+from reinforge.core.errors import EnvError, SettingsError
+from reinforge.core.seeding import derive_seed
+from reinforge.core.spaces import Array, Arrays
 from reinforge.envs.adapter import (
     ONLY_AGENT,
     REPLAY_LIMIT,
@@ -25,9 +28,6 @@ from reinforge.envs.adapter import (
     set_attributes,
 )
 from reinforge.envs.infos import info_of, numbers_in
-from reinforge.errors import EnvError, SettingsError
-from reinforge.seeding import derive_seed
-from reinforge.spaces import Array, Arrays
 
 logger = logging.getLogger("reinforge")
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from reinforge.core.seeding import derive_seed
+from reinforge.core.spaces import Array
 from reinforge.envs.adapter import Arrivals, Rows
 from reinforge.envs.vector import Vector, VectorEnvs
-from reinforge.seeding import derive_seed
-from reinforge.spaces import Array
 
 
 class LimitedVectorEnvs(VectorEnvs):

@@ -12,12 +12,12 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from pettingzoo import AECEnv
 from pettingzoo.utils import wrappers as pettingzoo_wrappers
 
+from reinforge.core.errors import ReinforgeError, SettingsError
+from reinforge.core.parts import find_function, write_function
+from reinforge.core.settings import suggestion
 from reinforge.envs.constructor import ENV_INDEX, parameters_of
-from reinforge.envs.games import game_class
-from reinforge.envs.per_agent import for_each_agent
-from reinforge.errors import ReinforgeError, SettingsError
-from reinforge.parts import find_function, write_function
-from reinforge.settings import suggestion
+from reinforge.envs.multi.apis import game_class
+from reinforge.envs.multi.wrappers import for_each_agent
 
 _LIBRARIES = gym.wrappers, gym.wrappers.vector, pettingzoo_wrappers
 

@@ -13,22 +13,22 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.capture import Adam, Engine, Noise, default_device
-from reinforge.contract.values import as_number
-from reinforge.errors import SettingsError
-from reinforge.learner.holdings import Holdings
+from reinforge.capture.named import NamedStep, Tensors, engine_of
+from reinforge.core.contract.values import as_number
+from reinforge.core.distributed import Peers
+from reinforge.core.errors import SettingsError
+from reinforge.core.schedules import Schedule, Schedules
+from reinforge.core.seeding import derive_seed
+from reinforge.core.spaces import Array, Arrays
+from reinforge.data.table import ROW_COLUMNS, Recorded, Table, name_is_taken
 from reinforge.learner.minibatches import MEMORIES, dealt
 from reinforge.learner.minimizer import Loss, Minimizer
 from reinforge.learner.objective import Recipe
-from reinforge.peers import Peers
+from reinforge.learner.objective_state import Holdings
 from reinforge.policy import Policy
-from reinforge.policy.layers import bfloat16, weight_noise
-from reinforge.policy.modes import evaluating, start_training
 from reinforge.policy.moments import Moments
-from reinforge.schedules import Schedule, Schedules
-from reinforge.seeding import derive_seed
-from reinforge.spaces import Array, Arrays
-from reinforge.steps import NamedStep, Tensors, engine_of
-from reinforge.table import ROW_COLUMNS, Recorded, Table, name_is_taken
+from reinforge.policy.networks.layers import bfloat16, weight_noise
+from reinforge.policy.networks.modes import evaluating, start_training
 
 _TRAINERS_METRICS = "steps", "episodes", "engine"
 SHARED_STATE = "objective", "reward_model", "optimizers"

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from reinforge.spaces import Array, Arrays
-from reinforge.steps import power_of_two
-from reinforge.table import Table, deal
+from reinforge.capture.named import power_of_two
+from reinforge.core.spaces import Array, Arrays
+from reinforge.data.table import Table, deal
 
 MEMORIES = "memory", "critic_memory"
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from reinforge.capture import Adam
-from reinforge.errors import TrainingError
-from reinforge.peers import Peers
-from reinforge.spaces import Array, Arrays
-from reinforge.steps import Tensors
+from reinforge.capture.named import Tensors
+from reinforge.core.distributed import Peers
+from reinforge.core.errors import TrainingError
+from reinforge.core.spaces import Array, Arrays
 
 if TYPE_CHECKING:
     from reinforge.learner.learner import Learner

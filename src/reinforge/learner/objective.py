@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Protocol
 
 from torch import nn
 
+from reinforge.core.spaces import Array
+from reinforge.data.table import Table
 from reinforge.policy import Policy
-from reinforge.spaces import Array
-from reinforge.table import Table
 
 if TYPE_CHECKING:
     from reinforge.learner.learner import Learner

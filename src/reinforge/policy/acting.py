@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 import torch
 
 from reinforge.capture import Noise, default_device
-from reinforge.errors import SettingsError
-from reinforge.policy.encoders import zeros_for
+from reinforge.capture.named import Tensors
+from reinforge.core.errors import SettingsError
 from reinforge.policy.exploration import Exploration, Situation
-from reinforge.policy.layers import weight_noise
-from reinforge.policy.modes import evaluating
-from reinforge.steps import Tensors
+from reinforge.policy.networks.encoders import zeros_for
+from reinforge.policy.networks.layers import weight_noise
+from reinforge.policy.networks.modes import evaluating
 
 if TYPE_CHECKING:
     from reinforge.policy.policy import Policy

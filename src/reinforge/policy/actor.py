@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from reinforge.capture import Noise
-from reinforge.contract import ActionWriter, Breach, ObservationReader
-from reinforge.contract.named import action_in_words, observation_in_space
-from reinforge.contract.observations import read_reward
-from reinforge.contract.spec import mask_in
-from reinforge.errors import InputError
+from reinforge.core.contract import ActionWriter, Breach, ObservationReader
+from reinforge.core.contract.named import action_in_words, observation_in_space
+from reinforge.core.contract.observations import read_reward
+from reinforge.core.contract.spec import mask_in
+from reinforge.core.errors import InputError
+from reinforge.core.spaces import Arrays
 from reinforge.policy.acting import Acting
 from reinforge.policy.exploration import Greedy, Sample
-from reinforge.spaces import Arrays
 
 if TYPE_CHECKING:
     from reinforge.policy.policy import Policy

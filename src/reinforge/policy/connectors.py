@@ -7,12 +7,12 @@ import torch
 from gymnasium import spaces as gym_spaces
 from torch import Tensor, nn
 
-from reinforge.errors import SettingsError
-from reinforge.parts import register
+from reinforge.capture.named import Tensors
+from reinforge.core.errors import SettingsError
+from reinforge.core.parts import register
+from reinforge.core.settings import Count, Positive, suggestion
+from reinforge.core.spaces import Array, Space, choices, is_image
 from reinforge.policy.moments import ScaleFreeMoments
-from reinforge.settings import Count, Positive, suggestion
-from reinforge.spaces import Array, Space, choices, is_image
-from reinforge.steps import Tensors
 
 Spaces = Mapping[str, Space]
 REWARD_SHAPERS = {"scale_reward", "clip_reward"}

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.capture import Noise
-from reinforge.parts import register
-from reinforge.policy.head import Joint
-from reinforge.schedules import Schedule, Schedules
-from reinforge.steps import Tensors
+from reinforge.capture.named import Tensors
+from reinforge.core.parts import register
+from reinforge.core.schedules import Schedule, Schedules
+from reinforge.policy.networks.head import Joint
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from itertools import accumulate
 
 import torch
 
-from reinforge.contract import AgentSpec
-from reinforge.contract.keys import in_key_order
+from reinforge.core.contract import AgentSpec
+from reinforge.core.contract.keys import in_key_order
+from reinforge.core.spaces import children
 from reinforge.policy.policy import Policy
-from reinforge.spaces import children
 
 
 def fitted_to(env: AgentSpec, policy: Policy) -> Policy:

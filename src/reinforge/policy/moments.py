@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reinforge.peers import Peers
-from reinforge.spaces import Array
+from reinforge.core.distributed import Peers
+from reinforge.core.spaces import Array
 
 _EPSILON = 1e-8
 

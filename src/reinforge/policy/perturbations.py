@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.capture import Noise
-from reinforge.errors import SettingsError
-from reinforge.parts import register
-from reinforge.policy.distributions import Choice, Continuous, Distribution, draw_softmax
+from reinforge.capture.named import Tensors
+from reinforge.core.errors import SettingsError
+from reinforge.core.parts import register
+from reinforge.core.schedules import Rate, Schedule
+from reinforge.core.settings import Count, Fraction, NonNegative, Positive
 from reinforge.policy.exploration import Exploration, Situation, sometimes_random
-from reinforge.policy.head import Joint
+from reinforge.policy.networks.distributions import Choice, Continuous, Distribution, draw_softmax
+from reinforge.policy.networks.head import Joint
 from reinforge.policy.policy import Policy
-from reinforge.schedules import Rate, Schedule
-from reinforge.settings import Count, Fraction, NonNegative, Positive
-from reinforge.steps import Tensors
 
 _FADING_EPSILON = Schedule(start=1, end=0.05, until=0.2)
 

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.capture import default_device
-from reinforge.errors import SettingsError
-from reinforge.parts import Part
+from reinforge.capture.named import Tensors
+from reinforge.core.errors import SettingsError
+from reinforge.core.parts import Part
+from reinforge.core.spaces import Array
+from reinforge.data.table import Table
 from reinforge.policy.connectors import Connector, Spaces
-from reinforge.policy.encoders import zeros_for
-from reinforge.policy.modes import evaluating
+from reinforge.policy.networks.encoders import zeros_for
+from reinforge.policy.networks.modes import evaluating
 from reinforge.policy.vector import AsVector
-from reinforge.spaces import Array
-from reinforge.steps import Tensors
-from reinforge.table import Table
 
 
 def _overrides(connector: Connector, method: str) -> bool:

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.capture import watch_builtin_modules
-from reinforge.errors import SettingsError
-from reinforge.parts import Part
+from reinforge.capture.named import Tensors
+from reinforge.core.errors import SettingsError
+from reinforge.core.parts import Part
 from reinforge.policy.actor import Actor
 from reinforge.policy.attributes import (
     ATTRIBUTES,
@@ -16,12 +17,11 @@ from reinforge.policy.attributes import (
     set_attributes,
     without_attributes,
 )
-from reinforge.policy.body import Body
-from reinforge.policy.cnn import CNN
-from reinforge.policy.head import Head, Joint
+from reinforge.policy.networks.body import Body
+from reinforge.policy.networks.cnn import CNN
+from reinforge.policy.networks.head import Head, Joint
+from reinforge.policy.networks.spec import PolicySpec
 from reinforge.policy.pipeline import Pipeline
-from reinforge.policy.spec import PolicySpec
-from reinforge.steps import Tensors
 
 
 def _encoded_action_size(spec: PolicySpec, trust_code: bool) -> int:

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
+from reinforge.capture.named import Tensors
 from reinforge.policy.connectors import Connector, Spaces
-from reinforge.steps import Tensors
 
 
 class AsVector(Connector):

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from reinforge.errors import SettingsError
-from reinforge.experiment import Experiment
-from reinforge.overrides import overridden
-from reinforge.settings import suggestion
+from reinforge.core.errors import SettingsError
+from reinforge.core.settings import suggestion
 from reinforge.storage.files import read_settings
+from reinforge.training.experiment import Experiment
+from reinforge.training.overrides import overridden
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 

@@ -1,6 +1,6 @@
 """Collecting experience: from an env adapter and policies to tables."""
 
-from reinforge.runner.lane import Lane, Learning, Player
+from reinforge.runner.policy_runner import Lane, Learning, Player
 from reinforge.runner.runner import Casting, Rollout, Runner
 from reinforge.runner.scripted import Scripted
 

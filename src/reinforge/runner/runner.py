@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from reinforge.capture.named import power_of_two
+from reinforge.core.errors import EnvError
+from reinforge.core.spaces import Array, Arrays
+from reinforge.data.table import Table
 from reinforge.envs import Adapter, Arrivals, Episode, Rows
 from reinforge.envs.adapter import Life
-from reinforge.errors import EnvError
-from reinforge.runner.lane import Members, Player, padding_for
-from reinforge.spaces import Array, Arrays
-from reinforge.steps import power_of_two
-from reinforge.table import Table
+from reinforge.runner.policy_runner import Members, Player, padding_for
 
 logger = logging.getLogger("reinforge")
 

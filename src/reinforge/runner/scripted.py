@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.contract import AgentSpec, Breach
-from reinforge.contract.observations import conform, pick
-from reinforge.errors import EnvError
-from reinforge.runner.lane import Members, Player
-from reinforge.spaces import Array, Arrays
+from reinforge.core.contract import AgentSpec, Breach
+from reinforge.core.contract.observations import conform, pick
+from reinforge.core.errors import EnvError
+from reinforge.core.spaces import Array, Arrays
+from reinforge.runner.policy_runner import Members, Player
 
 
 class Scripted(Player):

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from reinforge.arguments import is_data, map_leaves
-from reinforge.errors import CheckpointError, SettingsError
-from reinforge.extras import need
+from reinforge.core.arguments import is_data, map_leaves
+from reinforge.core.errors import CheckpointError, SettingsError
+from reinforge.core.extras import need
 from reinforge.storage.files import replace_bytes, writing
 
 _REFERENCE = "$file"

@@ -14,8 +14,8 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from reinforge.errors import CheckpointError
-from reinforge.spaces import Arrays
+from reinforge.core.errors import CheckpointError
+from reinforge.core.spaces import Arrays
 from reinforge.storage.files import sync
 
 FORMAT_VERSION = 1

@@ -13,8 +13,8 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.representer import RoundTripRepresenter
 
-import reinforge.limits as limits
-from reinforge.errors import CheckpointError, SettingsError
+from reinforge.core import limits
+from reinforge.core.errors import CheckpointError, SettingsError
 
 
 class _Constructor(SafeConstructor):

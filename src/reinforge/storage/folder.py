@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Self
 
 from filelock import FileLock, Timeout
 
-from reinforge.errors import CheckpointError, SettingsError
-from reinforge.scripts import running_script, use_script
+from reinforge.core.errors import CheckpointError, SettingsError
+from reinforge.core.scripts import running_script, use_script
 from reinforge.storage.arguments import read_data, write_data
 from reinforge.storage.checkpoint import REPLAY, Checkpoint, DamagedCheckpoint
 from reinforge.storage.files import read_settings, replace_text, writing, yaml_text

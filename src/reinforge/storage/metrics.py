@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import google_crc32c
 
-from reinforge.errors import CheckpointError
+from reinforge.core.errors import CheckpointError
 from reinforge.storage.files import replace_bytes, writing
 
 logger = logging.getLogger("reinforge")

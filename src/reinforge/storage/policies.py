@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from reinforge.errors import CheckpointError
+from reinforge.core.errors import CheckpointError
 from reinforge.policy import Policy, PolicySpec
 
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from reinforge.errors import SettingsError
-from reinforge.extras import need
-from reinforge.parts import register
+from reinforge.core.errors import SettingsError
+from reinforge.core.extras import need
+from reinforge.core.parts import register
 from reinforge.storage.files import replace_text
 
 

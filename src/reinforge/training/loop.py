@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
+from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.envs import Episode
-from reinforge.envs.restarts import Restarts
-from reinforge.errors import CheckpointError, SettingsError
-from reinforge.league.pool import Pool
+from reinforge.envs.process.restarts import Restarts
 from reinforge.learner import Progress
-from reinforge.stages.collector import Order, merge_metrics
+from reinforge.multiagent.pool import Pool
 from reinforge.storage.checkpoint import REPLAY, Checkpoint
 from reinforge.storage.files import parse_yaml, yaml_text
 from reinforge.storage.policies import policies_section, restore_policies
-from reinforge.training.assembly import Stages
-from reinforge.training.tally import Tally
+from reinforge.training.build import Stages
+from reinforge.training.stages.collector import Order, merge_metrics
+from reinforge.training.stats import Tally
 
 
 class Saved(NamedTuple):

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from reinforge.algorithms.off_policy import OffPolicy
-from reinforge.parts import Part, find
-from reinforge.schedules import Schedule
-from reinforge.settings import InvalidSettings, Settings
-from reinforge.stages.plan import Plan
+from reinforge.algorithms.common.off_policy import OffPolicy
+from reinforge.core.parts import Part, find
+from reinforge.core.schedules import Schedule
+from reinforge.core.settings import InvalidSettings, Settings
+from reinforge.training.stages.resolve import Plan
 
 
 def _schedules(value: Any, path: str) -> Iterator[tuple[str, Schedule]]:

@@ -8,26 +8,26 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from reinforge.arguments import storable
-from reinforge.callbacks import build_callback
 from reinforge.capture import watch_builtin_modules
-from reinforge.envs.restarts import Restarts
-from reinforge.errors import CheckpointError, EnvError, ReinforgeError, SettingsError, TrainingError
-from reinforge.experiment import Experiment
-from reinforge.global_randomness import GlobalRandomness
-from reinforge.parts import path_of
+from reinforge.core.arguments import storable
+from reinforge.core.errors import CheckpointError, EnvError, ReinforgeError, SettingsError, TrainingError
+from reinforge.core.global_randomness import GlobalRandomness
+from reinforge.core.parts import path_of
+from reinforge.core.seeding import derive_seed
+from reinforge.core.settings import InvalidSettings
+from reinforge.envs.process.restarts import Restarts
 from reinforge.policy import Policy
-from reinforge.seeding import derive_seed
-from reinforge.settings import InvalidSettings
-from reinforge.stages.plan import Plan
 from reinforge.storage import trackers  # noqa: F401 - registers their names
 from reinforge.storage.checkpoint import Checkpoint
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.metrics import MetricsLog, read_metrics
-from reinforge.training.assembly import assemble
+from reinforge.training.build import assemble
+from reinforge.training.callbacks import build_callback
 from reinforge.training.display import Display, show_messages
+from reinforge.training.experiment import Experiment
 from reinforge.training.interrupts import DeferredInterrupts
 from reinforge.training.loop import Loop, Saved
+from reinforge.training.stages.resolve import Plan
 from reinforge.training.stretching import moved_schedules
 
 logger = logging.getLogger("reinforge")

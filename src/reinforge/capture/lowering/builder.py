@@ -15,7 +15,7 @@ import torch
 from reinforge.capture.kernels.formulas import FORMULAS
 from reinforge.capture.kernels.language import SIZES
 from reinforge.capture.operands import Call, Entry, Instruction, Operand, broadcast, coalesce
-from reinforge.capture.recorder import Recording
+from reinforge.capture.tracer import Recording
 
 Source = Operand | float
 Rule = TypeVar("Rule", bound=Callable[..., Any])

@@ -1,0 +1,1 @@
+"""The base classes, critics and return estimators that several algorithms share."""

@@ -1,0 +1,197 @@
+"""What all algorithms share: common settings, and the choice of a policy that suits them."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar
+
+from gymnasium import spaces
+from pydantic import PlainSerializer, PlainValidator
+
+from reinforge.algorithms.common.curiosity import AnyCuriosity
+from reinforge.core.contract import AgentSpec
+from reinforge.core.errors import SettingsError
+from reinforge.core.parts import ExplorationPart, Part, find, name_of
+from reinforge.core.schedules import Rate
+from reinforge.core.settings import Count, Fraction, InvalidSettings, Positive, Settings
+from reinforge.core.spaces import Leaf, Simplex, choices
+from reinforge.learner import Learner, Objective, RewardModel
+from reinforge.policy import Network, Policy, PolicySpec
+from reinforge.policy.connectors import REWARD_SHAPERS
+from reinforge.policy.exploration import Exploration
+from reinforge.policy.networks.distributions import Deterministic, Distribution
+
+
+class Algorithm(Settings):
+    """An algorithm's settings. A subclass adds its own, and returns its objective from `build`."""
+
+    default_num_envs: ClassVar[int] = 8
+    default_network: ClassVar[dict[str, Any]] = {
+        "hidden": (64, 64),
+        "activation": "tanh",
+        "initialization": "orthogonal",
+    }
+
+    reads_dataset: ClassVar[bool] = False
+    offline: ClassVar[bool] = False
+    """Whether the dataset is all that it learns from."""
+    reads_rewards: ClassVar[bool] = True
+    takes_stale_rows: ClassVar[bool] = False
+    """Whether it can learn from rows that older weights collected."""
+    extra_columns: ClassVar[tuple[str, ...]] = ()
+    """Columns of the env's rows that it needs besides the policy's inputs."""
+    fixes_distribution: ClassVar[bool] = False
+    """Whether its losses rely on `distribution_for`, so that `network.distribution` does not apply."""
+
+    learning_rate: Rate = 3e-4
+    """Adam's step size."""
+    gamma: Fraction = 0.99
+    """The discount for each of an agent's own steps."""
+    rollout_length: Count = 256
+    """Steps of each env between updates."""
+    minibatch_size: Count = 64
+    """Rows in one gradient step. With memory, a window's padding counts too."""
+    max_grad_norm: Positive | None = 0.5
+    """Gradients are scaled down to this norm."""
+    exploration: ExplorationPart = Part("exploration", "sample")
+    """How actions are chosen while training."""
+    normalize_observations: bool = True
+    """Adds the `normalize` connector, unless `connectors` lists it."""
+    scale_rewards: bool = True
+    """Adds the `scale_reward` connector, unless `connectors` lists it or `clip_reward`."""
+    curiosity: AnyCuriosity = None
+    """An intrinsic reward: `rnd`, `icm`, or `{name: ..., coef: ...}`."""
+
+    def build(self, learner: Learner) -> Objective:
+        raise NotImplementedError
+
+    def build_reward_model(self, learner: Learner) -> RewardModel:
+        return self.curiosity.build(learner) if self.curiosity else RewardModel(learner)
+
+    def build_exploration(self, policy: Policy) -> Exploration:
+        try:
+            # A tensor on the host would go into a CUDA graph as a constant.
+            with policy.device:
+                exploration = self.exploration.build(policy)
+        except InvalidSettings as error:
+            raise error.under("algorithm") from None
+        if not isinstance(exploration, Exploration):
+            raise SettingsError(f"algorithm.exploration: {self.exploration.name} should subclass reinforge.Exploration")
+        return exploration
+
+    def check_agent(self, agent: AgentSpec) -> None:
+        """Raises for spaces that it cannot learn in."""
+
+    def check_network(self, network: Network) -> None:
+        """Raises for settings that do not apply with this network."""
+
+    def check_run(self, steps: int, worlds: int) -> None:
+        """Raises for settings that do not fit a run of this size."""
+        if self.exploration.settings.get("spread") and worlds < 2:
+            raise SettingsError("algorithm.exploration.spread: needs several envs. Raise num_envs.")
+
+    def misfit(self, leaf: Leaf, wanted: str) -> SettingsError:
+        able = (
+            "DQN, SAC and PPO"
+            if choices(leaf.space)
+            else "SAC, TD3 and PPO"
+            if Deterministic.fits(leaf.space)
+            else "PPO"
+        )
+        return SettingsError(
+            f"algorithm: {self.label} needs {wanted}, but {leaf.name} is {leaf.space}. {able} can use it."
+        )
+
+    def require_density(self, policy: Policy) -> None:
+        for name, family in policy.head.families.items():
+            if not family.has_density:
+                raise SettingsError(
+                    f"network.distribution: {self.label} needs probabilities, which "
+                    f"{policy.spec.distributions[name].name} does not give. TD3 trains a deterministic policy."
+                )
+
+    @property
+    def has_noisy_layers(self) -> bool:
+        return False
+
+    def distribution_for(self, leaf: Leaf) -> Part:
+        """The default distribution for one leaf of the action space."""
+        if choices(leaf.space):
+            return Part("distribution", "bernoulli" if isinstance(leaf.space, spaces.MultiBinary) else "categorical")
+        return Part("distribution", "dirichlet" if isinstance(leaf.space, Simplex) else "gaussian")
+
+    def has_critic_body(self, agent: AgentSpec, network: Network) -> bool:
+        """Whether the policy should carry a body for the critic."""
+        return False
+
+    @property
+    def reads_state(self) -> bool:
+        """Whether it learns from the state of the whole world."""
+        return False
+
+    def policy_spec(
+        self, agent: AgentSpec, network: Network, connectors: Sequence[Part], agents: Mapping[str, int] | None = None
+    ) -> PolicySpec:
+        if agent.state_space is not None and not self.reads_state:
+            agent = agent.with_state(None)
+        self.check_agent(agent)
+        defaults = dict(self.default_network)
+        if network.encoder is not None or network.sees_images(agent):
+            defaults["hidden"] = ()
+        network = network.model_copy(update={key: it for key, it in defaults.items() if getattr(network, key) is None})
+        try:
+            self.check_network(network)
+        except InvalidSettings as error:
+            raise error.under("algorithm") from None
+        listed = {part.name for part in connectors}
+        connectors = list(connectors)
+        if self.normalize_observations and "normalize" not in listed:
+            # A user's encoder may take integers for tokens or pixels.
+            connectors.append(Part("connector", "normalize", {"integers": False} if network.encoder else {}))
+        if self.scale_rewards and not listed & REWARD_SHAPERS:
+            connectors.append(Part("connector", "scale_reward"))
+        return PolicySpec(
+            agent=agent,
+            network=network,
+            connectors=tuple(connectors),
+            distributions=self._distributions(agent, network.distribution),
+            critic=self.has_critic_body(agent, network),
+            agents=dict(agents or {}),
+            noisy=self.has_noisy_layers,
+        )
+
+    def _distributions(self, agent: AgentSpec, chosen: Part | None) -> dict[str, Part]:
+        if chosen is None:
+            return {leaf.name: self.distribution_for(leaf) for leaf in agent.action_leaves}
+        if self.fixes_distribution:
+            raise SettingsError(f"network.distribution: {self.label} chooses its own. PPO takes {chosen.name}.")
+        family = find("distribution", chosen.name)
+        if not inspect.isclass(family) or not issubclass(family, Distribution):
+            raise SettingsError(f"network.distribution: {chosen.name} should be a subclass of reinforge.Distribution")
+        if not any(family.fits(leaf.space) for leaf in agent.action_leaves):
+            raise SettingsError(f"network.distribution: {chosen.name} fits no part of {agent.action_space}")
+        return {it.name: chosen if family.fits(it.space) else self.distribution_for(it) for it in agent.action_leaves}
+
+    @property
+    def label(self) -> str:
+        return type(self).__name__
+
+
+def algorithm_class(name: Any) -> type[Algorithm]:
+    found = find("algorithm", name if ":" in name else name.lower()) if isinstance(name, str) else name
+    if not inspect.isclass(found) or not issubclass(found, Algorithm):
+        raise SettingsError(f"algorithm: should be a name, {{name: ..., setting: value}} or an Algorithm, not {name!r}")
+    return found
+
+
+def _read(given: Any) -> Algorithm:
+    if isinstance(given, Algorithm):
+        return given
+    settings = dict(given) if isinstance(given, Mapping) else {"name": given}
+    return algorithm_class(settings.pop("name", "ppo"))(**{str(key): value for key, value in settings.items()})
+
+
+def _write(algorithm: Algorithm) -> dict[str, Any]:
+    return {"name": name_of("algorithm", type(algorithm)), **algorithm.model_dump(mode="json")}
+
+
+AnyAlgorithm = Annotated[Algorithm, PlainValidator(_read), PlainSerializer(_write)]

@@ -1,0 +1,122 @@
+"""Rewards for novelty: Random Network Distillation (Burda et al. 2019) and the Intrinsic Curiosity Module
+(Pathak et al. 2017)."""
+
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from pydantic import BeforeValidator
+from torch import Tensor, nn
+
+from reinforge.algorithms.common.learned_reward import LearnedReward
+from reinforge.capture.named import Tensors, masked_mean
+from reinforge.core.schedules import Rate
+from reinforge.core.settings import Count, Settings
+from reinforge.core.spaces import Array
+from reinforge.data.table import Table
+from reinforge.learner import Learner, Minimizer
+from reinforge.policy.moments import Moments
+from reinforge.policy.networks.distributions import Choice
+
+# The first errors are so large that a scale over the whole run would hide all later ones.
+_RECENT_ROWS = 1000
+
+
+class Curiosity(Settings):
+    """An intrinsic reward that is added to the env's for learning."""
+
+    name: Literal["rnd", "icm"] = "rnd"
+    """What makes a step novel: a badly predicted random feature of its outcome, or a badly predicted outcome."""
+    coef: Rate = 0.1
+    """The root mean square of the intrinsic reward, over recent rollouts."""
+    learning_rate: Rate = 1e-3
+    """Adam's step size for the predictor."""
+    features: Count = 32
+    """The width of what is predicted."""
+
+    def build(self, learner: Learner) -> LearnedReward:
+        return (Distillation if self.name == "rnd" else Dynamics)(self, learner)
+
+
+def _by_name(given: Any) -> Any:
+    return {"name": given} if isinstance(given, str) else given
+
+
+AnyCuriosity = Annotated[Curiosity | None, BeforeValidator(_by_name)]
+
+
+class Novelty(LearnedReward):
+    """Pays for the error of a predictor, in units of that error's usual size."""
+
+    minimize: Minimizer
+
+    def __init__(self, settings: Curiosity, learner: Learner) -> None:
+        super().__init__(learner)
+        self.errors = Moments(horizon=_RECENT_ROWS)
+        self._coef = learner.schedule("curiosity_coef", settings.coef)
+
+    def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        return masked_mean(self.score(minibatch), minibatch["valid"]), {}
+
+    def update(self, table: Table, rows: Array) -> None:
+        self.errors.update(self.scores(table, rows))
+        for minibatch in self.minibatches(table, rows):
+            self.minimize(minibatch)
+
+    def reward(self, table: Table, rows: Array, from_env: Array) -> Array:
+        usual = float((self.errors.variance + self.errors.mean.square()).sqrt()) + 1e-12
+        bonus: Array = self.scores(table, rows) * np.float32(float(self._coef) / usual)
+        self.learner.log("intrinsic_reward", float(bonus.mean()))
+        total: Array = from_env + bonus
+        return total
+
+
+class Distillation(Novelty):
+    def __init__(self, settings: Curiosity, learner: Learner) -> None:
+        super().__init__(settings, learner)
+        self.random = self.network(settings.features).requires_grad_(False)
+        self.predictor = self.network(settings.features)
+        self.minimize = learner.minimizer(self.loss, [self.predictor], settings.learning_rate, name="curiosity")
+
+    def score(self, minibatch: Tensors) -> Tensor:
+        outcome = self.observations(minibatch, 1)
+        error: Tensor = self.predictor(outcome) - self.random(outcome)
+        return error.square().mean(-1)
+
+
+class Dynamics(Novelty):
+    """Features are trained only to tell the action from its effect, so what an agent cannot affect is left out."""
+
+    def __init__(self, settings: Curiosity, learner: Learner) -> None:
+        super().__init__(settings, learner)
+        width, actions = settings.features, learner.policy.head.encoded_size
+        # Unbounded features would grow with the inverse loss, and their growth would pass for surprise.
+        self.features = self.network(width).append(nn.LayerNorm(width, elementwise_affine=False))
+        self.inverse = nn.Sequential(nn.Linear(2 * width, 64), nn.ReLU(), nn.Linear(64, actions))
+        self.predictor = nn.Sequential(nn.Linear(width + actions, 64), nn.ReLU(), nn.Linear(64, width))
+        modules: list[nn.Module] = [self.features, self.inverse, self.predictor]
+        self.minimize = learner.minimizer(self.loss, modules, settings.learning_rate, name="curiosity")
+
+    def _ends(self, minibatch: Tensors) -> tuple[Tensor, Tensor]:
+        return self.features(self.observations(minibatch, 0)), self.features(self.observations(minibatch, 1))
+
+    def _surprise(self, before: Tensor, after: Tensor, minibatch: Tensors) -> Tensor:
+        predicted: Tensor = self.predictor(torch.cat([before.detach(), self.learner.policy.head.encode(minibatch)], -1))
+        return (predicted - after.detach()).square().mean(-1)
+
+    def score(self, minibatch: Tensors) -> Tensor:
+        return self._surprise(*self._ends(minibatch), minibatch)
+
+    def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        before, after = self._ends(minibatch)
+        guess, start = self.inverse(torch.cat([before, after], -1)), 0
+        losses = self._surprise(before, after, minibatch)
+        for name, family in self.learner.policy.head.families.items():
+            taken = family.encode(minibatch[name])
+            own, start = guess[..., start : start + taken.shape[-1]], start + taken.shape[-1]
+            if isinstance(family, Choice):
+                scores = torch.unflatten(own, -1, (family.elements, -1)).log_softmax(-1)
+                losses = losses - family.pick(scores, minibatch[name])
+            else:
+                losses = losses + (own - taken).square().sum(-1)
+        return masked_mean(losses, minibatch["valid"]), {}

@@ -1,0 +1,54 @@
+"""The base of rewards that a network computes from a transition."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from torch import Tensor, nn
+
+from reinforge.capture.named import Tensors
+from reinforge.core.spaces import Array, Arrays
+from reinforge.data.table import Table, deal
+from reinforge.learner import Learner, RewardModel
+from reinforge.policy.networks.encoders import Encoder
+
+_MINIBATCH, _SCORED_TOGETHER = 64, 256
+
+
+class LearnedReward(RewardModel):
+    """A subclass adds `score`. A minibatch has inputs [2, batch, ...], before and after, and actions [batch, ...]."""
+
+    def __init__(self, learner: Learner) -> None:
+        super().__init__(learner)
+        self._score = learner.capture(lambda minibatch: {"score": self.score(minibatch)}, "learned reward")
+
+    def network(self, outputs: int) -> nn.Sequential:
+        """From `observations`, through an encoder like the policy's."""
+        policy = self.learner.policy
+        encoder = Encoder(policy.spec, policy.connectors.spaces, trust_code=True)
+        layers = nn.Linear(encoder.size, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, outputs)
+        return nn.Sequential(encoder, *layers)
+
+    def observations(self, minibatch: Tensors, row: int) -> Tensors:
+        connectors = self.learner.policy.connectors
+        stored = {name: minibatch[name][row : row + 1] for name in connectors.stored_spaces}
+        return {name: values[0] for name, values in connectors(stored).items()}
+
+    def score(self, minibatch: Tensors) -> Tensor:
+        raise NotImplementedError
+
+    def gather(self, table: Table, rows: Array) -> Arrays:
+        policy = self.learner.policy
+        ends = np.stack([rows, table["next"][rows]])
+        return table.gather(policy.connectors.stored_spaces, ends) | table.gather(policy.head.families, rows)
+
+    def minibatches(self, table: Table, rows: Array) -> Iterator[Arrays]:
+        """Covers the rows once, in a random order."""
+        shuffled = self.learner.random.permutation(rows)
+        for place, real in zip(*deal(len(rows), _MINIBATCH), strict=True):
+            yield self.gather(table, shuffled[place]) | {"valid": real}
+
+    def scores(self, table: Table, rows: Array) -> Array:
+        scores = np.empty(len(rows), np.float32)
+        for place in deal(len(rows), _SCORED_TOGETHER)[0]:
+            scores[place] = self._score(self.gather(table, rows[place]))["score"]
+        return scores

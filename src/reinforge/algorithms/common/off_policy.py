@@ -1,0 +1,129 @@
+"""Replay: its settings, its store of rows, and the pace of updates."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import psutil
+from pydantic import model_validator
+
+from reinforge.algorithms.common.sampling import Bootstrapping, Supply
+from reinforge.core.errors import SettingsError
+from reinforge.core.schedules import Rate, Schedule
+from reinforge.core.settings import Count, Fraction, Natural, Positive
+from reinforge.core.spaces import Arrays
+from reinforge.data.replay import Prioritized, Ring, Uniform, Windows
+from reinforge.data.replay.buffer import row_bytes
+from reinforge.data.table import Table
+from reinforge.learner import Learner
+from reinforge.policy import Policy
+from reinforge.policy.exploration import Exploration, WarmUp
+from reinforge.policy.networks.encoders import zeros_for
+
+logger = logging.getLogger("reinforge")
+
+
+class OffPolicy(Bootstrapping):
+    """The settings of replay."""
+
+    rollout_length: Count = 16
+    replay_capacity: Count = 1_000_000
+    """Rows that are kept."""
+    warmup_steps: Natural = 1000
+    """Env steps before the first update."""
+    random_warmup: bool = True
+    """Whether actions are random until then."""
+    steps_per_update: Positive = 1.0
+    """Env steps for each gradient step."""
+    prioritized: bool = False
+    """Rows with large errors are replayed more often."""
+    priority_exponent: Fraction = 0.6
+    """How much more often: 0 is uniform."""
+    importance_exponent: Rate = Schedule(start=0.4, end=1)
+    """How fully importance weights undo that bias: 1 is fully."""
+    save_replay: bool = True
+    """Whether the newest checkpoint holds the replay. Without it, a resumed run warms up again."""
+
+    @model_validator(mode="after")
+    def _applicable(self) -> Self:
+        if not self.prioritized:
+            self.refuse_changed(["priority_exponent", "importance_exponent"], "applies only with prioritized: true")
+        return self
+
+    def check_run(self, steps: int, worlds: int) -> None:
+        super().check_run(steps, worlds)
+        if self.replay_capacity < (rows := (self.rollout_length + 1) * worlds):
+            raise SettingsError(f"algorithm.replay_capacity: is less than one rollout, which has {rows} rows or more")
+        if steps <= self.warmup_steps:
+            logger.warning(f"The run ends within its {self.warmup_steps:,} warmup_steps, so nothing will be learned.")
+
+    def build_exploration(self, policy: Policy) -> Exploration:
+        chosen = super().build_exploration(policy)
+        return WarmUp(chosen, self.warmup_steps, policy.device) if self.random_warmup and self.warmup_steps else chosen
+
+    def supply(self, learner: Learner, windows: Windows) -> "Supply":
+        return Replay(self, learner, windows, example_row(learner.policy, windows))
+
+
+def example_row(policy: Policy, windows: Windows) -> Arrays:
+    """One row of each column that the windows read."""
+    known = zeros_for({**policy.connectors.stored_spaces, **policy.spec.critic_spaces}, 1) | policy.head.example
+    arrays = {name: value.numpy(force=True) for name, value in known.items()}
+    arrays["mask"] = np.ones((1, policy.spec.agent.mask_size), np.bool_)
+    memory = {name: value[None].numpy(force=True) for name, value in policy.initial_memory().items()}
+    return {name: arrays[name] for name in (*windows.inputs, *windows.outputs)} | memory
+
+
+class Replay(Supply):
+    table: Ring
+
+    def __init__(self, settings: OffPolicy, learner: Learner, windows: Windows, example: Arrays) -> None:
+        super().__init__(windows)
+        self._settings, self._learner = settings, learner
+        capacity = learner.share(settings.replay_capacity)
+        size, room = row_bytes(example) + 32 * settings.prioritized, psutil.virtual_memory().total
+        if capacity * size > room:
+            raise SettingsError(
+                f"algorithm.replay_capacity: {capacity:,} rows of {size:,} bytes need {capacity * size / 2**30:,.1f} "
+                f"GiB, and this machine has {room / 2**30:,.1f} GiB. Half of that holds {room // 2 // size:,} rows."
+            )
+        self.table = Ring(example, list(learner.policy.head.families), capacity)
+        self.sampler = Uniform(self.table, learner.random)
+        if settings.prioritized:
+            self.sampler = Prioritized(self.table, learner.random, capacity, settings.priority_exponent)
+            self._correction = learner.schedule("importance_exponent", settings.importance_exponent)
+        learner.replay = self
+        # The step at which the ring was empty, and the gradient steps since.
+        self._began: int | None = None
+        self._updates = 0
+
+    def receive(self, table: Table) -> int:
+        settings, progress = self._settings, self._learner.progress
+        if self._began is None:
+            self._began = progress.before
+        self.sampler.admit(self.table.append(table))
+        if isinstance(self.sampler, Prioritized):
+            self.sampler.correction = float(self._correction)
+        self._learner.log("replay_rows", len(self.table))
+        if not table.trainable[-self.table.capacity :].any() and not self.table.trainable.any():
+            return 0
+        owed = math.floor((progress.steps - self._began - settings.warmup_steps) / settings.steps_per_update)
+        due, self._updates = max(owed - self._updates, 0), max(owed, self._updates)
+        return due
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._settings.save_replay:
+            return {}
+        parts = {"ring": self.table.state_dict(), "sampler": self.sampler.state_dict()}
+        return parts | {"began": self._began, "updates": self._updates}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if (stored := state["ring"]["capacity"]) != self.table.capacity:
+            raise SettingsError(
+                f"algorithm.replay_capacity: the stored replay has {stored:,} rows, so it cannot change"
+            )
+        self.table.load_state_dict(state["ring"])
+        self.sampler.load_state_dict(state["sampler"])
+        self._began, self._updates = state["began"], state["updates"]

@@ -1,0 +1,53 @@
+"""What the algorithms that learn from a dataset alone share."""
+
+from typing import ClassVar, Self
+
+from pydantic import model_validator
+from torch import Tensor
+
+from reinforge.algorithms.common.sampling import Supply, Windowed
+from reinforge.core.settings import Count
+from reinforge.data.replay import Windows
+from reinforge.data.replay.sampling import Among
+from reinforge.data.table import Table
+from reinforge.learner import Learner
+from reinforge.learner.batch import Batch
+
+_HIGHEST_WEIGHT = 100
+
+
+class Offline(Windowed):
+    reads_dataset: ClassVar[bool] = True
+    offline: ClassVar[bool] = True
+    default_num_envs: ClassVar[int] = 8
+
+    rollout_length: Count = 250
+    """Gradient steps in one iteration."""
+
+    @model_validator(mode="after")
+    def _collects_nothing(self) -> Self:
+        self.refuse_changed(["exploration", "curiosity"], "does not apply to learning from a dataset")
+        return self
+
+    def supply(self, learner: Learner, windows: Windows) -> Supply:
+        return Stored(learner, windows)
+
+
+class Stored(Supply):
+    """Each step of the run is one gradient step."""
+
+    def __init__(self, learner: Learner, windows: Windows) -> None:
+        super().__init__(windows)
+        assert learner.dataset is not None
+        self._learner = learner
+        self.table, training, self.held_out = learner.dataset
+        self.sampler = Among(self.table, learner.random, training)
+
+    def receive(self, table: Table) -> int:
+        return self._learner.progress.steps - self._learner.progress.before
+
+
+def advantage_weights(advantage: Tensor, beta: Tensor, batch: Batch) -> Tensor:
+    """exp(beta * A / rms(A)), capped (Wang et al. 2018, section 6.1). Dividing frees beta from the rewards' scale."""
+    scale = (batch.mean(advantage.square()) + 1e-12).sqrt()
+    return (beta * advantage / scale).exp().clamp(max=_HIGHEST_WEIGHT).detach()

@@ -1,0 +1,152 @@
+"""The actor-critic that PPO and A2C share: values, advantages and minibatches of a rollout."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+from torch import Tensor
+
+from reinforge.algorithms.common.base import Algorithm
+from reinforge.algorithms.common.returns import arriving_rewards, generalized_advantages
+from reinforge.capture import Noise
+from reinforge.capture.named import Tensors
+from reinforge.core.contract import AgentSpec
+from reinforge.core.errors import SettingsError
+from reinforge.core.schedules import Rate
+from reinforge.core.settings import Fraction
+from reinforge.core.spaces import Array, Arrays
+from reinforge.data.table import Table
+from reinforge.learner import Learner, Objective
+from reinforge.learner.minibatches import dealt
+from reinforge.policy import Network, Policy
+from reinforge.policy.acting import Acting
+from reinforge.policy.exploration import Exploration
+from reinforge.policy.moments import Moments
+from reinforge.policy.networks.head import Joint
+from reinforge.policy.networks.layers import linear
+
+_VALUE_BATCH = 256
+
+
+class OnPolicy(Algorithm):
+    """The settings of an actor-critic that learns from its latest rollout."""
+
+    gae_lambda: Fraction = 0.95
+    """0 trusts the critic after one step; 1 trusts only rewards."""
+    entropy_coef: Rate = 0.0
+    """The weight of the bonus for a spread-out policy."""
+    value_coef: Rate = 0.5
+    """The weight of the critic's loss."""
+    normalize_advantages: bool = True
+    """Standardises the advantages of each rollout."""
+    normalize_values: bool | None = None
+    """The critic learns standardised targets. Default: only a central one does."""
+    central_critic: bool = False
+    """The critic also sees the env's `state()`, or else all agents' observations (MAPPO)."""
+    shared_critic: bool | None = None
+    """Whether the critic reads the actor's features. Default: only with images, and no critic-only input."""
+
+    @property
+    def reads_state(self) -> bool:
+        return self.central_critic
+
+    def check_network(self, network: Network) -> None:
+        if network.hidden == () and network.activation not in (None, self.default_network["activation"]):
+            raise SettingsError("network.activation: applies only to hidden layers, and there are none")
+
+    def build_exploration(self, policy: Policy) -> Exploration:
+        self.require_density(policy)
+        exploration = super().build_exploration(policy)
+        if "log_prob" not in Acting(policy, exploration, Noise(0)).example():
+            raise SettingsError(
+                f"algorithm.exploration: {self.label} needs each action's `log_prob`, which {self.exploration.name} "
+                "does not give. DQN, SAC and TD3 can do without; for more exploration here, raise entropy_coef."
+            )
+        return exploration
+
+    def has_critic_body(self, agent: AgentSpec, network: Network) -> bool:
+        private = network.critic_leaves(agent)
+        if self.shared_critic and private:
+            raise SettingsError(f"algorithm.shared_critic: a shared critic cannot see {private[0].name}")
+        return bool(private) or not (network.sees_images(agent) if self.shared_critic is None else self.shared_critic)
+
+
+class ActorCritic(Objective):
+    """A subclass adds `loss`, and calls `self.minimize` on the minibatches of a table's `epochs` in its `update`."""
+
+    def __init__(self, settings: OnPolicy, learner: Learner) -> None:
+        super().__init__(learner)
+        self._settings, policy = settings, learner.policy
+        self.value = linear((policy.critic or policy.body).size, 1, policy.spec.network, gain=1.0)
+        self.targets = Moments()
+        self.entropy_coef = learner.schedule("entropy_coef", settings.entropy_coef)
+        self.value_coef = learner.schedule("value_coef", settings.value_coef)
+        self.minimize = learner.minimizer(
+            self.loss, [policy, self.value], settings.learning_rate, max_grad_norm=settings.max_grad_norm, eps=1e-5
+        )
+        self._estimates = learner.capture(self.estimates, "values")
+        self._inputs = [*policy.input_names, *policy.spec.critic_spaces, *policy.head.families]
+
+    def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        raise NotImplementedError
+
+    def _value_of(self, windows: Tensors, features: Tensor | None = None) -> Tensor:
+        if self.policy.critic is not None:
+            features = self.policy.critic_features(windows, windows)[0]
+        elif features is None:
+            features = self.policy.features(windows, windows)[0]
+        value: Tensor = self.value(features)
+        return value.squeeze(-1)
+
+    def evaluate(self, windows: Tensors) -> tuple[Joint, Tensor]:
+        """The policy's distribution and the critic's value, [length, batch]."""
+        features = self.policy.features(windows, windows)[0]
+        return self.policy.head(features, windows.get("mask")), self._value_of(windows, features)
+
+    def estimates(self, windows: Tensors) -> Tensors:
+        """The columns that are worked out for every row before an update."""
+        return {"value": self._value_of(windows)}
+
+    def add_values(self, table: Table) -> None:
+        """Adds the estimates of every row, the final and open ones included."""
+        index, valid = table.partition(np.ones(len(table), np.bool_), self.policy.window)
+        table["row"] = np.arange(len(table))
+        found: Arrays = defaultdict(lambda: np.empty(len(table), np.float32))
+        for batch in dealt(
+            table, [*self._inputs, "row"], index, valid, max(_VALUE_BATCH, self._settings.minibatch_size)
+        ):
+            rows, real = batch.pop("row"), batch.pop("valid")
+            for name, values in self._estimates(batch).items():
+                found[name][rows[real]] = values[real]
+        for name, column in found.items():
+            table[name] = column
+
+    def advantages(self, table: Table, reward: Array, value: Array) -> tuple[Array, Array]:
+        """For each row, what the actor climbs, and how far the critic's target lies above its value."""
+        gamma, gae_lambda = self._settings.gamma, self._settings.gae_lambda
+        advantage = generalized_advantages(table["next"], reward, table["terminated"], value, gamma, gae_lambda)
+        return advantage, advantage
+
+    def add_targets(self, table: Table) -> None:
+        """Adds `value` and `target`, both in the critic's units, and `advantage`."""
+        settings, trainable = self._settings, table.trainable
+        self.add_values(table)
+        value = table["value"] * float(self.targets.deviation) + float(self.targets.mean)
+        reward = arriving_rewards(self.learner, table)
+        advantage, correction = self.advantages(table, reward, value)
+        target, learned = value + correction, correction[trainable]
+        self.learner.log("explained_variance", float(1 - learned.var() / (target[trainable].var() + 1e-8)))
+        if settings.central_critic if settings.normalize_values is None else settings.normalize_values:
+            self.targets.update(target[trainable])
+        table["target"] = (target - float(self.targets.mean)) / float(self.targets.deviation)
+        if settings.normalize_advantages:
+            advantage = self.learner.standardized(advantage, advantage[trainable])
+        table["advantage"] = advantage
+
+    def epochs(self, table: Table, count: int) -> Iterator[Iterator[Arrays]]:
+        """For each epoch, minibatches that cover every trainable row once, in a new order."""
+        if not table.trainable.any():
+            return
+        self.add_targets(table)
+        columns = "log_prob", "value", "target", "advantage"
+        yield from self.learner.epochs(table, columns, self._settings.minibatch_size, count)

@@ -1,0 +1,141 @@
+"""What the algorithms that learn from sampled windows share, be those from replay or from a dataset."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from reinforge.algorithms.common.base import Algorithm
+from reinforge.core.settings import Count, Natural, Positive
+from reinforge.core.spaces import Array, Arrays
+from reinforge.data.replay import Uniform, Windows
+from reinforge.data.table import Table
+from reinforge.learner import Learner, Objective
+from reinforge.policy import Network
+
+# Minibatches are gathered this many at a time, which costs little more than one does.
+_GATHERED_TOGETHER = 16
+_VALIDATION_CELLS = 2048
+
+
+class Windowed(Algorithm):
+    """The settings of an algorithm that samples its minibatches from stored rows."""
+
+    default_num_envs: ClassVar[int] = 1
+    takes_stale_rows: ClassVar[bool] = True
+    default_network: ClassVar[dict[str, Any]] = {
+        "hidden": (256, 256),
+        "activation": "relu",
+        "initialization": "pytorch",
+    }
+
+    minibatch_size: Count = 256
+    max_grad_norm: Positive | None = None
+    scale_rewards: bool = False
+    burn_in: Natural = 8
+    """With memory: steps before a window that bring the state up to date, without being learned from."""
+
+    def check_network(self, network: Network) -> None:
+        if network.memory is None:
+            self.refuse_changed(["burn_in"], "applies only with network.memory")
+
+    def windows(self, learner: Learner, critic: bool = True) -> Windows:
+        policy = learner.policy
+        recurrent = policy.body.memory is not None
+        learner.reserve(["weight", "discount", "position", "burned", "later_mask"])
+        return Windows(
+            inputs=[*policy.connectors.stored_spaces, *(policy.spec.critic_spaces if critic else ())],
+            outputs=[*policy.head.families, *(["mask"] if policy.spec.agent.mask else ())],
+            rewards=learner.rewards,
+            gamma=self.gamma,
+            length=policy.window,
+            recurrent=recurrent,
+            burn_in=self.burn_in * recurrent,
+        )
+
+    def supply(self, learner: Learner, windows: Windows) -> "Supply":
+        raise NotImplementedError
+
+
+class Bootstrapping(Windowed):
+    """The settings of an algorithm that learns values from stored transitions."""
+
+    fixes_distribution: ClassVar[bool] = True
+
+    n_step: Count = 1
+    """Rewards that are summed before a value takes over."""
+    tau: float = Field(0.005, gt=0, le=1)
+    """The share of the way that target networks move toward the trained ones."""
+    target_update_every: Count = 1
+    """Gradient steps between those moves."""
+
+    def windows(self, learner: Learner, critic: bool = True) -> Windows:
+        return replace(super().windows(learner, critic), n_step=self.n_step)
+
+
+class Supply:
+    """Where an objective's minibatches come from."""
+
+    table: Table
+    sampler: Uniform
+    held_out: Array = np.zeros(0, np.int64)
+    """Rows for a validation loss."""
+
+    def __init__(self, windows: Windows) -> None:
+        self.windows = windows
+
+    def receive(self, table: Table) -> int:
+        """Takes what an iteration brings, and returns the number of gradient steps that are due."""
+        raise NotImplementedError
+
+
+class Sampling(Objective):
+    """An objective that learns from sampled windows. A subclass adds `learn`."""
+
+    def __init__(self, learner: Learner, supply: Supply, minibatch_size: int) -> None:
+        super().__init__(learner)
+        self.supply = supply
+        self.updates = 0
+        """Minibatches learned from so far."""
+        self._batch = max(learner.share(minibatch_size) // supply.windows.length, 1)
+
+    def learn(self, minibatch: Arrays) -> Array | None:
+        """Takes the gradient steps for one minibatch. Returns each cell's error, if it has one."""
+        raise NotImplementedError
+
+    def update(self, table: Table) -> None:
+        supply, size = self.supply, self._batch
+        due = supply.receive(table)
+        for done in range(0, due, _GATHERED_TOGETHER):
+            rows, weights = supply.sampler.draw(min(due - done, _GATHERED_TOGETHER), size)
+            columns = supply.windows(supply.table, rows.ravel())
+            if weights is not None:
+                columns["weight"] = weights.reshape(1, -1)
+            valid, columns = columns["valid"], self.learner.uploaded(columns)
+            for index, starts in enumerate(rows):
+                own = slice(index * size, (index + 1) * size)
+                minibatch = {name: column[:, own] for name, column in columns.items()}
+                errors = self.learn(minibatch)
+                self.updates += 1
+                if errors is not None and weights is not None:
+                    supply.sampler.learned(starts, torch.as_tensor(errors).numpy(force=True), valid[:, own])
+        self.learner.log("updates", self.updates)
+        if len(supply.held_out):
+            self._validate()
+
+    def _validate(self) -> None:
+        """On the same windows each time, so that the figures can be compared."""
+        supply = self.supply
+        rows = np.random.default_rng(0).choice(supply.held_out, _VALIDATION_CELLS // supply.windows.length + 1)
+        minibatch = supply.windows(supply.table, rows)
+        losses = {it.prefix: it.measure(minibatch) for it in self.learner.minimizers}
+        for prefix, loss in (losses | {"": sum(losses.values())}).items():
+            self.learner.log(f"validation_{prefix}loss", loss)
+
+    def get_extra_state(self) -> int:
+        return self.updates
+
+    def set_extra_state(self, state: int) -> None:
+        self.updates = state

@@ -1,0 +1,266 @@
+"""A function of fixed-shape tensors, called with arrays and replayed natively where that is possible."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from time import perf_counter
+from typing import Any, Literal
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from reinforge.capture.checks import numeric_difference, state_arrays, structural_difference
+from reinforge.capture.graphs import EagerRun, Graph, NotReplayable
+from reinforge.capture.guards import Guard
+from reinforge.capture.segments import IndexOutOfRange
+from reinforge.capture.tape import Tape
+from reinforge.capture.tracer import Recording, record
+from reinforge.core.errors import CaptureError
+
+Engine = Literal["auto", "eager", "captured"]
+Arrays = tuple[NDArray[Any], ...]
+
+logger = logging.getLogger(__name__)
+CPU = torch.device("cpu")
+# The gap between checks stops doubling once it lasts this many times as long as a check.
+_GAP_PER_CHECK = 300
+# A chance near-tie does not recur, so a numeric difference counts only if this many calls in a row show one.
+_STRIKES = 3
+# A function may fill a cache on its first calls, so a side effect counts only if this many calls in a row have one.
+_SIDE_EFFECTS = 3
+# Recording costs about as much as this many eager calls.
+_CALLS_WORTH_RECORDING, _WASTED_RECORDINGS = 20, 10
+_steps: "WeakSet[Step]" = WeakSet()
+_signature = attrgetter("shape", "dtype")
+_is_users_code_near = False
+
+
+def watch_builtin_modules() -> None:
+    """Says that a user's code has got hold of modules, and may change them. Until then, nothing needs watching."""
+    global _is_users_code_near
+    _is_users_code_near = True
+
+
+def look_for_changes() -> None:
+    """Has each step look, at its next call, whether a Python value that it depends on has changed."""
+    for step in _steps if _is_users_code_near else ():
+        for guarded in step._guards.values():
+            guarded.is_due = True
+
+
+@dataclass(slots=True)
+class _Guarded:
+    """The Python values as they were when a function was recorded."""
+
+    guard: Guard
+    is_due: bool
+
+
+@dataclass(slots=True)
+class _Capture:
+    """A tape, and when to check it next."""
+
+    tape: Tape
+    countdown: int = 1
+    gap: int = 1
+    strikes: int = 0
+    checked_at: float = field(default_factory=perf_counter)
+
+
+class Step:
+    """Calls `function(*tensors) -> tensors` with NumPy arrays, and returns fresh ones.
+
+    The function is recorded on its first call with each set of input shapes and dtypes, and replayed after that.
+    Tensors that it closes over are shared with the replay, and so are its in-place changes to them. A step must not
+    be called from two threads at once.
+
+    `reads` gives the modules and functions whose Python values it depends on. If one of those changes, it is recorded
+    again: at the call after `look_for_changes`, or with `vigilant` at once, where a user's code is among them.
+
+    With `engine="auto"`, a function that cannot be replayed runs eagerly after one warning; with "captured" it
+    raises `CaptureError`. The attribute `engine` tells which is in use.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        *,
+        name: str,
+        engine: Engine = "auto",
+        device: torch.device = CPU,
+        reads: Callable[[], Iterable[Any]] = tuple,
+        vigilant: bool = False,
+    ) -> None:
+        if engine not in ("auto", "eager", "captured"):
+            raise ValueError(f"engine must be 'auto', 'eager' or 'captured', not {engine!r}")
+        self.name = name
+        self._function, self._device, self._is_strict = function, device, engine == "captured"
+        # CUDA graphs have never run on a GPU, so they must be asked for.
+        is_eager = engine == "eager" or (engine == "auto" and device.type != "cpu")
+        self.engine: Literal["captured", "eager"] = "eager" if is_eager else "captured"
+        self._on_host = device.type == "cpu"
+        self._graphs: dict[tuple[Any, ...], Graph] = {}
+        self._captures: dict[tuple[Any, ...], _Capture] = {}
+        self._reads, self._vigilant = reads, vigilant
+        self._guards: dict[tuple[Any, ...], _Guarded] = {}
+        self._side_effects: Counter[tuple[Any, ...]] = Counter()
+        self._calls = self._wasted = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tapes hold addresses, so a copy records its own."""
+        return {**self.__dict__, "_captures": {}, "_graphs": {}, "_guards": {}}
+
+    def __call__(self, *arrays: NDArray[Any]) -> Arrays:
+        if self.engine == "eager" or not self._on_host:
+            return _to_arrays(self.on_device(*arrays))
+        key = tuple(map(_signature, arrays))
+        capture = self._captures.get(key)
+        try:
+            if capture is None or capture.tape.has_moved() or (_is_users_code_near and self._has_changed(key)):
+                return self._trace(key, arrays)
+            capture.countdown -= 1
+            return capture.tape.run(arrays) if capture.countdown > 0 else self._check(capture, arrays)
+        except IndexOutOfRange:
+            raise IndexError(
+                f"{self.name}: an index is out of range. `engine: eager` shows which operation it was given to."
+            ) from None
+
+    def on_device(self, *inputs: NDArray[Any] | Tensor) -> Sequence[Tensor]:
+        """Like a call, for a GPU: it also takes tensors, and its results stay there, so nothing waits for them."""
+        tensors = self._to_tensors(inputs)
+        if self.engine == "captured":
+            key = tuple(map(_signature, tensors))
+            if key not in self._graphs or (_is_users_code_near and self._has_changed(key)):
+                return self._trace_graph(key, tensors)
+            try:
+                return self._graphs[key](tensors, _STRIKES)
+            except NotReplayable as cause:
+                self._give_up(str(cause))
+        return [output.detach().clone() for output in self._function(*tensors)]
+
+    def forget(self) -> None:
+        """Drops all recordings, after a change that no guard sees."""
+        self._captures.clear()
+        self._graphs.clear()
+
+    def _to_tensors(self, inputs: Sequence[NDArray[Any] | Tensor]) -> list[Tensor]:
+        # PyTorch aligns its own memory alike every time, and its results can depend on alignment.
+        tensors = [it if isinstance(it, Tensor) else torch.from_numpy(np.array(it, order="C")) for it in inputs]
+        return [tensor.to(self._device, copy=True, memory_format=torch.contiguous_format) for tensor in tensors]
+
+    def _has_changed(self, key: tuple[Any, ...]) -> bool:
+        self._calls += 1
+        if not (guarded := self._guards[key]).is_due:
+            return False
+        guarded.is_due = self._vigilant and guarded.guard.has_users_code
+        if (change := guarded.guard.change()) is None:
+            return False
+        self._wasted, self._calls = self._wasted + (self._calls < _CALLS_WORTH_RECORDING), 0
+        if self._wasted == _WASTED_RECORDINGS:
+            self._wasted += 1
+            logger.warning(
+                f"{self.name} is recorded again and again, which is slow, because {change} keeps changing. "
+                "Keep it in a buffer, and change that in place."
+            )
+        return True
+
+    def _settle(self, key: tuple[Any, ...], before: Guard) -> tuple[bool, str | None]:
+        """After a recorded call: whether it had a side effect, and the reason to give up if that keeps happening."""
+        effect = before.side_effect()
+        self._side_effects[key] = self._side_effects[key] + 1 if effect else 0
+        if before.has_users_code:
+            watch_builtin_modules()
+        if effect:
+            self._captures.pop(key, None)
+            self._graphs.pop(key, None)
+        self._guards[key] = _Guarded(before, self._vigilant and before.has_users_code)
+        _steps.add(self)
+        return effect is not None, effect if self._side_effects[key] >= _SIDE_EFFECTS else None
+
+    def _trace(self, key: tuple[Any, ...], arrays: Arrays) -> Arrays:
+        before = Guard(self._reads())
+        recording, outputs = record(self._function, self._to_tensors(arrays))
+        had_effect, lasting_effect = self._settle(key, before)
+        if cause := recording.obstacle or lasting_effect:
+            self._captures.clear()
+            return self._fall_back(cause, recording, outputs)
+        if had_effect:
+            return _to_arrays(outputs)
+        recording.before.restore()
+        if (capture := self._captures.get(key)) is None:
+            capture = self._captures[key] = _Capture(Tape(recording))
+        elif capture.tape.has_moved() or structural_difference(capture.tape.recording, recording):
+            capture.tape = Tape(recording)
+        return capture.tape.run(arrays)
+
+    def _trace_graph(self, key: tuple[Any, ...], tensors: list[Tensor]) -> Sequence[Tensor]:
+        """Capturing calls the function several times, so one eager call first shows that it has no side effect."""
+        before = Guard(self._reads())
+        first = EagerRun(self._function, [it.clone() for it in tensors], self._device)
+        had_effect, lasting_effect = self._settle(key, before)
+        if cause := first.obstacle or lasting_effect:
+            self._give_up(cause)
+        if cause or had_effect:
+            return first.outputs
+        try:
+            self._graphs[key] = Graph(self._function, tensors, self._device, first)
+        except NotReplayable as failure:
+            self._give_up(str(failure))
+            return self.on_device(*tensors)
+        return self._graphs[key](tensors, _STRIKES)
+
+    def _check(self, capture: _Capture, arrays: Arrays) -> Arrays:
+        """Run the function both ways from the same state. Unless they disagree, the tape's run is the one kept."""
+        started, tape = perf_counter(), capture.tape
+        recording, outputs = record(self._function, self._to_tensors(arrays))
+        cause = recording.obstacle or structural_difference(tape.recording, recording)
+        if cause:
+            return self._fall_back(cause, recording, outputs)
+
+        after_eager = recording.before.retake()
+        recording.before.restore()
+        results = tape.run(arrays)
+        after_tape = recording.before.retake()
+        replayed = [*results, *state_arrays(recording, after_tape)]
+        eager = [*_to_arrays(outputs), *state_arrays(recording, after_eager)]
+        cause = numeric_difference(tape, arrays, recording.before, replayed, eager)
+        capture.strikes = capture.strikes + 1 if cause else 0
+        if cause and capture.strikes >= _STRIKES:
+            after_eager.restore()
+            return self._fall_back(cause, recording, outputs)
+        after_tape.restore()
+
+        now = perf_counter()
+        if not cause:
+            if started - capture.checked_at < _GAP_PER_CHECK * (now - started):
+                capture.gap *= 2
+            capture.countdown, capture.checked_at = capture.gap, now
+        return results
+
+    def _fall_back(self, cause: str, recording: Recording, outputs: Sequence[Tensor]) -> Arrays:
+        """Keep the eager run that was just recorded, or undo it if the tape was demanded."""
+        if self._is_strict:
+            recording.before.restore()
+        self._give_up(cause)
+        return _to_arrays(outputs)
+
+    def _give_up(self, cause: str) -> None:
+        if self._is_strict:
+            raise CaptureError(f"{self.name} cannot be captured: {cause}. Use `engine: auto` to run it eagerly.")
+        doubt = " Calls since the last check may have used the old value." if self._captures else ""
+        logger.warning("%s runs in eager PyTorch, which is slower, because %s.%s", self.name, cause, doubt)
+        if self._captures:
+            # Other steps likely run the same modules.
+            for capture in (it for step in _steps for it in step._captures.values()):
+                capture.countdown = 1
+        self.engine = "eager"
+        self.forget()
+
+
+def _to_arrays(tensors: Sequence[Tensor]) -> Arrays:
+    return tuple(tensor.numpy(force=True).copy() for tensor in tensors)

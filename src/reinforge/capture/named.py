@@ -1,0 +1,73 @@
+"""Captured steps over named arrays."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from reinforge.capture import Engine, Step
+from reinforge.core.spaces import Array, Arrays
+
+Tensors = dict[str, Tensor]
+
+
+class NamedStep:
+    """A function from named tensors to named tensors, called with arrays. Every call passes the same names."""
+
+    def __init__(
+        self,
+        function: Callable[[Tensors], Tensors],
+        name: str,
+        engine: Engine,
+        device: torch.device,
+        reads: Callable[[], Iterable[Any]],
+        vigilant: bool = False,
+    ) -> None:
+        self._function = function
+        self._inputs: list[str] = []
+        self._outputs: list[str] = []
+        self._step = Step(self._positional, name=name, engine=engine, device=device, reads=reads, vigilant=vigilant)
+
+    def _positional(self, *tensors: Tensor) -> list[Tensor]:
+        outputs = self._function(dict(zip(self._inputs, tensors, strict=True)))
+        self._outputs = list(outputs)
+        return list(outputs.values())
+
+    def __call__(self, arrays: Mapping[str, Array]) -> Arrays:
+        if not self._inputs:
+            self._inputs = list(arrays)
+        results = self._step(*[arrays[name] for name in self._inputs])
+        return dict(zip(self._outputs, results, strict=False))
+
+    def on_device(self, inputs: Mapping[str, Array | Tensor]) -> Tensors:
+        if not self._inputs:
+            self._inputs = list(inputs)
+        results = self._step.on_device(*[inputs[name] for name in self._inputs])
+        return dict(zip(self._outputs, results, strict=False))
+
+    def forget(self) -> None:
+        self._step.forget()
+
+    @property
+    def engine(self) -> str:
+        return self._step.engine
+
+
+class Engined(Protocol):
+    @property
+    def engine(self) -> str: ...
+
+
+def engine_of(parts: Iterable[Engined]) -> str:
+    return "captured" if all(part.engine == "captured" for part in parts) else "eager"
+
+
+def power_of_two(count: int) -> int:
+    """The size to which a varying batch is padded, so that few shapes need capturing."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
+    """The mean over the cells that are not padding."""
+    return torch.where(valid, values, 0.0).sum() / valid.float().sum().clamp(min=1)

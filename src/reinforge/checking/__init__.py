@@ -1,5 +1,0 @@
-"""`reinforge check`: looks at an env or a dataset before training, and reports in plain words."""
-
-from reinforge.checking.command import check
-
-__all__ = ["check"]

@@ -1,0 +1,1 @@
+"""What every other package builds on. This file imports nothing, since env workers must start without PyTorch."""

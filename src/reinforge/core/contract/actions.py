@@ -1,0 +1,37 @@
+"""Turns columns of actions into the values that an env takes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gymnasium.spaces import Discrete
+
+from reinforge.core.contract.spec import AgentSpec
+from reinforge.core.spaces import Array, Leaf, nest
+
+
+def _rows(leaf: Leaf, column: Array) -> list[Any]:
+    copy = column.astype(leaf.dtype)
+    if type(leaf.space) is Discrete:
+        return list(copy.flat)
+    return [copy[row, ...] for row in range(len(copy))]
+
+
+class ActionWriter:
+    """Takes one array for each leaf of the action. It hands out copies, as an env may change its action in place."""
+
+    def __init__(self, spec: AgentSpec) -> None:
+        self._space = spec.action_space
+        self._leaves = spec.action_leaves
+
+    def split(self, columns: Sequence[Array]) -> list[Any]:
+        """One member of the action space for each row."""
+        if not self._leaves[0].path:
+            return _rows(self._leaves[0], columns[0])
+        names = [leaf.name for leaf in self._leaves]
+        rows = zip(*map(_rows, self._leaves, columns), strict=True)
+        return [nest(self._space, "action", dict(zip(names, row, strict=True)).__getitem__) for row in rows]
+
+    def batch(self, columns: Sequence[Array]) -> Any:
+        """One member of the batched action space, for a vector env."""
+        copies = {leaf.name: column.astype(leaf.dtype) for leaf, column in zip(self._leaves, columns, strict=True)}
+        return nest(self._space, "action", copies.__getitem__)

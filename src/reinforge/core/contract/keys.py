@@ -1,0 +1,58 @@
+"""Matches the names of a table's columns to the keys of a Dict space."""
+
+import math
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+
+from reinforge.core.contract.columns import Column
+from reinforge.core.spaces import Leaf
+
+PREFIXES = {"observation": ["obs", "observation", "observations", "state"], "action": ["act", "action", "actions"]}
+_AXES = {"x": 0, "y": 1, "z": 2}
+
+
+def parts_of(name: object) -> list[str]:
+    """The words and numbers in a name, whatever its case and punctuation."""
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name)).lower())
+
+
+def _place(name: str, leaves: Sequence[Leaf], prefixes: list[list[str]]) -> tuple[int, list[int]] | None:
+    """The leaf that a column such as `pos`, `obs_pos` or `obs.pos[1]` is named after, and its index there."""
+    parts, found = parts_of(name), []
+    for rest in [parts, *(parts[len(it) :] for it in prefixes if parts[: len(it)] == it)]:
+        for number, leaf in enumerate(leaves):
+            for start in (at for at, key in enumerate(leaf.path) if isinstance(key, str)):
+                key = [part for step in leaf.path[start:] for part in parts_of(step)]
+                index = rest[len(key) :]
+                if key and rest[: len(key)] == key and all(it.isdecimal() or it in _AXES for it in index):
+                    found.append(((len(index), start), number, [int(_AXES.get(it, it)) for it in index]))
+    best = [it for it in found if it[0] == min(found)[0]]
+    return best[0][1:] if len({it[1] for it in best}) == 1 else None
+
+
+def key_places(names: Sequence[str], leaves: Sequence[Leaf], setting: str) -> dict[str, tuple[int, list[int]]]:
+    """For each column that is named after a key: the number of that leaf, and the column's index in it."""
+    shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*map(parts_of, names), strict=False))
+    prefixes = [[it] for it in PREFIXES[setting]] + [[parts[0] for parts in shared]]
+    return {name: place for name in names if (place := _place(name, leaves, prefixes))}
+
+
+def misplaced(columns: Sequence[Column], leaves: Sequence[Leaf], setting: str) -> dict[str, Leaf]:
+    """The columns that, in this order, would fill another leaf than the one they are named after; and that one."""
+    places, found = key_places([it.name for it in columns], leaves, setting), {}
+    owners = (number for number, leaf in enumerate(leaves) for _ in range(math.prod(leaf.shape)))
+    for column in columns:
+        filled = {next(owners) for _ in range(column.size)}
+        if column.name in places and filled != {named := places[column.name][0]}:
+            found[column.name] = leaves[named]
+    return found
+
+
+def in_key_order(columns: Sequence[Column], leaves: Sequence[Leaf], setting: str) -> list[Column] | None:
+    """The columns in the order in which they fill the leaves, if their names alone settle it."""
+    places = key_places([it.name for it in columns], leaves, setting)
+    if len(places) < len(columns) or sum(it.size for it in columns) != sum(math.prod(it.shape) for it in leaves):
+        return None
+    ordered = sorted(columns, key=lambda it: places[it.name])
+    return None if misplaced(ordered, leaves, setting) else ordered

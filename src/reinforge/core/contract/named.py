@@ -1,0 +1,70 @@
+"""For a policy that learned from a table: observations by column name, and words in place of their numbers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from reinforge.core.contract.columns import TRUTH_VALUES, Column, spelled
+from reinforge.core.contract.spec import AgentSpec, Breach
+from reinforge.core.settings import suggestion
+from reinforge.core.spaces import children
+
+
+def unseen_word(column: Column, word: object) -> str:
+    hint = suggestion(word, column.words).removesuffix(".")
+    return f"'{column.name}' holds {word!r:.80}, which is not a word that the policy was trained on. {hint}"
+
+
+def _value(column: Column, cell: Any) -> Any:
+    if column.words:
+        word = cell.item() if isinstance(cell, np.generic | np.ndarray) and cell.size == 1 else cell
+        if not isinstance(word, str) or spelled(word) not in column.words:
+            raise Breach(unseen_word(column, word))
+        return column.words.index(spelled(word))
+    if isinstance(cell, str):
+        cell = TRUTH_VALUES.get(cell.strip().lower(), cell)
+    try:
+        return np.asarray(cell, np.float64).reshape(column.size)
+    except (TypeError, ValueError):
+        wanted = "a number" if column.size == 1 else f"{column.size} numbers"
+        raise Breach(f"'{column.name}' should hold {wanted}, but is {cell!r:.80}") from None
+
+
+def _goes_by_label(row: Any, names: list[str]) -> bool:
+    """A pandas row with other labels goes by position, unless that would put a known column in the wrong place."""
+    labels = list(row.keys()) if hasattr(row, "keys") else []
+    moved = any(label in names and names.index(label) != at for at, label in enumerate(labels))
+    return moved or set(names) <= set(labels)
+
+
+def observation_in_space(agent: AgentSpec, given: Any) -> Any:
+    """A row, by column name or in the columns' order, as a member of the observation space."""
+    if agent.columns is None:
+        return given
+    columns, space = agent.columns.observation, agent.observation_space
+    names = [it.name for it in columns]
+    named = isinstance(given, Mapping) or _goes_by_label(given, names)
+    if any(it.words for it in columns):
+        if not named:
+            cells = given.tolist() if isinstance(given, np.ndarray) else given
+            cells = cells if isinstance(cells, list | tuple) else list(cells) if hasattr(cells, "keys") else [cells]
+            if len(cells) != len(names):
+                raise Breach(f"the observation should have one value for each of the columns {', '.join(names)}")
+            given = dict(zip(names, cells, strict=True))
+        return {it.name: _value(it, given[it.name]) for it in columns if it.name in given}
+    if not named or children(space) is not None:
+        return given
+    if missing := [name for name in names if name not in given]:
+        raise Breach(f"the observation lacks '{missing[0]}'. Its columns are {', '.join(names)}")
+    return np.concatenate([_value(it, given[it.name]) for it in columns]).reshape(space.shape or ())
+
+
+def action_in_words(agent: AgentSpec, action: Any) -> Any:
+    """One action column gives its word. Several, of which some hold words, give a dict by column name."""
+    if agent.columns is None or not any(it.words for it in agent.columns.action):
+        return action
+    if len(columns := agent.columns.action) == 1:
+        return columns[0].words[action]
+    plain = {it.name: action[it.name].item() if it.size == 1 else action[it.name] for it in columns}
+    return plain | {it.name: it.words[plain[it.name]] for it in columns if it.words}

@@ -1,0 +1,120 @@
+"""Copies observations into columns, checking them against their space."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from reinforge.core.contract.masks import MaskReader
+from reinforge.core.contract.spec import AgentSpec, Breach, mask_in
+from reinforge.core.contract.values import read_reward as read_reward
+from reinforge.core.contract.values import shaped
+from reinforge.core.spaces import Array, Arrays, Leaf, Path, choices
+
+
+def pick(value: Any, path: Path) -> Any:
+    for depth, key in enumerate(path):
+        try:
+            value = value[key]
+        except (KeyError, IndexError, TypeError):
+            found = f"the keys {list(value)}" if isinstance(value, Mapping) else f"type {type(value).__name__}"
+            where = "/".join(map(str, ("observation", *path[:depth])))
+            raise Breach(f"{where} has {found}, and lacks the entry {key!r} that its space declares") from None
+    return value
+
+
+def conform(leaf: Leaf, value: Any, shape: tuple[int, ...]) -> Array:
+    """The value in the leaf's dtype. It is never broadcast, and no integer is rounded or wrapped."""
+    array = shaped(leaf.name, value, shape)
+    if array.dtype == leaf.dtype:
+        return array
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = array.astype(leaf.dtype)
+    if leaf.dtype.kind != "f" and (changed := cast != array).any():
+        raise Breach(f"{leaf.name} holds {array[changed][0]}, which the declared dtype {leaf.dtype} cannot")
+    return cast
+
+
+def all_finite(array: Array) -> bool:
+    # The dot product is the quickest test, but huge finite values overflow it.
+    return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
+
+
+def is_omitted(observation: Any, terminated: bool) -> bool:
+    """Whether a final observation is None. That is allowed after a termination, where its value is 0 anyway."""
+    if observation is None and not terminated:
+        raise Breach(
+            "the observation is None after a truncation, but its value is needed to bootstrap. "
+            "Return the last observation, or report `terminated` if nothing follows"
+        )
+    return observation is None
+
+
+class ObservationReader:
+    """Fills the columns of `leaves`, and `mask` if the agent has one."""
+
+    def __init__(self, spec: AgentSpec, leaves: Sequence[Leaf] | None = None) -> None:
+        self.spec = spec
+        self.leaves = spec.observation_leaves if leaves is None else leaves
+        self.casts: dict[str, tuple[np.dtype[Any], np.dtype[Any]]] = {}
+        """The found and the declared dtype of each leaf that had to be converted."""
+        self._masks = MaskReader(spec) if spec.mask else None
+        self._plan = [(leaf, leaf.name, leaf.path, leaf.shape, leaf.dtype) for leaf in self.leaves]
+        self._floats = [leaf.name for leaf in self.leaves if leaf.dtype.kind == "f"]
+        self._discrete = [(leaf, *found) for leaf in self.leaves if (found := choices(leaf.space))]
+
+    def allocate(self, count: int) -> Arrays:
+        columns = {name: np.empty((count, *shape), dtype) for _, name, _, shape, dtype in self._plan}
+        if self._masks:
+            columns["mask"] = np.empty((count, self._masks.size), np.bool_)
+        return columns
+
+    def write(self, columns: Arrays, row: int, observation: Any, info: Any, final: bool = False) -> None:
+        for leaf, name, path, shape, dtype in self._plan:
+            value = pick(observation, path) if path else observation
+            if type(value) is not np.ndarray or value.shape != shape or value.dtype is not dtype:
+                if type(value) is np.ndarray and value.dtype != dtype:
+                    self.casts[name] = value.dtype, dtype
+                value = conform(leaf, value, shape)
+            columns[name][row] = value
+        if self._masks or info:
+            self.write_mask(columns, row, observation, info, final)
+
+    def repeat(self, columns: Arrays, row: int, earlier: Arrays, earlier_row: int) -> None:
+        """Fills a final row that came without an observation from the agent's row before."""
+        for name in (*(leaf.name for leaf in self.leaves), *(["mask"] if self._masks else [])):
+            columns[name][row] = earlier[name][earlier_row]
+
+    def write_mask(self, columns: Arrays, row: int, observation: Any, info: Any, final: bool) -> None:
+        mask = pick(observation, self.spec.mask_path) if self.spec.mask_path else mask_in(info)
+        if self._masks is None:
+            if mask is not None:
+                raise Breach("info holds an action mask, but the info of the first reset did not. Return it there too")
+        elif mask is not None:
+            columns["mask"][row] = self._masks.read(mask)
+        elif final:
+            columns["mask"][row] = True
+        else:
+            raise Breach("the action mask is missing: info needs the key 'action_mask'")
+
+    def check(self, columns: Arrays, final: bool = False) -> None:
+        """The checks that are cheaper on a whole batch."""
+        for name in self._floats:
+            if not all_finite(columns[name]):
+                row, *position = np.argwhere(~np.isfinite(columns[name]))[0].tolist()
+                raise Breach(f"{name}{position or ''} is {columns[name][(row, *position)]}", row)
+        for leaf, start, count in self._discrete:
+            values = columns[leaf.name]
+            if (outside := (values < start) | (values >= start + count)).any():
+                row = int(np.argwhere(outside)[0, 0])
+                raise Breach(f"{leaf.name} is {values[row]}, which is outside {leaf.space}", row)
+        if self._masks and not final:
+            self._masks.check(columns["mask"])
+
+    def read(self, observation: Any, info: Any, final: bool = False) -> Arrays:
+        """One checked row."""
+        columns = self.allocate(1)
+        self.write(columns, 0, observation, info, final)
+        self.check(columns, final)
+        return columns

@@ -1,0 +1,139 @@
+"""The spaces of one kind of agent, and where its action mask is found."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import PlainSerializer, PlainValidator
+
+from reinforge.core.contract.columns import Columns
+from reinforge.core.errors import SettingsError
+from reinforge.core.settings import Settings
+from reinforge.core.spaces import (
+    Arrays,
+    Leaf,
+    Path,
+    Space,
+    children,
+    choices,
+    leaves,
+    nest,
+    space_from_json,
+    space_to_json,
+)
+
+MASK_KEYS = ("action_mask", "action_masks")
+
+StoredSpace = Annotated[
+    Space,
+    PlainValidator(lambda given: space_from_json(given) if type(given) is dict else given),
+    PlainSerializer(space_to_json),
+]
+
+
+class Breach(Exception):
+    """A value breaks its space. The caller knows whose it is; `row` says which of a batch."""
+
+    def __init__(self, message: str, row: int | None = None) -> None:
+        super().__init__(message)
+        self.row = row
+
+
+def mask_in(info: Mapping[str, Any] | None) -> Any:
+    return next((info[key] for key in MASK_KEYS if key in info), None) if info else None
+
+
+def _find_mask(space: Space) -> Path | None:
+    inner = children(space) or {}
+    if key := next((key for key in MASK_KEYS if key in inner), None):
+        return (key,)
+    return next(((key, *path) for key, child in inner.items() if (path := _find_mask(child))), None)
+
+
+class AgentSpec(Settings):
+    observation_space: StoredSpace
+    action_space: StoredSpace
+    mask: Literal["observation", "info", "method"] | None = None
+    state_space: StoredSpace | None = None
+    """What a central critic sees of the whole world."""
+    columns: Columns | None = None
+    """The columns that fill the spaces, for a policy that learned from a table."""
+
+    @classmethod
+    def discover(cls, observation_space: Space, action_space: Space, *, in_info: bool, has_method: bool) -> Self:
+        places = {"observation": _find_mask(observation_space), "info": in_info, "method": has_method}
+        mask: Any = next((place for place, found in places.items() if found), None)
+        spec = cls(observation_space=observation_space, action_space=action_space, mask=mask)
+        if not spec.action_leaves or not spec.observation_leaves:
+            raise SettingsError(f"the {'observation' if spec.action_leaves else 'action'} space holds nothing")
+        if mask and not spec.mask_size:
+            raise SettingsError(f"the env has an action mask in its {mask}, but no discrete action: {action_space}")
+        return spec
+
+    def with_state(self, space: Space | None) -> "AgentSpec":
+        return self._with(state_space=space)
+
+    def with_columns(self, columns: Columns | None) -> "AgentSpec":
+        return self._with(columns=columns)
+
+    def _with(self, **changes: Any) -> "AgentSpec":
+        # A copy would keep the cached properties.
+        return AgentSpec(**{name: getattr(self, name) for name in type(self).model_fields} | changes)
+
+    @cached_property
+    def mask_path(self) -> Path | None:
+        return _find_mask(self.observation_space)
+
+    @cached_property
+    def observation_leaves(self) -> list[Leaf]:
+        """Without the mask, and sorted, so that the order of a Dict's keys never matters."""
+        mask = self.mask_path
+        found = leaves(self.observation_space, "observation")
+        return sorted((it for it in found if not mask or it.path[: len(mask)] != mask), key=lambda leaf: leaf.name)
+
+    @cached_property
+    def state_leaves(self) -> list[Leaf]:
+        return [] if self.state_space is None else sorted(leaves(self.state_space, "state"), key=lambda it: it.name)
+
+    @cached_property
+    def action_leaves(self) -> list[Leaf]:
+        return leaves(self.action_space, "action")
+
+    @cached_property
+    def mask_size(self) -> int:
+        """A flat mask has one slot for each value of each discrete element of the action, in the space's order."""
+        return sum(int(found[1].sum()) for leaf in self.action_leaves if (found := choices(leaf.space)))
+
+    def observation_from(self, columns: Arrays) -> Any:
+        """Nested as the env gave it, from the columns of one row or of many."""
+        known, start = dict(columns), 0
+        for leaf in leaves(self.observation_space, "observation"):
+            if leaf.name not in known:
+                part = columns["mask"][..., start : (start := start + math.prod(leaf.shape))]
+                known[leaf.name] = part.reshape(*part.shape[:-1], *leaf.shape).astype(leaf.dtype)
+        return nest(self.observation_space, "observation", known.__getitem__)
+
+    def difference(self, other: "AgentSpec") -> str | None:
+        """Why a policy for this spec cannot act for `other`, if it cannot. Observation bounds may differ."""
+        my_words, their_words = (spec.columns.words if spec.columns else {} for spec in (self, other))
+        if list(my_words.values()) != list(their_words.values()):
+            if their_words:
+                return f"the table has the words {their_words}, not {my_words or 'numbers'}"
+            return (
+                f"it learned from words in the column '{next(iter(my_words))}', and nothing says which number each "
+                "one is here. Write the env's numbers in the table, and train again with `env`"
+            )
+        mine, theirs = (
+            {leaf.name: (leaf.shape, leaf.dtype.name, str(choices(leaf.space))) for leaf in spec.observation_leaves}
+            for spec in (self, other)
+        )
+        if mine != theirs:
+            advice = ". Name the table's columns after the env's keys, or train on it with `env`"
+            problem = f"the observation space is {other.observation_space}, not {self.observation_space}"
+            return problem + advice * bool(self.columns and not other.columns)
+        if space_to_json(self.action_space) != space_to_json(other.action_space):
+            return f"the action space is {other.action_space}, not {self.action_space}"
+        if bool(self.mask) != bool(other.mask):
+            return "there is no action mask" if self.mask else "there is an action mask, which training did not have"
+        return None

@@ -1,0 +1,91 @@
+"""Reads numbers out of whatever an env wraps them in: lists, arrays, tensors or rows of a data frame."""
+
+import math
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from reinforge.core.contract.spec import Breach
+from reinforge.core.spaces import Array
+
+_NUMERIC = "biuf"
+
+
+def _to_array(value: Any) -> Array:
+    # NumPy refuses a tensor that has a gradient, is on a GPU or is bfloat16. Env workers do not import PyTorch to ask.
+    if hasattr(value, "detach") and hasattr(value, "cpu"):
+        value = (value.float() if "bfloat" in str(value.dtype) else value).detach().cpu()
+    # A masked entry is a missing one, and NumPy would give whatever lies under the mask.
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        return np.where(value.mask, np.nan, value.data)
+    return np.asarray(value)
+
+
+def as_number(value: Any) -> float | None:
+    """The value if it is one real number, alone or inside axes of size 1."""
+    if isinstance(value, int | float):
+        return value
+    if isinstance(value, np.timedelta64 | np.complexfloating | complex | type):
+        return None
+    if isinstance(value, np.generic):
+        return value.item() if value.dtype.kind in _NUMERIC else None
+    if isinstance(value, Number):
+        return float(value)  # type: ignore[arg-type]
+    if isinstance(value, list | tuple):
+        return as_number(value[0]) if len(value) == 1 else None
+    if isinstance(shape := getattr(value, "shape", None), tuple) and all(side == 1 for side in shape):
+        inner = _to_array(value).flat[0]
+        return None if inner is value else as_number(inner)
+    return None
+
+
+def as_numbers(value: Any) -> Array | None:
+    """The value as an array with a numeric dtype. None if it is ragged, or holds anything but numbers."""
+    try:
+        array = _to_array(value)
+    except (ValueError, TypeError, RuntimeError):
+        # A list may mix numbers with arrays or tensors.
+        parts = [as_numbers(it) for it in value] if isinstance(value, list | tuple) else []
+        squeezed = [it.squeeze() for it in parts if it is not None]
+        whole = len(squeezed) == len(parts) and len({it.shape for it in squeezed}) == 1
+        return np.stack(squeezed) if whole else None
+    if array.dtype.kind == "O":
+        numbers = [as_number(it) for it in array.flat]
+        array = np.array(numbers).reshape(array.shape)
+    return array if array.dtype.kind in _NUMERIC else None
+
+
+def shaped(name: str, value: Any, shape: tuple[int, ...]) -> Array:
+    """The value as an array of this shape. Axes of size 1 may come or go, but nothing is broadcast."""
+    if (array := as_numbers(value)) is None:
+        raise Breach(f"{name} should hold numbers of shape {shape}, but is {value!r:.80}")
+    if array.shape == shape:
+        return array
+    if array.squeeze().shape != tuple(side for side in shape if side != 1):
+        raise Breach(f"{name} has shape {array.shape}, but its space declares {shape}")
+    return array.reshape(shape)
+
+
+def read_reward(reward: Any) -> float:
+    try:
+        value = float(reward)
+    except (TypeError, ValueError):
+        if (number := as_number(reward)) is None:
+            advice = "Sum several objectives in a wrapper. For a reward to each agent, make both spaces Tuples"
+            hint = f". {advice}" if as_numbers(reward) is not None else ""
+            raise Breach(f"reward should be one number, but is {reward!r:.80}{hint}") from None
+        value = float(number)
+    # Rewards are stored as float32.
+    if not -3e38 < value < 3e38:
+        raise Breach(f"reward is {value}")
+    return value
+
+
+def read_flag(flag: Any) -> bool:
+    """`terminated` or `truncated`. Python would take the list `[False]` for true, and NaN too."""
+    if flag is None or isinstance(flag, bool | np.bool_):
+        return bool(flag)
+    if (number := as_number(flag)) is None or math.isnan(number):
+        raise Breach(f"terminated and truncated should each be true or false, but one is {flag!r:.80}")
+    return bool(number)

@@ -1,0 +1,90 @@
+"""The limits on sizes, nesting, memory and disk. docs/limits.md lists them."""
+
+import tempfile
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from reinforge.core.errors import SettingsError
+
+NESTING = 200
+ALIASED_VALUES = 1_000_000
+FILE_BYTES = 2**28
+WHOLE_NUMBER = 1e300
+SWEEP_RUNS = 1_000_000
+# These catch the absurd at once. Below them, it is the machine's memory that decides.
+SETTINGS = {
+    "num_envs": 10_000_000,
+    "workers": 10_000,
+    "cluster.runners": 100_000,
+    "cluster.learners": 100_000,
+    "cluster.queue": 100_000,
+    "evaluation.runners": 100_000,
+    "self_play.pool_size": 100_000,
+    "dataset.action_space.n": 100_000_000,
+    "network.hidden": 100_000_000,
+    "network.memory_layers": 10_000,
+    "algorithm.critics": 10_000,
+    "algorithm.n_step": 1_000_000,
+    "algorithm.burn_in": 1_000_000,
+}
+
+
+def refuse_above(setting: str, value: int, limit: int, unit: str = "") -> None:
+    if value > limit:
+        raise SettingsError(f"{setting}: {value:,}{unit} is above the limit of {limit:,}.")
+
+
+def machine_memory() -> int:
+    return int(psutil.virtual_memory().total + psutil.swap_memory().total)
+
+
+def refuse_beyond_memory(setting: str, what: str, size: int) -> None:
+    """`size` is in bytes. It should be a lower bound, so that nothing is refused that could run."""
+    if size > (room := machine_memory()):
+        raise SettingsError(
+            f"{setting}: {what} would take at least {Decimal(size) / 2**30:,.1f} GiB. "
+            f"The limit is this machine's memory, {room / 2**30:,.1f} GiB."
+        )
+
+
+def require_room(folder: Path, size: int) -> None:
+    """Raises OSError unless so many bytes fit. It tries them out, as reported free space ignores quotas."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for _ in range(0, size, 2**16):
+            file.write(bytes(2**16))
+
+
+def refuse_deep(settings: Mapping[Any, Any]) -> None:
+    """Goes level by level, and so also ends for a list that holds itself."""
+    for name, value in settings.items():
+        level: Iterable[Any] = [value]
+        for _ in range(NESTING):
+            if not (groups := {id(it): it for it in level if isinstance(it, dict | list | tuple)}):
+                break
+            level = [inner for it in groups.values() for inner in (it.values() if isinstance(it, dict) else it)]
+        else:
+            raise SettingsError(f"{name}: is nested deeper than the limit of {NESTING} levels.")
+
+
+class Growth:
+    """Watches the process while many like things are made, and refuses early if all of them cannot fit."""
+
+    # A smaller growth over fewer things could be the allocator's own doing.
+    _TELLING_BYTES, _TELLING_COUNT = 2**25, 4096
+
+    def __init__(self, setting: str, things: str, total: int) -> None:
+        self._setting, self._things, self._total, self._before = setting, things, total, 0
+
+    def note(self, made: int) -> None:
+        # The first few may load what all of them share, and after those each doubling is measured.
+        if made >= 4 and made.bit_count() == 1:
+            now = psutil.Process().memory_info().rss
+            grown = now - self._before
+            if self._before and (grown > self._TELLING_BYTES or made >= self._TELLING_COUNT):
+                what = f"{self._total:,} {self._things}"
+                refuse_beyond_memory(self._setting, what, grown * self._total // (made // 2))
+            self._before = now

@@ -1,0 +1,65 @@
+"""Finds what a run's training script defined, which the run knows only as `__main__:name`."""
+
+import ast
+import importlib.util
+import sys
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+from reinforge.core.errors import SettingsError
+
+_script: Path | None = None
+
+
+def running_script() -> Path | None:
+    """None in a notebook or at a prompt."""
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    return Path(file).resolve() if file else None
+
+
+def use_script(script: Path | None) -> None:
+    """Names the training script of the run that is being opened."""
+    global _script
+    _script = script
+
+
+def _is_guarded(script: Path) -> bool:
+    tests = (ast.unparse(it.test) for it in ast.parse(script.read_bytes()).body if isinstance(it, ast.If))
+    return any("__name__" in test and "__main__" in test for test in tests)
+
+
+@cache
+def _load(script: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location("training_script", script)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(script.parent))
+    try:
+        spec.loader.exec_module(module)
+    except SystemExit:
+        raise SettingsError(
+            f"the run needs what {script} defines, but that script exits when it is imported. If it parses its "
+            'arguments, do that under `if __name__ == "__main__":`.'
+        ) from None
+    finally:
+        # Workers cannot import it by this name. Without the entry, its classes are sent to them whole.
+        del sys.modules[spec.name]
+    return module
+
+
+def main_module(name: str) -> ModuleType:
+    """The module that defines `__main__:name`: this program, or else the run's training script."""
+    if hasattr(sys.modules["__main__"], name.partition(".")[0]):
+        return sys.modules["__main__"]
+    if _script is not None and _script.suffix == ".py" and _script.is_file():
+        if _is_guarded(_script):
+            return _load(_script)
+        raise SettingsError(
+            f"{name} is defined in {_script}, and importing that script would train again. Put its training under "
+            f'`if __name__ == "__main__":`. It is then found, and can also be named as --env {_script.stem}:{name}'
+        )
+    raise SettingsError(
+        f"{name} was defined in the script or notebook that trained the run, which cannot be found. Put it in a "
+        f"module, and name it as module:{name}, with --env or env= for an env, or else in the run's config.yaml."
+    )

@@ -1,0 +1,125 @@
+"""The base of all settings models, and the wording of their errors."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from reinforge.core.errors import SettingsError
+from reinforge.core.limits import WHOLE_NUMBER, refuse_deep
+
+_SHORT_FOR = {"dataset": "path", "init_from": "path"}
+Problem = tuple[tuple[str | int, ...], str]
+
+
+class InvalidSettings(SettingsError, ValueError):
+    """Problems by path. Being a ValueError, it is caught by an enclosing model, which extends the paths."""
+
+    def __init__(self, problems: list[Problem]) -> None:
+        super().__init__(problems)
+        self.problems = problems
+
+    def under(self, *path: str) -> "InvalidSettings":
+        return InvalidSettings([((*path, *own), text) for own, text in self.problems])
+
+    def __str__(self) -> str:
+        return "\n".join(f"{'.'.join(map(str, path))}: {text}" if path else text for path, text in self.problems)
+
+
+def problems_of(error: ValidationError) -> list[Problem]:
+    problems: list[Problem] = []
+    for detail in error.errors():
+        cause = detail.get("ctx", {}).get("error")
+        if isinstance(cause, InvalidSettings):
+            problems += [((*detail["loc"], *path), text) for path, text in cause.problems]
+        elif cause is not None:
+            problems.append((detail["loc"], str(cause)))
+        elif detail["type"] == "missing":
+            problems.append((detail["loc"], "this setting is required"))
+        else:
+            message = detail["msg"].replace("Input should", "should").replace("valid tuple", "list, as in [64, 64]")
+            problems.append((detail["loc"], f"{message}, but is {detail['input']!r:.200}"))
+    return problems
+
+
+def suggestion(word: object, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or all of them when none is near."""
+    choices = sorted(choices)
+    if nearest := difflib.get_close_matches(str(word), choices, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
+
+
+def refuse_unknown(given: Iterable[Any], known: Iterable[str], owner: str) -> None:
+    known = list(known)
+    if unknown := [key for key in given if key not in known]:
+        raise InvalidSettings([((key,), f"not a setting of {owner}. {suggestion(key, known)}") for key in unknown])
+
+
+def not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number, but is {str(value).lower()}")
+    if isinstance(value, int) and value > WHOLE_NUMBER:
+        raise ValueError(f"is above the limit of {WHOLE_NUMBER}")
+    return value
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(not_bool)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(not_bool)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(not_bool)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(not_bool)]
+Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(not_bool)]
+
+
+class Settings(BaseModel):
+    """Immutable, validated settings. The string under a field is its help in `reinforge options`."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        ser_json_inf_nan="constants",
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise InvalidSettings(problems_of(error)) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if isinstance(given, Mapping):
+            refuse_deep(given)
+            refuse_unknown(given, cls.model_fields, cls.__name__)
+        return given
+
+    def refuse_changed(self, names: Iterable[str], reason: str) -> None:
+        """Raises if one of these settings, which nothing would read, is not at its default."""
+        fields = type(self).model_fields
+        if changed := [name for name in names if getattr(self, name) != fields[name].default]:
+            raise InvalidSettings([((name,), reason) for name in changed])
+
+
+def assign(settings: dict[str, Any], path: str, value: Any) -> None:
+    """Sets a dotted path. A bare name, as in `algorithm: ppo`, is short for `{name: ppo}`, and keeps its settings."""
+    *parents, last = path.split(".")
+    for key in parents:
+        group = settings.get(key)
+        if group is True:
+            group = {}
+        if group is not None and not isinstance(group, str | dict):
+            raise SettingsError(f"{path}: {key} is {group!r}, which has no settings inside. Give all of {key} anew.")
+        settings[key] = {_SHORT_FOR.get(key, "name"): group} if isinstance(group, str) else dict(group or {})
+        settings = settings[key]
+    if isinstance(value, str) and isinstance(settings.get(last), dict) and "env_args" not in parents:
+        value = settings[last] | {_SHORT_FOR.get(last, "name"): value}
+    elif isinstance(value, dict) and last == "algorithm" and "name" not in value and "env_args" not in parents:
+        # Replacing the group would turn any algorithm into the default one.
+        old = settings.get(last)
+        value = ({"name": old} if isinstance(old, str) else old if isinstance(old, dict) else {}) | value
+    settings[last] = value

@@ -1,0 +1,111 @@
+"""Columns that grow on disk and are then memory-mapped, so that a dataset may be larger than memory."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from reinforge.core.contract import AgentSpec
+from reinforge.core.errors import DatasetError
+from reinforge.core.spaces import Array, Arrays, Leaf, Simplex, choices
+from reinforge.data.table import Table, link
+
+_CHUNK_BYTES = 1 << 24
+
+Tell = Callable[[int, str], None]
+"""Takes a logging level and a remark on the data. INFO describes it, and DEBUG is a doubt too small for a warning."""
+
+
+class Spool:
+    """Its files have no names, so they vanish with the last array that maps them."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, tuple[IO[bytes], np.dtype[np.generic], tuple[int, ...]]] = {}
+        self.rows = 0
+
+    def append(self, columns: Arrays) -> None:
+        try:
+            for name, column in columns.items():
+                if name not in self._files:
+                    self._files[name] = tempfile.TemporaryFile(), column.dtype, column.shape[1:]  # noqa: SIM115
+                file, dtype, _ = self._files[name]
+                file.seek(0, 2)
+                file.write(np.ascontiguousarray(column, dtype).data)
+                file.flush()
+        except OSError as error:
+            raise DatasetError(
+                f"cannot unpack the dataset into {tempfile.gettempdir()}: {error}. Set TMPDIR."
+            ) from None
+        self.rows += len(column)
+
+    def columns(self) -> Arrays:
+        mapped = {
+            name: np.memmap(file, dtype, "r+", shape=(self.rows, *shape))
+            for name, (file, dtype, shape) in self._files.items()
+        }
+        return {name: np.asarray(column) for name, column in mapped.items()}
+
+
+def mapped_like(example: Array, rows: int) -> Array:
+    with tempfile.TemporaryFile() as file:
+        return np.asarray(np.memmap(file, example.dtype, "w+", shape=(rows, *example.shape[1:])))
+
+
+def chunks(rows: Array, columns: Arrays) -> Iterator[Array]:
+    """The rows in pieces that are comfortable to hold in memory."""
+    size = max(_CHUNK_BYTES // sum(column[:1].nbytes for column in columns.values()), 1)
+    return (rows[start : start + size] for start in range(0, len(rows), size))
+
+
+class Dataset(NamedTuple):
+    """Linked rows with observations and actions as the env knows them."""
+
+    agent: AgentSpec
+    table: Table
+
+
+def linked(columns: Arrays) -> Table:
+    """From rows with `stream`, `terminated` and `earned`, the reward that followed each row's action."""
+    earned, table = columns.pop("earned"), Table(columns)
+    table["next"] = link(table["stream"])
+    rows = np.flatnonzero(table.trainable)
+    if not len(rows):
+        raise DatasetError("the dataset has no step whose outcome is known.")
+    table["previous"], table["reward"] = np.full(len(table), -1), np.zeros(len(table), np.float32)
+    table["previous"][table["next"][rows]], table["reward"][table["next"][rows]] = rows, earned[rows]
+    return table
+
+
+def outside(leaf: Leaf, values: Array) -> Array:
+    """For each row, whether its value is no member of the leaf's space."""
+    if found := choices(leaf.space):
+        low, high = found[0], found[0] + found[1] - 1
+    else:
+        low, high = (getattr(leaf.space, end).astype(np.float64) for end in ("low", "high"))
+    # Text holds a float32 bound only roughly.
+    slack = 1e-6 * np.maximum(np.abs(values), 1) * (leaf.dtype.kind == "f")
+    wrong = ~np.isfinite(values) | (values < low - slack) | (values > high + slack)
+    if leaf.dtype.kind != "f":
+        wrong |= values % 1 != 0
+    if isinstance(leaf.space, Simplex):
+        wrong |= np.abs(values.sum(-1, keepdims=True) - 1) > 1e-3
+    return np.asarray(wrong.reshape(len(values), -1).any(1))
+
+
+def check_actions(agent: AgentSpec, columns: Arrays, rows: Array, where: Callable[[int], str]) -> None:
+    """Each of these rows' actions is in its space, and legal by its mask."""
+    for part in chunks(rows, columns):
+        slot, masks = 0, columns["mask"][part] if agent.mask else None
+        for leaf in agent.action_leaves:
+            values = columns[leaf.name][part]
+            wrong, problem = outside(leaf, values), f"is outside {leaf.space}"
+            if masks is not None and (found := choices(leaf.space)) and not wrong.any():
+                start, count = (it.ravel() for it in found)
+                slots = slot + np.cumsum(count) - count + values.reshape(len(part), -1).astype(np.int64) - start
+                wrong, problem = np.asarray(~np.take_along_axis(masks, slots, 1).all(1)), "is illegal by its mask"
+                slot += int(count.sum())
+            if wrong.any():
+                row = int(wrong.argmax())
+                shown = np.array2string(values[row], formatter={"float_kind": "{:g}".format})
+                raise DatasetError(f"{where(int(part[row]))}: the {leaf.name} {shown} {problem}.")

@@ -1,0 +1,189 @@
+"""Reading and writing Minari datasets, through Minari."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Tuple
+
+from reinforge.core.contract import AgentSpec, Breach, ObservationReader
+from reinforge.core.contract.masks import MaskReader
+from reinforge.core.contract.observations import conform, pick
+from reinforge.core.contract.spec import mask_in
+from reinforge.core.errors import DatasetError
+from reinforge.core.extras import need
+from reinforge.core.limits import require_room
+from reinforge.core.spaces import Arrays, Simplex, nest
+from reinforge.data.datasets.disk import Dataset, Spool, check_actions, linked
+
+# Minari stores a Simplex as a Box, and every Discrete as int64.
+_SPEC_KEY = "reinforge_spaces"
+# A generous bound on what HDF5 adds to each array.
+_BYTES_FOR_METADATA = 2**14
+_EPISODES_AT_ONCE = 128
+
+
+def _open(name: str) -> Any:
+    minari = need("minari", "offline", "a Minari dataset")
+    places = [Path(name), Path(name, "data"), minari.storage.get_dataset_path(name) / "data"]
+    if (folder := next((it for it in places if (it / "metadata.json").is_file()), None)) is None:
+        raise DatasetError(
+            f"{name} is no Minari folder, no local Minari id, and no .csv or .parquet file. "
+            f"A hosted dataset is fetched with `minari download {name}`."
+        )
+    return minari.dataset.minari_storage.MinariStorage.read(folder)
+
+
+def _episodes(storage: Any, agents: Sequence[str] | None) -> Iterator[dict[str, Any]]:
+    wanted = list(range(storage.total_episodes))
+    if agents:
+        names = [it.get("agent", "") for it in storage.get_episode_metadata(wanted)]
+        wanted = [index for index in wanted if any(fnmatchcase(names[index], pattern) for pattern in agents)]
+    for start in range(0, len(wanted), _EPISODES_AT_ONCE):
+        yield from storage.get_episodes(wanted[start : start + _EPISODES_AT_ONCE])
+
+
+def _agent_of(storage: Any) -> AgentSpec:
+    if stored := storage.metadata.get(_SPEC_KEY):
+        return AgentSpec(**json.loads(stored))
+    in_info = storage.total_episodes > 0 and mask_in(next(iter(storage.get_episodes([0])))["infos"]) is not None
+    return AgentSpec.discover(storage.observation_space, storage.action_space, in_info=in_info, has_method=False)
+
+
+def _masks(agent: AgentSpec, episode: Mapping[str, Any], rows: int) -> np.ndarray:
+    def flat(given: Any) -> list[np.ndarray]:
+        if isinstance(given, Mapping):
+            # An hdf5 file gives a tuple back as a dict.
+            order = list(getattr(agent.action_space, "spaces", ())) if not isinstance(agent.action_space, Tuple) else []
+            given = [
+                given[key]
+                for key in (order if set(order) == set(given) else sorted(given, key=lambda it: (len(it), it)))
+            ]
+        if isinstance(given, tuple | list):
+            return [part for inner in given for part in flat(inner)]
+        return [np.reshape(given, (len(given), -1))]
+
+    given = pick(episode["observations"], agent.mask_path) if agent.mask_path else mask_in(episode["infos"])
+    masks = np.concatenate(flat(given), 1) if given is not None else np.zeros((0, 0))
+    if masks.shape != (rows, agent.mask_size):
+        raise Breach(f"the action masks have shape {masks.shape}, not {(rows, agent.mask_size)}")
+    return masks.astype(np.bool_)
+
+
+def _rows(agent: AgentSpec, reader: ObservationReader, episode: Mapping[str, Any]) -> Arrays:
+    """Where the final observation is missing, a termination needs none, and any other last step is dropped."""
+    steps, terminated = len(episode["rewards"]), bool(np.any(episode["terminations"][-1:]))
+    seen = len(pick(episode["observations"], reader.leaves[0].path))
+    if seen not in (steps, steps + 1):
+        raise Breach(f"it has {seen} observations for {steps} steps")
+    if np.any(episode["terminations"][:-1]):
+        raise Breach("it goes on after a termination")
+    columns = {it.name: conform(it, pick(episode["observations"], it.path), (seen, *it.shape)) for it in reader.leaves}
+    if agent.mask:
+        columns["mask"] = _masks(agent, episode, seen)
+    reader.check(columns, final=True)
+    count = steps + 1 if terminated else seen
+    columns = {name: column[np.arange(count).clip(max=seen - 1)] for name, column in columns.items()}
+    if agent.mask:
+        columns["mask"][-1:] = MaskReader(agent).filled(columns["mask"][-1:])
+    acted = np.arange(count).clip(max=steps - 1)
+    for leaf in agent.action_leaves:
+        actions = conform(leaf, pick(episode["actions"], leaf.path), (steps, *leaf.shape))[acted]
+        # Recorders often store a continuous action before the env clips it.
+        clips = isinstance(leaf.space, Box) and not isinstance(leaf.space, Simplex)
+        columns[leaf.name] = actions.clip(leaf.space.low, leaf.space.high) if clips else actions  # type: ignore[attr-defined]
+    columns["earned"] = np.asarray(episode["rewards"], np.float32)[acted]
+    if not np.isfinite(columns["earned"]).all():
+        raise Breach("the reward is not finite", int(np.isfinite(columns["earned"]).argmin()))
+    return columns | {"terminated": terminated & (np.arange(count) == count - 1)}
+
+
+def read_minari(names: Sequence[str], agents: Sequence[str] | None = None) -> Dataset:
+    spool, agent = Spool(), None
+    origins: list[tuple[str, int]] = []
+    for name in names:
+        try:
+            storage = _open(name)
+            own = _agent_of(storage)
+            if difference := (agent := agent or own).difference(own):
+                raise DatasetError(f"{name} does not match {names[0]}: {difference}.")
+            reader = ObservationReader(own)
+            for episode in _episodes(storage, agents):
+                if len(episode["rewards"]):
+                    origins.append((f"{name}, episode {episode['id']}", spool.rows))
+                    columns = _rows(own, reader, episode)
+                    spool.append(columns | {"stream": np.full(len(columns["earned"]), len(origins) - 1)})
+        except Breach as error:
+            raise DatasetError(
+                f"{origins[-1][0]}{'' if error.row is None else f', step {error.row}'}: {error}."
+            ) from None
+        except (OSError, ValueError, KeyError, AssertionError) as error:
+            raise DatasetError(f"Minari cannot read {name}: {type(error).__name__}: {error}") from None
+    if agent is None or not origins:
+        raise DatasetError(f"{', '.join(names)} holds no episode{' of dataset.agents' * bool(agents)}.")
+    table = linked(spool.columns())
+
+    def where(row: int) -> str:
+        episode, first = origins[table["stream"][row]]
+        return f"{episode}, step {row - first}"
+
+    check_actions(agent, table.columns, np.flatnonzero(table.trainable), where)
+    return Dataset(agent, table)
+
+
+class MinariWriter:
+    """Writes `folder/data`, which gets that name only once it is whole."""
+
+    def __init__(self, folder: Path, agent: AgentSpec, data_format: str) -> None:
+        self._minari, self._folder, self._agent = need("minari", "offline", "recording"), folder, agent
+        self._partial = folder.absolute() / ".data.partial"
+        shutil.rmtree(self._partial, ignore_errors=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        require_room(folder, _BYTES_FOR_METADATA)
+        self._storage = self._minari.dataset.minari_storage.MinariStorage.new(
+            self._partial, agent.observation_space, agent.action_space, data_format=data_format, jpeg_encoding=False
+        )
+        self._buffers: list[Any] = []
+        self._agents: list[str] = []
+        self._bytes = 0
+
+    def add(self, name: str, seen: Arrays, actions: Arrays, terminated: bool) -> None:
+        """One life: its rows, the final one included, and the action leaves of all but that."""
+        agent, ends = self._agent, np.arange(1, len(seen["reward"])) == len(seen["reward"]) - 1
+        typed = {leaf.name: actions[leaf.name].astype(leaf.dtype) for leaf in agent.action_leaves}
+        buffer = self._minari.data_collector.EpisodeBuffer(
+            observations=agent.observation_from(seen),
+            actions=nest(agent.action_space, "action", typed.__getitem__),
+            rewards=seen["reward"][1:],
+            terminations=ends & terminated,
+            truncations=ends & (not terminated),
+            infos={"action_mask": seen["mask"].astype(np.int8)} if agent.mask in ("info", "method") else {},
+        )
+        self._buffers.append(buffer)
+        self._agents.append(name)
+        self._bytes += sum(2 * it.nbytes + _BYTES_FOR_METADATA for it in (*seen.values(), *typed.values()))
+        if len(self._buffers) == _EPISODES_AT_ONCE or sum(len(it.rewards) for it in self._buffers) > 10_000:
+            self._flush()
+
+    def _flush(self) -> None:
+        # HDF5 crashes the process if the disk fills up while it writes.
+        require_room(self._folder, self._bytes)
+        self._storage.update_episodes(self._buffers)
+        self._buffers, self._bytes = [], 0
+
+    def finish(self) -> None:
+        self._flush()
+        require_room(self._folder, 512 * len(self._agents))
+        self._storage.update_episode_metadata({"agent": name} for name in self._agents)
+        name = self._folder.resolve().name
+        metadata = {
+            "dataset_id": name if re.search(r"-v\d+$", name) else f"{name}-v0",
+            "minari_version": self._minari.__version__,
+        }
+        self._storage.update_metadata(metadata | {_SPEC_KEY: self._agent.model_dump_json()})
+        self._partial.rename(self._folder / "data")

@@ -1,0 +1,106 @@
+"""How a table's text writes numbers, lists and words."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from reinforge.core.contract.columns import TRUTH_VALUES
+from reinforge.core.spaces import Array
+
+_MISSING = {"na", "n/a", "nan", "null", "inf", "infinity"}
+_SIGN = "[-+\u2212\u2013]?"
+# A comma that cannot be grouping thousands.
+_DECIMAL_COMMA = rf"^{_SIGN}(0?,\d+|\d{{4,}},\d+|\d+,(\d{{1,2}}|\d{{4,}})|\d+,\d+[eE].*|\d+([^\d,]\d{{3}})+,\d+)$"
+_ONLY_GROUPING = "\u00a0\u202f\u2009'\u2019"
+NUMBER = rf"^{_SIGN}(\d+[.,]?\d*|[.,]\d+)([eE]{_SIGN}\d+)?$"
+# As Python, JSON, NumPy and PyTorch print them. `(5)` is no list, since accountants mean -5 by it.
+LIST = r"(?s)^(\[.*\]|\(.*,.*\)|(array|tensor|np\.\w+)\(.*\))$"
+_AMOUNT = r"[\s$]-?\d+[.,]\d+$"
+_AROUND_VALUES = r"(dtype|device|grad_fn)=[^,)]*|(array|tensor|np\.\w+)\(|[\[\](),]"
+
+
+def is_text(column: Any) -> bool:
+    return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))
+
+
+def count(columns: Sequence[Any], pattern: str) -> int:
+    # Arrow compiles the pattern in each call, which would add up over thousands of columns.
+    texts = [it.cast(pa.large_string()) for it in columns if is_text(it)]
+    return int(pc.sum(pc.match_substring_regex(pa.concat_arrays(texts), pattern)).as_py() or 0) if texts else 0
+
+
+def decimal_mark(columns: Sequence[Any], semicolons: bool) -> str | None:
+    """None if it cannot be told."""
+    if count(columns, _DECIMAL_COMMA):
+        return ","
+    if semicolons and (dotted := count(columns, rf"^{_SIGN}\d*\.\d*([eE].*)?$")):
+        return None if dotted == count(columns, rf"^{_SIGN}[1-9]\d{{0,2}}\.\d{{3}}$") else "."
+    return "."
+
+
+def _grouped(decimal: str, surely: bool) -> str:
+    """The pattern of numbers with grouped thousands. `1,250` alone may also be a fraction, so it is not sure."""
+    other, fraction = "," if decimal == "." else ".", rf"[{decimal}]\d+"
+    groups = rf"([{other} {_ONLY_GROUPING}]\d{{3}})+"
+    sure = rf"{groups}{fraction}|([{other}]\d{{3}}){{2,}}|([{_ONLY_GROUPING}]\d{{3}})+"
+    return rf"^{_SIGN}[1-9]\d{{0,2}}({sure if surely else f'{groups}({fraction})?'})$"
+
+
+def groups_thousands(columns: Sequence[Any], decimal: str) -> bool:
+    return count(columns, _grouped(decimal, surely=True)) > 0
+
+
+def plain(column: Any, decimal: str) -> Any:
+    """Numbers as Arrow reads them. A mark of the other kind stays, to be refused."""
+    if decimal == ",":
+        column = pc.replace_substring(pc.replace_substring(column, ".", "?"), ",", ".")
+    words = pc.index_in(pc.utf8_lower(column), pa.array(list(TRUTH_VALUES)))
+    return pc.coalesce(pa.array(list(TRUTH_VALUES.values())).take(words), pc.cast(column, pa.string()))
+
+
+def without_typography(column: Any, decimal: str, grouping: bool) -> Any:
+    """With ASCII minus signs, and without the marks between thousands if the file is known to have them."""
+    if grouping:
+        bare = pc.replace_substring_regex(column, f"[{',' if decimal == '.' else '.'} {_ONLY_GROUPING}]", "")
+        column = pc.if_else(pc.match_substring_regex(column, _grouped(decimal, surely=False)), bare, column)
+    return pc.replace_substring_regex(column, "[\u2212\u2013]", "-")
+
+
+def as_lists(column: Any) -> Any:
+    """Lists of text. A cell is null if it is no list, or if its commas may be decimal marks, as in `[0,5 1,5]`."""
+    spaced_with_commas = pc.and_(*(pc.match_substring_regex(column, it) for it in (r"\d,\d", r"\d\s+[-+\d]")))
+    good = pc.and_not(pc.match_substring_regex(column, LIST), spaced_with_commas)
+    # Dropping the commas would hide a missing value.
+    good = pc.and_not(good, pc.match_substring_regex(column, r"[\[(,]\s*,"))
+    values = pc.utf8_trim_whitespace(pc.replace_substring_regex(column, _AROUND_VALUES, " "))
+    return pc.utf8_split_whitespace(pc.if_else(good, values, None))
+
+
+def floats(column: Any) -> Array | None:
+    try:
+        return np.asarray(pc.cast(column, pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+    except pa.ArrowException:
+        return None
+
+
+def holds_words(column: Any) -> bool:
+    """Whether most cells start with a letter. Typos, missing values, and numbers with units make no categories."""
+    if not is_text(column) or floats(column) is not None:
+        return False
+    column = column.drop_null()
+    lettered = column.filter(pc.match_substring_regex(column, r"^\pL"))
+    counts = {it["values"]: it["counts"] for it in pc.value_counts(pc.utf8_lower(lettered)).to_pylist()}
+    booleans = counts.keys() & TRUTH_VALUES.keys()
+    words = [
+        word
+        for word in counts.keys() - _MISSING
+        if not re.match(LIST, word)
+        and not re.search(_AMOUNT, word)
+        and not (booleans and difflib.get_close_matches(word, TRUTH_VALUES))
+    ]
+    return bool(sum(counts[word] for word in words) > len(column) - len(lettered))

@@ -1,0 +1,111 @@
+"""The `dataset` setting."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from gymnasium import spaces
+from pydantic import BeforeValidator, Field, model_validator
+
+from reinforge.core.settings import Count, Settings
+from reinforge.core.spaces import Space
+
+
+def _listed(given: Any) -> Any:
+    return tuple(map(str, given if isinstance(given, list | tuple) else [given]))
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)]
+_TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".pq"}
+_COMPRESSIONS = {".gz", ".bz2", ".zst", ".lz4"}
+_ARCHIVES = {".zip", ".xz", ".7z", ".xlsx", ".xls", ".ods"}
+
+
+def _is_table(path: str) -> bool:
+    plain = Path(Path(path).stem if Path(path).suffix in _COMPRESSIONS else path)
+    return plain.suffix.lower() in _TABLE_SUFFIXES
+
+
+class ActionSpace(Settings):
+    """What a table's action columns may hold: `n` choices from `start`, or numbers from `low` to `high`."""
+
+    n: Count | None = None
+    """The number of choices in each action column."""
+    start: int = 0
+    """The first of them."""
+    low: float | None = None
+    """For continuous actions: their lower bound."""
+    high: float | None = None
+    """Their upper bound."""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        ranged = self.low is not None and self.high is not None and self.low < self.high and not self.start
+        if not (ranged if self.n is None else self.low is None and self.high is None):
+            raise ValueError("should be {n: ..., start: ...}, or {low: ..., high: ...} with low below high")
+        return self
+
+    def space(self, columns: int) -> Space:
+        if self.low is not None and self.high is not None:
+            return spaces.Box(self.low, self.high, (columns,))
+        assert self.n is not None
+        if columns == 1:
+            return spaces.Discrete(self.n, start=self.start)
+        return spaces.MultiDiscrete([self.n] * columns, start=[self.start] * columns)
+
+
+class DatasetSettings(Settings):
+    path: Names
+    """A Minari id or folder, or a CSV or Parquet file; or a list of either kind."""
+    validation: float = Field(0.1, ge=0, lt=1)
+    """The share of episodes that is held out for the validation loss."""
+    episode: str | None = "episode"
+    """A table's column that tells episodes apart. With null, one starts with each file and after each end."""
+    time: str | None = None
+    """A table's column of numbers or dates that orders an episode's rows. Default: the order in the file."""
+    observation: Names = ("obs*",)
+    """A table's observation columns: names or patterns."""
+    action: Names = ("action",)
+    """A table's action columns."""
+    reward: str | None = "reward"
+    """A table's column with the reward that followed the action. BC and GAIL take null."""
+    end: str | None = "terminated"
+    """A table's column that is true where the action ended the episode for good. With null, each last row did."""
+    cut: str | None = None
+    """A table's column that is true where the episode was cut short. It is needed only without `episode`."""
+    agents: Names | None = None
+    """For a recording of several agents: names or patterns of those whose episodes are used. Default: all."""
+    mask: Names | None = None
+    """A table's columns with the action mask."""
+    action_space: ActionSpace | None = None
+    """For a table without `env`. Default: the range of its actions, as choices if all are whole numbers."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark in a table's text. Default: a comma if the first rows have one that cannot group thousands."""
+
+    @property
+    def is_table(self) -> bool:
+        return any(map(_is_table, self.path))
+
+    @model_validator(mode="after")
+    def _applicable(self) -> Self:
+        if packed := [it for it in self.path if Path(it).suffix.lower() in _ARCHIVES and not Path(it).is_dir()]:
+            raise ValueError(f"cannot read {packed[0]}. Save it as .csv, .csv.gz, .csv.bz2, .csv.zst or .parquet")
+        if not self.is_table:
+            self.refuse_changed(
+                type(self).model_fields.keys() - {"path", "validation", "agents"}, "applies only to a table"
+            )
+        elif self.agents:
+            self.refuse_changed(["agents"], "applies only to a Minari dataset")
+        elif self.cut and self.episode:
+            self.refuse_changed(["cut"], "applies only with episode: null")
+        elif others := [it for it in self.path if not _is_table(it)]:
+            raise ValueError(f"lists tables, but {others[0]} is none. Tables and Minari datasets do not mix")
+        elif self.cut and self.end is None:
+            self.refuse_changed(["cut"], "needs `end` too, to tell the episodes that ended for good")
+        return self
+
+
+def _by_path(given: Any) -> Any:
+    return {"path": given} if isinstance(given, str | Path | list | tuple) else given
+
+
+AnyDataset = Annotated[DatasetSettings | None, BeforeValidator(_by_path)]

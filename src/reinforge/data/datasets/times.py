@@ -1,0 +1,94 @@
+"""A column of numbers, dates or times of day, as values that can be ordered."""
+
+import re
+from datetime import UTC, datetime, timedelta, timezone
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from dateutil import parser
+
+from reinforge.core.spaces import Array
+from reinforge.data.datasets.cells import Cells
+from reinforge.data.datasets.notation import is_text
+
+_START = datetime(1970, 1, 1, tzinfo=UTC)
+_IN_DIGITS = re.compile(r"(\d\d?)([./-])(\d\d?)\2(\d{4}|\d\d)(?:[ ,T]+(\d\d?:.*))?")
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+# dateutil finds a date in almost anything, so it gets only what has one reading.
+_PLAIN = re.compile(rf"\d{{4}}[./-]\d\d?\b|\d\d?:\d\d|.*{_MONTH}.*\d{{4}}|\d\d?-{_MONTH}-\d\d\b", re.IGNORECASE)
+_TIME_WORDS = {"t", "time", "timestamp", "timestep", "date", "datetime", "step", "tick", "frame", "period"}
+_TIME_WORDS |= {"second", "minute", "hour", "day", "week", "month", "year"}
+_COUNTDOWN_WORDS = {"left", "remaining", "to", "until"}
+
+
+def _zone(name: str | None, offset: int | None) -> timezone:
+    if name and offset is None:
+        raise ValueError(f"the time zone {name} has no certain offset")
+    return timezone(timedelta(seconds=offset or 0))
+
+
+@lru_cache(1 << 17)
+def _seconds(text: str) -> float:
+    try:
+        moment: datetime = parser.parse(text, default=_START.replace(tzinfo=None), tzinfos=_zone)
+    except (ValueError, OverflowError):
+        return np.nan
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _midnight(year: str, month: str, day: str) -> float:
+    century = 0 if len(year) == 4 else 2000 if int(year) < 69 else 1900
+    try:
+        return datetime(century + int(year), int(month), int(day), tzinfo=UTC).timestamp()
+    except ValueError:
+        return np.nan
+
+
+def _read(text: str | None) -> list[float]:
+    if found := _IN_DIGITS.fullmatch(text or ""):
+        first, mark, second, last, clock = found.groups()
+        days = [_midnight(last, second, first), np.nan, np.nan]
+        # With dots, the day comes first everywhere.
+        if mark != ".":
+            days[1:] = _midnight(last, first, second), _midnight(first, second, last) if len(last) == 2 else np.nan
+        return [day + (_seconds(clock) if clock else 0) for day in days]
+    return [_seconds(text) if text and _PLAIN.match(text) else np.nan] * 3
+
+
+def _from_arrow(column: Any) -> Array | None:
+    """Arrow's own types, and ISO 8601 text, which it reads much faster than Python."""
+    for kind in (pa.timestamp("ns"), pa.timestamp("ns", "UTC"), pa.duration("ns"), pa.time64("ns")):
+        try:
+            return np.asarray(column.cast(kind).cast(pa.int64()).to_numpy(zero_copy_only=False) / 1e9)
+        except pa.ArrowException:
+            continue
+    return None
+
+
+def readings(cells: Cells, column: Any) -> Array:
+    """[rows, 3]: each cell's time if the day, the month or the year is written first. NaN where it cannot be that."""
+    values = None if pa.types.is_temporal(column.type) else cells.floats(column)
+    if values is None and (values := _from_arrow(column)) is None:
+        if not is_text(column):
+            return np.full((len(column), 3), np.nan)
+        if cells.floats(column[:1]) is None:
+            distinct = column.dictionary_encode(null_encoding="encode")
+            found = np.array([_read(it) for it in distinct.dictionary.to_pylist()])
+            return np.asarray(found[distinct.indices.to_numpy()])
+        # The column starts with numbers, so the first cell that is none is the one at fault.
+        good = cells.count_numbers(column)
+        values = np.append(np.asarray(cells.floats(column[:good])), np.full(len(column) - good, np.nan))
+    return np.stack([np.where(np.isfinite(values), values, np.nan)] * 3, 1)
+
+
+def looks_like_time(name: str, column: Any) -> bool:
+    """By its name, or by a date in its first cell. A countdown is meant to fall, so it is none."""
+    words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)}
+    if words & _COUNTDOWN_WORDS:
+        return False
+    if pa.types.is_temporal(column.type) or {word.removesuffix("s") for word in words} & _TIME_WORDS:
+        return True
+    first = column[0].as_py() if is_text(column) else None
+    return bool(first and not re.fullmatch(r"\d+\.\d+", first) and np.isfinite(_read(first)).any())

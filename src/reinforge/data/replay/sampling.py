@@ -1,0 +1,111 @@
+"""Which rows to learn from next."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from reinforge.core.spaces import Array
+from reinforge.data.table import Table
+
+_SMALLEST_PRIORITY = 1e-6
+
+
+class Uniform:
+    """Every trainable row is as likely as any other."""
+
+    def __init__(self, table: Table, random: np.random.Generator) -> None:
+        self._table, self._random = table, random
+
+    def draw(self, batches: int, size: int) -> tuple[Array, Array | None]:
+        """Rows [batches, size] and their importance weights. The table must hold a trainable row."""
+        rows = self._random.integers(len(self._table), size=(batches, size))
+        while (unusable := self._table["next"][rows] < 0).any():
+            rows[unusable] = self._random.integers(len(self._table), size=np.count_nonzero(unusable))
+        return rows, None
+
+    def admit(self, rows: Array) -> None:
+        """Notes that these rows of the table were written or linked."""
+
+    def learned(self, rows: Array, errors: Array, valid: Array) -> None:
+        """Notes the errors [length, batch] of the windows that started at these rows."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass
+
+
+class Among(Uniform):
+    """Draws from a fixed set of trainable rows."""
+
+    def __init__(self, table: Table, random: np.random.Generator, rows: Array) -> None:
+        super().__init__(table, random)
+        self._rows = rows
+
+    def draw(self, batches: int, size: int) -> tuple[Array, None]:
+        return self._rows[self._random.integers(len(self._rows), size=(batches, size))], None
+
+
+@njit(cache=True)
+def _assign(tree: Array, rows: Array, priorities: Array) -> None:
+    for index in range(len(rows)):
+        node = len(tree) // 2 + rows[index]
+        tree[node] = priorities[index]
+        while node > 1:
+            node //= 2
+            tree[node] = tree[2 * node] + tree[2 * node + 1]
+
+
+@njit(cache=True)
+def _descend(tree: Array, masses: Array) -> Array:
+    rows = np.empty(len(masses), np.int64)
+    for index in range(len(masses)):
+        node, mass = 1, masses[index]
+        while node < len(tree) // 2:
+            node *= 2
+            # Rounding must never lead into an empty branch.
+            if mass >= tree[node] and tree[node + 1] > 0:
+                mass -= tree[node]
+                node += 1
+        rows[index] = node - len(tree) // 2
+    return rows
+
+
+class Prioritized(Uniform):
+    """Rows are drawn in proportion to their last error to the power `exponent` (Schaul et al. 2016)."""
+
+    def __init__(self, table: Table, random: np.random.Generator, capacity: int, exponent: float) -> None:
+        super().__init__(table, random)
+        self.correction = 1.0
+        """The exponent of the importance weights."""
+        self._exponent, self._highest = exponent, 1.0
+        # Each node holds the sum of its two children, and the second half are the rows' priorities.
+        self._tree = np.zeros(2 << (capacity - 1).bit_length())
+        self._priorities = self._tree[len(self._tree) // 2 :]
+
+    def draw(self, batches: int, size: int) -> tuple[Array, Array]:
+        masses = (np.arange(size) + self._random.random((batches, size))) * (self._tree[1] / size)
+        rows = _descend(self._tree, masses.ravel()).reshape(batches, size)
+        priorities = self._priorities[rows]
+        return rows, ((priorities.min(1, keepdims=True) / priorities) ** self.correction).astype(np.float32)
+
+    def admit(self, rows: Array) -> None:
+        _assign(self._tree, rows, np.where(self._table["next"][rows] >= 0, self._highest, 0.0))
+
+    def learned(self, rows: Array, errors: Array, valid: Array) -> None:
+        # A window counts mostly by its worst step (Kapturowski et al. 2019, section 2.3).
+        errors = np.where(valid, np.nan_to_num(errors.astype(np.float64), posinf=0), 0)
+        error = 0.9 * errors.max(0) + 0.1 * errors.sum(0) / valid.sum(0)
+        priorities = (error + _SMALLEST_PRIORITY) ** self._exponent
+        self._highest = max(self._highest, float(priorities.max()))
+        _assign(self._tree, rows, priorities)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"highest": self._highest, "priorities": self._priorities[: len(self._table)]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._highest = state["highest"]
+        _assign(self._tree, np.arange(len(state["priorities"])), state["priorities"])

@@ -1,0 +1,130 @@
+"""Linked rows of experience: the one format of rollouts, replay and recorded data.
+
+A row is one observation delivered to one agent. `next` is the index of the same life's following row, or -1.
+A row is trainable exactly when it has a successor, and its outcome (reward, termination) is read from there.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from reinforge.core.errors import SettingsError
+from reinforge.core.spaces import Array, Arrays
+
+ROW_COLUMNS = (
+    *("identity", "stream", "step", "world", "agent", "game", "tick", "next", "previous", "version", "valid"),
+    *("reward", "return", "last", "terminated", "mask", "memory", "critic_memory", "log_prob"),
+)
+"""The names that rollouts, replay and datasets use for their own columns."""
+
+
+def name_is_taken(name: str) -> SettingsError:
+    return SettingsError(f"connectors: an output is named '{name}', as is a column that training writes. Rename it.")
+
+
+class Table:
+    """Columns of equal length. In a chunk from a runner, a successor always comes after its row."""
+
+    inputs: Collection[str] = ()
+    """The columns that a policy reads. They must stay as they were when it acted."""
+
+    def __init__(self, columns: Arrays) -> None:
+        self.columns = columns
+
+    def __len__(self) -> int:
+        return len(self.columns["next"])
+
+    def __getitem__(self, name: str) -> Array:
+        return self.columns[name]
+
+    def __setitem__(self, name: str, column: Array) -> None:
+        if name in self.inputs:
+            raise name_is_taken(name)
+        self.columns[name] = column
+
+    @property
+    def trainable(self) -> Array:
+        return self.columns["next"] >= 0
+
+    def gather(self, names: Iterable[str], index: Array) -> Arrays:
+        return {name: self.columns[name].take(index, axis=0) for name in names}
+
+    def select(self, rows: Array) -> "Table":
+        """A table of these rows, which keeps the links among them."""
+        place = np.full(len(self) + 1, -1)
+        place[rows] = np.arange(len(rows))
+        return Table(self.gather(self.columns, rows) | {"next": place[self["next"][rows]]})
+
+    def partition(self, wanted: Array, length: int) -> tuple[Array, Array]:
+        """Covers the wanted rows of a chunk once with windows: their rows and a `valid` mask, both [windows, length].
+
+        A window ends with its life, or where the weights changed, since the memory recomputed from its
+        start would then differ from the one that acted. It is padded by repeating its last row.
+        """
+        index, valid = _partition(self["next"], self["version"], wanted, length)
+        return index, valid
+
+
+class Recorded(NamedTuple):
+    """A dataset in a policy's units, with its trainable rows split by episode."""
+
+    table: Table
+    training: Array
+    validation: Array
+
+
+@njit(cache=True)
+def _partition(successor: Array, version: Array, wanted: Array, length: int) -> tuple[Array, Array]:
+    free = wanted.copy()
+    index = np.empty((len(free), length), np.int64)
+    valid = np.zeros((len(free), length), np.bool_)
+    count = 0
+    for start in range(len(free)):
+        if not free[start]:
+            continue
+        row = start
+        for cell in range(length):
+            index[count, cell] = row
+            valid[count, cell] = free[row]
+            free[row] = False
+            following = successor[row]
+            if cell + 1 < length and following >= 0 and free[following] and version[following] == version[start]:
+                row = following
+        count += 1
+    return index[:count], valid[:count]
+
+
+def link(stream: Array) -> Array:
+    """The `next` column for rows that stand in order within each stream."""
+    order = np.argsort(stream, kind="stable")
+    successor = np.full(len(stream), -1)
+    same = stream[order[1:]] == stream[order[:-1]]
+    successor[order[:-1][same]] = order[1:][same]
+    return successor
+
+
+def deal(count: int, size: int) -> tuple[Array, Array]:
+    """Spreads `count` items evenly over the fewest batches of `size`: their numbers, and which are not padding."""
+    batches = -(-count // size)
+    place = np.arange(batches * size).reshape(size, batches).T
+    return place % max(count, 1), place < count
+
+
+def concatenate_tables(tables: Sequence[Table]) -> Table:
+    """Of chunks that have no stream in common."""
+    joined = Table({name: np.concatenate([table[name] for table in tables]) for name in tables[0].columns})
+    starts = np.cumsum([0, *map(len, tables)])
+    joined["next"] += np.repeat(starts[:-1], np.diff(starts)) * joined.trainable
+    return joined
+
+
+@njit(cache=True)
+def count_along(successor: Array, reward: Array, gamma: float, step: Array, earned: Array) -> None:
+    """Fills in each row's place in its life and its discounted return so far, from those of the first rows."""
+    for row in range(len(successor)):
+        following = successor[row]
+        if following >= 0:
+            step[following] = step[row] + 1
+            earned[following] = gamma * earned[row] + reward[following]

@@ -1,0 +1,1 @@
+"""Multi-agent envs: PettingZoo, RLlib-style dicts and Tuple spaces."""

@@ -1,0 +1,148 @@
+"""PettingZoo's two conventions and RLlib's, behind one interface."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+from pettingzoo import AECEnv, ParallelEnv
+
+from reinforge.core.contract import Breach
+from reinforge.core.contract.values import read_flag
+from reinforge.core.spaces import Space
+from reinforge.envs.adapter import OLD_API
+
+ByAgent = Mapping[Any, Any]
+
+
+class Turn(NamedTuple):
+    observations: ByAgent
+    """Of the agents that must act now, and of those that ended, where the env gives one."""
+    infos: ByAgent
+    rewards: ByAgent = {}
+    """Since the turn before, for any agent."""
+    ended: Mapping[Any, bool] = {}
+    """Whether each agent that ended was terminated, not truncated."""
+    over: bool = False
+    terminated: bool = False
+    """If it is over: the same for any agent that was not named."""
+    view: Any = None
+    """What `Game.watch` saw."""
+
+
+class Game:
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.watch: Callable[[ByAgent], Any] = lambda observations: None
+        """Called on every new state of the world, with the observations that come with it."""
+
+    def reset(self, seed: int) -> Turn:
+        result = self.env.reset(seed=seed)
+        if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[0], Mapping):
+            raise Breach(f"reset should return (observations, infos), each a dict by agent. {OLD_API}")
+        return Turn(result[0], result[1] or {}, view=self.watch(result[0]))
+
+    def step(self, actions: dict[Any, Any]) -> Turn:
+        raise NotImplementedError
+
+    def _step_all(self, actions: dict[Any, Any]) -> tuple[ByAgent, ByAgent, ByAgent, dict[Any, bool]]:
+        result = self.env.step(actions)
+        if len(result) == 4:
+            raise Breach(f"step returned four values. {OLD_API}")
+        if len(result) != 5 or not all(isinstance(it, Mapping) for it in (*result[:4], result[4] or {})):
+            raise Breach("step should return (observations, rewards, terminations, truncations, infos), each a dict")
+        observations, rewards, terminations, truncations, infos = result
+        ended = {agent: False for agent, flag in truncations.items() if flag is not False and read_flag(flag)}
+        ended |= {agent: True for agent, flag in terminations.items() if flag is not False and read_flag(flag)}
+        return observations, infos or {}, rewards, ended
+
+    def everyones_observations(self, delivered: ByAgent) -> ByAgent:
+        return delivered
+
+    @property
+    def known_agents(self) -> list[Any]:
+        return list(getattr(self.env, "possible_agents", None) or getattr(self.env, "agents", None) or ())
+
+    def spaces(self, agent: Any) -> tuple[Space, Space]:
+        return self.env.observation_space(agent), self.env.action_space(agent)
+
+
+class ParallelGame(Game):
+    def step(self, actions: dict[Any, Any]) -> Turn:
+        observations, infos, rewards, ended = self._step_all(actions)
+        remaining = set(self.env.agents)
+        # An agent that leaves without a flag was cut short.
+        ended = {agent: False for agent in (*actions, *observations) if agent not in remaining} | ended
+        return Turn(observations, infos, rewards, ended, remaining <= ended.keys(), view=self.watch(observations))
+
+
+class TurnGame(Game):
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._masks = getattr(env, "action_masks", None)
+
+    def reset(self, seed: int) -> Turn:
+        self.env.reset(seed=seed)
+        return self._next_turn()
+
+    def step(self, actions: dict[Any, Any]) -> Turn:
+        self.env.step(*actions.values())
+        return self._next_turn()
+
+    def _next_turn(self) -> Turn:
+        """Steps past the dead agents, each of which gets its last reward, to the next one that can move."""
+        env, view = self.env, self.watch({})
+        observations, infos, rewards = {}, {}, {}
+        ended: dict[Any, bool] = {}
+        while env.agents:
+            agent = env.agent_selection
+            if agent in ended:
+                raise Breach(f"{agent} has ended, but step(None) did not remove it")
+            observations[agent], rewards[agent], terminated, truncated, infos[agent] = env.last()
+            if not (terminated := read_flag(terminated)) and not read_flag(truncated):
+                if self._masks is not None:
+                    infos[agent] = {**(infos[agent] or {}), "action_mask": self._masks()}
+                return Turn(observations, infos, rewards, ended, view=view)
+            ended[agent] = terminated
+            env.step(None)
+        return Turn(observations, infos, rewards, ended, True, view=view)
+
+    def everyones_observations(self, delivered: ByAgent) -> ByAgent:
+        return {agent: self.env.observe(agent) for agent in self.env.agents}
+
+
+class DictGame(Game):
+    """Whoever gets an observation acts next, and `__all__` ends the episode."""
+
+    def step(self, actions: dict[Any, Any]) -> Turn:
+        observations, infos, rewards, ended = self._step_all(actions)
+        over, terminated = "__all__" in ended, ended.pop("__all__", False)
+        return Turn(observations, infos, rewards, ended, over, terminated, self.watch(observations))
+
+    @property
+    def known_agents(self) -> list[Any]:
+        return super().known_agents or list(getattr(self.env, "observation_spaces", None) or ())
+
+    def spaces(self, agent: Any) -> tuple[Space, Space]:
+        return self._space("observation", agent), self._space("action", agent)
+
+    def _space(self, what: str, agent: Any) -> Any:
+        by_agent, shared = (getattr(self.env, name, None) for name in (f"{what}_spaces", f"{what}_space"))
+        if by_agent and agent in by_agent:
+            return by_agent[agent]
+        if isinstance(shared, gym.spaces.Dict) and agent in shared.spaces:
+            return shared[agent]
+        method = getattr(self.env, f"get_{what}_space", None)
+        if (space := method(agent) if method else shared) is None:
+            raise Breach(f"the env declares no {what} space for {agent}")
+        return space
+
+
+def game_class(env: Any) -> type[Game] | None:
+    """None for an env with a single agent."""
+    if isinstance(env, AECEnv):
+        return TurnGame
+    if isinstance(env, ParallelEnv):
+        return ParallelGame
+    named = any(base.__name__ == "MultiAgentEnv" for base in type(env).__mro__)
+    marks = "possible_agents", "observation_spaces", "get_observation_space"
+    return DictGame if named or any(hasattr(env, mark) for mark in marks) else None

@@ -1,0 +1,50 @@
+"""What a central critic sees of a world: the env's `state()`, or else all agents' observations."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from reinforge.core.contract import AgentSpec, ObservationReader
+from reinforge.core.contract.observations import conform, pick
+from reinforge.core.spaces import Arrays, Space, child_name
+from reinforge.envs.multi.apis import ByAgent, Game
+
+_PRESENT = "present"
+
+
+def _state_space(game: Game) -> Space | None:
+    try:
+        state = game.env.state()
+    except (AttributeError, NotImplementedError, TypeError):
+        return None
+    declared = getattr(game.env, "state_space", None)
+    return declared if isinstance(declared, spaces.Space) else spaces.Box(-np.inf, np.inf, np.shape(state))
+
+
+class Overview:
+    """Reads one row of `state...` columns. Built from a game that has been reset, and its agents' spaces."""
+
+    def __init__(self, game: Game, agents: Mapping[Any, AgentSpec]) -> None:
+        own = _state_space(game)
+        self._agents = None if own is not None else agents
+        if own is None:
+            seen = {f"{agent}:{it.name}": it.space for agent, spec in agents.items() for it in spec.observation_leaves}
+            own = spaces.Dict(seen | {_PRESENT: spaces.MultiBinary(len(agents))})
+        self.space = own
+        spec = AgentSpec(observation_space=spaces.Discrete(1), action_space=spaces.Discrete(1), state_space=own)
+        self._reader = ObservationReader(spec, spec.state_leaves)
+
+    def read(self, game: Game, delivered: ByAgent) -> Arrays:
+        if self._agents is None:
+            return self._reader.read(game.env.state(), None)
+        row = {leaf.name: np.zeros((1, *leaf.shape), leaf.dtype) for leaf in self._reader.leaves}
+        observations = game.everyones_observations(delivered)
+        for index, (agent, spec) in enumerate(self._agents.items()):
+            if (observation := observations.get(agent)) is not None:
+                row[child_name("state", _PRESENT)][0, index] = 1
+                for leaf in spec.observation_leaves:
+                    value = conform(leaf, pick(observation, leaf.path), leaf.shape)
+                    row[child_name("state", f"{agent}:{leaf.name}")][0] = value
+        return row

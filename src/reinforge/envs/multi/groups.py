@@ -1,0 +1,47 @@
+"""Sorts a game's agents into kinds, by their spaces."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from reinforge.core.contract import AgentSpec, Breach, ObservationReader
+from reinforge.core.contract.spec import mask_in
+from reinforge.core.errors import SettingsError
+from reinforge.core.spaces import Space
+from reinforge.envs.multi.apis import Game, Turn
+from reinforge.envs.multi.global_state import Overview
+
+
+class Kinds:
+    """Found at the first reset. An agent that appears later, under any name, must be of one of these kinds."""
+
+    def __init__(self, game: Game, first: Turn, with_state: bool) -> None:
+        self._spaces: list[tuple[Space, Space]] = []
+        self.known: dict[Any, int] = {}
+        for agent in dict.fromkeys([*game.known_agents, *first.observations]):
+            if (own := game.spaces(agent)) not in self._spaces:
+                self._spaces.append(own)
+            self.known[agent] = self._spaces.index(own)
+        if not self.known:
+            raise SettingsError("env: it has no agent after its reset, and no `possible_agents`")
+        specs = [self._discover(kind, first) for kind in range(len(self._spaces))]
+        self.overview = Overview(game, {it: specs[kind] for it, kind in self.known.items()}) if with_state else None
+        if self.overview is not None:
+            specs = [spec.with_state(self.overview.space) for spec in specs]
+        self.readers = [ObservationReader(spec) for spec in specs]
+
+    def _discover(self, kind: int, first: Turn) -> AgentSpec:
+        def masked(agents: Iterable[Any]) -> bool:
+            return any(mask_in(first.infos.get(agent)) is not None for agent in agents)
+
+        plain = AgentSpec.discover(*self._spaces[kind], in_info=False, has_method=False)
+        # A kind whose turn has not come yet is taken to do as the others do.
+        seen = [agent for agent in first.observations if self.known[agent] == kind]
+        in_info = masked(seen) if seen else masked(first.observations) and plain.mask_size > 0
+        return AgentSpec.discover(*self._spaces[kind], in_info=in_info, has_method=False)
+
+    def of(self, game: Game, agent: Any) -> int:
+        if agent in self.known:
+            return self.known[agent]
+        if (own := game.spaces(agent)) not in self._spaces:
+            raise Breach(f"its spaces {own} are those of no agent in `possible_agents` or at the first reset")
+        return self._spaces.index(own)

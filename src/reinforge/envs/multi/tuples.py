@@ -1,0 +1,106 @@
+"""Gymnasium envs that hold several agents: Tuple spaces with an entry for each, and a list of rewards."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Discrete, Tuple
+
+from reinforge.core.contract import Breach
+from reinforge.core.contract.spec import MASK_KEYS, mask_in
+from reinforge.core.contract.values import as_numbers, read_flag
+from reinforge.core.spaces import Space
+from reinforge.envs.multi.apis import Game, Turn
+from reinforge.envs.single import check_step, reset_env
+
+
+def _is_one_each(value: Any, count: int) -> bool:
+    return (isinstance(value, list | tuple) or np.ndim(value) > 0) and len(value) == count
+
+
+class TupleGame(Game):
+    """All agents act in every step, as `agent_0`, `agent_1` and so on. The episode is over once all have ended."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._places = {f"agent_{index}": index for index in range(len(env.action_space))}
+        self._living = self._places
+        self._sent: dict[str, Any] = {}
+
+    @property
+    def known_agents(self) -> list[Any]:
+        return list(self._places)
+
+    def spaces(self, agent: Any) -> tuple[Space, Space]:
+        return self.env.observation_space[self._places[agent]], self.env.action_space[self._places[agent]]
+
+    def _by_agent(self, name: str, values: Sequence[Any]) -> dict[str, Any]:
+        if not _is_one_each(values, len(self._places)):
+            raise Breach(f"{name} should have one entry for each of {len(self._places)} agents, but is {values!r:.80}")
+        return {agent: values[index] for agent, index in self._living.items()}
+
+    def _flags(self, name: str, flags: Any) -> dict[str, bool]:
+        each = flags if _is_one_each(flags, len(self._places)) else [flags] * len(self._places)
+        return {agent: read_flag(flag) for agent, flag in self._by_agent(name, each).items()}
+
+    def _infos(self, info: Any) -> dict[str, Any]:
+        """An info is shared, but for its action masks."""
+        if isinstance(info, list | tuple):
+            return self._by_agent("info", info)
+        masks = mask_in(info)
+        if masks is None and self.env.has_wrapper_attr("action_masks"):
+            masks = self.env.get_wrapper_attr("action_masks")()
+        if masks is None:
+            return dict.fromkeys(self._living, info)
+        if not _is_one_each(masks, len(self._places)):
+            masks = np.array_split(np.ravel(masks), len(self._places))
+        shared = {key: value for key, value in (info or {}).items() if key not in MASK_KEYS}
+        return {agent: shared | {"action_mask": it} for agent, it in self._by_agent("the action mask", masks).items()}
+
+    def reset(self, seed: int) -> Turn:
+        observation, info = reset_env(self.env, seed)
+        self._living = self._places
+        observations = self._by_agent("the observation", observation)
+        return Turn(observations, self._infos(info), view=self.watch(observations))
+
+    def step(self, actions: dict[Any, Any]) -> Turn:
+        # The env wants an action for an agent that has ended too, so its last one is repeated.
+        self._sent |= actions
+        result = self.env.step(tuple(self._sent[agent] for agent in self._places))
+        observation, rewards, terminated, truncated, info = check_step(result)
+        omitted = dict.fromkeys(self._living)
+        observations = omitted if observation is None else self._by_agent("the observation", observation)
+        ended = {agent: False for agent, flag in self._flags("truncated", truncated).items() if flag}
+        ended |= {agent: True for agent, flag in self._flags("terminated", terminated).items() if flag}
+        infos, earned = self._infos(info), self._by_agent("reward", rewards)
+        self._living = {agent: index for agent, index in self._living.items() if agent not in ended}
+        return Turn(observations, infos, earned, ended, not self._living, view=self.watch(observations))
+
+
+def _legal_action(space: Space, observation: Any, info: Any) -> Any:
+    mask = mask_in(observation) if isinstance(observation, Mapping) else None
+    mask = mask_in(info) if mask is None else mask
+    if isinstance(space, Discrete) and mask is not None:
+        return space.start + np.argmax(mask)
+    space = copy.deepcopy(space)
+    space.seed(0)
+    return space.sample()
+
+
+def holds_agents(env: Any, seed: int) -> bool:
+    """A single agent may have Tuple spaces too. Only the reward tells the two apart, so this takes one step."""
+    spaces = [getattr(env, name, None) for name in ("observation_space", "action_space")]
+    if not isinstance(env, gym.Env) or not all(isinstance(it, Tuple) for it in spaces):
+        return False
+    if not 1 < (count := len(spaces[0])) == len(spaces[1]):  # type: ignore[arg-type]
+        return False
+    game = TupleGame(env)
+    try:
+        first = game.reset(seed)
+        actions = (_legal_action(game.spaces(it)[1], first.observations[it], first.infos[it]) for it in first.infos)
+        rewards = as_numbers(env.step(tuple(actions))[1])
+    except Exception:  # It is then taken as a single agent's env, and a real fault shows again in that role.
+        return False
+    return rewards is not None and rewards.size == count

@@ -1,0 +1,1 @@
+"""Stepping envs in worker processes, which are replaced when they fail."""

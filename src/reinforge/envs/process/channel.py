@@ -1,0 +1,81 @@
+"""Messages between two processes that take turns: they go through shared memory, and a socket carries their length."""
+
+import copyreg
+import mmap
+import os
+import pickle
+import select
+import struct
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from reinforge.core.spaces import Array
+
+_LENGTH = struct.Struct("q")
+_LONGEST_POLL = 2**31 - 1
+
+
+def _array(content: bytearray, dtype: str, shape: tuple[int, ...]) -> Array:
+    return np.ndarray(shape, dtype, content)
+
+
+def _reduce_array(array: Array) -> Any:
+    """NumPy's own way takes longer than a step of a cheap env."""
+    if array.dtype.kind not in "biuf":
+        return array.__reduce__()
+    return _array, (bytearray(array.data), array.dtype.str, array.shape)
+
+
+class Channel:
+    """`memory` is the descriptor of a file without a name, so nothing is left behind however the processes end."""
+
+    def __init__(self, socket: int, memory: int) -> None:
+        self._socket, self._memory = socket, memory
+        self._map = self._mapped(mmap.PAGESIZE)
+        self._arrivals = select.poll()
+        self._arrivals.register(socket, select.POLLIN)
+        self._pickler = pickle.Pickler(self, protocol=5)
+        self._pickler.dispatch_table = copyreg.dispatch_table | {np.ndarray: _reduce_array}
+        self._length = 0
+
+    def _mapped(self, size: int) -> mmap.mmap:
+        os.posix_fallocate(self._memory, 0, size)
+        return mmap.mmap(self._memory, size)
+
+    def write(self, content: Any) -> None:
+        start, self._length = self._length, self._length + len(content)
+        if self._length > len(self._map):
+            self._map = self._mapped(2 * self._length)
+        self._map[start : self._length] = content
+
+    def send(self, message: Any) -> None:
+        self._length = 0
+        try:
+            self._pickler.dump(message)
+        finally:
+            self._pickler.clear_memo()
+        os.write(self._socket, _LENGTH.pack(self._length))
+
+    def linger(self, seconds: float) -> None:
+        """Stays awake for a message that is expected soon. Others that want the core get it."""
+        end = monotonic() + seconds
+        while not self._arrivals.poll(0) and monotonic() < end:
+            os.sched_yield()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether a message, or the other side's end, came in time."""
+        return bool(self._arrivals.poll(min(1000 * seconds, _LONGEST_POLL)))
+
+    def receive(self) -> Any:
+        if not (header := os.read(self._socket, _LENGTH.size)):
+            raise EOFError
+        if (length := _LENGTH.unpack(header)[0]) > len(self._map):
+            self._map = self._mapped(2 * length)
+        return pickle.loads(self._map)
+
+    def close(self) -> None:
+        os.close(self._socket)
+        os.close(self._memory)
+        self._map.close()

@@ -1,0 +1,149 @@
+"""A process that hosts an adapter, and the handle that its parent holds. It does not import PyTorch."""
+
+import contextlib
+import faulthandler
+import fcntl
+import os
+import pickle
+import random
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from socket import socketpair
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from reinforge.core.errors import BrokenContract, SettingsError
+from reinforge.envs.adapter import Adapter, NeedsThisProcess
+from reinforge.envs.process.channel import Channel
+from reinforge.envs.process.relay import Messages, describe_failure, relayed
+
+_SECONDS_TO_CLOSE = 5
+# Waking is slow, and the kernel often wakes two workers on one core. This outlasts the acting between two steps.
+_SECONDS_AWAKE = 0.001
+
+
+class WorkerFailure(Exception):
+    """The worker raised, exited or hung. The message is the cause, with the env's own traceback."""
+
+
+class Worker:
+    """Each `ask` is followed by one `answer`. It hosts one adapter at a time, from `open` until `close`."""
+
+    def __init__(self) -> None:
+        here, there = socketpair()
+        lifeline, self._lifeline = os.pipe()
+        self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
+        memory = os.memfd_create("reinforge")
+        self._channel = Channel(here.detach(), memory)
+        handed = there.fileno(), memory, lifeline, self._stacks.fileno()
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", f"from {__name__} import serve; serve{handed}"],
+            env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            stdin=subprocess.DEVNULL,
+            pass_fds=handed,
+            # Ctrl-C then reaches only the trainer, which still needs its workers to save.
+            start_new_session=True,
+        )
+        there.close()
+        os.close(lifeline)
+        self.is_busy = False
+
+    def open(self, opener: Callable[[], Adapter], seed: int) -> None:
+        """Asks it to open an adapter."""
+        try:
+            self.ask("open", cloudpickle.dumps(opener), seed)
+        except (TypeError, pickle.PicklingError) as error:
+            raise NeedsThisProcess(f"env: cannot be sent to a worker ({error}). Give it as module:callable.") from None
+
+    def ask(self, method: str, *arguments: Any) -> None:
+        self.is_busy = True
+        with contextlib.suppress(ConnectionError):  # `answer` finds out why.
+            self._channel.send((method, arguments))
+
+    def answer(self, seconds: float) -> Any:
+        try:
+            if not self._channel.wait(seconds):
+                self.process.send_signal(signal.SIGABRT)
+                raise WorkerFailure(f"it passed env_timeout without an answer.\n{self._last_words()}")
+            result, messages = self._channel.receive()
+        except (EOFError, OSError):
+            words = self._last_words()
+            raise WorkerFailure(f"its process exited with code {self.process.returncode}.\n{words}") from None
+        self.is_busy = False
+        return relayed(result, messages)
+
+    def _last_words(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(_SECONDS_TO_CLOSE)
+        self._stacks.seek(0)
+        return self._stacks.read().decode(errors="replace").partition("\nExtension modules")[0].partition("\n\n")[2]
+
+    def close(self, gently: bool = True) -> None:
+        if gently:
+            self.ask("exit")
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(_SECONDS_TO_CLOSE)
+        # The whole group, as an env may have started a simulator.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self._channel.close()
+        self._stacks.close()
+        os.close(self._lifeline)
+
+
+def _die_with_parent(lifeline: int) -> None:
+    """When the pipe's other end closes, the kernel kills this process group, even if it hangs in native code."""
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    # Not `select`, which refuses high descriptors.
+    closed_already = select.poll()
+    closed_already.register(lifeline)
+    if closed_already.poll(0):
+        sys.exit()
+
+
+def _open(recipe: bytes, seed: int) -> Adapter:
+    opener: Callable[[], Adapter] = pickle.loads(recipe)
+    random.seed(seed)
+    np.random.seed(seed)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(seed)
+    return opener()
+
+
+def serve(socket: int, memory: int, lifeline: int, stacks: int) -> None:
+    for descriptor in (socket, memory, lifeline):
+        os.set_inheritable(descriptor, False)
+    _die_with_parent(lifeline)
+    faulthandler.enable(stacks)
+    channel, messages, method = Channel(socket, memory), Messages(), ""
+    env: Adapter | None = None
+    while method != "exit":
+        channel.linger(_SECONDS_AWAKE)
+        try:
+            method, arguments = channel.receive()
+        except EOFError:  # The parent has ended without closing it.
+            return
+        result: Any
+        try:
+            if method == "open":
+                env = _open(*arguments)
+                result = env.kinds, env.agents, env.brings_worlds, env.start()
+            elif method in ("close", "exit"):
+                closing, env = env, None
+                result = closing and closing.close()
+            else:
+                result = getattr(env, method)(*arguments)
+        except (BrokenContract, SettingsError) as error:
+            result = error
+        except Exception as error:
+            result = WorkerFailure(describe_failure(error))
+        channel.send((result, messages.take()))

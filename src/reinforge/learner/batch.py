@@ -1,0 +1,74 @@
+"""A minibatch of windows as a loss sees it, the same with and without memory."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from reinforge.capture.named import Tensors, masked_mean
+from reinforge.data.replay.sequences import BURN_IN
+from reinforge.policy import Policy
+from reinforge.policy.networks.body import Body
+
+
+class Batch:
+    """Cells are [length, batch]. `now` is a cell's own row, and `later` the row that its return bootstraps from."""
+
+    def __init__(self, columns: Tensors, policy: Policy) -> None:
+        self.columns, self._policy = columns, policy
+        self.valid = columns["valid"]
+        self.mask, self.later_mask = columns.get("mask"), columns.get("later_mask")
+        self._length = len(self.valid)
+        self._starts: dict[Body, Tensor] = {}
+
+    def target(self, later_value: Tensor) -> Tensor:
+        """The n-step return, given the value [length, batch, ...] of the later row."""
+        reward, discount = (_like(self.columns[name], later_value) for name in ("reward", "discount"))
+        return reward + discount * later_value
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Over the cells that are not padding."""
+        return masked_mean(values, self.valid)
+
+    def weighted_mean(self, losses: Tensor) -> Tensor:
+        """With the importance weights of prioritised sampling."""
+        return self.mean(losses * self.columns["weight"] if "weight" in self.columns else losses)
+
+    def at_later(self, values: Tensor) -> Tensor:
+        """From values for all rows of the windows to those of each cell's later row."""
+        if "position" not in self.columns:
+            return values[1:]
+        return values.gather(0, _like(self.columns["position"], values).expand(self._length, *values.shape[1:]))
+
+    def now(self, body: Body, critic: bool = False) -> Tensor:
+        """A body's features. A critic's gets the critic-only inputs too, and burns in from its initial state."""
+        return self._run(body, critic, slice(self._length))
+
+    def later(self, body: Body, critic: bool = False) -> Tensor:
+        if "position" not in self.columns:
+            return self._run(body, critic, slice(1, None))
+        return self.at_later(self._run(body, critic, slice(None)))
+
+    def _run(self, body: Body, critic: bool, rows: slice) -> Tensor:
+        prepare = self._policy.critic_inputs if critic else self._policy.connectors
+        if body.memory is not None and body not in self._starts:
+            self._starts[body] = self._start(body, prepare, None if critic else self.columns.get("memory"))
+        inputs = prepare({name: column[rows] for name, column in self.columns.items()})
+        features: Tensor = body(inputs, self._starts.get(body))[0]
+        return features
+
+    @torch.no_grad()
+    def _start(self, body: Body, prepare: Callable[[Tensors], Tensors], stored: Tensor | None) -> Tensor:
+        state = body.initial_state(self.valid.shape[1]).to(self.valid.device) if stored is None else stored[0]
+        if "burned" not in self.columns:
+            return state
+        lead = {name.removeprefix(BURN_IN): it for name, it in self.columns.items() if name.startswith(BURN_IN)}
+        assert body.memory is not None
+        for features, real in zip(body.before_memory(prepare(lead)), self.columns["burned"], strict=True):
+            state = torch.where(_like(real, state), body.memory(features, state)[1], state)
+        return state
+
+
+def _like(leading: Tensor, other: Tensor) -> Tensor:
+    """With axes of size 1 added at the end, so that it broadcasts against `other`."""
+    return leading.reshape(*leading.shape, *[1] * (other.ndim - leading.ndim))

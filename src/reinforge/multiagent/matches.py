@@ -1,0 +1,107 @@
+"""Games between two entrants, counted by seat."""
+
+import math
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+
+from reinforge.capture import Engine
+from reinforge.core.errors import SettingsError
+from reinforge.core.global_randomness import GlobalRandomness
+from reinforge.core.seeding import derive_seed
+from reinforge.envs import EnvHost, Episode
+from reinforge.envs.adapter import Life
+from reinforge.multiagent.players import choose_policy, fixed_lane, random_lane
+from reinforge.multiagent.policy_map import Lineup, Sides
+from reinforge.policy import Policy
+from reinforge.runner import Casting, Player, Runner
+
+_Z = 1.96
+
+
+@dataclass(frozen=True)
+class Record:
+    wins: int
+    draws: int
+    losses: int
+
+    @classmethod
+    def of(cls, outcomes: list[float]) -> "Record":
+        return cls(*map(outcomes.count, (1, 0.5, 0)))
+
+    @property
+    def games(self) -> int:
+        return self.wins + self.draws + self.losses
+
+    @property
+    def score(self) -> float:
+        """From 0 to 1, with a draw as half a win."""
+        return (self.wins + self.draws / 2) / self.games
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The score's 95% interval (Wilson 1927). With draws it is wider than it need be."""
+        pull = _Z**2 / self.games
+        reach = _Z * math.sqrt((self.score * (1 - self.score) + pull / 4) / self.games)
+        return max((self.score + pull / 2 - reach) / (1 + pull), 0.0), min(
+            (self.score + pull / 2 + reach) / (1 + pull), 1.0
+        )
+
+    def __str__(self) -> str:
+        low, high = self.interval
+        return (
+            f"{self.wins} won, {self.draws} drawn, {self.losses} lost: score {self.score:.3f} ({low:.3f} to {high:.3f})"
+        )
+
+
+@dataclass(frozen=True)
+class Entrant:
+    policies: Mapping[str, Policy] | None = None
+    """None plays at random."""
+    explore: bool = False
+
+
+@dataclass(frozen=True)
+class Court:
+    """Where and how duels are played."""
+
+    envs: EnvHost
+    seed: int
+    engine: Engine
+
+    def sides(self) -> Sides:
+        with closing(self.envs.open(1, self.seed)) as env:
+            sides = Sides(env.agents)
+        if len(sides.names) < 2:
+            raise SettingsError("env: a contest needs an env with at least two agents")
+        return sides
+
+    def play(
+        self, first: Entrant, side: str, second: Entrant, games: int, at_once: int | None = None
+    ) -> Generator[Episode, None, None]:
+        """The first entrant takes one side, and the second all others."""
+        seed = derive_seed(self.seed, side)
+        with GlobalRandomness(seed), closing(self.envs.open(at_once or games, seed)) as env:
+            sides, lineup = Sides(env.agents), Lineup({}, env.agents)
+
+            def name_of(life: Life) -> str:
+                is_first = first is not second and sides.of(life.agent) == side
+                return f"{is_first}/{life.agent if life.agent in env.agents else lineup.name_of(life)}"
+
+            lanes: dict[str, Player] = {}
+            for agent, kind in env.agents.items():
+                is_first = first is not second and sides.of(agent) == side
+                entrant, own_seed = first if is_first else second, derive_seed(seed, agent)
+                if entrant.policies is None:
+                    lane = random_lane(env.kinds[kind], own_seed, self.engine)
+                else:
+                    policy = choose_policy(entrant.policies, "", agent, env.kinds[kind])
+                    lane = fixed_lane(policy, entrant.explore, own_seed, self.engine)
+                lanes[f"{is_first}/{agent}"] = lanes[f"{is_first}/{lineup.known[agent]}"] = lane
+            yield from Runner(env, Casting(lanes, name_of)).play(games)
+
+    def records(self, first: Entrant, second: Entrant, games: int) -> dict[str, Record]:
+        """The first entrant's, from each side."""
+        sides = self.sides()
+        played = {side: self.play(first, side, second, games) for side in sides.names}
+        return {side: Record.of([sides.outcome(it.returns, side) for it in played[side]]) for side in sides.names}

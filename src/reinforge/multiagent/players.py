@@ -1,0 +1,61 @@
+"""Lanes for policies that do not learn."""
+
+from collections.abc import Mapping
+
+import torch
+
+from reinforge.algorithms import PPO
+from reinforge.capture import Engine
+from reinforge.core.contract import AgentSpec
+from reinforge.core.errors import SettingsError
+from reinforge.core.parts import find_function
+from reinforge.core.seeding import derive_seed
+from reinforge.envs import Adapter
+from reinforge.multiagent.policy_map import Lineup, stem_of
+from reinforge.policy import Network, Policy
+from reinforge.policy.exploration import Greedy, Random, Sample
+from reinforge.policy.fitting import fitted_to
+from reinforge.runner import Lane, Player, Scripted
+
+
+def random_lane(agent: AgentSpec, seed: int, engine: Engine) -> Lane:
+    """A policy is what knows the distributions and the mask. Its network's output is ignored."""
+    plain = PPO(normalize_observations=False, scale_rewards=False)
+    with torch.random.fork_rng(devices=[]):
+        policy = Policy(plain.policy_spec(agent, Network(hidden=(), cnn="none", initialization="pytorch"), ()))
+    return Lane(policy, Random(), seed, engine)
+
+
+def fixed_lane(policy: Policy, explore: bool, seed: int, engine: Engine) -> Lane:
+    return Lane(policy, Sample() if explore else Greedy(), seed, engine)
+
+
+def unlearned_players(lineup: Lineup, env: Adapter, seed: int, engine: Engine) -> dict[str, Player]:
+    """The lineup's random and scripted policies."""
+    players: dict[str, Player] = {}
+    for name, settings in lineup.settings.items():
+        agent = env.kinds[lineup.kinds[name]]
+        if settings.random:
+            players[name] = random_lane(agent, derive_seed(seed, name), engine)
+        elif settings.script:
+            players[name] = Scripted(name, find_function(settings.script), agent)
+    return players
+
+
+def choose_policy(policies: Mapping[str, Policy], name: str, agent: str, spec: AgentSpec) -> Policy:
+    """Of a run's policies, the one for an agent: by its name, by whom it was trained for, or as the only one to fit."""
+    policies = {key: fitted_to(spec, it) for key, it in policies.items()}
+    fitting = {key: it for key, it in policies.items() if it.spec.agent.difference(spec) is None}
+    for wanted in (
+        lambda key: key == name,
+        lambda key: agent in policies[key].spec.agents,
+        lambda key: stem_of(agent) in map(stem_of, policies[key].spec.agents),
+    ):
+        if found := next(filter(wanted, fitting), None):
+            return fitting[found]
+    if len(fitting) == 1:
+        return next(iter(fitting.values()))
+    if fitting:
+        raise SettingsError(f"none of the policies {', '.join(fitting)} was trained for {agent}, and all would fit")
+    key = name if name in policies else next(iter(policies))
+    raise SettingsError(f"env: the policy '{key}' cannot act here, as {policies[key].spec.agent.difference(spec)}")

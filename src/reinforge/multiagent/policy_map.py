@@ -1,0 +1,192 @@
+"""Which agents use which policy."""
+
+import re
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BeforeValidator,
+    PlainSerializer,
+    PlainValidator,
+    SerializerFunctionWrapHandler,
+    ValidatorFunctionWrapHandler,
+    WrapSerializer,
+    WrapValidator,
+    model_validator,
+)
+
+from reinforge.algorithms.common.base import AnyAlgorithm
+from reinforge.core.errors import SettingsError
+from reinforge.core.parts import ConnectorPart, Function, find_function, write_function
+from reinforge.core.settings import Settings, suggestion
+from reinforge.envs.adapter import ONLY_AGENT, Life
+from reinforge.policy import Network
+
+DEFAULT_POLICY = "default"
+
+
+def stem_of(agent: str) -> str:
+    """`player_0` and `player_1` give `player`."""
+    return re.sub(r"[-_ ]?\d+$", "", agent) or ONLY_AGENT
+
+
+def _read_agents(given: Any) -> Any:
+    if callable(given) or isinstance(given, str):
+        return given
+    if isinstance(given, list | tuple) and all(isinstance(it, str | int) for it in given):
+        return tuple(map(str, given))
+    raise ValueError(f"should be a pattern, a list of patterns, or a function of an agent's name, but is {given!r}")
+
+
+Agents = Annotated[
+    str | tuple[str, ...] | Callable[[str], bool], PlainValidator(_read_agents), PlainSerializer(write_function)
+]
+
+
+class PolicySettings(Settings):
+    """One entry of `policies`."""
+
+    agents: Agents | None = None
+    """A pattern such as `scout_*`, a list of them, or a function from a name to yes or no. Default: the entry's key."""
+    algorithm: AnyAlgorithm | None = None
+    """In place of the experiment's."""
+    network: Network | None = None
+    """In place of the experiment's."""
+    connectors: tuple[ConnectorPart, ...] | None = None
+    """In place of the experiment's."""
+    frozen: Path | None = None
+    """A run or a checkpoint whose policy plays, and does not learn."""
+    random: bool = False
+    """Takes random legal actions."""
+    script: Function | None = None
+    """A function from an observation, and optionally an info, to an action."""
+
+    @model_validator(mode="after")
+    def _one_role(self) -> Self:
+        if len(fixed := [name for name in ("frozen", "random", "script") if getattr(self, name)]) > 1:
+            raise ValueError(f"cannot be both {fixed[0]} and {fixed[1]}")
+        if fixed:
+            self.refuse_changed(["algorithm", "network", "connectors"], f"does not apply with `{fixed[0]}`")
+        return self
+
+    @property
+    def learns(self) -> bool:
+        return not (self.frozen or self.random or self.script)
+
+    def takes(self, key: str, agent: str) -> bool:
+        chosen = key if self.agents is None else self.agents
+        if callable(chosen) or (
+            isinstance(chosen, str) and re.fullmatch(r"[\w.]+:[\w.<>]+", chosen) and chosen != agent
+        ):
+            return bool(find_function(chosen)(agent))
+        patterns = [chosen] if isinstance(chosen, str) else chosen
+        return any(fnmatchcase(agent, it) or it in (agent, stem_of(agent)) for it in patterns)
+
+
+def _short_form(given: Any) -> Any:
+    """`random`, or an algorithm's name."""
+    if isinstance(given, str):
+        return {"random": True} if given == "random" else {"algorithm": given}
+    return {} if given is None else given
+
+
+AnyPolicySettings = Annotated[PolicySettings, BeforeValidator(_short_form)]
+
+
+def _entries_or_function(given: Any, read: ValidatorFunctionWrapHandler) -> Any:
+    return given if callable(given) or (isinstance(given, str) and ":" in given) else read(given)
+
+
+def _write_entries(given: Any, write: SerializerFunctionWrapHandler) -> Any:
+    return write(given) if isinstance(given, dict) else write_function(given)
+
+
+Policies = Annotated[dict[str, AnyPolicySettings], WrapValidator(_entries_or_function), WrapSerializer(_write_entries)]
+"""Entries by name, or a function from an agent's name to its policy's."""
+
+
+def policy_name(key: str) -> str:
+    return re.sub(r"\[.*?\]|[*?]", "", key).strip("-_ ") or DEFAULT_POLICY
+
+
+class Lineup:
+    """An agent takes the first entry that matches it. The others share a policy by their name stem and spaces."""
+
+    def __init__(
+        self, given: Mapping[str, PolicySettings] | str | Callable[[str], str], agents: Mapping[str, int]
+    ) -> None:
+        self._choose = None if isinstance(given, Mapping) else find_function(given)
+        entries: Mapping[Any, PolicySettings]
+        entries = given if isinstance(given, Mapping) else dict.fromkeys(map(self._entry_for, agents), PolicySettings())
+        self._entries = entries
+        if len(set(map(policy_name, entries))) < len(entries):
+            raise SettingsError(f"policies: {list(entries)} do not give distinct names. Name them, and use `agents`.")
+        self.settings: dict[str, PolicySettings] = {}
+        self.kinds: dict[str, int] = {}
+        self.known: dict[str, str] = {}
+        """The policy of each agent that is known in advance."""
+        self._stems: dict[tuple[str, int], str] = {}
+        for agent, kind in agents.items():
+            key = self._entry_for(agent)
+            name = self.known[agent] = self._default_name(agent, kind, len(agents)) if key is None else policy_name(key)
+            self.settings.setdefault(name, PolicySettings() if key is None else entries[key])
+            if self.kinds.setdefault(name, kind) != kind:
+                raise SettingsError(f"policies.{key}: {agent} has other spaces than the agents before it")
+        for key in entries:
+            if policy_name(key) not in self.settings:
+                raise SettingsError(f"policies.{key}: is left with no agent. {suggestion(key, agents)}")
+
+    def _entry_for(self, agent: str) -> str | None:
+        if self._choose is not None:
+            return str(self._choose(agent))
+        return next((key for key, entry in self._entries.items() if entry.takes(key, agent)), None)
+
+    def _default_name(self, agent: str, kind: int, agents: int) -> str:
+        stem = stem_of(agent)
+        if (stem, kind) not in self._stems:
+            name = DEFAULT_POLICY if agent == ONLY_AGENT and agents == 1 else stem
+            taken = {*self._stems.values(), *map(policy_name, self._entries)}
+            self._stems[stem, kind] = next(it for it in (name, agent, f"{agent}_own") if it not in taken)
+        return self._stems[stem, kind]
+
+    def members(self, name: str) -> dict[str, int]:
+        return {agent: number for number, (agent, own) in enumerate(self.known.items()) if own == name}
+
+    def name_of(self, life: Life) -> str:
+        if life.agent in self.known:
+            return self.known[life.agent]
+        key = self._entry_for(life.agent)
+        name = self._stems.get((stem_of(life.agent), life.kind)) if key is None else policy_name(key)
+        if name is None and len(self.kinds) == 1:
+            (name,) = self.kinds
+        if name is None or self.kinds.get(name) != life.kind:
+            raise SettingsError(
+                f"policies: {life.agent} has joined, and no policy has its name stem and spaces. "
+                "Add an entry whose pattern covers it and an agent that is there from the start."
+            )
+        return name
+
+
+class Sides:
+    def __init__(self, agents: Mapping[str, int]) -> None:
+        self._by_stem = len(set(map(stem_of, agents))) > 1
+        self.names = list(dict.fromkeys(map(stem_of, agents) if self._by_stem else agents))
+
+    def of(self, agent: str) -> str:
+        """The seat that an agent holds in a contest: its team, or itself where all have one name stem."""
+        if (side := stem_of(agent) if self._by_stem else agent) not in self.names:
+            raise SettingsError(
+                f"{agent} is on none of the sides {', '.join(self.names)}. A contest needs fixed names."
+            )
+        return side
+
+    def outcome(self, returns: Mapping[str, float], side: str) -> float:
+        """1 for a win, 0.5 for a draw and 0 for a loss, by its agents' mean return against the best other side's."""
+        earned: dict[str, list[float]] = {}
+        for agent, value in returns.items():
+            earned.setdefault(self.of(agent), []).append(value)
+        means = {name: sum(values) / len(values) for name, values in earned.items()}
+        own, best = means.pop(side, 0.0), max(means.values(), default=0.0)
+        return 0.5 if own == best else float(own > best)

@@ -1,0 +1,122 @@
+"""Self-play's pool of frozen snapshots, and their ratings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Annotated, Any, Literal, NamedTuple
+
+from openskill.models import PlackettLuce, PlackettLuceRating
+from pydantic import BeforeValidator
+
+from reinforge.core.settings import Count, Fraction, Settings
+from reinforge.policy import Policy
+from reinforge.policy.attributes import frozen_copy
+
+_MODEL = PlackettLuce()
+# How much of a snapshot's score each game replaces.
+_SCORE_RATE = 0.02
+_RECENT_GAMES = 200
+
+Weights = dict[str, dict[str, Any]]
+"""Each policy's snapshot, by its name."""
+
+
+class SelfPlay(Settings):
+    """One side learns, in turn, against a frozen earlier version of the policies."""
+
+    pool_size: Count = 8
+    """Snapshots that are kept, spread over the run."""
+    snapshot_every: Count | None = None
+    """Steps between snapshots. Default: a twentieth of the run."""
+    sampling: Literal["latest", "uniform", "prioritized"] = "prioritized"
+    """Which snapshot a game is against; `prioritized` prefers those that are hard to beat."""
+    mirror: Fraction = 0.5
+    """The share of games in which the learning policies play all sides."""
+
+
+AnySelfPlay = Annotated[SelfPlay | None, BeforeValidator(lambda it: {} if it is True else None if it is False else it)]
+
+
+class Result(NamedTuple):
+    snapshot: int
+    outcome: float
+    """For the learner: 1, 0.5 or 0."""
+
+
+def rate(first: PlackettLuceRating, second: PlackettLuceRating, outcome: float) -> list[PlackettLuceRating]:
+    """Both ratings after a game with this outcome for the first."""
+    return [team[0] for team in _MODEL.rate([[first], [second]], ranks=[1 - outcome, outcome])]
+
+
+def new_rating(mean: float | None = None, deviation: float | None = None) -> PlackettLuceRating:
+    return _MODEL.rating(mean, deviation)
+
+
+@dataclass
+class Snapshot:
+    weights: Weights
+    rating: PlackettLuceRating
+    score: float = 0.5
+    """The learner's recent mean outcome against it."""
+
+
+class Pool:
+    """Snapshots are named by the steps at which they were taken."""
+
+    def __init__(self, settings: SelfPlay) -> None:
+        self._settings = settings
+        self.snapshots: dict[int, Snapshot] = {}
+        self._rating = new_rating()
+        self._recent: list[float] = []
+
+    @property
+    def weights(self) -> dict[int, Weights]:
+        return {steps: snapshot.weights for steps, snapshot in self.snapshots.items()}
+
+    def keep_up(self, steps: int, total: int, policies: Mapping[str, Policy]) -> None:
+        """Takes a snapshot if one is due."""
+        every = self._settings.snapshot_every or max(total // 20, 1)
+        if not self.snapshots or steps // every > max(self.snapshots) // every:
+            self.add(steps, policies)
+
+    def add(self, steps: int, policies: Mapping[str, Policy]) -> None:
+        weights = {name: frozen_copy(own.snapshot()) for name, own in policies.items()}
+        self.snapshots[steps] = Snapshot(weights, new_rating(self._rating.mu, self._rating.sigma))
+        if len(taken := list(self.snapshots)) > self._settings.pool_size:
+            # The one whose neighbours are closest goes, so that the first and the newest stay.
+            gaps = {own: after - before for before, own, after in zip(taken, taken[1:], taken[2:], strict=False)}
+            del self.snapshots[min(gaps, key=gaps.__getitem__, default=taken[0])]
+
+    def chances(self) -> dict[int, float]:
+        """Of each snapshot to be the opponent. Prioritised, they are (1 - score)^2 (Vinyals et al. 2019)."""
+        if self._settings.sampling == "latest":
+            return {max(self.snapshots): 1.0}
+        hard = self._settings.sampling == "prioritized"
+        weights = {steps: (1 - it.score) ** 2 + 0.02 if hard else 1.0 for steps, it in self.snapshots.items()}
+        return {steps: weight / sum(weights.values()) for steps, weight in weights.items()}
+
+    def record(self, results: list[Result]) -> dict[str, float | None]:
+        """Returns the metrics."""
+        for steps, outcome in results:
+            if (snapshot := self.snapshots.get(steps)) is not None:
+                snapshot.score += _SCORE_RATE * (outcome - snapshot.score)
+                # Only the learner changes, so only its rating does.
+                self._rating = rate(self._rating, snapshot.rating, outcome)[0]
+        self._recent = [*self._recent, *(result.outcome for result in results)][-_RECENT_GAMES:]
+        return {
+            "self_play/score": fmean(self._recent) if self._recent else None,
+            "self_play/rating": self._rating.mu,
+            "self_play/snapshots": len(self.snapshots),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        snapshots = [
+            {"steps": steps, "weights": it.weights, "rating": [it.rating.mu, it.rating.sigma], "score": it.score}
+            for steps, it in self.snapshots.items()
+        ]
+        return {"snapshots": snapshots, "rating": [self._rating.mu, self._rating.sigma], "recent": self._recent}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        stored = state["snapshots"]
+        self.snapshots = {it["steps"]: Snapshot(it["weights"], new_rating(*it["rating"]), it["score"]) for it in stored}
+        self._rating, self._recent = new_rating(*state["rating"]), list(state["recent"])

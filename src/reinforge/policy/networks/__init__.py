@@ -1,0 +1,1 @@
+"""The layers of a policy, from its encoders to its action distributions."""

@@ -1,0 +1,60 @@
+"""The layers between inputs and features, of an actor or of a critic."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from reinforge.capture.named import Tensors
+from reinforge.core.errors import SettingsError
+from reinforge.core.spaces import Space
+from reinforge.policy.networks.encoders import Encoder
+from reinforge.policy.networks.layers import in_precision, mlp
+from reinforge.policy.networks.memory import Memory
+from reinforge.policy.networks.modes import evaluating
+from reinforge.policy.networks.spec import Network, PolicySpec
+
+
+def _build_memory(network: Network, inputs: int, trust_code: bool) -> Memory | None:
+    if (part := network.memory) is None:
+        return None
+    memory = part.build(inputs, trust_code=trust_code, size=network.memory_size, layers=network.memory_layers)
+    if not isinstance(memory, Memory):
+        raise SettingsError(f"network.memory: {part.name} should be a subclass of reinforge.Memory")
+    for argument in ("size", "layers"):
+        if not part.takes(argument) or argument in part.settings:
+            network.refuse_changed([f"memory_{argument}"], f"is not passed on to {part.name} as `{argument}`")
+    return memory
+
+
+class Body(nn.Module):
+    """Encoder, hidden layers and memory: inputs [length, batch, ...] give features [length, batch, size]."""
+
+    def __init__(self, spec: PolicySpec, inputs: Mapping[str, Space], trust_code: bool = True) -> None:
+        super().__init__()
+        self.encoder = Encoder(spec, inputs, trust_code)
+        widths = [self.encoder.size, *(spec.network.hidden or ())]
+        self.hidden = mlp(widths, spec.network, spec.noisy)
+        self.memory = _build_memory(spec.network, widths[-1], trust_code)
+        self.size = widths[-1]
+        if self.memory is not None:
+            with torch.no_grad(), evaluating(self.memory):
+                self.size = self.memory(torch.zeros(2, self.size), self.initial_state(2))[0].shape[1]
+
+    def initial_state(self, rows: int) -> Tensor:
+        assert self.memory is not None
+        state = self.memory.initial_state().detach()
+        return state.expand(rows, *state.shape)
+
+    def before_memory(self, inputs: Tensors) -> Tensor:
+        first, rows = inputs[self.encoder.names[0]], {name: inputs[name].flatten(0, 1) for name in self.encoder.names}
+        return torch.unflatten(in_precision(lambda: self.hidden(self.encoder(rows)), first.device), 0, first.shape[:2])
+
+    def forward(self, inputs: Tensors, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """Without a state, the memory starts from its initial one."""
+        features = self.before_memory(inputs)
+        if self.memory is None:
+            return features, None
+        if state is None:
+            state = self.initial_state(features.shape[1]).to(features.device)
+        return self.memory.unroll(features, state)

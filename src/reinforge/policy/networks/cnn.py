@@ -1,0 +1,90 @@
+"""Convolutional encoders for images and grids."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from reinforge.core.errors import SettingsError
+from reinforge.policy.networks.layers import initialized, linear
+from reinforge.policy.networks.spec import Network
+
+_NATURE_SMALLEST_SIDE = 36
+
+
+class _Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        first, second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+        self.layers = nn.Sequential(nn.ReLU(), first, nn.ReLU(), second)
+
+    def forward(self, image: Tensor) -> Tensor:
+        change: Tensor = self.layers(image)
+        return image + change
+
+
+def _nature(channels: int, network: Network) -> list[nn.Module]:
+    """Mnih et al. 2015."""
+    sizes = [(channels, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)]
+    return [layer for size in sizes for layer in (initialized(nn.Conv2d(*size), network), nn.ReLU())]
+
+
+def _residual(channels: int) -> list[nn.Module]:
+    """IMPALA's deep network (Espeholt et al. 2018, fig. 3)."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in [(channels, 16), (16, 32), (32, 32)]:
+        layers += [
+            nn.Conv2d(inputs, outputs, 3, padding=1),
+            nn.MaxPool2d(3, 2, 1),
+            _Residual(outputs),
+            _Residual(outputs),
+        ]
+    return [*layers, nn.ReLU()]
+
+
+def _grid(channels: int, side: int, network: Network) -> list[nn.Module]:
+    """Looks at every cell once, then halves the sides until they are short."""
+    layers: list[nn.Module] = [initialized(nn.Conv2d(channels, 16, 3, padding=1), network), nn.ReLU()]
+    channels = 16
+    while side > 8:
+        layers += [initialized(nn.Conv2d(channels, 32, 3, stride=2, padding=1), network), nn.ReLU()]
+        channels, side = 32, math.ceil(side / 2)
+    return layers
+
+
+class CNN(nn.Module):
+    """Takes [batch, ..., height, width] or [batch, ..., height, width, channels]. Other axes become channels."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], network: Network) -> None:
+        super().__init__()
+        self.channels_last = len(shape) > 2 and shape[-1] <= shape[-3]
+        self.sides = shape[-3:-1] if self.channels_last else shape[-2:]
+        channels = math.prod(shape) // math.prod(self.sides)
+        fits_nature = min(self.sides) >= _NATURE_SMALLEST_SIDE
+        kind = network.cnn if network.cnn != "auto" else "nature" if fits_nature else "grid"
+        if kind == "nature" and not fits_nature:
+            raise SettingsError(
+                f"network.cnn: nature needs sides of {_NATURE_SMALLEST_SIDE} or more, but {name} has the shape "
+                f"{shape}. Use grid or residual."
+            )
+        order = "last" if self.channels_last else "first"
+        self.description = f"{kind} CNN, {channels} channels {order}"
+        if kind == "grid":
+            layers, width = _grid(channels, max(self.sides), network), 128
+        else:
+            layers, width = (_nature(channels, network), 512) if kind == "nature" else (_residual(channels), 256)
+        self.convolutions = nn.Sequential(*layers)
+        with torch.no_grad():
+            flat = self.convolutions(torch.zeros(1, channels, *self.sides)).numel()
+        self.dense = nn.Sequential(linear(flat, width, network), nn.ReLU())
+
+    def arrange(self, image: Tensor) -> Tensor:
+        """As [batch, height, width, channels], the order in which convolutions are fastest. Best done on bytes."""
+        if self.channels_last:
+            image = image.movedim(-1, -3)
+        return image.reshape(image.shape[0], -1, *self.sides).permute(0, 2, 3, 1).contiguous()
+
+    def forward(self, arranged: Tensor) -> Tensor:
+        features = self.convolutions(arranged.permute(0, 3, 1, 2))
+        dense: Tensor = self.dense(features.permute(0, 2, 3, 1).flatten(1))
+        return dense

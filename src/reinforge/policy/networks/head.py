@@ -1,0 +1,87 @@
+"""The output layer, and the joint distribution over all leaves of an action."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor, nn
+
+from reinforge.capture import Noise
+from reinforge.capture.named import Tensors
+from reinforge.core.errors import SettingsError
+from reinforge.core.spaces import choices
+from reinforge.policy.networks.distributions import Distribution
+from reinforge.policy.networks.layers import linear
+from reinforge.policy.networks.spec import PolicySpec
+
+
+def _total(terms: Iterable[Tensor]) -> Tensor:
+    return reduce(torch.add, terms)
+
+
+@dataclass(frozen=True)
+class Joint:
+    """Independent distributions over the leaves of an action. An action is a dict from leaf name to tensor."""
+
+    parts: dict[str, tuple[Distribution, Tensor]]
+
+    def sample(self, noise: Noise) -> Tensors:
+        return {name: family.sample(parameters, noise) for name, (family, parameters) in self.parts.items()}
+
+    def mode(self) -> Tensors:
+        return {name: family.mode(parameters) for name, (family, parameters) in self.parts.items()}
+
+    def random(self, noise: Noise) -> Tensors:
+        """A legal action, whatever the policy prefers."""
+        return {name: family.random(parameters, noise) for name, (family, parameters) in self.parts.items()}
+
+    def log_prob(self, action: Tensors) -> Tensor:
+        return _total(family.log_prob(parameters, action[name]) for name, (family, parameters) in self.parts.items())
+
+    def entropy(self) -> Tensor:
+        return _total(family.entropy(parameters) for family, parameters in self.parts.values())
+
+
+class Head(nn.Module):
+    def __init__(self, spec: PolicySpec, features: int, trust_code: bool) -> None:
+        super().__init__()
+        leaves = spec.agent.action_leaves
+        self.families: dict[str, Distribution] = {}
+        for leaf in leaves:
+            part = spec.distributions[leaf.name]
+            family = self.families[leaf.name] = part.build(leaf.space, trust_code=trust_code)
+            if not isinstance(family, Distribution):
+                raise SettingsError(f"network.distribution: {part.name} should be a subclass of reinforge.Distribution")
+        self.distributions = nn.ModuleList(self.families.values())
+        self._sizes = [family.size for family in self.families.values()]
+        self._mask_sizes = [int(found[1].sum()) if (found := choices(leaf.space)) else 0 for leaf in leaves]
+        self.output = linear(features, sum(self._sizes), spec.network, gain=0.01, noisy=spec.noisy)
+        with torch.no_grad():
+            self.example = self(torch.zeros(1, features), None).mode()
+            """An action of one row, which shows each leaf's shape and dtype."""
+        self.encoded_size = self.encode(self.example).shape[-1]
+
+    def outputs(self, features: Tensor) -> Tensors:
+        """The output layer's values for each leaf."""
+        outputs = self.output(features)
+        return dict(
+            zip(self.families, outputs.split(self._sizes, -1) if len(self._sizes) > 1 else [outputs], strict=True)
+        )
+
+    def masks(self, mask: Tensor | None) -> dict[str, Tensor | None]:
+        parts = [None] * len(self.families) if mask is None else mask.split(self._mask_sizes, -1)  # type: ignore[no-untyped-call]
+        return {
+            name: it if slots else None for name, it, slots in zip(self.families, parts, self._mask_sizes, strict=True)
+        }
+
+    def forward(self, features: Tensor, mask: Tensor | None) -> Joint:
+        outputs, masks = self.outputs(features), self.masks(mask)
+        return Joint({name: (it, it.prepare(outputs[name], masks[name])) for name, it in self.families.items()})
+
+    def to_env(self, action: Tensors) -> Tensors:
+        return {name: family.to_env(action[name]) for name, family in self.families.items()}
+
+    def encode(self, action: Tensors) -> Tensor:
+        """The action as one vector, for use as an input to a network."""
+        return torch.cat([family.encode(action[name]) for name, family in self.families.items()], -1)

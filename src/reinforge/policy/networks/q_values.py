@@ -1,0 +1,44 @@
+"""An output layer that gives each discrete action a value."""
+
+import torch
+from torch import Tensor
+
+from reinforge.capture import Noise
+from reinforge.core.parts import register
+from reinforge.core.settings import Count
+from reinforge.core.spaces import Space
+from reinforge.policy.networks.distributions import Choice
+
+_SAMPLED_EPSILON = 0.05
+
+
+@register("distribution", "q_values")
+class QValues(Choice):
+    """Scores are values. An action of several elements is worth the sum of theirs (Tavakoli et al. 2018)."""
+
+    def __init__(self, space: Space, dueling: bool = False, quantiles: Count = 1) -> None:
+        super().__init__(space)
+        self._slots, self._dueling, self._quantiles = self.size, dueling, quantiles
+        self.size = quantiles * (self._slots + dueling)
+
+    def quantiles(self, outputs: Tensor) -> Tensor:
+        """[..., quantiles, slots]. Dueling adds a state's value to centred advantages (Wang et al. 2016, eq. 9)."""
+        values = torch.unflatten(outputs, -1, (self._quantiles, -1))
+        if not self._dueling:
+            return values
+        value, advantages = values[..., :1], values[..., 1:]
+        return value + advantages - advantages.mean(-1, keepdim=True)
+
+    def prepare(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        values = self.quantiles(outputs)
+        return self.scores(values.mean(-2) if self._quantiles > 1 else values.squeeze(-2), mask)
+
+    def sample(self, parameters: Tensor, noise: Noise) -> Tensor:
+        """Values have no natural temperature, so this is the best action but for a few random ones."""
+        best = self.mode(parameters)
+        return torch.where(noise.uniform(best.shape) < _SAMPLED_EPSILON, self.random(parameters, noise), best)
+
+    def value_of(self, outputs: Tensor, action: Tensor) -> Tensor:
+        """The quantiles of one action's value: [..., quantiles]."""
+        scores = self.scores(self.quantiles(outputs), None)
+        return self.pick(scores, action[..., None, :].expand(scores.shape[:-1]))

@@ -1,0 +1,170 @@
+"""All the agents that one policy plays in a runner: their state, their acting and their rows."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from reinforge.capture import Engine, Noise
+from reinforge.capture.named import NamedStep, engine_of, power_of_two
+from reinforge.core.contract.masks import MaskReader
+from reinforge.core.spaces import Array, Arrays
+from reinforge.data.table import Table
+from reinforge.policy import Policy
+from reinforge.policy.acting import Acting
+from reinforge.policy.exploration import Exploration
+from reinforge.runner.rollout import Recorder
+
+
+class Members(NamedTuple):
+    """The agents of a batch of rows."""
+
+    slot: Array
+    identity: Array
+    """Stream, world, agent and game: [rows, 4]."""
+    padding: Array | None
+    """Row indices that stretch the batch to a size that is captured."""
+
+
+def padding_for(count: int, worlds: int) -> Array | None:
+    size = count if count % worlds == 0 else power_of_two(count)
+    return None if size == count else np.arange(size).clip(max=count - 1)
+
+
+def _padded(step: NamedStep, inputs: Arrays, members: Members) -> Arrays:
+    if members.padding is None:
+        return step(inputs)
+    outputs = step({name: column.take(members.padding, axis=0) for name, column in inputs.items()})
+    return {name: column[: len(members.slot)] for name, column in outputs.items()}
+
+
+class Player:
+    """Acts for some of a runner's agents. One that keeps no state needs only `act`."""
+
+    @property
+    def engine(self) -> str:
+        return "captured"
+
+    def act(self, members: Members, columns: Arrays) -> list[Array]:
+        """The env's actions, one array for each leaf."""
+        raise NotImplementedError
+
+    def join(self, slots: list[int]) -> None:
+        """These agents' lives begin."""
+
+    def finish(self, members: Members, columns: Arrays) -> None:
+        """These are their final rows."""
+
+    def cut(self, due: list[tuple[Members, Arrays]], live_streams: Array) -> Table | None:
+        """The rows since the last cut, if it records any."""
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass
+
+
+class Learning(NamedTuple):
+    gamma: float
+    worlds: int
+    """Envs in all runners together."""
+    extras: tuple[str, ...] = ()
+    """Further columns of the env's rows to record."""
+
+
+class Lane(Player):
+    """With `learning`, the policy's rows are recorded."""
+
+    def __init__(
+        self, policy: Policy, exploration: Exploration, seed: int, engine: Engine, learning: Learning | None = None
+    ) -> None:
+        self.policy, self._exploration = policy, exploration.to(policy.device)
+        self.version = 0
+        """Counts the updates of the weights."""
+        self._noise = Noise(seed).to(policy.device)
+        self._acting = acting = Acting(policy, exploration, self._noise, learning.worlds if learning else None)
+        self._act = NamedStep(acting, "acting", engine, policy.device, lambda: (policy, exploration))
+        self._observe = NamedStep(acting.observe, "connectors", engine, policy.device, lambda: [policy.connectors])
+        self._masks = MaskReader(policy.spec.agent) if policy.spec.agent.mask else None
+        self._observes = policy.connectors.observes
+        self._initial = {name: value.numpy(force=True) for name, value in acting.initial_state.items()}
+        self._state = {name: value[None].copy() for name, value in self._initial.items()}
+        self._env_actions = [f"env/{name}" for name in policy.head.families]
+
+        memories = list(policy.initial_memory(critic=True))
+        self._stored = [
+            *policy.input_names,
+            *policy.spec.critic_spaces,
+            *memories,
+            *(learning.extras if learning else ()),
+        ]
+        self._unstored = [name for name in self._state if name not in memories]
+        self._recorder = Recorder(self._stored, learning.gamma) if learning else None
+        example = acting.example() if learning else {}
+        self._blanks = {name: np.zeros_like(value.numpy(force=True)) for name, value in example.items()}
+
+    @property
+    def engine(self) -> str:
+        return engine_of([self._act, self._observe])
+
+    def begin(self, steps: int, share: float) -> dict[str, float]:
+        """Readies the exploration for a rollout. Returns its metrics."""
+        return {name: float(it) for name, it in self._exploration.begin(steps, share, self._noise).items()}
+
+    def join(self, slots: list[int]) -> None:
+        for name, initial in self._initial.items():
+            if (needed := max(slots) + 1) > len(self._state[name]):
+                self._state[name] = np.resize(self._state[name], (power_of_two(needed), *initial.shape))
+            self._state[name][slots] = initial
+
+    def _inputs(self, members: Members, columns: Arrays) -> Arrays:
+        inputs = {name: columns[name] for name in self._acting.input_names}
+        if "reward" in inputs:
+            inputs["reward"] = inputs["reward"].astype(np.float32)
+        for name, values in self._state.items():
+            inputs[name] = values.take(members.slot, axis=0)
+        return inputs
+
+    def act(self, members: Members, columns: Arrays) -> list[Array]:
+        inputs = self._inputs(members, columns)
+        outputs = _padded(self._act, inputs | {"world": members.identity[:, 1]}, members)
+        for name, values in self._state.items():
+            values[members.slot] = outputs.pop(f"next/{name}")
+        if self._recorder is not None:
+            for name in self._unstored:
+                del inputs[name]
+            self._recorder.acted.append({"identity": members.identity, **columns, **inputs, **outputs})
+        return [outputs[name] for name in self._env_actions]
+
+    def _unacted(self, members: Members, columns: Arrays) -> Arrays:
+        inputs = self._inputs(members, columns)
+        changed = _padded(self._observe, inputs, members) if self._observes else {}
+        return {"identity": members.identity, **columns, **inputs, **changed}
+
+    def finish(self, members: Members, columns: Arrays) -> None:
+        if self._recorder is not None:
+            if self._masks is not None:
+                columns = columns | {"mask": self._masks.filled(columns["mask"])}
+            self._recorder.finished.append(self._unacted(members, columns))
+
+    def cut(self, due: list[tuple[Members, Arrays]], live_streams: Array) -> Table | None:
+        if self._recorder is None:
+            return None
+        return self._recorder.cut([self._unacted(*rows) for rows in due], live_streams, self.version, self._blanks)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "noise": self._noise.state_dict(),
+            "exploration": self._exploration.state_dict(),
+            "agents": self._state,
+            "recorder": self._recorder and self._recorder.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._noise.load_state_dict(state["noise"])
+        self._exploration.load_state_dict(state["exploration"])
+        self._state = {name: state["agents"][name].copy() for name in self._state}
+        if self._recorder is not None:
+            self._recorder.load_state_dict(state["recorder"])

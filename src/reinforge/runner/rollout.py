@@ -1,0 +1,82 @@
+"""Turns the rows of a rollout into a linked table."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from reinforge.core.spaces import Array, Arrays
+from reinforge.data.table import Table, count_along, link
+
+IDENTITY = ("stream", "world", "agent", "game")
+
+
+class Recorder:
+    """Blocks of rows are only listed as they come. All the work on them is done once, at the cut.
+
+    A chunk is self-contained: a life's open row ends one chunk and begins the next.
+    """
+
+    def __init__(self, names: list[str], gamma: float) -> None:
+        self._names = ["identity", "reward", *names]
+        self._gamma = gamma
+        self.acted: list[Arrays] = []
+        self.finished: list[Arrays] = []
+        # The last chunk's open rows: in whole those that were acted on, and the counters of all.
+        self._waiting: Arrays = {}
+        self._counters = {"stream": np.zeros(0, np.int64), "step": np.zeros(0, np.int64), "return": np.zeros(0)}
+
+    def cut(self, due: list[Arrays], live_streams: Array, version: int, blanks: Arrays) -> Table | None:
+        """`due` holds the rows not yet acted on; `blanks` has a row of each column that acting fills."""
+        acted, finished, self.acted, self.finished = self.acted, self.finished, [], []
+        unacted = finished + due
+        if not acted and not unacted:
+            return None
+        carried = [self._waiting] if self._waiting else []
+        columns = {name: np.concatenate([it[name] for it in carried + acted + unacted]) for name in self._names}
+        columns["reward"] = columns["reward"].astype(np.float32)
+        count, idle = len(columns["reward"]), sum(len(block["reward"]) for block in unacted)
+        for name, blank in blanks.items():
+            columns[name] = np.concatenate([*(it[name] for it in carried + acted), blank.repeat(idle, 0)])
+        columns["version"] = np.full(count, version)
+        for block in carried:
+            columns["version"][: len(block["version"])] = block["version"]
+        stored = list(columns)
+
+        table = Table(columns | dict(zip(IDENTITY, np.ascontiguousarray(columns["identity"].T), strict=True)))
+        del table.columns["identity"]
+        table["last"], table["terminated"] = np.zeros(count, np.bool_), np.zeros(count, np.bool_)
+        if finished:
+            terminated = np.concatenate([block["terminated"] for block in finished])
+            final = slice(count - idle, count - idle + len(terminated))
+            table["last"][final], table["terminated"][final] = True, terminated
+        table["next"] = link(table["stream"])
+        self._count(table)
+
+        still_open = np.flatnonzero(~table.trainable & ~table["last"])
+        waiting = still_open[still_open < count - idle]
+        # A life whose env was lost never gets a successor.
+        waiting = waiting[np.isin(table["stream"][waiting], live_streams)] if len(waiting) else waiting
+        self._waiting = {name: columns[name][waiting] for name in stored} if len(waiting) else {}
+        self._counters = table.gather(self._counters, still_open[np.argsort(table["stream"][still_open])])
+        return table
+
+    def _count(self, table: Table) -> None:
+        """Adds `step`, the row's place in its life, and `return`, the discounted sum of rewards up to it."""
+        table["step"], table["return"] = np.zeros(len(table), np.int64), np.zeros(len(table))
+        if len(known := self._counters["stream"]):
+            first = np.ones(len(table), np.bool_)
+            first[table["next"][table.trainable]] = False
+            rows = np.flatnonzero(first)
+            place = np.searchsorted(known, table["stream"][rows]).clip(max=len(known) - 1)
+            continued = known[place] == table["stream"][rows]
+            for name in ("step", "return"):
+                table[name][rows[continued]] = self._counters[name][place[continued]]
+        count_along(table["next"], table["reward"], self._gamma, table["step"], table["return"])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"waiting": self._waiting, "counters": self._counters}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._waiting, self._counters = dict(state["waiting"]), dict(state["counters"])
+        self.acted, self.finished = [], []

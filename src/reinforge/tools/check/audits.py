@@ -1,0 +1,136 @@
+"""Wrappers that watch an env for faults which no longer show in the rows that are made from it."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector.utils import batch_space, iterate
+from pettingzoo import AECEnv
+from pettingzoo.utils.wrappers import BaseWrapper
+
+from reinforge.core.contract.values import as_number
+from reinforge.envs.vector import declared_mode, final_observations
+from reinforge.tools.check.report import Report
+
+_WHEN = {
+    AutoresetMode.NEXT_STEP: "in the step after an episode ends",
+    AutoresetMode.SAME_STEP: "in the same step in which an episode ends",
+    AutoresetMode.DISABLED: "only when it is told to",
+}
+
+
+class _RewardAudit(BaseWrapper):  # type: ignore[misc]
+    """`last()` must give an agent the sum of its `rewards` since its own last move."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._owed: defaultdict[Any, float] = defaultdict(float)
+        self._problem: str | None = None
+
+    def reset(self, seed: int | None = None, options: Any = None) -> None:
+        self.env.reset(seed=seed)
+        self._owed.clear()
+
+    def step(self, action: Any) -> None:
+        self._owed[self.env.agent_selection] = 0
+        self.env.step(action)
+        # A step with None only removes an agent that has ended.
+        for agent, reward in self.env.rewards.items() if action is not None else ():
+            self._owed[agent] += as_number(reward) or 0
+
+    def last(self, observe: bool = True) -> Any:
+        result, agent = self.env.last(), self.env.agent_selection
+        if (given := as_number(result[1])) is not None and not np.isclose(given, self._owed[agent], 1e-4):
+            self._problem = self._problem or (
+                f"last() gave {agent} the reward {given:g}, but `rewards` had given it {self._owed[agent]:g} since its "
+                "last move. Training learns from last(). In step, set the mover's _cumulative_rewards to 0, clear the "
+                "old rewards, and call _accumulate_rewards() once."
+            )
+        return result
+
+    def conclude(self, report: Report) -> None:
+        report.problems += filter(None, [self._problem])
+
+
+class _ResetAudit(VectorWrapper):
+    """Finds a vector env's autoreset mode, from what happens around the ends of its episodes."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._declared = declared_mode(env)
+        self._clock, self._has_final = 0, False
+        self._ends: list[list[int]] = [[] for _ in range(env.num_envs)]
+        self._firsts: set[str] = set()
+        self._ended = np.zeros(env.num_envs, np.bool_)
+        # For each end: whether its observation is a first one, and the same and the reward and flag one step later.
+        self._at_end: list[bool] = []
+        self._after_end: list[tuple[bool, float, bool]] = []
+
+    def _fingerprints(self, observation: Any) -> list[str]:
+        return [repr(it) for it in iterate(batch_space(self.single_observation_space, self.num_envs), observation)]
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        result = self.env.reset(seed=seed) if options is None else self.env.reset(seed=seed, options=options)
+        self._firsts |= set(self._fingerprints(result[0]))
+        return result
+
+    def step(self, actions: Any) -> Any:
+        observation, reward, terminated, truncated, info = result = self.env.step(actions)
+        done = np.logical_or(np.ravel(terminated), np.ravel(truncated))
+        self._clock += 1
+        if done.any() or self._ended.any():
+            is_first = [it in self._firsts for it in self._fingerprints(observation)]
+            rewards = np.ravel(reward)
+            self._after_end += [(is_first[at], rewards[at], done[at]) for at in np.flatnonzero(self._ended)]
+            self._at_end += [is_first[at] for at in np.flatnonzero(done)]
+            self._has_final |= final_observations(info) is not None
+            for at in np.flatnonzero(done):
+                self._ends[at].append(self._clock)
+        self._ended = done
+        return result
+
+    def _found(self) -> AutoresetMode | None:
+        if self._has_final:
+            return AutoresetMode.SAME_STEP
+        if not self._after_end:
+            return None
+        first_later, rewards, done_again = (np.array(it) for it in zip(*self._after_end, strict=True))
+        if done_again.all() and any(ends[0] > 1 for ends in self._ends if ends):
+            return AutoresetMode.DISABLED
+        # With episodes of one length, a reset that takes a step puts the ends one step further apart.
+        gaps = {int(gap) - ends[0] for ends in self._ends for gap in np.diff(ends)}
+        if gaps in ({0}, {1}) and sum(map(len, self._ends)) > 2 * len(self._ends):
+            return AutoresetMode.NEXT_STEP if gaps == {1} else AutoresetMode.SAME_STEP
+        # The step that resets gives a first observation, no reward, and no end.
+        if rewards.any() or done_again.any() or np.mean(self._at_end) > first_later.mean() + 0.5:
+            return AutoresetMode.SAME_STEP
+        return AutoresetMode.NEXT_STEP
+
+    def conclude(self, report: Report) -> None:
+        # In this mode the adapter resets the env itself, which leaves nothing to observe.
+        if self._declared is AutoresetMode.DISABLED or (found := self._found()) is None:
+            return
+        finding = f"The vector env resets {_WHEN[found]}"
+        way_out = f"Set metadata['autoreset_mode'] to AutoresetMode.{found.name}."
+        if found is not (self._declared or (found if self._has_final else AutoresetMode.NEXT_STEP)):
+            taken = f"declares {self._declared.name}" if self._declared else "declares no mode, which means NEXT_STEP"
+            report.problems.append(f"{finding}, but it {taken}. {way_out}")
+        elif self._declared is None:
+            report.notes.append(f"{finding}, but does not say so. {way_out}")
+
+
+class Auditor:
+    """As an env source's observer, it wraps the env in the audit that fits it."""
+
+    def __init__(self) -> None:
+        self._audit: _RewardAudit | _ResetAudit | None = None
+
+    def __call__(self, env: Any) -> Any:
+        if isinstance(env, AECEnv | VectorEnv):
+            self._audit = env = _RewardAudit(env) if isinstance(env, AECEnv) else _ResetAudit(env)
+        return env
+
+    def conclude(self, report: Report) -> None:
+        if self._audit is not None:
+            self._audit.conclude(report)

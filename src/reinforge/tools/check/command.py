@@ -1,0 +1,96 @@
+"""Checks what an experiment would train on."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+
+from reinforge.core.errors import EnvError
+from reinforge.core.global_randomness import GlobalRandomness
+from reinforge.envs.process.restarts import Restarts
+from reinforge.policy import Policy
+from reinforge.tools.check.dataset import check_dataset
+from reinforge.tools.check.description import describe
+from reinforge.tools.check.env import check_env
+from reinforge.tools.check.report import Report
+from reinforge.training.evaluation import rehearse
+from reinforge.training.experiment import Experiment
+from reinforge.training.stages.advice import advice_on
+from reinforge.training.stages.resolve import Cast, OneAgent, make_plan
+from reinforge.training.stages.resources import open_env
+from reinforge.training.stages.sizing import check_counts
+from reinforge.training.stages.updater import earlier_agent
+
+logger = logging.getLogger("reinforge")
+
+_SECONDS_BETWEEN_LINES = 3
+
+
+def _progress(title: str, total: int) -> Iterator[int]:
+    began = shown = time.monotonic()
+    for step in range(total):
+        if (now := time.monotonic()) - shown >= _SECONDS_BETWEEN_LINES and step:
+            left, shown = (total - step) * (now - began) / step, now
+            logger.info(f"{title}: {step:,} of {total:,} steps, {left:,.0f} s left. --steps sets their number.")
+        yield step
+
+
+def _starts_as_in_training(experiment: Experiment, policies: dict[str, Policy], report: Report) -> bool:
+    """Makes as many envs at once as one of training's processes would, and evaluation's beside them."""
+    worlds = range(-(-experiment.worlds // max(experiment.runners, 1)))
+    logger.info("Making the envs as training would.")
+    try:
+        with GlobalRandomness(1), closing(open_env(experiment, worlds, Restarts(0), {})):
+            if experiment.evaluation and not experiment.runners:
+                rehearse(experiment, policies)
+    except EnvError as error:
+        report.problems.append(str(error))
+        return False
+    return True
+
+
+def _describe(experiment: Experiment, cast: Cast, worlds: int, report: Report) -> dict[str, Policy]:
+    with GlobalRandomness(1):
+        policies = make_plan(experiment, cast, worlds)[1]
+    report.description += [line for it in policies.items() for line in describe(*it)]
+    report.notes += advice_on(experiment, policies)
+    return policies
+
+
+def _has_copies_in_one_process(experiment: Experiment) -> bool:
+    evaluation, apart = experiment.evaluation, experiment.workers or experiment.cluster
+    return not experiment.isolates_envs or bool(evaluation and not evaluation.env and not apart)
+
+
+def _check(experiment: Experiment, steps: int, report: Report, show: Callable[[list[str]], None]) -> None:
+    check_counts(experiment)
+    env = None
+    if experiment.env is not None:
+        with GlobalRandomness(1):
+            (env := experiment.source(training=True).open(1, experiment.seed)).close()
+    if experiment.dataset:
+        logger.info("Reading the dataset.")
+        dataset = check_dataset(
+            experiment.dataset, env.kinds[0] if env else None, report, earlier_agent(experiment, None)
+        )
+        if dataset and experiment.algorithm.offline:
+            _describe(experiment, OneAgent(dataset.agent), 1, report)
+    if env is None or experiment.algorithm.offline:
+        show(report.description)
+        return
+    policies = _describe(experiment, env, env.worlds if env.brings_worlds else experiment.worlds, report)
+    show(report.description)
+    starts = _starts_as_in_training(experiment, policies, report)
+    copies = starts and not env.brings_worlds and _has_copies_in_one_process(experiment)
+    check_env(experiment, policies, steps, report, _progress, copies)
+
+
+def check(experiment: Experiment, steps: int, show: Callable[[list[str]], None] = lambda lines: None) -> Report:
+    """`show` gets the description as soon as it is known, since playing a slow env takes minutes."""
+    report = Report()
+    try:
+        _check(experiment, steps, report, show)
+    except EnvError as error:
+        report.problems.append(f"{error} Training would stop here.")
+        report.cause = error.__cause__
+    return report

@@ -1,0 +1,30 @@
+"""Describes the policy that training would build."""
+
+from reinforge.multiagent.policy_map import DEFAULT_POLICY
+from reinforge.policy import Policy
+from reinforge.training.stages.advice import count_parameters
+
+_MASK_PLACES = {
+    None: "none found in the observation, in info, or as an action_masks() method",
+    "observation": "in the observation",
+    "info": "in info",
+    "method": "from action_masks()",
+}
+
+
+def describe(name: str, policy: Policy) -> list[str]:
+    spec, agent, network = policy.spec, policy.spec.agent, policy.spec.network
+    lines = [f"Policy '{name}', with {count_parameters(policy):,} parameters in its actor"]
+    if len(spec.agents) > 1 or name != DEFAULT_POLICY:
+        lines.append(f"  agents: {', '.join(spec.agents)}")
+    encodings = policy.body.encoder.describe()
+    inputs = policy.connectors.spaces | ({} if spec.vector else spec.actor_spaces)
+    lines += [f"  input {key}: {space} -> {encodings[key]}" for key, space in inputs.items()]
+    lines += [f"  input {key}: {space} -> the critic only" for key, space in spec.critic_spaces.items()]
+    lines.append(f"  connectors: {', '.join(part.name for part in spec.connectors) or 'none'}")
+    hidden = f"{list(network.hidden)}, {network.activation}" if network.hidden else "none"
+    lines.append(f"  hidden layers after {policy.body.encoder.size} features: {hidden}")
+    lines.append(f"  memory: {network.memory.name + f', {policy.body.size} wide' if network.memory else 'none'}")
+    lines += [f"  {leaf.name}: {leaf.space} <- {spec.distributions[leaf.name].name}" for leaf in agent.action_leaves]
+    lines.append(f"  action mask: {_MASK_PLACES[agent.mask]}" + (f", {agent.mask_size} slots" if agent.mask else ""))
+    return lines

@@ -1,0 +1,104 @@
+"""Plays an env with an untrained policy: once to survey it, and again to see whether it repeats."""
+
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from reinforge.core.errors import EnvError
+from reinforge.core.global_randomness import GlobalRandomness
+from reinforge.envs import Adapter
+from reinforge.policy import Policy
+from reinforge.runner import Rollout, Runner
+from reinforge.tools.check.audits import Auditor
+from reinforge.tools.check.report import Report
+from reinforge.tools.check.survey import Survey
+from reinforge.training.experiment import Experiment
+from reinforge.training.stages.collector import Collector
+from reinforge.training.stages.resolve import make_plan
+
+Progress = Callable[[str, int], Iterator[int]]
+"""Counts up to a number, and shows how far it is under a title."""
+
+_STEPS_OF_SECOND_COPY = 100
+
+
+def _runner(experiment: Experiment, env: Adapter) -> Runner:
+    """The same policy each time, without connectors, so that the tables hold what the env gave."""
+    torch.default_generator.manual_seed(0)
+    entries = {key: it.model_copy(update={"connectors": None}) for key, it in experiment.entries.items()}
+    plain = experiment.model_copy(update={"connectors": (), "policies": entries or experiment.policies})
+    # The run's own number of envs, since settings such as an exploration's spread are checked against it.
+    return Collector(*make_plan(plain, env, max(env.worlds, experiment.worlds)), env, experiment.seed).runner
+
+
+def _checksum(rollout: Rollout) -> list[int]:
+    columns = (column for table in rollout.tables.values() for column in table.columns.values())
+    return [zlib.crc32(np.ascontiguousarray(column).data) for column in columns]
+
+
+def _repeats(experiment: Experiment, expected: list[list[int]], steps: Iterator[int], seed: int, company: bool) -> bool:
+    """Whether the env plays as it did. With `company`, a second copy in this process takes steps in between."""
+    source, own, others = experiment.source(training=True), GlobalRandomness(seed), GlobalRandomness(0)
+    with ExitStack() as resources:
+        with own:
+            runner = _runner(experiment, resources.enter_context(closing(source.open(1, experiment.seed))))
+        if company:
+            with others:
+                second = _runner(experiment, resources.enter_context(closing(source.open(1, experiment.seed, 1))))
+        for step in steps:
+            with own:
+                if _checksum(runner.collect(1)) != expected[step]:
+                    return False
+            if company and step < _STEPS_OF_SECOND_COPY:
+                with others:
+                    second.collect(1)
+    return True
+
+
+def check_env(
+    experiment: Experiment, policies: Mapping[str, Policy], steps: int, report: Report, progress: Progress, copies: bool
+) -> None:
+    """With `copies`, training would have several copies of the env in one process."""
+    auditor, played = Auditor(), []
+    source = replace(experiment.source(training=True), observer=auditor)
+    try:
+        with GlobalRandomness(1), closing(source.open(1, experiment.seed)) as env:
+            runner, survey = _runner(experiment, env), Survey(env, policies)
+            for _ in progress("Playing", steps):
+                survey.add(rollout := runner.collect(1))
+                played.append(_checksum(rollout))
+    finally:
+        auditor.conclude(report)
+    survey.conclude(report, experiment.evaluation.max_steps if experiment.evaluation else None)
+
+    def repeats(title: str, seed: int, company: bool) -> bool:
+        try:
+            return _repeats(experiment, played, progress(title, steps), seed, company)
+        except EnvError:  # Copies that disturb each other may well raise.
+            if company:
+                return False
+            raise
+
+    # Other global random numbers than before show up an env that draws on them.
+    if repeats("Playing again", 2, copies):
+        return
+    if not copies or not repeats("Playing again, alone", 2, False):
+        report.problems.append(
+            "The same seed and actions gave different episodes, so a run cannot be resumed exactly. "
+            "Call super().reset(seed=seed) in reset, and draw all random numbers from self.np_random."
+        )
+        if (
+            not copies
+            or not repeats("Playing with the same global seed", 1, False)
+            or repeats("Playing again", 1, True)
+        ):
+            return
+    report.problems.append(
+        "Copies of the env in one process disturb each other: it played differently while a second copy took steps. "
+        f"They seem to share a simulator. Give each a process of its own, with workers={experiment.worlds} and "
+        f"num_envs={experiment.worlds}."
+    )

@@ -1,0 +1,80 @@
+"""Gathers what an env gave while it was played, and says what is odd about it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from reinforge.core.spaces import Array, Leaf
+from reinforge.envs import Adapter, Episode
+from reinforge.policy import Policy
+from reinforge.runner import Rollout
+from reinforge.tools.check.report import Report
+
+# Beyond these sizes, a network cannot learn from a feature that is not normalised.
+_TINY, _HUGE = 1e-4, 1e4
+
+
+class Survey:
+    def __init__(self, env: Adapter, policies: Mapping[str, Policy]) -> None:
+        self._env, self._policies = env, policies
+        self._steps, self._rewarded, self._terminated = 0, False, False
+        self._episodes: list[Episode] = []
+        self._outside: dict[str, str] = {}
+        self._largest: dict[tuple[str, str], Array] = {}
+
+    def add(self, rollout: Rollout) -> None:
+        self._steps += 1
+        self._episodes += rollout.episodes
+        for name, table in rollout.tables.items():
+            self._rewarded |= bool(table["reward"].any())
+            self._terminated |= bool(table["terminated"].any())
+            for leaf in self._policies[name].spec.agent.observation_leaves:
+                self._add_values(name, leaf, table[leaf.name])
+
+    def _add_values(self, policy: str, leaf: Leaf, values: Array) -> None:
+        if not isinstance(leaf.space, Box):
+            return
+        if (outside := (values < leaf.space.low) | (values > leaf.space.high)).any():
+            row, *position = np.argwhere(outside)[0].tolist()
+            low, high, value = (it[tuple(position)] for it in (leaf.space.low, leaf.space.high, values[row]))
+            problem = f"{leaf.name}{position or ''} was {value:g}, outside its declared bounds [{low:g}, {high:g}]."
+            self._outside.setdefault(leaf.name, problem)
+        if leaf.dtype.kind == "f" and not any(it.name == "normalize" for it in self._policies[policy].spec.connectors):
+            largest = self._largest.get((policy, leaf.name), 0)
+            self._largest[policy, leaf.name] = np.maximum(largest, np.abs(values).max(0))
+
+    def conclude(self, report: Report, max_steps: int | None) -> None:
+        report.problems += self._outside.values()
+        for reader in self._env.readers:
+            for name, (found, declared) in reader.casts.items():
+                report.notes.append(f"{name} is {found}, but its space declares {declared}. It is converted.")
+        for (_, name), largest in self._largest.items():
+            if len(odd := np.argwhere((largest > _HUGE) | ((largest < _TINY) & (largest > 0)))):
+                report.notes.append(
+                    f"{name}{odd[0].tolist() or ''} reaches {largest[tuple(odd[0])]:.2g}, and is not normalised. "
+                    "A network can hardly learn from numbers of that size: set algorithm.normalize_observations."
+                )
+        if not self._rewarded:
+            report.notes.append("Every reward was 0. If rewards are this sparse, the policy may never find one.")
+        if not self._episodes and max_steps is None:
+            report.notes.append(
+                f"No episode ended in {self._steps:,} steps. If the task never ends, set evaluation.max_steps."
+            )
+        if len(self._episodes) > 1 and not self._terminated and all(it.length == 1 for it in self._episodes):
+            report.problems.append(
+                "Every episode was truncated after one step, so the policy never acts on what follows. Check the order "
+                "of the values that step returns, and the time limit. A task of one step should end as terminated."
+            )
+        self._report_idle_agents(report)
+
+    def _report_idle_agents(self, report: Report) -> None:
+        acted = {agent for episode in self._episodes for agent in episode.policies}
+        present = {agent for episode in self._episodes for agent in episode.returns}
+        idle = [agent for agent in self._env.agents if agent not in acted] if self._episodes else []
+        if stuck := [agent for agent in idle if agent in present]:
+            report.problems.append(
+                f"{', '.join(stuck)} never acted, in {len(self._episodes):,} episodes. Does the env pass the turn on?"
+            )
+        if absent := [agent for agent in idle if agent not in present]:
+            report.notes.append(f"{', '.join(absent)} never acted, and never appeared in an episode.")

@@ -1,0 +1,69 @@
+"""An episode to check an exported policy on."""
+
+import copy
+import logging
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from reinforge.core.contract import AgentSpec
+from reinforge.core.contract.masks import MaskReader
+from reinforge.core.errors import ReinforgeError
+from reinforge.core.spaces import Arrays
+from reinforge.envs import EnvSource
+from reinforge.envs.wrappers import Wrapper
+from reinforge.multiagent.players import fixed_lane, random_lane
+from reinforge.policy import Policy
+from reinforge.runner import Casting, Player, Runner
+from reinforge.runner.episode_log import Tap, Transcript
+from reinforge.storage.folder import RunFolder
+
+logger = logging.getLogger("reinforge")
+
+_LONGEST = 200
+
+
+def _played(source: EnvSource, policy: Policy) -> list[Arrays]:
+    """The first life of an agent that the policy fits. Agents of other kinds act at random."""
+    games: dict[int, dict[int, Transcript]] = {}
+    with closing(source.open(1, 0)) as env:
+        lanes: dict[str, Player] = {}
+        for kind, agent in enumerate(env.kinds):
+            fits = policy.spec.agent.difference(agent) is None
+            lane = fixed_lane(policy, False, 0, "eager") if fits else random_lane(agent, 0, "eager")
+            lanes[str(kind)] = Tap("", lane, agent, games) if fits else lane
+        runner = Runner(env, Casting(lanes, lambda life: str(life.kind)))
+        for _ in range(_LONGEST):
+            if runner.collect(1).episodes:
+                break
+    return next((life.seen[: len(life.actions)] for lives in games.values() for life in lives.values()), [])
+
+
+def _sampled(agent: AgentSpec) -> list[Arrays]:
+    random, rows = np.random.default_rng(0), []
+    spaces = {leaf.name: copy.deepcopy(leaf.space) for leaf in agent.observation_leaves}
+    for space in spaces.values():
+        space.seed(0)
+    for _ in range(_LONGEST // 4):
+        # A float's bound is often just the largest number that there is.
+        row = {name: np.asarray(space.sample()) for name, space in spaces.items()}
+        row = {name: it.clip(-1e4, 1e4) if it.dtype.kind == "f" else it for name, it in row.items()}
+        row["reward"] = np.asarray(random.normal())
+        if agent.mask:
+            row["mask"] = MaskReader(agent).filled(random.random((1, agent.mask_size)) < 0.5)[0]
+        rows.append(row)
+    return rows
+
+
+def trial_episode(path: Path, policy: Policy, trust_code: bool) -> tuple[list[Arrays], str]:
+    """Rows, and where they are from: the run's env if making it runs no code that the run names, or else chance."""
+    try:
+        config = RunFolder.open(path).read_experiment()
+        env, wrappers = config["env"], tuple(map(Wrapper.read, config.get("wrappers", ())))
+        allowed = env and (trust_code or not any(":" in str(name) for name in (env, *(it.name for it in wrappers))))
+        if allowed and (rows := _played(EnvSource(env, config["env_args"], wrappers=wrappers), policy)):
+            return rows, f"an episode of {env}"
+    except (ReinforgeError, ValueError) as error:
+        logger.debug(f"No env to check on: {error}")
+    return _sampled(policy.spec.agent), "an episode of sampled observations"

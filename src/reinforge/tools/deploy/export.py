@@ -1,0 +1,171 @@
+"""The whole actor as one ONNX file."""
+
+import json
+import logging
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from reinforge.capture import Noise
+from reinforge.capture.named import Tensors
+from reinforge.core.contract.observations import pick
+from reinforge.core.errors import ReinforgeError
+from reinforge.core.extras import need
+from reinforge.core.spaces import Arrays, child_name, space_to_json
+from reinforge.policy import Policy
+from reinforge.policy.acting import Acting
+from reinforge.policy.exploration import Greedy
+from reinforge.storage.files import replace_bytes
+from reinforge.storage.loading import load
+from reinforge.tools.deploy.episodes import trial_episode
+
+logger = logging.getLogger("reinforge")
+
+_START = "episode_start"
+_TOLERANCE = 1e-4
+_MEANINGS = {
+    "observation": "as the env gives it",
+    "action_mask": "true for each legal value, in the order of the action space",
+    "reward": "the reward since the agent's last action",
+    _START: "true at an episode's first step, where state and reward are ignored",
+    "state": "the next_state output of the step before; zeros will do at an episode's start",
+    "action": "the greedy action, as the env takes it",
+    "next_state": "for the next step's state input",
+}
+
+
+class _OneStep(nn.Module):
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.policy = policy
+        self._acting = acting = Acting(policy, Greedy(), Noise(0))
+        public = {"mask": "action_mask"} | {name: f"state/{name}" for name in acting.initial_state}
+        self.example = {public.get(name, name): value for name, value in acting.blank_inputs(2).items()}
+        if acting.initial_state or policy.connectors.reads_reward:
+            self.example[_START] = torch.ones(2, dtype=torch.bool)
+        self._private = {outer: inner for inner, outer in public.items()}
+        self.output_names = [*policy.head.families, *(f"next_state/{name}" for name in acting.initial_state)]
+
+    def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+        inputs = {self._private.get(name, name): value for name, value in zip(self.example, tensors, strict=True)}
+        fresh = self._acting.initial_state | ({"reward": torch.tensor(0.0)} if "reward" in inputs else {})
+        for name, initial in fresh.items():
+            start, given = inputs[_START].reshape(-1, *[1] * initial.ndim), inputs[name]
+            # ONNX Runtime cannot choose between booleans.
+            inputs[name] = (
+                (start & initial) | (~start & given)
+                if given.dtype == torch.bool
+                else torch.where(start, initial, given)
+            )
+        outputs: Tensors = self._acting(inputs)
+        leaves = self.policy.spec.agent.action_leaves
+        actions = [outputs[f"env/{it.name}"].to(torch.from_numpy(np.zeros(0, it.dtype)).dtype) for it in leaves]
+        return *actions, *(outputs[f"next/{name}"] for name in self._acting.initial_state)
+
+    def description(self) -> dict[str, Any]:
+        with torch.no_grad():
+            outputs = dict(zip(self.output_names, self(list(self.example.values())), strict=True))
+        agent = self.policy.spec.agent
+        spaces = {leaf.name: space_to_json(leaf.space) for leaf in (*agent.observation_leaves, *agent.action_leaves)}
+        words = {}
+        for part in ("observation", "action") if agent.columns else ():
+            for column in getattr(agent.columns, part):
+                if column.words:
+                    words[part if part in spaces else child_name(part, column.name)] = column.words
+
+        def described(tensors: Tensors) -> dict[str, Any]:
+            return {
+                name: {
+                    "shape": ["batch", *it.shape[1:]],
+                    "dtype": it.numpy().dtype.name,
+                    "meaning": _MEANINGS[name.partition("/")[0]],
+                }
+                | ({"space": spaces[name]} if name in spaces else {})
+                | ({"words": words[name]} if name in words else {})
+                for name, it in tensors.items()
+            }
+
+        columns = {"columns": agent.columns.model_dump()} if agent.columns else {}
+        return {"inputs": described(self.example), "outputs": described(outputs)} | columns
+
+
+def _translate(step: _OneStep) -> bytes:
+    batch = torch.export.Dim("batch")
+    levels = {name: logging.getLogger(name).level for name in ("torch.onnx", "onnxscript", "onnx_ir")}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            for name in levels:
+                logging.getLogger(name).setLevel(logging.ERROR)
+            program = torch.onnx.export(
+                step.eval(),
+                (list(step.example.values()),),
+                input_names=list(step.example),
+                output_names=step.output_names,
+                dynamic_shapes=([{0: batch}] * len(step.example),),
+                verbose=False,
+            )
+    except Exception as error:
+        raise ReinforgeError(f"the policy cannot be written as ONNX: {str(error.__cause__ or error)[:500]}") from error
+    finally:
+        for name, level in levels.items():
+            logging.getLogger(name).setLevel(level)
+    assert program is not None
+    model = program.model_proto
+    # The exporter notes the source line of each node, with the paths of this machine.
+    for node in model.graph.node:
+        del node.metadata_props[:]
+    model.metadata_props.add(key="reinforge", value=json.dumps(step.description()))
+    return bytes(model.SerializeToString())
+
+
+def _largest_difference(runtime: Any, model: bytes, step: _OneStep, rows: list[Arrays]) -> float:
+    """Between the file and the actor, each with its own memory. Actions above 1 are compared relatively."""
+    session = runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    actor, agent, largest = step.policy.actor(), step.policy.spec.agent, 0.0
+    feed = {name: example.numpy()[:1] for name, example in step.example.items()}
+    for index, row in enumerate(rows):
+        known = row | {"action_mask": row.get("mask"), _START: np.array(index == 0)}
+        feed |= {name: np.asarray(known[name], blank.dtype)[None] for name, blank in feed.items() if name in known}
+        outputs = dict(zip(step.output_names, session.run(step.output_names, feed), strict=True))
+        feed |= {name.removeprefix("next_"): value for name, value in outputs.items() if name.startswith("next_state/")}
+        info = {"action_mask": row["mask"]} if agent.mask else None
+        action = actor.act_in_spaces(agent.observation_from(row), float(row["reward"]), info)
+        for leaf in agent.action_leaves:
+            wanted = np.asarray(pick(action, leaf.path), np.float64)
+            scale = np.maximum(np.abs(wanted), 1) if leaf.dtype.kind == "f" else 1
+            largest = max(
+                largest, float(np.nan_to_num(np.abs(outputs[leaf.name][0] - wanted) / scale, nan=np.inf).max())
+            )
+    return largest
+
+
+def export(
+    path: str | Path,
+    file: str | Path,
+    name: str | None = None,
+    *,
+    checkpoint: str | int = "latest",
+    trust_code: bool = False,
+) -> None:
+    """Writes a run's greedy actor as ONNX, once it has matched the actor over an episode."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    runtime, _ = (need(module, "onnx", "export") for module in ("onnxruntime", "onnxscript"))
+    policy = load(path, name, checkpoint=checkpoint, trust_code=trust_code)
+    step = _OneStep(policy)
+    model = _translate(step)
+    rows, origin = trial_episode(Path(path), policy, trust_code)
+    try:
+        difference = _largest_difference(runtime, model, step, rows)
+    except Exception as error:
+        raise ReinforgeError(f"ONNX Runtime cannot run the exported policy: {error}") from None
+    if difference > _TOLERANCE:
+        raise ReinforgeError(
+            f"the exported policy is {difference:.3g} off the actor on {origin}, so it was not written."
+        )
+    replace_bytes(Path(file), model)
+    logger.info(f"Wrote {file}. Over {origin} ({len(rows)} steps) it is within {difference:.1g} of the actor.")

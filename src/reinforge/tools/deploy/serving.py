@@ -1,0 +1,33 @@
+"""Opens the port."""
+
+import socket
+
+from reinforge.core.errors import SettingsError
+from reinforge.core.extras import need
+from reinforge.policy import Policy
+
+
+def serve(
+    policy: Policy,
+    host: str,
+    port: int,
+    token: str | None,
+    explore: bool,
+    body_bytes: int,
+    episodes: int,
+    idle_seconds: float,
+) -> None:
+    _, uvicorn = (need(module, "serve", "serve") for module in ("fastapi", "uvicorn"))
+    from reinforge.tools.deploy.server import Limits, create_app, is_loopback
+
+    if not token and not is_loopback(host):
+        raise SettingsError(f"--host: {host} is not loopback, so a token is required. Set REINFORGE_TOKEN.")
+    app = create_app(policy, Limits(body_bytes, episodes, idle_seconds), token or None, explore)
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise SettingsError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+    # Inherited by each connection, whose answers would otherwise wait 40 ms between header and body.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    print(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", flush=True)
+    uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none")).run([listener])

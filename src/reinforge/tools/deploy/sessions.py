@@ -1,0 +1,38 @@
+"""The memory of each episode that a server is playing."""
+
+import secrets
+import time
+from collections import OrderedDict
+
+from reinforge.core.spaces import Arrays
+
+
+class Sessions:
+    """Least recently used first, so that the idle ones are found at once."""
+
+    def __init__(self, limit: int, idle_seconds: float) -> None:
+        self.limit, self.idle_seconds = limit, idle_seconds
+        self._open: OrderedDict[str, tuple[float, Arrays]] = OrderedDict()
+
+    def _expire(self) -> None:
+        while self._open and next(iter(self._open.values()))[0] < time.monotonic() - self.idle_seconds:
+            self._open.popitem(last=False)
+
+    def open(self, state: Arrays) -> str | None:
+        """None if there is no room."""
+        self._expire()
+        if len(self._open) >= self.limit:
+            return None
+        self.put(name := secrets.token_urlsafe(16), state)
+        return name
+
+    def get(self, name: str) -> Arrays | None:
+        self._expire()
+        return self._open[name][1] if name in self._open else None
+
+    def put(self, name: str, state: Arrays) -> None:
+        self._open[name] = time.monotonic(), state
+        self._open.move_to_end(name)
+
+    def close(self, name: str) -> None:
+        self._open.pop(name, None)

@@ -1,0 +1,62 @@
+"""Writing a run's episodes as a dataset."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from urllib.parse import quote
+
+import numpy as np
+
+from reinforge.core.errors import DatasetError, SettingsError
+from reinforge.core.global_randomness import GlobalRandomness
+from reinforge.core.seeding import derive_seed
+from reinforge.core.spaces import Arrays
+from reinforge.data.datasets.minari_files import MinariWriter
+from reinforge.multiagent.policy_map import Lineup
+from reinforge.policy import Policy
+from reinforge.runner import Casting, Runner
+from reinforge.runner.episode_log import Tap, Transcript
+from reinforge.training.evaluation import cast, host_for
+from reinforge.training.experiment import EvaluationSettings, Experiment
+
+
+def _stacked(rows: list[Arrays]) -> Arrays:
+    return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+
+
+def record(
+    experiment: Experiment, settings: EvaluationSettings, policies: Mapping[str, Policy], out: Path, data_format: str
+) -> list[Path]:
+    """One dataset, or one for each kind of spaces in a folder named after its first policy. Returns their folders."""
+    if data_format not in ("hdf5", "arrow"):
+        raise SettingsError(f"format: should be hdf5 or arrow, but is {data_format!r}")
+    if out.exists() and (
+        not out.is_dir() or any(it.is_file() and ".data.partial" not in it.parts for it in out.rglob("*"))
+    ):
+        raise SettingsError(f"out: {out} is not empty. Choose another folder.")
+    seed = derive_seed(experiment.seed, "recording")
+    with (
+        GlobalRandomness(seed),
+        closing(host_for(experiment, settings)) as host,
+        closing(host.open(settings.episodes, seed)) as env,
+    ):
+        lineup, casting = (
+            Lineup(experiment.policies, env.agents),
+            cast(experiment, env, policies, settings.explore, seed),
+        )
+        games: dict[int, dict[int, Transcript]] = {}
+        taps = {name: Tap(name, it, env.kinds[lineup.kinds[name]], games) for name, it in casting.lanes.items()}
+        names = {kind: name for name, kind in reversed(lineup.kinds.items())}
+        folders = {kind: out / quote(name, safe="") if len(names) > 1 else out for kind, name in sorted(names.items())}
+        try:
+            writers = {kind: MinariWriter(folder, env.kinds[kind], data_format) for kind, folder in folders.items()}
+            for episode in Runner(env, Casting(taps, casting.assign)).play(settings.episodes):
+                for life in games.pop(episode.game, {}).values():
+                    agent = list(env.agents)[life.agent] if life.agent >= 0 else life.policy
+                    seen, actions = _stacked(life.seen), _stacked(life.actions)
+                    writers[lineup.kinds[life.policy]].add(agent, seen, actions, bool(life.seen[-1]["terminated"]))
+            for writer in writers.values():
+                writer.finish()
+        except OSError as error:
+            raise DatasetError(f"cannot write {out}: {error}.") from None
+    return list(folders.values())

@@ -1,0 +1,84 @@
+"""The report's figures."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator
+from scipy import stats
+
+from reinforge.core.spaces import Array
+from reinforge.tools.report.groups import Group
+
+COLOURS = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"]
+# Users' text is never read as mathematics, and stays text in SVG.
+STYLE = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "font.size": 10,
+    "axes.titlesize": 11,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.alpha": 0.25,
+}
+_WIDTH = 11
+
+
+def half_interval(values: Array) -> Array:
+    """Of the mean over the first axis, at 95%, by Student's t."""
+    if len(values) < 2:
+        return np.zeros(values.shape[1:])
+    return np.asarray(stats.t.ppf(0.975, len(values) - 1) * values.std(0, ddof=1) / math.sqrt(len(values)))
+
+
+def draw_curve(axes: Axes, steps: Array, values: Array, colour: str) -> None:
+    mean, reach = values.mean(0), half_interval(values)
+    axes.plot(steps, mean, color=colour, linewidth=1.6, marker="o" if len(steps) < 25 else "", markersize=3)
+    # With few seeds the interval is wide, and must not flatten the curves.
+    axes.update_datalim(np.stack([np.tile(steps, len(values)), values.ravel()], 1))
+    limits = axes.dataLim.frozen()
+    axes.fill_between(steps, mean - reach, mean + reach, color=colour, alpha=0.16, linewidth=0)
+    axes.dataLim.set(limits)
+    axes.autoscale_view()
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+
+
+def panels(groups: Sequence[Group], names: Sequence[str], columns: int, height: float, legend: bool = False) -> Figure:
+    columns = min(columns, len(names))
+    rows = math.ceil(len(names) / columns)
+    figure = Figure((_WIDTH, rows * height + legend * 0.25 * len(groups)), layout="constrained")
+    for index, name in enumerate(names, 1):
+        axes = figure.add_subplot(rows, columns, index, title=name, xlabel="steps")
+        for group, colour in zip(groups, COLOURS, strict=False):
+            if curves := group.curves(name):
+                draw_curve(axes, *curves, colour)
+    if legend:
+        lines = [Line2D([], [], color=colour) for colour in COLOURS[: len(groups)]]
+        labels = [
+            f"{group.label} ({len(group.paths)} seeds)" if len(group.paths) > 1 else group.label for group in groups
+        ]
+        figure.legend(lines, labels, loc="outside lower center", frameon=False)
+    return figure
+
+
+def time_bars(groups: Sequence[Group]) -> Figure:
+    figure = Figure((_WIDTH, 1 + 0.35 * len(groups)), layout="constrained")
+    axes, left = figure.add_subplot(xlabel="seconds for each run"), np.zeros(len(groups))
+    for name, label, colour in (
+        ("collect_seconds", "collecting", "#5b7f95"),
+        ("update_seconds", "updating", "#e0a458"),
+    ):
+        seconds = np.array([np.mean(group.last(name) or [0]) for group in groups])
+        axes.barh(range(len(groups)), seconds, 0.6, left, label=label, color=colour)
+        left += seconds
+    axes.set_yticks(range(len(groups)), [group.label[:70] for group in groups])
+    axes.invert_yaxis()
+    axes.grid(False, axis="y")
+    figure.legend(loc="outside right upper", frameon=False)
+    return figure

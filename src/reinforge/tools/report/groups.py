@@ -1,0 +1,107 @@
+"""Runs as the report sees them: grouped by their settings, without importing anything that they name."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from reinforge.core.errors import SettingsError
+from reinforge.core.spaces import Array
+from reinforge.storage.folder import RunFolder
+from reinforge.storage.metrics import METRICS, read_metrics
+
+_SAME_EXPERIMENT = {"seed", "run_dir", "log_level"}
+_POINTS = 150
+_LONGEST_LABEL = 70
+ABSENT = "-"
+
+
+@dataclass
+class Group:
+    """Runs that differ only in their seeds."""
+
+    settings: dict[str, str]
+    paths: list[Path] = field(default_factory=list)
+    seeds: list[int] = field(default_factory=list)
+    metrics: list[list[dict[str, Any]]] = field(default_factory=list)
+    label: str = ""
+
+    def series(self, name: str) -> list[Array]:
+        """[2, points] for each run that has the metric."""
+        at = "evaluation_steps" if name.startswith("evaluation_") else "steps"
+        found = [
+            [(row.get(at, row.get("steps")), row[name]) for row in rows if isinstance(row.get(name), int | float)]
+            for rows in self.metrics
+        ]
+        return [np.array(points, float).T for points in found if points]
+
+    def curves(self, name: str) -> tuple[Array, Array] | None:
+        """Steps, and values [runs, steps], as far as all runs have come. Long ones are averaged in bins."""
+        if not (series := [_binned(*it) for it in self.series(name)]):
+            return None
+        start, end = max(it[0][0] for it in series), min(it[0][-1] for it in series)
+        steps = np.unique(max(series, key=lambda it: len(it[0]))[0].clip(min(start, end), end))
+        return steps, np.array([np.interp(steps, *it) for it in series])
+
+    def last(self, name: str) -> list[float]:
+        return [float(series[1, -1]) for series in self.series(name)]
+
+
+def _binned(steps: Array, values: Array) -> tuple[Array, Array]:
+    starts = np.unique(np.linspace(0, len(steps), _POINTS, endpoint=False).astype(int))
+    sizes = np.diff(starts, append=len(steps))
+    return np.add.reduceat(steps, starts) / sizes, np.add.reduceat(values, starts) / sizes
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    flat: dict[str, str] = {}
+    for key, value in settings.items():
+        if isinstance(value, Mapping) and value:
+            flat |= _flat(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value if isinstance(value, str) else json.dumps(value, default=str, skipkeys=True)
+    return flat
+
+
+def differing(groups: list[Group]) -> list[str]:
+    names = dict.fromkeys(name for group in groups for name in group.settings)
+    return [name for name in names if len({group.settings.get(name, ABSENT) for group in groups}) > 1]
+
+
+def _name(groups: list[Group]) -> None:
+    """By the settings that differ if they are few, and else by a folder."""
+    names = differing(groups)
+    labels = [
+        ", ".join(f"{name.removeprefix('algorithm.')}={it.settings.get(name, ABSENT)}" for name in names)
+        for it in groups
+    ]
+    if not names or max(map(len, labels)) > _LONGEST_LABEL:
+        labels = [it.paths[0].name for it in groups]
+    if len(set(labels)) < len(labels):
+        labels = [f"{it.paths[0].parent.name}/{it.paths[0].name}" for it in groups]
+    for group, label in zip(groups, labels, strict=True):
+        group.label = label
+
+
+def read_groups(paths: Iterable[str | Path]) -> list[Group]:
+    """A path is a run, or a folder with runs in it."""
+    folders = []
+    for path in map(Path, paths):
+        if not (
+            found := sorted(it.parent.resolve() for it in path.rglob("config.yaml") if (it.parent / METRICS).exists())
+        ):
+            raise SettingsError(f"{path} holds no run")
+        folders += found
+    groups: dict[str, Group] = {}
+    for folder in dict.fromkeys(folders):
+        config = RunFolder.open(folder).read_config()
+        settings = _flat({key: value for key, value in config.items() if key not in _SAME_EXPERIMENT})
+        group = groups.setdefault(json.dumps(settings, sort_keys=True), Group(settings))
+        group.paths.append(folder)
+        group.seeds.append(config["seed"])
+        group.metrics.append([it for row in read_metrics(folder) for it in (*row.get("earlier_evaluations", ()), row)])
+    _name(list(groups.values()))
+    return list(groups.values())

@@ -1,0 +1,143 @@
+"""The HTML page. It has no script and loads nothing."""
+
+import io
+import warnings
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from reinforge.storage.files import replace_bytes, replace_text
+from reinforge.tools.report.charts import COLOURS, STYLE, half_interval, panels, time_bars
+from reinforge.tools.report.groups import ABSENT, Group, differing, read_groups
+
+_SCORES = "evaluation_vs_random", "evaluation_return", "self_play/rating", "episode_return"
+_OUTCOMES = (
+    "episode_return",
+    "episode_length",
+    "evaluation_return",
+    "evaluation_vs_",
+    "self_play/score",
+    "self_play/rating",
+    "info/",
+)
+_BOOKKEEPING = {
+    "steps",
+    "episodes",
+    "collect_seconds",
+    "update_seconds",
+    "evaluation_steps",
+    "evaluation_length",
+    "updates",
+}
+_PAGE = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>Reinforge report</title>
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 1100px; margin: 2em auto; padding: 0 1em }
+h2 { margin: 1.6em 0 .4em } p { color: #555 } svg { width: 100%%; height: auto } .table { overflow-x: auto }
+table { border-collapse: collapse } th, td { padding: .3em 1.4em .3em 0; border-bottom: 1px solid #ddd }
+th, td { text-align: left; vertical-align: top; overflow-wrap: anywhere; min-width: 4em }
+i { display: inline-block; width: .8em; height: .8em; margin-right: .4em; border-radius: 2px }
+</style>
+<h1>Reinforge report</h1>
+%s
+</html>
+"""
+
+
+def _rendered(figure: Figure, file_format: str) -> bytes:
+    content = io.BytesIO()
+    # A glyph that the measuring font lacks is still shown by the browser.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        figure.savefig(
+            content, format=file_format, dpi=110, metadata={"Creator": None} if file_format == "svg" else None
+        )
+    return content.getvalue()
+
+
+def _inline(figure: Figure) -> str:
+    return "<svg" + _rendered(figure, "svg").decode().partition("<svg")[2]
+
+
+def _table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    """The cells are HTML."""
+    lines = ["".join(f"<th>{it}</th>" for it in head), *("".join(f"<td>{it}</td>" for it in row) for row in rows)]
+    return f'<div class="table"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
+
+
+def _mean(values: Sequence[float]) -> str:
+    if not values:
+        return ABSENT
+    mean, reach = np.mean(values), float(half_interval(np.array(values)))
+    digits = ",.0f" if abs(mean) >= 100 else ".3g"
+    return f"{mean:{digits}}" + (f" ± {reach:{digits}}" if len(values) > 1 else "")
+
+
+def _metric_names(groups: Sequence[Group]) -> tuple[list[str], list[str]]:
+    """Those of outcomes, and the others that ever change."""
+    names = dict.fromkeys(name for group in groups for rows in group.metrics for row in rows for name in row)
+    values = {name: {value for it in groups for series in it.series(name) for value in series[1]} for name in names}
+    outcomes = [name for name in names if values[name] and any(part in name for part in _OUTCOMES)]
+    others = [name for name in names if len(values[name]) > 1 and name not in {*outcomes, *_BOOKKEEPING}]
+    # A zero-sum game's return is always 0.
+    return sorted(
+        (it for it in outcomes if values[it] != {0} or len(outcomes) < 3), key=lambda it: "return" not in it
+    ), others
+
+
+def _sections(groups: list[Group], score: str) -> list[str]:
+    drawn, marks = groups[: len(COLOURS)], [f'<i style="background:{colour}"></i>' for colour in COLOURS]
+    titles = [(marks[index] if index < len(marks) else "") + escape(it.label) for index, it in enumerate(groups)]
+    summary = [
+        [
+            title,
+            escape(", ".join(map(str, it.seeds))),
+            f"{min(it.last('steps') or [0]):,.0f}",
+            _mean(it.last(score)),
+            _mean(it.last("steps_per_second")).partition(" ")[0],
+        ]
+        for title, it in zip(titles, groups, strict=True)
+    ]
+    parts = [_table(["Runs", "Seeds", "Steps", f"Last {escape(score)}", "Steps a second"], summary)]
+    note = "Runs that differ only in their seeds are grouped: lines are their means, and bands and ± are 95% intervals."
+    parts.append(f"<p>{note}{f' The best {len(drawn)} groups are drawn.' if len(groups) > len(drawn) else ''}</p>")
+    outcomes, others = _metric_names(drawn)
+    for title, names, columns, height in (("Learning", outcomes, 2, 3.3), ("Losses and other metrics", others, 4, 2.2)):
+        parts += [f"<h2>{title}</h2>", _inline(panels(drawn, names, columns, height))] if names else []
+    parts += ["<h2>Where the time went</h2>", _inline(time_bars(drawn))]
+    if names := differing(groups):
+        cells = [[escape(name), *(escape(it.settings.get(name, ABSENT)) for it in groups)] for name in names]
+        grid = [["", *titles], *cells]
+        # The longer side runs down the page.
+        head, *rows = grid if len(names) > len(groups) else zip(*grid, strict=True)
+        parts += ["<h2>Settings that differ</h2>", _table(head, rows)]
+    shared = [[escape(name), escape(value)] for name, value in groups[0].settings.items() if name not in names]
+    folders = [
+        [title, "<br>".join(escape(str(path)) for path in it.paths)] for title, it in zip(titles, groups, strict=True)
+    ]
+    for title, table in (
+        ("Settings in common", _table(["Setting", "Value"], shared)),
+        ("Folders", _table(["Runs", "Paths"], folders)),
+    ):
+        parts.append(f"<h2>{title}</h2><details><summary>Show</summary>{table}</details>")
+    return parts
+
+
+def write_report(paths: Iterable[str | Path], out: Path, png: Path | None = None) -> None:
+    groups = read_groups(paths)
+    score = next((name for name in _SCORES if all(group.series(name) for group in groups)), _SCORES[-1])
+    groups.sort(key=lambda group: -np.mean(group.last(score) or [-np.inf]))
+    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+        replace_text(out, _PAGE % "\n".join(_sections(groups, score)))
+        if png is not None:
+            drawn = groups[: len(COLOURS)]
+            outcomes, others = _metric_names(drawn)
+            names = (
+                [it for it in outcomes if it != "episode_length"] or [it for it in others if "loss" in it] or [score]
+            )
+            replace_bytes(png, _rendered(panels(drawn, names, 2, 3.6, legend=True), "png"))

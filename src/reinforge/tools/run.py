@@ -1,0 +1,114 @@
+"""Training, resuming and opening runs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from reinforge.algorithms import Algorithm
+from reinforge.core.errors import SettingsError
+from reinforge.policy import Policy
+from reinforge.storage.folder import RunFolder
+from reinforge.storage.loading import load, load_all, load_snapshots
+from reinforge.storage.metrics import read_metrics
+from reinforge.tools.record import record
+from reinforge.training.display import show_messages
+from reinforge.training.evaluation import Evaluation, evaluate
+from reinforge.training.experiment import Experiment
+from reinforge.training.overrides import overridden
+from reinforge.training.trainer import Trainer, stored_experiment
+
+EnvLike = str | Callable[..., Any]
+
+
+class Run:
+    """A run folder. `env` supplies an env that has no import path."""
+
+    def __init__(self, path: str | Path, env: EnvLike | None = None) -> None:
+        self.path = Path(path)
+        self._folder = RunFolder.open(self.path.absolute())
+        self._env = env
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def experiment(self) -> Experiment:
+        return stored_experiment(self._folder, env=self._env)
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        return read_metrics(self._folder.path)
+
+    def policy(self, name: str | None = None, checkpoint: str | int = "latest") -> Policy:
+        """As `load`, but trusting the run's code."""
+        return load(self._folder.path, name, checkpoint=checkpoint, trust_code=True)
+
+    def make_env(self, **env_args: Any) -> Any:
+        """One env as the run had it, preprocessing included. The keywords are laid over its `env_args`."""
+        return self.experiment.source(env_args).make()
+
+    def evaluate(
+        self,
+        episodes: int = 10,
+        *,
+        explore: bool = False,
+        seed: int | None = None,
+        checkpoint: str | int = "latest",
+        env: EnvLike | None = None,
+        env_args: Mapping[str, Any] | None = None,
+        max_steps: int | None = None,
+    ) -> Evaluation:
+        """Plays whole episodes, greedily by default. `env_args` are laid over the run's."""
+        experiment = stored_experiment(self._folder, env=env or self._env, seed=seed)
+        settings = experiment.settings_to_play(episodes, explore, max_steps, env_args)
+        show_messages(experiment.log_level)
+        path = self._folder.path
+        return evaluate(experiment, settings, load_all(path, checkpoint, frozen=True), load_snapshots(path, checkpoint))
+
+    def record(
+        self,
+        out: str | Path,
+        episodes: int = 10,
+        *,
+        explore: bool = False,
+        seed: int | None = None,
+        checkpoint: str | int = "latest",
+        format: Literal["hdf5", "arrow"] = "hdf5",
+        max_steps: int | None = None,
+    ) -> list[Path]:
+        """Writes whole episodes as a Minari dataset, one episode for each agent's life. Returns its folders."""
+        experiment = stored_experiment(self._folder, env=self._env, seed=seed)
+        policies = load_all(self._folder.path, checkpoint, frozen=True)
+        return record(
+            experiment, experiment.settings_to_play(episodes, explore, max_steps), policies, Path(out), format
+        )
+
+
+def _finish(trainer: Trainer) -> Run:
+    with trainer:
+        trainer.train()
+    return Run(trainer.run_dir, trainer.experiment.env)
+
+
+def train(
+    env: EnvLike | Experiment | None = None,
+    algorithm: Algorithm | str | Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> Run:
+    """Trains to the end. The keywords are those of `Experiment`, which may also be passed whole.
+
+    The keywords then change it: a dict changes only the settings that it names.
+    """
+    if algorithm is not None:
+        settings["algorithm"] = algorithm
+    if isinstance(env, Mapping):
+        raise SettingsError("env: should be an id or a callable. To pass a dict of settings, use train(**settings)")
+    experiment = overridden(env, settings) if isinstance(env, Experiment) else Experiment(env=env, **settings)
+    return _finish(Trainer(experiment))
+
+
+def resume(
+    path: str | Path, *, steps: int | None = None, env: EnvLike | None = None, callbacks: Sequence[Any] | None = None
+) -> Run:
+    """Trains a run to its end, or to a new total of `steps`, over which its schedules then stretch."""
+    return _finish(Trainer.resume(path, steps=steps, env=env, callbacks=callbacks))

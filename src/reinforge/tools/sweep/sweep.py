@@ -1,0 +1,153 @@
+"""Runs the trials of a sweep side by side, and picks up where an earlier call stopped."""
+
+import copy
+import importlib
+import json
+import logging
+import math
+import re
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from reinforge.algorithms import BC
+from reinforge.core.errors import CheckpointError, ReinforgeError, SettingsError
+from reinforge.core.limits import SWEEP_RUNS, refuse_above
+from reinforge.core.settings import InvalidSettings, assign
+from reinforge.storage.files import read_settings, replace_text, yaml_text
+from reinforge.storage.folder import RunFolder
+from reinforge.tools.sweep.jobs import RESULT, run_here, run_on_ray
+from reinforge.tools.sweep.search import Choices, Grid, Range, Search
+from reinforge.training.cluster.session import connected
+from reinforge.training.experiment import Experiment
+
+logger = logging.getLogger("reinforge")
+
+
+@dataclass
+class Trial:
+    folder: Path
+    choices: Choices
+    scores: list[float] = field(default_factory=list)
+    failures: int = 0
+
+    def __str__(self) -> str:
+        outcome = "failed" if self.failures else f"{fmean(self.scores):.4g}"
+        shown = {name: f"{it:.3g}" if isinstance(it, float) else json.dumps(it) for name, it in self.choices.items()}
+        return f"{outcome:>10}  {self.folder.name}  {' '.join(f'{name}={it}' for name, it in shown.items())}".rstrip()
+
+
+@dataclass(frozen=True)
+class Sweep:
+    base: dict[str, Any]
+    grid: dict[str, Any]
+    search: dict[str, Any]
+    episodes: int
+
+    def settings(self, choices: Choices, seed: int) -> dict[str, Any]:
+        settings = copy.deepcopy(self.base)
+        for name, value in choices.items():
+            assign(settings, name, copy.deepcopy(value))
+        return settings | {"seed": settings.get("seed", 0) + seed}
+
+    def takes_fractions(self, name: str, span: Range) -> bool:
+        """By the setting's type, or for an argument of the env or of a part by how its range is written."""
+
+        def problems(value: Any) -> int:
+            try:
+                Experiment(**self.settings({name: value}, 0))
+            except InvalidSettings as error:
+                return len(error.problems)
+            return 0
+
+        if problems("text") == problems(span.low):
+            return isinstance(span.low + span.high, float)
+        return problems(span.low + min(0.5, (span.high - span.low) / 2)) <= problems(span.low)
+
+
+def _check(sweep: Sweep, plan: Grid | Search, on_ray: bool) -> None:
+    """Finds a wrong setting before anything runs."""
+    for choices in plan.samples:
+        experiment = Experiment(**(settings := sweep.settings(choices, 0)))
+        if experiment.run_dir or (on_ray and experiment.cluster):
+            raise SettingsError(
+                f"{'run_dir' if experiment.run_dir else 'cluster'}: is set by the sweep, from --out and --ray"
+            )
+        if experiment.env:
+            experiment.source().portable()
+        elif not isinstance(experiment.algorithm, BC):
+            raise SettingsError(f"env: is needed to rank runs of {experiment.algorithm.label}, whose losses cannot be")
+        # What is imported is shipped to a cluster.
+        for module in re.findall(r'"([\w.]+):[\w.]+"', json.dumps(settings, default=str, skipkeys=True)):
+            with suppress(ImportError):
+                importlib.import_module(module)
+
+
+def _claim(sweep: Sweep, out: Path) -> None:
+    if not (file := out / "sweep.yaml").exists():
+        replace_text(file, yaml_text(vars(sweep)))
+    elif read_settings(file) != vars(sweep):
+        raise SettingsError(f"--out: {out} holds another sweep. Only --seeds, --trials and --jobs may change.")
+
+
+def _trial(plan: Grid | Search, out: Path, number: int) -> Trial:
+    folder = out / f"trial-{number:03}"
+    if not (file := folder / "choices.yaml").exists():
+        folder.mkdir(exist_ok=True)
+        replace_text(file, yaml_text(plan.ask(number)))
+    return Trial(folder, read_settings(file))
+
+
+def _score(run: Callable[..., None], settings: Mapping[str, Any], folder: Path, episodes: int) -> float:
+    if not (folder / RESULT).exists():
+        run(settings, folder, episodes)
+    try:
+        return float(json.loads((folder / RESULT).read_bytes())["score"])
+    except (ValueError, KeyError, TypeError):
+        raise CheckpointError(f"{folder / RESULT} is damaged. Delete it, and the run is scored again.") from None
+
+
+def run_sweep(sweep: Sweep, out: Path, seeds: int, trials: int | None, jobs: int, ray: str | None) -> list[Trial]:
+    """Returns the trials, best first. One that fails does not stop the others, and is tried again by the next call."""
+    if bool(sweep.search) != bool(trials) or (sweep.search and sweep.grid):
+        raise SettingsError("--search goes with --trials, and not with --grid. It takes lists too.")
+    size = trials or math.prod(len(it) for it in sweep.grid.values() if isinstance(it, list))
+    refuse_above(f"--seeds and {'--trials' if trials else '--grid'}", size * seeds, SWEEP_RUNS, " runs")
+    plan = Search(sweep.search, trials, sweep.takes_fractions) if trials else Grid(sweep.grid)
+    _check(sweep, plan, ray is not None)
+    started: list[Trial] = []
+    running: dict[Future[float], Trial] = {}
+    with ExitStack() as resources:
+        resources.enter_context(RunFolder.create(out, "").locked())
+        _claim(sweep, out)
+        if ray is not None:
+            resources.enter_context(connected(ray))
+        # The threads must have ended before Ray does.
+        pool, stop = ThreadPoolExecutor(jobs), threading.Event()
+        resources.callback(pool.shutdown, cancel_futures=True)
+        resources.callback(stop.set)
+        run = partial(run_on_ray, stop=stop) if ray is not None else partial(run_here, alone=jobs == 1)
+        while running or len(started) < plan.size:
+            while len(running) < jobs and len(started) < plan.size:
+                started.append(trial := _trial(plan, out, len(started)))
+                for settings in (sweep.settings(trial.choices, seed) for seed in range(seeds)):
+                    running[
+                        pool.submit(_score, run, settings, trial.folder / f"seed-{settings['seed']}", sweep.episodes)
+                    ] = trial
+            for done in wait(running, return_when=FIRST_COMPLETED).done:
+                trial = running.pop(done)
+                try:
+                    trial.scores.append(done.result())
+                except ReinforgeError as error:
+                    trial.failures += 1
+                    logger.warning(f"A run of {trial.folder.name} failed: {error}")
+                if len(trial.scores) == seeds:
+                    plan.tell(trial.choices, fmean(trial.scores))
+                    logger.info(str(trial))
+    return sorted(started, key=lambda it: (it.failures, -fmean(it.scores or [0])))

@@ -1,0 +1,80 @@
+"""Watching a run's policy, in a window or as a video."""
+
+import ctypes.util
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from reinforge.core.errors import ReinforgeError, SettingsError
+from reinforge.core.extras import need
+from reinforge.core.global_randomness import GlobalRandomness
+from reinforge.core.limits import require_room
+from reinforge.core.seeding import derive_seed
+from reinforge.envs import Episode
+from reinforge.envs.camera import ENCODINGS, Camera
+from reinforge.policy import Policy
+from reinforge.runner import Runner
+from reinforge.training.evaluation import cast, host_for
+from reinforge.training.experiment import EvaluationSettings, Experiment
+
+
+@contextmanager
+def _written_whole(file: Path) -> Iterator[Path]:
+    """A file to write, which gets the wanted name only once that has succeeded."""
+    need("imageio_ffmpeg", "video", "--video")
+    partial = file.absolute().with_name(f".partial{os.getpid()}{file.suffix}")
+    try:
+        partial.touch()
+        try:
+            yield partial
+        finally:
+            # On a full disk, ffmpeg leaves half a video without an error, or fails as if the env had.
+            require_room(partial.parent, 1)
+        partial.replace(file)
+    except OSError as error:
+        raise ReinforgeError(f"cannot write {file}: {error.strerror or error}.") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _prepare_display(video: Path | None) -> None:
+    headless = sys.platform == "linux" and not any(
+        map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"))
+    )
+    if video is None and headless:
+        raise SettingsError("there is no display to open a window on. Write a file with --video FILE.mp4")
+    if video is not None and video.suffix.lower() not in ENCODINGS:
+        raise SettingsError(f"--video: {video} should end in .mp4 or .gif")
+    if headless:
+        # With the driver `dummy`, highway-env draws nothing, and its video would be black.
+        os.environ["SDL_VIDEODRIVER"] = "offscreen"
+        os.environ.setdefault("MUJOCO_GL", "osmesa" if ctypes.util.find_library("OSMesa") else "egl")
+
+
+def play(
+    experiment: Experiment,
+    settings: EvaluationSettings,
+    policies: Mapping[str, Policy],
+    video: Path | None,
+    most_steps: int,
+) -> list[Episode]:
+    _prepare_display(video)
+    rendering = settings.env_args | {"render_mode": "rgb_array" if video else "human"}
+    seed, episodes = derive_seed(experiment.seed, "playing"), []
+    with ExitStack() as resources:
+        resources.enter_context(GlobalRandomness(seed))
+        camera = Camera(resources.enter_context(_written_whole(video))) if video else None
+        host = resources.enter_context(
+            closing(host_for(experiment, settings.model_copy(update={"env_args": rendering})))
+        )
+        host.source = replace(host.source, observer=camera)
+        env = resources.enter_context(closing(host.open(1, seed)))
+        runner = Runner(env, cast(experiment, env, policies, settings.explore, seed))
+        for _ in range(most_steps):
+            episodes += [episode for episode in runner.collect(1).episodes if episode.world == 0]
+            if len(episodes) >= settings.episodes:
+                break
+    return episodes

@@ -1,0 +1,128 @@
+"""Code that runs at set moments of training, and the built-in reasons to stop."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import PlainSerializer, PlainValidator
+
+from reinforge.core.errors import SettingsError
+from reinforge.core.parts import Part, path_of, register
+from reinforge.core.settings import Count, NonNegative, Positive
+
+if TYPE_CHECKING:
+    from reinforge.envs import Episode
+    from reinforge.training.evaluation import Evaluation
+    from reinforge.training.trainer import Trainer
+
+_INSTANCE = ".<instance>"
+
+
+class Callback:
+    """Override what you need. `trainer.log`, `trainer.set_env` and `trainer.stop` act on the run."""
+
+    def on_start(self, trainer: "Trainer") -> None:
+        """Before a trainer's first iteration, also after a resume."""
+
+    def on_episode_end(self, trainer: "Trainer", episode: "Episode") -> None:
+        """For each episode of a rollout, after the update."""
+
+    def on_evaluation(self, trainer: "Trainer", evaluation: "Evaluation") -> None:
+        pass
+
+    def on_iteration(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+        pass
+
+    def on_checkpoint(self, trainer: "Trainer", path: Path) -> None:
+        pass
+
+    def on_end(self, trainer: "Trainer") -> None:
+        """When a trainer that has started is closed, after its last checkpoint."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values and arrays, which are saved with each checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+AnyCallback = Annotated[
+    Part | Callback,
+    PlainValidator(lambda given: given if isinstance(given, Callback) else Part.read("callback", given)),
+    PlainSerializer(lambda it: it.write() if isinstance(it, Part) else path_of(type(it)) + _INSTANCE),
+]
+
+
+def build_callback(given: Part | Callback) -> Callback:
+    if isinstance(given, Callback):
+        return given
+    if given.name.endswith(_INSTANCE):
+        raise SettingsError(f"callbacks: {given.name} was given as an object. Pass it again as callbacks=[...]")
+    if not isinstance(callback := given.build(), Callback):
+        raise SettingsError(f"callbacks: {given.name} should be a subclass of reinforge.Callback")
+    return callback
+
+
+@register("callback", "target_return")
+class TargetReturn(Callback):
+    """Stops once an evaluation scores `value`. Without evaluation, once the mean of 20 or more episodes does."""
+
+    def __init__(self, value: float) -> None:
+        self._value = value
+
+    def on_start(self, trainer: "Trainer") -> None:
+        if trainer.experiment.evaluation is None and (
+            trainer.experiment.self_play or trainer.experiment.algorithm.offline
+        ):
+            raise SettingsError("callbacks: target_return needs `evaluation` here, as training gives no useful return")
+
+    def on_evaluation(self, trainer: "Trainer", evaluation: "Evaluation") -> None:
+        if evaluation.score >= self._value:
+            trainer.stop(f"the evaluation reached {evaluation.score:g}")
+
+    def on_iteration(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+        if not trainer.experiment.evaluation and metrics["episodes"] >= 20 and metrics["episode_return"] >= self._value:
+            trainer.stop(f"the return reached {metrics['episode_return']:g}")
+
+
+@register("callback", "no_improvement")
+class NoImprovement(Callback):
+    """Stops once so many evaluations in a row have not beaten the best by more than `margin`."""
+
+    def __init__(self, evaluations: Count = 5, margin: NonNegative = 0.0) -> None:
+        self._patience, self._margin = evaluations, margin
+        self._best: float | None = None
+        self._waited = 0
+
+    def on_start(self, trainer: "Trainer") -> None:
+        if trainer.experiment.evaluation is None:
+            raise SettingsError("callbacks: no_improvement needs `evaluation`")
+
+    def on_evaluation(self, trainer: "Trainer", evaluation: "Evaluation") -> None:
+        self._waited += 1
+        if self._best is None or evaluation.score > self._best + self._margin:
+            self._best, self._waited = evaluation.score, 0
+        elif self._waited >= self._patience:
+            trainer.stop(f"{self._waited} evaluations in a row brought no improvement")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best, "waited": self._waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best, self._waited = state["best"], state["waited"]
+
+
+@register("callback", "wall_time")
+class WallTime(Callback):
+    """Stops so many seconds after training starts or resumes."""
+
+    def __init__(self, seconds: Positive) -> None:
+        self._seconds = seconds
+
+    def on_start(self, trainer: "Trainer") -> None:
+        self._deadline = time.monotonic() + self._seconds
+
+    def on_iteration(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+        if time.monotonic() >= self._deadline:
+            trainer.stop(f"its {self._seconds:g} seconds are up")

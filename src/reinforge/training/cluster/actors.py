@@ -1,0 +1,169 @@
+"""The one actor class, which hosts any object, and the handle that watches over it."""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+import torch
+
+from reinforge.core import parts
+from reinforge.core.errors import BrokenContract, EnvError, ReinforgeError, SettingsError
+from reinforge.core.global_randomness import GlobalRandomness
+from reinforge.envs.process.relay import Messages, describe_failure, relayed
+from reinforge.envs.process.restarts import OutOfRestarts
+from reinforge.runner.runner import STEPPING
+from reinforge.training.experiment import ClusterSettings
+
+Future = Any
+
+
+class Lost(Exception):
+    """An actor died, hung, or had an env that raised. Another may do better."""
+
+
+class Needs(NamedTuple):
+    cpus: float
+    gpus: float
+
+    @classmethod
+    def of(cls, settings: ClusterSettings, role: str) -> "Needs":
+        cpus = getattr(settings, f"{role}_cpus")
+        return cls(float(settings.address != "local") if cpus is None else cpus, getattr(settings, f"{role}_gpus"))
+
+
+def refuse_unmeetable(wanted: Sequence[tuple[str, Needs]]) -> None:
+    """Places the largest first, each on the first node that has room."""
+    nodes = [Needs(it["Resources"].get("CPU", 0), it["Resources"].get("GPU", 0)) for it in ray.nodes() if it["Alive"]]  # type: ignore[no-untyped-call]
+    room = np.array(nodes, float)
+    for role, needs in sorted(wanted, key=lambda it: it[1][::-1], reverse=True):
+        if not len(fits := np.flatnonzero((room + 1e-9 >= needs).all(1))):
+            total, have = np.sum([it for _, it in wanted], 0), ", ".join(f"{it.cpus:g} and {it.gpus:g}" for it in nodes)
+            raise SettingsError(
+                f"cluster: there is no room for a {role} with {needs.cpus:g} CPUs and {needs.gpus:g} GPUs. All actors "
+                f"need {total[0]:g} CPUs and {total[1]:g} GPUs, and the nodes have {have}."
+            )
+        room[fits[0]] -= needs
+
+
+def _as_arrays(tree: Any) -> Any:
+    """Tensors pickle slowly, and may be on a GPU."""
+    if isinstance(tree, torch.Tensor):
+        return _Array(tree.numpy(force=True))
+    if isinstance(tree, dict):
+        return {key: _as_arrays(value) for key, value in tree.items()}
+    return type(tree)(map(_as_arrays, tree)) if type(tree) in (list, tuple) else tree
+
+
+class _Array(NamedTuple):
+    values: np.ndarray
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.tensor, (self.values,)
+
+
+def share(tree: Any) -> Future:
+    """Stores an argument once, for many calls."""
+    return ray.put(_as_arrays(tree))
+
+
+class Host:
+    def __init__(self, seed: int, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self._messages, self._randomness = Messages(), GlobalRandomness(seed)
+        self._guest: Any = None
+        self._working: int | None = None
+
+    def call(self, method: str, *arguments: Any) -> tuple[Any, list[tuple[int, str]]]:
+        """The result or the error, and what was logged."""
+        result: Any = None
+        self._working = threading.get_ident()
+        try:
+            with self._randomness:
+                if method == "build":
+                    catalog, build, *rest = arguments
+                    parts.adopt(catalog)
+                    self._guest = build(*rest)
+                else:
+                    result = _as_arrays(getattr(self._guest, method)(*arguments))
+        except EnvError as error:
+            result = error if isinstance(error, BrokenContract | OutOfRestarts) else Lost(describe_failure(error))
+        except ReinforgeError as error:
+            result = error
+        except Exception as error:
+            result = ReinforgeError(f"an actor raised {type(error).__name__}: {describe_failure(error)}")
+        self._working = None
+        return result, self._messages.take()
+
+    @ray.method(concurrency_group="health")
+    def health(self) -> tuple[float, str]:
+        """The seconds that the present step of its envs has taken, and where it stands."""
+        frame = sys._current_frames().get(self._working or 0)
+        began = STEPPING.since
+        if frame is None or began is None:
+            return 0.0, ""
+        return time.monotonic() - began, "".join(traceback.format_stack(frame))
+
+
+# Not as a decorator, which would have Ray send the class by value, with copies of the globals that it reads.
+_RemoteHost = ray.remote(concurrency_groups={"health": 1})(Host)  # type: ignore[call-overload]
+
+
+class Actor:
+    """`build(*arguments)` makes the hosted object. Calls run in order, the first being `started`."""
+
+    def __init__(self, needs: Needs, seed: int, build: Callable[..., Any], *arguments: Any) -> None:
+        options = {"num_cpus": needs.cpus, "num_gpus": needs.gpus, "scheduling_strategy": "SPREAD"}
+        self._handle = _RemoteHost.options(**options).remote(seed, max(int(needs.cpus), 1))
+        self._born = self._heard = time.monotonic()
+        self._probe: Future | None = None
+        self.started = self.ask("build", parts.catalog(), build, *arguments)
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._born
+
+    def ask(self, method: str, *arguments: Any) -> Future:
+        return self._handle.call.remote(method, *map(_as_arrays, arguments))
+
+    @staticmethod
+    def answer(future: Future) -> Any:
+        try:
+            result, messages = ray.get(future)
+        except ray.exceptions.RayTaskError as error:
+            raise ReinforgeError(f"an actor could not read its call: {error}") from None
+        except ray.exceptions.RayError as error:
+            raise Lost(f"its process or its node is gone ({type(error).__name__}).") from None
+        return relayed(result, messages)
+
+    def check(self, timeout: float, steps: bool = True) -> None:
+        """Raises if it is dead or frozen, or with `steps` has been too long on one env step. It does not wait."""
+        now = time.monotonic()
+        if self._probe is None:
+            self._probe, self._heard = self._handle.health.remote(), now
+        elif ready([self._probe], 0):
+            probe, self._probe = self._probe, None
+            try:
+                seconds, stack = ray.get(probe)
+            except ray.exceptions.RayError as error:
+                raise Lost(f"its process or its node is gone ({type(error).__name__}).") from None
+            if steps and seconds > timeout:
+                raise Lost(f"it passed env_timeout, here:\n{stack}")
+        elif now - self._heard > timeout:
+            raise Lost("it passed env_timeout, and does not answer.")
+
+    def kill(self) -> None:
+        # Any call would start a new Ray, without its safeguards, if this one has been shut down.
+        if ray.is_initialized():
+            ray.kill(self._handle)
+
+
+def ready(futures: Sequence[Future], seconds: float | None) -> list[Future]:
+    """Those that are done, after waiting up to so long for the first."""
+    if not ray.wait(list(futures), timeout=seconds)[0]:
+        return []
+    return list(ray.wait(list(futures), num_returns=len(futures), timeout=0)[0])

@@ -1,0 +1,151 @@
+"""Updating on a group of learners, which restarts from its last state when one is lost."""
+
+import math
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from reinforge.core.errors import ReinforgeError, TrainingError
+from reinforge.core.seeding import derive_seed
+from reinforge.data.table import Table
+from reinforge.envs.process.restarts import Restarts
+from reinforge.learner import Progress
+from reinforge.policy import Policy
+from reinforge.policy.attributes import frozen_copy, is_same
+from reinforge.training.cluster.actors import Actor, Future, Lost, Needs, ready
+from reinforge.training.cluster.remote import RemoteUpdater, load_into, weights_of
+from reinforge.training.stages.collector import merge_metrics
+from reinforge.training.stages.resolve import Plan
+
+# As a share of the weights' root mean square. Processors of different makes may round differently.
+_TOLERATED_DRIFT = 1e-5
+_SECONDS_FOR_BAD_NEWS = 3
+
+
+def refuse_drift(name: str, moments: Sequence[tuple[float, float]]) -> None:
+    """Each learner gives the mean and the root mean square of a policy's weights."""
+    if np.ptp(moments, axis=0).max() > _TOLERATED_DRIFT * moments[0][1]:
+        raise TrainingError(
+            f"the learners' weights for '{name}' have drifted apart: their means are {[it[0] for it in moments]}. "
+            "Change weights only through a minimizer."
+        )
+
+
+class Learners:
+    """Each gets the rows of its own worlds, so that a life stays in one replay. The trainer's policies follow."""
+
+    def __init__(self, plan: Plan, policies: Mapping[str, Policy], restarts: Restarts) -> None:
+        assert plan.experiment.cluster is not None
+        self._plan, self._settings, self._policies, self._restarts = plan, plan.experiment.cluster, policies, restarts
+        self._trained = {name: policies[name] for name in plan.algorithms}
+        self._states: list[dict[str, Any]] = []
+        self._actors: list[Actor] = []
+        self._hire()
+        self._note_weights()
+
+    def _note_weights(self) -> None:
+        """What the learners hold. If the trainer's policies differ from it later, a callback has changed them."""
+        self._reported = {name: frozen_copy(it) for name, it in weights_of(self._trained).items()}
+
+    def _hire(self) -> None:
+        size, needs, group = self._settings.learners, Needs.of(self._settings, "learner"), secrets.token_hex(8)
+        seed, weights = self._plan.experiment.seed, weights_of(self._policies)
+        self._actors = [
+            Actor(needs, derive_seed(seed, "learner", rank), RemoteUpdater, self._plan, weights, group, rank, size)
+            for rank in range(size)
+        ]
+
+    def wait_until_up(self) -> None:
+        self._surviving(self._start)
+
+    def _start(self) -> None:
+        self._gather([actor.started for actor in self._actors], self._settings.start_timeout)
+        if self._states:
+            self._restore([{}] * len(self._actors))
+        else:
+            self._states = [it["state"] for it in self._gather([actor.ask("report") for actor in self._actors])]
+
+    def _restore(self, replays: Sequence[Mapping[str, Any]]) -> None:
+        weights, futures = weights_of(self._trained), []
+        for actor, own, replay in zip(self._actors, self._states, replays, strict=True):
+            state = {name: self._states[0][name] | own[name] for name in own}
+            futures.append(actor.ask("restore", weights, state, replay))
+        self._gather(futures)
+
+    def _gather(self, futures: Sequence[Future], seconds: float = math.inf) -> list[Any]:
+        answers: dict[Future, Any] = {}
+        error: ReinforgeError | None = None
+        deadline = time.monotonic() + seconds
+        while waiting := [future for future in futures if future not in answers]:
+            if time.monotonic() > deadline:
+                raise error or TrainingError("the learners did not start within cluster.start_timeout.")
+            done = ready(waiting, 1)
+            for future in done or waiting:
+                try:
+                    if done:
+                        answers[future] = Actor.answer(future)
+                    elif seconds == math.inf:
+                        self._actors[futures.index(future)].check(self._plan.experiment.env_timeout)
+                except Lost as failure:
+                    raise Lost(futures.index(future), str(failure)) from None
+                except ReinforgeError as raised:
+                    # It may only be the echo of a peer's death, of which news is on its way.
+                    answers[future], error = None, error or raised
+                    deadline = min(deadline, time.monotonic() + _SECONDS_FOR_BAD_NEWS)
+        if error is not None:
+            raise error
+        return [answers[future] for future in futures]
+
+    def _surviving(self, work: Callable[[], Any]) -> Any:
+        is_new = False
+        while True:
+            try:
+                if is_new:
+                    self._start()
+                return work()
+            except Lost as failure:
+                self.close()
+                self._restarts.spend(f"learner {failure.args[0]}", f"{failure.args[1]} All learners restart.")
+                self._hire()
+                is_new = True
+
+    def learn(self, tables: Mapping[str, Table], progress: Progress) -> dict[str, Any]:
+        size = self._settings.learners
+        shards = [
+            {name: it.select(np.flatnonzero(it["world"] % size == rank)).columns for name, it in tables.items()}
+            for rank in range(size)
+        ]
+
+        edited = {name: it for name, it in weights_of(self._trained).items() if not is_same(it, self._reported[name])}
+
+        def update() -> list[Any]:
+            pairs = zip(self._actors, shards, strict=True)
+            return self._gather([actor.ask("learn_and_report", shard, progress, edited) for actor, shard in pairs])
+
+        reports = self._surviving(update)
+        metrics = merge_metrics([report["metrics"] for report in reports])
+        for name in self._trained:
+            refuse_drift(name, [report["moments"][name] for report in reports])
+            metrics[f"{self._plan.prefix(name)}mean_weight"] = [report["moments"][name][0] for report in reports]
+        load_into(self._trained, reports[0]["weights"])
+        self._note_weights()
+        self._states = [report["state"] for report in reports]
+        return metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"learners": self._states}
+
+    def replay_state(self) -> dict[str, Any]:
+        replays = self._surviving(lambda: self._gather([actor.ask("replay_state") for actor in self._actors]))
+        return {"learners": replays} if any(replays) else {}
+
+    def load_state_dict(self, state: Mapping[str, Any], replay: Mapping[str, Any]) -> None:
+        self._states = list(state["learners"])
+        self._surviving(lambda: self._restore(replay.get("learners", [{}] * len(self._actors))))
+
+    def close(self) -> None:
+        while self._actors:
+            self._actors.pop().kill()

@@ -1,0 +1,158 @@
+"""The stages as they run inside an actor, with their own copies of the policies."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import ray
+import torch
+from ray.experimental import internal_kv
+from torch import distributed
+
+from reinforge.core.distributed import Peers
+from reinforge.core.seeding import derive_seed
+from reinforge.data.table import Table
+from reinforge.envs.process.restarts import Restarts
+from reinforge.learner import Progress
+from reinforge.learner.learner import SHARED_STATE
+from reinforge.multiagent.pool import Weights
+from reinforge.policy import Policy
+from reinforge.policy.attributes import without_attributes
+from reinforge.training.evaluation import Evaluation, evaluate, rehearse
+from reinforge.training.stages.collector import Collector, Harvest, Order
+from reinforge.training.stages.resolve import Plan
+from reinforge.training.stages.resources import open_env, pick_device
+from reinforge.training.stages.updater import Updater, recorded_for
+
+# Streams of one runner's life are numbered from its number times this.
+_STREAMS = 2**40
+
+
+def weights_of(policies: Mapping[str, Policy]) -> Weights:
+    return {name: policy.snapshot() for name, policy in policies.items()}
+
+
+def load_into(policies: Mapping[str, Policy], weights: Weights) -> None:
+    for name, own in weights.items():
+        policies[name].load_snapshot(own)
+
+
+def _has_gpu() -> bool:
+    """Ray does not hide a machine's GPUs from an actor that asked for none."""
+    return bool(ray.get_gpu_ids()) and torch.cuda.is_available()
+
+
+def _policies(plan: Plan, weights: Weights) -> dict[str, Policy]:
+    """On a GPU if the actor was given one."""
+    device = plan.experiment.device if _has_gpu() else "cpu"
+    policies = {name: Policy(spec).to(pick_device(device, spec)) for name, spec in plan.specs.items()}
+    load_into(policies, weights)
+    return policies
+
+
+class RemoteCollector(Collector):
+    def __init__(
+        self, plan: Plan, weights: Weights, worlds: range, attributes: Mapping[str, Any], life: int, attempt: int
+    ) -> None:
+        experiment, self._policies = plan.experiment, _policies(plan, weights)
+        self._restarts = Restarts(experiment.max_restarts)
+        self._snapshots: dict[int, Weights] = {}
+        env = open_env(experiment, worlds, self._restarts, attributes, attempt)
+        super().__init__(plan, self._policies, env, derive_seed(experiment.seed, "runner", life), life * _STREAMS)
+
+    def collect_with(self, weights: Weights, order: Order, restarts: int) -> tuple[Harvest, int]:
+        """The order holds only the snapshots that are new here. Also returns the number of workers replaced."""
+        load_into(self._policies, weights)
+        known = self._snapshots | order.snapshots
+        self._snapshots, self._restarts.count = {steps: known[steps] for steps in order.chances}, restarts
+        return self.collect(replace(order, snapshots=self._snapshots)), self._restarts.count - restarts
+
+    def close(self) -> None:
+        self.runner.env.close()
+
+
+class _RayStore(distributed.Store):  # type: ignore[name-defined, misc]
+    """Learners find each other through Ray, since PyTorch's own store would listen on every interface."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+
+    def set(self, key: str, value: Any) -> None:
+        internal_kv._internal_kv_put(f"{self._name}/{key}", value)
+
+    def get(self, key: str) -> bytes:
+        while (value := internal_kv._internal_kv_get(f"{self._name}/{key}")) is None:
+            time.sleep(0.01)
+        return bytes(value)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self.get(key)
+
+
+def _meet(store: _RayStore, rank: int, size: int) -> Peers:
+    address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    for interface, found in psutil.net_if_addrs().items():
+        if any(it.address == address for it in found):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    backend = "cpu:gloo,cuda:nccl" if _has_gpu() else "gloo"
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
+    return Peers()
+
+
+class RemoteUpdater(Updater):
+    def __init__(self, plan: Plan, weights: Weights, group: str, rank: int, size: int) -> None:
+        self._rank, self._store = rank, _RayStore(group)
+        # Optimisers must be built on what the constructors froze, as they were when their state was saved.
+        policies = _policies(plan, {name: without_attributes(it) for name, it in weights.items()})
+        self._trained = {name: policies[name] for name in plan.algorithms}
+        super().__init__(
+            plan, policies, _meet(self._store, rank, size) if size > 1 else None, recorded_for(plan, policies)
+        )
+        load_into(policies, weights)
+
+    def report(self) -> dict[str, Any]:
+        """All that a new group needs to go on from here. What all learners share comes from the first alone."""
+        state = self.state_dict()
+        if self._rank:
+            state = {
+                name: {key: it for key, it in own.items() if key not in SHARED_STATE} for name, own in state.items()
+            }
+        flat = {
+            name: torch.cat([it.detach().ravel() for it in own.parameters()]) for name, own in self._trained.items()
+        }
+        moments = {
+            name: (it.double().mean().item(), it.double().square().mean().sqrt().item()) for name, it in flat.items()
+        }
+        return {"state": state, "moments": moments, "weights": None if self._rank else weights_of(self._trained)}
+
+    def learn_and_report(
+        self, tables: Mapping[str, dict[str, Any]], progress: Progress, edited: Weights
+    ) -> dict[str, Any]:
+        """`edited` holds the policies that a callback has changed since the last report."""
+        load_into(self._trained, edited)
+        # Arrays from Ray's store are read-only.
+        own = {name: Table({key: column.copy() for key, column in columns.items()}) for name, columns in tables.items()}
+        return {"metrics": self.learn(own, progress)} | self.report()
+
+    def restore(self, weights: Weights, state: Mapping[str, Any], replay: Mapping[str, Any]) -> None:
+        load_into(self._trained, weights)
+        self.load_state_dict(state, replay)
+
+
+class RemoteEvaluator:
+    def __init__(self, plan: Plan, weights: Weights, number: int) -> None:
+        self._experiment, self._policies, self._number = plan.experiment, _policies(plan, weights), number
+
+    def rehearse(self) -> None:
+        rehearse(self._experiment, self._policies, self._number)
+
+    def evaluate(self, weights: Weights, snapshots: Mapping[int, Weights]) -> Evaluation:
+        assert self._experiment.evaluation is not None
+        load_into(self._policies, weights)
+        return evaluate(self._experiment, self._experiment.evaluation, self._policies, snapshots, self._number)

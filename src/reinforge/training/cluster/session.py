@@ -1,0 +1,114 @@
+"""Starting or joining Ray."""
+
+import os
+import secrets
+import signal
+import site
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import ModuleType
+
+import psutil
+
+from reinforge.core.errors import SettingsError
+from reinforge.core.extras import need
+
+_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+
+def users_modules() -> list[str]:
+    """The top-level modules and packages that are imported, and are not installed."""
+    installed = [
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        *map(sysconfig.get_path, ("stdlib", "platstdlib")),
+    ]
+    found = []
+    for name, module in list(sys.modules.items()):
+        spec = vars(module).get("__spec__") if isinstance(module, ModuleType) else None
+        if spec is not None and spec.name == name and name.isidentifier() and name not in ("reinforge", "__main__"):
+            places = spec.submodule_search_locations or ([spec.origin] if spec.has_location else [])
+            found += [it for it in places if os.path.exists(it) and not any(map(Path(it).is_relative_to, installed))]
+    return found
+
+
+def _is_agent(process: psutil.Process) -> bool:
+    try:
+        return "agent" in " ".join(process.cmdline()[:3]).lower()
+    except psutil.Error:
+        return False
+
+
+def _start_here(ray: ModuleType, resources: ExitStack) -> None:
+    """Ray asks cloud metadata addresses where it is, unless it finds a certain file in the home folder."""
+    home = resources.enter_context(tempfile.TemporaryDirectory())
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    constants = ray._private.ray_constants
+    # Read when Ray was imported, which may have been earlier.
+    resources.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
+    constants.ENABLE_RAY_CLUSTER = False
+    for_actors = {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    before = psutil.Process().children()
+    with _environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
+        ray.init("local", include_dashboard=False, logging_level="error", runtime_env={"env_vars": for_actors})
+    # After a SIGKILL, Ray's agents would linger for a minute. This shell ends them once its input closes.
+    children = [it for it in psutil.Process().children() if it not in before]
+    started = [str(it.pid) for child in children for it in child.children() if _is_agent(it)]
+    command = ["sh", "-c", 'read line; kill -9 "$@" 2>/dev/null', "sh", *started]
+    resources.callback(
+        resources.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)).kill
+    )
+
+
+def _join(ray: ModuleType, address: str) -> None:
+    try:
+        ray.init(address, logging_level="error", runtime_env={"py_modules": users_modules()})
+    except ray.exceptions.AuthenticationError as error:
+        advice = "Give its token in RAY_AUTH_TOKEN, RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token"
+        raise SettingsError(f"cluster.address: cannot sign in to {address}. {advice}. ({error})") from None
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise SettingsError(f"cluster.address: cannot join {address}: {error}") from None
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    """A program that has called `ray.init` itself keeps that connection."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+        return
+    variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token")}
+    if address == "local":
+        variables |= _LOOPBACK_ONLY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        # By default Ray's actors yield the cores to any other process, the waiting trainer's threads among them.
+        variables["RAY_worker_niceness"] = "0"
+    with ExitStack() as resources:
+        ray = need("ray", "cluster", "`cluster`")
+        from ray._private.authentication_test_utils import reset_auth_token_state
+
+        # Ray keeps the mode and token that it first saw.
+        resources.callback(reset_auth_token_state)
+        resources.enter_context(_environment(variables))
+        reset_auth_token_state()
+        resources.callback(ray.shutdown)
+        on_term = signal.getsignal(signal.SIGTERM)
+        _start_here(ray, resources) if address == "local" else _join(ray, address)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_term)
+        yield

@@ -1,0 +1,190 @@
+"""Playing whole episodes without learning."""
+
+import copy
+import logging
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from statistics import fmean, pstdev
+
+from reinforge.core.errors import EnvError, SettingsError
+from reinforge.core.global_randomness import GlobalRandomness
+from reinforge.core.seeding import derive_seed
+from reinforge.core.settings import suggestion
+from reinforge.envs import Adapter, EnvHost, Episode
+from reinforge.multiagent.matches import Court, Entrant, Record
+from reinforge.multiagent.players import choose_policy, fixed_lane, unlearned_players
+from reinforge.multiagent.policy_map import Lineup
+from reinforge.multiagent.pool import Weights
+from reinforge.policy import Policy
+from reinforge.runner import Casting, Runner
+from reinforge.training.experiment import EvaluationSettings, Experiment
+
+logger = logging.getLogger("reinforge")
+
+_PROBING_EPISODES = 10
+
+
+def _means(episodes: list[dict[str, float]]) -> dict[str, float]:
+    by_name: dict[str, list[float]] = {}
+    for numbers in episodes:
+        for name, value in numbers.items():
+            by_name.setdefault(name, []).append(value)
+    return {name: fmean(values) for name, values in by_name.items()}
+
+
+def _info_key(metric: str, info: Mapping[str, float]) -> str:
+    """The metric may be written as the log shows it, with `info/` in front."""
+    name = metric.removeprefix("-")
+    if (key := name if name in info else name.removeprefix("info/")) not in info:
+        raise SettingsError(
+            f"evaluation.metric: the env's final info has no number '{key}'. {suggestion(key, info)} "
+            "The env must give it at the end of every episode."
+        )
+    return key
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    returns: list[float]
+    """Of each episode, summed over its agents."""
+    lengths: list[int]
+    by_agent: dict[str, float]
+    """Each agent's mean return, over the episodes that it was in."""
+    versus: dict[str, dict[str, Record]] = field(default_factory=dict)
+    """In a competitive game: the results against `random` and `snapshot STEPS`, from each seat."""
+    info: dict[str, float] = field(default_factory=dict)
+    """The mean of each number in the final infos, over the episodes that have it."""
+    metric: str | None = None
+    """The run's `evaluation.metric`."""
+
+    @classmethod
+    def of(cls, episodes: list[Episode], versus: dict[str, dict[str, Record]], metric: str | None) -> "Evaluation":
+        return cls(
+            [sum(episode.returns.values()) for episode in episodes],
+            [episode.length for episode in episodes],
+            _means([episode.returns for episode in episodes]),
+            versus,
+            _means([episode.info for episode in episodes]),
+            metric,
+        )
+
+    @property
+    def mean_return(self) -> float:
+        return fmean(self.returns)
+
+    @property
+    def std_return(self) -> float:
+        return pstdev(self.returns)
+
+    @property
+    def mean_length(self) -> float:
+        return fmean(self.lengths)
+
+    def _score_against(self, opponents: list[str]) -> float:
+        return fmean(record.score for name in opponents for record in self.versus[name].values())
+
+    @property
+    def score(self) -> float:
+        """What makes a policy the best: `metric`, or its score against random in a contest, or its mean return."""
+        if self.metric:
+            return (-1 if self.metric.startswith("-") else 1) * self.info[_info_key(self.metric, self.info)]
+        return self._score_against(["random"]) if self.versus else self.mean_return
+
+    def metrics(self) -> dict[str, float]:
+        found = {"evaluation_return": self.mean_return, "evaluation_length": self.mean_length}
+        found |= {f"evaluation_info/{name}": mean for name, mean in self.info.items()}
+        if self.versus:
+            found["evaluation_vs_random"] = self._score_against(["random"])
+        if snapshots := [name for name in self.versus if name != "random"]:
+            found["evaluation_vs_snapshots"] = self._score_against(snapshots)
+        return found
+
+
+def cast(experiment: Experiment, env: Adapter, policies: Mapping[str, Policy], explore: bool, seed: int) -> Casting:
+    """The run's policies, and its random and scripted ones, for an env that may not be the one it trained on."""
+    lineup = Lineup(experiment.policies, env.agents)
+    lanes = unlearned_players(lineup, env, seed, experiment.engine)
+    for name, kind in lineup.kinds.items():
+        if name not in lanes:
+            policy = choose_policy(policies, name, next(iter(lineup.members(name))), env.kinds[kind])
+            lanes[name] = fixed_lane(policy, explore, derive_seed(seed, name), experiment.engine)
+    return Casting(lanes, lineup.name_of)
+
+
+def _is_zero_sum(court: Court) -> bool:
+    """Judged by random play, so that the answer is the same for all evaluations of a run."""
+    anyone = Entrant()
+    with closing(court.play(anyone, "", anyone, _PROBING_EPISODES, at_once=1)) as episodes:
+        for episode in episodes:
+            if any(returns := list(episode.returns.values())):
+                return abs(sum(returns)) <= 1e-6 * sum(map(abs, returns))
+    return False
+
+
+def _with_weights(policies: Mapping[str, Policy], weights: Weights) -> dict[str, Policy]:
+    copies = copy.deepcopy(dict(policies))
+    for name, own in weights.items():
+        copies[name].load_snapshot(own)
+    return copies
+
+
+def host_for(experiment: Experiment, settings: EvaluationSettings, evaluator: int = 0) -> EnvHost:
+    """Envs that are kept apart as training's are. Their `env_index` follows on those, and on other evaluators'."""
+    # Runners may have kept each env in a process of its own. Here, only workers can do that.
+    most_envs = max(experiment.workers, 1) if experiment.isolates_envs else experiment.worlds
+    first_index = experiment.worlds + evaluator * min(most_envs, settings.episodes)
+    source = replace(experiment.evaluation_source(settings), first_index=first_index)
+    return EnvHost(source, most_envs, experiment.workers, experiment.env_timeout, experiment.max_restarts)
+
+
+def rehearse(experiment: Experiment, policies: Mapping[str, Policy], evaluator: int = 0) -> None:
+    """Tries what evaluation will need, so that a fault shows before training and not after a tenth of it."""
+    settings, seed = experiment.evaluation, derive_seed(experiment.seed, "evaluation")
+    assert settings is not None
+    try:
+        with (
+            GlobalRandomness(seed),
+            closing(host_for(experiment, settings, evaluator)) as host,
+            closing(host.open(settings.episodes, seed)) as env,
+        ):
+            runner = Runner(env, cast(experiment, env, policies, settings.explore, seed))
+            if settings.metric:
+                _info_key(settings.metric, next(runner.play(1)).info)
+    except EnvError as error:
+        raise EnvError(
+            f"evaluation needs envs of its own beside training's, and they failed: {str(error).rstrip().rstrip('.')}. "
+            "If the env can exist only once in a process, set workers=1. If only once at all, leave `evaluation` out "
+            "and evaluate the finished run, or give another as evaluation.env."
+        ) from error.__cause__
+
+
+def evaluate(
+    experiment: Experiment,
+    settings: EvaluationSettings,
+    policies: Mapping[str, Policy],
+    snapshots: Mapping[int, Weights],
+    evaluator: int = 0,
+) -> Evaluation:
+    """On envs and random streams of its own, so that a run in training is left as it was."""
+    seed, versus = derive_seed(experiment.seed, "evaluation"), {}
+    with closing(host_for(experiment, settings, evaluator)) as host:
+        with GlobalRandomness(seed), closing(host.open(settings.episodes, seed)) as env:
+            runner = Runner(env, cast(experiment, env, policies, settings.explore, seed))
+            episodes = list(runner.play(settings.episodes))
+        # Against a fixed opponent, a policy's own return says how it does.
+        contest = len(env.agents) > 1 and all(it.learns for it in experiment.entries.values())
+        court, own = Court(host, seed, experiment.engine), Entrant(policies, settings.explore)
+        if experiment.self_play or (contest and _is_zero_sum(court)):
+            # Snapshots sample their actions, or a game without chance would go the same way each time.
+            opponents = {"random": Entrant()}
+            for steps, weights in snapshots.items():
+                opponents[f"snapshot {steps}"] = Entrant(_with_weights(policies, weights), explore=True)
+            versus = {name: court.records(own, it, settings.episodes) for name, it in opponents.items()}
+    evaluation = Evaluation.of(episodes, versus, settings.metric)
+    # A finished run may be played on an env without its metric. That is an error only once `score` is asked for.
+    with suppress(SettingsError):
+        key = _info_key(settings.metric, evaluation.info) if settings.metric else None
+        if key and (given := sum(key in it.info for it in episodes)) < len(episodes):
+            logger.warning(f"Only {given} of {len(episodes)} episodes end with '{key}'. The score is their mean.")
+    return evaluation

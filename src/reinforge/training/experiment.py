@@ -1,0 +1,302 @@
+"""All the settings of a run."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainValidator, model_validator
+
+from reinforge.algorithms import PPO
+from reinforge.algorithms.common.base import AnyAlgorithm
+from reinforge.capture import Engine
+from reinforge.core.arguments import storable, summarized
+from reinforge.core.errors import SettingsError
+from reinforge.core.parts import ConnectorPart, TrackerPart, find_function, path_of, write_function
+from reinforge.core.settings import Count, InvalidSettings, Natural, NonNegative, Positive, Settings
+from reinforge.data.datasets.settings import AnyDataset
+from reinforge.envs import EnvSource
+from reinforge.envs.wrappers import Wrapper
+from reinforge.multiagent.policy_map import Policies, PolicySettings
+from reinforge.multiagent.pool import AnySelfPlay
+from reinforge.policy import Network
+from reinforge.training.callbacks import AnyCallback
+
+
+def _read_env(given: Any) -> Any:
+    if hasattr(given, "step") and not isinstance(given, type):
+        raise ValueError("should make envs, not be one: pass its id, its class or a function that returns it")
+    if not callable(given) and not (isinstance(given, str) and given.strip()):
+        raise ValueError(f"should be an id, module:callable or a callable, but is {given!r}")
+    return given
+
+
+def _read_wrapper(given: Any) -> Wrapper:
+    wrapper = Wrapper.read(given)
+    return replace(wrapper, arguments=storable(dict(wrapper.arguments)))
+
+
+def _listed(given: Any) -> Any:
+    return given if isinstance(given, list | tuple) else [given]
+
+
+EnvName = Annotated[
+    str | Callable[..., Any],
+    PlainValidator(_read_env),
+    PlainSerializer(lambda env: env if isinstance(env, str) else path_of(env)),
+]
+OtherEnvName = Annotated[str | Callable[..., Any], PlainValidator(_read_env), PlainSerializer(write_function)]
+EnvArguments = Annotated[dict[str, Any], AfterValidator(storable), PlainSerializer(summarized, when_used="json")]
+AnyWrapper = Annotated[Wrapper, PlainValidator(_read_wrapper), PlainSerializer(lambda it: summarized(it.write()))]
+LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error"], BeforeValidator(lambda it: it.lower() if isinstance(it, str) else it)
+]
+
+
+class EvaluationSettings(Settings):
+    """Evaluation during training. The best result so far is kept as the checkpoint `best`."""
+
+    every: Count | None = None
+    """Steps between evaluations. Default: a tenth of the run."""
+    episodes: Count = 10
+    """Whole episodes in each."""
+    env: OtherEnvName | None = None
+    """Another env to evaluate on. It gets the run's wrappers, and those of its `env_args` that it takes."""
+    env_args: EnvArguments = {}
+    """Laid over the run's `env_args`."""
+    max_steps: Count | None = None
+    """Where an episode that has not ended is truncated."""
+    metric: str | None = None
+    """A number in the final info, such as is_success, whose mean is the score. With `-` in front, lower is better."""
+    explore: bool = False
+    """Samples actions, instead of taking the best."""
+    runners: Natural = 0
+    """Ray actors that evaluate while training goes on. They need `cluster`."""
+
+
+class ClusterSettings(Settings):
+    """Runners and learners as Ray actors."""
+
+    address: str = "local"
+    """`local` starts Ray on this machine. Anything else is the address of a cluster to join."""
+    runners: Natural = 0
+    """Actors that collect, and share the envs. With 0, the trainer collects."""
+    learners: Natural = 0
+    """Actors that update, and share each minibatch. With 0, the trainer updates."""
+    asynchronous: bool = False
+    """Runners keep collecting while learners update."""
+    max_lag: Count = 8
+    """Asynchronous: a rollout from weights that are more updates behind than this is dropped."""
+    queue: Count = 1
+    """Asynchronous: rollouts that each runner may be ahead."""
+    runner_cpus: NonNegative | None = None
+    """For each runner. Default: 1, or a share of the machine with `address: local`."""
+    runner_gpus: NonNegative = 0
+    """For each runner."""
+    learner_cpus: NonNegative | None = None
+    """For each learner. Default: as for runners."""
+    learner_gpus: NonNegative = 0
+    """For each learner."""
+    autoscaling: bool = False
+    """The cluster can grow, so a request beyond its present nodes is waited for."""
+    start_timeout: Positive = 300
+    """Seconds to wait for an actor to start."""
+
+    @model_validator(mode="after")
+    def _applicable(self) -> Self:
+        if not self.runners:
+            self.refuse_changed(["asynchronous"], "needs cluster.runners")
+        if not self.asynchronous:
+            self.refuse_changed(["max_lag", "queue"], "applies only with cluster.asynchronous")
+        if not self.learners:
+            self.refuse_changed(["learner_cpus", "learner_gpus"], "needs cluster.learners")
+        return self
+
+
+class InitFrom(Settings):
+    path: Path
+    """A run or a checkpoint's folder."""
+    checkpoint: str | int = "latest"
+    """`latest`, `best` or its steps."""
+    critic_warmup: Natural = 0
+    """Steps in which only the critic learns."""
+
+
+AnyInitFrom = Annotated[InitFrom | None, BeforeValidator(lambda it: {"path": it} if isinstance(it, str | Path) else it)]
+
+
+class Experiment(Settings):
+    """A setting has one name here, in YAML and on the command line. A dict does for any group of settings."""
+
+    env: EnvName | None = None
+    """An env id, `module:callable`, or a callable or class that makes the env. Offline, it only evaluates."""
+    env_args: EnvArguments = {}
+    """Keyword arguments for the env."""
+    wrappers: Annotated[tuple[AnyWrapper, ...], BeforeValidator(_listed)] = ()
+    """Applied to each env in order: a name in gymnasium.wrappers, a class or module:name, or {name: ..., ...}."""
+    algorithm: AnyAlgorithm = PPO()
+    """A name, or `{name: ppo, ...}` with settings."""
+    network: Network = Network()
+    """The policy's layers."""
+    connectors: tuple[ConnectorPart, ...] = ()
+    """Transforms between env and policy, in order."""
+    policies: Policies = {}
+    """Which agents use which policy. Default: one for each name stem, such as `player`, and kind of spaces."""
+    self_play: AnySelfPlay = None
+    """`true`, or settings: trains against frozen snapshots."""
+    dataset: AnyDataset = None
+    """Recorded experience for bc, marwil, iql, cql or gail: a path, or settings."""
+    init_from: AnyInitFrom = None
+    """A run whose policy is the starting point: a path, or settings."""
+    steps: Count = 100_000
+    """Env steps to train for, summed over envs, of which the last rollout is finished. Offline: gradient steps."""
+    seed: Natural = 0
+    """The same seed gives the same run."""
+    num_envs: Count | None = None
+    """Envs stepped together. Default: the algorithm's, or a vector env's own."""
+    workers: Natural = 0
+    """Processes that step the envs, on each runner. With 0, they are stepped in place."""
+    max_restarts: Natural = 10
+    """Failed workers, runners and learners that are replaced before the run stops."""
+    env_timeout: Positive = 300
+    """Seconds that a worker or runner may take for one step of its envs."""
+    cluster: ClusterSettings | None = None
+    """Runners and learners as Ray actors."""
+    evaluation: EvaluationSettings | None = None
+    """Evaluation during training."""
+    checkpoint_every: Count | None = None
+    """Steps between checkpoints. Default: a tenth of the run."""
+    keep_checkpoints: Count = 3
+    """How many of the newest checkpoints are kept."""
+    callbacks: tuple[AnyCallback, ...] = ()
+    """Code that runs during training, such as a reason to stop."""
+    trackers: tuple[TrackerPart, ...] = ()
+    """Where metrics go besides metrics.jsonl and TensorBoard."""
+    engine: Engine = "auto"
+    """`auto` captures what it can; `captured` makes it an error if it cannot."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes a GPU only for a policy that sees images, as small networks are faster on the CPU."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """Of encoders and hidden layers in updates. bfloat16 pays for CNNs, on hardware that has it."""
+    run_dir: Path | None = None
+    """Where the run is stored. Default: a new folder under runs/."""
+    log_level: LogLevel = "info"
+    """Messages below this level, and progress with them, are not shown."""
+
+    @model_validator(mode="after")
+    def _applicable(self) -> Self:
+        cluster, evaluators = self.cluster, self.evaluation.runners if self.evaluation else 0
+        if cluster is None and evaluators:
+            raise InvalidSettings([(("evaluation", "runners"), "needs `cluster`, as in cluster.address=local")])
+        if cluster and not (cluster.runners or cluster.learners or evaluators):
+            raise InvalidSettings([(("cluster",), "has nothing to run: set cluster.runners or cluster.learners")])
+        if cluster and not (cluster.runners or evaluators):
+            try:
+                cluster.refuse_changed(["runner_cpus", "runner_gpus"], "needs cluster.runners or evaluation.runners")
+            except InvalidSettings as error:
+                raise error.under("cluster") from None
+        if cluster and cluster.learners and self.device == "cuda" and not cluster.learner_gpus:
+            raise InvalidSettings([(("device",), "is cuda, but the learners get no GPU. Set cluster.learner_gpus")])
+        if cluster is None and not self.workers:
+            self.refuse_changed(["max_restarts", "env_timeout"], "applies only with `workers` or `cluster`")
+        if self.num_envs is not None and self.num_envs < self.hosts:
+            raise InvalidSettings(
+                [(("num_envs",), f"should be at least {self.hosts}, one for each worker, runner or learner")]
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _has_its_data(self) -> Self:
+        algorithm, label = self.algorithm, self.algorithm.label
+        if any(it.algorithm and it.algorithm.reads_dataset for it in self.entries.values()):
+            raise InvalidSettings([(("policies",), "a dataset trains one policy, by the experiment's own algorithm")])
+        if algorithm.reads_dataset != (self.dataset is not None):
+            problem = (
+                f"{label} needs one"
+                if algorithm.reads_dataset
+                else f"{label} reads none. BC, MARWIL, IQL, CQL and GAIL do"
+            )
+            raise InvalidSettings([(("dataset",), problem)])
+        if self.dataset and self.dataset.reward is None and algorithm.reads_rewards:
+            raise InvalidSettings([(("dataset", "reward"), f"{label} needs rewards. BC and GAIL do not")])
+        if algorithm.offline:
+            self.refuse_changed(["policies", "self_play", "workers"], "does not apply to learning from a dataset")
+            if self.runners:
+                raise InvalidSettings([(("cluster", "runners"), "does not apply to learning from a dataset")])
+        if self.env is None:
+            if not algorithm.offline:
+                raise InvalidSettings([(("env",), "this setting is required")])
+            self.refuse_changed(["env_args", "wrappers", "num_envs", "evaluation"], "needs `env`")
+        return self
+
+    def as_config(self) -> dict[str, Any]:
+        """For config.yaml. JSON's types would change the env's arguments."""
+        config = self.model_dump(mode="json") | {"env_args": self.env_args}
+        config["wrappers"] = [it.write() for it in self.wrappers]
+        if self.evaluation:
+            config["evaluation"]["env_args"] = self.evaluation.env_args
+        return config
+
+    @property
+    def entries(self) -> dict[str, PolicySettings]:
+        return self.policies if isinstance(self.policies, dict) else {}
+
+    @property
+    def runners(self) -> int:
+        return self.cluster.runners if self.cluster else 0
+
+    @property
+    def hosts(self) -> int:
+        """The fewest envs that leave no process idle. Learners get their rows by env."""
+        learners = self.cluster.learners if self.cluster and not self.algorithm.offline else 0
+        return max(max(self.runners, 1) * max(self.workers, 1), learners)
+
+    @property
+    def worlds(self) -> int:
+        """The number of training envs, unless a vector env brings its own."""
+        own = [it.algorithm for it in self.entries.values() if it.algorithm]
+        return self.num_envs or max(self.hosts, *(it.default_num_envs for it in (self.algorithm, *own)))
+
+    @property
+    def isolates_envs(self) -> bool:
+        """Whether each training env has a process to itself."""
+        return self.worlds <= max(self.runners, 1) * max(self.workers, 1)
+
+    def source(self, env_args: Mapping[str, Any] | None = None, training: bool = False) -> EnvSource:
+        """Its env, with these arguments laid over its own."""
+        if self.env is None:
+            raise SettingsError("env: the run has none. Pass one as env=... or --env")
+        algorithms = [self.algorithm, *(it.algorithm for it in self.entries.values() if it.algorithm)]
+        with_state = training and any(algorithm.reads_state for algorithm in algorithms)
+        return EnvSource(self.env, {**self.env_args, **(env_args or {})}, with_state, self.wrappers)
+
+    def evaluation_source(self, settings: EvaluationSettings) -> EnvSource:
+        source = replace(self.source(), max_steps=settings.max_steps)
+        if (other := settings.env) is not None:
+            source = replace(source, env=find_function(other) if "<" in str(other) else other)
+            source = replace(source, arguments={key: it for key, it in self.env_args.items() if source.takes(key)})
+        return replace(source, arguments={**source.arguments, **settings.env_args})
+
+    def settings_to_play(
+        self, episodes: int, explore: bool, max_steps: int | None = None, env_args: Mapping[str, Any] | None = None
+    ) -> EvaluationSettings:
+        """For a finished run. It plays on its training env, but keeps its evaluation's time limit and metric."""
+        own = self.evaluation or EvaluationSettings()
+        return EvaluationSettings(
+            episodes=episodes,
+            explore=explore,
+            env_args=dict(env_args or {}),
+            max_steps=own.max_steps if max_steps is None else max_steps,
+            metric=own.metric,
+        )
+
+    def portable(self) -> "Experiment":
+        """For another process, which lacks whatever this one has registered, and has no use for callbacks."""
+        changes: dict[str, Any] = {"callbacks": ()}
+        if self.env is not None:
+            source = self.source().portable()
+            changes |= {"env": source.env, "wrappers": source.wrappers}
+        if self.evaluation and self.evaluation.env is not None:
+            other = self.evaluation_source(self.evaluation).portable().env
+            changes["evaluation"] = self.evaluation.model_copy(update={"env": other})
+        return self.model_copy(update=changes)

@@ -1,0 +1,44 @@
+"""What is allowed, but likely a mistake. Training warns of it, and `reinforge check` notes it."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from reinforge.core.spaces import is_image
+from reinforge.policy import Policy
+from reinforge.training.experiment import Experiment
+
+# Atari's usual network has 1.7 million.
+_MANY_PARAMETERS = 10_000_000
+_FORGETFUL_WRAPPERS = {"NormalizeObservation": "normalize_observations", "NormalizeReward": "scale_rewards"}
+
+
+def count_parameters(policy: Policy) -> int:
+    return sum(parameter.numel() for part in (policy.body, policy.head) for parameter in part.parameters())
+
+
+def _oversized(name: str, policy: Policy) -> str | None:
+    """Only where the size comes from the input: a user who asks for wide layers knows of them."""
+    body, spaces = policy.body, policy.connectors.spaces
+    from_input = sum(it.numel() for it in (*body.encoder.catalog.parameters(), *list(body.hidden.parameters())[:1]))
+    if from_input < _MANY_PARAMETERS:
+        return None
+    key = max(spaces, key=lambda it: math.prod(spaces[it].shape or ()))
+    way_out = (
+        "Shrink the picture: wrappers=[GrayscaleObservation, {name: ResizeObservation, shape: [84, 84]}]"
+        if is_image(spaces[key])
+        else "Give it a smaller observation, or a network.encoder that suits this one"
+    )
+    return (
+        f"The policy '{name}' has {count_parameters(policy):,} parameters, most of them because {key} is as large as "
+        f"{spaces[key].shape}. It will be slow to train, and need much data. {way_out}"
+    )
+
+
+def advice_on(experiment: Experiment, policies: Mapping[str, Policy]) -> Iterator[str]:
+    yield from filter(None, (_oversized(name, policy) for name, policy in policies.items()))
+    for wrapper in experiment.wrappers:
+        if setting := _FORGETFUL_WRAPPERS.get(wrapper.label):
+            yield (
+                f"The statistics of the wrapper {wrapper.label} are not saved, so evaluation and a deployed policy "
+                f"get other numbers than training did. Leave it out: algorithm.{setting} does its job, and is saved."
+            )

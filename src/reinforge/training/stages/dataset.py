@@ -1,0 +1,96 @@
+"""From a dataset to the table that a policy's own rollouts would have given."""
+
+import logging
+
+import numpy as np
+import torch
+
+from reinforge.core.contract import AgentSpec
+from reinforge.core.errors import SettingsError
+from reinforge.core.extras import need
+from reinforge.core.seeding import derive_seed
+from reinforge.core.spaces import Arrays
+from reinforge.data.datasets.disk import Dataset, Tell, chunks, mapped_like
+from reinforge.data.datasets.minari_files import read_minari
+from reinforge.data.datasets.settings import DatasetSettings
+from reinforge.data.table import Recorded, Table, count_along
+from reinforge.policy import Policy
+
+logger = logging.getLogger("reinforge")
+
+_EPISODES_TOGETHER = 256
+
+
+def read_dataset(
+    settings: DatasetSettings, env: AgentSpec | None, earlier: AgentSpec | None = None, tell: Tell = logger.log
+) -> Dataset:
+    """`earlier` is of the policy that will go on learning. A table's columns are matched to those that it knows."""
+    if not settings.is_table:
+        dataset = read_minari(settings.path, settings.agents)
+        if env is not None and (difference := dataset.agent.difference(env)):
+            raise SettingsError(f"env: does not fit the dataset, as {difference}")
+        return dataset
+    for module in ("pyarrow", "dateutil"):
+        need(module, "offline", "a table as the dataset")
+    from reinforge.data.datasets.logs import read_log
+
+    if env is not None:
+        settings.refuse_changed(["action_space"], "applies only without `env`, whose action space counts")
+        if earlier is not None and earlier.difference(env) is None:
+            env = env.with_columns(earlier.columns)
+    return read_log(settings, env or earlier, tell)
+
+
+def _actions(raw: Table, policy: Policy) -> Arrays:
+    columns = {}
+    for name, family in policy.head.families.items():
+        column = columns[name] = mapped_like(policy.head.example[name].numpy(force=True), len(raw))
+        for rows in chunks(np.arange(len(raw)), {name: raw[name]}):
+            column[rows] = family.from_env(torch.tensor(raw[name][rows], device=policy.device)).numpy(force=True)
+    return columns
+
+
+def _observed(table: Table, policy: Policy) -> Arrays:
+    """The inputs that stateful connectors change or add. Many episodes are stepped through side by side."""
+    connectors, columns = policy.connectors, {}
+    names, firsts = [*policy.spec.actor_spaces, "reward", *policy.head.families], np.flatnonzero(table["previous"] < 0)
+    for start in range(0, len(firsts), _EPISODES_TOGETHER):
+        rows = firsts[start : start + _EPISODES_TOGETHER]
+        state = {
+            name: it.to(policy.device).expand(len(rows), *it.shape) for name, it in connectors.initial_state().items()
+        }
+        while len(rows):
+            inputs = {name: torch.tensor(it, device=policy.device) for name, it in table.gather(names, rows).items()}
+            changed, state = connectors.observe(inputs, state)
+            for name, values in changed.items():
+                if name not in columns:
+                    columns[name] = mapped_like(values.numpy(force=True), len(table))
+                columns[name][rows] = values.numpy(force=True)
+            going, state = (
+                np.flatnonzero(table["next"][rows] >= 0),
+                connectors.after_action(state, policy.head.encode(inputs)),
+            )
+            rows, state = table["next"][rows[going]], {name: values[going] for name, values in state.items()}
+    return columns
+
+
+@torch.no_grad()
+def prepare(dataset: Dataset, policy: Policy, validation: float, seed: int) -> Recorded:
+    table = Table(dataset.table.columns | _actions(dataset.table, policy))
+    if policy.connectors.observes:
+        table.columns |= _observed(table, policy)
+    rows = np.flatnonzero(table.trainable)
+    episodes = np.random.default_rng(derive_seed(seed, "validation")).permutation(np.unique(table["stream"][rows]))
+    held = min(int(np.ceil(validation * len(episodes))), len(episodes) - 1)
+    is_held = np.isin(table["stream"][rows], episodes[:held])
+    return Recorded(table, rows[~is_held], rows[is_held])
+
+
+def fit_statistics(policy: Policy, recorded: Recorded, gamma: float, observations: bool) -> None:
+    """Once and for all, as the data never changes."""
+    table, returns = recorded.table, np.zeros(len(recorded.table))
+    count_along(table["next"], table["reward"], gamma, np.zeros(len(table), np.int64), returns)
+    policy.connectors.fit_returns(returns[table["next"][recorded.training]])
+    for rows in chunks(recorded.training, table.columns):
+        for connectors in [policy.critic_connectors, *([policy.connectors] if observations else [])]:
+            connectors.fit(table, rows, policy.device)

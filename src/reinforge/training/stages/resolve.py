@@ -1,0 +1,169 @@
+"""From an experiment and a look at its env to the policies that will be trained."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from reinforge.algorithms import VDN, Algorithm
+from reinforge.algorithms.common.off_policy import OffPolicy
+from reinforge.core.contract import AgentSpec
+from reinforge.core.errors import CheckpointError, SettingsError
+from reinforge.core.parts import Part
+from reinforge.envs.adapter import ONLY_AGENT
+from reinforge.envs.atari import is_atari
+from reinforge.multiagent.players import choose_policy
+from reinforge.multiagent.policy_map import Lineup, Sides, policy_name
+from reinforge.policy import Policy, PolicySpec
+from reinforge.policy.connectors import REWARD_SHAPERS
+from reinforge.storage.loading import load_all
+from reinforge.storage.policies import build_policy
+from reinforge.training.experiment import Experiment
+from reinforge.training.stages.sizing import check_policy
+from reinforge.training.stages.warm_start import adapted, heir_of
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a collector or an updater needs to build itself, in any process."""
+
+    experiment: Experiment
+    """With the defaults that depend on env and algorithm filled in."""
+    lineup: Lineup
+    algorithms: dict[str, Algorithm]
+    """Of each policy that learns."""
+    specs: dict[str, PolicySpec]
+    """Of those, and of the frozen ones."""
+    worlds: int
+
+    @property
+    def rollout_length(self) -> int:
+        return max(algorithm.rollout_length for algorithm in self.algorithms.values())
+
+    @property
+    def label(self) -> str:
+        return "+".join(dict.fromkeys(algorithm.label for algorithm in self.algorithms.values()))
+
+    def prefix(self, name: str) -> str:
+        """For the names of a policy's metrics."""
+        return f"{name}/" if len(self.algorithms) > 1 else ""
+
+
+def _with_atari_clipping(env: object, connectors: tuple[Part, ...]) -> tuple[Part, ...]:
+    """Clipping rewards is the part of Atari's standard preprocessing that must not touch the logged score."""
+    if is_atari(env) and not any(part.name in REWARD_SHAPERS for part in connectors):
+        return (*connectors, Part("connector", "clip_reward"))
+    return connectors
+
+
+def _algorithms(experiment: Experiment, lineup: Lineup) -> dict[str, Algorithm]:
+    """All collect the same rollouts. Replay does not mind longer ones, and a default gives way."""
+    learning = {name: settings for name, settings in lineup.settings.items() if settings.learns}
+    if not learning:
+        raise SettingsError("policies: none of them learns")
+    for shared in ("algorithm", "network", "connectors"):
+        if all(getattr(settings, shared) is not None for settings in learning.values()):
+            experiment.refuse_changed([shared], "is not used, since every policy has its own")
+    algorithms = {name: settings.algorithm or experiment.algorithm for name, settings in learning.items()}
+    if experiment.cluster and experiment.cluster.asynchronous:
+        for algorithm in algorithms.values():
+            if not algorithm.takes_stale_rows:
+                problem = f"{algorithm.label} needs rollouts of its present weights. APPO, IMPALA, DQN and SAC do not."
+                raise SettingsError(f"cluster.asynchronous: {problem}")
+    on_policy = [it for it in algorithms.values() if not isinstance(it, OffPolicy)] or list(algorithms.values())
+    chosen = {it.rollout_length for it in algorithms.values() if "rollout_length" in it.model_fields_set}
+    if len(chosen) > 1:
+        raise SettingsError(f"policies: all collect the same rollouts, but rollout_length is {sorted(chosen)}")
+    length = chosen.pop() if chosen else max(it.rollout_length for it in on_policy)
+    return {name: it.model_copy(update={"rollout_length": length}) for name, it in algorithms.items()}
+
+
+def _check_self_play(lineup: Lineup, algorithms: Mapping[str, Algorithm], sides: Sides) -> None:
+    if len(sides.names) < 2:
+        raise SettingsError("self_play: needs an env with at least two agents")
+    for name in lineup.settings:
+        if name not in algorithms:
+            raise SettingsError(f"self_play: needs all policies to learn, but '{name}' does not")
+        if isinstance(algorithms[name], VDN) and len(set(map(sides.of, lineup.members(name)))) > 1:
+            raise SettingsError(f"self_play: {algorithms[name].label} would take opponents for one team. DQN does not.")
+
+
+def _resolved(experiment: Experiment, lineup: Lineup, found: Mapping[str, Mapping[str, Any]]) -> Experiment:
+    """Writes each policy's algorithm and network back where they were set, unless the policies there differ in it."""
+    entries, changes = dict(experiment.entries), {}
+    for setting in ("algorithm", "network"):
+        shared = [own[setting] for name, own in found.items() if getattr(lineup.settings[name], setting) is None]
+        if shared and all(it == shared[0] for it in shared):
+            changes[setting] = shared[0]
+        for key, entry in entries.items():
+            if getattr(entry, setting) is not None:
+                entries[key] = entry.model_copy(update={setting: found[policy_name(key)][setting]})
+    if experiment.dataset:
+        paths = [str(Path(it).resolve()) if Path(it).exists() else it for it in experiment.dataset.path]
+        changes["dataset"] = experiment.dataset.model_copy(update={"path": tuple(paths)})
+    return experiment.model_copy(update=changes | {"policies": entries or experiment.policies})
+
+
+class Cast(Protocol):
+    """An env, or the one agent of a dataset."""
+
+    @property
+    def agents(self) -> dict[str, int]: ...
+
+    @property
+    def kinds(self) -> list[AgentSpec]: ...
+
+
+class OneAgent:
+    def __init__(self, agent: AgentSpec) -> None:
+        self.agents, self.kinds = {ONLY_AGENT: 0}, [agent]
+
+
+def _earlier_policy(path: Path, checkpoint: str | int, name: str, agent: str, spec: AgentSpec, setting: str) -> Policy:
+    try:
+        return choose_policy(load_all(path, checkpoint), name, agent, spec)
+    except (SettingsError, CheckpointError) as error:
+        raise SettingsError(f"{setting}: {str(error).removeprefix('env: ')}") from None
+
+
+def make_plan(
+    experiment: Experiment, env: Cast, worlds: int, stored: Mapping[str, Any] | None = None
+) -> tuple[Plan, dict[str, Policy]]:
+    """The plan, and its policies on the CPU. A resumed run needs no other run: its own are `stored`."""
+    lineup, start = Lineup(experiment.policies, env.agents), experiment.init_from
+    algorithms, policies = _algorithms(experiment, lineup), {}
+    for algorithm in algorithms.values():
+        algorithm.check_run(experiment.steps, worlds)
+    if experiment.self_play:
+        _check_self_play(lineup, algorithms, Sides(env.agents))
+    if experiment.dataset and len(algorithms) > 1:
+        raise SettingsError(f"dataset: trains one policy, but {', '.join(algorithms)} all learn")
+    for name, settings in lineup.settings.items():
+        agent, members = env.kinds[lineup.kinds[name]], lineup.members(name)
+        earlier, who = None, (name, next(iter(members)), agent)
+        if stored and name in stored and (settings.frozen or start):
+            earlier = build_policy(stored[name], trust_code=True)
+        elif settings.frozen:
+            earlier = _earlier_policy(settings.frozen, "latest", *who, f"policies.{name}.frozen")
+        elif settings.learns and start:
+            earlier = _earlier_policy(start.path, start.checkpoint, *who, "init_from")
+        connectors = experiment.connectors if settings.connectors is None else settings.connectors
+        design = (
+            agent,
+            settings.network or experiment.network,
+            _with_atari_clipping(experiment.env, connectors),
+            members,
+        )
+        if settings.learns and earlier:
+            check_policy(experiment, algorithms[name], earlier.spec, worlds)
+            algorithms[name] = adapted(algorithms[name], earlier)
+            policies[name] = heir_of(earlier, algorithms[name], *design)
+        elif earlier:
+            policies[name] = earlier
+        elif settings.learns:
+            spec = algorithms[name].policy_spec(*design)
+            check_policy(experiment, algorithms[name], spec, worlds)
+            policies[name] = Policy(spec)
+    found = {name: {"algorithm": it, "network": policies[name].spec.network} for name, it in algorithms.items()}
+    resolved = _resolved(experiment, lineup, found).model_copy(update={"num_envs": experiment.env and worlds})
+    return Plan(resolved, lineup, algorithms, {name: it.spec for name, it in policies.items()}, worlds), policies

@@ -1,0 +1,84 @@
+"""Starting from another run's policy."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import nn
+
+from reinforge.algorithms import Algorithm
+from reinforge.core.contract import AgentSpec
+from reinforge.core.errors import SettingsError
+from reinforge.core.parts import Part
+from reinforge.policy import Network, Policy
+from reinforge.policy.attributes import for_acting
+from reinforge.policy.connectors import REWARD_SHAPERS
+
+# The settings of a network that may differ from those of the policy it starts from.
+_FREE = {"initialization", "window", "distribution", "critic_keys"}
+
+
+def _mismatch(part: str, theirs: object, ours: object) -> SettingsError:
+    return SettingsError(f"init_from: {part} is {theirs} in that policy, but {ours} here")
+
+
+def _on_inputs(connectors: Sequence[Part]) -> list[Part]:
+    return [part for part in connectors if part.name not in REWARD_SHAPERS]
+
+
+def _is_stochastic(policy: Policy) -> bool:
+    return all(family.has_density for family in policy.head.families.values())
+
+
+def adapted(algorithm: Algorithm, source: Policy) -> Algorithm:
+    """With the defaults that would change the policy's inputs, or ignore it at first, giving way."""
+    normalized = any(part.name == "normalize" for part in source.spec.connectors)
+    wishes = {"normalize_observations": normalized, "random_warmup": False}
+    unset = type(algorithm).model_fields.keys() - algorithm.model_fields_set
+    return algorithm.model_copy(update={name: value for name, value in wishes.items() if name in unset})
+
+
+def heir_of(
+    source: Policy,
+    algorithm: Algorithm,
+    agent: AgentSpec,
+    network: Network,
+    connectors: Sequence[Part],
+    agents: Mapping[str, int],
+) -> Policy:
+    """A policy for the algorithm that acts as the source does. What the user has not set is taken from the source."""
+    theirs = source.spec
+    agent = agent.with_columns(agent.columns or theirs.agent.columns)
+    chosen = {name: getattr(network, name) for name in network.model_fields_set}
+    inherited = theirs.network.model_copy(update={"distribution": None} | chosen)
+    if not _on_inputs(connectors):
+        connectors = [*_on_inputs(theirs.connectors), *connectors]
+    spec = algorithm.policy_spec(agent, inherited, connectors, agents).model_copy(update={"vector": theirs.vector})
+    if not (algorithm.fixes_distribution or network.distribution) and _is_stochastic(source):
+        spec = spec.model_copy(update={"distributions": theirs.distributions})
+
+    for name in type(network).model_fields.keys() - _FREE:
+        if (found := getattr(theirs.network, name)) != (wanted := getattr(spec.network, name)):
+            raise _mismatch(f"network.{name}", *(it.write() if isinstance(it, Part) else it for it in (found, wanted)))
+    if _on_inputs(theirs.connectors) != _on_inputs(spec.connectors):
+        raise _mismatch("connectors", *([part.write() for part in _on_inputs(it.connectors)] for it in (theirs, spec)))
+    for leaf, part in spec.distributions.items():
+        if theirs.distributions[leaf].name != part.name:
+            raise _mismatch(f"the distribution of {leaf}", theirs.distributions[leaf].name, part.name)
+
+    heir = Policy(spec)
+    pairs: dict[str, tuple[nn.Module, nn.Module]] = {"body": (source.body, heir.body), "head": (source.head, heir.head)}
+    chains = (
+        [
+            it
+            for it, part in zip(policy.connectors.connectors, policy.spec.connectors, strict=True)
+            if part.name not in REWARD_SHAPERS
+        ]
+        for policy in (source, heir)
+    )
+    pairs |= {f"connector {index}": pair for index, pair in enumerate(zip(*chains, strict=True))}
+    for name, (giver, taker) in pairs.items():
+        try:
+            taker.load_state_dict(giver.state_dict())
+        except RuntimeError as error:
+            raise SettingsError(f"init_from: the {name} does not fit: {' '.join(str(error).split())}") from None
+    heir.load_attributes(for_acting(source.snapshot()))
+    return heir

@@ -1,0 +1,302 @@
+"""On one local Ray, which the tests share."""
+
+import os
+import re
+import shutil
+import signal
+import sys
+import types
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch import nn
+
+import reinforge as rf
+from examples.reinforce import Reinforce
+from reinforge.data.table import concatenate_tables
+from reinforge.learner import Progress
+from reinforge.tools.sweep.sweep import Sweep, run_sweep
+from reinforge.training.cluster.session import connected
+from tests.games import Chase
+from tests.own_parts import TwoLayers
+from tests.support import (
+    descendants,
+    is_alive,
+    on_cue,
+    quick,
+    replayed,
+    same_weights,
+    table_of,
+    transitions,
+    watch_tables,
+)
+from tests.toys import Flaky, Patience, Port, SharedCue
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _ray():
+    with connected("local"):
+        yield
+
+
+def pid_of(actor):
+    import ray
+
+    return ray.get(actor._handle.__ray_call__.remote(lambda _: os.getpid()))
+
+
+def test_two_learners_on_unequal_shards_equal_one_on_the_union_even_if_one_is_lost(caplog):
+    algorithm = {"minibatch_size": 1024, "epochs": 3, "normalize_values": True, "learning_rate": 1e-2}
+    with rf.Trainer(quick("Pendulum-v1", algorithm, num_envs=3)) as one:
+        expected = [one.iterate() for _ in range(2)][-1]
+    with rf.Trainer(quick("Pendulum-v1", algorithm, num_envs=3, cluster={"learners": 2})) as two:
+        two.iterate()
+        psutil.Process(pid_of(two._loop.stages.updater._actors[1])).kill()
+        found = two.iterate()
+    assert (found["restarts"], "learner 1 failed and is replaced" in caplog.text) == (1, True)
+    torch.testing.assert_close(
+        two.policies["default"].state_dict(), one.policies["default"].state_dict(), atol=1e-5, rtol=1e-5
+    )
+    assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
+    assert found["engine"] == "captured"
+
+
+class Probe(rf.Algorithm):
+    """The mean gradient of a shard is its mean reward. A negative reward changes a weight behind the learner's back."""
+
+    max_grad_norm: float | None = None
+
+    def build(self, learner):
+        return ProbeObjective(learner)
+
+
+class ProbeObjective(rf.Objective):
+    def __init__(self, learner):
+        super().__init__(learner)
+        self.minimize = learner.minimizer(self.loss, [self.policy], 0.1)
+
+    def loss(self, minibatch):
+        return (self.policy.head.output.bias[0] * minibatch["reward"]).mean(), {}
+
+    def update(self, table):
+        if table["reward"].min() < 0:
+            self.policy.head.output.bias.data += 1
+        self.minimize(table.gather(["reward", "valid"], np.flatnonzero(table.trainable)))
+
+
+def shard(world, seen, reward):
+    count = len(seen) + 1
+    columns = {"observation": np.float32([*seen, 99])[:, None], "reward": np.full(count, reward, np.float32)}
+    return table_of(
+        [world] * count, world=[world] * count, valid=[True] * count, **columns, **{"return": [0.0] * count}
+    )
+
+
+def test_gradients_and_statistics_merge_by_their_counts():
+    def learn(trainer, *shards):
+        return trainer._loop.stages.updater.learn({"default": concatenate_tables(shards)}, Progress(0, 0, 0))
+
+    def statistics(policy):
+        (moments,) = policy.connectors.connectors[0].moments
+        return moments.count.item(), moments.mean.item(), moments.variance.item()
+
+    settings = {"env": "tests.toys:Counter", "algorithm": Probe(), "cluster": {"learners": 2}}
+    with rf.Trainer(settings) as trainer:
+        learn(trainer, shard(0, [0, 2], 1), shard(1, [4, 6], 1))
+        assert statistics(trainer.policies["default"]) == (4, 3, 5)
+        learn(trainer, shard(0, [], 1))
+        assert statistics(trainer.policies["default"]) == (4, 3, 5)
+        trainer.save()
+    with rf.Trainer.resume(trainer.run_dir) as trainer:
+        assert statistics(trainer.policies["default"]) == (4, 3, 5)
+        assert learn(trainer, shard(0, [0, 0, 0], 1), shard(1, [0], 5))["grad_norm"] == 2
+
+        alone = learn(trainer, shard(1, [0], 5))
+        assert alone["grad_norm"] == 5
+        assert alone["mean_weight"][0] == alone["mean_weight"][1]
+
+        with pytest.raises(rf.TrainingError, match="drifted apart"):
+            learn(trainer, shard(0, [0], -1), shard(1, [0], 1))
+
+
+def test_a_users_algorithm_trains_captured_on_two_learners_that_use_only_loopback():
+    settings = {"env": "CartPole-v1", "algorithm": Reinforce(), "cluster": {"learners": 2}, "engine": "captured"}
+    with rf.Trainer(settings | {"steps": 30_000}) as trainer:
+        trainer.train()
+        sockets = [it for process in descendants() if is_alive(process) for it in process.net_connections()]
+    addresses = {end.ip for it in sockets for end in (it.laddr, it.raddr) if end}
+    assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    run = rf.Run(trainer.run_dir)
+    assert run.evaluate().mean_return > 150
+    first, second = run.metrics[-1]["mean_weight"]
+    assert first == second
+
+
+def test_so_it_does_for_several_policies_beside_one_with_replay():
+    dqn = {
+        "algorithm": {"name": "dqn", "warmup_steps": 500, "steps_per_update": 32, "learning_rate": 0.02},
+        "network": {"hidden": [8]},
+    }
+    policies, cluster = {"cat_0": {}, "cat_1": {}, "mouse": dqn}, {"learners": 2}
+    run = rf.train(
+        Chase, "examples.reinforce:Reinforce", policies=policies, cluster=cluster, steps=8000, engine="captured"
+    )
+    assert run.evaluate().mean_return == 3
+    assert all(len(set(run.metrics[-1][f"{name}/mean_weight"])) == 1 for name in policies)
+
+
+@pytest.mark.parametrize(
+    "experiment",
+    [
+        quick("classic/tictactoe-v3", self_play=True, network={"memory": "gru"}, cluster={"runners": 2}),
+        replayed("Pendulum-v1", "sac", cluster={"learners": 2}),
+    ],
+    ids=["runners", "learners"],
+)
+def test_a_synchronous_run_resumes_exactly(experiment):
+    with rf.Trainer(experiment) as trainer:
+        trainer.train(until=experiment.steps // 2)
+        shutil.copytree(trainer.run_dir, "halfway")
+        trainer.train()
+    assert same_weights(rf.load(trainer.run_dir), rf.resume("halfway").policy())
+
+
+def test_a_dataset_trains_on_two_learners(monkeypatch):
+    rf.train(quick(Patience, {"learning_rate": 0}, steps=32)).record("walks", 200, explore=True)
+    # The actors learn of a registered name, and are not troubled by one whose module they cannot import.
+    rf.register("encoder", "as_it_is")(torch.nn.Identity)
+    monkeypatch.setitem(sys.modules, "only_here", stray := types.ModuleType("only_here"))
+    stray.Stray = rf.register("encoder", "stray")(type("Stray", (), {"__module__": "only_here"}))
+    algorithm, network = {"name": "iql", "minibatch_size": 32, "tau": 0.1}, {"encoder": "as_it_is", "hidden": [16]}
+    run = rf.train(Patience, algorithm, dataset="walks", network=network, cluster={"learners": 2}, steps=750)
+    assert run.evaluate().mean_return == 5
+    assert len(set(run.metrics[-1]["mean_weight"])) == 1
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("raise", "fell over.*toys.py"), ("hang", "env_timeout.*toys.py")])
+def test_a_runner_that_fails_is_replaced(fault, cause, caplog):
+    env_args = {"fault": fault, "claim": str(Path("claim").absolute())}
+    with rf.Trainer(quick(Flaky, env_args=env_args, cluster={"runners": 1}, env_timeout=3)) as trainer:
+        tables = watch_tables(trainer)
+        assert trainer.iterate()["restarts"] == 1
+    assert re.search(rf"runner 0 .*failed and is replaced: .*{cause}", caplog.text, re.DOTALL)
+    assert [after - before for before, _, after, _ in transitions(tables[0])] == [1] * 32
+
+
+def test_workers_inside_a_runner_count_their_restarts_and_nan_stops():
+    env_args = {"fault": "exit", "claim": str(Path("claim").absolute())}
+    assert rf.train(quick(Flaky, env_args=env_args, cluster={"runners": 1}, workers=2)).metrics[-1]["restarts"] == 1
+    with pytest.raises(rf.EnvError, match="step 7: reward is nan"):
+        rf.train(quick(Flaky, env_args={"fault": "nan"}, cluster={"runners": 1}))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "steps"),
+    [("impala", 20_000), ("appo", 30_000), ({"name": "dqn", "warmup_steps": 300}, 5000)],
+    ids=str,
+)
+def test_asynchronous_training_learns_within_its_lag(algorithm, steps):
+    cluster = {"runners": 2 if algorithm == "impala" else 1, "asynchronous": True, "max_lag": 3, "queue": 2}
+    run = rf.train(Patience, algorithm, cluster=cluster, network={"hidden": [32]}, steps=steps, engine="captured")
+    assert run.evaluate().mean_return == 5
+    assert 1 <= max(row["lag"] for row in run.metrics) <= 3
+
+
+def test_stale_rollouts_are_dropped_and_a_runner_past_the_limit_stops_the_run():
+    cluster = {"runners": 1, "asynchronous": True, "max_lag": 1, "queue": 3}
+    experiment = quick(Flaky, {"name": "appo"}, env_args={"fault": None}, cluster=cluster, max_restarts=0, steps=10**4)
+    with rf.Trainer(experiment) as trainer:
+        rows = [trainer.iterate() for _ in range(3)]
+        # Three rollouts were ordered with the first weights, and the last of them is two updates old.
+        assert [(row["lag"], row["dropped_rollouts"]) for row in rows[:2]] == [(0, 0), (1, 0)]
+        assert rows[2]["lag"] <= 1 <= rows[2]["dropped_rollouts"]
+        trainer.set_env(fault="raise", clock=0)
+        with pytest.raises(rf.EnvError, match=r"(?s)max_restarts \(0\) are used up.*fell over.*last good checkpoint"):
+            trainer.train()
+
+
+def test_evaluation_on_its_own_runner_gives_what_it_would_in_place():
+    evaluation = {"every": 96, "episodes": 3}
+    here, there = (
+        rf.train(quick(evaluation=evaluation)),
+        rf.train(quick(evaluation=evaluation | {"runners": 1}, cluster={})),
+    )
+    rows = [[it for row in run.metrics for it in (*row.get("earlier_evaluations", ()), row)] for run in (here, there)]
+    results = [
+        {it["evaluation_steps"]: it["evaluation_return"] for it in own if "evaluation_steps" in it} for own in rows
+    ]
+    assert results[0] == results[1]
+    assert same_weights(here.policy(checkpoint="best"), there.policy(checkpoint="best"))
+
+
+@pytest.mark.parametrize(
+    ("cluster", "message"),
+    [
+        ({"runners": 1, "runner_gpus": 64}, "no room for a runner with 0 CPUs and 64 GPUs"),
+        ({"learners": 2, "learner_cpus": 5000}, "no room for a learner"),
+        ({"runners": 1, "asynchronous": True}, "APPO, IMPALA"),
+        ({"learners": 1, "asynchronous": True}, "needs cluster.runners"),
+        ({}, "nothing to run"),
+        ({"learners": 1, "runner_gpus": 1}, "cluster.runner_gpus: needs cluster.runners"),
+    ],
+)
+def test_what_can_never_work_is_an_error(cluster, message):
+    with pytest.raises(rf.SettingsError, match=message):
+        rf.train(quick(cluster=cluster))
+
+
+def test_a_sweep_runs_on_ray_and_its_runs_come_back():
+    plan = Sweep(
+        {"env": "tests.toys:Counter", "steps": 32, "algorithm": {"rollout_length": 4}},
+        {"env_args.length": [2, 5]},
+        {},
+        2,
+    )
+    assert [it.scores for it in run_sweep(plan, Path("out"), 1, None, 2, "local")] == [[5], [2]]
+    assert rf.Run("out/trial-001/seed-0").evaluate(1).returns == [5]
+
+
+def test_runners_and_evaluators_give_each_env_its_own_index_and_its_wrappers(tmp_path):
+    def halved(env):
+        return gym.wrappers.TransformReward(env, lambda _: 0.5)
+
+    arguments = {"folder": tmp_path}
+    evaluation = {"env": lambda env_index: Port(env_index, **arguments), "episodes": 3, "runners": 1, "every": 48}
+    settings = {"env_args": arguments, "wrappers": [halved], "evaluation": evaluation, "cluster": {"runners": 2}}
+    row = rf.train(quick(Port, num_envs=3, steps=48, **settings)).metrics[-1]
+    assert (row["info/index"], row["evaluation_info/index"]) == (1, 4)
+    assert row["episode_return"] == row["evaluation_return"] == 5
+
+
+def test_envs_that_runners_kept_apart_are_evaluated_one_at_a_time():
+    run = rf.train(on_cue(SharedCue, num_envs=2, cluster={"runners": 2}, evaluation={"every": 3000}))
+    assert run.metrics[-1]["evaluation_return"] == run.evaluate().mean_return == 10
+
+
+def test_what_a_callback_changes_reaches_runners_and_learners():
+    cluster = {"runners": 1, "learners": 2}
+    with rf.Trainer(quick(network={"encoder": TwoLayers}, cluster=cluster)) as trainer:
+        trainer.iterate()
+        encoder = trainer.policies["default"].body.encoder.custom
+        encoder.requires_grad_(True).scale = 0.5
+        nn.init.constant_(encoder.first.weight, 1)
+        metrics = trainer.iterate()
+    assert 0 < (encoder.first.weight - 1).abs().max() < 0.01 and encoder.scale == 0.5
+    # A runner that had acted with the old scale would be far from the learners' policy.
+    assert metrics["kl"] < 1e-4 and metrics["engine"] == "captured"
+
+
+def test_an_actor_that_asked_for_no_gpu_takes_none(monkeypatch):
+    from reinforge.training.cluster import remote as guests
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for given, expected in (([], False), ([0], True)):
+        monkeypatch.setattr(guests.ray, "get_gpu_ids", given.copy)
+        assert guests._has_gpu() == expected
