@@ -19,7 +19,7 @@ from workloads import WORKLOADS
 import reinforge as rf
 from reinforge.core.contract import AgentSpec
 from reinforge.data.datasets.minari_files import MinariWriter
-from reinforge.training.stages.collector import Order
+from reinforge.training.stages.collector import CollectRequest
 
 
 class Busy(gym.Wrapper):
@@ -75,7 +75,7 @@ def traffic(folder):
         with rf.Trainer(experiment_for(WORKLOADS[name], run_dir=folder / name)) as trainer:
             rows = [trainer.iterate() for _ in range(3 if WORKLOADS[name].atari else 24)]
             warm, last = rows[len(rows) // 2], rows[-1]
-            harvest = trainer._loop.stages.collector.collect(Order(0, 0, 0))
+            harvest = trainer._loop.stages.collector.collect(CollectRequest(0, 0, 0))
             weights = {key: it.numpy() for key, it in trainer.policies["default"].state_dict().items()}
         collecting, updating = (last[key] - warm[key] for key in ("collect_seconds", "update_seconds"))
         sizes = len(pickle.dumps(harvest)) // harvest.steps, len(pickle.dumps(weights))

@@ -37,8 +37,8 @@ class Comings(Spaces, ParallelEnv):
     def step(self, actions):
         assert list(actions) == self.agents
         self.time += 1
-        arrivals = {2: ["unit_b"], 5: ["unit_c"], 6: ["unit_a"] * self.again}
-        present = self.agents + arrivals.get(self.time, [])
+        result = {2: ["unit_b"], 5: ["unit_c"], 6: ["unit_a"] * self.again}
+        present = self.agents + result.get(self.time, [])
         dead = {it: it == "unit_c" or (it, self.time) == ("unit_a", 4) for it in present}
         late = dict.fromkeys(present, self.time == 8)
         self.agents = [it for it in present if not dead[it] and not late[it]]

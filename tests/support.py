@@ -19,7 +19,7 @@ from reinforge.cli import main
 from reinforge.data.table import Table, link
 from reinforge.envs import EnvSource
 from reinforge.policy.exploration import Sample
-from reinforge.runner import Casting, Lane, Learning, Runner
+from reinforge.runner import PolicyRouter, PolicyRunner, RolloutSettings, Runner
 from tests.toys import Anything
 
 ROOT = Path(__file__).parent.parent
@@ -115,18 +115,18 @@ def learner_of(trainer, name="default"):
     return trainer._loop.stages.updater.learners[name]
 
 
-def runner_for(env, worlds=1, seed=0, network=None, connectors=(), gamma=0.99, engine="eager", **env_args):
-    adapter = EnvSource(env, env_args).open(worlds, seed)
+def runner_for(env, num_envs=1, seed=0, network=None, connectors=(), gamma=0.99, engine="eager", **env_args):
+    adapter = EnvSource(env, env_args).open(num_envs, seed)
     experiment = rf.Experiment(env=env, network=network or {}, connectors=connectors)
-    policy = rf.Policy(experiment.algorithm.policy_spec(adapter.kinds[0], experiment.network, experiment.connectors))
-    lane = Lane(policy, Sample(), seed, engine, Learning(gamma, worlds))
-    return Runner(adapter, Casting({"default": lane}, lambda life: "default"))
+    policy = rf.Policy(experiment.algorithm.policy_spec(adapter.groups[0], experiment.network, experiment.connectors))
+    player = PolicyRunner(policy, Sample(), seed, engine, RolloutSettings(gamma, num_envs))
+    return Runner(adapter, PolicyRouter({"default": player}, lambda life: "default"))
 
 
 def policy_for(observations=None, actions=None, mask=None, connectors=(), algorithm=None, **network):
     env = Anything(observations, actions, mask)
     experiment = rf.Experiment(env="unused", network=network, connectors=connectors, algorithm=algorithm or "ppo")
-    agent = EnvSource(lambda: env, {}).open(1, 0).kinds[0]
+    agent = EnvSource(lambda: env, {}).open(1, 0).groups[0]
     torch.manual_seed(0)
     return rf.Policy(experiment.algorithm.policy_spec(agent, experiment.network, experiment.connectors))
 
@@ -174,11 +174,11 @@ def log_ratios(table, learner):
     """Recomputed minus recorded log-probabilities, over the windows that a loss would see of the newest weights."""
     policy = learner.policy
     index, valid = table.partition(table.trainable, policy.window)
-    columns = table.gather([*policy.input_names, *policy.head.families, "log_prob"], index.T)
+    columns = table.gather([*policy.input_names, *policy.head.by_leaf, "log_prob"], index.T)
     columns |= table.gather(policy.initial_memory(), index[:, 0])
-    windows = {name: torch.from_numpy(column) for name, column in columns.items()}
+    sequences = {name: torch.from_numpy(column) for name, column in columns.items()}
     with torch.no_grad():
-        difference = policy(windows, windows)[0].log_prob(windows) - windows["log_prob"]
+        difference = policy(sequences, sequences)[0].log_prob(sequences) - sequences["log_prob"]
     return difference.numpy()[valid.T & (table["version"][index.T] == table["version"].max())]
 
 

@@ -29,10 +29,10 @@ def fix_outputs(layer, values):
         layer.bias.copy_(torch.tensor(values))
 
 
-def transition(policy, reward=0.0, discount=0.5, later_mask=None):
+def transition(policy, reward=0.0, discount=0.5, bootstrap_mask=None):
     columns = {"observation": torch.zeros(2, 1, 3), "valid": torch.ones(1, 1, dtype=torch.bool)}
     columns |= {"reward": torch.tensor([[reward]]), "discount": torch.tensor([[discount]])}
-    return Batch(columns | ({"later_mask": torch.tensor([[later_mask]]).bool()} if later_mask else {}), policy)
+    return Batch(columns | ({"later_mask": torch.tensor([[bootstrap_mask]]).bool()} if bootstrap_mask else {}), policy)
 
 
 @pytest.mark.parametrize(("double", "target"), [(False, 1.5), (True, 0.5)])
@@ -41,8 +41,8 @@ def test_dqn_bootstraps_from_the_best_legal_action(double, target):
         objective, policy = learner_of(trainer).objective, trainer.policies["default"]
         fix_outputs(objective.targets[0].network.head.output, [1.0, 9.0, 3.0])
         fix_outputs(policy.head.output, [5.0, 9.0, 4.0])
-        batch = transition(policy, later_mask=[1, 0, 1])
-        assert batch.target(objective.later_value(batch)).item() == target
+        batch = transition(policy, bootstrap_mask=[1, 0, 1])
+        assert batch.target(objective.bootstrap_value(batch)).item() == target
 
 
 def test_discrete_sac_sums_over_legal_actions_with_the_lower_critic():
@@ -51,7 +51,7 @@ def test_discrete_sac_sums_over_legal_actions_with_the_lower_critic():
         fix_outputs(policy.head.output, [0.0, 50.0, 0.0])
         for network, values in zip(objective.target.network.networks, ([1.0, 9.0, 7.0], [2.0, 9.0, 3.0]), strict=True):
             fix_outputs(network[-1], values)
-        target = objective.soft_target(transition(policy, reward=1.0, later_mask=[1, 0, 1]))
+        target = objective.soft_target(transition(policy, reward=1.0, bootstrap_mask=[1, 0, 1]))
         assert target.item() == pytest.approx(1 + 0.5 * (2 + 2 * np.log(2)))
 
 
@@ -141,8 +141,8 @@ def test_a_small_grid_of_codes_trains():
 def test_pixels_are_stored_once_as_bytes():
     with rf.Trainer(replayed(Spot, env_args={"shape": (16, 16, 1), "value": 255})) as trainer:
         trainer.train(until=48)
-        ring = learner_of(trainer).replay.table
-    assert [(it.dtype, it.max()) for it in ring.columns.values() if it[0].size == 256] == [(np.uint8, 255)]
+        buffer = learner_of(trainer).replay.table
+    assert [(it.dtype, it.max()) for it in buffer.columns.values() if it[0].size == 256] == [(np.uint8, 255)]
 
 
 @pytest.mark.parametrize("memory", [None, "lstm", "attention"])

@@ -8,7 +8,7 @@ import torch
 
 import reinforge as rf
 from reinforge.algorithms.ppo import clipped_surrogate, value_error
-from reinforge.data.table import deal
+from reinforge.data.table import split_evenly_padded
 from tests.support import assert_recorded_log_probs_hold, learner_of, quick, same_weights, watch_tables
 from tests.toys import Counter, Patience, Spot, Target
 
@@ -39,7 +39,7 @@ def test_value_clipping_takes_the_worse_error():
 
 
 def test_a_remainder_is_spread_over_the_minibatches():
-    place, real = deal(65, 64)
+    place, real = split_evenly_padded(65, 64)
     assert real.sum(1).tolist() == [33, 32]
     assert sorted(place[real]) == list(range(65))
 

@@ -17,13 +17,13 @@ def one_thread():
 
 
 @pytest.fixture
-def small_teams(monkeypatch):
+def always_threaded(monkeypatch):
     """Share even the smallest work between threads, whether or not that pays."""
     if openmp() is None:
         pytest.skip("PyTorch has no OpenMP runtime")
-    monkeypatch.setattr(tape, "_WORTH_A_TEAM", 0)
-    monkeypatch.setattr(tape, "_WORTH_A_LANE", 1)
+    monkeypatch.setattr(tape, "_WORTH_THREADS", 0)
+    monkeypatch.setattr(tape, "_WORTH_A_THREAD", 1)
     monkeypatch.setattr(schedule, "_SMALLEST_PART", 10)
     monkeypatch.setattr(eviction, "_FEWEST_LINES", 1)
-    monkeypatch.setattr(tape, "HANDOVERS", [schedule.Handover(0, 0, evict=True)])
-    monkeypatch.setattr(tape, "Race", lambda together, alone: SimpleNamespace(run=together))
+    monkeypatch.setattr(tape, "TRANSFER_COSTS", [schedule.TransferCost(0, 0, evict=True)])
+    monkeypatch.setattr(tape, "Autotuner", lambda together, alone: SimpleNamespace(run=together))

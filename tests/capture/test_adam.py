@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
-from reinforge.capture import Adam, Step, flatten_parameters
+from reinforge.capture import Adam, CapturedFunction, flatten_parameters
 
 engines = pytest.mark.parametrize("engine", ["eager", "captured"])
 
@@ -21,7 +21,7 @@ def updater(model, adam, engine):
         adam.backward(model(x).square().sum())
         return [adam.step(rate)]
 
-    return Step(update, name="update", engine=engine)
+    return CapturedFunction(update, name="update", engine=engine)
 
 
 @engines
@@ -45,7 +45,7 @@ def test_matches_torch_adam_with_clipping(engine, max_norm, betas):
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_gradient_that_is_not_finite_changes_nothing(engine, good_steps, bad):
     adam = Adam(network().parameters(), max_grad_norm=1)
-    step = Step(lambda rate: [adam.step(rate)], name="apply", engine=engine)
+    step = CapturedFunction(lambda rate: [adam.step(rate)], name="apply", engine=engine)
     adam.gradient.normal_()
     for _ in range(good_steps):
         step(np.array(0.1))

@@ -17,6 +17,6 @@ def copy(target, source, size):
     [([0, 0, 1], 4096, [(1 << 20, 16384)]), ([0, 0, 0], 4096, []), ([0, 0, 1], 256, [])],
     ids=["read by another lane", "one lane", "small"],
 )
-def test_only_what_several_lanes_hold_is_evicted_before_it_is_written_again(lanes, size, expected):
+def test_only_what_several_lanes_hold_is_evicted_before_it_is_written_again(threads, size, expected):
     instructions = [copy(1, 0, size), copy(2, 1, size), copy(3, 1, size)]
-    assert evictions(instructions, lanes, ADDRESSES) == [expected, [], []]
+    assert evictions(instructions, threads, ADDRESSES) == [expected, [], []]

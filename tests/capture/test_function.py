@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from reinforge.capture import Step
+from reinforge.capture import CapturedFunction
 from reinforge.capture import function as step_module
 from reinforge.core.errors import CaptureError
 
@@ -26,7 +26,7 @@ def warnings_in(caplog):
 @pytest.mark.parametrize("engine", ["eager", "captured"])
 def test_inputs_are_left_alone_and_outputs_are_fresh(engine):
     weight = torch.ones(2)
-    step = Step(lambda x, scale: [x.mul_(scale), x.T, weight, scale], name="test", engine=engine)
+    step = CapturedFunction(lambda x, scale: [x.mul_(scale), x.T, weight, scale], name="test", engine=engine)
     x = np.arange(12.0).reshape(3, 4)[::-1, ::2]
     x.flags.writeable = False
     results = [step(x, np.array(scale)) for scale in range(5)]
@@ -40,7 +40,7 @@ def test_inputs_are_left_alone_and_outputs_are_fresh(engine):
 
 
 def test_each_shape_and_dtype_has_its_own_tape():
-    step = Step(lambda x: [x.sum(0) + len(x)], name="test", engine="captured")
+    step = CapturedFunction(lambda x: [x.sum(0) + len(x)], name="test", engine="captured")
     for _ in range(5):
         for x in (np.ones((2, 3), np.float32), np.ones((0, 3), np.float32), np.ones((2, 3), np.int8), np.ones(4)):
             np.testing.assert_array_equal(step(x)[0], x.sum(0) + len(x))
@@ -55,7 +55,7 @@ def test_the_function_runs_only_when_traced_or_checked():
         return []
 
     totals_view = totals.numpy()
-    step = Step(count, name="test")
+    step = CapturedFunction(count, name="test")
     assert step.engine == "captured"
     assert [step() for _ in range(40)] == [()] * 40
     assert totals.tolist() == [40, 40, 0]
@@ -65,7 +65,7 @@ def test_the_function_runs_only_when_traced_or_checked():
 def test_the_gap_between_checks_is_capped(monkeypatch):
     monkeypatch.setattr(step_module, "_GAP_PER_CHECK", 0)
     scale = [1]
-    step = Step(lambda x: [x * scale[0]], name="test")
+    step = CapturedFunction(lambda x: [x * scale[0]], name="test")
     for _ in range(20):
         step(np.ones(1))
     scale[0] = 2
@@ -74,7 +74,7 @@ def test_the_gap_between_checks_is_capped(monkeypatch):
 
 def test_weights_loaded_in_place_or_moved_in_memory_are_seen():
     layer, (x,) = nn.Linear(4, 2), batches(1)
-    step = Step(lambda x: [layer(x)], name="test", engine="captured")
+    step = CapturedFunction(lambda x: [layer(x)], name="test", engine="captured")
     for _ in range(9):
         step(x)
     for change in (lambda: None, layer.share_memory):
@@ -95,7 +95,7 @@ UNCAPTURABLE = {
 @pytest.mark.parametrize("cause", UNCAPTURABLE)
 def test_auto_falls_back_with_one_warning(cause, caplog):
     calls = torch.zeros(())
-    step = Step(lambda x: [UNCAPTURABLE[cause](x), calls.add_(1)], name="the encoder")
+    step = CapturedFunction(lambda x: [UNCAPTURABLE[cause](x), calls.add_(1)], name="the encoder")
     for count, x in enumerate(batches(6), 1):
         result, counted = step(x)
         np.testing.assert_array_equal(result, UNCAPTURABLE[cause](torch.from_numpy(x)))
@@ -108,7 +108,9 @@ def test_auto_falls_back_with_one_warning(cause, caplog):
 @pytest.mark.parametrize("cause", UNCAPTURABLE)
 def test_captured_raises_and_undoes_the_trace(cause):
     calls, random_state = torch.zeros(()), torch.get_rng_state()
-    step = Step(lambda x: [calls.add_(torch.rand(())), UNCAPTURABLE[cause](x)], name="the encoder", engine="captured")
+    step = CapturedFunction(
+        lambda x: [calls.add_(torch.rand(())), UNCAPTURABLE[cause](x)], name="the encoder", engine="captured"
+    )
     with pytest.raises(CaptureError, match=f"the encoder.*{cause}"):
         step(*batches(1))
     assert calls == 0 and torch.equal(torch.get_rng_state(), random_state)
@@ -130,7 +132,7 @@ TABLES = torch.zeros(4), torch.ones(4)
 )
 def test_a_python_value_that_changes_is_caught_at_the_next_check(use, caplog):
     setting = 0
-    step = Step(lambda x: [use(x, setting)], name="test")
+    step = CapturedFunction(lambda x: [use(x, setting)], name="test")
     *early, eighth = batches(8)
     for x in early:
         step(x)
@@ -147,7 +149,7 @@ def test_state_that_is_rebound_is_never_wrong():
         state["total"] = state["total"] + x
         return [state["total"]]
 
-    step = Step(accumulate, name="test")
+    step = CapturedFunction(accumulate, name="test")
     assert [step(np.array(1.0))[0] for _ in range(4)] == [1, 2, 3, 4]
 
 
@@ -160,7 +162,7 @@ def test_a_detour_that_leaves_no_trace_is_caught_by_its_numbers(caplog):
         view[:] *= 2
         return [buffer + 1]
 
-    step = Step(doubled, name="test")
+    step = CapturedFunction(doubled, name="test")
     results = [step(np.ones(3, np.float32))[0] for _ in range(4)]
     assert step.engine == "eager" and results[-1].tolist() == [3, 3, 3]
     assert "output 0 differs" in warnings_in(caplog)[0]
@@ -172,13 +174,15 @@ def test_near_ties_and_cancellation_raise_no_alarm():
         large = 1e6 * x
         return [twins.argmax(-1), (large - large.mean()).sum(), (twins[..., 0] - twins[..., 1]).sign()]
 
-    step = Step(fragile, name="test", engine="captured")
+    step = CapturedFunction(fragile, name="test", engine="captured")
     for x in batches(70, (200,)):
         step(x)
 
 
 def test_constants_may_be_read_in_python():
-    step = Step(lambda x: [x[: int(torch.tensor([1, 2]).sum())].clamp(max=np.nan)], name="test", engine="captured")
+    step = CapturedFunction(
+        lambda x: [x[: int(torch.tensor([1, 2]).sum())].clamp(max=np.nan)], name="test", engine="captured"
+    )
     assert [step(x)[0].shape for x in batches(4)] == [(3, 4)] * 4
 
 
@@ -186,7 +190,7 @@ def test_an_exception_passes_through(caplog):
     def broken(x):
         raise KeyError("mine")
 
-    step = Step(broken, name="test")
+    step = CapturedFunction(broken, name="test")
     with pytest.raises(KeyError, match="mine"):
         step(np.ones(1))
     assert step.engine == "captured" and not warnings_in(caplog)
@@ -198,7 +202,7 @@ def test_batch_norm_counts_as_in_eager():
     first = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
     second = copy.deepcopy(first)
     for model, engine in ((first, "captured"), (second, "eager")):
-        step = Step(lambda x, model=model: [model(x)], name="test", engine=engine)
+        step = CapturedFunction(lambda x, model=model: [model(x)], name="test", engine=engine)
         for x in batches(11):
             step(x)
     assert first[1].num_batches_tracked == 11
@@ -215,7 +219,7 @@ def test_random_operations_draw_what_eager_draws():
             dirichlet = torch.distributions.Dirichlet(x.abs() + 1).sample()
             return [nn.functional.dropout(x, 0.5), torch.randn(2), dirichlet, torch.rand(2, generator=own)]
 
-        step = Step(draw, name="test", engine=engine)
+        step = CapturedFunction(draw, name="test", engine=engine)
         return [step(x) for x in batches(9)], torch.get_rng_state(), own.get_state()
 
     torch.testing.assert_close(outcome("captured"), outcome("eager"))
@@ -223,7 +227,7 @@ def test_random_operations_draw_what_eager_draws():
 
 def test_inference_mode_is_captured():
     layer = nn.Linear(4, 2)
-    step = Step(
+    step = CapturedFunction(
         torch.inference_mode()(lambda x: [layer(x.T.reshape(6, 4)).softmax(-1)]), name="test", engine="captured"
     )
     for x in batches(5):
@@ -234,7 +238,7 @@ def test_inference_mode_is_captured():
 def test_a_copy_does_not_share_the_tape():
     class Counter:
         def __init__(self):
-            self.total, self.step = torch.zeros(()), Step(self.count, name="test")
+            self.total, self.step = torch.zeros(()), CapturedFunction(self.count, name="test")
 
         def count(self):
             return [self.total.add_(1)]

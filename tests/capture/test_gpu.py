@@ -9,7 +9,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import reinforge as rf
-from reinforge.capture import Step, graphs
+from reinforge.capture import CapturedFunction, graphs
 from reinforge.capture.noise import _draw_with_torch
 from tests.own_parts import OwnLSTM
 from tests.support import in_new_process, learner_of, quick, replayed, same_weights, stop_halfway
@@ -32,7 +32,7 @@ def device(request, monkeypatch):
 
 def test_capturing_and_checking_leave_no_trace(device):
     total = torch.zeros(2, device=device)
-    step = Step(lambda x: [total[:1].add_(x) * 2], name="sum", engine="captured", device=device)
+    step = CapturedFunction(lambda x: [total[:1].add_(x) * 2], name="sum", engine="captured", device=device)
     assert [step.on_device(torch.ones(1))[0].item() for _ in range(9)] == list(range(2, 20, 2))
     assert total.tolist() == [9, 0]
 
@@ -43,7 +43,9 @@ def test_a_python_value_that_changes_is_captured_again(device):
     def scale(x):
         return [x * factor[0]]
 
-    step = Step(scale, name="scaling", engine="captured", device=device, reads=lambda: [scale], vigilant=True)
+    step = CapturedFunction(
+        scale, name="scaling", engine="captured", device=device, reads=lambda: [scale], vigilant=True
+    )
     assert [step.on_device(torch.ones(1))[0].item() for _ in range(5)] == [2] * 5
     factor[0] = 3
     assert step.on_device(torch.ones(1))[0].item() == 3
@@ -51,7 +53,7 @@ def test_a_python_value_that_changes_is_captured_again(device):
 
 def test_a_change_that_no_guard_sees_is_caught_by_a_check(device):
     factor = [2]
-    step = Step(lambda x: [x * factor[0]], name="scaling", engine="captured", device=device)
+    step = CapturedFunction(lambda x: [x * factor[0]], name="scaling", engine="captured", device=device)
     step.on_device(torch.ones(1))
     factor[0] = 3
     with pytest.raises(rf.CaptureError, match="a Python value that changed"):
@@ -60,14 +62,14 @@ def test_a_change_that_no_guard_sees_is_caught_by_a_check(device):
 
 def test_reading_a_value_is_refused_before_any_capture(device, monkeypatch):
     monkeypatch.delattr(graphs, "_capture")
-    step = Step(lambda x: [x * x.item()], name="reading", engine="captured", device=device)
+    step = CapturedFunction(lambda x: [x * x.item()], name="reading", engine="captured", device=device)
     with pytest.raises(rf.CaptureError, match="reads a tensor's value"):
         step.on_device(torch.ones(1))
 
 
 def test_a_tensor_that_is_replaced_is_caught(device):
     held = [torch.ones(1, device=device)]
-    step = Step(lambda x: [x * held[0]], name="scaling", engine="captured", device=device)
+    step = CapturedFunction(lambda x: [x * held[0]], name="scaling", engine="captured", device=device)
     step.on_device(torch.ones(1))
     held[0], _kept = held[0] + 1, held[0]
     with pytest.raises(rf.CaptureError, match="results differ"):
@@ -96,7 +98,7 @@ def test_the_devices_noise_is_uniform_normal_and_counted(device):
 )
 def test_minibatches_as_tensors_give_the_same_update(experiment):
     with rf.Trainer(experiment) as trainer:
-        learner_of(trainer).resident = True
+        learner_of(trainer).keeps_on_device = True
         trainer.train()
     assert same_weights(rf.train(experiment).policy(), trainer.policies["default"])
 

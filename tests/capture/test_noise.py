@@ -3,13 +3,15 @@ import pytest
 import torch
 from scipy import stats
 
-from reinforge.capture import Noise, Step
+from reinforge.capture import CapturedFunction, Noise
 
 
 def test_engines_draw_identical_numbers():
     def draws(engine):
         noise = Noise(7)
-        step = Step(lambda: [noise.uniform((3, 5)), noise.normal([11]), noise.normal(())], name="test", engine=engine)
+        step = CapturedFunction(
+            lambda: [noise.uniform((3, 5)), noise.normal([11]), noise.normal(())], name="test", engine=engine
+        )
         return [step() for _ in range(9)], noise.state
 
     torch.testing.assert_close(draws("captured"), draws("eager"), rtol=0, atol=0)

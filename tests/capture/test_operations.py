@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from reinforge.capture import Step
+from reinforge.capture import CapturedFunction
 from reinforge.capture.kernels.library import write_module
 from reinforge.capture.lowering import RULES, lower
 from reinforge.capture.lowering.builder import rule_name
@@ -87,12 +87,12 @@ def captured(name):
 @pytest.mark.parametrize("name", CASES)
 def test_tape_matches_eager(name):
     for function, tape, draws in captured(name):
-        assert tape.recording.obstacle is None
+        assert tape.recording.fallback_reason is None
         # An empty input has no kernel to run, so PyTorch is left to say what it gives.
         calls = [entry for entry in tape.entries if isinstance(entry, Call) and all(x.size for x in entry.reads)]
         assert not [call.function for call in calls]
         for arrays in draws:
-            expected = Step(function, name=name, engine="eager")(*arrays)
+            expected = CapturedFunction(function, name=name, engine="eager")(*arrays)
             for index, (mine, theirs) in enumerate(zip(tape.run(arrays), expected, strict=True)):
                 tolerance = {"float32": 3e-5, "float64": 1e-6}.get(theirs.dtype.name, 0)
                 where = f"output {index} for {[(x.shape, x.dtype.name) for x in arrays]}"
@@ -115,7 +115,7 @@ def test_every_kernel_has_a_case():
 
 
 def run(function, *arrays):
-    (result,) = Step(lambda *inputs: [function(*inputs)], name="test", engine="captured")(*arrays)
+    (result,) = CapturedFunction(lambda *inputs: [function(*inputs)], name="test", engine="captured")(*arrays)
     return result
 
 
@@ -166,7 +166,7 @@ def test_the_last_of_repeated_indices_wins():
 )
 def test_an_index_out_of_range_stops_the_tape(function, bad):
     total = torch.zeros(())
-    step = Step(lambda x, i: [total.add_(function(x, i).sum())], name="lookup", engine="captured")
+    step = CapturedFunction(lambda x, i: [total.add_(function(x, i).sum())], name="lookup", engine="captured")
     x, good = np.ones((3, 3), np.float32), np.array([0, 2])
     for _ in range(2):
         step(x, good)
@@ -192,7 +192,7 @@ def test_an_index_out_of_range_stops_the_tape(function, bad):
     ],
 )
 def test_operations_without_a_kernel_run_between_segments(function):
-    step = Step(lambda x: [function(x + 1) * 2], name="test", engine="captured")
+    step = CapturedFunction(lambda x: [function(x + 1) * 2], name="test", engine="captured")
     for x in np.random.default_rng(0).random((4, 3, 3), np.float32):
         np.testing.assert_allclose(step(x)[0], function(torch.from_numpy(x) + 1) * 2, rtol=1e-6)
 
@@ -206,7 +206,7 @@ def test_a_copy_is_kept_when_its_source_changes():
         window[-1] = x
         return [old + 0]
 
-    step = Step(push, name="test", engine="captured")
+    step = CapturedFunction(push, name="test", engine="captured")
     assert [step(np.array(x, np.float32))[0].tolist() for x in range(1, 6)][2:] == [[0, 1, 2], [1, 2, 3], [2, 3, 4]]
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from reinforge.capture import Step
+from reinforge.capture import CapturedFunction
 
 # Each layer maps two tensors [batch, width] and a weight [width, width] to one such tensor.
 LAYERS = {
@@ -56,14 +56,14 @@ def random_network(random):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_outputs_and_gradients_agree_on_one_thread_and_on_several(seed, small_teams):
+def test_outputs_and_gradients_agree_on_one_thread_and_on_several(seed, always_threaded):
     random = np.random.default_rng(seed)
     function, shape, layers = random_network(random)
     inputs = random.normal(size=(3, *shape)).astype(np.float32)
 
     def results(engine, threads):
         torch.set_num_threads(threads)
-        return list(map(Step(function, name=layers, engine=engine), inputs))
+        return list(map(CapturedFunction(function, name=layers, engine=engine), inputs))
 
     expected, alone, together = results("eager", 1), results("captured", 1), results("captured", 2 + seed % 2)
     torch.testing.assert_close(alone, expected, rtol=1e-3, atol=1e-4, msg=lambda text: f"{layers}: {text}")

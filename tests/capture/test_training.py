@@ -5,10 +5,9 @@ import pytest
 import torch
 from torch import nn
 
-from reinforge.capture import Adam, Noise, Step, flatten_parameters
-from reinforge.capture import autotune as race
+from reinforge.capture import Adam, CapturedFunction, Noise, autotune, flatten_parameters
 from reinforge.capture.operands import Call
-from reinforge.capture.threads import TeamProgram
+from reinforge.capture.threads import ThreadedProgram
 
 
 class Recurrent(nn.Module):
@@ -91,8 +90,8 @@ def tape_of(step):
 @pytest.mark.parametrize("body", BODIES)
 def test_updates_match_eager(body):
     mine, theirs = Learner(body), Learner(body)
-    step = Step(mine.update, name="update", engine="captured")
-    expected = train(Step(theirs.update, name="update", engine="eager"), range(6))
+    step = CapturedFunction(mine.update, name="update", engine="captured")
+    expected = train(CapturedFunction(theirs.update, name="update", engine="eager"), range(6))
     torch.testing.assert_close(train(step, range(6)), expected, rtol=1e-3, atol=1e-5)
     torch.testing.assert_close(mine.state_dict(), theirs.state_dict(), rtol=1e-3, atol=1e-5)
     assert any(isinstance(entry, Call) for entry in tape_of(step).entries) == (body == "convolution")
@@ -101,30 +100,30 @@ def test_updates_match_eager(body):
 @pytest.mark.parametrize("body", ["mlp", "convolution"])
 def test_a_resumed_run_is_identical_although_it_traces_and_checks_other_calls(body):
     whole, first, second = Learner(body), Learner(body), Learner(body)
-    expected = train(Step(whole.update, name="update", engine="captured"), range(12))
-    results = train(Step(first.update, name="update", engine="captured"), range(5))
+    expected = train(CapturedFunction(whole.update, name="update", engine="captured"), range(12))
+    results = train(CapturedFunction(first.update, name="update", engine="captured"), range(5))
     second.load_state_dict(first.state_dict())
-    results += train(Step(second.update, name="update", engine="captured"), range(5, 12))
+    results += train(CapturedFunction(second.update, name="update", engine="captured"), range(5, 12))
     torch.testing.assert_close((results, second.state_dict()), (expected, whole.state_dict()), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("body", ["mlp", "lstm", "attention"])
-def test_threads_change_no_bit(body, small_teams):
+def test_threads_change_no_bit(body, always_threaded):
     alone, together = Learner(body), Learner(body)
     torch.set_num_threads(1)
-    expected = train(Step(alone.update, name="update", engine="captured"), range(8))
+    expected = train(CapturedFunction(alone.update, name="update", engine="captured"), range(8))
     torch.set_num_threads(3)
-    step = Step(together.update, name="update", engine="captured")
+    step = CapturedFunction(together.update, name="update", engine="captured")
     results = train(step, range(6))
-    assert any(isinstance(segment, TeamProgram) for segment in tape_of(step).plans[0].segments)
+    assert any(isinstance(segment, ThreadedProgram) for segment in tape_of(step).plans[0].segments)
     torch.set_num_threads(2)  # Fewer than the schedule has lanes.
     results += train(step, range(6, 8))
     torch.testing.assert_close((results, together.state_dict()), (expected, alone.state_dict()), rtol=0, atol=0)
 
 
-def test_a_bad_index_stops_the_whole_team(small_teams):
+def test_a_bad_index_stops_the_whole_team(always_threaded):
     torch.set_num_threads(2)
-    step = Step(Learner("mlp").update, name="update", engine="captured")
+    step = CapturedFunction(Learner("mlp").update, name="update", engine="captured")
     train(step, range(2))
     with pytest.raises(IndexError):
         step(np.zeros((4, 12, 8), np.float32), np.full((4, 12), 3), np.array(1e-3, np.float32))
@@ -133,13 +132,13 @@ def test_a_bad_index_stops_the_whole_team(small_teams):
 
 def test_the_race_follows_the_faster_runner(monkeypatch):
     clock, costs, chosen = [0.0], [1e-4, 2e-4], []
-    monkeypatch.setattr(race, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(autotune, "perf_counter", lambda: clock[0])
 
     def run(runner):
         clock[0] += costs[runner]
         chosen.append(runner)
 
-    contest = race.Race(lambda: run(0), lambda: run(1))
+    contest = autotune.Autotuner(lambda: run(0), lambda: run(1))
     for first_cost, winner in ((1e-4, 0), (1e-3, 1), (1e-4, 0)):
         costs[0] = first_cost
         for _ in range(20_000):

@@ -35,7 +35,7 @@ def pool(seed=42, render_mode=None):
 
 @pytest.mark.parametrize(("arguments", "seed"), [({}, derive_seed(3, 0)), ({"seed": 7}, 7)])
 def test_a_pool_gets_the_runs_seed_unless_it_has_its_own(arguments, seed):
-    assert EnvSource(pool, arguments).open(2, 3).start().due[0].columns["observation"][0] == seed % 1000
+    assert EnvSource(pool, arguments).open(2, 3).start().ready[0].columns["observation"][0] == seed % 1000
 
 
 def test_a_pool_is_filmed(monkeypatch):

@@ -73,7 +73,7 @@ def test_an_env_that_overwrites_its_array_cannot_change_stored_rows(nested, vect
 def test_an_env_that_doubles_its_action_in_place_cannot_change_the_stored_one():
     env = Counter(reuse=True, action_space=spaces.Box(-1, 1, (1,)))
     runner = runner_for(lambda: env)
-    head = runner.casting.lanes["default"].policy.head
+    head = runner.router.players["default"].policy.head
     head.output.weight.data.zero_(), head.output.bias.data.fill_(0.25), head.distributions[0].log_std.data.fill_(-50)
     table = runner.collect(2).tables["default"]
     assert table["action"][table.trainable].tolist() == [[0.25], [0.25]]
@@ -89,9 +89,10 @@ def test_step_and_discounted_return_run_on_across_rollouts():
 
 
 def test_each_env_has_its_own_random_stream():
-    def firsts(seed, worlds=6):
+    def firsts(seed, num_envs=6):
         return [
-            tuple(row) for row in EnvSource("CartPole-v1", {}).open(worlds, seed).start().due[0].columns["observation"]
+            tuple(row)
+            for row in EnvSource("CartPole-v1", {}).open(num_envs, seed).start().ready[0].columns["observation"]
         ]
 
     assert len(set(firsts(0))) == 6

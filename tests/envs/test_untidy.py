@@ -58,9 +58,9 @@ class TinyCue(Cue):
 def test_the_cue_task_is_mastered_however_it_is_written(env):
     run = rf.train(on_cue(env))
     assert run.evaluate().mean_return == 10
-    actor, world = rf.load(run.path).actor(), env()
-    world.reset(seed=0)
-    assert [actor.act(world.show(cue)) for cue in (-1, 1)] == [0, 1]
+    actor, env_index = rf.load(run.path).actor(), env()
+    env_index.reset(seed=0)
+    assert [actor.act(env_index.show(cue)) for cue in (-1, 1)] == [0, 1]
 
 
 def test_tiny_rewards_are_learned_from():

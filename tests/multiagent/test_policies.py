@@ -3,18 +3,18 @@ import shutil
 import pytest
 
 import reinforge as rf
-from reinforge.envs.adapter import Life
-from reinforge.multiagent.policy_map import Lineup
+from reinforge.envs.adapter import NewAgent
+from reinforge.multiagent.policy_map import PolicyMap
 from tests.games import Chase, Signs, Strangers
 from tests.support import command, quick, same_weights, stop_halfway
 
 
-def lineup(agents, **policies):
-    return Lineup(rf.Experiment(env="unused", policies=policies).policies, agents)
+def policy_map(agents, **policies):
+    return PolicyMap(rf.Experiment(env="unused", policies=policies).policies, agents)
 
 
 def test_agents_share_a_policy_by_name_stem_and_spaces():
-    found = lineup({"player_0": 0, "player_1": 0, "player_2": 1, "ref": 0, "7": 0})
+    found = policy_map({"player_0": 0, "player_1": 0, "player_2": 1, "ref": 0, "7": 0})
     assert found.known == {
         "player_0": "player",
         "player_1": "player",
@@ -22,9 +22,9 @@ def test_agents_share_a_policy_by_name_stem_and_spaces():
         "ref": "ref",
         "7": "agent",
     }
-    assert found.name_of(Life(0, 0, "player_99", 0)) == "player"
+    assert found.name_of(NewAgent(0, 0, "player_99", 0)) == "player"
     with pytest.raises(rf.SettingsError, match="stranger has joined"):
-        found.name_of(Life(0, 0, "stranger", 0))
+        found.name_of(NewAgent(0, 0, "stranger", 0))
 
 
 def is_odd(agent):
@@ -34,7 +34,7 @@ def is_odd(agent):
 @pytest.mark.parametrize("agents", ["*_1", ["cat_1"], is_odd, f"{__name__}:is_odd"], ids=range(4))
 def test_an_entry_picks_its_agents(agents):
     rf.Experiment(env="unused", policies={"odd": {"agents": is_odd}}).model_dump()
-    assert lineup({"cat_0": 0, "cat_1": 0}, odd={"agents": agents}).known == {"cat_0": "cat", "cat_1": "odd"}
+    assert policy_map({"cat_0": 0, "cat_1": 0}, odd={"agents": agents}).known == {"cat_0": "cat", "cat_1": "odd"}
 
 
 def test_ppo_trains_beside_dqn_with_metrics_for_each():

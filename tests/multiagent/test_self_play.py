@@ -46,17 +46,17 @@ def test_a_game_has_one_opponent_from_start_to_end_and_seats_rotate():
     self_play = {"pool_size": 1, "snapshot_every": 2, "mirror": 0}
     with rf.Trainer(quick(GAME, {"rollout_length": 1}, self_play=self_play, num_envs=4, steps=800)) as trainer:
         faced, seats = {}, Counter()
-        for name, lane in trainer._loop.stages.collector.runner.casting.lanes.items():
+        for name, player in trainer._loop.stages.collector.runner.router.players.items():
 
-            def act(members, columns, name=name, lane=lane, original=lane.act):
+            def act(members, columns, name=name, player=player, original=player.act):
                 for _, _, agent, game in members.identity.tolist():
                     if name == "player":
                         seats[agent] += 1
                     else:
-                        faced.setdefault(game, set()).add(lane.policy.head.output.weight.sum().item())
+                        faced.setdefault(game, set()).add(player.policy.head.output.weight.sum().item())
                 return original(members, columns)
 
-            lane.act = act
+            player.act = act
         trainer.train()
     assert {len(weights) for weights in faced.values()} == {1}
     assert len(set.union(*faced.values())) > 20

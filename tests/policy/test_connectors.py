@@ -90,7 +90,7 @@ class MarksTraining(rf.Connector):
 def test_a_users_connector_has_modes_and_resets_with_the_episode():
     runner = runner_for(Counter, connectors=[MarksTraining], engine="captured")
     assert acted_rows(runner, 2, 4, "observation") == [[100], [101], [102], [100]]
-    policy, seen = runner.casting.lanes["default"].policy, []
+    policy, seen = runner.router.players["default"].policy, []
     policy.body.encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]["observation"].item()))
     actor = policy.actor()
     actor.act([7]), actor.act([7])

@@ -5,14 +5,14 @@ from gymnasium import spaces
 
 import reinforge as rf
 from reinforge.envs import EnvSource
-from reinforge.runner import Casting, Lane, Learning, Runner
+from reinforge.runner import PolicyRouter, PolicyRunner, RolloutSettings, Runner
 from tests.support import policy_for, replayed, same_weights, stop_halfway
 from tests.toys import Anything, Counter
 
 BOX = spaces.Box(-1, 1, (1,))
 
 
-def actions_of(exploration, actions=None, outputs=(0.0, 1.0, 0.0), worlds=10, steps=1000, share=0.0):
+def actions_of(exploration, actions=None, outputs=(0.0, 1.0, 0.0), num_envs=10, steps=1000, share=0.0):
     """[worlds, steps], from a policy with fixed outputs."""
     algorithm = {"name": "td3" if actions else "dqn", "exploration": exploration, "warmup_steps": 0}
     policy = policy_for(BOX, actions, algorithm=algorithm, hidden=[4])
@@ -20,11 +20,11 @@ def actions_of(exploration, actions=None, outputs=(0.0, 1.0, 0.0), worlds=10, st
         policy.head.output.weight.zero_()
         policy.head.output.bias.copy_(torch.tensor([0.0] if actions else outputs))
     chosen = rf.Experiment(env="unused", algorithm=algorithm).algorithm.build_exploration(policy)
-    lane = Lane(policy, chosen, 0, "captured", Learning(0.99, worlds))
-    lane.begin(0, share)
-    env = EnvSource(lambda: Counter(10**6, action_space=actions or spaces.Discrete(3)), {}).open(worlds, 0)
-    table = Runner(env, Casting({"default": lane}, lambda life: "default")).collect(steps).tables["default"]
-    return table["action"][table.trainable].reshape(steps, worlds).T
+    player = PolicyRunner(policy, chosen, 0, "captured", RolloutSettings(0.99, num_envs))
+    player.begin(0, share)
+    env = EnvSource(lambda: Counter(10**6, action_space=actions or spaces.Discrete(3)), {}).open(num_envs, 0)
+    table = Runner(env, PolicyRouter({"default": player}, lambda life: "default")).collect(steps).tables["default"]
+    return table["action"][table.trainable].reshape(steps, num_envs).T
 
 
 def shares(actions):
@@ -50,9 +50,9 @@ def test_epsilon_follows_its_schedule():
 
 
 def test_epsilon_and_noise_spread_over_envs():
-    taken = actions_of({"name": "epsilon_greedy", "epsilon": 0.6, "spread": 2}, worlds=3, steps=4000)
+    taken = actions_of({"name": "epsilon_greedy", "epsilon": 0.6, "spread": 2}, num_envs=3, steps=4000)
     assert (taken != 1).mean(1) * 1.5 == pytest.approx([0.6, 0.36, 0.216], abs=0.03)
-    noisy = actions_of({"name": "gaussian", "scale": 0.2, "spread": 1}, BOX, worlds=2)
+    noisy = actions_of({"name": "gaussian", "scale": 0.2, "spread": 1}, BOX, num_envs=2)
     assert noisy.std(1) == pytest.approx([0.2, 0.04], rel=0.1)
 
 
@@ -99,7 +99,7 @@ class Cycle(rf.Exploration):
 
 
 def test_a_users_own_exploration_has_a_state_for_each_agent():
-    assert actions_of({"name": Cycle, "stride": 2}, worlds=2, steps=4).tolist() == [[2, 1, 0, 2]] * 2
+    assert actions_of({"name": Cycle, "stride": 2}, num_envs=2, steps=4).tolist() == [[2, 1, 0, 2]] * 2
 
 
 @pytest.mark.parametrize("exploration", ["ornstein_uhlenbeck", {"name": "parameter_noise", "every": 40}], ids=str)
@@ -113,7 +113,9 @@ def test_exploration_is_saved_and_is_off_in_evaluation(exploration):
 def test_noisy_layers_explore_only_in_training():
     policy = policy_for(BOX, algorithm="rainbow", hidden=[4])
     assert len({policy.actor().act(np.ones(1, np.float32)) for _ in range(20)}) == 1
-    lane = Lane(policy, rf.Rainbow(warmup_steps=0).build_exploration(policy), 0, "captured", Learning(0.99, 8))
+    player = PolicyRunner(
+        policy, rf.Rainbow(warmup_steps=0).build_exploration(policy), 0, "captured", RolloutSettings(0.99, 8)
+    )
     env = EnvSource(lambda: Counter(1, action_space=spaces.Discrete(3)), {}).open(8, 0)
-    table = Runner(env, Casting({"default": lane}, lambda life: "default")).collect(200).tables["default"]
+    table = Runner(env, PolicyRouter({"default": player}, lambda life: "default")).collect(200).tables["default"]
     assert len(set(table["action"][table.trainable, 0])) > 1

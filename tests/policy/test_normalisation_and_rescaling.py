@@ -7,7 +7,7 @@ from torch import nn
 
 import reinforge as rf
 from reinforge.policy.connectors import ScaleReward
-from reinforge.policy.moments import Moments, ScaleFreeMoments
+from reinforge.policy.moments import RunningMeanStd, ScaleFreeMeanStd
 from tests.support import quick, watch_tables
 from tests.toys import Counter
 
@@ -43,7 +43,7 @@ def test_the_network_sees_the_same_standardised_input_everywhere():
 
 
 def test_moments_of_several_batches_are_those_of_their_union():
-    moments = Moments((1,))
+    moments = RunningMeanStd((1,))
     moments.update(np.array([[0], [2]]))
     moments.update(np.array([[4], [6]]))
     assert (moments.count, moments.mean, moments.variance) == (4, 3, 5)
@@ -74,13 +74,13 @@ def test_features_of_any_size_are_standardised_but_rounding_errors_are_not():
     signs = np.array([-1, 1] * 50)
     columns = [1e-9 * signs, 1 + 6e-8 * (signs + 1), 1e6 + 0.0625 * (signs + 1), 1e-17 * signs, 10 + 2 * signs]
     values = np.stack(columns, 1).astype(np.float32)
-    moments = ScaleFreeMoments((5,), np.float32)
+    moments = ScaleFreeMeanStd((5,), np.float32)
     moments.update(values)
     assert moments.standardize(torch.from_numpy(values[1])).tolist() == pytest.approx([0.5**0.5, 0, 0, 0, 1], abs=1e-3)
 
 
 def test_statistics_that_were_stored_with_one_epsilon_keep_it():
-    old, moments = Moments((1,)), ScaleFreeMoments((1,))
+    old, moments = RunningMeanStd((1,)), ScaleFreeMeanStd((1,))
     old.update(np.array([[-1e-9], [1e-9]]))
     moments.load_state_dict(old.state_dict())
     moments.update(np.array([[-1e-9], [1e-9]]))

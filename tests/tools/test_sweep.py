@@ -30,16 +30,16 @@ def test_the_command_runs_a_grid_in_parallel_and_outlives_a_failure():
     done = command("sweep", *words, "--grid", "env_args=[{length: 2}, {faults: {2: raise}}]")
     assert done.stdout.split()[:2] == ["2", "trial-000"]
     assert (done.returncode, "failed  trial-001" in done.stdout, "fell over" in done.stderr) == (1, True, True)
-    assert "Learning" in Path("out/report.html").read_text()
+    assert "RolloutSettings" in Path("out/report.html").read_text()
 
 
 def test_a_sweep_resumes_and_grows(ran):
-    plan = Sweep(BASE, {"env_args.length": [2, 5]}, {}, 2)
-    assert [it.scores for it in run_sweep(plan, Path("out"), 1, None, 1, None)] == [[5], [2]]
+    resolved = Sweep(BASE, {"env_args.length": [2, 5]}, {}, 2)
+    assert [it.scores for it in run_sweep(resolved, Path("out"), 1, None, 1, None)] == [[5], [2]]
     shutil.rmtree("out/trial-001/seed-0")
-    stop_halfway(rf.Experiment(**plan.settings({"env_args.length": 5}, 0), run_dir="out/trial-001/seed-0"))
+    stop_halfway(rf.Experiment(**resolved.settings({"env_args.length": 5}, 0), run_dir="out/trial-001/seed-0"))
     ran.clear()
-    assert [it.scores for it in run_sweep(plan, Path("out"), 2, None, 1, None)] == [[5, 5], [2, 2]]
+    assert [it.scores for it in run_sweep(resolved, Path("out"), 2, None, 1, None)] == [[5, 5], [2, 2]]
     assert ran == ["out/trial-000/seed-1", "out/trial-001/seed-0", "out/trial-001/seed-1"]
     assert [row["steps"] for row in rf.Run("out/trial-001/seed-0").metrics] == [16, 32]
     with pytest.raises(rf.SettingsError, match="holds another sweep"):
@@ -53,10 +53,10 @@ def test_a_sweep_scores_on_the_evaluation_env(ran):
 
 
 def test_a_range_is_whole_where_its_setting_is():
-    plan, span = Sweep(BASE, {}, {}, 2), Range(low=0, high=1)
-    assert plan.takes_fractions("algorithm.gamma", span)
-    assert not plan.takes_fractions("steps", Range(low=1e3, high=1e4))
-    assert [plan.takes_fractions("env_args.length", it) for it in (span, Range(low=0.0, high=1))] == [False, True]
+    resolved, span = Sweep(BASE, {}, {}, 2), Range(low=0, high=1)
+    assert resolved.takes_fractions("algorithm.gamma", span)
+    assert not resolved.takes_fractions("steps", Range(low=1e3, high=1e4))
+    assert [resolved.takes_fractions("env_args.length", it) for it in (span, Range(low=0.0, high=1))] == [False, True]
 
 
 def test_a_search_homes_in_on_the_best_also_when_resumed(monkeypatch):
@@ -64,9 +64,9 @@ def test_a_search_homes_in_on_the_best_also_when_resumed(monkeypatch):
         return -abs(settings["algorithm"]["gamma"] - 0.3) - len(settings["network"]["hidden"])
 
     monkeypatch.setattr(sweep, "_score", score)
-    plan = Sweep(BASE, {}, {"algorithm.gamma": {"low": 0, "high": 1.0}, "network.hidden": [[8], [8, 8]]}, 2)
-    early = {it.folder.name: it.choices for it in run_sweep(plan, Path("out"), 1, 15, 1, None)}
-    trials = {it.folder.name: it.choices for it in run_sweep(plan, Path("out"), 1, 50, 1, None)}
+    resolved = Sweep(BASE, {}, {"algorithm.gamma": {"low": 0, "high": 1.0}, "network.hidden": [[8], [8, 8]]}, 2)
+    early = {it.folder.name: it.choices for it in run_sweep(resolved, Path("out"), 1, 15, 1, None)}
+    trials = {it.folder.name: it.choices for it in run_sweep(resolved, Path("out"), 1, 50, 1, None)}
     assert early.items() <= trials.items()
     late = [choices for name, choices in trials.items() if name >= "trial-030"]
     assert sum(abs(it["algorithm.gamma"] - 0.3) < 0.15 and it["network.hidden"] == [8] for it in late) >= 8

@@ -64,9 +64,9 @@ def test_an_opponent_keeps_the_attributes_of_its_time():
     )
     with rf.Trainer(experiment) as trainer:
         trainer.train()
-        benches = trainer._loop.stages.collector.runner.casting
-    seated = {steps: next(iter(it.values())) for steps, it in zip(benches._seated, benches._benches, strict=True)}
-    assert [seated[steps].body.encoder.custom.scale for steps in (0, 64, 128)] == [1, 1, 0.5]
+        slots = trainer._loop.stages.collector.runner.router
+    loaded = {steps: next(iter(it.values())) for steps, it in zip(slots._loaded, slots._slots, strict=True)}
+    assert [loaded[steps].body.encoder.custom.scale for steps in (0, 64, 128)] == [1, 1, 0.5]
 
 
 def test_a_forward_that_counts_its_calls_runs_as_in_eager(caplog):

@@ -11,7 +11,7 @@ from reinforge.algorithms.common.base import Algorithm
 from reinforge.algorithms.common.critics import Critics
 from reinforge.algorithms.common.offline import Offline, advantage_weights
 from reinforge.algorithms.common.returns import arriving_rewards, generalized_advantages
-from reinforge.algorithms.common.sampling import Sampling, Supply
+from reinforge.algorithms.common.sampling import BatchSource, ReplayObjective
 from reinforge.capture.named import Tensors
 from reinforge.core.parts import register
 from reinforge.core.schedules import Rate, Schedule
@@ -42,7 +42,7 @@ class BC(Cloning):
         return self
 
     def build(self, learner: Learner) -> "CloningObjective":
-        return CloningObjective(self, learner, self.supply(learner, self.windows(learner, critic=False)))
+        return CloningObjective(self, learner, self.source(learner, self.sequences(learner, critic=False)))
 
 
 @register("algorithm", "marwil")
@@ -56,9 +56,11 @@ class MARWIL(Cloning):
         return MARWILObjective(self, learner)
 
 
-class CloningObjective(Sampling):
-    def __init__(self, settings: Cloning, learner: Learner, supply: Supply, extra: Sequence[nn.Module] = ()) -> None:
-        super().__init__(learner, supply, settings.minibatch_size)
+class CloningObjective(ReplayObjective):
+    def __init__(
+        self, settings: Cloning, learner: Learner, source: BatchSource, extra: Sequence[nn.Module] = ()
+    ) -> None:
+        super().__init__(learner, source, settings.minibatch_size)
         settings.require_density(learner.policy)
         self.entropy_coef = learner.schedule("entropy_coef", settings.entropy_coef)
         rate, norm = settings.learning_rate, settings.max_grad_norm
@@ -79,10 +81,10 @@ class CloningObjective(Sampling):
 
 class MARWILObjective(CloningObjective):
     def __init__(self, settings: MARWIL, learner: Learner) -> None:
-        windows, critic = settings.windows(learner), Critics(learner.policy, 1, of_action=False)
+        sequences, critic = settings.sequences(learner), Critics(learner.policy, 1, of_action=False)
         learner.reserve(["to_go"])
-        supply = settings.supply(learner, replace(windows, outputs=[*windows.outputs, "to_go"]))
-        super().__init__(settings, learner, supply, [critic])
+        source = settings.source(learner, replace(sequences, outputs=[*sequences.outputs, "to_go"]))
+        super().__init__(settings, learner, source, [critic])
         self.critic, self.beta, self._gamma = critic, learner.schedule("beta", settings.beta), settings.gamma
 
     def update(self, table: Table) -> None:

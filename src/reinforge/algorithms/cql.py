@@ -15,7 +15,7 @@ from reinforge.core.settings import Count
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
 from reinforge.policy.networks.distributions import ILLEGAL, Choice
-from reinforge.policy.networks.head import Joint
+from reinforge.policy.networks.head import ActionDistribution
 
 
 @register("algorithm", "cql")
@@ -48,7 +48,7 @@ class CQLObjective(SACObjective):
             settings.sampled_actions,
         )
 
-    def soft_maximum(self, features: Tensor, distribution: Joint) -> Tensor:
+    def soft_maximum(self, features: Tensor, distribution: ActionDistribution) -> Tensor:
         """log sum_a exp Q(s, a): [critics, length, batch]. It is sampled for continuous actions (appendix F)."""
         if self.discrete:
             terms = []
@@ -57,7 +57,7 @@ class CQLObjective(SACObjective):
                 assert isinstance(family, Choice)
                 terms.append(torch.where(family.legal(scores), values, ILLEGAL).logsumexp(-1).sum(-1))
             return sum(terms[1:], terms[0])
-        many = Joint(
+        many = ActionDistribution(
             {name: (it, own.expand(self._samples, *own.shape)) for name, (it, own) in distribution.parts.items()}
         )
         (chosen, log_prob), blind = self.sample(many), many.random(self.learner.noise)

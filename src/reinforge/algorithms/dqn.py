@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from reinforge.algorithms.common.critics import Target, huber, quantile_loss
 from reinforge.algorithms.common.off_policy import OffPolicy
-from reinforge.algorithms.common.sampling import Bootstrapping, Sampling, Supply
+from reinforge.algorithms.common.sampling import BatchSource, Bootstrapping, ReplayObjective
 from reinforge.capture.named import Tensors
 from reinforge.core.parts import ExplorationPart, Part, register
 from reinforge.core.schedules import Rate, Schedule
@@ -63,7 +63,7 @@ class DQN(QLearning):
         return self.noisy
 
     def build(self, learner: Learner) -> "DQNObjective":
-        return DQNObjective(self, learner, self.supply(learner, self.windows(learner, critic=False)), self.double)
+        return DQNObjective(self, learner, self.source(learner, self.sequences(learner, critic=False)), self.double)
 
 
 @register("algorithm", "rainbow")
@@ -93,16 +93,21 @@ class QNetwork(nn.Module):
 
     def value_of(self, features: Tensor, action: Tensors) -> Tensor:
         """[length, batch, quantiles]"""
-        outputs, families = self.head.outputs(features), self.head.families.items()
-        first, *others = (it.value_of(outputs[name], action[name]) for name, it in families if isinstance(it, QValues))
+        outputs, by_leaf = self.head.outputs(features), self.head.by_leaf.items()
+        first, *others = (it.value_of(outputs[name], action[name]) for name, it in by_leaf if isinstance(it, QValues))
         return sum(others, first)
 
 
-class DQNObjective(Sampling):
+class DQNObjective(ReplayObjective):
     def __init__(
-        self, settings: Bootstrapping, learner: Learner, supply: Supply, double: bool, mixer: nn.Module | None = None
+        self,
+        settings: Bootstrapping,
+        learner: Learner,
+        source: BatchSource,
+        double: bool,
+        mixer: nn.Module | None = None,
     ) -> None:
-        super().__init__(learner, supply, settings.minibatch_size)
+        super().__init__(learner, source, settings.minibatch_size)
         self._double = double
         online = QNetwork(learner.policy.body, learner.policy.head)
         self._online = (online,)
@@ -123,13 +128,13 @@ class DQNObjective(Sampling):
             target.follow()
 
     @torch.no_grad()
-    def later_value(self, batch: Batch) -> Tensor:
+    def bootstrap_value(self, batch: Batch) -> Tensor:
         """The target network's value of the best legal action."""
         target = self.targets[0].network
         assert isinstance(target, QNetwork)
-        features = batch.later(target.body)
+        features = batch.bootstrap(target.body)
         chooser = self._online[0] if self._double else target
-        best = chooser.head(batch.later(chooser.body) if self._double else features, batch.later_mask).mode()
+        best = chooser.head(batch.bootstrap(chooser.body) if self._double else features, batch.bootstrap_mask).mode()
         return target.value_of(features, best)
 
     def value(self, features: Tensor, batch: Batch) -> Tensor:
@@ -137,7 +142,9 @@ class DQNObjective(Sampling):
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         batch = Batch(minibatch, self.policy)
-        return regression(batch, self.value(batch.now(self.policy.body), batch), batch.target(self.later_value(batch)))
+        return regression(
+            batch, self.value(batch.now(self.policy.body), batch), batch.target(self.bootstrap_value(batch))
+        )
 
     def learn(self, minibatch: Arrays) -> Array:
         return self.minimize(minibatch)["error"]

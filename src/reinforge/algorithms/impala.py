@@ -56,9 +56,9 @@ class APPO(VTrace, PPO):
 class Corrected(ActorCritic):
     _settings: VTrace
 
-    def estimates(self, windows: Tensors) -> Tensors:
-        distribution, value = self.evaluate(windows)
-        return {"value": value, "present_log_prob": distribution.log_prob(windows)}
+    def estimates(self, sequences: Tensors) -> Tensors:
+        distribution, value = self.evaluate(sequences)
+        return {"value": value, "present_log_prob": distribution.log_prob(sequences)}
 
     def advantages(self, table: Table, reward: Array, value: Array) -> tuple[Array, Array]:
         settings, ratio = self._settings, np.exp((table["present_log_prob"] - table["log_prob"]).clip(max=20))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from reinforge.algorithms.common.critics import Critics, Target
 from reinforge.algorithms.common.offline import Offline, advantage_weights
-from reinforge.algorithms.common.sampling import Bootstrapping, Sampling
+from reinforge.algorithms.common.sampling import Bootstrapping, ReplayObjective
 from reinforge.algorithms.sac import refuse_hybrid
 from reinforge.capture.named import Tensors
 from reinforge.core.contract import AgentSpec
@@ -46,9 +46,9 @@ def expectile_loss(error: Tensor, expectile: float) -> Tensor:
     return torch.where(error < 0, 1 - expectile, expectile) * error.square()
 
 
-class IQLObjective(Sampling):
+class IQLObjective(ReplayObjective):
     def __init__(self, settings: IQL, learner: Learner) -> None:
-        super().__init__(learner, settings.supply(learner, settings.windows(learner)), settings.minibatch_size)
+        super().__init__(learner, settings.source(learner, settings.sequences(learner)), settings.minibatch_size)
         policy, self._expectile = learner.policy, settings.expectile
         settings.require_density(policy)
         self.critics, self.value = Critics(policy, settings.critics), Critics(policy, 1, of_action=False)
@@ -63,7 +63,7 @@ class IQLObjective(Sampling):
         """Each of the three terms reaches only its own network."""
         batch, trailing = Batch(minibatch, self.policy), self.target.network
         with torch.no_grad():
-            target = batch.target(self.value.outputs(batch.later(self.value.body, critic=True))[0])
+            target = batch.target(self.value.outputs(batch.bootstrap(self.value.body, critic=True))[0])
             worth = trailing(batch.now(trailing.body, critic=True), minibatch).amin(0)
         advantage = (worth - self.value.outputs(batch.now(self.value.body, critic=True))[0]).squeeze(-1)
         values = self.critics(batch.now(self.critics.body, critic=True), minibatch)

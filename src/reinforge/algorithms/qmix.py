@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reinforge.algorithms.common.off_policy import Replay, example_row
+from reinforge.algorithms.common.off_policy import ReplaySource, example_row
 from reinforge.algorithms.dqn import DQNObjective, QLearning, regression
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
@@ -80,20 +80,20 @@ class Mixer(nn.Module):
         return total
 
 
-class TeamReplay(Replay):
+class TeamReplaySource(ReplaySource):
     def __init__(self, settings: VDN, learner: Learner) -> None:
         policy = learner.policy
         self.members = np.array(sorted(policy.spec.agents.values()))
         if len(self.members) < 2:
             raise SettingsError(f"algorithm: {settings.label} needs several agents that share a policy. DQN takes one.")
-        windows = settings.windows(learner, critic=settings.reads_state)
+        sequences = settings.sequences(learner, critic=settings.reads_state)
         learner.reserve(["acts", "alive"])
         self._shared = [leaf.name for leaf in policy.spec.agent.state_leaves]
-        example = example_row(policy, windows) | dict.fromkeys(["acts", "alive"], np.ones(1, np.bool_))
+        example = example_row(policy, sequences) | dict.fromkeys(["acts", "alive"], np.ones(1, np.bool_))
         self.own = [name for name in example if name not in self._shared]
         example |= {name: example[name][:, None].repeat(len(self.members), 1) for name in self.own}
-        windows = replace(windows, inputs=[*windows.inputs, "alive"], outputs=[*windows.outputs, "acts"])
-        super().__init__(settings, learner, windows, example)
+        sequences = replace(sequences, inputs=[*sequences.inputs, "alive"], outputs=[*sequences.outputs, "acts"])
+        super().__init__(settings, learner, sequences, example)
 
     def receive(self, table: Table) -> int:
         own = [name for name in self.own if name in table.columns]
@@ -102,10 +102,10 @@ class TeamReplay(Replay):
 
 class TeamObjective(DQNObjective):
     def __init__(self, settings: VDN, learner: Learner) -> None:
-        supply, mixer = TeamReplay(settings, learner), settings.mixer(learner.policy)
-        super().__init__(settings, learner, supply, settings.double, mixer)
+        source, mixer = TeamReplaySource(settings, learner), settings.mixer(learner.policy)
+        super().__init__(settings, learner, source, settings.double, mixer)
         self.mixer = mixer
-        self._own, self._size = {*supply.own, "later_mask"}, len(supply.members)
+        self._own, self._size = {*source.own, "later_mask"}, len(source.members)
 
     def _by_agent(self, minibatch: Tensors) -> Batch:
         """Each agent's windows as a batch of their own, as if it had been alone."""
@@ -126,7 +126,9 @@ class TeamObjective(DQNObjective):
         now = {name: rows[: len(team.valid)] for name, rows in state.items()}
         value = self._mix(self.mixer, self.value(agents.now(self.policy.body), agents), minibatch["acts"], now)
         with torch.no_grad():
-            later = {name: team.at_later(rows) for name, rows in state.items()}
+            bootstrap = {name: team.at_bootstrap(rows) for name, rows in state.items()}
             mixer = None if self.mixer is None else self.targets[1].get_submodule("network")
-            later_value = self._mix(mixer, self.later_value(agents), team.at_later(minibatch["alive"]), later)
-        return regression(team, value, team.target(later_value))
+            bootstrap_value = self._mix(
+                mixer, self.bootstrap_value(agents), team.at_bootstrap(minibatch["alive"]), bootstrap
+            )
+        return regression(team, value, team.target(bootstrap_value))

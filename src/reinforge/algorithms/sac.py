@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from reinforge.algorithms.common.critics import Critics, Target
 from reinforge.algorithms.common.off_policy import OffPolicy
-from reinforge.algorithms.common.sampling import Bootstrapping, Sampling
+from reinforge.algorithms.common.sampling import Bootstrapping, ReplayObjective
 from reinforge.capture.named import Tensors
 from reinforge.core.contract import AgentSpec
 from reinforge.core.errors import SettingsError
@@ -20,7 +20,7 @@ from reinforge.core.spaces import Array, Arrays, Leaf, choices
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
 from reinforge.policy.networks.distributions import Choice, SquashedGaussian
-from reinforge.policy.networks.head import Joint
+from reinforge.policy.networks.head import ActionDistribution
 
 _DISCRETE_ENTROPY_SHARE = 0.3
 
@@ -68,13 +68,13 @@ class SAC(Soft, OffPolicy):
         return SACObjective(self, learner)
 
 
-class SACObjective(Sampling):
+class SACObjective(ReplayObjective):
     backs_up_entropy = True
 
     def __init__(self, settings: Soft, learner: Learner, outputs: int = 1) -> None:
-        super().__init__(learner, settings.supply(learner, settings.windows(learner)), settings.minibatch_size)
+        super().__init__(learner, settings.source(learner, settings.sequences(learner)), settings.minibatch_size)
         policy, self._target_entropy = learner.policy, settings.target_entropy
-        self.discrete = isinstance(next(iter(policy.head.families.values())), Choice)
+        self.discrete = isinstance(next(iter(policy.head.by_leaf.values())), Choice)
         self.critics = Critics(policy, settings.critics, outputs)
         self.target = Target(self.critics, settings.tau, settings.target_update_every)
         self.log_temperature = nn.ParameterList([torch.tensor(math.log(settings.initial_temperature))])
@@ -91,7 +91,7 @@ class SACObjective(Sampling):
     def temperature(self) -> Tensor:
         return self.log_temperature[0].detach().exp() if self._fixed is None else self._fixed
 
-    def sample(self, distribution: Joint) -> tuple[Tensors, Tensor]:
+    def sample(self, distribution: ActionDistribution) -> tuple[Tensors, Tensor]:
         """A differentiable continuous action, and its log-probability."""
         action, log_probs = {}, []
         for name, (family, parameters) in distribution.parts.items():
@@ -100,7 +100,7 @@ class SACObjective(Sampling):
             log_probs.append(log_prob)
         return action, sum(log_probs[1:], log_probs[0])
 
-    def outlook(self, critics: Critics, features: Tensor, distribution: Joint) -> tuple[Tensor, Tensor]:
+    def outlook(self, critics: Critics, features: Tensor, distribution: ActionDistribution) -> tuple[Tensor, Tensor]:
         """The critics' values [critics, length, batch, outputs] under the policy, and its entropy.
 
         Discrete actions are summed over exactly. For continuous ones, one sample stands in.
@@ -126,8 +126,11 @@ class SACObjective(Sampling):
     @torch.no_grad()
     def soft_target(self, batch: Batch) -> Tensor:
         """r + gamma^n * (Q'(s', a') - temperature * log pi(a' | s')), with a' from the policy (eq. 3 and 5)."""
-        critics, distribution = self.target.network, self.policy.head(batch.later(self.policy.body), batch.later_mask)
-        values, entropy = self.outlook(critics, batch.later(critics.body, critic=True), distribution)
+        critics, distribution = (
+            self.target.network,
+            self.policy.head(batch.bootstrap(self.policy.body), batch.bootstrap_mask),
+        )
+        values, entropy = self.outlook(critics, batch.bootstrap(critics.body, critic=True), distribution)
         return batch.target(self.pooled(values) + self.backs_up_entropy * self.temperature * entropy[..., None])
 
     def critic_loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
@@ -141,7 +144,7 @@ class SACObjective(Sampling):
         results = {"q_value": batch.mean(mean), "error": (mean - target.mean(-1)).abs()}
         return batch.weighted_mean(self.errors(values, target)), results
 
-    def wanted_entropy(self, distribution: Joint) -> Tensor | float:
+    def wanted_entropy(self, distribution: ActionDistribution) -> Tensor | float:
         if self._target_entropy is not None:
             return self._target_entropy
         if not self.discrete:

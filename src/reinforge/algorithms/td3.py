@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from reinforge.algorithms.common.critics import Critics, Target
 from reinforge.algorithms.common.off_policy import OffPolicy
-from reinforge.algorithms.common.sampling import Sampling
+from reinforge.algorithms.common.sampling import ReplayObjective
 from reinforge.capture.named import Tensors
 from reinforge.core.parts import ExplorationPart, Part, register
 from reinforge.core.schedules import Rate
@@ -61,9 +61,9 @@ class DDPG(TD3):
     target_noise: NonNegative = 0.0
 
 
-class TD3Objective(Sampling):
+class TD3Objective(ReplayObjective):
     def __init__(self, settings: TD3, learner: Learner) -> None:
-        super().__init__(learner, settings.supply(learner, settings.windows(learner)), settings.minibatch_size)
+        super().__init__(learner, settings.source(learner, settings.sequences(learner)), settings.minibatch_size)
         self._settings, policy = settings, learner.policy
         self.critics = Critics(policy, settings.critics)
         trailed = nn.ModuleList([policy.body, policy.head, self.critics])
@@ -84,9 +84,9 @@ class TD3Objective(Sampling):
         scale, limit = self._settings.target_noise, self._settings.target_noise_clip
         action = {
             name: best + (scale * self.learner.noise.normal(best.shape)).clamp(-limit, limit)
-            for name, best in head(batch.later(body), None).mode().items()
+            for name, best in head(batch.bootstrap(body), None).mode().items()
         }
-        return batch.target(critics(batch.later(critics.body, critic=True), action).amin(0))
+        return batch.target(critics(batch.bootstrap(critics.body, critic=True), action).amin(0))
 
     def critic_loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         batch = Batch(minibatch, self.policy)

@@ -10,7 +10,7 @@ _PATIENCE = 100
 _MEMORY = 0.9
 
 
-class Race:
+class Autotuner:
     """Threads pay on an idle machine and cost dearly on a busy one, and that changes while a program runs."""
 
     def __init__(self, *runners: Callable[[], None]) -> None:

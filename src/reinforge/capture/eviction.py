@@ -17,7 +17,7 @@ _NOBODY, _SEVERAL = -1, -2
 
 
 def evictions(
-    instructions: Sequence[Instruction], lanes: Sequence[int], addresses: Mapping[int, int]
+    instructions: Sequence[Instruction], threads: Sequence[int], addresses: Mapping[int, int]
 ) -> list[list[tuple[int, int]]]:
     """For each instruction, the address and length of what it writes while several lanes hold it."""
     sizes = buffer_sizes(x for it in instructions for x in (*it.writes, *it.reads))
@@ -27,17 +27,17 @@ def evictions(
     def lines(operand: Operand) -> np.ndarray:
         return holders[addresses[operand.buffer]][operand.offset // CACHE_LINE : operand.end // CACHE_LINE]
 
-    def follow(instruction: Instruction, lane: int) -> list[tuple[int, int]]:
+    def follow(instruction: Instruction, thread: int) -> list[tuple[int, int]]:
         for held in map(lines, instruction.reads):
-            held[:] = np.where((held == _NOBODY) | (held == lane), lane, _SEVERAL)
+            held[:] = np.where((held == _NOBODY) | (held == thread), thread, _SEVERAL)
         found = []
         for operand in instruction.writes:
             held = lines(operand)
             if len(shared := np.flatnonzero(held == _SEVERAL)) >= _FEWEST_LINES:
                 start = addresses[operand.buffer] + operand.offset + int(shared[0]) * CACHE_LINE
                 found.append((start, int(shared[-1] + 1 - shared[0]) * CACHE_LINE))
-            held[:] = lane
+            held[:] = thread
         return found
 
     # A run finds the caches as the one before left them.
-    return [list(map(follow, instructions, lanes)) for _ in range(2)][-1]
+    return [list(map(follow, instructions, threads)) for _ in range(2)][-1]

@@ -30,12 +30,12 @@ CPU = torch.device("cpu")
 # The gap between checks stops doubling once it lasts this many times as long as a check.
 _GAP_PER_CHECK = 300
 # A chance near-tie does not recur, so a numeric difference counts only if this many calls in a row show one.
-_STRIKES = 3
+_MOST_MISMATCHES = 3
 # A function may fill a cache on its first calls, so a side effect counts only if this many calls in a row have one.
 _SIDE_EFFECTS = 3
 # Recording costs about as much as this many eager calls.
 _CALLS_WORTH_RECORDING, _WASTED_RECORDINGS = 20, 10
-_steps: "WeakSet[Step]" = WeakSet()
+_steps: "WeakSet[CapturedFunction]" = WeakSet()
 _signature = attrgetter("shape", "dtype")
 _is_users_code_near = False
 
@@ -68,11 +68,11 @@ class _Capture:
     tape: Tape
     countdown: int = 1
     gap: int = 1
-    strikes: int = 0
+    mismatches: int = 0
     checked_at: float = field(default_factory=perf_counter)
 
 
-class Step:
+class CapturedFunction:
     """Calls `function(*tensors) -> tensors` with NumPy arrays, and returns fresh ones.
 
     The function is recorded on its first call with each set of input shapes and dtypes, and replayed after that.
@@ -138,7 +138,7 @@ class Step:
             if key not in self._graphs or (_is_users_code_near and self._has_changed(key)):
                 return self._trace_graph(key, tensors)
             try:
-                return self._graphs[key](tensors, _STRIKES)
+                return self._graphs[key](tensors, _MOST_MISMATCHES)
             except NotReplayable as cause:
                 self._give_up(str(cause))
         return [output.detach().clone() for output in self._function(*tensors)]
@@ -186,7 +186,7 @@ class Step:
         before = Guard(self._reads())
         recording, outputs = record(self._function, self._to_tensors(arrays))
         had_effect, lasting_effect = self._settle(key, before)
-        if cause := recording.obstacle or lasting_effect:
+        if cause := recording.fallback_reason or lasting_effect:
             self._captures.clear()
             return self._fall_back(cause, recording, outputs)
         if had_effect:
@@ -203,7 +203,7 @@ class Step:
         before = Guard(self._reads())
         first = EagerRun(self._function, [it.clone() for it in tensors], self._device)
         had_effect, lasting_effect = self._settle(key, before)
-        if cause := first.obstacle or lasting_effect:
+        if cause := first.fallback_reason or lasting_effect:
             self._give_up(cause)
         if cause or had_effect:
             return first.outputs
@@ -212,13 +212,13 @@ class Step:
         except NotReplayable as failure:
             self._give_up(str(failure))
             return self.on_device(*tensors)
-        return self._graphs[key](tensors, _STRIKES)
+        return self._graphs[key](tensors, _MOST_MISMATCHES)
 
     def _check(self, capture: _Capture, arrays: Arrays) -> Arrays:
         """Run the function both ways from the same state. Unless they disagree, the tape's run is the one kept."""
         started, tape = perf_counter(), capture.tape
         recording, outputs = record(self._function, self._to_tensors(arrays))
-        cause = recording.obstacle or structural_difference(tape.recording, recording)
+        cause = recording.fallback_reason or structural_difference(tape.recording, recording)
         if cause:
             return self._fall_back(cause, recording, outputs)
 
@@ -229,8 +229,8 @@ class Step:
         replayed = [*results, *state_arrays(recording, after_tape)]
         eager = [*_to_arrays(outputs), *state_arrays(recording, after_eager)]
         cause = numeric_difference(tape, arrays, recording.before, replayed, eager)
-        capture.strikes = capture.strikes + 1 if cause else 0
-        if cause and capture.strikes >= _STRIKES:
+        capture.mismatches = capture.mismatches + 1 if cause else 0
+        if cause and capture.mismatches >= _MOST_MISMATCHES:
             after_eager.restore()
             return self._fall_back(cause, recording, outputs)
         after_tape.restore()

@@ -29,7 +29,7 @@ class EagerRun(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.operations: list[str] = []
         self.changed: list[tuple[Tensor, Tensor]] = []
-        self.obstacle: str | None = None
+        self.fallback_reason: str | None = None
         self._device = device
         self._generators = [torch.default_generator, *torch.cuda.default_generators[device.index or 0 :][:1]]
         self._random = [generator.get_state() for generator in self._generators]
@@ -58,13 +58,15 @@ class EagerRun(TorchDispatchMode):
             if tensor.untyped_storage()._cdata not in self._own:
                 self.changed.append((tensor.detach(), tensor.detach().clone()))
         result = func(*args, **kwargs)
-        self.obstacle = self.obstacle or self._obstacle_in(func, [it for it in flat if isinstance(it, Tensor)], result)
+        self.fallback_reason = self.fallback_reason or self._fallback_reason(
+            func, [it for it in flat if isinstance(it, Tensor)], result
+        )
         for tensor in torch.utils._pytree.tree_leaves(result):
             if isinstance(tensor, Tensor) and (key := tensor.untyped_storage()._cdata) not in given:
                 self._own[key] = tensor
         return result
 
-    def _obstacle_in(self, func: Any, given: list[Tensor], result: Any) -> str | None:
+    def _fallback_reason(self, func: Any, given: list[Tensor], result: Any) -> str | None:
         """A failed capture can leave CUDA unusable, so whatever would wait for the GPU must be found before."""
         tensors = [*given, result] if isinstance(result, Tensor) else given
         if not any(it.device.type == self._device.type for it in tensors):
@@ -135,7 +137,7 @@ class Graph:
         """`first` is a run on these inputs, which is undone."""
         self._function, self._device = function, device
         self._inputs = [tensor.clone() for tensor in inputs]
-        self._calls, self._next_check, self._strikes = 0, 2, 0
+        self._calls, self._next_check, self._mismatches = 0, 2, 0
         self._operations = first.operations
         try:
             with unvalidated():
@@ -151,7 +153,7 @@ class Graph:
         self._replay()
         return [output.clone() for output in self._outputs]
 
-    def __call__(self, inputs: Sequence[Tensor], strikes: int) -> list[Tensor]:
+    def __call__(self, inputs: Sequence[Tensor], mismatches: int) -> list[Tensor]:
         """Raises, with nothing changed, once `strikes` checks in a row have failed."""
         self._calls += 1
         if self._calls < self._next_check:
@@ -164,8 +166,8 @@ class Graph:
         outputs = self._run(inputs)
         pairs = zip([*outputs, *eager.state()], expected, strict=True)
         differs = any(exceeds_rounding(*(it.double().numpy(force=True) for it in pair)) for pair in pairs)
-        self._strikes, self._next_check = (self._strikes + 1, 0) if differs else (0, 2 * self._calls)
-        if self._strikes >= strikes:
+        self._mismatches, self._next_check = (self._mismatches + 1, 0) if differs else (0, 2 * self._calls)
+        if self._mismatches >= mismatches:
             eager.undo()
             raise NotReplayable("its results differ between the CUDA graph and eager PyTorch")
         return outputs

@@ -6,13 +6,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from reinforge.capture import Engine, Step
+from reinforge.capture import CapturedFunction, Engine
 from reinforge.core.spaces import Array, Arrays
 
 Tensors = dict[str, Tensor]
 
 
-class NamedStep:
+class CapturedDictFunction:
     """A function from named tensors to named tensors, called with arrays. Every call passes the same names."""
 
     def __init__(
@@ -27,7 +27,9 @@ class NamedStep:
         self._function = function
         self._inputs: list[str] = []
         self._outputs: list[str] = []
-        self._step = Step(self._positional, name=name, engine=engine, device=device, reads=reads, vigilant=vigilant)
+        self._step = CapturedFunction(
+            self._positional, name=name, engine=engine, device=device, reads=reads, vigilant=vigilant
+        )
 
     def _positional(self, *tensors: Tensor) -> list[Tensor]:
         outputs = self._function(dict(zip(self._inputs, tensors, strict=True)))

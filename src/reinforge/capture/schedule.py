@@ -20,7 +20,7 @@ _PER_INSTRUCTION = 20.0
 _SMALLEST_PART = 25_000.0
 
 
-class Handover(NamedTuple):
+class TransferCost(NamedTuple):
     """The price of reading what another lane wrote, and whether shared memory is evicted before it is written again."""
 
     fixed: float
@@ -30,7 +30,11 @@ class Handover(NamedTuple):
 
 # A low price keeps every lane busy, and a high one keeps data in the cache of the core that made it. Which pays
 # depends on the tape and on whether the cores share a cache, so tapes try each of these.
-HANDOVERS = Handover(2000, 1, evict=True), Handover(300, 0.04, evict=False), Handover(300, 0.04, evict=True)
+TRANSFER_COSTS = (
+    TransferCost(2000, 1, evict=True),
+    TransferCost(300, 0.04, evict=False),
+    TransferCost(300, 0.04, evict=True),
+)
 
 
 def duration(instruction: Instruction) -> float:
@@ -52,11 +56,11 @@ def duration(instruction: Instruction) -> float:
     return _PER_INSTRUCTION + elements * per_element
 
 
-def _cut(instruction: Instruction, lanes: int) -> list[Instruction]:
+def _cut(instruction: Instruction, threads: int) -> list[Instruction]:
     """Cut along the output's outermost axis, so that each part writes its own range of memory."""
     target = instruction.writes[0]
     axes = [axis for axis in range(target.ndim - 1) if target.shape[axis] > 1 and target.strides[axis]]
-    count = min(lanes, int(duration(instruction) / _SMALLEST_PART))
+    count = min(threads, int(duration(instruction) / _SMALLEST_PART))
     if count < 2 or not axes:
         return [instruction]
     axis = max(axes, key=target.strides.__getitem__)
@@ -99,9 +103,11 @@ def dependencies(instructions: Sequence[Instruction], place_of: Callable[[Operan
     return result
 
 
-def schedule(instructions: Sequence[Instruction], lanes: int, handover: Handover) -> list[tuple[Instruction, int]]:
+def schedule(
+    instructions: Sequence[Instruction], threads: int, transfer_cost: TransferCost
+) -> list[tuple[Instruction, int]]:
     """Give each instruction a lane. The order returned is also valid on one thread."""
-    parts = [part for instruction in instructions for part in _cut(instruction, lanes)]
+    parts = [part for instruction in instructions for part in _cut(instruction, threads)]
     needs, durations = dependencies(parts, lambda operand: operand.buffer), [duration(part) for part in parts]
     followers: list[list[int]] = [[] for _ in parts]
     for index, earlier in enumerate(needs):
@@ -110,23 +116,23 @@ def schedule(instructions: Sequence[Instruction], lanes: int, handover: Handover
 
     unmet = [len(earlier) for earlier in needs]
     ready = [(0.0, index) for index, count in enumerate(unmet) if count == 0]
-    free_at, finish, lane_of = [0.0] * lanes, [0.0] * len(parts), [0] * len(parts)
+    free_at, finish, thread_of = [0.0] * threads, [0.0] * len(parts), [0] * len(parts)
 
-    def start_on(lane: int, index: int) -> float:
-        start, fetching = free_at[lane], 0.0
+    def start_on(thread: int, index: int) -> float:
+        start, fetching = free_at[thread], 0.0
         for other, size in needs[index].items():
-            if lane_of[other] != lane:
-                start = max(start, finish[other] + handover.fixed)
-                fetching += handover.fixed + size * handover.per_byte
+            if thread_of[other] != thread:
+                start = max(start, finish[other] + transfer_cost.fixed)
+                fetching += transfer_cost.fixed + size * transfer_cost.per_byte
         return start + fetching
 
     order = []
     while ready:
         _, index = heapq.heappop(ready)
-        start, lane = min((start_on(lane, index), lane) for lane in range(lanes))
-        free_at[lane] = finish[index] = start + durations[index]
-        lane_of[index] = lane
-        order.append((parts[index], lane))
+        start, thread = min((start_on(thread, index), thread) for thread in range(threads))
+        free_at[thread] = finish[index] = start + durations[index]
+        thread_of[index] = thread
+        order.append((parts[index], thread))
         for follower in followers[index]:
             unmet[follower] -= 1
             if unmet[follower] == 0:

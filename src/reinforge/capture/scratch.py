@@ -19,7 +19,7 @@ def buffer_sizes(operands: Iterable[Operand]) -> dict[int, int]:
 
 
 def assign_slots(
-    entries: Sequence[Entry], lanes: Sequence[int], sizes: Mapping[int, int]
+    entries: Sequence[Entry], threads: Sequence[int], sizes: Mapping[int, int]
 ) -> tuple[dict[int, int], int]:
     """An offset for each buffer in `sizes`, and the bytes needed in all.
 
@@ -29,7 +29,7 @@ def assign_slots(
     free: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
     offsets: dict[int, int] = {}
     total = 0
-    for index, (entry, lane) in enumerate(zip(entries, lanes, strict=True)):
+    for index, (entry, thread) in enumerate(zip(entries, threads, strict=True)):
         buffers = [
             buffer for buffer in dict.fromkeys(x.buffer for x in (*entry.reads, *entry.writes)) if buffer in sizes
         ]
@@ -42,12 +42,12 @@ def assign_slots(
             if donor is not None:
                 dying.remove(donor)
                 offsets[buffer] = offsets[donor]
-            elif slots := free[lane, sizes[buffer]]:
+            elif slots := free[thread, sizes[buffer]]:
                 offsets[buffer] = slots.pop()
             else:
                 offsets[buffer], total = total, total + sizes[buffer]
         for buffer in dying:
-            free[lane, sizes[buffer]].append(offsets[buffer])
+            free[thread, sizes[buffer]].append(offsets[buffer])
     return offsets, total
 
 

@@ -10,20 +10,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from reinforge.capture.autotune import Race
+from reinforge.capture.autotune import Autotuner
 from reinforge.capture.lowering import lower
 from reinforge.capture.operands import Call, Entry, Instruction, Operand
 from reinforge.capture.passes import drop_dead, fold_constants, skip_copies
-from reinforge.capture.schedule import HANDOVERS, Handover, duration, schedule
+from reinforge.capture.schedule import TRANSFER_COSTS, TransferCost, duration, schedule
 from reinforge.capture.scratch import assign_slots, buffer_sizes
 from reinforge.capture.segments import Program, TorchCall
-from reinforge.capture.threads import TeamProgram, openmp
+from reinforge.capture.threads import ThreadedProgram, openmp
 from reinforge.capture.tracer import Recording
 from reinforge.capture.watch import watch
 
 Places = Mapping[int, tuple[torch.UntypedStorage, int]]
 # In estimated nanoseconds: the least work that is shared between threads, and the work that earns a further one.
-_WORTH_A_TEAM, _WORTH_A_LANE = 30_000, 250_000
+_WORTH_THREADS, _WORTH_A_THREAD = 30_000, 250_000
 
 
 def _operands(entries: Iterable[Entry]) -> Iterable[Operand]:
@@ -56,19 +56,19 @@ class _Layout(NamedTuple):
     evict: bool
 
 
-def _lay_out(entries: Sequence[Entry], scratch: Mapping[int, int], handover: Handover | None) -> _Layout:
+def _lay_out(entries: Sequence[Entry], scratch: Mapping[int, int], transfer_cost: TransferCost | None) -> _Layout:
     """Lay a tape out for PyTorch's threads, or for one thread if there is no `handover`."""
     groups: list[Sequence[tuple[Entry, int]]] = []
     for _, members in itertools.groupby(entries, type):
         group = list(members)
-        if handover and (work := _work(group)) > _WORTH_A_TEAM:
-            lanes = min(torch.get_num_threads(), 2 + int(work / _WORTH_A_LANE))
-            groups.append(schedule(cast(list[Instruction], group), lanes, handover))
+        if transfer_cost and (work := _work(group)) > _WORTH_THREADS:
+            threads = min(torch.get_num_threads(), 2 + int(work / _WORTH_A_THREAD))
+            groups.append(schedule(cast(list[Instruction], group), threads, transfer_cost))
         else:
             groups.append([(entry, 0) for entry in group])
     ordered = [pair for group in groups for pair in group]
-    offsets, size = assign_slots([entry for entry, _ in ordered], [lane for _, lane in ordered], scratch)
-    return _Layout(groups, offsets, size, handover is not None and handover.evict)
+    offsets, size = assign_slots([entry for entry, _ in ordered], [thread for _, thread in ordered], scratch)
+    return _Layout(groups, offsets, size, transfer_cost is not None and transfer_cost.evict)
 
 
 class Tape:
@@ -102,12 +102,12 @@ class Tape:
 
         scratch = {buffer: size for buffer, size in sizes.items() if buffer not in lasting}
         layouts = [_lay_out(self.entries, scratch, None)]
-        if torch.get_num_threads() > 1 and _work(self.entries) > _WORTH_A_TEAM and openmp():
-            layouts[:0] = [_lay_out(self.entries, scratch, handover) for handover in HANDOVERS]
-        arena = _allocate(max(layout.size for layout in layouts))
-        self.plans = [Plan(layout, places, arena) for layout in layouts]
+        if torch.get_num_threads() > 1 and _work(self.entries) > _WORTH_THREADS and openmp():
+            layouts[:0] = [_lay_out(self.entries, scratch, transfer_cost) for transfer_cost in TRANSFER_COSTS]
+        scratch_memory = _allocate(max(layout.size for layout in layouts))
+        self.plans = [ThreadPlan(layout, places, scratch_memory) for layout in layouts]
         runners = [plan.segments[0].run if len(plan.segments) == 1 else plan.run for plan in self.plans]
-        self._run = runners[0] if len(runners) == 1 else Race(*runners).run
+        self._run = runners[0] if len(runners) == 1 else Autotuner(*runners).run
 
     def run(self, arrays: Sequence[NDArray[Any]]) -> tuple[NDArray[Any], ...]:
         for target, array in zip(self._inputs, arrays):  # noqa: B905 - a keyword makes zip three times as slow.
@@ -116,19 +116,19 @@ class Tape:
         return tuple(map(np.ndarray.copy, self._outputs))
 
 
-class Plan:
+class ThreadPlan:
     """One way to run a tape's entries. Every plan gives the same bits."""
 
-    def __init__(self, layout: _Layout, places: Places, arena: torch.UntypedStorage) -> None:
-        self._places = {**places, **{buffer: (arena, offset) for buffer, offset in layout.offsets.items()}}
+    def __init__(self, layout: _Layout, places: Places, scratch_memory: torch.UntypedStorage) -> None:
+        self._places = {**places, **{buffer: (scratch_memory, offset) for buffer, offset in layout.offsets.items()}}
         addresses = _addresses(self._places)
-        self.segments: list[Program | TeamProgram | TorchCall] = []
+        self.segments: list[Program | ThreadedProgram | TorchCall] = []
         for group in layout.groups:
-            entries, lanes = zip(*group, strict=True)
+            entries, threads = zip(*group, strict=True)
             if isinstance(entries[0], Call):
                 self.segments += [TorchCall(call, partial(_tensor, self._places)) for call in entries]
-            elif any(lanes):
-                self.segments.append(TeamProgram(entries, lanes, addresses, layout.evict))
+            elif any(threads):
+                self.segments.append(ThreadedProgram(entries, threads, addresses, layout.evict))
             else:
                 self.segments.append(Program(entries, addresses))
 

@@ -40,49 +40,49 @@ def openmp() -> OpenMP | None:
     return OpenMP(parallel, *(ctypes.cast(helper, ctypes.c_void_p).value or 0 for helper in helpers))
 
 
-class TeamProgram:
+class ThreadedProgram:
     """Each lane runs its own instructions, and waits where it needs another lane to have come far enough."""
 
     def __init__(
-        self, instructions: Sequence[Instruction], lanes: Sequence[int], addresses: Mapping[int, int], evict: bool
+        self, instructions: Sequence[Instruction], threads: Sequence[int], addresses: Mapping[int, int], evict: bool
     ) -> None:
         runtime = openmp()
         assert runtime is not None
-        count = max(lanes) + 1
+        count = max(threads) + 1
         self._progress = np.zeros((count + 1, _COUNTER_WORDS), np.int64)[1:]
         counters = [row.ctypes.data for row in self._progress]
 
         # Buffers that share a slot have one address, so this also orders the reuse of slots.
         waits: list[dict[int, int]] = []
         seen = [[-1] * count for _ in range(count)]
-        for lane, earlier in zip(lanes, dependencies(instructions, lambda x: addresses[x.buffer]), strict=True):
+        for thread, earlier in zip(threads, dependencies(instructions, lambda x: addresses[x.buffer]), strict=True):
             waits.append({})
             for other in earlier:
-                if lanes[other] != lane and other > seen[lane][lanes[other]]:
-                    seen[lane][lanes[other]] = waits[-1][lanes[other]] = other
+                if threads[other] != thread and other > seen[thread][threads[other]]:
+                    seen[thread][threads[other]] = waits[-1][threads[other]] = other
         awaited = {other for wait in waits for other in wait.values()}
 
-        evicted = evictions(instructions, lanes, addresses) if evict and has("clflushopt") else None
+        evicted = evictions(instructions, threads, addresses) if evict and has("clflushopt") else None
         merged: list[int] = []
-        by_lane: list[list[int]] = [[] for _ in range(count)]
-        for index, (instruction, lane) in enumerate(zip(instructions, lanes, strict=True)):
-            for other_lane, other in waits[index].items():
-                by_lane[lane] += [
+        by_thread: list[list[int]] = [[] for _ in range(count)]
+        for index, (instruction, thread) in enumerate(zip(instructions, threads, strict=True)):
+            for other_thread, other in waits[index].items():
+                by_thread[thread] += [
                     address_of("wait_for_progress"),
                     40,
-                    counters[other_lane],
+                    counters[other_thread],
                     other + 1,
                     runtime.yield_core,
                 ]
             for start, length in evicted[index] if evicted else ():
-                by_lane[lane] += [address_of("evict"), 32, start, length]
+                by_thread[thread] += [address_of("evict"), 32, start, length]
             words = encode(instruction, addresses)
             merged += words
-            by_lane[lane] += words
+            by_thread[thread] += words
             if index in awaited:
-                by_lane[lane] += [address_of("signal_progress"), 32, counters[lane], index + 1]
+                by_thread[thread] += [address_of("signal_progress"), 32, counters[thread], index + 1]
 
-        self._code = [np.array([*words, 0], np.int64) for words in (merged, *by_lane)]
+        self._code = [np.array([*words, 0], np.int64) for words in (merged, *by_thread)]
         starts = (code.ctypes.data for code in self._code)
         self._team = np.array([0, runtime.thread_number, runtime.thread_count, count, *starts], np.int64)
         self._failed = self._team.data

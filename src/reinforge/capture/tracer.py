@@ -69,7 +69,7 @@ class Recording:
     # What the run changed, as it was before.
     before: Snapshot = field(default_factory=Snapshot)
     # Why the run cannot be replayed, if it cannot.
-    obstacle: str | None = None
+    fallback_reason: str | None = None
 
 
 @contextmanager
@@ -84,18 +84,18 @@ def unvalidated() -> Iterator[None]:
 
 def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> tuple[Recording, list[Tensor]]:
     """Run `function` to its end. Its effects stay until `recording.before` is restored."""
-    recorder = _Recorder(inputs)
+    tracer = _Tracer(inputs)
     # PyTorch's threads wait for each other on every small operation, for milliseconds if a core is busy.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with unvalidated(), _Interceptor(recorder), recorder:
+        with unvalidated(), _Interceptor(tracer), tracer:
             outputs = [output.detach().clone(memory_format=torch.contiguous_format) for output in function(*inputs)]
     finally:
         torch.set_num_threads(threads)
-    recorder.check_generator()
-    recorder.recording.outputs = [recorder.describe(output) for output in outputs]
-    return recorder.recording, outputs
+    tracer.check_generator()
+    tracer.recording.outputs = [tracer.describe(output) for output in outputs]
+    return tracer.recording, outputs
 
 
 class _Traits(NamedTuple):
@@ -133,7 +133,7 @@ def mutated_by(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]
     return _tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in _traits(function).mutated])
 
 
-class _Recorder(TorchDispatchMode):
+class _Tracer(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.recording = Recording()
@@ -150,7 +150,7 @@ class _Recorder(TorchDispatchMode):
         return False
 
     def give_up(self, cause: str) -> None:
-        self.recording.obstacle = self.recording.obstacle or cause
+        self.recording.fallback_reason = self.recording.fallback_reason or cause
 
     def check_generator(self) -> None:
         """Only the operations that are noted may move PyTorch's generator, since a replay repeats nothing else."""
@@ -255,14 +255,14 @@ class _Recorder(TorchDispatchMode):
 class _Interceptor(TorchFunctionMode):
     """Sees what never reaches the dispatcher, or reaches it in a form that cannot be replayed."""
 
-    def __init__(self, recorder: _Recorder) -> None:
+    def __init__(self, tracer: _Tracer) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _EXPORTS:
-            self._recorder.give_up(f"it passes a tensor through Python with {_EXPORTS[func]}")
+            self._tracer.give_up(f"it passes a tensor through Python with {_EXPORTS[func]}")
         elif func is torch.nn.functional.one_hot:
             classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
             if args and args[0].dtype == torch.int64 and classes > 0:  # The original checks its range with .item().

@@ -86,7 +86,7 @@ def check(
 ) -> None:
     """Try an env or read a dataset, report what is wrong or odd, and show the policy that would be trained."""
     from reinforge.cli.arguments import settings_from
-    from reinforge.tools import check as checking
+    from reinforge.tools import check as check_command
     from reinforge.training.display import show_messages
     from reinforge.training.experiment import Experiment
 
@@ -94,7 +94,7 @@ def check(
     # Cloning reads any dataset, so looking at one needs no choice of an algorithm.
     experiment = Experiment(**({"algorithm": "bc"} if settings.get("dataset") else {}) | settings)
     show_messages(experiment.log_level)
-    report = checking.check(experiment, steps, lambda lines: print(*lines, sep="\n", flush=True))
+    report = check_command.check(experiment, steps, lambda lines: print(*lines, sep="\n", flush=True))
     show_users_traceback(report.cause)
     for finding in (*(f"note: {it}" for it in report.notes), *(f"problem: {it}" for it in report.problems)):
         print(finding)

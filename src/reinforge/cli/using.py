@@ -76,7 +76,9 @@ def record(
 
 def arena(
     env: Annotated[str, typer.Argument(metavar="ENV", help="A multi-agent env: an id or module:callable.")],
-    entrants: Annotated[list[str], typer.Argument(metavar="ENTRANT...", help="Runs, checkpoint folders or `random`.")],
+    contestants: Annotated[
+        list[str], typer.Argument(metavar="ENTRANT...", help="Runs, checkpoint folders or `random`.")
+    ],
     games: Annotated[int, typer.Option(metavar="N", min=1, help="For each pair, from each seat.")] = 100,
     explore: Explore = False,
     seed: Annotated[int, typer.Option(metavar="N", min=0)] = 0,
@@ -92,7 +94,7 @@ def arena(
     given = Experiment(
         env=env, env_args=parse_yaml(env_args, "--env-args"), wrappers=parse_yaml(wrappers, "--wrappers")
     )
-    standings = round_robin(given.source(), entrants, games, explore, seed)
+    standings = round_robin(given.source(), contestants, games, explore, seed)
     print(json.dumps(asdict(standings)) if as_json else standings)
 
 

@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 _FINISHED = 2**31
 
 
-class Peers:
+class LearnerGroup:
     """The learners of one run, in PyTorch's default process group.
 
     All that they do together is a sum, followed by the same change everywhere. Before each they agree on which sum
@@ -39,7 +39,7 @@ class Peers:
             if agreed == wanted:
                 return result
 
-    def catch_up(self) -> None:
+    def join(self) -> None:
         """Follows the others until all have called this."""
         self._take_part(_FINISHED)
 

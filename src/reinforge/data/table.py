@@ -67,7 +67,7 @@ class Table:
         return index, valid
 
 
-class Recorded(NamedTuple):
+class OfflineData(NamedTuple):
     """A dataset in a policy's units, with its trainable rows split by episode."""
 
     table: Table
@@ -105,7 +105,7 @@ def link(stream: Array) -> Array:
     return successor
 
 
-def deal(count: int, size: int) -> tuple[Array, Array]:
+def split_evenly_padded(count: int, size: int) -> tuple[Array, Array]:
     """Spreads `count` items evenly over the fewest batches of `size`: their numbers, and which are not padding."""
     batches = -(-count // size)
     place = np.arange(batches * size).reshape(size, batches).T

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reinforge.core.contract import AgentSpec, Breach, ObservationReader
+from reinforge.core.contract import AgentSpec, ObservationReader, SpaceViolation
 from reinforge.core.errors import BrokenContract, EnvError, SettingsError
 from reinforge.core.settings import suggestion
 from reinforge.core.spaces import Array, Arrays
@@ -40,11 +40,11 @@ class Rows(NamedTuple):
     columns: Arrays
 
 
-class Life(NamedTuple):
+class NewAgent(NamedTuple):
     slot: int
-    world: int
+    env_index: int
     agent: str
-    kind: int
+    group: int
 
 
 @dataclass(slots=True)
@@ -60,16 +60,16 @@ class Episode:
     """The single numbers in the final info, averaged over agents."""
 
 
-class Arrivals(NamedTuple):
+class StepResult(NamedTuple):
     """What one step brings. It happened in this order: lives finished, episodes ended, lives joined, agents are due."""
 
-    due: Sequence[Rows | None]
+    ready: Sequence[Rows | None]
     """For each kind, the agents that must act now."""
     steps: int = 0
     finished: Sequence[tuple[int, Rows]] = ()
     """Final rows with their kind. They have a `terminated` column."""
     episodes: Sequence[Episode] = ()
-    joined: Sequence[Life] = ()
+    joined: Sequence[NewAgent] = ()
     lost: Sequence[int] = ()
     """Worlds whose episodes broke off before all this, without final rows."""
 
@@ -77,26 +77,26 @@ class Arrivals(NamedTuple):
 class Adapter(ABC):
     """Steps a batch of worlds. Agents that have the same spaces are of one kind."""
 
-    worlds: int
+    num_envs: int
     readers: list[ObservationReader]
     """One for each kind."""
     agents: dict[str, int]
     """The kind of each agent that is known in advance."""
-    brings_worlds = False
+    sets_num_envs = False
     """Whether it is a vector env, which sets the number of worlds itself."""
     max_steps: int | None = None
     """Where it truncates episodes."""
 
     @property
-    def kinds(self) -> list[AgentSpec]:
+    def groups(self) -> list[AgentSpec]:
         return [reader.spec for reader in self.readers]
 
     @abstractmethod
-    def start(self) -> Arrivals:
+    def start(self) -> StepResult:
         """The rows of the first episodes."""
 
     @abstractmethod
-    def step(self, actions: Sequence[Sequence[Array]]) -> Arrivals:
+    def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
         """For each kind, takes one array per action leaf, in the order of the due rows. Ended worlds start anew."""
 
     @abstractmethod
@@ -107,22 +107,22 @@ class Adapter(ABC):
     def state_dict(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    def load_state_dict(self, state: Mapping[str, Any]) -> Arrivals:
+    def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         """Restores the episodes in progress. The agents of one that had to start anew come as `joined`."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
-def env_error(error: Exception, world: int | None, step: int, agent: str = ONLY_AGENT) -> EnvError:
-    where = "the vector env" if world is None else f"env {world}"
+def env_error(error: Exception, env_index: int | None, step: int, agent: str = ONLY_AGENT) -> EnvError:
+    where = "the vector env" if env_index is None else f"env {env_index}"
     if agent != ONLY_AGENT:
         where += f", agent {agent}"
-    cause = str(error) if isinstance(error, Breach) else f"{type(error).__name__}: {error}"
+    cause = str(error) if isinstance(error, SpaceViolation) else f"{type(error).__name__}: {error}"
     if old := _OLD_API_SIGNS.search(cause):
         cause += f". {OLD_API}"
-    kind = BrokenContract if old or isinstance(error, Breach) else EnvError
-    return kind(f"{where}, step {step}: {cause.rstrip('.')}.")
+    group = BrokenContract if old or isinstance(error, SpaceViolation) else EnvError
+    return group(f"{where}, step {step}: {cause.rstrip('.')}.")
 
 
 def another_copy(error: Exception) -> EnvError:

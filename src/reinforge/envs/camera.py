@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.contract import Breach
+from reinforge.core.contract import SpaceViolation
 from reinforge.core.extras import need
 
 ENCODINGS: dict[str, dict[str, Any]] = {
@@ -54,7 +54,9 @@ class Camera:
         # A vector env gives a picture for each of its envs.
         frame = frame[0] if frame.ndim == 4 else frame
         if frame.ndim != 3 or frame.shape[2] < 3:
-            raise Breach("with render_mode='rgb_array', the env's render() should return a picture [height, width, 3]")
+            raise SpaceViolation(
+                "with render_mode='rgb_array', the env's render() should return a picture [height, width, 3]"
+            )
         if frame.dtype.kind == "f" and frame.max() <= 1:
             frame = frame * 255
         if self._encoder is None:
@@ -64,5 +66,5 @@ class Camera:
             )
             self._encoder.send(None)
         if frame.shape[1::-1] != self._size:
-            raise Breach(f"the env's pictures changed their size from {self._size} to {frame.shape[1::-1]}")
+            raise SpaceViolation(f"the env's pictures changed their size from {self._size} to {frame.shape[1::-1]}")
         self._encoder.send(np.ascontiguousarray(frame[..., :3], np.uint8))

@@ -26,15 +26,15 @@ class EnvHost:
 
     def open(self, episodes: int, seed: int) -> Adapter:
         """No more envs than so many episodes need."""
-        worlds = min(self.most_envs, episodes)
+        num_envs = min(self.most_envs, episodes)
         if self.workers and sys.platform == "linux":
             from reinforge.envs.process.workers import WorkerEnvs
 
-            workers, restarts = min(self.workers, worlds), Restarts(self.max_restarts)
+            workers, restarts = min(self.workers, num_envs), Restarts(self.max_restarts)
             with suppress(NeedsThisProcess):
-                return WorkerEnvs(self.source, range(worlds), seed, workers, self.timeout, restarts, self._idle)
+                return WorkerEnvs(self.source, range(num_envs), seed, workers, self.timeout, restarts, self._idle)
         # Where training's workers cannot be had, one env at a time is kept apart too.
-        return self.source.open(1 if self.workers else worlds, seed)
+        return self.source.open(1 if self.workers else num_envs, seed)
 
     def close(self) -> None:
         while self._idle:

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from reinforge.core.contract import ActionWriter, AgentSpec, Breach, ObservationReader
+from reinforge.core.contract import ActionWriter, AgentSpec, ObservationReader, SpaceViolation
 from reinforge.core.contract.observations import is_omitted
 from reinforge.core.contract.spec import mask_in
 from reinforge.core.contract.values import read_flag, read_reward
@@ -20,10 +20,10 @@ from reinforge.envs.adapter import (
     ONLY_AGENT,
     REPLAY_LIMIT,
     Adapter,
-    Arrivals,
     Episode,
-    Life,
+    NewAgent,
     Rows,
+    StepResult,
     another_copy,
     concatenate,
     env_error,
@@ -39,7 +39,9 @@ Env = gym.Env[Any, Any]
 def reset_env(env: Env, seed: int | None) -> tuple[Any, Any]:
     result = env.reset(seed=seed)
     if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping | None):
-        raise Breach(f"reset should return (observation, info), with info a dict, but gave {result!r:.60}. {OLD_API}")
+        raise SpaceViolation(
+            f"reset should return (observation, info), with info a dict, but gave {result!r:.60}. {OLD_API}"
+        )
     return result[0], result[1]
 
 
@@ -47,8 +49,10 @@ def check_step(result: Any) -> Any:
     """What `step` returned, if that is five values."""
     if not isinstance(result, tuple | list) or len(result) != 5:
         if isinstance(result, tuple | list) and len(result) == 4:
-            raise Breach(f"step returned four values. {OLD_API}")
-        raise Breach(f"step should return (observation, reward, terminated, truncated, info), not {result!r:.60}")
+            raise SpaceViolation(f"step returned four values. {OLD_API}")
+        raise SpaceViolation(
+            f"step should return (observation, reward, terminated, truncated, info), not {result!r:.60}"
+        )
     return result
 
 
@@ -60,35 +64,37 @@ def _bit_generator(env: Env) -> Any:
 class SingleEnvs(Adapter):
     """One agent in each world, whose slot is the world's index here. Outside, worlds count from `first_world`."""
 
-    def __init__(self, envs: Sequence[Env], seeds: Sequence[int], first_world: int = 0) -> None:
-        self._envs, self._first_world = list(envs), first_world
-        self.worlds = len(envs)
-        self._slots = np.arange(self.worlds)
+    def __init__(self, envs: Sequence[Env], seeds: Sequence[int], first_env: int = 0) -> None:
+        self._envs, self._first_env = list(envs), first_env
+        self.num_envs = len(envs)
+        self._slots = np.arange(self.num_envs)
         self._clock = 0
-        self._began = [0] * self.worlds
-        self._returns = [0.0] * self.worlds
+        self._began = [0] * self.num_envs
+        self._returns = [0.0] * self.num_envs
         # To restore an episode: the env's seed, its generator before the reset (None for the seeded one), the actions.
         self._seeds = list(seeds)
-        self._generators: list[Mapping[str, Any] | None] = [None] * self.worlds
+        self._generators: list[Mapping[str, Any] | None] = [None] * self.num_envs
         self._history: deque[Sequence[Array]] = deque(maxlen=REPLAY_LIMIT)
 
-        world = 0
+        env_index = 0
         try:
             observation, info = reset_env(envs[0], seeds[0])
             self._prepare(in_info=mask_in(info) is not None)
-            columns = self._reader.allocate(self.worlds)
-            for world, env in enumerate(envs):
-                if world:
-                    observation, info = reset_env(env, seeds[world])
-                self._write(columns, world, observation, info)
+            columns = self._reader.allocate(self.num_envs)
+            for env_index, env in enumerate(envs):
+                if env_index:
+                    observation, info = reset_env(env, seeds[env_index])
+                self._write(columns, env_index, observation, info)
             self._reader.check(columns)
-        except Breach as error:
-            raise self._error(error, world if error.row is None else error.row) from None
+        except SpaceViolation as error:
+            raise self._error(error, env_index if error.row is None else error.row) from None
         except ReinforgeError:
             raise
         except Exception as error:
-            raise (another_copy(self._error(error, world)) if world else self._error(error, world)) from error
-        self._due = columns | {"reward": np.zeros(self.worlds)}
+            raise (
+                another_copy(self._error(error, env_index)) if env_index else self._error(error, env_index)
+            ) from error
+        self._ready = columns | {"reward": np.zeros(self.num_envs)}
 
     def _prepare(self, in_info: bool) -> None:
         env = self._envs[0]
@@ -103,19 +109,19 @@ class SingleEnvs(Adapter):
         method = self._envs[row].get_wrapper_attr("action_masks")
         self._reader.write(columns, row, observation, {"action_mask": method() if callable(method) else method}, final)
 
-    def start(self) -> Arrivals:
-        lives = [Life(world, self._first_world + world, ONLY_AGENT, 0) for world in range(self.worlds)]
-        return Arrivals([Rows(self._slots, self._due)], joined=lives)
+    def start(self) -> StepResult:
+        lives = [NewAgent(env_index, self._first_env + env_index, ONLY_AGENT, 0) for env_index in range(self.num_envs)]
+        return StepResult([Rows(self._slots, self._ready)], joined=lives)
 
-    def step(self, actions: Sequence[Sequence[Array]]) -> Arrivals:
+    def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
         self._history.append(actions[0])
         self._clock += 1
-        columns, write, returns = self._reader.allocate(self.worlds), self._write, self._returns
+        columns, write, returns = self._reader.allocate(self.num_envs), self._write, self._returns
         rewards, ended = [], []
-        world = 0
+        env_index = 0
         try:
-            for world, action in enumerate(self._writer.split(actions[0])):
-                result = self._envs[world].step(action)
+            for env_index, action in enumerate(self._writer.split(actions[0])):
+                result = self._envs[env_index].step(action)
                 try:
                     observation, reward, terminated, truncated, info = result
                 except (TypeError, ValueError):
@@ -123,57 +129,59 @@ class SingleEnvs(Adapter):
                     raise
                 reward = read_reward(reward)
                 rewards.append(reward)
-                returns[world] += reward
+                returns[env_index] += reward
                 if terminated is not False or truncated is not False:
                     terminated, truncated = read_flag(terminated), read_flag(truncated)
                 if not terminated and not truncated:
-                    write(columns, world, observation, info)
+                    write(columns, env_index, observation, info)
                     continue
-                ended.append((world, terminated, numbers_in(info)))
+                ended.append((env_index, terminated, numbers_in(info)))
                 if is_omitted(observation, terminated):
-                    self._reader.repeat(columns, world, self._due, world)
+                    self._reader.repeat(columns, env_index, self._ready, env_index)
                 else:
-                    write(columns, world, observation, info, True)
+                    write(columns, env_index, observation, info, True)
         except Exception as error:
-            raise self._error(error, world) from error
+            raise self._error(error, env_index) from error
         columns["reward"] = np.array(rewards)
         changes = self._end_episodes(columns, ended) if ended else ()
         self._check(columns, self._slots)
-        self._due = columns
-        return Arrivals([Rows(self._slots, columns)], self.worlds, *changes)
+        self._ready = columns
+        return StepResult([Rows(self._slots, columns)], self.num_envs, *changes)
 
     def _end_episodes(
         self, columns: Arrays, ended: list[tuple[int, bool, dict[str, float]]]
-    ) -> tuple[list[tuple[int, Rows]], list[Episode], list[Life]]:
+    ) -> tuple[list[tuple[int, Rows]], list[Episode], list[NewAgent]]:
         """Moves the final rows out of `columns`, and puts the first rows of new episodes in their place."""
-        worlds, terminated = (np.array([it[field] for it in ended]) for field in (0, 1))
-        final = {name: column[worlds] for name, column in columns.items()} | {"terminated": terminated}
-        self._check(final, worlds, final=True)
+        num_envs, terminated = (np.array([it[field] for it in ended]) for field in (0, 1))
+        final = {name: column[num_envs] for name, column in columns.items()} | {"terminated": terminated}
+        self._check(final, num_envs, final=True)
         episodes, lives = [], []
-        for world, _, info in ended:
-            length = self._clock - self._began[world]
-            episodes.append(Episode(self._first_world + world, length, {ONLY_AGENT: self._returns[world]}, info=info))
-            self._generators[world] = getattr(_bit_generator(self._envs[world]), "state", {})
-            lives.append(self._begin(columns, world, seed=None))
-        return [(0, Rows(worlds, final))], episodes, lives
+        for env_index, _, info in ended:
+            length = self._clock - self._began[env_index]
+            episodes.append(
+                Episode(self._first_env + env_index, length, {ONLY_AGENT: self._returns[env_index]}, info=info)
+            )
+            self._generators[env_index] = getattr(_bit_generator(self._envs[env_index]), "state", {})
+            lives.append(self._begin(columns, env_index, seed=None))
+        return [(0, Rows(num_envs, final))], episodes, lives
 
-    def _begin(self, columns: Arrays, world: int, seed: int | None) -> Life:
-        self._began[world], self._returns[world] = self._clock, 0.0
-        columns["reward"][world] = 0
+    def _begin(self, columns: Arrays, env_index: int, seed: int | None) -> NewAgent:
+        self._began[env_index], self._returns[env_index] = self._clock, 0.0
+        columns["reward"][env_index] = 0
         try:
-            self._write(columns, world, *reset_env(self._envs[world], seed))
+            self._write(columns, env_index, *reset_env(self._envs[env_index], seed))
         except Exception as error:
-            raise self._error(error, world) from error
-        return Life(world, self._first_world + world, ONLY_AGENT, 0)
+            raise self._error(error, env_index) from error
+        return NewAgent(env_index, self._first_env + env_index, ONLY_AGENT, 0)
 
-    def _check(self, columns: Arrays, worlds: Array, final: bool = False) -> None:
+    def _check(self, columns: Arrays, num_envs: Array, final: bool = False) -> None:
         try:
             self._reader.check(columns, final)
-        except Breach as error:
-            raise self._error(error, int(worlds[error.row])) from None
+        except SpaceViolation as error:
+            raise self._error(error, int(num_envs[error.row])) from None
 
-    def _error(self, error: Exception, world: int) -> Exception:
-        return env_error(error, self._first_world + world, self._clock)
+    def _error(self, error: Exception, env_index: int) -> Exception:
+        return env_error(error, self._first_env + env_index, self._clock)
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
         for env in self._envs:
@@ -189,45 +197,48 @@ class SingleEnvs(Adapter):
             "seeds": list(self._seeds),
             "generators": list(self._generators),
             "actions": [np.stack(leaf) for leaf in zip(*recent, strict=True)],
-            "due": self._due,
+            "due": self._ready,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> Arrivals:
+    def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         self._clock = state["clock"]
         self._began, self._returns = list(state["began"]), list(state["returns"])
         self._seeds, self._generators = list(state["seeds"]), list(state["generators"])
         self._history = deque(zip(*state["actions"], strict=True), maxlen=REPLAY_LIMIT)
-        self._due = concatenate([state["due"]])
+        self._ready = concatenate([state["due"]])
         joined = []
-        for world in range(self.worlds):
-            if not self._replay(world, state["actions"]):
-                self._seeds[world], self._generators[world] = derive_seed(self._seeds[world], self._clock), None
-                joined.append(self._begin(self._due, world, self._seeds[world]))
-        self._check(self._due, self._slots)
-        report_restarts(len(joined), self.worlds)
-        return Arrivals([Rows(self._slots, self._due)], joined=joined)
+        for env_index in range(self.num_envs):
+            if not self._replay(env_index, state["actions"]):
+                self._seeds[env_index], self._generators[env_index] = (
+                    derive_seed(self._seeds[env_index], self._clock),
+                    None,
+                )
+                joined.append(self._begin(self._ready, env_index, self._seeds[env_index]))
+        self._check(self._ready, self._slots)
+        report_restarts(len(joined), self.num_envs)
+        return StepResult([Rows(self._slots, self._ready)], joined=joined)
 
-    def _replay(self, world: int, actions: Sequence[Array]) -> bool:
+    def _replay(self, env_index: int, actions: Sequence[Array]) -> bool:
         """Whether the world's episode could be played again, up to the saved observation and return."""
-        env, length = self._envs[world], self._clock - self._began[world]
+        env, length = self._envs[env_index], self._clock - self._began[env_index]
         if length > len(self._history):
             return False
-        earned, columns = 0.0, self._reader.allocate(self.worlds)
+        earned, columns = 0.0, self._reader.allocate(self.num_envs)
         try:
-            observation, info = reset_env(env, self._seeds[world])
-            if (generator := self._generators[world]) is not None:
+            observation, info = reset_env(env, self._seeds[env_index])
+            if (generator := self._generators[env_index]) is not None:
                 _bit_generator(env).state = generator
                 observation, info = reset_env(env, None)
-            for action in self._writer.split([leaf[-length:, world] for leaf in actions]) if length else ():
+            for action in self._writer.split([leaf[-length:, env_index] for leaf in actions]) if length else ():
                 observation, reward, terminated, truncated, info = env.step(action)
                 earned += read_reward(reward)
                 if read_flag(terminated) or read_flag(truncated):
                     return False
-            self._write(columns, world, observation, info)
+            self._write(columns, env_index, observation, info)
         except Exception:  # An episode that went another way may refuse the saved actions.
             return False
-        replayed, saved = ({name: column[world] for name, column in it.items()} for it in (columns, self._due))
-        return earned == self._returns[world] and same_rows(replayed, saved)
+        replayed, saved = ({name: column[env_index] for name, column in it.items()} for it in (columns, self._ready))
+        return earned == self._returns[env_index] and same_rows(replayed, saved)
 
     def close(self) -> None:
         for env in self._envs:

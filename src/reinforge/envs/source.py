@@ -62,36 +62,36 @@ class EnvSource:
     def takes(self, argument: str) -> bool:
         return Constructor(self._factory, self._name).takes(argument)
 
-    def make(self, world: int = 0) -> Any:
-        env = Constructor(self._factory, self._name)(self.arguments, self.first_index + world)
+    def make(self, env_index: int = 0) -> Any:
+        env = Constructor(self._factory, self._name)(self.arguments, self.first_index + env_index)
         try:
             for wrapper in self.wrappers:
-                env = wrapper.apply(env, self.first_index + world)
+                env = wrapper.apply(env, self.first_index + env_index)
         except ReinforgeError:
             _close(env)
             raise
         return env
 
-    def open(self, worlds: int, seed: int, first_world: int = 0) -> Adapter:
+    def open(self, num_envs: int, seed: int, first_env: int = 0) -> Adapter:
         """An adapter over that many envs. A vector env brings its own number."""
         sized = isinstance(self._factory, PoolTask) and "num_envs" not in self.arguments
-        source = replace(self, arguments={**self.arguments, "num_envs": worlds}) if sized else self
-        made = [source.make(first_world)]
+        source = replace(self, arguments={**self.arguments, "num_envs": num_envs}) if sized else self
+        made = [source.make(first_env)]
         try:
-            adapter = self._adapt(made, worlds, seed, first_world)
+            adapter = self._adapt(made, num_envs, seed, first_env)
         except Exception as error:
             for env in made:
                 _close(env)
             if isinstance(error, ReinforgeError):
                 raise
             raise EnvError(f"starting {self._name} raised {type(error).__name__}: {error}") from error
-        adapter.brings_worlds &= not sized
+        adapter.sets_num_envs &= not sized
         adapter.max_steps = self.max_steps
         return adapter
 
-    def _adapt(self, made: list[Any], worlds: int, seed: int, first_world: int) -> Adapter:
+    def _adapt(self, made: list[Any], num_envs: int, seed: int, first_env: int) -> Adapter:
         """`made` starts with one env, and gets all others that are made, so that a failure can close them."""
-        first, first_seed = made[0], derive_seed(seed, first_world)
+        first, first_seed = made[0], derive_seed(seed, first_env)
         game = None if isinstance(first, VectorEnv) else self._game_class(first, first_seed)
         if self.with_state and game is None:
             raise SettingsError(
@@ -106,14 +106,14 @@ class EnvSource:
             made[0] = following_seeds(first)
             self._prepare(made, set_vector_attributes)
             if self.max_steps:
-                return LimitedVectorEnvs(made[0], first_seed, first_world, self.max_steps)
-            return VectorEnvs(made[0], first_seed, first_world)
+                return LimitedVectorEnvs(made[0], first_seed, first_env, self.max_steps)
+            return VectorEnvs(made[0], first_seed, first_env)
         else:
-            growth = Growth("num_envs", "envs", worlds)
-            for world in range(first_world + 1, first_world + worlds):
+            growth = Growth("num_envs", "envs", num_envs)
+            for env_index in range(first_env + 1, first_env + num_envs):
                 growth.note(len(made))
                 try:
-                    made.append(self.make(world))
+                    made.append(self.make(env_index))
                 except EnvError as error:
                     raise another_copy(error) from error.__cause__
         if len({id(getattr(env, "unwrapped", env)) for env in made}) < len(made):
@@ -122,12 +122,12 @@ class EnvSource:
                 "If there can be only one, set num_envs=1."
             )
         self._prepare(made, set_attributes)
-        seeds = [derive_seed(seed, first_world + world) for world in range(len(made))]
+        seeds = [derive_seed(seed, first_env + env_index) for env_index in range(len(made))]
         if game is not None:
-            return MultiAgentEnvs([game(env) for env in made], seeds, first_world, self.with_state, self.max_steps)
+            return MultiAgentEnvs([game(env) for env in made], seeds, first_env, self.with_state, self.max_steps)
         limited = [gym.wrappers.TimeLimit(env, self.max_steps) for env in made] if self.max_steps else made
-        singles = SingleEnvs(limited, seeds, first_world)
-        singles.brings_worlds = taken_apart
+        singles = SingleEnvs(limited, seeds, first_env)
+        singles.sets_num_envs = taken_apart
         return singles
 
     def _game_class(self, env: Any, seed: int) -> type[Game] | None:

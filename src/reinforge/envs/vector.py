@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from reinforge.core.contract import ActionWriter, AgentSpec, Breach, ObservationReader
+from reinforge.core.contract import ActionWriter, AgentSpec, ObservationReader, SpaceViolation
 from reinforge.core.contract.observations import all_finite, conform, is_omitted, pick
 from reinforge.core.contract.spec import MASK_KEYS, mask_in
 from reinforge.core.contract.values import shaped
@@ -18,10 +18,10 @@ from reinforge.envs.adapter import (
     ONLY_AGENT,
     REPLAY_LIMIT,
     Adapter,
-    Arrivals,
     Episode,
-    Life,
+    NewAgent,
     Rows,
+    StepResult,
     env_error,
     report_restarts,
     same_rows,
@@ -65,11 +65,11 @@ def _row_of(batch: Any, row: int) -> Any:
     return tuple(_row_of(value, row) for value in batch) if isinstance(batch, tuple) else batch[row]
 
 
-def _own_mask(info: Any, world: int, worlds: int) -> Any:
+def _own_mask(info: Any, env_index: int, num_envs: int) -> Any:
     """The info of one env, with at least its mask. The rest would take long to split in every step."""
     if isinstance(info, Mapping):
         info = {name: info[name] for key in MASK_KEYS for name in (key, f"_{key}") if name in info}
-    return info_of(info, world, worlds)
+    return info_of(info, env_index, num_envs)
 
 
 def set_vector_attributes(env: Vector, attributes: Mapping[str, Any]) -> None:
@@ -101,19 +101,19 @@ class VectorEnvs(Adapter):
     In next-step mode a world that has ended spends one step on its reset. It is not due then, and no step is counted.
     """
 
-    brings_worlds = True
+    sets_num_envs = True
 
-    def __init__(self, env: Vector, seed: int, first_world: int = 0) -> None:
-        self._env, self._first_world = env, first_world
+    def __init__(self, env: Vector, seed: int, first_env: int = 0) -> None:
+        self._env, self._first_env = env, first_env
         self._masks = _mask_method(env)
         self._mode = declared_mode(env)
-        self.worlds = env.num_envs
-        self._slots = np.arange(self.worlds)
+        self.num_envs = env.num_envs
+        self._slots = np.arange(self.num_envs)
         observation, info = env.reset(seed=seed)
         spec = AgentSpec.discover(
             env.single_observation_space,
             env.single_action_space,
-            in_info=mask_in(_own_mask(info, 0, self.worlds)) is not None,
+            in_info=mask_in(_own_mask(info, 0, self.num_envs)) is not None,
             has_method=self._masks is not None,
         )
         self._reader, self._writer = ObservationReader(spec), ActionWriter(spec)
@@ -125,55 +125,57 @@ class VectorEnvs(Adapter):
         # The worlds share one generator, so they can be restored only by replaying everything since the seed.
         self._history: list[Sequence[Array]] = []
         self._sent: Sequence[Array] = ()
-        self._returns, self._lengths = np.zeros(self.worlds), np.zeros(self.worlds, np.int64)
+        self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
         self._resetting = self._slots[:0]
         try:
-            columns = self._read(observation, info, self._slots[:0]) | {"reward": np.zeros(self.worlds)}
-            self._due = self._checked(columns, self._slots)
-        except Breach as error:
+            columns = self._read(observation, info, self._slots[:0]) | {"reward": np.zeros(self.num_envs)}
+            self._ready = self._checked(columns, self._slots)
+        except SpaceViolation as error:
             raise env_error(error, error.row, 0) from None
 
     def _read(self, observation: Any, info: Any, final: Array) -> Arrays:
         """Copies a batched observation. The worlds in `final` need no mask."""
-        spec, columns = self._reader.spec, self._reader.allocate(self.worlds)
+        spec, columns = self._reader.spec, self._reader.allocate(self.num_envs)
         for leaf in self._reader.leaves:
-            columns[leaf.name][...] = conform(leaf, pick(observation, leaf.path), (self.worlds, *leaf.shape))
+            columns[leaf.name][...] = conform(leaf, pick(observation, leaf.path), (self.num_envs, *leaf.shape))
         if spec.mask == "method" and self._masks is not None:
             info = {"action_mask": self._masks()}
         if spec.mask or mask_in(info) is not None:
-            for world in range(self.worlds):
-                own = _row_of(observation, world) if spec.mask_path else None
+            for env_index in range(self.num_envs):
+                own = _row_of(observation, env_index) if spec.mask_path else None
                 try:
-                    self._reader.write_mask(columns, world, own, _own_mask(info, world, self.worlds), world in final)
-                except Breach as error:
-                    raise Breach(str(error), world) from None
+                    self._reader.write_mask(
+                        columns, env_index, own, _own_mask(info, env_index, self.num_envs), env_index in final
+                    )
+                except SpaceViolation as error:
+                    raise SpaceViolation(str(error), env_index) from None
         return columns
 
-    def _checked(self, columns: Arrays, worlds: Array, final: bool = False) -> Rows:
-        if worlds is not self._slots:
-            columns = {name: column.take(worlds, axis=0) for name, column in columns.items()}
+    def _checked(self, columns: Arrays, indices: Array, final: bool = False) -> Rows:
+        if indices is not self._slots:
+            columns = {name: column.take(indices, axis=0) for name, column in columns.items()}
         try:
             self._reader.check(columns, final)
-        except Breach as error:
-            raise Breach(str(error), int(worlds[error.row])) from None
-        return Rows(worlds, columns)
+        except SpaceViolation as error:
+            raise SpaceViolation(str(error), int(indices[error.row])) from None
+        return Rows(indices, columns)
 
-    def start(self) -> Arrivals:
-        return Arrivals([self._due], joined=self._lives(self._slots))
+    def start(self) -> StepResult:
+        return StepResult([self._ready], joined=self._lives(self._slots))
 
-    def _lives(self, worlds: Array) -> list[Life]:
-        return [Life(world, self._first_world + world, ONLY_AGENT, 0) for world in worlds.tolist()]
+    def _lives(self, indices: Array) -> list[NewAgent]:
+        return [NewAgent(env_index, self._first_env + env_index, ONLY_AGENT, 0) for env_index in indices.tolist()]
 
-    def step(self, actions: Sequence[Sequence[Array]]) -> Arrivals:
+    def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
         sent = actions[0]
         if len(self._resetting):
             # The env ignores the action of a resetting world, but may still check it.
             sent = [column.copy() for column in self._sent]
             for column, fresh in zip(sent, actions[0], strict=False):
-                column[self._due.slot] = fresh
+                column[self._ready.slot] = fresh
         return self._send(sent)
 
-    def _send(self, actions: Sequence[Array]) -> Arrivals:
+    def _send(self, actions: Sequence[Array]) -> StepResult:
         self._sent = actions
         self._clock += 1
         if self._clock <= REPLAY_LIMIT:
@@ -183,24 +185,26 @@ class VectorEnvs(Adapter):
         try:
             return self._receive(*self._env.step(self._writer.batch(actions)))
         except Exception as error:
-            raise env_error(error, error.row if isinstance(error, Breach) else None, self._clock) from error
+            raise env_error(error, error.row if isinstance(error, SpaceViolation) else None, self._clock) from error
 
     def _one_each(self, name: str, values: Any) -> Array:
         tidy = type(values) is np.ndarray and values.shape == self._slots.shape and values.dtype.kind != "O"
         try:
             return values if tidy else shaped(name, values, self._slots.shape)
-        except Breach:
-            raise Breach(f"{name} should hold one number for each of {self.worlds} envs: {values!r:.80}") from None
+        except SpaceViolation:
+            raise SpaceViolation(
+                f"{name} should hold one number for each of {self.num_envs} envs: {values!r:.80}"
+            ) from None
 
-    def _receive(self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Arrivals:
+    def _receive(self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> StepResult:
         reset, reward, self._info = self._resetting, self._one_each("reward", reward).astype(np.float64), info
         terminated = self._one_each("terminated", terminated)
         # An env without a time limit may give a single False.
         done = np.logical_or(terminated, self._one_each("truncated", truncated) if np.ndim(truncated) else truncated)
         reward[reset], done[reset] = 0, False
         if not all_finite(reward):
-            world = int(np.argmin(np.isfinite(reward)))
-            raise Breach(f"reward is {reward[world]}", world)
+            env_index = int(np.argmin(np.isfinite(reward)))
+            raise SpaceViolation(f"reward is {reward[env_index]}", env_index)
         self._returns += reward
         self._lengths += 1
         self._lengths[reset] = 0
@@ -210,7 +214,7 @@ class VectorEnvs(Adapter):
         same_step = self._mode is AutoresetMode.SAME_STEP
         columns = self._read(observation, info, ended[:0] if same_step else ended)
         columns["reward"] = reward
-        steps, due, self._resetting = self.worlds - len(reset), self._slots, ended[:0]
+        steps, ready, self._resetting = self.num_envs - len(reset), self._slots, ended[:0]
         finished, episodes = [], []
         if len(ended):
             final = self._final_columns(columns, info, ended, terminated) if same_step else columns
@@ -218,15 +222,15 @@ class VectorEnvs(Adapter):
             episodes = self._episodes(ended, info)
             self._returns[ended], self._lengths[ended], columns["reward"][ended] = 0, 0, 0
             if self._mode is AutoresetMode.NEXT_STEP:
-                due, self._resetting = np.flatnonzero(~done), ended
+                ready, self._resetting = np.flatnonzero(~done), ended
             else:
                 reset = ended
             if self._mode is AutoresetMode.DISABLED:
                 fresh = self._read(*self._env.reset(options={"reset_mask": done}), np.flatnonzero(~done))
                 for name, column in fresh.items():
                     columns[name][ended] = column[ended]
-        self._due = self._checked(columns, due)
-        return Arrivals([self._due if len(due) else None], steps, finished, episodes, self._lives(reset))
+        self._ready = self._checked(columns, ready)
+        return StepResult([self._ready if len(ready) else None], steps, finished, episodes, self._lives(reset))
 
     def _final_info(self, info: Any) -> Any:
         same_step = self._mode is AutoresetMode.SAME_STEP and isinstance(info, Mapping)
@@ -238,22 +242,24 @@ class VectorEnvs(Adapter):
             (it.tolist() for it in (ended, self._lengths[ended], self._returns[ended])),
         )
         episodes = []
-        for world, length, earned in zip(*outcomes, strict=True):
-            numbers = numbers_in(info_of(info, world, self.worlds))
-            episodes.append(Episode(self._first_world + world, length, {ONLY_AGENT: earned}, info=numbers))
+        for env_index, length, earned in zip(*outcomes, strict=True):
+            numbers = numbers_in(info_of(info, env_index, self.num_envs))
+            episodes.append(Episode(self._first_env + env_index, length, {ONLY_AGENT: earned}, info=numbers))
         return episodes
 
     def _final_columns(self, columns: Arrays, info: Any, ended: Array, terminated: Array) -> Arrays:
         final, observations = {name: column.copy() for name, column in columns.items()}, final_observations(info)
-        for world in ended.tolist():
-            if observations is None and not terminated[world]:
-                raise Breach("the env resets in the same step, so after a truncation its info needs 'final_obs'", world)
-            observation = None if observations is None else _row_of(observations, world)
-            if is_omitted(observation, terminated[world]):
-                self._reader.repeat(final, world, self._due.columns, world)
+        for env_index in ended.tolist():
+            if observations is None and not terminated[env_index]:
+                raise SpaceViolation(
+                    "the env resets in the same step, so after a truncation its info needs 'final_obs'", env_index
+                )
+            observation = None if observations is None else _row_of(observations, env_index)
+            if is_omitted(observation, terminated[env_index]):
+                self._reader.repeat(final, env_index, self._ready.columns, env_index)
             else:
-                own_info = _own_mask(info.get("final_info", {}), world, self.worlds)
-                self._reader.write(final, world, observation, own_info, final=True)
+                own_info = _own_mask(info.get("final_info", {}), env_index, self.num_envs)
+                self._reader.write(final, env_index, observation, own_info, final=True)
         return final
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
@@ -261,12 +267,12 @@ class VectorEnvs(Adapter):
 
     def state_dict(self) -> dict[str, Any]:
         actions = [np.stack(leaf) for leaf in zip(*self._history, strict=True)]
-        return {"seed": self._seed, "clock": self._clock, "actions": actions, "due": self._due.columns}
+        return {"seed": self._seed, "clock": self._clock, "actions": actions, "due": self._ready.columns}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> Arrivals:
+    def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         if self._replay(state):
-            return Arrivals([self._due if len(self._due.slot) else None])
-        report_restarts(self.worlds, self.worlds)
+            return StepResult([self._ready if len(self._ready.slot) else None])
+        report_restarts(self.num_envs, self.num_envs)
         seed = derive_seed(state["seed"], state["clock"])
         self._begin(seed, *self._env.reset(seed=seed))
         return self.start()
@@ -278,7 +284,7 @@ class VectorEnvs(Adapter):
                 self._send(actions)
         except EnvError:  # An episode that went another way may refuse the saved actions.
             return False
-        return bool(self._clock == state["clock"]) and same_rows(self._due.columns, state["due"])
+        return bool(self._clock == state["clock"]) and same_rows(self._ready.columns, state["due"])
 
     def close(self) -> None:
         self._env.close()

@@ -17,14 +17,14 @@ class Batch:
     def __init__(self, columns: Tensors, policy: Policy) -> None:
         self.columns, self._policy = columns, policy
         self.valid = columns["valid"]
-        self.mask, self.later_mask = columns.get("mask"), columns.get("later_mask")
+        self.mask, self.bootstrap_mask = columns.get("mask"), columns.get("later_mask")
         self._length = len(self.valid)
         self._starts: dict[Body, Tensor] = {}
 
-    def target(self, later_value: Tensor) -> Tensor:
+    def target(self, bootstrap_value: Tensor) -> Tensor:
         """The n-step return, given the value [length, batch, ...] of the later row."""
-        reward, discount = (_like(self.columns[name], later_value) for name in ("reward", "discount"))
-        return reward + discount * later_value
+        reward, discount = (_like(self.columns[name], bootstrap_value) for name in ("reward", "discount"))
+        return reward + discount * bootstrap_value
 
     def mean(self, values: Tensor) -> Tensor:
         """Over the cells that are not padding."""
@@ -34,7 +34,7 @@ class Batch:
         """With the importance weights of prioritised sampling."""
         return self.mean(losses * self.columns["weight"] if "weight" in self.columns else losses)
 
-    def at_later(self, values: Tensor) -> Tensor:
+    def at_bootstrap(self, values: Tensor) -> Tensor:
         """From values for all rows of the windows to those of each cell's later row."""
         if "position" not in self.columns:
             return values[1:]
@@ -44,10 +44,10 @@ class Batch:
         """A body's features. A critic's gets the critic-only inputs too, and burns in from its initial state."""
         return self._run(body, critic, slice(self._length))
 
-    def later(self, body: Body, critic: bool = False) -> Tensor:
+    def bootstrap(self, body: Body, critic: bool = False) -> Tensor:
         if "position" not in self.columns:
             return self._run(body, critic, slice(1, None))
-        return self.at_later(self._run(body, critic, slice(None)))
+        return self.at_bootstrap(self._run(body, critic, slice(None)))
 
     def _run(self, body: Body, critic: bool, rows: slice) -> Tensor:
         prepare = self._policy.critic_inputs if critic else self._policy.connectors

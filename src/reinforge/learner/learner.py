@@ -13,20 +13,20 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.capture import Adam, Engine, Noise, default_device
-from reinforge.capture.named import NamedStep, Tensors, engine_of
+from reinforge.capture.named import CapturedDictFunction, Tensors, engine_of
 from reinforge.core.contract.values import as_number
-from reinforge.core.distributed import Peers
+from reinforge.core.distributed import LearnerGroup
 from reinforge.core.errors import SettingsError
 from reinforge.core.schedules import Schedule, Schedules
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Arrays
-from reinforge.data.table import ROW_COLUMNS, Recorded, Table, name_is_taken
-from reinforge.learner.minibatches import MEMORIES, dealt
+from reinforge.data.table import ROW_COLUMNS, OfflineData, Table, name_is_taken
+from reinforge.learner.minibatches import MEMORIES, split_into_minibatches
 from reinforge.learner.minimizer import Loss, Minimizer
-from reinforge.learner.objective import Recipe
-from reinforge.learner.objective_state import Holdings
+from reinforge.learner.objective import AlgorithmLike
+from reinforge.learner.objective_state import ObjectiveState
 from reinforge.policy import Policy
-from reinforge.policy.moments import Moments
+from reinforge.policy.moments import RunningMeanStd
 from reinforge.policy.networks.layers import bfloat16, weight_noise
 from reinforge.policy.networks.modes import evaluating, start_training
 
@@ -60,16 +60,16 @@ class Learner:
     def __init__(
         self,
         policy: Policy,
-        algorithm: Recipe,
+        algorithm: AlgorithmLike,
         seed: int,
         engine: Engine = "auto",
-        peers: Peers | None = None,
-        dataset: Recorded | None = None,
+        group: LearnerGroup | None = None,
+        dataset: OfflineData | None = None,
         critic_warmup: int = 0,
         reduced: bool = False,
     ) -> None:
         self.policy, self.dataset = policy, dataset
-        seed = derive_seed(seed, peers.rank if peers else 0)
+        seed = derive_seed(seed, group.rank if group else 0)
         self.noise = Noise(derive_seed(seed, "noise")).to(policy.device)
         """Random tensors for losses."""
         self.random = np.random.default_rng(derive_seed(seed, "sampling"))
@@ -78,31 +78,31 @@ class Learner:
         self.replay: Stateful | None = None
         """Stored experience, which is too large to keep in every checkpoint."""
         self.minimizers: list[Minimizer] = []
-        self._engine, self._peers, self._critic_warmup = engine, peers, critic_warmup
+        self._engine, self._group, self._critic_warmup = engine, group, critic_warmup
         self._warming = torch.tensor(False, device=policy.device)
         self._actor = {*policy.body.parameters(), *policy.head.parameters()}
         self._trains_critic, self._reduced = False, reduced
-        self.resident = policy.device.type != "cpu"
+        self.keeps_on_device = policy.device.type != "cpu"
         """Whether minibatches and results are tensors that stay on the device."""
         self._schedules = Schedules(policy.device)
-        self._steps: list[NamedStep] = []
+        self._steps: list[CapturedDictFunction] = []
         self._optimizers = nn.ModuleList()
         self._logged: dict[str, list[float]] = defaultdict(list)
         self._sums = np.zeros(3)
-        self._add_up = peers.add_sum(torch.from_numpy(self._sums), lambda: None) if peers else None
+        self._add_up = group.add_sum(torch.from_numpy(self._sums), lambda: None) if group else None
         self._parts, self._inputs = nn.ModuleList([policy]), policy.input_names
-        self.reserve(ROW_COLUMNS + tuple(policy.head.families))
+        self.reserve(ROW_COLUMNS + tuple(policy.head.by_leaf))
         self.objective = algorithm.build(self).to(policy.device)
         if critic_warmup and not self._trains_critic:
             raise SettingsError("init_from.critic_warmup: the algorithm has no critic")
         self._reward_model = algorithm.build_reward_model(self).to(policy.device)
         self._parts.extend([self.objective, self._reward_model])
         start_training(self._parts)
-        self._holdings = Holdings(self.objective, policy)
-        if peers:
+        self._objective_state = ObjectiveState(self.objective, policy)
+        if group:
             for moments in self._parts.modules():
-                if isinstance(moments, Moments):
-                    moments.share(peers)
+                if isinstance(moments, RunningMeanStd):
+                    moments.share(group)
 
     def reserve(self, columns: Iterable[str]) -> None:
         """Refuses a policy that stores an input under one of these names, since the column would replace the input."""
@@ -111,7 +111,7 @@ class Learner:
 
     def share(self, rows: int) -> int:
         """This learner's part of so many rows."""
-        return -(-rows // self._peers.size) if self._peers else rows
+        return -(-rows // self._group.size) if self._group else rows
 
     def standardized(self, values: Array, among: Array) -> Array:
         """The values, by the mean and deviation of `among` over all learners. A single one has no deviation."""
@@ -133,7 +133,7 @@ class Learner:
         """On the device, if that is a GPU."""
         return (
             {name: torch.tensor(it, device=self.policy.device) for name, it in columns.items()}
-            if self.resident
+            if self.keeps_on_device
             else columns
         )
 
@@ -143,12 +143,12 @@ class Learner:
         They hold the policy's inputs, memory and actions, these further columns, and `valid`.
         """
         policy = self.policy
-        names = [*policy.input_names, *policy.spec.critic_spaces, *policy.head.families, *columns]
+        names = [*policy.input_names, *policy.spec.critic_spaces, *policy.head.by_leaf, *columns]
         index, valid = table.partition(table.trainable, policy.window)
         table = Table(self.uploaded({name: table[name] for name in (*names, *MEMORIES) if name in table.columns}))
         for _ in range(count):
             order = self.random.permutation(len(index))
-            yield dealt(table, names, index[order], valid[order], self.share(size))
+            yield split_into_minibatches(table, names, index[order], valid[order], self.share(size))
 
     def schedule(self, name: str, rate: float | Schedule) -> Tensor:
         """A tensor that holds the rate's present value, for use in a loss."""
@@ -156,7 +156,7 @@ class Learner:
 
     def capture(
         self, function: Callable[[Tensors], Tensors], name: str, training: bool = False, reads: Iterable[Any] = ()
-    ) -> NamedStep:
+    ) -> CapturedDictFunction:
         """Makes a function of named tensors callable with arrays, and fast. Only in training are gradients on.
 
         `reads` are further functions and modules that it calls.
@@ -173,7 +173,9 @@ class Learner:
                 return function(inputs)
 
         watched = self._parts, function, *reads
-        self._steps.append(NamedStep(in_mode, name, self._engine, self.policy.device, lambda: watched, vigilant=True))
+        self._steps.append(
+            CapturedDictFunction(in_mode, name, self._engine, self.policy.device, lambda: watched, vigilant=True)
+        )
         return self._steps[-1]
 
     def minimizer(
@@ -201,7 +203,7 @@ class Learner:
         names = (f"{name or 'minimizer'}_{number}" if number > 1 else name for number in itertools.count(1))
         name = next(it for it in names if it not in [other.name for other in self.minimizers])
         rate = self.schedule(f"{name}_learning_rate" if name else "learning_rate", learning_rate)
-        self.minimizers.append(Minimizer(self, loss, adam, rate, name, after, (held, self._warming), self._peers))
+        self.minimizers.append(Minimizer(self, loss, adam, rate, name, after, (held, self._warming), self._group))
         return self.minimizers[-1]
 
     def log(self, name: str, value: Any) -> None:
@@ -237,10 +239,10 @@ class Learner:
         for phase in phases:
             if table:
                 phase(table)
-            if self._peers:
-                self._peers.catch_up()
-        if self._peers:
-            self._peers.copy_from_first(self._unmerged_buffers())
+            if self._group:
+                self._group.join()
+        if self._group:
+            self._group.copy_from_first(self._unmerged_buffers())
         for minimizer in self.minimizers:
             metrics |= {minimizer.prefix * (name in metrics) + name: it for name, it in minimizer.drain().items()}
         metrics |= {name: sum(values) / len(values) for name, values in self._logged.items()}
@@ -254,7 +256,7 @@ class Learner:
     def _unmerged_buffers(self) -> list[Tensor]:
         """Statistics that users' own layers and connectors keep."""
         saved = self.policy.state_dict().keys()
-        owners = [(name, it) for name, it in self.policy.named_modules() if not isinstance(it, Moments)]
+        owners = [(name, it) for name, it in self.policy.named_modules() if not isinstance(it, RunningMeanStd)]
         return [it for name, owner in owners for key, it in owner.named_buffers(name, recurse=False) if key in saved]
 
     def state_dict(self) -> dict[str, Any]:
@@ -263,7 +265,7 @@ class Learner:
             "objective": self.objective.state_dict(),
             "reward_model": self._reward_model.state_dict(),
             "optimizers": self._optimizers.state_dict(),
-            "holdings": self._holdings.state_dict(),
+            "holdings": self._objective_state.state_dict(),
             "noise": self.noise.state_dict(),
             "random": self.random.bit_generator.state,
         }
@@ -273,6 +275,6 @@ class Learner:
         self._reward_model.load_state_dict(state["reward_model"])
         self._optimizers.load_state_dict(state["optimizers"])
         if "holdings" in state:
-            self._holdings.load_state_dict(state["holdings"])
+            self._objective_state.load_state_dict(state["holdings"])
         self.noise.load_state_dict(state["noise"])
         self.random.bit_generator.state = state["random"]

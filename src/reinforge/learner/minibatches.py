@@ -7,14 +7,14 @@ from torch import Tensor
 
 from reinforge.capture.named import power_of_two
 from reinforge.core.spaces import Array, Arrays
-from reinforge.data.table import Table, deal
+from reinforge.data.table import Table, split_evenly_padded
 
 MEMORIES = "memory", "critic_memory"
 
 
-def dealt(table: Table, names: list[str], index: Array, valid: Array, size: int) -> Iterator[Arrays]:
+def split_into_minibatches(table: Table, names: list[str], index: Array, valid: Array, size: int) -> Iterator[Arrays]:
     """Deals windows [count, length] into batches [length, size], each window with the memory at its start."""
-    place, real = deal(len(index), min(max(size // index.shape[1], 1), power_of_two(len(index))))
+    place, real = split_evenly_padded(len(index), min(max(size // index.shape[1], 1), power_of_two(len(index))))
     cells = index[place].swapaxes(1, 2)
     memories = [name for name in MEMORIES if name in table.columns]
     valid = (valid[place] & real[..., None]).swapaxes(1, 2)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reinforge.capture import Adam
 from reinforge.capture.named import Tensors
-from reinforge.core.distributed import Peers
+from reinforge.core.distributed import LearnerGroup
 from reinforge.core.errors import TrainingError
 from reinforge.core.spaces import Array, Arrays
 
@@ -37,7 +37,7 @@ class Minimizer:
         name: str,
         after: Callable[[], None] | None,
         held: tuple[list[Tensor], Tensor],
-        peers: Peers | None,
+        group: LearnerGroup | None,
     ) -> None:
         """`held` is parameters, and a flag that keeps them as they are while it is true."""
         self._loss, self._adam, self._rate, self._after, self._held = loss, adam, rate, after, held
@@ -52,7 +52,7 @@ class Minimizer:
         capture = partial(learner.capture, reads=(loss, after, adam))
         self._measure = capture(lambda minibatch: {"loss": loss(minibatch)[0]}, f"validation of the {label}")
         self._combine: Callable[[], None] | None = None
-        if peers is None:
+        if group is None:
             self._step = capture(lambda minibatch: self._gradient(minibatch) | self._apply(), label, True)
         else:
             # The sum has a fixed size, so it has room for parameters that may be unfrozen later.
@@ -61,7 +61,7 @@ class Minimizer:
             self._terms = adam.gradient.new_zeros(len(adam.gradient) + 1)
             self._step = capture(self._weighted_gradient, label, True)
             apply = capture(self._apply_mean, label, True)
-            self._combine = peers.add_sum(self._terms, lambda: self._norms.append(apply({})["grad_norm"]))
+            self._combine = group.add_sum(self._terms, lambda: self._norms.append(apply({})["grad_norm"]))
 
     def _gradient(self, minibatch: Tensors) -> Tensors:
         loss, results = self._loss(minibatch)
@@ -101,7 +101,9 @@ class Minimizer:
             # Recordings for other shapes still treat parameters as one group that now count their steps apart.
             self._step.forget()
             self._cuts = None
-        outputs: dict[str, Any] = self._step.on_device(minibatch) if self._learner.resident else self._step(minibatch)
+        outputs: dict[str, Any] = (
+            self._step.on_device(minibatch) if self._learner.keeps_on_device else self._step(minibatch)
+        )
         if self._cuts is None:
             self._cuts = len(self._adam.cuts)
         self._results.append(outputs.pop("numbers"))

@@ -42,7 +42,7 @@ class RewardModel(nn.Module):
         return from_env
 
 
-class Recipe(Protocol):
+class AlgorithmLike(Protocol):
     def build(self, learner: "Learner") -> Objective: ...
 
     def build_reward_model(self, learner: "Learner") -> RewardModel: ...

@@ -101,7 +101,7 @@ def _unpack(packed: list[Any], present: Any = None) -> Any:
     return deque(parts, getattr(present, "maxlen", None)) if kind == "deque" else _SEQUENCES[kind](parts)
 
 
-class Holdings:
+class ObjectiveState:
     """Built right after the objective. It warns then, or as soon as it meets one, of each thing that it cannot save."""
 
     def __init__(self, objective: nn.Module, policy: nn.Module) -> None:

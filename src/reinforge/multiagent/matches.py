@@ -10,11 +10,11 @@ from reinforge.core.errors import SettingsError
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
 from reinforge.envs import EnvHost, Episode
-from reinforge.envs.adapter import Life
-from reinforge.multiagent.players import choose_policy, fixed_lane, random_lane
-from reinforge.multiagent.policy_map import Lineup, Sides
+from reinforge.envs.adapter import NewAgent
+from reinforge.multiagent.players import choose_policy, fixed_player, random_player
+from reinforge.multiagent.policy_map import PolicyMap, Sides
 from reinforge.policy import Policy
-from reinforge.runner import Casting, Player, Runner
+from reinforge.runner import Player, PolicyRouter, Runner
 
 _Z = 1.96
 
@@ -55,14 +55,14 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Contestant:
     policies: Mapping[str, Policy] | None = None
     """None plays at random."""
     explore: bool = False
 
 
 @dataclass(frozen=True)
-class Court:
+class MatchRunner:
     """Where and how duels are played."""
 
     envs: EnvHost
@@ -77,30 +77,30 @@ class Court:
         return sides
 
     def play(
-        self, first: Entrant, side: str, second: Entrant, games: int, at_once: int | None = None
+        self, first: Contestant, side: str, second: Contestant, games: int, at_once: int | None = None
     ) -> Generator[Episode, None, None]:
         """The first entrant takes one side, and the second all others."""
         seed = derive_seed(self.seed, side)
         with GlobalRandomness(seed), closing(self.envs.open(at_once or games, seed)) as env:
-            sides, lineup = Sides(env.agents), Lineup({}, env.agents)
+            sides, policy_map = Sides(env.agents), PolicyMap({}, env.agents)
 
-            def name_of(life: Life) -> str:
-                is_first = first is not second and sides.of(life.agent) == side
-                return f"{is_first}/{life.agent if life.agent in env.agents else lineup.name_of(life)}"
+            def name_of(new: NewAgent) -> str:
+                is_first = first is not second and sides.of(new.agent) == side
+                return f"{is_first}/{new.agent if new.agent in env.agents else policy_map.name_of(new)}"
 
-            lanes: dict[str, Player] = {}
-            for agent, kind in env.agents.items():
+            players: dict[str, Player] = {}
+            for agent, group in env.agents.items():
                 is_first = first is not second and sides.of(agent) == side
-                entrant, own_seed = first if is_first else second, derive_seed(seed, agent)
-                if entrant.policies is None:
-                    lane = random_lane(env.kinds[kind], own_seed, self.engine)
+                contestant, own_seed = first if is_first else second, derive_seed(seed, agent)
+                if contestant.policies is None:
+                    player = random_player(env.groups[group], own_seed, self.engine)
                 else:
-                    policy = choose_policy(entrant.policies, "", agent, env.kinds[kind])
-                    lane = fixed_lane(policy, entrant.explore, own_seed, self.engine)
-                lanes[f"{is_first}/{agent}"] = lanes[f"{is_first}/{lineup.known[agent]}"] = lane
-            yield from Runner(env, Casting(lanes, name_of)).play(games)
+                    policy = choose_policy(contestant.policies, "", agent, env.groups[group])
+                    player = fixed_player(policy, contestant.explore, own_seed, self.engine)
+                players[f"{is_first}/{agent}"] = players[f"{is_first}/{policy_map.known[agent]}"] = player
+            yield from Runner(env, PolicyRouter(players, name_of)).play(games)
 
-    def records(self, first: Entrant, second: Entrant, games: int) -> dict[str, Record]:
+    def records(self, first: Contestant, second: Contestant, games: int) -> dict[str, Record]:
         """The first entrant's, from each side."""
         sides = self.sides()
         played = {side: self.play(first, side, second, games) for side in sides.names}

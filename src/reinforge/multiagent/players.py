@@ -11,32 +11,32 @@ from reinforge.core.errors import SettingsError
 from reinforge.core.parts import find_function
 from reinforge.core.seeding import derive_seed
 from reinforge.envs import Adapter
-from reinforge.multiagent.policy_map import Lineup, stem_of
+from reinforge.multiagent.policy_map import PolicyMap, stem_of
 from reinforge.policy import Network, Policy
 from reinforge.policy.exploration import Greedy, Random, Sample
 from reinforge.policy.fitting import fitted_to
-from reinforge.runner import Lane, Player, Scripted
+from reinforge.runner import Player, PolicyRunner, Scripted
 
 
-def random_lane(agent: AgentSpec, seed: int, engine: Engine) -> Lane:
+def random_player(agent: AgentSpec, seed: int, engine: Engine) -> PolicyRunner:
     """A policy is what knows the distributions and the mask. Its network's output is ignored."""
     plain = PPO(normalize_observations=False, scale_rewards=False)
     with torch.random.fork_rng(devices=[]):
         policy = Policy(plain.policy_spec(agent, Network(hidden=(), cnn="none", initialization="pytorch"), ()))
-    return Lane(policy, Random(), seed, engine)
+    return PolicyRunner(policy, Random(), seed, engine)
 
 
-def fixed_lane(policy: Policy, explore: bool, seed: int, engine: Engine) -> Lane:
-    return Lane(policy, Sample() if explore else Greedy(), seed, engine)
+def fixed_player(policy: Policy, explore: bool, seed: int, engine: Engine) -> PolicyRunner:
+    return PolicyRunner(policy, Sample() if explore else Greedy(), seed, engine)
 
 
-def unlearned_players(lineup: Lineup, env: Adapter, seed: int, engine: Engine) -> dict[str, Player]:
+def unlearned_players(policy_map: PolicyMap, env: Adapter, seed: int, engine: Engine) -> dict[str, Player]:
     """The lineup's random and scripted policies."""
     players: dict[str, Player] = {}
-    for name, settings in lineup.settings.items():
-        agent = env.kinds[lineup.kinds[name]]
+    for name, settings in policy_map.settings.items():
+        agent = env.groups[policy_map.groups[name]]
         if settings.random:
-            players[name] = random_lane(agent, derive_seed(seed, name), engine)
+            players[name] = random_player(agent, derive_seed(seed, name), engine)
         elif settings.script:
             players[name] = Scripted(name, find_function(settings.script), agent)
     return players

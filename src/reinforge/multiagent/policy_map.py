@@ -21,7 +21,7 @@ from reinforge.algorithms.common.base import AnyAlgorithm
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import ConnectorPart, Function, find_function, write_function
 from reinforge.core.settings import Settings, suggestion
-from reinforge.envs.adapter import ONLY_AGENT, Life
+from reinforge.envs.adapter import ONLY_AGENT, NewAgent
 from reinforge.policy import Network
 
 DEFAULT_POLICY = "default"
@@ -111,7 +111,7 @@ def policy_name(key: str) -> str:
     return re.sub(r"\[.*?\]|[*?]", "", key).strip("-_ ") or DEFAULT_POLICY
 
 
-class Lineup:
+class PolicyMap:
     """An agent takes the first entry that matches it. The others share a policy by their name stem and spaces."""
 
     def __init__(
@@ -124,15 +124,17 @@ class Lineup:
         if len(set(map(policy_name, entries))) < len(entries):
             raise SettingsError(f"policies: {list(entries)} do not give distinct names. Name them, and use `agents`.")
         self.settings: dict[str, PolicySettings] = {}
-        self.kinds: dict[str, int] = {}
+        self.groups: dict[str, int] = {}
         self.known: dict[str, str] = {}
         """The policy of each agent that is known in advance."""
         self._stems: dict[tuple[str, int], str] = {}
-        for agent, kind in agents.items():
+        for agent, group in agents.items():
             key = self._entry_for(agent)
-            name = self.known[agent] = self._default_name(agent, kind, len(agents)) if key is None else policy_name(key)
+            name = self.known[agent] = (
+                self._default_name(agent, group, len(agents)) if key is None else policy_name(key)
+            )
             self.settings.setdefault(name, PolicySettings() if key is None else entries[key])
-            if self.kinds.setdefault(name, kind) != kind:
+            if self.groups.setdefault(name, group) != group:
                 raise SettingsError(f"policies.{key}: {agent} has other spaces than the agents before it")
         for key in entries:
             if policy_name(key) not in self.settings:
@@ -143,27 +145,27 @@ class Lineup:
             return str(self._choose(agent))
         return next((key for key, entry in self._entries.items() if entry.takes(key, agent)), None)
 
-    def _default_name(self, agent: str, kind: int, agents: int) -> str:
+    def _default_name(self, agent: str, group: int, agents: int) -> str:
         stem = stem_of(agent)
-        if (stem, kind) not in self._stems:
+        if (stem, group) not in self._stems:
             name = DEFAULT_POLICY if agent == ONLY_AGENT and agents == 1 else stem
             taken = {*self._stems.values(), *map(policy_name, self._entries)}
-            self._stems[stem, kind] = next(it for it in (name, agent, f"{agent}_own") if it not in taken)
-        return self._stems[stem, kind]
+            self._stems[stem, group] = next(it for it in (name, agent, f"{agent}_own") if it not in taken)
+        return self._stems[stem, group]
 
     def members(self, name: str) -> dict[str, int]:
         return {agent: number for number, (agent, own) in enumerate(self.known.items()) if own == name}
 
-    def name_of(self, life: Life) -> str:
-        if life.agent in self.known:
-            return self.known[life.agent]
-        key = self._entry_for(life.agent)
-        name = self._stems.get((stem_of(life.agent), life.kind)) if key is None else policy_name(key)
-        if name is None and len(self.kinds) == 1:
-            (name,) = self.kinds
-        if name is None or self.kinds.get(name) != life.kind:
+    def name_of(self, new: NewAgent) -> str:
+        if new.agent in self.known:
+            return self.known[new.agent]
+        key = self._entry_for(new.agent)
+        name = self._stems.get((stem_of(new.agent), new.group)) if key is None else policy_name(key)
+        if name is None and len(self.groups) == 1:
+            (name,) = self.groups
+        if name is None or self.groups.get(name) != new.group:
             raise SettingsError(
-                f"policies: {life.agent} has joined, and no policy has its name stem and spaces. "
+                f"policies: {new.agent} has joined, and no policy has its name stem and spaces. "
                 "Add an entry whose pattern covers it and an agent that is there from the start."
             )
         return name

@@ -27,9 +27,9 @@ class Acting:
     `world` says which of them each row is from, and a critic's memory is stepped as well.
     """
 
-    def __init__(self, policy: "Policy", exploration: Exploration, noise: Noise, worlds: int | None = None) -> None:
-        self.policy, self.exploration, self.noise, self._worlds = policy, exploration, noise, worlds
-        self.training = worlds is not None
+    def __init__(self, policy: "Policy", exploration: Exploration, noise: Noise, num_envs: int | None = None) -> None:
+        self.policy, self.exploration, self.noise, self._num_envs = policy, exploration, noise, num_envs
+        self.training = num_envs is not None
         self._explorer_state = exploration.initial_state()
         self.initial_state = policy.connectors.initial_state() | policy.initial_memory(critic=self.training)
         self.initial_state |= {_EXPLORATION + name: value for name, value in self._explorer_state.items()}
@@ -80,9 +80,9 @@ class Acting:
             distribution = policy.head(features[0], inputs.get("mask"))
         if "critic_memory" in self.initial_state:
             memory |= policy.critic_features(window, inputs)[1]
-        world = inputs["world"].float()[:, None] if "world" in inputs else torch.zeros_like(features[0, :, :1])
+        env_index = inputs["world"].float()[:, None] if "world" in inputs else torch.zeros_like(features[0, :, :1])
         own = {name: inputs[_EXPLORATION + name] for name in self._explorer_state}
-        situation = Situation(noise, world / max((self._worlds or 1) - 1, 1), own, window, inputs)
+        situation = Situation(noise, env_index / max((self._num_envs or 1) - 1, 1), own, window, inputs)
         chosen: Tensors = self.exploration(distribution, situation)
         if state:
             state = policy.connectors.after_action(state, policy.head.encode(chosen))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from reinforge.capture import Noise
-from reinforge.core.contract import ActionWriter, Breach, ObservationReader
+from reinforge.core.contract import ActionWriter, ObservationReader, SpaceViolation
 from reinforge.core.contract.named import action_in_words, observation_in_space
 from reinforge.core.contract.observations import read_reward
 from reinforge.core.contract.spec import mask_in
@@ -43,7 +43,7 @@ class Actor:
         agent = self._reader.spec
         try:
             return action_in_words(agent, self.act_in_spaces(observation_in_space(agent, observation), reward, info))
-        except Breach as error:
+        except SpaceViolation as error:
             raise InputError(f"{error}{'' if str(error).endswith('?') else '.'}") from None
 
     def act_in_spaces(self, observation: Any, reward: float | None, info: Mapping[str, Any] | None) -> Any:
@@ -53,22 +53,28 @@ class Actor:
         outputs = self._acting(inputs | {name: value[None] for name, value in self._state.items()})
         self._state = {name: outputs[f"next/{name}"][0] for name in self._state}
         self._has_acted = True
-        (action,) = self._writer.split([outputs[f"env/{it}"].numpy(force=True) for it in self._policy.head.families])
+        (action,) = self._writer.split([outputs[f"env/{it}"].numpy(force=True) for it in self._policy.head.by_leaf])
         return int(action) if isinstance(action, np.integer) else action
 
     def _read(self, observation: Any, reward: float | None, info: Mapping[str, Any] | None) -> Arrays:
         if info is not None and not isinstance(info, Mapping):
-            raise Breach(f"info should be a dict, such as {{'action_mask': mask}}, but is a {type(info).__name__}")
+            raise SpaceViolation(
+                f"info should be a dict, such as {{'action_mask': mask}}, but is a {type(info).__name__}"
+            )
         source = self._reader.spec.mask
         if source in ("info", "method") and mask_in(info) is None:
             origin = "env.action_masks()" if source == "method" else "mask"
-            raise Breach(f"this policy was trained with an action mask. Pass info={{'action_mask': {origin}}}")
+            raise SpaceViolation(f"this policy was trained with an action mask. Pass info={{'action_mask': {origin}}}")
         if source is None and mask_in(info) is not None:
-            raise Breach("info holds an action mask, but this policy was trained without one and cannot respect it")
+            raise SpaceViolation(
+                "info holds an action mask, but this policy was trained without one and cannot respect it"
+            )
         columns = self._reader.read(observation, info)
         if self._policy.connectors.reads_reward:
             if reward is None and self._has_acted:
-                raise Breach("this policy sees the previous reward. Pass reward=..., or call reset() for a new episode")
+                raise SpaceViolation(
+                    "this policy sees the previous reward. Pass reward=..., or call reset() for a new episode"
+                )
             columns["reward"] = np.array([read_reward(reward) if self._has_acted else 0], np.float32)
         return columns
 

@@ -12,7 +12,7 @@ from reinforge.core.errors import SettingsError
 from reinforge.core.parts import register
 from reinforge.core.settings import Count, Positive, suggestion
 from reinforge.core.spaces import Array, Space, choices, is_image
-from reinforge.policy.moments import ScaleFreeMoments
+from reinforge.policy.moments import ScaleFreeMeanStd
 
 Spaces = Mapping[str, Space]
 REWARD_SHAPERS = {"scale_reward", "clip_reward"}
@@ -89,7 +89,7 @@ class Normalize(Connector):
     ) -> None:
         super().__init__(spaces)
         self.names, self.limit = _boxes(spaces, keys, "normalize", integers), limit
-        self.statistics = {name: ScaleFreeMoments(spaces[name].shape or (), spaces[name].dtype) for name in self.names}
+        self.statistics = {name: ScaleFreeMeanStd(spaces[name].shape or (), spaces[name].dtype) for name in self.names}
         self.moments = nn.ModuleList(self.statistics.values())
         self.spaces |= {name: gym_spaces.Box(-limit, limit, spaces[name].shape) for name in self.names}
 
@@ -193,7 +193,7 @@ class ScaleReward(Connector):
         if factor is not None and limit is not None:
             raise SettingsError("connectors: scale_reward's limit does not apply with a factor. Add clip_reward.")
         self.factor, self.limit = factor, limit or 10.0
-        self.returns = ScaleFreeMoments()
+        self.returns = ScaleFreeMeanStd()
 
     def fit_returns(self, returns: Array) -> None:
         self.returns.update(returns)

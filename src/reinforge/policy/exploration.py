@@ -9,7 +9,7 @@ from reinforge.capture import Noise
 from reinforge.capture.named import Tensors
 from reinforge.core.parts import register
 from reinforge.core.schedules import Schedule, Schedules
-from reinforge.policy.networks.head import Joint
+from reinforge.policy.networks.head import ActionDistribution
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Exploration(nn.Module):
         """Runs before each rollout, with the steps done and their share of the run. Returns metrics."""
         return self._schedules.advance(share)
 
-    def forward(self, distribution: Joint, situation: Situation) -> Tensors:
+    def forward(self, distribution: ActionDistribution, situation: Situation) -> Tensors:
         """The action by leaf name. Any other entry is stored as a column of the table."""
         raise NotImplementedError
 
@@ -54,7 +54,7 @@ class Exploration(nn.Module):
 class Greedy(Exploration):
     """The most likely or most valuable action."""
 
-    def forward(self, distribution: Joint, situation: Situation) -> Tensors:
+    def forward(self, distribution: ActionDistribution, situation: Situation) -> Tensors:
         return distribution.mode()
 
 
@@ -62,7 +62,7 @@ class Greedy(Exploration):
 class Sample(Exploration):
     """Draws from the policy's own distribution."""
 
-    def forward(self, distribution: Joint, situation: Situation) -> Tensors:
+    def forward(self, distribution: ActionDistribution, situation: Situation) -> Tensors:
         action = distribution.sample(situation.noise)
         if all(family.has_density for family, _ in distribution.parts.values()):
             return action | {"log_prob": distribution.log_prob(action)}
@@ -73,11 +73,11 @@ class Sample(Exploration):
 class Random(Exploration):
     """Any legal action."""
 
-    def forward(self, distribution: Joint, situation: Situation) -> Tensors:
+    def forward(self, distribution: ActionDistribution, situation: Situation) -> Tensors:
         return distribution.random(situation.noise)
 
 
-def sometimes_random(action: Tensors, when: Tensor, distribution: Joint, noise: Noise) -> Tensors:
+def sometimes_random(action: Tensors, when: Tensor, distribution: ActionDistribution, noise: Noise) -> Tensors:
     return {name: torch.where(when, random, action[name]) for name, random in distribution.random(noise).items()}
 
 
@@ -96,6 +96,6 @@ class WarmUp(Exploration):
         self._warming.fill_(steps < self._steps)
         return self.later.begin(steps, share, noise)
 
-    def forward(self, distribution: Joint, situation: Situation) -> Tensors:
+    def forward(self, distribution: ActionDistribution, situation: Situation) -> Tensors:
         chosen: Tensors = self.later(distribution, situation)
         return chosen | sometimes_random(chosen, self._warming, distribution, situation.noise)

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reinforge.core.distributed import Peers
+from reinforge.core.distributed import LearnerGroup
 from reinforge.core.spaces import Array
 
 _EPSILON = 1e-8
 
 
-class Moments(nn.Module):
+class RunningMeanStd(nn.Module):
     """Of everything seen so far, for each element. Before the first update, the mean is 0 and the variance 1."""
 
     count: Tensor
@@ -46,7 +46,7 @@ class Moments(nn.Module):
         for buffer, value in ((self.count, total), (self.mean, mean + share * shift), (self.variance, variance)):
             buffer.copy_(torch.as_tensor(value))
 
-    def share(self, peers: Peers) -> None:
+    def share(self, group: LearnerGroup) -> None:
         """From now on, a batch that any learner adds reaches all."""
         sums = np.zeros((3, *self.mean.shape))
 
@@ -54,7 +54,7 @@ class Moments(nn.Module):
             shift = sums[1] / sums[0]
             self._merge(sums.flat[0], shift, np.maximum(sums[2] / sums[0] - shift**2, 0))
 
-        add_up = peers.add_sum(torch.from_numpy(sums), merge_sums)
+        add_up = group.add_sum(torch.from_numpy(sums), merge_sums)
 
         def merge_everywhere(rows: float, shift: Array, spread: Array) -> None:
             sums[0], sums[1], sums[2] = rows, rows * shift, rows * (spread + shift**2)
@@ -73,7 +73,7 @@ class Moments(nn.Module):
         return (standardized.double() * self.deviation + self.mean).float()
 
 
-class ScaleFreeMoments(Moments):
+class ScaleFreeMeanStd(RunningMeanStd):
     """For an env's own numbers, which come in any unit.
 
     The usual epsilon under the square root would hide a feature of size 1e-9, and would let the rounding errors of a

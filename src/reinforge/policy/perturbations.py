@@ -13,14 +13,14 @@ from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count, Fraction, NonNegative, Positive
 from reinforge.policy.exploration import Exploration, Situation, sometimes_random
 from reinforge.policy.networks.distributions import Choice, Continuous, Distribution, draw_softmax
-from reinforge.policy.networks.head import Joint
+from reinforge.policy.networks.head import ActionDistribution
 from reinforge.policy.policy import Policy
 
 _FADING_EPSILON = Schedule(start=1, end=0.05, until=0.2)
 
 
 def _require(policy: Policy, kind: type[Distribution], name: str, instead: str) -> None:
-    for leaf, family in policy.head.families.items():
+    for leaf, family in policy.head.by_leaf.items():
         if not isinstance(family, kind):
             raise SettingsError(f"algorithm.exploration: {name} cannot vary {leaf}, a {family.space}. {instead} can.")
 
@@ -40,7 +40,7 @@ class EpsilonGreedy(Exploration):
             raise SettingsError("algorithm.exploration.epsilon: is a probability, so it cannot be above 1")
         self.epsilon, self.spread = self.schedule("epsilon", epsilon), spread
 
-    def forward(self, distribution: Joint, situation: Situation) -> Tensors:
+    def forward(self, distribution: ActionDistribution, situation: Situation) -> Tensors:
         blind = situation.noise.uniform(situation.rank.shape) < _spread_out(self.epsilon, self.spread, situation)
         return sometimes_random(distribution.mode(), blind, distribution, situation.noise)
 
@@ -54,7 +54,7 @@ class SoftQ(Exploration):
         _require(policy, Choice, "soft_q", "gaussian")
         self.temperature = self.schedule("exploration_temperature", temperature)
 
-    def forward(self, distribution: Joint, situation: Situation) -> Tensors:
+    def forward(self, distribution: ActionDistribution, situation: Situation) -> Tensors:
         temperature = self.temperature.clamp(min=1e-6)
         return {
             name: draw_softmax(scores / temperature, situation.noise)
@@ -75,7 +75,7 @@ class OrnsteinUhlenbeck(Exploration):
     def initial_state(self) -> Tensors:
         return {name: torch.zeros(size) for name, size in self._sizes.items() if self.theta < 1}
 
-    def forward(self, distribution: Joint, situation: Situation) -> Tensors:
+    def forward(self, distribution: ActionDistribution, situation: Situation) -> Tensors:
         scale, action = _spread_out(self.scale, self.spread, situation), {}
         for name, (family, parameters) in distribution.parts.items():
             best = family.mode(parameters)
@@ -111,7 +111,7 @@ class ParameterNoise(Exploration):
         super().__init__()
         # In a tuple, so that neither counts as a part of this module, to be saved with it.
         self._policies = policy, copy.deepcopy(policy).requires_grad_(False).eval()
-        self._discrete = all(isinstance(family, Choice) for family in policy.head.families.values())
+        self._discrete = all(isinstance(family, Choice) for family in policy.head.by_leaf.values())
         self.distance, self._every = self.schedule("noise_distance", distance), every
         self.register_buffer("offset", torch.zeros(sum(it.numel() for it in policy.parameters())))
         self.register_buffer("scale", torch.tensor(scale))
@@ -136,7 +136,7 @@ class ParameterNoise(Exploration):
             weight.add_(offset.view_as(weight))
         return metrics | {"noise_scale": float(self.scale)}
 
-    def forward(self, distribution: Joint, situation: Situation) -> Tensors:
+    def forward(self, distribution: ActionDistribution, situation: Situation) -> Tensors:
         perturbed, best = self._policies[1], distribution.mode()
         action = {name: it[0] for name, it in perturbed(situation.inputs, situation.memory)[0].mode().items()}
         for name, chosen in action.items():

@@ -19,7 +19,7 @@ from reinforge.policy.attributes import (
 )
 from reinforge.policy.networks.body import Body
 from reinforge.policy.networks.cnn import CNN
-from reinforge.policy.networks.head import Head, Joint
+from reinforge.policy.networks.head import ActionDistribution, Head
 from reinforge.policy.networks.spec import PolicySpec
 from reinforge.policy.pipeline import Pipeline
 
@@ -91,7 +91,7 @@ class Policy(nn.Module):
         features, memory = self.body(self.connectors(inputs), state.get("memory"))
         return features, {} if memory is None else {"memory": memory}
 
-    def forward(self, inputs: Tensors, state: Tensors) -> tuple[Joint, Tensors]:
+    def forward(self, inputs: Tensors, state: Tensors) -> tuple[ActionDistribution, Tensors]:
         features, state = self.features(inputs, state)
         return self.head(features, inputs.get("mask")), state
 

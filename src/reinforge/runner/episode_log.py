@@ -4,38 +4,40 @@ from dataclasses import dataclass, field
 
 from reinforge.core.contract import AgentSpec
 from reinforge.core.spaces import Array, Arrays
-from reinforge.runner.policy_runner import Members, Player
+from reinforge.runner.policy_runner import AgentBatch, Player
 
 
 @dataclass
-class Transcript:
+class Trajectory:
     policy: str
     agent: int
     seen: list[Arrays] = field(default_factory=list)
     actions: list[Arrays] = field(default_factory=list)
 
 
-class Tap(Player):
+class EpisodeLogger(Player):
     """Fills `games` with a transcript for each game and stream."""
 
-    def __init__(self, name: str, player: Player, agent: AgentSpec, games: dict[int, dict[int, Transcript]]) -> None:
+    def __init__(self, name: str, player: Player, agent: AgentSpec, games: dict[int, dict[int, Trajectory]]) -> None:
         self._name, self._player, self._games = name, player, games
         self._leaves = [leaf.name for leaf in agent.action_leaves]
 
     def join(self, slots: list[int]) -> None:
         self._player.join(slots)
 
-    def _note(self, members: Members, columns: Arrays, actions: list[Array] | None) -> None:
-        for row, (stream, _, agent, game) in enumerate(members.identity.tolist()):
-            life = self._games.setdefault(game, {}).setdefault(stream, Transcript(self._name, agent))
-            life.seen.append({name: column[row] for name, column in columns.items()})
+    def _note(self, agents: AgentBatch, columns: Arrays, actions: list[Array] | None) -> None:
+        for row, (stream, _, agent, game) in enumerate(agents.identity.tolist()):
+            trajectory = self._games.setdefault(game, {}).setdefault(stream, Trajectory(self._name, agent))
+            trajectory.seen.append({name: column[row] for name, column in columns.items()})
             if actions is not None:
-                life.actions.append({name: column[row] for name, column in zip(self._leaves, actions, strict=True)})
+                trajectory.actions.append(
+                    {name: column[row] for name, column in zip(self._leaves, actions, strict=True)}
+                )
 
-    def act(self, members: Members, columns: Arrays) -> list[Array]:
-        actions = self._player.act(members, columns)
-        self._note(members, columns, actions)
+    def act(self, agents: AgentBatch, columns: Arrays) -> list[Array]:
+        actions = self._player.act(agents, columns)
+        self._note(agents, columns, actions)
         return actions
 
-    def finish(self, members: Members, columns: Arrays) -> None:
-        self._note(members, columns, None)
+    def finish(self, agents: AgentBatch, columns: Arrays) -> None:
+        self._note(agents, columns, None)

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from reinforge.capture import Engine, Noise
-from reinforge.capture.named import NamedStep, engine_of, power_of_two
+from reinforge.capture.named import CapturedDictFunction, engine_of, power_of_two
 from reinforge.core.contract.masks import MaskReader
 from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
 from reinforge.policy import Policy
 from reinforge.policy.acting import Acting
 from reinforge.policy.exploration import Exploration
-from reinforge.runner.rollout import Recorder
+from reinforge.runner.rollout import RolloutBuilder
 
 
-class Members(NamedTuple):
+class AgentBatch(NamedTuple):
     """The agents of a batch of rows."""
 
     slot: Array
@@ -26,16 +26,16 @@ class Members(NamedTuple):
     """Row indices that stretch the batch to a size that is captured."""
 
 
-def padding_for(count: int, worlds: int) -> Array | None:
-    size = count if count % worlds == 0 else power_of_two(count)
+def padding_for(count: int, num_envs: int) -> Array | None:
+    size = count if count % num_envs == 0 else power_of_two(count)
     return None if size == count else np.arange(size).clip(max=count - 1)
 
 
-def _padded(step: NamedStep, inputs: Arrays, members: Members) -> Arrays:
-    if members.padding is None:
+def _padded(step: CapturedDictFunction, inputs: Arrays, agents: AgentBatch) -> Arrays:
+    if agents.padding is None:
         return step(inputs)
-    outputs = step({name: column.take(members.padding, axis=0) for name, column in inputs.items()})
-    return {name: column[: len(members.slot)] for name, column in outputs.items()}
+    outputs = step({name: column.take(agents.padding, axis=0) for name, column in inputs.items()})
+    return {name: column[: len(agents.slot)] for name, column in outputs.items()}
 
 
 class Player:
@@ -45,17 +45,17 @@ class Player:
     def engine(self) -> str:
         return "captured"
 
-    def act(self, members: Members, columns: Arrays) -> list[Array]:
+    def act(self, agents: AgentBatch, columns: Arrays) -> list[Array]:
         """The env's actions, one array for each leaf."""
         raise NotImplementedError
 
     def join(self, slots: list[int]) -> None:
         """These agents' lives begin."""
 
-    def finish(self, members: Members, columns: Arrays) -> None:
+    def finish(self, agents: AgentBatch, columns: Arrays) -> None:
         """These are their final rows."""
 
-    def cut(self, due: list[tuple[Members, Arrays]], live_streams: Array) -> Table | None:
+    def flush(self, ready: list[tuple[AgentBatch, Arrays]], live_streams: Array) -> Table | None:
         """The rows since the last cut, if it records any."""
         return None
 
@@ -66,32 +66,39 @@ class Player:
         pass
 
 
-class Learning(NamedTuple):
+class RolloutSettings(NamedTuple):
     gamma: float
-    worlds: int
+    num_envs: int
     """Envs in all runners together."""
     extras: tuple[str, ...] = ()
     """Further columns of the env's rows to record."""
 
 
-class Lane(Player):
+class PolicyRunner(Player):
     """With `learning`, the policy's rows are recorded."""
 
     def __init__(
-        self, policy: Policy, exploration: Exploration, seed: int, engine: Engine, learning: Learning | None = None
+        self,
+        policy: Policy,
+        exploration: Exploration,
+        seed: int,
+        engine: Engine,
+        learning: RolloutSettings | None = None,
     ) -> None:
         self.policy, self._exploration = policy, exploration.to(policy.device)
         self.version = 0
         """Counts the updates of the weights."""
         self._noise = Noise(seed).to(policy.device)
-        self._acting = acting = Acting(policy, exploration, self._noise, learning.worlds if learning else None)
-        self._act = NamedStep(acting, "acting", engine, policy.device, lambda: (policy, exploration))
-        self._observe = NamedStep(acting.observe, "connectors", engine, policy.device, lambda: [policy.connectors])
+        self._acting = acting = Acting(policy, exploration, self._noise, learning.num_envs if learning else None)
+        self._act = CapturedDictFunction(acting, "acting", engine, policy.device, lambda: (policy, exploration))
+        self._observe = CapturedDictFunction(
+            acting.observe, "connectors", engine, policy.device, lambda: [policy.connectors]
+        )
         self._masks = MaskReader(policy.spec.agent) if policy.spec.agent.mask else None
         self._observes = policy.connectors.observes
         self._initial = {name: value.numpy(force=True) for name, value in acting.initial_state.items()}
         self._state = {name: value[None].copy() for name, value in self._initial.items()}
-        self._env_actions = [f"env/{name}" for name in policy.head.families]
+        self._env_actions = [f"env/{name}" for name in policy.head.by_leaf]
 
         memories = list(policy.initial_memory(critic=True))
         self._stored = [
@@ -101,7 +108,7 @@ class Lane(Player):
             *(learning.extras if learning else ()),
         ]
         self._unstored = [name for name in self._state if name not in memories]
-        self._recorder = Recorder(self._stored, learning.gamma) if learning else None
+        self._builder = RolloutBuilder(self._stored, learning.gamma) if learning else None
         example = acting.example() if learning else {}
         self._blanks = {name: np.zeros_like(value.numpy(force=True)) for name, value in example.items()}
 
@@ -119,52 +126,52 @@ class Lane(Player):
                 self._state[name] = np.resize(self._state[name], (power_of_two(needed), *initial.shape))
             self._state[name][slots] = initial
 
-    def _inputs(self, members: Members, columns: Arrays) -> Arrays:
+    def _inputs(self, agents: AgentBatch, columns: Arrays) -> Arrays:
         inputs = {name: columns[name] for name in self._acting.input_names}
         if "reward" in inputs:
             inputs["reward"] = inputs["reward"].astype(np.float32)
         for name, values in self._state.items():
-            inputs[name] = values.take(members.slot, axis=0)
+            inputs[name] = values.take(agents.slot, axis=0)
         return inputs
 
-    def act(self, members: Members, columns: Arrays) -> list[Array]:
-        inputs = self._inputs(members, columns)
-        outputs = _padded(self._act, inputs | {"world": members.identity[:, 1]}, members)
+    def act(self, agents: AgentBatch, columns: Arrays) -> list[Array]:
+        inputs = self._inputs(agents, columns)
+        outputs = _padded(self._act, inputs | {"world": agents.identity[:, 1]}, agents)
         for name, values in self._state.items():
-            values[members.slot] = outputs.pop(f"next/{name}")
-        if self._recorder is not None:
+            values[agents.slot] = outputs.pop(f"next/{name}")
+        if self._builder is not None:
             for name in self._unstored:
                 del inputs[name]
-            self._recorder.acted.append({"identity": members.identity, **columns, **inputs, **outputs})
+            self._builder.acted.append({"identity": agents.identity, **columns, **inputs, **outputs})
         return [outputs[name] for name in self._env_actions]
 
-    def _unacted(self, members: Members, columns: Arrays) -> Arrays:
-        inputs = self._inputs(members, columns)
-        changed = _padded(self._observe, inputs, members) if self._observes else {}
-        return {"identity": members.identity, **columns, **inputs, **changed}
+    def _unacted(self, agents: AgentBatch, columns: Arrays) -> Arrays:
+        inputs = self._inputs(agents, columns)
+        changed = _padded(self._observe, inputs, agents) if self._observes else {}
+        return {"identity": agents.identity, **columns, **inputs, **changed}
 
-    def finish(self, members: Members, columns: Arrays) -> None:
-        if self._recorder is not None:
+    def finish(self, agents: AgentBatch, columns: Arrays) -> None:
+        if self._builder is not None:
             if self._masks is not None:
                 columns = columns | {"mask": self._masks.filled(columns["mask"])}
-            self._recorder.finished.append(self._unacted(members, columns))
+            self._builder.finished.append(self._unacted(agents, columns))
 
-    def cut(self, due: list[tuple[Members, Arrays]], live_streams: Array) -> Table | None:
-        if self._recorder is None:
+    def flush(self, ready: list[tuple[AgentBatch, Arrays]], live_streams: Array) -> Table | None:
+        if self._builder is None:
             return None
-        return self._recorder.cut([self._unacted(*rows) for rows in due], live_streams, self.version, self._blanks)
+        return self._builder.flush([self._unacted(*rows) for rows in ready], live_streams, self.version, self._blanks)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "noise": self._noise.state_dict(),
             "exploration": self._exploration.state_dict(),
             "agents": self._state,
-            "recorder": self._recorder and self._recorder.state_dict(),
+            "recorder": self._builder and self._builder.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._noise.load_state_dict(state["noise"])
         self._exploration.load_state_dict(state["exploration"])
         self._state = {name: state["agents"][name].copy() for name in self._state}
-        if self._recorder is not None:
-            self._recorder.load_state_dict(state["recorder"])
+        if self._builder is not None:
+            self._builder.load_state_dict(state["recorder"])

@@ -11,7 +11,7 @@ from reinforge.data.table import Table, count_along, link
 IDENTITY = ("stream", "world", "agent", "game")
 
 
-class Recorder:
+class RolloutBuilder:
     """Blocks of rows are only listed as they come. All the work on them is done once, at the cut.
 
     A chunk is self-contained: a life's open row ends one chunk and begins the next.
@@ -26,10 +26,10 @@ class Recorder:
         self._waiting: Arrays = {}
         self._counters = {"stream": np.zeros(0, np.int64), "step": np.zeros(0, np.int64), "return": np.zeros(0)}
 
-    def cut(self, due: list[Arrays], live_streams: Array, version: int, blanks: Arrays) -> Table | None:
+    def flush(self, ready: list[Arrays], live_streams: Array, version: int, blanks: Arrays) -> Table | None:
         """`due` holds the rows not yet acted on; `blanks` has a row of each column that acting fills."""
         acted, finished, self.acted, self.finished = self.acted, self.finished, [], []
-        unacted = finished + due
+        unacted = finished + ready
         if not acted and not unacted:
             return None
         carried = [self._waiting] if self._waiting else []

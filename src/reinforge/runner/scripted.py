@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.contract import AgentSpec, Breach
+from reinforge.core.contract import AgentSpec, SpaceViolation
 from reinforge.core.contract.observations import conform, pick
 from reinforge.core.errors import EnvError
 from reinforge.core.spaces import Array, Arrays
-from reinforge.runner.policy_runner import Members, Player
+from reinforge.runner.policy_runner import AgentBatch, Player
 
 
 class Scripted(Player):
@@ -28,14 +28,14 @@ class Scripted(Player):
         except Exception as error:
             raise EnvError(f"the script of '{self._name}' raised {type(error).__name__}: {error}.") from error
 
-    def act(self, members: Members, columns: Arrays) -> list[Array]:
-        rows = range(len(members.slot))
+    def act(self, agents: AgentBatch, columns: Arrays) -> list[Array]:
+        rows = range(len(agents.slot))
         actions = [self._choose({name: column[row].copy() for name, column in columns.items()}) for row in rows]
         batches = []
         for leaf in self._spec.action_leaves:
             try:
                 values = [conform(leaf, pick(action, leaf.path), leaf.shape) for action in actions]
-            except Breach as error:
+            except SpaceViolation as error:
                 raise EnvError(f"the script of '{self._name}' gave a wrong action: {error}.") from None
             for value in values:
                 if not leaf.space.contains(value):

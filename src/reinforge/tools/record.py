@@ -12,11 +12,11 @@ from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Arrays
 from reinforge.data.datasets.minari_files import MinariWriter
-from reinforge.multiagent.policy_map import Lineup
+from reinforge.multiagent.policy_map import PolicyMap
 from reinforge.policy import Policy
-from reinforge.runner import Casting, Runner
-from reinforge.runner.episode_log import Tap, Transcript
-from reinforge.training.evaluation import cast, host_for
+from reinforge.runner import PolicyRouter, Runner
+from reinforge.runner.episode_log import EpisodeLogger, Trajectory
+from reinforge.training.evaluation import host_for, router_for
 from reinforge.training.experiment import EvaluationSettings, Experiment
 
 
@@ -40,21 +40,24 @@ def record(
         closing(host_for(experiment, settings)) as host,
         closing(host.open(settings.episodes, seed)) as env,
     ):
-        lineup, casting = (
-            Lineup(experiment.policies, env.agents),
-            cast(experiment, env, policies, settings.explore, seed),
+        policy_map, router = (
+            PolicyMap(experiment.policies, env.agents),
+            router_for(experiment, env, policies, settings.explore, seed),
         )
-        games: dict[int, dict[int, Transcript]] = {}
-        taps = {name: Tap(name, it, env.kinds[lineup.kinds[name]], games) for name, it in casting.lanes.items()}
-        names = {kind: name for name, kind in reversed(lineup.kinds.items())}
+        games: dict[int, dict[int, Trajectory]] = {}
+        loggers = {
+            name: EpisodeLogger(name, it, env.groups[policy_map.groups[name]], games)
+            for name, it in router.players.items()
+        }
+        names = {kind: name for name, kind in reversed(policy_map.groups.items())}
         folders = {kind: out / quote(name, safe="") if len(names) > 1 else out for kind, name in sorted(names.items())}
         try:
-            writers = {kind: MinariWriter(folder, env.kinds[kind], data_format) for kind, folder in folders.items()}
-            for episode in Runner(env, Casting(taps, casting.assign)).play(settings.episodes):
+            writers = {kind: MinariWriter(folder, env.groups[kind], data_format) for kind, folder in folders.items()}
+            for episode in Runner(env, PolicyRouter(loggers, router.assign)).play(settings.episodes):
                 for life in games.pop(episode.game, {}).values():
                     agent = list(env.agents)[life.agent] if life.agent >= 0 else life.policy
                     seen, actions = _stacked(life.seen), _stacked(life.actions)
-                    writers[lineup.kinds[life.policy]].add(agent, seen, actions, bool(life.seen[-1]["terminated"]))
+                    writers[policy_map.groups[life.policy]].add(agent, seen, actions, bool(life.seen[-1]["terminated"]))
             for writer in writers.values():
                 writer.finish()
         except OSError as error:

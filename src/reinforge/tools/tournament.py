@@ -8,16 +8,16 @@ import numpy as np
 
 from reinforge.core.errors import SettingsError
 from reinforge.envs import EnvHost, EnvSource
-from reinforge.multiagent.matches import Court, Entrant, Record
+from reinforge.multiagent.matches import Contestant, MatchRunner, Record
 from reinforge.multiagent.pool import new_rating, rate
 from reinforge.storage.loading import load_all
 
-_WORLDS = 16
+_NUM_ENVS = 16
 
 
 @dataclass(frozen=True)
 class Pairing:
-    entrant: str
+    contestant: str
     seat: str
     opponent: str
     record: Record
@@ -32,7 +32,7 @@ class Standings:
     """Mean and deviation, best first."""
 
     def __str__(self) -> str:
-        lines = [f"{it.entrant} as {it.seat} against {it.opponent}: {it.record}" for it in self.pairings]
+        lines = [f"{it.contestant} as {it.seat} against {it.opponent}: {it.record}" for it in self.pairings]
         lines += ["", *(f"{mean:6.1f} +- {deviation:.1f}  {name}" for name, (mean, deviation) in self.ratings.items())]
         if any(it.repetitive for it in self.pairings):
             lines += [
@@ -46,12 +46,12 @@ def round_robin(source: EnvSource, names: Sequence[str], games: int, explore: bo
     """Each pair plays `games` games from each seat. A name is a run, a checkpoint's folder, or `random`."""
     if len(set(names)) < max(len(names), 2):
         raise SettingsError("an arena needs two or more different entrants: runs, checkpoints or `random`")
-    entrants = {name: Entrant(None if name == "random" else load_all(name), explore) for name in names}
-    court = Court(EnvHost(source, _WORLDS), seed, "auto")
-    sides, pairings, results = court.sides(), [], []
+    contestants = {name: Contestant(None if name == "random" else load_all(name), explore) for name in names}
+    matches = MatchRunner(EnvHost(source, _NUM_ENVS), seed, "auto")
+    sides, pairings, results = matches.sides(), [], []
     for first, second in combinations(names, 2):
         for seat in sides.names:
-            episodes = list(court.play(entrants[first], seat, entrants[second], games))
+            episodes = list(matches.play(contestants[first], seat, contestants[second], games))
             outcomes = [sides.outcome(episode.returns, seat) for episode in episodes]
             alike = games > 1 and len({(it.length, *it.returns.values()) for it in episodes}) == 1
             pairings.append(Pairing(first, seat, second, Record.of(outcomes), alike))

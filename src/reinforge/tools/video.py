@@ -17,7 +17,7 @@ from reinforge.envs import Episode
 from reinforge.envs.camera import ENCODINGS, Camera
 from reinforge.policy import Policy
 from reinforge.runner import Runner
-from reinforge.training.evaluation import cast, host_for
+from reinforge.training.evaluation import host_for, router_for
 from reinforge.training.experiment import EvaluationSettings, Experiment
 
 
@@ -72,7 +72,7 @@ def play(
         )
         host.source = replace(host.source, observer=camera)
         env = resources.enter_context(closing(host.open(1, seed)))
-        runner = Runner(env, cast(experiment, env, policies, settings.explore, seed))
+        runner = Runner(env, router_for(experiment, env, policies, settings.explore, seed))
         for _ in range(most_steps):
             episodes += [episode for episode in runner.collect(1).episodes if episode.world == 0]
             if len(episodes) >= settings.episodes:

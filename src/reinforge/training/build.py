@@ -16,10 +16,10 @@ from reinforge.policy import Policy
 from reinforge.training.cluster.session import connected
 from reinforge.training.experiment import Experiment
 from reinforge.training.stages.advice import advice_on
-from reinforge.training.stages.collector import Collector, Harvest, NoCollector, Order
+from reinforge.training.stages.collector import Collector, CollectRequest, CollectResult, NoCollector
 from reinforge.training.stages.dataset import fit_statistics, read_dataset
 from reinforge.training.stages.evaluator import Evaluator
-from reinforge.training.stages.resolve import Cast, OneAgent, Plan, make_plan
+from reinforge.training.stages.resolve import AgentSpaces, OneAgent, ResolvedExperiment, resolve
 from reinforge.training.stages.resources import open_env, pick_device
 from reinforge.training.stages.sizing import check_counts
 from reinforge.training.stages.updater import Updater, earlier_agent, recorded_for
@@ -28,7 +28,7 @@ logger = logging.getLogger("reinforge")
 
 
 class Collecting(Protocol):
-    def collect(self, order: Order) -> Harvest: ...
+    def collect(self, request: CollectRequest) -> CollectResult: ...
 
     def configure(self, attributes: Mapping[str, Any]) -> None: ...
 
@@ -49,17 +49,17 @@ class Updating(Protocol):
 
 @dataclass
 class Stages:
-    plan: Plan
+    resolved: ResolvedExperiment
     policies: dict[str, Policy]
     collector: Collecting
     updater: Updating
     evaluator: Evaluator
 
 
-def _total_worlds(experiment: Experiment, env: Adapter | None) -> int:
-    if env is None or not env.brings_worlds:
-        return experiment.worlds
-    total = env.worlds * max(experiment.runners, 1)
+def _total_envs(experiment: Experiment, env: Adapter | None) -> int:
+    if env is None or not env.sets_num_envs:
+        return experiment.total_envs
+    total = env.num_envs * max(experiment.runners, 1)
     if experiment.num_envs not in (None, total):
         raise SettingsError(
             f"num_envs: is {experiment.num_envs}, but the vector env brings {total}. Leave num_envs out."
@@ -67,7 +67,7 @@ def _total_worlds(experiment: Experiment, env: Adapter | None) -> int:
     return total
 
 
-def assemble(
+def build_stages(
     experiment: Experiment,
     stored: Mapping[str, Any] | None,
     attributes: Mapping[str, Any],
@@ -82,50 +82,52 @@ def assemble(
         if experiment.env is not None and (experiment.runners or offline):
             env = only_a_look.enter_context(closing(experiment.source(training=True).open(1, experiment.seed)))
         elif experiment.env is not None:
-            worlds = range(experiment.worlds)
-            env = resources.enter_context(closing(open_env(experiment, worlds, restarts, attributes)))
-    cast: Cast
+            num_envs = range(experiment.total_envs)
+            env = resources.enter_context(closing(open_env(experiment, num_envs, restarts, attributes)))
+    spaces: AgentSpaces
     earlier = earlier_agent(experiment, stored) if experiment.dataset else None
     if experiment.dataset and offline:
-        dataset = read_dataset(experiment.dataset, env.kinds[0] if env else None, earlier)
-        cast = OneAgent(dataset.agent)
+        dataset = read_dataset(experiment.dataset, env.groups[0] if env else None, earlier)
+        spaces = OneAgent(dataset.agent)
     else:
         assert env is not None
-        cast = env
-    plan, policies = make_plan(experiment, cast, _total_worlds(experiment, env), stored)
+        spaces = env
+    resolved, policies = resolve(experiment, spaces, _total_envs(experiment, env), stored)
     if not (cluster and cluster.learners):
         for policy in policies.values():
             policy.to(pick_device(experiment.device, policy.spec))
-    recorded = recorded_for(plan, policies, dataset, earlier)
+    recorded = recorded_for(resolved, policies, dataset, earlier)
     if recorded and offline and not stored:
         (policy,) = policies.values()
         fit_statistics(policy, recorded, experiment.algorithm.gamma, observations=experiment.init_from is None)
 
-    stages = _on_cluster(plan, policies, restarts, resources) if cluster else {}
+    stages = _on_cluster(resolved, policies, restarts, resources) if cluster else {}
     if "updater" not in stages:
-        stages["updater"] = Updater(plan, policies, dataset=recorded)
+        stages["updater"] = Updater(resolved, policies, dataset=recorded)
     if "collector" not in stages:
         stages["collector"] = (
-            NoCollector(plan) if offline or not env else Collector(plan, policies, env, experiment.seed)
+            NoCollector(resolved) if offline or not env else Collector(resolved, policies, env, experiment.seed)
         )
-    stages.setdefault("evaluator", Evaluator(plan, policies))
+    stages.setdefault("evaluator", Evaluator(resolved, policies))
     if experiment.evaluation:
-        stages["evaluator"].rehearse()
+        stages["evaluator"].dry_run()
     for advice in advice_on(experiment, policies):
         logger.warning(advice)
-    return Stages(plan, policies, **stages)
+    return Stages(resolved, policies, **stages)
 
 
-def _on_cluster(plan: Plan, policies: dict[str, Policy], restarts: Restarts, resources: ExitStack) -> dict[str, Any]:
-    experiment, settings = plan.experiment, plan.experiment.cluster
+def _on_cluster(
+    resolved: ResolvedExperiment, policies: dict[str, Policy], restarts: Restarts, resources: ExitStack
+) -> dict[str, Any]:
+    experiment, settings = resolved.experiment, resolved.experiment.cluster
     assert settings is not None
     # Also finds every part that the actors will ask for by name, before the code is shipped.
-    for name, algorithm in plan.algorithms.items():
+    for name, algorithm in resolved.algorithms.items():
         algorithm.build_exploration(policies[name])
     for entry in experiment.entries.values():
         if entry.script:
             find_function(entry.script)
-    plan = replace(plan, experiment=experiment.portable())
+    resolved = replace(resolved, experiment=experiment.portable())
     resources.enter_context(connected(settings.address))
 
     from reinforge.training.cluster.actors import Needs, refuse_unmeetable
@@ -139,11 +141,11 @@ def _on_cluster(plan: Plan, policies: dict[str, Policy], restarts: Restarts, res
         refuse_unmeetable([(role, Needs.of(settings, role)) for role in roles])
     stages: dict[str, Any] = {}
     if settings.learners:
-        stages["updater"] = resources.enter_context(closing(Learners(plan, policies, restarts)))
+        stages["updater"] = resources.enter_context(closing(Learners(resolved, policies, restarts)))
     if settings.runners:
-        stages["collector"] = resources.enter_context(closing(Runners(plan, policies, restarts)))
+        stages["collector"] = resources.enter_context(closing(Runners(resolved, policies, restarts)))
     for stage in stages.values():
         stage.wait_until_up()
     if evaluators:
-        stages["evaluator"] = resources.enter_context(closing(Evaluators(plan, policies, restarts)))
+        stages["evaluator"] = resources.enter_context(closing(Evaluators(resolved, policies, restarts)))
     return stages

@@ -12,12 +12,12 @@ from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
 from reinforge.core.settings import suggestion
 from reinforge.envs import Adapter, EnvHost, Episode
-from reinforge.multiagent.matches import Court, Entrant, Record
-from reinforge.multiagent.players import choose_policy, fixed_lane, unlearned_players
-from reinforge.multiagent.policy_map import Lineup
+from reinforge.multiagent.matches import Contestant, MatchRunner, Record
+from reinforge.multiagent.players import choose_policy, fixed_player, unlearned_players
+from reinforge.multiagent.policy_map import PolicyMap
 from reinforge.multiagent.pool import Weights
 from reinforge.policy import Policy
-from reinforge.runner import Casting, Runner
+from reinforge.runner import PolicyRouter, Runner
 from reinforge.training.experiment import EvaluationSettings, Experiment
 
 logger = logging.getLogger("reinforge")
@@ -101,21 +101,23 @@ class Evaluation:
         return found
 
 
-def cast(experiment: Experiment, env: Adapter, policies: Mapping[str, Policy], explore: bool, seed: int) -> Casting:
+def router_for(
+    experiment: Experiment, env: Adapter, policies: Mapping[str, Policy], explore: bool, seed: int
+) -> PolicyRouter:
     """The run's policies, and its random and scripted ones, for an env that may not be the one it trained on."""
-    lineup = Lineup(experiment.policies, env.agents)
-    lanes = unlearned_players(lineup, env, seed, experiment.engine)
-    for name, kind in lineup.kinds.items():
-        if name not in lanes:
-            policy = choose_policy(policies, name, next(iter(lineup.members(name))), env.kinds[kind])
-            lanes[name] = fixed_lane(policy, explore, derive_seed(seed, name), experiment.engine)
-    return Casting(lanes, lineup.name_of)
+    policy_map = PolicyMap(experiment.policies, env.agents)
+    players = unlearned_players(policy_map, env, seed, experiment.engine)
+    for name, kind in policy_map.groups.items():
+        if name not in players:
+            policy = choose_policy(policies, name, next(iter(policy_map.members(name))), env.groups[kind])
+            players[name] = fixed_player(policy, explore, derive_seed(seed, name), experiment.engine)
+    return PolicyRouter(players, policy_map.name_of)
 
 
-def _is_zero_sum(court: Court) -> bool:
+def _is_zero_sum(matches: MatchRunner) -> bool:
     """Judged by random play, so that the answer is the same for all evaluations of a run."""
-    anyone = Entrant()
-    with closing(court.play(anyone, "", anyone, _PROBING_EPISODES, at_once=1)) as episodes:
+    anyone = Contestant()
+    with closing(matches.play(anyone, "", anyone, _PROBING_EPISODES, at_once=1)) as episodes:
         for episode in episodes:
             if any(returns := list(episode.returns.values())):
                 return abs(sum(returns)) <= 1e-6 * sum(map(abs, returns))
@@ -132,13 +134,13 @@ def _with_weights(policies: Mapping[str, Policy], weights: Weights) -> dict[str,
 def host_for(experiment: Experiment, settings: EvaluationSettings, evaluator: int = 0) -> EnvHost:
     """Envs that are kept apart as training's are. Their `env_index` follows on those, and on other evaluators'."""
     # Runners may have kept each env in a process of its own. Here, only workers can do that.
-    most_envs = max(experiment.workers, 1) if experiment.isolates_envs else experiment.worlds
-    first_index = experiment.worlds + evaluator * min(most_envs, settings.episodes)
+    most_envs = max(experiment.workers, 1) if experiment.isolates_envs else experiment.total_envs
+    first_index = experiment.total_envs + evaluator * min(most_envs, settings.episodes)
     source = replace(experiment.evaluation_source(settings), first_index=first_index)
     return EnvHost(source, most_envs, experiment.workers, experiment.env_timeout, experiment.max_restarts)
 
 
-def rehearse(experiment: Experiment, policies: Mapping[str, Policy], evaluator: int = 0) -> None:
+def dry_run(experiment: Experiment, policies: Mapping[str, Policy], evaluator: int = 0) -> None:
     """Tries what evaluation will need, so that a fault shows before training and not after a tenth of it."""
     settings, seed = experiment.evaluation, derive_seed(experiment.seed, "evaluation")
     assert settings is not None
@@ -148,7 +150,7 @@ def rehearse(experiment: Experiment, policies: Mapping[str, Policy], evaluator: 
             closing(host_for(experiment, settings, evaluator)) as host,
             closing(host.open(settings.episodes, seed)) as env,
         ):
-            runner = Runner(env, cast(experiment, env, policies, settings.explore, seed))
+            runner = Runner(env, router_for(experiment, env, policies, settings.explore, seed))
             if settings.metric:
                 _info_key(settings.metric, next(runner.play(1)).info)
     except EnvError as error:
@@ -170,17 +172,17 @@ def evaluate(
     seed, versus = derive_seed(experiment.seed, "evaluation"), {}
     with closing(host_for(experiment, settings, evaluator)) as host:
         with GlobalRandomness(seed), closing(host.open(settings.episodes, seed)) as env:
-            runner = Runner(env, cast(experiment, env, policies, settings.explore, seed))
+            runner = Runner(env, router_for(experiment, env, policies, settings.explore, seed))
             episodes = list(runner.play(settings.episodes))
         # Against a fixed opponent, a policy's own return says how it does.
         contest = len(env.agents) > 1 and all(it.learns for it in experiment.entries.values())
-        court, own = Court(host, seed, experiment.engine), Entrant(policies, settings.explore)
-        if experiment.self_play or (contest and _is_zero_sum(court)):
+        matches, own = MatchRunner(host, seed, experiment.engine), Contestant(policies, settings.explore)
+        if experiment.self_play or (contest and _is_zero_sum(matches)):
             # Snapshots sample their actions, or a game without chance would go the same way each time.
-            opponents = {"random": Entrant()}
+            opponents = {"random": Contestant()}
             for steps, weights in snapshots.items():
-                opponents[f"snapshot {steps}"] = Entrant(_with_weights(policies, weights), explore=True)
-            versus = {name: court.records(own, it, settings.episodes) for name, it in opponents.items()}
+                opponents[f"snapshot {steps}"] = Contestant(_with_weights(policies, weights), explore=True)
+            versus = {name: matches.records(own, it, settings.episodes) for name, it in opponents.items()}
     evaluation = Evaluation.of(episodes, versus, settings.metric)
     # A finished run may be played on an env without its metric. That is an error only once `score` is asked for.
     with suppress(SettingsError):

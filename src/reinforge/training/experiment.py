@@ -252,7 +252,7 @@ class Experiment(Settings):
         return max(max(self.runners, 1) * max(self.workers, 1), learners)
 
     @property
-    def worlds(self) -> int:
+    def total_envs(self) -> int:
         """The number of training envs, unless a vector env brings its own."""
         own = [it.algorithm for it in self.entries.values() if it.algorithm]
         return self.num_envs or max(self.hosts, *(it.default_num_envs for it in (self.algorithm, *own)))
@@ -260,7 +260,7 @@ class Experiment(Settings):
     @property
     def isolates_envs(self) -> bool:
         """Whether each training env has a process to itself."""
-        return self.worlds <= max(self.runners, 1) * max(self.workers, 1)
+        return self.total_envs <= max(self.runners, 1) * max(self.workers, 1)
 
     def source(self, env_args: Mapping[str, Any] | None = None, training: bool = False) -> EnvSource:
         """Its env, with these arguments laid over its own."""

@@ -14,8 +14,8 @@ from reinforge.storage.checkpoint import REPLAY, Checkpoint
 from reinforge.storage.files import parse_yaml, yaml_text
 from reinforge.storage.policies import policies_section, restore_policies
 from reinforge.training.build import Stages
-from reinforge.training.stages.collector import Order, merge_metrics
-from reinforge.training.stats import Tally
+from reinforge.training.stages.collector import CollectRequest, merge_metrics
+from reinforge.training.stats import RunStats
 
 
 class Saved(NamedTuple):
@@ -38,35 +38,35 @@ class Saved(NamedTuple):
 class Loop:
     def __init__(self, stages: Stages, restarts: Restarts) -> None:
         self.stages, self._restarts = stages, restarts
-        self._experiment = experiment = stages.plan.experiment
+        self._experiment = experiment = stages.resolved.experiment
         self.steps = self._version = 0
-        self.tally = Tally()
+        self.stats = RunStats()
         self.pool = Pool(experiment.self_play) if experiment.self_play else None
         self._attributes: dict[str, Any] = {}
 
-    def _order(self) -> Order:
+    def _request(self) -> CollectRequest:
         total = self._experiment.steps
-        order = Order(self.steps, min(self.steps / total, 1.0), self._version)
+        request = CollectRequest(self.steps, min(self.steps / total, 1.0), self._version)
         if self.pool is None:
-            return order
+            return request
         self.pool.keep_up(self.steps, total, self.stages.policies)
-        return replace(order, chances=self.pool.chances(), snapshots=self.pool.weights)
+        return replace(request, chances=self.pool.chances(), snapshots=self.pool.weights)
 
-    def turn(self) -> tuple[dict[str, Any], list[Episode]]:
+    def iterate(self) -> tuple[dict[str, Any], list[Episode]]:
         """Collects and learns once."""
-        started, order = time.perf_counter(), self._order()
-        harvest = self.stages.collector.collect(order)
-        collected = time.perf_counter()
+        started, request = time.perf_counter(), self._request()
+        collected = self.stages.collector.collect(request)
+        collected_at = time.perf_counter()
         learned = self.stages.updater.learn(
-            harvest.tables, Progress(self.steps, self.steps + harvest.steps, order.share)
+            collected.tables, Progress(self.steps, self.steps + collected.steps, request.share)
         )
-        self.steps, self._version = self.steps + harvest.steps, self._version + 1
-        self.tally.add(harvest.episodes, harvest.steps, collected - started, time.perf_counter() - collected)
-        engine = merge_metrics([{"engine": it["engine"]} for it in (harvest.metrics, learned)])
-        metrics = {"steps": self.steps, **self.tally.metrics(), **harvest.metrics, **learned, **engine}
+        self.steps, self._version = self.steps + collected.steps, self._version + 1
+        self.stats.add(collected.episodes, collected.steps, collected_at - started, time.perf_counter() - collected_at)
+        engine = merge_metrics([{"engine": it["engine"]} for it in (collected.metrics, learned)])
+        metrics = {"steps": self.steps, **self.stats.metrics(), **collected.metrics, **learned, **engine}
         if self._experiment.workers or self._experiment.cluster:
             metrics["restarts"] = self._restarts.total
-        return metrics | (self.pool.record(harvest.results) if self.pool else {}), harvest.episodes
+        return metrics | (self.pool.record(collected.results) if self.pool else {}), collected.episodes
 
     def set_env(self, attributes: Mapping[str, Any]) -> None:
         self.stages.collector.configure(attributes)
@@ -76,7 +76,7 @@ class Loop:
         experiment = self._experiment
         learners = experiment.cluster.learners if experiment.cluster else 0
         return {
-            "envs": self.stages.plan.worlds,
+            "envs": self.stages.resolved.num_envs,
             "workers": experiment.workers,
             "runners": experiment.runners,
             "learners": learners,
@@ -84,7 +84,7 @@ class Loop:
 
     def playable_sections(self) -> dict[str, Any]:
         """What evaluating and deploying need."""
-        sections = {"policies": policies_section(self.stages.policies, self.stages.plan.algorithms)}
+        sections = {"policies": policies_section(self.stages.policies, self.stages.resolved.algorithms)}
         return sections | ({"pool": self.pool.state_dict()} if self.pool else {})
 
     def sections(self, episodes: bool, trainers_own: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,7 +96,7 @@ class Loop:
             "collector": self.stages.collector.state_dict(episodes),
             "updater": self.stages.updater.state_dict(),
             "restarts": self._restarts.total,
-            "tally": self.tally.state_dict(),
+            "tally": self.stats.state_dict(),
         }
         replay = self.stages.updater.replay_state()
         return (
@@ -119,6 +119,6 @@ class Loop:
             self.set_env(saved.attributes)
         self.stages.updater.load_state_dict(state["updater"], saved.checkpoint.read_replay())
         self.stages.collector.load_state_dict(state["collector"])
-        self.tally.load_state_dict(state["tally"])
+        self.stats.load_state_dict(state["tally"])
         if self.pool and saved.pool:
             self.pool.load_state_dict(saved.pool)

@@ -24,7 +24,7 @@ def _figures(episode: Episode) -> dict[str, float]:
     return figures | {f"info/{name}": value for name, value in episode.info.items()}
 
 
-class Tally:
+class RunStats:
     """Sums up the iterations since the last row of metrics. Episode means cover at least the last 20 episodes."""
 
     def __init__(self) -> None:

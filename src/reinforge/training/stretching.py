@@ -9,7 +9,7 @@ from reinforge.algorithms.common.off_policy import OffPolicy
 from reinforge.core.parts import Part, find
 from reinforge.core.schedules import Schedule
 from reinforge.core.settings import InvalidSettings, Settings
-from reinforge.training.stages.resolve import Plan
+from reinforge.training.stages.resolve import ResolvedExperiment
 
 
 def _schedules(value: Any, path: str) -> Iterator[tuple[str, Schedule]]:
@@ -32,11 +32,11 @@ def _schedules(value: Any, path: str) -> Iterator[tuple[str, Schedule]]:
         yield from _schedules(it, f"{path}.{name}")
 
 
-def moved_schedules(plan: Plan, steps: int, old_total: int) -> Iterator[str]:
+def moved_schedules(resolved: ResolvedExperiment, steps: int, old_total: int) -> Iterator[str]:
     """A sentence for each schedule whose value after `steps` differs between the old total and the plan's."""
-    total = plan.experiment.steps
-    for policy, algorithm in plan.algorithms.items():
-        for name, schedule in _schedules(algorithm, f"{plan.prefix(policy)}algorithm"):
+    total = resolved.experiment.steps
+    for policy, algorithm in resolved.algorithms.items():
+        for name, schedule in _schedules(algorithm, f"{resolved.prefix(policy)}algorithm"):
             before, after = schedule.at(steps / old_total), schedule.at(steps / total)
             if before != after:
                 yield (

@@ -21,13 +21,13 @@ from reinforge.storage import trackers  # noqa: F401 - registers their names
 from reinforge.storage.checkpoint import Checkpoint
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.metrics import MetricsLog, read_metrics
-from reinforge.training.build import assemble
+from reinforge.training.build import build_stages
 from reinforge.training.callbacks import build_callback
 from reinforge.training.display import Display, show_messages
 from reinforge.training.experiment import Experiment
 from reinforge.training.interrupts import DeferredInterrupts
 from reinforge.training.loop import Loop, Saved
-from reinforge.training.stages.resolve import Plan
+from reinforge.training.stages.resolve import ResolvedExperiment
 from reinforge.training.stretching import moved_schedules
 
 logger = logging.getLogger("reinforge")
@@ -78,7 +78,7 @@ class Trainer:
         self._stop_reason: str | None = None
         self._started = False
         # False while a rollout is collected and learned from, and so for good once that has failed.
-        self._sound = True
+        self._is_usable = True
         self._callbacks = [build_callback(it) for it in experiment.callbacks]
         services = [part.build() for part in experiment.trackers]
         self._randomness = GlobalRandomness(derive_seed(experiment.seed, "global"))
@@ -91,16 +91,16 @@ class Trainer:
                 survey = folder.survey()
                 saved = Saved.read(survey.latest) if survey.latest else None
             stored, attributes = (saved.policies, saved.attributes) if saved else (None, {})
-            self._loop = Loop(assemble(experiment, stored, attributes, restarts, resources), restarts)
-            self._plan = self._loop.stages.plan
+            self._loop = Loop(build_stages(experiment, stored, attributes, restarts, resources), restarts)
+            self._resolved = self._loop.stages.resolved
             if folder and survey:
                 self._restore(folder, saved, survey.best)
             else:
-                folder = RunFolder.create(experiment.run_dir, _label(self._plan))
+                folder = RunFolder.create(experiment.run_dir, _label(self._resolved))
                 resources.enter_context(folder.locked())
                 RunFolder.refuse_existing(folder.path)
             self._folder = folder
-            self.experiment = self._plan.experiment.model_copy(update={"run_dir": folder.path})
+            self.experiment = self._resolved.experiment.model_copy(update={"run_dir": folder.path})
             """The settings, with every default filled in."""
             for service in services:
                 service.start(folder.path, self.experiment.model_dump(mode="json"))
@@ -130,7 +130,7 @@ class Trainer:
             if own := next((it for it in unclaimed if it[0] == type(callback).__qualname__), None):
                 unclaimed = [it for it in unclaimed if it is not own]
                 callback.load_state_dict(own[1])
-        for line in moved_schedules(self._plan, self.steps, state["total"]):
+        for line in moved_schedules(self._resolved, self.steps, state["total"]):
             logger.info(line)
 
     @property
@@ -158,13 +158,13 @@ class Trainer:
         """Ends `train` after the iteration at hand."""
         self._stop_reason = reason
 
-    def _tell(self, event: str, *arguments: Any) -> None:
+    def _notify(self, event: str, *arguments: Any) -> None:
         for callback in self._callbacks:
             getattr(callback, event)(self, *arguments)
 
     def iterate(self) -> dict[str, Any]:
         """Collects one rollout and learns from it. Returns the metrics."""
-        if not self._sound:
+        if not self._is_usable:
             raise ReinforgeError(f"this trainer is closed or has failed. Resume {self.run_dir} to go on.")
         before, experiment = self.steps, self.experiment
 
@@ -174,21 +174,21 @@ class Trainer:
 
         with self._randomness:
             if not self._started:
-                self._tell("on_start")
+                self._notify("on_start")
                 self._started = True
             if self._until <= experiment.steps <= before:
                 self._until = math.inf
                 logger.warning(f"Iterating beyond the run's {experiment.steps:,} steps: schedules stay at their ends.")
-            metrics = self._turn()
+            metrics = self._collect_and_learn()
             if experiment.evaluation and due(experiment.evaluation.every, experiment.steps // 10):
                 pool = self._loop.pool
                 self._loop.stages.evaluator.submit(
                     self.steps, self._loop.playable_sections(), pool.weights if pool else {}
                 )
-            evaluated = self._take_verdicts(metrics, wait=self.steps >= self._until)
-            self._tell("on_iteration", dict(metrics))
+            evaluated = self._take_evaluations(metrics, wait=self.steps >= self._until)
+            self._notify("on_iteration", dict(metrics))
             if self._stop_reason:
-                evaluated |= self._take_verdicts(metrics, wait=True)
+                evaluated |= self._take_evaluations(metrics, wait=True)
             metrics |= {name: sum(values) / len(values) for name, values in self._notes.items() if name != "steps"}
             if evaluated or due(None, min(experiment.steps // 100, _MOST_STEPS_BETWEEN_ROWS)):
                 self._write_row()
@@ -196,27 +196,27 @@ class Trainer:
                 self.save()
         return dict(metrics)
 
-    def _turn(self) -> dict[str, Any]:
-        self._sound = False
+    def _collect_and_learn(self) -> dict[str, Any]:
+        self._is_usable = False
         try:
-            metrics, episodes = self._loop.turn()
+            metrics, episodes = self._loop.iterate()
         except (EnvError, TrainingError) as error:
             if isinstance(error, EnvError) and self.steps > self._saved_steps:
                 self._save(episodes=False)
             self._name_last_checkpoint(error)
             raise
-        self._sound, self._unlogged = True, metrics
+        self._is_usable, self._unlogged = True, metrics
         for episode in episodes if self._callbacks else ():
-            self._tell("on_episode_end", episode)
+            self._notify("on_episode_end", episode)
         return metrics
 
     def _name_last_checkpoint(self, error: ReinforgeError) -> None:
         if saved := self._folder.checkpoints():
             error.args = (f"{error} The last good checkpoint is {saved[-1]}.",)
 
-    def _take_verdicts(self, metrics: dict[str, Any], wait: bool) -> bool:
-        verdicts = self._loop.stages.evaluator.take(wait)
-        for steps, evaluation, sections in verdicts:
+    def _take_evaluations(self, metrics: dict[str, Any], wait: bool) -> bool:
+        results = self._loop.stages.evaluator.take(wait)
+        for steps, evaluation, sections in results:
             if self._best_score is None or evaluation.score >= self._best_score:
                 self._folder.save(steps, sections | {"evaluation": {"score": evaluation.score}}, keep=1, best=True)
                 self._best_score = evaluation.score
@@ -224,14 +224,14 @@ class Trainer:
                 earlier = {name: metrics.pop(name) for name in list(metrics) if name.startswith("evaluation_")}
                 metrics.setdefault("earlier_evaluations", []).append(earlier)
             metrics |= evaluation.metrics() | {"evaluation_steps": steps}
-            self._tell("on_evaluation", evaluation)
-        return bool(verdicts)
+            self._notify("on_evaluation", evaluation)
+        return bool(results)
 
     def _write_row(self) -> None:
         if (row := self._unlogged) is not None:
             self._log.write(row)
             self._unlogged, self._notes = None, {}
-            self._loop.tally.start_row()
+            self._loop.stats.start_row()
             for service in self._services:
                 service.write(row)
 
@@ -244,7 +244,7 @@ class Trainer:
         if self.steps >= self._until:
             logger.info(f"{self.run_dir} has done its {self._until:,} steps. Give a larger `steps` to go on.")
             return
-        logger.info(f"Training {self._plan.label} in {self.run_dir}")
+        logger.info(f"Training {self._resolved.label} in {self.run_dir}")
         with DeferredInterrupts() as interrupts, self._randomness:
             with Display(self.steps, total) as display:
                 while self.steps < self._until and interrupts.received is None and not self._stop_reason:
@@ -259,7 +259,7 @@ class Trainer:
 
     def save(self) -> Path:
         """Writes a checkpoint, and returns its folder."""
-        if not self._sound:
+        if not self._is_usable:
             raise ReinforgeError("this trainer is closed or has failed, so it has nothing to save.")
         return self._save(episodes=True)
 
@@ -276,22 +276,22 @@ class Trainer:
             self._name_last_checkpoint(error)
             raise
         self._saved_steps = self.steps
-        self._tell("on_checkpoint", path)
+        self._notify("on_checkpoint", path)
         return path
 
     def close(self) -> None:
-        sound, started, self._started = self._sound, self._started, False
+        is_usable, started, self._started = self._is_usable, self._started, False
         # Saving is worth another try after a failure to write, but a second failure must not hide the first.
         already_raised = [CheckpointError] if isinstance(sys.exception(), CheckpointError) else []
         with self._resources:
             try:
-                if sound and self.steps > self._saved_steps:
+                if is_usable and self.steps > self._saved_steps:
                     with suppress(*already_raised):
                         self.save()
             finally:
-                self._sound = False
+                self._is_usable = False
             if started:
-                self._tell("on_end")
+                self._notify("on_end")
 
     def __enter__(self) -> Self:
         return self
@@ -300,8 +300,8 @@ class Trainer:
         self.close()
 
 
-def _label(plan: Plan) -> str:
-    experiment = plan.experiment
+def _label(resolved: ResolvedExperiment) -> str:
+    experiment = resolved.experiment
     env = Path(experiment.dataset.path[0]).stem if experiment.dataset and not experiment.env else experiment.env
     env = env if isinstance(env, str) else path_of(env)
-    return f"{env.rpartition(':')[2].rpartition('<locals>.')[2]}-{plan.label.lower()}"
+    return f"{env.rpartition(':')[2].rpartition('<locals>.')[2]}-{resolved.label.lower()}"

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 import reinforge as rf
-from reinforge.core.contract import AgentSpec, Breach
+from reinforge.core.contract import AgentSpec, SpaceViolation
 from reinforge.core.contract.named import observation_in_space
 from tests.data.datasets.test_logs import read
 from tests.support import same_weights
@@ -181,5 +181,5 @@ def test_the_actor_reads_a_row_as_the_table_was_read():
     agent = read("episode,obs_rain,obs_heat,action,reward,terminated\na,yes,3,0,1,0\na,no,4,1,1,1")[0]
     assert observation_in_space(agent, {"obs_heat": 3, "obs_rain": "Yes"}).tolist() == [1, 3]
     assert observation_in_space(agent, pandas.Series({"obs_rain": 1, "warmth": 3})).tolist() == [1, 3]
-    with pytest.raises(Breach, match="lacks 'obs_rain'"):
+    with pytest.raises(SpaceViolation, match="lacks 'obs_rain'"):
         observation_in_space(agent, pandas.Series({"obs_heat": 3, "rain": 1}))

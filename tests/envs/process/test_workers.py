@@ -31,7 +31,7 @@ def _no_process_is_left():
 def first_observations(seed, workers):
     source = EnvSource("CartPole-v1", {})
     env = WorkerEnvs(source, range(6), seed, workers, 60, Restarts(0)) if workers else source.open(6, seed)
-    rows = env.start().due[0].columns["observation"]
+    rows = env.start().ready[0].columns["observation"]
     env.close()
     return list(map(tuple, rows))
 

@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
 import reinforge as rf
 from reinforge.capture import Noise
-from reinforge.core.contract import AgentSpec, Breach
+from reinforge.core.contract import AgentSpec, SpaceViolation
 from reinforge.core.contract.masks import MaskReader
 from reinforge.policy.networks.distributions import Categorical
 from tests.support import policy_for, quick, runner_for
@@ -80,7 +80,7 @@ def test_masks_are_found_under_wrappers_and_in_vector_envs(place, mode):
         return gym.wrappers.TimeLimit(gym.Wrapper(Anything(mask=place)), 5)
 
     env = (lambda: VectorWrapper(SyncVectorEnv([make] * 3, autoreset_mode=mode))) if mode else make
-    table = runner_for(env, worlds=3).collect(40).tables["default"]
+    table = runner_for(env, num_envs=3).collect(40).tables["default"]
     rows = np.flatnonzero(table.trainable)
     assert table["mask"][rows, table["action"][rows, 0]].all()
     assert not table["mask"].all()
@@ -124,7 +124,7 @@ def test_each_branch_of_a_mask_is_checked_by_itself():
     actions = spaces.MultiDiscrete([3, 2])
     reader = MaskReader(AgentSpec(observation_space=spaces.Discrete(1), action_space=actions, mask="info"))
     assert reader.read((None, [0, 1])).tolist() == [1, 1, 1, 0, 1]
-    with pytest.raises(Breach, match="has 2 entries"):
+    with pytest.raises(SpaceViolation, match="has 2 entries"):
         reader.read(([0, 1], [1, 0, 1]))
 
 

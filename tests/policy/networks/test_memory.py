@@ -28,13 +28,13 @@ class One(nn.Module):
 @pytest.mark.parametrize("rollout", [5, 2, 1])
 def test_state_starts_afresh_with_each_episode_and_survives_cuts(rollout):
     runner = runner_for(Counter, network={"encoder": One, "memory": Sum, "window": 2}, engine="captured")
-    policy, stepwise, windowed = runner.casting.lanes["default"].policy, [], []
+    policy, stepwise, windowed = runner.router.players["default"].policy, [], []
     while len(stepwise) < 5:
         table = runner.collect(rollout).tables["default"]
         stepwise += table["memory"][table["next"][table.trainable], 0].tolist()
         index, valid = table.partition(table.trainable, 2)
-        windows = {"observation": torch.tensor(table["observation"][index.T])}
-        features = policy.features(windows, {"memory": torch.tensor(table["memory"][index[:, 0]])})[0]
+        sequences = {"observation": torch.tensor(table["observation"][index.T])}
+        features = policy.features(sequences, {"memory": torch.tensor(table["memory"][index[:, 0]])})[0]
         windowed += features[..., 0].T[valid].tolist()
         assert (table["critic_memory"] == table["memory"]).all()
     assert stepwise[:5] == windowed[:5] == [1, 2, 3, 1, 2]

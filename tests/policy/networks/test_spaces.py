@@ -45,7 +45,7 @@ def test_a_uniform_choice_of_several_elements(space, count):
 
 
 def test_samples_follow_the_probabilities():
-    family = uniform(spaces.Discrete(3))[0].families["action"]
+    family = uniform(spaces.Discrete(3))[0].by_leaf["action"]
     parameters = family.prepare(torch.tensor([0.7, 0.2, 0.1]).log().expand(20_000, 3), None)
     shares = family.sample(parameters, Noise(0)).flatten().bincount() / 20_000
     assert shares.tolist() == pytest.approx([0.7, 0.2, 0.1], abs=0.01)

@@ -253,13 +253,13 @@ def test_what_can_never_work_is_an_error(cluster, message):
 
 
 def test_a_sweep_runs_on_ray_and_its_runs_come_back():
-    plan = Sweep(
+    resolved = Sweep(
         {"env": "tests.toys:Counter", "steps": 32, "algorithm": {"rollout_length": 4}},
         {"env_args.length": [2, 5]},
         {},
         2,
     )
-    assert [it.scores for it in run_sweep(plan, Path("out"), 1, None, 2, "local")] == [[5], [2]]
+    assert [it.scores for it in run_sweep(resolved, Path("out"), 1, None, 2, "local")] == [[5], [2]]
     assert rf.Run("out/trial-001/seed-0").evaluate(1).returns == [5]
 
 

@@ -84,9 +84,9 @@ class Algorithm(Settings):
     def check_network(self, network: Network) -> None:
         """Raises for settings that do not apply with this network."""
 
-    def check_run(self, steps: int, worlds: int) -> None:
+    def check_run(self, steps: int, num_envs: int) -> None:
         """Raises for settings that do not fit a run of this size."""
-        if self.exploration.settings.get("spread") and worlds < 2:
+        if self.exploration.settings.get("spread") and num_envs < 2:
             raise SettingsError("algorithm.exploration.spread: needs several envs. Raise num_envs.")
 
     def misfit(self, leaf: Leaf, wanted: str) -> SettingsError:
@@ -102,7 +102,7 @@ class Algorithm(Settings):
         )
 
     def require_density(self, policy: Policy) -> None:
-        for name, family in policy.head.families.items():
+        for name, family in policy.head.by_leaf.items():
             if not family.has_density:
                 raise SettingsError(
                     f"network.distribution: {self.label} needs probabilities, which "

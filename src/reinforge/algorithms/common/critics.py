@@ -49,11 +49,11 @@ class Critics(nn.Module):
 
     def __init__(self, policy: Policy, count: int, outputs: int = 1, of_action: bool = True) -> None:
         super().__init__()
-        network, families = policy.spec.network, policy.head.families
+        network, by_leaf = policy.spec.network, policy.head.by_leaf
         # The action joins after the memory. Without one, it joins before all hidden layers.
         self.body = policy.new_critic_body(hidden=network.memory is not None)
         self._head = (policy.head,)
-        self._choices = {name: it for name, it in families.items() if isinstance(it, Choice) and of_action}
+        self._choices = {name: it for name, it in by_leaf.items() if isinstance(it, Choice) and of_action}
         self._takes_action = of_action and not self._choices
         inputs = self.body.size + policy.head.encoded_size * self._takes_action
         widths = [inputs, *(network.hidden or (256,))]

@@ -15,7 +15,7 @@ from reinforge.core.settings import Count, Settings
 from reinforge.core.spaces import Array
 from reinforge.data.table import Table
 from reinforge.learner import Learner, Minimizer
-from reinforge.policy.moments import Moments
+from reinforge.policy.moments import RunningMeanStd
 from reinforge.policy.networks.distributions import Choice
 
 # The first errors are so large that a scale over the whole run would hide all later ones.
@@ -52,7 +52,7 @@ class Novelty(LearnedReward):
 
     def __init__(self, settings: Curiosity, learner: Learner) -> None:
         super().__init__(learner)
-        self.errors = Moments(horizon=_RECENT_ROWS)
+        self.errors = RunningMeanStd(horizon=_RECENT_ROWS)
         self._coef = learner.schedule("curiosity_coef", settings.coef)
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
@@ -111,7 +111,7 @@ class Dynamics(Novelty):
         before, after = self._ends(minibatch)
         guess, start = self.inverse(torch.cat([before, after], -1)), 0
         losses = self._surprise(before, after, minibatch)
-        for name, family in self.learner.policy.head.families.items():
+        for name, family in self.learner.policy.head.by_leaf.items():
             taken = family.encode(minibatch[name])
             own, start = guess[..., start : start + taken.shape[-1]], start + taken.shape[-1]
             if isinstance(family, Choice):

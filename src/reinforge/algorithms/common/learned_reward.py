@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from reinforge.capture.named import Tensors
 from reinforge.core.spaces import Array, Arrays
-from reinforge.data.table import Table, deal
+from reinforge.data.table import Table, split_evenly_padded
 from reinforge.learner import Learner, RewardModel
 from reinforge.policy.networks.encoders import Encoder
 
@@ -39,16 +39,16 @@ class LearnedReward(RewardModel):
     def gather(self, table: Table, rows: Array) -> Arrays:
         policy = self.learner.policy
         ends = np.stack([rows, table["next"][rows]])
-        return table.gather(policy.connectors.stored_spaces, ends) | table.gather(policy.head.families, rows)
+        return table.gather(policy.connectors.stored_spaces, ends) | table.gather(policy.head.by_leaf, rows)
 
     def minibatches(self, table: Table, rows: Array) -> Iterator[Arrays]:
         """Covers the rows once, in a random order."""
         shuffled = self.learner.random.permutation(rows)
-        for place, real in zip(*deal(len(rows), _MINIBATCH), strict=True):
+        for place, real in zip(*split_evenly_padded(len(rows), _MINIBATCH), strict=True):
             yield self.gather(table, shuffled[place]) | {"valid": real}
 
     def scores(self, table: Table, rows: Array) -> Array:
         scores = np.empty(len(rows), np.float32)
-        for place in deal(len(rows), _SCORED_TOGETHER)[0]:
+        for place in split_evenly_padded(len(rows), _SCORED_TOGETHER)[0]:
             scores[place] = self._score(self.gather(table, rows[place]))["score"]
         return scores

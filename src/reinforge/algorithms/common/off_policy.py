@@ -9,12 +9,12 @@ import numpy as np
 import psutil
 from pydantic import model_validator
 
-from reinforge.algorithms.common.sampling import Bootstrapping, Supply
+from reinforge.algorithms.common.sampling import BatchSource, Bootstrapping
 from reinforge.core.errors import SettingsError
 from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count, Fraction, Natural, Positive
 from reinforge.core.spaces import Arrays
-from reinforge.data.replay import Prioritized, Ring, Uniform, Windows
+from reinforge.data.replay import PrioritizedSampler, ReplayBuffer, Sequences, UniformSampler
 from reinforge.data.replay.buffer import row_bytes
 from reinforge.data.table import Table
 from reinforge.learner import Learner
@@ -52,9 +52,9 @@ class OffPolicy(Bootstrapping):
             self.refuse_changed(["priority_exponent", "importance_exponent"], "applies only with prioritized: true")
         return self
 
-    def check_run(self, steps: int, worlds: int) -> None:
-        super().check_run(steps, worlds)
-        if self.replay_capacity < (rows := (self.rollout_length + 1) * worlds):
+    def check_run(self, steps: int, num_envs: int) -> None:
+        super().check_run(steps, num_envs)
+        if self.replay_capacity < (rows := (self.rollout_length + 1) * num_envs):
             raise SettingsError(f"algorithm.replay_capacity: is less than one rollout, which has {rows} rows or more")
         if steps <= self.warmup_steps:
             logger.warning(f"The run ends within its {self.warmup_steps:,} warmup_steps, so nothing will be learned.")
@@ -63,24 +63,24 @@ class OffPolicy(Bootstrapping):
         chosen = super().build_exploration(policy)
         return WarmUp(chosen, self.warmup_steps, policy.device) if self.random_warmup and self.warmup_steps else chosen
 
-    def supply(self, learner: Learner, windows: Windows) -> "Supply":
-        return Replay(self, learner, windows, example_row(learner.policy, windows))
+    def source(self, learner: Learner, sequences: Sequences) -> "BatchSource":
+        return ReplaySource(self, learner, sequences, example_row(learner.policy, sequences))
 
 
-def example_row(policy: Policy, windows: Windows) -> Arrays:
+def example_row(policy: Policy, sequences: Sequences) -> Arrays:
     """One row of each column that the windows read."""
     known = zeros_for({**policy.connectors.stored_spaces, **policy.spec.critic_spaces}, 1) | policy.head.example
     arrays = {name: value.numpy(force=True) for name, value in known.items()}
     arrays["mask"] = np.ones((1, policy.spec.agent.mask_size), np.bool_)
     memory = {name: value[None].numpy(force=True) for name, value in policy.initial_memory().items()}
-    return {name: arrays[name] for name in (*windows.inputs, *windows.outputs)} | memory
+    return {name: arrays[name] for name in (*sequences.inputs, *sequences.outputs)} | memory
 
 
-class Replay(Supply):
-    table: Ring
+class ReplaySource(BatchSource):
+    table: ReplayBuffer
 
-    def __init__(self, settings: OffPolicy, learner: Learner, windows: Windows, example: Arrays) -> None:
-        super().__init__(windows)
+    def __init__(self, settings: OffPolicy, learner: Learner, sequences: Sequences, example: Arrays) -> None:
+        super().__init__(sequences)
         self._settings, self._learner = settings, learner
         capacity = learner.share(settings.replay_capacity)
         size, room = row_bytes(example) + 32 * settings.prioritized, psutil.virtual_memory().total
@@ -89,10 +89,10 @@ class Replay(Supply):
                 f"algorithm.replay_capacity: {capacity:,} rows of {size:,} bytes need {capacity * size / 2**30:,.1f} "
                 f"GiB, and this machine has {room / 2**30:,.1f} GiB. Half of that holds {room // 2 // size:,} rows."
             )
-        self.table = Ring(example, list(learner.policy.head.families), capacity)
-        self.sampler = Uniform(self.table, learner.random)
+        self.table = ReplayBuffer(example, list(learner.policy.head.by_leaf), capacity)
+        self.sampler = UniformSampler(self.table, learner.random)
         if settings.prioritized:
-            self.sampler = Prioritized(self.table, learner.random, capacity, settings.priority_exponent)
+            self.sampler = PrioritizedSampler(self.table, learner.random, capacity, settings.priority_exponent)
             self._correction = learner.schedule("importance_exponent", settings.importance_exponent)
         learner.replay = self
         # The step at which the ring was empty, and the gradient steps since.
@@ -104,7 +104,7 @@ class Replay(Supply):
         if self._began is None:
             self._began = progress.before
         self.sampler.admit(self.table.append(table))
-        if isinstance(self.sampler, Prioritized):
+        if isinstance(self.sampler, PrioritizedSampler):
             self.sampler.correction = float(self._correction)
         self._learner.log("replay_rows", len(self.table))
         if not table.trainable[-self.table.capacity :].any() and not self.table.trainable.any():

@@ -5,10 +5,10 @@ from typing import ClassVar, Self
 from pydantic import model_validator
 from torch import Tensor
 
-from reinforge.algorithms.common.sampling import Supply, Windowed
+from reinforge.algorithms.common.sampling import BatchSource, ReplayAlgorithm
 from reinforge.core.settings import Count
-from reinforge.data.replay import Windows
-from reinforge.data.replay.sampling import Among
+from reinforge.data.replay import Sequences
+from reinforge.data.replay.sampling import SubsetSampler
 from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
@@ -16,7 +16,7 @@ from reinforge.learner.batch import Batch
 _HIGHEST_WEIGHT = 100
 
 
-class Offline(Windowed):
+class Offline(ReplayAlgorithm):
     reads_dataset: ClassVar[bool] = True
     offline: ClassVar[bool] = True
     default_num_envs: ClassVar[int] = 8
@@ -29,19 +29,19 @@ class Offline(Windowed):
         self.refuse_changed(["exploration", "curiosity"], "does not apply to learning from a dataset")
         return self
 
-    def supply(self, learner: Learner, windows: Windows) -> Supply:
-        return Stored(learner, windows)
+    def source(self, learner: Learner, sequences: Sequences) -> BatchSource:
+        return DatasetSource(learner, sequences)
 
 
-class Stored(Supply):
+class DatasetSource(BatchSource):
     """Each step of the run is one gradient step."""
 
-    def __init__(self, learner: Learner, windows: Windows) -> None:
-        super().__init__(windows)
+    def __init__(self, learner: Learner, sequences: Sequences) -> None:
+        super().__init__(sequences)
         assert learner.dataset is not None
         self._learner = learner
         self.table, training, self.held_out = learner.dataset
-        self.sampler = Among(self.table, learner.random, training)
+        self.sampler = SubsetSampler(self.table, learner.random, training)
 
     def receive(self, table: Table) -> int:
         return self._learner.progress.steps - self._learner.progress.before

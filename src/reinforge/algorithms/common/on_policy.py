@@ -17,12 +17,12 @@ from reinforge.core.settings import Fraction
 from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
 from reinforge.learner import Learner, Objective
-from reinforge.learner.minibatches import dealt
+from reinforge.learner.minibatches import split_into_minibatches
 from reinforge.policy import Network, Policy
 from reinforge.policy.acting import Acting
 from reinforge.policy.exploration import Exploration
-from reinforge.policy.moments import Moments
-from reinforge.policy.networks.head import Joint
+from reinforge.policy.moments import RunningMeanStd
+from reinforge.policy.networks.head import ActionDistribution
 from reinforge.policy.networks.layers import linear
 
 _VALUE_BATCH = 256
@@ -78,41 +78,41 @@ class ActorCritic(Objective):
         super().__init__(learner)
         self._settings, policy = settings, learner.policy
         self.value = linear((policy.critic or policy.body).size, 1, policy.spec.network, gain=1.0)
-        self.targets = Moments()
+        self.targets = RunningMeanStd()
         self.entropy_coef = learner.schedule("entropy_coef", settings.entropy_coef)
         self.value_coef = learner.schedule("value_coef", settings.value_coef)
         self.minimize = learner.minimizer(
             self.loss, [policy, self.value], settings.learning_rate, max_grad_norm=settings.max_grad_norm, eps=1e-5
         )
         self._estimates = learner.capture(self.estimates, "values")
-        self._inputs = [*policy.input_names, *policy.spec.critic_spaces, *policy.head.families]
+        self._inputs = [*policy.input_names, *policy.spec.critic_spaces, *policy.head.by_leaf]
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         raise NotImplementedError
 
-    def _value_of(self, windows: Tensors, features: Tensor | None = None) -> Tensor:
+    def _value_of(self, sequences: Tensors, features: Tensor | None = None) -> Tensor:
         if self.policy.critic is not None:
-            features = self.policy.critic_features(windows, windows)[0]
+            features = self.policy.critic_features(sequences, sequences)[0]
         elif features is None:
-            features = self.policy.features(windows, windows)[0]
+            features = self.policy.features(sequences, sequences)[0]
         value: Tensor = self.value(features)
         return value.squeeze(-1)
 
-    def evaluate(self, windows: Tensors) -> tuple[Joint, Tensor]:
+    def evaluate(self, sequences: Tensors) -> tuple[ActionDistribution, Tensor]:
         """The policy's distribution and the critic's value, [length, batch]."""
-        features = self.policy.features(windows, windows)[0]
-        return self.policy.head(features, windows.get("mask")), self._value_of(windows, features)
+        features = self.policy.features(sequences, sequences)[0]
+        return self.policy.head(features, sequences.get("mask")), self._value_of(sequences, features)
 
-    def estimates(self, windows: Tensors) -> Tensors:
+    def estimates(self, sequences: Tensors) -> Tensors:
         """The columns that are worked out for every row before an update."""
-        return {"value": self._value_of(windows)}
+        return {"value": self._value_of(sequences)}
 
     def add_values(self, table: Table) -> None:
         """Adds the estimates of every row, the final and open ones included."""
         index, valid = table.partition(np.ones(len(table), np.bool_), self.policy.window)
         table["row"] = np.arange(len(table))
         found: Arrays = defaultdict(lambda: np.empty(len(table), np.float32))
-        for batch in dealt(
+        for batch in split_into_minibatches(
             table, [*self._inputs, "row"], index, valid, max(_VALUE_BATCH, self._settings.minibatch_size)
         ):
             rows, real = batch.pop("row"), batch.pop("valid")

@@ -10,17 +10,17 @@ from pydantic import Field
 from reinforge.algorithms.common.base import Algorithm
 from reinforge.core.settings import Count, Natural, Positive
 from reinforge.core.spaces import Array, Arrays
-from reinforge.data.replay import Uniform, Windows
+from reinforge.data.replay import Sequences, UniformSampler
 from reinforge.data.table import Table
 from reinforge.learner import Learner, Objective
 from reinforge.policy import Network
 
 # Minibatches are gathered this many at a time, which costs little more than one does.
 _GATHERED_TOGETHER = 16
-_VALIDATION_CELLS = 2048
+_VALIDATION_STEPS = 2048
 
 
-class Windowed(Algorithm):
+class ReplayAlgorithm(Algorithm):
     """The settings of an algorithm that samples its minibatches from stored rows."""
 
     default_num_envs: ClassVar[int] = 1
@@ -41,13 +41,13 @@ class Windowed(Algorithm):
         if network.memory is None:
             self.refuse_changed(["burn_in"], "applies only with network.memory")
 
-    def windows(self, learner: Learner, critic: bool = True) -> Windows:
+    def sequences(self, learner: Learner, critic: bool = True) -> Sequences:
         policy = learner.policy
         recurrent = policy.body.memory is not None
         learner.reserve(["weight", "discount", "position", "burned", "later_mask"])
-        return Windows(
+        return Sequences(
             inputs=[*policy.connectors.stored_spaces, *(policy.spec.critic_spaces if critic else ())],
-            outputs=[*policy.head.families, *(["mask"] if policy.spec.agent.mask else ())],
+            outputs=[*policy.head.by_leaf, *(["mask"] if policy.spec.agent.mask else ())],
             rewards=learner.rewards,
             gamma=self.gamma,
             length=policy.window,
@@ -55,11 +55,11 @@ class Windowed(Algorithm):
             burn_in=self.burn_in * recurrent,
         )
 
-    def supply(self, learner: Learner, windows: Windows) -> "Supply":
+    def source(self, learner: Learner, sequences: Sequences) -> "BatchSource":
         raise NotImplementedError
 
 
-class Bootstrapping(Windowed):
+class Bootstrapping(ReplayAlgorithm):
     """The settings of an algorithm that learns values from stored transitions."""
 
     fixes_distribution: ClassVar[bool] = True
@@ -71,46 +71,46 @@ class Bootstrapping(Windowed):
     target_update_every: Count = 1
     """Gradient steps between those moves."""
 
-    def windows(self, learner: Learner, critic: bool = True) -> Windows:
-        return replace(super().windows(learner, critic), n_step=self.n_step)
+    def sequences(self, learner: Learner, critic: bool = True) -> Sequences:
+        return replace(super().sequences(learner, critic), n_step=self.n_step)
 
 
-class Supply:
+class BatchSource:
     """Where an objective's minibatches come from."""
 
     table: Table
-    sampler: Uniform
+    sampler: UniformSampler
     held_out: Array = np.zeros(0, np.int64)
     """Rows for a validation loss."""
 
-    def __init__(self, windows: Windows) -> None:
-        self.windows = windows
+    def __init__(self, sequences: Sequences) -> None:
+        self.sequences = sequences
 
     def receive(self, table: Table) -> int:
         """Takes what an iteration brings, and returns the number of gradient steps that are due."""
         raise NotImplementedError
 
 
-class Sampling(Objective):
+class ReplayObjective(Objective):
     """An objective that learns from sampled windows. A subclass adds `learn`."""
 
-    def __init__(self, learner: Learner, supply: Supply, minibatch_size: int) -> None:
+    def __init__(self, learner: Learner, source: BatchSource, minibatch_size: int) -> None:
         super().__init__(learner)
-        self.supply = supply
+        self.source = source
         self.updates = 0
         """Minibatches learned from so far."""
-        self._batch = max(learner.share(minibatch_size) // supply.windows.length, 1)
+        self._batch = max(learner.share(minibatch_size) // source.sequences.length, 1)
 
     def learn(self, minibatch: Arrays) -> Array | None:
         """Takes the gradient steps for one minibatch. Returns each cell's error, if it has one."""
         raise NotImplementedError
 
     def update(self, table: Table) -> None:
-        supply, size = self.supply, self._batch
-        due = supply.receive(table)
+        source, size = self.source, self._batch
+        due = source.receive(table)
         for done in range(0, due, _GATHERED_TOGETHER):
-            rows, weights = supply.sampler.draw(min(due - done, _GATHERED_TOGETHER), size)
-            columns = supply.windows(supply.table, rows.ravel())
+            rows, weights = source.sampler.draw(min(due - done, _GATHERED_TOGETHER), size)
+            columns = source.sequences(source.table, rows.ravel())
             if weights is not None:
                 columns["weight"] = weights.reshape(1, -1)
             valid, columns = columns["valid"], self.learner.uploaded(columns)
@@ -120,16 +120,16 @@ class Sampling(Objective):
                 errors = self.learn(minibatch)
                 self.updates += 1
                 if errors is not None and weights is not None:
-                    supply.sampler.learned(starts, torch.as_tensor(errors).numpy(force=True), valid[:, own])
+                    source.sampler.learned(starts, torch.as_tensor(errors).numpy(force=True), valid[:, own])
         self.learner.log("updates", self.updates)
-        if len(supply.held_out):
+        if len(source.held_out):
             self._validate()
 
     def _validate(self) -> None:
         """On the same windows each time, so that the figures can be compared."""
-        supply = self.supply
-        rows = np.random.default_rng(0).choice(supply.held_out, _VALIDATION_CELLS // supply.windows.length + 1)
-        minibatch = supply.windows(supply.table, rows)
+        source = self.source
+        rows = np.random.default_rng(0).choice(source.held_out, _VALIDATION_STEPS // source.sequences.length + 1)
+        minibatch = source.sequences(source.table, rows)
         losses = {it.prefix: it.measure(minibatch) for it in self.learner.minimizers}
         for prefix, loss in (losses | {"": sum(losses.values())}).items():
             self.learner.log(f"validation_{prefix}loss", loss)

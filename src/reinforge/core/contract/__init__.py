@@ -2,6 +2,6 @@
 
 from reinforge.core.contract.actions import ActionWriter
 from reinforge.core.contract.observations import ObservationReader
-from reinforge.core.contract.spec import AgentSpec, Breach
+from reinforge.core.contract.spec import AgentSpec, SpaceViolation
 
-__all__ = ["ActionWriter", "AgentSpec", "Breach", "ObservationReader"]
+__all__ = ["ActionWriter", "AgentSpec", "ObservationReader", "SpaceViolation"]

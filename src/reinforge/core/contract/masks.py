@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import MultiDiscrete
 
-from reinforge.core.contract.spec import AgentSpec, Breach
+from reinforge.core.contract.spec import AgentSpec, SpaceViolation
 from reinforge.core.contract.values import as_numbers
 from reinforge.core.spaces import Array, Space, children, choices, leaves
 
@@ -25,7 +25,7 @@ def _flatten(mask: Any, space: Space) -> Array:
         return np.ones(sum(counts))
     if isinstance(mask, Mapping):
         if inner is None or not set(mask) <= set(inner):
-            raise Breach(f"the action mask has the keys {list(mask)}, but the action space is {space}")
+            raise SpaceViolation(f"the action mask has the keys {list(mask)}, but the action space is {space}")
         return np.concatenate([_flatten(mask.get(key), child) for key, child in inner.items()])
     flat = as_numbers(mask)
     if flat is not None and flat.size == sum(counts):
@@ -36,15 +36,15 @@ def _flatten(mask: Any, space: Space) -> Array:
         )
         return np.concatenate([_flatten(part, child) for part, child in zip(mask, branches, strict=True)])
     if flat is None:
-        raise Breach(f"the action mask should hold {_MEANING}, but is {mask!r:.80}")
-    raise Breach(f"the action mask has {flat.size} entries, but {space} needs {sum(counts)}: {_MEANING}")
+        raise SpaceViolation(f"the action mask should hold {_MEANING}, but is {mask!r:.80}")
+    raise SpaceViolation(f"the action mask has {flat.size} entries, but {space} needs {sum(counts)}: {_MEANING}")
 
 
 def _branches(space: Space, count: int) -> list[Space]:
     """The space cut into so many: along its first axis, or else into its elements."""
     counts = np.array(_counts(space))
     if count != len(counts) and (count,) != tuple(space.shape or ())[:1]:
-        raise Breach(f"the action mask has {count} branches, but {space} has {len(counts)}")
+        raise SpaceViolation(f"the action mask has {count} branches, but {space} has {len(counts)}")
     return [MultiDiscrete(part) for part in counts.reshape(count, -1)]
 
 
@@ -62,7 +62,7 @@ class MaskReader:
             return flat
         allowed: Array = flat == 1
         if flat.dtype.kind not in "iuf" or np.count_nonzero(flat) != np.count_nonzero(allowed):
-            raise Breach(f"the action mask should hold only 0 (illegal) and 1 (legal), but is {flat}")
+            raise SpaceViolation(f"the action mask should hold only 0 (illegal) and 1 (legal), but is {flat}")
         return allowed
 
     def check(self, masks: Array) -> None:
@@ -71,7 +71,7 @@ class MaskReader:
         if not usable.all():
             row, element = np.argwhere(~usable)[0]
             where = f" for element {element} of the action" if len(self._counts) > 1 else ""
-            raise Breach(f"the action mask allows nothing{where}, yet the episode goes on", int(row))
+            raise SpaceViolation(f"the action mask allows nothing{where}, yet the episode goes on", int(row))
 
     def filled(self, masks: Array) -> Array:
         """For final rows, which nobody acts on: an element without a legal value may take any."""

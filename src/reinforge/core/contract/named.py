@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from reinforge.core.contract.columns import TRUTH_VALUES, Column, spelled
-from reinforge.core.contract.spec import AgentSpec, Breach
+from reinforge.core.contract.spec import AgentSpec, SpaceViolation
 from reinforge.core.settings import suggestion
 from reinforge.core.spaces import children
 
@@ -20,7 +20,7 @@ def _value(column: Column, cell: Any) -> Any:
     if column.words:
         word = cell.item() if isinstance(cell, np.generic | np.ndarray) and cell.size == 1 else cell
         if not isinstance(word, str) or spelled(word) not in column.words:
-            raise Breach(unseen_word(column, word))
+            raise SpaceViolation(unseen_word(column, word))
         return column.words.index(spelled(word))
     if isinstance(cell, str):
         cell = TRUTH_VALUES.get(cell.strip().lower(), cell)
@@ -28,7 +28,7 @@ def _value(column: Column, cell: Any) -> Any:
         return np.asarray(cell, np.float64).reshape(column.size)
     except (TypeError, ValueError):
         wanted = "a number" if column.size == 1 else f"{column.size} numbers"
-        raise Breach(f"'{column.name}' should hold {wanted}, but is {cell!r:.80}") from None
+        raise SpaceViolation(f"'{column.name}' should hold {wanted}, but is {cell!r:.80}") from None
 
 
 def _goes_by_label(row: Any, names: list[str]) -> bool:
@@ -50,13 +50,15 @@ def observation_in_space(agent: AgentSpec, given: Any) -> Any:
             cells = given.tolist() if isinstance(given, np.ndarray) else given
             cells = cells if isinstance(cells, list | tuple) else list(cells) if hasattr(cells, "keys") else [cells]
             if len(cells) != len(names):
-                raise Breach(f"the observation should have one value for each of the columns {', '.join(names)}")
+                raise SpaceViolation(
+                    f"the observation should have one value for each of the columns {', '.join(names)}"
+                )
             given = dict(zip(names, cells, strict=True))
         return {it.name: _value(it, given[it.name]) for it in columns if it.name in given}
     if not named or children(space) is not None:
         return given
     if missing := [name for name in names if name not in given]:
-        raise Breach(f"the observation lacks '{missing[0]}'. Its columns are {', '.join(names)}")
+        raise SpaceViolation(f"the observation lacks '{missing[0]}'. Its columns are {', '.join(names)}")
     return np.concatenate([_value(it, given[it.name]) for it in columns]).reshape(space.shape or ())
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from reinforge.core.contract.masks import MaskReader
-from reinforge.core.contract.spec import AgentSpec, Breach, mask_in
+from reinforge.core.contract.spec import AgentSpec, SpaceViolation, mask_in
 from reinforge.core.contract.values import read_reward as read_reward
 from reinforge.core.contract.values import shaped
 from reinforge.core.spaces import Array, Arrays, Leaf, Path, choices
@@ -20,7 +20,7 @@ def pick(value: Any, path: Path) -> Any:
         except (KeyError, IndexError, TypeError):
             found = f"the keys {list(value)}" if isinstance(value, Mapping) else f"type {type(value).__name__}"
             where = "/".join(map(str, ("observation", *path[:depth])))
-            raise Breach(f"{where} has {found}, and lacks the entry {key!r} that its space declares") from None
+            raise SpaceViolation(f"{where} has {found}, and lacks the entry {key!r} that its space declares") from None
     return value
 
 
@@ -32,7 +32,7 @@ def conform(leaf: Leaf, value: Any, shape: tuple[int, ...]) -> Array:
     with np.errstate(invalid="ignore", over="ignore"):
         cast = array.astype(leaf.dtype)
     if leaf.dtype.kind != "f" and (changed := cast != array).any():
-        raise Breach(f"{leaf.name} holds {array[changed][0]}, which the declared dtype {leaf.dtype} cannot")
+        raise SpaceViolation(f"{leaf.name} holds {array[changed][0]}, which the declared dtype {leaf.dtype} cannot")
     return cast
 
 
@@ -44,7 +44,7 @@ def all_finite(array: Array) -> bool:
 def is_omitted(observation: Any, terminated: bool) -> bool:
     """Whether a final observation is None. That is allowed after a termination, where its value is 0 anyway."""
     if observation is None and not terminated:
-        raise Breach(
+        raise SpaceViolation(
             "the observation is None after a truncation, but its value is needed to bootstrap. "
             "Return the last observation, or report `terminated` if nothing follows"
         )
@@ -90,25 +90,27 @@ class ObservationReader:
         mask = pick(observation, self.spec.mask_path) if self.spec.mask_path else mask_in(info)
         if self._masks is None:
             if mask is not None:
-                raise Breach("info holds an action mask, but the info of the first reset did not. Return it there too")
+                raise SpaceViolation(
+                    "info holds an action mask, but the info of the first reset did not. Return it there too"
+                )
         elif mask is not None:
             columns["mask"][row] = self._masks.read(mask)
         elif final:
             columns["mask"][row] = True
         else:
-            raise Breach("the action mask is missing: info needs the key 'action_mask'")
+            raise SpaceViolation("the action mask is missing: info needs the key 'action_mask'")
 
     def check(self, columns: Arrays, final: bool = False) -> None:
         """The checks that are cheaper on a whole batch."""
         for name in self._floats:
             if not all_finite(columns[name]):
                 row, *position = np.argwhere(~np.isfinite(columns[name]))[0].tolist()
-                raise Breach(f"{name}{position or ''} is {columns[name][(row, *position)]}", row)
+                raise SpaceViolation(f"{name}{position or ''} is {columns[name][(row, *position)]}", row)
         for leaf, start, count in self._discrete:
             values = columns[leaf.name]
             if (outside := (values < start) | (values >= start + count)).any():
                 row = int(np.argwhere(outside)[0, 0])
-                raise Breach(f"{leaf.name} is {values[row]}, which is outside {leaf.space}", row)
+                raise SpaceViolation(f"{leaf.name} is {values[row]}, which is outside {leaf.space}", row)
         if self._masks and not final:
             self._masks.check(columns["mask"])
 

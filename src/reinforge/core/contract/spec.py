@@ -32,7 +32,7 @@ StoredSpace = Annotated[
 ]
 
 
-class Breach(Exception):
+class SpaceViolation(Exception):
     """A value breaks its space. The caller knows whose it is; `row` says which of a batch."""
 
     def __init__(self, message: str, row: int | None = None) -> None:

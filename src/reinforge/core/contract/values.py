@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.contract.spec import Breach
+from reinforge.core.contract.spec import SpaceViolation
 from reinforge.core.spaces import Array
 
 _NUMERIC = "biuf"
@@ -59,11 +59,11 @@ def as_numbers(value: Any) -> Array | None:
 def shaped(name: str, value: Any, shape: tuple[int, ...]) -> Array:
     """The value as an array of this shape. Axes of size 1 may come or go, but nothing is broadcast."""
     if (array := as_numbers(value)) is None:
-        raise Breach(f"{name} should hold numbers of shape {shape}, but is {value!r:.80}")
+        raise SpaceViolation(f"{name} should hold numbers of shape {shape}, but is {value!r:.80}")
     if array.shape == shape:
         return array
     if array.squeeze().shape != tuple(side for side in shape if side != 1):
-        raise Breach(f"{name} has shape {array.shape}, but its space declares {shape}")
+        raise SpaceViolation(f"{name} has shape {array.shape}, but its space declares {shape}")
     return array.reshape(shape)
 
 
@@ -74,11 +74,11 @@ def read_reward(reward: Any) -> float:
         if (number := as_number(reward)) is None:
             advice = "Sum several objectives in a wrapper. For a reward to each agent, make both spaces Tuples"
             hint = f". {advice}" if as_numbers(reward) is not None else ""
-            raise Breach(f"reward should be one number, but is {reward!r:.80}{hint}") from None
+            raise SpaceViolation(f"reward should be one number, but is {reward!r:.80}{hint}") from None
         value = float(number)
     # Rewards are stored as float32.
     if not -3e38 < value < 3e38:
-        raise Breach(f"reward is {value}")
+        raise SpaceViolation(f"reward is {value}")
     return value
 
 
@@ -87,5 +87,5 @@ def read_flag(flag: Any) -> bool:
     if flag is None or isinstance(flag, bool | np.bool_):
         return bool(flag)
     if (number := as_number(flag)) is None or math.isnan(number):
-        raise Breach(f"terminated and truncated should each be true or false, but one is {flag!r:.80}")
+        raise SpaceViolation(f"terminated and truncated should each be true or false, but one is {flag!r:.80}")
     return bool(number)

@@ -17,7 +17,7 @@ Tell = Callable[[int, str], None]
 """Takes a logging level and a remark on the data. INFO describes it, and DEBUG is a doubt too small for a warning."""
 
 
-class Spool:
+class DiskColumns:
     """Its files have no names, so they vanish with the last array that maps them."""
 
     def __init__(self) -> None:

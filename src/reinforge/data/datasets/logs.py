@@ -16,7 +16,7 @@ from reinforge.core.contract.named import unseen_word
 from reinforge.core.errors import DatasetError
 from reinforge.core.spaces import Array, Arrays, Leaf, Space, leaves
 from reinforge.data.datasets import episodes, times
-from reinforge.data.datasets.disk import Dataset, Spool, Tell, check_actions, chunks, linked, outside
+from reinforge.data.datasets.disk import Dataset, DiskColumns, Tell, check_actions, chunks, linked, outside
 from reinforge.data.datasets.layout import Sheet, lay_out
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.data.table import link
@@ -165,31 +165,31 @@ class _Reader:
         files, rows = columns["file"], columns["row"]
         return lambda at: f"{self._settings.path[files[at]]}, row {rows[at]}"
 
-    def _in_episodes(self, spool: Spool) -> tuple[Spool, Array]:
+    def _in_episodes(self, disk_columns: DiskColumns) -> tuple[DiskColumns, Array]:
         """The rows in the order of time within each episode, and each row's episode."""
-        columns, time, paths = spool.columns(), self._settings.time, self._settings.path
+        columns, time, paths = disk_columns.columns(), self._settings.time, self._settings.path
         # Without labels, the ends tell episodes apart only once each file's rows are in order.
         groups = columns["file"]
         if labelled := "stream" in columns:
             groups = episodes.by_label(columns["stream"], groups, columns["ends"], bool(time), paths, self._tell)
         if time:
             moments, where = columns.pop("time"), self._place(columns)
-            order, spool = episodes.in_time(moments, groups, time, where), Spool()
+            order, disk_columns = episodes.in_time(moments, groups, time, where), DiskColumns()
             episodes.warn_if_wrapping(time, moments[:, 0], groups, columns["file"], where, self._tell)
             for rows in chunks(order, columns):
-                spool.append({name: column[rows] for name, column in columns.items()})
-            columns, groups = spool.columns(), groups[order]
+                disk_columns.append({name: column[rows] for name, column in columns.items()})
+            columns, groups = disk_columns.columns(), groups[order]
         if labelled or self._settings.end is None:
-            return spool, groups.astype(np.int64)
-        return spool, episodes.by_ends(columns["ends"] | columns["cut"], groups, paths, self._tell)
+            return disk_columns, groups.astype(np.int64)
+        return disk_columns, episodes.by_ends(columns["ends"] | columns["cut"], groups, paths, self._tell)
 
     def read(self) -> Dataset:
-        spool = Spool()
+        disk_columns = DiskColumns()
         for file, sheet in enumerate(self._sheets):
             for batch, rows in sheet.cells.batches(sheet.used, self._clocks):
-                spool.append(self._convert(sheet, batch, rows) | {"file": np.full(len(rows), file, np.int32)})
-        spool, stream = self._in_episodes(spool)
-        columns, logged = spool.columns(), spool.rows
+                disk_columns.append(self._convert(sheet, batch, rows) | {"file": np.full(len(rows), file, np.int32)})
+        disk_columns, stream = self._in_episodes(disk_columns)
+        columns, logged = disk_columns.columns(), disk_columns.rows
         agent, following, where = self._agent(columns), link(stream), self._place(columns)
         for name in self._clocks:
             episodes.warn_if_backwards(name, columns[_CLOCK + name], following, where, self._tell)
@@ -199,14 +199,17 @@ class _Reader:
         # A termination needs no final observation, so its row is repeated. Any other last step has no known outcome.
         repeated = np.flatnonzero(columns["ends"] if self._settings.end is not None else following < 0)
         for rows in chunks(repeated, columns):
-            spool.append({name: column[rows] for name, column in columns.items()})
-        columns = spool.columns()
+            disk_columns.append({name: column[rows] for name, column in columns.items()})
+        columns = disk_columns.columns()
         kept = {
             name: columns[name] for name in ("earned", "mask", *(it.name for it in self._leaves)) if name in columns
         }
         kept |= _split(columns["flat_action"], agent.action_leaves)
         check_actions(agent, kept, np.arange(logged), where)
-        kept |= {"stream": np.concatenate([stream, stream[repeated]]), "terminated": np.arange(spool.rows) >= logged}
+        kept |= {
+            "stream": np.concatenate([stream, stream[repeated]]),
+            "terminated": np.arange(disk_columns.rows) >= logged,
+        }
         return Dataset(agent, linked(kept))
 
 

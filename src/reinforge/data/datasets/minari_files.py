@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Tuple
 
-from reinforge.core.contract import AgentSpec, Breach, ObservationReader
+from reinforge.core.contract import AgentSpec, ObservationReader, SpaceViolation
 from reinforge.core.contract.masks import MaskReader
 from reinforge.core.contract.observations import conform, pick
 from reinforge.core.contract.spec import mask_in
@@ -19,7 +19,7 @@ from reinforge.core.errors import DatasetError
 from reinforge.core.extras import need
 from reinforge.core.limits import require_room
 from reinforge.core.spaces import Arrays, Simplex, nest
-from reinforge.data.datasets.disk import Dataset, Spool, check_actions, linked
+from reinforge.data.datasets.disk import Dataset, DiskColumns, check_actions, linked
 
 # Minari stores a Simplex as a Box, and every Discrete as int64.
 _SPEC_KEY = "reinforge_spaces"
@@ -71,7 +71,7 @@ def _masks(agent: AgentSpec, episode: Mapping[str, Any], rows: int) -> np.ndarra
     given = pick(episode["observations"], agent.mask_path) if agent.mask_path else mask_in(episode["infos"])
     masks = np.concatenate(flat(given), 1) if given is not None else np.zeros((0, 0))
     if masks.shape != (rows, agent.mask_size):
-        raise Breach(f"the action masks have shape {masks.shape}, not {(rows, agent.mask_size)}")
+        raise SpaceViolation(f"the action masks have shape {masks.shape}, not {(rows, agent.mask_size)}")
     return masks.astype(np.bool_)
 
 
@@ -80,9 +80,9 @@ def _rows(agent: AgentSpec, reader: ObservationReader, episode: Mapping[str, Any
     steps, terminated = len(episode["rewards"]), bool(np.any(episode["terminations"][-1:]))
     seen = len(pick(episode["observations"], reader.leaves[0].path))
     if seen not in (steps, steps + 1):
-        raise Breach(f"it has {seen} observations for {steps} steps")
+        raise SpaceViolation(f"it has {seen} observations for {steps} steps")
     if np.any(episode["terminations"][:-1]):
-        raise Breach("it goes on after a termination")
+        raise SpaceViolation("it goes on after a termination")
     columns = {it.name: conform(it, pick(episode["observations"], it.path), (seen, *it.shape)) for it in reader.leaves}
     if agent.mask:
         columns["mask"] = _masks(agent, episode, seen)
@@ -99,12 +99,12 @@ def _rows(agent: AgentSpec, reader: ObservationReader, episode: Mapping[str, Any
         columns[leaf.name] = actions.clip(leaf.space.low, leaf.space.high) if clips else actions  # type: ignore[attr-defined]
     columns["earned"] = np.asarray(episode["rewards"], np.float32)[acted]
     if not np.isfinite(columns["earned"]).all():
-        raise Breach("the reward is not finite", int(np.isfinite(columns["earned"]).argmin()))
+        raise SpaceViolation("the reward is not finite", int(np.isfinite(columns["earned"]).argmin()))
     return columns | {"terminated": terminated & (np.arange(count) == count - 1)}
 
 
 def read_minari(names: Sequence[str], agents: Sequence[str] | None = None) -> Dataset:
-    spool, agent = Spool(), None
+    disk_columns, agent = DiskColumns(), None
     origins: list[tuple[str, int]] = []
     for name in names:
         try:
@@ -115,10 +115,10 @@ def read_minari(names: Sequence[str], agents: Sequence[str] | None = None) -> Da
             reader = ObservationReader(own)
             for episode in _episodes(storage, agents):
                 if len(episode["rewards"]):
-                    origins.append((f"{name}, episode {episode['id']}", spool.rows))
+                    origins.append((f"{name}, episode {episode['id']}", disk_columns.rows))
                     columns = _rows(own, reader, episode)
-                    spool.append(columns | {"stream": np.full(len(columns["earned"]), len(origins) - 1)})
-        except Breach as error:
+                    disk_columns.append(columns | {"stream": np.full(len(columns["earned"]), len(origins) - 1)})
+        except SpaceViolation as error:
             raise DatasetError(
                 f"{origins[-1][0]}{'' if error.row is None else f', step {error.row}'}: {error}."
             ) from None
@@ -126,7 +126,7 @@ def read_minari(names: Sequence[str], agents: Sequence[str] | None = None) -> Da
             raise DatasetError(f"Minari cannot read {name}: {type(error).__name__}: {error}") from None
     if agent is None or not origins:
         raise DatasetError(f"{', '.join(names)} holds no episode{' of dataset.agents' * bool(agents)}.")
-    table = linked(spool.columns())
+    table = linked(disk_columns.columns())
 
     def where(row: int) -> str:
         episode, first = origins[table["stream"][row]]

@@ -1,7 +1,7 @@
 """Learning from stored rows: the ring, sampling, and the windows that losses see."""
 
-from reinforge.data.replay.buffer import Ring
-from reinforge.data.replay.sampling import Prioritized, Uniform
-from reinforge.data.replay.sequences import Windows
+from reinforge.data.replay.buffer import ReplayBuffer
+from reinforge.data.replay.sampling import PrioritizedSampler, UniformSampler
+from reinforge.data.replay.sequences import Sequences
 
-__all__ = ["Prioritized", "Ring", "Uniform", "Windows"]
+__all__ = ["PrioritizedSampler", "ReplayBuffer", "Sequences", "UniformSampler"]

@@ -21,7 +21,7 @@ def row_bytes(example: Arrays) -> int:
     return sum(it.nbytes for it in example.values()) + sum(np.dtype(it).itemsize for it in _BOOKKEEPING.values())
 
 
-class Ring(Table):
+class ReplayBuffer(Table):
     """`example` has one row of each column to keep, and `filled_later` names those that an open row still lacks.
 
     A row is older than its successor, so `next` never points at a row that was replaced.

@@ -12,7 +12,7 @@ from reinforge.data.table import Table
 _SMALLEST_PRIORITY = 1e-6
 
 
-class Uniform:
+class UniformSampler:
     """Every trainable row is as likely as any other."""
 
     def __init__(self, table: Table, random: np.random.Generator) -> None:
@@ -38,7 +38,7 @@ class Uniform:
         pass
 
 
-class Among(Uniform):
+class SubsetSampler(UniformSampler):
     """Draws from a fixed set of trainable rows."""
 
     def __init__(self, table: Table, random: np.random.Generator, rows: Array) -> None:
@@ -74,7 +74,7 @@ def _descend(tree: Array, masses: Array) -> Array:
     return rows
 
 
-class Prioritized(Uniform):
+class PrioritizedSampler(UniformSampler):
     """Rows are drawn in proportion to their last error to the power `exponent` (Schaul et al. 2016)."""
 
     def __init__(self, table: Table, random: np.random.Generator, capacity: int, exponent: float) -> None:

@@ -35,7 +35,7 @@ def n_step_returns(reward: Array, moved: Array, gamma: float, n_step: int) -> tu
 
 
 @dataclass(frozen=True)
-class Windows:
+class Sequences:
     """Gathers what a `Batch` reads. Every array has the windows on its second axis."""
 
     inputs: list[str]
@@ -58,16 +58,16 @@ class Windows:
         reward[moved] = self.rewards(table, rows[:-1][moved])
         columns["reward"], taken = n_step_returns(reward, moved, self.gamma, self.n_step)
         position = np.arange(self.length)[:, None] + taken
-        now, later = rows[: self.length], rows[position, np.arange(len(start))]
-        columns["discount"] = np.where(table["terminated"][later], 0, self.gamma**taken).astype(np.float32)
+        now, bootstrap = rows[: self.length], rows[position, np.arange(len(start))]
+        columns["discount"] = np.where(table["terminated"][bootstrap], 0, self.gamma**taken).astype(np.float32)
         columns["valid"] = moved[: self.length]
         if self.recurrent:
             columns["position"] = position
         # Without memory, the rows between a cell and its bootstrap need not pass through a network.
-        columns |= table.gather(self.inputs, rows if self.recurrent else np.concatenate([now, later]))
+        columns |= table.gather(self.inputs, rows if self.recurrent else np.concatenate([now, bootstrap]))
         columns |= table.gather(self.outputs, now)
         if "mask" in self.outputs:
-            columns["later_mask"] = table["mask"].take(later, axis=0)
+            columns["later_mask"] = table["mask"].take(bootstrap, axis=0)
         return columns
 
     def _lead_in(self, table: Table, sampled: Array) -> tuple[Array, Arrays]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 from pettingzoo import AECEnv, ParallelEnv
 
-from reinforge.core.contract import Breach
+from reinforge.core.contract import SpaceViolation
 from reinforge.core.contract.values import read_flag
 from reinforge.core.spaces import Space
 from reinforge.envs.adapter import OLD_API
@@ -38,7 +38,7 @@ class Game:
     def reset(self, seed: int) -> Turn:
         result = self.env.reset(seed=seed)
         if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[0], Mapping):
-            raise Breach(f"reset should return (observations, infos), each a dict by agent. {OLD_API}")
+            raise SpaceViolation(f"reset should return (observations, infos), each a dict by agent. {OLD_API}")
         return Turn(result[0], result[1] or {}, view=self.watch(result[0]))
 
     def step(self, actions: dict[Any, Any]) -> Turn:
@@ -47,9 +47,11 @@ class Game:
     def _step_all(self, actions: dict[Any, Any]) -> tuple[ByAgent, ByAgent, ByAgent, dict[Any, bool]]:
         result = self.env.step(actions)
         if len(result) == 4:
-            raise Breach(f"step returned four values. {OLD_API}")
+            raise SpaceViolation(f"step returned four values. {OLD_API}")
         if len(result) != 5 or not all(isinstance(it, Mapping) for it in (*result[:4], result[4] or {})):
-            raise Breach("step should return (observations, rewards, terminations, truncations, infos), each a dict")
+            raise SpaceViolation(
+                "step should return (observations, rewards, terminations, truncations, infos), each a dict"
+            )
         observations, rewards, terminations, truncations, infos = result
         ended = {agent: False for agent, flag in truncations.items() if flag is not False and read_flag(flag)}
         ended |= {agent: True for agent, flag in terminations.items() if flag is not False and read_flag(flag)}
@@ -96,7 +98,7 @@ class TurnGame(Game):
         while env.agents:
             agent = env.agent_selection
             if agent in ended:
-                raise Breach(f"{agent} has ended, but step(None) did not remove it")
+                raise SpaceViolation(f"{agent} has ended, but step(None) did not remove it")
             observations[agent], rewards[agent], terminated, truncated, infos[agent] = env.last()
             if not (terminated := read_flag(terminated)) and not read_flag(truncated):
                 if self._masks is not None:
@@ -133,7 +135,7 @@ class DictGame(Game):
             return shared[agent]
         method = getattr(self.env, f"get_{what}_space", None)
         if (space := method(agent) if method else shared) is None:
-            raise Breach(f"the env declares no {what} space for {agent}")
+            raise SpaceViolation(f"the env declares no {what} space for {agent}")
         return space
 
 

@@ -23,7 +23,7 @@ def _state_space(game: Game) -> Space | None:
     return declared if isinstance(declared, spaces.Space) else spaces.Box(-np.inf, np.inf, np.shape(state))
 
 
-class Overview:
+class GlobalState:
     """Reads one row of `state...` columns. Built from a game that has been reset, and its agents' spaces."""
 
     def __init__(self, game: Game, agents: Mapping[Any, AgentSpec]) -> None:

@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 from typing import Any
 
-from reinforge.core.contract import AgentSpec, Breach, ObservationReader
+from reinforge.core.contract import AgentSpec, ObservationReader, SpaceViolation
 from reinforge.core.contract.spec import mask_in
 from reinforge.core.errors import SettingsError
 from reinforge.core.spaces import Space
 from reinforge.envs.multi.apis import Game, Turn
-from reinforge.envs.multi.global_state import Overview
+from reinforge.envs.multi.global_state import GlobalState
 
 
-class Kinds:
+class AgentGroups:
     """Found at the first reset. An agent that appears later, under any name, must be of one of these kinds."""
 
     def __init__(self, game: Game, first: Turn, with_state: bool) -> None:
@@ -23,25 +23,27 @@ class Kinds:
             self.known[agent] = self._spaces.index(own)
         if not self.known:
             raise SettingsError("env: it has no agent after its reset, and no `possible_agents`")
-        specs = [self._discover(kind, first) for kind in range(len(self._spaces))]
-        self.overview = Overview(game, {it: specs[kind] for it, kind in self.known.items()}) if with_state else None
-        if self.overview is not None:
-            specs = [spec.with_state(self.overview.space) for spec in specs]
+        specs = [self._discover(group, first) for group in range(len(self._spaces))]
+        self.global_state = (
+            GlobalState(game, {it: specs[group] for it, group in self.known.items()}) if with_state else None
+        )
+        if self.global_state is not None:
+            specs = [spec.with_state(self.global_state.space) for spec in specs]
         self.readers = [ObservationReader(spec) for spec in specs]
 
-    def _discover(self, kind: int, first: Turn) -> AgentSpec:
+    def _discover(self, group: int, first: Turn) -> AgentSpec:
         def masked(agents: Iterable[Any]) -> bool:
             return any(mask_in(first.infos.get(agent)) is not None for agent in agents)
 
-        plain = AgentSpec.discover(*self._spaces[kind], in_info=False, has_method=False)
+        plain = AgentSpec.discover(*self._spaces[group], in_info=False, has_method=False)
         # A kind whose turn has not come yet is taken to do as the others do.
-        seen = [agent for agent in first.observations if self.known[agent] == kind]
+        seen = [agent for agent in first.observations if self.known[agent] == group]
         in_info = masked(seen) if seen else masked(first.observations) and plain.mask_size > 0
-        return AgentSpec.discover(*self._spaces[kind], in_info=in_info, has_method=False)
+        return AgentSpec.discover(*self._spaces[group], in_info=in_info, has_method=False)
 
     def of(self, game: Game, agent: Any) -> int:
         if agent in self.known:
             return self.known[agent]
         if (own := game.spaces(agent)) not in self._spaces:
-            raise Breach(f"its spaces {own} are those of no agent in `possible_agents` or at the first reset")
+            raise SpaceViolation(f"its spaces {own} are those of no agent in `possible_agents` or at the first reset")
         return self._spaces.index(own)

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Discrete, Tuple
 
-from reinforge.core.contract import Breach
+from reinforge.core.contract import SpaceViolation
 from reinforge.core.contract.spec import MASK_KEYS, mask_in
 from reinforge.core.contract.values import as_numbers, read_flag
 from reinforge.core.spaces import Space
@@ -38,7 +38,9 @@ class TupleGame(Game):
 
     def _by_agent(self, name: str, values: Sequence[Any]) -> dict[str, Any]:
         if not _is_one_each(values, len(self._places)):
-            raise Breach(f"{name} should have one entry for each of {len(self._places)} agents, but is {values!r:.80}")
+            raise SpaceViolation(
+                f"{name} should have one entry for each of {len(self._places)} agents, but is {values!r:.80}"
+            )
         return {agent: values[index] for agent, index in self._living.items()}
 
     def _flags(self, name: str, flags: Any) -> dict[str, bool]:

@@ -34,8 +34,8 @@ class Channel:
     def __init__(self, socket: int, memory: int) -> None:
         self._socket, self._memory = socket, memory
         self._map = self._mapped(mmap.PAGESIZE)
-        self._arrivals = select.poll()
-        self._arrivals.register(socket, select.POLLIN)
+        self._step_result = select.poll()
+        self._step_result.register(socket, select.POLLIN)
         self._pickler = pickle.Pickler(self, protocol=5)
         self._pickler.dispatch_table = copyreg.dispatch_table | {np.ndarray: _reduce_array}
         self._length = 0
@@ -61,12 +61,12 @@ class Channel:
     def linger(self, seconds: float) -> None:
         """Stays awake for a message that is expected soon. Others that want the core get it."""
         end = monotonic() + seconds
-        while not self._arrivals.poll(0) and monotonic() < end:
+        while not self._step_result.poll(0) and monotonic() < end:
             os.sched_yield()
 
     def wait(self, seconds: float) -> bool:
         """Whether a message, or the other side's end, came in time."""
-        return bool(self._arrivals.poll(min(1000 * seconds, _LONGEST_POLL)))
+        return bool(self._step_result.poll(min(1000 * seconds, _LONGEST_POLL)))
 
     def receive(self) -> Any:
         if not (header := os.read(self._socket, _LENGTH.size)):

@@ -136,7 +136,7 @@ def serve(socket: int, memory: int, lifeline: int, stacks: int) -> None:
         try:
             if method == "open":
                 env = _open(*arguments)
-                result = env.kinds, env.agents, env.brings_worlds, env.start()
+                result = env.groups, env.agents, env.sets_num_envs, env.start()
             elif method in ("close", "exit"):
                 closing, env = env, None
                 result = closing and closing.close()

@@ -13,7 +13,7 @@ from reinforge.core.contract import ObservationReader
 from reinforge.core.errors import EnvError
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array
-from reinforge.envs.adapter import Adapter, Arrivals, NeedsThisProcess, Rows, another_copy, concatenate, split_evenly
+from reinforge.envs.adapter import Adapter, NeedsThisProcess, Rows, StepResult, another_copy, concatenate, split_evenly
 from reinforge.envs.process.restarts import TIMEOUTS_TO_REPLAY, Restarts
 from reinforge.envs.process.worker import Worker, WorkerFailure
 from reinforge.envs.source import EnvSource
@@ -30,7 +30,7 @@ class WorkerEnvs(Adapter):
     def __init__(
         self,
         source: EnvSource,
-        worlds: range,
+        env_indices: range,
         seed: int,
         workers: int,
         timeout: float,
@@ -40,21 +40,21 @@ class WorkerEnvs(Adapter):
         """With `idle`, it takes its workers from that list while there are any, and puts them back on closing."""
         self._idle, self.max_steps = idle, source.max_steps
         self._source, self._seed, self._timeout, self._restarts = source.portable(), seed, timeout, restarts
-        self.worlds, self._ranges = len(worlds), split_evenly(len(worlds), workers, worlds.start)
+        self.num_envs, self._ranges = len(env_indices), split_evenly(len(env_indices), workers, env_indices.start)
         self._workers: dict[int, Worker] = {}
-        self._parts: Sequence[Arrivals] = ()
-        self._due: list[Rows | None] = []
+        self._parts: Sequence[StepResult] = ()
+        self._ready: list[Rows | None] = []
         try:
             for index in range(workers):
                 self._spawn(index, seed)
             opened = self._opened()
-            kinds, self.agents, is_vector, _ = opened[0]
+            groups, self.agents, is_vector, _ = opened[0]
             if is_vector:
                 raise NeedsThisProcess("workers: the env is a vector env, which steps itself. Give a single env.")
         except BaseException:
             self.close(gently=False)
             raise
-        self.readers = [ObservationReader(spec) for spec in kinds]
+        self.readers = [ObservationReader(spec) for spec in groups]
         self._first = self._join([answer[-1] for answer in opened])
 
     def _spawn(self, index: int, seed: int) -> Worker:
@@ -70,14 +70,14 @@ class WorkerEnvs(Adapter):
             raise another_copy(error) if len(failures) < len(answers) else error
         return answers
 
-    def _replace(self, index: int, cause: WorkerFailure) -> Arrivals:
+    def _replace(self, index: int, cause: WorkerFailure) -> StepResult:
         own, limit = self._ranges[index], self._timeout + _SECONDS_TO_START
         while True:
             self._workers.pop(index).close(gently=False)
             self._restarts.spend(f"worker {index} (envs {own.start} to {own[-1]})", str(cause))
             worker = self._spawn(index, derive_seed(self._seed, "restart", self._restarts.total))
             try:
-                first: Arrivals = worker.answer(limit)[-1]
+                first: StepResult = worker.answer(limit)[-1]
                 worker.ask("configure", self._source.attributes)
                 worker.answer(limit)
             except WorkerFailure as failure:
@@ -105,49 +105,49 @@ class WorkerEnvs(Adapter):
                 raise answer
         return answers
 
-    def _mended(self, answers: Sequence[Any]) -> Arrivals:
+    def _mended(self, answers: Sequence[Any]) -> StepResult:
         return self._join(
             [self._replace(at, it) if isinstance(it, WorkerFailure) else it for at, it in enumerate(answers)]
         )
 
-    def start(self) -> Arrivals:
+    def start(self) -> StepResult:
         return self._first
 
-    def step(self, actions: Sequence[Sequence[Array]]) -> Arrivals:
+    def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
         shares: list[list[list[Array]]] = [[] for _ in self._parts]
-        for kind, batch in enumerate(actions):
+        for group, batch in enumerate(actions):
             start = 0
             for share, part in zip(shares, self._parts, strict=True):
-                count = len(rows.slot) if (rows := part.due[kind]) else 0
+                count = len(rows.slot) if (rows := part.ready[group]) else 0
                 share.append([leaf[start : start + count] for leaf in batch] if count else [])
                 start += count
         return self._mended(self._call("step", [(share,) for share in shares], self._timeout))
 
-    def _join(self, parts: Sequence[Arrivals]) -> Arrivals:
+    def _join(self, parts: Sequence[StepResult]) -> StepResult:
         self._parts, count = parts, len(parts)
 
         def joined(pieces: list[tuple[int, Rows]]) -> Rows:
             slots = np.concatenate([rows.slot * count + index for index, rows in pieces])
             return Rows(slots, concatenate([rows.columns for _, rows in pieces]))
 
-        due: list[Rows | None] = []
+        ready: list[Rows | None] = []
         finished = []
-        for kind in range(len(self.readers)):
-            waiting = [(index, rows) for index, part in enumerate(parts) if (rows := part.due[kind])]
-            rows, before = joined(waiting) if waiting else None, self._due[kind] if self._due else None
+        for group in range(len(self.readers)):
+            waiting = [(index, rows) for index, part in enumerate(parts) if (rows := part.ready[group])]
+            rows, before = joined(waiting) if waiting else None, self._ready[group] if self._ready else None
             # The very same array tells the runner that its routes still hold.
             same = rows and before and np.array_equal(rows.slot, before.slot)
-            due.append(rows._replace(slot=before.slot) if rows and before and same else rows)
-            if final := [(at, it) for at, part in enumerate(parts) for own, it in part.finished if own == kind]:
-                finished.append((kind, joined(final)))
-        self._due = due
-        return Arrivals(
-            due,
+            ready.append(rows._replace(slot=before.slot) if rows and before and same else rows)
+            if final := [(at, it) for at, part in enumerate(parts) for own, it in part.finished if own == group]:
+                finished.append((group, joined(final)))
+        self._ready = ready
+        return StepResult(
+            ready,
             sum(part.steps for part in parts),
             finished,
             [episode for part in parts for episode in part.episodes],
             [life._replace(slot=life.slot * count + at) for at, part in enumerate(parts) for life in part.joined],
-            [world for part in parts for world in part.lost],
+            [env_index for part in parts for env_index in part.lost],
         )
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
@@ -165,22 +165,22 @@ class WorkerEnvs(Adapter):
                 logger.warning(f"The episodes of worker {index} are not saved, and start anew on resuming: {answer}")
         return {"workers": [None if isinstance(it, WorkerFailure) else it for it in answers]}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> Arrivals:
+    def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         parts = []
         for index, own in enumerate(state["workers"]):
             self._workers[index].ask(*(("start",) if own is None else ("load_state_dict", own)))
         for index, own in enumerate(state["workers"]):
             try:
-                arrivals = self._workers[index].answer(TIMEOUTS_TO_REPLAY * self._timeout)
-                parts.append(arrivals._replace(lost=self._ranges[index]) if own is None else arrivals)
+                result = self._workers[index].answer(TIMEOUTS_TO_REPLAY * self._timeout)
+                parts.append(result._replace(lost=self._ranges[index]) if own is None else result)
             except WorkerFailure as failure:
                 parts.append(failure)
         return self._mended(parts)
 
     def close(self, gently: bool = True) -> None:
         try:
-            ready = len(self._workers) == len(self._ranges) and not any(it.is_busy for it in self._workers.values())
-            if gently and ready and self._idle is not None:
+            all_idle = len(self._workers) == len(self._ranges) and not any(it.is_busy for it in self._workers.values())
+            if gently and all_idle and self._idle is not None:
                 for answer in self._call("close", [()] * len(self._ranges), self._timeout):
                     if isinstance(answer, WorkerFailure):
                         raise EnvError(f"closing the env failed in a worker: {answer}")

@@ -21,7 +21,7 @@ def _total(terms: Iterable[Tensor]) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Joint:
+class ActionDistribution:
     """Independent distributions over the leaves of an action. An action is a dict from leaf name to tensor."""
 
     parts: dict[str, tuple[Distribution, Tensor]]
@@ -47,14 +47,14 @@ class Head(nn.Module):
     def __init__(self, spec: PolicySpec, features: int, trust_code: bool) -> None:
         super().__init__()
         leaves = spec.agent.action_leaves
-        self.families: dict[str, Distribution] = {}
+        self.by_leaf: dict[str, Distribution] = {}
         for leaf in leaves:
             part = spec.distributions[leaf.name]
-            family = self.families[leaf.name] = part.build(leaf.space, trust_code=trust_code)
+            family = self.by_leaf[leaf.name] = part.build(leaf.space, trust_code=trust_code)
             if not isinstance(family, Distribution):
                 raise SettingsError(f"network.distribution: {part.name} should be a subclass of reinforge.Distribution")
-        self.distributions = nn.ModuleList(self.families.values())
-        self._sizes = [family.size for family in self.families.values()]
+        self.distributions = nn.ModuleList(self.by_leaf.values())
+        self._sizes = [family.size for family in self.by_leaf.values()]
         self._mask_sizes = [int(found[1].sum()) if (found := choices(leaf.space)) else 0 for leaf in leaves]
         self.output = linear(features, sum(self._sizes), spec.network, gain=0.01, noisy=spec.noisy)
         with torch.no_grad():
@@ -66,22 +66,24 @@ class Head(nn.Module):
         """The output layer's values for each leaf."""
         outputs = self.output(features)
         return dict(
-            zip(self.families, outputs.split(self._sizes, -1) if len(self._sizes) > 1 else [outputs], strict=True)
+            zip(self.by_leaf, outputs.split(self._sizes, -1) if len(self._sizes) > 1 else [outputs], strict=True)
         )
 
     def masks(self, mask: Tensor | None) -> dict[str, Tensor | None]:
-        parts = [None] * len(self.families) if mask is None else mask.split(self._mask_sizes, -1)  # type: ignore[no-untyped-call]
+        parts = [None] * len(self.by_leaf) if mask is None else mask.split(self._mask_sizes, -1)  # type: ignore[no-untyped-call]
         return {
-            name: it if slots else None for name, it, slots in zip(self.families, parts, self._mask_sizes, strict=True)
+            name: it if slots else None for name, it, slots in zip(self.by_leaf, parts, self._mask_sizes, strict=True)
         }
 
-    def forward(self, features: Tensor, mask: Tensor | None) -> Joint:
+    def forward(self, features: Tensor, mask: Tensor | None) -> ActionDistribution:
         outputs, masks = self.outputs(features), self.masks(mask)
-        return Joint({name: (it, it.prepare(outputs[name], masks[name])) for name, it in self.families.items()})
+        return ActionDistribution(
+            {name: (it, it.prepare(outputs[name], masks[name])) for name, it in self.by_leaf.items()}
+        )
 
     def to_env(self, action: Tensors) -> Tensors:
-        return {name: family.to_env(action[name]) for name, family in self.families.items()}
+        return {name: family.to_env(action[name]) for name, family in self.by_leaf.items()}
 
     def encode(self, action: Tensors) -> Tensor:
         """The action as one vector, for use as an input to a network."""
-        return torch.cat([family.encode(action[name]) for name, family in self.families.items()], -1)
+        return torch.cat([family.encode(action[name]) for name, family in self.by_leaf.items()], -1)

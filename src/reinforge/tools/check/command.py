@@ -13,10 +13,10 @@ from reinforge.tools.check.dataset import check_dataset
 from reinforge.tools.check.description import describe
 from reinforge.tools.check.env import check_env
 from reinforge.tools.check.report import Report
-from reinforge.training.evaluation import rehearse
+from reinforge.training.evaluation import dry_run
 from reinforge.training.experiment import Experiment
 from reinforge.training.stages.advice import advice_on
-from reinforge.training.stages.resolve import Cast, OneAgent, make_plan
+from reinforge.training.stages.resolve import AgentSpaces, OneAgent, resolve
 from reinforge.training.stages.resources import open_env
 from reinforge.training.stages.sizing import check_counts
 from reinforge.training.stages.updater import earlier_agent
@@ -37,21 +37,21 @@ def _progress(title: str, total: int) -> Iterator[int]:
 
 def _starts_as_in_training(experiment: Experiment, policies: dict[str, Policy], report: Report) -> bool:
     """Makes as many envs at once as one of training's processes would, and evaluation's beside them."""
-    worlds = range(-(-experiment.worlds // max(experiment.runners, 1)))
+    num_envs = range(-(-experiment.total_envs // max(experiment.runners, 1)))
     logger.info("Making the envs as training would.")
     try:
-        with GlobalRandomness(1), closing(open_env(experiment, worlds, Restarts(0), {})):
+        with GlobalRandomness(1), closing(open_env(experiment, num_envs, Restarts(0), {})):
             if experiment.evaluation and not experiment.runners:
-                rehearse(experiment, policies)
+                dry_run(experiment, policies)
     except EnvError as error:
         report.problems.append(str(error))
         return False
     return True
 
 
-def _describe(experiment: Experiment, cast: Cast, worlds: int, report: Report) -> dict[str, Policy]:
+def _describe(experiment: Experiment, router_for: AgentSpaces, num_envs: int, report: Report) -> dict[str, Policy]:
     with GlobalRandomness(1):
-        policies = make_plan(experiment, cast, worlds)[1]
+        policies = resolve(experiment, router_for, num_envs)[1]
     report.description += [line for it in policies.items() for line in describe(*it)]
     report.notes += advice_on(experiment, policies)
     return policies
@@ -71,17 +71,17 @@ def _check(experiment: Experiment, steps: int, report: Report, show: Callable[[l
     if experiment.dataset:
         logger.info("Reading the dataset.")
         dataset = check_dataset(
-            experiment.dataset, env.kinds[0] if env else None, report, earlier_agent(experiment, None)
+            experiment.dataset, env.groups[0] if env else None, report, earlier_agent(experiment, None)
         )
         if dataset and experiment.algorithm.offline:
             _describe(experiment, OneAgent(dataset.agent), 1, report)
     if env is None or experiment.algorithm.offline:
         show(report.description)
         return
-    policies = _describe(experiment, env, env.worlds if env.brings_worlds else experiment.worlds, report)
+    policies = _describe(experiment, env, env.num_envs if env.sets_num_envs else experiment.total_envs, report)
     show(report.description)
     starts = _starts_as_in_training(experiment, policies, report)
-    copies = starts and not env.brings_worlds and _has_copies_in_one_process(experiment)
+    copies = starts and not env.sets_num_envs and _has_copies_in_one_process(experiment)
     check_env(experiment, policies, steps, report, _progress, copies)
 
 

@@ -18,7 +18,7 @@ from reinforge.tools.check.report import Report
 from reinforge.tools.check.survey import Survey
 from reinforge.training.experiment import Experiment
 from reinforge.training.stages.collector import Collector
-from reinforge.training.stages.resolve import make_plan
+from reinforge.training.stages.resolve import resolve
 
 Progress = Callable[[str, int], Iterator[int]]
 """Counts up to a number, and shows how far it is under a title."""
@@ -32,7 +32,7 @@ def _runner(experiment: Experiment, env: Adapter) -> Runner:
     entries = {key: it.model_copy(update={"connectors": None}) for key, it in experiment.entries.items()}
     plain = experiment.model_copy(update={"connectors": (), "policies": entries or experiment.policies})
     # The run's own number of envs, since settings such as an exploration's spread are checked against it.
-    return Collector(*make_plan(plain, env, max(env.worlds, experiment.worlds)), env, experiment.seed).runner
+    return Collector(*resolve(plain, env, max(env.num_envs, experiment.total_envs)), env, experiment.seed).runner
 
 
 def _checksum(rollout: Rollout) -> list[int]:
@@ -99,6 +99,6 @@ def check_env(
             return
     report.problems.append(
         "Copies of the env in one process disturb each other: it played differently while a second copy took steps. "
-        f"They seem to share a simulator. Give each a process of its own, with workers={experiment.worlds} and "
-        f"num_envs={experiment.worlds}."
+        f"They seem to share a simulator. Give each a process of its own, with workers={experiment.num_envs} and "
+        f"num_envs={experiment.num_envs}."
     )

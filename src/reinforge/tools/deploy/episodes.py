@@ -13,10 +13,10 @@ from reinforge.core.errors import ReinforgeError
 from reinforge.core.spaces import Arrays
 from reinforge.envs import EnvSource
 from reinforge.envs.wrappers import Wrapper
-from reinforge.multiagent.players import fixed_lane, random_lane
+from reinforge.multiagent.players import fixed_player, random_player
 from reinforge.policy import Policy
-from reinforge.runner import Casting, Player, Runner
-from reinforge.runner.episode_log import Tap, Transcript
+from reinforge.runner import Player, PolicyRouter, Runner
+from reinforge.runner.episode_log import EpisodeLogger, Trajectory
 from reinforge.storage.folder import RunFolder
 
 logger = logging.getLogger("reinforge")
@@ -26,18 +26,18 @@ _LONGEST = 200
 
 def _played(source: EnvSource, policy: Policy) -> list[Arrays]:
     """The first life of an agent that the policy fits. Agents of other kinds act at random."""
-    games: dict[int, dict[int, Transcript]] = {}
+    games: dict[int, dict[int, Trajectory]] = {}
     with closing(source.open(1, 0)) as env:
-        lanes: dict[str, Player] = {}
-        for kind, agent in enumerate(env.kinds):
+        players: dict[str, Player] = {}
+        for group, agent in enumerate(env.groups):
             fits = policy.spec.agent.difference(agent) is None
-            lane = fixed_lane(policy, False, 0, "eager") if fits else random_lane(agent, 0, "eager")
-            lanes[str(kind)] = Tap("", lane, agent, games) if fits else lane
-        runner = Runner(env, Casting(lanes, lambda life: str(life.kind)))
+            player = fixed_player(policy, False, 0, "eager") if fits else random_player(agent, 0, "eager")
+            players[str(group)] = EpisodeLogger("", player, agent, games) if fits else player
+        runner = Runner(env, PolicyRouter(players, lambda new: str(new.group)))
         for _ in range(_LONGEST):
             if runner.collect(1).episodes:
                 break
-    return next((life.seen[: len(life.actions)] for lives in games.values() for life in lives.values()), [])
+    return next((new.seen[: len(new.actions)] for lives in games.values() for new in lives.values()), [])
 
 
 def _sampled(agent: AgentSpec) -> list[Arrays]:

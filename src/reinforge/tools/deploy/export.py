@@ -49,7 +49,7 @@ class _OneStep(nn.Module):
         if acting.initial_state or policy.connectors.reads_reward:
             self.example[_START] = torch.ones(2, dtype=torch.bool)
         self._private = {outer: inner for inner, outer in public.items()}
-        self.output_names = [*policy.head.families, *(f"next_state/{name}" for name in acting.initial_state)]
+        self.output_names = [*policy.head.by_leaf, *(f"next_state/{name}" for name in acting.initial_state)]
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
         inputs = {self._private.get(name, name): value for name, value in zip(self.example, tensors, strict=True)}

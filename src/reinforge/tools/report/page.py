@@ -107,7 +107,10 @@ def _sections(groups: list[Group], score: str) -> list[str]:
     note = "Runs that differ only in their seeds are grouped: lines are their means, and bands and ± are 95% intervals."
     parts.append(f"<p>{note}{f' The best {len(drawn)} groups are drawn.' if len(groups) > len(drawn) else ''}</p>")
     outcomes, others = _metric_names(drawn)
-    for title, names, columns, height in (("Learning", outcomes, 2, 3.3), ("Losses and other metrics", others, 4, 2.2)):
+    for title, names, columns, height in (
+        ("RolloutSettings", outcomes, 2, 3.3),
+        ("Losses and other metrics", others, 4, 2.2),
+    ):
         parts += [f"<h2>{title}</h2>", _inline(panels(drawn, names, columns, height))] if names else []
     parts += ["<h2>Where the time went</h2>", _inline(time_bars(drawn))]
     if names := differing(groups):

@@ -67,17 +67,17 @@ class _OnNode:
 
 
 def run_on_ray(settings: Mapping[str, Any], folder: Path, episodes: int, stop: threading.Event) -> None:
-    from reinforge.training.cluster.actors import Actor, Lost, Needs, ready, refuse_unmeetable
+    from reinforge.training.cluster.actors import Lost, Needs, WorkerHandle, ready, refuse_unmeetable
 
     needs = Needs(cpus=1, gpus=float(settings.get("device") == "cuda"))
     refuse_unmeetable([("run", needs)])
-    actor = Actor(needs, 0, _OnNode)
+    actor = WorkerHandle(needs, 0, _OnNode)
     try:
         future = actor.ask("finish", settings, episodes)
         while not ready([future], 0.5):
             if stop.is_set():
                 raise Lost("the sweep was interrupted")
-        archive = zipfile.ZipFile(io.BytesIO(Actor.answer(future)))
+        archive = zipfile.ZipFile(io.BytesIO(WorkerHandle.answer(future)))
     except Lost as failure:
         raise ReinforgeError(str(failure)) from None
     finally:

@@ -71,11 +71,11 @@ def share(tree: Any) -> Future:
     return ray.put(_as_arrays(tree))
 
 
-class Host:
+class WorkerProcess:
     def __init__(self, seed: int, threads: int) -> None:
         torch.set_num_threads(threads)
         self._messages, self._randomness = Messages(), GlobalRandomness(seed)
-        self._guest: Any = None
+        self._stage: Any = None
         self._working: int | None = None
 
     def call(self, method: str, *arguments: Any) -> tuple[Any, list[tuple[int, str]]]:
@@ -87,9 +87,9 @@ class Host:
                 if method == "build":
                     catalog, build, *rest = arguments
                     parts.adopt(catalog)
-                    self._guest = build(*rest)
+                    self._stage = build(*rest)
                 else:
-                    result = _as_arrays(getattr(self._guest, method)(*arguments))
+                    result = _as_arrays(getattr(self._stage, method)(*arguments))
         except EnvError as error:
             result = error if isinstance(error, BrokenContract | OutOfRestarts) else Lost(describe_failure(error))
         except ReinforgeError as error:
@@ -110,15 +110,15 @@ class Host:
 
 
 # Not as a decorator, which would have Ray send the class by value, with copies of the globals that it reads.
-_RemoteHost = ray.remote(concurrency_groups={"health": 1})(Host)  # type: ignore[call-overload]
+_RemoteProcess = ray.remote(concurrency_groups={"health": 1})(WorkerProcess)  # type: ignore[call-overload]
 
 
-class Actor:
+class WorkerHandle:
     """`build(*arguments)` makes the hosted object. Calls run in order, the first being `started`."""
 
     def __init__(self, needs: Needs, seed: int, build: Callable[..., Any], *arguments: Any) -> None:
         options = {"num_cpus": needs.cpus, "num_gpus": needs.gpus, "scheduling_strategy": "SPREAD"}
-        self._handle = _RemoteHost.options(**options).remote(seed, max(int(needs.cpus), 1))
+        self._handle = _RemoteProcess.options(**options).remote(seed, max(int(needs.cpus), 1))
         self._born = self._heard = time.monotonic()
         self._probe: Future | None = None
         self.started = self.ask("build", parts.catalog(), build, *arguments)

@@ -10,10 +10,10 @@ from reinforge.core.errors import EnvError, ReinforgeError
 from reinforge.envs.process.restarts import Restarts
 from reinforge.multiagent.pool import Weights
 from reinforge.policy import Policy
-from reinforge.training.cluster.actors import Actor, Future, Lost, Needs, ready
+from reinforge.training.cluster.actors import Future, Lost, Needs, WorkerHandle, ready
 from reinforge.training.cluster.remote import RemoteEvaluator, weights_of
-from reinforge.training.stages.evaluator import Evaluator, Verdict
-from reinforge.training.stages.resolve import Plan
+from reinforge.training.stages.evaluator import EvaluationResult, Evaluator
+from reinforge.training.stages.resolve import ResolvedExperiment
 
 
 @dataclass
@@ -21,7 +21,7 @@ class _Job:
     steps: int
     sections: dict[str, Any]
     snapshots: Mapping[int, Weights]
-    actor: Actor
+    actor: WorkerHandle
     future: Future = None
 
     def start(self) -> None:
@@ -32,30 +32,32 @@ class _Job:
 class Evaluators(Evaluator):
     """Each takes whole evaluations. Training waits only when all are busy."""
 
-    def __init__(self, plan: Plan, policies: Mapping[str, Policy], restarts: Restarts) -> None:
-        super().__init__(plan, policies)
-        assert plan.experiment.evaluation is not None
+    def __init__(self, resolved: ResolvedExperiment, policies: Mapping[str, Policy], restarts: Restarts) -> None:
+        super().__init__(resolved, policies)
+        assert resolved.experiment.evaluation is not None
         self._restarts = restarts
-        self._numbers: dict[Actor, int] = {}
-        self._idle = [self._hire(number) for number in range(plan.experiment.evaluation.runners)]
+        self._numbers: dict[WorkerHandle, int] = {}
+        self._idle = [self._launch(number) for number in range(resolved.experiment.evaluation.runners)]
         self._jobs: deque[_Job] = deque()
 
-    def _hire(self, number: int) -> Actor:
-        experiment = self._plan.experiment
+    def _launch(self, number: int) -> WorkerHandle:
+        experiment = self._resolved.experiment
         assert experiment.cluster is not None
         needs = Needs.of(experiment.cluster, "runner")
-        actor = Actor(needs, experiment.seed, RemoteEvaluator, self._plan, weights_of(self._policies), number)
+        actor = WorkerHandle(
+            needs, experiment.seed, RemoteEvaluator, self._resolved, weights_of(self._policies), number
+        )
         self._numbers[actor] = number
         return actor
 
-    def rehearse(self) -> None:
-        assert self._plan.experiment.cluster is not None
+    def dry_run(self) -> None:
+        assert self._resolved.experiment.cluster is not None
         actor = self._idle[0]
-        if not ready([actor.started], self._plan.experiment.cluster.start_timeout):
+        if not ready([actor.started], self._resolved.experiment.cluster.start_timeout):
             raise ReinforgeError("an evaluation runner did not start within cluster.start_timeout.")
         try:
-            Actor.answer(actor.started)
-            Actor.answer(actor.ask("rehearse"))
+            WorkerHandle.answer(actor.started)
+            WorkerHandle.answer(actor.ask("dry_run"))
         except Lost as failure:
             raise EnvError(str(failure)) from None
 
@@ -66,7 +68,7 @@ class Evaluators(Evaluator):
         self._jobs[-1].start()
 
     def _finish_oldest(self, wait: bool) -> bool:
-        job, experiment = self._jobs[0], self._plan.experiment
+        job, experiment = self._jobs[0], self._resolved.experiment
         assert experiment.cluster is not None
         try:
             if not ready([job.future], 0.25 * wait):
@@ -75,18 +77,18 @@ class Evaluators(Evaluator):
                 elif job.actor.age > experiment.cluster.start_timeout:
                     raise Lost("it did not start within cluster.start_timeout.")
                 return False
-            Actor.answer(job.actor.started)
-            self._verdicts.append(Verdict(job.steps, Actor.answer(job.future), job.sections))
+            WorkerHandle.answer(job.actor.started)
+            self._results.append(EvaluationResult(job.steps, WorkerHandle.answer(job.future), job.sections))
         except Lost as failure:
             job.actor.kill()
             self._restarts.spend("an evaluation runner", str(failure))
-            job.actor = self._hire(self._numbers.pop(job.actor))
+            job.actor = self._launch(self._numbers.pop(job.actor))
             job.start()
             return False
         self._idle.append(self._jobs.popleft().actor)
         return True
 
-    def take(self, wait: bool) -> list[Verdict]:
+    def take(self, wait: bool) -> list[EvaluationResult]:
         while self._jobs and (self._finish_oldest(wait) or wait):
             pass
         return super().take(wait)

@@ -15,10 +15,10 @@ from reinforge.envs.process.restarts import Restarts
 from reinforge.learner import Progress
 from reinforge.policy import Policy
 from reinforge.policy.attributes import frozen_copy, is_same
-from reinforge.training.cluster.actors import Actor, Future, Lost, Needs, ready
+from reinforge.training.cluster.actors import Future, Lost, Needs, WorkerHandle, ready
 from reinforge.training.cluster.remote import RemoteUpdater, load_into, weights_of
 from reinforge.training.stages.collector import merge_metrics
-from reinforge.training.stages.resolve import Plan
+from reinforge.training.stages.resolve import ResolvedExperiment
 
 # As a share of the weights' root mean square. Processors of different makes may round differently.
 _TOLERATED_DRIFT = 1e-5
@@ -37,24 +37,31 @@ def refuse_drift(name: str, moments: Sequence[tuple[float, float]]) -> None:
 class Learners:
     """Each gets the rows of its own worlds, so that a life stays in one replay. The trainer's policies follow."""
 
-    def __init__(self, plan: Plan, policies: Mapping[str, Policy], restarts: Restarts) -> None:
-        assert plan.experiment.cluster is not None
-        self._plan, self._settings, self._policies, self._restarts = plan, plan.experiment.cluster, policies, restarts
-        self._trained = {name: policies[name] for name in plan.algorithms}
+    def __init__(self, resolved: ResolvedExperiment, policies: Mapping[str, Policy], restarts: Restarts) -> None:
+        assert resolved.experiment.cluster is not None
+        self._resolved, self._settings, self._policies, self._restarts = (
+            resolved,
+            resolved.experiment.cluster,
+            policies,
+            restarts,
+        )
+        self._trained = {name: policies[name] for name in resolved.algorithms}
         self._states: list[dict[str, Any]] = []
-        self._actors: list[Actor] = []
-        self._hire()
+        self._actors: list[WorkerHandle] = []
+        self._launch()
         self._note_weights()
 
     def _note_weights(self) -> None:
         """What the learners hold. If the trainer's policies differ from it later, a callback has changed them."""
         self._reported = {name: frozen_copy(it) for name, it in weights_of(self._trained).items()}
 
-    def _hire(self) -> None:
+    def _launch(self) -> None:
         size, needs, group = self._settings.learners, Needs.of(self._settings, "learner"), secrets.token_hex(8)
-        seed, weights = self._plan.experiment.seed, weights_of(self._policies)
+        seed, weights = self._resolved.experiment.seed, weights_of(self._policies)
         self._actors = [
-            Actor(needs, derive_seed(seed, "learner", rank), RemoteUpdater, self._plan, weights, group, rank, size)
+            WorkerHandle(
+                needs, derive_seed(seed, "learner", rank), RemoteUpdater, self._resolved, weights, group, rank, size
+            )
             for rank in range(size)
         ]
 
@@ -86,9 +93,9 @@ class Learners:
             for future in done or waiting:
                 try:
                     if done:
-                        answers[future] = Actor.answer(future)
+                        answers[future] = WorkerHandle.answer(future)
                     elif seconds == math.inf:
-                        self._actors[futures.index(future)].check(self._plan.experiment.env_timeout)
+                        self._actors[futures.index(future)].check(self._resolved.experiment.env_timeout)
                 except Lost as failure:
                     raise Lost(futures.index(future), str(failure)) from None
                 except ReinforgeError as raised:
@@ -109,7 +116,7 @@ class Learners:
             except Lost as failure:
                 self.close()
                 self._restarts.spend(f"learner {failure.args[0]}", f"{failure.args[1]} All learners restart.")
-                self._hire()
+                self._launch()
                 is_new = True
 
     def learn(self, tables: Mapping[str, Table], progress: Progress) -> dict[str, Any]:
@@ -129,7 +136,7 @@ class Learners:
         metrics = merge_metrics([report["metrics"] for report in reports])
         for name in self._trained:
             refuse_drift(name, [report["moments"][name] for report in reports])
-            metrics[f"{self._plan.prefix(name)}mean_weight"] = [report["moments"][name][0] for report in reports]
+            metrics[f"{self._resolved.prefix(name)}mean_weight"] = [report["moments"][name][0] for report in reports]
         load_into(self._trained, reports[0]["weights"])
         self._note_weights()
         self._states = [report["state"] for report in reports]

@@ -13,7 +13,7 @@ import torch
 from ray.experimental import internal_kv
 from torch import distributed
 
-from reinforge.core.distributed import Peers
+from reinforge.core.distributed import LearnerGroup
 from reinforge.core.seeding import derive_seed
 from reinforge.data.table import Table
 from reinforge.envs.process.restarts import Restarts
@@ -22,9 +22,9 @@ from reinforge.learner.learner import SHARED_STATE
 from reinforge.multiagent.pool import Weights
 from reinforge.policy import Policy
 from reinforge.policy.attributes import without_attributes
-from reinforge.training.evaluation import Evaluation, evaluate, rehearse
-from reinforge.training.stages.collector import Collector, Harvest, Order
-from reinforge.training.stages.resolve import Plan
+from reinforge.training.evaluation import Evaluation, dry_run, evaluate
+from reinforge.training.stages.collector import Collector, CollectRequest, CollectResult
+from reinforge.training.stages.resolve import ResolvedExperiment
 from reinforge.training.stages.resources import open_env, pick_device
 from reinforge.training.stages.updater import Updater, recorded_for
 
@@ -46,30 +46,38 @@ def _has_gpu() -> bool:
     return bool(ray.get_gpu_ids()) and torch.cuda.is_available()
 
 
-def _policies(plan: Plan, weights: Weights) -> dict[str, Policy]:
+def _policies(resolved: ResolvedExperiment, weights: Weights) -> dict[str, Policy]:
     """On a GPU if the actor was given one."""
-    device = plan.experiment.device if _has_gpu() else "cpu"
-    policies = {name: Policy(spec).to(pick_device(device, spec)) for name, spec in plan.specs.items()}
+    device = resolved.experiment.device if _has_gpu() else "cpu"
+    policies = {name: Policy(spec).to(pick_device(device, spec)) for name, spec in resolved.specs.items()}
     load_into(policies, weights)
     return policies
 
 
 class RemoteCollector(Collector):
     def __init__(
-        self, plan: Plan, weights: Weights, worlds: range, attributes: Mapping[str, Any], life: int, attempt: int
+        self,
+        resolved: ResolvedExperiment,
+        weights: Weights,
+        env_indices: range,
+        attributes: Mapping[str, Any],
+        generation: int,
+        attempt: int,
     ) -> None:
-        experiment, self._policies = plan.experiment, _policies(plan, weights)
+        experiment, self._policies = resolved.experiment, _policies(resolved, weights)
         self._restarts = Restarts(experiment.max_restarts)
         self._snapshots: dict[int, Weights] = {}
-        env = open_env(experiment, worlds, self._restarts, attributes, attempt)
-        super().__init__(plan, self._policies, env, derive_seed(experiment.seed, "runner", life), life * _STREAMS)
+        env = open_env(experiment, env_indices, self._restarts, attributes, attempt)
+        super().__init__(
+            resolved, self._policies, env, derive_seed(experiment.seed, "runner", generation), generation * _STREAMS
+        )
 
-    def collect_with(self, weights: Weights, order: Order, restarts: int) -> tuple[Harvest, int]:
+    def collect_with(self, weights: Weights, request: CollectRequest, restarts: int) -> tuple[CollectResult, int]:
         """The order holds only the snapshots that are new here. Also returns the number of workers replaced."""
         load_into(self._policies, weights)
-        known = self._snapshots | order.snapshots
-        self._snapshots, self._restarts.count = {steps: known[steps] for steps in order.chances}, restarts
-        return self.collect(replace(order, snapshots=self._snapshots)), self._restarts.count - restarts
+        known = self._snapshots | request.snapshots
+        self._snapshots, self._restarts.count = {steps: known[steps] for steps in request.chances}, restarts
+        return self.collect(replace(request, snapshots=self._snapshots)), self._restarts.count - restarts
 
     def close(self) -> None:
         self.runner.env.close()
@@ -95,24 +103,24 @@ class _RayStore(distributed.Store):  # type: ignore[name-defined, misc]
             self.get(key)
 
 
-def _meet(store: _RayStore, rank: int, size: int) -> Peers:
+def _meet(store: _RayStore, rank: int, size: int) -> LearnerGroup:
     address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     for interface, found in psutil.net_if_addrs().items():
         if any(it.address == address for it in found):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     backend = "cpu:gloo,cuda:nccl" if _has_gpu() else "gloo"
     distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
-    return Peers()
+    return LearnerGroup()
 
 
 class RemoteUpdater(Updater):
-    def __init__(self, plan: Plan, weights: Weights, group: str, rank: int, size: int) -> None:
+    def __init__(self, resolved: ResolvedExperiment, weights: Weights, group: str, rank: int, size: int) -> None:
         self._rank, self._store = rank, _RayStore(group)
         # Optimisers must be built on what the constructors froze, as they were when their state was saved.
-        policies = _policies(plan, {name: without_attributes(it) for name, it in weights.items()})
-        self._trained = {name: policies[name] for name in plan.algorithms}
+        policies = _policies(resolved, {name: without_attributes(it) for name, it in weights.items()})
+        self._trained = {name: policies[name] for name in resolved.algorithms}
         super().__init__(
-            plan, policies, _meet(self._store, rank, size) if size > 1 else None, recorded_for(plan, policies)
+            resolved, policies, _meet(self._store, rank, size) if size > 1 else None, recorded_for(resolved, policies)
         )
         load_into(policies, weights)
 
@@ -146,11 +154,11 @@ class RemoteUpdater(Updater):
 
 
 class RemoteEvaluator:
-    def __init__(self, plan: Plan, weights: Weights, number: int) -> None:
-        self._experiment, self._policies, self._number = plan.experiment, _policies(plan, weights), number
+    def __init__(self, resolved: ResolvedExperiment, weights: Weights, number: int) -> None:
+        self._experiment, self._policies, self._number = resolved.experiment, _policies(resolved, weights), number
 
-    def rehearse(self) -> None:
-        rehearse(self._experiment, self._policies, self._number)
+    def dry_run(self) -> None:
+        dry_run(self._experiment, self._policies, self._number)
 
     def evaluate(self, weights: Weights, snapshots: Mapping[int, Weights]) -> Evaluation:
         assert self._experiment.evaluation is not None

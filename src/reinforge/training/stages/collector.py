@@ -11,16 +11,16 @@ from reinforge.core.seeding import derive_seed
 from reinforge.data.table import Table
 from reinforge.envs import Adapter, Episode
 from reinforge.multiagent.matchmaker import Matchmaker
-from reinforge.multiagent.players import fixed_lane, unlearned_players
+from reinforge.multiagent.players import fixed_player, unlearned_players
 from reinforge.multiagent.policy_map import Sides
 from reinforge.multiagent.pool import Result, Weights
 from reinforge.policy import Policy
-from reinforge.runner import Casting, Lane, Learning, Runner
-from reinforge.training.stages.resolve import Plan
+from reinforge.runner import PolicyRouter, PolicyRunner, RolloutSettings, Runner
+from reinforge.training.stages.resolve import ResolvedExperiment
 
 
 @dataclass(frozen=True)
-class Order:
+class CollectRequest:
     """What the trainer asks of a collector."""
 
     steps: int
@@ -34,7 +34,7 @@ class Order:
 
 
 @dataclass
-class Harvest:
+class CollectResult:
     tables: dict[str, Table]
     episodes: list[Episode]
     steps: int
@@ -55,43 +55,58 @@ class Collector:
     """Acts with the very modules that it is given."""
 
     def __init__(
-        self, plan: Plan, policies: Mapping[str, Policy], env: Adapter, seed: int, first_stream: int = 0
+        self,
+        resolved: ResolvedExperiment,
+        policies: Mapping[str, Policy],
+        env: Adapter,
+        seed: int,
+        first_stream: int = 0,
     ) -> None:
-        self._plan, engine = plan, plan.experiment.engine
-        self._learning: dict[str, Lane] = {}
-        for name, algorithm in plan.algorithms.items():
-            learning = Learning(algorithm.gamma, plan.worlds, algorithm.extra_columns)
+        self._resolved, engine = resolved, resolved.experiment.engine
+        self._learning: dict[str, PolicyRunner] = {}
+        for name, algorithm in resolved.algorithms.items():
+            learning = RolloutSettings(algorithm.gamma, resolved.num_envs, algorithm.extra_columns)
             exploration = algorithm.build_exploration(policies[name])
-            self._learning[name] = Lane(
+            self._learning[name] = PolicyRunner(
                 policies[name], exploration, derive_seed(seed, "acting", name), engine, learning
             )
 
-        def frozen_lane(name: str, policy: Policy) -> Lane:
-            return fixed_lane(policy, True, derive_seed(seed, "acting", name), engine)
+        def frozen_player(name: str, policy: Policy) -> PolicyRunner:
+            return fixed_player(policy, True, derive_seed(seed, "acting", name), engine)
 
-        lanes = {name: frozen_lane(name, policy) for name, policy in policies.items() if name not in plan.algorithms}
-        players = {**self._learning, **lanes, **unlearned_players(plan.lineup, env, seed, engine)}
-        casting, self._matchmaker = Casting(players, plan.lineup.name_of), None
-        if settings := plan.experiment.self_play:
-            trained, sides = {name: policies[name] for name in plan.algorithms}, Sides(env.agents)
-            casting = self._matchmaker = Matchmaker(
-                players, plan.lineup.name_of, trained, frozen_lane, settings, sides, derive_seed(seed, "matches")
+        frozen = {
+            name: frozen_player(name, policy) for name, policy in policies.items() if name not in resolved.algorithms
+        }
+        players = {**self._learning, **frozen, **unlearned_players(resolved.policy_map, env, seed, engine)}
+        router, self._matchmaker = PolicyRouter(players, resolved.policy_map.name_of), None
+        if settings := resolved.experiment.self_play:
+            trained, sides = {name: policies[name] for name in resolved.algorithms}, Sides(env.agents)
+            router = self._matchmaker = Matchmaker(
+                players,
+                resolved.policy_map.name_of,
+                trained,
+                frozen_player,
+                settings,
+                sides,
+                derive_seed(seed, "matches"),
             )
-        self.runner = Runner(env, casting, first_stream)
+        self.runner = Runner(env, router, first_stream)
 
-    def collect(self, order: Order) -> Harvest:
+    def collect(self, request: CollectRequest) -> CollectResult:
         look_for_changes()
         metrics: dict[str, Any] = {}
-        for name, lane in self._learning.items():
-            lane.version = order.version
-            metrics |= {self._plan.prefix(name) + key: it for key, it in lane.begin(order.steps, order.share).items()}
+        for name, player in self._learning.items():
+            player.version = request.version
+            metrics |= {
+                self._resolved.prefix(name) + key: it for key, it in player.begin(request.steps, request.share).items()
+            }
         results: list[Result] = []
         if self._matchmaker is not None:
-            self._matchmaker.offer(order.chances, order.snapshots)
+            self._matchmaker.offer(request.chances, request.snapshots)
             self._matchmaker.results = results
-        rollout = self.runner.collect(self._plan.rollout_length)
-        metrics["engine"] = engine_of(self.runner.casting.lanes.values())
-        return Harvest(rollout.tables, rollout.episodes, rollout.steps, metrics, results)
+        rollout = self.runner.collect(self._resolved.rollout_length)
+        metrics["engine"] = engine_of(self.runner.router.players.values())
+        return CollectResult(rollout.tables, rollout.episodes, rollout.steps, metrics, results)
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
         self.runner.env.configure(attributes)
@@ -106,12 +121,12 @@ class Collector:
 class NoCollector:
     """Offline there is nothing to collect, and an iteration is a number of gradient steps."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, resolved: ResolvedExperiment) -> None:
+        self._resolved = resolved
 
-    def collect(self, order: Order) -> Harvest:
-        left, length = self._plan.experiment.steps - order.steps, self._plan.rollout_length
-        return Harvest({}, [], min(left, length) if left > 0 else length, {"engine": "captured"})
+    def collect(self, request: CollectRequest) -> CollectResult:
+        left, length = self._resolved.experiment.steps - request.steps, self._resolved.rollout_length
+        return CollectResult({}, [], min(left, length) if left > 0 else length, {"engine": "captured"})
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
         raise SettingsError("set_env: learning from a dataset steps no env")

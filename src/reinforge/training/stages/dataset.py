@@ -13,7 +13,7 @@ from reinforge.core.spaces import Arrays
 from reinforge.data.datasets.disk import Dataset, Tell, chunks, mapped_like
 from reinforge.data.datasets.minari_files import read_minari
 from reinforge.data.datasets.settings import DatasetSettings
-from reinforge.data.table import Recorded, Table, count_along
+from reinforge.data.table import OfflineData, Table, count_along
 from reinforge.policy import Policy
 
 logger = logging.getLogger("reinforge")
@@ -43,7 +43,7 @@ def read_dataset(
 
 def _actions(raw: Table, policy: Policy) -> Arrays:
     columns = {}
-    for name, family in policy.head.families.items():
+    for name, family in policy.head.by_leaf.items():
         column = columns[name] = mapped_like(policy.head.example[name].numpy(force=True), len(raw))
         for rows in chunks(np.arange(len(raw)), {name: raw[name]}):
             column[rows] = family.from_env(torch.tensor(raw[name][rows], device=policy.device)).numpy(force=True)
@@ -53,7 +53,7 @@ def _actions(raw: Table, policy: Policy) -> Arrays:
 def _observed(table: Table, policy: Policy) -> Arrays:
     """The inputs that stateful connectors change or add. Many episodes are stepped through side by side."""
     connectors, columns = policy.connectors, {}
-    names, firsts = [*policy.spec.actor_spaces, "reward", *policy.head.families], np.flatnonzero(table["previous"] < 0)
+    names, firsts = [*policy.spec.actor_spaces, "reward", *policy.head.by_leaf], np.flatnonzero(table["previous"] < 0)
     for start in range(0, len(firsts), _EPISODES_TOGETHER):
         rows = firsts[start : start + _EPISODES_TOGETHER]
         state = {
@@ -75,7 +75,7 @@ def _observed(table: Table, policy: Policy) -> Arrays:
 
 
 @torch.no_grad()
-def prepare(dataset: Dataset, policy: Policy, validation: float, seed: int) -> Recorded:
+def prepare(dataset: Dataset, policy: Policy, validation: float, seed: int) -> OfflineData:
     table = Table(dataset.table.columns | _actions(dataset.table, policy))
     if policy.connectors.observes:
         table.columns |= _observed(table, policy)
@@ -83,10 +83,10 @@ def prepare(dataset: Dataset, policy: Policy, validation: float, seed: int) -> R
     episodes = np.random.default_rng(derive_seed(seed, "validation")).permutation(np.unique(table["stream"][rows]))
     held = min(int(np.ceil(validation * len(episodes))), len(episodes) - 1)
     is_held = np.isin(table["stream"][rows], episodes[:held])
-    return Recorded(table, rows[~is_held], rows[is_held])
+    return OfflineData(table, rows[~is_held], rows[is_held])
 
 
-def fit_statistics(policy: Policy, recorded: Recorded, gamma: float, observations: bool) -> None:
+def fit_statistics(policy: Policy, recorded: OfflineData, gamma: float, observations: bool) -> None:
     """Once and for all, as the data never changes."""
     table, returns = recorded.table, np.zeros(len(recorded.table))
     count_along(table["next"], table["reward"], gamma, np.zeros(len(table), np.int64), returns)

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from reinforge.multiagent.pool import Weights
 from reinforge.policy import Policy
-from reinforge.training.evaluation import Evaluation, evaluate, rehearse
-from reinforge.training.stages.resolve import Plan
+from reinforge.training.evaluation import Evaluation, dry_run, evaluate
+from reinforge.training.stages.resolve import ResolvedExperiment
 
 
-class Verdict(NamedTuple):
+class EvaluationResult(NamedTuple):
     steps: int
     evaluation: Evaluation
     sections: dict[str, Any]
@@ -19,20 +19,20 @@ class Verdict(NamedTuple):
 class Evaluator:
     """This one evaluates at once, while training waits."""
 
-    def __init__(self, plan: Plan, policies: Mapping[str, Policy]) -> None:
-        self._plan, self._policies = plan, policies
-        self._verdicts: list[Verdict] = []
+    def __init__(self, resolved: ResolvedExperiment, policies: Mapping[str, Policy]) -> None:
+        self._resolved, self._policies = resolved, policies
+        self._results: list[EvaluationResult] = []
 
-    def rehearse(self) -> None:
-        rehearse(self._plan.experiment, self._policies)
+    def dry_run(self) -> None:
+        dry_run(self._resolved.experiment, self._policies)
 
     def submit(self, steps: int, sections: dict[str, Any], snapshots: Mapping[int, Weights]) -> None:
-        experiment = self._plan.experiment
+        experiment = self._resolved.experiment
         assert experiment.evaluation is not None
         evaluation = evaluate(experiment, experiment.evaluation, self._policies, snapshots)
-        self._verdicts.append(Verdict(steps, evaluation, sections))
+        self._results.append(EvaluationResult(steps, evaluation, sections))
 
-    def take(self, wait: bool) -> list[Verdict]:
+    def take(self, wait: bool) -> list[EvaluationResult]:
         """Those that are done, oldest first. With `wait`, that is all."""
-        verdicts, self._verdicts = self._verdicts, []
-        return verdicts
+        results, self._results = self._results, []
+        return results

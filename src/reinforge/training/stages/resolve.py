@@ -13,28 +13,28 @@ from reinforge.core.parts import Part
 from reinforge.envs.adapter import ONLY_AGENT
 from reinforge.envs.atari import is_atari
 from reinforge.multiagent.players import choose_policy
-from reinforge.multiagent.policy_map import Lineup, Sides, policy_name
+from reinforge.multiagent.policy_map import PolicyMap, Sides, policy_name
 from reinforge.policy import Policy, PolicySpec
 from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.storage.loading import load_all
 from reinforge.storage.policies import build_policy
 from reinforge.training.experiment import Experiment
 from reinforge.training.stages.sizing import check_policy
-from reinforge.training.stages.warm_start import adapted, heir_of
+from reinforge.training.stages.warm_start import adapted, warm_start_policy
 
 
 @dataclass(frozen=True)
-class Plan:
+class ResolvedExperiment:
     """All that a collector or an updater needs to build itself, in any process."""
 
     experiment: Experiment
     """With the defaults that depend on env and algorithm filled in."""
-    lineup: Lineup
+    policy_map: PolicyMap
     algorithms: dict[str, Algorithm]
     """Of each policy that learns."""
     specs: dict[str, PolicySpec]
     """Of those, and of the frozen ones."""
-    worlds: int
+    num_envs: int
 
     @property
     def rollout_length(self) -> int:
@@ -56,9 +56,9 @@ def _with_atari_clipping(env: object, connectors: tuple[Part, ...]) -> tuple[Par
     return connectors
 
 
-def _algorithms(experiment: Experiment, lineup: Lineup) -> dict[str, Algorithm]:
+def _algorithms(experiment: Experiment, policy_map: PolicyMap) -> dict[str, Algorithm]:
     """All collect the same rollouts. Replay does not mind longer ones, and a default gives way."""
-    learning = {name: settings for name, settings in lineup.settings.items() if settings.learns}
+    learning = {name: settings for name, settings in policy_map.settings.items() if settings.learns}
     if not learning:
         raise SettingsError("policies: none of them learns")
     for shared in ("algorithm", "network", "connectors"):
@@ -78,21 +78,21 @@ def _algorithms(experiment: Experiment, lineup: Lineup) -> dict[str, Algorithm]:
     return {name: it.model_copy(update={"rollout_length": length}) for name, it in algorithms.items()}
 
 
-def _check_self_play(lineup: Lineup, algorithms: Mapping[str, Algorithm], sides: Sides) -> None:
+def _check_self_play(policy_map: PolicyMap, algorithms: Mapping[str, Algorithm], sides: Sides) -> None:
     if len(sides.names) < 2:
         raise SettingsError("self_play: needs an env with at least two agents")
-    for name in lineup.settings:
+    for name in policy_map.settings:
         if name not in algorithms:
             raise SettingsError(f"self_play: needs all policies to learn, but '{name}' does not")
-        if isinstance(algorithms[name], VDN) and len(set(map(sides.of, lineup.members(name)))) > 1:
+        if isinstance(algorithms[name], VDN) and len(set(map(sides.of, policy_map.members(name)))) > 1:
             raise SettingsError(f"self_play: {algorithms[name].label} would take opponents for one team. DQN does not.")
 
 
-def _resolved(experiment: Experiment, lineup: Lineup, found: Mapping[str, Mapping[str, Any]]) -> Experiment:
+def _resolved(experiment: Experiment, policy_map: PolicyMap, found: Mapping[str, Mapping[str, Any]]) -> Experiment:
     """Writes each policy's algorithm and network back where they were set, unless the policies there differ in it."""
     entries, changes = dict(experiment.entries), {}
     for setting in ("algorithm", "network"):
-        shared = [own[setting] for name, own in found.items() if getattr(lineup.settings[name], setting) is None]
+        shared = [own[setting] for name, own in found.items() if getattr(policy_map.settings[name], setting) is None]
         if shared and all(it == shared[0] for it in shared):
             changes[setting] = shared[0]
         for key, entry in entries.items():
@@ -104,19 +104,19 @@ def _resolved(experiment: Experiment, lineup: Lineup, found: Mapping[str, Mappin
     return experiment.model_copy(update=changes | {"policies": entries or experiment.policies})
 
 
-class Cast(Protocol):
+class AgentSpaces(Protocol):
     """An env, or the one agent of a dataset."""
 
     @property
     def agents(self) -> dict[str, int]: ...
 
     @property
-    def kinds(self) -> list[AgentSpec]: ...
+    def groups(self) -> list[AgentSpec]: ...
 
 
 class OneAgent:
     def __init__(self, agent: AgentSpec) -> None:
-        self.agents, self.kinds = {ONLY_AGENT: 0}, [agent]
+        self.agents, self.groups = {ONLY_AGENT: 0}, [agent]
 
 
 def _earlier_policy(path: Path, checkpoint: str | int, name: str, agent: str, spec: AgentSpec, setting: str) -> Policy:
@@ -126,20 +126,20 @@ def _earlier_policy(path: Path, checkpoint: str | int, name: str, agent: str, sp
         raise SettingsError(f"{setting}: {str(error).removeprefix('env: ')}") from None
 
 
-def make_plan(
-    experiment: Experiment, env: Cast, worlds: int, stored: Mapping[str, Any] | None = None
-) -> tuple[Plan, dict[str, Policy]]:
+def resolve(
+    experiment: Experiment, env: AgentSpaces, num_envs: int, stored: Mapping[str, Any] | None = None
+) -> tuple[ResolvedExperiment, dict[str, Policy]]:
     """The plan, and its policies on the CPU. A resumed run needs no other run: its own are `stored`."""
-    lineup, start = Lineup(experiment.policies, env.agents), experiment.init_from
-    algorithms, policies = _algorithms(experiment, lineup), {}
+    policy_map, start = PolicyMap(experiment.policies, env.agents), experiment.init_from
+    algorithms, policies = _algorithms(experiment, policy_map), {}
     for algorithm in algorithms.values():
-        algorithm.check_run(experiment.steps, worlds)
+        algorithm.check_run(experiment.steps, num_envs)
     if experiment.self_play:
-        _check_self_play(lineup, algorithms, Sides(env.agents))
+        _check_self_play(policy_map, algorithms, Sides(env.agents))
     if experiment.dataset and len(algorithms) > 1:
         raise SettingsError(f"dataset: trains one policy, but {', '.join(algorithms)} all learn")
-    for name, settings in lineup.settings.items():
-        agent, members = env.kinds[lineup.kinds[name]], lineup.members(name)
+    for name, settings in policy_map.settings.items():
+        agent, members = env.groups[policy_map.groups[name]], policy_map.members(name)
         earlier, who = None, (name, next(iter(members)), agent)
         if stored and name in stored and (settings.frozen or start):
             earlier = build_policy(stored[name], trust_code=True)
@@ -155,15 +155,17 @@ def make_plan(
             members,
         )
         if settings.learns and earlier:
-            check_policy(experiment, algorithms[name], earlier.spec, worlds)
+            check_policy(experiment, algorithms[name], earlier.spec, num_envs)
             algorithms[name] = adapted(algorithms[name], earlier)
-            policies[name] = heir_of(earlier, algorithms[name], *design)
+            policies[name] = warm_start_policy(earlier, algorithms[name], *design)
         elif earlier:
             policies[name] = earlier
         elif settings.learns:
             spec = algorithms[name].policy_spec(*design)
-            check_policy(experiment, algorithms[name], spec, worlds)
+            check_policy(experiment, algorithms[name], spec, num_envs)
             policies[name] = Policy(spec)
     found = {name: {"algorithm": it, "network": policies[name].spec.network} for name, it in algorithms.items()}
-    resolved = _resolved(experiment, lineup, found).model_copy(update={"num_envs": experiment.env and worlds})
-    return Plan(resolved, lineup, algorithms, {name: it.spec for name, it in policies.items()}, worlds), policies
+    resolved = _resolved(experiment, policy_map, found).model_copy(update={"num_envs": experiment.env and num_envs})
+    return ResolvedExperiment(
+        resolved, policy_map, algorithms, {name: it.spec for name, it in policies.items()}, num_envs
+    ), policies

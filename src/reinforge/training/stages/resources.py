@@ -16,19 +16,19 @@ from reinforge.training.experiment import Experiment
 
 
 def open_env(
-    experiment: Experiment, worlds: range, restarts: Restarts, attributes: Mapping[str, Any], attempt: int = 0
+    experiment: Experiment, env_indices: range, restarts: Restarts, attributes: Mapping[str, Any], attempt: int = 0
 ) -> Adapter:
     """These of the run's envs. A later `attempt` at the same ones has other seeds."""
     seed = derive_seed(experiment.seed, "env", *([attempt] if attempt else []))
     source = replace(experiment.source(training=True), attributes=attributes)
     if not experiment.workers:
-        return source.open(len(worlds), seed, worlds.start)
+        return source.open(len(env_indices), seed, env_indices.start)
     if sys.platform != "linux":
         raise SettingsError("workers: needs Linux. With workers=0, the envs are stepped in this process.")
     # This module cannot even be imported elsewhere.
     from reinforge.envs.process.workers import WorkerEnvs
 
-    return WorkerEnvs(source, worlds, seed, experiment.workers, experiment.env_timeout, restarts)
+    return WorkerEnvs(source, env_indices, seed, experiment.workers, experiment.env_timeout, restarts)
 
 
 def pick_device(setting: str, spec: PolicySpec) -> torch.device:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from reinforge.algorithms import Algorithm
-from reinforge.algorithms.common.sampling import Windowed
+from reinforge.algorithms.common.sampling import ReplayAlgorithm
 from reinforge.core import limits
 from reinforge.core.spaces import choices
 from reinforge.policy import Network, PolicySpec
@@ -53,11 +53,11 @@ def check_counts(experiment: Experiment) -> None:
 
 
 def _check_rollout(
-    experiment: Experiment, algorithm: Algorithm, worlds: int, row_bytes: int, setting: str = "num_envs"
+    experiment: Experiment, algorithm: Algorithm, num_envs: int, row_bytes: int, setting: str = "num_envs"
 ) -> None:
     # Other machines may have more memory than this one.
     if not algorithm.offline and (_is_local(experiment) or not experiment.runners):
-        length, own = algorithm.rollout_length, worlds // max(experiment.runners, 1)
+        length, own = algorithm.rollout_length, num_envs // max(experiment.runners, 1)
         what = f"a rollout of {length:,} steps in {own:,} envs"
         limits.refuse_beyond_memory(f"{setting} and algorithm.rollout_length", what, length * own * row_bytes)
 
@@ -119,7 +119,7 @@ def _sizes(algorithm: Algorithm, spec: PolicySpec) -> Iterator[_Size]:
         yield _Size("algorithm.n_step", 0, 0 if network.memory else 3 * n_step)
 
 
-def check_policy(experiment: Experiment, algorithm: Algorithm, spec: PolicySpec, worlds: int) -> None:
+def check_policy(experiment: Experiment, algorithm: Algorithm, spec: PolicySpec, num_envs: int) -> None:
     sizes, learners = list(_sizes(algorithm, spec)), _setting(experiment, "cluster.learners") or 0
     learns_here = not learners and (experiment.device == "cpu" or not torch.cuda.is_available())
     for size in sizes:
@@ -137,16 +137,16 @@ def check_policy(experiment: Experiment, algorithm: Algorithm, spec: PolicySpec,
     row = _ROW_BYTES + observed
     # Of several agents, each may get only some of the steps.
     if len(spec.agents) < 2:
-        _check_rollout(experiment, algorithm, worlds, row)
+        _check_rollout(experiment, algorithm, num_envs, row)
         width, layers, span = _memory(spec.network)
         setting = "network.memory.span" if span else "network.memory_size"
-        _check_rollout(experiment, algorithm, worlds, row + 4 * width * layers * max(span, 1), setting)
+        _check_rollout(experiment, algorithm, num_envs, row + 4 * width * layers * max(span, 1), setting)
     if learners and not _is_local(experiment):
         return
 
     rows, sized_by = algorithm.minibatch_size, "algorithm.minibatch_size"
-    if not isinstance(algorithm, Windowed):
-        rows = min(rows, algorithm.rollout_length * worlds)
+    if not isinstance(algorithm, ReplayAlgorithm):
+        rows = min(rows, algorithm.rollout_length * num_envs)
     if spec.network.memory and spec.network.window > rows:
         rows, sized_by = spec.network.window, "network.window"
     what = f"a minibatch of {rows:,} rows"

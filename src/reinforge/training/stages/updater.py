@@ -7,18 +7,18 @@ from typing import Any
 from reinforge.capture import look_for_changes
 from reinforge.capture.named import engine_of
 from reinforge.core.contract import AgentSpec
-from reinforge.core.distributed import Peers
+from reinforge.core.distributed import LearnerGroup
 from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
 from reinforge.data.datasets.disk import Dataset
-from reinforge.data.table import Recorded, Table
+from reinforge.data.table import OfflineData, Table
 from reinforge.learner import Learner, Progress
 from reinforge.policy import Policy, PolicySpec
 from reinforge.storage.loading import load_all
 from reinforge.training.experiment import Experiment
 from reinforge.training.stages.dataset import prepare, read_dataset
-from reinforge.training.stages.resolve import Plan
+from reinforge.training.stages.resolve import ResolvedExperiment
 from reinforge.training.stages.resources import wants_bfloat16
 
 logger = logging.getLogger("reinforge")
@@ -39,10 +39,13 @@ def earlier_agent(experiment: Experiment, stored: Mapping[str, Any] | None) -> A
 
 
 def recorded_for(
-    plan: Plan, policies: Mapping[str, Policy], dataset: Dataset | None = None, earlier: AgentSpec | None = None
-) -> Recorded | None:
+    resolved: ResolvedExperiment,
+    policies: Mapping[str, Policy],
+    dataset: Dataset | None = None,
+    earlier: AgentSpec | None = None,
+) -> OfflineData | None:
     """The experiment's dataset, if it has one, as its one learning policy needs it. It is read unless it is given."""
-    experiment, name = plan.experiment, next(iter(plan.algorithms))
+    experiment, name = resolved.experiment, next(iter(resolved.algorithms))
     if experiment.dataset is None:
         return None
     policy, agent = policies[name], policies[name].spec.agent
@@ -50,7 +53,7 @@ def recorded_for(
         dataset = read_dataset(experiment.dataset, agent if experiment.env else None, earlier or agent)
         # A policy that was built for an env learns the names of its columns only now.
         agent = agent.with_columns(dataset.agent.columns or agent.columns)
-        plan.specs[name] = policy.spec = policy.spec.model_copy(update={"agent": agent})
+        resolved.specs[name] = policy.spec = policy.spec.model_copy(update={"agent": agent})
     return prepare(dataset, policy, experiment.dataset.validation, experiment.seed)
 
 
@@ -58,19 +61,23 @@ class Updater:
     """Trains the very modules that it is given."""
 
     def __init__(
-        self, plan: Plan, policies: Mapping[str, Policy], peers: Peers | None = None, dataset: Recorded | None = None
+        self,
+        resolved: ResolvedExperiment,
+        policies: Mapping[str, Policy],
+        group: LearnerGroup | None = None,
+        dataset: OfflineData | None = None,
     ) -> None:
-        self._plan, experiment = plan, plan.experiment
+        self._resolved, experiment = resolved, resolved.experiment
         warmup = experiment.init_from.critic_warmup if experiment.init_from else 0
         self._standing = dataset.table if dataset and experiment.algorithm.offline else None
         self.learners: dict[str, Learner] = {}
-        for name, algorithm in plan.algorithms.items():
+        for name, algorithm in resolved.algorithms.items():
             seed = derive_seed(experiment.seed, "learner", name)
             reduced = wants_bfloat16(experiment.precision, policies[name].device)
             # Critics then start the same in every learner.
             with GlobalRandomness(seed):
                 self.learners[name] = Learner(
-                    policies[name], algorithm, seed, experiment.engine, peers, dataset, warmup, reduced
+                    policies[name], algorithm, seed, experiment.engine, group, dataset, warmup, reduced
                 )
 
     def learn(self, tables: Mapping[str, Table], progress: Progress) -> dict[str, Any]:
@@ -78,7 +85,7 @@ class Updater:
         metrics: dict[str, Any] = {}
         for name, learner in self.learners.items():
             learned = learner.learn(tables.get(name, self._standing), progress)
-            metrics |= {self._plan.prefix(name) + key: value for key, value in learned.items()}
+            metrics |= {self._resolved.prefix(name) + key: value for key, value in learned.items()}
         return metrics | {"engine": engine_of(self.learners.values())}
 
     def state_dict(self) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def _on_inputs(connectors: Sequence[Part]) -> list[Part]:
 
 
 def _is_stochastic(policy: Policy) -> bool:
-    return all(family.has_density for family in policy.head.families.values())
+    return all(family.has_density for family in policy.head.by_leaf.values())
 
 
 def adapted(algorithm: Algorithm, source: Policy) -> Algorithm:
@@ -36,7 +36,7 @@ def adapted(algorithm: Algorithm, source: Policy) -> Algorithm:
     return algorithm.model_copy(update={name: value for name, value in wishes.items() if name in unset})
 
 
-def heir_of(
+def warm_start_policy(
     source: Policy,
     algorithm: Algorithm,
     agent: AgentSpec,
@@ -64,15 +64,18 @@ def heir_of(
         if theirs.distributions[leaf].name != part.name:
             raise _mismatch(f"the distribution of {leaf}", theirs.distributions[leaf].name, part.name)
 
-    heir = Policy(spec)
-    pairs: dict[str, tuple[nn.Module, nn.Module]] = {"body": (source.body, heir.body), "head": (source.head, heir.head)}
+    started = Policy(spec)
+    pairs: dict[str, tuple[nn.Module, nn.Module]] = {
+        "body": (source.body, started.body),
+        "head": (source.head, started.head),
+    }
     chains = (
         [
             it
             for it, part in zip(policy.connectors.connectors, policy.spec.connectors, strict=True)
             if part.name not in REWARD_SHAPERS
         ]
-        for policy in (source, heir)
+        for policy in (source, started)
     )
     pairs |= {f"connector {index}": pair for index, pair in enumerate(zip(*chains, strict=True))}
     for name, (giver, taker) in pairs.items():
@@ -80,5 +83,5 @@ def heir_of(
             taker.load_state_dict(giver.state_dict())
         except RuntimeError as error:
             raise SettingsError(f"init_from: the {name} does not fit: {' '.join(str(error).split())}") from None
-    heir.load_attributes(for_acting(source.snapshot()))
-    return heir
+    started.load_attributes(for_acting(source.snapshot()))
+    return started
