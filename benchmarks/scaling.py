@@ -75,10 +75,10 @@ def traffic(folder):
         with rf.Trainer(experiment_for(WORKLOADS[name], run_dir=folder / name)) as trainer:
             rows = [trainer.iterate() for _ in range(3 if WORKLOADS[name].atari else 24)]
             warm, last = rows[len(rows) // 2], rows[-1]
-            harvest = trainer._loop.stages.collector.collect(CollectRequest(0, 0, 0))
+            collected = trainer._loop.stages.collector.collect(CollectRequest(0, 0, 0))
             weights = {key: it.numpy() for key, it in trainer.policies["default"].state_dict().items()}
         collecting, updating = (last[key] - warm[key] for key in ("collect_seconds", "update_seconds"))
-        sizes = len(pickle.dumps(harvest)) // harvest.steps, len(pickle.dumps(weights))
+        sizes = len(pickle.dumps(collected)) // collected.steps, len(pickle.dumps(weights))
         print(f"| {name} | {sizes[0]:,} | {sizes[1]:,} | {collecting / updating:.1f} |")
 
 

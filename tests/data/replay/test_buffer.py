@@ -30,7 +30,7 @@ def sequences(**settings):
 
 @pytest.mark.parametrize("capacity", [5, 6, 7, 100])
 @pytest.mark.parametrize("length", [1, 2, 3, 9])
-@pytest.mark.parametrize("worlds", [1, 2])
+@pytest.mark.parametrize("num_envs", [1, 2])
 def test_each_successor_is_the_next_observation_of_its_episode_also_after_wrapping(capacity, length, num_envs):
     runner, buffer, seen = runner_for(Counter, num_envs, truncate=True), ring_of(capacity), set()
     for _ in range(12):
