@@ -13,7 +13,7 @@ def copy(target, source, size):
 
 
 @pytest.mark.parametrize(
-    ("lanes", "size", "expected"),
+    ("threads", "size", "expected"),
     [([0, 0, 1], 4096, [(1 << 20, 16384)]), ([0, 0, 0], 4096, []), ([0, 0, 1], 256, [])],
     ids=["read by another lane", "one lane", "small"],
 )

@@ -21,7 +21,7 @@ def actions_of(exploration, actions=None, outputs=(0.0, 1.0, 0.0), num_envs=10, 
         policy.head.output.bias.copy_(torch.tensor([0.0] if actions else outputs))
     chosen = rf.Experiment(env="unused", algorithm=algorithm).algorithm.build_exploration(policy)
     player = PolicyRunner(policy, chosen, 0, "captured", RolloutSettings(0.99, num_envs))
-    player.begin(0, share)
+    player.begin(0, share, 0)
     env = EnvSource(lambda: Counter(10**6, action_space=actions or spaces.Discrete(3)), {}).open(num_envs, 0)
     table = Runner(env, PolicyRouter({"default": player}, lambda life: "default")).collect(steps).tables["default"]
     return table["action"][table.trainable].reshape(steps, num_envs).T

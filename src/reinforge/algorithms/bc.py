@@ -34,6 +34,7 @@ class Cloning(Offline):
 class BC(Cloning):
     """Makes the dataset's actions as likely as it can."""
 
+    ranks_by_validation_loss: ClassVar[bool] = True
     reads_rewards: ClassVar[bool] = False
 
     @model_validator(mode="after")

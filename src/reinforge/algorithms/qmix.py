@@ -27,6 +27,7 @@ from reinforge.policy.networks.encoders import Encoder
 class VDN(QLearning):
     """The agents of one policy are a team, whose value is the sum of theirs."""
 
+    trains_agents_as_team: ClassVar[bool] = True
     default_num_envs: ClassVar[int] = 8
     extra_columns: ClassVar[tuple[str, ...]] = ("tick",)
 

@@ -22,7 +22,7 @@ class EnvHost:
     workers: int = 0
     timeout: float = 0
     max_restarts: int = 0
-    _idle: "list[Worker]" = field(default_factory=list)
+    _idle: "list[Worker]" = field(default_factory=list, init=False)
 
     def open(self, episodes: int, seed: int) -> Adapter:
         """No more envs than so many episodes need."""

@@ -47,7 +47,7 @@ class Progress:
     """Steps before the rollout at hand."""
     steps: int
     """Steps so far, including that rollout."""
-    share: float
+    fraction: float
     """How much of the run lay before that rollout, from 0 to 1."""
 
 
@@ -102,14 +102,14 @@ class Learner:
         if group:
             for moments in self._parts.modules():
                 if isinstance(moments, RunningMeanStd):
-                    moments.share(group)
+                    moments.synchronise(group)
 
     def reserve(self, columns: Iterable[str]) -> None:
         """Refuses a policy that stores an input under one of these names, since the column would replace the input."""
         for name in self.policy.connectors.stored_spaces.keys() & set(columns):
             raise name_is_taken(name)
 
-    def share(self, rows: int) -> int:
+    def shard(self, rows: int) -> int:
         """This learner's part of so many rows."""
         return -(-rows // self._group.size) if self._group else rows
 
@@ -148,7 +148,7 @@ class Learner:
         table = Table(self.uploaded({name: table[name] for name in (*names, *MEMORIES) if name in table.columns}))
         for _ in range(count):
             order = self.random.permutation(len(index))
-            yield split_into_minibatches(table, names, index[order], valid[order], self.share(size))
+            yield split_into_minibatches(table, names, index[order], valid[order], self.shard(size))
 
     def schedule(self, name: str, rate: float | Schedule) -> Tensor:
         """A tensor that holds the rate's present value, for use in a loss."""
@@ -221,7 +221,7 @@ class Learner:
         Without a table, it only follows its peers.
         """
         self.progress, policy = progress, self.policy
-        metrics = self._schedules.advance(progress.share)
+        metrics = self._schedules.advance(progress.fraction)
         warming = progress.before < self._critic_warmup
         self._warming.fill_(warming)
         phases: list[Callable[[Table], None]] = [self.objective.update]

@@ -46,7 +46,7 @@ class RunningMeanStd(nn.Module):
         for buffer, value in ((self.count, total), (self.mean, mean + share * shift), (self.variance, variance)):
             buffer.copy_(torch.as_tensor(value))
 
-    def share(self, group: LearnerGroup) -> None:
+    def synchronise(self, group: LearnerGroup) -> None:
         """From now on, a batch that any learner adds reaches all."""
         sums = np.zeros((3, *self.mean.shape))
 

@@ -86,8 +86,7 @@ class PolicyRunner(Player):
         learning: RolloutSettings | None = None,
     ) -> None:
         self.policy, self._exploration = policy, exploration.to(policy.device)
-        self.version = 0
-        """Counts the updates of the weights."""
+        self._version = 0
         self._noise = Noise(seed).to(policy.device)
         self._acting = acting = Acting(policy, exploration, self._noise, learning.num_envs if learning else None)
         self._act = CapturedDictFunction(acting, "acting", engine, policy.device, lambda: (policy, exploration))
@@ -116,9 +115,10 @@ class PolicyRunner(Player):
     def engine(self) -> str:
         return engine_of([self._act, self._observe])
 
-    def begin(self, steps: int, share: float) -> dict[str, float]:
+    def begin(self, steps: int, fraction: float, version: int) -> dict[str, float]:
         """Readies the exploration for a rollout. Returns its metrics."""
-        return {name: float(it) for name, it in self._exploration.begin(steps, share, self._noise).items()}
+        self._version = version
+        return {name: float(it) for name, it in self._exploration.begin(steps, fraction, self._noise).items()}
 
     def join(self, slots: list[int]) -> None:
         for name, initial in self._initial.items():
@@ -159,7 +159,7 @@ class PolicyRunner(Player):
     def flush(self, ready: list[tuple[AgentBatch, Arrays]], live_streams: Array) -> Table | None:
         if self._builder is None:
             return None
-        return self._builder.flush([self._unacted(*rows) for rows in ready], live_streams, self.version, self._blanks)
+        return self._builder.flush([self._unacted(*rows) for rows in ready], live_streams, self._version, self._blanks)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -16,7 +16,7 @@ from reinforge.multiagent.policy_map import PolicyMap
 from reinforge.policy import Policy
 from reinforge.runner import PolicyRouter, Runner
 from reinforge.runner.episode_log import EpisodeLogger, Trajectory
-from reinforge.training.evaluation import host_for, router_for
+from reinforge.training.evaluation import EvaluationConfig
 from reinforge.training.experiment import EvaluationSettings, Experiment
 
 
@@ -34,16 +34,9 @@ def record(
         not out.is_dir() or any(it.is_file() and ".data.partial" not in it.parts for it in out.rglob("*"))
     ):
         raise SettingsError(f"out: {out} is not empty. Choose another folder.")
-    seed = derive_seed(experiment.seed, "recording")
-    with (
-        GlobalRandomness(seed),
-        closing(host_for(experiment, settings)) as host,
-        closing(host.open(settings.episodes, seed)) as env,
-    ):
-        policy_map, router = (
-            PolicyMap(experiment.policies, env.agents),
-            router_for(experiment, env, policies, settings.explore, seed),
-        )
+    config, seed = EvaluationConfig.of(experiment, settings), derive_seed(experiment.seed, "recording")
+    with GlobalRandomness(seed), closing(config.host) as host, closing(host.open(settings.episodes, seed)) as env:
+        policy_map, router = PolicyMap(experiment.policies, env.agents), config.router(env, policies, seed)
         games: dict[int, dict[int, Trajectory]] = {}
         loggers = {
             name: EpisodeLogger(name, it, env.groups[policy_map.groups[name]], games)

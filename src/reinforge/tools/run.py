@@ -12,7 +12,7 @@ from reinforge.storage.loading import load, load_all, load_snapshots
 from reinforge.storage.metrics import read_metrics
 from reinforge.tools.record import record
 from reinforge.training.display import show_messages
-from reinforge.training.evaluation import Evaluation, evaluate
+from reinforge.training.evaluation import Evaluation, EvaluationConfig, evaluate
 from reinforge.training.experiment import Experiment
 from reinforge.training.overrides import overridden
 from reinforge.training.trainer import Trainer, stored_experiment
@@ -63,7 +63,11 @@ class Run:
         settings = experiment.settings_to_play(episodes, explore, max_steps, env_args)
         show_messages(experiment.log_level)
         path = self._folder.path
-        return evaluate(experiment, settings, load_all(path, checkpoint, frozen=True), load_snapshots(path, checkpoint))
+        return evaluate(
+            EvaluationConfig.of(experiment, settings),
+            load_all(path, checkpoint, frozen=True),
+            load_snapshots(path, checkpoint),
+        )
 
     def record(
         self,

@@ -17,7 +17,7 @@ from reinforge.envs import Episode
 from reinforge.envs.camera import ENCODINGS, Camera
 from reinforge.policy import Policy
 from reinforge.runner import Runner
-from reinforge.training.evaluation import host_for, router_for
+from reinforge.training.evaluation import EvaluationConfig
 from reinforge.training.experiment import EvaluationSettings, Experiment
 
 
@@ -67,12 +67,11 @@ def play(
     with ExitStack() as resources:
         resources.enter_context(GlobalRandomness(seed))
         camera = Camera(resources.enter_context(_written_whole(video))) if video else None
-        host = resources.enter_context(
-            closing(host_for(experiment, settings.model_copy(update={"env_args": rendering})))
-        )
+        config = EvaluationConfig.of(experiment, settings.model_copy(update={"env_args": rendering}))
+        host = resources.enter_context(closing(config.host))
         host.source = replace(host.source, observer=camera)
         env = resources.enter_context(closing(host.open(1, seed)))
-        runner = Runner(env, router_for(experiment, env, policies, settings.explore, seed))
+        runner = Runner(env, config.router(env, policies, seed))
         for _ in range(most_steps):
             episodes += [episode for episode in runner.collect(1).episodes if episode.world == 0]
             if len(episodes) >= settings.episodes:

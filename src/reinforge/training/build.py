@@ -13,16 +13,18 @@ from reinforge.envs import Adapter
 from reinforge.envs.process.restarts import Restarts
 from reinforge.learner import Progress
 from reinforge.policy import Policy
+from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.session import connected
+from reinforge.training.evaluation import EvaluationConfig
 from reinforge.training.experiment import Experiment
 from reinforge.training.stages.advice import advice_on
-from reinforge.training.stages.collector import Collector, CollectRequest, CollectResult, NoCollector
-from reinforge.training.stages.dataset import fit_statistics, read_dataset
+from reinforge.training.stages.collector import Collector, CollectRequest, CollectResult
+from reinforge.training.stages.dataset import OfflineCollector, earlier_agent, fit_statistics, read_dataset
 from reinforge.training.stages.evaluator import Evaluator
-from reinforge.training.stages.resolve import AgentSpaces, OneAgent, ResolvedExperiment, resolve
-from reinforge.training.stages.resources import open_env, pick_device
+from reinforge.training.stages.resolve import OneAgent, ResolvedExperiment, resolve
+from reinforge.training.stages.resources import EnvConfig, pick_device
 from reinforge.training.stages.sizing import check_counts
-from reinforge.training.stages.updater import Updater, earlier_agent, recorded_for
+from reinforge.training.stages.updater import Updater
 
 logger = logging.getLogger("reinforge")
 
@@ -49,11 +51,10 @@ class Updating(Protocol):
 
 @dataclass
 class Stages:
-    resolved: ResolvedExperiment
     policies: dict[str, Policy]
     collector: Collecting
     updater: Updating
-    evaluator: Evaluator
+    evaluator: Evaluator | None
 
 
 def _total_envs(experiment: Experiment, env: Adapter | None) -> int:
@@ -67,67 +68,76 @@ def _total_envs(experiment: Experiment, env: Adapter | None) -> int:
     return total
 
 
+def _open_envs(
+    experiment: Experiment, attributes: Mapping[str, Any], restarts: Restarts, resources: ExitStack
+) -> Adapter | None:
+    """Opens the training envs. If this process will not step them, it makes one only to see its spaces."""
+    if experiment.env is None:
+        return None
+    if experiment.runners or experiment.algorithm.offline:
+        with closing(experiment.source(training=True).open(1, experiment.seed)) as closed:
+            return closed
+    env = EnvConfig.of(experiment).open(range(experiment.total_envs), restarts, attributes)
+    return resources.enter_context(closing(env))
+
+
 def build_stages(
     experiment: Experiment,
     stored: Mapping[str, Any] | None,
     attributes: Mapping[str, Any],
     restarts: Restarts,
     resources: ExitStack,
-) -> Stages:
-    """`stored` is the policies section of the checkpoint that is being resumed, and `attributes` its envs'."""
+) -> tuple[ResolvedExperiment, Stages]:
+    """On resuming, `stored` is the checkpoint's policies section and `attributes` is what `set_env` had set."""
     check_counts(experiment)
-    cluster, offline, dataset = experiment.cluster, experiment.algorithm.offline, None
-    with ExitStack() as only_a_look:
-        env = None
-        if experiment.env is not None and (experiment.runners or offline):
-            env = only_a_look.enter_context(closing(experiment.source(training=True).open(1, experiment.seed)))
-        elif experiment.env is not None:
-            num_envs = range(experiment.total_envs)
-            env = resources.enter_context(closing(open_env(experiment, num_envs, restarts, attributes)))
-    spaces: AgentSpaces
-    earlier = earlier_agent(experiment, stored) if experiment.dataset else None
+    env, offline = _open_envs(experiment, attributes, restarts, resources), experiment.algorithm.offline
+    earlier, dataset = earlier_agent(experiment, stored) if experiment.dataset else None, None
     if experiment.dataset and offline:
         dataset = read_dataset(experiment.dataset, env.groups[0] if env else None, earlier)
-        spaces = OneAgent(dataset.agent)
-    else:
-        assert env is not None
-        spaces = env
+    spaces = OneAgent(dataset.agent) if dataset else env
+    assert spaces is not None
     resolved, policies = resolve(experiment, spaces, _total_envs(experiment, env), stored)
-    if not (cluster and cluster.learners):
+    experiment = resolved.experiment
+    if not (experiment.cluster and experiment.cluster.learners):
         for policy in policies.values():
             policy.to(pick_device(experiment.device, policy.spec))
-    recorded = recorded_for(resolved, policies, dataset, earlier)
-    if recorded and offline and not stored:
+    data = config.load(policies, dataset, earlier) if (config := resolved.dataset_config()) else None
+    if data and offline and not stored:
         (policy,) = policies.values()
-        fit_statistics(policy, recorded, experiment.algorithm.gamma, observations=experiment.init_from is None)
+        fit_statistics(policy, data, experiment.algorithm.gamma, observations=experiment.init_from is None)
 
-    stages = _on_cluster(resolved, policies, restarts, resources) if cluster else {}
-    if "updater" not in stages:
-        stages["updater"] = Updater(resolved, policies, dataset=recorded)
-    if "collector" not in stages:
-        stages["collector"] = (
-            NoCollector(resolved) if offline or not env else Collector(resolved, policies, env, experiment.seed)
-        )
-    stages.setdefault("evaluator", Evaluator(resolved, policies))
+    collector, updater, evaluator = _start_on_cluster(resolved, policies, restarts, resources)
+    updater = updater or Updater(resolved.updater_config(), policies, data)
+    if offline or env is None:
+        collector = OfflineCollector(experiment.steps, experiment.algorithm.rollout_length)
+    else:
+        collector = collector or Collector(resolved.collector_config(), policies, env, experiment.seed)
     if experiment.evaluation:
-        stages["evaluator"].dry_run()
+        evaluator = evaluator or Evaluator(EvaluationConfig.of(experiment, experiment.evaluation), policies)
+        evaluator.dry_run()
     for advice in advice_on(experiment, policies):
         logger.warning(advice)
-    return Stages(resolved, policies, **stages)
+    return resolved, Stages(policies, collector, updater, evaluator)
 
 
-def _on_cluster(
+def _start_on_cluster(
     resolved: ResolvedExperiment, policies: dict[str, Policy], restarts: Restarts, resources: ExitStack
-) -> dict[str, Any]:
+) -> tuple[Collecting | None, Updating | None, Evaluator | None]:
+    """Starts the stages that the experiment wants as Ray actors. The others are None."""
     experiment, settings = resolved.experiment, resolved.experiment.cluster
-    assert settings is not None
-    # Also finds every part that the actors will ask for by name, before the code is shipped.
+    if settings is None:
+        return None, None, None
+    # Connecting ships the user's modules that are imported by then, so every part and env is looked up first.
     for name, algorithm in resolved.algorithms.items():
         algorithm.build_exploration(policies[name])
     for entry in experiment.entries.values():
         if entry.script:
             find_function(entry.script)
-    resolved = replace(resolved, experiment=experiment.portable())
+    envs = EnvConfig.of(experiment) if settings.runners else None
+    envs = envs and replace(envs, source=envs.source.portable())
+    evaluations = []
+    if own := experiment.evaluation:
+        evaluations = [EvaluationConfig.of(experiment, own).for_actor(number) for number in range(own.runners)]
     resources.enter_context(connected(settings.address))
 
     from reinforge.training.cluster.actors import Needs, refuse_unmeetable
@@ -135,17 +145,23 @@ def _on_cluster(
     from reinforge.training.cluster.learners import Learners
     from reinforge.training.cluster.runners import Runners
 
-    evaluators = experiment.evaluation.runners if experiment.evaluation else 0
     if not settings.autoscaling:
-        roles = ["runner"] * (settings.runners + evaluators) + ["learner"] * settings.learners
+        roles = ["runner"] * (settings.runners + len(evaluations)) + ["learner"] * settings.learners
         refuse_unmeetable([(role, Needs.of(settings, role)) for role in roles])
-    stages: dict[str, Any] = {}
+    specs = {name: policy.spec for name, policy in policies.items()}
+    cluster = ClusterConfig(
+        settings, specs, experiment.device, experiment.seed, experiment.env_timeout, experiment.max_restarts
+    )
+    runners = learners = evaluators = None
     if settings.learners:
-        stages["updater"] = resources.enter_context(closing(Learners(resolved, policies, restarts)))
-    if settings.runners:
-        stages["collector"] = resources.enter_context(closing(Runners(resolved, policies, restarts)))
-    for stage in stages.values():
-        stage.wait_until_up()
-    if evaluators:
-        stages["evaluator"] = resources.enter_context(closing(Evaluators(resolved, policies, restarts)))
-    return stages
+        learners = Learners(cluster, resolved.updater_config(), resolved.dataset_config(), policies, restarts)
+        resources.callback(learners.close)
+    if envs:
+        runners = Runners(cluster, resolved.collector_config(), envs, policies, restarts)
+        resources.callback(runners.close)
+    for stage in (learners, runners):
+        if stage:
+            stage.wait_until_up()
+    if evaluations:
+        evaluators = resources.enter_context(closing(Evaluators(cluster, evaluations, policies, restarts)))
+    return runners, learners, evaluators

@@ -2,41 +2,59 @@
 
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-from pydantic import PlainSerializer, PlainValidator
+from typing import Any, Protocol
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Part, path_of, register
 from reinforge.core.settings import Count, NonNegative, Positive
+from reinforge.envs import Episode
+from reinforge.policy import Policy
+from reinforge.training.evaluation import Evaluation
+from reinforge.training.experiment import INSTANCE, Experiment
 
-if TYPE_CHECKING:
-    from reinforge.envs import Episode
-    from reinforge.training.evaluation import Evaluation
-    from reinforge.training.trainer import Trainer
 
-_INSTANCE = ".<instance>"
+class TrainerLike(Protocol):
+    """The members of `Trainer` that a callback is meant to use."""
+
+    experiment: Experiment
+
+    @property
+    def steps(self) -> int: ...
+
+    @property
+    def policies(self) -> dict[str, Policy]: ...
+
+    @property
+    def run_dir(self) -> Path: ...
+
+    def log(self, name: str, value: float) -> None: ...
+
+    def set_env(self, **attributes: Any) -> None: ...
+
+    def stop(self, reason: str = ...) -> None: ...
+
+    def save(self) -> Path: ...
 
 
 class Callback:
     """Override what you need. `trainer.log`, `trainer.set_env` and `trainer.stop` act on the run."""
 
-    def on_start(self, trainer: "Trainer") -> None:
+    def on_start(self, trainer: TrainerLike) -> None:
         """Before a trainer's first iteration, also after a resume."""
 
-    def on_episode_end(self, trainer: "Trainer", episode: "Episode") -> None:
+    def on_episode_end(self, trainer: TrainerLike, episode: Episode) -> None:
         """For each episode of a rollout, after the update."""
 
-    def on_evaluation(self, trainer: "Trainer", evaluation: "Evaluation") -> None:
+    def on_evaluation(self, trainer: TrainerLike, evaluation: Evaluation) -> None:
         pass
 
-    def on_iteration(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+    def on_iteration(self, trainer: TrainerLike, metrics: dict[str, Any]) -> None:
         pass
 
-    def on_checkpoint(self, trainer: "Trainer", path: Path) -> None:
+    def on_checkpoint(self, trainer: TrainerLike, path: Path) -> None:
         pass
 
-    def on_end(self, trainer: "Trainer") -> None:
+    def on_end(self, trainer: TrainerLike) -> None:
         """When a trainer that has started is closed, after its last checkpoint."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -47,20 +65,12 @@ class Callback:
         pass
 
 
-AnyCallback = Annotated[
-    Part | Callback,
-    PlainValidator(lambda given: given if isinstance(given, Callback) else Part.read("callback", given)),
-    PlainSerializer(lambda it: it.write() if isinstance(it, Part) else path_of(type(it)) + _INSTANCE),
-]
-
-
-def build_callback(given: Part | Callback) -> Callback:
-    if isinstance(given, Callback):
-        return given
-    if given.name.endswith(_INSTANCE):
-        raise SettingsError(f"callbacks: {given.name} was given as an object. Pass it again as callbacks=[...]")
-    if not isinstance(callback := given.build(), Callback):
-        raise SettingsError(f"callbacks: {given.name} should be a subclass of reinforge.Callback")
+def build_callback(given: Any) -> Callback:
+    name = given.name if isinstance(given, Part) else path_of(type(given))
+    if name.endswith(INSTANCE):
+        raise SettingsError(f"callbacks: {name} was given as an object. Pass it again as callbacks=[...]")
+    if not isinstance(callback := given.build() if isinstance(given, Part) else given, Callback):
+        raise SettingsError(f"callbacks: {name} should be a subclass of reinforge.Callback")
     return callback
 
 
@@ -71,17 +81,17 @@ class TargetReturn(Callback):
     def __init__(self, value: float) -> None:
         self._value = value
 
-    def on_start(self, trainer: "Trainer") -> None:
+    def on_start(self, trainer: TrainerLike) -> None:
         if trainer.experiment.evaluation is None and (
             trainer.experiment.self_play or trainer.experiment.algorithm.offline
         ):
             raise SettingsError("callbacks: target_return needs `evaluation` here, as training gives no useful return")
 
-    def on_evaluation(self, trainer: "Trainer", evaluation: "Evaluation") -> None:
+    def on_evaluation(self, trainer: TrainerLike, evaluation: Evaluation) -> None:
         if evaluation.score >= self._value:
             trainer.stop(f"the evaluation reached {evaluation.score:g}")
 
-    def on_iteration(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+    def on_iteration(self, trainer: TrainerLike, metrics: dict[str, Any]) -> None:
         if not trainer.experiment.evaluation and metrics["episodes"] >= 20 and metrics["episode_return"] >= self._value:
             trainer.stop(f"the return reached {metrics['episode_return']:g}")
 
@@ -95,11 +105,11 @@ class NoImprovement(Callback):
         self._best: float | None = None
         self._waited = 0
 
-    def on_start(self, trainer: "Trainer") -> None:
+    def on_start(self, trainer: TrainerLike) -> None:
         if trainer.experiment.evaluation is None:
             raise SettingsError("callbacks: no_improvement needs `evaluation`")
 
-    def on_evaluation(self, trainer: "Trainer", evaluation: "Evaluation") -> None:
+    def on_evaluation(self, trainer: TrainerLike, evaluation: Evaluation) -> None:
         self._waited += 1
         if self._best is None or evaluation.score > self._best + self._margin:
             self._best, self._waited = evaluation.score, 0
@@ -120,9 +130,9 @@ class WallTime(Callback):
     def __init__(self, seconds: Positive) -> None:
         self._seconds = seconds
 
-    def on_start(self, trainer: "Trainer") -> None:
+    def on_start(self, trainer: TrainerLike) -> None:
         self._deadline = time.monotonic() + self._seconds
 
-    def on_iteration(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+    def on_iteration(self, trainer: TrainerLike, metrics: dict[str, Any]) -> None:
         if time.monotonic() >= self._deadline:
             trainer.stop(f"its {self._seconds:g} seconds are up")

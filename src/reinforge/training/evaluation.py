@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from statistics import fmean, pstdev
+from typing import Self
 
+from reinforge.capture import Engine
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
@@ -14,7 +16,7 @@ from reinforge.core.settings import suggestion
 from reinforge.envs import Adapter, EnvHost, Episode
 from reinforge.multiagent.matches import Contestant, MatchRunner, Record
 from reinforge.multiagent.players import choose_policy, fixed_player, unlearned_players
-from reinforge.multiagent.policy_map import PolicyMap
+from reinforge.multiagent.policy_map import Policies, PolicyMap
 from reinforge.multiagent.pool import Weights
 from reinforge.policy import Policy
 from reinforge.runner import PolicyRouter, Runner
@@ -101,17 +103,41 @@ class Evaluation:
         return found
 
 
-def router_for(
-    experiment: Experiment, env: Adapter, policies: Mapping[str, Policy], explore: bool, seed: int
-) -> PolicyRouter:
-    """The run's policies, and its random and scripted ones, for an env that may not be the one it trained on."""
-    policy_map = PolicyMap(experiment.policies, env.agents)
-    players = unlearned_players(policy_map, env, seed, experiment.engine)
-    for name, kind in policy_map.groups.items():
-        if name not in players:
-            policy = choose_policy(policies, name, next(iter(policy_map.members(name))), env.groups[kind])
-            players[name] = fixed_player(policy, explore, derive_seed(seed, name), experiment.engine)
-    return PolicyRouter(players, policy_map.name_of)
+@dataclass(frozen=True)
+class EvaluationConfig:
+    """All that is needed to play a run's policies, for an evaluation, a video or a dataset."""
+
+    settings: EvaluationSettings
+    host: EnvHost
+    policies: Policies
+    """The run's `policies` setting, which says which agent uses which policy."""
+    self_play: bool
+    seed: int
+    engine: Engine
+
+    @classmethod
+    def of(cls, experiment: Experiment, settings: EvaluationSettings) -> Self:
+        # Envs are kept apart as in training. Runners may have given each its own process, which here takes workers.
+        most_envs = max(experiment.workers, 1) if experiment.isolates_envs else experiment.total_envs
+        source = replace(experiment.evaluation_source(settings), first_index=experiment.total_envs)
+        host = EnvHost(source, most_envs, experiment.workers, experiment.env_timeout, experiment.max_restarts)
+        return cls(settings, host, experiment.policies, bool(experiment.self_play), experiment.seed, experiment.engine)
+
+    def for_actor(self, number: int) -> Self:
+        """A copy for one of several evaluators on a cluster. Its envs get an `env_index` that no other has."""
+        source = self.host.source.portable()
+        first_index = source.first_index + number * min(self.host.most_envs, self.settings.episodes)
+        return replace(self, host=replace(self.host, source=replace(source, first_index=first_index)))
+
+    def router(self, env: Adapter, policies: Mapping[str, Policy], seed: int) -> PolicyRouter:
+        """Assigns the run's policies to the agents of an env, which may not be the one that it trained on."""
+        policy_map = PolicyMap(self.policies, env.agents)
+        players = unlearned_players(policy_map, env, seed, self.engine)
+        for name, group in policy_map.groups.items():
+            if name not in players:
+                policy = choose_policy(policies, name, next(iter(policy_map.members(name))), env.groups[group])
+                players[name] = fixed_player(policy, self.settings.explore, derive_seed(seed, name), self.engine)
+        return PolicyRouter(players, policy_map.name_of)
 
 
 def _is_zero_sum(matches: MatchRunner) -> bool:
@@ -131,26 +157,12 @@ def _with_weights(policies: Mapping[str, Policy], weights: Weights) -> dict[str,
     return copies
 
 
-def host_for(experiment: Experiment, settings: EvaluationSettings, evaluator: int = 0) -> EnvHost:
-    """Envs that are kept apart as training's are. Their `env_index` follows on those, and on other evaluators'."""
-    # Runners may have kept each env in a process of its own. Here, only workers can do that.
-    most_envs = max(experiment.workers, 1) if experiment.isolates_envs else experiment.total_envs
-    first_index = experiment.total_envs + evaluator * min(most_envs, settings.episodes)
-    source = replace(experiment.evaluation_source(settings), first_index=first_index)
-    return EnvHost(source, most_envs, experiment.workers, experiment.env_timeout, experiment.max_restarts)
-
-
-def dry_run(experiment: Experiment, policies: Mapping[str, Policy], evaluator: int = 0) -> None:
+def dry_run(config: EvaluationConfig, policies: Mapping[str, Policy]) -> None:
     """Tries what evaluation will need, so that a fault shows before training and not after a tenth of it."""
-    settings, seed = experiment.evaluation, derive_seed(experiment.seed, "evaluation")
-    assert settings is not None
+    settings, seed = config.settings, derive_seed(config.seed, "evaluation")
     try:
-        with (
-            GlobalRandomness(seed),
-            closing(host_for(experiment, settings, evaluator)) as host,
-            closing(host.open(settings.episodes, seed)) as env,
-        ):
-            runner = Runner(env, router_for(experiment, env, policies, settings.explore, seed))
+        with GlobalRandomness(seed), closing(config.host) as host, closing(host.open(settings.episodes, seed)) as env:
+            runner = Runner(env, config.router(env, policies, seed))
             if settings.metric:
                 _info_key(settings.metric, next(runner.play(1)).info)
     except EnvError as error:
@@ -161,23 +173,18 @@ def dry_run(experiment: Experiment, policies: Mapping[str, Policy], evaluator: i
         ) from error.__cause__
 
 
-def evaluate(
-    experiment: Experiment,
-    settings: EvaluationSettings,
-    policies: Mapping[str, Policy],
-    snapshots: Mapping[int, Weights],
-    evaluator: int = 0,
-) -> Evaluation:
-    """On envs and random streams of its own, so that a run in training is left as it was."""
-    seed, versus = derive_seed(experiment.seed, "evaluation"), {}
-    with closing(host_for(experiment, settings, evaluator)) as host:
+def evaluate(config: EvaluationConfig, policies: Mapping[str, Policy], snapshots: Mapping[int, Weights]) -> Evaluation:
+    """Uses envs and random generators of its own, so that a run in training is left as it was."""
+    settings, seed, versus = config.settings, derive_seed(config.seed, "evaluation"), {}
+    with closing(config.host) as host:
         with GlobalRandomness(seed), closing(host.open(settings.episodes, seed)) as env:
-            runner = Runner(env, router_for(experiment, env, policies, settings.explore, seed))
+            runner = Runner(env, config.router(env, policies, seed))
             episodes = list(runner.play(settings.episodes))
         # Against a fixed opponent, a policy's own return says how it does.
-        contest = len(env.agents) > 1 and all(it.learns for it in experiment.entries.values())
-        matches, own = MatchRunner(host, seed, experiment.engine), Contestant(policies, settings.explore)
-        if experiment.self_play or (contest and _is_zero_sum(matches)):
+        entries = config.policies.values() if isinstance(config.policies, dict) else ()
+        contest = len(env.agents) > 1 and all(it.learns for it in entries)
+        matches, own = MatchRunner(host, seed, config.engine), Contestant(policies, settings.explore)
+        if config.self_play or (contest and _is_zero_sum(matches)):
             # Snapshots sample their actions, or a game without chance would go the same way each time.
             opponents = {"random": Contestant()}
             for steps, weights in snapshots.items():

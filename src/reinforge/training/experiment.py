@@ -12,7 +12,7 @@ from reinforge.algorithms.common.base import AnyAlgorithm
 from reinforge.capture import Engine
 from reinforge.core.arguments import storable, summarized
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import ConnectorPart, TrackerPart, find_function, path_of, write_function
+from reinforge.core.parts import ConnectorPart, Part, TrackerPart, find_function, path_of, write_function
 from reinforge.core.settings import Count, InvalidSettings, Natural, NonNegative, Positive, Settings
 from reinforge.data.datasets.settings import AnyDataset
 from reinforge.envs import EnvSource
@@ -20,7 +20,6 @@ from reinforge.envs.wrappers import Wrapper
 from reinforge.multiagent.policy_map import Policies, PolicySettings
 from reinforge.multiagent.pool import AnySelfPlay
 from reinforge.policy import Network
-from reinforge.training.callbacks import AnyCallback
 
 
 def _read_env(given: Any) -> Any:
@@ -36,10 +35,22 @@ def _read_wrapper(given: Any) -> Wrapper:
     return replace(wrapper, arguments=storable(dict(wrapper.arguments)))
 
 
+def _read_callback(given: Any) -> Any:
+    """A callback may also be an object. The trainer checks its class."""
+    return given if hasattr(given, "on_iteration") and not isinstance(given, type) else Part.read("callback", given)
+
+
 def _listed(given: Any) -> Any:
     return given if isinstance(given, list | tuple) else [given]
 
 
+INSTANCE = ".<instance>"
+"""Follows the stored name of a callback that was given as an object, which a resumed run cannot build again."""
+AnyCallback = Annotated[
+    Any,
+    PlainValidator(_read_callback),
+    PlainSerializer(lambda it: it.write() if isinstance(it, Part) else path_of(type(it)) + INSTANCE),
+]
 EnvName = Annotated[
     str | Callable[..., Any],
     PlainValidator(_read_env),
@@ -289,14 +300,3 @@ class Experiment(Settings):
             max_steps=own.max_steps if max_steps is None else max_steps,
             metric=own.metric,
         )
-
-    def portable(self) -> "Experiment":
-        """For another process, which lacks whatever this one has registered, and has no use for callbacks."""
-        changes: dict[str, Any] = {"callbacks": ()}
-        if self.env is not None:
-            source = self.source().portable()
-            changes |= {"env": source.env, "wrappers": source.wrappers}
-        if self.evaluation and self.evaluation.env is not None:
-            other = self.evaluation_source(self.evaluation).portable().env
-            changes["evaluation"] = self.evaluation.model_copy(update={"env": other})
-        return self.model_copy(update=changes)

@@ -36,7 +36,9 @@ def moved_schedules(resolved: ResolvedExperiment, steps: int, old_total: int) ->
     """A sentence for each schedule whose value after `steps` differs between the old total and the plan's."""
     total = resolved.experiment.steps
     for policy, algorithm in resolved.algorithms.items():
-        for name, schedule in _schedules(algorithm, f"{resolved.prefix(policy)}algorithm"):
+        for name, schedule in _schedules(
+            algorithm, f"{policy}/algorithm" if len(resolved.algorithms) > 1 else "algorithm"
+        ):
             before, after = schedule.at(steps / old_total), schedule.at(steps / total)
             if before != after:
                 yield (

@@ -26,8 +26,9 @@ from reinforge.training.callbacks import build_callback
 from reinforge.training.display import Display, show_messages
 from reinforge.training.experiment import Experiment
 from reinforge.training.interrupts import DeferredInterrupts
-from reinforge.training.loop import Loop, Saved
+from reinforge.training.loop import Loop
 from reinforge.training.stages.resolve import ResolvedExperiment
+from reinforge.training.state import Saved, all_sections, playable_sections, restore
 from reinforge.training.stretching import moved_schedules
 
 logger = logging.getLogger("reinforge")
@@ -91,8 +92,8 @@ class Trainer:
                 survey = folder.survey()
                 saved = Saved.read(survey.latest) if survey.latest else None
             stored, attributes = (saved.policies, saved.attributes) if saved else (None, {})
-            self._loop = Loop(build_stages(experiment, stored, attributes, restarts, resources), restarts)
-            self._resolved = self._loop.stages.resolved
+            self._resolved, stages = build_stages(experiment, stored, attributes, restarts, resources)
+            self._loop, self._evaluator = Loop(stages, experiment, restarts), stages.evaluator
             if folder and survey:
                 self._restore(folder, saved, survey.best)
             else:
@@ -119,7 +120,7 @@ class Trainer:
             logger.warning(f"{folder.path} has no checkpoint, so the run starts from its beginning.")
             return
         try:
-            self._loop.restore(saved)
+            restore(self._loop, self._resolved, saved)
         except CheckpointError as error:
             raise CheckpointError(f"cannot resume {saved.checkpoint.path} with {folder.config}: {error}") from None
         state = saved.training
@@ -180,11 +181,9 @@ class Trainer:
                 self._until = math.inf
                 logger.warning(f"Iterating beyond the run's {experiment.steps:,} steps: schedules stay at their ends.")
             metrics = self._collect_and_learn()
-            if experiment.evaluation and due(experiment.evaluation.every, experiment.steps // 10):
-                pool = self._loop.pool
-                self._loop.stages.evaluator.submit(
-                    self.steps, self._loop.playable_sections(), pool.weights if pool else {}
-                )
+            if self._evaluator and experiment.evaluation and due(experiment.evaluation.every, experiment.steps // 10):
+                snapshots = self._loop.pool.weights if self._loop.pool else {}
+                self._evaluator.submit(self.steps, playable_sections(self._loop, self._resolved), snapshots)
             evaluated = self._take_evaluations(metrics, wait=self.steps >= self._until)
             self._notify("on_iteration", dict(metrics))
             if self._stop_reason:
@@ -215,7 +214,7 @@ class Trainer:
             error.args = (f"{error} The last good checkpoint is {saved[-1]}.",)
 
     def _take_evaluations(self, metrics: dict[str, Any], wait: bool) -> bool:
-        results = self._loop.stages.evaluator.take(wait)
+        results = self._evaluator.take(wait) if self._evaluator else []
         for steps, evaluation, sections in results:
             if self._best_score is None or evaluation.score >= self._best_score:
                 self._folder.save(steps, sections | {"evaluation": {"score": evaluation.score}}, keep=1, best=True)
@@ -271,7 +270,8 @@ class Trainer:
         try:
             self._write_row()
             self._log.sync()
-            path = self._folder.save(self.steps, self._loop.sections(episodes, own), self.experiment.keep_checkpoints)
+            sections = all_sections(self._loop, self._resolved, episodes, own)
+            path = self._folder.save(self.steps, sections, self.experiment.keep_checkpoints)
         except CheckpointError as error:
             self._name_last_checkpoint(error)
             raise

@@ -18,7 +18,8 @@ from my_envs import make
 
 
 def on_runner(trainer, index, function):
-    return ray.get(trainer._loop.stages.collector._runners[index].actor._handle.__ray_call__.remote(lambda _: function()))
+    actor = trainer._loop.stages.collector._runners[index].actor
+    return ray.get(actor._handle.__ray_call__.remote(lambda _: function()))
 
 
 def until_restarts(count):

@@ -37,6 +37,12 @@ class Algorithm(Settings):
     reads_rewards: ClassVar[bool] = True
     takes_stale_rows: ClassVar[bool] = False
     """Whether it can learn from rows that older weights collected."""
+    learns_from_replay: ClassVar[bool] = False
+    """Whether it keeps its rows in a replay buffer, and so does not mind another policy's longer rollouts."""
+    trains_agents_as_team: ClassVar[bool] = False
+    """Whether it sums the rewards of all agents that share its policy, who must then be on one side."""
+    ranks_by_validation_loss: ClassVar[bool] = False
+    """Whether a lower validation loss means a better policy, so that a sweep can do without an env."""
     extra_columns: ClassVar[tuple[str, ...]] = ()
     """Columns of the env's rows that it needs besides the policy's inputs."""
     fixes_distribution: ClassVar[bool] = False

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import psutil
@@ -27,6 +27,8 @@ logger = logging.getLogger("reinforge")
 
 class OffPolicy(Bootstrapping):
     """The settings of replay."""
+
+    learns_from_replay: ClassVar[bool] = True
 
     rollout_length: Count = 16
     replay_capacity: Count = 1_000_000
@@ -82,7 +84,7 @@ class ReplaySource(BatchSource):
     def __init__(self, settings: OffPolicy, learner: Learner, sequences: Sequences, example: Arrays) -> None:
         super().__init__(sequences)
         self._settings, self._learner = settings, learner
-        capacity = learner.share(settings.replay_capacity)
+        capacity = learner.shard(settings.replay_capacity)
         size, room = row_bytes(example) + 32 * settings.prioritized, psutil.virtual_memory().total
         if capacity * size > room:
             raise SettingsError(

@@ -99,7 +99,7 @@ class ReplayObjective(Objective):
         self.source = source
         self.updates = 0
         """Minibatches learned from so far."""
-        self._batch = max(learner.share(minibatch_size) // source.sequences.length, 1)
+        self._batch = max(learner.shard(minibatch_size) // source.sequences.length, 1)
 
     def learn(self, minibatch: Arrays) -> Array | None:
         """Takes the gradient steps for one minibatch. Returns each cell's error, if it has one."""

@@ -13,13 +13,13 @@ from reinforge.tools.check.dataset import check_dataset
 from reinforge.tools.check.description import describe
 from reinforge.tools.check.env import check_env
 from reinforge.tools.check.report import Report
-from reinforge.training.evaluation import dry_run
+from reinforge.training.evaluation import EvaluationConfig, dry_run
 from reinforge.training.experiment import Experiment
 from reinforge.training.stages.advice import advice_on
+from reinforge.training.stages.dataset import earlier_agent
 from reinforge.training.stages.resolve import AgentSpaces, OneAgent, resolve
-from reinforge.training.stages.resources import open_env
+from reinforge.training.stages.resources import EnvConfig
 from reinforge.training.stages.sizing import check_counts
-from reinforge.training.stages.updater import earlier_agent
 
 logger = logging.getLogger("reinforge")
 
@@ -37,21 +37,21 @@ def _progress(title: str, total: int) -> Iterator[int]:
 
 def _starts_as_in_training(experiment: Experiment, policies: dict[str, Policy], report: Report) -> bool:
     """Makes as many envs at once as one of training's processes would, and evaluation's beside them."""
-    num_envs = range(-(-experiment.total_envs // max(experiment.runners, 1)))
+    indices = range(-(-experiment.total_envs // max(experiment.runners, 1)))
     logger.info("Making the envs as training would.")
     try:
-        with GlobalRandomness(1), closing(open_env(experiment, num_envs, Restarts(0), {})):
+        with GlobalRandomness(1), closing(EnvConfig.of(experiment).open(indices, Restarts(0), {})):
             if experiment.evaluation and not experiment.runners:
-                dry_run(experiment, policies)
+                dry_run(EvaluationConfig.of(experiment, experiment.evaluation), policies)
     except EnvError as error:
         report.problems.append(str(error))
         return False
     return True
 
 
-def _describe(experiment: Experiment, router_for: AgentSpaces, num_envs: int, report: Report) -> dict[str, Policy]:
+def _describe(experiment: Experiment, spaces: AgentSpaces, num_envs: int, report: Report) -> dict[str, Policy]:
     with GlobalRandomness(1):
-        policies = resolve(experiment, router_for, num_envs)[1]
+        policies = resolve(experiment, spaces, num_envs)[1]
     report.description += [line for it in policies.items() for line in describe(*it)]
     report.notes += advice_on(experiment, policies)
     return policies

@@ -32,7 +32,8 @@ def _runner(experiment: Experiment, env: Adapter) -> Runner:
     entries = {key: it.model_copy(update={"connectors": None}) for key, it in experiment.entries.items()}
     plain = experiment.model_copy(update={"connectors": (), "policies": entries or experiment.policies})
     # The run's own number of envs, since settings such as an exploration's spread are checked against it.
-    return Collector(*resolve(plain, env, max(env.num_envs, experiment.total_envs)), env, experiment.seed).runner
+    resolved, policies = resolve(plain, env, max(env.num_envs, experiment.total_envs))
+    return Collector(resolved.collector_config(), policies, env, experiment.seed).runner
 
 
 def _checksum(rollout: Rollout) -> list[int]:

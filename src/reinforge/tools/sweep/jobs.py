@@ -19,7 +19,7 @@ from reinforge.core.errors import ReinforgeError
 from reinforge.storage.files import parse_yaml, replace_text, yaml_text
 from reinforge.storage.loading import load_all
 from reinforge.tools.run import Run, resume, train
-from reinforge.training.evaluation import evaluate
+from reinforge.training.evaluation import EvaluationConfig, evaluate
 from reinforge.training.experiment import Experiment
 
 RESULT = "score.json"
@@ -39,7 +39,7 @@ def _score(run: Run, episodes: int) -> float:
         return run.evaluate(episodes).score
     # Only the evaluation env may give the metric that the run follows.
     settings = settings.model_copy(update={"episodes": episodes})
-    return evaluate(run.experiment, settings, load_all(run.path, frozen=True), {}).score
+    return evaluate(EvaluationConfig.of(run.experiment, settings), load_all(run.path, frozen=True), {}).score
 
 
 def run_here(settings: Mapping[str, Any], folder: Path, episodes: int, alone: bool) -> None:

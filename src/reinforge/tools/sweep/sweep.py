@@ -16,7 +16,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from reinforge.algorithms import BC
 from reinforge.core.errors import CheckpointError, ReinforgeError, SettingsError
 from reinforge.core.limits import SWEEP_RUNS, refuse_above
 from reinforge.core.settings import InvalidSettings, assign
@@ -81,7 +80,7 @@ def _check(sweep: Sweep, plan: Grid | Search, on_ray: bool) -> None:
             )
         if experiment.env:
             experiment.source().portable()
-        elif not isinstance(experiment.algorithm, BC):
+        elif not experiment.algorithm.ranks_by_validation_loss:
             raise SettingsError(f"env: is needed to rank runs of {experiment.algorithm.label}, whose losses cannot be")
         # What is imported is shipped to a cluster.
         for module in re.findall(r'"([\w.]+):[\w.]+"', json.dumps(settings, default=str, skipkeys=True)):

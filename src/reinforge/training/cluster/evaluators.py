@@ -11,9 +11,10 @@ from reinforge.envs.process.restarts import Restarts
 from reinforge.multiagent.pool import Weights
 from reinforge.policy import Policy
 from reinforge.training.cluster.actors import Future, Lost, Needs, WorkerHandle, ready
+from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.remote import RemoteEvaluator, weights_of
+from reinforge.training.evaluation import EvaluationConfig
 from reinforge.training.stages.evaluator import EvaluationResult, Evaluator
-from reinforge.training.stages.resolve import ResolvedExperiment
 
 
 @dataclass
@@ -32,28 +33,30 @@ class _Job:
 class Evaluators(Evaluator):
     """Each takes whole evaluations. Training waits only when all are busy."""
 
-    def __init__(self, resolved: ResolvedExperiment, policies: Mapping[str, Policy], restarts: Restarts) -> None:
-        super().__init__(resolved, policies)
-        assert resolved.experiment.evaluation is not None
-        self._restarts = restarts
-        self._numbers: dict[WorkerHandle, int] = {}
-        self._idle = [self._launch(number) for number in range(resolved.experiment.evaluation.runners)]
+    def __init__(
+        self,
+        cluster: ClusterConfig,
+        configs: list[EvaluationConfig],
+        policies: Mapping[str, Policy],
+        restarts: Restarts,
+    ) -> None:
+        super().__init__(configs[0], policies)
+        self._cluster, self._restarts = cluster, restarts
+        self._configs: dict[WorkerHandle, EvaluationConfig] = {}
+        self._idle = list(map(self._launch, configs))
         self._jobs: deque[_Job] = deque()
 
-    def _launch(self, number: int) -> WorkerHandle:
-        experiment = self._resolved.experiment
-        assert experiment.cluster is not None
-        needs = Needs.of(experiment.cluster, "runner")
+    def _launch(self, config: EvaluationConfig) -> WorkerHandle:
+        cluster, weights = self._cluster, weights_of(self._policies)
         actor = WorkerHandle(
-            needs, experiment.seed, RemoteEvaluator, self._resolved, weights_of(self._policies), number
+            Needs.of(cluster.settings, "runner"), cluster.seed, RemoteEvaluator, cluster, config, weights
         )
-        self._numbers[actor] = number
+        self._configs[actor] = config
         return actor
 
     def dry_run(self) -> None:
-        assert self._resolved.experiment.cluster is not None
         actor = self._idle[0]
-        if not ready([actor.started], self._resolved.experiment.cluster.start_timeout):
+        if not ready([actor.started], self._cluster.settings.start_timeout):
             raise ReinforgeError("an evaluation runner did not start within cluster.start_timeout.")
         try:
             WorkerHandle.answer(actor.started)
@@ -68,13 +71,12 @@ class Evaluators(Evaluator):
         self._jobs[-1].start()
 
     def _finish_oldest(self, wait: bool) -> bool:
-        job, experiment = self._jobs[0], self._resolved.experiment
-        assert experiment.cluster is not None
+        job = self._jobs[0]
         try:
             if not ready([job.future], 0.25 * wait):
                 if ready([job.actor.started], 0):
-                    job.actor.check(experiment.env_timeout)
-                elif job.actor.age > experiment.cluster.start_timeout:
+                    job.actor.check(self._cluster.env_timeout)
+                elif job.actor.age > self._cluster.settings.start_timeout:
                     raise Lost("it did not start within cluster.start_timeout.")
                 return False
             WorkerHandle.answer(job.actor.started)
@@ -82,7 +84,7 @@ class Evaluators(Evaluator):
         except Lost as failure:
             job.actor.kill()
             self._restarts.spend("an evaluation runner", str(failure))
-            job.actor = self._launch(self._numbers.pop(job.actor))
+            job.actor = self._launch(self._configs.pop(job.actor))
             job.start()
             return False
         self._idle.append(self._jobs.popleft().actor)

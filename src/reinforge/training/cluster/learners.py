@@ -16,9 +16,11 @@ from reinforge.learner import Progress
 from reinforge.policy import Policy
 from reinforge.policy.attributes import frozen_copy, is_same
 from reinforge.training.cluster.actors import Future, Lost, Needs, WorkerHandle, ready
+from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.remote import RemoteUpdater, load_into, weights_of
-from reinforge.training.stages.collector import merge_metrics
-from reinforge.training.stages.resolve import ResolvedExperiment
+from reinforge.training.stages.collector import merge_metrics, named_metrics
+from reinforge.training.stages.dataset import DatasetConfig
+from reinforge.training.stages.updater import UpdaterConfig
 
 # As a share of the weights' root mean square. Processors of different makes may round differently.
 _TOLERATED_DRIFT = 1e-5
@@ -37,15 +39,17 @@ def refuse_drift(name: str, moments: Sequence[tuple[float, float]]) -> None:
 class Learners:
     """Each gets the rows of its own worlds, so that a life stays in one replay. The trainer's policies follow."""
 
-    def __init__(self, resolved: ResolvedExperiment, policies: Mapping[str, Policy], restarts: Restarts) -> None:
-        assert resolved.experiment.cluster is not None
-        self._resolved, self._settings, self._policies, self._restarts = (
-            resolved,
-            resolved.experiment.cluster,
-            policies,
-            restarts,
-        )
-        self._trained = {name: policies[name] for name in resolved.algorithms}
+    def __init__(
+        self,
+        cluster: ClusterConfig,
+        config: UpdaterConfig,
+        dataset: DatasetConfig | None,
+        policies: Mapping[str, Policy],
+        restarts: Restarts,
+    ) -> None:
+        self._cluster, self._settings, self._configs = cluster, cluster.settings, (cluster, config, dataset)
+        self._policies, self._restarts = policies, restarts
+        self._trained = {name: policies[name] for name in config.algorithms}
         self._states: list[dict[str, Any]] = []
         self._actors: list[WorkerHandle] = []
         self._launch()
@@ -57,11 +61,9 @@ class Learners:
 
     def _launch(self) -> None:
         size, needs, group = self._settings.learners, Needs.of(self._settings, "learner"), secrets.token_hex(8)
-        seed, weights = self._resolved.experiment.seed, weights_of(self._policies)
+        seed, weights = self._cluster.seed, weights_of(self._policies)
         self._actors = [
-            WorkerHandle(
-                needs, derive_seed(seed, "learner", rank), RemoteUpdater, self._resolved, weights, group, rank, size
-            )
+            WorkerHandle(needs, derive_seed(seed, "learner", rank), RemoteUpdater, *self._configs, weights, group, rank)
             for rank in range(size)
         ]
 
@@ -95,7 +97,7 @@ class Learners:
                     if done:
                         answers[future] = WorkerHandle.answer(future)
                     elif seconds == math.inf:
-                        self._actors[futures.index(future)].check(self._resolved.experiment.env_timeout)
+                        self._actors[futures.index(future)].check(self._cluster.env_timeout)
                 except Lost as failure:
                     raise Lost(futures.index(future), str(failure)) from None
                 except ReinforgeError as raised:
@@ -136,7 +138,8 @@ class Learners:
         metrics = merge_metrics([report["metrics"] for report in reports])
         for name in self._trained:
             refuse_drift(name, [report["moments"][name] for report in reports])
-            metrics[f"{self._resolved.prefix(name)}mean_weight"] = [report["moments"][name][0] for report in reports]
+            means = [report["moments"][name][0] for report in reports]
+            metrics |= named_metrics({"mean_weight": means}, name, self._trained)
         load_into(self._trained, reports[0]["weights"])
         self._note_weights()
         self._states = [report["state"] for report in reports]

@@ -22,11 +22,12 @@ from reinforge.learner.learner import SHARED_STATE
 from reinforge.multiagent.pool import Weights
 from reinforge.policy import Policy
 from reinforge.policy.attributes import without_attributes
-from reinforge.training.evaluation import Evaluation, dry_run, evaluate
-from reinforge.training.stages.collector import Collector, CollectRequest, CollectResult
-from reinforge.training.stages.resolve import ResolvedExperiment
-from reinforge.training.stages.resources import open_env, pick_device
-from reinforge.training.stages.updater import Updater, recorded_for
+from reinforge.training.cluster.config import ClusterConfig
+from reinforge.training.evaluation import Evaluation, EvaluationConfig, dry_run, evaluate
+from reinforge.training.stages.collector import Collector, CollectorConfig, CollectRequest, CollectResult
+from reinforge.training.stages.dataset import DatasetConfig
+from reinforge.training.stages.resources import EnvConfig, pick_device
+from reinforge.training.stages.updater import Updater, UpdaterConfig
 
 # Streams of one runner's life are numbered from its number times this.
 _STREAMS = 2**40
@@ -46,31 +47,35 @@ def _has_gpu() -> bool:
     return bool(ray.get_gpu_ids()) and torch.cuda.is_available()
 
 
-def _policies(resolved: ResolvedExperiment, weights: Weights) -> dict[str, Policy]:
-    """On a GPU if the actor was given one."""
-    device = resolved.experiment.device if _has_gpu() else "cpu"
-    policies = {name: Policy(spec).to(pick_device(device, spec)) for name, spec in resolved.specs.items()}
+def _policies(cluster: ClusterConfig, weights: Weights) -> dict[str, Policy]:
+    """Builds the actor's copies of the policies, on a GPU if it was given one."""
+    device = cluster.device if _has_gpu() else "cpu"
+    policies = {name: Policy(spec).to(pick_device(device, spec)) for name, spec in cluster.specs.items()}
     load_into(policies, weights)
     return policies
 
 
 class RemoteCollector(Collector):
+    """`generation` numbers the runners that the run has started, replacements included."""
+
     def __init__(
         self,
-        resolved: ResolvedExperiment,
+        cluster: ClusterConfig,
+        config: CollectorConfig,
+        envs: EnvConfig,
         weights: Weights,
         env_indices: range,
         attributes: Mapping[str, Any],
         generation: int,
-        attempt: int,
     ) -> None:
-        experiment, self._policies = resolved.experiment, _policies(resolved, weights)
-        self._restarts = Restarts(experiment.max_restarts)
+        self._policies, self._restarts = _policies(cluster, weights), Restarts(cluster.max_restarts)
         self._snapshots: dict[int, Weights] = {}
-        env = open_env(experiment, env_indices, self._restarts, attributes, attempt)
-        super().__init__(
-            resolved, self._policies, env, derive_seed(experiment.seed, "runner", generation), generation * _STREAMS
+        attempt = generation if generation >= cluster.settings.runners else 0
+        env, seed = (
+            envs.open(env_indices, self._restarts, attributes, attempt),
+            derive_seed(cluster.seed, "runner", generation),
         )
+        super().__init__(config, self._policies, env, seed, generation * _STREAMS)
 
     def collect_with(self, weights: Weights, request: CollectRequest, restarts: int) -> tuple[CollectResult, int]:
         """The order holds only the snapshots that are new here. Also returns the number of workers replaced."""
@@ -114,14 +119,21 @@ def _meet(store: _RayStore, rank: int, size: int) -> LearnerGroup:
 
 
 class RemoteUpdater(Updater):
-    def __init__(self, resolved: ResolvedExperiment, weights: Weights, group: str, rank: int, size: int) -> None:
-        self._rank, self._store = rank, _RayStore(group)
+    def __init__(
+        self,
+        cluster: ClusterConfig,
+        config: UpdaterConfig,
+        dataset: DatasetConfig | None,
+        weights: Weights,
+        group_name: str,
+        rank: int,
+    ) -> None:
+        self._rank, self._store, size = rank, _RayStore(group_name), cluster.settings.learners
         # Optimisers must be built on what the constructors froze, as they were when their state was saved.
-        policies = _policies(resolved, {name: without_attributes(it) for name, it in weights.items()})
-        self._trained = {name: policies[name] for name in resolved.algorithms}
-        super().__init__(
-            resolved, policies, _meet(self._store, rank, size) if size > 1 else None, recorded_for(resolved, policies)
-        )
+        policies = _policies(cluster, {name: without_attributes(it) for name, it in weights.items()})
+        self._trained = {name: policies[name] for name in config.algorithms}
+        group = _meet(self._store, rank, size) if size > 1 else None
+        super().__init__(config, policies, dataset.load(policies) if dataset else None, group)
         load_into(policies, weights)
 
     def report(self) -> dict[str, Any]:
@@ -154,13 +166,12 @@ class RemoteUpdater(Updater):
 
 
 class RemoteEvaluator:
-    def __init__(self, resolved: ResolvedExperiment, weights: Weights, number: int) -> None:
-        self._experiment, self._policies, self._number = resolved.experiment, _policies(resolved, weights), number
+    def __init__(self, cluster: ClusterConfig, config: EvaluationConfig, weights: Weights) -> None:
+        self._config, self._policies = config, _policies(cluster, weights)
 
     def dry_run(self) -> None:
-        dry_run(self._experiment, self._policies, self._number)
+        dry_run(self._config, self._policies)
 
     def evaluate(self, weights: Weights, snapshots: Mapping[int, Weights]) -> Evaluation:
-        assert self._experiment.evaluation is not None
         load_into(self._policies, weights)
-        return evaluate(self._experiment, self._experiment.evaluation, self._policies, snapshots, self._number)
+        return evaluate(self._config, self._policies, snapshots)

@@ -13,9 +13,10 @@ from reinforge.envs.adapter import another_copy, split_evenly
 from reinforge.envs.process.restarts import TIMEOUTS_TO_REPLAY, Restarts
 from reinforge.policy import Policy
 from reinforge.training.cluster.actors import Future, Lost, Needs, WorkerHandle, ready, share
+from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.remote import RemoteCollector, weights_of
-from reinforge.training.stages.collector import CollectRequest, CollectResult, merge_metrics
-from reinforge.training.stages.resolve import ResolvedExperiment
+from reinforge.training.stages.collector import CollectorConfig, CollectRequest, CollectResult, merge_metrics
+from reinforge.training.stages.resources import EnvConfig
 
 logger = logging.getLogger("reinforge")
 
@@ -37,28 +38,28 @@ class _RunnerState:
 class Runners:
     """While a replacement starts, or waits for room, the others go on without it."""
 
-    def __init__(self, resolved: ResolvedExperiment, policies: Mapping[str, Policy], restarts: Restarts) -> None:
-        assert resolved.experiment.cluster is not None
-        self._resolved, self._settings, self._restarts = resolved, resolved.experiment.cluster, restarts
-        self._policies = policies
-        self._ranges = split_evenly(resolved.num_envs, self._settings.runners)
+    def __init__(
+        self,
+        cluster: ClusterConfig,
+        config: CollectorConfig,
+        envs: EnvConfig,
+        policies: Mapping[str, Policy],
+        restarts: Restarts,
+    ) -> None:
+        self._cluster, self._settings, self._config, self._envs = cluster, cluster.settings, config, envs
+        self._policies, self._restarts = policies, restarts
+        self._ranges = split_evenly(config.num_envs, self._settings.runners)
         self._attributes: dict[str, Any] = {}
         self._generations = self._dropped = 0
         self._runners = [self._launch(index) for index in range(len(self._ranges))]
 
     def _launch(self, index: int) -> _RunnerState:
         generation, self._generations = self._generations, self._generations + 1
-        attempt = generation if generation >= len(self._ranges) else 0
-        arguments = (
-            self._resolved,
-            weights_of(self._policies),
-            self._ranges[index],
-            self._attributes,
-            generation,
-            attempt,
+        configs, weights = (self._cluster, self._config, self._envs), weights_of(self._policies)
+        needs, seed = Needs.of(self._settings, "runner"), derive_seed(self._cluster.seed, "global", generation)
+        actor = WorkerHandle(
+            needs, seed, RemoteCollector, *configs, weights, self._ranges[index], self._attributes, generation
         )
-        seed = derive_seed(self._resolved.experiment.seed, "global", generation)
-        actor = WorkerHandle(Needs.of(self._settings, "runner"), seed, RemoteCollector, *arguments)
         actor.ask("configure", self._attributes)
         return _RunnerState(actor)
 
@@ -110,10 +111,7 @@ class Runners:
                         answers[index] = WorkerHandle.answer(waiting.pop(index))
                     elif not done or not everyone:
                         # Workers have their own watch on steps.
-                        experiment = self._resolved.experiment
-                        self._runners[index].actor.check(
-                            timeouts * experiment.env_timeout, steps=not experiment.workers
-                        )
+                        self._runners[index].actor.check(timeouts * self._envs.timeout, steps=not self._envs.workers)
                 except Lost as failure:
                     waiting.pop(index, None)
                     self._replace(index, failure)
@@ -137,7 +135,7 @@ class Runners:
     def collect(self, request: CollectRequest) -> CollectResult:
         settings, weights = (
             self._settings,
-            share(weights_of({it: self._policies[it] for it in self._resolved.algorithms})),
+            share(weights_of({it: self._policies[it] for it in self._config.algorithms})),
         )
         arrived: list[CollectResult] = []
         lags = []

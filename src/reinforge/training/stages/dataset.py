@@ -1,12 +1,15 @@
 """From a dataset to the table that a policy's own rollouts would have given."""
 
 import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from reinforge.core.contract import AgentSpec
-from reinforge.core.errors import SettingsError
+from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.core.extras import need
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Arrays
@@ -14,11 +17,70 @@ from reinforge.data.datasets.disk import Dataset, Tell, chunks, mapped_like
 from reinforge.data.datasets.minari_files import read_minari
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.data.table import OfflineData, Table, count_along
-from reinforge.policy import Policy
+from reinforge.policy import Policy, PolicySpec
+from reinforge.storage.loading import load_all
+from reinforge.training.experiment import Experiment
+from reinforge.training.stages.collector import CollectRequest, CollectResult
 
 logger = logging.getLogger("reinforge")
 
 _EPISODES_TOGETHER = 256
+
+
+@dataclass(frozen=True)
+class DatasetConfig:
+    settings: DatasetSettings
+    policy: str
+    """The name of the one policy that learns from it."""
+    has_env: bool
+    seed: int
+
+    def load(
+        self, policies: Mapping[str, Policy], dataset: Dataset | None = None, earlier: AgentSpec | None = None
+    ) -> OfflineData:
+        """Returns the dataset in the policy's own units. It is read from its files unless `dataset` is given."""
+        policy = policies[self.policy]
+        if dataset is None:
+            agent = policy.spec.agent
+            dataset = read_dataset(self.settings, agent if self.has_env else None, earlier or agent)
+            # A policy that was built for an env learns the names of the dataset's columns only now.
+            agent = agent.with_columns(dataset.agent.columns or agent.columns)
+            policy.spec = policy.spec.model_copy(update={"agent": agent})
+        return prepare(dataset, policy, self.settings.validation, self.seed)
+
+
+class OfflineCollector:
+    """Stands in for the collector in offline training, where an iteration is a number of gradient steps."""
+
+    def __init__(self, total_steps: int, steps_per_iteration: int) -> None:
+        self._total, self._length = total_steps, steps_per_iteration
+
+    def collect(self, request: CollectRequest) -> CollectResult:
+        left = self._total - request.steps
+        return CollectResult({}, [], min(left, self._length) if left > 0 else self._length, {"engine": "captured"})
+
+    def configure(self, attributes: Mapping[str, Any]) -> None:
+        raise SettingsError("set_env: learning from a dataset steps no env")
+
+    def state_dict(self, episodes: bool = True) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass
+
+
+def earlier_agent(experiment: Experiment, stored: Mapping[str, Any] | None) -> AgentSpec | None:
+    """The spaces and columns of the policy that is resumed or started from, if there is exactly one."""
+    if stored:
+        agents = [PolicySpec(**it["spec"]).agent for it in stored.values() if it["trained"]]
+    elif start := experiment.init_from:
+        try:
+            agents = [it.spec.agent for it in load_all(start.path, start.checkpoint).values()]
+        except (SettingsError, CheckpointError) as error:
+            raise SettingsError(f"init_from: {error}") from None
+    else:
+        return None
+    return agents[0] if len(agents) == 1 else None
 
 
 def read_dataset(

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from reinforge.algorithms import VDN, Algorithm
-from reinforge.algorithms.common.off_policy import OffPolicy
+from reinforge.algorithms import Algorithm
 from reinforge.core.contract import AgentSpec
 from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.core.parts import Part
@@ -14,39 +13,45 @@ from reinforge.envs.adapter import ONLY_AGENT
 from reinforge.envs.atari import is_atari
 from reinforge.multiagent.players import choose_policy
 from reinforge.multiagent.policy_map import PolicyMap, Sides, policy_name
-from reinforge.policy import Policy, PolicySpec
+from reinforge.policy import Policy
 from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.storage.loading import load_all
 from reinforge.storage.policies import build_policy
 from reinforge.training.experiment import Experiment
+from reinforge.training.stages.collector import CollectorConfig
+from reinforge.training.stages.dataset import DatasetConfig
 from reinforge.training.stages.sizing import check_policy
+from reinforge.training.stages.updater import UpdaterConfig
 from reinforge.training.stages.warm_start import adapted, warm_start_policy
 
 
 @dataclass(frozen=True)
 class ResolvedExperiment:
-    """All that a collector or an updater needs to build itself, in any process."""
+    """An experiment after a look at its env, which has settled the agents, the policies and the remaining defaults."""
 
     experiment: Experiment
-    """With the defaults that depend on env and algorithm filled in."""
     policy_map: PolicyMap
     algorithms: dict[str, Algorithm]
-    """Of each policy that learns."""
-    specs: dict[str, PolicySpec]
-    """Of those, and of the frozen ones."""
+    """The algorithm of each policy that learns."""
     num_envs: int
-
-    @property
-    def rollout_length(self) -> int:
-        return max(algorithm.rollout_length for algorithm in self.algorithms.values())
 
     @property
     def label(self) -> str:
         return "+".join(dict.fromkeys(algorithm.label for algorithm in self.algorithms.values()))
 
-    def prefix(self, name: str) -> str:
-        """For the names of a policy's metrics."""
-        return f"{name}/" if len(self.algorithms) > 1 else ""
+    def collector_config(self) -> CollectorConfig:
+        experiment = self.experiment
+        return CollectorConfig(self.policy_map, self.algorithms, self.num_envs, experiment.engine, experiment.self_play)
+
+    def dataset_config(self) -> DatasetConfig | None:
+        experiment, policy = self.experiment, next(iter(self.algorithms))
+        settings = experiment.dataset
+        return DatasetConfig(settings, policy, experiment.env is not None, experiment.seed) if settings else None
+
+    def updater_config(self) -> UpdaterConfig:
+        experiment = self.experiment
+        warmup = experiment.init_from.critic_warmup if experiment.init_from else 0
+        return UpdaterConfig(self.algorithms, experiment.seed, experiment.engine, experiment.precision, warmup)
 
 
 def _with_atari_clipping(env: object, connectors: tuple[Part, ...]) -> tuple[Part, ...]:
@@ -70,7 +75,7 @@ def _algorithms(experiment: Experiment, policy_map: PolicyMap) -> dict[str, Algo
             if not algorithm.takes_stale_rows:
                 problem = f"{algorithm.label} needs rollouts of its present weights. APPO, IMPALA, DQN and SAC do not."
                 raise SettingsError(f"cluster.asynchronous: {problem}")
-    on_policy = [it for it in algorithms.values() if not isinstance(it, OffPolicy)] or list(algorithms.values())
+    on_policy = [it for it in algorithms.values() if not it.learns_from_replay] or list(algorithms.values())
     chosen = {it.rollout_length for it in algorithms.values() if "rollout_length" in it.model_fields_set}
     if len(chosen) > 1:
         raise SettingsError(f"policies: all collect the same rollouts, but rollout_length is {sorted(chosen)}")
@@ -84,7 +89,7 @@ def _check_self_play(policy_map: PolicyMap, algorithms: Mapping[str, Algorithm],
     for name in policy_map.settings:
         if name not in algorithms:
             raise SettingsError(f"self_play: needs all policies to learn, but '{name}' does not")
-        if isinstance(algorithms[name], VDN) and len(set(map(sides.of, policy_map.members(name)))) > 1:
+        if algorithms[name].trains_agents_as_team and len(set(map(sides.of, policy_map.members(name)))) > 1:
             raise SettingsError(f"self_play: {algorithms[name].label} would take opponents for one team. DQN does not.")
 
 
@@ -166,6 +171,4 @@ def resolve(
             policies[name] = Policy(spec)
     found = {name: {"algorithm": it, "network": policies[name].spec.network} for name, it in algorithms.items()}
     resolved = _resolved(experiment, policy_map, found).model_copy(update={"num_envs": experiment.env and num_envs})
-    return ResolvedExperiment(
-        resolved, policy_map, algorithms, {name: it.spec for name, it in policies.items()}, num_envs
-    ), policies
+    return ResolvedExperiment(resolved, policy_map, algorithms, num_envs), policies

@@ -2,33 +2,44 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.seeding import derive_seed
-from reinforge.envs import Adapter
+from reinforge.envs import Adapter, EnvSource
 from reinforge.envs.process.restarts import Restarts
 from reinforge.policy import PolicySpec
 from reinforge.training.experiment import Experiment
 
 
-def open_env(
-    experiment: Experiment, env_indices: range, restarts: Restarts, attributes: Mapping[str, Any], attempt: int = 0
-) -> Adapter:
-    """These of the run's envs. A later `attempt` at the same ones has other seeds."""
-    seed = derive_seed(experiment.seed, "env", *([attempt] if attempt else []))
-    source = replace(experiment.source(training=True), attributes=attributes)
-    if not experiment.workers:
-        return source.open(len(env_indices), seed, env_indices.start)
-    if sys.platform != "linux":
-        raise SettingsError("workers: needs Linux. With workers=0, the envs are stepped in this process.")
-    # This module cannot even be imported elsewhere.
-    from reinforge.envs.process.workers import WorkerEnvs
+@dataclass(frozen=True)
+class EnvConfig:
+    """How to make the training envs of a run."""
 
-    return WorkerEnvs(source, env_indices, seed, experiment.workers, experiment.env_timeout, restarts)
+    source: EnvSource
+    seed: int
+    workers: int
+    timeout: float
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> Self:
+        return cls(experiment.source(training=True), experiment.seed, experiment.workers, experiment.env_timeout)
+
+    def open(self, indices: range, restarts: Restarts, attributes: Mapping[str, Any], attempt: int = 0) -> Adapter:
+        """Makes the envs with these indices. A replacement passes its `attempt`, so that it plays other episodes."""
+        seed = derive_seed(self.seed, "env", *([attempt] if attempt else []))
+        source = replace(self.source, attributes=attributes)
+        if not self.workers:
+            return source.open(len(indices), seed, indices.start)
+        if sys.platform != "linux":
+            raise SettingsError("workers: needs Linux. With workers=0, the envs are stepped in this process.")
+        # This module cannot even be imported on other systems.
+        from reinforge.envs.process.workers import WorkerEnvs
+
+        return WorkerEnvs(source, indices, seed, self.workers, self.timeout, restarts)
 
 
 def pick_device(setting: str, spec: PolicySpec) -> torch.device:

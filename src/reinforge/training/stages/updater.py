@@ -1,91 +1,65 @@
-"""The learning half of training: one learner for each policy that learns."""
+"""The learning half of an iteration: it hands each rollout to the learner of its policy."""
 
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from reinforge.capture import look_for_changes
+from reinforge.algorithms import Algorithm
+from reinforge.capture import Engine, look_for_changes
 from reinforge.capture.named import engine_of
-from reinforge.core.contract import AgentSpec
 from reinforge.core.distributed import LearnerGroup
-from reinforge.core.errors import CheckpointError, SettingsError
+from reinforge.core.errors import CheckpointError
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
-from reinforge.data.datasets.disk import Dataset
 from reinforge.data.table import OfflineData, Table
 from reinforge.learner import Learner, Progress
-from reinforge.policy import Policy, PolicySpec
-from reinforge.storage.loading import load_all
-from reinforge.training.experiment import Experiment
-from reinforge.training.stages.dataset import prepare, read_dataset
-from reinforge.training.stages.resolve import ResolvedExperiment
+from reinforge.policy import Policy
+from reinforge.training.stages.collector import named_metrics
 from reinforge.training.stages.resources import wants_bfloat16
 
 logger = logging.getLogger("reinforge")
 
 
-def earlier_agent(experiment: Experiment, stored: Mapping[str, Any] | None) -> AgentSpec | None:
-    """The spaces and columns of the one policy that is resumed or started from, if there is just one."""
-    if stored:
-        agents = [PolicySpec(**it["spec"]).agent for it in stored.values() if it["trained"]]
-    elif start := experiment.init_from:
-        try:
-            agents = [it.spec.agent for it in load_all(start.path, start.checkpoint).values()]
-        except (SettingsError, CheckpointError) as error:
-            raise SettingsError(f"init_from: {error}") from None
-    else:
-        return None
-    return agents[0] if len(agents) == 1 else None
-
-
-def recorded_for(
-    resolved: ResolvedExperiment,
-    policies: Mapping[str, Policy],
-    dataset: Dataset | None = None,
-    earlier: AgentSpec | None = None,
-) -> OfflineData | None:
-    """The experiment's dataset, if it has one, as its one learning policy needs it. It is read unless it is given."""
-    experiment, name = resolved.experiment, next(iter(resolved.algorithms))
-    if experiment.dataset is None:
-        return None
-    policy, agent = policies[name], policies[name].spec.agent
-    if dataset is None:
-        dataset = read_dataset(experiment.dataset, agent if experiment.env else None, earlier or agent)
-        # A policy that was built for an env learns the names of its columns only now.
-        agent = agent.with_columns(dataset.agent.columns or agent.columns)
-        resolved.specs[name] = policy.spec = policy.spec.model_copy(update={"agent": agent})
-    return prepare(dataset, policy, experiment.dataset.validation, experiment.seed)
+@dataclass(frozen=True)
+class UpdaterConfig:
+    algorithms: dict[str, Algorithm]
+    """The algorithm of each policy that learns."""
+    seed: int
+    engine: Engine
+    precision: str
+    critic_warmup: int
 
 
 class Updater:
-    """Trains the very modules that it is given."""
+    """Trains the policy objects that it is given, in place."""
 
     def __init__(
         self,
-        resolved: ResolvedExperiment,
+        config: UpdaterConfig,
         policies: Mapping[str, Policy],
-        group: LearnerGroup | None = None,
         dataset: OfflineData | None = None,
+        group: LearnerGroup | None = None,
     ) -> None:
-        self._resolved, experiment = resolved, resolved.experiment
-        warmup = experiment.init_from.critic_warmup if experiment.init_from else 0
-        self._standing = dataset.table if dataset and experiment.algorithm.offline else None
+        is_offline = any(it.offline for it in config.algorithms.values())
+        self._offline_table = dataset.table if dataset and is_offline else None
         self.learners: dict[str, Learner] = {}
-        for name, algorithm in resolved.algorithms.items():
-            seed = derive_seed(experiment.seed, "learner", name)
-            reduced = wants_bfloat16(experiment.precision, policies[name].device)
-            # Critics then start the same in every learner.
+        for name, algorithm in config.algorithms.items():
+            seed = derive_seed(config.seed, "learner", name)
+            in_bfloat16 = wants_bfloat16(config.precision, policies[name].device)
+            # The seed gives a critic the same initial weights on every learner of a cluster.
             with GlobalRandomness(seed):
                 self.learners[name] = Learner(
-                    policies[name], algorithm, seed, experiment.engine, group, dataset, warmup, reduced
+                    policies[name], algorithm, seed, config.engine, group, dataset, config.critic_warmup, in_bfloat16
                 )
 
     def learn(self, tables: Mapping[str, Table], progress: Progress) -> dict[str, Any]:
         look_for_changes()
         metrics: dict[str, Any] = {}
         for name, learner in self.learners.items():
-            learned = learner.learn(tables.get(name, self._standing), progress)
-            metrics |= {self._resolved.prefix(name) + key: value for key, value in learned.items()}
+            metrics |= named_metrics(
+                learner.learn(tables.get(name, self._offline_table), progress), name, self.learners
+            )
         return metrics | {"engine": engine_of(self.learners.values())}
 
     def state_dict(self) -> dict[str, Any]:
