@@ -444,3 +444,39 @@ class SelectsByMask(Odd):
 
     def middle(self, x):
         return x - x[x > 0].sum() / 20
+
+
+class GainsALayer(Odd):
+    def build(self):
+        self.layers = nn.Sequential(nn.Tanh())
+
+    def middle(self, x):
+        return self.layers(x)
+
+    def between(self, iteration):
+        if iteration == 4:
+            self.layers.append(nn.Sigmoid())
+
+
+class ChangesADilation(Odd):
+    def build(self):
+        self.layer = nn.Conv1d(1, 1, 3, padding=1)
+
+    def middle(self, x):
+        return self.layer(x[:, None])[:, 0]
+
+    def between(self, iteration):
+        if iteration == 4:
+            self.layer.dilation = self.layer.padding = (2,)
+
+
+class ChangesASet(Odd):
+    def build(self):
+        self.stages = {"early"}
+
+    def middle(self, x):
+        return x if "early" in self.stages else -x
+
+    def between(self, iteration):
+        if iteration == 4:
+            self.stages ^= {"early", "late"}

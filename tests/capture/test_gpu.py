@@ -67,6 +67,12 @@ def test_reading_a_value_is_refused_before_any_capture(device, monkeypatch):
         step.on_device(torch.ones(1))
 
 
+def test_a_sparse_tensor_is_refused_before_any_capture(device):
+    step = CapturedFunction(lambda x: [x.to_sparse().to_dense()], name="sparse", engine="captured", device=device)
+    with pytest.raises(rf.CaptureError):
+        step.on_device(torch.ones(1))
+
+
 def test_a_tensor_that_is_replaced_is_caught(device):
     held = [torch.ones(1, device=device)]
     step = CapturedFunction(lambda x: [x * held[0]], name="scaling", engine="captured", device=device)

@@ -2,13 +2,12 @@ import json
 from collections import Counter
 
 import pytest
-import torch
 
 import reinforge as rf
 from reinforge.multiagent.matches import Record
 from reinforge.multiagent.pool import Pool, Result, SelfPlay
 from tests.games import Signs, Strangers
-from tests.support import command, in_new_process, quick, same_weights, stop_halfway
+from tests.support import command, in_new_process, policy_for, quick, same_weights, stop_halfway
 
 GAME = "classic/tictactoe-v3"
 
@@ -16,16 +15,16 @@ GAME = "classic/tictactoe-v3"
 def pool_of(steps, **settings):
     pool = Pool(SelfPlay(**settings))
     for step in steps:
-        pool.add(step, {"player": torch.nn.Linear(1, 1)})
+        pool.add(step, {"player": policy_for(hidden=[])})
     return pool
 
 
 def test_a_snapshot_stays_as_it_was_taken():
-    pool, layer = Pool(SelfPlay()), torch.nn.Linear(1, 1)
-    layer.weight.data.fill_(1)
-    pool.add(0, {"player": layer})
-    layer.weight.data.fill_(2)
-    assert pool.weights[0]["player"]["weight"] == 1
+    pool, policy = Pool(SelfPlay()), policy_for()
+    policy.head.output.weight.data.fill_(1)
+    pool.add(0, {"player": policy})
+    policy.head.output.weight.data.fill_(2)
+    assert (pool.weights[0]["player"]["head.output.weight"] == 1).all()
 
 
 def test_a_full_pool_stays_spread_over_the_run():

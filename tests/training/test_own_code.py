@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box
+from gymnasium.wrappers.utils import RunningMeanStd
 from torch import nn
 
 import reinforge as rf
 from tests.games import Chase
 from tests.own_parts import Gated, Scaled, Thaw, TwoLayers
-from tests.support import learner_of, quick, replayed, same_weights, stop_halfway, weights
+from tests.support import learner_of, policy_for, quick, replayed, same_weights, stop_halfway, weights
 
 
 def encoder_of(trainer):
@@ -196,11 +197,19 @@ def test_all_that_an_objective_holds_is_saved(caplog):
     assert "is not saved" not in caplog.text
 
 
-def test_what_cannot_be_saved_is_named_at_the_start(caplog):
+class RunStats:
+    count = 0
+
+    def __call__(self):
+        self.count += 1
+
+
+@pytest.mark.parametrize("held", [iter(range(9)), RunStats(), RunningMeanStd()], ids=lambda it: type(it).__name__)
+def test_what_cannot_be_saved_is_named_at_the_start(held, caplog):
     class Keeper(rf.Objective):
         def __init__(self, learner):
             super().__init__(learner)
-            self.stream = iter(range(9))
+            self.stream = held
 
     rf.Trainer(experiment_for(Keeper)).close()
     assert "Keeper.stream is not saved" in caplog.text
@@ -223,3 +232,161 @@ def test_a_metric_that_is_no_number_is_refused_where_it_is_logged():
 
     with pytest.raises(rf.SettingsError, match="'mine' should be one number"):
         trained(Logs)
+
+
+class Halved(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4).requires_grad_(False).bfloat16()
+
+    def forward(self, observation):
+        return self.layer(observation.bfloat16()).float()
+
+
+def test_frozen_weights_in_bfloat16_are_saved():
+    experiment = replayed(network={"encoder": Halved}, steps=96)
+    assert same_weights(rf.train(experiment).policy(), rf.resume(stop_halfway(experiment)).policy())
+
+
+def scripted(space):
+    return torch.jit.script(nn.Sequential(nn.Linear(space.shape[0], 8), nn.Tanh()))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_encoder_trains():
+    assert rf.resume(stop_halfway(quick(network={"encoder": scripted}, steps=64))).metrics[-1]["engine"] == "captured"
+
+
+class Forgetful(rf.Objective):
+    def __init__(self, learner):
+        super().__init__(learner)
+        self.pending = [1]
+
+    def update(self, table):
+        self.learner.log("pending", len(self.pending or ()))
+        self.pending = None
+
+
+def test_what_an_objective_has_dropped_stays_dropped():
+    assert rf.resume(stop_halfway(experiment_for(Forgetful, steps=8))).metrics[-1]["pending"] == 0
+
+
+class Centred(rf.Connector):
+    """It keeps its statistics in plain attributes, with a flag that says that they exist."""
+
+    def __init__(self, spaces):
+        super().__init__(spaces)
+        self.is_fitted, self.mean, self.total = False, None, np.zeros(1)
+
+    def forward(self, inputs, state):
+        return {"observation": inputs["observation"] - (self.mean if self.is_fitted else 0)}, state
+
+    def fit(self, inputs):
+        self.total += 1
+        self.is_fitted, self.mean = True, inputs["observation"].mean(0) / self.total.item()
+
+
+class Fading(rf.Exploration):
+    chance = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.rate = self.schedule("rate", rf.Schedule(start=1.0, end=0.0))
+
+    def begin(self, steps, share, noise):
+        self.chance /= 2
+        return super().begin(steps, share, noise) | {"chance": self.chance, "seen": float(self.rate)}
+
+    def forward(self, distribution, situation):
+        return distribution.mode()
+
+
+def test_plain_attributes_of_a_connector_and_an_exploration_are_saved():
+    experiment = replayed(algorithm={"name": "dqn", "exploration": Fading}, connectors=[Centred], steps=96)
+    whole, resumed = rf.train(experiment), rf.resume(stop_halfway(experiment))
+    assert same_weights(whole.policy(), resumed.policy())
+    assert resumed.metrics[-1]["seen"] == whole.metrics[-1]["seen"]
+    assert resumed.metrics[-1]["chance"] == 2**-6 and resumed.policy().connectors.connectors[0].total == 6
+
+
+def test_an_older_snapshot_brings_back_the_default_of_the_class():
+    policy = policy_for(Box(0, 1, (4,)), encoder=Scaled)
+    older, policy.body.encoder.custom.scale = policy.snapshot(), 0.5
+    policy.load_snapshot(older)
+    assert policy.body.encoder.custom.scale == 1
+
+
+class Projected(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.matrix = torch.randn(4, 8)
+
+    def forward(self, observation):
+        return observation @ self.matrix
+
+
+def test_a_random_tensor_that_is_no_buffer_is_deployed():
+    with rf.Trainer(quick(network={"encoder": Projected})) as trainer:
+        trainer.iterate()
+    assert rf.load(trainer.run_dir, trust_code=True).body.encoder.custom.matrix.equal(encoder_of(trainer).matrix)
+
+
+class Masked(Scaled):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mask", torch.ones(4, dtype=torch.bool))
+
+    def forward(self, observation):
+        return super().forward(observation) * self.mask
+
+
+def test_a_change_reaches_the_target_network_and_the_perturbed_copy():
+    algorithm = {"name": "dqn", "exploration": "parameter_noise", "target_update_every": 1}
+    with rf.Trainer(replayed(algorithm=algorithm, network={"encoder": Masked})) as trainer:
+        encoder_of(trainer).mask[0], encoder_of(trainer).scale = False, 0.5
+        for _ in range(4):
+            trainer.iterate()
+        masks = [it.mask for it in learner_of(trainer).objective.modules() if isinstance(it, Masked)]
+        explorations = trainer._loop.stages.collector._learning["default"]._exploration.modules()
+    (perturbed,) = (it._policies[1] for it in explorations if hasattr(it, "_policies"))
+    assert masks and not any(it[0] for it in masks) and perturbed.body.encoder.custom.scale == 0.5
+
+
+class Aliases(rf.Objective):
+    """Its constructor's tensors share memory with the policy and with each other."""
+
+    def __init__(self, learner):
+        super().__init__(learner)
+        self.best, self.totals = self.policy.state_dict(), [torch.zeros(())] * 2
+
+    def update(self, table):
+        self.best = {name: torch.zeros_like(it) for name, it in self.best.items()}
+        self.totals[0] = self.totals[0] + 1
+        self.learner.log("total", self.totals[0])
+
+
+def test_restoring_one_tensor_overwrites_no_other():
+    experiment = experiment_for(Aliases, steps=8)
+    whole, resumed = rf.train(experiment), rf.resume(stop_halfway(experiment))
+    assert same_weights(whole.policy(), resumed.policy()) and resumed.metrics[-1]["total"] == 2
+
+
+class Curriculum(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.scales = nn.Linear(4, 4), [1.0]
+        self.layers = [self.layer]
+
+    def forward(self, observation):
+        return self.layers[0](observation) * self.scales[-1]
+
+
+def test_a_changed_list_that_is_not_saved_is_named_once(caplog):
+    with rf.Trainer(quick(network={"encoder": Curriculum}, checkpoint_every=32)) as trainer:
+        trainer.iterate()
+        assert "not saved" not in caplog.text
+        encoder_of(trainer).scales.append(2.0)
+        trainer.train()
+    assert [it.split(":")[0] for it in caplog.messages if "not saved" in it] == [
+        "Curriculum.scales has changed, but is not saved"
+    ]

@@ -47,6 +47,9 @@ class EagerRun(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         flat = torch.utils._pytree.tree_leaves((args, kwargs))
+        if any(isinstance(it, Tensor) and it.layout != torch.strided for it in flat):
+            self.fallback_reason = self.fallback_reason or "it uses a sparse tensor"
+            return func(*args, **kwargs)
         given = {it.untyped_storage()._cdata for it in flat if isinstance(it, Tensor)}
         # A tensor on the host goes into a graph as a constant, like a Python number.
         shown = [
@@ -62,7 +65,8 @@ class EagerRun(TorchDispatchMode):
             func, [it for it in flat if isinstance(it, Tensor)], result
         )
         for tensor in torch.utils._pytree.tree_leaves(result):
-            if isinstance(tensor, Tensor) and (key := tensor.untyped_storage()._cdata) not in given:
+            is_dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
+            if is_dense and (key := tensor.untyped_storage()._cdata) not in given:
                 self._own[key] = tensor
         return result
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from operator import call, is_
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,10 @@ Reader = Callable[[], Any]
 _LIBRARIES = {"reinforge", "torch", "keras", "numpy", "gymnasium", "pydantic", *sys.stdlib_module_names}
 # Methods that PyTorch or Keras calls by itself. Others count once some code names them.
 _ENTRY_POINTS = {"forward", "backward", "setup_context", "call", "train", "__call__", "__getattr__", "__getitem__"}
+_ENTRY_POINTS |= {"__float__", "__int__", "__bool__", "__len__", "__iter__", "__contains__"}
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _SCALARS = bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device
+_SETTINGS = *_SCALARS, tuple, FunctionType, BuiltinFunctionType
 _MOST_ITEMS, _MOST_BYTES = 256, 1 << 16
 _MISSING = object()
 
@@ -116,7 +118,9 @@ class _Walk:
         if isinstance(container, dict):
             for key in list(container)[-_MOST_ITEMS:]:
                 self._follow(partial(container.get, key, _MISSING), label)
-        elif not isinstance(container, set):
+        elif isinstance(container, set):
+            self.figures += [(partial(frozenset, container), label)] if len(container) <= _MOST_ITEMS else []
+        else:
             for index in range(len(container))[-_MOST_ITEMS:]:
                 self._follow(partial(container.__getitem__, index), label)
 
@@ -139,6 +143,7 @@ class _Walk:
         called = self.names.union(getattr(kind, "_captured_methods", ())) - {"__init__"}
         for base in filter(is_users, kind.__mro__):
             self.has_users_code = True
+            self.figures.append((partial(len, vars(base)), f"the attributes of {base.__name__}"))
             self._entries(vars(base), called & vars(base).keys(), base.__name__)
 
     def _instance(self, thing: Any) -> None:
@@ -150,12 +155,16 @@ class _Walk:
             for slot in self.names.intersection(getattr(kind, "__slots__", ())):
                 self._follow(partial(getattr, thing, slot, _MISSING), f"{kind.__name__}.{slot}")
         if isinstance(thing, nn.Module):
-            keys |= {"training"} | {"forward"} & own.keys()
+            self._follow(partial(getattr, thing, "training"), f"{kind.__name__}.training")
+            keys |= {"forward"} & own.keys()
             if any(package_of(base) in ("torch", "keras") and base is not nn.Module for base in kind.__mro__):
                 # Settings of a library's layer, such as a dropout rate.
-                keys |= {key for key, value in own.items() if key[0] != "_" and isinstance(value, _SCALARS)}
+                keys |= {key for key, value in own.items() if key[0] != "_" and isinstance(value, _SETTINGS)}
             for members in (thing._modules, thing._parameters, thing._buffers):
-                self._entries(members, members, kind.__name__)
+                # A scripted module has views in place of these dicts.
+                entries = members if isinstance(members, dict) else dict(members.items())
+                self._entries(entries, entries, kind.__name__)
+            self.figures.append((partial(len, thing._modules), f"the layers of {kind.__name__}"))
             self._pending += [(own[name], f"the hooks of {kind.__name__}") for name in _HOOKS]
         self._entries(own, keys, kind.__name__)
 

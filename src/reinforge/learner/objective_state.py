@@ -9,11 +9,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import Space
 from pydantic import BaseModel
 from torch import Tensor, nn
 
 from reinforge.capture.guards import is_users, package_of
-from reinforge.policy.attributes import attributes_of, changed_attributes, is_scalar, set_attributes
+from reinforge.policy.attributes import (
+    attributes_of,
+    changed_attributes,
+    is_scalar,
+    memory_of,
+    refilled,
+    set_attributes,
+)
 
 logger = logging.getLogger("reinforge")
 
@@ -32,9 +40,9 @@ def _has_state(value: Any) -> bool:
 
 def _needs_no_saving(value: Any) -> bool:
     """Settings, functions and the library's own parts are built again."""
-    is_code = callable(value) and not isinstance(value, nn.Module)
-    is_ours = package_of(type(value)) in ("reinforge", "gymnasium", "logging") and not isinstance(value, nn.Module)
-    return is_code or is_ours or isinstance(value, BaseModel | torch.device | torch.dtype)
+    is_code = callable(value) and not isinstance(value, nn.Module) and not is_users(type(value))
+    is_ours = package_of(type(value)) in ("reinforge", "logging") and not isinstance(value, nn.Module)
+    return is_code or is_ours or isinstance(value, BaseModel | Space | torch.device | torch.dtype)
 
 
 def _pack(value: Any, saved: set[int], depth: int = 0) -> list[Any]:
@@ -71,7 +79,7 @@ def _restore_generator(generator: Any, state: Any) -> None:
         (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 
-def _unpack(packed: list[Any], present: Any = None) -> Any:
+def _unpack(packed: list[Any], present: Any = None, taken: set[int] | None = None) -> Any:
     """Changes `present` in place where it can, since optimisers and captured steps refer to it."""
     kind, content = packed
     if kind in ("state", "generator", "kept"):
@@ -83,21 +91,18 @@ def _unpack(packed: list[Any], present: Any = None) -> Any:
             _restore_generator(present, _unpack(content))
         return present
     if kind == "array" and isinstance(present, Tensor) and isinstance(content, Tensor):
-        if present.shape != content.shape:
-            return content.to(present.device, copy=True)
-        present.detach().copy_(content)
-        return present
+        return refilled(present, content, set() if taken is None else taken)
     if kind in ("value", "array"):
         return copy.deepcopy(content)
     if kind == "dict":
         own = present if isinstance(present, dict) else {}
-        items = {(key := _unpack(name)): _unpack(it, own.get(key)) for name, it in content}
+        items = {(key := _unpack(name)): _unpack(it, own.get(key), taken) for name, it in content}
         own.clear()
         for key, value in items.items():
             own[key] = value
         return own
     before = list(present) if isinstance(present, list | tuple) else []
-    parts = [_unpack(it, before[at] if at < len(before) else None) for at, it in enumerate(content)]
+    parts = [_unpack(it, before[at] if at < len(before) else None, taken) for at, it in enumerate(content)]
     return deque(parts, getattr(present, "maxlen", None)) if kind == "deque" else _SEQUENCES[kind](parts)
 
 
@@ -107,6 +112,7 @@ class ObjectiveState:
     def __init__(self, objective: nn.Module, policy: nn.Module) -> None:
         self._objective, self._policy = objective, policy
         self._initial = attributes_of(objective)
+        self._from_constructor: set[str] = set()
         self._from_constructor = {path for path, *_ in self._held()}
         self._warned: set[str] = set()
         self.state_dict()
@@ -115,8 +121,10 @@ class ObjectiveState:
         of_policy = set(self._policy.modules())
         for path, module in self._objective.named_modules():
             if is_users(type(module)) and module not in of_policy:
-                keys = (key for key, it in vars(module).items() if key not in _OF_ANY_MODULE and not is_scalar(it))
-                yield from ((f"{path}.{key}", module, key) for key in keys)
+                for key, value in vars(module).items():
+                    name = f"{path}.{key}"
+                    if key not in _OF_ANY_MODULE and (not is_scalar(value) or name in self._from_constructor):
+                        yield name, module, key
 
     def _warn(self, path: str, cause: _Unsavable) -> None:
         if path not in self._warned:
@@ -140,15 +148,16 @@ class ObjectiveState:
                 held[path] = packed
             except _Unsavable as cause:
                 self._warn(path, cause)
-        return {"attributes": changed_attributes(self._objective, self._initial), "held": held}
+        changed = changed_attributes(self._objective, self._initial)
+        return {"attributes": {path: it for path, it in changed.items() if path not in held}, "held": held}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         set_attributes(self._objective, state["attributes"])
-        modules = dict(self._objective.named_modules())
+        modules, taken = dict(self._objective.named_modules()), memory_of(self._objective, self._policy)
         for path, packed in state["held"].items():
             owner, _, key = path.rpartition(".")
             try:
                 if owner in modules:
-                    vars(modules[owner])[key] = _unpack(packed, vars(modules[owner]).get(key))
+                    vars(modules[owner])[key] = _unpack(packed, vars(modules[owner]).get(key), taken)
             except _Unsavable as cause:
                 self._warn(path, cause)

@@ -130,7 +130,8 @@ class ParameterNoise(Exploration):
             self.moved.zero_()
             self.drawn_at.fill_(steps)
         clean, perturbed = self._policies
-        perturbed.load_state_dict(clean.state_dict())
+        perturbed.load_snapshot(clean.snapshot())
+        perturbed.requires_grad_(False).eval()
         weights: list[nn.Parameter] = list(perturbed.parameters())
         for weight, offset in zip(weights, self.offset.split([it.numel() for it in weights]), strict=True):  # type: ignore[no-untyped-call]
             weight.add_(offset.view_as(weight))

@@ -14,7 +14,7 @@ from reinforge.policy.attributes import (
     Snapshot,
     attributes_of,
     changed_attributes,
-    set_attributes,
+    restore_attributes,
     without_attributes,
 )
 from reinforge.policy.networks.body import Body
@@ -22,6 +22,7 @@ from reinforge.policy.networks.cnn import CNN
 from reinforge.policy.networks.head import ActionDistribution, Head
 from reinforge.policy.networks.spec import PolicySpec
 from reinforge.policy.pipeline import Pipeline
+from reinforge.policy.unsaved import UnsavedState
 
 
 def _encoded_action_size(spec: PolicySpec, trust_code: bool) -> int:
@@ -46,7 +47,7 @@ class Policy(nn.Module):
         normalize = [Part("connector", "normalize")] * any(part.name == "normalize" for part in spec.connectors)
         self.critic_connectors = Pipeline(normalize, spec.critic_spaces, action_size, trust_code)
         self.critic = self.new_critic_body(trust_code) if spec.critic else None
-        self._initial_attributes = attributes_of(self)
+        self._initial_attributes, self.unsaved = attributes_of(self), UnsavedState(self)
 
     def snapshot(self) -> Snapshot:
         """The `state_dict`, with the Python attributes that are no longer as the constructors left them."""
@@ -60,7 +61,7 @@ class Policy(nn.Module):
     def load_attributes(self, changed: Attributes) -> None:
         if changed:
             watch_builtin_modules()
-        set_attributes(self, self._initial_attributes | changed)
+        restore_attributes(self, self._initial_attributes, changed)
 
     def new_critic_body(self, trust_code: bool = True, hidden: bool = True) -> Body:
         """A fresh body like the actor's, which takes `critic_inputs`."""

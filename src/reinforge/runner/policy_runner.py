@@ -12,7 +12,9 @@ from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
 from reinforge.policy import Policy
 from reinforge.policy.acting import Acting
+from reinforge.policy.attributes import attributes_of, changed_attributes, set_attributes
 from reinforge.policy.exploration import Exploration
+from reinforge.policy.unsaved import UnsavedState
 from reinforge.runner.rollout import RolloutBuilder
 
 
@@ -86,6 +88,7 @@ class PolicyRunner(Player):
         learning: RolloutSettings | None = None,
     ) -> None:
         self.policy, self._exploration = policy, exploration.to(policy.device)
+        self._initial_attributes, self._unsaved = attributes_of(exploration), UnsavedState(exploration)
         self._version = 0
         self._noise = Noise(seed).to(policy.device)
         self._acting = acting = Acting(policy, exploration, self._noise, learning.num_envs if learning else None)
@@ -162,9 +165,11 @@ class PolicyRunner(Player):
         return self._builder.flush([self._unacted(*rows) for rows in ready], live_streams, self._version, self._blanks)
 
     def state_dict(self) -> dict[str, Any]:
+        self._unsaved.warn_if_changed(self._exploration)
         return {
             "noise": self._noise.state_dict(),
             "exploration": self._exploration.state_dict(),
+            "attributes": changed_attributes(self._exploration, self._initial_attributes),
             "agents": self._state,
             "recorder": self._builder and self._builder.state_dict(),
         }
@@ -172,6 +177,7 @@ class PolicyRunner(Player):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._noise.load_state_dict(state["noise"])
         self._exploration.load_state_dict(state["exploration"])
+        set_attributes(self._exploration, state.get("attributes", {}))
         self._state = {name: state["agents"][name].copy() for name in self._state}
         if self._builder is not None:
             self._builder.load_state_dict(state["recorder"])

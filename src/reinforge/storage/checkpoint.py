@@ -38,6 +38,9 @@ class _Manifest(BaseModel):
 
 def _split(tree: Any, arrays: Arrays, path: str) -> Any:
     """The tree as JSON, with each array moved into `arrays` and replaced by its key there."""
+    if isinstance(tree, torch.Tensor) and tree.dtype == torch.bfloat16:
+        # NumPy has no such type, and float32 holds it exactly.
+        return {**_split(tree.float(), arrays, path), "bfloat16": True}
     if isinstance(tree, np.ndarray | torch.Tensor):
         key = path if path not in arrays else f"{path}#{len(arrays)}"
         arrays[key] = np.asarray(tree if isinstance(tree, np.ndarray) else tree.numpy(force=True), order="C")
@@ -125,7 +128,8 @@ class Checkpoint:
 
         def join(node: dict[str, Any]) -> Any:
             if "$tensor" in node:
-                return torch.from_numpy(arrays[node["$tensor"]])
+                tensor = torch.from_numpy(arrays[node["$tensor"]])
+                return tensor.bfloat16() if "bfloat16" in node else tensor
             return arrays[node["$array"]] if "$array" in node else node
 
         return json.loads((self.path / f"{section}.json").read_bytes(), object_hook=join)

@@ -10,6 +10,8 @@ from reinforge.policy import Policy, PolicySpec
 
 
 def policies_section(policies: Mapping[str, Policy], trained: Collection[str]) -> dict[str, Any]:
+    for policy in policies.values():
+        policy.unsaved.warn_if_changed(policy)
     return {
         name: {"spec": it.spec.model_dump(mode="json"), "weights": it.snapshot(), "trained": name in trained}
         for name, it in policies.items()

@@ -39,6 +39,9 @@ class Target(nn.Module, Generic[Network]):
         for own, online in pairs:
             if isinstance(own, Tensor) and own.is_floating_point():
                 own.lerp_(online, share)
+            elif isinstance(own, Tensor):
+                # A mask or a count cannot be blended.
+                own.copy_(torch.where(due, online, own))
 
 
 class Critics(nn.Module):

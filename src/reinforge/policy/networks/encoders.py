@@ -75,7 +75,8 @@ class Encoder(nn.Module):
                 raise SettingsError(f"network.encoder: {network.encoder.name} should build an nn.Module")
             # Keras builds on a GPU if there is one, but the run chooses the device later.
             self.custom.cpu()
-            self.custom.register_load_state_dict_pre_hook(_match_counters)  # type: ignore[no-untyped-call]
+            if not isinstance(self.custom, torch.jit.ScriptModule):
+                self.custom.register_load_state_dict_pre_hook(_match_counters)  # type: ignore[no-untyped-call]
             taken = {leaf.name for leaf in leaves(self._space, self._root)}
             self._catalogued = [name for name in self.names if name not in taken]
         self.catalog = nn.ModuleList(
