@@ -388,5 +388,5 @@ def test_a_changed_list_that_is_not_saved_is_named_once(caplog):
         encoder_of(trainer).scales.append(2.0)
         trainer.train()
     assert [it.split(":")[0] for it in caplog.messages if "not saved" in it] == [
-        "Curriculum.scales has changed, but is not saved"
+        "body.encoder.custom.scales has changed, but is not saved"
     ]

@@ -24,13 +24,13 @@ class _Fingerprinter(pickle.Pickler):
 
 def _fingerprints(root: nn.Module) -> dict[str, int]:
     found = {}
-    for module in (it for it in root.modules() if is_users(type(it))):
-        for key, value in vars(module).items():
+    for path, module in root.named_modules():
+        for key, value in vars(module).items() if is_users(type(module)) else ():
             if key not in _OF_ANY_MODULE and not is_scalar(value) and not is_array(value):
                 # Pickling a user's object can raise anything, and such an object cannot be compared.
                 with suppress(Exception), io.BytesIO() as file:
                     _Fingerprinter(file).dump(value)
-                    found[f"{type(module).__name__}.{key}"] = hash(file.getvalue())
+                    found[f"{path or type(module).__name__}.{key}"] = hash(file.getvalue())
     return found
 
 
