@@ -104,7 +104,8 @@ def test_the_devices_noise_is_uniform_normal_and_counted(device):
 )
 def test_minibatches_as_tensors_give_the_same_update(experiment):
     with rf.Trainer(experiment) as trainer:
-        learner_of(trainer).keeps_on_device = True
+        for owner in (learner_of(trainer), *learner_of(trainer).minimizers):
+            owner.keeps_on_device = True
         trainer.train()
     assert same_weights(rf.train(experiment).policy(), trainer.policies["default"])
 

@@ -6,8 +6,7 @@ from gymnasium import spaces
 from torch import nn
 
 import reinforge as rf
-from reinforge.policy.connectors import ScaleReward
-from reinforge.policy.moments import RunningMeanStd, ScaleFreeMeanStd
+from reinforge.policy.normalization import RunningMeanStd, ScaleFreeMeanStd, ScaleReward
 from tests.support import quick, watch_tables
 from tests.toys import Counter
 

@@ -19,7 +19,8 @@ from reinforge.core.settings import Count, Positive
 from reinforge.core.spaces import Array, Arrays, Leaf, choices
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
-from reinforge.policy.networks.distributions import Choice, SquashedGaussian
+from reinforge.policy.networks.continuous import SquashedGaussian
+from reinforge.policy.networks.distributions import Choice
 from reinforge.policy.networks.head import ActionDistribution
 
 _DISCRETE_ENTROPY_SHARE = 0.3

@@ -17,7 +17,7 @@ from reinforge.core.spaces import Array, Arrays, Leaf
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
 from reinforge.policy.networks.body import Body
-from reinforge.policy.networks.distributions import Deterministic
+from reinforge.policy.networks.continuous import Deterministic
 
 
 @register("algorithm", "td3")

@@ -11,7 +11,7 @@ from reinforge.core.parts import Part, register
 from reinforge.core.settings import Count, InvalidSettings, Natural
 from reinforge.core.spaces import Leaf
 from reinforge.learner import Learner
-from reinforge.policy.networks.distributions import SquashedGaussian
+from reinforge.policy.networks.continuous import SquashedGaussian
 
 
 @register("algorithm", "tqc")

@@ -2,18 +2,21 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import ModuleType
 
 import torch
 
 
-@contextmanager
-def default_device(device: torch.device) -> Iterator[None]:
+def default_device(device: torch.device) -> AbstractContextManager[object]:
     """Inside `with`, a call such as `torch.arange(4)` makes its tensor on this device."""
-    with ExitStack() as scopes:
-        if device.type != "cpu":
-            scopes.enter_context(device)
-        # Keras would move every input to a GPU whenever the machine has one.
-        if (keras := sys.modules.get("keras")) and keras.backend.backend() == "torch":
-            scopes.enter_context(keras.device(str(device)))
+    if (keras := sys.modules.get("keras")) is None or keras.backend.backend() != "torch":
+        return nullcontext() if device.type == "cpu" else device
+    return _with_keras(keras, device)
+
+
+@contextmanager
+def _with_keras(keras: ModuleType, device: torch.device) -> Iterator[None]:
+    """Left to itself, Keras moves every input to a GPU whenever the machine has one."""
+    with keras.device(str(device)), nullcontext() if device.type == "cpu" else device:
         yield

@@ -11,7 +11,7 @@ import numpy as np
 from reinforge.core.contract import ActionWriter, AgentSpec, ObservationReader, SpaceViolation
 from reinforge.core.contract.observations import is_omitted
 from reinforge.core.contract.spec import mask_in
-from reinforge.core.contract.values import read_flag, read_reward
+from reinforge.core.contract.values import numbers_in, read_flag, read_reward
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Arrays
@@ -31,7 +31,6 @@ from reinforge.envs.adapter import (
     same_rows,
     set_attributes,
 )
-from reinforge.envs.infos import numbers_in
 
 Env = gym.Env[Any, Any]
 

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from reinforge.core.contract import ActionWriter, AgentSpec, ObservationReader, SpaceViolation
 from reinforge.core.contract.observations import all_finite, conform, is_omitted, pick
 from reinforge.core.contract.spec import MASK_KEYS, mask_in
-from reinforge.core.contract.values import shaped
+from reinforge.core.contract.values import info_of, numbers_in, shaped
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Arrays
@@ -27,7 +27,6 @@ from reinforge.envs.adapter import (
     same_rows,
     set_attributes,
 )
-from reinforge.envs.infos import info_of, numbers_in
 
 logger = logging.getLogger("reinforge")
 

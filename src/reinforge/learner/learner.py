@@ -13,23 +13,21 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.capture import Adam, Engine, Noise, default_device
-from reinforge.capture.named import CapturedDictFunction, Tensors, engine_of
+from reinforge.capture.named import CapturedDictFunction, Tensors, engine_of, power_of_two
 from reinforge.core.contract.values import as_number
 from reinforge.core.distributed import LearnerGroup
 from reinforge.core.errors import SettingsError
 from reinforge.core.schedules import Schedule, Schedules
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Arrays
-from reinforge.data.table import ROW_COLUMNS, OfflineData, Table, name_is_taken
-from reinforge.learner.minibatches import MEMORIES, split_into_minibatches
+from reinforge.data.table import ROW_COLUMNS, OfflineData, Table, name_is_taken, split_evenly_padded
 from reinforge.learner.minimizer import Loss, Minimizer
-from reinforge.learner.objective import AlgorithmLike
 from reinforge.learner.objective_state import ObjectiveState
 from reinforge.policy import Policy
-from reinforge.policy.moments import RunningMeanStd
-from reinforge.policy.networks.layers import bfloat16, weight_noise
-from reinforge.policy.networks.modes import evaluating, start_training
+from reinforge.policy.networks.modes import bfloat16, evaluating, start_training, weight_noise
+from reinforge.policy.normalization import RunningMeanStd
 
+_MEMORIES = "memory", "critic_memory"
 _TRAINERS_METRICS = "steps", "episodes", "engine"
 SHARED_STATE = "objective", "reward_model", "optimizers"
 """The entries of a learner's state that are the same in all its peers."""
@@ -39,6 +37,14 @@ class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class AlgorithmLike(Protocol):
+    """Builds an `Objective` and a `RewardModel`. Those classes import this module, so they cannot be named here."""
+
+    def build(self, learner: "Learner") -> Any: ...
+
+    def build_reward_model(self, learner: "Learner") -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -127,7 +133,8 @@ class Learner:
     def rewards(self, table: Table, rows: Array) -> Array:
         """The reward that follows each of these trainable rows, as connectors and curiosity shape it."""
         from_env = self.policy.connectors.shape_reward(table["reward"][table["next"][rows]])
-        return self._reward_model.reward(table, rows, from_env)
+        rewards: Array = self._reward_model.reward(table, rows, from_env)
+        return rewards
 
     def uploaded(self, columns: Arrays) -> dict[str, Any]:
         """On the device, if that is a GPU."""
@@ -145,7 +152,7 @@ class Learner:
         policy = self.policy
         names = [*policy.input_names, *policy.spec.critic_spaces, *policy.head.by_leaf, *columns]
         index, valid = table.partition(table.trainable, policy.window)
-        table = Table(self.uploaded({name: table[name] for name in (*names, *MEMORIES) if name in table.columns}))
+        table = Table(self.uploaded({name: table[name] for name in (*names, *_MEMORIES) if name in table.columns}))
         for _ in range(count):
             order = self.random.permutation(len(index))
             yield split_into_minibatches(table, names, index[order], valid[order], self.shard(size))
@@ -203,7 +210,9 @@ class Learner:
         names = (f"{name or 'minimizer'}_{number}" if number > 1 else name for number in itertools.count(1))
         name = next(it for it in names if it not in [other.name for other in self.minimizers])
         rate = self.schedule(f"{name}_learning_rate" if name else "learning_rate", learning_rate)
-        self.minimizers.append(Minimizer(self, loss, adam, rate, name, after, (held, self._warming), self._group))
+        self.minimizers.append(
+            Minimizer(self.capture, loss, adam, rate, name, after, (held, self._warming), self._group)
+        )
         return self.minimizers[-1]
 
     def log(self, name: str, value: Any) -> None:
@@ -278,3 +287,19 @@ class Learner:
             self._objective_state.load_state_dict(state["holdings"])
         self.noise.load_state_dict(state["noise"])
         self.random.bit_generator.state = state["random"]
+
+
+def split_into_minibatches(table: Table, names: list[str], index: Array, valid: Array, size: int) -> Iterator[Arrays]:
+    """Deals windows [count, length] into batches [length, size], each window with the memory at its start."""
+    place, real = split_evenly_padded(len(index), min(max(size // index.shape[1], 1), power_of_two(len(index))))
+    index = index[place].swapaxes(1, 2)
+    memories = [name for name in _MEMORIES if name in table.columns]
+    valid = (valid[place] & real[..., None]).swapaxes(1, 2)
+    if isinstance(first := table[names[0]], Tensor):
+        rows, real_rows = (torch.tensor(it.copy(), device=first.device) for it in (index, valid))
+        for own, kept in zip(rows, real_rows, strict=True):
+            yield {it: table[it][own] for it in names} | {it: table[it][own[0]] for it in memories} | {"valid": kept}
+        return
+    columns = table.gather(names, index) | table.gather(memories, index[:, 0]) | {"valid": valid}
+    for batch in range(len(index)):
+        yield {name: column[batch] for name, column in columns.items()}

@@ -2,20 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from reinforge.capture import Adam
-from reinforge.capture.named import Tensors
+from reinforge.capture.named import CapturedDictFunction, Tensors
 from reinforge.core.distributed import LearnerGroup
 from reinforge.core.errors import TrainingError
 from reinforge.core.spaces import Array, Arrays
-
-if TYPE_CHECKING:
-    from reinforge.learner.learner import Learner
 
 Loss = Callable[[Tensors], tuple[Tensor, Tensors]]
 """From a minibatch to the loss and other results. Those that are single numbers are logged."""
@@ -30,7 +27,7 @@ class Minimizer:
 
     def __init__(
         self,
-        learner: "Learner",
+        capture: Callable[..., CapturedDictFunction],
         loss: Loss,
         adam: Adam,
         rate: Tensor,
@@ -41,7 +38,7 @@ class Minimizer:
     ) -> None:
         """`held` is parameters, and a flag that keeps them as they are while it is true."""
         self._loss, self._adam, self._rate, self._after, self._held = loss, adam, rate, after, held
-        self._learner = learner
+        self.keeps_on_device = not rate.is_cpu
         self.name = name
         self.prefix = f"{name}_" if name else ""
         self._logged: list[str] = []
@@ -49,7 +46,7 @@ class Minimizer:
         self._norms: list[Array] = []
         self._cuts: int | None = None
         label = f"{name} update".strip()
-        capture = partial(learner.capture, reads=(loss, after, adam))
+        capture = partial(capture, reads=(loss, after, adam))
         self._measure = capture(lambda minibatch: {"loss": loss(minibatch)[0]}, f"validation of the {label}")
         self._combine: Callable[[], None] | None = None
         if group is None:
@@ -101,9 +98,7 @@ class Minimizer:
             # Recordings for other shapes still treat parameters as one group that now count their steps apart.
             self._step.forget()
             self._cuts = None
-        outputs: dict[str, Any] = (
-            self._step.on_device(minibatch) if self._learner.keeps_on_device else self._step(minibatch)
-        )
+        outputs: dict[str, Any] = self._step.on_device(minibatch) if self.keeps_on_device else self._step(minibatch)
         if self._cuts is None:
             self._cuts = len(self._adam.cuts)
         self._results.append(outputs.pop("numbers"))

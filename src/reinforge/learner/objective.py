@@ -1,21 +1,17 @@
 """What an algorithm hands to a learner."""
 
-from typing import TYPE_CHECKING, Protocol
-
 from torch import nn
 
 from reinforge.core.spaces import Array
 from reinforge.data.table import Table
+from reinforge.learner.learner import Learner
 from reinforge.policy import Policy
-
-if TYPE_CHECKING:
-    from reinforge.learner.learner import Learner
 
 
 class Objective(nn.Module):
     """An algorithm's extra networks and its losses. Modules that it holds are saved with the run."""
 
-    def __init__(self, learner: "Learner") -> None:
+    def __init__(self, learner: Learner) -> None:
         super().__init__()
         self.learner = learner
 
@@ -31,7 +27,7 @@ class Objective(nn.Module):
 class RewardModel(nn.Module):
     """Turns the env's rewards into those that are learned from. This one leaves them as they are."""
 
-    def __init__(self, learner: "Learner") -> None:
+    def __init__(self, learner: Learner) -> None:
         super().__init__()
         self.learner = learner
 
@@ -40,9 +36,3 @@ class RewardModel(nn.Module):
 
     def reward(self, table: Table, rows: Array, from_env: Array) -> Array:
         return from_env
-
-
-class AlgorithmLike(Protocol):
-    def build(self, learner: "Learner") -> Objective: ...
-
-    def build_reward_model(self, learner: "Learner") -> RewardModel: ...

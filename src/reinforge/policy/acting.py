@@ -2,20 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import torch
 
 from reinforge.capture import Noise, default_device
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
+from reinforge.policy.base import BasePolicy
 from reinforge.policy.exploration import Exploration, Situation
 from reinforge.policy.networks.encoders import zeros_for
-from reinforge.policy.networks.layers import weight_noise
-from reinforge.policy.networks.modes import evaluating
-
-if TYPE_CHECKING:
-    from reinforge.policy.policy import Policy
+from reinforge.policy.networks.modes import evaluating, weight_noise
 
 _EXPLORATION = "exploration/"
 
@@ -27,7 +23,7 @@ class Acting:
     `world` says which of them each row is from, and a critic's memory is stepped as well.
     """
 
-    def __init__(self, policy: "Policy", exploration: Exploration, noise: Noise, num_envs: int | None = None) -> None:
+    def __init__(self, policy: BasePolicy, exploration: Exploration, noise: Noise, num_envs: int | None = None) -> None:
         self.policy, self.exploration, self.noise, self._num_envs = policy, exploration, noise, num_envs
         self.training = num_envs is not None
         self._explorer_state = exploration.initial_state()

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,16 +15,14 @@ from reinforge.core.contract.spec import mask_in
 from reinforge.core.errors import InputError
 from reinforge.core.spaces import Arrays
 from reinforge.policy.acting import Acting
+from reinforge.policy.base import BasePolicy
 from reinforge.policy.exploration import Greedy, Sample
-
-if TYPE_CHECKING:
-    from reinforge.policy.policy import Policy
 
 
 class Actor:
     """Takes the env's observations and returns its actions. It holds one agent's memory."""
 
-    def __init__(self, policy: "Policy", explore: bool, seed: int | None) -> None:
+    def __init__(self, policy: BasePolicy, explore: bool, seed: int | None) -> None:
         agent = policy.spec.agent
         self._policy = policy
         noise = Noise(secrets.randbits(62) if seed is None else seed).to(policy.device)

@@ -1,18 +1,21 @@
-"""Transforms between env and policy."""
+"""Connectors transform what passes between an env and a policy. This is their base class and their pipeline."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from gymnasium import spaces as gym_spaces
 from torch import Tensor, nn
 
+from reinforge.capture import default_device
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import register
-from reinforge.core.settings import Count, Positive, suggestion
-from reinforge.core.spaces import Array, Space, choices, is_image
-from reinforge.policy.moments import ScaleFreeMeanStd
+from reinforge.core.parts import Part
+from reinforge.core.settings import suggestion
+from reinforge.core.spaces import Array, Space
+from reinforge.data.table import Table
+from reinforge.policy.networks.encoders import zeros_for
+from reinforge.policy.networks.modes import evaluating
 
 Spaces = Mapping[str, Space]
 REWARD_SHAPERS = {"scale_reward", "clip_reward"}
@@ -56,7 +59,7 @@ class Connector(nn.Module):
         return reward
 
 
-def _selected(spaces: Spaces, keys: tuple[str, ...] | None, default: list[str], owner: str) -> list[str]:
+def select_inputs(spaces: Spaces, keys: tuple[str, ...] | None, default: list[str], owner: str) -> list[str]:
     """The inputs that `keys` name, in full or as they stand in the observation. A key covers all that it nests."""
     names: list[str] = []
     for key in keys or ():
@@ -67,152 +70,129 @@ def _selected(spaces: Spaces, keys: tuple[str, ...] | None, default: list[str], 
     return default if keys is None else list(dict.fromkeys(names))
 
 
-def _boxes(spaces: Spaces, keys: tuple[str, ...] | None, owner: str, integers: bool = True) -> list[str]:
-    boxes = [name for name, space in spaces.items() if isinstance(space, gym_spaces.Box)]
-    default = [
-        name
-        for name in boxes
-        if name != "previous_action" and not is_image(spaces[name]) and (integers or spaces[name].dtype.kind == "f")  # type: ignore[union-attr]
-    ]
-    names = _selected(spaces, keys, default, owner)
-    if others := [name for name in names if name not in boxes]:
-        raise SettingsError(f"connectors: {owner} takes Box inputs, but {others[0]} is {spaces[others[0]]}")
-    return names
+class AsVector(Connector):
+    """Gives a Dict observation to a network that learned from a dataset's columns as one vector."""
+
+    def __init__(self, spaces: Spaces, places: tuple[int, ...]) -> None:
+        super().__init__({"observation": gym_spaces.Box(-np.inf, np.inf, (len(places),))})
+        self._names = list(spaces)
+        runs = np.split(np.array(places), np.flatnonzero(np.diff(places) != 1) + 1)
+        self._slices = [slice(int(run[0]), int(run[-1]) + 1) for run in runs]
+
+    def forward(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
+        flat = torch.cat([inputs[name].reshape(inputs[name].shape[0], -1).float() for name in self._names], 1)
+        return {"observation": torch.cat([flat[:, it] for it in self._slices], 1)}, state
 
 
-@register("connector", "normalize")
-class Normalize(Connector):
-    """Standardises Box inputs other than images by their running mean and deviation, then clips them."""
+def _overrides(connector: Connector, method: str) -> bool:
+    return getattr(type(connector), method) is not getattr(Connector, method)
+
+
+def _own(state: Tensors, index: int) -> Tensors:
+    prefix = f"connector/{index}/"
+    return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+
+
+def _named(state: Tensors, index: int) -> Tensors:
+    return {f"connector/{index}/{name}": value for name, value in state.items()}
+
+
+class Pipeline(nn.Module):
+    """Connectors up to the last one with a state run once, in `observe`, and tables store their output.
+
+    The rest run in `forward`, inside every pass of the network, so stored rows always meet today's statistics.
+    """
 
     def __init__(
-        self, spaces: Spaces, keys: tuple[str, ...] | None = None, limit: Positive = 10.0, integers: bool = True
+        self, parts: Sequence[Part], spaces: Spaces, action_size: int, trust_code: bool, vector: tuple[int, ...] = ()
     ) -> None:
-        super().__init__(spaces)
-        self.names, self.limit = _boxes(spaces, keys, "normalize", integers), limit
-        self.statistics = {name: ScaleFreeMeanStd(spaces[name].shape or (), spaces[name].dtype) for name in self.names}
-        self.moments = nn.ModuleList(self.statistics.values())
-        self.spaces |= {name: gym_spaces.Box(-limit, limit, spaces[name].shape) for name in self.names}
-
-    def forward(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-        standardized = {name: moments.standardize(inputs[name]) for name, moments in self.statistics.items()}
-        return {name: values.clamp(-self.limit, self.limit) for name, values in standardized.items()}, state
-
-    def fit(self, inputs: Tensors) -> None:
-        for name, moments in self.statistics.items():
-            moments.update(inputs[name].numpy(force=True))
-
-
-@register("connector", "clip")
-class Clip(Connector):
-    """Clips Box inputs other than images."""
-
-    def __init__(self, spaces: Spaces, low: float = -10, high: float = 10, keys: tuple[str, ...] | None = None) -> None:
-        super().__init__(spaces)
-        if low >= high:
-            raise SettingsError(f"connectors: clip needs low below high, but they are {low} and {high}")
-        self.names, self.low, self.high = _boxes(spaces, keys, "clip"), low, high
-        self.spaces |= {name: gym_spaces.Box(low, high, spaces[name].shape) for name in self.names}
-
-    def forward(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-        return {name: inputs[name].float().clamp(self.low, self.high) for name in self.names}, state
-
-
-def _stacked(space: Space, frames: int) -> Space:
-    def repeat(values: Array) -> Array:
-        return np.stack([values] * frames)
-
-    if isinstance(space, gym_spaces.Box):
-        return gym_spaces.Box(repeat(space.low), repeat(space.high), dtype=np.dtype(space.dtype).type)
-    if isinstance(space, gym_spaces.MultiBinary):
-        return gym_spaces.MultiBinary((frames, *space.shape))
-    start, count = np.stack(choices(space) or ())
-    return gym_spaces.MultiDiscrete(repeat(count), np.dtype(space.dtype).type, start=repeat(start))
-
-
-@register("connector", "frame_stack")
-class FrameStack(Connector):
-    """Stacks the last `frames` values on a new first axis, oldest first. An episode's first one fills the stack."""
-
-    def __init__(self, spaces: Spaces, frames: Count = 4, keys: tuple[str, ...] | None = None) -> None:
-        super().__init__(spaces)
-        self.names = _selected(spaces, keys, list(spaces), "frame_stack")
-        self.spaces |= {name: _stacked(spaces[name], frames) for name in self.names}
+        super().__init__()
+        chain: list[Connector] = [AsVector(spaces, vector)] if vector else []
+        stages, first = [dict(spaces), *(it.spaces for it in chain)], len(chain)
+        for part in parts:
+            connector = part.build(stages[-1], trust_code=trust_code, action_size=action_size)
+            if not isinstance(connector, Connector):
+                raise SettingsError(f"connectors: {part.name} should be a subclass of reinforge.Connector")
+            _check_outputs(part.name, connector, stages[-1])
+            chain.append(connector)
+            stages.append(connector.spaces)
+        # Weights keep their names with or without the vector's connector, which has none.
+        self.connectors = nn.ModuleList(chain[first:])
+        split = max((at + 1 for at, it in enumerate(chain) if it.initial_state() or it.reads_reward), default=0)
+        self._chain, self._stateful, self._stateless = chain, chain[:split], chain[split:]
+        for part, connector in zip(parts, self._stateful[first:], strict=False):
+            if _overrides(connector, "fit"):
+                raise SettingsError(
+                    f"connectors: {part.name} keeps statistics, so put it after {parts[split - first - 1].name}"
+                )
+        self._fitted = max((at + 1 for at, it in enumerate(self._stateless) if _overrides(it, "fit")), default=0)
+        self.stored_spaces, self.spaces = stages[split], stages[-1]
+        self.reads_reward = any(connector.reads_reward for connector in chain)
+        self.observes = split > 0
 
     def initial_state(self) -> Tensors:
-        stacks = {name: np.zeros(self.spaces[name].shape or (), self.spaces[name].dtype) for name in self.names}
-        return {name: torch.from_numpy(stack) for name, stack in stacks.items()} | {"started": torch.tensor(False)}
+        state: Tensors = {}
+        for index, connector in enumerate(self._stateful):
+            state |= _named(connector.initial_state(), index)
+        return state
 
-    def forward(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-        stacks = {}
-        for name in self.names:
-            newest = inputs[name][:, None]
-            started = state["started"].reshape(-1, *[1] * (newest.ndim - 1))
-            stacks[name] = torch.where(started, torch.cat([state[name][:, 1:], newest], 1), newest)
-        return stacks, stacks | {"started": torch.ones_like(state["started"])}
-
-
-@register("connector", "previous_action")
-class PreviousAction(Connector):
-    """Adds the agent's last action, encoded and followed by a 1. Before its first action, all is 0."""
-
-    def __init__(self, spaces: Spaces, action_size: int) -> None:
-        super().__init__(spaces)
-        self._size = action_size + 1
-        self.spaces["previous_action"] = gym_spaces.Box(-np.inf, np.inf, (self._size,))
-
-    def initial_state(self) -> Tensors:
-        return {"action": torch.zeros(self._size)}
-
-    def forward(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-        return {"previous_action": state["action"]}, state
+    def observe(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
+        """The inputs that change, and the next state."""
+        changed: Tensors = {}
+        following: Tensors = {}
+        for index, connector in enumerate(self._stateful):
+            outputs, own = connector(inputs | changed, _own(state, index))
+            changed |= outputs
+            following |= _named(own, index)
+        return changed, following
 
     def after_action(self, state: Tensors, action: Tensor) -> Tensors:
-        return {"action": torch.cat([action, torch.ones_like(action[:, :1])], 1)}
+        following: Tensors = {}
+        for index, connector in enumerate(self._stateful):
+            following |= _named(connector.after_action(_own(state, index), action), index)
+        return following
 
+    def forward(self, stored: Tensors) -> Tensors:
+        """From stored inputs to the network's, both [length, batch, ...]."""
+        inputs = {name: stored[name].flatten(0, 1) for name in self.stored_spaces}
+        for connector in self._stateless:
+            inputs |= connector(inputs, {})[0]
+        leading = stored[next(iter(self.stored_spaces))].shape[:2] if self.stored_spaces else ()
+        return {name: torch.unflatten(inputs[name], 0, leading) for name in self.spaces}
 
-@register("connector", "previous_reward")
-class PreviousReward(Connector):
-    """Adds the reward since the agent's last action, as the env gave it. Before its first action, that is 0."""
-
-    reads_reward = True
-
-    def __init__(self, spaces: Spaces) -> None:
-        super().__init__(spaces)
-        self.spaces["previous_reward"] = gym_spaces.Box(-np.inf, np.inf, (1,))
-
-    def forward(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-        return {"previous_reward": inputs["reward"][:, None]}, state
-
-
-@register("connector", "scale_reward")
-class ScaleReward(Connector):
-    """Multiplies rewards by `factor`. Without one, divides them by the spread of discounted returns and clips them."""
-
-    def __init__(self, spaces: Spaces, factor: Positive | None = None, limit: Positive | None = None) -> None:
-        super().__init__(spaces)
-        if factor is not None and limit is not None:
-            raise SettingsError("connectors: scale_reward's limit does not apply with a factor. Add clip_reward.")
-        self.factor, self.limit = factor, limit or 10.0
-        self.returns = ScaleFreeMeanStd()
+    def fit(self, table: Table, rows: Array, device: torch.device) -> None:
+        if not self._fitted or not len(rows):
+            return
+        inputs = {name: torch.from_numpy(table[name].take(rows, 0)).to(device) for name in self.stored_spaces}
+        with torch.no_grad(), default_device(device):
+            for connector in self._stateless[: self._fitted - 1]:
+                connector.fit(inputs)
+                inputs |= connector(inputs, {})[0]
+            self._stateless[self._fitted - 1].fit(inputs)
 
     def fit_returns(self, returns: Array) -> None:
-        self.returns.update(returns)
+        for connector in self._chain:
+            connector.fit_returns(returns)
 
     def shape_reward(self, reward: Array) -> Array:
-        if self.factor is not None:
-            return reward * self.factor
-        # Equal returns, as in a one-step task with a constant reward, have no spread to go by.
-        spread = max(float(self.returns.deviation), 0.1 * abs(float(self.returns.mean)))
-        shaped: Array = (reward / spread).clip(-self.limit, self.limit)
-        return shaped
+        for connector in self._chain:
+            reward = connector.shape_reward(reward)
+        return reward
 
 
-@register("connector", "clip_reward")
-class ClipReward(Connector):
-    def __init__(self, spaces: Spaces, limit: Positive = 1.0) -> None:
-        super().__init__(spaces)
-        self.limit = limit
-
-    def shape_reward(self, reward: Array) -> Array:
-        clipped: Array = reward.clip(-self.limit, self.limit)
-        return clipped
+def _check_outputs(name: str, connector: Connector, spaces: Spaces) -> None:
+    """A dry run, as an output that differs from its declared space would otherwise fail far from its cause."""
+    inputs = zeros_for(spaces, 2) | ({"reward": torch.zeros(2)} if connector.reads_reward else {})
+    state = {key: value.expand(2, *value.shape) for key, value in connector.initial_state().items()}
+    with torch.no_grad(), evaluating(connector):
+        outputs = inputs | connector(inputs, state)[0]
+    if dropped := spaces.keys() - connector.spaces.keys():
+        raise SettingsError(f"connectors: {name} may change or add inputs, but it removes {dropped.pop()}")
+    declared = zeros_for(connector.spaces, 2)
+    for key in (outputs.keys() | declared.keys()) - {"reward"}:
+        found, wanted = (
+            f"{tuple(side[key].shape[1:])} {side[key].dtype}" if key in side else "nothing"
+            for side in (outputs, declared)
+        )
+        if found != wanted:
+            raise SettingsError(f"connectors: {name} gives {found} for '{key}', but its `spaces` declares {wanted}")

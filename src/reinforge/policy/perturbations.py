@@ -12,7 +12,8 @@ from reinforge.core.parts import register
 from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count, Fraction, NonNegative, Positive
 from reinforge.policy.exploration import Exploration, Situation, sometimes_random
-from reinforge.policy.networks.distributions import Choice, Continuous, Distribution, draw_softmax
+from reinforge.policy.networks.continuous import Continuous
+from reinforge.policy.networks.distributions import Choice, Distribution, draw_softmax
 from reinforge.policy.networks.head import ActionDistribution
 from reinforge.policy.policy import Policy
 

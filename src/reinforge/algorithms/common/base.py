@@ -18,7 +18,8 @@ from reinforge.learner import Learner, Objective, RewardModel
 from reinforge.policy import Network, Policy, PolicySpec
 from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.policy.exploration import Exploration
-from reinforge.policy.networks.distributions import Deterministic, Distribution
+from reinforge.policy.networks.continuous import Deterministic
+from reinforge.policy.networks.distributions import Distribution
 
 
 class Algorithm(Settings):

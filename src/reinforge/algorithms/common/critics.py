@@ -11,7 +11,8 @@ from torch.nn import functional
 from reinforge.capture.named import Tensors
 from reinforge.policy import Policy
 from reinforge.policy.networks.distributions import Choice
-from reinforge.policy.networks.layers import in_precision, linear, mlp
+from reinforge.policy.networks.layers import linear, mlp
+from reinforge.policy.networks.modes import in_precision
 
 Network = TypeVar("Network", bound=nn.Module)
 

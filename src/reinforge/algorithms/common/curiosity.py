@@ -15,8 +15,8 @@ from reinforge.core.settings import Count, Settings
 from reinforge.core.spaces import Array
 from reinforge.data.table import Table
 from reinforge.learner import Learner, Minimizer
-from reinforge.policy.moments import RunningMeanStd
 from reinforge.policy.networks.distributions import Choice
+from reinforge.policy.normalization import RunningMeanStd
 
 # The first errors are so large that a scale over the whole run would hide all later ones.
 _RECENT_ROWS = 1000

@@ -17,13 +17,13 @@ from reinforge.core.settings import Fraction
 from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
 from reinforge.learner import Learner, Objective
-from reinforge.learner.minibatches import split_into_minibatches
+from reinforge.learner.learner import split_into_minibatches
 from reinforge.policy import Network, Policy
 from reinforge.policy.acting import Acting
 from reinforge.policy.exploration import Exploration
-from reinforge.policy.moments import RunningMeanStd
 from reinforge.policy.networks.head import ActionDistribution
 from reinforge.policy.networks.layers import linear
+from reinforge.policy.normalization import RunningMeanStd
 
 _VALUE_BATCH = 256
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from reinforge.core.contract import ActionWriter, ObservationReader, SpaceViolation
 from reinforge.core.contract.observations import is_omitted
-from reinforge.core.contract.values import read_reward
+from reinforge.core.contract.values import numbers_in, read_reward
 from reinforge.core.errors import BrokenContract, EnvError, ReinforgeError
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Arrays
@@ -27,7 +27,6 @@ from reinforge.envs.adapter import (
     env_error,
     same_rows,
 )
-from reinforge.envs.infos import numbers_in
 from reinforge.envs.multi.apis import Game, Turn
 from reinforge.envs.multi.groups import AgentGroups
 

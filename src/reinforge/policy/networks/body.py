@@ -9,9 +9,9 @@ from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
 from reinforge.core.spaces import Space
 from reinforge.policy.networks.encoders import Encoder
-from reinforge.policy.networks.layers import in_precision, mlp
+from reinforge.policy.networks.layers import mlp
 from reinforge.policy.networks.memory import Memory
-from reinforge.policy.networks.modes import evaluating
+from reinforge.policy.networks.modes import evaluating, in_precision
 from reinforge.policy.networks.spec import Network, PolicySpec
 
 

@@ -1,8 +1,6 @@
 """Plain layers, built as the network settings say."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import TypeVar
 
@@ -10,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reinforge.capture import Noise
+from reinforge.policy.networks.modes import WEIGHT_NOISE
 from reinforge.policy.networks.spec import Network
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
@@ -33,40 +31,6 @@ def initialized(layer: Layer, network: Network, gain: float = 2**0.5) -> Layer:
     return layer
 
 
-_weight_noise: ContextVar[Noise | None] = ContextVar("weight_noise", default=None)
-
-
-@contextmanager
-def weight_noise(noise: Noise | None) -> Iterator[None]:
-    """Noisy layers draw from `noise` inside this. Elsewhere they use their mean weights."""
-    token = _weight_noise.set(noise)
-    try:
-        yield
-    finally:
-        _weight_noise.reset(token)
-
-
-_bfloat16: ContextVar[bool] = ContextVar("bfloat16", default=False)
-
-
-@contextmanager
-def bfloat16(enabled: bool) -> Iterator[None]:
-    """Inside this, the layers that `in_precision` calls multiply in bfloat16."""
-    token = _bfloat16.set(enabled)
-    try:
-        yield
-    finally:
-        _bfloat16.reset(token)
-
-
-def in_precision(layers: Callable[[], Tensor], device: torch.device) -> Tensor:
-    """For the wide layers only: memory, distributions and losses need float32."""
-    if not _bfloat16.get():
-        return layers()
-    with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
-        return layers().float()
-
-
 class NoisyLinear(nn.Linear):
     """Factorised Gaussian noise of a learned size on the weights (Fortunato et al. 2018), drawn anew for each row."""
 
@@ -77,7 +41,7 @@ class NoisyLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         mean = super().forward(input)
-        if (noise := _weight_noise.get()) is None:
+        if (noise := WEIGHT_NOISE.get()) is None:
             return mean
         before, after = (it.sign() * it.abs().sqrt() for it in (noise.normal(input.shape), noise.normal(mean.shape)))
         return mean + after * functional.linear(input * before, self.weight_spread, self.bias_spread)

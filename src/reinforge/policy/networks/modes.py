@@ -1,9 +1,13 @@
-"""Training and evaluation mode. A module rests in the mode that its owner gave it, and learns in that mode."""
+"""The modes in which a network runs: training or evaluation, with or without weight noise, in float32 or bfloat16."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+from reinforge.capture import Noise
 
 
 def start_training(root: nn.Module) -> None:
@@ -30,3 +34,37 @@ def evaluating(root: nn.Module, but: nn.Module | None = None) -> Iterator[None]:
         root.train(modes[root])
         for module, mode in modes.items():
             module.training = mode
+
+
+WEIGHT_NOISE: ContextVar[Noise | None] = ContextVar("weight_noise", default=None)
+
+
+@contextmanager
+def weight_noise(noise: Noise | None) -> Iterator[None]:
+    """Noisy layers draw from `noise` inside this. Elsewhere they use their mean weights."""
+    token = WEIGHT_NOISE.set(noise)
+    try:
+        yield
+    finally:
+        WEIGHT_NOISE.reset(token)
+
+
+_bfloat16: ContextVar[bool] = ContextVar("bfloat16", default=False)
+
+
+@contextmanager
+def bfloat16(enabled: bool) -> Iterator[None]:
+    """Inside this, the layers that `in_precision` calls multiply in bfloat16."""
+    token = _bfloat16.set(enabled)
+    try:
+        yield
+    finally:
+        _bfloat16.reset(token)
+
+
+def in_precision(layers: Callable[[], Tensor], device: torch.device) -> Tensor:
+    """For the wide layers only: memory, distributions and losses need float32."""
+    if not _bfloat16.get():
+        return layers()
+    with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
+        return layers().float()

@@ -1,14 +1,20 @@
-"""Running mean and variance."""
+"""Running statistics, and the connectors that normalise or clip observations and rewards."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces as gym_spaces
 from torch import Tensor, nn
 
+from reinforge.capture.named import Tensors
 from reinforge.core.distributed import LearnerGroup
-from reinforge.core.spaces import Array
+from reinforge.core.errors import SettingsError
+from reinforge.core.parts import register
+from reinforge.core.settings import Positive
+from reinforge.core.spaces import Array, is_image
+from reinforge.policy.connectors import Connector, Spaces, select_inputs
 
 _EPSILON = 1e-8
 
@@ -108,3 +114,87 @@ class ScaleFreeMeanStd(RunningMeanStd):
     @property
     def deviation(self) -> Tensor:
         return (self.variance + self.epsilon).sqrt()
+
+
+def _boxes(spaces: Spaces, keys: tuple[str, ...] | None, owner: str, integers: bool = True) -> list[str]:
+    boxes = [name for name, space in spaces.items() if isinstance(space, gym_spaces.Box)]
+    default = [
+        name
+        for name in boxes
+        if name != "previous_action" and not is_image(spaces[name]) and (integers or spaces[name].dtype.kind == "f")  # type: ignore[union-attr]
+    ]
+    names = select_inputs(spaces, keys, default, owner)
+    if others := [name for name in names if name not in boxes]:
+        raise SettingsError(f"connectors: {owner} takes Box inputs, but {others[0]} is {spaces[others[0]]}")
+    return names
+
+
+@register("connector", "normalize")
+class Normalize(Connector):
+    """Standardises Box inputs other than images by their running mean and deviation, then clips them."""
+
+    def __init__(
+        self, spaces: Spaces, keys: tuple[str, ...] | None = None, limit: Positive = 10.0, integers: bool = True
+    ) -> None:
+        super().__init__(spaces)
+        self.names, self.limit = _boxes(spaces, keys, "normalize", integers), limit
+        self.statistics = {name: ScaleFreeMeanStd(spaces[name].shape or (), spaces[name].dtype) for name in self.names}
+        self.moments = nn.ModuleList(self.statistics.values())
+        self.spaces |= {name: gym_spaces.Box(-limit, limit, spaces[name].shape) for name in self.names}
+
+    def forward(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
+        standardized = {name: moments.standardize(inputs[name]) for name, moments in self.statistics.items()}
+        return {name: values.clamp(-self.limit, self.limit) for name, values in standardized.items()}, state
+
+    def fit(self, inputs: Tensors) -> None:
+        for name, moments in self.statistics.items():
+            moments.update(inputs[name].numpy(force=True))
+
+
+@register("connector", "clip")
+class Clip(Connector):
+    """Clips Box inputs other than images."""
+
+    def __init__(self, spaces: Spaces, low: float = -10, high: float = 10, keys: tuple[str, ...] | None = None) -> None:
+        super().__init__(spaces)
+        if low >= high:
+            raise SettingsError(f"connectors: clip needs low below high, but they are {low} and {high}")
+        self.names, self.low, self.high = _boxes(spaces, keys, "clip"), low, high
+        self.spaces |= {name: gym_spaces.Box(low, high, spaces[name].shape) for name in self.names}
+
+    def forward(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
+        return {name: inputs[name].float().clamp(self.low, self.high) for name in self.names}, state
+
+
+@register("connector", "scale_reward")
+class ScaleReward(Connector):
+    """Multiplies rewards by `factor`. Without one, divides them by the spread of discounted returns and clips them."""
+
+    def __init__(self, spaces: Spaces, factor: Positive | None = None, limit: Positive | None = None) -> None:
+        super().__init__(spaces)
+        if factor is not None and limit is not None:
+            raise SettingsError("connectors: scale_reward's limit does not apply with a factor. Add clip_reward.")
+        self.factor, self.limit = factor, limit or 10.0
+        self.returns = ScaleFreeMeanStd()
+
+    def fit_returns(self, returns: Array) -> None:
+        self.returns.update(returns)
+
+    def shape_reward(self, reward: Array) -> Array:
+        if self.factor is not None:
+            return reward * self.factor
+        # Equal returns, as in a one-step task with a constant reward, have no spread to go by.
+        spread = max(float(self.returns.deviation), 0.1 * abs(float(self.returns.mean)))
+        shaped: Array = (reward / spread).clip(-self.limit, self.limit)
+        return shaped
+
+
+@register("connector", "clip_reward")
+class ClipReward(Connector):
+    def __init__(self, spaces: Spaces, limit: Positive = 1.0) -> None:
+        super().__init__(spaces)
+        self.limit = limit
+
+    def shape_reward(self, reward: Array) -> Array:
+        clipped: Array = reward.clip(-self.limit, self.limit)
+        return clipped

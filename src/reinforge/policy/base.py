@@ -1,0 +1,79 @@
+"""The network of a policy: from observations to a distribution over actions."""
+
+import torch
+from torch import Tensor, nn
+
+from reinforge.capture.named import Tensors
+from reinforge.core.errors import SettingsError
+from reinforge.core.parts import Part
+from reinforge.policy.connectors import Pipeline
+from reinforge.policy.networks.body import Body
+from reinforge.policy.networks.cnn import CNN
+from reinforge.policy.networks.head import ActionDistribution, Head
+from reinforge.policy.networks.spec import PolicySpec
+
+
+def _encoded_action_size(spec: PolicySpec, trust_code: bool) -> int:
+    with torch.random.fork_rng(devices=[]):
+        return Head(spec, 1, trust_code).encoded_size
+
+
+class BasePolicy(nn.Module):
+    """Connectors, body and head. Inputs are named tensors [length, batch, ...]; a state is named [batch, ...]."""
+
+    def __init__(self, spec: PolicySpec, trust_code: bool = True) -> None:
+        super().__init__()
+        self.spec = spec
+        action_size = _encoded_action_size(spec, trust_code)
+        self.connectors = Pipeline(spec.connectors, spec.actor_spaces, action_size, trust_code, spec.vector)
+        self.body = Body(spec, self.connectors.spaces, trust_code)
+        if spec.network.cnn not in ("auto", "none") and not any(isinstance(it, CNN) for it in self.body.modules()):
+            raise SettingsError("network.cnn: no input is an image, or a grid with three axes or more")
+        self.head = Head(spec, self.body.size, trust_code)
+
+        # What only training needs. Critic-only inputs are normalised if the actor's are, and otherwise left alone.
+        normalize = [Part("connector", "normalize")] * any(part.name == "normalize" for part in spec.connectors)
+        self.critic_connectors = Pipeline(normalize, spec.critic_spaces, action_size, trust_code)
+        self.critic = self.new_critic_body(trust_code) if spec.critic else None
+
+    def new_critic_body(self, trust_code: bool = True, hidden: bool = True) -> Body:
+        """A fresh body like the actor's, which takes `critic_inputs`."""
+        network = self.spec.network if hidden else self.spec.network.model_copy(update={"hidden": ()})
+        spec = self.spec.model_copy(update={"network": network})
+        return Body(spec, self.connectors.spaces | self.critic_connectors.spaces, trust_code)
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.output.weight.device
+
+    @property
+    def window(self) -> int:
+        """The length of the windows that it learns from."""
+        return 1 if self.body.memory is None else self.spec.network.window
+
+    @property
+    def input_names(self) -> list[str]:
+        """The table columns that the actor reads."""
+        return [*self.connectors.stored_spaces, *(["mask"] if self.spec.agent.mask else [])]
+
+    def initial_memory(self, critic: bool = False) -> Tensors:
+        bodies = {"memory": self.body, "critic_memory": self.critic if critic else None}
+        memories = {name: body.memory for name, body in bodies.items() if body is not None}
+        return {name: memory.initial_state().detach() for name, memory in memories.items() if memory is not None}
+
+    def features(self, inputs: Tensors, state: Tensors) -> tuple[Tensor, Tensors]:
+        features, memory = self.body(self.connectors(inputs), state.get("memory"))
+        return features, {} if memory is None else {"memory": memory}
+
+    def forward(self, inputs: Tensors, state: Tensors) -> tuple[ActionDistribution, Tensors]:
+        features, state = self.features(inputs, state)
+        return self.head(features, inputs.get("mask")), state
+
+    def critic_inputs(self, inputs: Tensors) -> Tensors:
+        """The actor's inputs and the critic-only ones, after their connectors."""
+        return {**self.connectors(inputs), **self.critic_connectors(inputs)}
+
+    def critic_features(self, inputs: Tensors, state: Tensors) -> tuple[Tensor, Tensors]:
+        assert self.critic is not None
+        features, memory = self.critic(self.critic_inputs(inputs), state.get("critic_memory"))
+        return features, {} if memory is None else {"critic_memory": memory}

@@ -1,0 +1,191 @@
+"""Distributions over continuous actions."""
+
+import math
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch.nn import functional
+
+from reinforge.capture import Noise
+from reinforge.core.parts import register
+from reinforge.core.spaces import Simplex, Space
+from reinforge.policy.networks.distributions import Distribution
+
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+_HUGE_BOUND = 1e18
+
+
+def bounded(space: spaces.Box) -> np.ndarray:
+    """For each element, whether it has both bounds. Envs often write a dtype's limit for "none"."""
+    both: np.ndarray = (space.low.astype(float) > -_HUGE_BOUND) & (space.high.astype(float) < _HUGE_BOUND)
+    return both.ravel()
+
+
+class Continuous(Distribution):
+    """The base for a Box. Where an element has both bounds, -1 and 1 stand for them; elsewhere units are the env's."""
+
+    centre: Tensor
+    radius: Tensor
+    low: Tensor
+    high: Tensor
+    limit: Tensor
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__(space)
+        self.size = self.elements = math.prod(self.shape)
+        self._whole = np.dtype(space.dtype).kind != "f"
+        both = bounded(space)
+        low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
+        if self._whole:
+            low, high = low.clip(min=-(2.0**62)), high.clip(max=2.0**62)
+        inner_low, inner_high = np.where(both, low, -1), np.where(both, high, 1)
+        # Without both bounds, 0 stands for the legal value nearest to it. Whole numbers get equal shares of [-1, 1].
+        centre = np.where(both, (inner_low + inner_high) / 2, np.clip(0, low, high))
+        radius = (inner_high - inner_low) / 2 + 0.5 * (self._whole & both)
+        dtype = torch.float32 if space.dtype in (np.float16, np.float32) else torch.float64
+        for name, values in {"centre": centre, "radius": radius, "low": low, "high": high}.items():
+            self.register_buffer(name, torch.tensor(values, dtype=dtype), persistent=False)
+        self.register_buffer("limit", torch.tensor(np.where(both, 1, np.inf), dtype=torch.float32), persistent=False)
+
+    @classmethod
+    def fits(cls, space: Space) -> bool:
+        return isinstance(space, spaces.Box) and not isinstance(space, Simplex)
+
+    def random(self, parameters: Tensor, noise: Noise) -> Tensor:
+        shape = (*parameters.shape[:-1], self.elements)
+        return torch.where(self.limit == 1, 2 * noise.uniform(shape) - 1, noise.normal(shape))
+
+    def to_env(self, action: Tensor) -> Tensor:
+        value = self.centre + self.radius * action
+        return super().to_env((value.round() if self._whole else value).clamp(self.low, self.high))
+
+    def from_env(self, value: Tensor) -> Tensor:
+        offset = value.reshape(len(value), -1).double() - self.centre
+        return torch.where(self.radius > 0, offset / self.radius, 0).float()
+
+    def encode(self, action: Tensor) -> Tensor:
+        return action.clamp(-self.limit, self.limit)
+
+
+def _normal_log_prob(standardized: Tensor, log_std: Tensor) -> Tensor:
+    return -0.5 * standardized.square() - log_std - _HALF_LOG_TWO_PI
+
+
+@register("distribution", "gaussian")
+class Gaussian(Continuous):
+    """A diagonal Gaussian with a learned spread that ignores the observation. The env gets its sample clipped."""
+
+    def __init__(self, space: spaces.Box, log_std: float = 0.0) -> None:
+        super().__init__(space)
+        self.log_std = nn.Parameter(torch.full((self.size,), log_std))
+
+    def sample(self, parameters: Tensor, noise: Noise) -> Tensor:
+        return parameters + self.log_std.exp() * noise.normal(parameters.shape)
+
+    def mode(self, parameters: Tensor) -> Tensor:
+        return parameters
+
+    def log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
+        return _normal_log_prob((action - parameters) * (-self.log_std).exp(), self.log_std).sum(-1)
+
+    def entropy(self, parameters: Tensor) -> Tensor:
+        return (self.log_std + 0.5 + _HALF_LOG_TWO_PI).sum().expand(parameters.shape[:-1])
+
+
+class _Squashed(Continuous):
+    @classmethod
+    def fits(cls, space: Space) -> bool:
+        return super().fits(space) and isinstance(space, spaces.Box) and bool(bounded(space).all())
+
+
+def _log_tanh_slope(raw: Tensor) -> Tensor:
+    return 2 * (math.log(2) - raw - functional.softplus(-2 * raw))
+
+
+@register("distribution", "squashed_gaussian")
+class SquashedGaussian(_Squashed):
+    """The tanh of a Gaussian whose spread depends on the observation (Haarnoja et al. 2018, appendix C)."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__(space)
+        self.size = 2 * self.elements
+
+    def _moments(self, parameters: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = parameters.chunk(2, -1)
+        return mean, log_std.clamp(-10, 2)
+
+    def sample_with_log_prob(self, parameters: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+        """Differentiable, and exact even where tanh rounds to 1."""
+        mean, log_std = self._moments(parameters)
+        standardized = noise.normal(mean.shape)
+        raw = mean + log_std.exp() * standardized
+        return raw.tanh(), (_normal_log_prob(standardized, log_std) - _log_tanh_slope(raw)).sum(-1)
+
+    def sample(self, parameters: Tensor, noise: Noise) -> Tensor:
+        return self.sample_with_log_prob(parameters, noise)[0]
+
+    def mode(self, parameters: Tensor) -> Tensor:
+        return self._moments(parameters)[0].tanh()
+
+    def log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
+        mean, log_std = self._moments(parameters)
+        inside = action.clamp(-1 + 1e-6, 1 - 1e-6)
+        raw = 0.5 * (inside.log1p() - (-inside).log1p())
+        return (_normal_log_prob((raw - mean) * (-log_std).exp(), log_std) - _log_tanh_slope(raw)).sum(-1)
+
+    def entropy(self, parameters: Tensor) -> Tensor:
+        """There is no closed form: tanh's part is estimated by three-point Gauss-Hermite quadrature."""
+        mean, log_std = self._moments(parameters)
+        reach = 3**0.5 * log_std.exp()
+        slope = (_log_tanh_slope(mean - reach) + 4 * _log_tanh_slope(mean) + _log_tanh_slope(mean + reach)) / 6
+        return (log_std + 0.5 + _HALF_LOG_TWO_PI + slope).sum(-1)
+
+
+@register("distribution", "deterministic")
+class Deterministic(_Squashed):
+    """One action, the tanh of the outputs. It has no density, and sampling adds a little noise."""
+
+    def prepare(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        return outputs.tanh()
+
+    def sample(self, parameters: Tensor, noise: Noise) -> Tensor:
+        return (parameters + 0.1 * noise.normal(parameters.shape)).clamp(-1, 1)
+
+    def mode(self, parameters: Tensor) -> Tensor:
+        return parameters
+
+
+@register("distribution", "dirichlet")
+class Dirichlet(Distribution):
+    """For a Simplex. Concentrations stay above 1, so the density is finite. The greedy action is the mean."""
+
+    def __init__(self, space: Simplex) -> None:
+        super().__init__(space)
+        self.size = math.prod(self.shape)
+
+    @classmethod
+    def fits(cls, space: Space) -> bool:
+        return isinstance(space, Simplex)
+
+    def prepare(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        return 1 + torch.unflatten(functional.softplus(outputs), -1, (-1, self.shape[-1]))
+
+    def _family(self, parameters: Tensor) -> torch.distributions.Dirichlet:
+        return torch.distributions.Dirichlet(parameters, validate_args=False)
+
+    def sample(self, parameters: Tensor, noise: Noise) -> Tensor:
+        return self._family(parameters).sample().flatten(-2)
+
+    def mode(self, parameters: Tensor) -> Tensor:
+        return self._family(parameters).mean.flatten(-2)
+
+    def log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
+        shares = torch.unflatten(action.clamp(min=1e-12), -1, (-1, self.shape[-1]))
+        log_prob: Tensor = self._family(parameters).log_prob(shares)  # type: ignore[no-untyped-call]
+        return log_prob.sum(-1)
+
+    def entropy(self, parameters: Tensor) -> Tensor:
+        entropy: Tensor = self._family(parameters).entropy()  # type: ignore[no-untyped-call]
+        return entropy.sum(-1)
