@@ -1,4 +1,4 @@
-"""One file for each algorithm. Importing this package registers their names."""
+"""Each algorithm has one file, with its settings and its objective. Importing this package registers their names."""
 
 from reinforge.algorithms.a2c import A2C
 from reinforge.algorithms.bc import BC, MARWIL

@@ -13,7 +13,7 @@ from reinforge.learner import Learner
 
 @register("algorithm", "a2c")
 class A2C(OnPolicy):
-    """One pass of plain policy gradients over each short rollout."""
+    """Advantage actor-critic. It takes one pass of plain policy gradients over each short rollout."""
 
     learning_rate: Rate = Schedule(start=3e-3, end=0)
     rollout_length: Count = 8
@@ -25,6 +25,8 @@ class A2C(OnPolicy):
 
 
 class A2CObjective(ActorCritic):
+    """Minimises the policy-gradient loss plus the critic's squared error, less an entropy bonus."""
+
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         valid = minibatch["valid"]
         distribution, value = self.evaluate(minibatch)

@@ -1,4 +1,4 @@
-"""Behaviour cloning, and MARWIL (Wang et al. 2018), which clones the better actions more."""
+"""Behaviour cloning, and MARWIL (Wang et al. 2018), which gives the better actions more weight."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,17 +22,19 @@ from reinforge.learner.batch import Batch
 
 
 class Cloning(Offline):
-    # PPO's, which may take the policy over.
+    """The settings that behaviour cloning and MARWIL share."""
+
+    # The network is the same as PPO's, so that PPO can go on training a cloned policy.
     default_network: ClassVar[dict[str, Any]] = Algorithm.default_network
 
     learning_rate: Rate = Schedule(start=1e-3, end=0)
     entropy_coef: Rate = 0.0
-    """The weight of the bonus for a spread-out policy."""
+    """The weight of the entropy bonus."""
 
 
 @register("algorithm", "bc")
 class BC(Cloning):
-    """Makes the dataset's actions as likely as it can."""
+    """Behaviour cloning. It maximises the likelihood of the dataset's actions."""
 
     ranks_by_validation_loss: ClassVar[bool] = True
     reads_rewards: ClassVar[bool] = False
@@ -48,16 +50,18 @@ class BC(Cloning):
 
 @register("algorithm", "marwil")
 class MARWIL(Cloning):
-    """Cloning, with each action weighted by how much more followed it than usual."""
+    """Behaviour cloning in which each action is weighted by the exponential of its advantage."""
 
     beta: Rate = 1.0
-    """How strongly better actions are preferred. 0 is plain cloning."""
+    """How strongly actions with a high advantage are preferred. With 0, this is plain cloning."""
 
     def build(self, learner: Learner) -> "MARWILObjective":
         return MARWILObjective(self, learner)
 
 
 class CloningObjective(ReplayObjective):
+    """Minimises the negative log-likelihood of the recorded actions."""
+
     def __init__(
         self, settings: Cloning, learner: Learner, source: BatchSource, extra: Sequence[nn.Module] = ()
     ) -> None:
@@ -81,6 +85,8 @@ class CloningObjective(ReplayObjective):
 
 
 class MARWILObjective(CloningObjective):
+    """Adds a critic of the Monte Carlo return, whose advantages weight the cloning loss."""
+
     def __init__(self, settings: MARWIL, learner: Learner) -> None:
         sequences, critic = settings.sequences(learner), Critics(learner.policy, 1, of_action=False)
         learner.reserve(["to_go"])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from reinforge.algorithms.common.offline import Offline
-from reinforge.algorithms.sac import SACObjective, Soft
+from reinforge.algorithms.sac import SACObjective, SoftActorCritic
 from reinforge.capture.named import Tensors
 from reinforge.core.contract import AgentSpec
 from reinforge.core.parts import register
@@ -19,14 +19,14 @@ from reinforge.policy.networks.head import ActionDistribution
 
 
 @register("algorithm", "cql")
-class CQL(Offline, Soft):
-    """SAC on a dataset, with the values of actions that are not in the data pushed down."""
+class CQL(Offline, SoftActorCritic):
+    """Conservative Q-learning. It is SAC on a dataset, with a penalty on the values of actions that the data lacks."""
 
     learning_rate: Rate = 1e-3
     conservative_coef: Rate = 1.0
-    """The weight of that push, in units of value."""
+    """The weight of the conservative penalty, in units of value."""
     sampled_actions: Count = 4
-    """For continuous actions: so many random ones, and as many of the policy's, are pushed down."""
+    """For continuous actions, the penalty is estimated from this many random actions and as many from the policy."""
 
     def check_agent(self, agent: AgentSpec) -> None:
         super().check_agent(agent)
@@ -38,7 +38,9 @@ class CQL(Offline, Soft):
 
 
 class CQLObjective(SACObjective):
-    # Nothing is explored, so being random later is worth nothing.
+    """Adds to SAC's critic loss the gap between the soft maximum of Q and the Q of the recorded action."""
+
+    # Nothing is explored offline, so future entropy is not part of the target.
     backs_up_entropy = False
 
     def __init__(self, settings: CQL, learner: Learner) -> None:
@@ -49,19 +51,19 @@ class CQLObjective(SACObjective):
         )
 
     def soft_maximum(self, features: Tensor, distribution: ActionDistribution) -> Tensor:
-        """log sum_a exp Q(s, a): [critics, length, batch]. It is sampled for continuous actions (appendix F)."""
+        """Returns log sum_a exp Q(s, a), as [critics, length, batch]. Continuous actions are sampled (appendix F)."""
         if self.discrete:
             terms = []
             for name, values in self.critics.of_each_choice(features).items():
-                family, scores = distribution.parts[name]
-                assert isinstance(family, Choice)
-                terms.append(torch.where(family.legal(scores), values, ILLEGAL).logsumexp(-1).sum(-1))
+                marginal, scores = distribution.parts[name]
+                assert isinstance(marginal, Choice)
+                terms.append(torch.where(marginal.legal(scores), values, ILLEGAL).logsumexp(-1).sum(-1))
             return sum(terms[1:], terms[0])
         many = ActionDistribution(
             {name: (it, own.expand(self._samples, *own.shape)) for name, (it, own) in distribution.parts.items()}
         )
-        (chosen, log_prob), blind = self.sample(many), many.random(self.learner.noise)
-        actions = {name: torch.cat([chosen[name], blind[name]]) for name in chosen}
+        (chosen, log_prob), random = self.sample(many), many.random(self.learner.noise)
+        actions = {name: torch.cat([chosen[name], random[name]]) for name in chosen}
         log_density = torch.cat([log_prob, torch.full_like(log_prob, -math.log(2) * self.policy.head.encoded_size)])
         values = self.critics(features.expand(2 * self._samples, *features.shape), actions).squeeze(-1)
         soft: Tensor = (values - log_density).logsumexp(1) - math.log(2 * self._samples)

@@ -22,7 +22,7 @@ from reinforge.policy.networks.q_values import QValues
 
 
 class QLearning(OffPolicy):
-    """The settings of an algorithm whose policy is a table of action values."""
+    """The settings of an algorithm whose network gives a value to each discrete action."""
 
     default_network: ClassVar[dict[str, Any]] = OffPolicy.default_network | {"hidden": (128, 128)}
 
@@ -35,9 +35,9 @@ class QLearning(OffPolicy):
     tau: float = Field(1.0, gt=0, le=1)
     target_update_every: Count = 100
     double: bool = True
-    """The trained network picks the next action, and the target network values it."""
+    """Whether the online network picks the next action and the target network values it (double DQN)."""
     dueling: bool = False
-    """Learns a state's value and each action's advantage apart."""
+    """Whether the network learns the state's value and each action's advantage as separate outputs."""
 
     def distribution_for(self, leaf: Leaf) -> Part:
         if not choices(leaf.space):
@@ -47,12 +47,12 @@ class QLearning(OffPolicy):
 
 @register("algorithm", "dqn")
 class DQN(QLearning):
-    """Learns the value of each discrete action from replay, and takes the best."""
+    """Deep Q-learning. It learns the value of each discrete action from replay, and takes the best one."""
 
     noisy: bool = False
-    """Explores by learned noise on the weights. Set `exploration: greedy` to rely on that alone."""
+    """Whether to explore by learned noise on the weights. Set `exploration: greedy` to rely on that alone."""
     quantiles: Count = 1
-    """Above 1, learns that many quantiles of each return, not only its mean."""
+    """Above 1, the network learns this many quantiles of each return, and not only its mean."""
 
     def distribution_for(self, leaf: Leaf) -> Part:
         part = super().distribution_for(leaf)
@@ -68,7 +68,7 @@ class DQN(QLearning):
 
 @register("algorithm", "rainbow")
 class Rainbow(DQN):
-    """DQN with every option on."""
+    """DQN with prioritised replay, n-step returns, dueling, noisy layers and quantiles."""
 
     exploration: ExplorationPart = Part("exploration", "greedy")
     n_step: Count = 3
@@ -87,18 +87,22 @@ class Rainbow(DQN):
 
 
 class QNetwork(nn.Module):
+    """A policy's body and head without its connectors, so that a target network can copy just those."""
+
     def __init__(self, body: Body, head: Head) -> None:
         super().__init__()
         self.body, self.head = body, head
 
     def value_of(self, features: Tensor, action: Tensors) -> Tensor:
-        """[length, batch, quantiles]"""
+        """Returns the values of these actions, as [length, batch, quantiles]."""
         outputs, by_leaf = self.head.outputs(features), self.head.by_leaf.items()
         first, *others = (it.value_of(outputs[name], action[name]) for name, it in by_leaf if isinstance(it, QValues))
         return sum(others, first)
 
 
 class DQNObjective(ReplayObjective):
+    """Regresses the value of each action taken on its n-step target. QMIX passes a `mixer` to train with it."""
+
     def __init__(
         self,
         settings: Bootstrapping,
@@ -129,7 +133,7 @@ class DQNObjective(ReplayObjective):
 
     @torch.no_grad()
     def bootstrap_value(self, batch: Batch) -> Tensor:
-        """The target network's value of the best legal action."""
+        """Returns the target network's value of the best legal action in the row that each step bootstraps from."""
         target = self.targets[0].network
         assert isinstance(target, QNetwork)
         features = batch.bootstrap(target.body)
@@ -151,7 +155,7 @@ class DQNObjective(ReplayObjective):
 
 
 def regression(batch: Batch, value: Tensor, target: Tensor) -> tuple[Tensor, Tensors]:
-    """The loss and the results for values [length, batch, quantiles]."""
+    """Returns the Huber or quantile loss of values [length, batch, quantiles], with the mean value and TD errors."""
     losses = quantile_loss(value, target) if value.shape[-1] > 1 else huber(value - target).squeeze(-1)
     mean = value.mean(-1)
     return batch.weighted_mean(losses), {"q_value": batch.mean(mean), "error": (mean - target.mean(-1)).abs()}

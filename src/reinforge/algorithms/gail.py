@@ -22,7 +22,7 @@ _EXPERT = "expert/"
 
 @register("algorithm", "gail")
 class GAIL(PPO):
-    """PPO, rewarded for steps that a discriminator takes for the dataset's. The env's reward is only logged."""
+    """PPO that is rewarded for steps which a discriminator takes for the dataset's. The env's reward is only logged."""
 
     reads_dataset: ClassVar[bool] = True
     reads_rewards: ClassVar[bool] = False
@@ -30,7 +30,7 @@ class GAIL(PPO):
     scale_rewards: bool = False
     normalize_values: bool | None = True
     discriminator_learning_rate: Rate = 1e-3
-    """Adam's step size for the discriminator, which takes one pass over each rollout."""
+    """The learning rate of the discriminator, which takes one pass over each rollout."""
 
     @model_validator(mode="after")
     def _ignores_rewards(self) -> Self:
@@ -42,6 +42,8 @@ class GAIL(PPO):
 
 
 class Discriminator(LearnedReward):
+    """Learns to tell the dataset's steps from the policy's, and replaces the env's reward by its verdict."""
+
     def __init__(self, settings: GAIL, learner: Learner) -> None:
         super().__init__(learner)
         self.features = self.network(32)
@@ -50,13 +52,13 @@ class Discriminator(LearnedReward):
         self.minimize = learner.minimizer(self.loss, [self.features, self.judge], rate, name="discriminator")
 
     def logit(self, minibatch: Tensors) -> Tensor:
-        """Of a step being the expert's."""
+        """Returns the logit of the probability D that each step is the expert's."""
         seen, action = self.features(self.observations(minibatch, 0)), self.learner.policy.head.encode(minibatch)
         logit: Tensor = self.judge(torch.cat([seen, action], -1))
         return logit.squeeze(-1)
 
     def score(self, minibatch: Tensors) -> Tensor:
-        """-log(1 - D)"""
+        """Returns the reward -log(1 - D)."""
         return functional.softplus(self.logit(minibatch))
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:

@@ -18,17 +18,19 @@ from reinforge.learner import Learner
 
 
 class VTrace(OnPolicy):
+    """The settings of V-trace, which corrects for the policy having changed since it collected a rollout."""
+
     takes_stale_rows: ClassVar[bool] = True
 
     rho_clip: Positive = 1.0
-    """The cap on the probability ratio that weighs each step's error."""
+    """The cap on the importance ratio that weights each step's TD error (rho-bar)."""
     trace_clip: Positive = 1.0
-    """The cap on the ratio by which later errors are carried back."""
+    """The cap on the importance ratio with which later TD errors are carried back (c-bar)."""
 
 
 @register("algorithm", "impala")
 class IMPALA(VTrace, A2C):
-    """One pass of policy gradients over each rollout, corrected for the weights having moved on."""
+    """One pass of policy gradients over each rollout, with V-trace to correct for rollouts from older weights."""
 
     learning_rate: Rate = Schedule(start=2e-3, end=0)
     rollout_length: Count = 32
@@ -42,7 +44,7 @@ class IMPALA(VTrace, A2C):
 
 @register("algorithm", "appo")
 class APPO(VTrace, PPO):
-    """PPO's clipped loss on advantages that are corrected for the weights having moved on."""
+    """PPO's clipped loss on V-trace advantages, which correct for rollouts from older weights."""
 
     learning_rate: Rate = Schedule(start=5e-4, end=0)
     rollout_length: Count = 128
@@ -53,7 +55,9 @@ class APPO(VTrace, PPO):
         return APPOObjective(self, learner)
 
 
-class Corrected(ActorCritic):
+class VTraceActorCritic(ActorCritic):
+    """An actor-critic whose advantages and value targets come from V-trace in place of GAE."""
+
     _settings: VTrace
 
     def estimates(self, sequences: Tensors) -> Tensors:
@@ -68,13 +72,15 @@ class Corrected(ActorCritic):
         return found
 
 
-class IMPALAObjective(Corrected, A2CObjective):
+class IMPALAObjective(VTraceActorCritic, A2CObjective):
+    """Weights each advantage by its clipped importance ratio rho."""
+
     def advantages(self, table: Table, reward: Array, value: Array) -> tuple[Array, Array]:
         advantage, correction = super().advantages(table, reward, value)
         return table["rho"] * advantage, correction
 
 
-class APPOObjective(Corrected, PPOObjective):
-    """The surrogate's own ratio stands in for rho."""
+class APPOObjective(VTraceActorCritic, PPOObjective):
+    """Leaves rho out of the advantages, since the ratio in PPO's loss already plays that part."""
 
     _settings: APPO

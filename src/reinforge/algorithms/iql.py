@@ -22,17 +22,17 @@ from reinforge.learner.batch import Batch
 
 @register("algorithm", "iql")
 class IQL(Offline, Bootstrapping):
-    """Values only actions that are in the data, leans toward the better of them, and clones those."""
+    """Implicit Q-learning. It evaluates only actions that are in the data, and clones those with a high advantage."""
 
     fixes_distribution: ClassVar[bool] = False
 
     learning_rate: Rate = Schedule(start=1e-3, end=0)
     critics: Count = 2
-    """The lowest of their values counts."""
+    """The number of Q-networks. The lowest of their values is used."""
     expectile: float = Field(0.8, gt=0, lt=1)
-    """0.5 values the data's own policy, and near 1 the best that it contains."""
+    """The expectile that the state value fits. 0.5 evaluates the data's policy, and near 1 the best actions in it."""
     beta: Rate = 2.0
-    """How strongly better actions are preferred in cloning. 0 is plain cloning."""
+    """How strongly actions with a high advantage are preferred in cloning. With 0, this is plain cloning."""
 
     def check_agent(self, agent: AgentSpec) -> None:
         refuse_hybrid(self.label, agent)
@@ -42,11 +42,13 @@ class IQL(Offline, Bootstrapping):
 
 
 def expectile_loss(error: Tensor, expectile: float) -> Tensor:
-    """Equation 5."""
+    """Returns the asymmetric squared error of equation 5."""
     return torch.where(error < 0, 1 - expectile, expectile) * error.square()
 
 
 class IQLObjective(ReplayObjective):
+    """Trains the state value, the Q-networks and the policy in one gradient step."""
+
     def __init__(self, settings: IQL, learner: Learner) -> None:
         super().__init__(learner, settings.source(learner, settings.sequences(learner)), settings.minibatch_size)
         policy, self._expectile = learner.policy, settings.expectile
@@ -60,12 +62,12 @@ class IQLObjective(ReplayObjective):
         )
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
-        """Each of the three terms reaches only its own network."""
-        batch, trailing = Batch(minibatch, self.policy), self.target.network
+        """Sums three losses, each of which has a gradient only for its own network."""
+        batch, target_critics = Batch(minibatch, self.policy), self.target.network
         with torch.no_grad():
             target = batch.target(self.value.outputs(batch.bootstrap(self.value.body, critic=True))[0])
-            worth = trailing(batch.now(trailing.body, critic=True), minibatch).amin(0)
-        advantage = (worth - self.value.outputs(batch.now(self.value.body, critic=True))[0]).squeeze(-1)
+            q_value = target_critics(batch.now(target_critics.body, critic=True), minibatch).amin(0)
+        advantage = (q_value - self.value.outputs(batch.now(self.value.body, critic=True))[0]).squeeze(-1)
         values = self.critics(batch.now(self.critics.body, critic=True), minibatch)
         log_prob = self.policy.head(batch.now(self.policy.body), batch.mask).log_prob(minibatch)
         terms = {
@@ -73,7 +75,7 @@ class IQLObjective(ReplayObjective):
             "critic_loss": batch.mean((values - target).square().sum((0, -1))),
             "policy_loss": -batch.mean(advantage_weights(advantage, self.beta, batch) * log_prob),
         }
-        return torch.stack(list(terms.values())).sum(), terms | {"q_value": batch.mean(worth.squeeze(-1))}
+        return torch.stack(list(terms.values())).sum(), terms | {"q_value": batch.mean(q_value.squeeze(-1))}
 
     def learn(self, minibatch: Arrays) -> None:
         self.minimize(minibatch)

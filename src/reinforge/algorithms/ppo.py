@@ -15,26 +15,28 @@ from reinforge.learner import Learner
 
 @register("algorithm", "ppo")
 class PPO(OnPolicy):
-    """Several epochs on each rollout, with the policy kept near the one that collected it."""
+    """Proximal policy optimisation. It takes several epochs on each rollout, and stays near the policy that collected
+    it.
+    """
 
     learning_rate: Rate = Schedule(start=5e-4, end=0)
     epochs: Count = 10
-    """Passes over each rollout."""
+    """The number of passes over each rollout."""
     clip_range: Rate = 0.2
     """How far an action's probability ratio may move from 1 before its gradient stops."""
     value_clip_range: Rate | None = None
-    """The same for the critic, in its own units."""
+    """How far the critic's value may move in one update before its gradient stops, in the critic's own units."""
     dual_clip: float | None = Field(None, gt=1)
-    """Caps the ratio of an action whose advantage is negative."""
+    """A cap on the probability ratio of an action whose advantage is negative."""
     target_kl: Positive | None = None
-    """Ends an update once an epoch's mean KL divergence from the collecting policy exceeds this."""
+    """An update ends early once an epoch's mean KL divergence from the collecting policy exceeds this."""
 
     def build(self, learner: Learner) -> "PPOObjective":
         return PPOObjective(self, learner)
 
 
 def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_range: Tensor, dual_clip: float | None) -> Tensor:
-    """The pessimistic policy loss per step (eq. 7), with the dual clip of Ye et al. 2020, eq. 5."""
+    """Returns the clipped policy loss of each step (eq. 7), with the dual clip of Ye et al. 2020, eq. 5."""
     ratio = log_ratio.exp()
     clipped = torch.where(advantage >= 0, ratio.clamp(max=1 + clip_range), ratio.clamp(min=1 - clip_range))
     if dual_clip is not None:
@@ -43,7 +45,7 @@ def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_range: Tensor, 
 
 
 def value_error(value: Tensor, old_value: Tensor, target: Tensor, clip_range: Tensor | None) -> Tensor:
-    """The squared error per step. With a clip range, no less than that of a value that moved only so far."""
+    """Returns each step's squared error. With a clip range, it is the larger of the plain and the clipped error."""
     error = (value - target).square()
     if clip_range is None:
         return error
@@ -51,6 +53,8 @@ def value_error(value: Tensor, old_value: Tensor, target: Tensor, clip_range: Te
 
 
 class PPOObjective(ActorCritic):
+    """Minimises the clipped policy loss plus the critic's error, less an entropy bonus."""
+
     _settings: PPO
 
     def __init__(self, settings: PPO, learner: Learner) -> None:
@@ -62,7 +66,7 @@ class PPOObjective(ActorCritic):
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         valid = minibatch["valid"]
         distribution, value = self.evaluate(minibatch)
-        # The bound keeps exp finite, where an infinite ratio times a zero gradient would be NaN.
+        # The clamp keeps exp finite. An infinite ratio times a zero gradient would be NaN.
         log_ratio = (distribution.log_prob(minibatch) - minibatch["log_prob"]).clamp(max=20)
         surrogate = clipped_surrogate(log_ratio, minibatch["advantage"], self.clip_range, self._settings.dual_clip)
         policy_loss = masked_mean(surrogate, valid)

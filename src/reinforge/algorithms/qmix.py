@@ -25,7 +25,7 @@ from reinforge.policy.networks.encoders import Encoder
 
 @register("algorithm", "vdn")
 class VDN(QLearning):
-    """The agents of one policy are a team, whose value is the sum of theirs."""
+    """The agents of one policy form a team, whose Q-value is the sum of theirs."""
 
     trains_agents_as_team: ClassVar[bool] = True
     default_num_envs: ClassVar[int] = 8
@@ -47,7 +47,7 @@ class VDN(QLearning):
 
 @register("algorithm", "qmix")
 class QMIX(VDN):
-    """The team's value rises with each agent's, in a way that depends on the state of the world."""
+    """The team's Q-value is a monotonic function of its agents' values, which depends on the env's global state."""
 
     mixer_size: Count = 32
     """The width of the mixing network."""
@@ -61,7 +61,7 @@ class QMIX(VDN):
 
 
 class Mixer(nn.Module):
-    """Two layers over the agents' values, whose weights are made from the state and are never negative (fig. 2)."""
+    """Two layers over the agents' values. A hypernetwork makes their non-negative weights from the state (fig. 2)."""
 
     def __init__(self, policy: Policy, size: int) -> None:
         super().__init__()
@@ -73,7 +73,7 @@ class Mixer(nn.Module):
         self.maker = nn.Sequential(nn.Linear(self.encoder.size, 64), nn.ReLU(), nn.Linear(64, sum(self._sizes)))
 
     def forward(self, values: Tensor, state: Tensors) -> Tensor:
-        """From [length, batch, agents] to [length, batch, 1]."""
+        """Mixes values [length, batch, agents] into [length, batch, 1]."""
         made = self.maker(self.encoder({name: it.flatten(0, 1) for name, it in state.items()}))
         first, first_bias, second, second_bias = made.unflatten(0, values.shape[:2]).split(self._sizes, -1)
         hidden = (values[..., None] * first.abs().unflatten(-1, (values.shape[-1], -1))).sum(-2) + first_bias
@@ -82,6 +82,8 @@ class Mixer(nn.Module):
 
 
 class TeamReplaySource(ReplaySource):
+    """Stores one row for each step of the whole team, with an axis for its agents."""
+
     def __init__(self, settings: VDN, learner: Learner) -> None:
         policy = learner.policy
         self.members = np.array(sorted(policy.spec.agents.values()))
@@ -102,6 +104,8 @@ class TeamReplaySource(ReplaySource):
 
 
 class TeamObjective(DQNObjective):
+    """Applies DQN's loss to the team's value, which is the sum or the mix of its agents' values."""
+
     def __init__(self, settings: VDN, learner: Learner) -> None:
         source, mixer = TeamReplaySource(settings, learner), settings.mixer(learner.policy)
         super().__init__(settings, learner, source, settings.double, mixer)
@@ -109,7 +113,7 @@ class TeamObjective(DQNObjective):
         self._own, self._size = {*source.own, "later_mask"}, len(source.members)
 
     def _by_agent(self, minibatch: Tensors) -> Batch:
-        """Each agent's windows as a batch of their own, as if it had been alone."""
+        """Folds the agent axis into the batch, so that the network sees each agent's sequence by itself."""
         columns = {
             name: column if name.removeprefix(BURN_IN) in self._own else column[:, :, None].expand(-1, -1, self._size)
             for name, column in minibatch.items()

@@ -26,18 +26,20 @@ from reinforge.policy.networks.head import ActionDistribution
 _DISCRETE_ENTROPY_SHARE = 0.3
 
 
-class Soft(Bootstrapping):
+class SoftActorCritic(Bootstrapping):
     """The settings of an actor that maximises its critics' values plus its own entropy."""
 
     learning_rate: Rate = 1e-3
     critics: Count = 2
-    """Critics that are trained side by side, to keep values from being overrated."""
+    """The number of critics. Taking the lowest of their values counters overestimation."""
     entropy_coef: Rate | None = None
-    """A fixed temperature. Default: it is learned, so that the entropy meets its target."""
+    """A fixed temperature. Default: the temperature is learned, so that the entropy meets its target."""
     target_entropy: float | None = None
-    """Default: -1 for each continuous element; 0.3 of the greatest that a discrete one's mask allows."""
+    """The entropy that the learned temperature aims for. Default: -1 for each continuous element, and for a discrete
+    one 0.3 of the largest entropy that its mask allows.
+    """
     initial_temperature: Positive = 1.0
-    """Where the learned temperature starts."""
+    """The value at which the learned temperature starts."""
 
     @model_validator(mode="after")
     def _one_temperature(self) -> Self:
@@ -62,17 +64,19 @@ def refuse_hybrid(label: str, agent: AgentSpec) -> None:
 
 
 @register("algorithm", "sac")
-class SAC(Soft, OffPolicy):
-    """Learns from replay a policy that is as random as it can afford to be."""
+class SAC(SoftActorCritic, OffPolicy):
+    """Soft actor-critic. It learns from replay a policy that maximises its return plus its entropy."""
 
     def build(self, learner: Learner) -> "SACObjective":
         return SACObjective(self, learner)
 
 
 class SACObjective(ReplayObjective):
+    """Takes one step of the critics and then one of the actor and the temperature, on each minibatch."""
+
     backs_up_entropy = True
 
-    def __init__(self, settings: Soft, learner: Learner, outputs: int = 1) -> None:
+    def __init__(self, settings: SoftActorCritic, learner: Learner, outputs: int = 1) -> None:
         super().__init__(learner, settings.source(learner, settings.sequences(learner)), settings.minibatch_size)
         policy, self._target_entropy = learner.policy, settings.target_entropy
         self.discrete = isinstance(next(iter(policy.head.by_leaf.values())), Choice)
@@ -93,18 +97,20 @@ class SACObjective(ReplayObjective):
         return self.log_temperature[0].detach().exp() if self._fixed is None else self._fixed
 
     def sample(self, distribution: ActionDistribution) -> tuple[Tensors, Tensor]:
-        """A differentiable continuous action, and its log-probability."""
+        """Returns a reparameterised sample of a continuous action, and its log-probability."""
         action, log_probs = {}, []
-        for name, (family, parameters) in distribution.parts.items():
-            assert isinstance(family, SquashedGaussian)
-            action[name], log_prob = family.sample_with_log_prob(parameters, self.learner.noise)
+        for name, (marginal, parameters) in distribution.parts.items():
+            assert isinstance(marginal, SquashedGaussian)
+            action[name], log_prob = marginal.sample_with_log_prob(parameters, self.learner.noise)
             log_probs.append(log_prob)
         return action, sum(log_probs[1:], log_probs[0])
 
-    def outlook(self, critics: Critics, features: Tensor, distribution: ActionDistribution) -> tuple[Tensor, Tensor]:
-        """The critics' values [critics, length, batch, outputs] under the policy, and its entropy.
+    def expected_values(
+        self, critics: Critics, features: Tensor, distribution: ActionDistribution
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the critics' expected values under the policy, as [critics, length, batch, outputs], and its entropy.
 
-        Discrete actions are summed over exactly. For continuous ones, one sample stands in.
+        The expectation over discrete actions is exact. For continuous ones, it is estimated from one sample.
         """
         if not self.discrete:
             action, log_prob = self.sample(distribution)
@@ -113,12 +119,12 @@ class SACObjective(ReplayObjective):
         terms = [(log_probs.exp() * lowest[name]).sum((-2, -1)) for name, (_, log_probs) in distribution.parts.items()]
         return sum(terms[1:], terms[0])[..., None], distribution.entropy()
 
-    def pooled(self, values: Tensor) -> Tensor:
-        """What the target bootstraps from: [length, batch, outputs]."""
+    def target_value(self, values: Tensor) -> Tensor:
+        """Combines the critics into the value that the target bootstraps from, as [length, batch, outputs]."""
         return values.amin(0)
 
-    def worth(self, values: Tensor) -> Tensor:
-        """What the actor maximises: [length, batch]."""
+    def actor_value(self, values: Tensor) -> Tensor:
+        """Combines the critics into the value that the actor maximises, as [length, batch]."""
         return values.amin(0).squeeze(-1)
 
     def errors(self, values: Tensor, target: Tensor) -> Tensor:
@@ -126,13 +132,13 @@ class SACObjective(ReplayObjective):
 
     @torch.no_grad()
     def soft_target(self, batch: Batch) -> Tensor:
-        """r + gamma^n * (Q'(s', a') - temperature * log pi(a' | s')), with a' from the policy (eq. 3 and 5)."""
+        """Returns r + gamma^n * (Q'(s', a') - temperature * log pi(a' | s')), with a' from the policy (eq. 3 and 5)."""
         critics, distribution = (
             self.target.network,
             self.policy.head(batch.bootstrap(self.policy.body), batch.bootstrap_mask),
         )
-        values, entropy = self.outlook(critics, batch.bootstrap(critics.body, critic=True), distribution)
-        return batch.target(self.pooled(values) + self.backs_up_entropy * self.temperature * entropy[..., None])
+        values, entropy = self.expected_values(critics, batch.bootstrap(critics.body, critic=True), distribution)
+        return batch.target(self.target_value(values) + self.backs_up_entropy * self.temperature * entropy[..., None])
 
     def critic_loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         batch = Batch(minibatch, self.policy)
@@ -158,12 +164,12 @@ class SACObjective(ReplayObjective):
         distribution = self.policy.head(batch.now(self.policy.body), batch.mask)
         with torch.no_grad():
             features = batch.now(self.critics.body, critic=True)
-        values, entropy = self.outlook(self.critics, features, distribution)
-        loss = -batch.mean(self.worth(values) + self.temperature * entropy)
+        values, entropy = self.expected_values(self.critics, features, distribution)
+        loss = -batch.mean(self.actor_value(values) + self.temperature * entropy)
         results = {"entropy": batch.mean(entropy)}
         if self._fixed is None:
             surplus = batch.mean(entropy.detach() - self.wanted_entropy(distribution))
-            # Only its gradient counts, so its value is taken out of the logged loss.
+            # The temperature's loss is written so that it has its gradient but adds 0 to the logged loss.
             loss = loss + (self.log_temperature[0] - self.log_temperature[0].detach()) * surplus
             results["temperature"] = self.temperature
         return loss, results

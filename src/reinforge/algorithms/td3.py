@@ -22,20 +22,20 @@ from reinforge.policy.networks.continuous import Deterministic
 
 @register("algorithm", "td3")
 class TD3(OffPolicy):
-    """Learns a deterministic policy from replay, by climbing its critic."""
+    """Twin delayed DDPG. It learns a deterministic policy from replay, by following the gradient of its critic."""
 
     learning_rate: Rate = 1e-3
     exploration: ExplorationPart = Part("exploration", "gaussian")
     target_update_every: Count = 1
-    """Steps of the actor between moves of the target networks."""
+    """The number of the actor's steps between moves of the target networks."""
     critics: Count = 2
-    """The target takes the lowest of their values."""
+    """The number of critics. The target takes the lowest of their values."""
     policy_delay: Count = 2
-    """Steps of the critics for each of the actor and the target networks."""
+    """The number of the critics' steps for each step of the actor and the target networks."""
     target_noise: NonNegative = 0.2
-    """The deviation of the noise on the target's action, whose bounds are -1 and 1."""
+    """The standard deviation of the noise on the target's action, whose bounds count as -1 and 1."""
     target_noise_clip: NonNegative = 0.5
-    """The limit of that noise."""
+    """The largest absolute value of the noise on the target's action."""
 
     def distribution_for(self, leaf: Leaf) -> Part:
         if not Deterministic.fits(leaf.space):
@@ -62,12 +62,14 @@ class DDPG(TD3):
 
 
 class TD3Objective(ReplayObjective):
+    """Steps the critics on every minibatch, and the actor and the targets on every `policy_delay`-th."""
+
     def __init__(self, settings: TD3, learner: Learner) -> None:
         super().__init__(learner, settings.source(learner, settings.sequences(learner)), settings.minibatch_size)
         self._settings, policy = settings, learner.policy
         self.critics = Critics(policy, settings.critics)
-        trailed = nn.ModuleList([policy.body, policy.head, self.critics])
-        self.target = Target(trailed, settings.tau, settings.target_update_every)
+        online = nn.ModuleList([policy.body, policy.head, self.critics])
+        self.target = Target(online, settings.tau, settings.target_update_every)
         rate, norm = settings.learning_rate, settings.max_grad_norm
         self.train_critics = learner.minimizer(
             self.critic_loss, [self.critics], rate, max_grad_norm=norm, name="critic"
@@ -78,7 +80,7 @@ class TD3Objective(ReplayObjective):
 
     @torch.no_grad()
     def smoothed_target(self, batch: Batch) -> Tensor:
-        """r + gamma^n * min Q'(s', pi'(s') + clipped noise) (algorithm 1)."""
+        """Returns r + gamma^n * min Q'(s', pi'(s') + clipped noise) (algorithm 1)."""
         body, head, critics = self.target.network
         assert isinstance(body, Body) and isinstance(critics, Critics)
         scale, limit = self._settings.target_noise, self._settings.target_noise_clip

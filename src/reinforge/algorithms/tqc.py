@@ -19,9 +19,9 @@ class TQC(SAC):
     """SAC whose critics learn quantiles of the return, and drop the highest from their targets."""
 
     quantiles: Count = 25
-    """For each critic."""
+    """The number of quantiles that each critic learns."""
     dropped_quantiles: Natural = 2
-    """For each critic. More makes values more cautious."""
+    """The number of the highest quantiles that the target drops, for each critic. More makes values more cautious."""
 
     @model_validator(mode="after")
     def _keeps_some(self) -> Self:
@@ -39,19 +39,21 @@ class TQC(SAC):
 
 
 def truncate(quantiles: Tensor, kept: int) -> Tensor:
-    """Pools [critics, ..., quantiles] and keeps the lowest (eq. 11)."""
+    """Pools the quantiles [critics, ..., quantiles] of all critics, and keeps the lowest (eq. 11)."""
     return quantiles.movedim(0, -2).flatten(-2).sort(-1).values[..., :kept]
 
 
 class TQCObjective(SACObjective):
+    """Replaces SAC's minimum over critics by truncation, and its squared error by the quantile loss."""
+
     def __init__(self, settings: TQC, learner: Learner) -> None:
         super().__init__(settings, learner, settings.quantiles)
         self._kept = settings.critics * (settings.quantiles - settings.dropped_quantiles)
 
-    def pooled(self, values: Tensor) -> Tensor:
+    def target_value(self, values: Tensor) -> Tensor:
         return truncate(values, self._kept)
 
-    def worth(self, values: Tensor) -> Tensor:
+    def actor_value(self, values: Tensor) -> Tensor:
         return values.mean((0, -1))
 
     def errors(self, values: Tensor, target: Tensor) -> Tensor:

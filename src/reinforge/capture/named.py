@@ -1,4 +1,4 @@
-"""Captured steps over named arrays."""
+"""Captured functions whose inputs and outputs have names, and helpers for their padded batches."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
@@ -13,7 +13,7 @@ Tensors = dict[str, Tensor]
 
 
 class CapturedDictFunction:
-    """A function from named tensors to named tensors, called with arrays. Every call passes the same names."""
+    """Captures a function from named tensors to named tensors. Each call passes arrays under the same names."""
 
     def __init__(
         self,
@@ -66,10 +66,10 @@ def engine_of(parts: Iterable[Engined]) -> str:
 
 
 def power_of_two(count: int) -> int:
-    """The size to which a varying batch is padded, so that few shapes need capturing."""
+    """Returns the size to which a batch of varying size is padded, so that few shapes need capturing."""
     return 1 << max(count - 1, 0).bit_length()
 
 
 def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
-    """The mean over the cells that are not padding."""
+    """Returns the mean over the entries that are not padding."""
     return torch.where(valid, values, 0.0).sum() / valid.float().sum().clamp(min=1)

@@ -1,7 +1,8 @@
-"""Linked rows of experience: the one format of rollouts, replay and recorded data.
+"""The table of linked rows, which is the one format of rollouts, replay buffers and datasets.
 
-A row is one observation delivered to one agent. `next` is the index of the same life's following row, or -1.
-A row is trainable exactly when it has a successor, and its outcome (reward, termination) is read from there.
+A row is one observation delivered to one agent. Its column `next` holds the index of the following row of the same
+trajectory, or -1. A row is trainable exactly when it has such a successor, and its reward and termination are read from
+there.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -25,7 +26,7 @@ def name_is_taken(name: str) -> SettingsError:
 
 
 class Table:
-    """Columns of equal length. In a chunk from a runner, a successor always comes after its row."""
+    """Named columns of equal length. In a rollout, a row's successor always comes after it."""
 
     inputs: Collection[str] = ()
     """The columns that a policy reads. They must stay as they were when it acted."""
@@ -52,23 +53,24 @@ class Table:
         return {name: self.columns[name].take(index, axis=0) for name in names}
 
     def select(self, rows: Array) -> "Table":
-        """A table of these rows, which keeps the links among them."""
+        """Returns a table of these rows, which keeps the links among them."""
         place = np.full(len(self) + 1, -1)
         place[rows] = np.arange(len(rows))
         return Table(self.gather(self.columns, rows) | {"next": place[self["next"][rows]]})
 
     def partition(self, wanted: Array, length: int) -> tuple[Array, Array]:
-        """Covers the wanted rows of a chunk once with windows: their rows and a `valid` mask, both [windows, length].
+        """Splits the wanted rows of a rollout into sequences. Returns their rows and a `valid` mask, as [count,
+        length].
 
-        A window ends with its life, or where the weights changed, since the memory recomputed from its
-        start would then differ from the one that acted. It is padded by repeating its last row.
+        A sequence ends with its trajectory, or where the weights changed, since the memory recomputed from its start
+        would then differ from the one that acted. It is padded by repeating its last row.
         """
         index, valid = _partition(self["next"], self["version"], wanted, length)
         return index, valid
 
 
 class OfflineData(NamedTuple):
-    """A dataset in a policy's units, with its trainable rows split by episode."""
+    """A dataset in a policy's own units, with its trainable rows split by episode into training and validation."""
 
     table: Table
     training: Array
@@ -85,19 +87,19 @@ def _partition(successor: Array, version: Array, wanted: Array, length: int) -> 
         if not free[start]:
             continue
         row = start
-        for cell in range(length):
-            index[count, cell] = row
-            valid[count, cell] = free[row]
+        for step in range(length):
+            index[count, step] = row
+            valid[count, step] = free[row]
             free[row] = False
             following = successor[row]
-            if cell + 1 < length and following >= 0 and free[following] and version[following] == version[start]:
+            if step + 1 < length and following >= 0 and free[following] and version[following] == version[start]:
                 row = following
         count += 1
     return index[:count], valid[:count]
 
 
 def link(stream: Array) -> Array:
-    """The `next` column for rows that stand in order within each stream."""
+    """Returns the `next` column for rows that stand in order within each trajectory."""
     order = np.argsort(stream, kind="stable")
     successor = np.full(len(stream), -1)
     same = stream[order[1:]] == stream[order[:-1]]
@@ -106,14 +108,14 @@ def link(stream: Array) -> Array:
 
 
 def split_evenly_padded(count: int, size: int) -> tuple[Array, Array]:
-    """Spreads `count` items evenly over the fewest batches of `size`: their numbers, and which are not padding."""
+    """Spreads `count` items evenly over the fewest batches of `size`. Returns their indices and a `valid` mask."""
     batches = -(-count // size)
     place = np.arange(batches * size).reshape(size, batches).T
     return place % max(count, 1), place < count
 
 
 def concatenate_tables(tables: Sequence[Table]) -> Table:
-    """Of chunks that have no stream in common."""
+    """Joins rollouts that have no trajectory in common."""
     joined = Table({name: np.concatenate([table[name] for table in tables]) for name in tables[0].columns})
     starts = np.cumsum([0, *map(len, tables)])
     joined["next"] += np.repeat(starts[:-1], np.diff(starts)) * joined.trainable
@@ -122,7 +124,7 @@ def concatenate_tables(tables: Sequence[Table]) -> Table:
 
 @njit(cache=True)
 def count_along(successor: Array, reward: Array, gamma: float, step: Array, earned: Array) -> None:
-    """Fills in each row's place in its life and its discounted return so far, from those of the first rows."""
+    """Fills in each row's place in its trajectory and its discounted return so far, from those of the first rows."""
     for row in range(len(successor)):
         following = successor[row]
         if following >= 0:

@@ -1,4 +1,4 @@
-"""Runs an algorithm's updates: optimisers, schedules, capture and several learners."""
+"""The learner runs an algorithm's updates. It provides optimisers, schedules, capture and data-parallel training."""
 
 from reinforge.learner.learner import Learner, Progress
 from reinforge.learner.minimizer import Minimizer

@@ -1,4 +1,4 @@
-"""A minibatch of windows as a loss sees it, the same with and without memory."""
+"""A minibatch from replay or a dataset as a loss sees it. It is used the same way with and without memory."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,10 @@ from reinforge.policy.networks.body import Body
 
 
 class Batch:
-    """Cells are [length, batch]. `now` is a cell's own row, and `later` the row that its return bootstraps from."""
+    """Sampled time steps, as [length, batch].
+
+    `now` refers to a step's own row. `bootstrap` refers to the later row whose value its n-step return adds.
+    """
 
     def __init__(self, columns: Tensors, policy: Policy) -> None:
         self.columns, self._policy = columns, policy
@@ -22,26 +25,28 @@ class Batch:
         self._starts: dict[Body, Tensor] = {}
 
     def target(self, bootstrap_value: Tensor) -> Tensor:
-        """The n-step return, given the value [length, batch, ...] of the later row."""
+        """Returns the n-step return, given the values [length, batch, ...] of the bootstrap rows."""
         reward, discount = (_like(self.columns[name], bootstrap_value) for name in ("reward", "discount"))
         return reward + discount * bootstrap_value
 
     def mean(self, values: Tensor) -> Tensor:
-        """Over the cells that are not padding."""
+        """Returns the mean over the steps that are not padding."""
         return masked_mean(values, self.valid)
 
     def weighted_mean(self, losses: Tensor) -> Tensor:
-        """With the importance weights of prioritised sampling."""
+        """Returns the mean with the importance weights of prioritised sampling, if there are any."""
         return self.mean(losses * self.columns["weight"] if "weight" in self.columns else losses)
 
     def at_bootstrap(self, values: Tensor) -> Tensor:
-        """From values for all rows of the windows to those of each cell's later row."""
+        """Takes values for all rows of the sequences, and returns the value at each step's bootstrap row."""
         if "position" not in self.columns:
             return values[1:]
         return values.gather(0, _like(self.columns["position"], values).expand(self._length, *values.shape[1:]))
 
     def now(self, body: Body, critic: bool = False) -> Tensor:
-        """A body's features. A critic's gets the critic-only inputs too, and burns in from its initial state."""
+        """Returns a body's features. A critic's body also gets the critic-only inputs, and burns in from its initial
+        state.
+        """
         return self._run(body, critic, slice(self._length))
 
     def bootstrap(self, body: Body, critic: bool = False) -> Tensor:
@@ -70,5 +75,5 @@ class Batch:
 
 
 def _like(leading: Tensor, other: Tensor) -> Tensor:
-    """With axes of size 1 added at the end, so that it broadcasts against `other`."""
+    """Adds axes of size 1 at the end of `leading`, so that it broadcasts against `other`."""
     return leading.reshape(*leading.shape, *[1] * (other.ndim - leading.ndim))

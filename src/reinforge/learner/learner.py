@@ -1,4 +1,4 @@
-"""Trains one policy."""
+"""The learner trains one policy. It builds the algorithm's objective, and gives it what it needs to learn."""
 
 import itertools
 from collections import defaultdict
@@ -30,7 +30,7 @@ from reinforge.policy.normalization import RunningMeanStd
 _MEMORIES = "memory", "critic_memory"
 _TRAINERS_METRICS = "steps", "episodes", "engine"
 SHARED_STATE = "objective", "reward_model", "optimizers"
-"""The entries of a learner's state that are the same in all its peers."""
+"""These entries of a learner's state are the same on all learners of a cluster."""
 
 
 class Stateful(Protocol):
@@ -49,18 +49,21 @@ class AlgorithmLike(Protocol):
 
 @dataclass(frozen=True)
 class Progress:
+    """How far the run has come when an update starts."""
+
     before: int
-    """Steps before the rollout at hand."""
+    """The env steps before the rollout that is being learned from."""
     steps: int
-    """Steps so far, including that rollout."""
+    """The env steps including that rollout."""
     fraction: float
-    """How much of the run lay before that rollout, from 0 to 1."""
+    """The fraction of the run that lay before that rollout, from 0 to 1."""
 
 
 class Learner:
-    """An objective asks it for what it needs, and never learns where or how it runs.
+    """An objective asks the learner for optimisers, minibatches and rewards. It then needs no knowledge of the engine,
+    the device or other learners.
 
-    For the first `critic_warmup` steps, the actor stays as it is. With `reduced`, wide layers use bfloat16.
+    For the first `critic_warmup` env steps, the actor's weights stay as they are.
     """
 
     def __init__(
@@ -72,22 +75,22 @@ class Learner:
         group: LearnerGroup | None = None,
         dataset: OfflineData | None = None,
         critic_warmup: int = 0,
-        reduced: bool = False,
+        in_bfloat16: bool = False,
     ) -> None:
         self.policy, self.dataset = policy, dataset
         seed = derive_seed(seed, group.rank if group else 0)
         self.noise = Noise(derive_seed(seed, "noise")).to(policy.device)
-        """Random tensors for losses."""
+        """The source of random tensors for losses."""
         self.random = np.random.default_rng(derive_seed(seed, "sampling"))
-        """Random numbers for choosing minibatches."""
+        """The generator for choosing minibatches."""
         self.progress = Progress(0, 0, 0.0)
         self.replay: Stateful | None = None
-        """Stored experience, which is too large to keep in every checkpoint."""
+        """The replay buffer, if there is one. It is saved apart, as it is too large to keep in every checkpoint."""
         self.minimizers: list[Minimizer] = []
         self._engine, self._group, self._critic_warmup = engine, group, critic_warmup
         self._warming = torch.tensor(False, device=policy.device)
         self._actor = {*policy.body.parameters(), *policy.head.parameters()}
-        self._trains_critic, self._reduced = False, reduced
+        self._trains_critic, self._in_bfloat16 = False, in_bfloat16
         self.keeps_on_device = policy.device.type != "cpu"
         """Whether minibatches and results are tensors that stay on the device."""
         self._schedules = Schedules(policy.device)
@@ -116,11 +119,14 @@ class Learner:
             raise name_is_taken(name)
 
     def shard(self, rows: int) -> int:
-        """This learner's part of so many rows."""
+        """Returns how many of these rows fall to this learner, when several split the work."""
         return -(-rows // self._group.size) if self._group else rows
 
     def standardized(self, values: Array, among: Array) -> Array:
-        """The values, by the mean and deviation of `among` over all learners. A single one has no deviation."""
+        """Standardises `values` by the mean and deviation of `among`, taken over all learners.
+
+        If `among` has only one value, there is no deviation and the values stay as they are.
+        """
         self._sums[:] = len(among), among.sum(dtype=np.float64), np.square(among, dtype=np.float64).sum()
         if self._add_up:
             self._add_up()
@@ -131,13 +137,13 @@ class Learner:
         return result
 
     def rewards(self, table: Table, rows: Array) -> Array:
-        """The reward that follows each of these trainable rows, as connectors and curiosity shape it."""
+        """Returns the reward that follows each of these trainable rows, after scaling and curiosity."""
         from_env = self.policy.connectors.shape_reward(table["reward"][table["next"][rows]])
         rewards: Array = self._reward_model.reward(table, rows, from_env)
         return rewards
 
     def uploaded(self, columns: Arrays) -> dict[str, Any]:
-        """On the device, if that is a GPU."""
+        """Returns the columns as tensors on the GPU if the policy is on one, and otherwise as they are."""
         return (
             {name: torch.tensor(it, device=self.policy.device) for name, it in columns.items()}
             if self.keeps_on_device
@@ -145,9 +151,9 @@ class Learner:
         )
 
     def epochs(self, table: Table, columns: Iterable[str], size: int, count: int = 1) -> Iterator[Iterator[Arrays]]:
-        """For each epoch, minibatches that cover every trainable row once, in a new order.
+        """Yields for each epoch the minibatches that cover every trainable row once, in a new order.
 
-        They hold the policy's inputs, memory and actions, these further columns, and `valid`.
+        A minibatch holds the policy's inputs, memory and actions, the given columns, and `valid`.
         """
         policy = self.policy
         names = [*policy.input_names, *policy.spec.critic_spaces, *policy.head.by_leaf, *columns]
@@ -158,15 +164,16 @@ class Learner:
             yield split_into_minibatches(table, names, index[order], valid[order], self.shard(size))
 
     def schedule(self, name: str, rate: float | Schedule) -> Tensor:
-        """A tensor that holds the rate's present value, for use in a loss."""
+        """Returns a tensor that always holds the rate's present value, for use in a loss."""
         return self._schedules.add(name, rate)
 
     def capture(
         self, function: Callable[[Tensors], Tensors], name: str, training: bool = False, reads: Iterable[Any] = ()
     ) -> CapturedDictFunction:
-        """Makes a function of named tensors callable with arrays, and fast. Only in training are gradients on.
+        """Captures a function of named tensors, which is then called with arrays. Only with `training` has it
+        gradients.
 
-        `reads` are further functions and modules that it calls.
+        `reads` lists the other functions and modules that it calls, so that changes to them are noticed.
         """
 
         def in_mode(inputs: Tensors) -> Tensors:
@@ -175,7 +182,7 @@ class Learner:
                 default_device(self.policy.device),
                 torch.set_grad_enabled(training),
                 weight_noise(self.noise if training else None),
-                bfloat16(self._reduced),
+                bfloat16(self._in_bfloat16),
             ):
                 return function(inputs)
 
@@ -196,7 +203,10 @@ class Learner:
         name: str = "",
         after: Callable[[], None] | None = None,
     ) -> Minimizer:
-        """Trains the modules on the loss. `after` runs after each step, as to move a target network."""
+        """Returns a function that takes one Adam step of the modules on a minibatch's loss.
+
+        `after` runs after each step, for example to move a target network.
+        """
         owner = nn.ModuleList(modules).to(self.policy.device)
         if lazy := [key for key, it in owner.named_parameters() if nn.parameter.is_lazy(it)]:
             raise SettingsError(
@@ -206,7 +216,7 @@ class Learner:
         self._optimizers.append(adam)
         self._trains_critic |= not self._actor.issuperset(adam.optimised)
         held: list[Tensor] = [it for it in owner.parameters() if it in self._actor and self._critic_warmup]
-        # Each needs a name of its own, for its rate and its metrics.
+        # Each minimizer needs a name of its own, for its learning rate and its metrics.
         names = (f"{name or 'minimizer'}_{number}" if number > 1 else name for number in itertools.count(1))
         name = next(it for it in names if it not in [other.name for other in self.minimizers])
         rate = self.schedule(f"{name}_learning_rate" if name else "learning_rate", learning_rate)
@@ -225,9 +235,9 @@ class Learner:
         return engine_of(self._steps)
 
     def learn(self, table: Table | None, progress: Progress) -> dict[str, float]:
-        """One update. Observation statistics move only after it, so it sees the inputs that acting saw.
+        """Runs one update and returns its metrics. Without a table, it only takes part in the other learners' updates.
 
-        Without a table, it only follows its peers.
+        Observation statistics move only after the update, so that the loss sees the same inputs as acting did.
         """
         self.progress, policy = progress, self.policy
         metrics = self._schedules.advance(progress.fraction)
@@ -263,13 +273,13 @@ class Learner:
         return metrics
 
     def _unmerged_buffers(self) -> list[Tensor]:
-        """Statistics that users' own layers and connectors keep."""
+        """Returns the buffers of the user's own layers and connectors. They cannot be merged across learners."""
         saved = self.policy.state_dict().keys()
         owners = [(name, it) for name, it in self.policy.named_modules() if not isinstance(it, RunningMeanStd)]
         return [it for name, owner in owners for key, it in owner.named_buffers(name, recurse=False) if key in saved]
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the policy and the replay, which are saved by themselves."""
+        """Returns all state but the policy and the replay buffer, which are saved by themselves."""
         return {
             "objective": self.objective.state_dict(),
             "reward_model": self._reward_model.state_dict(),
@@ -290,7 +300,7 @@ class Learner:
 
 
 def split_into_minibatches(table: Table, names: list[str], index: Array, valid: Array, size: int) -> Iterator[Arrays]:
-    """Deals windows [count, length] into batches [length, size], each window with the memory at its start."""
+    """Splits sequences [count, length] into minibatches [length, batch], each with the memory at its start."""
     place, real = split_evenly_padded(len(index), min(max(size // index.shape[1], 1), power_of_two(len(index))))
     index = index[place].swapaxes(1, 2)
     memories = [name for name in _MEMORIES if name in table.columns]

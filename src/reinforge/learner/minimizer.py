@@ -1,4 +1,4 @@
-"""A loss, its backward pass and an Adam step."""
+"""One gradient step: a loss, its backward pass and Adam."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,7 +15,7 @@ from reinforge.core.errors import TrainingError
 from reinforge.core.spaces import Array, Arrays
 
 Loss = Callable[[Tensors], tuple[Tensor, Tensors]]
-"""From a minibatch to the loss and other results. Those that are single numbers are logged."""
+"""A loss takes a minibatch, and returns the loss and other results. Results that are single numbers are logged."""
 
 
 def _fetched(results: list[Any]) -> Array:
@@ -23,7 +23,10 @@ def _fetched(results: list[Any]) -> Array:
 
 
 class Minimizer:
-    """Captured as one step. With peers it is two, and the sum of the gradients lies between them."""
+    """Runs the whole gradient step as one captured function.
+
+    With several learners there are two, and the all-reduce of the gradients lies between them.
+    """
 
     def __init__(
         self,
@@ -36,7 +39,7 @@ class Minimizer:
         held: tuple[list[Tensor], Tensor],
         group: LearnerGroup | None,
     ) -> None:
-        """`held` is parameters, and a flag that keeps them as they are while it is true."""
+        """`held` has some parameters, and a flag that keeps them unchanged while it is true."""
         self._loss, self._adam, self._rate, self._after, self._held = loss, adam, rate, after, held
         self.keeps_on_device = not rate.is_cpu
         self.name = name
@@ -52,9 +55,9 @@ class Minimizer:
         if group is None:
             self._step = capture(lambda minibatch: self._gradient(minibatch) | self._apply(), label, True)
         else:
-            # The sum has a fixed size, so it has room for parameters that may be unfrozen later.
+            # The all-reduce has a fixed size, so it needs room for parameters that may be unfrozen later.
             adam.wake()
-            # The gradient times the number of cells behind it, then that number.
+            # Each learner contributes its gradient times its number of rows, followed by that number.
             self._terms = adam.gradient.new_zeros(len(adam.gradient) + 1)
             self._step = capture(self._weighted_gradient, label, True)
             apply = capture(self._apply_mean, label, True)
@@ -82,8 +85,8 @@ class Minimizer:
 
     def _weighted_gradient(self, minibatch: Tensors) -> Tensors:
         results = self._gradient(minibatch)
-        cells = minibatch["valid"].float().sum() if "valid" in minibatch else self._terms.new_ones(())
-        torch.cat([self._adam.gradient * cells, cells[None]], out=self._terms)
+        rows = minibatch["valid"].float().sum() if "valid" in minibatch else self._terms.new_ones(())
+        torch.cat([self._adam.gradient * rows, rows[None]], out=self._terms)
         return results
 
     def _apply_mean(self, _: Tensors) -> Tensors:
@@ -91,11 +94,13 @@ class Minimizer:
         return self._apply()
 
     def __call__(self, minibatch: Mapping[str, Array]) -> Arrays:
-        """Takes one gradient step. Returns the loss's results that are not single numbers: on a GPU, as tensors."""
+        """Takes one gradient step, and returns the loss's results that are not single numbers. On a GPU they are
+        tensors.
+        """
         if self._adam.dormant and any(it.requires_grad for it in self._adam.dormant):
             self._adam.wake()
         if self._cuts not in (None, len(self._adam.cuts)):
-            # Recordings for other shapes still treat parameters as one group that now count their steps apart.
+            # Some parameters now count their Adam steps separately, which recordings for other shapes do not know.
             self._step.forget()
             self._cuts = None
         outputs: dict[str, Any] = self._step.on_device(minibatch) if self.keeps_on_device else self._step(minibatch)
@@ -109,11 +114,11 @@ class Minimizer:
         return outputs
 
     def measure(self, minibatch: Mapping[str, Array]) -> float:
-        """The loss, without learning from it."""
+        """Returns the loss without learning from it."""
         return float(self._measure(minibatch)["loss"])
 
     def latest(self, name: str, steps: int) -> float:
-        """The mean of a logged number over this update's last steps."""
+        """Returns the mean of a logged number over the last `steps` gradient steps of this update."""
         return float(_fetched(self._results[-steps:])[:, self._logged.index(name)].mean())
 
     def drain(self) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""What an algorithm hands to a learner."""
+"""The two things that an algorithm builds for a learner: its objective and its reward model."""
 
 from torch import nn
 
@@ -9,7 +9,7 @@ from reinforge.policy import Policy
 
 
 class Objective(nn.Module):
-    """An algorithm's extra networks and its losses. Modules that it holds are saved with the run."""
+    """An algorithm's losses and its networks other than the policy. All that it holds is saved with the run."""
 
     def __init__(self, learner: Learner) -> None:
         super().__init__()
@@ -20,12 +20,12 @@ class Objective(nn.Module):
         return self.learner.policy
 
     def update(self, table: Table) -> None:
-        """Learns from one rollout."""
+        """Learns from one rollout. A subclass must define it."""
         raise NotImplementedError
 
 
 class RewardModel(nn.Module):
-    """Turns the env's rewards into those that are learned from. This one leaves them as they are."""
+    """Turns the env's rewards into those that are learned from. This base class leaves them as they are."""
 
     def __init__(self, learner: Learner) -> None:
         super().__init__()

@@ -39,14 +39,14 @@ def _has_state(value: Any) -> bool:
 
 
 def _needs_no_saving(value: Any) -> bool:
-    """Settings, functions and the library's own parts are built again."""
+    """Settings, functions and the library's own parts need no saving, since a resumed run builds them again."""
     is_code = callable(value) and not isinstance(value, nn.Module) and not is_users(type(value))
     is_ours = package_of(type(value)) in ("reinforge", "logging") and not isinstance(value, nn.Module)
     return is_code or is_ours or isinstance(value, BaseModel | Space | torch.device | torch.dtype)
 
 
 def _pack(value: Any, saved: set[int], depth: int = 0) -> list[Any]:
-    """A kind and a content, made of what a checkpoint can hold. `saved` has the modules that are saved elsewhere."""
+    """Returns a tag and a content that a checkpoint can hold. `saved` has the ids of what is saved elsewhere."""
 
     def inner(part: Any) -> list[Any]:
         return _pack(part, saved, depth + 1)
@@ -80,7 +80,7 @@ def _restore_generator(generator: Any, state: Any) -> None:
 
 
 def _unpack(packed: list[Any], present: Any = None, taken: set[int] | None = None) -> Any:
-    """Changes `present` in place where it can, since optimisers and captured steps refer to it."""
+    """Undoes `_pack`. It changes `present` in place where it can, since optimisers and recordings refer to it."""
     kind, content = packed
     if kind in ("state", "generator", "kept"):
         if present is None:
@@ -107,7 +107,7 @@ def _unpack(packed: list[Any], present: Any = None, taken: set[int] | None = Non
 
 
 class ObjectiveState:
-    """Built right after the objective. It warns then, or as soon as it meets one, of each thing that it cannot save."""
+    """Saves and restores an objective's attributes. It warns early of each one that it cannot save."""
 
     def __init__(self, objective: nn.Module, policy: nn.Module) -> None:
         self._objective, self._policy = objective, policy
@@ -143,7 +143,7 @@ class ObjectiveState:
             try:
                 packed = _pack(vars(module)[key], saved)
                 if path not in self._from_constructor:
-                    # It can be restored only if that needs no object to load it into.
+                    # An attribute that came later can be restored only if that needs no object to load it into.
                     _unpack(packed)
                 held[path] = packed
             except _Unsavable as cause:

@@ -1,1 +1,1 @@
-"""Who plays whom: policies by agent, self-play and duels."""
+"""Which policy plays which agent, self-play against snapshots, and matches between policies."""

@@ -1,4 +1,4 @@
-"""Games between two entrants, counted by seat."""
+"""Plays matches between two contestants, and counts the results from each side."""
 
 import math
 from collections.abc import Generator, Mapping
@@ -21,6 +21,8 @@ _Z = 1.96
 
 @dataclass(frozen=True)
 class Record:
+    """A contestant's results from one side of a game."""
+
     wins: int
     draws: int
     losses: int
@@ -35,12 +37,12 @@ class Record:
 
     @property
     def score(self) -> float:
-        """From 0 to 1, with a draw as half a win."""
+        """The score from 0 to 1, in which a draw counts as half a win."""
         return (self.wins + self.draws / 2) / self.games
 
     @property
     def interval(self) -> tuple[float, float]:
-        """The score's 95% interval (Wilson 1927). With draws it is wider than it need be."""
+        """The 95% interval of the score (Wilson 1927). With draws, it is wider than it needs to be."""
         pull = _Z**2 / self.games
         reach = _Z * math.sqrt((self.score * (1 - self.score) + pull / 4) / self.games)
         return max((self.score + pull / 2 - reach) / (1 + pull), 0.0), min(
@@ -57,13 +59,13 @@ class Record:
 @dataclass(frozen=True)
 class Contestant:
     policies: Mapping[str, Policy] | None = None
-    """None plays at random."""
+    """With None, the contestant plays at random."""
     explore: bool = False
 
 
 @dataclass(frozen=True)
 class MatchRunner:
-    """Where and how duels are played."""
+    """Plays matches on the envs of one host."""
 
     envs: EnvHost
     seed: int
@@ -79,7 +81,7 @@ class MatchRunner:
     def play(
         self, first: Contestant, side: str, second: Contestant, games: int, at_once: int | None = None
     ) -> Generator[Episode, None, None]:
-        """The first entrant takes one side, and the second all others."""
+        """Yields games in which the first contestant takes one side, and the second takes all others."""
         seed = derive_seed(self.seed, side)
         with GlobalRandomness(seed), closing(self.envs.open(at_once or games, seed)) as env:
             sides, policy_map = Sides(env.agents), PolicyMap({}, env.agents)
@@ -101,7 +103,7 @@ class MatchRunner:
             yield from Runner(env, PolicyRouter(players, name_of)).play(games)
 
     def records(self, first: Contestant, second: Contestant, games: int) -> dict[str, Record]:
-        """The first entrant's, from each side."""
+        """Returns the first contestant's record from each side."""
         sides = self.sides()
         played = {side: self.play(first, side, second, games) for side in sides.names}
         return {side: Record.of([sides.outcome(it.returns, side) for it in played[side]]) for side in sides.names}

@@ -1,4 +1,4 @@
-"""Casts each self-play game: which side learns, and which snapshot plays the others."""
+"""Sets up each self-play game: which side learns, and which snapshot plays the others."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -22,7 +22,10 @@ class _Game(NamedTuple):
 
 
 class Matchmaker(PolicyRouter):
-    """Opponents sit on benches: lanes into which a snapshot is loaded in place, while no game is using them."""
+    """Keeps a fixed number of opponent policies, in slots.
+
+    A snapshot's weights are copied into a slot that no game is using, so acting need not be captured again.
+    """
 
     def __init__(
         self,
@@ -35,7 +38,7 @@ class Matchmaker(PolicyRouter):
         seed: int,
     ) -> None:
         self._settings, self._sides, self._random = settings, sides, np.random.default_rng(seed)
-        # Two more than the pool, for snapshots that leave it during a game.
+        # There are two more slots than the pool has snapshots, for those that leave the pool during a game.
         self._slots = [copy.deepcopy(dict(learning)) for _ in range(settings.pool_size + 2)]
         loaded = {f"{OPPONENT}/{at}/{name}": it for at, slot in enumerate(self._slots) for name, it in slot.items()}
         super().__init__(
@@ -48,7 +51,7 @@ class Matchmaker(PolicyRouter):
         self.results: list[Result] = []
 
     def offer(self, chances: Mapping[int, float], weights: Mapping[int, Weights]) -> None:
-        """Seats the snapshots that are not seated yet, as far as benches are free."""
+        """Loads the snapshots that are not loaded yet, as far as slots are free."""
         busy = {game.slot for game in self._games.values() if game}
         free = [at for at, steps in enumerate(self._loaded) if steps not in chances and at not in busy]
         for steps, slot in zip([it for it in chances if it not in self._loaded], free, strict=False):

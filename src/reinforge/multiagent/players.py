@@ -1,4 +1,4 @@
-"""Lanes for policies that do not learn."""
+"""Players that do not learn: frozen, random and scripted ones."""
 
 from collections.abc import Mapping
 
@@ -19,7 +19,7 @@ from reinforge.runner import Player, PolicyRunner, Scripted
 
 
 def random_player(agent: AgentSpec, seed: int, engine: Engine) -> PolicyRunner:
-    """A policy is what knows the distributions and the mask. Its network's output is ignored."""
+    """Plays random legal actions. It needs a policy only for its distributions and masks, and ignores the network."""
     plain = PPO(normalize_observations=False, scale_rewards=False)
     with torch.random.fork_rng(devices=[]):
         policy = Policy(plain.policy_spec(agent, Network(hidden=(), cnn="none", initialization="pytorch"), ()))
@@ -31,7 +31,7 @@ def fixed_player(policy: Policy, explore: bool, seed: int, engine: Engine) -> Po
 
 
 def unlearned_players(policy_map: PolicyMap, env: Adapter, seed: int, engine: Engine) -> dict[str, Player]:
-    """The lineup's random and scripted policies."""
+    """Returns the random and scripted players of a policy map."""
     players: dict[str, Player] = {}
     for name, settings in policy_map.settings.items():
         agent = env.groups[policy_map.groups[name]]
@@ -43,7 +43,9 @@ def unlearned_players(policy_map: PolicyMap, env: Adapter, seed: int, engine: En
 
 
 def choose_policy(policies: Mapping[str, Policy], name: str, agent: str, spec: AgentSpec) -> Policy:
-    """Of a run's policies, the one for an agent: by its name, by whom it was trained for, or as the only one to fit."""
+    """Picks one of a run's policies for an agent: by name, by the agents it was trained for, or as the only one that
+    fits.
+    """
     policies = {key: fitted_to(spec, it) for key, it in policies.items()}
     fitting = {key: it for key, it in policies.items() if it.spec.agent.difference(spec) is None}
     for wanted in (

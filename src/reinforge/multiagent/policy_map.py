@@ -1,4 +1,4 @@
-"""Which agents use which policy."""
+"""The `policies` setting, and the map from agents to policies that follows from it."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -28,7 +28,7 @@ DEFAULT_POLICY = "default"
 
 
 def stem_of(agent: str) -> str:
-    """`player_0` and `player_1` give `player`."""
+    """Returns an agent's name without its number, so `player_0` and `player_1` both give `player`."""
     return re.sub(r"[-_ ]?\d+$", "", agent) or ONLY_AGENT
 
 
@@ -46,22 +46,24 @@ Agents = Annotated[
 
 
 class PolicySettings(Settings):
-    """One entry of `policies`."""
+    """One entry of `policies`. It says which agents use a policy, and how that policy learns or plays."""
 
     agents: Agents | None = None
-    """A pattern such as `scout_*`, a list of them, or a function from a name to yes or no. Default: the entry's key."""
+    """The agents that use this policy: a pattern such as `scout_*`, a list of patterns, or a function from a name to
+    true or false. Default: the entry's key.
+    """
     algorithm: AnyAlgorithm | None = None
-    """In place of the experiment's."""
+    """This policy's algorithm, in place of the experiment's."""
     network: Network | None = None
-    """In place of the experiment's."""
+    """This policy's network, in place of the experiment's."""
     connectors: tuple[ConnectorPart, ...] | None = None
-    """In place of the experiment's."""
+    """This policy's connectors, in place of the experiment's."""
     frozen: Path | None = None
-    """A run or a checkpoint whose policy plays, and does not learn."""
+    """A run or a checkpoint whose policy plays without learning."""
     random: bool = False
-    """Takes random legal actions."""
+    """Whether the agents take random legal actions."""
     script: Function | None = None
-    """A function from an observation, and optionally an info, to an action."""
+    """A function that returns an action for an observation, and may take an info too."""
 
     @model_validator(mode="after")
     def _one_role(self) -> Self:
@@ -86,7 +88,7 @@ class PolicySettings(Settings):
 
 
 def _short_form(given: Any) -> Any:
-    """`random`, or an algorithm's name."""
+    """An entry may be written as just `random`, or as the name of an algorithm."""
     if isinstance(given, str):
         return {"random": True} if given == "random" else {"algorithm": given}
     return {} if given is None else given
@@ -104,7 +106,7 @@ def _write_entries(given: Any, write: SerializerFunctionWrapHandler) -> Any:
 
 
 Policies = Annotated[dict[str, AnyPolicySettings], WrapValidator(_entries_or_function), WrapSerializer(_write_entries)]
-"""Entries by name, or a function from an agent's name to its policy's."""
+"""The setting holds entries by name, or a function from an agent's name to the name of its policy."""
 
 
 def policy_name(key: str) -> str:
@@ -112,7 +114,10 @@ def policy_name(key: str) -> str:
 
 
 class PolicyMap:
-    """An agent takes the first entry that matches it. The others share a policy by their name stem and spaces."""
+    """Maps agents to policies. An agent takes the first entry that matches it.
+
+    Agents that match none share a policy if they have the same name, but for its number, and the same spaces.
+    """
 
     def __init__(
         self, given: Mapping[str, PolicySettings] | str | Callable[[str], str], agents: Mapping[str, int]
@@ -172,12 +177,14 @@ class PolicyMap:
 
 
 class Sides:
+    """The sides of a competitive game."""
+
     def __init__(self, agents: Mapping[str, int]) -> None:
         self._by_stem = len(set(map(stem_of, agents))) > 1
         self.names = list(dict.fromkeys(map(stem_of, agents) if self._by_stem else agents))
 
     def of(self, agent: str) -> str:
-        """The seat that an agent holds in a contest: its team, or itself where all have one name stem."""
+        """Returns an agent's side. That is its team, or the agent itself if all names differ only in their numbers."""
         if (side := stem_of(agent) if self._by_stem else agent) not in self.names:
             raise SettingsError(
                 f"{agent} is on none of the sides {', '.join(self.names)}. A contest needs fixed names."
@@ -185,7 +192,9 @@ class Sides:
         return side
 
     def outcome(self, returns: Mapping[str, float], side: str) -> float:
-        """1 for a win, 0.5 for a draw and 0 for a loss, by its agents' mean return against the best other side's."""
+        """Returns 1 for a win, 0.5 for a draw and 0 for a loss. It compares the side's mean return with the best
+        other's.
+        """
         earned: dict[str, list[float]] = {}
         for agent, value in returns.items():
             earned.setdefault(self.of(agent), []).append(value)

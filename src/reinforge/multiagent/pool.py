@@ -13,7 +13,7 @@ from reinforge.policy import Policy
 from reinforge.policy.attributes import frozen_copy
 
 _MODEL = PlackettLuce()
-# How much of a snapshot's score each game replaces.
+# A snapshot's score is a moving average, in which each game has this weight.
 _SCORE_RATE = 0.02
 _RECENT_GAMES = 200
 
@@ -22,29 +22,31 @@ Weights = dict[str, dict[str, Any]]
 
 
 class SelfPlay(Settings):
-    """One side learns, in turn, against a frozen earlier version of the policies."""
+    """The sides take turns to learn against a frozen snapshot of an earlier version of the policies."""
 
     pool_size: Count = 8
-    """Snapshots that are kept, spread over the run."""
+    """The number of snapshots that are kept. They are spread over the run."""
     snapshot_every: Count | None = None
-    """Steps between snapshots. Default: a twentieth of the run."""
+    """The number of env steps between snapshots. Default: a twentieth of the run."""
     sampling: Literal["latest", "uniform", "prioritized"] = "prioritized"
-    """Which snapshot a game is against; `prioritized` prefers those that are hard to beat."""
+    """How a game's opponent is picked from the snapshots. `prioritized` prefers those that are hard to beat."""
     mirror: Fraction = 0.5
-    """The share of games in which the learning policies play all sides."""
+    """The fraction of games in which the learning policies play all sides."""
 
 
 AnySelfPlay = Annotated[SelfPlay | None, BeforeValidator(lambda it: {} if it is True else None if it is False else it)]
 
 
 class Result(NamedTuple):
+    """The end of one game against a snapshot."""
+
     snapshot: int
     outcome: float
-    """For the learner: 1, 0.5 or 0."""
+    """The learning side's outcome: 1, 0.5 or 0."""
 
 
 def rate(first: PlackettLuceRating, second: PlackettLuceRating, outcome: float) -> list[PlackettLuceRating]:
-    """Both ratings after a game with this outcome for the first."""
+    """Returns both ratings after a game in which the first player had this outcome."""
     return [team[0] for team in _MODEL.rate([[first], [second]], ranks=[1 - outcome, outcome])]
 
 
@@ -57,11 +59,11 @@ class Snapshot:
     weights: Weights
     rating: PlackettLuceRating
     score: float = 0.5
-    """The learner's recent mean outcome against it."""
+    """The learning side's recent mean outcome against this snapshot."""
 
 
 class Pool:
-    """Snapshots are named by the steps at which they were taken."""
+    """Holds the snapshots, each under the number of steps at which it was taken."""
 
     def __init__(self, settings: SelfPlay) -> None:
         self._settings = settings
@@ -83,12 +85,14 @@ class Pool:
         weights = {name: frozen_copy(own.snapshot()) for name, own in policies.items()}
         self.snapshots[steps] = Snapshot(weights, new_rating(self._rating.mu, self._rating.sigma))
         if len(taken := list(self.snapshots)) > self._settings.pool_size:
-            # The one whose neighbours are closest goes, so that the first and the newest stay.
+            # Drop the snapshot whose neighbours are closest together, so that the first and the newest stay.
             gaps = {own: after - before for before, own, after in zip(taken, taken[1:], taken[2:], strict=False)}
             del self.snapshots[min(gaps, key=gaps.__getitem__, default=taken[0])]
 
     def chances(self) -> dict[int, float]:
-        """Of each snapshot to be the opponent. Prioritised, they are (1 - score)^2 (Vinyals et al. 2019)."""
+        """Returns each snapshot's probability of being the opponent. Priorities are (1 - score)^2 (Vinyals et al.
+        2019).
+        """
         if self._settings.sampling == "latest":
             return {max(self.snapshots): 1.0}
         hard = self._settings.sampling == "prioritized"
@@ -96,11 +100,11 @@ class Pool:
         return {steps: weight / sum(weights.values()) for steps, weight in weights.items()}
 
     def record(self, results: list[Result]) -> dict[str, float | None]:
-        """Returns the metrics."""
+        """Updates scores and the rating from these games, and returns the self-play metrics."""
         for steps, outcome in results:
             if (snapshot := self.snapshots.get(steps)) is not None:
                 snapshot.score += _SCORE_RATE * (outcome - snapshot.score)
-                # Only the learner changes, so only its rating does.
+                # A snapshot never changes, so only the learning side's rating moves.
                 self._rating = rate(self._rating, snapshot.rating, outcome)[0]
         self._recent = [*self._recent, *(result.outcome for result in results)][-_RECENT_GAMES:]
         return {

@@ -1,4 +1,4 @@
-"""The policy: the unit that is saved, exported and served."""
+"""A policy maps observations to actions. It is the unit that is saved, exported and served."""
 
 from reinforge.policy import history, normalization, perturbations  # noqa: F401 - importing registers their parts
 from reinforge.policy.actor import Actor

@@ -17,10 +17,10 @@ _EXPLORATION = "exploration/"
 
 
 class Acting:
-    """Inputs and outputs are named tensors [batch, ...].
+    """Chooses actions for a batch of agents. Inputs and outputs are named tensors [batch, ...].
 
-    `worlds` is the number of envs that collect for training, or None outside training. In training, the input
-    `world` says which of them each row is from, and a critic's memory is stepped as well.
+    `num_envs` is the number of envs that collect for training, or None outside training. In training, the input `world`
+    holds each row's env index, and a critic's memory is stepped as well.
     """
 
     def __init__(self, policy: BasePolicy, exploration: Exploration, noise: Noise, num_envs: int | None = None) -> None:
@@ -37,7 +37,7 @@ class Acting:
         ]
 
     def blank_inputs(self, rows: int) -> Tensors:
-        """Inputs and state of the right shapes and dtypes."""
+        """Returns inputs and state that have the right shapes and dtypes."""
         spec = self.policy.spec
         known = zeros_for(spec.actor_spaces | spec.critic_spaces, rows)
         known |= {"mask": torch.ones(rows, spec.agent.mask_size, dtype=torch.bool), "reward": torch.zeros(rows)}
@@ -46,7 +46,7 @@ class Acting:
         return {name: value.to(self.policy.device) for name, value in inputs.items()}
 
     def example(self) -> Tensors:
-        """One row of what the exploration returns, which shows each column's shape and dtype."""
+        """Returns one row of the exploration's output, which shows each column's shape and dtype."""
         with self._in_mode():
             chosen = self._choose(self.blank_inputs(1), Noise(0).to(self.policy.device))[0]
         if taken := chosen.keys() & {*self.policy.input_names, *self.input_names}:
@@ -61,31 +61,31 @@ class Acting:
 
     @torch.no_grad()
     def observe(self, inputs: Tensors) -> Tensors:
-        """The inputs that stateful connectors change, for a row on which nobody acts."""
+        """Returns the inputs that stateful connectors change, for a row on which no action is taken."""
         with self._in_mode():
             return self.policy.connectors.observe(inputs, inputs)[0]
 
     @torch.no_grad()
     def _choose(self, inputs: Tensors, noise: Noise) -> tuple[Tensors, Tensors, Tensors]:
-        """The exploration's columns, the inputs that connectors changed, and the next state."""
+        """Returns the exploration's columns, the inputs that connectors changed, and the next state."""
         policy = self.policy
         changed, state = policy.connectors.observe(inputs, inputs)
-        window = {name: value[None] for name, value in (inputs | changed).items()}
+        sequence = {name: value[None] for name, value in (inputs | changed).items()}
         with weight_noise(noise if self.training else None):
-            features, memory = policy.features(window, inputs)
+            features, memory = policy.features(sequence, inputs)
             distribution = policy.head(features[0], inputs.get("mask"))
         if "critic_memory" in self.initial_state:
-            memory |= policy.critic_features(window, inputs)[1]
+            memory |= policy.critic_features(sequence, inputs)[1]
         env_index = inputs["world"].float()[:, None] if "world" in inputs else torch.zeros_like(features[0, :, :1])
         own = {name: inputs[_EXPLORATION + name] for name in self._explorer_state}
-        situation = Situation(noise, env_index / max((self._num_envs or 1) - 1, 1), own, window, inputs)
+        situation = Situation(noise, env_index / max((self._num_envs or 1) - 1, 1), own, sequence, inputs)
         chosen: Tensors = self.exploration(distribution, situation)
         if state:
             state = policy.connectors.after_action(state, policy.head.encode(chosen))
         return chosen, changed, state | memory | {_EXPLORATION + name: value for name, value in own.items()}
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        """From inputs and state to what a table stores, the env's action (`env/...`) and the state (`next/...`)."""
+        """Returns the columns that a rollout stores, the env's action (`env/...`) and the next state (`next/...`)."""
         with self._in_mode():
             chosen, changed, state = self._choose(inputs, self.noise)
             for_env = {f"env/{name}": value for name, value in self.policy.head.to_env(chosen).items()}

@@ -1,4 +1,4 @@
-"""A policy in use: one agent, one observation at a time."""
+"""The actor runs a policy for one agent, one observation at a time."""
 
 import secrets
 from collections.abc import Mapping
@@ -32,12 +32,12 @@ class Actor:
         self.reset()
 
     def reset(self) -> None:
-        """Starts a new episode: memory and previous action are forgotten."""
+        """Starts a new episode, in which the memory and the previous action are forgotten."""
         self._state = {name: value.to(self._policy.device) for name, value in self._acting.initial_state.items()}
         self._has_acted = False
 
     def act(self, observation: Any, reward: float | None = None, info: Mapping[str, Any] | None = None) -> Any:
-        """The action for this observation. Pass the last step's reward and info if the policy needs them."""
+        """Returns the action for this observation. Pass the last step's reward and info if the policy needs them."""
         agent = self._reader.spec
         try:
             return action_in_words(agent, self.act_in_spaces(observation_in_space(agent, observation), reward, info))
@@ -45,7 +45,7 @@ class Actor:
             raise InputError(f"{error}{'' if str(error).endswith('?') else '.'}") from None
 
     def act_in_spaces(self, observation: Any, reward: float | None, info: Mapping[str, Any] | None) -> Any:
-        """As `act`, but a word is its index in both directions."""
+        """Works like `act`, but takes and returns a dataset's words as their indices."""
         columns = self._read(observation, reward, info)
         inputs = {name: torch.from_numpy(column).to(self._policy.device) for name, column in columns.items()}
         outputs = self._acting(inputs | {name: value[None] for name, value in self._state.items()})

@@ -1,6 +1,6 @@
-"""What a module's `state_dict` leaves out: Python attributes, training modes and which parameters are frozen.
+"""Reads and sets what a `state_dict` leaves out: Python attributes, training modes and `requires_grad`.
 
-Callbacks and `forward` may change these during a run. The changes are saved, and are sent to other processes.
+Callbacks and `forward` may change these during a run, so they are saved and sent to other processes.
 """
 
 from collections.abc import Mapping
@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from reinforge.capture.guards import is_users, package_of
 
 Attributes = dict[str, Any]
-"""By paths such as `body.encoder.custom.temperature` and `head.output.weight.requires_grad`."""
+"""The keys are paths, such as `body.encoder.custom.temperature` and `head.output.weight.requires_grad`."""
 
 Snapshot = dict[str, Any]
-"""A `state_dict`. If attributes have changed, they are its entry `ATTRIBUTES`."""
+"""A `state_dict`, with the changed attributes under the key `ATTRIBUTES` if there are any."""
 
 ATTRIBUTES = "attributes"
 _REQUIRES_GRAD = "requires_grad"
@@ -53,7 +53,7 @@ def memory_of(*roots: nn.Module) -> set[int]:
 
 
 def refilled(present: Tensor, value: Tensor, taken: set[int]) -> Tensor:
-    """Fills it in place, as an optimiser or a schedule may hold it, unless its memory is `taken` by another value."""
+    """Copies `value` into `present`, which an optimiser may hold. If its memory is `taken`, returns a new one."""
     place = present.untyped_storage().data_ptr()
     is_free = place not in taken and present.is_contiguous()
     taken.add(place)
@@ -87,13 +87,13 @@ def attributes_of(root: nn.Module) -> Attributes:
 
 
 def changed_attributes(root: nn.Module, initial: Attributes) -> Attributes:
-    """Arrays always count, since a constructor may draw them at random."""
+    """Returns the attributes that differ from `initial`. Arrays always count, since a constructor may draw them."""
     present = attributes_of(root).items()
     return {path: it for path, it in present if path not in initial or is_array(it) or not _equal(it, initial[path])}
 
 
 def set_attributes(root: nn.Module, attributes: Mapping[str, Any]) -> None:
-    """Skips those of modules that no longer exist, and those that now hold more than a scalar or an array."""
+    """Sets attributes, but not on modules that are gone, nor over something that is no scalar or array."""
     modules, parameters = dict(root.named_modules()), dict(root.named_parameters())
     taken = memory_of(root)
     for path, value in attributes.items():
@@ -111,7 +111,7 @@ def set_attributes(root: nn.Module, attributes: Mapping[str, Any]) -> None:
 
 
 def restore_attributes(root: nn.Module, initial: Attributes, changed: Attributes) -> None:
-    """An attribute that came later goes again, so that it no longer hides the default of its class."""
+    """Sets all attributes as they were saved. One that was added since is removed, as it would hide a class default."""
     modules = dict(root.named_modules())
     for path in attributes_of(root).keys() - initial.keys() - changed.keys():
         owner, _, key = path.rpartition(".")
@@ -125,7 +125,7 @@ def without_attributes(snapshot: Snapshot) -> Snapshot:
 
 
 def frozen_copy(snapshot: Snapshot) -> Snapshot:
-    """A copy on the CPU, which further training leaves alone."""
+    """Returns a copy on the CPU, which further training leaves alone."""
     return {key: _copied(it) for key, it in snapshot.items()}
 
 
@@ -134,6 +134,6 @@ def is_same(first: Snapshot, second: Snapshot) -> bool:
 
 
 def for_acting(snapshot: Snapshot) -> Attributes:
-    """Its attributes, without those that only say how to train."""
+    """Returns a snapshot's attributes, without the modes and `requires_grad`, which only concern training."""
     attributes = snapshot.get(ATTRIBUTES, {})
     return {path: it for path, it in attributes.items() if path.rpartition(".")[2] not in (_REQUIRES_GRAD, "training")}

@@ -19,7 +19,7 @@ def _encoded_action_size(spec: PolicySpec, trust_code: bool) -> int:
 
 
 class BasePolicy(nn.Module):
-    """Connectors, body and head. Inputs are named tensors [length, batch, ...]; a state is named [batch, ...]."""
+    """Connectors, a body and a head. Its inputs are named tensors [length, batch, ...], and its state [batch, ...]."""
 
     def __init__(self, spec: PolicySpec, trust_code: bool = True) -> None:
         super().__init__()
@@ -31,13 +31,13 @@ class BasePolicy(nn.Module):
             raise SettingsError("network.cnn: no input is an image, or a grid with three axes or more")
         self.head = Head(spec, self.body.size, trust_code)
 
-        # What only training needs. Critic-only inputs are normalised if the actor's are, and otherwise left alone.
+        # Only training needs these. Critic-only inputs are normalised if the actor's are, and otherwise left alone.
         normalize = [Part("connector", "normalize")] * any(part.name == "normalize" for part in spec.connectors)
         self.critic_connectors = Pipeline(normalize, spec.critic_spaces, action_size, trust_code)
         self.critic = self.new_critic_body(trust_code) if spec.critic else None
 
     def new_critic_body(self, trust_code: bool = True, hidden: bool = True) -> Body:
-        """A fresh body like the actor's, which takes `critic_inputs`."""
+        """Returns a new body like the actor's, which takes the result of `critic_inputs`."""
         network = self.spec.network if hidden else self.spec.network.model_copy(update={"hidden": ()})
         spec = self.spec.model_copy(update={"network": network})
         return Body(spec, self.connectors.spaces | self.critic_connectors.spaces, trust_code)
@@ -48,7 +48,7 @@ class BasePolicy(nn.Module):
 
     @property
     def window(self) -> int:
-        """The length of the windows that it learns from."""
+        """The length of the sequences that it learns from, which is 1 without memory."""
         return 1 if self.body.memory is None else self.spec.network.window
 
     @property
@@ -70,7 +70,7 @@ class BasePolicy(nn.Module):
         return self.head(features, inputs.get("mask")), state
 
     def critic_inputs(self, inputs: Tensors) -> Tensors:
-        """The actor's inputs and the critic-only ones, after their connectors."""
+        """Returns the actor's inputs and the critic-only ones, after their connectors."""
         return {**self.connectors(inputs), **self.critic_connectors(inputs)}
 
     def critic_features(self, inputs: Tensors, state: Tensors) -> tuple[Tensor, Tensors]:

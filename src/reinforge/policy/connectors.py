@@ -37,15 +37,15 @@ class Connector(nn.Module):
         self.spaces = dict(spaces)
 
     def initial_state(self) -> Tensors:
-        """One agent's state when its episode starts."""
+        """Returns one agent's state at the start of its episode."""
         return {}
 
     def forward(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-        """One step for a batch: the inputs that change or are new, and the next state."""
+        """Takes one step for a batch, and returns the inputs that change or are new, and the next state."""
         return {}, state
 
     def after_action(self, state: Tensors, action: Tensor) -> Tensors:
-        """The state once the agent has acted. The action is encoded as one vector."""
+        """Returns the state after the agent has acted. The action is encoded as one vector."""
         return state
 
     def fit(self, inputs: Tensors) -> None:
@@ -55,12 +55,12 @@ class Connector(nn.Module):
         """Updates statistics from a rollout's discounted returns so far, before it is learned from."""
 
     def shape_reward(self, reward: Array) -> Array:
-        """The rewards as the algorithm gets them."""
+        """Returns the rewards as the algorithm should get them."""
         return reward
 
 
 def select_inputs(spaces: Spaces, keys: tuple[str, ...] | None, default: list[str], owner: str) -> list[str]:
-    """The inputs that `keys` name, in full or as they stand in the observation. A key covers all that it nests."""
+    """Returns the inputs that `keys` name, with or without `observation/`. A key covers all that is nested in it."""
     names: list[str] = []
     for key in keys or ():
         roots = (f"{key}/", f"observation/{key}/")
@@ -98,9 +98,10 @@ def _named(state: Tensors, index: int) -> Tensors:
 
 
 class Pipeline(nn.Module):
-    """Connectors up to the last one with a state run once, in `observe`, and tables store their output.
+    """Runs a policy's connectors in order, in two parts.
 
-    The rest run in `forward`, inside every pass of the network, so stored rows always meet today's statistics.
+    Those up to the last one with a state run once for each step, in `observe`, and tables store their output. The rest
+    run in `forward`, in every pass of the network, so stored rows are always normalised by the latest statistics.
     """
 
     def __init__(
@@ -116,7 +117,7 @@ class Pipeline(nn.Module):
             _check_outputs(part.name, connector, stages[-1])
             chain.append(connector)
             stages.append(connector.spaces)
-        # Weights keep their names with or without the vector's connector, which has none.
+        # `AsVector` has no weights and stays out of this list, so that it does not shift the others' names.
         self.connectors = nn.ModuleList(chain[first:])
         split = max((at + 1 for at, it in enumerate(chain) if it.initial_state() or it.reads_reward), default=0)
         self._chain, self._stateful, self._stateless = chain, chain[:split], chain[split:]
@@ -137,7 +138,7 @@ class Pipeline(nn.Module):
         return state
 
     def observe(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-        """The inputs that change, and the next state."""
+        """Runs the stateful connectors, and returns the inputs that they change and their next state."""
         changed: Tensors = {}
         following: Tensors = {}
         for index, connector in enumerate(self._stateful):
@@ -153,7 +154,7 @@ class Pipeline(nn.Module):
         return following
 
     def forward(self, stored: Tensors) -> Tensors:
-        """From stored inputs to the network's, both [length, batch, ...]."""
+        """Turns stored inputs into the network's inputs. Both are [length, batch, ...]."""
         inputs = {name: stored[name].flatten(0, 1) for name in self.stored_spaces}
         for connector in self._stateless:
             inputs |= connector(inputs, {})[0]
@@ -181,7 +182,7 @@ class Pipeline(nn.Module):
 
 
 def _check_outputs(name: str, connector: Connector, spaces: Spaces) -> None:
-    """A dry run, as an output that differs from its declared space would otherwise fail far from its cause."""
+    """Tries a connector once, as an output that differs from its declared space would later fail far from its cause."""
     inputs = zeros_for(spaces, 2) | ({"reward": torch.zeros(2)} if connector.reads_reward else {})
     state = {key: value.expand(2, *value.shape) for key, value in connector.initial_state().items()}
     with torch.no_grad(), evaluating(connector):

@@ -1,4 +1,4 @@
-"""How an action is chosen from the policy's distribution while training."""
+"""An exploration chooses an action from the policy's distribution during training."""
 
 from dataclasses import dataclass
 
@@ -14,45 +14,45 @@ from reinforge.policy.networks.head import ActionDistribution
 
 @dataclass(frozen=True)
 class Situation:
-    """What an exploration may draw on, for a batch of agents."""
+    """What an exploration may use besides the distribution, for a batch of agents."""
 
     noise: Noise
     rank: Tensor
-    """Each agent's env's place among all envs of all runners, from 0 to 1: [batch, 1]."""
+    """The place of each agent's env among all envs of the run, from 0 to 1, as [batch, 1]."""
     state: Tensors
-    """Each agent's state. What is assigned to an entry is kept for the agent's next step."""
+    """Each agent's exploration state. A value that is assigned to an entry is kept for the agent's next step."""
     inputs: Tensors
-    """What the policy was given, [1, batch, ...]."""
+    """The policy's inputs, as [1, batch, ...]."""
     memory: Tensors
 
 
 class Exploration(nn.Module):
-    """Subclass it with `forward`. Buffers are saved with the run."""
+    """The base class of explorations. A subclass defines `forward`. Its buffers are saved with the run."""
 
     def __init__(self) -> None:
         super().__init__()
         self._schedules = Schedules()
 
     def schedule(self, name: str, rate: float | Schedule) -> Tensor:
-        """A tensor that holds the rate's present value, which is logged under `name`."""
+        """Returns a tensor that always holds the rate's present value. The value is logged under `name`."""
         return self._schedules.add(name, rate)
 
     def initial_state(self) -> Tensors:
-        """One agent's state when its episode starts."""
+        """Returns one agent's state at the start of its episode."""
         return {}
 
     def begin(self, steps: int, share: float, noise: Noise) -> dict[str, float]:
-        """Runs before each rollout, with the steps done and their share of the run. Returns metrics."""
+        """Runs before each rollout, with the steps done and the fraction of the run that they are. Returns metrics."""
         return self._schedules.advance(share)
 
     def forward(self, distribution: ActionDistribution, situation: Situation) -> Tensors:
-        """The action by leaf name. Any other entry is stored as a column of the table."""
+        """Returns the action, by the name of each leaf. Any other entry is stored as a column of the rollout."""
         raise NotImplementedError
 
 
 @register("exploration", "greedy")
 class Greedy(Exploration):
-    """The most likely or most valuable action."""
+    """Takes the most likely or most valuable action."""
 
     def forward(self, distribution: ActionDistribution, situation: Situation) -> Tensors:
         return distribution.mode()
@@ -64,14 +64,14 @@ class Sample(Exploration):
 
     def forward(self, distribution: ActionDistribution, situation: Situation) -> Tensors:
         action = distribution.sample(situation.noise)
-        if all(family.has_density for family, _ in distribution.parts.values()):
+        if all(marginal.has_density for marginal, _ in distribution.parts.values()):
             return action | {"log_prob": distribution.log_prob(action)}
         return action
 
 
 @register("exploration", "random")
 class Random(Exploration):
-    """Any legal action."""
+    """Takes a random legal action."""
 
     def forward(self, distribution: ActionDistribution, situation: Situation) -> Tensors:
         return distribution.random(situation.noise)

@@ -1,4 +1,4 @@
-"""Fits a policy that learned from a table alone to an env whose keys are the table's columns."""
+"""Fits a policy that learned from a CSV or Parquet file to an env whose Dict keys are the file's columns."""
 
 from itertools import accumulate
 
@@ -11,7 +11,7 @@ from reinforge.policy.policy import Policy
 
 
 def fitted_to(env: AgentSpec, policy: Policy) -> Policy:
-    """A copy that takes the env's Dict observation, if its columns are named after the keys. Or else the policy."""
+    """Returns a copy that takes the env's Dict observation if the names match, and otherwise the policy itself."""
     spec, columns = policy.spec, policy.spec.agent.columns
     if columns is None or columns.words or children(spec.agent.observation_space) is not None:
         return policy

@@ -26,7 +26,7 @@ def _stacked(space: Space, frames: int) -> Space:
 
 @register("connector", "frame_stack")
 class FrameStack(Connector):
-    """Stacks the last `frames` values on a new first axis, oldest first. An episode's first one fills the stack."""
+    """Stacks the last `frames` values on a new first axis, oldest first. An episode's first value fills the stack."""
 
     def __init__(self, spaces: Spaces, frames: Count = 4, keys: tuple[str, ...] | None = None) -> None:
         super().__init__(spaces)
@@ -48,7 +48,7 @@ class FrameStack(Connector):
 
 @register("connector", "previous_action")
 class PreviousAction(Connector):
-    """Adds the agent's last action, encoded and followed by a 1. Before its first action, all is 0."""
+    """Adds the agent's last action, encoded and followed by a 1. Before its first action, the whole input is 0."""
 
     def __init__(self, spaces: Spaces, action_size: int) -> None:
         super().__init__(spaces)

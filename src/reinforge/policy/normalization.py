@@ -20,14 +20,14 @@ _EPSILON = 1e-8
 
 
 class RunningMeanStd(nn.Module):
-    """Of everything seen so far, for each element. Before the first update, the mean is 0 and the variance 1."""
+    """The mean and variance of each element over all data so far. Before the first update, they are 0 and 1."""
 
     count: Tensor
     mean: Tensor
     variance: Tensor
 
     def __init__(self, shape: tuple[int, ...] = (), horizon: float = np.inf) -> None:
-        """The past never weighs more than `horizon` rows."""
+        """All earlier data together never weighs more than `horizon` rows."""
         super().__init__()
         self._horizon = horizon
         self._merge_everywhere: Callable[[float, Array, Array], None] | None = None
@@ -36,15 +36,15 @@ class RunningMeanStd(nn.Module):
         self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
 
     def update(self, values: Array) -> None:
-        """Merges in a batch [rows, ...]."""
+        """Adds a batch [rows, ...] to the statistics."""
         if len(values):
-            # NumPy reduces a short last axis slowly, so rows go last.
+            # NumPy reduces across a short last axis slowly, so the rows are moved last.
             values = np.moveaxis(values, 0, -1).astype(np.float64, order="C")
             shift = values.mean(-1) - self.mean.numpy(force=True)
             (self._merge_everywhere or self._merge)(values.shape[-1], shift, values.var(-1))
 
     def _merge(self, rows: float, shift: Array, spread: Array) -> None:
-        """Chan et al. 1979, for a batch whose mean is `shift` away."""
+        """Merges in a batch whose mean is `shift` away and whose variance is `spread` (Chan et al. 1979)."""
         count, mean, variance = (buffer.numpy(force=True) for buffer in (self.count, self.mean, self.variance))
         total = np.minimum(count, self._horizon) + rows
         share = rows / total
@@ -53,7 +53,7 @@ class RunningMeanStd(nn.Module):
             buffer.copy_(torch.as_tensor(value))
 
     def synchronise(self, group: LearnerGroup) -> None:
-        """From now on, a batch that any learner adds reaches all."""
+        """From now on, a batch that any learner adds is added on all learners."""
         sums = np.zeros((3, *self.mean.shape))
 
         def merge_sums() -> None:
@@ -80,10 +80,10 @@ class RunningMeanStd(nn.Module):
 
 
 class ScaleFreeMeanStd(RunningMeanStd):
-    """For an env's own numbers, which come in any unit.
+    """Statistics for an env's own numbers, which can come in any unit.
 
-    The usual epsilon under the square root would hide a feature of size 1e-9, and would let the rounding errors of a
-    large constant through. So each element has an epsilon of its own, which is the usual one for all other features.
+    The usual epsilon under the square root would hide a feature of size 1e-9, and would magnify the rounding errors of
+    a large constant. So each element has an epsilon of its own, which for ordinary features is the usual one.
     """
 
     epsilon: Tensor
@@ -106,7 +106,7 @@ class ScaleFreeMeanStd(RunningMeanStd):
             self.epsilon.copy_(torch.as_tensor(np.where(only_rounding, np.maximum(noise, _EPSILON), epsilon)))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # A policy from before these buffers existed has learned with the usual epsilon, and keeps it.
+        # A stored policy that lacks these buffers has learned with the usual epsilon, and keeps it.
         state.setdefault(f"{prefix}epsilon", torch.full_like(self.epsilon, _EPSILON))
         state.setdefault(f"{prefix}adaptive", torch.tensor(False))
         super()._load_from_state_dict(state, prefix, *rest)
@@ -168,7 +168,7 @@ class Clip(Connector):
 
 @register("connector", "scale_reward")
 class ScaleReward(Connector):
-    """Multiplies rewards by `factor`. Without one, divides them by the spread of discounted returns and clips them."""
+    """Multiplies rewards by `factor`. Without one, it divides them by the deviation of returns, and clips them."""
 
     def __init__(self, spaces: Spaces, factor: Positive | None = None, limit: Positive | None = None) -> None:
         super().__init__(spaces)
@@ -183,7 +183,7 @@ class ScaleReward(Connector):
     def shape_reward(self, reward: Array) -> Array:
         if self.factor is not None:
             return reward * self.factor
-        # Equal returns, as in a one-step task with a constant reward, have no spread to go by.
+        # Equal returns, as in a one-step task with a constant reward, have no deviation to divide by.
         spread = max(float(self.returns.deviation), 0.1 * abs(float(self.returns.mean)))
         shaped: Array = (reward / spread).clip(-self.limit, self.limit)
         return shaped
@@ -191,6 +191,8 @@ class ScaleReward(Connector):
 
 @register("connector", "clip_reward")
 class ClipReward(Connector):
+    """Clips rewards to the range from -`limit` to `limit`."""
+
     def __init__(self, spaces: Spaces, limit: Positive = 1.0) -> None:
         super().__init__(spaces)
         self.limit = limit

@@ -21,19 +21,19 @@ _FADING_EPSILON = Schedule(start=1, end=0.05, until=0.2)
 
 
 def _require(policy: Policy, kind: type[Distribution], name: str, instead: str) -> None:
-    for leaf, family in policy.head.by_leaf.items():
-        if not isinstance(family, kind):
-            raise SettingsError(f"algorithm.exploration: {name} cannot vary {leaf}, a {family.space}. {instead} can.")
+    for leaf, marginal in policy.head.by_leaf.items():
+        if not isinstance(marginal, kind):
+            raise SettingsError(f"algorithm.exploration: {name} cannot vary {leaf}, a {marginal.space}. {instead} can.")
 
 
 def _spread_out(rate: Tensor, spread: float, situation: Situation) -> Tensor:
-    """From `rate` in the first env to `rate ** (1 + spread)` in the last (Horgan et al. 2018, section 4.1)."""
+    """Varies a rate from `rate` in the first env to `rate ** (1 + spread)` in the last (Horgan et al. 2018, 4.1)."""
     return (rate.clamp(min=1e-30).log() * (1 + spread * situation.rank)).exp() if spread else rate
 
 
 @register("exploration", "epsilon_greedy")
 class EpsilonGreedy(Exploration):
-    """A random legal action with probability `epsilon`, and otherwise the best."""
+    """Takes a random legal action with probability `epsilon`, and otherwise the best."""
 
     def __init__(self, epsilon: Rate = _FADING_EPSILON, spread: NonNegative = 0.0) -> None:
         super().__init__()
@@ -42,8 +42,8 @@ class EpsilonGreedy(Exploration):
         self.epsilon, self.spread = self.schedule("epsilon", epsilon), spread
 
     def forward(self, distribution: ActionDistribution, situation: Situation) -> Tensors:
-        blind = situation.noise.uniform(situation.rank.shape) < _spread_out(self.epsilon, self.spread, situation)
-        return sometimes_random(distribution.mode(), blind, distribution, situation.noise)
+        is_random = situation.noise.uniform(situation.rank.shape) < _spread_out(self.epsilon, self.spread, situation)
+        return sometimes_random(distribution.mode(), is_random, distribution, situation.noise)
 
 
 @register("exploration", "soft_q")
@@ -65,7 +65,7 @@ class SoftQ(Exploration):
 
 @register("exploration", "ornstein_uhlenbeck")
 class OrnsteinUhlenbeck(Exploration):
-    """Adds a random walk with steps of `scale`, of which the share `theta` fades each step. Bounds are at -1 and 1."""
+    """Adds a random walk with steps of `scale`, which decays by `theta` each step. The action's bounds are -1 and 1."""
 
     def __init__(self, policy: Policy, scale: Rate = 0.2, theta: Fraction = 0.15, spread: NonNegative = 0.0) -> None:
         super().__init__()
@@ -78,18 +78,18 @@ class OrnsteinUhlenbeck(Exploration):
 
     def forward(self, distribution: ActionDistribution, situation: Situation) -> Tensors:
         scale, action = _spread_out(self.scale, self.spread, situation), {}
-        for name, (family, parameters) in distribution.parts.items():
-            best = family.mode(parameters)
+        for name, (marginal, parameters) in distribution.parts.items():
+            best = marginal.mode(parameters)
             offset = scale * situation.noise.normal(best.shape)
             if name in situation.state:
                 offset = situation.state[name] = (1 - self.theta) * situation.state[name] + offset
-            action[name] = family.encode(best + offset)
+            action[name] = marginal.encode(best + offset)
         return action
 
 
 @register("exploration", "gaussian")
 class GaussianNoise(OrnsteinUhlenbeck):
-    """Adds independent noise with the deviation `scale`."""
+    """Adds independent Gaussian noise with the standard deviation `scale`."""
 
     def __init__(self, policy: Policy, scale: Rate = 0.1, spread: NonNegative = 0.0) -> None:
         super().__init__(policy, scale, 1.0, spread)
@@ -97,10 +97,10 @@ class GaussianNoise(OrnsteinUhlenbeck):
 
 @register("exploration", "parameter_noise")
 class ParameterNoise(Exploration):
-    """Acts greedily with perturbed weights, drawn anew each `every` steps (Plappert et al. 2018).
+    """Acts greedily with perturbed weights, which are drawn anew each `every` steps (Plappert et al. 2018).
 
-    The size of the perturbation adapts until it moves actions by `distance`: the share of discrete choices that
-    change, or the root mean square change of continuous ones.
+    The size of the perturbation adapts until it moves actions by `distance`. That is the fraction of discrete choices
+    that change, or the root mean square change of continuous ones.
     """
 
     offset: Tensor
@@ -110,9 +110,9 @@ class ParameterNoise(Exploration):
 
     def __init__(self, policy: Policy, distance: Rate = 0.2, every: Count = 100, scale: Positive = 0.05) -> None:
         super().__init__()
-        # In a tuple, so that neither counts as a part of this module, to be saved with it.
+        # The tuple keeps both policies from being registered as submodules, and saved with the exploration.
         self._policies = policy, copy.deepcopy(policy).requires_grad_(False).eval()
-        self._discrete = all(isinstance(family, Choice) for family in policy.head.by_leaf.values())
+        self._discrete = all(isinstance(marginal, Choice) for marginal in policy.head.by_leaf.values())
         self.distance, self._every = self.schedule("noise_distance", distance), every
         self.register_buffer("offset", torch.zeros(sum(it.numel() for it in policy.parameters())))
         self.register_buffer("scale", torch.tensor(scale))

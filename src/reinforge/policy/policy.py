@@ -24,7 +24,7 @@ class Policy(BasePolicy):
         self._initial_attributes, self.unsaved = attributes_of(self), UnsavedState(self)
 
     def snapshot(self) -> Snapshot:
-        """The `state_dict`, with the Python attributes that are no longer as the constructors left them."""
+        """Returns the `state_dict`, with the Python attributes that are no longer as the constructors left them."""
         changed = changed_attributes(self, self._initial_attributes)
         return dict(self.state_dict()) | ({ATTRIBUTES: changed} if changed else {})
 
@@ -38,5 +38,5 @@ class Policy(BasePolicy):
         restore_attributes(self, self._initial_attributes, changed)
 
     def actor(self, explore: bool = False, seed: int | None = None) -> Actor:
-        """One agent that acts by this policy: greedily, or with `explore` by sampling."""
+        """Returns an actor for one agent. It takes the best action, or with `explore` samples one."""
         return Actor(self, explore, seed)

@@ -35,6 +35,8 @@ def _fingerprints(root: nn.Module) -> dict[str, int]:
 
 
 class UnsavedState:
+    """Remembers what a module's lists, dicts and other objects were like when it was built."""
+
     def __init__(self, root: nn.Module) -> None:
         self._initial = _fingerprints(root)
         self._warned: set[str] = set()

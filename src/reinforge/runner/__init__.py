@@ -1,4 +1,4 @@
-"""Collecting experience: from an env adapter and policies to tables."""
+"""Runners collect experience. They step an env adapter with policies, and return tables."""
 
 from reinforge.runner.policy_runner import Player, PolicyRunner, RolloutSettings
 from reinforge.runner.runner import PolicyRouter, Rollout, Runner

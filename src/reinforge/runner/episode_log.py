@@ -1,4 +1,4 @@
-"""Notes what passes between an env and its players."""
+"""Logs the observations and actions of whole episodes, as the env gave and got them."""
 
 from dataclasses import dataclass, field
 
@@ -9,6 +9,8 @@ from reinforge.runner.policy_runner import AgentBatch, Player
 
 @dataclass
 class Trajectory:
+    """What one agent saw and did in one episode."""
+
     policy: str
     agent: int
     seen: list[Arrays] = field(default_factory=list)
@@ -16,7 +18,7 @@ class Trajectory:
 
 
 class EpisodeLogger(Player):
-    """Fills `games` with a transcript for each game and stream."""
+    """Wraps a player, and adds what it sees and does to `games`, by episode and by trajectory id."""
 
     def __init__(self, name: str, player: Player, agent: AgentSpec, games: dict[int, dict[int, Trajectory]]) -> None:
         self._name, self._player, self._games = name, player, games

@@ -1,4 +1,4 @@
-"""All the agents that one policy plays in a runner: their state, their acting and their rows."""
+"""Runs one policy for all the agents that it plays: it keeps their state, chooses actions and records their rows."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,13 +19,13 @@ from reinforge.runner.rollout import RolloutBuilder
 
 
 class AgentBatch(NamedTuple):
-    """The agents of a batch of rows."""
+    """Says which agent each row of a batch belongs to."""
 
     slot: Array
     identity: Array
-    """Stream, world, agent and game: [rows, 4]."""
+    """Each row's `stream`, `world`, `agent` and `game` columns, as [rows, 4]."""
     padding: Array | None
-    """Row indices that stretch the batch to a size that is captured."""
+    """Row indices that pad the batch to one of a few sizes, since each size is captured by itself."""
 
 
 def padding_for(count: int, num_envs: int) -> Array | None:
@@ -41,24 +41,24 @@ def _padded(step: CapturedDictFunction, inputs: Arrays, agents: AgentBatch) -> A
 
 
 class Player:
-    """Acts for some of a runner's agents. One that keeps no state needs only `act`."""
+    """Chooses actions for some of a runner's agents. A player that keeps no state needs to define only `act`."""
 
     @property
     def engine(self) -> str:
         return "captured"
 
     def act(self, agents: AgentBatch, columns: Arrays) -> list[Array]:
-        """The env's actions, one array for each leaf."""
+        """Returns the actions for the env, as one array for each leaf of the action space."""
         raise NotImplementedError
 
     def join(self, slots: list[int]) -> None:
-        """These agents' lives begin."""
+        """Tells the player that the agents in these slots start a trajectory."""
 
     def finish(self, agents: AgentBatch, columns: Arrays) -> None:
-        """These are their final rows."""
+        """Gives the player the final rows of these agents' trajectories."""
 
     def flush(self, ready: list[tuple[AgentBatch, Arrays]], live_streams: Array) -> Table | None:
-        """The rows since the last cut, if it records any."""
+        """Returns the rows since the last flush as a table, if the player records any."""
         return None
 
     def state_dict(self) -> dict[str, Any]:
@@ -69,15 +69,17 @@ class Player:
 
 
 class RolloutSettings(NamedTuple):
+    """What is needed to record the rollouts of a policy that learns."""
+
     gamma: float
     num_envs: int
-    """Envs in all runners together."""
+    """The number of envs in all runners together."""
     extras: tuple[str, ...] = ()
-    """Further columns of the env's rows to record."""
+    """The columns to record besides the policy's inputs."""
 
 
 class PolicyRunner(Player):
-    """With `learning`, the policy's rows are recorded."""
+    """A player that acts by a policy. With `learning`, it also records rollouts."""
 
     def __init__(
         self,
@@ -119,7 +121,7 @@ class PolicyRunner(Player):
         return engine_of([self._act, self._observe])
 
     def begin(self, steps: int, fraction: float, version: int) -> dict[str, float]:
-        """Readies the exploration for a rollout. Returns its metrics."""
+        """Prepares the exploration for a rollout with this version of the weights, and returns its metrics."""
         self._version = version
         return {name: float(it) for name, it in self._exploration.begin(steps, fraction, self._noise).items()}
 

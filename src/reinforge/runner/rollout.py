@@ -1,4 +1,4 @@
-"""Turns the rows of a rollout into a linked table."""
+"""Joins the rows of a rollout into a table, and links each row to its successor."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,9 +12,9 @@ IDENTITY = ("stream", "world", "agent", "game")
 
 
 class RolloutBuilder:
-    """Blocks of rows are only listed as they come. All the work on them is done once, at the cut.
+    """Collects blocks of rows in lists, and does all the work on them once, in `flush`.
 
-    A chunk is self-contained: a life's open row ends one chunk and begins the next.
+    A trajectory that goes on has its last row in both this table and the next, so each table can be used alone.
     """
 
     def __init__(self, names: list[str], gamma: float) -> None:
@@ -22,12 +22,12 @@ class RolloutBuilder:
         self._gamma = gamma
         self.acted: list[Arrays] = []
         self.finished: list[Arrays] = []
-        # The last chunk's open rows: in whole those that were acted on, and the counters of all.
+        # Of the last table's unfinished trajectories, keep the rows that were acted on, and the counters of all.
         self._waiting: Arrays = {}
         self._counters = {"stream": np.zeros(0, np.int64), "step": np.zeros(0, np.int64), "return": np.zeros(0)}
 
     def flush(self, ready: list[Arrays], live_streams: Array, version: int, blanks: Arrays) -> Table | None:
-        """`due` holds the rows not yet acted on; `blanks` has a row of each column that acting fills."""
+        """Returns the rollout. `ready` has the rows that wait for an action, whose columns `blanks` fills."""
         acted, finished, self.acted, self.finished = self.acted, self.finished, [], []
         unacted = finished + ready
         if not acted and not unacted:
@@ -55,14 +55,14 @@ class RolloutBuilder:
 
         still_open = np.flatnonzero(~table.trainable & ~table["last"])
         waiting = still_open[still_open < count - idle]
-        # A life whose env was lost never gets a successor.
+        # A trajectory whose env was lost never gets a successor.
         waiting = waiting[np.isin(table["stream"][waiting], live_streams)] if len(waiting) else waiting
         self._waiting = {name: columns[name][waiting] for name in stored} if len(waiting) else {}
         self._counters = table.gather(self._counters, still_open[np.argsort(table["stream"][still_open])])
         return table
 
     def _count(self, table: Table) -> None:
-        """Adds `step`, the row's place in its life, and `return`, the discounted sum of rewards up to it."""
+        """Adds `step`, the row's place in its trajectory, and `return`, the discounted sum of rewards up to it."""
         table["step"], table["return"] = np.zeros(len(table), np.int64), np.zeros(len(table))
         if len(known := self._counters["stream"]):
             first = np.ones(len(table), np.bool_)

@@ -1,4 +1,4 @@
-"""Routes an adapter's rows to policies and their actions back."""
+"""The runner passes an env adapter's observations to the players, and their actions back."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,19 +27,19 @@ class Stepping:
 
 
 STEPPING = Stepping()
-"""Since when this process has been waiting for a step of its envs, for a health check from another thread."""
+"""When this process began the env step that it is in, if any. A health check reads it from another thread."""
 
 
 @dataclass
 class Rollout:
     tables: dict[str, Table]
-    """One for each learning policy that had rows."""
+    """The table of each learning policy that had rows."""
     episodes: list[Episode]
     steps: int
 
 
 class PolicyRouter:
-    """Who plays each agent: the name of a lane."""
+    """Decides which player acts for each agent."""
 
     def __init__(self, players: Mapping[str, Player], name_of: Callable[[NewAgent], str]) -> None:
         self.players, self._name_of = dict(players), name_of
@@ -48,7 +48,7 @@ class PolicyRouter:
         return self._name_of(new)
 
     def ended(self, episode: Episode) -> None:
-        """Called before any agent of the world's next episode is assigned."""
+        """Is called when an episode ends, before any agent of that env's next episode is assigned."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"lanes": {name: player.state_dict() for name, player in self.players.items()}}
@@ -62,14 +62,14 @@ class _Route(NamedTuple):
     player: Player
     agents: AgentBatch
     rows: Array | None
-    """Which rows of the batch are this lane's; None for all."""
+    """The rows of the batch that are this player's, or None for all."""
 
     def select(self, columns: Arrays) -> Arrays:
         return columns if self.rows is None else {name: it.take(self.rows, axis=0) for name, it in columns.items()}
 
 
 class Runner:
-    """Streams are numbered from `first_stream`, which keeps those of several runners apart."""
+    """Steps a batch of envs. Trajectory ids start at `first_stream`, so that several runners never share one."""
 
     def __init__(self, env: Adapter, router: PolicyRouter, first_stream: int = 0) -> None:
         self.env, self.router = env, router
@@ -77,9 +77,9 @@ class Runner:
         self._player_numbers = {name: number for number, name in enumerate(router.players)}
         self._agent_numbers = {agent: number for number, agent in enumerate(env.agents)}
         self._streams = first_stream
-        # By slot: stream (-1 if vacant), world, agent, game and lane.
+        # Each agent slot has a trajectory id (-1 if vacant), an env index, an agent, an episode id and a player.
         self._slots = np.full((env.num_envs, 5), -1)
-        # By world: the game, which is its first stream, and who plays each agent.
+        # Each env has an episode id, which is the id of its first trajectory, and the name of each agent's player.
         self._games: dict[int, tuple[int, dict[str, str]]] = {}
         self._routes: dict[int, tuple[Array, list[_Route]]] = {}
         self._episodes: list[Episode] = []
@@ -87,7 +87,7 @@ class Runner:
         self._receive(env.start())
 
     def collect(self, length: int) -> Rollout:
-        """Steps every world `length` times."""
+        """Steps every env `length` times."""
         steps = sum(self._step() for _ in range(length))
         episodes, self._episodes = self._episodes, []
         return Rollout(self._flush(), episodes, steps)
@@ -164,7 +164,7 @@ class Runner:
         return {name: table for name, table in tables.items() if table is not None}
 
     def play(self, episodes: int) -> Iterator[Episode]:
-        """Each world plays a fixed share. Taking the first episodes to end would favour short ones."""
+        """Yields whole episodes. Each env plays a fixed number, as taking the first to end would favour short ones."""
         owed = [len(range(env_index, episodes, self.env.num_envs)) for env_index in range(self.env.num_envs)]
         waited = 0
         while any(owed):
@@ -183,7 +183,7 @@ class Runner:
                 )
 
     def state_dict(self, episodes: bool = True) -> dict[str, Any]:
-        """The `episodes` in progress can be saved only between rollouts."""
+        """Returns the runner's state. The `episodes` in progress can be saved only between rollouts."""
         return {
             "env": self.env.state_dict() if episodes else None,
             "casting": self.router.state_dict(),

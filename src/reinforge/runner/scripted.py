@@ -1,4 +1,4 @@
-"""Agents that a plain function plays."""
+"""A player that acts by a user's plain function."""
 
 import inspect
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""The training loop and what surrounds it."""
+"""Training: its settings, its loop and stages, and the trainer that drives them."""

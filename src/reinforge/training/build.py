@@ -30,6 +30,8 @@ logger = logging.getLogger("reinforge")
 
 
 class Collecting(Protocol):
+    """What the loop needs of a collector, which runs in this process or on Ray."""
+
     def collect(self, request: CollectRequest) -> CollectResult: ...
 
     def configure(self, attributes: Mapping[str, Any]) -> None: ...
@@ -40,6 +42,8 @@ class Collecting(Protocol):
 
 
 class Updating(Protocol):
+    """What the loop needs of an updater, which runs in this process or on Ray."""
+
     def learn(self, tables: Mapping[str, Table], progress: Progress) -> dict[str, Any]: ...
 
     def state_dict(self) -> dict[str, Any]: ...
@@ -51,6 +55,8 @@ class Updating(Protocol):
 
 @dataclass
 class Stages:
+    """The policies of a run, and the three stages that work on them."""
+
     policies: dict[str, Policy]
     collector: Collecting
     updater: Updating

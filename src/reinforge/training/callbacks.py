@@ -1,4 +1,4 @@
-"""Code that runs at set moments of training, and the built-in reasons to stop."""
+"""Callbacks run at set moments of training. The built-in ones stop a run early."""
 
 import time
 from pathlib import Path
@@ -37,13 +37,13 @@ class TrainerLike(Protocol):
 
 
 class Callback:
-    """Override what you need. `trainer.log`, `trainer.set_env` and `trainer.stop` act on the run."""
+    """The base class of callbacks. Override the methods that you need, and act on the run through `trainer`."""
 
     def on_start(self, trainer: TrainerLike) -> None:
-        """Before a trainer's first iteration, also after a resume."""
+        """Is called before a trainer's first iteration, also after a resume."""
 
     def on_episode_end(self, trainer: TrainerLike, episode: Episode) -> None:
-        """For each episode of a rollout, after the update."""
+        """Is called for each episode that ended in a rollout, after the update."""
 
     def on_evaluation(self, trainer: TrainerLike, evaluation: Evaluation) -> None:
         pass
@@ -55,10 +55,10 @@ class Callback:
         pass
 
     def on_end(self, trainer: TrainerLike) -> None:
-        """When a trainer that has started is closed, after its last checkpoint."""
+        """Is called when a trainer that has started is closed, after its last checkpoint."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain values and arrays, which are saved with each checkpoint."""
+        """Returns the plain values and arrays that should be saved with each checkpoint."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -76,7 +76,7 @@ def build_callback(given: Any) -> Callback:
 
 @register("callback", "target_return")
 class TargetReturn(Callback):
-    """Stops once an evaluation scores `value`. Without evaluation, once the mean of 20 or more episodes does."""
+    """Stops once an evaluation scores `value`. Without evaluation, it uses the mean of 20 or more episodes."""
 
     def __init__(self, value: float) -> None:
         self._value = value

@@ -1,4 +1,4 @@
-"""Progress for people: a live bar on a terminal, plain lines elsewhere."""
+"""Shows progress: as a live bar on a terminal, and as plain lines elsewhere."""
 
 import logging
 import sys

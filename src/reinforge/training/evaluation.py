@@ -1,4 +1,4 @@
-"""Playing whole episodes without learning."""
+"""Evaluation plays whole episodes without learning."""
 
 import copy
 import logging
@@ -36,7 +36,7 @@ def _means(episodes: list[dict[str, float]]) -> dict[str, float]:
 
 
 def _info_key(metric: str, info: Mapping[str, float]) -> str:
-    """The metric may be written as the log shows it, with `info/` in front."""
+    """Returns the metric's key in the info. It may be written as the log shows it, with `info/` in front."""
     name = metric.removeprefix("-")
     if (key := name if name in info else name.removeprefix("info/")) not in info:
         raise SettingsError(
@@ -48,13 +48,15 @@ def _info_key(metric: str, info: Mapping[str, float]) -> str:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The results of playing whole episodes with a policy."""
+
     returns: list[float]
-    """Of each episode, summed over its agents."""
+    """The return of each episode, summed over its agents."""
     lengths: list[int]
     by_agent: dict[str, float]
     """Each agent's mean return, over the episodes that it was in."""
     versus: dict[str, dict[str, Record]] = field(default_factory=dict)
-    """In a competitive game: the results against `random` and `snapshot STEPS`, from each seat."""
+    """In a competitive game, the results against `random` and against each `snapshot STEPS`, from each side."""
     info: dict[str, float] = field(default_factory=dict)
     """The mean of each number in the final infos, over the episodes that have it."""
     metric: str | None = None
@@ -88,7 +90,9 @@ class Evaluation:
 
     @property
     def score(self) -> float:
-        """What makes a policy the best: `metric`, or its score against random in a contest, or its mean return."""
+        """The figure that ranks policies: `metric` if it is set, the score against random in a game, or the mean
+        return.
+        """
         if self.metric:
             return (-1 if self.metric.startswith("-") else 1) * self.info[_info_key(self.metric, self.info)]
         return self._score_against(["random"]) if self.versus else self.mean_return
@@ -141,7 +145,7 @@ class EvaluationConfig:
 
 
 def _is_zero_sum(matches: MatchRunner) -> bool:
-    """Judged by random play, so that the answer is the same for all evaluations of a run."""
+    """Judges by random play, so that the answer is the same for all evaluations of a run."""
     anyone = Contestant()
     with closing(matches.play(anyone, "", anyone, _PROBING_EPISODES, at_once=1)) as episodes:
         for episode in episodes:

@@ -65,53 +65,53 @@ LogLevel = Annotated[
 
 
 class EvaluationSettings(Settings):
-    """Evaluation during training. The best result so far is kept as the checkpoint `best`."""
+    """Evaluation during training. The policy with the best result so far is kept as the checkpoint `best`."""
 
     every: Count | None = None
-    """Steps between evaluations. Default: a tenth of the run."""
+    """The number of steps between evaluations. Default: a tenth of the run."""
     episodes: Count = 10
-    """Whole episodes in each."""
+    """The number of episodes in each evaluation."""
     env: OtherEnvName | None = None
     """Another env to evaluate on. It gets the run's wrappers, and those of its `env_args` that it takes."""
     env_args: EnvArguments = {}
-    """Laid over the run's `env_args`."""
+    """Arguments for the evaluation env, which override the run's `env_args`."""
     max_steps: Count | None = None
-    """Where an episode that has not ended is truncated."""
+    """The number of steps after which an episode is truncated."""
     metric: str | None = None
-    """A number in the final info, such as is_success, whose mean is the score. With `-` in front, lower is better."""
+    """A number in the final info, such as `is_success`, whose mean is the score. With `-` in front, lower is better."""
     explore: bool = False
-    """Samples actions, instead of taking the best."""
+    """Whether to sample actions instead of taking the best."""
     runners: Natural = 0
-    """Ray actors that evaluate while training goes on. They need `cluster`."""
+    """The number of Ray actors that evaluate while training goes on. They need `cluster`."""
 
 
 class ClusterSettings(Settings):
-    """Runners and learners as Ray actors."""
+    """Runs runners and learners as Ray actors."""
 
     address: str = "local"
     """`local` starts Ray on this machine. Anything else is the address of a cluster to join."""
     runners: Natural = 0
-    """Actors that collect, and share the envs. With 0, the trainer collects."""
+    """The number of actors that collect rollouts. They split the envs. With 0, the trainer collects."""
     learners: Natural = 0
-    """Actors that update, and share each minibatch. With 0, the trainer updates."""
+    """The number of actors that update the policy. They split each minibatch. With 0, the trainer updates."""
     asynchronous: bool = False
-    """Runners keep collecting while learners update."""
+    """Whether runners keep collecting while learners update."""
     max_lag: Count = 8
-    """Asynchronous: a rollout from weights that are more updates behind than this is dropped."""
+    """In asynchronous training, a rollout is dropped if its weights are more updates behind than this."""
     queue: Count = 1
-    """Asynchronous: rollouts that each runner may be ahead."""
+    """In asynchronous training, the number of rollouts that each runner may collect ahead."""
     runner_cpus: NonNegative | None = None
-    """For each runner. Default: 1, or a share of the machine with `address: local`."""
+    """The CPUs of each runner. Default: 1, or with `address: local` no reservation."""
     runner_gpus: NonNegative = 0
-    """For each runner."""
+    """The GPUs of each runner."""
     learner_cpus: NonNegative | None = None
-    """For each learner. Default: as for runners."""
+    """The CPUs of each learner. Default: 1, or with `address: local` no reservation."""
     learner_gpus: NonNegative = 0
-    """For each learner."""
+    """The GPUs of each learner."""
     autoscaling: bool = False
-    """The cluster can grow, so a request beyond its present nodes is waited for."""
+    """Whether the cluster can grow. If so, a request beyond its present nodes is waited for instead of refused."""
     start_timeout: Positive = 300
-    """Seconds to wait for an actor to start."""
+    """The seconds to wait for an actor to start."""
 
     @model_validator(mode="after")
     def _applicable(self) -> Self:
@@ -125,74 +125,87 @@ class ClusterSettings(Settings):
 
 
 class InitFrom(Settings):
+    """Starts training from the policy of another run."""
+
     path: Path
     """A run or a checkpoint's folder."""
     checkpoint: str | int = "latest"
-    """`latest`, `best` or its steps."""
+    """Which checkpoint of that run to use: `latest`, `best` or its number of steps."""
     critic_warmup: Natural = 0
-    """Steps in which only the critic learns."""
+    """The number of steps at the start in which only the critic learns."""
 
 
 AnyInitFrom = Annotated[InitFrom | None, BeforeValidator(lambda it: {"path": it} if isinstance(it, str | Path) else it)]
 
 
 class Experiment(Settings):
-    """A setting has one name here, in YAML and on the command line. A dict does for any group of settings."""
+    """All settings of a run. Names are the same here, in YAML and on the command line. A group may be a dict."""
 
     env: EnvName | None = None
-    """An env id, `module:callable`, or a callable or class that makes the env. Offline, it only evaluates."""
+    """An env id, `module:callable`, or a function or class that makes the env. Offline, it is used only to evaluate."""
     env_args: EnvArguments = {}
     """Keyword arguments for the env."""
     wrappers: Annotated[tuple[AnyWrapper, ...], BeforeValidator(_listed)] = ()
-    """Applied to each env in order: a name in gymnasium.wrappers, a class or module:name, or {name: ..., ...}."""
+    """Wrappers for each env, in order. Each is a name in `gymnasium.wrappers`, a class, `module:name` or `{name: ...,
+    argument: value}`.
+    """
     algorithm: AnyAlgorithm = PPO()
-    """A name, or `{name: ppo, ...}` with settings."""
+    """The algorithm: a name, or `{name: ppo, ...}` with its settings."""
     network: Network = Network()
     """The policy's layers."""
     connectors: tuple[ConnectorPart, ...] = ()
-    """Transforms between env and policy, in order."""
+    """Transforms of observations and rewards that are saved with the policy, in order."""
     policies: Policies = {}
-    """Which agents use which policy. Default: one for each name stem, such as `player`, and kind of spaces."""
+    """Which agents use which policy. Default: agents share one if they have the same spaces and the same name but for
+    its number.
+    """
     self_play: AnySelfPlay = None
-    """`true`, or settings: trains against frozen snapshots."""
+    """Trains against frozen snapshots of the policies. It is `true`, or a group of settings."""
     dataset: AnyDataset = None
-    """Recorded experience for bc, marwil, iql, cql or gail: a path, or settings."""
+    """Recorded experience for `bc`, `marwil`, `iql`, `cql` or `gail`: a path, or a group of settings."""
     init_from: AnyInitFrom = None
-    """A run whose policy is the starting point: a path, or settings."""
+    """A run whose policy is the starting point: a path, or a group of settings."""
     steps: Count = 100_000
-    """Env steps to train for, summed over envs, of which the last rollout is finished. Offline: gradient steps."""
+    """The env steps to train for, summed over all envs. The last rollout is finished. Offline, these are gradient
+    steps.
+    """
     seed: Natural = 0
-    """The same seed gives the same run."""
+    """The seed of all random numbers. The same seed gives the same run."""
     num_envs: Count | None = None
-    """Envs stepped together. Default: the algorithm's, or a vector env's own."""
+    """The number of envs that are stepped together. Default: the algorithm's, or a vector env's own."""
     workers: Natural = 0
-    """Processes that step the envs, on each runner. With 0, they are stepped in place."""
+    """The number of processes that step the envs, on each runner. With 0, envs are stepped in the runner's own process.
+    """
     max_restarts: Natural = 10
-    """Failed workers, runners and learners that are replaced before the run stops."""
+    """How many failed workers, runners and learners are replaced before the run stops."""
     env_timeout: Positive = 300
-    """Seconds that a worker or runner may take for one step of its envs."""
+    """The seconds that a worker or runner may take for one step of its envs."""
     cluster: ClusterSettings | None = None
-    """Runners and learners as Ray actors."""
+    """Runs runners and learners as Ray actors."""
     evaluation: EvaluationSettings | None = None
     """Evaluation during training."""
     checkpoint_every: Count | None = None
-    """Steps between checkpoints. Default: a tenth of the run."""
+    """The number of steps between checkpoints. Default: a tenth of the run."""
     keep_checkpoints: Count = 3
     """How many of the newest checkpoints are kept."""
     callbacks: tuple[AnyCallback, ...] = ()
-    """Code that runs during training, such as a reason to stop."""
+    """Code that runs during training, for example to stop it early."""
     trackers: tuple[TrackerPart, ...] = ()
-    """Where metrics go besides metrics.jsonl and TensorBoard."""
+    """Services that get the metrics too, besides metrics.jsonl and TensorBoard."""
     engine: Engine = "auto"
-    """`auto` captures what it can; `captured` makes it an error if it cannot."""
+    """How networks run. `auto` captures what it can, `captured` makes it an error if it cannot, and `eager` is plain
+    PyTorch.
+    """
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes a GPU only for a policy that sees images, as small networks are faster on the CPU."""
+    """Where networks run. `auto` takes a GPU only for a policy that sees images, as small networks are faster on the
+    CPU.
+    """
     precision: Literal["float32", "bfloat16"] = "float32"
-    """Of encoders and hidden layers in updates. bfloat16 pays for CNNs, on hardware that has it."""
+    """The precision of encoders and hidden layers in updates. bfloat16 is meant for CNNs, on hardware that has it."""
     run_dir: Path | None = None
-    """Where the run is stored. Default: a new folder under runs/."""
+    """The folder in which the run is stored. Default: a new folder under runs/."""
     log_level: LogLevel = "info"
-    """Messages below this level, and progress with them, are not shown."""
+    """Messages below this level are not shown. Progress is shown at `info` and `debug`."""
 
     @model_validator(mode="after")
     def _applicable(self) -> Self:
@@ -241,7 +254,9 @@ class Experiment(Settings):
         return self
 
     def as_config(self) -> dict[str, Any]:
-        """For config.yaml. JSON's types would change the env's arguments."""
+        """Returns the settings for config.yaml. Arguments of envs stay as they are, since JSON's types would change
+        them.
+        """
         config = self.model_dump(mode="json") | {"env_args": self.env_args}
         config["wrappers"] = [it.write() for it in self.wrappers]
         if self.evaluation:
@@ -258,7 +273,7 @@ class Experiment(Settings):
 
     @property
     def hosts(self) -> int:
-        """The fewest envs that leave no process idle. Learners get their rows by env."""
+        """The fewest envs that leave no process idle. Learners count too, since rows are split among them by env."""
         learners = self.cluster.learners if self.cluster and not self.algorithm.offline else 0
         return max(max(self.runners, 1) * max(self.workers, 1), learners)
 
@@ -274,7 +289,7 @@ class Experiment(Settings):
         return self.total_envs <= max(self.runners, 1) * max(self.workers, 1)
 
     def source(self, env_args: Mapping[str, Any] | None = None, training: bool = False) -> EnvSource:
-        """Its env, with these arguments laid over its own."""
+        """Returns the recipe for the run's env, in which these arguments override the run's own."""
         if self.env is None:
             raise SettingsError("env: the run has none. Pass one as env=... or --env")
         algorithms = [self.algorithm, *(it.algorithm for it in self.entries.values() if it.algorithm)]
@@ -291,7 +306,9 @@ class Experiment(Settings):
     def settings_to_play(
         self, episodes: int, explore: bool, max_steps: int | None = None, env_args: Mapping[str, Any] | None = None
     ) -> EvaluationSettings:
-        """For a finished run. It plays on its training env, but keeps its evaluation's time limit and metric."""
+        """Returns settings for playing a finished run. It uses the training env, with its evaluation's time limit and
+        metric.
+        """
         own = self.evaluation or EvaluationSettings()
         return EvaluationSettings(
             episodes=episodes,

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, put off until a checkpoint can be written."""
+"""Puts off Ctrl-C and SIGTERM until a checkpoint can be written."""
 
 import logging
 import signal
@@ -9,7 +9,7 @@ logger = logging.getLogger("reinforge")
 
 
 class DeferredInterrupts:
-    """Notes the first signal and delivers it on leaving. A second one is delivered at once."""
+    """Notes the first signal, and delivers it when `with` ends. A second signal is delivered at once."""
 
     def __init__(self) -> None:
         self.received: int | None = None

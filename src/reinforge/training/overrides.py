@@ -25,7 +25,7 @@ def _given(settings: Settings) -> dict[str, Any]:
 def _merged(old: Mapping[str, Any], new: Mapping[str, Any], path: tuple[str, ...]) -> dict[str, Any]:
     merged = {**old, **{name: _changed(old.get(name), value, (*path, name)) for name, value in new.items()}}
     if isinstance(arguments := new.get("env_args"), Mapping):
-        # The value of an argument belongs to the env, so it stays whole. Another env inherits no argument.
+        # An argument's value belongs to the env, so it is never merged. A different env inherits no argument.
         inherits = arguments and new.get("env", old.get("env")) == old.get("env")
         merged["env_args"] = {**old.get("env_args", {}), **arguments} if inherits else arguments
     return merged

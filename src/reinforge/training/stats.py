@@ -1,4 +1,4 @@
-"""The running figures of a run: episodes, speed and time."""
+"""The running statistics of a run: episodes, speed and time."""
 
 import logging
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ class RunStats:
         self._episodes += len(episodes)
         for episode in episodes:
             for name, value in _figures(episode).items():
-                # An info that is keyed by ever new names, such as ids of orders, would fill memory and the log.
+                # An info with ever new keys, such as ids of orders, would fill memory and the log.
                 if name in self._recent or len(self._recent) < _MOST_FIGURES:
                     self._recent.setdefault(name, []).append(value)
                 elif not self._overflowed:

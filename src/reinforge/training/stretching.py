@@ -13,7 +13,7 @@ from reinforge.training.stages.resolve import ResolvedExperiment
 
 
 def _schedules(value: Any, path: str) -> Iterator[tuple[str, Schedule]]:
-    """Each schedule among the settings, with its dotted name."""
+    """Yields each schedule among the settings, with its dotted name."""
     inner: dict[str, Any] = {}
     if isinstance(value, Schedule):
         yield path, value
@@ -33,7 +33,7 @@ def _schedules(value: Any, path: str) -> Iterator[tuple[str, Schedule]]:
 
 
 def moved_schedules(resolved: ResolvedExperiment, steps: int, old_total: int) -> Iterator[str]:
-    """A sentence for each schedule whose value after `steps` differs between the old total and the plan's."""
+    """Yields a sentence for each schedule whose value after `steps` differs between the old total and the new."""
     total = resolved.experiment.steps
     for policy, algorithm in resolved.algorithms.items():
         for name, schedule in _schedules(

@@ -1,4 +1,4 @@
-"""Drives the loop: evaluation, callbacks, metrics and checkpoints."""
+"""The trainer drives the loop, and adds evaluation, callbacks, metrics and checkpoints to it."""
 
 import logging
 import math
@@ -48,7 +48,7 @@ def stored_experiment(folder: RunFolder, **changes: Any) -> Experiment:
 
 
 class Trainer:
-    """Trains step by step. Use it in `with`, which saves what is unsaved and closes the envs."""
+    """Trains one iteration at a time. Use it in `with`, which saves a last checkpoint and closes the envs."""
 
     def __init__(self, experiment: Experiment | Mapping[str, Any]) -> None:
         experiment = experiment if isinstance(experiment, Experiment) else Experiment(**experiment)
@@ -78,7 +78,7 @@ class Trainer:
         self._notes: dict[str, list[float]] = {}
         self._stop_reason: str | None = None
         self._started = False
-        # False while a rollout is collected and learned from, and so for good once that has failed.
+        # This is false during an iteration, so it stays false if one fails, and the half-changed state is not saved.
         self._is_usable = True
         self._callbacks = [build_callback(it) for it in experiment.callbacks]
         services = [part.build() for part in experiment.trackers]
@@ -114,7 +114,7 @@ class Trainer:
             self._resources = resources.pop_all()
 
     def _restore(self, folder: RunFolder, saved: Saved | None, best: Checkpoint | None) -> None:
-        # The best may be later than the checkpoint that is resumed, and a run does not always repeat.
+        # The best checkpoint may be later than the resumed one, and a resumed run does not always repeat exactly.
         self._best_score = best.read("evaluation")["score"] if best else None
         if saved is None:
             logger.warning(f"{folder.path} has no checkpoint, so the run starts from its beginning.")
@@ -156,7 +156,7 @@ class Trainer:
         self._loop.set_env(storable(attributes, data=False))
 
     def stop(self, reason: str = "it was asked to") -> None:
-        """Ends `train` after the iteration at hand."""
+        """Ends `train` after the present iteration."""
         self._stop_reason = reason
 
     def _notify(self, event: str, *arguments: Any) -> None:
@@ -164,7 +164,7 @@ class Trainer:
             getattr(callback, event)(self, *arguments)
 
     def iterate(self) -> dict[str, Any]:
-        """Collects one rollout and learns from it. Returns the metrics."""
+        """Collects one rollout, learns from it, and returns the metrics."""
         if not self._is_usable:
             raise ReinforgeError(f"this trainer is closed or has failed. Resume {self.run_dir} to go on.")
         before, experiment = self.steps, self.experiment

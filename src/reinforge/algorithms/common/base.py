@@ -1,4 +1,4 @@
-"""What all algorithms share: common settings, and the choice of a policy that suits them."""
+"""The base class of algorithms. It has the common settings, and chooses a policy that suits the algorithm."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ from reinforge.policy.networks.distributions import Distribution
 
 
 class Algorithm(Settings):
-    """An algorithm's settings. A subclass adds its own, and returns its objective from `build`."""
+    """The settings of an algorithm. A subclass adds its own as fields, and returns its `Objective` from `build`."""
 
     default_num_envs: ClassVar[int] = 8
     default_network: ClassVar[dict[str, Any]] = {
@@ -34,10 +34,10 @@ class Algorithm(Settings):
 
     reads_dataset: ClassVar[bool] = False
     offline: ClassVar[bool] = False
-    """Whether the dataset is all that it learns from."""
+    """Whether it learns from the dataset alone, without stepping an env."""
     reads_rewards: ClassVar[bool] = True
     takes_stale_rows: ClassVar[bool] = False
-    """Whether it can learn from rows that older weights collected."""
+    """Whether it can learn from rollouts that older weights collected, as asynchronous training needs."""
     learns_from_replay: ClassVar[bool] = False
     """Whether it keeps its rows in a replay buffer, and so does not mind another policy's longer rollouts."""
     trains_agents_as_team: ClassVar[bool] = False
@@ -45,28 +45,30 @@ class Algorithm(Settings):
     ranks_by_validation_loss: ClassVar[bool] = False
     """Whether a lower validation loss means a better policy, so that a sweep can do without an env."""
     extra_columns: ClassVar[tuple[str, ...]] = ()
-    """Columns of the env's rows that it needs besides the policy's inputs."""
+    """The columns that it needs from the env besides the policy's inputs."""
     fixes_distribution: ClassVar[bool] = False
     """Whether its losses rely on `distribution_for`, so that `network.distribution` does not apply."""
 
     learning_rate: Rate = 3e-4
-    """Adam's step size."""
+    """The learning rate of Adam."""
     gamma: Fraction = 0.99
-    """The discount for each of an agent's own steps."""
+    """The discount factor, applied at each of an agent's own steps."""
     rollout_length: Count = 256
-    """Steps of each env between updates."""
+    """The number of steps that each env takes between updates."""
     minibatch_size: Count = 64
-    """Rows in one gradient step. With memory, a window's padding counts too."""
+    """The number of rows in one gradient step. With memory, the padding of sequences counts too."""
     max_grad_norm: Positive | None = 0.5
-    """Gradients are scaled down to this norm."""
+    """A gradient with a larger norm is scaled down to this norm."""
     exploration: ExplorationPart = Part("exploration", "sample")
-    """How actions are chosen while training."""
+    """How actions are chosen during training."""
     normalize_observations: bool = True
-    """Adds the `normalize` connector, unless `connectors` lists it."""
+    """Whether to standardise observations by running statistics. This adds the `normalize` connector."""
     scale_rewards: bool = True
-    """Adds the `scale_reward` connector, unless `connectors` lists it or `clip_reward`."""
+    """Whether to divide rewards by the deviation of returns. This adds the `scale_reward` connector, unless
+    `connectors` lists it or `clip_reward`.
+    """
     curiosity: AnyCuriosity = None
-    """An intrinsic reward: `rnd`, `icm`, or `{name: ..., coef: ...}`."""
+    """An intrinsic reward for novelty: `rnd`, `icm`, or `{name: ..., coef: ...}`."""
 
     def build(self, learner: Learner) -> Objective:
         raise NotImplementedError
@@ -76,7 +78,7 @@ class Algorithm(Settings):
 
     def build_exploration(self, policy: Policy) -> Exploration:
         try:
-            # A tensor on the host would go into a CUDA graph as a constant.
+            # A tensor that stayed on the host would go into a CUDA graph as a constant.
             with policy.device:
                 exploration = self.exploration.build(policy)
         except InvalidSettings as error:
@@ -86,13 +88,13 @@ class Algorithm(Settings):
         return exploration
 
     def check_agent(self, agent: AgentSpec) -> None:
-        """Raises for spaces that it cannot learn in."""
+        """Raises if the algorithm cannot learn with this agent's spaces."""
 
     def check_network(self, network: Network) -> None:
-        """Raises for settings that do not apply with this network."""
+        """Raises if a setting does not apply with this network."""
 
     def check_run(self, steps: int, num_envs: int) -> None:
-        """Raises for settings that do not fit a run of this size."""
+        """Raises if a setting does not fit a run of this size."""
         if self.exploration.settings.get("spread") and num_envs < 2:
             raise SettingsError("algorithm.exploration.spread: needs several envs. Raise num_envs.")
 
@@ -109,8 +111,8 @@ class Algorithm(Settings):
         )
 
     def require_density(self, policy: Policy) -> None:
-        for name, family in policy.head.by_leaf.items():
-            if not family.has_density:
+        for name, marginal in policy.head.by_leaf.items():
+            if not marginal.has_density:
                 raise SettingsError(
                     f"network.distribution: {self.label} needs probabilities, which "
                     f"{policy.spec.distributions[name].name} does not give. TD3 trains a deterministic policy."
@@ -121,18 +123,18 @@ class Algorithm(Settings):
         return False
 
     def distribution_for(self, leaf: Leaf) -> Part:
-        """The default distribution for one leaf of the action space."""
+        """Returns the default distribution for one leaf of the action space."""
         if choices(leaf.space):
             return Part("distribution", "bernoulli" if isinstance(leaf.space, spaces.MultiBinary) else "categorical")
         return Part("distribution", "dirichlet" if isinstance(leaf.space, Simplex) else "gaussian")
 
     def has_critic_body(self, agent: AgentSpec, network: Network) -> bool:
-        """Whether the policy should carry a body for the critic."""
+        """Whether the critic gets a body of its own, which the policy then holds and saves."""
         return False
 
     @property
     def reads_state(self) -> bool:
-        """Whether it learns from the state of the whole world."""
+        """Whether it needs the env's global state, as a central critic or a mixer does."""
         return False
 
     def policy_spec(
@@ -152,7 +154,7 @@ class Algorithm(Settings):
         listed = {part.name for part in connectors}
         connectors = list(connectors)
         if self.normalize_observations and "normalize" not in listed:
-            # A user's encoder may take integers for tokens or pixels.
+            # A user's encoder may expect integers, as tokens or pixels, so those are not normalised.
             connectors.append(Part("connector", "normalize", {"integers": False} if network.encoder else {}))
         if self.scale_rewards and not listed & REWARD_SHAPERS:
             connectors.append(Part("connector", "scale_reward"))
@@ -171,12 +173,12 @@ class Algorithm(Settings):
             return {leaf.name: self.distribution_for(leaf) for leaf in agent.action_leaves}
         if self.fixes_distribution:
             raise SettingsError(f"network.distribution: {self.label} chooses its own. PPO takes {chosen.name}.")
-        family = find("distribution", chosen.name)
-        if not inspect.isclass(family) or not issubclass(family, Distribution):
+        marginal = find("distribution", chosen.name)
+        if not inspect.isclass(marginal) or not issubclass(marginal, Distribution):
             raise SettingsError(f"network.distribution: {chosen.name} should be a subclass of reinforge.Distribution")
-        if not any(family.fits(leaf.space) for leaf in agent.action_leaves):
+        if not any(marginal.fits(leaf.space) for leaf in agent.action_leaves):
             raise SettingsError(f"network.distribution: {chosen.name} fits no part of {agent.action_space}")
-        return {it.name: chosen if family.fits(it.space) else self.distribution_for(it) for it in agent.action_leaves}
+        return {it.name: chosen if marginal.fits(it.space) else self.distribution_for(it) for it in agent.action_leaves}
 
     @property
     def label(self) -> str:

@@ -1,4 +1,4 @@
-"""Networks and losses for action values."""
+"""Target networks, critics of actions, and the losses that train them."""
 
 import copy
 from functools import partial
@@ -18,7 +18,7 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 class Target(nn.Module, Generic[Network]):
-    """A copy that trails a network: each `every` calls of `follow`, it moves the share `tau` of the way."""
+    """A target network. At every `every`-th call of `follow`, it moves the fraction `tau` toward the online network."""
 
     calls: Tensor
 
@@ -35,26 +35,27 @@ class Target(nn.Module, Generic[Network]):
         self.calls += 1
         due = self.calls >= self._every
         self.calls *= ~due
-        share: Tensor | float = self._tau if self._every == 1 else due.float() * self._tau
+        fraction: Tensor | float = self._tau if self._every == 1 else due.float() * self._tau
         pairs = zip(*(it.state_dict(keep_vars=True).values() for it in (self.network, *self._online)), strict=True)
         for own, online in pairs:
             if isinstance(own, Tensor) and own.is_floating_point():
-                own.lerp_(online, share)
+                own.lerp_(online, fraction)
             elif isinstance(own, Tensor):
                 # A mask or a count cannot be blended.
                 own.copy_(torch.where(due, online, own))
 
 
 class Critics(nn.Module):
-    """Several networks on one body that each value an action, as [critics, length, batch, outputs].
+    """An ensemble of Q-networks on one shared body. Its values have the shape [critics, length, batch, outputs].
 
-    A continuous action is an input. Discrete actions each have an output, and the values of several elements add up.
+    A continuous action is an input. Each discrete action has an output of its own, and an action with several elements
+    is worth the sum of their values.
     """
 
     def __init__(self, policy: Policy, count: int, outputs: int = 1, of_action: bool = True) -> None:
         super().__init__()
         network, by_leaf = policy.spec.network, policy.head.by_leaf
-        # The action joins after the memory. Without one, it joins before all hidden layers.
+        # With memory, the action is joined to the memory's output. Without, it is joined before all hidden layers.
         self.body = policy.new_critic_body(hidden=network.memory is not None)
         self._head = (policy.head,)
         self._choices = {name: it for name, it in by_leaf.items() if isinstance(it, Choice) and of_action}
@@ -77,7 +78,7 @@ class Critics(nn.Module):
         return (self.outputs(features, count) * encoded).sum(-1, keepdim=True)
 
     def of_each_choice(self, features: Tensor) -> Tensors:
-        """For each discrete leaf: [critics, length, batch, elements, values]."""
+        """Returns the values of all choices of each discrete leaf, as [critics, length, batch, elements, values]."""
         shapes = {name: (it.elements, it.values) for name, it in self._choices.items()}
         parts = self.outputs(features).split([rows * columns for rows, columns in shapes.values()], -1)  # type: ignore[no-untyped-call]
         return {

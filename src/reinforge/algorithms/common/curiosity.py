@@ -1,5 +1,6 @@
-"""Rewards for novelty: Random Network Distillation (Burda et al. 2019) and the Intrinsic Curiosity Module
-(Pathak et al. 2017)."""
+"""Intrinsic rewards: Random Network Distillation (Burda et al. 2019) and the Intrinsic Curiosity Module (Pathak et al.
+2017).
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -18,24 +19,24 @@ from reinforge.learner import Learner, Minimizer
 from reinforge.policy.networks.distributions import Choice
 from reinforge.policy.normalization import RunningMeanStd
 
-# The first errors are so large that a scale over the whole run would hide all later ones.
+# Early prediction errors are so large that a scale over the whole run would hide all later ones.
 _RECENT_ROWS = 1000
 
 
 class Curiosity(Settings):
-    """An intrinsic reward that is added to the env's for learning."""
+    """An intrinsic reward for novelty. It is added to the env's reward for learning, and not to the logged return."""
 
     name: Literal["rnd", "icm"] = "rnd"
-    """What makes a step novel: a badly predicted random feature of its outcome, or a badly predicted outcome."""
+    """`rnd` pays for the error in predicting a random network's output. `icm` pays for a dynamics model's error."""
     coef: Rate = 0.1
-    """The root mean square of the intrinsic reward, over recent rollouts."""
+    """The size of the intrinsic reward: its root mean square over recent rollouts."""
     learning_rate: Rate = 1e-3
-    """Adam's step size for the predictor."""
+    """The learning rate of the predictor."""
     features: Count = 32
-    """The width of what is predicted."""
+    """The number of features that are predicted."""
 
     def build(self, learner: Learner) -> LearnedReward:
-        return (Distillation if self.name == "rnd" else Dynamics)(self, learner)
+        return (RND if self.name == "rnd" else ICM)(self, learner)
 
 
 def _by_name(given: Any) -> Any:
@@ -46,7 +47,7 @@ AnyCuriosity = Annotated[Curiosity | None, BeforeValidator(_by_name)]
 
 
 class Novelty(LearnedReward):
-    """Pays for the error of a predictor, in units of that error's usual size."""
+    """Rewards the error of a predictor, divided by the usual size of that error."""
 
     minimize: Minimizer
 
@@ -71,7 +72,9 @@ class Novelty(LearnedReward):
         return total
 
 
-class Distillation(Novelty):
+class RND(Novelty):
+    """RND. A predictor learns to match a fixed random network on the next observation."""
+
     def __init__(self, settings: Curiosity, learner: Learner) -> None:
         super().__init__(settings, learner)
         self.random = self.network(settings.features).requires_grad_(False)
@@ -84,13 +87,13 @@ class Distillation(Novelty):
         return error.square().mean(-1)
 
 
-class Dynamics(Novelty):
-    """Features are trained only to tell the action from its effect, so what an agent cannot affect is left out."""
+class ICM(Novelty):
+    """ICM. Only the inverse model trains the features, so they leave out what the agent cannot affect."""
 
     def __init__(self, settings: Curiosity, learner: Learner) -> None:
         super().__init__(settings, learner)
         width, actions = settings.features, learner.policy.head.encoded_size
-        # Unbounded features would grow with the inverse loss, and their growth would pass for surprise.
+        # Unbounded features would grow with the inverse loss, and their growth would look like prediction error.
         self.features = self.network(width).append(nn.LayerNorm(width, elementwise_affine=False))
         self.inverse = nn.Sequential(nn.Linear(2 * width, 64), nn.ReLU(), nn.Linear(64, actions))
         self.predictor = nn.Sequential(nn.Linear(width + actions, 64), nn.ReLU(), nn.Linear(64, width))
@@ -111,12 +114,12 @@ class Dynamics(Novelty):
         before, after = self._ends(minibatch)
         guess, start = self.inverse(torch.cat([before, after], -1)), 0
         losses = self._surprise(before, after, minibatch)
-        for name, family in self.learner.policy.head.by_leaf.items():
-            taken = family.encode(minibatch[name])
+        for name, marginal in self.learner.policy.head.by_leaf.items():
+            taken = marginal.encode(minibatch[name])
             own, start = guess[..., start : start + taken.shape[-1]], start + taken.shape[-1]
-            if isinstance(family, Choice):
-                scores = torch.unflatten(own, -1, (family.elements, -1)).log_softmax(-1)
-                losses = losses - family.pick(scores, minibatch[name])
+            if isinstance(marginal, Choice):
+                scores = torch.unflatten(own, -1, (marginal.elements, -1)).log_softmax(-1)
+                losses = losses - marginal.pick(scores, minibatch[name])
             else:
                 losses = losses + (own - taken).square().sum(-1)
         return masked_mean(losses, minibatch["valid"]), {}

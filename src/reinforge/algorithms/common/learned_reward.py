@@ -1,4 +1,4 @@
-"""The base of rewards that a network computes from a transition."""
+"""The base class of rewards that a network computes from a transition."""
 
 from collections.abc import Iterator
 
@@ -15,14 +15,16 @@ _MINIBATCH, _SCORED_TOGETHER = 64, 256
 
 
 class LearnedReward(RewardModel):
-    """A subclass adds `score`. A minibatch has inputs [2, batch, ...], before and after, and actions [batch, ...]."""
+    """A subclass adds `score`. Its minibatches hold the observations before and after each step, as [2, batch, ...],
+    and the actions, as [batch, ...].
+    """
 
     def __init__(self, learner: Learner) -> None:
         super().__init__(learner)
         self._score = learner.capture(lambda minibatch: {"score": self.score(minibatch)}, "learned reward")
 
     def network(self, outputs: int) -> nn.Sequential:
-        """From `observations`, through an encoder like the policy's."""
+        """Builds an MLP on an encoder like the policy's. It takes the result of `observations`."""
         policy = self.learner.policy
         encoder = Encoder(policy.spec, policy.connectors.spaces, trust_code=True)
         layers = nn.Linear(encoder.size, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, outputs)
@@ -42,7 +44,7 @@ class LearnedReward(RewardModel):
         return table.gather(policy.connectors.stored_spaces, ends) | table.gather(policy.head.by_leaf, rows)
 
     def minibatches(self, table: Table, rows: Array) -> Iterator[Arrays]:
-        """Covers the rows once, in a random order."""
+        """Yields minibatches that cover the rows once, in a random order."""
         shuffled = self.learner.random.permutation(rows)
         for place, real in zip(*split_evenly_padded(len(rows), _MINIBATCH), strict=True):
             yield self.gather(table, shuffled[place]) | {"valid": real}

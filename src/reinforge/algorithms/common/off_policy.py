@@ -1,4 +1,4 @@
-"""Replay: its settings, its store of rows, and the pace of updates."""
+"""What algorithms with a replay buffer share: its settings, the buffer itself and the pace of updates."""
 
 import logging
 import math
@@ -26,27 +26,27 @@ logger = logging.getLogger("reinforge")
 
 
 class OffPolicy(Bootstrapping):
-    """The settings of replay."""
+    """The settings of an algorithm that learns from a replay buffer."""
 
     learns_from_replay: ClassVar[bool] = True
 
     rollout_length: Count = 16
     replay_capacity: Count = 1_000_000
-    """Rows that are kept."""
+    """The number of rows that the replay buffer holds."""
     warmup_steps: Natural = 1000
-    """Env steps before the first update."""
+    """The number of env steps before the first update."""
     random_warmup: bool = True
-    """Whether actions are random until then."""
+    """Whether actions are random during the warm-up."""
     steps_per_update: Positive = 1.0
-    """Env steps for each gradient step."""
+    """The number of env steps for each gradient step. Below 1, there are several gradient steps for each env step."""
     prioritized: bool = False
-    """Rows with large errors are replayed more often."""
+    """Whether rows with a large TD error are replayed more often."""
     priority_exponent: Fraction = 0.6
-    """How much more often: 0 is uniform."""
+    """How strongly priorities count (alpha). With 0, sampling is uniform."""
     importance_exponent: Rate = Schedule(start=0.4, end=1)
-    """How fully importance weights undo that bias: 1 is fully."""
+    """How fully importance weights correct the bias of prioritised sampling (beta). With 1, they do so fully."""
     save_replay: bool = True
-    """Whether the newest checkpoint holds the replay. Without it, a resumed run warms up again."""
+    """Whether the newest checkpoint holds the replay buffer. Without it, a resumed run warms up again."""
 
     @model_validator(mode="after")
     def _applicable(self) -> Self:
@@ -70,7 +70,7 @@ class OffPolicy(Bootstrapping):
 
 
 def example_row(policy: Policy, sequences: Sequences) -> Arrays:
-    """One row of each column that the windows read."""
+    """Returns one row of each column that the replay buffer must store, which shows its shape and dtype."""
     known = zeros_for({**policy.connectors.stored_spaces, **policy.spec.critic_spaces}, 1) | policy.head.example
     arrays = {name: value.numpy(force=True) for name, value in known.items()}
     arrays["mask"] = np.ones((1, policy.spec.agent.mask_size), np.bool_)
@@ -79,6 +79,8 @@ def example_row(policy: Policy, sequences: Sequences) -> Arrays:
 
 
 class ReplaySource(BatchSource):
+    """Adds each rollout to a replay buffer, and asks for one gradient step every `steps_per_update` env steps."""
+
     table: ReplayBuffer
 
     def __init__(self, settings: OffPolicy, learner: Learner, sequences: Sequences, example: Arrays) -> None:
@@ -97,7 +99,7 @@ class ReplaySource(BatchSource):
             self.sampler = PrioritizedSampler(self.table, learner.random, capacity, settings.priority_exponent)
             self._correction = learner.schedule("importance_exponent", settings.importance_exponent)
         learner.replay = self
-        # The step at which the ring was empty, and the gradient steps since.
+        # These are the env step at which the buffer began to fill, and the gradient steps since then.
         self._began: int | None = None
         self._updates = 0
 

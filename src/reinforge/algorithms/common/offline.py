@@ -1,4 +1,4 @@
-"""What the algorithms that learn from a dataset alone share."""
+"""What the offline algorithms share. They learn from a dataset alone."""
 
 from typing import ClassVar, Self
 
@@ -17,12 +17,14 @@ _HIGHEST_WEIGHT = 100
 
 
 class Offline(ReplayAlgorithm):
+    """The settings of an algorithm whose steps are gradient steps on a dataset."""
+
     reads_dataset: ClassVar[bool] = True
     offline: ClassVar[bool] = True
     default_num_envs: ClassVar[int] = 8
 
     rollout_length: Count = 250
-    """Gradient steps in one iteration."""
+    """The number of gradient steps in one iteration."""
 
     @model_validator(mode="after")
     def _collects_nothing(self) -> Self:
@@ -34,7 +36,7 @@ class Offline(ReplayAlgorithm):
 
 
 class DatasetSource(BatchSource):
-    """Each step of the run is one gradient step."""
+    """Samples from the dataset's training rows, and asks for one gradient step for each step of the run."""
 
     def __init__(self, learner: Learner, sequences: Sequences) -> None:
         super().__init__(sequences)
@@ -48,6 +50,9 @@ class DatasetSource(BatchSource):
 
 
 def advantage_weights(advantage: Tensor, beta: Tensor, batch: Batch) -> Tensor:
-    """exp(beta * A / rms(A)), capped (Wang et al. 2018, section 6.1). Dividing frees beta from the rewards' scale."""
+    """Returns exp(beta * A / rms(A)), capped (Wang et al. 2018, section 6.1).
+
+    Dividing by the root mean square makes beta independent of the scale of the rewards.
+    """
     scale = (batch.mean(advantage.square()) + 1e-12).sqrt()
     return (beta * advantage / scale).exp().clamp(max=_HIGHEST_WEIGHT).detach()

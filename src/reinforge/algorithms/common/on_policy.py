@@ -1,4 +1,4 @@
-"""The actor-critic that PPO and A2C share: values, advantages and minibatches of a rollout."""
+"""The actor-critic that PPO and A2C share. It computes a rollout's values and advantages, and its minibatches."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -32,19 +32,19 @@ class OnPolicy(Algorithm):
     """The settings of an actor-critic that learns from its latest rollout."""
 
     gae_lambda: Fraction = 0.95
-    """0 trusts the critic after one step; 1 trusts only rewards."""
+    """The lambda of generalised advantage estimation. 0 gives one-step TD errors, and 1 Monte Carlo returns."""
     entropy_coef: Rate = 0.0
-    """The weight of the bonus for a spread-out policy."""
+    """The weight of the entropy bonus."""
     value_coef: Rate = 0.5
     """The weight of the critic's loss."""
     normalize_advantages: bool = True
-    """Standardises the advantages of each rollout."""
+    """Whether advantages are standardised over each rollout."""
     normalize_values: bool | None = None
-    """The critic learns standardised targets. Default: only a central one does."""
+    """Whether the critic learns standardised targets. Default: only a central critic does."""
     central_critic: bool = False
-    """The critic also sees the env's `state()`, or else all agents' observations (MAPPO)."""
+    """Whether the critic also sees the env's `state()`, or else all agents' observations, as in MAPPO."""
     shared_critic: bool | None = None
-    """Whether the critic reads the actor's features. Default: only with images, and no critic-only input."""
+    """Whether the critic shares the actor's body. Default: only with images, and if no input is for the critic only."""
 
     @property
     def reads_state(self) -> bool:
@@ -72,7 +72,7 @@ class OnPolicy(Algorithm):
 
 
 class ActorCritic(Objective):
-    """A subclass adds `loss`, and calls `self.minimize` on the minibatches of a table's `epochs` in its `update`."""
+    """A policy with a critic. A subclass adds `loss`, and an `update` that calls `minimize` on each minibatch."""
 
     def __init__(self, settings: OnPolicy, learner: Learner) -> None:
         super().__init__(learner)
@@ -99,16 +99,16 @@ class ActorCritic(Objective):
         return value.squeeze(-1)
 
     def evaluate(self, sequences: Tensors) -> tuple[ActionDistribution, Tensor]:
-        """The policy's distribution and the critic's value, [length, batch]."""
+        """Returns the policy's action distribution and the critic's value, both for [length, batch]."""
         features = self.policy.features(sequences, sequences)[0]
         return self.policy.head(features, sequences.get("mask")), self._value_of(sequences, features)
 
     def estimates(self, sequences: Tensors) -> Tensors:
-        """The columns that are worked out for every row before an update."""
+        """Returns the columns that are computed for every row before an update."""
         return {"value": self._value_of(sequences)}
 
     def add_values(self, table: Table) -> None:
-        """Adds the estimates of every row, the final and open ones included."""
+        """Adds the columns of `estimates` to the table. Rows without a successor get them too, for bootstrapping."""
         index, valid = table.partition(np.ones(len(table), np.bool_), self.policy.window)
         table["row"] = np.arange(len(table))
         found: Arrays = defaultdict(lambda: np.empty(len(table), np.float32))
@@ -122,13 +122,13 @@ class ActorCritic(Objective):
             table[name] = column
 
     def advantages(self, table: Table, reward: Array, value: Array) -> tuple[Array, Array]:
-        """For each row, what the actor climbs, and how far the critic's target lies above its value."""
+        """Returns each row's advantage for the actor, and the amount by which the critic's target exceeds its value."""
         gamma, gae_lambda = self._settings.gamma, self._settings.gae_lambda
         advantage = generalized_advantages(table["next"], reward, table["terminated"], value, gamma, gae_lambda)
         return advantage, advantage
 
     def add_targets(self, table: Table) -> None:
-        """Adds `value` and `target`, both in the critic's units, and `advantage`."""
+        """Adds the columns `advantage`, `value` and `target`. The last two are in the units that the critic learns."""
         settings, trainable = self._settings, table.trainable
         self.add_values(table)
         value = table["value"] * float(self.targets.deviation) + float(self.targets.mean)
@@ -144,7 +144,7 @@ class ActorCritic(Objective):
         table["advantage"] = advantage
 
     def epochs(self, table: Table, count: int) -> Iterator[Iterator[Arrays]]:
-        """For each epoch, minibatches that cover every trainable row once, in a new order."""
+        """Computes the targets, then yields each epoch's minibatches, which cover every trainable row once."""
         if not table.trainable.any():
             return
         self.add_targets(table)

@@ -1,4 +1,4 @@
-"""Targets and advantages along the links of a table."""
+"""Advantages and value targets, computed backward along the `next` links of a table."""
 
 import numpy as np
 from numba import njit
@@ -9,7 +9,7 @@ from reinforge.learner import Learner
 
 
 def arriving_rewards(learner: Learner, table: Table) -> Array:
-    """For each row, the reward for learning that led to it."""
+    """Returns for each row the reward that led to it, after scaling and curiosity."""
     rows, reward = np.flatnonzero(table.trainable), np.zeros(len(table), np.float32)
     reward[table["next"][rows]] = learner.rewards(table, rows)
     return reward
@@ -19,9 +19,9 @@ def arriving_rewards(learner: Learner, table: Table) -> Array:
 def generalized_advantages(
     successor: Array, reward: Array, terminated: Array, value: Array, gamma: float, gae_lambda: float
 ) -> Array:
-    """GAE for each row of a chunk (Schulman et al. 2016, eq. 16), and 0 where it has no successor.
+    """Returns GAE for each row of a rollout (Schulman et al. 2016, eq. 16), or 0 where it has no successor.
 
-    A_t = r + gamma * V(next) - V + gamma * lambda * A(next), with the reward and the flag read from the next row.
+    A = r + gamma * V(next) - V + gamma * lambda * A(next). The reward and `terminated` are read from the next row.
     """
     advantage = np.zeros(len(value), np.float32)
     for row in range(len(value) - 1, -1, -1):
@@ -41,11 +41,11 @@ def v_trace(
     rho: Array,
     trace: Array,
     gamma: float,
-    fade: float,
+    gae_lambda: float,
 ) -> tuple[Array, Array]:
-    """Advantages, and V-trace targets less the values (Espeholt et al. 2018, remark 1 and 2).
+    """Returns the advantages, and the V-trace targets v minus the values V (Espeholt et al. 2018, remarks 1 and 2).
 
-    v - V = rho * delta + gamma * lambda * c * (v - V)(next). The advantage is the same without rho and c.
+    v - V = rho * delta + gamma * lambda * c * (v - V)(next). The advantage is the same sum without rho and c.
     """
     advantage, correction = np.zeros(len(value), np.float32), np.zeros(len(value), np.float32)
     for row in range(len(value) - 1, -1, -1):
@@ -54,7 +54,7 @@ def v_trace(
             discount = 0.0 if terminated[following] else gamma
             delta, onward = (
                 reward[following] + discount * value[following] - value[row],
-                discount * fade * correction[following],
+                discount * gae_lambda * correction[following],
             )
             advantage[row], correction[row] = delta + onward, rho[row] * delta + trace[row] * onward
     return advantage, correction

@@ -1,4 +1,4 @@
-"""What the algorithms that learn from sampled windows share, be those from replay or from a dataset."""
+"""What all algorithms share that sample their minibatches, whether from a replay buffer or from a dataset."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -15,7 +15,7 @@ from reinforge.data.table import Table
 from reinforge.learner import Learner, Objective
 from reinforge.policy import Network
 
-# Minibatches are gathered this many at a time, which costs little more than one does.
+# Gathering this many minibatches at once costs little more than gathering one.
 _GATHERED_TOGETHER = 16
 _VALIDATION_STEPS = 2048
 
@@ -35,7 +35,7 @@ class ReplayAlgorithm(Algorithm):
     max_grad_norm: Positive | None = None
     scale_rewards: bool = False
     burn_in: Natural = 8
-    """With memory: steps before a window that bring the state up to date, without being learned from."""
+    """With memory, the number of steps before a sampled sequence that refresh the state and are not learned from."""
 
     def check_network(self, network: Network) -> None:
         if network.memory is None:
@@ -60,49 +60,49 @@ class ReplayAlgorithm(Algorithm):
 
 
 class Bootstrapping(ReplayAlgorithm):
-    """The settings of an algorithm that learns values from stored transitions."""
+    """The settings of an algorithm that learns values by bootstrapping from stored transitions."""
 
     fixes_distribution: ClassVar[bool] = True
 
     n_step: Count = 1
-    """Rewards that are summed before a value takes over."""
+    """The number of rewards that a target sums before it bootstraps."""
     tau: float = Field(0.005, gt=0, le=1)
-    """The share of the way that target networks move toward the trained ones."""
+    """The fraction by which target networks move toward the online networks. With 1, they become copies."""
     target_update_every: Count = 1
-    """Gradient steps between those moves."""
+    """The number of gradient steps between moves of the target networks."""
 
     def sequences(self, learner: Learner, critic: bool = True) -> Sequences:
         return replace(super().sequences(learner, critic), n_step=self.n_step)
 
 
 class BatchSource:
-    """Where an objective's minibatches come from."""
+    """The stored rows that an objective samples from: a replay buffer or a dataset."""
 
     table: Table
     sampler: UniformSampler
     held_out: Array = np.zeros(0, np.int64)
-    """Rows for a validation loss."""
+    """The rows that are kept out of training, for a validation loss."""
 
     def __init__(self, sequences: Sequences) -> None:
         self.sequences = sequences
 
     def receive(self, table: Table) -> int:
-        """Takes what an iteration brings, and returns the number of gradient steps that are due."""
+        """Takes an iteration's table, and returns the number of gradient steps to take now."""
         raise NotImplementedError
 
 
 class ReplayObjective(Objective):
-    """An objective that learns from sampled windows. A subclass adds `learn`."""
+    """An objective that learns from sampled sequences. A subclass adds `learn`."""
 
     def __init__(self, learner: Learner, source: BatchSource, minibatch_size: int) -> None:
         super().__init__(learner)
         self.source = source
         self.updates = 0
-        """Minibatches learned from so far."""
+        """The number of minibatches that it has learned from."""
         self._batch = max(learner.shard(minibatch_size) // source.sequences.length, 1)
 
     def learn(self, minibatch: Arrays) -> Array | None:
-        """Takes the gradient steps for one minibatch. Returns each cell's error, if it has one."""
+        """Takes the gradient steps for one minibatch. It may return each step's TD error, to update priorities."""
         raise NotImplementedError
 
     def update(self, table: Table) -> None:
@@ -126,7 +126,7 @@ class ReplayObjective(Objective):
             self._validate()
 
     def _validate(self) -> None:
-        """On the same windows each time, so that the figures can be compared."""
+        """Logs the losses on held-out rows. They are the same rows each time, so that the figures can be compared."""
         source = self.source
         rows = np.random.default_rng(0).choice(source.held_out, _VALIDATION_STEPS // source.sequences.length + 1)
         minibatch = source.sequences(source.table, rows)

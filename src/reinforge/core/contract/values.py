@@ -1,4 +1,4 @@
-"""Reads numbers out of whatever an env wraps them in: lists, arrays, tensors or rows of a data frame."""
+"""Reads numbers out of whatever an env wraps them in: lists, arrays, tensors, rows of a data frame or infos."""
 
 import math
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ def _to_array(value: Any) -> Array:
 
 
 def as_number(value: Any) -> float | None:
-    """The value if it is one real number, alone or inside axes of size 1."""
+    """Returns the value if it is one real number, alone or inside axes of size 1, and otherwise None."""
     if isinstance(value, int | float):
         return value
     if isinstance(value, np.timedelta64 | np.complexfloating | complex | type):
@@ -44,7 +44,7 @@ def as_number(value: Any) -> float | None:
 
 
 def as_numbers(value: Any) -> Array | None:
-    """The value as an array with a numeric dtype. None if it is ragged, or holds anything but numbers."""
+    """Returns the value as an array with a numeric dtype, or None if it is ragged or holds anything but numbers."""
     try:
         array = _to_array(value)
     except (ValueError, TypeError, RuntimeError):
@@ -60,7 +60,7 @@ def as_numbers(value: Any) -> Array | None:
 
 
 def shaped(name: str, value: Any, shape: tuple[int, ...]) -> Array:
-    """The value as an array of this shape. Axes of size 1 may come or go, but nothing is broadcast."""
+    """Returns the value as an array of this shape. Axes of size 1 may come or go, but nothing is broadcast."""
     if (array := as_numbers(value)) is None:
         raise SpaceViolation(f"{name} should hold numbers of shape {shape}, but is {value!r:.80}")
     if array.shape == shape:
@@ -86,7 +86,7 @@ def read_reward(reward: Any) -> float:
 
 
 def read_flag(flag: Any) -> bool:
-    """`terminated` or `truncated`. Python would take the list `[False]` for true, and NaN too."""
+    """Reads `terminated` or `truncated`. Plain `bool` would take the list `[False]` for true, and NaN too."""
     if flag is None or isinstance(flag, bool | np.bool_):
         return bool(flag)
     if (number := as_number(flag)) is None or math.isnan(number):
@@ -95,7 +95,7 @@ def read_flag(flag: Any) -> bool:
 
 
 def numbers_in(info: Any, depth: int = 0) -> dict[str, float]:
-    """Each finite single number, named by its path, as in `log/slip`."""
+    """Returns each finite single number in an info, named by its path, as in `log/slip`."""
     found: dict[str, float] = {}
     for key, value in info.items() if isinstance(info, Mapping) and depth < _DEEPEST else ():
         if isinstance(value, Mapping):
@@ -109,7 +109,7 @@ def numbers_in(info: Any, depth: int = 0) -> dict[str, float]:
 
 
 def info_of(info: Any, index: int, count: int, depth: int = 0) -> Any:
-    """One env's part of a vector env's info. A value that is not batched belongs to all of them."""
+    """Returns one env's part of a vector env's info. A value that is not batched belongs to all envs."""
     if isinstance(info, Mapping) and depth < _DEEPEST:
         # Gymnasium marks under `_key` which envs gave `key`.
         given = [it for it in info if not str(it).startswith("_") and (f"_{it}" not in info or info[f"_{it}"][index])]

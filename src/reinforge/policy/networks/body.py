@@ -1,4 +1,4 @@
-"""The layers between inputs and features, of an actor or of a critic."""
+"""The body of an actor or a critic, which turns inputs into features."""
 
 from collections.abc import Mapping
 
@@ -28,7 +28,7 @@ def _build_memory(network: Network, inputs: int, trust_code: bool) -> Memory | N
 
 
 class Body(nn.Module):
-    """Encoder, hidden layers and memory: inputs [length, batch, ...] give features [length, batch, size]."""
+    """An encoder, hidden layers and a memory. Inputs [length, batch, ...] give features [length, batch, size]."""
 
     def __init__(self, spec: PolicySpec, inputs: Mapping[str, Space], trust_code: bool = True) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class Body(nn.Module):
         return torch.unflatten(in_precision(lambda: self.hidden(self.encoder(rows)), first.device), 0, first.shape[:2])
 
     def forward(self, inputs: Tensors, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """Without a state, the memory starts from its initial one."""
+        """Returns the features and the next memory state. Without a state, the memory starts from its initial one."""
         features = self.before_memory(inputs)
         if self.memory is None:
             return features, None

@@ -24,13 +24,13 @@ class _Residual(nn.Module):
 
 
 def _nature(channels: int, network: Network) -> list[nn.Module]:
-    """Mnih et al. 2015."""
+    """Returns the convolutions of Mnih et al. 2015."""
     sizes = [(channels, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)]
     return [layer for size in sizes for layer in (initialized(nn.Conv2d(*size), network), nn.ReLU())]
 
 
 def _residual(channels: int) -> list[nn.Module]:
-    """IMPALA's deep network (Espeholt et al. 2018, fig. 3)."""
+    """Returns IMPALA's deep network (Espeholt et al. 2018, fig. 3)."""
     layers: list[nn.Module] = []
     for inputs, outputs in [(channels, 16), (16, 32), (32, 32)]:
         layers += [
@@ -43,7 +43,7 @@ def _residual(channels: int) -> list[nn.Module]:
 
 
 def _grid(channels: int, side: int, network: Network) -> list[nn.Module]:
-    """Looks at every cell once, then halves the sides until they are short."""
+    """Returns one convolution at full size, then ones that halve the sides until they are at most 8."""
     layers: list[nn.Module] = [initialized(nn.Conv2d(channels, 16, 3, padding=1), network), nn.ReLU()]
     channels = 16
     while side > 8:
@@ -53,7 +53,7 @@ def _grid(channels: int, side: int, network: Network) -> list[nn.Module]:
 
 
 class CNN(nn.Module):
-    """Takes [batch, ..., height, width] or [batch, ..., height, width, channels]. Other axes become channels."""
+    """Encodes [batch, ..., height, width] or [batch, ..., height, width, channels]. Further axes become channels."""
 
     def __init__(self, name: str, shape: tuple[int, ...], network: Network) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ class CNN(nn.Module):
         self.dense = nn.Sequential(linear(flat, width, network), nn.ReLU())
 
     def arrange(self, image: Tensor) -> Tensor:
-        """As [batch, height, width, channels], the order in which convolutions are fastest. Best done on bytes."""
+        """Reorders to [batch, height, width, channels], in which convolutions are fastest. It is cheapest on uint8."""
         if self.channels_last:
             image = image.movedim(-1, -3)
         return image.reshape(image.shape[0], -1, *self.sides).permute(0, 2, 3, 1).contiguous()

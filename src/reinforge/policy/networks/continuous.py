@@ -18,13 +18,13 @@ _HUGE_BOUND = 1e18
 
 
 def bounded(space: spaces.Box) -> np.ndarray:
-    """For each element, whether it has both bounds. Envs often write a dtype's limit for "none"."""
+    """Returns for each element whether it has both bounds. Envs often write a dtype's limit to mean no bound."""
     both: np.ndarray = (space.low.astype(float) > -_HUGE_BOUND) & (space.high.astype(float) < _HUGE_BOUND)
     return both.ravel()
 
 
 class Continuous(Distribution):
-    """The base for a Box. Where an element has both bounds, -1 and 1 stand for them; elsewhere units are the env's."""
+    """The base class for a Box. An element with both bounds runs from -1 to 1. Others have the env's units."""
 
     centre: Tensor
     radius: Tensor
@@ -41,7 +41,7 @@ class Continuous(Distribution):
         if self._whole:
             low, high = low.clip(min=-(2.0**62)), high.clip(max=2.0**62)
         inner_low, inner_high = np.where(both, low, -1), np.where(both, high, 1)
-        # Without both bounds, 0 stands for the legal value nearest to it. Whole numbers get equal shares of [-1, 1].
+        # Without both bounds, 0 stands for the legal value nearest to it. Integers get equal parts of [-1, 1].
         centre = np.where(both, (inner_low + inner_high) / 2, np.clip(0, low, high))
         radius = (inner_high - inner_low) / 2 + 0.5 * (self._whole & both)
         dtype = torch.float32 if space.dtype in (np.float16, np.float32) else torch.float64
@@ -75,7 +75,7 @@ def _normal_log_prob(standardized: Tensor, log_std: Tensor) -> Tensor:
 
 @register("distribution", "gaussian")
 class Gaussian(Continuous):
-    """A diagonal Gaussian with a learned spread that ignores the observation. The env gets its sample clipped."""
+    """A diagonal Gaussian whose learned deviation does not depend on the observation. The env gets a clipped sample."""
 
     def __init__(self, space: spaces.Box, log_std: float = 0.0) -> None:
         super().__init__(space)
@@ -106,7 +106,7 @@ def _log_tanh_slope(raw: Tensor) -> Tensor:
 
 @register("distribution", "squashed_gaussian")
 class SquashedGaussian(_Squashed):
-    """The tanh of a Gaussian whose spread depends on the observation (Haarnoja et al. 2018, appendix C)."""
+    """The tanh of a Gaussian whose deviation depends on the observation (Haarnoja et al. 2018, appendix C)."""
 
     def __init__(self, space: spaces.Box) -> None:
         super().__init__(space)
@@ -117,7 +117,7 @@ class SquashedGaussian(_Squashed):
         return mean, log_std.clamp(-10, 2)
 
     def sample_with_log_prob(self, parameters: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
-        """Differentiable, and exact even where tanh rounds to 1."""
+        """Returns a reparameterised sample and its log-probability, which is exact even where tanh rounds to 1."""
         mean, log_std = self._moments(parameters)
         standardized = noise.normal(mean.shape)
         raw = mean + log_std.exp() * standardized
@@ -136,7 +136,7 @@ class SquashedGaussian(_Squashed):
         return (_normal_log_prob((raw - mean) * (-log_std).exp(), log_std) - _log_tanh_slope(raw)).sum(-1)
 
     def entropy(self, parameters: Tensor) -> Tensor:
-        """There is no closed form: tanh's part is estimated by three-point Gauss-Hermite quadrature."""
+        """The entropy has no closed form, so tanh's part is estimated by three-point Gauss-Hermite quadrature."""
         mean, log_std = self._moments(parameters)
         reach = 3**0.5 * log_std.exp()
         slope = (_log_tanh_slope(mean - reach) + 4 * _log_tanh_slope(mean) + _log_tanh_slope(mean + reach)) / 6
@@ -145,7 +145,7 @@ class SquashedGaussian(_Squashed):
 
 @register("distribution", "deterministic")
 class Deterministic(_Squashed):
-    """One action, the tanh of the outputs. It has no density, and sampling adds a little noise."""
+    """A deterministic action: the tanh of the outputs. It has no density, and sampling adds a little noise."""
 
     def prepare(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return outputs.tanh()
@@ -159,7 +159,9 @@ class Deterministic(_Squashed):
 
 @register("distribution", "dirichlet")
 class Dirichlet(Distribution):
-    """For a Simplex. Concentrations stay above 1, so the density is finite. The greedy action is the mean."""
+    """The distribution for a Simplex. Concentrations stay above 1, so the density is finite. Its greedy action is the
+    mean.
+    """
 
     def __init__(self, space: Simplex) -> None:
         super().__init__(space)

@@ -14,10 +14,11 @@ ILLEGAL = -1e30
 
 
 class Distribution(nn.Module):
-    """A family of distributions. Subclass it with `size`, `sample`, `mode`, `log_prob` and `entropy`.
+    """The base class of distributions over one leaf of the action space.
 
-    The methods take the result of `prepare`, under any leading axes. An action is a vector [..., elements] in
-    whatever units suit the family; `to_env` turns it into a member of the space.
+    A subclass defines `size`, `sample`, `mode`, `log_prob` and `entropy`. These methods take the result of `prepare`,
+    with any leading axes. An action is a vector [..., elements] in whatever units suit the distribution, and `to_env`
+    turns it into a member of the space.
     """
 
     _captured_methods = ("prepare", "sample", "mode", "log_prob", "entropy", "random", "to_env", "encode")
@@ -34,7 +35,9 @@ class Distribution(nn.Module):
         return True
 
     def prepare(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
-        """The distribution's parameters, from network outputs [..., size] and this leaf's part of the mask."""
+        """Returns the distribution's parameters, from the network's outputs [..., size] and this leaf's part of the
+        mask.
+        """
         return outputs
 
     def sample(self, parameters: Tensor, noise: Noise) -> Tensor:
@@ -54,18 +57,18 @@ class Distribution(nn.Module):
         return type(self).log_prob is not Distribution.log_prob
 
     def random(self, parameters: Tensor, noise: Noise) -> Tensor:
-        """A legal action for blind exploration: uniform where the space has such a thing."""
+        """Returns a random legal action that ignores the policy. It is uniform where the space allows that."""
         return self.sample(parameters, noise)
 
     def to_env(self, action: Tensor) -> Tensor:
         return action.reshape(*action.shape[:-1], *self.shape) if self.shape else action[..., 0]
 
     def from_env(self, value: Tensor) -> Tensor:
-        """The inverse of `to_env` for a batch [rows, ...], for learning from a dataset."""
+        """Undoes `to_env` for a batch [rows, ...], so that a dataset's actions can be learned from."""
         return value.reshape(len(value), -1).float()
 
     def encode(self, action: Tensor) -> Tensor:
-        """The action as an input to a network."""
+        """Returns the action in the form in which a network takes it as an input."""
         return action.float()
 
 
@@ -75,7 +78,7 @@ def draw_softmax(scores: Tensor, noise: Noise) -> Tensor:
 
 
 class Choice(Distribution):
-    """The base for discrete leaves. Parameters are scores [..., elements, values]; an action holds indices."""
+    """The base for discrete leaves. Parameters are scores [..., elements, values], and actions are indices."""
 
     start: Tensor
     slot: Tensor
@@ -116,7 +119,7 @@ class Choice(Distribution):
         return action[..., None] == torch.arange(self.values, device=action.device)
 
     def pick(self, scores: Tensor, action: Tensor) -> Tensor:
-        """The sum over elements of the chosen values' scores."""
+        """Returns the scores of the chosen values, summed over the elements."""
         return scores.gather(-1, action[..., None]).sum((-2, -1))
 
     def to_env(self, action: Tensor) -> Tensor:

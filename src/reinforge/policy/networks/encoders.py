@@ -1,4 +1,4 @@
-"""The catalog: an encoder from the leaves of an observation to one vector of features."""
+"""The encoder turns the leaves of an observation into one vector of features."""
 
 import math
 import re
@@ -29,7 +29,7 @@ def zeros_for(spaces_by_name: Mapping[str, Space], rows: int) -> Tensors:
 
 
 class AsFloats(nn.Module):
-    """Pixels go to [0, 1], Discrete and MultiDiscrete values to one flat one-hot vector, and the rest is cast."""
+    """Scales pixels to [0, 1], makes Discrete and MultiDiscrete values one flat one-hot vector, and casts the rest."""
 
     element: Tensor
     value: Tensor
@@ -54,12 +54,12 @@ def _wants_cnn(space: Space, network: Network) -> bool:
     shape = space.shape or ()
     if network.cnn == "none" or not isinstance(space, spaces.Box | spaces.MultiBinary):
         return False
-    # With two axes, all but an image is more likely a list of items or a stack of vectors than a map.
+    # An array with two axes that is no image is more likely a list of items or a stack of vectors than a map.
     return is_image(space) or (len(shape) >= 3 and (network.cnn != "auto" or math.prod(shape) > _LARGEST_FLAT_GRID))
 
 
 class Encoder(nn.Module):
-    """Encodes each leaf by itself and joins the results. A user's encoder takes the actor's observation whole."""
+    """Encodes each leaf by itself and joins the results. A user's encoder gets the actor's whole observation."""
 
     def __init__(self, spec: PolicySpec, inputs: Mapping[str, Space], trust_code: bool) -> None:
         super().__init__()
@@ -98,7 +98,7 @@ class Encoder(nn.Module):
             ) from error
 
     def describe(self) -> dict[str, str]:
-        """What becomes of each input."""
+        """Returns for each input the name of what encodes it."""
         networks = dict(zip(self._catalogued, self.catalog, strict=True))
         described = {}
         for name, convert in zip(self.names, self.as_floats, strict=True):
@@ -123,7 +123,7 @@ class Encoder(nn.Module):
 
 
 def _custom_input(spec: PolicySpec, inputs: Mapping[str, Space]) -> tuple[str, Space]:
-    """The name and space of what a user's encoder is given: the observation without mask and critic-only keys."""
+    """Returns the name and space of a user's encoder's input: the observation without mask and critic-only keys."""
     if spec.vector:
         return "observation", inputs["observation"]
     whole = spec.agent.observation_space
@@ -136,7 +136,7 @@ def _custom_input(spec: PolicySpec, inputs: Mapping[str, Space]) -> tuple[str, S
 
 
 def _match_counters(module: nn.Module, stored: dict[str, Any], prefix: str, *_: object) -> None:
-    """Keras numbers its layers across the process, so the same model has other names each time that it is built."""
+    """Renames stored Keras weights. Keras numbers layers across the process, so each build has other names."""
 
     def place(key: str) -> tuple[str, list[int]]:
         return re.sub(r"_\d+\b", "", key), [int(count or 0) for count in re.findall(r"(?:_(\d+))?(?:[./]|$)", key)]

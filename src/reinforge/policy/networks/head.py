@@ -27,34 +27,38 @@ class ActionDistribution:
     parts: dict[str, tuple[Distribution, Tensor]]
 
     def sample(self, noise: Noise) -> Tensors:
-        return {name: family.sample(parameters, noise) for name, (family, parameters) in self.parts.items()}
+        return {name: marginal.sample(parameters, noise) for name, (marginal, parameters) in self.parts.items()}
 
     def mode(self) -> Tensors:
-        return {name: family.mode(parameters) for name, (family, parameters) in self.parts.items()}
+        return {name: marginal.mode(parameters) for name, (marginal, parameters) in self.parts.items()}
 
     def random(self, noise: Noise) -> Tensors:
-        """A legal action, whatever the policy prefers."""
-        return {name: family.random(parameters, noise) for name, (family, parameters) in self.parts.items()}
+        """Returns a random legal action, whatever the policy prefers."""
+        return {name: marginal.random(parameters, noise) for name, (marginal, parameters) in self.parts.items()}
 
     def log_prob(self, action: Tensors) -> Tensor:
-        return _total(family.log_prob(parameters, action[name]) for name, (family, parameters) in self.parts.items())
+        return _total(
+            marginal.log_prob(parameters, action[name]) for name, (marginal, parameters) in self.parts.items()
+        )
 
     def entropy(self) -> Tensor:
-        return _total(family.entropy(parameters) for family, parameters in self.parts.values())
+        return _total(marginal.entropy(parameters) for marginal, parameters in self.parts.values())
 
 
 class Head(nn.Module):
+    """One linear layer from the features to the parameters of each leaf's distribution."""
+
     def __init__(self, spec: PolicySpec, features: int, trust_code: bool) -> None:
         super().__init__()
         leaves = spec.agent.action_leaves
         self.by_leaf: dict[str, Distribution] = {}
         for leaf in leaves:
             part = spec.distributions[leaf.name]
-            family = self.by_leaf[leaf.name] = part.build(leaf.space, trust_code=trust_code)
-            if not isinstance(family, Distribution):
+            marginal = self.by_leaf[leaf.name] = part.build(leaf.space, trust_code=trust_code)
+            if not isinstance(marginal, Distribution):
                 raise SettingsError(f"network.distribution: {part.name} should be a subclass of reinforge.Distribution")
         self.distributions = nn.ModuleList(self.by_leaf.values())
-        self._sizes = [family.size for family in self.by_leaf.values()]
+        self._sizes = [marginal.size for marginal in self.by_leaf.values()]
         self._mask_sizes = [int(found[1].sum()) if (found := choices(leaf.space)) else 0 for leaf in leaves]
         self.output = linear(features, sum(self._sizes), spec.network, gain=0.01, noisy=spec.noisy)
         with torch.no_grad():
@@ -63,7 +67,7 @@ class Head(nn.Module):
         self.encoded_size = self.encode(self.example).shape[-1]
 
     def outputs(self, features: Tensor) -> Tensors:
-        """The output layer's values for each leaf."""
+        """Returns the output layer's values, split by leaf."""
         outputs = self.output(features)
         return dict(
             zip(self.by_leaf, outputs.split(self._sizes, -1) if len(self._sizes) > 1 else [outputs], strict=True)
@@ -82,8 +86,8 @@ class Head(nn.Module):
         )
 
     def to_env(self, action: Tensors) -> Tensors:
-        return {name: family.to_env(action[name]) for name, family in self.by_leaf.items()}
+        return {name: marginal.to_env(action[name]) for name, marginal in self.by_leaf.items()}
 
     def encode(self, action: Tensors) -> Tensor:
-        """The action as one vector, for use as an input to a network."""
-        return torch.cat([family.encode(action[name]) for name, family in self.by_leaf.items()], -1)
+        """Returns the action as one vector, for use as an input to a network."""
+        return torch.cat([marginal.encode(action[name]) for name, marginal in self.by_leaf.items()], -1)

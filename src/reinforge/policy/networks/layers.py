@@ -52,7 +52,7 @@ def linear(inputs: int, outputs: int, network: Network, gain: float = 2**0.5, no
 
 
 def mlp(widths: Sequence[int], network: Network, noisy: bool = False) -> nn.Sequential:
-    """From `widths[0]` to `widths[-1]`, with an activation after every layer."""
+    """Returns layers from `widths[0]` to `widths[-1]`, with an activation after each."""
     layers = nn.Sequential()
     for inputs, outputs in pairwise(widths):
         layers.extend([linear(inputs, outputs, network, noisy=noisy), _ACTIVATIONS[network.activation]()])

@@ -1,4 +1,4 @@
-"""Memories: cells whose whole state is one vector for each agent."""
+"""Recurrent and attention layers, whose whole state is one vector for each agent."""
 
 import torch
 from torch import Tensor, nn
@@ -10,20 +10,22 @@ from reinforge.core.settings import Count
 
 
 class Memory(nn.Module):
-    """Subclass it with `initial_state` and `forward`. The constructor's first argument is the number of features."""
+    """The base class of memories. A subclass defines `initial_state` and `forward`, and gets its input size."""
 
     _captured_methods = ("initial_state", "unroll")
 
     def initial_state(self) -> Tensor:
-        """One agent's state when its episode starts: a float32 tensor of any shape."""
+        """Returns one agent's state at the start of its episode, as a float32 tensor of any shape."""
         raise NotImplementedError
 
     def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """One step: features [batch, size] and state [batch, ...] give the output and the next state."""
+        """Takes one step from features [batch, size] and a state. Returns the output and the next state."""
         raise NotImplementedError
 
     def unroll(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The same over [length, batch, size]. Override it where whole windows can be done faster."""
+        """Runs over features [length, batch, size]. Override it if whole sequences can be done faster than step by
+        step.
+        """
         outputs = []
         for step in features.unbind():
             output, state = self(step, state)
@@ -32,7 +34,7 @@ class Memory(nn.Module):
 
 
 class _Stack(Memory):
-    """Layers that each turn a whole window into the next one's input, and own one slice of the state."""
+    """Stacked layers. Each runs over the whole sequence before the next does, and owns one slice of the state."""
 
     def __init__(self, layers: list[nn.Module], state_shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -99,7 +101,7 @@ class _GRULayer(nn.Module):
 
 
 class _AttentionLayer(nn.Module):
-    """A pre-norm transformer block. Its state is its last `span` inputs, each with a flag that it is real."""
+    """A pre-norm transformer block. Its state is its last `span` inputs, each with a flag that it is not padding."""
 
     def __init__(self, inputs: int, size: int, span: int, heads: int) -> None:
         super().__init__()
@@ -133,12 +135,16 @@ class _AttentionLayer(nn.Module):
 
 @register("memory", "lstm")
 class LSTM(_Stack):
+    """Long short-term memory."""
+
     def __init__(self, inputs: int, size: Count, layers: Count) -> None:
         super().__init__([_LSTMLayer(size if depth else inputs, size) for depth in range(layers)], (2, size))
 
 
 @register("memory", "gru")
 class GRU(_Stack):
+    """Gated recurrent units."""
+
     def __init__(self, inputs: int, size: Count, layers: Count) -> None:
         super().__init__([_GRULayer(size if depth else inputs, size) for depth in range(layers)], (size,))
 
@@ -154,6 +160,7 @@ class Attention(_Stack):
         super().__init__(blocks, (span, size + 1))
 
     def unroll(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        # Bounded like a recurrent cell's. The bare residual stream lets one update undo a solved task.
+        # The output is bounded like a recurrent cell's. With the bare residual stream, one update can undo a solved
+        # task.
         features, state = super().unroll(features, state)
         return features.tanh(), state

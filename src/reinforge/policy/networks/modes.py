@@ -11,7 +11,7 @@ from reinforge.capture import Noise
 
 
 def start_training(root: nn.Module) -> None:
-    """Calls each module's own `train`, but a part that was put in evaluation mode, as a pretrained one is, stays so."""
+    """Switches to training mode, except for parts that their owner put in evaluation mode, such as a pretrained one."""
     held = [it for it in root.modules() if not it.training]
     root.train()
     for module in held:
@@ -20,7 +20,7 @@ def start_training(root: nn.Module) -> None:
 
 @contextmanager
 def evaluating(root: nn.Module, but: nn.Module | None = None) -> Iterator[None]:
-    """Evaluation mode inside `with`, except for the part `but`. Afterwards, every module has the mode that it had."""
+    """Switches all but the part `but` to evaluation mode inside `with`, and then gives each module its mode back."""
     modes = {it: it.training for it in root.modules()}
     if not any(modes.values()):
         yield
@@ -41,7 +41,7 @@ WEIGHT_NOISE: ContextVar[Noise | None] = ContextVar("weight_noise", default=None
 
 @contextmanager
 def weight_noise(noise: Noise | None) -> Iterator[None]:
-    """Noisy layers draw from `noise` inside this. Elsewhere they use their mean weights."""
+    """Inside `with`, noisy layers draw from `noise`. Elsewhere they use their mean weights."""
     token = WEIGHT_NOISE.set(noise)
     try:
         yield
@@ -54,7 +54,7 @@ _bfloat16: ContextVar[bool] = ContextVar("bfloat16", default=False)
 
 @contextmanager
 def bfloat16(enabled: bool) -> Iterator[None]:
-    """Inside this, the layers that `in_precision` calls multiply in bfloat16."""
+    """Inside `with`, the layers that `in_precision` calls multiply in bfloat16."""
     token = _bfloat16.set(enabled)
     try:
         yield
@@ -63,7 +63,7 @@ def bfloat16(enabled: bool) -> Iterator[None]:
 
 
 def in_precision(layers: Callable[[], Tensor], device: torch.device) -> Tensor:
-    """For the wide layers only: memory, distributions and losses need float32."""
+    """Runs wide layers in the precision that is in force. Memories, distributions and losses always need float32."""
     if not _bfloat16.get():
         return layers()
     with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):

@@ -14,7 +14,7 @@ _SAMPLED_EPSILON = 0.05
 
 @register("distribution", "q_values")
 class QValues(Choice):
-    """Scores are values. An action of several elements is worth the sum of theirs (Tavakoli et al. 2018)."""
+    """Action values. An action with several elements is worth the sum of their values (Tavakoli et al. 2018)."""
 
     def __init__(self, space: Space, dueling: bool = False, quantiles: Count = 1) -> None:
         super().__init__(space)
@@ -22,7 +22,9 @@ class QValues(Choice):
         self.size = quantiles * (self._slots + dueling)
 
     def quantiles(self, outputs: Tensor) -> Tensor:
-        """[..., quantiles, slots]. Dueling adds a state's value to centred advantages (Wang et al. 2016, eq. 9)."""
+        """Returns [..., quantiles, actions]. Dueling adds the state's value to centred advantages (Wang et al. 2016,
+        eq. 9).
+        """
         values = torch.unflatten(outputs, -1, (self._quantiles, -1))
         if not self._dueling:
             return values
@@ -34,11 +36,11 @@ class QValues(Choice):
         return self.scores(values.mean(-2) if self._quantiles > 1 else values.squeeze(-2), mask)
 
     def sample(self, parameters: Tensor, noise: Noise) -> Tensor:
-        """Values have no natural temperature, so this is the best action but for a few random ones."""
+        """Samples epsilon-greedily, since values have no natural temperature for a softmax."""
         best = self.mode(parameters)
         return torch.where(noise.uniform(best.shape) < _SAMPLED_EPSILON, self.random(parameters, noise), best)
 
     def value_of(self, outputs: Tensor, action: Tensor) -> Tensor:
-        """The quantiles of one action's value: [..., quantiles]."""
+        """Returns the quantiles of one action's value, as [..., quantiles]."""
         scores = self.scores(self.quantiles(outputs), None)
         return self.pick(scores, action[..., None, :].expand(scores.shape[:-1]))

@@ -1,4 +1,4 @@
-"""Everything that is needed to build a policy again, as plain data."""
+"""The `network` setting, and the plain data from which a policy can be built again."""
 
 from functools import cached_property
 from typing import Literal, Self
@@ -14,30 +14,32 @@ Activation = Literal["tanh", "relu", "elu", "silu", "gelu", "leaky_relu"]
 
 
 class Network(Settings):
-    """The layers from observation to action: encoder, hidden layers, memory, output layer."""
+    """The layers from observation to action: an encoder, hidden layers, a memory and the output layer."""
 
     hidden: tuple[Count, ...] | None = None
-    """Widths of the hidden layers. Default: the algorithm's, or none after a CNN or your own encoder."""
+    """The widths of the hidden layers. Default: the algorithm's, or none after a CNN or your own encoder."""
     activation: Activation | None = None
     """The activation of the hidden layers. Default: the algorithm's."""
     initialization: Literal["orthogonal", "pytorch"] | None = None
     """How built-in layers get their first weights. Default: the algorithm's."""
     cnn: Literal["auto", "nature", "residual", "grid", "none"] = "auto"
-    """The network for images and grids; `auto` goes by their size."""
+    """The network for images and grids. `auto` chooses by their size."""
     memory: MemoryPart | None = None
-    """`lstm`, `gru`, `attention` or your own."""
+    """A memory for partially observed tasks: `lstm`, `gru`, `attention` or your own."""
     memory_size: Count = 64
     """The width of the memory."""
     memory_layers: Count = 1
     """The number of stacked memory layers."""
     window: Count = 16
-    """Steps of backpropagation through the memory."""
+    """The length of the sequences over which a memory is trained by backpropagation through time."""
     encoder: EncoderPart | None = None
-    """Your own nn.Module from observation to features."""
+    """Your own `nn.Module`, which maps the observation to features."""
     distribution: DistributionPart | None = None
-    """The action distribution, for those parts of the action that it fits."""
+    """The action distribution. It is used for those parts of the action that it fits."""
     critic_keys: tuple[str, ...] = ()
-    """Keys of a Dict observation that only the critic sees. With the keys `policy` and `critic`, it is `critic`."""
+    """The keys of a Dict observation that only the critic sees. If it has the keys `policy` and `critic`, then `critic`
+    is one of them by itself.
+    """
 
     @model_validator(mode="after")
     def _applicable(self) -> Self:
@@ -65,12 +67,14 @@ class Network(Settings):
 
 
 class PolicySpec(Settings):
+    """All that is needed to build a policy, but for its weights. It is stored in each checkpoint."""
+
     agent: AgentSpec
     network: Network
-    """With the algorithm's defaults filled in."""
+    """The network's settings, with the algorithm's defaults filled in."""
     connectors: tuple[ConnectorPart, ...] = ()
     distributions: dict[str, DistributionPart]
-    """By action leaf."""
+    """The distribution of each leaf of the action."""
     critic: bool = False
     """Whether the policy carries a body for a critic, whose memory is then stepped along with the actor's."""
     agents: dict[str, int] = {}
@@ -78,8 +82,9 @@ class PolicySpec(Settings):
     noisy: bool = False
     """Whether the hidden and output layers have noisy weights while training."""
     vector: tuple[int, ...] = ()
-    """For a network that learned from a table's columns as one vector, and now gets a Dict with those as its keys:
-    the place of each of the vector's numbers among those of the Dict's leaves."""
+    """Is set if the network learned from a dataset's columns as one vector, and now gets a Dict with those as keys. It
+    gives the place of each of the vector's numbers among the numbers of the Dict's leaves.
+    """
 
     @cached_property
     def actor_spaces(self) -> dict[str, Space]:

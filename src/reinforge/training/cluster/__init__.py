@@ -1,1 +1,1 @@
-"""Runners, learners and evaluators as Ray actors. Ray is imported nowhere else, and here only once it is set up."""
+"""Runners, learners and evaluators as Ray actors. No other package imports Ray, and this one only once it is set up."""

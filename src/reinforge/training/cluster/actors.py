@@ -1,4 +1,4 @@
-"""The one actor class, which hosts any object, and the handle that watches over it."""
+"""The one Ray actor class, which can host any stage, and the handle through which the trainer calls and watches it."""
 
 import sys
 import threading
@@ -23,10 +23,12 @@ Future = Any
 
 
 class Lost(Exception):
-    """An actor died, hung, or had an env that raised. Another may do better."""
+    """An actor died, hung, or had an env that raised. A replacement may succeed."""
 
 
 class Needs(NamedTuple):
+    """The resources that one actor asks for."""
+
     cpus: float
     gpus: float
 
@@ -37,7 +39,7 @@ class Needs(NamedTuple):
 
 
 def refuse_unmeetable(wanted: Sequence[tuple[str, Needs]]) -> None:
-    """Places the largest first, each on the first node that has room."""
+    """Raises if the nodes cannot hold these actors. It places the largest first, each on the first node with room."""
     nodes = [Needs(it["Resources"].get("CPU", 0), it["Resources"].get("GPU", 0)) for it in ray.nodes() if it["Alive"]]  # type: ignore[no-untyped-call]
     room = np.array(nodes, float)
     for role, needs in sorted(wanted, key=lambda it: it[1][::-1], reverse=True):
@@ -51,7 +53,7 @@ def refuse_unmeetable(wanted: Sequence[tuple[str, Needs]]) -> None:
 
 
 def _as_arrays(tree: Any) -> Any:
-    """Tensors pickle slowly, and may be on a GPU."""
+    """Replaces tensors by arrays for sending, since tensors pickle slowly and may be on a GPU."""
     if isinstance(tree, torch.Tensor):
         return _Array(tree.numpy(force=True))
     if isinstance(tree, dict):
@@ -67,11 +69,13 @@ class _Array(NamedTuple):
 
 
 def share(tree: Any) -> Future:
-    """Stores an argument once, for many calls."""
+    """Puts an argument into Ray's object store once, for use in many calls."""
     return ray.put(_as_arrays(tree))
 
 
 class WorkerProcess:
+    """The Ray actor. It builds one stage and runs the calls to it, with global random generators of its own."""
+
     def __init__(self, seed: int, threads: int) -> None:
         torch.set_num_threads(threads)
         self._messages, self._randomness = Messages(), GlobalRandomness(seed)
@@ -79,7 +83,7 @@ class WorkerProcess:
         self._working: int | None = None
 
     def call(self, method: str, *arguments: Any) -> tuple[Any, list[tuple[int, str]]]:
-        """The result or the error, and what was logged."""
+        """Returns the call's result or its error, and the messages that it logged."""
         result: Any = None
         self._working = threading.get_ident()
         try:
@@ -101,7 +105,7 @@ class WorkerProcess:
 
     @ray.method(concurrency_group="health")
     def health(self) -> tuple[float, str]:
-        """The seconds that the present step of its envs has taken, and where it stands."""
+        """Returns how many seconds the present env step has taken, and its stack trace."""
         frame = sys._current_frames().get(self._working or 0)
         began = STEPPING.since
         if frame is None or began is None:
@@ -109,12 +113,12 @@ class WorkerProcess:
         return time.monotonic() - began, "".join(traceback.format_stack(frame))
 
 
-# Not as a decorator, which would have Ray send the class by value, with copies of the globals that it reads.
+# As a decorator, this would make Ray send the class by value, with copies of the globals that it reads.
 _RemoteProcess = ray.remote(concurrency_groups={"health": 1})(WorkerProcess)  # type: ignore[call-overload]
 
 
 class WorkerHandle:
-    """`build(*arguments)` makes the hosted object. Calls run in order, the first being `started`."""
+    """Starts an actor, in which `build(*arguments)` makes the stage. Calls run in order, and `started` is the first."""
 
     def __init__(self, needs: Needs, seed: int, build: Callable[..., Any], *arguments: Any) -> None:
         options = {"num_cpus": needs.cpus, "num_gpus": needs.gpus, "scheduling_strategy": "SPREAD"}
@@ -141,7 +145,7 @@ class WorkerHandle:
         return relayed(result, messages)
 
     def check(self, timeout: float, steps: bool = True) -> None:
-        """Raises if it is dead or frozen, or with `steps` has been too long on one env step. It does not wait."""
+        """Raises if the actor is dead or frozen, or with `steps` is stuck in an env step. It does not wait."""
         now = time.monotonic()
         if self._probe is None:
             self._probe, self._heard = self._handle.health.remote(), now
@@ -163,7 +167,7 @@ class WorkerHandle:
 
 
 def ready(futures: Sequence[Future], seconds: float | None) -> list[Future]:
-    """Those that are done, after waiting up to so long for the first."""
+    """Returns the futures that are done, after waiting up to so many seconds for the first."""
     if not ray.wait(list(futures), timeout=seconds)[0]:
         return []
     return list(ray.wait(list(futures), num_returns=len(futures), timeout=0)[0])

@@ -1,4 +1,4 @@
-"""Evaluation on actors of its own, while training goes on."""
+"""Evaluates on Ray actors while training goes on."""
 
 import copy
 from collections import deque
@@ -31,7 +31,7 @@ class _Job:
 
 
 class Evaluators(Evaluator):
-    """Each takes whole evaluations. Training waits only when all are busy."""
+    """Each actor takes whole evaluations. Training waits only when all of them are busy."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Updating on a group of learners, which restarts from its last state when one is lost."""
+"""Updates on several Ray learners. If one is lost, all restart from the state after the last update."""
 
 import math
 import secrets
@@ -22,13 +22,13 @@ from reinforge.training.stages.collector import merge_metrics, named_metrics
 from reinforge.training.stages.dataset import DatasetConfig
 from reinforge.training.stages.updater import UpdaterConfig
 
-# As a share of the weights' root mean square. Processors of different makes may round differently.
+# This is a fraction of the weights' root mean square. Different processors may round differently.
 _TOLERATED_DRIFT = 1e-5
 _SECONDS_FOR_BAD_NEWS = 3
 
 
 def refuse_drift(name: str, moments: Sequence[tuple[float, float]]) -> None:
-    """Each learner gives the mean and the root mean square of a policy's weights."""
+    """Raises if the learners' weights differ, judged by the mean and root mean square that each reports."""
     if np.ptp(moments, axis=0).max() > _TOLERATED_DRIFT * moments[0][1]:
         raise TrainingError(
             f"the learners' weights for '{name}' have drifted apart: their means are {[it[0] for it in moments]}. "
@@ -37,7 +37,10 @@ def refuse_drift(name: str, moments: Sequence[tuple[float, float]]) -> None:
 
 
 class Learners:
-    """Each gets the rows of its own worlds, so that a life stays in one replay. The trainer's policies follow."""
+    """Splits rollouts among the learners by env, so that a trajectory stays in one replay buffer.
+
+    After each update, the trainer's policies get the new weights.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,7 @@ class Learners:
         self._note_weights()
 
     def _note_weights(self) -> None:
-        """What the learners hold. If the trainer's policies differ from it later, a callback has changed them."""
+        """Notes the learners' weights. If the trainer's policies differ later, a callback has changed them."""
         self._reported = {name: frozen_copy(it) for name, it in weights_of(self._trained).items()}
 
     def _launch(self) -> None:
@@ -101,7 +104,7 @@ class Learners:
                 except Lost as failure:
                     raise Lost(futures.index(future), str(failure)) from None
                 except ReinforgeError as raised:
-                    # It may only be the echo of a peer's death, of which news is on its way.
+                    # The error may only follow from another learner's death, which Ray will report in a moment.
                     answers[future], error = None, error or raised
                     deadline = min(deadline, time.monotonic() + _SECONDS_FOR_BAD_NEWS)
         if error is not None:

@@ -1,4 +1,4 @@
-"""The stages as they run inside an actor, with their own copies of the policies."""
+"""The stages as they run inside a Ray actor, where each has its own copies of the policies."""
 
 import os
 import time
@@ -29,7 +29,7 @@ from reinforge.training.stages.dataset import DatasetConfig
 from reinforge.training.stages.resources import EnvConfig, pick_device
 from reinforge.training.stages.updater import Updater, UpdaterConfig
 
-# Streams of one runner's life are numbered from its number times this.
+# A runner's trajectory ids start at its generation times this.
 _STREAMS = 2**40
 
 
@@ -78,7 +78,9 @@ class RemoteCollector(Collector):
         super().__init__(config, self._policies, env, seed, generation * _STREAMS)
 
     def collect_with(self, weights: Weights, request: CollectRequest, restarts: int) -> tuple[CollectResult, int]:
-        """The order holds only the snapshots that are new here. Also returns the number of workers replaced."""
+        """Collects with these weights, and also returns how many workers it replaced. The request has only new
+        snapshots.
+        """
         load_into(self._policies, weights)
         known = self._snapshots | request.snapshots
         self._snapshots, self._restarts.count = {steps: known[steps] for steps in request.chances}, restarts
@@ -119,6 +121,8 @@ def _meet(store: _RayStore, rank: int, size: int) -> LearnerGroup:
 
 
 class RemoteUpdater(Updater):
+    """One learner of a group, which all-reduces its gradients with the others."""
+
     def __init__(
         self,
         cluster: ClusterConfig,
@@ -137,7 +141,7 @@ class RemoteUpdater(Updater):
         load_into(policies, weights)
 
     def report(self) -> dict[str, Any]:
-        """All that a new group needs to go on from here. What all learners share comes from the first alone."""
+        """Returns all that a new group needs to go on. Only the first learner sends what all have in common."""
         state = self.state_dict()
         if self._rank:
             state = {

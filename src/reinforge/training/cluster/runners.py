@@ -1,4 +1,4 @@
-"""Collecting on several runners, in step or asynchronously, and replacing those that fail."""
+"""Collects on several Ray runners, synchronously or asynchronously, and replaces those that fail."""
 
 import logging
 from collections import deque
@@ -25,18 +25,18 @@ _SECONDS_BETWEEN_CHECKS, _SECONDS_TO_CLOSE = 0.25, 2
 
 @dataclass
 class _RunnerState:
-    """One runner's life."""
+    """What the trainer knows of one runner."""
 
     actor: WorkerHandle
     up: bool = False
     overdue: bool = False
     rollouts: deque[tuple[Future, int]] = field(default_factory=deque)
-    """Those asked for, with the version of their weights."""
+    """The rollouts that it has been asked for, each with the version of its weights."""
     snapshots: set[int] = field(default_factory=set)
 
 
 class Runners:
-    """While a replacement starts, or waits for room, the others go on without it."""
+    """Splits the envs among the runners. While a replacement starts, or waits for room, the others go on without it."""
 
     def __init__(
         self,
@@ -100,7 +100,9 @@ class Runners:
                 raise EnvError("all runners are lost, and no replacement started within cluster.start_timeout.")
 
     def _await(self, futures: Mapping[int, Future], everyone: bool = True, timeouts: int = 1) -> dict[int, Any]:
-        """The answers by runner: all, or those that are there once one is. Runners that fail are replaced."""
+        """Waits for all answers, or without `everyone` for the first, and returns them by runner. It replaces failed
+        runners.
+        """
         waiting = dict(futures)
         answers: dict[int, Any] = {}
         while waiting and (everyone or not answers):
@@ -110,7 +112,7 @@ class Runners:
                     if future in done:
                         answers[index] = WorkerHandle.answer(waiting.pop(index))
                     elif not done or not everyone:
-                        # Workers have their own watch on steps.
+                        # A runner with workers watches their steps itself.
                         self._runners[index].actor.check(timeouts * self._envs.timeout, steps=not self._envs.workers)
                 except Lost as failure:
                     waiting.pop(index, None)
@@ -176,7 +178,7 @@ class Runners:
         self._generations, self._dropped, restoring = state["lives"], state["dropped"], {}
         for index, own in enumerate(state["runners"]):
             if own is None:
-                # A new life, so that its streams are not taken for those in the replay.
+                # A new generation has new trajectory ids, which cannot be mistaken for those in the replay buffer.
                 self._runners[index].actor.kill()
                 self._runners[index] = self._launch(index)
             else:

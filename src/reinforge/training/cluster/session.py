@@ -1,4 +1,4 @@
-"""Starting or joining Ray."""
+"""Starts Ray on this machine, or joins a cluster."""
 
 import os
 import secrets
@@ -34,7 +34,7 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def users_modules() -> list[str]:
-    """The top-level modules and packages that are imported, and are not installed."""
+    """Returns the paths of the imported top-level modules and packages that are not installed."""
     installed = [
         *site.getsitepackages(),
         site.getusersitepackages(),
@@ -57,11 +57,11 @@ def _is_agent(process: psutil.Process) -> bool:
 
 
 def _start_here(ray: ModuleType, resources: ExitStack) -> None:
-    """Ray asks cloud metadata addresses where it is, unless it finds a certain file in the home folder."""
+    """Starts a local Ray. Ray queries cloud metadata addresses unless it finds a certain file in the home folder."""
     home = resources.enter_context(tempfile.TemporaryDirectory())
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     constants = ray._private.ray_constants
-    # Read when Ray was imported, which may have been earlier.
+    # Ray read this setting when it was imported, which may have been earlier.
     resources.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
     constants.ENABLE_RAY_CLUSTER = False
     for_actors = {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
@@ -89,7 +89,7 @@ def _join(ray: ModuleType, address: str) -> None:
 
 @contextmanager
 def connected(address: str) -> Iterator[None]:
-    """A program that has called `ray.init` itself keeps that connection."""
+    """Connects to Ray inside `with`. A program that has called `ray.init` itself keeps that connection."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield
         return

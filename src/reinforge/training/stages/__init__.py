@@ -1,1 +1,1 @@
-"""Collecting, updating and evaluating, and the plan that they share. They run in the trainer or in Ray actors."""
+"""The stages of training collect, update and evaluate. Each runs in the trainer's process or in Ray actors."""

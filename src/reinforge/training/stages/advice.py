@@ -1,4 +1,4 @@
-"""What is allowed, but likely a mistake. Training warns of it, and `reinforge check` notes it."""
+"""Finds what is allowed, but likely a mistake. Training warns of it, and `reinforge check` notes it."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from reinforge.core.spaces import is_image
 from reinforge.policy import Policy
 from reinforge.training.experiment import Experiment
 
-# Atari's usual network has 1.7 million.
+# For comparison, the usual network for Atari has 1.7 million.
 _MANY_PARAMETERS = 10_000_000
 _FORGETFUL_WRAPPERS = {"NormalizeObservation": "normalize_observations", "NormalizeReward": "scale_rewards"}
 
@@ -17,7 +17,7 @@ def count_parameters(policy: Policy) -> int:
 
 
 def _oversized(name: str, policy: Policy) -> str | None:
-    """Only where the size comes from the input: a user who asks for wide layers knows of them."""
+    """Returns a warning if a large input makes the network huge. Wide layers that the user chose get none."""
     body, spaces = policy.body, policy.connectors.spaces
     from_input = sum(it.numel() for it in (*body.encoder.catalog.parameters(), *list(body.hidden.parameters())[:1]))
     if from_input < _MANY_PARAMETERS:

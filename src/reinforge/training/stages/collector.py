@@ -31,6 +31,8 @@ class CollectorConfig:
 
 @dataclass(frozen=True)
 class CollectRequest:
+    """What the loop tells a collector before each rollout."""
+
     steps: int
     """The env steps that the run has done."""
     fraction: float

@@ -1,4 +1,4 @@
-"""From a dataset to the table that a policy's own rollouts would have given."""
+"""Turns a dataset into the table that a policy's own rollouts would have given."""
 
 import logging
 from collections.abc import Mapping
@@ -29,6 +29,8 @@ _EPISODES_TOGETHER = 256
 
 @dataclass(frozen=True)
 class DatasetConfig:
+    """How to load the dataset of a run, in any process."""
+
     settings: DatasetSettings
     policy: str
     """The name of the one policy that learns from it."""
@@ -86,7 +88,7 @@ def earlier_agent(experiment: Experiment, stored: Mapping[str, Any] | None) -> A
 def read_dataset(
     settings: DatasetSettings, env: AgentSpec | None, earlier: AgentSpec | None = None, tell: Tell = logger.log
 ) -> Dataset:
-    """`earlier` is of the policy that will go on learning. A table's columns are matched to those that it knows."""
+    """Reads a dataset. A file's columns are matched to those of `earlier`, the policy that will go on learning."""
     if not settings.is_table:
         dataset = read_minari(settings.path, settings.agents)
         if env is not None and (difference := dataset.agent.difference(env)):
@@ -105,15 +107,15 @@ def read_dataset(
 
 def _actions(raw: Table, policy: Policy) -> Arrays:
     columns = {}
-    for name, family in policy.head.by_leaf.items():
+    for name, marginal in policy.head.by_leaf.items():
         column = columns[name] = mapped_like(policy.head.example[name].numpy(force=True), len(raw))
         for rows in chunks(np.arange(len(raw)), {name: raw[name]}):
-            column[rows] = family.from_env(torch.tensor(raw[name][rows], device=policy.device)).numpy(force=True)
+            column[rows] = marginal.from_env(torch.tensor(raw[name][rows], device=policy.device)).numpy(force=True)
     return columns
 
 
 def _observed(table: Table, policy: Policy) -> Arrays:
-    """The inputs that stateful connectors change or add. Many episodes are stepped through side by side."""
+    """Returns the inputs that stateful connectors change or add. It steps through many episodes side by side."""
     connectors, columns = policy.connectors, {}
     names, firsts = [*policy.spec.actor_spaces, "reward", *policy.head.by_leaf], np.flatnonzero(table["previous"] < 0)
     for start in range(0, len(firsts), _EPISODES_TOGETHER):
@@ -149,7 +151,7 @@ def prepare(dataset: Dataset, policy: Policy, validation: float, seed: int) -> O
 
 
 def fit_statistics(policy: Policy, recorded: OfflineData, gamma: float, observations: bool) -> None:
-    """Once and for all, as the data never changes."""
+    """Fits the normalisers to the whole dataset. Once is enough, as the data never changes."""
     table, returns = recorded.table, np.zeros(len(recorded.table))
     count_along(table["next"], table["reward"], gamma, np.zeros(len(table), np.int64), returns)
     policy.connectors.fit_returns(returns[table["next"][recorded.training]])

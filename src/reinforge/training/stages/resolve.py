@@ -1,4 +1,4 @@
-"""From an experiment and a look at its env to the policies that will be trained."""
+"""Settles an experiment's policies and remaining defaults, once the env's agents and spaces are known."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -55,14 +55,19 @@ class ResolvedExperiment:
 
 
 def _with_atari_clipping(env: object, connectors: tuple[Part, ...]) -> tuple[Part, ...]:
-    """Clipping rewards is the part of Atari's standard preprocessing that must not touch the logged score."""
+    """Adds Atari's standard reward clipping. It is a connector and no wrapper, so that the logged score stays
+    unclipped.
+    """
     if is_atari(env) and not any(part.name in REWARD_SHAPERS for part in connectors):
         return (*connectors, Part("connector", "clip_reward"))
     return connectors
 
 
 def _algorithms(experiment: Experiment, policy_map: PolicyMap) -> dict[str, Algorithm]:
-    """All collect the same rollouts. Replay does not mind longer ones, and a default gives way."""
+    """Returns each learning policy's algorithm, all with one rollout length, since they collect together.
+
+    A length that the user chose wins. Otherwise it is the longest that an on-policy algorithm wants.
+    """
     learning = {name: settings for name, settings in policy_map.settings.items() if settings.learns}
     if not learning:
         raise SettingsError("policies: none of them learns")
@@ -94,7 +99,9 @@ def _check_self_play(policy_map: PolicyMap, algorithms: Mapping[str, Algorithm],
 
 
 def _resolved(experiment: Experiment, policy_map: PolicyMap, found: Mapping[str, Mapping[str, Any]]) -> Experiment:
-    """Writes each policy's algorithm and network back where they were set, unless the policies there differ in it."""
+    """Writes each policy's completed algorithm and network back into the settings, unless policies that share them
+    differ.
+    """
     entries, changes = dict(experiment.entries), {}
     for setting in ("algorithm", "network"):
         shared = [own[setting] for name, own in found.items() if getattr(policy_map.settings[name], setting) is None]
@@ -110,7 +117,7 @@ def _resolved(experiment: Experiment, policy_map: PolicyMap, found: Mapping[str,
 
 
 class AgentSpaces(Protocol):
-    """An env, or the one agent of a dataset."""
+    """The agents of an env or a dataset, and the spaces of each group of them."""
 
     @property
     def agents(self) -> dict[str, int]: ...
@@ -120,6 +127,8 @@ class AgentSpaces(Protocol):
 
 
 class OneAgent:
+    """The single agent of a dataset."""
+
     def __init__(self, agent: AgentSpec) -> None:
         self.agents, self.groups = {ONLY_AGENT: 0}, [agent]
 
@@ -134,7 +143,10 @@ def _earlier_policy(path: Path, checkpoint: str | int, name: str, agent: str, sp
 def resolve(
     experiment: Experiment, env: AgentSpaces, num_envs: int, stored: Mapping[str, Any] | None = None
 ) -> tuple[ResolvedExperiment, dict[str, Policy]]:
-    """The plan, and its policies on the CPU. A resumed run needs no other run: its own are `stored`."""
+    """Returns the resolved experiment and its policies, on the CPU.
+
+    A resumed run takes its frozen and warm-started policies from `stored`, so it does not need their runs again.
+    """
     policy_map, start = PolicyMap(experiment.policies, env.agents), experiment.init_from
     algorithms, policies = _algorithms(experiment, policy_map), {}
     for algorithm in algorithms.values():

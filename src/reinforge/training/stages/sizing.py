@@ -16,7 +16,7 @@ from reinforge.policy import Network, PolicySpec
 from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.training.experiment import Experiment
 
-# The columns that link and count a row, whatever it observes.
+# These bytes hold the columns that link and count a row, whatever it observes.
 _ROW_BYTES = 100
 # A minibatch has none of those, but is gathered by index.
 _INDEX_BYTES = 8
@@ -33,7 +33,7 @@ def _is_local(experiment: Experiment) -> bool:
 
 
 def check_counts(experiment: Experiment) -> None:
-    """All that can be told before an env is made."""
+    """Checks the limits that can be checked before an env is made."""
     owners = {"": experiment} | {f"policies.{name}.": it for name, it in experiment.entries.items()}
     for prefix, owner in owners.items():
         for path, limit in limits.SETTINGS.items():
@@ -66,17 +66,19 @@ class _Size(NamedTuple):
     setting: str
     weights: int
     numbers: int
-    """For each row of a minibatch."""
+    """The activations for each row of a minibatch."""
 
 
 def _whole(settings: Mapping[str, Any], name: str) -> int:
-    """A part's settings are validated only when it is built."""
+    """Returns a part's setting as an integer, or 0. It has not been validated yet, as that happens when the part is
+    built.
+    """
     value = settings.get(name)
     return int(value) if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)) else 0
 
 
 def _memory(network: Network) -> tuple[int, int, int]:
-    """The width, layers and span of a built-in memory."""
+    """Returns the width, layers and span of a built-in memory."""
     if network.memory is None or network.memory.name not in ("lstm", "gru", "attention"):
         return 0, 0, 0
     own = network.memory.settings
@@ -135,7 +137,7 @@ def check_policy(experiment: Experiment, algorithm: Algorithm, spec: PolicySpec,
     leaves = [it.space for it in spec.agent.observation_leaves]
     observed = sum(math.prod(it.shape or ()) * min(it.dtype.itemsize, 4) for it in leaves if it.dtype is not None)
     row = _ROW_BYTES + observed
-    # Of several agents, each may get only some of the steps.
+    # With several agents, a policy may get only some of the steps.
     if len(spec.agents) < 2:
         _check_rollout(experiment, algorithm, num_envs, row)
         width, layers, span = _memory(spec.network)

@@ -1,4 +1,4 @@
-"""Starting from another run's policy."""
+"""Warm start: a run begins with the policy of another run."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +12,7 @@ from reinforge.policy import Network, Policy
 from reinforge.policy.attributes import for_acting
 from reinforge.policy.connectors import REWARD_SHAPERS
 
-# The settings of a network that may differ from those of the policy it starts from.
+# These settings of a network may differ from those of the policy that it starts from.
 _FREE = {"initialization", "window", "distribution", "critic_keys"}
 
 
@@ -25,11 +25,14 @@ def _on_inputs(connectors: Sequence[Part]) -> list[Part]:
 
 
 def _is_stochastic(policy: Policy) -> bool:
-    return all(family.has_density for family in policy.head.by_leaf.values())
+    return all(marginal.has_density for marginal in policy.head.by_leaf.values())
 
 
 def adapted(algorithm: Algorithm, source: Policy) -> Algorithm:
-    """With the defaults that would change the policy's inputs, or ignore it at first, giving way."""
+    """Adjusts defaults for a warm start: normalises observations only if the source did, and turns off random warm-up.
+
+    Settings that the user chose are kept.
+    """
     normalized = any(part.name == "normalize" for part in source.spec.connectors)
     wishes = {"normalize_observations": normalized, "random_warmup": False}
     unset = type(algorithm).model_fields.keys() - algorithm.model_fields_set
@@ -44,7 +47,7 @@ def warm_start_policy(
     connectors: Sequence[Part],
     agents: Mapping[str, int],
 ) -> Policy:
-    """A policy for the algorithm that acts as the source does. What the user has not set is taken from the source."""
+    """Returns a policy for the algorithm that acts as the source does. Unset settings come from the source."""
     theirs = source.spec
     agent = agent.with_columns(agent.columns or theirs.agent.columns)
     chosen = {name: getattr(network, name) for name in network.model_fields_set}
