@@ -115,3 +115,9 @@ class Undeclared(rf.Connector):
 def test_connectors_that_cannot_work_are_refused(connectors, message):
     with pytest.raises(rf.SettingsError, match=message):
         policy_for(connectors=connectors)
+
+
+@pytest.mark.parametrize("integers", [True, False])
+def test_normalize_can_leave_integers_alone(integers):
+    policy = policy_for(spaces.Box(0, 9, (2,), np.int64), connectors=[{"name": "normalize", "integers": integers}])
+    assert policy.connectors.connectors[0].names == ["observation"] * integers

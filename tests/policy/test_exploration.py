@@ -57,10 +57,15 @@ def test_epsilon_and_noise_spread_over_envs():
 
 
 @pytest.mark.parametrize(
-    ("name", "deviation", "correlation"), [("gaussian", 0.1, 0), ("ornstein_uhlenbeck", 0.19, 0.85)]
+    ("exploration", "deviation", "correlation"),
+    [
+        ({"name": "gaussian"}, 0.1, 0),
+        ({"name": "ornstein_uhlenbeck"}, 0.19, 0.85),
+        ({"name": "ornstein_uhlenbeck", "theta": 0.5}, 0.115, 0.5),
+    ],
 )
-def test_the_size_and_persistence_of_noise(name, deviation, correlation):
-    taken = actions_of({"name": name, "scale": 0.1}, BOX)
+def test_the_size_and_persistence_of_noise(exploration, deviation, correlation):
+    taken = actions_of(exploration | {"scale": 0.1}, BOX)
     assert taken.std() == pytest.approx(deviation, rel=0.08)
     assert np.corrcoef(taken[:, 1:].ravel(), taken[:, :-1].ravel())[0, 1] == pytest.approx(correlation, abs=0.03)
 

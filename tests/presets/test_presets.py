@@ -2,12 +2,22 @@ import pytest
 
 import reinforge as rf
 from reinforge.presets import PRESETS
-from tests.support import command
+from tests.support import command, quick, weights
 
 
-@pytest.mark.parametrize("name", PRESETS)
-def test_each_preset_is_a_valid_experiment(name):
-    assert rf.preset(name, seed=7).seed == 7
+@pytest.mark.parametrize("name", [it for it in PRESETS if not rf.preset(it).cluster])
+def test_each_preset_starts_training(name):
+    """Only the first update comes sooner than in the preset. Those for a cluster are started with its tests."""
+    preset = rf.preset(name, seed=7)
+    if preset.dataset:
+        rf.train(quick(preset.env, steps=32)).record(preset.dataset.path[0], 2)
+    sooner = {"rollout_length": 8} | ({"warmup_steps": 4} if preset.algorithm.learns_from_replay else {})
+    with rf.Trainer(rf.preset(name, seed=7, algorithm=sooner, engine="eager")) as trainer:
+        before = [weights(it) for it in trainer.policies.values()]
+        trainer.iterate()
+    assert trainer.experiment.seed == 7
+    for old, policy in zip(before, trainer.policies.values(), strict=True):
+        assert not old["head.output.weight"].equal(policy.head.output.weight)
 
 
 def test_the_command_lists_shows_and_trains_them():

@@ -1,7 +1,10 @@
+from unittest import mock
+
 import gymnasium as gym
 import pytest
 
 import reinforge as rf
+from reinforge.training.callbacks import NoImprovement
 from tests.support import quick, same_weights, stop_halfway
 from tests.toys import Counter
 
@@ -88,6 +91,14 @@ def test_built_in_stops_end_the_run_with_a_checkpoint(callback, evaluation, step
     assert (run.path / f"checkpoints/{steps}").is_dir()
 
 
+@pytest.mark.parametrize(("margin", "stops"), [(0.4, 0), (2, 1)])
+def test_an_improvement_counts_only_beyond_the_margin(margin, stops):
+    callback, trainer = NoImprovement(evaluations=2, margin=margin), mock.Mock()
+    for score in (0, 0.5, 1):
+        callback.on_evaluation(trainer, mock.Mock(score=score))
+    assert trainer.stop.call_count == stops
+
+
 def test_a_stop_without_what_it_needs_is_refused():
     with pytest.raises(rf.SettingsError, match="needs `evaluation`"):
         rf.train(quick(callbacks=["no_improvement"]))
@@ -115,12 +126,20 @@ def test_numbers_in_the_final_info_are_logged(env):
 
 
 def test_weights_and_biases_gets_the_rows_in_one_run():
-    folder = stop_halfway(quick(trackers=[{"name": "wandb", "project": "trial"}]))
+    folder = stop_halfway(
+        quick(
+            trackers=[
+                {"name": "wandb", "project": "trial", "entity": "lab", "group": "sweep-one", "tags": ["first-try"]}
+            ]
+        )
+    )
     rf.resume(folder)
     files = list(folder.rglob("*.wandb"))
     assert {file.name for file in files} == {f"run-{(folder / 'wandb-id').read_text()}.wandb"}
     stored = b"".join(file.read_bytes() for file in files)
-    assert stored.count(b"clip_fraction") >= 10 and b"trial" in stored
+    assert stored.count(b"clip_fraction") >= 10 and all(
+        it in stored for it in (b"trial", b"lab", b"sweep-one", b"first-try")
+    )
 
 
 def test_a_value_that_the_env_refuses_in_a_worker_is_an_error():

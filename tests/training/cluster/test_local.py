@@ -19,6 +19,7 @@ import reinforge as rf
 from examples.reinforce import Reinforce
 from reinforge.data.table import concatenate_tables
 from reinforge.learner import Progress
+from reinforge.presets import PRESETS
 from reinforge.tools.sweep.sweep import Sweep, run_sweep
 from reinforge.training.cluster.session import connected
 from tests.games import Chase
@@ -241,6 +242,8 @@ def test_evaluation_on_its_own_runner_gives_what_it_would_in_place():
     [
         ({"runners": 1, "runner_gpus": 64}, "no room for a runner with 0 CPUs and 64 GPUs"),
         ({"learners": 2, "learner_cpus": 5000}, "no room for a learner"),
+        ({"runners": 1, "runner_cpus": 5000}, "no room for a runner with 5000 CPUs"),
+        ({"learners": 1, "learner_gpus": 64}, "no room for a learner with 0 CPUs and 64 GPUs"),
         ({"runners": 1, "asynchronous": True}, "APPO, IMPALA"),
         ({"learners": 1, "asynchronous": True}, "needs cluster.runners"),
         ({}, "nothing to run"),
@@ -300,3 +303,15 @@ def test_an_actor_that_asked_for_no_gpu_takes_none(monkeypatch):
     for given, expected in (([], False), ([0], True)):
         monkeypatch.setattr(guests.ray, "get_gpu_ids", given.copy)
         assert guests._has_gpu() == expected
+
+
+def test_with_autoscaling_a_request_beyond_the_nodes_is_waited_for_until_the_timeout():
+    cluster = {"runners": 1, "runner_cpus": 5000, "autoscaling": True, "start_timeout": 0.5}
+    with pytest.raises(rf.ReinforgeError, match=r"runner 0 did not start within cluster\.start_timeout"):
+        rf.Trainer(quick(cluster=cluster))
+
+
+@pytest.mark.parametrize("name", [it for it in PRESETS if rf.preset(it).cluster])
+def test_each_preset_for_a_cluster_starts_training(name):
+    with rf.Trainer(rf.preset(name)) as trainer:
+        assert np.isfinite(trainer.iterate()["loss"])
