@@ -1,4 +1,4 @@
-"""Adapters that step batches of environments and return rows."""
+"""Env adapters, which step a batch of envs and return their observations and rewards as table rows."""
 
 from reinforge.envs.adapter import Adapter, Episode, Rows, StepResult
 from reinforge.envs.hosting import EnvHost

@@ -1,4 +1,4 @@
-"""What every env adapter offers."""
+"""The interface that every env adapter implements, and the helpers that adapters share."""
 
 import logging
 import re
@@ -19,28 +19,33 @@ logger = logging.getLogger("reinforge")
 
 ONLY_AGENT = "agent"
 REPLAY_LIMIT = 10_000
-"""The most steps that are replayed to restore an episode."""
+"""The most steps that are replayed to restore an episode when a run resumes."""
 OLD_API = (
     "That is the old Gym API. In Gymnasium's, `reset(self, *, seed=None, options=None)` returns (observation, info), "
     "and `step` returns (observation, reward, terminated, truncated, info). Change those two methods"
 )
-# What Python says when this library, or a wrapper on the way, calls an env of that kind.
+# Python's error messages when this library, or a wrapper in between, calls an env written for the old Gym API.
 _OLD_API_SIGNS = re.compile(r"reset\(\) got an unexpected keyword argument '(seed|options)'|\(expected 5, got 4\)")
 
 
 class NeedsThisProcess(SettingsError):
-    """The env cannot be stepped in workers."""
+    """The env cannot be stepped in worker processes, so it has to run in this one."""
 
 
 class Rows(NamedTuple):
-    """Observations and rewards for agents of one kind. Nobody changes these arrays once they are handed over."""
+    """A batch of observations and rewards, with one row for each agent, from a single agent group.
+
+    An adapter never changes these arrays after it has returned them, and neither may the caller.
+    """
 
     slot: Array
-    """A small number that is an agent's own while it lives, and is then used again."""
+    """Each agent's slot: a small integer that identifies it until its trajectory ends, and is then reused."""
     columns: Arrays
 
 
 class NewAgent(NamedTuple):
+    """An agent that has just started a trajectory, with its slot, its env and its agent group."""
+
     slot: int
     env_index: int
     agent: str
@@ -49,43 +54,49 @@ class NewAgent(NamedTuple):
 
 @dataclass(slots=True)
 class Episode:
+    """A finished episode: the index of its env (`world`), its length in steps, and each agent's return."""
+
     world: int
     length: int
     returns: dict[str, float]
     policies: dict[str, str] = field(default_factory=dict)
     """The policy that played each agent, filled in by the runner."""
     game: int = -1
-    """The `game` column of its rows, filled in by the runner."""
+    """The value of the `game` column in this episode's rows, filled in by the runner."""
     info: dict[str, float] = field(default_factory=dict)
-    """The single numbers in the final info, averaged over agents."""
+    """The scalar entries of the final info, averaged over agents."""
 
 
 class StepResult(NamedTuple):
-    """What one step brings. It happened in this order: lives finished, episodes ended, lives joined, agents are due."""
+    """The result of stepping all envs once.
+
+    The events happened in this order: trajectories finished, episodes ended, new agents joined, and agents became ready
+    to act.
+    """
 
     ready: Sequence[Rows | None]
-    """For each kind, the agents that must act now."""
+    """The rows of the agents that must act now, for each agent group. A group without any has None."""
     steps: int = 0
     finished: Sequence[tuple[int, Rows]] = ()
-    """Final rows with their kind. They have a `terminated` column."""
+    """The final rows of the trajectories that ended, each with its agent group. They have a `terminated` column."""
     episodes: Sequence[Episode] = ()
     joined: Sequence[NewAgent] = ()
     lost: Sequence[int] = ()
-    """Worlds whose episodes broke off before all this, without final rows."""
+    """The indices of the envs whose episodes broke off, without final rows, before any of the other events."""
 
 
 class Adapter(ABC):
-    """Steps a batch of worlds. Agents that have the same spaces are of one kind."""
+    """A batch of envs behind one interface, whatever API they have. Agents with the same spaces form an agent group."""
 
     num_envs: int
     readers: list[ObservationReader]
-    """One for each kind."""
+    """The observation reader of each agent group."""
     agents: dict[str, int]
-    """The kind of each agent that is known in advance."""
+    """The agent group of each agent that is known in advance."""
     sets_num_envs = False
-    """Whether it is a vector env, which sets the number of worlds itself."""
+    """Whether the adapter was made from a vector env, which chooses the number of envs itself."""
     max_steps: int | None = None
-    """Where it truncates episodes."""
+    """The step at which the adapter truncates episodes, if it does."""
 
     @property
     def groups(self) -> list[AgentSpec]:
@@ -93,11 +104,15 @@ class Adapter(ABC):
 
     @abstractmethod
     def start(self) -> StepResult:
-        """The rows of the first episodes."""
+        """Returns the first rows of the first episodes."""
 
     @abstractmethod
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
-        """For each kind, takes one array per action leaf, in the order of the due rows. Ended worlds start anew."""
+        """Steps every env, and resets those whose episodes end.
+
+        `actions` holds, for each agent group, one array per action leaf, in the order of the rows that were ready to
+        act.
+        """
 
     @abstractmethod
     def configure(self, attributes: Mapping[str, Any]) -> None:
@@ -108,25 +123,26 @@ class Adapter(ABC):
 
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
-        """Restores the episodes in progress. The agents of one that had to start anew come as `joined`."""
+        """Restores the episodes in progress. If an episode has to restart, its agents are reported in `joined`."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 def env_error(error: Exception, env_index: int | None, step: int, agent: str = ONLY_AGENT) -> EnvError:
+    """Returns the error to raise for a failure in an env, naming the env, the agent and the step."""
     where = "the vector env" if env_index is None else f"env {env_index}"
     if agent != ONLY_AGENT:
         where += f", agent {agent}"
     cause = str(error) if isinstance(error, SpaceViolation) else f"{type(error).__name__}: {error}"
     if old := _OLD_API_SIGNS.search(cause):
         cause += f". {OLD_API}"
-    group = BrokenContract if old or isinstance(error, SpaceViolation) else EnvError
-    return group(f"{where}, step {step}: {cause.rstrip('.')}.")
+    error_class = BrokenContract if old or isinstance(error, SpaceViolation) else EnvError
+    return error_class(f"{where}, step {step}: {cause.rstrip('.')}.")
 
 
 def another_copy(error: Exception) -> EnvError:
-    """For a failure to start a copy of an env whose first copy did start."""
+    """Returns the error to raise when one copy of an env has started but a further copy fails to."""
     return EnvError(
         f"{str(error).rstrip().rstrip('.')}. An earlier copy of the env did start. If there can be only one, set "
         "num_envs=1. If only one in each process, set `workers` to `num_envs`. If each needs a port or a file of its "
@@ -135,7 +151,7 @@ def another_copy(error: Exception) -> EnvError:
 
 
 def set_attributes(env: Any, attributes: Mapping[str, Any]) -> None:
-    """On the innermost layer that has each, as a wrapper may only forward reading it."""
+    """Sets each attribute on the innermost layer of the env that has it, since wrappers may forward only reads."""
     layers = [env]
     while (inner := vars(layers[-1]).get("env", vars(layers[-1]).get("aec_env"))) is not None:
         layers.append(inner)

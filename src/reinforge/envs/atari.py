@@ -19,7 +19,10 @@ def register_games() -> None:
 
 
 def make_atari(env_id: str, frameskip: int = 4, **arguments: Any) -> gym.Env[Any, Any]:
-    """Four stacked 84x84 grey frames, each the maximum of the last two that its action skipped."""
+    """Makes an Atari env that observes four stacked 84x84 grey frames.
+
+    Each frame is the pixel-wise maximum of the last two screens shown while an action was repeated.
+    """
     register_games()
     if arguments.get("obs_type") == "ram":
         return gym.make(env_id, frameskip=frameskip, disable_env_checker=True, **arguments)

@@ -1,4 +1,4 @@
-"""Films an env, in whichever process it runs."""
+"""Records a video of an env, in whichever process the env runs."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,10 @@ ENCODINGS: dict[str, dict[str, Any]] = {
 
 @dataclass
 class Camera:
-    """Takes a picture before each step, and before each reset, which would otherwise hide how an episode ended."""
+    """A hook that records an env's frames to a video file.
+
+    It takes a frame before each step, and also before each reset, which would otherwise hide how the episode ended.
+    """
 
     file: Path
     _encoder: Any = None
@@ -31,7 +34,7 @@ class Camera:
         step, reset, close = env.step, env.reset, getattr(env, "close", lambda: None)
 
         def film_then_step(action: Any) -> Any:
-            # A turn-based env steps past an agent that has ended with None, which changes nothing on the screen.
+            # A turn-based env is stepped with None to skip a finished agent, which changes nothing on the screen.
             if action is not None:
                 self._shoot(env)
             return step(action)

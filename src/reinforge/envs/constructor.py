@@ -1,4 +1,4 @@
-"""Calls an env's constructor with `env_args`, and tells wrong arguments from a bug inside it."""
+"""Calls an env's constructor with `env_args`, and distinguishes wrong arguments from a bug in the constructor."""
 
 import copy
 import inspect
@@ -21,28 +21,28 @@ _MISSING = re.compile(r"missing \d+ required [\w-]+ arguments?: '(\w+)'")
 
 @dataclass(frozen=True)
 class Registered:
-    """The env behind an id. `make` adds what its registry declares, such as a time limit."""
+    """An env that is registered under an id. `make` applies what the registry declares, such as a time limit."""
 
     make: Callable[..., Any]
     constructor: Callable[..., Any] | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """The constructor's arguments as they were registered."""
     options: tuple[str, ...] = ()
-    """Arguments that `make` takes for itself."""
+    """The arguments that `make` uses itself and does not pass to the constructor."""
 
     def __call__(self, **arguments: Any) -> Any:
         return self.make(**arguments)
 
 
 class EnvConfig(dict[str, Any]):
-    """The dict that an env written for RLlib takes. Such envs tell their copies apart by these two numbers."""
+    """The config dict that envs written for RLlib take. They use its two indices to tell their copies apart."""
 
     worker_index = 0
     vector_index = 0
 
 
 def parameters_of(function: Callable[..., Any] | None) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The parameters that can be given by name, and whether any other name is taken too."""
+    """Returns the parameters that can be passed by name, and whether the function also takes `**kwargs`."""
     try:
         found = inspect.signature(function).parameters.values()  # type: ignore[arg-type]
     except (TypeError, ValueError):  # Compiled code may have no signature.
@@ -52,6 +52,8 @@ def parameters_of(function: Callable[..., Any] | None) -> tuple[dict[str, inspec
 
 
 class Constructor:
+    """An env's constructor, which is called with the user's arguments and reports its failures as clear errors."""
+
     def __init__(self, factory: Callable[..., Any], label: str) -> None:
         self._factory = factory if isinstance(factory, Registered) else Registered(factory, factory)
         self._label = label
@@ -70,7 +72,7 @@ class Constructor:
         loose = {key: value for key, value in arguments.items() if not self._names(key)}
         given = arguments.get(name, self._factory.defaults.get(name))
         lacking = self._named[name].default is inspect.Parameter.empty and given is None
-        # A dict that is given whole stays a plain one, which is all that some libraries for settings accept.
+        # If the user gave the whole config dict, it stays a plain dict, since some config libraries reject subclasses.
         if not isinstance(given, dict | None) or not (loose or lacking):
             return arguments
         config = EnvConfig((given or {}) | loose)
@@ -78,8 +80,11 @@ class Constructor:
         return {key: value for key, value in arguments.items() if key not in loose} | {name: config}
 
     def _misfit(self, given: Mapping[str, Any], error: Exception) -> str | None:
-        """This is asked only after a failure, since a decorator may add or take arguments that no signature shows."""
-        # A constructor with **kwargs passes a wrong argument on to the one that refuses it.
+        """Returns what is wrong with the arguments, or None if they did not cause the error.
+
+        This runs only after a failure, since a decorator may add or remove arguments that the signature does not show.
+        """
+        # The message is searched because a constructor with **kwargs passes a wrong argument on to another function.
         if (wrong := _WRONG_KEYWORD.search(str(error))) and wrong[1] in given:
             hint = "" if self.takes(wrong[1]) else suggestion(wrong[1], [*self._named, *self._factory.options])
             return f"it takes no argument '{wrong[1]}'. {hint}".rstrip()
@@ -88,7 +93,8 @@ class Constructor:
         return None
 
     def __call__(self, arguments: Mapping[str, Any], index: int) -> Any:
-        # Each env gets copies, as it would in a worker, so that it cannot change another's data or the run's record.
+        # Each env gets its own copy of the arguments, as it would in a worker process. It then cannot change another
+        # env's data or the run's stored config.
         given = ({ENV_INDEX: index} if ENV_INDEX in self._named else {}) | copy.deepcopy(dict(arguments))
         if self._config:
             given = self._with_config(self._config, given, index)

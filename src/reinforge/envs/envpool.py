@@ -1,4 +1,4 @@
-"""EnvPool, whose envs take their seed when they are made and ignore the one given to `reset`."""
+"""Support for EnvPool, whose envs take their seed when they are made and ignore the one given to `reset`."""
 
 import importlib
 from dataclasses import dataclass
@@ -11,7 +11,10 @@ _DEFAULT_SEED = 42
 
 @dataclass(frozen=True)
 class PoolTask:
-    """The env `envpool:ID`. It is sized by the run's `num_envs`, unlike other vector envs."""
+    """The constructor of the env `envpool:ID`.
+
+    Unlike other vector envs, it takes its size from the run's `num_envs`.
+    """
 
     task: str
 
@@ -20,7 +23,7 @@ class PoolTask:
 
 
 class _Reseeding(VectorWrapper):
-    """Makes the pool anew for each seeded reset. A seed that the user gave the pool is kept."""
+    """A wrapper that rebuilds the EnvPool on each seeded reset. If the user gave the pool a seed, that seed is kept."""
 
     env: Any
 
@@ -30,14 +33,14 @@ class _Reseeding(VectorWrapper):
             self._own_seed: bool = vars(self).get("_own_seed", config["seed"] != _DEFAULT_SEED)
             spec = type(old.spec)
             self.env = type(old)(spec(spec.gen_config(**config | ({} if self._own_seed else {"seed": seed}))))
-            # EnvPool sets how it renders as attributes, after making the pool.
+            # EnvPool stores its render settings as attributes after it has made the pool, so they must be copied.
             vars(self.env).update({name: it for name, it in vars(old).items() if name.startswith("_render_")})
             old.close()
         return self.env.reset(options=options)
 
 
 def following_seeds(env: VectorEnv[Any, Any, Any]) -> VectorEnv[Any, Any, Any]:
-    """The vector env, changed so that an EnvPool in it follows `reset(seed=...)`."""
+    """Returns the vector env, wrapped so that an EnvPool inside it respects `reset(seed=...)`."""
     if isinstance(env, VectorWrapper):
         env.env = following_seeds(env.env)
     elif any(base.__name__ == "EnvPoolMixin" for base in type(env).__mro__):

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 @dataclass
 class EnvHost:
-    """An evaluation may open envs many times, so the worker processes are kept until `close`."""
+    """Opens adapters for evaluation.
+
+    It keeps its worker processes until `close`, since envs may be opened many times.
+    """
 
     source: EnvSource
     most_envs: int
@@ -25,7 +28,7 @@ class EnvHost:
     _idle: "list[Worker]" = field(default_factory=list, init=False)
 
     def open(self, episodes: int, seed: int) -> Adapter:
-        """No more envs than so many episodes need."""
+        """Opens an adapter with at most one env for each of the episodes to be played."""
         num_envs = min(self.most_envs, episodes)
         if self.workers and sys.platform == "linux":
             from reinforge.envs.process.workers import WorkerEnvs
@@ -33,7 +36,7 @@ class EnvHost:
             workers, restarts = min(self.workers, num_envs), Restarts(self.max_restarts)
             with suppress(NeedsThisProcess):
                 return WorkerEnvs(self.source, range(num_envs), seed, workers, self.timeout, restarts, self._idle)
-        # Where training's workers cannot be had, one env at a time is kept apart too.
+        # Training kept its envs in separate processes. That is not possible here, so only one env runs at a time.
         return self.source.open(1 if self.workers else num_envs, seed)
 
     def close(self) -> None:

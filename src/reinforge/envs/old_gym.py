@@ -1,4 +1,4 @@
-"""The way out for envs of the `gym` package, which came before Gymnasium."""
+"""Advice, used in error messages, for envs of the `gym` package that preceded Gymnasium."""
 
 import sys
 from typing import Any
@@ -11,7 +11,7 @@ def advice_for_env(env: Any) -> str | None:
         return None
     inner = getattr(env, "unwrapped", env)
     takes = parameters_of(inner.reset)[0]
-    # Only gym's last API, which is Gymnasium's, has a seed in `reset` and no `return_info`.
+    # Only gym's last API, the same as Gymnasium's, has `seed` but no `return_info` in `reset`.
     version = 26 if "seed" in takes and "return_info" not in takes else 21
     advice = (
         "It is written for the old Gym API, in the `gym` package. Install shimmy, and put its converter first: "

@@ -28,7 +28,9 @@ _NOT_ENV_PACKAGES = {"reinforge", "gymnasium", "pettingzoo", "minari", "ale_py",
 
 
 def factory_for(name: str) -> Callable[..., Any]:
-    """Takes an id, `module:callable`, or `module:id` for an id that the module registers."""
+    """Returns the constructor of an env, given its id, `module:callable`, or `module:id` if that module
+    registers it.
+    """
     module, _, env_id = name.rpartition(":")
     imported = None
     if module:
@@ -64,7 +66,7 @@ def _registered(name: str, env_id: str) -> Registered | None:
         return _described(make, spec.entry_point, spec.kwargs, ("max_episode_steps", "disable_env_checker"))
     if env_id.startswith("mpe/"):
         need("mpe2", "games", f"the env {env_id}")
-    # Where both forms exist, all agents moving at once is the cheaper to step.
+    # The parallel form is tried first because it is cheaper to step than the turn-based one.
     for form in ("parallel", "aec"):
         with suppress(PettingZooRegistryError, ValueError):
             game = pettingzoo.spec(form, env_id)
@@ -73,10 +75,13 @@ def _registered(name: str, env_id: str) -> Registered | None:
 
 
 def _described(make: Callable[..., Any], entry: Any, defaults: Mapping[str, Any], own: tuple[str, ...]) -> Registered:
-    """Imports the entry point now, which also puts a user's module among those that are shipped to a cluster."""
+    """Returns the registered env together with its constructor.
+
+    The entry point is imported now, so that a user's module is among the modules that are shipped to a cluster.
+    """
     try:
         return Registered(make, load_env_creator(entry) if isinstance(entry, str) else entry, defaults, own)
-    except Exception:  # Making the env reports it.
+    except Exception:  # The error is reported later, when the env is made.
         return Registered(make)
 
 
@@ -92,12 +97,12 @@ def _gymnasium_id(env_id: str) -> str | None:
 
 
 def _plugins() -> list[metadata.EntryPoint]:
-    """Packages declare here the function that registers their ids. Gymnasium called those until its version 1.0."""
+    """Returns the entry points through which packages register env ids. Gymnasium called them before version 1.0."""
     return [it for group in ("gymnasium.envs", "gymnasium.envs.__root__") for it in metadata.entry_points(group=group)]
 
 
 def _call_registration(module: ModuleType | None, env_id: str) -> None:
-    """For a package that registers its ids in a function, and not when it is imported."""
+    """Calls a package's registration functions, for packages that do not register their ids on import."""
     package = module.__name__.partition(".")[0] if module else None
     plugins = [it for it in _plugins() if it.module.partition(".")[0] == package or env_id.startswith(f"{it.name}/")]
     own = [it for name, it in vars(module).items() if _REGISTERS.fullmatch(name)] if module else []
@@ -107,7 +112,7 @@ def _call_registration(module: ModuleType | None, env_id: str) -> None:
 
 
 def _env_packages() -> list[str]:
-    """The installed packages that build on Gymnasium. None of them is imported to find out."""
+    """Returns the installed packages that depend on Gymnasium, without importing any of them."""
     users = {
         it.name
         for it in metadata.distributions()

@@ -45,7 +45,7 @@ def reset_env(env: Env, seed: int | None) -> tuple[Any, Any]:
 
 
 def check_step(result: Any) -> Any:
-    """What `step` returned, if that is five values."""
+    """Returns the result of `env.step` after checking that it has five values."""
     if not isinstance(result, tuple | list) or len(result) != 5:
         if isinstance(result, tuple | list) and len(result) == 4:
             raise SpaceViolation(f"step returned four values. {OLD_API}")
@@ -56,12 +56,18 @@ def check_step(result: Any) -> Any:
 
 
 def _bit_generator(env: Env) -> Any:
-    """Older envs put a RandomState in `np_random`. Anything else has none, so its episodes cannot be restored."""
+    """Returns the bit generator behind the env's `np_random`, which is a Generator or, in older envs, a RandomState.
+
+    Any other object gives None, and the env's episodes then cannot be restored.
+    """
     return getattr(env.np_random, "_bit_generator", None)
 
 
 class SingleEnvs(Adapter):
-    """One agent in each world, whose slot is the world's index here. Outside, worlds count from `first_world`."""
+    """An adapter for a list of single-agent envs.
+
+    An agent's slot is its env's position in the list. The env indices that are reported start at `first_env`.
+    """
 
     def __init__(self, envs: Sequence[Env], seeds: Sequence[int], first_env: int = 0) -> None:
         self._envs, self._first_env = list(envs), first_env
@@ -70,7 +76,8 @@ class SingleEnvs(Adapter):
         self._clock = 0
         self._began = [0] * self.num_envs
         self._returns = [0.0] * self.num_envs
-        # To restore an episode: the env's seed, its generator before the reset (None for the seeded one), the actions.
+        # An episode is restored from the env's seed, the state of its generator before the reset, and the actions
+        # since. The generator state is None if the episode began with the seeded reset.
         self._seeds = list(seeds)
         self._generators: list[Mapping[str, Any] | None] = [None] * self.num_envs
         self._history: deque[Sequence[Array]] = deque(maxlen=REPLAY_LIMIT)
@@ -109,8 +116,8 @@ class SingleEnvs(Adapter):
         self._reader.write(columns, row, observation, {"action_mask": method() if callable(method) else method}, final)
 
     def start(self) -> StepResult:
-        lives = [NewAgent(env_index, self._first_env + env_index, ONLY_AGENT, 0) for env_index in range(self.num_envs)]
-        return StepResult([Rows(self._slots, self._ready)], joined=lives)
+        joined = [NewAgent(env_index, self._first_env + env_index, ONLY_AGENT, 0) for env_index in range(self.num_envs)]
+        return StepResult([Rows(self._slots, self._ready)], joined=joined)
 
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
         self._history.append(actions[0])
@@ -151,18 +158,18 @@ class SingleEnvs(Adapter):
         self, columns: Arrays, ended: list[tuple[int, bool, dict[str, float]]]
     ) -> tuple[list[tuple[int, Rows]], list[Episode], list[NewAgent]]:
         """Moves the final rows out of `columns`, and puts the first rows of new episodes in their place."""
-        num_envs, terminated = (np.array([it[field] for it in ended]) for field in (0, 1))
-        final = {name: column[num_envs] for name, column in columns.items()} | {"terminated": terminated}
-        self._check(final, num_envs, final=True)
-        episodes, lives = [], []
+        env_indices, terminated = (np.array([it[field] for it in ended]) for field in (0, 1))
+        final = {name: column[env_indices] for name, column in columns.items()} | {"terminated": terminated}
+        self._check(final, env_indices, final=True)
+        episodes, joined = [], []
         for env_index, _, info in ended:
             length = self._clock - self._began[env_index]
             episodes.append(
                 Episode(self._first_env + env_index, length, {ONLY_AGENT: self._returns[env_index]}, info=info)
             )
             self._generators[env_index] = getattr(_bit_generator(self._envs[env_index]), "state", {})
-            lives.append(self._begin(columns, env_index, seed=None))
-        return [(0, Rows(num_envs, final))], episodes, lives
+            joined.append(self._begin(columns, env_index, seed=None))
+        return [(0, Rows(env_indices, final))], episodes, joined
 
     def _begin(self, columns: Arrays, env_index: int, seed: int | None) -> NewAgent:
         self._began[env_index], self._returns[env_index] = self._clock, 0.0
@@ -173,11 +180,11 @@ class SingleEnvs(Adapter):
             raise self._error(error, env_index) from error
         return NewAgent(env_index, self._first_env + env_index, ONLY_AGENT, 0)
 
-    def _check(self, columns: Arrays, num_envs: Array, final: bool = False) -> None:
+    def _check(self, columns: Arrays, env_indices: Array, final: bool = False) -> None:
         try:
             self._reader.check(columns, final)
         except SpaceViolation as error:
-            raise self._error(error, int(num_envs[error.row])) from None
+            raise self._error(error, int(env_indices[error.row])) from None
 
     def _error(self, error: Exception, env_index: int) -> Exception:
         return env_error(error, self._first_env + env_index, self._clock)
@@ -218,7 +225,7 @@ class SingleEnvs(Adapter):
         return StepResult([Rows(self._slots, self._ready)], joined=joined)
 
     def _replay(self, env_index: int, actions: Sequence[Array]) -> bool:
-        """Whether the world's episode could be played again, up to the saved observation and return."""
+        """Replays an env's episode, and returns whether that led to the saved observation and return."""
         env, length = self._envs[env_index], self._clock - self._began[env_index]
         if length > len(self._history):
             return False
@@ -234,7 +241,7 @@ class SingleEnvs(Adapter):
                 if read_flag(terminated) or read_flag(truncated):
                     return False
             self._write(columns, env_index, observation, info)
-        except Exception:  # An episode that went another way may refuse the saved actions.
+        except Exception:  # If the replay diverged, the env may reject the saved actions.
             return False
         replayed, saved = ({name: column[env_index] for name, column in it.items()} for it in (columns, self._ready))
         return earned == self._returns[env_index] and same_rows(replayed, saved)

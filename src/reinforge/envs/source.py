@@ -1,4 +1,4 @@
-"""From the `env` setting to an adapter."""
+"""Turns the `env` setting into envs, and chooses the adapter for them."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -28,26 +28,26 @@ from reinforge.envs.wrappers import Wrapper
 
 @dataclass(frozen=True)
 class EnvSource:
-    """A recipe for envs: an id, `module:callable` or a callable, with its keyword arguments."""
+    """A description of how to make an env: an id, `module:callable` or a callable, with its keyword arguments."""
 
     env: str | Callable[..., Any]
     arguments: Mapping[str, Any]
     with_state: bool = False
-    """Whether rows hold the state of the whole world too."""
+    """Whether rows also hold the env's global state, for a central critic or a mixer."""
     wrappers: tuple[Wrapper, ...] = ()
     first_index: int = 0
-    """The `env_index` of world 0."""
+    """The `env_index` that the constructor of env 0 is given."""
     max_steps: int | None = None
-    """Where episodes are truncated."""
+    """The step at which episodes are truncated, if any."""
     observer: Callable[[Any], Any] | None = None
-    """Wraps the first env that an adapter steps, in order to film or examine it."""
+    """A function that wraps the adapter's first env, in order to record or examine it."""
 
     label: str = ""
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    """Set before the first reset, so that a replacement's first episodes already follow a curriculum."""
+    """Env attributes that are set before the first reset, so that a replaced worker follows a curriculum at once."""
 
     def portable(self) -> "EnvSource":
-        """For another process, which lacks whatever this one has registered."""
+        """Returns a copy that works in another process, where this process's registered ids and names are unknown."""
         return replace(self, env=self._factory, label=self._name, wrappers=tuple(it.portable() for it in self.wrappers))
 
     @property
@@ -73,7 +73,7 @@ class EnvSource:
         return env
 
     def open(self, num_envs: int, seed: int, first_env: int = 0) -> Adapter:
-        """An adapter over that many envs. A vector env brings its own number."""
+        """Makes `num_envs` envs and returns an adapter for them. A vector env chooses its own number of envs."""
         sized = isinstance(self._factory, PoolTask) and "num_envs" not in self.arguments
         source = replace(self, arguments={**self.arguments, "num_envs": num_envs}) if sized else self
         made = [source.make(first_env)]
@@ -90,7 +90,10 @@ class EnvSource:
         return adapter
 
     def _adapt(self, made: list[Any], num_envs: int, seed: int, first_env: int) -> Adapter:
-        """`made` starts with one env, and gets all others that are made, so that a failure can close them."""
+        """Makes the remaining envs and chooses their adapter.
+
+        `made` starts with the first env. The others are appended to it, so that the caller can close them on failure.
+        """
         first, first_seed = made[0], derive_seed(seed, first_env)
         game = None if isinstance(first, VectorEnv) else self._game_class(first, first_seed)
         if self.with_state and game is None:
@@ -99,10 +102,12 @@ class EnvSource:
                 "For inputs that only its critic sees, there is network.critic_keys."
             )
         if taken_apart := type(first) is SyncVectorEnv:
-            # Stepped directly, its envs resume exactly, and a reused array cannot spoil a final observation.
+            # Stepping the inner envs directly lets them resume exactly, and keeps a reused array from overwriting a
+            # final observation.
             made[:] = first.envs
         elif isinstance(first, VectorEnv):
-            # This comes first, since seeding replaces a pool, and an observer would be left with the old one.
+            # This comes before the observer is attached, since seeding replaces an EnvPool and the observer would be
+            # left with the old one.
             made[0] = following_seeds(first)
             self._prepare(made, set_vector_attributes)
             if self.max_steps:
@@ -142,7 +147,8 @@ class EnvSource:
     def _prepare(self, made: list[Any], assign: Callable[[Any, Mapping[str, Any]], None]) -> None:
         for env in made:
             for name, value in self.attributes.items():
-                with suppress(SettingsError):  # One that a reset creates is left to `Adapter.configure`.
+                # An attribute that only a reset creates is set later, by `Adapter.configure`.
+                with suppress(SettingsError):
                     assign(env, {name: value})
         if self.observer:
             made[0] = self.observer(made[0])

@@ -41,13 +41,13 @@ def _outermost(env: Vector, attribute: str) -> Any:
 
 
 def declared_mode(env: Vector) -> AutoresetMode | None:
-    # The attribute comes first, since instances share their metadata and overwrite each other's entry.
+    # The attribute is preferred because all instances of a class share one metadata dict and overwrite its entry.
     declared = _outermost(env, "autoreset_mode") or (getattr(env, "metadata", None) or {}).get("autoreset_mode")
     return AutoresetMode(declared) if declared else None
 
 
 def final_observations(info: Any) -> Any:
-    """Where an env that resets in the same step keeps them. Gymnasium used the longer name before version 1.0."""
+    """Returns the final observations from the info of a same-step env. The longer key is from before Gymnasium 1.0."""
     return next((info[key] for key in ("final_obs", "final_observation") if key in (info or ())), None)
 
 
@@ -65,7 +65,7 @@ def _row_of(batch: Any, row: int) -> Any:
 
 
 def _own_mask(info: Any, env_index: int, num_envs: int) -> Any:
-    """The info of one env, with at least its mask. The rest would take long to split in every step."""
+    """Returns one env's info, which may hold only its action mask. Splitting the rest at every step would be slow."""
     if isinstance(info, Mapping):
         info = {name: info[name] for key in MASK_KEYS for name in (key, f"_{key}") if name in info}
     return info_of(info, env_index, num_envs)
@@ -83,7 +83,7 @@ def set_vector_attributes(env: Vector, attributes: Mapping[str, Any]) -> None:
 
 
 def _assumed_mode(info: Any) -> AutoresetMode:
-    """For an env that declares none, from the info of a step in which an episode ended."""
+    """Guesses the autoreset mode of an env that declares none, from the info of a step that ended an episode."""
     if final_observations(info) is not None:
         return AutoresetMode.SAME_STEP
     logger.warning(
@@ -95,9 +95,10 @@ def _assumed_mode(info: Any) -> AutoresetMode:
 
 
 class VectorEnvs(Adapter):
-    """One agent in each world, whose slot is the world's index.
+    """An adapter for a Gymnasium vector env. Each env has one agent, whose slot is the env's index.
 
-    In next-step mode a world that has ended spends one step on its reset. It is not due then, and no step is counted.
+    In next-step mode, an env whose episode has ended spends one step on its reset. Its agent does not act in that step,
+    and the step is not counted.
     """
 
     sets_num_envs = True
@@ -121,7 +122,7 @@ class VectorEnvs(Adapter):
 
     def _begin(self, seed: int, observation: Any, info: Any) -> None:
         self._seed, self._clock = seed, 0
-        # The worlds share one generator, so they can be restored only by replaying everything since the seed.
+        # The envs share one random generator, so they can be restored only by replaying every step since the seeding.
         self._history: list[Sequence[Array]] = []
         self._sent: Sequence[Array] = ()
         self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
@@ -133,7 +134,7 @@ class VectorEnvs(Adapter):
             raise env_error(error, error.row, 0) from None
 
     def _read(self, observation: Any, info: Any, final: Array) -> Arrays:
-        """Copies a batched observation. The worlds in `final` need no mask."""
+        """Copies a batched observation into new columns. The envs listed in `final` need no action mask."""
         spec, columns = self._reader.spec, self._reader.allocate(self.num_envs)
         for leaf in self._reader.leaves:
             columns[leaf.name][...] = conform(leaf, pick(observation, leaf.path), (self.num_envs, *leaf.shape))
@@ -160,15 +161,15 @@ class VectorEnvs(Adapter):
         return Rows(indices, columns)
 
     def start(self) -> StepResult:
-        return StepResult([self._ready], joined=self._lives(self._slots))
+        return StepResult([self._ready], joined=self._new_agents(self._slots))
 
-    def _lives(self, indices: Array) -> list[NewAgent]:
+    def _new_agents(self, indices: Array) -> list[NewAgent]:
         return [NewAgent(env_index, self._first_env + env_index, ONLY_AGENT, 0) for env_index in indices.tolist()]
 
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
         sent = actions[0]
         if len(self._resetting):
-            # The env ignores the action of a resetting world, but may still check it.
+            # The vector env ignores the action of an env that is resetting, but may still check that it is valid.
             sent = [column.copy() for column in self._sent]
             for column, fresh in zip(sent, actions[0], strict=False):
                 column[self._ready.slot] = fresh
@@ -229,7 +230,7 @@ class VectorEnvs(Adapter):
                 for name, column in fresh.items():
                     columns[name][ended] = column[ended]
         self._ready = self._checked(columns, ready)
-        return StepResult([self._ready if len(ready) else None], steps, finished, episodes, self._lives(reset))
+        return StepResult([self._ready if len(ready) else None], steps, finished, episodes, self._new_agents(reset))
 
     def _final_info(self, info: Any) -> Any:
         same_step = self._mode is AutoresetMode.SAME_STEP and isinstance(info, Mapping)
@@ -281,7 +282,7 @@ class VectorEnvs(Adapter):
         try:
             for actions in zip(*state["actions"], strict=True):
                 self._send(actions)
-        except EnvError:  # An episode that went another way may refuse the saved actions.
+        except EnvError:  # If the replay diverged, the env may reject the saved actions.
             return False
         return bool(self._clock == state["clock"]) and same_rows(self._ready.columns, state["due"])
 

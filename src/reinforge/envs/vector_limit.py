@@ -11,7 +11,11 @@ from reinforge.envs.vector import Vector, VectorEnvs
 
 
 class LimitedVectorEnvs(VectorEnvs):
-    """A vector env cannot reset one env alone. So each env plays one episode that counts, and then all are reset."""
+    """A vector env adapter that truncates episodes after `max_steps`.
+
+    A vector env cannot reset one env alone. So only the first episode of each env counts, and then all envs are reset
+    together.
+    """
 
     def __init__(self, env: Vector, seed: int, first_env: int, max_steps: int) -> None:
         super().__init__(env, seed, first_env)

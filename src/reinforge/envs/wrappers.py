@@ -1,4 +1,4 @@
-"""The `wrappers` setting."""
+"""Finds and applies the env wrappers that the `wrappers` setting names."""
 
 import inspect
 import re
@@ -27,7 +27,10 @@ def _names_in(library: Any) -> list[str]:
 
 
 def _as_declared(parameter: inspect.Parameter | None, value: Any) -> Any:
-    """YAML gives a list, or a float for 1e3, where a wrapper may insist on the type that it declares."""
+    """Converts an argument to the type that the wrapper declares for it.
+
+    YAML gives lists, and a float for 1e3, where a wrapper may insist on a tuple, an array or an int.
+    """
     declared = set(re.findall(r"[a-z]+", str(parameter.annotation).lower())) if parameter else set()
     if isinstance(value, list) and "list" not in declared:
         return tuple(value) if "tuple" in declared else np.array(value) if "ndarray" in declared else value
@@ -37,7 +40,7 @@ def _as_declared(parameter: inspect.Parameter | None, value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Wrapper:
-    """A callable from an env to an env, or its name, with keyword arguments."""
+    """One entry of the `wrappers` setting: a callable that wraps an env, or its name, with keyword arguments."""
 
     name: str | Callable[..., Any]
     arguments: Mapping[str, Any] = field(default_factory=dict)
@@ -65,7 +68,7 @@ class Wrapper:
         return str(write_function(self.name)).rpartition(":")[2]
 
     def portable(self) -> "Wrapper":
-        """For another process, which may be unable to import the name."""
+        """Returns a copy that holds the callable itself, since another process may be unable to import its name."""
         return replace(self, name=find_function(self.name)) if ":" in str(self.name) else self
 
     def _find(self, env: Any) -> Callable[..., Any]:

@@ -33,21 +33,23 @@ from reinforge.envs.multi.groups import AgentGroups
 
 @dataclass(slots=True, eq=False)
 class _AgentState:
-    """A living agent, and where its latest row is."""
+    """An agent whose trajectory is in progress, with the location of its latest row."""
 
     agent: Any
-    identity: NewAgent
+    slot: int
+    env_index: int
+    group: int
     reward: float = 0.0
-    """Since that row."""
+    """The reward that the agent has received since its latest row."""
     delivered: float = 0.0
-    """In that row."""
+    """The reward that was written in its latest row."""
     block: "_Block | None" = None
     row: int = 0
 
 
 @dataclass(slots=True)
 class _EnvState:
-    """One episode in progress."""
+    """The state of one env's episode in progress."""
 
     index: int
     game: Game
@@ -55,36 +57,45 @@ class _EnvState:
     tick: int = 0
     turn: Turn = Turn({}, {})  # noqa: RUF009
     agents: dict[Any, _AgentState] = field(default_factory=dict)
-    free: list[int] = field(default_factory=list)
+    free_slots: list[int] = field(default_factory=list)
     ready: list[_AgentState] = field(default_factory=list)
     returns: dict[Any, float] = field(default_factory=dict)
     infos: dict[str, list[float]] = field(default_factory=dict)
     history: list[tuple[int, Sequence[Array], int]] = field(default_factory=list)
-    """Of each action so far: its kind, its batch and its row there."""
+    """The actions so far. Each is stored as its agent group, its batch of actions and its row in that batch."""
 
 
 class _Block:
-    """The rows of one kind in one step. Each is copied as it comes, since an env may reuse its arrays."""
+    """A buffer for one agent group's rows in one step. Rows are copied at once, since an env may reuse its arrays."""
 
-    def __init__(self, reader: ObservationReader, room: int, final: bool) -> None:
-        self._reader, self._room, self._final = reader, room, final
-        self.columns = reader.allocate(room)
+    def __init__(self, reader: ObservationReader, capacity: int, final: bool) -> None:
+        self._reader, self._capacity, self._final = reader, capacity, final
+        self.columns = reader.allocate(capacity)
         self.slots: list[int] = []
         self._sources: list[tuple[_AgentState, int, float, bool, Arrays | None]] = []
 
-    def add(self, living: _AgentState, tick: int, turn: Turn, terminated: bool = False) -> None:
+    def add(self, agent_state: _AgentState, tick: int, turn: Turn, terminated: bool = False) -> None:
         row = len(self.slots)
-        if row == self._room:
-            self.columns, self._room = concatenate([self.columns, self.columns]), 2 * row
-        if (observation := turn.observations.get(living.agent)) is not None:
-            self._reader.write(self.columns, row, observation, turn.infos.get(living.agent), self._final)
-        elif living.block and self._final and (living.agent not in turn.observations or is_omitted(None, terminated)):
-            self._reader.repeat(self.columns, row, living.block.columns, living.row)
+        if row == self._capacity:
+            self.columns, self._capacity = concatenate([self.columns, self.columns]), 2 * row
+        if (observation := turn.observations.get(agent_state.agent)) is not None:
+            self._reader.write(self.columns, row, observation, turn.infos.get(agent_state.agent), self._final)
+        elif (
+            agent_state.block
+            and self._final
+            and (agent_state.agent not in turn.observations or is_omitted(None, terminated))
+        ):
+            self._reader.repeat(self.columns, row, agent_state.block.columns, agent_state.row)
         else:
             raise SpaceViolation("the observation is None")
-        self.slots.append(living.identity.slot)
-        self._sources.append((living, tick, living.reward, terminated, turn.view))
-        living.delivered, living.reward, living.block, living.row = living.reward, 0.0, self, row
+        self.slots.append(agent_state.slot)
+        self._sources.append((agent_state, tick, agent_state.reward, terminated, turn.view))
+        agent_state.delivered, agent_state.reward, agent_state.block, agent_state.row = (
+            agent_state.reward,
+            0.0,
+            self,
+            row,
+        )
 
     def close(self) -> Arrays:
         (agents, ticks, rewards, terminated, views), self._sources = zip(*self._sources, strict=True), []
@@ -93,7 +104,7 @@ class _Block:
             self._reader.check(columns, self._final)
         except SpaceViolation as error:
             row = error.row or 0
-            raise env_error(error, agents[row].identity.env_index, ticks[row], agents[row].identity.agent) from None
+            raise env_error(error, agents[row].env_index, ticks[row], str(agents[row].agent)) from None
         columns |= {"reward": np.array(rewards), "tick": np.array(ticks)}
         if views[0] is not None:
             columns |= concatenate(views)
@@ -101,8 +112,8 @@ class _Block:
 
 
 @dataclass(slots=True)
-class _News:
-    """What a step has brought so far."""
+class _StepEvents:
+    """The rows and events that have been collected so far in one step."""
 
     blocks: dict[tuple[int, bool], _Block] = field(default_factory=dict)
     episodes: list[Episode] = field(default_factory=list)
@@ -110,9 +121,10 @@ class _News:
 
 
 class MultiAgentEnvs(Adapter):
-    """Each episode has a seed of its own, so that it can be restored by replaying its actions.
+    """An adapter for multi-agent envs.
 
-    Rows have a `tick` column: the number of steps that their episode had taken.
+    Each episode has its own seed, so that it can be restored by replaying its actions. Rows have a `tick` column, which
+    counts the steps taken so far in their episode.
     """
 
     def __init__(
@@ -132,143 +144,159 @@ class MultiAgentEnvs(Adapter):
             for game in games:
                 game.watch = partial(self._groups.global_state.read, game)
         self._ready: list[Rows | None] = [None] * len(self.readers)
-        news = _News()
-        self._states: list[_EnvState] = []
+        events = _StepEvents()
+        self._env_states: list[_EnvState] = []
         for index, (game, seed) in enumerate(zip(games, seeds, strict=True)):
             try:
-                self._states.append(self._begin(index, game, seed, news))
+                self._env_states.append(self._begin(index, game, seed, events))
             except EnvError as error:
                 if index and not isinstance(error, BrokenContract):
                     raise another_copy(error) from error.__cause__
                 raise
-        self._first = self._deliver(news, 0)
+        self._first = self._step_result(events, 0)
 
     def start(self) -> StepResult:
         return self._first
 
-    def _begin(self, index: int, game: Game, seed: int, news: _News) -> _EnvState:
-        env = _EnvState(index, game, seed)
+    def _begin(self, index: int, game: Game, seed: int, events: _StepEvents) -> _EnvState:
+        env_state = _EnvState(index, game, seed)
         try:
             turn = game.reset(seed)
             if turn.over:
                 raise SpaceViolation("the episode is over at its reset")
         except Exception as error:
             raise env_error(error, self._first_env + index, 0) from error
-        self._take(env, turn, news)
-        return env
+        self._record_turn(env_state, turn, events)
+        return env_state
 
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
-        members = [writer.split(batch) if batch else () for writer, batch in zip(self._writers, actions, strict=True)]
-        news = _News()
-        for env in self._states:
-            if env.tick < adapter.REPLAY_LIMIT:
-                env.history += [
-                    (living.identity.group, actions[living.identity.group], living.row) for living in env.ready
+        split_actions = [
+            writer.split(batch) if batch else () for writer, batch in zip(self._writers, actions, strict=True)
+        ]
+        events = _StepEvents()
+        for env_state in self._env_states:
+            if env_state.tick < adapter.REPLAY_LIMIT:
+                env_state.history += [
+                    (agent_state.group, actions[agent_state.group], agent_state.row) for agent_state in env_state.ready
                 ]
             if self._advance(
-                env, {living.agent: members[living.identity.group][living.row] for living in env.ready}, news
+                env_state,
+                {
+                    agent_state.agent: split_actions[agent_state.group][agent_state.row]
+                    for agent_state in env_state.ready
+                },
+                events,
             ):
-                returns = {str(agent): earned for agent, earned in env.returns.items()}
-                info = {name: fmean(values) for name, values in env.infos.items()}
-                news.episodes.append(Episode(self._first_env + env.index, env.tick, returns, info=info))
-                self._states[env.index] = self._begin(env.index, env.game, _next_seed(env), news)
-        return self._deliver(news, self.num_envs)
+                returns = {str(agent): earned for agent, earned in env_state.returns.items()}
+                info = {name: fmean(values) for name, values in env_state.infos.items()}
+                events.episodes.append(Episode(self._first_env + env_state.index, env_state.tick, returns, info=info))
+                self._env_states[env_state.index] = self._begin(
+                    env_state.index, env_state.game, _next_seed(env_state), events
+                )
+        return self._step_result(events, self.num_envs)
 
-    def _advance(self, env: _EnvState, actions: dict[Any, Any], news: _News) -> bool:
-        """Whether the episode is over."""
-        env.tick += 1
+    def _advance(self, env_state: _EnvState, actions: dict[Any, Any], events: _StepEvents) -> bool:
+        """Steps one env, and returns whether its episode is over."""
+        env_state.tick += 1
         try:
-            turn = env.game.step(actions)
+            turn = env_state.game.step(actions)
         except Exception as error:
-            raise env_error(error, self._first_env + env.index, env.tick) from error
-        if env.tick == self._max_steps and not turn.over:
+            raise env_error(error, self._first_env + env_state.index, env_state.tick) from error
+        if env_state.tick == self._max_steps and not turn.over:
             turn = turn._replace(over=True, terminated=False)
-        self._take(env, turn, news)
+        self._record_turn(env_state, turn, events)
         return turn.over
 
-    def _take(self, env: _EnvState, turn: Turn, news: _News) -> None:
-        env.turn, agents, agent = turn, env.agents, None
+    def _record_turn(self, env_state: _EnvState, turn: Turn, events: _StepEvents) -> None:
+        """Records a turn: adds up the rewards, then writes the rows of agents that ended and of those that act next."""
+        env_state.turn, agents, agent = turn, env_state.agents, None
         try:
             for agent, given in turn.rewards.items():
                 reward = read_reward(given)
-                env.returns[agent] = env.returns.get(agent, 0.0) + reward
+                env_state.returns[agent] = env_state.returns.get(agent, 0.0) + reward
                 if agent in agents:
                     agents[agent].reward += reward
             ended = dict.fromkeys(agents, turn.terminated) | dict(turn.ended) if turn.over else turn.ended
             for agent, terminated in ended.items():
-                # One that is already done when it appears has no transition to learn from.
-                if (living := agents.pop(agent, None)) is not None:
-                    self._block(news, living.identity.group, True).add(living, env.tick, turn, terminated)
-                    env.free.append(living.identity.slot)
+                # An agent that is already done when it first appears has no transition to learn from.
+                if (agent_state := agents.pop(agent, None)) is not None:
+                    self._block(events, agent_state.group, True).add(agent_state, env_state.tick, turn, terminated)
+                    env_state.free_slots.append(agent_state.slot)
                     for name, value in numbers_in(turn.infos.get(agent)).items():
-                        env.infos.setdefault(name, []).append(value)
-            env.ready = []
+                        env_state.infos.setdefault(name, []).append(value)
+            env_state.ready = []
             for agent in () if turn.over else turn.observations:
                 if agent not in ended:
-                    living = agents.get(agent) or self._admit(env, agent, news)
-                    self._block(news, living.identity.group, False).add(living, env.tick, turn)
-                    env.ready.append(living)
+                    agent_state = agents.get(agent) or self._add_agent(env_state, agent, events)
+                    self._block(events, agent_state.group, False).add(agent_state, env_state.tick, turn)
+                    env_state.ready.append(agent_state)
         except Exception as error:
-            raise env_error(error, self._first_env + env.index, env.tick, str(agent)) from error
+            raise env_error(error, self._first_env + env_state.index, env_state.tick, str(agent)) from error
 
-    def _admit(self, env: _EnvState, agent: Any, news: _News) -> _AgentState:
-        slot = env.free.pop() if env.free else len(env.agents) * self.num_envs + env.index
-        identity = NewAgent(slot, self._first_env + env.index, str(agent), self._groups.of(env.game, agent))
-        news.joined.append(identity)
-        env.returns.setdefault(agent, 0.0)
-        living = env.agents[agent] = _AgentState(agent, identity)
-        return living
+    def _add_agent(self, env_state: _EnvState, agent: Any, events: _StepEvents) -> _AgentState:
+        slot = (
+            env_state.free_slots.pop()
+            if env_state.free_slots
+            else len(env_state.agents) * self.num_envs + env_state.index
+        )
+        env_index, group = self._first_env + env_state.index, self._groups.of(env_state.game, agent)
+        events.joined.append(NewAgent(slot, env_index, str(agent), group))
+        env_state.returns.setdefault(agent, 0.0)
+        agent_state = env_state.agents[agent] = _AgentState(agent, slot, env_index, group)
+        return agent_state
 
-    def _block(self, news: _News, group: int, final: bool) -> _Block:
-        if (block := news.blocks.get((group, final))) is None:
+    def _block(self, events: _StepEvents, group: int, final: bool) -> _Block:
+        if (block := events.blocks.get((group, final))) is None:
             before = self._ready[group]
-            room = len(before.slot) if before else self.num_envs
-            block = news.blocks[group, final] = _Block(self.readers[group], room, final)
+            capacity = len(before.slot) if before else self.num_envs
+            block = events.blocks[group, final] = _Block(self.readers[group], capacity, final)
         return block
 
-    def _deliver(self, news: _News, steps: int) -> StepResult:
+    def _step_result(self, events: _StepEvents, steps: int) -> StepResult:
         ready: list[Rows | None] = [None] * len(self.readers)
         finished = []
-        for (group, final), block in sorted(news.blocks.items(), key=lambda item: item[0]):
+        for (group, final), block in sorted(events.blocks.items(), key=lambda item: item[0]):
             if final:
                 finished.append((group, Rows(np.array(block.slots), block.close())))
             else:
-                # The very same array tells the runner that its routes still hold.
+                # Passing the same array object tells the runner that it can reuse its routing of agents to policies.
                 same = (before := self._ready[group]) is not None and before.slot.tolist() == block.slots
                 ready[group] = Rows(before.slot if before and same else np.array(block.slots), block.close())
         self._ready = ready
-        return StepResult(ready, steps, finished, news.episodes, news.joined)
+        return StepResult(ready, steps, finished, events.episodes, events.joined)
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
-        for env in self._states:
-            adapter.set_attributes(env.game.env, attributes)
+        for env_state in self._env_states:
+            adapter.set_attributes(env_state.game.env, attributes)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"worlds": [self._saved(env) for env in self._states]}
+        return {"worlds": [self._saved(env_state) for env_state in self._env_states]}
 
-    def _saved(self, env: _EnvState) -> dict[str, Any]:
+    def _saved(self, env_state: _EnvState) -> dict[str, Any]:
         taken: list[list[list[Array]]] = [[] for _ in self.readers]
-        for group, batch, row in env.history:
+        for group, batch, row in env_state.history:
             taken[group].append([leaf[row] for leaf in batch])
         actions = [[np.stack(leaf) for leaf in zip(*rows, strict=True)] for rows in taken]
-        return {"seed": env.seed, "tick": env.tick, "actions": actions, **_evidence(env)}
+        return {"seed": env_state.seed, "tick": env_state.tick, "actions": actions, **_fingerprint(env_state)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
-        news, lost = _News(), []
-        for old, saved in zip(list(self._states), state["worlds"], strict=True):
-            if (env := self._replay(old, saved)) is None:
+        events, lost = _StepEvents(), []
+        for old, saved in zip(list(self._env_states), state["worlds"], strict=True):
+            if (env_state := self._replay(old, saved)) is None:
                 lost.append(self._first_env + old.index)
-                self._states[old.index] = self._begin(old.index, old.game, derive_seed(saved["seed"], "anew"), news)
+                self._env_states[old.index] = self._begin(
+                    old.index, old.game, derive_seed(saved["seed"], "anew"), events
+                )
                 continue
-            self._states[old.index] = env
-            for living in env.ready:
-                living.reward = living.delivered
-                self._block(news, living.identity.group, False).add(living, env.tick, env.turn)
+            self._env_states[old.index] = env_state
+            for agent_state in env_state.ready:
+                agent_state.reward = agent_state.delivered
+                self._block(events, agent_state.group, False).add(agent_state, env_state.tick, env_state.turn)
         adapter.report_restarts(len(lost), self.num_envs)
-        return self._deliver(news, 0)._replace(lost=lost)
+        return self._step_result(events, 0)._replace(lost=lost)
 
     def _replay(self, old: _EnvState, saved: Mapping[str, Any]) -> _EnvState | None:
-        """The world as it was saved, if the episode can be played again."""
+        """Replays a saved episode and returns its state, or None if the replay does not reproduce it."""
         if saved["tick"] > adapter.REPLAY_LIMIT:
             return None
         batches = saved["actions"]
@@ -276,37 +304,43 @@ class MultiAgentEnvs(Adapter):
             deque(enumerate(it.split(batch) if batch else ())) for it, batch in zip(self._writers, batches, strict=True)
         ]
         try:
-            env = self._begin(old.index, old.game, saved["seed"], _News())
-            while env.tick < saved["tick"]:
+            env_state = self._begin(old.index, old.game, saved["seed"], _StepEvents())
+            while env_state.tick < saved["tick"]:
                 actions = {}
-                for living in env.ready:
-                    row, actions[living.agent] = queues[living.identity.group].popleft()
-                    env.history.append((living.identity.group, batches[living.identity.group], row))
-                if self._advance(env, actions, _News()):
+                for agent_state in env_state.ready:
+                    row, actions[agent_state.agent] = queues[agent_state.group].popleft()
+                    env_state.history.append((agent_state.group, batches[agent_state.group], row))
+                if self._advance(env_state, actions, _StepEvents()):
                     return None
-        except (EnvError, IndexError):  # An episode that went another way may refuse or outlast the saved actions.
+        except (EnvError, IndexError):
+            # If the replay diverged, the env may reject the saved actions or need more of them.
             return None
-        found = _evidence(env)
+        found = _fingerprint(env_state)
         same = found["returns"] == saved["returns"] and len(found["due"]) == len(saved["due"])
-        return env if same and all(map(same_rows, found["due"], saved["due"])) else None
+        return env_state if same and all(map(same_rows, found["due"], saved["due"])) else None
 
     def close(self) -> None:
-        for env in self._states:
-            if hasattr(env.game.env, "close"):
-                env.game.env.close()
+        for env_state in self._env_states:
+            if hasattr(env_state.game.env, "close"):
+                env_state.game.env.close()
 
 
-def _next_seed(env: _EnvState) -> int:
-    """Far from the seeds of other worlds, and much quicker to find than a derived one."""
-    return (env.seed * 1_103_515_245 + 12_345) % 2**31
+def _next_seed(env_state: _EnvState) -> int:
+    """Returns the seed of the env's next episode.
+
+    It is far from other envs' seeds, and much cheaper than `derive_seed`.
+    """
+    return (env_state.seed * 1_103_515_245 + 12_345) % 2**31
 
 
-def _evidence(env: _EnvState) -> dict[str, Any]:
-    """What a replayed episode must arrive at."""
+def _fingerprint(env_state: _EnvState) -> dict[str, Any]:
+    """Returns the observations and returns that a replayed episode must reproduce."""
     ready = [
-        {name: it[living.row] for name, it in living.block.columns.items()} for living in env.ready if living.block
+        {name: it[agent_state.row] for name, it in agent_state.block.columns.items()}
+        for agent_state in env_state.ready
+        if agent_state.block
     ]
     return {
         "due": [{name: np.asarray(value) for name, value in row.items()} for row in ready],
-        "returns": list(env.returns.values()),
+        "returns": list(env_state.returns.values()),
     }

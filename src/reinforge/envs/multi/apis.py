@@ -1,4 +1,4 @@
-"""PettingZoo's two conventions and RLlib's, behind one interface."""
+"""One interface for three multi-agent APIs: PettingZoo's parallel and turn-based ones, and RLlib's."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -15,25 +15,29 @@ ByAgent = Mapping[Any, Any]
 
 
 class Turn(NamedTuple):
+    """What a multi-agent env reports after a reset or a step, in the same form for every API."""
+
     observations: ByAgent
-    """Of the agents that must act now, and of those that ended, where the env gives one."""
+    """The observations of the agents that must act now, and of those that ended if the env gives them."""
     infos: ByAgent
     rewards: ByAgent = {}
-    """Since the turn before, for any agent."""
+    """The rewards since the previous turn. Any agent may get one, whether or not it acts now."""
     ended: Mapping[Any, bool] = {}
-    """Whether each agent that ended was terminated, not truncated."""
+    """The agents that ended in this turn, with True for a termination and False for a truncation."""
     over: bool = False
     terminated: bool = False
-    """If it is over: the same for any agent that was not named."""
+    """Whether the agents missing from `ended` count as terminated, not truncated, when the episode is over."""
     view: Any = None
-    """What `Game.watch` saw."""
+    """The global state, as `Game.watch` returned it."""
 
 
 class Game:
+    """A multi-agent env whose `reset` and `step` return a `Turn`. There is one subclass for each API."""
+
     def __init__(self, env: Any) -> None:
         self.env = env
         self.watch: Callable[[ByAgent], Any] = lambda observations: None
-        """Called on every new state of the world, with the observations that come with it."""
+        """A hook that reads the global state. It is called after each reset and step, with the new observations."""
 
     def reset(self, seed: int) -> Turn:
         result = self.env.reset(seed=seed)
@@ -69,15 +73,19 @@ class Game:
 
 
 class ParallelGame(Game):
+    """A PettingZoo parallel env, in which all agents act at once."""
+
     def step(self, actions: dict[Any, Any]) -> Turn:
         observations, infos, rewards, ended = self._step_all(actions)
         remaining = set(self.env.agents)
-        # An agent that leaves without a flag was cut short.
+        # An agent that leaves without a flag counts as truncated.
         ended = {agent: False for agent in (*actions, *observations) if agent not in remaining} | ended
         return Turn(observations, infos, rewards, ended, remaining <= ended.keys(), view=self.watch(observations))
 
 
 class TurnGame(Game):
+    """A PettingZoo turn-based (AEC) env, in which one agent acts at a time."""
+
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         self._masks = getattr(env, "action_masks", None)
@@ -91,7 +99,7 @@ class TurnGame(Game):
         return self._next_turn()
 
     def _next_turn(self) -> Turn:
-        """Steps past the dead agents, each of which gets its last reward, to the next one that can move."""
+        """Skips the agents that have ended, collecting their last rewards, until it reaches one that can act."""
         env, view = self.env, self.watch({})
         observations, infos, rewards = {}, {}, {}
         ended: dict[Any, bool] = {}
@@ -113,7 +121,7 @@ class TurnGame(Game):
 
 
 class DictGame(Game):
-    """Whoever gets an observation acts next, and `__all__` ends the episode."""
+    """An RLlib-style env. The agents that get an observation act next, and the key `__all__` ends the episode."""
 
     def step(self, actions: dict[Any, Any]) -> Turn:
         observations, infos, rewards, ended = self._step_all(actions)
@@ -140,7 +148,7 @@ class DictGame(Game):
 
 
 def game_class(env: Any) -> type[Game] | None:
-    """None for an env with a single agent."""
+    """Returns the `Game` subclass for the env's API, or None for a single-agent env."""
     if isinstance(env, AECEnv):
         return TurnGame
     if isinstance(env, ParallelEnv):

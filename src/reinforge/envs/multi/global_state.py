@@ -1,4 +1,4 @@
-"""What a central critic sees of a world: the env's `state()`, or else all agents' observations."""
+"""The global state that a central critic sees: the env's `state()`, or else all agents' observations."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,7 +24,10 @@ def _state_space(game: Game) -> Space | None:
 
 
 class GlobalState:
-    """Reads one row of `state...` columns. Built from a game that has been reset, and its agents' spaces."""
+    """A reader that turns an env's global state into one row of `state...` columns.
+
+    It is built from a game that has been reset, and from the spaces of its agents.
+    """
 
     def __init__(self, game: Game, agents: Mapping[Any, AgentSpec]) -> None:
         own = _state_space(game)

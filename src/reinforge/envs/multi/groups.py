@@ -1,4 +1,4 @@
-"""Sorts a game's agents into kinds, by their spaces."""
+"""Sorts the agents of a multi-agent env into groups that have the same spaces."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +12,10 @@ from reinforge.envs.multi.global_state import GlobalState
 
 
 class AgentGroups:
-    """Found at the first reset. An agent that appears later, under any name, must be of one of these kinds."""
+    """The agent groups of an env, as found at its first reset.
+
+    An agent that appears later may have any name, but must have the spaces of one of these groups.
+    """
 
     def __init__(self, game: Game, first: Turn, with_state: bool) -> None:
         self._spaces: list[tuple[Space, Space]] = []
@@ -36,7 +39,7 @@ class AgentGroups:
             return any(mask_in(first.infos.get(agent)) is not None for agent in agents)
 
         plain = AgentSpec.discover(*self._spaces[group], in_info=False, has_method=False)
-        # A kind whose turn has not come yet is taken to do as the others do.
+        # If no agent of this group has had a turn yet, assume that it gets its masks as the other groups do.
         seen = [agent for agent in first.observations if self.known[agent] == group]
         in_info = masked(seen) if seen else masked(first.observations) and plain.mask_size > 0
         return AgentSpec.discover(*self._spaces[group], in_info=in_info, has_method=False)

@@ -21,64 +21,71 @@ def _is_one_each(value: Any, count: int) -> bool:
 
 
 class TupleGame(Game):
-    """All agents act in every step, as `agent_0`, `agent_1` and so on. The episode is over once all have ended."""
+    """A Gymnasium env with one Tuple entry for each agent.
+
+    The agents are named `agent_0`, `agent_1` and so on, and all act in every step. The episode is over once all of them
+    have ended.
+    """
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        self._places = {f"agent_{index}": index for index in range(len(env.action_space))}
-        self._living = self._places
+        self._indices = {f"agent_{index}": index for index in range(len(env.action_space))}
+        self._active = self._indices
         self._sent: dict[str, Any] = {}
 
     @property
     def known_agents(self) -> list[Any]:
-        return list(self._places)
+        return list(self._indices)
 
     def spaces(self, agent: Any) -> tuple[Space, Space]:
-        return self.env.observation_space[self._places[agent]], self.env.action_space[self._places[agent]]
+        return self.env.observation_space[self._indices[agent]], self.env.action_space[self._indices[agent]]
 
     def _by_agent(self, name: str, values: Sequence[Any]) -> dict[str, Any]:
-        if not _is_one_each(values, len(self._places)):
+        if not _is_one_each(values, len(self._indices)):
             raise SpaceViolation(
-                f"{name} should have one entry for each of {len(self._places)} agents, but is {values!r:.80}"
+                f"{name} should have one entry for each of {len(self._indices)} agents, but is {values!r:.80}"
             )
-        return {agent: values[index] for agent, index in self._living.items()}
+        return {agent: values[index] for agent, index in self._active.items()}
 
     def _flags(self, name: str, flags: Any) -> dict[str, bool]:
-        each = flags if _is_one_each(flags, len(self._places)) else [flags] * len(self._places)
+        each = flags if _is_one_each(flags, len(self._indices)) else [flags] * len(self._indices)
         return {agent: read_flag(flag) for agent, flag in self._by_agent(name, each).items()}
 
     def _infos(self, info: Any) -> dict[str, Any]:
-        """An info is shared, but for its action masks."""
+        """Returns each agent's info.
+
+        A single info dict is shared by all agents, except that its action masks are split.
+        """
         if isinstance(info, list | tuple):
             return self._by_agent("info", info)
         masks = mask_in(info)
         if masks is None and self.env.has_wrapper_attr("action_masks"):
             masks = self.env.get_wrapper_attr("action_masks")()
         if masks is None:
-            return dict.fromkeys(self._living, info)
-        if not _is_one_each(masks, len(self._places)):
-            masks = np.array_split(np.ravel(masks), len(self._places))
+            return dict.fromkeys(self._active, info)
+        if not _is_one_each(masks, len(self._indices)):
+            masks = np.array_split(np.ravel(masks), len(self._indices))
         shared = {key: value for key, value in (info or {}).items() if key not in MASK_KEYS}
         return {agent: shared | {"action_mask": it} for agent, it in self._by_agent("the action mask", masks).items()}
 
     def reset(self, seed: int) -> Turn:
         observation, info = reset_env(self.env, seed)
-        self._living = self._places
+        self._active = self._indices
         observations = self._by_agent("the observation", observation)
         return Turn(observations, self._infos(info), view=self.watch(observations))
 
     def step(self, actions: dict[Any, Any]) -> Turn:
         # The env wants an action for an agent that has ended too, so its last one is repeated.
         self._sent |= actions
-        result = self.env.step(tuple(self._sent[agent] for agent in self._places))
+        result = self.env.step(tuple(self._sent[agent] for agent in self._indices))
         observation, rewards, terminated, truncated, info = check_step(result)
-        omitted = dict.fromkeys(self._living)
+        omitted = dict.fromkeys(self._active)
         observations = omitted if observation is None else self._by_agent("the observation", observation)
         ended = {agent: False for agent, flag in self._flags("truncated", truncated).items() if flag}
         ended |= {agent: True for agent, flag in self._flags("terminated", terminated).items() if flag}
         infos, earned = self._infos(info), self._by_agent("reward", rewards)
-        self._living = {agent: index for agent, index in self._living.items() if agent not in ended}
-        return Turn(observations, infos, earned, ended, not self._living, view=self.watch(observations))
+        self._active = {agent: index for agent, index in self._active.items() if agent not in ended}
+        return Turn(observations, infos, earned, ended, not self._active, view=self.watch(observations))
 
 
 def _legal_action(space: Space, observation: Any, info: Any) -> Any:
@@ -92,7 +99,10 @@ def _legal_action(space: Space, observation: Any, info: Any) -> Any:
 
 
 def holds_agents(env: Any, seed: int) -> bool:
-    """A single agent may have Tuple spaces too. Only the reward tells the two apart, so this takes one step."""
+    """Returns whether an env with Tuple spaces has several agents.
+
+    A single agent may have Tuple spaces too. Only the reward tells the two apart, so this steps the env once.
+    """
     spaces = [getattr(env, name, None) for name in ("observation_space", "action_space")]
     if not isinstance(env, gym.Env) or not all(isinstance(it, Tuple) for it in spaces):
         return False
@@ -103,6 +113,6 @@ def holds_agents(env: Any, seed: int) -> bool:
         first = game.reset(seed)
         actions = (_legal_action(game.spaces(it)[1], first.observations[it], first.infos[it]) for it in first.infos)
         rewards = as_numbers(env.step(tuple(actions))[1])
-    except Exception:  # It is then taken as a single agent's env, and a real fault shows again in that role.
+    except Exception:  # The env is then treated as single-agent, and a real fault will be reported there.
         return False
     return rewards is not None and rewards.size == count

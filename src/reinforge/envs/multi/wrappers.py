@@ -13,14 +13,14 @@ from reinforge.envs.multi.apis import ByAgent, DictGame, Game
 
 
 class _Spaces(gym.Env[Any, Any]):
-    """Stands for one agent's env, of which such a wrapper reads only the spaces."""
+    """A stand-in for one agent's env. It has only the spaces, which is all that these wrappers read."""
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self.observation_space, self.action_space = observation_space, action_space
 
 
 class _Converter:
-    """Keeps one wrapper for each pair of spaces, so agents with fresh names cost no memory."""
+    """Converts each agent's observations and actions. Agents with equal spaces share a wrapper, to bound memory."""
 
     def __init__(self, game: Game, wrap: Callable[[Any], Any]) -> None:
         self._game, self._wrap = game, wrap
@@ -47,7 +47,7 @@ class _Converter:
         return wrapper.action(value) if value is not None and isinstance(wrapper, gym.ActionWrapper) else value
 
     def observations(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
-        """What `reset` or `step` returned, with its observations converted."""
+        """Returns the result of `reset` or `step` with its observations converted."""
         return {agent: self.observation(agent, it) for agent, it in result[0].items()}, *result[1:]
 
 
@@ -76,7 +76,7 @@ class _Parallel(_AllAtOnce, BaseParallelWrapper):  # type: ignore[misc]
 
 
 class _ByDict(_AllAtOnce):
-    # These would otherwise be read from the env inside.
+    # Without these, `__getattr__` would return the inner env's unconverted spaces.
     observation_spaces = action_spaces = None
     get_observation_space, get_action_space = _PerAgent.observation_space, _PerAgent.action_space
 
@@ -97,7 +97,7 @@ class _InTurns(_PerAgent, BaseWrapper):  # type: ignore[misc]
 
 
 def for_each_agent(env: Any, wrapper: type, wrap: Callable[[Any], Any]) -> Any:
-    """`wrap` builds the class `wrapper` around one env."""
+    """Applies a Gymnasium wrapper to every agent of `env`. `wrap` builds the class `wrapper` around one agent's env."""
     base = next((it for it in (gym.ObservationWrapper, gym.ActionWrapper) if issubclass(wrapper, it)), None)
     if base is None or any(getattr(wrapper, method) is not getattr(base, method) for method in ("step", "reset")):
         raise SettingsError(

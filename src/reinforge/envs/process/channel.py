@@ -1,4 +1,7 @@
-"""Messages between two processes that take turns: they go through shared memory, and a socket carries their length."""
+"""A fast message channel between two processes that take turns.
+
+The pickled message goes through shared memory, and a socket carries only its length.
+"""
 
 import copyreg
 import mmap
@@ -22,20 +25,23 @@ def _array(content: bytearray, dtype: str, shape: tuple[int, ...]) -> Array:
 
 
 def _reduce_array(array: Array) -> Any:
-    """NumPy's own way takes longer than a step of a cheap env."""
+    """Reduces an array for pickling. NumPy's own method takes longer than a step of a cheap env."""
     if array.dtype.kind not in "biuf":
         return array.__reduce__()
     return _array, (bytearray(array.data), array.dtype.str, array.shape)
 
 
 class Channel:
-    """`memory` is the descriptor of a file without a name, so nothing is left behind however the processes end."""
+    """One end of the channel.
+
+    `memory` is the descriptor of an anonymous file, so nothing is left behind however the processes end.
+    """
 
     def __init__(self, socket: int, memory: int) -> None:
         self._socket, self._memory = socket, memory
         self._map = self._mapped(mmap.PAGESIZE)
-        self._step_result = select.poll()
-        self._step_result.register(socket, select.POLLIN)
+        self._poller = select.poll()
+        self._poller.register(socket, select.POLLIN)
         self._pickler = pickle.Pickler(self, protocol=5)
         self._pickler.dispatch_table = copyreg.dispatch_table | {np.ndarray: _reduce_array}
         self._length = 0
@@ -59,14 +65,14 @@ class Channel:
         os.write(self._socket, _LENGTH.pack(self._length))
 
     def linger(self, seconds: float) -> None:
-        """Stays awake for a message that is expected soon. Others that want the core get it."""
+        """Busy-waits for a message that is expected soon, yielding the core to any other process that wants it."""
         end = monotonic() + seconds
-        while not self._step_result.poll(0) and monotonic() < end:
+        while not self._poller.poll(0) and monotonic() < end:
             os.sched_yield()
 
     def wait(self, seconds: float) -> bool:
-        """Whether a message, or the other side's end, came in time."""
-        return bool(self._step_result.poll(min(1000 * seconds, _LONGEST_POLL)))
+        """Returns whether a message arrived, or the other side closed, within the time limit."""
+        return bool(self._poller.poll(min(1000 * seconds, _LONGEST_POLL)))
 
     def receive(self) -> Any:
         if not (header := os.read(self._socket, _LENGTH.size)):

@@ -1,4 +1,4 @@
-"""Carry log messages and failures from another process to the one that shows them."""
+"""Carries log messages and errors from a worker process to the process that shows them."""
 
 import logging
 import sys
@@ -10,7 +10,7 @@ logger = logging.getLogger("reinforge")
 
 
 class Messages(BufferingHandler):
-    """Keeps the library's log messages, for the process that shows them."""
+    """A log handler that keeps the library's messages until they are sent to the main process."""
 
     def __init__(self) -> None:
         super().__init__(capacity=sys.maxsize)
@@ -24,12 +24,12 @@ class Messages(BufferingHandler):
 
 
 def describe_failure(error: BaseException) -> str:
-    """The message, then the traceback of the user's code."""
+    """Returns the error's message, followed by the traceback of the user's code."""
     return f"{error}\n{''.join(traceback.format_exception(error.__cause__ or error))}"
 
 
 def relayed(result: Any, messages: list[tuple[int, str]]) -> Any:
-    """Logs what another process logged, and returns or raises what it answered."""
+    """Logs another process's messages, then returns its result, or raises it if it is an exception."""
     for level, message in messages:
         logger.log(level, message)
     if isinstance(result, Exception):

@@ -7,7 +7,7 @@ from reinforge.core.errors import EnvError
 logger = logging.getLogger("reinforge")
 
 TIMEOUTS_TO_REPLAY = 10
-"""On resuming, playing the episodes in progress again may take so many times `env_timeout`."""
+"""The time limit for replaying the episodes in progress when a run resumes, in multiples of `env_timeout`."""
 
 
 class OutOfRestarts(EnvError):
@@ -15,10 +15,12 @@ class OutOfRestarts(EnvError):
 
 
 class Restarts:
+    """A counter of replaced processes that enforces `max_restarts`."""
+
     def __init__(self, limit: int) -> None:
         self._limit, self._earlier = limit, 0
         self.count = 0
-        """Since the run was started or resumed."""
+        """The number of replacements since the run was started or resumed."""
 
     def resume(self, total: int) -> None:
         self._earlier = total
@@ -28,7 +30,7 @@ class Restarts:
         return self._earlier + self.count
 
     def spend(self, who: str, cause: str) -> None:
-        """Allows one replacement with a warning, or raises."""
+        """Counts one replacement and warns about it, or raises if the limit is reached."""
         if self.count >= self._limit:
             raise OutOfRestarts(f"{who} failed, and max_restarts ({self._limit}) are used up: {cause.rstrip()}")
         self.count += 1

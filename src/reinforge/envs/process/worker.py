@@ -1,4 +1,4 @@
-"""A process that hosts an adapter, and the handle that its parent holds. It does not import PyTorch."""
+"""A worker process that hosts an adapter, and its parent's handle to it. This module does not import PyTorch."""
 
 import contextlib
 import faulthandler
@@ -24,7 +24,8 @@ from reinforge.envs.process.channel import Channel
 from reinforge.envs.process.relay import Messages, describe_failure, relayed
 
 _SECONDS_TO_CLOSE = 5
-# Waking is slow, and the kernel often wakes two workers on one core. This outlasts the acting between two steps.
+# How long a worker busy-waits before it sleeps. Waking is slow, and the kernel often wakes two workers on one core.
+# This is longer than the policy takes to act between two steps.
 _SECONDS_AWAKE = 0.001
 
 
@@ -33,7 +34,10 @@ class WorkerFailure(Exception):
 
 
 class Worker:
-    """Each `ask` is followed by one `answer`. It hosts one adapter at a time, from `open` until `close`."""
+    """The parent's handle to one worker process, which hosts one adapter at a time.
+
+    Each call of `ask` must be followed by one call of `answer`.
+    """
 
     def __init__(self) -> None:
         here, there = socketpair()
@@ -55,7 +59,7 @@ class Worker:
         self.is_busy = False
 
     def open(self, opener: Callable[[], Adapter], seed: int) -> None:
-        """Asks it to open an adapter."""
+        """Asks the worker to open an adapter."""
         try:
             self.ask("open", cloudpickle.dumps(opener), seed)
         except (TypeError, pickle.PicklingError) as error:
@@ -63,22 +67,23 @@ class Worker:
 
     def ask(self, method: str, *arguments: Any) -> None:
         self.is_busy = True
-        with contextlib.suppress(ConnectionError):  # `answer` finds out why.
+        with contextlib.suppress(ConnectionError):  # `answer` reports why the connection broke.
             self._channel.send((method, arguments))
 
     def answer(self, seconds: float) -> Any:
         try:
             if not self._channel.wait(seconds):
                 self.process.send_signal(signal.SIGABRT)
-                raise WorkerFailure(f"it passed env_timeout without an answer.\n{self._last_words()}")
+                raise WorkerFailure(f"it passed env_timeout without an answer.\n{self._crash_traceback()}")
             result, messages = self._channel.receive()
         except (EOFError, OSError):
-            words = self._last_words()
-            raise WorkerFailure(f"its process exited with code {self.process.returncode}.\n{words}") from None
+            stacks = self._crash_traceback()
+            raise WorkerFailure(f"its process exited with code {self.process.returncode}.\n{stacks}") from None
         self.is_busy = False
         return relayed(result, messages)
 
-    def _last_words(self) -> str:
+    def _crash_traceback(self) -> str:
+        """Waits for the worker to exit, and returns the stack traces that it wrote when it crashed or was aborted."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(_SECONDS_TO_CLOSE)
         self._stacks.seek(0)
@@ -89,7 +94,7 @@ class Worker:
             self.ask("exit")
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(_SECONDS_TO_CLOSE)
-        # The whole group, as an env may have started a simulator.
+        # The whole process group is killed, since an env may have started a simulator.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
@@ -99,19 +104,19 @@ class Worker:
 
 
 def _die_with_parent(lifeline: int) -> None:
-    """When the pipe's other end closes, the kernel kills this process group, even if it hangs in native code."""
+    """Has the kernel kill this process group when the parent's end of the pipe closes, even during a native hang."""
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    # Not `select`, which refuses high descriptors.
+    # The parent may have exited already. `poll` is used because `select.select` rejects high file descriptors.
     closed_already = select.poll()
     closed_already.register(lifeline)
     if closed_already.poll(0):
         sys.exit()
 
 
-def _open(recipe: bytes, seed: int) -> Adapter:
-    opener: Callable[[], Adapter] = pickle.loads(recipe)
+def _open(pickled_opener: bytes, seed: int) -> Adapter:
+    opener: Callable[[], Adapter] = pickle.loads(pickled_opener)
     random.seed(seed)
     np.random.seed(seed)
     if "torch" in sys.modules:
@@ -120,6 +125,7 @@ def _open(recipe: bytes, seed: int) -> Adapter:
 
 
 def serve(socket: int, memory: int, lifeline: int, stacks: int) -> None:
+    """Runs a worker process: it answers the parent's requests until it is told to exit."""
     for descriptor in (socket, memory, lifeline):
         os.set_inheritable(descriptor, False)
     _die_with_parent(lifeline)
@@ -130,7 +136,7 @@ def serve(socket: int, memory: int, lifeline: int, stacks: int) -> None:
         channel.linger(_SECONDS_AWAKE)
         try:
             method, arguments = channel.receive()
-        except EOFError:  # The parent has ended without closing it.
+        except EOFError:  # The parent exited without closing this worker.
             return
         result: Any
         try:

@@ -20,12 +20,15 @@ from reinforge.envs.source import EnvSource
 
 logger = logging.getLogger("reinforge")
 
-# On top of the timeout, for importing and making the envs.
+# The time allowed for importing and making the envs, in addition to the timeout.
 _SECONDS_TO_START = 120
 
 
 class WorkerEnvs(Adapter):
-    """Each worker has a range of worlds, and their rows are joined in that order, as one process would give them."""
+    """An adapter that spreads its envs over worker processes.
+
+    Each worker has a range of envs. Their rows are joined in that order, so the result is the same as in one process.
+    """
 
     def __init__(
         self,
@@ -37,7 +40,10 @@ class WorkerEnvs(Adapter):
         restarts: Restarts,
         idle: list[Worker] | None = None,
     ) -> None:
-        """With `idle`, it takes its workers from that list while there are any, and puts them back on closing."""
+        """Starts the workers.
+
+        If `idle` is given, workers are taken from it when possible and returned to it on `close`.
+        """
         self._idle, self.max_steps = idle, source.max_steps
         self._source, self._seed, self._timeout, self._restarts = source.portable(), seed, timeout, restarts
         self.num_envs, self._ranges = len(env_indices), split_evenly(len(env_indices), workers, env_indices.start)
@@ -91,7 +97,7 @@ class WorkerEnvs(Adapter):
         return self._answers(seconds)
 
     def _answers(self, seconds: float) -> list[Any]:
-        """Each worker's answer, or its failure."""
+        """Returns each worker's answer, or its `WorkerFailure`."""
         answers: list[Any] = []
         deadline = time.monotonic() + seconds
         for index in range(len(self._ranges)):
@@ -99,13 +105,14 @@ class WorkerEnvs(Adapter):
                 answers.append(self._workers[index].answer(max(deadline - time.monotonic(), 0)))
             except Exception as error:
                 answers.append(error)
-        # Only now, so that no worker is left with an answer unread.
+        # Errors are raised only now, so that no worker is left with an unread answer.
         for answer in answers:
             if isinstance(answer, Exception) and not isinstance(answer, WorkerFailure):
                 raise answer
         return answers
 
-    def _mended(self, answers: Sequence[Any]) -> StepResult:
+    def _join_or_replace(self, answers: Sequence[Any]) -> StepResult:
+        """Joins the workers' results, after replacing each worker that failed."""
         return self._join(
             [self._replace(at, it) if isinstance(it, WorkerFailure) else it for at, it in enumerate(answers)]
         )
@@ -114,14 +121,14 @@ class WorkerEnvs(Adapter):
         return self._first
 
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
-        shares: list[list[list[Array]]] = [[] for _ in self._parts]
+        shards: list[list[list[Array]]] = [[] for _ in self._parts]
         for group, batch in enumerate(actions):
             start = 0
-            for share, part in zip(shares, self._parts, strict=True):
+            for shard, part in zip(shards, self._parts, strict=True):
                 count = len(rows.slot) if (rows := part.ready[group]) else 0
-                share.append([leaf[start : start + count] for leaf in batch] if count else [])
+                shard.append([leaf[start : start + count] for leaf in batch] if count else [])
                 start += count
-        return self._mended(self._call("step", [(share,) for share in shares], self._timeout))
+        return self._join_or_replace(self._call("step", [(shard,) for shard in shards], self._timeout))
 
     def _join(self, parts: Sequence[StepResult]) -> StepResult:
         self._parts, count = parts, len(parts)
@@ -135,7 +142,7 @@ class WorkerEnvs(Adapter):
         for group in range(len(self.readers)):
             waiting = [(index, rows) for index, part in enumerate(parts) if (rows := part.ready[group])]
             rows, before = joined(waiting) if waiting else None, self._ready[group] if self._ready else None
-            # The very same array tells the runner that its routes still hold.
+            # Passing the same array object tells the runner that it can reuse its routing of agents to policies.
             same = rows and before and np.array_equal(rows.slot, before.slot)
             ready.append(rows._replace(slot=before.slot) if rows and before and same else rows)
             if final := [(at, it) for at, part in enumerate(parts) for own, it in part.finished if own == group]:
@@ -146,14 +153,14 @@ class WorkerEnvs(Adapter):
             sum(part.steps for part in parts),
             finished,
             [episode for part in parts for episode in part.episodes],
-            [life._replace(slot=life.slot * count + at) for at, part in enumerate(parts) for life in part.joined],
+            [agent._replace(slot=agent.slot * count + at) for at, part in enumerate(parts) for agent in part.joined],
             [env_index for part in parts for env_index in part.lost],
         )
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
         answers = self._call("configure", [(dict(attributes),)] * len(self._ranges), self._timeout)
         for index, answer in enumerate(answers):
-            # One that has died is replaced at its next step.
+            # A worker that has died is replaced at its next step.
             if isinstance(answer, WorkerFailure) and self._workers[index].process.poll() is None:
                 raise EnvError(f"setting {', '.join(attributes)} raised in worker {index}: {answer}")
         self._source = replace(self._source, attributes={**self._source.attributes, **attributes})
@@ -175,7 +182,7 @@ class WorkerEnvs(Adapter):
                 parts.append(result._replace(lost=self._ranges[index]) if own is None else result)
             except WorkerFailure as failure:
                 parts.append(failure)
-        return self._mended(parts)
+        return self._join_or_replace(parts)
 
     def close(self, gently: bool = True) -> None:
         try:
