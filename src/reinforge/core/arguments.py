@@ -1,4 +1,4 @@
-"""What may be given to an env or a wrapper as an argument: values that a run can store and give back unchanged."""
+"""Checks the arguments of envs and wrappers, which must be values that a run can store and load unchanged."""
 
 import sys
 from collections.abc import Callable
@@ -11,11 +11,11 @@ from reinforge.core.settings import InvalidSettings
 
 
 def is_data(value: Any) -> bool:
-    """Whether it is an array, a tensor or a pandas table. These are stored in files of their own."""
+    """Returns whether the value is an array, a tensor or a pandas table. These are stored in files of their own."""
     if isinstance(value, np.ndarray):
         return not value.dtype.hasobject and not isinstance(value, np.ma.MaskedArray)
     kinds = {"torch": ["Tensor"], "pandas": ["DataFrame", "Series"]}
-    # A value can only be of a library that is imported.
+    # A value cannot come from a library that was never imported, so none is imported here.
     loaded = [getattr(sys.modules[it], name) for it, names in kinds.items() if it in sys.modules for name in names]
     return isinstance(value, tuple(loaded))
 
@@ -29,7 +29,10 @@ def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def storable(arguments: dict[str, Any], data: bool = True) -> dict[str, Any]:
-    """Refuses all other values. Without `data`, that includes arrays and tables."""
+    """Returns the arguments as plain values, and raises for any that cannot be stored.
+
+    Arrays and tables are allowed only if `data` is true.
+    """
 
     def plain(value: Any) -> Any:
         if isinstance(value, Path):
@@ -37,7 +40,7 @@ def storable(arguments: dict[str, Any], data: bool = True) -> dict[str, Any]:
         value = value.item() if isinstance(value, np.generic) else value
         if value is None or type(value) in (bool, int, float, str) or (data and is_data(value)):
             return value
-        if type(value) is tuple:  # A dict's key.
+        if type(value) is tuple:  # Only a dict's key reaches here as a tuple.
             return tuple(map(plain, value))
         kinds = "numbers, text, lists, tuples, dicts" + ", arrays of numbers, pandas tables" * data
         advice = f"Use {kinds}, or a function of your own that makes the env or the wrapper"
@@ -53,5 +56,5 @@ def storable(arguments: dict[str, Any], data: bool = True) -> dict[str, Any]:
 
 
 def summarized(arguments: Any) -> Any:
-    """With a few words in place of each array or table, for showing."""
+    """Returns the arguments for display, with each array or table replaced by its type and shape."""
     return map_leaves(lambda it: f"{type(it).__name__} of shape {tuple(it.shape)}" if is_data(it) else it, arguments)

@@ -2,7 +2,7 @@
 
 
 class ReinforgeError(Exception):
-    """Base of all library errors."""
+    """The base class of all errors that Reinforge raises."""
 
 
 class SettingsError(ReinforgeError):
@@ -10,11 +10,11 @@ class SettingsError(ReinforgeError):
 
 
 class EnvError(ReinforgeError):
-    """An environment raised or broke its contract."""
+    """An env raised an exception or broke its contract."""
 
 
 class BrokenContract(EnvError):
-    """Wrong data, such as a NaN. Restarting the env would only hide it."""
+    """An env returned invalid data, such as a NaN. It is not restarted, since that would only hide the fault."""
 
 
 class InputError(ReinforgeError):
@@ -30,7 +30,7 @@ class CheckpointError(ReinforgeError):
 
 
 class CaptureError(ReinforgeError):
-    """`engine: captured` was asked for, and a step cannot be captured."""
+    """A function cannot be captured, although `engine: captured` requires it."""
 
 
 class TrainingError(ReinforgeError):

@@ -7,6 +7,7 @@ from reinforge.core.errors import SettingsError
 
 
 def need(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports an optional module, or raises an error that names the extra to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""The global random generators, owned by a run while it works."""
+"""Gives a run its own state of Python's, NumPy's and PyTorch's global random generators."""
 
 import random
 from typing import Any
@@ -10,7 +10,7 @@ _Generators = tuple[tuple[Any, ...], np.random.BitGenerator, torch.Tensor]
 
 
 def _exchange(generators: _Generators) -> _Generators:
-    """Makes these the global generators, and returns those that were."""
+    """Installs these as the global generators, and returns the previous ones."""
     before = random.getstate(), np.random.get_bit_generator(), torch.get_rng_state()  # type: ignore[attr-defined]
     random.setstate(generators[0])
     np.random.set_bit_generator(generators[1])  # type: ignore[attr-defined]
@@ -19,9 +19,10 @@ def _exchange(generators: _Generators) -> _Generators:
 
 
 class GlobalRandomness:
-    """A private, seeded copy of the global generators, in force inside `with`.
+    """A private, seeded copy of the global generators, which is active inside a `with` block.
 
-    Users' envs and layers draw from those, so a run must own them to repeat, yet leave the caller's as they were.
+    Users' envs and layers draw from the global generators. A run must control them to be reproducible, but should leave
+    the caller's state unchanged.
     """
 
     def __init__(self, seed: int) -> None:

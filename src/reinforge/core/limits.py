@@ -15,7 +15,7 @@ ALIASED_VALUES = 1_000_000
 FILE_BYTES = 2**28
 WHOLE_NUMBER = 1e300
 SWEEP_RUNS = 1_000_000
-# These catch the absurd at once. Below them, it is the machine's memory that decides.
+# These limits catch absurd values at once. Below them, the machine's memory is the limit.
 SETTINGS = {
     "num_envs": 10_000_000,
     "workers": 10_000,
@@ -43,7 +43,7 @@ def machine_memory() -> int:
 
 
 def refuse_beyond_memory(setting: str, what: str, size: int) -> None:
-    """`size` is in bytes. It should be a lower bound, so that nothing is refused that could run."""
+    """Raises if `size` bytes exceed the machine's memory. Pass a lower bound, so that nothing that fits is refused."""
     if size > (room := machine_memory()):
         raise SettingsError(
             f"{setting}: {what} would take at least {Decimal(size) / 2**30:,.1f} GiB. "
@@ -52,14 +52,20 @@ def refuse_beyond_memory(setting: str, what: str, size: int) -> None:
 
 
 def require_room(folder: Path, size: int) -> None:
-    """Raises OSError unless so many bytes fit. It tries them out, as reported free space ignores quotas."""
+    """Raises OSError unless `size` bytes fit in the folder.
+
+    It writes them, since reported free space ignores quotas.
+    """
     with tempfile.TemporaryFile(dir=folder) as file:
         for _ in range(0, size, 2**16):
             file.write(bytes(2**16))
 
 
 def refuse_deep(settings: Mapping[Any, Any]) -> None:
-    """Goes level by level, and so also ends for a list that holds itself."""
+    """Raises if a setting is nested too deeply.
+
+    It goes level by level, so it also ends for a list that holds itself.
+    """
     for name, value in settings.items():
         level: Iterable[Any] = [value]
         for _ in range(NESTING):
@@ -71,16 +77,16 @@ def refuse_deep(settings: Mapping[Any, Any]) -> None:
 
 
 class Growth:
-    """Watches the process while many like things are made, and refuses early if all of them cannot fit."""
+    """Measures memory use while many similar objects are made, and raises early if all of them will not fit."""
 
-    # A smaller growth over fewer things could be the allocator's own doing.
+    # Less growth than this, over fewer objects than this, could be noise from the allocator.
     _TELLING_BYTES, _TELLING_COUNT = 2**25, 4096
 
     def __init__(self, setting: str, things: str, total: int) -> None:
         self._setting, self._things, self._total, self._before = setting, things, total, 0
 
     def note(self, made: int) -> None:
-        # The first few may load what all of them share, and after those each doubling is measured.
+        # The first few objects may load data that all of them share. After those, each doubling is measured.
         if made >= 4 and made.bit_count() == 1:
             now = psutil.Process().memory_info().rss
             grown = now - self._before

@@ -1,4 +1,4 @@
-"""Exchangeable parts, named in settings by a registered name, by `module:name` or by the class itself."""
+"""The registry of exchangeable parts, which settings give by registered name, as `module:name` or as a class."""
 
 import importlib
 import inspect
@@ -23,13 +23,16 @@ Kind = Literal["algorithm", "encoder", "memory", "distribution", "connector", "e
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 _registered: dict[str, dict[str, Callable[..., Any]]] = defaultdict(dict)
-# Classes passed as objects, by path: one defined inside a function could not be imported again.
+# Classes that were passed as objects, by path. One that was defined inside a function cannot be imported again.
 _passed: dict[str, Callable[..., Any]] = {}
 _used: dict[str, Callable[..., Any]] = {}
 
 
 def register(kind: Kind, name: str) -> Callable[[Factory], Factory]:
-    """A class decorator that makes `name` usable in settings, and in `load` without `trust_code`."""
+    """Returns a class decorator that registers a part under `name`.
+
+    Settings can then use the name, and `load` accepts it without `trust_code`.
+    """
     if kind not in get_args(Kind):
         raise SettingsError(f"'{kind}' is not a kind of part. {suggestion(kind, get_args(Kind))}")
 
@@ -48,7 +51,7 @@ def registered(kind: Kind) -> Mapping[str, Callable[..., Any]]:
 
 
 def path_of(target: object) -> str:
-    """`module:name`. It holds a `<` if the object cannot be imported by it."""
+    """Returns the object's path as `module:name`. The path contains a `<` if the object cannot be imported."""
     name = getattr(target, "__qualname__", f"<{type(target).__name__}>")
     owner = getattr(target, "__self__", None)
     if inspect.ismethod(target) and not inspect.isclass(owner):
@@ -78,11 +81,11 @@ def _read_function(given: Any) -> Any:
 
 
 def write_function(function: Any) -> Any:
-    """Its path, under which this process finds it again even if it cannot be imported."""
+    """Returns a function's path, and remembers it so that this process finds it even if it cannot be imported."""
     if not callable(function):
         return function
     path = stem = path_of(function)
-    # Lambdas of one scope, and classes from one factory, have the same path.
+    # Lambdas of one scope, and classes from one factory, have the same path, so they are numbered.
     for count in itertools.count(2):
         if "<" not in path or _passed.get(path, function) is function:
             break
@@ -102,10 +105,14 @@ Catalog = list[tuple[str | None, str, bytes]]
 
 
 def catalog() -> Catalog:
-    """What users' names mean in this process, for `adopt` in another: each with its kind, or None for a path."""
+    """Returns the user's parts and functions, pickled for `adopt` in another process.
+
+    Each entry has the part's kind, or None if it is named by its path.
+    """
     named = [(kind, name, it) for kind, factories in _registered.items() for name, it in factories.items()]
     entries: Catalog = []
-    # Each travels by itself, since one that cannot may belong to another run. If it is needed, it is reported missing.
+    # Each is pickled separately, since one that cannot be pickled may belong to another run. If this run does need it,
+    # the other process reports it as missing.
     for kind, name, factory in [*named, *((None, path, it) for path, it in _used.items())]:
         if not path_of(factory).startswith("reinforge."):
             with suppress(TypeError, pickle.PicklingError):
@@ -114,6 +121,7 @@ def catalog() -> Catalog:
 
 
 def adopt(entries: Catalog) -> None:
+    """Registers the entries that `catalog` returned in another process."""
     for kind, name, pickled in entries:
         with suppress(ImportError, AttributeError):
             (_passed if kind is None else _registered[kind])[name] = pickle.loads(pickled)
@@ -168,7 +176,11 @@ class Part:
         return setting in inspect.signature(find(self.kind, self.name)).parameters
 
     def build(self, subject: object = None, *, trust_code: bool = True, **offered: Any) -> Any:
-        """Calls the constructor with `subject` first, if it wants one, and with those of `offered` that it names."""
+        """Calls the part's constructor with its settings.
+
+        `subject` is passed first if the constructor requires such an argument. Values in `offered` are passed only if
+        the constructor names them.
+        """
         factory = find(self.kind, self.name, trust_code)
         signature = inspect.signature(factory)
         named = {
@@ -205,7 +217,7 @@ class Part:
 def _validated(parameter: inspect.Parameter | None, value: Any) -> Any:
     if parameter is None or parameter.annotation is parameter.empty or isinstance(parameter.annotation, str):
         return value
-    # Within a tuple, since a bare model type refuses a config.
+    # The type is wrapped in a tuple because pydantic rejects a config for a bare model type.
     boxed: Any = tuple.__class_getitem__(parameter.annotation)
     try:
         return TypeAdapter(boxed, config=ConfigDict(arbitrary_types_allowed=True)).validate_python((value,))[0]

@@ -1,4 +1,4 @@
-"""Numbers that change over a run."""
+"""Schedules for numbers that change over a run, such as a learning rate."""
 
 import itertools
 import math
@@ -13,16 +13,16 @@ from reinforge.core.settings import NonNegative, Settings
 
 
 class Schedule(Settings):
-    """Moves from `start` to `end`, then stays there."""
+    """A value that moves from `start` to `end` during training, and then stays at `end`."""
 
     start: NonNegative
     """The value at step 0."""
     end: NonNegative = 0.0
     """The final value."""
     until: float = Field(1.0, gt=0, le=1)
-    """The share of the run's steps after which `end` is reached."""
+    """The fraction of the run's steps after which `end` is reached."""
     shape: Literal["linear", "cosine", "exponential"] = "linear"
-    """The path between the two."""
+    """The shape of the curve from `start` to `end`."""
 
     @model_validator(mode="after")
     def _exponential_avoids_zero(self) -> Self:
@@ -31,12 +31,12 @@ class Schedule(Settings):
         return self
 
     def at(self, progress: float) -> float:
-        share = min(progress / self.until, 1.0)
+        fraction = min(progress / self.until, 1.0)
         if self.shape == "exponential":
-            return float(self.start * (self.end / self.start) ** share)
+            return float(self.start * (self.end / self.start) ** fraction)
         if self.shape == "cosine":
-            share = (1 - math.cos(math.pi * share)) / 2
-        return self.start + (self.end - self.start) * share
+            fraction = (1 - math.cos(math.pi * fraction)) / 2
+        return self.start + (self.end - self.start) * fraction
 
 
 def _read_rate(value: Any) -> float | Schedule:
@@ -53,7 +53,7 @@ Rate = Annotated[float | Schedule, BeforeValidator(_read_rate)]
 
 
 class Schedules:
-    """Scheduled values as tensors that change in place, so that captured steps see them change."""
+    """A run's scheduled values. They are tensors that change in place, so that captured functions see the changes."""
 
     def __init__(self, device: torch.device | None = None) -> None:
         self._device = device
@@ -61,7 +61,10 @@ class Schedules:
         self._fixed: dict[str, float] = {}
 
     def add(self, name: str, rate: float | Schedule) -> Tensor:
-        """A 0-d tensor that follows `rate`. It is logged under `name`, with a number if another rate has that name."""
+        """Returns a 0-d tensor that follows `rate`.
+
+        It is logged as `name`, with a number added if that name is taken.
+        """
         taken = self._fixed | {key: schedule for key, (schedule, _) in self._moving.items()}
         names = (f"{name}_{number}" if number > 1 else name for number in itertools.count(1))
         name = next(it for it in names if taken.get(it, rate) == rate)
@@ -71,6 +74,7 @@ class Schedules:
         return torch.tensor(float(rate), device=self._device)
 
     def advance(self, progress: float) -> dict[str, float]:
+        """Moves every schedule to this fraction of the run, and returns all values by name."""
         values = dict(self._fixed)
         for name, (schedule, tensor) in self._moving.items():
             values[name] = schedule.at(progress)

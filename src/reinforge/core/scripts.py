@@ -1,4 +1,4 @@
-"""Finds what a run's training script defined, which the run knows only as `__main__:name`."""
+"""Finds the classes and functions of a run's training script, which the run stores only as `__main__:name`."""
 
 import ast
 import importlib.util
@@ -13,13 +13,13 @@ _script: Path | None = None
 
 
 def running_script() -> Path | None:
-    """None in a notebook or at a prompt."""
+    """Returns the path of the running script, or None in a notebook or at a prompt."""
     file = getattr(sys.modules["__main__"], "__file__", None)
     return Path(file).resolve() if file else None
 
 
 def use_script(script: Path | None) -> None:
-    """Names the training script of the run that is being opened."""
+    """Sets the training script of the run that is being opened."""
     global _script
     _script = script
 
@@ -43,13 +43,13 @@ def _load(script: Path) -> ModuleType:
             'arguments, do that under `if __name__ == "__main__":`.'
         ) from None
     finally:
-        # Workers cannot import it by this name. Without the entry, its classes are sent to them whole.
+        # Workers cannot import the script by this name. Without the entry, its classes are pickled by value.
         del sys.modules[spec.name]
     return module
 
 
 def main_module(name: str) -> ModuleType:
-    """The module that defines `__main__:name`: this program, or else the run's training script."""
+    """Returns the module that defines `__main__:name`: this program, or else the run's training script."""
     if hasattr(sys.modules["__main__"], name.partition(".")[0]):
         return sys.modules["__main__"]
     if _script is not None and _script.suffix == ".py" and _script.is_file():

@@ -14,7 +14,10 @@ Problem = tuple[tuple[str | int, ...], str]
 
 
 class InvalidSettings(SettingsError, ValueError):
-    """Problems by path. Being a ValueError, it is caught by an enclosing model, which extends the paths."""
+    """A list of problems with settings, each with the path of its setting.
+
+    It is a ValueError so that an enclosing pydantic model catches it and extends the paths.
+    """
 
     def __init__(self, problems: list[Problem]) -> None:
         super().__init__(problems)
@@ -44,7 +47,7 @@ def problems_of(error: ValidationError) -> list[Problem]:
 
 
 def suggestion(word: object, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or all of them when none is near."""
+    """Returns a sentence that suggests the nearest choice, or lists all of them if none is near."""
     choices = sorted(choices)
     if nearest := difflib.get_close_matches(str(word), choices, n=1):
         return f"Did you mean '{nearest[0]}'?"
@@ -73,7 +76,7 @@ Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(not_bool)]
 
 
 class Settings(BaseModel):
-    """Immutable, validated settings. The string under a field is its help in `reinforge options`."""
+    """The base class of immutable, validated settings. A field's docstring is its help in `reinforge options`."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -99,14 +102,20 @@ class Settings(BaseModel):
         return given
 
     def refuse_changed(self, names: Iterable[str], reason: str) -> None:
-        """Raises if one of these settings, which nothing would read, is not at its default."""
+        """Raises if any of these settings differs from its default.
+
+        It is used for settings that would have no effect.
+        """
         fields = type(self).model_fields
         if changed := [name for name in names if getattr(self, name) != fields[name].default]:
             raise InvalidSettings([((name,), reason) for name in changed])
 
 
 def assign(settings: dict[str, Any], path: str, value: Any) -> None:
-    """Sets a dotted path. A bare name, as in `algorithm: ppo`, is short for `{name: ppo}`, and keeps its settings."""
+    """Sets the setting at a dotted path.
+
+    A bare name, as in `algorithm: ppo`, is short for `{name: ppo}`, and keeps the group's other settings.
+    """
     *parents, last = path.split(".")
     for key in parents:
         group = settings.get(key)

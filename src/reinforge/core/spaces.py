@@ -1,4 +1,4 @@
-"""Gymnasium spaces as flat, named leaves, and as JSON."""
+"""Flattens Gymnasium spaces into named leaves, and converts them to and from JSON."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ Arrays = dict[str, Array]
 Space = spaces.Space[Any]
 Path = tuple[str | int, ...]
 
-_WAY_OUT = {
+_ADVICE = {
     spaces.Text: "Encode the text as a Box of token ids",
     spaces.Sequence: "Pad it to a Box of fixed length, with a MultiBinary that marks the real items",
     spaces.Graph: "Pad the nodes and edges to Boxes of fixed size",
@@ -25,7 +25,7 @@ _SMALLEST_IMAGE_SIDE = 16
 
 
 class Simplex(spaces.Box):
-    """Actions that are shares of a whole: non-negative, and summing to 1 along the last axis."""
+    """A space of actions that are fractions of a whole: non-negative, and summing to 1 along the last axis."""
 
     def __init__(self, shape: int | tuple[int, ...], dtype: Any = np.float32, seed: int | None = None) -> None:
         super().__init__(0.0, 1.0, (shape,) if isinstance(shape, int) else tuple(shape), dtype, seed)
@@ -73,12 +73,12 @@ def child_name(name: str, key: object) -> str:
 
 
 def leaves(space: Space, name: str, path: Path = ()) -> list[Leaf]:
-    """The leaves in the space's own order. Refuses a space that has no fixed shape."""
+    """Returns the leaves in the space's own order. It raises for a space that has no fixed shape."""
     if (inner := children(space)) is not None:
         return [leaf for key, child in inner.items() for leaf in leaves(child, child_name(name, key), (*path, key))]
     if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        way_out = _WAY_OUT.get(type(space), "Express it with Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary")
-        problem = f"{name} is a {type(space).__name__} space, which is not supported. {way_out}, in a wrapper."
+        advice = _ADVICE.get(type(space), "Express it with Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary")
+        problem = f"{name} is a {type(space).__name__} space, which is not supported. {advice}, in a wrapper."
         if path and name.startswith("observation"):
             problem += " Or keep only the other keys: wrappers=[{name: FilterObservation, filter_keys: [KEY, ...]}]"
         raise SettingsError(problem)
@@ -86,7 +86,7 @@ def leaves(space: Space, name: str, path: Path = ()) -> list[Leaf]:
 
 
 def nest(space: Space, name: str, value_of: Callable[[str], Any]) -> Any:
-    """The inverse of `leaves`: dicts and tuples shaped like the space, holding each leaf's value."""
+    """Builds dicts and tuples shaped like the space, holding each leaf's value. This is the inverse of `leaves`."""
     if (inner := children(space)) is None:
         return value_of(name)
     values = {key: nest(child, child_name(name, key), value_of) for key, child in inner.items()}
@@ -94,7 +94,7 @@ def nest(space: Space, name: str, value_of: Callable[[str], Any]) -> Any:
 
 
 def rebuild(space: Space, name: str, replacements: Mapping[str, Space]) -> Space | None:
-    """The space with its leaves replaced and its keys sorted. Leaves without a replacement are left out."""
+    """Returns the space with its leaves replaced and its keys sorted. Leaves without a replacement are left out."""
     if (inner := children(space)) is None:
         return replacements.get(name)
     rebuilt = {key: rebuild(child, child_name(name, key), replacements) for key, child in inner.items()}
@@ -107,7 +107,7 @@ def rebuild(space: Space, name: str, replacements: Mapping[str, Space]) -> Space
 
 
 def choices(space: Space) -> tuple[Array, Array] | None:
-    """For each element of a discrete leaf, its lowest value and its number of values. None for a Box."""
+    """Returns the lowest value and the number of values of each element of a discrete leaf, or None for a Box."""
     if isinstance(space, spaces.Discrete):
         return np.array(space.start, np.int64), np.array(space.n, np.int64)
     if isinstance(space, spaces.MultiDiscrete):
@@ -124,13 +124,16 @@ def holds_pixels(space: Space) -> bool:
 
 
 def is_image(space: Space) -> bool:
-    """Whether a leaf has pixel values and two long sides. A smaller one is a grid, whose values may be codes."""
+    """Returns whether a leaf has pixel values and two long sides.
+
+    A smaller one is a grid, whose values may be codes.
+    """
     return holds_pixels(space) and sum(side >= _SMALLEST_IMAGE_SIDE for side in space.shape or ()) >= 2
 
 
 def _bound_to_json(bound: Array) -> Any:
     values = bound.flat[0] if bound.size and (bound == bound.flat[0]).all() else bound
-    # JSON has no infinity, so fractions are written as text.
+    # JSON has no infinity, so floats are written as text.
     return np.asarray(values, np.float64).astype(str).tolist() if bound.dtype.kind == "f" else values.tolist()
 
 

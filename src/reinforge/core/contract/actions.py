@@ -17,14 +17,17 @@ def _rows(leaf: Leaf, column: Array) -> list[Any]:
 
 
 class ActionWriter:
-    """Takes one array for each leaf of the action. It hands out copies, as an env may change its action in place."""
+    """Converts action columns, one array for each leaf, into an env's actions.
+
+    It returns copies, since an env may change its action in place.
+    """
 
     def __init__(self, spec: AgentSpec) -> None:
         self._space = spec.action_space
         self._leaves = spec.action_leaves
 
     def split(self, columns: Sequence[Array]) -> list[Any]:
-        """One member of the action space for each row."""
+        """Returns one member of the action space for each row."""
         if not self._leaves[0].path:
             return _rows(self._leaves[0], columns[0])
         names = [leaf.name for leaf in self._leaves]
@@ -32,6 +35,6 @@ class ActionWriter:
         return [nest(self._space, "action", dict(zip(names, row, strict=True)).__getitem__) for row in rows]
 
     def batch(self, columns: Sequence[Array]) -> Any:
-        """One member of the batched action space, for a vector env."""
+        """Returns one member of the batched action space, for a vector env."""
         copies = {leaf.name: column.astype(leaf.dtype) for leaf, column in zip(self._leaves, columns, strict=True)}
         return nest(self._space, "action", copies.__getitem__)

@@ -1,4 +1,4 @@
-"""The columns of the table that a policy learned from, which it keeps so that they can be found again by name."""
+"""Describes the dataset columns that a policy learned from. The policy keeps this to find its inputs by name."""
 
 import unicodedata
 
@@ -8,24 +8,28 @@ TRUTH_VALUES = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 
 
 def spelled(word: str) -> str:
-    """An accent may be stored with its letter or after it, and looks the same."""
+    """Returns the word stripped and Unicode-normalised, since an accented letter can be stored in two ways."""
     return unicodedata.normalize("NFC", word.strip())
 
 
 class Column(Settings):
+    """One column of the table that a policy learned from."""
+
     name: str
     size: Count = 1
     """The number of values in one cell."""
     words: tuple[str, ...] = ()
-    """For a column of categories. The network knows each word by its index here."""
+    """The categories, if the column holds words. The network sees each word as its index in this list."""
 
 
 class Columns(Settings):
+    """The table columns that fill a policy's observation, action and action mask."""
+
     observation: tuple[Column, ...]
     action: tuple[Column, ...]
     mask: tuple[Column, ...] = ()
 
     @property
     def words(self) -> dict[str, tuple[str, ...]]:
-        """By column, for those that hold categories."""
+        """The categories of each column that holds words, by column name."""
         return {it.name: it.words for it in (*self.observation, *self.action) if it.words}

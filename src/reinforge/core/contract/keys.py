@@ -13,12 +13,12 @@ _AXES = {"x": 0, "y": 1, "z": 2}
 
 
 def parts_of(name: object) -> list[str]:
-    """The words and numbers in a name, whatever its case and punctuation."""
+    """Splits a name into lower-case words and numbers, ignoring its punctuation."""
     return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name)).lower())
 
 
 def _place(name: str, leaves: Sequence[Leaf], prefixes: list[list[str]]) -> tuple[int, list[int]] | None:
-    """The leaf that a column such as `pos`, `obs_pos` or `obs.pos[1]` is named after, and its index there."""
+    """Returns the leaf that a column such as `pos`, `obs_pos` or `obs.pos[1]` is named after, and its index there."""
     parts, found = parts_of(name), []
     for rest in [parts, *(parts[len(it) :] for it in prefixes if parts[: len(it)] == it)]:
         for number, leaf in enumerate(leaves):
@@ -32,14 +32,14 @@ def _place(name: str, leaves: Sequence[Leaf], prefixes: list[list[str]]) -> tupl
 
 
 def key_places(names: Sequence[str], leaves: Sequence[Leaf], setting: str) -> dict[str, tuple[int, list[int]]]:
-    """For each column that is named after a key: the number of that leaf, and the column's index in it."""
+    """Maps each column that is named after a key to the number of that leaf and the column's index within it."""
     shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*map(parts_of, names), strict=False))
     prefixes = [[it] for it in PREFIXES[setting]] + [[parts[0] for parts in shared]]
     return {name: place for name in names if (place := _place(name, leaves, prefixes))}
 
 
 def misplaced(columns: Sequence[Column], leaves: Sequence[Leaf], setting: str) -> dict[str, Leaf]:
-    """The columns that, in this order, would fill another leaf than the one they are named after; and that one."""
+    """Finds the columns that, in this order, would fill the wrong leaf, and maps each to the leaf it is named after."""
     places, found = key_places([it.name for it in columns], leaves, setting), {}
     owners = (number for number, leaf in enumerate(leaves) for _ in range(math.prod(leaf.shape)))
     for column in columns:
@@ -50,7 +50,7 @@ def misplaced(columns: Sequence[Column], leaves: Sequence[Leaf], setting: str) -
 
 
 def in_key_order(columns: Sequence[Column], leaves: Sequence[Leaf], setting: str) -> list[Column] | None:
-    """The columns in the order in which they fill the leaves, if their names alone settle it."""
+    """Returns the columns in the order in which they fill the leaves, or None if their names do not settle it."""
     places = key_places([it.name for it in columns], leaves, setting)
     if len(places) < len(columns) or sum(it.size for it in columns) != sum(math.prod(it.shape) for it in leaves):
         return None

@@ -1,4 +1,4 @@
-"""Action masks, in whatever form an env gives them, as flat boolean rows."""
+"""Converts action masks, in whatever form an env gives them, into flat boolean rows."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ _MEANING = "a 0 (illegal) or 1 (legal) for each action"
 
 
 def _counts(space: Space) -> list[int]:
-    """The number of values of each discrete element."""
+    """Returns the number of values of each discrete element of the space."""
     return [int(n) for leaf in leaves(space, "action") if (found := choices(leaf.space)) for n in found[1].flat]
 
 
@@ -41,7 +41,7 @@ def _flatten(mask: Any, space: Space) -> Array:
 
 
 def _branches(space: Space, count: int) -> list[Space]:
-    """The space cut into so many: along its first axis, or else into its elements."""
+    """Splits the space into `count` parts: along its first axis, or else into its elements."""
     counts = np.array(_counts(space))
     if count != len(counts) and (count,) != tuple(space.shape or ())[:1]:
         raise SpaceViolation(f"the action mask has {count} branches, but {space} has {len(counts)}")
@@ -49,6 +49,8 @@ def _branches(space: Space, count: int) -> list[Space]:
 
 
 class MaskReader:
+    """Flattens and checks the action masks of one agent group."""
+
     def __init__(self, spec: AgentSpec) -> None:
         self._space = spec.action_space
         self.size = spec.mask_size
@@ -66,7 +68,7 @@ class MaskReader:
         return allowed
 
     def check(self, masks: Array) -> None:
-        """Every element needs a legal value."""
+        """Raises unless every element of the action has a legal value in every row."""
         usable = np.logical_or.reduceat(masks, self._starts, axis=1)
         if not usable.all():
             row, element = np.argwhere(~usable)[0]
@@ -74,7 +76,7 @@ class MaskReader:
             raise SpaceViolation(f"the action mask allows nothing{where}, yet the episode goes on", int(row))
 
     def filled(self, masks: Array) -> Array:
-        """For final rows, which nobody acts on: an element without a legal value may take any."""
+        """Returns the masks with all values allowed for any element that has none. It is meant for final rows only."""
         empty = ~np.logical_or.reduceat(masks, self._starts, axis=1)
         filled: Array = masks | np.repeat(empty, self._counts, axis=1)
         return filled

@@ -1,4 +1,4 @@
-"""For a policy that learned from a table: observations by column name, and words in place of their numbers."""
+"""Lets a policy that learned from a table take observations by column name, and use words for categories."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -32,14 +32,17 @@ def _value(column: Column, cell: Any) -> Any:
 
 
 def _goes_by_label(row: Any, names: list[str]) -> bool:
-    """A pandas row with other labels goes by position, unless that would put a known column in the wrong place."""
+    """Returns whether a pandas row should be read by label.
+
+    A row with other labels is read by position, unless that would put a known column in the wrong place.
+    """
     labels = list(row.keys()) if hasattr(row, "keys") else []
     moved = any(label in names and names.index(label) != at for at, label in enumerate(labels))
     return moved or set(names) <= set(labels)
 
 
 def observation_in_space(agent: AgentSpec, given: Any) -> Any:
-    """A row, by column name or in the columns' order, as a member of the observation space."""
+    """Converts a table row, given by column name or in column order, into a member of the observation space."""
     if agent.columns is None:
         return given
     columns, space = agent.columns.observation, agent.observation_space
@@ -63,7 +66,7 @@ def observation_in_space(agent: AgentSpec, given: Any) -> Any:
 
 
 def action_in_words(agent: AgentSpec, action: Any) -> Any:
-    """One action column gives its word. Several, of which some hold words, give a dict by column name."""
+    """Returns the action with its categories as words. Several action columns give a dict by column name."""
     if agent.columns is None or not any(it.words for it in agent.columns.action):
         return action
     if len(columns := agent.columns.action) == 1:

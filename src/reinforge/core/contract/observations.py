@@ -14,6 +14,7 @@ from reinforge.core.spaces import Array, Arrays, Leaf, Path, choices
 
 
 def pick(value: Any, path: Path) -> Any:
+    """Returns the entry of a nested observation at `path`."""
     for depth, key in enumerate(path):
         try:
             value = value[key]
@@ -25,7 +26,10 @@ def pick(value: Any, path: Path) -> Any:
 
 
 def conform(leaf: Leaf, value: Any, shape: tuple[int, ...]) -> Array:
-    """The value in the leaf's dtype. It is never broadcast, and no integer is rounded or wrapped."""
+    """Returns the value in the leaf's dtype.
+
+    It raises where it would have to broadcast, or round or wrap an integer.
+    """
     array = shaped(leaf.name, value, shape)
     if array.dtype == leaf.dtype:
         return array
@@ -42,7 +46,10 @@ def all_finite(array: Array) -> bool:
 
 
 def is_omitted(observation: Any, terminated: bool) -> bool:
-    """Whether a final observation is None. That is allowed after a termination, where its value is 0 anyway."""
+    """Returns whether a final observation is None.
+
+    That is allowed only after a termination, which needs no bootstrap.
+    """
     if observation is None and not terminated:
         raise SpaceViolation(
             "the observation is None after a truncation, but its value is needed to bootstrap. "
@@ -52,13 +59,13 @@ def is_omitted(observation: Any, terminated: bool) -> bool:
 
 
 class ObservationReader:
-    """Fills the columns of `leaves`, and `mask` if the agent has one."""
+    """Copies observations into one column for each leaf, and action masks into the column `mask`."""
 
     def __init__(self, spec: AgentSpec, leaves: Sequence[Leaf] | None = None) -> None:
         self.spec = spec
         self.leaves = spec.observation_leaves if leaves is None else leaves
         self.casts: dict[str, tuple[np.dtype[Any], np.dtype[Any]]] = {}
-        """The found and the declared dtype of each leaf that had to be converted."""
+        """The actual and the declared dtype of each leaf that had to be converted."""
         self._masks = MaskReader(spec) if spec.mask else None
         self._plan = [(leaf, leaf.name, leaf.path, leaf.shape, leaf.dtype) for leaf in self.leaves]
         self._floats = [leaf.name for leaf in self.leaves if leaf.dtype.kind == "f"]
@@ -82,7 +89,7 @@ class ObservationReader:
             self.write_mask(columns, row, observation, info, final)
 
     def repeat(self, columns: Arrays, row: int, earlier: Arrays, earlier_row: int) -> None:
-        """Fills a final row that came without an observation from the agent's row before."""
+        """Fills a final row that came without an observation by copying the agent's previous row."""
         for name in (*(leaf.name for leaf in self.leaves), *(["mask"] if self._masks else [])):
             columns[name][row] = earlier[name][earlier_row]
 
@@ -101,7 +108,7 @@ class ObservationReader:
             raise SpaceViolation("the action mask is missing: info needs the key 'action_mask'")
 
     def check(self, columns: Arrays, final: bool = False) -> None:
-        """The checks that are cheaper on a whole batch."""
+        """Runs the checks that are cheaper on a whole batch: finite floats, discrete ranges and usable masks."""
         for name in self._floats:
             if not all_finite(columns[name]):
                 row, *position = np.argwhere(~np.isfinite(columns[name]))[0].tolist()
@@ -115,7 +122,7 @@ class ObservationReader:
             self._masks.check(columns["mask"])
 
     def read(self, observation: Any, info: Any, final: bool = False) -> Arrays:
-        """One checked row."""
+        """Returns one observation as checked columns of a single row."""
         columns = self.allocate(1)
         self.write(columns, 0, observation, info, final)
         self.check(columns, final)

@@ -1,4 +1,4 @@
-"""The spaces of one kind of agent, and where its action mask is found."""
+"""The spaces of an agent group, and where its action mask is found."""
 
 import math
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ StoredSpace = Annotated[
 
 
 class SpaceViolation(Exception):
-    """A value breaks its space. The caller knows whose it is; `row` says which of a batch."""
+    """An env's value does not fit its space. `row` is its place in the batch, and the caller adds the env's name."""
 
     def __init__(self, message: str, row: int | None = None) -> None:
         super().__init__(message)
@@ -52,11 +52,13 @@ def _find_mask(space: Space) -> Path | None:
 
 
 class AgentSpec(Settings):
+    """An agent's observation and action spaces, and where its action mask comes from."""
+
     observation_space: StoredSpace
     action_space: StoredSpace
     mask: Literal["observation", "info", "method"] | None = None
     state_space: StoredSpace | None = None
-    """What a central critic sees of the whole world."""
+    """The space of the global state, which a central critic sees."""
     columns: Columns | None = None
     """The columns that fill the spaces, for a policy that learned from a table."""
 
@@ -78,7 +80,7 @@ class AgentSpec(Settings):
         return self._with(columns=columns)
 
     def _with(self, **changes: Any) -> "AgentSpec":
-        # A copy would keep the cached properties.
+        # `model_copy` would keep the cached properties, which may no longer be right.
         return AgentSpec(**{name: getattr(self, name) for name in type(self).model_fields} | changes)
 
     @cached_property
@@ -87,7 +89,7 @@ class AgentSpec(Settings):
 
     @cached_property
     def observation_leaves(self) -> list[Leaf]:
-        """Without the mask, and sorted, so that the order of a Dict's keys never matters."""
+        """The observation's leaves without the action mask, sorted so that the order of a Dict's keys never matters."""
         mask = self.mask_path
         found = leaves(self.observation_space, "observation")
         return sorted((it for it in found if not mask or it.path[: len(mask)] != mask), key=lambda leaf: leaf.name)
@@ -102,11 +104,11 @@ class AgentSpec(Settings):
 
     @cached_property
     def mask_size(self) -> int:
-        """A flat mask has one slot for each value of each discrete element of the action, in the space's order."""
+        """The length of a flat mask, which has one entry for each value of each discrete action element, in order."""
         return sum(int(found[1].sum()) for leaf in self.action_leaves if (found := choices(leaf.space)))
 
     def observation_from(self, columns: Arrays) -> Any:
-        """Nested as the env gave it, from the columns of one row or of many."""
+        """Rebuilds the observation, nested as the env gave it, from the columns of one row or of many."""
         known, start = dict(columns), 0
         for leaf in leaves(self.observation_space, "observation"):
             if leaf.name not in known:
@@ -115,7 +117,10 @@ class AgentSpec(Settings):
         return nest(self.observation_space, "observation", known.__getitem__)
 
     def difference(self, other: "AgentSpec") -> str | None:
-        """Why a policy for this spec cannot act for `other`, if it cannot. Observation bounds may differ."""
+        """Returns why a policy for this spec cannot act for `other`, or None if it can.
+
+        Observation bounds may differ.
+        """
         my_words, their_words = (spec.columns.words if spec.columns else {} for spec in (self, other))
         if list(my_words.values()) != list(their_words.values()):
             if their_words:
