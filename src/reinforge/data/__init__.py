@@ -1,1 +1,1 @@
-"""Experience as a table of linked rows, in a replay buffer or read from a dataset."""
+"""Stores experience as a table of linked rows: in a rollout, in a replay buffer, or read from a dataset."""

@@ -1,4 +1,4 @@
-"""The cells of a CSV or Parquet file, in batches, as numbers or with an error that names the row."""
+"""Reads the cells of a CSV or Parquet file in batches, as numbers, with errors that name the row at fault."""
 
 import bisect
 import csv
@@ -28,7 +28,7 @@ _DELIMITERS = ",;\t| "
 
 
 def matching(patterns: Sequence[str], names: Sequence[str]) -> list[list[str]]:
-    """A name as it stands, or else a pattern in any case."""
+    """Returns the names that each pattern matches. An exact name wins; otherwise case is ignored."""
     return [
         [it] if it in names else [name for name in names if fnmatchcase(name.lower(), it.lower())] for it in patterns
     ]
@@ -40,12 +40,12 @@ def _split(line: str, delimiter: str) -> list[str]:
     try:
         return [cell.strip() for cell in next(cells, [])]
     except csv.Error:
-        # With the wrong separator, a long line is one cell beyond the reader's limit.
+        # With the wrong separator, a long line becomes one cell that exceeds the csv module's size limit.
         return []
 
 
 def _unmarked(names: list[str], landmarks: Sequence[str]) -> list[str]:
-    """Without the `# ` that np.savetxt puts before the first name, unless a setting spells it so."""
+    """Removes the `# ` that np.savetxt puts before the first column name, unless a setting spells the name that way."""
     bare = [name.lstrip("# ") for name in names]
     return [
         new if new not in ("", old) and new not in names and not any(matching(landmarks, [old])) else old
@@ -54,10 +54,16 @@ def _unmarked(names: list[str], landmarks: Sequence[str]) -> list[str]:
 
 
 class Cells:
-    """Rows are numbered as a spreadsheet shows them: from 1, with titles and the header counted."""
+    """A reader of one CSV or Parquet file.
+
+    Rows are numbered as a spreadsheet shows them: from 1, counting any title lines and the header.
+    """
 
     def __init__(self, path: Path, landmarks: Sequence[str], decimal: str | None) -> None:
-        """A CSV file's header is the first of its lines that have the most `landmarks` as columns."""
+        """Opens the file.
+
+        A CSV file's header is the first line that has the most of the column names in `landmarks`.
+        """
         self.path, self._decimal, self._grouping = path, decimal, decimal is not None
         self._header_row, self._delimiter, self._commented = 0, "", False
         with self._reading():
@@ -85,7 +91,8 @@ class Cells:
         return io.TextIOWrapper(pa.input_stream(self.path), "utf-8-sig", "replace", newline="")
 
     def _find_header(self, lines: list[str], landmarks: Sequence[str]) -> None:
-        # Sniffers go by the shape of the rows, and so take a title for the header. The columns' names are surer.
+        # CSV sniffers go by the shape of the rows, and so mistake a title for the header. Column names are more
+        # reliable.
         def reading(row: int, delimiter: str) -> list[str]:
             line = lines[row].removeprefix("#") if delimiter == " " else lines[row]
             return _unmarked(_split(line, delimiter), landmarks)
@@ -111,7 +118,10 @@ class Cells:
             self._delimiter = next(fitting, self._delimiter)
 
     def batches(self, names: Sequence[str], optional: Sequence[str] = ()) -> Iterator[tuple[Any, Array]]:
-        """These columns, without the empty rows, and each row's number. Nothing in `optional` ones is an error."""
+        """Yields batches of the named columns, without empty rows, together with each row's number.
+
+        Columns in `optional` are read too, but nothing in them causes an error.
+        """
         last, names, skipped = self._header_row, list(dict.fromkeys(names)), list[int]()
         optional = [it for it in optional if it not in names and self.names.count(it) == 1]
         with self._reading():
@@ -139,7 +149,8 @@ class Cells:
             comment = self._commented and row.text.startswith("#")
             return "error" if row.text.strip(_DELIMITERS) and not comment else "skip"
 
-        # The other columns tell an empty row from one with empty cells. They may be in any encoding, and have any name.
+        # Unused columns are read too, to tell an empty row from one whose wanted cells are empty. They are read as
+        # bytes under made-up names, since they may have any encoding and any name.
         needed, named = set(names), {*names, *optional}
         types = {
             it if it in named else f"\n{at}": pa.string() if it in needed else pa.binary()
@@ -155,7 +166,11 @@ class Cells:
 
     @contextmanager
     def _source(self) -> Iterator[Path]:
-        """Arrow takes each space for a separator, so columns that are aligned with spaces go through a copy."""
+        """Yields the file for Arrow to read.
+
+        Arrow takes every space for a separator, so a file whose columns are aligned with spaces is first rewritten to a
+        temporary copy.
+        """
         if self._delimiter != " ":
             yield self.path
             return
@@ -182,11 +197,11 @@ class Cells:
         return column
 
     def floats(self, column: Any, decimal: str | None = None) -> Array | None:
-        """None unless every cell is a number or empty."""
+        """Returns the column as floats, or None unless every cell is a number or empty."""
         if not is_text(column):
             return notation.floats(column)
         decimal = decimal or self._decimal or "."
-        # Most columns hold nothing but plain numbers, which the first cell tells cheaply.
+        # Most columns hold only plain numbers, and the first cell is a cheap test of that.
         if (
             decimal == "."
             and notation.floats(column[:1]) is not None
@@ -199,14 +214,14 @@ class Cells:
         return notation.floats(notation.plain(notation.without_typography(column, decimal, self._grouping), decimal))
 
     def count_numbers(self, column: Any, decimal: str | None = None) -> int:
-        """How many cells come before the first that is no number."""
+        """Returns how many cells come before the first one that is not a number."""
         return bisect.bisect(range(len(column)), False, key=lambda at: self.floats(column[: at + 1], decimal) is None)
 
     def numbers(self, batch: Any, name: str, rows: Array) -> Array:
-        """[rows, values]. A column of lists gives several values."""
+        """Returns a column as numbers of shape [rows, values]. A column of lists gives several values in each row."""
         column, decimal = self.present(batch, name, rows), self._decimal
         if is_text(column) and re.match(notation.LIST, column[0].as_py()):
-            # Programs print lists with dots, whatever the rest of the file has.
+            # Programs print lists with decimal points, whatever mark the rest of the file uses.
             text, column, decimal = column, notation.as_lists(column), "."
             if column.null_count:
                 at = pc.index(column.is_null(), True).as_py()

@@ -14,11 +14,17 @@ from reinforge.data.table import Table, link
 _CHUNK_BYTES = 1 << 24
 
 Tell = Callable[[int, str], None]
-"""Takes a logging level and a remark on the data. INFO describes it, and DEBUG is a doubt too small for a warning."""
+"""A callback that takes a logging level and a remark on the data.
+
+INFO describes the data, and DEBUG is for a doubt that is too small for a warning.
+"""
 
 
 class DiskColumns:
-    """Its files have no names, so they vanish with the last array that maps them."""
+    """Columns that are appended to temporary files.
+
+    The files have no names, so they vanish with the last array that maps them.
+    """
 
     def __init__(self) -> None:
         self._files: dict[str, tuple[IO[bytes], np.dtype[np.generic], tuple[int, ...]]] = {}
@@ -53,20 +59,23 @@ def mapped_like(example: Array, rows: int) -> Array:
 
 
 def chunks(rows: Array, columns: Arrays) -> Iterator[Array]:
-    """The rows in pieces that are comfortable to hold in memory."""
+    """Splits the row indices into pieces whose data fits comfortably in memory."""
     size = max(_CHUNK_BYTES // sum(column[:1].nbytes for column in columns.values()), 1)
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 class Dataset(NamedTuple):
-    """Linked rows with observations and actions as the env knows them."""
+    """A table of linked rows with the agent's spaces. Observations and actions are in the env's own form."""
 
     agent: AgentSpec
     table: Table
 
 
 def linked(columns: Arrays) -> Table:
-    """From rows with `stream`, `terminated` and `earned`, the reward that followed each row's action."""
+    """Builds a linked table from the columns `stream`, `terminated` and `earned`.
+
+    `earned` is the reward that followed a row's action. It moves to the `reward` column of the next row.
+    """
     earned, table = columns.pop("earned"), Table(columns)
     table["next"] = link(table["stream"])
     rows = np.flatnonzero(table.trainable)
@@ -78,12 +87,12 @@ def linked(columns: Arrays) -> Table:
 
 
 def outside(leaf: Leaf, values: Array) -> Array:
-    """For each row, whether its value is no member of the leaf's space."""
+    """Returns, for each row, whether its value lies outside the leaf's space."""
     if found := choices(leaf.space):
         low, high = found[0], found[0] + found[1] - 1
     else:
         low, high = (getattr(leaf.space, end).astype(np.float64) for end in ("low", "high"))
-    # Text holds a float32 bound only roughly.
+    # A float32 bound that was written as text may be slightly off.
     slack = 1e-6 * np.maximum(np.abs(values), 1) * (leaf.dtype.kind == "f")
     wrong = ~np.isfinite(values) | (values < low - slack) | (values > high + slack)
     if leaf.dtype.kind != "f":
@@ -94,7 +103,7 @@ def outside(leaf: Leaf, values: Array) -> Array:
 
 
 def check_actions(agent: AgentSpec, columns: Arrays, rows: Array, where: Callable[[int], str]) -> None:
-    """Each of these rows' actions is in its space, and legal by its mask."""
+    """Raises unless the action in each of these rows is in its space and allowed by its mask."""
     for part in chunks(rows, columns):
         slot, masks = 0, columns["mask"][part] if agent.mask else None
         for leaf in agent.action_leaves:

@@ -1,4 +1,4 @@
-"""Which rows of a table form an episode, and in which order."""
+"""Works out which rows of a table form an episode, and in which order."""
 
 from collections.abc import Callable, Sequence
 from logging import DEBUG, INFO, WARNING
@@ -15,7 +15,10 @@ _SECONDS_A_DAY = 86_400
 
 
 def by_label(labels: Array, files: Array, ends: Array, timed: bool, paths: Sequence[str], tell: Tell) -> Array:
-    """Each row's episode. Files may each number their episodes from the start, or be pieces of one log."""
+    """Returns each row's episode, from its episode label.
+
+    Several files may each number their episodes from the start, or may be pieces of one log.
+    """
     streams, latest, count = np.empty(len(labels), np.int64), np.full(labels.max() + 1, -1), 0
     ended = np.zeros(len(latest), np.bool_)
     starts = np.searchsorted(files, np.arange(len(paths) + 1))
@@ -23,7 +26,7 @@ def by_label(labels: Array, files: Array, ends: Array, timed: bool, paths: Seque
         rows = slice(starts[index], starts[index + 1])
         own, ending = np.unique(labels[rows]), labels[rows][ends[rows]]
         if len(shared := own[latest[own] >= 0]):
-            # With a time, the file that holds an episode's end may be listed first.
+            # With a time column, the file that holds an episode's end may be listed before the one with its start.
             if ended[np.intersect1d(shared, ending) if timed else shared].any():
                 tell(INFO, f"{path} uses the labels of finished episodes again, so its episodes are new ones.")
             elif labels[starts[index - 1]] in shared:
@@ -38,7 +41,7 @@ def by_label(labels: Array, files: Array, ends: Array, timed: bool, paths: Seque
 
 
 def by_ends(over: Array, files: Array, paths: Sequence[str], tell: Tell) -> Array:
-    """Each row's episode, where one starts after each end and with each file."""
+    """Returns each row's episode, where a new one starts after each end and with each file."""
     over, lasts = over.copy(), np.flatnonzero(np.diff(files))
     for last in lasts[~over[lasts]]:
         problem = f"{paths[files[last]]} stops within an episode, which is taken as cut short."
@@ -48,7 +51,10 @@ def by_ends(over: Array, files: Array, paths: Sequence[str], tell: Tell) -> Arra
 
 
 def in_time(times: Array, groups: Array, name: str, where: Where) -> Array:
-    """The order of the rows: by group, then by time. `times` has a column for each way to read the dates."""
+    """Returns the order that sorts the rows by group, then by time.
+
+    `times` has one column for each way to read the dates.
+    """
     possible = [it for it in times.T if not np.isnan(it).any()]
     advice = "Write the dates with the year first, as in 2024-01-31."
     if not possible:
@@ -72,7 +78,7 @@ def in_time(times: Array, groups: Array, name: str, where: Where) -> Array:
 
 
 def warn_if_backwards(name: str, times: Array, following: Array, where: Where, tell: Tell) -> None:
-    """For a column that looks like a time, in a table whose rows are taken in the file's order."""
+    """Warns if a column that looks like a time runs backwards, in a table that is taken in the file's order."""
     rows = np.flatnonzero(following >= 0)
     changes = [it[following[rows]] - it[rows] for it in times.T if not np.isnan(it).all()]
     # Dates with several readings are judged by the one under which they are most in order.
@@ -88,12 +94,12 @@ def warn_if_backwards(name: str, times: Array, following: Array, where: Where, t
 
 
 def warn_if_wrapping(name: str, times: Array, groups: Array, files: Array, where: Where, tell: Tell) -> None:
-    """For a time such as 23:30 or an hour, which starts anew within an episode whose rows were in order."""
+    """Warns if a time of day, such as 23:30, wraps around within an episode whose rows were already in order."""
     order = np.argsort(groups, kind="stable")
     together = (np.diff(groups[order]) == 0) & (np.diff(files[order]) == 0)
     changes = np.where(together, np.diff(times[order]), 0)
     against = changes * np.sign(changes).sum() < 0
-    # Shuffled rows also take small steps against the flow, and a full date never starts anew.
+    # Only large jumps count, since shuffled rows also take small steps backwards. A full date never wraps around.
     if against.any() and times.max() < _SECONDS_A_DAY and (abs(changes[against]) > np.ptp(times) / 2).all():
         problem = f"{where(int(order[against.argmax() + 1]))}: '{name}' seems to start anew, as at midnight"
         tell(WARNING, f"{problem}, and sorting by it then tears the episode apart. Give dataset.time the whole date.")

@@ -1,4 +1,4 @@
-"""Which columns of a table hold what: their names in each file, their sizes, and their words."""
+"""Works out which columns of a table hold what: their names in each file, their sizes and their categories."""
 
 import math
 import re
@@ -33,12 +33,15 @@ def _patterns(settings: DatasetSettings, setting: str) -> list[str]:
 
 
 class Sheet:
-    """One file, and its columns for each setting that names some."""
+    """One file of a dataset, with the names of the columns that each dataset setting selects in it."""
 
     def __init__(
         self, path: str, settings: DatasetSettings, agent: AgentSpec | None, before: Columns | None, tell: Tell
     ) -> None:
-        """`agent` has the spaces, if they are known, and `before` the columns that these must correspond to."""
+        """Opens the file and selects its columns.
+
+        `agent` gives the spaces, if they are known. `before` gives earlier columns that this file's must correspond to.
+        """
         given = {setting: patterns for setting in _SETTINGS if (patterns := _patterns(settings, setting))}
         landmarks = [it for patterns in given.values() for it in patterns]
         landmarks += [before.observation[0].name, before.action[0].name] if before else []
@@ -75,7 +78,10 @@ class Sheet:
         earlier: Sequence[Column],
         given: dict[str, list[str]],
     ) -> list[str]:
-        """Where a setting is left out: the columns that a policy learned from, or those named after the env's keys."""
+        """Returns the columns for a setting left at its default.
+
+        They are the columns that a policy learned from, or else those named after the env's keys.
+        """
         if earlier:
             same = [naming.same_name(it.name, self.cells.names) for it in earlier]
             return [] if None in same or set(same) <= set(found) else [name for name in same if name]
@@ -96,14 +102,17 @@ class Sheet:
             raise DatasetError(f"{path}: the column '{likely[0]}' seems to end episodes too. Name it as dataset.cut.")
         if len(time := self.names.get("time", [])) > 1:
             raise DatasetError(f"dataset.time: should name one column, but matches {', '.join(time)}.")
-        # The time may also be observed.
+        # The time column may also be part of the observation.
         used = [name for setting, names in self.names.items() if setting != "time" for name in names]
         if twice := [name for name in self.used if used.count(name) > 1 or header.count(name) > 1]:
             raise DatasetError(f"{path}: the column '{twice[0]}' is there twice, or two settings name it.")
 
 
 def _collect_words(cells: Cells, name: str, batch: Any, rows: Array, known: dict[str, str]) -> None:
-    """Adds the batch's words to `known`, each under what is left of it without case, width and a final period."""
+    """Adds the batch's words to `known`, and raises for a number or for two spellings of one word.
+
+    Each word's key ignores case, character width and a final period.
+    """
     column = cells.present(batch, name, rows).cast("string")
     for word in column.unique().to_pylist():
         plain = " ".join(unicodedata.normalize("NFKC", word).casefold().removesuffix(".").split())
@@ -120,7 +129,7 @@ def _collect_words(cells: Cells, name: str, batch: Any, rows: Array, known: dict
 
 
 def _vocabularies(sheets: Sequence[Sheet], worded: list[tuple[str, int]]) -> dict[tuple[str, int], tuple[str, ...]]:
-    """Sorted, so that the order of rows and files never matters."""
+    """Returns the words of each categorical column, sorted so that the order of rows and files never matters."""
     found: dict[tuple[str, int], dict[str, str]] = {key: {} for key in worded}
     for sheet in sheets if worded else ():
         names = {key: sheet.names[key[0]][key[1]] for key in worded}
@@ -131,14 +140,14 @@ def _vocabularies(sheets: Sequence[Sheet], worded: list[tuple[str, int]]) -> dic
 
 
 def _measure(sheet: Sheet, setting: str, name: str) -> Column | None:
-    """None for a column of words."""
+    """Returns the column with its size, or None if it holds words."""
     if setting != "mask" and notation.holds_words(sheet.head.column(name)):
         return None
     return Column(name=name, size=sheet.cells.numbers(sheet.head[:1], name, sheet.head_rows[:1]).shape[1])
 
 
 def _first_columns(sheet: Sheet, agent: AgentSpec | None, tell: Tell) -> tuple[Columns, list[tuple[str, int]]]:
-    """The columns in their final order, and the places of those whose words are still to be collected."""
+    """Returns the columns in their final order, and the positions of those whose words are still to be collected."""
     found, worded = {}, []
     for setting in _INPUTS:
         columns = []
@@ -164,7 +173,7 @@ def _reorder(sheets: Sequence[Sheet], setting: str, old: Sequence[Column], new: 
 
 
 def _same_names(sheet: Sheet, first: Sheet) -> None:
-    """The files of one dataset agree in their names, so a column that differs is a mistake and not a renaming."""
+    """Raises if a file lacks a column of the first file. Within one dataset that is a mistake, not a renaming."""
     for setting in _INPUTS:
         for name in first.names.get(setting, ()):
             if naming.same_name(name, sheet.names[setting]) is None:
@@ -172,7 +181,7 @@ def _same_names(sheet: Sheet, first: Sheet) -> None:
 
 
 def lay_out(settings: DatasetSettings, agent: AgentSpec | None, tell: Tell) -> tuple[list[Sheet], Columns]:
-    """The files, whose names for each setting then correspond one to one to the columns."""
+    """Returns the dataset's files and its columns. Each file's selected names match the columns one to one."""
     before = agent.columns if agent else None
     first = Sheet(settings.path[0], settings, agent, before, tell)
     worded: list[tuple[str, int]] = []

@@ -1,4 +1,4 @@
-"""Tables of logged steps as a dataset. A row is an observation, the action taken on it, and what followed."""
+"""Reads tables of logged steps as a dataset. A row holds an observation, the action taken, and what followed."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _CLOCK = "clock/"
 
 
 def _split(flat: Array, parts: Sequence[Leaf]) -> Arrays:
-    """The values fill the leaves in order."""
+    """Splits rows of flat values among the leaves, in order."""
     ends = np.cumsum([math.prod(leaf.shape) for leaf in parts])
     return {it.name: part.reshape(-1, *it.shape) for it, part in zip(parts, np.split(flat, ends[:-1], 1), strict=True)}
 
@@ -44,7 +44,7 @@ def _infer_actions(actions: Array) -> Space:
 
 
 def _observation_space(columns: Sequence[Column]) -> Space:
-    """One vector, or with words one entry for each column."""
+    """Returns one Box for all columns, or a Dict with an entry for each column if any of them holds words."""
     if not any(it.words for it in columns):
         return spaces.Box(-np.inf, np.inf, (sum(it.size for it in columns),))
     return spaces.Dict(
@@ -53,7 +53,7 @@ def _observation_space(columns: Sequence[Column]) -> Space:
 
 
 def _values(sheet: Sheet, name: str, column: Column, batch: Any, rows: Array) -> Array:
-    """[rows, values], with each word as its index."""
+    """Returns a column as numbers of shape [rows, values], with each word replaced by its index."""
     if column.words:
         words = sheet.cells.present(batch, name, rows).cast(pa.string())
         distinct = words.dictionary_encode()
@@ -68,14 +68,18 @@ def _values(sheet: Sheet, name: str, column: Column, batch: Any, rows: Array) ->
 
 
 class _Reader:
+    """Reads all files of a table dataset into columns on disk, and links their rows into episodes."""
+
     def __init__(self, settings: DatasetSettings, known: AgentSpec | None, tell: Tell) -> None:
         self._settings, self._known, self._tell = settings, known, tell
         self._sheets, self._columns = lay_out(settings, known, tell)
-        self._seen = known.observation_space if known else _observation_space(self._columns.observation)
+        self._observation_space = known.observation_space if known else _observation_space(self._columns.observation)
         has_words = any(it.words for it in self._columns.observation)
-        self._leaves = known.observation_leaves if known and not has_words else leaves(self._seen, "observation")
+        self._leaves = (
+            known.observation_leaves if known and not has_words else leaves(self._observation_space, "observation")
+        )
         self._labels: dict[str, int] = {}
-        # Without `time`, the columns that look like one show whether the rows are in order.
+        # If `time` is not set, columns that look like a time are used to check that the rows are in order.
         head = self._sheets[0].head
         likely = [it for it in head.schema.names if times.looks_like_time(it, head.column(it))]
         self._clocks = [] if settings.time else likely
@@ -93,7 +97,7 @@ class _Reader:
     def _observations(self, sheet: Sheet, batch: Any, rows: Array) -> Arrays:
         columns = _split(self._read(sheet, "observation", batch, rows), self._leaves)
         for leaf in self._leaves:
-            # As when training online, a float may leave its bounds.
+            # Floats may leave their bounds, as they may when training online.
             if leaf.dtype.kind != "f" and (wrong := outside(leaf, columns[leaf.name])).any():
                 raise sheet.cells.fail(rows[wrong.argmax()], f"the {leaf.name} is outside {leaf.space}")
         return {leaf.name: columns[leaf.name].astype(leaf.dtype) for leaf in self._leaves}
@@ -152,13 +156,13 @@ class _Reader:
         agent = self._known
         if agent is None or self._settings.action_space:
             space = self._action_space(columns["flat_action"])
-            agent = AgentSpec.discover(self._seen, space, in_info="mask" in columns, has_method=False)
+            agent = AgentSpec.discover(self._observation_space, space, in_info="mask" in columns, has_method=False)
         if (given := columns["mask"].shape[1] if "mask" in columns else 0) != (
             wanted := agent.mask_size * bool(agent.mask)
         ):
             raise DatasetError(f"dataset.mask: gives {given} values a row, but the action mask has {wanted}.")
         before = self._known.columns if self._known else None
-        # The words' columns name the keys of the spaces, so they keep their first names.
+        # With categories, column names are the keys of the spaces, so the names that the policy learned are kept.
         return agent.with_columns(before if before and before.words else self._columns)
 
     def _place(self, columns: Arrays) -> episodes.Where:
@@ -166,16 +170,16 @@ class _Reader:
         return lambda at: f"{self._settings.path[files[at]]}, row {rows[at]}"
 
     def _in_episodes(self, disk_columns: DiskColumns) -> tuple[DiskColumns, Array]:
-        """The rows in the order of time within each episode, and each row's episode."""
+        """Returns the rows sorted by time within each episode, and each row's episode."""
         columns, time, paths = disk_columns.columns(), self._settings.time, self._settings.path
-        # Without labels, the ends tell episodes apart only once each file's rows are in order.
+        # Without episode labels, the end flags separate episodes only after each file's rows are in order.
         groups = columns["file"]
         if labelled := "stream" in columns:
             groups = episodes.by_label(columns["stream"], groups, columns["ends"], bool(time), paths, self._tell)
         if time:
-            moments, where = columns.pop("time"), self._place(columns)
-            order, disk_columns = episodes.in_time(moments, groups, time, where), DiskColumns()
-            episodes.warn_if_wrapping(time, moments[:, 0], groups, columns["file"], where, self._tell)
+            timestamps, where = columns.pop("time"), self._place(columns)
+            order, disk_columns = episodes.in_time(timestamps, groups, time, where), DiskColumns()
+            episodes.warn_if_wrapping(time, timestamps[:, 0], groups, columns["file"], where, self._tell)
             for rows in chunks(order, columns):
                 disk_columns.append({name: column[rows] for name, column in columns.items()})
             columns, groups = disk_columns.columns(), groups[order]
@@ -196,7 +200,8 @@ class _Reader:
         if len(early := np.flatnonzero(columns["ends"] & (following >= 0))):
             advice = "" if self._settings.time else " If the rows are not in the order of time, set dataset.time."
             raise DatasetError(f"{where(following[early[0]])}: its episode has already ended.{advice}")
-        # A termination needs no final observation, so its row is repeated. Any other last step has no known outcome.
+        # A termination needs no final observation, so a copy of its row serves as the final row. Any other last step
+        # has no known outcome.
         repeated = np.flatnonzero(columns["ends"] if self._settings.end is not None else following < 0)
         for rows in chunks(repeated, columns):
             disk_columns.append({name: column[rows] for name, column in columns.items()})
@@ -214,7 +219,7 @@ class _Reader:
 
 
 def read_log(settings: DatasetSettings, known: AgentSpec | None, tell: Tell) -> Dataset:
-    """The spaces of an env or of an earlier policy, if they are known, say what the columns mean."""
+    """Reads a table dataset. `known` has the spaces of an env or an earlier policy, which say what the columns mean."""
     try:
         return _Reader(settings, known, tell).read()
     except pa.ArrowException as error:

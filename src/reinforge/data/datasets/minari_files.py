@@ -1,4 +1,4 @@
-"""Reading and writing Minari datasets, through Minari."""
+"""Reads and writes Minari datasets with the Minari library."""
 
 import json
 import re
@@ -21,7 +21,7 @@ from reinforge.core.limits import require_room
 from reinforge.core.spaces import Arrays, Simplex, nest
 from reinforge.data.datasets.disk import Dataset, DiskColumns, check_actions, linked
 
-# Minari stores a Simplex as a Box, and every Discrete as int64.
+# The exact spaces are stored under this key, since Minari stores a Simplex as a Box and every Discrete as int64.
 _SPEC_KEY = "reinforge_spaces"
 # A generous bound on what HDF5 adds to each array.
 _BYTES_FOR_METADATA = 2**14
@@ -76,7 +76,11 @@ def _masks(agent: AgentSpec, episode: Mapping[str, Any], rows: int) -> np.ndarra
 
 
 def _rows(agent: AgentSpec, reader: ObservationReader, episode: Mapping[str, Any]) -> Arrays:
-    """Where the final observation is missing, a termination needs none, and any other last step is dropped."""
+    """Converts one Minari episode into rows.
+
+    If the final observation is missing, the last step is kept after a termination, which needs none, and is dropped
+    otherwise.
+    """
     steps, terminated = len(episode["rewards"]), bool(np.any(episode["terminations"][-1:]))
     seen = len(pick(episode["observations"], reader.leaves[0].path))
     if seen not in (steps, steps + 1):
@@ -137,7 +141,7 @@ def read_minari(names: Sequence[str], agents: Sequence[str] | None = None) -> Da
 
 
 class MinariWriter:
-    """Writes `folder/data`, which gets that name only once it is whole."""
+    """Writes a Minari dataset to `folder/data`. The folder gets that name only once it is complete."""
 
     def __init__(self, folder: Path, agent: AgentSpec, data_format: str) -> None:
         self._minari, self._folder, self._agent = need("minari", "offline", "recording"), folder, agent
@@ -153,7 +157,7 @@ class MinariWriter:
         self._bytes = 0
 
     def add(self, name: str, seen: Arrays, actions: Arrays, terminated: bool) -> None:
-        """One life: its rows, the final one included, and the action leaves of all but that."""
+        """Adds one agent's trajectory. `seen` includes the final row, so `actions` has one row fewer."""
         agent, ends = self._agent, np.arange(1, len(seen["reward"])) == len(seen["reward"]) - 1
         typed = {leaf.name: actions[leaf.name].astype(leaf.dtype) for leaf in agent.action_leaves}
         buffer = self._minari.data_collector.EpisodeBuffer(

@@ -1,4 +1,4 @@
-"""Puts a table's columns in order by their names: those of a space's keys, or those that a policy learned from."""
+"""Orders a table's columns by matching their names to a space's keys, or to the columns a policy learned from."""
 
 import math
 import re
@@ -13,13 +13,13 @@ from reinforge.data.datasets.disk import Tell
 
 
 def same_name(name: str, among: Sequence[str]) -> str | None:
-    """The name as it stands, or else the only one that differs from it just in case and punctuation."""
+    """Returns the name if it is there, or else the only one that differs just in case and punctuation, or None."""
     alike = [name] if name in among else [it for it in among if parts_of(it) == parts_of(name) != []]
     return alike[0] if len(alike) == 1 else None
 
 
 def by_keys(columns: list[Column], leaves: Sequence[Leaf], setting: str, tell: Tell) -> list[Column]:
-    """In the order in which they fill the leaves."""
+    """Returns the columns in the order in which they fill the leaves of the env's space."""
     sizes = [math.prod(leaf.shape) for leaf in leaves]
     if (total := sum(it.size for it in columns)) != sum(sizes):
         raise DatasetError(f"dataset.{setting}: gives {total} values a row, but the env's space has {sum(sizes)}.")
@@ -28,7 +28,7 @@ def by_keys(columns: list[Column], leaves: Sequence[Leaf], setting: str, tell: T
     if ordered := in_key_order(columns, leaves, setting):
         return ordered
     keys = ", ".join(f"{leaf.name.partition('/')[2]} ({size})" for leaf, size in zip(leaves, sizes, strict=True))
-    # `obs_0` is no evidence, even where a key is called `obs`.
+    # A name like `obs_0` is too generic to count as misplaced, even if a key is called `obs`.
     if wrong := [
         name for name, it in misplaced(columns, leaves, setting).items() if it.path[-1] not in PREFIXES[setting]
     ]:
@@ -43,7 +43,7 @@ def by_keys(columns: list[Column], leaves: Sequence[Leaf], setting: str, tell: T
 
 
 def as_before(names: list[str], before: Sequence[Column], setting: str, tell: Tell) -> list[str]:
-    """In the order of the columns that a policy learned from."""
+    """Returns the names in the order of the columns that a policy learned from."""
     found, learned = [same_name(it.name, names) for it in before], ", ".join(it.name for it in before)
     if None not in found:
         if extra := [name for name in names if name not in found]:
@@ -59,7 +59,7 @@ def as_before(names: list[str], before: Sequence[Column], setting: str, tell: Te
 
 
 def by_words(masks: list[Column], words: Sequence[str]) -> list[Column]:
-    """The columns of an action mask, such as `can_heat` and `can_idle`, in the order of the action's words."""
+    """Sorts the columns of an action mask, such as `can_heat` and `can_idle`, into the order of the action's words."""
 
     def word_of(column: Column) -> str:
         padded = f" {' '.join(parts_of(column.name))} "
@@ -71,7 +71,10 @@ def by_words(masks: list[Column], words: Sequence[str]) -> list[Column]:
 
 
 def warn_if_misnumbered(names: Sequence[str], setting: str, tell: Tell) -> None:
-    """For the matches of a pattern, which keep the file's order, though `obs_10` may stand before `obs_2` there."""
+    """Warns if numbered columns are out of order, as when `obs_10` comes before `obs_2`.
+
+    The columns that a pattern matches keep the order that they have in the file.
+    """
     numbered = [re.fullmatch(r"(\D*)(\d+)\D*", name) for name in names]
     if all(numbered) and len({it[1] for it in numbered if it}) == 1:
         numbers = [int(it[2]) for it in numbered if it]

@@ -1,4 +1,4 @@
-"""How a table's text writes numbers, lists and words."""
+"""Parses the numbers, lists and words in a table's text, in their various notations."""
 
 import difflib
 import re
@@ -18,7 +18,7 @@ _SIGN = "[-+\u2212\u2013]?"
 _DECIMAL_COMMA = rf"^{_SIGN}(0?,\d+|\d{{4,}},\d+|\d+,(\d{{1,2}}|\d{{4,}})|\d+,\d+[eE].*|\d+([^\d,]\d{{3}})+,\d+)$"
 _ONLY_GROUPING = "\u00a0\u202f\u2009'\u2019"
 NUMBER = rf"^{_SIGN}(\d+[.,]?\d*|[.,]\d+)([eE]{_SIGN}\d+)?$"
-# As Python, JSON, NumPy and PyTorch print them. `(5)` is no list, since accountants mean -5 by it.
+# A list as Python, JSON, NumPy or PyTorch prints it. `(5)` is not a list, since accountants mean -5 by it.
 LIST = r"(?s)^(\[.*\]|\(.*,.*\)|(array|tensor|np\.\w+)\(.*\))$"
 _AMOUNT = r"[\s$]-?\d+[.,]\d+$"
 _AROUND_VALUES = r"(dtype|device|grad_fn)=[^,)]*|(array|tensor|np\.\w+)\(|[\[\](),]"
@@ -29,13 +29,13 @@ def is_text(column: Any) -> bool:
 
 
 def count(columns: Sequence[Any], pattern: str) -> int:
-    # Arrow compiles the pattern in each call, which would add up over thousands of columns.
+    # The columns are joined because Arrow compiles the pattern in each call, and there may be thousands of them.
     texts = [it.cast(pa.large_string()) for it in columns if is_text(it)]
     return int(pc.sum(pc.match_substring_regex(pa.concat_arrays(texts), pattern)).as_py() or 0) if texts else 0
 
 
 def decimal_mark(columns: Sequence[Any], semicolons: bool) -> str | None:
-    """None if it cannot be told."""
+    """Returns the decimal mark that the columns use, or None if it is ambiguous."""
     if count(columns, _DECIMAL_COMMA):
         return ","
     if semicolons and (dotted := count(columns, rf"^{_SIGN}\d*\.\d*([eE].*)?$")):
@@ -44,7 +44,7 @@ def decimal_mark(columns: Sequence[Any], semicolons: bool) -> str | None:
 
 
 def _grouped(decimal: str, surely: bool) -> str:
-    """The pattern of numbers with grouped thousands. `1,250` alone may also be a fraction, so it is not sure."""
+    """Returns a pattern for numbers with grouped thousands. `surely` excludes `1,250`, which may be a decimal."""
     other, fraction = "," if decimal == "." else ".", rf"[{decimal}]\d+"
     groups = rf"([{other} {_ONLY_GROUPING}]\d{{3}})+"
     sure = rf"{groups}{fraction}|([{other}]\d{{3}}){{2,}}|([{_ONLY_GROUPING}]\d{{3}})+"
@@ -56,7 +56,7 @@ def groups_thousands(columns: Sequence[Any], decimal: str) -> bool:
 
 
 def plain(column: Any, decimal: str) -> Any:
-    """Numbers as Arrow reads them. A mark of the other kind stays, to be refused."""
+    """Rewrites numbers and truth values as Arrow reads them. A mark other than `decimal` makes the cell unreadable."""
     if decimal == ",":
         column = pc.replace_substring(pc.replace_substring(column, ".", "?"), ",", ".")
     words = pc.index_in(pc.utf8_lower(column), pa.array(list(TRUTH_VALUES)))
@@ -64,7 +64,7 @@ def plain(column: Any, decimal: str) -> Any:
 
 
 def without_typography(column: Any, decimal: str, grouping: bool) -> Any:
-    """With ASCII minus signs, and without the marks between thousands if the file is known to have them."""
+    """Replaces typographic minus signs, and removes thousands separators if the file is known to have them."""
     if grouping:
         bare = pc.replace_substring_regex(column, f"[{',' if decimal == '.' else '.'} {_ONLY_GROUPING}]", "")
         column = pc.if_else(pc.match_substring_regex(column, _grouped(decimal, surely=False)), bare, column)
@@ -72,7 +72,10 @@ def without_typography(column: Any, decimal: str, grouping: bool) -> Any:
 
 
 def as_lists(column: Any) -> Any:
-    """Lists of text. A cell is null if it is no list, or if its commas may be decimal marks, as in `[0,5 1,5]`."""
+    """Splits each cell into a list of strings.
+
+    A cell becomes null if it is not a list, or if its commas may be decimal marks, as in `[0,5 1,5]`.
+    """
     spaced_with_commas = pc.and_(*(pc.match_substring_regex(column, it) for it in (r"\d,\d", r"\d\s+[-+\d]")))
     good = pc.and_not(pc.match_substring_regex(column, LIST), spaced_with_commas)
     # Dropping the commas would hide a missing value.
@@ -89,7 +92,10 @@ def floats(column: Any) -> Array | None:
 
 
 def holds_words(column: Any) -> bool:
-    """Whether most cells start with a letter. Typos, missing values, and numbers with units make no categories."""
+    """Returns whether a column holds categories, which is when most of its cells start with a letter.
+
+    Missing values, misspelled truth values and amounts with a unit do not count.
+    """
     if not is_text(column) or floats(column) is not None:
         return False
     column = column.drop_null()

@@ -26,16 +26,16 @@ def _is_table(path: str) -> bool:
 
 
 class ActionSpace(Settings):
-    """What a table's action columns may hold: `n` choices from `start`, or numbers from `low` to `high`."""
+    """The action space of a table: `n` choices counted from `start`, or continuous values from `low` to `high`."""
 
     n: Count | None = None
-    """The number of choices in each action column."""
+    """The number of choices in each action column, for discrete actions."""
     start: int = 0
-    """The first of them."""
+    """The lowest choice, for discrete actions."""
     low: float | None = None
-    """For continuous actions: their lower bound."""
+    """The lower bound of continuous actions."""
     high: float | None = None
-    """Their upper bound."""
+    """The upper bound of continuous actions."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -54,30 +54,32 @@ class ActionSpace(Settings):
 
 
 class DatasetSettings(Settings):
+    """Where recorded experience is found, and which columns of a table hold what."""
+
     path: Names
-    """A Minari id or folder, or a CSV or Parquet file; or a list of either kind."""
+    """A Minari id or folder, or a CSV or Parquet file. A list may hold several Minari datasets or several files."""
     validation: float = Field(0.1, ge=0, lt=1)
-    """The share of episodes that is held out for the validation loss."""
+    """The fraction of episodes that is held out for the validation loss."""
     episode: str | None = "episode"
-    """A table's column that tells episodes apart. With null, one starts with each file and after each end."""
+    """The table column that labels each row's episode. If null, an episode starts with each file and after each end."""
     time: str | None = None
-    """A table's column of numbers or dates that orders an episode's rows. Default: the order in the file."""
+    """The table column of numbers or dates that orders an episode's rows. Default: the order in the file."""
     observation: Names = ("obs*",)
-    """A table's observation columns: names or patterns."""
+    """The table columns that form the observation, as names or as patterns with `*`."""
     action: Names = ("action",)
-    """A table's action columns."""
+    """The table columns that form the action, as names or as patterns with `*`."""
     reward: str | None = "reward"
-    """A table's column with the reward that followed the action. BC and GAIL take null."""
+    """The table column with the reward that followed the row's action. It may be null for BC and GAIL."""
     end: str | None = "terminated"
-    """A table's column that is true where the action ended the episode for good. With null, each last row did."""
+    """The table column that is true where the episode terminated. If null, every episode's last row counts as such."""
     cut: str | None = None
-    """A table's column that is true where the episode was cut short. It is needed only without `episode`."""
+    """The table column that is true where the episode was truncated. It applies only if `episode` is null."""
     agents: Names | None = None
-    """For a recording of several agents: names or patterns of those whose episodes are used. Default: all."""
+    """The agents whose episodes are used from a multi-agent Minari dataset, as names or patterns. Default: all."""
     mask: Names | None = None
-    """A table's columns with the action mask."""
+    """The table columns that form the action mask, with 1 or true for a legal action."""
     action_space: ActionSpace | None = None
-    """For a table without `env`. Default: the range of its actions, as choices if all are whole numbers."""
+    """The action space of a table that has no `env`. Default: the range of its actions, discrete if all are whole."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark in a table's text. Default: a comma if the first rows have one that cannot group thousands."""
 

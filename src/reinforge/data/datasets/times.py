@@ -1,4 +1,4 @@
-"""A column of numbers, dates or times of day, as values that can be ordered."""
+"""Converts a column of numbers, dates or times of day into values that can be sorted."""
 
 import re
 from datetime import UTC, datetime, timedelta, timezone
@@ -16,7 +16,7 @@ from reinforge.data.datasets.notation import is_text
 _START = datetime(1970, 1, 1, tzinfo=UTC)
 _IN_DIGITS = re.compile(r"(\d\d?)([./-])(\d\d?)\2(\d{4}|\d\d)(?:[ ,T]+(\d\d?:.*))?")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
-# dateutil finds a date in almost anything, so it gets only what has one reading.
+# dateutil finds a date in almost anything, so it is given only text that is unambiguous.
 _PLAIN = re.compile(rf"\d{{4}}[./-]\d\d?\b|\d\d?:\d\d|.*{_MONTH}.*\d{{4}}|\d\d?-{_MONTH}-\d\d\b", re.IGNORECASE)
 _TIME_WORDS = {"t", "time", "timestamp", "timestep", "date", "datetime", "step", "tick", "frame", "period"}
 _TIME_WORDS |= {"second", "minute", "hour", "day", "week", "month", "year"}
@@ -50,7 +50,7 @@ def _read(text: str | None) -> list[float]:
     if found := _IN_DIGITS.fullmatch(text or ""):
         first, mark, second, last, clock = found.groups()
         days = [_midnight(last, second, first), np.nan, np.nan]
-        # With dots, the day comes first everywhere.
+        # Dates that are written with dots have the day first in every country.
         if mark != ".":
             days[1:] = _midnight(last, first, second), _midnight(first, second, last) if len(last) == 2 else np.nan
         return [day + (_seconds(clock) if clock else 0) for day in days]
@@ -58,7 +58,7 @@ def _read(text: str | None) -> list[float]:
 
 
 def _from_arrow(column: Any) -> Array | None:
-    """Arrow's own types, and ISO 8601 text, which it reads much faster than Python."""
+    """Converts Arrow's time types and ISO 8601 text to seconds. Arrow reads these much faster than Python."""
     for kind in (pa.timestamp("ns"), pa.timestamp("ns", "UTC"), pa.duration("ns"), pa.time64("ns")):
         try:
             return np.asarray(column.cast(kind).cast(pa.int64()).to_numpy(zero_copy_only=False) / 1e9)
@@ -68,7 +68,10 @@ def _from_arrow(column: Any) -> Array | None:
 
 
 def readings(cells: Cells, column: Any) -> Array:
-    """[rows, 3]: each cell's time if the day, the month or the year is written first. NaN where it cannot be that."""
+    """Returns each cell's time under three readings: day first, month first and year first.
+
+    The shape is [rows, 3], with NaN where a cell cannot be read that way.
+    """
     values = None if pa.types.is_temporal(column.type) else cells.floats(column)
     if values is None and (values := _from_arrow(column)) is None:
         if not is_text(column):
@@ -77,14 +80,17 @@ def readings(cells: Cells, column: Any) -> Array:
             distinct = column.dictionary_encode(null_encoding="encode")
             found = np.array([_read(it) for it in distinct.dictionary.to_pylist()])
             return np.asarray(found[distinct.indices.to_numpy()])
-        # The column starts with numbers, so the first cell that is none is the one at fault.
+        # The column starts with numbers, so the first cell that is not a number is the one to report.
         good = cells.count_numbers(column)
         values = np.append(np.asarray(cells.floats(column[:good])), np.full(len(column) - good, np.nan))
     return np.stack([np.where(np.isfinite(values), values, np.nan)] * 3, 1)
 
 
 def looks_like_time(name: str, column: Any) -> bool:
-    """By its name, or by a date in its first cell. A countdown is meant to fall, so it is none."""
+    """Returns whether a column seems to be a time, by its name or by a date in its first cell.
+
+    A countdown does not count, since it is meant to fall.
+    """
     words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)}
     if words & _COUNTDOWN_WORDS:
         return False

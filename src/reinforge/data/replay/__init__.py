@@ -1,4 +1,4 @@
-"""Learning from stored rows: the ring, sampling, and the windows that losses see."""
+"""Experience replay: the buffer, the samplers, and the sequences that losses see."""
 
 from reinforge.data.replay.buffer import ReplayBuffer
 from reinforge.data.replay.sampling import PrioritizedSampler, UniformSampler

@@ -1,4 +1,4 @@
-"""A table with a capacity, whose newest rows replace its oldest."""
+"""The replay buffer: a table of fixed capacity, whose newest rows replace its oldest."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,9 +22,12 @@ def row_bytes(example: Arrays) -> int:
 
 
 class ReplayBuffer(Table):
-    """`example` has one row of each column to keep, and `filled_later` names those that an open row still lacks.
+    """A circular table of linked rows.
 
-    A row is older than its successor, so `next` never points at a row that was replaced.
+    `example` has one row of each column to keep. The last row of an unfinished trajectory is open: it is stored without
+    the columns in `filled_later`, such as its action, and the next rollout repeats it with them.
+
+    A row is always older than its successor, so `next` never points at a row that was overwritten.
     """
 
     def __init__(self, example: Arrays, filled_later: list[str], capacity: int) -> None:
@@ -34,8 +37,8 @@ class ReplayBuffer(Table):
         self._filled_later = filled_later
         self.capacity = capacity
         self.written = 0
-        """Rows ever stored."""
-        # For each stream that may go on: the count at which its open row was written, and that row's step.
+        """The number of rows stored so far, including those that were overwritten."""
+        # The open row of each unfinished trajectory: the value of `written` when it was stored, and its step.
         self._open: dict[int, tuple[int, int]] = {}
 
     def __len__(self) -> int:
@@ -45,13 +48,16 @@ class ReplayBuffer(Table):
     def trainable(self) -> Array:
         return self["next"][: len(self)] >= 0
 
-    def append(self, chunk: Table) -> Array:
-        """Stores a chunk, joining each row that repeats an open one to it. Returns where the chunk's rows went."""
-        if len(chunk) > self.capacity:
-            chunk = chunk.select(np.arange(len(chunk) - self.capacity, len(chunk)))
-        trainable = chunk.trainable
-        successors = chunk["next"][trainable]
-        serial = self._join(chunk, successors)
+    def append(self, rollout: Table) -> Array:
+        """Stores a rollout, and returns the index in the buffer of each of its rows.
+
+        A row that repeats an open row completes that row and takes no new space.
+        """
+        if len(rollout) > self.capacity:
+            rollout = rollout.select(np.arange(len(rollout) - self.capacity, len(rollout)))
+        trainable = rollout.trainable
+        successors = rollout["next"][trainable]
+        serial = self._join(rollout, successors)
         joined = serial >= 0
         fresh = np.flatnonzero(~joined)
         serial[fresh] = self.written + np.arange(len(fresh))
@@ -63,26 +69,26 @@ class ReplayBuffer(Table):
         self["previous"][orphans[orphans >= 0]] = -1
         self["next"][replaced] = self["previous"][replaced] = -1
         for name in self._copied:
-            self[name][replaced] = chunk[name].take(fresh, axis=0)
+            self[name][replaced] = rollout[name].take(fresh, axis=0)
         for name in self._filled_later:
-            self[name][place[joined]] = chunk[name][joined]
+            self[name][place[joined]] = rollout[name][joined]
         self["next"][place[trainable]] = place[successors]
         self["previous"][place[successors]] = place[trainable]
 
-        for row in np.flatnonzero(~trainable & ~chunk["last"]).tolist():
-            self._open[int(chunk["stream"][row])] = int(serial[row]), int(chunk["step"][row])
+        for row in np.flatnonzero(~trainable & ~rollout["last"]).tolist():
+            self._open[int(rollout["stream"][row])] = int(serial[row]), int(rollout["step"][row])
         return place
 
-    def _join(self, chunk: Table, successors: Array) -> Array:
-        """For each row, the count at which it was written before, or -1."""
-        # An open row that this chunk may replace is given up. So, in time, is that of a life whose env was lost.
-        oldest = self.written + len(chunk) - self.capacity
+    def _join(self, rollout: Table, successors: Array) -> Array:
+        """Returns, for each row that repeats an open row, the value of `written` when that was stored, and else -1."""
+        # Forget the open rows that this rollout may overwrite. In time, this also drops those of envs that were lost.
+        oldest = self.written + len(rollout) - self.capacity
         self._open = {stream: found for stream, found in self._open.items() if found[0] >= oldest}
-        serial, first = np.full(len(chunk), -1), np.ones(len(chunk), np.bool_)
+        serial, first = np.full(len(rollout), -1), np.ones(len(rollout), np.bool_)
         first[successors] = False
         for row in np.flatnonzero(first).tolist():
-            written, step = self._open.pop(int(chunk["stream"][row]), (-1, -1))
-            if step == chunk["step"][row]:
+            written, step = self._open.pop(int(rollout["stream"][row]), (-1, -1))
+            if step == rollout["step"][row]:
                 serial[row] = written
         return serial
 

@@ -1,4 +1,4 @@
-"""Which rows to learn from next."""
+"""Samplers, which choose the rows to learn from next."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,23 +13,26 @@ _SMALLEST_PRIORITY = 1e-6
 
 
 class UniformSampler:
-    """Every trainable row is as likely as any other."""
+    """Draws every trainable row with the same probability."""
 
     def __init__(self, table: Table, random: np.random.Generator) -> None:
         self._table, self._random = table, random
 
     def draw(self, batches: int, size: int) -> tuple[Array, Array | None]:
-        """Rows [batches, size] and their importance weights. The table must hold a trainable row."""
+        """Returns rows of shape [batches, size], and their importance weights if any.
+
+        The table needs a trainable row.
+        """
         rows = self._random.integers(len(self._table), size=(batches, size))
         while (unusable := self._table["next"][rows] < 0).any():
             rows[unusable] = self._random.integers(len(self._table), size=np.count_nonzero(unusable))
         return rows, None
 
     def admit(self, rows: Array) -> None:
-        """Notes that these rows of the table were written or linked."""
+        """Tells the sampler that these rows of the table were written or linked."""
 
     def learned(self, rows: Array, errors: Array, valid: Array) -> None:
-        """Notes the errors [length, batch] of the windows that started at these rows."""
+        """Tells the sampler the errors, of shape [length, batch], of the sequences that started at these rows."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -51,6 +54,7 @@ class SubsetSampler(UniformSampler):
 
 @njit(cache=True)
 def _assign(tree: Array, rows: Array, priorities: Array) -> None:
+    """Sets the priorities of these rows in the sum tree, and updates the sums above them."""
     for index in range(len(rows)):
         node = len(tree) // 2 + rows[index]
         tree[node] = priorities[index]
@@ -61,6 +65,7 @@ def _assign(tree: Array, rows: Array, priorities: Array) -> None:
 
 @njit(cache=True)
 def _descend(tree: Array, masses: Array) -> Array:
+    """Returns, for each mass, the row at which the sum tree's cumulative priority reaches it."""
     rows = np.empty(len(masses), np.int64)
     for index in range(len(masses)):
         node, mass = 1, masses[index]
@@ -75,14 +80,14 @@ def _descend(tree: Array, masses: Array) -> Array:
 
 
 class PrioritizedSampler(UniformSampler):
-    """Rows are drawn in proportion to their last error to the power `exponent` (Schaul et al. 2016)."""
+    """Draws rows in proportion to their last error raised to the power `exponent` (Schaul et al. 2016)."""
 
     def __init__(self, table: Table, random: np.random.Generator, capacity: int, exponent: float) -> None:
         super().__init__(table, random)
         self.correction = 1.0
         """The exponent of the importance weights."""
         self._exponent, self._highest = exponent, 1.0
-        # Each node holds the sum of its two children, and the second half are the rows' priorities.
+        # A sum tree: each node holds the sum of its two children, and the second half holds the rows' priorities.
         self._tree = np.zeros(2 << (capacity - 1).bit_length())
         self._priorities = self._tree[len(self._tree) // 2 :]
 
@@ -96,7 +101,7 @@ class PrioritizedSampler(UniformSampler):
         _assign(self._tree, rows, np.where(self._table["next"][rows] >= 0, self._highest, 0.0))
 
     def learned(self, rows: Array, errors: Array, valid: Array) -> None:
-        # A window counts mostly by its worst step (Kapturowski et al. 2019, section 2.3).
+        # A sequence's priority depends mostly on its worst step (Kapturowski et al. 2019, section 2.3).
         errors = np.where(valid, np.nan_to_num(errors.astype(np.float64), posinf=0), 0)
         error = 0.9 * errors.max(0) + 0.1 * errors.sum(0) / valid.sum(0)
         priorities = (error + _SMALLEST_PRIORITY) ** self._exponent

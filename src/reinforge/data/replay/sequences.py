@@ -1,4 +1,4 @@
-"""From sampled rows to fixed-shape windows with their n-step returns."""
+"""Turns sampled rows into sequences of fixed shape, with their n-step returns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,18 +14,21 @@ BURN_IN = "burn_in/"
 
 @njit(cache=True)
 def follow(link: Array, start: Array, count: int) -> Array:
-    """The rows [count + 1, batch] along `link`. Where it ends, the last row repeats."""
+    """Returns the rows, [count + 1, batch], reached by following `link`. Where a chain ends, its last row repeats."""
     rows = np.empty((count + 1, len(start)), np.int64)
     rows[0] = start
     for step in range(count):
-        for window in range(len(start)):
-            row = rows[step, window]
-            rows[step + 1, window] = link[row] if link[row] >= 0 else row
+        for sequence in range(len(start)):
+            row = rows[step, sequence]
+            rows[step + 1, sequence] = link[row] if link[row] >= 0 else row
     return rows
 
 
 def n_step_returns(reward: Array, moved: Array, gamma: float, n_step: int) -> tuple[Array, Array]:
-    """The discounted sum of up to n rewards from each cell, and their number. Inputs: [length + n - 1, batch]."""
+    """Returns the discounted sum of up to n rewards from each time step, and how many rewards went into it.
+
+    The inputs have the shape [length + n - 1, batch].
+    """
     length = len(reward) - n_step + 1
     total, taken = reward[:length].astype(np.float32), moved[:length].astype(np.int64)
     for ahead in range(1, n_step):
@@ -36,14 +39,14 @@ def n_step_returns(reward: Array, moved: Array, gamma: float, n_step: int) -> tu
 
 @dataclass(frozen=True)
 class Sequences:
-    """Gathers what a `Batch` reads. Every array has the windows on its second axis."""
+    """Gathers the arrays that a `Batch` reads, for sequences that start at sampled rows. Each is [time, batch, ...]."""
 
     inputs: list[str]
     """The columns that networks read."""
     outputs: list[str]
-    """The columns that only the trained cells need, such as actions."""
+    """The columns that are needed only at the time steps that are trained on, such as actions."""
     rewards: Callable[[Table, Array], Array]
-    """The reward for learning that follows each of these rows."""
+    """A function that returns the reward to learn from after each of the given rows."""
     gamma: float
     n_step: int = 1
     length: int = 1
@@ -51,7 +54,7 @@ class Sequences:
     burn_in: int = 0
 
     def __call__(self, table: Table, start: Array) -> Arrays:
-        start, columns = self._lead_in(table, start) if self.recurrent else (start, {})
+        start, columns = self._burn_in(table, start) if self.recurrent else (start, {})
         rows = follow(table["next"], start, self.length + self.n_step - 1)
         moved = rows[1:] != rows[:-1]
         reward = np.zeros(moved.shape, np.float32)
@@ -63,18 +66,19 @@ class Sequences:
         columns["valid"] = moved[: self.length]
         if self.recurrent:
             columns["position"] = position
-        # Without memory, the rows between a cell and its bootstrap need not pass through a network.
+        # Without memory, the rows between a time step and its bootstrap row need not pass through a network.
         columns |= table.gather(self.inputs, rows if self.recurrent else np.concatenate([now, bootstrap]))
         columns |= table.gather(self.outputs, now)
         if "mask" in self.outputs:
             columns["later_mask"] = table["mask"].take(bootstrap, axis=0)
         return columns
 
-    def _lead_in(self, table: Table, sampled: Array) -> tuple[Array, Arrays]:
-        """Where each window starts, with the rows before it that warm up the memory, and the state before those."""
+    def _burn_in(self, table: Table, sampled: Array) -> tuple[Array, Arrays]:
+        """Returns where each sequence starts, and its burn-in columns with the memory state stored before them."""
         start, first, columns = sampled, sampled, {}
         if self.burn_in:
-            # A life's first rows lie in few windows, so one that would start near them starts at them.
+            # A trajectory's first rows fall in few sequences, so a sequence that would start near them starts at the
+            # very first row.
             near = follow(table["previous"], sampled, min(self.burn_in, self.length - 1))[-1]
             start = np.where(table["previous"][near] < 0, near, sampled)
             back = follow(table["previous"], start, self.burn_in)[::-1]

@@ -1,4 +1,4 @@
-"""A team as one agent, whose leaves have an agent axis."""
+"""Joins a team's rows into those of a single agent whose columns have an agent axis, for VDN and QMIX."""
 
 from collections.abc import Collection
 
@@ -10,26 +10,26 @@ from reinforge.data.table import Table, link
 
 
 def team_table(table: Table, members: Array, own: Collection[str], shared: Collection[str]) -> Table:
-    """Joins the rows of each game and tick into one. `members` are the agents' numbers, in rising order.
+    """Returns a table with one row for each game and tick. `members` are the agents' numbers, in rising order.
 
-    The columns in `own` get an agent axis. The reward is the members' sum. `acts` marks those who take an action,
-    and `alive` those who have a future to bootstrap from.
+    The columns in `own` get an agent axis, and the reward is the sum over members. `acts` marks the members that take
+    an action, and `alive` marks those that have not terminated and so can be bootstrapped from.
     """
-    seat = np.searchsorted(members, table["agent"]).clip(max=len(members) - 1)
-    if (members[seat] != table["agent"]).any():
+    member = np.searchsorted(members, table["agent"]).clip(max=len(members) - 1)
+    if (members[member] != table["agent"]).any():
         raise SettingsError("algorithm: VDN and QMIX need every agent in `possible_agents`. PPO and DQN do not.")
     rows = np.flatnonzero(table.trainable)
     if (table["tick"][table["next"][rows]] != table["tick"][rows] + 1).any():
         raise SettingsError("algorithm: VDN and QMIX need all living agents to act in every step. PPO and DQN do not.")
-    moments, row = np.unique(np.stack([table["game"], table["tick"]], 1), axis=0, return_inverse=True)
-    row, count = row.ravel(), len(moments)
-    team = Table({"stream": moments[:, 0], "step": moments[:, 1], "next": link(moments[:, 0])})
-    # While no member is alive, other agents may play on.
+    ticks, row = np.unique(np.stack([table["game"], table["tick"]], 1), axis=0, return_inverse=True)
+    row, count = row.ravel(), len(ticks)
+    team = Table({"stream": ticks[:, 0], "step": ticks[:, 1], "next": link(ticks[:, 0])})
+    # Do not link across ticks in which no member was alive and only other agents played.
     team["next"][team["step"][team["next"]] != team["step"] + 1] = -1
     columns = {name: table[name] for name in own} | {"acts": ~table["last"], "alive": ~table["terminated"]}
     for name, column in columns.items():
         team[name] = np.full((count, len(members), *column.shape[1:]), name == "mask", column.dtype)
-        team[name][row, seat] = column
+        team[name][row, member] = column
     for name in shared:
         team[name] = np.zeros((count, *table[name].shape[1:]), table[name].dtype)
         team[name][row] = table[name]
