@@ -1,4 +1,4 @@
-"""Arrays and tables among a run's settings. Each is a file, and config.yaml holds `{$file: NAME}` in its place."""
+"""Stores the arrays and tables among a run's settings as files. config.yaml holds `{$file: NAME}` in their place."""
 
 import hashlib
 import importlib
@@ -19,7 +19,7 @@ _REFERENCE = "$file"
 
 
 def _encode(value: Any) -> tuple[bytes, str]:
-    """The file's content, and a suffix that says what to make of it again. Nothing is pickled."""
+    """Returns the file's content, and a suffix that says which type to restore. Nothing is pickled."""
     file = io.BytesIO()
     if isinstance(value, np.ndarray | torch.Tensor):
         is_tensor = isinstance(value, torch.Tensor)
@@ -35,7 +35,7 @@ def _name(content: bytes) -> str:
 
 
 def _decode(path: Path) -> Any:
-    # A file that the user put here may have any name.
+    # Only a name that looks like a checksum is verified, since a file that the user put here may have any name.
     if re.fullmatch("[0-9a-f]{16}", stem := path.name.partition(".")[0]) and stem != _name(path.read_bytes()):
         raise ValueError("it is damaged, as its name is not the checksum of its content")
     if path.suffix == ".npy":
@@ -46,7 +46,10 @@ def _decode(path: Path) -> Any:
 
 
 def write_data(settings: Any, folder: Path) -> Any:
-    """The settings with a reference for each file. A file is named by its content, so it never changes."""
+    """Writes each array or table to a file, and returns the settings with references in their place.
+
+    A file is named by the checksum of its content, so it never changes.
+    """
 
     def write(value: Any) -> Any:
         if not is_data(value):
@@ -65,6 +68,7 @@ def write_data(settings: Any, folder: Path) -> Any:
 
 
 def read_data(settings: Any, folder: Path) -> Any:
+    """Returns the settings with each file reference replaced by its array or table."""
     if type(settings) is dict and settings.keys() == {_REFERENCE}:
         path = folder / Path(str(settings[_REFERENCE])).name
         try:

@@ -1,4 +1,4 @@
-"""A checkpoint: a folder of sections, each a JSON tree with its arrays in a safetensors file."""
+"""Reads and writes checkpoints. Each section of one is a JSON tree, with its arrays in a safetensors file."""
 
 import json
 import logging
@@ -20,14 +20,14 @@ from reinforge.storage.files import sync
 
 FORMAT_VERSION = 1
 REPLAY = "replay"
-"""The section that only the newest checkpoint keeps."""
+"""The name of the replay buffer's section, which only the newest checkpoint keeps."""
 _MANIFEST = "checkpoint.json"
 
 logger = logging.getLogger("reinforge")
 
 
 class DamagedCheckpoint(CheckpointError):
-    """An older checkpoint may still be whole."""
+    """A checkpoint is damaged, but an older one may still be usable."""
 
 
 class _Manifest(BaseModel):
@@ -37,7 +37,7 @@ class _Manifest(BaseModel):
 
 
 def _split(tree: Any, arrays: Arrays, path: str) -> Any:
-    """The tree as JSON, with each array moved into `arrays` and replaced by its key there."""
+    """Returns the tree in JSON form, with each array moved into `arrays` and replaced by its key there."""
     if isinstance(tree, torch.Tensor) and tree.dtype == torch.bfloat16:
         # NumPy has no such type, and float32 holds it exactly.
         return {**_split(tree.float(), arrays, path), "bfloat16": True}
@@ -61,6 +61,8 @@ def _checksum(path: Path) -> int:
 
 
 class Checkpoint:
+    """A checkpoint's folder, whose sections are verified against their checksums when they are read."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         file = path / _MANIFEST
@@ -79,7 +81,7 @@ class Checkpoint:
             )
 
     def check_name(self, prefix: str) -> None:
-        """Within a run, the folder's name repeats `steps`, which no checksum covers."""
+        """Raises unless the folder's name agrees with `steps`, which no checksum covers."""
         if self.path.name != f"{prefix}{self.steps}":
             raise DamagedCheckpoint(
                 f"{self.path / _MANIFEST} is damaged, or its folder was renamed: it says {self.steps} steps."
@@ -87,7 +89,7 @@ class Checkpoint:
 
     @staticmethod
     def write(path: Path, steps: int, sections: Mapping[str, Any]) -> None:
-        """The folder gets its name only once it is whole, and only then replaces one of that name."""
+        """Writes a checkpoint atomically. The folder gets its name, replacing any old one, only once it is complete."""
         partial = path.with_name(f".{path.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
         try:
@@ -96,7 +98,7 @@ class Checkpoint:
                 arrays: Arrays = {}
                 (partial / f"{name}.json").write_text(json.dumps(_split(tree, arrays, name)), encoding="utf-8")
                 save_file(arrays, partial / f"{name}.safetensors")
-                # safetensors makes its files private.
+                # safetensors creates files that only their owner can read.
                 shutil.copymode(partial / f"{name}.json", partial / f"{name}.safetensors")
             checksums = {file.name: _checksum(file) for file in sorted(partial.iterdir())}
             manifest = {"format_version": FORMAT_VERSION, "steps": steps, "crc32": checksums}
@@ -135,7 +137,10 @@ class Checkpoint:
         return json.loads((self.path / f"{section}.json").read_bytes(), object_hook=join)
 
     def read_replay(self) -> Any:
-        """Empty if there is none. A damaged one is not worth going back a checkpoint for, as that has none."""
+        """Returns the replay section, or an empty dict if it is missing or damaged.
+
+        Falling back to an older checkpoint would not help, since only the newest one keeps its replay buffer.
+        """
         try:
             return self.read(REPLAY) if (self.path / f"{REPLAY}.json").exists() else {}
         except DamagedCheckpoint as error:

@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves either the old or the new, and reading YAML."""
+"""Writes files so that a crash leaves either the old or the new content, and reads YAML."""
 
 import io
 import math
@@ -25,7 +25,7 @@ class _Representer(RoundTripRepresenter):
     pass
 
 
-# An env may tell a tuple from a list.
+# Tuples get a tag of their own, since an env may treat a tuple differently from a list.
 _Constructor.add_constructor("!tuple", lambda reader, node: tuple(reader.construct_sequence(node, deep=True)))
 _Representer.add_representer(tuple, lambda writer, value: writer.represent_sequence("!tuple", value, flow_style=True))
 # A date stays text, as YAML 1.2 has it, however it is spelled.
@@ -34,7 +34,7 @@ _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.cons
 
 @contextmanager
 def writing(path: str | Path) -> Iterator[None]:
-    """Words a failure to write, such as a full disk, for the user."""
+    """Turns a failure to write, such as a full disk, into a clear error for the user."""
     try:
         yield
     except OSError as error:
@@ -67,8 +67,8 @@ def replace_bytes(path: Path, content: bytes) -> None:
             partial.unlink(missing_ok=True)
 
 
-def _unseen(source: str | bytes, line: int) -> str:
-    """Names a blank that looks like a space but is none to YAML, on the line at fault or the one before."""
+def _whitespace_hint(source: str | bytes, line: int) -> str:
+    """Returns a hint if the faulty line, or the one before, has a tab or no-break space where YAML needs a space."""
     text = source if isinstance(source, str) else source.decode(errors="replace")
     lines = text.splitlines()
     for at in (line, line - 1):
@@ -78,8 +78,11 @@ def _unseen(source: str | bytes, line: int) -> str:
     return ""
 
 
-def _refuse_absurd(source: str | bytes, origin: str) -> None:
-    """Reads only the parser's events, since building the values recurses, and using them expands each alias."""
+def _check_limits(source: str | bytes, origin: str) -> None:
+    """Raises if the YAML is nested too deeply, or if its aliases expand to too many values.
+
+    It reads only the parser's events, since building the values would recurse, and using them would expand the aliases.
+    """
     sizes: dict[str, float] = {}
     opened: list[tuple[str, float]] = []
     values, aliased, setting = 0.0, 0.0, ""
@@ -107,16 +110,18 @@ def _refuse_absurd(source: str | bytes, origin: str) -> None:
 
 
 def parse_yaml(source: str | bytes, origin: str) -> Any:
-    """YAML 1.2, in which `3e-4` is a number and `no` is a word."""
+    """Parses YAML 1.2, in which `3e-4` is a number and `no` is a string."""
     try:
-        _refuse_absurd(source, origin)
+        _check_limits(source, origin)
         yaml = YAML(typ="safe", pure=True)
         yaml.Constructor = _Constructor
         return yaml.load(source)
     except MarkedYAMLError as error:
         line, context = error.problem_mark.line, error.context_mark
         opened = f" ({error.context} from line {context.line + 1})" if context and context.line != line else ""
-        raise SettingsError(f"{origin}, line {line + 1}: {error.problem}{opened}{_unseen(source, line)}") from None
+        raise SettingsError(
+            f"{origin}, line {line + 1}: {error.problem}{opened}{_whitespace_hint(source, line)}"
+        ) from None
     except (YAMLError, ValueError) as error:
         raise SettingsError(f"{origin} is not valid YAML: {error}") from None
 

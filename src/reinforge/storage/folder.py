@@ -29,7 +29,7 @@ _LAST_SETTING = "log_level"
 
 
 class Survey(NamedTuple):
-    """The newest whole checkpoint of each kind, and what is wrong with each damaged one."""
+    """The newest intact regular and best checkpoints of a run, and what is wrong with each damaged one."""
 
     latest: Checkpoint | None
     best: Checkpoint | None
@@ -43,6 +43,8 @@ def _named_checkpoint(path: Path) -> Checkpoint:
 
 
 class RunFolder:
+    """A run's folder, with its config, its lock and its checkpoints."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.config = self.path / _CONFIG
@@ -63,7 +65,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, path: Path | None, label: str) -> Self:
-        """Without a path, the folder is a new one under runs/."""
+        """Creates the folder. If no path is given, it is a new one under runs/, named after `label` and the time."""
         stem = f"{re.sub(r'[^A-Za-z0-9_.-]+', '-', label).strip('-.')}-{time.strftime('%Y%m%d-%H%M%S')}"
         for attempt in itertools.count(1):
             chosen = path or Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
@@ -78,7 +80,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """For the one trainer that writes here. The system lifts the lock when its process ends, however it ends."""
+        """Locks the folder for one trainer. The system releases the lock when the process ends, however it ends."""
         lock = FileLock(self.path / ".lock", blocking=False, thread_local=False)
         try:
             lock.acquire()
@@ -87,13 +89,13 @@ class RunFolder:
         except OSError as error:
             raise CheckpointError(f"cannot write in {self.path}: {error.strerror}.") from None
         try:
-            self._sweep_up()
+            self._clean_up()
             yield
         finally:
             lock.release()
 
-    def _sweep_up(self) -> None:
-        """What a crash left half done."""
+    def _clean_up(self) -> None:
+        """Cleans up the checkpoints that a crash left half written, half replaced or half removed."""
         for replaced in self._checkpoints.glob(".*.replaced"):
             if not (original := replaced.with_name(replaced.stem[1:])).exists():
                 replaced.rename(original)
@@ -102,7 +104,7 @@ class RunFolder:
                 shutil.rmtree(leftover)
 
     def read_config(self) -> dict[str, Any]:
-        """As it is written, with references in place of arrays and tables."""
+        """Returns config.yaml as it is written, with file references in place of arrays and tables."""
         config = read_settings(self.config)
         # A file that was cut short is often still valid YAML, and the rest would silently take its defaults.
         if _LAST_SETTING not in config:
@@ -110,13 +112,13 @@ class RunFolder:
         return config
 
     def read_experiment(self) -> dict[str, Any]:
-        """The settings as they were given."""
+        """Returns the settings as they were given, with their arrays and tables loaded."""
         self.use_script()
         settings: dict[str, Any] = read_data(self.read_config(), self.path / _ARGUMENTS)
         return settings
 
     def use_script(self) -> None:
-        """From now on, the run's training script is searched for the names that it defined."""
+        """Makes later look-ups of `__main__:name` search this run's training script."""
         file = self.path / _SCRIPT
         script = file.read_text(encoding="utf-8", errors="replace").strip() if file.is_file() else None
         if script is not None and (not script or {"\0", "\ufffd"} & set(script)):
@@ -131,12 +133,12 @@ class RunFolder:
         replace_text(self.config, text)
 
     def checkpoints(self, prefix: str = "") -> list[Path]:
-        """Oldest first."""
+        """Returns the paths of the checkpoints, oldest first."""
         numbered = [path for path in self._checkpoints.glob(f"{prefix}*") if path.name[len(prefix) :].isdecimal()]
         return sorted(numbered, key=lambda path: int(path.name[len(prefix) :]))
 
     def checkpoint(self, which: str | int) -> Checkpoint:
-        """`latest`, `best`, or a number of steps."""
+        """Returns the checkpoint that `which` names: `latest`, `best`, or a number of steps."""
         found = self.checkpoints(_BEST if which == "best" else "")
         if which == "best" and not found:
             raise CheckpointError(f"{self.path} has no best checkpoint: it takes `evaluation` during training.")
@@ -149,7 +151,10 @@ class RunFolder:
         return _named_checkpoint(self._checkpoints / str(which))
 
     def survey(self) -> Survey:
-        """Verifies every checkpoint, and changes nothing. Raises if there are some, but none to resume from."""
+        """Verifies every checkpoint, and changes nothing.
+
+        It raises if there are checkpoints but none can be resumed.
+        """
         whole: dict[str, Checkpoint] = {}
         damaged: dict[Path, str] = {}
         for prefix, own_section in (("", "training"), (_BEST, "evaluation")):
@@ -166,7 +171,7 @@ class RunFolder:
         return Survey(whole.get(""), whole.get(_BEST), damaged)
 
     def set_aside(self, survey: Survey) -> None:
-        """Under other names, damaged checkpoints are neither replaced nor counted among those to keep."""
+        """Renames the damaged checkpoints, so that they are neither overwritten nor counted among those to keep."""
         for path, problem in survey.damaged.items():
             with writing(path):
                 kept = path.rename(path.with_name(f"{path.name}-damaged-{time.time_ns()}"))

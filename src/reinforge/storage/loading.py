@@ -1,4 +1,4 @@
-"""Policies from a run folder, without its env or its algorithm."""
+"""Loads policies from a run folder, without needing its env or its algorithm."""
 
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,10 @@ def _find(path: str | Path, checkpoint: str | int) -> Checkpoint:
 def load(
     path: str | Path, name: str | None = None, *, checkpoint: str | int = "latest", trust_code: bool = False
 ) -> Policy:
-    """A policy from a run folder, or from one checkpoint's folder. `checkpoint` is `latest`, `best` or its steps.
+    """Loads a policy from a run folder, or from one checkpoint's folder.
 
-    Code that the checkpoint names by its import path is imported only with `trust_code`.
+    `name` chooses among several policies. `checkpoint` is `latest`, `best` or a number of steps. Code that the
+    checkpoint names by its import path is imported only if `trust_code` is true.
     """
     stored = _find(path, checkpoint).read("policies")
     trained = [key for key, it in stored.items() if it["trained"]]
@@ -35,13 +36,13 @@ def load(
 
 
 def load_all(path: str | Path, checkpoint: str | int = "latest", frozen: bool = False) -> dict[str, Policy]:
-    """The policies that the run trained, and with `frozen` also those that only played in it."""
+    """Returns the policies that the run trained, by name. `frozen` adds those that played without being trained."""
     stored = _find(path, checkpoint).read("policies")
     return {name: build_policy(it, True) for name, it in stored.items() if frozen or it["trained"]}
 
 
 def load_snapshots(path: str | Path, checkpoint: str | int) -> dict[int, dict[str, Any]]:
-    """Self-play's snapshots from before the checkpoint."""
+    """Returns the weights of the self-play snapshots from before the checkpoint, by their number of steps."""
     found = _find(path, checkpoint)
     snapshots = found.read("pool")["snapshots"] if found.has("pool") else []
     return {it["steps"]: it["weights"] for it in snapshots if it["steps"] < found.steps}

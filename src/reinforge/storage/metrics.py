@@ -1,4 +1,4 @@
-"""metrics.jsonl and the TensorBoard events."""
+"""Writes a run's metrics to metrics.jsonl and to TensorBoard events, and reads them back."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ _DROPPED = "metrics-dropped.jsonl"
 
 
 def _lines(path: Path) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
-    """Each line with its row. A last line that is still being written, or was torn by a crash, has none."""
+    """Yields each line with its parsed row. The row is None for a last line that is incomplete, as after a crash."""
     lines = path.read_bytes().split(b"\n") if path.exists() else []
     for number, line in enumerate(lines, 1):
         try:
@@ -65,13 +65,13 @@ def _rewind(folder: Path, steps: int) -> None:
 
 
 def _with_checksum(content: bytes) -> bytes:
-    """As a TFRecord frames it. TensorBoard's own writer sums in Python, which takes a tenth of a quick iteration."""
+    """Appends a TFRecord checksum. TensorBoard's writer computes it in Python, which costs 10% of a quick iteration."""
     checksum = google_crc32c.value(content)
     return content + struct.pack("<I", ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def _append(file: BinaryIO, content: bytes) -> None:
-    """All of it or, as on a full disk, none."""
+    """Appends all of the content or, if that fails as on a full disk, none of it."""
     end = file.tell()
     with writing(file.name):
         try:
@@ -83,7 +83,7 @@ def _append(file: BinaryIO, content: bytes) -> None:
 
 
 class MetricsLog:
-    """Opening it at `steps` sets later rows aside."""
+    """The writer of a run's metrics. Opening it at `steps` moves any later rows to a separate file."""
 
     def __init__(self, folder: Path, steps: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -112,7 +112,7 @@ class MetricsLog:
         _append(self._lines, f"{json.dumps(row)}\n".encode())
 
     def sync(self) -> None:
-        """So that no checkpoint outlasts the rows before it."""
+        """Forces the rows to disk, so that a crash cannot keep a checkpoint but lose the rows before it."""
         with writing(self._lines.name):
             os.fsync(self._lines.fileno())
 

@@ -1,4 +1,4 @@
-"""Policies in a checkpoint."""
+"""Saves policies to a checkpoint's section, and restores them from it."""
 
 from collections.abc import Collection, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Services that get the metrics too."""
+"""Trackers, which send a run's metrics to external services."""
 
 import secrets
 from collections.abc import Mapping
@@ -13,7 +13,10 @@ from reinforge.storage.files import replace_text
 
 @register("tracker", "wandb")
 class WeightsAndBiases:
-    """A run folder is one W&B run, also when it is resumed. `WANDB_MODE=offline` keeps it on the disk."""
+    """Sends metrics to Weights & Biases.
+
+    A run folder stays one W&B run when it is resumed. `WANDB_MODE=offline` keeps the data on disk.
+    """
 
     def __init__(
         self,
@@ -40,7 +43,7 @@ class WeightsAndBiases:
             )
         except self._wandb.Error as error:
             raise SettingsError(f"trackers: wandb could not start: {error}") from None
-        # W&B's own step may never go back, which a resumed run's does.
+        # W&B's own step counter cannot go back, but the steps of a resumed run can.
         self._run.define_metric("*", step_metric="steps")
 
     def write(self, metrics: Mapping[str, Any]) -> None:
