@@ -1,4 +1,4 @@
-"""Writing a run's episodes as a dataset."""
+"""Plays a run's policies and writes the episodes as a Minari dataset."""
 
 from collections.abc import Mapping
 from contextlib import closing
@@ -27,7 +27,10 @@ def _stacked(rows: list[Arrays]) -> Arrays:
 def record(
     experiment: Experiment, settings: EvaluationSettings, policies: Mapping[str, Policy], out: Path, data_format: str
 ) -> list[Path]:
-    """One dataset, or one for each kind of spaces in a folder named after its first policy. Returns their folders."""
+    """Records episodes, and returns the folders of the datasets.
+
+    If there are several agent groups, each gets its own dataset, in a folder named after its first policy.
+    """
     if data_format not in ("hdf5", "arrow"):
         raise SettingsError(f"format: should be hdf5 or arrow, but is {data_format!r}")
     if out.exists() and (
@@ -42,15 +45,19 @@ def record(
             name: EpisodeLogger(name, it, env.groups[policy_map.groups[name]], games)
             for name, it in router.players.items()
         }
-        names = {kind: name for name, kind in reversed(policy_map.groups.items())}
-        folders = {kind: out / quote(name, safe="") if len(names) > 1 else out for kind, name in sorted(names.items())}
+        names = {group: name for name, group in reversed(policy_map.groups.items())}
+        folders = {
+            group: out / quote(name, safe="") if len(names) > 1 else out for group, name in sorted(names.items())
+        }
         try:
-            writers = {kind: MinariWriter(folder, env.groups[kind], data_format) for kind, folder in folders.items()}
+            writers = {group: MinariWriter(folder, env.groups[group], data_format) for group, folder in folders.items()}
             for episode in Runner(env, PolicyRouter(loggers, router.assign)).play(settings.episodes):
-                for life in games.pop(episode.game, {}).values():
-                    agent = list(env.agents)[life.agent] if life.agent >= 0 else life.policy
-                    seen, actions = _stacked(life.seen), _stacked(life.actions)
-                    writers[policy_map.groups[life.policy]].add(agent, seen, actions, bool(life.seen[-1]["terminated"]))
+                for trajectory in games.pop(episode.game, {}).values():
+                    agent = list(env.agents)[trajectory.agent] if trajectory.agent >= 0 else trajectory.policy
+                    seen, actions = _stacked(trajectory.seen), _stacked(trajectory.actions)
+                    writers[policy_map.groups[trajectory.policy]].add(
+                        agent, seen, actions, bool(trajectory.seen[-1]["terminated"])
+                    )
             for writer in writers.values():
                 writer.finish()
         except OSError as error:

@@ -1,4 +1,4 @@
-"""Training, resuming and opening runs."""
+"""The entry points for training, resuming and opening runs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -21,7 +21,7 @@ EnvLike = str | Callable[..., Any]
 
 
 class Run:
-    """A run folder. `env` supplies an env that has no import path."""
+    """A training run, opened from its folder. Pass `env` if the run's env has no import path."""
 
     def __init__(self, path: str | Path, env: EnvLike | None = None) -> None:
         self.path = Path(path)
@@ -33,18 +33,20 @@ class Run:
 
     @property
     def experiment(self) -> Experiment:
+        """The settings that the run was trained with."""
         return stored_experiment(self._folder, env=self._env)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
+        """The rows of the run's metrics.jsonl, oldest first."""
         return read_metrics(self._folder.path)
 
     def policy(self, name: str | None = None, checkpoint: str | int = "latest") -> Policy:
-        """As `load`, but trusting the run's code."""
+        """Loads one of the run's policies. Unlike `load`, this always imports any code that the run names."""
         return load(self._folder.path, name, checkpoint=checkpoint, trust_code=True)
 
     def make_env(self, **env_args: Any) -> Any:
-        """One env as the run had it, preprocessing included. The keywords are laid over its `env_args`."""
+        """Makes one env as the run had it, with its wrappers. The keywords override the run's `env_args`."""
         return self.experiment.source(env_args).make()
 
     def evaluate(
@@ -58,7 +60,10 @@ class Run:
         env_args: Mapping[str, Any] | None = None,
         max_steps: int | None = None,
     ) -> Evaluation:
-        """Plays whole episodes, greedily by default. `env_args` are laid over the run's."""
+        """Plays whole episodes, greedily unless `explore` is set, and returns the results.
+
+        `env_args` override the run's own.
+        """
         experiment = stored_experiment(self._folder, env=env or self._env, seed=seed)
         settings = experiment.settings_to_play(episodes, explore, max_steps, env_args)
         show_messages(experiment.log_level)
@@ -80,7 +85,10 @@ class Run:
         format: Literal["hdf5", "arrow"] = "hdf5",
         max_steps: int | None = None,
     ) -> list[Path]:
-        """Writes whole episodes as a Minari dataset, one episode for each agent's life. Returns its folders."""
+        """Plays whole episodes, writes them as Minari datasets, and returns the datasets' folders.
+
+        Each agent's trajectory becomes one Minari episode.
+        """
         experiment = stored_experiment(self._folder, env=self._env, seed=seed)
         policies = load_all(self._folder.path, checkpoint, frozen=True)
         return record(
@@ -99,9 +107,10 @@ def train(
     algorithm: Algorithm | str | Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> Run:
-    """Trains to the end. The keywords are those of `Experiment`, which may also be passed whole.
+    """Trains a policy, and returns the finished run. The keywords are the settings of `Experiment`.
 
-    The keywords then change it: a dict changes only the settings that it names.
+    An `Experiment` may be passed in place of `env`. The keywords then override it, and a dict overrides only the
+    settings that it names.
     """
     if algorithm is not None:
         settings["algorithm"] = algorithm
@@ -114,5 +123,8 @@ def train(
 def resume(
     path: str | Path, *, steps: int | None = None, env: EnvLike | None = None, callbacks: Sequence[Any] | None = None
 ) -> Run:
-    """Trains a run to its end, or to a new total of `steps`, over which its schedules then stretch."""
+    """Continues a run from its newest checkpoint, and returns the finished run.
+
+    `steps` sets a new total, and the run's schedules then stretch over it.
+    """
     return _finish(Trainer.resume(path, steps=steps, env=env, callbacks=callbacks))

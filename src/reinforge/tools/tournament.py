@@ -1,4 +1,4 @@
-"""A round robin between runs."""
+"""Plays a round-robin tournament between runs, and rates them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Pairing:
 class Standings:
     pairings: list[Pairing]
     ratings: dict[str, tuple[float, float]]
-    """Mean and deviation, best first."""
+    """Each contestant's rating as a mean and a standard deviation, best first."""
 
     def __str__(self) -> str:
         lines = [f"{it.contestant} as {it.seat} against {it.opponent}: {it.record}" for it in self.pairings]
@@ -43,7 +43,7 @@ class Standings:
 
 
 def round_robin(source: EnvSource, names: Sequence[str], games: int, explore: bool, seed: int) -> Standings:
-    """Each pair plays `games` games from each seat. A name is a run, a checkpoint's folder, or `random`."""
+    """Plays `games` games for each pair from each seat. Each name is a run, a checkpoint's folder, or `random`."""
     if len(set(names)) < max(len(names), 2):
         raise SettingsError("an arena needs two or more different entrants: runs, checkpoints or `random`")
     contestants = {name: Contestant(None if name == "random" else load_all(name), explore) for name in names}
@@ -57,7 +57,7 @@ def round_robin(source: EnvSource, names: Sequence[str], games: int, explore: bo
             pairings.append(Pairing(first, seat, second, Record.of(outcomes), alike))
             results += [(first, second, outcome) for outcome in outcomes]
     ratings = {name: new_rating() for name in names}
-    # Ratings depend on the order of the games, so no pairing may come last.
+    # Ratings depend on the order of the games, so the games are shuffled.
     for index in np.random.default_rng(seed).permutation(len(results)):
         first, second, outcome = results[index]
         ratings[first], ratings[second] = rate(ratings[first], ratings[second], outcome)

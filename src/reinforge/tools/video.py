@@ -1,4 +1,4 @@
-"""Watching a run's policy, in a window or as a video."""
+"""Shows a run's policy playing, in a window or as a video."""
 
 import ctypes.util
 import os
@@ -23,7 +23,7 @@ from reinforge.training.experiment import EvaluationSettings, Experiment
 
 @contextmanager
 def _written_whole(file: Path) -> Iterator[Path]:
-    """A file to write, which gets the wanted name only once that has succeeded."""
+    """Yields a temporary file to write, which is renamed to `file` only if writing succeeds."""
     need("imageio_ffmpeg", "video", "--video")
     partial = file.absolute().with_name(f".partial{os.getpid()}{file.suffix}")
     try:
@@ -31,7 +31,7 @@ def _written_whole(file: Path) -> Iterator[Path]:
         try:
             yield partial
         finally:
-            # On a full disk, ffmpeg leaves half a video without an error, or fails as if the env had.
+            # On a full disk, ffmpeg either leaves half a video without an error, or fails in a way that blames the env.
             require_room(partial.parent, 1)
         partial.replace(file)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""`reinforge check`: looks at an env or a dataset before training, and reports in plain words."""
+"""The `reinforge check` command, which examines an env or a dataset before training and reports what it finds."""
 
 from reinforge.tools.check.command import check
 

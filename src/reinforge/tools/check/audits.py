@@ -1,4 +1,4 @@
-"""Wrappers that watch an env for faults which no longer show in the rows that are made from it."""
+"""Wrappers that watch an env for faults which cannot be seen in the rows that an adapter makes from it."""
 
 from collections import defaultdict
 from typing import Any
@@ -21,7 +21,7 @@ _WHEN = {
 
 
 class _RewardAudit(BaseWrapper):  # type: ignore[misc]
-    """`last()` must give an agent the sum of its `rewards` since its own last move."""
+    """Checks that `last()` gives an agent the sum of its `rewards` since its own last move, in a turn-based env."""
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
@@ -63,7 +63,8 @@ class _ResetAudit(VectorWrapper):
         self._ends: list[list[int]] = [[] for _ in range(env.num_envs)]
         self._firsts: set[str] = set()
         self._ended = np.zeros(env.num_envs, np.bool_)
-        # For each end: whether its observation is a first one, and the same and the reward and flag one step later.
+        # At each episode's end, record whether the observation is one that a reset gave. One step later, record the
+        # same again, with the reward and the done flag.
         self._at_end: list[bool] = []
         self._after_end: list[tuple[bool, float, bool]] = []
 
@@ -98,11 +99,11 @@ class _ResetAudit(VectorWrapper):
         first_later, rewards, done_again = (np.array(it) for it in zip(*self._after_end, strict=True))
         if done_again.all() and any(ends[0] > 1 for ends in self._ends if ends):
             return AutoresetMode.DISABLED
-        # With episodes of one length, a reset that takes a step puts the ends one step further apart.
+        # If all episodes have the same length, a reset that takes a step puts their ends one step further apart.
         gaps = {int(gap) - ends[0] for ends in self._ends for gap in np.diff(ends)}
         if gaps in ({0}, {1}) and sum(map(len, self._ends)) > 2 * len(self._ends):
             return AutoresetMode.NEXT_STEP if gaps == {1} else AutoresetMode.SAME_STEP
-        # The step that resets gives a first observation, no reward, and no end.
+        # In next-step mode, the step after an end gives a first observation, no reward and no done flag.
         if rewards.any() or done_again.any() or np.mean(self._at_end) > first_later.mean() + 0.5:
             return AutoresetMode.SAME_STEP
         return AutoresetMode.NEXT_STEP
@@ -112,16 +113,16 @@ class _ResetAudit(VectorWrapper):
         if self._declared is AutoresetMode.DISABLED or (found := self._found()) is None:
             return
         finding = f"The vector env resets {_WHEN[found]}"
-        way_out = f"Set metadata['autoreset_mode'] to AutoresetMode.{found.name}."
+        advice = f"Set metadata['autoreset_mode'] to AutoresetMode.{found.name}."
         if found is not (self._declared or (found if self._has_final else AutoresetMode.NEXT_STEP)):
             taken = f"declares {self._declared.name}" if self._declared else "declares no mode, which means NEXT_STEP"
-            report.problems.append(f"{finding}, but it {taken}. {way_out}")
+            report.problems.append(f"{finding}, but it {taken}. {advice}")
         elif self._declared is None:
-            report.notes.append(f"{finding}, but does not say so. {way_out}")
+            report.notes.append(f"{finding}, but does not say so. {advice}")
 
 
 class Auditor:
-    """As an env source's observer, it wraps the env in the audit that fits it."""
+    """An observer for an `EnvSource` that wraps the env in whichever audit applies to it."""
 
     def __init__(self) -> None:
         self._audit: _RewardAudit | _ResetAudit | None = None

@@ -1,4 +1,4 @@
-"""Checks what an experiment would train on."""
+"""Runs the checks on the env and the dataset that an experiment would train on."""
 
 import logging
 import time
@@ -36,7 +36,7 @@ def _progress(title: str, total: int) -> Iterator[int]:
 
 
 def _starts_as_in_training(experiment: Experiment, policies: dict[str, Policy], report: Report) -> bool:
-    """Makes as many envs at once as one of training's processes would, and evaluation's beside them."""
+    """Returns whether as many envs can be open at once as in one training process, with evaluation's beside them."""
     indices = range(-(-experiment.total_envs // max(experiment.runners, 1)))
     logger.info("Making the envs as training would.")
     try:
@@ -86,7 +86,10 @@ def _check(experiment: Experiment, steps: int, report: Report, show: Callable[[l
 
 
 def check(experiment: Experiment, steps: int, show: Callable[[list[str]], None] = lambda lines: None) -> Report:
-    """`show` gets the description as soon as it is known, since playing a slow env takes minutes."""
+    """Checks an experiment, and returns the findings.
+
+    `show` gets the description as soon as it is known, since playing a slow env takes minutes.
+    """
     report = Report()
     try:
         _check(experiment, steps, report, show)

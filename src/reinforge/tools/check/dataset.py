@@ -22,20 +22,20 @@ _SAMPLE = 20_000
 _WIDEST = 512
 _MOST_LISTED = 12
 _MOST_DESCRIBED = 40
-# With fewer steps, two columns agree by chance.
+# With fewer steps than this, two columns may agree by chance.
 _FEWEST_FOR_LEAKS = 20
 _OUTLYING_SPREADS = 30
 
 
 class _Feature(NamedTuple):
-    """One number of each step."""
+    """One scalar of each step, such as an element of the observation, with its statistics."""
 
     name: str
     sample: Array
     low: float
     high: float
     counts: dict[str, int] | None = None
-    """For a discrete one, how often each choice occurs."""
+    """How often each choice occurs, if the feature is discrete."""
     bounds: tuple[float, float] = (-np.inf, np.inf)
 
 
@@ -45,7 +45,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _elements(parts: Sequence[Leaf], columns: Sequence[Column]) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """The name and the words of each number in the leaves."""
+    """Yields the name and the categories of each scalar in the leaves."""
     flat = columns or [Column(name=it.name, size=int(np.prod(it.shape))) for it in parts]
     return ((it.name + f"[{at}]" * (it.size > 1), it.words) for it in flat for at in range(it.size))
 
@@ -83,7 +83,7 @@ def _describe(feature: _Feature) -> str:
 
 
 def _same_information(first: Array, second: Array) -> bool:
-    """Whether one is a linear function of the other, or the same few values under other names."""
+    """Returns whether one column is a linear function of the other, or a relabelling of the same few values."""
     if len(first) < _FEWEST_FOR_LEAKS or not (first.std() and second.std()):
         return False
     if abs(np.corrcoef(first, second)[0, 1]) > 0.9999:
@@ -125,7 +125,7 @@ def _doubts_of_values(seen: list[_Feature], actions: list[_Feature], reward: lis
 
 
 def _doubts_of_repeats(dataset: Dataset, rows: Array, episode: Array) -> Iterator[str]:
-    """Only where observations are real numbers, since discrete ones repeat by nature."""
+    """Yields notes on repeated steps and episodes. It skips discrete observations, which repeat by nature."""
     agent, table = dataset
     if not any(leaf.dtype.kind == "f" for leaf in agent.observation_leaves):
         return
@@ -145,7 +145,7 @@ def _doubts_of_repeats(dataset: Dataset, rows: Array, episode: Array) -> Iterato
 
 
 def _inspect(settings: DatasetSettings, dataset: Dataset, report: Report) -> list[str]:
-    """Adds the notes, and returns the description."""
+    """Adds notes on the dataset to the report, and returns the lines that describe it."""
     agent, table = dataset
     rows = np.flatnonzero(table.trainable)
     sample = np.sort(np.random.default_rng(0).permutation(rows)[:_SAMPLE])
@@ -186,7 +186,7 @@ def _inspect(settings: DatasetSettings, dataset: Dataset, report: Report) -> lis
 def check_dataset(
     settings: DatasetSettings, env: AgentSpec | None, report: Report, earlier: AgentSpec | None = None
 ) -> Dataset | None:
-    """The dataset as training would read it, or None if it cannot be read."""
+    """Reports on the dataset, and returns it as training would read it, or None if it cannot be read."""
     lines: list[str] = []
 
     def tell(level: int, remark: str) -> None:

@@ -1,4 +1,4 @@
-"""Plays an env with an untrained policy: once to survey it, and again to see whether it repeats."""
+"""Plays an env with an untrained policy: once to survey its values, and again to see whether it is reproducible."""
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -21,17 +21,17 @@ from reinforge.training.stages.collector import Collector
 from reinforge.training.stages.resolve import resolve
 
 Progress = Callable[[str, int], Iterator[int]]
-"""Counts up to a number, and shows how far it is under a title."""
+"""A function that takes a title and a total, and counts up to the total while it shows the progress."""
 
 _STEPS_OF_SECOND_COPY = 100
 
 
 def _runner(experiment: Experiment, env: Adapter) -> Runner:
-    """The same policy each time, without connectors, so that the tables hold what the env gave."""
+    """Returns a runner with the same untrained policy each time. It has no connectors, so rows hold the raw values."""
     torch.default_generator.manual_seed(0)
     entries = {key: it.model_copy(update={"connectors": None}) for key, it in experiment.entries.items()}
     plain = experiment.model_copy(update={"connectors": (), "policies": entries or experiment.policies})
-    # The run's own number of envs, since settings such as an exploration's spread are checked against it.
+    # Use the run's own number of envs, since settings such as an exploration's spread are checked against it.
     resolved, policies = resolve(plain, env, max(env.num_envs, experiment.total_envs))
     return Collector(resolved.collector_config(), policies, env, experiment.seed).runner
 
@@ -41,20 +41,22 @@ def _checksum(rollout: Rollout) -> list[int]:
     return [zlib.crc32(np.ascontiguousarray(column).data) for column in columns]
 
 
-def _repeats(experiment: Experiment, expected: list[list[int]], steps: Iterator[int], seed: int, company: bool) -> bool:
-    """Whether the env plays as it did. With `company`, a second copy in this process takes steps in between."""
+def _repeats(
+    experiment: Experiment, expected: list[list[int]], steps: Iterator[int], seed: int, second_copy: bool
+) -> bool:
+    """Returns whether the env plays as it did before. With `second_copy`, another copy takes steps in between."""
     source, own, others = experiment.source(training=True), GlobalRandomness(seed), GlobalRandomness(0)
     with ExitStack() as resources:
         with own:
             runner = _runner(experiment, resources.enter_context(closing(source.open(1, experiment.seed))))
-        if company:
+        if second_copy:
             with others:
                 second = _runner(experiment, resources.enter_context(closing(source.open(1, experiment.seed, 1))))
         for step in steps:
             with own:
                 if _checksum(runner.collect(1)) != expected[step]:
                     return False
-            if company and step < _STEPS_OF_SECOND_COPY:
+            if second_copy and step < _STEPS_OF_SECOND_COPY:
                 with others:
                     second.collect(1)
     return True
@@ -63,7 +65,7 @@ def _repeats(experiment: Experiment, expected: list[list[int]], steps: Iterator[
 def check_env(
     experiment: Experiment, policies: Mapping[str, Policy], steps: int, report: Report, progress: Progress, copies: bool
 ) -> None:
-    """With `copies`, training would have several copies of the env in one process."""
+    """Plays the env and adds the findings to the report. `copies` says whether training runs several in one process."""
     auditor, played = Auditor(), []
     source = replace(experiment.source(training=True), observer=auditor)
     try:
@@ -76,15 +78,15 @@ def check_env(
         auditor.conclude(report)
     survey.conclude(report, experiment.evaluation.max_steps if experiment.evaluation else None)
 
-    def repeats(title: str, seed: int, company: bool) -> bool:
+    def repeats(title: str, seed: int, second_copy: bool) -> bool:
         try:
-            return _repeats(experiment, played, progress(title, steps), seed, company)
-        except EnvError:  # Copies that disturb each other may well raise.
-            if company:
+            return _repeats(experiment, played, progress(title, steps), seed, second_copy)
+        except EnvError:  # Copies that disturb each other may well raise an error.
+            if second_copy:
                 return False
             raise
 
-    # Other global random numbers than before show up an env that draws on them.
+    # A different global seed reveals an env that draws from the global generators.
     if repeats("Playing again", 2, copies):
         return
     if not copies or not repeats("Playing again, alone", 2, False):

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Report:
+    """The findings of `reinforge check`."""
+
     description: list[str] = field(default_factory=list)
-    """What training would read and build."""
+    """Lines that describe what training would read and build."""
     problems: list[str] = field(default_factory=list)
-    """What would stop training, or make its result wrong."""
+    """Faults that would stop training, or make its result wrong."""
     notes: list[str] = field(default_factory=list)
-    """What is allowed, but worth knowing."""
+    """Findings that are allowed, but worth knowing."""
     cause: BaseException | None = None
-    """What the env raised, if that ended the check."""
+    """The exception that the env raised, if that ended the check."""

@@ -1,4 +1,4 @@
-"""Gathers what an env gave while it was played, and says what is odd about it."""
+"""Gathers statistics on an env's values while it is played, and reports what is odd about them."""
 
 from collections.abc import Mapping
 

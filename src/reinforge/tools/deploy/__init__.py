@@ -1,1 +1,1 @@
-"""A policy outside Python: as an ONNX file, or behind HTTP."""
+"""Deploys a policy outside Python, as an ONNX file or as an HTTP service."""

@@ -1,4 +1,4 @@
-"""An episode to check an exported policy on."""
+"""Provides an episode of observations on which an exported policy is checked."""
 
 import copy
 import logging
@@ -25,7 +25,7 @@ _LONGEST = 200
 
 
 def _played(source: EnvSource, policy: Policy) -> list[Arrays]:
-    """The first life of an agent that the policy fits. Agents of other kinds act at random."""
+    """Returns the first trajectory of an agent that the policy fits. Agents with other spaces act at random."""
     games: dict[int, dict[int, Trajectory]] = {}
     with closing(source.open(1, 0)) as env:
         players: dict[str, Player] = {}
@@ -37,7 +37,7 @@ def _played(source: EnvSource, policy: Policy) -> list[Arrays]:
         for _ in range(_LONGEST):
             if runner.collect(1).episodes:
                 break
-    return next((new.seen[: len(new.actions)] for lives in games.values() for new in lives.values()), [])
+    return next((it.seen[: len(it.actions)] for game in games.values() for it in game.values()), [])
 
 
 def _sampled(agent: AgentSpec) -> list[Arrays]:
@@ -46,7 +46,7 @@ def _sampled(agent: AgentSpec) -> list[Arrays]:
     for space in spaces.values():
         space.seed(0)
     for _ in range(_LONGEST // 4):
-        # A float's bound is often just the largest number that there is.
+        # A float space's bounds are often just the largest float, so the samples are clipped.
         row = {name: np.asarray(space.sample()) for name, space in spaces.items()}
         row = {name: it.clip(-1e4, 1e4) if it.dtype.kind == "f" else it for name, it in row.items()}
         row["reward"] = np.asarray(random.normal())
@@ -57,7 +57,10 @@ def _sampled(agent: AgentSpec) -> list[Arrays]:
 
 
 def trial_episode(path: Path, policy: Policy, trust_code: bool) -> tuple[list[Arrays], str]:
-    """Rows, and where they are from: the run's env if making it runs no code that the run names, or else chance."""
+    """Returns an episode's rows, and a description of where they come from.
+
+    They come from the run's env, unless making it fails or needs untrusted code. They are then sampled at random.
+    """
     try:
         config = RunFolder.open(path).read_experiment()
         env, wrappers = config["env"], tuple(map(Wrapper.read, config.get("wrappers", ())))

@@ -1,4 +1,4 @@
-"""The whole actor as one ONNX file."""
+"""Exports the whole actor, with its preprocessing and memory, as one ONNX file."""
 
 import json
 import logging
@@ -40,6 +40,8 @@ _MEANINGS = {
 
 
 class _OneStep(nn.Module):
+    """One greedy acting step as a module, with the input and output names that the ONNX file has."""
+
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy = policy
@@ -56,7 +58,7 @@ class _OneStep(nn.Module):
         fresh = self._acting.initial_state | ({"reward": torch.tensor(0.0)} if "reward" in inputs else {})
         for name, initial in fresh.items():
             start, given = inputs[_START].reshape(-1, *[1] * initial.ndim), inputs[name]
-            # ONNX Runtime cannot choose between booleans.
+            # ONNX Runtime has no `Where` for booleans.
             inputs[name] = (
                 (start & initial) | (~start & given)
                 if given.dtype == torch.bool
@@ -116,7 +118,7 @@ def _translate(step: _OneStep) -> bytes:
             logging.getLogger(name).setLevel(level)
     assert program is not None
     model = program.model_proto
-    # The exporter notes the source line of each node, with the paths of this machine.
+    # The exporter stores each node's source line, which would leak this machine's paths.
     for node in model.graph.node:
         del node.metadata_props[:]
     model.metadata_props.add(key="reinforge", value=json.dumps(step.description()))
@@ -124,7 +126,10 @@ def _translate(step: _OneStep) -> bytes:
 
 
 def _largest_difference(runtime: Any, model: bytes, step: _OneStep, rows: list[Arrays]) -> float:
-    """Between the file and the actor, each with its own memory. Actions above 1 are compared relatively."""
+    """Returns the largest difference between the actions of the ONNX model and of the actor, over the rows.
+
+    Each keeps its own memory. The difference is relative for continuous actions larger than 1.
+    """
     session = runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
     actor, agent, largest = step.policy.actor(), step.policy.spec.agent, 0.0
     feed = {name: example.numpy()[:1] for name, example in step.example.items()}
@@ -152,7 +157,7 @@ def export(
     checkpoint: str | int = "latest",
     trust_code: bool = False,
 ) -> None:
-    """Writes a run's greedy actor as ONNX, once it has matched the actor over an episode."""
+    """Writes a run's greedy actor as an ONNX file, after checking over an episode that the two act alike."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     runtime, _ = (need(module, "onnx", "export") for module in ("onnxruntime", "onnxscript"))
     policy = load(path, name, checkpoint=checkpoint, trust_code=trust_code)

@@ -1,4 +1,4 @@
-"""A policy behind HTTP."""
+"""The HTTP app that serves a policy."""
 
 import ipaddress
 import json
@@ -54,14 +54,14 @@ def is_loopback(host: str | None) -> bool:
 
 
 class _Gate:
-    """Turns away a stranger before reading the body, and a body before it has grown too large."""
+    """Middleware that rejects unauthorised requests before reading their body, and bodies that grow too large."""
 
     def __init__(self, app: ASGIApp, token: str | None, body_bytes: int) -> None:
         self._app, self._token, self._body_bytes = app, token, body_bytes
 
     def _refusal(self, request: Request) -> JSONResponse | None:
         if self._token is None:
-            # A web page could otherwise reach loopback through a name of its own.
+            # Checking the Host header stops a web page from reaching loopback through DNS rebinding.
             local = is_loopback(request.url.hostname)
             return None if local else JSONResponse({"detail": "without a token, the Host must be loopback"}, 403)
         if secrets.compare_digest(request.headers.get("authorization", "").encode(), f"Bearer {self._token}".encode()):
@@ -86,7 +86,7 @@ class _Gate:
 
 
 class _Player:
-    """One actor for all episodes, whose state is exchanged."""
+    """Plays all open episodes with one actor, by swapping each episode's state in and out."""
 
     def __init__(self, policy: Policy, explore: bool, limits: Limits) -> None:
         self._actor = policy.actor(explore)
@@ -119,7 +119,7 @@ class _Player:
         return Answer(action=plain), self._actor.state
 
     def act(self, steps: list[Step]) -> list[Answer]:
-        """If one step is refused, no episode moves on."""
+        """Returns an action for each step. If any step is refused, no episode advances."""
         named = [step.episode for step in steps if step.episode is not None]
         if len(steps) > _LARGEST_BATCH or len(set(named)) < len(named):
             raise HTTPException(422, f"a batch has at most {_LARGEST_BATCH} steps, and one for each episode")
@@ -140,9 +140,9 @@ def _listed(value: np.ndarray | np.generic) -> Any:
 
 
 def create_app(policy: Policy, limits: Limits, token: str | None = None, explore: bool = False) -> FastAPI:
-    """The handlers never wait, so requests take turns and need no lock."""
+    """Returns the app that serves the policy. Its handlers never await, so they run one at a time and need no lock."""
     player, agent = _Player(policy, explore, limits), policy.spec.agent
-    # The gate checks the token. This only tells the OpenAPI document of it.
+    # `_Gate` checks the token. This dependency only declares it in the OpenAPI document.
     declared = [Depends(HTTPBearer(auto_error=False))] if token else []
     app = FastAPI(title="Reinforge policy", version="1", docs_url=None, redoc_url=None, dependencies=declared)
     app.add_middleware(_Gate, token=token, body_bytes=limits.body_bytes)
@@ -154,7 +154,7 @@ def create_app(policy: Policy, limits: Limits, token: str | None = None, explore
 
     @app.get("/policy")
     async def describe() -> dict[str, Any]:
-        """The spaces, what a step must hold, and the server's limits."""
+        """Returns the spaces, the fields that a step must have, and the server's limits."""
         return {
             "observation_space": space_to_json(agent.observation_space),
             "action_space": space_to_json(agent.action_space),
@@ -182,7 +182,7 @@ def create_app(policy: Policy, limits: Limits, token: str | None = None, explore
 
     @app.post("/act/batch")
     async def act_on_batch(steps: list[Step]) -> list[Answer]:
-        """One step each of several episodes. If any is refused, none moves on."""
+        """Acts on one step from each of several episodes. If any step is refused, no episode advances."""
         return player.act(steps)
 
     return app

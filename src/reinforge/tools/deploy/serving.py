@@ -1,4 +1,4 @@
-"""Opens the port."""
+"""Opens a port and runs the policy's HTTP server on it."""
 
 import socket
 
@@ -27,7 +27,7 @@ def serve(
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise SettingsError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
-    # Inherited by each connection, whose answers would otherwise wait 40 ms between header and body.
+    # Each connection inherits this option. Without it, a response waits 40 ms between its header and its body.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     print(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", flush=True)
     uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none")).run([listener])

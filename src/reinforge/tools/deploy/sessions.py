@@ -1,4 +1,4 @@
-"""The memory of each episode that a server is playing."""
+"""Keeps the policy's memory for each episode that a server is playing."""
 
 import secrets
 import time
@@ -8,7 +8,7 @@ from reinforge.core.spaces import Arrays
 
 
 class Sessions:
-    """Least recently used first, so that the idle ones are found at once."""
+    """The state of each open episode, ordered by last use so that idle ones are quick to find."""
 
     def __init__(self, limit: int, idle_seconds: float) -> None:
         self.limit, self.idle_seconds = limit, idle_seconds
@@ -19,7 +19,7 @@ class Sessions:
             self._open.popitem(last=False)
 
     def open(self, state: Arrays) -> str | None:
-        """None if there is no room."""
+        """Opens an episode and returns its id, or None if too many are open."""
         self._expire()
         if len(self._open) >= self.limit:
             return None

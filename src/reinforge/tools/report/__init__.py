@@ -1,4 +1,4 @@
-"""One page that compares runs."""
+"""Writes an HTML page that compares runs."""
 
 from collections.abc import Callable
 

@@ -14,7 +14,7 @@ from reinforge.core.spaces import Array
 from reinforge.tools.report.groups import Group
 
 COLOURS = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"]
-# Users' text is never read as mathematics, and stays text in SVG.
+# Users' text is never parsed as mathematics, and stays text in SVG.
 STYLE = {
     "text.parse_math": False,
     "svg.fonttype": "none",
@@ -30,7 +30,7 @@ _WIDTH = 11
 
 
 def half_interval(values: Array) -> Array:
-    """Of the mean over the first axis, at 95%, by Student's t."""
+    """Returns half the width of the 95% Student's t interval for the mean over the first axis."""
     if len(values) < 2:
         return np.zeros(values.shape[1:])
     return np.asarray(stats.t.ppf(0.975, len(values) - 1) * values.std(0, ddof=1) / math.sqrt(len(values)))
@@ -39,7 +39,7 @@ def half_interval(values: Array) -> Array:
 def draw_curve(axes: Axes, steps: Array, values: Array, colour: str) -> None:
     mean, reach = values.mean(0), half_interval(values)
     axes.plot(steps, mean, color=colour, linewidth=1.6, marker="o" if len(steps) < 25 else "", markersize=3)
-    # With few seeds the interval is wide, and must not flatten the curves.
+    # The band does not count toward the axis limits, since with few seeds it is wide enough to flatten the curves.
     axes.update_datalim(np.stack([np.tile(steps, len(values)), values.ravel()], 1))
     limits = axes.dataLim.frozen()
     axes.fill_between(steps, mean - reach, mean + reach, color=colour, alpha=0.16, linewidth=0)

@@ -1,4 +1,4 @@
-"""Runs as the report sees them: grouped by their settings, without importing anything that they name."""
+"""Reads runs for the report and groups them by their settings, without importing any code that they name."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -30,7 +30,7 @@ class Group:
     label: str = ""
 
     def series(self, name: str) -> list[Array]:
-        """[2, points] for each run that has the metric."""
+        """Returns the metric's steps and values, as a [2, points] array, for each run that has it."""
         at = "evaluation_steps" if name.startswith("evaluation_") else "steps"
         found = [
             [(row.get(at, row.get("steps")), row[name]) for row in rows if isinstance(row.get(name), int | float)]
@@ -39,7 +39,7 @@ class Group:
         return [np.array(points, float).T for points in found if points]
 
     def curves(self, name: str) -> tuple[Array, Array] | None:
-        """Steps, and values [runs, steps], as far as all runs have come. Long ones are averaged in bins."""
+        """Returns steps, and values of shape [runs, steps], as far as all runs have come. Long curves are binned."""
         if not (series := [_binned(*it) for it in self.series(name)]):
             return None
         start, end = max(it[0][0] for it in series), min(it[0][-1] for it in series)
@@ -72,7 +72,7 @@ def differing(groups: list[Group]) -> list[str]:
 
 
 def _name(groups: list[Group]) -> None:
-    """By the settings that differ if they are few, and else by a folder."""
+    """Labels each group by the settings that differ, or by its folder if that label would be too long."""
     names = differing(groups)
     labels = [
         ", ".join(f"{name.removeprefix('algorithm.')}={it.settings.get(name, ABSENT)}" for name in names)
@@ -87,7 +87,7 @@ def _name(groups: list[Group]) -> None:
 
 
 def read_groups(paths: Iterable[str | Path]) -> list[Group]:
-    """A path is a run, or a folder with runs in it."""
+    """Reads and groups the runs. Each path is a run, or a folder with runs in it."""
     folders = []
     for path in map(Path, paths):
         if not (

@@ -1,4 +1,4 @@
-"""The HTML page. It has no script and loads nothing."""
+"""Builds the report's HTML page, which has no scripts and loads nothing."""
 
 import io
 import warnings
@@ -52,7 +52,7 @@ i { display: inline-block; width: .8em; height: .8em; margin-right: .4em; border
 
 def _rendered(figure: Figure, file_format: str) -> bytes:
     content = io.BytesIO()
-    # A glyph that the measuring font lacks is still shown by the browser.
+    # The warning about a missing glyph is ignored, since the browser shows the text in its own fonts.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         figure.savefig(
             content, format=file_format, dpi=110, metadata={"Creator": None} if file_format == "svg" else None
@@ -65,7 +65,7 @@ def _inline(figure: Figure) -> str:
 
 
 def _table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    """The cells are HTML."""
+    """Returns an HTML table. The cells must already be escaped."""
     lines = ["".join(f"<th>{it}</th>" for it in head), *("".join(f"<td>{it}</td>" for it in row) for row in rows)]
     return f'<div class="table"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
 
@@ -79,12 +79,12 @@ def _mean(values: Sequence[float]) -> str:
 
 
 def _metric_names(groups: Sequence[Group]) -> tuple[list[str], list[str]]:
-    """Those of outcomes, and the others that ever change."""
+    """Returns the names of the outcome metrics, and those of the other metrics that ever change."""
     names = dict.fromkeys(name for group in groups for rows in group.metrics for row in rows for name in row)
     values = {name: {value for it in groups for series in it.series(name) for value in series[1]} for name in names}
     outcomes = [name for name in names if values[name] and any(part in name for part in _OUTCOMES)]
     others = [name for name in names if len(values[name]) > 1 and name not in {*outcomes, *_BOOKKEEPING}]
-    # A zero-sum game's return is always 0.
+    # Outcomes that are always 0, such as a zero-sum game's return, are left out.
     return sorted(
         (it for it in outcomes if values[it] != {0} or len(outcomes) < 3), key=lambda it: "return" not in it
     ), others

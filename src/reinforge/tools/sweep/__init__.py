@@ -1,1 +1,1 @@
-"""Many runs of one experiment: seeds, grids and search."""
+"""Sweeps, which train one experiment many times over seeds, a grid or a search."""

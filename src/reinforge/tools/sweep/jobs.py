@@ -1,4 +1,4 @@
-"""One run of a sweep, in a process of its own or on a Ray cluster."""
+"""Executes one run of a sweep, in a process of its own or on a Ray cluster."""
 
 import io
 import json
@@ -26,7 +26,7 @@ RESULT = "score.json"
 
 
 def finish(settings: Mapping[str, Any], folder: Path, episodes: int) -> None:
-    """Trains the run, or what is left of it, and scores it. For cloning without an env, a lower loss is better."""
+    """Trains or resumes the run, and writes its score. Without an env, the score is the negated loss."""
     run = resume(folder) if (folder / "config.yaml").exists() else train(Experiment(**settings, run_dir=folder))
     last = run.metrics[-1]
     score = _score(run, episodes) if run.experiment.env else -last.get("validation_loss", last.get("loss", 0))
@@ -37,7 +37,7 @@ def _score(run: Run, episodes: int) -> float:
     settings = run.experiment.evaluation
     if settings is None or settings.env is None:
         return run.evaluate(episodes).score
-    # Only the evaluation env may give the metric that the run follows.
+    # The metric that the run follows may exist only in its evaluation env.
     settings = settings.model_copy(update={"episodes": episodes})
     return evaluate(EvaluationConfig.of(run.experiment, settings), load_all(run.path, frozen=True), {}).score
 
@@ -58,7 +58,7 @@ def run_here(settings: Mapping[str, Any], folder: Path, episodes: int, alone: bo
 
 
 class _OnNode:
-    """The nodes may share no disk with the sweep, so the run comes back as an archive."""
+    """Executes a run on a Ray node. The run comes back as an archive, since the node may not share the sweep's disk."""
 
     def finish(self, settings: Mapping[str, Any], episodes: int) -> bytes:
         with tempfile.TemporaryDirectory() as scratch:
@@ -83,7 +83,7 @@ def run_on_ray(settings: Mapping[str, Any], folder: Path, episodes: int, stop: t
     finally:
         actor.kill()
     if folder.exists():
-        # What an earlier call left of this run is kept, in a form that reports do not take for a run.
+        # An interrupted earlier attempt is kept as an archive, which reports do not mistake for a run.
         shutil.make_archive(f"{folder}-interrupted-{time.time_ns()}", "zip", folder)
         shutil.rmtree(folder)
     archive.extractall(folder, sorted(archive.namelist(), key=RESULT.__eq__))

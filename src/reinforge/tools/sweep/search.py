@@ -1,4 +1,4 @@
-"""Which settings each trial gets."""
+"""Chooses the settings of each trial, from a grid or by a search."""
 
 import itertools
 import json
@@ -13,7 +13,7 @@ from reinforge.core.extras import need
 from reinforge.core.settings import InvalidSettings, Settings
 
 Choices = dict[str, Any]
-"""Values by dotted setting name."""
+"""A trial's values, by dotted setting name."""
 
 
 class Range(Settings):
@@ -34,7 +34,7 @@ class Grid:
             if not isinstance(values, list) or not values:
                 raise SettingsError(f"--grid: {name} should be a list, as in '{name}=[1, 2]'")
         self.samples = [dict(zip(space, values, strict=True)) for values in itertools.product(*space.values())]
-        """To try out before anything runs."""
+        """Choices that are validated before any run starts."""
         self.size = len(self.samples)
 
     def ask(self, trial: int) -> Choices:
@@ -45,7 +45,7 @@ class Grid:
 
 
 class Search:
-    """Optuna's TPE. The trials' folders are the record, from which a resumed sweep tells it all again."""
+    """A search with Optuna's TPE sampler. It stores nothing: a resumed sweep rebuilds it from the trials' folders."""
 
     def __init__(self, space: Mapping[str, Any], trials: int, takes_fractions: Callable[[str, Range], bool]) -> None:
         self._optuna = optuna = need("optuna", "sweep", "--search")

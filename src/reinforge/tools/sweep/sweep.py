@@ -56,7 +56,10 @@ class Sweep:
         return settings | {"seed": settings.get("seed", 0) + seed}
 
     def takes_fractions(self, name: str, span: Range) -> bool:
-        """By the setting's type, or for an argument of the env or of a part by how its range is written."""
+        """Returns whether the setting takes floats and not just integers.
+
+        The setting's type decides. For an untyped argument of the env or of a part, the way its range is written does.
+        """
 
         def problems(value: Any) -> int:
             try:
@@ -71,7 +74,7 @@ class Sweep:
 
 
 def _check(sweep: Sweep, plan: Grid | Search, on_ray: bool) -> None:
-    """Finds a wrong setting before anything runs."""
+    """Raises for a wrong setting before any run starts."""
     for choices in plan.samples:
         experiment = Experiment(**(settings := sweep.settings(choices, 0)))
         if experiment.run_dir or (on_ray and experiment.cluster):
@@ -82,7 +85,7 @@ def _check(sweep: Sweep, plan: Grid | Search, on_ray: bool) -> None:
             experiment.source().portable()
         elif not experiment.algorithm.ranks_by_validation_loss:
             raise SettingsError(f"env: is needed to rank runs of {experiment.algorithm.label}, whose losses cannot be")
-        # What is imported is shipped to a cluster.
+        # Import the modules that settings name, since only imported modules are shipped to a cluster.
         for module in re.findall(r'"([\w.]+):[\w.]+"', json.dumps(settings, default=str, skipkeys=True)):
             with suppress(ImportError):
                 importlib.import_module(module)
@@ -113,7 +116,10 @@ def _score(run: Callable[..., None], settings: Mapping[str, Any], folder: Path, 
 
 
 def run_sweep(sweep: Sweep, out: Path, seeds: int, trials: int | None, jobs: int, ray: str | None) -> list[Trial]:
-    """Returns the trials, best first. One that fails does not stop the others, and is tried again by the next call."""
+    """Runs the sweep, and returns its trials, best first.
+
+    A trial that fails does not stop the others, and is tried again by the next call.
+    """
     if bool(sweep.search) != bool(trials) or (sweep.search and sweep.grid):
         raise SettingsError("--search goes with --trials, and not with --grid. It takes lists too.")
     size = trials or math.prod(len(it) for it in sweep.grid.values() if isinstance(it, list))
