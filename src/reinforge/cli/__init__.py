@@ -1,4 +1,4 @@
-"""The `reinforge` command. Commands import the library themselves, so that `--help` is quick."""
+"""The `reinforge` command. Each subcommand imports the library only when it runs, so that `--help` is quick."""
 
 import sys
 from importlib.metadata import version
@@ -31,7 +31,7 @@ def _root(
     _: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_print_version)] = False,
 ) -> None:
     """Train reinforcement-learning policies on Gymnasium and PettingZoo environments."""
-    # As with `python -m`, module:name finds files in the working folder.
+    # This lets module:name find files in the working folder, as `python -m` does.
     sys.path.insert(0, str(Path.cwd()))
 
 

@@ -1,4 +1,4 @@
-"""From command-line words to settings."""
+"""Turns command-line arguments into settings."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ def read_word(word: str) -> tuple[str, Any]:
 
 
 def settings_from(source: str, overrides: Sequence[str], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Flags override the file, and `setting=value` words override both."""
+    """Returns the settings from an env, file or preset. Flags override those, and `setting=value` overrides both."""
     settings: dict[str, Any] = {"env": source}
     if re.match(r"[\w.]+=", source) and not Path(source).is_file():
         # Learning from a dataset needs no env.

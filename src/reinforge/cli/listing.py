@@ -1,4 +1,4 @@
-"""The text of `reinforge options`."""
+"""Builds the text that `reinforge options` prints."""
 
 import inspect
 import json
@@ -26,7 +26,7 @@ def _shown(value: Any) -> str:
 
 
 def _help(model: type[Settings], name: str) -> str:
-    """A subclass that only changes a default inherits the help."""
+    """Returns a setting's help text. A subclass that only changes the default inherits the text."""
     fields = [base.model_fields.get(name) for base in model.__mro__ if issubclass(base, Settings)]
     return next((field.description for field in fields if field and field.description), "")
 

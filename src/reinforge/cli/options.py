@@ -6,23 +6,28 @@ from typing import Annotated
 import typer
 
 RunDir = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", exists=True, file_okay=False)]
-Steps = Annotated[str | None, typer.Option(metavar="N", help="Env steps in all, such as 1e6.")]
+Steps = Annotated[str | None, typer.Option(metavar="N", help="The total number of env steps, such as 1e6.")]
 Source = Annotated[
-    str, typer.Argument(metavar="ENV", help="An env id, module:callable, an experiment file, a preset or a table.")
+    str, typer.Argument(metavar="ENV", help="An env id, module:callable, an experiment file, a preset or a data table.")
 ]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[SETTING=VALUE]...", help="Such as algorithm.learning_rate=1e-3.")
+    list[str] | None,
+    typer.Argument(metavar="[SETTING=VALUE]...", help="Settings to override, such as algorithm.learning_rate=1e-3."),
 ]
-AlgorithmName = Annotated[str | None, typer.Option(metavar="NAME", help="See `reinforge options`. Default: ppo.")]
-Episodes = Annotated[int, typer.Option(metavar="N", help="Whole episodes to play.")]
-RunSeed = Annotated[int | None, typer.Option(metavar="N", help="Default: the run's.")]
-Which = Annotated[str, typer.Option(metavar="WHICH", help="latest, best or its steps.")]
-Explore = Annotated[bool, typer.Option("--explore", help="Sample actions, instead of taking the best.")]
+AlgorithmName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The algorithm, as listed by `reinforge options`. Default: ppo.")
+]
+Episodes = Annotated[int, typer.Option(metavar="N", help="The number of episodes to play.")]
+RunSeed = Annotated[int | None, typer.Option(metavar="N", help="The random seed. Default: the run's seed.")]
+Which = Annotated[str, typer.Option(metavar="WHICH", help="The checkpoint to use: latest, best or a number of steps.")]
+Explore = Annotated[bool, typer.Option("--explore", help="Sample actions instead of acting greedily.")]
 MaxSteps = Annotated[
     int | None,
-    typer.Option(metavar="N", min=1, help="Truncate episodes here. Default: the run's evaluation.max_steps."),
+    typer.Option(metavar="N", min=1, help="Truncate episodes after N steps. Default: the run's evaluation.max_steps."),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-OtherEnv = Annotated[str | None, typer.Option("--env", metavar="ENV", help="In place of the run's own env.")]
-PolicyName = Annotated[str | None, typer.Option("--policy", metavar="NAME", help="Of a run that has several.")]
-TrustCode = Annotated[bool, typer.Option("--trust-code", help="Import the code that the run names.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+OtherEnv = Annotated[str | None, typer.Option("--env", metavar="ENV", help="An env to use in place of the run's own.")]
+PolicyName = Annotated[
+    str | None, typer.Option("--policy", metavar="NAME", help="The policy to use, if the run has several.")
+]
+TrustCode = Annotated[bool, typer.Option("--trust-code", help="Allow importing the Python code that the run names.")]

@@ -1,4 +1,4 @@
-"""Shows a traceback where it helps: for a fault in the user's env or network, and not for a wrong setting."""
+"""Decides when to show a traceback: for a fault in the user's env or network, but not for a wrong setting."""
 
 import errno
 import traceback
@@ -11,7 +11,7 @@ def is_full_disk(error: BaseException) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # On the CPU, PyTorch has no class of its own for this.
+    # PyTorch has no exception class for running out of CPU memory.
     return isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
 
 

@@ -22,8 +22,12 @@ def train(
     overrides: Overrides = None,
     algorithm: AlgorithmName = None,
     steps: Steps = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="The same seed gives the same run.")] = None,
-    run_dir: Annotated[str | None, typer.Option(metavar="DIR", help="Default: a new folder under runs/.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="The random seed. The same seed gives the same run.")
+    ] = None,
+    run_dir: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The run folder. Default: a new folder under runs/.")
+    ] = None,
 ) -> None:
     """Train a policy, and print its run folder."""
     from reinforge.cli.arguments import experiment_from, read_steps
@@ -34,7 +38,7 @@ def train(
 
 
 def resume(path: RunDir, steps: Steps = None, env: OtherEnv = None) -> None:
-    """Continue a run from its newest checkpoint, to its end or to a new total of steps."""
+    """Continue a run from its newest checkpoint, to its planned end or to a new total of steps."""
     from reinforge.cli.arguments import read_steps
     from reinforge.tools import run
 
@@ -43,23 +47,33 @@ def resume(path: RunDir, steps: Steps = None, env: OtherEnv = None) -> None:
 
 def sweep(
     source: Source,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The same command with the same folder resumes.")],
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="The sweep's folder. Repeating the command resumes the sweep.")
+    ],
     overrides: Overrides = None,
     algorithm: AlgorithmName = None,
     steps: Steps = None,
-    seeds: Annotated[int, typer.Option(metavar="N", min=1, help="Runs for each trial.")] = 1,
-    grid: Annotated[list[str] | None, typer.Option(metavar="SETTING=LIST", help="Try every combination.")] = None,
+    seeds: Annotated[int, typer.Option(metavar="N", min=1, help="The number of seeds to run for each trial.")] = 1,
+    grid: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SETTING=LIST", help="Values of a setting to try. Every combination is a trial."),
+    ] = None,
     search: Annotated[
-        list[str] | None, typer.Option(metavar="SETTING=SPACE", help="A list, or {low, high, log}.")
+        list[str] | None,
+        typer.Option(metavar="SETTING=SPACE", help="Values of a setting to search: a list, or {low, high, log}."),
     ] = None,
-    trials: Annotated[int | None, typer.Option(metavar="N", min=1, help="How many the search makes.")] = None,
+    trials: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The number of trials that --search makes.")
+    ] = None,
     jobs: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Runs at once. Default: one for each core.")
+        int | None, typer.Option(metavar="N", min=1, help="The number of runs at once. Default: one for each core.")
     ] = None,
-    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run them on Ray: `local` or an address.")] = None,
-    episodes: Annotated[int, typer.Option(metavar="N", min=1, help="Episodes that score each run.")] = 20,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run the trials on Ray: `local` or a cluster's address.")
+    ] = None,
+    episodes: Annotated[int, typer.Option(metavar="N", min=1, help="The number of episodes that score each run.")] = 20,
 ) -> None:
-    """Train over seeds, a grid or a search; print the trials, best first; and write a report."""
+    """Train over several seeds, a grid or a search. Print the trials, best first, and write a report."""
     from reinforge.cli.arguments import read_steps, read_word, settings_from
     from reinforge.tools.report import writer
     from reinforge.tools.sweep.sweep import Sweep, run_sweep
@@ -82,7 +96,7 @@ def check(
     source: Source,
     overrides: Overrides = None,
     algorithm: AlgorithmName = None,
-    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Steps to try.")] = 1200,
+    steps: Annotated[int, typer.Option(metavar="N", min=1, help="The number of env steps to try.")] = 1200,
 ) -> None:
     """Try an env or read a dataset, report what is wrong or odd, and show the policy that would be trained."""
     from reinforge.cli.arguments import settings_from
@@ -91,7 +105,7 @@ def check(
     from reinforge.training.experiment import Experiment
 
     settings = settings_from(source, overrides or [], {"algorithm": algorithm})
-    # Cloning reads any dataset, so looking at one needs no choice of an algorithm.
+    # Behaviour cloning accepts any dataset, so the user need not choose an algorithm in order to check one.
     experiment = Experiment(**({"algorithm": "bc"} if settings.get("dataset") else {}) | settings)
     show_messages(experiment.log_level)
     report = check_command.check(experiment, steps, lambda lines: print(*lines, sep="\n", flush=True))
@@ -104,7 +118,9 @@ def check(
 
 
 def options(
-    algorithm: Annotated[str | None, typer.Argument(metavar="[ALGORITHM]", help="Show this one's settings.")] = None,
+    algorithm: Annotated[
+        str | None, typer.Argument(metavar="[ALGORITHM]", help="Show this algorithm's settings.")
+    ] = None,
 ) -> None:
     """List the settings with their defaults."""
     from reinforge.cli.listing import describe
@@ -113,9 +129,9 @@ def options(
 
 
 def presets(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Print this one's experiment file.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Print this preset's experiment file.")] = None,
 ) -> None:
-    """List the tuned experiments that `train` takes by name."""
+    """List the presets: tuned experiments that `train` accepts by name."""
     from reinforge.presets import PRESETS, preset_file
     from reinforge.storage.files import read_settings
 

@@ -56,13 +56,15 @@ def evaluate(
 
 def record(
     path: RunDir,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The dataset's folder, which must be new or empty.")],
     episodes: Episodes = 10,
     explore: Explore = False,
     seed: RunSeed = None,
     checkpoint: Which = "latest",
     env: OtherEnv = None,
-    data_format: Annotated[Literal["hdf5", "arrow"], typer.Option("--format")] = "hdf5",
+    data_format: Annotated[
+        Literal["hdf5", "arrow"], typer.Option("--format", help="Minari's storage format.")
+    ] = "hdf5",
     max_steps: MaxSteps = None,
 ) -> None:
     """Play episodes with a run's policy, write them as a Minari dataset, and print its folder."""
@@ -77,16 +79,20 @@ def record(
 def arena(
     env: Annotated[str, typer.Argument(metavar="ENV", help="A multi-agent env: an id or module:callable.")],
     contestants: Annotated[
-        list[str], typer.Argument(metavar="ENTRANT...", help="Runs, checkpoint folders or `random`.")
+        list[str], typer.Argument(metavar="ENTRANT...", help="The contestants: runs, checkpoint folders or `random`.")
     ],
-    games: Annotated[int, typer.Option(metavar="N", min=1, help="For each pair, from each seat.")] = 100,
+    games: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The number of games for each pair, from each seat.")
+    ] = 100,
     explore: Explore = False,
-    seed: Annotated[int, typer.Option(metavar="N", min=0)] = 0,
-    env_args: Annotated[str, typer.Option(metavar="YAML", help="Such as '{max_cycles: 50}'.")] = "{}",
-    wrappers: Annotated[str, typer.Option(metavar="YAML", help="A list, as in an experiment.")] = "[]",
+    seed: Annotated[int, typer.Option(metavar="N", min=0, help="The random seed.")] = 0,
+    env_args: Annotated[
+        str, typer.Option(metavar="YAML", help="The env's arguments, such as '{max_cycles: 50}'.")
+    ] = "{}",
+    wrappers: Annotated[str, typer.Option(metavar="YAML", help="A list of env wrappers, as in an experiment.")] = "[]",
     as_json: AsJson = False,
 ) -> None:
-    """Play a round robin, and print the results by seat and the ratings."""
+    """Play a round-robin tournament between runs, and print the results by seat and the ratings."""
     from reinforge.storage.files import parse_yaml
     from reinforge.tools.tournament import round_robin
     from reinforge.training.experiment import Experiment
@@ -100,9 +106,11 @@ def arena(
 
 def play(
     path: RunDir,
-    video: Annotated[Path | None, typer.Option(metavar="FILE", help="An .mp4 or .gif, in place of a window.")] = None,
+    video: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write an .mp4 or .gif instead of opening a window.")
+    ] = None,
     episodes: Episodes = 1,
-    max_steps: Annotated[int, typer.Option(metavar="N", min=1, help="Stop after so many in all.")] = 10_000,
+    max_steps: Annotated[int, typer.Option(metavar="N", min=1, help="Stop after N steps in total.")] = 10_000,
     explore: Explore = False,
     seed: RunSeed = None,
     checkpoint: Which = "latest",
@@ -125,12 +133,12 @@ def report(
     paths: Annotated[
         list[Path], typer.Argument(metavar="RUN...", help="Runs, or folders that hold runs.", exists=True)
     ],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML page.")] = Path("report.html"),
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML file to write.")] = Path("report.html"),
     png: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also draw the learning curves as a picture.")
+        Path | None, typer.Option(metavar="FILE", help="Also draw the learning curves to this PNG file.")
     ] = None,
 ) -> None:
-    """Write one page that compares runs, and print its path."""
+    """Write an HTML page that compares runs, and print its path."""
     from reinforge.tools.report import writer
 
     writer()(paths, out, png)
@@ -139,12 +147,12 @@ def report(
 
 def export(
     path: RunDir,
-    file: Annotated[Path, typer.Argument(metavar="FILE.onnx", dir_okay=False)],
+    file: Annotated[Path, typer.Argument(metavar="FILE.onnx", dir_okay=False, help="The file to write.")],
     policy: PolicyName = None,
     checkpoint: Which = "latest",
     trust_code: TrustCode = False,
 ) -> None:
-    """Write the whole greedy actor as one ONNX file, checked over an episode."""
+    """Export the greedy policy, with its preprocessing, as one ONNX file that is checked over an episode."""
     from reinforge.tools.deploy import export as exporter
     from reinforge.training.display import show_messages
 
@@ -154,18 +162,30 @@ def export(
 
 def serve(
     path: RunDir,
-    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Any but loopback needs a token.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="The address to listen on. Any but loopback needs --token.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65535, help="The port to listen on. 0 picks a free one.")
+    ] = 8000,
     token: Annotated[
-        str | None, typer.Option(metavar="TEXT", envvar="REINFORGE_TOKEN", help="For Authorization: Bearer.")
+        str | None,
+        typer.Option(
+            metavar="TEXT", envvar="REINFORGE_TOKEN", help="The token that clients must send as Authorization: Bearer."
+        ),
     ] = None,
     policy: PolicyName = None,
     checkpoint: Which = "latest",
     explore: Explore = False,
     trust_code: TrustCode = False,
-    max_body_bytes: Annotated[int, typer.Option(metavar="N", min=1)] = 4 * 2**20,
-    max_episodes: Annotated[int, typer.Option(metavar="N", min=1, help="Open at once.")] = 1000,
-    idle_seconds: Annotated[float, typer.Option(metavar="S", min=0.001, help="An episode expires after this.")] = 600,
+    max_body_bytes: Annotated[int, typer.Option(metavar="N", min=1, help="The largest request body, in bytes.")] = 4
+    * 2**20,
+    max_episodes: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The most episodes that may be open at once.")
+    ] = 1000,
+    idle_seconds: Annotated[
+        float, typer.Option(metavar="S", min=0.001, help="Close an episode after it is idle for this many seconds.")
+    ] = 600,
 ) -> None:
     """Serve a policy over HTTP, and print its address."""
     from reinforge.storage.loading import load
