@@ -108,7 +108,7 @@ def _sections(groups: list[Group], score: str) -> list[str]:
     parts.append(f"<p>{note}{f' The best {len(drawn)} groups are drawn.' if len(groups) > len(drawn) else ''}</p>")
     outcomes, others = _metric_names(drawn)
     for title, names, columns, height in (
-        ("RolloutSettings", outcomes, 2, 3.3),
+        ("Learning", outcomes, 2, 3.3),
         ("Losses and other metrics", others, 4, 2.2),
     ):
         parts += [f"<h2>{title}</h2>", _inline(panels(drawn, names, columns, height))] if names else []
