@@ -1,4 +1,4 @@
-"""Gradient clipping and Adam, over runs of parameters that lie side by side in memory."""
+"""Gradient clipping and Adam, applied at once to parameters that lie next to each other in memory."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from reinforge.capture.gradients import gradients_of
 
 
 def flatten_parameters(parameters: Iterable[Tensor]) -> Tensor:
-    """Move the data of float32 parameters into one flat tensor, which they then share, and return it."""
+    """Moves the data of float32 parameters into one flat tensor, which they then share, and returns it."""
     unique = list(dict.fromkeys(parameters))
     if not unique:
         return torch.zeros(0, dtype=torch.float32)
@@ -27,7 +27,7 @@ def flatten_parameters(parameters: Iterable[Tensor]) -> Tensor:
 
 
 def _apply(weights: Tensor, mean: Tensor, square: Tensor, gradient: Tensor, rates: Tensor) -> None:
-    """What the tape does in one instruction."""
+    """Applies one Adam update in eager PyTorch. A tape does the same in one instruction."""
     clip, mean_rate, square_rate, step_size, correction, eps = rates.unbind()
     gradient = torch.where(clip > 0, gradient * clip, 0)
     mean.lerp_(gradient, mean_rate)
@@ -58,12 +58,12 @@ def _adjoins(first: Tensor, second: Tensor) -> bool:
 
 
 class Adam(nn.Module):
-    """Adam (Kingma and Ba 2015) after clipping by global norm, in a form that can be captured.
+    """Adam (Kingma and Ba 2015) with gradient clipping by global norm, in a form that can be captured.
 
     As in `torch.optim`, a parameter that is frozen or unused is skipped, and counts only its own steps.
 
-    For speed, it moves parameters into the flat tensor `weights`. One that shares its memory already, with another
-    optimiser or with cuDNN, stays where it is, and one that moves away later is followed there.
+    For speed, the parameters are moved into the flat tensor `weights`. A parameter that already shares its memory, with
+    another optimiser or with cuDNN, stays where it is. One that moves later is updated in its new place.
     """
 
     mean: Tensor
@@ -82,9 +82,9 @@ class Adam(nn.Module):
         given = [it for it in dict.fromkeys(parameters) if it.is_floating_point() or it.is_complex()]
         self.optimised = [it for it in given if it.requires_grad]
         self.dormant = [it for it in given if not it.requires_grad]
-        """Frozen from the start. A large backbone gets no moments until `wake`."""
+        """The parameters that were frozen from the start. To save memory, they get no moments until `wake`."""
         self.cuts: set[int] = set()
-        """The places in `optimised` at which the count of steps may differ from the one before."""
+        """The indices in `optimised` of the parameters whose step count may differ from the previous one's."""
         self._max_grad_norm, self._eps, self._betas = max_grad_norm, eps, betas
         self._used: list[bool] | None = None
         owners = (it for it in self.optimised if _is_plain(it) and it.untyped_storage().nbytes() == it.nbytes)
@@ -101,13 +101,13 @@ class Adam(nn.Module):
             setattr(self, name, _padded(getattr(self, name), size))
 
     def wake(self) -> None:
-        """Takes in the dormant parameters. It replaces the moments, so it cannot be part of a captured step."""
+        """Starts optimising the dormant parameters. This reallocates the moments, so it cannot be captured."""
         self.cuts.add(len(self.optimised))
         self.optimised, self.dormant = self.optimised + self.dormant, []
         self._allocate()
 
     def _runs(self, used: Sequence[bool], joined: Iterable[bool]) -> Iterator[tuple[int, int]]:
-        """The ranges of used parameters that are each `joined` to the one before."""
+        """Yields the index ranges of used parameters in which each one is `joined` to the one before."""
         first = 0
         for index, is_joined in enumerate([*joined, False], 1):
             if used and not (is_joined and used[index] == used[first]):
@@ -115,7 +115,7 @@ class Adam(nn.Module):
                 first = index
 
     def backward(self, loss: Tensor) -> None:
-        """Put the gradient of `loss` in `gradient`. It is zero for parameters that are unused or frozen."""
+        """Puts the gradient of `loss` in `gradient`. It is zero for parameters that are unused or frozen."""
         found = gradients_of(loss, self.optimised)
         self._used = [it is not None for it in found]
         parts = [torch.zeros_like(p) if it is None else it for p, it in zip(self.optimised, found, strict=True)]
@@ -124,7 +124,10 @@ class Adam(nn.Module):
 
     @torch.no_grad()
     def step(self, learning_rate: Tensor, skip_unused: bool = True) -> Tensor:
-        """Clip and apply `gradient`, and return its norm before clipping. If that is not finite, change nothing."""
+        """Clips and applies `gradient`, and returns its norm before clipping.
+
+        If that is not finite, nothing changes.
+        """
         parameters = self.optimised
         used = self._used if skip_unused and self._used else [it.requires_grad for it in parameters]
         places = range(1, len(parameters))
@@ -160,7 +163,8 @@ class Adam(nn.Module):
         if self.dormant and len(mean) > len(self.mean):
             self.wake()
         if len(mean) in self._starts:
-            # Format 1 may hold one count for all, and no moments for parameters that were frozen from the start.
+            # Older checkpoints may hold one count for all parameters, and no moments for those that were frozen from
+            # the start.
             count = count if count.ndim else count.expand(self._starts.index(len(mean)))
             for name, stored in (("mean", mean), ("square", square), ("count", count)):
                 state[prefix + name] = _padded(stored, max(len(getattr(self, name)), len(stored)))

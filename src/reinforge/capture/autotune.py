@@ -1,23 +1,27 @@
-"""Keep using the fastest of several ways to compute the same thing."""
+"""Times several ways to compute the same thing, and keeps using the fastest."""
 
 from collections.abc import Callable
 from time import perf_counter
 
 _LAP_CALLS, _LAP_SECONDS = 16, 0.02
-# A slower way is tried again once the others have run for this many times what the trial would lose.
+# A slower way is tried again once the others have run for this many times as long as the trial would waste.
 _PATIENCE = 100
-# How much of the past each lap keeps, so that one hiccup does not unseat the fastest way.
+# The weight that earlier timings keep after each lap, so that one slow lap does not displace the fastest way.
 _MEMORY = 0.9
 
 
 class Autotuner:
-    """Threads pay on an idle machine and cost dearly on a busy one, and that changes while a program runs."""
+    """Runs whichever of several equivalent functions is the fastest at present.
+
+    Threads help on an idle machine and hurt badly on a busy one, and the load changes while a program runs. So calls
+    are timed in short laps, and the slower functions are tried again from time to time.
+    """
 
     def __init__(self, *runners: Callable[[], None]) -> None:
         self._runners = runners
         self._current = 0
-        self._pace = [0.0] * len(runners)
-        self._rested = [0.0] * len(runners)
+        self._seconds_per_call = [0.0] * len(runners)
+        self._idle_seconds = [0.0] * len(runners)
         self._calls, self._lap = 0, 0.0
         self._past_calls = self._past_seconds = 0.0
 
@@ -32,16 +36,16 @@ class Autotuner:
     def _finish_lap(self) -> None:
         self._past_calls = _MEMORY * self._past_calls + self._calls
         self._past_seconds = _MEMORY * self._past_seconds + self._lap
-        self._pace[self._current] = self._past_seconds / self._past_calls
-        self._rested = [rested + self._lap for rested in self._rested]
-        self._rested[self._current] = 0.0
+        self._seconds_per_call[self._current] = self._past_seconds / self._past_calls
+        self._idle_seconds = [idle + self._lap for idle in self._idle_seconds]
+        self._idle_seconds[self._current] = 0.0
         self._calls, self._lap = 0, 0.0
 
-        best = min(self._pace)
-        choice = self._pace.index(best)
-        for runner, pace in enumerate(self._pace):
-            trial_calls = min(_LAP_CALLS, 1 + _LAP_SECONDS / max(pace, 1e-9))
-            if pace > best and self._rested[runner] > _PATIENCE * trial_calls * (pace - best):
+        best = min(self._seconds_per_call)
+        choice = self._seconds_per_call.index(best)
+        for runner, seconds in enumerate(self._seconds_per_call):
+            trial_calls = min(_LAP_CALLS, 1 + _LAP_SECONDS / max(seconds, 1e-9))
+            if seconds > best and self._idle_seconds[runner] > _PATIENCE * trial_calls * (seconds - best):
                 choice = runner
         if choice != self._current:
             self._current = choice

@@ -1,4 +1,4 @@
-"""Compare a tape with a fresh eager run of its function."""
+"""Compares a tape with a fresh eager run of its function."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ _JITTER, _JITTER_TRIALS, _JITTER_MARGIN = 1e-6, 4, 10
 
 
 def structural_difference(old: Recording, new: Recording) -> str | None:
-    """What differs between two recordings. This is exact, so it needs no tolerance and gives no false alarm."""
+    """Returns what differs between two recordings, or None. The comparison is exact, so it gives no false alarms."""
     hint = "it depends on a Python value that changed"
     for before, after in zip(old.calls, new.calls, strict=False):
         if before != after and _comparable(before) != _comparable(after):
@@ -37,14 +37,14 @@ def structural_difference(old: Recording, new: Recording) -> str | None:
 
 
 def _comparable(call: Call) -> str:
-    """NaN differs from itself, and each sight of a generator is a new Python object."""
+    """Returns a call in a form that compares equal despite NaNs, and despite generators being new Python objects."""
     arguments = (*call.args, *call.kwargs.items())
     flat = (item for argument in arguments for item in (argument if isinstance(argument, tuple) else (argument,)))
     return repr([call.function, call.results, *(getattr(item, "_cdata", item) for item in flat)])
 
 
 def state_arrays(recording: Recording, snapshot: Snapshot) -> list[NDArray[Any]]:
-    """The tensors that the function changes in place, each whole, as they are in `snapshot`."""
+    """Returns the tensors that the function changes in place, each in full, as they are in `snapshot`."""
     dtypes = {operand.buffer: operand.dtype for call in recording.calls for operand in call.writes}
     arrays = []
     for buffer, (_, content) in snapshot.contents.items():
@@ -62,12 +62,12 @@ def _distance(left: NDArray[Any], right: NDArray[Any]) -> float:
 
 
 def _norm(values: NDArray[Any]) -> float:
-    # Not np.linalg.norm, which would wake BLAS's threads.
+    # np.linalg.norm is avoided because it would wake BLAS's threads.
     return float(np.sqrt(np.square(np.abs(values), dtype=np.float64).sum()))
 
 
 def exceeds_rounding(replayed: NDArray[Any], eager: NDArray[Any]) -> float:
-    """Their distance, or 0 if it is within the tolerance."""
+    """Returns the distance between the two arrays, or 0 if it is within the tolerance."""
     distance, scale = _distance(replayed, eager), _norm(np.where(np.isfinite(eager), eager, 0))
     return distance if distance > _RELATIVE * scale + _ABSOLUTE * replayed.size**0.5 else 0.0
 
@@ -81,9 +81,9 @@ def _jittered_runs(tape: Tape, inputs: Arrays, before: Snapshot) -> Iterator[Arr
 
 
 def numeric_difference(tape: Tape, inputs: Arrays, before: Snapshot, replayed: Arrays, eager: Arrays) -> str | None:
-    """Which result differs by more than rounding explains. It may leave the function's state changed.
+    """Returns which result differs by more than rounding explains, or None. It may leave the function's state changed.
 
-    Near-ties and cancellation can magnify rounding without limit. They magnify a tiny change of the inputs just
+    Near-ties and cancellation can magnify rounding errors without limit. They magnify a tiny change of the inputs just
     as much, so a difference counts only if it is far larger than the effect of such a change.
     """
     excess = {}

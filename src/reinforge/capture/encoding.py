@@ -1,4 +1,4 @@
-"""Choose an instruction's loops, and write it as the words that its kernel reads."""
+"""Chooses an instruction's loops, and encodes it as the 64-bit words that its kernel reads."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ def is_vectorisable(axis: Axis, operands: Sequence[Operand]) -> bool:
 
 
 def loops_of(instruction: Instruction) -> list[Axis]:
-    """The axes other than depth, innermost first: columns, rows, batch, and any more."""
+    """Returns the axes other than depth, innermost first: columns, rows, batch, and any further ones."""
     operands = (*instruction.writes, *instruction.reads)
     shape = operands[0].shape
     if instruction.kernel == "matmul_float32":
@@ -38,7 +38,10 @@ def loops_of(instruction: Instruction) -> list[Axis]:
 
 
 def encode(instruction: Instruction, addresses: Mapping[int, int]) -> list[int]:
-    """One native instruction, or one for each position along any axes beyond the three that a kernel loops over."""
+    """Returns the words of a native instruction.
+
+    A kernel loops over three axes. If there are more, the instruction is repeated for each position along them.
+    """
     if instruction.kernel == "convolve_float32":
         return _encode_convolution(instruction, addresses)
     operands = (*instruction.writes, *instruction.reads)
@@ -56,7 +59,11 @@ def encode(instruction: Instruction, addresses: Mapping[int, int]) -> list[int]:
 
 
 def _encode_convolution(instruction: Instruction, addresses: Mapping[int, int]) -> list[int]:
-    """Columns are the last axis but one. Of the others, those along which the output moves are rows, the rest depth."""
+    """Encodes a convolution as a matrix product with tables of offsets.
+
+    The last axis but one gives the columns. Of the others, those along which the output moves give the rows, and the
+    rest give the depth.
+    """
     out, _, patches, _ = operands = (*instruction.writes, *instruction.reads)
     axes = [axis for axis in range(out.ndim) if axis != out.ndim - 2 and out.shape[axis] > 1]
     tables, strides = [], []

@@ -1,7 +1,7 @@
-"""Find the stores that would hit memory in another core's cache.
+"""Finds the stores that would hit memory which is held in another core's cache.
 
-Some processors take those back one cache line at a time. On Zen 4, evicting the lines first is up to eight times as
-fast as that.
+Some processors fetch such memory back one cache line at a time. On Zen 4, evicting the lines first is up to eight times
+as fast.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,9 +19,11 @@ _NOBODY, _SEVERAL = -1, -2
 def evictions(
     instructions: Sequence[Instruction], threads: Sequence[int], addresses: Mapping[int, int]
 ) -> list[list[tuple[int, int]]]:
-    """For each instruction, the address and length of what it writes while several lanes hold it."""
+    """Returns, for each instruction, the address and length of the memory that it writes while several
+    threads hold it.
+    """
     sizes = buffer_sizes(x for it in instructions for x in (*it.writes, *it.reads))
-    # Buffers that share a slot have one address, and the largest comes last.
+    # Buffers that share a slot have one address. Sorting by size makes the largest of them win.
     holders = {addresses[it]: np.full(sizes[it] // CACHE_LINE, _NOBODY) for it in sorted(sizes, key=sizes.__getitem__)}
 
     def lines(operand: Operand) -> np.ndarray:
@@ -39,5 +41,5 @@ def evictions(
             held[:] = thread
         return found
 
-    # A run finds the caches as the one before left them.
+    # The second pass is the one that counts, since each run finds the caches as the previous run left them.
     return [list(map(follow, instructions, threads)) for _ in range(2)][-1]

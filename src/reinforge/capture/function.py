@@ -1,4 +1,4 @@
-"""A function of fixed-shape tensors, called with arrays and replayed natively where that is possible."""
+"""`CapturedFunction`, which records a function of fixed-shape tensors and replays it natively where possible."""
 
 import logging
 from collections import Counter
@@ -29,41 +29,45 @@ logger = logging.getLogger(__name__)
 CPU = torch.device("cpu")
 # The gap between checks stops doubling once it lasts this many times as long as a check.
 _GAP_PER_CHECK = 300
-# A chance near-tie does not recur, so a numeric difference counts only if this many calls in a row show one.
+# A chance near-tie does not recur, so a numeric mismatch counts only if this many calls in a row show one.
 _MOST_MISMATCHES = 3
 # A function may fill a cache on its first calls, so a side effect counts only if this many calls in a row have one.
 _SIDE_EFFECTS = 3
-# Recording costs about as much as this many eager calls.
+# Recording costs about as much as the first number of eager calls. The second is how many recordings may be outdated
+# sooner than that before the user is warned.
 _CALLS_WORTH_RECORDING, _WASTED_RECORDINGS = 20, 10
-_steps: "WeakSet[CapturedFunction]" = WeakSet()
+_functions: "WeakSet[CapturedFunction]" = WeakSet()
 _signature = attrgetter("shape", "dtype")
-_is_users_code_near = False
+_guards_enabled = False
 
 
 def watch_builtin_modules() -> None:
-    """Says that a user's code has got hold of modules, and may change them. Until then, nothing needs watching."""
-    global _is_users_code_near
-    _is_users_code_near = True
+    """Turns on the guards, because a user's code has got hold of modules and may change them.
+
+    Until this is called, only the library's code has run, so nothing needs watching.
+    """
+    global _guards_enabled
+    _guards_enabled = True
 
 
 def look_for_changes() -> None:
-    """Has each step look, at its next call, whether a Python value that it depends on has changed."""
-    for step in _steps if _is_users_code_near else ():
-        for guarded in step._guards.values():
-            guarded.is_due = True
+    """Makes every captured function check, at its next call, whether a Python value that it depends on has changed."""
+    for function in _functions if _guards_enabled else ():
+        for guarded in function._guards.values():
+            guarded.needs_check = True
 
 
 @dataclass(slots=True)
 class _Guarded:
-    """The Python values as they were when a function was recorded."""
+    """The guard of one recording, and whether the next call must check it."""
 
     guard: Guard
-    is_due: bool
+    needs_check: bool
 
 
 @dataclass(slots=True)
 class _Capture:
-    """A tape, and when to check it next."""
+    """A tape, and the schedule for checking it against eager PyTorch."""
 
     tape: Tape
     countdown: int = 1
@@ -73,17 +77,18 @@ class _Capture:
 
 
 class CapturedFunction:
-    """Calls `function(*tensors) -> tensors` with NumPy arrays, and returns fresh ones.
+    """A wrapper that calls `function(*tensors) -> tensors` with NumPy arrays, and returns new arrays.
 
     The function is recorded on its first call with each set of input shapes and dtypes, and replayed after that.
-    Tensors that it closes over are shared with the replay, and so are its in-place changes to them. A step must not
-    be called from two threads at once.
+    Tensors that it closes over are shared with the replay, and so are its in-place changes to them. It must not be
+    called from two threads at once.
 
-    `reads` gives the modules and functions whose Python values it depends on. If one of those changes, it is recorded
-    again: at the call after `look_for_changes`, or with `vigilant` at once, where a user's code is among them.
+    `reads` returns the modules and functions whose Python values it depends on. If one of those values changes, the
+    function is recorded again at the first call after `look_for_changes`. With `vigilant`, they are checked at every
+    call if they include a user's code.
 
-    With `engine="auto"`, a function that cannot be replayed runs eagerly after one warning; with "captured" it
-    raises `CaptureError`. The attribute `engine` tells which is in use.
+    With `engine="auto"`, a function that cannot be replayed runs eagerly after one warning. With "captured", it raises
+    `CaptureError`. The attribute `engine` tells which is in use.
     """
 
     def __init__(
@@ -112,7 +117,7 @@ class CapturedFunction:
         self._calls = self._wasted = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        """Tapes hold addresses, so a copy records its own."""
+        """Leaves out the recordings, since they hold memory addresses. A copy records its own."""
         return {**self.__dict__, "_captures": {}, "_graphs": {}, "_guards": {}}
 
     def __call__(self, *arrays: NDArray[Any]) -> Arrays:
@@ -121,7 +126,7 @@ class CapturedFunction:
         key = tuple(map(_signature, arrays))
         capture = self._captures.get(key)
         try:
-            if capture is None or capture.tape.has_moved() or (_is_users_code_near and self._has_changed(key)):
+            if capture is None or capture.tape.has_moved() or (_guards_enabled and self._has_changed(key)):
                 return self._trace(key, arrays)
             capture.countdown -= 1
             return capture.tape.run(arrays) if capture.countdown > 0 else self._check(capture, arrays)
@@ -131,33 +136,36 @@ class CapturedFunction:
             ) from None
 
     def on_device(self, *inputs: NDArray[Any] | Tensor) -> Sequence[Tensor]:
-        """Like a call, for a GPU: it also takes tensors, and its results stay there, so nothing waits for them."""
+        """Calls the function with arrays or tensors, and leaves its results on the device, so nothing
+        waits for a GPU.
+        """
         tensors = self._to_tensors(inputs)
         if self.engine == "captured":
             key = tuple(map(_signature, tensors))
-            if key not in self._graphs or (_is_users_code_near and self._has_changed(key)):
+            if key not in self._graphs or (_guards_enabled and self._has_changed(key)):
                 return self._trace_graph(key, tensors)
             try:
                 return self._graphs[key](tensors, _MOST_MISMATCHES)
-            except NotReplayable as cause:
-                self._give_up(str(cause))
+            except NotReplayable as reason:
+                self._give_up(str(reason))
         return [output.detach().clone() for output in self._function(*tensors)]
 
     def forget(self) -> None:
-        """Drops all recordings, after a change that no guard sees."""
+        """Drops all recordings. Call it after a change that the guards cannot see."""
         self._captures.clear()
         self._graphs.clear()
 
     def _to_tensors(self, inputs: Sequence[NDArray[Any] | Tensor]) -> list[Tensor]:
-        # PyTorch aligns its own memory alike every time, and its results can depend on alignment.
+        # Inputs are copied because PyTorch's results can depend on alignment, and it always aligns its own memory the
+        # same way.
         tensors = [it if isinstance(it, Tensor) else torch.from_numpy(np.array(it, order="C")) for it in inputs]
         return [tensor.to(self._device, copy=True, memory_format=torch.contiguous_format) for tensor in tensors]
 
     def _has_changed(self, key: tuple[Any, ...]) -> bool:
         self._calls += 1
-        if not (guarded := self._guards[key]).is_due:
+        if not (guarded := self._guards[key]).needs_check:
             return False
-        guarded.is_due = self._vigilant and guarded.guard.has_users_code
+        guarded.needs_check = self._vigilant and guarded.guard.has_users_code
         if (change := guarded.guard.change()) is None:
             return False
         self._wasted, self._calls = self._wasted + (self._calls < _CALLS_WORTH_RECORDING), 0
@@ -169,8 +177,11 @@ class CapturedFunction:
             )
         return True
 
-    def _settle(self, key: tuple[Any, ...], before: Guard) -> tuple[bool, str | None]:
-        """After a recorded call: whether it had a side effect, and the reason to give up if that keeps happening."""
+    def _update_guard(self, key: tuple[Any, ...], before: Guard) -> tuple[bool, str | None]:
+        """Stores the guard after a recorded call, and checks the call for side effects.
+
+        It returns whether there was one, and a fallback reason if they keep happening.
+        """
         effect = before.side_effect()
         self._side_effects[key] = self._side_effects[key] + 1 if effect else 0
         if before.has_users_code:
@@ -179,16 +190,16 @@ class CapturedFunction:
             self._captures.pop(key, None)
             self._graphs.pop(key, None)
         self._guards[key] = _Guarded(before, self._vigilant and before.has_users_code)
-        _steps.add(self)
+        _functions.add(self)
         return effect is not None, effect if self._side_effects[key] >= _SIDE_EFFECTS else None
 
     def _trace(self, key: tuple[Any, ...], arrays: Arrays) -> Arrays:
         before = Guard(self._reads())
         recording, outputs = record(self._function, self._to_tensors(arrays))
-        had_effect, lasting_effect = self._settle(key, before)
-        if cause := recording.fallback_reason or lasting_effect:
+        had_effect, lasting_effect = self._update_guard(key, before)
+        if reason := recording.fallback_reason or lasting_effect:
             self._captures.clear()
-            return self._fall_back(cause, recording, outputs)
+            return self._fall_back(reason, recording, outputs)
         if had_effect:
             return _to_arrays(outputs)
         recording.before.restore()
@@ -199,13 +210,16 @@ class CapturedFunction:
         return capture.tape.run(arrays)
 
     def _trace_graph(self, key: tuple[Any, ...], tensors: list[Tensor]) -> Sequence[Tensor]:
-        """Capturing calls the function several times, so one eager call first shows that it has no side effect."""
+        """Captures a CUDA graph.
+
+        That calls the function several times, so an eager call first rules out side effects.
+        """
         before = Guard(self._reads())
         first = EagerRun(self._function, [it.clone() for it in tensors], self._device)
-        had_effect, lasting_effect = self._settle(key, before)
-        if cause := first.fallback_reason or lasting_effect:
-            self._give_up(cause)
-        if cause or had_effect:
+        had_effect, lasting_effect = self._update_guard(key, before)
+        if reason := first.fallback_reason or lasting_effect:
+            self._give_up(reason)
+        if reason or had_effect:
             return first.outputs
         try:
             self._graphs[key] = Graph(self._function, tensors, self._device, first)
@@ -215,12 +229,14 @@ class CapturedFunction:
         return self._graphs[key](tensors, _MOST_MISMATCHES)
 
     def _check(self, capture: _Capture, arrays: Arrays) -> Arrays:
-        """Run the function both ways from the same state. Unless they disagree, the tape's run is the one kept."""
+        """Runs the function eagerly and as a tape from the same state, and keeps the tape's run unless
+        they disagree.
+        """
         started, tape = perf_counter(), capture.tape
         recording, outputs = record(self._function, self._to_tensors(arrays))
-        cause = recording.fallback_reason or structural_difference(tape.recording, recording)
-        if cause:
-            return self._fall_back(cause, recording, outputs)
+        reason = recording.fallback_reason or structural_difference(tape.recording, recording)
+        if reason:
+            return self._fall_back(reason, recording, outputs)
 
         after_eager = recording.before.retake()
         recording.before.restore()
@@ -228,35 +244,38 @@ class CapturedFunction:
         after_tape = recording.before.retake()
         replayed = [*results, *state_arrays(recording, after_tape)]
         eager = [*_to_arrays(outputs), *state_arrays(recording, after_eager)]
-        cause = numeric_difference(tape, arrays, recording.before, replayed, eager)
-        capture.mismatches = capture.mismatches + 1 if cause else 0
-        if cause and capture.mismatches >= _MOST_MISMATCHES:
+        reason = numeric_difference(tape, arrays, recording.before, replayed, eager)
+        capture.mismatches = capture.mismatches + 1 if reason else 0
+        if reason and capture.mismatches >= _MOST_MISMATCHES:
             after_eager.restore()
-            return self._fall_back(cause, recording, outputs)
+            return self._fall_back(reason, recording, outputs)
         after_tape.restore()
 
         now = perf_counter()
-        if not cause:
+        if not reason:
             if started - capture.checked_at < _GAP_PER_CHECK * (now - started):
                 capture.gap *= 2
             capture.countdown, capture.checked_at = capture.gap, now
         return results
 
-    def _fall_back(self, cause: str, recording: Recording, outputs: Sequence[Tensor]) -> Arrays:
-        """Keep the eager run that was just recorded, or undo it if the tape was demanded."""
+    def _fall_back(self, reason: str, recording: Recording, outputs: Sequence[Tensor]) -> Arrays:
+        """Falls back to eager mode and keeps the run just recorded.
+
+        With `engine="captured"`, it undoes that and raises.
+        """
         if self._is_strict:
             recording.before.restore()
-        self._give_up(cause)
+        self._give_up(reason)
         return _to_arrays(outputs)
 
-    def _give_up(self, cause: str) -> None:
+    def _give_up(self, reason: str) -> None:
         if self._is_strict:
-            raise CaptureError(f"{self.name} cannot be captured: {cause}. Use `engine: auto` to run it eagerly.")
+            raise CaptureError(f"{self.name} cannot be captured: {reason}. Use `engine: auto` to run it eagerly.")
         doubt = " Calls since the last check may have used the old value." if self._captures else ""
-        logger.warning("%s runs in eager PyTorch, which is slower, because %s.%s", self.name, cause, doubt)
+        logger.warning("%s runs in eager PyTorch, which is slower, because %s.%s", self.name, reason, doubt)
         if self._captures:
-            # Other steps likely run the same modules.
-            for capture in (it for step in _steps for it in step._captures.values()):
+            # Other captured functions probably run the same modules, so they are checked at their next call.
+            for capture in (it for function in _functions for it in function._captures.values()):
                 capture.countdown = 1
         self.engine = "eager"
         self.forget()

@@ -1,4 +1,4 @@
-"""The gradient of a loss, as `loss.backward()` would leave it, without touching other parameters' `.grad`."""
+"""Computes the gradient of a loss as `loss.backward()` would, without changing any parameter's `.grad`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,7 @@ def _by_backward(loss: Tensor, parameters: Sequence[Tensor], leaves: Sequence[Te
 
 
 def gradients_of(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | None]:
-    """Dense ones, with None for a parameter that is frozen or unused."""
+    """Returns each parameter's gradient as a dense tensor, or None if the parameter is frozen or unused."""
     trainable = [it for it in parameters if it.requires_grad]
     if not trainable or not loss.requires_grad:
         return [None] * len(parameters)

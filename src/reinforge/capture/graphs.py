@@ -1,4 +1,4 @@
-"""Replay on a GPU, as a CUDA graph, with checks against eager PyTorch like a tape's."""
+"""Replays a function on a GPU as a CUDA graph, and checks it against eager PyTorch as a tape is checked."""
 
 import gc
 from collections.abc import Callable, Sequence
@@ -19,11 +19,11 @@ aten = torch.ops.aten
 
 
 class NotReplayable(Exception):
-    """The message completes "because ..."."""
+    """A function cannot run as a CUDA graph. The message is a fallback reason, worded to follow "because"."""
 
 
 class EagerRun(TorchDispatchMode):
-    """One eager run: its operations with their Python arguments, and what it changed, as that was before."""
+    """A record of one eager run: its operations with their Python arguments, and the old values of what it changed."""
 
     def __init__(self, function: Function, inputs: Sequence[Tensor], device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -41,7 +41,7 @@ class EagerRun(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Skipping Dynamo means importing it, which takes seconds."""
+        """Returns False, since PyTorch would import Dynamo in order to skip it, and that takes seconds."""
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -71,7 +71,10 @@ class EagerRun(TorchDispatchMode):
         return result
 
     def _fallback_reason(self, func: Any, given: list[Tensor], result: Any) -> str | None:
-        """A failed capture can leave CUDA unusable, so whatever would wait for the GPU must be found before."""
+        """Returns why this operation cannot be part of a CUDA graph, or None.
+
+        A failed capture can leave CUDA unusable, so anything that would wait for the GPU must be found beforehand.
+        """
         tensors = [*given, result] if isinstance(result, Tensor) else given
         if not any(it.device.type == self._device.type for it in tensors):
             return None
@@ -82,7 +85,7 @@ class EagerRun(TorchDispatchMode):
             return "it indexes with a boolean mask. `torch.where` can be captured"
         if torch.Tag.dynamic_output_shape in func.tags and not is_indexing:
             return f"the shape of the result of {func} depends on the data"
-        # An operand without axes on the host is passed like a Python number, unless it is copied.
+        # A 0-d tensor on the host is passed like a Python number, unless it is being copied.
         is_copy = func in (aten._to_copy.default, aten.copy_.default)
         places = {it.device.type for it in tensors if it.ndim or is_copy}
         if len(places) > 1 or (func is aten.lift_fresh.default and self._device.type != "cpu"):
@@ -100,9 +103,10 @@ class EagerRun(TorchDispatchMode):
 
 
 class _GraphsOfStream(list[torch.cuda.CUDAGraph]):
-    """Graphs that were captured on one stream share a cuBLAS workspace, which destroying any of them frees.
+    """The CUDA graphs that were captured on one stream.
 
-    PyTorch hands out the same 32 streams in turn, so each replay keeps all graphs of its stream alive.
+    They share a cuBLAS workspace, which is freed when any of them is destroyed. PyTorch hands out the same 32 streams
+    in turn, so each replay function keeps all graphs of its stream alive.
     """
 
     def replay(self, index: int) -> None:
@@ -113,7 +117,7 @@ _graphs_by_stream: WeakValueDictionary[int, _GraphsOfStream] = WeakValueDictiona
 
 
 def _capture(function: Function, inputs: Sequence[Tensor]) -> tuple[Callable[[], None], Sequence[Tensor]]:
-    """A function that replays it, and the tensors in which each replay leaves the outputs."""
+    """Captures a CUDA graph. It returns a function that replays the graph, and the tensors that get the outputs."""
     side, main, collecting = torch.cuda.Stream(), torch.cuda.current_stream(), gc.isenabled()  # type: ignore[no-untyped-call]
     graphs = _graphs_by_stream.setdefault(side.cuda_stream, _GraphsOfStream())
     graphs.append(torch.cuda.CUDAGraph())
@@ -122,7 +126,7 @@ def _capture(function: Function, inputs: Sequence[Tensor]) -> tuple[Callable[[],
         for _ in range(_WARM_UP_RUNS):
             function(*inputs)
     main.wait_stream(side)
-    # Freeing an older graph in the middle of a capture would spoil it.
+    # The garbage collector could free an older graph in the middle of the capture, which would corrupt it.
     gc.disable()
     try:
         with torch.cuda.graph(graphs[-1], stream=side):
@@ -135,10 +139,13 @@ def _capture(function: Function, inputs: Sequence[Tensor]) -> tuple[Callable[[],
 
 
 class Graph:
-    """Capturing and checking leave every tensor and random state as they were. Calls 2, 4, 8, ... are checked."""
+    """A function captured as a CUDA graph, which is checked against eager PyTorch at calls 2, 4, 8 and so on.
+
+    Capturing and checking leave every tensor and random state as they were.
+    """
 
     def __init__(self, function: Function, inputs: Sequence[Tensor], device: torch.device, first: EagerRun) -> None:
-        """`first` is a run on these inputs, which is undone."""
+        """Captures the function. `first` is an eager run on the same inputs, whose effects are then undone."""
         self._function, self._device = function, device
         self._inputs = [tensor.clone() for tensor in inputs]
         self._calls, self._next_check, self._mismatches = 0, 2, 0
@@ -158,7 +165,10 @@ class Graph:
         return [output.clone() for output in self._outputs]
 
     def __call__(self, inputs: Sequence[Tensor], mismatches: int) -> list[Tensor]:
-        """Raises, with nothing changed, once `strikes` checks in a row have failed."""
+        """Replays the graph.
+
+        Once `mismatches` checks in a row have failed, it raises and leaves the state unchanged.
+        """
         self._calls += 1
         if self._calls < self._next_check:
             return self._run(inputs)

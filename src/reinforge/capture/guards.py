@@ -17,7 +17,7 @@ from torch import Tensor, nn
 Reader = Callable[[], Any]
 
 _LIBRARIES = {"reinforge", "torch", "keras", "numpy", "gymnasium", "pydantic", *sys.stdlib_module_names}
-# Methods that PyTorch or Keras calls by itself. Others count once some code names them.
+# Methods that PyTorch or Keras calls by itself. Any other method is watched once some code mentions its name.
 _ENTRY_POINTS = {"forward", "backward", "setup_context", "call", "train", "__call__", "__getattr__", "__getitem__"}
 _ENTRY_POINTS |= {"__float__", "__int__", "__bool__", "__len__", "__iter__", "__contains__"}
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
@@ -28,7 +28,7 @@ _MISSING = object()
 
 
 def package_of(thing: Any) -> str:
-    """Of a module, a class or a function."""
+    """Returns the top-level package that defines a module, a class or a function."""
     name = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None)
     return str(name).partition(".")[0]
 
@@ -39,7 +39,7 @@ def is_users(thing: Any) -> bool:
 
 @cache
 def _names_in(code: CodeType) -> frozenset[str]:
-    """The globals and attributes that it mentions, also as text for `getattr`."""
+    """Returns the globals and attributes that the code mentions, including strings that it may pass to `getattr`."""
     inner = [_names_in(it) for it in code.co_consts if isinstance(it, CodeType)]
     return frozenset(code.co_names).union([it for it in code.co_consts if isinstance(it, str)], *inner)
 
@@ -58,14 +58,17 @@ def _generator_state(generator: Any) -> bytes:
 
 
 class _Walk:
-    """Follows all that can be reached from some objects, by the attributes in `names`, and adds the names it meets."""
+    """A traversal of everything that some objects can reach through the attributes in `names`.
+
+    It collects a reader for each value to watch, and adds to `names` the names that the code it meets mentions.
+    """
 
     def __init__(self, roots: Iterable[Any], names: set[str]) -> None:
         self.names, self.has_users_code = names, False
         self.objects: list[tuple[Reader, str]] = []
-        """Each must give the very same object again."""
-        self.figures: list[tuple[Reader, str]] = []
-        """Each must give an equal value again."""
+        """Readers that must return the same object again, each with a label for messages."""
+        self.values: list[tuple[Reader, str]] = []
+        """Readers that must return an equal value again, each with a label for messages."""
         self.generators: list[tuple[Reader, str]] = []
         self._seen: dict[int, Any] = {}
         self._pending = [(root, "") for root in roots]
@@ -87,7 +90,7 @@ class _Walk:
         if isinstance(thing, Tensor):
             self._tensor(thing, label)
         elif isinstance(thing, np.ndarray):
-            self.figures += [(thing.tobytes, label)] if thing.nbytes <= _MOST_BYTES else []
+            self.values += [(thing.tobytes, label)] if thing.nbytes <= _MOST_BYTES else []
         elif isinstance(thing, np.random.Generator | np.random.RandomState | random.Random):
             self.generators.append((partial(_generator_state, thing), label))
         elif isinstance(thing, dict | list | deque | set | tuple):
@@ -108,18 +111,18 @@ class _Walk:
     def _tensor(self, tensor: Tensor, label: str) -> None:
         self.objects.append((partial(getattr, tensor, "requires_grad"), f"requires_grad of {label}"))
         if tensor.requires_grad:
-            self.figures.append((lambda: len(tensor._backward_hooks or ()), f"the hooks of {label}"))
+            self.values.append((lambda: len(tensor._backward_hooks or ()), f"the hooks of {label}"))
         if tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor):
-            self.figures.append((tensor.data_ptr, label))
+            self.values.append((tensor.data_ptr, label))
 
     def _container(self, container: Any, label: str) -> None:
         if not isinstance(container, tuple):
-            self.figures.append((partial(len, container), label))
+            self.values.append((partial(len, container), label))
         if isinstance(container, dict):
             for key in list(container)[-_MOST_ITEMS:]:
                 self._follow(partial(container.get, key, _MISSING), label)
         elif isinstance(container, set):
-            self.figures += [(partial(frozenset, container), label)] if len(container) <= _MOST_ITEMS else []
+            self.values += [(partial(frozenset, container), label)] if len(container) <= _MOST_ITEMS else []
         else:
             for index in range(len(container))[-_MOST_ITEMS:]:
                 self._follow(partial(container.__getitem__, index), label)
@@ -139,11 +142,11 @@ class _Walk:
         ]
 
     def _class(self, kind: type) -> None:
-        # A base class lists in `_captured_methods` the methods of its subclasses that run inside a step.
+        # A base class uses `_captured_methods` to list the methods of its subclasses that run in a captured function.
         called = self.names.union(getattr(kind, "_captured_methods", ())) - {"__init__"}
         for base in filter(is_users, kind.__mro__):
             self.has_users_code = True
-            self.figures.append((partial(len, vars(base)), f"the attributes of {base.__name__}"))
+            self.values.append((partial(len, vars(base)), f"the attributes of {base.__name__}"))
             self._entries(vars(base), called & vars(base).keys(), base.__name__)
 
     def _instance(self, thing: Any) -> None:
@@ -151,28 +154,28 @@ class _Walk:
         keys = self.names & own.keys()
         if is_users(kind):
             self._pending.append((kind, ""))
-            self.figures.append((partial(len, own), f"the attributes of {kind.__name__}"))
+            self.values.append((partial(len, own), f"the attributes of {kind.__name__}"))
             for slot in self.names.intersection(getattr(kind, "__slots__", ())):
                 self._follow(partial(getattr, thing, slot, _MISSING), f"{kind.__name__}.{slot}")
         if isinstance(thing, nn.Module):
             self._follow(partial(getattr, thing, "training"), f"{kind.__name__}.training")
             keys |= {"forward"} & own.keys()
             if any(package_of(base) in ("torch", "keras") and base is not nn.Module for base in kind.__mro__):
-                # Settings of a library's layer, such as a dropout rate.
+                # Watch the settings of a library's layer, such as a dropout rate.
                 keys |= {key for key, value in own.items() if key[0] != "_" and isinstance(value, _SETTINGS)}
             for members in (thing._modules, thing._parameters, thing._buffers):
                 # A scripted module has views in place of these dicts.
                 entries = members if isinstance(members, dict) else dict(members.items())
                 self._entries(entries, entries, kind.__name__)
-            self.figures.append((partial(len, thing._modules), f"the layers of {kind.__name__}"))
+            self.values.append((partial(len, thing._modules), f"the layers of {kind.__name__}"))
             self._pending += [(own[name], f"the hooks of {kind.__name__}") for name in _HOOKS]
         self._entries(own, keys, kind.__name__)
 
 
 class Guard:
-    """The state of all that these objects' code can read: attributes, globals, closures, hooks and training modes.
+    """A snapshot of what some objects' code can read: attributes, globals, closures, hooks and training modes.
 
-    It errs toward watching too much, which only costs a recording that turns out to be the same.
+    It errs toward watching too much, which at worst costs a needless recording.
     """
 
     def __init__(self, roots: Iterable[Any]) -> None:
@@ -183,25 +186,27 @@ class Guard:
         self.has_users_code = walk.has_users_code
         generators = [(partial(_generator_state, random), "Python"), (partial(_generator_state, np.random), "NumPy")]
         self._generators = [(read, read(), label) for read, label in generators + walk.generators]
-        self._labels = [label for _, label in walk.figures + walk.objects]
-        self._figure_readers, self._object_readers = ([read for read, _ in it] for it in (walk.figures, walk.objects))
-        self._figures, self._objects = list(map(call, self._figure_readers)), list(map(call, self._object_readers))
+        self._labels = [label for _, label in walk.values + walk.objects]
+        self._value_readers, self._object_readers = ([read for read, _ in it] for it in (walk.values, walk.objects))
+        self._values, self._objects = list(map(call, self._value_readers)), list(map(call, self._object_readers))
 
     def _differences(self) -> Iterator[bool]:
         # Lengths come first, as an item of a list that has shrunk cannot be read.
-        yield from (read() != before for read, before in zip(self._figure_readers, self._figures, strict=True))
+        yield from (read() != before for read, before in zip(self._value_readers, self._values, strict=True))
         for now, before in zip(map(call, self._object_readers), self._objects, strict=True):
             yield now is not before and not (type(now) is type(before) and isinstance(now, _SCALARS) and now == before)
 
     def change(self) -> str | None:
-        """The name of something that is no longer as it was."""
-        figures = list(map(call, self._figure_readers))
-        if figures == self._figures and all(map(is_, map(call, self._object_readers), self._objects)):
+        """Returns the name of a value that has changed since the snapshot, or None."""
+        values = list(map(call, self._value_readers))
+        if values == self._values and all(map(is_, map(call, self._object_readers), self._objects)):
             return None
         return next((label for label, differs in zip(self._labels, self._differences(), strict=True) if differs), None)
 
     def side_effect(self) -> str | None:
-        """What a function that has run since did outside its tensors. It completes "because ..."."""
+        """Returns a fallback reason if code that ran since the snapshot changed Python state or drew
+        Python-side noise.
+        """
         if label := next((label for read, before, label in self._generators if read() != before), None):
             return f"it draws random numbers from {label}. Those of PyTorch can be captured"
         label = self.change()

@@ -1,4 +1,4 @@
-"""Random numbers that are the same in every engine."""
+"""Random numbers that are the same whether a function runs eagerly or is captured."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from reinforge.capture.segments import Program
 
 
 def _draw(state: Tensor, shape: Sequence[int], distribution: str) -> Tensor:
-    """Run the tape's own kernel, as a program of one instruction."""
+    """Draws numbers in eager mode, by running the tape's own kernel as a program of one instruction."""
     if state.dtype != torch.int64 or state.shape != (2,) or not state.is_contiguous():
         raise ValueError("the state of Noise must be two int64 numbers, a seed and a counter")
     values = torch.empty(tuple(shape), dtype=torch.float32, device="cpu")
@@ -23,14 +23,14 @@ def _draw(state: Tensor, shape: Sequence[int], distribution: str) -> Tensor:
 
 
 def _scramble(bits: Tensor) -> Tensor:
-    """SplitMix64's output function, on signed integers."""
+    """Applies SplitMix64's output function to signed integers."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ (bits >> shift) & (2 ** (64 - shift) - 1)) * (factor - 2**64)
     return bits ^ (bits >> 31) & (2**33 - 1)
 
 
 def _draw_with_torch(state: Tensor, shape: Sequence[int], distribution: str) -> Tensor:
-    """For a GPU, where the state must never leave the device. Its numbers are not the CPU's."""
+    """Draws numbers on a GPU, where the state must never leave the device. They differ from the CPU's numbers."""
     count = math.prod(shape)
     counters = state[1] + torch.arange(count, device=state.device)
     state[1:].add_(count)
@@ -54,7 +54,7 @@ class Noise(nn.Module):
         self.register_buffer("state", torch.tensor([seed, 0], dtype=torch.int64))
 
     def uniform(self, shape: Sequence[int]) -> Tensor:
-        """Numbers strictly between 0 and 1, so that their logarithms are finite."""
+        """Returns numbers strictly between 0 and 1, so that their logarithms are finite."""
         return self._sample(shape, "uniform")
 
     def normal(self, shape: Sequence[int]) -> Tensor:

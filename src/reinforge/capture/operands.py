@@ -1,4 +1,4 @@
-"""What a tape is made of: operands, native instructions and PyTorch calls."""
+"""The building blocks of a tape: operands, native instructions and PyTorch calls."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Operand(NamedTuple):
-    """A view of a numbered buffer. Offset and strides count bytes."""
+    """A strided view of a numbered buffer, which stands for a tensor. Its offset and strides are in bytes."""
 
     buffer: int
     dtype: torch.dtype
@@ -61,7 +61,7 @@ class Operand(NamedTuple):
         return self.view(shape, (*[0] * (len(shape) - self.ndim), *kept))
 
     def permute(self, axes: Sequence[int]) -> "Operand":
-        """Reorder the axes. One that is left out is read at its first position."""
+        """Reorders the axes. An axis that is left out is read at its first position."""
         return self.view([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
 
     def move_last(self, axis: int) -> "Operand":
@@ -71,7 +71,7 @@ class Operand(NamedTuple):
         return self.permute([*range(axis), *range(axis + 1, self.ndim), axis])
 
     def unsqueeze(self, axis: int, size: int = 1) -> "Operand":
-        """Insert an axis along which the values repeat."""
+        """Inserts an axis along which the values repeat."""
         axis %= self.ndim + 1
         shape, strides = self.shape, self.strides
         return self.view((*shape[:axis], size, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]))
@@ -86,14 +86,14 @@ class Operand(NamedTuple):
         return self.narrow(axis, index, 1).permute(others)
 
     def tensor(self, storage: torch.UntypedStorage, start: int = 0) -> Tensor:
-        """This view of a buffer that begins `start` bytes into `storage`."""
+        """Returns this view as a tensor, given that its buffer begins `start` bytes into `storage`."""
         item = self.dtype.itemsize
         strides = [stride // item for stride in self.strides]
         return torch.empty(0, dtype=self.dtype).set_(storage, (start + self.offset) // item, self.shape, strides)
 
 
 class Instruction(NamedTuple):
-    """A kernel and its operands, all of one shape, whose last axis is the kernel's depth."""
+    """One call of a native kernel. Its operands all have one shape, whose last axis is the kernel's depth."""
 
     kernel: str
     writes: tuple[Operand, ...]
@@ -115,7 +115,7 @@ Entry = Instruction | Call
 
 
 def map_operands(value: Any, convert: Callable[[Operand], Any]) -> Any:
-    """Convert every operand in an argument, however it is nested."""
+    """Converts every operand in an argument, however deeply it is nested."""
     if isinstance(value, Operand):
         return convert(value)
     if isinstance(value, list | tuple):
@@ -135,7 +135,10 @@ def broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
 
 
 def coalesce(operands: Sequence[Operand], axes: Sequence[int]) -> list[tuple[int, tuple[int, ...]]]:
-    """The fewest axes that visit the same elements: each a size and one stride per operand, innermost first."""
+    """Merges axes into the fewest that visit the same elements.
+
+    Each is returned as a size and one stride per operand, innermost first.
+    """
     shape = operands[0].shape
     strides = list(zip(*(operand.strides for operand in operands), strict=True))
     merged: list[tuple[int, tuple[int, ...]]] = []

@@ -7,7 +7,7 @@ from reinforge.capture.operands import Call, Entry, Instruction, Operand
 
 
 def drop_dead(entries: Sequence[Entry], kept: Collection[int]) -> list[Entry]:
-    """Drop the instructions that no `kept` buffer depends on. Calls stay, as they may draw random numbers."""
+    """Drops the instructions that no `kept` buffer depends on. PyTorch calls stay, as they may draw random numbers."""
     live, remaining = set(kept), []
     for entry in reversed(entries):
         if isinstance(entry, Call) or any(operand.buffer in live for operand in entry.writes):
@@ -21,10 +21,10 @@ def _write_counts(entries: Sequence[Entry]) -> Counter[int]:
 
 
 def skip_copies(entries: Sequence[Entry], pinned: Collection[int]) -> list[Entry]:
-    """Read the source of a copy in place of the copy, where neither changes afterwards."""
+    """Removes copies by reading their source instead, where neither the source nor the copy changes afterwards."""
     counts = _write_counts(entries)
     last_write = {operand.buffer: index for index, entry in enumerate(entries) for operand in entry.writes}
-    # Calls keep their own buffers: PyTorch's results may depend on the alignment of what it reads.
+    # PyTorch calls keep their own buffers, since their results may depend on the alignment of what they read.
     pinned = {*pinned, *(read.buffer for entry in entries if isinstance(entry, Call) for read in entry.reads)}
     sources: dict[int, Operand] = {}
 
@@ -53,7 +53,7 @@ def skip_copies(entries: Sequence[Entry], pinned: Collection[int]) -> list[Entry
 def fold_constants(
     entries: Sequence[Entry], literals: Collection[int], pinned: Collection[int]
 ) -> tuple[list[Instruction], list[Entry]]:
-    """Separate the instructions that need to run only once from the rest."""
+    """Returns the instructions that depend only on constants and so need to run once, and then the other entries."""
     counts, constants = _write_counts(entries), set(literals)
     once: list[Instruction] = []
     always: list[Entry] = []

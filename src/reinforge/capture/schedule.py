@@ -1,7 +1,7 @@
-"""Share a run of instructions between threads.
+"""Distributes a list of instructions over threads.
 
-Large instructions are cut into parts, and each part goes to the lane, or thread, that would finish it first.
-Independent networks thus run side by side even when no single instruction is worth sharing.
+Large instructions are cut into parts, and each part goes to the thread that would finish it first. Independent networks
+thus run side by side even when no single instruction is worth splitting.
 """
 
 import heapq
@@ -21,15 +21,17 @@ _SMALLEST_PART = 25_000.0
 
 
 class TransferCost(NamedTuple):
-    """The price of reading what another lane wrote, and whether shared memory is evicted before it is written again."""
+    """The assumed time to read what another thread wrote, and whether shared memory is evicted before it
+    is rewritten.
+    """
 
     fixed: float
     per_byte: float
     evict: bool
 
 
-# A low price keeps every lane busy, and a high one keeps data in the cache of the core that made it. Which pays
-# depends on the tape and on whether the cores share a cache, so tapes try each of these.
+# A low cost keeps every thread busy, and a high one keeps data in the cache of the core that made it. Which is better
+# depends on the tape and on whether the cores share a cache, so the autotuner tries each of these.
 TRANSFER_COSTS = (
     TransferCost(2000, 1, evict=True),
     TransferCost(300, 0.04, evict=False),
@@ -38,6 +40,7 @@ TRANSFER_COSTS = (
 
 
 def duration(instruction: Instruction) -> float:
+    """Returns an estimate of the instruction's running time, in nanoseconds."""
     kernel, target = instruction.kernel, instruction.writes[0]
     family, elements = kernel.rpartition("_")[0], target.size
     if family in ("matmul", "convolve"):
@@ -57,7 +60,7 @@ def duration(instruction: Instruction) -> float:
 
 
 def _cut(instruction: Instruction, threads: int) -> list[Instruction]:
-    """Cut along the output's outermost axis, so that each part writes its own range of memory."""
+    """Cuts an instruction along its output's outermost axis, so that each part writes its own range of memory."""
     target = instruction.writes[0]
     axes = [axis for axis in range(target.ndim - 1) if target.shape[axis] > 1 and target.strides[axis]]
     count = min(threads, int(duration(instruction) / _SMALLEST_PART))
@@ -75,9 +78,9 @@ def _cut(instruction: Instruction, threads: int) -> list[Instruction]:
 
 
 def dependencies(instructions: Sequence[Instruction], place_of: Callable[[Operand], int]) -> list[dict[int, int]]:
-    """For each instruction, the earlier ones it must follow, and how many bytes it reads from each.
+    """Returns, for each instruction, the earlier ones that it must follow and how many bytes it reads from each.
 
-    Operands overlap if they have the same place and their byte ranges meet.
+    Two operands overlap if `place_of` is the same for both and their byte ranges intersect.
     """
     writers: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)
     readers: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)
@@ -96,7 +99,7 @@ def dependencies(instructions: Sequence[Instruction], place_of: Callable[[Operan
                 for low, high, other in accesses:
                     if low < end and start < high and other != index:
                         earlier.setdefault(other, 0)
-                # Whatever must follow a covered access now follows this write, and so follows that access too.
+                # Accesses that this write covers can be forgotten: whatever follows the write follows them too.
                 accesses[:] = [access for access in accesses if access[0] < start or end < access[1]]
             writers[place].append((start, end, index))
         result.append(earlier)
@@ -106,7 +109,7 @@ def dependencies(instructions: Sequence[Instruction], place_of: Callable[[Operan
 def schedule(
     instructions: Sequence[Instruction], threads: int, transfer_cost: TransferCost
 ) -> list[tuple[Instruction, int]]:
-    """Give each instruction a lane. The order returned is also valid on one thread."""
+    """Assigns each instruction, or part of one, to a thread. The order returned is also valid on a single thread."""
     parts = [part for instruction in instructions for part in _cut(instruction, threads)]
     needs, durations = dependencies(parts, lambda operand: operand.buffer), [duration(part) for part in parts]
     followers: list[list[int]] = [[] for _ in parts]

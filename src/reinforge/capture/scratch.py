@@ -1,4 +1,4 @@
-"""Place buffers in a block of memory."""
+"""Places a tape's temporary buffers in scratch memory, reusing the space of those that are no longer needed."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +9,7 @@ from reinforge.capture.operands import Entry, Instruction, Operand
 
 
 def buffer_sizes(operands: Iterable[Operand]) -> dict[int, int]:
-    """The bytes each buffer needs, in whole cache lines."""
+    """Returns the bytes that each buffer needs, rounded up to whole cache lines."""
     sizes: dict[int, int] = {}
     for operand in operands:
         # The spare line keeps buffers whose sizes are powers of two from competing for the same cache sets.
@@ -21,9 +21,9 @@ def buffer_sizes(operands: Iterable[Operand]) -> dict[int, int]:
 def assign_slots(
     entries: Sequence[Entry], threads: Sequence[int], sizes: Mapping[int, int]
 ) -> tuple[dict[int, int], int]:
-    """An offset for each buffer in `sizes`, and the bytes needed in all.
+    """Returns an offset for each buffer in `sizes`, and the total number of bytes needed.
 
-    A buffer takes the slot that its lane freed last, which is the likeliest to be in that core's cache.
+    A buffer takes the slot that its thread freed last, which is the likeliest to be in that core's cache.
     """
     last_use = {x.buffer: index for index, entry in enumerate(entries) for x in (*entry.reads, *entry.writes)}
     free: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
@@ -52,7 +52,7 @@ def assign_slots(
 
 
 def _may_overwrite(entry: Entry, buffer: int, donor: int) -> bool:
-    """Whether each element of `donor` is read only to compute the same element of `buffer`."""
+    """Returns whether each element of `donor` is read only to compute the same element of `buffer`."""
     if not isinstance(entry, Instruction) or not is_elementwise(entry):
         return False
     (target,) = entry.writes

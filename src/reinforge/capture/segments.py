@@ -15,11 +15,11 @@ from reinforge.core.errors import CaptureError
 
 
 class IndexOutOfRange(IndexError):
-    """A kernel met an index beyond its axis, and the tape stopped there."""
+    """A kernel met an index that is out of range, and the tape stopped there."""
 
 
 class Program:
-    """Instructions that run on the calling thread."""
+    """A list of encoded instructions that runs on the calling thread."""
 
     def __init__(self, instructions: Sequence[Instruction], addresses: Mapping[int, int]) -> None:
         words = [word for instruction in instructions for word in encode(instruction, addresses)]

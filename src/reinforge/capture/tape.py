@@ -1,4 +1,4 @@
-"""A recording made ready to replay."""
+"""Turns a recording into a tape: optimised instructions, with memory of their own, that are ready to replay."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,7 +22,8 @@ from reinforge.capture.tracer import Recording
 from reinforge.capture.watch import watch
 
 Places = Mapping[int, tuple[torch.UntypedStorage, int]]
-# In estimated nanoseconds: the least work that is shared between threads, and the work that earns a further one.
+# The least work that is split between threads, and the work that justifies each further thread, both in estimated
+# nanoseconds.
 _WORTH_THREADS, _WORTH_A_THREAD = 30_000, 250_000
 
 
@@ -48,7 +49,7 @@ def _work(entries: Iterable[Entry]) -> float:
 
 
 class _Layout(NamedTuple):
-    """Runs of instructions or of calls, each entry with its lane, and where the scratch buffers lie."""
+    """A tape's entries, in groups of instructions or of calls, with their threads and their scratch memory offsets."""
 
     groups: list[Sequence[tuple[Entry, int]]]
     offsets: dict[int, int]
@@ -57,7 +58,7 @@ class _Layout(NamedTuple):
 
 
 def _lay_out(entries: Sequence[Entry], scratch: Mapping[int, int], transfer_cost: TransferCost | None) -> _Layout:
-    """Lay a tape out for PyTorch's threads, or for one thread if there is no `handover`."""
+    """Lays out a tape for PyTorch's threads, or for one thread if `transfer_cost` is None."""
     groups: list[Sequence[tuple[Entry, int]]] = []
     for _, members in itertools.groupby(entries, type):
         group = list(members)
@@ -72,7 +73,7 @@ def _lay_out(entries: Sequence[Entry], scratch: Mapping[int, int], transfer_cost
 
 
 class Tape:
-    """Replays a recording on new inputs. `entries` is what is left to run once it has been lowered and optimised."""
+    """A recording that can be replayed on new inputs. `entries` is what remains after lowering and optimising it."""
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
@@ -82,7 +83,7 @@ class Tape:
         entries = skip_copies(drop_dead(builder.entries, {*recording.shared, *outputs}), pinned)
         once, self.entries = fold_constants(entries, builder.literals, pinned - outputs)
 
-        # Inputs, outputs and constants keep their places; everything else shares an arena.
+        # Inputs, outputs and constants have memory of their own. Everything else shares the scratch memory.
         sizes = buffer_sizes([*_operands(entries), *recording.inputs, *recording.outputs])
         lasting = {*pinned, *builder.literals, *(operand.buffer for operand in _operands(once))}
         own = {buffer: size for buffer, size in sizes.items() if buffer in lasting and buffer not in recording.shared}
@@ -117,7 +118,7 @@ class Tape:
 
 
 class ThreadPlan:
-    """One way to run a tape's entries. Every plan gives the same bits."""
+    """One way to spread a tape's entries over threads. All plans give bit-identical results."""
 
     def __init__(self, layout: _Layout, places: Places, scratch_memory: torch.UntypedStorage) -> None:
         self._places = {**places, **{buffer: (scratch_memory, offset) for buffer, offset in layout.offsets.items()}}

@@ -1,4 +1,4 @@
-"""Run a scheduled program on PyTorch's own OpenMP threads, so that no second pool competes for the cores."""
+"""Runs a scheduled program on PyTorch's own OpenMP threads, so that no second thread pool competes for the cores."""
 
 import ctypes
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ from reinforge.capture.operands import Instruction
 from reinforge.capture.schedule import dependencies
 from reinforge.capture.segments import IndexOutOfRange
 
-# Each lane's progress counter has two cache lines to itself.
+# Each thread's progress counter has two cache lines to itself, to avoid false sharing.
 _COUNTER_WORDS = 16
 
 
@@ -29,7 +29,7 @@ class OpenMP(NamedTuple):
 
 @cache
 def openmp() -> OpenMP | None:
-    """The runtime that PyTorch is linked against, if it has GNU's entry point."""
+    """Returns the OpenMP runtime that PyTorch is linked against, or None if it lacks GNU's entry point."""
     try:
         linked = ctypes.CDLL(torch._C.__file__)
         parallel = linked.GOMP_parallel
@@ -41,7 +41,7 @@ def openmp() -> OpenMP | None:
 
 
 class ThreadedProgram:
-    """Each lane runs its own instructions, and waits where it needs another lane to have come far enough."""
+    """A program in which each thread runs its own instructions, and waits where it needs another thread's results."""
 
     def __init__(
         self, instructions: Sequence[Instruction], threads: Sequence[int], addresses: Mapping[int, int], evict: bool
@@ -84,9 +84,9 @@ class ThreadedProgram:
 
         self._code = [np.array([*words, 0], np.int64) for words in (merged, *by_thread)]
         starts = (code.ctypes.data for code in self._code)
-        self._team = np.array([0, runtime.thread_number, runtime.thread_count, count, *starts], np.int64)
-        self._failed = self._team.data
-        self._parallel, self._arguments = runtime.parallel, (address_of("run_team"), self._team.ctypes.data)
+        self._pool_words = np.array([0, runtime.thread_number, runtime.thread_count, count, *starts], np.int64)
+        self._failed = self._pool_words.data
+        self._parallel, self._arguments = runtime.parallel, (address_of("run_thread"), self._pool_words.ctypes.data)
 
     def run(self) -> None:
         self._progress.fill(0)

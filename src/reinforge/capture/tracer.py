@@ -1,4 +1,4 @@
-"""Run a function on real tensors and write down every operation, backward passes included."""
+"""The tracer, which runs a function on real tensors and records every operation, including backward passes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ def bytes_of(storage: torch.UntypedStorage) -> Tensor:
 
 @dataclass
 class Snapshot:
-    """Copies of storages and random states, to put back later."""
+    """Copies of tensor storages and random states, which can be restored later."""
 
     contents: dict[int, tuple[torch.UntypedStorage, Tensor]] = field(default_factory=dict)
     generators: list[tuple[torch.Generator, Tensor]] = field(default_factory=list)
@@ -40,7 +40,7 @@ class Snapshot:
         self.generators.append((generator, generator.get_state()))
 
     def retake(self) -> "Snapshot":
-        """The same storages and generators as they are now."""
+        """Returns a new snapshot of the same storages and generators, as they are now."""
         return Snapshot(
             {buffer: (storage, bytes_of(storage).clone()) for buffer, (storage, _) in self.contents.items()},
             [(generator, generator.get_state()) for generator, _ in self.generators],
@@ -55,7 +55,7 @@ class Snapshot:
 
 @dataclass
 class Recording:
-    """One run of a function. Buffers are numbered as they appear, so equal runs give equal recordings."""
+    """The operations of one run of a function. Buffers are numbered in order, so equal runs give equal recordings."""
 
     inputs: list[Operand] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
@@ -66,7 +66,7 @@ class Recording:
     literals: dict[int, bytes] = field(default_factory=dict)
     # Shared buffers that the function wrapped around NumPy arrays, perhaps anew on every run.
     borrowed: set[int] = field(default_factory=set)
-    # What the run changed, as it was before.
+    # The earlier values of everything that the run changed.
     before: Snapshot = field(default_factory=Snapshot)
     # Why the run cannot be replayed, if it cannot.
     fallback_reason: str | None = None
@@ -74,7 +74,7 @@ class Recording:
 
 @contextmanager
 def unvalidated() -> Iterator[None]:
-    """A distribution's validation reads tensor values in Python."""
+    """Turns off the argument validation of PyTorch's distributions, which reads tensor values in Python."""
     validated, Distribution._validate_args = Distribution._validate_args, False
     try:
         yield
@@ -83,9 +83,10 @@ def unvalidated() -> Iterator[None]:
 
 
 def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> tuple[Recording, list[Tensor]]:
-    """Run `function` to its end. Its effects stay until `recording.before` is restored."""
+    """Runs `function`, and returns its recording and outputs. Its effects stay until `recording.before` is restored."""
     tracer = _Tracer(inputs)
-    # PyTorch's threads wait for each other on every small operation, for milliseconds if a core is busy.
+    # One thread is used because PyTorch's threads wait for each other on every small operation, which takes
+    # milliseconds if a core is busy.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -134,6 +135,8 @@ def mutated_by(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]
 
 
 class _Tracer(TorchDispatchMode):
+    """A dispatch mode that adds each PyTorch operation to a recording as it runs."""
+
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.recording = Recording()
@@ -146,14 +149,14 @@ class _Tracer(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Skipping Dynamo means importing it, which takes seconds."""
+        """Returns False, since PyTorch would import Dynamo in order to skip it, and that takes seconds."""
         return False
 
-    def give_up(self, cause: str) -> None:
-        self.recording.fallback_reason = self.recording.fallback_reason or cause
+    def give_up(self, reason: str) -> None:
+        self.recording.fallback_reason = self.recording.fallback_reason or reason
 
     def check_generator(self) -> None:
-        """Only the operations that are noted may move PyTorch's generator, since a replay repeats nothing else."""
+        """Gives up if anything but a recorded operation changed PyTorch's generator, since a replay would miss that."""
         if not torch.equal(torch.get_rng_state(), self._random_state):
             self.give_up("it sets PyTorch's random state, as activation checkpointing with dropout does")
 
@@ -185,7 +188,7 @@ class _Tracer(TorchDispatchMode):
         return value
 
     def _adopt(self, tensor: Tensor) -> None:
-        """Account for a tensor that `torch.tensor` or `torch.from_numpy` filled out of sight."""
+        """Records a tensor that `torch.tensor` or `torch.from_numpy` filled without going through the dispatcher."""
         storage = tensor.untyped_storage()
         if not storage.resizable():
             self.recording.borrowed.add(self.describe(tensor).buffer)
@@ -253,7 +256,7 @@ class _Tracer(TorchDispatchMode):
 
 
 class _Interceptor(TorchFunctionMode):
-    """Sees what never reaches the dispatcher, or reaches it in a form that cannot be replayed."""
+    """A function mode that catches calls which never reach the dispatcher, or reach it in an unreplayable form."""
 
     def __init__(self, tracer: _Tracer) -> None:
         super().__init__()

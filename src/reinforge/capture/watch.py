@@ -1,4 +1,4 @@
-"""Notice when PyTorch moves a tensor's memory, as `share_memory_` does: a tape would then use freed memory."""
+"""Notices when PyTorch moves a tensor's memory, as `share_memory_` does. A tape would otherwise use freed memory."""
 
 import ctypes
 from collections.abc import Callable, Iterable
@@ -9,10 +9,12 @@ _HEADER_WORDS = 6
 
 
 def watch(storages: Iterable[torch.UntypedStorage]) -> Callable[[], bool]:
-    """A function that tells whether any of the storages has moved. The caller keeps them alive."""
+    """Returns a function that tells whether any of the storages has moved. The caller must keep them alive."""
     watched = [storage for storage in storages if storage.data_ptr()]
     addresses = [storage.data_ptr() for storage in watched]
-    # Asking each storage would add a fifth to a small step, so read the word in which it keeps its address.
+    # This check runs before every replay. Calling `data_ptr()` on each storage would add a tenth or more to a small
+    # policy's acting, and over 1% to a whole DQN training step on CartPole. So the address is read straight from
+    # PyTorch's C++ storage struct, and `data_ptr()` is the fallback if it is not found there.
     cells = []
     for storage, address in zip(watched, addresses, strict=True):
         header = list((ctypes.c_size_t * _HEADER_WORDS).from_address(storage._cdata))

@@ -1,1 +1,1 @@
-"""The native kernels that tapes are made of. They are fixed, so a new model compiles nothing."""
+"""The native kernels that tapes call. The set of kernels is fixed, so a new model needs no compilation."""

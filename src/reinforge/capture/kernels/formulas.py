@@ -15,6 +15,8 @@ _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
 class Formula(NamedTuple):
+    """The definition of an element-wise kernel, which is compiled once for each of its dtypes."""
+
     compute: Callable[..., Value]
     parameters: tuple[str, ...]
     dtypes: tuple[str, ...]
@@ -44,7 +46,10 @@ def _floor_divide(a: Value, b: Value) -> Value:
 
 
 def _locate(index: Value, size: Value, stride: Value) -> Value:
-    """The offset of a Python-style index. Out of range it is so negative that no sum of offsets can hide it."""
+    """Returns the offset of a Python-style index.
+
+    Out of range, it is so negative that no sum of offsets can hide it.
+    """
     wrapped = where(index < 0, index + size, index)
     return where((wrapped >= 0) & (wrapped < size), wrapped * stride, -(2**56))
 

@@ -24,6 +24,8 @@ def pointer(address: Value, index: int) -> Value:
 
 
 class Array(NamedTuple):
+    """An operand as a kernel sees it: an address, and a stride in bytes for each axis."""
+
     address: Value
     row_stride: Value
     column_stride: Value
@@ -34,7 +36,7 @@ class Array(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """One batch entry of an instruction. A kernel stops the tape by storing 1 at `failed`."""
+    """A kernel's view of one batch entry of its instruction. A kernel stops the tape by storing 1 at `failed`."""
 
     code: Function
     rows: Value
@@ -53,7 +55,7 @@ class Frame(NamedTuple):
 
 @contextmanager
 def kernel(module: Any, name: str, operands: int) -> Iterator[Frame]:
-    """Define a kernel whose body runs once for each batch entry."""
+    """Defines a kernel whose body runs once for each batch entry."""
     with Function(module, name, [POINTER, POINTER]) as code:
         instruction, failed = code.arguments
         with code.loop(word(instruction, 2)) as entry:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from reinforge.capture.kernels.language import FLOAT32, INT32, Value, where
 
-# ln 2 in two parts, the first so short that its product with an exponent is exact.
+# ln 2 is split in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this rounds a float32 to an integer and leaves that integer in the low bits.
@@ -25,7 +25,7 @@ def _power_of_two(exponent: Value) -> Value:
 
 
 def _split_exp(x: Value) -> tuple[Value, Value]:
-    """The integer n and the small p for which exp(x) = 2**n * (1 + p)."""
+    """Returns the integer n and the small p for which exp(x) = 2**n * (1 + p)."""
     shifted = x.muladd(1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
     rest = n.muladd(-_LN2_LOW, n.muladd(-_LN2_HIGH, x))
@@ -36,7 +36,7 @@ def _split_exp(x: Value) -> tuple[Value, Value]:
 def exp(x: Value) -> Value:
     if x.element != FLOAT32:
         return x.libm("exp")
-    # Masked logits are common, and really underflowing on them is slow on some processors.
+    # Masked logits are common, and letting them underflow is slow on some processors.
     vanishes = x < -104
     n, p = _split_exp(where(vanishes, 0, x.at_most(89)))
     half = n.apply("ashr", n.like(1).raw)
@@ -88,12 +88,12 @@ def log1p(x: Value) -> Value:
 
 
 def half_wave(x: Value) -> Value:
-    """The sine of a float32 between -pi/2 and pi/2."""
+    """Returns the sine of a float32 between -pi/2 and pi/2."""
     return x * _polynomial(x * x, [(-1) ** order / math.factorial(2 * order + 1) for order in range(7)])
 
 
 def normal_cdf(x: Value) -> Value:
-    """In float32, formula 7.1.26 of Abramowitz and Stegun, good to 1e-7."""
+    """Returns the standard normal CDF. Float32 uses formula 7.1.26 of Abramowitz and Stegun, accurate to 1e-7."""
     scaled = x * math.sqrt(0.5)
     if x.element != FLOAT32:
         return 0.5 * (1 + scaled.libm("erf"))

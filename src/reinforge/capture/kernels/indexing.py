@@ -6,7 +6,7 @@ from reinforge.capture.kernels.formulas import NUMBERS
 from reinforge.capture.kernels.frame import Array, Frame, kernel
 from reinforge.capture.kernels.language import Number, Value
 
-# Moving data needs only its size.
+# Moving an element needs only its size, so one integer type serves all dtypes of that size.
 _CARRIERS = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}
 
 

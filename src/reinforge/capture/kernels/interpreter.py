@@ -1,4 +1,4 @@
-"""The native loops that run instructions, on one thread or on a team.
+"""The native loops that run instructions, on one thread or on a thread pool.
 
 A program starts with a word that is set if it fails, and ends with a zero in place of a kernel's address.
 """
@@ -28,7 +28,7 @@ def define(module: Any) -> None:
         (program,) = code.arguments
         code.call("run_instructions", program + 8, program)
 
-    _define_team(module)
+    _define_run_thread(module)
     _define_synchronisation(module)
     if has("clflushopt"):
         _define_eviction(module)
@@ -39,25 +39,30 @@ def _load_shared(address: Value) -> Value:
     return Value(builder, builder.load_atomic(builder.bitcast(address.raw, INT64.as_pointer()), "acquire", 8))
 
 
-def _define_team(module: Any) -> None:
-    """What each OpenMP thread runs.
+def _define_run_thread(module: Any) -> None:
+    """Defines the function that each OpenMP thread runs.
 
-    Its words: failed, omp_get_thread_num, omp_get_num_threads, the number of lanes, the instructions of all
-    lanes merged, and those of each lane.
+    Its argument points at these words: the failure flag, omp_get_thread_num, omp_get_num_threads, the number of threads
+    needed, the address of all threads' instructions merged, and that of each thread's own.
     """
-    with Function(module, "run_team", [POINTER]) as code:
-        (team,) = code.arguments
-        thread, threads = (code.call_address(word(team, index), INT32).convert("sext", INT64) for index in (1, 2))
-        lanes = word(team, 3)
-        # OpenMP may grant fewer threads than asked for, and a lane without one would block the others.
-        with code.when((threads < lanes) & thread.equals(0)):
-            code.call("run_instructions", pointer(team, 4), team)
-        with code.when((threads >= lanes) & (thread < lanes)):
-            code.call("run_instructions", pointer(team + thread * 8, 5), team)
+    with Function(module, "run_thread", [POINTER]) as code:
+        (pool,) = code.arguments
+        thread, granted = (code.call_address(word(pool, index), INT32).convert("sext", INT64) for index in (1, 2))
+        needed = word(pool, 3)
+        # OpenMP may grant fewer threads than are needed, and the others would wait forever for a missing one. The first
+        # thread then runs the merged instructions alone.
+        with code.when((granted < needed) & thread.equals(0)):
+            code.call("run_instructions", pointer(pool, 4), pool)
+        with code.when((granted >= needed) & (thread < needed)):
+            code.call("run_instructions", pointer(pool + thread * 8, 5), pool)
 
 
 def _define_synchronisation(module: Any) -> None:
-    """After the usual two words come a counter's address and a value; `wait` also takes sched_yield."""
+    """Defines the instructions with which threads signal their progress and wait for each other.
+
+    After the kernel's address and the length come a counter's address and a value. Waiting also takes the address of
+    sched_yield.
+    """
     with Function(module, "signal_progress", [POINTER, POINTER]) as code:
         instruction, _ = code.arguments
         counter = code.builder.bitcast(pointer(instruction, 2).raw, INT64.as_pointer())
@@ -75,7 +80,7 @@ def _define_synchronisation(module: Any) -> None:
 
 
 def _define_eviction(module: Any) -> None:
-    """After the usual two words come an address and a number of bytes, which leave every cache."""
+    """Defines the instruction that evicts memory from every cache. Its arguments are an address and a size in bytes."""
     with Function(module, "evict", [POINTER, POINTER]) as code:
         instruction, _ = code.arguments
         start = pointer(instruction, 2)

@@ -1,7 +1,7 @@
-"""A small language for kernels: running its Python code writes LLVM instructions.
+"""A small language for writing kernels, in which running Python code emits LLVM instructions.
 
-Vectors are explicit and no fast-math flag is set, so NaN and infinity behave as in PyTorch, and the order of
-every sum is the one written here, whatever the alignment of the data.
+Vectors are explicit and no fast-math flag is set. So NaN and infinity behave as in PyTorch, and every sum is taken in
+the order written here, whatever the alignment of the data.
 """
 
 from collections.abc import Iterator, Sequence
@@ -71,7 +71,7 @@ class Value:
         return self._binary("fmul", "mul", other)
 
     def __truediv__(self, other: Number) -> "Value":
-        """On integers this rounds towards zero."""
+        """Divides, rounding towards zero for integers."""
         return self._binary("fdiv", "sdiv", other)
 
     def __radd__(self, other: float) -> "Value":
@@ -108,7 +108,7 @@ class Value:
         return self.apply("shl", self.like(bits).raw)
 
     def __rshift__(self, bits: int) -> "Value":
-        """Shifts zeros in, whatever the sign."""
+        """Shifts right and fills with zeros, whatever the sign."""
         return self.apply("lshr", self.like(bits).raw)
 
     def __lt__(self, other: Number) -> "Value":
@@ -142,7 +142,7 @@ class Value:
         return Value(self.builder, first).shuffle([0] * width)
 
     def shuffle(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
-        """Pick lanes of this vector followed by `other`."""
+        """Returns the chosen SIMD lanes of this vector, where the lanes of `other` are numbered after its own."""
         if len(lanes) == 1:
             return self.apply("extract_element", INT32(lanes[0]))
         return self.apply("shuffle_vector", (other or self).raw, ir.VectorType(INT32, len(lanes))(list(lanes)))
@@ -152,7 +152,7 @@ class Value:
         return call(f"llvm.{name}.{suffix}", self.raw.type, self, *map(self.like, others))
 
     def libm(self, name: str, *others: "Value") -> "Value":
-        """Call the C library, which takes one number at a time."""
+        """Calls a function of the C library, which takes one number at a time."""
         return call(name + ("f" if self.element == FLOAT32 else ""), self.element, self, *others)
 
     def muladd(self, factor: Number, term: Number) -> "Value":
@@ -189,7 +189,7 @@ def call(name: str, result: Any, *arguments: Value) -> Value:
 
 
 class Variable:
-    """A value that changes from one turn of a loop to the next."""
+    """A value that can change from one iteration of a loop to the next."""
 
     def __init__(self, initial: Value) -> None:
         self._builder = initial.builder
@@ -252,7 +252,7 @@ class Function:
 
     @contextmanager
     def forever(self) -> Iterator[Any]:
-        """Repeat the body. Yields the block after the loop, for `leave_if`."""
+        """Repeats the body. It yields the block after the loop, for `leave_if`."""
         head, after = self.builder.append_basic_block(), self.builder.append_basic_block()
         self.builder.branch(head)
         self.builder.position_at_end(head)
@@ -276,7 +276,10 @@ class Function:
     def cascade(
         self, stop: Value, widths: Sequence[int], vectorise: Value | None = None
     ) -> Iterator[tuple[Value, int]]:
-        """Cover `range(stop)` with a loop for each width, widest first. Yields each loop's index and width."""
+        """Covers `range(stop)` with a loop for each vector width, widest first.
+
+        It yields each loop's index and width.
+        """
         start: Number = 0
         for width in widths:
             end = stop & -width

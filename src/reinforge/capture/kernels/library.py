@@ -1,4 +1,4 @@
-"""Compile the kernels once, keep the machine code on disk, and load it."""
+"""Compiles the kernels once, caches the machine code on disk, and loads it."""
 
 import contextlib
 import ctypes
@@ -30,7 +30,7 @@ def address_of(kernel: str) -> int:
 
 @cache
 def program_runner() -> Callable[[ctypes.c_void_p], None]:
-    """The function that runs the program at an address, with the interpreter lock released."""
+    """Returns the function that runs the program at an address. It releases the GIL while it runs."""
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address_of("run_program"))
 
 
@@ -42,7 +42,7 @@ def write_module() -> Any:
 
 
 def load_or_compile(compile_kernels: Callable[[], bytes], target: str) -> bytes:
-    """The machine code for these sources and this target, from the first folder that holds an intact copy."""
+    """Returns the machine code for these sources and this target, compiling it unless an intact copy is cached."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     name = f"kernels-{hashlib.sha256(sources + target.encode()).hexdigest()[:24]}.bin"
     for folder in _cache_folders():
@@ -55,7 +55,7 @@ def load_or_compile(compile_kernels: Callable[[], bytes], target: str) -> bytes:
     for folder in _cache_folders():
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            # Several processes may start at once, so the file appears whole or not at all.
+            # Several processes may start at once, so the file is written elsewhere and then renamed.
             with tempfile.TemporaryDirectory(dir=folder) as staging:
                 Path(staging, name).write_bytes(hashlib.sha256(machine_code).digest() + machine_code)
                 Path(staging, name).replace(folder / name)

@@ -65,7 +65,8 @@ def _define_map(
             with code.when(vectorise), code.loop(frame.rows) as row:
                 starts = []
                 for array, dtype in inputs:
-                    # A broadcast input is read from a vector of copies, so that one loop serves every mix.
+                    # A broadcast input is read from a vector of copies, so that one loop serves broadcast and ordinary
+                    # inputs.
                     copies, is_broadcast = code.scratch(widths[0] * SIZES[dtype]), array.column_stride.equals(0)
                     with code.when(is_broadcast):
                         copies.store(array.at(row).load(dtype).splat(widths[0]))

@@ -83,7 +83,7 @@ def _store_lanes(address: Value, value: Value, mask: Value) -> None:
 
 
 def _define_pack(module: Any) -> None:
-    """Copy up to eight columns of `right` into a panel, padded with zeros."""
+    """Defines the function that copies up to eight columns of `right` into a panel, padded with zeros."""
     with Function(module, "pack", [POINTER, INT64, POINTER, INT64, INT64, INT64, INT64]) as code:
         panel, stride, source, column_stride, depth_stride, columns, depth = code.arguments
         with code.when(column_stride.equals(4)):
@@ -107,7 +107,10 @@ def _define_pack(module: Any) -> None:
 
 
 def _define_tiles(module: Any, name: str, width: int, has_tables: bool) -> None:
-    """Multiply a block of `left` by one panel. Only a narrow panel may have fewer columns than its width."""
+    """Defines the product of a block of `left` and one panel.
+
+    Only a narrow panel may have fewer columns than its width.
+    """
     axis = POINTER if has_tables else INT64
     parameters = [POINTER, INT64, POINTER, INT64, POINTER, axis, axis, POINTER, INT64, INT64, INT64, INT64]
 

@@ -1,4 +1,4 @@
-"""What the kernels need to know of this machine's processor."""
+"""The features of this machine's processor that the kernels depend on."""
 
 from functools import cache
 
@@ -9,7 +9,7 @@ CACHE_LINE = 64
 
 @cache
 def features() -> str:
-    """In LLVM's notation, as in "+avx2,-avx512f"."""
+    """Returns the processor's features in LLVM's notation, as in "+avx2,-avx512f"."""
     try:
         return str(binding.get_host_cpu_features().flatten())
     except RuntimeError:  # LLVM cannot list them on every platform.

@@ -25,7 +25,7 @@ def define(module: Any) -> None:
 
 
 def _above(a: Value, b: Value) -> Value:
-    """PyTorch's order, in which NaN is above every number."""
+    """Returns whether `a` comes after `b` in PyTorch's order, where NaN is above every number."""
     return (a > b) | (a.is_nan() & ~b.is_nan())
 
 
@@ -79,7 +79,7 @@ def _define_search(module: Any, name: str, dtype: str, beats: Callable[[Value, V
 
 
 def _define_sort(module: Any, name: str, dtype: str, follows: Callable[[Value, Value], Value]) -> None:
-    """A stable insertion sort, for short axes."""
+    """Defines a stable insertion sort, which suits short axes."""
     with kernel(module, f"{name}_{dtype}", 3) as frame, frame.cells() as (row, column):
         code, (values, indices, source) = frame.code, frame.arrays
         with code.loop(frame.depth) as depth:
@@ -97,7 +97,7 @@ def _define_sort(module: Any, name: str, dtype: str, follows: Callable[[Value, V
 
 
 def _define_cumsum(module: Any, dtype: str) -> None:
-    # Like PyTorch, carry a float32 total in float64.
+    # A float32 total is carried in float64, as PyTorch does.
     is_narrow = dtype == "float32"
     with kernel(module, f"cumsum_{dtype}", 2) as frame, frame.cells() as (row, column):
         out, source = frame.arrays

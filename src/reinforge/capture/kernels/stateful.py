@@ -36,7 +36,7 @@ def _define_adam(module: Any) -> None:
 
 
 def _mix(bits: Value) -> Value:
-    """The output function of SplitMix64 (Steele, Lea and Flood 2014)."""
+    """Applies the output function of SplitMix64 (Steele, Lea and Flood 2014)."""
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
     return bits ^ (bits >> 31)
@@ -47,7 +47,7 @@ def _unit_interval(bits: Value, count: int) -> Value:
 
 
 def _define_noise(module: Any, distribution: str) -> None:
-    """Fill the depth axis of a contiguous output, and advance the counter."""
+    """Defines a kernel that fills the depth axis of a contiguous output with noise, and advances the counter."""
     with kernel(module, f"noise_{distribution}", 3) as frame:
         out, counter_cell, seed_cell = frame.arrays
         seed, counter = seed_cell.address.load("int64"), counter_cell.address.load("int64")

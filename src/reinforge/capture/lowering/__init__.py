@@ -1,4 +1,4 @@
-"""Turn recorded PyTorch operations into native instructions."""
+"""Lowering, which turns recorded PyTorch operations into native instructions."""
 
 from reinforge.capture.lowering import (
     convolution,

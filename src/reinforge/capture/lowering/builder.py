@@ -1,7 +1,7 @@
-"""The builder that lowering rules write instructions with, and the table of rules.
+"""The table of lowering rules, and the builder with which they emit instructions.
 
-A rule takes the builder and the operation's arguments, with operands for tensors. It returns the result, which
-the builder moves to where PyTorch put it, or None if it wrote `builder.out` itself. One rule serves an
+A rule takes the builder and the operation's arguments, with operands in place of tensors. It returns the result, which
+the builder moves to where PyTorch put it, or None if it wrote `builder.out` itself. One rule serves all of an
 operation's overloads and its in-place form.
 """
 
@@ -44,7 +44,7 @@ def require(condition: object) -> None:
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
-    """The dtype that arithmetic on `dtype` is done in."""
+    """Returns the dtype in which arithmetic on `dtype` is done."""
     return dtype if dtype.is_floating_point else torch.int64
 
 
@@ -62,6 +62,11 @@ def lower(recording: Recording) -> "Builder":
 
 
 class Builder:
+    """Collects a tape's entries.
+
+    While a rule runs, `out` is its result's operand and `dtype` the dtype to compute in.
+    """
+
     out: Operand
     dtype: torch.dtype
 
@@ -90,7 +95,9 @@ class Builder:
             self.entries[start:] = [call]
 
     def _move(self, target: Operand, result: Source, first_temporary: float) -> None:
-        """Copy `result` to `target`, or better, make the instruction that computed it write there."""
+        """Copies `result` to `target` or, where possible, makes the instruction that computed it write
+        there directly.
+        """
         last = self.entries[-1] if self.entries else None
         if isinstance(result, Operand) and result.buffer >= first_temporary and isinstance(last, Instruction):
             written = last.writes[0]
@@ -124,13 +131,13 @@ class Builder:
         return source if source.dtype == dtype else self.dense(source, dtype)
 
     def dense(self, source: Operand, dtype: torch.dtype | None = None) -> Operand:
-        """A contiguous copy."""
+        """Returns a contiguous copy of `source`."""
         copy = self.new(source.shape, dtype or source.dtype)
         self.copy(copy, source)
         return copy
 
     def emit(self, kernel: str, writes: Sequence[Operand], reads: Sequence[Operand]) -> None:
-        """Add an instruction whose operands broadcast against each other, with depth as their last axis."""
+        """Adds an instruction whose operands broadcast against each other, with depth as their last axis."""
         shape = broadcast([operand.shape for operand in (*writes, *reads)])
         if 0 not in shape:
             expanded = [tuple([operand.expand(shape) for operand in operands]) for operands in (writes, reads)]
@@ -143,7 +150,7 @@ class Builder:
             self.emit(kernel, [target.unsqueeze(-1)], [source.unsqueeze(-1)])
 
     def map(self, name: str, *sources: Source, dtype: torch.dtype | None = None) -> Operand:
-        """Apply a formula in `dtype`, by default that of the operation's result."""
+        """Applies an element-wise formula in `dtype`, which by default is that of the operation's result."""
         formula, dtype = FORMULAS[name], dtype or self.dtype
         require(DTYPE_NAMES[dtype] in formula.dtypes)
         reads = [
@@ -155,7 +162,7 @@ class Builder:
         return result
 
     def reduce(self, name: str, sources: Sequence[Operand], axes: Sequence[int]) -> Operand:
-        """Apply "sum", "amax" or "amin" to one source, or "dot" to two. The reduced axes stay, with size 1."""
+        """Applies "sum", "amax" or "amin" to one source, or "dot" to two. The reduced axes stay, with size 1."""
         shape = broadcast([source.shape for source in sources])
         kept = [axis for axis in range(len(shape)) if axis not in axes]
         sources = [source.expand(shape) for source in sources]

@@ -25,7 +25,7 @@ def _region(x: Operand, starts: Sequence[int], sides: Sequence[int]) -> Operand:
 
 
 def _padded(b: Builder, x: Operand, before: Sequence[int], sides: Sequence[int]) -> Operand:
-    """`x` amid zeros, in an image with these sides."""
+    """Returns `x` padded with zeros to an image with these sides."""
     if tuple(sides) == x.shape[1:-1]:
         return x
     padded = b.new((x.shape[0], *sides, x.shape[-1]), x.dtype)
@@ -35,7 +35,7 @@ def _padded(b: Builder, x: Operand, before: Sequence[int], sides: Sequence[int])
 
 
 def _patches(b: Builder, x: Operand, window: Sequence[int], stride: Sequence[int], padding: Sequence[int]) -> Operand:
-    """A view as [batch, *positions, *window, channels]."""
+    """Returns a view of the image's patches, as [batch, *positions, *window, channels]."""
     x = _padded(b, x, padding, [side + 2 * margin for side, margin in zip(x.shape[1:-1], padding, strict=True)])
     (batch, *sides, channels), (batch_stride, *strides, channel_stride) = x.shape, x.strides
     positions = [(side - size) // step + 1 for side, size, step in zip(sides, window, stride, strict=True)]
@@ -44,7 +44,7 @@ def _patches(b: Builder, x: Operand, window: Sequence[int], stride: Sequence[int
 
 
 def _product(b: Builder, left: Operand, right: Operand, initial: Operand | None = None) -> Operand:
-    """[*rows, *depth] times [*depth, columns]."""
+    """Multiplies [*rows, *depth] by [*depth, columns]."""
     *depth, columns = right.shape
     rows = left.shape[: -len(depth)]
     result = b.new((*rows, columns), left.dtype)
@@ -58,7 +58,7 @@ def _product(b: Builder, left: Operand, right: Operand, initial: Operand | None 
 
 
 def _input_gradient(b: Builder, grad: Operand, weight: Operand, stride: Sequence[int], sides: Sequence[int]) -> Operand:
-    """The gradient of the padded input, whose sides are at least `sides`.
+    """Returns the gradient of the padded input, whose sides are at least `sides`.
 
     It is a convolution of `grad` with the mirrored weights, which gives a whole stride of pixels at each position.
     """
@@ -89,7 +89,7 @@ def _input_gradient(b: Builder, grad: Operand, weight: Operand, stride: Sequence
 
 
 def _per_side(x: Operand, values: Sequence[int]) -> list[int]:
-    """PyTorch takes one value for all sides."""
+    """Returns one value for each side of the image, since PyTorch also accepts a single value for all of them."""
     return list(values) * ((x.ndim - 2) // len(values))
 
 

@@ -11,7 +11,7 @@ from reinforge.capture.operands import Operand
 
 
 def same_name(*names: str) -> None:
-    """Register operations whose arguments are exactly those of the formula with their name."""
+    """Registers rules for operations whose arguments are exactly those of the formula with the same name."""
     for name in names:
         RULES[name] = partial(lambda name, b, *sources: b.map(name, *sources), name)
 

@@ -11,14 +11,14 @@ from reinforge.capture.operands import Operand
 
 
 def _along(x: Operand, dim: int, shape: Sequence[int]) -> Operand:
-    """View `x` with the axes of an index of this shape, and its own axis `dim` as the depth."""
+    """Returns a view of `x` with the axes of an index of this shape, and its own axis `dim` as the depth."""
     require(x.ndim > 0 and x.ndim == len(shape))
     strides = [0 if axis == dim % x.ndim else stride for axis, stride in enumerate(x.strides)]
     return x.view([*shape, x.shape[dim]], [*strides, x.strides[dim]])
 
 
 def _spread(index: Operand, dim: int, shape: Sequence[int]) -> Operand:
-    """View a one-dimensional index with this shape, varying along `dim` alone."""
+    """Returns a view of a one-dimensional index that has this shape and varies only along `dim`."""
     stride = index.strides[0] if index.ndim else 0
     return index.view(shape, [stride if axis == dim % len(shape) else 0 for axis in range(len(shape))])
 
@@ -82,7 +82,10 @@ def index_add(b: Builder, x: Operand, dim: int, index: Operand, source: Operand,
 
 
 def _locate(b: Builder, x: Operand, indices: Sequence[Operand | None]) -> tuple[Operand, Operand]:
-    """Merge adjacent indices into one, and view `x` with the result's axes and the indexed ones as its depth."""
+    """Returns a view of `x` and one index into its depth, for advanced indexing along adjacent axes.
+
+    The view has the result's axes, and the indexed axes are merged into its depth.
+    """
     used = {axis: index for axis, index in enumerate(indices) if index is not None}
     first, stop, item = min(used), max(used) + 1, x.dtype.itemsize
     require(len(used) == stop - first and all(index.dtype in (torch.int64, torch.int32) for index in used.values()))

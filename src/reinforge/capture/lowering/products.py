@@ -11,7 +11,7 @@ def _transposed(x: Operand) -> Operand:
 
 
 def _tile_cost(rows: int, columns: int) -> float:
-    """Relative time per step of depth. A narrow panel costs most of what a wide one does."""
+    """Returns the relative time per step of depth. A narrow panel costs nearly as much as a wide one."""
     return rows * (columns // 16 + 0.7 * -(-(columns % 16) // 8))
 
 

@@ -80,7 +80,7 @@ def _extreme(name: str, b: Builder, x: Operand, dim: Dims = None, keepdim: bool 
 
 
 def _truth(name: str, b: Builder, x: Operand, dim: Dims = None, keepdim: bool = False) -> Operand:
-    require(dim != ())  # Unlike the other reductions, these then reduce nothing.
+    require(dim != ())  # An empty `dim` means no axes for `any` and `all`, but every axis for the other reductions.
     return _reduce(name, b, [b.cast(x, torch.bool)], dim, keepdim)
 
 
