@@ -12,9 +12,9 @@ def watch(storages: Iterable[torch.UntypedStorage]) -> Callable[[], bool]:
     """Returns a function that tells whether any of the storages has moved. The caller must keep them alive."""
     watched = [storage for storage in storages if storage.data_ptr()]
     addresses = [storage.data_ptr() for storage in watched]
-    # This check runs before every replay. Calling `data_ptr()` on each storage would add a tenth or more to a small
-    # policy's acting, and over 1% to a whole DQN training step on CartPole. So the address is read straight from
-    # PyTorch's C++ storage struct, and `data_ptr()` is the fallback if it is not found there.
+    # This check runs before every replay. Calling `data_ptr()` on each storage would add a tenth to a small policy's
+    # acting, and about 1% to a whole step of DQN on CartPole. So the address is read straight from PyTorch's C++
+    # storage struct, and `data_ptr()` is only the fallback for when it is not found there.
     cells = []
     for storage, address in zip(watched, addresses, strict=True):
         header = list((ctypes.c_size_t * _HEADER_WORDS).from_address(storage._cdata))
