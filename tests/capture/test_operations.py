@@ -187,6 +187,8 @@ def test_an_index_out_of_range_stops_the_tape(function, bad):
         lambda x: x.clone().index_put_((x > 1,), torch.tensor(2.0)),
         lambda x: torch.ops.aten.tanh_backward(x, x, grad_input=torch.empty(0)),
         lambda x: torch.cummax(x, 0, out=(torch.empty(0), torch.empty(0, dtype=torch.int64)))[0],
+        lambda x: torch.ops.aten.var_mean(x, [0], correction=1, out0=torch.empty(0), out1=torch.empty(0))[0],
+        lambda x: x.masked_fill(x > 1.5, 1 + 0j),
         lambda x: torch.fft.rfft(x).abs(),
         lambda x: x[:0].sum(0) + x[:, :0] @ x[:0],
     ],
@@ -195,6 +197,13 @@ def test_operations_without_a_kernel_run_between_segments(function):
     step = CapturedFunction(lambda x: [function(x + 1) * 2], name="test", engine="captured")
     for x in np.random.default_rng(0).random((4, 3, 3), np.float32):
         np.testing.assert_allclose(step(x)[0], function(torch.from_numpy(x) + 1) * 2, rtol=1e-6)
+
+
+def test_a_type_error_inside_a_rule_is_not_hidden_by_a_pytorch_call(monkeypatch):
+    recording, _ = record(lambda x: [x.tanh()], [torch.ones(3)])
+    monkeypatch.setitem(RULES, "tanh", lambda b, x: b.map("tanh", x, misspelled=True))
+    with pytest.raises(TypeError, match="misspelled"):
+        lower(recording)
 
 
 def test_a_copy_is_kept_when_its_source_changes():

@@ -5,6 +5,7 @@ the builder moves to where PyTorch put it, or None if it wrote `builder.out` its
 operation's overloads and its in-place form.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -54,6 +55,20 @@ def rule_name(function: Any) -> str:
     return name if function.namespace == "aten" else f"{function.namespace}.{name}"
 
 
+_signature_of = cache(inspect.signature)
+
+
+def _bind(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> inspect.BoundArguments:
+    """Binds a rule's arguments. A rare overload may have arguments that the rule does not take, and is unsupported.
+
+    Binding before the call tells that case from a TypeError inside the rule, which is a bug and must not be hidden.
+    """
+    try:
+        return _signature_of(rule).bind(*args, **kwargs)
+    except TypeError:
+        raise Unsupported from None
+
+
 def lower(recording: Recording) -> "Builder":
     builder = Builder(recording)
     for call in recording.calls:
@@ -87,11 +102,12 @@ class Builder:
                 return
             require(all(operand.size for operand in (*call.reads, *targets)) or rule is RULES["cat"])
             self.out, self.dtype = targets[0], widened(targets[0].dtype)
-            results = rule(self, *call.args, **{name: value for name, value in call.kwargs.items() if name != "out"})
+            bound = _bind(rule, self, *call.args, **{name: it for name, it in call.kwargs.items() if name != "out"})
+            results = rule(*bound.args, **bound.kwargs)
             if results is not None:
                 for target, result in zip(targets, results if isinstance(results, list) else [results], strict=False):
                     self._move(target, result, first_temporary if len(targets) == 1 else math.inf)
-        except (Unsupported, TypeError):  # A rare overload may have arguments that its rule does not take.
+        except Unsupported:
             self.entries[start:] = [call]
 
     def _move(self, target: Operand, result: Source, first_temporary: float) -> None:
@@ -123,6 +139,7 @@ class Builder:
 
     def cast(self, source: Source, dtype: torch.dtype) -> Operand:
         if not isinstance(source, Operand):
+            require(not isinstance(source, complex))
             key = repr(source), dtype
             if key not in self._numbers:
                 exact = torch.float64 if isinstance(source, float) else torch.int64

@@ -53,8 +53,10 @@ def deviation(b: Builder, x: Operand, dim: Dims = None, **options: Any) -> Opera
 
 
 @lowers("var_mean")
-def variance_and_mean(b: Builder, x: Operand, dim: Dims = None, **options: Any) -> list[Operand]:
-    return [variance(b, x, dim, **options), average(b, x, dim, options.get("keepdim", False))]
+def variance_and_mean(
+    b: Builder, x: Operand, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
+) -> list[Operand]:
+    return [variance(b, x, dim, correction=correction, keepdim=keepdim), average(b, x, dim, keepdim)]
 
 
 @lowers("linalg_vector_norm")
