@@ -79,7 +79,7 @@ def record(
 def arena(
     env: Annotated[str, typer.Argument(metavar="ENV", help="A multi-agent env: an id or module:callable.")],
     contestants: Annotated[
-        list[str], typer.Argument(metavar="ENTRANT...", help="The contestants: runs, checkpoint folders or `random`.")
+        list[str], typer.Argument(metavar="CONTESTANT...", help="Runs, checkpoint folders or `random`.")
     ],
     games: Annotated[
         int, typer.Option(metavar="N", min=1, help="The number of games for each pair, from each seat.")
