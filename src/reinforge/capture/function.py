@@ -44,7 +44,7 @@ _guards_enabled = False
 def watch_builtin_modules() -> None:
     """Turns on the guards, because a user's code has got hold of modules and may change them.
 
-    Until this is called, only the library's code has run, so nothing needs watching.
+    Until this is called, the guards are not checked.
     """
     global _guards_enabled
     _guards_enabled = True

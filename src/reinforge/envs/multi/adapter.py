@@ -90,12 +90,8 @@ class _Block:
             raise SpaceViolation("the observation is None")
         self.slots.append(agent_state.slot)
         self._sources.append((agent_state, tick, agent_state.reward, terminated, turn.view))
-        agent_state.delivered, agent_state.reward, agent_state.block, agent_state.row = (
-            agent_state.reward,
-            0.0,
-            self,
-            row,
-        )
+        agent_state.delivered, agent_state.reward = agent_state.reward, 0.0
+        agent_state.block, agent_state.row = self, row
 
     def close(self) -> Arrays:
         (agents, ticks, rewards, terminated, views), self._sources = zip(*self._sources, strict=True), []
@@ -170,29 +166,16 @@ class MultiAgentEnvs(Adapter):
         return env_state
 
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
-        split_actions = [
-            writer.split(batch) if batch else () for writer, batch in zip(self._writers, actions, strict=True)
-        ]
+        by_row = [writer.split(batch) if batch else () for writer, batch in zip(self._writers, actions, strict=True)]
         events = _StepEvents()
-        for env_state in self._env_states:
+        for index, env_state in enumerate(self._env_states):
             if env_state.tick < adapter.REPLAY_LIMIT:
-                env_state.history += [
-                    (agent_state.group, actions[agent_state.group], agent_state.row) for agent_state in env_state.ready
-                ]
-            if self._advance(
-                env_state,
-                {
-                    agent_state.agent: split_actions[agent_state.group][agent_state.row]
-                    for agent_state in env_state.ready
-                },
-                events,
-            ):
+                env_state.history += [(it.group, actions[it.group], it.row) for it in env_state.ready]
+            if self._advance(env_state, {it.agent: by_row[it.group][it.row] for it in env_state.ready}, events):
                 returns = {str(agent): earned for agent, earned in env_state.returns.items()}
                 info = {name: fmean(values) for name, values in env_state.infos.items()}
-                events.episodes.append(Episode(self._first_env + env_state.index, env_state.tick, returns, info=info))
-                self._env_states[env_state.index] = self._begin(
-                    env_state.index, env_state.game, _next_seed(env_state), events
-                )
+                events.episodes.append(Episode(self._first_env + index, env_state.tick, returns, info=info))
+                self._env_states[index] = self._begin(index, env_state.game, _next_seed(env_state), events)
         return self._step_result(events, self.num_envs)
 
     def _advance(self, env_state: _EnvState, actions: dict[Any, Any], events: _StepEvents) -> bool:
@@ -234,11 +217,8 @@ class MultiAgentEnvs(Adapter):
             raise env_error(error, self._first_env + env_state.index, env_state.tick, str(agent)) from error
 
     def _add_agent(self, env_state: _EnvState, agent: Any, events: _StepEvents) -> _AgentState:
-        slot = (
-            env_state.free_slots.pop()
-            if env_state.free_slots
-            else len(env_state.agents) * self.num_envs + env_state.index
-        )
+        free = env_state.free_slots
+        slot = free.pop() if free else len(env_state.agents) * self.num_envs + env_state.index
         env_index, group = self._first_env + env_state.index, self._groups.of(env_state.game, agent)
         events.joined.append(NewAgent(slot, env_index, str(agent), group))
         env_state.returns.setdefault(agent, 0.0)
@@ -284,9 +264,8 @@ class MultiAgentEnvs(Adapter):
         for old, saved in zip(list(self._env_states), state["worlds"], strict=True):
             if (env_state := self._replay(old, saved)) is None:
                 lost.append(self._first_env + old.index)
-                self._env_states[old.index] = self._begin(
-                    old.index, old.game, derive_seed(saved["seed"], "anew"), events
-                )
+                seed = derive_seed(saved["seed"], "anew")
+                self._env_states[old.index] = self._begin(old.index, old.game, seed, events)
                 continue
             self._env_states[old.index] = env_state
             for agent_state in env_state.ready:
