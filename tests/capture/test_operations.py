@@ -189,6 +189,7 @@ def test_an_index_out_of_range_stops_the_tape(function, bad):
         lambda x: torch.cummax(x, 0, out=(torch.empty(0), torch.empty(0, dtype=torch.int64)))[0],
         lambda x: torch.ops.aten.var_mean(x, [0], correction=1, out0=torch.empty(0), out1=torch.empty(0))[0],
         lambda x: x.masked_fill(x > 1.5, 1 + 0j),
+        lambda x: x == 1j,
         lambda x: torch.fft.rfft(x).abs(),
         lambda x: x[:0].sum(0) + x[:, :0] @ x[:0],
     ],

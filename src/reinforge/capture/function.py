@@ -136,9 +136,7 @@ class CapturedFunction:
             ) from None
 
     def on_device(self, *inputs: NDArray[Any] | Tensor) -> Sequence[Tensor]:
-        """Calls the function with arrays or tensors, and leaves its results on the device, so nothing
-        waits for a GPU.
-        """
+        """Takes arrays or tensors, and leaves the results on the device, so that nothing waits for a GPU."""
         tensors = self._to_tensors(inputs)
         if self.engine == "captured":
             key = tuple(map(_signature, tensors))

@@ -138,8 +138,8 @@ class Builder:
         return operand
 
     def cast(self, source: Source, dtype: torch.dtype) -> Operand:
+        require(dtype in DTYPE_NAMES and not isinstance(source, complex))
         if not isinstance(source, Operand):
-            require(not isinstance(source, complex))
             key = repr(source), dtype
             if key not in self._numbers:
                 exact = torch.float64 if isinstance(source, float) else torch.int64
