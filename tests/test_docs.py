@@ -1,6 +1,8 @@
-"""The manual's examples run as they stand."""
+"""The manual's examples run as they stand, its reference is current, and it explains every metric."""
 
+import ast
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -10,9 +12,16 @@ import pytest
 
 import reinforge as rf
 from reinforge.storage.files import parse_yaml
+from scripts import reference
 from tests.support import ROOT, command
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# A new process takes seconds to import PyTorch. The README must work in one, and the other page registers a part.
+IN_A_NEW_PROCESS = {"README.md", "extending.md"}
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
 
 
 def blocks(page, language):
@@ -20,14 +29,17 @@ def blocks(page, language):
 
 
 def pages_with(language):
-    return pytest.mark.parametrize("page", [it for it in PAGES if blocks(it, language)], ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", [it for it in PAGES if blocks(it, language)], ids=name_of)
 
 
 @pages_with("python")
 def test_python_examples(page):
     Path("example.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
-    done = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
+    if name_of(page) in IN_A_NEW_PROCESS:
+        done = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stderr
+    else:
+        runpy.run_path("example.py", run_name="__main__")
 
 
 @pytest.fixture
@@ -55,12 +67,82 @@ def test_commands(page):
             assert (program, done.returncode) == ("reinforge", 0), done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_everything_public_is_documented():
-    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    assert [name for name in rf.__all__ if not re.search(rf"\b{name}\b", manual)] == []
+def internal_imports(code):
+    imported = []
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Import):
+            imported += [it.name for it in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            imported += [f"{node.module}.{it.name}" for it in node.names]
+    public = {f"reinforge.{name}" for name in rf.__all__}
+    return [name for name in imported if name.startswith("reinforge.") and name not in public]
+
+
+def test_no_example_imports_an_internal_module():
+    assert internal_imports("from reinforge import PPO, capture") == ["reinforge.capture"]
+    examples = [code for page in PAGES for code in blocks(page, "python")]
+    examples += [path.read_text(encoding="utf-8") for path in (ROOT / "examples").glob("*.py")]
+    assert [name for code in examples for name in internal_imports(code)] == []
+
+
+def test_the_reference_is_current():
+    stored = {path: path.read_text(encoding="utf-8") for path in reference.FOLDER.iterdir()}
+    assert stored == reference.pages(), "Run `make reference`."
+
+
+def test_the_reference_has_every_public_name():
+    text = (reference.FOLDER / "python.md").read_text(encoding="utf-8")
+    assert [name for name in rf.__all__ if not re.search(rf"`(rf\.)?{name}\b|### {name}\n", text)] == []
+
+
+# For each algorithm: its env, and the pages that explain its metrics, which its own page links to.
+FAMILIES = {
+    "ppo a2c": ("CartPole-v1", "algorithms/ppo"),
+    "appo impala": ("CartPole-v1", "algorithms/impala algorithms/ppo"),
+    "dqn rainbow": ("CartPole-v1", "algorithms/dqn algorithms"),
+    "sac tqc td3 ddpg": ("Pendulum-v1", "algorithms/sac algorithms"),
+    "vdn qmix": ("mpe/simple_spread-v4", "algorithms/qmix algorithms/dqn algorithms"),
+    "bc marwil iql": (None, "algorithms/offline"),
+    "cql": (None, "algorithms/offline algorithms/sac"),
+    "gail": ("CartPole-v1", "algorithms/offline algorithms/ppo"),
+}
+
+
+def explained_metrics(pages):
+    """The names in the first column of the pages' tables of metrics."""
+    text = "".join((ROOT / f"docs/{page}.md").read_text(encoding="utf-8") for page in ["runs", *pages.split()])
+    tables = "".join(re.findall(r"^\| Metric \|.*?(?:\n\n|\Z)", text, re.DOTALL | re.MULTILINE))
+    return {name for cell in re.findall(r"^\|(.*?)\|", tables, re.MULTILINE) for name in re.findall("`(.*?)`", cell)}
+
+
+def logged_metrics(env, name, **settings):
+    """The metrics of one tiny update."""
+    model = reference.built_in("algorithm")[name]
+    small = {"rollout_length": 4, "minibatch_size": 8, "epochs": 1, "warmup_steps": 0, "steps_per_update": 4}
+    algorithm = model(**{key: value for key, value in small.items() if key in model.model_fields}, **settings)
+    experiment = {"env": env, "algorithm": algorithm, "network": {"hidden": [8]}, "engine": "eager"}
+    if model.reads_dataset:
+        rows = [f"{row // 3},{row},{row % 5},{row % 7},{row % 3},{row % 2},1,{row % 3 == 2}" for row in range(30)]
+        Path("log.csv").write_text("\n".join(["episode,obs0,obs1,obs2,obs3,action,reward,terminated", *rows]))
+        experiment["dataset"] = "log.csv"
+    with rf.Trainer(experiment | ({"num_envs": 2} if env else {})) as trainer:
+        metrics = trainer.iterate()
+    assert {"grad_norm", "actor_grad_norm"} & metrics.keys()
+    return {re.sub(".*/", "NAME/", it) for it in metrics}
+
+
+@pytest.mark.parametrize("name", reference.built_in("algorithm"))
+def test_each_metric_of_an_algorithm_is_explained(name):
+    env, pages = next(family for names, family in FAMILIES.items() if name in names.split())
+    assert logged_metrics(env, name) - explained_metrics(pages) == set()
+
+
+def test_each_metric_of_curiosity_is_explained():
+    explained = explained_metrics("exploration algorithms/ppo")
+    assert logged_metrics("CartPole-v1", "ppo", curiosity="rnd", value_clip_range=1) - explained == set()
