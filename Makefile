@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 INSTALL := install --quiet --no-compile --constraint constraints.txt --editable
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo test lint benchmark scores ecosystem gpu-check floors
+.PHONY: demo test lint docs reference benchmark scores ecosystem gpu-check floors
 
 demo: .venv/.core
 	run=$$($(BIN)/reinforge train CartPole-v1 --steps 1e5) && $(BIN)/reinforge evaluate "$$run"
@@ -20,6 +20,13 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Builds the manual into site/. A broken link or anchor is an error.
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build --strict
+
+reference: $(INSTALLED)
+	$(BIN)/python scripts/reference.py
 
 benchmark: $(INSTALLED) .venv-peers/.installed
 	$(BIN)/python benchmarks/speed.py $(WORKLOADS)
