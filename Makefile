@@ -7,13 +7,16 @@ INSTALLED := .venv/.installed
 INSTALL := install --quiet --no-compile --constraint constraints.txt --editable
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo test lint docs reference benchmark scores ecosystem gpu-check floors
+.PHONY: demo test test-quick lint docs reference benchmark scores ecosystem gpu-check floors
 
 demo: .venv/.core
 	run=$$($(BIN)/reinforge train CartPole-v1 --steps 1e5) && $(BIN)/reinforge evaluate "$$run"
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+test-quick: $(INSTALLED)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -14,9 +14,11 @@ class Objective(nn.Module):
     def __init__(self, learner: Learner) -> None:
         super().__init__()
         self.learner = learner
+        """The learner, which provides minimizers, minibatches, rewards and schedules."""
 
     @property
     def policy(self) -> Policy:
+        """The policy that is being trained."""
         return self.learner.policy
 
     def update(self, table: Table) -> None:

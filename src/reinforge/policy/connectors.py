@@ -35,6 +35,7 @@ class Connector(nn.Module):
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
         self.spaces = dict(spaces)
+        """The space of each input after this connector, by name."""
 
     def initial_state(self) -> Tensors:
         """Returns one agent's state at the start of its episode."""

@@ -25,6 +25,7 @@ class Run:
 
     def __init__(self, path: str | Path, env: EnvLike | None = None) -> None:
         self.path = Path(path)
+        """The run's folder."""
         self._folder = RunFolder.open(self.path.absolute())
         self._env = env
 

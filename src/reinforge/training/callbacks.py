@@ -46,13 +46,13 @@ class Callback:
         """Is called for each episode that ended in a rollout, after the update."""
 
     def on_evaluation(self, trainer: TrainerLike, evaluation: Evaluation) -> None:
-        pass
+        """Is called with the result of each evaluation."""
 
     def on_iteration(self, trainer: TrainerLike, metrics: dict[str, Any]) -> None:
-        pass
+        """Is called after each update, with the metrics of the iteration."""
 
     def on_checkpoint(self, trainer: TrainerLike, path: Path) -> None:
-        pass
+        """Is called with the folder of each checkpoint that has been written."""
 
     def on_end(self, trainer: TrainerLike) -> None:
         """Is called when a trainer that has started is closed, after its last checkpoint."""
@@ -62,7 +62,7 @@ class Callback:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+        """Takes back what `state_dict` returned, when a run resumes."""
 
 
 def build_callback(given: Any) -> Callback:

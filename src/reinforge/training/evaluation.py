@@ -53,6 +53,7 @@ class Evaluation:
     returns: list[float]
     """The return of each episode, summed over its agents."""
     lengths: list[int]
+    """The number of steps in each episode."""
     by_agent: dict[str, float]
     """Each agent's mean return, over the episodes that it was in."""
     versus: dict[str, dict[str, Record]] = field(default_factory=dict)
@@ -75,14 +76,17 @@ class Evaluation:
 
     @property
     def mean_return(self) -> float:
+        """The mean of `returns`."""
         return fmean(self.returns)
 
     @property
     def std_return(self) -> float:
+        """The standard deviation of `returns`."""
         return pstdev(self.returns)
 
     @property
     def mean_length(self) -> float:
+        """The mean of `lengths`."""
         return fmean(self.lengths)
 
     def _score_against(self, opponents: list[str]) -> float:

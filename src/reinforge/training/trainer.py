@@ -136,15 +136,18 @@ class Trainer:
 
     @property
     def steps(self) -> int:
+        """The steps that the run has done."""
         return self._loop.steps
 
     @property
     def policies(self) -> dict[str, Policy]:
+        """The policies in training, by name. A change to one applies from the next iteration."""
         watch_builtin_modules()
         return dict(self._loop.stages.policies)
 
     @property
     def run_dir(self) -> Path:
+        """The run's folder."""
         return self._folder.path
 
     def log(self, name: str, value: float) -> None:
@@ -280,6 +283,7 @@ class Trainer:
         return path
 
     def close(self) -> None:
+        """Saves a checkpoint if there is unsaved progress, and closes the envs."""
         is_usable, started, self._started = self._is_usable, self._started, False
         # Saving is worth another try after a failure to write, but a second failure must not hide the first.
         already_raised = [CheckpointError] if isinstance(sys.exception(), CheckpointError) else []

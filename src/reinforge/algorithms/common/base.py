@@ -71,6 +71,7 @@ class Algorithm(Settings):
     """An intrinsic reward for novelty: `rnd`, `icm`, or `{name: ..., coef: ...}`."""
 
     def build(self, learner: Learner) -> Objective:
+        """Returns the objective that trains `learner.policy`. A subclass must define it."""
         raise NotImplementedError
 
     def build_reward_model(self, learner: Learner) -> RewardModel:

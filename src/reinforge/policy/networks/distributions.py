@@ -32,6 +32,7 @@ class Distribution(nn.Module):
 
     @classmethod
     def fits(cls, space: Space) -> bool:
+        """Whether this distribution can be used for the space."""
         return True
 
     def prepare(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
@@ -41,15 +42,19 @@ class Distribution(nn.Module):
         return outputs
 
     def sample(self, parameters: Tensor, noise: Noise) -> Tensor:
+        """Returns a random action, drawn with `noise.uniform(shape)` or `noise.normal(shape)`."""
         raise NotImplementedError
 
     def mode(self, parameters: Tensor) -> Tensor:
+        """Returns the greedy action."""
         raise NotImplementedError
 
     def log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
+        """Returns the action's log-probability, summed over its elements."""
         raise NotImplementedError
 
     def entropy(self, parameters: Tensor) -> Tensor:
+        """Returns the entropy, summed over the elements."""
         raise NotImplementedError
 
     @property
@@ -61,6 +66,7 @@ class Distribution(nn.Module):
         return self.sample(parameters, noise)
 
     def to_env(self, action: Tensor) -> Tensor:
+        """Converts an action into a member of the space."""
         return action.reshape(*action.shape[:-1], *self.shape) if self.shape else action[..., 0]
 
     def from_env(self, value: Tensor) -> Tensor:
