@@ -44,7 +44,7 @@ def test_an_exploring_actor_samples_and_can_be_seeded(run):
     ("observation", "message"),
     [
         ([1], r"shape \(1,\)"),
-        ([[1, 0, 0]], r"shape \(1, 3\)"),
+        ([[1, 0, 0]] * 2, r"shape \(2, 3\)"),
         ([0, np.nan, 0], r"observation\[1\] is nan"),
         ("a", "numbers"),
     ],

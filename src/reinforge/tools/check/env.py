@@ -102,6 +102,6 @@ def check_env(
             return
     report.problems.append(
         "Copies of the env in one process disturb each other: it played differently while a second copy took steps. "
-        f"They seem to share a simulator. Give each a process of its own, with workers={experiment.num_envs} and "
-        f"num_envs={experiment.num_envs}."
+        f"They seem to share a simulator. Give each a process of its own, with workers={experiment.total_envs} and "
+        f"num_envs={experiment.total_envs}."
     )
