@@ -14,6 +14,8 @@ from examples.warehouse import Warehouse
 from tests.support import ENVIRONMENT, assert_recorded_log_probs_hold, quick, same_weights
 from tests.toys import Anything, Recall
 
+pytestmark = pytest.mark.slow
+
 OBSERVATIONS = {
     "box": spaces.Box(-5, 50, (2, 3), np.float64),
     "discrete": spaces.Discrete(3, start=5),

@@ -33,6 +33,7 @@ def pages_with(language):
 
 
 @pages_with("python")
+@pytest.mark.slow
 def test_python_examples(page):
     Path("example.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
     if name_of(page) in IN_A_NEW_PROCESS:
@@ -50,6 +51,7 @@ def _tutorials_env(monkeypatch):
 
 @pages_with("yaml")
 @pytest.mark.usefixtures("_tutorials_env")
+@pytest.mark.slow
 def test_experiment_files(page):
     for text in blocks(page, "yaml"):
         with rf.Trainer(parse_yaml(text, page.name)) as trainer:
@@ -58,6 +60,7 @@ def test_experiment_files(page):
 
 @pages_with("console")
 @pytest.mark.usefixtures("_tutorials_env")
+@pytest.mark.slow
 def test_commands(page):
     Path("experiment.yaml").write_text("".join(blocks(page, "yaml")[:1]), encoding="utf-8")
     for line in "".join(blocks(page, "console")).splitlines():
@@ -138,11 +141,13 @@ def logged_metrics(env, name, **settings):
 
 
 @pytest.mark.parametrize("name", reference.built_in("algorithm"))
+@pytest.mark.slow
 def test_each_metric_of_an_algorithm_is_explained(name):
     env, pages = next(family for names, family in FAMILIES.items() if name in names.split())
     assert logged_metrics(env, name) - explained_metrics(pages) == set()
 
 
+@pytest.mark.slow
 def test_each_metric_of_curiosity_is_explained():
     explained = explained_metrics("exploration algorithms/ppo")
     assert logged_metrics("CartPole-v1", "ppo", curiosity="rnd", value_clip_range=1) - explained == set()

@@ -8,6 +8,7 @@ import reinforge as rf
 from tests.support import ENVIRONMENT, quick
 
 
+@pytest.mark.slow
 def test_the_core_needs_nothing_that_only_linux_has():
     command = [sys.executable, "-m", "tests.elsewhere"]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | ENVIRONMENT, timeout=300)

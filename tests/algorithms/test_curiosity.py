@@ -5,6 +5,8 @@ import reinforge as rf
 from tests.support import quick, replayed
 from tests.toys import Anything, Corridor, Counter
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"rollout_length": 64, "epochs": 4, "learning_rate": 2e-3, "entropy_coef": 0.01, "gamma": 0.9}
 
 

@@ -116,24 +116,28 @@ def test_a_target_network_moves_by_tau_on_every_second_call():
 
 
 @pytest.mark.parametrize("name", ["dqn", "rainbow", "sac"])
+@pytest.mark.slow
 def test_a_delayed_reward_is_found(name):
     algorithm = {"name": name, "minibatch_size": 64, "steps_per_update": 1, "warmup_steps": 300}
     assert rf.train(Patience, algorithm, network=SMALL, steps=2000, engine="captured").evaluate().mean_return == 5
 
 
 @pytest.mark.parametrize("name", ["sac", "td3", "ddpg", "tqc"])
+@pytest.mark.slow
 def test_a_continuous_target_is_hit(name):
     algorithm = {"name": name, "minibatch_size": 64, "warmup_steps": 200, "learning_rate": 3e-3}
     assert rf.train(Aim, algorithm, network=SMALL, steps=2500, engine="captured").evaluate(50).mean_return > -0.3
 
 
 @pytest.mark.parametrize(("name", "memory"), [("dqn", "lstm"), ("rainbow", "gru"), ("sac", "gru")])
+@pytest.mark.slow
 def test_memory_with_a_mask_and_a_dict_observation_solves_a_memory_task(name, memory):
     network = {"hidden": [32], "memory": memory, "memory_size": 32, "window": 4}
     algorithm = {"name": name, "minibatch_size": 64, "steps_per_update": 2, "burn_in": 2, "learning_rate": 3e-3}
     assert rf.train(Recall, algorithm, network=network, steps=5000, engine="captured").evaluate(50).mean_return == 1
 
 
+@pytest.mark.slow
 def test_a_small_grid_of_codes_trains():
     assert rf.train(Spot, "dqn", network=SMALL, steps=2000).evaluate(20).mean_return == 1
 
@@ -147,6 +151,7 @@ def test_pixels_are_stored_once_as_bytes():
 
 @pytest.mark.parametrize("memory", [None, "lstm", "attention"])
 @pytest.mark.parametrize("name", ["dqn", "rainbow", "sac", "sac continuous", "td3", "tqc"])
+@pytest.mark.slow
 def test_features_combine_and_resume_exactly(name, memory):
     discrete = name in ("dqn", "rainbow", "sac")
     experiment = replayed(
@@ -163,6 +168,7 @@ def test_features_combine_and_resume_exactly(name, memory):
 
 
 @pytest.mark.parametrize(("env", "name"), [("CartPole-v1", "rainbow"), ("Pendulum-v1", "sac"), ("Pendulum-v1", "td3")])
+@pytest.mark.slow
 def test_a_new_process_continues_bit_for_bit(env, name):
     experiment = replayed(env, {"name": name, "curiosity": "rnd"})
     folder = stop_halfway(experiment)

@@ -21,6 +21,7 @@ def test_the_expectile_loss_weighs_gains_above_losses():
 
 
 @pytest.mark.parametrize("algorithm", [{"name": "iql", "expectile": 0.9}, {"name": "cql"}], ids=str)
+@pytest.mark.slow
 def test_the_shortest_path_is_found_from_random_walks(algorithm):
     algorithm |= {"gamma": 0.9, "tau": 0.05, "minibatch_size": 128, "learning_rate": {"start": 3e-3}}
     dataset = random_walks(Maze, 100)
@@ -30,6 +31,7 @@ def test_the_shortest_path_is_found_from_random_walks(algorithm):
 
 
 @pytest.mark.parametrize("name", ["marwil", "iql", "cql"])
+@pytest.mark.slow
 def test_continuous_actions_beat_the_random_data(name):
     algorithm, dataset = {"name": name, "minibatch_size": 64, "learning_rate": 3e-3}, random_walks(Target, 600)
     assert rf.train(Target, algorithm, dataset=dataset, network=SMALL, steps=1500).evaluate(50).mean_return > -0.7
@@ -37,6 +39,7 @@ def test_continuous_actions_beat_the_random_data(name):
 
 
 @pytest.mark.parametrize("name", ["marwil", "iql", "cql"])
+@pytest.mark.slow
 def test_memory_and_masks_pick_out_the_good_episodes(name):
     network = {"hidden": [32], "memory": "gru", "memory_size": 16, "window": 4}
     algorithm = {"name": name, "minibatch_size": 64, "burn_in": 3, "learning_rate": 3e-3}
@@ -74,6 +77,7 @@ def test_stateful_connectors_see_a_dataset_as_they_would_a_rollout():
 
 
 @pytest.mark.parametrize("name", ["bc", "marwil", "iql", "cql"])
+@pytest.mark.slow
 def test_resume_is_exact(name):
     algorithm = {"name": name, "rollout_length": 5, "minibatch_size": 8}
     experiment = rf.Experiment(dataset=random_walks("Pendulum-v1", 2), algorithm=algorithm, network=SMALL, steps=20)
@@ -86,6 +90,7 @@ class Unpaid(Target):
         return observation, 0.0, *rest
 
 
+@pytest.mark.slow
 def test_gail_imitates_without_the_envs_reward():
     seen = np.linspace(-1, 1, 200)
     with open("expert.csv", "w") as file:
@@ -95,6 +100,7 @@ def test_gail_imitates_without_the_envs_reward():
     assert run.evaluate(50, env=Target).mean_return > -0.4
 
 
+@pytest.mark.slow
 def test_a_cloned_policy_starts_ppo_unchanged_and_waits_for_its_critic():
     network = {"hidden": [16], "activation": "relu", "memory": "gru", "memory_size": 8}
     dataset = random_walks("Pendulum-v1", 3)

@@ -136,15 +136,18 @@ def test_normalized_values_give_the_critic_standard_targets():
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "a2c", {"shared_critic": True}, {"normalize_values": True}], ids=str)
+@pytest.mark.slow
 def test_learns_to_wait_for_the_larger_reward(algorithm):
     assert rf.train(Patience, algorithm, steps=12_000).evaluate(1).returns == [5]
 
 
 @pytest.mark.parametrize(("algorithm", "steps"), [("ppo", 20_000), ("a2c", 50_000)])
+@pytest.mark.slow
 def test_learns_a_continuous_action_far_from_zero(algorithm, steps):
     assert rf.train(Target, algorithm, steps=steps).evaluate(50).mean_return > -0.4
 
 
+@pytest.mark.slow
 def test_the_defaults_solve_cartpole():
     run = rf.train("CartPole-v1", steps=100_000)
     assert run.evaluate(20).mean_return >= 475

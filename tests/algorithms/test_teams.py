@@ -29,6 +29,7 @@ def test_a_death_at_the_end_of_a_rollout_keeps_its_reward():
 
 
 @pytest.mark.parametrize(("name", "earned"), [("qmix", 8), ("vdn", 7)])
+@pytest.mark.slow
 def test_only_qmix_solves_the_two_step_game(name, earned):
     algorithm = {"name": name, "exploration": "random", "steps_per_update": 4, "learning_rate": {"start": 3e-3}}
     run = rf.train(TwoStep, algorithm, network={"hidden": [32]}, steps=8000, engine="captured")
@@ -39,16 +40,19 @@ MEMORY = {"hidden": [32], "memory": "gru", "memory_size": 32, "window": 3}
 
 
 @pytest.mark.parametrize("name", ["qmix", "vdn"])
+@pytest.mark.slow
 def test_teams_learn_with_masks_and_memory(name):
     algorithm = {"name": name, "burn_in": 1, "steps_per_update": 4, "minibatch_size": 96, "learning_rate": 3e-3}
     assert rf.train(Signs, algorithm, network=MEMORY, steps=8000, engine="captured").evaluate(20).mean_return == 3
 
 
+@pytest.mark.slow
 def test_qmix_resumes_exactly():
     experiment = replayed("mpe/simple_spread-v4", {"name": "qmix", "prioritized": True, "n_step": 2}, MEMORY)
     assert same_weights(rf.train(experiment).policy(), rf.resume(stop_halfway(experiment)).policy())
 
 
+@pytest.mark.slow
 def test_masks_memory_dict_observations_and_a_central_critic_train_together():
     run = rf.train(
         Signs, {"central_critic": True, "learning_rate": 2e-3}, network=MEMORY, steps=12_000, engine="captured"

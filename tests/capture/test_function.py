@@ -249,6 +249,7 @@ def test_a_copy_does_not_share_the_tape():
     assert (second.step()[0], first.total) == (3, 2)
 
 
+@pytest.mark.slow
 def test_start_up_avoids_slow_imports():
     program = """
 import sys, torch, numpy

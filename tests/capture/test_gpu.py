@@ -102,6 +102,7 @@ def test_the_devices_noise_is_uniform_normal_and_counted(device):
     ],
     ids=["rollout", "replay"],
 )
+@pytest.mark.slow
 def test_minibatches_as_tensors_give_the_same_update(experiment):
     with rf.Trainer(experiment) as trainer:
         for owner in (learner_of(trainer), *learner_of(trainer).minimizers):
@@ -166,6 +167,7 @@ def test_a_users_recurrent_layer_learns_under_cudnn():
     assert not any(it.equal(learned[name]) for name, it in still.items())
 
 
+@pytest.mark.slow
 def test_bfloat16_learns_from_pictures():
     experiment = quick(Spot, {"learning_rate": 2e-3}, env_args={"shape": (16, 16, 1), "value": 255}, steps=480)
     if not torch.cpu.get_capabilities().get("avx512_bf16"):

@@ -74,6 +74,7 @@ def outcome(module, learn, predict):
 
 @pytest.mark.parametrize("engine", ["auto", "eager"])
 @pytest.mark.parametrize("kind", MODULES, ids=lambda kind: kind.__name__)
+@pytest.mark.slow
 def test_a_module_learns_and_predicts_as_in_a_plain_loop(kind, engine, caplog):
     with GlobalRandomness(0):
         module = kind()

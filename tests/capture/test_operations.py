@@ -99,12 +99,14 @@ def test_tape_matches_eager(name):
                 np.testing.assert_allclose(mine, theirs, tolerance, tolerance, err_msg=where, strict=True)
 
 
+@pytest.mark.slow
 def test_every_rule_has_a_case():
     tapes = [tape for name in CASES for _, tape, _ in captured(name)]
     untested = RULES.keys() - {rule_name(call.function) for tape in tapes for call in tape.recording.calls}
     assert not untested
 
 
+@pytest.mark.slow
 def test_every_kernel_has_a_case():
     tapes = [tape for name in CASES for _, tape, _ in captured(name)]
     used = {getattr(entry, "kernel", None) for tape in tapes for entry in tape.entries}

@@ -27,6 +27,7 @@ def test_train_resume_and_evaluate():
     assert "Mean return 4.00" in cli("evaluate", "007", "--explore")[1]
 
 
+@pytest.mark.slow
 def test_an_env_in_the_working_folder_is_found_and_messages_go_to_stderr():
     Path("mine.py").write_text("from tests.toys import Counter as Mine\n")
     done = in_new_process("train", "mine:Mine", "--steps", "10", "--run-dir", "run")

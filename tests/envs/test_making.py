@@ -42,6 +42,7 @@ def test_a_registered_env_gets_its_dict_beside_the_time_limit_and_its_number():
     assert (env.spec.max_episode_steps, env.unwrapped.config.worker_index) == (4, 3)
 
 
+@pytest.mark.slow
 def test_a_package_may_register_its_ids_in_a_function(monkeypatch):
     lines = ["import gymnasium", "def register_envs():", "    gymnasium.register('Late/Cue-v0', 'tests.toys:Cue')"]
     Path("late.py").write_text("\n".join(lines))
@@ -115,6 +116,7 @@ class BuggyEncoder(torch.nn.Flatten):
         ["train", "CartPole-v1", f"network.encoder={__name__}:BuggyEncoder"],
     ],
 )
+@pytest.mark.slow
 def test_a_bug_in_a_constructor_shows_its_traceback(words):
     done = command(*words)
     assert done.returncode and "int(size)" in done.stderr and "do not fit" not in done.stderr
@@ -147,6 +149,7 @@ def test_an_env_that_exists_only_once_is_refused_evaluation_before_the_first_ste
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_each_copy_has_an_index_of_its_own_in_training_and_evaluation(workers, tmp_path):
     settings = {"env_args": {"folder": tmp_path}, "evaluation": {"episodes": 3, "every": 48}}
     run = rf.train(quick(Port, num_envs=3, workers=workers, steps=48, **settings))
@@ -168,6 +171,7 @@ class Market(Cue):
         return observation, self.prices[self.time - 1], *rest
 
 
+@pytest.mark.slow
 def test_arrays_in_env_args_are_stored_and_may_differ_in_evaluation():
     early, late = np.ones(10), np.arange(10, dtype=np.float32)
     experiment = quick(Market, env_args={"prices": early}, evaluation={"env_args": {"prices": late}, "episodes": 1})
@@ -210,6 +214,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_what_the_training_script_defines_is_found_by_the_command():
     (script := Path("project/train.py")).parent.mkdir()
     script.write_text(f"import sys; sys.path += {sys.path!r}\n{SCRIPT}")

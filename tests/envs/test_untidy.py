@@ -55,6 +55,7 @@ class TinyCue(Cue):
 
 
 @pytest.mark.parametrize("env", [BareFloat, FrameRow, NoneAtTheEnd, OddInfo, TinyCue])
+@pytest.mark.slow
 def test_the_cue_task_is_mastered_however_it_is_written(env):
     run = rf.train(on_cue(env))
     assert run.evaluate().mean_return == 10
@@ -63,6 +64,7 @@ def test_the_cue_task_is_mastered_however_it_is_written(env):
     assert [actor.act(env_index.show(cue)) for cue in (-1, 1)] == [0, 1]
 
 
+@pytest.mark.slow
 def test_tiny_rewards_are_learned_from():
     env = changed(Cue, lambda seen, reward, *rest: (seen, 1e-9 * reward, *rest))
     assert rf.train(on_cue(env)).evaluate().mean_return == pytest.approx(1e-8)
@@ -165,6 +167,7 @@ def test_nested_infos_of_several_agents_are_logged():
     assert rf.train(quick(env, steps=32)).metrics[-1]["info/log/slip"] == 1
 
 
+@pytest.mark.slow
 def test_an_info_with_ever_new_names_cannot_fill_the_log(caplog):
     names = iter(range(10**6))
     env = changed(Counter, lambda *result: (*result[:4], {"orders": {next(names): 1 for _ in range(200)}}))
@@ -273,12 +276,14 @@ class Foragers(gym.Env):
 
 
 @pytest.mark.parametrize(("dies", "by_agent"), [(False, [5, 5]), (True, [5, 1])])
+@pytest.mark.slow
 def test_tuple_spaces_with_a_list_of_rewards_are_several_agents(dies, by_agent):
     run = rf.train(on_cue(Foragers, env_args={"dies": dies}, steps=2000))
     assert run.evaluate().by_agent == dict(zip(["agent_0", "agent_1"], by_agent, strict=True))
     assert run.policy().actor().act(1, info={"action_mask": [1, 1, 0]}) == 1
 
 
+@pytest.mark.slow
 def test_such_agents_train_with_a_central_critic_in_workers():
     assert rf.train(quick(Foragers, {"central_critic": True}, steps=64, workers=1)).metrics[-1]["episode_length"] == 5
 

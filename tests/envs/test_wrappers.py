@@ -30,6 +30,7 @@ def test_wrappers_apply_in_order_in_every_spelling():
     assert run.make_env().reset()[0].tolist() == [7]
 
 
+@pytest.mark.slow
 def test_frames_are_resized_and_greyed_wherever_the_env_is_made(caplog):
     experiment = quick(
         "tests.toys:Spot", env_args={"shape": (40, 40, 3)}, wrappers=SMALL_AND_GREY, steps=64, evaluation={"every": 64}

@@ -37,6 +37,7 @@ def test_an_entry_picks_its_agents(agents):
     assert policy_map({"cat_0": 0, "cat_1": 0}, odd={"agents": agents}).known == {"cat_0": "cat", "cat_1": "odd"}
 
 
+@pytest.mark.slow
 def test_ppo_trains_beside_dqn_with_metrics_for_each():
     policies = {
         "cat_*": "ppo",
@@ -56,6 +57,7 @@ def contrary(observation):
     return 1 - observation
 
 
+@pytest.mark.slow
 def test_random_and_scripted_policies_play_in_training_and_evaluation():
     run = rf.train(quick(Chase, policies={"cat_0": "random", "cat_1": {"script": contrary}}, steps=640))
     assert run.metrics[-1]["cat_1/episode_return"] == 0
@@ -74,6 +76,7 @@ def test_a_script_gets_the_observation_and_mask_as_the_env_gave_them():
         rf.train(quick(Signs, policies={"scout_0": {"script": lambda observation: 9}}))
 
 
+@pytest.mark.slow
 def test_a_frozen_policy_stays_as_it_was_and_is_kept_with_the_run():
     teacher = rf.train(quick(Chase)).path
     mouse = rf.load(teacher, "mouse")

@@ -41,6 +41,7 @@ def test_how_opponents_are_sampled():
     assert metrics["self_play/rating"] > pool.snapshots[0].rating.mu + 10
 
 
+@pytest.mark.slow
 def test_a_game_has_one_opponent_from_start_to_end_and_seats_rotate():
     self_play = {"pool_size": 1, "snapshot_every": 2, "mirror": 0}
     with rf.Trainer(quick(GAME, {"rollout_length": 1}, self_play=self_play, num_envs=4, steps=800)) as trainer:
@@ -62,6 +63,7 @@ def test_a_game_has_one_opponent_from_start_to_end_and_seats_rotate():
     assert 0.4 < seats[0] / seats.total() < 0.65
 
 
+@pytest.mark.slow
 def test_the_pool_survives_resume():
     experiment = quick(GAME, self_play={"snapshot_every": 64})
     whole, resumed = rf.train(experiment), rf.Run(stop_halfway(experiment))
@@ -76,6 +78,7 @@ def test_a_records_score_and_interval():
     assert (record.score, record.interval) == (0.8, pytest.approx((0.7112, 0.8666), abs=1e-4))
 
 
+@pytest.mark.slow
 def test_self_play_learns_and_the_arena_shows_it():
     evaluation = {"every": 15_000, "episodes": 20}
     run = rf.train(GAME, {"learning_rate": 2e-3}, self_play={"pool_size": 3}, steps=30_000, evaluation=evaluation)
@@ -94,6 +97,7 @@ def test_self_play_learns_and_the_arena_shows_it():
     assert (done.returncode, "cannot act here" in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_teams_with_their_own_policies_and_replay_play_themselves():
     algorithm = {"name": "dqn", "warmup_steps": 50, "minibatch_size": 8}
     run = rf.train("mpe/simple_tag-v4", algorithm, self_play={"pool_size": 2}, network={"hidden": [8]}, steps=300)

@@ -74,6 +74,7 @@ EVERY_DISCRETE = ["sample", "random", {"name": "epsilon_greedy", "epsilon": 1}, 
 
 
 @pytest.mark.parametrize("exploration", EVERY_DISCRETE, ids=str)
+@pytest.mark.slow
 def test_no_illegal_action_in_ten_thousand_draws(exploration):
     # The env asserts that each action is legal.
     algorithm = {"name": "dqn", "exploration": exploration, "rollout_length": 250, "steps_per_update": 1000}
@@ -81,6 +82,7 @@ def test_no_illegal_action_in_ten_thousand_draws(exploration):
     assert run.metrics[-1]["steps"] == 10_000
 
 
+@pytest.mark.slow
 def test_parameter_noise_grows_until_it_changes_actions():
     exploration = {"name": "parameter_noise", "scale": 1e-3, "every": 16, "distance": 0.1}
     algorithm = {"name": "td3", "exploration": exploration, "learning_rate": 0, "steps_per_update": 1000}
@@ -108,6 +110,7 @@ def test_a_users_own_exploration_has_a_state_for_each_agent():
 
 
 @pytest.mark.parametrize("exploration", ["ornstein_uhlenbeck", {"name": "parameter_noise", "every": 40}], ids=str)
+@pytest.mark.slow
 def test_exploration_is_saved_and_is_off_in_evaluation(exploration):
     experiment = replayed("Pendulum-v1", {"name": "td3", "exploration": exploration})
     whole = rf.train(experiment)

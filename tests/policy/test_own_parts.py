@@ -27,6 +27,7 @@ class RegisteredWide(Wide):
 
 
 @pytest.mark.parametrize("name", [Wide, f"{__name__}:Wide", "wide_by_name"], ids=str)
+@pytest.mark.slow
 def test_an_own_encoder_is_the_whole_model_and_learns_captured(name):
     run = rf.train(Patience, network={"encoder": {"name": name, "width": 24}}, steps=12_000, engine="captured")
     assert run.evaluate(1).returns == [5]

@@ -24,6 +24,7 @@ def test_a_tree_comes_back_as_it_was(tmp_path):
 
 
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.slow
 def test_resume_warns_of_a_file_cut_in_half_and_uses_the_checkpoint_before(name, caplog):
     run = rf.train(quick(checkpoint_every=160))
     before, file = run.policy(), run.path / "checkpoints/320" / name

@@ -37,6 +37,7 @@ def test_this_format_has_stored_runs():
 
 
 @pytest.mark.parametrize("folder", [it.parent for it in RUNS], ids=lambda it: f"{it.parent.name}/{it.name}")
+@pytest.mark.slow
 def test_a_stored_run_acts_as_it_did_and_resumes(folder, caplog):
     expected, run = json.loads((folder / "expected.json").read_text()), rf.Run(shutil.copytree(folder, "run"))
     actor = rf.load(run.path).actor()

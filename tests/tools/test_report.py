@@ -42,6 +42,7 @@ def test_an_interval_is_students():
     assert half_interval(np.array([1.0, 2.0, 3.0])) == pytest.approx(4.3027 / 3**0.5, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_seeds_are_grouped_and_differences_listed():
     for rate in (0.01, 0.001):
         for seed in range(2):
@@ -57,6 +58,7 @@ def test_seeds_are_grouped_and_differences_listed():
     assert Image.open("curves.png").width > 1000
 
 
+@pytest.mark.slow
 def test_users_text_stays_text():
     for name, note in ((HOSTILE, HOSTILE * 5), ("plain", "</svg><img src=x>")):
         rf.train(quick(Chatty, env_args={"note": note}, steps=64, run_dir=name))

@@ -25,6 +25,7 @@ def ran(monkeypatch):
     return folders
 
 
+@pytest.mark.slow
 def test_the_command_runs_a_grid_in_parallel_and_outlives_a_failure():
     words = "tests.toys:Counter", "--steps", "32", "algorithm.rollout_length=4", "--out", "out", "--jobs", "2"
     done = command("sweep", *words, "--grid", "env_args=[{length: 2}, {faults: {2: raise}}]")
@@ -33,6 +34,7 @@ def test_the_command_runs_a_grid_in_parallel_and_outlives_a_failure():
     assert "RolloutSettings" in Path("out/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_sweep_resumes_and_grows(ran):
     resolved = Sweep(BASE, {"env_args.length": [2, 5]}, {}, 2)
     assert [it.scores for it in run_sweep(resolved, Path("out"), 1, None, 1, None)] == [[5], [2]]

@@ -57,6 +57,7 @@ def wrapped():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_a_curriculum_reaches_the_envs_and_survives_resume(workers):
     experiment = quick(wrapped, callbacks=[{"name": Curriculum, "every": 3}], workers=workers)
     resumed = rf.resume(stop_halfway(experiment))
@@ -125,6 +126,7 @@ def test_numbers_in_the_final_info_are_logged(env):
     }
 
 
+@pytest.mark.slow
 def test_weights_and_biases_gets_the_rows_in_one_run():
     folder = stop_halfway(
         quick(

@@ -28,6 +28,7 @@ def untimed(run):
 
 
 @pytest.mark.parametrize(("name", "kills"), [("memory", 7), ("sac", 7), ("self-play", 6)])
+@pytest.mark.slow
 def test_each_sigkill_resumes_to_the_same_weights_and_metrics(name, kills):
     settings = EXPERIMENTS[name].model_dump(mode="json", exclude_unset=True) | {"checkpoint_every": 1}
     script = Path(__file__).with_name("crashes.py")
@@ -75,6 +76,7 @@ def test_a_row_that_does_not_fit_the_disk_is_not_left_torn():
         assert file.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_two_trainers_cannot_write_one_folder():
     with rf.Trainer(quick(run_dir="run")) as trainer:
         trainer.train(until=32)
@@ -99,6 +101,7 @@ def test_a_crash_while_a_checkpoint_is_replaced_loses_nothing():
         assert trainer.steps == 160
 
 
+@pytest.mark.slow
 def test_a_resume_that_goes_worse_keeps_the_best_checkpoint():
     with rf.Trainer(quick(Counter, evaluation={"every": 32}, steps=96, run_dir="run", checkpoint_every=32)) as trainer:
         trainer.train()

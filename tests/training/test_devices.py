@@ -68,6 +68,7 @@ def on_gpu(experiment, engine="auto"):
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
+@pytest.mark.slow
 def test_a_run_trains_as_graphs_resumes_and_loads_on_the_cpu(name):
     experiment = EXPERIMENTS[name]
     if experiment.dataset:
@@ -96,6 +97,7 @@ def test_a_gpu_is_taken_for_pictures_and_runs_eagerly_unless_graphs_are_asked_fo
     assert "eager" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_recurrent_layer_learns_although_cudnn_moves_its_weights():
     with simulated_gpu(), rf.Trainer(on_gpu(on_policy(network={"encoder": OwnLSTM}))) as trainer:
         policy = trainer.policies["default"]
@@ -123,6 +125,7 @@ UNFIT_FOR_GRAPHS = {
 
 
 @pytest.mark.parametrize("cause", UNFIT_FOR_GRAPHS)
+@pytest.mark.slow
 def test_what_waits_for_the_gpu_is_refused_before_any_capture(cause):
     experiment = on_policy(network={"encoder": {"name": Calls, "what": cause}})
     with simulated_gpu():
@@ -131,6 +134,7 @@ def test_what_waits_for_the_gpu_is_refused_before_any_capture(cause):
             rf.train(on_gpu(experiment, "captured"))
 
 
+@pytest.mark.slow
 def test_keras_stays_on_the_device_of_the_run():
     os.environ.setdefault("KERAS_BACKEND", "torch")
     import keras

@@ -17,6 +17,7 @@ from tests.support import command, descendants, on_cue, quick, stop_halfway
 from tests.toys import Counter, Cue, Port, SharedCue
 
 
+@pytest.mark.slow
 def test_envs_that_share_a_simulator_are_kept_apart_during_and_after_training():
     before = descendants()
     run = rf.train(on_cue(SharedCue, num_envs=2, workers=2, evaluation={"every": 3000}))
@@ -24,6 +25,7 @@ def test_envs_that_share_a_simulator_are_kept_apart_during_and_after_training():
     assert descendants() == before
 
 
+@pytest.mark.slow
 def test_playing_and_recording_use_workers_if_training_did(tmp_path, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     run = rf.train(quick(Port, env_args={"folder": tmp_path}, num_envs=1, workers=1, steps=16))
@@ -35,6 +37,7 @@ def test_playing_and_recording_use_workers_if_training_did(tmp_path, monkeypatch
     assert run.record("data", 2) == [Path("data")]
 
 
+@pytest.mark.slow
 def test_a_run_with_workers_can_be_evaluated_on_a_vector_env():
     run = rf.train(quick(Counter, workers=1, steps=32))
     assert run.evaluate(2, env=lambda: SyncVectorEnv([lambda: Counter(4)] * 2)).lengths == [4, 4]
@@ -50,6 +53,7 @@ def test_a_run_with_workers_can_be_evaluated_on_a_vector_env():
     ],
     ids=["single", "workers", "vector", "turns"],
 )
+@pytest.mark.slow
 def test_a_task_that_never_ends_is_cut_in_evaluation(settings):
     run = rf.train(quick(**settings, steps=64, evaluation={"max_steps": 100, "episodes": 3, "every": 64}))
     assert (run.metrics[-1]["evaluation_length"], run.metrics[-1]["episode_length"]) == (100, None)
@@ -57,6 +61,7 @@ def test_a_task_that_never_ends_is_cut_in_evaluation(settings):
     assert json.loads(command("evaluate", run.path, "--max-steps", "7", "--json").stdout)["mean_length"] == 7
 
 
+@pytest.mark.slow
 def test_five_thousand_steps_of_a_task_that_never_ends():
     run = rf.train(Counter, env_args={"length": -1}, steps=5000, evaluation={"max_steps": 100})
     assert run.metrics[-1]["evaluation_return"] == 100
@@ -64,6 +69,7 @@ def test_five_thousand_steps_of_a_task_that_never_ends():
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.slow
 def test_a_time_limit_on_a_vector_env_leaves_shorter_episodes_whole(mode):
     run = rf.train(quick(wrapped(mode, (2, 4, 9)), num_envs=3, steps=48))
     assert sorted(run.evaluate(6, max_steps=4).returns) == [2, 2, 4, 4, 4, 4]
@@ -74,6 +80,7 @@ def test_agents_that_are_not_due_at_the_time_limit_keep_their_rewards():
     assert rf.train(quick(Rates, steps=32)).evaluate(1, max_steps=7).by_agent == {"fast": 7, "slow": 7}
 
 
+@pytest.mark.slow
 def test_another_env_gets_the_wrappers_and_the_arguments_that_it_takes():
     settings = {"env_args": {"length": 4}, "wrappers": {"name": "ClipReward", "max_reward": 0.5}, "steps": 64}
     longer = quick(Counter, evaluation={"env": lambda length: Counter(2 * length)}, **settings)
@@ -97,6 +104,7 @@ class Graded(Cue):
         return observation, reward, over, cut, {"is_success": self.earned > 8, "missed": 10 - self.earned}
 
 
+@pytest.mark.slow
 def test_the_target_follows_a_number_in_the_final_info():
     target = {"name": "target_return", "value": 1}
     run = rf.train(on_cue(Graded, evaluation={"metric": "is_success"}, callbacks=[target], steps=30_000))
@@ -108,6 +116,7 @@ def test_the_target_follows_a_number_in_the_final_info():
 
 
 @pytest.mark.parametrize(("metric", "choose"), [("info/missed", max), ("-missed", min)])
+@pytest.mark.slow
 def test_the_best_checkpoint_follows_it_in_either_direction(metric, choose):
     run = rf.train(on_cue(Graded, evaluation={"metric": metric, "every": 32, "explore": True}, num_envs=1, steps=160))
     missed = [row["evaluation_info/missed"] for row in run.metrics]

@@ -29,6 +29,7 @@ NETWORK = {"encoder": TwoLayers}
     [quick(network=NETWORK), replayed(network=NETWORK), replayed("Pendulum-v1", "sac", NETWORK)],
     ids=["ppo", "dqn", "sac"],
 )
+@pytest.mark.slow
 def test_a_layer_learns_from_the_update_after_it_is_unfrozen(experiment, caplog):
     with rf.Trainer(experiment) as trainer:
         frozen, before = encoder_of(trainer).first, weights(encoder_of(trainer).first)
@@ -41,6 +42,7 @@ def test_a_layer_learns_from_the_update_after_it_is_unfrozen(experiment, caplog)
     assert "eager" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_after_a_callback_has_changed_its_network():
     experiment = quick(network={"encoder": TwoLayers}, callbacks=[{"name": Thaw, "at": 64}])
     whole, resumed = rf.train(experiment).policy(), rf.resume(stop_halfway(experiment)).policy()
@@ -59,6 +61,7 @@ def test_a_changed_attribute_acts_in_the_next_rollout_and_is_deployed():
     assert rf.load(trainer.run_dir, trust_code=True).body.encoder.custom.scale == 0
 
 
+@pytest.mark.slow
 def test_an_opponent_keeps_the_attributes_of_its_time():
     experiment = quick(
         Chase, network={"encoder": TwoLayers}, self_play={"snapshot_every": 64}, callbacks=[{"name": Thaw, "at": 96}]
@@ -70,6 +73,7 @@ def test_an_opponent_keeps_the_attributes_of_its_time():
     assert [loaded[steps].body.encoder.custom.scale for steps in (0, 64, 128)] == [1, 1, 0.5]
 
 
+@pytest.mark.slow
 def test_a_forward_that_counts_its_calls_runs_as_in_eager(caplog):
     auto, eager = (rf.train(quick(network={"encoder": Gated}, engine=it)) for it in ("auto", "eager"))
     first, second = (run.policy().body.encoder.custom for run in (auto, eager))
@@ -88,6 +92,7 @@ def with_pretrained_part(space):
 
 @pytest.mark.parametrize("engine", ["eager", "captured"])
 @pytest.mark.parametrize("experiment", [quick(evaluation={"episodes": 1}), replayed()], ids=["ppo", "dqn"])
+@pytest.mark.slow
 def test_a_pretrained_part_never_changes(experiment, engine):
     run = rf.train(experiment, network={"encoder": with_pretrained_part}, engine=engine)
     trained = run.policy().body.encoder.custom
@@ -191,6 +196,7 @@ class Hoarder(rf.Objective):
         self.annealing.step()
 
 
+@pytest.mark.slow
 def test_all_that_an_objective_holds_is_saved(caplog):
     experiment = experiment_for(Hoarder, steps=40)
     assert same_weights(rf.train(experiment).policy(), rf.resume(stop_halfway(experiment)).policy())
@@ -243,6 +249,7 @@ class Halved(nn.Module):
         return self.layer(observation.bfloat16()).float()
 
 
+@pytest.mark.slow
 def test_frozen_weights_in_bfloat16_are_saved():
     experiment = replayed(network={"encoder": Halved}, steps=96)
     assert same_weights(rf.train(experiment).policy(), rf.resume(stop_halfway(experiment)).policy())
@@ -301,6 +308,7 @@ class Fading(rf.Exploration):
         return distribution.mode()
 
 
+@pytest.mark.slow
 def test_plain_attributes_of_a_connector_and_an_exploration_are_saved():
     experiment = replayed(algorithm={"name": "dqn", "exploration": Fading}, connectors=[Centred], steps=96)
     whole, resumed = rf.train(experiment), rf.resume(stop_halfway(experiment))

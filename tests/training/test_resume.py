@@ -20,6 +20,7 @@ def untimed(run):
     return [{name: value for name, value in row.items() if name not in TIMINGS} for row in run.metrics]
 
 
+@pytest.mark.slow
 def test_ten_updates_equal_five_and_five_more_in_a_new_process():
     experiment = quick(algorithm={"learning_rate": {"start": 1e-3, "end": 0}})
     whole, folder = rf.train(experiment), stop_halfway(experiment)
@@ -45,6 +46,7 @@ def native_vector():
     ],
     ids=["truncated", "discrete", "vector", "global", "eager"],
 )
+@pytest.mark.slow
 def test_resume_is_exact_where_the_env_repeats(settings, caplog):
     settings = dict(settings)
     exact = settings.pop("exact", True)
@@ -54,6 +56,7 @@ def test_resume_is_exact_where_the_env_repeats(settings, caplog):
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", UsesGlobalRandomness])
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_run_and_another_seed_another(env):
     first, again, other = (rf.train(quick(env, seed=seed, steps=96)) for seed in (1, 1, 2))
     assert same_weights(first.policy(), again.policy())
@@ -61,6 +64,7 @@ def test_the_same_seed_gives_the_same_run_and_another_seed_another(env):
     assert not same_weights(first.policy(), other.policy())
 
 
+@pytest.mark.slow
 def test_episodes_that_do_not_repeat_start_anew(caplog):
     run = rf.resume(stop_halfway(quick(Unrepeatable, env_args={"length": 7})))
     assert "2 of 2 episodes in progress start anew" in caplog.text
@@ -100,6 +104,7 @@ def test_a_run_whose_env_raised_is_saved_and_goes_on(caplog):
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.slow
 def test_a_signal_saves_a_checkpoint_first(number, code):
     words = ["train", "CartPole-v1", "--steps", "1e9", "--run-dir", "run"]
     process = subprocess.Popen(

@@ -81,6 +81,7 @@ def test_evaluation_during_training_has_its_own_env_and_changes_nothing():
     assert found == {128: 5, 224: 5, 320: 5}
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_that_of_the_best_evaluation():
     run = rf.train(quick(algorithm={"learning_rate": 0.03}, evaluation={"every": 32, "episodes": 2}))
     scores = [row["evaluation_return"] for row in run.metrics]

@@ -6,7 +6,10 @@ from typing import Annotated
 import typer
 
 RunDir = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", exists=True, file_okay=False)]
-Steps = Annotated[str | None, typer.Option(metavar="N", help="The total number of env steps, such as 1e6. Offline, these are gradient steps.")]
+Steps = Annotated[
+    str | None,
+    typer.Option(metavar="N", help="The total number of env steps, such as 1e6. Offline, these are gradient steps."),
+]
 Source = Annotated[
     str, typer.Argument(metavar="ENV", help="An env id, module:callable, an experiment file, a preset or a data table.")
 ]

@@ -118,6 +118,7 @@ def test_the_actor_takes_a_row_by_name_or_in_order(first):
         actor.act({"obs_cue": 1})
 
 
+@pytest.mark.slow
 def test_a_second_log_is_read_in_the_order_of_the_first(first, caplog):
     wanted = clone("first.csv", init_from="first").policy()
     write("swapped.csv", "obs_noise", "obs_cue")
@@ -156,6 +157,7 @@ def test_gail_keeps_the_names_of_its_demonstrations():
 @pytest.mark.parametrize(
     "design", [{}, {"connectors": [{"name": "frame_stack", "frames": 2}], "network": {"memory": "gru", "window": 2}}]
 )
+@pytest.mark.slow
 def test_a_clone_that_never_saw_the_env_is_matched_to_its_keys(design):
     run = clone(write("log.csv", "obs_noise", "obs_cue"), run_dir="clone", **design)
     seen = [{"cue": np.float32([cue]), "noise": np.float32([0.5])} for cue in (-0.5, 0.5, 0.5, -0.5)]

@@ -73,6 +73,7 @@ def test_the_server_speaks_in_words(run):
     ]
 
 
+@pytest.mark.slow
 def test_an_onnx_file_lists_the_words(run):
     rf.export(run, "heating.onnx")
     session = onnxruntime.InferenceSession("heating.onnx")

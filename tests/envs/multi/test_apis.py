@@ -51,6 +51,7 @@ def test_rewards_between_an_agents_turns_add_up():
     assert metrics["steps"] == 3
 
 
+@pytest.mark.slow
 def test_an_agent_that_acts_every_fifth_step_keeps_its_memory_through_short_rollouts():
     tables, _ = tables_of(Rates, 3, 8, network={"memory": "gru"})
     slow = [table for table in tables if table["observation"].shape[1] == 2]
@@ -63,6 +64,7 @@ def test_an_agent_that_acts_every_fifth_step_keeps_its_memory_through_short_roll
         assert np.array_equal(before["memory"][before["next"][row]], after["memory"][same])
 
 
+@pytest.mark.slow
 def test_fresh_names_leave_memory_flat():
     with rf.Trainer(quick(Strangers, {"rollout_length": 125}, num_envs=40, steps=10**6)) as trainer:
 
@@ -95,6 +97,7 @@ def test_recorded_log_probs_hold(env, memory, engine):
     ],
     ids=["central", "random", "self-play", "rates"],
 )
+@pytest.mark.slow
 def test_resume_is_exact(settings, caplog):
     whole, resumed = rf.train(quick(**settings)), rf.resume(stop_halfway(quick(**settings)))
     assert "anew" not in caplog.text

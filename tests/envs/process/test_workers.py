@@ -20,6 +20,8 @@ from tests.support import (
 )
 from tests.toys import Counter, Flaky, Spot
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _no_process_is_left():

@@ -98,6 +98,7 @@ def test_an_actor_forgets_on_reset_and_its_state_can_be_moved(memory):
     ("keys", "settings"), [(("policy", "critic"), {}), (("seen", "secret"), {"critic_keys": ["secret"]})]
 )
 @pytest.mark.parametrize("memory", [None, "gru"])
+@pytest.mark.slow
 def test_critic_only_inputs_reach_the_critic_alone(keys, settings, memory):
     observations = spaces.Dict(dict.fromkeys(keys, spaces.Box(-1, 1, (1,))))
     experiment = quick(lambda: Anything(observations, spaces.Box(-1, 1, (1,))), network=settings | {"memory": memory})

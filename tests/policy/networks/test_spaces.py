@@ -151,6 +151,7 @@ def test_a_pixel_is_stored_as_a_byte_and_seen_as_a_fraction():
         ({"shape": (2, 16, 16, 3), "width_axis": 2, "value": 255}, "residual", "residual CNN, 6 channels last"),
     ],
 )
+@pytest.mark.slow
 def test_grids_and_images_learn(env_args, cnn, description):
     run = rf.train(quick(Spot, {"learning_rate": 1e-3}, env_args=env_args, network={"cnn": cnn}, engine="captured"))
     assert run.policy().body.encoder.describe() == {"observation": description}
@@ -185,6 +186,7 @@ def test_a_space_survives_json(space):
     assert space_from_json(json.loads(json.dumps(space_to_json(space), allow_nan=False))) == space
 
 
+@pytest.mark.slow
 def test_atari_gets_the_standard_preprocessing():
     run = rf.train(quick("ALE/Pong-v5", num_envs=1, steps=16))
     env, policy = run.make_env(), rf.load(run.path)

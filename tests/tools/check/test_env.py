@@ -157,6 +157,7 @@ def test_sound_games_pass(env):
     assert report_of(env).problems == []
 
 
+@pytest.mark.slow
 def test_a_network_that_is_large_because_of_its_input_gets_a_note():
     (note,) = check(rf.Experiment(env=Spot, env_args={"shape": (200, 200, 3)}), 9).notes
     assert "14,5" in note

@@ -11,7 +11,7 @@ import reinforge as rf
 from tests.support import command, quick, replayed
 from tests.toys import Anything, Counter
 
-pytestmark = pytest.mark.xdist_group("deploy")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deploy")]
 
 
 @pytest.fixture(scope="module")

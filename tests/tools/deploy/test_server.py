@@ -115,6 +115,7 @@ def test_strangers_are_turned_away():
         serving.serve(policy, "0.0.0.0", 0, None, False, 1, 1, 1)
 
 
+@pytest.mark.slow
 def test_the_command_serves_on_loopback(everything):
     words = [*COMMAND, "serve", everything, "--port", "0"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=os.environ | ENVIRONMENT) as server:

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support import COMMAND, survivors_of_sigkill
 
+pytestmark = pytest.mark.slow
+
 DRIVER = """
 import json, os, sys
 import ray

@@ -37,7 +37,7 @@ from tests.support import (
 )
 from tests.toys import Flaky, Patience, Port, SharedCue
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 
 @pytest.fixture(scope="module", autouse=True)
