@@ -143,7 +143,9 @@ def logged_metrics(env, name, **settings):
 @pytest.mark.parametrize("name", reference.built_in("algorithm"))
 @pytest.mark.slow
 def test_each_metric_of_an_algorithm_is_explained(name):
-    env, pages = next(family for names, family in FAMILIES.items() if name in names.split())
+    families = {it: family for names, family in FAMILIES.items() for it in names.split()}
+    assert name in families, f"Add {name} to FAMILIES in this file, with the pages that explain its metrics."
+    env, pages = families[name]
     assert logged_metrics(env, name) - explained_metrics(pages) == set()
 
 

@@ -32,7 +32,9 @@ def fix_outputs(layer, values):
 def transition(policy, reward=0.0, discount=0.5, bootstrap_mask=None):
     columns = {"observation": torch.zeros(2, 1, 3), "valid": torch.ones(1, 1, dtype=torch.bool)}
     columns |= {"reward": torch.tensor([[reward]]), "discount": torch.tensor([[discount]])}
-    return Batch(columns | ({"later_mask": torch.tensor([[bootstrap_mask]]).bool()} if bootstrap_mask else {}), policy)
+    return Batch(
+        columns | ({"bootstrap_mask": torch.tensor([[bootstrap_mask]]).bool()} if bootstrap_mask else {}), policy
+    )
 
 
 @pytest.mark.parametrize(("double", "target"), [(False, 1.5), (True, 0.5)])

@@ -114,6 +114,7 @@ class DQNObjective(ReplayObjective):
         super().__init__(learner, source, settings.minibatch_size)
         self._double = double
         online = QNetwork(learner.policy.body, learner.policy.head)
+        # The tuple keeps the policy's layers from being registered as submodules, and so from being saved twice.
         self._online = (online,)
         self.targets = nn.ModuleList(
             Target(it, settings.tau, settings.target_update_every) for it in (online, mixer) if it is not None

@@ -110,7 +110,7 @@ class TeamObjective(DQNObjective):
         source, mixer = TeamReplaySource(settings, learner), settings.mixer(learner.policy)
         super().__init__(settings, learner, source, settings.double, mixer)
         self.mixer = mixer
-        self._own, self._size = {*source.own, "later_mask"}, len(source.members)
+        self._own, self._size = {*source.own, "bootstrap_mask"}, len(source.members)
 
     def _by_agent(self, minibatch: Tensors) -> Batch:
         """Folds the agent axis into the batch, so that the network sees each agent's sequence by itself."""

@@ -15,12 +15,21 @@ class Batch:
     """Sampled time steps, as [length, batch].
 
     `now` refers to a step's own row. `bootstrap` refers to the later row whose value its n-step return adds.
+    These are the columns, which `data/replay/sequences.py` gathers:
+
+    - The actions, `mask` and `valid` belong to each step, and `bootstrap_mask` to its bootstrap row.
+    - `reward` is the discounted sum of the up to n rewards that follow the action. In a table, it precedes the row.
+    - `discount` is gamma to the power of their number, or 0 after termination.
+    - `weight` has the importance weights of prioritised sampling.
+    - The inputs have more rows than there are steps, so read them through `now` and `bootstrap`. Without memory they
+      are [2, batch]. With memory they run on for n rows, and `position` says which is each step's bootstrap row.
+    - `memory` is the stored state before the burn-in, whose inputs are `burn_in/...`. `burned` is false on its padding.
     """
 
     def __init__(self, columns: Tensors, policy: Policy) -> None:
         self.columns, self._policy = columns, policy
         self.valid = columns["valid"]
-        self.mask, self.bootstrap_mask = columns.get("mask"), columns.get("later_mask")
+        self.mask, self.bootstrap_mask = columns.get("mask"), columns.get("bootstrap_mask")
         self._length = len(self.valid)
         self._starts: dict[Body, Tensor] = {}
 
@@ -44,12 +53,14 @@ class Batch:
         return values.gather(0, _like(self.columns["position"], values).expand(self._length, *values.shape[1:]))
 
     def now(self, body: Body, critic: bool = False) -> Tensor:
-        """Returns a body's features. A critic's body also gets the critic-only inputs, and burns in from its initial
-        state.
+        """Returns a body's features at each step's own row.
+
+        A critic's body also gets the critic-only inputs, and burns in from its initial state.
         """
         return self._run(body, critic, slice(self._length))
 
     def bootstrap(self, body: Body, critic: bool = False) -> Tensor:
+        """Returns a body's features at each step's bootstrap row."""
         if "position" not in self.columns:
             return self._run(body, critic, slice(1, None))
         return self.at_bootstrap(self._run(body, critic, slice(None)))

@@ -51,6 +51,7 @@ class PolicyRouter:
         """Is called when an episode ends, before any agent of that env's next episode is assigned."""
 
     def state_dict(self) -> dict[str, Any]:
+        # Stored keys never change, so the players are saved as "lanes".
         return {"lanes": {name: player.state_dict() for name, player in self.players.items()}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -184,6 +185,7 @@ class Runner:
 
     def state_dict(self, episodes: bool = True) -> dict[str, Any]:
         """Returns the runner's state. The `episodes` in progress can be saved only between rollouts."""
+        # Stored keys never change, so the router is saved as "casting" and the agent slots as "roster".
         return {
             "env": self.env.state_dict() if episodes else None,
             "casting": self.router.state_dict(),

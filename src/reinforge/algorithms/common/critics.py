@@ -25,6 +25,7 @@ class Target(nn.Module, Generic[Network]):
     def __init__(self, online: Network, tau: float, every: int) -> None:
         super().__init__()
         self.network: Network = copy.deepcopy(online).requires_grad_(False).eval()
+        # The tuple keeps the online network from being registered as a submodule, and so from being saved twice.
         self._online, self._tau, self._every = (online,), tau, every
         self.register_buffer("calls", torch.tensor(0))
 
@@ -57,6 +58,7 @@ class Critics(nn.Module):
         network, by_leaf = policy.spec.network, policy.head.by_leaf
         # With memory, the action is joined to the memory's output. Without, it is joined before all hidden layers.
         self.body = policy.new_critic_body(hidden=network.memory is not None)
+        # The tuple keeps the policy's head from being registered, trained and saved as a part of the critics.
         self._head = (policy.head,)
         self._choices = {name: it for name, it in by_leaf.items() if isinstance(it, Choice) and of_action}
         self._takes_action = of_action and not self._choices
@@ -78,7 +80,7 @@ class Critics(nn.Module):
         return (self.outputs(features, count) * encoded).sum(-1, keepdim=True)
 
     def of_each_choice(self, features: Tensor) -> Tensors:
-        """Returns the values of all choices of each discrete leaf, as [critics, length, batch, elements, values]."""
+        """Returns the values of all choices of each discrete leaf, as [critics, length, batch, elements, choices]."""
         shapes = {name: (it.elements, it.values) for name, it in self._choices.items()}
         parts = self.outputs(features).split([rows * columns for rows, columns in shapes.values()], -1)  # type: ignore[no-untyped-call]
         return {

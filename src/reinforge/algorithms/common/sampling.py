@@ -42,9 +42,10 @@ class ReplayAlgorithm(Algorithm):
             self.refuse_changed(["burn_in"], "applies only with network.memory")
 
     def sequences(self, learner: Learner, critic: bool = True) -> Sequences:
+        """Says what a minibatch holds. Without `critic`, it leaves out the inputs that only a critic sees."""
         policy = learner.policy
         recurrent = policy.body.memory is not None
-        learner.reserve(["weight", "discount", "position", "burned", "later_mask"])
+        learner.reserve(["weight", "discount", "position", "burned", "bootstrap_mask"])
         return Sequences(
             inputs=[*policy.connectors.stored_spaces, *(policy.spec.critic_spaces if critic else ())],
             outputs=[*policy.head.by_leaf, *(["mask"] if policy.spec.agent.mask else ())],
@@ -56,6 +57,7 @@ class ReplayAlgorithm(Algorithm):
         )
 
     def source(self, learner: Learner, sequences: Sequences) -> "BatchSource":
+        """Returns the replay buffer or the dataset from which such minibatches are sampled."""
         raise NotImplementedError
 
 

@@ -70,7 +70,7 @@ class Sequences:
         columns |= table.gather(self.inputs, rows if self.recurrent else np.concatenate([now, bootstrap]))
         columns |= table.gather(self.outputs, now)
         if "mask" in self.outputs:
-            columns["later_mask"] = table["mask"].take(bootstrap, axis=0)
+            columns["bootstrap_mask"] = table["mask"].take(bootstrap, axis=0)
         return columns
 
     def _burn_in(self, table: Table, sampled: Array) -> tuple[Array, Arrays]:

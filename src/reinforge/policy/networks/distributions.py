@@ -84,7 +84,7 @@ def draw_softmax(scores: Tensor, noise: Noise) -> Tensor:
 
 
 class Choice(Distribution):
-    """The base for discrete leaves. Parameters are scores [..., elements, values], and actions are indices."""
+    """The base for discrete leaves. Parameters are scores [..., elements, choices], and actions are indices."""
 
     start: Tensor
     slot: Tensor
@@ -105,6 +105,7 @@ class Choice(Distribution):
         return choices(space) is not None
 
     def scores(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        """Arranges flat outputs as [..., elements, choices], with `ILLEGAL` for the choices that are masked."""
         if mask is not None:
             outputs = torch.where(mask, outputs, ILLEGAL)
         if not self._ragged:
@@ -116,6 +117,7 @@ class Choice(Distribution):
         return parameters.argmax(-1)
 
     def legal(self, parameters: Tensor) -> Tensor:
+        """Returns which choices are not masked."""
         return parameters > ILLEGAL / 2
 
     def random(self, parameters: Tensor, noise: Noise) -> Tensor:
@@ -125,7 +127,7 @@ class Choice(Distribution):
         return action[..., None] == torch.arange(self.values, device=action.device)
 
     def pick(self, scores: Tensor, action: Tensor) -> Tensor:
-        """Returns the scores of the chosen values, summed over the elements."""
+        """Returns the scores of the choices taken, summed over the elements."""
         return scores.gather(-1, action[..., None]).sum((-2, -1))
 
     def to_env(self, action: Tensor) -> Tensor:
