@@ -60,8 +60,10 @@ class Progress:
 
 
 class Learner:
-    """An objective asks the learner for optimisers, minibatches and rewards. It then needs no knowledge of the engine,
-    the device or other learners.
+    """Trains one policy: it runs the algorithm's objective once in each iteration, and owns the optimisers.
+
+    The objective asks it for minimizers, minibatches and rewards, and so needs no knowledge of the engine, the device
+    or other learners.
 
     For the first `critic_warmup` env steps, the actor's weights stay as they are.
     """
@@ -170,8 +172,8 @@ class Learner:
     def capture(
         self, function: Callable[[Tensors], Tensors], name: str, training: bool = False, reads: Iterable[Any] = ()
     ) -> CapturedDictFunction:
-        """Captures a function of named tensors, which is then called with arrays. Only with `training` has it
-        gradients.
+        """Captures a function of named tensors, which is then called with arrays. Gradients are on only with
+        `training`.
 
         `reads` lists the other functions and modules that it calls, so that changes to them are noticed.
         """

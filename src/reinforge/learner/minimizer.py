@@ -25,7 +25,7 @@ def _fetched(results: list[Any]) -> Array:
 class Minimizer:
     """Runs the whole gradient step as one captured function.
 
-    With several learners there are two, and the all-reduce of the gradients lies between them.
+    With several learners it is two captured functions, and the all-reduce of the gradients lies between them.
     """
 
     def __init__(

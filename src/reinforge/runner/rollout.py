@@ -22,12 +22,17 @@ class RolloutBuilder:
         self._gamma = gamma
         self.acted: list[Arrays] = []
         self.finished: list[Arrays] = []
-        # Of the last table's unfinished trajectories, keep the rows that were acted on, and the counters of all.
+        # A trajectory may outlast a rollout. `_waiting` has its last row if that was acted on and has no successor yet.
+        # `_counters` has its step and its return so far.
         self._waiting: Arrays = {}
         self._counters = {"stream": np.zeros(0, np.int64), "step": np.zeros(0, np.int64), "return": np.zeros(0)}
 
     def flush(self, ready: list[Arrays], live_streams: Array, version: int, blanks: Arrays) -> Table | None:
-        """Returns the rollout. `ready` has the rows that wait for an action, whose columns `blanks` fills."""
+        """Returns the rollout as a table.
+
+        `ready` has the rows that still wait for an action. Their action columns, like those of final rows, are filled
+        from `blanks`.
+        """
         acted, finished, self.acted, self.finished = self.acted, self.finished, [], []
         unacted = finished + ready
         if not acted and not unacted:

@@ -38,7 +38,7 @@ class CollectRequest:
     fraction: float
     """The fraction of the run that is done, which schedules follow."""
     version: int
-    """The number of updates that the weights have had."""
+    """The number of iterations that the weights have been trained for."""
     chances: dict[int, float] = field(default_factory=dict)
     """In self-play, the probability that each snapshot is the opponent."""
     snapshots: dict[int, Weights] = field(default_factory=dict)
