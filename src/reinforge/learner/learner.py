@@ -172,10 +172,10 @@ class Learner:
     def capture(
         self, function: Callable[[Tensors], Tensors], name: str, training: bool = False, reads: Iterable[Any] = ()
     ) -> CapturedDictFunction:
-        """Captures a function of named tensors, which is then called with arrays. Gradients are on only with
-        `training`.
+        """Captures a function of named tensors, which is then called with arrays.
 
-        `reads` lists the other functions and modules that it calls, so that changes to them are noticed.
+        Gradients are on only with `training`. `reads` lists the other functions and modules that it calls, so that
+        changes to them are noticed.
         """
 
         def in_mode(inputs: Tensors) -> Tensors:
