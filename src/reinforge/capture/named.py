@@ -39,8 +39,8 @@ class CapturedDictFunction:
     def __call__(self, arrays: Mapping[str, Array]) -> Arrays:
         if not self._inputs:
             self._inputs = list(arrays)
-        results = self._step(*[arrays[name] for name in self._inputs])
-        return dict(zip(self._outputs, results, strict=False))
+        results = self._step(*map(arrays.__getitem__, self._inputs))
+        return dict(zip(self._outputs, results))  # noqa: B905 - a keyword makes zip three times as slow.
 
     def on_device(self, inputs: Mapping[str, Array | Tensor]) -> Tensors:
         if not self._inputs:

@@ -40,16 +40,33 @@ class RunningMeanStd(nn.Module):
         if len(values):
             # NumPy reduces across a short last axis slowly, so the rows are moved last.
             values = np.moveaxis(values, 0, -1).astype(np.float64, order="C")
-            shift = values.mean(-1) - self.mean.numpy(force=True)
+            shift = values.mean(-1) - self._read("mean")
             (self._merge_everywhere or self._merge)(values.shape[-1], shift, values.var(-1))
 
     def _merge(self, rows: float, shift: Array, spread: Array) -> None:
         """Merges in a batch whose mean is `shift` away and whose variance is `spread` (Chan et al. 1979)."""
-        count, mean, variance = (buffer.numpy(force=True) for buffer in (self.count, self.mean, self.variance))
+        count, mean, variance = map(self._read, ("count", "mean", "variance"))
         total = np.minimum(count, self._horizon) + rows
-        share = rows / total
-        variance = (1 - share) * variance + share * spread + share * (1 - share) * shift**2
-        for buffer, value in ((self.count, total), (self.mean, mean + share * shift), (self.variance, variance)):
+        weight = rows / total
+        variance = (1 - weight) * variance + weight * spread + weight * (1 - weight) * shift**2
+        mean = mean + weight * shift
+        for name, value in (("count", total), ("mean", mean), ("variance", variance)):
+            self._assign(name, value)
+        self._adapt(mean, variance)
+
+    def _adapt(self, mean: Array, variance: Array) -> None:
+        """Lets a subclass follow the new statistics."""
+
+    # These two run for every rollout, and NumPy's view of a buffer is several times quicker than PyTorch's calls.
+    def _read(self, name: str) -> Array:
+        return self._buffers[name].numpy(force=True)  # type: ignore[union-attr]
+
+    def _assign(self, name: str, value: Array) -> None:
+        buffer = self._buffers[name]
+        assert buffer is not None
+        if buffer.is_cpu:
+            buffer.numpy()[...] = value
+        else:
             buffer.copy_(torch.as_tensor(value))
 
     def synchronise(self, group: LearnerGroup) -> None:
@@ -95,15 +112,14 @@ class ScaleFreeMeanStd(RunningMeanStd):
         self.register_buffer("epsilon", torch.full(shape, _EPSILON, dtype=torch.float64))
         self.register_buffer("adaptive", torch.tensor(True))
 
-    def _merge(self, rows: float, shift: Array, spread: Array) -> None:
-        super()._merge(rows, shift, spread)
-        if self.adaptive:
-            square, variance = self.mean.numpy(force=True) ** 2, self.variance.numpy(force=True)
+    def _adapt(self, mean: Array, variance: Array) -> None:
+        if self._read("adaptive"):
+            square = mean**2
             # A deviation counts as real above 1e-5 of the mean, and above float64's rounding errors around 0.
             epsilon = np.where(variance > 1e-10 * square + 1e-28, np.minimum(variance, _EPSILON), _EPSILON)
             only_rounding = variance <= min(2 * self._resolution, 1e-6) ** 2 * square
             noise = (1000 * self._resolution) ** 2 * square
-            self.epsilon.copy_(torch.as_tensor(np.where(only_rounding, np.maximum(noise, _EPSILON), epsilon)))
+            self._assign("epsilon", np.where(only_rounding, np.maximum(noise, _EPSILON), epsilon))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         # A stored policy that lacks these buffers has learned with the usual epsilon, and keeps it.

@@ -89,7 +89,9 @@ class Runner:
 
     def collect(self, length: int) -> Rollout:
         """Steps every env `length` times."""
-        steps = sum(self._step() for _ in range(length))
+        steps = 0
+        for _ in range(length):
+            steps += self._step()
         episodes, self._episodes = self._episodes, []
         return Rollout(self._flush(), episodes, steps)
 

@@ -87,6 +87,8 @@ class BatchSource:
 
     def __init__(self, sequences: Sequences) -> None:
         self.sequences = sequences
+        # It is counted here because setting an attribute of an `nn.Module` is slow.
+        self.minibatches_used = 0
 
     def receive(self, table: Table) -> int:
         """Takes an iteration's table, and returns the number of gradient steps to take now."""
@@ -99,9 +101,12 @@ class ReplayObjective(Objective):
     def __init__(self, learner: Learner, source: BatchSource, minibatch_size: int) -> None:
         super().__init__(learner)
         self.source = source
-        self.updates = 0
-        """The number of minibatches that it has learned from."""
         self._batch = max(learner.shard(minibatch_size) // source.sequences.length, 1)
+
+    @property
+    def updates(self) -> int:
+        """The number of minibatches that it has learned from."""
+        return self.source.minibatches_used
 
     def learn(self, minibatch: Arrays) -> Array | None:
         """Takes the gradient steps for one minibatch. It may return each step's TD error, to update priorities."""
@@ -120,7 +125,7 @@ class ReplayObjective(Objective):
                 own = slice(index * size, (index + 1) * size)
                 minibatch = {name: column[:, own] for name, column in columns.items()}
                 errors = self.learn(minibatch)
-                self.updates += 1
+                source.minibatches_used += 1
                 if errors is not None and weights is not None:
                     source.sampler.learned(starts, torch.as_tensor(errors).numpy(force=True), valid[:, own])
         self.learner.log("updates", self.updates)
@@ -140,4 +145,4 @@ class ReplayObjective(Objective):
         return self.updates
 
     def set_extra_state(self, state: int) -> None:
-        self.updates = state
+        self.source.minibatches_used = state
