@@ -61,7 +61,7 @@ def against_random(preset, outcome):
 
     def study(folder, seed):
         run = train("run", folder, seed, rf.preset(preset))
-        standings = round_robin(run.experiment.env, {}, [str(run.path), "random"], 1000, False, seed)
+        standings = round_robin(run.experiment.source(), [str(run.path), "random"], 1000, False, seed)
         figures = {f"% {outcome} as {it.seat}": getattr(it.record, outcome) / 10 for it in standings.pairings}
         return figures | {
             "training seconds": run.metrics[-1]["collect_seconds"] + run.metrics[-1]["update_seconds"]

@@ -83,15 +83,15 @@ class Rates:
 
     def observe(self):
         seen = {"fast": number(self.time), "slow": np.full(2, self.time, np.float32)}
-        self.due = ["fast"] + ["slow"] * (self.time % 5 == 0)
-        return {agent: seen[agent] for agent in self.due}
+        self.ready = ["fast"] + ["slow"] * (self.time % 5 == 0)
+        return {agent: seen[agent] for agent in self.ready}
 
     def reset(self, *, seed=None, options=None):
         self.time = 0
         return self.observe(), {}
 
     def step(self, actions):
-        assert list(actions) == self.due
+        assert list(actions) == self.ready
         self.time += 1
         return self.observe(), {"fast": 1, "slow": 1}, {"__all__": self.time == 22}, {"__all__": False}, {}
 

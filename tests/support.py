@@ -120,7 +120,7 @@ def runner_for(env, num_envs=1, seed=0, network=None, connectors=(), gamma=0.99,
     experiment = rf.Experiment(env=env, network=network or {}, connectors=connectors)
     policy = rf.Policy(experiment.algorithm.policy_spec(adapter.groups[0], experiment.network, experiment.connectors))
     player = PolicyRunner(policy, Sample(), seed, engine, RolloutSettings(gamma, num_envs))
-    return Runner(adapter, PolicyRouter({"default": player}, lambda life: "default"))
+    return Runner(adapter, PolicyRouter({"default": player}, lambda agent: "default"))
 
 
 def policy_for(observations=None, actions=None, mask=None, connectors=(), algorithm=None, **network):

@@ -15,8 +15,8 @@ def copy(target, source, size):
 @pytest.mark.parametrize(
     ("threads", "size", "expected"),
     [([0, 0, 1], 4096, [(1 << 20, 16384)]), ([0, 0, 0], 4096, []), ([0, 0, 1], 256, [])],
-    ids=["read by another lane", "one lane", "small"],
+    ids=["read by another thread", "one thread", "small"],
 )
-def test_only_what_several_lanes_hold_is_evicted_before_it_is_written_again(threads, size, expected):
+def test_only_what_several_threads_hold_is_evicted_before_it_is_written_again(threads, size, expected):
     instructions = [copy(1, 0, size), copy(2, 1, size), copy(3, 1, size)]
     assert evictions(instructions, threads, ADDRESSES) == [expected, [], []]

@@ -116,12 +116,12 @@ def test_threads_change_no_bit(body, always_threaded):
     step = CapturedFunction(together.update, name="update", engine="captured")
     results = train(step, range(6))
     assert any(isinstance(segment, ThreadedProgram) for segment in tape_of(step).plans[0].segments)
-    torch.set_num_threads(2)  # Fewer than the schedule has lanes.
+    torch.set_num_threads(2)  # Fewer than the schedule was made for.
     results += train(step, range(6, 8))
     torch.testing.assert_close((results, together.state_dict()), (expected, alone.state_dict()), rtol=0, atol=0)
 
 
-def test_a_bad_index_stops_the_whole_team(always_threaded):
+def test_a_bad_index_stops_the_whole_thread_pool(always_threaded):
     torch.set_num_threads(2)
     step = CapturedFunction(Learner("mlp").update, name="update", engine="captured")
     train(step, range(2))
@@ -130,7 +130,7 @@ def test_a_bad_index_stops_the_whole_team(always_threaded):
     assert np.isfinite(train(step, [0])[0][0])
 
 
-def test_the_race_follows_the_faster_runner(monkeypatch):
+def test_the_autotuner_follows_the_faster_function(monkeypatch):
     clock, costs, chosen = [0.0], [1e-4, 2e-4], []
     monkeypatch.setattr(autotune, "perf_counter", lambda: clock[0])
 

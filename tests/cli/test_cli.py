@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import reinforge as rf
-from tests.support import command, in_new_process
+from tests.own_parts import Scaled
+from tests.support import command, in_new_process, quick
 
 
 def cli(*words):
@@ -76,3 +77,14 @@ def test_help_does_not_wait_for_pytorch():
         "import sys, reinforge.cli; reinforge.cli.app(['--help'], standalone_mode=False); print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("False\n")
+
+
+def test_the_options_of_serve_reach_the_server(monkeypatch):
+    from reinforge.tools.deploy import serving
+
+    run, calls = rf.train(quick(network={"encoder": Scaled}, steps=32)), []
+    monkeypatch.setattr(serving, "serve", lambda policy, *settings: calls.append(settings))
+    assert "trust" in cli("serve", run.path)[2]
+    options = "--host localhost --port 9 --token secret --max-body-bytes 7 --max-episodes 5 --idle-seconds 2"
+    assert cli("serve", run.path, "--trust-code", "--policy", "default", *options.split())[0] == 0
+    assert calls == [("localhost", 9, "secret", False, 7, 5, 2)]

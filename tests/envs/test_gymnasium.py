@@ -37,7 +37,7 @@ def test_every_autoreset_mode_gives_the_same_transitions(mode, length):
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
-def test_worlds_that_end_at_different_times_count_only_real_steps(mode):
+def test_envs_that_end_at_different_times_count_only_real_steps(mode):
     rollout = runner_for(wrapped(mode, (2, 3, 5), truncate=True)).collect(12)
     found = transitions(rollout.tables["default"])
     assert len(found) == rollout.steps == (27 if mode is AutoresetMode.NEXT_STEP else 36)

@@ -33,7 +33,7 @@ def acted_rows(runner, rollout, steps, name):
 
 
 @pytest.mark.parametrize("rollout", [1, 2, 6])
-def test_the_policy_sees_its_previous_action_and_reward_across_cuts(rollout):
+def test_the_policy_sees_its_previous_action_and_reward_across_rollout_boundaries(rollout):
     assert acted_rows(runner_for(Scripted, connectors=PREVIOUS), rollout, 6, "previous_action") == ACTIONS * 2
     assert acted_rows(runner_for(Scripted, connectors=PREVIOUS), rollout, 6, "previous_reward") == [[0], [5], [6]] * 2
 

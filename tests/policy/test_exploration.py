@@ -13,7 +13,7 @@ BOX = spaces.Box(-1, 1, (1,))
 
 
 def actions_of(exploration, actions=None, outputs=(0.0, 1.0, 0.0), num_envs=10, steps=1000, share=0.0):
-    """[worlds, steps], from a policy with fixed outputs."""
+    """[envs, steps], from a policy with fixed outputs."""
     algorithm = {"name": "td3" if actions else "dqn", "exploration": exploration, "warmup_steps": 0}
     policy = policy_for(BOX, actions, algorithm=algorithm, hidden=[4])
     with torch.no_grad():
@@ -23,7 +23,7 @@ def actions_of(exploration, actions=None, outputs=(0.0, 1.0, 0.0), num_envs=10, 
     player = PolicyRunner(policy, chosen, 0, "captured", RolloutSettings(0.99, num_envs))
     player.begin(0, share, 0)
     env = EnvSource(lambda: Counter(10**6, action_space=actions or spaces.Discrete(3)), {}).open(num_envs, 0)
-    table = Runner(env, PolicyRouter({"default": player}, lambda life: "default")).collect(steps).tables["default"]
+    table = Runner(env, PolicyRouter({"default": player}, lambda agent: "default")).collect(steps).tables["default"]
     return table["action"][table.trainable].reshape(steps, num_envs).T
 
 
@@ -125,5 +125,5 @@ def test_noisy_layers_explore_only_in_training():
         policy, rf.Rainbow(warmup_steps=0).build_exploration(policy), 0, "captured", RolloutSettings(0.99, 8)
     )
     env = EnvSource(lambda: Counter(1, action_space=spaces.Discrete(3)), {}).open(8, 0)
-    table = Runner(env, PolicyRouter({"default": player}, lambda life: "default")).collect(200).tables["default"]
+    table = Runner(env, PolicyRouter({"default": player}, lambda agent: "default")).collect(200).tables["default"]
     assert len(set(table["action"][table.trainable, 0])) > 1

@@ -50,10 +50,17 @@ def test_a_stored_run_acts_as_it_did_and_resumes(folder, caplog):
     assert {name: after[len(before)][name] for name in expected["next_row"]} == pytest.approx(
         expected["next_row"], rel=1e-2, abs=1e-4
     )
-    if exact := expected.get("resumed_weights_by_machine", {}).get(machine()):
-        assert digest_of_weights(run) == exact
     assert not [it.message for it in caplog.records if it.levelname == "WARNING"]
     assert len(run.evaluate(1).returns) == 1
+
+
+@pytest.mark.parametrize("name", ["dqn-prioritized", "ppo-lstm", "ppo-self-play"])
+def test_a_stored_run_resumes_to_the_same_bits(name):
+    folder = shutil.copytree(STORED / "format-1" / name, Path("run"))
+    expected = json.loads((folder / "expected.json").read_text())["resumed_weights_by_machine"]
+    if machine() not in expected:
+        pytest.skip("this machine rounds differently from those whose weights are stored")
+    assert digest_of_weights(rf.resume(folder, steps=2 * rf.Run(folder).metrics[-1]["steps"])) == expected[machine()]
 
 
 @pytest.mark.parametrize("folder", sorted(STORED.glob("format-*/dataset-v0")), ids=lambda it: it.parent.name)

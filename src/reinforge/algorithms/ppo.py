@@ -88,7 +88,10 @@ class PPOObjective(ActorCritic):
     def update(self, table: Table) -> None:
         done, limit = 0, self._settings.target_kl
         for minibatches in self.epochs(table, self._settings.epochs):
-            steps = len([self.minimize(minibatch) for minibatch in minibatches])
+            steps = 0
+            for minibatch in minibatches:
+                self.minimize(minibatch)
+                steps += 1
             done += 1
             if limit is not None and self.minimize.latest("kl", steps) > limit:
                 break

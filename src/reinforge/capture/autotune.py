@@ -17,17 +17,17 @@ class Autotuner:
     are timed in short laps, and the slower functions are tried again from time to time.
     """
 
-    def __init__(self, *runners: Callable[[], None]) -> None:
-        self._runners = runners
+    def __init__(self, *functions: Callable[[], None]) -> None:
+        self._functions = functions
         self._current = 0
-        self._seconds_per_call = [0.0] * len(runners)
-        self._idle_seconds = [0.0] * len(runners)
+        self._seconds_per_call = [0.0] * len(functions)
+        self._idle_seconds = [0.0] * len(functions)
         self._calls, self._lap = 0, 0.0
         self._past_calls = self._past_seconds = 0.0
 
     def run(self) -> None:
         start = perf_counter()
-        self._runners[self._current]()
+        self._functions[self._current]()
         self._lap += perf_counter() - start
         self._calls += 1
         if self._calls == _LAP_CALLS or self._lap > _LAP_SECONDS:
@@ -43,10 +43,10 @@ class Autotuner:
 
         best = min(self._seconds_per_call)
         choice = self._seconds_per_call.index(best)
-        for runner, seconds in enumerate(self._seconds_per_call):
+        for index, seconds in enumerate(self._seconds_per_call):
             trial_calls = min(_LAP_CALLS, 1 + _LAP_SECONDS / max(seconds, 1e-9))
-            if seconds > best and self._idle_seconds[runner] > _PATIENCE * trial_calls * (seconds - best):
-                choice = runner
+            if seconds > best and self._idle_seconds[index] > _PATIENCE * trial_calls * (seconds - best):
+                choice = index
         if choice != self._current:
             self._current = choice
             self._past_calls = self._past_seconds = 0.0

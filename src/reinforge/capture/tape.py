@@ -107,8 +107,8 @@ class Tape:
             layouts[:0] = [_lay_out(self.entries, scratch, transfer_cost) for transfer_cost in TRANSFER_COSTS]
         scratch_memory = _allocate(max(layout.size for layout in layouts))
         self.plans = [ThreadPlan(layout, places, scratch_memory) for layout in layouts]
-        runners = [plan.segments[0].run if len(plan.segments) == 1 else plan.run for plan in self.plans]
-        self._run = runners[0] if len(runners) == 1 else Autotuner(*runners).run
+        ways = [plan.segments[0].run if len(plan.segments) == 1 else plan.run for plan in self.plans]
+        self._run = ways[0] if len(ways) == 1 else Autotuner(*ways).run
 
     def run(self, arrays: Sequence[NDArray[Any]]) -> tuple[NDArray[Any], ...]:
         for target, array in zip(self._inputs, arrays):  # noqa: B905 - a keyword makes zip three times as slow.

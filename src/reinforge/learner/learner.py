@@ -245,6 +245,7 @@ class Learner:
         metrics = self._schedules.advance(progress.fraction)
         warming = progress.before < self._critic_warmup
         self._warming.fill_(warming)
+        # The update is a list of phases because several learners must wait for each other after each one.
         phases: list[Callable[[Table], None]] = [self.objective.update]
         if not (self.dataset and table is self.dataset.table):
             rows = np.flatnonzero(table.trainable) if table else np.zeros(0, np.int64)
@@ -265,7 +266,9 @@ class Learner:
         if self._group:
             self._group.copy_from_first(self._unmerged_buffers())
         for minimizer in self.minimizers:
-            metrics |= {minimizer.prefix * (name in metrics) + name: it for name, it in minimizer.drain().items()}
+            for name, value in minimizer.drain().items():
+                # If two minimizers log the same name, the later one's gets its prefix.
+                metrics[minimizer.prefix + name if name in metrics else name] = value
         metrics |= {name: sum(values) / len(values) for name, values in self._logged.items()}
         self._logged.clear()
         if taken := metrics.keys() & _TRAINERS_METRICS:
@@ -303,6 +306,7 @@ class Learner:
 
 def split_into_minibatches(table: Table, names: list[str], index: Array, valid: Array, size: int) -> Iterator[Arrays]:
     """Splits sequences [count, length] into minibatches [length, batch], each with the memory at its start."""
+    # A rollout smaller than one minibatch is padded to a power of two, so that few shapes need capturing.
     place, real = split_evenly_padded(len(index), min(max(size // index.shape[1], 1), power_of_two(len(index))))
     index = index[place].swapaxes(1, 2)
     memories = [name for name in _MEMORIES if name in table.columns]

@@ -57,7 +57,7 @@ class Player:
     def finish(self, agents: AgentBatch, columns: Arrays) -> None:
         """Gives the player the final rows of these agents' trajectories."""
 
-    def flush(self, ready: list[tuple[AgentBatch, Arrays]], live_streams: Array) -> Table | None:
+    def flush(self, ready: list[tuple[AgentBatch, Arrays]], unfinished: Array) -> Table | None:
         """Returns the rows since the last flush as a table, if the player records any."""
         return None
 
@@ -161,10 +161,10 @@ class PolicyRunner(Player):
                 columns = columns | {"mask": self._masks.filled(columns["mask"])}
             self._builder.finished.append(self._unacted(agents, columns))
 
-    def flush(self, ready: list[tuple[AgentBatch, Arrays]], live_streams: Array) -> Table | None:
+    def flush(self, ready: list[tuple[AgentBatch, Arrays]], unfinished: Array) -> Table | None:
         if self._builder is None:
             return None
-        return self._builder.flush([self._unacted(*rows) for rows in ready], live_streams, self._version, self._blanks)
+        return self._builder.flush([self._unacted(*rows) for rows in ready], unfinished, self._version, self._blanks)
 
     def state_dict(self) -> dict[str, Any]:
         self._unsaved.warn_if_changed(self._exploration)

@@ -27,7 +27,7 @@ class RolloutBuilder:
         self._waiting: Arrays = {}
         self._counters = {"stream": np.zeros(0, np.int64), "step": np.zeros(0, np.int64), "return": np.zeros(0)}
 
-    def flush(self, ready: list[Arrays], live_streams: Array, version: int, blanks: Arrays) -> Table | None:
+    def flush(self, ready: list[Arrays], unfinished: Array, version: int, blanks: Arrays) -> Table | None:
         """Returns the rollout as a table.
 
         `ready` has the rows that still wait for an action. Their action columns, like those of final rows, are filled
@@ -61,7 +61,7 @@ class RolloutBuilder:
         still_open = np.flatnonzero(~table.trainable & ~table["last"])
         waiting = still_open[still_open < count - idle]
         # A trajectory whose env was lost never gets a successor.
-        waiting = waiting[np.isin(table["stream"][waiting], live_streams)] if len(waiting) else waiting
+        waiting = waiting[np.isin(table["stream"][waiting], unfinished)] if len(waiting) else waiting
         self._waiting = {name: columns[name][waiting] for name in stored} if len(waiting) else {}
         self._counters = table.gather(self._counters, still_open[np.argsort(table["stream"][still_open])])
         return table

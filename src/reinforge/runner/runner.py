@@ -19,6 +19,8 @@ from reinforge.runner.policy_runner import AgentBatch, Player, padding_for
 logger = logging.getLogger("reinforge")
 
 _LONGEST_EPISODE = 200_000
+# These are the columns of the array that describes each agent slot. A vacant slot has the trajectory id -1.
+TRAJECTORY, ENV, AGENT, EPISODE, PLAYER = range(5)
 
 
 @dataclass(slots=True)
@@ -70,18 +72,17 @@ class _Route(NamedTuple):
 
 
 class Runner:
-    """Steps a batch of envs. Trajectory ids start at `first_stream`, so that several runners never share one."""
+    """Steps a batch of envs. Trajectory ids start at `first_trajectory`, so that several runners never share one."""
 
-    def __init__(self, env: Adapter, router: PolicyRouter, first_stream: int = 0) -> None:
+    def __init__(self, env: Adapter, router: PolicyRouter, first_trajectory: int = 0) -> None:
         self.env, self.router = env, router
         self._player_list = list(router.players.values())
         self._player_numbers = {name: number for number, name in enumerate(router.players)}
         self._agent_numbers = {agent: number for number, agent in enumerate(env.agents)}
-        self._streams = first_stream
-        # Each agent slot has a trajectory id (-1 if vacant), an env index, an agent, an episode id and a player.
+        self._next_trajectory = first_trajectory
         self._slots = np.full((env.num_envs, 5), -1)
         # Each env has an episode id, which is the id of its first trajectory, and the name of each agent's player.
-        self._games: dict[int, tuple[int, dict[str, str]]] = {}
+        self._in_progress: dict[int, tuple[int, dict[str, str]]] = {}
         self._routes: dict[int, tuple[Array, list[_Route]]] = {}
         self._episodes: list[Episode] = []
         self._ready: Sequence[Rows | None] = ()
@@ -118,25 +119,27 @@ class Runner:
 
     def _route(self, slots: Array) -> list[_Route]:
         agent_slots = self._slots.take(slots, axis=0)
-        numbers = sorted(set(agent_slots[:, 4].tolist())) if len(self._player_list) > 1 else [0]
+        numbers = sorted(set(agent_slots[:, PLAYER].tolist())) if len(self._player_list) > 1 else [0]
         routes = []
         for number in numbers:
-            rows = np.flatnonzero(agent_slots[:, 4] == number) if len(numbers) > 1 else None
-            own, identity = (slots, agent_slots[:, :4]) if rows is None else (slots[rows], agent_slots[rows, :4])
+            rows = np.flatnonzero(agent_slots[:, PLAYER] == number) if len(numbers) > 1 else None
+            own, identity = (
+                (slots, agent_slots[:, :PLAYER]) if rows is None else (slots[rows], agent_slots[rows, :PLAYER])
+            )
             agents = AgentBatch(own, identity, padding_for(len(own), self.env.num_envs))
             routes.append(_Route(self._player_list[number], agents, rows))
         return routes
 
     def _receive(self, result: StepResult) -> None:
         for env_index in result.lost:
-            self._slots[self._slots[:, 1] == env_index, 0] = -1
-            self._games.pop(env_index, None)
+            self._slots[self._slots[:, ENV] == env_index, TRAJECTORY] = -1
+            self._in_progress.pop(env_index, None)
         for _, rows in result.finished:
             for route in self._route(rows.slot):
                 route.player.finish(route.agents, route.select(rows.columns))
-            self._slots[rows.slot, 0] = -1
+            self._slots[rows.slot, TRAJECTORY] = -1
         for episode in result.episodes:
-            episode.game, episode.policies = self._games.pop(episode.world, (-1, {}))
+            episode.game, episode.policies = self._in_progress.pop(episode.world, (-1, {}))
             self.router.ended(episode)
             self._episodes.append(episode)
         if result.joined:
@@ -148,11 +151,11 @@ class Runner:
             self._slots = np.concatenate([self._slots, np.full((power_of_two(missing), 5), -1)])
         slots: dict[str, list[int]] = {}
         for new in joined:
-            game, played_by = self._games.setdefault(new.env_index, (self._streams, {}))
+            game, played_by = self._in_progress.setdefault(new.env_index, (self._next_trajectory, {}))
             name = played_by[new.agent] = self.router.assign(new)
             agent = self._agent_numbers.get(new.agent, -1)
-            self._slots[new.slot] = self._streams, new.env_index, agent, game, self._player_numbers[name]
-            self._streams += 1
+            self._slots[new.slot] = self._next_trajectory, new.env_index, agent, game, self._player_numbers[name]
+            self._next_trajectory += 1
             slots.setdefault(name, []).append(new.slot)
         for name, own in slots.items():
             self.router.players[name].join(own)
@@ -163,7 +166,10 @@ class Runner:
         for rows in filter(None, self._ready):
             for route in self._route(rows.slot):
                 ready[route.player].append((route.agents, route.select(rows.columns)))
-        tables = {name: player.flush(ready[player], self._slots[:, 0]) for name, player in self.router.players.items()}
+        tables = {
+            name: player.flush(ready[player], self._slots[:, TRAJECTORY])
+            for name, player in self.router.players.items()
+        }
         return {name: table for name, table in tables.items() if table is not None}
 
     def play(self, episodes: int) -> Iterator[Episode]:
@@ -191,19 +197,19 @@ class Runner:
         return {
             "env": self.env.state_dict() if episodes else None,
             "casting": self.router.state_dict(),
-            "streams": self._streams,
+            "streams": self._next_trajectory,
             "roster": self._slots,
-            "games": [[env_index, *game] for env_index, game in self._games.items()],
+            "games": [[env_index, *game] for env_index, game in self._in_progress.items()],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.router.load_state_dict(state["casting"])
-        self._streams, self._slots = state["streams"], state["roster"].copy()
-        self._games = {env_index: (game, dict(played_by)) for env_index, game, played_by in state["games"]}
+        self._next_trajectory, self._slots = state["streams"], state["roster"].copy()
+        self._in_progress = {env_index: (game, dict(played_by)) for env_index, game, played_by in state["games"]}
         self._routes.clear()
         if state["env"] is None:
             logger.warning("The run stopped within a rollout, so its episodes start anew.")
-            self._receive(self.env.start()._replace(lost=list(self._games)))
+            self._receive(self.env.start()._replace(lost=list(self._in_progress)))
         else:
             STEPPING.since = monotonic()
             result = self.env.load_state_dict(state["env"])

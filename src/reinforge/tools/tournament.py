@@ -45,7 +45,7 @@ class Standings:
 def round_robin(source: EnvSource, names: Sequence[str], games: int, explore: bool, seed: int) -> Standings:
     """Plays `games` games for each pair from each seat. Each name is a run, a checkpoint's folder, or `random`."""
     if len(set(names)) < max(len(names), 2):
-        raise SettingsError("an arena needs two or more different contestants: runs, checkpoints or `random`")
+        raise SettingsError("a tournament needs two or more different contestants: runs, checkpoints or `random`")
     contestants = {name: Contestant(None if name == "random" else load_all(name), explore) for name in names}
     matches = MatchRunner(EnvHost(source, _NUM_ENVS), seed, "auto")
     sides, pairings, results = matches.sides(), [], []

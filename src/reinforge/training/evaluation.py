@@ -57,7 +57,7 @@ class Evaluation:
     by_agent: dict[str, float]
     """Each agent's mean return, over the episodes that it was in."""
     versus: dict[str, dict[str, Record]] = field(default_factory=dict)
-    """In a competitive game, the results against `random` and against each `snapshot STEPS`, from each side."""
+    """In a competitive game, the results against `random` and against each `snapshot STEPS`, from each seat."""
     info: dict[str, float] = field(default_factory=dict)
     """The mean of each number in the final infos, over the episodes that have it."""
     metric: str | None = None

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from reinforge.algorithms.common.off_policy import OffPolicy
 from reinforge.core.parts import Part, find
 from reinforge.core.schedules import Schedule
 from reinforge.core.settings import InvalidSettings, Settings
@@ -19,8 +18,8 @@ def _schedules(value: Any, path: str) -> Iterator[tuple[str, Schedule]]:
         yield path, value
     elif isinstance(value, Settings):
         inner = dict(value)
-        if isinstance(value, OffPolicy) and not value.prioritized:
-            del inner["importance_exponent"]
+        if not inner.get("prioritized", True):
+            inner.pop("importance_exponent", None)
     elif isinstance(value, Part):
         # A part's defaults are those of its constructor, and its settings are still plain data.
         inner = {name: it.default for name, it in inspect.signature(find(value.kind, value.name)).parameters.items()}

@@ -86,16 +86,16 @@ def test_images_are_lossless():
     assert set(read_minari(["pictures"]).table["observation"].flat) == {0, 201}
 
 
-def test_several_agents_give_an_episode_for_each_life():
+def test_several_agents_give_an_episode_for_each_trajectory():
     run = rf.train(quick(Comings, env_args={"again": True}, policies={"unit_*": {}}, steps=32))
-    assert command("record", run.path, "--episodes", "1", "--out", "lives-v0").stdout == "lives-v0\n"
-    dataset = minari.load_dataset("lives-v0")
+    assert command("record", run.path, "--episodes", "1", "--out", "trajectories-v0").stdout == "trajectories-v0\n"
+    dataset = minari.load_dataset("trajectories-v0")
     agents = [it["agent"] for it in dataset.storage.get_episode_metadata(range(3))]
     assert list(zip(agents, map(len, dataset), strict=True)) == [("unit_a", 4), ("unit_b", 6), ("unit_a", 2)]
-    assert len(rf.train(Comings, "bc", dataset="lives-v0", steps=10).evaluate(1).by_agent) == 2
-    assert read_minari(["lives-v0"], ["*_b"]).table.trainable.sum() == 6
+    assert len(rf.train(Comings, "bc", dataset="trajectories-v0", steps=10).evaluate(1).by_agent) == 2
+    assert read_minari(["trajectories-v0"], ["*_b"]).table.trainable.sum() == 6
     with pytest.raises(rf.SettingsError, match="not empty"):
-        run.record("lives-v0")
+        run.record("trajectories-v0")
 
     assert rf.train(quick(Rates, steps=32)).record("kinds", 2) == [Path("kinds/fast"), Path("kinds/slow")]
     assert minari.MinariDataset("kinds/slow/data").total_steps == 10

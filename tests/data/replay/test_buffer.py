@@ -6,14 +6,14 @@ from tests.support import runner_for, table_of
 from tests.toys import Counter
 
 
-def ring_of(capacity):
+def buffer_of(capacity):
     return ReplayBuffer(
         {"observation": np.zeros((1, 1), np.float32), "action": np.zeros((1, 1), np.int64)}, ["action"], capacity
     )
 
 
-def chunk(values, rewards, first_step=0, end=None, stream=0):
-    """One life's rows. Each action is its observation plus 10, but for the last row, on which nobody has acted."""
+def rollout(values, rewards, first_step=0, end=None, stream=0):
+    """One trajectory's rows. Each action is its observation plus 10, but for last row, on which nobody has acted."""
     count, values = len(values), np.array(values, np.float32)[:, None]
     last = np.arange(count) == (count - 1 if end else -1)
     action = (values + 10).astype(np.int64) * (np.arange(count) < count - 1)[:, None]
@@ -32,7 +32,7 @@ def sequences(**settings):
 @pytest.mark.parametrize("length", [1, 2, 3, 9])
 @pytest.mark.parametrize("num_envs", [1, 2])
 def test_each_successor_is_the_next_observation_of_its_episode_also_after_wrapping(capacity, length, num_envs):
-    runner, buffer, seen = runner_for(Counter, num_envs, truncate=True), ring_of(capacity), set()
+    runner, buffer, seen = runner_for(Counter, num_envs, truncate=True), buffer_of(capacity), set()
     for _ in range(12):
         buffer.append(runner.collect(length).tables["default"])
         rows = np.flatnonzero(buffer.trainable)
@@ -47,18 +47,18 @@ def test_each_successor_is_the_next_observation_of_its_episode_also_after_wrappi
 
 @pytest.mark.parametrize(("end", "target"), [("truncated", 4), ("terminated", 2)])
 def test_an_n_step_return_stops_with_its_episode(end, target):
-    buffer = ring_of(8)
-    buffer.append(chunk([0, 1, 2], [0, 1, 2], end=end))
-    buffer.append(chunk([50, 51], [0, 1000], stream=1))
+    buffer = buffer_of(8)
+    buffer.append(rollout([0, 1, 2], [0, 1, 2], end=end))
+    buffer.append(rollout([50, 51], [0, 1000], stream=1))
     batch = sequences(n_step=3)(buffer, np.array([0]))
     assert batch["reward"] + batch["discount"] * 8 == target
     assert batch["observation"].ravel().tolist() == [0, 2]
 
 
-def test_one_step_chunks_join_into_one_stream_whose_rows_are_stored_once():
-    buffer, rewards = ring_of(8), [0, 1, 2, 4]
+def test_one_step_rollouts_join_into_one_stream_whose_rows_are_stored_once():
+    buffer, rewards = buffer_of(8), [0, 1, 2, 4]
     for step in range(3):
-        buffer.append(chunk([step, step + 1], rewards[step : step + 2], step))
+        buffer.append(rollout([step, step + 1], rewards[step : step + 2], step))
     batch = sequences(n_step=3)(buffer, np.array([0]))
     assert batch["reward"] + batch["discount"] * 8 == 4
     assert len(buffer) == 4
@@ -66,15 +66,15 @@ def test_one_step_chunks_join_into_one_stream_whose_rows_are_stored_once():
 
 
 def test_rows_are_not_joined_across_a_gap():
-    buffer = ring_of(8)
-    buffer.append(chunk([0, 1], [0, 1]))
-    buffer.append(chunk([5, 6], [1, 1], first_step=5))
+    buffer = buffer_of(8)
+    buffer.append(rollout([0, 1], [0, 1]))
+    buffer.append(rollout([5, 6], [1, 1], first_step=5))
     assert buffer["next"][:4].tolist() == [1, -1, 3, -1]
 
 
-def test_sequence_windows_burn_in_on_the_rows_before_them():
-    buffer = ring_of(16)
-    buffer.append(chunk(range(7), range(7), end="terminated"))
+def test_sequence_sequences_burn_in_on_the_rows_before_them():
+    buffer = buffer_of(16)
+    buffer.append(rollout(range(7), range(7), end="terminated"))
     batch = sequences(n_step=2, length=3, recurrent=True, burn_in=2)(buffer, np.array([4, 1]))
     assert batch["burned"].tolist() == [[True, False]] * 2
     assert batch["burn_in/observation"][:, 0, 0].tolist() == [2, 3]
@@ -85,24 +85,24 @@ def test_sequence_windows_burn_in_on_the_rows_before_them():
     assert batch["position"].T.tolist() == [[2, 2, 2], [2, 3, 4]]
 
 
-def test_a_burn_in_that_is_longer_than_the_life_so_far_takes_what_there_is():
-    buffer = ring_of(16)
-    buffer.append(chunk(range(7), range(7)))
+def test_a_burn_in_that_is_longer_than_the_trajectory_so_far_takes_what_there_is():
+    buffer = buffer_of(16)
+    buffer.append(rollout(range(7), range(7)))
     batch = sequences(length=2, recurrent=True, burn_in=5)(buffer, np.array([3]))
     assert batch["burn_in/observation"][batch["burned"]].ravel().tolist() == [0, 1, 2]
     assert batch["observation"].ravel().tolist() == [3, 4, 5]
 
 
 def test_only_trainable_rows_are_drawn():
-    buffer = ring_of(16)
-    buffer.append(chunk([0, 1, 2], [0, 0, 0], end="terminated"))
+    buffer = buffer_of(16)
+    buffer.append(rollout([0, 1, 2], [0, 0, 0], end="terminated"))
     assert set(UniformSampler(buffer, np.random.default_rng(0)).draw(4, 50)[0].flat) == {0, 1}
 
 
 def test_rows_are_drawn_by_their_errors_and_weighted_against_that():
-    buffer = ring_of(5)
+    buffer = buffer_of(5)
     sampler = PrioritizedSampler(buffer, np.random.default_rng(0), 5, exponent=0.5)
-    sampler.admit(buffer.append(chunk([0, 1, 2], [0, 0, 0])))
+    sampler.admit(buffer.append(rollout([0, 1, 2], [0, 0, 0])))
     sampler.learned(np.array([0, 1]), np.array([[1.0, 9.0]]), np.ones((1, 2), bool))
     sampler.correction = 0.5
     rows, weights = sampler.draw(1, 1000)
@@ -110,5 +110,5 @@ def test_rows_are_drawn_by_their_errors_and_weighted_against_that():
     assert weights[0, [0, -1]] == pytest.approx([1, 3**-0.5], rel=1e-4)
 
     # The open row becomes trainable, and is as urgent as any so far.
-    sampler.admit(buffer.append(chunk([2, 3], [0, 0], first_step=2)))
+    sampler.admit(buffer.append(rollout([2, 3], [0, 0], first_step=2)))
     assert np.bincount(sampler.draw(1, 700)[0][0]).tolist() == pytest.approx([100, 300, 300], abs=1)

@@ -135,7 +135,7 @@ def test_the_state_is_the_envs_own_or_else_all_observations():
         ({"clock": np.zeros(2)}, "observation/clock has shape"),
     ],
 )
-def test_a_breach_names_env_and_agent(fault, message):
+def test_a_space_violation_names_env_and_agent(fault, message):
     class Broken(Signs):
         def observe(self):
             seen = super().observe()

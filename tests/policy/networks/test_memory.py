@@ -26,7 +26,7 @@ class One(nn.Module):
 
 
 @pytest.mark.parametrize("rollout", [5, 2, 1])
-def test_state_starts_afresh_with_each_episode_and_survives_cuts(rollout):
+def test_state_starts_afresh_with_each_episode_and_survives_rollout_boundaries(rollout):
     runner = runner_for(Counter, network={"encoder": One, "memory": Sum, "window": 2}, engine="captured")
     policy, stepwise, windowed = runner.router.players["default"].policy, [], []
     while len(stepwise) < 5:

@@ -61,7 +61,7 @@ def test_a_policy_that_draws_on_pytorchs_generator_is_not_blamed_on_the_env():
         (UsesGlobalRandomness, "self.np_random"),
     ],
 )
-def test_a_breach_is_reported_in_plain_words(env, words):
+def test_a_space_violation_is_reported_in_plain_words(env, words):
     (problem,) = report_of(env).problems
     assert words in problem
 

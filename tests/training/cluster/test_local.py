@@ -297,12 +297,12 @@ def test_what_a_callback_changes_reaches_runners_and_learners():
 
 
 def test_an_actor_that_asked_for_no_gpu_takes_none(monkeypatch):
-    from reinforge.training.cluster import remote as guests
+    from reinforge.training.cluster import remote
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     for given, expected in (([], False), ([0], True)):
-        monkeypatch.setattr(guests.ray, "get_gpu_ids", given.copy)
-        assert guests._has_gpu() == expected
+        monkeypatch.setattr(remote.ray, "get_gpu_ids", given.copy)
+        assert remote._has_gpu() == expected
 
 
 def test_with_autoscaling_a_request_beyond_the_nodes_is_waited_for_until_the_timeout():

@@ -88,6 +88,10 @@ class ActorCritic(Objective):
         self._inputs = [*policy.input_names, *policy.spec.critic_spaces, *policy.head.by_leaf]
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        """Returns the loss and its metrics.
+
+        The minibatch has the policy's inputs, the actions, `valid`, `log_prob`, `value`, `target` and `advantage`.
+        """
         raise NotImplementedError
 
     def _value_of(self, sequences: Tensors, features: Tensor | None = None) -> Tensor:

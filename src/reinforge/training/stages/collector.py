@@ -73,7 +73,12 @@ class Collector:
     """Acts with the policy objects that it is given, so it sees each update without copying weights."""
 
     def __init__(
-        self, config: CollectorConfig, policies: Mapping[str, Policy], env: Adapter, seed: int, first_stream: int = 0
+        self,
+        config: CollectorConfig,
+        policies: Mapping[str, Policy],
+        env: Adapter,
+        seed: int,
+        first_trajectory: int = 0,
     ) -> None:
         self._learning: dict[str, PolicyRunner] = {}
         for name, algorithm in config.algorithms.items():
@@ -96,7 +101,7 @@ class Collector:
             trained, sides = {name: policies[name] for name in self._learning}, Sides(env.agents)
             matches_seed = derive_seed(seed, "matches")
             self._matchmaker = Matchmaker(players, name_of, trained, frozen_player, settings, sides, matches_seed)
-        self.runner = Runner(env, self._matchmaker or PolicyRouter(players, name_of), first_stream)
+        self.runner = Runner(env, self._matchmaker or PolicyRouter(players, name_of), first_trajectory)
 
     def collect(self, request: CollectRequest) -> CollectResult:
         look_for_changes()
