@@ -263,3 +263,18 @@ step(numpy.array(0.1)), step(numpy.array(0.1))
 assert not {"sympy", "torch._dynamo"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_repeated_function_takes_every_step_and_reports_a_bad_index():
+    table, index = torch.zeros(100), torch.zeros(1, dtype=torch.int64)
+
+    def mark():
+        table.index_put_((index,), table[index] + 1)
+        index.add_(1)
+        return []
+
+    function = CapturedFunction(mark, name="test", engine="captured")
+    function.repeat(90)
+    assert table.tolist() == [1] * 90 + [0] * 10
+    with pytest.raises(IndexError, match="out of"):
+        function.repeat(20)

@@ -131,9 +131,26 @@ class CapturedFunction:
             capture.countdown -= 1
             return capture.tape.run(arrays) if capture.countdown > 0 else self._check(capture, arrays)
         except IndexOutOfRange:
-            raise IndexError(
-                f"{self.name}: an index is out of range. `engine: eager` shows which operation it was given to."
-            ) from None
+            raise self._index_error() from None
+
+    def _index_error(self) -> IndexError:
+        return IndexError(
+            f"{self.name}: an index is out of range. `engine: eager` shows which operation it was given to."
+        )
+
+    def repeat(self, times: int) -> None:
+        """Calls a function without inputs or outputs this many times, and leaves the tape only for checks."""
+        while times:
+            self()
+            capture = self._captures.get(())
+            unchecked = min(times - 1, capture.countdown - 1) if capture else 0
+            if capture and unchecked > 0:
+                capture.countdown -= unchecked
+                try:
+                    capture.tape.repeat(unchecked)
+                except IndexOutOfRange:
+                    raise self._index_error() from None
+            times -= 1 + max(unchecked, 0)
 
     def on_device(self, *inputs: NDArray[Any] | Tensor) -> Sequence[Tensor]:
         """Takes arrays or tensors, and leaves the results on the device, so that nothing waits for a GPU."""

@@ -61,27 +61,25 @@ class EagerRun(TorchDispatchMode):
             if tensor.untyped_storage()._cdata not in self._own:
                 self.changed.append((tensor.detach(), tensor.detach().clone()))
         result = func(*args, **kwargs)
-        self.fallback_reason = self.fallback_reason or self._fallback_reason(
-            func, [it for it in flat if isinstance(it, Tensor)], result
-        )
+        self.fallback_reason = self.fallback_reason or self._fallback_reason(func, args, flat, result)
         for tensor in torch.utils._pytree.tree_leaves(result):
             is_dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
             if is_dense and (key := tensor.untyped_storage()._cdata) not in given:
                 self._own[key] = tensor
         return result
 
-    def _fallback_reason(self, func: Any, given: list[Tensor], result: Any) -> str | None:
+    def _fallback_reason(self, func: Any, args: Any, flat: list[Any], result: Any) -> str | None:
         """Returns why this operation cannot be part of a CUDA graph, or None.
 
         A failed capture can leave CUDA unusable, so anything that would wait for the GPU must be found beforehand.
         """
-        tensors = [*given, result] if isinstance(result, Tensor) else given
+        tensors = [it for it in (*flat, result) if isinstance(it, Tensor)]
         if not any(it.device.type == self._device.type for it in tensors):
             return None
         if torch.Tag.data_dependent_output in func.tags:
             return READS_VALUES
         is_indexing = func in (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
-        if is_indexing and any(it.dtype in (torch.bool, torch.uint8) for it in given[1:]):
+        if is_indexing and any(it is not None and it.dtype in (torch.bool, torch.uint8) for it in args[1]):
             return "it indexes with a boolean mask. `torch.where` can be captured"
         if torch.Tag.dynamic_output_shape in func.tags and not is_indexing:
             return f"the shape of the result of {func} depends on the data"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from reinforge.capture.encoding import encode
-from reinforge.capture.kernels.library import program_runner
+from reinforge.capture.kernels.library import program_repeater, program_runner
 from reinforge.capture.operands import Call, Instruction, Operand, map_operands
 from reinforge.core.errors import CaptureError
 
@@ -32,6 +32,11 @@ class Program:
         if self._failed[0]:
             self._failed[0] = 0
             raise IndexOutOfRange
+
+    def repeat(self, times: int) -> None:
+        # After a failure, the native loop skips every instruction, so the last run still reports it.
+        program_repeater()(ctypes.c_void_p(self._words.ctypes.data), times - 1)
+        self.run()
 
 
 class TorchCall:

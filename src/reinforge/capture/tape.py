@@ -116,6 +116,15 @@ class Tape:
         self._run()
         return tuple(map(np.ndarray.copy, self._outputs))
 
+    def repeat(self, times: int) -> None:
+        """Runs a tape without inputs several times. The loop is native unless the tape needs threads or PyTorch."""
+        segments = [segment for plan in self.plans for segment in plan.segments]
+        if len(segments) == 1 and isinstance(segments[0], Program):
+            segments[0].repeat(times)
+        else:
+            for _ in range(times):
+                self._run()
+
 
 class ThreadPlan:
     """One way to spread a tape's entries over threads. All plans give bit-identical results."""

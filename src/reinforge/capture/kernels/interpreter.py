@@ -28,6 +28,11 @@ def define(module: Any) -> None:
         (program,) = code.arguments
         code.call("run_instructions", program + 8, program)
 
+    with Function(module, "repeat_program", [POINTER, INT64]) as code:
+        program, times = code.arguments
+        with code.loop(times):
+            code.call("run_instructions", program + 8, program)
+
     _define_run_thread(module)
     _define_synchronisation(module)
     if has("clflushopt"):

@@ -34,6 +34,12 @@ def program_runner() -> Callable[[ctypes.c_void_p], None]:
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address_of("run_program"))
 
 
+@cache
+def program_repeater() -> Callable[[ctypes.c_void_p, int], None]:
+    """Returns the function that runs the program at an address a number of times."""
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address_of("repeat_program"))
+
+
 def write_module() -> Any:
     module = ir.Module("kernels")
     for family in (interpreter, maps, reductions, indexing, matmul, stateful):
