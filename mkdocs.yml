@@ -30,6 +30,7 @@ nav:
   - Guides:
       - environments.md
       - ecosystem.md
+      - tensor-envs.md
       - policies.md
       - multi-agent.md
       - offline.md

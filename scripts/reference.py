@@ -23,6 +23,7 @@ PUBLIC = {name: getattr(rf, name) for name in sorted(rf.__all__)}
 # The public members of each public class. All others are internal, whether or not they start with an underscore.
 MEMBERS = {
     "Run": "path experiment metrics policy make_env evaluate record",
+    "TensorEnv": "observation_space action_space max_steps initial_state transition observe",
     "Trainer": "resume experiment steps policies run_dir iterate train save close log stop set_env",
     "Evaluation": "returns lengths mean_return std_return mean_length by_agent versus info score",
     "Policy": "actor",

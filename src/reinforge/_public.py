@@ -33,6 +33,7 @@ from reinforge.core.errors import (
 from reinforge.core.parts import register
 from reinforge.core.schedules import Schedule
 from reinforge.core.spaces import Simplex
+from reinforge.envs.tensor.env import TensorEnv
 from reinforge.learner import Objective
 from reinforge.policy import Actor, Network, Policy
 from reinforge.policy.connectors import Connector
@@ -88,6 +89,7 @@ __all__ = [
     "Schedule",
     "SettingsError",
     "Simplex",
+    "TensorEnv",
     "Trainer",
     "TrainingError",
     "export",

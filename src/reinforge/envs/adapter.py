@@ -95,6 +95,8 @@ class Adapter(ABC):
     """The agent group of each agent that is known in advance."""
     sets_num_envs = False
     """Whether the adapter was made from a vector env, which chooses the number of envs itself."""
+    steps_itself = False
+    """Whether the env steps its whole batch at once, so that workers cannot split it."""
     max_steps: int | None = None
     """The step at which the adapter truncates episodes, if it does."""
 

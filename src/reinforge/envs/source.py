@@ -1,6 +1,7 @@
 """Turns the `env` setting into envs, and chooses the adapter for them."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -63,8 +64,12 @@ class EnvSource:
         return Constructor(self._factory, self._name).takes(argument)
 
     def make(self, env_index: int = 0) -> Any:
+        if "render_mode" in self.arguments and _is_tensor_env(self._factory) and not self.takes("render_mode"):
+            raise SettingsError(f"env: {self._name} is a TensorEnv, which draws no pictures")
         env = Constructor(self._factory, self._name)(self.arguments, self.first_index + env_index)
         try:
+            if self.wrappers and _is_tensor_env(env):
+                raise SettingsError("wrappers: do not apply to a TensorEnv. Subclass it, or use `connectors`.")
             for wrapper in self.wrappers:
                 env = wrapper.apply(env, self.first_index + env_index)
         except ReinforgeError:
@@ -95,12 +100,17 @@ class EnvSource:
         `made` starts with the first env. The others are appended to it, so that the caller can close them on failure.
         """
         first, first_seed = made[0], derive_seed(seed, first_env)
-        game = None if isinstance(first, VectorEnv) else self._game_class(first, first_seed)
+        game = None if isinstance(first, VectorEnv) or _is_tensor_env(first) else self._game_class(first, first_seed)
         if self.with_state and game is None:
             raise SettingsError(
                 f"algorithm: a central critic or a mixer needs several agents, but {self._name} has one. "
                 "For inputs that only its critic sees, there is network.critic_keys."
             )
+        if _is_tensor_env(first):
+            from reinforge.envs.tensor.adapter import TensorEnvs
+
+            self._prepare(made, set_attributes)
+            return TensorEnvs(first, num_envs, first_seed, first_env, self.max_steps)
         if taken_apart := type(first) is SyncVectorEnv:
             # Stepping the inner envs directly lets them resume exactly, and keeps a reused array from overwriting a
             # final observation.
@@ -152,6 +162,12 @@ class EnvSource:
                     assign(env, {name: value})
         if self.observer:
             made[0] = self.observer(made[0])
+
+
+def _is_tensor_env(env: Any) -> bool:
+    """Workers start without PyTorch, so the class is not imported here. If nobody has, no env can derive from it."""
+    module = sys.modules.get("reinforge.envs.tensor.env")
+    return module is not None and issubclass(env if isinstance(env, type) else type(env), module.TensorEnv)
 
 
 def _close(env: Any) -> None:

@@ -93,7 +93,7 @@ class PolicyRunner(Player):
         self._initial_attributes, self._unsaved = attributes_of(exploration), UnsavedState(exploration)
         self._version = 0
         self._noise = Noise(seed).to(policy.device)
-        self._acting = acting = Acting(policy, exploration, self._noise, learning.num_envs if learning else None)
+        self.acting = acting = Acting(policy, exploration, self._noise, learning.num_envs if learning else None)
         self._act = CapturedDictFunction(acting, "acting", engine, policy.device, lambda: (policy, exploration))
         self._observe = CapturedDictFunction(
             acting.observe, "connectors", engine, policy.device, lambda: [policy.connectors]
@@ -101,7 +101,8 @@ class PolicyRunner(Player):
         self._masks = MaskReader(policy.spec.agent) if policy.spec.agent.mask else None
         self._observes = policy.connectors.observes
         self._initial = {name: value.numpy(force=True) for name, value in acting.initial_state.items()}
-        self._state = {name: value[None].copy() for name, value in self._initial.items()}
+        self.state = {name: value[None].copy() for name, value in self._initial.items()}
+        """Each agent's memory, and the state of its connectors and exploration, by slot."""
         self._env_actions = [f"env/{name}" for name in policy.head.by_leaf]
 
         memories = list(policy.initial_memory(critic=True))
@@ -111,10 +112,11 @@ class PolicyRunner(Player):
             *memories,
             *(learning.extras if learning else ()),
         ]
-        self._unstored = [name for name in self._state if name not in memories]
+        self._unstored = [name for name in self.state if name not in memories]
         self._builder = RolloutBuilder(self._stored, learning.gamma) if learning else None
         example = acting.example() if learning else {}
         self._blanks = {name: np.zeros_like(value.numpy(force=True)) for name, value in example.items()}
+        self.recorded_columns = [*self._stored, *self._blanks]
 
     @property
     def engine(self) -> str:
@@ -127,28 +129,33 @@ class PolicyRunner(Player):
 
     def join(self, slots: list[int]) -> None:
         for name, initial in self._initial.items():
-            if (needed := max(slots) + 1) > len(self._state[name]):
-                self._state[name] = np.resize(self._state[name], (power_of_two(needed), *initial.shape))
-            self._state[name][slots] = initial
+            if (needed := max(slots) + 1) > len(self.state[name]):
+                self.state[name] = np.resize(self.state[name], (power_of_two(needed), *initial.shape))
+            self.state[name][slots] = initial
 
     def _inputs(self, agents: AgentBatch, columns: Arrays) -> Arrays:
-        inputs = {name: columns[name] for name in self._acting.input_names}
+        inputs = {name: columns[name] for name in self.acting.input_names}
         if "reward" in inputs:
             inputs["reward"] = inputs["reward"].astype(np.float32)
-        for name, values in self._state.items():
-            inputs[name] = values.take(agents.slot, axis=0)
+        for name, values in self.state.items():
+            inputs[name] = columns[name] if name in columns else values.take(agents.slot, axis=0)
         return inputs
 
     def act(self, agents: AgentBatch, columns: Arrays) -> list[Array]:
         inputs = self._inputs(agents, columns)
         outputs = _padded(self._act, inputs | {"world": agents.identity[:, 1]}, agents)
-        for name, values in self._state.items():
+        for name, values in self.state.items():
             values[agents.slot] = outputs.pop(f"next/{name}")
         if self._builder is not None:
             for name in self._unstored:
                 del inputs[name]
             self._builder.acted.append({"identity": agents.identity, **columns, **inputs, **outputs})
         return [outputs[name] for name in self._env_actions]
+
+    def record(self, rows: Arrays) -> None:
+        """Adds rows to the rollout on which `acting` was called elsewhere."""
+        assert self._builder is not None
+        self._builder.acted.append(rows)
 
     def _unacted(self, agents: AgentBatch, columns: Arrays) -> Arrays:
         inputs = self._inputs(agents, columns)
@@ -172,7 +179,7 @@ class PolicyRunner(Player):
             "noise": self._noise.state_dict(),
             "exploration": self._exploration.state_dict(),
             "attributes": changed_attributes(self._exploration, self._initial_attributes),
-            "agents": self._state,
+            "agents": self.state,
             "recorder": self._builder and self._builder.state_dict(),
         }
 
@@ -180,6 +187,6 @@ class PolicyRunner(Player):
         self._noise.load_state_dict(state["noise"])
         self._exploration.load_state_dict(state["exploration"])
         set_attributes(self._exploration, state.get("attributes", {}))
-        self._state = {name: state["agents"][name].copy() for name in self._state}
+        self.state = {name: state["agents"][name].copy() for name in self.state}
         if self._builder is not None:
             self._builder.load_state_dict(state["recorder"])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reinforge.capture.named import power_of_two
+from reinforge.capture.named import engine_of, power_of_two
 from reinforge.core.errors import EnvError
 from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
@@ -87,6 +87,10 @@ class Runner:
         self._episodes: list[Episode] = []
         self._ready: Sequence[Rows | None] = ()
         self._receive(env.start())
+
+    @property
+    def engine(self) -> str:
+        return engine_of(self._player_list)
 
     def collect(self, length: int) -> Rollout:
         """Steps every env `length` times."""

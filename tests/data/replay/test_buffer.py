@@ -13,7 +13,7 @@ def buffer_of(capacity):
 
 
 def rollout(values, rewards, first_step=0, end=None, stream=0):
-    """One trajectory's rows. Each action is its observation plus 10, but for last row, on which nobody has acted."""
+    """One trajectory's rows. Each action is its observation plus 10, but for the last row, which has no action."""
     count, values = len(values), np.array(values, np.float32)[:, None]
     last = np.arange(count) == (count - 1 if end else -1)
     action = (values + 10).astype(np.int64) * (np.arange(count) < count - 1)[:, None]

@@ -35,6 +35,7 @@ from tests.support import (
     transitions,
     watch_tables,
 )
+from tests.tensor_toys import Count
 from tests.toys import Flaky, Patience, Port, SharedCue
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
@@ -315,3 +316,11 @@ def test_with_autoscaling_a_request_beyond_the_nodes_is_waited_for_until_the_tim
 def test_each_preset_for_a_cluster_starts_training(name):
     with rf.Trainer(rf.preset(name)) as trainer:
         assert np.isfinite(trainer.iterate()["loss"])
+
+
+def test_each_runner_captures_its_own_batch_of_a_tensor_env():
+    with rf.Trainer(quick(Count, num_envs=4, cluster={"runners": 2})) as trainer:
+        tables = watch_tables(trainer)
+        metrics = trainer.iterate()
+    assert (metrics["engine"], metrics["episode_return"], metrics["episodes"]) == ("captured", 6, 20)
+    assert len(set(tables[0]["stream"])) == 24 and set(tables[0]["world"]) == {0, 1, 2, 3}

@@ -142,7 +142,7 @@ def serve(socket: int, memory: int, lifeline: int, stacks: int) -> None:
         try:
             if method == "open":
                 env = _open(*arguments)
-                result = env.groups, env.agents, env.sets_num_envs, env.start()
+                result = env.groups, env.agents, env.sets_num_envs or env.steps_itself, env.start()
             elif method in ("close", "exit"):
                 closing, env = env, None
                 result = closing and closing.close()

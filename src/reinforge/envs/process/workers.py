@@ -56,7 +56,9 @@ class WorkerEnvs(Adapter):
             opened = self._opened()
             groups, self.agents, is_vector, _ = opened[0]
             if is_vector:
-                raise NeedsThisProcess("workers: the env is a vector env, which steps itself. Give a single env.")
+                raise NeedsThisProcess(
+                    "workers: the env is a vector env or a TensorEnv, which steps its whole batch. Leave workers out."
+                )
         except BaseException:
             self.close(gently=False)
             raise

@@ -6,16 +6,17 @@ from typing import Any
 
 from reinforge.algorithms import Algorithm
 from reinforge.capture import Engine, look_for_changes
-from reinforge.capture.named import engine_of
 from reinforge.core.seeding import derive_seed
 from reinforge.data.table import Table
 from reinforge.envs import Adapter, Episode
+from reinforge.envs.tensor.adapter import TensorEnvs
 from reinforge.multiagent.matchmaker import Matchmaker
 from reinforge.multiagent.players import fixed_player, unlearned_players
 from reinforge.multiagent.policy_map import PolicyMap, Sides
 from reinforge.multiagent.pool import Result, SelfPlay, Weights
 from reinforge.policy import Policy
 from reinforge.runner import PolicyRouter, PolicyRunner, RolloutSettings, Runner
+from reinforge.runner.tensor_runner import TensorRunner
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,11 @@ class Collector:
             trained, sides = {name: policies[name] for name in self._learning}, Sides(env.agents)
             matches_seed = derive_seed(seed, "matches")
             self._matchmaker = Matchmaker(players, name_of, trained, frozen_player, settings, sides, matches_seed)
-        self.runner = Runner(env, self._matchmaker or PolicyRouter(players, name_of), first_trajectory)
+        router = self._matchmaker or PolicyRouter(players, name_of)
+        if isinstance(env, TensorEnvs):
+            self.runner: Runner = TensorRunner(env, router, config.engine, first_trajectory)
+        else:
+            self.runner = Runner(env, router, first_trajectory)
 
     def collect(self, request: CollectRequest) -> CollectResult:
         look_for_changes()
@@ -115,7 +120,7 @@ class Collector:
             self._matchmaker.offer(request.chances, request.snapshots)
             self._matchmaker.results = results
         rollout = self.runner.collect(self._rollout_length)
-        metrics["engine"] = engine_of(self.runner.router.players.values())
+        metrics["engine"] = self.runner.engine
         return CollectResult(rollout.tables, rollout.episodes, rollout.steps, metrics, results)
 
     def configure(self, attributes: Mapping[str, Any]) -> None:

@@ -1,0 +1,125 @@
+"""Collects from a `TensorEnv` with the env and the policy in one captured function."""
+
+import numpy as np
+import torch
+
+from reinforge.capture import CapturedFunction, Engine, default_device
+from reinforge.capture.graphs import EagerRun
+from reinforge.capture.named import Tensors, engine_of
+from reinforge.core.spaces import Array, Arrays
+from reinforge.envs.adapter import ONLY_AGENT
+from reinforge.envs.tensor.adapter import TensorEnvs, where_rows
+from reinforge.runner.policy_runner import AgentBatch, PolicyRunner, padding_for
+from reinforge.runner.runner import ENV, EPISODE, PLAYER, TRAJECTORY, PolicyRouter, Rollout, Runner
+
+_SEEN, _ACTED, _OUTCOME, _NEXT = "seen/", "acted/", "outcome/", "next/"
+
+
+def _under(prefix: str, columns: Arrays) -> Arrays:
+    return {name.removeprefix(prefix): it for name, it in columns.items() if name.startswith(prefix)}
+
+
+class TensorRunner(Runner):
+    """Gives the same rollouts as `Runner`, but repeats one captured step natively, with no Python in between.
+
+    Each step acts, advances the envs, and writes its rows into tensors [steps, envs]. Trajectories and episodes are
+    then worked out for the whole rollout at once.
+    """
+
+    env: TensorEnvs
+
+    def __init__(self, env: TensorEnvs, router: PolicyRouter, engine: Engine, first_trajectory: int = 0) -> None:
+        super().__init__(env, router, first_trajectory)
+        ((self._name, player),) = router.players.items()
+        assert isinstance(player, PolicyRunner)
+        self._player, self._device = player, player.policy.device
+        env.to(self._device)
+        self._initial = {name: it.to(self._device) for name, it in player.acting.initial_state.items()}
+        self._state = {name: it.new_zeros((env.num_envs, *it.shape)) for name, it in self._initial.items()}
+        self._env_indices = torch.tensor(self._slots[:, ENV], device=self._device)
+        self._time = torch.zeros(1, dtype=torch.int64, device=self._device)
+        self._history: Tensors = {}
+        self._length, self._revision = 0, env.revision
+        watched = player.policy, player.acting.exploration, env.env
+        self._function = CapturedFunction(
+            self._act_and_step, name="acting in the env", engine=engine, device=self._device, reads=lambda: watched
+        )
+
+    @property
+    def engine(self) -> str:
+        return engine_of([self._function, self._player])
+
+    @torch.no_grad()
+    def _act_and_step(self) -> list[torch.Tensor]:
+        with default_device(self._device):
+            inputs = self.env.ready | self._state | {"world": self._env_indices}
+            outputs = self._player.acting(inputs)
+            acted = self._state | outputs
+            self._write(_SEEN, self.env.ready)
+            self._write(_ACTED, {name: acted[name] for name in self._player.recorded_columns if name in acted})
+            outcome = self.env.advance([outputs[f"env/{name}"] for name in self._player.policy.head.by_leaf])
+            self._write(_OUTCOME, outcome)
+            # A final row needs the state after the episode's last action, which the reset below overwrites.
+            following = {name: outputs[_NEXT + name] for name in self._state}
+            self._write(_NEXT, following)
+            following = {name: where_rows(outcome["done"], self._initial[name], it) for name, it in following.items()}
+            for name, values in following.items():
+                self._state[name].copy_(values)
+            # Capturing a CUDA graph runs a few more steps and then undoes them, so the index must stay in range.
+            self._time.copy_(torch.where(self._time + 1 < self._length, self._time + 1, 0))
+        return []
+
+    def _write(self, prefix: str, columns: Tensors) -> None:
+        for name, values in columns.items():
+            if prefix + name not in self._history:
+                self._history[prefix + name] = values.new_zeros((self._length, *values.shape))
+            self._history[prefix + name].index_put_((self._time,), values)
+
+    def _allocate(self, length: int) -> None:
+        """Makes the tensors for a rollout. One eager step shows their shapes, and is then undone."""
+        self._length, self._revision, self._history = length, self.env.revision, {}
+        self._function.forget()
+        EagerRun(self._act_and_step, [], self._device).undo()
+
+    def _run(self, length: int) -> Arrays:
+        """Takes the steps, and returns all that they wrote, in order of step and then env."""
+        if (length, self.env.revision) != (self._length, self._revision):
+            self._allocate(length)
+        for name, values in self._state.items():
+            values.copy_(torch.from_numpy(self._player.state[name][: len(values)]))
+        self._function.repeat(length)
+        for name, values in self._state.items():
+            self._player.state[name][: len(values)] = values.numpy(force=True)
+        return {name: it.flatten(0, 1).numpy(force=True) for name, it in self._history.items()}
+
+    def _identities(self, done: Array) -> Array:
+        """Returns the identity of each step's row, and numbers the trajectories that began as `Runner` would."""
+        count = self.env.num_envs
+        begun = np.where(done, self._next_trajectory + done.cumsum() - 1, -1).reshape(-1, count)
+        streams = np.maximum.accumulate(np.concatenate([self._slots[None, :, TRAJECTORY], begun]))
+        identity = np.tile(self._slots[:, :PLAYER], (len(begun), 1))
+        # With one agent, an episode's id is that of its trajectory.
+        identity[:, TRAJECTORY] = identity[:, EPISODE] = streams[:-1].ravel()
+        self._slots[:, TRAJECTORY] = self._slots[:, EPISODE] = streams[-1]
+        self._next_trajectory += int(done.sum())
+        self._in_progress = {
+            index: (game, {ONLY_AGENT: self._name}) for index, game in self._slots[:, [ENV, EPISODE]].tolist()
+        }
+        return identity
+
+    def collect(self, length: int) -> Rollout:
+        first_step, written = self.env.clock, self._run(length)
+        seen, outcomes = _under(_SEEN, written), _under(_OUTCOME, written)
+        self.env.check(seen, first_step)
+        ended, final, episodes = self.env.settle(outcomes)
+        identity = self._identities(outcomes["done"])
+        self._player.record({"identity": identity} | seen | _under(_ACTED, written))
+        if len(ended):
+            agents = AgentBatch(
+                ended % self.env.num_envs, identity[ended], padding_for(len(ended), length * self.env.num_envs)
+            )
+            self._player.finish(agents, final | {name: it[ended] for name, it in _under(_NEXT, written).items()})
+        for episode, game in zip(episodes, identity[ended, EPISODE].tolist(), strict=True):
+            episode.game, episode.policies = game, {ONLY_AGENT: self._name}
+        self._ready = [self.env.ready_rows()]
+        return Rollout(self._flush(), episodes, len(identity))
