@@ -39,6 +39,8 @@ def main():
     blas = best_rate(lambda: 2 * (square @ square).size * len(square), 30)
     print(f"BLAS: {blas / 1e9:.0f} GFLOP/s\n\n| Workload | Env, µs | MFLOP | Limit, steps/s |\n|---|---|---|---|")
     for name, work in WORKLOADS.items():
+        if work.tensor_env:
+            continue
         env, flops = 1 / best_rate(env_alone(work, None), 5), flops_per_step(work)
         print(f"| {name} | {env * 1e6:.1f} | {flops / 1e6:.2f} | {1 / (env + flops / blas):,.0f} |", flush=True)
 

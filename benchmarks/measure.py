@@ -72,7 +72,7 @@ def experiment_for(work, **settings):
         algorithm |= {"steps_per_update": work.steps_per_update, "warmup_steps": 300, "replay_capacity": 100_000}
     if work.algorithm == "dqn":
         algorithm |= {"exploration": {"name": "epsilon_greedy", "epsilon": 0.05}, "double": False}
-    env = partial(native_vector, work) if is_native(work) else work.env
+    env = work.tensor_env or (partial(native_vector, work) if is_native(work) else work.env)
     network = {"hidden": work.hidden} | ({"memory": "lstm", "memory_size": work.lstm} if work.lstm else {})
     return rf.Experiment(
         env=env, algorithm=algorithm, network=network, num_envs=work.envs, steps=10**8, device="cpu", **settings

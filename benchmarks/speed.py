@@ -57,9 +57,10 @@ def compare(options, workload):
     rounds = [[measure(options, workload, side, options.seconds) for side in sides] for _ in range(options.rounds)]
     ratios = [ours / theirs for ours, theirs in rounds]
     ours, theirs = (median(speeds) for speeds in zip(*rounds, strict=True))
-    alone = measure(options, workload, ["env"], options.seconds / 5)
+    # A tensor env is captured together with the policy, so it has no speed of its own.
+    alone = "" if WORKLOADS[workload].tensor_env else f"{measure(options, workload, ['env'], options.seconds / 5):,.0f}"
     return (
-        f"| {workload} | {ours:,.0f} | {' '.join(sides[1])} | {theirs:,.0f} | {alone:,.0f} "
+        f"| {workload} | {ours:,.0f} | {' '.join(sides[1])} | {theirs:,.0f} | {alone} "
         f"| {median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f}) |"
     )
 

@@ -1,6 +1,6 @@
 """The reference workloads. The project and its peers read the same sizes from here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class Workload:
     peers: tuple[str, ...] = ("sb3", "sbx", "rllib")
     fastest: str = "sbx"
     """The peer and setting that won the last trial."""
+    tensor_env: str = ""
+    """What Reinforge steps in place of `env`, where the peer also has the env compiled."""
 
     @property
     def atari(self) -> bool:
@@ -48,4 +50,10 @@ WORKLOADS = {
     "ppo-pong": Workload(
         "ppo", "ALE/Pong-v5", 8, 256, rollout=128, epochs=4, peers=("sb3",), fastest="sb3 --threads=2"
     ),
+}
+WORKLOADS |= {
+    name: replace(
+        WORKLOADS[sizes], tensor_env="reinforge.presets.tensor_envs:CartPole", peers=("rejax",), fastest="rejax"
+    )
+    for name, sizes in (("ppo-tensor", "ppo-cartpole"), ("ppo-tensor-wide", "ppo-wide"))
 }
