@@ -53,14 +53,15 @@ class Noise(nn.Module):
         super().__init__()
         self.register_buffer("state", torch.tensor([seed, 0], dtype=torch.int64))
 
-    def uniform(self, shape: Sequence[int]) -> Tensor:
+    def uniform(self, shape: int | Sequence[int]) -> Tensor:
         """Returns numbers strictly between 0 and 1, so that their logarithms are finite."""
         return self._sample(shape, "uniform")
 
-    def normal(self, shape: Sequence[int]) -> Tensor:
+    def normal(self, shape: int | Sequence[int]) -> Tensor:
         return self._sample(shape, "normal")
 
-    def _sample(self, shape: Sequence[int], distribution: str) -> Tensor:
+    def _sample(self, shape: int | Sequence[int], distribution: str) -> Tensor:
+        shape = (shape,) if isinstance(shape, int) else shape
         if not self.state.is_cpu:
             return _draw_with_torch(self.state, shape, distribution)
         values: Tensor = torch.ops.reinforge.noise(self.state, shape, distribution)

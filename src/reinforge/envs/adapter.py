@@ -155,7 +155,7 @@ def another_copy(error: Exception) -> EnvError:
 def set_attributes(env: Any, attributes: Mapping[str, Any]) -> None:
     """Sets each attribute on the innermost layer of the env that has it, since wrappers may forward only reads."""
     layers = [env]
-    while (inner := vars(layers[-1]).get("env", vars(layers[-1]).get("aec_env"))) is not None:
+    while hasattr(inner := vars(layers[-1]).get("env", vars(layers[-1]).get("aec_env")), "step"):
         layers.append(inner)
     for name, value in attributes.items():
         if (owner := next((it for it in reversed(layers) if hasattr(it, name)), None)) is None:

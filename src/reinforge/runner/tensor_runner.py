@@ -6,9 +6,11 @@ import torch
 from reinforge.capture import CapturedFunction, Engine, default_device
 from reinforge.capture.graphs import EagerRun
 from reinforge.capture.named import Tensors, engine_of
+from reinforge.core.contract import SpaceViolation
 from reinforge.core.spaces import Array, Arrays
 from reinforge.envs.adapter import ONLY_AGENT
 from reinforge.envs.tensor.adapter import TensorEnvs, where_rows
+from reinforge.envs.tensor.checks import attribute_checksums
 from reinforge.runner.policy_runner import AgentBatch, PolicyRunner, padding_for
 from reinforge.runner.runner import ENV, EPISODE, PLAYER, TRAJECTORY, PolicyRouter, Rollout, Runner
 
@@ -37,7 +39,7 @@ class TensorRunner(Runner):
         self._initial = {name: it.to(self._device) for name, it in player.acting.initial_state.items()}
         self._state = {name: it.new_zeros((env.num_envs, *it.shape)) for name, it in self._initial.items()}
         self._env_indices = torch.tensor(self._slots[:, ENV], device=self._device)
-        self._time = torch.zeros(1, dtype=torch.int64, device=self._device)
+        self._time = env.rollout_step
         self._history: Tensors = {}
         self._length, self._revision = 0, env.revision
         watched = player.policy, player.acting.exploration, env.env
@@ -77,9 +79,25 @@ class TensorRunner(Runner):
 
     def _allocate(self, length: int) -> None:
         """Makes the tensors for a rollout. One eager step shows their shapes, and is then undone."""
+        is_first = not self._length
         self._length, self._revision, self._history = length, self.env.revision, {}
         self._function.forget()
         EagerRun(self._act_and_step, [], self._device).undo()
+        if is_first:
+            self._refuse_hidden_state()
+
+    def _refuse_hidden_state(self) -> None:
+        """Raises if a step changes an attribute of the env. This is a second step: the first may fill a cache."""
+        before = attribute_checksums(self.env.env)
+        step = EagerRun(self._act_and_step, [], self._device)
+        changed = [name for name, it in attribute_checksums(self.env.env).items() if it != before.get(name)]
+        step.undo()
+        if changed:
+            cause = (
+                f"a step changes the attribute '{changed[0]}', which is neither reset with an episode nor saved. Keep "
+                "what changes in the state, take random numbers from `noise`, and call eval() on modules"
+            )
+            raise self.env.failure(SpaceViolation(cause))
 
     def _run(self, length: int) -> Arrays:
         """Takes the steps, and returns all that they wrote, in order of step and then env."""
@@ -87,7 +105,10 @@ class TensorRunner(Runner):
             self._allocate(length)
         for name, values in self._state.items():
             values.copy_(torch.from_numpy(self._player.state[name][: len(values)]))
-        self._function.repeat(length)
+        try:
+            self._function.repeat(length)
+        except IndexError as error:
+            raise self.env.failure(error) from error
         for name, values in self._state.items():
             self._player.state[name][: len(values)] = values.numpy(force=True)
         return {name: it.flatten(0, 1).numpy(force=True) for name, it in self._history.items()}
@@ -108,9 +129,9 @@ class TensorRunner(Runner):
         return identity
 
     def collect(self, length: int) -> Rollout:
-        first_step, written = self.env.clock, self._run(length)
+        written = self._run(length)
         seen, outcomes = _under(_SEEN, written), _under(_OUTCOME, written)
-        self.env.check(seen, first_step)
+        self.env.check(seen, outcomes)
         ended, final, episodes = self.env.settle(outcomes)
         identity = self._identities(outcomes["done"])
         self._player.record({"identity": identity} | seen | _under(_ACTED, written))

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 
 import reinforge as rf
 from reinforge.capture.segments import Program
@@ -125,6 +126,10 @@ def returning(change):
     return faulty(transition=lambda self, *given: change(*Count.transition(self, *given)))
 
 
+def nan_reward_at_1(state, reward, over):
+    return state, torch.where(reward == 1, torch.nan, reward), over
+
+
 def only_in_env_1(values, count):
     return torch.where((count == 2) & (torch.arange(len(count)) == 1), torch.nan, values)
 
@@ -157,11 +162,71 @@ def only_in_env_1(values, count):
         ),
         (returning(lambda *_: 1 / 0), "ZeroDivisionError"),
         (faulty(initial_state=lambda self, count, noise: torch.zeros(count)), "should return the state as a dict"),
+        (faulty(initial_state=lambda self, count, noise: {0: torch.zeros(count)}), "Use strings as keys"),
+        (
+            faulty(observation_space=Box(0, 255, (1,), np.uint8), observe=lambda self, it: it["count"].long() + 300),
+            "observation has the dtype torch.int64, but its space declares uint8",
+        ),
+        (
+            faulty(
+                transition=lambda self, *given: nan_reward_at_1(*Count.transition(self, *given)),
+                observe=lambda self, it: only_in_env_1(it["count"], it["count"]),
+            ),
+            "env 0, step 1: reward is nan",
+        ),
     ],
 )
 def test_a_fault_is_named(env, message):
     with pytest.raises(rf.EnvError, match=message):
         rf.train(quick(env, engine="eager"))
+
+
+@pytest.mark.parametrize(
+    ("held", "change"),
+    [
+        (0, lambda env: setattr(env, "held", env.held + 1)),
+        (torch.zeros(()), lambda env: env.held.add_(0)),
+        (None, lambda env: setattr(env, "held", torch.ones(2))),
+        (torch.Generator(), lambda env: torch.rand(2, generator=env.held)),
+        (np.random.default_rng(0), lambda env: env.held.random()),
+        (torch.nn.BatchNorm1d(1), lambda env: env.held(torch.ones(2, 1))),
+    ],
+    ids=["number", "tensor in place", "tensor", "generator", "numpy generator", "batch norm"],
+)
+def test_state_in_an_attribute_is_refused(held, change):
+    env = faulty(held=held, transition=lambda self, *given: (change(self), Count.transition(self, *given))[1])
+    with pytest.raises(rf.EnvError, match="step 0: a step changes the attribute 'held'"):
+        rf.train(quick(env))
+
+
+def test_a_cache_and_an_observation_scaled_in_place_change_nothing():
+    def transition(self, *given):
+        vars(self).setdefault("cache", torch.ones(2))
+        return Count.transition(self, *given)
+
+    env = faulty(transition=transition, observe=lambda self, state: state["count"].div_(2))
+    (table,), _ = rollouts_of(quick(env, {"rollout_length": 3}, num_envs=1, engine="captured"), 1)
+    assert transitions(table) == [(0, 1, 0.5, False), (0.5, 2, 1, False), (1, 3, 1.5, True)]
+
+
+@pytest.mark.parametrize("engine", ["eager", "captured"])
+def test_an_index_out_of_range_names_its_step(engine):
+    table = torch.zeros(7)
+    env = returning(lambda state, reward, over: (state, table[reward.long()], over))
+    with pytest.raises(rf.EnvError, match="step 6: IndexError"):
+        rf.train(quick(env, {"rollout_length": 16}, env_args={"length": 9}, engine=engine))
+
+
+@pytest.mark.parametrize(
+    ("env", "max_steps", "message"),
+    [
+        *((Count, it, "max_steps should be a positive integer") for it in (0, -1, 2.5, "5")),
+        (faulty(observe=rf.TensorEnv.observe), None, "needs the method observe"),
+    ],
+)
+def test_a_wrong_definition_is_refused(env, max_steps, message):
+    with pytest.raises(rf.SettingsError, match=message):
+        rf.train(quick(env, env_args={"max_steps": max_steps}))
 
 
 def test_an_env_that_cannot_be_captured_runs_eagerly_after_a_warning(caplog):

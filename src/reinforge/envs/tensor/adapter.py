@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from reinforge.capture import Noise
 from reinforge.capture.named import Tensors
 from reinforge.core.contract import AgentSpec, ObservationReader, SpaceViolation
-from reinforge.core.errors import CheckpointError, SettingsError
+from reinforge.core.errors import CheckpointError, EnvError
 from reinforge.core.spaces import Array, Arrays, nest
 from reinforge.envs.adapter import (
     ONLY_AGENT,
@@ -23,7 +23,15 @@ from reinforge.envs.adapter import (
     env_error,
     set_attributes,
 )
-from reinforge.envs.tensor.checks import batch_of, flags_of, read_observation, read_state, torch_dtype
+from reinforge.envs.tensor.checks import (
+    attributes_of,
+    batch_of,
+    check_definition,
+    flags_of,
+    read_observation,
+    read_state,
+    torch_dtype,
+)
 from reinforge.envs.tensor.env import TensorEnv
 
 FINAL = "final/"
@@ -37,20 +45,24 @@ def _arrays(tensors: Tensors) -> Arrays:
     return {name: it.numpy(force=True).copy() for name, it in tensors.items()}
 
 
+def _final_rows(outcomes: Arrays, ended: Array) -> Arrays:
+    return {name.removeprefix(FINAL): it[ended] for name, it in outcomes.items() if name.startswith(FINAL)}
+
+
 class TensorEnvs(Adapter):
     """Training captures `advance` together with the policy. Evaluation calls `step`, which runs it eagerly."""
 
     steps_itself = True
 
     def __init__(self, env: TensorEnv, num_envs: int, seed: int, first_env: int, max_steps: int | None) -> None:
-        for name in ("observation_space", "action_space"):
-            if not hasattr(env, name):
-                raise SettingsError(f"env: {type(env).__name__} needs the attribute {name}")
+        check_definition(env)
         self.env, self.num_envs, self._first_env, self._limit = env, num_envs, first_env, max_steps
         self._spec = AgentSpec.discover(env.observation_space, env.action_space, in_info=False, has_method=False)
         self.readers, self.agents = [ObservationReader(self._spec)], {ONLY_AGENT: 0}
         self.clock = 0
         """The number of steps that each env has taken."""
+        self.rollout_step = torch.zeros(1, dtype=torch.int64)
+        """The place in the rollout that is being collected. Its steps are added to `clock` when it ends."""
         self.revision = 0
         """Counts the changes to the env's attributes, after which a recording of `advance` is out of date."""
         self._slots, self._noise = np.arange(num_envs), Noise(seed)
@@ -66,10 +78,15 @@ class TensorEnvs(Adapter):
         """Moves the state, and the tensors and modules that the env holds."""
         for tensors in (self._state, self.ready, self._episode):
             tensors.update({name: it.to(device) for name, it in tensors.items()})
-        for name in dir(self.env) if device.type != "cpu" else ():
-            if isinstance(value := vars(self.env).get(name, getattr(type(self.env), name, None)), Tensor | nn.Module):
+        for name, value in attributes_of(self.env).items():
+            if isinstance(value, Tensor | nn.Module) and device.type != "cpu":
                 setattr(self.env, name, value.to(device))
         self._noise.to(device)
+        self.rollout_step = self.rollout_step.to(device)
+
+    def failure(self, error: Exception) -> EnvError:
+        """Returns the error to raise for a failure of the whole batch at the current step."""
+        return env_error(error, None, self.clock + int(self.rollout_step))
 
     @contextmanager
     def _reporting(self, first_step: int | None = None, rows: Array | None = None) -> Iterator[None]:
@@ -78,12 +95,14 @@ class TensorEnvs(Adapter):
             yield
         except Exception as error:
             if (row := error.row if isinstance(error, SpaceViolation) else None) is None:
-                raise env_error(error, None, self.clock) from (None if isinstance(error, SpaceViolation) else error)
+                raise self.failure(error) from (None if isinstance(error, SpaceViolation) else error)
             step, slot = divmod(row if rows is None else int(rows[row]), self.num_envs)
             raise env_error(error, self._first_env + slot, (first_step or 0) + step) from None
 
     def _observe(self, state: Tensors) -> Tensors:
-        return read_observation(self.env.observe(dict(state)), self._spec, self.num_envs)
+        # It gets copies, so that scaling an observation in place does not change the state.
+        observation = self.env.observe({name: it.clone() for name, it in state.items()})
+        return read_observation(observation, self._spec, self.num_envs)
 
     @torch.no_grad()
     def advance(self, actions: Sequence[Tensor]) -> Tensors:
@@ -116,26 +135,40 @@ class TensorEnvs(Adapter):
                 tensor.copy_(values[name])
         return outcome
 
-    def check(self, rows: Arrays, first_step: int) -> None:
-        """Checks the values in rows that were acted on, which are in order of step and then env."""
+    def _check_rows(self, rows: Arrays, first_step: int) -> None:
         with self._reporting(first_step):
             self.readers[0].check(rows)
 
-    def settle(self, outcomes: Arrays) -> tuple[Array, Arrays, list[Episode]]:
-        """Checks and counts the outcomes of some steps, which are in order of step and then env.
-
-        It returns the places at which episodes ended, their final rows and the episodes.
-        """
-        first_step, ended = self.clock + 1, np.flatnonzero(outcomes["done"])
-        self.clock += len(outcomes["done"]) // self.num_envs
+    def _check_outcomes(self, outcomes: Arrays, first_step: int) -> None:
         with self._reporting(first_step):
             if not (is_finite := np.isfinite(outcomes["reward"])).all():
                 row = int(is_finite.argmin())
                 raise SpaceViolation(f"reward is {outcomes['reward'][row]}", row)
-        final = {name.removeprefix(FINAL): it[ended] for name, it in outcomes.items() if name.startswith(FINAL)}
+        ended = np.flatnonzero(outcomes["done"])
         with self._reporting(first_step, ended):
-            self.readers[0].check(final, final=True)
-        final |= {name: outcomes[name][ended] for name in ("reward", "terminated")}
+            self.readers[0].check(_final_rows(outcomes, ended), final=True)
+
+    def check(self, rows: Arrays, outcomes: Arrays) -> None:
+        """Checks the values in a rollout's rows and their outcomes, which are in order of step and then env."""
+        try:
+            self._check_rows(rows, self.clock)
+            self._check_outcomes(outcomes, self.clock + 1)
+        except EnvError:
+            # One fault leads to others, so the steps are checked again in order, to name the first.
+            for step, start in enumerate(range(0, len(outcomes["done"]), self.num_envs), self.clock):
+                part = slice(start, start + self.num_envs)
+                self._check_rows({name: it[part] for name, it in rows.items()}, step)
+                self._check_outcomes({name: it[part] for name, it in outcomes.items()}, step + 1)
+            raise
+
+    def settle(self, outcomes: Arrays) -> tuple[Array, Arrays, list[Episode]]:
+        """Counts the outcomes of some steps, which are in order of step and then env.
+
+        It returns the places at which episodes ended, their final rows and the episodes.
+        """
+        ended = np.flatnonzero(outcomes["done"])
+        self.clock += len(outcomes["done"]) // self.num_envs
+        final = _final_rows(outcomes, ended) | {name: outcomes[name][ended] for name in ("reward", "terminated")}
         figures = (it.tolist() for it in (ended % self.num_envs, outcomes["length"][ended], outcomes["return"][ended]))
         episodes = [
             Episode(self._first_env + slot, length, {ONLY_AGENT: earned})
@@ -144,7 +177,7 @@ class TensorEnvs(Adapter):
         return ended, final, episodes
 
     def ready_rows(self) -> Rows:
-        self.check(columns := _arrays(self.ready), self.clock)
+        self._check_rows(columns := _arrays(self.ready), self.clock)
         return Rows(self._slots, columns)
 
     def _new_agents(self, slots: Array) -> list[NewAgent]:
@@ -154,12 +187,15 @@ class TensorEnvs(Adapter):
         return StepResult([self.ready_rows()], joined=self._new_agents(self._slots))
 
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
-        ended, final, episodes = self.settle(_arrays(self.advance([torch.tensor(it) for it in actions[0]])))
+        outcomes = _arrays(self.advance([torch.tensor(it) for it in actions[0]]))
+        self._check_outcomes(outcomes, self.clock + 1)
+        ended, final, episodes = self.settle(outcomes)
         finished = [(0, Rows(ended, final))] if len(ended) else []
         return StepResult([self.ready_rows()], self.num_envs, finished, episodes, self._new_agents(ended))
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
         set_attributes(self.env, attributes)
+        check_definition(self.env)
         self.revision += 1
 
     def _tensors(self) -> dict[str, Tensors]:

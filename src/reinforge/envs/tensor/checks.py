@@ -1,8 +1,13 @@
 """Checks the shapes and dtypes of what a tensor env returns. Values are checked after each rollout."""
 
+import pickle
+import zlib
 from collections.abc import Mapping
+from contextlib import suppress
+from numbers import Integral
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,7 +15,37 @@ from torch import Tensor
 from reinforge.capture.named import Tensors
 from reinforge.core.contract import AgentSpec, SpaceViolation
 from reinforge.core.contract.observations import pick
+from reinforge.core.errors import SettingsError
 from reinforge.core.spaces import Space, children, choices
+from reinforge.envs.tensor.env import TensorEnv
+
+
+def check_definition(env: TensorEnv) -> None:
+    kind = type(env).__name__
+    for name in ("observation_space", "action_space"):
+        if not hasattr(env, name):
+            raise SettingsError(f"env: {kind} needs the attribute {name}")
+    for name in TensorEnv._captured_methods:
+        if getattr(type(env), name) is getattr(TensorEnv, name):
+            raise SettingsError(f"env: {kind} needs the method {name}")
+    if env.max_steps is not None and not (isinstance(env.max_steps, Integral) and env.max_steps > 0):
+        raise SettingsError(f"env: {kind}.max_steps should be a positive integer or None, not {env.max_steps!r:.60}")
+
+
+def attribute_checksums(env: TensorEnv) -> dict[str, tuple[int, int]]:
+    """Returns a value for each attribute that changes when the attribute does, or when a tensor is written in place."""
+    checksums = {}
+    for name, value in attributes_of(env).items():
+        # What cannot be pickled, such as an open file, is no part of the dynamics.
+        with suppress(TypeError, RuntimeError, pickle.PicklingError):
+            checksums[name] = zlib.crc32(cloudpickle.dumps(value)), value._version if isinstance(value, Tensor) else 0
+    return checksums
+
+
+def attributes_of(env: TensorEnv) -> dict[str, Any]:
+    """Returns the env's own attributes and those of its classes, without calling any property."""
+    found = {name: it for kind in reversed(type(env).__mro__) for name, it in vars(kind).items()} | vars(env)
+    return {name: it for name, it in found.items() if not name.startswith("__") and not hasattr(it, "__get__")}
 
 
 def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
@@ -36,6 +71,8 @@ def read_state(method: str, state: Any, count: int, like: Tensors | None) -> Ten
     """Returns the state, which must have the same names, shapes and dtypes as `like`, the very first one."""
     if not isinstance(state, Mapping) or not all(isinstance(it, Tensor) and it.ndim for it in state.values()):
         raise SpaceViolation(f"{method} should return the state as a dict of tensors [count, ...], not {state!r:.60}")
+    if not all(isinstance(name, str) and it.dtype != torch.bfloat16 for name, it in state.items()):
+        raise SpaceViolation(f"{method} gave a state that cannot be saved. Use strings as keys, and no bfloat16")
     found, wanted = ({name: (tuple(it.shape), it.dtype) for name, it in own.items()} for own in (state, like or state))
     for name in found.keys() | wanted.keys():
         if found.get(name) != wanted.get(name):
@@ -60,9 +97,14 @@ def read_observation(observation: Any, spec: AgentSpec, count: int) -> Tensors:
     columns = {}
     for leaf in spec.observation_leaves:
         value = batch_of(leaf.name, pick(observation, leaf.path), (count, *leaf.shape))
-        if value.is_floating_point() and leaf.dtype.kind != "f":
-            raise SpaceViolation(f"{leaf.name} has the dtype {value.dtype}, but its space declares {leaf.dtype}")
-        columns[leaf.name] = value.to(torch_dtype(leaf.dtype), copy=True)
+        dtype = torch_dtype(leaf.dtype)
+        # The values are checked only after the rollout, so a cast here would round or wrap them unnoticed.
+        if leaf.dtype.kind != "f" and torch.promote_types(value.dtype, dtype) != dtype:
+            raise SpaceViolation(
+                f"{leaf.name} has the dtype {value.dtype}, but its space declares {leaf.dtype}. "
+                f"If its values fit, convert it with .to({dtype})"
+            )
+        columns[leaf.name] = value.to(dtype, copy=True)
     if spec.mask_path:
         mask = torch.cat(_mask_parts(pick(observation, spec.mask_path), spec.action_space, count), 1)
         columns["mask"] = batch_of("the action mask", mask, (count, spec.mask_size))

@@ -92,7 +92,8 @@ def check_env(
     if not copies or not repeats("Playing again, alone", 2, False):
         report.problems.append(
             "The same seed and actions gave different episodes, so a run cannot be resumed exactly. "
-            "Call super().reset(seed=seed) in reset, and draw all random numbers from self.np_random."
+            "Call super().reset(seed=seed) in reset, and draw all random numbers from self.np_random. "
+            "A TensorEnv takes them from `noise`."
         )
         if (
             not copies
