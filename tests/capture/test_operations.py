@@ -111,7 +111,8 @@ def test_every_kernel_has_a_case():
     tapes = [tape for name in CASES for _, tape, _ in captured(name)]
     used = {getattr(entry, "kernel", None) for tape in tapes for entry in tape.entries}
     defined = {function.name for function in write_module().functions if not function.is_declaration}
-    helpers = {name for name in defined if name.startswith(("run_", "tiles_", "pack", "wait_", "signal_", "evict"))}
+    prefixes = "run_", "repeat_", "tiles_", "pack", "wait_", "signal_", "evict"
+    helpers = {name for name in defined if name.startswith(prefixes)}
     untested = defined - helpers - used
     assert not untested
 

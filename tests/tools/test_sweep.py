@@ -31,7 +31,7 @@ def test_the_command_runs_a_grid_in_parallel_and_outlives_a_failure():
     done = command("sweep", *words, "--grid", "env_args=[{length: 2}, {faults: {2: raise}}]")
     assert done.stdout.split()[:2] == ["2", "trial-000"]
     assert (done.returncode, "failed  trial-001" in done.stdout, "fell over" in done.stderr) == (1, True, True)
-    assert "RolloutSettings" in Path("out/report.html").read_text()
+    assert "Learning" in Path("out/report.html").read_text()
 
 
 @pytest.mark.slow
