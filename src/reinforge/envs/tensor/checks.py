@@ -1,4 +1,4 @@
-"""Checks the shapes and dtypes of what a tensor env returns. Values are checked after each rollout."""
+"""Checks a tensor env's definition, and the shapes and dtypes of what it returns. The adapter checks the values."""
 
 import pickle
 import zlib
