@@ -166,11 +166,7 @@ def test_a_later_member_follows_the_random_choice_of_an_earlier_one():
         (Agree, {"algorithm": "mat", "network": {"memory": "gru"}}, "MAT takes none"),
         (Agree, {"algorithm": MAT | {"central_critic": True}}, "does not apply to MAT"),
         (Agree, {"algorithm": "mat", "self_play": True}, "would take opponents for one team"),
-        (
-            Turns,
-            {"algorithm": MAT | {"rollout_length": 8}, "policies": {"all": {"agents": "*"}}},
-            "to act in every step",
-        ),
+        (Turns, {"algorithm": "mat", "policies": {"all": {"agents": "*"}}}, "but these take turns"),
     ],
 )
 def test_what_a_team_cannot_do_is_refused(env, settings, message):

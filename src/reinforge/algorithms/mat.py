@@ -17,6 +17,7 @@ class MAT(PPO):
     """The agents of one policy act together. Each sees all their observations, and the actions of those before it."""
 
     has_critic: ClassVar[bool] = False
+    needs_simultaneous_moves: ClassVar[bool] = True
 
     minibatch_size: Count = 256
     normalize_values: bool | None = True

@@ -30,6 +30,7 @@ class VDN(QLearning):
     """The agents of one policy form a team, whose Q-value is the sum of theirs."""
 
     default_num_envs: ClassVar[int] = 8
+    needs_simultaneous_moves: ClassVar[bool] = True
 
     rollout_length: Count = 8
     steps_per_update: Positive = 8.0

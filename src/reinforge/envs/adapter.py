@@ -111,6 +111,8 @@ class Adapter(ABC):
     """Whether the env steps its whole batch at once, so that workers cannot split it."""
     plays_in_rounds = False
     """Whether an env whose episode has ended waits for `next_round`."""
+    takes_turns = False
+    """Whether the env's API lets only one agent act in each step."""
     critic_keys: tuple[str, ...] = ()
     """The keys of the observation that the env's API reserves for the critic."""
     device = "cpu"

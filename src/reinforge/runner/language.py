@@ -44,12 +44,15 @@ class LanguagePlayer(Player):
     def join(self, slots: list[int]) -> None:
         self._conversations |= {slot: [] for slot in slots}
 
-    def _prompts(self, agents: AgentBatch, columns: Arrays) -> list[list[int]]:
-        pairs = zip(agents.slot.tolist(), columns[OBSERVED], strict=True)
-        return [self._writer.chat.prompt(self._conversations[slot], text_from(cell)) for slot, cell in pairs]
+    def _prompt(self, slot: int, observation: Array) -> list[int]:
+        return self._writer.chat.prompt(self._conversations[slot], text_from(observation))
+
+    def _room(self, slot: int) -> int:
+        return self._writer.max_context - len(self._conversations[slot])
 
     def act(self, agents: AgentBatch, columns: Arrays) -> list[Array]:
-        writer, slots, prompts = self._writer, agents.slot.tolist(), self._prompts(agents, columns)
+        writer, slots = self._writer, agents.slot.tolist()
+        prompts = list(map(self._prompt, slots, columns[OBSERVED]))
         contexts = [self._conversations[slot] + prompt for slot, prompt in zip(slots, prompts, strict=True)]
         actions = ragged([NO_ROOM] * len(slots))
         if not (rows := [row for row, context in enumerate(contexts) if writer.has_room(context)]):
@@ -67,9 +70,8 @@ class LanguagePlayer(Player):
     def finish(self, agents: AgentBatch, columns: Arrays) -> None:
         if self._builder is not None:
             # A critic reads the final observation after a truncation, as far as the context has room for it.
-            rooms = [self._writer.max_context - len(self._conversations[slot]) for slot in agents.slot.tolist()]
-            each = zip(self._prompts(agents, columns), rooms, columns["terminated"], strict=True)
-            prompts = [[] if terminated else prompt[:room] for prompt, room, terminated in each]
+            each = zip(agents.slot.tolist(), columns[OBSERVED], columns["terminated"], strict=True)
+            prompts = [[] if ended else self._prompt(slot, cell)[: self._room(slot)] for slot, cell, ended in each]
             self._builder.finished.append(_with_prompts(agents, columns, prompts))
 
     def flush(self, ready: list[tuple[AgentBatch, Arrays]], unfinished: Array) -> Table | None:

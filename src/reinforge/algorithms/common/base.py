@@ -43,6 +43,8 @@ class Algorithm(Settings):
     """Whether it can learn from rollouts that older weights collected, as asynchronous training needs."""
     learns_from_replay: ClassVar[bool] = False
     """Whether it keeps its rows in a replay buffer, and so does not mind another policy's longer rollouts."""
+    needs_simultaneous_moves: ClassVar[bool] = False
+    """Whether all living agents must act in every step."""
     ranks_by_validation_loss: ClassVar[bool] = False
     """Whether a lower validation loss means a better policy, so that a sweep can do without an env."""
     settled_by_training: ClassVar[tuple[str, ...]] = ()

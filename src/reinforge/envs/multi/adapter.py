@@ -27,7 +27,7 @@ from reinforge.envs.adapter import (
     env_error,
     same_rows,
 )
-from reinforge.envs.multi.apis import Game, Turn
+from reinforge.envs.multi.apis import Game, Turn, TurnGame
 from reinforge.envs.multi.groups import AgentGroups
 
 
@@ -133,7 +133,7 @@ class MultiAgentEnvs(Adapter):
             raise
         except Exception as error:
             raise env_error(error, first_env, 0) from error
-        self.readers = self._groups.readers
+        self.readers, self.takes_turns = self._groups.readers, isinstance(games[0], TurnGame)
         self.agents = {str(agent): group for agent, group in self._groups.known.items()}
         self._writers = [ActionWriter(spec) for spec in self.groups]
         if self._groups.global_state is not None:

@@ -22,6 +22,7 @@ class Opened(NamedTuple):
     """Whether the env is a whole batch, which workers cannot split."""
     unrolls: bool
     plays_in_rounds: bool
+    takes_turns: bool
     first: StepResult
 
 
@@ -46,7 +47,15 @@ class Host:
     def open(self, opener: Callable[[], Adapter]) -> Opened:
         env = self._env = opener()
         is_batch = env.sets_num_envs or env.steps_itself
-        return Opened(env.groups, env.agents, is_batch, isinstance(env, SingleEnvs), env.plays_in_rounds, env.start())
+        return Opened(
+            env.groups,
+            env.agents,
+            is_batch,
+            isinstance(env, SingleEnvs),
+            env.plays_in_rounds,
+            env.takes_turns,
+            env.start(),
+        )
 
     def unroll(self, portable: "PortableTape", wiring: Wiring, state: Arrays, steps: int, own: slice) -> Unrolled:
         # The kernels take a while to load, and a worker that only steps envs never needs them.

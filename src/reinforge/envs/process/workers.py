@@ -62,7 +62,7 @@ class WorkerEnvs(UnrollingAdapter):
             for index in range(workers):
                 self._spawn(index, seed)
             opened = self._opened()
-            groups, self.agents, is_batch, self.unrolls, self.plays_in_rounds, _ = opened[0]
+            groups, self.agents, is_batch, self.unrolls, self.plays_in_rounds, self.takes_turns, _ = opened[0]
             if is_batch:
                 raise NeedsThisProcess(
                     "workers: the env steps a whole batch itself, as a vector env or a TensorEnv does. Leave it out."

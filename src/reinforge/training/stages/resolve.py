@@ -134,6 +134,7 @@ class AgentSpaces(Protocol):
     """The agents of an env or a dataset, and the spaces of each group of them."""
 
     critic_keys: tuple[str, ...]
+    takes_turns: bool
 
     @property
     def agents(self) -> dict[str, int]: ...
@@ -146,6 +147,7 @@ class OneAgent:
     """The single agent of a dataset."""
 
     critic_keys: tuple[str, ...] = ()
+    takes_turns = False
 
     def __init__(self, agent: AgentSpec) -> None:
         self.agents, self.groups = {ONLY_AGENT: 0}, [agent]
@@ -171,6 +173,11 @@ def resolve(
     algorithms, policies = _algorithms(experiment, policy_map), {}
     for algorithm in algorithms.values():
         algorithm.check_run(experiment.steps, num_envs)
+        if env.takes_turns and algorithm.needs_simultaneous_moves:
+            raise SettingsError(
+                f"algorithm: {algorithm.label} needs all agents to act in every step, but these take turns. "
+                "PPO and DQN do not."
+            )
     if experiment.self_play:
         _check_self_play(policy_map, algorithms, Sides(env.agents))
     if experiment.dataset and len(algorithms) > 1:
