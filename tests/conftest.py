@@ -10,6 +10,10 @@ os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "ORT_D
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--combinations", type=int, metavar="SEED", help="run all pairwise cases, and not only a sample")
+
+
 def pytest_collection_finish():
     # Otherwise each full garbage collection walks through all of PyTorch.
     gc.freeze()

@@ -1,0 +1,175 @@
+"""One task in every env API, with any spaces. Its reward is a checksum of the action, so equal returns show equal play.
+
+It wanders among a few observations at random. With `fixed`, it always shows them in order.
+"""
+
+import copy
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+from pettingzoo.utils import parallel_to_aec
+
+import reinforge as rf
+
+NUMBERS = spaces.Box(-2, 3, (3,))
+OBSERVATIONS = {
+    "box": NUMBERS,
+    "discrete": spaces.Discrete(5, start=2),
+    "image": spaces.Box(0, 255, (12, 12, 3), np.uint8),
+    "nested": spaces.Dict(a=spaces.MultiBinary(2), b=spaces.Tuple([NUMBERS, spaces.MultiDiscrete([2, 3])])),
+    "sequence": spaces.Sequence(NUMBERS, stack=True),
+    "graph": spaces.Graph(NUMBERS, spaces.Discrete(2)),
+    "text": spaces.Text(12),
+}
+ACTIONS = {
+    "discrete": spaces.Discrete(3, start=-1),
+    "masked": spaces.Discrete(4),
+    "multi": spaces.MultiDiscrete([2, 3]),
+    "box": spaces.Box(-1, 2, (2,)),
+    "mixed": spaces.Dict(pick=spaces.Discrete(3), push=spaces.Box(0, 1, (2,))),
+}
+PLACES, LENGTH = 8, 6
+
+
+def masks():
+    return np.array([[place % 4 != it for it in range(4)] for place in range(PLACES)], np.int8)
+
+
+def spaces_and_sights(observation, action):
+    """Returns the two spaces, and the observation at each place."""
+    space = copy.deepcopy(OBSERVATIONS[observation])
+    space.seed(0)
+    sights = [space.sample() for _ in range(PLACES)]
+    if action == "masked":
+        space = spaces.Dict(observation=space, action_mask=spaces.MultiBinary(4))
+        sights = [{"observation": it, "action_mask": mask} for it, mask in zip(sights, masks(), strict=True)]
+    return space, ACTIONS[action], sights
+
+
+def checksum(action, place):
+    parts = action.values() if isinstance(action, dict) else [action]
+    numbers = np.concatenate([np.ravel(it) for it in parts])
+    return float(numbers @ np.arange(1, len(numbers) + 1)) * (1 + place / 7)
+
+
+class Single(gym.Env):
+    def __init__(self, observation, action, fixed=False):
+        self.observation_space, self.action_space, self.sights = spaces_and_sights(observation, action)
+        self.is_masked, self.fixed = action == "masked", fixed
+
+    def observe(self):
+        self.place = self.time if self.fixed else int(self.np_random.integers(PLACES))
+        return copy.deepcopy(self.sights[self.place])
+
+    def pay(self, action):
+        assert self.action_space.contains(action), action
+        assert not self.is_masked or masks()[self.place, action], "an illegal action"
+        return checksum(action, self.place)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        reward, self.time = self.pay(action), self.time + 1
+        return self.observe(), reward, self.place == PLACES - 1, self.time == LENGTH, {}
+
+
+class Vector(gym.vector.SyncVectorEnv):
+    """It is a subclass, since a plain `SyncVectorEnv` would be taken apart."""
+
+    def __init__(self, observation, action, fixed=False):
+        super().__init__([lambda: Single(observation, action, fixed)] * 2)
+
+
+def each_leaf(function, *trees):
+    if isinstance(trees[0], dict):
+        return {key: each_leaf(function, *(it[key] for it in trees)) for key in trees[0]}
+    if isinstance(trees[0], tuple):
+        return tuple(each_leaf(function, *parts) for parts in zip(*trees, strict=True))
+    return function(*trees)
+
+
+class OnTensors(rf.TensorEnv):
+    max_steps = LENGTH
+
+    def __init__(self, observation, action, fixed=False):
+        self.observation_space, self.action_space, self.sights = spaces_and_sights(observation, action)
+        self.fixed = fixed
+        if observation not in ("sequence", "graph", "text"):
+            self.sights = each_leaf(lambda *values: torch.tensor(np.array(values)), *self.sights)
+            if action == "masked":
+                self.sights["action_mask"] = self.sights["action_mask"].bool()
+
+    def following(self, place, noise):
+        return place + 1 if self.fixed else (PLACES * noise.uniform(place.shape)).long()
+
+    def initial_state(self, count, noise):
+        return {"place": self.following(torch.full((count,), -1), noise)}
+
+    def transition(self, state, action, noise):
+        parts = action.values() if isinstance(action, dict) else [action]
+        numbers = torch.cat([it.reshape(len(it), -1).float() for it in parts], 1)
+        reward = (numbers * torch.arange(1, numbers.shape[1] + 1)).sum(1) * (1 + state["place"] / 7)
+        place = self.following(state["place"], noise)
+        return {"place": place}, reward, place == PLACES - 1
+
+    def observe(self, state):
+        return each_leaf(lambda it: it[state["place"]], self.sights)
+
+
+class Parallel(ParallelEnv):
+    """Two agents, of which the second is always one step further on."""
+
+    metadata, render_mode = {"name": "pair", "is_parallelizable": True}, None
+    possible_agents = ["player_0", "player_1"]
+
+    def __init__(self, observation, action, fixed=False):
+        self.envs = {agent: Single(observation, action, fixed) for agent in self.possible_agents}
+
+    def observation_space(self, agent):
+        return self.envs[agent].observation_space
+
+    def action_space(self, agent):
+        return self.envs[agent].action_space
+
+    def observe(self):
+        for lead, env in enumerate(self.envs.values()):
+            env.time = self.time + lead
+        return {agent: env.observe() for agent, env in self.envs.items()}
+
+    def reset(self, seed=None, options=None):
+        for lead, env in enumerate(self.envs.values()):
+            env.reset(seed=None if seed is None else seed + lead)
+        self.agents, self.time = list(self.possible_agents), 0
+        return self.observe(), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        rewards, self.time = {agent: self.envs[agent].pay(it) for agent, it in actions.items()}, self.time + 1
+        self.agents = [] if (over := self.time == LENGTH) else self.agents
+        flags = dict.fromkeys(actions, over), dict.fromkeys(actions, False)
+        return self.observe(), rewards, *flags, {agent: {} for agent in actions}
+
+
+def in_turns(observation, action, fixed=False):
+    return parallel_to_aec(Parallel(observation, action, fixed))
+
+
+class InDict(gym.ObservationWrapper):
+    """Adds a number beside the observation."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        inner = env.observation_space
+        self.is_dict = isinstance(inner, spaces.Dict)
+        self.observation_space = spaces.Dict({**(inner if self.is_dict else {"inner": inner}), "added": NUMBERS})
+
+    def observation(self, observation):
+        return {**(observation if self.is_dict else {"inner": observation}), "added": np.ones(3, np.float32)}
+
+
+KINDS = {"gymnasium": Single, "vector": Vector, "tensor": OnTensors, "parallel": Parallel, "turns": in_turns}
