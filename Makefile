@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 INSTALL := install --quiet --no-compile --constraint constraints.txt --editable
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo test test-quick lint docs reference benchmark scores ecosystem gpu-check floors
+.PHONY: demo test test-quick combinations lint docs reference benchmark time-to-score scores ecosystem gpu-check floors
 
 demo: .venv/.core
 	run=$$($(BIN)/reinforge train CartPole-v1 --steps 1e5) && $(BIN)/reinforge evaluate "$$run"
@@ -17,6 +17,9 @@ test: $(INSTALLED)
 
 test-quick: $(INSTALLED)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow"
+
+combinations: $(INSTALLED)
+	$(BIN)/pytest -q -n auto tests/combinations/test_pairwise.py --combinations $(or $(SEED),0)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -33,6 +36,9 @@ reference: $(INSTALLED)
 
 benchmark: $(INSTALLED) .venv-peers/.installed
 	$(BIN)/python benchmarks/speed.py $(WORKLOADS)
+
+time-to-score: $(INSTALLED) .venv-peers/.installed
+	$(BIN)/python benchmarks/time_to_score.py $(ENVS)
 
 scores: $(INSTALLED)
 	$(BIN)/python benchmarks/scores.py $(ENTRIES)
@@ -68,5 +74,5 @@ $(INSTALLED): .venv/.core
 # The peers get an environment of their own, since RLlib pins an older Gymnasium.
 .venv-peers/.installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet --requirement benchmarks/peers.txt
+	.venv-peers/bin/pip install --quiet --no-compile --requirement benchmarks/peers.txt
 	touch $@

@@ -158,6 +158,8 @@ def algorithms_page():
     )
     for name, model in built_in("algorithm").items():
         yield from (f"## {model.__name__}", doc(model))
+        if name == "auto":
+            continue
         yield (
             f"Its name is `{name}`. By default, `num_envs` is {model.default_num_envs} "
             f"and `network` is {as_yaml(model.default_network)}."

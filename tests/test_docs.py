@@ -154,7 +154,7 @@ def logged_metrics(env, name, **settings):
     return {re.sub(".*/", "NAME/", it) for it in metrics}
 
 
-@pytest.mark.parametrize("name", [it for it in reference.built_in("algorithm") if it != "grpo"])
+@pytest.mark.parametrize("name", [it for it in reference.built_in("algorithm") if it not in ("auto", "grpo")])
 @pytest.mark.slow
 def test_each_metric_of_an_algorithm_is_explained(name):
     families = {it: family for names, family in FAMILIES.items() for it in names.split()}

@@ -25,6 +25,7 @@ logger = logging.getLogger("reinforge")
 _CONFIG = "config.yaml"
 _ARGUMENTS = "arguments"
 _SCRIPT = "script.txt"
+_CHOICE = "choice.yaml"
 PARENT = "parent.yaml"
 _BEST = "best-"
 _LAST_SETTING = "log_level"
@@ -133,6 +134,10 @@ class RunFolder:
         if script and "__main__:" in text and not (self.config.exists() or (self.path / _SCRIPT).exists()):
             replace_text(self.path / _SCRIPT, f"{script}\n")
         replace_text(self.config, text)
+
+    def write_choice(self, choice: dict[str, Any]) -> None:
+        """Keeps what `algorithm: auto` chose and why, for the reader. The settings themselves are in the config."""
+        replace_text(self.path / _CHOICE, yaml_text(choice))
 
     def inherit(self, parent: "RunFolder", origin: Mapping[str, Any]) -> None:
         """Names the parent of a fork, and copies its metrics up to the fork's start and the path of its script."""

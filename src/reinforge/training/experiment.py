@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from reinforge.algorithms import PPO
+from reinforge.algorithms import PPO, Auto
 from reinforge.algorithms.common.base import Algorithm, AnyAlgorithm
 from reinforge.capture import Engine
 from reinforge.core.errors import SettingsError
@@ -54,7 +54,7 @@ class Experiment(Settings):
     argument: value}`.
     """
     algorithm: AnyAlgorithm = PPO()
-    """The algorithm: a name, or `{name: ppo, ...}` with its settings."""
+    """The algorithm: a name, or `{name: ppo, ...}` with its settings. `auto` chooses one that suits the env."""
     network: Network = Network()
     """The policy's layers."""
     connectors: tuple[ConnectorPart, ...] = ()
@@ -170,6 +170,14 @@ class Experiment(Settings):
         if (size := self.algorithm.envs_per_group) > 1 and self.total_envs % (unit := self._envs_in_whole_groups):
             problem = f"should be a multiple of {unit}, so that each process has whole groups of {size} envs"
             raise InvalidSettings([(("num_envs",), problem)])
+        return self
+
+    @model_validator(mode="after")
+    def _can_choose_algorithm(self) -> Self:
+        if isinstance(self.algorithm, Auto):
+            if self.env == EXTERNAL:
+                raise InvalidSettings([(("algorithm",), "auto cannot try an external env. Name an algorithm")])
+            self.refuse_changed(["init_from", "dataset"], "needs a named algorithm, as auto judges only the env")
         return self
 
     @model_validator(mode="after")

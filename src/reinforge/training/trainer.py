@@ -31,6 +31,7 @@ from reinforge.training.experiment import Experiment
 from reinforge.training.forking import Fork, forked_experiment
 from reinforge.training.interrupts import DeferredInterrupts
 from reinforge.training.loop import Loop
+from reinforge.training.stages.auto_algorithm import with_algorithm_chosen
 from reinforge.training.stages.resolve import ResolvedExperiment
 from reinforge.training.state import Saved, all_sections, playable_sections, restore
 from reinforge.training.stretching import moved_schedules
@@ -61,7 +62,11 @@ class Trainer:
     def __init__(self, experiment: Experiment | Mapping[str, Any]) -> None:
         experiment = experiment if isinstance(experiment, Experiment) else Experiment(**experiment)
         RunFolder.refuse_existing(experiment.run_dir)
+        show_messages(experiment.log_level)
+        experiment, choice = with_algorithm_chosen(experiment)
         self._start(experiment, None)
+        if choice:
+            self._folder.write_choice(choice)
 
     @classmethod
     def resume(

@@ -16,6 +16,7 @@ from reinforge.tools.check.report import Report
 from reinforge.training.evaluation import EvaluationConfig, dry_run
 from reinforge.training.experiment import Experiment
 from reinforge.training.stages.advice import advice_on
+from reinforge.training.stages.auto_algorithm import with_algorithm_chosen
 from reinforge.training.stages.dataset import earlier_agent
 from reinforge.training.stages.resolve import AgentSpaces, OneAgent, resolve
 from reinforge.training.stages.resources import EnvConfig
@@ -92,7 +93,7 @@ def check(experiment: Experiment, steps: int, show: Callable[[list[str]], None] 
     """
     report = Report()
     try:
-        _check(experiment, steps, report, show)
+        _check(with_algorithm_chosen(experiment)[0], steps, report, show)
     except EnvError as error:
         report.problems.append(f"{error} Training would stop here.")
         report.cause = error.__cause__

@@ -18,16 +18,16 @@ from reinforge.envs import Adapter, EnvSource
 from reinforge.envs.adapter import NeedsThisProcess
 from reinforge.envs.process.costs import Workload, sending_pays
 from reinforge.envs.process.restarts import Restarts
-from reinforge.envs.stepping import STEPPING
 from reinforge.runner.single_agent import UnrollingRunner
 from reinforge.training.experiment import Experiment
 from reinforge.training.stages.collector import Collector
 from reinforge.training.stages.resolve import resolve
 from reinforge.training.stages.resources import EnvConfig, pick_device
+from reinforge.training.stages.trial import TRIAL_SECONDS, only_errors_logged, seconds_per_step
 
 logger = logging.getLogger("reinforge")
 
-_TRIAL_STEPS, _TRIAL_ROLLOUT, _TRIAL_SECONDS = 15, 128, 0.2
+_TRIAL_ROLLOUT = 128
 # If one step of all envs takes more seconds than this, workers help on any machine.
 _CLEAR_CASE = 0.0004
 # Workers must save at least this share of the time.
@@ -62,12 +62,8 @@ class _Trial:
 
     def workload(self, env: Adapter) -> Workload:
         """Times a few steps of one env."""
-        collector, seconds = self._collector(env), list[float]()
-        while len(seconds) < _TRIAL_STEPS and sum(seconds[1:]) < _TRIAL_SECONDS:
-            before = STEPPING.seconds
-            collector.runner.collect(1)
-            seconds.append(STEPPING.seconds - before)
-        return _workload(collector, self._experiment.total_envs, self._experiment.steps, median(seconds[1:]))
+        seconds = seconds_per_step(collector := self._collector(env))
+        return _workload(collector, self._experiment.total_envs, self._experiment.steps, seconds)
 
     def _rollout_seconds(self, processes: int) -> float:
         config = EnvConfig.of(self._experiment).shared_by(processes)
@@ -76,7 +72,7 @@ class _Trial:
             length = min(collector.rollout_length, _TRIAL_ROLLOUT)
             # The first steps are slow, since they record and check the policy's tape.
             collector.runner.collect(_TRIAL_ROLLOUT)
-            while len(seconds) < 3 or sum(seconds) < _TRIAL_SECONDS:
+            while len(seconds) < 3 or sum(seconds) < TRIAL_SECONDS:
                 start = perf_counter()
                 collector.runner.collect(length)
                 seconds.append(perf_counter() - start)
@@ -95,18 +91,13 @@ class _Trial:
 
 def _choose_processes(experiment: Experiment, attributes: Mapping[str, Any], env: Adapter) -> int:
     """Runs a trial on an adapter with one env, and closes it."""
-    level = logger.level
-    # The run itself repeats whatever the trial has to say.
-    logger.setLevel(logging.ERROR)
-    try:
+    with only_errors_logged():
         with closing(env):
             if not _can_split(env):
                 return 0
             trial = _Trial(experiment, attributes, env)
             work = trial.workload(env)
         return trial.best_processes(work)
-    finally:
-        logger.setLevel(level)
 
 
 def _pickled(source: EnvSource) -> bytes | None:

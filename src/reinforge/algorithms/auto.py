@@ -1,0 +1,118 @@
+"""The rules by which `algorithm: auto` chooses an algorithm and its settings."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import SerializerFunctionWrapHandler, model_serializer
+
+from reinforge.algorithms.common.base import Algorithm
+from reinforge.algorithms.dqn import DQN
+from reinforge.algorithms.grpo import GRPO
+from reinforge.algorithms.ppo import PPO
+from reinforge.algorithms.sac import SAC
+from reinforge.core.contract import AgentSpec
+from reinforge.core.errors import SettingsError
+from reinforge.core.parts import register
+from reinforge.core.schedules import Schedule
+from reinforge.core.spaces import choices
+from reinforge.data.replay.hindsight import ACHIEVED, DESIRED
+from reinforge.policy import Network
+from reinforge.policy.networks.continuous import SquashedGaussian
+
+# SAC needs about a tenth of PPO's env steps, but spends milliseconds on each. It is sooner once a step takes this long.
+_COSTLY_STEP = 1e-3
+_ENVS, _SHORTEST_ROLLOUT, _MOST_MINIBATCHES = 16, 16, 16
+_DISCRETE = {"epochs": 8, "gamma": 0.995, "learning_rate": Schedule(start=1.5e-3, end=0), "entropy_coef": 0.003}
+_CONTINUOUS = {"epochs": 10, "gamma": 0.98, "gae_lambda": 0.92, "learning_rate": Schedule(start=7e-4, end=0)}
+_IMAGES = {"epochs": 4, "learning_rate": Schedule(start=2.5e-4, end=0), "entropy_coef": 0.01}
+
+
+@dataclass(frozen=True)
+class Task:
+    """What is known of an env before training."""
+
+    groups: Sequence[AgentSpec]
+    has_one_agent: bool
+    step_seconds: float
+    computes_rewards: bool
+    """Whether the env has `compute_reward`, as goal envs do."""
+    num_envs: int | None
+    """The number of envs, if the user or a vector env has fixed it."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    algorithm: Algorithm
+    reason: str
+    num_envs: int | None = None
+    network: dict[str, Any] = field(default_factory=dict)
+
+
+@register("algorithm", "auto")
+class Auto(Algorithm):
+    """Chooses an algorithm and its settings from the env's spaces and the time of its steps. It takes the settings that
+    all algorithms share, such as `gamma`, and passes on those that you give.
+    """
+
+    @model_serializer(mode="wrap")
+    def _only_given(self, write: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {name: it for name, it in write(self).items() if name in self.model_fields_set}
+
+    def _made(self, kind: type[Algorithm], **settings: Any) -> Algorithm:
+        return kind(**settings | {name: getattr(self, name) for name in self.model_fields_set})
+
+    def check_run(self, steps: int, num_envs: int) -> None:
+        raise SettingsError("algorithm: auto chooses only for a whole new run. Name an algorithm here.")
+
+    @property
+    def for_trial(self) -> Algorithm:
+        """An algorithm that can act in any env, whose steps can then be timed."""
+        return PPO()
+
+    @property
+    def for_text(self) -> Choice:
+        return Choice(self._made(GRPO), "the policy is a language model, which GRPO trains without a critic")
+
+    def choose(self, task: Task, network: Network) -> Choice:
+        """Returns the first candidate that can train this network. PPO comes last, as it can train any."""
+        for choice in self._off_policy(task, network):
+            try:
+                choice.algorithm.policy_spec(task.groups[0], network, ())
+            except SettingsError:
+                continue
+            return choice
+        return self._on_policy(task, network)
+
+    def _off_policy(self, task: Task, network: Network) -> Iterator[Choice]:
+        agent = task.groups[0]
+        if not task.has_one_agent or network.sees_images(agent):
+            return
+        is_bounded = all(SquashedGaussian.fits(it.space) for it in agent.action_leaves)
+        if task.computes_rewards and {ACHIEVED, DESIRED} <= {it.name for it in agent.observation_leaves}:
+            reason = "the observation has a goal, and hindsight replay learns from episodes that miss it"
+            yield Choice(self._made(SAC if is_bounded else DQN, her=True, gamma=0.95), reason)
+        if is_bounded and task.step_seconds >= _COSTLY_STEP:
+            reason = f"the actions are continuous and {_cost(task)}, so it pays to replay each step many times"
+            yield Choice(self._made(SAC), reason)
+
+    def _on_policy(self, task: Task, network: Network) -> Choice:
+        leaves, own = [leaf for agent in task.groups for leaf in agent.action_leaves], dict[str, Any]()
+        if any(map(network.sees_images, task.groups)):
+            what, rows, settings = "the policy sees images", 1024, _IMAGES
+        elif all(choices(it.space) for it in leaves):
+            what, rows, settings = "the actions are discrete", 1024, _DISCRETE
+        else:
+            what, rows, settings = "some actions are continuous", 2048, _CONTINUOUS
+            if all(SquashedGaussian.fits(it.space) for it in leaves):
+                what, own = "the actions are continuous", {"distribution": {"name": "gaussian", "log_std": -1}}
+        num_envs = task.num_envs or _ENVS
+        length = max(rows // num_envs, _SHORTEST_ROLLOUT)
+        sizes = {"rollout_length": length, "minibatch_size": max(256, length * num_envs // _MOST_MINIBATCHES)}
+        agents = "" if task.has_one_agent else "there are several agents, "
+        return Choice(self._made(PPO, **settings, **sizes), f"{agents}{what} and {_cost(task)}", num_envs, own)
+
+
+def _cost(task: Task) -> str:
+    # A tensor env is not timed, as it runs as a part of the policy's own code.
+    return f"an env step takes {1000 * task.step_seconds:.2g} ms" if task.step_seconds else "env steps cost little"

@@ -1,0 +1,66 @@
+"""Tries the env for `algorithm: auto`, and puts the choice into the experiment."""
+
+import logging
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from reinforge.algorithms.auto import Auto, Task
+from reinforge.core.global_randomness import GlobalRandomness
+from reinforge.core.settings import dotted
+from reinforge.training.experiment import Experiment
+from reinforge.training.overrides import overridden
+from reinforge.training.stages.collector import Collector
+from reinforge.training.stages.resolve import resolve
+from reinforge.training.stages.resources import pick_device
+from reinforge.training.stages.trial import only_errors_logged, seconds_per_step
+
+logger = logging.getLogger("reinforge")
+
+# With quicker steps, workers seldom save the time that `workers: auto` takes to try them.
+_WORTH_TRYING_WORKERS = 2e-4
+
+
+def _tried(experiment: Experiment, auto: Auto) -> tuple[Task, bool]:
+    """Plays a few steps in an env of its own. It also returns whether workers could step that env."""
+    trial, computes_rewards = experiment.model_copy(update={"algorithm": auto.for_trial, "engine": "eager"}), []
+
+    def observer(env: Any) -> Any:
+        computes_rewards.append(hasattr(getattr(env, "unwrapped", env), "compute_reward"))
+        return env
+
+    source = replace(trial.source(training=True), observer=observer)
+    with only_errors_logged(), GlobalRandomness(1), closing(source.open(1, trial.seed)) as env:
+        resolved, policies = resolve(trial, env, env.num_envs)
+        for policy in policies.values():
+            policy.to(pick_device(trial.device, policy.spec, env.device))
+        seconds = seconds_per_step(Collector(resolved.collector_config(), policies, env, trial.seed)) / env.num_envs
+    num_envs = env.num_envs * max(experiment.runners, 1) if env.sets_num_envs else experiment.num_envs
+    groups = [policies[name].spec.agent for name in resolved.algorithms]
+    task = Task(groups, len(env.agents) == 1, seconds, any(computes_rewards), num_envs)
+    return task, not (env.sets_num_envs or env.steps_itself)
+
+
+def with_algorithm_chosen(experiment: Experiment) -> tuple[Experiment, dict[str, Any] | None]:
+    """Returns the experiment with an algorithm in place of `auto`, and a record of what was chosen and why."""
+    if not isinstance(auto := experiment.algorithm, Auto):
+        return experiment, None
+    changes: dict[str, Any] = {}
+    if experiment.network.language_model:
+        choice = auto.for_text
+    else:
+        task, can_split = _tried(experiment, auto)
+        choice = auto.choose(task, experiment.network)
+        if choice.num_envs and not task.num_envs:
+            changes["num_envs"] = max(choice.num_envs, experiment.hosts)
+        is_open = "workers" not in experiment.model_fields_set and not experiment.cluster
+        if is_open and can_split and choice.num_envs and task.step_seconds > _WORTH_TRYING_WORKERS:
+            changes["workers"] = "auto"
+    # A head of the user's own has no distribution to set.
+    own = {name: it for name, it in choice.network.items() if getattr(experiment.network, name) is None}
+    changes |= {"network": own} if own and not experiment.network.head else {}
+    chosen = overridden(experiment, changes | {"algorithm": choice.algorithm})
+    settings = {"algorithm": choice.algorithm.model_dump(mode="json", exclude_unset=True)} | changes
+    reason = f"`algorithm: auto` chose {choice.algorithm.label}, as {choice.reason}."
+    logger.info(f"{reason} It set {', '.join(f'{name}={it}' for name, it in dotted(settings).items()) or 'no more'}.")
+    return chosen, {"reason": reason, "settings": settings}

@@ -1,0 +1,35 @@
+"""Times an env before a run starts, for the settings that are `auto`."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import median
+
+from reinforge.envs.stepping import STEPPING
+from reinforge.training.stages.collector import Collector
+
+logger = logging.getLogger("reinforge")
+
+TRIAL_SECONDS = 0.2
+_TRIAL_STEPS = 15
+
+
+@contextmanager
+def only_errors_logged() -> Iterator[None]:
+    """The run itself repeats whatever a trial has to say."""
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def seconds_per_step(collector: Collector) -> float:
+    """Returns the time that the collector's envs take for one step together. The first step does not count."""
+    seconds = list[float]()
+    while len(seconds) < _TRIAL_STEPS and sum(seconds[1:]) < TRIAL_SECONDS:
+        before = STEPPING.seconds
+        collector.runner.collect(1)
+        seconds.append(STEPPING.seconds - before)
+    return median(seconds[1:])

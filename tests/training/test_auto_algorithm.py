@@ -1,0 +1,88 @@
+import time
+
+import gymnasium as gym
+import pytest
+
+import reinforge as rf
+from reinforge.presets.envs import FlipBits
+from reinforge.storage.files import read_settings
+from tests.games import Signs
+from tests.support import command, same_weights
+from tests.tensor_toys import Count
+from tests.toys import Cue, Spot, Target
+
+
+class Slow(gym.Wrapper):
+    def step(self, action):
+        time.sleep(0.002)
+        return super().step(action)
+
+
+def chosen(env, algorithm="auto", **settings):
+    with rf.Trainer({"env": env, "algorithm": algorithm, "steps": 5000, **settings}) as trainer:
+        return trainer.experiment, read_settings(trainer.run_dir / "choice.yaml")
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "kind", "reason"),
+    [
+        (Cue, {}, rf.PPO, "the actions are discrete"),
+        (Cue, {"wrappers": Slow}, rf.PPO, "the actions are discrete and an env step takes"),
+        (Target, {}, rf.PPO, "the actions are continuous"),
+        (Target, {"wrappers": Slow}, rf.SAC, "it pays to replay"),
+        (Target, {"wrappers": Slow, "network": {"distribution": "gaussian"}}, rf.PPO, "the actions are continuous"),
+        (lambda: FlipBits(4), {"wrappers": "RecordEpisodeStatistics"}, rf.DQN, "the observation has a goal"),
+        (lambda: Spot((16, 16, 3)), {}, rf.PPO, "the policy sees images"),
+        (Signs, {}, rf.PPO, "there are several agents"),
+        (Count, {}, rf.PPO, "env steps cost little"),
+    ],
+)
+def test_the_choice_follows_the_spaces_and_the_time_of_a_step(env, settings, kind, reason):
+    experiment, record = chosen(env, workers=0, **settings)
+    assert type(experiment.algorithm) is kind
+    assert reason in record["reason"]
+    assert bool(getattr(experiment.algorithm, "her", None)) == ("goal" in reason)
+
+
+def test_what_the_user_sets_is_kept_even_if_it_is_a_default():
+    experiment, _ = chosen(Target, {"name": "auto", "gamma": 0.99}, num_envs=3, network={"hidden": [5]})
+    assert (experiment.algorithm.gamma, experiment.num_envs, experiment.network.hidden) == (0.99, 3, (5,))
+    assert chosen(Target)[0].algorithm.gamma != 0.99
+    assert rf.Experiment(env=Cue, algorithm="auto").as_config()["algorithm"] == {"name": "auto"}
+
+
+def test_a_wide_vector_env_gets_short_rollouts_and_large_minibatches():
+    experiment, _ = chosen(lambda: gym.make_vec("CartPole-v1", 1024))
+    assert (experiment.num_envs, experiment.algorithm.rollout_length) == (1024, 16)
+    assert experiment.algorithm.minibatch_size == 1024
+
+
+@pytest.mark.slow
+def test_a_slow_env_gets_workers():
+    assert chosen(Cue, wrappers=Slow, steps=100)[0].workers == "auto"
+    assert chosen(Cue)[0].workers == 0
+
+
+@pytest.mark.slow
+def test_it_learns_says_why_and_is_the_run_that_its_stored_settings_give():
+    done = command("train", "tests.toys:Cue", "--algorithm", "auto", "--steps", "6e3", "--run-dir", "auto")
+    assert "`algorithm: auto` chose PPO, as the actions are discrete" in done.stderr
+    assert rf.Run("auto").evaluate(10).mean_return == 10
+    again = rf.train(rf.Run("auto").experiment, run_dir="again")
+    assert not (again.path / "choice.yaml").exists()
+    assert same_weights(again.policy(), rf.Run("auto").policy())
+    assert command("check", "tests.toys:Cue", "algorithm=auto", "--steps", "20").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"env": Cue, "algorithm": "auto", "init_from": "run"}, "init_from: needs a named algorithm"),
+        ({"algorithm": "auto", "dataset": "log.csv"}, "dataset: needs a named algorithm"),
+        ({"env": Signs, "policies": {"scout": "auto"}}, "auto chooses only for a whole new run"),
+        ({"env": Cue, "algorithm": {"name": "auto", "epochs": 3}}, "not a setting of Auto"),
+    ],
+)
+def test_what_it_cannot_judge_is_refused(settings, message):
+    with pytest.raises(rf.SettingsError, match=message):
+        rf.Trainer(settings)
