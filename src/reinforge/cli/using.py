@@ -161,7 +161,7 @@ def play(
     from reinforge.storage.folder import RunFolder
     from reinforge.storage.loading import load_all
     from reinforge.tools import video as playing
-    from reinforge.training.trainer import stored_experiment
+    from reinforge.training.stored_settings import stored_experiment
 
     experiment = stored_experiment(RunFolder.open(path), env=env, seed=seed)
     settings = experiment.settings_to_play(episodes, explore)

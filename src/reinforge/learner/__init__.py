@@ -1,7 +1,8 @@
 """The learner runs an algorithm's updates. It provides optimisers, schedules, capture and data-parallel training."""
 
-from reinforge.learner.learner import Learner, Progress
+from reinforge.learner.learner import Learner
 from reinforge.learner.minimizer import Minimizer
 from reinforge.learner.objective import Objective, RewardModel
+from reinforge.learner.protocols import Progress
 
 __all__ = ["Learner", "Minimizer", "Objective", "Progress", "RewardModel"]

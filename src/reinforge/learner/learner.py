@@ -4,9 +4,9 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,11 +31,12 @@ from reinforge.learner.minibatches import MEMORIES, Splitter, by_sequence, seque
 from reinforge.learner.minimizer import LossFunction, Microbatches, Minimizer
 from reinforge.learner.objective_state import ObjectiveState
 from reinforge.learner.optimizers import build_optimizer
+from reinforge.learner.protocols import AlgorithmLike, Progress, Stateful
 from reinforge.learner.replay import Priorities, Replay, example_row, hindsight_for
+from reinforge.learner.synchronizer import Synchronizer
 from reinforge.learner.team_batches import by_team
 from reinforge.policy import Policy
 from reinforge.policy.networks.modes import bfloat16, evaluating, start_training, weight_noise
-from reinforge.policy.normalization import RunningMeanStd
 from reinforge.policy.values import critic_weights
 
 _ADAM = Part("optimizer", "adam")
@@ -44,44 +45,6 @@ _RISING_CORRECTION = Schedule(start=0.4, end=1)
 _TRAINERS_METRICS = "steps", "episodes", "engine"
 SHARED_STATE = "objective", "reward_model", "optimizers"
 """These entries of a learner's state are the same on all learners of a cluster."""
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
-
-
-class AlgorithmLike(Protocol):
-    """Builds an `Objective` and a `RewardModel`. Those classes import this module, so they cannot be named here."""
-
-    @property
-    def optimizer(self) -> Part: ...
-
-    @property
-    def losses(self) -> tuple[Part, ...]: ...
-
-    @property
-    def trains_agents_as_team(self) -> bool: ...
-
-    @property
-    def gamma(self) -> float: ...
-
-    def build(self, learner: "Learner") -> Any: ...
-
-    def build_reward_model(self, learner: "Learner") -> Any: ...
-
-
-@dataclass(frozen=True)
-class Progress:
-    """How far the run has come when an update starts."""
-
-    before: int
-    """The env steps before the rollout that is being learned from."""
-    steps: int
-    """The env steps including that rollout."""
-    fraction: float
-    """The fraction of the run that lay before that rollout, from 0 to 1."""
 
 
 class Learner:
@@ -115,11 +78,8 @@ class Learner:
         self.replay: Stateful | None = None
         """The replay buffer, if there is one. It is saved apart, as it is too large to keep in every checkpoint."""
         self.minimizers: list[Minimizer] = []
-        self._engine, self._group, self._critic_warmup = (
-            engine if policy.is_capturable else "eager",
-            group,
-            critic_warmup,
-        )
+        self._engine: Engine = engine if policy.is_capturable else "eager"
+        self._group, self._critic_warmup = group, critic_warmup
         self._warming = torch.tensor(False, device=policy.device)
         self._actor = {weights for part in policy.actor_parts.values() for weights in part.parameters()}
         self._in_teams = algorithm.trains_agents_as_team
@@ -132,8 +92,7 @@ class Learner:
         self._steps: list[CapturedDictFunction] = []
         self._optimizers = nn.ModuleList()
         self._logged: dict[str, list[float]] = defaultdict(list)
-        self._sums = np.zeros(3)
-        self._add_up = group.add_sum(torch.from_numpy(self._sums), lambda: None) if group else None
+        self._others = Synchronizer(group)
         self._parts, self._inputs = nn.ModuleList([policy]), policy.input_names
         self.reserve([*ROW_COLUMNS, *policy.action_names, *["team", "present"] * self._in_teams])
         # A user's algorithm may have declared its own setting under either name, and then reads that itself.
@@ -155,10 +114,7 @@ class Learner:
         start_training(self._parts)
         policy.critic_weights = critic_weights(self.objective.state_dict())
         self._objective_state = ObjectiveState(self.objective, policy)
-        if group:
-            for moments in self._parts.modules():
-                if isinstance(moments, RunningMeanStd):
-                    moments.synchronise(group)
+        self._others.share_statistics(self._parts)
 
     def reserve(self, columns: Iterable[str]) -> None:
         """Refuses a policy that stores an input under one of these names, since the column would replace the input."""
@@ -174,14 +130,7 @@ class Learner:
 
         If `among` has only one value, there is no deviation and the values stay as they are.
         """
-        self._sums[:] = len(among), among.sum(dtype=np.float64), np.square(among, dtype=np.float64).sum()
-        if self._add_up:
-            self._add_up()
-        count, total, squares = self._sums.tolist()
-        if count < 2:
-            return values
-        result: Array = (values - total / count) / (max(squares / count - (total / count) ** 2, 0) ** 0.5 + 1e-8)
-        return result
+        return self._others.standardized(values, among)
 
     def rewards(self, table: Table, rows: Array, instead: Array | None = None) -> Array:
         """Returns the reward that follows each of these trainable rows, after scaling and curiosity.
@@ -379,10 +328,8 @@ class Learner:
         for phase in phases:
             if table:
                 phase(table)
-            if self._group:
-                self._group.join()
-        if self._group:
-            self._group.copy_from_first(self._unmerged_buffers())
+            self._others.wait_for_others()
+        self._others.copy_unmerged_buffers(policy, self.objective)
         for minimizer in self.minimizers:
             for name, value in minimizer.drain().items():
                 # If two minimizers log the same name, the later one's gets its prefix.
@@ -399,16 +346,6 @@ class Learner:
         """Hindsight makes successes before any is real, so the reward scale must allow for them from the start."""
         best = [self._hindsight.best_returns(table, rows, self._gamma)] if self._hindsight else []
         return np.concatenate([table["return"][rows], *best])
-
-    def _unmerged_buffers(self) -> list[Tensor]:
-        """Returns the buffers that cannot be merged across learners: those of the user's layers and connectors, and
-        the statistics of batch normalisation.
-        """
-        saved = self.policy.state_dict().keys()
-        owners = [(name, it) for name, it in self.policy.named_modules() if not isinstance(it, RunningMeanStd)]
-        own = [it for name, owner in owners for key, it in owner.named_buffers(name, recurse=False) if key in saved]
-        norms = [it for it in self.objective.modules() if isinstance(it, nn.modules.batchnorm._BatchNorm)]
-        return own + [buffer for norm in norms for buffer in norm.buffers()]
 
     def state_dict(self) -> dict[str, Any]:
         """Returns all state but the policy and the replay buffer, which are saved by themselves."""

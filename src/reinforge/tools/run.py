@@ -15,7 +15,8 @@ from reinforge.training.display import show_messages
 from reinforge.training.evaluation import Evaluation, EvaluationConfig, evaluate
 from reinforge.training.experiment import Experiment
 from reinforge.training.overrides import overridden
-from reinforge.training.trainer import Trainer, stored_experiment
+from reinforge.training.stored_settings import stored_experiment
+from reinforge.training.trainer import Trainer
 
 EnvLike = str | Callable[..., Any]
 

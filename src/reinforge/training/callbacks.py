@@ -1,6 +1,7 @@
 """Callbacks run at set moments of training. The built-in ones stop a run early."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -66,13 +67,33 @@ class Callback:
         """Takes back what `state_dict` returned, when a run resumes."""
 
 
-def build_callback(given: Any) -> Callback:
+def _built(given: Any) -> Callback:
     name = given.name if isinstance(given, Part) else path_of(type(given))
     if name.endswith(INSTANCE):
         raise SettingsError(f"callbacks: {name} was given as an object. Pass it again as callbacks=[...]")
     if not isinstance(callback := given.build() if isinstance(given, Part) else given, Callback):
         raise SettingsError(f"callbacks: {name} should be a subclass of reinforge.Callback")
     return callback
+
+
+class Callbacks:
+    """All callbacks of a trainer. A stored state goes to the next callback of the same class."""
+
+    def __init__(self, trainer: TrainerLike, given: Sequence[Any]) -> None:
+        self._trainer, self.members = trainer, [_built(it) for it in given]
+
+    def notify(self, event: str, *arguments: Any) -> None:
+        for callback in self.members:
+            getattr(callback, event)(self._trainer, *arguments)
+
+    def state_dict(self) -> list[Any]:
+        return [[type(it).__qualname__, it.state_dict()] for it in self.members]
+
+    def load_state_dict(self, state: Sequence[Any]) -> None:
+        for callback in self.members:
+            if own := next((it for it in state if it[0] == type(callback).__qualname__), None):
+                state = [it for it in state if it is not own]
+                callback.load_state_dict(own[1])
 
 
 @register("callback", "target_return")

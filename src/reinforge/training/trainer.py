@@ -14,18 +14,16 @@ from reinforge.core.errors import CheckpointError, EnvError, ReinforgeError, Set
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.parts import path_of
 from reinforge.core.seeding import derive_seed
-from reinforge.core.settings import InvalidSettings, listed
+from reinforge.core.settings import listed
 from reinforge.envs.adapter import Interrupted
-from reinforge.envs.external import EXTERNAL
-from reinforge.envs.language.prompts import with_prompts_named
 from reinforge.envs.process.restarts import Restarts
 from reinforge.policy import Policy
 from reinforge.storage import trackers  # noqa: F401 - registers their names
-from reinforge.storage.checkpoint import Checkpoint
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.metrics import MetricsLog, read_metrics
+from reinforge.training.best import BestCheckpoint
 from reinforge.training.build import build_stages
-from reinforge.training.callbacks import build_callback
+from reinforge.training.callbacks import Callbacks
 from reinforge.training.display import Display, show_messages
 from reinforge.training.experiment import Experiment
 from reinforge.training.forking import Fork, forked_experiment
@@ -34,26 +32,12 @@ from reinforge.training.loop import Loop
 from reinforge.training.stages.auto_algorithm import with_algorithm_chosen
 from reinforge.training.stages.resolve import ResolvedExperiment
 from reinforge.training.state import Saved, all_sections, playable_sections, restore
+from reinforge.training.stored_settings import stored_experiment
 from reinforge.training.stretching import moved_schedules
 
 logger = logging.getLogger("reinforge")
 
 _MOST_STEPS_BETWEEN_ROWS = 1000
-
-
-def stored_experiment(folder: RunFolder, **changes: Any) -> Experiment:
-    given = with_prompts_named({name: value for name, value in changes.items() if value is not None})
-    stored = folder.read_experiment()
-    settings = stored | {"run_dir": folder.path} | given
-    if stored.get("env") == EXTERNAL != settings["env"]:
-        # These describe the server, and mean nothing to an env.
-        settings["env_args"] = {}
-    try:
-        return Experiment(**settings)
-    except SettingsError as error:
-        if isinstance(error, InvalidSettings) and all(path and path[0] in given for path, _ in error.problems):
-            raise
-        raise SettingsError(f"{folder.config}: {error}") from error.__cause__
 
 
 class Trainer:
@@ -106,14 +90,13 @@ class Trainer:
         show_messages(experiment.log_level)
         self._until: float = experiment.steps
         self._saved_steps = 0
-        self._best: dict[str, Any] = {}
         self._unlogged: dict[str, Any] | None = None
         self._notes: dict[str, list[float]] = {}
         self._stop_reason: str | None = None
         self._started = False
         # This is false during an iteration, so it stays false if one fails, and the half-changed state is not saved.
         self._is_usable = True
-        self._callbacks = [build_callback(it) for it in experiment.callbacks]
+        self._callbacks = Callbacks(self, experiment.callbacks)
         services = [part.build() for part in experiment.trackers]
         self._randomness = GlobalRandomness(derive_seed(experiment.seed, "global"))
         with ExitStack() as resources, self._randomness:
@@ -130,7 +113,7 @@ class Trainer:
             self._resolved, stages = build_stages(experiment, stored, attributes, processes, restarts, resources)
             self._loop, self._evaluator = Loop(stages, experiment, restarts), stages.evaluator
             if folder and survey:
-                self._restore(folder, saved, survey.best)
+                self._restore(folder, saved)
             else:
                 if fork and saved:
                     self._load(saved, fork.replay(), f"cannot fork {saved.checkpoint.path} with these settings")
@@ -141,7 +124,7 @@ class Trainer:
                     # The config is written last, since a run without a checkpoint would resume from step 0.
                     folder.inherit(fork.parent, fork.origin)
                     folder.save(self.steps, self._sections(episodes=True), experiment.keep_checkpoints)
-            self._folder = folder
+            self._folder, self._best = folder, BestCheckpoint(folder, survey.best if survey else None)
             self.experiment = self._resolved.experiment.model_copy(update={"run_dir": folder.path})
             """The settings, with every default filled in."""
             for service in services:
@@ -154,9 +137,7 @@ class Trainer:
             self._services = services
             self._resources = resources.pop_all()
 
-    def _restore(self, folder: RunFolder, saved: Saved | None, best: Checkpoint | None) -> None:
-        # The best checkpoint may be later than the resumed one, and a resumed run does not always repeat exactly.
-        self._best = best.read("evaluation") if best else {}
+    def _restore(self, folder: RunFolder, saved: Saved | None) -> None:
         if saved is None:
             logger.warning(f"{folder.path} has no checkpoint, so the run starts from its beginning.")
             return
@@ -171,11 +152,7 @@ class Trainer:
         self._saved_steps = self.steps
         if state["randomness"] is not None:
             self._randomness.load_state_dict(state["randomness"])
-        unclaimed = list(state["callbacks"])
-        for callback in self._callbacks:
-            if own := next((it for it in unclaimed if it[0] == type(callback).__qualname__), None):
-                unclaimed = [it for it in unclaimed if it is not own]
-                callback.load_state_dict(own[1])
+        self._callbacks.load_state_dict(state["callbacks"])
         for line in moved_schedules(self._resolved, self.steps, state["total"]):
             logger.info(line)
 
@@ -207,10 +184,6 @@ class Trainer:
         """Ends `train` after the present iteration."""
         self._stop_reason = reason
 
-    def _notify(self, event: str, *arguments: Any) -> None:
-        for callback in self._callbacks:
-            getattr(callback, event)(self, *arguments)
-
     def iterate(self) -> dict[str, Any]:
         """Collects one rollout, learns from it, and returns the metrics."""
         if not self._is_usable:
@@ -223,7 +196,7 @@ class Trainer:
 
         with self._randomness:
             if not self._started:
-                self._notify("on_start")
+                self._callbacks.notify("on_start")
                 self._started = True
             if self._until <= experiment.steps <= before:
                 self._until = math.inf
@@ -233,7 +206,7 @@ class Trainer:
                 snapshots = self._loop.pool.weights if self._loop.pool else {}
                 self._evaluator.submit(self.steps, playable_sections(self._loop, self._resolved), snapshots)
             evaluated = self._take_evaluations(metrics, wait=self.steps >= self._until)
-            self._notify("on_iteration", dict(metrics))
+            self._callbacks.notify("on_iteration", dict(metrics))
             if self._stop_reason:
                 evaluated |= self._take_evaluations(metrics, wait=True)
             metrics |= {name: sum(values) / len(values) for name, values in self._notes.items() if name != "steps"}
@@ -253,8 +226,8 @@ class Trainer:
             self._name_last_checkpoint(error)
             raise
         self._is_usable, self._unlogged = True, metrics
-        for episode in episodes if self._callbacks else ():
-            self._notify("on_episode_end", episode)
+        for episode in episodes if self._callbacks.members else ():
+            self._callbacks.notify("on_episode_end", episode)
         return metrics
 
     def _name_last_checkpoint(self, error: ReinforgeError) -> None:
@@ -264,17 +237,12 @@ class Trainer:
     def _take_evaluations(self, metrics: dict[str, Any], wait: bool) -> bool:
         results = self._evaluator.take(wait) if self._evaluator else []
         for steps, evaluation, sections in results:
-            found = {"score": evaluation.score, "by_return": evaluation.has_stakes and not evaluation.metric}
-            # A stored score of a game with stakes may have counted wins, and then cannot be compared.
-            is_comparable = self._best and self._best.get("by_return", False) == found["by_return"]
-            if not is_comparable or evaluation.score >= self._best["score"]:
-                self._folder.save(steps, sections | {"evaluation": found}, keep=1, best=True)
-                self._best = found
+            self._best.offer(steps, evaluation, sections)
             if "evaluation_steps" in metrics:
                 earlier = {name: metrics.pop(name) for name in list(metrics) if name.startswith("evaluation_")}
                 metrics.setdefault("earlier_evaluations", []).append(earlier)
             metrics |= evaluation.metrics() | {"evaluation_steps": steps}
-            self._notify("on_evaluation", evaluation)
+            self._callbacks.notify("on_evaluation", evaluation)
         return bool(results)
 
     def _write_row(self) -> None:
@@ -314,10 +282,7 @@ class Trainer:
         return self._save(episodes=True)
 
     def _sections(self, episodes: bool) -> dict[str, Any]:
-        own = {
-            "randomness": self._randomness.state_dict(),
-            "callbacks": [[type(it).__qualname__, it.state_dict()] for it in self._callbacks],
-        }
+        own = {"randomness": self._randomness.state_dict(), "callbacks": self._callbacks.state_dict()}
         return all_sections(self._loop, self._resolved, episodes, own)
 
     def _save(self, episodes: bool) -> Path:
@@ -329,7 +294,7 @@ class Trainer:
             self._name_last_checkpoint(error)
             raise
         self._saved_steps = self.steps
-        self._notify("on_checkpoint", path)
+        self._callbacks.notify("on_checkpoint", path)
         return path
 
     def close(self) -> None:
@@ -345,7 +310,7 @@ class Trainer:
             finally:
                 self._is_usable = False
             if started:
-                self._notify("on_end")
+                self._callbacks.notify("on_end")
 
     def __enter__(self) -> Self:
         return self

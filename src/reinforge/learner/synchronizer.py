@@ -1,0 +1,50 @@
+"""What several learners share apart from their gradients: statistics, and buffers that no optimiser trains."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from reinforge.core.distributed import LearnerGroup
+from reinforge.core.spaces import Array
+from reinforge.policy.normalization import RunningMeanStd
+
+
+class Synchronizer:
+    """Without a group there is one learner, and nothing is exchanged."""
+
+    def __init__(self, group: LearnerGroup | None) -> None:
+        self._group, self._sums = group, np.zeros(3)
+        self._add_up = group.add_sum(torch.from_numpy(self._sums), lambda: None) if group else lambda: None
+
+    def share_statistics(self, parts: nn.Module) -> None:
+        for moments in parts.modules():
+            if self._group and isinstance(moments, RunningMeanStd):
+                moments.synchronise(self._group)
+
+    def standardized(self, values: Array, among: Array) -> Array:
+        self._sums[:] = len(among), among.sum(dtype=np.float64), np.square(among, dtype=np.float64).sum()
+        self._add_up()
+        count, total, squares = self._sums.tolist()
+        if count < 2:
+            return values
+        result: Array = (values - total / count) / (max(squares / count - (total / count) ** 2, 0) ** 0.5 + 1e-8)
+        return result
+
+    def wait_for_others(self) -> None:
+        if self._group:
+            self._group.join()
+
+    def copy_unmerged_buffers(self, policy: nn.Module, objective: nn.Module) -> None:
+        if self._group:
+            self._group.copy_from_first(_unmerged_buffers(policy, objective))
+
+
+def _unmerged_buffers(policy: nn.Module, objective: nn.Module) -> list[Tensor]:
+    """Returns the buffers that cannot be merged across learners: those of the user's layers and connectors, and the
+    statistics of batch normalisation.
+    """
+    saved = policy.state_dict().keys()
+    owners = [(name, it) for name, it in policy.named_modules() if not isinstance(it, RunningMeanStd)]
+    own = [it for name, owner in owners for key, it in owner.named_buffers(name, recurse=False) if key in saved]
+    norms = [it for it in objective.modules() if isinstance(it, nn.modules.batchnorm._BatchNorm)]
+    return own + [buffer for norm in norms for buffer in norm.buffers()]

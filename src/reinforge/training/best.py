@@ -1,0 +1,23 @@
+"""Keeps the checkpoint with the best evaluation of a run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from reinforge.storage.checkpoint import Checkpoint
+from reinforge.storage.folder import RunFolder
+from reinforge.training.evaluation import Evaluation
+
+
+class BestCheckpoint:
+    def __init__(self, folder: RunFolder, stored: Checkpoint | None) -> None:
+        # The stored one may be later than the resumed checkpoint, and a resumed run does not always repeat exactly.
+        self._folder, self._best = folder, stored.read("evaluation") if stored else {}
+
+    def offer(self, steps: int, evaluation: Evaluation, sections: Mapping[str, Any]) -> None:
+        """Saves the evaluated sections, unless an earlier evaluation was better."""
+        found = {"score": evaluation.score, "by_return": evaluation.has_stakes and not evaluation.metric}
+        # A stored score of a game with stakes may have counted wins, and then cannot be compared.
+        is_comparable = self._best and self._best.get("by_return", False) == found["by_return"]
+        if not is_comparable or evaluation.score >= self._best["score"]:
+            self._folder.save(steps, {**sections, "evaluation": found}, keep=1, best=True)
+            self._best = found
