@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import reinforge as rf
+from reinforge.envs import EnvSource
 from tests.language_toys import END, MODEL, USER, A, B, count_a, talking, tiny_classifier, tiny_model
 
 pytestmark = pytest.mark.xdist_group("language")
@@ -91,6 +92,24 @@ def test_a_classifier_scores_the_prompt_with_its_completion(llama):
         rf.Prompts(["a"], {"model": folder, "label": "POSITIV"})
     with pytest.raises(rf.SettingsError, match="has no weights for score"):
         rf.Prompts(["a"], llama)
+
+
+def test_a_classifier_is_loaded_at_its_revision(monkeypatch):
+    commits = "1" * 40, "2" * 40
+    for commit in commits:
+        kind = {"auto_class": "AutoModelForSequenceClassification", "num_labels": 1}
+        tiny_model(f"cache/models--own--judge/snapshots/{commit}", seed=int(commit[0]), **kind)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("cache").resolve()))
+    rewards = [{"model": "own/judge", "revision": it} for it in commits] + [
+        f"cache/models--own--judge/snapshots/{commit}"
+    ]
+    first, second, from_folder = (rf.Prompts(["a"], it).reward(["a"], ["b"]) for it in rewards)
+    assert first != second == from_folder
+
+
+def test_prompts_have_no_video():
+    with pytest.raises(rf.SettingsError, match="prompts: it takes no render_mode, so it draws no pictures"):
+        EnvSource("prompts", {"prompts": ["a"], "reward": count_a, "render_mode": "rgb_array"}).make()
 
 
 def test_a_reward_model_reads_the_conversation_through_its_template():

@@ -36,13 +36,29 @@ def test_this_format_has_stored_runs():
     assert len(list(STORED.glob(f"format-{FORMAT_VERSION}/*/config.yaml"))) >= 3
 
 
-@pytest.mark.parametrize("folder", [it.parent for it in RUNS], ids=lambda it: f"{it.parent.name}/{it.name}")
+def has_language_model(folder):
+    return "stored/tiny" in (folder / "config.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    "folder",
+    [
+        pytest.param(it.parent, marks=[pytest.mark.xdist_group("language")] * has_language_model(it.parent))
+        for it in RUNS
+    ],
+    ids=lambda it: f"{it.parent.name}/{it.name}",
+)
 @pytest.mark.slow
-def test_a_stored_run_acts_as_it_did_and_resumes(folder, caplog):
+def test_a_stored_run_acts_as_it_did_and_resumes(folder, caplog, monkeypatch):
+    shutil.copy(folder.parent / "inputs/log.csv", ".")
+    if has_language_model(folder):
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(folder.parent / "inputs/hub"))
     expected, run = json.loads((folder / "expected.json").read_text()), rf.Run(shutil.copytree(folder, "run"))
     actor = rf.load(run.path).actor()
-    for observation, action in zip(expected["observations"], expected["actions"], strict=True):
+    for observation, action in zip(expected.get("observations", []), expected.get("actions", []), strict=True):
         assert actor.act(observation) == pytest.approx(np.array(action), abs=1e-5)
+    if "actions" not in expected:
+        assert run.evaluate(2, seed=0).returns == pytest.approx(expected["returns"], rel=1e-4)
     before = run.metrics
     after = rf.resume(run.path, steps=2 * before[-1]["steps"]).metrics
     assert after[: len(before)] == before
@@ -51,7 +67,7 @@ def test_a_stored_run_acts_as_it_did_and_resumes(folder, caplog):
         expected["next_row"], rel=1e-2, abs=1e-4
     )
     assert not [it.message for it in caplog.records if it.levelname == "WARNING"]
-    assert len(run.evaluate(1).returns) == 1
+    assert not run.experiment.env or len(run.evaluate(1).returns) == 1
 
 
 @pytest.mark.parametrize("name", ["dqn-prioritized", "ppo-lstm", "ppo-self-play"])

@@ -86,6 +86,8 @@ class Constructor:
         """
         # The message is searched because a constructor with **kwargs passes a wrong argument on to another function.
         if (wrong := _WRONG_KEYWORD.search(str(error))) and wrong[1] in given:
+            if wrong[1] == "render_mode":
+                return "it takes no render_mode, so it draws no pictures."
             hint = "" if self.takes(wrong[1]) else suggestion(wrong[1], [*self._named, *self._factory.options])
             return f"it takes no argument '{wrong[1]}'. {hint}".rstrip()
         if (missing := _MISSING.search(str(error))) and missing[1] in self._named and missing[1] not in given:

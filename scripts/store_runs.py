@@ -1,0 +1,111 @@
+"""Stores a tiny run of each kind that `tests/storage/stored/` lacks. What is there already is never written again."""
+
+import json
+import os
+import shutil
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+
+import reinforge as rf
+from reinforge.storage.checkpoint import FORMAT_VERSION
+from tests.language_toys import tiny_model
+
+STORED = Path(__file__).resolve().parent.parent / f"tests/storage/stored/format-{FORMAT_VERSION}"
+ON_POLICY = {"rollout_length": 8, "minibatch_size": 16, "epochs": 1, "learning_rate": 0.01}
+OFF_POLICY = {
+    "rollout_length": 8,
+    "minibatch_size": 8,
+    "warmup_steps": 16,
+    "steps_per_update": 8,
+    "replay_capacity": 99,
+}
+ITEMS = {"item_size": 8, "item_layers": 1}
+COMMIT = "0" * 40
+
+
+def toy(kind, observation, action):
+    return {"env": f"tests.combinations.envs:{kind}", "env_args": {"observation": observation, "action": action}}
+
+
+def language(algorithm, **model):
+    network = {"language_model": {"name": "stored/tiny", "max_new_tokens": 3, **model}}
+    return {"env": "tests.language_toys:Chatter", "algorithm": algorithm, "network": network, "num_envs": 4}
+
+
+KINDS = {
+    "auto-wrapped": {
+        "env": "CartPole-v1",
+        "wrappers": [{"name": "TimeLimit", "max_episode_steps": 20}],
+        "algorithm": {"name": "auto", "rollout_length": 8},
+    },
+    "bc-words": {"dataset": {"path": "log.csv"}, "algorithm": {"name": "bc", "rollout_length": 8}, "num_envs": None},
+    "crossq-residual": toy("Single", "box", "box")
+    | {
+        "algorithm": OFF_POLICY | {"name": "crossq", "atoms": 5, "value_limit": 1000},
+        "network": {"body": "residual", "hidden": [4]},
+    },
+    "dqn-her": {
+        "env": "reinforge.presets.envs:FlipBits",
+        "env_args": {"bits": 3},
+        "algorithm": OFF_POLICY | {"name": "dqn", "her": True, "optimizer": "RAdam"},
+    },
+    "grpo-lora": language({"name": "grpo", "group_size": 2}, lora_rank=2),
+    "mat": toy("Parallel", "box", "masked") | {"algorithm": ON_POLICY | {"name": "mat"}},
+    "ppo-graph-autoregressive": toy("Single", "graph", "mixed")
+    | {"algorithm": ON_POLICY, "network": ITEMS | {"hidden": [8], "autoregressive": True}},
+    "ppo-language": language({"name": "ppo"}),
+    "ppo-pointers": {
+        "env": "reinforge.presets.envs:Tour",
+        "algorithm": ON_POLICY | {"shared_critic": True},
+        "network": ITEMS | {"hidden": [8], "pointers": {"action": "observation"}},
+    },
+    "ppo-text": toy("Single", "text", "multi") | {"algorithm": ON_POLICY, "network": ITEMS | {"hidden": [8]}},
+    "pqn-tensor": toy("OnTensors", "nested", "discrete") | {"algorithm": ON_POLICY | {"name": "pqn"}},
+}
+
+
+def store(name, settings):
+    small = {"steps": 64, "num_envs": 2, "network": {"hidden": [8]}, "checkpoint_every": 10**6}
+    run = rf.train(**small | settings, run_dir=name)
+    # The run must find its files wherever the test copies them.
+    config = run.path / "config.yaml"
+    config.write_text(config.read_text().replace(f"{Path.cwd()}/", ""))
+    if run.experiment.env:
+        expected = {"returns": list(run.evaluate(2, seed=0).returns)}
+    else:
+        observations = [[level, day] for level in (0, 4) for day in ("Mon", "Sun")]
+        expected = {"observations": observations, "actions": list(map(run.policy().actor().act, observations))}
+    shutil.copytree(run.path, STORED / name, ignore=shutil.ignore_patterns("events.*", ".lock"))
+    before = run.metrics
+    row = rf.resume(run.path, steps=2 * before[-1]["steps"]).metrics[len(before)]
+    expected["next_row"] = {key: row[key] for key in ("steps", "episodes", "loss", "critic_loss") if key in row}
+    (STORED / name / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+def store_inputs(folder):
+    """Writes the files that the runs read: a log with words, and a model as the hub's cache holds it."""
+    rows = [
+        f"{it // 4},{it % 5},{('Mon', 'Sun')[it % 2]},{('idle', 'heat')[it % 5 < 2]},1,{it % 4 == 3}"
+        for it in range(40)
+    ]
+    model = folder / "hub/models--stored--tiny"
+    (model / "refs").mkdir(parents=True)
+    (model / "refs/main").write_text(COMMIT)
+    tiny_model(model / "snapshots" / COMMIT, hidden_size=8, intermediate_size=8, head_dim=4)
+    (folder / "log.csv").write_text("\n".join(["episode,obs_level,obs_day,action,reward,terminated", *rows, ""]))
+
+
+def main():
+    os.environ |= {"HF_HUB_CACHE": str(STORED / "inputs/hub"), "HF_HUB_OFFLINE": "1"}
+    if not (STORED / "inputs").exists():
+        store_inputs(STORED / "inputs")
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        shutil.copy(STORED / "inputs/log.csv", ".")
+        for name, settings in KINDS.items():
+            if not (STORED / name).exists():
+                store(name, settings)
+
+
+if __name__ == "__main__":
+    main()
