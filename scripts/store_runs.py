@@ -25,7 +25,7 @@ COMMIT = "0" * 40
 
 
 def toy(kind, observation, action):
-    return {"env": f"tests.combinations.envs:{kind}", "env_args": {"observation": observation, "action": action}}
+    return {"env": f"tests.combinations.{kind}", "env_args": {"observation": observation, "action": action}}
 
 
 def language(algorithm, **model):
@@ -40,7 +40,7 @@ KINDS = {
         "algorithm": {"name": "auto", "rollout_length": 8},
     },
     "bc-words": {"dataset": {"path": "log.csv"}, "algorithm": {"name": "bc", "rollout_length": 8}, "num_envs": None},
-    "crossq-residual": toy("Single", "box", "box")
+    "crossq-residual": toy("envs:Single", "box", "box")
     | {
         "algorithm": OFF_POLICY | {"name": "crossq", "atoms": 5, "value_limit": 1000},
         "network": {"body": "residual", "hidden": [4]},
@@ -51,8 +51,8 @@ KINDS = {
         "algorithm": OFF_POLICY | {"name": "dqn", "her": True, "optimizer": "RAdam"},
     },
     "grpo-lora": language({"name": "grpo", "group_size": 2}, lora_rank=2),
-    "mat": toy("Parallel", "box", "masked") | {"algorithm": ON_POLICY | {"name": "mat"}},
-    "ppo-graph-autoregressive": toy("Single", "graph", "mixed")
+    "mat": toy("envs:Parallel", "box", "masked") | {"algorithm": ON_POLICY | {"name": "mat"}},
+    "ppo-graph-autoregressive": toy("envs:Single", "graph", "mixed")
     | {"algorithm": ON_POLICY, "network": ITEMS | {"hidden": [8], "autoregressive": True}},
     "ppo-language": language({"name": "ppo"}),
     "ppo-pointers": {
@@ -60,8 +60,8 @@ KINDS = {
         "algorithm": ON_POLICY | {"shared_critic": True},
         "network": ITEMS | {"hidden": [8], "pointers": {"action": "observation"}},
     },
-    "ppo-text": toy("Single", "text", "multi") | {"algorithm": ON_POLICY, "network": ITEMS | {"hidden": [8]}},
-    "pqn-tensor": toy("OnTensors", "nested", "discrete") | {"algorithm": ON_POLICY | {"name": "pqn"}},
+    "ppo-text": toy("envs:Single", "text", "multi") | {"algorithm": ON_POLICY, "network": ITEMS | {"hidden": [8]}},
+    "pqn-tensor": toy("tensor_env:OnTensors", "nested", "discrete") | {"algorithm": ON_POLICY | {"name": "pqn"}},
 }
 
 

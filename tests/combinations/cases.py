@@ -3,8 +3,10 @@
 import itertools
 import random
 
-from tests.combinations.envs import ACTIONS, KINDS, OBSERVATIONS
+from tests.combinations.envs import ACTIONS, OBSERVATIONS, Parallel, Single, Vector, in_turns
+from tests.combinations.tensor_env import OnTensors
 
+KINDS = {"gymnasium": Single, "vector": Vector, "tensor": OnTensors, "parallel": Parallel, "turns": in_turns}
 ONLINE = "auto ppo a2c appo impala jrpo mat pqn dqn rainbow vdn qmix sac crossq tqc td3 ddpg"
 FROM_DATA = "bc marwil iql cql gail"
 FEATURES = {

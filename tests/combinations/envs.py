@@ -7,12 +7,9 @@ import copy
 
 import gymnasium as gym
 import numpy as np
-import torch
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 from pettingzoo.utils import parallel_to_aec
-
-import reinforge as rf
 
 NUMBERS = spaces.Box(-2, 3, (3,))
 OBSERVATIONS = {
@@ -86,42 +83,6 @@ class Vector(gym.vector.SyncVectorEnv):
         super().__init__([lambda: Single(observation, action, fixed)] * 2)
 
 
-def each_leaf(function, *trees):
-    if isinstance(trees[0], dict):
-        return {key: each_leaf(function, *(it[key] for it in trees)) for key in trees[0]}
-    if isinstance(trees[0], tuple):
-        return tuple(each_leaf(function, *parts) for parts in zip(*trees, strict=True))
-    return function(*trees)
-
-
-class OnTensors(rf.TensorEnv):
-    max_steps = LENGTH
-
-    def __init__(self, observation, action, fixed=False):
-        self.observation_space, self.action_space, self.sights = spaces_and_sights(observation, action)
-        self.fixed = fixed
-        if observation not in ("sequence", "graph", "text"):
-            self.sights = each_leaf(lambda *values: torch.tensor(np.array(values)), *self.sights)
-            if action == "masked":
-                self.sights["action_mask"] = self.sights["action_mask"].bool()
-
-    def following(self, place, noise):
-        return place + 1 if self.fixed else (PLACES * noise.uniform(place.shape)).long()
-
-    def initial_state(self, count, noise):
-        return {"place": self.following(torch.full((count,), -1), noise)}
-
-    def transition(self, state, action, noise):
-        parts = action.values() if isinstance(action, dict) else [action]
-        numbers = torch.cat([it.reshape(len(it), -1).float() for it in parts], 1)
-        reward = (numbers * torch.arange(1, numbers.shape[1] + 1)).sum(1) * (1 + state["place"] / 7)
-        place = self.following(state["place"], noise)
-        return {"place": place}, reward, place == PLACES - 1
-
-    def observe(self, state):
-        return each_leaf(lambda it: it[state["place"]], self.sights)
-
-
 class Parallel(ParallelEnv):
     """Two agents, of which the second is always one step further on."""
 
@@ -170,6 +131,3 @@ class InDict(gym.ObservationWrapper):
 
     def observation(self, observation):
         return {**(observation if self.is_dict else {"inner": observation}), "added": np.ones(3, np.float32)}
-
-
-KINDS = {"gymnasium": Single, "vector": Vector, "tensor": OnTensors, "parallel": Parallel, "turns": in_turns}

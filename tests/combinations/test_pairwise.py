@@ -46,7 +46,7 @@ def settings_of(case):
     )
     memory = {} if case["memory"] == "none" else {"memory": case["memory"], "memory_size": 8, "window": 3}
     env = {
-        "env": envs.KINDS[case["kind"]],
+        "env": cases.KINDS[case["kind"]],
         "env_args": {"observation": case["observation"], "action": case["action"]},
         "wrappers": WRAPPERS[case["wrappers"]],
         "num_envs": 2,

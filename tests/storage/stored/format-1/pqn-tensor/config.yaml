@@ -1,4 +1,4 @@
-env: tests.combinations.envs:OnTensors
+env: tests.combinations.tensor_env:OnTensors
 env_args:
   observation: nested
   action: discrete
