@@ -2,18 +2,18 @@
 
 import ast
 import inspect
-import json
 import textwrap
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal, get_args, get_origin
+from typing import get_origin
 
 import typer.main
 
 import reinforge as rf
 from reinforge.cli import app
-from reinforge.core.parts import Part, registered
+from reinforge.cli.listing import group_of, help_of, settings_of_part, shown, types_in, words_in
+from reinforge.core.parts import registered
 from reinforge.core.settings import Settings
 
 FOLDER = Path(__file__).parent.parent / "docs/reference"
@@ -53,20 +53,6 @@ GUIDES = {
     "callback": "training.md#callbacks",
     "tracker": "runs.md#weights-and-biases",
 }
-# Constructor arguments of parts that the library fills in.
-SUPPLIED = {
-    "size",
-    "layers",
-    "action_size",
-    "spaces",
-    "space",
-    "inputs",
-    "policy",
-    "network",
-    "noisy",
-    "parameters",
-    "max_grad_norm",
-}
 EMPTY = inspect.Parameter.empty
 
 
@@ -82,43 +68,22 @@ def doc(target):
 
 
 def as_yaml(value):
-    if value is EMPTY:
-        return "required"
-    if isinstance(value, rf.Algorithm):
-        value = type(value).__name__.lower()
-    elif isinstance(value, Settings):
-        value = value.model_dump(mode="json", exclude_unset=True)
-    return "`" + json.dumps(value.write() if isinstance(value, Part) else value).replace('"', "") + "`"
+    return "required" if value is EMPTY else f"`{shown(value)}`"
 
 
 def built_in(kind):
     return {name: it for name, it in sorted(registered(kind).items()) if it.__module__.startswith("reinforge.")}
 
 
-def types_in(annotation):
-    yield annotation
-    for inner in get_args(annotation):
-        yield from types_in(inner)
-
-
 def choices(annotation):
-    words = [f"`{word}`" for it in types_in(annotation) if get_origin(it) is Literal for word in get_args(it)]
-    return f" One of {', '.join(words)}." if words else ""
-
-
-def group_of(field):
-    """The settings class of a field that has settings of its own, such as `network`."""
-    classes = (it for it in types_in(field.annotation) if inspect.isclass(it) and issubclass(it, Settings))
-    return next((it for it in classes if it not in (rf.Schedule, rf.Algorithm)), None)
+    words = words_in(annotation)
+    return f" One of {', '.join(f'`{it}`' for it in words)}." if words else ""
 
 
 def settings_table(model, prefix=""):
     rows = []
     for name, field in model.model_fields.items():
-        # A subclass that only changes a default inherits the description.
-        inherited = (base.model_fields.get(name) for base in model.__mro__ if issubclass(base, Settings))
-        text = next((it.description for it in inherited if it and it.description), "")
-        text += choices(field.annotation)
+        text = help_of(model, name) + choices(field.annotation)
         if rf.Schedule in types_in(field.annotation):
             text += " It may be a [schedule](settings.md#schedule)."
         if group_of(field):
@@ -173,8 +138,7 @@ def parts_page():
     for kind, guide in GUIDES.items():
         rows = []
         for name, factory in built_in(kind).items():
-            own = [it for it in inspect.signature(factory).parameters.values() if it.name not in SUPPLIED]
-            settings = "<br>".join(f"`{it.name}`: {as_yaml(it.default)}" for it in own)
+            settings = "<br>".join(f"`{it.name}`: {as_yaml(it.default)}" for it in settings_of_part(factory))
             rows.append([f"`{name}`", settings, doc(factory)])
         yield from (f"## {kind.capitalize()}", f"[The guide](../{guide}) explains how to use these.")
         yield table(["Name", "Settings and defaults", "Description"], rows)

@@ -67,13 +67,13 @@ def test_random_and_scripted_policies_play_in_training_and_evaluation():
 
 
 def test_a_script_gets_the_observation_and_mask_as_the_env_gave_them():
-    def first_legal(observation, info):
+    def first_legal(observation, info, *, depth=1):
         assert Signs.observations.contains(observation)
         return info["action_mask"].argmax()
 
     assert rf.train(quick(Signs, policies={"scout_0": {"script": first_legal}})).metrics[-1]["episode_return"] <= 3
     with pytest.raises(rf.EnvError, match="the script of 'scout_0' gave 9 for action"):
-        rf.train(quick(Signs, policies={"scout_0": {"script": lambda observation: 9}}))
+        rf.train(quick(Signs, policies={"scout_0": {"script": lambda observation, *, pick=9: pick}}))
 
 
 @pytest.mark.slow

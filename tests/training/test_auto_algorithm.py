@@ -32,6 +32,8 @@ def chosen(env, algorithm="auto", **settings):
         (Target, {"wrappers": Slow}, rf.SAC, "it pays to replay"),
         (Target, {"wrappers": Slow, "network": {"distribution": "gaussian"}}, rf.PPO, "the actions are continuous"),
         (lambda: FlipBits(4), {"wrappers": "RecordEpisodeStatistics"}, rf.DQN, "the observation has a goal"),
+        (lambda: FlipBits(4), {"connectors": ["previous_reward"]}, rf.PPO, "the actions are discrete"),
+        (Target, {"policies": {"agent": {"network": {"hidden": [4]}}}}, rf.PPO, "the actions are continuous"),
         (lambda: Spot((16, 16, 3)), {}, rf.PPO, "the policy sees images"),
         (Signs, {}, rf.PPO, "there are several agents"),
         (Count, {}, rf.PPO, "env steps cost little"),
@@ -79,6 +81,8 @@ def test_it_learns_says_why_and_is_the_run_that_its_stored_settings_give():
     [
         ({"env": Cue, "algorithm": "auto", "init_from": "run"}, "init_from: needs a named algorithm"),
         ({"algorithm": "auto", "dataset": "log.csv"}, "dataset: needs a named algorithm"),
+        ({"env": Signs, "algorithm": "auto", "policies": {"scout_0": "dqn"}}, "none may have its own"),
+        ({"env": Cue, "algorithm": "auto", "cluster": {"runners": 1, "asynchronous": True}}, "such as APPO"),
         ({"env": Signs, "policies": {"scout": "auto"}}, "auto chooses only for a whole new run"),
         ({"env": Cue, "algorithm": {"name": "auto", "epochs": 3}}, "not a setting of Auto"),
     ],

@@ -1,7 +1,7 @@
 """The rules by which `algorithm: auto` chooses an algorithm and its settings."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer
@@ -35,8 +35,8 @@ class Task:
     groups: Sequence[AgentSpec]
     has_one_agent: bool
     step_seconds: float
-    computes_rewards: bool
-    """Whether the env has `compute_reward`, as goal envs do."""
+    can_relabel: bool
+    """Whether a step's reward can be computed for another goal."""
     num_envs: int | None
     """The number of envs, if the user or a vector env has fixed it."""
 
@@ -46,7 +46,7 @@ class Choice:
     algorithm: Algorithm
     reason: str
     num_envs: int | None = None
-    network: dict[str, Any] = field(default_factory=dict)
+    distribution: dict[str, Any] | None = None
 
 
 @register("algorithm", "auto")
@@ -63,6 +63,7 @@ class Auto(Algorithm):
         return kind(**settings | {name: getattr(self, name) for name in self.model_fields_set})
 
     def check_run(self, steps: int, num_envs: int) -> None:
+        """Always raises, since a new run has put its choice in the place of `auto` by now."""
         raise SettingsError("algorithm: auto chooses only for a whole new run. Name an algorithm here.")
 
     @property
@@ -75,7 +76,7 @@ class Auto(Algorithm):
         return Choice(self._made(GRPO), "the policy is a language model, which GRPO trains without a critic")
 
     def choose(self, task: Task, network: Network) -> Choice:
-        """Returns the first candidate that can train this network. PPO comes last, as it can train any."""
+        """Returns the first off-policy candidate that can train this network, or else PPO."""
         for choice in self._off_policy(task, network):
             try:
                 choice.algorithm.policy_spec(task.groups[0], network, ())
@@ -89,15 +90,15 @@ class Auto(Algorithm):
         if not task.has_one_agent or network.sees_images(agent):
             return
         is_bounded = all(SquashedGaussian.fits(it.space) for it in agent.action_leaves)
-        if task.computes_rewards and {ACHIEVED, DESIRED} <= {it.name for it in agent.observation_leaves}:
+        if task.can_relabel and {ACHIEVED, DESIRED} <= {it.name for it in agent.observation_leaves}:
             reason = "the observation has a goal, and hindsight replay learns from episodes that miss it"
-            yield Choice(self._made(SAC if is_bounded else DQN, her=True, gamma=0.95), reason)
+            yield Choice(self._made(SAC if is_bounded else DQN, her=True, gamma=0.95, rollout_length=16), reason)
         if is_bounded and task.step_seconds >= _COSTLY_STEP:
             reason = f"the actions are continuous and {_cost(task)}, so it pays to replay each step many times"
-            yield Choice(self._made(SAC), reason)
+            yield Choice(self._made(SAC, rollout_length=16), reason)
 
     def _on_policy(self, task: Task, network: Network) -> Choice:
-        leaves, own = [leaf for agent in task.groups for leaf in agent.action_leaves], dict[str, Any]()
+        leaves, distribution = [leaf for agent in task.groups for leaf in agent.action_leaves], None
         if any(map(network.sees_images, task.groups)):
             what, rows, settings = "the policy sees images", 1024, _IMAGES
         elif all(choices(it.space) for it in leaves):
@@ -105,12 +106,13 @@ class Auto(Algorithm):
         else:
             what, rows, settings = "some actions are continuous", 2048, _CONTINUOUS
             if all(SquashedGaussian.fits(it.space) for it in leaves):
-                what, own = "the actions are continuous", {"distribution": {"name": "gaussian", "log_std": -1}}
+                what, distribution = "the actions are continuous", {"name": "gaussian", "log_std": -1}
         num_envs = task.num_envs or _ENVS
         length = max(rows // num_envs, _SHORTEST_ROLLOUT)
         sizes = {"rollout_length": length, "minibatch_size": max(256, length * num_envs // _MOST_MINIBATCHES)}
         agents = "" if task.has_one_agent else "there are several agents, "
-        return Choice(self._made(PPO, **settings, **sizes), f"{agents}{what} and {_cost(task)}", num_envs, own)
+        reason = f"{agents}{what} and {_cost(task)}"
+        return Choice(self._made(PPO, **settings, **sizes), reason, num_envs, distribution)
 
 
 def _cost(task: Task) -> str:

@@ -16,13 +16,11 @@ from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Part, register
 from reinforge.core.settings import Count, Positive
-from reinforge.core.spaces import Leaf
 from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
 from reinforge.learner.optimizers import AnyOptimizer
 from reinforge.policy import Network
-from reinforge.policy.networks.continuous import SquashedGaussian
 from reinforge.policy.networks.modes import evaluating
 
 logger = logging.getLogger("reinforge")
@@ -35,6 +33,7 @@ _BETAS = {"betas": [0.5, 0.999]}
 class CrossQ(SAC):
     """SAC without target networks. Its values spread sooner, so it needs fewer env steps."""
 
+    takes_discrete: ClassVar[bool] = False
     default_network: ClassVar[dict[str, Any]] = SAC.default_network | {"norm": "batch"}
     settled_by_training: ClassVar[tuple[str, ...]] = (*SAC.settled_by_training, "value_limit")
 
@@ -68,11 +67,6 @@ class CrossQ(SAC):
         super().check_network(network)
         if network.for_critic().norm in (None, "none") and network.for_critic().body.name == "mlp":
             raise SettingsError("network.norm: without it CrossQ's critics diverge. SAC has target networks instead.")
-
-    def distribution_for(self, leaf: Leaf) -> Part:
-        if not SquashedGaussian.fits(leaf.space):
-            raise self.misfit(leaf, "a Box with both bounds")
-        return super().distribution_for(leaf)
 
     def build(self, learner: Learner) -> "CrossQObjective":
         return CrossQObjective(self, learner)

@@ -59,8 +59,8 @@ class GRPO(TrainsLanguageModels):
         return self.group_size
 
     def check_network(self, network: Network) -> None:
-        if not network.language_model:
-            raise SettingsError("algorithm: GRPO trains language models. Set network.language_model, or use PPO.")
+        """It is called only for a network that is no language model."""
+        raise SettingsError("algorithm: GRPO trains language models. Set network.language_model, or use PPO.")
 
     def build(self, learner: Learner) -> "GRPOObjective":
         return GRPOObjective(self, learner)

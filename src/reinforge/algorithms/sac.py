@@ -37,6 +37,7 @@ class SoftActorCritic(Bootstrapping):
     """The settings of an actor that maximises its critics' values plus its own entropy."""
 
     settled_by_training: ClassVar[tuple[str, ...]] = ("initial_temperature",)
+    takes_discrete: ClassVar[bool] = True
 
     learning_rate: Rate = 1e-3
     critics: Count = 2
@@ -57,10 +58,10 @@ class SoftActorCritic(Bootstrapping):
         return self
 
     def distribution_for(self, leaf: Leaf) -> Part:
-        if choices(leaf.space):
+        if self.takes_discrete and choices(leaf.space):
             return super().distribution_for(leaf)
         if not SquashedGaussian.fits(leaf.space):
-            raise self.misfit(leaf, "discrete actions, or a Box with both bounds")
+            raise self.misfit(leaf, "discrete actions, or " * self.takes_discrete + "a Box with both bounds")
         return Part("distribution", "squashed_gaussian")
 
     def check_agent(self, agent: AgentSpec) -> None:
@@ -75,6 +76,8 @@ def refuse_hybrid(label: str, agent: AgentSpec) -> None:
 @register("algorithm", "sac")
 class SAC(SoftActorCritic, OffPolicy):
     """Soft actor-critic. It learns from replay a policy that maximises its return plus its entropy."""
+
+    rollout_length: Count = 256
 
     def build(self, learner: Learner) -> "SACObjective":
         return SACObjective(self, learner)

@@ -1,22 +1,22 @@
 """Truncated Quantile Critics (Kuznetsov et al. 2020)."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import model_validator
 from torch import Tensor
 
 from reinforge.algorithms.common.critics import quantile_loss
 from reinforge.algorithms.sac import SAC, SACObjective
-from reinforge.core.parts import Part, register
+from reinforge.core.parts import register
 from reinforge.core.settings import Count, InvalidSettings, Natural
-from reinforge.core.spaces import Leaf
 from reinforge.learner import Learner
-from reinforge.policy.networks.continuous import SquashedGaussian
 
 
 @register("algorithm", "tqc")
 class TQC(SAC):
     """SAC whose critics learn quantiles of the return, and drop the highest from their targets."""
+
+    takes_discrete: ClassVar[bool] = False
 
     quantiles: Count = 25
     """The number of quantiles that each critic learns."""
@@ -28,11 +28,6 @@ class TQC(SAC):
         if self.dropped_quantiles >= self.quantiles:
             raise InvalidSettings([(("dropped_quantiles",), f"should be below quantiles, which is {self.quantiles}")])
         return self
-
-    def distribution_for(self, leaf: Leaf) -> Part:
-        if not SquashedGaussian.fits(leaf.space):
-            raise self.misfit(leaf, "a Box with both bounds")
-        return super().distribution_for(leaf)
 
     def build(self, learner: Learner) -> "TQCObjective":
         return TQCObjective(self, learner)

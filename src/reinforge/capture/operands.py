@@ -70,11 +70,10 @@ class Operand(NamedTuple):
         axis %= self.ndim
         return self.permute([*range(axis), *range(axis + 1, self.ndim), axis])
 
-    def unsqueeze(self, axis: int, size: int = 1) -> "Operand":
-        """Inserts an axis along which the values repeat."""
+    def unsqueeze(self, axis: int) -> "Operand":
         axis %= self.ndim + 1
         shape, strides = self.shape, self.strides
-        return self.view((*shape[:axis], size, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]))
+        return self.view((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]))
 
     def narrow(self, axis: int, start: int, length: int, step: int = 1) -> "Operand":
         shape, strides = list(self.shape), list(self.strides)

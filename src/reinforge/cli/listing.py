@@ -1,11 +1,14 @@
-"""Builds the text that `reinforge options` prints."""
+"""Describes the settings, for `reinforge options` and for the manual's reference."""
 
 import inspect
 import json
 import textwrap
-from collections.abc import Iterator
-from typing import Any, get_args, get_origin
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, get_args, get_origin
 
+from pydantic.fields import FieldInfo
+
+from reinforge.algorithms import Auto
 from reinforge.algorithms.common.base import Algorithm, algorithm_class
 from reinforge.core.parts import Kind, Part, registered
 from reinforge.core.schedules import Schedule
@@ -13,70 +16,81 @@ from reinforge.core.settings import Settings
 from reinforge.storage import trackers  # noqa: F401 - registers their names
 from reinforge.training.experiment import Experiment
 
-# Constructor arguments that the library fills in.
-_SUPPLIED = {"size", "layers", "action_size", "spaces", "space", "inputs", "policy"}
+# The library fills in these arguments of a part's constructor.
+_SUPPLIED = {"size", "layers", "action_size", "spaces", "space", "inputs", "policy", "network", "noisy"}
+_SUPPLIED |= {"parameters", "max_grad_norm"}
+_KINDS: list[Kind] = ["connector", "body", "optimizer", "memory", "distribution", "exploration", "callback", "tracker"]
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     if value is inspect.Parameter.empty:
         return "required"
-    if isinstance(value, Settings):
+    if isinstance(value, Algorithm):
+        value = value.label.lower()
+    elif isinstance(value, Settings):
         value = value.model_dump(mode="json", exclude_unset=True)
     return json.dumps(value.write() if isinstance(value, Part) else value).replace('"', "")
 
 
-def _help(model: type[Settings], name: str) -> str:
+def help_of(model: type[Settings], name: str) -> str:
     """Returns a setting's help text. A subclass that only changes the default inherits the text."""
     fields = [base.model_fields.get(name) for base in model.__mro__ if issubclass(base, Settings)]
     return next((field.description for field in fields if field and field.description), "")
 
 
-def _groups(annotation: Any) -> Iterator[type[Settings]]:
-    if inspect.isclass(annotation) and issubclass(annotation, Settings) and annotation not in (Schedule, Algorithm):
-        yield annotation
+def types_in(annotation: Any) -> Iterator[Any]:
+    yield annotation
     for inner in get_args(annotation):
-        yield from _groups(inner)
+        yield from types_in(inner)
+
+
+def words_in(annotation: Any) -> list[str]:
+    """Returns the words from which a setting is chosen. A single word is only an alternative to a number."""
+    words = [word for it in types_in(annotation) if get_origin(it) is Literal for word in get_args(it)]
+    return words if len(words) > 1 else []
+
+
+def group_of(field: FieldInfo) -> type[Settings] | None:
+    """Returns the class of a setting that has settings of its own, such as `network`."""
+    classes = (it for it in types_in(field.annotation) if inspect.isclass(it) and issubclass(it, Settings))
+    return next((it for it in classes if it not in (Schedule, Algorithm)), None)
+
+
+def settings_of_part(factory: Callable[..., Any]) -> list[inspect.Parameter]:
+    return [it for it in inspect.signature(factory).parameters.values() if it.name not in _SUPPLIED]
 
 
 def _settings(model: type[Settings], prefix: str) -> Iterator[str]:
     for name, field in model.model_fields.items():
-        kinds = [field.annotation, *get_args(field.annotation)]
-        group = next(_groups(field.annotation), None)
-        if group and field.default is None and (text := _help(model, name)):
-            yield f"{prefix}{name}: null\n    {text}"
-        if group:
+        text = help_of(model, name)
+        if group := group_of(field):
+            if field.default is None and text:
+                yield f"{prefix}{name}: null\n    {text}"
             keyed = ".NAME" if get_origin(field.annotation) is dict else ""
             if not (prefix and name == "network"):
                 yield from _settings(group, f"{prefix}{name}{keyed}.")
             continue
-        default = (
-            "(required)"
-            if field.is_required()
-            else "ppo"
-            if name == "algorithm" and not prefix
-            else _shown(field.default)
-        )
-        words = [it for kind in kinds for it in get_args(kind) if isinstance(it, str)]
-        text = _help(model, name) + (f" One of: {', '.join(words)}." if words else "")
+        default = "(required)" if field.is_required() else shown(field.default)
+        text += f" One of: {', '.join(words)}." if (words := words_in(field.annotation)) else ""
         yield f"{prefix}{name}: {default}\n{textwrap.fill(text, 100, initial_indent='    ', subsequent_indent='    ')}"
 
 
 def _parts(kind: Kind) -> Iterator[str]:
     for name, factory in registered(kind).items():
-        parameters = inspect.signature(factory).parameters.values()
-        own = [it for it in parameters if it.name not in _SUPPLIED]
-        yield f"    {name}" + (f" ({', '.join(f'{it.name}: {_shown(it.default)}' for it in own)})" if own else "")
+        own = ", ".join(f"{it.name}: {shown(it.default)}" for it in settings_of_part(factory))
+        yield f"    {name} ({own})" if own else f"    {name}"
 
 
 def describe(algorithm: str | None) -> str:
     if algorithm is not None:
         model = algorithm_class(algorithm)
+        title = f"{model.__name__}: {inspect.getdoc(model)}"
         schedule = "A rate or coefficient may be a schedule instead, with these settings:"
-        lines = [f"{model.__name__}: {inspect.getdoc(model)}", "", *_settings(model, "algorithm."), "", schedule]
-        return "\n".join([*lines, *_settings(Schedule, "")])
+        lines = [title, "", *_settings(model, "algorithm."), "", schedule, *_settings(Schedule, "")]
+        # The defaults that `auto` inherits are not those that it chooses.
+        return title if model is Auto else "\n".join(lines)
     lines = [*_settings(Experiment, ""), ""]
     lines.append(f"Algorithms, each with `reinforge options NAME`: {', '.join(sorted(registered('algorithm')))}")
-    kinds: list[Kind] = ["connector", "memory", "distribution", "exploration", "callback", "tracker"]
-    for kind in kinds:
+    for kind in _KINDS:
         lines += [f"Each {kind}, with its settings:", *_parts(kind)]
     return "\n".join(lines)

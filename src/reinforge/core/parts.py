@@ -17,7 +17,7 @@ from pydantic_core import to_jsonable_python
 
 from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.core.scripts import main_module
-from reinforge.core.settings import InvalidSettings, problems_of, refuse_unknown, suggestion
+from reinforge.core.settings import InvalidSettings, problems_of, refuse_unknown, suggestion, under
 
 Kind = Literal[
     "algorithm",
@@ -214,15 +214,13 @@ class Part:
         ):
             arguments.append(subject)
             del named[first.name]
-        try:
+        with under(self.kind):
             if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
                 refuse_unknown(self.settings, named, self.name)
             keywords = {name: value for name, value in offered.items() if name in named}
             keywords |= {name: _validated(named.get(name), value) for name, value in self.settings.items()}
             if missing := [name for name, it in named.items() if it.default is it.empty and name not in keywords]:
                 raise InvalidSettings([((name,), f"{self.name} requires this setting") for name in missing])
-        except InvalidSettings as error:
-            raise error.under(self.kind) from None
         try:
             return factory(*arguments, **keywords)
         except TypeError as error:

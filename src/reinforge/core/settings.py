@@ -1,7 +1,8 @@
 """The base of all settings models, and the wording of their errors."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -29,6 +30,15 @@ class InvalidSettings(SettingsError, ValueError):
 
     def __str__(self) -> str:
         return "\n".join(f"{'.'.join(map(str, path))}: {text}" if path else text for path, text in self.problems)
+
+
+@contextmanager
+def under(*path: str) -> Iterator[None]:
+    """Puts this path in front of the settings that the block refuses."""
+    try:
+        yield
+    except InvalidSettings as error:
+        raise error.under(*path) from None
 
 
 def problems_of(error: ValidationError) -> list[Problem]:

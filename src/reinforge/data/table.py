@@ -59,8 +59,7 @@ class Table:
         return Table(self.gather(self.columns, rows) | {"next": place[self["next"][rows]]})
 
     def partition(self, wanted: Array, length: int) -> tuple[Array, Array]:
-        """Splits the wanted rows of a rollout into sequences. Returns their rows and a `valid` mask, as [count,
-        length].
+        """Splits the wanted rows into sequences, and returns their rows and a `valid` mask, as [count, length].
 
         A sequence ends with its trajectory, or where the weights changed, since the memory recomputed from its start
         would then differ from the one that acted. It is padded by repeating its last row.
@@ -92,7 +91,7 @@ def _partition(successor: Array, version: Array, wanted: Array, length: int) -> 
             valid[count, step] = free[row]
             free[row] = False
             following = successor[row]
-            if step + 1 < length and following >= 0 and free[following] and version[following] == version[start]:
+            if following >= 0 and free[following] and version[following] == version[start]:
                 row = following
         count += 1
     return index[:count], valid[:count]

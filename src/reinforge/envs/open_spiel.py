@@ -41,10 +41,8 @@ class OpenSpielGame:
         is_hidden = kind.information != type(kind.information).PERFECT_INFORMATION
         self._recalls = kind.provides_information_state_tensor and (is_hidden or not kind.provides_observation_tensor)
         size = game.information_state_tensor_size() if self._recalls else game.observation_tensor_size()
-        self._actions, self.possible_agents = (
-            game.num_distinct_actions(),
-            [f"player_{it}" for it in range(game.num_players())],
-        )
+        self._actions = game.num_distinct_actions()
+        self.possible_agents = [f"player_{it}" for it in range(game.num_players())]
         self.action_space: spaces.Space[Any] = spaces.Discrete(self._actions)
         self.observation_space = spaces.Dict(
             observation=spaces.Box(-np.inf, np.inf, (size,)),

@@ -32,9 +32,7 @@ _NOT_ENV_PACKAGES = {"reinforge", "gymnasium", "pettingzoo", "minari", "ale_py",
 
 
 def factory_for(name: str) -> Callable[..., Any]:
-    """Returns the constructor of an env, given its id, `module:callable`, or `module:id` if that module
-    registers it.
-    """
+    """Returns an env's constructor, given its id, `module:callable`, or `module:id` if the module registers it."""
     module, _, env_id = name.rpartition(":")
     imported = None
     if name == EXTERNAL:

@@ -69,7 +69,7 @@ class SingleEnvs(UnrollingAdapter):
     An agent's slot is its env's position in the list. The env indices that are reported start at `first_env`.
     """
 
-    def __init__(self, envs: Sequence[Env], seeds: Sequence[int], first_env: int = 0) -> None:
+    def __init__(self, envs: Sequence[Env], seeds: Sequence[int], first_env: int) -> None:
         self._envs, self._first_env = list(envs), first_env
         self.num_envs = len(envs)
         self._slots = np.arange(self.num_envs)
@@ -227,10 +227,8 @@ class SingleEnvs(UnrollingAdapter):
         joined = []
         for env_index in range(self.num_envs):
             if not self._replay(env_index, state["actions"]):
-                self._seeds[env_index], self._generators[env_index] = (
-                    derive_seed(self._seeds[env_index], self._clock),
-                    None,
-                )
+                self._seeds[env_index] = derive_seed(self._seeds[env_index], self._clock)
+                self._generators[env_index] = None
                 joined.append(self._begin(self._ready, env_index, self._seeds[env_index]))
         self._check(self._ready, self._slots)
         report_restarts(len(joined), self.num_envs)

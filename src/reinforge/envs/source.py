@@ -16,7 +16,7 @@ from reinforge.envs.adapter import Adapter, another_copy, set_attributes
 from reinforge.envs.constructor import Constructor
 from reinforge.envs.envpool import PoolTask, following_seeds
 from reinforge.envs.language.adapter import TextEnvs
-from reinforge.envs.language.prompts import PROMPTS, with_reward_function
+from reinforge.envs.language.prompts import PROMPTS, Prompts, with_reward_function
 from reinforge.envs.multi.adapter import MultiAgentEnvs
 from reinforge.envs.multi.apis import Game, game_class
 from reinforge.envs.multi.tuples import TupleGame, holds_agents
@@ -159,7 +159,9 @@ class EnvSource:
         seeds = [derive_seed(seed, first_env + env_index) for env_index in range(len(made))]
         if game is not None:
             return MultiAgentEnvs([game(env) for env in made], seeds, first_env, self.with_state, self.max_steps)
-        limited = [gym.wrappers.TimeLimit(env, self.max_steps) for env in made] if self.max_steps else made
+        # Prompts end after one step, and a wrapper would keep their rewards from being computed together.
+        needs_limit = self.max_steps and type(first) is not Prompts
+        limited = [gym.wrappers.TimeLimit(env, self.max_steps or 0) for env in made] if needs_limit else made
         if isinstance(limited[0].action_space, gym.spaces.Text):
             return TextEnvs(limited, seed, first_env, self.group_size)
         singles = SingleEnvs(limited, seeds, first_env)

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from reinforge.core.contract import ActionWriter, AgentSpec, ObservationReader, SpaceViolation
 from reinforge.core.contract.observations import is_omitted, mask_of_row
 from reinforge.core.contract.spec import MASK_KEYS, mask_in
-from reinforge.core.contract.values import all_finite, info_of, numbers_in, shaped
+from reinforge.core.contract.values import info_of, numbers_in, shaped
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Arrays
@@ -30,6 +30,8 @@ from reinforge.envs.adapter import (
 
 logger = logging.getLogger("reinforge")
 
+# Rewards are stored as float32.
+_LARGEST_REWARD = float(np.finfo(np.float32).max)
 Vector = VectorEnv[Any, Any, Any]
 
 
@@ -103,7 +105,7 @@ class VectorEnvs(Adapter):
 
     sets_num_envs = True
 
-    def __init__(self, env: Vector, seed: int, first_env: int = 0) -> None:
+    def __init__(self, env: Vector, seed: int, first_env: int) -> None:
         self._env, self._first_env = env, first_env
         self._masks = _mask_method(env)
         self._mode = declared_mode(env)
@@ -133,7 +135,11 @@ class VectorEnvs(Adapter):
             columns = self._read(observation, info, self._slots[:0]) | {"reward": np.zeros(self.num_envs)}
             self._ready = self._checked(columns, self._slots)
         except SpaceViolation as error:
-            raise env_error(error, error.row, 0) from None
+            raise self._error(error) from None
+
+    def _error(self, error: Exception) -> Exception:
+        row = error.row if isinstance(error, SpaceViolation) else None
+        return env_error(error, None if row is None else self._first_env + row, self._clock)
 
     def _read(self, observation: Any, info: Any, final: Array) -> Arrays:
         """Copies a batched observation into new columns. The envs listed in `final` need no action mask."""
@@ -186,7 +192,7 @@ class VectorEnvs(Adapter):
         try:
             return self._receive(*self._env.step(self._writer.batch(actions)))
         except Exception as error:
-            raise env_error(error, error.row if isinstance(error, SpaceViolation) else None, self._clock) from error
+            raise self._error(error) from error
 
     def _one_each(self, name: str, values: Any) -> Array:
         tidy = type(values) is np.ndarray and values.shape == self._slots.shape and values.dtype.kind != "O"
@@ -203,8 +209,8 @@ class VectorEnvs(Adapter):
         # An env without a time limit may give a single False.
         done = np.logical_or(terminated, self._one_each("truncated", truncated) if np.ndim(truncated) else truncated)
         reward[reset], done[reset] = 0, False
-        if not all_finite(reward):
-            env_index = int(np.argmin(np.isfinite(reward)))
+        if not np.abs(reward).max() < _LARGEST_REWARD:
+            env_index = int(np.argmin(np.abs(reward) < _LARGEST_REWARD))
             raise SpaceViolation(f"reward is {reward[env_index]}", env_index)
         self._returns += reward
         self._lengths += 1
@@ -238,11 +244,8 @@ class VectorEnvs(Adapter):
         return info.get("final_info", info) if same_step else info
 
     def _episodes(self, ended: Array, info: Any) -> list[Episode]:
-        info, outcomes = (
-            self._final_info(info),
-            (it.tolist() for it in (ended, self._lengths[ended], self._returns[ended])),
-        )
-        episodes = []
+        info, episodes = self._final_info(info), []
+        outcomes = (it.tolist() for it in (ended, self._lengths[ended], self._returns[ended]))
         for env_index, length, earned in zip(*outcomes, strict=True):
             numbers = numbers_in(info_of(info, env_index, self.num_envs))
             episodes.append(Episode(self._first_env + env_index, length, {ONLY_AGENT: earned}, info=numbers))

@@ -13,8 +13,8 @@ from reinforge.envs.vector import Vector, VectorEnvs
 class LimitedVectorEnvs(VectorEnvs):
     """A vector env adapter that truncates episodes after `max_steps`.
 
-    A vector env cannot reset one env alone. So only the first episode of each env counts, and then all envs are reset
-    together.
+    Not every vector env can reset one env alone. So only the first episode of each env counts, and then all envs are
+    reset together.
     """
 
     def __init__(self, env: Vector, seed: int, first_env: int, max_steps: int) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Part
-from reinforge.core.settings import InvalidSettings
+from reinforge.core.settings import under
 from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
 from reinforge.learner.batch import NEXT, Batch
@@ -29,10 +29,8 @@ class Loss(nn.Module):
 
 
 def build_loss(part: Part, policy: Policy, learner: object) -> Loss:
-    try:
+    with under("algorithm"):
         loss = part.build(policy, learner=learner)
-    except InvalidSettings as error:
-        raise error.under("algorithm") from None
     if not isinstance(loss, Loss):
         raise SettingsError(f"algorithm.losses: {part.name} should be a subclass of reinforge.Loss")
     return loss

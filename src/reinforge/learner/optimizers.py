@@ -13,7 +13,7 @@ from reinforge.capture import Adam
 from reinforge.capture.optimizer import Optimizer, Update
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import OptimizerPart, Part, find, register, registered
-from reinforge.core.settings import InvalidSettings, NonNegative
+from reinforge.core.settings import InvalidSettings, NonNegative, under
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 _UNFIT = {"LBFGS": "must compute the loss several times in each step", "SparseAdam": "needs sparse gradients"}
@@ -190,7 +190,7 @@ def build_optimizer(part: Part, parameters: Iterable[Tensor], max_grad_norm: flo
         raise SettingsError(f"algorithm.optimizer: {factory.__name__} {reason}, which training cannot offer")
     if not _is_torch_optimizer(factory) and factory.__module__ != __name__:
         raise SettingsError(f"algorithm.optimizer: {part.name} should be a subclass of torch.optim.Optimizer")
-    try:
+    with under("algorithm"):
         if _is_torch_optimizer(factory):
             return TorchOptimizer(parameters, max_grad_norm, part)
         own, theirs = (inspect.signature(it).parameters for it in (factory, _TORCH_CLASSES[part.name]))
@@ -200,6 +200,4 @@ def build_optimizer(part: Part, parameters: Iterable[Tensor], max_grad_norm: flo
                 f"algorithm.optimizer.{setting}: the built-in {part.name} lacks it. Name {name} instead."
             )
         built: Optimizer = part.build(parameters, max_grad_norm=max_grad_norm, eps=eps)
-    except InvalidSettings as error:
-        raise error.under("algorithm") from None
     return built

@@ -72,7 +72,7 @@ class Matchmaker(PolicyRouter):
         if new.env_index not in self._games:
             self._games[new.env_index] = self._new_game()
         name, game = super().assign(new), self._games[new.env_index]
-        if game is None or self._sides.of(new.agent) == game.side or name not in self._slots[0]:
+        if game is None or self._sides.of(new.agent) == game.side:
             return name
         return f"{OPPONENT}/{game.slot}/{name}"
 

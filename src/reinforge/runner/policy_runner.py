@@ -65,6 +65,7 @@ class Player:
 
     @property
     def engine(self) -> str:
+        """A player without a network must not make the runner count as eager."""
         return "captured"
 
     def act(self, agents: AgentBatch, columns: Arrays) -> list[Array]:

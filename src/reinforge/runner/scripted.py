@@ -18,7 +18,8 @@ class Scripted(Player):
 
     def __init__(self, name: str, script: Callable[..., Any], spec: AgentSpec) -> None:
         self._name, self._script, self._spec = name, script, spec
-        self._arguments = min(len(inspect.signature(script).parameters), 2)
+        parameters = inspect.signature(script).parameters.values()
+        self._arguments = sum(it.kind not in (it.KEYWORD_ONLY, it.VAR_KEYWORD) for it in parameters)
 
     def _choose(self, row: Arrays) -> Any:
         observation = self._spec.observation_from(row)

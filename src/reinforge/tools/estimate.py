@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from reinforge.core.errors import SettingsError
-from reinforge.core.settings import InvalidSettings
+from reinforge.core.settings import under
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.loading import load
@@ -18,13 +18,11 @@ def _dataset_settings(path: Path, dataset: Any) -> DatasetSettings:
     own = {} if (path / "checkpoint.json").exists() else RunFolder.open(path).read_config().get("dataset") or {}
     if "path" not in given and not own:
         raise SettingsError(f"dataset: {path} did not learn from one, so name the logs")
-    try:
+    with under("dataset"):
         inherits = "path" not in given or (
             own and all(DatasetSettings(path=it["path"]).is_table for it in (own, given))
         )
         return DatasetSettings(**own | given if inherits else given)
-    except InvalidSettings as error:
-        raise error.under("dataset") from None
 
 
 def estimate(

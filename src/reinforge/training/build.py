@@ -117,7 +117,7 @@ def build_stages(
     assert spaces is not None
     resolved, policies = resolve(experiment, spaces, _total_envs(experiment, env), stored)
     experiment = resolved.experiment
-    if not (experiment.cluster and experiment.cluster.learners):
+    if not experiment.learners:
         for policy in policies.values():
             policy.to(pick_device(experiment.device, policy.spec, env.device if env else "cpu"))
     data = config.load(policies, dataset, earlier) if (config := resolved.dataset_config()) else None

@@ -16,7 +16,7 @@ from reinforge.algorithms.common.base import Algorithm, AnyAlgorithm
 from reinforge.capture import Engine
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import ConnectorPart, TrackerPart, find_function
-from reinforge.core.settings import Count, InvalidSettings, Natural, Positive, Settings, listed
+from reinforge.core.settings import Count, InvalidSettings, Natural, Positive, Settings, listed, under
 from reinforge.data.datasets.settings import AnyDataset
 from reinforge.envs import EnvSource
 from reinforge.envs.external import EXTERNAL
@@ -98,8 +98,8 @@ class Experiment(Settings):
     trackers: tuple[TrackerPart, ...] = ()
     """Services that get the metrics too, besides metrics.jsonl and TensorBoard."""
     engine: Engine = "auto"
-    """How networks run. `auto` captures what it can, `captured` makes it an error if it cannot, and `eager` is plain
-    PyTorch.
+    """How networks run. `auto` captures what it can on the CPU. `captured` also does so on a GPU, and makes it an error
+    if it cannot. `eager` is plain PyTorch.
     """
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where networks run. `auto` takes a GPU only for a language model, or a policy that sees images or whose env
@@ -120,10 +120,8 @@ class Experiment(Settings):
         if cluster and not (cluster.runners or cluster.learners or evaluators):
             raise InvalidSettings([(("cluster",), "has nothing to run: set cluster.runners or cluster.learners")])
         if cluster and not (cluster.runners or evaluators):
-            try:
+            with under("cluster"):
                 cluster.refuse_changed(["runner_cpus", "runner_gpus"], "needs cluster.runners or evaluation.runners")
-            except InvalidSettings as error:
-                raise error.under("cluster") from None
         if cluster and cluster.learners and self.device == "cuda" and not cluster.learner_gpus:
             raise InvalidSettings([(("device",), "is cuda, but the learners get no GPU. Set cluster.learner_gpus")])
         if self.workers == "auto" and self.runners:
@@ -146,10 +144,8 @@ class Experiment(Settings):
     @model_validator(mode="after")
     def _can_be_external(self) -> Self:
         if self.env == EXTERNAL:
-            try:
+            with under("env_args"):
                 External(**self.env_args)
-            except InvalidSettings as error:
-                raise error.under("env_args") from None
             self.refuse_changed(["wrappers", "workers", "cluster", "policies"], "does not apply to `env: external`")
             if self.algorithm.offline or self.algorithm.reads_state:
                 needed = "learns from a dataset alone" if self.algorithm.offline else "needs several agents"
@@ -177,6 +173,10 @@ class Experiment(Settings):
         if isinstance(self.algorithm, Auto):
             if self.env == EXTERNAL:
                 raise InvalidSettings([(("algorithm",), "auto cannot try an external env. Name an algorithm")])
+            if self.cluster and self.cluster.asynchronous:
+                raise InvalidSettings([(("cluster", "asynchronous"), "needs a named algorithm, such as APPO or SAC")])
+            if len(self.algorithms) > 1:
+                raise InvalidSettings([(("algorithm",), "auto chooses for all policies, so none may have its own")])
             self.refuse_changed(["init_from", "dataset"], "needs a named algorithm, as auto judges only the env")
         return self
 
@@ -212,12 +212,10 @@ class Experiment(Settings):
                     "needs `env`, or else a dataset with rewards and held-out episodes to estimate the return from"
                 )
                 raise InvalidSettings([(("evaluation",), problem)])
-            try:
+            with under("evaluation"):
                 self.evaluation.refuse_changed(
                     EvaluationSettings.model_fields.keys() - {"every", "explore"}, "needs `env`"
                 )
-            except InvalidSettings as error:
-                raise error.under("evaluation") from None
         return self
 
     def as_config(self) -> dict[str, Any]:
@@ -244,6 +242,10 @@ class Experiment(Settings):
         return self.cluster.runners if self.cluster else 0
 
     @property
+    def learners(self) -> int:
+        return self.cluster.learners if self.cluster else 0
+
+    @property
     def fixed_workers(self) -> int:
         """The workers that the envs must have. Those of `auto` serve only speed, and may be none."""
         return 0 if self.workers == "auto" else self.workers
@@ -251,16 +253,14 @@ class Experiment(Settings):
     @property
     def hosts(self) -> int:
         """The fewest envs that leave no process idle. Learners count too, since rows are split among them by env."""
-        learners = self.cluster.learners if self.cluster and not self.algorithm.offline else 0
+        learners = 0 if self.algorithm.offline else self.learners
         return max(max(self.runners, 1) * max(self.fixed_workers, 1), learners)
 
     @property
     def _envs_in_whole_groups(self) -> int:
         """The fewest envs that give each runner, worker and learner the same number of groups as its peers."""
-        learners = self.cluster.learners if self.cluster else 0
-        return self.algorithm.envs_per_group * math.lcm(
-            max(self.runners, 1) * max(self.fixed_workers, 1), learners or 1
-        )
+        processes = max(self.runners, 1) * max(self.fixed_workers, 1)
+        return self.algorithm.envs_per_group * math.lcm(processes, self.learners or 1)
 
     @property
     def total_envs(self) -> int:

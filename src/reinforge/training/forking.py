@@ -70,10 +70,6 @@ def _optimizers(experiment: Experiment) -> list[tuple[str, bool, bool]]:
     return [(it.name, bool(it.settings.get("momentum")), bool(it.settings.get("centered"))) for it in parts]
 
 
-def _learners(experiment: Experiment) -> int:
-    return experiment.cluster.learners if experiment.cluster else 0
-
-
 def _of_each_learner(state: Mapping[str, Any], learners: int) -> list[dict[str, Any]]:
     return list(state.get("learners", [{}] * learners)) if learners else [dict(state)]
 
@@ -128,7 +124,7 @@ class Fork:
         return bool(_among(changed_settings(self.old, self.new), f"env env_args.{attribute}"))
 
     def _updater(self) -> dict[str, Any]:
-        before, after = _learners(self.old), _learners(self.new)
+        before, after = self.old.learners, self.new.learners
         states, dropped = _of_each_learner(self.saved.training["updater"], before), set[str]()
         if before != after:
             states = [states[0]] * max(after, 1)
@@ -150,7 +146,7 @@ class Fork:
 
     def replay(self) -> dict[str, Any]:
         """Returns the replay section. With another number of learners, each gets all buffers and takes its share."""
-        before, after = _learners(self.old), _learners(self.new)
+        before, after = self.old.learners, self.new.learners
         stored = {} if "replay" in self.reset else self.saved.checkpoint.read_replay()
         states = _of_each_learner(stored, before)
         for rank, own in ((rank, it) for rank, state in enumerate(states) for it in state.values()):

@@ -39,12 +39,11 @@ class Saved(NamedTuple):
 def _layout(resolved: ResolvedExperiment) -> dict[str, int | str]:
     """State is saved for each env and each process, so a resumed run must have the same numbers of them."""
     experiment = resolved.experiment
-    learners = experiment.cluster.learners if experiment.cluster else 0
     return {
         "envs": resolved.num_envs,
         "workers": experiment.workers,
         "runners": experiment.runners,
-        "learners": learners,
+        "learners": experiment.learners,
     }
 
 

@@ -14,7 +14,6 @@ from reinforge.core.errors import CheckpointError, EnvError, ReinforgeError, Set
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.parts import path_of
 from reinforge.core.seeding import derive_seed
-from reinforge.core.settings import listed
 from reinforge.envs.adapter import Interrupted
 from reinforge.envs.process.restarts import Restarts
 from reinforge.policy import Policy
@@ -83,7 +82,8 @@ class Trainer:
         old = stored_experiment(parent)
         new = forked_experiment(old, changes | {"run_dir": run_dir})
         RunFolder.refuse_existing(new.run_dir)
-        trainer._start(new, None, Fork(parent, Saved.read(found), old, new, listed(reset), changes.keys()))
+        reset = [reset] if isinstance(reset, str) else reset
+        trainer._start(new, None, Fork(parent, Saved.read(found), old, new, reset, changes.keys()))
         return trainer
 
     def _start(self, experiment: Experiment, folder: RunFolder | None, fork: Fork | None = None) -> None:

@@ -135,3 +135,16 @@ def test_a_vector_wrappers_method_is_found():
 
     table = runner_for(lambda: OnlyLeft(gym.make_vec("CartPole-v1", 2))).collect(30).tables["default"]
     assert not table["action"].any()
+
+
+@pytest.mark.parametrize(
+    "given", [{"target": [0, 0, 1], "unit": [1, 0]}, {"target": [0, 0, 1]}], ids=["other order", "one left out"]
+)
+def test_a_dict_of_masks_is_rebuilt_as_the_env_gave_it(given):
+    masks = spaces.Dict({key: spaces.MultiBinary(len(it)) for key, it in given.items()})
+    actions = spaces.Dict([("unit", spaces.Discrete(2)), ("target", spaces.Discrete(3))])
+    spec = AgentSpec.discover(
+        spaces.Dict(seen=spaces.Discrete(2), action_mask=masks), actions, in_info=False, has_method=False
+    )
+    row = {"observation/seen": np.array(0), "mask": np.array([1, "unit" not in given, 0, 0, 1], bool)}
+    assert {key: it.tolist() for key, it in spec.observation_from(row)["action_mask"].items()} == given

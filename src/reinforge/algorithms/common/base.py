@@ -12,7 +12,7 @@ from reinforge.core.contract import AgentSpec
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import ExplorationPart, LossPart, Part, find, name_of
 from reinforge.core.schedules import Rate
-from reinforge.core.settings import Count, Fraction, InvalidSettings, Positive, Settings, listed
+from reinforge.core.settings import Count, Fraction, Positive, Settings, listed, under
 from reinforge.core.spaces import Items, Leaf, Simplex, choices, is_text
 from reinforge.learner import Learner, Objective, RewardModel
 from reinforge.learner.optimizers import AnyOptimizer
@@ -87,12 +87,9 @@ class Algorithm(Settings):
         return self.curiosity.build(learner) if self.curiosity else RewardModel(learner)
 
     def build_exploration(self, policy: Policy) -> Exploration:
-        try:
-            # A tensor that stayed on the host would go into a CUDA graph as a constant.
-            with policy.device:
-                exploration = self.exploration.build(policy)
-        except InvalidSettings as error:
-            raise error.under("algorithm") from None
+        # A tensor that stayed on the host would go into a CUDA graph as a constant.
+        with under("algorithm"), policy.device:
+            exploration = self.exploration.build(policy)
         if not isinstance(exploration, Exploration):
             raise SettingsError(f"algorithm.exploration: {self.exploration.name} should subclass reinforge.Exploration")
         return exploration
@@ -181,10 +178,8 @@ class Algorithm(Settings):
             raise SettingsError(f"network.critic: {self.label} has no critic apart from the policy's own network")
         network = self._with_defaults(agent, network)
         check_body(network)
-        try:
+        with under("algorithm"):
             self.check_network(network)
-        except InvalidSettings as error:
-            raise error.under("algorithm") from None
         listed = {part.name for part in connectors}
         connectors = list(connectors)
         if self.normalize_observations and "normalize" not in listed:
@@ -203,10 +198,8 @@ class Algorithm(Settings):
             **{**self.layer_design, **({"streams": False} if network.pointers else {})},
         )
         if not any(isinstance(it, Items) for it in (spec.actor_spaces | spec.critic_spaces).values()):
-            try:
+            with under("network"):
                 network.refuse_changed(["item_size", "item_layers"], "applies only with a set, a graph or a text")
-            except InvalidSettings as error:
-                raise error.under("network") from None
         return spec
 
     def _defaults(self, agent: AgentSpec, network: Network) -> dict[str, Any]:

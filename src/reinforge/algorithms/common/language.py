@@ -15,7 +15,7 @@ from reinforge.core.contract import AgentSpec
 from reinforge.core.parts import Part
 from reinforge.core.ragged import ragged
 from reinforge.core.schedules import Rate
-from reinforge.core.settings import Count, InvalidSettings
+from reinforge.core.settings import Count, InvalidSettings, under
 from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
 from reinforge.learner import Learner, Objective
@@ -47,11 +47,9 @@ class TrainsLanguageModels(Algorithm):
         # A user's subclass may have settings of its own under these names.
         own = [name for it in type(self).__mro__ if it is not TrainsLanguageModels for name in get_annotations(it)]
         if not network.language_model:
-            try:
+            with under("algorithm"):
                 unread = [name for name in ("kl_coef", "microbatch_size") if name not in own]
                 self.refuse_changed(unread, "applies only with network.language_model")
-            except InvalidSettings as error:
-                raise error.under("algorithm") from None
         return super().policy_spec(agent, network, connectors, agents)
 
     def for_language_model(self, model: LanguageModel) -> Self:
@@ -61,12 +59,10 @@ class TrainsLanguageModels(Algorithm):
         filled = self.model_copy(
             update={name: it for name, it in defaults.items() if name not in self.model_fields_set}
         )
-        try:
+        with under("algorithm"):
             filled.refuse_changed(["losses", "exploration", "curiosity", *self.not_for_language], _NOT_FOR_LANGUAGE)
             if asked := [name for name in unused if getattr(filled, name)]:
                 raise InvalidSettings([((asked[0],), _NOT_FOR_LANGUAGE)])
-        except InvalidSettings as error:
-            raise error.under("algorithm") from None
         return filled
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import takewhile
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -114,12 +115,21 @@ class AgentSpec(Settings):
 
     def with_mask_leaves(self, columns: Arrays) -> Arrays:
         """Adds the leaves of a mask that the observation holds to the columns of one row or of many."""
-        known, start = dict(columns), 0
+        known, ends = dict(columns), dict[Path, int]()
         for leaf in leaves(self.observation_space, "observation"):
             if leaf.name not in known:
-                part = columns["mask"][..., start : (start := start + math.prod(leaf.shape))]
+                # A Dict of masks may have its keys in another order than the action, or leave some out.
+                keys = tuple(takewhile(lambda it: isinstance(it, str), leaf.path[len(self.mask_path or ()) :]))
+                start = ends.get(keys) or self._mask_start(keys)
+                ends[keys] = start + math.prod(leaf.shape)
+                part = columns["mask"][..., start : ends[keys]]
                 known[leaf.name] = part.reshape(*part.shape[:-1], *leaf.shape).astype(leaf.dtype)
         return known
+
+    def _mask_start(self, keys: Path) -> int:
+        """Returns where the part of the action under these keys starts in a flat mask."""
+        before = takewhile(lambda it: it.path[: len(keys)] != keys, self.action_leaves)
+        return sum(map(math.prod, self.mask_shapes[: sum(len(element_counts(it.space)) for it in before)]))
 
     def observation_from(self, row: Arrays) -> Any:
         """Rebuilds an observation as the env gave it."""

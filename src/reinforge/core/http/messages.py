@@ -1,6 +1,7 @@
 """The requests and answers with which a client plays episodes, and the rules that both servers apply to them."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -95,5 +96,5 @@ def naming_step(index: int, count: int) -> Iterator[None]:
     except HTTPException as error:
         raise HTTPException(error.status_code, where + error.detail) from None
     except (InputError, SpaceViolation) as error:
-        cause = str(error).replace("Pass info={'action_mask': mask}", "Send action_mask")
+        cause = re.sub(r"Pass info=\{'action_mask': .*?\}", "Send action_mask", str(error))
         raise HTTPException(422, where + cause) from None

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, Self
 from gymnasium import spaces
 from pydantic import BeforeValidator, Field, model_validator
 
-from reinforge.core.settings import Count, Natural, Settings
+from reinforge.core.settings import Count, Natural, Settings, listed
 from reinforge.core.spaces import Space
 
 
 def _listed(given: Any) -> Any:
-    return tuple(map(str, given if isinstance(given, list | tuple) else [given]))
+    return tuple(map(str, listed(given)))
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)]
@@ -103,14 +103,12 @@ class DatasetSettings(Settings):
             raise ValueError(f"cannot read {packed[0]}. Save it as .csv, .csv.gz, .csv.bz2, .csv.zst or .parquet")
         if self.is_log and (others := [it for it in self.path if not it.endswith(LOG_SUFFIX)]):
             raise ValueError(f"lists a log of `serve`, which does not mix with {others[0]}")
-        if self.is_log:
+        if self.is_log or self.is_table:
             self.refuse_changed(["agents"], "applies only to a Minari dataset")
         if not self.is_table:
             self.refuse_changed(
                 type(self).model_fields.keys() - {"path", "validation", "seed", "agents"}, "applies only to a table"
             )
-        elif self.agents:
-            self.refuse_changed(["agents"], "applies only to a Minari dataset")
         elif self.cut and self.episode:
             self.refuse_changed(["cut"], "applies only with episode: null")
         elif others := [it for it in self.path if not _is_table(it)]:

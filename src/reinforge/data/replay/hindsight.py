@@ -138,11 +138,8 @@ class Hindsight:
         is_new = self._random.random(count) < self._settings.ratio
         fractions = np.maximum(self._random.random(count), strategy == "final")
         sources = goal_rows(table["next"], table["previous"], rows[0, is_new], fractions[is_new], strategy == "episode")
-        goal, reward, terminated = (
-            table.gather([DESIRED], rows[0])[DESIRED],
-            table["reward"][rows],
-            table["terminated"][rows],
-        )
+        goal = table.gather([DESIRED], rows[0])[DESIRED]
+        reward, terminated = table["reward"][rows], table["terminated"][rows]
         goal[is_new] = table.gather([ACHIEVED], sources)[ACHIEVED]
 
         changed = np.zeros(rows.shape, np.bool_)

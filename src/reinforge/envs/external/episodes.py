@@ -36,7 +36,7 @@ class _Episode:
 
 
 class Episodes:
-    """It is used only from the server's event loop, and never awaits between reading an episode and writing it."""
+    """The open episodes. Only the server's event loop uses them, and never awaits between a read and a write."""
 
     def __init__(self, reader: ObservationReader, limits: Limits, send: Callable[[list[Arrival]], None]) -> None:
         self._reader, self._limits, self._send = reader, limits, send

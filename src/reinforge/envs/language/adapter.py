@@ -124,11 +124,10 @@ class TextEnvs(Adapter):
                 raise self._error(error, slot) from None
             if terminated or truncated:
                 ended[slot] = terminated
-        final = self._rows(
-            {slot: self._latest.pop(slot) | {"terminated": np.array([ended[slot]])} for slot in sorted(ended)}
-        )
-        episodes = [self._episodes.pop(slot) for slot in sorted(ended)]
-        for slot, episode in zip(sorted(ended), episodes, strict=True):
+        ended = dict(sorted(ended.items()))
+        final = self._rows({slot: self._latest.pop(slot) | {"terminated": np.array([ended[slot]])} for slot in ended})
+        episodes = [self._episodes.pop(slot) for slot in ended]
+        for slot, episode in zip(ended, episodes, strict=True):
             episode.info["context_full"] = float(slot not in texts)
         return StepResult([self._rows(self._latest)], len(texts), [(0, final)] if final else [], episodes)
 

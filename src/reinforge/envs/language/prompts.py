@@ -13,7 +13,7 @@ from reinforge.core import limits
 from reinforge.core.contract import SpaceViolation
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.parts import find_function, write_function
-from reinforge.core.settings import InvalidSettings
+from reinforge.core.settings import under
 from reinforge.core.space_json import any_text
 from reinforge.envs.language.classifier import Classifier, scorer
 
@@ -57,8 +57,8 @@ def _read(path: Path, modified: int) -> list[str]:
                 rows = [line.removesuffix("\n") for line in file if line.strip()]
     if not isinstance(rows, list):
         raise SettingsError(f"{path}: should hold a list of prompts")
-    if other := next((it for it in rows if isinstance(it, dict) and "prompt" not in it), None):
-        raise SettingsError(f"{path}: needs the column `prompt`, but has {', '.join(map(str, other))}")
+    for other in (it for it in rows if isinstance(it, dict) and "prompt" not in it):
+        raise SettingsError(f"{path}: needs the column `prompt`, but has {', '.join(map(str, other)) or 'none'}")
     return _checked([it["prompt"] if isinstance(it, dict) else it for it in rows], str(path))
 
 
@@ -75,10 +75,8 @@ def _classifier(reward: Any) -> Classifier:
     settings = {"model": reward} if isinstance(reward, str | Path) else reward
     if not isinstance(settings, Mapping):
         raise SettingsError(f"reward: should be a function, a classifier or {{model, label}}, but is {reward!r:.80}")
-    try:
+    with under("reward"):
         return Classifier(**settings)
-    except InvalidSettings as error:
-        raise error.under("reward") from None
 
 
 class Prompts(gym.Env[str, str]):

@@ -15,8 +15,8 @@ from reinforge.core.contract.values import numbers_in, read_reward
 from reinforge.core.errors import BrokenContract, EnvError, ReinforgeError
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Arrays
-from reinforge.envs import adapter
 from reinforge.envs.adapter import (
+    REPLAY_LIMIT,
     Adapter,
     Episode,
     NewAgent,
@@ -25,7 +25,9 @@ from reinforge.envs.adapter import (
     another_copy,
     concatenate,
     env_error,
+    report_restarts,
     same_rows,
+    set_attributes,
 )
 from reinforge.envs.multi.apis import Game, Turn, TurnGame
 from reinforge.envs.multi.groups import AgentGroups
@@ -169,7 +171,7 @@ class MultiAgentEnvs(Adapter):
         by_row = [writer.split(batch) if batch else () for writer, batch in zip(self._writers, actions, strict=True)]
         events = _StepEvents()
         for index, env_state in enumerate(self._env_states):
-            if env_state.tick < adapter.REPLAY_LIMIT:
+            if env_state.tick < REPLAY_LIMIT:
                 env_state.history += [(it.group, actions[it.group], it.row) for it in env_state.ready]
             if self._advance(env_state, {it.agent: by_row[it.group][it.row] for it in env_state.ready}, events):
                 returns = {str(agent): earned for agent, earned in env_state.returns.items()}
@@ -247,7 +249,7 @@ class MultiAgentEnvs(Adapter):
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
         for env_state in self._env_states:
-            adapter.set_attributes(env_state.game.env, attributes)
+            set_attributes(env_state.game.env, attributes)
 
     def state_dict(self) -> dict[str, Any]:
         return {"worlds": [self._saved(env_state) for env_state in self._env_states]}
@@ -271,12 +273,12 @@ class MultiAgentEnvs(Adapter):
             for agent_state in env_state.ready:
                 agent_state.reward = agent_state.delivered
                 self._block(events, agent_state.group, False).add(agent_state, env_state.tick, env_state.turn)
-        adapter.report_restarts(len(lost), self.num_envs)
+        report_restarts(len(lost), self.num_envs)
         return self._step_result(events, 0)._replace(lost=lost)
 
     def _replay(self, old: _EnvState, saved: Mapping[str, Any]) -> _EnvState | None:
         """Replays a saved episode and returns its state, or None if the replay does not reproduce it."""
-        if saved["tick"] > adapter.REPLAY_LIMIT:
+        if saved["tick"] > REPLAY_LIMIT:
             return None
         batches = saved["actions"]
         queues = [

@@ -10,9 +10,7 @@ from reinforge.capture import Noise
 from reinforge.capture.named import Tensors
 from reinforge.core.contract import AgentSpec, SpaceViolation
 from reinforge.core.errors import CheckpointError
-from reinforge.envs.adapter import (
-    StepResult,
-)
+from reinforge.envs.adapter import StepResult
 from reinforge.envs.tensor.batch import TensorBatch, to_arrays, where_rows
 from reinforge.envs.tensor.checks import (
     attributes_of,

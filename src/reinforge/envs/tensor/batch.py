@@ -23,9 +23,7 @@ from reinforge.envs.adapter import (
     env_error,
     set_attributes,
 )
-from reinforge.envs.tensor.checks import (
-    torch_dtype,
-)
+from reinforge.envs.tensor.checks import torch_dtype
 
 FINAL = "final/"
 

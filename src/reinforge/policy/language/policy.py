@@ -76,8 +76,8 @@ def _with_adapter(model: Any, rank: int) -> Any:
 
 
 class LanguagePolicy(Policy):
-    """Its model always stays in evaluation mode, since dropout would make the loss see other probabilities than
-    sampling did.
+    """A pretrained language model as a policy. It always stays in evaluation mode, since dropout would make the loss
+    see other probabilities than sampling did.
     """
 
     is_capturable = False

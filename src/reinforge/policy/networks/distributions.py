@@ -36,9 +36,7 @@ class Distribution(nn.Module):
         return True
 
     def prepare(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
-        """Returns the distribution's parameters, from the network's outputs [..., size] and this leaf's part of the
-        mask.
-        """
+        """Returns the parameters, from the network's outputs [..., size] and this leaf's part of the mask."""
         return outputs
 
     def sample(self, parameters: Tensor, noise: Noise) -> Tensor:

@@ -30,9 +30,7 @@ class QValues(Choice):
         return (torch.arange(self.size) % (self._slots + 1) == 0) & self._dueling
 
     def quantiles(self, outputs: Tensor) -> Tensor:
-        """Returns [..., quantiles, actions]. Dueling adds the state's value to centred advantages (Wang et al. 2016,
-        eq. 9).
-        """
+        """Returns [..., quantiles, actions]. Dueling adds the state's value to centred advantages."""
         values = torch.unflatten(outputs, -1, (self._quantiles, -1))
         if not self._dueling:
             return values

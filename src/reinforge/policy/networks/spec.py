@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, PlainSerializer, model_validator
 
 from reinforge.core.contract import AgentSpec
 from reinforge.core.parts import BodyPart, ConnectorPart, DistributionPart, EncoderPart, HeadPart, MemoryPart, Part
-from reinforge.core.settings import Count, InvalidSettings, Natural, Settings, listed, suggestion
+from reinforge.core.settings import Count, InvalidSettings, Natural, Settings, listed, suggestion, under
 from reinforge.core.spaces import Collection, Leaf, Space, children, is_image
 from reinforge.policy.language.settings import AnyLanguageModel
 from reinforge.policy.networks.sets import padded_sets, pointer_targets
@@ -95,10 +95,8 @@ class Network(Layers):
         if self.critic and self.critic.memory and not self.memory:
             raise InvalidSettings([(("critic", "memory"), "needs network.memory too, which sets the window")])
         if self.critic and not self.for_critic().memory:
-            try:
+            with under("critic"):
                 self.critic.refuse_changed(["memory_size", "memory_layers"], "applies only to a critic with memory")
-            except InvalidSettings as error:
-                raise error.under("critic") from None
         return self
 
     def for_critic(self) -> "Network":

@@ -10,7 +10,7 @@ from pydantic import model_validator
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.extras import need
-from reinforge.core.settings import InvalidSettings, Settings
+from reinforge.core.settings import Settings, under
 
 Choices = dict[str, Any]
 """A trial's values, by dotted setting name."""
@@ -51,10 +51,8 @@ def read_space(given: Mapping[str, Any], takes_fractions: Callable[[str, Range],
         if isinstance(values, list) and values:
             space[name] = values
         elif isinstance(values, dict):
-            try:
+            with under(name):
                 span = Range(**values)
-            except InvalidSettings as error:
-                raise error.under(name) from None
             low, high = (float, float) if takes_fractions(name, span) else (math.ceil, math.floor)
             space[name] = span.model_copy(update={"low": low(span.low), "high": high(span.high)})
         else:

@@ -3,13 +3,17 @@
 import logging
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from reinforge.algorithms.auto import Auto, Task
 from reinforge.core.global_randomness import GlobalRandomness
+from reinforge.core.parts import name_of
 from reinforge.core.settings import dotted
+from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.training.experiment import Experiment
 from reinforge.training.overrides import overridden
+from reinforge.training.stages.auto_workers import can_split
 from reinforge.training.stages.collector import Collector
 from reinforge.training.stages.resolve import resolve
 from reinforge.training.stages.resources import pick_device
@@ -26,7 +30,7 @@ def _tried(experiment: Experiment, auto: Auto) -> tuple[Task, bool]:
     trial, computes_rewards = experiment.model_copy(update={"algorithm": auto.for_trial, "engine": "eager"}), []
 
     def observer(env: Any) -> Any:
-        computes_rewards.append(hasattr(getattr(env, "unwrapped", env), "compute_reward"))
+        computes_rewards.append(getattr(env, "has_wrapper_attr", partial(hasattr, env))("compute_reward"))
         return env
 
     source = replace(trial.source(training=True), observer=observer)
@@ -37,8 +41,9 @@ def _tried(experiment: Experiment, auto: Auto) -> tuple[Task, bool]:
         seconds = seconds_per_step(Collector(resolved.collector_config(), policies, env, trial.seed)) / env.num_envs
     num_envs = env.num_envs * max(experiment.runners, 1) if env.sets_num_envs else experiment.num_envs
     groups = [policies[name].spec.agent for name in resolved.algorithms]
-    task = Task(groups, len(env.agents) == 1, seconds, any(computes_rewards), num_envs)
-    return task, not (env.sets_num_envs or env.steps_itself)
+    # Other connectors may remember goals or rewards, which hindsight replay changes.
+    can_relabel = any(computes_rewards) and {it.name for it in experiment.connectors} <= {"normalize", *REWARD_SHAPERS}
+    return Task(groups, len(env.agents) == 1, seconds, can_relabel, num_envs), can_split(env)
 
 
 def with_algorithm_chosen(experiment: Experiment) -> tuple[Experiment, dict[str, Any] | None]:
@@ -49,18 +54,19 @@ def with_algorithm_chosen(experiment: Experiment) -> tuple[Experiment, dict[str,
     if experiment.network.language_model:
         choice = auto.for_text
     else:
-        task, can_split = _tried(experiment, auto)
+        task, is_splittable = _tried(experiment, auto)
         choice = auto.choose(task, experiment.network)
         if choice.num_envs and not task.num_envs:
             changes["num_envs"] = max(choice.num_envs, experiment.hosts)
         is_open = "workers" not in experiment.model_fields_set and not experiment.cluster
-        if is_open and can_split and choice.num_envs and task.step_seconds > _WORTH_TRYING_WORKERS:
+        if is_open and is_splittable and choice.num_envs and task.step_seconds > _WORTH_TRYING_WORKERS:
             changes["workers"] = "auto"
-    # A head of the user's own has no distribution to set.
-    own = {name: it for name, it in choice.network.items() if getattr(experiment.network, name) is None}
-    changes |= {"network": own} if own and not experiment.network.head else {}
+    network, has_other_networks = experiment.network, any(it.network for it in experiment.entries.values())
+    if choice.distribution and not (network.head or network.distribution or has_other_networks):
+        changes["network"] = {"distribution": choice.distribution}
     chosen = overridden(experiment, changes | {"algorithm": choice.algorithm})
-    settings = {"algorithm": choice.algorithm.model_dump(mode="json", exclude_unset=True)} | changes
+    own = choice.algorithm.model_dump(mode="json", exclude_unset=True, exclude=auto.model_fields_set)
+    settings = {"algorithm": {"name": name_of("algorithm", type(choice.algorithm)), **own}} | changes
     reason = f"`algorithm: auto` chose {choice.algorithm.label}, as {choice.reason}."
-    logger.info(f"{reason} It set {', '.join(f'{name}={it}' for name, it in dotted(settings).items()) or 'no more'}.")
+    logger.info(f"{reason} It set {' '.join(f'{name}={it}' for name, it in dotted(settings).items())}")
     return chosen, {"reason": reason, "settings": settings}

@@ -35,7 +35,7 @@ _WORTH_WORKERS = 0.1
 _SECONDS_BEFORE_HINT, _ITERATIONS_BEFORE_HINT = 3.0, 5
 
 
-def _can_split(env: Adapter) -> bool:
+def can_split(env: Adapter) -> bool:
     # Beside a language model, an env's time hardly counts, and a trial would need a second copy of the model.
     return not (env.sets_num_envs or env.steps_itself or env.plays_in_rounds)
 
@@ -93,7 +93,7 @@ def _choose_processes(experiment: Experiment, attributes: Mapping[str, Any], env
     """Runs a trial on an adapter with one env, and closes it."""
     with only_errors_logged():
         with closing(env):
-            if not _can_split(env):
+            if not can_split(env):
                 return 0
             trial = _Trial(experiment, attributes, env)
             work = trial.workload(env)
@@ -145,7 +145,7 @@ class WorkersHint:
 
     def __init__(self, collector: Collector, total_steps: int) -> None:
         self._collector, self._total_steps = collector, total_steps
-        self._is_open = sys.platform == "linux" and _can_split(collector.runner.env)
+        self._is_open = sys.platform == "linux" and can_split(collector.runner.env)
         self._seconds, self._iterations = 0.0, list[tuple[float, float]]()
 
     def add(self, steps: int, seconds: float, env_seconds: float) -> None:

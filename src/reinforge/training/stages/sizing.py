@@ -124,7 +124,7 @@ def _sizes(algorithm: Algorithm, spec: PolicySpec) -> Iterator[_Size]:
 
 
 def check_policy(experiment: Experiment, algorithm: Algorithm, spec: PolicySpec, num_envs: int) -> None:
-    sizes, learners = list(_sizes(algorithm, spec)), _setting(experiment, "cluster.learners") or 0
+    sizes, learners = list(_sizes(algorithm, spec)), experiment.learners
     learns_here = not learners and (experiment.device == "cpu" or not torch.cuda.is_available())
     for size in sizes:
         # Learning adds a gradient and Adam's two moments to each weight.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
 
+from reinforge.capture.kernels.library import program_runner
 from reinforge.envs.stepping import STEPPING
 from reinforge.training.stages.collector import Collector
 
@@ -16,7 +17,9 @@ _TRIAL_STEPS = 15
 
 @contextmanager
 def only_errors_logged() -> Iterator[None]:
-    """The run itself repeats whatever a trial has to say."""
+    """Hides a trial's warnings, which the run itself repeats."""
+    # The first use of the kernels may say that it compiles them, and that is not repeated.
+    program_runner()
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
