@@ -22,7 +22,8 @@ def read_word(word: str) -> tuple[str, Any]:
     path, equals, text = word.partition("=")
     if not equals or not path:
         raise SettingsError(f"'{word}' should have the form setting=value, as in algorithm.learning_rate=1e-3")
-    return path, text if path == "run_dir" else parse_yaml(text, f"the value of {path}")
+    # A lone comma, as for a decimal mark, is not valid YAML.
+    return path, text if path == "run_dir" or text == "," else parse_yaml(text, f"the value of {path}")
 
 
 def _is_dataset(file: str) -> bool:

@@ -41,9 +41,8 @@ def evaluate(
     """Play episodes with a run's policy, and print the returns."""
     from reinforge.tools.run import Run
 
-    result = Run(path).evaluate(
-        episodes, explore=explore, seed=seed, checkpoint=checkpoint, env=env, max_steps=max_steps
-    )
+    run = Run(path, env)
+    result = run.evaluate(episodes, explore=explore, seed=seed, checkpoint=checkpoint, max_steps=max_steps)
     if as_json:
         means = {name: getattr(result, name) for name in ("mean_return", "std_return", "mean_length")}
         data = means | asdict(result)
@@ -57,6 +56,8 @@ def evaluate(
         f"Mean return {result.mean_return:.2f} (deviation {result.std_return:.2f}) "
         f"over {episodes} episodes of {result.mean_length:.1f} steps on average"
     )
+    if (own := run.experiment.evaluation) and own.explore and not explore:
+        print("The policy acted greedily. To sample its actions, as this run's own evaluation did, pass --explore.")
     if len(result.by_agent) > 1 and not result.versus:
         print("By agent:", ", ".join(f"{agent} {earned:.2f}" for agent, earned in result.by_agent.items()))
     if result.info:

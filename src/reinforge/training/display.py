@@ -13,6 +13,12 @@ from rich.progress import BarColumn, Progress, TextColumn
 logger = logging.getLogger("reinforge")
 
 _SECONDS_BETWEEN_LINES = 10
+# The first of these that an evaluation has is shown.
+_EVALUATED = {
+    "evaluation_return_vs_random": "return against random",
+    "evaluation_vs_random": "score against random",
+    "evaluation_return": "evaluation",
+}
 
 
 class _Stderr(logging.Handler):
@@ -31,16 +37,22 @@ def show_messages(level: str) -> None:
         logger.addHandler(_Stderr())
 
 
+def _rounded(value: float) -> str:
+    return f"{value:,.{1 if abs(value) >= 10 else 3}f}"
+
+
 def _describe(metrics: Mapping[str, Any], total: int) -> str:
     steps, speed, earned = metrics["steps"], metrics["steps_per_second"], metrics["episode_return"]
     left = timedelta(seconds=round(max(total - steps, 0) / max(speed, 1e-3)))
-    outcome = "no episode ended yet" if earned is None else f"return {earned:,.{1 if abs(earned) >= 10 else 3}f}"
+    outcome = "no episode ended yet" if earned is None else f"return {_rounded(earned)}"
     if earned is None and (
         loss := metrics.get("validation_loss", metrics.get("loss") if "updates" in metrics else None)
     ):
         outcome = f"{'validation ' * ('validation_loss' in metrics)}loss {loss:.3g}"
     if (score := metrics.get("self_play/score")) is not None:
         outcome = f"score {score:.2f} against its snapshots, rating {metrics['self_play/rating']:.1f}"
+    if name := next((it for it in _EVALUATED if it in metrics), None):
+        outcome += f", {_EVALUATED[name]} {_rounded(metrics[name])}"
     return f"{steps:,}/{max(total, steps):,} steps, {speed:,.0f} steps/s, {left} left, {outcome}"
 
 
@@ -48,6 +60,7 @@ class Display:
     def __init__(self, steps: int, total: int) -> None:
         self._total = total
         self._unshown: Mapping[str, Any] | None = None
+        self._evaluated: dict[str, float] = {}
         self._shown_at = time.monotonic()
         self._bar: Progress | None = None
         console = Console(stderr=True)
@@ -62,6 +75,8 @@ class Display:
         return self
 
     def show(self, metrics: Mapping[str, Any]) -> None:
+        self._evaluated |= {name: metrics[name] for name in _EVALUATED if name in metrics}
+        metrics = {**metrics, **self._evaluated}
         if self._bar:
             self._bar.update(self._task, completed=metrics["steps"], description=_describe(metrics, self._total))
             return

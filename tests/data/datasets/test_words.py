@@ -54,7 +54,8 @@ def test_the_actor_takes_and_returns_the_words(run):
     [
         (["Monday", 5], "'weekday' holds 'Monday', which is not a word .* Did you mean 'Mon'\\?$"),
         ([0, 5], "'weekday' holds 0, .* Choose from: Fri, Mon"),
-        (["Mon", "cold"], "'outside' should hold a number, but is 'cold'"),
+        (["Mon", "cold"], "'outside' should hold a number, but is the text 'cold'"),
+        (["Mon", "3.600"], "'outside' should hold a number, but is the text '3.600'"),
         (["Mon"], "one value for each of the columns weekday, outside"),
         ({"weekday": "Mon"}, "lacks the entry 'outside'"),
     ],

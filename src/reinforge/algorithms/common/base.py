@@ -232,8 +232,6 @@ class Algorithm(Settings):
             cause = "network.head" if network.head else "network.autoregressive"
             cause = cause if network.head or network.autoregressive else "env: its mask depends on earlier choices"
             raise SettingsError(f"{cause}: {self.label} needs an action whose parts are independent. PPO does not.")
-        if self.fixes_distribution and self.has_critic and network.pointers:
-            raise SettingsError(f"network.pointers: the critic of {self.label} cannot value items. PPO and DQN can.")
         is_needed = agent.dependent_masks and not network.head
         return network.model_copy(update={"autoregressive": True}) if is_needed else network
 

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from reinforge.algorithms.common.base import Algorithm
+from reinforge.core.errors import SettingsError
 from reinforge.core.settings import Count, Natural, Positive
 from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
@@ -59,6 +60,11 @@ class Bootstrapping(ReplayAlgorithm):
     """The fraction by which target networks move toward the online networks. With 1, they become copies."""
     target_update_every: Count = 1
     """The number of gradient steps between moves of the target networks."""
+
+    def check_network(self, network: Network) -> None:
+        super().check_network(network)
+        if self.has_critic and network.pointers:
+            raise SettingsError(f"network.pointers: the critic of {self.label} cannot value items. PPO and DQN can.")
 
     @property
     def reward_steps(self) -> int:

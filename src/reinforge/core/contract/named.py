@@ -24,6 +24,9 @@ def _value(column: Column, cell: Any) -> Any:
             raise SpaceViolation(unseen_word(column, word))
         return column.words.index(spelled(word))
     if isinstance(cell, str):
+        # Text such as 3.600 means different numbers in different tables. What NumPy made of a number is clear.
+        if cell.strip().lower() not in TRUTH_VALUES and not isinstance(cell, np.str_):
+            raise SpaceViolation(f"'{column.name}' should hold a number, but is the text {cell!r:.80}")
         cell = TRUTH_VALUES.get(cell.strip().lower(), cell)
     try:
         return np.asarray(cell, np.float64).reshape(column.size)
@@ -51,7 +54,7 @@ def observation_in_space(agent: AgentSpec, given: Any) -> Any:
     named = isinstance(given, Mapping) or _goes_by_label(given, names)
     if any(it.words for it in columns):
         if not named:
-            cells = given.tolist() if isinstance(given, np.ndarray) else given
+            cells = list(np.atleast_1d(given)) if isinstance(given, np.ndarray) else given
             cells = cells if isinstance(cells, list | tuple) else list(cells) if hasattr(cells, "keys") else [cells]
             if len(cells) != len(names):
                 raise SpaceViolation(

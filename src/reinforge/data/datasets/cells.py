@@ -245,6 +245,7 @@ class Cells:
             advice = ". NumPy left values out when it printed the array. Write array.tolist() instead"
         elif re.fullmatch(r"\W?[\d.,]*[.,][\d.,]*", str(cell)):
             advice = f" with the decimal mark '{decimal}' (dataset.decimal)"
+            advice += "" if self._grouping else ". If it groups thousands, give that setting"
         problem = f"'{name}' holds {cell!r}, which is not a finite number{advice}"
         raise self.fail(rows[at * len(rows) // len(column)], problem)
 

@@ -55,7 +55,8 @@ class Sheet:
             if is_default and (implied := self._implied(setting, found, agent, earlier, given)):
                 found = implied
             elif missing := [pattern for pattern, names in zip(patterns, matches, strict=True) if not names]:
-                hint = suggestion(missing[0], cells.names)
+                is_garbled = "\ufffd" in "".join(cells.names)
+                hint = "Save the file as UTF-8." if is_garbled else suggestion(missing[0], cells.names)
                 hint += " If it has none, set this to null." * (setting in ("reward", "end", "episode"))
                 raise DatasetError(f"dataset.{setting}: {path} has no column '{missing[0]}'. {hint}")
             elif not earlier and len(patterns) == 1:

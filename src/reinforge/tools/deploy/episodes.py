@@ -76,6 +76,8 @@ def trial_episode(path: Path, policy: Policy, trust_code: bool) -> tuple[list[Ar
         allowed = env and (trust_code or not any(":" in str(name) for name in (env, *(it.name for it in wrappers))))
         if allowed and (rows := _played(EnvSource(env, config["env_args"], wrappers=wrappers), policy)):
             return rows, f"an episode of {env}"
+        if env and not allowed:
+            return _sampled(policy.spec.agent), "an episode of sampled observations, as its env needs --trust-code"
     except (ReinforgeError, ValueError) as error:
         logger.debug(f"No env to check on: {error}")
     return _sampled(policy.spec.agent), "an episode of sampled observations"

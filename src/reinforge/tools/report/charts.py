@@ -30,6 +30,8 @@ _WIDTH = 11
 ESTIMATE = "evaluation_estimate"
 BESIDE_ESTIMATE = {f"{ESTIMATE}_low": ":", f"{ESTIMATE}_high": ":", "evaluation_logged_return": "--"}
 """These metrics are drawn in the estimate's chart, each in its style of line."""
+_VERSUS = {"evaluation_vs_": ("share of wins, a draw as half", 0.5), "evaluation_return_vs_": ("mean return of a game", 0)}
+"""For results against opponents: what they measure, and their value in an even match."""
 
 
 def half_interval(values: Array) -> Array:
@@ -66,6 +68,9 @@ def panels(groups: Sequence[Group], names: Sequence[str], columns: int, height: 
     figure = Figure((_WIDTH, rows * height + legend * 0.25 * len(groups)), layout="constrained")
     for index, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, columns, index, title=name, xlabel="steps")
+        for meaning, even in (it for start, it in _VERSUS.items() if name.startswith(start)):
+            axes.set_title(f"{name}\n{meaning}; dashed: an even match")
+            axes.axhline(even, color="grey", linestyle="--", linewidth=1)
         for group, colour in zip(groups, COLOURS, strict=False):
             if curves := group.curves(name):
                 draw_curve(axes, *curves, colour)
