@@ -70,11 +70,13 @@ TARGETS |= {"marwil-pendulum": -500, "dqn-her-bits": 90, "sac-her-parking": -8}
 TARGETS |= {"ppo-minigrid-door": 90, "self-play-kuhn": 0.06}
 TARGETS |= {"bc-cartpole": 475, "gail-cartpole": 450, "ppo-defaults-halfcheetah": 1400, "sac-defaults-pendulum": -200}
 ONE_SEED = "sac-halfcheetah", "ppo-pong", "offline-", "-tictactoe", "-connect-four", "-defaults-"
+TUNED_ON_FIRST_SEEDS = {"jrpo-spread"}
 
 
 def result_files(out, name):
     seeds = 1 if any(part in name for part in ONE_SEED) else 5 if name == "ppo-cartpole" else 3
-    return [out / f"{name}.{seed}.json" for seed in range(seeds)]
+    first = 3 if name in TUNED_ON_FIRST_SEEDS else 0
+    return [out / f"{name}.{seed}.json" for seed in range(first, first + seeds)]
 
 
 def measure(file):

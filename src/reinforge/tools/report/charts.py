@@ -30,7 +30,10 @@ _WIDTH = 11
 ESTIMATE = "evaluation_estimate"
 BESIDE_ESTIMATE = {f"{ESTIMATE}_low": ":", f"{ESTIMATE}_high": ":", "evaluation_logged_return": "--"}
 """These metrics are drawn in the estimate's chart, each in its style of line."""
-_VERSUS = {"evaluation_vs_": ("share of wins, a draw as half", 0.5), "evaluation_return_vs_": ("mean return of a game", 0)}
+_VERSUS = {
+    "evaluation_vs_": ("share of wins, a draw as half", 0.5),
+    "evaluation_return_vs_": ("mean return of a game", 0),
+}
 """For results against opponents: what they measure, and their value in an even match."""
 
 
