@@ -6,8 +6,10 @@ Every model is written to a folder and judged by Transformers alone, on prompts 
 import argparse
 import json
 import subprocess
+import sys
 import tempfile
 import time
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -32,7 +34,7 @@ def ours(name, seed, folder):
 def trl(python, seed, folder):
     settings = rf.preset("grpo-reviews", seed=seed).model_dump(mode="json")
     job = settings | {"prompts": reviews().prompts, "classifier": CLASSIFIER, "out": str(folder)}
-    subprocess.run([python, PEER], input=json.dumps(job), text=True, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run([python, PEER], input=json.dumps(job), text=True, check=True, stdout=sys.stderr)
     return float((folder / "seconds").read_text())
 
 
@@ -43,14 +45,19 @@ def judge(folder, start, tokens):
     tokenizer, env = transformers.AutoTokenizer.from_pretrained(start), reviews(held_out=True)
     prompts, completions, divergences, end = [], [], [], tokenizer.eos_token_id
     torch.manual_seed(0)
-    for prompt in env.prompts:
-        inputs = tokenizer([prompt] * SAMPLES_OF_EACH_PROMPT, return_tensors="pt")
+    # Prompts of one length go together, and then need no padding.
+    for _, alike in groupby(env.prompts, lambda it: len(tokenizer.encode(it))):
+        batch = list(alike) * SAMPLES_OF_EACH_PROMPT
+        inputs = tokenizer(batch, return_tensors="pt")
         whole = model.generate(**inputs, do_sample=True, top_k=0, max_new_tokens=tokens, pad_token_id=end)
         written = whole[:, inputs["input_ids"].shape[1] :]
-        own, other = (it(whole).logits[:, -written.shape[1] - 1 : -1].log_softmax(-1) for it in (model, base))
+        own, other = (
+            it(whole, attention_mask=torch.ones_like(whole)).logits[:, -written.shape[1] - 1 : -1].log_softmax(-1)
+            for it in (model, base)
+        )
         is_written = (written == end).cumsum(1) - (written == end).long() == 0
         divergences += ((own.exp() * (own - other)).sum(-1) * is_written).sum(1).tolist()
-        prompts += [prompt] * len(written)
+        prompts += batch
         completions += tokenizer.batch_decode(written, skip_special_tokens=True)
     pairs = [pair for it in completions for pair in zip(it.split(), it.split()[1:], strict=False)]
     figures = {

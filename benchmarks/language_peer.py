@@ -39,6 +39,7 @@ def main():
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        logging_steps=2,
     )
     rank = model["lora_rank"]
     trainer = trl.GRPOTrainer(

@@ -53,8 +53,16 @@ def test_an_advantage_is_the_return_less_its_groups_mean():
 
 
 def test_the_estimate_of_the_divergence():
-    found = kl_estimate(torch.tensor([0.5, 0.2, 0.3]).log(), torch.tensor([0.25, 0.4, 0.3]).log())
+    found = kl_estimate(torch.tensor([0.5, 0.2, 0.3]).log(), torch.tensor([0.25, 0.4, 0.3]).log(), torch.zeros(3))
     assert found.tolist() == pytest.approx([0.193147, 0.306853, 0], abs=1e-6)
+
+
+def test_its_expected_gradient_is_that_of_the_divergence_from_the_starting_model():
+    logits, start = torch.tensor([0.8, 0.2]).log().requires_grad_(), torch.tensor([0.5, 0.5]).log()
+    log_prob = logits.log_softmax(0)
+    (log_prob.detach().exp() * kl_estimate(log_prob, start, log_prob - log_prob.detach())).sum().backward()
+    # This is 0.8 * 0.2 * ln 4. The divergence in the other direction would give 0.3.
+    assert logits.grad.tolist() == pytest.approx([0.221807, -0.221807], abs=1e-6)
 
 
 def test_only_the_step_between_turns_is_discounted():
@@ -111,7 +119,7 @@ def test_the_penalty_is_added_for_each_written_token(llama):
         }
 
     metrics = learned_from(two_episodes(), talking(llama, algorithm={"name": "grpo", "kl_coef": 0.5}), doubled)
-    assert metrics["loss"] == pytest.approx(0.425 + 0.5 * 0.306853)
+    assert metrics["loss"] == pytest.approx(0.425 + 0.5 * 0.306853 * (1.5 + 0.5 + 1 + 1.1) / 4)
 
 
 @pytest.mark.parametrize(("terminated", "targets"), [(True, [2, 0, 0, 0]), (False, [3.5, 0.75, 0.75, 1.5])])

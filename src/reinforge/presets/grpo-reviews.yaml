@@ -1,10 +1,9 @@
 env: reinforge.presets.reviews:reviews
-steps: 2_560
+steps: 640
 num_envs: 32
 network:
   language_model: {name: distilbert/distilgpt2, lora_rank: 16, max_new_tokens: 20}
 algorithm:
   name: grpo
   microbatch_size: 32
-  kl_coef: 0.02
-  learning_rate: {start: 1e-3, end: 0}
+  learning_rate: {start: 1.5e-3, end: 0}

@@ -95,12 +95,14 @@ def as_sequences(table: Table, episodes: Sequence[Array]) -> Arrays:
     }
 
 
-def kl_estimate(log_prob: Tensor, reference: Tensor) -> Tensor:
-    """Returns an estimate of the KL divergence for each sampled token, which is never negative (Shao et al. 2024,
-    eq. 4).
+def kl_estimate(log_prob: Tensor, reference: Tensor, log_ratio: Tensor) -> Tensor:
+    """Returns an estimate of the KL divergence for each sampled token (Shao et al. 2024, eq. 4).
+
+    It is weighted by the probability ratio, as in DeepSeek-V3.2. Without that weight, its gradient would be that of
+    the divergence in the other direction.
     """
     difference = (reference - log_prob).clamp(max=20)
-    return difference.exp() - difference - 1
+    return log_ratio.exp() * (difference.exp() - difference - 1)
 
 
 def written_tokens(model: CausalModel, batch: Tensors) -> tuple[Tensor, Tensor]:
@@ -159,7 +161,7 @@ class LanguageObjective(Objective):
         terms |= {"policy_loss": surrogate, "entropy": -log_prob, "kl": moved - log_ratio}
         terms["clip_fraction"] = (moved.abs() > self.clip_range).float()
         if self._has_penalty:
-            total = total + self.kl_coef * kl_estimate(log_prob, written["reference"])
+            total = total + self.kl_coef * kl_estimate(log_prob, written["reference"], log_ratio)
         count = microbatch["minibatch_tokens"]
         return total.sum() / count, {name: it.detach().sum() / count for name, it in terms.items()}
 
