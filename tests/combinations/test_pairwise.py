@@ -135,11 +135,12 @@ def test_it_trains_resumes_exactly_and_deploys(working):
     with rf.Trainer(settings) as trainer:
         trainer.train(until=settings["steps"] // 2)
         shutil.copytree("whole", "half")
+        halfway = trainer.steps
         trainer.train()
     whole, resumed = rf.Run("whole"), rf.resume("half")
     for name in trainer.policies:
         assert same_weights(whole.policy(name), resumed.policy(name))
-        assert not same_weights(whole.policy(name), whole.policy(name, settings["steps"] // 2))
+        assert not same_weights(whole.policy(name), whole.policy(name, halfway))
     assert deployed_return(working, whole) == pytest.approx(
         whole.evaluate(1, env_args={"fixed": True}).mean_return, abs=1e-3
     )
