@@ -66,6 +66,16 @@ def test_held_out_episodes_show_overfitting():
     assert (last["steps"], last["updates"]) == (500, 500)
 
 
+def test_validation_needs_no_larger_minibatch_than_training():
+    dataset = {"path": random_walks(Maze, 20), "validation": 0.5}
+    algorithm, sizes = {"name": "bc", "minibatch_size": 4, "rollout_length": 2}, []
+    with rf.Trainer({"dataset": dataset, "algorithm": algorithm, "engine": "eager"}) as trainer:
+        trainer.policies["default"].body.register_forward_hook(lambda _, __, out: sizes.append(out[0].shape[1]))
+        trainer.iterate()
+        held_out = learner_of(trainer).dataset[2]
+    assert len(held_out) > 4 and sizes == [4] * (2 + -(-len(held_out) // 4))
+
+
 def test_stateful_connectors_see_a_dataset_as_they_would_a_rollout():
     connectors = ["previous_action", {"name": "frame_stack", "frames": 2}, "previous_reward"]
     with rf.Trainer({"dataset": random_walks(Patience, 20), "algorithm": "bc", "connectors": connectors}) as trainer:
