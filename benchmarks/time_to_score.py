@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-# The score to reach, and the steps. `algorithm: auto` was tuned on the first four envs, and not on the others.
+# The score to reach, and the steps. `algorithm: auto` was tuned on the first four envs and on Walker2d.
 TASKS = {
     "CartPole-v1": (495, 100_000),
     "Acrobot-v1": (-82, 1_000_000),

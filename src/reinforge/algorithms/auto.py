@@ -24,7 +24,7 @@ from reinforge.policy.networks.continuous import SquashedGaussian
 _COSTLY_STEP = 1e-3
 _ENVS, _SHORTEST_ROLLOUT, _MOST_MINIBATCHES = 16, 16, 16
 _DISCRETE = {"epochs": 8, "gamma": 0.995, "learning_rate": Schedule(start=1.5e-3, end=0), "entropy_coef": 0.003}
-_CONTINUOUS = {"epochs": 10, "gamma": 0.98, "gae_lambda": 0.92, "learning_rate": Schedule(start=7e-4, end=0)}
+_CONTINUOUS = {"epochs": 10, "gae_lambda": 0.9, "learning_rate": Schedule(start=7e-4, end=0)}
 _IMAGES = {"epochs": 4, "learning_rate": Schedule(start=2.5e-4, end=0), "entropy_coef": 0.01}
 
 
@@ -116,5 +116,7 @@ class Auto(Algorithm):
 
 
 def _cost(task: Task) -> str:
-    # A tensor env is not timed, as it runs as a part of the policy's own code.
-    return f"an env step takes {1000 * task.step_seconds:.2g} ms" if task.step_seconds else "env steps cost little"
+    # The trial's few steps find the processor's caches cold, which would overstate the time of a quick step.
+    if task.step_seconds < _COSTLY_STEP:
+        return "env steps cost little"
+    return f"an env step takes {1000 * task.step_seconds:.0f} ms"
