@@ -70,7 +70,7 @@ TARGETS |= {"marwil-pendulum": -500, "dqn-her-bits": 90, "sac-her-parking": -8}
 TARGETS |= {"ppo-minigrid-door": 90, "self-play-kuhn": 0.06}
 TARGETS |= {"bc-cartpole": 475, "gail-cartpole": 450, "ppo-defaults-halfcheetah": 1400, "sac-defaults-pendulum": -200}
 ONE_SEED = "sac-halfcheetah", "ppo-pong", "offline-", "-tictactoe", "-connect-four", "-defaults-"
-TUNED_ON_FIRST_SEEDS = {"jrpo-spread"}
+TUNED_ON_FIRST_SEEDS = {"jrpo-spread", "dqn-cartpole", "ppo-pendulum", "ppo-lstm-cartpole"}
 
 
 def result_files(out, name):

@@ -15,29 +15,35 @@ class Guessing(gym.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.number, self.guesses = self.np_random.integers(1, 8), 0
-        return "Guess my number from 1 to 7. Guess:", {}
+        self.possible = range(1, 8)
+        return "Guess from 1 to 7:", {}
 
     def step(self, action):
         self.guesses += 1
         found = re.fullmatch(r"\s*([1-7])\s*", action)
-        if found is None:
-            hint, reward = "That is no number.", -0.2
-        elif int(found[1]) == self.number:
-            hint, reward = "Right!", 1.0
+        guess = int(found[1]) if found else None
+        if guess is None:
+            hint = " Again:"
+        elif guess < self.number:
+            hint, self.possible = " Higher:", [it for it in self.possible if it > guess]
+        elif guess > self.number:
+            hint, self.possible = " Lower:", [it for it in self.possible if it < guess]
         else:
-            hint, reward = "Higher." if int(found[1]) < self.number else "Lower.", 0.0
-        ends = reward == 1 or self.guesses == 3
-        return f" {hint}" if ends else f" {hint} Guess:", reward, ends, False, {"won": reward == 1}
+            hint, self.possible = " Right!", []
+        # With a reward for winning alone, the model settles on counting upward. So each turn also costs as much as is
+        # still unknown.
+        won = guess == self.number
+        return hint, won - len(self.possible) / 7, won or self.guesses == 3, False, {"won": won}
 
 
 def train(**settings):
     model = {"name": "distilbert/distilgpt2", "lora_rank": 16, "max_new_tokens": 1}
-    algorithm = rf.GRPO(learning_rate=3e-4, kl_coef=0.01, microbatch_size=32)
-    return rf.train(Guessing, algorithm, network={"language_model": model}, **{"steps": 20_000} | settings)
+    algorithm = rf.PPO(learning_rate={"start": 4e-4, "end": 0}, kl_coef=0.03, epochs=1, microbatch_size=32)
+    return rf.train(Guessing, algorithm, network={"language_model": model}, **{"steps": 12_000} | settings)
 
 
 if __name__ == "__main__":
-    run = train(evaluation={"episodes": 64})
+    run = train()
     print(f"It wins {run.evaluate(500).info['won']:.0%} of its games.")
     env, actor = Guessing(), run.policy().actor()
     for seed in range(3):
