@@ -150,7 +150,7 @@ def commands_page():
     yield "`reinforge --version` prints the version, and `reinforge COMMAND --help` prints a command's options."
     for name, command in root.commands.items():
         usage, rows = ["reinforge", name], []
-        for it in command.params:
+        for it in (it for it in command.params if not it.hidden):
             text = (it.help or "") + choices(command.callback.__annotations__[it.name])
             text += f" Also read from `{it.envvar}`." * bool(it.envvar)
             is_option = it.opts[0].startswith("-")

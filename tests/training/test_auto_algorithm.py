@@ -34,9 +34,11 @@ def chosen(env, algorithm="auto", **settings):
         (lambda: FlipBits(4), {"wrappers": "RecordEpisodeStatistics"}, rf.DQN, "the observation has a goal"),
         (lambda: FlipBits(4), {"connectors": ["previous_reward"]}, rf.PPO, "the actions are discrete"),
         (Target, {"policies": {"agent": {"network": {"hidden": [4]}}}}, rf.PPO, "the actions are continuous"),
+        (Target, {"wrappers": Slow, "policies": {"agent": {"network": {"distribution": "gaussian"}}}}, rf.PPO, "cont"),
+        (lambda: FlipBits(4), {"policies": {"agent": {"connectors": ["previous_reward"]}}}, rf.PPO, "discrete"),
         (lambda: Spot((16, 16, 3)), {}, rf.PPO, "the policy sees images"),
         (Signs, {}, rf.PPO, "there are several agents"),
-        (Count, {}, rf.PPO, "env steps cost little"),
+        (Count, {}, rf.PPO, "an env step takes under 1 ms"),
     ],
 )
 def test_the_choice_follows_the_spaces_and_the_time_of_a_step(env, settings, kind, reason):
@@ -47,9 +49,9 @@ def test_the_choice_follows_the_spaces_and_the_time_of_a_step(env, settings, kin
 
 
 def test_what_the_user_sets_is_kept_even_if_it_is_a_default():
-    experiment, _ = chosen(Target, {"name": "auto", "gamma": 0.99}, num_envs=3, network={"hidden": [5]})
+    experiment, _ = chosen(Cue, {"name": "auto", "gamma": 0.99}, num_envs=3, network={"hidden": [5]})
     assert (experiment.algorithm.gamma, experiment.num_envs, experiment.network.hidden) == (0.99, 3, (5,))
-    assert chosen(Target)[0].algorithm.gamma != 0.99
+    assert chosen(Cue)[0].algorithm.gamma != 0.99
     assert rf.Experiment(env=Cue, algorithm="auto").as_config()["algorithm"] == {"name": "auto"}
 
 
@@ -57,6 +59,10 @@ def test_a_wide_vector_env_gets_short_rollouts_and_large_minibatches():
     experiment, _ = chosen(lambda: gym.make_vec("CartPole-v1", 1024))
     assert (experiment.num_envs, experiment.algorithm.rollout_length) == (1024, 16)
     assert experiment.algorithm.minibatch_size == 1024
+
+
+def test_a_long_rollout_that_the_user_sets_gets_large_minibatches():
+    assert chosen(Cue, {"name": "auto", "rollout_length": 2048})[0].algorithm.minibatch_size == 2048
 
 
 @pytest.mark.slow

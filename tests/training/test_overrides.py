@@ -16,10 +16,8 @@ def test_train_changes_one_setting_of_the_algorithm():
     [
         ({"algorithm": {"gamma": 0.9}}, "algorithm.gamma=0.9"),
         ({"algorithm": {"gamma": 0.9}}, "algorithm={gamma: 0.9}"),
-        ({"algorithm": {"name": "DQN", "gamma": 0.9}}, "algorithm.gamma=0.9"),
         ({"algorithm": {"exploration": {"epsilon": {"end": 0.1}}}}, "algorithm.exploration.epsilon.end=0.1"),
         ({"algorithm": {}}, "seed=0"),
-        ({"network": {"activation": "elu"}}, "network.activation=elu"),
         ({"evaluation": {"episodes": 3}}, "evaluation.episodes=3"),
     ],
 )
@@ -27,6 +25,19 @@ def test_a_dict_changes_a_preset_as_the_command_line_does(settings, word):
     changed = rf.preset("dqn-cartpole", **settings)
     assert changed.model_dump() == experiment_from("dqn-cartpole", [word], {}).model_dump()
     assert (changed.algorithm.label, changed.algorithm.n_step, changed.network.hidden) == ("DQN", 5, (64, 64))
+
+
+def test_any_other_dict_replaces_its_group_as_on_the_command_line():
+    changed = rf.preset("dqn-cartpole", algorithm={"name": "dqn", "gamma": 0.9}, network={"activation": "elu"})
+    assert (changed.algorithm, changed.network) == (rf.DQN(gamma=0.9), rf.Network(activation="elu"))
+    words = ["algorithm={name: dqn, gamma: 0.9}", "network={activation: elu}"]
+    assert changed.model_dump() == experiment_from("dqn-cartpole", words, {}).model_dump()
+
+
+def test_for_a_fork_every_dict_changes_only_what_it_names():
+    changes = {"algorithm": {"name": "DQN", "gamma": 0.9}, "network": {"activation": "elu"}}
+    changed, words = overridden(rf.preset("dqn-cartpole"), changes), ["algorithm.gamma=0.9", "network.activation=elu"]
+    assert changed.model_dump() == experiment_from("dqn-cartpole", words, {}).model_dump()
 
 
 @pytest.mark.parametrize(
@@ -48,7 +59,7 @@ def test_a_setting_of_another_algorithm_is_an_error():
 
 
 def test_a_kept_setting_that_no_longer_applies_is_left_out(caplog):
-    assert rf.preset("ppo-lstm-cartpole", network={"memory": None}).network == rf.Network(hidden=[64])
+    assert overridden(rf.preset("ppo-lstm-cartpole"), {"network": {"memory": None}}).network == rf.Network(hidden=[64])
     assert "network.window is left out, as it applies only with network.memory." in caplog.text
 
 

@@ -33,6 +33,7 @@ class Task:
     """What is known of an env before training."""
 
     groups: Sequence[AgentSpec]
+    network: Network
     has_one_agent: bool
     step_seconds: float
     can_relabel: bool
@@ -75,19 +76,19 @@ class Auto(Algorithm):
     def for_text(self) -> Choice:
         return Choice(self._made(GRPO), "the policy is a language model, which GRPO trains without a critic")
 
-    def choose(self, task: Task, network: Network) -> Choice:
+    def choose(self, task: Task) -> Choice:
         """Returns the first off-policy candidate that can train this network, or else PPO."""
-        for choice in self._off_policy(task, network):
+        for choice in self._off_policy(task):
             try:
-                choice.algorithm.policy_spec(task.groups[0], network, ())
+                choice.algorithm.policy_spec(task.groups[0], task.network, ())
             except SettingsError:
                 continue
             return choice
-        return self._on_policy(task, network)
+        return self._on_policy(task)
 
-    def _off_policy(self, task: Task, network: Network) -> Iterator[Choice]:
+    def _off_policy(self, task: Task) -> Iterator[Choice]:
         agent = task.groups[0]
-        if not task.has_one_agent or network.sees_images(agent):
+        if not task.has_one_agent or task.network.sees_images(agent):
             return
         is_bounded = all(SquashedGaussian.fits(it.space) for it in agent.action_leaves)
         if task.can_relabel and {ACHIEVED, DESIRED} <= {it.name for it in agent.observation_leaves}:
@@ -97,9 +98,9 @@ class Auto(Algorithm):
             reason = f"the actions are continuous and {_cost(task)}, so it pays to replay each step many times"
             yield Choice(self._made(SAC, rollout_length=16), reason)
 
-    def _on_policy(self, task: Task, network: Network) -> Choice:
+    def _on_policy(self, task: Task) -> Choice:
         leaves, distribution = [leaf for agent in task.groups for leaf in agent.action_leaves], None
-        if any(map(network.sees_images, task.groups)):
+        if any(map(task.network.sees_images, task.groups)):
             what, rows, settings = "the policy sees images", 1024, _IMAGES
         elif all(choices(it.space) for it in leaves):
             what, rows, settings = "the actions are discrete", 1024, _DISCRETE
@@ -108,7 +109,8 @@ class Auto(Algorithm):
             if all(SquashedGaussian.fits(it.space) for it in leaves):
                 what, distribution = "the actions are continuous", {"name": "gaussian", "log_std": -1}
         num_envs = task.num_envs or _ENVS
-        length = max(rows // num_envs, _SHORTEST_ROLLOUT)
+        is_given = "rollout_length" in self.model_fields_set
+        length = self.rollout_length if is_given else max(rows // num_envs, _SHORTEST_ROLLOUT)
         sizes = {"rollout_length": length, "minibatch_size": max(256, length * num_envs // _MOST_MINIBATCHES)}
         agents = "" if task.has_one_agent else "there are several agents, "
         reason = f"{agents}{what} and {_cost(task)}"
@@ -118,5 +120,5 @@ class Auto(Algorithm):
 def _cost(task: Task) -> str:
     # The trial's few steps find the processor's caches cold, which would overstate the time of a quick step.
     if task.step_seconds < _COSTLY_STEP:
-        return "env steps cost little"
+        return "an env step takes under 1 ms"
     return f"an env step takes {1000 * task.step_seconds:.0f} ms"

@@ -40,7 +40,7 @@ _registered: dict[str, dict[str, Callable[..., Any]]] = defaultdict(dict)
 _passed: dict[str, Callable[..., Any]] = {}
 _used: dict[str, Callable[..., Any]] = {}
 # An earlier release left these names free, so a program may have registered parts of its own under them.
-_NOT_RESERVED = {("algorithm", name) for name in ("crossq", "grpo", "mat", "pqn")}
+_NOT_RESERVED = {("algorithm", name) for name in ("auto", "crossq", "grpo", "mat", "pqn")}
 
 
 def register(kind: Kind, name: str) -> Callable[[Factory], Factory]:

@@ -14,7 +14,7 @@ from reinforge.tools.record import record
 from reinforge.training.display import show_messages
 from reinforge.training.evaluation import Evaluation, EvaluationConfig, evaluate
 from reinforge.training.experiment import Experiment
-from reinforge.training.overrides import overridden
+from reinforge.training.overrides import replaced
 from reinforge.training.stored_settings import stored_experiment
 from reinforge.training.trainer import Trainer
 
@@ -111,14 +111,13 @@ def train(
 ) -> Run:
     """Trains a policy, and returns the finished run. The keywords are the settings of `Experiment`.
 
-    An `Experiment` may be passed in place of `env`. The keywords then override it, and a dict overrides only the
-    settings that it names.
+    An `Experiment` may be passed in place of `env`. The keywords then change it as those of `preset` do.
     """
     if algorithm is not None:
         settings["algorithm"] = algorithm
     if isinstance(env, Mapping):
         raise SettingsError("env: should be an id or a callable. To pass a dict of settings, use train(**settings)")
-    experiment = overridden(env, settings) if isinstance(env, Experiment) else Experiment(env=env, **settings)
+    experiment = replaced(env, settings) if isinstance(env, Experiment) else Experiment(env=env, **settings)
     return _finish(Trainer(experiment))
 
 

@@ -41,9 +41,12 @@ def _tried(experiment: Experiment, auto: Auto) -> tuple[Task, bool]:
         seconds = seconds_per_step(Collector(resolved.collector_config(), policies, env, trial.seed)) / env.num_envs
     num_envs = env.num_envs * max(experiment.runners, 1) if env.sets_num_envs else experiment.num_envs
     groups = [policies[name].spec.agent for name in resolved.algorithms]
+    own = resolved.policy_map.settings[next(iter(resolved.algorithms))]
+    network = own.network or experiment.network
+    connectors = experiment.connectors if own.connectors is None else own.connectors
     # Other connectors may remember goals or rewards, which hindsight replay changes.
-    can_relabel = any(computes_rewards) and {it.name for it in experiment.connectors} <= {"normalize", *REWARD_SHAPERS}
-    return Task(groups, len(env.agents) == 1, seconds, can_relabel, num_envs), can_split(env)
+    can_relabel = any(computes_rewards) and {it.name for it in connectors} <= {"normalize", *REWARD_SHAPERS}
+    return Task(groups, network, len(env.agents) == 1, seconds, can_relabel, num_envs), can_split(env)
 
 
 def with_algorithm_chosen(experiment: Experiment) -> tuple[Experiment, dict[str, Any] | None]:
@@ -55,7 +58,7 @@ def with_algorithm_chosen(experiment: Experiment) -> tuple[Experiment, dict[str,
         choice = auto.for_text
     else:
         task, is_splittable = _tried(experiment, auto)
-        choice = auto.choose(task, experiment.network)
+        choice = auto.choose(task)
         if choice.num_envs and not task.num_envs:
             changes["num_envs"] = max(choice.num_envs, experiment.hosts)
         is_open = "workers" not in experiment.model_fields_set and not experiment.cluster

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from statistics import median
 
 from reinforge.capture.kernels.library import program_runner
 from reinforge.envs.stepping import STEPPING
@@ -35,4 +34,5 @@ def seconds_per_step(collector: Collector) -> float:
         before = STEPPING.seconds
         collector.runner.collect(1)
         seconds.append(STEPPING.seconds - before)
-    return median(seconds[1:])
+    # Other programs can only make a step slower, so the quickest one varies least from run to run.
+    return min(seconds[1:])
