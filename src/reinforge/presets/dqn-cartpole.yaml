@@ -1,6 +1,7 @@
 env: CartPole-v1
 steps: 50_000
-network: {hidden: [64, 64]}
+# Without layer normalisation, the action values diverge on many seeds.
+network: {hidden: [64, 64], norm: layer}
 algorithm:
   name: dqn
   minibatch_size: 64
