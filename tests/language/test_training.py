@@ -241,8 +241,8 @@ def test_the_report_shows_conversations_as_text(llama):
 def test_the_presets_and_the_example_start_training():
     stand_ins_for_the_hub()
     runs = [rf.train(rf.preset(f"{name}-reviews", steps=64)) for name in ("grpo", "ppo")] + [guessing.train(steps=64)]
-    assert [run.metrics[0]["grad_norm"] > 0 for run in runs] == [True, True, False]
-    assert runs[2].metrics[0]["episode_return"] == pytest.approx(3 * -0.2)
+    assert [run.metrics[0]["grad_norm"] > 0 for run in runs] == [True, True, True]
+    assert runs[2].metrics[0]["episode_return"] == -3
 
 
 def test_check_describes_the_model_and_plays_the_env(llama):

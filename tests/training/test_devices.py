@@ -36,7 +36,7 @@ def off_policy(env, name, network=None, **algorithm):
 
 
 def offline(env, name, **settings):
-    algorithm = {"name": name, "minibatch_size": 6, "rollout_length": 2}
+    algorithm = {"name": name, "minibatch_size": 96, "rollout_length": 2}
     return rf.Experiment(env=env, algorithm=algorithm, dataset="recorded", steps=4, **{"network": MEMORY} | settings)
 
 

@@ -27,7 +27,7 @@ Arrays = tuple[NDArray[Any], ...]
 
 logger = logging.getLogger(__name__)
 CPU = torch.device("cpu")
-# The gap between checks stops doubling once it lasts this many times as long as a check.
+# The gap between checks stops growing once it lasts this many times as long as a check.
 _GAP_PER_CHECK = 300
 # A chance near-tie does not recur, so a numeric mismatch counts only if this many calls in a row show one.
 _MOST_MISMATCHES = 3
@@ -134,7 +134,7 @@ class CapturedFunction:
             if capture is None or capture.tape.has_moved() or (_guards_enabled and self._has_changed(key)):
                 return self._trace(key, arrays)
             capture.countdown -= 1
-            return capture.tape.run(arrays) if capture.countdown > 0 else self._check(capture, arrays)
+            return capture.tape.run(arrays) if capture.countdown > 0 else self._check(key, capture, arrays)
         except IndexOutOfRange:
             raise self._index_error() from None
 
@@ -263,7 +263,7 @@ class CapturedFunction:
             return self.on_device(*tensors)
         return self._graphs[key](tensors, _MOST_MISMATCHES)
 
-    def _check(self, capture: Capture, arrays: Arrays) -> Arrays:
+    def _check(self, key: tuple[Any, ...], capture: Capture, arrays: Arrays) -> Arrays:
         """Runs the function eagerly and as a tape from the same state, and keeps the tape's run unless
         they disagree.
         """
@@ -289,7 +289,9 @@ class CapturedFunction:
         now = perf_counter()
         if not reason:
             if started - capture.checked_at < _GAP_PER_CHECK * (now - started):
-                capture.gap *= 2
+                # Built-in parts hide no values from the guards, so their checks can thin out sooner.
+                is_built_in = list(self._reads()) and not self._guards[key].guard.has_users_code
+                capture.gap *= 8 if is_built_in else 2
             capture.countdown, capture.checked_at = capture.gap, now
         return results
 

@@ -53,6 +53,8 @@ def cluster(tmp_path):
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     environment = os.environ | {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_TOKEN": "a" * 64}
     environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_health_check_period_ms": "1000"}
+    # By default, Ray's actors would wait for as long as other tests keep the cores busy.
+    environment["RAY_worker_niceness"] = "0"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": environment}
     with subprocess.Popen([sys.executable, Path(__file__).with_name("two_nodes.py")], cwd=home, **pipes) as nodes:
         yield nodes, nodes.stdout.readline().strip(), pipes
