@@ -65,7 +65,7 @@ def test_the_function_runs_only_when_traced_or_checked():
 @pytest.mark.parametrize(("is_built_in", "runs"), [(True, 3), (False, 6)])
 def test_built_in_parts_are_checked_less_often(is_built_in, runs):
     part, calls = torch.nn.Tanh() if is_built_in else lambda x: x.tanh(), []
-    step = CapturedFunction(lambda x: calls.append(1) or [part(x)], name="test", reads=lambda: [part])
+    step = CapturedFunction(lambda x: calls.append(1) or [part(x)], name="test", reads=lambda: [part], vigilant=True)
     for _ in range(40):
         step(np.ones(2, np.float32))
     assert len(calls) == runs

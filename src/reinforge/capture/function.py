@@ -289,9 +289,8 @@ class CapturedFunction:
         now = perf_counter()
         if not reason:
             if started - capture.checked_at < _GAP_PER_CHECK * (now - started):
-                # Built-in parts hide no values from the guards, so their checks can thin out sooner.
-                is_built_in = list(self._reads()) and not self._guards[key].guard.has_users_code
-                capture.gap *= 8 if is_built_in else 2
+                # Vigilant guards miss nothing in built-in parts, so those need these costly checks less often.
+                capture.gap *= 8 if self._vigilant and not self._guards[key].guard.has_users_code else 2
             capture.countdown, capture.checked_at = capture.gap, now
         return results
 
