@@ -24,7 +24,7 @@ def test_train_changes_one_setting_of_the_algorithm():
 def test_a_dict_changes_a_preset_as_the_command_line_does(settings, word):
     changed = rf.preset("dqn-cartpole", **settings)
     assert changed.model_dump() == experiment_from("dqn-cartpole", [word], {}).model_dump()
-    assert (changed.algorithm.label, changed.algorithm.n_step, changed.network.hidden) == ("DQN", 5, (64, 64))
+    assert (changed.algorithm.label, changed.algorithm.n_step, changed.network.hidden) == ("DQN", 10, (64, 64))
 
 
 def test_any_other_dict_replaces_its_group_as_on_the_command_line():
@@ -50,7 +50,7 @@ def test_another_algorithm_or_an_object_replaces_the_group(given, expected):
 
 def test_another_part_inherits_nothing():
     changed = rf.preset("dqn-cartpole", algorithm={"exploration": {"name": "soft_q"}})
-    assert (changed.algorithm.exploration.write(), changed.algorithm.n_step) == ("soft_q", 5)
+    assert (changed.algorithm.exploration.write(), changed.algorithm.n_step) == ("soft_q", 10)
 
 
 def test_a_setting_of_another_algorithm_is_an_error():
