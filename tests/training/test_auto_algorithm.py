@@ -45,6 +45,7 @@ def test_the_choice_follows_the_spaces_and_the_time_of_a_step(env, settings, kin
     experiment, record = chosen(env, workers=0, **settings)
     assert type(experiment.algorithm) is kind
     assert reason in record["reason"]
+    assert settings.get("wrappers") is not Slow or "under 1 ms" not in record["reason"]
     assert bool(getattr(experiment.algorithm, "her", None)) == ("goal" in reason)
 
 
