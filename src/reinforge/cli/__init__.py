@@ -1,9 +1,13 @@
 """The `reinforge` command. Each subcommand imports the library only when it runs, so that `--help` is quick."""
 
+import gc
 import sys
+from collections.abc import Callable
+from functools import cache, wraps
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,13 +17,32 @@ from reinforge.core.errors import ReinforgeError, SettingsError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
+
+@cache
+def _import_library() -> None:
+    """Keeps the library's objects from the garbage collector, which would spend a second on them, mostly at exit."""
+    gc.disable()
+    import_module("reinforge._public")
+    gc.freeze()
+    gc.enable()
+
+
+def _with_library(command: Callable[..., None]) -> Callable[..., None]:
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        _import_library()
+        command(**arguments)
+
+    return run
+
+
 for _command in (
     *(training.train, training.resume, training.fork, training.sweep),
     *(training.check, training.options, training.presets),
     *(using.evaluate, using.estimate, using.play, using.report, using.arena),
     *(using.record, using.export, using.serve),
 ):
-    app.command()(_command)
+    app.command()(_with_library(_command))
 
 
 def _print_version(wanted: bool) -> None:
