@@ -61,8 +61,10 @@ floors:
 	$(BIN)/pip $(INSTALL) .
 	touch $@
 
+# uv installs these many packages a minute sooner than pip. PyTorch is left to pip, whose settings choose its build.
 $(INSTALLED): .venv/.core
-	$(BIN)/pip $(INSTALL) ".[dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip $(INSTALL) ".[dev]" --python $(BIN)/python --no-cache
 	touch $@
 
 # These env packages take gigabytes, so they stay out of the environment that runs the tests.

@@ -52,14 +52,11 @@ class Curriculum(rf.Callback):
         self.seen = state["seen"]
 
 
-def wrapped():
-    return gym.wrappers.TimeLimit(Counter(length=4), 100)
-
-
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.slow
 def test_a_curriculum_reaches_the_envs_and_survives_resume(workers):
-    experiment = quick(wrapped, callbacks=[{"name": Curriculum, "every": 3}], workers=workers)
+    wrapped = {"env_args": {"length": 4}, "wrappers": [{"name": "TimeLimit", "max_episode_steps": 100}]}
+    experiment = quick(Counter, callbacks=[{"name": Curriculum, "every": 3}], workers=workers, **wrapped)
     resumed = rf.resume(stop_halfway(experiment))
     assert [row["length"] for row in resumed.metrics] == [4] * 3 + [8] * 3 + [12] * 3 + [16]
     assert same_weights(resumed.policy(), rf.train(experiment).policy())
