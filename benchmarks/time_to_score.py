@@ -12,16 +12,19 @@ import time
 from pathlib import Path
 from statistics import median
 
-# The score to reach, and the steps. `algorithm: auto` was tuned on the first four envs and on Walker2d.
+# The score to reach, and the steps. `algorithm: auto` was tuned on the first seven envs and on Walker2d.
 TASKS = {
     "CartPole-v1": (495, 100_000),
     "Acrobot-v1": (-82, 1_000_000),
     "LunarLander-v3": (240, 1_000_000),
     "HalfCheetah-v5": (3000, 1_000_000),
     "Pendulum-v1": (-200, 100_000),
-    "MountainCar-v0": (-115, 1_000_000),
     "LunarLanderContinuous-v3": (240, 1_000_000),
     "Hopper-v5": (2300, 1_000_000),
+    "MountainCar-v0": (-115, 1_000_000),
+    "InvertedPendulum-v5": (950, 1_000_000),
+    "InvertedDoublePendulum-v5": (9100, 1_000_000),
+    "Reacher-v5": (-5, 1_000_000),
 }
 EPISODES, EPISODES_AT_ONCE, GROWTH_BETWEEN_EVALUATIONS = 50, 5, 1.1
 
@@ -51,6 +54,24 @@ def zoo_settings(env):
             True,
             (512, 32, 5, 0.999, 0.99, 9.80828e-05, 0.2, 0.00229519),
             {"max_grad_norm": 0.7, "vf_coef": 0.835671, "policy_kwargs": wide},
+        ),
+        "InvertedPendulum-v5": (
+            1,
+            True,
+            (32, 64, 5, 0.999, 0.9, 0.000222425, 0.4, 1.37976e-07),
+            {"max_grad_norm": 0.3, "vf_coef": 0.19816},
+        ),
+        "InvertedDoublePendulum-v5": (
+            1,
+            True,
+            (128, 512, 10, 0.98, 0.8, 0.000155454, 0.4, 1.05057e-06),
+            {"vf_coef": 0.695929},
+        ),
+        "Reacher-v5": (
+            1,
+            True,
+            (512, 32, 5, 0.9, 1.0, 0.000104019, 0.3, 7.52585e-08),
+            {"max_grad_norm": 0.9, "vf_coef": 0.950368},
         ),
     }[env]
     return envs, normalizes, dict(zip(names, values, strict=True)) | more

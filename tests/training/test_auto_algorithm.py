@@ -56,6 +56,22 @@ def test_what_the_user_sets_is_kept_even_if_it_is_a_default():
     assert rf.Experiment(env=Cue, algorithm="auto").as_config()["algorithm"] == {"name": "auto"}
 
 
+@pytest.mark.parametrize(
+    ("given", "activation", "distribution"),
+    [
+        ({}, "relu", "gaussian"),
+        ({"activation": "tanh"}, "tanh", "gaussian"),
+        ({"distribution": "squashed_gaussian"}, "relu", "squashed_gaussian"),
+        ({"body": "residual"}, "relu", "gaussian"),
+        ({"hidden": []}, "tanh", "gaussian"),
+        ({"critic": {"hidden": []}}, "relu", "gaussian"),
+    ],
+)
+def test_bounded_actions_get_the_network_settings_that_the_user_left_open(given, activation, distribution):
+    network = chosen(Target, network=given)[0].network
+    assert (network.activation, network.distribution.name) == (activation, distribution)
+
+
 def test_a_wide_vector_env_gets_short_rollouts_and_large_minibatches():
     experiment, _ = chosen(lambda: gym.make_vec("CartPole-v1", 1024))
     assert (experiment.num_envs, experiment.algorithm.rollout_length) == (1024, 16)

@@ -1,7 +1,7 @@
 """The rules by which `algorithm: auto` chooses an algorithm and its settings."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer
@@ -24,7 +24,7 @@ from reinforge.policy.networks.continuous import SquashedGaussian
 _COSTLY_STEP = 1e-3
 _ENVS, _SHORTEST_ROLLOUT, _MOST_MINIBATCHES = 16, 16, 16
 _DISCRETE = {"epochs": 8, "gamma": 0.995, "learning_rate": Schedule(start=1.5e-3, end=0), "entropy_coef": 0.003}
-_CONTINUOUS = {"epochs": 10, "gae_lambda": 0.9, "learning_rate": Schedule(start=7e-4, end=0)}
+_CONTINUOUS = {"epochs": 10, "gamma": 0.995, "learning_rate": Schedule(start=7e-4, end=0)}
 _IMAGES = {"epochs": 4, "learning_rate": Schedule(start=2.5e-4, end=0), "entropy_coef": 0.01}
 
 
@@ -47,7 +47,7 @@ class Choice:
     algorithm: Algorithm
     reason: str
     num_envs: int | None = None
-    distribution: dict[str, Any] | None = None
+    network: dict[str, Any] = field(default_factory=dict)
 
 
 @register("algorithm", "auto")
@@ -99,7 +99,7 @@ class Auto(Algorithm):
             yield Choice(self._made(SAC, rollout_length=16), reason)
 
     def _on_policy(self, task: Task) -> Choice:
-        leaves, distribution = [leaf for agent in task.groups for leaf in agent.action_leaves], None
+        leaves, network = [leaf for agent in task.groups for leaf in agent.action_leaves], {}
         if any(map(task.network.sees_images, task.groups)):
             what, rows, settings = "the policy sees images", 1024, _IMAGES
         elif all(choices(it.space) for it in leaves):
@@ -107,14 +107,24 @@ class Auto(Algorithm):
         else:
             what, rows, settings = "some actions are continuous", 2048, _CONTINUOUS
             if all(SquashedGaussian.fits(it.space) for it in leaves):
-                what, distribution = "the actions are continuous", {"name": "gaussian", "log_std": -1}
+                what, network = "the actions are continuous", _for_bounded_actions(task.network)
         num_envs = task.num_envs or _ENVS
         is_given = "rollout_length" in self.model_fields_set
         length = self.rollout_length if is_given else max(rows // num_envs, _SHORTEST_ROLLOUT)
         sizes = {"rollout_length": length, "minibatch_size": max(256, length * num_envs // _MOST_MINIBATCHES)}
         agents = "" if task.has_one_agent else "there are several agents, "
         reason = f"{agents}{what} and {_cost(task)}"
-        return Choice(self._made(PPO, **settings, **sizes), reason, num_envs, distribution)
+        return Choice(self._made(PPO, **settings, **sizes), reason, num_envs, network)
+
+
+def _for_bounded_actions(given: Network) -> dict[str, Any]:
+    """Returns PPO's network settings for bounded actions, without those that the user has decided."""
+    settings: dict[str, Any] = {}
+    if given.activation is None and given.hidden != ():
+        settings["activation"] = "relu"
+    if not (given.head or given.distribution):
+        settings["distribution"] = {"name": "gaussian", "log_std": -0.5}
+    return settings
 
 
 def _cost(task: Task) -> str:

@@ -64,9 +64,8 @@ def with_algorithm_chosen(experiment: Experiment) -> tuple[Experiment, dict[str,
         is_open = "workers" not in experiment.model_fields_set and not experiment.cluster
         if is_open and is_splittable and choice.num_envs and task.step_seconds > _WORTH_TRYING_WORKERS:
             changes["workers"] = "auto"
-    network, has_other_networks = experiment.network, any(it.network for it in experiment.entries.values())
-    if choice.distribution and not (network.head or network.distribution or has_other_networks):
-        changes["network"] = {"distribution": choice.distribution}
+    if choice.network and not any(it.network for it in experiment.entries.values()):
+        changes["network"] = choice.network
     chosen = overridden(experiment, changes | {"algorithm": choice.algorithm})
     own = choice.algorithm.model_dump(mode="json", exclude_unset=True, exclude=auto.model_fields_set)
     settings = {"algorithm": {"name": name_of("algorithm", type(choice.algorithm)), **own}} | changes
