@@ -1,7 +1,6 @@
 """The env for tasks of one turn: a prompt, a completion and its reward."""
 
 import csv
-import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -16,6 +15,7 @@ from reinforge.core.parts import find_function, write_function
 from reinforge.core.settings import under
 from reinforge.core.space_json import any_text
 from reinforge.envs.language.classifier import Classifier, scorer
+from reinforge.envs.language.prompt_files import read_prompt_rows
 
 PROMPTS = "prompts"
 """The name of this env in a run's settings."""
@@ -35,31 +35,10 @@ def _checked(prompts: Sequence[Any], origin: str) -> list[str]:
     return list(map(str, prompts))
 
 
-def _from_json(line: str, number: int) -> Any:
-    try:
-        return json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"line {number} is not JSON: {error.msg}") from None
-
-
 @lru_cache(4)
 def _read(path: Path, modified: int) -> list[str]:
     """All copies of the env share the result, for as long as the file is unchanged."""
-    with path.open(encoding="utf-8-sig") as file:
-        match path.suffix.lower():
-            case ".csv":
-                rows: Any = list(csv.DictReader(file))
-            case ".json":
-                rows = json.load(file)
-            case ".jsonl":
-                rows = [_from_json(line, number) for number, line in enumerate(file, 1) if line.strip()]
-            case _:
-                rows = [line.removesuffix("\n") for line in file if line.strip()]
-    if not isinstance(rows, list):
-        raise SettingsError(f"{path}: should hold a list of prompts")
-    for other in (it for it in rows if isinstance(it, dict) and "prompt" not in it):
-        raise SettingsError(f"{path}: needs the column `prompt`, but has {', '.join(map(str, other)) or 'none'}")
-    return _checked([it["prompt"] if isinstance(it, dict) else it for it in rows], str(path))
+    return _checked([row["prompt"] for row in read_prompt_rows(path)], str(path))
 
 
 def _is_function(reward: Any) -> bool:
