@@ -57,7 +57,8 @@ def test_without_a_template_texts_follow_each_other():
         [],
         [END],
     ]
-    assert [chat.text(it) for it in ([A, B, END], [END], [USER, C])] == ["ab", "", "c"]
+    assert [chat.text(it) for it in ([A, B, END], [END], [USER, C])] == ["ab", "", "<user>c"]
+    assert ChatFormat(tiny_tokenizer(chat=True), None, []).text([USER, C, END]) == "c"
 
 
 @pytest.mark.parametrize(("chat", "tokens"), [(True, [USER, UNKNOWN, A, END, MODEL]), (False, [UNKNOWN, A])])
@@ -76,6 +77,12 @@ def test_batched_generation_gives_what_transformers_gives_for_each_prompt_alone(
             assert log_probs == pytest.approx((2 * logits).log_softmax(1)[range(len(tokens)), tokens].numpy(), abs=1e-5)
             assert noise or logits.argmax(1).tolist() == tokens.tolist()
             assert END not in tokens[:-1] and (tokens[-1] == END or len(tokens) == 6)
+
+
+@pytest.mark.parametrize("kind", ["mamba", "falcon_mamba"])
+def test_a_model_that_would_forget_its_prompt_in_sampling_is_refused(kind):
+    with pytest.raises(rf.SettingsError, match=r"cannot be trained here.*key-value cache"):
+        policy_of(tiny_model("model", kind))
 
 
 def test_tokens_are_sampled_as_often_as_their_probabilities_say(llama):

@@ -32,7 +32,7 @@ def test_prompts_come_from_a_file(name, content):
         ("a.txt", b"\n", "there are no prompts"),
         ("a.txt", b"caf\xe9", "cannot read a.txt: 'utf-8' codec"),
         ("a.csv", b"id,question\n1,Why?", "needs the column `prompt`, but has id, question"),
-        ("a.jsonl", b'"a"\n{"prompt": 3}', "prompt 2 should be text, but is 3"),
+        ("a.jsonl", b'"a"\n{"prompt": 3}', "prompt 2 should be text or a list of messages, but is 3"),
         ("a.jsonl", b'"a"\nb', "line 2"),
         ("a.json", b'{"prompts": ["a"]}', "should hold a list"),
     ],
@@ -103,8 +103,43 @@ def test_a_classifier_is_loaded_at_its_revision(monkeypatch):
     rewards = [{"model": "own/judge", "revision": it} for it in commits] + [
         f"cache/models--own--judge/snapshots/{commit}"
     ]
-    first, second, from_folder = (rf.Prompts(["a"], it).reward(["a"], ["b"]) for it in rewards)
+    first, second, from_folder = (rf.Prompts(["a"], reward).step("b")[1] for reward in rewards)
     assert first != second == from_folder
+
+
+def test_consecutive_seeds_show_each_prompt_once():
+    env = rf.Prompts([str(number) for number in range(50)], count_a)
+    for first in (0, 2**31 - 77):
+        shown = [int(env.reset(seed=first + episode)[0]) for episode in range(env.episode_count)]
+        assert sorted(shown) == list(range(50))
+        assert max(shown[:10]) - min(shown[:10]) > 25
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_an_evaluation_asks_each_held_out_prompt_once(llama, seed):
+    def is_even(completions, number):
+        return [each % 2 == 0 for each in number]
+
+    held_out = rf.Prompts([{"prompt": "a", "number": number} for number in range(50)], is_even)
+    run = rf.train(talking(llama, rf.Prompts(["b"], count_a), steps=8, seed=seed, evaluation={"env": held_out}))
+    assert run.metrics[-1]["evaluation_return"] == 0.5
+    assert sorted(run.evaluate().returns) == [0] * 25 + [1] * 25
+
+
+def from_file():
+    return rf.Prompts("training.txt", count_a)
+
+
+@pytest.mark.parametrize(("changed", "is_made"), [("training.txt", True), ("training.txt", False), ("test.txt", True)])
+def test_a_changed_file_of_prompts_is_refused_on_resuming_but_not_in_a_fork(llama, changed, is_made):
+    for name in ("training.txt", "test.txt"):
+        Path(name).write_text("a\nb")
+    evaluation = {"env": rf.Prompts("test.txt", count_a)}
+    run = rf.train(talking(llama, from_file() if is_made else from_file, steps=8, evaluation=evaluation))
+    Path(changed).write_text("a\nb\nc")
+    with pytest.raises(rf.CheckpointError, match=r"file of prompts in .* has changed.*fork"):
+        rf.resume(run.path, steps=16)
+    assert rf.fork(run.path, steps=16).metrics[-1]["steps"] == 16
 
 
 def test_prompts_have_no_video():

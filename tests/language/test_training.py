@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 from itertools import pairwise
@@ -97,7 +98,7 @@ def test_a_group_starts_from_one_seed_and_each_round_from_another(llama):
     assert {len(it) for it in lengths} == {1} and len(set.union(*lengths)) > 1
 
 
-def test_an_env_that_ignores_its_seed_is_reported(llama, caplog):
+def test_an_env_that_ignores_its_seed_is_refused_where_it_would_be_compared_in_groups(llama):
     class Unseeded(Chatter):
         def __init__(self, env_index):
             super().__init__()
@@ -107,8 +108,48 @@ def test_an_env_that_ignores_its_seed_is_reported(llama, caplog):
             self.turn = 0
             return "?" * self.index, {}
 
-    rf.train(talking(llama, Unseeded, steps=1))
-    assert "same seed gave different observations" in caplog.text
+    with pytest.raises(rf.EnvError, match=r"same seed gave different observations.*self.np_random, or use PPO"):
+        rf.train(talking(llama, Unseeded, steps=1))
+    assert rf.train(talking(llama, Unseeded, "ppo", steps=1)).metrics[-1]["episodes"] == 8
+
+
+def test_a_group_shares_a_task_that_is_drawn_from_the_global_generators(llama):
+    class Global(Chatter):
+        def reset(self, **_):
+            self.turn = 0
+            return "?" * random.randrange(20) + "b" * np.random.randint(20), {}
+
+    with rf.Trainer(talking(llama, Global)) as trainer:
+        tables = watch_tables(trainer)
+        trainer.iterate()
+    prompts = [tuple(prompt) for prompt in tables[0]["prompt"][tables[0]["step"] == 0]]
+    assert prompts[::2] == prompts[1::2]
+    assert len(set(prompts)) == 4
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+def test_answers_that_are_all_cut_off_name_the_limit(caplog, algorithm):
+    model = tiny_model("model", "gpt2", eos_token_id=None)
+    config = Path(model, "tokenizer_config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token": None}))
+    rf.train(talking(model, rf.Prompts(["a"], lambda completions: [0] * len(completions)), algorithm, steps=80))
+    assert "cut off at network.language_model.max_new_tokens, which is 3" in caplog.text
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+def test_the_first_ratio_is_1_in_bfloat16_with_logits_far_from_0(algorithm, monkeypatch):
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model("model", "gpt2", tie_word_embeddings=False))
+    with torch.no_grad():
+        model.transformer.ln_f.bias[0] = 100
+        model.lm_head.weight[:, 0] = -1
+    model.save_pretrained("model")
+    monkeypatch.setattr("reinforge.training.stages.updater.wants_bfloat16", lambda *_: True)
+    own = {"name": algorithm, "epochs": 1, "minibatch_size": 64, "clip_range": 0.01}
+    first = rf.train(talking("model", Chatter, own, num_envs=64, steps=1)).metrics[0]
+    assert first["clip_fraction"] == 0
+    assert abs(first["kl_from_start"]) < 1e-3
 
 
 def test_equal_rewards_teach_nothing_and_are_reported(llama, caplog):
@@ -156,7 +197,7 @@ def test_a_resumed_run_ends_with_the_same_bits(gpt2, algorithm, rank):
 
 
 def test_workers_give_the_same_bits_with_a_reward_that_cannot_be_imported(llama):
-    env = rf.Prompts(["a", "b?"], lambda _, texts: [len(it) for it in texts])
+    env = rf.Prompts(["a", "b?"], [lambda completions: [len(it) for it in completions], count_a])
     for own in (env, Chatter):
         alone, spread = (rf.train(talking(llama, own, workers=it, steps=30)) for it in (0, 2))
         assert same_weights(alone.policy(), spread.policy())
@@ -218,6 +259,24 @@ def test_transformers_loads_the_export_and_writes_the_same(rank):
     assert not torch.allclose(model(**inputs).logits, base(**inputs).logits, atol=0.01)
     with pytest.raises(rf.SettingsError, match="not an empty folder"):
         rf.export(run.path, "out")
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_an_export_holds_the_system_prompt(request, kind):
+    import transformers
+
+    run = rf.train(talking(request.getfixturevalue(kind), language_model={"system_prompt": 'cb"\n\\é?c'}, steps=8))
+    rf.export(run.path, "out")
+    model = transformers.AutoModelForCausalLM.from_pretrained("out")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("out")
+    for messages in (
+        [{"role": "user", "content": "b?"}],
+        [{"role": "system", "content": "a"}, {"role": "user", "content": "b?"}],
+    ):
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        actor = run.policy().actor()
+        actor.act(messages)
+        assert model.generate(**inputs)[0].tolist() == actor.state["tokens"].tolist()
 
 
 def test_the_server_answers_single_texts_and_conversations(llama):

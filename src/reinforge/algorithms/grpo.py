@@ -1,6 +1,5 @@
 """Group Relative Policy Optimization (Shao et al. 2024), for language models."""
 
-import logging
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,10 +15,6 @@ from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.policy import Network
-
-logger = logging.getLogger("reinforge")
-
-_UPDATES_BEFORE_WARNING = 10
 
 
 @register("algorithm", "grpo")
@@ -85,7 +80,6 @@ class GRPOObjective(LanguageObjective):
 
     def __init__(self, settings: GRPO, learner: Learner) -> None:
         super().__init__(settings, learner, settings.clip_range)
-        self._updates_without_signal = 0
 
     def add_advantages(self, table: Table, episodes: list[Array], sequences: Arrays) -> None:
         gamma, groups = self._settings.gamma, table["group"][[rows[0] for rows in episodes]]
@@ -93,12 +87,6 @@ class GRPOObjective(LanguageObjective):
         advantages = group_advantages(returns, groups, self._settings.normalize_advantages)
         sequences["advantage"] = ragged(sequences["valid"][at] * it for at, it in enumerate(advantages))
         self.learner.log("equal_groups", np.mean([not advantages[groups == it].any() for it in np.unique(groups)]))
-        self._updates_without_signal = 0 if advantages.any() else self._updates_without_signal + 1
-        if self._updates_without_signal == _UPDATES_BEFORE_WARNING:
-            logger.warning(
-                f"In {_UPDATES_BEFORE_WARNING} updates, the episodes of each group all had the same return, so there "
-                "was nothing to learn. The task is solved, or too hard, or the model always writes the same."
-            )
 
     def update(self, table: Table) -> None:
         self.learn(table, self._settings.epochs)

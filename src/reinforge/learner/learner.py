@@ -83,7 +83,8 @@ class Learner:
         self._warming = torch.tensor(False, device=policy.device)
         self._actor = {weights for part in policy.actor_parts.values() for weights in part.parameters()}
         self._in_teams = algorithm.trains_agents_as_team
-        self._trains_critic, self._in_bfloat16 = False, in_bfloat16
+        self._trains_critic = False
+        self.in_bfloat16 = in_bfloat16
         self.learners = group.size if group else 1
         """The number of learners that split the work."""
         self._gamma, self._make_env = algorithm.gamma, make_env
@@ -240,7 +241,7 @@ class Learner:
                 default_device(self.policy.device),
                 torch.set_grad_enabled(training),
                 weight_noise(self.noise if training else None),
-                bfloat16(self._in_bfloat16),
+                bfloat16(self.in_bfloat16),
             ):
                 return function(inputs)
 

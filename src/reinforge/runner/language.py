@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from reinforge.capture import Noise
-from reinforge.core.contract.collections import text_cell, text_from
+from reinforge.core.contract.collections import text_cell
 from reinforge.core.errors import EnvError
 from reinforge.core.ragged import ragged
 from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
-from reinforge.envs.language.adapter import NO_ROOM, OBSERVED
+from reinforge.envs.language.adapter import NO_ROOM, OBSERVED, observed
 from reinforge.policy.language.policy import LanguagePolicy
 from reinforge.runner.policy_runner import AgentBatch, Player
 from reinforge.runner.rollout import RolloutBuilder
@@ -45,7 +45,7 @@ class LanguagePlayer(Player):
         self._conversations |= {slot: [] for slot in slots}
 
     def _prompt(self, slot: int, observation: Array) -> list[int]:
-        return self._writer.chat.prompt(self._conversations[slot], text_from(observation))
+        return self._writer.chat.prompt(self._conversations[slot], observed(observation))
 
     def _room(self, slot: int) -> int:
         return self._writer.max_context - len(self._conversations[slot])

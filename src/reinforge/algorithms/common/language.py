@@ -1,6 +1,8 @@
 """What GRPO and PPO share when the policy is a language model: each token that it wrote counts as one action."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from inspect import get_annotations
 from typing import Any, ClassVar, Self
 
@@ -24,7 +26,10 @@ from reinforge.policy.language.model import CausalModel
 from reinforge.policy.language.policy import LanguagePolicy
 from reinforge.policy.language.settings import LanguageModel
 
+logger = logging.getLogger("reinforge")
+
 _RATE, _RATE_WITH_LORA = 1e-5, 2e-4
+_UPDATES_BEFORE_WARNING = 10
 _NOT_FOR_LANGUAGE = "does not apply to a language model"
 _INPUTS = "tokens", "is_token", "valid"
 
@@ -112,6 +117,12 @@ def written_tokens(model: CausalModel, batch: Tensors) -> tuple[Tensor, Tensor]:
     return model.log_probs(hidden, batch["tokens"][:, 1:][valid]), hidden
 
 
+def _log_probs(model: CausalModel, batch: Tensors) -> Tensors:
+    """Returns the written tokens' log-probabilities in their places, as [batch, length]."""
+    log_prob = written_tokens(model, batch)[0]
+    return {"result": torch.zeros_like(batch["valid"], dtype=torch.float32).masked_scatter(batch["valid"], log_prob)}
+
+
 class LanguageObjective(Objective):
     """Minimises the clipped policy loss plus the KL penalty. A subclass provides the advantages.
 
@@ -141,6 +152,8 @@ class LanguageObjective(Objective):
             microbatches=self._microbatches,
         )
         self._reference = learner.capture(self._reference_log_probs, "starting model")
+        self._present = learner.capture(partial(_log_probs, self.policy.writer.model), "present model")
+        self._updates_without_signal = 0
 
     def add_advantages(self, table: Table, episodes: list[Array], sequences: Arrays) -> None:
         """Adds the column `advantage` to the sequences, and any other that `critic_loss` reads."""
@@ -187,10 +200,24 @@ class LanguageObjective(Objective):
 
     def _reference_log_probs(self, batch: Tensors) -> Tensors:
         with self.policy.starting_model() as model:
-            log_prob = written_tokens(model, batch)[0]
-        return {
-            "result": torch.zeros_like(batch["valid"], dtype=torch.float32).masked_scatter(batch["valid"], log_prob)
-        }
+            return _log_probs(model, batch)
+
+    def _warn_without_signal(self, table: Table, episodes: list[Array], all_cut: bool) -> None:
+        """A hard task may give its first reward late, so the run goes on."""
+        returns = np.array([table["reward"][rows[1:]].sum() for rows in episodes])
+        groups = table["group"][[rows[0] for rows in episodes]] * (self._settings.envs_per_group > 1)
+        has_signal = any(np.ptp(returns[groups == group]) for group in np.unique(groups))
+        self._updates_without_signal = 0 if has_signal else self._updates_without_signal + 1
+        if self._updates_without_signal != _UPDATES_BEFORE_WARNING:
+            return
+        cause = "The task is solved, or too hard, or the model always writes the same."
+        if all_cut:
+            limit = self.policy.writer.max_new_tokens
+            cause = f"Every answer was cut off at network.language_model.max_new_tokens, which is {limit}. Raise that."
+        logger.warning(
+            f"In {_UPDATES_BEFORE_WARNING} updates, the episodes that were compared all had the same return, so there "
+            f"was nothing to learn. {cause}"
+        )
 
     def learn(self, table: Table, epochs: int, target_kl: float | None = None) -> None:
         learner, episodes = self.learner, whole_episodes(table)
@@ -200,9 +227,12 @@ class LanguageObjective(Objective):
         self.add_advantages(table, episodes, sequences)
         completions = table["completion"][np.concatenate([rows[:-1] for rows in episodes])]
         learner.log("completion_tokens", np.mean([len(it) for it in completions]))
-        learner.log(
-            "completions_cut", np.mean([it[-1] not in self.policy.writer.chat.end_tokens for it in completions])
-        )
+        is_cut = [tokens[-1] not in self.policy.writer.chat.end_tokens for tokens in completions]
+        learner.log("completions_cut", np.mean(is_cut))
+        self._warn_without_signal(table, episodes, all(is_cut))
+        if learner.in_bfloat16:
+            # Sampling ran in float32. The ratio must compare like with like, or rounding alone would clip tokens.
+            sequences["log_prob"] = self.for_each_token(self._present, sequences)
         if self._has_penalty:
             sequences["reference"] = self.for_each_token(self._reference, sequences)
             learner.log("kl_from_start", np.mean([it.sum() for it in sequences["log_prob"] - sequences["reference"]]))

@@ -1,7 +1,9 @@
 """The adapter for Gymnasium envs whose actions are text. They play their episodes in rounds."""
 
-import logging
-from collections.abc import Mapping, Sequence
+import json
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ from reinforge.core.contract.collections import text_from
 from reinforge.core.contract.observations import is_omitted
 from reinforge.core.contract.values import numbers_in, read_flag, read_reward
 from reinforge.core.errors import EnvError, SettingsError
+from reinforge.core.messages import Conversation, Prompt
+from reinforge.core.ragged import ragged
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Arrays, is_text
 from reinforge.envs.adapter import (
@@ -27,11 +31,34 @@ from reinforge.envs.adapter import (
 from reinforge.envs.language.prompts import Prompts
 from reinforge.envs.single import Env, check_step, reset_env
 
-logger = logging.getLogger("reinforge")
-
 NO_ROOM = np.array([255], np.uint8)
 """The action by which a model whose context is full truncates the episode. No text has this byte."""
 OBSERVED = "observation/bytes"
+# An observation that is a list of messages is stored as JSON behind this byte, which no text has.
+_MESSAGES = b"\xfe"
+
+
+def observed(cell: Array) -> Prompt:
+    """Returns the text or the messages that a row's observation holds."""
+    content = cell.tobytes()
+    if not content.startswith(_MESSAGES):
+        return text_from(cell)
+    messages: Prompt = json.loads(content[1:])
+    return messages
+
+
+@contextmanager
+def _seeded_globals(seed: int) -> Iterator[None]:
+    """Many envs draw their task from `random` or `np.random`, which `reset(seed=...)` does not reach."""
+    of_python = random.getstate()
+    of_numpy = np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
 
 
 class TextEnvs(Adapter):
@@ -48,7 +75,7 @@ class TextEnvs(Adapter):
         self._envs, self._seed, self._first_env, self._group_size = list(envs), seed, first_env, group_size
         self._reader = ObservationReader(AgentSpec(observation_space=space, action_space=envs[0].action_space))
         self.num_envs, self.readers, self.agents = len(envs), [self._reader], {ONLY_AGENT: 0}
-        self._has_warned = False
+        self.prompts_checksum = getattr(envs[0].unwrapped, "file_checksum", None)
         # These are kept by slot, for the envs whose episodes go on.
         self._latest: dict[int, Arrays] = {}
         self._episodes: dict[int, Episode] = {}
@@ -62,24 +89,32 @@ class TextEnvs(Adapter):
             seed = derive_seed(self._seed, env_index // self._group_size, number)
             self._episodes[slot] = Episode(env_index, 0, {ONLY_AGENT: 0.0})
             try:
-                self._observe(slot, reset_env(self._envs[slot], seed)[0], 0.0, np.array([seed]))
+                with _seeded_globals(seed):
+                    observation = reset_env(self._envs[slot], seed)[0]
+                self._observe(slot, observation, 0.0, np.array([seed]))
             except Exception as error:
                 raise self._error(error, slot) from error
-        self._warn_of_unequal_starts()
+        self._refuse_unequal_starts()
         return StepResult([self._rows(self._latest)], joined=joined)
 
-    def _warn_of_unequal_starts(self) -> None:
-        starts = {(int(row["group"][0]), row[OBSERVED][0].tobytes()) for row in self._latest.values()}
-        if len(starts) > len(dict(starts)) and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "Envs that were reset with the same seed gave different observations, so a group compares episodes of "
-                "different tasks. Call super().reset(seed=seed) in reset, and draw from self.np_random."
-            )
+    def _refuse_unequal_starts(self) -> None:
+        starts: dict[int, Array] = {}
+        for slot, row in self._latest.items():
+            start = row[OBSERVED][0]
+            first = starts.setdefault((self._first_env + slot) // self._group_size, start)
+            if not np.array_equal(first, start):
+                raise EnvError(
+                    f"envs that were reset with the same seed gave different observations, {observed(first)!r:.60} and "
+                    f"{observed(start)!r:.60}, so GRPO would compare episodes of different tasks. Call "
+                    "super().reset(seed=seed) in reset and draw from self.np_random, or use PPO."
+                )
 
     def _observe(self, slot: int, observation: Any, reward: float, group: Array) -> None:
         self._latest[slot] = self._reader.read(observation, None) | {"reward": np.array([reward]), "group": group}
         self._episodes[slot].conversation.append(text_from(self._latest[slot][OBSERVED][0]))
+        if isinstance(observation, Conversation):
+            content = _MESSAGES + json.dumps(observation.messages, default=str).encode()
+            self._latest[slot][OBSERVED] = ragged([np.frombuffer(content, np.uint8)])
 
     @staticmethod
     def _rows(rows: Mapping[int, Arrays]) -> Rows | None:

@@ -1,112 +1,172 @@
 """The env for tasks of one turn: a prompt, a completion and its reward."""
 
+import copy
 import csv
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from reinforge.core import limits
-from reinforge.core.contract import SpaceViolation
-from reinforge.core.errors import EnvError, SettingsError
-from reinforge.core.parts import find_function, write_function
-from reinforge.core.settings import under
+from reinforge.core.chat_template import assistant
+from reinforge.core.errors import SettingsError
+from reinforge.core.messages import Conversation, Prompt, is_conversation, plain_text
+from reinforge.core.parts import find_function
 from reinforge.core.space_json import any_text
-from reinforge.envs.language.classifier import Classifier, scorer
 from reinforge.envs.language.prompt_files import read_prompt_rows
+from reinforge.envs.language.rewards import Rewards, is_function, total
 
 PROMPTS = "prompts"
 """The name of this env in a run's settings."""
 
-Reward = Callable[[list[str], list[str]], Sequence[float]]
+Row = dict[str, Any]
 Step = tuple[str, float, bool, bool, dict[str, Any]]
 
 
-def _checked(prompts: Sequence[Any], origin: str) -> list[str]:
-    for number, prompt in enumerate(prompts, 1):
-        if not isinstance(prompt, str):
-            raise SettingsError(f"{origin}: prompt {number} should be text, but is {prompt!r:.80}")
-        if len(prompt.encode(errors="replace")) > (limit := limits.ITEMS["text"]):
-            raise SettingsError(f"{origin}: prompt {number} is longer than the limit of {limit:,} bytes")
-    if not prompts:
-        raise SettingsError(f"{origin}: there are no prompts")
-    return list(map(str, prompts))
+def _checked_prompt(prompt: Any, label: str) -> Prompt:
+    if isinstance(prompt, np.ndarray):
+        prompt = prompt.tolist()
+    if isinstance(prompt, str):
+        prompt = str(prompt)
+    elif is_conversation(prompt):
+        prompt = [{key: value for key, value in message.items() if value is not None} for message in prompt]
+        if prompt[-1]["role"] == "assistant":
+            raise SettingsError(f"{label} ends with the assistant's message. Move the answer to a column of its own.")
+    else:
+        raise SettingsError(f"{label} should be text or a list of messages, but is {prompt!r:.80}")
+    if len(plain_text(prompt).encode(errors="replace")) > limits.ITEMS["text"]:
+        raise SettingsError(f"{label} is longer than the limit of {limits.ITEMS['text']:,} bytes")
+    return prompt
+
+
+class _Rows:
+    """The prompts, each with its further columns."""
+
+    def __init__(self, entries: Iterable[Any], origin: str) -> None:
+        self.rows: list[Row] = []
+        for number, entry in enumerate(entries, 1):
+            row = dict(entry) if isinstance(entry, Mapping) else {"prompt": entry}
+            if "prompt" not in row:
+                raise SettingsError(f"{origin}: needs the column `prompt`, but has {', '.join(map(str, row))}")
+            self.rows.append(row | {"prompt": _checked_prompt(row["prompt"], f"{origin}: prompt {number}")})
+        if not self.rows:
+            raise SettingsError(f"{origin}: there are no prompts")
+        names = dict.fromkeys(name for row in self.rows for name in row if isinstance(name, str))
+        self.columns = [name for name in names if name not in ("prompt", "prompts", "completion", "completions")]
+        # A short evaluation must not see only one end of a sorted file.
+        self.order = np.random.default_rng(0).permutation(len(self.rows))
+
+    @cached_property
+    def checksum(self) -> str:
+        return hashlib.sha256(json.dumps(self.rows, default=str).encode()).hexdigest()[:16]
 
 
 @lru_cache(4)
-def _read(path: Path, modified: int) -> list[str]:
+def _cached(path: Path, modified: int, size: int) -> _Rows:
     """All copies of the env share the result, for as long as the file is unchanged."""
-    return _checked([row["prompt"] for row in read_prompt_rows(path)], str(path))
+    return _Rows(read_prompt_rows(path), str(path))
 
 
-def _is_function(reward: Any) -> bool:
-    return callable(reward) or (isinstance(reward, str) and ":" in reward and not Path(reward).is_dir())
+def _entries(prompts: Any) -> Iterable[Any]:
+    """Iterating over a data frame or a dict of columns would give the names of its columns."""
+    if hasattr(prompts, "columns") and hasattr(prompts, "to_dict"):
+        prompts = {name: prompts[name].to_list() for name in prompts.columns}
+        prompts.setdefault("prompt", None)
+    if not isinstance(prompts, Mapping) or "prompt" not in prompts:
+        return list(prompts)
+    if prompts["prompt"] is None or isinstance(prompts["prompt"], str):
+        raise SettingsError("prompts: needs the column `prompt`, with one entry for each prompt")
+    return [dict(zip(prompts, values, strict=True)) for values in zip(*prompts.values(), strict=True)]
+
+
+def _read(prompts: Any) -> _Rows:
+    try:
+        if not isinstance(prompts, str | Path):
+            return _Rows(_entries(prompts), "prompts")
+        path = Path(prompts).resolve()
+        status = path.stat()
+        return _cached(path, status.st_mtime_ns, status.st_size)
+    except (OSError, ValueError, TypeError, csv.Error) as error:
+        raise SettingsError(f"prompts: cannot read {prompts!s:.200}: {error}") from None
+
+
+def file_checksum(env: Any, arguments: Mapping[str, Any]) -> str | None:
+    """Returns the checksum of the prompts that these settings name, if they are in a file."""
+    prompts = arguments.get("prompts")
+    return _read(prompts).checksum if env == PROMPTS and isinstance(prompts, str | Path) else None
 
 
 def with_reward_function(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Puts the function in the place of its path, which another process may be unable to import."""
-    return {**arguments, "reward": find_function(it)} if _is_function(it := arguments.get("reward", "")) else arguments
+    """Puts each function in the place of its path, which another process may be unable to import."""
 
+    def found(reward: Any) -> Any:
+        if isinstance(reward, list | tuple):
+            return list(map(found, reward))
+        return find_function(reward) if is_function(reward) else reward
 
-def _classifier(reward: Any) -> Classifier:
-    settings = {"model": reward} if isinstance(reward, str | Path) else reward
-    if not isinstance(settings, Mapping):
-        raise SettingsError(f"reward: should be a function, a classifier or {{model, label}}, but is {reward!r:.80}")
-    with under("reward"):
-        return Classifier(**settings)
+    return {name: found(value) if name == "reward" else value for name, value in arguments.items()}
 
 
 class Prompts(gym.Env[str, str]):
-    """A task of one turn. Each episode shows a random prompt, and the completion ends it.
+    """A task of one turn. Each episode shows a prompt, and the completion ends it.
 
-    `prompts` is a list or a file. `reward` is a function `(prompts, completions)` that returns a number for each pair,
-    or a classifier: a Hugging Face id or folder, alone or as `{"model": ..., "label": ...}`.
+    `prompts` is a file, a table, or a list of texts, of lists of messages, or of dicts with the key `prompt`.
+
+    `reward` is a function, a classifier, or a list of them whose rewards add up. A function is called by name, with
+    `prompts`, `completions` and every further column, and returns a number for each completion. A classifier is a
+    Hugging Face id or folder, alone or as `{"model": ..., "label": ...}`.
     """
 
-    def __init__(self, prompts: Sequence[str] | str | Path, reward: Reward | str | Path | Mapping[str, Any]) -> None:
+    def __init__(self, prompts: Iterable[Any] | str | Path, reward: Any) -> None:
         self.observation_space = self.action_space = any_text()
-        self._file: Path | None = None
-        try:
-            if isinstance(prompts, str | Path):
-                self._file = Path(prompts).resolve()
-                self.prompts = _read(self._file, self._file.stat().st_mtime_ns)
-            else:
-                self.prompts = _checked(list(prompts), "prompts")
-        except (OSError, ValueError, TypeError, csv.Error) as error:
-            raise SettingsError(f"prompts: cannot read {prompts!s:.200}: {error}") from None
-        given: Any = reward
-        self.reward = find_function(given) if _is_function(given) else scorer(given := _classifier(given))
-        self._given, self._prompt = given, ""
+        self._file = Path(prompts).resolve() if isinstance(prompts, str | Path) else None
+        self._table = _read(prompts)
+        self._rewards = Rewards(reward, self._table.columns)
+        self._row = self._table.rows[0]
+        self.episode_count = len(self._table.rows)
+        """The number of prompts. So many consecutive seeds show each of them once."""
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        return [row["prompt"] for row in self._table.rows]
+
+    @property
+    def file_checksum(self) -> str | None:
+        return self._table.checksum if self._file else None
 
     @property
     def arguments(self) -> dict[str, Any]:
         """The `env_args` that make this env again."""
-        is_model = isinstance(self._given, Classifier)
-        reward = self._given.model_dump(exclude_defaults=True) if is_model else write_function(self._given)
-        return {"prompts": self._file or self.prompts, "reward": reward}
+        listed = self._table.rows if self._table.columns else self.prompts
+        return {"prompts": self._file or listed, "reward": self._rewards.setting}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
-        self._prompt = self.prompts[self.np_random.integers(len(self.prompts))]
-        return self._prompt, {}
+        place = self.np_random.integers(self.episode_count) if seed is None else seed % self.episode_count
+        self._row = self._table.rows[self._table.order[place]]
+        prompt = self._row["prompt"]
+        return prompt if isinstance(prompt, str) else Conversation.of(prompt), {}
 
     def step(self, action: str) -> Step:
         return self.step_all([self], [action])[0]
 
     @staticmethod
     def step_all(envs: Sequence["Prompts"], completions: list[str]) -> list[Step]:
-        """Steps several copies of the env with one call of the reward function."""
-        try:
-            rewards: Any = envs[0].reward([it._prompt for it in envs], completions)
-        except Exception as error:
-            raise EnvError(f"the reward function raised {type(error).__name__}: {error}") from error
-        if not hasattr(rewards, "__len__") or getattr(rewards, "ndim", 1) == 0 or len(rewards) != len(envs):
-            raise SpaceViolation(
-                f"the reward function should return a list of {len(envs)} numbers, not {rewards!r:.80}"
-            )
-        return [("", reward, True, False, {}) for reward in rewards]
+        """Steps several copies of the env with one call of each reward function."""
+        # A function that appends to a prompt's messages must not change the task.
+        rows = [copy.deepcopy(env._row) for env in envs]
+        arguments = {name: [row.get(name) for row in rows] for name in envs[0]._table.columns}
+        arguments["prompts"] = [row["prompt"] for row in rows]
+        arguments["completions"] = [
+            text if isinstance(row["prompt"], str) else [assistant(text)]
+            for row, text in zip(rows, completions, strict=True)
+        ]
+        return [("", total(rewards), True, False, rewards) for rewards in envs[0]._rewards(arguments)]
 
 
 def with_prompts_named(settings: Any) -> Any:

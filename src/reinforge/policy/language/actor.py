@@ -9,6 +9,7 @@ import numpy as np
 
 from reinforge.capture import Noise
 from reinforge.core.errors import InputError
+from reinforge.core.messages import Conversation, Prompt, is_conversation
 from reinforge.core.spaces import Arrays
 from reinforge.policy.actor import check_batch_size, chosen_rows
 from reinforge.policy.base import BasePolicy
@@ -17,6 +18,16 @@ from reinforge.policy.decision import Decision
 from reinforge.policy.language.writer import Writer
 
 _PADDING = -1
+
+
+def _as_prompt(observation: Any) -> Prompt:
+    if isinstance(observation, Conversation):
+        observation = observation.messages
+    if isinstance(observation, str):
+        return observation.encode(errors="replace").decode()
+    if not is_conversation(observation):
+        raise InputError(f"observation should be a str or a list of messages, but is {observation!r:.80}.")
+    return [{**message, "content": _as_prompt(message["content"])} for message in observation]
 
 
 class LanguageActor(BatchingActor):
@@ -33,10 +44,8 @@ class LanguageActor(BatchingActor):
             self._conversations[row] = np.zeros(0, np.int64)
 
     def read(self, state: Arrays, observation: Any, reward: Any, info: Any) -> Waiting:
-        if not isinstance(observation, str):
-            raise InputError(f"observation should be a str, but is {observation!r:.80}.")
         writer, tokens = self._model, state["tokens"].tolist()
-        tokens += writer.chat.prompt(tokens, observation.encode(errors="replace").decode())
+        tokens += writer.chat.prompt(tokens, _as_prompt(observation))
         if not writer.has_room(tokens):
             raise InputError(
                 f"the conversation has {len(tokens):,} tokens, which leaves no room for an answer within "

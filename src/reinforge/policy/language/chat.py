@@ -1,73 +1,96 @@
 """Turns observations into the tokens that continue a conversation. Tokens that are already in it never change."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from reinforge.core.errors import SettingsError
-
-# These stand for the messages while a template is rendered, so that its own text can be told apart from theirs.
-_QUESTION, _ANSWER = "REINFORGE_QUESTION", "REINFORGE_ANSWER"
+from reinforge.core.chat_template import ANSWER, QUESTION, ChatTemplate, any_of, assistant, user
+from reinforge.core.errors import InputError
+from reinforge.core.messages import Message, Prompt, plain_text
+from reinforge.policy.language.channels import Channels, channels_of
 
 
 class ChatFormat:
     """Uses the tokenizer's chat template if it has one. Otherwise each text simply follows the one before."""
 
     def __init__(self, tokenizer: Any, system_prompt: str | None, end_tokens: Sequence[int]) -> None:
-        self._tokenizer, self._system_prompt = tokenizer, system_prompt
-        self._special = [str(it) for it in tokenizer.added_tokens_decoder.values() if it.special]
-        self.end_tokens = {it for it in (*end_tokens, tokenizer.eos_token_id) if it is not None}
+        self._tokenizer = tokenizer
+        self._system_prompt = system_prompt
+        self._template = template = ChatTemplate(tokenizer, "network.language_model")
+        self._channels: Channels | None = None
+        self.end_tokens = {token for token in (*end_tokens, tokenizer.eos_token_id) if token is not None}
         """The tokens with which the model ends its turn."""
         if tokenizer.chat_template:
-            closing = self._encode(self._framed(_QUESTION, is_first=False))[:1]
-            self.end_tokens |= {it for it in closing if tokenizer.convert_ids_to_tokens(it) in self._special}
-            self._framed(_QUESTION, is_first=True)
+            self._channels = channels_of(template, str(tokenizer.chat_template))
+            self.end_tokens |= self._closing_tokens()
+            self._templated = self._templated_pattern()
+        unwritten = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token} - {None}
+        self._not_text = re.compile(any_of(unwritten | (template.markers & template.special)))
 
-    def _framed(self, observation: str, is_first: bool) -> str:
-        """Returns the template's text from the end of the model's last answer to the start of its next."""
-        start = [("system", self._system_prompt)] if self._system_prompt else []
-        messages = [*(start if is_first else [("user", "Hello"), ("assistant", _ANSWER)]), ("user", observation)]
-        turns = [{"role": role, "content": content} for role, content in messages]
-        try:
-            text: str = self._tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-            return text if is_first else text.split(_ANSWER, 1)[1]
-        except Exception as error:  # A template may raise anything.
-            raise SettingsError(f"network.language_model: its chat template failed: {error}") from None
+    def _closing_tokens(self) -> set[int]:
+        """Returns the tokens that follow an answer, but not one that also leads from the reasoning to the answer."""
+        template = self._template
+        exchange = [user(QUESTION), assistant(ANSWER)]
+        found = set()
+        for text in (template.render(exchange, asks=False), template.render([*exchange, user(QUESTION)], asks=True)):
+            for token in template.encode(text.partition(ANSWER)[2].lstrip())[:1]:
+                name = self._tokenizer.convert_ids_to_tokens(token)
+                is_within_turn = self._channels is not None and name in self._channels.between
+                if name in template.special | template.markers and not is_within_turn:
+                    found.add(token)
+        return found
 
-    def _encode(self, text: str, **options: bool) -> list[int]:
-        return list(self._tokenizer.encode(text, **{"add_special_tokens": False, "verbose": False} | options))
+    def _templated_pattern(self) -> re.Pattern[str]:
+        """Matches a text that opens a conversation as the template does, and later ends a user's turn."""
+        frame = self._template.render(self._with_system([user(QUESTION)]), asks=True)
+        before, _, after = frame.partition(QUESTION)
+        markers = re.compile(any_of(self._template.markers))
+        closing = set(markers.findall(after)[:1] or after.split()[-1:])
+        opening = {*markers.findall(before), *markers.split(before)[0].split()[:1]} - closing
+        return re.compile(rf"\s*({any_of(opening)}).*({any_of(closing)})", re.DOTALL)
 
-    def _continuing(self, text: str) -> list[int]:
-        """Some tokenizers put a space at the start of a text, so it is encoded behind another one."""
-        lead, tokens = self._encode("\n"), self._encode(f"\n{text}", split_special_tokens=True)
-        is_apart = len(tokens) > len(lead) and tokens[: len(lead)] == lead
-        return tokens[len(lead) :] if is_apart else self._encode(text, split_special_tokens=True)
+    def _with_system(self, messages: list[Message]) -> list[Message]:
+        if not self._system_prompt or messages[0]["role"] == "system":
+            return messages
+        return [{"role": "system", "content": self._system_prompt}, *messages]
 
-    def prompt(self, conversation: Sequence[int], observation: str) -> list[int]:
+    def prompt(self, conversation: Sequence[int], observation: Prompt) -> list[int]:
         """Returns the tokens that add the observation to the conversation, and then ask for the model's answer."""
-        is_first = not len(conversation)
+        messages = [user(observation)] if isinstance(observation, str) else observation
+        if not len(conversation):
+            return self._first_prompt(messages)
         if not self._tokenizer.chat_template:
-            if not is_first:
-                return self._continuing(observation)
-            text = f"{self._system_prompt}\n{observation}" if self._system_prompt else observation
-            # The first prediction needs a token to follow.
-            return self._encode(text, add_special_tokens=True, split_special_tokens=True) or [self._start_token()]
-        if any(it in observation for it in self._special):
-            # An observation that spells out a special token must not be able to end the user's turn.
-            before, _, after = self._framed(_QUESTION, is_first).partition(_QUESTION)
-            tokens = self._encode(before) + self._encode(observation, split_special_tokens=True) + self._encode(after)
-        else:
-            tokens = self._encode(self._framed(observation, is_first))
-        has_ended_turn = not is_first and conversation[-1] in self.end_tokens and tokens[:1] == [conversation[-1]]
+            return self._template.continuing(plain_text(messages))
+        tokens = self._template.tokens(messages, asks=True, continues=True)
+        has_ended_turn = conversation[-1] in self.end_tokens and tokens[:1] == [conversation[-1]]
         return tokens[1:] if has_ended_turn else tokens
+
+    def _first_prompt(self, messages: list[Message]) -> list[int]:
+        if not self._tokenizer.chat_template:
+            text = plain_text(self._with_system(messages))
+            tokens = self._template.encode(text, add_special_tokens=True, split_special_tokens=True)
+            # The first prediction needs a token to follow.
+            return tokens or [self._start_token()]
+        if self._templated.match(messages[0]["content"]):
+            raise InputError(
+                f"the prompt {messages[0]['content']!r:.80} already holds the model's chat template, which would be "
+                "applied twice. Give its plain text, or a list of messages with `role` and `content`."
+            )
+        return self._template.tokens(self._with_system(messages), asks=True)
 
     def _start_token(self) -> int:
         start = self._tokenizer.bos_token_id
         return int(min(self.end_tokens, default=0) if start is None else start)
 
     def text(self, completion: Iterable[int]) -> str:
-        """Returns what the env gets of the model's tokens. It starts with a space if the first token does."""
-        tokens = [int(it) for it in completion if it not in self.end_tokens]
+        """Returns what the env gets of the model's tokens. It starts with a space if the first token does.
+
+        It lacks the template's markers and a reasoning channel. Other special tokens, such as `<answer>`, stay.
+        """
+        tokens = [int(token) for token in completion if token not in self.end_tokens]
         # Some tokenizers drop the space at the start of a text, so the tokens are decoded behind another one.
-        lead = self._encode("a")
-        whole, start = (self._tokenizer.decode(it, skip_special_tokens=True) for it in (lead + tokens, lead))
-        return str(whole.removeprefix(start))
+        lead = self._template.encode("a")
+        turn = str(self._tokenizer.decode(lead + tokens)).removeprefix(self._tokenizer.decode(lead))
+        if self._channels:
+            turn = self._channels.answer_in(turn)
+        return self._not_text.sub("", turn)

@@ -1,7 +1,7 @@
 """Runs a causal language model of Transformers: it generates, and gives the log-probabilities of given tokens."""
 
 import inspect
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +30,8 @@ class CausalModel:
         self._model, self._config, self._temperature = model, model.config.get_text_config(), temperature
         self._layers, self._output = model.base_model, model.get_output_embeddings()
         # Models that bring their own code may still use the argument's earlier name.
-        self._cache = "cache" if "cache" in inspect.signature(self._layers.forward).parameters else "past_key_values"
+        self._arguments = inspect.signature(self._layers.forward).parameters.keys()
+        self._cache = "cache" if "cache" in self._arguments else "past_key_values"
         self.vocabulary, self.hidden_size = self._output.weight.shape
 
     @property
@@ -38,7 +39,9 @@ class CausalModel:
         return torch.device(self._output.weight.device)
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        config, logits = self._config, in_precision(lambda: self._output(hidden), self.device)
+        config = self._config
+        # This stays in float32: near -100, where GPT-2's logits lie, bfloat16 has steps of 0.5.
+        logits: Tensor = self._output(hidden)
         factor = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         if cap := getattr(config, "final_logit_softcapping", None):
             logits, factor = (logits * (factor / cap)).tanh(), cap
@@ -50,15 +53,24 @@ class CausalModel:
         logits in further ways, or have a cache of another kind.
         """
         refusal = f"network.language_model: a {type(self._model).__name__} cannot be trained here, as"
+        advice = "Choose a model with attention and a key-value cache."
+        # A forward with **kwargs would take the cache and ignore it, and so forget the prompt after one token.
+        if self._cache not in self._arguments:
+            raise SettingsError(f"{refusal} it keeps its state in another way. {advice}")
+        contexts = [[1], [3, 1, 2, 3, 2]]
+        steps: list[Tensor] = []
         try:
-            tokens, found = self.generate([[1], [1, 2, 3]], 2, (), None)[0]
-        except (TypeError, AttributeError, IndexError) as error:
-            raise SettingsError(f"{refusal} generating raised {type(error).__name__}: {error}") from error
-        whole = torch.tensor([[1, *tokens]], device=self.device)
-        logits = self._model(input_ids=whole, attention_mask=torch.ones_like(whole)).logits[0, :2]
-        wanted = (logits / self._temperature).log_softmax(1)[[0, 1], whole[0, 1:]].numpy(force=True)
-        if not np.allclose(found, wanted, atol=1e-2):
-            raise SettingsError(f"{refusal} its layers and cache give the log-probabilities {found}, not {wanted}")
+            completions = self.generate(contexts, 3, (), Noise(0).to(self.device), steps.append)
+        except (TypeError, AttributeError, IndexError, RuntimeError) as error:
+            raise SettingsError(f"{refusal} generating raised {type(error).__name__}: {error}. {advice}") from error
+        for context, (tokens, _), found in zip(contexts, completions, torch.stack(steps, 1), strict=True):
+            whole = torch.tensor([[*context, *tokens]], device=self.device)
+            logits = self._model(input_ids=whole, attention_mask=torch.ones_like(whole)).logits
+            wanted = (logits[0, len(context) - 1 : -1] / self._temperature).log_softmax(1)
+            # All tokens are compared, since the likeliest has a log-probability near 0 in any case.
+            gap = float((found.log_softmax(1) - wanted).abs().max()) * self._temperature
+            if not gap <= 1e-2:
+                raise SettingsError(f"{refusal} sampling and the loss would be {gap:.2g} nats apart. {advice}")
 
     def hidden(self, tokens: Tensor, is_token: Tensor) -> Tensor:
         """Returns the last hidden states of sequences [batch, length] that are padded at their ends."""
@@ -80,7 +92,12 @@ class CausalModel:
 
     @torch.no_grad()
     def generate(
-        self, contexts: Sequence[Sequence[int]], most: int, end_tokens: Collection[int], noise: Noise | None
+        self,
+        contexts: Sequence[Sequence[int]],
+        most: int,
+        end_tokens: Collection[int],
+        noise: Noise | None,
+        on_logits: Callable[[Tensor], None] = lambda logits: None,
     ) -> list[Completion]:
         """Continues each context up to an end token, which is included. Without `noise`, it is greedy."""
         # Equal contexts, such as those of a group, share their first pass.
@@ -95,7 +112,9 @@ class CausalModel:
             inputs = {"input_ids": tokens, "attention_mask": is_token, "position_ids": positions, self._cache: cache}
             output = self._layers(**inputs, use_cache=True)
             hidden, cache = output[0][:, -1], output[1]
-            chosen, log_probs = _choose(self._logits(hidden[kept] if step == 0 else hidden), noise)
+            logits = self._logits(hidden[kept] if step == 0 else hidden)
+            on_logits(logits)
+            chosen, log_probs = _choose(logits, noise)
             for row, token, log_prob in zip(rows, chosen.tolist(), log_probs.tolist(), strict=True):
                 written[row].append((token, log_prob))
             going = (~torch.isin(chosen, ends)).nonzero()[:, 0]

@@ -1,13 +1,16 @@
 """Exports a language model as a folder that Transformers loads, with any adapter merged into its weights."""
 
+import json
 import logging
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 
+from reinforge.core.chat_template import user
 from reinforge.core.errors import ReinforgeError, SettingsError
-from reinforge.core.pretrained import load_model, no_progress_bars
+from reinforge.core.pretrained import load_model, load_tokenizer, no_progress_bars
 from reinforge.policy.language.policy import LanguagePolicy
 from reinforge.storage.files import writing
 
@@ -16,13 +19,51 @@ logger = logging.getLogger("reinforge")
 _TOLERANCE = 1e-2
 
 
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _template_with(system_prompt: str, tokenizer: Any) -> str:
+    """Returns a chat template that starts each conversation with the system prompt, unless it has its own."""
+    default = (
+        "{%- if messages[0]['role'] != 'system' -%}"
+        f"{{%- set messages = [{{'role': 'system', 'content': {_literal(system_prompt)}}}] + messages -%}}"
+        "{%- endif %}"
+    )
+    if tokenizer.chat_template:
+        # The empty output keeps Jinja from trimming a line break at the start of the model's own template.
+        return default + "{{ '' }}" + str(tokenizer.get_chat_template())
+    # Without a template the texts follow each other, behind the token that the tokenizer starts any text with.
+    starts_with_token = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+    return (
+        f"{default}{{{{ {_literal(tokenizer.bos_token if starts_with_token else '')} }}}}"
+        "{% for message in messages %}{{ message['content'] }}{{ '\\n' if loop.first }}{% endfor %}"
+    )
+
+
+def _check_prompt(folder: Path, policy: LanguagePolicy, expected: list[int]) -> None:
+    tokenizer = load_tokenizer(str(folder), "export", policy.settings.trust_code)
+    if tokenizer.chat_template:
+        found = tokenizer.apply_chat_template([user("Hello")], add_generation_prompt=True, return_dict=False)
+    else:
+        found = tokenizer.encode("Hello")
+    if list(found) != expected:
+        raise ReinforgeError(
+            "the exported tokenizer would give the model another prompt than the actor does, so nothing was written. "
+            "If the system_prompt spells out one of the template's markers, fork the run with one that does not."
+        )
+
+
 @torch.no_grad()
 def export_language_model(policy: LanguagePolicy, folder: Path) -> None:
     """Writes the folder only if the model in it gives the policy's log-probabilities. The policy is used up."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise SettingsError(f"{folder} is not an empty folder. Choose another for the language model.")
     settings, chat = policy.settings, policy.writer.chat
-    tokens = torch.tensor([chat.prompt([], "Hello")])
+    prompt = chat.prompt([], "Hello")
+    tokens = torch.tensor([prompt])
+    if settings.system_prompt:
+        policy.tokenizer.chat_template = _template_with(settings.system_prompt, policy.tokenizer)
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     expected = policy.model(**inputs).logits.log_softmax(-1)
     model = policy.model.merge_and_unload() if settings.lora_rank else policy.model
@@ -36,6 +77,7 @@ def export_language_model(policy: LanguagePolicy, folder: Path) -> None:
     ):
         for part in (model, policy.tokenizer):
             part.save_pretrained(partial := Path(temporary, "model"))
+        _check_prompt(partial, policy, prompt)
         found = load_model("AutoModelForCausalLM", str(partial), "export", settings.trust_code)(**inputs).logits
         if not (difference := float((found.log_softmax(-1) - expected).abs().max())) <= _TOLERANCE:
             raise ReinforgeError(f"the exported log-probabilities are {difference:.3g} off, so nothing was written.")

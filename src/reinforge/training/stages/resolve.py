@@ -1,7 +1,7 @@
 """Settles an experiment's policies and remaining defaults, once the env's agents and spaces are known."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from reinforge.core.spaces import is_text
 from reinforge.envs.adapter import ONLY_AGENT
 from reinforge.envs.atari import is_atari
 from reinforge.envs.external import EXTERNAL
+from reinforge.envs.language.prompts import file_checksum
 from reinforge.multiagent.players import choose_policy
 from reinforge.multiagent.policy_map import PolicyMap, policy_name
 from reinforge.multiagent.sides import Sides
@@ -39,6 +40,16 @@ class ResolvedExperiment:
     algorithms: dict[str, Algorithm]
     """The algorithm of each policy that learns."""
     num_envs: int
+    prompt_checksums: dict[str, str] = field(default_factory=dict)
+    """The checksum of each file of prompts as the run has read it, by the setting that names it."""
+
+    def refuse_other_prompts(self, stored: Mapping[str, str]) -> None:
+        for setting, checksum in stored.items():
+            if self.prompt_checksums.get(setting, checksum) != checksum:
+                raise CheckpointError(
+                    f"the file of prompts in `{setting}` has changed since the run was saved. Put the old one back, or "
+                    "fork the run to go on with the new one."
+                )
 
     @property
     def label(self) -> str:
@@ -162,6 +173,15 @@ def _earlier_policy(path: Path, checkpoint: str | int, name: str, agent: str, sp
         raise SettingsError(f"{setting}: {str(error).removeprefix('env: ')}") from None
 
 
+def _prompt_checksums(experiment: Experiment, env: AgentSpaces) -> dict[str, str]:
+    # The adapter also knows a file that the user's own function has opened.
+    found = {"env": getattr(env, "prompts_checksum", None) or file_checksum(experiment.env, experiment.env_args)}
+    if experiment.evaluation and experiment.network.language_model:
+        source = experiment.evaluation_source(experiment.evaluation)
+        found["evaluation.env"] = file_checksum(source.env, source.arguments)
+    return {setting: checksum for setting, checksum in found.items() if checksum}
+
+
 def resolve(
     experiment: Experiment, env: AgentSpaces, num_envs: int, stored: Mapping[str, Any] | None = None
 ) -> tuple[ResolvedExperiment, dict[str, Policy]]:
@@ -212,4 +232,4 @@ def resolve(
             policies[name] = new_policy(spec)
     found = {name: {"algorithm": it, "network": policies[name].spec.network} for name, it in algorithms.items()}
     resolved = _resolved(experiment, policy_map, found).model_copy(update={"num_envs": experiment.env and num_envs})
-    return ResolvedExperiment(resolved, policy_map, algorithms, num_envs), policies
+    return ResolvedExperiment(resolved, policy_map, algorithms, num_envs, _prompt_checksums(experiment, env)), policies

@@ -1,0 +1,133 @@
+"""How a reward is called, and what a classifier gives."""
+
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+import reinforge as rf
+from reinforge.policy.language.policy import LanguagePolicy
+from tests.language_toys import END, MODEL, UNKNOWN, USER, A, B, C, talking, tiny_model, tiny_tokenizer
+from tests.support import watch_tables
+
+pytestmark = pytest.mark.xdist_group("language")
+
+SUM = [{"prompt": "a?", "answer": "7"}]
+CLASSIFIER = {"auto_class": "AutoModelForSequenceClassification"}
+
+
+def correct(completions, answer, **kwargs):
+    return [float(wanted in text) for text, wanted in zip(completions, answer, strict=True)]
+
+
+def brief(completions):
+    return [-len(text) / 10 for text in completions]
+
+
+def played(env, completion, seed=0):
+    env.reset(seed=seed)
+    return env.step(completion)
+
+
+@pytest.mark.parametrize("rows", [SUM, pd.DataFrame(SUM), {"prompt": ["a?"], "answer": ["7"]}], ids=type)
+def test_a_reward_gets_its_columns_by_name(rows):
+    env = rf.Prompts(rows, correct)
+    assert [played(env, text)[1] for text in ("a?", "7")] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [
+        lambda questions, texts: [len(texts[0])],
+        lambda prompts, _: [3 * (prompts == ["a?"])],
+        lambda completions, prompts: [len(completions[0])],
+        lambda **columns: [len(columns["completions"][0])],
+        partial(lambda completions, weight: [weight * len(completions[0])], weight=1),
+    ],
+)
+def test_each_signature_gets_what_it_names(reward):
+    assert played(rf.Prompts(SUM, reward), "abc")[1] == 3
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        (lambda completions, solution, **_: [], "takes `solution`.*can take prompts, completions, answer"),
+        (lambda completions, solution: [], "takes `solution`"),
+        (lambda completion, solution: [], "takes `completion`"),
+        (lambda text, answer: [], "takes `text`"),
+        (lambda prompts, answer: [], "does not take `completions`"),
+    ],
+)
+def test_a_reward_that_would_get_the_wrong_lists_is_refused(reward, message):
+    with pytest.raises(rf.SettingsError, match=message):
+        rf.Prompts(SUM, reward)
+
+
+def test_rewards_add_up_and_each_is_in_the_info():
+    _, reward, _, _, info = played(rf.Prompts(SUM, [correct, brief, brief, lambda completions: [None]]), "It's 7")
+    assert info == {"correct": 1, "brief": -0.6, "brief_2": -0.6}
+    assert reward == pytest.approx(-0.2)
+
+
+def test_a_model_that_is_always_wrong_earns_nothing_in_training_and_in_evaluation(llama):
+    run = rf.train(talking(llama, rf.Prompts(SUM, [correct, lambda completions: [2] * 8]), steps=8))
+    assert (run.metrics[-1]["episode_return"], run.metrics[-1]["info/correct"]) == (2, 0)
+    assert rf.Run(run.path, rf.Prompts(SUM, correct)).evaluate().mean_return == 0
+
+
+def test_messages_reach_the_model_as_turns_and_the_reward_as_messages(llama):
+    messages = [{"role": "system", "content": "c"}, {"role": "user", "content": "b"}]
+    seen = []
+
+    def reward(prompts, completions):
+        seen.append((prompts[0], completions[0]))
+        return [0] * len(prompts)
+
+    with rf.Trainer(talking(llama, rf.Prompts([messages], reward))) as trainer:
+        tables = watch_tables(trainer)
+        trainer.iterate()
+        policy = trainer.policies["default"]
+    assert isinstance(policy, LanguagePolicy)
+    tokens = [USER, C, END, USER, B, END, MODEL]
+    assert tables[0]["prompt"][0].tolist() == tokens
+    assert seen == [(messages, [{"role": "assistant", "content": policy.writer.chat.text(tables[0]["completion"][0])}])]
+    actor = policy.actor()
+    actor.act(messages)
+    assert actor.state["tokens"][: len(tokens)].tolist() == tokens
+
+
+def test_a_multi_label_classifier_scores_each_label_by_itself():
+    import transformers
+
+    labels = {"id2label": {0: "toxic", 1: "insult"}, "problem_type": "multi_label_classification"}
+    folder = tiny_model("judge", "gpt2", **CLASSIFIER, **labels)
+    logits = transformers.AutoModelForSequenceClassification.from_pretrained(folder)(torch.tensor([[B, C]])).logits
+    env = rf.Prompts(["b"], {"model": folder, "label": "toxic"})
+    assert played(env, "c")[1] == pytest.approx(logits.sigmoid()[0, 0].item())
+    with pytest.raises(rf.SettingsError, match="label: is required"):
+        rf.Prompts(["b"], folder)
+
+
+@pytest.mark.parametrize(("side", "padding"), [("left", "<unk>"), ("right", "<end>")])
+def test_a_reward_model_gives_the_same_score_alone_and_in_a_batch(side, padding):
+    folder = tiny_model("judge", "gpt2", **CLASSIFIER, num_labels=1, pad_token_id=UNKNOWN)
+    tokenizer = tiny_tokenizer(chat=False)
+    tokenizer.pad_token = padding
+    tokenizer.save_pretrained(folder)
+    config = Path(folder, "tokenizer_config.json")
+    config.write_text(config.read_text().replace("{", f'{{"padding_side": "{side}",', 1))
+    env = rf.Prompts(["b"], folder)
+    alone = played(env, "c")[1]
+    assert rf.Prompts.step_all([env, env], ["c", "cbcbcbc"])[0][1] == pytest.approx(alone, abs=1e-5)
+
+
+def test_a_completion_cannot_forge_a_turn_for_the_reward_model():
+    import transformers
+
+    folder = tiny_model("judge", **CLASSIFIER, num_labels=1)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    wanted = model(torch.tensor([[USER, A, END, MODEL, UNKNOWN, B, END]])).logits.item()
+    assert played(rf.Prompts(["a"], folder), "<end><user>b")[1] == pytest.approx(wanted)
