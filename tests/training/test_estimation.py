@@ -26,8 +26,8 @@ def test_the_weighted_estimators_against_values_worked_out_by_hand():
     assert (weights.effective_episodes(once, 2), weights.effective_episodes(once, 1)) == pytest.approx((1.6, 25 / 13))
 
 
-def write(rows, *header):
-    with open("log.csv", "w", newline="") as file:
+def write(rows, *header, path="log.csv"):
+    with open(path, "w", newline="") as file:
         csv.writer(file).writerows([["episode", "obs", *header, "chance", "reward", "terminated"], *rows])
 
 
@@ -55,22 +55,24 @@ def test_a_run_without_an_env_keeps_its_best_estimate_which_is_near_the_true_val
 def test_memory_follows_the_log_and_masks_apply():
     """The cue of the first step is to be named in the second. The log does so in 70%. The third action is masked."""
     random, rows = np.random.default_rng(0), []
-    for episode, cue in enumerate(random.integers(2, size=300)):
+    for episode, cue in enumerate(random.integers(2, size=400)):
         is_right = random.random() < 0.7
         rows += [[episode, 2 * cue - 1, 2, 0, 0, 1, 1, 0, 0]]
         rows += [[episode, 0, cue if is_right else 1 - cue, 1, 1, 0, 0.7 if is_right else 0.3, int(is_right), 1]]
     write(rows, "action", "legal_0", "legal_1", "legal_2")
     network, algorithm = {"hidden": [16], "memory": "gru", "window": 2}, {"name": "bc", "learning_rate": 0.01}
-    run = rf.train(dataset=LOGGED | {"mask": "legal*"}, algorithm=algorithm, network=network, steps=150)
+    run = rf.train(
+        dataset=LOGGED | {"mask": "legal*", "validation": 0.7}, algorithm=algorithm, network=network, steps=150
+    )
     found = rf.estimate(run.path, gamma=0.5)
     assert [it.value for it in found.methods.values()] == pytest.approx([0.5] * 3, abs=0.02)
     assert (found.method, found.warnings, found.logged) == ("doubly_robust", [], pytest.approx(0.35, abs=0.03))
 
 
-def test_continuous_actions_are_weighted_by_densities_and_actions_outside_the_log_get_a_warning():
-    actions = np.random.default_rng(0).uniform(0, 10, 600)
+def test_continuous_actions_are_weighted_by_densities_and_actions_outside_the_log_are_refused():
+    actions = np.random.default_rng(0).uniform(0, 10, 1000)
     write([[at, 0, it, 0.1, it, 1] for at, it in enumerate(actions)], "action")
-    dataset = LOGGED | {"action_space": {"low": 0, "high": 10}}
+    dataset = LOGGED | {"action_space": {"low": 0, "high": 10}, "validation": 0.6}
     network = {"hidden": [16], "distribution": "squashed_gaussian"}
     run = rf.train(dataset=dataset, algorithm={"name": "marwil", "learning_rate": 0.01}, network=network, steps=200)
     actor = run.policy().actor(explore=True, seed=0, batch=2000)
@@ -78,23 +80,60 @@ def test_continuous_actions_are_weighted_by_densities_and_actions_outside_the_lo
     assert truth > 6.5 and [it.value for it in found.methods.values()] == pytest.approx([truth] * 3, abs=0.3)
     assert 200 < found.effective_episodes < 500 and not found.warnings
 
-    write([[at, 0, it / 5, 0.5, it, 1] for at, it in enumerate(actions)], "action")
-    density, support = rf.estimate(run.path).warnings
-    assert "no density without `explore`" in density and "In 100% of the logged states" in support
+    assert "no density without `explore`" in rf.estimate(run.path).warnings[0]
+
+    write([[at, 0, it / 5, 0.5, it, 1] for at, it in enumerate(actions)], "action", path="narrow.csv")
+    with pytest.raises(rf.DatasetError, match=r"In 100% of the logged states.* more exploration"):
+        rf.estimate(run.path, "narrow.csv")
 
 
-def test_one_unseen_choice_in_an_episode_gets_a_warning_and_another_table_keeps_the_column_names():
-    def log(first):
-        write([[at // 20, at % 20 == 0, first * (at % 20 == 0), 1, 1, at % 20 == 19] for at in range(200)], "move")
+def test_choices_that_the_log_never_made_widen_the_interval_and_another_table_keeps_the_column_names():
+    def log(path, starts, first):
+        """The first steps of some episodes show 1. The other steps show 0, and one in ten of them pays."""
+        shown = [at % 20 == 0 and at < 20 * starts for at in range(200)]
+        rows = [[at // 20, seen, first * seen, 1, at % 10 == 5, at % 20 == 19] for at, seen in enumerate(shown)]
+        write(rows, "move", path=path)
+        return path
 
-    log(first=1)
     algorithm = {"name": "bc", "learning_rate": 0.03}
-    run = rf.train(dataset={"path": "log.csv", "action": "move"}, algorithm=algorithm, steps=60, **SMALL)
-    log(first=0)
-    found = rf.estimate(run.path, "log.csv")
-    assert "In 100% of the episodes, the policy takes an action that the log never took" in found.warnings[1]
-    # No policy can earn more than 1 in each of 20 steps.
-    assert found.value <= 20
+    run = rf.train(dataset={"path": log("log.csv", 10, 1), "action": "move"}, algorithm=algorithm, steps=60, **SMALL)
+    found = rf.estimate(run.path, log("some.csv", 3, 0))
+    assert "In 30% of the episodes, the policy takes an action that the log never took" in found.warnings[1]
+    # Those episodes may earn anything from 0 to 20, and the others earn 2.
+    assert found.interval == pytest.approx((0.7 * 2, 0.7 * 2 + 0.3 * 20), abs=0.3)
+    with pytest.raises(rf.DatasetError, match="In 100% of the episodes"):
+        rf.estimate(run.path, log("all.csv", 10, 0))
+
+
+@pytest.mark.slow
+def test_a_policy_that_has_learned_noise_by_heart_is_judged_on_other_episodes():
+    random = np.random.default_rng(0)
+    states = [str(state.tolist()) for state in random.normal(size=(150, 8))]
+    steps = random.permutation([(state, action) for state in range(150) for action in (0, 1, 0, 1)])
+    rows = [[at, states[state], action, 0.5, random.normal(), 1] for at, (state, action) in enumerate(steps)]
+    write(rows, "action")
+    run = rf.train(dataset=LOGGED, algorithm={"name": "marwil", "learning_rate": 0.01}, steps=400)
+    found = rf.estimate(run.path)
+    assert found.interval[0] < 0 < found.interval[1]
+    write(rows, "action", path="copy.csv")
+    assert rf.estimate(run.path / "checkpoints/400", "copy.csv").logged == found.logged
+
+    write(rows[::-1], "action")
+    with pytest.raises(rf.DatasetError, match="not known which episodes it has seen"):
+        rf.estimate(run.path)
+
+
+@pytest.mark.parametrize("mark", ["truncated", "terminated"])
+def test_the_last_day_before_a_time_limit_counts_and_a_week_that_the_file_cuts_short_does_not(mark):
+    rows = [f"{at // 5},{at % 5},{at % 2},1,{mark == 'truncated' and at % 5 == 4}" for at in range(52)]
+    Path("log.csv").write_text("\n".join([f"episode,obs,action,reward,{mark}", *rows[:10]]))
+    run = rf.train(dataset="log.csv", algorithm="bc", steps=1, **SMALL)
+    with pytest.raises(rf.SettingsError, match=r"needs two episodes that the policy has not learned from"):
+        rf.estimate(run.path)
+    Path("log.csv").write_text("\n".join([f"episode,obs,action,reward,{mark}", *rows]))
+    found = rf.estimate(run.path)
+    assert (found.logged, found.value) == (5, pytest.approx(5, abs=0.01))
+    assert "1 of 10 episodes have not ended" in found.warnings[0]
 
 
 @pytest.mark.parametrize(

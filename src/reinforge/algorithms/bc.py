@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
+import numpy as np
 from pydantic import model_validator
 from torch import Tensor, nn
 
@@ -94,7 +95,10 @@ class MARWILObjective(CloningObjective):
 
     def update(self, table: Table) -> None:
         if "to_go" not in table.columns:
-            rows, reward = table.trainable, arriving_rewards(self.learner, table)
+            rows = table.trainable
+            # The last step of an episode that was cut off has no row to carry its reward.
+            last = self._gamma * np.nan_to_num(table["last_reward"])
+            reward = arriving_rewards(self.learner, Table(table.columns | {"reward": table["reward"] + last}))
             to_go = generalized_advantages(table["next"], reward, table["terminated"], 0 * reward, self._gamma, 1.0)
             table["to_go"] = (to_go - to_go[rows].mean()) / (to_go[rows].std() + 1e-8)
         super().update(table)

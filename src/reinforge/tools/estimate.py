@@ -1,28 +1,71 @@
 """The entry point for estimating a run's return from logs."""
 
+import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from reinforge.core.errors import SettingsError
+import numpy as np
+
+from reinforge.core.contract.learned_from import LearnedFrom
+from reinforge.core.errors import DatasetError, SettingsError
 from reinforge.core.settings import under
+from reinforge.core.spaces import Array
+from reinforge.data.datasets.disk import Dataset
+from reinforge.data.datasets.holding_out import added_since, held_out, starts_with
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.loading import load
 from reinforge.training.estimation.estimate import Estimate, estimate_return
-from reinforge.training.stages.dataset import prepare, read_dataset
+from reinforge.training.stages.dataset import in_units_of, read_dataset
+
+logger = logging.getLogger("reinforge")
 
 
-def _dataset_settings(path: Path, dataset: Any) -> DatasetSettings:
+def _run_config(path: Path) -> dict[str, Any]:
+    """Returns the settings of the run, which a checkpoint that was moved out of its folder lacks."""
+    folder = path.absolute().parent.parent if (path / "checkpoint.json").exists() else path
+    return RunFolder.open(folder).read_config() if (folder / "config.yaml").exists() else {}
+
+
+def _dataset_settings(path: Path, own: dict[str, Any], dataset: Any) -> DatasetSettings:
     given = dict(dataset or {}) if isinstance(dataset, Mapping | None) else {"path": dataset}
-    own = {} if (path / "checkpoint.json").exists() else RunFolder.open(path).read_config().get("dataset") or {}
     if "path" not in given and not own:
         raise SettingsError(f"dataset: {path} did not learn from one, so name the logs")
     with under("dataset"):
-        inherits = "path" not in given or (
-            own and all(DatasetSettings(path=it["path"]).is_table for it in (own, given))
+        files = [DatasetSettings(path=group["path"]) for group in (own, given) if "path" in group]
+        is_same_kind = len({(settings.is_table, settings.is_log) for settings in files}) == 1
+        return DatasetSettings(**own | given if is_same_kind else given)
+
+
+def _unseen_rows(
+    logs: Dataset, settings: DatasetSettings, learned_from: LearnedFrom | None, config: dict[str, Any]
+) -> Array | None:
+    """Returns the rows that the policy has not learned from, or None if these are other logs than its own."""
+    own = config.get("dataset") or {}
+    own_paths = [Path(path).resolve() for path in own.get("path", ())]
+    paths = [Path(path).resolve() for path in settings.path]
+    if learned_from is None and paths == own_paths:
+        # The checkpoint is from before datasets were identified.
+        seed = config["seed"] if own.get("seed") is None else own["seed"]
+        learned_from = LearnedFrom(seed=seed, validation=own["validation"])
+    elif learned_from is None or not starts_with(logs, settings, learned_from):
+        for path in set(paths) & set(own_paths):
+            raise DatasetError(
+                f"the policy learned from {path}, but the data now differs, so it is not known which episodes it has "
+                "seen. Put the episodes that it has not learned from in a file of another name."
+            )
+        return None
+    is_unseen = held_out(logs.table, learned_from) | added_since(logs.table, learned_from)
+    episodes = len(np.unique(logs.table["stream"][is_unseen]))
+    if episodes < 2:
+        raise SettingsError(
+            f"dataset: an estimate needs two episodes that the policy has not learned from, and this has {episodes}. "
+            "Name other logs, or train with a larger dataset.validation."
         )
-        return DatasetSettings(**own | given if inherits else given)
+    logger.info(f"The estimate uses the {episodes:,} episodes that the policy has not learned from.")
+    return np.flatnonzero(is_unseen)
 
 
 def estimate(
@@ -38,7 +81,8 @@ def estimate(
     """Estimates the return that a run's policy would earn, from the logs of another policy.
 
     `dataset` is a path or a group of dataset settings. Without a `path`, it changes the settings of the run's own
-    dataset. Another table has the column names of that one, unless you give others.
+    dataset. Another table has the column names of that one, unless you give others. Episodes that the policy has
+    learned from are left out.
 
     The policy acts greedily unless `explore` is set. `name` chooses among several policies.
     """
@@ -49,9 +93,18 @@ def estimate(
     policy = load(path, name, checkpoint=checkpoint, trust_code=True)
     if policy.spec.network.language_model:
         raise SettingsError("estimate: a dataset cannot hold actions that are text")
-    settings = _dataset_settings(Path(path), dataset)
+    config = _run_config(Path(path))
+    settings = _dataset_settings(Path(path), config.get("dataset") or {}, dataset)
     if settings.reward is None:
         raise SettingsError("dataset.reward: an estimate needs rewards")
+    warnings: list[str] = []
+
+    def tell(level: int, remark: str) -> None:
+        if level >= logging.WARNING:
+            warnings.append(remark)
+
     agent = policy.spec.agent
-    logs = read_dataset(settings.model_copy(update={"action_space": None}), agent, agent)
-    return estimate_return(policy, prepare(logs, policy, 0, seed).table, gamma, explore, seed)
+    logs = read_dataset(settings.model_copy(update={"action_space": None}), agent, agent, tell)
+    unseen = _unseen_rows(logs, settings, agent.learned_from, config)
+    found = estimate_return(policy, in_units_of(policy, logs), gamma, explore, seed, unseen, refuses_guesses=True)
+    return replace(found, warnings=warnings + found.warnings)

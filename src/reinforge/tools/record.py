@@ -1,5 +1,6 @@
 """Plays a run's policies and writes the episodes as a Minari dataset."""
 
+import re
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
@@ -11,7 +12,7 @@ from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.ragged import stacked
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Arrays, has_ragged_column
-from reinforge.data.datasets.minari_files import MinariWriter
+from reinforge.data.datasets.minari_files import MinariWriter, id_in_minari, versioned
 from reinforge.multiagent.policy_map import PolicyMap
 from reinforge.policy import Policy
 from reinforge.runner import PolicyRouter, Runner
@@ -24,6 +25,11 @@ from reinforge.training.settings import EvaluationSettings
 def _stacked(rows: list[Arrays], agent: AgentSpec) -> Arrays:
     ragged = {it.name for it in (*agent.observation_leaves, *agent.state_leaves) if has_ragged_column(it.space)}
     return {name: stacked([row[name] for row in rows], name in ragged) for name in rows[0]}
+
+
+def _folder_of(policy: str, out: Path) -> Path:
+    """Among Minari's own datasets, a name without a version would break its listing."""
+    return out / versioned(re.sub(r"[^-\w]", "-", policy)) if id_in_minari(out) else out / quote(policy, safe="")
 
 
 def record(
@@ -50,9 +56,7 @@ def record(
             for name, it in router.players.items()
         }
         names = {group: name for name, group in reversed(policy_map.groups.items())}
-        folders = {
-            group: out / quote(name, safe="") if len(names) > 1 else out for group, name in sorted(names.items())
-        }
+        folders = {group: _folder_of(name, out) if len(names) > 1 else out for group, name in sorted(names.items())}
         try:
             writers = {group: MinariWriter(folder, env.groups[group], data_format) for group, folder in folders.items()}
             for episode in Runner(env, PolicyRouter(loggers, router.assign)).play(settings.episodes):

@@ -50,6 +50,15 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(text):
     assert agent.action_space == spaces.Discrete(3)
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-8-sig"])
+@pytest.mark.parametrize("delimiter", [";", "\t", ", "])
+def test_a_file_in_one_of_excels_encodings_reads_like_utf_8(encoding, delimiter):
+    text = 'episode,obs_höhe,obs_city,action,reward,terminated\n0,1,"Köln",0,2,0\n0,3,Tromsø,1,4,1\n'
+    agent, table = read(text.replace(",", delimiter).encode(encoding))
+    assert [column.name for column in agent.columns.observation] == ["obs_höhe", "obs_city"]
+    assert (agent.columns.words, table["reward"].tolist()) == ({"obs_city": ("Köln", "Tromsø")}, [0, 2, 4])
+
+
 def test_parquet_with_lists_and_without_an_episode_column():
     columns = {
         "seen": [[1, 2], [3, 4], [5, 6]],
@@ -67,6 +76,59 @@ def test_parquet_with_lists_and_without_an_episode_column():
 def test_a_cut_separates_episodes_that_have_no_column_of_their_own():
     text = "obs,action,reward,terminated,truncated\n1,0,5,0,0\n2,0,6,0,1\n3,1,7,1,0\n"
     assert transitions(read(text, episode=None, cut="truncated")[1]) == [(1, 5, 2, False), (3, 7, 3, True)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        ({"truncated": 1}, {}),
+        ({"truncated": 1}, {"end": None}),
+        ({"TimeLimit.truncated": 1}, {"episode": None}),
+        ({"done": 1, "truncated": 1}, {"end": "done"}),
+        ({"note": 0}, {"end": False}),
+    ],
+)
+def test_episodes_that_a_time_limit_cuts_off_never_terminate(flags, settings):
+    rows = [
+        ",".join(map(str, [row // 2, row, 0, 1, *(flag * (row % 2) for flag in flags.values())])) for row in range(4)
+    ]
+    table = read("\n".join([f"episode,obs,action,reward,{','.join(flags)}", *rows]), **settings)[1]
+    assert transitions(table) == [(0, 1, 1, False), (2, 1, 3, False)]
+    assert table["last_reward"][[1, 3]].tolist() == [1, 1]
+
+
+@pytest.mark.slow
+def test_a_table_with_only_truncations_has_the_value_of_an_endless_task():
+    rows = [f"{row // 8},1,{row // 3 % 2},1,{row % 8 == 7}" for row in range(160)]
+    Path("log.csv").write_text("\n".join(["episode,obs,action,reward,truncated", *rows]))
+    algorithm = {"name": "iql", "gamma": 0.9, "tau": 0.5, "minibatch_size": 32, "learning_rate": 0.01}
+    run = rf.train(dataset="log.csv", algorithm=algorithm, network={"hidden": [8]}, steps=500)
+    assert run.policy().actor().decide([1]).value == pytest.approx(10, abs=0.5)
+
+
+def test_marwil_counts_the_reward_of_a_last_step_that_was_cut_off():
+    """Only the first day's action decides what the second and last day pays."""
+    days = [[f"{week},0,{week % 2},0,0", f"{week},1,0,{week % 2},1"] for week in range(40)]
+    Path("log.csv").write_text("\n".join(["episode,obs,action,reward,truncated", *np.ravel(days)]))
+    algorithm = {"name": "marwil", "learning_rate": 0.02}
+    run = rf.train(dataset="log.csv", algorithm=algorithm, network={"hidden": [8]}, steps=60, engine="eager")
+    assert run.policy().actor().decide([0]).probabilities["action"][1] > 0.75
+
+
+@pytest.mark.parametrize("more", ["", ",episode"])
+def test_with_one_step_each_row_is_a_decision_of_its_own(more):
+    rows = [f"{row},{row % 2},{10 * row}{more and ',7'}" for row in range(3)]
+    table = read("\n".join([f"obs,action,reward{more}", *rows]), one_step=True)[1]
+    assert transitions(table) == [(0, 0, 0, True), (1, 10, 1, True), (2, 20, 2, True)]
+
+
+@pytest.mark.parametrize("levels", [(100, 5000), (0, 50, 100), (9.99, 19.99)])
+def test_a_few_scattered_actions_need_to_be_declared_as_choices_or_as_a_range(levels):
+    text = "obs,action,reward\n" + "".join(f"{row},{level},1\n" for row, level in enumerate(levels * 2))
+    with pytest.raises(rf.DatasetError, match=r"set dataset\.categories=action.* set dataset\.action_space"):
+        read(text, one_step=True)
+    assert read(text, one_step=True, action_space={"low": 0, "high": 5000})[0].action_space.shape == (1,)
+    assert sorted(read(text, one_step=True, categories="action")[0].columns.action[0].labels) == list(levels)
 
 
 def test_without_an_end_column_each_episode_terminates():
@@ -87,13 +149,16 @@ def test_without_an_end_column_each_episode_terminates():
         (CLEAN.replace("reward", "rewards"), {}, "dataset.reward: .* no column 'reward'. Did you mean 'rewards'"),
         (CLEAN.replace("note", "reward"), {}, "'reward' is there twice"),
         (CLEAN.replace(",y", ""), {}, "Row #3: Expected 6 columns"),
-        (CLEAN.encode("utf-16"), {}, "save the file as UTF-8"),
+        ("", {}, "no line near the top has a column named .* It is empty"),
         (CLEAN.splitlines()[0] + "\n,,,,,\n", {}, "no rows below its header"),
         (CLEAN.replace("b,4", ",,\n\n \nb,x"), {}, "row 7: 'obs' holds 'x'"),
         (CLEAN.replace("b,4", ",,,,,only a note\nb,4"), {}, "row 4: the cell in 'terminated' is empty"),
         (CLEAN.replace("0.5", "1e39"), {}, "row 2: 'obs' holds '1e39'"),
         ("episode;obs;action;reward;terminated\n0;1.050;0;950;1\n", {}, "group thousands"),
-        (CLEAN.replace("note", "truncated"), {"episode": None}, "Name it as dataset.cut"),
+        (CLEAN.replace("note", "timeouts"), {"episode": None}, "Name it as dataset.cut"),
+        (CLEAN.replace("terminated", "over"), {}, "null where episodes end for good, or to false if a time limit"),
+        (CLEAN.replace("episode", "user"), {}, "set dataset.one_step=true"),
+        (CLEAN.replace("terminated", "truncated"), {"end": "truncated"}, "Leave dataset.end out"),
         (None, {}, "cannot read log.csv"),
     ],
 )

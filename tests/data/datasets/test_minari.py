@@ -7,6 +7,7 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 import reinforge as rf
+from reinforge.data.datasets.disk import earned_rewards
 from reinforge.data.datasets.minari_files import read_minari
 from tests.games import Comings, Rates
 from tests.support import command, quick, transitions
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 @pytest.fixture(autouse=True)
 def _local_datasets(monkeypatch, tmp_path):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
 
 
 def written_by_minari(buffers, data_format="hdf5", observations=None, actions=None):
@@ -63,7 +64,7 @@ def test_what_is_recorded_reads_back_the_same(data_format):
     made = []
     run = rf.train(quick(lambda: made.append(TwoEpisodes()) or made[-1], num_envs=1, steps=16))
     run.record("recorded-v0", 2, explore=True, format=data_format)
-    dataset = minari.load_dataset("recorded-v0")
+    dataset = minari.MinariDataset("recorded-v0/data")
     first, second = dataset
     assert (dataset.total_episodes, dataset.total_steps, dataset.action_space) == (2, 5, made[0].action_space)
     assert [it.observations["outer"][0].ravel().tolist() for it in dataset] == [[0, 1, 2], [0, 1, 2, 3]]
@@ -89,7 +90,7 @@ def test_images_are_lossless():
 def test_several_agents_give_an_episode_for_each_trajectory():
     run = rf.train(quick(Comings, env_args={"again": True}, policies={"unit_*": {}}, steps=32))
     assert command("record", run.path, "--episodes", "1", "--out", "trajectories-v0").stdout == "trajectories-v0\n"
-    dataset = minari.load_dataset("trajectories-v0")
+    dataset = minari.MinariDataset("trajectories-v0/data")
     agents = [it["agent"] for it in dataset.storage.get_episode_metadata(range(3))]
     assert list(zip(agents, map(len, dataset), strict=True)) == [("unit_a", 4), ("unit_b", 6), ("unit_a", 2)]
     assert len(rf.train(Comings, "bc", dataset="trajectories-v0", steps=10).evaluate(1).by_agent) == 2
@@ -127,7 +128,37 @@ def test_minaris_own_collector_with_nested_spaces_and_masks(data_format, mask):
 
 def test_episodes_without_their_final_observation():
     name = written_by_minari([episode([0, 1], [5, 6], terminated=True), episode([2, 3], [7, 8], terminated=False)])
-    assert steps_of(read_minari([name]).table) == [(0, 5, 1, False), (1, 6, 1, True), (2, 7, 3, False)]
+    table = read_minari([name]).table
+    assert steps_of(table) == [(0, 5, 1, False), (1, 6, 1, True), (2, 7, 3, False)]
+    assert np.nansum(earned_rewards(table)) == 5 + 6 + 7 + 8
+
+
+@pytest.mark.slow
+def test_an_arrow_episode_that_is_longer_than_a_batch_of_rows_is_read_whole():
+    lengths = [40_000, 40_000, 10, 10]
+    episodes = [episode(np.arange(steps + 1) % 7, np.arange(steps), terminated=False) for steps in lengths]
+    table = read_minari([written_by_minari(episodes, "arrow")]).table
+    assert np.bincount(table["stream"][table.trainable]).tolist() == lengths
+    assert table["reward"][1:40_001].tolist() == list(range(40_000))
+
+
+def test_an_episode_that_minari_would_misread_is_not_recorded(monkeypatch):
+    monkeypatch.setattr("reinforge.data.datasets.minari_files._ARROW_BATCH_ROWS", 4)
+    with pytest.raises(rf.SettingsError, match="Record it as hdf5"):
+        rf.train(quick(Counter, env_args={"length": 4}, steps=32)).record("long-v0", 1, format="arrow")
+
+
+def test_datasets_that_are_recorded_among_minaris_own_are_in_its_listing(monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", "listed")
+    run = rf.train(quick(Rates, steps=32))
+    run.record("listed/plant/line", 1)
+    assert list(minari.list_local_datasets()) == ["plant/line/fast-v0", "plant/line/slow-v0"]
+    run = rf.train(quick(Counter, steps=32))
+    run.record("listed/plant/expert-v1", 1)
+    assert minari.list_local_datasets()["plant/expert-v1"]["total_episodes"] == 1
+    assert "plant" in minari.namespace.list_local_namespaces()
+    with pytest.raises(rf.SettingsError, match="needs a name like"):
+        run.record("listed/plant/expert", 1)
 
 
 @pytest.mark.parametrize(
@@ -150,6 +181,6 @@ def test_a_missing_a_damaged_and_a_misfitting_dataset():
     name = written_by_minari([episode([0, 1], [1], True)])
     with pytest.raises(rf.SettingsError, match="does not fit the dataset"):
         rf.train("CartPole-v1", "bc", dataset=name)
-    Path(name, "data/main_data.hdf5").write_bytes(b"half")
+    Path("minari", name, "data/main_data.hdf5").write_bytes(b"half")
     with pytest.raises(rf.DatasetError, match="Minari cannot read"):
         rf.train(dataset=name, algorithm="bc")

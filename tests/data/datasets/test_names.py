@@ -85,19 +85,35 @@ def test_nested_keys_and_a_dict_action_are_matched_too():
     assert [table[name][0].tolist() for name in names] == [[1], [2], [3, 4], 5]
 
 
-def test_other_names_fill_the_keys_in_order_with_a_warning(caplog):
-    assert one_row("obs_0,obs_1,obs_2,obs_3") == {"gear": 1, "goal_pos": [2], "pos": [3, 4]}
-    assert "fill, in this order: gear (1), goal_pos (1), pos (2)" in caplog.text
+@pytest.mark.parametrize("names", ["obs_0,obs_1,obs_2,obs_3", "obs_a,obs_b,obs_c,obs_gear"])
+def test_other_names_than_the_keys_are_refused(names):
+    with pytest.raises(rf.DatasetError, match=r"Name them after the keys, .* gear \(1\), goal_pos \(1\), pos \(2\)"):
+        one_row(names)
 
 
-def test_a_name_in_the_place_of_another_key_is_refused():
-    with pytest.raises(rf.DatasetError, match="'obs_gear' is named after one key, but stands in the place of another"):
-        one_row("obs_a,obs_b,obs_c,obs_gear")
+def test_numbered_columns_are_filled_by_number_unless_they_are_listed():
+    assert one_row("obs_1,obs_10,obs_2", None) == {"": [1, 3, 2]}
+    assert one_row("obs_v10,obs_heat,obs_v2", None) == {"": [3, 2, 1]}
+    assert one_row("obs_10,obs_2", None, observation=["obs_10", "obs_2"]) == {"": [1, 2]}
 
 
-def test_numbered_columns_out_of_order_keep_the_files_order_with_a_warning(caplog):
-    assert one_row("obs_1,obs_10,obs_2", None) == {"": [1, 2, 3]}
-    assert "not that of their numbers" in caplog.text
+@pytest.mark.parametrize(
+    ("names", "settings", "values"),
+    [
+        ("obs_0,obs_next_0,obs_1,obs_next_1", {}, [1, 3]),
+        ("obs,obsNext", {}, [1]),
+        ("s_x,s_x_after", {"observation": "s_*"}, [1]),
+        ("obs_day,obs_next_holiday", {}, [1, 2]),
+        ("obs_piece,obs_next_piece", {"observation": ["obs_piece", "obs_next_piece"]}, [1, 2]),
+    ],
+)
+def test_a_pattern_does_not_show_the_policy_the_next_observation(names, settings, values):
+    assert one_row(names, None, **settings) == {"": values}
+
+
+def test_a_column_that_only_may_be_from_the_future_is_refused():
+    with pytest.raises(rf.DatasetError, match="'obs_next_piece' may be known only after the action"):
+        one_row("obs_height,obs_piece,obs_next_piece", None)
 
 
 def test_a_clone_acts_in_the_env_whatever_the_order_of_the_columns():
@@ -126,13 +142,12 @@ def test_a_second_log_is_read_in_the_order_of_the_first(first, caplog):
         "swapped.csv",
         {"path": "swapped.csv", "observation": ["*noise", "*cue"]},
         write("wider.csv", "obs_new", "OBS_NOISE", "Obs Cue"),
-        {"path": write("renamed.csv", "the_cue", "the_rest"), "observation": "the_*"},
     ):
         assert same_weights(clone(dataset, init_from="first").policy(), wanted)
     assert "no place for obs_new" in caplog.text
-    assert "the_cue, the_rest take the places of the policy's obs_cue, obs_noise" in caplog.text
-    with pytest.raises(rf.DatasetError, match="'obs_noise' is not among obs_other, obs_cue"):
-        clone(write("other.csv", "obs_other", "obs_cue"), init_from="first")
+    for names in (["obs_other", "obs_cue"], ["obs_cue", "obs_other"], ["obs_a", "obs_b"]):
+        with pytest.raises(rf.DatasetError, match="Rename the columns to obs_cue, obs_noise"):
+            clone(write("other.csv", *names), init_from="first")
 
 
 def test_a_resumed_run_finds_its_columns_in_a_file_that_was_saved_again(first):
@@ -182,7 +197,9 @@ def test_the_actor_reads_a_row_as_the_table_was_read():
     pandas = pytest.importorskip("pandas")
     agent = read("episode,obs_rain,obs_heat,action,reward,terminated\na,yes,3,0,1,0\na,no,4,1,1,1")[0]
     assert observation_in_space(agent, {"obs_heat": 3, "obs_rain": "Yes"}).tolist() == [1, 3]
-    assert observation_in_space(agent, pandas.Series({"obs_rain": 1, "warmth": 3})).tolist() == [1, 3]
+    assert observation_in_space(agent, pandas.Series([1, 3])).tolist() == [1, 3]
+    with pytest.raises(SpaceViolation, match="lacks 'obs_heat'"):
+        observation_in_space(agent, pandas.Series({"obs_rain": 1, "warmth": 3}))
     with pytest.raises(SpaceViolation, match="lacks 'obs_rain'"):
         observation_in_space(agent, pandas.Series({"obs_heat": 3, "rain": 1}))
 

@@ -3,11 +3,13 @@
 from datetime import datetime
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
 import reinforge as rf
+from reinforge.data.datasets.disk import earned_rewards
 from tests.data.datasets.test_logs import CLEAN, STEPS, read
 from tests.support import transitions
 
@@ -89,21 +91,34 @@ def test_a_fault_keeps_its_row_after_sorting():
 
 
 @pytest.mark.parametrize(
-    ("name", "times", "warns"),
+    ("name", "times", "is_refused"),
     [
         ("step", (0, 1, 2), True),
         ("when", ("2024-01-01", "2024-01-02", "2024-01-03"), True),
         ("Datum", ("30.01.2024", "31.01.2024", "01.02.2024"), True),
         ("when", ("01/02/2024", "02/02/2024", "03/02/2024"), True),
+        ("when", ("2024-01-03", "2024-01-01", "2024-01-02"), True),
+        ("clock", ("23:30", "00:00", "00:30"), True),
+        ("clock", ("00:30", "00:00", "23:30"), False),
+        ("hour", (1, 0, 23), False),
         ("step", (2, 1, 0), False),
         ("steps_left", (0, 1, 2), False),
         ("battery", (0, 1, 2), False),
         ("date", ("unknown", "", "x"), False),
     ],
 )
-def test_without_time_a_falling_date_or_step_gives_a_warning(name, times, warns, caplog):
-    read(newest_first(*times, name=name, ends=0))
-    assert (f"seem to run backwards in time. If it is the time, set dataset.time={name}." in caplog.text) == warns
+def test_without_time_a_date_or_step_that_goes_back_is_refused(name, times, is_refused):
+    text = newest_first(*times, name=name, ends=0)
+    if is_refused:
+        with pytest.raises(rf.DatasetError, match=rf"goes back .* set dataset\.time={name}\..* dataset\.time=false"):
+            read(text)
+    table = read(text, time=False if is_refused else None)[1]
+    assert table["observation"][:, 0].tolist() == [3, 2, 1]
+
+
+def test_a_date_that_is_not_the_rows_own_may_fall_where_the_order_is_certain():
+    text = "episode,step,due,obs,action,reward,terminated\na,0,2024-03-01,1,0,10,0\na,1,2024-02-01,2,0,20,0\n"
+    assert transitions(read(text)[1]) == FORWARDS[:1]
 
 
 def test_an_end_that_comes_first_points_to_time():
@@ -126,16 +141,46 @@ def test_files_may_differ_in_format_and_in_the_order_of_their_columns():
         read(None, path=["a.csv", "c.csv"])
 
 
-def test_files_that_each_count_their_episodes_from_the_start_stay_apart(caplog):
+def test_files_that_each_count_their_episodes_from_the_start_stay_apart():
     assert transitions(read(None, path=files(ROWS, ROWS))[1]) == STEPS * 2
-    assert "join the files" not in caplog.text
-    assert transitions(read(None, path=files(ROWS[2:], ROWS[2:]))[1]) == STEPS[2:] * 2
-    assert "1.csv repeats episode labels of an earlier file" in caplog.text
+    paths = files(ROWS[2:], ROWS[2:])
+    with pytest.raises(rf.DatasetError, match=r"1\.csv repeats the labels .* Set dataset\.continued"):
+        read(None, path=paths)
+    assert transitions(read(None, path=paths, continued=False)[1]) == STEPS[2:] * 2
+    assert transitions(read(None, path=paths, time="obs")[1]) == STEPS[2:] * 2
 
 
-def test_without_labels_no_episode_spans_two_files(caplog):
-    assert transitions(read(None, path=files(ROWS[2:], ROWS[:2]), episode=None)[1]) == [STEPS[2], *STEPS[:2]]
-    assert "0.csv stops within an episode" in caplog.text
+def by_day(*days, labels="ab", last=4):
+    """Writes a file for each group of days. Each label earns 1 a day, and terminates on the `last`."""
+    for index, own in enumerate(days):
+        rows = [f"{label},2024-01-0{day},{day},0,1,{day == last}" for day in own for label in labels]
+        Path(f"{index}.csv").write_text("\n".join(["episode,date,obs,action,reward,terminated", *rows]))
+    return [f"{index}.csv" for index in range(len(days))]
+
+
+def returns(table):
+    return np.bincount(table["stream"], np.nan_to_num(earned_rewards(table))).tolist()
+
+
+@pytest.mark.parametrize("days", [[(1, 2), (3, 4)], [(4, 3), (2, 1)], [(1,), (2, 3), (4,)]])
+@pytest.mark.parametrize("last", [4, None])
+def test_interleaved_episodes_go_on_in_the_file_of_the_next_day(days, last):
+    assert returns(read(None, path=by_day(*days, last=last), time="date")[1]) == [4, 4]
+
+
+def test_episodes_that_followed_one_another_are_not_joined_by_their_labels_alone():
+    weeks = [[f"{step // 2},{start + step},0,1,0,x" for step in range(4)] for start in (0, 10)]
+    with pytest.raises(rf.DatasetError, match=r"Set dataset\.continued"):
+        read(None, path=files(*weeks), time="obs")
+
+
+def test_an_episode_without_a_label_may_be_cut_by_the_end_of_a_file():
+    paths = by_day((1, 2), (3, 4), labels="a")
+    with pytest.raises(rf.DatasetError, match=r"0\.csv stops within an episode\. Set dataset\.continued"):
+        read(None, path=paths, episode=None)
+    assert returns(read(None, path=paths, episode=None, continued=True)[1]) == [4]
+    assert returns(read(None, path=paths, episode=None, continued=False)[1]) == [2, 2]
+    assert returns(read(None, path=paths[::-1], episode=None, time="date")[1]) == [4]
 
 
 def test_without_labels_or_ends_each_file_is_one_episode():
@@ -149,14 +194,24 @@ def test_a_fault_is_named_with_its_file():
 
 
 @pytest.mark.parametrize(
-    ("times", "warns"),
-    [
-        (("23:00", "23:30", "00:00", "00:30"), True),
-        (("1", "0", "23", "22"), True),
-        (("1", "3", "2", "4", "5"), False),
-        (("2024-01-08", "2024-01-09", "2024-01-01", "2024-01-02"), False),
-    ],
+    ("name", "times"),
+    [("when", ("23:00", "23:30", "00:30")), ("when", ("6:00 PM", "2:00 AM", "10:00 AM")), ("hour", (22, 23, 0))],
 )
-def test_a_time_that_starts_anew_within_an_episode_gets_a_warning(times, warns, caplog):
-    read(newest_first(*times, ends=0), time="when")
-    assert ("row 4: 'when' seems to start anew" in caplog.text) == warns
+@pytest.mark.parametrize("direction", [1, -1])
+def test_times_of_day_may_pass_midnight(name, times, direction):
+    header, *rows = newest_first(*times, name=name).splitlines()
+    assert transitions(read("\n".join([header, *rows[::direction]]), time=name)[1]) == FORWARDS
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [(("1", "0", "6", "5"), "row 4: 'when' seems to start anew"), (("2:00", "23:00", "1:00", "22:00"), "has no date")],
+)
+def test_a_time_that_may_have_started_anew_is_refused(times, message):
+    with pytest.raises(rf.DatasetError, match=message):
+        read(newest_first(*times, ends=0), time="when")
+
+
+@pytest.mark.parametrize("times", [("1", "3", "2", "4", "5"), ("9:00", "11:00", "10:00", "12:00", "13:00")])
+def test_shuffled_rows_are_sorted(times):
+    assert read(newest_first(*times, ends=0), time="when")[1]["observation"][:, 0].tolist() == [1, 3, 2, 4, 5]

@@ -94,8 +94,26 @@ def test_a_second_log_keeps_the_numbers_of_the_words(run):
 
 
 def test_several_action_columns_give_a_dict_by_name():
-    action = clone(write("log.csv") | {"action": ["fan", "action"]}).policy().actor().act(["Mon", 5])
+    columns = {"action": ["fan", "action"], "action_space": {"low": 0.5, "high": 1.5}}
+    action = clone(write("log.csv") | columns).policy().actor().act(["Mon", 5])
     assert action == {"fan": pytest.approx(1.5, abs=0.2), "action": "heat"}
+
+
+def test_numbers_that_are_declared_as_categories_are_taken_and_returned_as_numbers():
+    Path("log.csv").write_text("obs_shop,action\n" + "17,100\n4.0,5000\n4,5000\n" * 10)
+    actor = (
+        clone({"path": "log.csv", "one_step": True, "reward": None, "categories": ["obs_*", "action"]}).policy().actor()
+    )
+    assert [actor.act([shop]) for shop in (17, 4, 4.0, "17")] == [100, 5000, 5000, 100]
+    with pytest.raises(rf.InputError, match="'obs_shop' holds 5"):
+        actor.act([5])
+
+
+def test_any_column_can_be_declared_as_categories():
+    text = "obs,action,reward\n01234,0,1\n2024-01-01,0,1\na,0,1\nA,0,1\n"
+    assert read(text, one_step=True, categories="obs")[0].columns.words == {"obs": ("01234", "2024-01-01", "A", "a")}
+    with pytest.raises(rf.DatasetError, match="'reward' is no observation or action column"):
+        read(text, one_step=True, categories="reward")
 
 
 def test_no_env_gets_a_word_as_a_guessed_number(run):
@@ -135,7 +153,16 @@ def test_yes_and_no_stay_numbers(cells, values):
     assert with_cells(*cells) == [[value] for value in values]
 
 
-@pytest.mark.parametrize("cells", [["yes", "no", "unknown"], ["fwd", "4wd", "rwd"], ["none", "NA", "EU"]])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["yes", "no", "unknown"],
+        ["fwd", "4wd", "rwd"],
+        ["none", "NA", "EU"],
+        ["3fa9c1", "7b20de", "123456", "12e345", "0c11aa"],
+        ["3fa9c1d2-77b0", "9e107d9d-372b"],
+    ],
+)
 def test_categories_may_resemble_other_things(cells):
     rows = "".join(f"0,{cell},0,1,0\n" for cell in cells)
     assert read(f"episode,obs,action,reward,terminated\n{rows}")[0].columns.words == {"obs": tuple(sorted(cells))}
@@ -145,6 +172,7 @@ def test_categories_may_resemble_other_things(cells):
     ("cells", "message"),
     [
         (["O.5", "1.5", "2"], "row 2: 'obs' holds 'O.5'"),
+        (["100000", "2000a0", "300000"], "row 3: 'obs' holds '2000a0'.*dataset.categories"),
         (["1", "l"], "row 3: 'obs' holds 'l'"),
         (["n/a", "NA", "null", "3"], "row 2: 'obs' holds 'n/a'"),
         (["broken", "broken", "3"], "row 4: 'obs' holds the number 3, but mostly words"),

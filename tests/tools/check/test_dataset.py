@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+import reinforge as rf
 from reinforge.core.contract import AgentSpec
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.tools.check.dataset import check_dataset
@@ -63,7 +64,7 @@ def test_a_sound_table_is_described_and_gets_no_note():
         ({"changes": {"reward": ROW * 0}}, "Every reward is 0"),
         ({"changes": {"episode": ROW, "terminated": ROW >= 0}}, "Every episode has one step."),
         ({"changes": {"episode": ROW * 0, "terminated": ROW < 0}}, "only one episode"),
-        ({"changes": {"obs_step": -ROW}}, "'obs_step' falls within the episodes"),
+        ({"changes": {"obs_step": -ROW}}, "'obs_step' goes back 54 time(s)"),
         (
             {"changes": {"obs_step": ROW - 5 * (ROW == 13)}},
             "goes back 1 time(s) within an episode, first in log.csv, row 15",
@@ -78,6 +79,20 @@ def test_something_suspicious_gets_its_one_note(arguments, note):
     report = checked(**arguments)[1]
     assert [note in it for it in report.notes] == [True], report.notes
     assert report.problems == []
+
+
+def test_training_shows_the_notes_on_what_would_spoil_its_result(caplog):
+    notes = checked({"obs_heat": np.where(ROW == 7, -9999, ROW), "obs_valve": ACTION, "humidity": ROW})[1].notes
+    rf.Trainer({"dataset": "log.csv", "algorithm": "bc", "engine": "eager"}).close()
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert len(warnings) == 2 and warnings == notes[1:]
+    with pytest.raises(rf.SettingsError, match="lists a file twice"):
+        rf.Trainer({"dataset": ["log.csv", "./log.csv"], "algorithm": "bc"})
+
+
+def test_the_return_of_a_truncated_episode_has_its_last_reward():
+    report = checked({"terminated": None, "truncated": ROW % 10 == 9, "reward": ROW * 0 + 1})[1]
+    assert "  return: from 10 to 10, mean 10" in report.description
 
 
 def test_values_beyond_the_envs_bounds_are_noted():

@@ -2,13 +2,11 @@
 
 import bisect
 import csv
-import io
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
-from itertools import islice, product
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,36 +19,12 @@ import pyarrow.parquet
 from reinforge.core.errors import DatasetError
 from reinforge.core.spaces import Array
 from reinforge.data.datasets import notation
+from reinforge.data.datasets.header import DELIMITERS, Header, find_header, unmarked
 from reinforge.data.datasets.notation import is_text
+from reinforge.data.datasets.text_files import encoding_of, open_text
 
 _HEADER_WITHIN = 100
-_DELIMITERS = ",;\t| "
-
-
-def matching(patterns: Sequence[str], names: Sequence[str]) -> list[list[str]]:
-    """Returns the names that each pattern matches. An exact name wins; otherwise case is ignored."""
-    return [
-        [it] if it in names else [name for name in names if fnmatchcase(name.lower(), it.lower())] for it in patterns
-    ]
-
-
-def _split(line: str, delimiter: str) -> list[str]:
-    spaced = delimiter == " "
-    cells = csv.reader([line.strip() if spaced else line], delimiter=delimiter, skipinitialspace=spaced)
-    try:
-        return [cell.strip() for cell in next(cells, [])]
-    except csv.Error:
-        # With the wrong separator, a long line becomes one cell that exceeds the csv module's size limit.
-        return []
-
-
-def _unmarked(names: list[str], landmarks: Sequence[str]) -> list[str]:
-    """Removes the `# ` that np.savetxt puts before the first column name, unless a setting spells the name that way."""
-    bare = [name.lstrip("# ") for name in names]
-    return [
-        new if new not in ("", old) and new not in names and not any(matching(landmarks, [old])) else old
-        for old, new in zip(names, bare, strict=True)
-    ]
+_PARQUET_SUFFIXES = (".parquet", ".pq")
 
 
 class Cells:
@@ -59,75 +33,84 @@ class Cells:
     Rows are numbered as a spreadsheet shows them: from 1, counting any title lines and the header.
     """
 
-    def __init__(self, path: Path, landmarks: Sequence[str], decimal: str | None) -> None:
-        """Opens the file.
-
-        A CSV file's header is the first line that has the most of the column names in `landmarks`.
-        """
-        self.path, self._decimal, self._grouping = path, decimal, decimal is not None
-        self._header_row, self._delimiter, self._commented = 0, "", False
+    def __init__(self, path: Path, landmarks: Sequence[str], decimal: str | None = None) -> None:
+        """Opens the file. A CSV file's header is the first line that has the most of the names in `landmarks`."""
+        self.path = path
+        self._decimal = decimal
+        self._grouping = decimal is not None
         with self._reading():
-            if path.suffix.lower() in (".parquet", ".pq"):
+            if path.suffix.lower() in _PARQUET_SUFFIXES:
                 schema = pyarrow.parquet.read_schema(path)
-                self.names = _unmarked(schema.names, landmarks)
-                self._stored = dict(zip(self.names, schema.names, strict=True))
-                kinds = zip(self.names, schema.types, strict=True)
+                self._header = Header(unmarked(schema.names, landmarks), 0, "", False, False)
+                self._stored = dict(zip(self._header.names, schema.names, strict=True))
+                kinds = zip(self._header.names, schema.types, strict=True)
                 self.scalars = [name for name, kind in kinds if not (kind.num_fields or "binary" in str(kind))]
             else:
-                with self._text() as file:
-                    self._find_header(list(islice(file, _HEADER_WITHIN)), landmarks)
-                self.scalars = self.names
+                self._encoding = encoding_of(path)
+                self._header = self._find_header(landmarks)
+                self.scalars = self._header.names
+        self.names = self._header.names
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, csv.Error, pa.ArrowException) as error:
-            advice = ". Save the file as UTF-8." if "UTF8" in str(error) else ""
+        except (OSError, UnicodeError, csv.Error, pa.ArrowException) as error:
+            is_undecodable = isinstance(error, UnicodeError) or "UTF8" in str(error)
+            advice = ". Save the file as UTF-8." if is_undecodable else ""
             raise DatasetError(f"cannot read {self.path}: {error}{advice}") from None
 
-    def _text(self) -> io.TextIOWrapper:
-        # Arrow decompresses by the file's suffix.
-        return io.TextIOWrapper(pa.input_stream(self.path), "utf-8-sig", "replace", newline="")
-
-    def _find_header(self, lines: list[str], landmarks: Sequence[str]) -> None:
-        # CSV sniffers go by the shape of the rows, and so mistake a title for the header. Column names are more
-        # reliable.
-        def reading(row: int, delimiter: str) -> list[str]:
-            line = lines[row].removeprefix("#") if delimiter == " " else lines[row]
-            return _unmarked(_split(line, delimiter), landmarks)
-
-        def rank(way: tuple[int, str]) -> tuple[int, bool, bool]:
-            names = reading(*way)
-            found = sum(map(bool, matching(landmarks, names))) if len(names) > 1 else 0
-            return found, way[1] != " ", not lines[way[0]].startswith("#")
-
-        ways = list(product(range(len(lines)), _DELIMITERS))
-        perfect = (it for it in ways if rank(it) == (len(landmarks), True, True))
-        if not ways or not rank(best := next(perfect, None) or max(ways, key=rank))[0]:
+    def _find_header(self, landmarks: Sequence[str]) -> Header:
+        with open_text(self.path, self._encoding, "replace") as file:
+            lines = list(islice(file, _HEADER_WITHIN))
+        header = find_header(lines, landmarks)
+        if header is None:
+            start = f"It starts with {lines[0].strip()[:80]!r}" if lines else "It is empty"
             raise DatasetError(
-                f"{self.path}: no line near the top has a column named {' or '.join(landmarks)}. It starts with "
-                f"{''.join(lines[:1]).strip()[:80]!r}. Name the columns in `dataset`, and save the file as UTF-8."
+                f"{self.path}: no line near the top has a column named {' or '.join(landmarks)}. {start}."
             )
-        row, self._delimiter = best
-        self.names, self._header_row, self._commented = reading(*best), row + 1, lines[row].startswith("#")
-        if self._commented:
-            # np.savetxt writes the header as it is given, whatever separates the numbers.
-            first = next((it for it in lines[row + 1 :] if it.strip() and not it.startswith("#")), "")
-            fitting = (it for it in self._delimiter + _DELIMITERS if len(_split(first, it)) == len(self.names))
-            self._delimiter = next(fitting, self._delimiter)
+        return header
+
+    def records(self) -> Iterator[tuple[int, list[Any]]]:
+        """Yields the number and the cells of each row that is not empty. Text stays as it is written."""
+        header = self._header
+        with self._reading():
+            if not header.delimiter:
+                columns = [column.to_pylist() for column in pyarrow.parquet.read_table(self.path).columns]
+                for number, cells in enumerate(map(list, zip(*columns, strict=True)), 1):
+                    if any(cell is not None for cell in cells):
+                        yield number, cells
+                return
+            with open_text(self.path, self._encoding) as file:
+                # Arrow would drop the quotes of `"Hello" in French`, and let an open one swallow the rows below it.
+                lines = islice(file, header.row, None)
+                rows = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True)
+                number = header.row
+                try:
+                    for number, cells in enumerate(rows, header.row + 1):
+                        if not "".join(cells).strip():
+                            continue
+                        if len(cells) != len(self.names):
+                            problem = f"it has {len(cells)} cells, but the header has {len(self.names)}"
+                            raise self.fail(number, f"{problem}. Put text that holds {header.delimiter!r} in quotes")
+                        yield number, cells
+                except csv.Error as error:
+                    advice = "Put a cell that holds quotes in quotes itself, and double those within it"
+                    raise self.fail(number + 1, f"{error}. {advice}") from None
 
     def batches(self, names: Sequence[str], optional: Sequence[str] = ()) -> Iterator[tuple[Any, Array]]:
         """Yields batches of the named columns, without empty rows, together with each row's number.
 
         Columns in `optional` are read too, but nothing in them causes an error.
         """
-        last, names, skipped = self._header_row, list(dict.fromkeys(names)), list[int]()
+        last = self._header.row
+        names = list(dict.fromkeys(names))
+        skipped: list[int] = []
         optional = [it for it in optional if it not in names and self.names.count(it) == 1]
         with self._reading():
             for batch in self._read(names, optional, skipped):
                 columns = {name: _trimmed(it) for name, it in zip(batch.schema.names, batch.columns, strict=True)}
-                telling = columns.values() if self._delimiter else [columns[name] for name in names]
+                telling = columns.values() if self._header.delimiter else [columns[name] for name in names]
                 filled = np.any([column.is_valid().to_numpy(zero_copy_only=False) for column in telling], 0)
                 rows = np.setdiff1d(last + 1 + np.arange(len(filled) + len(skipped)), skipped)[: len(filled)]
                 if filled.any():
@@ -138,7 +121,7 @@ class Cells:
                 last = rows.max(initial=last)
 
     def _read(self, names: list[str], optional: list[str], skipped: list[int]) -> Iterator[Any]:
-        if not self._delimiter:
+        if not self._header.delimiter:
             stored = [self._stored[name] for name in names + optional]
             for batch in pyarrow.parquet.ParquetFile(self.path).iter_batches(16_384, columns=stored):
                 yield batch.select(stored).rename_columns(names + optional)
@@ -146,8 +129,8 @@ class Cells:
 
         def skip_blank(row: Any) -> str:
             skipped.append(row.number)
-            comment = self._commented and row.text.startswith("#")
-            return "error" if row.text.strip(_DELIMITERS) and not comment else "skip"
+            comment = self._header.is_comment and row.text.startswith("#")
+            return "error" if row.text.strip(DELIMITERS) and not comment else "skip"
 
         # Unused columns are read too, to tell an empty row from one whose wanted cells are empty. They are read as
         # bytes under made-up names, since they may have any encoding and any name.
@@ -156,33 +139,40 @@ class Cells:
             it if it in named else f"\n{at}": pa.string() if it in needed else pa.binary()
             for at, it in enumerate(self.names)
         }
-        # Without threads, Arrow names the row that has the wrong number of cells.
-        reading = pyarrow.csv.ReadOptions(use_threads=False, skip_rows=self._header_row, column_names=list(types))
         parsing = pyarrow.csv.ParseOptions(
-            delimiter=self._delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=skip_blank
+            delimiter=self._header.delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=skip_blank,
         )
-        with self._source() as source:
+        with self._source() as (source, encoding):
+            # Without threads, Arrow names the row that has the wrong number of cells.
+            reading = pyarrow.csv.ReadOptions(
+                use_threads=False, skip_rows=self._header.row, column_names=list(types), encoding=encoding
+            )
             yield from pyarrow.csv.open_csv(source, reading, parsing, pyarrow.csv.ConvertOptions(column_types=types))
 
     @contextmanager
-    def _source(self) -> Iterator[Path]:
-        """Yields the file for Arrow to read.
+    def _source(self) -> Iterator[tuple[Path, str]]:
+        """Yields the file for Arrow to read, and its encoding.
 
-        Arrow takes every space for a separator, so a file whose columns are aligned with spaces is first rewritten to a
-        temporary copy.
+        Arrow cannot skip the spaces after a separator, so a file that has them is first rewritten to a temporary copy.
         """
-        if self._delimiter != " ":
-            yield self.path
+        if not self._header.is_spaced:
+            yield self.path, self._encoding
             return
-        with tempfile.TemporaryDirectory() as folder, self._text() as lines:
-            with (copy := Path(folder, "spaced.csv")).open("w", encoding="utf-8", newline="") as file:
-                cells = csv.reader(map(str.strip, lines), delimiter=" ", skipinitialspace=True)
-                csv.writer(file, delimiter=" ").writerows(cells)
-            yield copy
+        delimiter = self._header.delimiter
+        with tempfile.TemporaryDirectory() as folder, open_text(self.path, self._encoding, "surrogateescape") as lines:
+            copy = Path(folder, "spaced.csv")
+            with copy.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+                file.writelines("\n" for _ in islice(lines, self._header.row))
+                cells = csv.reader((line.strip(" \r\n") for line in lines), delimiter=delimiter, skipinitialspace=True)
+                csv.writer(file, delimiter=delimiter).writerows(cells)
+            yield copy, "utf-8"
 
     def _settle_notation(self, columns: list[Any]) -> None:
         if self._decimal is None:
-            self._decimal = notation.decimal_mark(columns, semicolons=self._delimiter == ";")
+            self._decimal = notation.decimal_mark(columns, semicolons=self._header.delimiter == ";")
             if self._decimal is None:
                 problem = "its dots may be decimal marks, or group thousands. Set dataset.decimal"
                 raise DatasetError(f"{self.path}: {problem}.")
@@ -217,7 +207,7 @@ class Cells:
         """Returns how many cells come before the first one that is not a number."""
         return bisect.bisect(range(len(column)), False, key=lambda at: self.floats(column[: at + 1], decimal) is None)
 
-    def numbers(self, batch: Any, name: str, rows: Array) -> Array:
+    def numbers(self, batch: Any, name: str, rows: Array, may_be_labels: bool = False) -> Array:
         """Returns a column as numbers of shape [rows, values]. A column of lists gives several values in each row."""
         column, decimal = self.present(batch, name, rows), self._decimal
         if is_text(column) and re.match(notation.LIST, column[0].as_py()):
@@ -246,6 +236,8 @@ class Cells:
         elif re.fullmatch(r"\W?[\d.,]*[.,][\d.,]*", str(cell)):
             advice = f" with the decimal mark '{decimal}' (dataset.decimal)"
             advice += "" if self._grouping else ". If it groups thousands, give that setting"
+        elif may_be_labels and re.match(r"[0-9]", str(cell)):
+            advice = ". If the column holds labels, list it in dataset.categories"
         problem = f"'{name}' holds {cell!r}, which is not a finite number{advice}"
         raise self.fail(rows[at * len(rows) // len(column)], problem)
 

@@ -1,8 +1,10 @@
 """The SQLite file in which a server logs its decisions, and which is read as a dataset."""
 
+import hashlib
 import json
 import sqlite3
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import groupby
@@ -27,9 +29,15 @@ CREATE TABLE IF NOT EXISTS decisions (
     number INTEGER PRIMARY KEY, id TEXT UNIQUE, episode TEXT, version TEXT, observation TEXT, action_mask TEXT,
     action TEXT, probability REAL, truncated INTEGER, terminated INTEGER, time REAL, reward REAL
 );
+CREATE INDEX IF NOT EXISTS by_episode ON decisions (episode);
 """
 _FORMAT = 1
-_ROWS_TOGETHER = 1024
+_EPISODES_TOGETHER = 128
+_MOST_LACKING = 0.05
+
+
+class UnknownDecision(InputError):
+    """A reward names a decision that the log does not have."""
 
 
 class Entry(NamedTuple):
@@ -75,13 +83,16 @@ class DecisionLog:
     """Appends to a log. Whatever `write` has returned from survives the death of the process."""
 
     def __init__(self, path: Path, agent: AgentSpec) -> None:
-        self._path, self._reader = path, ObservationReader(agent)
+        self._path = path
+        self._reader = ObservationReader(agent)
         with _failing_as(f"cannot log to {path}"):
             self._database = database = sqlite3.connect(path, check_same_thread=False)
             database.executescript(_SCHEMA)
-            if (logged := _agent_of(database, path)) is None:
+            logged = _agent_of(database, path)
+            if logged is None:
+                spaces = agent.model_dump_json(exclude={"learned_from"})
                 with database:
-                    database.execute("INSERT INTO about VALUES (?, ?)", (_FORMAT, agent.model_dump_json()))
+                    database.execute("INSERT INTO about VALUES (?, ?)", (_FORMAT, spaces))
             elif difference := misfit(logged, agent):
                 raise DatasetError(f"{path} is the log of another kind of policy, as {difference}.")
 
@@ -109,42 +120,69 @@ class DecisionLog:
         ]
         with _failing_as(f"cannot log to {self._path}"), self._database as database:
             database.executemany("INSERT INTO decisions VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)", rows)
-            for decision, reward, terminated in outcomes:
-                change = "UPDATE decisions SET reward = ?, terminated = terminated OR ? WHERE id = ?"
-                if not database.execute(change, (reward, terminated, decision)).rowcount:
-                    raise InputError(f"the log has no decision {decision!r:.80}")
+            for outcome in outcomes:
+                self._credit(outcome)
+
+    def _credit(self, outcome: Outcome) -> None:
+        change = "UPDATE decisions SET reward = ?, terminated = terminated OR ? WHERE id = ? AND NOT truncated"
+        if not self._database.execute(change, (outcome.reward, outcome.terminated, outcome.decision)).rowcount:
+            raise UnknownDecision(f"the log has no decision {outcome.decision!r:.80}")
+        later = """
+            SELECT 1 FROM decisions AS own JOIN decisions AS later USING (episode)
+            WHERE own.id = ? AND later.number > own.number AND NOT later.truncated
+        """
+        if outcome.terminated and self._database.execute(later, (outcome.decision,)).fetchone():
+            raise InputError(f"the decision {outcome.decision!r} cannot have terminated its episode, which went on")
 
     def close(self) -> None:
-        self._database.close()
+        """Leaves all rows in the file itself. Closing alone would not, while another process reads it."""
+        with _failing_as(f"cannot log to {self._path}"), closing(self._database):
+            self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 class _Read(NamedTuple):
     row: sqlite3.Row
+    reward: float | None
     terminated: bool
+    """Whether it stands for the final row of a terminated episode."""
+
+
+class _Episode(NamedTuple):
+    rows: list[_Read]
     stream: int
+    log: int
+    number_in_log: int
     unfinished: bool
-    """Whether its episode is still open, or lacks a reward."""
+    """Whether it is still open, or lacks a reward."""
 
 
-def _known(episode: list[sqlite3.Row]) -> list[tuple[sqlite3.Row, bool]]:
-    """Returns the rows up to the first whose outcome is unknown, each with whether it stands for a termination."""
+def _known(episode: list[sqlite3.Row], missing_reward: float | None) -> list[_Read]:
+    """Returns the rows up to the first whose outcome is unknown."""
     rows = []
     for row in episode:
-        rows.append((row, False))
-        if row["reward"] is None:
+        reward = missing_reward if row["reward"] is None and not row["truncated"] else row["reward"]
+        rows.append(_Read(row, reward, False))
+        if reward is None:
             break
         if row["terminated"]:
-            return [*rows, (row, True)]
-    return rows if len(rows) > 1 else []
+            return [*rows, _Read(row, None, True)]
+    return rows if len(rows) > 1 or rows[0].reward is not None else []
 
 
-def _columns(agent: AgentSpec, rows: list[_Read], path: str) -> Arrays:
+def _lacking(episode: list[sqlite3.Row]) -> int:
+    """Counts the decisions without a reward. The latest of an episode in progress gets its own with the next step."""
+    is_in_progress = len(episode) > 1 and not episode[-1]["terminated"]
+    return sum(row["reward"] is None and not row["truncated"] for row in episode[: len(episode) - is_in_progress])
+
+
+def _columns(agent: AgentSpec, episodes: list[_Episode], path: str) -> Arrays:
+    reads = [read for episode in episodes for read in episode.rows]
     reader = ObservationReader(agent)
-    columns = reader.allocate(len(rows))
-    columns |= {it.name: np.empty((len(rows), *it.shape), it.dtype) for it in agent.action_leaves}
-    for at, (row, *_) in enumerate(rows):
+    columns = reader.allocate(len(reads))
+    columns |= {leaf.name: np.empty((len(reads), *leaf.shape), leaf.dtype) for leaf in agent.action_leaves}
+    for at, (row, *_) in enumerate(reads):
         try:
-            observation, mask, action = (json.loads(row[it]) for it in ("observation", "action_mask", "action"))
+            observation, mask, action = (json.loads(row[name]) for name in ("observation", "action_mask", "action"))
             reader.write(columns, at, observation_in_space(agent, observation), {"action_mask": mask}, action is None)
             for leaf in agent.action_leaves:
                 column = columns[leaf.name]
@@ -153,45 +191,92 @@ def _columns(agent: AgentSpec, rows: list[_Read], path: str) -> Arrays:
             raise DatasetError(f"{path}, decision {row['id']}: {error}.") from None
     if agent.mask:
         columns["mask"] = MaskReader(agent).filled(columns["mask"])
-    logged, terminated, stream, unfinished = zip(*rows, strict=True)
+    lengths = [len(episode.rows) for episode in episodes]
+    for name in ("stream", "log", "number_in_log", "unfinished"):
+        columns[name] = np.repeat([getattr(episode, name) for episode in episodes], lengths)
+    probabilities = [1 if read.row["truncated"] else read.row["probability"] for read in reads]
     return columns | {
-        "earned": np.array([it["reward"] or 0 for it in logged], np.float32),
-        "probability": np.array([1 if it["truncated"] else it["probability"] for it in logged], np.float64),
-        "terminated": np.array(terminated),
-        "stream": np.array(stream),
-        "unfinished": np.array(unfinished),
+        "earned": np.array([read.reward for read in reads], np.float32),
+        "probability": np.array(probabilities, np.float64),
+        "terminated": np.array([read.terminated for read in reads]),
     }
 
 
-def read_decision_logs(paths: Sequence[str], tell: Tell) -> Dataset:
-    disk, agents, episodes, decisions, used = DiskColumns(), list[AgentSpec](), 0, 0, 0
-    for path in paths:
-        address = f"{Path(path).absolute().as_uri()}?mode=ro"
-        with _failing_as(f"cannot read {path}"), closing(sqlite3.connect(address, uri=True)) as database:
-            if (agent := _agent_of(database, path)) is None:
+@contextmanager
+def _opened(path: str) -> Iterator[sqlite3.Connection]:
+    address = f"{Path(path).absolute().as_uri()}?mode=ro"
+    with _failing_as(f"cannot read {path}"), closing(sqlite3.connect(address, uri=True)) as database:
+        database.row_factory = sqlite3.Row
+        yield database
+
+
+def digest_of_episodes(paths: Sequence[str], counts: Sequence[int]) -> str:
+    """Returns a digest of the ids of each log's first episodes, which stays the same while the logs grow."""
+    digest = hashlib.sha256()
+    query = "SELECT episode FROM decisions GROUP BY episode ORDER BY min(number) LIMIT ?"
+    for path, count in zip(paths, counts, strict=False):
+        with _opened(path) as database:
+            for (episode,) in database.execute(query, (count,)):
+                digest.update(episode.encode())
+    return digest.hexdigest()[:16]
+
+
+def _account_for_rewards(counts: Counter[str], missing_reward: float | str | None, tell: Tell) -> None:
+    """Raises if many rewards are missing, as they are where only successes are reported."""
+    decisions = counts["decisions"]
+    if not counts["used"]:
+        raise DatasetError(f"none of the {decisions:,} decisions has a known outcome. Send rewards to POST /rewards.")
+    if missing_reward is None and counts["lacking"] > _MOST_LACKING * decisions:
+        raise DatasetError(
+            f"{counts['lacking']:,} of {decisions:,} decisions have no reward. If no reward means 0, set "
+            "dataset.missing_reward=0. If they are only late, whatever their size, set dataset.missing_reward=skip."
+        )
+    if counts["used"] < decisions:
+        left_out = decisions - counts["used"]
+        tell(WARNING, f"{left_out:,} of {decisions:,} decisions are left out, as an outcome is not known yet.")
+
+
+def read_decision_logs(paths: Sequence[str], tell: Tell, missing_reward: float | str | None = None) -> Dataset:
+    """Reads logs as one dataset. `missing_reward` is the dataset setting of that name."""
+    assumed = None if isinstance(missing_reward, str) else missing_reward
+    disk = DiskColumns()
+    agents: list[AgentSpec] = []
+    counts: Counter[str] = Counter()
+    for log, path in enumerate(paths):
+        with _opened(path) as database:
+            agent = _agent_of(database, path)
+            if agent is None:
                 raise DatasetError(f"{path} is no log of `reinforge serve`.")
             if agents and (difference := misfit(agents[0], agent)):
                 raise DatasetError(f"{path} does not fit {paths[0]}, as {difference}.")
             agents.append(agent)
-            database.row_factory, waiting = sqlite3.Row, list[_Read]()
+            waiting: list[_Episode] = []
             found = database.execute("SELECT * FROM decisions ORDER BY min(number) OVER (PARTITION BY episode), number")
-            for _, own in groupby(found, lambda it: it["episode"]):
-                known = _known(episode := list(own))
-                waiting += [_Read(*it, episodes, not (known[-1][1] or known[-1][0]["truncated"])) for it in known]
-                decisions += sum(not it["truncated"] for it in episode)
-                episodes, used = episodes + 1, used + max(len(known) - 1, 0)
-                if len(waiting) >= _ROWS_TOGETHER:
+            for number, (_, own) in enumerate(groupby(found, lambda row: row["episode"])):
+                episode = list(own)
+                known = _known(episode, assumed)
+                if known:
+                    last = known[-1]
+                    # An episode that was abandoned without a reward has earned the one that is assumed.
+                    is_abandoned = last.row["reward"] is None and last.reward is not None
+                    is_whole = last.terminated or last.row["truncated"] or is_abandoned
+                    waiting.append(_Episode(known, counts["episodes"], log, number, not is_whole))
+                counts["episodes"] += 1
+                counts["decisions"] += sum(not row["truncated"] for row in episode)
+                counts["lacking"] += _lacking(episode)
+                counts["used"] += sum(read.reward is not None for read in known)
+                if len(waiting) >= _EPISODES_TOGETHER:
                     disk.append(_columns(agent, waiting, path))
                     waiting = []
             if waiting:
                 disk.append(_columns(agent, waiting, path))
-    if not used:
-        raise DatasetError(f"none of the {decisions:,} decisions has a known outcome. Send rewards to POST /rewards.")
-    if used < decisions:
-        tell(WARNING, f"{decisions - used:,} of {decisions:,} decisions are left out, as an outcome is not known yet.")
+    _account_for_rewards(counts, missing_reward, tell)
     columns = disk.columns()
-    if (unknown := np.isnan(columns["probability"])).any():
+    unknown = np.isnan(columns["probability"])
+    if unknown.any():
         if (columns["probability"][~unknown] != 1).any():
             tell(WARNING, "Some continuous actions were served without --explore, so the log has no probabilities.")
         del columns["probability"]
+    if missing_reward == "skip":
+        columns["skipped"] = columns.pop("unfinished")
     return Dataset(agents[0], linked(columns))

@@ -81,16 +81,24 @@ class Dataset(NamedTuple):
 def linked(columns: Arrays) -> Table:
     """Builds a linked table from the columns `stream`, `terminated` and `earned`.
 
-    `earned` is the reward that followed a row's action. It moves to the `reward` column of the next row.
+    `earned` is the reward that followed a row's action. It moves to the `reward` column of the next row. The last
+    step of an episode that was cut off has no next row, and keeps it as `last_reward`. NaN means that there is none.
     """
-    earned, table = columns.pop("earned"), Table(columns)
+    earned = columns.pop("earned")
+    table = Table(columns)
     table["next"] = link(table["stream"])
     rows = np.flatnonzero(table.trainable)
     if not len(rows):
         raise DatasetError("the dataset has no step whose outcome is known.")
     table["previous"], table["reward"] = np.full(len(table), -1), np.zeros(len(table), np.float32)
     table["previous"][table["next"][rows]], table["reward"][table["next"][rows]] = rows, earned[rows]
+    table["last_reward"] = np.where(table.trainable | table["terminated"], np.nan, earned).astype(np.float32)
     return table
+
+
+def earned_rewards(table: Table) -> Array:
+    """Returns the reward that followed each row's action, or NaN for a row without one."""
+    return np.where(table.trainable, table["reward"][table["next"]], table["last_reward"]).astype(np.float64)
 
 
 def outside(leaf: Leaf, values: Array) -> Array:

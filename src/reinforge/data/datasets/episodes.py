@@ -1,105 +1,131 @@
-"""Works out which rows of a table form an episode, and in which order."""
+"""Works out which rows of a table form an episode, where several files may be the pieces of one log."""
 
-from collections.abc import Callable, Sequence
-from logging import DEBUG, INFO, WARNING
+from dataclasses import dataclass
+from itertools import pairwise
+from logging import INFO
 
 import numpy as np
 
 from reinforge.core.errors import DatasetError
 from reinforge.core.spaces import Array
 from reinforge.data.datasets.disk import Tell
-
-Where = Callable[[int], str]
-
-_SECONDS_A_DAY = 86_400
+from reinforge.data.datasets.settings import DatasetSettings
+from reinforge.data.datasets.times import DAY
 
 
-def by_label(labels: Array, files: Array, ends: Array, timed: bool, paths: Sequence[str], tell: Tell) -> Array:
-    """Returns each row's episode, from its episode label.
+@dataclass(frozen=True)
+class Files:
+    """The rows of all files, which are one file after the other."""
 
-    Several files may each number their episodes from the start, or may be pieces of one log.
+    settings: DatasetSettings
+    file: Array
+    """Each row's file."""
+    over: Array
+    """Whether each row ends its episode."""
+    time: Array | None
+    is_time_of_day: bool
+    tell: Tell
+
+    def _in_order(self) -> list[tuple[str, Array]]:
+        """Returns each file's path and rows. The time decides their order if it can, since `10.csv` sorts first."""
+        starts = np.searchsorted(self.file, np.arange(len(self.settings.path) + 1))
+        files = [(path, np.arange(*span)) for path, span in zip(self.settings.path, pairwise(starts), strict=True)]
+        time = self.time
+        if time is None or self.is_time_of_day:
+            return files
+        return sorted(files, key=lambda file: time[file[1]].min())
+
+    def _spans(self, rows: Array, labels: Array) -> tuple[Array, Array]:
+        """Returns the time at which each of the rows' labels starts, and at which it stops."""
+        assert self.time is not None
+        within = rows if self.is_time_of_day else self.time[rows]
+        order = rows[np.lexsort((within, labels[rows]))]
+        firsts = np.flatnonzero(np.diff(labels[order], prepend=-1))
+        return self.time[order[firsts]], self.time[order[np.append(firsts[1:], len(order)) - 1]]
+
+    def _time_goes_on(self, earlier: Array, later: Array, labels: Array) -> bool | None:
+        """Returns whether the later rows continue the earlier ones of their label, or None if the time cannot tell."""
+        if self.time is None:
+            return None
+        starts, stops = self._spans(earlier, labels)
+        restarts = self._spans(later, labels)[0]
+        if self.is_time_of_day:
+            follows = (restarts - stops) % DAY <= DAY / 2
+            return True if follows.all() and (restarts != starts).all() else None
+        if (restarts == starts).all():
+            return False
+        # Episodes that were played one after the other were not all open when the file ended.
+        order = np.argsort(starts)
+        took_turns = len(starts) > 1 and (starts < stops).all() and (stops[order[:-1]] < starts[order[1:]]).all()
+        return True if (restarts >= stops).all() and not took_turns else None
+
+    def _continues(self, by_the_data: bool | None, doubt: str) -> bool:
+        if self.settings.continued is not None:
+            return self.settings.continued
+        if by_the_data is None:
+            raise DatasetError(
+                f"{doubt} Set dataset.continued to true if the files are pieces of one log, or to false."
+            )
+        return by_the_data
+
+    def by_label(self, labels: Array) -> Array:
+        """Returns each row's episode. Files may each number their episodes from the start, or continue them."""
+        streams = np.full(len(labels), -1)
+        latest = np.full(labels.max() + 1, -1)
+        ended = np.zeros(len(latest), np.bool_)
+        count = 0
+        first_label = -1
+        for path, rows in self._in_order():
+            new = np.unique(labels[rows])
+            shared = new[latest[new] >= 0]
+            if ended[shared].any() and not self.settings.continued:
+                self.tell(INFO, f"{path} uses the labels of finished episodes again, so its episodes are new ones.")
+            elif not ended[shared].all():
+                shared = shared[~ended[shared]]
+                earlier = np.flatnonzero(np.isin(streams, latest[shared]))
+                goes_on = self._time_goes_on(earlier, rows[np.isin(labels[rows], shared)], labels)
+                if goes_on is None and first_label not in shared:
+                    # A file that counted from the start would repeat the first label.
+                    goes_on = True
+                if self._continues(goes_on, f"{path} repeats the labels of unfinished episodes of an earlier file."):
+                    self.tell(INFO, f"{path} continues {len(shared):,} unfinished episode(s) of an earlier file.")
+                    new = np.setdiff1d(new, shared)
+            latest[new] = count + np.arange(len(new))
+            count += len(new)
+            streams[rows] = latest[labels[rows]]
+            ended[new] = False
+            ended[labels[rows][self.over[rows]]] = True
+            first_label = labels[rows].min()
+        return streams
+
+    def joined(self, has_ends: bool) -> Array:
+        """Returns a group for each row of a table without labels. A file shares the group of one that it continues."""
+        groups = np.zeros(len(self.file), np.int64)
+        unlabelled = np.zeros(len(self.file), np.int64)
+        for (path, earlier), (_, later) in pairwise(self._in_order()):
+            last = earlier[-1]
+            if self.time is not None and not self.is_time_of_day:
+                last = earlier[np.argsort(self.time[earlier], kind="stable")[-1]]
+            # Without a column of ends, files are the only thing that separates episodes.
+            goes_on = self._time_goes_on(earlier, later, unlabelled) if has_ends else False
+            continues = not self.over[last] and self._continues(goes_on, f"{path} stops within an episode.")
+            groups[later] = groups[last] + (not continues)
+        return groups
+
+
+def by_ends(over: Array, groups: Array) -> Array:
+    """Returns each row's episode, where a new one starts after each end and with each group."""
+    is_last = over | (np.diff(groups, append=groups[-1]) != 0)
+    return np.asarray(np.cumsum(is_last) - is_last)
+
+
+def unfinished(stream: Array, over: Array, last_rows: Array) -> Array:
+    """Returns for each row whether the log stops within its episode, which can be so for those of `last_rows`.
+
+    An episode that is as long as the longest has reached its time limit, even if nothing marks that.
     """
-    streams, latest, count = np.empty(len(labels), np.int64), np.full(labels.max() + 1, -1), 0
-    ended = np.zeros(len(latest), np.bool_)
-    starts = np.searchsorted(files, np.arange(len(paths) + 1))
-    for index, path in enumerate(paths):
-        rows = slice(starts[index], starts[index + 1])
-        own, ending = np.unique(labels[rows]), labels[rows][ends[rows]]
-        if len(shared := own[latest[own] >= 0]):
-            # With a time column, the file that holds an episode's end may be listed before the one with its start.
-            if ended[np.intersect1d(shared, ending) if timed else shared].any():
-                tell(INFO, f"{path} uses the labels of finished episodes again, so its episodes are new ones.")
-            elif labels[starts[index - 1]] in shared:
-                problem = f"{path} repeats episode labels of an earlier file, and its episodes are taken as new ones."
-                tell(WARNING, f"{problem} If they continue those, join the files into one.")
-            else:
-                tell(INFO, f"{path} continues {len(shared):,} unfinished episode(s) of an earlier file.")
-                own = np.setdiff1d(own, shared)
-        latest[own], ended[own] = count + np.arange(len(own)), False
-        streams[rows], ended[ending], count = latest[labels[rows]], True, count + len(own)
-    return streams
-
-
-def by_ends(over: Array, files: Array, paths: Sequence[str], tell: Tell) -> Array:
-    """Returns each row's episode, where a new one starts after each end and with each file."""
-    over, lasts = over.copy(), np.flatnonzero(np.diff(files))
-    for last in lasts[~over[lasts]]:
-        problem = f"{paths[files[last]]} stops within an episode, which is taken as cut short."
-        tell(WARNING, f"{problem} If the next file continues it, join the files into one.")
-    over[lasts] = True
-    return np.asarray(np.cumsum(over) - over)
-
-
-def in_time(times: Array, groups: Array, name: str, where: Where) -> Array:
-    """Returns the order that sorts the rows by group, then by time.
-
-    `times` has one column for each way to read the dates.
-    """
-    possible = [it for it in times.T if not np.isnan(it).any()]
-    advice = "Write the dates with the year first, as in 2024-01-31."
-    if not possible:
-        row = int(np.isnan(times).argmax(0).max())
-        raise DatasetError(f"{where(row)}: '{name}' has day and month in another order than rows above it. {advice}")
-    order, *others = (np.lexsort((it, groups)) for it in possible)
-    for other in others:
-        if (differs := order != other).any():
-            problem = f"the date in '{name}' may have the day or the month first, and the rows' order depends on which"
-            raise DatasetError(f"{where(int(order[differs.argmax()]))}: {problem}. {advice}")
-    together = np.diff(groups[order]) == 0
-    # Rows with the same time keep the file's order, which can be trusted only if that runs forwards.
-    shuffled = np.isin(groups[order[1:]], groups[order[1:]][together & (np.diff(order) < 0)])
-    if len(tied := np.flatnonzero(together & shuffled & (np.diff(possible[0][order]) == 0))):
-        first, second = order[tied[0] : tied[0] + 2]
-        raise DatasetError(
-            f"{where(second)}: '{name}' is the same as in {where(first)}, so their order is unknown. "
-            "Give dataset.time a finer column, or tell their episodes apart with dataset.episode."
-        )
-    return order
-
-
-def warn_if_backwards(name: str, times: Array, following: Array, where: Where, tell: Tell) -> None:
-    """Warns if a column that looks like a time runs backwards, in a table that is taken in the file's order."""
-    rows = np.flatnonzero(following >= 0)
-    changes = [it[following[rows]] - it[rows] for it in times.T if not np.isnan(it).all()]
-    # Dates with several readings are judged by the one under which they are most in order.
-    changes.sort(key=lambda it: (np.isnan(it).sum(), min((it < 0).sum(), (it > 0).sum())))
-    if not changes or not (falls := changes[0] < 0).any():
-        return
-    advice = f"If it is the time, set dataset.time={name}."
-    if falls.sum() > 2 * (rises := (changes[0] > 0).sum()):
-        tell(WARNING, f"'{name}' falls within the episodes, so they seem to run backwards in time. {advice}")
-    elif 2 * falls.sum() < rises:
-        first = where(following[rows[falls.argmax()]])
-        tell(DEBUG, f"'{name}' goes back {falls.sum():,} time(s) within an episode, first in {first}. {advice}")
-
-
-def warn_if_wrapping(name: str, times: Array, groups: Array, files: Array, where: Where, tell: Tell) -> None:
-    """Warns if a time of day, such as 23:30, wraps around within an episode whose rows were already in order."""
-    order = np.argsort(groups, kind="stable")
-    together = (np.diff(groups[order]) == 0) & (np.diff(files[order]) == 0)
-    changes = np.where(together, np.diff(times[order]), 0)
-    against = changes * np.sign(changes).sum() < 0
-    # Only large jumps count, since shuffled rows also take small steps backwards. A full date never wraps around.
-    if against.any() and times.max() < _SECONDS_A_DAY and (abs(changes[against]) > np.ptp(times) / 2).all():
-        problem = f"{where(int(order[against.argmax() + 1]))}: '{name}' seems to start anew, as at midnight"
-        tell(WARNING, f"{problem}, and sorting by it then tears the episode apart. Give dataset.time the whole date.")
+    lengths = np.bincount(stream)
+    is_open = np.zeros(len(lengths), np.bool_)
+    is_open[stream[last_rows]] = True
+    is_open[stream[over]] = False
+    return np.asarray((is_open & (lengths < lengths.max()))[stream])

@@ -1,6 +1,7 @@
 """Reads and writes Minari datasets with the Minari library."""
 
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from reinforge.core.contract.collections import read_each
 from reinforge.core.contract.masks import MaskReader
 from reinforge.core.contract.spec import mask_in
 from reinforge.core.contract.values import conform, pick
-from reinforge.core.errors import DatasetError
+from reinforge.core.errors import DatasetError, SettingsError
 from reinforge.core.extras import need
 from reinforge.core.limits import require_room
 from reinforge.core.spaces import Arrays, Simplex, nest, varies, wholes
@@ -28,6 +29,7 @@ _SPEC_KEY = "reinforge_spaces"
 # A generous bound on what HDF5 adds to each array.
 _BYTES_FOR_METADATA = 2**14
 _EPISODES_AT_ONCE = 128
+_ARROW_BATCH_ROWS = 2**15
 
 
 def _open(name: str) -> Any:
@@ -41,19 +43,46 @@ def _open(name: str) -> Any:
     return minari.dataset.minari_storage.MinariStorage.read(folder)
 
 
-def _episodes(storage: Any, agents: Sequence[str] | None) -> Iterator[dict[str, Any]]:
-    wanted = list(range(storage.total_episodes))
+def _episodes(storage: Any, agents: Sequence[str] | None, count: int | None = None) -> Iterator[dict[str, Any]]:
+    wanted = list(range(storage.total_episodes))[:count]
     if agents:
         names = [it.get("agent", "") for it in storage.get_episode_metadata(wanted)]
         wanted = [index for index in wanted if any(fnmatchcase(names[index], pattern) for pattern in agents)]
     for start in range(0, len(wanted), _EPISODES_AT_ONCE):
-        yield from storage.get_episodes(wanted[start : start + _EPISODES_AT_ONCE])
+        indices = wanted[start : start + _EPISODES_AT_ONCE]
+        if storage.FORMAT != "hdf5" and any(_is_long(own) for own in storage.get_episode_metadata(indices)):
+            yield from (_whole_arrow_episode(storage, index) for index in indices)
+        else:
+            yield from storage.get_episodes(indices)
+
+
+def _is_long(metadata: Mapping[str, Any]) -> bool:
+    return bool(metadata.get("total_steps", 0) >= _ARROW_BATCH_ROWS)
+
+
+def _whole_arrow_episode(storage: Any, index: int) -> dict[str, Any]:
+    """Reads an episode whose file has several batches of rows. Minari would take each of them for an episode."""
+    decoding = need("minari.dataset._storages.arrow_storage", "offline", "a Minari dataset")
+    folder = Path(storage.data_path, str(index))
+    stored = decoding.ds.dataset(folder, format=storage.FORMAT, ignore_prefixes=["_", ".", "metadata.json"]).to_table()
+    columns = {name: stored[name].combine_chunks() for name in stored.column_names}
+    steps = {name: np.asarray(columns[name])[:-1] for name in ("rewards", "terminations", "truncations")}
+    if steps["truncations"][:-1].any():
+        raise ValueError(f"the rows of episode {index} were written out of order")
+    return steps | {
+        "id": index,
+        "observations": decoding._decode_space(
+            storage.observation_space, columns["observations"], storage.jpeg_encoding
+        ),
+        "actions": decoding._decode_space(storage.action_space, columns["actions"][:-1], storage.jpeg_encoding),
+        "infos": decoding._decode_info(columns["infos"]) if "infos" in columns else {},
+    }
 
 
 def _agent_of(storage: Any) -> AgentSpec:
     if stored := storage.metadata.get(_SPEC_KEY):
         return AgentSpec(**json.loads(stored))
-    in_info = storage.total_episodes > 0 and mask_in(next(iter(storage.get_episodes([0])))["infos"]) is not None
+    in_info = storage.total_episodes > 0 and mask_in(next(_episodes(storage, None, 1))["infos"]) is not None
     return AgentSpec.discover(storage.observation_space, storage.action_space, in_info=in_info, has_method=False)
 
 
@@ -80,8 +109,8 @@ def _masks(agent: AgentSpec, episode: Mapping[str, Any], rows: int) -> np.ndarra
 def _rows(agent: AgentSpec, reader: ObservationReader, episode: Mapping[str, Any]) -> Arrays:
     """Converts one Minari episode into rows.
 
-    If the final observation is missing, the last step is kept after a termination, which needs none, and is dropped
-    otherwise.
+    If the final observation is missing, the last step is whole after a termination, which needs none. Otherwise only
+    its reward is known.
     """
     steps, terminated = len(episode["rewards"]), bool(np.any(episode["terminations"][-1:]))
     seen = len(pick(episode["observations"], reader.leaves[0].path))
@@ -112,6 +141,7 @@ def _rows(agent: AgentSpec, reader: ObservationReader, episode: Mapping[str, Any
     columns["earned"] = np.asarray(episode["rewards"], np.float32)[acted]
     if not np.isfinite(columns["earned"]).all():
         raise SpaceViolation("the reward is not finite", int(np.isfinite(columns["earned"]).argmin()))
+    columns["earned"][steps:] = np.nan
     return columns | {"terminated": terminated & (np.arange(count) == count - 1)}
 
 
@@ -148,11 +178,24 @@ def read_minari(names: Sequence[str], agents: Sequence[str] | None = None) -> Da
     return Dataset(agent, table)
 
 
+def versioned(name: str) -> str:
+    return name if re.search(r"-v\d+$", name) else f"{name}-v0"
+
+
+def id_in_minari(folder: Path) -> str | None:
+    """Returns the id that Minari lists a dataset in this folder by, or None if that lies outside its datasets."""
+    root = Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari/datasets").resolve()
+    return folder.resolve().relative_to(root).as_posix() if root in folder.resolve().parents else None
+
+
 class MinariWriter:
     """Writes a Minari dataset to `folder/data`. The folder gets that name only once it is complete."""
 
     def __init__(self, folder: Path, agent: AgentSpec, data_format: str) -> None:
         self._minari, self._folder, self._agent = need("minari", "offline", "recording"), folder, agent
+        self._id = id_in_minari(folder)
+        if self._id and not re.fullmatch(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+", self._id):
+            raise SettingsError(f"out: among Minari's datasets, {self._id} needs a name like cartpole/expert-v0.")
         self._partial = folder.absolute() / ".data.partial"
         shutil.rmtree(self._partial, ignore_errors=True)
         folder.mkdir(parents=True, exist_ok=True)
@@ -166,6 +209,9 @@ class MinariWriter:
 
     def add(self, name: str, seen: Arrays, actions: Arrays, terminated: bool) -> None:
         """Adds one agent's trajectory. `seen` includes the final row, so `actions` has one row fewer."""
+        if self._storage.FORMAT == "arrow" and len(seen["reward"]) > _ARROW_BATCH_ROWS:
+            limit = f"{_ARROW_BATCH_ROWS:,} steps or more"
+            raise SettingsError(f"format: Minari misreads an arrow episode of {limit}. Record it as hdf5.")
         agent, ends = self._agent, np.arange(1, len(seen["reward"])) == len(seen["reward"]) - 1
         typed = {leaf.name: actions[leaf.name].astype(leaf.dtype) for leaf in agent.action_leaves}
         buffer = self._minari.data_collector.EpisodeBuffer(
@@ -194,8 +240,11 @@ class MinariWriter:
         self._storage.update_episode_metadata({"agent": name} for name in self._agents)
         name = self._folder.resolve().name
         metadata = {
-            "dataset_id": name if re.search(r"-v\d+$", name) else f"{name}-v0",
+            "dataset_id": self._id or versioned(name),
             "minari_version": self._minari.__version__,
         }
         self._storage.update_metadata(metadata | {_SPEC_KEY: self._agent.model_dump_json()})
         self._partial.rename(self._folder / "data")
+        namespace = (self._id or "").rpartition("/")[0]
+        if namespace and namespace not in self._minari.namespace.list_local_namespaces():
+            self._minari.namespace.create_namespace(namespace)

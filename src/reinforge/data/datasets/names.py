@@ -3,13 +3,13 @@
 import math
 import re
 from collections.abc import Sequence
-from logging import WARNING
 
 from reinforge.core.contract.columns import Column
-from reinforge.core.contract.keys import PREFIXES, in_key_order, misplaced, parts_of
+from reinforge.core.contract.keys import PREFIXES, in_key_order, parts_of
 from reinforge.core.errors import DatasetError
 from reinforge.core.spaces import Leaf
-from reinforge.data.datasets.disk import Tell
+
+_LATER = {"next", "new", "after", "prime", "future"}
 
 
 def same_name(name: str, among: Sequence[str]) -> str | None:
@@ -18,44 +18,38 @@ def same_name(name: str, among: Sequence[str]) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def by_keys(columns: list[Column], leaves: Sequence[Leaf], setting: str, tell: Tell) -> list[Column]:
+def by_keys(columns: list[Column], leaves: Sequence[Leaf], setting: str) -> list[Column]:
     """Returns the columns in the order in which they fill the leaves of the env's space."""
     sizes = [math.prod(leaf.shape) for leaf in leaves]
-    if (total := sum(it.size for it in columns)) != sum(sizes):
+    total = sum(column.size for column in columns)
+    if total != sum(sizes):
         raise DatasetError(f"dataset.{setting}: gives {total} values a row, but the env's space has {sum(sizes)}.")
     if not any(isinstance(key, str) for leaf in leaves for key in leaf.path):
         return columns
-    if ordered := in_key_order(columns, leaves, setting):
-        return ordered
+    ordered = in_key_order(columns, leaves, setting)
+    if ordered or len(leaves) == 1:
+        return ordered or columns
     keys = ", ".join(f"{leaf.name.partition('/')[2]} ({size})" for leaf, size in zip(leaves, sizes, strict=True))
-    # A name like `obs_0` is too generic to count as misplaced, even if a key is called `obs`.
-    if wrong := [
-        name for name, it in misplaced(columns, leaves, setting).items() if it.path[-1] not in PREFIXES[setting]
-    ]:
-        raise DatasetError(
-            f"dataset.{setting}: the column '{wrong[0]}' is named after one key, but stands in the place of another. "
-            f"Name every column after its key, or list them in this order, with these numbers of values: {keys}."
-        )
-    if len(leaves) > 1:
-        problem = f"dataset.{setting}: not all columns are named after the env's keys"
-        tell(WARNING, f"{problem}, so {', '.join(it.name for it in columns)} fill, in this order: {keys}.")
-    return columns
+    raise DatasetError(
+        f"dataset.{setting}: the names {', '.join(column.name for column in columns)} do not say which key of the "
+        f"env each one fills. Name them after the keys, as `key` or `key_0`, with these numbers of values: {keys}."
+    )
 
 
-def as_before(names: list[str], before: Sequence[Column], setting: str, tell: Tell) -> list[str]:
-    """Returns the names in the order of the columns that a policy learned from."""
-    found, learned = [same_name(it.name, names) for it in before], ", ".join(it.name for it in before)
-    if None not in found:
-        if extra := [name for name in names if name not in found]:
-            tell(WARNING, f"dataset.{setting}: the policy has no place for {', '.join(extra)}, which is left out.")
-        return [name for name in found if name]
-    if any(name and names.index(name) != at for at, name in enumerate(found)):
-        raise DatasetError(
-            f"dataset.{setting}: the policy learned from the columns {learned}, but '{before[found.index(None)].name}' "
-            f"is not among {', '.join(names)}. Rename the columns, or list them in the policy's order."
-        )
-    tell(WARNING, f"dataset.{setting}: {', '.join(names)} take the places of the policy's {learned}, in this order.")
-    return names
+def as_before(names: list[str], before: Sequence[Column], setting: str, path: str, source: str) -> list[str]:
+    """Returns those of the names that `source`, a policy or an earlier file, has too, and in its order."""
+    if setting == "action" and len(names) == len(before) == 1:
+        return names
+    ordered = []
+    for column in before:
+        name = same_name(column.name, names)
+        if name is None:
+            raise DatasetError(
+                f"dataset.{setting}: {path} has no column '{column.name}', which {source} has. It has "
+                f"{', '.join(names)}. Rename the columns to {', '.join(column.name for column in before)}."
+            )
+        ordered.append(name)
+    return ordered
 
 
 def by_words(masks: list[Column], words: Sequence[str]) -> list[Column]:
@@ -70,14 +64,33 @@ def by_words(masks: list[Column], words: Sequence[str]) -> list[Column]:
     return sorted(masks, key=lambda it: words.index(word_of(it)))
 
 
-def warn_if_misnumbered(names: Sequence[str], setting: str, tell: Tell) -> None:
-    """Warns if numbered columns are out of order, as when `obs_10` comes before `obs_2`.
+def by_number(names: Sequence[str]) -> list[str]:
+    """Sorts names that differ only in their numbers among themselves, so that `obs_2` comes before `obs_10`."""
+    stems = [re.sub(r"\d+", "0", name) for name in names]
+    alike: dict[str, list[str]] = {}
+    for stem, name in zip(stems, names, strict=True):
+        alike.setdefault(stem, []).append(name)
+    ordered = {
+        stem: iter(sorted(own, key=lambda name: list(map(int, re.findall(r"\d+", name)))))
+        for stem, own in alike.items()
+    }
+    return [next(ordered[stem]) for stem in stems]
 
-    The columns that a pattern matches keep the order that they have in the file.
-    """
-    numbered = [re.fullmatch(r"(\D*)(\d+)\D*", name) for name in names]
-    if all(numbered) and len({it[1] for it in numbered if it}) == 1:
-        numbers = [int(it[2]) for it in numbered if it]
-        if numbers != sorted(numbers):
-            problem = f"dataset.{setting}: the columns keep the file's order, {', '.join(names)}"
-            tell(WARNING, f"{problem}, which is not that of their numbers. List them to choose the order.")
+
+def next_observations(names: Sequence[str], path: str) -> list[str]:
+    """Returns the columns, among those that a pattern matches, that hold the observation after the action."""
+    parts = {name: tuple(parts_of(name)) for name in names}
+    known = set(parts.values())
+    later = {}
+    for name, own in parts.items():
+        rest = tuple(part for part in own if part not in _LATER)
+        is_bare = all(part.isdecimal() or part in PREFIXES["observation"] for part in rest)
+        if rest != own and (rest in known or is_bare):
+            later[name] = rest
+    present = [name for name in names if name not in later]
+    if later and set(later.values()) != {parts[name] for name in present}:
+        raise DatasetError(
+            f"dataset.observation: in {path}, '{next(iter(later))}' may be known only after the action. "
+            "List the columns that are known before it by name."
+        )
+    return list(later)

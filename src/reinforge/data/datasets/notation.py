@@ -20,6 +20,7 @@ _ONLY_GROUPING = "\u00a0\u202f\u2009'\u2019"
 NUMBER = rf"^{_SIGN}(\d+[.,]?\d*|[.,]\d+)([eE]{_SIGN}\d+)?$"
 # A list as Python, JSON, NumPy or PyTorch prints it. `(5)` is not a list, since accountants mean -5 by it.
 LIST = r"(?s)^(\[.*\]|\(.*,.*\)|(array|tensor|np\.\w+)\(.*\))$"
+_HASH = r"^(0x)?[0-9a-fA-F]{6,}(-[0-9a-fA-F]+)*$"
 _AMOUNT = r"[\s$]-?\d+[.,]\d+$"
 _AROUND_VALUES = r"(dtype|device|grad_fn)=[^,)]*|(array|tensor|np\.\w+)\(|[\[\](),]"
 
@@ -84,6 +85,11 @@ def as_lists(column: Any) -> Any:
     return pc.utf8_split_whitespace(pc.if_else(good, values, None))
 
 
+def as_words(column: Any) -> Any:
+    """Returns the cells as text. A label that is a whole number is the same with and without its `.0`."""
+    return pc.replace_substring_regex(column.cast(pa.string()), r"^(-?\d+)\.0+$", r"\1")
+
+
 def floats(column: Any) -> Array | None:
     try:
         return np.asarray(pc.cast(column, pa.float64(), safe=False).to_numpy(zero_copy_only=False))
@@ -91,13 +97,23 @@ def floats(column: Any) -> Array | None:
         return None
 
 
+def holds_hashes(column: Any) -> bool:
+    """Returns whether all cells are hexadecimal labels, of which a few may look like numbers by chance."""
+    if not is_text(column):
+        return False
+    distinct = column.drop_null().unique()
+    return 0 < len(distinct) == count([distinct], _HASH) and 2 * count([distinct], NUMBER) <= len(distinct)
+
+
 def holds_words(column: Any) -> bool:
-    """Returns whether a column holds categories, which is when most of its cells start with a letter.
+    """Returns whether a column holds categories: most of its cells start with a letter, or all are hashes.
 
     Missing values, misspelled truth values and amounts with a unit do not count.
     """
     if not is_text(column) or floats(column) is not None:
         return False
+    if holds_hashes(column):
+        return True
     column = column.drop_null()
     lettered = column.filter(pc.match_substring_regex(column, r"^\pL"))
     counts = {it["values"]: it["counts"] for it in pc.value_counts(pc.utf8_lower(lettered)).to_pylist()}

@@ -15,15 +15,20 @@ def _listed(given: Any) -> Any:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)]
-_TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".pq"}
+TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".pq"}
 LOG_SUFFIX = ".sqlite"
 _COMPRESSIONS = {".gz", ".bz2", ".zst", ".lz4"}
 _ARCHIVES = {".zip", ".xz", ".7z", ".xlsx", ".xls", ".ods"}
 
 
+def format_suffix(path: str | Path) -> str:
+    """Returns the suffix in lower case, and for a compressed file the one before that."""
+    plain = Path(path).stem if Path(path).suffix in _COMPRESSIONS else path
+    return Path(plain).suffix.lower()
+
+
 def _is_table(path: str) -> bool:
-    plain = Path(Path(path).stem if Path(path).suffix in _COMPRESSIONS else path)
-    return plain.suffix.lower() in _TABLE_SUFFIXES
+    return format_suffix(path) in TABLE_SUFFIXES
 
 
 class ActionSpace(Settings):
@@ -65,18 +70,26 @@ class DatasetSettings(Settings):
     """The seed that picks those episodes. Default: the run's."""
     episode: str | None = "episode"
     """The table column that labels each row's episode. If null, an episode starts with each file and after each end."""
-    time: str | None = None
-    """The table column of numbers or dates that orders an episode's rows. Default: the order in the file."""
+    one_step: bool = False
+    """Whether each row of a table is a decision of its own, which then needs no `episode` and no `end`."""
+    continued: bool | None = None
+    """Whether an episode that one table leaves unfinished goes on in the next. Default: what labels and `time` show."""
+    time: str | Literal[False] | None = None
+    """The table column that orders an episode's rows. Default: the file's order, which `false` leaves unchecked."""
     observation: Names = ("obs*",)
     """The table columns that form the observation, as names or as patterns with `*`."""
     action: Names = ("action",)
     """The table columns that form the action, as names or as patterns with `*`."""
+    categories: Names | None = None
+    """The observation and action columns that hold labels, even numbers. Default: those of words or hashes."""
     reward: str | None = "reward"
     """The table column with the reward that followed the row's action. It may be null for BC and GAIL."""
-    end: str | None = "terminated"
-    """The table column that is true where the episode terminated. If null, every episode's last row counts as such."""
+    missing_reward: float | Literal["skip"] | None = None
+    """What a server's decision without a reward has earned, or `skip` to leave it out. Needed if over 5% lack one."""
+    end: str | Literal[False] | None = "terminated"
+    """The table column that is true where the episode terminated. If null, all do unless cut. If false, none does."""
     cut: str | None = None
-    """The table column that is true where the episode was truncated. It applies only if `episode` is null."""
+    """The table column that is true where the episode was truncated. Default: `truncated`, if there is one."""
     agents: Names | None = None
     """The agents whose episodes are used from a multi-agent Minari dataset, as names or patterns. Default: all."""
     mask: Names | None = None
@@ -97,24 +110,29 @@ class DatasetSettings(Settings):
         """Whether `serve` wrote it."""
         return any(it.endswith(LOG_SUFFIX) for it in self.path)
 
+    def is_default(self, setting: str) -> bool:
+        return bool(getattr(self, setting) == type(self).model_fields[setting].default)
+
     @model_validator(mode="after")
     def _applicable(self) -> Self:
         if packed := [it for it in self.path if Path(it).suffix.lower() in _ARCHIVES and not Path(it).is_dir()]:
             raise ValueError(f"cannot read {packed[0]}. Save it as .csv, .csv.gz, .csv.bz2, .csv.zst or .parquet")
         if self.is_log and (others := [it for it in self.path if not it.endswith(LOG_SUFFIX)]):
             raise ValueError(f"lists a log of `serve`, which does not mix with {others[0]}")
+        if not self.is_log:
+            self.refuse_changed(["missing_reward"], "applies only to a log of `serve`")
         if self.is_log or self.is_table:
             self.refuse_changed(["agents"], "applies only to a Minari dataset")
         if not self.is_table:
             self.refuse_changed(
-                type(self).model_fields.keys() - {"path", "validation", "seed", "agents"}, "applies only to a table"
+                type(self).model_fields.keys() - {"path", "validation", "seed", "agents", "missing_reward"},
+                "applies only to a table",
             )
-        elif self.cut and self.episode:
-            self.refuse_changed(["cut"], "applies only with episode: null")
         elif others := [it for it in self.path if not _is_table(it)]:
             raise ValueError(f"lists tables, but {others[0]} is none. Tables and Minari datasets do not mix")
-        elif self.cut and self.end is None:
-            self.refuse_changed(["cut"], "needs `end` too, to tell the episodes that ended for good")
+        elif self.one_step:
+            named = [setting for setting in ("episode", "end", "cut", "time", "continued") if getattr(self, setting)]
+            self.refuse_changed(named, "does not apply with one_step, where each row is an episode")
         return self
 
 

@@ -3,7 +3,7 @@
 import re
 from datetime import UTC, datetime, timedelta, timezone
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,8 @@ from reinforge.core.spaces import Array
 from reinforge.data.datasets.cells import Cells
 from reinforge.data.datasets.notation import is_text
 
+DAY = 86_400
+_HOUR = 3600
 _START = datetime(1970, 1, 1, tzinfo=UTC)
 _IN_DIGITS = re.compile(r"(\d\d?)([./-])(\d\d?)\2(\d{4}|\d\d)(?:[ ,T]+(\d\d?:.*))?")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
@@ -20,6 +22,8 @@ _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 _PLAIN = re.compile(rf"\d{{4}}[./-]\d\d?\b|\d\d?:\d\d|.*{_MONTH}.*\d{{4}}|\d\d?-{_MONTH}-\d\d\b", re.IGNORECASE)
 _TIME_WORDS = {"t", "time", "timestamp", "timestep", "date", "datetime", "step", "tick", "frame", "period"}
 _TIME_WORDS |= {"second", "minute", "hour", "day", "week", "month", "year"}
+# A column with one of these names is the time of its row, and never starts anew within an episode.
+_CERTAIN_NAMES = {"timestamp", "timestep", "date", "datetime", "step", "tick"}
 _COUNTDOWN_WORDS = {"left", "remaining", "to", "until"}
 
 
@@ -86,12 +90,42 @@ def readings(cells: Cells, column: Any) -> Array:
     return np.stack([np.where(np.isfinite(values), values, np.nan)] * 3, 1)
 
 
+class Clock(NamedTuple):
+    """A column that holds the time of each row, or seems to."""
+
+    name: str
+    is_date: bool
+    is_time_of_day: bool
+    is_certain: bool
+    unit: int
+    """The seconds in each unit of a time of day."""
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)]
+
+
+def clock_of(cells: Cells, name: str, column: Any) -> Clock:
+    """Describes a column by its name and its first cells."""
+    words = _words(name)
+    numbers = None if pa.types.is_temporal(column.type) else cells.floats(column)
+    if numbers is not None:
+        is_hour = "hour" in words and bool(((numbers >= 0) & (numbers < 24)).all())
+        return Clock(name, False, is_hour, "".join(words) in _CERTAIN_NAMES, _HOUR if is_hour else 1)
+    first = readings(cells, column[:1])
+    is_time = cells.floats(column[:1]) is None or pa.types.is_temporal(column.type)
+    is_time = is_time and bool(np.isfinite(first).any()) and not pa.types.is_duration(column.type)
+    is_time_of_day = is_time and bool(pa.types.is_time(column.type) or re.match(r"\d\d?:", str(column[0])))
+    is_certain = not is_time_of_day and "".join(words) in _CERTAIN_NAMES | ({"time", "day"} if is_time else set())
+    return Clock(name, is_time and not is_time_of_day, is_time_of_day, is_certain, 1)
+
+
 def looks_like_time(name: str, column: Any) -> bool:
     """Returns whether a column seems to be a time, by its name or by a date in its first cell.
 
     A countdown does not count, since it is meant to fall.
     """
-    words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)}
+    words = set(_words(name))
     if words & _COUNTDOWN_WORDS:
         return False
     if pa.types.is_temporal(column.type) or {word.removesuffix("s") for word in words} & _TIME_WORDS:

@@ -1,39 +1,104 @@
-"""Reads a file of prompts into rows."""
+"""Reads a file of prompts into rows: a table, JSON, or text with one prompt on each line."""
 
-import csv
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from reinforge.core.errors import SettingsError
+from reinforge.core.errors import DatasetError, SettingsError
+from reinforge.core.extras import need
+from reinforge.data.datasets.header import find_header, matching
+from reinforge.data.datasets.settings import TABLE_SUFFIXES, format_suffix
+
+_PROMPT = "prompt"
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_TEXT_SUFFIXES = (".txt", ".text", "")
 
 
-def _from_json(line: str, number: int) -> Any:
+def _row(entry: dict[str, Any], where: str) -> dict[str, Any]:
+    """Gives the prompt's column its plain name, as for a header `PROMPT`."""
+    (found,) = matching([_PROMPT], list(entry))
+    if len(found) != 1:
+        raise SettingsError(f"{where}: needs the column `prompt`, but has {', '.join(entry) or 'none'}")
+    prompt = entry[found[0]]
+    if prompt is None or (isinstance(prompt, str) and not prompt.strip()):
+        raise SettingsError(f"{where}: the prompt is empty")
+    return {_PROMPT if name == found[0] else name: value for name, value in entry.items()}
+
+
+def _from_table(path: Path) -> list[dict[str, Any]]:
+    from reinforge.data.datasets.cells import Cells
+
+    cells = Cells(path, [_PROMPT])
+    for name in cells.names:
+        if name and cells.names.count(name) > 1:
+            raise SettingsError(f"{path}: the column '{name}' is there twice")
+    return [
+        _row({name: cell for name, cell in zip(cells.names, own, strict=True) if name}, f"{path}, row {number}")
+        for number, own in cells.records()
+    ]
+
+
+def _json_lines(path: Path, lines: Iterable[str]) -> list[Any]:
+    entries = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                entries.append(json.loads(line))
+        except json.JSONDecodeError as error:
+            raise SettingsError(f"{path}: line {number} is not JSON: {error.msg}") from None
+    return entries
+
+
+def _from_json(path: Path, lines: list[str]) -> list[dict[str, Any]]:
+    """Reads one list, or one entry on each line. Both are found under either suffix."""
     try:
-        return json.loads(line)
+        entries = json.loads("".join(lines))
     except json.JSONDecodeError as error:
-        raise ValueError(f"line {number} is not JSON: {error.msg}") from None
+        if error.msg != "Extra data" and "".join(lines).strip():
+            raise SettingsError(f"{path}: line {error.lineno} is not JSON: {error.msg}") from None
+        entries = _json_lines(path, lines)
+    if isinstance(entries, dict) and not any(matching([_PROMPT], list(entries))):
+        raise SettingsError(f"{path}: should hold a list of prompts, but holds an object with {', '.join(entries)}")
+    is_conversation = isinstance(entries, list) and all(
+        isinstance(entry, dict) and entry.keys() >= {"role", "content"} for entry in entries
+    )
+    if not isinstance(entries, list) or (entries and is_conversation):
+        entries = [entries]
+    return [
+        _row(entry if isinstance(entry, dict) else {_PROMPT: entry}, f"{path}, entry {number}")
+        for number, entry in enumerate(entries, 1)
+    ]
+
+
+def _from_text(path: Path) -> list[dict[str, Any]]:
+    from reinforge.data.datasets.text_files import encoding_of, open_text
+
+    with open_text(path, encoding_of(path)) as file:
+        lines = list(file)
+    if format_suffix(path) in _JSON_SUFFIXES:
+        return _from_json(path, lines)
+    prompts = [line.rstrip("\r\n") for line in lines if line.strip()]
+    # Excel saves a table with tabs as .txt.
+    if find_header(prompts[:1], [_PROMPT]):
+        return _from_table(path)
+    return [{_PROMPT: prompt} for prompt in prompts]
 
 
 def read_prompt_rows(path: Path) -> list[dict[str, Any]]:
     """Returns a dict for each prompt, with the key `prompt` and every other column of the file.
 
-    A prompt is text or a list of messages. The other values are plain Python, as reward functions get them.
+    A prompt is text or a list of messages. The other values are plain Python, and in a CSV file the text as written.
     """
-    with path.open(encoding="utf-8-sig") as file:
-        match path.suffix.lower():
-            case ".csv":
-                entries: Any = list(csv.DictReader(file))
-            case ".json":
-                entries = json.load(file)
-            case ".jsonl":
-                entries = [_from_json(line, number) for number, line in enumerate(file, 1) if line.strip()]
-            case _:
-                entries = [line.removesuffix("\n") for line in file if line.strip()]
-    if not isinstance(entries, list):
-        raise SettingsError(f"{path}: should hold a list of prompts")
-    rows = [entry if isinstance(entry, dict) else {"prompt": entry} for entry in entries]
-    for row in rows:
-        if "prompt" not in row:
-            raise SettingsError(f"{path}: needs the column `prompt`, but has {', '.join(map(str, row)) or 'none'}")
-    return rows
+    for module in ("pyarrow", "chardet"):
+        need(module, "language", "a file of prompts")
+    try:
+        if format_suffix(path) in (*_JSON_SUFFIXES, *_TEXT_SUFFIXES):
+            return _from_text(path)
+        if format_suffix(path) in TABLE_SUFFIXES:
+            return _from_table(path)
+    except DatasetError as error:
+        raise SettingsError(str(error)) from None
+    except UnicodeError as error:
+        raise SettingsError(f"cannot read {path}: {error}. Save the file as UTF-8.") from None
+    raise SettingsError(f"cannot read prompts from {path}. Save them as .csv, .tsv, .parquet, .json, .jsonl or .txt.")

@@ -6,24 +6,26 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from reinforge.capture import Noise
 from reinforge.core.errors import DatasetError, SettingsError
 from reinforge.core.spaces import Array
+from reinforge.data.datasets.disk import earned_rewards
 from reinforge.data.table import Table
 from reinforge.policy import Policy
 from reinforge.policy.networks.modes import evaluating
-from reinforge.training.estimation.fitted_q import LONGEST_HORIZON, fitted_q
+from reinforge.training.estimation.fitted_q import fitted_q, value_bounds
 from reinforge.training.estimation.steps import LoggedSteps, follow
+from reinforge.training.estimation.support import unknown_share
 from reinforge.training.estimation.weighting import ImportanceWeights
 
 _RESAMPLES = 400
 _STUDENTS_T = 2.262
 """The 97.5% quantile of Student's t for the ten members of the ensemble."""
-_FEWEST_EFFECTIVE, _FEWEST_TO_BOOTSTRAP = 100, 10
-_MOST_UNSUPPORTED, _MOST_UNSEEN = 0.1, 0.01
-_NEIGHBOURS, _PROBED, _SEARCHED = 100, 500, 20_000
+_FEWEST_EFFECTIVE = 100
+_FEWEST_TO_BOOTSTRAP = 10
+_MOST_UNFINISHED = 0.1
+_MOST_UNKNOWN = 0.5
 
 
 class Estimated(NamedTuple):
@@ -78,23 +80,6 @@ def _bootstrapped(estimator: Callable[[Array], float], episodes: int, random: np
     return Estimated(estimator(np.ones(episodes)), (low, high))
 
 
-def unsupported_share(steps: LoggedSteps, random: np.random.Generator) -> float:
-    """Returns the share of states in which the log has no action like the policy's among those of the nearest states.
-
-    An action is unlike them if it lies further from them than 95% of the logged actions do from theirs.
-    """
-    searched = random.permutation(len(steps.time))[:_SEARCHED]
-    state = torch.from_numpy(steps.state[searched] / (steps.state.std(0) + 1e-6))
-    distances = torch.cdist(state[:_PROBED], state).fill_diagonal_(torch.inf)
-    nearest = distances.topk(min(_NEIGHBOURS, len(state) - 1), largest=False).indices.numpy()
-    taken, probed = steps.action[searched[nearest]], searched[:_PROBED]
-    logged, own = (
-        np.linalg.norm(taken - it[:, None], axis=-1).min(1) for it in (steps.action[probed], steps.proposed[probed, 0])
-    )
-    is_unlike = (own > np.quantile(logged, 0.95) + 1e-6) & (steps.proposed[probed, 0] != steps.action[probed]).any(1)
-    return float(is_unlike.mean())
-
-
 def _weights(steps: LoggedSteps, table: Table, gamma: float, warnings: list[str]) -> ImportanceWeights | None:
     if "probability" not in table.columns:
         cause = "the dataset has no `probability`"
@@ -110,35 +95,52 @@ def _weights(steps: LoggedSteps, table: Table, gamma: float, warnings: list[str]
     return None
 
 
-def share_with_unseen_choice(steps: LoggedSteps) -> float:
-    """Returns the share of episodes in which the policy makes a discrete choice that occurs nowhere in the log."""
-    is_unseen = ~steps.action.any(0) & np.isin(steps.proposed, (0, 1)).all((0, 1))
-    of_step = steps.proposed[:, :, is_unseen].any(2).mean(1)
-    return float(np.bincount(steps.episode, of_step).clip(max=1).mean())
-
-
 def _first_rows(table: Table, among: Array | None, warnings: list[str]) -> Array:
-    firsts = np.flatnonzero((table["previous"] < 0) & table.trainable)
-    firsts = firsts if among is None else firsts[np.isin(firsts, among)]
-    if "unfinished" in table.columns and (is_open := table["unfinished"][firsts]).any():
-        warnings.append(
-            f"{is_open.sum():,} of {len(firsts):,} episodes are left out, as they have not ended or lack a reward. "
-            "That favours short episodes, and those whose rewards come soon."
+    firsts = np.flatnonzero((table["previous"] < 0) & ~np.isnan(earned_rewards(table)))
+    if among is not None:
+        firsts = firsts[np.isin(firsts, among)]
+    # The episodes that `dataset.missing_reward` skips are left out however many they are.
+    is_open = table.columns.get("unfinished", table.columns.get("skipped", np.zeros(len(table), np.bool_)))[firsts]
+    problem = f"{is_open.sum():,} of {len(firsts):,} episodes have not ended or lack a reward"
+    if "unfinished" in table.columns and is_open.sum() > max(_MOST_UNFINISHED * len(firsts), 1):
+        raise DatasetError(
+            f"{problem}, and leaving them out would favour the short ones. End each with `terminated` or `truncated`. "
+            "For a server's log, dataset.missing_reward says how to count them."
         )
-        firsts = firsts[~is_open]
-    if len(firsts) < 2:
-        advice = "End each with `terminated` or `truncated`" if warnings else "Split a long one into pieces"
+    if is_open.any():
+        warnings.append(f"{problem}, and are left out.")
+    if (~is_open).sum() < 2:
+        advice = "Split a long one into pieces, or set dataset.one_step=true if each row is a decision of its own"
+        advice = "End each with `terminated` or `truncated`" if is_open.any() else advice
         raise DatasetError(f"an estimate needs at least two whole episodes. {advice}.")
-    return firsts
+    return np.asarray(firsts[~is_open])
+
+
+def _widened(estimated: Estimated, share: float, steps: LoggedSteps, gamma: float) -> Estimated:
+    """Lets this share of the return be anything that the logged rewards allow."""
+    least, most = (bound[0] for bound in value_bounds(steps, gamma))
+    low, high = estimated.interval
+    interval = low + share * min(least - low, 0), high + share * max(most - high, 0)
+    return Estimated(estimated.value, (float(interval[0]), float(interval[1])))
 
 
 def estimate_return(
-    policy: Policy, table: Table, gamma: float, explore: bool, seed: int, among: Array | None = None
+    policy: Policy,
+    table: Table,
+    gamma: float,
+    explore: bool,
+    seed: int,
+    among: Array | None = None,
+    refuses_guesses: bool = False,
 ) -> Estimate:
-    """Takes a dataset in the policy's own units. If `among` lists rows, only their episodes are used."""
+    """Takes a dataset in the policy's own units. If `among` lists rows, only their episodes are used.
+
+    With `refuses_guesses`, it raises where the logs say too little. A policy in training may still move back to them.
+    """
     if policy.team:
         raise SettingsError("a team that acts together cannot be judged from the episodes of single agents.")
-    random, warnings = np.random.default_rng(seed), list[str]()
+    random = np.random.default_rng(seed)
+    warnings: list[str] = []
     firsts = _first_rows(table, among, warnings)
     with evaluating(policy):
         steps = follow(policy, table, firsts, Noise(seed).to(policy.device) if explore else None)
@@ -167,17 +169,11 @@ def estimate_return(
                 f"The weights leave an effective sample of {effective:.1f} of {episodes:,} episodes, so the "
                 "answer rests on fitted Q evaluation, whose interval leaves out the error of its network."
             )
-    if (share := share_with_unseen_choice(steps)) > _MOST_UNSEEN:
-        warnings.append(
-            f"In {share:.0%} of the episodes, the policy takes an action that the log never took. No method can know "
-            "what follows it."
-        )
-    elif (share := unsupported_share(steps, random)) > _MOST_UNSUPPORTED:
-        warnings.append(
-            f"In {share:.0%} of the logged states, the policy takes an action that the log never took in similar ones. "
-            "No method can know what follows those."
-        )
-    if horizon > LONGEST_HORIZON:
-        warnings.append(f"Fitted Q evaluation may miss rewards over {LONGEST_HORIZON:,} steps ahead. Lower gamma.")
+    share, remark = unknown_share(steps, random)
+    if refuses_guesses and share > _MOST_UNKNOWN:
+        raise DatasetError(f"{remark} Use logs with more exploration, or a policy that stays closer to these.")
+    if share:
+        warnings.append(f"{remark} The intervals are widened by that share of all possible returns.")
+        methods = {name: _widened(estimated, share, steps, gamma) for name, estimated in methods.items()}
     apart = np.abs(steps.proposed - steps.action[:, None]).sum(-1).mean() / 2
     return Estimate(method, methods, logged.value, logged.interval, effective, float(apart), warnings)

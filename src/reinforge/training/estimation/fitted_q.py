@@ -14,7 +14,6 @@ from reinforge.core.spaces import Array
 from reinforge.training.estimation.steps import LoggedSteps
 
 MEMBERS = 10
-LONGEST_HORIZON = 1000
 _WIDTH, _MINIBATCH, _RATE, _EVALUATED = 48, 64, 5e-3, 2048
 _FEWEST_UPDATES, _UPDATES_PER_STEP = 1000, 30
 
@@ -55,7 +54,7 @@ def _returns_to_go(steps: LoggedSteps, gamma: float) -> Array:
     return to_go
 
 
-def _bounds(steps: LoggedSteps, gamma: float) -> tuple[Array, Array]:
+def value_bounds(steps: LoggedSteps, gamma: float) -> tuple[Array, Array]:
     """Returns the lowest and the highest value that the logged rewards allow within the longest logged episode."""
     left = np.cumsum(gamma ** np.arange(steps.time.max() + 1))[::-1][steps.time]
     least, most = steps.reward.min(), steps.reward.max()
@@ -75,7 +74,7 @@ def fitted_q(steps: LoggedSteps, gamma: float, horizon: int, random: np.random.G
     scale, discount = float((to_go - base).std()) or 1.0, gamma * ~steps.is_last
     following, state = (np.arange(count) + 1) % count, _standardised(np.column_stack([steps.state, steps.time]))
     reward = ((steps.reward + discount * base[following] - base) / scale).astype(np.float32)
-    low, high = _bounds(steps, gamma)
+    low, high = value_bounds(steps, gamma)
     limits = ((np.stack([low, high], -1) - base[:, None]) / scale).astype(np.float32)
     counts = random.multinomial(episodes, np.full(episodes, 1 / episodes), MEMBERS)
     samples = [np.repeat(np.arange(count), it[steps.episode]) for it in counts]
@@ -91,9 +90,9 @@ def fitted_q(steps: LoggedSteps, gamma: float, horizon: int, random: np.random.G
         return {"loss": loss.detach()}
 
     step = CapturedDictFunction(update, "fitted Q evaluation", "auto", torch.device("cpu"), lambda: ())
-    updates = max(_FEWEST_UPDATES, _UPDATES_PER_STEP * min(horizon, LONGEST_HORIZON))
+    updates = max(_FEWEST_UPDATES, _UPDATES_PER_STEP * horizon)
     # Each copy to the target network carries the rewards one step further back.
-    between_copies = math.ceil(updates / (3 * min(horizon, LONGEST_HORIZON) + 10))
+    between_copies = math.ceil(updates / (3 * horizon + 10))
     for number in range(updates):
         rows = np.stack([it[random.integers(len(it), size=_MINIBATCH)] for it in samples])
         later, drawn = following[rows], number % steps.proposed.shape[1]

@@ -11,6 +11,7 @@ from reinforge.capture import Noise
 from reinforge.capture.named import Tensors
 from reinforge.core.ragged import all_padded
 from reinforge.core.spaces import Array
+from reinforge.data.datasets.disk import earned_rewards
 from reinforge.data.table import Table
 from reinforge.policy import Policy
 from reinforge.policy.decision import log_prob_of
@@ -21,7 +22,7 @@ _SAMPLED_ACTIONS = 8
 
 
 class LoggedSteps(NamedTuple):
-    """The steps whose outcome is known. Each episode's are together and in order."""
+    """The steps whose reward is known. Each episode's are together and in order."""
 
     row: Array
     """Each step's row in the dataset's table."""
@@ -69,6 +70,7 @@ def _consider(policy: Policy, inputs: Tensors, memory: Tensors, noise: Noise | N
 def follow(policy: Policy, table: Table, firsts: Array, noise: Noise | None) -> LoggedSteps:
     """Follows the episodes that begin at these rows. The policy's memory sees the logged observations and actions."""
     parts: dict[str, list[Array]] = defaultdict(list)
+    earned = earned_rewards(table)
     names = [*policy.input_names, *policy.head.by_leaf]
     for start in range(0, len(firsts), _EPISODES_TOGETHER):
         rows, time = firsts[start : start + _EPISODES_TOGETHER], 0
@@ -80,10 +82,10 @@ def follow(policy: Policy, table: Table, firsts: Array, noise: Noise | None) -> 
             found, memory = _consider(policy, inputs, memory, noise)
             following = table["next"][rows]
             own = {"row": rows, "episode": episodes, "time": np.full(len(rows), time)}
-            own |= {"reward": table["reward"][following].astype(np.float64)}
+            own |= {"reward": earned[rows]}
             for name, values in (own | {name: it.numpy(force=True) for name, it in found.items()}).items():
                 parts[name].append(values)
-            going = np.flatnonzero(table["next"][following] >= 0)
+            going = np.flatnonzero((following >= 0) & ~np.isnan(earned[following]))
             rows, episodes, time = following[going], episodes[going], time + 1
             memory = {name: it[going] for name, it in memory.items()}
     order = np.argsort(np.concatenate(parts["episode"]), kind="stable")

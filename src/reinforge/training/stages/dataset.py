@@ -3,19 +3,23 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from reinforge.core.contract import AgentSpec
-from reinforge.core.errors import CheckpointError, SettingsError
+from reinforge.core.contract.learned_from import LearnedFrom
+from reinforge.core.errors import CheckpointError, DatasetError, SettingsError
 from reinforge.core.extras import need
 from reinforge.core.ragged import all_padded
-from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Arrays
 from reinforge.data.datasets.decision_log import read_decision_logs
 from reinforge.data.datasets.disk import Dataset, Tell, chunks, mapped_like
+from reinforge.data.datasets.doubts import doubts
+from reinforge.data.datasets.features import summarise
+from reinforge.data.datasets.holding_out import held_out, identify, settings_digest, starts_with
 from reinforge.data.datasets.minari_files import read_minari
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.data.table import OfflineData, Table, count_along
@@ -27,6 +31,7 @@ from reinforge.training.stages.collector import CollectRequest, CollectResult
 logger = logging.getLogger("reinforge")
 
 _EPISODES_TOGETHER = 256
+_ANY_SETTINGS = "any"
 
 
 @dataclass(frozen=True)
@@ -44,14 +49,47 @@ class DatasetConfig:
     ) -> OfflineData:
         """Returns the dataset in the policy's own units. It is read from its files unless `dataset` is given."""
         policy = policies[self.policy]
+        agent = policy.spec.agent
         if dataset is None:
-            agent = policy.spec.agent
-            dataset = read_dataset(self.settings, agent if self.has_env else None, earlier or agent)
+            earlier = earlier or agent
+            dataset = read_dataset(self.settings, agent if self.has_env else None, earlier)
             # A policy that was built for an env learns the names of the dataset's columns only now.
             agent = agent.with_columns(dataset.agent.columns or agent.columns)
-            policy.spec = policy.spec.model_copy(update={"agent": agent})
-        seed = self.seed if self.settings.seed is None else self.settings.seed
-        return prepare(dataset, policy, self.settings.validation, seed)
+        before = earlier.learned_from if earlier else None
+        if before is None or before.settings_digest not in (settings_digest(self.settings), _ANY_SETTINGS):
+            self._examine(dataset)
+        learned_from = self._identify(dataset, before)
+        policy.spec = policy.spec.model_copy(update={"agent": agent.changed(learned_from=learned_from)})
+        table = in_units_of(policy, dataset)
+        is_held = held_out(table, learned_from)
+        return OfflineData(table, np.flatnonzero(table.trainable & ~is_held), np.flatnonzero(table.trainable & is_held))
+
+    def _examine(self, dataset: Dataset) -> None:
+        """Looks for the mistakes that `reinforge check` finds, in data that is new to the run."""
+        settings = self.settings
+        if len(set(settings.path)) < len(settings.path):
+            raise SettingsError("dataset.path: lists a file twice, so episodes would be both learned from and held out")
+        for level, remark in doubts(settings, dataset, summarise(dataset, settings.reward)):
+            logger.log(level, remark)
+
+    def _identify(self, dataset: Dataset, before: LearnedFrom | None) -> LearnedFrom:
+        """Raises if a run goes on with changed data. A policy that has learned from this data keeps its split."""
+        settings = self.settings
+        seed = self.seed
+        can_grow = settings.is_log
+        is_known = before is not None and starts_with(dataset, settings, before)
+        if before and (is_known or before.settings_digest == _ANY_SETTINGS):
+            seed = before.seed
+            can_grow = before.can_grow
+        now = identify(dataset, settings, seed if settings.seed is None else settings.seed, can_grow)
+        if before and before.settings_digest == now.settings_digest:
+            is_same = (before.episodes, before.rewards_digest) == (now.episodes, now.rewards_digest)
+            if not (is_known and (can_grow or is_same)):
+                raise DatasetError(
+                    f"{', '.join(settings.path)} has changed since the run learned from it. Put the old data back, or "
+                    "start a new run on the new data, with this one as `init_from`."
+                )
+        return now
 
 
 class OfflineCollector:
@@ -77,15 +115,29 @@ class OfflineCollector:
 def earlier_agent(experiment: Experiment, stored: Mapping[str, Any] | None) -> AgentSpec | None:
     """The spaces and columns of the policy that is resumed or started from, if there is exactly one."""
     if stored:
-        agents = [PolicySpec(**it["spec"]).agent for it in stored.values() if it["trained"]]
-    elif start := experiment.init_from:
+        agents = [PolicySpec(**own["spec"]).agent for own in stored.values() if own["trained"]]
+    elif experiment.init_from:
+        start = experiment.init_from
+        if Path(start.path).is_file():
+            # Another library's model knows no columns.
+            return None
         try:
-            agents = [it.spec.agent for it in load_all(start.path, start.checkpoint).values()]
+            agents = [policy.spec.agent for policy in load_all(start.path, start.checkpoint).values()]
         except (SettingsError, CheckpointError) as error:
             raise SettingsError(f"init_from: {error}") from None
     else:
         return None
-    return agents[0] if len(agents) == 1 else None
+    if len(agents) != 1:
+        return None
+    (agent,) = agents
+    learned_from = agent.learned_from
+    if stored and learned_from is None:
+        # The checkpoint is from before datasets were identified, so the split is drawn as it was then.
+        learned_from = LearnedFrom(seed=experiment.seed, validation=0, settings_digest=_ANY_SETTINGS)
+    elif learned_from and not stored:
+        # A new run may learn from whatever the files hold now.
+        learned_from = learned_from.model_copy(update={"settings_digest": ""})
+    return agent.changed(learned_from=learned_from)
 
 
 def read_dataset(
@@ -93,12 +145,14 @@ def read_dataset(
 ) -> Dataset:
     """Reads a dataset. A file's columns are matched to those of `earlier`, the policy that will go on learning."""
     if not settings.is_table:
-        paths = settings.path
-        dataset = read_decision_logs(paths, tell) if settings.is_log else read_minari(paths, settings.agents)
+        if settings.is_log:
+            dataset = read_decision_logs(settings.path, tell, settings.missing_reward)
+        else:
+            dataset = read_minari(settings.path, settings.agents)
         if env is not None and (difference := dataset.agent.difference(env)):
             raise SettingsError(f"env: does not fit the dataset, as {difference}")
         return dataset
-    for module in ("pyarrow", "dateutil"):
+    for module in ("pyarrow", "dateutil", "chardet"):
         need(module, "offline", "a table as the dataset")
     from reinforge.data.datasets.logs import read_log
 
@@ -144,21 +198,19 @@ def _observed(table: Table, policy: Policy) -> Arrays:
 
 
 @torch.no_grad()
-def prepare(dataset: Dataset, policy: Policy, validation: float, seed: int) -> OfflineData:
+def in_units_of(policy: Policy, dataset: Dataset) -> Table:
+    """Returns the dataset's table with the actions and inputs that the policy's own rollouts would have stored."""
     table = Table(dataset.table.columns | _actions(dataset.table, policy))
     if policy.connectors.observes:
         table.columns |= _observed(table, policy)
-    rows = np.flatnonzero(table.trainable)
-    episodes = np.random.default_rng(derive_seed(seed, "validation")).permutation(np.unique(table["stream"][rows]))
-    held = min(int(np.ceil(validation * len(episodes))), len(episodes) - 1)
-    is_held = np.isin(table["stream"][rows], episodes[:held])
-    return OfflineData(table, rows[~is_held], rows[is_held])
+    return table
 
 
 def fit_statistics(policy: Policy, recorded: OfflineData, gamma: float, observations: bool) -> None:
     """Fits the normalisers to the whole dataset. Once is enough, as the data never changes."""
     table, returns = recorded.table, np.zeros(len(recorded.table))
     count_along(table["next"], table["reward"], gamma, np.zeros(len(table), np.int64), returns)
+    policy.connectors.note_rewards(table["reward"][table["next"][recorded.training]])
     policy.connectors.fit_returns(returns[table["next"][recorded.training]])
     for rows in chunks(recorded.training, table.columns):
         for connectors in [policy.critic_connectors, *([policy.connectors] if observations else [])]:

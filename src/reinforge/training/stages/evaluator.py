@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from reinforge.core.errors import SettingsError
+from reinforge.data.datasets.disk import earned_rewards
 from reinforge.data.table import OfflineData
 from reinforge.multiagent.pool import Weights
 from reinforge.policy import Policy
@@ -60,7 +61,8 @@ class Estimator(Evaluator):
     def __init__(self, policy: Policy, data: OfflineData, explore: bool, seed: int) -> None:
         self._estimate = partial(estimate_return, policy, data.table, 1.0, explore, seed, data.validation)
         self._held_out, self._results, self._has_warned = np.unique(data.table["stream"][data.validation]), [], False
-        self._lengths = np.bincount(data.table["stream"][data.validation])[self._held_out].tolist()
+        steps = data.table["stream"][~np.isnan(earned_rewards(data.table))]
+        self._lengths = np.bincount(steps)[self._held_out].tolist()
 
     def dry_run(self) -> None:
         if len(self._held_out) < 2:

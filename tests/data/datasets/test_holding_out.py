@@ -1,0 +1,66 @@
+"""A run keeps to the data that it began with, and to its held-out episodes."""
+
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import reinforge as rf
+from reinforge.core.contract import AgentSpec
+from reinforge.data.datasets.decision_log import DecisionLog, Entry, Outcome
+from tests.support import learner_of
+
+SMALL = {"algorithm": {"name": "bc", "rollout_length": 1}, "network": {"hidden": [4]}, "engine": "eager", "steps": 1}
+TABLE = "obs,action,reward\n" + "".join(f"{row},{row % 2},1\n" for row in range(40))
+ONE_STEP = {"path": "log.csv", "one_step": True}
+
+
+def log_decisions(numbers, rewarded=None, prefix="id"):
+    """Each decision is an episode, and its observation is its number."""
+    agent = AgentSpec(observation_space=spaces.Box(0, 999, (1,)), action_space=spaces.Discrete(2))
+    entries = [Entry(f"{prefix}{at}", None, "", [at], None, {"action": at % 2}, 0.5) for at in numbers]
+    with closing(DecisionLog(Path("log.sqlite"), agent)) as log:
+        log.write(entries, [Outcome(f"{prefix}{at}", at) for at in (numbers if rewarded is None else rewarded)])
+
+
+def held_out_by(trainer):
+    with trainer:
+        trainer.train()
+        data = learner_of(trainer).dataset
+        return set(data.table["observation"][data.validation, 0].astype(int).tolist())
+
+
+@pytest.mark.parametrize(
+    "changed", [TABLE.replace("7,1,1", "7,0,1"), TABLE.replace("7,1,1", "7,1,2"), TABLE + "40,0,1\n", TABLE[:-7]]
+)
+def test_a_table_that_has_changed_is_refused_on_resuming_but_may_start_a_new_run(changed):
+    Path("log.csv").write_text(TABLE)
+    rf.train(dataset=ONE_STEP, run_dir="run", **SMALL)
+    Path("log.csv").write_text(changed)
+    with pytest.raises(rf.DatasetError, match=r"log\.csv has changed since the run learned from it.*init_from"):
+        rf.resume("run", steps=2)
+    assert rf.train(dataset=ONE_STEP, init_from="run", **SMALL).metrics[-1]["steps"] == 1
+
+
+def test_a_run_that_starts_from_another_holds_out_the_same_episodes_of_their_data():
+    Path("log.csv").write_text(TABLE)
+    first = held_out_by(rf.Trainer(SMALL | {"dataset": ONE_STEP, "run_dir": "run"}))
+    assert held_out_by(rf.Trainer(SMALL | {"dataset": ONE_STEP, "seed": 1})) != first
+    assert held_out_by(rf.Trainer(SMALL | {"dataset": ONE_STEP, "seed": 1, "init_from": "run"})) == first
+
+
+def test_a_log_may_grow_and_get_late_rewards_but_not_be_replaced():
+    log_decisions(range(100), rewarded=range(3, 100))
+    before = held_out_by(rf.Trainer(SMALL | {"dataset": "log.sqlite", "run_dir": "run"}))
+    log_decisions(range(100, 200), rewarded=[0, 1, 2, *range(100, 200)])
+    assert rf.estimate("run").logged == pytest.approx(np.mean([*before, *range(100, 200)]), abs=1.5)
+    after = held_out_by(rf.Trainer.resume("run", steps=2))
+    assert (len(after), after & set(range(3, 100))) == (20, before)
+    assert rf.estimate("run").logged == pytest.approx(np.mean(list(after)))
+
+    Path("log.sqlite").unlink()
+    log_decisions(range(300), prefix="other")
+    with pytest.raises(rf.DatasetError, match="has changed"):
+        rf.resume("run", steps=3)
