@@ -1,8 +1,10 @@
 """The server's log, its batching of concurrent requests, and reloading."""
 
 import asyncio
+import shutil
 import sqlite3
-from contextlib import closing
+import subprocess
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -21,8 +23,8 @@ from reinforge.storage.loading import load_named
 from reinforge.tools.deploy.server import create_app
 from reinforge.training.estimation.estimate import estimate_return
 from reinforge.training.estimation.steps import follow
-from reinforge.training.stages.dataset import prepare
-from tests.support import command, policy_for, quick
+from reinforge.training.stages.dataset import in_units_of
+from tests.support import COMMAND, command, policy_for, quick
 
 NUMBER, LIMITS = spaces.Box(-99, 99, (1,)), Limits(10**6, 99, 99)
 
@@ -48,7 +50,7 @@ def test_late_rewards_reach_their_decisions_after_a_restart_and_only_known_outco
     assert refused.status_code == 404 and "no decision 'made-up'" in refused.text
 
     told = []
-    table = read_decision_logs(["log.sqlite"], lambda _, it: told.append(it)).table
+    table = read_decision_logs(["log.sqlite"], lambda _, it: told.append(it), "skip").table
     rows = np.flatnonzero(table.trainable)
     assert table["observation"][rows, 0].tolist() == [1, 2, 11, 21] and "2 of 6 decisions are left out" in told[0]
     assert table["reward"][table["next"][rows]].tolist() == [10, 20, 110, 210]
@@ -72,10 +74,58 @@ def test_a_policy_from_a_table_is_served_by_name_and_its_log_trains_and_judges_a
     rewards = [{"decision": it["decision"], "reward": int(own)} for it, own in zip(answers, right, strict=True)]
     assert client.post("/rewards", json=rewards).status_code == 204
     words = "--algorithm", "marwil", "algorithm.learning_rate=0.01", f"init_from={first.path}", "--steps", "100"
-    assert command("train", "log.sqlite", *words, "--run-dir", "second").returncode == 0
+    assert command("train", "log.sqlite", "dataset.validation=0.6", *words, "--run-dir", "second").returncode == 0
     assert [rf.load("second").actor().act({"obs_sky": it}) for it in skies[:2]] == ["coat", "hat"]
     found = rf.estimate("second")
-    assert (found.method, found.value, found.logged) == ("doubly_robust", pytest.approx(1, abs=0.01), np.mean(right))
+    assert (found.method, found.value) == ("doubly_robust", pytest.approx(1, abs=0.01))
+    assert found.logged == pytest.approx(np.mean(right), abs=0.06)
+
+
+@pytest.mark.parametrize("in_episodes", [False, True])
+def test_rewards_that_mostly_never_come_need_to_be_given_a_meaning(in_episodes):
+    run = rf.train(quick(steps=32, engine="eager"))
+    client = logging_client(run.policy(), explore=False)
+    episodes = [client.post("/episodes").json() if in_episodes else {} for _ in range(90)]
+    answers = client.post("/act/batch", json=[{"observation": [0] * 4} | episode for episode in episodes]).json()
+    clicks = [{"decision": answer["decision"], "reward": 1, "terminated": True} for answer in answers[:9]]
+    assert client.post("/rewards", json=clicks).is_success
+    for use in (partial(rf.estimate, run.path), partial(rf.train, algorithm="iql")):
+        with pytest.raises(rf.DatasetError, match=r"81 of 90 decisions have no reward.*dataset\.missing_reward=0"):
+            use(dataset="log.sqlite")
+    found = rf.estimate(run.path, {"path": "log.sqlite", "missing_reward": 0})
+    assert (found.logged, found.value) == (pytest.approx(0.1), pytest.approx(0.1, abs=0.03))
+    found = rf.estimate(run.path, {"path": "log.sqlite", "missing_reward": "skip"})
+    assert found.logged == 1 and "81 of 90 decisions are left out" in found.warnings[0]
+
+
+def test_a_reward_that_no_decision_can_get_is_refused():
+    client = logging_client(policy_for(NUMBER, spaces.Discrete(2)))
+    step = {"observation": [0]} | client.post("/episodes").json()
+    for refused in ({"observation": [0], "reward": 0}, step | {"reward": 5}):
+        answer = client.post("/act", json=refused)
+        assert (answer.status_code, "Send it to POST /rewards" in answer.text) == (422, True)
+    first = client.post("/act", json=step | {"reward": 0}).json()["decision"]
+    assert client.post("/act", json=step).is_success
+    answer = client.post("/rewards", json=[{"decision": first, "reward": 1, "terminated": True}])
+    assert (answer.status_code, "which went on" in answer.text) == (422, True)
+
+
+@pytest.mark.slow
+def test_a_terminated_server_leaves_all_rows_in_the_file_itself_even_while_it_is_read():
+    run = rf.train(quick(steps=32, engine="eager"))
+    words = [*COMMAND, "serve", str(run.path), "--log", "log.sqlite", "--port", "0"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server, ExitStack() as readers:
+        try:
+            address = server.stdout.readline().strip()
+            steps = [{"observation": [0] * 4}] * 100
+            assert httpx.post(f"{address}/act/batch", json=steps, trust_env=False, timeout=60).is_success
+            readers.enter_context(closing(sqlite3.connect("log.sqlite"))).execute("SELECT * FROM about").fetchall()
+        finally:
+            server.terminate()
+        assert server.wait(60) == 0
+        shutil.copy("log.sqlite", "copy.sqlite")
+    with closing(sqlite3.connect("copy.sqlite")) as database:
+        assert database.execute("SELECT count(*) FROM decisions").fetchone() == (100,)
 
 
 def test_concurrent_requests_share_a_pass_and_get_what_each_would_alone():
@@ -145,9 +195,9 @@ def test_a_truncated_step_needs_no_mask_and_an_estimate_leaves_out_episodes_that
         assert client.post(
             "/act", json=step | {"reward": rewards[1], "action_mask": None, "truncated": True}
         ).is_success
-    table = prepare(read_decision_logs(["log.sqlite"], lambda *_: None), policy, 0, 0).table
+    table = in_units_of(policy, read_decision_logs(["log.sqlite"], lambda *_: None, "skip"))
     found = estimate_return(policy, table, 1, False, 0)
-    assert found.logged == 4 and "1 of 3 episodes are left out" in found.warnings[0]
+    assert found.logged == 4 and "1 of 3 episodes have not ended or lack a reward" in found.warnings[0]
     assert list(found.methods) == ["fitted_q"]
 
 
@@ -175,6 +225,6 @@ def test_an_action_that_is_clipped_or_rounded_is_logged_with_its_own_probability
     assert np.unique(logged.table["probability"][logged.table["action"][:, 0] == 0]) == pytest.approx(
         [at_zero], abs=1e-5
     )
-    table = prepare(logged, policy, 0, 0).table
+    table = in_units_of(policy, logged)
     steps = follow(policy, table, np.flatnonzero(table.trainable), Noise(0))
     assert np.exp(steps.log_prob) == pytest.approx(table["probability"][steps.row], rel=1e-4)

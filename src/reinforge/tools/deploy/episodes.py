@@ -4,18 +4,20 @@ import copy
 import logging
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Graph, Sequence
 
-from reinforge.core.contract import AgentSpec
 from reinforge.core.contract.collections import read_collection
 from reinforge.core.contract.masks import MaskReader
 from reinforge.core.errors import ReinforgeError
-from reinforge.core.spaces import Arrays, varies, wholes
+from reinforge.core.spaces import Arrays, Space, varies, wholes
 from reinforge.envs import EnvSource
 from reinforge.envs.wrappers import Wrapper
 from reinforge.multiagent.players import fixed_player, random_player
-from reinforge.policy import Policy
+from reinforge.policy import Policy, PolicySpec
+from reinforge.policy.resizing import set_sizes
 from reinforge.runner import Player, PolicyRouter, Runner
 from reinforge.runner.episode_log import EpisodeLogger, Trajectory
 from reinforge.storage.folder import RunFolder
@@ -46,15 +48,27 @@ def _played(source: EnvSource, policy: Policy) -> list[Arrays]:
     return next((it.seen[: len(it.actions)] for game in games.values() for it in game.values()), [])
 
 
-def _sampled(agent: AgentSpec) -> list[Arrays]:
-    random, rows = np.random.default_rng(0), []
+def _sample(space: Space, most_items: int | None, random: np.random.Generator) -> Any:
+    """A collection that a pointer picks from has no more items than in training, which a mask would have to cover."""
+    if most_items is not None and isinstance(space, Graph):
+        return space.sample(num_nodes=min(most_items, 10))
+    if most_items is not None and isinstance(space, Sequence):
+        return space.sample((int(random.integers(min(most_items, 10))) + 1, None))
+    return space.sample()
+
+
+def _sampled(spec: PolicySpec) -> list[Arrays]:
+    agent = spec.agent
+    sizes = set_sizes(spec, agent)
+    random = np.random.default_rng(0)
+    rows = []
     spaces = {leaf.name: copy.deepcopy(leaf.space) for leaf in wholes(agent.observation_leaves)}
     for space in spaces.values():
         space.seed(0)
     for _ in range(_LONGEST // 4):
         row: Arrays = {}
         for name, space in spaces.items():
-            value = space.sample()
+            value = _sample(space, sizes.get(name), random)
             row |= read_collection(space, name, value) if varies(space) else {name: np.asarray(value)}
         # A float space's bounds are often just the largest float, so the samples are clipped.
         row = {name: it.clip(-1e4, 1e4) if it.dtype.kind == "f" else it for name, it in row.items()}
@@ -77,7 +91,7 @@ def trial_episode(path: Path, policy: Policy, trust_code: bool) -> tuple[list[Ar
         if allowed and (rows := _played(EnvSource(env, config["env_args"], wrappers=wrappers), policy)):
             return rows, f"an episode of {env}"
         if env and not allowed:
-            return _sampled(policy.spec.agent), "an episode of sampled observations, as its env needs --trust-code"
+            return _sampled(policy.spec), "an episode of sampled observations, as its env needs --trust-code"
     except (ReinforgeError, ValueError) as error:
         logger.debug(f"No env to check on: {error}")
-    return _sampled(policy.spec.agent), "an episode of sampled observations"
+    return _sampled(policy.spec), "an episode of sampled observations"

@@ -28,6 +28,7 @@ from reinforge.storage.files import replace_bytes
 from reinforge.storage.loading import load
 from reinforge.tools.deploy.episodes import trial_episode
 from reinforge.tools.deploy.language import export_language_model
+from reinforge.tools.deploy.pointers import GUARD, AnyLength
 
 logger = logging.getLogger("reinforge")
 
@@ -51,7 +52,9 @@ class _OneStep(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy = policy
-        self._acting = acting = Acting(policy, Greedy(), Noise(0))
+        self.any_length = AnyLength(policy)
+        self._acting = Acting(self.any_length.policy, Greedy(), Noise(0))
+        acting = Acting(policy, Greedy(), Noise(0))
         public = {"mask": "action_mask"} | {name: f"state/{name}" for name in acting.initial_state}
         # A team's file has one row for each of its members.
         self.rows = policy.team.members if policy.team else 2
@@ -64,6 +67,8 @@ class _OneStep(nn.Module):
             if isinstance(space, Items) and has_ragged_column(space)
         }
         """The number of item axes of each ragged input, which follow the batch axis and may have any size."""
+        if self.any_length.has_open_mask:
+            self.item_axes["action_mask"] = 1
         self._private = {outer: inner for inner, outer in public.items()}
         self.output_names = [*policy.head.by_leaf, *(f"next_state/{name}" for name in acting.initial_state)]
 
@@ -78,7 +83,11 @@ class _OneStep(nn.Module):
                 if given.dtype == torch.bool
                 else torch.where(start, initial, given)
             )
+        guards = self.any_length.guards(inputs)
+        if self.any_length.has_open_mask:
+            inputs["mask"] = self.any_length.padded_mask(inputs["mask"])
         outputs: Tensors = self._acting(inputs)
+        outputs |= {f"env/{leaf}": outputs[f"env/{leaf}"] + zeros for leaf, zeros in guards.items()}
         leaves = self.policy.spec.agent.action_leaves
         actions = [outputs[f"env/{it.name}"].to(torch.from_numpy(np.zeros(0, it.dtype)).dtype) for it in leaves]
         return *actions, *(outputs[f"next/{name}"] for name in self._acting.initial_state)
@@ -142,6 +151,9 @@ def _translate(step: _OneStep) -> bytes:
     # The exporter stores each node's source line, which would leak this machine's paths.
     for node in model.graph.node:
         del node.metadata_props[:]
+        if any(GUARD in name for name in node.input):
+            # ONNX Runtime's error names the node.
+            node.name = f"{GUARD}/{node.name}"
     model.metadata_props.add(key="reinforge", value=json.dumps(step.description()))
     return bytes(model.SerializeToString())
 

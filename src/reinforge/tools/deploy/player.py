@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from fastapi import HTTPException
@@ -130,10 +130,8 @@ class Player:
                 if step.is_repeated(episode.steps):
                     moves.append(_Move(step, episode, None, episode.answer))
                     continue
-                if episode.decision and step.reward is not None and not _is_loggable(step.reward):
-                    raise InputError(f"the reward should be one finite number, but is {step.reward!r:.80}")
-                if episode.decision and step.terminated and step.reward is None:
-                    raise InputError("the log needs the last reward with `terminated`. Or send both to POST /rewards")
+                if self._log:
+                    _check_reward(step, episode)
                 result = None if step.ends else episode.version.read(step, episode.state)
                 if self._log and not step.terminated and (step.truncated or episode.version.takes_other_forms):
                     self._log.check(step.observation, step.action_mask, step.truncated)
@@ -191,8 +189,19 @@ def _new_id() -> str:
     return secrets.token_urlsafe(12)
 
 
-def _is_loggable(reward: Any) -> bool:
-    return isinstance(reward, float) and abs(reward) <= LARGEST_REWARD
+def _check_reward(step: Step, episode: Episode) -> None:
+    """Raises unless the log can credit the step's reward to the episode's latest decision."""
+    reward = step.reward
+    if reward is None:
+        if step.terminated:
+            raise InputError("the log needs the last reward with `terminated`. Or send both to POST /rewards")
+    elif not isinstance(reward, float) or not abs(reward) <= LARGEST_REWARD:
+        raise InputError(f"the reward should be one finite number, but is {reward!r:.80}")
+    elif step.episode is None or (reward and not episode.decision):
+        raise InputError(
+            "`reward` counts for the episode's previous decision, and there is none. Send it to POST /rewards, with "
+            "the `decision` that earned it"
+        )
 
 
 def _act(moves: Sequence[_Move]) -> None:

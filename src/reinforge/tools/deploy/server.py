@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from reinforge.core.errors import DatasetError, InputError, ReinforgeError
 from reinforge.core.http.app import Limits, guarded_app
 from reinforge.core.http.messages import Answer, Opened, Step, describe
-from reinforge.data.datasets.decision_log import DecisionLog, Outcome, misfit
+from reinforge.data.datasets.decision_log import DecisionLog, Outcome, UnknownDecision, misfit
 from reinforge.policy import Policy
 from reinforge.tools.deploy.player import LARGEST_REWARD, Episode, Player, Version
 from reinforge.tools.deploy.sessions import Sessions
@@ -77,8 +77,10 @@ def create_app(
             raise HTTPException(409, "this server keeps no log. Start it with --log")
         try:
             log.write([], [Outcome(it.decision, it.reward, it.terminated) for it in rewards])
-        except (InputError, DatasetError) as error:
-            raise HTTPException(404 if isinstance(error, InputError) else 503, str(error)) from None
+        except InputError as error:
+            raise HTTPException(404 if isinstance(error, UnknownDecision) else 422, str(error)) from None
+        except DatasetError as error:
+            raise HTTPException(503, str(error)) from None
 
     @app.get("/health")
     async def health() -> dict[str, Any]:

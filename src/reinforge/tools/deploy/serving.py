@@ -1,9 +1,11 @@
 """Opens a port and runs the policy's HTTP server on it."""
 
 import gc
+import signal
 from collections.abc import Callable
 from contextlib import closing, nullcontext
 from pathlib import Path
+from typing import Any
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.extras import need
@@ -11,6 +13,17 @@ from reinforge.core.http.listening import UVICORN_SETTINGS, listen
 from reinforge.data.datasets.decision_log import DecisionLog
 from reinforge.data.datasets.settings import LOG_SUFFIX
 from reinforge.policy import Policy
+
+
+def _stop_on_signals(server: Any) -> None:
+    """Lets the server return, so that its log is closed. Uvicorn would end the process by the signal instead."""
+
+    def stop(*_: Any) -> None:
+        server.should_exit = True
+
+    for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, stop)
 
 
 def serve(
@@ -42,5 +55,7 @@ def serve(
         app = create_app(policy, limits, token or None, explore, opened, version, load)
         # Otherwise each full garbage collection walks through all of PyTorch, while every request waits.
         gc.freeze()
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", **UVICORN_SETTINGS))
+        _stop_on_signals(server)
         print(address, flush=True)
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", **UVICORN_SETTINGS)).run([listener])
+        server.run([listener])
