@@ -1,3 +1,4 @@
+import json
 import random
 from pathlib import Path
 
@@ -48,9 +49,25 @@ def test_a_population_trains_with_its_mutations_and_resumes_to_the_same_end(monk
             last = rf.Run(whole.folder(generation, member.number)).metrics[-1]
             assert (last["steps"], last["learning_rate"]) == (32 * (generation + 1), member.choices[list(SEARCH)[1]])
             assert member.score == member.choices["env_args.length"]
-    first, _, last = whole.descent(history)
-    assert first.split()[:6] == ["6", "member-001", "to", "step", "32", "env_args.length=6"] and "step 96" in last
-    assert rf.load(whole.winner(history)) and not list(Path("whole/generation-001").glob("*/checkpoints"))
+    first, *_, last = whole.descent(history)
+    assert first.split()[:6] == ["6", "member-001", "to", "step", "32", "env_args.length=6"]
+    assert float(last.split()[0]) == max(member.score for members in history for member in members)
+    kept = {path.parent for path in Path("whole").glob("*/*/checkpoints")}
+    assert rf.load(whole.winner(history)) and kept == {whole.winner(history), whole.folder(2, 0), whole.folder(2, 1)}
+
+
+@pytest.mark.parametrize(("scores", "best"), [((1, 0, 0), 0), ((-3, -1, -2), 1), ((1, 1, 1), 2)])
+def test_the_best_of_all_generations_is_kept_and_named(scores, best, monkeypatch):
+    def run_here(settings, folder, episodes, alone, **more):
+        jobs.finish(settings, folder, episodes, **more)
+        generation, member = (int(name[-3:]) for name in folder.parts[-2:])
+        (folder / jobs.RESULT).write_text(json.dumps({"score": scores[generation] - member}))
+
+    monkeypatch.setattr(sweep, "run_here", run_here)
+    population = Population(sweep.Sweep(BASE, {}, SEARCH, 1), Path("out"), 2, 3)
+    history = population.train(1, None)
+    assert population.winner(history) == population.folder(best, 0) and rf.load(population.winner(history))
+    assert len(population.descent(history)) == best + 1
 
 
 @pytest.fixture

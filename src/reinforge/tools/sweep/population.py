@@ -59,6 +59,13 @@ def ranked(members: Sequence[Member]) -> list[Member]:
     return sorted(members, key=lambda it: math.inf if it.score is None else -it.score)
 
 
+def _best(history: Sequence[Sequence[Member]]) -> tuple[int, Member]:
+    """Returns the best member of all generations, and its generation. Among equals, the latest wins."""
+    leaders = [ranked(members)[0] for members in history]
+    generation = max(range(len(leaders)), key=lambda own: (leaders[own].score or 0, own))
+    return generation, leaders[generation]
+
+
 def next_generation(members: Sequence[Member], space: Space, generator: random.Random) -> list[Member]:
     """The worst quarter, and any that failed, are replaced by mutated copies of members of the best quarter."""
     order, count = ranked(members), math.ceil(_REPLACED * len(members))
@@ -120,9 +127,7 @@ class Population:
         except ReinforgeError as error:
             logger.warning(f"Member {member.number} failed in generation {generation}: {error}")
             return member
-        return replace(
-            member, score=score if math.isfinite(score) else None, steps=self._steps(generation, member.number)
-        )
+        return replace(member, score=score, steps=self._steps(generation, member.number))
 
     def _scored(self, pool: Executor, run: Callable[..., None], generation: int, members: list[Member]) -> list[Member]:
         """A generation's file is written once all its runs have ended, and a resumed sweep then goes by it."""
@@ -150,21 +155,30 @@ class Population:
         with opened(claim, self.out, jobs, ray) as (pool, run):
             for generation in range(self.generations):
                 history.append(members := self._scored(pool, run, generation, members))
-                for finished in self.folder(generation - 1).glob("member-*/checkpoints") if generation else ():
-                    shutil.rmtree(finished)
+                self._delete_checkpoints(history)
                 if max(it.steps for it in members) >= self._base.steps:
                     break
                 seed = json.dumps([sweep.base.get("seed", 0), generation])
                 members = next_generation(members, space, random.Random(seed))
         return history
 
+    def _delete_checkpoints(self, history: Sequence[Sequence[Member]]) -> None:
+        """Keeps those of the newest generation, which the next goes on from, and those of the best member so far."""
+        winner = self.winner(history)
+        for generation in range(len(history) - 1):
+            for checkpoints in self.folder(generation).glob("member-*/checkpoints"):
+                if checkpoints.parent != winner:
+                    shutil.rmtree(checkpoints)
+
     def winner(self, history: Sequence[Sequence[Member]]) -> Path:
-        return self.folder(len(history) - 1, ranked(history[-1])[0].number)
+        generation, member = _best(history)
+        return self.folder(generation, member.number)
 
     def descent(self, history: Sequence[Sequence[Member]]) -> list[str]:
         """Describes the winner's ancestors from the first on, with the settings that each trained with."""
-        lines, member = list[str](), ranked(history[-1])[0]
-        for generation in reversed(range(len(history))):
+        lines: list[str] = []
+        last, member = _best(history)
+        for generation in reversed(range(last + 1)):
             steps = f"to step {member.steps:,}"
             lines.insert(0, f"{member.score:>10.4g}  member-{member.number:03}  {steps}  {in_words(member.choices)}")
             member = member if member.parent is None else history[generation - 1][member.parent]

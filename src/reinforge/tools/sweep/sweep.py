@@ -92,6 +92,10 @@ def check_samples(sweep: Sweep, samples: Sequence[Choices], on_ray: bool) -> Non
                 f"env: is needed to rank runs of {experiment.algorithm.label}, whose losses cannot be. To rank them by "
                 "their estimated returns instead, set evaluation.every."
             )
+        elif experiment.dataset and not experiment.dataset.validation:
+            raise SettingsError(
+                "dataset.validation: is 0, so runs would be ranked by how well they learned it by heart."
+            )
         # Import the modules that settings name, since only imported modules are shipped to a cluster.
         for module in re.findall(r'"([\w.]+):[\w.]+"', json.dumps(settings, default=str, skipkeys=True)):
             with suppress(ImportError):
@@ -130,9 +134,12 @@ def score_of(run: Callable[..., None], settings: Mapping[str, Any], folder: Path
     if not (folder / RESULT).exists():
         run(settings, folder, episodes)
     try:
-        return float(json.loads((folder / RESULT).read_bytes())["score"])
+        score = float(json.loads((folder / RESULT).read_bytes())["score"])
     except (ValueError, KeyError, TypeError):
         raise CheckpointError(f"{folder / RESULT} is damaged. Delete it, and the run is scored again.") from None
+    if not math.isfinite(score):
+        raise ReinforgeError(f"{folder} scored {score}, which cannot be ranked.")
+    return score
 
 
 def run_sweep(sweep: Sweep, out: Path, seeds: int, trials: int | None, jobs: int, ray: str | None) -> list[Trial]:
