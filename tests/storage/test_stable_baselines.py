@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
+from stable_baselines3.common.env_util import make_vec_env
 
 import reinforge as rf
 from tests.toys import Anything
@@ -58,6 +59,34 @@ def test_pqn_without_its_norm_starts_from_a_dqn():
     with rf.Trainer({"env": "CartPole-v1", "init_from": "model.zip"} | settings) as trainer:
         values = trainer.policies["default"].actor().decide(np.ones(4)).q_values["action"]
     assert values == pytest.approx(model.q_net(torch.ones(1, 4))[0].tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize("layer", [torch.nn.BatchNorm1d(8), torch.nn.LayerNorm(8), torch.nn.Dropout()])
+@pytest.mark.parametrize("place", [1, 3])
+def test_a_layer_that_is_not_read_is_refused(layer, place):
+    model = saved(sb3.SAC, shifted, net_arch=[8, 8])
+    model.policy.actor.latent_pi.insert(place if layer.state_dict() else 1, layer)
+    model.save("model.zip")
+    with pytest.raises(rf.SettingsError, match=r"more than linear layers and activations: actor\.latent_pi"):
+        rf.Trainer({"env": shifted, "algorithm": "sac", "init_from": "model.zip"})
+
+
+class Doubling(sb3.common.torch_layers.FlattenExtractor):
+    def forward(self, observations):
+        return 2 * super().forward(observations)
+
+
+def test_a_model_whose_inputs_were_changed_outside_its_weights_is_refused():
+    saved(sb3.PPO, "CartPole-v1", features_extractor_class=Doubling)
+    with pytest.raises(rf.SettingsError, match=r"features extractor is .*Doubling"):
+        rf.Trainer({"env": "CartPole-v1", "init_from": "model.zip"})
+    env = sb3.common.vec_env.VecNormalize(make_vec_env("CartPole-v1"))
+    model = sb3.A2C("MlpPolicy", env).learn(5)
+    model.save("model.zip")
+    with pytest.raises(rf.SettingsError, match="the model used VecNormalize"):
+        rf.Trainer({"env": "CartPole-v1", "init_from": "model.zip"})
+    model.save("model.zip", exclude=["_last_original_obs"])
+    assert rf.Trainer({"env": "CartPole-v1", "init_from": "model.zip"}).close() is None
 
 
 class Trap:

@@ -31,6 +31,8 @@ _KINDS: dict[str, tuple[tuple[str, ...], Part | None]] = {
     "q_net.q_net.": ((), Part("distribution", "q_values", {"dueling": False, "quantiles": 1})),
     "mlp_extractor.policy_net.": (("action_net",), None),
 }
+_BESIDE_THE_ACTOR = re.compile(r"critic|\w+_target\.|(mlp_extractor\.)?value_net\.")
+_CLONE_IT = "Record its episodes as a dataset, and clone those with `bc`."
 
 
 def _read(path: Path) -> tuple[dict[str, Any], Tensors]:
@@ -55,6 +57,40 @@ def _refuse_others(data: dict[str, Any], weights: Tensors, agent: AgentSpec) -> 
         raise SettingsError(f"an MlpPolicy of Stable-Baselines3 does not fit the observation space {space}")
 
 
+def _refuse_own_code(data: dict[str, Any]) -> None:
+    """A class of the user's may compute anything, even without weights of its own."""
+    module = data.get("policy_class", {}).get("__module__", "stable_baselines3")
+    if module.partition(".")[0] not in ("stable_baselines3", "sb3_contrib"):
+        raise SettingsError(f"the model's policy is a class from {module}, which is not run. {_CLONE_IT}")
+    extractor = str(data.get("policy_kwargs", {}).get("features_extractor_class", "FlattenExtractor"))
+    if "FlattenExtractor" not in extractor:
+        raise SettingsError(f"the model's features extractor is {extractor}, which is not run. {_CLONE_IT}")
+
+
+def _refuse_unread(weights: Tensors, prefix: str, layers: list[str], last: tuple[str, ...]) -> None:
+    """Raises unless the actor consists of linear layers, with only an activation between them."""
+    read = {f"{layer}.{part}" for layer in (*layers, *last) for part in ("weight", "bias")} | {"log_std"}
+    unread = [name for name in weights if name not in read and not _BESIDE_THE_ACTOR.match(name)]
+    unread += [layer for layer in layers if weights[f"{layer}.weight"].ndim != 2]
+    unread += [f"{prefix}{2 * index}" for index, layer in enumerate(layers) if layer != f"{prefix}{2 * index}"]
+    if unread:
+        raise SettingsError(f"the model's actor has more than linear layers and activations: {unread[0]}. {_CLONE_IT}")
+
+
+def _refuse_normalized(path: Path, data: dict[str, Any]) -> None:
+    """The statistics of VecNormalize are a pickle of their own, and without them the model acts otherwise."""
+    problem = f"VecNormalize, whose statistics cannot be read. {_CLONE_IT} If it scaled only rewards,"
+    # An on-policy model has this entry only under VecNormalize. An off-policy model always has it.
+    if "gae_lambda" in data:
+        if data.get("_last_original_obs") is not None:
+            raise SettingsError(f"the model used {problem} save it with exclude=['_last_original_obs'].")
+        return
+    for file in (*path.parent.glob("*.pkl"), *path.with_suffix("").glob("*.pkl")):
+        if re.search("vec.?norm", file.name.lower()):
+            raise SettingsError(f"{file} shows that the model used {problem} move that file away.")
+    logger.info(f"{path} does not show whether VecNormalize was used. If it was, the policy will not act as it did.")
+
+
 def _activation(data: dict[str, Any], default: str) -> str:
     # The settings are pickled if they hold a class, but each is also written out as text.
     written = str(data.get("policy_kwargs", {}).get("activation_fn", ""))
@@ -74,11 +110,14 @@ def load_stable_baselines(path: Path, agent: AgentSpec) -> Policy:
     """Returns a policy that takes the same greedy actions as the model does."""
     data, weights = _read(path)
     _refuse_others(data, weights, agent)
+    _refuse_own_code(data)
+    _refuse_normalized(path, data)
     prefix = next((it for it in _KINDS if any(name.startswith(f"{it}0.") for name in weights)), None)
     if prefix is None:
         raise SettingsError(f"{path} has no hidden layers of PPO, A2C, DQN, SAC, TD3 or DDPG")
     last, distribution = _KINDS[prefix]
     layers = [name.removesuffix(".weight") for name in weights if re.fullmatch(rf"{prefix}\d+\.weight", name)]
+    _refuse_unread(weights, prefix, layers, last)
     hidden, last = (layers, last) if last else (layers[:-1], (layers[-1],))
     network = Network(
         hidden=[len(weights[f"{it}.bias"]) for it in hidden],
@@ -107,7 +146,4 @@ def load_stable_baselines(path: Path, agent: AgentSpec) -> Policy:
         raise SettingsError(
             f"the model in {path} does not fit this env's spaces: {' '.join(str(error).split())}"
         ) from None
-    logger.info(
-        f"Starting from {path}. If it was trained with VecNormalize, its statistics are missing from that file."
-    )
     return policy
