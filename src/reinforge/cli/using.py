@@ -1,10 +1,12 @@
 """Commands that use a finished run."""
 
 import json
+import math
+from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -28,40 +30,54 @@ def _take_returns(record: dict[str, float]) -> dict[str, float]:
     return {name: record.pop(name) for name in ("mean_return", "return_error")}
 
 
+def _in_json(columns: Mapping[str, Any]) -> dict[str, list[float | None]]:
+    """JSON has no NaN, so an episode without a value gets null."""
+    return {name: [None if math.isnan(value) else value for value in own.tolist()] for name, own in columns.items()}
+
+
 def evaluate(
     path: RunDir,
-    episodes: Episodes = 10,
+    episodes: Annotated[
+        int | None, typer.Option(metavar="N", help="The number of episodes to play. Default: 10, or each prompt once.")
+    ] = None,
     explore: Explore = False,
-    seed: RunSeed = None,
+    seed: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The seed of the episodes. Default: the run's evaluation.seed, or 0."),
+    ] = None,
     checkpoint: Which = "latest",
     env: OtherEnv = None,
     max_steps: MaxSteps = None,
     as_json: AsJson = False,
 ) -> None:
     """Play episodes with a run's policy, and print the returns."""
+    from reinforge.envs.infos import COST, means
     from reinforge.tools.run import Run
 
     run = Run(path, env)
-    result = run.evaluate(episodes, explore=explore, seed=seed, checkpoint=checkpoint, max_steps=max_steps)
+    result = run.evaluate(episodes, explore=explore, seed=seed, checkpoint=checkpoint, env=env, max_steps=max_steps)
     if as_json:
-        means = {name: getattr(result, name) for name in ("mean_return", "std_return", "mean_length")}
-        data = means | asdict(result)
+        data = {name: getattr(result, name) for name in ("mean_return", "std_return", "mean_length")} | asdict(result)
+        data |= {"finals": _in_json(result.finals), "totals": _in_json(result.totals)}
         data["versus_returns"] = {
-            opponent: {seat: _take_returns(it) for seat, it in records.items()}
+            opponent: {seat: _take_returns(record) for seat, record in records.items()}
             for opponent, records in data["versus"].items()
         }
         print(json.dumps(data))
         return
     print(
         f"Mean return {result.mean_return:.2f} (deviation {result.std_return:.2f}) "
-        f"over {episodes} episodes of {result.mean_length:.1f} steps on average"
+        f"over {len(result.returns)} episodes of {result.mean_length:.1f} steps on average"
     )
     if (own := run.experiment.evaluation) and own.explore and not explore:
         print("The policy acted greedily. To sample its actions, as this run's own evaluation did, pass --explore.")
     if len(result.by_agent) > 1 and not result.versus:
         print("By agent:", ", ".join(f"{agent} {earned:.2f}" for agent, earned in result.by_agent.items()))
-    if result.info:
-        print("Final info, on average:", ", ".join(f"{name} {mean:.4g}" for name, mean in result.info.items()))
+    finals = {name: column for name, column in result.finals.items() if name != COST}
+    for title, columns in (("at an episode's end", finals), ("summed over an episode", result.totals)):
+        if columns:
+            shown = ", ".join(f"{name} {mean:.4g}" for name, mean in means(columns).items())
+            print(f"Info {title}, on average: {shown}")
     for opponent, records in result.versus.items():
         for seat, record in records.items():
             print(f"As {seat} against {opponent}: {record}")
