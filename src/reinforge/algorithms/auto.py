@@ -20,8 +20,8 @@ from reinforge.data.replay.hindsight import ACHIEVED, DESIRED
 from reinforge.policy import Network
 from reinforge.policy.networks.continuous import SquashedGaussian
 
-# SAC needs about a tenth of PPO's env steps, but spends milliseconds on each. It is sooner once a step takes this long.
-_COSTLY_STEP = 1e-3
+# SAC needs about a tenth of PPO's env steps, but spends milliseconds on each. So it suits a small budget.
+_FEW_STEPS = 50_000
 _ENVS, _SHORTEST_ROLLOUT, _MOST_MINIBATCHES = 16, 16, 16
 _DISCRETE = {"epochs": 8, "gamma": 0.995, "learning_rate": Schedule(start=1.5e-3, end=0), "entropy_coef": 0.003}
 _CONTINUOUS = {"epochs": 10, "gamma": 0.995, "learning_rate": Schedule(start=7e-4, end=0)}
@@ -35,7 +35,7 @@ class Task:
     groups: Sequence[AgentSpec]
     network: Network
     has_one_agent: bool
-    step_seconds: float
+    steps: int
     can_relabel: bool
     """Whether a step's reward can be computed for another goal."""
     num_envs: int | None
@@ -52,7 +52,7 @@ class Choice:
 
 @register("algorithm", "auto")
 class Auto(Algorithm):
-    """Chooses an algorithm and its settings from the env's spaces and the time of its steps. It takes the settings that
+    """Chooses an algorithm and its settings from the env's spaces and the run's `steps`. It takes the settings that
     all algorithms share, such as `gamma`, and passes on those that you give.
     """
 
@@ -69,7 +69,7 @@ class Auto(Algorithm):
 
     @property
     def for_trial(self) -> Algorithm:
-        """An algorithm that can act in any env, whose steps can then be timed."""
+        """An algorithm that can act in any env, so that its spaces can be read."""
         return PPO()
 
     @property
@@ -94,8 +94,8 @@ class Auto(Algorithm):
         if task.can_relabel and {ACHIEVED, DESIRED} <= {it.name for it in agent.observation_leaves}:
             reason = "the observation has a goal, and hindsight replay learns from episodes that miss it"
             yield Choice(self._made(SAC if is_bounded else DQN, her=True, gamma=0.95, rollout_length=16), reason)
-        if is_bounded and task.step_seconds >= _COSTLY_STEP:
-            reason = f"the actions are continuous and {_cost(task)}, so it pays to replay each step many times"
+        if is_bounded and task.steps <= _FEW_STEPS:
+            reason = "the actions are continuous and the run is short, so it pays to replay each step many times"
             yield Choice(self._made(SAC, rollout_length=16), reason)
 
     def _on_policy(self, task: Task) -> Choice:
@@ -113,8 +113,7 @@ class Auto(Algorithm):
         length = self.rollout_length if is_given else max(rows // num_envs, _SHORTEST_ROLLOUT)
         sizes = {"rollout_length": length, "minibatch_size": max(256, length * num_envs // _MOST_MINIBATCHES)}
         agents = "" if task.has_one_agent else "there are several agents, "
-        reason = f"{agents}{what} and {_cost(task)}"
-        return Choice(self._made(PPO, **settings, **sizes), reason, num_envs, network)
+        return Choice(self._made(PPO, **settings, **sizes), agents + what, num_envs, network)
 
 
 def _for_bounded_actions(given: Network) -> dict[str, Any]:
@@ -125,10 +124,3 @@ def _for_bounded_actions(given: Network) -> dict[str, Any]:
     if not (given.head or given.distribution):
         settings["distribution"] = {"name": "gaussian", "log_std": -0.5}
     return settings
-
-
-def _cost(task: Task) -> str:
-    # The trial's few steps find the processor's caches cold, which would overstate the time of a quick step.
-    if task.step_seconds < _COSTLY_STEP:
-        return "an env step takes under 1 ms"
-    return f"an env step takes {1000 * task.step_seconds:.0f} ms"

@@ -1,6 +1,7 @@
 """Gives a run its own state of Python's, NumPy's and PyTorch's global random generators."""
 
 import copy
+import pickle
 import random
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +29,11 @@ def bookmark() -> Callable[[], None]:
         _exchange(state)
 
     return rewind
+
+
+def global_fingerprint() -> bytes:
+    """Returns bytes that change whenever anything draws from a global generator."""
+    return pickle.dumps((random.getstate(), np.random.get_state(False), torch.get_rng_state().numpy()))
 
 
 class GlobalRandomness:

@@ -144,11 +144,22 @@ def assign(settings: dict[str, Any], path: str, value: Any) -> None:
         settings = settings[key]
     if isinstance(value, str) and isinstance(settings.get(last), dict) and "env_args" not in parents:
         value = settings[last] | {_SHORT_FOR.get(last, "name"): value}
-    elif isinstance(value, dict) and last == "algorithm" and "name" not in value and "env_args" not in parents:
-        # Replacing the group would turn any algorithm into the default one.
-        old = settings.get(last)
-        value = ({"name": old} if isinstance(old, str) else old if isinstance(old, dict) else {}) | value
+    elif isinstance(value, dict) and "env_args" not in parents:
+        value = _merged(last, settings.get(last), value)
     settings[last] = value
+
+
+def _merged(key: str, old: Any, new: Any) -> Any:
+    """A dict changes only the settings that it names, unless it is empty or names another part."""
+    if isinstance(old, str) and key != "env":
+        old = {_SHORT_FOR.get(key, "name"): old}
+    if not (isinstance(old, dict) and isinstance(new, dict) and new):
+        return new
+    if key == "env_args":
+        return old | new
+    if "name" in new and new["name"] != old.get("name", "ppo" if key == "algorithm" else None):
+        return new
+    return old | {name: _merged(name, old.get(name), value) for name, value in new.items()}
 
 
 def dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -15,6 +15,8 @@ from reinforge.core.errors import BrokenContract, EnvError, SettingsError
 from reinforge.core.ragged import same_values
 from reinforge.core.settings import suggestion
 from reinforge.core.spaces import Array, Arrays
+from reinforge.envs.infos import COST
+from reinforge.envs.layers import layers_of
 
 logger = logging.getLogger("reinforge")
 
@@ -68,10 +70,21 @@ class Episode:
     """The policy that played each agent, filled in by the runner."""
     game: int = -1
     """The value of the `game` column in this episode's rows, filled in by the runner."""
-    info: dict[str, float] = field(default_factory=dict)
-    """The scalar entries of the final info, averaged over agents."""
+    finals: dict[str, float] = field(default_factory=dict)
+    """The numbers in the final info, averaged over agents."""
+    totals: dict[str, float] = field(default_factory=dict)
+    """The sum of each number over the infos of all steps, averaged over agents."""
     conversation: list[str] = field(default_factory=list)
     """If the actions are text, the observations and the actions in turn."""
+
+    @property
+    def info(self) -> dict[str, float]:
+        """The numbers in the final info, except that `cost` is the sum over the episode."""
+        return self.finals | {COST: self.totals[COST]} if COST in self.totals else self.finals
+
+    @info.setter
+    def info(self, numbers: dict[str, float]) -> None:
+        self.finals = numbers
 
     @property
     def was_skipped(self) -> bool:
@@ -181,9 +194,7 @@ def another_copy(error: Exception) -> EnvError:
 
 def set_attributes(env: Any, attributes: Mapping[str, Any]) -> None:
     """Sets each attribute on the innermost layer of the env that has it, since wrappers may forward only reads."""
-    layers = [env]
-    while hasattr(inner := vars(layers[-1]).get("env", vars(layers[-1]).get("aec_env")), "step"):
-        layers.append(inner)
+    layers = layers_of(env)
     for name, value in attributes.items():
         if (owner := next((it for it in reversed(layers) if hasattr(it, name)), None)) is None:
             known = [key for key in vars(layers[-1]) if not key.startswith("_")]

@@ -7,6 +7,8 @@ import gymnasium as gym
 
 from reinforge.core.extras import need
 
+_MOST_NO_OPS = 30
+
 
 def is_atari(env: object) -> bool:
     return isinstance(env, str) and bool(re.fullmatch(r"(ale_py:)?(ALE/\w+(-v\d)?|\w+NoFrameskip-v\d)", env))
@@ -28,5 +30,7 @@ def make_atari(env_id: str, frameskip: int = 4, screen_size: int = 84, **argumen
         return gym.make(env_id, frameskip=frameskip, disable_env_checker=True, **arguments)
     arguments.setdefault("obs_type", "grayscale")
     game = gym.make(env_id, frameskip=1, disable_env_checker=True, **arguments)
-    frames = gym.wrappers.AtariPreprocessing(game, frame_skip=frameskip, screen_size=screen_size)
+    # Backgammon and VideoCheckers have no action that does nothing, so they cannot start with no-ops.
+    can_wait = game.unwrapped.get_action_meanings()[0] == "NOOP"  # type: ignore[attr-defined]
+    frames = gym.wrappers.AtariPreprocessing(game, _MOST_NO_OPS if can_wait else 0, frameskip, screen_size)
     return gym.wrappers.FrameStackObservation(frames, 4)

@@ -39,10 +39,14 @@ class _Reseeding(VectorWrapper):
         return self.env.reset(options=options)
 
 
+def is_pool(env: Any) -> bool:
+    return any(base.__name__ == "EnvPoolMixin" for base in type(env).__mro__)
+
+
 def following_seeds(env: VectorEnv[Any, Any, Any]) -> VectorEnv[Any, Any, Any]:
     """Returns the vector env, wrapped so that an EnvPool inside it respects `reset(seed=...)`."""
     if isinstance(env, VectorWrapper):
         env.env = following_seeds(env.env)
-    elif any(base.__name__ == "EnvPoolMixin" for base in type(env).__mro__):
+    elif is_pool(env):
         return _Reseeding(env)
     return env

@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from reinforge.envs.adapter import Adapter, NeedsThisProcess
@@ -11,6 +11,11 @@ from reinforge.envs.source import EnvSource
 
 if TYPE_CHECKING:
     from reinforge.envs.process.worker import Worker
+
+# The episodes' seeds count up from a number below this, and so keep to 31 bits.
+_SEEDS = 2**30
+# Each episode gets its own env in a batch that shares a generator. A fixed size gives it the same random numbers.
+_SMALLEST_BATCH = 128
 
 
 @dataclass
@@ -28,16 +33,25 @@ class EnvHost:
     _idle: "list[Worker]" = field(default_factory=list, init=False)
 
     def open(self, episodes: int, seed: int) -> Adapter:
-        """Opens an adapter with at most one env for each of the episodes to be played."""
+        """Opens an adapter for playing numbered episodes. Of n envs, env i plays the episodes i, i + n and so on.
+
+        An episode depends only on the seed and on its number, and not on the number of envs.
+        """
+        seed %= _SEEDS
+        if self.source.draws_for_whole_batch:
+            return replace(self.source, stride=1).open(max(episodes, _SMALLEST_BATCH), seed)
         num_envs = min(self.most_envs, episodes)
         if self.workers and sys.platform == "linux":
             from reinforge.envs.process.workers import WorkerEnvs
 
+            source = replace(self.source, stride=num_envs)
             workers, restarts = min(self.workers, num_envs), Restarts(self.max_restarts)
             with suppress(NeedsThisProcess):
-                return WorkerEnvs(self.source, range(num_envs), seed, workers, self.timeout, restarts, self._idle)
-        # Training kept its envs in separate processes. That is not possible here, so only one env runs at a time.
-        return self.source.open(1 if self.workers else num_envs, seed)
+                return WorkerEnvs(source, range(num_envs), seed, workers, self.timeout, restarts, self._idle)
+        if self.workers:
+            # Training kept its envs in separate processes. That is not possible here, so only one env runs at a time.
+            num_envs = 1
+        return replace(self.source, stride=num_envs).open(num_envs, seed)
 
     def close(self) -> None:
         while self._idle:

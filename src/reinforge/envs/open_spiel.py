@@ -12,8 +12,12 @@ from reinforge.core.settings import suggestion
 ByPlayer = dict[str, Any]
 
 
+def _pyspiel(name: str) -> Any:
+    return need("pyspiel", "games", f"the env open_spiel:{name}")
+
+
 def _load(name: str, parameters: dict[str, Any]) -> Any:
-    pyspiel = need("pyspiel", "games", f"the env open_spiel:{name}")
+    pyspiel = _pyspiel(name)
     kinds = {it.short_name: it for it in pyspiel.registered_games()}
     if name not in kinds:
         raise SettingsError(f"env: OpenSpiel has no game '{name}'. {suggestion(name, kinds)}")
@@ -29,6 +33,17 @@ def _load(name: str, parameters: dict[str, Any]) -> Any:
     if not (game.get_type().provides_observation_tensor or game.get_type().provides_information_state_tensor):
         raise SettingsError(f"env: OpenSpiel's {name} gives its players no tensor to observe")
     return game
+
+
+def _seed_parameter(game: Any) -> str | None:
+    """Returns the parameter that seeds a game which samples its own chance, and None for any other game."""
+    kind = game.get_type()
+    if kind.chance_mode != type(kind.chance_mode).SAMPLED_STOCHASTIC:
+        return None
+    for name in ("rng_seed", "seed"):
+        if name in kind.parameter_specification:
+            return name
+    raise SettingsError(f"env: OpenSpiel's {kind.short_name} samples its own chance, and takes no seed for that")
 
 
 class OpenSpielGame:
@@ -50,6 +65,7 @@ class OpenSpielGame:
             action_mask=spaces.MultiBinary(self._actions),
         )
         self._random = np.random.default_rng()
+        self._seed_parameter = _seed_parameter(game)
 
     def observe(self, state: Any, player: int) -> ByPlayer:
         """Returns what a player sees in any of the game's states."""
@@ -70,7 +86,13 @@ class OpenSpielGame:
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByPlayer, ByPlayer]:
         self._random = self._random if seed is None else np.random.default_rng(seed)
-        self._state, self._returns = self.game.new_initial_state(), np.zeros(len(self.possible_agents))
+        game = self.game
+        if self._seed_parameter:
+            # Such a game keeps one generator for all its states, and seeds it only when it is loaded.
+            name = game.get_type().short_name
+            own_seed = {self._seed_parameter: int(self._random.integers(2**31))}
+            game = _pyspiel(name).load_game(name, game.get_parameters() | own_seed)
+        self._state, self._returns = game.new_initial_state(), np.zeros(len(self.possible_agents))
         return self._take_chance_moves(), {}
 
     def step(self, actions: ByPlayer) -> tuple[ByPlayer, ByPlayer, ByPlayer, ByPlayer, ByPlayer]:

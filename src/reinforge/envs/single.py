@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -9,12 +10,12 @@ import gymnasium as gym
 import numpy as np
 
 from reinforge.core.contract import ActionWriter, AgentSpec, ObservationReader, SpaceViolation
-from reinforge.core.contract.observations import is_omitted
 from reinforge.core.contract.spec import mask_in
 from reinforge.core.contract.values import numbers_in, read_flag, read_reward
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Arrays
+from reinforge.envs import lasting
 from reinforge.envs.adapter import (
     OLD_API,
     ONLY_AGENT,
@@ -30,6 +31,8 @@ from reinforge.envs.adapter import (
     same_rows,
     set_attributes,
 )
+from reinforge.envs.fixed_spaces import FixedActionSpace
+from reinforge.envs.infos import Numbers, add_info
 from reinforge.envs.unroll import Replayable, Unroll, UnrollingAdapter, Wiring, unroll
 
 Env = gym.Env[Any, Any]
@@ -66,16 +69,19 @@ def _bit_generator(env: Env) -> Any:
 class SingleEnvs(UnrollingAdapter):
     """An adapter for a list of single-agent envs.
 
-    An agent's slot is its env's position in the list. The env indices that are reported start at `first_env`.
+    An agent's slot is its env's position in the list. The env indices that are reported start at `first_env`. With a
+    `stride`, every episode has a seed, which is that much higher than the one before.
     """
 
-    def __init__(self, envs: Sequence[Env], seeds: Sequence[int], first_env: int) -> None:
+    def __init__(self, envs: Sequence[Env], seeds: Sequence[int], first_env: int, stride: int = 0) -> None:
         self._envs, self._first_env = list(envs), first_env
+        self._stride = stride
         self.num_envs = len(envs)
         self._slots = np.arange(self.num_envs)
         self._clock = 0
         self._began = [0] * self.num_envs
         self._returns = [0.0] * self.num_envs
+        self._totals: list[Numbers] = [{} for _ in envs]
         # An episode is restored from the env's seed, the state of its generator before the reset, and the actions
         # since. The generator state is None if the episode began with the seeded reset.
         self._seeds = list(seeds)
@@ -90,6 +96,7 @@ class SingleEnvs(UnrollingAdapter):
             for env_index, env in enumerate(envs):
                 if env_index:
                     observation, info = reset_env(env, seeds[env_index])
+                    self._action_space.check(env.action_space)
                 self._write(columns, env_index, observation, info)
             self._reader.check(columns)
         except SpaceViolation as error:
@@ -101,6 +108,7 @@ class SingleEnvs(UnrollingAdapter):
                 another_copy(self._error(error, env_index)) if env_index else self._error(error, env_index)
             ) from error
         self._ready = columns | {"reward": np.zeros(self.num_envs)}
+        self._at_start = [lasting.plain_state(env) for env in envs]
 
     def _prepare(self, in_info: Any) -> None:
         env, has_method = self._envs[0], self._envs[0].has_wrapper_attr("action_masks")
@@ -114,13 +122,26 @@ class SingleEnvs(UnrollingAdapter):
         self._reader, self._writer = ObservationReader(spec), ActionWriter(spec)
         self.readers, self.agents = [self._reader], {ONLY_AGENT: 0}
         self._write = self._write_with_method if spec.mask == "method" else self._reader.write
+        self._action_space = FixedActionSpace(env.action_space)
 
     def _mask_of(self, env_index: int) -> Any:
         method = self._envs[env_index].get_wrapper_attr("action_masks")
         return method() if callable(method) else method
 
-    def _write_with_method(self, columns: Arrays, row: int, observation: Any, info: Any, final: bool = False) -> None:
-        self._reader.write(columns, row, observation, {"action_mask": self._mask_of(row)}, final)
+    def _write_with_method(self, columns: Arrays, row: int, observation: Any, info: Any) -> None:
+        self._reader.write(columns, row, observation, {"action_mask": self._mask_of(row)})
+
+    def _write_final(self, columns: Arrays, row: int, observation: Any, info: Any, terminated: bool) -> None:
+        self._action_space.check(self._envs[row].action_space)
+        if self._reader.spec.mask == "method" and observation is not None:
+            try:
+                info = {"action_mask": self._mask_of(row)}
+            except IndexError:
+                # A terminated env may stand one past the end of its data.
+                if not terminated:
+                    raise
+        if not self._reader.write_final(columns, row, observation, info, terminated):
+            self._reader.repeat(columns, row, self._ready, row)
 
     def start(self) -> StepResult:
         joined = [NewAgent(env_index, self._first_env + env_index, ONLY_AGENT, 0) for env_index in range(self.num_envs)]
@@ -143,16 +164,15 @@ class SingleEnvs(UnrollingAdapter):
                 reward = read_reward(reward)
                 rewards.append(reward)
                 returns[env_index] += reward
+                if info:
+                    add_info(self._totals[env_index], info)
                 if terminated is not False or truncated is not False:
                     terminated, truncated = read_flag(terminated), read_flag(truncated)
                 if not terminated and not truncated:
                     write(columns, env_index, observation, info)
                     continue
                 ended.append((env_index, terminated, numbers_in(info)))
-                if is_omitted(observation, terminated):
-                    self._reader.repeat(columns, env_index, self._ready, env_index)
-                else:
-                    write(columns, env_index, observation, info, True)
+                self._write_final(columns, env_index, observation, info, terminated)
         except Exception as error:
             raise self._error(error, env_index) from error
         columns["reward"] = np.array(rewards)
@@ -174,20 +194,27 @@ class SingleEnvs(UnrollingAdapter):
         final = {name: column[env_indices] for name, column in columns.items()} | {"terminated": terminated}
         self._check(final, env_indices, final=True)
         episodes, joined = [], []
-        for env_index, _, info in ended:
+        for env_index, _, finals in ended:
             length = self._clock - self._began[env_index]
-            episodes.append(
-                Episode(self._first_env + env_index, length, {ONLY_AGENT: self._returns[env_index]}, info=info)
-            )
-            self._generators[env_index] = getattr(_bit_generator(self._envs[env_index]), "state", {})
-            joined.append(self._begin(columns, env_index, seed=None))
+            returns = {ONLY_AGENT: self._returns[env_index]}
+            totals = self._totals[env_index]
+            episodes.append(Episode(self._first_env + env_index, length, returns, finals=finals, totals=totals))
+            if self._stride:
+                self._seeds[env_index] += self._stride
+                joined.append(self._begin(columns, env_index, self._seeds[env_index]))
+            else:
+                self._generators[env_index] = getattr(_bit_generator(self._envs[env_index]), "state", {})
+                joined.append(self._begin(columns, env_index, seed=None))
         return [(0, Rows(env_indices, final))], episodes, joined
 
     def _begin(self, columns: Arrays, env_index: int, seed: int | None) -> NewAgent:
         self._began[env_index], self._returns[env_index] = self._clock, 0.0
+        self._totals[env_index] = {}
         columns["reward"][env_index] = 0
         try:
-            self._write(columns, env_index, *reset_env(self._envs[env_index], seed))
+            observation, info = reset_env(self._envs[env_index], seed)
+            self._action_space.check(self._envs[env_index].action_space)
+            self._write(columns, env_index, observation, info)
         except Exception as error:
             raise self._error(error, env_index) from error
         return NewAgent(env_index, self._first_env + env_index, ONLY_AGENT, 0)
@@ -216,6 +243,7 @@ class SingleEnvs(UnrollingAdapter):
             "generators": list(self._generators),
             "actions": [np.stack(leaf) for leaf in zip(*recent, strict=True)],
             "due": self._ready,
+            "lasting": list(map(lasting.changed_since, self._at_start, self._envs)),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
@@ -225,8 +253,9 @@ class SingleEnvs(UnrollingAdapter):
         self._history = deque(zip(*state["actions"], strict=True), maxlen=REPLAY_LIMIT)
         self._ready = concatenate([state["due"]])
         joined = []
-        for env_index in range(self.num_envs):
-            if not self._replay(env_index, state["actions"]):
+        for env_index, attributes in enumerate(state.get("lasting") or [{}] * self.num_envs):
+            replay = partial(self._replay, env_index, state["actions"])
+            if not lasting.replayed(self._envs[env_index], attributes, replay):
                 self._seeds[env_index] = derive_seed(self._seeds[env_index], self._clock)
                 self._generators[env_index] = None
                 joined.append(self._begin(self._ready, env_index, self._seeds[env_index]))
@@ -240,6 +269,7 @@ class SingleEnvs(UnrollingAdapter):
         if length > len(self._history):
             return False
         earned, columns = 0.0, self._reader.allocate(self.num_envs)
+        totals = self._totals[env_index] = {}
         try:
             observation, info = reset_env(env, self._seeds[env_index])
             if (generator := self._generators[env_index]) is not None:
@@ -248,6 +278,7 @@ class SingleEnvs(UnrollingAdapter):
             for action in self._writer.split([leaf[-length:, env_index] for leaf in actions]) if length else ():
                 observation, reward, terminated, truncated, info = env.step(action)
                 earned += read_reward(reward)
+                add_info(totals, info)
                 if read_flag(terminated) or read_flag(truncated):
                     return False
             self._write(columns, env_index, observation, info)

@@ -1,6 +1,7 @@
 """Turns the `env` setting into envs, and chooses the adapter for them."""
 
 import inspect
+import random
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -14,18 +15,24 @@ from reinforge.core.limits import Growth
 from reinforge.core.seeding import derive_seed
 from reinforge.envs.adapter import Adapter, another_copy, set_attributes
 from reinforge.envs.constructor import Constructor
+from reinforge.envs.copies import refuse_shared_simulator
 from reinforge.envs.envpool import PoolTask, following_seeds
+from reinforge.envs.isolation import may_share_state
 from reinforge.envs.language.adapter import TextEnvs
 from reinforge.envs.language.prompts import PROMPTS, Prompts, with_reward_function
+from reinforge.envs.misleading import refuse_hidden_mask, refuse_misleading_layers
+from reinforge.envs.module_state import ModuleState
 from reinforge.envs.multi.adapter import MultiAgentEnvs
 from reinforge.envs.multi.apis import Game, game_class
+from reinforge.envs.multi.seeded import seeded_whole
 from reinforge.envs.multi.tuples import TupleGame, holds_agents
 from reinforge.envs.old_gym import advice_for_env
+from reinforge.envs.randomness import SeededWhole, seed_globals, seed_own_generators
 from reinforge.envs.registry import factory_for
 from reinforge.envs.single import SingleEnvs
 from reinforge.envs.tensor.kinds import Scenario, is_stateful, is_tensor_env, is_vmas
 from reinforge.envs.vector import VectorEnvs, set_vector_attributes
-from reinforge.envs.vector_limit import LimitedVectorEnvs
+from reinforge.envs.vector_blocks import VectorEnvsInBlocks
 from reinforge.envs.wrappers import Wrapper
 
 
@@ -50,12 +57,24 @@ class EnvSource:
     label: str = ""
     attributes: Mapping[str, Any] = field(default_factory=dict)
     """Env attributes that are set before the first reset, so that a replaced worker follows a curriculum at once."""
+    in_teams: bool = False
+    """Whether an algorithm joins the rows that the agents have in one step."""
+    stride: int = 0
+    """For playing numbered episodes, the number of envs that share them. Episode k then has the seed plus k."""
+    modules: ModuleState | None = None
+    """The variables of the user's modules, for another process."""
 
     def portable(self) -> "EnvSource":
         """Returns a copy that works in another process, where this process's registered ids and names are unknown."""
         arguments = with_reward_function(self.arguments) if self.env == PROMPTS else self.arguments
         factory, wrappers = self._factory, tuple(it.portable() for it in self.wrappers)
-        return replace(self, env=factory, arguments=arguments, label=self._name, wrappers=wrappers)
+        modules = self.modules or ModuleState.of([factory, *(wrapper.name for wrapper in wrappers)])
+        return replace(self, env=factory, arguments=arguments, label=self._name, wrappers=wrappers, modules=modules)
+
+    @property
+    def draws_for_whole_batch(self) -> bool:
+        """Whether all envs take their random numbers from one stream, in which each has a fixed place."""
+        return is_tensor_env(self._factory) or isinstance(self._factory, Scenario)
 
     @property
     def _factory(self) -> Callable[..., Any]:
@@ -72,6 +91,8 @@ class EnvSource:
     def make(self, env_index: int = 0) -> Any:
         if "render_mode" in self.arguments and is_tensor_env(self._factory) and not self.takes("render_mode"):
             raise SettingsError(f"env: {self._name} is a TensorEnv, which draws no pictures")
+        if self.modules:
+            self.modules.apply_once()
         env = Constructor(self._factory, self._name)(self.arguments, self.first_index + env_index)
         try:
             if self.wrappers and is_tensor_env(env):
@@ -87,9 +108,11 @@ class EnvSource:
         """Makes `num_envs` envs and returns an adapter for them. A vector env chooses its own number of envs."""
         sized = isinstance(self._factory, PoolTask | Scenario) and "num_envs" not in self.arguments
         source = replace(self, arguments={**self.arguments, "num_envs": num_envs}) if sized else self
-        made = [source.make(first_env)]
+        made = [source._make_seeded(seed, first_env)]
         try:
+            refuse_misleading_layers(made[0])
             adapter = self._adapt(made, num_envs, seed, first_env)
+            refuse_hidden_mask(made[0], adapter.groups)
         except Exception as error:
             for env in made:
                 _close(env)
@@ -100,12 +123,27 @@ class EnvSource:
         adapter.max_steps = self.max_steps
         return adapter
 
+    def _make_seeded(self, seed: int, env_index: int) -> Any:
+        """Makes an env with the same random numbers in any process. A seed that its constructor sets does not last."""
+        afterwards = random.getrandbits(31)
+        own_seed = derive_seed(seed, "making", env_index)
+        seed_globals(own_seed)
+        try:
+            env = self.make(env_index)
+        finally:
+            seed_globals(afterwards)
+        seed_own_generators(env, own_seed)
+        return env
+
+    def _first_seed(self, seed: int, env_index: int) -> int:
+        return seed + env_index if self.stride else derive_seed(seed, env_index)
+
     def _adapt(self, made: list[Any], num_envs: int, seed: int, first_env: int) -> Adapter:
         """Makes the remaining envs and chooses their adapter.
 
         `made` starts with the first env. The others are appended to it, so that the caller can close them on failure.
         """
-        first, first_seed = made[0], derive_seed(seed, first_env)
+        first, first_seed = made[0], self._first_seed(seed, first_env)
         if is_vmas(first):
             from reinforge.envs.tensor.vmas import VmasEnvs
 
@@ -139,15 +177,15 @@ class EnvSource:
             # left with the old one.
             made[0] = following_seeds(first)
             self._prepare(made, set_vector_attributes)
-            if self.max_steps:
-                return LimitedVectorEnvs(made[0], first_seed, first_env, self.max_steps)
+            if self.stride or self.max_steps:
+                return VectorEnvsInBlocks(made[0], first_seed, first_env, self.max_steps)
             return VectorEnvs(made[0], first_seed, first_env)
         else:
             growth = Growth("num_envs", "envs", num_envs)
             for env_index in range(first_env + 1, first_env + num_envs):
                 growth.note(len(made))
                 try:
-                    made.append(self.make(env_index))
+                    made.append(self._make_seeded(seed, env_index))
                 except EnvError as error:
                     raise another_copy(error) from error.__cause__
         if len({id(getattr(env, "unwrapped", env)) for env in made}) < len(made):
@@ -156,17 +194,35 @@ class EnvSource:
                 "If there can be only one, set num_envs=1."
             )
         self._prepare(made, set_attributes)
-        seeds = [derive_seed(seed, first_env + env_index) for env_index in range(len(made))]
-        if game is not None:
-            return MultiAgentEnvs([game(env) for env in made], seeds, first_env, self.with_state, self.max_steps)
+        if game is None and isinstance(first.action_space, gym.spaces.Text):
+            return TextEnvs(self._limited(made), seed, first_env, self.group_size)
+        seeds = [self._first_seed(seed, first_env + env_index) for env_index in range(len(made))]
+        adapter = self._one_by_one(made, game, seeds, first_env)
+        if len(made) > 1 and may_share_state(made[0], made[1]):
+            self.try_side_by_side(made[0], made[1])
+            adapter = self._one_by_one(made, game, seeds, first_env)
+        adapter.sets_num_envs = taken_apart
+        return adapter
+
+    def _limited(self, envs: list[Any]) -> list[Any]:
         # Prompts end after one step, and a wrapper would keep their rewards from being computed together.
-        needs_limit = self.max_steps and type(first) is not Prompts
-        limited = [gym.wrappers.TimeLimit(env, self.max_steps or 0) for env in made] if needs_limit else made
-        if isinstance(limited[0].action_space, gym.spaces.Text):
-            return TextEnvs(limited, seed, first_env, self.group_size)
-        singles = SingleEnvs(limited, seeds, first_env)
-        singles.sets_num_envs = taken_apart
-        return singles
+        if not self.max_steps or type(envs[0]) is Prompts:
+            return envs
+        return [gym.wrappers.TimeLimit(env, self.max_steps) for env in envs]
+
+    def _one_by_one(self, envs: list[Any], game: type[Game] | None, seeds: list[int], first_env: int) -> Adapter:
+        """Returns the adapter for envs that are each stepped by a call of their own."""
+        if game is None:
+            singles = [SeededWhole(env) if self.stride else env for env in self._limited(envs)]
+            return SingleEnvs(singles, seeds, first_env, self.stride)
+        games = [seeded_whole(game(env)) if self.stride else game(env) for env in envs]
+        return MultiAgentEnvs(games, seeds, first_env, self.with_state, self.max_steps, self.stride, self.in_teams)
+
+    def try_side_by_side(self, first: Any, second: Any) -> None:
+        """Raises if these two copies of the env disturb each other. Both must be reset afterwards."""
+        plain = replace(self, stride=0)
+        game = self._game_class(first, 0)
+        refuse_shared_simulator(lambda env, seed: plain._one_by_one([env], game, [seed], 0), [first, second])
 
     def _game_class(self, env: Any, seed: int) -> type[Game] | None:
         game = game_class(env) or (TupleGame if holds_agents(env, seed) else None)

@@ -1,19 +1,21 @@
 """The adapter for a Gymnasium vector env, in any autoreset mode."""
 
-import logging
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from reinforge.core.contract import ActionWriter, AgentSpec, ObservationReader, SpaceViolation
-from reinforge.core.contract.observations import is_omitted, mask_of_row
+from reinforge.core.contract.observations import mask_of_row
 from reinforge.core.contract.spec import MASK_KEYS, mask_in
 from reinforge.core.contract.values import info_of, numbers_in, shaped
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Arrays
+from reinforge.envs import lasting
 from reinforge.envs.adapter import (
     ONLY_AGENT,
     REPLAY_LIMIT,
@@ -27,8 +29,9 @@ from reinforge.envs.adapter import (
     same_rows,
     set_attributes,
 )
-
-logger = logging.getLogger("reinforge")
+from reinforge.envs.envpool import is_pool
+from reinforge.envs.fixed_spaces import FixedActionSpace
+from reinforge.envs.infos import BatchTotals
 
 # Rewards are stored as float32.
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
@@ -84,16 +87,31 @@ def set_vector_attributes(env: Vector, attributes: Mapping[str, Any]) -> None:
         inner.set_attr(name, [value] * env.num_envs)
 
 
-def _assumed_mode(info: Any) -> AutoresetMode:
-    """Guesses the autoreset mode of an env that declares none, from the info of a step that ended an episode."""
+_DECLARE_MODE = (
+    "Set metadata['autoreset_mode'] to 'SameStep' if the step that ends an episode returns the next one's first "
+    "observation, or to 'NextStep' if the following step does"
+)
+
+
+def _undeclared_mode(env: Vector, info: Any) -> AutoresetMode:
+    """Returns the autoreset mode of an env that declares none, from the info of a step that ended an episode."""
     if final_observations(info) is not None:
         return AutoresetMode.SAME_STEP
-    logger.warning(
-        "The vector env does not declare metadata['autoreset_mode'], so it is taken to reset in the step after an "
-        "episode ends. If it resets in the same step, each episode loses its first step: declare 'SameStep'. "
-        "`reinforge check` finds out which it does."
-    )
-    return AutoresetMode.NEXT_STEP
+    if is_pool(env.unwrapped):
+        return AutoresetMode.NEXT_STEP
+    raise SpaceViolation(f"it does not declare when it resets, and a wrong guess would lose steps. {_DECLARE_MODE}")
+
+
+class _Copying(gym.ObservationWrapper[Any, Any, Any]):
+    def observation(self, observation: Any) -> Any:
+        return copy.deepcopy(observation)
+
+
+def _keep_final_observations(env: Vector) -> None:
+    """Gymnasium hands a final observation on without a copy, so an env that reuses its array would overwrite it."""
+    inner = env.unwrapped
+    if isinstance(inner, SyncVectorEnv) and declared_mode(env) is AutoresetMode.SAME_STEP:
+        inner.envs = [_Copying(member) for member in inner.envs]
 
 
 class VectorEnvs(Adapter):
@@ -109,6 +127,7 @@ class VectorEnvs(Adapter):
         self._env, self._first_env = env, first_env
         self._masks = _mask_method(env)
         self._mode = declared_mode(env)
+        _keep_final_observations(env)
         self.num_envs = env.num_envs
         self._slots = np.arange(self.num_envs)
         observation, info = env.reset(seed=seed)
@@ -122,7 +141,9 @@ class VectorEnvs(Adapter):
         )
         self._reader, self._writer = ObservationReader(spec), ActionWriter(spec)
         self.readers, self.agents = [self._reader], {ONLY_AGENT: 0}
+        self._action_space = FixedActionSpace(env.single_action_space)
         self._begin(seed, observation, info)
+        self._at_start = lasting.plain_state(env)
 
     def _begin(self, seed: int, observation: Any, info: Any) -> None:
         self._seed, self._clock = seed, 0
@@ -130,6 +151,7 @@ class VectorEnvs(Adapter):
         self._history: list[Sequence[Array]] = []
         self._sent: Sequence[Array] = ()
         self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
+        self._totals = BatchTotals(self.num_envs)
         self._resetting = self._slots[:0]
         try:
             columns = self._read(observation, info, self._slots[:0]) | {"reward": np.zeros(self.num_envs)}
@@ -208,6 +230,8 @@ class VectorEnvs(Adapter):
         terminated = self._one_each("terminated", terminated)
         # An env without a time limit may give a single False.
         done = np.logical_or(terminated, self._one_each("truncated", truncated) if np.ndim(truncated) else truncated)
+        if len(reset):
+            self._check_reset_step(reward, done)
         reward[reset], done[reset] = 0, False
         if not np.abs(reward).max() < _LARGEST_REWARD:
             env_index = int(np.argmin(np.abs(reward) < _LARGEST_REWARD))
@@ -217,13 +241,16 @@ class VectorEnvs(Adapter):
         self._lengths[reset] = 0
         ended = np.flatnonzero(done)
         if self._mode is None and len(ended):
-            self._mode = _assumed_mode(info)
+            self._mode = declared_mode(self._env) or _undeclared_mode(self._env, info)
         same_step = self._mode is AutoresetMode.SAME_STEP
+        if info is not None and len(info):
+            self._add_infos(info, done)
         columns = self._read(observation, info, ended[:0] if same_step else ended)
         columns["reward"] = reward
         steps, ready, self._resetting = self.num_envs - len(reset), self._slots, ended[:0]
         finished, episodes = [], []
         if len(ended):
+            self._action_space.check(self._env.single_action_space)
             final = self._final_columns(columns, info, ended, terminated) if same_step else columns
             finished.append((0, self._checked(final | {"terminated": np.asarray(terminated, bool)}, ended, final=True)))
             episodes = self._episodes(ended, info)
@@ -239,6 +266,25 @@ class VectorEnvs(Adapter):
         self._ready = self._checked(columns, ready)
         return StepResult([self._ready if len(ready) else None], steps, finished, episodes, self._new_agents(reset))
 
+    def _check_reset_step(self, reward: Array, done: Array) -> None:
+        """In next-step mode, the step after an episode's end has no outcome, unless a wrapper changes rewards."""
+        is_bare = self._env is self._env.unwrapped
+        if done[self._resetting].any() or (is_bare and reward[self._resetting].any()):
+            raise SpaceViolation(
+                "it declares that it resets in the step after an episode ends, but that step gave a reward or ended "
+                f"another episode. {_DECLARE_MODE}"
+            )
+
+    def _add_infos(self, info: Any, done: Array) -> None:
+        stepped = np.ones(self.num_envs, np.bool_)
+        stepped[self._resetting] = False
+        final = self._final_info(info)
+        if final is not info:
+            # For an env that has reset in this step, the info itself is that of the reset.
+            self._totals.add(final, done)
+            stepped &= ~done
+        self._totals.add(info, stepped)
+
     def _final_info(self, info: Any) -> Any:
         same_step = self._mode is AutoresetMode.SAME_STEP and isinstance(info, Mapping)
         return info.get("final_info", info) if same_step else info
@@ -247,8 +293,10 @@ class VectorEnvs(Adapter):
         info, episodes = self._final_info(info), []
         outcomes = (it.tolist() for it in (ended, self._lengths[ended], self._returns[ended]))
         for env_index, length, earned in zip(*outcomes, strict=True):
-            numbers = numbers_in(info_of(info, env_index, self.num_envs))
-            episodes.append(Episode(self._first_env + env_index, length, {ONLY_AGENT: earned}, info=numbers))
+            episode = Episode(self._first_env + env_index, length, {ONLY_AGENT: earned})
+            episode.finals = numbers_in(info_of(info, env_index, self.num_envs))
+            episode.totals = self._totals.take(env_index)
+            episodes.append(episode)
         return episodes
 
     def _final_columns(self, columns: Arrays, info: Any, ended: Array, terminated: Array) -> Arrays:
@@ -259,11 +307,9 @@ class VectorEnvs(Adapter):
                     "the env resets in the same step, so after a truncation its info needs 'final_obs'", env_index
                 )
             observation = None if observations is None else _row_of(observations, env_index)
-            if is_omitted(observation, terminated[env_index]):
+            own_info = None if observation is None else _own_mask(info.get("final_info", {}), env_index, self.num_envs)
+            if not self._reader.write_final(final, env_index, observation, own_info, terminated[env_index]):
                 self._reader.repeat(final, env_index, self._ready.columns, env_index)
-            else:
-                own_info = _own_mask(info.get("final_info", {}), env_index, self.num_envs)
-                self._reader.write(final, env_index, observation, own_info, final=True)
         return final
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
@@ -271,10 +317,18 @@ class VectorEnvs(Adapter):
 
     def state_dict(self) -> dict[str, Any]:
         actions = [np.stack(leaf) for leaf in zip(*self._history, strict=True)]
-        return {"seed": self._seed, "clock": self._clock, "actions": actions, "due": self._ready.columns}
+        return {
+            "seed": self._seed,
+            "clock": self._clock,
+            "actions": actions,
+            "due": self._ready.columns,
+            "lasting": lasting.changed_since(self._at_start, self._env),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
-        if self._replay(state):
+        is_restored = self._replay(state)
+        lasting.restore(self._env, state.get("lasting", {}))
+        if is_restored:
             return StepResult([self._ready if len(self._ready.slot) else None])
         report_restarts(self.num_envs, self.num_envs)
         seed = derive_seed(state["seed"], state["clock"])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean, stdev
 
 from reinforge.capture import Engine
@@ -14,12 +15,13 @@ from reinforge.envs import EnvHost, Episode
 from reinforge.envs.adapter import NewAgent
 from reinforge.multiagent.players import choose_policy, fixed_player, random_player
 from reinforge.multiagent.policy_map import PolicyMap
-from reinforge.multiagent.sides import Payoff, Sides, has_stakes
+from reinforge.multiagent.sides import Payoff, Sides, Teams, has_stakes
 from reinforge.policy import Policy
 from reinforge.runner import Player, PolicyRouter, Runner
 
 _Z = 1.96
 _PROBING_GAMES = 20
+_MOST_GAMES_FOR_SIDES = 200
 
 
 def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
@@ -94,26 +96,38 @@ class MatchRunner:
     envs: EnvHost
     seed: int
     engine: Engine
+    teams: Teams | None = None
 
+    @cached_property
     def sides(self) -> Sides:
-        with closing(self.envs.open(1, self.seed)) as env:
-            sides = Sides(env.agents)
+        """The sides as given, or else by the agents' names and by the payoffs of random play."""
+        with GlobalRandomness(self.seed), closing(self.envs.open(1, self.seed)) as env:
+            sides = Sides(env.agents, self.teams)
         if len(sides.names) < 2:
             raise SettingsError("env: a contest needs an env with at least two agents")
-        return sides
+        if self.teams is not None or len(sides.names) == 2:
+            return sides
+        anyone = Contestant()
+        with closing(self.play(anyone, "", anyone, _MOST_GAMES_FOR_SIDES, at_once=1)) as games:
+            return sides.joined_by_payoffs(game.returns for game in games)
 
     def play(
         self, first: Contestant, side: str, second: Contestant, games: int, at_once: int | None = None
     ) -> Generator[Episode, None, None]:
         """Yields games in which the first contestant takes one side, and the second takes all others."""
         seed = derive_seed(self.seed, side)
-        with GlobalRandomness(seed), closing(self.envs.open(at_once or games, seed)) as env:
-            sides, policy_map = Sides(env.agents), PolicyMap({}, env.agents)
+        # Finding the sides takes envs, so it comes before these are opened.
+        sides = None if first is second else self.sides
 
+        def plays_first(agent: str) -> bool:
+            return sides is not None and sides.of(agent) == side
+
+        with GlobalRandomness(seed), closing(self.envs.open(at_once or games, seed)) as env:
+            policy_map = PolicyMap({}, env.agents)
             players: dict[str, Player] = {}
             names: dict[tuple[bool, str], str] = {}
             for agent, group in env.agents.items():
-                is_first = first is not second and sides.of(agent) == side
+                is_first = plays_first(agent)
                 contestant, own_seed, name = first if is_first else second, derive_seed(seed, agent), agent
                 if contestant.policies is None:
                     player = random_player(env.groups[group], own_seed, self.engine)
@@ -126,19 +140,19 @@ class MatchRunner:
                 players[f"{is_first}/{name}"] = player
 
             def name_of(new: NewAgent) -> str:
-                is_first = first is not second and sides.of(new.agent) == side
+                is_first = plays_first(new.agent)
                 return names[is_first, new.agent if new.agent in env.agents else policy_map.name_of(new)]
 
             yield from Runner(env, PolicyRouter(players, name_of)).play(games)
 
     def records(self, first: Contestant, second: Contestant, games: int) -> dict[str, Record]:
         """Returns the first contestant's record from each side."""
-        sides = self.sides()
+        sides = self.sides
         played = {side: self.play(first, side, second, games) for side in sides.names}
         return {side: Record.of([sides.payoff(it.returns, side) for it in played[side]]) for side in sides.names}
 
     def has_stakes(self, games: int) -> bool:
         """Judges by random play, so that the answer is the same for all evaluations of a run."""
-        sides, anyone = self.sides(), Contestant()
+        sides, anyone = self.sides, Contestant()
         with closing(self.play(anyone, "", anyone, max(games, _PROBING_GAMES), at_once=1)) as played:
             return has_stakes(sides.payoff(it.returns, sides.names[0]) for it in played)

@@ -9,7 +9,7 @@ from openskill.models import PlackettLuce, PlackettLuceRating
 from pydantic import BeforeValidator
 
 from reinforge.core.settings import Count, Fraction, Settings
-from reinforge.multiagent.sides import Payoff
+from reinforge.multiagent.sides import Payoff, Teams
 from reinforge.policy import Policy
 from reinforge.policy.attributes import frozen_copy
 
@@ -33,6 +33,8 @@ class SelfPlay(Settings):
     """How a game's opponent is picked from the snapshots. `prioritized` prefers those that are hard to beat."""
     mirror: Fraction = 0.5
     """The fraction of games in which the learning policies play all sides."""
+    sides: Teams | None = None
+    """Lists of agents that play together. Default: those whose names or payoffs show it."""
 
 
 AnySelfPlay = Annotated[SelfPlay | None, BeforeValidator(lambda it: {} if it is True else None if it is False else it)]

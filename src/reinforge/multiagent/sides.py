@@ -1,12 +1,17 @@
 """The sides of a competitive game, and how a game went for each."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from statistics import fmean
 from typing import NamedTuple
 
 from reinforge.core.errors import SettingsError
+from reinforge.core.settings import suggestion
 from reinforge.multiagent.policy_map import stem_of
+
+Teams = tuple[tuple[str, ...], ...]
+"""The agents of each side."""
+_DECIDED_GAMES = 30
 
 
 class Payoff(NamedTuple):
@@ -31,20 +36,69 @@ def has_stakes(payoffs: Iterable[Payoff]) -> bool:
     return any(not math.isclose(it, first, rel_tol=1e-6) for it in sizes)
 
 
-class Sides:
-    """The sides of a competitive game."""
+def _by_name(agents: Collection[str]) -> dict[str, list[str]]:
+    """Agents with the same name but for its number are a team, unless that goes for all of them."""
+    by_stem: dict[str, list[str]] = {}
+    for agent in agents:
+        by_stem.setdefault(stem_of(agent), []).append(agent)
+    return by_stem if len(by_stem) > 1 else {agent: [agent] for agent in agents}
 
-    def __init__(self, agents: Mapping[str, int]) -> None:
-        self._by_stem = len(set(map(stem_of, agents))) > 1
-        self.names = list(dict.fromkeys(map(stem_of, agents) if self._by_stem else agents))
+
+def _check_teams(teams: Teams, agents: Collection[str]) -> None:
+    named = [agent for team in teams for agent in team]
+    for agent in named:
+        if agent not in agents:
+            raise SettingsError(f"self_play.sides: the env has no agent '{agent}'. {suggestion(agent, agents)}")
+    for agent in agents:
+        if named.count(agent) != 1:
+            raise SettingsError(f"self_play.sides: {agent} should be on one side, but is on {named.count(agent)}")
+
+
+class Sides:
+    """The sides of a competitive game. Without `teams`, they follow from the agents' names."""
+
+    def __init__(self, agents: Collection[str], teams: Teams | None = None) -> None:
+        by_name = self._members = _by_name(agents)
+        if teams is not None:
+            _check_teams(teams, agents)
+            names = {frozenset(members): name for name, members in by_name.items()}
+            self._members = {names.get(frozenset(team), "+".join(team)): list(team) for team in teams}
+        self._of_agent = {agent: name for name, members in self._members.items() for agent in members}
+        self._by_stem = {name: self._of_agent[members[0]] for name, members in by_name.items()}
+        self.names = list(self._members)
+
+    @property
+    def teams(self) -> Teams:
+        return tuple(map(tuple, self._members.values()))
 
     def of(self, agent: str) -> str:
-        """Returns an agent's side. That is its team, or the agent itself if all names differ only in their numbers."""
-        if (side := stem_of(agent) if self._by_stem else agent) not in self.names:
+        """Returns an agent's side. One that was not known in advance is on the side of its name without the number."""
+        side = self._of_agent.get(agent) or self._by_stem.get(stem_of(agent))
+        if side is None:
             raise SettingsError(
                 f"{agent} is on none of the sides {', '.join(self.names)}. A contest needs fixed names."
             )
         return side
+
+    def joined_by_payoffs(self, games: Iterable[Mapping[str, float]]) -> "Sides":
+        """Returns the sides after joining those that have the same return in all these games, as partners do."""
+        partners = [self.names]
+        decided = 0
+        for returns in games:
+            earned = {name: self.payoff(returns, name).earned for name in self.names}
+            decided += len(set(earned.values())) > 1
+            partners = [
+                [name for name in group if earned[name] == value]
+                for group in partners
+                for value in dict.fromkeys(earned[name] for name in group)
+            ]
+            if len(partners) == len(self.names) or decided == _DECIDED_GAMES:
+                break
+        # Among few results, the losers of a game for several may be the same by chance.
+        if decided < _DECIDED_GAMES:
+            return self
+        teams = tuple(tuple(agent for name in group for agent in self._members[name]) for group in partners)
+        return Sides(self._of_agent, teams)
 
     def payoff(self, returns: Mapping[str, float], side: str) -> "Payoff":
         earned: dict[str, list[float]] = {}

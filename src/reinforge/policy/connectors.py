@@ -54,6 +54,9 @@ class Connector(nn.Module):
     def fit(self, inputs: Tensors) -> None:
         """Updates statistics from a rollout's inputs, once that rollout has been learned from."""
 
+    def note_rewards(self, rewards: Array) -> None:
+        """Sees a rollout's rewards, just before `fit_returns`."""
+
     def fit_returns(self, returns: Array) -> None:
         """Updates statistics from a rollout's discounted returns so far, before it is learned from."""
 
@@ -179,6 +182,10 @@ class Pipeline(nn.Module):
                 connector.fit(inputs)
                 inputs |= connector(inputs, {})[0]
             self._stateless[self._fitted - 1].fit(inputs)
+
+    def note_rewards(self, rewards: Array) -> None:
+        for connector in self._chain:
+            connector.note_rewards(rewards)
 
     def fit_returns(self, returns: Array) -> None:
         for connector in self._chain:

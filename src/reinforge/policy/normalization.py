@@ -15,6 +15,7 @@ from reinforge.core.parts import register
 from reinforge.core.settings import Positive
 from reinforge.core.spaces import Array, Items, Space, is_image, item_space
 from reinforge.policy.connectors import Connector, Spaces, select_inputs
+from reinforge.policy.outliers import FAR, FEWEST_ROWS, AbsurdRewards, Outliers, usual_range
 
 _EPSILON = 1e-8
 
@@ -39,9 +40,21 @@ class RunningMeanStd(nn.Module):
         """Adds a batch [rows, ...] to the statistics."""
         if len(values):
             # NumPy reduces across a short last axis slowly, so the rows are moved last.
-            values = np.moveaxis(values, 0, -1).astype(np.float64, order="C")
-            shift = values.mean(-1) - self._read("mean")
-            (self._merge_everywhere or self._merge)(values.shape[-1], shift, values.var(-1))
+            self._add(values.transpose(*range(1, values.ndim), 0).astype(np.float64, order="C"))
+
+    def _add(self, values: Array) -> None:
+        """Adds a batch [..., rows]."""
+        (self._merge_everywhere or self._merge)(values.shape[-1], *self._moments(values))
+
+    def _moments(self, values: Array) -> tuple[Array, Array]:
+        """Returns how far the batch's mean is from the running one, and the batch's variance."""
+        rows = values.shape[-1]
+        mean = np.add.reduce(values, -1, keepdims=True) / rows
+        return mean[..., 0] - self._read("mean"), np.add.reduce(np.square(values - mean), -1) / rows
+
+    def forget(self) -> None:
+        """Lets the next batch replace all data so far."""
+        self._assign("count", np.zeros(()))
 
     def _merge(self, rows: float, shift: Array, spread: Array) -> None:
         """Merges in a batch whose mean is `shift` away and whose variance is `spread` (Chan et al. 1979)."""
@@ -132,6 +145,46 @@ class ScaleFreeMeanStd(RunningMeanStd):
         return (self.variance + self.epsilon).sqrt()
 
 
+class ObservationStatistics(ScaleFreeMeanStd):
+    """Statistics that leave out outliers. One of those would flatten its feature for the rest of the run."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
+        super().__init__(shape, dtype)
+        self.outliers = Outliers(shape)
+        self._first_rows: list[Array] = []
+
+    def _add(self, values: Array) -> None:
+        count = float(self._read("count"))
+        if count < FEWEST_ROWS:
+            super()._add(self._checked_first_rows(values))
+            return
+        rows = values.shape[-1]
+        shift, spread = self._moments(values)
+        variance = self._read("variance")
+        # No value can be far if all their squared distances together are not.
+        if (spread + shift * shift > FAR**2 / rows * variance).any():
+            usual = self.outliers.without(values, self._read("mean"), np.sqrt(variance), count + rows)
+            if usual is not values:
+                shift, spread = self._moments(usual)
+        (self._merge_everywhere or self._merge)(rows, shift, spread)
+
+    def _checked_first_rows(self, values: Array) -> Array:
+        """The first rows are judged by each other once there are enough. An outlier restarts the statistics."""
+        # Learners that share the statistics cannot restart them, since each knows only its own rows.
+        earlier = [] if self._merge_everywhere else self._first_rows
+        together = np.concatenate([*earlier, values], -1)
+        if together.shape[-1] < FEWEST_ROWS:
+            self._first_rows = [together]
+            return values
+        self._first_rows = []
+        usual = self.outliers.without(together, *usual_range(together), together.shape[-1])
+        if np.array_equal(usual, together):
+            return values
+        if earlier:
+            self.forget()
+        return usual
+
+
 def _boxes(spaces: Spaces, keys: tuple[str, ...] | None, owner: str, integers: bool = True) -> list[str]:
     spaces = {name: item_space(space) for name, space in spaces.items()}
     boxes = [name for name, space in spaces.items() if isinstance(space, gym_spaces.Box)]
@@ -173,7 +226,7 @@ class Normalize(Connector):
         super().__init__(spaces)
         self.names, self.limit = _boxes(spaces, keys, "normalize", integers), limit
         boxes = {name: item_space(spaces[name]) for name in self.names}
-        self.statistics = {name: ScaleFreeMeanStd(box.shape or (), box.dtype) for name, box in boxes.items()}
+        self.statistics = {name: ObservationStatistics(box.shape or (), box.dtype) for name, box in boxes.items()}
         self.moments = nn.ModuleList(self.statistics.values())
         self.spaces |= {name: _bounded(spaces[name], -limit, limit) for name in self.names}
 
@@ -211,8 +264,18 @@ class ScaleReward(Connector):
             raise SettingsError("connectors: scale_reward's limit does not apply with a factor. Add clip_reward.")
         self.factor, self.limit = factor, limit or 10.0
         self.returns = ScaleFreeMeanStd()
+        self.absurd = AbsurdRewards()
+
+    def note_rewards(self, rewards: Array) -> None:
+        self.absurd.note(rewards)
 
     def fit_returns(self, returns: Array) -> None:
+        largest = self.absurd.largest_usual_return
+        if largest < np.inf:
+            # An absurd reward among the very first was let in, as there was nothing to compare it with.
+            if self.factor is None and self.reward_unit > 10 * largest:
+                self.returns.forget()
+            returns = np.where(np.abs(returns) > largest, 0, returns)
         self.returns.update(returns)
 
     @property

@@ -7,7 +7,7 @@ from reinforge.core.errors import SettingsError
 from reinforge.core.settings import suggestion
 from reinforge.storage.files import read_settings
 from reinforge.training.experiment import Experiment
-from reinforge.training.overrides import replaced
+from reinforge.training.overrides import overridden
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 
@@ -19,7 +19,5 @@ def preset_file(name: str) -> Path:
 
 
 def preset(name: str, **settings: Any) -> Experiment:
-    """A shipped experiment. The keywords replace its settings, but a dict for `algorithm` that has no `name` changes
-    only those that it names.
-    """
-    return replaced(Experiment(**read_settings(preset_file(name))), settings)
+    """A shipped experiment. The keywords change its settings, and a dict changes only those that it names."""
+    return overridden(Experiment(**read_settings(preset_file(name))), settings)

@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import io
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from reinforge.core.extras import need
 from reinforge.storage.files import replace_bytes, writing
 
 _REFERENCE = "$file"
+# The user's own key of this form is stored with one more dollar sign.
+_LIKE_REFERENCE = re.compile(r"\$+file")
 
 
 def _encode(value: Any) -> tuple[bytes, str]:
@@ -64,11 +67,23 @@ def write_data(settings: Any, folder: Path) -> Any:
             replace_bytes(path, content)
         return {_REFERENCE: path.name}
 
-    return map_leaves(write, settings)
+    return map_leaves(write, _with_keys(lambda key: f"${key}", settings))
+
+
+def _with_keys(change: Callable[[str], str], tree: Any) -> Any:
+    """Returns the tree after changing each key that looks like a reference."""
+    if type(tree) is dict:
+        keys = [change(key) if _LIKE_REFERENCE.fullmatch(str(key)) else key for key in tree]
+        return {key: _with_keys(change, value) for key, value in zip(keys, tree.values(), strict=True)}
+    return type(tree)(_with_keys(change, item) for item in tree) if type(tree) in (list, tuple) else tree
 
 
 def read_data(settings: Any, folder: Path) -> Any:
     """Returns the settings with each file reference replaced by its array or table."""
+    return _with_keys(lambda key: key if key == _REFERENCE else key[1:], _loaded(settings, folder))
+
+
+def _loaded(settings: Any, folder: Path) -> Any:
     if type(settings) is dict and settings.keys() == {_REFERENCE}:
         path = folder / Path(str(settings[_REFERENCE])).name
         try:
@@ -76,5 +91,5 @@ def read_data(settings: Any, folder: Path) -> Any:
         except (OSError, ValueError, EOFError, ImportError) as error:
             raise CheckpointError(f"cannot read {path}, which holds one of the run's env_args: {error}") from None
     if type(settings) is dict:
-        return {key: read_data(value, folder) for key, value in settings.items()}
-    return type(settings)(read_data(it, folder) for it in settings) if type(settings) in (list, tuple) else settings
+        return {key: _loaded(value, folder) for key, value in settings.items()}
+    return type(settings)(_loaded(it, folder) for it in settings) if type(settings) in (list, tuple) else settings

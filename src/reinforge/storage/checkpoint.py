@@ -23,6 +23,7 @@ FORMAT_VERSION = 1
 REPLAY = "replay"
 """The name of the replay buffer's section, which only the newest checkpoint keeps."""
 _MANIFEST = "checkpoint.json"
+_MARKERS = frozenset({"$array", "$tensor", "$ragged", "$items"})
 
 logger = logging.getLogger("reinforge")
 
@@ -48,6 +49,8 @@ def _split(tree: Any, arrays: Arrays, path: str) -> Any:
         key = path if path not in arrays else f"{path}#{len(arrays)}"
         arrays[key] = np.asarray(tree if isinstance(tree, np.ndarray) else tree.numpy(force=True), order="C")
         return {"$array" if isinstance(tree, np.ndarray) else "$tensor": key}
+    if isinstance(tree, Mapping) and not _MARKERS.isdisjoint(tree):
+        return {"$items": _split(list(tree.items()), arrays, path)}
     if isinstance(tree, Mapping):
         return {key: _split(value, arrays, f"{path}/{key}") for key, value in tree.items()}
     if isinstance(tree, list | tuple):
@@ -132,6 +135,8 @@ class Checkpoint:
         arrays = load_file(self.path / f"{section}.safetensors")
 
         def join(node: dict[str, Any]) -> Any:
+            if "$items" in node:
+                return dict(node["$items"])
             if "$ragged" in node:
                 return unflattened(*node["$ragged"])
             if "$tensor" in node:

@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,6 +29,11 @@ class _Representer(RoundTripRepresenter):
 # Tuples get a tag of their own, since an env may treat a tuple differently from a list.
 _Constructor.add_constructor("!tuple", lambda reader, node: tuple(reader.construct_sequence(node, deep=True)))
 _Representer.add_representer(tuple, lambda writer, value: writer.represent_sequence("!tuple", value, flow_style=True))
+# Outside double quotes, YAML would turn a character such as U+0085 into a space.
+_Representer.add_representer(
+    str,
+    lambda writer, text: writer.represent_scalar("tag:yaml.org,2002:str", text, None if text.isprintable() else '"'),
+)
 # A date stays text, as YAML 1.2 has it, however it is spelled.
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
@@ -140,5 +146,7 @@ def read_settings(path: Path) -> dict[str, Any]:
 def yaml_text(settings: Any) -> str:
     yaml, text = YAML(), io.StringIO()
     yaml.Representer = _Representer
+    # Folding a long line can change the spaces in it.
+    yaml.width = sys.maxsize
     yaml.dump(settings, text)
     return text.getvalue()

@@ -6,12 +6,13 @@ import logging
 import re
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
 from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.core.scripts import running_script, use_script
@@ -27,8 +28,10 @@ _ARGUMENTS = "arguments"
 _SCRIPT = "script.txt"
 _CHOICE = "choice.yaml"
 PARENT = "parent.yaml"
+_FORKING = ".forking"
 _BEST = "best-"
 _LAST_SETTING = "log_level"
+_Read = TypeVar("_Read")
 
 
 class Survey(NamedTuple):
@@ -61,10 +64,21 @@ class RunFolder:
 
     @staticmethod
     def refuse_existing(path: Path | None) -> None:
-        if path is not None and (
-            (path / _CONFIG).exists() or (path / METRICS).exists() or RunFolder(path).checkpoints()
-        ):
+        if path is None or RunFolder(path)._is_unfinished_fork:
+            return
+        if (path / _CONFIG).exists() or (path / METRICS).exists() or RunFolder(path).checkpoints():
             raise SettingsError(f"run_dir: {path} already holds a run. Resume it, or choose another folder.")
+
+    @property
+    def _is_unfinished_fork(self) -> bool:
+        """Whether a fork was killed here before it had written its config. It then holds only copies."""
+        return (self.path / _FORKING).exists() and not self.config.exists()
+
+    def clear_unfinished_fork(self) -> None:
+        if self._is_unfinished_fork:
+            shutil.rmtree(self._checkpoints, ignore_errors=True)
+            for name in (PARENT, METRICS, _SCRIPT, _FORKING):
+                (self.path / name).unlink(missing_ok=True)
 
     @classmethod
     def create(cls, path: Path | None, label: str) -> Self:
@@ -134,6 +148,7 @@ class RunFolder:
         if script and "__main__:" in text and not (self.config.exists() or (self.path / _SCRIPT).exists()):
             replace_text(self.path / _SCRIPT, f"{script}\n")
         replace_text(self.config, text)
+        (self.path / _FORKING).unlink(missing_ok=True)
 
     def write_choice(self, choice: dict[str, Any]) -> None:
         """Keeps what `algorithm: auto` chose and why, for the reader. The settings themselves are in the config."""
@@ -141,6 +156,7 @@ class RunFolder:
 
     def inherit(self, parent: "RunFolder", origin: Mapping[str, Any]) -> None:
         """Names the parent of a fork, and copies its metrics up to the fork's start and the path of its script."""
+        replace_text(self.path / _FORKING, "")
         replace_text(self.path / PARENT, yaml_text(dict(origin)))
         rows = [it for it in read_metrics(parent.path) if it["steps"] <= origin["steps"]]
         replace_text(self.path / METRICS, "".join(f"{json.dumps(it)}\n" for it in rows))
@@ -164,6 +180,16 @@ class RunFolder:
         if str(which) not in (names := [path.name for path in found]):
             raise CheckpointError(f"{self.path} has no checkpoint '{which}'. It has latest, {', '.join(names)}.")
         return _named_checkpoint(self._checkpoints / str(which))
+
+    def reading(self, read: Callable[[], _Read]) -> _Read:
+        """Calls `read`, and calls it again if a trainer has removed its checkpoint in the meantime."""
+        while True:
+            before = set(self._checkpoints.glob("*"))
+            try:
+                return read()
+            except (CheckpointError, OSError, SafetensorError):
+                if set(self._checkpoints.glob("*")) == before:
+                    raise
 
     def survey(self) -> Survey:
         """Verifies every checkpoint, and changes nothing.

@@ -1,8 +1,9 @@
 """Loads policies from a run folder, without needing its env or its algorithm."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from reinforge.core.errors import CheckpointError
 from reinforge.core.settings import suggestion
@@ -12,12 +13,17 @@ from reinforge.storage.checkpoint import Checkpoint
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.policies import build_policy
 
+_Read = TypeVar("_Read")
 
-def _find(path: str | Path, checkpoint: str | int) -> Checkpoint:
+
+def _read(path: str | Path, checkpoint: str | int, read: Callable[[Checkpoint], _Read]) -> _Read:
+    """Reads from a checkpoint's folder, or from a checkpoint of a run that may still be training."""
     is_checkpoint = (Path(path) / "checkpoint.json").exists()
     folder = RunFolder(Path(path).absolute().parent.parent) if is_checkpoint else RunFolder.open(path)
     folder.use_script()
-    return Checkpoint(Path(path)) if is_checkpoint else folder.checkpoint(checkpoint)
+    if is_checkpoint:
+        return read(Checkpoint(Path(path)))
+    return folder.reading(lambda: read(folder.checkpoint(checkpoint)))
 
 
 def _read_policies(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -40,7 +46,10 @@ def load(
     `name` chooses among several policies. `checkpoint` is `latest`, `best` or a number of steps. Code that the
     checkpoint names by its import path is imported only if `trust_code` is true.
     """
-    stored = _read_policies(_find(path, checkpoint))
+    return _chosen(_read(path, checkpoint, _read_policies), path, name, trust_code)
+
+
+def _chosen(stored: dict[str, Any], path: str | Path, name: str | None, trust_code: bool) -> Policy:
     trained = [key for key, it in stored.items() if it["trained"]]
     if name is None and len(trained) > 1:
         raise CheckpointError(f"{path} has several policies. Name one of: {', '.join(trained)}.")
@@ -51,18 +60,21 @@ def load(
 
 def load_named(path: Path, name: str | None, checkpoint: str | int, trust_code: bool) -> tuple[Policy, str]:
     """Also returns the names of the run and of the checkpoint that the policy came from, as in `pole/2048`."""
-    found = _find(path, checkpoint).path.resolve()
-    return load(found, name, trust_code=trust_code), f"{found.parent.parent.name}/{found.name}"
+    found, stored = _read(path, checkpoint, lambda own: (own.path.resolve(), _read_policies(own)))
+    return _chosen(stored, path, name, trust_code), f"{found.parent.parent.name}/{found.name}"
 
 
 def load_all(path: str | Path, checkpoint: str | int = "latest", frozen: bool = False) -> dict[str, Policy]:
     """Returns the policies that the run trained, by name. `frozen` adds those that played without being trained."""
-    stored = _find(path, checkpoint).read("policies")
+    stored = _read(path, checkpoint, lambda own: own.read("policies"))
     return {name: build_policy(it, True) for name, it in stored.items() if frozen or it["trained"]}
 
 
 def load_snapshots(path: str | Path, checkpoint: str | int) -> dict[int, dict[str, Any]]:
     """Returns the weights of the self-play snapshots from before the checkpoint, by their number of steps."""
-    found = _find(path, checkpoint)
+    return _read(path, checkpoint, _read_snapshots)
+
+
+def _read_snapshots(found: Checkpoint) -> dict[int, dict[str, Any]]:
     snapshots = found.read("pool")["snapshots"] if found.has("pool") else []
     return {it["steps"]: it["weights"] for it in snapshots if it["steps"] < found.steps}

@@ -1,6 +1,7 @@
 """The entry points for training, resuming, forking and opening runs."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,9 +13,10 @@ from reinforge.storage.loading import load, load_all, load_snapshots
 from reinforge.storage.metrics import read_metrics
 from reinforge.tools.record import record
 from reinforge.training.display import show_messages
-from reinforge.training.evaluation import Evaluation, EvaluationConfig, evaluate
+from reinforge.training.evaluation import Evaluation, EvaluationConfig, evaluate, with_episodes_counted
 from reinforge.training.experiment import Experiment
-from reinforge.training.overrides import replaced
+from reinforge.training.overrides import overridden
+from reinforge.training.settings import EvaluationSettings
 from reinforge.training.stored_settings import stored_experiment
 from reinforge.training.trainer import Trainer
 
@@ -53,7 +55,7 @@ class Run:
 
     def evaluate(
         self,
-        episodes: int = 10,
+        episodes: int | None = None,
         *,
         explore: bool = False,
         seed: int | None = None,
@@ -64,17 +66,23 @@ class Run:
     ) -> Evaluation:
         """Plays whole episodes, greedily unless `explore` is set, and returns the results.
 
-        `env_args` override the run's own.
+        It plays 10 by default, or each prompt once, on the env and from the seed of the run's `evaluation`. `env` takes
+        the place of that env and its arguments, and `env_args` override the run's own.
         """
-        experiment = stored_experiment(self._folder, env=env or self._env, seed=seed)
-        settings = experiment.settings_to_play(episodes, explore, max_steps, env_args)
+        experiment = stored_experiment(self._folder, env=env or self._env)
+        own = experiment.evaluation or EvaluationSettings()
+        chosen: dict[str, Any] = {"seed": own.seed, "max_steps": own.max_steps, "metric": own.metric}
+        given = {"episodes": episodes, "explore": explore, "seed": seed, "max_steps": max_steps}
+        chosen |= {name: value for name, value in given.items() if value is not None}
+        if env is None:
+            chosen |= {"env": own.env, "env_args": {**own.env_args, **(env_args or {})}}
+        else:
+            chosen["env_args"] = dict(env_args or {})
+        settings = with_episodes_counted(experiment, EvaluationSettings(**chosen))
+        config = replace(EvaluationConfig.of(experiment, settings), has_own_env=env is None)
         show_messages(experiment.log_level)
         path = self._folder.path
-        return evaluate(
-            EvaluationConfig.of(experiment, settings),
-            load_all(path, checkpoint, frozen=True),
-            load_snapshots(path, checkpoint),
-        )
+        return evaluate(config, load_all(path, checkpoint, frozen=True), load_snapshots(path, checkpoint))
 
     def record(
         self,
@@ -117,7 +125,7 @@ def train(
         settings["algorithm"] = algorithm
     if isinstance(env, Mapping):
         raise SettingsError("env: should be an id or a callable. To pass a dict of settings, use train(**settings)")
-    experiment = replaced(env, settings) if isinstance(env, Experiment) else Experiment(env=env, **settings)
+    experiment = overridden(env, settings) if isinstance(env, Experiment) else Experiment(env=env, **settings)
     return _finish(Trainer(experiment))
 
 

@@ -64,7 +64,7 @@ def round_robin(source: EnvSource, names: Sequence[str], games: int, explore: bo
         raise SettingsError("a tournament needs two or more different contestants: runs, checkpoints or `random`")
     contestants = {name: Contestant(None if name == "random" else load_all(name), explore) for name in names}
     matches = MatchRunner(EnvHost(source, _NUM_ENVS), seed, "auto")
-    sides, pairings, results = matches.sides(), [], []
+    sides, pairings, results = matches.sides, [], []
     for first, second in combinations(names, 2):
         for seat in sides.names:
             episodes = list(matches.play(contestants[first], seat, contestants[second], games))

@@ -15,9 +15,14 @@ class BestCheckpoint:
 
     def offer(self, steps: int, evaluation: Evaluation, sections: Mapping[str, Any]) -> None:
         """Saves the evaluated sections, unless an earlier evaluation was better."""
-        found = {"score": evaluation.score, "by_return": evaluation.has_stakes and not evaluation.metric}
-        # A stored score of a game with stakes may have counted wins, and then cannot be compared.
+        found: dict[str, Any] = {
+            "score": evaluation.score,
+            "by_return": evaluation.has_stakes and not evaluation.metric,
+        }
+        found["metric"] = evaluation.metric
+        # A stored score may have counted wins in a game with stakes, or have read its metric in another way.
         is_comparable = self._best and self._best.get("by_return", False) == found["by_return"]
+        is_comparable = is_comparable and self._best.get("metric") == evaluation.metric
         if not is_comparable or evaluation.score >= self._best["score"]:
             self._folder.save(steps, {**sections, "evaluation": found}, keep=1, best=True)
             self._best = found

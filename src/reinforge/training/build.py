@@ -12,10 +12,12 @@ from reinforge.data.table import Table
 from reinforge.envs import Adapter
 from reinforge.envs.process.restarts import Restarts
 from reinforge.learner import Progress
+from reinforge.multiagent.matches import MatchRunner
+from reinforge.multiagent.sides import Sides
 from reinforge.policy import Policy
 from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.session import connected
-from reinforge.training.evaluation import EvaluationConfig
+from reinforge.training.evaluation import EvaluationConfig, with_episodes_counted
 from reinforge.training.experiment import Experiment
 from reinforge.training.stages.advice import advice_on
 from reinforge.training.stages.auto_workers import open_fastest
@@ -64,6 +66,7 @@ class Stages:
     evaluator: Evaluator | None
     processes: int
     """The number of processes that `workers: auto` has chosen."""
+    num_envs: int
 
 
 def _total_envs(experiment: Experiment, env: Adapter | None) -> int:
@@ -92,6 +95,18 @@ def _open_envs(
     return config.open(range(experiment.total_envs), restarts, attributes), processes or 0
 
 
+def _with_sides(experiment: Experiment, env: Adapter) -> Experiment:
+    """Returns the experiment with self-play's sides named, if there are more than two and so may be partners."""
+    self_play = experiment.self_play
+    if self_play is None or self_play.sides is not None or len(Sides(env.agents).names) <= 2:
+        return experiment
+    config = EvaluationConfig.of(experiment, experiment.settings_to_play(1, explore=True))
+    with closing(config.host) as host:
+        teams = MatchRunner(host, config.seed, experiment.engine).sides.teams
+    logger.info(f"The sides of the game are {' against '.join('+'.join(team) for team in teams)}.")
+    return experiment.model_copy(update={"self_play": self_play.model_copy(update={"sides": teams})})
+
+
 def build_stages(
     experiment: Experiment,
     stored: Mapping[str, Any] | None,
@@ -110,6 +125,11 @@ def build_stages(
     (env, processes), offline = _open_envs(experiment, attributes, processes, restarts), experiment.algorithm.offline
     if env and not (experiment.runners or offline):
         resources.callback(env.close)
+    if env and stored is None:
+        experiment = _with_sides(experiment, env)
+    if experiment.evaluation and experiment.env:
+        counted = with_episodes_counted(experiment, experiment.evaluation)
+        experiment = experiment.model_copy(update={"evaluation": counted})
     earlier, dataset = earlier_agent(experiment, stored) if experiment.dataset else None, None
     if experiment.dataset and offline:
         dataset = read_dataset(experiment.dataset, env.groups[0] if env else None, earlier)
@@ -125,24 +145,33 @@ def build_stages(
         (policy,) = policies.values()
         fit_statistics(policy, data, experiment.algorithm.gamma, observations=experiment.init_from is None)
 
-    collector, updater, evaluator = _start_on_cluster(resolved, policies, restarts, resources)
+    evaluation = None
+    if experiment.evaluation and experiment.env:
+        is_new_run = stored is None and experiment.init_from is None
+        evaluation = replace(EvaluationConfig.of(experiment, experiment.evaluation), is_new_run=is_new_run)
+    collector, updater, evaluator = _start_on_cluster(resolved, policies, evaluation, restarts, resources)
     updater = updater or Updater(resolved.updater_config(), policies, data)
     if offline or env is None:
         collector = OfflineCollector(experiment.steps, experiment.algorithm.rollout_length)
     else:
         collector = collector or Collector(resolved.collector_config(), policies, env, experiment.seed)
-    if experiment.evaluation:
-        if data and not experiment.env:
-            evaluator = Estimator(next(iter(policies.values())), data, experiment.evaluation.explore, experiment.seed)
-        evaluator = evaluator or Evaluator(EvaluationConfig.of(experiment, experiment.evaluation), policies)
+    if experiment.evaluation and data and not experiment.env:
+        evaluator = Estimator(next(iter(policies.values())), data, experiment.evaluation.explore, experiment.seed)
+    if evaluation and not evaluator:
+        evaluator = Evaluator(evaluation, policies)
+    if evaluator:
         evaluator.dry_run()
-    for advice in advice_on(experiment, policies):
+    for advice in advice_on(policies):
         logger.warning(advice)
-    return resolved, Stages(policies, collector, updater, evaluator, processes)
+    return resolved, Stages(policies, collector, updater, evaluator, processes, resolved.num_envs)
 
 
 def _start_on_cluster(
-    resolved: ResolvedExperiment, policies: dict[str, Policy], restarts: Restarts, resources: ExitStack
+    resolved: ResolvedExperiment,
+    policies: dict[str, Policy],
+    evaluation: EvaluationConfig | None,
+    restarts: Restarts,
+    resources: ExitStack,
 ) -> tuple[Collecting | None, Updating | None, Evaluator | None]:
     """Starts the stages that the experiment wants as Ray actors. The others are None."""
     experiment, settings = resolved.experiment, resolved.experiment.cluster
@@ -157,8 +186,8 @@ def _start_on_cluster(
     envs = EnvConfig.of(experiment) if settings.runners else None
     envs = envs and replace(envs, source=envs.source.portable())
     evaluations = []
-    if own := experiment.evaluation:
-        evaluations = [EvaluationConfig.of(experiment, own).for_actor(number) for number in range(own.runners)]
+    if evaluation:
+        evaluations = [evaluation.for_actor(number) for number in range(evaluation.settings.runners)]
     resources.enter_context(connected(settings.address))
 
     from reinforge.training.cluster.actors import Needs, refuse_unmeetable

@@ -1,7 +1,7 @@
 """Callbacks run at set moments of training. The built-in ones stop a run early."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +13,8 @@ from reinforge.policy import Policy
 from reinforge.training.evaluation import Evaluation
 from reinforge.training.experiment import Experiment
 from reinforge.training.settings import INSTANCE
+
+_PAIRS = "$pairs"
 
 
 class TrainerLike(Protocol):
@@ -76,6 +78,21 @@ def _built(given: Any) -> Callback:
     return callback
 
 
+def _with_pairs(state: Any) -> Any:
+    """JSON would turn a dict's keys into text, so a dict with other keys is stored as a list of pairs."""
+    if isinstance(state, Mapping):
+        converted = {key: _with_pairs(value) for key, value in state.items()}
+        return converted if all(isinstance(key, str) for key in state) else {_PAIRS: list(converted.items())}
+    return [_with_pairs(item) for item in state] if isinstance(state, list | tuple) else state
+
+
+def _without_pairs(state: Any) -> Any:
+    if isinstance(state, dict):
+        pairs = state.get(_PAIRS, state.items())
+        return {tuple(key) if isinstance(key, list) else key: _without_pairs(value) for key, value in pairs}
+    return [_without_pairs(item) for item in state] if isinstance(state, list) else state
+
+
 class Callbacks:
     """All callbacks of a trainer. A stored state goes to the next callback of the same class."""
 
@@ -87,13 +104,13 @@ class Callbacks:
             getattr(callback, event)(self._trainer, *arguments)
 
     def state_dict(self) -> list[Any]:
-        return [[type(it).__qualname__, it.state_dict()] for it in self.members]
+        return [[type(it).__qualname__, _with_pairs(it.state_dict())] for it in self.members]
 
     def load_state_dict(self, state: Sequence[Any]) -> None:
         for callback in self.members:
             if own := next((it for it in state if it[0] == type(callback).__qualname__), None):
                 state = [it for it in state if it is not own]
-                callback.load_state_dict(own[1])
+                callback.load_state_dict(_without_pairs(own[1]))
 
 
 @register("callback", "target_return")

@@ -1,52 +1,44 @@
 """Evaluation plays whole episodes without learning."""
 
 import copy
-import logging
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from statistics import fmean, pstdev
 from typing import Self
 
+import numpy as np
+
 from reinforge.capture import Engine
-from reinforge.core.errors import EnvError, SettingsError
+from reinforge.core.errors import EnvError
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
-from reinforge.core.settings import suggestion
+from reinforge.core.spaces import Array
 from reinforge.envs import Adapter, EnvHost, Episode
+from reinforge.envs.infos import COST, final_columns, means, total_columns
 from reinforge.multiagent.matches import Contestant, MatchRunner, Record
 from reinforge.multiagent.players import choose_policy, fixed_player, unlearned_players
 from reinforge.multiagent.policy_map import Policies, PolicyMap
-from reinforge.multiagent.pool import Weights
+from reinforge.multiagent.pool import SelfPlay, Weights
 from reinforge.policy import Policy
 from reinforge.policy.language.policy import LanguagePolicy
 from reinforge.runner import PolicyRouter, Runner
 from reinforge.runner.language import LanguagePlayer
+from reinforge.runner.numbered import play_numbered
 from reinforge.training.experiment import Experiment
+from reinforge.training.scoring import FINAL, TOTAL, Metric
 from reinforge.training.settings import EvaluationSettings
 
-logger = logging.getLogger("reinforge")
-
 _PROBING_EPISODES = 10
+_MOST_TRAINING_PROMPTS = 100
 
 
-def _means(episodes: list[dict[str, float]]) -> dict[str, float]:
-    by_name: dict[str, list[float]] = {}
-    for numbers in episodes:
-        for name, value in numbers.items():
-            by_name.setdefault(name, []).append(value)
-    return {name: fmean(values) for name, values in by_name.items()}
-
-
-def _info_key(metric: str, info: Mapping[str, float]) -> str:
-    """Returns the metric's key in the info. It may be written as the log shows it, with `info/` in front."""
-    name = metric.removeprefix("-")
-    if (key := name if name in info else name.removeprefix("info/")) not in info:
-        raise SettingsError(
-            f"evaluation.metric: the env's final info has no number '{key}'. {suggestion(key, info)} "
-            "The env must give it at the end of every episode."
-        )
-    return key
+def _mean_returns(episodes: list[Episode]) -> dict[str, float]:
+    by_agent: dict[str, list[float]] = {}
+    for episode in episodes:
+        for agent, earned in episode.returns.items():
+            by_agent.setdefault(agent, []).append(earned)
+    return {agent: fmean(returns) for agent, returns in by_agent.items()}
 
 
 @dataclass(frozen=True)
@@ -62,23 +54,30 @@ class Evaluation:
     versus: dict[str, dict[str, Record]] = field(default_factory=dict)
     """In a competitive game, the results against `random` and against each `snapshot STEPS`, from each seat."""
     info: dict[str, float] = field(default_factory=dict)
-    """The mean of each number in the final infos, over the episodes that have it."""
+    """The mean of each number's final value, except that `cost` is the mean of its sums."""
     metric: str | None = None
     """The run's `evaluation.metric`."""
     has_stakes: bool = False
     """Whether this is a competitive game whose wins and losses vary in size."""
+    finals: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
+    """For each number in the infos, each episode's final value. If that is absent, it is 0 for a flag and else NaN."""
+    totals: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
+    """For each number in the infos, its sum over each episode."""
 
     @classmethod
-    def of(cls, episodes: list[Episode], versus: dict[str, dict[str, Record]], metric: str | None) -> "Evaluation":
+    def of(cls, episodes: list[Episode], metric: str | None) -> "Evaluation":
         if not (played := [it for it in episodes if not it.was_skipped]):
             raise EnvError("in every episode of the evaluation, the first observation left no room for an answer.")
+        finals = final_columns([episode.finals for episode in episodes])
+        totals = total_columns([episode.totals for episode in episodes])
         return cls(
-            [sum(episode.returns.values()) for episode in played],
-            [episode.length for episode in played],
-            _means([episode.returns for episode in played]),
-            versus,
-            _means([episode.info for episode in episodes]),
-            metric,
+            returns=[sum(episode.returns.values()) for episode in played],
+            lengths=[episode.length for episode in played],
+            by_agent=_mean_returns(played),
+            info=means(finals | {name: totals[name] for name in totals.keys() & {COST}}),
+            metric=metric,
+            finals=finals,
+            totals=totals,
         )
 
     @property
@@ -108,14 +107,15 @@ class Evaluation:
         it is the score against random, or the mean return against random if the game has stakes.
         """
         if self.metric:
-            return (-1 if self.metric.startswith("-") else 1) * self.info[_info_key(self.metric, self.info)]
+            return Metric.read(self.metric, self.totals | self.finals).score(self.finals, self.totals)
         if not self.versus:
             return self.mean_return
         return self._return_against(["random"]) if self.has_stakes else self._score_against(["random"])
 
     def metrics(self) -> dict[str, float]:
         found = {"evaluation_return": self.mean_return, "evaluation_length": self.mean_length}
-        found |= {f"evaluation_info/{name}": mean for name, mean in self.info.items()}
+        found |= {f"evaluation_{FINAL}{name}": mean for name, mean in self.info.items()}
+        found |= {f"evaluation_{TOTAL}{name}": mean for name, mean in means(self.totals).items()}
         snapshots = [name for name in self.versus if name != "random"]
         for label, opponents in {"random": ["random"] * bool(self.versus), "snapshots": snapshots}.items():
             if opponents:
@@ -133,9 +133,12 @@ class EvaluationConfig:
     host: EnvHost
     policies: Policies
     """The run's `policies` setting, which says which agent uses which policy."""
-    self_play: bool
-    seed: int
+    self_play: SelfPlay | None
     engine: Engine
+    is_new_run: bool = True
+    """Whether the policies are untrained, and so can be expected to show the numbers that a metric punishes."""
+    has_own_env: bool = True
+    """Whether this is the env that the run's metric was meant for."""
 
     @classmethod
     def of(cls, experiment: Experiment, settings: EvaluationSettings) -> Self:
@@ -143,7 +146,11 @@ class EvaluationConfig:
         most_envs = max(experiment.fixed_workers, 1) if experiment.isolates_envs else experiment.total_envs
         source = replace(experiment.evaluation_source(settings), first_index=experiment.total_envs)
         host = EnvHost(source, most_envs, experiment.fixed_workers, experiment.env_timeout, experiment.max_restarts)
-        return cls(settings, host, experiment.policies, bool(experiment.self_play), experiment.seed, experiment.engine)
+        return cls(settings, host, experiment.policies, experiment.self_play, experiment.engine)
+
+    @property
+    def seed(self) -> int:
+        return derive_seed(self.settings.seed, "evaluation")
 
     def for_actor(self, number: int) -> Self:
         """A copy for one of several evaluators on a cluster. Its envs get an `env_index` that no other has."""
@@ -167,6 +174,16 @@ class EvaluationConfig:
         return PolicyRouter(players, policy_map.name_of)
 
 
+def with_episodes_counted(experiment: Experiment, settings: EvaluationSettings) -> EvaluationSettings:
+    """Returns settings that ask each prompt once, unless they name a number of episodes."""
+    if "episodes" in settings.model_fields_set or not experiment.network.language_model:
+        return settings
+    with closing(experiment.evaluation_source(settings).make()) as env:
+        count = getattr(env.unwrapped, "episode_count", settings.episodes)
+    is_held_out = settings.env is not None or settings.env_args
+    return settings.model_copy(update={"episodes": count if is_held_out else min(count, _MOST_TRAINING_PROMPTS)})
+
+
 def _is_zero_sum(matches: MatchRunner) -> bool:
     """Judges by random play, so that the answer is the same for all evaluations of a run."""
     anyone = Contestant()
@@ -184,14 +201,20 @@ def _with_weights(policies: Mapping[str, Policy], weights: Weights) -> dict[str,
     return copies
 
 
+def _try_metric(name: str, runner: Runner, count: int) -> None:
+    episodes = list(runner.play(min(count, _PROBING_EPISODES)))
+    known = total_columns([episode.totals | episode.finals for episode in episodes])
+    Metric.read(name, known).refuse_misleading(episodes, known)
+
+
 def dry_run(config: EvaluationConfig, policies: Mapping[str, Policy]) -> None:
     """Tries what evaluation will need, so that a fault shows before training and not after a tenth of it."""
-    settings, seed = config.settings, derive_seed(config.seed, "evaluation")
+    settings, seed = config.settings, config.seed
     try:
         with GlobalRandomness(seed), closing(config.host) as host, closing(host.open(settings.episodes, seed)) as env:
             runner = Runner(env, config.router(env, policies, seed))
-            if settings.metric:
-                _info_key(settings.metric, next(runner.play(1)).info)
+            if settings.metric and config.is_new_run:
+                _try_metric(settings.metric, runner, settings.episodes)
     except EnvError as error:
         raise EnvError(
             f"evaluation needs envs of its own beside training's, and they failed: {str(error).rstrip().rstrip('.')}. "
@@ -200,17 +223,30 @@ def dry_run(config: EvaluationConfig, policies: Mapping[str, Policy]) -> None:
         ) from error.__cause__
 
 
+def _with_metric_at_zero(evaluation: Evaluation) -> Evaluation:
+    """A number that the env gives only when it is not 0, such as a crash, may be absent from all episodes."""
+    if not evaluation.metric:
+        return evaluation
+    metric = Metric.read(evaluation.metric, evaluation.totals | evaluation.finals)
+    zeros = {metric.key: np.zeros(len(evaluation.returns))}
+    return replace(
+        evaluation,
+        info=means(zeros) | evaluation.info,
+        finals=zeros | evaluation.finals,
+        totals=zeros | evaluation.totals,
+    )
+
+
 def evaluate(config: EvaluationConfig, policies: Mapping[str, Policy], snapshots: Mapping[int, Weights]) -> Evaluation:
     """Uses envs and random generators of its own, so that a run in training is left as it was."""
-    settings, seed, versus = config.settings, derive_seed(config.seed, "evaluation"), {}
+    settings, seed, versus = config.settings, config.seed, {}
     with closing(config.host) as host:
-        with GlobalRandomness(seed), closing(host.open(settings.episodes, seed)) as env:
-            runner = Runner(env, config.router(env, policies, seed))
-            episodes = list(runner.play(settings.episodes))
+        episodes, agents = play_numbered(host, settings.episodes, seed, lambda env: config.router(env, policies, seed))
         # Against a fixed opponent, a policy's own return says how it does.
         entries = config.policies.values() if isinstance(config.policies, dict) else ()
-        contest = len(env.agents) > 1 and all(it.learns for it in entries)
-        matches, own = MatchRunner(host, seed, config.engine), Contestant(policies, settings.explore)
+        contest = len(agents) > 1 and all(it.learns for it in entries)
+        matches = MatchRunner(host, seed, config.engine, config.self_play.sides if config.self_play else None)
+        own = Contestant(policies, settings.explore)
         if config.self_play or (contest and _is_zero_sum(matches)):
             # Snapshots sample their actions, or a game without chance would go the same way each time.
             opponents = {"random": Contestant()}
@@ -218,10 +254,5 @@ def evaluate(config: EvaluationConfig, policies: Mapping[str, Policy], snapshots
                 opponents[f"snapshot {steps}"] = Contestant(_with_weights(policies, weights), explore=True)
             versus = {name: matches.records(own, it, settings.episodes) for name, it in opponents.items()}
         has_stakes = bool(versus) and matches.has_stakes(2 * settings.episodes)
-        evaluation = replace(Evaluation.of(episodes, versus, settings.metric), has_stakes=has_stakes)
-    # A finished run may be played on an env without its metric. That is an error only once `score` is asked for.
-    with suppress(SettingsError):
-        key = _info_key(settings.metric, evaluation.info) if settings.metric else None
-        if key and (given := sum(key in it.info for it in episodes)) < len(episodes):
-            logger.warning(f"Only {given} of {len(episodes)} episodes end with '{key}'. The score is their mean.")
-    return evaluation
+    evaluation = replace(Evaluation.of(episodes, settings.metric), versus=versus, has_stakes=has_stakes)
+    return _with_metric_at_zero(evaluation) if config.has_own_env else evaluation

@@ -281,7 +281,8 @@ class Experiment(Settings):
             raise SettingsError("env: the run has none. Pass one as env=... or --env")
         with_state = training and any(algorithm.reads_state for algorithm in self.algorithms)
         arguments, group_size = {**self.env_args, **(env_args or {})}, self.algorithm.envs_per_group if training else 1
-        return EnvSource(self.env, arguments, with_state, self.wrappers, group_size=group_size)
+        in_teams = any(algorithm.trains_agents_as_team for algorithm in self.algorithms)
+        return EnvSource(self.env, arguments, with_state, self.wrappers, group_size=group_size, in_teams=in_teams)
 
     def evaluation_source(self, settings: EvaluationSettings) -> EnvSource:
         source = replace(self.source(), max_steps=settings.max_steps)
@@ -291,17 +292,9 @@ class Experiment(Settings):
             source = replace(source, arguments={key: it for key, it in inherited.items() if source.takes(key)})
         return replace(source, arguments={**source.arguments, **settings.env_args})
 
-    def settings_to_play(
-        self, episodes: int, explore: bool, max_steps: int | None = None, env_args: Mapping[str, Any] | None = None
-    ) -> EvaluationSettings:
-        """Returns settings for playing a finished run. It uses the training env, with its evaluation's time limit and
-        metric.
-        """
+    def settings_to_play(self, episodes: int, explore: bool, max_steps: int | None = None) -> EvaluationSettings:
+        """Returns settings for recording or watching a finished run: its training env, with evaluation's time limit."""
         own = self.evaluation or EvaluationSettings()
         return EvaluationSettings(
-            episodes=episodes,
-            explore=explore,
-            env_args=dict(env_args or {}),
-            max_steps=own.max_steps if max_steps is None else max_steps,
-            metric=own.metric,
+            episodes=episodes, explore=explore, max_steps=own.max_steps if max_steps is None else max_steps
         )

@@ -6,13 +6,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import joblib
 import numpy as np
 
+from reinforge.core.arguments import is_data, map_leaves
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Part
 from reinforge.core.settings import dotted, suggestion
 from reinforge.envs.external import EXTERNAL
 from reinforge.learner.learner import SHARED_STATE
+from reinforge.storage.checkpoint import REPLAY
 from reinforge.storage.files import yaml_text
 from reinforge.storage.folder import RunFolder
 from reinforge.training.experiment import Experiment
@@ -64,6 +67,16 @@ def refuse_unforkable(old: Experiment, new: Experiment) -> None:
             )
 
 
+def _same_data(first: Any, second: Any) -> bool:
+    return bool(map_leaves(_checksum_if_data, first) == map_leaves(_checksum_if_data, second))
+
+
+def _checksum_if_data(value: Any) -> Any:
+    if not is_data(value):
+        return value
+    return joblib.hash(value.numpy(force=True) if hasattr(value, "detach") else value)
+
+
 def _optimizers(experiment: Experiment) -> list[tuple[str, bool, bool]]:
     """Returns what decides the form of each optimiser's state."""
     parts = [it.optimizer for it in experiment.algorithms if isinstance(it.optimizer, Part)]
@@ -87,8 +100,6 @@ class Fork:
     old: Experiment
     new: Experiment
     reset: Collection[str]
-    given: Collection[str]
-    """The settings that were named. An array among an env's arguments may have changed without showing it."""
 
     def __post_init__(self) -> None:
         for name in set(self.reset) - set(_RESETS):
@@ -105,7 +116,19 @@ class Fork:
         return {"path": path, "steps": steps, "changes": changes, "reset": sorted(self.reset)}
 
     def _changes(self, groups: str) -> list[str]:
-        return _among([*changed_settings(self.old, self.new), *{"env_args", "wrappers"} & set(self.given)], groups)
+        changed = list(changed_settings(self.old, self.new))
+        # An array among an env's arguments may have changed, although its type and shape are the same.
+        before, after = self.old.as_config(), self.new.as_config()
+        changed += [name for name in ("env_args", "wrappers") if not _same_data(before[name], after[name])]
+        return _among(changed, groups)
+
+    def _keeps_replay(self) -> bool:
+        """Steps that were taken in another task would teach that task's rewards and dynamics."""
+        opponents = [name for name in self._changes("policies") if name.endswith((".frozen", ".random", ".script"))]
+        causes = self._changes("env env_args wrappers") + opponents
+        if causes and self.saved.checkpoint.has(REPLAY):
+            logger.info(f"The replay buffer starts empty, as {causes[0]} changes.")
+        return not causes and "replay" not in self.reset
 
     def kept(self) -> Saved:
         """Returns the checkpoint's sections with only the state that fits the new settings."""
@@ -147,7 +170,7 @@ class Fork:
     def replay(self) -> dict[str, Any]:
         """Returns the replay section. With another number of learners, each gets all buffers and takes its share."""
         before, after = self.old.learners, self.new.learners
-        stored = {} if "replay" in self.reset else self.saved.checkpoint.read_replay()
+        stored = self.saved.checkpoint.read_replay() if self._keeps_replay() else {}
         states = _of_each_learner(stored, before)
         for rank, own in ((rank, it) for rank, state in enumerate(states) for it in state.values()):
             # The pace of updates may have changed, and new trajectories must not continue the old ones.

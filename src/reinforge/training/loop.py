@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from reinforge.capture.autotune import ThreadSwitch
 from reinforge.envs import Episode
+from reinforge.envs.external import EXTERNAL
 from reinforge.envs.process.restarts import Restarts
 from reinforge.envs.stepping import STEPPING
 from reinforge.learner import Progress
@@ -15,6 +16,7 @@ from reinforge.training.build import Stages
 from reinforge.training.experiment import Experiment
 from reinforge.training.stages.auto_workers import WorkersHint
 from reinforge.training.stages.collector import Collector, CollectRequest, merge_metrics
+from reinforge.training.stages.env_watch import EnvWatch
 from reinforge.training.stats import RunStats
 
 
@@ -29,6 +31,10 @@ class Loop:
         self.env_attributes: dict[str, Any] = {}
         self._can_restart = bool(experiment.workers or experiment.cluster)
         self._threads = ThreadSwitch()
+        # The envs of a language model share their seeds on purpose, and a dataset has no envs.
+        is_watched = not (experiment.network.language_model or experiment.algorithm.offline)
+        has_copies = stages.num_envs > 1 and experiment.env != EXTERNAL
+        self._watch = EnvWatch(has_copies) if is_watched else None
         is_alone = isinstance(stages.collector, Collector) and not experiment.workers
         self._hint = WorkersHint(cast(Collector, stages.collector), experiment.steps) if is_alone else None
 
@@ -44,6 +50,8 @@ class Loop:
         started, request, env_seconds = time.perf_counter(), self._request(), STEPPING.seconds
         with self._threads.iteration():
             rollout = self.stages.collector.collect(request)
+            if self._watch:
+                self._watch.add(rollout.tables, rollout.episodes)
             collected = time.perf_counter()
             progress = Progress(self.steps, self.steps + rollout.steps, request.fraction)
             learned = self.stages.updater.learn(rollout.tables, progress)

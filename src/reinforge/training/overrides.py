@@ -14,15 +14,6 @@ from reinforge.training.experiment import Experiment
 logger = logging.getLogger("reinforge")
 
 
-def replaced(experiment: Experiment, changes: Mapping[str, Any]) -> Experiment:
-    """Each change replaces its whole group, as on the command line. An algorithm's dict without a name would then turn
-    any algorithm into the default one, so it changes only the settings that it names.
-    """
-    if isinstance(algorithm := changes.get("algorithm"), Mapping) and "name" not in algorithm:
-        changes = {**changes, "algorithm": _changed(experiment.algorithm, algorithm, ("algorithm",))}
-    return Experiment(**{**_given(experiment), **with_prompts_named(changes)})
-
-
 def overridden(experiment: Experiment, changes: Mapping[str, Any]) -> Experiment:
     """A dict changes only the settings that it names. Any other value replaces the whole group."""
     return Experiment(**_merged(_given(experiment), changes, ()))

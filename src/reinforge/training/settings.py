@@ -74,7 +74,9 @@ class EvaluationSettings(Settings):
     every: Count | None = None
     """The number of steps between evaluations. Default: a tenth of the run."""
     episodes: Count = 10
-    """The number of episodes in each evaluation."""
+    """The number of episodes in each evaluation. Prompts are by default each asked once."""
+    seed: Natural = 0
+    """The seed of the evaluation's episodes. Runs that share it are evaluated on the same ones."""
     env: OtherEnvName | None = None
     """Another env to evaluate on. It gets the run's wrappers, and those of its `env_args` that it takes."""
     env_args: EnvArguments = {}
@@ -82,7 +84,9 @@ class EvaluationSettings(Settings):
     max_steps: Count | None = None
     """The number of steps after which an episode is truncated."""
     metric: str | None = None
-    """A number in the final info, such as `is_success`, whose mean is the score. With `-` in front, lower is better."""
+    """A number in the info whose mean is the score: `is_success`, `cost`, `info/NAME` for a final value or
+    `info_total/NAME` for a sum. With `-` in front, lower is better.
+    """
     explore: bool = False
     """Whether to sample actions instead of taking the best."""
     runners: Natural = 0

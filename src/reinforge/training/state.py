@@ -21,6 +21,8 @@ class Saved(NamedTuple):
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
+        if not checkpoint.has("training"):
+            raise CheckpointError(f"{checkpoint.path} holds only the policy. Start from it with init_from.")
         pool = checkpoint.read("pool") if checkpoint.has("pool") else None
         return cls(checkpoint, checkpoint.read("policies"), checkpoint.read("training"), pool)
 
@@ -60,6 +62,7 @@ def all_sections(
     training = {
         "total": loop.total_steps,
         "layout": _layout(resolved),
+        "prompts": resolved.prompt_checksums,
         "processes": loop.stages.processes,
         "version": loop.version,
         "env_attributes": yaml_text(loop.env_attributes),
@@ -81,6 +84,8 @@ def restore(loop: Loop, resolved: ResolvedExperiment, saved: Saved, replay: Mapp
     for name, now in _layout(resolved).items():
         if state["layout"] and state["layout"][name] != now:
             raise CheckpointError(f"the run had {state['layout'][name]} {name}, and now has {now}. Fork it instead.")
+    if state["layout"]:
+        resolved.refuse_other_prompts(state.get("prompts", {}))
     restore_policies(loop.stages.policies, saved.policies)
     loop.version = state["version"]
     loop.restarts.resume(state["restarts"])

@@ -7,6 +7,8 @@ from typing import Any
 
 from reinforge.envs import Episode
 from reinforge.envs.adapter import ONLY_AGENT
+from reinforge.envs.infos import COST, is_flag
+from reinforge.training.scoring import FINAL, TOTAL
 
 logger = logging.getLogger("reinforge")
 
@@ -23,7 +25,15 @@ def _figures(episode: Episode) -> dict[str, float]:
         for agent, name in episode.policies.items():
             by_policy.setdefault(name, []).append(episode.returns[agent])
         figures |= {f"{name}/episode_return": fmean(returns) for name, returns in by_policy.items()}
-    return figures | {f"info/{name}": value for name, value in episode.info.items()}
+    return figures
+
+
+def _mean_of_info(name: str, values: list[float | None]) -> float | None:
+    """An absent sum or flag is 0. Any other number is averaged over the episodes that gave it."""
+    given = [value for value in values if value is not None]
+    absent_is_zero = name.startswith(TOTAL) or name == FINAL + COST or (bool(given) and is_flag(given))
+    count = len(values) if absent_is_zero else len(given)
+    return sum(given) / count if count else None
 
 
 def _samples(episodes: list[Episode]) -> list[dict[str, Any]]:
@@ -45,6 +55,9 @@ class RunStats:
         self._episodes, self._overflowed = 0, False
         self._seconds = {"collect_seconds": 0.0, "update_seconds": 0.0}
         self._recent: dict[str, list[float]] = {"episode_return": [], "episode_length": []}
+        # An info's number has an entry for each recent episode, which is None if the episode did not give it.
+        self._infos: dict[str, list[float | None]] = {}
+        self._info_episodes = 0
         self._row_steps, self._row_seconds = 0, 0.0
         self._conversations: list[dict[str, Any]] = []
 
@@ -54,21 +67,33 @@ class RunStats:
             self._conversations = _samples(episodes)
         for episode in episodes:
             for name, value in _figures(episode).items():
-                # An info with ever new keys, such as ids of orders, would fill memory and the log.
-                if name in self._recent or len(self._recent) < _MOST_FIGURES:
-                    self._recent.setdefault(name, []).append(value)
-                elif not self._overflowed:
-                    self._overflowed = True
-                    logger.warning(f"The infos hold over {_MOST_FIGURES:,} names. New ones like {name} are not logged.")
+                self._recent.setdefault(name, []).append(value)
+            if episode.finals or episode.totals or self._infos:
+                self._add_infos(episode)
+            self._info_episodes += 1
         self._seconds["collect_seconds"] += collect_seconds
         self._seconds["update_seconds"] += update_seconds
         self._row_steps += steps
         self._row_seconds += collect_seconds + update_seconds
 
+    def _add_infos(self, episode: Episode) -> None:
+        numbers = {FINAL + name: value for name, value in episode.info.items()}
+        numbers |= {TOTAL + name: value for name, value in episode.totals.items()}
+        for name in numbers:
+            # An info with ever new keys, such as ids of orders, would fill memory and the log.
+            if name not in self._infos and len(self._infos) < _MOST_FIGURES:
+                self._infos[name] = [None] * self._info_episodes
+            elif name not in self._infos and not self._overflowed:
+                self._overflowed = True
+                logger.warning(f"The infos hold over {_MOST_FIGURES:,} names. New ones like {name} are not logged.")
+        for name, values in self._infos.items():
+            values.append(numbers.get(name))
+
     def metrics(self) -> dict[str, Any]:
         return {
             "episodes": self._episodes,
             **{name: sum(values) / len(values) if values else None for name, values in self._recent.items()},
+            **{name: _mean_of_info(name, values) for name, values in self._infos.items()},
             "steps_per_second": self._row_steps / max(self._row_seconds, 1e-9),
             **self._seconds,
             **({"conversations": self._conversations} if self._conversations else {}),
@@ -76,10 +101,15 @@ class RunStats:
 
     def start_row(self) -> None:
         self._recent = {name: values[-_FEWEST_EPISODES:] for name, values in self._recent.items()}
+        self._infos = {name: values[-_FEWEST_EPISODES:] for name, values in self._infos.items()}
+        self._info_episodes = min(self._info_episodes, _FEWEST_EPISODES)
         self._row_steps, self._row_seconds = 0, 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"episodes": self._episodes, "seconds": self._seconds, "recent": self._recent}
+        return {"episodes": self._episodes, "seconds": self._seconds, "recent": self._recent | self._infos}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._episodes, self._seconds, self._recent = state["episodes"], state["seconds"], state["recent"]
+        self._episodes, self._seconds = state["episodes"], state["seconds"]
+        self._infos = {name: values for name, values in state["recent"].items() if name.startswith((FINAL, TOTAL))}
+        self._recent = {name: values for name, values in state["recent"].items() if name not in self._infos}
+        self._info_episodes = max(map(len, state["recent"].values()))

@@ -77,13 +77,12 @@ class Trainer:
     ) -> Self:
         """Starts a new run from a checkpoint of another, with changed settings. It takes the arguments of `fork`."""
         trainer, parent = cls.__new__(cls), RunFolder.open(path)
-        if not (found := parent.checkpoint(checkpoint)).has("training"):
-            raise CheckpointError(f"{found.path} holds only the policy. Start from it with init_from.")
+        saved = parent.reading(lambda: Saved.read(parent.checkpoint(checkpoint)))
         old = stored_experiment(parent)
         new = forked_experiment(old, changes | {"run_dir": run_dir})
         RunFolder.refuse_existing(new.run_dir)
         reset = [reset] if isinstance(reset, str) else reset
-        trainer._start(new, None, Fork(parent, Saved.read(found), old, new, reset, changes.keys()))
+        trainer._start(new, None, Fork(parent, saved, old, new, reset))
         return trainer
 
     def _start(self, experiment: Experiment, folder: RunFolder | None, fork: Fork | None = None) -> None:
@@ -120,6 +119,7 @@ class Trainer:
                 folder = RunFolder.create(experiment.run_dir, _label(self._resolved))
                 resources.enter_context(folder.locked())
                 RunFolder.refuse_existing(folder.path)
+                folder.clear_unfinished_fork()
                 if fork:
                     # The config is written last, since a run without a checkpoint would resume from step 0.
                     folder.inherit(fork.parent, fork.origin)

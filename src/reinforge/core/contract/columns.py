@@ -1,10 +1,12 @@
 """Describes the dataset columns that a policy learned from. The policy keeps this to find its inputs by name."""
 
+import re
 import unicodedata
 
 from reinforge.core.settings import Count, Settings
 
 TRUTH_VALUES = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 
 
 def spelled(word: str) -> str:
@@ -20,6 +22,13 @@ class Column(Settings):
     """The number of values in one cell."""
     words: tuple[str, ...] = ()
     """The categories, if the column holds words. The network sees each word as its index in this list."""
+
+    @property
+    def labels(self) -> tuple[str | float, ...]:
+        """The categories as an actor takes and returns them, which is as numbers if all of them are."""
+        if not all(map(_PLAIN_NUMBER.fullmatch, self.words)):
+            return self.words
+        return tuple(float(word) if "." in word else int(word) for word in self.words)
 
 
 class Columns(Settings):

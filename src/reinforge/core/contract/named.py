@@ -20,9 +20,11 @@ def unseen_word(column: Column, word: object) -> str:
 def _value(column: Column, cell: Any) -> Any:
     if column.words:
         word = cell.item() if isinstance(cell, np.generic | np.ndarray) and cell.size == 1 else cell
-        if not isinstance(word, str) or spelled(word) not in column.words:
-            raise SpaceViolation(unseen_word(column, word))
-        return column.words.index(spelled(word))
+        if isinstance(word, str) and spelled(word) in column.words:
+            return column.words.index(spelled(word))
+        if isinstance(word, int | float) and word in column.labels:
+            return column.labels.index(word)
+        raise SpaceViolation(unseen_word(column, word))
     if isinstance(cell, str):
         # Text such as 3.600 means different numbers in different tables. What NumPy made of a number is clear.
         if cell.strip().lower() not in TRUTH_VALUES and not isinstance(cell, np.str_):
@@ -35,14 +37,10 @@ def _value(column: Column, cell: Any) -> Any:
         raise SpaceViolation(f"'{column.name}' should hold {wanted}, but is {cell!r:.80}") from None
 
 
-def _goes_by_label(row: Any, names: list[str]) -> bool:
-    """Returns whether a pandas row should be read by label.
-
-    A row with other labels is read by position, unless that would put a known column in the wrong place.
-    """
+def _has_names(row: Any) -> bool:
+    """Returns whether a pandas row has column names. One that is only numbered is read by position."""
     labels = list(row.keys()) if hasattr(row, "keys") else []
-    moved = any(label in names and names.index(label) != at for at, label in enumerate(labels))
-    return moved or set(names) <= set(labels)
+    return any(isinstance(label, str) for label in labels)
 
 
 def observation_in_space(agent: AgentSpec, given: Any) -> Any:
@@ -51,7 +49,7 @@ def observation_in_space(agent: AgentSpec, given: Any) -> Any:
         return given
     columns, space = agent.columns.observation, agent.observation_space
     names = [it.name for it in columns]
-    named = isinstance(given, Mapping) or _goes_by_label(given, names)
+    named = isinstance(given, Mapping) or _has_names(given)
     if any(it.words for it in columns):
         if not named:
             cells = list(np.atleast_1d(given)) if isinstance(given, np.ndarray) else given
@@ -74,6 +72,6 @@ def action_in_words(agent: AgentSpec, action: Any) -> Any:
     if agent.columns is None or not any(it.words for it in agent.columns.action):
         return action
     if len(columns := agent.columns.action) == 1:
-        return columns[0].words[action]
+        return columns[0].labels[action]
     plain = {it.name: action[it.name].item() if it.size == 1 else action[it.name] for it in columns}
-    return plain | {it.name: it.words[plain[it.name]] for it in columns if it.words}
+    return plain | {it.name: it.labels[plain[it.name]] for it in columns if it.words}

@@ -10,7 +10,7 @@ from reinforge.core.contract.masks import MaskReader
 from reinforge.core.contract.spec import AgentSpec, mask_in
 from reinforge.core.contract.values import all_finite, conform, info_of, pick
 from reinforge.core.contract.violation import SpaceViolation
-from reinforge.core.spaces import Arrays, Leaf, choices, empty_column, wholes
+from reinforge.core.spaces import Array, Arrays, Leaf, choices, empty_column, wholes
 
 
 def is_omitted(observation: Any, terminated: bool) -> bool:
@@ -89,6 +89,18 @@ class ObservationReader:
         for name in (*(leaf.name for leaf in self.leaves), *(["mask"] if self._masks else [])):
             columns[name][row] = earlier[name][earlier_row]
 
+    def write_final(self, columns: Arrays, row: int, observation: Any, info: Any, terminated: bool) -> bool:
+        """Copies a trajectory's last observation. It returns false if a termination came without a readable one."""
+        if is_omitted(observation, terminated):
+            return False
+        try:
+            self.write(columns, row, observation, info, final=True)
+        except SpaceViolation:
+            if not terminated:
+                raise
+            return False
+        return True
+
     def write_mask(self, columns: Arrays, row: int, observation: Any, info: Any, final: bool) -> None:
         mask = pick(observation, self.spec.mask_path) if self.spec.mask_path else mask_in(info)
         if self._masks is None:
@@ -104,7 +116,25 @@ class ObservationReader:
             raise SpaceViolation("the action mask is missing: info needs the key 'action_mask'")
 
     def check(self, columns: Arrays, final: bool = False) -> None:
-        """Runs the checks that are cheaper on a whole batch: finite floats, discrete ranges and usable masks."""
+        """Runs the checks that are cheaper on a whole batch: finite floats, discrete ranges and usable masks.
+
+        The observation after a termination is never acted on or bootstrapped from, so it is made to fit instead.
+        """
+        try:
+            self._check(columns, final)
+        except SpaceViolation:
+            if "terminated" not in columns:
+                raise
+            self._make_fit(columns, columns["terminated"])
+            self._check(columns, final)
+
+    def _make_fit(self, columns: Arrays, rows: Array) -> None:
+        for name in self._floats:
+            columns[name][rows] = np.nan_to_num(columns[name][rows], posinf=0, neginf=0)
+        for leaf, start, count in self._discrete:
+            columns[leaf.name][rows] = columns[leaf.name][rows].clip(start, start + count - 1)
+
+    def _check(self, columns: Arrays, final: bool) -> None:
         for name in self._floats:
             if not all_finite(columns[name]):
                 row, *position = np.argwhere(~np.isfinite(columns[name]))[0].tolist()

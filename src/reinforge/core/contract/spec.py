@@ -11,6 +11,7 @@ from pydantic import PlainSerializer, PlainValidator
 
 from reinforge.core.contract.collections import value_from
 from reinforge.core.contract.columns import Columns
+from reinforge.core.contract.learned_from import LearnedFrom
 from reinforge.core.contract.mask_forms import dependent_elements, element_counts
 from reinforge.core.contract.values import pick
 from reinforge.core.errors import SettingsError
@@ -31,11 +32,11 @@ def mask_in(info: Mapping[str, Any] | None) -> Any:
     return next((info[key] for key in MASK_KEYS if key in info), None) if info else None
 
 
-def _find_mask(space: Space) -> Path | None:
+def find_mask(space: Space) -> Path | None:
     inner = children(space) or {}
     if key := next((key for key in MASK_KEYS if key in inner), None):
         return (key,)
-    return next(((key, *path) for key, child in inner.items() if (path := _find_mask(child))), None)
+    return next(((key, *path) for key, child in inner.items() if (path := find_mask(child))), None)
 
 
 class AgentSpec(Settings):
@@ -50,6 +51,8 @@ class AgentSpec(Settings):
     """The space of the global state, which a central critic sees."""
     columns: Columns | None = None
     """The columns that fill the spaces, for a policy that learned from a table."""
+    learned_from: LearnedFrom | None = None
+    """The dataset, for a policy that learned from one."""
 
     @classmethod
     def discover(
@@ -58,7 +61,7 @@ class AgentSpec(Settings):
         """`first_mask` is a mask from the info or the method, if one is at hand."""
         if is_text(action_space):
             raise SettingsError("env: its actions are text, which needs a plain Gymnasium env with a single agent")
-        path = _find_mask(observation_space)
+        path = find_mask(observation_space)
         places = {"observation": path, "info": in_info, "method": has_method}
         mask: Any = next((place for place, found in places.items() if found), None)
         if path:
@@ -85,7 +88,7 @@ class AgentSpec(Settings):
 
     @cached_property
     def mask_path(self) -> Path | None:
-        return _find_mask(self.observation_space)
+        return find_mask(self.observation_space)
 
     @cached_property
     def observation_leaves(self) -> list[Leaf]:

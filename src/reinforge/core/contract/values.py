@@ -12,7 +12,7 @@ from reinforge.core.contract.violation import SpaceViolation
 from reinforge.core.spaces import Array, Leaf, Path
 
 _NUMERIC = "biuf"
-_DEEPEST = 4
+DEEPEST_INFO = 4
 
 
 def _to_array(value: Any) -> Array:
@@ -129,7 +129,7 @@ def read_flag(flag: Any) -> bool:
 def numbers_in(info: Any, depth: int = 0) -> dict[str, float]:
     """Returns each finite single number in an info, named by its path, as in `log/slip`."""
     found: dict[str, float] = {}
-    for key, value in info.items() if isinstance(info, Mapping) and depth < _DEEPEST else ():
+    for key, value in info.items() if isinstance(info, Mapping) and depth < DEEPEST_INFO else ():
         if isinstance(value, Mapping):
             found |= {f"{key}/{name}": number for name, number in numbers_in(value, depth + 1).items()}
         # A list that happens to have one item in this episode is no measurement.
@@ -142,7 +142,7 @@ def numbers_in(info: Any, depth: int = 0) -> dict[str, float]:
 
 def info_of(info: Any, index: int, count: int, depth: int = 0) -> Any:
     """Returns one env's part of a vector env's info. A value that is not batched belongs to all envs."""
-    if isinstance(info, Mapping) and depth < _DEEPEST:
+    if isinstance(info, Mapping) and depth < DEEPEST_INFO:
         # Gymnasium marks under `_key` which envs gave `key`.
         given = [it for it in info if not str(it).startswith("_") and (f"_{it}" not in info or info[f"_{it}"][index])]
         return {key: info_of(info[key], index, count, depth + 1) for key in given}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from fastapi import HTTPException
 
-from reinforge.core.contract import ObservationReader
+from reinforge.core.contract import ObservationReader, SpaceViolation
 from reinforge.core.contract.observations import is_omitted
 from reinforge.core.contract.values import read_reward
 from reinforge.core.errors import InputError
@@ -93,10 +93,18 @@ class Episodes:
             raise InputError("`action_mask` is missing")
         if self._reader.spec.mask != "info" and step.action_mask is not None:
             raise InputError("there is an `action_mask`, but the trainer expects none. Set env_args.action_mask")
-        is_left_out = step.ends and is_omitted(step.observation, step.terminated)
-        info = {"action_mask": step.action_mask}
-        row = episode.row if is_left_out else self._reader.read(step.observation, info, step.ends)
-        return row | {"reward": np.array([read_reward(step.reward or 0.0)])}
+        return self._observed(step, episode) | {"reward": np.array([read_reward(step.reward or 0.0)])}
+
+    def _observed(self, step: Step, episode: _Episode) -> Arrays:
+        if step.ends and is_omitted(step.observation, step.terminated):
+            return episode.row
+        try:
+            return self._reader.read(step.observation, {"action_mask": step.action_mask}, step.ends)
+        except SpaceViolation:
+            # The observation after a termination is never used.
+            if step.terminated and episode.row:
+                return episode.row
+            raise
 
     async def act(self, steps: Sequence[Step]) -> list[Answer]:
         """Returns an action for each step, once the trainer has chosen it. If any step is refused, none counts."""

@@ -2,19 +2,17 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
-from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from reinforge.core.contract import ActionWriter, ObservationReader, SpaceViolation
-from reinforge.core.contract.observations import is_omitted
+from reinforge.core.contract import ActionWriter, SpaceViolation
 from reinforge.core.contract.values import numbers_in, read_reward
 from reinforge.core.errors import BrokenContract, EnvError, ReinforgeError
 from reinforge.core.seeding import derive_seed
-from reinforge.core.spaces import Array, Arrays
+from reinforge.core.spaces import Array
+from reinforge.envs import lasting
 from reinforge.envs.adapter import (
     REPLAY_LIMIT,
     Adapter,
@@ -23,111 +21,38 @@ from reinforge.envs.adapter import (
     Rows,
     StepResult,
     another_copy,
-    concatenate,
     env_error,
     report_restarts,
     same_rows,
     set_attributes,
 )
+from reinforge.envs.infos import add_info, mean_over_agents
 from reinforge.envs.multi.apis import Game, Turn, TurnGame
 from reinforge.envs.multi.groups import AgentGroups
-
-
-@dataclass(slots=True, eq=False)
-class _AgentState:
-    """An agent whose trajectory is in progress, with the location of its latest row."""
-
-    agent: Any
-    slot: int
-    env_index: int
-    group: int
-    reward: float = 0.0
-    """The reward that the agent has received since its latest row."""
-    delivered: float = 0.0
-    """The reward that was written in its latest row."""
-    block: "_Block | None" = None
-    row: int = 0
-
-
-@dataclass(slots=True)
-class _EnvState:
-    """The state of one env's episode in progress."""
-
-    index: int
-    game: Game
-    seed: int
-    tick: int = 0
-    turn: Turn = Turn({}, {})  # noqa: RUF009
-    agents: dict[Any, _AgentState] = field(default_factory=dict)
-    free_slots: list[int] = field(default_factory=list)
-    ready: list[_AgentState] = field(default_factory=list)
-    returns: dict[Any, float] = field(default_factory=dict)
-    infos: dict[str, list[float]] = field(default_factory=dict)
-    history: list[tuple[int, Sequence[Array], int]] = field(default_factory=list)
-    """The actions so far. Each is stored as its agent group, its batch of actions and its row in that batch."""
-
-
-class _Block:
-    """A buffer for one agent group's rows in one step. Rows are copied at once, since an env may reuse its arrays."""
-
-    def __init__(self, reader: ObservationReader, capacity: int, final: bool) -> None:
-        self._reader, self._capacity, self._final = reader, capacity, final
-        self.columns = reader.allocate(capacity)
-        self.slots: list[int] = []
-        self._sources: list[tuple[_AgentState, int, float, bool, Arrays | None]] = []
-
-    def add(self, agent_state: _AgentState, tick: int, turn: Turn, terminated: bool = False) -> None:
-        row = len(self.slots)
-        if row == self._capacity:
-            self.columns, self._capacity = concatenate([self.columns, self.columns]), 2 * row
-        if (observation := turn.observations.get(agent_state.agent)) is not None:
-            self._reader.write(self.columns, row, observation, turn.infos.get(agent_state.agent), self._final)
-        elif (
-            agent_state.block
-            and self._final
-            and (agent_state.agent not in turn.observations or is_omitted(None, terminated))
-        ):
-            self._reader.repeat(self.columns, row, agent_state.block.columns, agent_state.row)
-        else:
-            raise SpaceViolation("the observation is None")
-        self.slots.append(agent_state.slot)
-        self._sources.append((agent_state, tick, agent_state.reward, terminated, turn.view))
-        agent_state.delivered, agent_state.reward = agent_state.reward, 0.0
-        agent_state.block, agent_state.row = self, row
-
-    def close(self) -> Arrays:
-        (agents, ticks, rewards, terminated, views), self._sources = zip(*self._sources, strict=True), []
-        columns = {name: column[: len(agents)] for name, column in self.columns.items()}
-        try:
-            self._reader.check(columns, self._final)
-        except SpaceViolation as error:
-            row = error.row or 0
-            raise env_error(error, agents[row].env_index, ticks[row], str(agents[row].agent)) from None
-        columns |= {"reward": np.array(rewards), "tick": np.array(ticks)}
-        if views[0] is not None:
-            columns |= concatenate(views)
-        return columns | {"terminated": np.array(terminated)} if self._final else columns
-
-
-@dataclass(slots=True)
-class _StepEvents:
-    """The rows and events that have been collected so far in one step."""
-
-    blocks: dict[tuple[int, bool], _Block] = field(default_factory=dict)
-    episodes: list[Episode] = field(default_factory=list)
-    joined: list[NewAgent] = field(default_factory=list)
+from reinforge.envs.multi.late_rewards import TRIAL_STEPS, FinalRow, LateRewards
+from reinforge.envs.multi.records import AgentState, Block, EnvState, StepEvents
 
 
 class MultiAgentEnvs(Adapter):
     """An adapter for multi-agent envs.
 
     Each episode has its own seed, so that it can be restored by replaying its actions. Rows have a `tick` column, which
-    counts the steps taken so far in their episode.
+    counts the steps taken so far in their episode. With a `stride`, each seed is that much higher than the one before.
     """
 
     def __init__(
-        self, games: Sequence[Game], seeds: Sequence[int], first_env: int, with_state: bool, max_steps: int | None
+        self,
+        games: Sequence[Game],
+        seeds: Sequence[int],
+        first_env: int,
+        with_state: bool,
+        max_steps: int | None,
+        stride: int = 0,
+        in_teams: bool = False,
     ) -> None:
+        """With `in_teams`, the rows of one step are learned from together, so none may wait for a late reward."""
+        self._stride = stride
+        self._in_teams = in_teams
         self.num_envs, self._first_env, self._max_steps = len(games), first_env, max_steps
         try:
             self._groups = AgentGroups(games[0], games[0].reset(seeds[0]), with_state)
@@ -142,22 +67,23 @@ class MultiAgentEnvs(Adapter):
             for game in games:
                 game.watch = partial(self._groups.global_state.read, game)
         self._ready: list[Rows | None] = [None] * len(self.readers)
-        events = _StepEvents()
-        self._env_states: list[_EnvState] = []
+        events = StepEvents()
+        self._env_states: list[EnvState] = []
         for index, (game, seed) in enumerate(zip(games, seeds, strict=True)):
             try:
-                self._env_states.append(self._begin(index, game, seed, events))
+                self._env_states.append(self._begin(index, game, seed, TRIAL_STEPS, events))
             except EnvError as error:
                 if index and not isinstance(error, BrokenContract):
                     raise another_copy(error) from error.__cause__
                 raise
         self._first = self._step_result(events, 0)
+        self._at_start = [lasting.plain_state(game.env) for game in games]
 
     def start(self) -> StepResult:
         return self._first
 
-    def _begin(self, index: int, game: Game, seed: int, events: _StepEvents) -> _EnvState:
-        env_state = _EnvState(index, game, seed)
+    def _begin(self, index: int, game: Game, seed: int, patience: int, events: StepEvents) -> EnvState:
+        env_state = EnvState(index, game, seed, LateRewards(patience))
         try:
             turn = game.reset(seed)
             if turn.over:
@@ -169,18 +95,23 @@ class MultiAgentEnvs(Adapter):
 
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
         by_row = [writer.split(batch) if batch else () for writer, batch in zip(self._writers, actions, strict=True)]
-        events = _StepEvents()
+        events = StepEvents()
         for index, env_state in enumerate(self._env_states):
             if env_state.tick < REPLAY_LIMIT:
                 env_state.history += [(it.group, actions[it.group], it.row) for it in env_state.ready]
             if self._advance(env_state, {it.agent: by_row[it.group][it.row] for it in env_state.ready}, events):
-                returns = {str(agent): earned for agent, earned in env_state.returns.items()}
-                info = {name: fmean(values) for name, values in env_state.infos.items()}
-                events.episodes.append(Episode(self._first_env + index, env_state.tick, returns, info=info))
-                self._env_states[index] = self._begin(index, env_state.game, _next_seed(env_state), events)
+                events.episodes.append(self._episode(env_state))
+                seed = env_state.seed + self._stride if self._stride else _next_seed(env_state)
+                self._env_states[index] = self._begin(index, env_state.game, seed, env_state.late.patience, events)
         return self._step_result(events, self.num_envs)
 
-    def _advance(self, env_state: _EnvState, actions: dict[Any, Any], events: _StepEvents) -> bool:
+    def _episode(self, env_state: EnvState) -> Episode:
+        returns = {str(agent): earned for agent, earned in env_state.returns.items()}
+        episode = Episode(self._first_env + env_state.index, env_state.tick, returns)
+        episode.finals, episode.totals = mean_over_agents(env_state.finals, list(env_state.totals.values()))
+        return episode
+
+    def _advance(self, env_state: EnvState, actions: dict[Any, Any], events: StepEvents) -> bool:
         """Steps one env, and returns whether its episode is over."""
         env_state.tick += 1
         try:
@@ -192,7 +123,7 @@ class MultiAgentEnvs(Adapter):
         self._record_turn(env_state, turn, events)
         return turn.over
 
-    def _record_turn(self, env_state: _EnvState, turn: Turn, events: _StepEvents) -> None:
+    def _record_turn(self, env_state: EnvState, turn: Turn, events: StepEvents) -> None:
         """Records a turn: adds up the rewards, then writes the rows of agents that ended and of those that act next."""
         env_state.turn, agents, agent = turn, env_state.agents, None
         try:
@@ -201,42 +132,66 @@ class MultiAgentEnvs(Adapter):
                 env_state.returns[agent] = env_state.returns.get(agent, 0.0) + reward
                 if agent in agents:
                     agents[agent].reward += reward
+                else:
+                    env_state.late.credit(agent, reward)
+            for agent, info in turn.infos.items() if env_state.tick else ():
+                if info and agent in env_state.returns:
+                    add_info(env_state.totals.setdefault(agent, {}), info)
             ended = dict.fromkeys(agents, turn.terminated) | dict(turn.ended) if turn.over else turn.ended
             for agent, terminated in ended.items():
                 # An agent that is already done when it first appears has no transition to learn from.
                 if (agent_state := agents.pop(agent, None)) is not None:
-                    self._block(events, agent_state.group, True).add(agent_state, env_state.tick, turn, terminated)
-                    env_state.free_slots.append(agent_state.slot)
-                    for name, value in numbers_in(turn.infos.get(agent)).items():
-                        env_state.infos.setdefault(name, []).append(value)
+                    self._finish_agent(env_state, agent_state, terminated, events)
+            if env_state.late:
+                returning = [name for name in turn.observations if name not in ended]
+                for group, rows, _ in env_state.late.release(env_state.tick, turn.over, returning):
+                    events.released.append((group, rows))
+                    env_state.free_slots.append(int(rows.slot[0]))
             env_state.ready = []
             for agent in () if turn.over else turn.observations:
                 if agent not in ended:
                     agent_state = agents.get(agent) or self._add_agent(env_state, agent, events)
                     self._block(events, agent_state.group, False).add(agent_state, env_state.tick, turn)
                     env_state.ready.append(agent_state)
+        except EnvError:
+            raise
         except Exception as error:
             raise env_error(error, self._first_env + env_state.index, env_state.tick, str(agent)) from error
 
-    def _add_agent(self, env_state: _EnvState, agent: Any, events: _StepEvents) -> _AgentState:
+    def _finish_agent(self, env_state: EnvState, agent_state: AgentState, terminated: bool, events: StepEvents) -> None:
+        turn, late = env_state.turn, env_state.late
+        env_state.finals.append(numbers_in(turn.infos.get(agent_state.agent)))
+        if terminated and not turn.over and not self._in_teams:
+            late.note_termination(agent_state.agent)
+            if late.patience:
+                block = Block(self.readers[agent_state.group], 1, final=True)
+                block.add(agent_state, env_state.tick, turn, terminated)
+                rows = Rows(np.array(block.slots), block.close())
+                late.hold(agent_state.agent, FinalRow(agent_state.group, rows, env_state.tick))
+                return
+        self._block(events, agent_state.group, True).add(agent_state, env_state.tick, turn, terminated)
+        env_state.free_slots.append(agent_state.slot)
+
+    def _add_agent(self, env_state: EnvState, agent: Any, events: StepEvents) -> AgentState:
         free = env_state.free_slots
-        slot = free.pop() if free else len(env_state.agents) * self.num_envs + env_state.index
+        slot = free.pop() if free else (len(env_state.agents) + len(env_state.late)) * self.num_envs + env_state.index
         env_index, group = self._first_env + env_state.index, self._groups.of(env_state.game, agent)
         events.joined.append(NewAgent(slot, env_index, str(agent), group))
         env_state.returns.setdefault(agent, 0.0)
-        agent_state = env_state.agents[agent] = _AgentState(agent, slot, env_index, group)
+        env_state.totals.setdefault(agent, {})
+        agent_state = env_state.agents[agent] = AgentState(agent, slot, env_index, group)
         return agent_state
 
-    def _block(self, events: _StepEvents, group: int, final: bool) -> _Block:
+    def _block(self, events: StepEvents, group: int, final: bool) -> Block:
         if (block := events.blocks.get((group, final))) is None:
             before = self._ready[group]
             capacity = len(before.slot) if before else self.num_envs
-            block = events.blocks[group, final] = _Block(self.readers[group], capacity, final)
+            block = events.blocks[group, final] = Block(self.readers[group], capacity, final)
         return block
 
-    def _step_result(self, events: _StepEvents, steps: int) -> StepResult:
+    def _step_result(self, events: StepEvents, steps: int) -> StepResult:
         ready: list[Rows | None] = [None] * len(self.readers)
-        finished = []
+        finished = events.released
         for (group, final), block in sorted(events.blocks.items(), key=lambda item: item[0]):
             if final:
                 finished.append((group, Rows(np.array(block.slots), block.close())))
@@ -254,51 +209,59 @@ class MultiAgentEnvs(Adapter):
     def state_dict(self) -> dict[str, Any]:
         return {"worlds": [self._saved(env_state) for env_state in self._env_states]}
 
-    def _saved(self, env_state: _EnvState) -> dict[str, Any]:
+    def _saved(self, env_state: EnvState) -> dict[str, Any]:
         taken: list[list[list[Array]]] = [[] for _ in self.readers]
         for group, batch, row in env_state.history:
             taken[group].append([leaf[row] for leaf in batch])
         actions = [[np.stack(leaf) for leaf in zip(*rows, strict=True)] for rows in taken]
-        return {"seed": env_state.seed, "tick": env_state.tick, "actions": actions, **_fingerprint(env_state)}
+        return {
+            "seed": env_state.seed,
+            "tick": env_state.tick,
+            "actions": actions,
+            "patience": env_state.late.first_patience,
+            "lasting": lasting.changed_since(self._at_start[env_state.index], env_state.game.env),
+            **_fingerprint(env_state),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
-        events, lost = _StepEvents(), []
+        events, lost = StepEvents(), []
         for old, saved in zip(list(self._env_states), state["worlds"], strict=True):
-            if (env_state := self._replay(old, saved)) is None:
+            if not lasting.replayed(old.game.env, saved.get("lasting", {}), partial(self._replay, old, saved)):
                 lost.append(self._first_env + old.index)
                 seed = derive_seed(saved["seed"], "anew")
-                self._env_states[old.index] = self._begin(old.index, old.game, seed, events)
+                self._env_states[old.index] = self._begin(old.index, old.game, seed, TRIAL_STEPS, events)
                 continue
-            self._env_states[old.index] = env_state
+            env_state = self._env_states[old.index]
             for agent_state in env_state.ready:
                 agent_state.reward = agent_state.delivered
                 self._block(events, agent_state.group, False).add(agent_state, env_state.tick, env_state.turn)
         report_restarts(len(lost), self.num_envs)
         return self._step_result(events, 0)._replace(lost=lost)
 
-    def _replay(self, old: _EnvState, saved: Mapping[str, Any]) -> _EnvState | None:
-        """Replays a saved episode and returns its state, or None if the replay does not reproduce it."""
+    def _replay(self, old: EnvState, saved: Mapping[str, Any]) -> bool:
+        """Replays a saved episode, and returns whether that reproduced it."""
         if saved["tick"] > REPLAY_LIMIT:
-            return None
+            return False
         batches = saved["actions"]
         queues = [
             deque(enumerate(it.split(batch) if batch else ())) for it, batch in zip(self._writers, batches, strict=True)
         ]
         try:
-            env_state = self._begin(old.index, old.game, saved["seed"], _StepEvents())
+            env_state = self._begin(old.index, old.game, saved["seed"], saved.get("patience", 0), StepEvents())
             while env_state.tick < saved["tick"]:
                 actions = {}
                 for agent_state in env_state.ready:
                     row, actions[agent_state.agent] = queues[agent_state.group].popleft()
                     env_state.history.append((agent_state.group, batches[agent_state.group], row))
-                if self._advance(env_state, actions, _StepEvents()):
-                    return None
+                if self._advance(env_state, actions, StepEvents()):
+                    return False
         except (EnvError, IndexError):
             # If the replay diverged, the env may reject the saved actions or need more of them.
-            return None
+            return False
+        self._env_states[old.index] = env_state
         found = _fingerprint(env_state)
         same = found["returns"] == saved["returns"] and len(found["due"]) == len(saved["due"])
-        return env_state if same and all(map(same_rows, found["due"], saved["due"])) else None
+        return same and all(map(same_rows, found["due"], saved["due"]))
 
     def close(self) -> None:
         for env_state in self._env_states:
@@ -306,7 +269,7 @@ class MultiAgentEnvs(Adapter):
                 env_state.game.env.close()
 
 
-def _next_seed(env_state: _EnvState) -> int:
+def _next_seed(env_state: EnvState) -> int:
     """Returns the seed of the env's next episode.
 
     It is far from other envs' seeds, and much cheaper than `derive_seed`.
@@ -314,7 +277,7 @@ def _next_seed(env_state: _EnvState) -> int:
     return (env_state.seed * 1_103_515_245 + 12_345) % 2**31
 
 
-def _fingerprint(env_state: _EnvState) -> dict[str, Any]:
+def _fingerprint(env_state: EnvState) -> dict[str, Any]:
     """Returns the observations and returns that a replayed episode must reproduce."""
     ready = [
         {name: it[agent_state.row] for name, it in agent_state.block.columns.items()}

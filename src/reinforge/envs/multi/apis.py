@@ -10,6 +10,7 @@ from reinforge.core.contract import SpaceViolation
 from reinforge.core.contract.values import read_flag
 from reinforge.core.spaces import Space
 from reinforge.envs.adapter import OLD_API
+from reinforge.envs.multi.reward_audit import RewardAudit
 
 ByAgent = Mapping[Any, Any]
 
@@ -89,13 +90,16 @@ class TurnGame(Game):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         self._masks = getattr(env, "action_masks", None)
+        self._audit = RewardAudit()
 
     def reset(self, seed: int) -> Turn:
         self.env.reset(seed=seed)
+        self._audit.start_episode()
         return self._next_turn()
 
     def step(self, actions: dict[Any, Any]) -> Turn:
         self.env.step(*actions.values())
+        self._audit.note_move(self.env, *actions)
         return self._next_turn()
 
     def _next_turn(self) -> Turn:
@@ -108,6 +112,7 @@ class TurnGame(Game):
             if agent in ended:
                 raise SpaceViolation(f"{agent} has ended, but step(None) did not remove it")
             observations[agent], rewards[agent], terminated, truncated, infos[agent] = env.last()
+            self._audit.check(agent, rewards[agent])
             if not (terminated := read_flag(terminated)) and not read_flag(truncated):
                 if self._masks is not None:
                     infos[agent] = {**(infos[agent] or {}), "action_mask": self._masks()}

@@ -7,6 +7,7 @@ from reinforge.core.contract import AgentSpec, ObservationReader, SpaceViolation
 from reinforge.core.contract.spec import mask_in
 from reinforge.core.errors import SettingsError
 from reinforge.core.spaces import Space
+from reinforge.envs.fixed_spaces import FixedActionSpace
 from reinforge.envs.multi.apis import Game, Turn
 from reinforge.envs.multi.global_state import GlobalState
 
@@ -26,6 +27,7 @@ class AgentGroups:
             self.known[agent] = self._spaces.index(own)
         if not self.known:
             raise SettingsError("env: it has no agent after its reset, and no `possible_agents`")
+        self._action_spaces = [FixedActionSpace(actions) for _, actions in self._spaces]
         specs = [self._discover(group, first) for group in range(len(self._spaces))]
         self.global_state = (
             GlobalState(game, {it: specs[group] for it, group in self.known.items()}) if with_state else None
@@ -47,6 +49,7 @@ class AgentGroups:
 
     def of(self, game: Game, agent: Any) -> int:
         if agent in self.known:
+            self._action_spaces[self.known[agent]].check(game.spaces(agent)[1])
             return self.known[agent]
         if (own := game.spaces(agent)) not in self._spaces:
             raise SpaceViolation(f"its spaces {own} are those of no agent in `possible_agents` or at the first reset")

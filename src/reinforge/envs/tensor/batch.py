@@ -37,7 +37,8 @@ def to_arrays(tensors: Tensors) -> Arrays:
 
 
 def _final_rows(outcomes: Arrays, ended: Array) -> Arrays:
-    return {name.removeprefix(FINAL): it[ended] for name, it in outcomes.items() if name.startswith(FINAL)}
+    final = {name.removeprefix(FINAL): column[ended] for name, column in outcomes.items() if name.startswith(FINAL)}
+    return final | {name: outcomes[name][ended] for name in ("reward", "terminated")}
 
 
 class TensorBatch(Adapter):
@@ -136,7 +137,9 @@ class TensorBatch(Adapter):
         """
         ended = np.flatnonzero(outcomes["done"])
         self.clock += len(outcomes["done"]) // self.num_envs
-        final = _final_rows(outcomes, ended) | {name: outcomes[name][ended] for name in ("reward", "terminated")}
+        final = _final_rows(outcomes, ended)
+        # This makes the observations after terminations fit their space.
+        self.readers[0].check(final, final=True)
         figures = (it.tolist() for it in (ended % self.num_envs, outcomes["length"][ended], outcomes["return"][ended]))
         episodes = [
             Episode(self._first_env + slot, length, {ONLY_AGENT: earned})

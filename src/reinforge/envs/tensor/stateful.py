@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,13 +11,15 @@ from torch import Tensor
 
 from reinforge.capture.named import Tensors
 from reinforge.core.contract import AgentSpec, SpaceViolation
-from reinforge.core.contract.values import numbers_in
+from reinforge.core.contract.values import info_of, numbers_in
 from reinforge.core.errors import EnvError
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Arrays, Space, children
+from reinforge.envs import lasting
 from reinforge.envs.adapter import Episode, StepResult, env_error, report_unsaved
+from reinforge.envs.infos import BatchTotals
 from reinforge.envs.single import check_step, reset_env
-from reinforge.envs.tensor.batch import TensorBatch
+from reinforge.envs.tensor.batch import TensorBatch, to_arrays
 from reinforge.envs.tensor.checks import as_gymnasium, batch_of, flags_of, read_observation
 from reinforge.envs.tensor.kinds import is_rsl_rl
 from reinforge.envs.vector import final_observations
@@ -57,13 +59,14 @@ class _IsaacLab:
         """Returns the observation, the reward, `terminated`, `truncated` and the extras."""
         observation, reward, terminated, truncated, extras = check_step(self._env.step(action))
         shape, extras = (self.inner.num_envs,), _checked_extras(extras)
-        return (
-            observation,
-            reward,
-            flags_of("terminated", terminated, shape),
-            flags_of("truncated", truncated, shape),
-            extras,
-        )
+        terminated = flags_of("terminated", terminated, shape)
+        truncated = flags_of("truncated", truncated, shape)
+        return observation, reward, terminated, truncated, extras
+
+    @property
+    def has_finite_horizon(self) -> bool:
+        """Whether the time limit is part of the task, so that nothing follows a time-out."""
+        return getattr(getattr(self.inner, "cfg", None), "is_finite_horizon", False) is True
 
 
 class _RslRl(_IsaacLab):
@@ -95,6 +98,14 @@ class _RslRl(_IsaacLab):
         return self._groups(observation, extras), reward, done & ~truncated, truncated, extras
 
 
+class _Extras(NamedTuple):
+    """What is kept of a step's extras until the rollout ends."""
+
+    log: dict[str, Any]
+    of_each_env: Tensors
+    has_final_observations: bool
+
+
 class StatefulEnvs(TensorBatch):
     """The env resets those that finish within the same step, so it need not show their final observations."""
 
@@ -111,11 +122,12 @@ class StatefulEnvs(TensorBatch):
         super().__init__(env, spec, self._api.inner.num_envs, first_env)
         # mjlab calls the policy's group `actor`, where Isaac Lab calls it `policy`.
         self.critic_keys = ("critic",) if {"actor", "critic"} <= set(children(spec.observation_space) or ()) else ()
-        # Each step that is not settled yet has its `log` from the extras, and whether it had final observations.
-        self._extras: list[tuple[dict[str, Any], bool]] = []
+        self._extras: list[_Extras] = []
+        self._totals = BatchTotals(self.num_envs)
         self._has_warned = self._is_stepping = False
         with self._reporting():
             self.ready = self._read(first) | {"reward": torch.zeros(self.num_envs)}
+        self._at_start = lasting.plain_state(env)
 
     def failure(self, error: Exception) -> EnvError:
         return env_error(error, "the tensor env", self.clock + len(self._extras) + self._is_stepping)
@@ -139,6 +151,8 @@ class StatefulEnvs(TensorBatch):
             reward, terminated, truncated = (
                 it.to(self.rollout_step.device) for it in (batch_of("reward", reward, (self.num_envs,)), *flags)
             )
+            if self._api.has_finite_horizon:
+                terminated = terminated | truncated
             # Without a final observation, the value of the one before the step is used, as rsl_rl does.
             final = {name: it.clone() for name, it in self.ready.items() if name != "reward"}
             if (given := final_observations(extras)) is not None:
@@ -146,16 +160,36 @@ class StatefulEnvs(TensorBatch):
             outcome = self._outcome(reward, terminated, final) | {"done": terminated | truncated}
             self._move_on(outcome, self._read(observation))
             log = extras.get("log") or extras.get("episode") or {}
-            self._extras.append(({str(name).strip("/"): _mean(it) for name, it in log.items()}, given is not None))
+            means = {str(name).strip("/"): _mean(value) for name, value in log.items()}
+            self._extras.append(_Extras(means, self._of_each_env(extras), given is not None))
         return outcome
+
+    def _of_each_env(self, extras: Mapping[str, Any]) -> Tensors:
+        tensors = {name: value for name, value in extras.items() if isinstance(value, Tensor)}
+        return {
+            name: value.to(torch.float32, copy=True)
+            for name, value in tensors.items()
+            if value.shape == (self.num_envs,) and name not in ("time_outs", "final_obs", "final_observation")
+        }
+
+    def _add_infos(self, extras: list[_Extras], ended: Array, episodes: list[Episode]) -> None:
+        everyone = np.ones(self.num_envs, np.bool_)
+        steps, slots = np.divmod(ended, self.num_envs)
+        for step, own in enumerate(extras):
+            columns = to_arrays(own.of_each_env)
+            self._totals.add(columns, everyone)
+            places = np.flatnonzero(steps == step)
+            log = numbers_in(own.log) if len(places) else {}
+            for place in places:
+                episodes[place].finals = log | numbers_in(info_of(columns, slots[place], self.num_envs))
+                episodes[place].totals = self._totals.take(slots[place])
 
     def settle(self, outcomes: Arrays) -> tuple[Array, Arrays, list[Episode]]:
         ended, final, episodes = super().settle(outcomes)
         extras, self._extras, steps = self._extras, [], (ended // self.num_envs).tolist()
-        logs = {step: numbers_in(extras[step][0]) for step in set(steps)}
-        for episode, step, terminated in zip(episodes, steps, final["terminated"], strict=True):
-            episode.info = logs[step]
-            if not (terminated or extras[step][1] or self._has_warned):
+        self._add_infos(extras, ended, episodes)
+        for step, terminated in zip(steps, final["terminated"], strict=True):
+            if not (terminated or extras[step].has_final_observations or self._has_warned):
                 self._has_warned = True
                 logger.warning(
                     "The env gives no final observation at a time limit, so values bootstrap from the observation "
@@ -164,10 +198,11 @@ class StatefulEnvs(TensorBatch):
         return ended, final, episodes
 
     def state_dict(self) -> dict[str, Any]:
-        return {"clock": self.clock}
+        return {"clock": self.clock, "lasting": lasting.changed_since(self._at_start, self.env)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         self.clock = state["clock"]
+        lasting.restore(self.env, state.get("lasting", {}))
         report_unsaved(self.num_envs)
         with self._reporting():
             first = self._read(self._api.start(derive_seed(self._seed, self.clock)))

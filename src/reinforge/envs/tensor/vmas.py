@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from reinforge.core.contract.values import all_finite, info_of, numbers_in
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Space
+from reinforge.envs import lasting
 from reinforge.envs.adapter import (
     Adapter,
     Episode,
@@ -24,6 +24,7 @@ from reinforge.envs.adapter import (
     report_unsaved,
     set_attributes,
 )
+from reinforge.envs.infos import BatchTotals, mean_over_agents
 from reinforge.envs.multi.apis import Game, Turn
 from reinforge.envs.multi.groups import AgentGroups
 from reinforge.envs.tensor.batch import to_arrays
@@ -63,6 +64,7 @@ class VmasEnvs(Adapter):
         self._indices = np.arange(self.num_envs)
         self._slots = [self._slots_of(self._indices, members) for members in self._members]
         self._first = self._begin(seed)
+        self._at_start = lasting.plain_state(env.scenario)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -82,6 +84,7 @@ class VmasEnvs(Adapter):
     def _begin(self, seed: int) -> StepResult:
         self._ticks = np.zeros(self.num_envs, np.int64)
         self._returns = np.zeros((len(self._names), self.num_envs))
+        self._totals = [BatchTotals(self.num_envs) for _ in self._names]
         with self._running():
             ready = self._rows(self._env.reset(seed=seed), np.zeros_like(self._returns), self._indices)
         return StepResult(ready, joined=self._new_agents(self._indices))
@@ -138,6 +141,9 @@ class VmasEnvs(Adapter):
             )
             rewards = np.stack([batch_of("reward", it, (self.num_envs,)).numpy(force=True) for it in _by_agent(given)])
             self._returns += rewards
+            infos = tree_map_only(torch.Tensor, lambda tensor: tensor.numpy(force=True), _by_agent(infos))
+            for totals, info in zip(self._totals, infos, strict=True):
+                totals.add(info, np.ones(self.num_envs, np.bool_))
             terminated = terminated.numpy(force=True)
             ended = np.flatnonzero(terminated | truncated.numpy(force=True) | (self._ticks >= self._limit))
             if not len(ended):
@@ -156,22 +162,25 @@ class VmasEnvs(Adapter):
         return self._env.reset_at(int(envs[-1]))
 
     def _episodes(self, ended: Array, infos: Any) -> list[Episode]:
-        infos, episodes = tree_map_only(torch.Tensor, lambda it: it.numpy(force=True), _by_agent(infos)), []
+        episodes = []
         for index in ended.tolist():
-            numbers = [numbers_in(info_of(info, index, self.num_envs)) for info in infos]
-            info = {name: fmean(it[name] for it in numbers if name in it) for own in numbers for name in own}
+            finals = [numbers_in(info_of(info, index, self.num_envs)) for info in infos]
+            totals = [own.take(index) for own in self._totals]
             returns = dict(zip(self._names, self._returns[:, index].tolist(), strict=True))
-            episodes.append(Episode(self._first_env + index, int(self._ticks[index]), returns, info=info))
+            episode = Episode(self._first_env + index, int(self._ticks[index]), returns)
+            episode.finals, episode.totals = mean_over_agents(finals, totals)
+            episodes.append(episode)
         return episodes
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
         set_attributes(self._env.scenario, attributes)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"clock": self._clock}
+        return {"clock": self._clock, "lasting": lasting.changed_since(self._at_start, self._env.scenario)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         self._clock = state["clock"]
+        lasting.restore(self._env.scenario, state.get("lasting", {}))
         report_unsaved(self.num_envs)
         restarted = self._begin(derive_seed(self._seed, self._clock))
         return restarted._replace(lost=(self._first_env + self._indices).tolist())

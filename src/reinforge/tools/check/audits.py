@@ -1,15 +1,12 @@
-"""Wrappers that watch an env for faults which cannot be seen in the rows that an adapter makes from it."""
+"""Finds out when a vector env resets, which cannot be seen in the rows that an adapter makes from it."""
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space, iterate
-from pettingzoo import AECEnv
-from pettingzoo.utils.wrappers import BaseWrapper
 
-from reinforge.core.contract.values import as_number
+from reinforge.envs.envpool import is_pool
 from reinforge.envs.vector import declared_mode, final_observations
 from reinforge.tools.check.report import Report
 
@@ -18,39 +15,6 @@ _WHEN = {
     AutoresetMode.SAME_STEP: "in the same step in which an episode ends",
     AutoresetMode.DISABLED: "only when it is told to",
 }
-
-
-class _RewardAudit(BaseWrapper):  # type: ignore[misc]
-    """Checks that `last()` gives an agent the sum of its `rewards` since its own last move, in a turn-based env."""
-
-    def __init__(self, env: Any) -> None:
-        super().__init__(env)
-        self._owed: defaultdict[Any, float] = defaultdict(float)
-        self._problem: str | None = None
-
-    def reset(self, seed: int | None = None, options: Any = None) -> None:
-        self.env.reset(seed=seed)
-        self._owed.clear()
-
-    def step(self, action: Any) -> None:
-        self._owed[self.env.agent_selection] = 0
-        self.env.step(action)
-        # A step with None only removes an agent that has ended.
-        for agent, reward in self.env.rewards.items() if action is not None else ():
-            self._owed[agent] += as_number(reward) or 0
-
-    def last(self, observe: bool = True) -> Any:
-        result, agent = self.env.last(), self.env.agent_selection
-        if (given := as_number(result[1])) is not None and not np.isclose(given, self._owed[agent], 1e-4):
-            self._problem = self._problem or (
-                f"last() gave {agent} the reward {given:g}, but `rewards` had given it {self._owed[agent]:g} since its "
-                "last move. Training learns from last(). In step, set the mover's _cumulative_rewards to 0, clear the "
-                "old rewards, and call _accumulate_rewards() once."
-            )
-        return result
-
-    def conclude(self, report: Report) -> None:
-        report.problems += filter(None, [self._problem])
 
 
 class _ResetAudit(VectorWrapper):
@@ -86,6 +50,9 @@ class _ResetAudit(VectorWrapper):
             self._after_end += [(is_first[at], rewards[at], done[at]) for at in np.flatnonzero(self._ended)]
             self._at_end += [is_first[at] for at in np.flatnonzero(done)]
             self._has_final |= final_observations(info) is not None
+            if self._declared is None and not self._has_final:
+                # The adapter would refuse this env, but it must go on until its mode shows.
+                self.autoreset_mode = AutoresetMode.NEXT_STEP
             for at in np.flatnonzero(done):
                 self._ends[at].append(self._clock)
         self._ended = done
@@ -114,22 +81,20 @@ class _ResetAudit(VectorWrapper):
             return
         finding = f"The vector env resets {_WHEN[found]}"
         advice = f"Set metadata['autoreset_mode'] to AutoresetMode.{found.name}."
-        if found is not (self._declared or (found if self._has_final else AutoresetMode.NEXT_STEP)):
-            taken = f"declares {self._declared.name}" if self._declared else "declares no mode, which means NEXT_STEP"
+        if found is not self._declared and (self._declared or not (self._has_final or is_pool(self.unwrapped))):
+            taken = f"declares {self._declared.name}" if self._declared else "declares no mode"
             report.problems.append(f"{finding}, but it {taken}. {advice}")
-        elif self._declared is None:
-            report.notes.append(f"{finding}, but does not say so. {advice}")
 
 
 class Auditor:
-    """An observer for an `EnvSource` that wraps the env in whichever audit applies to it."""
+    """An observer for an `EnvSource` that audits a vector env."""
 
     def __init__(self) -> None:
-        self._audit: _RewardAudit | _ResetAudit | None = None
+        self._audit: _ResetAudit | None = None
 
     def __call__(self, env: Any) -> Any:
-        if isinstance(env, AECEnv | VectorEnv):
-            self._audit = env = _RewardAudit(env) if isinstance(env, AECEnv) else _ResetAudit(env)
+        if isinstance(env, VectorEnv):
+            self._audit = env = _ResetAudit(env)
         return env
 
     def conclude(self, report: Report) -> None:

@@ -54,7 +54,7 @@ def _describe(experiment: Experiment, spaces: AgentSpaces, num_envs: int, report
     with GlobalRandomness(1):
         policies = resolve(experiment, spaces, num_envs)[1]
     report.description += [line for it in policies.items() for line in describe(*it)]
-    report.notes += advice_on(experiment, policies)
+    report.notes += advice_on(policies)
     return policies
 
 

@@ -10,6 +10,7 @@ from reinforge.envs import Adapter, Episode
 from reinforge.policy import Policy
 from reinforge.runner import Rollout
 from reinforge.tools.check.report import Report
+from reinforge.training.stages.env_watch import ONE_STEP_EPISODES, idle_agents, never_acted
 
 # Beyond these sizes, a network cannot learn from a feature that is not normalised.
 _TINY, _HUGE = 1e-4, 1e4
@@ -62,19 +63,13 @@ class Survey:
                 f"No episode ended in {self._steps:,} steps. If the task never ends, set evaluation.max_steps."
             )
         if len(self._episodes) > 1 and not self._terminated and all(it.length == 1 for it in self._episodes):
-            report.problems.append(
-                "Every episode was truncated after one step, so the policy never acts on what follows. Check the order "
-                "of the values that step returns, and the time limit. A task of one step should end as terminated."
-            )
+            report.problems.append(ONE_STEP_EPISODES)
         self._report_idle_agents(report)
 
     def _report_idle_agents(self, report: Report) -> None:
-        acted = {agent for episode in self._episodes for agent in episode.policies}
+        if idle := idle_agents(self._episodes):
+            report.problems.append(never_acted(idle, len(self._episodes)))
         present = {agent for episode in self._episodes for agent in episode.returns}
-        idle = [agent for agent in self._env.agents if agent not in acted] if self._episodes else []
-        if stuck := [agent for agent in idle if agent in present]:
-            report.problems.append(
-                f"{', '.join(stuck)} never acted, in {len(self._episodes):,} episodes. Does the env pass the turn on?"
-            )
-        if absent := [agent for agent in idle if agent not in present]:
+        absent = [agent for agent in self._env.agents if agent not in present]
+        if absent and self._episodes:
             report.notes.append(f"{', '.join(absent)} never acted, and never appeared in an episode.")

@@ -11,6 +11,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from scipy import stats
 
 from reinforge.core.spaces import Array
+from reinforge.envs.infos import COST
 from reinforge.tools.report.groups import Group
 
 COLOURS = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"]
@@ -65,12 +66,22 @@ def _draw_beside_estimate(axes: Axes, group: Group, colour: str) -> None:
             axes.plot(curves[0], curves[1].mean(0), color=colour, linestyle=style, linewidth=1.1, marker=marker)
 
 
+def _meaning_of_info(name: str) -> str | None:
+    """Says whether a number from the infos is a final value or a sum, which must not be taken for each other."""
+    kind, _, key = name.removeprefix("evaluation_").partition("/")
+    if kind == "info_total" or (kind, key) == ("info", COST):
+        return "summed over an episode"
+    return "at an episode's last step" if kind == "info" else None
+
+
 def panels(groups: Sequence[Group], names: Sequence[str], columns: int, height: float, legend: bool = False) -> Figure:
     columns = min(columns, len(names))
     rows = math.ceil(len(names) / columns)
     figure = Figure((_WIDTH, rows * height + legend * 0.25 * len(groups)), layout="constrained")
     for index, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, columns, index, title=name, xlabel="steps")
+        if reading := _meaning_of_info(name):
+            axes.set_title(f"{name}\n{reading}")
         for meaning, even in (it for start, it in _VERSUS.items() if name.startswith(start)):
             axes.set_title(f"{name}\n{meaning}; dashed: an even match")
             axes.axhline(even, color="grey", linestyle="--", linewidth=1)

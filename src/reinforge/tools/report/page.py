@@ -34,6 +34,7 @@ _OUTCOMES = (
     "self_play/return",
     "self_play/rating",
     "info/",
+    "info_total/",
     "kl_from_start",
 )
 _BOOKKEEPING = {
@@ -96,6 +97,9 @@ def _metric_names(groups: Sequence[Group]) -> tuple[list[str], list[str]]:
     names = dict.fromkeys(name for group in groups for rows in group.metrics for row in rows for name in row)
     names = {name: None for name in names if name not in BESIDE_ESTIMATE}
     values = {name: {value for it in groups for series in it.series(name) for value in series[1]} for name in names}
+    # A sum is not drawn beside a final value that it always equals.
+    twins = {name: name.replace("info_total/", "info/", 1) for name in names if "info_total/" in name}
+    names = {name: None for name in names if name not in twins or values[name] != values.get(twins[name])}
     outcomes = [name for name in names if values[name] and any(part in name for part in _OUTCOMES)]
     others = [name for name in names if len(values[name]) > 1 and name not in {*outcomes, *_BOOKKEEPING}]
     against = [name for name in outcomes if "_vs_" in name or name.startswith("self_play/")]

@@ -5,13 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from reinforge.core.spaces import is_image
 from reinforge.policy import Policy
-from reinforge.policy.networks.cnn import CNN
-from reinforge.training.experiment import Experiment
 
 # For comparison, the usual network for Atari has 1.7 million.
 _MANY_PARAMETERS = 10_000_000
-_MUCH_UNSEEN = 0.05
-_FORGETFUL_WRAPPERS = {"NormalizeObservation": "normalize_observations", "NormalizeReward": "scale_rewards"}
 
 
 def count_parameters(policy: Policy) -> int:
@@ -36,24 +32,8 @@ def _oversized(name: str, policy: Policy) -> str | None:
     )
 
 
-def _cropped(policy: Policy) -> Iterator[str]:
-    for cnn in (it for it in policy.body.encoder.catalog if isinstance(it, CNN)):
-        if any(unseen > _MUCH_UNSEEN * side for unseen, side in zip(cnn.unseen, cnn.sides, strict=True)):
-            yield (
-                f"The nature CNN does not see the last {cnn.unseen[0]} rows and {cnn.unseen[1]} columns of a picture "
-                f"of {cnn.sides[0]} by {cnn.sides[1]}. Resize it to sides of 36, 44, 52 and so on, or set "
-                "network.cnn=grid."
-            )
-
-
-def advice_on(experiment: Experiment, policies: Mapping[str, Policy]) -> Iterator[str]:
-    policies = {name: it for name, it in policies.items() if not it.spec.network.language_model}
-    yield from filter(None, (_oversized(name, policy) for name, policy in policies.items()))
-    for policy in policies.values():
-        yield from _cropped(policy)
-    for wrapper in experiment.wrappers:
-        if setting := _FORGETFUL_WRAPPERS.get(wrapper.label):
-            yield (
-                f"The statistics of the wrapper {wrapper.label} are not saved, so evaluation and a deployed policy "
-                f"get other numbers than training did. Leave it out: algorithm.{setting} does its job, and is saved."
-            )
+def advice_on(policies: Mapping[str, Policy]) -> Iterator[str]:
+    for name, policy in policies.items():
+        advice = None if policy.spec.network.language_model else _oversized(name, policy)
+        if advice:
+            yield advice

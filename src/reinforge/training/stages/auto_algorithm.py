@@ -1,4 +1,4 @@
-"""Tries the env for `algorithm: auto`, and puts the choice into the experiment."""
+"""Looks at the env for `algorithm: auto`, and puts the choice into the experiment."""
 
 import logging
 from contextlib import closing
@@ -13,20 +13,13 @@ from reinforge.core.settings import dotted
 from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.training.experiment import Experiment
 from reinforge.training.overrides import overridden
-from reinforge.training.stages.auto_workers import can_split
-from reinforge.training.stages.collector import Collector
 from reinforge.training.stages.resolve import resolve
-from reinforge.training.stages.resources import pick_device
-from reinforge.training.stages.trial import only_errors_logged, seconds_per_step
 
 logger = logging.getLogger("reinforge")
 
-# With quicker steps, workers seldom save the time that `workers: auto` takes to try them.
-_WORTH_TRYING_WORKERS = 2e-4
 
-
-def _tried(experiment: Experiment, auto: Auto) -> tuple[Task, bool]:
-    """Plays a few steps in an env of its own. It also returns whether workers could step that env."""
+def _task_of(experiment: Experiment, auto: Auto) -> Task:
+    """Makes an env of its own, to see its spaces."""
     trial, computes_rewards = experiment.model_copy(update={"algorithm": auto.for_trial, "engine": "eager"}), []
 
     def observer(env: Any) -> Any:
@@ -34,11 +27,8 @@ def _tried(experiment: Experiment, auto: Auto) -> tuple[Task, bool]:
         return env
 
     source = replace(trial.source(training=True), observer=observer)
-    with only_errors_logged(), GlobalRandomness(1), closing(source.open(1, trial.seed)) as env:
+    with GlobalRandomness(1), closing(source.open(1, trial.seed)) as env:
         resolved, policies = resolve(trial, env, env.num_envs)
-        for policy in policies.values():
-            policy.to(pick_device(trial.device, policy.spec, env.device))
-        seconds = seconds_per_step(Collector(resolved.collector_config(), policies, env, trial.seed)) / env.num_envs
     num_envs = env.num_envs * max(experiment.runners, 1) if env.sets_num_envs else experiment.num_envs
     groups = [policies[name].spec.agent for name in resolved.algorithms]
     own = resolved.policy_map.settings[next(iter(resolved.algorithms))]
@@ -46,7 +36,7 @@ def _tried(experiment: Experiment, auto: Auto) -> tuple[Task, bool]:
     connectors = experiment.connectors if own.connectors is None else own.connectors
     # Other connectors may remember goals or rewards, which hindsight replay changes.
     can_relabel = any(computes_rewards) and {it.name for it in connectors} <= {"normalize", *REWARD_SHAPERS}
-    return Task(groups, network, len(env.agents) == 1, seconds, can_relabel, num_envs), can_split(env)
+    return Task(groups, network, len(env.agents) == 1, experiment.steps, can_relabel, num_envs)
 
 
 def with_algorithm_chosen(experiment: Experiment) -> tuple[Experiment, dict[str, Any] | None]:
@@ -57,13 +47,10 @@ def with_algorithm_chosen(experiment: Experiment) -> tuple[Experiment, dict[str,
     if experiment.network.language_model:
         choice = auto.for_text
     else:
-        task, is_splittable = _tried(experiment, auto)
+        task = _task_of(experiment, auto)
         choice = auto.choose(task)
         if choice.num_envs and not task.num_envs:
             changes["num_envs"] = max(choice.num_envs, experiment.hosts)
-        is_open = "workers" not in experiment.model_fields_set and not experiment.cluster
-        if is_open and is_splittable and choice.num_envs and task.step_seconds > _WORTH_TRYING_WORKERS:
-            changes["workers"] = "auto"
     if choice.network and not any(it.network for it in experiment.entries.values()):
         changes["network"] = choice.network
     chosen = overridden(experiment, changes | {"algorithm": choice.algorithm})

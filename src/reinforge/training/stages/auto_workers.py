@@ -3,7 +3,7 @@
 import logging
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from statistics import median
 from time import perf_counter
@@ -11,8 +11,8 @@ from typing import Any
 
 import cloudpickle
 
-from reinforge.core.errors import EnvError
-from reinforge.core.global_randomness import bookmark
+from reinforge.core.errors import EnvError, SettingsError
+from reinforge.core.global_randomness import bookmark, global_fingerprint
 from reinforge.core.limits import usable_cores
 from reinforge.envs import Adapter, EnvSource
 from reinforge.envs.adapter import NeedsThisProcess
@@ -60,9 +60,15 @@ class _Trial:
     def _collector(self, env: Adapter) -> Collector:
         return Collector(self._resolved.collector_config(), self._policies, env, self._experiment.seed)
 
-    def workload(self, env: Adapter) -> Workload:
-        """Times a few steps of one env."""
-        seconds = seconds_per_step(collector := self._collector(env))
+    def workload(self, env: Adapter) -> Workload | None:
+        """Times a few steps of one env. It returns None if the env draws from a process's global generators."""
+        collector = self._collector(env)
+        before = global_fingerprint()
+        seconds = seconds_per_step(collector)
+        # Restoring the episode resets the env, which the few steps may not have done.
+        env.load_state_dict(env.state_dict())
+        if global_fingerprint() != before:
+            return None
         return _workload(collector, self._experiment.total_envs, self._experiment.steps, seconds)
 
     def _rollout_seconds(self, processes: int) -> float:
@@ -89,15 +95,20 @@ class _Trial:
         return 0
 
 
-def _choose_processes(experiment: Experiment, attributes: Mapping[str, Any], env: Adapter) -> int:
-    """Runs a trial on an adapter with one env, and closes it."""
+def _choose_processes(
+    experiment: Experiment, attributes: Mapping[str, Any], env: Adapter, is_unchanged: Callable[[], bool]
+) -> int:
+    """Runs a trial on an adapter with one env, and closes it. Workers must not change the result."""
     with only_errors_logged():
         with closing(env):
             if not can_split(env):
                 return 0
             trial = _Trial(experiment, attributes, env)
             work = trial.workload(env)
-        return trial.best_processes(work)
+        if work is not None and is_unchanged():
+            return trial.best_processes(work)
+    logger.info("The envs share something in their process, such as a counter or a global random generator.")
+    return 0
 
 
 def _pickled(source: EnvSource) -> bytes | None:
@@ -111,20 +122,24 @@ def open_fastest(experiment: Experiment, attributes: Mapping[str, Any], restarts
     config, indices, processes = EnvConfig.of(experiment), range(experiment.total_envs), 0
     if sys.platform == "linux" and min(len(indices), usable_cores()) > 1:
         rewind, factory = bookmark(), _pickled(config.source)
+        modules = config.source.portable().modules
+        assert modules is not None
         env = config.open(range(1), restarts, attributes)
         # A vector env has all its envs already, and a simulator behind it may not start twice.
         if env.sets_num_envs:
             return env, 0
-        if factory == _pickled(config.source):
-            processes = _choose_processes(experiment, attributes, env)
-        else:
+        counts_copies = factory != _pickled(config.source)
+        if counts_copies:
             env.close()
-            logger.warning(
-                "Making an env changes something that its function or class holds, such as a counter, and workers "
-                "would each change a copy. So `workers: auto` uses none, but it has made one extra env. To tell envs "
-                "apart, give the constructor the argument `env_index`."
-            )
+        else:
+            processes = _choose_processes(experiment, attributes, env, lambda: factory == _pickled(config.source))
         rewind()
+        modules.apply()
+        if counts_copies and factory != _pickled(config.source):
+            raise SettingsError(
+                "workers: auto has tried one env, and that changed something that its function or class holds, such "
+                "as a counter. Give a number of workers, or tell envs apart by the constructor argument `env_index`."
+            )
     try:
         env = config.shared_by(processes).open(indices, restarts, attributes)
     except (NeedsThisProcess, EnvError) as error:

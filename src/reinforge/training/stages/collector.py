@@ -112,7 +112,7 @@ class Collector:
         players = {**self._learning, **frozen, **unlearned_players(config.policy_map, env, seed, config.engine)}
         name_of, self._matchmaker = config.policy_map.name_of, None
         if settings := config.self_play:
-            trained, sides = {name: policies[name] for name in self._learning}, Sides(env.agents)
+            trained, sides = {name: policies[name] for name in self._learning}, Sides(env.agents, settings.sides)
             matches_seed = derive_seed(seed, "matches")
             self._matchmaker = Matchmaker(players, name_of, trained, frozen_player, settings, sides, matches_seed)
         router = self._matchmaker or PolicyRouter(players, name_of)

@@ -1,4 +1,4 @@
-"""Times an env before a run starts, for the settings that are `auto`."""
+"""Times an env before a run starts, for `workers: auto`."""
 
 import logging
 from collections.abc import Iterator

@@ -1,0 +1,18 @@
+"""Identifies the dataset that a policy learned from, and which of its episodes were held out."""
+
+from reinforge.core.settings import Settings
+
+
+class LearnedFrom(Settings):
+    """A resume uses this to notice changed data, and an estimate to leave out the episodes that were learned from."""
+
+    seed: int
+    """The seed that picked the held-out episodes."""
+    validation: float
+    episodes: tuple[int, ...] = ()
+    """The number of episodes, or for a server's logs that of each file. It is empty if it is not known."""
+    can_grow: bool = False
+    """Whether later episodes leave the choice among the earlier ones as it is."""
+    steps_digest: str = ""
+    rewards_digest: str = ""
+    settings_digest: str = ""

@@ -1,0 +1,107 @@
+"""Refuses envs whose layers would make a return wrong, or a deployed policy other than the trained one."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+import gymnasium as gym
+
+from reinforge.core.contract import AgentSpec
+from reinforge.core.contract.spec import find_mask
+from reinforge.core.errors import SettingsError
+from reinforge.envs.envpool import is_pool
+from reinforge.envs.layers import all_layers, layers_of
+
+_STATISTICS = (r"mean|^_?mu$", r"var|std|^_?m2$", r"count|^_?n$|num_")
+_REAL_SCORE = "so returns would not be the game's score"
+_CLIP_IN_LEARNING = "To clip rewards for learning alone, use connectors=[clip_reward]"
+
+
+def _name(layer: Any) -> str:
+    return type(layer).__name__
+
+
+def _is_running_statistics(holder: Any) -> bool:
+    names = [str(name).lower() for name in getattr(holder, "__dict__", ())]
+    return all(any(re.search(pattern, name) for name in names) for pattern in _STATISTICS)
+
+
+def _keeps_statistics(wrapper: Any) -> bool:
+    own = vars(wrapper)
+    if not own.get("_update_running_mean", True):
+        return False
+    helpers = [value for name, value in own.items() if name not in ("env", "aec_env")]
+    return any(map(_is_running_statistics, [wrapper, *helpers]))
+
+
+def _with_statistics(env: Any) -> Iterator[str]:
+    """Yields the wrappers that standardise by running statistics, whichever library or user wrote them."""
+    for layer in all_layers(env):
+        if len(layers_of(layer)) > 1 and _keeps_statistics(layer):
+            yield _name(layer)
+    inner = layers_of(env)[-1]
+    if isinstance(inner, gym.vector.AsyncVectorEnv):
+        for name, wrapper in (("obs_rms", "NormalizeObservation"), ("return_rms", "NormalizeReward")):
+            if any(inner.call("has_wrapper_attr", name)) and any(inner.call("update_running_mean")):
+                yield wrapper
+
+
+def _atari_problems(env: Any) -> Iterator[str]:
+    layers = all_layers(env)
+    inner = layers_of(env)[-1]
+    if _name(inner) == "AtariVectorEnv":
+        if inner.spec is None:
+            yield (
+                "an AtariVectorEnv does not show whether it clips rewards. "
+                "Make it with gymnasium.make_vec(ID, reward_clipping=False)"
+            )
+        elif inner.spec.kwargs.get("reward_clipping", True):
+            yield f"ALE's vector env clips rewards, {_REAL_SCORE}. Give it reward_clipping=False. {_CLIP_IN_LEARNING}"
+        elif inner.spec.kwargs.get("episodic_life"):
+            yield f"ALE's vector env ends an episode at each life, {_REAL_SCORE}. Leave episodic_life out"
+    elif is_pool(inner):
+        for option in ("reward_clip", "episodic_life"):
+            if inner.config.get(option):
+                yield f"the pool has {option}=True, {_REAL_SCORE}. Leave that out. {_CLIP_IN_LEARNING}"
+    elif any(_name(layer) == "AtariEnv" for layer in layers):
+        for layer in layers:
+            if _name(layer) in ("ClipReward", "ClipRewardEnv"):
+                yield f"{_name(layer)} clips rewards, {_REAL_SCORE}. Leave it out. {_CLIP_IN_LEARNING}"
+            if _name(layer) == "EpisodicLifeEnv" or vars(layer).get("terminal_on_life_loss"):
+                yield f"{_name(layer)} ends an episode at each life, {_REAL_SCORE}. Let it end with the game"
+
+
+def refuse_misleading_layers(env: Any) -> None:
+    for name in _with_statistics(env):
+        raise SettingsError(
+            f"env: its wrapper {name} keeps running statistics, which are not saved with the policy. Evaluation and a "
+            "deployed policy would get other numbers than training did. Leave it out: "
+            "algorithm.normalize_observations and algorithm.scale_rewards do its job, and are saved."
+        )
+    for problem in _atari_problems(env):
+        raise SettingsError(f"env: {problem}.")
+
+
+def _observation_spaces(layer: Any) -> list[Any]:
+    space = getattr(layer, "single_observation_space", None) or getattr(layer, "observation_space", None)
+    if not callable(space):
+        return [space]
+    with suppress(AttributeError, NotImplementedError):
+        return [space(agent) for agent in layer.possible_agents]
+    return []
+
+
+def refuse_hidden_mask(env: Any, groups: Sequence[AgentSpec]) -> None:
+    """Raises if an inner layer's observation has an action mask that no agent gets."""
+    layers = all_layers(env)
+    if any(spec.mask or not spec.mask_size for spec in groups):
+        return
+    for outer, inner in pairwise(layers):
+        if any(isinstance(space, gym.Space) and find_mask(space) for space in _observation_spaces(inner)):
+            raise SettingsError(
+                f"env: the wrapper {_name(outer)} hides the action mask in the observation, so the policy would take "
+                "illegal actions. Leave it out, as Reinforge reads nested observations itself, or also give the mask "
+                "as info['action_mask']."
+            )

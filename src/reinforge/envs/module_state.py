@@ -1,0 +1,125 @@
+"""Carries the variables of the user's modules to another process, which imports those modules afresh.
+
+A script may have set `plant.PRICE = 5`, or an attribute of a class, and the envs must see that wherever they run.
+"""
+
+import inspect
+import os
+import pickle
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import partial
+from types import ModuleType
+from typing import Any, Self
+
+import cloudpickle
+
+from reinforge.envs.constructor import Registered
+from reinforge.envs.lasting import HANDLE
+from reinforge.envs.layers import is_users_module
+from reinforge.envs.randomness import is_generator
+
+_Address = tuple[str, str, str]
+"""The names of a module, of one of its classes or else nothing, and of a variable there."""
+_APPLIED: set[tuple[int, int]] = set()
+
+
+def _module_of(value: Any) -> str:
+    if isinstance(value, ModuleType):
+        return value.__name__
+    return str(value.__module__ if inspect.isfunction(value) or inspect.isclass(value) else type(value).__module__)
+
+
+def _reachable(roots: Iterable[Any]) -> list[ModuleType]:
+    """Returns the user's modules that define these callables, and those that they refer to."""
+    waiting = list(roots)
+    found: dict[str, ModuleType] = {}
+    while waiting:
+        value = waiting.pop()
+        if type(value) is partial:
+            waiting += [value.func, *value.args]
+        elif type(value) is Registered:
+            waiting.append(value.constructor)
+        name = _module_of(value)
+        if name not in found and name in sys.modules and is_users_module(name):
+            found[name] = sys.modules[name]
+            waiting += vars(found[name]).values()
+    # What the script itself defines is sent by value.
+    return [module for name, module in found.items() if name != "__main__"]
+
+
+def _is_variable(name: str, value: Any, module: str) -> bool:
+    if name.startswith(("__", "_abc_")) or not name.isidentifier() or HANDLE.search(name):
+        return False
+    if isinstance(value, ModuleType) or is_generator(value):
+        return False
+    if inspect.isfunction(value) or inspect.isclass(value):
+        # The module's own definitions come with its import, but the script may have put another in their place.
+        return value.__module__ == "__main__" or value.__name__ != name
+    return not hasattr(type(value), "__get__")
+
+
+def _variables(module: ModuleType) -> Iterator[tuple[_Address, Any]]:
+    for name, value in list(vars(module).items()):
+        if _is_variable(name, value, module.__name__):
+            yield (module.__name__, "", name), value
+        elif inspect.isclass(value) and value.__module__ == module.__name__ and not issubclass(value, Enum | tuple):
+            for attribute, own in vars(value).items():
+                if _is_variable(attribute, own, module.__name__):
+                    yield (module.__name__, name, attribute), own
+
+
+def _pickled(value: Any) -> bytes | None:
+    # What cannot be pickled, such as a connection, is made by each process for itself.
+    with suppress(Exception):
+        return bytes(cloudpickle.dumps(value))
+    return None
+
+
+def _assign(holder: Any, name: str, value: Any) -> None:
+    """Changes a dict or an object in place, since other modules and default arguments may refer to it."""
+    old = vars(holder).get(name)
+    if type(old) is type(value) and isinstance(old, dict):
+        old.clear()
+        old.update(value)
+    elif type(old) is type(value) and isinstance(old, list):
+        old[:] = value
+    elif type(old) is type(value) and _is_plain_object(old):
+        vars(old).update({key: own for key, own in vars(value).items() if not HANDLE.search(key)})
+    else:
+        setattr(holder, name, value)
+
+
+def _is_plain_object(value: Any) -> bool:
+    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Enum)
+
+
+@dataclass(frozen=True)
+class ModuleState:
+    """The pickled variables of the user's modules that an env can reach."""
+
+    values: dict[_Address, bytes] = field(repr=False)
+    process: int = field(default_factory=os.getpid)
+
+    @classmethod
+    def of(cls, roots: Iterable[Any]) -> Self:
+        variables = (variable for module in _reachable(roots) for variable in _variables(module))
+        pickled = {address: _pickled(value) for address, value in variables}
+        return cls({address: content for address, content in pickled.items() if content is not None})
+
+    def apply(self) -> None:
+        """Gives these values to the modules that this process has imported."""
+        for (module, kind, name), content in self.values.items():
+            holder = getattr(sys.modules.get(module), kind, None) if kind else sys.modules.get(module)
+            if holder is not None and (name not in vars(holder) or _pickled(vars(holder)[name]) != content):
+                _assign(holder, name, pickle.loads(content))
+
+    def apply_once(self) -> None:
+        """Applies the values in another process, before its first env is made. Its envs may then change them."""
+        key = self.process, hash(frozenset(self.values.items()))
+        if self.process != os.getpid() and key not in _APPLIED:
+            _APPLIED.add(key)
+            self.apply()

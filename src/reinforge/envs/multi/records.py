@@ -1,0 +1,106 @@
+"""What the multi-agent adapter keeps of its agents, its episodes and the rows of one step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from reinforge.core.contract import ObservationReader, SpaceViolation
+from reinforge.core.spaces import Array, Arrays
+from reinforge.envs.adapter import Episode, NewAgent, Rows, concatenate, env_error
+from reinforge.envs.infos import Numbers
+from reinforge.envs.multi.apis import Game, Turn
+from reinforge.envs.multi.late_rewards import LateRewards
+
+
+@dataclass(slots=True, eq=False)
+class AgentState:
+    """An agent whose trajectory is in progress, with the location of its latest row."""
+
+    agent: Any
+    slot: int
+    env_index: int
+    group: int
+    reward: float = 0.0
+    """The reward that the agent has received since its latest row."""
+    delivered: float = 0.0
+    """The reward that was written in its latest row."""
+    block: "Block | None" = None
+    row: int = 0
+
+
+@dataclass(slots=True)
+class EnvState:
+    """The state of one env's episode in progress."""
+
+    index: int
+    game: Game
+    seed: int
+    late: LateRewards
+    tick: int = 0
+    turn: Turn = Turn({}, {})  # noqa: RUF009
+    agents: dict[Any, AgentState] = field(default_factory=dict)
+    free_slots: list[int] = field(default_factory=list)
+    ready: list[AgentState] = field(default_factory=list)
+    returns: dict[Any, float] = field(default_factory=dict)
+    finals: list[Numbers] = field(default_factory=list)
+    """The numbers in the last info of each trajectory that has ended."""
+    totals: dict[Any, Numbers] = field(default_factory=dict)
+    history: list[tuple[int, Sequence[Array], int]] = field(default_factory=list)
+    """The actions so far. Each is stored as its agent group, its batch of actions and its row in that batch."""
+
+
+class Block:
+    """A buffer for one agent group's rows in one step. Rows are copied at once, since an env may reuse its arrays."""
+
+    def __init__(self, reader: ObservationReader, capacity: int, final: bool) -> None:
+        self._reader, self._capacity, self._final = reader, capacity, final
+        self.columns = reader.allocate(capacity)
+        self.slots: list[int] = []
+        self._sources: list[tuple[AgentState, int, float, bool, Arrays | None]] = []
+
+    def add(self, agent_state: AgentState, tick: int, turn: Turn, terminated: bool = False) -> None:
+        row = len(self.slots)
+        if row == self._capacity:
+            self.columns, self._capacity = concatenate([self.columns, self.columns]), 2 * row
+        observation = turn.observations.get(agent_state.agent)
+        info = turn.infos.get(agent_state.agent)
+        if self._final and agent_state.block:
+            is_given = agent_state.agent in turn.observations
+            if not (is_given and self._reader.write_final(self.columns, row, observation, info, terminated)):
+                self._reader.repeat(self.columns, row, agent_state.block.columns, agent_state.row)
+        elif observation is None:
+            raise SpaceViolation("the observation is None")
+        else:
+            self._reader.write(self.columns, row, observation, info)
+        self.slots.append(agent_state.slot)
+        self._sources.append((agent_state, tick, agent_state.reward, terminated, turn.view))
+        agent_state.delivered, agent_state.reward = agent_state.reward, 0.0
+        agent_state.block, agent_state.row = self, row
+
+    def close(self) -> Arrays:
+        (agents, ticks, rewards, terminated, views), self._sources = zip(*self._sources, strict=True), []
+        columns = {name: column[: len(agents)] for name, column in self.columns.items()}
+        if self._final:
+            columns["terminated"] = np.array(terminated)
+        try:
+            self._reader.check(columns, self._final)
+        except SpaceViolation as error:
+            row = error.row or 0
+            raise env_error(error, agents[row].env_index, ticks[row], str(agents[row].agent)) from None
+        columns |= {"reward": np.array(rewards), "tick": np.array(ticks)}
+        if views[0] is not None:
+            columns |= concatenate(views)
+        return columns
+
+
+@dataclass(slots=True)
+class StepEvents:
+    """The rows and events that have been collected so far in one step."""
+
+    blocks: dict[tuple[int, bool], Block] = field(default_factory=dict)
+    released: list[tuple[int, Rows]] = field(default_factory=list)
+    """The final rows that have waited for late rewards, each with its agent group."""
+    episodes: list[Episode] = field(default_factory=list)
+    joined: list[NewAgent] = field(default_factory=list)
