@@ -136,6 +136,13 @@ def test_the_last_day_before_a_time_limit_counts_and_a_week_that_the_file_cuts_s
     assert "1 of 10 episodes have not ended" in found.warnings[0]
 
 
+def test_a_run_that_could_only_estimate_from_the_short_episodes_is_refused_at_the_start():
+    rows = [f"{at // 2},{at},0,1,{at % 4 == 1}" for at in range(40) if at % 4 != 3]
+    Path("log.csv").write_text("\n".join(["episode,obs,action,reward,truncated", *rows]))
+    with pytest.raises(rf.DatasetError, match="10 of 20 episodes have not ended"):
+        rf.Trainer({"dataset": {"path": "log.csv", "validation": 0.5}, "algorithm": "bc", "evaluation": {"every": 9}})
+
+
 @pytest.mark.parametrize(
     ("chance", "arguments", "message"),
     [

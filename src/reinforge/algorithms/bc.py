@@ -8,7 +8,7 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from reinforge.algorithms.common.base import Algorithm
-from reinforge.algorithms.common.offline import Offline, advantage_weights
+from reinforge.algorithms.common.offline import DatasetSource, Offline, advantage_weights
 from reinforge.algorithms.common.returns import arriving_rewards, generalized_advantages
 from reinforge.algorithms.common.sampling import BatchSource, ReplayObjective
 from reinforge.capture.named import Tensors
@@ -30,6 +30,10 @@ class Cloning(Offline):
     learning_rate: Rate = Schedule(start=1e-3, end=0)
     entropy_coef: Rate = 0.0
     """The weight of the entropy bonus."""
+
+    def source(self, learner: Learner, columns: Sequence[str] = (), critic: bool = True) -> BatchSource:
+        sequences = learner.sequences(columns, self.reward_steps, self.burn_in, critic)
+        return DatasetSource(learner, sequences, last_steps=True)
 
 
 @register("algorithm", "bc")
@@ -95,12 +99,15 @@ class MARWILObjective(CloningObjective):
 
     def update(self, table: Table) -> None:
         if "to_go" not in table.columns:
-            rows = table.trainable
             # The last step of an episode that was cut off has no row to carry its reward.
-            last = self._gamma * np.nan_to_num(table["last_reward"])
-            reward = arriving_rewards(self.learner, Table(table.columns | {"reward": table["reward"] + last}))
+            last = np.flatnonzero(~np.isnan(table["last_reward"]))
+            earned = self.learner.rewards(table, last, table["last_reward"][last])
+            reward = arriving_rewards(self.learner, table)
+            reward[last] += self._gamma * earned
             to_go = generalized_advantages(table["next"], reward, table["terminated"], 0 * reward, self._gamma, 1.0)
-            table["to_go"] = (to_go - to_go[rows].mean()) / (to_go[rows].std() + 1e-8)
+            to_go[last] = earned
+            steps = np.append(to_go[table.trainable], earned)
+            table["to_go"] = (to_go - steps.mean()) / (steps.std() + 1e-8)
         super().update(table)
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:

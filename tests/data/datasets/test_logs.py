@@ -115,6 +115,16 @@ def test_marwil_counts_the_reward_of_a_last_step_that_was_cut_off():
     assert run.policy().actor().decide([0]).probabilities["action"][1] > 0.75
 
 
+@pytest.mark.parametrize("network", [{}, {"memory": "gru", "window": 4}])
+def test_a_clone_learns_the_last_step_before_a_time_limit(network):
+    rows = [f"{row // 3},{row % 3},{int(row % 3 == 2)},{row % 3 == 2}" for row in range(30)]
+    Path("log.csv").write_text("\n".join(["episode,obs,action,truncated", *rows]))
+    settings = {"network": {"hidden": [8]} | network, "steps": 40, "engine": "eager"}
+    algorithm = {"name": "bc", "learning_rate": 0.05, "minibatch_size": 32}
+    actor = rf.train(dataset={"path": "log.csv", "reward": None}, algorithm=algorithm, **settings).policy().actor()
+    assert [actor.act([day]) for day in range(3)] == [0, 0, 1]
+
+
 @pytest.mark.parametrize("more", ["", ",episode"])
 def test_with_one_step_each_row_is_a_decision_of_its_own(more):
     rows = [f"{row},{row % 2},{10 * row}{more and ',7'}" for row in range(3)]
@@ -159,6 +169,7 @@ def test_without_an_end_column_each_episode_terminates():
         (CLEAN.replace("terminated", "over"), {}, "null where episodes end for good, or to false if a time limit"),
         (CLEAN.replace("episode", "user"), {}, "set dataset.one_step=true"),
         (CLEAN.replace("terminated", "truncated"), {"end": "truncated"}, "Leave dataset.end out"),
+        (CLEAN, {"episode": None, "end": None}, "nothing separates the episodes .* dataset.one_step=true"),
         (None, {}, "cannot read log.csv"),
     ],
 )

@@ -205,7 +205,11 @@ def test_times_of_day_may_pass_midnight(name, times, direction):
 
 @pytest.mark.parametrize(
     ("times", "message"),
-    [(("1", "0", "6", "5"), "row 4: 'when' seems to start anew"), (("2:00", "23:00", "1:00", "22:00"), "has no date")],
+    [
+        (("1", "0", "6", "5"), "row 4: 'when' seems to start anew"),
+        (("2:00", "23:00", "1:00", "22:00"), "has no date"),
+        (("15:40", "9:30", "15:20", "9:10"), "has no date"),
+    ],
 )
 def test_a_time_that_may_have_started_anew_is_refused(times, message):
     with pytest.raises(rf.DatasetError, match=message):

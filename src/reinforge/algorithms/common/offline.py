@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import ClassVar, Self
 
+import numpy as np
 from pydantic import model_validator
 from torch import Tensor
 
 from reinforge.algorithms.common.sampling import BatchSource, ReplayAlgorithm
 from reinforge.core.settings import Count
+from reinforge.core.spaces import Array, Arrays
 from reinforge.data.replay import Sequences
 from reinforge.data.replay.sampling import SubsetSampler
 from reinforge.data.table import Table
@@ -37,13 +39,29 @@ class Offline(ReplayAlgorithm):
         return DatasetSource(learner, learner.sequences(columns, self.reward_steps, self.burn_in, critic))
 
 
+class _WithLastSteps(Sequences):
+    """Counts a step without a successor as valid too, which suits a loss that does not bootstrap."""
+
+    def __call__(self, table: Table, start: Array) -> Arrays:
+        columns = super().__call__(table, start)
+        moved = columns["valid"]
+        is_reached = np.concatenate([np.ones_like(moved[:1]), moved[:-1]])
+        columns["valid"] = moved | (is_reached & ~np.isnan(columns.pop("last_reward")))
+        return columns
+
+
 class DatasetSource(BatchSource):
     """Samples from the dataset's training rows, and asks for one gradient step for each step of the run."""
 
-    def __init__(self, learner: Learner, sequences: Sequences) -> None:
+    def __init__(self, learner: Learner, sequences: Sequences, last_steps: bool = False) -> None:
+        """`last_steps` adds the last step of each episode that was cut off without a final observation."""
         assert learner.dataset is not None
         self._learner = learner
         table, training, self.held_out = learner.dataset
+        if last_steps:
+            following = table["next"][training]
+            training = np.append(training, following[~np.isnan(table["last_reward"][following])])
+            sequences = _WithLastSteps(**vars(sequences) | {"outputs": [*sequences.outputs, "last_reward"]})
         sampler = SubsetSampler(table, learner.random, training)
         super().__init__(Samples(table, sampler, sequences, learner.policy.device, learner.learners))
 

@@ -79,6 +79,13 @@ class _Reader:
         )
         self._labels: dict[str, int] = {}
         first = self._sheets[0]
+        is_one_piece = len(self._sheets) == 1 and not first.names.keys() & {"episode", "end", "cut"}
+        is_new = known is None or known.columns is None
+        if is_one_piece and is_new and settings.reward and settings.end is None and not settings.one_step:
+            raise DatasetError(
+                f"nothing separates the episodes of {settings.path[0]}. If each row is a decision of its own, set "
+                "dataset.one_step=true. If all rows are one long process, set dataset.end=false."
+            )
         head = first.head
         self._time = None
         if settings.time:

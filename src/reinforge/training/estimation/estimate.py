@@ -95,20 +95,25 @@ def _weights(steps: LoggedSteps, table: Table, gamma: float, warnings: list[str]
     return None
 
 
-def _first_rows(table: Table, among: Array | None, warnings: list[str]) -> Array:
+def first_rows(table: Table, among: Array | None, warnings: list[str]) -> Array:
+    """Returns the first row of each whole episode. It raises if too few are whole."""
     firsts = np.flatnonzero((table["previous"] < 0) & ~np.isnan(earned_rewards(table)))
+    unfinished = table.columns.get("unfinished", np.zeros(len(table), np.bool_))
+    count = unfinished[firsts].sum()
+    if count > max(_MOST_UNFINISHED * len(firsts), 1):
+        raise DatasetError(
+            f"{count:,} of {len(firsts):,} episodes have not ended or lack a reward, and leaving them out would favour "
+            "the short ones. End each with `terminated` or `truncated`. For a server's log, dataset.missing_reward "
+            "says how to count them."
+        )
     if among is not None:
         firsts = firsts[np.isin(firsts, among)]
     # The episodes that `dataset.missing_reward` skips are left out however many they are.
-    is_open = table.columns.get("unfinished", table.columns.get("skipped", np.zeros(len(table), np.bool_)))[firsts]
-    problem = f"{is_open.sum():,} of {len(firsts):,} episodes have not ended or lack a reward"
-    if "unfinished" in table.columns and is_open.sum() > max(_MOST_UNFINISHED * len(firsts), 1):
-        raise DatasetError(
-            f"{problem}, and leaving them out would favour the short ones. End each with `terminated` or `truncated`. "
-            "For a server's log, dataset.missing_reward says how to count them."
-        )
+    is_open = table.columns.get("skipped", unfinished)[firsts]
     if is_open.any():
-        warnings.append(f"{problem}, and are left out.")
+        warnings.append(
+            f"{is_open.sum():,} of {len(firsts):,} episodes have not ended or lack a reward, and are left out."
+        )
     if (~is_open).sum() < 2:
         advice = "Split a long one into pieces, or set dataset.one_step=true if each row is a decision of its own"
         advice = "End each with `terminated` or `truncated`" if is_open.any() else advice
@@ -141,7 +146,7 @@ def estimate_return(
         raise SettingsError("a team that acts together cannot be judged from the episodes of single agents.")
     random = np.random.default_rng(seed)
     warnings: list[str] = []
-    firsts = _first_rows(table, among, warnings)
+    firsts = first_rows(table, among, warnings)
     with evaluating(policy):
         steps = follow(policy, table, firsts, Noise(seed).to(policy.device) if explore else None)
     horizon = int(min(steps.time.max() + 1, math.ceil(3 / (1 - gamma)) if gamma < 1 else math.inf))

@@ -13,7 +13,7 @@ from reinforge.data.datasets.disk import earned_rewards
 from reinforge.data.table import OfflineData
 from reinforge.multiagent.pool import Weights
 from reinforge.policy import Policy
-from reinforge.training.estimation.estimate import estimate_return
+from reinforge.training.estimation.estimate import estimate_return, first_rows
 from reinforge.training.evaluation import Evaluation, EvaluationConfig, dry_run, evaluate
 
 logger = logging.getLogger("reinforge")
@@ -60,13 +60,17 @@ class Estimator(Evaluator):
 
     def __init__(self, policy: Policy, data: OfflineData, explore: bool, seed: int) -> None:
         self._estimate = partial(estimate_return, policy, data.table, 1.0, explore, seed, data.validation)
-        self._held_out, self._results, self._has_warned = np.unique(data.table["stream"][data.validation]), [], False
+        self._data = data
+        self._results = []
+        self._has_warned = False
+        self._held_out = np.unique(data.table["stream"][data.validation])
         steps = data.table["stream"][~np.isnan(earned_rewards(data.table))]
         self._lengths = np.bincount(steps)[self._held_out].tolist()
 
     def dry_run(self) -> None:
         if len(self._held_out) < 2:
             raise SettingsError("dataset.validation: holds out fewer than the two episodes that an estimate needs")
+        first_rows(self._data.table, self._data.validation, [])
 
     def submit(self, steps: int, sections: dict[str, Any], snapshots: Mapping[int, Weights]) -> None:
         found = self._estimate()
