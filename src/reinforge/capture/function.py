@@ -18,7 +18,7 @@ from torch import Tensor
 from reinforge.capture.checks import numeric_difference, state_arrays, structural_difference
 from reinforge.capture.graphs import EagerRun, Graph, NotReplayable
 from reinforge.capture.guards import Guard
-from reinforge.capture.tape import Tape
+from reinforge.capture.tape import Tape, Workspace
 from reinforge.capture.tracer import Recording, record
 from reinforge.core.errors import CaptureError, IndexOutOfRange
 
@@ -36,6 +36,10 @@ _SIDE_EFFECTS = 3
 # Recording costs about as much as the first number of eager calls. The second is how many recordings may be outdated
 # sooner than that before the user is warned.
 _CALLS_WORTH_RECORDING, _WASTED_RECORDINGS = 20, 10
+# Sets and graphs of varying sizes can give hundreds of shapes, most of them rare. The first few are recorded at once, a
+# further one when it has been worth it, and beyond the most all new ones run eagerly.
+_SHAPES_RECORDED_AT_ONCE = 16
+_MOST_SHAPES = 64
 _functions: "WeakSet[CapturedFunction]" = WeakSet()
 _signature = attrgetter("shape", "dtype")
 _guards_enabled = False
@@ -54,7 +58,7 @@ def look_for_changes() -> None:
     """Makes every captured function check, at its next call, whether a Python value that it depends on has changed."""
     for function in _functions if _guards_enabled else ():
         for guarded in function._guards.values():
-            guarded.needs_check = True
+            guarded.needs_check = guarded.needs_whole_check = True
 
 
 @dataclass(slots=True)
@@ -63,6 +67,8 @@ class _Guarded:
 
     guard: Guard
     needs_check: bool
+    needs_whole_check: bool = False
+    """Whether that check includes large containers and arrays, which are too slow to compare at every call."""
 
 
 @dataclass(slots=True)
@@ -120,16 +126,20 @@ class CapturedFunction:
         self._guards: dict[tuple[Any, ...], _Guarded] = {}
         self._side_effects: Counter[tuple[Any, ...]] = Counter()
         self._calls = self._wasted = 0
+        self._eager_calls: Counter[tuple[Any, ...]] = Counter()
+        self._workspace: Workspace | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the recordings, since they hold memory addresses. A copy records its own."""
-        return {**self.__dict__, "_captures": {}, "_graphs": {}, "_guards": {}}
+        return {**self.__dict__, "_captures": {}, "_graphs": {}, "_guards": {}, "_workspace": None}
 
     def __call__(self, *arrays: NDArray[Any]) -> Arrays:
         if self.engine == "eager" or not self._on_host:
             return _to_arrays(self.on_device(*arrays))
         key = tuple(map(_signature, arrays))
         capture = self._captures.get(key)
+        if capture is None and self._is_too_rare(key):
+            return _to_arrays(self._function(*self._to_tensors(arrays)))
         try:
             if capture is None or capture.tape.has_moved() or (_guards_enabled and self._has_changed(key)):
                 return self._trace(key, arrays)
@@ -137,6 +147,16 @@ class CapturedFunction:
             return capture.tape.run(arrays) if capture.countdown > 0 else self._check(key, capture, arrays)
         except IndexOutOfRange:
             raise self._index_error() from None
+
+    def _is_too_rare(self, key: tuple[Any, ...]) -> bool:
+        """Counts a call with shapes that have no recording, and returns whether it should run eagerly."""
+        recorded = len(self._captures) + len(self._graphs)
+        if recorded < _SHAPES_RECORDED_AT_ONCE:
+            return False
+        if recorded >= _MOST_SHAPES:
+            return True
+        self._eager_calls[key] += 1
+        return self._eager_calls[key] <= _CALLS_WORTH_RECORDING
 
     def _index_error(self) -> IndexError:
         return IndexError(
@@ -175,8 +195,8 @@ class CapturedFunction:
     def on_device(self, *inputs: NDArray[Any] | Tensor) -> Sequence[Tensor]:
         """Takes arrays or tensors, and leaves the results on the device, so that nothing waits for a GPU."""
         tensors = self._to_tensors(inputs)
-        if self.engine == "captured":
-            key = tuple(map(_signature, tensors))
+        key = tuple(map(_signature, tensors)) if self.engine == "captured" else None
+        if key is not None and (key in self._graphs or not self._is_too_rare(key)):
             if key not in self._graphs or (_guards_enabled and self._has_changed(key)):
                 return self._trace_graph(key, tensors)
             try:
@@ -189,6 +209,7 @@ class CapturedFunction:
         """Drops all recordings. Call it after a change that the guards cannot see."""
         self._captures.clear()
         self._graphs.clear()
+        self._workspace = None
 
     def _to_tensors(self, inputs: Sequence[NDArray[Any] | Tensor]) -> list[Tensor]:
         # Inputs are copied because PyTorch's results can depend on alignment, and it always aligns its own memory the
@@ -201,7 +222,9 @@ class CapturedFunction:
         if not (guarded := self._guards[key]).needs_check:
             return False
         guarded.needs_check = self._vigilant and guarded.guard.has_users_code
-        if (change := guarded.guard.change()) is None:
+        change = guarded.guard.change(whole=guarded.needs_whole_check)
+        guarded.needs_whole_check = False
+        if change is None:
             return False
         self._wasted, self._calls = self._wasted + (self._calls < _CALLS_WORTH_RECORDING), 0
         if self._wasted == _WASTED_RECORDINGS:
@@ -238,10 +261,11 @@ class CapturedFunction:
         if had_effect:
             return _to_arrays(outputs)
         recording.before.restore()
+        self._workspace = self._workspace or Workspace()
         if (capture := self._captures.get(key)) is None:
-            capture = self._captures[key] = Capture(Tape(recording))
+            capture = self._captures[key] = Capture(Tape(recording, self._workspace))
         elif capture.tape.has_moved() or structural_difference(capture.tape.recording, recording):
-            capture.tape = Tape(recording)
+            capture.tape = Tape(recording, self._workspace)
         return capture.tape.run(arrays)
 
     def _trace_graph(self, key: tuple[Any, ...], tensors: list[Tensor]) -> Sequence[Tensor]:

@@ -3,6 +3,7 @@
 import pickle
 import random
 import sys
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
@@ -23,7 +24,10 @@ _ENTRY_POINTS |= {"__float__", "__int__", "__bool__", "__len__", "__iter__", "__
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _SCALARS = bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device
 _SETTINGS = *_SCALARS, tuple, FunctionType, BuiltinFunctionType
-_MOST_ITEMS, _MOST_BYTES = 256, 1 << 16
+# Larger containers and arrays than these are compared only in a whole check, and the very largest arrays never.
+_MOST_ITEMS = 256
+_MOST_BYTES = 1 << 16
+_MOST_BYTES_IN_WHOLE = 1 << 24
 _MISSING = object()
 
 
@@ -57,13 +61,32 @@ def _generator_state(generator: Any) -> bytes:
     return pickle.dumps(generator.getstate() if hasattr(generator, "getstate") else generator.get_state(False))
 
 
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(array.tobytes())
+
+
+class _Items:
+    """The present items of a container. It equals another that has the very same objects."""
+
+    def __init__(self, container: Any) -> None:
+        self.items = [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Items):
+            return False
+        return len(self.items) == len(other.items) and all(map(is_, self.items, other.items))
+
+
 class _Walk:
     """A traversal of everything that some objects can reach through the attributes in `names`.
 
     It collects a reader for each value to watch, and adds to `names` the names that the code it meets mentions.
+    Unless it is `whole`, it leaves out most of what is large.
     """
 
-    def __init__(self, roots: Iterable[Any], names: set[str]) -> None:
+    def __init__(self, roots: Iterable[Any], names: set[str], whole: bool) -> None:
+        self._is_whole = whole
+        self.has_left_out = False
         self.names, self.has_users_code = names, False
         self.objects: list[tuple[Reader, str]] = []
         """Readers that must return the same object again, each with a label for messages."""
@@ -90,7 +113,7 @@ class _Walk:
         if isinstance(thing, Tensor):
             self._tensor(thing, label)
         elif isinstance(thing, np.ndarray):
-            self.values += [(thing.tobytes, label)] if thing.nbytes <= _MOST_BYTES else []
+            self._array(thing, label)
         elif isinstance(thing, np.random.Generator | np.random.RandomState | random.Random):
             self.generators.append((partial(_generator_state, thing), label))
         elif isinstance(thing, dict | list | deque | set | tuple):
@@ -115,7 +138,21 @@ class _Walk:
         if tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor):
             self.values.append((tensor.data_ptr, label))
 
+    def _array(self, array: np.ndarray, label: str) -> None:
+        if array.nbytes <= _MOST_BYTES:
+            self.values.append((array.tobytes, label))
+        elif array.nbytes <= _MOST_BYTES_IN_WHOLE:
+            self.has_left_out = True
+            if self._is_whole:
+                self.values.append((partial(_checksum, array), label))
+
     def _container(self, container: Any, label: str) -> None:
+        if len(container) > _MOST_ITEMS:
+            self.has_left_out = True
+            if self._is_whole:
+                self.values.append((partial(_Items, container), label))
+                self._pending += [(item, label) for item in _Items(container).items if not isinstance(item, _SCALARS)]
+                return
         if not isinstance(container, tuple):
             self.values.append((partial(len, container), label))
         if isinstance(container, dict):
@@ -180,12 +217,13 @@ class Guard:
     It errs toward watching too much, which at worst costs a needless recording.
     """
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], whole: bool = False) -> None:
         roots, names, known = list(roots), set(_ENTRY_POINTS), 0
         while len(names) > known:
             known = len(names)
-            walk = _Walk(roots, names)
-        self.has_users_code = walk.has_users_code
+            walk = _Walk(roots, names, whole)
+        self._whole = Guard(roots, whole=True) if walk.has_left_out and not whole else None
+        self.has_users_code: bool = (self._whole or walk).has_users_code
         generators = [(partial(_generator_state, random), "Python"), (partial(_generator_state, np.random), "NumPy")]
         self._generators = [(read, read(), label) for read, label in generators + walk.generators]
         self._labels = [label for _, label in walk.values + walk.objects]
@@ -198,8 +236,10 @@ class Guard:
         for now, before in zip(map(call, self._object_readers), self._objects, strict=True):
             yield now is not before and not (type(now) is type(before) and isinstance(now, _SCALARS) and now == before)
 
-    def change(self) -> str | None:
+    def change(self, whole: bool = True) -> str | None:
         """Returns the name of a value that has changed since the snapshot, or None."""
+        if whole and self._whole:
+            return self._whole.change()
         values = list(map(call, self._value_readers))
         if values == self._values and all(map(is_, map(call, self._object_readers), self._objects)):
             return None

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -74,10 +75,27 @@ def _lay_out(entries: Sequence[Entry], scratch: Mapping[int, int], transfer_cost
     return _Layout(groups, offsets, size, transfer_cost is not None and transfer_cost.evict)
 
 
+class Workspace:
+    """Scratch memory for tapes that never run at the same time. It is as large as the largest of them needs."""
+
+    def __init__(self) -> None:
+        self.memory = _allocate(0)
+        self._tapes: WeakSet[Tape] = WeakSet()
+
+    def admit(self, tape: "Tape", size: int) -> None:
+        if size > self.memory.nbytes():
+            # Pages that no tape has written yet take no memory, so the old ones are freed before these count.
+            self.memory = torch.empty(size, dtype=torch.uint8).untyped_storage()
+            for other in self._tapes:
+                other.plan_in(self.memory)
+        self._tapes.add(tape)
+        tape.plan_in(self.memory)
+
+
 class Tape:
     """A recording that can be replayed on new inputs. `entries` is what remains after lowering and optimising it."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, workspace: Workspace | None = None) -> None:
         self.recording = recording
         builder = lower(recording)
         outputs = {operand.buffer for operand in recording.outputs}
@@ -112,8 +130,12 @@ class Tape:
         layouts = [_lay_out(self.entries, scratch, None)]
         if torch.get_num_threads() > 1 and _work(self.entries) > _WORTH_THREADS and openmp():
             layouts[:0] = [_lay_out(self.entries, scratch, transfer_cost) for transfer_cost in TRANSFER_COSTS]
-        scratch_memory = _allocate(max(layout.size for layout in layouts))
-        self.plans = [ThreadPlan(layout, places, scratch_memory) for layout in layouts]
+        self._layouts = layouts
+        (workspace or Workspace()).admit(self, max(layout.size for layout in layouts))
+
+    def plan_in(self, scratch_memory: torch.UntypedStorage) -> None:
+        """Makes the tape ready to replay, with its temporaries in this memory."""
+        self.plans = [ThreadPlan(layout, self._places, scratch_memory) for layout in self._layouts]
         ways = [plan.segments[0].run if len(plan.segments) == 1 else plan.run for plan in self.plans]
         self.replay = ways[0] if len(ways) == 1 else Autotuner(*ways).run
 

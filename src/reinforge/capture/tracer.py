@@ -96,6 +96,7 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
         torch.set_num_threads(threads)
     tracer.check_generator()
     tracer.recording.outputs = [tracer.describe(output) for output in outputs]
+    tracer.release()
     return tracer.recording, outputs
 
 
@@ -151,6 +152,10 @@ class _Tracer(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         """Returns False, since PyTorch would import Dynamo in order to skip it, and that takes seconds."""
         return False
+
+    def release(self) -> None:
+        """Lets go of every intermediate result at once, and not at the next garbage collection."""
+        self._buffers.clear()
 
     def give_up(self, reason: str) -> None:
         self.recording.fallback_reason = self.recording.fallback_reason or reason
