@@ -2,16 +2,27 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from markupsafe import _speedups
 
 from tests.support import COMMAND, survivors_of_sigkill
 
 pytestmark = pytest.mark.slow
 
+ENVS = """
+from pathlib import Path
+import gymnasium
+import _speedups
+
+
+def make():
+    return gymnasium.make(Path(__file__).with_name("name.txt").read_text())
+"""
 DRIVER = """
 import json, os, sys
 import ray
@@ -62,8 +73,11 @@ def cluster(tmp_path):
 
 def test_training_outlives_a_runner_and_then_a_node(cluster):
     nodes, address, pipes = cluster
-    # The nodes cannot import this file, so it must be shipped.
-    Path("my_envs.py").write_text("import gymnasium\ndef make(): return gymnasium.make('CartPole-v1')")
+    # The nodes cannot import these, so they must be shipped: a package whose data git ignores, and a compiled module.
+    Path("my_envs").mkdir()
+    for name, content in {"__init__.py": ENVS, "name.txt": "CartPole-v1", ".gitignore": "*.txt"}.items():
+        Path("my_envs", name).write_text(content)
+    shutil.copy(_speedups.__file__, ".")
     Path("driver.py").write_text(DRIVER)
     with subprocess.Popen([sys.executable, "driver.py", address], **pipes) as driver:
         assert "ready\n" in iter(driver.stdout.readline, "")

@@ -7,6 +7,7 @@ import signal
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -47,8 +48,35 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 @pytest.fixture(scope="module", autouse=True)
 def _ray():
-    with connected("local"):
+    under_uv = mock.patch("ray._private.runtime_env.uv_runtime_env_hook._get_uv_run_cmdline", lambda: ["uv", "run"])
+    with under_uv, connected("local"):
         yield
+
+
+def test_under_uv_run_the_actors_get_no_copy_of_the_working_folder():
+    import ray
+
+    assert set(ray.get_runtime_context().runtime_env) == {"env_vars"}
+
+
+class InBfloat16(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.full((4,), 3e38, dtype=torch.bfloat16))
+
+    def forward(self, observation):
+        assert self.scale.dtype == torch.bfloat16
+        return observation * (self.scale.float() / 3e38)
+
+
+def test_bfloat16_tensors_and_the_reward_unit_cross_between_actors():
+    def paid():
+        return gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: 2**20 * reward)
+
+    run = rf.train(replayed(paid, network={"encoder": InBfloat16}, cluster={"learners": 2}, steps=64))
+    policy = run.policy()
+    assert policy.body.encoder.custom.scale.equal(InBfloat16().scale)
+    assert policy.reward_unit == run.metrics[-1]["reward_unit"] == 2**20
 
 
 def pid_of(actor):

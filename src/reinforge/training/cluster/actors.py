@@ -55,17 +55,25 @@ def refuse_unmeetable(wanted: Sequence[tuple[str, Needs]]) -> None:
 def _as_arrays(tree: Any) -> Any:
     """Replaces tensors by arrays for sending, since tensors pickle slowly and may be on a GPU."""
     if isinstance(tree, torch.Tensor):
-        return _Array(tree.numpy(force=True))
+        if tree.is_floating_point() and tree.dtype not in (torch.float16, torch.float32, torch.float64):
+            # NumPy lacks bfloat16 and the like, and float32 holds each of their values exactly.
+            return _Array(tree.float().numpy(force=True), tree.dtype)
+        return _Array(tree.numpy(force=True), tree.dtype)
     if isinstance(tree, dict):
         return {key: _as_arrays(value) for key, value in tree.items()}
     return type(tree)(map(_as_arrays, tree)) if type(tree) in (list, tuple) else tree
 
 
+def _tensor(values: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+    return torch.tensor(values).to(dtype)
+
+
 class _Array(NamedTuple):
     values: np.ndarray
+    dtype: torch.dtype
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return torch.tensor, (self.values,)
+        return _tensor, (self.values, self.dtype)
 
 
 def share(tree: Any) -> Future:

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import signal
 import site
 import subprocess
@@ -11,6 +12,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from types import ModuleType
 
@@ -49,6 +51,17 @@ def users_modules() -> list[str]:
     return found
 
 
+def _as_package(path: str, folder: Path) -> str:
+    """Ray ships only folders and `.py` files. Python also imports a compiled module as a package's `__init__`."""
+    if not path.endswith(tuple(EXTENSION_SUFFIXES)):
+        return path
+    name, _, suffix = Path(path).name.partition(".")
+    package = folder / name
+    package.mkdir()
+    shutil.copy(path, package / f"__init__.{suffix}")
+    return str(package)
+
+
 def _is_agent(process: psutil.Process) -> bool:
     try:
         return "agent" in " ".join(process.cmdline()[:3]).lower()
@@ -78,8 +91,15 @@ def _start_here(ray: ModuleType, resources: ExitStack) -> None:
 
 
 def _join(ray: ModuleType, address: str) -> None:
+    modules = users_modules()
     try:
-        ray.init(address, logging_level="error", runtime_env={"py_modules": users_modules()})
+        # What git ignores in a package is most often its data and its compiled code.
+        with tempfile.TemporaryDirectory() as folder, _environment({"RAY_RUNTIME_ENV_IGNORE_GITIGNORE": "1"}):
+            shipped = [_as_package(path, Path(folder)) for path in modules]
+            ray.init(address, logging_level="error", runtime_env={"py_modules": shipped})
+    except ray.exceptions.RuntimeEnvSetupError as error:
+        advice = "Install the package on every node, or list what they do not need in a .rayignore file in its folder"
+        raise SettingsError(f"cluster.address: cannot ship {', '.join(modules)}. {advice}. ({error})") from None
     except ray.exceptions.AuthenticationError as error:
         advice = "Give its token in RAY_AUTH_TOKEN, RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token"
         raise SettingsError(f"cluster.address: cannot sign in to {address}. {advice}. ({error})") from None
@@ -106,6 +126,10 @@ def connected(address: str) -> Iterator[None]:
         resources.callback(reset_auth_token_state)
         resources.enter_context(_environment(variables))
         reset_auth_token_state()
+        # Under `uv run`, Ray would move the actors into a copy of the working folder that lacks what git ignores.
+        constants = ray._private.ray_constants
+        resources.callback(setattr, constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV)
+        constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
         resources.callback(ray.shutdown)
         on_term = signal.getsignal(signal.SIGTERM)
         _start_here(ray, resources) if address == "local" else _join(ray, address)
