@@ -20,9 +20,9 @@ def test_a_teams_rows_join_by_game_and_tick():
 
 
 def test_a_death_at_the_end_of_a_rollout_keeps_its_reward():
-    experiment = replayed(Comings, {"name": "vdn", "rollout_length": 4}, policies={"*": {}}, num_envs=1, steps=8)
+    experiment = replayed(Comings, {"name": "vdn", "rollout_length": 4}, policies={"*": {}}, num_envs=1)
     with rf.Trainer(experiment) as trainer:
-        trainer.train()
+        trainer.train(until=8)
         buffer = learner_of(trainer).replay.samples.table
     assert buffer["reward"][:9].tolist() == [0, 1, 1, 2, 2, 1, 1, 1, 1]
     assert buffer["next"][:9].tolist() == [1, 2, 3, 4, 5, 6, 7, 8, -1]

@@ -61,14 +61,15 @@ def test_a_value_is_split_between_the_two_nearest_atoms_and_clipped_at_the_ends(
 
 
 @pytest.mark.slow
-def test_crossq_learns_a_return_in_the_envs_units_and_warns_of_one_beyond_its_atoms(caplog):
+def test_crossq_learns_a_return_in_the_envs_units_also_beyond_its_first_atoms():
     algorithm = {"name": "crossq", "gamma": 0.5, "steps_per_update": 1, "learning_rate": 5e-3, "entropy_coef": 0}
     env = lambda: Counter(action_space=spaces.Box(-1, 1, (1,)))  # noqa: E731
     actor = rf.train(replayed(env, algorithm, steps=800)).policy().actor()
     assert [actor.decide([time]).value for time in range(3)] == pytest.approx([1.75, 1.5, 1], abs=0.15)
-    assert "value_limit" not in caplog.text
-    rf.train(replayed(env, algorithm | {"value_limit": 0.5}, steps=64))
-    assert caplog.text.count("beyond algorithm.value_limit") == 1
+    narrow = rf.train(replayed(env, algorithm | {"value_limit": 0.25, "scale_rewards": False}, steps=800))
+    actor = narrow.policy().actor()
+    assert [actor.decide([time]).value for time in range(3)] == pytest.approx([1.75, 1.5, 1], abs=0.15)
+    assert narrow.metrics[-1]["value_limit"] == 2
 
 
 @pytest.mark.slow

@@ -30,8 +30,7 @@ def test_prompts_come_from_a_file(name, content):
     ("name", "content", "message"),
     [
         ("a.txt", b"\n", "there are no prompts"),
-        ("a.txt", b"caf\xe9", "cannot read a.txt: 'utf-8' codec"),
-        ("a.csv", b"id,question\n1,Why?", "needs the column `prompt`, but has id, question"),
+        ("a.csv", b"id,question\n1,Why?", "no line near the top has a column named prompt"),
         ("a.jsonl", b'"a"\n{"prompt": 3}', "prompt 2 should be text or a list of messages, but is 3"),
         ("a.jsonl", b'"a"\nb', "line 2"),
         ("a.json", b'{"prompts": ["a"]}', "should hold a list"),

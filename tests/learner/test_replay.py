@@ -147,16 +147,13 @@ def test_hindsight_resumes_exactly_with_workers_and_normalises_both_goals_alike(
     assert achieved.mean.item() == pytest.approx(desired.mean.item()) == pytest.approx(25, abs=1)
 
 
-def test_what_hindsight_cannot_relabel_is_refused_or_pointed_out(caplog):
+def test_what_hindsight_cannot_relabel_is_refused():
     with pytest.raises(rf.SettingsError, match="her: needs a Dict observation with achieved_goal"):
         rf.Trainer(replayed(algorithm={"name": "dqn", "her": True}))
     with pytest.raises(rf.SettingsError, match="a connector must not remember them"):
         rf.Trainer(replayed(FlipBits, {"name": "dqn", "her": True}, connectors=["frame_stack"]))
     with pytest.raises(rf.SettingsError, match="should give one number for each of"):
         rf.train(replayed(FlipBits, {"name": "dqn", "her": {"reward": lambda *given: np.ones(99)}}))
-    doubled = lambda: gym.wrappers.TransformReward(FlipBits(), lambda it: 2 * it)  # noqa: E731
-    rf.train(replayed(doubled, {"name": "dqn", "her": True}, steps=32))
-    assert caplog.text.count("differs from its compute_reward") == 1
 
 
 def stacked_rollout(random, stream, length, padding):

@@ -102,7 +102,7 @@ def test_there_is_no_value_if_the_critic_needs_more_than_the_actor_has():
     box = spaces.Box(-1, 1, (3,))
     hidden = rf.train(quick(lambda: Anything(spaces.Dict(policy=box, critic=box)), steps=32)).policy()
     assert hidden.actor().decide({"policy": SEEN}).value is None
-    run = rf.train(replayed("Pendulum-v1", "sac", {"critic": {"encoder": "torch.nn:Flatten"}}, steps=16))
+    run = rf.train(replayed("Pendulum-v1", "sac", {"critic": {"encoder": "torch.nn:Flatten"}}, steps=48))
     assert rf.load(run.path).actor().decide(SEEN).value is None
     assert isinstance(rf.load(run.path, trust_code=True).actor().decide(SEEN).value, float)
 

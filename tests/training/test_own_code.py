@@ -1,6 +1,7 @@
 """Whole runs with a user's encoder, connector or objective that does more than compute."""
 
 import json
+import sys
 from collections import deque
 from pathlib import Path
 
@@ -197,10 +198,9 @@ class Hoarder(rf.Objective):
 
 
 @pytest.mark.slow
-def test_all_that_an_objective_holds_is_saved(caplog):
+def test_all_that_an_objective_holds_is_saved():
     experiment = experiment_for(Hoarder, steps=40)
     assert same_weights(rf.train(experiment).policy(), rf.resume(stop_halfway(experiment)).policy())
-    assert "is not saved" not in caplog.text
 
 
 class RunStats:
@@ -210,15 +210,40 @@ class RunStats:
         self.count += 1
 
 
-@pytest.mark.parametrize("held", [iter(range(9)), RunStats(), RunningMeanStd()], ids=lambda it: type(it).__name__)
-def test_what_cannot_be_saved_is_named_at_the_start(held, caplog):
+@pytest.mark.parametrize("kind", [RunStats, RunningMeanStd])
+def test_a_plain_object_in_an_objective_is_saved(kind):
     class Keeper(rf.Objective):
         def __init__(self, learner):
             super().__init__(learner)
-            self.stream = held
+            self.statistics = kind()
 
-    rf.Trainer(experiment_for(Keeper)).close()
-    assert "Keeper.stream is not saved" in caplog.text
+        def update(self, table):
+            self.statistics.count += 1
+            self.learner.log("count", self.statistics.count)
+
+    assert rf.resume(stop_halfway(experiment_for(Keeper, steps=16))).metrics[-1]["count"] == pytest.approx(4, abs=0.01)
+
+
+def keeping_a_stream(start):
+    class Keeper(rf.Objective):
+        def __init__(self, learner):
+            super().__init__(learner)
+            self.output = sys.stdout
+
+        def update(self, table):
+            if self.learner.progress.before == start:
+                self.stream = (number for number in range(9))
+
+    return experiment_for(Keeper, steps=16)
+
+
+def test_what_cannot_be_saved_is_refused_at_the_first_update_or_else_on_resuming():
+    with pytest.raises(rf.TrainingError, match=r"Keeper.stream changes but cannot be saved.*state_dict"):
+        rf.train(keeping_a_stream(0))
+    path = stop_halfway(keeping_a_stream(4))
+    with pytest.raises(rf.CheckpointError, match=r"Keeper.stream had changed.*Fork"):
+        rf.resume(path)
+    assert rf.fork(path).metrics[-1]["steps"] == 16
 
 
 @pytest.mark.parametrize("value", [np.float32(0.5), torch.tensor(0.5, requires_grad=True), np.array([0.5])], ids=repr)
@@ -389,12 +414,10 @@ class Curriculum(nn.Module):
         return self.layers[0](observation) * self.scales[-1]
 
 
-def test_a_changed_list_that_is_not_saved_is_named_once(caplog):
+def test_a_changed_list_is_saved_and_a_list_of_layers_keeps_them():
     with rf.Trainer(quick(network={"encoder": Curriculum}, checkpoint_every=32)) as trainer:
         trainer.iterate()
-        assert "not saved" not in caplog.text
         encoder_of(trainer).scales.append(2.0)
         trainer.train()
-    assert [it.split(":")[0] for it in caplog.messages if "not saved" in it] == [
-        "body.encoder.custom.scales has changed, but is not saved"
-    ]
+    encoder = rf.load(trainer.run_dir, trust_code=True).body.encoder.custom
+    assert (encoder.scales, encoder.layers) == ([1, 2], [encoder.layer])

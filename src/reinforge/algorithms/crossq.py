@@ -7,6 +7,7 @@ import logging
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from pydantic import Field, field_validator, model_validator
 from torch import Tensor
@@ -16,6 +17,7 @@ from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Part, register
 from reinforge.core.settings import Count, Positive
+from reinforge.core.spaces import Array
 from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
@@ -49,7 +51,7 @@ class CrossQ(SAC):
     atoms: Count = 101
     """The number of values over which a critic predicts a distribution. With 1, it predicts only the mean."""
     value_limit: Positive = 10.0
-    """The atoms run from minus this to this, in scaled rewards."""
+    """The atoms run from minus this to this, in scaled rewards. It doubles whenever many targets lie beyond it."""
 
     @field_validator("optimizer")
     @classmethod
@@ -89,7 +91,8 @@ class CrossQObjective(SACObjective):
 
     def __init__(self, settings: CrossQ, learner: Learner) -> None:
         super().__init__(settings, learner, settings.atoms)
-        self.policy_delay, self._has_warned = settings.policy_delay, False
+        self.policy_delay = settings.policy_delay
+        self._report_clipped = learner.summing(2, self._widen)
         if not any("Norm" in type(it).__name__ for it in self.critics.modules()):
             logger.warning("CrossQ's critics have no normalisation layer, and may diverge. Add one to their body.")
         if settings.atoms > 1:
@@ -129,10 +132,12 @@ class CrossQObjective(SACObjective):
     def update(self, table: Table) -> None:
         before = self.updates
         super().update(table)
-        is_checked = self.critics.support is not None and self.updates > before and not self._has_warned
-        if is_checked and self.train_critics.latest("clipped_targets", 1) > _MANY_CLIPPED:
-            self._has_warned = True
-            logger.warning(
-                "Many of CrossQ's targets lie beyond algorithm.value_limit, so its critics cannot tell them apart. "
-                "Raise that limit, keep scale_rewards on, or set algorithm.atoms=1."
-            )
+        if self.critics.support is not None and self.updates > before:
+            self._report_clipped(np.array([self.train_critics.latest("clipped_targets", 1), 1]))
+            self.learner.log("value_limit", self.critics.support[-1])
+
+    def _widen(self, sums: Array) -> None:
+        """The critics cannot tell apart the targets beyond their last atom. All learners widen the atoms together."""
+        clipped, learners = sums
+        if self.critics.support is not None and clipped / learners > _MANY_CLIPPED:
+            self.critics.support.mul_(2)

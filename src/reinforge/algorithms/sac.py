@@ -111,7 +111,10 @@ class SACObjective(ReplayObjective):
 
     @property
     def temperature(self) -> Tensor:
-        return self.log_temperature[0].detach().exp() if self._fixed is None else self._fixed
+        if self._fixed is None:
+            return self.log_temperature[0].detach().exp()
+        # The user gives it in the env's own reward units.
+        return self._fixed / self.learner.reward_unit.tensor
 
     def sample(self, distribution: ActionDistribution) -> tuple[Tensors, Tensor]:
         """Returns a reparameterised sample of a continuous action, and its log-probability."""

@@ -12,6 +12,8 @@ from reinforge.data.replay.sequences import BURN_IN
 from reinforge.policy import Policy
 from reinforge.policy.networks.body import Body
 from reinforge.policy.networks.joint import JointDistribution
+from reinforge.policy.networks.team import PRESENT
+from reinforge.policy.prepared import Prepared
 
 NEXT = "next/"
 
@@ -42,13 +44,19 @@ class Batch:
 
     @property
     def inputs(self) -> Tensors:
-        """Each step's inputs by name, normalised as the policy's network gets them."""
-        return self._policy.connectors.forward({name: it[: self._length] for name, it in self.columns.items()})
+        """Each step's inputs by name, normalised as the policy's network gets them. The policy takes them as well."""
+        stored = {name: column[: self._length] for name, column in self.columns.items()}
+        return Prepared(self._policy.connectors.forward(stored), stored)
 
     @property
     def next_inputs(self) -> Tensors:
         """The same for the observation that followed, which with replay is `n_step` steps later."""
-        return {name: self.at_bootstrap(it) for name, it in self._policy.connectors(self.columns).items()}
+        inputs = {name: self.at_bootstrap(rows) for name, rows in self._policy.connectors(self.columns).items()}
+        for_critic = self._policy.spec.critic_spaces.keys() & self.columns.keys()
+        stored = {name: self.at_bootstrap(self.columns[name]) for name in sorted(for_critic)}
+        if self.bootstrap_mask is not None:
+            stored["mask"] = self.bootstrap_mask
+        return Prepared(inputs, stored)
 
     @cached_property
     def _from_body(self) -> Tensor:
@@ -128,6 +136,7 @@ class Batch:
         if "burned" not in self.columns:
             return state
         lead = {name.removeprefix(BURN_IN): it for name, it in self.columns.items() if name.startswith(BURN_IN)}
+        lead["valid"] = self.columns["burned"]
         assert body.memory is not None
         for features, real in zip(body.before_memory(prepare(lead)), self.columns["burned"], strict=True):
             state = torch.where(_like(real, state), body.memory(features, state)[1], state)
@@ -139,7 +148,8 @@ class RolloutBatch(Batch):
 
     @property
     def next_inputs(self) -> Tensors:
-        return self._policy.connectors.forward(self._following)
+        present = {PRESENT: self.columns[PRESENT]} if PRESENT in self.columns else {}
+        return Prepared(self._policy.connectors.forward(self._following), present | self._following)
 
     @property
     def _following(self) -> Tensors:
@@ -162,7 +172,7 @@ class RolloutBatch(Batch):
         if body.memory is not None:
             raise SettingsError("algorithm.losses: batch.bootstrap needs replay for a network with memory")
         prepare = self._policy.critic_inputs if critic else self._policy.connectors
-        features: Tensor = body(prepare(self._following))[0]
+        features: Tensor = body(prepare(self._following | {"valid": self.valid}))[0]
         return features
 
     def both(self, body: Body, critic: bool = False) -> tuple[Tensor, Tensor]:

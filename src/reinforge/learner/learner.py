@@ -33,6 +33,7 @@ from reinforge.learner.objective_state import ObjectiveState
 from reinforge.learner.optimizers import build_optimizer
 from reinforge.learner.protocols import AlgorithmLike, Progress, Stateful
 from reinforge.learner.replay import Priorities, Replay, example_row, hindsight_for
+from reinforge.learner.reward_unit import RewardUnit
 from reinforge.learner.synchronizer import Synchronizer
 from reinforge.learner.team_batches import by_team
 from reinforge.policy import Policy
@@ -94,6 +95,8 @@ class Learner:
         self._optimizers = nn.ModuleList()
         self._logged: dict[str, list[float]] = defaultdict(list)
         self._others = Synchronizer(group)
+        is_scaled = any(part.name == "scale_reward" for part in policy.spec.connectors)
+        self.reward_unit = RewardUnit(policy, self._others, algorithm.finds_reward_unit and not is_scaled)
         self._parts, self._inputs = nn.ModuleList([policy]), policy.input_names
         self.reserve([*ROW_COLUMNS, *policy.action_names, *["team", "present"] * self._in_teams])
         # A user's algorithm may have declared its own setting under either name, and then reads that itself.
@@ -133,6 +136,10 @@ class Learner:
         """
         return self._others.standardized(values, among)
 
+    def summing(self, size: int, then: Callable[[Array], None]) -> Callable[[Array], None]:
+        """Returns a function that adds up its argument over all learners, each of which calls `then` with the sum."""
+        return self._others.summing(size, then)
+
     def rewards(self, table: Table, rows: Array, instead: Array | None = None) -> Array:
         """Returns the reward that follows each of these trainable rows, after scaling and curiosity.
 
@@ -140,6 +147,8 @@ class Learner:
         """
         given = table["reward"][table["next"][rows]] if instead is None else instead
         from_env = self.policy.connectors.shape_reward(given)
+        if self.policy.reward_scale != 1:
+            from_env = from_env / self.policy.reward_scale
         rewards: Array = self._reward_model.reward(table, rows, from_env)
         return rewards
 
@@ -311,12 +320,12 @@ class Learner:
         warming = progress.before < self._critic_warmup
         self._warming.fill_(warming)
         # The update is a list of phases because several learners must wait for each other after each one.
-        phases: list[Callable[[Table], None]] = [self.objective.update]
+        phases: list[Callable[[Table], None]] = [self._update]
         if not (self.dataset and table is self.dataset.table):
             rows = np.flatnonzero(table.trainable) if table else np.zeros(0, np.int64)
             fitted = [policy.critic_connectors] if warming else [policy.connectors, policy.critic_connectors]
             phases = [
-                lambda table: policy.connectors.fit_returns(self._returns(table, table["next"][rows])),
+                lambda table: self._fit_returns(table, table["next"][rows]),
                 partial(self._reward_model.update, rows=rows),
                 *phases,
                 *(partial(connectors.fit, rows=rows, device=policy.device) for connectors in fitted),
@@ -324,6 +333,8 @@ class Learner:
             if self._hindsight and not warming:
                 # An achieved goal may take the place of a desired one, so the statistics of each must cover both.
                 phases.append(lambda table: policy.connectors.fit(with_goals_swapped(table), rows, policy.device))
+        if self.reward_unit.is_open:
+            phases.insert(0, self._observe_rewards)
         if table:
             table.inputs = self._inputs
         for phase in phases:
@@ -331,22 +342,44 @@ class Learner:
                 phase(table)
             self._others.wait_for_others()
         self._others.copy_unmerged_buffers(policy, self.objective)
+        if not progress.before:
+            # Saving checks this too, but by then a tenth of the run would be lost.
+            policy.refuse_unsaved_state()
+            self._objective_state.refuse_unsaved_state()
         for minimizer in self.minimizers:
             for name, value in minimizer.drain().items():
                 # If two minimizers log the same name, the later one's gets its prefix.
                 metrics[minimizer.prefix + name if name in metrics else name] = value
         metrics |= {name: sum(values) / len(values) for name, values in self._logged.items()}
         self._logged.clear()
+        if policy.reward_scale != 1:
+            metrics["reward_unit"] = policy.reward_scale
+            if "q_value" in metrics:
+                metrics["q_value"] *= policy.reward_scale
         if taken := metrics.keys() & _TRAINERS_METRICS:
             raise SettingsError(
                 f"algorithm: logs '{taken.pop()}', which is one of the trainer's own metrics. Rename it."
             )
         return metrics
 
-    def _returns(self, table: Table, rows: Array) -> Array:
+    def _observe_rewards(self, table: Table) -> None:
+        if not (self.dataset and table is self.dataset.table):
+            rows = table.trainable
+        elif self.progress.before == 0:
+            rows = self.dataset.training
+        else:
+            return
+        self.reward_unit.observe(self.policy.connectors.shape_reward(table["reward"][table["next"][rows]]))
+
+    def _update(self, table: Table) -> None:
+        self.reward_unit.follow_policy()
+        self.objective.update(table)
+
+    def _fit_returns(self, table: Table, rows: Array) -> None:
         """Hindsight makes successes before any is real, so the reward scale must allow for them from the start."""
         best = [self._hindsight.best_returns(table, rows, self._gamma)] if self._hindsight else []
-        return np.concatenate([table["return"][rows], *best])
+        self.policy.connectors.note_rewards(table["reward"][rows])
+        self.policy.connectors.fit_returns(np.concatenate([table["return"][rows], *best]))
 
     def state_dict(self) -> dict[str, Any]:
         """Returns all state but the policy and the replay buffer, which are saved by themselves."""
@@ -355,6 +388,7 @@ class Learner:
             "reward_model": self._reward_model.state_dict(),
             "optimizers": self._optimizers.state_dict(),
             "holdings": self._objective_state.state_dict(),
+            "reward_unit": self.reward_unit.state_dict(),
             "noise": self.noise.state_dict(),
             "random": self.random.bit_generator.state,
         }
@@ -363,6 +397,7 @@ class Learner:
         self.objective.load_state_dict(state["objective"])
         self._reward_model.load_state_dict(state["reward_model"])
         # A fork leaves out the entries that no longer fit, and older checkpoints lack some.
+        self.reward_unit.load_state_dict(state.get("reward_unit"))
         if "optimizers" in state:
             self._optimizers.load_state_dict(state["optimizers"])
         if "holdings" in state:

@@ -15,6 +15,7 @@ from reinforge.data.table import Table
 from reinforge.learner.batch import NEXT, Batch
 from reinforge.learner.minimizer import LossFunction
 from reinforge.policy import Policy
+from reinforge.policy.prepared import added_loss
 
 
 class Loss(nn.Module):
@@ -38,7 +39,7 @@ def build_loss(part: Part, policy: Policy, learner: object) -> Loss:
 
 def what_followed(table: Table, policy: Policy, rewards: Callable[[Table, Array], Array], gamma: float) -> Arrays:
     """Returns the columns from which a `RolloutBatch` reads each step's next inputs, reward and discount."""
-    following = table.gather([*policy.connectors.stored_spaces, *policy.spec.critic_spaces], table["next"])
+    following = table.gather([*policy.input_names, *policy.spec.critic_spaces], table["next"])
     following["reward"] = np.zeros(len(table), np.float32)
     following["reward"][table.trainable] = rewards(table, np.flatnonzero(table.trainable))
     following["discount"] = np.where(table["terminated"][table["next"]], 0, gamma).astype(np.float32)
@@ -55,7 +56,9 @@ def with_added(loss: LossFunction, added: Sequence[nn.Module], batch_of: Callabl
     def total(minibatch: Tensors) -> tuple[Tensor, Tensors]:
         (value, results), batch = loss(minibatch), batch_of(minibatch)
         for number, module in enumerate(added, 1):
-            own, more = returned if isinstance(returned := module(batch), tuple) else (returned, {})
+            with added_loss():
+                returned = module(batch)
+            own, more = returned if isinstance(returned, tuple) else (returned, {})
             if not isinstance(own, Tensor) or own.ndim:
                 found = f"the shape {tuple(own.shape)}" if isinstance(own, Tensor) else f"a {type(own).__name__}"
                 raise SettingsError(

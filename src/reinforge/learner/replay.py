@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 import psutil
 from torch import Tensor
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import find_function
+from reinforge.core.ragged import ragged
 from reinforge.core.spaces import Arrays, empty_column
+from reinforge.core.step_infos import INFO, info_cell, reads_info
 from reinforge.data.replay import PrioritizedSampler, ReplayBuffer, Sequences, UniformSampler
 from reinforge.data.replay.hindsight import ACHIEVED, DESIRED, Her, Hindsight
 from reinforge.data.table import Table
@@ -33,6 +36,16 @@ def example_row(policy: Policy, sequences: Sequences) -> Arrays:
     arrays["mask"] = np.ones((1, policy.spec.agent.mask_size), np.bool_)
     memory = {name: value[None].numpy(force=True) for name, value in policy.initial_memory().items()}
     return {name: arrays[name] for name in (*sequences.inputs, *sequences.outputs) if name in arrays} | memory
+
+
+def _reward_wrappers(env: Any) -> list[Callable[[float], Any]]:
+    """Returns the functions of the reward wrappers around the layer that has `compute_reward`, innermost first."""
+    found: list[Callable[[float], Any]] = []
+    while isinstance(env, gym.Wrapper) and not hasattr(env, "compute_reward"):
+        if isinstance(env, gym.RewardWrapper):
+            found.insert(0, env.reward)
+        env = env.env
+    return found
 
 
 def hindsight_for(settings: Her, policy: Policy, make_env: Callable[[], Any], random: np.random.Generator) -> Hindsight:
@@ -65,7 +78,12 @@ def hindsight_for(settings: Her, policy: Policy, make_env: Callable[[], Any], ra
     reward = find_function(settings.reward) if settings.reward else found.get("compute_reward")
     if reward is None:
         raise SettingsError("algorithm.her: the env has no method compute_reward. Give one as algorithm.her.reward.")
-    return Hindsight(settings, reward, found.get("compute_terminated"), random)
+    terminated = found.get("compute_terminated")
+    reads_infos = any(
+        reads_info(function, given[ACHIEVED].shape or ()) for function in (reward, terminated) if function
+    )
+    wrappers = [] if settings.reward else _reward_wrappers(inner)
+    return Hindsight(settings, reward, terminated, random, reads_infos, wrappers)
 
 
 class Replay(Samples):
@@ -85,6 +103,9 @@ class Replay(Samples):
     ) -> None:
         capacity = -(-capacity // learners)
         extra = [name for name in sequences.outputs if name not in example]
+        self._keeps_infos = sequences.hindsight is not None and sequences.hindsight.reads_infos
+        if self._keeps_infos:
+            extra.append(INFO)
         table = ReplayBuffer(
             example, list(policy.head.by_leaf), capacity, extra, self._refuse_beyond_memory(priorities)
         )
@@ -136,6 +157,9 @@ class Replay(Samples):
         return state | ({"hindsight": it.state_dict()} if (it := self.sequences.hindsight) else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for ring in state.get("rings", [state["ring"]]) if self._keeps_infos else ():
+            # Rows that were stored without their infos get empty ones, as they did then.
+            ring["columns"].setdefault(INFO, ragged([info_cell(None)] * len(ring["columns"]["next"])))
         is_same = state["ring"]["capacity"] == self.table.capacity and bool(state["sampler"]) == bool(self._priorities)
         if is_same and "rings" not in state:
             self.table.load_state_dict(state["ring"])

@@ -1,5 +1,7 @@
 """What several learners share apart from their gradients: statistics, and buffers that no optimiser trains."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -20,6 +22,19 @@ class Synchronizer:
         for moments in parts.modules():
             if self._group and isinstance(moments, RunningMeanStd):
                 moments.synchronise(self._group)
+
+    def summing(self, size: int, then: Callable[[Array], None]) -> Callable[[Array], None]:
+        """Returns a function that adds up its argument over all learners, each of which calls `then` with the sum."""
+        if not self._group:
+            return then
+        sums = np.zeros(size)
+        add_up = self._group.add_sum(torch.from_numpy(sums), lambda: then(sums))
+
+        def contribute(terms: Array) -> None:
+            sums[:] = terms
+            add_up()
+
+        return contribute
 
     def standardized(self, values: Array, among: Array) -> Array:
         self._sums[:] = len(among), among.sum(dtype=np.float64), np.square(among, dtype=np.float64).sum()

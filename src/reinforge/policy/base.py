@@ -17,6 +17,7 @@ from reinforge.policy.networks.head import CustomHead, Head, IndependentHead
 from reinforge.policy.networks.joint import JointDistribution
 from reinforge.policy.networks.spec import Layers, PolicySpec
 from reinforge.policy.networks.team import PRESENT, TeamDistribution, TeamLayers
+from reinforge.policy.prepared import Prepared, refuse_unclear, with_stored
 
 
 def _encoded_action_size(spec: PolicySpec, trust_code: bool) -> int:
@@ -41,6 +42,8 @@ class BasePolicy(nn.Module):
     """Connectors, a body and a head. Its inputs are named tensors [length, batch, ...], and its state [batch, ...]."""
 
     is_capturable = True
+    reward_scale = 1.0
+    """What the learner divides rewards by after the connectors. It is 1 unless they are very large or very small."""
 
     def __init__(self, spec: PolicySpec, trust_code: bool = True) -> None:
         super().__init__()
@@ -91,6 +94,11 @@ class BasePolicy(nn.Module):
         return next(self.head.parameters()).device
 
     @property
+    def reward_unit(self) -> float:
+        """The env's reward that a learned value of 1 stands for."""
+        return self.connectors.reward_unit * self.reward_scale
+
+    @property
     def window(self) -> int:
         """The length of the sequences that it learns from, which is 1 without memory."""
         return 1 if self.body.memory is None else self.spec.network.window
@@ -125,15 +133,24 @@ class BasePolicy(nn.Module):
         memories = {name: body.memory for name, body in bodies.items() if body is not None}
         return {name: memory.initial_state().detach() for name, memory in memories.items() if memory is not None}
 
+    def _prepared(self, inputs: Tensors) -> Tensors:
+        if isinstance(inputs, Prepared):
+            return dict(inputs)
+        if len(self.connectors.connectors):
+            refuse_unclear(inputs)
+        prepared: Tensors = self.connectors(inputs)
+        return prepared
+
     def features(self, inputs: Tensors, state: Tensors) -> tuple[Tensor, Tensors]:
-        features, memory = self.body(self.connectors(inputs), state.get("memory"))
+        features, memory = self.body(self._prepared(inputs), state.get("memory"))
         return self.with_team(features, inputs), {} if memory is None else {"memory": memory}
 
     def with_team(self, features: Tensor, inputs: Tensors) -> Tensor:
         """Lets each agent's features take in those of its team, if the agents act together."""
-        return features if self.team is None else self.team.encode(features, inputs[PRESENT])
+        return features if self.team is None else self.team.encode(features, with_stored(inputs)[PRESENT])
 
     def distribution(self, features: Tensor, inputs: Tensors) -> JointDistribution:
+        inputs = with_stored(inputs)
         if self.team is not None:
             return TeamDistribution(self.team, self.head, features, inputs)
         distribution: JointDistribution = self.head(features, inputs.get("mask"))
@@ -145,7 +162,7 @@ class BasePolicy(nn.Module):
 
     def critic_inputs(self, inputs: Tensors) -> Tensors:
         """Returns a minibatch's inputs as the policy's network gets them, normalised, with the critic-only ones."""
-        return {**self.connectors(inputs), **self.critic_connectors(inputs)}
+        return {**self._prepared(inputs), **self.critic_connectors(with_stored(inputs))}
 
     def critic_features(self, inputs: Tensors, state: Tensors) -> tuple[Tensor, Tensors]:
         assert self.critic is not None

@@ -29,8 +29,8 @@ class Policy(BasePolicy):
         super().__init__(spec, trust_code)
         self._initial_attributes, self._unsaved = attributes_of(self), UnsavedState(self)
 
-    def warn_of_unsaved_state(self) -> None:
-        self._unsaved.warn_if_changed(self)
+    def refuse_unsaved_state(self) -> None:
+        self._unsaved.refuse_if_changed(self)
 
     @property
     def saved_parameters(self) -> list[Tensor]:

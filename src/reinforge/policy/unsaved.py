@@ -1,51 +1,97 @@
-"""Warns when a user's module has changed state that no checkpoint holds, such as a list or a dict."""
+"""Finds state in a user's module that changes, but that no checkpoint can hold."""
 
 import io
-import logging
 import pickle
-from contextlib import suppress
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from reinforge.capture.guards import is_users
-from reinforge.policy.attributes import is_array, is_scalar
-
-logger = logging.getLogger("reinforge")
-
-_OF_ANY_MODULE = vars(nn.Module()).keys()
+from reinforge.core.errors import TrainingError
+from reinforge.policy.packing import (
+    OF_ANY_MODULE,
+    Packed,
+    Unsavable,
+    can_restore,
+    ids_in,
+    is_scalar,
+    needs_no_saving,
+    pack,
+)
 
 
 class _Fingerprinter(pickle.Pickler):
     def persistent_id(self, obj: Any) -> int | None:
-        """Weights are saved by themselves, so a list of layers must not count as changed when they learn."""
-        return 0 if isinstance(obj, nn.Module | nn.Parameter) or (callable(obj) and not isinstance(obj, type)) else None
+        """Weights are saved by themselves, so what refers to a layer must not count as changed when that learns."""
+        return 0 if isinstance(obj, nn.Module | nn.Parameter) or (needs_no_saving(obj) and callable(obj)) else None
 
 
-def _fingerprints(root: nn.Module) -> dict[str, int]:
-    found = {}
-    for path, module in root.named_modules():
-        for key, value in vars(module).items() if is_users(type(module)) else ():
-            if key not in _OF_ANY_MODULE and not is_scalar(value) and not is_array(value):
-                # Pickling a user's object can raise anything, and such an object cannot be compared.
-                with suppress(Exception), io.BytesIO() as file:
-                    _Fingerprinter(file).dump(value)
-                    found[f"{path or type(module).__name__}.{key}"] = hash(file.getvalue())
-    return found
+def _fingerprint(value: Any) -> int | None:
+    """Returns None for what cannot be pickled, such as a file or a connection. That is a resource, and no state."""
+    with io.BytesIO() as file:
+        pickler = _Fingerprinter(file)
+        # The memo would make the bytes depend on which equal objects are one and the same.
+        pickler.fast = True
+        try:
+            pickler.dump(value)
+        except Exception:  # Pickling a user's object can raise anything.
+            return None
+        return hash(file.getvalue())
+
+
+def _saves_itself(module: nn.Module) -> bool:
+    return is_users(type(module).get_extra_state)
 
 
 class UnsavedState:
-    """Remembers what a module's lists, dicts and other objects were like when it was built."""
+    """Remembers what a module's attributes were like when it was built. Those of `other` are not its concern."""
 
-    def __init__(self, root: nn.Module) -> None:
-        self._initial = _fingerprints(root)
-        self._warned: set[str] = set()
+    def __init__(self, root: nn.Module, other: nn.Module | None = None) -> None:
+        self._others = [] if other is None else [other]
+        self._packed: dict[str, Packed] = {}
+        self._fingerprints: dict[str, int | None] = {}
+        for name, value, packed in self._attributes(root):
+            if packed is None:
+                self._fingerprints[name] = _fingerprint(value)
+            else:
+                self._packed[name] = packed
 
-    def warn_if_changed(self, root: nn.Module) -> None:
-        for name, fingerprint in _fingerprints(root).items():
-            if fingerprint != self._initial.get(name) and name not in self._warned:
-                self._warned.add(name)
-                logger.warning(
-                    f"{name} has changed, but is not saved: a loaded or resumed run starts it anew. Keep it in a "
-                    "buffer, or return it from get_extra_state."
-                )
+    def _attributes(self, root: nn.Module) -> Iterator[tuple[str, Any, Packed | None]]:
+        modules = [(path, module) for path, module in root.named_modules() if is_users(type(module))]
+        saved = ids_in(root, *self._others) if modules else set()
+        foreign = ids_in(*self._others) if modules else set()
+        for path, module in modules:
+            if id(module) in foreign or _saves_itself(module):
+                continue
+            for key, value in vars(module).items():
+                if key in OF_ANY_MODULE or is_scalar(value) or id(value) in saved or needs_no_saving(value):
+                    continue
+                try:
+                    packed = pack(value, saved)
+                except Unsavable:
+                    packed = None
+                yield f"{path or type(module).__name__}.{key}", value, packed
+
+    def lost(self, root: nn.Module) -> list[str]:
+        """Returns the attributes that a loaded or resumed run would have otherwise than they are now."""
+        found = []
+        for name, value, packed in self._attributes(root):
+            if packed is not None:
+                is_lost = not can_restore(packed, self._packed.get(name))
+            elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+                is_lost = True
+            else:
+                fingerprint = _fingerprint(value)
+                is_lost = fingerprint is not None and fingerprint != self._fingerprints.get(name)
+            if is_lost:
+                found.append(name)
+        return found
+
+    def refuse_if_changed(self, root: nn.Module) -> None:
+        for name in self.lost(root):
+            raise TrainingError(
+                f"{name} changes but cannot be saved, so a loaded or resumed run would behave otherwise. Keep it in "
+                "numbers, arrays, lists and dicts, or in an object that the constructor makes and that has state_dict "
+                "and load_state_dict, or return it from the module's get_extra_state."
+            )

@@ -12,7 +12,7 @@ from reinforge.policy.building import new_policy
 
 def policies_section(policies: Mapping[str, Policy], trained: Collection[str]) -> dict[str, Any]:
     for policy in policies.values():
-        policy.warn_of_unsaved_state()
+        policy.refuse_unsaved_state()
     return {
         name: {
             "spec": it.spec.model_dump(mode="json"),

@@ -126,13 +126,20 @@ def test_rainbow_on_images_has_two_noisy_streams_after_the_convolutions():
     assert all(isinstance(it, NoisyLinear) for it in layers)
 
 
-@pytest.mark.parametrize(("side", "unseen"), [(42, 6), (44, 0)])
-def test_a_run_warns_of_the_pixels_that_the_nature_cnn_leaves_out(side, unseen, caplog):
-    with rf.Trainer(quick(Spot, env_args={"shape": (side, side)})) as trainer:
-        picture = torch.ones(1, 1, side, side, requires_grad=True)
+@pytest.mark.parametrize("sides", [(43, 43), (64, 64), (96, 96), (84, 37)])
+def test_every_pixel_reaches_the_features(sides):
+    with rf.Trainer(quick(Spot, env_args={"shape": sides})) as trainer:
+        picture = torch.rand(8, 1, *sides, requires_grad=True)
         trainer.policies["default"].body.encoder.catalog[0].convolutions(picture).sum().backward()
-    assert (picture.grad.abs().sum((0, 1, 2)) == 0).sum() == unseen
-    assert ("does not see the last 6 rows and 6 columns" in caplog.text) == bool(unseen)
+    assert picture.grad.abs().sum((0, 1)).all()
+
+
+def test_a_policy_that_was_stored_without_padding_keeps_its_layers_and_one_with_it_is_captured():
+    run = rf.train(quick(Spot, env_args={"shape": (43, 43)}, steps=64, engine="captured"))
+    stored = run.policy().spec.model_dump(mode="json")
+    del stored["padded_cnn"]
+    policies = run.policy(), rf.Policy(type(run.policy().spec)(**stored))
+    assert [policy.body.encoder.catalog[0].dense[0].in_features for policy in policies] == [256, 64]
 
 
 def test_the_streams_give_the_value_and_the_advantages():
@@ -155,7 +162,7 @@ def test_a_rainbow_run_of_the_first_release_keeps_its_network():
 
     run = rf.resume(shutil.copytree(STORED / "format-1/rainbow", "run"), steps=256)
     started = rf.train(
-        replayed("CartPole-v1", {"name": "rainbow", "quantiles": 4}, {"hidden": [8]}, init_from=run.path, steps=16)
+        replayed("CartPole-v1", {"name": "rainbow", "quantiles": 4}, {"hidden": [8]}, init_from=run.path, steps=48)
     )
     assert [type(it.policy().head.output) for it in (run, started)] == [NoisyLinear] * 2
 

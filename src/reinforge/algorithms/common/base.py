@@ -51,6 +51,8 @@ class Algorithm(Settings):
     """The settings that only give learned state its start or its meaning, so that a fork cannot change them."""
     has_critic: ClassVar[bool] = True
     """Whether it has a critic that `network.critic` can describe."""
+    finds_reward_unit: ClassVar[bool] = False
+    """Whether very large or very small rewards are brought near 1, even without `scale_rewards`."""
     fixes_distribution: ClassVar[bool] = False
     """Whether its losses rely on `distribution_for`, so that `network.distribution` does not apply."""
 
@@ -108,6 +110,10 @@ class Algorithm(Settings):
 
     def check_network(self, network: Network) -> None:
         """Raises if a setting does not apply with this network."""
+
+    def for_run(self, steps: int, num_envs: int) -> Self:
+        """Returns these settings with the defaults that suit a new run of this size."""
+        return self
 
     def check_run(self, steps: int, num_envs: int) -> None:
         """Raises if a setting does not fit a run of this size."""
@@ -194,6 +200,7 @@ class Algorithm(Settings):
             distributions=self._distributions(agent, network.distribution),
             critic=self.has_critic_body(agent, network),
             agents=dict(agents or {}),
+            padded_cnn=True,
             # A pointer's scores come from the items, so its advantages need no stream of their own.
             **{**self.layer_design, **({"streams": False} if network.pointers else {})},
         )

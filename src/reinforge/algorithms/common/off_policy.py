@@ -1,6 +1,5 @@
 """What algorithms with a replay buffer share: its settings, the buffer itself and the pace of updates."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -17,8 +16,6 @@ from reinforge.learner import Learner
 from reinforge.learner.replay import Replay
 from reinforge.policy import Policy
 from reinforge.policy.exploration import Exploration, WarmUp
-
-logger = logging.getLogger("reinforge")
 
 
 class OffPolicy(Bootstrapping):
@@ -56,8 +53,20 @@ class OffPolicy(Bootstrapping):
         super().check_run(steps, num_envs)
         if self.replay_capacity < (rows := (self.rollout_length + 1) * num_envs):
             raise SettingsError(f"algorithm.replay_capacity: is less than one rollout, which has {rows} rows or more")
-        if steps <= self.warmup_steps:
-            logger.warning(f"The run ends within its {self.warmup_steps:,} warmup_steps, so nothing will be learned.")
+
+    def for_run(self, steps: int, num_envs: int) -> Self:
+        """A run that would end without an update gets a shorter warm-up, unless the user chose its length."""
+        rollout = self.rollout_length * num_envs
+        longest = math.floor(math.ceil(steps / rollout) * rollout - self.steps_per_update)
+        if self.warmup_steps <= longest:
+            return self
+        if "warmup_steps" in self.model_fields_set or longest < 0:
+            raise SettingsError(
+                f"steps: the run would end after {steps:,} steps without an update, as the first comes after "
+                f"{self.warmup_steps:,} warmup_steps and {self.steps_per_update:g} steps_per_update. Raise steps, or "
+                "lower algorithm.warmup_steps."
+            )
+        return self.model_copy(update={"warmup_steps": min(steps // 2, longest)})
 
     def build_exploration(self, policy: Policy) -> Exploration:
         chosen = super().build_exploration(policy)
@@ -87,10 +96,21 @@ class ReplaySource(BatchSource):
         self._began: int | None = None
         self._updates: int | None = 0
 
+    def _warmup_to_skip(self) -> int:
+        """A run that goes on without its buffer warms up again, but not for all the steps that it has left."""
+        settings = self._settings
+        progress = self._learner.progress
+        if not progress.fraction:
+            return 0
+        left = round(progress.before / progress.fraction) - progress.before
+        if not 0 < left < settings.warmup_steps + settings.steps_per_update:
+            return 0
+        return max(settings.warmup_steps - left // 2, 0)
+
     def receive(self, table: Table) -> int:
         settings, progress = self._settings, self._learner.progress
         if self._began is None:
-            self._began = progress.before
+            self._began = progress.before - self._warmup_to_skip()
         self.samples.add(table)
         self._learner.log("replay_rows", len(self.samples))
         if not self.samples.has_steps:

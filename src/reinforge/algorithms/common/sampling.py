@@ -53,6 +53,7 @@ class Bootstrapping(ReplayAlgorithm):
     """The settings of an algorithm that learns values by bootstrapping from stored transitions."""
 
     fixes_distribution: ClassVar[bool] = True
+    finds_reward_unit: ClassVar[bool] = True
 
     n_step: Count = 1
     """The number of rewards that a target sums before it bootstraps."""

@@ -1,7 +1,6 @@
 """Hindsight experience replay (Andrychowicz et al. 2017): steps are replayed as if a goal they reached was wanted."""
 
-import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -13,14 +12,16 @@ from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Function
 from reinforge.core.settings import Fraction, Settings
 from reinforge.core.spaces import Array
+from reinforge.core.step_infos import INFO, infos_in
 from reinforge.data.table import Table
-
-logger = logging.getLogger("reinforge")
 
 ACHIEVED, DESIRED = "observation/achieved_goal", "observation/desired_goal"
 GoalFunction = Callable[[Array, Array, Any], Any]
 # Goals are looked for within this many steps, which bounds the time for episodes that never end.
 _HORIZON = 1000
+# Rounding can put a step on the other side of a sparse reward's threshold, so a few differences prove nothing.
+_FEWEST_DIFFERENCES = 5
+_SHARE_OF_DIFFERENCES = 0.25
 
 
 class Her(Settings):
@@ -71,17 +72,17 @@ class Relabelled(NamedTuple):
     """Each sequence's goal, as [batch, ...]."""
 
 
-def _call(function: GoalFunction, achieved: Array, desired: Array) -> Array:
-    """Calls a goal function on a batch, or on each goal if it takes no batch. It gets empty infos: none are stored."""
+def _call(function: GoalFunction, achieved: Array, desired: Array, infos: Array) -> Array:
+    """Calls a goal function on a batch, or on each goal if it takes no batch."""
     name, count, result = getattr(function, "__name__", "reward"), len(achieved), np.zeros(0)
     with suppress(Exception):
-        result = np.asarray(function(achieved, desired, np.full(count, {})), np.float64)
+        result = np.asarray(function(achieved, desired, infos), np.float64)
     try:
         if result.size != count:
-            result = np.array([function(*pair, {}) for pair in zip(achieved, desired, strict=True)], np.float64)
+            result = np.array([function(*step) for step in zip(achieved, desired, infos, strict=True)], np.float64)
     except Exception as error:
         raise SettingsError(
-            f"algorithm.her: {name} failed on goals of the shape {achieved.shape[1:]} with an empty info: "
+            f"algorithm.her: {name} failed on goals of the shape {achieved.shape[1:]} with the info {infos[0]!r:.80}: "
             f"{type(error).__name__}: {error}"
         ) from error
     if result.size != count:
@@ -92,32 +93,77 @@ def _call(function: GoalFunction, achieved: Array, desired: Array) -> Array:
 
 
 class Hindsight:
-    """Gives sampled sequences new goals, and recomputes the parts of reward and termination that depend on the goal."""
+    """Gives sampled sequences new goals, and recomputes the parts of reward and termination that depend on the goal.
+
+    `wrappers` are the functions by which the env's wrappers change a reward, innermost first.
+    """
 
     def __init__(
-        self, settings: Her, reward: GoalFunction, terminated: GoalFunction | None, random: np.random.Generator
+        self,
+        settings: Her,
+        reward: GoalFunction,
+        terminated: GoalFunction | None,
+        random: np.random.Generator,
+        reads_infos: bool = False,
+        wrappers: Sequence[Callable[[float], Any]] = (),
     ) -> None:
         self._settings, self._reward, self._terminated, self._random = settings, reward, terminated, random
+        self.reads_infos = reads_infos
+        self._wrappers = wrappers
         # These are the highest goal reward after which an episode went on, and the lowest above that which ended one.
         self._went_on, self._ended = -np.inf, np.inf
-        self._has_warned = False
+        self._compares_rewards = settings.reward is None
+        # These count the steps at the goal and those away from it, and how many of each had another reward.
+        self._compared = np.zeros(2)
+        self._differed = np.zeros(2)
+
+    def _infos(self, table: Table, rows: Array) -> Array:
+        if not self.reads_infos:
+            return np.full(len(rows), {})
+        if INFO not in table.columns:
+            raise SettingsError(
+                "algorithm.her: the reward function reads `info`, which is kept only for plain Gymnasium envs. Give "
+                "one env, and set num_envs and workers."
+            )
+        return infos_in(table[INFO][rows])
+
+    def _wrapped(self, rewards: Array) -> Array:
+        if not self._wrappers:
+            return rewards
+        values, places = np.unique(rewards, return_inverse=True)
+        for wrapper in self._wrappers:
+            values = np.array([float(wrapper(value)) for value in values.tolist()])
+        return values[places]
 
     def observe(self, rollout: Table) -> None:
         """Learns from real steps whether reaching a goal ends an episode, for an env that does not say so."""
         if not len(rows := rollout["next"][rollout.trainable]):
             return
-        reward = _call(self._reward, rollout[ACHIEVED][rows], rollout[DESIRED][rows])
+        achieved = rollout[ACHIEVED][rows]
+        infos = self._infos(rollout, rows)
+        reward = _call(self._reward, achieved, rollout[DESIRED][rows], infos)
         terminated = rollout["terminated"][rows]
         self._went_on = float(reward[~terminated].max(initial=self._went_on))
         endings = np.append(reward[terminated], self._ended)
         self._ended = float(endings[endings > self._went_on].min(initial=np.inf))
-        # An end may bring a reward of its own, such as the penalty for a crash.
-        differs = ~np.isclose(reward, rollout["reward"][rows], 1e-3, 1e-4) & ~terminated
-        if self._settings.reward is None and differs.any() and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "The env's reward differs from its compute_reward. HER keeps the difference as a part that does not "
-                "depend on the goal. If it does, as after a wrapper that scales rewards, set algorithm.her.reward."
+        if self._compares_rewards:
+            at_goal = reward >= _call(self._reward, achieved, achieved, infos)
+            self._refuse_other_rewards(rollout["reward"][rows], self._wrapped(reward), at_goal, terminated)
+
+    def _refuse_other_rewards(self, given: Array, computed: Array, at_goal: Array, terminated: Array) -> None:
+        """A rare difference, such as the penalty for a crash, is kept as a part that does not depend on the goal."""
+        differs = np.abs(given - computed) > 1e-3 * np.abs(computed) + 1e-4 * np.abs(given).max()
+        # If every episode ends at its first step, an end is no crash.
+        may_be_crash = terminated & (self._went_on > -np.inf)
+        kinds = np.stack([at_goal, ~at_goal & ~may_be_crash])
+        self._compared += kinds.sum(1)
+        self._differed += (kinds & differs).sum(1)
+        is_usual = self._differed >= np.maximum(_SHARE_OF_DIFFERENCES * self._compared, _FEWEST_DIFFERENCES)
+        for row in np.flatnonzero(kinds[is_usual].any(0) & differs):
+            raise SettingsError(
+                f"algorithm.her: the env paid {given[row]:g} where its compute_reward gives {computed[row]:g}, so the "
+                "reward for another goal is unknown. Compute the whole reward in compute_reward, which may read "
+                "`info`, or give a function for it as algorithm.her.reward."
             )
 
     def best_returns(self, rollout: Table, rows: Array, gamma: float) -> Array:
@@ -126,11 +172,15 @@ class Hindsight:
             return np.zeros(0)
         steps = rollout["step"][rows]
         weight = steps if gamma == 1 else (1 - gamma**steps) / (1 - gamma)
-        returns: Array = weight * _call(self._reward, rollout[ACHIEVED][rows], rollout[ACHIEVED][rows])
+        achieved = rollout[ACHIEVED][rows]
+        returns: Array = weight * self._wrapped(_call(self._reward, achieved, achieved, self._infos(rollout, rows)))
         return returns
 
-    def _ends(self, achieved: Array, goal: Array, reward: Array) -> Array:
-        return reward >= self._ended if self._terminated is None else _call(self._terminated, achieved, goal) != 0
+    def _ends(self, achieved: Array, goal: Array, infos: Array, reward: Array) -> Array:
+        if self._terminated is None:
+            return reward >= self._ended
+        ends: Array = _call(self._terminated, achieved, goal, infos) != 0
+        return ends
 
     def __call__(self, table: Table, rows: Array) -> Relabelled:
         """Takes sequences of rows [time, batch] from a replay buffer."""
@@ -147,10 +197,15 @@ class Hindsight:
         if changed.any():
             achieved, wanted = table.gather([ACHIEVED, DESIRED], rows[changed]).values()
             new = goal[np.nonzero(changed)[1]]
-            before, after = _call(self._reward, achieved, wanted), _call(self._reward, achieved, new)
-            reward[changed] = after if self._settings.reward else reward[changed] - before + after
-            for_other_cause = terminated[changed] & ~self._ends(achieved, wanted, before)
-            terminated[changed] = for_other_cause | self._ends(achieved, new, after)
+            infos = self._infos(table, rows[changed])
+            before = _call(self._reward, achieved, wanted, infos)
+            after = _call(self._reward, achieved, new, infos)
+            if self._settings.reward:
+                reward[changed] = after
+            else:
+                reward[changed] = reward[changed] - self._wrapped(before) + self._wrapped(after)
+            for_other_cause = terminated[changed] & ~self._ends(achieved, wanted, infos, before)
+            terminated[changed] = for_other_cause | self._ends(achieved, new, infos, after)
 
         # Each sequence stops at its last row, or at its first termination.
         going_on = np.logical_and.accumulate((rows[1:] != rows[:-1]) & ~terminated[:-1])
@@ -159,10 +214,12 @@ class Hindsight:
         return Relabelled(rows, reward[1:], terminated, goal)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"thresholds": np.array([self._went_on, self._ended])}
+        return {"thresholds": np.array([self._went_on, self._ended]), "compares_rewards": self._compares_rewards}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._went_on, self._ended = state["thresholds"].tolist()
+        # A run that was stored without this entry has kept any difference as a part of the reward, and goes on so.
+        self._compares_rewards &= state.get("compares_rewards", False)
 
 
 def with_goals_swapped(table: Table) -> Table:

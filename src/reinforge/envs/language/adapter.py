@@ -1,9 +1,7 @@
 """The adapter for Gymnasium envs whose actions are text. They play their episodes in rounds."""
 
 import json
-import random
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from reinforge.core.messages import Conversation, Prompt
 from reinforge.core.ragged import ragged
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Arrays, is_text
+from reinforge.envs import lasting
 from reinforge.envs.adapter import (
     ONLY_AGENT,
     Adapter,
@@ -28,7 +27,9 @@ from reinforge.envs.adapter import (
     env_error,
     set_attributes,
 )
+from reinforge.envs.infos import add_info
 from reinforge.envs.language.prompts import Prompts
+from reinforge.envs.randomness import SeededWhole
 from reinforge.envs.single import Env, check_step, reset_env
 
 NO_ROOM = np.array([255], np.uint8)
@@ -47,32 +48,25 @@ def observed(cell: Array) -> Prompt:
     return messages
 
 
-@contextmanager
-def _seeded_globals(seed: int) -> Iterator[None]:
-    """Many envs draw their task from `random` or `np.random`, which `reset(seed=...)` does not reach."""
-    of_python = random.getstate()
-    of_numpy = np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    try:
-        yield
-    finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
-
-
 class TextEnvs(Adapter):
     """In a round, every env plays one episode, and those that have finished wait for the others.
 
-    Each `group_size` envs in a row are reset with the same seed, which their rows hold in the column `group`.
+    Each `group_size` envs in a row are reset with the same seed, which their rows hold in the column `group`. With a
+    `stride`, the episodes are numbered instead, and each has the seed plus its number.
     """
 
     plays_in_rounds = True
 
-    def __init__(self, envs: Sequence[Env], seed: int, first_env: int, group_size: int) -> None:
+    def __init__(self, envs: Sequence[Env], seed: int, first_env: int, group_size: int, stride: int = 0) -> None:
         if not is_text(space := envs[0].observation_space):
             raise SettingsError(f"env: its actions are text, so its observations should be a Text too, not {space}")
-        self._envs, self._seed, self._first_env, self._group_size = list(envs), seed, first_env, group_size
+        # Many envs draw their task from a generator that `reset(seed=...)` does not reach.
+        self._envs = [env if type(env) is Prompts else SeededWhole(env) for env in envs]
+        self._seed = seed
+        self._first_env = first_env
+        self._group_size = group_size
+        self._stride = stride
+        self._at_start = [lasting.plain_state(env) for env in self._with_lasting_state]
         self._reader = ObservationReader(AgentSpec(observation_space=space, action_space=envs[0].action_space))
         self.num_envs, self.readers, self.agents = len(envs), [self._reader], {ONLY_AGENT: 0}
         self.prompts_checksum = getattr(envs[0].unwrapped, "file_checksum", None)
@@ -80,18 +74,25 @@ class TextEnvs(Adapter):
         self._latest: dict[int, Arrays] = {}
         self._episodes: dict[int, Episode] = {}
 
+    @property
+    def _with_lasting_state(self) -> list[Env]:
+        return [env for env in self._envs if type(env) is not Prompts]
+
+    def _seed_of(self, env_index: int, round_number: int) -> int:
+        if self._stride:
+            return self._seed + env_index + round_number * self._stride
+        return derive_seed(self._seed, env_index // self._group_size, round_number)
+
     def start(self) -> StepResult:
         return StepResult([None])
 
     def next_round(self, number: int) -> StepResult:
         joined = [NewAgent(slot, self._first_env + slot, ONLY_AGENT, 0) for slot in range(self.num_envs)]
         for slot, env_index, _, _ in joined:
-            seed = derive_seed(self._seed, env_index // self._group_size, number)
+            seed = self._seed_of(env_index, number)
             self._episodes[slot] = Episode(env_index, 0, {ONLY_AGENT: 0.0})
             try:
-                with _seeded_globals(seed):
-                    observation = reset_env(self._envs[slot], seed)[0]
-                self._observe(slot, observation, 0.0, np.array([seed]))
+                self._observe(slot, reset_env(self._envs[slot], seed)[0], 0.0, np.array([seed]))
             except Exception as error:
                 raise self._error(error, slot) from error
         self._refuse_unequal_starts()
@@ -141,7 +142,9 @@ class TextEnvs(Adapter):
         observation, reward, terminated, truncated, info = result
         episode, reward = self._episodes[slot], read_reward(reward)
         terminated, truncated = read_flag(terminated), read_flag(truncated)
-        episode.length, episode.info = episode.length + 1, numbers_in(info)
+        episode.length += 1
+        episode.finals = numbers_in(info)
+        add_info(episode.totals, info)
         episode.returns[ONLY_AGENT] += reward
         episode.conversation.append(text)
         is_absent = (terminated or truncated) and is_omitted(observation, terminated)
@@ -163,7 +166,7 @@ class TextEnvs(Adapter):
         final = self._rows({slot: self._latest.pop(slot) | {"terminated": np.array([ended[slot]])} for slot in ended})
         episodes = [self._episodes.pop(slot) for slot in ended]
         for slot, episode in zip(ended, episodes, strict=True):
-            episode.info["context_full"] = float(slot not in texts)
+            episode.finals["context_full"] = float(slot not in texts)
         return StepResult([self._rows(self._latest)], len(texts), [(0, final)] if final else [], episodes)
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
@@ -171,10 +174,12 @@ class TextEnvs(Adapter):
             set_attributes(env, attributes)
 
     def state_dict(self) -> dict[str, Any]:
-        """Nothing lasts from one round to the next."""
-        return {}
+        """No episode lasts from one round to the next, but an env's attributes do."""
+        return {"lasting": list(map(lasting.changed_since, self._at_start, self._with_lasting_state))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
+        for env, attributes in zip(self._with_lasting_state, state.get("lasting", ()), strict=False):
+            lasting.restore(env, attributes)
         return self.start()
 
     def close(self) -> None:

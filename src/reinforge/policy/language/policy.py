@@ -125,7 +125,7 @@ class LanguagePolicy(Policy):
     def action_names(self) -> list[str]:
         return ["completion"]
 
-    def warn_of_unsaved_state(self) -> None:
+    def refuse_unsaved_state(self) -> None:
         """The model's own Python state comes from its files, so none of it needs saving."""
 
     @cached_property

@@ -26,9 +26,14 @@ class _Residual(nn.Module):
         return image + change
 
 
-def _nature(channels: int, network: Network) -> list[nn.Module]:
+def _padding_to_cover(side: int) -> int:
+    """Returns the padding at each end with which the nature CNN's strides reach the last pixel."""
+    return math.ceil((_NATURE_SMALLEST_SIDE - side) % _NATURE_STRIDE / 2)
+
+
+def _nature(channels: int, padding: tuple[int, int], network: Network) -> list[nn.Module]:
     """Returns the convolutions of Mnih et al. 2015."""
-    sizes = [(channels, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)]
+    sizes = [(channels, 32, 8, 4, padding), (32, 64, 4, 2, (0, 0)), (64, 64, 3, 1, (0, 0))]
     return [layer for size in sizes for layer in (initialized(nn.Conv2d(*size), network), nn.ReLU())]
 
 
@@ -58,7 +63,9 @@ def _grid(channels: int, side: int, network: Network) -> list[nn.Module]:
 class CNN(nn.Module):
     """Encodes [batch, ..., height, width] or [batch, ..., height, width, channels]. Further axes become channels."""
 
-    def __init__(self, name: str, shape: tuple[int, ...], network: Network, dense: Dense = "plain") -> None:
+    def __init__(
+        self, name: str, shape: tuple[int, ...], network: Network, dense: Dense = "plain", pads: bool = True
+    ) -> None:
         super().__init__()
         self.channels_last = len(shape) > 2 and shape[-1] <= shape[-3]
         self.sides = shape[-3:-1] if self.channels_last else shape[-2:]
@@ -70,14 +77,15 @@ class CNN(nn.Module):
                 f"network.cnn: nature needs sides of {_NATURE_SMALLEST_SIDE} or more, but {name} has the shape "
                 f"{shape}. Use grid or residual."
             )
-        self.unseen = tuple((side - _NATURE_SMALLEST_SIDE) % _NATURE_STRIDE * (kind == "nature") for side in self.sides)
-        """The numbers of last rows and columns that the strides leave out."""
         order = "last" if self.channels_last else "first"
         self.description = f"{kind} CNN, {channels} channels {order}"
         if kind == "grid":
             layers, width = _grid(channels, max(self.sides), network), 128
+        elif kind == "nature":
+            padding = (_padding_to_cover(self.sides[0]), _padding_to_cover(self.sides[1])) if pads else (0, 0)
+            layers, width = _nature(channels, padding, network), 512
         else:
-            layers, width = (_nature(channels, network), 512) if kind == "nature" else (_residual(channels), 256)
+            layers, width = _residual(channels), 256
         self.convolutions = nn.Sequential(*layers)
         with torch.no_grad():
             flat = self.convolutions(torch.zeros(1, channels, *self.sides)).numel()

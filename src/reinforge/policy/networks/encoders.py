@@ -64,7 +64,9 @@ class Encoder(nn.Module):
                 self.custom.register_load_state_dict_pre_hook(_match_counters)  # type: ignore[no-untyped-call]
         self._catalogued = [name for name in self._as_floats if name not in taken]
         self.catalog = nn.ModuleList(
-            CNN(name, inputs[name].shape or (), network, dense) if _wants_cnn(inputs[name], network) else nn.Identity()
+            CNN(name, inputs[name].shape or (), network, dense, spec.padded_cnn)
+            if _wants_cnn(inputs[name], network)
+            else nn.Identity()
             for name in self._catalogued
         )
         items = {name: it for name, it in inputs.items() if isinstance(it, Items) and name not in taken}

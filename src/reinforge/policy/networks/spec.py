@@ -142,6 +142,8 @@ class PolicySpec(Settings):
     """Whether the hidden and output layers have noisy weights while training."""
     noisy_cnn: bool = False
     """Whether the dense layer that follows convolutions is noisy too."""
+    padded_cnn: bool = False
+    """Whether the nature CNN pads an image whose last rows or columns its strides would leave out."""
     streams: bool = False
     """Whether a dueling network has its last hidden layer twice: once for the value and once for the advantages."""
     team_layers: int = 0
@@ -153,7 +155,8 @@ class PolicySpec(Settings):
 
     def with_layers_of(self, earlier: "PolicySpec") -> "PolicySpec":
         """Returns this spec with the layers of a stored policy, which an earlier release may have built otherwise."""
-        return self.model_copy(update={"noisy_cnn": earlier.noisy_cnn and self.noisy, "streams": earlier.streams})
+        layers = {"noisy_cnn": earlier.noisy_cnn and self.noisy, "streams": earlier.streams}
+        return self.model_copy(update=layers | {"padded_cnn": earlier.padded_cnn})
 
     def changed(self, **changes: Any) -> "PolicySpec":
         # `model_copy` would keep the cached properties, which may no longer be right.

@@ -191,6 +191,8 @@ def resolve(
     """
     policy_map, start = PolicyMap(experiment.policies, env.agents), experiment.init_from
     algorithms, policies = _algorithms(experiment, policy_map), {}
+    if not stored:
+        algorithms = {name: algorithm.for_run(experiment.steps, num_envs) for name, algorithm in algorithms.items()}
     for algorithm in algorithms.values():
         algorithm.check_run(experiment.steps, num_envs)
         if env.takes_turns and algorithm.needs_simultaneous_moves:
@@ -199,7 +201,7 @@ def resolve(
                 "PPO and DQN do not."
             )
     if experiment.self_play:
-        _check_self_play(policy_map, algorithms, Sides(env.agents))
+        _check_self_play(policy_map, algorithms, Sides(env.agents, experiment.self_play.sides))
     if experiment.dataset and len(algorithms) > 1:
         raise SettingsError(f"dataset: trains one policy, but {', '.join(algorithms)} all learn")
     for name, settings in policy_map.settings.items():

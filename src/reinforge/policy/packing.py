@@ -1,0 +1,190 @@
+"""Turns the lists, dicts and plain objects that a user's code holds into what a checkpoint can store, and back."""
+
+import copy
+import random
+from collections import deque
+from collections.abc import Collection
+from types import SimpleNamespace
+from typing import Any, TypeGuard
+
+import numpy as np
+import torch
+from gymnasium import Env, Space
+from gymnasium.vector import VectorEnv
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from reinforge.capture.guards import is_users, package_of
+
+Packed = list[Any]
+"""A kind, such as `dict`, and a content."""
+
+SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "deque": deque, "set": set}
+OF_ANY_MODULE = vars(nn.Module()).keys()
+_DEEPEST = 16
+
+
+class Unsavable(Exception):
+    """Its text continues "it is or holds something"."""
+
+
+def is_scalar(value: Any) -> bool:
+    return value is None or type(value) in (bool, int, float, str) or isinstance(value, np.number | np.bool_)
+
+
+def is_dense(value: Any) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not nn.parameter.is_lazy(value)
+
+
+def equal(first: Any, second: Any) -> bool:
+    if type(first) is dict and type(second) is dict:
+        return first.keys() == second.keys() and all(equal(value, second[key]) for key, value in first.items())
+    if type(first) is list and type(second) is list:
+        return len(first) == len(second) and all(map(equal, first, second))
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.equal(second.to(first.device))
+    if isinstance(first, Tensor | np.ndarray) or isinstance(second, Tensor | np.ndarray):
+        return type(first) is type(second) and np.array_equal(first, second)
+    return bool(first == second)
+
+
+def copied(value: Any, device: torch.device | str = "cpu") -> Any:
+    """Returns a deep copy whose tensors are on this device."""
+    if isinstance(value, Tensor):
+        return value.detach().to(device, copy=True)
+    if type(value) is list:
+        return [copied(item, device) for item in value]
+    if type(value) is dict:
+        return {key: copied(item, device) for key, item in value.items()}
+    return copy.deepcopy(value)
+
+
+def refilled(present: Tensor, value: Tensor, taken: set[int]) -> Tensor:
+    """Copies `value` into `present`, which an optimiser may hold. If its memory is `taken`, returns a new one."""
+    place = present.untyped_storage().data_ptr()
+    is_free = place not in taken and present.is_contiguous()
+    taken.add(place)
+    if (present.shape, present.dtype) == (value.shape, value.dtype):
+        if equal(present, value):
+            return present
+        if is_free:
+            present.detach().copy_(value)
+            return present
+    return value.to(present.device, copy=True)
+
+
+def needs_no_saving(value: Any) -> bool:
+    """Settings, functions and the library's own parts need no saving, since a resumed run builds them again."""
+    is_code = isinstance(value, type) or (callable(value) and not is_users(type(value)))
+    is_ours = package_of(type(value)) in ("reinforge", "logging")
+    # A distribution is the result of one forward pass, which code keeps only to look at it afterwards.
+    is_setting = isinstance(value, BaseModel | Space | torch.device | torch.dtype | torch.distributions.Distribution)
+    return is_setting or ((is_code or is_ours) and not isinstance(value, nn.Module))
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Whether its attributes are all of its state, as with a dataclass or running statistics."""
+    if isinstance(value, nn.Module | Env | VectorEnv | Collection) or not hasattr(value, "__dict__"):
+        return False
+    return isinstance(value, SimpleNamespace) or is_users(type(value)) or package_of(type(value)) == "gymnasium"
+
+
+def pack(value: Any, saved: Collection[int], within: tuple[int, ...] = ()) -> Packed:
+    """Packs a value, whose arrays it shares. `saved` has the ids of what is saved elsewhere."""
+
+    def inner(part: Any) -> Packed:
+        return pack(part, saved, (*within, id(value)))
+
+    if is_scalar(value):
+        return ["value", value]
+    if id(value) in saved or needs_no_saving(value):
+        return ["kept", None]
+    if len(within) > _DEEPEST or id(value) in within:
+        raise Unsavable("that is nested too deeply")
+    if is_dense(value):
+        return ["array", value.detach()]
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return ["array", value]
+    if isinstance(value, dict):
+        return ["dict", [[inner(key), inner(item)] for key, item in value.items()]]
+    if SEQUENCES.get(type(value).__name__) is type(value):
+        return [type(value).__name__, list(map(inner, value))]
+    if isinstance(value, np.random.Generator):
+        return ["generator", inner(value.bit_generator.state)]
+    if isinstance(value, random.Random):
+        return ["generator", inner(value.getstate())]
+    if isinstance(value, torch.Generator):
+        return ["generator", inner(value.get_state())]
+    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+        return ["state", inner(value.state_dict())]
+    if _is_plain_object(value):
+        return ["object", inner(vars(value))]
+    raise Unsavable(f"of the type {type(value).__name__}")
+
+
+def holds_arrays(packed: Packed) -> bool:
+    kind, content = packed
+    if kind == "dict":
+        return any(holds_arrays(item) for _, item in content)
+    if kind in SEQUENCES:
+        return any(map(holds_arrays, content))
+    return holds_arrays(content) if kind in ("state", "object") else kind == "array"
+
+
+def can_restore(packed: Packed, initial: Packed | None) -> bool:
+    """Whether a newly built owner, whose value is `initial`, has every object that `unpack` would load into."""
+    kind, content = packed
+    initial_kind, initial_content = initial or (None, None)
+    if kind == "dict":
+        known = {repr(key): item for key, item in initial_content} if initial_kind == kind else {}
+        return all(can_restore(key, None) and can_restore(item, known.get(repr(key))) for key, item in content)
+    if kind in SEQUENCES:
+        places = dict(enumerate(initial_content)) if initial_kind in ("list", "tuple") else {}
+        return all(can_restore(item, places.get(place)) for place, item in enumerate(content))
+    if kind == "object":
+        return initial_kind == kind and can_restore(content, initial_content)
+    return kind in ("value", "array", initial_kind)
+
+
+def _restore_generator(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def unpack(packed: Packed, present: Any = None, taken: set[int] | None = None) -> Any:
+    """Undoes `pack`. It changes `present` in place where it can, since optimisers and recordings refer to it."""
+    kind, content = packed
+    if kind in ("state", "generator", "object", "kept"):
+        if present is None:
+            raise Unsavable("that the constructor did not make")
+        if kind == "state":
+            present.load_state_dict(unpack(content, present.state_dict()))
+        elif kind == "generator":
+            _restore_generator(present, unpack(content))
+        elif kind == "object":
+            unpack(content, vars(present), taken)
+        return present
+    if kind == "array" and isinstance(present, Tensor) and isinstance(content, Tensor):
+        return refilled(present, content, set() if taken is None else taken)
+    if kind in ("value", "array"):
+        return copy.deepcopy(content)
+    if kind == "dict":
+        own = present if isinstance(present, dict) else {}
+        keys = [unpack(key) for key, _ in content]
+        items = [unpack(item, own.get(key), taken) for key, (_, item) in zip(keys, content, strict=True)]
+        own.clear()
+        for key, item in zip(keys, items, strict=True):
+            own[key] = item
+        return own
+    before = dict(enumerate(present)) if isinstance(present, list | tuple) else {}
+    parts = [unpack(item, before.get(place), taken) for place, item in enumerate(content)]
+    return deque(parts, getattr(present, "maxlen", None)) if kind == "deque" else SEQUENCES[kind](parts)
+
+
+def ids_in(*roots: nn.Module) -> set[int]:
+    """Returns the ids of what the modules' own `state_dict` saves."""
+    return {id(part) for root in roots for part in (*root.modules(), *root.parameters(), *root.buffers())}

@@ -1,0 +1,50 @@
+"""Tells inputs that have been through the connectors from stored ones, so that none are normalised twice."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor
+
+from reinforge.capture.named import Tensors
+from reinforge.core.errors import SettingsError
+
+_in_added_loss = ContextVar("in_added_loss", default=False)
+
+
+class Prepared(dict[str, Tensor]):
+    """A network's inputs. `stored` has the other columns of the same rows, such as the mask. `|` keeps both."""
+
+    def __init__(self, inputs: Mapping[str, Tensor], stored: Tensors) -> None:
+        super().__init__(inputs)
+        self.stored = stored
+
+    def __or__(self, other: Any) -> "Prepared":
+        return Prepared({**self, **other}, self.stored)
+
+    def copy(self) -> "Prepared":
+        return self | {}
+
+
+def with_stored(inputs: Tensors) -> Tensors:
+    """Returns the inputs together with the mask and the critic-only columns of their rows."""
+    return {**inputs.stored, **inputs} if isinstance(inputs, Prepared) else inputs
+
+
+@contextmanager
+def added_loss() -> Iterator[None]:
+    token = _in_added_loss.set(True)
+    try:
+        yield
+    finally:
+        _in_added_loss.reset(token)
+
+
+def refuse_unclear(inputs: Tensors) -> None:
+    """A dict that an added loss has put together may come from prepared inputs or from stored ones."""
+    if _in_added_loss.get() and "valid" not in inputs:
+        raise SettingsError(
+            "algorithm.losses: the policy cannot tell whether this new dict is normalised already. Pass "
+            "`batch.inputs | changes` or `batch.next_inputs | changes`, or `batch.columns | changes` for stored values."
+        )
