@@ -88,3 +88,19 @@ def test_a_wrong_sweep_is_refused_before_it_runs(grid, search, trials, message):
     with pytest.raises(rf.SettingsError, match=message):
         run_sweep(Sweep(BASE, grid, search, 2), Path("out"), 1, trials, 1, None)
     assert not Path("out").exists()
+
+
+def test_runs_are_not_ranked_by_their_training_loss():
+    base = {"dataset": {"path": "log.csv", "validation": 0}, "algorithm": "bc"}
+    with pytest.raises(rf.SettingsError, match=r"dataset\.validation: is 0"):
+        run_sweep(Sweep(base, {}, {}, 1), Path("out"), 1, None, 1, None)
+
+
+def test_a_score_that_is_not_a_number_ranks_last(monkeypatch):
+    def run_here(settings, folder, episodes, alone):
+        folder.mkdir()
+        (folder / "score.json").write_text('{"score": NaN}' if settings["steps"] == 64 else '{"score": -1}')
+
+    monkeypatch.setattr(sweep, "run_here", run_here)
+    trials = run_sweep(Sweep(BASE, {"steps": [64, 32]}, {}, 1), Path("out"), 1, None, 1, None)
+    assert [(trial.choices["steps"], trial.failures) for trial in trials] == [(32, 0), (64, 1)]

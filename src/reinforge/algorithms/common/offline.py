@@ -1,6 +1,7 @@
 """What the offline algorithms share. They learn from a dataset alone."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar, Self
 
 import numpy as np
@@ -61,7 +62,7 @@ class DatasetSource(BatchSource):
         if last_steps:
             following = table["next"][training]
             training = np.append(training, following[~np.isnan(table["last_reward"][following])])
-            sequences = _WithLastSteps(**vars(sequences) | {"outputs": [*sequences.outputs, "last_reward"]})
+            sequences = replace(_WithLastSteps(**vars(sequences)), outputs=[*sequences.outputs, "last_reward"])
         sampler = SubsetSampler(table, learner.random, training)
         super().__init__(Samples(table, sampler, sequences, learner.policy.device, learner.learners))
 
