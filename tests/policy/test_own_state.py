@@ -126,3 +126,18 @@ def test_a_dict_that_may_or_may_not_be_normalised_is_refused():
 
     with pytest.raises(rf.SettingsError, match=r"normalised already. Pass `batch.inputs \| changes`"):
         rf.train(quick(algorithm={"losses": [Noisy]}))
+
+
+def test_a_distribution_that_cannot_undo_its_own_conversion_refuses_recorded_actions():
+    class Doubling(rf.Distribution):
+        def to_env(self, action):
+            return 2 * action
+
+    class Clipping(rf.Distribution):
+        def to_env(self, action):
+            return action.clamp(-2, 2)
+
+    space = gym.spaces.Box(-2, 2, (1,))
+    assert Clipping(space).from_env(torch.ones(1, 1)).tolist() == [[1]]
+    with pytest.raises(rf.SettingsError, match="needs a from_env"):
+        Doubling(space).from_env(torch.ones(1, 1))

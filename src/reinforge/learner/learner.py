@@ -96,7 +96,7 @@ class Learner:
         self._logged: dict[str, list[float]] = defaultdict(list)
         self._others = Synchronizer(group)
         is_scaled = any(part.name == "scale_reward" for part in policy.spec.connectors)
-        self.reward_unit = RewardUnit(policy, self._others, algorithm.finds_reward_unit and not is_scaled)
+        self.reward_unit: RewardUnit = RewardUnit(policy, self._others, algorithm.finds_reward_unit and not is_scaled)
         self._parts, self._inputs = nn.ModuleList([policy]), policy.input_names
         self.reserve([*ROW_COLUMNS, *policy.action_names, *["team", "present"] * self._in_teams])
         # A user's algorithm may have declared its own setting under either name, and then reads that itself.

@@ -52,7 +52,7 @@ class RewardUnit:
         self._count_everywhere = others.summing(_EXPONENTS, self._count)
         self.is_open = applies
         """Whether it still looks at rewards. It stops once they have proved ordinary."""
-        self.tensor = torch.ones((), device=policy.device)
+        self.tensor: torch.Tensor = torch.ones((), device=policy.device)
         """The unit, for use in a loss."""
         self._in_tensor = 1.0
 

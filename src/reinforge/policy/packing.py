@@ -134,7 +134,7 @@ def holds_arrays(packed: Packed) -> bool:
 def can_restore(packed: Packed, initial: Packed | None) -> bool:
     """Whether a newly built owner, whose value is `initial`, has every object that `unpack` would load into."""
     kind, content = packed
-    initial_kind, initial_content = initial or (None, None)
+    initial_kind, initial_content = initial or ("nothing", [])
     if kind == "dict":
         known = {repr(key): item for key, item in initial_content} if initial_kind == kind else {}
         return all(can_restore(key, None) and can_restore(item, known.get(repr(key))) for key, item in content)

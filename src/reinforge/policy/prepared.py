@@ -20,7 +20,7 @@ class Prepared(dict[str, Tensor]):
         super().__init__(inputs)
         self.stored = stored
 
-    def __or__(self, other: Any) -> "Prepared":
+    def __or__(self, other: Any) -> "Prepared":  # type: ignore[override]
         return Prepared({**self, **other}, self.stored)
 
     def copy(self) -> "Prepared":

@@ -141,6 +141,7 @@ class LanguageObjective(Objective):
         critic: Sequence[nn.Module] = (),
     ) -> None:
         super().__init__(learner)
+        self.policy.writer.model.check()
         self._settings, self._dual_clip, self._has_penalty = settings, dual_clip, settings.kl_coef != 0
         self.clip_range = learner.schedule("clip_range", clip_range)
         self.kl_coef = learner.schedule("kl_coef", settings.kl_coef)

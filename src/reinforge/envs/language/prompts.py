@@ -31,17 +31,18 @@ Step = tuple[str, float, bool, bool, dict[str, Any]]
 def _checked_prompt(prompt: Any, label: str) -> Prompt:
     if isinstance(prompt, np.ndarray):
         prompt = prompt.tolist()
+    checked: Prompt
     if isinstance(prompt, str):
-        prompt = str(prompt)
+        checked = str(prompt)
     elif is_conversation(prompt):
-        prompt = [{key: value for key, value in message.items() if value is not None} for message in prompt]
-        if prompt[-1]["role"] == "assistant":
+        checked = [{key: value for key, value in message.items() if value is not None} for message in prompt]
+        if checked[-1]["role"] == "assistant":
             raise SettingsError(f"{label} ends with the assistant's message. Move the answer to a column of its own.")
     else:
         raise SettingsError(f"{label} should be text or a list of messages, but is {prompt!r:.80}")
-    if len(plain_text(prompt).encode(errors="replace")) > limits.ITEMS["text"]:
+    if len(plain_text(checked).encode(errors="replace")) > limits.ITEMS["text"]:
         raise SettingsError(f"{label} is longer than the limit of {limits.ITEMS['text']:,} bytes")
-    return prompt
+    return checked
 
 
 class _Rows:

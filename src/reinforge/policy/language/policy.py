@@ -101,7 +101,6 @@ class LanguagePolicy(Policy):
         self.writer = Writer(
             CausalModel(base, settings.temperature), chat, settings.max_new_tokens, settings.max_context or 0
         )
-        self.writer.model.check()
         self.connectors = self.critic_connectors = Pipeline((), {}, 0, trust_code)
         self.trusts_code, self.team, self.critic, self.critic_weights = trust_code, None, None, {}
 

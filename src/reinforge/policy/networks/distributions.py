@@ -6,6 +6,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from reinforge.capture import Noise
+from reinforge.core.errors import SettingsError
 from reinforge.core.parts import register
 from reinforge.core.spaces import Space, choices
 
@@ -81,7 +82,13 @@ class Distribution(nn.Module):
 
     def from_env(self, value: Tensor) -> Tensor:
         """Undoes `to_env` for a batch [rows, ...], so that a dataset's actions can be learned from."""
-        return value.reshape(len(value), -1).float()
+        action = value.reshape(len(value), -1).float()
+        if type(self).from_env is Distribution.from_env and not self.to_env(action).float().allclose(value.float()):
+            raise SettingsError(
+                f"network.distribution: {type(self).__name__}.to_env changes the dataset's actions, so it needs a "
+                "from_env that undoes it."
+            )
+        return action
 
     def encode(self, action: Tensor) -> Tensor:
         """Returns the action in the form in which a network takes it as an input."""
