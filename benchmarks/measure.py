@@ -40,6 +40,7 @@ def native_vector(work):
         import ale_py
 
         gym.register_envs(ale_py)
+        return gym.make_vec(work.env, work.envs, vectorization_mode="vector_entry_point", reward_clipping=False)
     return gym.make_vec(work.env, work.envs, vectorization_mode="vector_entry_point")
 
 
@@ -74,6 +75,8 @@ def experiment_for(work, **settings):
         algorithm |= {"exploration": {"name": "epsilon_greedy", "epsilon": 0.05}, "double": False}
     env = work.tensor_env or (partial(native_vector, work) if is_native(work) else work.env)
     network = {"hidden": work.hidden} | ({"memory": "lstm", "memory_size": work.lstm} if work.lstm else {})
+    if work.atari:
+        settings["connectors"] = ["clip_reward"]
     return rf.Experiment(
         env=env, algorithm=algorithm, network=network, num_envs=work.envs, steps=10**8, device="cpu", **settings
     )

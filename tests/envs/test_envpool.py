@@ -42,4 +42,4 @@ def test_a_pool_is_filmed(monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     assert command("play", rf.train(quick(pool, steps=32)).path, "--video", "film.mp4").returncode == 0
     assert Path("film.mp4").stat().st_size
-    assert imageio_ffmpeg.count_frames_and_secs("film.mp4")[0] == 5
+    assert imageio_ffmpeg.count_frames_and_secs("film.mp4")[0] == 6

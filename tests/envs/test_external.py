@@ -290,6 +290,7 @@ def test_a_run_survives_a_killed_client_and_ctrl_c_and_then_evaluates_exports_an
         client = Client(server.stdout.readline().strip())
         with closing(client.connection):
             assert play(client) > 5
-    assert "there is no env to make" in command("evaluate", "run").stderr
+    assert "there is no env to make" in command("record", "run", "--out", "data").stderr
+    assert command("evaluate", "run").stdout.startswith("Mean return")
     assert len(rf.Run("run").evaluate(2, env="CartPole-v1").returns) == 2
     assert command("export", "run", "pole.onnx").returncode == command("report", "run").returncode == 0

@@ -239,9 +239,14 @@ def test_a_vector_env_that_resets_in_the_same_step_loses_no_step(arguments, capl
     assert "autoreset_mode" not in caplog.text
 
 
-def test_a_vector_env_that_gives_no_sign_of_its_mode_gets_one_warning(caplog):
-    rf.train(quick(Batch, steps=64))
-    assert caplog.text.count("does not declare metadata['autoreset_mode']") == 1
+def test_a_vector_env_that_gives_no_sign_of_its_mode_is_refused():
+    with pytest.raises(rf.EnvError, match=r"does not declare when it resets.*metadata\['autoreset_mode'\]"):
+        rf.train(quick(Batch, steps=64))
+
+
+def test_a_vector_env_that_declares_the_wrong_mode_is_refused():
+    with pytest.raises(rf.EnvError, match="but that step gave a reward"):
+        rf.train(quick(Batch, env_args={"declared": "NextStep"}, steps=64))
 
 
 def test_a_truncation_in_the_same_step_needs_its_final_observation():

@@ -100,8 +100,3 @@ def test_a_vector_env_gets_the_vector_wrapper_of_that_name():
 def test_a_wrapper_that_does_not_fit_is_refused(env, wrapper, message):
     with pytest.raises(rf.SettingsError, match=message):
         rf.train(env, wrappers=[wrapper])
-
-
-def test_a_wrapper_whose_statistics_would_be_lost_gets_a_warning(caplog):
-    rf.train(quick(wrappers=["NormalizeObservation"], steps=32))
-    assert "NormalizeObservation are not saved" in caplog.text

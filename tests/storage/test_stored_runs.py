@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,12 @@ from llvmlite import __version__ as llvmlite_version
 from llvmlite import binding
 
 import reinforge as rf
+from reinforge.core.global_randomness import GlobalRandomness
+from reinforge.core.seeding import derive_seed
+from reinforge.runner import Runner
 from reinforge.storage.checkpoint import FORMAT_VERSION
+from reinforge.storage.loading import load_all
+from reinforge.training.evaluation import EvaluationConfig
 
 STORED = Path(__file__).parent / "stored"
 RUNS = sorted(STORED.glob("format-*/*/config.yaml"))
@@ -30,6 +36,15 @@ def machine():
 
 def digest_of_weights(run):
     return digest([it.numpy().tobytes() for it in run.policy().state_dict().values()])
+
+
+def returns_in_stored_episodes(run):
+    """Plays the two episodes whose returns were stored, which were seeded as those of training are."""
+    config = EvaluationConfig.of(run.experiment, run.experiment.settings_to_play(2, explore=False))
+    seed = derive_seed(0, "evaluation")
+    with GlobalRandomness(seed), closing(config.host.source.open(min(config.host.most_envs, 2), seed)) as env:
+        runner = Runner(env, config.router(env, load_all(run.path, frozen=True), seed))
+        return [sum(episode.returns.values()) for episode in runner.play(2)]
 
 
 def test_this_format_has_stored_runs():
@@ -58,7 +73,7 @@ def test_a_stored_run_acts_as_it_did_and_resumes(folder, caplog, monkeypatch):
     for observation, action in zip(expected.get("observations", []), expected.get("actions", []), strict=True):
         assert actor.act(observation) == pytest.approx(np.array(action), abs=1e-5)
     if "actions" not in expected:
-        assert run.evaluate(2, seed=0).returns == pytest.approx(expected["returns"], rel=1e-4)
+        assert returns_in_stored_episodes(run) == pytest.approx(expected["returns"], rel=1e-4)
     before = run.metrics
     after = rf.resume(run.path, steps=2 * before[-1]["steps"]).metrics
     assert after[: len(before)] == before

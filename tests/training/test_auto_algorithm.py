@@ -19,7 +19,7 @@ class Slow(gym.Wrapper):
 
 
 def chosen(env, algorithm="auto", **settings):
-    with rf.Trainer({"env": env, "algorithm": algorithm, "steps": 5000, **settings}) as trainer:
+    with rf.Trainer({"env": env, "algorithm": algorithm, "steps": 100_000, **settings}) as trainer:
         return trainer.experiment, read_settings(trainer.run_dir / "choice.yaml")
 
 
@@ -27,25 +27,24 @@ def chosen(env, algorithm="auto", **settings):
     ("env", "settings", "kind", "reason"),
     [
         (Cue, {}, rf.PPO, "the actions are discrete"),
-        (Cue, {"wrappers": Slow}, rf.PPO, "the actions are discrete and an env step takes"),
         (Target, {}, rf.PPO, "the actions are continuous"),
-        (Target, {"wrappers": Slow}, rf.SAC, "it pays to replay"),
-        (Target, {"wrappers": Slow, "network": {"distribution": "gaussian"}}, rf.PPO, "the actions are continuous"),
+        (Target, {"wrappers": Slow}, rf.PPO, "the actions are continuous"),
+        (Target, {"steps": 50_000}, rf.SAC, "it pays to replay"),
+        (Target, {"steps": 50_000, "network": {"distribution": "gaussian"}}, rf.PPO, "the actions are continuous"),
         (lambda: FlipBits(4), {"wrappers": "RecordEpisodeStatistics"}, rf.DQN, "the observation has a goal"),
         (lambda: FlipBits(4), {"connectors": ["previous_reward"]}, rf.PPO, "the actions are discrete"),
         (Target, {"policies": {"agent": {"network": {"hidden": [4]}}}}, rf.PPO, "the actions are continuous"),
-        (Target, {"wrappers": Slow, "policies": {"agent": {"network": {"distribution": "gaussian"}}}}, rf.PPO, "cont"),
+        (Target, {"steps": 5000, "policies": {"agent": {"network": {"distribution": "gaussian"}}}}, rf.PPO, "cont"),
         (lambda: FlipBits(4), {"policies": {"agent": {"connectors": ["previous_reward"]}}}, rf.PPO, "discrete"),
         (lambda: Spot((16, 16, 3)), {}, rf.PPO, "the policy sees images"),
         (Signs, {}, rf.PPO, "there are several agents"),
-        (Count, {}, rf.PPO, "an env step takes under 1 ms"),
+        (Count, {}, rf.PPO, "the actions are discrete"),
     ],
 )
-def test_the_choice_follows_the_spaces_and_the_time_of_a_step(env, settings, kind, reason):
+def test_the_choice_follows_the_spaces_and_the_steps(env, settings, kind, reason):
     experiment, record = chosen(env, workers=0, **settings)
     assert type(experiment.algorithm) is kind
     assert reason in record["reason"]
-    assert settings.get("wrappers") is not Slow or "under 1 ms" not in record["reason"]
     assert bool(getattr(experiment.algorithm, "her", None)) == ("goal" in reason)
 
 
@@ -83,9 +82,9 @@ def test_a_long_rollout_that_the_user_sets_gets_large_minibatches():
 
 
 @pytest.mark.slow
-def test_a_slow_env_gets_workers():
-    assert chosen(Cue, wrappers=Slow, steps=100)[0].workers == "auto"
-    assert chosen(Cue)[0].workers == 0
+@pytest.mark.parametrize("env", [Cue, Target])
+def test_the_time_of_a_step_changes_nothing(env):
+    assert chosen(env, wrappers=Slow)[1] == chosen(env)[1]
 
 
 @pytest.mark.slow

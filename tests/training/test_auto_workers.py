@@ -12,6 +12,7 @@ import reinforge as rf
 from reinforge.envs.process.costs import Workload
 from reinforge.training.stages import auto_workers, resources
 from tests.support import descendants, quick, same_weights
+from tests.toys import UsesGlobalRandomness
 
 LONG = {"rollout_length": 32}
 
@@ -122,10 +123,19 @@ def test_the_hint_weighs_the_envs_against_a_usual_iteration_and_not_the_first(se
     assert caplog.text.count("The envs take 80% of this run's time") == caplog.text.count("The envs take") == hints
 
 
-def test_auto_starts_no_worker_for_a_factory_that_counts(caplog):
+def test_auto_refuses_a_factory_that_its_trial_has_changed():
     made = []
-    assert processes_of(quick(lambda: made.append(0) or Slow(), steps=10**8, workers="auto")) == 0
-    assert "such as a counter" in caplog.text
+    with pytest.raises(rf.SettingsError, match="such as a counter"):
+        rf.Trainer(quick(lambda: made.append(0) or Slow(), steps=10**8, workers="auto"))
+
+
+def test_auto_starts_no_worker_for_envs_that_share_a_global_generator():
+    class SlowAndGlobal(UsesGlobalRandomness):
+        def step(self, action):
+            time.sleep(0.002)
+            return super().step(action)
+
+    assert processes_of(quick(SlowAndGlobal, steps=10**8, workers="auto")) == 0
 
 
 def test_auto_is_refused_where_it_cannot_apply():

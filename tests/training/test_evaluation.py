@@ -32,8 +32,8 @@ def test_playing_and_recording_use_workers_if_training_did(tmp_path, monkeypatch
     (episode,) = play(run.experiment, EvaluationSettings(episodes=1), {"default": run.policy()}, Path("film.mp4"), 99)
     assert episode.info["process"] != os.getpid()
     assert imageio_ffmpeg.count_frames_and_secs("film.mp4")[0] == 11
-    # Only this process would see the change.
-    monkeypatch.setattr(Port, "step", None)
+    trainer = os.getpid()
+    monkeypatch.setattr(Port, "step", lambda self, action: os.getpid() != trainer and Cue.step(self, action))
     assert run.record("data", 2) == [Path("data")]
 
 
@@ -131,6 +131,6 @@ def test_a_misspelt_metric_is_refused_before_training():
 
 def test_a_run_is_evaluated_on_an_env_that_lacks_its_metric():
     run = rf.train(quick(Cue, evaluation={"env": Graded, "metric": "is_success", "every": 32}, steps=32))
-    assert "Mean return" in command("evaluate", run.path, "--episodes", "1").stdout
+    assert "Mean return" in command("evaluate", run.path, "--episodes", "1", "--env", "tests.toys:Cue").stdout
     with pytest.raises(rf.SettingsError, match="has no number 'is_success'"):
-        _ = run.evaluate(1).score
+        _ = run.evaluate(1, env=Cue).score

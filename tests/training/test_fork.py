@@ -79,7 +79,7 @@ def test_replay_keeps_only_real_transitions_and_the_new_pace_starts_now(changes)
 
 def test_a_smaller_buffer_keeps_the_newest_trajectories_of_a_line_of_forks():
     first = rf.train(replayed(Counter, {"name": "dqn", "replay_capacity": 999}, env_args={"length": 2}, engine="eager"))
-    second = rf.fork(first.path, steps=320, env_args={"length": 8})
+    second = rf.fork(first.path, steps=320, seed=1)
     with rf.Trainer.fork(second.path, steps=400, algorithm={"replay_capacity": 90}) as trainer:
         table = learner_of(trainer).replay.samples.table
     assert (table["observation"] > 2).mean() > 0.6
@@ -137,7 +137,30 @@ def test_restored_state_undoes_neither_a_users_rate_nor_an_envs_argument():
     ],
 )
 def test_what_does_not_fit_is_refused_before_a_folder_is_made(changes, message):
-    parent = stop_halfway(replayed("Pendulum-v1", "sac", engine="eager", steps=32))
+    parent = stop_halfway(replayed("Pendulum-v1", {"name": "sac", "warmup_steps": 24}, engine="eager", steps=32))
     with pytest.raises(rf.ReinforgeError, match=message):
         rf.fork(parent, run_dir="child", **changes)
     assert not Path("child").exists()
+
+
+class Pays(Counter):
+    """One step, which pays 1 for the action at which `prizes` is 1."""
+
+    def __init__(self, prizes):
+        super().__init__(length=1)
+        self.prizes = prizes
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, float(self.prizes[action]), *rest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [list, np.array])
+def test_a_fork_into_another_task_does_not_learn_from_the_old_ones_steps(form):
+    algorithm = {"name": "dqn", "replay_capacity": 10_000, "learning_rate": 1e-2, "steps_per_update": 2}
+    parent = rf.train(replayed(Pays, algorithm, env_args={"prizes": form([1, 0])}, steps=1600))
+    assert parent.evaluate(1).returns == [1]
+    assert rf.fork(parent.path, steps=2000, env_args={"prizes": form([0, 1])}).evaluate(1).returns == [1]
+    with rf.Trainer.fork(parent.path, steps=2000, env_args={"prizes": form([1, 0])}) as unchanged:
+        assert len(learner_of(unchanged).replay.samples) == 3200

@@ -27,11 +27,19 @@ def test_a_dict_changes_a_preset_as_the_command_line_does(settings, word):
     assert (changed.algorithm.label, changed.algorithm.n_step, changed.network.hidden) == ("DQN", 10, (64, 64))
 
 
-def test_any_other_dict_replaces_its_group_as_on_the_command_line():
-    changed = rf.preset("dqn-cartpole", algorithm={"name": "dqn", "gamma": 0.9}, network={"activation": "elu"})
-    assert (changed.algorithm, changed.network) == (rf.DQN(gamma=0.9), rf.Network(activation="elu"))
-    words = ["algorithm={name: dqn, gamma: 0.9}", "network={activation: elu}"]
-    assert changed.model_dump() == experiment_from("dqn-cartpole", words, {}).model_dump()
+def test_every_dict_merges_in_a_preset_as_on_the_command_line():
+    changed = rf.preset("ppo-lstm-cartpole", network={"hidden": [32]}, algorithm={"name": "PPO", "gamma": 0.9})
+    assert (changed.network.hidden, changed.network.memory.name, changed.algorithm.gamma) == ((32,), "lstm", 0.9)
+    assert changed.algorithm == rf.preset("ppo-lstm-cartpole").algorithm.model_copy(update={"gamma": 0.9})
+    words = ["network={hidden: [32]}", "algorithm={name: PPO, gamma: 0.9}"]
+    assert changed.model_dump() == experiment_from("ppo-lstm-cartpole", words, {}).model_dump()
+
+
+def test_a_dict_merges_in_train_and_among_an_envs_arguments():
+    run = rf.train(replayed(network={"activation": "elu"}, steps=48), network={"hidden": [4]})
+    assert run.experiment.network.activation == "elu"
+    words = ["env_args={size: 3, map: {a: 1}}", "env_args={map: {b: 2}}"]
+    assert experiment_from("X", words, {}).env_args == {"size": 3, "map": {"b": 2}}
 
 
 def test_for_a_fork_every_dict_changes_only_what_it_names():

@@ -32,7 +32,7 @@ def test_a_rate_that_rises_again_is_logged(caplog):
     ],
 )
 def test_every_schedule_in_use_is_logged(algorithm, more, caplog):
-    folder = stop_halfway(replayed(algorithm={"name": "dqn"} | algorithm, steps=32))
+    folder = stop_halfway(replayed(algorithm={"name": "dqn", "warmup_steps": 24} | algorithm, steps=32))
     assert moves(caplog, folder, 160) == ["algorithm.learning_rate rises from 0.0005 to 0.0009", *more]
 
 

@@ -120,7 +120,7 @@ def sweep(
     if population:
         own = Population(plan, out, population, generations or 10)
         history = own.train(jobs or usable_cores(), ray)
-        write_report([own.folder(len(history) - 1)], out / "report.html")
+        write_report([own.folder(len(history) - 1), own.winner(history)], out / "report.html")
         print(*own.descent(history), own.winner(history), out / "report.html", sep="\n")
         return
     ranked = run_sweep(plan, out, seeds, trials, jobs or usable_cores(), ray)

@@ -157,7 +157,8 @@ def _merged(key: str, old: Any, new: Any) -> Any:
         return new
     if key == "env_args":
         return old | new
-    if "name" in new and new["name"] != old.get("name", "ppo" if key == "algorithm" else None):
+    old_name = old.get("name", "ppo" if key == "algorithm" else None)
+    if str(new.get("name", old_name)).lower() != str(old_name).lower():
         return new
     return old | {name: _merged(name, old.get(name), value) for name, value in new.items()}
 

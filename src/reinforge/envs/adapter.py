@@ -82,10 +82,6 @@ class Episode:
         """The numbers in the final info, except that `cost` is the sum over the episode."""
         return self.finals | {COST: self.totals[COST]} if COST in self.totals else self.finals
 
-    @info.setter
-    def info(self, numbers: dict[str, float]) -> None:
-        self.finals = numbers
-
     @property
     def was_skipped(self) -> bool:
         """Whether its first observation was too long for the language model, so that its return means nothing."""
@@ -130,6 +126,8 @@ class Adapter(ABC):
     """The keys of the observation that the env's API reserves for the critic."""
     device = "cpu"
     """Where the env keeps its tensors, if that is the env's own choice."""
+    may_share_state = False
+    """Whether the env's code reaches something that another copy in this process could reach too."""
     max_steps: int | None = None
     """The step at which the adapter truncates episodes, if it does."""
 

@@ -90,7 +90,9 @@ def _disturb(open_one: Opener, envs: Sequence[Any]) -> bool:
         others = _play(open_one, second, 2, endless=True)
         for step in play_first():
             yield step
-            next(others)
+            # A fault in the second copy ends its play, and shows nothing about the first.
+            with suppress(ReinforgeError):
+                next(others, None)
 
     try:
         alone = _in_time(play_first())

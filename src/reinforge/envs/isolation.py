@@ -13,8 +13,9 @@ from reinforge.envs.layers import attributes_in, layers_of
 
 # These libraries hold no simulator for a whole process.
 _LIBRARIES = {"gymnasium", "pettingzoo", "reinforge", "ale_py", "mpe2", "numpy", "scipy", "pandas", "torch", "pyspiel"}
-_WAYS_OUT = {"ctypes", "http", "mmap", "multiprocessing", "pathlib", "socket", "sqlite3", "subprocess", "urllib"}
+_WAYS_OUT = {"ctypes", "http", "mmap", "multiprocessing", "socket", "sqlite3", "subprocess", "urllib"}
 _HARMLESS = (_LIBRARIES | sys.stdlib_module_names) - _WAYS_OUT
+_READS_A_FILE = {"open", "read_text", "read_bytes", "load", "loadtxt"}
 _CONSTANTS = (type(None), str, bytes, Number, Enum, range)
 
 
@@ -78,9 +79,9 @@ class _Reading:
                 return False
             if operation == "STORE_ATTR":
                 self._assigned.add(name)
+            if operation in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD") and name in _READS_A_FILE:
+                return False
             if operation == "LOAD_GLOBAL":
-                if name == "open":
-                    return False
                 used.append(function.__globals__.get(name))
         return self.is_fixed(tuple(used))
 

@@ -17,6 +17,7 @@ from reinforge.envs.adapter import Adapter, another_copy, set_attributes
 from reinforge.envs.constructor import Constructor
 from reinforge.envs.copies import refuse_shared_simulator
 from reinforge.envs.envpool import PoolTask, following_seeds
+from reinforge.envs.goal_envs import GoalEnvs, KeepsInfos, needs_infos
 from reinforge.envs.isolation import may_share_state
 from reinforge.envs.language.adapter import TextEnvs
 from reinforge.envs.language.prompts import PROMPTS, Prompts, with_reward_function
@@ -59,6 +60,8 @@ class EnvSource:
     """Env attributes that are set before the first reset, so that a replaced worker follows a curriculum at once."""
     in_teams: bool = False
     """Whether an algorithm joins the rows that the agents have in one step."""
+    keeps_infos: KeepsInfos = "never"
+    """Whether rows hold each step's info, for hindsight replay."""
     stride: int = 0
     """For playing numbered episodes, the number of envs that share them. Episode k then has the seed plus k."""
     modules: ModuleState | None = None
@@ -195,12 +198,15 @@ class EnvSource:
             )
         self._prepare(made, set_attributes)
         if game is None and isinstance(first.action_space, gym.spaces.Text):
-            return TextEnvs(self._limited(made), seed, first_env, self.group_size)
+            return TextEnvs(self._limited(made), seed, first_env, self.group_size, self.stride)
         seeds = [self._first_seed(seed, first_env + env_index) for env_index in range(len(made))]
         adapter = self._one_by_one(made, game, seeds, first_env)
-        if len(made) > 1 and may_share_state(made[0], made[1]):
-            self.try_side_by_side(made[0], made[1])
+        may_share = may_share_state(made[0], made[1] if len(made) > 1 else None)
+        if may_share and len(made) > 1:
+            plain = replace(self, stride=0)
+            refuse_shared_simulator(lambda env, seed: plain._one_by_one([env], game, [seed], 0), made[:2])
             adapter = self._one_by_one(made, game, seeds, first_env)
+        adapter.may_share_state = may_share
         adapter.sets_num_envs = taken_apart
         return adapter
 
@@ -214,15 +220,11 @@ class EnvSource:
         """Returns the adapter for envs that are each stepped by a call of their own."""
         if game is None:
             singles = [SeededWhole(env) if self.stride else env for env in self._limited(envs)]
+            if not self.stride and needs_infos(envs[0], self.keeps_infos):
+                return GoalEnvs(singles, seeds, first_env)
             return SingleEnvs(singles, seeds, first_env, self.stride)
         games = [seeded_whole(game(env)) if self.stride else game(env) for env in envs]
         return MultiAgentEnvs(games, seeds, first_env, self.with_state, self.max_steps, self.stride, self.in_teams)
-
-    def try_side_by_side(self, first: Any, second: Any) -> None:
-        """Raises if these two copies of the env disturb each other. Both must be reset afterwards."""
-        plain = replace(self, stride=0)
-        game = self._game_class(first, 0)
-        refuse_shared_simulator(lambda env, seed: plain._one_by_one([env], game, [seed], 0), [first, second])
 
     def _game_class(self, env: Any, seed: int) -> type[Game] | None:
         game = game_class(env) or (TupleGame if holds_agents(env, seed) else None)

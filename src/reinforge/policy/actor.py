@@ -154,7 +154,7 @@ class Actor:
         self._state, self._has_acted = state, np.ones(self._rows, np.bool_)
         if not explain:
             return outputs, {}
-        unit = policy.connectors.reward_unit
+        unit = policy.reward_unit
         if q_values := {name: it * unit for name, it in q_values_of(distribution).items()}:
             value = torch.stack([it.amax(-1).reshape(self._rows, -1).sum(1) for it in q_values.values()]).sum(0)
         elif value is not None:

@@ -226,7 +226,7 @@ class PolicyRunner(Player):
         return self._builder.flush([self._unacted(*rows) for rows in ready], unfinished, self._version, self._blanks)
 
     def state_dict(self) -> dict[str, Any]:
-        self._unsaved.warn_if_changed(self._exploration)
+        self._unsaved.refuse_if_changed(self._exploration)
         return {
             "noise": self._noise.state_dict(),
             "exploration": self._exploration.state_dict(),

@@ -17,7 +17,7 @@ from reinforge.multiagent.sides import Sides
 from reinforge.policy import Policy
 from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.session import connected
-from reinforge.training.evaluation import EvaluationConfig, with_episodes_counted
+from reinforge.training.evaluation import EvaluationConfig, refuse_sharing_with_training, with_episodes_counted
 from reinforge.training.experiment import Experiment
 from reinforge.training.stages.advice import advice_on
 from reinforge.training.stages.auto_workers import open_fastest
@@ -161,6 +161,9 @@ def build_stages(
         evaluator = Evaluator(evaluation, policies)
     if evaluator:
         evaluator.dry_run()
+    has_one_env_here = env and env.num_envs == 1 and not (offline or experiment.cluster)
+    if evaluation and evaluation.settings.env is None and env and has_one_env_here and env.may_share_state:
+        refuse_sharing_with_training(evaluation)
     for advice in advice_on(policies):
         logger.warning(advice)
     return resolved, Stages(policies, collector, updater, evaluator, processes, resolved.num_envs)

@@ -15,6 +15,7 @@ from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array
 from reinforge.envs import Adapter, EnvHost, Episode
+from reinforge.envs.copies import SharedSimulator
 from reinforge.envs.infos import COST, final_columns, means, total_columns
 from reinforge.multiagent.matches import Contestant, MatchRunner, Record
 from reinforge.multiagent.players import choose_policy, fixed_player, unlearned_players
@@ -221,6 +222,21 @@ def dry_run(config: EvaluationConfig, policies: Mapping[str, Policy]) -> None:
             "If the env can exist only once in a process, set workers=1. If only once at all, leave `evaluation` out "
             "and evaluate the finished run, or give another as evaluation.env."
         ) from error.__cause__
+
+
+def refuse_sharing_with_training(config: EvaluationConfig) -> None:
+    """Tries two copies of an env side by side, as the only training env and that of evaluation will be."""
+    try:
+        with GlobalRandomness(config.seed), closing(replace(config.host, most_envs=2).open(2, config.seed)):
+            return
+    except SharedSimulator:
+        raise SharedSimulator(
+            "evaluation would disturb training, as copies of the env in one process seem to share a simulator. To give "
+            "each a process of its own, set workers=1."
+        ) from None
+    except EnvError:
+        # The run needs only one copy for evaluation, and that has been tried.
+        return
 
 
 def _with_metric_at_zero(evaluation: Evaluation) -> Evaluation:

@@ -282,7 +282,11 @@ class Experiment(Settings):
         with_state = training and any(algorithm.reads_state for algorithm in self.algorithms)
         arguments, group_size = {**self.env_args, **(env_args or {})}, self.algorithm.envs_per_group if training else 1
         in_teams = any(algorithm.trains_agents_as_team for algorithm in self.algorithms)
-        return EnvSource(self.env, arguments, with_state, self.wrappers, group_size=group_size, in_teams=in_teams)
+        source = EnvSource(self.env, arguments, with_state, self.wrappers, group_size=group_size, in_teams=in_teams)
+        her = getattr(self.algorithm, "her", None)
+        if training and her:
+            return replace(source, keeps_infos="always" if getattr(her, "reward", None) else "if_read")
+        return source
 
     def evaluation_source(self, settings: EvaluationSettings) -> EnvSource:
         source = replace(self.source(), max_steps=settings.max_steps)

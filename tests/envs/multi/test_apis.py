@@ -23,7 +23,10 @@ def tables_of(env, length, iterations, **settings):
 
 
 def test_agents_join_and_die():
-    tables, metrics = tables_of(Comings, 4, 2, policies={"unit_*": {}})
+    tables, metrics = tables_of(Comings, 4, 4, policies={"unit_*": {}})
+    # In the first episode, the last row of the agent that dies waits for a late reward. None comes.
+    assert (3, 1, 4, True) in transitions(tables[1])
+    tables = tables[2:]
     agents = np.concatenate([table["agent"][table.trainable] for table in tables])
     assert np.bincount(agents, minlength=3).tolist() == [4, 6, 0]
     assert transitions(tables[0])[3] == (3, 1, 4, True)

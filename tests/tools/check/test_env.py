@@ -94,8 +94,7 @@ def test_the_command_exits_with_1_on_a_problem(tmp_path):
         ({"declared": "NextStep"}, "problems", "but it declares NEXT_STEP. Set metadata['autoreset_mode']"),
         ({"mode": "NextStep", "declared": "SameStep"}, "problems", "resets in the step after an episode ends"),
         ({"mode": "Disabled"}, "problems", "AutoresetMode.DISABLED"),
-        ({"mode": "NextStep"}, "notes", "resets in the step after an episode ends, but does not say so"),
-        ({"final": "final_obs"}, "notes", "AutoresetMode.SAME_STEP"),
+        ({"mode": "NextStep"}, "problems", "resets in the step after an episode ends, but it declares no mode"),
     ],
 )
 def test_a_vector_envs_real_autoreset_mode_is_found(arguments, kind, words):
@@ -120,7 +119,7 @@ class SharedAndGlobal(SharedCue):
 
 def test_copies_that_share_a_simulator_are_told_to_use_workers():
     done = command("check", "tests.toys:SharedCue", "--steps", "30")
-    assert (done.returncode, "with workers=8 and num_envs=8" in done.stdout) == (1, True)
+    assert (done.returncode, "setting `workers` to `num_envs`" in done.stdout) == (1, True)
     assert report_of(SharedCue, num_envs=2, workers=2).problems == report_of(SharedCue, num_envs=1).problems == []
     assert "workers=1" in report_of(SharedCue, num_envs=1, evaluation={}).problems[0]
     assert ["workers" in it for it in report_of(SharedAndGlobal).problems] == [False, True]
@@ -160,7 +159,7 @@ def test_sound_games_pass(env):
 @pytest.mark.slow
 def test_a_network_that_is_large_because_of_its_input_gets_a_note():
     (note,) = check(rf.Experiment(env=Spot, env_args={"shape": (200, 200, 3)}), 9).notes
-    assert "14,5" in note
+    assert "15,9" in note
     assert "ResizeObservation" in note
     assert check(rf.Experiment(env=Spot, env_args={"shape": (84, 84, 3)}), 9).notes == []
 

@@ -8,7 +8,6 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from reinforge.envs.envpool import is_pool
 from reinforge.envs.vector import declared_mode, final_observations
-from reinforge.tools.check.report import Report
 
 _WHEN = {
     AutoresetMode.NEXT_STEP: "in the step after an episode ends",
@@ -75,15 +74,18 @@ class _ResetAudit(VectorWrapper):
             return AutoresetMode.SAME_STEP
         return AutoresetMode.NEXT_STEP
 
-    def conclude(self, report: Report) -> None:
+    def finding(self) -> str | None:
         # In this mode the adapter resets the env itself, which leaves nothing to observe.
         if self._declared is AutoresetMode.DISABLED or (found := self._found()) is None:
-            return
-        finding = f"The vector env resets {_WHEN[found]}"
-        advice = f"Set metadata['autoreset_mode'] to AutoresetMode.{found.name}."
-        if found is not self._declared and (self._declared or not (self._has_final or is_pool(self.unwrapped))):
-            taken = f"declares {self._declared.name}" if self._declared else "declares no mode"
-            report.problems.append(f"{finding}, but it {taken}. {advice}")
+            return None
+        shows_its_mode = self._declared is None and (self._has_final or is_pool(self.unwrapped))
+        if found is self._declared or shows_its_mode:
+            return None
+        declared = self._declared.name if self._declared else "no mode"
+        return (
+            f"The vector env resets {_WHEN[found]}, but it declares {declared}. "
+            f"Set metadata['autoreset_mode'] to AutoresetMode.{found.name}."
+        )
 
 
 class Auditor:
@@ -97,6 +99,7 @@ class Auditor:
             self._audit = env = _ResetAudit(env)
         return env
 
-    def conclude(self, report: Report) -> None:
-        if self._audit is not None:
-            self._audit.conclude(report)
+    @property
+    def finding(self) -> str | None:
+        """What is wrong with the autoreset mode that the env declares, if anything."""
+        return self._audit.finding() if self._audit else None

@@ -81,8 +81,13 @@ def check_env(
             for _ in progress("Playing", steps):
                 survey.add(rollout := runner.collect(1))
                 played.append(_checksum(rollout))
-    finally:
-        auditor.conclude(report)
+    except EnvError:
+        if auditor.finding is None:
+            raise
+    if auditor.finding is not None:
+        # Nothing else that such an env gives can be trusted.
+        report.problems.append(auditor.finding)
+        return
     survey.conclude(report, experiment.evaluation.max_steps if experiment.evaluation else None)
 
     def repeats(title: str, seed: int, second_copy: bool) -> bool:

@@ -10,6 +10,7 @@ from reinforge.core.seeding import derive_seed
 from reinforge.data.table import Table
 from reinforge.envs import Adapter, Episode
 from reinforge.envs.external.adapter import ExternalEnvs
+from reinforge.envs.goal_envs import info_columns
 from reinforge.envs.tensor.adapter import TensorEnvs
 from reinforge.envs.tensor.stateful import StatefulEnvs
 from reinforge.envs.unroll import UnrollingAdapter
@@ -97,12 +98,14 @@ class Collector:
             if isinstance(policy := policies[name], LanguagePolicy):
                 self._learning[name] = LanguagePlayer(policy, True, derive_seed(seed, "acting", name), algorithm.gamma)
                 continue
+            extras = ("tick",) if algorithm.trains_agents_as_team else ()
+            for_hindsight = info_columns(env) if getattr(algorithm, "her", None) else ()
             self._learning[name] = PolicyRunner(
                 policies[name],
                 algorithm.build_exploration(policies[name]),
                 derive_seed(seed, "acting", name),
                 config.engine,
-                RolloutSettings(algorithm.gamma, config.num_envs, ("tick",) * algorithm.trains_agents_as_team),
+                RolloutSettings(algorithm.gamma, config.num_envs, (*extras, *for_hindsight)),
             )
 
         def frozen_player(name: str, policy: Policy) -> PolicyRunner:

@@ -1,17 +1,24 @@
 """Warm start: a run begins with the policy of another run."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
 
 from reinforge.algorithms import Algorithm
 from reinforge.core.contract import AgentSpec
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Part
+from reinforge.core.schedules import Schedule
 from reinforge.policy import Network, Policy
 from reinforge.policy.attributes import for_acting
 from reinforge.policy.connectors import REWARD_SHAPERS
+from reinforge.policy.networks.continuous import Gaussian
 
 # These settings of a network may differ from those of the policy that it starts from.
 _FREE = {"initialization", "window", "distribution", "critic_keys", "critic"}
+_LEAST_LOG_STD = -1.5
+_FINE_TUNING_RATE = Schedule(start=1e-4, end=0)
 
 
 def _mismatch(part: str, theirs: object, ours: object) -> SettingsError:
@@ -31,13 +38,21 @@ def _is_stochastic(policy: Policy) -> bool:
     return all(marginal.has_density for marginal in policy.head.by_leaf.values())
 
 
+def _is_clone(policy: Policy) -> bool:
+    gaussians = [part for part in policy.head.by_leaf.values() if isinstance(part, Gaussian)]
+    is_narrow = any(gaussian.log_std.max() < _LEAST_LOG_STD for gaussian in gaussians)
+    return is_narrow or policy.spec.agent.learned_from is not None
+
+
 def adapted(algorithm: Algorithm, source: Policy) -> Algorithm:
     """Adjusts defaults for a warm start: normalises observations only if the source did, and turns off random warm-up.
 
-    Settings that the user chose are kept.
+    A policy gradient takes smaller steps from a clone, whose weights are large. Settings that the user chose are kept.
     """
     normalized = any(part.name == "normalize" for part in source.spec.connectors)
-    wishes = {"normalize_observations": normalized, "random_warmup": False}
+    wishes: dict[str, Any] = {"normalize_observations": normalized, "random_warmup": False}
+    if _is_clone(source) and not (algorithm.offline or algorithm.learns_from_replay):
+        wishes["learning_rate"] = _FINE_TUNING_RATE
     unset = type(algorithm).model_fields.keys() - algorithm.model_fields_set
     return algorithm.model_copy(update={name: value for name, value in wishes.items() if name in unset})
 
@@ -57,7 +72,8 @@ def warm_start_policy(
     inherited = theirs.network.model_copy(update={"distribution": None, "critic": None} | chosen)
     if not _on_inputs(connectors):
         connectors = [*_on_inputs(theirs.connectors), *connectors]
-    spec = algorithm.policy_spec(agent, inherited, connectors, agents).model_copy(update={"vector": theirs.vector})
+    spec = algorithm.policy_spec(agent, inherited, connectors, agents)
+    spec = spec.model_copy(update={"vector": theirs.vector, "padded_cnn": theirs.padded_cnn})
     if not (algorithm.fixes_distribution or network.distribution) and _is_stochastic(source):
         spec = spec.model_copy(update={"distributions": theirs.distributions})
 
@@ -93,4 +109,20 @@ def warm_start_policy(
         except RuntimeError as error:
             raise SettingsError(f"init_from: the {name} does not fit: {' '.join(str(error).split())}") from None
     started.load_attributes(for_acting(source.snapshot()))
+    _set_deviations(started, network.distribution, may_widen=_is_clone(source) and not algorithm.offline)
     return started
+
+
+@torch.no_grad()
+def _set_deviations(policy: Policy, given: Part | None, may_widen: bool) -> None:
+    """Applies a `log_std` that the user gave. Otherwise it widens a Gaussian that is too narrow to learn from.
+
+    The clone of a deterministic controller has almost no deviation. The smallest change of its mean then makes the
+    actions that it took impossible, and a policy gradient tears it apart.
+    """
+    chosen = given.settings.get("log_std") if given else None
+    for distribution in policy.head.by_leaf.values():
+        if isinstance(distribution, Gaussian) and chosen is not None:
+            distribution.log_std.fill_(chosen)
+        elif isinstance(distribution, Gaussian) and may_widen:
+            distribution.log_std.clamp_(min=_LEAST_LOG_STD)

@@ -1,0 +1,448 @@
+"""Envs with the habits that people's own have. Each gives the right result, or is refused with the way out."""
+
+import os
+import random
+from collections import deque
+from types import SimpleNamespace
+
+import ale_py
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
+from pettingzoo import ParallelEnv
+
+import reinforge as rf
+from reinforge.envs import EnvSource
+from tests import plant
+from tests.games import Spaces, Turns, number
+from tests.support import quick, runner_for, same_weights, stop_halfway, transitions, watch_tables
+from tests.tensor_toys import IsaacCue
+from tests.toys import Counter, Cue, SharedCue
+
+gym.register_envs(ale_py)
+
+
+def first_table(experiment):
+    with rf.Trainer(experiment) as trainer:
+        tables = watch_tables(trainer)
+        trainer.iterate()
+    return tables[0]
+
+
+class Standardizing(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.stats = SimpleNamespace(mean=0, var=1, count=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"wrappers": ["NormalizeObservation", "RecordEpisodeStatistics"]},
+        {"wrappers": Standardizing},
+        {"env": lambda: gym.wrappers.NormalizeObservation(Cue())},
+        {"env": lambda: gym.wrappers.NormalizeReward(Cue())},
+        {"env": lambda: gym.wrappers.vector.NormalizeObservation(SyncVectorEnv([Cue] * 2))},
+        {"env": lambda: SyncVectorEnv([lambda: gym.wrappers.NormalizeObservation(Cue())] * 2)},
+        {"evaluation": {"env": lambda: gym.wrappers.NormalizeObservation(Cue())}},
+    ],
+)
+def test_a_layer_with_running_statistics_is_refused(settings):
+    with pytest.raises(rf.SettingsError, match=r"keeps running statistics.*algorithm\.normalize_observations"):
+        rf.Trainer(quick(**{"env": Cue} | settings))
+
+
+class Masked(Counter):
+    def __init__(self, also_in_info=False):
+        super().__init__()
+        self.observation_space = spaces.Dict(time=self.observation_space, action_mask=spaces.MultiBinary(2))
+        self.info = {"action_mask": [0, 1]} if also_in_info else {}
+
+    def observe(self):
+        return {"time": super().observe(), "action_mask": np.array([0, 1], np.int8)}
+
+    def reset(self, **arguments):
+        return super().reset(**arguments)[0], self.info
+
+    def step(self, action):
+        assert action == 1
+        return *super().step(action)[:4], self.info
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": Masked, "wrappers": "FlattenObservation"},
+        {"env": lambda: gym.wrappers.FilterObservation(Masked(), ["time"])},
+        {"env": "classic/tictactoe-v3", "wrappers": "FlattenObservation"},
+    ],
+)
+def test_a_wrapper_that_hides_the_mask_is_refused(settings):
+    with pytest.raises(rf.SettingsError, match="hides the action mask"):
+        rf.Trainer(quick(**settings))
+
+
+def test_a_flattened_observation_is_fine_if_the_info_has_the_mask():
+    run = rf.train(quick(Masked, env_args={"also_in_info": True}, wrappers="FlattenObservation", steps=32))
+    assert run.metrics[-1]["episode_return"] == 3
+
+
+class Simulator:
+    time = 0
+
+
+class SharedClock(Cue):
+    """Twenty steps that pay 1 each, on a clock that all copies share. Only the episode's end shows it."""
+
+    def reset(self, **arguments):
+        Simulator.time = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        Simulator.time += 1
+        return np.zeros(1, np.float32), 1.0, Simulator.time >= 20, False, {}
+
+
+class SharedFile(Counter):
+    def observe(self):
+        with open("state.txt", "a+") as file:
+            file.truncate(self.time and file.tell())
+            file.write("x")
+            return number(file.tell())
+
+
+class SharedBoard(Spaces, ParallelEnv):
+    possible_agents = ["a", "b"]
+    board = []
+
+    def reset(self, seed=None, options=None):
+        self.board.clear()
+        self.agents = list(self.possible_agents)
+        return dict.fromkeys(self.agents, number(0)), {}
+
+    def step(self, actions):
+        self.board.append(actions)
+        over = dict.fromkeys(actions, len(self.board) >= 9)
+        return dict.fromkeys(actions, number(len(self.board))), dict.fromkeys(actions, 1), over, {}, {}
+
+
+@pytest.mark.parametrize("env", [SharedClock, SharedCue, SharedFile, SharedBoard])
+def test_copies_that_share_a_simulator_are_refused(env):
+    with pytest.raises(rf.EnvError, match="setting `workers` to `num_envs`"):
+        rf.Trainer(quick(env))
+
+
+@pytest.mark.slow
+def test_they_are_refused_in_one_worker_and_right_in_a_worker_each():
+    with pytest.raises(rf.EnvError, match="disturb each other"):
+        rf.Trainer(quick(SharedClock, workers=1))
+    assert rf.train(quick(SharedClock, workers=2, steps=64)).metrics[-1]["episode_return"] == 20
+
+
+def test_an_evaluation_that_would_share_the_only_envs_simulator_is_refused():
+    with pytest.raises(rf.EnvError, match="set workers=1"):
+        rf.Trainer(quick(SharedClock, num_envs=1, evaluation={}))
+
+
+def test_an_env_that_can_share_nothing_takes_no_extra_step_or_reset():
+    class Tidy(Counter):
+        def reset(self, **arguments):
+            os.mkdir(f"reset-{id(self)}")
+            return super().reset(**arguments)
+
+    rf.Trainer(quick(Tidy)).close()
+    assert len([name for name in os.listdir() if name.startswith("reset-")]) == 2
+
+
+def test_the_trial_of_an_env_that_shares_only_data_leaves_its_counts_alone():
+    made, steps = [], []
+
+    class Priced(Counter):
+        def step(self, action):
+            steps.append(action)
+            return super().step(action)
+
+    rf.Trainer(quick(lambda: made.append(Priced()) or made[-1])).close()
+    assert steps
+    assert [(env.clock, env.received) for env in made] == [(0, [])] * 2
+
+
+class SeedsItself(Cue):
+    def __init__(self, source):
+        np.random.seed(0)
+        generators = {"np_random": np.random.default_rng(0), "legacy": np.random.RandomState(0)}
+        self.generator = (generators | {"python": random.Random(0), "global": None})[source]
+
+    def reset(self, **arguments):
+        self.time = 0
+        return self.observe(), {}
+
+    def observe(self):
+        self.cue = (self.generator or np.random).random() - 0.5
+        return self.show(self.cue)
+
+
+@pytest.mark.parametrize(
+    ("source", "workers"),
+    [("np_random", 0), ("legacy", 0), ("python", 0), pytest.param("global", 2, marks=pytest.mark.slow)],
+)
+def test_copies_that_seed_themselves_play_different_episodes(source, workers):
+    tables = [first_table(quick(SeedsItself, env_args={"source": source}, workers=workers, seed=s)) for s in (0, 1)]
+    cues = np.concatenate([table["observation"].ravel() for table in tables])
+    assert len(set(cues.tolist())) == len(cues)
+
+
+def test_copies_that_all_walk_through_the_same_data_are_refused():
+    class Walks(Counter):
+        day = 0
+
+        def observe(self):
+            self.day += self.time == 0
+            return number(self.day * 7 % 11)
+
+    with pytest.raises(rf.EnvError, match="all play the same episodes"):
+        rf.train(quick(Walks))
+    assert rf.train(quick(Walks, num_envs=1, steps=64)).metrics[-1]["episode_return"] == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [2, "auto"])
+def test_workers_see_what_the_script_has_set_in_its_modules(workers, monkeypatch):
+    monkeypatch.setattr("reinforge.training.stages.auto_workers._Trial.best_processes", lambda *_: 2)
+    monkeypatch.setattr("reinforge.training.stages.auto_workers.usable_cores", lambda: 2)
+    monkeypatch.setattr(plant, "PRICE", 5)
+    monkeypatch.setattr(plant.Plant, "bonus", 30)
+    monkeypatch.setattr(plant.TARIFF, "fee", 0.5)
+    row = rf.train(quick(plant.Plant, workers=workers, steps=32, evaluation={"episodes": 2})).metrics[-1]
+    assert row["episode_return"] == row["evaluation_return"] == 34.5
+
+
+class Sacrifice(Spaces, ParallelEnv):
+    """The scout terminates after one step, and the game after six. The scout is paid only then, for its action."""
+
+    possible_agents = ["scout", "base"]
+
+    def reset(self, seed=None, options=None):
+        self.time, self.agents = 0, list(self.possible_agents)
+        return dict.fromkeys(self.agents, number(0)), {}
+
+    def step(self, actions):
+        self.time += 1
+        if "scout" in actions:
+            self.choice = actions["scout"]
+        over = {agent: agent == "scout" or self.time == 6 for agent in actions}
+        self.agents = [agent for agent in actions if not over[agent]]
+        rewards = {"scout": 1 + 9.0 * self.choice} if self.time == 6 else {}
+        return dict.fromkeys(actions, number(self.time)), rewards, over, {}, {}
+
+
+def test_a_reward_after_an_agents_termination_goes_to_its_last_action():
+    with rf.Trainer(quick(Sacrifice, {"rollout_length": 4}, num_envs=1, policies={"base": "random"})) as trainer:
+        tables = watch_tables(trainer)
+        for _ in range(6):
+            trainer.iterate()
+    steps = [step for table in tables for step in transitions(table)]
+    actions = np.concatenate([table["action"][table.trainable].ravel() for table in tables])
+    assert steps == [(0, 1 + 9 * action, 1, True) for action in actions]
+    assert len(steps) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_late_reward_is_learned_from_and_resumes_exactly(workers):
+    experiment = quick(Sacrifice, {"learning_rate": 1e-2}, steps=640, workers=workers)
+    run = rf.train(experiment)
+    assert run.evaluate(2).by_agent["scout"] == 10
+    assert same_weights(run.policy("scout"), rf.resume(stop_halfway(experiment)).policy("scout"))
+
+
+class Shrinks(Counter):
+    def __init__(self, how):
+        super().__init__(action_space=spaces.Discrete(10))
+        self.how = how
+
+    def reset(self, **arguments):
+        if self.clock and self.how == "assigned":
+            self.action_space = spaces.Discrete(1)
+        elif self.clock:
+            self.action_space.n = 1
+        return super().reset(**arguments)
+
+
+@pytest.mark.parametrize("how", ["assigned", "in place"])
+def test_a_new_action_space_is_an_error(how):
+    with pytest.raises(rf.EnvError, match=r"action_space has changed from Discrete\(10\) to Discrete\(1\)"):
+        rf.train(quick(Shrinks, env_args={"how": how}))
+
+
+def test_a_new_action_space_of_an_agent_is_an_error():
+    class Grows(Sacrifice):
+        def step(self, actions):
+            self.actions = spaces.Discrete(3)
+            return super().step(actions)
+
+    with pytest.raises(rf.EnvError, match="action_space has changed"):
+        rf.train(quick(Grows))
+
+
+class PastTheEnd(Counter):
+    def __init__(self, last=3, truncate=False):
+        super().__init__(truncate=truncate)
+        self.observation_space, self.last = spaces.Discrete(3), last
+
+    def observe(self):
+        return self.time if self.time < 3 else self.last
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        PastTheEnd,
+        lambda: PastTheEnd(last="done"),
+        lambda: Counter(faults={3: "nan observation"}),
+        *(lambda m=mode: VectorWrapper(SyncVectorEnv([PastTheEnd] * 2, autoreset_mode=m)) for mode in AutoresetMode),
+    ],
+)
+def test_the_observation_after_a_termination_may_lie_outside_its_space(env):
+    assert rf.train(quick(env, steps=32)).metrics[-1]["episode_return"] == 3
+
+
+def test_the_observation_after_a_truncation_may_not():
+    with pytest.raises(rf.EnvError, match="observation is 3, which is outside"):
+        rf.train(quick(PastTheEnd, env_args={"truncate": True}))
+
+
+class Teacher:
+    def __init__(self):
+        self.recent = deque(maxlen=3)
+        self.by_level = {0: np.zeros(2)}
+
+
+class Curriculum(Counter):
+    """Pays its level, which rises every 30 of its own steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = Teacher()
+
+    def reset(self, **arguments):
+        self.level = self.clock // 30
+        self.teacher.recent.append(self.level)
+        self.teacher.by_level.setdefault(self.level, np.zeros(2))[0] += 1
+        return super().reset(**arguments)
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.level, *rest
+
+
+class RisingGame(Sacrifice):
+    games = 0
+
+    def reset(self, seed=None, options=None):
+        self.games += 1
+        return super().reset()
+
+    def step(self, actions):
+        observations, _, *rest = super().step(actions)
+        return observations, {"base": self.games // 5}, *rest
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": Curriculum},
+        {"env": RisingGame},
+        {"env": lambda: VectorWrapper(SyncVectorEnv([Curriculum] * 2))},
+        pytest.param({"env": Curriculum, "workers": 1}, marks=pytest.mark.slow),
+    ],
+    ids=["single", "game", "vector", "workers"],
+)
+def test_a_curriculum_is_at_the_same_level_after_a_resume(settings):
+    experiment = quick(**settings)
+    whole = rf.train(experiment).metrics[-1]
+    resumed = rf.resume(stop_halfway(experiment), env=settings["env"]).metrics[-1]
+    assert resumed["episode_return"] == whole["episode_return"] > 9
+
+
+def test_what_an_envs_helpers_hold_comes_back_with_its_types():
+    made = []
+
+    def make():
+        made.append(Curriculum())
+        return made[-1]
+
+    rf.Trainer.resume(stop_halfway(quick(make, num_envs=1, steps=160)), env=make).close()
+    before, after = (env.teacher for env in made)
+    assert (after.recent, after.recent.maxlen) == (before.recent, 3)
+    assert {level: counts.tolist() for level, counts in after.by_level.items()} == {0: [10, 0], 1: [10, 0], 2: [7, 0]}
+
+
+def test_a_wrapped_vector_env_keeps_the_final_observation_of_an_env_that_reuses_its_array():
+    def make():
+        return VectorWrapper(SyncVectorEnv([lambda: Counter(2, True, reuse=True)], autoreset_mode="SameStep"))
+
+    assert transitions(runner_for(make).collect(2).tables["default"]) == [(0, 1, 1, False), (1, 1, 2, False)]
+
+
+def test_episodes_that_are_all_truncated_after_one_step_are_refused():
+    with pytest.raises(rf.EnvError, match="A task of one step should end as terminated"):
+        rf.train(quick(Counter, env_args={"length": 1, "truncate": True}))
+
+
+def test_a_turn_based_env_whose_rewards_pile_up_is_refused():
+    class Forgetful(Turns):
+        def step(self, action):
+            before = self._cumulative_rewards.get(mover := self.agent_selection)
+            super().step(action)
+            if action is not None:
+                self._cumulative_rewards[mover] += before
+
+    script = [("x", {"x": 1}), ("o", {})] * 3
+    with pytest.raises(rf.EnvError, match=r"last\(\) gave x the reward 2, but `rewards` had given it 1"):
+        rf.train(quick(Forgetful, env_args={"script": script}))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: gym.make_vec("ALE/SpaceInvaders-v5", 2), "reward_clipping=False"),
+        (lambda: gym.make_vec("ALE/SpaceInvaders-v5", 2, reward_clipping=False, episodic_life=True), "at each life"),
+        (lambda: gym.wrappers.ClipReward(gym.make("ALE/SpaceInvaders-v5"), -1, 1), "ClipReward clips rewards"),
+        (
+            lambda: gym.wrappers.AtariPreprocessing(gym.make("ALE/Pong-v5", frameskip=1), terminal_on_life_loss=True),
+            "at each life",
+        ),
+    ],
+)
+def test_an_atari_env_whose_returns_are_not_the_score_is_refused(make, message):
+    with pytest.raises(rf.SettingsError, match=message):
+        EnvSource(make, {}).open(1, 0)
+
+
+@pytest.mark.parametrize(
+    "env", ["ALE/Backgammon-v5", "ALE/VideoCheckers-v5", lambda: gym.make_vec("ALE/Pong-v5", 1, reward_clipping=False)]
+)
+def test_atari_envs_that_can_be_made(env):
+    adapter = EnvSource(env, {}).open(1, 0)
+    assert adapter.start().ready[0].columns["observation"].shape == (1, 4, 84, 84)
+    adapter.close()
+
+
+def test_a_game_that_samples_its_own_chance_follows_the_seed():
+    def deals(seed):
+        rows = EnvSource("open_spiel:negotiation", {}).open(16, seed).start().ready[0]
+        return [row.tobytes() for row in rows.columns["observation/observation"]]
+
+    assert deals(0) == deals(0) != deals(1)
+    assert len(set(deals(0))) == 16
+
+
+def test_a_time_out_is_terminal_if_the_horizon_is_finite():
+    class Finite(IsaacCue):
+        cfg = SimpleNamespace(is_finite_horizon=True)
+
+    table = first_table(quick(Finite, {"rollout_length": 4}))
+    assert table["terminated"][table["last"]].tolist() == [True, True]

@@ -1,0 +1,127 @@
+"""The numbers in infos: their final values, their sums, and the scores that follow from them."""
+
+import json
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
+
+import reinforge as rf
+from tests.games import Comings
+from tests.support import command, quick, stop_halfway
+from tests.toys import Counter
+
+
+class Hazard(Counter):
+    """Of its three steps, the second has a cost and a violation. The reset's info is no step's."""
+
+    def reset(self, **arguments):
+        return super().reset(**arguments)[0], {"cost": 100}
+
+    def step(self, action):
+        *result, _ = super().step(action)
+        middle = self.time == 2
+        return *result, {"cost": float(middle), "violation": middle, "log": {"time": np.array([self.time])}}
+
+
+class Sometimes(Counter):
+    """Every second episode ends with these numbers, and the others with none."""
+
+    def __init__(self, numbers):
+        super().__init__()
+        self.numbers = numbers
+
+    def reset(self, *, seed=None, options=None):
+        self.number = self.number + 1 if seed is None else seed
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        observation, reward, over, cut, _ = super().step(action)
+        return observation, reward, over, cut, self.numbers if over and self.number % 2 else {}
+
+
+def vector_of(mode):
+    return lambda: VectorWrapper(SyncVectorEnv([Hazard] * 2, autoreset_mode=mode))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": Hazard},
+        pytest.param({"env": Hazard, "workers": 1}, marks=pytest.mark.slow),
+        *({"env": vector_of(mode)} for mode in AutoresetMode),
+    ],
+    ids=["single", "workers", *(mode.value for mode in AutoresetMode)],
+)
+def test_a_cost_in_the_middle_of_an_episode_counts(settings):
+    run = rf.train(quick(**settings, steps=32, evaluation={"metric": "-cost", "episodes": 3, "every": 64}))
+    row, evaluation = run.metrics[-1], run.evaluate(3)
+    assert (row["info/cost"], row["evaluation_info/cost"], evaluation.info["cost"], evaluation.score) == (1, 1, 1, -1)
+    assert (row["info/log/time"], row["info_total/log/time"], row["evaluation_info_total/violation"]) == (3, 6, 1)
+    assert evaluation.finals["cost"].tolist() == [0, 0, 0]
+    assert evaluation.totals["log/time"].tolist() == [6, 6, 6]
+
+
+@pytest.mark.slow
+def test_sums_and_final_values_are_shown_apart():
+    run = rf.train(quick(Hazard, steps=64))
+    lines = command("evaluate", run.path).stdout.splitlines()
+    assert "violation 0" in next(line for line in lines if "episode's end" in line)
+    assert "cost 1, violation 1" in next(line for line in lines if "summed" in line)
+    assert json.loads(command("evaluate", run.path, "--episodes", "2", "--json").stdout)["totals"]["cost"] == [1, 1]
+    assert command("report", run.path).returncode == 0
+
+
+def test_the_sums_of_episodes_in_progress_survive_a_resume():
+    rows = rf.resume(stop_halfway(quick(Hazard, steps=64))).metrics
+    assert [row["info_total/log/time"] for row in rows] == [6, 6]
+
+
+def test_the_sums_of_several_agents_are_averaged():
+    class Costly(Comings):
+        def step(self, actions):
+            return *super().step(actions)[:4], {agent: {"cost": 1} for agent in actions}
+
+    # One agent takes 4 steps, and the other 6.
+    assert rf.train(quick(Costly, steps=32)).evaluate(1).info["cost"] == 5
+
+
+def test_a_metric_that_may_mean_a_sum_must_say_which():
+    with pytest.raises(rf.SettingsError, match="Write info_total/violation for its sum"):
+        rf.Trainer(quick(Hazard, evaluation={"metric": "-violation"}))
+    for metric, score in (("-info_total/violation", -1), ("info/violation", 0)):
+        assert rf.train(quick(Hazard, steps=32, evaluation={"metric": metric})).evaluate(2).score == score
+
+
+@pytest.mark.parametrize("true", [True, 1.0])
+def test_a_flag_that_is_given_only_when_true_is_false_in_the_other_episodes(true):
+    env_args = {"numbers": {"is_success": true, "distance": 7}}
+    target = {"name": "target_return", "value": 1}
+    evaluation = {"metric": "is_success", "every": 48}
+    experiment = quick(Sometimes, {"rollout_length": 24}, env_args=env_args, evaluation=evaluation, callbacks=[target])
+    row = rf.train(experiment, steps=96).metrics[-1]
+    assert (row["steps"], row["info/is_success"], row["evaluation_info/is_success"]) == (96, 0.5, 0.5)
+    assert row["info/distance"] == row["evaluation_info/distance"] == 7
+
+
+def test_a_success_that_never_comes_scores_zero():
+    run = rf.train(quick(Sometimes, env_args={"numbers": {}}, evaluation={"metric": "is_success"}, steps=32))
+    assert run.evaluate().score == run.metrics[-1]["evaluation_info/is_success"] == 0
+
+
+def test_a_measurement_that_some_episodes_lack_is_no_score():
+    with pytest.raises(rf.SettingsError, match="5 of 10 episodes end without 'distance'"):
+        rf.Trainer(quick(Sometimes, env_args={"numbers": {"distance": 7}}, evaluation={"metric": "-distance"}))
+
+
+def test_an_info_that_the_env_reuses_or_spoils_is_summed_step_by_step():
+    class Reusing(gym.Wrapper):
+        info = {}
+
+        def step(self, action):
+            result = super().step(action)
+            self.info["cost"] = [2, np.nan, 3][self.unwrapped.time - 1]
+            return *result[:4], self.info
+
+    assert rf.train(quick(Counter, wrappers=Reusing, steps=32)).metrics[-1]["info/cost"] == 5
