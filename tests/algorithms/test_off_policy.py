@@ -89,7 +89,7 @@ def test_only_termination_stops_the_bootstrap(truncate, value):
             return self.array
 
     algorithm = {"name": "dqn", "gamma": 0.5, "steps_per_update": 1, "target_update_every": 20, "learning_rate": 0.01}
-    run = rf.train(replayed(lambda: Still(length=1, truncate=truncate), algorithm, steps=640))
+    run = rf.train(replayed(lambda: Still(length=1 + truncate, truncate=truncate), algorithm, steps=640))
     assert run.metrics[-1]["q_value"] == pytest.approx(value, abs=0.02)
 
 

@@ -56,7 +56,7 @@ def learner_for(module, engine):
         def build(self, learner):
             return Regression(learner, module)
 
-    with torch.random.fork_rng():
+    with GlobalRandomness(1):
         return Learner(policy_for(), Fitting(), 0, engine)
 
 
