@@ -114,7 +114,8 @@ class SACObjective(ReplayObjective):
         if self._fixed is None:
             return self.log_temperature[0].detach().exp()
         # The user gives it in the env's own reward units.
-        return self._fixed / self.learner.reward_unit.tensor
+        temperature: Tensor = self._fixed / self.learner.reward_unit.tensor
+        return temperature
 
     def sample(self, distribution: ActionDistribution) -> tuple[Tensors, Tensor]:
         """Returns a reparameterised sample of a continuous action, and its log-probability."""
