@@ -112,10 +112,10 @@ class SACObjective(ReplayObjective):
     @property
     def temperature(self) -> Tensor:
         if self._fixed is None:
-            return self.log_temperature[0].detach().exp()
+            learned: Tensor = self.log_temperature[0]
+            return learned.detach().exp()
         # The user gives it in the env's own reward units.
-        temperature: Tensor = self._fixed / self.learner.reward_unit.tensor
-        return temperature
+        return self._fixed / self.learner.reward_unit.tensor
 
     def sample(self, distribution: ActionDistribution) -> tuple[Tensors, Tensor]:
         """Returns a reparameterised sample of a continuous action, and its log-probability."""
