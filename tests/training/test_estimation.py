@@ -119,6 +119,8 @@ def test_a_policy_that_has_learned_noise_by_heart_is_judged_on_other_episodes():
     assert rf.estimate(run.path / "checkpoints/400", "copy.csv").logged == found.logged
 
     write(rows[::-1], "action")
+    assert rf.estimate(run.path).logged == pytest.approx(found.logged)
+    write([[*row[:4], row[4] + 1, 1] for row in rows[1:]], "action")
     with pytest.raises(rf.DatasetError, match="not known which episodes it has seen"):
         rf.estimate(run.path)
 

@@ -50,6 +50,11 @@ class CQLObjective(SACObjective):
             settings.sampled_actions,
         )
 
+    @property
+    def value_bonus(self) -> float:
+        """The most by which the penalty raises the value of a recorded action."""
+        return float(self.coef)
+
     def soft_maximum(self, features: Tensor, distribution: ActionDistribution) -> Tensor:
         """Returns log sum_a exp Q(s, a), as [critics, length, batch]. Continuous actions are sampled (appendix F)."""
         if self.discrete:

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from reinforge.algorithms.common.critics import Target
-from reinforge.algorithms.common.offline import Offline, advantage_weights
+from reinforge.algorithms.common.offline import Offline, ValueLimit, advantage_weights
 from reinforge.algorithms.common.sampling import Bootstrapping, ReplayObjective
 from reinforge.algorithms.sac import refuse_hybrid
 from reinforge.capture.named import Tensors
@@ -16,6 +16,7 @@ from reinforge.core.parts import register
 from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count
 from reinforge.core.spaces import Arrays
+from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
 from reinforge.policy.critics import Critics
@@ -50,6 +51,8 @@ def expectile_loss(error: Tensor, expectile: float) -> Tensor:
 class IQLObjective(ReplayObjective):
     """Trains the state value, the Q-networks and the policy in one gradient step."""
 
+    highest_value: Tensor
+
     def __init__(self, settings: IQL, learner: Learner) -> None:
         super().__init__(learner, settings.source(learner), settings.minibatch_size)
         policy, self._expectile = learner.policy, settings.expectile
@@ -57,16 +60,26 @@ class IQLObjective(ReplayObjective):
         self.critics, self.value = Critics(policy, settings.critics), Critics(policy, 1, of_action=False)
         self.target = Target(self.critics, settings.tau, settings.target_update_every)
         self.beta = learner.schedule("beta", settings.beta)
+        self._limit = ValueLimit(learner, settings.gamma)
+        self.register_buffer("highest_value", torch.tensor(torch.inf, device=policy.device), persistent=False)
         rate, norm = settings.learning_rate, settings.max_grad_norm
         self.minimize = learner.minimizer(
             self.loss, [policy, self.critics, self.value], rate, max_grad_norm=norm, after=self.target.follow
         )
 
+    def update(self, table: Table) -> None:
+        # No step starts from a final observation, so its value is extrapolated, and could feed on itself.
+        # Where last steps are missing instead, a bound would only hide that they are not learned.
+        if not self._limit.lacks_finals:
+            self.highest_value.fill_(self._limit.largest_return / self.policy.reward_scale)
+        super().update(table)
+
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         """Sums three losses, each of which has a gradient only for its own network."""
         batch, target_critics = Batch(minibatch, self.policy), self.target.network
         with torch.no_grad():
-            target = batch.target(self.value.outputs(batch.bootstrap(self.value.body, critic=True))[0])
+            following = self.value.outputs(batch.bootstrap(self.value.body, critic=True))[0]
+            target = batch.target(torch.minimum(following, self.highest_value).maximum(-self.highest_value))
             q_value = target_critics(batch.now(target_critics.body, critic=True), minibatch).amin(0)
         advantage = (q_value - self.value.outputs(batch.now(self.value.body, critic=True))[0]).squeeze(-1)
         values = self.critics(batch.now(self.critics.body, critic=True), minibatch)

@@ -14,6 +14,7 @@ from reinforge.core.settings import under
 from reinforge.core.spaces import Array
 from reinforge.data.datasets.disk import Dataset
 from reinforge.data.datasets.holding_out import added_since, held_out, starts_with
+from reinforge.data.datasets.recognising import not_learned
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.loading import load
@@ -46,18 +47,22 @@ def _unseen_rows(
     own = config.get("dataset") or {}
     own_paths = [Path(path).resolve() for path in own.get("path", ())]
     paths = [Path(path).resolve() for path in settings.path]
+    is_unseen = None
     if learned_from is None and paths == own_paths:
         # The checkpoint is from before datasets were identified.
         seed = config["seed"] if own.get("seed") is None else own["seed"]
-        learned_from = LearnedFrom(seed=seed, validation=own["validation"])
-    elif learned_from is None or not starts_with(logs, settings, learned_from):
+        is_unseen = held_out(logs.table, LearnedFrom(seed=seed, validation=own["validation"]))
+    elif learned_from and starts_with(logs, settings, learned_from):
+        is_unseen = held_out(logs.table, learned_from) | added_since(logs.table, learned_from)
+    elif learned_from and learned_from.fingerprints:
+        is_unseen = not_learned(logs, learned_from.fingerprints)
+    if is_unseen is None:
         for path in set(paths) & set(own_paths):
             raise DatasetError(
                 f"the policy learned from {path}, but the data now differs, so it is not known which episodes it has "
                 "seen. Put the episodes that it has not learned from in a file of another name."
             )
         return None
-    is_unseen = held_out(logs.table, learned_from) | added_since(logs.table, learned_from)
     episodes = len(np.unique(logs.table["stream"][is_unseen]))
     if episodes < 2:
         raise SettingsError(

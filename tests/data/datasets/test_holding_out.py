@@ -9,7 +9,9 @@ from gymnasium import spaces
 
 import reinforge as rf
 from reinforge.core.contract import AgentSpec
+from reinforge.data.datasets import decision_log
 from reinforge.data.datasets.decision_log import DecisionLog, Entry, Outcome
+from reinforge.training.stages.dataset import DatasetConfig
 from tests.support import learner_of
 
 SMALL = {"algorithm": {"name": "bc", "rollout_length": 1}, "network": {"hidden": [4]}, "engine": "eager", "steps": 1}
@@ -64,3 +66,24 @@ def test_a_log_may_grow_and_get_late_rewards_but_not_be_replaced():
     log_decisions(range(300), prefix="other")
     with pytest.raises(rf.DatasetError, match="has changed"):
         rf.resume("run", steps=3)
+
+
+def test_an_older_run_on_data_that_is_now_refused_goes_on_by_the_fork_that_the_error_names(monkeypatch):
+    load = DatasetConfig.load
+
+    def load_unidentified(config, policies, *others):
+        data = load(config, policies, *others)
+        (policy,) = policies.values()
+        policy.spec = policy.spec.model_copy(update={"agent": policy.spec.agent.changed(learned_from=None)})
+        return data
+
+    log_decisions(range(60), rewarded=range(0, 60, 3))
+    with monkeypatch.context() as older:
+        older.setattr(decision_log, "_MOST_LACKING", 1)
+        older.setattr(DatasetConfig, "load", load_unidentified)
+        rf.train(dataset="log.sqlite", run_dir="run", **SMALL)
+    with pytest.raises(rf.DatasetError, match=r"dataset\.missing_reward=0.*`fork`"):
+        rf.resume("run", steps=2)
+    for way, episodes in ((0, 60), ("skip", 20)):
+        run = rf.fork("run", steps=2, dataset={"missing_reward": way})
+        assert (run.metrics[-1]["steps"], run.policy().spec.agent.learned_from.fingerprints.episodes) == (2, episodes)

@@ -80,9 +80,27 @@ def test_an_order_is_never_guessed(times, message):
         read(newest_first(*times), time="when")
 
 
-def test_equal_times_keep_the_order_of_a_file_that_runs_forwards():
+def test_a_clock_that_is_coarser_than_the_steps_needs_the_word_that_the_file_is_in_order():
     text = "episode,day,obs,action,reward,terminated\na,1,1,0,10,0\na,1,2,0,20,0\na,2,3,0,30,1\n"
-    assert transitions(read(text, time="day")[1]) == FORWARDS
+    with pytest.raises(rf.DatasetError, match=r"row 3: 'day' is the same as in log\.csv, row 2.*dataset\.time=false"):
+        read(text, time="day")
+    assert transitions(read(text, time=False)[1]) == FORWARDS
+
+
+@pytest.mark.parametrize("clock", ["2024-01-0{}", "0{}:00"])
+def test_two_sources_with_one_label_are_not_merged(clock):
+    rows = [f"{clock.format(day)},0,{shop},{day},0,1" for day in range(1, 8) for shop in ("north", "south")]
+    text = "\n".join(["when,week,shop,obs,action,reward", *rows])
+    with pytest.raises(rf.DatasetError, match=r"row 3: 'when' is the same.*dataset\.episode"):
+        read(text, episode="week", time="when", end=None)
+    table = read(text, episode=["week", "shop"], time="when", end=None)[1]
+    assert np.bincount(table["stream"], table["reward"]).tolist() == [7, 7]
+
+
+def test_an_episode_may_start_at_the_time_at_which_the_last_one_ended():
+    text = "day,obs,action,reward,terminated\n1,1,0,1,0\n2,2,0,2,1\n2,3,0,4,1\n"
+    table = read(text, episode=None, time="day")[1]
+    assert np.bincount(table["stream"], table["reward"]).tolist() == [3, 4]
 
 
 def test_a_fault_keeps_its_row_after_sorting():

@@ -71,7 +71,7 @@ def test_the_server_speaks_in_words(run):
     refused = client.post("/act", json={"observation": ["Lundi", 5]})
     assert (refused.status_code, "'Lundi'" in refused.json()["detail"]) == (422, True)
     assert client.get("/policy").json()["columns"]["action"] == [
-        {"name": "action", "size": 1, "words": ["heat", "idle"]}
+        {"name": "action", "size": 1, "words": ["heat", "idle"], "unit": ""}
     ]
 
 
@@ -177,8 +177,8 @@ def test_categories_may_resemble_other_things(cells):
         (["n/a", "NA", "null", "3"], "row 2: 'obs' holds 'n/a'"),
         (["broken", "broken", "3"], "row 4: 'obs' holds the number 3, but mostly words"),
         (["true", "ture", "false"], "row 3: 'obs' holds 'ture'"),
-        (["12 kg", "13 kg"], "row 2: 'obs' holds '12 kg'"),
-        (["$5", "$6"], r"row 2: 'obs' holds '\$5'"),
+        (["12 kg", "13 g"], "row 3: 'obs' holds '13 g'"),
+        (["5", "$6"], r"row 3: 'obs' holds '\$6'"),
         (["EUR 5.25", "EUR 6.50"], "row 2: 'obs' holds 'EUR 5.25'"),
         (["2024-01-01", "2024-01-02"], "row 2: 'obs' holds '2024-01-01'"),
         (["Mon", "Tue", "mon."], "row 4: 'obs' holds 'mon.', and elsewhere 'Mon'"),

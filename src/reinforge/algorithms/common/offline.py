@@ -9,6 +9,7 @@ from pydantic import model_validator
 from torch import Tensor
 
 from reinforge.algorithms.common.sampling import BatchSource, ReplayAlgorithm
+from reinforge.core.errors import TrainingError
 from reinforge.core.settings import Count
 from reinforge.core.spaces import Array, Arrays
 from reinforge.data.replay import Sequences
@@ -19,6 +20,7 @@ from reinforge.learner.batch import Batch
 from reinforge.learner.minibatches import Samples
 
 _HIGHEST_WEIGHT = 100
+_DIVERGED_BEYOND = 3
 
 
 class Offline(ReplayAlgorithm):
@@ -68,6 +70,42 @@ class DatasetSource(BatchSource):
 
     def receive(self, table: Table) -> int:
         return self._learner.progress.steps - self._learner.progress.before
+
+
+class ValueLimit:
+    """Knows the largest return that the dataset's rewards add up to, and stops a run whose values are far beyond it."""
+
+    def __init__(self, learner: Learner, gamma: float) -> None:
+        assert learner.dataset is not None
+        table = learner.dataset.table
+        self._learner = learner
+        self._gamma = gamma
+        self._rewards = np.array([table["reward"].min(), table["reward"].max()])
+        is_cut = (~table.trainable & ~table["terminated"]).any()
+        longest = np.inf if is_cut else np.bincount(table["stream"]).max()
+        self._horizon = 1 / (1 - gamma) if gamma < 1 else float(longest)
+        self.lacks_finals = not np.isnan(table["last_reward"]).all()
+        """Whether episodes are cut off without the observation that followed."""
+
+    @property
+    def largest_return(self) -> float:
+        reward = float(np.abs(self._learner.policy.connectors.shape_reward(self._rewards)).max())
+        return reward * self._horizon if reward else 0
+
+    def check(self, value: float) -> None:
+        largest = self.largest_return
+        # A new network's values are about one unit, and CQL's penalty raises them by up to its weight in each step.
+        slack = self._learner.policy.reward_scale * max(1, getattr(self._learner.objective, "value_bonus", 0))
+        if abs(value) <= _DIVERGED_BEYOND * max(largest, slack * self._horizon):
+            return
+        advice = "Train anew with algorithm=marwil, which does not bootstrap, or with a lower algorithm.gamma."
+        if self.lacks_finals:
+            advice += " Or add the observation that followed each cut, in columns such as `next_obs_0`."
+        raise TrainingError(
+            f"the values have diverged: they average {value:.4g}, but with gamma={self._gamma:g} the dataset's rewards "
+            f"add up to at most {largest:.4g}. They are bootstrapped from states or actions that the "
+            f"data says too little about. {advice}"
+        )
 
 
 def advantage_weights(advantage: Tensor, beta: Tensor, batch: Batch) -> Tensor:

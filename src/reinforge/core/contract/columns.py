@@ -22,6 +22,8 @@ class Column(Settings):
     """The number of values in one cell."""
     words: tuple[str, ...] = ()
     """The categories, if the column holds words. The network sees each word as its index in this list."""
+    unit: str = ""
+    """What each of its numbers is written with, such as `%`. The network sees 84 for `84%`."""
 
     @property
     def labels(self) -> tuple[str | float, ...]:

@@ -3,6 +3,18 @@
 from reinforge.core.settings import Settings
 
 
+class Fingerprints(Settings):
+    """Hashes by which a dataset's episodes are found among others. Their size is bounded."""
+
+    episodes: int
+    learned: int
+    """The number of episodes that were not held out."""
+    total: str
+    """The sum of the hashes of all episodes, which their order does not change."""
+    sample: str
+    """The lowest hashes of the episodes that were learned from, in Base64."""
+
+
 class LearnedFrom(Settings):
     """A resume uses this to notice changed data, and an estimate to leave out the episodes that were learned from."""
 
@@ -16,3 +28,4 @@ class LearnedFrom(Settings):
     steps_digest: str = ""
     rewards_digest: str = ""
     settings_digest: str = ""
+    fingerprints: Fingerprints | None = None

@@ -1,5 +1,6 @@
 """Lets a policy that learned from a table take observations by column name, and use words for categories."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,9 @@ from reinforge.core.contract.spec import AgentSpec
 from reinforge.core.contract.violation import SpaceViolation
 from reinforge.core.settings import suggestion
 from reinforge.core.spaces import children
+
+# `3.600` is left out, as it means different numbers in different tables.
+_CLEAR_NUMBER = re.compile(r"[-+]?(?![1-9]\d{0,2}\.\d{3}$)\d+(\.\d+)?")
 
 
 def unseen_word(column: Column, word: object) -> str:
@@ -25,6 +29,9 @@ def _value(column: Column, cell: Any) -> Any:
         if isinstance(word, int | float) and word in column.labels:
             return column.labels.index(word)
         raise SpaceViolation(unseen_word(column, word))
+    if isinstance(cell, str) and column.unit and column.unit in cell:
+        number = cell.replace(column.unit, "", 1).strip()
+        cell = float(number) if _CLEAR_NUMBER.fullmatch(number) else cell
     if isinstance(cell, str):
         # Text such as 3.600 means different numbers in different tables. What NumPy made of a number is clear.
         if cell.strip().lower() not in TRUTH_VALUES and not isinstance(cell, np.str_):

@@ -18,7 +18,7 @@ import pyarrow.parquet
 
 from reinforge.core.errors import DatasetError
 from reinforge.core.spaces import Array
-from reinforge.data.datasets import notation
+from reinforge.data.datasets import notation, units
 from reinforge.data.datasets.header import DELIMITERS, Header, find_header, unmarked
 from reinforge.data.datasets.notation import is_text
 from reinforge.data.datasets.text_files import encoding_of, open_text
@@ -172,6 +172,7 @@ class Cells:
 
     def _settle_notation(self, columns: list[Any]) -> None:
         if self._decimal is None:
+            columns = [units.bare(column) for column in columns]
             self._decimal = notation.decimal_mark(columns, semicolons=self._header.delimiter == ";")
             if self._decimal is None:
                 problem = "its dots may be decimal marks, or group thousands. Set dataset.decimal"
@@ -207,9 +208,20 @@ class Cells:
         """Returns how many cells come before the first one that is not a number."""
         return bisect.bisect(range(len(column)), False, key=lambda at: self.floats(column[: at + 1], decimal) is None)
 
-    def numbers(self, batch: Any, name: str, rows: Array, may_be_labels: bool = False) -> Array:
+    def _without_unit(self, column: Any, name: str, rows: Array, unit: str, may_be_labels: bool) -> Any:
+        numbers, found = units.split(column)
+        at = pc.index(pc.equal(found, unit).fill_null(False), False).as_py()
+        if at >= 0:
+            problem = f"'{name}' holds {column[at].as_py()!r}, but its other numbers are in '{unit}'"
+            labels = ", or list it in dataset.categories if they are labels" * may_be_labels
+            raise self.fail(rows[at], f"{problem}. Write all of them with the same unit{labels}")
+        return numbers
+
+    def numbers(self, batch: Any, name: str, rows: Array, may_be_labels: bool = False, unit: str = "") -> Array:
         """Returns a column as numbers of shape [rows, values]. A column of lists gives several values in each row."""
         column, decimal = self.present(batch, name, rows), self._decimal
+        if unit:
+            column = self._without_unit(column, name, rows, unit, may_be_labels)
         if is_text(column) and re.match(notation.LIST, column[0].as_py()):
             # Programs print lists with decimal points, whatever mark the rest of the file uses.
             text, column, decimal = column, notation.as_lists(column), "."
@@ -233,11 +245,14 @@ class Cells:
         cell, advice = column[at].as_py(), ""
         if cell == "...":
             advice = ". NumPy left values out when it printed the array. Write array.tolist() instead"
+        elif other := units.unit_of(column[at:]):
+            advice = f". It has the unit '{other}', which the column's other numbers lack. Write all of them alike"
         elif re.fullmatch(r"\W?[\d.,]*[.,][\d.,]*", str(cell)):
             advice = f" with the decimal mark '{decimal}' (dataset.decimal)"
             advice += "" if self._grouping else ". If it groups thousands, give that setting"
         elif may_be_labels and re.match(r"[0-9]", str(cell)):
             advice = ". If the column holds labels, list it in dataset.categories"
+            advice += ". If it holds amounts, write the numbers alone"
         problem = f"'{name}' holds {cell!r}, which is not a finite number{advice}"
         raise self.fail(rows[at * len(rows) // len(column)], problem)
 

@@ -13,7 +13,7 @@ from reinforge.core.contract.columns import Column, Columns, spelled
 from reinforge.core.errors import DatasetError
 from reinforge.core.spaces import Array
 from reinforge.data.datasets import names as naming
-from reinforge.data.datasets import notation
+from reinforge.data.datasets import notation, units
 from reinforge.data.datasets.disk import Tell
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.data.datasets.sheet import Sheet
@@ -60,9 +60,9 @@ def _measure(sheet: Sheet, setting: str, name: str) -> Column | None:
     """Returns the column with its size, or None if it holds words."""
     if name in sheet.categories or (setting != "mask" and notation.holds_words(sheet.head.column(name))):
         return None
-    return Column(
-        name=name, size=sheet.cells.numbers(sheet.head[:1], name, sheet.head_rows[:1], may_be_labels=True).shape[1]
-    )
+    unit = units.unit_of(sheet.head.column(name))
+    first = sheet.cells.numbers(sheet.head[:1], name, sheet.head_rows[:1], may_be_labels=True, unit=unit)
+    return Column(name=name, size=first.shape[1], unit=unit)
 
 
 def _first_columns(sheet: Sheet, agent: AgentSpec | None) -> tuple[Columns, list[tuple[str, int]]]:
@@ -79,6 +79,11 @@ def _first_columns(sheet: Sheet, agent: AgentSpec | None) -> tuple[Columns, list
                         "Write those numbers in the column, or train without `env` and `init_from`."
                     )
                 worded.append((setting, at))
+            elif column.unit == "%" and agent is not None:
+                raise DatasetError(
+                    f"{sheet.cells.path}: '{name}' holds percentages, and nothing says whether the env has 50 or 0.5 "
+                    "for 50%. Write the env's numbers in the column."
+                )
             columns.append(column or Column(name=name))
         if agent is not None and setting != "mask":
             columns = naming.by_keys(columns, getattr(agent, f"{setting}_leaves"), setting)

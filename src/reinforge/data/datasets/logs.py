@@ -14,9 +14,10 @@ from reinforge.core.contract.columns import Column, spelled
 from reinforge.core.contract.named import unseen_word
 from reinforge.core.errors import DatasetError, SettingsError
 from reinforge.core.spaces import Array, Arrays, Leaf, Space, choices, leaves
-from reinforge.data.datasets import episodes, ordering, times
+from reinforge.data.datasets import episodes, ordering, times, units
 from reinforge.data.datasets.actions import action_space
 from reinforge.data.datasets.disk import Dataset, DiskColumns, Tell, check_actions, chunks, linked, outside
+from reinforge.data.datasets.final_observations import final_observations
 from reinforge.data.datasets.layout import lay_out
 from reinforge.data.datasets.notation import as_words
 from reinforge.data.datasets.settings import DatasetSettings
@@ -51,7 +52,7 @@ def _values(sheet: Sheet, name: str, column: Column, batch: Any, rows: Array, is
             at = pc.index(indices.is_null(), True).as_py()
             raise sheet.cells.fail(rows[at], unseen_word(column, words[at].as_py()))
         return np.asarray(indices.to_numpy(), np.float64)[:, None]
-    values = sheet.cells.numbers(batch, name, rows, may_be_labels=is_input)
+    values = sheet.cells.numbers(batch, name, rows, may_be_labels=is_input, unit=column.unit)
     if values.shape[1] != column.size:
         raise sheet.cells.fail(rows[0], f"'{name}' holds {values.shape[1]} values, where {column.size} should be")
     return values
@@ -77,7 +78,7 @@ class _Reader:
         self._leaves = (
             known.observation_leaves if known and not has_words else leaves(self._observation_space, "observation")
         )
-        self._labels: dict[str, int] = {}
+        self._labels: dict[tuple[str, ...], int] = {}
         first = self._sheets[0]
         is_one_piece = len(self._sheets) == 1 and not first.names.keys() & {"episode", "end", "cut"}
         is_new = known is None or known.columns is None
@@ -87,6 +88,8 @@ class _Reader:
                 "dataset.one_step=true. If all rows are one long process, set dataset.end=false."
             )
         head = first.head
+        amounts = first.names.keys() & {"reward", "probability"}
+        self._units = {setting: units.unit_of(head.column(first.names[setting][0])) for setting in amounts}
         self._time = None
         if settings.time:
             name = first.names["time"][0]
@@ -97,9 +100,9 @@ class _Reader:
             likely = [name for name in head.schema.names if times.looks_like_time(name, head.column(name))]
             self._clocks = [times.clock_of(first.cells, name, head.column(name)) for name in likely]
 
-    def _read(self, sheet: Sheet, setting: str, batch: Any, rows: Array) -> Array:
-        names = sheet.names[setting]
-        columns = getattr(self._columns, setting, None) or [Column(name=names[0])]
+    def _read(self, sheet: Sheet, setting: str, batch: Any, rows: Array, names: Sequence[str] = ()) -> Array:
+        names = names or sheet.names[setting]
+        columns = getattr(self._columns, setting, None) or [Column(name=names[0], unit=self._units.get(setting, ""))]
         is_input = setting in ("observation", "action")
         pairs = zip(names, columns, strict=False)
         values = np.concatenate([_values(sheet, name, column, batch, rows, is_input) for name, column in pairs], 1)
@@ -109,8 +112,8 @@ class _Reader:
             raise sheet.cells.fail(rows[wrong.argmax()], f"`{setting}` should be true or false, or 1 or 0")
         return values.astype(np.bool_)
 
-    def _observations(self, sheet: Sheet, batch: Any, rows: Array) -> Arrays:
-        columns = _split(self._read(sheet, "observation", batch, rows), self._leaves)
+    def _observations(self, sheet: Sheet, batch: Any, rows: Array, names: Sequence[str] = ()) -> Arrays:
+        columns = _split(self._read(sheet, "observation", batch, rows, names), self._leaves)
         for leaf in self._leaves:
             # Floats may leave their bounds, as they may when training online.
             if leaf.dtype.kind != "f" and (wrong := outside(leaf, columns[leaf.name])).any():
@@ -146,12 +149,13 @@ class _Reader:
             # A column such as `done` is true at both kinds of end.
             columns["ends"] &= ~columns["cut"]
         if "episode" in sheet.names:
-            labels = as_words(sheet.cells.present(batch, sheet.names["episode"][0], rows)).to_pylist()
+            parts = [as_words(sheet.cells.present(batch, name, rows)).to_pylist() for name in sheet.names["episode"]]
+            labels = zip(*parts, strict=True)
             columns["stream"] = np.array([self._labels.setdefault(label, len(self._labels)) for label in labels])
         columns["earned"] = read("reward", np.float32)
         columns |= self._observations(sheet, batch, rows) | {"flat_action": self._read(sheet, "action", batch, rows)}
         if "probability" in sheet.names:
-            columns["probability"] = read("probability", np.float64)
+            columns["probability"] = read("probability", np.float64) / (100 if self._units["probability"] == "%" else 1)
         if "mask" in sheet.names:
             columns["mask"] = self._read(sheet, "mask", batch, rows)
         return columns | self._times(sheet, batch, rows)
@@ -194,6 +198,7 @@ class _Reader:
         has_ends = bool(self._sheets[0].names.keys() & {"end", "cut"})
         groups = files.by_label(columns["stream"]) if is_labelled else files.joined(has_ends)
         if clock:
+            written = readings[0]
             if clock.is_time_of_day:
                 readings = [ordering.past_midnight(readings[0], groups, clock.name, where)]
             elif not clock.is_certain:
@@ -204,7 +209,10 @@ class _Reader:
                 disk_columns.append({name: column[rows] for name, column in columns.items()})
             columns = disk_columns.columns()
             groups = groups[order]
-        return disk_columns, groups if is_labelled else episodes.by_ends(columns["ends"] | columns["cut"], groups)
+        stream = groups if is_labelled else episodes.by_ends(columns["ends"] | columns["cut"], groups)
+        if clock:
+            ordering.refuse_ties(written[order], stream, clock.name, self._place(columns))
+        return disk_columns, stream
 
     def _check_order(self, columns: Arrays, following: Array, where: ordering.Where) -> None:
         over = columns["ends"] | columns["cut"]
@@ -228,6 +236,24 @@ class _Reader:
                 last_rows = last_rows[:0]
         return episodes.unfinished(stream, terminates | columns["cut"], last_rows)
 
+    def _append_finals(self, disk_columns: DiskColumns, last: Array, following: Array) -> Array:
+        """Adds a row for the observation after each of these last steps, and returns those that have one."""
+
+        def read(sheet: Sheet, batch: Any, rows: Array) -> Arrays:
+            return self._observations(sheet, batch, rows, batch.schema.names)
+
+        columns = disk_columns.columns()
+        last, finals = final_observations(last, following, self._sheets, self._columns.observation, columns, read)
+        for part in chunks(np.arange(len(last)), columns):
+            added = {name: column[last[part]] for name, column in columns.items()}
+            added |= {name: column[part] for name, column in finals.items()}
+            added["earned"] = np.full(len(part), np.nan)
+            if "mask" in added:
+                # The last step's mask says nothing about the state after it.
+                added["mask"] = np.ones_like(added["mask"])
+            disk_columns.append(added)
+        return last
+
     def read(self) -> Dataset:
         disk_columns = DiskColumns()
         for file, sheet in enumerate(self._sheets):
@@ -244,6 +270,7 @@ class _Reader:
         if self._settings.end is None or self._settings.one_step:
             terminates = (following < 0) & ~columns["cut"]
         unfinished = self._unfinished(columns, stream, terminates)
+        continued = self._append_finals(disk_columns, np.flatnonzero((following < 0) & ~terminates), following)
         # A termination needs no final observation, so a copy of its row serves as the final row.
         repeated = np.flatnonzero(terminates)
         for rows in chunks(repeated, columns):
@@ -256,9 +283,9 @@ class _Reader:
         kept |= _split(columns["flat_action"], agent.action_leaves)
         check_actions(agent, kept, np.arange(logged), where)
         kept |= {
-            "stream": np.concatenate([stream, stream[repeated]]),
-            "unfinished": np.concatenate([unfinished, unfinished[repeated]]),
-            "terminated": np.arange(disk_columns.rows) >= logged,
+            "stream": np.concatenate([stream, stream[continued], stream[repeated]]),
+            "unfinished": np.concatenate([unfinished, unfinished[continued], unfinished[repeated]]),
+            "terminated": np.arange(disk_columns.rows) >= logged + len(continued),
         }
         return Dataset(agent, linked(kept))
 

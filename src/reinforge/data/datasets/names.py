@@ -77,6 +77,17 @@ def by_number(names: Sequence[str]) -> list[str]:
     return [next(ordered[stem]) for stem in stems]
 
 
+def later_names(names: Sequence[str], among: Sequence[str]) -> list[str]:
+    """Returns the column with each one's next value, such as `next_obs_0` for `obs_0`, or none unless all have one."""
+    later: dict[tuple[str, ...], list[str]] = {}
+    for other in among:
+        parts = parts_of(other)
+        if _LATER.intersection(parts):
+            later.setdefault(tuple(part for part in parts if part not in _LATER), []).append(other)
+    found = [later.get(tuple(parts_of(name)), []) for name in names]
+    return [own[0] for own in found] if all(len(own) == 1 for own in found) else []
+
+
 def next_observations(names: Sequence[str], path: str) -> list[str]:
     """Returns the columns, among those that a pattern matches, that hold the observation after the action."""
     parts = {name: tuple(parts_of(name)) for name in names}

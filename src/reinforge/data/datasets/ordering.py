@@ -13,6 +13,10 @@ from reinforge.data.datasets.times import DAY, Clock
 Where = Callable[[int], str]
 
 _KEEP_ORDER = "If the rows are in order as they stand, set dataset.time=false."
+_TELL_APART = (
+    "If the rows come from different sources, add the column that tells them apart to dataset.episode, "
+    "as in [week, shop]."
+)
 _YEAR_FIRST = "Write the dates with the year first, as in 2024-01-31."
 
 
@@ -83,9 +87,20 @@ def in_time(readings: list[Array], groups: Array, name: str, where: Where) -> Ar
         first, second = order[tied[0] : tied[0] + 2]
         raise DatasetError(
             f"{where(second)}: '{name}' is the same as in {where(first)}, so their order is unknown. "
-            "Give dataset.time a finer column, or tell their episodes apart with dataset.episode."
+            f"Give dataset.time a finer column. {_TELL_APART}"
         )
     return order
+
+
+def refuse_ties(times: Array, episodes: Array, name: str, where: Where) -> None:
+    """Raises if two steps of an episode have one time, as where the rows of two sources have the same label."""
+    tied = np.flatnonzero((np.diff(episodes) == 0) & (np.diff(times) == 0))
+    if len(tied):
+        first = int(tied[0])
+        raise DatasetError(
+            f"{where(first + 1)}: '{name}' is the same as in {where(first)}, within one episode. {_TELL_APART} "
+            "If they are steps that follow each other in the file's order, set dataset.time=false."
+        )
 
 
 def _steps_of(clock: Clock, times: Array, rows: Array, following: Array) -> Array:

@@ -68,8 +68,8 @@ class DatasetSettings(Settings):
     """The fraction of episodes that is held out for the validation loss."""
     seed: Natural | None = None
     """The seed that picks those episodes. Default: the run's."""
-    episode: str | None = "episode"
-    """The table column that labels each row's episode. If null, an episode starts with each file and after each end."""
+    episode: str | tuple[str, ...] | None = "episode"
+    """The table column, or columns, that label each row's episode. If null, one starts with each file and end."""
     one_step: bool = False
     """Whether each row of a table is a decision of its own, which then needs no `episode` and no `end`."""
     continued: bool | None = None

@@ -74,7 +74,8 @@ class Sheet:
         if settings.end and _is_truncation(settings.end):
             raise DatasetError(
                 f"dataset.end: is for episodes that end for good, but '{settings.end}' marks those that were cut off. "
-                "Leave dataset.end out. If they do end for good, rename the column to `terminated`."
+                "Leave dataset.end out, or in a fork set it to null. If they do end for good, rename the column to "
+                "`terminated`, and set dataset.end=terminated."
             )
         found = [name for name in self.cells.names if _is_truncation(name)]
         named = [pattern for patterns in self._given.values() for pattern in patterns]
@@ -149,6 +150,11 @@ class Sheet:
     def used(self) -> list[str]:
         return [name for names in self.names.values() for name in names]
 
+    def next_observation(self) -> list[str]:
+        """Returns the columns that hold the observation after each row's action, if there are any."""
+        used = set(self.used)
+        return naming.later_names(self.names["observation"], [name for name in self.cells.names if name not in used])
+
     def _implied(self, setting: str, found: list[str], earlier: Sequence[Column]) -> list[str]:
         """Returns the columns for a setting left at its default.
 
@@ -174,7 +180,8 @@ class Sheet:
             raise DatasetError(f"{path}: the column '{likely[0]}' seems to end episodes too. Name it as dataset.cut.")
         if len(time := self.names.get("time", [])) > 1:
             raise DatasetError(f"dataset.time: should name one column, but matches {', '.join(time)}.")
-        # The time column may also be part of the observation.
-        used = [name for setting, names in self.names.items() if setting != "time" for name in names]
+        # The time column may also be part of the observation, as may one of several that label an episode.
+        shared = {"time", "episode"} if len(self.names.get("episode", ())) > 1 else {"time"}
+        used = [name for setting, names in self.names.items() if setting not in shared for name in names]
         if twice := [name for name in self.used if used.count(name) > 1 or header.count(name) > 1]:
             raise DatasetError(f"{path}: the column '{twice[0]}' is there twice, or two settings name it.")

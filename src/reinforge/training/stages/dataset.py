@@ -21,6 +21,7 @@ from reinforge.data.datasets.doubts import doubts
 from reinforge.data.datasets.features import summarise
 from reinforge.data.datasets.holding_out import held_out, identify, settings_digest, starts_with
 from reinforge.data.datasets.minari_files import read_minari
+from reinforge.data.datasets.recognising import fingerprints
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.data.table import OfflineData, Table, count_along
 from reinforge.policy import Policy, PolicySpec
@@ -59,9 +60,10 @@ class DatasetConfig:
         if before is None or before.settings_digest not in (settings_digest(self.settings), _ANY_SETTINGS):
             self._examine(dataset)
         learned_from = self._identify(dataset, before)
+        is_held = held_out(dataset.table, learned_from)
+        learned_from = learned_from.model_copy(update={"fingerprints": fingerprints(dataset, is_held)})
         policy.spec = policy.spec.model_copy(update={"agent": agent.changed(learned_from=learned_from)})
         table = in_units_of(policy, dataset)
-        is_held = held_out(table, learned_from)
         return OfflineData(table, np.flatnonzero(table.trainable & ~is_held), np.flatnonzero(table.trainable & is_held))
 
     def _examine(self, dataset: Dataset) -> None:
@@ -144,6 +146,16 @@ def read_dataset(
     settings: DatasetSettings, env: AgentSpec | None, earlier: AgentSpec | None = None, tell: Tell = logger.log
 ) -> Dataset:
     """Reads a dataset. A file's columns are matched to those of `earlier`, the policy that will go on learning."""
+    try:
+        return _read(settings, env, earlier, tell)
+    except DatasetError as error:
+        is_old_run = earlier and earlier.learned_from and earlier.learned_from.settings_digest == _ANY_SETTINGS
+        if not (is_old_run and "dataset." in str(error)):
+            raise
+        raise DatasetError(f"{error} A resume keeps the run's settings, so give new ones with `fork`.") from None
+
+
+def _read(settings: DatasetSettings, env: AgentSpec | None, earlier: AgentSpec | None, tell: Tell) -> Dataset:
     if not settings.is_table:
         if settings.is_log:
             dataset = read_decision_logs(settings.path, tell, settings.missing_reward)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from reinforge.algorithms import Algorithm
+from reinforge.algorithms.common.offline import ValueLimit
 from reinforge.capture import Engine, look_for_changes
 from reinforge.capture.named import engine_of
 from reinforge.core.distributed import LearnerGroup
@@ -51,6 +52,7 @@ class Updater:
             return config.env.make(group.rank if group else 0) if config.env else None
 
         self.learners: dict[str, Learner] = {}
+        self._limits: dict[str, ValueLimit] = {}
         for name, algorithm in config.algorithms.items():
             seed = derive_seed(config.seed, "learner", name)
             in_bfloat16 = wants_bfloat16(config.precision, policies[name].device)
@@ -67,14 +69,17 @@ class Updater:
                     in_bfloat16,
                     make_env,
                 )
+            if dataset and algorithm.offline:
+                self._limits[name] = ValueLimit(self.learners[name], algorithm.gamma)
 
     def learn(self, tables: Mapping[str, Table], progress: Progress) -> dict[str, Any]:
         look_for_changes()
         metrics: dict[str, Any] = {}
         for name, learner in self.learners.items():
-            metrics |= named_metrics(
-                learner.learn(tables.get(name, self._offline_table), progress), name, self.learners
-            )
+            own = learner.learn(tables.get(name, self._offline_table), progress)
+            if name in self._limits and "q_value" in own:
+                self._limits[name].check(own["q_value"])
+            metrics |= named_metrics(own, name, self.learners)
         return metrics | {"engine": engine_of(self.learners.values())}
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,0 +1,75 @@
+"""The episodes that a policy learned from are found by their content."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import reinforge as rf
+from reinforge.data.datasets import recognising
+from reinforge.data.datasets.disk import Dataset
+from tests.data.datasets.test_logs import read
+
+JANUARY = [f"{at},{at % 2},1" for at in range(100)]
+FEBRUARY = [f"{at},{at % 2},3" for at in range(100, 200)]
+
+
+def text_of(rows):
+    return "\n".join(["obs,action,reward", *rows])
+
+
+def unseen(learned, rows):
+    """Returns the observations that count as unseen, where the first ten of `learned` were held out."""
+    earlier, later = (Dataset(*read(text_of(own), one_step=True)) for own in (learned, rows))
+    found = recognising.not_learned(later, recognising.fingerprints(earlier, earlier.table["stream"] < 10))
+    return None if found is None else sorted(later.table["observation"][found & later.table.trainable, 0].tolist())
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        FEBRUARY + JANUARY,
+        (JANUARY + FEBRUARY)[::-1],
+        np.random.default_rng(0).permutation(JANUARY + FEBRUARY).tolist(),
+        JANUARY[:50] + FEBRUARY,
+    ],
+)
+def test_learned_episodes_are_left_out_in_any_order(rows):
+    assert unseen(JANUARY, rows) == [*range(10), *range(100, 200)]
+
+
+def test_a_window_that_has_moved_on_keeps_its_new_episodes():
+    assert unseen(JANUARY, JANUARY[50:] + FEBRUARY[:50]) == list(range(100, 150))
+
+
+def test_corrected_rewards_do_not_make_episodes_new():
+    assert unseen(JANUARY, FEBRUARY + [f"{row}0" for row in JANUARY]) == [*range(10), *range(100, 200)]
+
+
+def test_the_stored_size_is_bounded_and_no_learned_episode_gets_through(monkeypatch):
+    monkeypatch.setattr(recognising, "_MOST_KEPT", 30)
+    dataset = Dataset(*read(text_of(JANUARY), one_step=True))
+    assert len(recognising.fingerprints(dataset, dataset.table["stream"] < 10).sample) == 640
+    assert set(unseen(JANUARY, FEBRUARY + JANUARY)) - set(range(10)) == set(range(100, 200))
+    mixed = set(unseen(JANUARY, JANUARY[:50] + FEBRUARY + JANUARY[50:]))
+    assert len(mixed) > 20 and not mixed & set(range(10, 100))
+
+
+@pytest.mark.parametrize("states", [3, 100, None])
+def test_new_episodes_that_look_like_learned_ones_by_chance_all_count(states):
+    random = np.random.default_rng(0)
+
+    def month():
+        seen = random.integers(states, size=400) if states else range(400)
+        return [f"{state},{random.integers(2)},{random.integers(2)}" for state in seen]
+
+    assert unseen(month(), month()) is None
+
+
+def test_an_estimate_is_the_same_for_files_in_any_order_or_merged():
+    for name, rows in {"jan": JANUARY, "feb": FEBRUARY, "all": FEBRUARY + JANUARY}.items():
+        Path(f"{name}.csv").write_text(text_of(rows))
+    dataset = {"path": "jan.csv", "one_step": True}
+    run = rf.train(dataset=dataset, algorithm="bc", steps=1, network={"hidden": [4]}, engine="eager")
+    for path in (["feb.csv", "jan.csv"], "all.csv"):
+        assert rf.estimate(run.path, path, explore=True).logged == pytest.approx(310 / 110)
