@@ -1,8 +1,10 @@
 """Envs with the habits that people's own have. Each gives the right result, or is refused with the way out."""
 
+import collections
 import os
 import random
 from collections import deque
+from datetime import date, timedelta
 from types import SimpleNamespace
 
 import ale_py
@@ -31,17 +33,39 @@ def first_table(experiment):
     return tables[0]
 
 
-class Standardizing(gym.ObservationWrapper):
+class ByLargest(gym.ObservationWrapper):
+    largest = 1e-6
+
+    def observation(self, observation):
+        self.largest = max(self.largest, abs(observation).max())
+        return observation / self.largest
+
+
+class ByConstants(gym.ObservationWrapper):
     def __init__(self, env):
         super().__init__(env)
-        self.stats = SimpleNamespace(mean=0, var=1, count=0)
+        self.mean, self.std, self.count = 1, 2, 100
+
+    def observation(self, observation):
+        return (observation - self.mean) / self.std
+
+
+class ByLargestOfEpisode(ByLargest):
+    def reset(self, **arguments):
+        self.largest = 1e-6
+        return super().reset(**arguments)
+
+
+@pytest.mark.parametrize("wrapper", [ByConstants, ByLargestOfEpisode])
+def test_a_wrapper_that_keeps_nothing_of_earlier_episodes_is_fine(wrapper):
+    assert rf.train(quick(Counter, wrappers=wrapper, steps=32)).evaluate(2).returns == [3, 3]
 
 
 @pytest.mark.parametrize(
     "settings",
     [
         {"wrappers": ["NormalizeObservation", "RecordEpisodeStatistics"]},
-        {"wrappers": Standardizing},
+        {"wrappers": ByLargest},
         {"env": lambda: gym.wrappers.NormalizeObservation(Cue())},
         {"env": lambda: gym.wrappers.NormalizeReward(Cue())},
         {"env": lambda: gym.wrappers.vector.NormalizeObservation(SyncVectorEnv([Cue] * 2))},
@@ -194,6 +218,13 @@ def test_copies_that_seed_themselves_play_different_episodes(source, workers):
     assert len(set(cues.tolist())) == len(cues)
 
 
+@pytest.mark.parametrize("source", ["np_random", "legacy", "python"])
+@pytest.mark.parametrize("steps", [64, 16])
+def test_an_env_with_a_generator_of_its_own_resumes_exactly(source, steps):
+    experiment = quick(SeedsItself, {"rollout_length": 4}, env_args={"source": source}, steps=steps)
+    assert same_weights(rf.train(experiment).policy(), rf.resume(stop_halfway(experiment)).policy())
+
+
 def test_copies_that_all_walk_through_the_same_data_are_refused():
     class Walks(Counter):
         day = 0
@@ -314,10 +345,17 @@ def test_the_observation_after_a_truncation_may_not():
         rf.train(quick(PastTheEnd, env_args={"truncate": True}))
 
 
+class SimpleStation:
+    def __init__(self):
+        self.day = date(2026, 1, 1)
+
+
 class Teacher:
     def __init__(self):
         self.recent = deque(maxlen=3)
         self.by_level = {0: np.zeros(2)}
+        self.visits = collections.Counter()
+        self.stations = [SimpleStation()]
 
 
 class Curriculum(Counter):
@@ -330,6 +368,8 @@ class Curriculum(Counter):
     def reset(self, **arguments):
         self.level = self.clock // 30
         self.teacher.recent.append(self.level)
+        self.teacher.visits[self.level] += 1
+        self.teacher.stations[0].day += timedelta(1)
         self.teacher.by_level.setdefault(self.level, np.zeros(2))[0] += 1
         return super().reset(**arguments)
 
@@ -367,6 +407,34 @@ def test_a_curriculum_is_at_the_same_level_after_a_resume(settings):
     assert resumed["episode_return"] == whole["episode_return"] > 9
 
 
+class Fragile(Curriculum):
+    """Fails once, in its hundredth step."""
+
+    def step(self, action):
+        if self.clock == 99 and not os.path.exists("failed"):
+            os.mkdir("failed")
+            raise RuntimeError("the simulator fell over")
+        return super().step(action)
+
+
+def test_a_curriculum_keeps_its_level_after_an_error_in_the_env():
+    with pytest.raises(rf.EnvError, match="fell over"):
+        rf.train(quick(Fragile, num_envs=1, steps=192, run_dir="run"))
+    # Its last episode begins after 99 + 93 of its own steps.
+    with rf.Trainer.resume("run") as trainer:
+        tables = watch_tables(trainer)
+        trainer.train()
+    assert tables[-1]["reward"].max() == 6
+
+
+@pytest.mark.slow
+def test_a_replaced_workers_curriculum_goes_on_from_the_last_checkpoint():
+    with rf.Trainer(quick(Fragile, num_envs=1, workers=1, steps=192, checkpoint_every=96)) as trainer:
+        tables = watch_tables(trainer)
+        trainer.train()
+    assert tables[-1]["reward"].max() == 6
+
+
 def test_what_an_envs_helpers_hold_comes_back_with_its_types():
     made = []
 
@@ -377,6 +445,7 @@ def test_what_an_envs_helpers_hold_comes_back_with_its_types():
     rf.Trainer.resume(stop_halfway(quick(make, num_envs=1, steps=160)), env=make).close()
     before, after = (env.teacher for env in made)
     assert (after.recent, after.recent.maxlen) == (before.recent, 3)
+    assert (after.visits, after.stations[0].day) == ({0: 10, 1: 10, 2: 7}, date(2026, 1, 28))
     assert {level: counts.tolist() for level, counts in after.by_level.items()} == {0: [10, 0], 1: [10, 0], 2: [7, 0]}
 
 
@@ -385,6 +454,15 @@ def test_a_wrapped_vector_env_keeps_the_final_observation_of_an_env_that_reuses_
         return VectorWrapper(SyncVectorEnv([lambda: Counter(2, True, reuse=True)], autoreset_mode="SameStep"))
 
     assert transitions(runner_for(make).collect(2).tables["default"]) == [(0, 1, 1, False), (1, 1, 2, False)]
+
+
+def test_training_names_an_observation_outside_its_bounds(caplog):
+    class Large(Counter):
+        def observe(self):
+            return 1000 * super().observe()
+
+    rf.train(quick(Large, steps=64))
+    assert caplog.text.count("observation[0] was 2000, outside its declared bounds [-1000, 1000]") == 1
 
 
 def test_episodes_that_are_all_truncated_after_one_step_are_refused():

@@ -179,7 +179,9 @@ def test_a_full_context_truncates_the_episode_and_is_counted(llama, algorithm):
 def test_a_prompt_that_is_too_long_is_skipped_unless_all_are(llama):
     env = rf.Prompts(["a", "?" * 30], lambda _, texts: [-1] * len(texts))
     run = rf.train(talking(llama, env, language_model={"max_context": 20}))
-    assert run.metrics[-1]["episode_return"] == run.evaluate().mean_return == -1
+    assert run.metrics[-1]["episode_return"] == -1
+    with pytest.raises(rf.EnvError, match=r"in 1 of the evaluation's 2 episodes.*max_context"):
+        run.evaluate()
     assert 0.2 < run.metrics[-1]["info/context_full"] < 0.8
     with pytest.raises(rf.EnvError, match="left no room for an answer"):
         rf.train(talking(llama, rf.Prompts(["?" * 30], count_a), language_model={"max_context": 20}))

@@ -91,9 +91,10 @@ def test_self_play_learns_and_the_arena_shows_it():
     assert list(untrained.evaluate().versus) == ["random"]
     standings = json.loads(command("arena", GAME, untrained.path, run.path, "random", "--json").stdout)
     assert next(iter(standings["ratings"])) == str(run.path)
-    assert [sum(it["record"].values()) for it in standings["pairings"]] == [100] * 6
+    assert [sum(it["record"].values()) for it in standings["pairings"]] == [1, 1, 100, 100, 100, 100]
     for it in standings["pairings"]:
-        assert it["mean_return"] == pytest.approx((it["record"]["wins"] - it["record"]["losses"]) / 100)
+        margin = it["record"]["wins"] - it["record"]["losses"]
+        assert it["mean_return"] == pytest.approx(margin / sum(it["record"].values()))
     assert [it["repetitive"] for it in standings["pairings"]] == [True, True, False, False, False, False]
 
     done = command("arena", "classic/connect_four-v3", run.path, "random")

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import reinforge as rf
@@ -71,6 +72,13 @@ AWKWARD = {
 def test_any_text_in_the_arguments_comes_back_unchanged():
     run = rf.train(quick(lambda **_: Counter(), env_args=AWKWARD, steps=32))
     assert rf.Run(run.path).experiment.env_args == AWKWARD
+
+
+def test_a_table_keeps_the_frequency_of_its_index():
+    prices = pd.Series([1.0, 2.0], pd.date_range("2026-01-01", periods=2, freq="h"))
+    run = rf.train(quick(lambda **_: Counter(), env_args={"prices": prices, "table": prices.to_frame("a")}, steps=32))
+    for stored in rf.Run(run.path).experiment.env_args.values():
+        assert (stored.index.freq, stored.attrs) == (prices.index.freq, {})
 
 
 def test_any_key_in_a_callbacks_state_comes_back_unchanged():

@@ -92,7 +92,8 @@ def test_an_episode_depends_on_its_number_and_on_nothing_of_the_run(env, env_arg
 def test_workers_and_vector_envs_play_the_same_episodes():
     expected = returns_of(Lottery)
     assert returns_of(Lottery, num_envs=3, workers=2) == expected
-    assert returns_of(lambda: SyncVectorEnv([Lottery] * 2)) == expected
+    assert returns_of(lambda: SyncVectorEnv([Lottery] * 4), num_envs=4) == expected
+    assert returns_of(lambda: SyncVectorEnv([Lottery] * 7), num_envs=7) == expected
     assert returns_of(lambda: VectorWrapper(SyncVectorEnv([Lottery] * 4)), num_envs=4) == expected
 
 
@@ -102,8 +103,22 @@ def test_the_evaluations_seed_chooses_the_episodes():
     assert run.evaluate(4, seed=0).returns == returns_of(Lottery, 4) != run.evaluate(4).returns
 
 
-def test_an_env_that_walks_through_its_data_plays_each_day_once():
-    assert returns_of(Days, 16, num_envs=8) == list(range(16))
+class NoisyTape(Counter):
+    """Reads on where its last episode stopped, through a noisy sensor."""
+
+    def observe(self):
+        return number(self.np_random.random())
+
+    def step(self, action):
+        super().step(action)
+        return self.observe(), self.clock - 1, True, False, {}
+
+
+@pytest.mark.parametrize(
+    ("env", "workers"), [(Days, 0), (NoisyTape, 0), pytest.param(NoisyTape, 2, marks=pytest.mark.slow)]
+)
+def test_an_env_that_walks_through_its_data_plays_each_day_once(env, workers):
+    assert returns_of(env, 16, num_envs=8, workers=workers) == list(range(16))
 
 
 @pytest.mark.parametrize("held_out", [{"env_args": {"length": 5}}, {"env": "tests.toys:Cue"}])

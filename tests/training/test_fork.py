@@ -164,3 +164,10 @@ def test_a_fork_into_another_task_does_not_learn_from_the_old_ones_steps(form):
     assert rf.fork(parent.path, steps=2000, env_args={"prizes": form([0, 1])}).evaluate(1).returns == [1]
     with rf.Trainer.fork(parent.path, steps=2000, env_args={"prizes": form([1, 0])}) as unchanged:
         assert len(learner_of(unchanged).replay.samples) == 3200
+
+
+def test_a_fork_into_another_task_does_not_wait_for_its_parents_best_score():
+    watched = {"evaluation": {"every": 32, "episodes": 1}, "callbacks": [{"name": "no_improvement", "evaluations": 2}]}
+    parent = rf.train(quick(Counter, env_args={"length": 5}, steps=64, **watched))
+    assert rf.fork(parent.path, steps=640).metrics[-1]["steps"] == 96
+    assert rf.fork(parent.path, steps=640, env_args={"length": 2}).metrics[-1]["steps"] == 160

@@ -16,7 +16,9 @@ from reinforge.core.ragged import same_values
 from reinforge.core.settings import suggestion
 from reinforge.core.spaces import Array, Arrays
 from reinforge.envs.infos import COST
+from reinforge.envs.lasting import LastingState
 from reinforge.envs.layers import layers_of
+from reinforge.envs.seeded import SeededCalls
 
 logger = logging.getLogger("reinforge")
 
@@ -130,6 +132,9 @@ class Adapter(ABC):
     """Whether the env's code reaches something that another copy in this process could reach too."""
     max_steps: int | None = None
     """The step at which the adapter truncates episodes, if it does."""
+    first_seeded: SeededCalls | None = None
+    """The calls of the first env, if each of its episodes has a seed."""
+    _lasting = LastingState([])
 
     @property
     def groups(self) -> list[AgentSpec]:
@@ -154,6 +159,20 @@ class Adapter(ABC):
     @abstractmethod
     def configure(self, attributes: Mapping[str, Any]) -> None:
         """Sets existing attributes of every env."""
+
+    def remembers_episodes(self) -> bool:
+        """Returns whether a numbered episode depends on those before it. No step may follow."""
+        try:
+            return self.first_seeded is not None and self.first_seeded.remembers_episodes()
+        except Exception:  # An env that is elsewhere in its data may reject the same actions.
+            return True
+
+    def lasting_state(self) -> list[Any]:
+        """Returns what the envs keep from one episode to the next. It can be read even after a step has failed."""
+        return self._lasting.read()
+
+    def restore_lasting_state(self, states: Sequence[Any]) -> None:
+        self._lasting.restore(states)
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]: ...

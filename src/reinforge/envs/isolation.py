@@ -86,13 +86,18 @@ class _Reading:
         return self.is_fixed(tuple(used))
 
 
+def is_self_contained(kind: type) -> bool:
+    """Returns whether the methods of a class reach nothing that can change but their own object."""
+    reading = _Reading()
+    return reading.is_fixed(kind) and not reading.may_assign_to_a_class
+
+
 def may_share_state(first: Any, second: Any) -> bool:
     """Returns false if two copies that have been reset hold nothing in common, and their code reaches nothing else."""
     reading = _Reading()
-    of_second = {id(holder[name]) for _, holder, name in attributes_in(second)}
+    of_second = {id(value) for _, _, value in attributes_in(second)}
     reached = [type(layer) for layer in layers_of(first)]
-    for _, holder, name in attributes_in(first):
-        value = holder[name]
+    for _, name, value in attributes_in(first):
         is_common = id(value) in of_second and name not in ("metadata", "_metadata", "_saved_kwargs")
         reached.append(value if is_common or inspect.isfunction(value) else type(value))
     return not reading.is_fixed(tuple(reached)) or reading.may_assign_to_a_class

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 _DEEPEST = 3
+_MOST_ITEMS = 64
 _INNER = "env", "aec_env"
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
@@ -57,8 +58,16 @@ def _is_part_of(layer: Any, value: Any) -> bool:
     return same_package or is_users_module(kind.__module__)
 
 
-def attributes_in(env: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Yields the path, the holder's `__dict__` and the name of each attribute of the layers and of their helpers."""
+def _with_items(name: str, value: Any) -> list[tuple[str, Any]]:
+    """Returns the items of a small list or dict, such as an env's stations, or else the value itself."""
+    if type(value) not in (list, tuple, dict):
+        return [(name, value)]
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return [(f"{name}[{key!r}]", item) for key, item in items] if len(value) <= _MOST_ITEMS else []
+
+
+def holders_in(env: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields the path and the `__dict__` of each layer, and of each helper that a layer holds."""
     layers = all_layers(env)
     seen = set(map(id, layers))
     for number, layer in enumerate(layers):
@@ -66,8 +75,16 @@ def attributes_in(env: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
         while holders:
             path, holder, depth = holders.pop()
             own = getattr(holder, "__dict__", {})
+            yield path, own
             for name, value in list(own.items()):
-                yield f"{path}.{name}", own, name
-                if depth < _DEEPEST and id(value) not in seen and _is_part_of(layer, value):
-                    seen.add(id(value))
-                    holders.append((f"{path}.{name}", value, depth + 1))
+                for place, part in _with_items(str(name), value) if depth < _DEEPEST else ():
+                    if id(part) not in seen and _is_part_of(layer, part):
+                        seen.add(id(part))
+                        holders.append((f"{path}.{place}", part, depth + 1))
+
+
+def attributes_in(env: Any) -> Iterator[tuple[str, str, Any]]:
+    """Yields the path, the name and the value of each attribute of the layers and of their helpers."""
+    for path, own in holders_in(env):
+        for name, value in list(own.items()):
+            yield f"{path}.{name}", name, value

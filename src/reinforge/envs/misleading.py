@@ -1,6 +1,5 @@
 """Refuses envs whose layers would make a return wrong, or a deployed policy other than the trained one."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -11,41 +10,16 @@ import gymnasium as gym
 from reinforge.core.contract import AgentSpec
 from reinforge.core.contract.spec import find_mask
 from reinforge.core.errors import SettingsError
+from reinforge.envs.adaptive import adaptive_wrappers
 from reinforge.envs.envpool import is_pool
 from reinforge.envs.layers import all_layers, layers_of
 
-_STATISTICS = (r"mean|^_?mu$", r"var|std|^_?m2$", r"count|^_?n$|num_")
 _REAL_SCORE = "so returns would not be the game's score"
 _CLIP_IN_LEARNING = "To clip rewards for learning alone, use connectors=[clip_reward]"
 
 
 def _name(layer: Any) -> str:
     return type(layer).__name__
-
-
-def _is_running_statistics(holder: Any) -> bool:
-    names = [str(name).lower() for name in getattr(holder, "__dict__", ())]
-    return all(any(re.search(pattern, name) for name in names) for pattern in _STATISTICS)
-
-
-def _keeps_statistics(wrapper: Any) -> bool:
-    own = vars(wrapper)
-    if not own.get("_update_running_mean", True):
-        return False
-    helpers = [value for name, value in own.items() if name not in ("env", "aec_env")]
-    return any(map(_is_running_statistics, [wrapper, *helpers]))
-
-
-def _with_statistics(env: Any) -> Iterator[str]:
-    """Yields the wrappers that standardise by running statistics, whichever library or user wrote them."""
-    for layer in all_layers(env):
-        if len(layers_of(layer)) > 1 and _keeps_statistics(layer):
-            yield _name(layer)
-    inner = layers_of(env)[-1]
-    if isinstance(inner, gym.vector.AsyncVectorEnv):
-        for name, wrapper in (("obs_rms", "NormalizeObservation"), ("return_rms", "NormalizeReward")):
-            if any(inner.call("has_wrapper_attr", name)) and any(inner.call("update_running_mean")):
-                yield wrapper
 
 
 def _atari_problems(env: Any) -> Iterator[str]:
@@ -74,7 +48,7 @@ def _atari_problems(env: Any) -> Iterator[str]:
 
 
 def refuse_misleading_layers(env: Any) -> None:
-    for name in _with_statistics(env):
+    for name in adaptive_wrappers(env):
         raise SettingsError(
             f"env: its wrapper {name} keeps running statistics, which are not saved with the policy. Evaluation and a "
             "deployed policy would get other numbers than training did. Leave it out: "

@@ -2,14 +2,13 @@
 
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from reinforge.core.seeding import derive_seed
-from reinforge.envs.layers import attributes_in
+from reinforge.envs.layers import attributes_in, holders_in
 
 
 def seed_globals(seed: int) -> None:
@@ -21,13 +20,13 @@ def seed_globals(seed: int) -> None:
 def is_generator(value: Any) -> bool:
     # Workers start without PyTorch. If nobody has imported it, no env holds one of its generators.
     of_torch = getattr(sys.modules.get("torch"), "Generator", random.Random)
-    return isinstance(value, (np.random.Generator, np.random.RandomState, random.Random, of_torch))
+    is_seedable = not isinstance(value, random.SystemRandom)
+    return is_seedable and isinstance(value, (np.random.Generator, np.random.RandomState, random.Random, of_torch))
 
 
 def seed_own_generators(env: Any, seed: int) -> None:
     """Seeds the generators that the env holds. One that its constructor seeded would be the same in every copy."""
-    for path, holder, name in attributes_in(env):
-        generator = holder[name]
+    for path, _, generator in attributes_in(env):
         if not is_generator(generator):
             continue
         own_seed = derive_seed(seed, path.partition(".")[2])
@@ -37,6 +36,45 @@ def seed_own_generators(env: Any, seed: int) -> None:
             generator.manual_seed(own_seed)
         else:
             generator.seed(own_seed)
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state().numpy()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    elif isinstance(generator, random.Random):
+        generator.setstate((state[0], tuple(state[1]), state[2]))
+    else:
+        generator.set_state(sys.modules["torch"].tensor(state))
+
+
+class OwnGenerators:
+    """The generators that an env holds besides `np_random`. Replaying an episode starts from their earlier states."""
+
+    def __init__(self, env: Any) -> None:
+        self._places = {
+            f"{path}.{name}": (holder, name)
+            for path, holder in holders_in(env)
+            for name, value in holder.items()
+            if is_generator(value) and name != "_np_random"
+        }
+
+    def states(self) -> dict[str, Any]:
+        return {path: state_of(holder[name]) for path, (holder, name) in self._places.items()}
+
+    def set_states(self, states: Mapping[str, Any]) -> None:
+        for path in self._places.keys() & states.keys():
+            holder, name = self._places[path]
+            set_state(holder[name], states[path])
 
 
 class OwnRandomness:
@@ -62,15 +100,3 @@ class OwnRandomness:
         if self._torch:
             self._of_torch = self._torch.default_generator.get_state()
         return result
-
-
-class SeededWhole(gym.Wrapper[Any, Any, Any, Any]):
-    """Makes an episode depend on the seed of its reset alone, whichever generators the env draws from."""
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        assert seed is not None
-        self._randomness = OwnRandomness(self.env, seed)
-        return self._randomness.call(self.env.reset, seed=seed)
-
-    def step(self, action: Any) -> Any:
-        return self._randomness.call(self.env.step, action)

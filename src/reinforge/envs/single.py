@@ -33,6 +33,7 @@ from reinforge.envs.adapter import (
 )
 from reinforge.envs.fixed_spaces import FixedActionSpace
 from reinforge.envs.infos import Numbers, add_info
+from reinforge.envs.randomness import OwnGenerators
 from reinforge.envs.unroll import Replayable, Unroll, UnrollingAdapter, Wiring, unroll
 
 Env = gym.Env[Any, Any]
@@ -86,6 +87,7 @@ class SingleEnvs(UnrollingAdapter):
         # since. The generator state is None if the episode began with the seeded reset.
         self._seeds = list(seeds)
         self._generators: list[Mapping[str, Any] | None] = [None] * self.num_envs
+        self._own_states = [OwnGenerators(env).states() for env in envs]
         self._history: deque[Sequence[Array]] = deque(maxlen=REPLAY_LIMIT)
 
         env_index = 0
@@ -108,7 +110,8 @@ class SingleEnvs(UnrollingAdapter):
                 another_copy(self._error(error, env_index)) if env_index else self._error(error, env_index)
             ) from error
         self._ready = columns | {"reward": np.zeros(self.num_envs)}
-        self._at_start = [lasting.plain_state(env) for env in envs]
+        self._own = [OwnGenerators(env) for env in envs]
+        self._lasting = lasting.LastingState(envs)
 
     def _prepare(self, in_info: Any) -> None:
         env, has_method = self._envs[0], self._envs[0].has_wrapper_attr("action_masks")
@@ -210,6 +213,7 @@ class SingleEnvs(UnrollingAdapter):
     def _begin(self, columns: Arrays, env_index: int, seed: int | None) -> NewAgent:
         self._began[env_index], self._returns[env_index] = self._clock, 0.0
         self._totals[env_index] = {}
+        self._own_states[env_index] = self._own[env_index].states()
         columns["reward"][env_index] = 0
         try:
             observation, info = reset_env(self._envs[env_index], seed)
@@ -241,15 +245,17 @@ class SingleEnvs(UnrollingAdapter):
             "returns": list(self._returns),
             "seeds": list(self._seeds),
             "generators": list(self._generators),
+            "own_generators": list(self._own_states),
             "actions": [np.stack(leaf) for leaf in zip(*recent, strict=True)],
             "due": self._ready,
-            "lasting": list(map(lasting.changed_since, self._at_start, self._envs)),
+            "lasting": self.lasting_state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         self._clock = state["clock"]
         self._began, self._returns = list(state["began"]), list(state["returns"])
         self._seeds, self._generators = list(state["seeds"]), list(state["generators"])
+        self._own_states = list(state.get("own_generators", [{}] * self.num_envs))
         self._history = deque(zip(*state["actions"], strict=True), maxlen=REPLAY_LIMIT)
         self._ready = concatenate([state["due"]])
         joined = []
@@ -271,10 +277,12 @@ class SingleEnvs(UnrollingAdapter):
         earned, columns = 0.0, self._reader.allocate(self.num_envs)
         totals = self._totals[env_index] = {}
         try:
-            observation, info = reset_env(env, self._seeds[env_index])
-            if (generator := self._generators[env_index]) is not None:
+            generator = self._generators[env_index]
+            if generator is not None:
+                reset_env(env, self._seeds[env_index])
                 _bit_generator(env).state = generator
-                observation, info = reset_env(env, None)
+            self._own[env_index].set_states(self._own_states[env_index])
+            observation, info = reset_env(env, self._seeds[env_index] if generator is None else None)
             for action in self._writer.split([leaf[-length:, env_index] for leaf in actions]) if length else ():
                 observation, reward, terminated, truncated, info = env.step(action)
                 earned += read_reward(reward)

@@ -25,11 +25,11 @@ from reinforge.envs.misleading import refuse_hidden_mask, refuse_misleading_laye
 from reinforge.envs.module_state import ModuleState
 from reinforge.envs.multi.adapter import MultiAgentEnvs
 from reinforge.envs.multi.apis import Game, game_class
-from reinforge.envs.multi.seeded import seeded_whole
 from reinforge.envs.multi.tuples import TupleGame, holds_agents
 from reinforge.envs.old_gym import advice_for_env
-from reinforge.envs.randomness import SeededWhole, seed_globals, seed_own_generators
+from reinforge.envs.randomness import seed_globals, seed_own_generators
 from reinforge.envs.registry import factory_for
+from reinforge.envs.seeded import SeededWhole, seed_whole
 from reinforge.envs.single import SingleEnvs
 from reinforge.envs.tensor.kinds import Scenario, is_stateful, is_tensor_env, is_vmas
 from reinforge.envs.vector import VectorEnvs, set_vector_attributes
@@ -171,10 +171,12 @@ class EnvSource:
                 raise SettingsError(f"max_steps: {self._name} resets its envs itself. Set its own time limit instead.")
             self._prepare(made, set_attributes)
             return StatefulEnvs(first, first_seed, first_env)
+        source = self
         if taken_apart := type(first) is SyncVectorEnv:
             # Stepping the inner envs directly lets them resume exactly, and keeps a reused array from overwriting a
             # final observation.
             made[:] = first.envs
+            source = replace(self, stride=len(made) if self.stride else 0)
         elif isinstance(first, VectorEnv):
             # This comes before the observer is attached, since seeding replaces an EnvPool and the observer would be
             # left with the old one.
@@ -200,12 +202,12 @@ class EnvSource:
         if game is None and isinstance(first.action_space, gym.spaces.Text):
             return TextEnvs(self._limited(made), seed, first_env, self.group_size, self.stride)
         seeds = [self._first_seed(seed, first_env + env_index) for env_index in range(len(made))]
-        adapter = self._one_by_one(made, game, seeds, first_env)
+        adapter = source._one_by_one(made, game, seeds, first_env)
         may_share = may_share_state(made[0], made[1] if len(made) > 1 else None)
         if may_share and len(made) > 1:
             plain = replace(self, stride=0)
             refuse_shared_simulator(lambda env, seed: plain._one_by_one([env], game, [seed], 0), made[:2])
-            adapter = self._one_by_one(made, game, seeds, first_env)
+            adapter = source._one_by_one(made, game, seeds, first_env)
         adapter.may_share_state = may_share
         adapter.sets_num_envs = taken_apart
         return adapter
@@ -218,13 +220,22 @@ class EnvSource:
 
     def _one_by_one(self, envs: list[Any], game: type[Game] | None, seeds: list[int], first_env: int) -> Adapter:
         """Returns the adapter for envs that are each stepped by a call of their own."""
-        if game is None:
-            singles = [SeededWhole(env) if self.stride else env for env in self._limited(envs)]
-            if not self.stride and needs_infos(envs[0], self.keeps_infos):
-                return GoalEnvs(singles, seeds, first_env)
-            return SingleEnvs(singles, seeds, first_env, self.stride)
-        games = [seeded_whole(game(env)) if self.stride else game(env) for env in envs]
-        return MultiAgentEnvs(games, seeds, first_env, self.with_state, self.max_steps, self.stride, self.in_teams)
+        stride = self.stride
+        if game is not None:
+            games = [game(env) for env in envs]
+            seeded = [seed_whole(own) for own in games if stride]
+            adapter: Adapter = MultiAgentEnvs(
+                games, seeds, first_env, self.with_state, self.max_steps, stride, self.in_teams
+            )
+        elif stride:
+            wrapped = [SeededWhole(env) for env in self._limited(envs)]
+            seeded = [env.calls for env in wrapped]
+            adapter = SingleEnvs(wrapped, seeds, first_env, stride)
+        else:
+            kind = GoalEnvs if needs_infos(envs[0], self.keeps_infos) else SingleEnvs
+            return kind(self._limited(envs), seeds, first_env)
+        adapter.first_seeded = next(iter(seeded), None)
+        return adapter
 
     def _game_class(self, env: Any, seed: int) -> type[Game] | None:
         game = game_class(env) or (TupleGame if holds_agents(env, seed) else None)

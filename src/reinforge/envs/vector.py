@@ -15,7 +15,6 @@ from reinforge.core.contract.values import info_of, numbers_in, shaped
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Arrays
-from reinforge.envs import lasting
 from reinforge.envs.adapter import (
     ONLY_AGENT,
     REPLAY_LIMIT,
@@ -32,6 +31,7 @@ from reinforge.envs.adapter import (
 from reinforge.envs.envpool import is_pool
 from reinforge.envs.fixed_spaces import FixedActionSpace
 from reinforge.envs.infos import BatchTotals
+from reinforge.envs.lasting import LastingState
 
 # Rewards are stored as float32.
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
@@ -143,7 +143,7 @@ class VectorEnvs(Adapter):
         self.readers, self.agents = [self._reader], {ONLY_AGENT: 0}
         self._action_space = FixedActionSpace(env.single_action_space)
         self._begin(seed, observation, info)
-        self._at_start = lasting.plain_state(env)
+        self._lasting = LastingState([env])
 
     def _begin(self, seed: int, observation: Any, info: Any) -> None:
         self._seed, self._clock = seed, 0
@@ -322,12 +322,12 @@ class VectorEnvs(Adapter):
             "clock": self._clock,
             "actions": actions,
             "due": self._ready.columns,
-            "lasting": lasting.changed_since(self._at_start, self._env),
+            "lasting": self.lasting_state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         is_restored = self._replay(state)
-        lasting.restore(self._env, state.get("lasting", {}))
+        self.restore_lasting_state(state.get("lasting", ()))
         if is_restored:
             return StepResult([self._ready if len(self._ready.slot) else None])
         report_restarts(self.num_envs, self.num_envs)

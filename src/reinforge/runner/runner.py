@@ -209,6 +209,7 @@ class Runner:
         # Stored keys never change, so the router is saved as "casting" and the agent slots as "roster".
         return {
             "env": self.env.state_dict() if episodes else None,
+            "lasting": [] if episodes else self.env.lasting_state(),
             "casting": self.router.state_dict(),
             "streams": self._next_trajectory,
             "roster": self._slots,
@@ -222,6 +223,7 @@ class Runner:
         self._routes.clear()
         if state["env"] is None:
             logger.warning("The run stopped within a rollout, so its episodes start anew.")
+            self.env.restore_lasting_state(state.get("lasting", ()))
             self._receive(self.env.start()._replace(lost=list(self._in_progress)))
         else:
             STEPPING.since = monotonic()

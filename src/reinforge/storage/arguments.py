@@ -17,6 +17,7 @@ from reinforge.core.extras import need
 from reinforge.storage.files import replace_bytes, writing
 
 _REFERENCE = "$file"
+_FREQUENCY = "$frequency"
 # The user's own key of this form is stored with one more dollar sign.
 _LIKE_REFERENCE = re.compile(r"\$+file")
 
@@ -29,8 +30,25 @@ def _encode(value: Any) -> tuple[bytes, str]:
         np.save(file, torch.as_tensor(value).numpy(force=True) if is_tensor else value, allow_pickle=False)
         return file.getvalue(), ".tensor.npy" if is_tensor else ".npy"
     need("pyarrow", "offline", "a pandas table in env_args")
-    (value.to_frame(value.name or "") if value.ndim == 1 else value).to_parquet(file)
-    return file.getvalue(), ".series.parquet" if value.ndim == 1 else ".parquet"
+    is_series = value.ndim == 1
+    table = value.to_frame("" if value.name is None else value.name) if is_series else value.copy(deep=False)
+    # Parquet has no place for the frequency of a time index.
+    if frequency := getattr(value.index, "freqstr", None):
+        table.attrs = {**table.attrs, _FREQUENCY: frequency}
+    table.to_parquet(file)
+    if not _read_table(file, is_series).equals(value):
+        raise ValueError("it would come back changed. Give the path of a file that the env reads itself")
+    return file.getvalue(), ".series.parquet" if is_series else ".parquet"
+
+
+def _read_table(file: Path | io.BytesIO, is_series: bool) -> Any:
+    table = importlib.import_module("pandas").read_parquet(file)
+    frequency = table.attrs.pop(_FREQUENCY, None)
+    if frequency and table.index.freq is None:
+        table.index.freq = frequency
+    if not is_series:
+        return table
+    return table.iloc[:, 0].rename(None if table.columns[0] == "" else table.columns[0])
 
 
 def _name(content: bytes) -> str:
@@ -44,8 +62,7 @@ def _decode(path: Path) -> Any:
     if path.suffix == ".npy":
         array = np.load(path, allow_pickle=False)
         return torch.from_numpy(array) if ".tensor" in path.suffixes else array
-    table = importlib.import_module("pandas").read_parquet(path)
-    return table.iloc[:, 0].rename(table.columns[0] or None) if ".series" in path.suffixes else table
+    return _read_table(path, ".series" in path.suffixes)
 
 
 def write_data(settings: Any, folder: Path) -> Any:

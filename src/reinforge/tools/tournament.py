@@ -24,7 +24,7 @@ class Pairing:
     opponent: str
     record: Record
     repetitive: bool
-    """Whether all its games had the same length and returns."""
+    """Whether both were greedy and all games had the same length and returns, so that only one is counted."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Standings:
         if any(it.repetitive for it in self.pairings):
             lines += [
                 "",
-                "note: some pairings played the same game each time, so their intervals mean little. Add --explore.",
+                "note: some pairings played the same game each time, which counts once. Add --explore for more.",
             ]
         return "\n".join(lines)
 
@@ -68,8 +68,10 @@ def round_robin(source: EnvSource, names: Sequence[str], games: int, explore: bo
     for first, second in combinations(names, 2):
         for seat in sides.names:
             episodes = list(matches.play(contestants[first], seat, contestants[second], games))
-            payoffs = [sides.payoff(episode.returns, seat) for episode in episodes]
-            alike = games > 1 and len({(it.length, *it.returns.values()) for it in episodes}) == 1
+            is_greedy = not explore and "random" not in (first, second)
+            alike = is_greedy and games > 1 and len({(it.length, *it.returns.values()) for it in episodes}) == 1
+            # The same game again is no further evidence.
+            payoffs = [sides.payoff(episode.returns, seat) for episode in (episodes[:1] if alike else episodes)]
             pairings.append(Pairing(first, seat, second, Record.of(payoffs), alike))
             results += [(first, second, payoff) for payoff in payoffs]
     ratings = {name: new_rating() for name in names}

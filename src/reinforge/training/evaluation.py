@@ -67,14 +67,17 @@ class Evaluation:
 
     @classmethod
     def of(cls, episodes: list[Episode], metric: str | None) -> "Evaluation":
-        if not (played := [it for it in episodes if not it.was_skipped]):
-            raise EnvError("in every episode of the evaluation, the first observation left no room for an answer.")
+        if skipped := sum(episode.was_skipped for episode in episodes):
+            raise EnvError(
+                f"in {skipped} of the evaluation's {len(episodes)} episodes, the first observation left no room for an "
+                "answer. Raise network.language_model.max_context, or leave those prompts out."
+            )
         finals = final_columns([episode.finals for episode in episodes])
         totals = total_columns([episode.totals for episode in episodes])
         return cls(
-            returns=[sum(episode.returns.values()) for episode in played],
-            lengths=[episode.length for episode in played],
-            by_agent=_mean_returns(played),
+            returns=[sum(episode.returns.values()) for episode in episodes],
+            lengths=[episode.length for episode in episodes],
+            by_agent=_mean_returns(episodes),
             info=means(finals | {name: totals[name] for name in totals.keys() & {COST}}),
             metric=metric,
             finals=finals,

@@ -27,6 +27,7 @@ logger = logging.getLogger("reinforge")
 _RESETS = "optimizers", "replay"
 _ENVS = "env env_args wrappers seed num_envs workers cluster.runners self_play policies algorithm.exploration"
 """The episodes in progress are saved for the envs, processes and players that these settings describe."""
+_SCORED = "env env_args wrappers policies dataset evaluation"
 _LEARNED = "network connectors init_from algorithm.name algorithm.normalize_observations"
 _FREE = (
     "network.window",
@@ -137,6 +138,9 @@ class Fork:
             logger.info(f"The episodes in progress start anew, as {causes[0]} changes.")
             recent: dict[str, list[float]] = {"episode_return": [], "episode_length": []}
             state |= {"collector": None, "processes": None, "tally": self.saved.training["tally"] | {"recent": recent}}
+        if self._changes(_SCORED):
+            # The parent's best score is no measure for another task.
+            state["callbacks"] = [own for own in self.saved.training["callbacks"] if own[0] != "NoImprovement"]
         if self._changes("seed"):
             state["randomness"] = None
         # What `set_env` had set must not undo a new argument of the same name.

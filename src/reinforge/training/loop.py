@@ -34,7 +34,7 @@ class Loop:
         # The envs of a language model share their seeds on purpose, and a dataset has no envs.
         is_watched = not (experiment.network.language_model or experiment.algorithm.offline)
         has_copies = stages.num_envs > 1 and experiment.env != EXTERNAL
-        self._watch = EnvWatch(has_copies) if is_watched else None
+        self._watch = EnvWatch(stages.policies, has_copies) if is_watched else None
         is_alone = isinstance(stages.collector, Collector) and not experiment.workers
         self._hint = WorkersHint(cast(Collector, stages.collector), experiment.steps) if is_alone else None
 

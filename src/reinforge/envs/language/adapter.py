@@ -15,7 +15,6 @@ from reinforge.core.messages import Conversation, Prompt
 from reinforge.core.ragged import ragged
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Arrays, is_text
-from reinforge.envs import lasting
 from reinforge.envs.adapter import (
     ONLY_AGENT,
     Adapter,
@@ -29,7 +28,8 @@ from reinforge.envs.adapter import (
 )
 from reinforge.envs.infos import add_info
 from reinforge.envs.language.prompts import Prompts
-from reinforge.envs.randomness import SeededWhole
+from reinforge.envs.lasting import LastingState
+from reinforge.envs.seeded import SeededWhole
 from reinforge.envs.single import Env, check_step, reset_env
 
 NO_ROOM = np.array([255], np.uint8)
@@ -62,21 +62,18 @@ class TextEnvs(Adapter):
             raise SettingsError(f"env: its actions are text, so its observations should be a Text too, not {space}")
         # Many envs draw their task from a generator that `reset(seed=...)` does not reach.
         self._envs = [env if type(env) is Prompts else SeededWhole(env) for env in envs]
+        self.first_seeded = getattr(self._envs[0], "calls", None)
         self._seed = seed
         self._first_env = first_env
         self._group_size = group_size
         self._stride = stride
-        self._at_start = [lasting.plain_state(env) for env in self._with_lasting_state]
+        self._lasting = LastingState([env for env in self._envs if type(env) is not Prompts])
         self._reader = ObservationReader(AgentSpec(observation_space=space, action_space=envs[0].action_space))
         self.num_envs, self.readers, self.agents = len(envs), [self._reader], {ONLY_AGENT: 0}
         self.prompts_checksum = getattr(envs[0].unwrapped, "file_checksum", None)
         # These are kept by slot, for the envs whose episodes go on.
         self._latest: dict[int, Arrays] = {}
         self._episodes: dict[int, Episode] = {}
-
-    @property
-    def _with_lasting_state(self) -> list[Env]:
-        return [env for env in self._envs if type(env) is not Prompts]
 
     def _seed_of(self, env_index: int, round_number: int) -> int:
         if self._stride:
@@ -175,11 +172,10 @@ class TextEnvs(Adapter):
 
     def state_dict(self) -> dict[str, Any]:
         """No episode lasts from one round to the next, but an env's attributes do."""
-        return {"lasting": list(map(lasting.changed_since, self._at_start, self._with_lasting_state))}
+        return {"lasting": self.lasting_state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
-        for env, attributes in zip(self._with_lasting_state, state.get("lasting", ()), strict=False):
-            lasting.restore(env, attributes)
+        self.restore_lasting_state(state.get("lasting", ()))
         return self.start()
 
     def close(self) -> None:

@@ -31,6 +31,7 @@ from reinforge.envs.multi.apis import Game, Turn, TurnGame
 from reinforge.envs.multi.groups import AgentGroups
 from reinforge.envs.multi.late_rewards import TRIAL_STEPS, FinalRow, LateRewards
 from reinforge.envs.multi.records import AgentState, Block, EnvState, StepEvents
+from reinforge.envs.randomness import OwnGenerators
 
 
 class MultiAgentEnvs(Adapter):
@@ -53,6 +54,7 @@ class MultiAgentEnvs(Adapter):
         """With `in_teams`, the rows of one step are learned from together, so none may wait for a late reward."""
         self._stride = stride
         self._in_teams = in_teams
+        self._own = [OwnGenerators(game.env) for game in games]
         self.num_envs, self._first_env, self._max_steps = len(games), first_env, max_steps
         try:
             self._groups = AgentGroups(games[0], games[0].reset(seeds[0]), with_state)
@@ -77,13 +79,13 @@ class MultiAgentEnvs(Adapter):
                     raise another_copy(error) from error.__cause__
                 raise
         self._first = self._step_result(events, 0)
-        self._at_start = [lasting.plain_state(game.env) for game in games]
+        self._lasting = lasting.LastingState([game.env for game in games])
 
     def start(self) -> StepResult:
         return self._first
 
     def _begin(self, index: int, game: Game, seed: int, patience: int, events: StepEvents) -> EnvState:
-        env_state = EnvState(index, game, seed, LateRewards(patience))
+        env_state = EnvState(index, game, seed, LateRewards(patience), self._own[index].states())
         try:
             turn = game.reset(seed)
             if turn.over:
@@ -207,7 +209,7 @@ class MultiAgentEnvs(Adapter):
             set_attributes(env_state.game.env, attributes)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"worlds": [self._saved(env_state) for env_state in self._env_states]}
+        return {"worlds": [self._saved(env_state) for env_state in self._env_states], "lasting": self.lasting_state()}
 
     def _saved(self, env_state: EnvState) -> dict[str, Any]:
         taken: list[list[list[Array]]] = [[] for _ in self.readers]
@@ -218,15 +220,16 @@ class MultiAgentEnvs(Adapter):
             "seed": env_state.seed,
             "tick": env_state.tick,
             "actions": actions,
+            "own_generators": env_state.own_generators,
             "patience": env_state.late.first_patience,
-            "lasting": lasting.changed_since(self._at_start[env_state.index], env_state.game.env),
             **_fingerprint(env_state),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         events, lost = StepEvents(), []
+        attributes = state.get("lasting") or [{}] * self.num_envs
         for old, saved in zip(list(self._env_states), state["worlds"], strict=True):
-            if not lasting.replayed(old.game.env, saved.get("lasting", {}), partial(self._replay, old, saved)):
+            if not lasting.replayed(old.game.env, attributes[old.index], partial(self._replay, old, saved)):
                 lost.append(self._first_env + old.index)
                 seed = derive_seed(saved["seed"], "anew")
                 self._env_states[old.index] = self._begin(old.index, old.game, seed, TRIAL_STEPS, events)
@@ -246,6 +249,7 @@ class MultiAgentEnvs(Adapter):
         queues = [
             deque(enumerate(it.split(batch) if batch else ())) for it, batch in zip(self._writers, batches, strict=True)
         ]
+        self._own[old.index].set_states(saved.get("own_generators", {}))
         try:
             env_state = self._begin(old.index, old.game, saved["seed"], saved.get("patience", 0), StepEvents())
             while env_state.tick < saved["tick"]:

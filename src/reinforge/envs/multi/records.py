@@ -38,6 +38,8 @@ class EnvState:
     game: Game
     seed: int
     late: LateRewards
+    own_generators: dict[str, Any]
+    """The states that the env's own generators had before the reset."""
     tick: int = 0
     turn: Turn = Turn({}, {})  # noqa: RUF009
     agents: dict[Any, AgentState] = field(default_factory=dict)

@@ -56,6 +56,8 @@ class WorkerEnvs(UnrollingAdapter):
         self.num_envs, self._ranges = len(env_indices), split_evenly(len(env_indices), workers, env_indices.start)
         self._workers: dict[int, Worker | LocalWorker] = {}
         self._steps_since_failure = math.inf
+        # A worker that has died cannot be asked, so its envs go on from what they kept at the last checkpoint.
+        self._kept: list[Any] = [[] for _ in self._ranges]
         self._parts: Sequence[StepResult] = ()
         self._ready: list[Rows | None] = []
         try:
@@ -95,6 +97,8 @@ class WorkerEnvs(UnrollingAdapter):
             worker = self._spawn(index, derive_seed(self._seed, "restart", self._restarts.total))
             try:
                 first: StepResult = worker.answer(limit).first
+                worker.ask("restore_lasting_state", self._kept[index])
+                worker.answer(limit)
                 worker.ask("configure", self._source.attributes)
                 worker.answer(limit)
             except WorkerFailure as failure:
@@ -199,16 +203,33 @@ class WorkerEnvs(UnrollingAdapter):
                 raise EnvError(f"setting {', '.join(attributes)} raised in worker {index}: {answer}")
         self._source = replace(self._source, attributes={**self._source.attributes, **attributes})
 
+    def remembers_episodes(self) -> bool:
+        self._workers[0].ask("remembers_episodes")
+        try:
+            return bool(self._workers[0].answer(self._timeout + _SECONDS_TO_START))
+        except WorkerFailure:
+            return True
+
+    def lasting_state(self) -> list[Any]:
+        return self._kept
+
+    def restore_lasting_state(self, states: Sequence[Any]) -> None:
+        self._kept = list(states) or self._kept
+        self._call("restore_lasting_state", [(own,) for own in self._kept], self._timeout)
+
     def state_dict(self) -> dict[str, Any]:
         answers = self._call("state_dict", [()] * len(self._ranges), self._timeout + _SECONDS_TO_START)
         for index, answer in enumerate(answers):
             if isinstance(answer, WorkerFailure):
                 logger.warning(f"The episodes of worker {index} are not saved, and start anew on resuming: {answer}")
+            else:
+                self._kept[index] = answer.get("lasting", [])
         return {"workers": [None if isinstance(it, WorkerFailure) else it for it in answers]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         parts = []
         for index, own in enumerate(state["workers"]):
+            self._kept[index] = own.get("lasting", []) if own else []
             self._workers[index].ask(*(("start",) if own is None else ("load_state_dict", own)))
         for index, own in enumerate(state["workers"]):
             try:

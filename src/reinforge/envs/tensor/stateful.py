@@ -15,9 +15,9 @@ from reinforge.core.contract.values import info_of, numbers_in
 from reinforge.core.errors import EnvError
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Arrays, Space, children
-from reinforge.envs import lasting
 from reinforge.envs.adapter import Episode, StepResult, env_error, report_unsaved
 from reinforge.envs.infos import BatchTotals
+from reinforge.envs.lasting import LastingState
 from reinforge.envs.single import check_step, reset_env
 from reinforge.envs.tensor.batch import TensorBatch, to_arrays
 from reinforge.envs.tensor.checks import as_gymnasium, batch_of, flags_of, read_observation
@@ -127,7 +127,7 @@ class StatefulEnvs(TensorBatch):
         self._has_warned = self._is_stepping = False
         with self._reporting():
             self.ready = self._read(first) | {"reward": torch.zeros(self.num_envs)}
-        self._at_start = lasting.plain_state(env)
+        self._lasting = LastingState([env])
 
     def failure(self, error: Exception) -> EnvError:
         return env_error(error, "the tensor env", self.clock + len(self._extras) + self._is_stepping)
@@ -198,11 +198,11 @@ class StatefulEnvs(TensorBatch):
         return ended, final, episodes
 
     def state_dict(self) -> dict[str, Any]:
-        return {"clock": self.clock, "lasting": lasting.changed_since(self._at_start, self.env)}
+        return {"clock": self.clock, "lasting": self.lasting_state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         self.clock = state["clock"]
-        lasting.restore(self.env, state.get("lasting", {}))
+        self.restore_lasting_state(state.get("lasting", ()))
         report_unsaved(self.num_envs)
         with self._reporting():
             first = self._read(self._api.start(derive_seed(self._seed, self.clock)))

@@ -13,7 +13,6 @@ from reinforge.core.contract.values import all_finite, info_of, numbers_in
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Space
-from reinforge.envs import lasting
 from reinforge.envs.adapter import (
     Adapter,
     Episode,
@@ -25,6 +24,7 @@ from reinforge.envs.adapter import (
     set_attributes,
 )
 from reinforge.envs.infos import BatchTotals, mean_over_agents
+from reinforge.envs.lasting import LastingState
 from reinforge.envs.multi.apis import Game, Turn
 from reinforge.envs.multi.groups import AgentGroups
 from reinforge.envs.tensor.batch import to_arrays
@@ -64,7 +64,7 @@ class VmasEnvs(Adapter):
         self._indices = np.arange(self.num_envs)
         self._slots = [self._slots_of(self._indices, members) for members in self._members]
         self._first = self._begin(seed)
-        self._at_start = lasting.plain_state(env.scenario)
+        self._lasting = LastingState([env.scenario])
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -176,11 +176,11 @@ class VmasEnvs(Adapter):
         set_attributes(self._env.scenario, attributes)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"clock": self._clock, "lasting": lasting.changed_since(self._at_start, self._env.scenario)}
+        return {"clock": self._clock, "lasting": self.lasting_state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         self._clock = state["clock"]
-        lasting.restore(self._env.scenario, state.get("lasting", {}))
+        self.restore_lasting_state(state.get("lasting", ()))
         report_unsaved(self.num_envs)
         restarted = self._begin(derive_seed(self._seed, self._clock))
         return restarted._replace(lost=(self._first_env + self._indices).tolist())

@@ -10,7 +10,7 @@ from reinforge.envs import Adapter, Episode
 from reinforge.policy import Policy
 from reinforge.runner import Rollout
 from reinforge.tools.check.report import Report
-from reinforge.training.stages.env_watch import ONE_STEP_EPISODES, idle_agents, never_acted
+from reinforge.training.stages.env_watch import ONE_STEP_EPISODES, idle_agents, never_acted, outside_bounds
 
 # Beyond these sizes, a network cannot learn from a feature that is not normalised.
 _TINY, _HUGE = 1e-4, 1e4
@@ -31,15 +31,12 @@ class Survey:
             self._rewarded |= bool(table["reward"].any())
             self._terminated |= bool(table["terminated"].any())
             for leaf in self._policies[name].spec.agent.observation_leaves:
-                self._add_values(name, leaf, table[leaf.name])
+                self._add_values(name, leaf, table[leaf.name][~table["terminated"]])
 
     def _add_values(self, policy: str, leaf: Leaf, values: Array) -> None:
-        if not isinstance(leaf.space, Box):
+        if not isinstance(leaf.space, Box) or not len(values):
             return
-        if (outside := (values < leaf.space.low) | (values > leaf.space.high)).any():
-            row, *position = np.argwhere(outside)[0].tolist()
-            low, high, value = (it[tuple(position)] for it in (leaf.space.low, leaf.space.high, values[row]))
-            problem = f"{leaf.name}{position or ''} was {value:g}, outside its declared bounds [{low:g}, {high:g}]."
+        if problem := outside_bounds(leaf, values):
             self._outside.setdefault(leaf.name, problem)
         if leaf.dtype.kind == "f" and not any(it.name == "normalize" for it in self._policies[policy].spec.connectors):
             largest = self._largest.get((policy, leaf.name), 0)

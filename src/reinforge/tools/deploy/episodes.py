@@ -12,6 +12,7 @@ from gymnasium.spaces import Graph, Sequence
 from reinforge.core.contract.collections import read_collection
 from reinforge.core.contract.masks import MaskReader
 from reinforge.core.errors import ReinforgeError
+from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.spaces import Arrays, Space, varies, wholes
 from reinforge.envs import EnvSource
 from reinforge.envs.wrappers import Wrapper
@@ -30,7 +31,7 @@ _LONGEST = 200
 def _played(source: EnvSource, policy: Policy) -> list[Arrays]:
     """Returns the first trajectory of an agent that the policy fits. Agents with other spaces act at random."""
     games: dict[int, dict[int, Trajectory]] = {}
-    with closing(source.open(1, 0)) as env:
+    with GlobalRandomness(0), closing(source.open(1, 0)) as env:
         players: dict[str, Player] = {}
         for group, agent in enumerate(env.groups):
             fits = policy.spec.agent.difference(agent) is None

@@ -1,14 +1,19 @@
 """Watches the first episodes of a run for faults that no single step shows."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from reinforge.core.errors import BrokenContract
-from reinforge.core.spaces import Array
+from reinforge.core.spaces import Array, Leaf
 from reinforge.data.table import Table
 from reinforge.envs import Episode
+from reinforge.policy import Policy
+
+logger = logging.getLogger("reinforge")
 
 ONE_STEP_EPISODES = (
     "Every episode was truncated after one step, so the policy never acts on what follows. Check the order of the "
@@ -37,20 +42,42 @@ def _looks_random(starts: Array) -> bool:
     return not any(np.array_equal(starts[cycle:], starts[:-cycle]) for cycle in range(1, _LONGEST_CYCLE + 1))
 
 
+def outside_bounds(leaf: Leaf, values: Array) -> str | None:
+    """Describes the first of these values [rows, ...] that lies outside the leaf's Box."""
+    if not isinstance(leaf.space, Box) or values.shape[1:] != leaf.space.shape:
+        return None
+    outside = (values < leaf.space.low) | (values > leaf.space.high)
+    if not outside.any():
+        return None
+    row, *position = np.argwhere(outside)[0].tolist()
+    low, high, value = (array[tuple(position)] for array in (leaf.space.low, leaf.space.high, values[row]))
+    return f"{leaf.name}{position or ''} was {value:g}, outside its declared bounds [{low:g}, {high:g}]."
+
+
 class EnvWatch:
     """Raises if all envs play the same episodes, if all episodes are cut after one step, or if an agent never acts."""
 
-    def __init__(self, has_copies: bool) -> None:
+    def __init__(self, policies: Mapping[str, Policy], has_copies: bool) -> None:
+        # A connector with a state stores its own output in the place of the env's.
+        self._unchecked = {name: policy for name, policy in policies.items() if not policy.connectors.observes}
         self._starts: defaultdict[int, list[Array]] | None = defaultdict(list) if has_copies else None
         self._episodes: list[Episode] | None = []
         self._has_terminated = False
 
     def add(self, tables: Mapping[str, Table], episodes: list[Episode]) -> None:
+        for name in self._unchecked.keys() & tables.keys() if self._unchecked else ():
+            self._check_bounds(self._unchecked.pop(name), tables[name])
         if self._starts is not None and tables:
             self._compare_starts(self._starts, tables[min(tables)])
         if self._episodes is not None and episodes:
             self._has_terminated |= any(table["terminated"].any() for table in tables.values())
             self._judge_episodes(self._episodes, episodes)
+
+    def _check_bounds(self, policy: Policy, table: Table) -> None:
+        """The policy does not rely on these bounds, so a value beyond them only hints at a fault in the env."""
+        for leaf in policy.spec.agent.observation_leaves:
+            if problem := outside_bounds(leaf, table[leaf.name][~table["terminated"]]):
+                logger.warning(f"{problem} It is used as it is.")
 
     def _judge_episodes(self, seen: list[Episode], episodes: list[Episode]) -> None:
         seen += episodes
