@@ -193,6 +193,19 @@ def test_the_trial_of_an_env_that_shares_only_data_leaves_its_counts_alone():
     assert [(env.clock, env.received) for env in made] == [(0, [])] * 2
 
 
+def test_that_trial_leaves_the_runs_random_numbers_alone():
+    steps = []
+
+    class Logged(Counter):
+        def step(self, action):
+            steps.append(action)
+            return super().step(action)
+
+    plain, tried = (rf.train(quick(env, steps=32, seed=3)).policy() for env in (Counter, Logged))
+    assert len(steps) > 32
+    assert same_weights(plain, tried)
+
+
 class SeedsItself(Cue):
     def __init__(self, source):
         np.random.seed(0)

@@ -79,8 +79,10 @@ def test_replay_keeps_only_real_transitions_and_the_new_pace_starts_now(changes)
 
 def test_a_smaller_buffer_keeps_the_newest_trajectories_of_a_line_of_forks():
     first = rf.train(replayed(Counter, {"name": "dqn", "replay_capacity": 999}, env_args={"length": 2}, engine="eager"))
-    second = rf.fork(first.path, steps=320, seed=1)
-    with rf.Trainer.fork(second.path, steps=400, algorithm={"replay_capacity": 90}) as trainer:
+    with rf.Trainer.fork(first.path, steps=320, seed=1) as second:
+        second.set_env(length=8)
+        second.train()
+    with rf.Trainer.fork(second.run_dir, steps=400, algorithm={"replay_capacity": 90}) as trainer:
         table = learner_of(trainer).replay.samples.table
     assert (table["observation"] > 2).mean() > 0.6
 
@@ -163,7 +165,7 @@ def test_a_fork_into_another_task_does_not_learn_from_the_old_ones_steps(form):
     assert parent.evaluate(1).returns == [1]
     assert rf.fork(parent.path, steps=2000, env_args={"prizes": form([0, 1])}).evaluate(1).returns == [1]
     with rf.Trainer.fork(parent.path, steps=2000, env_args={"prizes": form([1, 0])}) as unchanged:
-        assert len(learner_of(unchanged).replay.samples) == 3200
+        assert len(learner_of(unchanged).replay.samples) == 3202
 
 
 def test_a_fork_into_another_task_does_not_wait_for_its_parents_best_score():

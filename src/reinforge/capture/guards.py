@@ -65,6 +65,15 @@ def _checksum(array: np.ndarray) -> int:
     return zlib.crc32(array.tobytes())
 
 
+def _is_data(thing: Any) -> bool:
+    """A large container of code, such as a library's registry, would lead through the whole interpreter."""
+    if isinstance(thing, Tensor | np.ndarray | nn.Module | dict | list | deque | set | tuple):
+        return True
+    if isinstance(thing, _SCALARS) or callable(thing) or not is_users(type(thing)):
+        return False
+    return "-packages" not in str(getattr(sys.modules.get(type(thing).__module__), "__file__", ""))
+
+
 class _Items:
     """The present items of a container. It equals another that has the very same objects."""
 
@@ -151,8 +160,7 @@ class _Walk:
             self.has_left_out = True
             if self._is_whole:
                 self.values.append((partial(_Items, container), label))
-                self._pending += [(item, label) for item in _Items(container).items if not isinstance(item, _SCALARS)]
-                return
+                self._pending += [(item, label) for item in _Items(container).items if _is_data(item)]
         if not isinstance(container, tuple):
             self.values.append((partial(len, container), label))
         if isinstance(container, dict):

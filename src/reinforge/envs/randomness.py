@@ -82,21 +82,29 @@ class OwnRandomness:
 
     def __init__(self, env: Any, seed: int) -> None:
         seed_own_generators(env, seed)
-        self._torch: Any = sys.modules.get("torch")
-        self._of_numpy = np.random.MT19937(seed)
+        torch: Any = sys.modules.get("torch")
+        self._torch = torch and torch.default_generator
+        self._of_numpy: np.random.BitGenerator = np.random.MT19937(seed)
         self._of_python = random.Random(seed).getstate()
-        self._of_torch = self._torch and self._torch.Generator().manual_seed(seed).get_state()
+        self._of_torch = torch and torch.Generator().manual_seed(seed).get_state()
+
+    def _exchange(self) -> None:
+        """Swaps the generators that are held here with the global ones."""
+        of_numpy = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        np.random.set_bit_generator(self._of_numpy)  # type: ignore[attr-defined]
+        self._of_numpy = of_numpy
+        of_python = random.getstate()
+        random.setstate(self._of_python)
+        self._of_python = of_python
+        if self._torch:
+            of_torch = self._torch.get_state()
+            self._torch.set_state(self._of_torch)
+            self._of_torch = of_torch
 
     def call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        """Calls the function with the env's generators installed. It is meant for a process that only plays."""
-        others = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        np.random.set_bit_generator(self._of_numpy)  # type: ignore[attr-defined]
-        random.setstate(self._of_python)
-        if self._torch:
-            self._torch.default_generator.set_state(self._of_torch)
-        result = function(*arguments, **keywords)
-        np.random.set_bit_generator(others)  # type: ignore[attr-defined]
-        self._of_python = random.getstate()
-        if self._torch:
-            self._of_torch = self._torch.default_generator.get_state()
-        return result
+        """Calls the function with the env's generators in the place of the global ones."""
+        self._exchange()
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            self._exchange()

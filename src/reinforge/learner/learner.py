@@ -325,6 +325,7 @@ class Learner:
             rows = np.flatnonzero(table.trainable) if table else np.zeros(0, np.int64)
             fitted = [policy.critic_connectors] if warming else [policy.connectors, policy.critic_connectors]
             phases = [
+                lambda table: policy.connectors.note_rewards(table["reward"][table["next"][rows]]),
                 lambda table: self._fit_returns(table, table["next"][rows]),
                 partial(self._reward_model.update, rows=rows),
                 *phases,
@@ -378,7 +379,6 @@ class Learner:
     def _fit_returns(self, table: Table, rows: Array) -> None:
         """Hindsight makes successes before any is real, so the reward scale must allow for them from the start."""
         best = [self._hindsight.best_returns(table, rows, self._gamma)] if self._hindsight else []
-        self.policy.connectors.note_rewards(table["reward"][rows])
         self.policy.connectors.fit_returns(np.concatenate([table["return"][rows], *best]))
 
     def state_dict(self) -> dict[str, Any]:

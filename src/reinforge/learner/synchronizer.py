@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from reinforge.core.distributed import LearnerGroup
 from reinforge.core.spaces import Array
 from reinforge.policy.normalization import RunningMeanStd
+from reinforge.policy.outliers import AbsurdRewards
 
 
 class Synchronizer:
@@ -20,7 +21,7 @@ class Synchronizer:
 
     def share_statistics(self, parts: nn.Module) -> None:
         for moments in parts.modules():
-            if self._group and isinstance(moments, RunningMeanStd):
+            if self._group and isinstance(moments, RunningMeanStd | AbsurdRewards):
                 moments.synchronise(self._group)
 
     def summing(self, size: int, then: Callable[[Array], None]) -> Callable[[Array], None]:

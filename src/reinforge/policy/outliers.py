@@ -1,11 +1,13 @@
 """Keeps absurd values, such as a sensor's glitch, out of running statistics, which would never forget them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reinforge.core.distributed import LearnerGroup
 from reinforge.core.spaces import Array
 
 FAR = 100.0
@@ -14,6 +16,7 @@ FEWEST_ROWS = 32
 """Fewer rows than this do not show what is usual."""
 _ALLOWED_OUTLIERS, _ALLOWED_SHARE = 8, 1e-3
 _ABSURD_REWARD = 1000.0
+_POWERS = np.arange(-128, 129)
 
 
 class _Remembering(nn.Module):
@@ -70,16 +73,35 @@ class AbsurdRewards(_Remembering):
     """Notices up to two rewards that dwarf all others. A third of their size shows that they are real."""
 
     largest: Tensor
+    """The sizes of the three largest rewards, smallest first, each rounded up to a power of two."""
 
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("largest", torch.zeros(3, dtype=torch.float64))
+        self._add_everywhere: Callable[[Array], None] | None = None
 
     def note(self, rewards: Array) -> None:
-        largest = self._buffers["largest"].numpy(force=True)  # type: ignore[union-attr]
         sizes = np.abs(rewards)
-        if len(sizes) and sizes.max() > largest[0]:
-            self.largest.copy_(torch.as_tensor(np.sort(np.concatenate([largest, sizes]))[-3:]))
+        sizes = sizes[sizes > self._buffers["largest"].tolist()[0]]  # type: ignore[union-attr]
+        if len(sizes):
+            powers = np.ceil(np.log2(sizes)).astype(np.int64).clip(_POWERS[0], _POWERS[-1])
+            counts = np.bincount(powers - _POWERS[0], minlength=len(_POWERS))
+            (self._add_everywhere or self._add)(counts)
+
+    def _add(self, counts: Array) -> None:
+        sizes = np.repeat(2.0**_POWERS, counts.clip(max=3).astype(np.int64))
+        self.largest.copy_(torch.as_tensor(np.sort([*self.largest.tolist(), *sizes])[-3:]))
+
+    def synchronise(self, group: LearnerGroup) -> None:
+        """From now on, the rewards that any learner notes are noted on all learners."""
+        sums = np.zeros(len(_POWERS))
+        add_up = group.add_sum(torch.from_numpy(sums), lambda: self._add(sums))
+
+        def add_everywhere(counts: Array) -> None:
+            sums[:] = counts
+            add_up()
+
+        self._add_everywhere = add_everywhere
 
     @property
     def largest_usual_return(self) -> float:

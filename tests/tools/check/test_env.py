@@ -122,7 +122,7 @@ def test_copies_that_share_a_simulator_are_told_to_use_workers():
     assert (done.returncode, "setting `workers` to `num_envs`" in done.stdout) == (1, True)
     assert report_of(SharedCue, num_envs=2, workers=2).problems == report_of(SharedCue, num_envs=1).problems == []
     assert "workers=1" in report_of(SharedCue, num_envs=1, evaluation={}).problems[0]
-    assert ["workers" in it for it in report_of(SharedAndGlobal).problems] == [False, True]
+    assert ["workers" in it for it in report_of(SharedAndGlobal).problems] == [True, False]
 
 
 def test_an_env_that_exists_only_once_passes_only_with_settings_that_allow_for_that():

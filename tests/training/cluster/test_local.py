@@ -65,7 +65,9 @@ class InBfloat16(nn.Module):
         self.register_buffer("scale", torch.full((4,), 3e38, dtype=torch.bfloat16))
 
     def forward(self, observation):
-        assert self.scale.dtype == torch.bfloat16
+        # An assert would lead the guards of a captured function through all of pytest.
+        if self.scale.dtype != torch.bfloat16:
+            raise TypeError(self.scale.dtype)
         return observation * (self.scale.float() / 3e38)
 
 
