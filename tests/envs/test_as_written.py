@@ -1,6 +1,7 @@
 """Envs with the habits that people's own have. Each gives the right result, or is refused with the way out."""
 
 import collections
+import itertools
 import os
 import random
 from collections import deque
@@ -111,6 +112,30 @@ def test_a_wrapper_that_hides_the_mask_is_refused(settings):
 def test_a_flattened_observation_is_fine_if_the_info_has_the_mask():
     run = rf.train(quick(Masked, env_args={"also_in_info": True}, wrappers="FlattenObservation", steps=32))
     assert run.metrics[-1]["episode_return"] == 3
+
+
+class Swapping(gym.ActionWrapper):
+    def action(self, action):
+        return 1 - action
+
+
+class MaskedByMethod(Counter):
+    def action_masks(self):
+        return [False, True]
+
+
+@pytest.mark.parametrize("env", [Masked, MaskedByMethod])
+def test_a_wrapper_that_renumbers_actions_without_their_mask_is_refused(env):
+    with pytest.raises(rf.SettingsError, match="Swapping changes the actions but not their mask"):
+        rf.Trainer(quick(env, wrappers=Swapping))
+
+
+def test_such_a_wrapper_is_fine_with_a_mask_of_its_own():
+    class Both(Swapping):
+        def action_masks(self):
+            return self.env.action_masks()[::-1]
+
+    assert not first_table(quick(MaskedByMethod, wrappers=Both))["action"].any()
 
 
 class Simulator:
@@ -420,6 +445,31 @@ def test_a_curriculum_is_at_the_same_level_after_a_resume(settings):
     assert resumed["episode_return"] == whole["episode_return"] > 9
 
 
+class Iterating(Counter):
+    """Pays the number of its day, which comes from an iterator."""
+
+    def __init__(self, kind):
+        super().__init__(length=4)
+        self.days = {"cycle": itertools.cycle(range(99)), "generator": (day for day in range(99))}[kind]
+
+    def reset(self, **arguments):
+        self.day = next(self.days)
+        return super().reset(**arguments)
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.day, *rest
+
+
+@pytest.mark.parametrize("kind", ["cycle", "generator"])
+@pytest.mark.parametrize("length", [16, 15], ids=["between episodes", "within one"])
+def test_an_iterator_over_the_data_goes_on_after_a_resume(kind, length):
+    experiment = quick(Iterating, {"rollout_length": length}, env_args={"kind": kind}, num_envs=1, steps=4 * length)
+    whole, resumed = rf.train(experiment), rf.resume(stop_halfway(experiment))
+    assert resumed.metrics[-1]["episode_return"] == whole.metrics[-1]["episode_return"]
+    assert same_weights(whole.policy(), resumed.policy())
+
+
 class Fragile(Curriculum):
     """Fails once, in its hundredth step."""
 
@@ -432,8 +482,7 @@ class Fragile(Curriculum):
 
 def test_a_curriculum_keeps_its_level_after_an_error_in_the_env():
     with pytest.raises(rf.EnvError, match="fell over"):
-        rf.train(quick(Fragile, num_envs=1, steps=192, run_dir="run"))
-    # Its last episode begins after 99 + 93 of its own steps.
+        rf.train(quick(Fragile, num_envs=1, steps=192, checkpoint_every=96, run_dir="run"))
     with rf.Trainer.resume("run") as trainer:
         tables = watch_tables(trainer)
         trainer.train()

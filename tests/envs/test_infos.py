@@ -105,6 +105,18 @@ def test_a_flag_that_is_given_only_when_true_is_false_in_the_other_episodes(true
     assert row["info/distance"] == row["evaluation_info/distance"] == 7
 
 
+def test_a_flag_that_does_not_apply_to_some_episodes_is_averaged_over_the_others():
+    class Graded(Sometimes):
+        def step(self, action):
+            *result, info = super().step(action)
+            return *result, {"correct": None, "note": None} | info
+
+    run = rf.train(quick(Graded, env_args={"numbers": {"correct": 1.0}}, steps=32))
+    assert run.evaluate().info == {"correct": 1}
+    assert run.metrics[-1]["info/correct"] == 1
+    assert "info/note" not in run.metrics[-1]
+
+
 def test_a_success_that_never_comes_scores_zero():
     run = rf.train(quick(Sometimes, env_args={"numbers": {}}, evaluation={"metric": "is_success"}, steps=32))
     assert run.evaluate().score == run.metrics[-1]["evaluation_info/is_success"] == 0

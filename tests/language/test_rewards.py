@@ -68,7 +68,8 @@ def test_a_reward_that_would_get_the_wrong_lists_is_refused(reward, message):
 
 def test_rewards_add_up_and_each_is_in_the_info():
     _, reward, _, _, info = played(rf.Prompts(SUM, [correct, brief, brief, lambda completions: [None]]), "It's 7")
-    assert info == {"correct": 1, "brief": -0.6, "brief_2": -0.6}
+    assert list(info.items())[:3] == [("correct", 1), ("brief", -0.6), ("brief_2", -0.6)]
+    assert list(info.values())[3:] == [None]
     assert reward == pytest.approx(-0.2)
 
 

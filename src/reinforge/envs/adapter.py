@@ -1,6 +1,7 @@
 """The interface that every env adapter implements, and the helpers that adapters share."""
 
 import logging
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -73,7 +74,7 @@ class Episode:
     game: int = -1
     """The value of the `game` column in this episode's rows, filled in by the runner."""
     finals: dict[str, float] = field(default_factory=dict)
-    """The numbers in the final info, averaged over agents."""
+    """The numbers in the final info, averaged over agents. One that does not apply is NaN."""
     totals: dict[str, float] = field(default_factory=dict)
     """The sum of each number over the infos of all steps, averaged over agents."""
     conversation: list[str] = field(default_factory=list)
@@ -82,7 +83,8 @@ class Episode:
     @property
     def info(self) -> dict[str, float]:
         """The numbers in the final info, except that `cost` is the sum over the episode."""
-        return self.finals | {COST: self.totals[COST]} if COST in self.totals else self.finals
+        numbers = {name: value for name, value in self.finals.items() if not math.isnan(value)}
+        return numbers | {COST: self.totals[COST]} if COST in self.totals else numbers
 
     @property
     def was_skipped(self) -> bool:
@@ -168,7 +170,7 @@ class Adapter(ABC):
             return True
 
     def lasting_state(self) -> list[Any]:
-        """Returns what the envs keep from one episode to the next. It can be read even after a step has failed."""
+        """Returns what the envs keep from one episode to the next."""
         return self._lasting.read()
 
     def restore_lasting_state(self, states: Sequence[Any]) -> None:

@@ -19,6 +19,14 @@ _SCALARS = frozenset({bool, int, float, np.bool_, np.int32, np.int64, np.float32
 _NOT_THIS_STEP = frozenset({"final_info", "final_obs", "final_observation"})
 
 
+def final_numbers(info: Any) -> Numbers:
+    """Returns the numbers of an episode's last info. One that is None or NaN does not apply, and stays NaN."""
+    if not isinstance(info, Mapping):
+        return {}
+    blank = [name for name, value in info.items() if value is None or (type(value) in _SCALARS and value != value)]
+    return dict.fromkeys(map(str, blank), math.nan) | numbers_in(info)
+
+
 def add_info(totals: Numbers, info: Any) -> None:
     """Adds the numbers of one step's info to an episode's totals."""
     if type(info) is not dict and not isinstance(info, Mapping):
@@ -28,7 +36,7 @@ def add_info(totals: Numbers, info: Any) -> None:
         if type(value) in _SCALARS and name in totals:
             if math.isfinite(value):
                 totals[name] += float(value)
-        elif type(value) is not str and (type(value) is not np.ndarray or value.size == 1):
+        elif value is not None and type(value) is not str and (type(value) is not np.ndarray or value.size == 1):
             for path, number in numbers_in({name: value}).items():
                 if path in totals or len(totals) < MOST_NAMES:
                     totals[path] = totals.get(path, 0.0) + number
@@ -108,11 +116,10 @@ def is_flag(values: Any) -> bool:
 
 def final_columns(rows: Sequence[Mapping[str, float]]) -> dict[str, Array]:
     """Returns an array [rows] for each name. A flag that is absent is 0, and any other absent number is NaN."""
-    columns = _columns(rows)
-    for column in columns.values():
-        absent = np.isnan(column)
-        if is_flag(column[~absent]):
-            column[absent] = 0
+    columns = {name: column for name, column in _columns(rows).items() if not np.isnan(column).all()}
+    for name, column in columns.items():
+        if is_flag(column[~np.isnan(column)]):
+            column[[name not in row for row in rows]] = 0
     return columns
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from reinforge.core.spaces import Array
 from reinforge.envs.layers import attributes_in, holders_in
 from reinforge.envs.plain_values import NotPlain, decoded, encoded
-from reinforge.envs.randomness import is_generator, set_state
+from reinforge.envs.randomness import has_state, set_state
 
 PlainState = dict[str, str]
 HANDLE = re.compile(r"(^|_)(pid|fd|port|handle|client|uid|process|tmp|temp|tmpdir|tempdir)(_|$)", re.IGNORECASE)
@@ -84,7 +84,7 @@ def replayed(env: Any, state: Mapping[str, str], replay: Callable[[], bool]) -> 
 def _assign(holder: dict[str, Any], name: str, value: Any) -> None:
     """Changes a container in place, since something else may refer to it, as a simulator does to its arrays."""
     old = holder.get(name)
-    if is_generator(old) and value is not None:
+    if has_state(old) and value is not None:
         set_state(old, value)
     elif isinstance(old, Enum) and isinstance(value, str):
         holder[name] = type(old)[value]

@@ -1,11 +1,13 @@
 """Refuses envs whose layers would make a return wrong, or a deployed policy other than the trained one."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.spaces import Discrete
 
 from reinforge.core.contract import AgentSpec
 from reinforge.core.contract.spec import find_mask
@@ -14,6 +16,7 @@ from reinforge.envs.adaptive import adaptive_wrappers
 from reinforge.envs.envpool import is_pool
 from reinforge.envs.layers import all_layers, layers_of
 
+_MASK_PLACES = {"method": "from action_masks()", "info": "in the info", "observation": "in the observation"}
 _REAL_SCORE = "so returns would not be the game's score"
 _CLIP_IN_LEARNING = "To clip rewards for learning alone, use connectors=[clip_reward]"
 
@@ -65,6 +68,36 @@ def _observation_spaces(layer: Any) -> list[Any]:
     with suppress(AttributeError, NotImplementedError):
         return [space(agent) for agent in layer.possible_agents]
     return []
+
+
+def _keeps_order(wrapper: Any) -> bool:
+    """Returns whether each entry of a mask stands for the same action inside and outside an action wrapper."""
+    outer, inner = wrapper.action_space, wrapper.env.action_space
+    if not isinstance(outer, Discrete) or not isinstance(inner, Discrete):
+        return True
+    twin = copy.copy(wrapper)
+    return all(twin.action(outer.start + index) == inner.start + index for index in range(int(outer.n)))
+
+
+def _may_give_mask(layer: Any, place: str) -> bool:
+    if place == "method":
+        return hasattr(type(layer), "action_masks") or "action_masks" in vars(layer)
+    is_gymnasiums = type(layer).__module__.startswith("gymnasium.")
+    if is_gymnasiums:
+        return place == "observation" and isinstance(layer, gym.wrappers.TransformObservation)
+    return type(layer).reset is not gym.Wrapper.reset
+
+
+def refuse_misplaced_mask(env: Any, spec: AgentSpec) -> None:
+    """Raises if a wrapper renumbers the actions, and the mask comes from inside that wrapper."""
+    for layer in layers_of(env) if spec.mask and isinstance(env, gym.Wrapper) else ():
+        if _may_give_mask(layer, str(spec.mask)):
+            return
+        if isinstance(layer, gym.ActionWrapper) and not _keeps_order(layer):
+            raise SettingsError(
+                f"env: the wrapper {_name(layer)} changes the actions but not their mask, so the policy would take "
+                f"illegal ones. Let it give the mask of its own actions, {_MASK_PLACES[str(spec.mask)]}."
+            )
 
 
 def refuse_hidden_mask(env: Any, groups: Sequence[AgentSpec]) -> None:

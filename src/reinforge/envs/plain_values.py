@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.envs.randomness import is_generator, state_of
+from reinforge.envs.randomness import has_state, state_of
 
 _MOST_VALUES = 10_000
 _NUMBERS_FOR_ONE_VALUE = 100
@@ -26,7 +26,7 @@ class NotPlain(Exception):
 def encoded(value: Any) -> Any:
     if isinstance(value, Enum):
         return ["enum", value.name]
-    if is_generator(value):
+    if has_state(value):
         return ["generator", encoded(state_of(value))]
     if type(value) is defaultdict and value.default_factory not in _FACTORIES:
         # Its items can still be put into the one that the env's constructor makes.

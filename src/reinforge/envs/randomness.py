@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from reinforge.core.seeding import derive_seed
+from reinforge.envs.iterators import CountedIterator, is_over_data
 from reinforge.envs.layers import attributes_in, holders_in
 
 
@@ -38,7 +39,14 @@ def seed_own_generators(env: Any, seed: int) -> None:
             generator.seed(own_seed)
 
 
+def has_state(value: Any) -> bool:
+    """Returns whether `state_of` and `set_state` take this value."""
+    return is_generator(value) or isinstance(value, CountedIterator)
+
+
 def state_of(generator: Any) -> Any:
+    if isinstance(generator, CountedIterator):
+        return generator.count
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
@@ -47,7 +55,9 @@ def state_of(generator: Any) -> Any:
 
 
 def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
+    if isinstance(generator, CountedIterator):
+        generator.move_to(state)
+    elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)
@@ -58,23 +68,37 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 class OwnGenerators:
-    """The generators that an env holds besides `np_random`. Replaying an episode starts from their earlier states."""
+    """An env's iterators, and its generators besides `np_random`. Replaying an episode starts from earlier states."""
 
     def __init__(self, env: Any) -> None:
         self._places = {
             f"{path}.{name}": (holder, name)
             for path, holder in holders_in(env)
             for name, value in holder.items()
-            if is_generator(value) and name != "_np_random"
+            if (has_state(value) or is_over_data(value)) and name != "_np_random"
         }
 
+    def _present(self) -> dict[str, Any]:
+        """The env may have put a new iterator in a place, or something else."""
+        for holder, name in self._places.values():
+            if is_over_data(holder.get(name)):
+                holder[name] = CountedIterator(holder[name])
+        return {path: holder[name] for path, (holder, name) in self._places.items() if has_state(holder.get(name))}
+
     def states(self) -> dict[str, Any]:
-        return {path: state_of(holder[name]) for path, (holder, name) in self._places.items()}
+        """Returns the states before a reset."""
+        if not self._places:
+            return {}
+        present = self._present()
+        for source in present.values():
+            if isinstance(source, CountedIterator):
+                source.mark()
+        return {path: state_of(source) for path, source in present.items()}
 
     def set_states(self, states: Mapping[str, Any]) -> None:
-        for path in self._places.keys() & states.keys():
-            holder, name = self._places[path]
-            set_state(holder[name], states[path])
+        for path, source in self._present().items():
+            if path in states:
+                set_state(source, states[path])
 
 
 class OwnRandomness:

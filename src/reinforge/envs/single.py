@@ -11,7 +11,7 @@ import numpy as np
 
 from reinforge.core.contract import ActionWriter, AgentSpec, ObservationReader, SpaceViolation
 from reinforge.core.contract.spec import mask_in
-from reinforge.core.contract.values import numbers_in, read_flag, read_reward
+from reinforge.core.contract.values import read_flag, read_reward
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Arrays
@@ -32,7 +32,7 @@ from reinforge.envs.adapter import (
     set_attributes,
 )
 from reinforge.envs.fixed_spaces import FixedActionSpace
-from reinforge.envs.infos import Numbers, add_info
+from reinforge.envs.infos import Numbers, add_info, final_numbers
 from reinforge.envs.randomness import OwnGenerators
 from reinforge.envs.unroll import Replayable, Unroll, UnrollingAdapter, Wiring, unroll
 
@@ -41,6 +41,8 @@ Env = gym.Env[Any, Any]
 
 def reset_env(env: Env, seed: int | None) -> tuple[Any, Any]:
     result = env.reset(seed=seed)
+    if type(result) is tuple and len(result) == 2 and type(result[1]) is dict:
+        return result
     if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping | None):
         raise SpaceViolation(
             f"reset should return (observation, info), with info a dict, but gave {result!r:.60}. {OLD_API}"
@@ -124,7 +126,8 @@ class SingleEnvs(UnrollingAdapter):
         )
         self._reader, self._writer = ObservationReader(spec), ActionWriter(spec)
         self.readers, self.agents = [self._reader], {ONLY_AGENT: 0}
-        self._write = self._write_with_method if spec.mask == "method" else self._reader.write
+        self._has_mask_method = spec.mask == "method"
+        self._write = self._write_with_method if self._has_mask_method else self._reader.write
         self._action_space = FixedActionSpace(env.action_space)
 
     def _mask_of(self, env_index: int) -> Any:
@@ -136,7 +139,7 @@ class SingleEnvs(UnrollingAdapter):
 
     def _write_final(self, columns: Arrays, row: int, observation: Any, info: Any, terminated: bool) -> None:
         self._action_space.check(self._envs[row].action_space)
-        if self._reader.spec.mask == "method" and observation is not None:
+        if self._has_mask_method and observation is not None:
             try:
                 info = {"action_mask": self._mask_of(row)}
             except IndexError:
@@ -174,7 +177,7 @@ class SingleEnvs(UnrollingAdapter):
                 if not terminated and not truncated:
                     write(columns, env_index, observation, info)
                     continue
-                ended.append((env_index, terminated, numbers_in(info)))
+                ended.append((env_index, terminated, final_numbers(info) if info else {}))
                 self._write_final(columns, env_index, observation, info, terminated)
         except Exception as error:
             raise self._error(error, env_index) from error
@@ -193,8 +196,9 @@ class SingleEnvs(UnrollingAdapter):
         self, columns: Arrays, ended: list[tuple[int, bool, dict[str, float]]]
     ) -> tuple[list[tuple[int, Rows]], list[Episode], list[NewAgent]]:
         """Moves the final rows out of `columns`, and puts the first rows of new episodes in their place."""
-        env_indices, terminated = (np.array([it[field] for it in ended]) for field in (0, 1))
-        final = {name: column[env_indices] for name, column in columns.items()} | {"terminated": terminated}
+        env_indices = np.array([env_index for env_index, _, _ in ended])
+        final = {name: column.take(env_indices, axis=0) for name, column in columns.items()}
+        final["terminated"] = np.array([terminated for _, terminated, _ in ended])
         self._check(final, env_indices, final=True)
         episodes, joined = [], []
         for env_index, _, finals in ended:

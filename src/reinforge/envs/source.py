@@ -21,7 +21,7 @@ from reinforge.envs.goal_envs import GoalEnvs, KeepsInfos, needs_infos
 from reinforge.envs.isolation import may_share_state
 from reinforge.envs.language.adapter import TextEnvs
 from reinforge.envs.language.prompts import PROMPTS, Prompts, with_reward_function
-from reinforge.envs.misleading import refuse_hidden_mask, refuse_misleading_layers
+from reinforge.envs.misleading import refuse_hidden_mask, refuse_misleading_layers, refuse_misplaced_mask
 from reinforge.envs.module_state import ModuleState
 from reinforge.envs.multi.adapter import MultiAgentEnvs
 from reinforge.envs.multi.apis import Game, game_class
@@ -116,6 +116,7 @@ class EnvSource:
             refuse_misleading_layers(made[0])
             adapter = self._adapt(made, num_envs, seed, first_env)
             refuse_hidden_mask(made[0], adapter.groups)
+            refuse_misplaced_mask(made[0], adapter.groups[0])
         except Exception as error:
             for env in made:
                 _close(env)
@@ -171,12 +172,10 @@ class EnvSource:
                 raise SettingsError(f"max_steps: {self._name} resets its envs itself. Set its own time limit instead.")
             self._prepare(made, set_attributes)
             return StatefulEnvs(first, first_seed, first_env)
-        source = self
         if taken_apart := type(first) is SyncVectorEnv:
             # Stepping the inner envs directly lets them resume exactly, and keeps a reused array from overwriting a
             # final observation.
             made[:] = first.envs
-            source = replace(self, stride=len(made) if self.stride else 0)
         elif isinstance(first, VectorEnv):
             # This comes before the observer is attached, since seeding replaces an EnvPool and the observer would be
             # left with the old one.
@@ -201,15 +200,22 @@ class EnvSource:
         self._prepare(made, set_attributes)
         if game is None and isinstance(first.action_space, gym.spaces.Text):
             return TextEnvs(self._limited(made), seed, first_env, self.group_size, self.stride)
-        seeds = [self._first_seed(seed, first_env + env_index) for env_index in range(len(made))]
-        adapter = source._one_by_one(made, game, seeds, first_env)
-        may_share = may_share_state(made[0], made[1] if len(made) > 1 else None)
-        if may_share and len(made) > 1:
-            plain = replace(self, stride=0)
-            refuse_shared_simulator(lambda env, seed: plain._one_by_one([env], game, [seed], 0), made[:2])
-            adapter = source._one_by_one(made, game, seeds, first_env)
-        adapter.may_share_state = may_share
+        # A vector env that was taken apart shares the numbered episodes among its own number of envs.
+        source = replace(self, stride=len(made)) if taken_apart and self.stride else self
+        adapter = source._tried_side_by_side(made, game, seed, first_env)
         adapter.sets_num_envs = taken_apart
+        return adapter
+
+    def _tried_side_by_side(self, envs: list[Any], game: type[Game] | None, seed: int, first_env: int) -> Adapter:
+        """Returns the adapter for these envs, unless they disturb each other."""
+        seeds = [self._first_seed(seed, first_env + env_index) for env_index in range(len(envs))]
+        adapter = self._one_by_one(envs, game, seeds, first_env)
+        may_share = may_share_state(envs[0], envs[1] if len(envs) > 1 else None)
+        if may_share and len(envs) > 1:
+            plain = replace(self, stride=0)
+            refuse_shared_simulator(lambda env, seed: plain._one_by_one([env], game, [seed], 0), envs[:2])
+            adapter = self._one_by_one(envs, game, seeds, first_env)
+        adapter.may_share_state = may_share
         return adapter
 
     def _limited(self, envs: list[Any]) -> list[Any]:

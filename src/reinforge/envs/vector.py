@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from reinforge.core.contract import ActionWriter, AgentSpec, ObservationReader, SpaceViolation
 from reinforge.core.contract.observations import mask_of_row
 from reinforge.core.contract.spec import MASK_KEYS, mask_in
-from reinforge.core.contract.values import info_of, numbers_in, shaped
+from reinforge.core.contract.values import info_of, shaped
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array, Arrays
@@ -30,7 +30,7 @@ from reinforge.envs.adapter import (
 )
 from reinforge.envs.envpool import is_pool
 from reinforge.envs.fixed_spaces import FixedActionSpace
-from reinforge.envs.infos import BatchTotals
+from reinforge.envs.infos import BatchTotals, final_numbers
 from reinforge.envs.lasting import LastingState
 
 # Rewards are stored as float32.
@@ -294,7 +294,7 @@ class VectorEnvs(Adapter):
         outcomes = (it.tolist() for it in (ended, self._lengths[ended], self._returns[ended]))
         for env_index, length, earned in zip(*outcomes, strict=True):
             episode = Episode(self._first_env + env_index, length, {ONLY_AGENT: earned})
-            episode.finals = numbers_in(info_of(info, env_index, self.num_envs))
+            episode.finals = final_numbers(info_of(info, env_index, self.num_envs))
             episode.totals = self._totals.take(env_index)
             episodes.append(episode)
         return episodes

@@ -78,6 +78,8 @@ class Runner:
         self._routes: dict[int, tuple[Array, list[_Route]]] = {}
         self._episodes: list[Episode] = []
         self._ready: Sequence[Rows | None] = ()
+        # What the envs kept at the last checkpoint. After a failure, their own state might make them fail again.
+        self._lasting: list[Any] = []
         self.round = 0
         """The number of the next round, if the envs play in rounds."""
         self._receive(env.start())
@@ -206,10 +208,12 @@ class Runner:
 
     def state_dict(self, episodes: bool = True) -> dict[str, Any]:
         """Returns the runner's state. The `episodes` in progress can be saved only between rollouts."""
+        if episodes:
+            self._lasting = self.env.lasting_state()
         # Stored keys never change, so the router is saved as "casting" and the agent slots as "roster".
         return {
             "env": self.env.state_dict() if episodes else None,
-            "lasting": [] if episodes else self.env.lasting_state(),
+            "lasting": [] if episodes else self._lasting,
             "casting": self.router.state_dict(),
             "streams": self._next_trajectory,
             "roster": self._slots,
@@ -230,3 +234,4 @@ class Runner:
             result = self.env.load_state_dict(state["env"])
             STEPPING.since = None
             self._receive(result)
+        self._lasting = self.env.lasting_state()

@@ -1,6 +1,7 @@
 """The running statistics of a run: episodes, speed and time."""
 
 import logging
+import math
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
@@ -29,7 +30,8 @@ def _figures(episode: Episode) -> dict[str, float]:
 
 
 def _mean_of_info(name: str, values: list[float | None]) -> float | None:
-    """An absent sum or flag is 0. Any other number is averaged over the episodes that gave it."""
+    """An absent sum or flag is 0. Any other number is averaged over the episodes that gave it, and not NaN."""
+    values = [value for value in values if value is None or not math.isnan(value)]
     given = [value for value in values if value is not None]
     absent_is_zero = name.startswith(TOTAL) or name == FINAL + COST or (bool(given) and is_flag(given))
     count = len(values) if absent_is_zero else len(given)
@@ -77,7 +79,7 @@ class RunStats:
         self._row_seconds += collect_seconds + update_seconds
 
     def _add_infos(self, episode: Episode) -> None:
-        numbers = {FINAL + name: value for name, value in episode.info.items()}
+        numbers = {FINAL + name: value for name, value in (episode.finals | episode.info).items()}
         numbers |= {TOTAL + name: value for name, value in episode.totals.items()}
         for name in numbers:
             # An info with ever new keys, such as ids of orders, would fill memory and the log.
@@ -90,10 +92,11 @@ class RunStats:
             values.append(numbers.get(name))
 
     def metrics(self) -> dict[str, Any]:
+        infos = {name: _mean_of_info(name, values) for name, values in self._infos.items()}
         return {
             "episodes": self._episodes,
             **{name: sum(values) / len(values) if values else None for name, values in self._recent.items()},
-            **{name: _mean_of_info(name, values) for name, values in self._infos.items()},
+            **{name: mean for name, mean in infos.items() if mean is not None},
             "steps_per_second": self._row_steps / max(self._row_seconds, 1e-9),
             **self._seconds,
             **({"conversations": self._conversations} if self._conversations else {}),

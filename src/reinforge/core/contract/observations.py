@@ -71,7 +71,7 @@ class ObservationReader:
         for whole in self._collections:
             for name, value in read_collection(whole.space, whole.name, pick(observation, whole.path)).items():
                 columns[name][row] = value
-        if self._masks or info:
+        if self._masks or (info and mask_in(info) is not None):
             self.write_mask(columns, row, observation, info, final)
 
     def write_batch(self, columns: Arrays, observations: Any, count: int) -> None:

@@ -29,7 +29,12 @@ StoredSpace = Annotated[
 
 
 def mask_in(info: Mapping[str, Any] | None) -> Any:
-    return next((info[key] for key in MASK_KEYS if key in info), None) if info else None
+    if info:
+        # This runs at every step, where a loop is several times quicker than a generator.
+        for key in MASK_KEYS:
+            if key in info:
+                return info[key]
+    return None
 
 
 def find_mask(space: Space) -> Path | None:

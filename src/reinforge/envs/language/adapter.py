@@ -9,7 +9,7 @@ import numpy as np
 from reinforge.core.contract import AgentSpec, ObservationReader, SpaceViolation
 from reinforge.core.contract.collections import text_from
 from reinforge.core.contract.observations import is_omitted
-from reinforge.core.contract.values import numbers_in, read_flag, read_reward
+from reinforge.core.contract.values import read_flag, read_reward
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.messages import Conversation, Prompt
 from reinforge.core.ragged import ragged
@@ -26,7 +26,7 @@ from reinforge.envs.adapter import (
     env_error,
     set_attributes,
 )
-from reinforge.envs.infos import add_info
+from reinforge.envs.infos import add_info, final_numbers
 from reinforge.envs.language.prompts import Prompts
 from reinforge.envs.lasting import LastingState
 from reinforge.envs.seeded import SeededWhole
@@ -140,7 +140,7 @@ class TextEnvs(Adapter):
         episode, reward = self._episodes[slot], read_reward(reward)
         terminated, truncated = read_flag(terminated), read_flag(truncated)
         episode.length += 1
-        episode.finals = numbers_in(info)
+        episode.finals = final_numbers(info)
         add_info(episode.totals, info)
         episode.returns[ONLY_AGENT] += reward
         episode.conversation.append(text)

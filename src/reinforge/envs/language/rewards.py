@@ -126,16 +126,15 @@ class Rewards:
     def __call__(self, arguments: Arguments) -> list[dict[str, Any]]:
         """Returns each completion's rewards by name. A function gives None where it does not apply."""
         columns = [reward(arguments) for reward in self._by_name.values()]
-        return [
-            {name: value for name, value in zip(self._by_name, values, strict=True) if value is not None}
-            for values in zip(*columns, strict=True)
-        ]
+        return [dict(zip(self._by_name, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
 def total(rewards: Mapping[str, Any]) -> Any:
     """Adds up one completion's rewards. A faulty one is returned as it is, for the adapter to name its env."""
     numbers = []
     for value in rewards.values():
+        if value is None:
+            continue
         try:
             numbers.append(read_reward(value))
         except SpaceViolation:

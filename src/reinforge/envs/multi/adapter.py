@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from reinforge.core.contract import ActionWriter, SpaceViolation
-from reinforge.core.contract.values import numbers_in, read_reward
+from reinforge.core.contract.values import read_reward
 from reinforge.core.errors import BrokenContract, EnvError, ReinforgeError
 from reinforge.core.seeding import derive_seed
 from reinforge.core.spaces import Array
@@ -26,7 +26,7 @@ from reinforge.envs.adapter import (
     same_rows,
     set_attributes,
 )
-from reinforge.envs.infos import add_info, mean_over_agents
+from reinforge.envs.infos import add_info, final_numbers, mean_over_agents
 from reinforge.envs.multi.apis import Game, Turn, TurnGame
 from reinforge.envs.multi.groups import AgentGroups
 from reinforge.envs.multi.late_rewards import TRIAL_STEPS, FinalRow, LateRewards
@@ -162,7 +162,7 @@ class MultiAgentEnvs(Adapter):
 
     def _finish_agent(self, env_state: EnvState, agent_state: AgentState, terminated: bool, events: StepEvents) -> None:
         turn, late = env_state.turn, env_state.late
-        env_state.finals.append(numbers_in(turn.infos.get(agent_state.agent)))
+        env_state.finals.append(final_numbers(turn.infos.get(agent_state.agent)))
         if terminated and not turn.over and not self._in_teams:
             late.note_termination(agent_state.agent)
             if late.patience:
