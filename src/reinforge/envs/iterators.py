@@ -6,7 +6,15 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, Self
 
-_KINDS = (itertools.cycle, itertools.count, enumerate, zip, type(iter([])), type(iter(())), type(iter(range(0))))
+_KINDS: tuple[type, ...] = (
+    itertools.cycle,
+    itertools.count,
+    enumerate,
+    zip,
+    type(iter([])),
+    type(iter(())),
+    type(iter(range(0))),
+)
 _MOST_KEPT = 10_000
 
 
