@@ -45,6 +45,21 @@ KINDS = {
         "algorithm": OFF_POLICY | {"name": "crossq", "atoms": 5, "value_limit": 1000},
         "network": {"body": "residual", "hidden": [4]},
     },
+    "dqn-old-names": {
+        "env": "tests.games:OldNames",
+        "algorithm": OFF_POLICY | {"name": "dqn"},
+        "policies": {"lanes": {"agents": "lanes"}, "tally": {"agents": "tally"}},
+    },
+    "dqn-ray": toy("envs:Parallel", "box", "discrete")
+    | {"algorithm": OFF_POLICY | {"name": "dqn"}, "cluster": {"address": "local", "runners": 2, "learners": 2}},
+    "dqn-dueling-noisy": toy("envs:Single", "box", "discrete")
+    | {"algorithm": OFF_POLICY | {"name": "dqn", "dueling": True, "noisy": True}},
+    "ppo-workers": toy("envs:Single", "box", "box")
+    | {"algorithm": ON_POLICY, "workers": 2, "network": {"hidden": [8], "memory": "gru"}},
+    "ppo-self-play-workers": toy("envs:in_turns", "box", "masked")
+    | {"algorithm": ON_POLICY, "workers": 2, "self_play": True},
+    "ppo-vector": toy("envs:Vector", "box", "discrete") | {"algorithm": ON_POLICY},
+    "ppo-vmas": {"env": "vmas:balance", "env_args": {"max_steps": 5, "n_agents": 2}, "algorithm": ON_POLICY},
     "dqn-her": {
         "env": "reinforge.presets.envs:FlipBits",
         "env_args": {"bits": 3},

@@ -178,3 +178,33 @@ class Chase(Spaces, ParallelEnv):
         self.agents = []
         rewards = {agent: float(action == self.shown) for agent, action in actions.items()}
         return dict.fromkeys(actions, 0), rewards, dict.fromkeys(actions, True), {}, {}
+
+
+class OldNames(ParallelEnv):
+    """Its agents and the keys of its observation have names that format 1 used for something else."""
+
+    metadata, render_mode = {"name": "old_names"}, None
+    possible_agents = ["lanes", "tally"]
+    keys = ("ring", "roster", "due", "worlds", "casting", "holdings", "recorder")
+
+    def observation_space(self, agent):
+        return spaces.Dict({key: spaces.Box(0, 9, (1,)) for key in self.keys})
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def observe(self):
+        seen = {key: np.float32([(self.time + place) % 9]) for place, key in enumerate(self.keys)}
+        return dict.fromkeys(self.possible_agents, seen)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.time = list(self.possible_agents), 0
+        return self.observe(), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        self.time += 1
+        over = self.time == 5
+        self.agents = [] if over else self.agents
+        rewards = {agent: float(action == self.time % 2) for agent, action in actions.items()}
+        infos = {agent: {"tally": 1.0} for agent in actions}
+        return self.observe(), rewards, dict.fromkeys(actions, over), dict.fromkeys(actions, False), infos

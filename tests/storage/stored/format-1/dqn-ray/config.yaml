@@ -1,0 +1,100 @@
+env: tests.combinations.envs:Parallel
+env_args:
+  observation: box
+  action: discrete
+wrappers: []
+algorithm:
+  name: dqn
+  learning_rate:
+    start: 0.001
+    end: 0.0
+    until: 1.0
+    shape: linear
+  optimizer: adam
+  losses: []
+  gamma: 0.99
+  rollout_length: 8
+  minibatch_size: 8
+  max_grad_norm: 10.0
+  exploration: epsilon_greedy
+  normalize_observations: true
+  scale_rewards: false
+  curiosity:
+  burn_in: 8
+  n_step: 1
+  tau: 1.0
+  target_update_every: 100
+  replay_capacity: 99
+  warmup_steps: 16
+  random_warmup: true
+  steps_per_update: 8.0
+  prioritized: false
+  priority_exponent: 0.6
+  importance_exponent:
+    start: 0.4
+    end: 1.0
+    until: 1.0
+    shape: linear
+  her:
+  save_replay: true
+  double: true
+  dueling: false
+  noisy: false
+  quantiles: 1
+network:
+  hidden:
+  - 8
+  body: mlp
+  norm:
+  activation: relu
+  initialization: pytorch
+  cnn: auto
+  memory:
+  memory_size: 64
+  memory_layers: 1
+  item_size: 32
+  item_layers: 2
+  encoder:
+  window: 16
+  distribution:
+  sets: {}
+  pointers: {}
+  autoregressive: false
+  head:
+  critic_keys: []
+  critic:
+  language_model:
+connectors: []
+policies: {}
+self_play:
+dataset:
+init_from:
+steps: 64
+seed: 0
+num_envs: 2
+workers: 0
+max_restarts: 10
+env_timeout: 300.0
+cluster:
+  address: local
+  runners: 2
+  learners: 2
+  asynchronous: false
+  max_lag: 8
+  queue: 1
+  runner_cpus:
+  runner_gpus: 0.0
+  learner_cpus:
+  learner_gpus: 0.0
+  autoscaling: false
+  start_timeout: 300.0
+evaluation:
+checkpoint_every: 1000000
+keep_checkpoints: 3
+callbacks: []
+trackers: []
+engine: auto
+device: auto
+precision: float32
+run_dir: dqn-ray
+log_level: info
