@@ -19,10 +19,10 @@ from measure import experiment_for
 from workloads import WORKLOADS
 
 import reinforge as rf
-from reinforge.core.contract import AgentSpec
 from reinforge.data.datasets.minari_files import MinariWriter
 from reinforge.envs.process.workers import WorkerEnvs
 from reinforge.envs.stepping import STEPPING
+from reinforge.spaces import AgentSpec
 from reinforge.training.stages.collector import CollectRequest
 
 

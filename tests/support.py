@@ -16,10 +16,10 @@ import torch
 
 import reinforge as rf
 from reinforge.cli import main
+from reinforge.collect import PolicyPlayer, PolicyRouter, RolloutSettings, Runner
 from reinforge.data.table import Table, link
 from reinforge.envs import EnvSource
 from reinforge.policy.exploration import Sample
-from reinforge.runner import PolicyRouter, PolicyRunner, RolloutSettings, Runner
 from tests.toys import Anything
 
 ROOT = Path(__file__).parent.parent
@@ -119,7 +119,7 @@ def runner_for(env, num_envs=1, seed=0, network=None, connectors=(), gamma=0.99,
     adapter = EnvSource(env, env_args).open(num_envs, seed)
     experiment = rf.Experiment(env=env, network=network or {}, connectors=connectors)
     policy = rf.Policy(experiment.algorithm.policy_spec(adapter.groups[0], experiment.network, experiment.connectors))
-    player = PolicyRunner(policy, Sample(), seed, engine, RolloutSettings(gamma, num_envs))
+    player = PolicyPlayer(policy, Sample(), seed, engine, RolloutSettings(gamma, num_envs))
     return Runner(adapter, PolicyRouter({"default": player}, lambda agent: "default"))
 
 

@@ -8,9 +8,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from reinforge.core.contract.spec import MASK_KEYS
-from reinforge.core.contract.values import pick
-from reinforge.core.spaces import choices, leaves
+from reinforge.spaces.leaves import choices, leaves
+from reinforge.spaces.spec import MASK_KEYS
+from reinforge.spaces.values import pick
 
 
 class Counter(gym.Env):

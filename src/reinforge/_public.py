@@ -8,7 +8,6 @@ from reinforge.algorithms import (
     DDPG,
     DQN,
     GAIL,
-    GRPO,
     IMPALA,
     IQL,
     MARWIL,
@@ -24,6 +23,7 @@ from reinforge.algorithms import (
     CrossQ,
     Rainbow,
 )
+from reinforge.api import Run, fork, resume, train
 from reinforge.core.errors import (
     CaptureError,
     CheckpointError,
@@ -36,9 +36,9 @@ from reinforge.core.errors import (
 )
 from reinforge.core.parts import register
 from reinforge.core.schedules import Schedule
-from reinforge.core.spaces import Simplex
-from reinforge.envs.language.prompts import Prompts
 from reinforge.envs.tensor.env import TensorEnv
+from reinforge.language.envs.prompts import Prompts
+from reinforge.language.grpo import GRPO
 from reinforge.learner import Objective
 from reinforge.learner.batch import Batch
 from reinforge.learner.losses import Loss
@@ -50,10 +50,10 @@ from reinforge.policy.networks.distributions import Distribution
 from reinforge.policy.networks.joint import JointDistribution
 from reinforge.policy.networks.memory import Memory
 from reinforge.presets import preset
+from reinforge.spaces.leaves import Simplex
 from reinforge.storage.loading import load
 from reinforge.tools.deploy.export import export
 from reinforge.tools.estimate import estimate
-from reinforge.tools.run import Run, fork, resume, train
 from reinforge.training.callbacks import Callback
 from reinforge.training.estimation.estimate import Estimate
 from reinforge.training.evaluation import Evaluation

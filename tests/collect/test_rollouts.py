@@ -39,13 +39,13 @@ def external():
 
 
 def simulate(port, steps):
-    """Plays episodes of four steps, one at a time, until the trainer has had enough."""
+    """Plays episodes of five steps, one at a time, until the trainer has had enough."""
     with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as client:
         for _ in range(steps):
             episode = client.post("/episodes").json()["episode"]
-            for step in range(5):
+            for step in range(6):
                 body = {"episode": episode, "step": step, "observation": [step], "reward": step or None}
-                client.post("/act", json=body | {"terminated": step == 4}).raise_for_status()
+                client.post("/act", json=body | {"terminated": step == 5}).raise_for_status()
 
 
 EXPERIMENTS = {

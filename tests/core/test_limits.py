@@ -98,7 +98,7 @@ def test_a_huge_file_is_not_read(refusal):
 
 @pytest.mark.parametrize("allocate", [lambda: bytes(2**60), lambda: torch.empty(2**58)], ids=["Python", "PyTorch"])
 def test_memory_that_runs_out_all_the_same_gives_no_traceback(allocate, monkeypatch):
-    monkeypatch.setattr("reinforge.tools.run.train", lambda _: allocate())
+    monkeypatch.setattr("reinforge.api.train", lambda _: allocate())
     done = command("train", "CartPole-v1")
     assert (done.returncode, done.stderr[:20]) == (1, "error: out of memory")
 

@@ -279,8 +279,8 @@ def test_copies_that_all_walk_through_the_same_data_are_refused():
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [2, "auto"])
 def test_workers_see_what_the_script_has_set_in_its_modules(workers, monkeypatch):
-    monkeypatch.setattr("reinforge.training.stages.auto_workers._Trial.best_processes", lambda *_: 2)
-    monkeypatch.setattr("reinforge.training.stages.auto_workers.usable_cores", lambda: 2)
+    monkeypatch.setattr("reinforge.training.plan.auto_workers._Trial.best_processes", lambda *_: 2)
+    monkeypatch.setattr("reinforge.training.plan.auto_workers.usable_cores", lambda: 2)
     monkeypatch.setattr(plant, "PRICE", 5)
     monkeypatch.setattr(plant.Plant, "bonus", 30)
     monkeypatch.setattr(plant.TARIFF, "fee", 0.5)

@@ -20,11 +20,11 @@ from gymnasium import spaces
 
 import reinforge as rf
 from examples.external_client import Client, EpisodeGone, Finished, play, push
+from reinforge.collect import PolicyPlayer, PolicyRouter, RolloutSettings
+from reinforge.collect.external_runner import ExternalRunner
 from reinforge.envs.external.adapter import ExternalEnvs
 from reinforge.envs.external.settings import External
 from reinforge.policy.exploration import Sample
-from reinforge.runner import PolicyRouter, PolicyRunner, RolloutSettings
-from reinforge.runner.external_runner import ExternalRunner
 from reinforge.storage.files import parse_yaml
 from tests.support import COMMAND, ENVIRONMENT, ROOT, command, policy_for
 
@@ -48,7 +48,7 @@ class Collecting:
         self.http = stack.enter_context(httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30, trust_env=False))
         agent = self.env.groups[0]
         policy = policy_for(agent.observation_space, agent.action_space, "action_mask" if agent.mask else None)
-        player = PolicyRunner(policy, Sample(), 0, "eager", RolloutSettings(1.0, 2))
+        player = PolicyPlayer(policy, Sample(), 0, "eager", RolloutSettings(1.0, 2))
         self.runner = ExternalRunner(self.env, PolicyRouter({"default": player}, lambda _: "default"))
 
     def collect(self, length):

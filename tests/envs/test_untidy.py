@@ -10,8 +10,8 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 import reinforge as rf
-from reinforge.core.contract.values import numbers_in
 from reinforge.envs import EnvSource
+from reinforge.spaces.values import numbers_in
 from tests.games import Chase, Signs, Turns
 from tests.support import on_cue, quick, runner_for, transitions
 from tests.toys import Counter, Cue

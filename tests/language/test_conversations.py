@@ -6,7 +6,7 @@ import torch
 
 import reinforge as rf
 from reinforge.capture import Noise
-from reinforge.policy.language.chat import ChatFormat
+from reinforge.language.chat import ChatFormat
 from tests.language_toys import (
     AB,
     END,

@@ -5,15 +5,15 @@ import math
 import numpy as np
 import pytest
 import torch
+from reinforge.policy.language import model
 
 import reinforge as rf
-from reinforge.algorithms.common.language import as_sequences, kl_estimate, whole_episodes
-from reinforge.algorithms.common.language_critic import token_advantages
-from reinforge.algorithms.grpo import group_advantages
-from reinforge.core.ragged import ragged
 from reinforge.data.table import Table, link
+from reinforge.language.grpo import group_advantages
+from reinforge.language.objective import as_sequences, kl_estimate, whole_episodes
+from reinforge.language.ppo import token_advantages
 from reinforge.learner import Progress
-from reinforge.policy.language import model
+from reinforge.spaces.ragged import ragged
 from tests.language_toys import END, TOKENS, A, B, C, talking
 from tests.support import learner_of
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import reinforge as rf
-from reinforge.policy.language.policy import LanguagePolicy
+from reinforge.language.policy import LanguagePolicy
 from tests.language_toys import END, MODEL, UNKNOWN, USER, A, B, C, talking, tiny_model, tiny_tokenizer
 from tests.support import watch_tables
 

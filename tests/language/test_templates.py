@@ -3,7 +3,7 @@
 import pytest
 
 import reinforge as rf
-from reinforge.policy.language.chat import ChatFormat
+from reinforge.language.chat import ChatFormat
 
 pytestmark = pytest.mark.xdist_group("language")
 

@@ -4,8 +4,8 @@ import torch
 from gymnasium import spaces
 
 import reinforge as rf
+from reinforge.collect import PolicyPlayer, PolicyRouter, RolloutSettings, Runner
 from reinforge.envs import EnvSource
-from reinforge.runner import PolicyRouter, PolicyRunner, RolloutSettings, Runner
 from tests.support import policy_for, replayed, same_weights, stop_halfway
 from tests.toys import Anything, Counter
 
@@ -20,7 +20,7 @@ def actions_of(exploration, actions=None, outputs=(0.0, 1.0, 0.0), num_envs=10, 
         policy.head.output.weight.zero_()
         policy.head.output.bias.copy_(torch.tensor([0.0] if actions else outputs))
     chosen = rf.Experiment(env="unused", algorithm=algorithm).algorithm.build_exploration(policy)
-    player = PolicyRunner(policy, chosen, 0, "captured", RolloutSettings(0.99, num_envs))
+    player = PolicyPlayer(policy, chosen, 0, "captured", RolloutSettings(0.99, num_envs))
     player.begin(0, share, 0)
     env = EnvSource(lambda: Counter(10**6, action_space=actions or spaces.Discrete(3)), {}).open(num_envs, 0)
     table = Runner(env, PolicyRouter({"default": player}, lambda agent: "default")).collect(steps).tables["default"]
@@ -121,7 +121,7 @@ def test_exploration_is_saved_and_is_off_in_evaluation(exploration):
 def test_noisy_layers_explore_only_in_training():
     policy = policy_for(BOX, algorithm="rainbow", hidden=[4])
     assert len({policy.actor().act(np.ones(1, np.float32)) for _ in range(20)}) == 1
-    player = PolicyRunner(
+    player = PolicyPlayer(
         policy, rf.Rainbow(warmup_steps=0).build_exploration(policy), 0, "captured", RolloutSettings(0.99, 8)
     )
     env = EnvSource(lambda: Counter(1, action_space=spaces.Discrete(3)), {}).open(8, 0)

@@ -7,9 +7,9 @@ import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
-from reinforge.core.contract import AgentSpec, ObservationReader, SpaceViolation
-from reinforge.core.ragged import flattened, padded, padded_length, ragged, unflattened
-from reinforge.core.space_json import space_from_json, space_to_json
+from reinforge.spaces import AgentSpec, ObservationReader, SpaceViolation
+from reinforge.spaces.json_form import space_from_json, space_to_json
+from reinforge.spaces.ragged import flattened, padded, padded_length, ragged, unflattened
 from tests.item_toys import NESTED, NUMBER
 
 GRAPH = spaces.Graph(NUMBER, spaces.Discrete(2))

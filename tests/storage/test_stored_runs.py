@@ -13,9 +13,9 @@ from llvmlite import __version__ as llvmlite_version
 from llvmlite import binding
 
 import reinforge as rf
+from reinforge.collect import Runner
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
-from reinforge.runner import Runner
 from reinforge.storage.checkpoint import FORMAT_VERSION
 from reinforge.storage.loading import load_all
 from reinforge.training.evaluation import EvaluationConfig

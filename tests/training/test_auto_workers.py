@@ -10,7 +10,8 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 import reinforge as rf
 from reinforge.envs.process.costs import Workload
-from reinforge.training.stages import auto_workers, resources
+from reinforge.training import resources
+from reinforge.training.plan import auto_workers
 from tests.support import descendants, quick, same_weights
 from tests.toys import UsesGlobalRandomness
 

@@ -9,7 +9,7 @@ import gymnasium as gym
 import pytest
 
 import reinforge as rf
-from reinforge.envs import single
+from reinforge.envs.gym import single
 from tests.support import COMMAND, ENVIRONMENT, in_new_process, quick, same_weights, stop_halfway
 from tests.toys import Counter, Unrepeatable, UsesGlobalRandomness
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import reinforge as rf
-from reinforge.runner import runner
+from reinforge.collect import runner
 from reinforge.storage.files import read_settings
 from reinforge.training import display
 from tests.support import quick, same_weights

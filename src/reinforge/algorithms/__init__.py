@@ -8,7 +8,6 @@ from reinforge.algorithms.cql import CQL
 from reinforge.algorithms.crossq import CrossQ
 from reinforge.algorithms.dqn import DQN, Rainbow
 from reinforge.algorithms.gail import GAIL
-from reinforge.algorithms.grpo import GRPO
 from reinforge.algorithms.impala import APPO, IMPALA
 from reinforge.algorithms.iql import IQL
 from reinforge.algorithms.mat import MAT
@@ -18,6 +17,7 @@ from reinforge.algorithms.qmix import QMIX, VDN
 from reinforge.algorithms.sac import SAC
 from reinforge.algorithms.td3 import DDPG, TD3
 from reinforge.algorithms.tqc import TQC
+from reinforge.language.grpo import GRPO
 
 __all__ = [
     "A2C",

@@ -8,17 +8,17 @@ from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from reinforge.algorithms.common.base import Algorithm
 from reinforge.algorithms.dqn import DQN
-from reinforge.algorithms.grpo import GRPO
 from reinforge.algorithms.ppo import PPO
 from reinforge.algorithms.sac import SAC
-from reinforge.core.contract import AgentSpec
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import register
 from reinforge.core.schedules import Schedule
-from reinforge.core.spaces import choices
 from reinforge.data.replay.hindsight import ACHIEVED, DESIRED
+from reinforge.language.grpo import GRPO
 from reinforge.policy import Network
 from reinforge.policy.networks.continuous import SquashedGaussian
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.leaves import choices
 
 # SAC needs about a tenth of PPO's env steps, but spends milliseconds on each. So it suits a small budget.
 _FEW_STEPS = 50_000
@@ -43,7 +43,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Recommendation:
     algorithm: Algorithm
     reason: str
     num_envs: int | None = None
@@ -73,10 +73,10 @@ class Auto(Algorithm):
         return PPO()
 
     @property
-    def for_text(self) -> Choice:
-        return Choice(self._made(GRPO), "the policy is a language model, which GRPO trains without a critic")
+    def for_text(self) -> Recommendation:
+        return Recommendation(self._made(GRPO), "the policy is a language model, which GRPO trains without a critic")
 
-    def choose(self, task: Task) -> Choice:
+    def choose(self, task: Task) -> Recommendation:
         """Returns the first off-policy candidate that can train this network, or else PPO."""
         for choice in self._off_policy(task):
             try:
@@ -86,19 +86,21 @@ class Auto(Algorithm):
             return choice
         return self._on_policy(task)
 
-    def _off_policy(self, task: Task) -> Iterator[Choice]:
+    def _off_policy(self, task: Task) -> Iterator[Recommendation]:
         agent = task.groups[0]
         if not task.has_one_agent or task.network.sees_images(agent):
             return
         is_bounded = all(SquashedGaussian.fits(it.space) for it in agent.action_leaves)
         if task.can_relabel and {ACHIEVED, DESIRED} <= {it.name for it in agent.observation_leaves}:
             reason = "the observation has a goal, and hindsight replay learns from episodes that miss it"
-            yield Choice(self._made(SAC if is_bounded else DQN, her=True, gamma=0.95, rollout_length=16), reason)
+            yield Recommendation(
+                self._made(SAC if is_bounded else DQN, her=True, gamma=0.95, rollout_length=16), reason
+            )
         if is_bounded and task.steps <= _FEW_STEPS:
             reason = "the actions are continuous and the run is short, so it pays to replay each step many times"
-            yield Choice(self._made(SAC, rollout_length=16), reason)
+            yield Recommendation(self._made(SAC, rollout_length=16), reason)
 
-    def _on_policy(self, task: Task) -> Choice:
+    def _on_policy(self, task: Task) -> Recommendation:
         leaves, network = [leaf for agent in task.groups for leaf in agent.action_leaves], {}
         if any(map(task.network.sees_images, task.groups)):
             what, rows, settings = "the policy sees images", 1024, _IMAGES
@@ -113,7 +115,7 @@ class Auto(Algorithm):
         length = self.rollout_length if is_given else max(rows // num_envs, _SHORTEST_ROLLOUT)
         sizes = {"rollout_length": length, "minibatch_size": max(256, length * num_envs // _MOST_MINIBATCHES)}
         agents = "" if task.has_one_agent else "there are several agents, "
-        return Choice(self._made(PPO, **settings, **sizes), agents + what, num_envs, network)
+        return Recommendation(self._made(PPO, **settings, **sizes), agents + what, num_envs, network)
 
 
 def _for_bounded_actions(given: Network) -> dict[str, Any]:

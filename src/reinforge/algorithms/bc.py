@@ -14,11 +14,11 @@ from reinforge.algorithms.common.sampling import BatchSource, ReplayObjective
 from reinforge.capture.named import Tensors
 from reinforge.core.parts import register
 from reinforge.core.schedules import Rate, Schedule
-from reinforge.core.spaces import Arrays
 from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
 from reinforge.policy.critics import Critics
+from reinforge.spaces.leaves import Arrays
 
 
 class Cloning(Offline):

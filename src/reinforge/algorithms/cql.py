@@ -8,7 +8,6 @@ from torch import Tensor
 from reinforge.algorithms.common.offline import Offline
 from reinforge.algorithms.sac import SACObjective, SoftActorCritic
 from reinforge.capture.named import Tensors
-from reinforge.core.contract import AgentSpec
 from reinforge.core.parts import register
 from reinforge.core.schedules import Rate
 from reinforge.core.settings import Count
@@ -16,6 +15,7 @@ from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
 from reinforge.policy.networks.distributions import ILLEGAL, Choice
 from reinforge.policy.networks.joint import ActionDistribution
+from reinforge.spaces import AgentSpec
 
 
 @register("algorithm", "cql")

@@ -17,13 +17,13 @@ from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Part, register
 from reinforge.core.settings import Count, Positive
-from reinforge.core.spaces import Array
 from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
 from reinforge.learner.optimizers import AnyOptimizer
 from reinforge.policy import Network
 from reinforge.policy.networks.modes import evaluating
+from reinforge.spaces.leaves import Array
 
 logger = logging.getLogger("reinforge")
 

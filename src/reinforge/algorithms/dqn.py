@@ -13,12 +13,12 @@ from reinforge.capture.named import Tensors
 from reinforge.core.parts import ExplorationPart, Part, register
 from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count, InvalidSettings, Positive
-from reinforge.core.spaces import Array, Arrays, Leaf, choices
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
 from reinforge.policy.networks.body import Body
 from reinforge.policy.networks.head import Head, IndependentHead
 from reinforge.policy.networks.q_values import QValues
+from reinforge.spaces.leaves import Array, Arrays, Leaf, choices
 
 
 class QLearning(OffPolicy):

@@ -13,9 +13,9 @@ from reinforge.algorithms.ppo import PPO
 from reinforge.capture.named import Tensors, masked_mean
 from reinforge.core.parts import register
 from reinforge.core.schedules import Rate
-from reinforge.core.spaces import Array
 from reinforge.data.table import Table
 from reinforge.learner import Learner
+from reinforge.spaces.leaves import Array
 
 _EXPERT = "expert/"
 

@@ -12,9 +12,9 @@ from reinforge.capture.named import Tensors
 from reinforge.core.parts import register
 from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count, Positive
-from reinforge.core.spaces import Array
 from reinforge.data.table import Table
 from reinforge.learner import Learner
+from reinforge.spaces.leaves import Array
 
 
 class VTrace(OnPolicy):

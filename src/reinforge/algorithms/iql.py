@@ -11,15 +11,15 @@ from reinforge.algorithms.common.offline import Offline, ValueLimit, advantage_w
 from reinforge.algorithms.common.sampling import Bootstrapping, ReplayObjective
 from reinforge.algorithms.sac import refuse_hybrid
 from reinforge.capture.named import Tensors
-from reinforge.core.contract import AgentSpec
 from reinforge.core.parts import register
 from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count
-from reinforge.core.spaces import Arrays
 from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
 from reinforge.policy.critics import Critics
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.leaves import Arrays
 
 
 @register("algorithm", "iql")

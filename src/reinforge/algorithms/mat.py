@@ -5,11 +5,11 @@ from typing import ClassVar, Self
 from pydantic import model_validator
 
 from reinforge.algorithms.ppo import PPO
-from reinforge.core.contract import AgentSpec
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import register
 from reinforge.core.settings import Count
 from reinforge.policy import Network
+from reinforge.spaces import AgentSpec
 
 
 @register("algorithm", "mat")

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from reinforge.algorithms.common.base import Algorithm
 from reinforge.algorithms.common.clipping import clipped_surrogate, value_error
-from reinforge.algorithms.common.language import TrainsLanguageModels
-from reinforge.algorithms.common.language_critic import LanguageActorCritic
 from reinforge.algorithms.common.on_policy import ActorCritic, OnPolicy
 from reinforge.capture.named import Tensors, masked_mean
 from reinforge.core.parts import register
 from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count, Positive
 from reinforge.data.table import Table
+from reinforge.language.objective import TrainsLanguageModels
+from reinforge.language.ppo import LanguageActorCritic
 from reinforge.learner import Learner, Objective
-from reinforge.policy.language.settings import LanguageModel
+from reinforge.policy.networks.language_model import LanguageModel
 
 
 @register("algorithm", "ppo")

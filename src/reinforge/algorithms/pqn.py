@@ -12,9 +12,9 @@ from reinforge.capture.named import Tensors, masked_mean
 from reinforge.core.parts import ExplorationPart, Part, register
 from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count, Fraction, Positive
-from reinforge.core.spaces import Leaf, choices
 from reinforge.data.table import Table
 from reinforge.learner import Learner, Objective
+from reinforge.spaces.leaves import Leaf, choices
 
 
 @register("algorithm", "pqn")

@@ -14,7 +14,6 @@ from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import register
 from reinforge.core.settings import Count, Positive
-from reinforge.core.spaces import Arrays
 from reinforge.data.replay import Sequences
 from reinforge.data.replay.sequences import BURN_IN
 from reinforge.data.replay.teams import team_table
@@ -23,6 +22,7 @@ from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
 from reinforge.policy import Network, Policy
 from reinforge.policy.networks.encoders import Encoder
+from reinforge.spaces.leaves import Arrays
 
 
 @register("algorithm", "vdn")

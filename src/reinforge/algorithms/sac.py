@@ -11,18 +11,18 @@ from reinforge.algorithms.common.critics import Target
 from reinforge.algorithms.common.off_policy import OffPolicy
 from reinforge.algorithms.common.sampling import Bootstrapping, ReplayObjective
 from reinforge.capture.named import Tensors
-from reinforge.core.contract import AgentSpec
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Part, register
 from reinforge.core.schedules import Rate
 from reinforge.core.settings import Count, Positive
-from reinforge.core.spaces import Array, Arrays, Leaf, choices
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
 from reinforge.policy.critics import Critics
 from reinforge.policy.networks.continuous import SquashedGaussian
 from reinforge.policy.networks.distributions import Choice
 from reinforge.policy.networks.joint import ActionDistribution
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.leaves import Array, Arrays, Leaf, choices
 
 _DISCRETE_ENTROPY_SHARE = 0.3
 

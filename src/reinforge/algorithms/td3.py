@@ -13,12 +13,12 @@ from reinforge.capture.named import Tensors
 from reinforge.core.parts import ExplorationPart, Part, register
 from reinforge.core.schedules import Rate
 from reinforge.core.settings import Count, NonNegative
-from reinforge.core.spaces import Array, Arrays, Leaf
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
 from reinforge.policy.critics import Critics
 from reinforge.policy.networks.body import Body
 from reinforge.policy.networks.continuous import Deterministic
+from reinforge.spaces.leaves import Array, Arrays, Leaf
 
 
 @register("algorithm", "td3")

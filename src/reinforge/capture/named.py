@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from reinforge.capture import CapturedFunction, Engine
-from reinforge.core.ragged import all_padded, is_ragged
-from reinforge.core.spaces import Array, Arrays
+from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.ragged import all_padded, is_ragged
 
 Tensors = dict[str, Tensor]
 

@@ -29,11 +29,11 @@ def train(
     run_dir: NewRunDir = None,
 ) -> None:
     """Train a policy, and print its run folder."""
+    from reinforge import api
     from reinforge.cli.arguments import experiment_from, read_steps
-    from reinforge.tools import run
 
     flags = {"algorithm": algorithm, "steps": read_steps(steps), "seed": seed, "run_dir": run_dir}
-    print(run.train(experiment_from(source, overrides or [], flags)).path)
+    print(api.train(experiment_from(source, overrides or [], flags)).path)
 
 
 def resume(
@@ -43,10 +43,10 @@ def resume(
     env: OtherEnv = None,
 ) -> None:
     """Continue a run from its newest checkpoint, to its planned end or to a new total of steps."""
+    from reinforge import api
     from reinforge.cli.arguments import read_steps, with_words
-    from reinforge.tools import run
 
-    print(run.resume(path, **with_words({}, overrides or [], {"steps": read_steps(steps), "env": env})).path)
+    print(api.resume(path, **with_words({}, overrides or [], {"steps": read_steps(steps), "env": env})).path)
 
 
 def fork(
@@ -62,11 +62,11 @@ def fork(
     run_dir: NewRunDir = None,
 ) -> None:
     """Go on from a run's checkpoint in a new run with changed settings, and print its run folder."""
+    from reinforge import api
     from reinforge.cli.arguments import read_steps, with_words
-    from reinforge.tools import run
 
     flags = {"steps": read_steps(steps), "run_dir": run_dir, "checkpoint": checkpoint, "reset": reset}
-    print(run.fork(path, **with_words({}, overrides or [], flags)).path)
+    print(api.fork(path, **with_words({}, overrides or [], flags)).path)
 
 
 def sweep(

@@ -1,7 +1,6 @@
 """Runners collect experience. They step an env adapter with policies, and return tables."""
 
-from reinforge.runner.policy_runner import Player, PolicyRunner, RolloutSettings
-from reinforge.runner.runner import PolicyRouter, Rollout, Runner
-from reinforge.runner.scripted import Scripted
+from reinforge.collect.policy_player import Player, PolicyPlayer, RolloutSettings
+from reinforge.collect.runner import PolicyRouter, Rollout, Runner
 
-__all__ = ["Player", "PolicyRouter", "PolicyRunner", "Rollout", "RolloutSettings", "Runner", "Scripted"]
+__all__ = ["Player", "PolicyPlayer", "PolicyRouter", "Rollout", "RolloutSettings", "Runner"]

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from reinforge.core.contract import AgentSpec
-from reinforge.core.spaces import Array, Arrays
-from reinforge.runner.policy_runner import AgentBatch, Player
+from reinforge.collect.policy_player import AgentBatch, Player
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.leaves import Array, Arrays
 
 
 @dataclass

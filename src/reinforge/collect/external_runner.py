@@ -1,6 +1,6 @@
 """The runner for simulators that call the trainer, each at its own pace."""
 
-from reinforge.runner.runner import Runner
+from reinforge.collect.runner import Runner
 
 
 class ExternalRunner(Runner):

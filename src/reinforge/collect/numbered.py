@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import closing
 
+from reinforge.collect.runner import PolicyRouter, Runner
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.envs import Adapter, EnvHost, Episode
-from reinforge.runner.runner import PolicyRouter, Runner
 
 
 def _in_order(episodes: Iterable[Episode], num_envs: int) -> list[Episode]:

@@ -11,10 +11,8 @@ from reinforge.capture import Engine, Noise
 from reinforge.capture.function import Capture
 from reinforge.capture.named import CapturedDictFunction, engine_of, power_of_two
 from reinforge.capture.tape import Tape
-from reinforge.core.contract.mask_forms import element_counts
-from reinforge.core.contract.masks import MaskReader
+from reinforge.collect.rollout import RolloutBuilder
 from reinforge.core.errors import EnvError, SettingsError
-from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
 from reinforge.envs.unroll import Wiring
 from reinforge.policy import Policy
@@ -23,7 +21,9 @@ from reinforge.policy.attributes import attributes_of, changed_attributes, set_a
 from reinforge.policy.exploration import Exploration
 from reinforge.policy.networks.team import PRESENT
 from reinforge.policy.unsaved import UnsavedState
-from reinforge.runner.rollout import RolloutBuilder
+from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.mask_forms import element_counts
+from reinforge.spaces.masks import MaskReader
 
 
 class AgentBatch(NamedTuple):
@@ -99,7 +99,7 @@ class RolloutSettings(NamedTuple):
     """The columns to record besides the policy's inputs."""
 
 
-class PolicyRunner(Player):
+class PolicyPlayer(Player):
     """A player that acts by a policy. With `learning`, it also records rollouts."""
 
     def __init__(

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table, count_along, link
+from reinforge.spaces.leaves import Array, Arrays
 
 IDENTITY = ("stream", "world", "agent", "game")
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from reinforge.capture.named import engine_of, power_of_two
+from reinforge.collect.policy_player import AgentBatch, Player, padding_for
 from reinforge.core.errors import EnvError
-from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
 from reinforge.envs import Adapter, Episode, Rows, StepResult
 from reinforge.envs.adapter import NewAgent
 from reinforge.envs.stepping import STEPPING
-from reinforge.runner.policy_runner import AgentBatch, Player, padding_for
+from reinforge.spaces.leaves import Array, Arrays
 
 logger = logging.getLogger("reinforge")
 

@@ -6,12 +6,12 @@ import numpy as np
 
 from reinforge.capture.function import Capture
 from reinforge.capture.tape import Tape
-from reinforge.core.spaces import Array, Arrays
+from reinforge.collect.policy_player import AgentBatch, PolicyPlayer, padding_for
+from reinforge.collect.runner import ENV, EPISODE, PLAYER, TRAJECTORY, PolicyRouter, Runner
 from reinforge.envs import Adapter, Episode
 from reinforge.envs.adapter import ONLY_AGENT
 from reinforge.envs.unroll import Unroll, UnrollingAdapter
-from reinforge.runner.policy_runner import AgentBatch, PolicyRunner, padding_for
-from reinforge.runner.runner import ENV, EPISODE, PLAYER, TRAJECTORY, PolicyRouter, Runner
+from reinforge.spaces.leaves import Array, Arrays
 
 
 class SingleAgentRunner(Runner):
@@ -20,7 +20,7 @@ class SingleAgentRunner(Runner):
     def __init__(self, env: Adapter, router: PolicyRouter, first_trajectory: int = 0) -> None:
         super().__init__(env, router, first_trajectory)
         ((self._name, player),) = router.players.items()
-        assert isinstance(player, PolicyRunner)
+        assert isinstance(player, PolicyPlayer)
         self._player = player
         self._batch_size = env.num_envs
         """The most rows that the player is given at once."""

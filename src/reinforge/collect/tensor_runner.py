@@ -7,12 +7,12 @@ import torch
 from reinforge.capture import CapturedFunction, Engine, default_device
 from reinforge.capture.graphs import EagerRun
 from reinforge.capture.named import Tensors, engine_of
-from reinforge.core.contract import SpaceViolation
-from reinforge.core.spaces import Arrays
+from reinforge.collect.runner import ENV, PolicyRouter
+from reinforge.collect.single_agent import SingleAgentRunner
 from reinforge.envs.tensor.batch import TensorBatch, where_rows
 from reinforge.envs.tensor.checks import attribute_checksums
-from reinforge.runner.runner import ENV, PolicyRouter
-from reinforge.runner.single_agent import SingleAgentRunner
+from reinforge.spaces import SpaceViolation
+from reinforge.spaces.leaves import Arrays
 
 _SEEN, _ACTED, _OUTCOME, _NEXT = "seen/", "acted/", "outcome/", "next/"
 

@@ -12,7 +12,7 @@ import numpy as np
 from numba import njit
 
 from reinforge.core.errors import SettingsError
-from reinforge.core.spaces import Array, Arrays
+from reinforge.spaces.leaves import Array, Arrays
 
 ROW_COLUMNS = (
     *("identity", "stream", "step", "world", "agent", "game", "tick", "next", "previous", "version", "valid"),

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reinforge.core.contract import AgentSpec, ObservationReader, SpaceViolation
 from reinforge.core.errors import BrokenContract, EnvError, SettingsError
-from reinforge.core.ragged import same_values
 from reinforge.core.settings import suggestion
-from reinforge.core.spaces import Array, Arrays
 from reinforge.envs.infos import COST
 from reinforge.envs.lasting import LastingState
 from reinforge.envs.layers import layers_of
 from reinforge.envs.seeded import SeededCalls
+from reinforge.spaces import AgentSpec, ObservationReader, SpaceViolation
+from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.ragged import same_values
 
 logger = logging.getLogger("reinforge")
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.contract import SpaceViolation
 from reinforge.core.extras import need
+from reinforge.spaces import SpaceViolation
 
 ENCODINGS: dict[str, dict[str, Any]] = {
     ".mp4": {"output_params": ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2"]},

@@ -34,7 +34,7 @@ class Registered:
         return self.make(**arguments)
 
 
-class EnvConfig(dict[str, Any]):
+class ConfigWithIndex(dict[str, Any]):
     """The config dict that envs written for RLlib take. They use its two indices to tell their copies apart."""
 
     worker_index = 0
@@ -75,7 +75,7 @@ class Constructor:
         # If the user gave the whole config dict, it stays a plain dict, since some config libraries reject subclasses.
         if not isinstance(given, dict | None) or not (loose or lacking):
             return arguments
-        config = EnvConfig((given or {}) | loose)
+        config = ConfigWithIndex((given or {}) | loose)
         config.worker_index = index
         return {key: value for key, value in arguments.items() if key not in loose} | {name: config}
 

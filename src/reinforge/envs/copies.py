@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from reinforge.core.contract import AgentSpec
 from reinforge.core.errors import BrokenContract, ReinforgeError
-from reinforge.core.spaces import Array, choices
 from reinforge.envs import lasting
 from reinforge.envs.adapter import Adapter, Rows
 from reinforge.envs.randomness import OwnRandomness
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.leaves import Array, choices
 
 Opener = Callable[[Any, int], Adapter]
 """Makes an adapter for one env, which it resets with the seed."""

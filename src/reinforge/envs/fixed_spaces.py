@@ -4,7 +4,7 @@ from typing import Any
 
 from gymnasium import spaces
 
-from reinforge.core.contract import SpaceViolation
+from reinforge.spaces import SpaceViolation
 
 
 def _fingerprint(space: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.contract.values import DEEPEST_INFO, as_numbers, numbers_in
-from reinforge.core.spaces import Array
+from reinforge.spaces.leaves import Array
+from reinforge.spaces.values import DEEPEST_INFO, as_numbers, numbers_in
 
 COST = "cost"
 """By the convention of safe RL, this number is a step's own, so it is always read as a sum."""

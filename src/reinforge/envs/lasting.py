@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.spaces import Array
 from reinforge.envs.layers import attributes_in, holders_in
 from reinforge.envs.plain_values import NotPlain, decoded, encoded
 from reinforge.envs.randomness import has_state, set_state
+from reinforge.spaces.leaves import Array
 
 PlainState = dict[str, str]
 HANDLE = re.compile(r"(^|_)(pid|fd|port|handle|client|uid|process|tmp|temp|tmpdir|tempdir)(_|$)", re.IGNORECASE)

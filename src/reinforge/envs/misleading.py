@@ -9,12 +9,12 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.spaces import Discrete
 
-from reinforge.core.contract import AgentSpec
-from reinforge.core.contract.spec import find_mask
 from reinforge.core.errors import SettingsError
 from reinforge.envs.adaptive import adaptive_wrappers
-from reinforge.envs.envpool import is_pool
+from reinforge.envs.gym.envpool import is_pool
 from reinforge.envs.layers import all_layers, layers_of
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.spec import find_mask
 
 _MASK_PLACES = {"method": "from action_masks()", "info": "in the info", "observation": "in the observation"}
 _REAL_SCORE = "so returns would not be the game's score"

@@ -18,14 +18,14 @@ from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 from reinforge.core.errors import SettingsError
 from reinforge.core.extras import need
 from reinforge.core.parts import import_path
-from reinforge.envs.atari import is_atari, make_atari, register_games
 from reinforge.envs.constructor import Registered, parameters_of
-from reinforge.envs.envpool import PoolTask
 from reinforge.envs.external import EXTERNAL
-from reinforge.envs.language.prompts import PROMPTS, Prompts
-from reinforge.envs.old_gym import advice_for_id
+from reinforge.envs.gym.atari import is_atari, make_atari, register_games
+from reinforge.envs.gym.envpool import PoolTask
+from reinforge.envs.gym.old_gym import advice_for_id
 from reinforge.envs.open_spiel import OpenSpielGame
 from reinforge.envs.tensor.kinds import scenario_named
+from reinforge.language.envs.prompts import PROMPTS, Prompts
 
 _REGISTERS = re.compile(r"register_(\w+_)?env(ironment)?s")
 _NOT_ENV_PACKAGES = {"reinforge", "gymnasium", "pettingzoo", "minari", "ale_py", "mpe2", "tests", "docs", "examples"}

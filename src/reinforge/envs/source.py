@@ -16,25 +16,25 @@ from reinforge.core.seeding import derive_seed
 from reinforge.envs.adapter import Adapter, another_copy, set_attributes
 from reinforge.envs.constructor import Constructor
 from reinforge.envs.copies import refuse_shared_simulator
-from reinforge.envs.envpool import PoolTask, following_seeds
-from reinforge.envs.goal_envs import GoalEnvs, KeepsInfos, needs_infos
+from reinforge.envs.gym.envpool import PoolTask, following_seeds
+from reinforge.envs.gym.goal_envs import GoalEnvs, KeepsInfos, needs_infos
+from reinforge.envs.gym.old_gym import advice_for_env
+from reinforge.envs.gym.single import SingleEnvs
+from reinforge.envs.gym.vector import VectorEnvs, set_vector_attributes
+from reinforge.envs.gym.vector_blocks import VectorEnvsInBlocks
 from reinforge.envs.isolation import may_share_state
-from reinforge.envs.language.adapter import TextEnvs
-from reinforge.envs.language.prompts import PROMPTS, Prompts, with_reward_function
 from reinforge.envs.misleading import refuse_hidden_mask, refuse_misleading_layers, refuse_misplaced_mask
 from reinforge.envs.module_state import ModuleState
 from reinforge.envs.multi.adapter import MultiAgentEnvs
 from reinforge.envs.multi.apis import Game, game_class
 from reinforge.envs.multi.tuples import TupleGame, holds_agents
-from reinforge.envs.old_gym import advice_for_env
 from reinforge.envs.randomness import seed_globals, seed_own_generators
 from reinforge.envs.registry import factory_for
 from reinforge.envs.seeded import SeededWhole, seed_whole
-from reinforge.envs.single import SingleEnvs
 from reinforge.envs.tensor.kinds import Scenario, is_stateful, is_tensor_env, is_vmas
-from reinforge.envs.vector import VectorEnvs, set_vector_attributes
-from reinforge.envs.vector_blocks import VectorEnvsInBlocks
 from reinforge.envs.wrappers import Wrapper
+from reinforge.language.envs.adapter import TextEnvs
+from reinforge.language.envs.prompts import PROMPTS, Prompts, with_reward_function
 
 
 @dataclass(frozen=True)

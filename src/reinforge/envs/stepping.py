@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from time import monotonic
 
-from reinforge.core.spaces import Array
 from reinforge.envs.adapter import Adapter, StepResult
+from reinforge.spaces.leaves import Array
 
 
 class Stepping:

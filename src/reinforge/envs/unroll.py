@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
-from reinforge.core.spaces import Array, Arrays
 from reinforge.envs.adapter import Adapter, Episode, Rows, StepResult, concatenate
 from reinforge.envs.stepping import STEPPING
+from reinforge.spaces.leaves import Array, Arrays
 
 if TYPE_CHECKING:
     from reinforge.capture.tape import Tape

@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from reinforge.core.http.listening import is_loopback
+from reinforge.http.listening import is_loopback
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from typing import Any
 from fastapi import HTTPException
 from pydantic import BaseModel, ConfigDict, Field
 
-from reinforge.core.contract import AgentSpec, SpaceViolation
 from reinforge.core.errors import InputError
-from reinforge.core.http.app import Limits
-from reinforge.core.space_json import space_to_json
+from reinforge.http.app import Limits
+from reinforge.spaces import AgentSpec, SpaceViolation
+from reinforge.spaces.json_form import space_to_json
 
 LARGEST_BATCH = 1024
 

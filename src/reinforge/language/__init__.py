@@ -1,1 +1,1 @@
-"""A language model as a policy, for envs whose observations and actions are text."""
+"""Language models as policies. Workers import `envs` from here, so this file imports nothing."""

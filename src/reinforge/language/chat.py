@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from reinforge.core.chat_template import ANSWER, QUESTION, ChatTemplate, any_of, assistant, user
 from reinforge.core.errors import InputError
-from reinforge.core.messages import Message, Prompt, plain_text
-from reinforge.policy.language.channels import Channels, channels_of
+from reinforge.language.channels import Channels, channels_of
+from reinforge.language.chat_template import ANSWER, QUESTION, ChatTemplate, any_of, assistant, user
+from reinforge.language.messages import Message, Prompt, plain_text
 
 
 class ChatFormat:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from reinforge.core.errors import SettingsError
-from reinforge.core.messages import Message
+from reinforge.language.messages import Message
 
 # These stand for the messages while a template is rendered, so that its own text can be told apart from theirs.
 QUESTION = "REINFORGE_QUESTION"

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from reinforge.core.chat_template import user
 from reinforge.core.errors import ReinforgeError, SettingsError
-from reinforge.core.pretrained import load_model, load_tokenizer, no_progress_bars
-from reinforge.policy.language.policy import LanguagePolicy
+from reinforge.language.chat_template import user
+from reinforge.language.policy import LanguagePolicy
+from reinforge.language.pretrained import load_model, load_tokenizer, no_progress_bars
 from reinforge.storage.files import writing
 
 logger = logging.getLogger("reinforge")

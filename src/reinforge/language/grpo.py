@@ -5,16 +5,16 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import Field
 
-from reinforge.algorithms.common.language import LanguageObjective, TrainsLanguageModels
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import register
-from reinforge.core.ragged import ragged
 from reinforge.core.schedules import Rate
 from reinforge.core.settings import Count, Fraction, Positive
-from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
+from reinforge.language.objective import LanguageObjective, TrainsLanguageModels
 from reinforge.learner import Learner
 from reinforge.policy import Network
+from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.ragged import ragged
 
 
 @register("algorithm", "grpo")

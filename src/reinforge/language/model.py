@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from reinforge.capture import Noise
 from reinforge.core.errors import SettingsError
-from reinforge.core.spaces import Array
 from reinforge.policy.networks.modes import in_precision
+from reinforge.spaces.leaves import Array
 
 MOST_LOGITS = 2**25
 """The number of logits that are computed at once, which take 128 MiB."""

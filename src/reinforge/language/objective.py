@@ -13,18 +13,18 @@ from torch import Tensor, nn
 from reinforge.algorithms.common.base import Algorithm
 from reinforge.algorithms.common.clipping import clipped_surrogate
 from reinforge.capture.named import Tensors
-from reinforge.core.contract import AgentSpec
 from reinforge.core.parts import Part
-from reinforge.core.ragged import ragged
 from reinforge.core.schedules import Rate
 from reinforge.core.settings import Count, InvalidSettings, under
-from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
+from reinforge.language.model import CausalModel
+from reinforge.language.policy import LanguagePolicy
 from reinforge.learner import Learner, Objective
 from reinforge.policy import Network, PolicySpec
-from reinforge.policy.language.model import CausalModel
-from reinforge.policy.language.policy import LanguagePolicy
-from reinforge.policy.language.settings import LanguageModel
+from reinforge.policy.networks.language_model import LanguageModel
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.ragged import ragged
 
 logger = logging.getLogger("reinforge")
 

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from reinforge.capture import Noise
-from reinforge.core.contract.collections import text_cell
+from reinforge.collect.policy_player import AgentBatch, Player
+from reinforge.collect.rollout import RolloutBuilder
+from reinforge.collect.runner import Runner
 from reinforge.core.errors import EnvError
-from reinforge.core.ragged import ragged
-from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
-from reinforge.envs.language.adapter import NO_ROOM, OBSERVED, observed
-from reinforge.policy.language.policy import LanguagePolicy
-from reinforge.runner.policy_runner import AgentBatch, Player
-from reinforge.runner.rollout import RolloutBuilder
-from reinforge.runner.runner import Runner
+from reinforge.language.envs.adapter import NO_ROOM, OBSERVED, observed
+from reinforge.language.policy import LanguagePolicy
+from reinforge.spaces.collections import text_cell
+from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.ragged import ragged
 
 _MOST_EMPTY_ROUNDS = 20
 _UNACTED = {"completion": ragged([np.zeros(0, np.int64)]), "token_log_probs": ragged([np.zeros(0, np.float32)])}

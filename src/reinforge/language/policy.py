@@ -13,16 +13,16 @@ from torch import Tensor, nn
 
 from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.core.extras import need
-from reinforge.core.pretrained import load_model, load_tokenizer
 from reinforge.core.settings import listed
+from reinforge.language.chat import ChatFormat
+from reinforge.language.model import CausalModel
+from reinforge.language.pretrained import load_model, load_tokenizer
+from reinforge.language.stepper import LanguageActor
+from reinforge.language.writer import Writer
 from reinforge.policy.actor import Actor
 from reinforge.policy.attributes import Snapshot
 from reinforge.policy.connectors import Pipeline
-from reinforge.policy.language.actor import LanguageActor
-from reinforge.policy.language.chat import ChatFormat
-from reinforge.policy.language.model import CausalModel
-from reinforge.policy.language.settings import LanguageModel
-from reinforge.policy.language.writer import Writer
+from reinforge.policy.networks.language_model import LanguageModel
 from reinforge.policy.networks.spec import PolicySpec
 from reinforge.policy.policy import Policy
 

@@ -6,12 +6,12 @@ import numpy as np
 from torch import Tensor, nn
 
 from reinforge.algorithms.common.clipping import value_error
-from reinforge.algorithms.common.language import LanguageObjective
 from reinforge.capture.named import Tensors
-from reinforge.core.ragged import ragged
-from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
+from reinforge.language.objective import LanguageObjective
 from reinforge.learner import Learner
+from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.ragged import ragged
 
 
 def token_advantages(

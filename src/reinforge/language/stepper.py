@@ -9,13 +9,13 @@ import numpy as np
 
 from reinforge.capture import Noise
 from reinforge.core.errors import InputError
-from reinforge.core.messages import Conversation, Prompt, is_conversation
-from reinforge.core.spaces import Arrays
+from reinforge.language.messages import Conversation, Prompt, is_conversation
+from reinforge.language.writer import Writer
 from reinforge.policy.actor import check_batch_size, chosen_rows
 from reinforge.policy.base import BasePolicy
 from reinforge.policy.batching import Acted, BatchingActor, Waiting
 from reinforge.policy.decision import Decision
-from reinforge.policy.language.writer import Writer
+from reinforge.spaces.leaves import Arrays
 
 _PADDING = -1
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from reinforge.capture import Noise
-from reinforge.policy.language.chat import ChatFormat
-from reinforge.policy.language.model import CausalModel, Completion
+from reinforge.language.chat import ChatFormat
+from reinforge.language.model import CausalModel, Completion
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,12 @@ from torch import Tensor, nn
 
 from reinforge.capture import Engine, Noise, default_device
 from reinforge.capture.named import CapturedDictFunction, Tensors, engine_of
-from reinforge.core.contract.values import as_number
 from reinforge.core.distributed import LearnerGroup
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Part
 from reinforge.core.schedules import Schedule, Schedules
 from reinforge.core.seeding import derive_seed
 from reinforge.core.settings import listed
-from reinforge.core.spaces import Array, Arrays
 from reinforge.data.replay import Sequences
 from reinforge.data.replay.hindsight import AnyHer, Hindsight, with_goals_swapped
 from reinforge.data.table import ROW_COLUMNS, OfflineData, Table, name_is_taken
@@ -39,6 +37,8 @@ from reinforge.learner.team_batches import by_team
 from reinforge.policy import Policy
 from reinforge.policy.networks.modes import bfloat16, evaluating, start_training, weight_noise
 from reinforge.policy.values import critic_weights
+from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.values import as_number
 
 _ADAM = Part("optimizer", "adam")
 _FEWEST_EVALUATED = 256

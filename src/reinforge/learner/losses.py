@@ -10,12 +10,12 @@ from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Part
 from reinforge.core.settings import under
-from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
 from reinforge.learner.batch import NEXT, Batch
 from reinforge.learner.minimizer import LossFunction
 from reinforge.policy import Policy
 from reinforge.policy.prepared import added_loss
+from reinforge.spaces.leaves import Array, Arrays
 
 
 class Loss(nn.Module):

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from reinforge.capture.named import power_of_two
-from reinforge.core.ragged import all_padded
-from reinforge.core.spaces import Array, Arrays
 from reinforge.data.replay import Sequences, UniformSampler
 from reinforge.data.table import Table, split_evenly_padded
 from reinforge.policy import Policy
+from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.ragged import all_padded
 
 MEMORIES = "memory", "critic_memory"
 # Gathering this many minibatches at once costs little more than gathering one.

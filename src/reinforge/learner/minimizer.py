@@ -12,7 +12,7 @@ from reinforge.capture.named import CapturedDictFunction, Tensors
 from reinforge.capture.optimizer import Optimizer
 from reinforge.core.distributed import LearnerGroup
 from reinforge.core.errors import TrainingError
-from reinforge.core.spaces import Array, Arrays
+from reinforge.spaces.leaves import Array, Arrays
 
 LossFunction = Callable[[Tensors], tuple[Tensor, Tensors]]
 """A loss takes a minibatch, and returns the loss and other results. Results that are single numbers are logged."""

@@ -3,11 +3,11 @@
 from torch import nn
 
 from reinforge.capture.named import Tensors
-from reinforge.core.spaces import Array
 from reinforge.data.table import Table
 from reinforge.learner.batch import NEXT, Batch, RolloutBatch
 from reinforge.learner.learner import Learner
 from reinforge.policy import Policy
+from reinforge.spaces.leaves import Array
 
 
 class Objective(nn.Module):

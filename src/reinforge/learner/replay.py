@@ -10,14 +10,14 @@ from torch import Tensor
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import find_function
-from reinforge.core.ragged import ragged
-from reinforge.core.spaces import Arrays, empty_column
-from reinforge.core.step_infos import INFO, info_cell, reads_info
 from reinforge.data.replay import PrioritizedSampler, ReplayBuffer, Sequences, UniformSampler
 from reinforge.data.replay.hindsight import ACHIEVED, DESIRED, Her, Hindsight
 from reinforge.data.table import Table
 from reinforge.learner.minibatches import Sampled, Samples
 from reinforge.policy import Policy
+from reinforge.spaces.leaves import Arrays, empty_column
+from reinforge.spaces.ragged import ragged
+from reinforge.spaces.step_infos import INFO, info_cell, reads_info
 
 _PRIORITY_BYTES = 32
 

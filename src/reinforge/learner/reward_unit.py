@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from reinforge.core.spaces import Array
 from reinforge.learner.synchronizer import Synchronizer
 from reinforge.policy import Policy
+from reinforge.spaces.leaves import Array
 
 # Sizes are counted by their binary exponent. These cover float32.
 _LOWEST_EXPONENT = -150

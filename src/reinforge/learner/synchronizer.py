@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.core.distributed import LearnerGroup
-from reinforge.core.spaces import Array
 from reinforge.policy.normalization import RunningMeanStd
 from reinforge.policy.outliers import AbsurdRewards
+from reinforge.spaces.leaves import Array
 
 
 class Synchronizer:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from reinforge.core.errors import SettingsError
-from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
 from reinforge.learner.minibatches import Splitter, gathered, places
+from reinforge.spaces.leaves import Array, Arrays
 
 
 def team_sequences(table: Table, wanted: Array, length: int, members: Array | None) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ from functools import cached_property
 from statistics import fmean, stdev
 
 from reinforge.capture import Engine
+from reinforge.collect import Player, PolicyRouter, Runner
 from reinforge.core.errors import SettingsError
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
@@ -17,7 +18,6 @@ from reinforge.multiagent.players import choose_policy, fixed_player, random_pla
 from reinforge.multiagent.policy_map import PolicyMap
 from reinforge.multiagent.sides import Payoff, Sides, Teams, has_stakes
 from reinforge.policy import Policy
-from reinforge.runner import Player, PolicyRouter, Runner
 
 _Z = 1.96
 _PROBING_GAMES = 20
@@ -90,7 +90,7 @@ class Contestant:
 
 
 @dataclass(frozen=True)
-class MatchRunner:
+class Matches:
     """Plays matches on the envs of one host."""
 
     envs: EnvHost

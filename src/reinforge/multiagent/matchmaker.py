@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from reinforge.collect import Player, PolicyPlayer, PolicyRouter
 from reinforge.envs import Episode
 from reinforge.envs.adapter import NewAgent
 from reinforge.multiagent.pool import Result, SelfPlay, Weights
 from reinforge.multiagent.sides import Sides
 from reinforge.policy import Policy
-from reinforge.runner import Player, PolicyRouter, PolicyRunner
 
 OPPONENT = "opponent"
 
@@ -32,7 +32,7 @@ class Matchmaker(PolicyRouter):
         players: Mapping[str, Player],
         name_of: Callable[[NewAgent], str],
         learning: Mapping[str, Policy],
-        opponent_player: Callable[[str, Policy], PolicyRunner],
+        opponent_player: Callable[[str, Policy], PolicyPlayer],
         settings: SelfPlay,
         sides: Sides,
         seed: int,

@@ -6,28 +6,29 @@ import torch
 
 from reinforge.algorithms import PPO
 from reinforge.capture import Engine
-from reinforge.core.contract import AgentSpec
+from reinforge.collect import Player, PolicyPlayer
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import find_function
 from reinforge.core.seeding import derive_seed
 from reinforge.envs import Adapter
 from reinforge.multiagent.policy_map import PolicyMap, stem_of
+from reinforge.players.scripted import Scripted
 from reinforge.policy import Network, Policy
 from reinforge.policy.exploration import Greedy, Random, Sample
 from reinforge.policy.fitting import fitted_to
-from reinforge.runner import Player, PolicyRunner, Scripted
+from reinforge.spaces import AgentSpec
 
 
-def random_player(agent: AgentSpec, seed: int, engine: Engine) -> PolicyRunner:
+def random_player(agent: AgentSpec, seed: int, engine: Engine) -> PolicyPlayer:
     """Plays random legal actions. It needs a policy only for its distributions and masks, and ignores the network."""
     plain = PPO(normalize_observations=False, scale_rewards=False)
     with torch.random.fork_rng(devices=[]):
         policy = Policy(plain.policy_spec(agent, Network(hidden=(), cnn="none", initialization="pytorch"), ()))
-    return PolicyRunner(policy, Random(), seed, engine)
+    return PolicyPlayer(policy, Random(), seed, engine)
 
 
-def fixed_player(policy: Policy, explore: bool, seed: int, engine: Engine) -> PolicyRunner:
-    return PolicyRunner(policy, Sample() if explore else Greedy(), seed, engine)
+def fixed_player(policy: Policy, explore: bool, seed: int, engine: Engine) -> PolicyPlayer:
+    return PolicyPlayer(policy, Sample() if explore else Greedy(), seed, engine)
 
 
 def unlearned_players(policy_map: PolicyMap, env: Adapter, seed: int, engine: Engine) -> dict[str, Player]:

@@ -65,7 +65,7 @@ def new_rating(mean: float | None = None, deviation: float | None = None) -> Pla
 
 
 @dataclass
-class Snapshot:
+class PoolEntry:
     weights: Weights
     rating: PlackettLuceRating
     score: float = 0.5
@@ -77,7 +77,7 @@ class Pool:
 
     def __init__(self, settings: SelfPlay) -> None:
         self._settings = settings
-        self.snapshots: dict[int, Snapshot] = {}
+        self.snapshots: dict[int, PoolEntry] = {}
         self._rating = new_rating()
         self._recent: list[float] = []
         self._recent_returns: list[float] = []
@@ -95,7 +95,7 @@ class Pool:
 
     def add(self, steps: int, policies: Mapping[str, Policy]) -> None:
         weights = {name: frozen_copy(own.snapshot()) for name, own in policies.items()}
-        self.snapshots[steps] = Snapshot(weights, new_rating(self._rating.mu, self._rating.sigma))
+        self.snapshots[steps] = PoolEntry(weights, new_rating(self._rating.mu, self._rating.sigma))
         if len(taken := list(self.snapshots)) > self._settings.pool_size:
             # Drop the snapshot whose neighbours are closest together, so that the first and the newest stay.
             gaps = {own: after - before for before, own, after in zip(taken, taken[1:], taken[2:], strict=False)}
@@ -144,7 +144,9 @@ class Pool:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         stored = state["snapshots"]
-        self.snapshots = {it["steps"]: Snapshot(it["weights"], new_rating(*it["rating"]), it["score"]) for it in stored}
+        self.snapshots = {
+            it["steps"]: PoolEntry(it["weights"], new_rating(*it["rating"]), it["score"]) for it in stored
+        }
         self._rating, self._recent = new_rating(*state["rating"]), list(state["recent"])
         self._recent_returns, self._largest_margin = (
             list(state.get("recent_returns", ())),

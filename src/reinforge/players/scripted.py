@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.contract import AgentSpec, SpaceViolation
-from reinforge.core.contract.values import conform, pick
+from reinforge.collect.policy_player import AgentBatch, Player
 from reinforge.core.errors import EnvError
-from reinforge.core.spaces import Array, Arrays
-from reinforge.runner.policy_runner import AgentBatch, Player
+from reinforge.spaces import AgentSpec, SpaceViolation
+from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.values import conform, pick
 
 
 class Scripted(Player):

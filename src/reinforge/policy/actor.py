@@ -11,11 +11,7 @@ import torch
 
 from reinforge.capture import Noise
 from reinforge.capture.named import Tensors
-from reinforge.core.contract import ActionWriter, SpaceViolation
-from reinforge.core.contract.named import action_in_words, observation_in_space
 from reinforge.core.errors import CheckpointError, InputError
-from reinforge.core.ragged import all_padded
-from reinforge.core.spaces import Array, Arrays
 from reinforge.policy.acting import Acting
 from reinforge.policy.actor_inputs import InputReader
 from reinforge.policy.base import BasePolicy
@@ -23,6 +19,10 @@ from reinforge.policy.decision import Decision, log_prob_of, probabilities_of, q
 from reinforge.policy.exploration import Greedy, Sample
 from reinforge.policy.resizing import at_sizes, set_sizes, sizes_shown
 from reinforge.policy.values import ValueFunction
+from reinforge.spaces import ActionWriter, SpaceViolation
+from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.named import action_in_words, observation_in_space
+from reinforge.spaces.ragged import all_padded
 
 _CRITIC_MEMORY = "critic_memory"
 _SIZES_KEPT = 32

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.contract import ObservationReader, SpaceViolation
-from reinforge.core.contract.named import observation_in_space
-from reinforge.core.contract.observations import mask_of_row
-from reinforge.core.contract.spec import MASK_KEYS, mask_in
-from reinforge.core.contract.values import info_of, read_reward, shaped
-from reinforge.core.spaces import Array, Arrays
 from reinforge.policy.networks.spec import PolicySpec
+from reinforge.spaces import ObservationReader, SpaceViolation
+from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.named import observation_in_space
+from reinforge.spaces.observations import mask_of_row
+from reinforge.spaces.spec import MASK_KEYS, mask_in
+from reinforge.spaces.values import info_of, read_reward, shaped
 
 
 class InputReader:

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Part
-from reinforge.core.spaces import Space
 from reinforge.policy.connectors import Pipeline
 from reinforge.policy.networks.autoregressive import AutoregressiveHead
 from reinforge.policy.networks.body import Body
@@ -18,6 +17,7 @@ from reinforge.policy.networks.joint import JointDistribution
 from reinforge.policy.networks.spec import Layers, PolicySpec
 from reinforge.policy.networks.team import PRESENT, TeamDistribution, TeamLayers
 from reinforge.policy.prepared import Prepared, refuse_unclear, with_stored
+from reinforge.spaces.leaves import Space
 
 
 def _encoded_action_size(spec: PolicySpec, trust_code: bool) -> int:

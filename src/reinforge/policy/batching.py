@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from reinforge.core.contract.named import action_in_words
-from reinforge.core.ragged import all_padded
-from reinforge.core.spaces import Arrays
 from reinforge.policy.actor import Actor, as_input_error
 from reinforge.policy.base import BasePolicy
 from reinforge.policy.decision import log_prob_of
 from reinforge.policy.networks.distributions import Choice
+from reinforge.spaces.leaves import Arrays
+from reinforge.spaces.named import action_in_words
+from reinforge.spaces.ragged import all_padded
 
 
 class Waiting(NamedTuple):

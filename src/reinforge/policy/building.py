@@ -1,6 +1,6 @@
 """Builds the kind of policy that a spec describes."""
 
-from reinforge.policy.language.policy import LanguagePolicy
+from reinforge.language.policy import LanguagePolicy
 from reinforge.policy.networks.spec import PolicySpec
 from reinforge.policy.policy import Policy
 

@@ -12,12 +12,12 @@ from reinforge.capture import default_device
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Part
-from reinforge.core.ragged import all_padded
 from reinforge.core.settings import suggestion
-from reinforge.core.spaces import Array, Space
 from reinforge.data.table import Table
 from reinforge.policy.networks.encoders import zeros_for
 from reinforge.policy.networks.modes import evaluating
+from reinforge.spaces.leaves import Array, Space
+from reinforge.spaces.ragged import all_padded
 
 Spaces = Mapping[str, Space]
 REWARD_SHAPERS = {"scale_reward", "clip_reward"}

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from reinforge.capture.named import Tensors
-from reinforge.core.spaces import Arrays
 from reinforge.policy.networks.continuous import Continuous
 from reinforge.policy.networks.distributions import Categorical, Choice
 from reinforge.policy.networks.head import Head
 from reinforge.policy.networks.joint import JointDistribution
 from reinforge.policy.networks.q_values import QValues
+from reinforge.spaces.leaves import Arrays
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 from itertools import accumulate
 
-from reinforge.core.contract import AgentSpec
-from reinforge.core.contract.keys import in_key_order
-from reinforge.core.spaces import children
 from reinforge.policy.policy import Policy
 from reinforge.policy.resizing import at_sizes, set_sizes
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.keys import in_key_order
+from reinforge.spaces.leaves import children
 
 
 def fitted_to(env: AgentSpec, policy: Policy) -> Policy:

@@ -9,8 +9,8 @@ from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import register
 from reinforge.core.settings import Count
-from reinforge.core.spaces import Array, Items, Space, choices
 from reinforge.policy.connectors import Connector, Spaces, select_inputs
+from reinforge.spaces.leaves import Array, Items, Space, choices
 
 
 def _stacked(space: Space, frames: int) -> Space:

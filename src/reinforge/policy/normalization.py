@@ -13,9 +13,9 @@ from reinforge.core.distributed import LearnerGroup
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import register
 from reinforge.core.settings import Positive
-from reinforge.core.spaces import Array, Items, Space, is_image, item_space
 from reinforge.policy.connectors import Connector, Spaces, select_inputs
 from reinforge.policy.outliers import FAR, FEWEST_ROWS, AbsurdRewards, Outliers, usual_range
+from reinforge.spaces.leaves import Array, Items, Space, is_image, item_space
 
 _EPSILON = 1e-8
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.core.distributed import LearnerGroup
-from reinforge.core.spaces import Array
+from reinforge.spaces.leaves import Array
 
 FAR = 100.0
 """A value is an outlier if it lies more than this many deviations from the mean."""

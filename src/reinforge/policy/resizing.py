@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium import spaces
 
-from reinforge.core.contract import AgentSpec, SpaceViolation
-from reinforge.core.contract.collections import read_collection
-from reinforge.core.contract.spec import mask_in
-from reinforge.core.contract.values import as_numbers, pick
 from reinforge.core.errors import SettingsError
 from reinforge.core.limits import ITEMS
-from reinforge.core.spaces import Items, Leaf, Space, replaced
 from reinforge.policy.base import BasePolicy
 from reinforge.policy.networks.spec import PolicySpec
+from reinforge.spaces import AgentSpec, SpaceViolation
+from reinforge.spaces.collections import read_collection
+from reinforge.spaces.leaves import Items, Leaf, Space, replaced
+from reinforge.spaces.spec import mask_in
+from reinforge.spaces.values import as_numbers, pick
 
 AnyPolicy = TypeVar("AnyPolicy", bound=BasePolicy)
 

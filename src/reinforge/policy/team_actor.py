@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from reinforge.capture.named import Tensors
-from reinforge.core.contract import SpaceViolation
 from reinforge.core.settings import suggestion
-from reinforge.core.spaces import Arrays
 from reinforge.policy.actor import Actor
 from reinforge.policy.base import BasePolicy
 from reinforge.policy.decision import Decision
 from reinforge.policy.networks.team import PRESENT
 from reinforge.policy.resizing import sizes_shown
+from reinforge.spaces import SpaceViolation
+from reinforge.spaces.leaves import Arrays
 
 
 class TeamActor(Actor):

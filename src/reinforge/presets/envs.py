@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from reinforge.core.spaces import Array
+from reinforge.spaces.leaves import Array
 
 
 def cartpole_without_velocities(**arguments: Any) -> gym.Env[Any, Any]:

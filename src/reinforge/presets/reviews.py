@@ -1,6 +1,6 @@
 """The task of continuing the start of a review so that a sentiment classifier finds it positive."""
 
-from reinforge.envs.language.prompts import Prompts
+from reinforge.language.envs.prompts import Prompts
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _SUBJECTS = {

@@ -5,8 +5,8 @@ from typing import Any
 
 from gymnasium.spaces import Discrete
 
-from reinforge.core.contract.spec import AgentSpec
-from reinforge.core.spaces import Array, Leaf, nest
+from reinforge.spaces.leaves import Array, Leaf, nest
+from reinforge.spaces.spec import AgentSpec
 
 
 def _rows(leaf: Leaf, column: Array) -> list[Any]:

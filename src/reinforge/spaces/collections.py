@@ -11,10 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from reinforge.core import limits
-from reinforge.core.contract.values import all_finite, as_number, conform, pick
-from reinforge.core.contract.violation import SpaceViolation
-from reinforge.core.ragged import ragged, stacked
-from reinforge.core.spaces import (
+from reinforge.spaces.leaves import (
     Array,
     Arrays,
     Collection,
@@ -31,6 +28,9 @@ from reinforge.core.spaces import (
     leaves,
     varies,
 )
+from reinforge.spaces.ragged import ragged, stacked
+from reinforge.spaces.values import all_finite, as_number, conform, pick
+from reinforge.spaces.violation import SpaceViolation
 
 _GRAPH_FIELDS = "nodes", "edges", "edge_links"
 

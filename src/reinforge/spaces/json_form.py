@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from reinforge.core import limits
-from reinforge.core.spaces import Array, Simplex, Space, choices, is_text
+from reinforge.spaces.leaves import Array, Simplex, Space, choices, is_text
 
 
 def any_text() -> spaces.Text:

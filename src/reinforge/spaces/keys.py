@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from itertools import takewhile
 
-from reinforge.core.contract.columns import Column
-from reinforge.core.spaces import Leaf
+from reinforge.spaces.columns import Column
+from reinforge.spaces.leaves import Leaf
 
 PREFIXES = {"observation": ["obs", "observation", "observations", "state"], "action": ["act", "action", "actions"]}
 _AXES = {"x": 0, "y": 1, "z": 2}

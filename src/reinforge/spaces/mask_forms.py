@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import MultiDiscrete
 
-from reinforge.core.contract.values import as_numbers
-from reinforge.core.contract.violation import SpaceViolation
-from reinforge.core.spaces import Array, Space, children, choices, leaves
+from reinforge.spaces.leaves import Array, Space, children, choices, leaves
+from reinforge.spaces.values import as_numbers
+from reinforge.spaces.violation import SpaceViolation
 
 _MEANING = "a 0 (illegal) or 1 (legal) for each action"
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.contract.mask_forms import by_element
-from reinforge.core.contract.spec import AgentSpec
-from reinforge.core.contract.values import as_numbers
-from reinforge.core.contract.violation import SpaceViolation
-from reinforge.core.spaces import Array
+from reinforge.spaces.leaves import Array
+from reinforge.spaces.mask_forms import by_element
+from reinforge.spaces.spec import AgentSpec
+from reinforge.spaces.values import as_numbers
+from reinforge.spaces.violation import SpaceViolation
 
 
 class MaskReader:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.contract.columns import TRUTH_VALUES, Column, spelled
-from reinforge.core.contract.spec import AgentSpec
-from reinforge.core.contract.violation import SpaceViolation
 from reinforge.core.settings import suggestion
-from reinforge.core.spaces import children
+from reinforge.spaces.columns import TRUTH_VALUES, Column, spelled
+from reinforge.spaces.leaves import children
+from reinforge.spaces.spec import AgentSpec
+from reinforge.spaces.violation import SpaceViolation
 
 # `3.600` is left out, as it means different numbers in different tables.
 _CLEAR_NUMBER = re.compile(r"[-+]?(?![1-9]\d{0,2}\.\d{3}$)\d+(\.\d+)?")

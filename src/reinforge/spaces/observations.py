@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.contract.collections import read_collection, read_each
-from reinforge.core.contract.masks import MaskReader
-from reinforge.core.contract.spec import AgentSpec, mask_in
-from reinforge.core.contract.values import all_finite, conform, info_of, pick
-from reinforge.core.contract.violation import SpaceViolation
-from reinforge.core.spaces import Array, Arrays, Leaf, choices, empty_column, wholes
+from reinforge.spaces.collections import read_collection, read_each
+from reinforge.spaces.leaves import Array, Arrays, Leaf, choices, empty_column, wholes
+from reinforge.spaces.masks import MaskReader
+from reinforge.spaces.spec import AgentSpec, mask_in
+from reinforge.spaces.values import all_finite, conform, info_of, pick
+from reinforge.spaces.violation import SpaceViolation
 
 
 def is_omitted(observation: Any, terminated: bool) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.spaces import Array
+from reinforge.spaces.leaves import Array
 
 _FEWEST = 8
 

@@ -9,15 +9,15 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import PlainSerializer, PlainValidator
 
-from reinforge.core.contract.collections import value_from
-from reinforge.core.contract.columns import Columns
-from reinforge.core.contract.learned_from import LearnedFrom
-from reinforge.core.contract.mask_forms import dependent_elements, element_counts
-from reinforge.core.contract.values import pick
 from reinforge.core.errors import SettingsError
 from reinforge.core.settings import Settings
-from reinforge.core.space_json import space_from_json, space_to_json
-from reinforge.core.spaces import Arrays, Leaf, Path, Space, children, choices, is_text, item_space, leaves, nest
+from reinforge.spaces.collections import value_from
+from reinforge.spaces.columns import Columns
+from reinforge.spaces.json_form import space_from_json, space_to_json
+from reinforge.spaces.learned_from import LearnedFrom
+from reinforge.spaces.leaves import Arrays, Leaf, Path, Space, children, choices, is_text, item_space, leaves, nest
+from reinforge.spaces.mask_forms import dependent_elements, element_counts
+from reinforge.spaces.values import pick
 
 MASK_KEYS = ("action_mask", "action_masks")
 

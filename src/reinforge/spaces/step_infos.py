@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.spaces import Array
+from reinforge.spaces.leaves import Array
 
 INFO = "step_info"
 """The ragged column with the info that came with each row's observation."""

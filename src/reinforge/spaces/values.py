@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.contract.violation import SpaceViolation
-from reinforge.core.spaces import Array, Leaf, Path
+from reinforge.spaces.leaves import Array, Leaf, Path
+from reinforge.spaces.violation import SpaceViolation
 
 _NUMERIC = "biuf"
 DEEPEST_INFO = 4

@@ -15,8 +15,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from reinforge.core.errors import CheckpointError
-from reinforge.core.ragged import flattened, is_ragged, unflattened
-from reinforge.core.spaces import Arrays
+from reinforge.spaces.leaves import Arrays
+from reinforge.spaces.ragged import flattened, is_ragged, unflattened
 from reinforge.storage.files import sync
 
 FORMAT_VERSION = 1

@@ -34,7 +34,7 @@ _LAST_SETTING = "log_level"
 _Read = TypeVar("_Read")
 
 
-class Survey(NamedTuple):
+class CheckedCheckpoints(NamedTuple):
     """The newest intact regular and best checkpoints of a run, and what is wrong with each damaged one."""
 
     latest: Checkpoint | None
@@ -191,7 +191,7 @@ class RunFolder:
                 if set(self._checkpoints.glob("*")) == before:
                     raise
 
-    def survey(self) -> Survey:
+    def survey(self) -> CheckedCheckpoints:
         """Verifies every checkpoint, and changes nothing.
 
         It raises if there are checkpoints but none can be resumed.
@@ -209,9 +209,9 @@ class RunFolder:
                     damaged[path] = str(error)
         if self.checkpoints() and "" not in whole:
             raise CheckpointError(f"{' '.join(damaged.values())} No older checkpoint is left.")
-        return Survey(whole.get(""), whole.get(_BEST), damaged)
+        return CheckedCheckpoints(whole.get(""), whole.get(_BEST), damaged)
 
-    def set_aside(self, survey: Survey) -> None:
+    def set_aside(self, survey: CheckedCheckpoints) -> None:
         """Renames the damaged checkpoints, so that they are neither overwritten nor counted among those to keep."""
         for path, problem in survey.damaged.items():
             with writing(path):

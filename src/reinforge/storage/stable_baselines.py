@@ -14,12 +14,12 @@ from gymnasium import spaces
 from torch import Tensor
 
 from reinforge.capture.named import Tensors
-from reinforge.core.contract import AgentSpec
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Part
-from reinforge.core.spaces import holds_pixels, is_image
 from reinforge.policy import Network, Policy, PolicySpec
 from reinforge.policy.networks.continuous import Gaussian
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.leaves import holds_pixels, is_image
 
 logger = logging.getLogger("reinforge")
 

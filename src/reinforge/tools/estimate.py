@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.contract.learned_from import LearnedFrom
 from reinforge.core.errors import DatasetError, SettingsError
 from reinforge.core.settings import under
-from reinforge.core.spaces import Array
 from reinforge.data.datasets.disk import Dataset
 from reinforge.data.datasets.holding_out import added_since, held_out, starts_with
 from reinforge.data.datasets.recognising import not_learned
 from reinforge.data.datasets.settings import DatasetSettings
+from reinforge.spaces.learned_from import LearnedFrom
+from reinforge.spaces.leaves import Array
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.loading import load
+from reinforge.training.dataset import in_units_of, read_dataset
 from reinforge.training.estimation.estimate import Estimate, estimate_return
-from reinforge.training.stages.dataset import in_units_of, read_dataset
 
 logger = logging.getLogger("reinforge")
 

@@ -6,17 +6,17 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
-from reinforge.core.contract import AgentSpec
+from reinforge.collect import PolicyRouter, Runner
+from reinforge.collect.episode_log import EpisodeLogger, Trajectory
 from reinforge.core.errors import DatasetError, SettingsError
 from reinforge.core.global_randomness import GlobalRandomness
-from reinforge.core.ragged import stacked
 from reinforge.core.seeding import derive_seed
-from reinforge.core.spaces import Arrays, has_ragged_column
 from reinforge.data.datasets.minari_files import MinariWriter, id_in_minari, versioned
 from reinforge.multiagent.policy_map import PolicyMap
 from reinforge.policy import Policy
-from reinforge.runner import PolicyRouter, Runner
-from reinforge.runner.episode_log import EpisodeLogger, Trajectory
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.leaves import Arrays, has_ragged_column
+from reinforge.spaces.ragged import stacked
 from reinforge.training.evaluation import EvaluationConfig
 from reinforge.training.experiment import Experiment
 from reinforge.training.settings import EvaluationSettings

@@ -9,7 +9,7 @@ import numpy as np
 
 from reinforge.core.errors import SettingsError
 from reinforge.envs import EnvHost, EnvSource
-from reinforge.multiagent.matches import Contestant, MatchRunner, Record, mean_and_error, with_interval
+from reinforge.multiagent.matches import Contestant, Matches, Record, mean_and_error, with_interval
 from reinforge.multiagent.pool import new_rating, rate
 from reinforge.multiagent.sides import Payoff, has_stakes
 from reinforge.storage.loading import load_all
@@ -63,7 +63,7 @@ def round_robin(source: EnvSource, names: Sequence[str], games: int, explore: bo
     if len(set(names)) < max(len(names), 2):
         raise SettingsError("a tournament needs two or more different contestants: runs, checkpoints or `random`")
     contestants = {name: Contestant(None if name == "random" else load_all(name), explore) for name in names}
-    matches = MatchRunner(EnvHost(source, _NUM_ENVS), seed, "auto")
+    matches = Matches(EnvHost(source, _NUM_ENVS), seed, "auto")
     sides, pairings, results = matches.sides, [], []
     for first, second in combinations(names, 2):
         for seat in sides.names:

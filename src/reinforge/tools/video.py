@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from reinforge.collect import Runner
 from reinforge.core.errors import ReinforgeError, SettingsError
 from reinforge.core.extras import need
 from reinforge.core.global_randomness import GlobalRandomness
@@ -16,7 +17,6 @@ from reinforge.core.seeding import derive_seed
 from reinforge.envs import Episode
 from reinforge.envs.camera import ENCODINGS, Camera
 from reinforge.policy import Policy
-from reinforge.runner import Runner
 from reinforge.training.evaluation import EvaluationConfig
 from reinforge.training.experiment import Experiment
 from reinforge.training.settings import EvaluationSettings

@@ -12,21 +12,21 @@ from reinforge.data.table import Table
 from reinforge.envs import Adapter
 from reinforge.envs.process.restarts import Restarts
 from reinforge.learner import Progress
-from reinforge.multiagent.matches import MatchRunner
+from reinforge.multiagent.matches import Matches
 from reinforge.multiagent.sides import Sides
 from reinforge.policy import Policy
 from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.session import connected
+from reinforge.training.dataset import OfflineCollector, earlier_agent, fit_statistics, read_dataset
 from reinforge.training.evaluation import EvaluationConfig, refuse_sharing_with_training, with_episodes_counted
 from reinforge.training.experiment import Experiment
-from reinforge.training.stages.advice import advice_on
-from reinforge.training.stages.auto_workers import open_fastest
+from reinforge.training.plan.advice import advice_on
+from reinforge.training.plan.auto_workers import open_fastest
+from reinforge.training.plan.plan import OneAgent, Plan, resolve
+from reinforge.training.plan.sizing import check_counts
+from reinforge.training.resources import EnvConfig, pick_device, respect_cpu_limit
 from reinforge.training.stages.collector import Collector, CollectRequest, CollectResult
-from reinforge.training.stages.dataset import OfflineCollector, earlier_agent, fit_statistics, read_dataset
 from reinforge.training.stages.evaluator import Estimator, Evaluator
-from reinforge.training.stages.resolve import OneAgent, ResolvedExperiment, resolve
-from reinforge.training.stages.resources import EnvConfig, pick_device, respect_cpu_limit
-from reinforge.training.stages.sizing import check_counts
 from reinforge.training.stages.updater import Updater
 
 logger = logging.getLogger("reinforge")
@@ -102,7 +102,7 @@ def _with_sides(experiment: Experiment, env: Adapter) -> Experiment:
         return experiment
     config = EvaluationConfig.of(experiment, experiment.settings_to_play(1, explore=True))
     with closing(config.host) as host:
-        teams = MatchRunner(host, config.seed, experiment.engine).sides.teams
+        teams = Matches(host, config.seed, experiment.engine).sides.teams
     logger.info(f"The sides of the game are {' against '.join('+'.join(team) for team in teams)}.")
     return experiment.model_copy(update={"self_play": self_play.model_copy(update={"sides": teams})})
 
@@ -114,7 +114,7 @@ def build_stages(
     processes: int | None,
     restarts: Restarts,
     resources: ExitStack,
-) -> tuple[ResolvedExperiment, Stages]:
+) -> tuple[Plan, Stages]:
     """Builds the stages of a new run, or of one that resumes.
 
     On resuming, `stored` is the checkpoint's policies section, `attributes` is what `set_env` had set, and `processes`
@@ -170,7 +170,7 @@ def build_stages(
 
 
 def _start_on_cluster(
-    resolved: ResolvedExperiment,
+    resolved: Plan,
     policies: dict[str, Policy],
     evaluation: EvaluationConfig | None,
     restarts: Restarts,
@@ -196,7 +196,7 @@ def _start_on_cluster(
     from reinforge.training.cluster.actors import Needs, refuse_unmeetable
     from reinforge.training.cluster.evaluators import Evaluators
     from reinforge.training.cluster.learners import Learners
-    from reinforge.training.cluster.runners import Runners
+    from reinforge.training.cluster.runners import RunnerGroup
 
     if not settings.autoscaling:
         roles = ["runner"] * (settings.runners + len(evaluations)) + ["learner"] * settings.learners
@@ -210,7 +210,7 @@ def _start_on_cluster(
         learners = Learners(cluster, resolved.updater_config(), resolved.dataset_config(), policies, restarts)
         resources.callback(learners.close)
     if envs:
-        runners = Runners(cluster, resolved.collector_config(), envs, policies, restarts)
+        runners = RunnerGroup(cluster, resolved.collector_config(), envs, policies, restarts)
         resources.callback(runners.close)
     for stage in (learners, runners):
         if stage:

@@ -9,12 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from reinforge.core.contract import AgentSpec
-from reinforge.core.contract.learned_from import LearnedFrom
 from reinforge.core.errors import CheckpointError, DatasetError, SettingsError
 from reinforge.core.extras import need
-from reinforge.core.ragged import all_padded
-from reinforge.core.spaces import Arrays
 from reinforge.data.datasets.decision_log import read_decision_logs
 from reinforge.data.datasets.disk import Dataset, Tell, chunks, mapped_like
 from reinforge.data.datasets.doubts import doubts
@@ -25,6 +21,10 @@ from reinforge.data.datasets.recognising import fingerprints
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.data.table import OfflineData, Table, count_along
 from reinforge.policy import Policy, PolicySpec
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.learned_from import LearnedFrom
+from reinforge.spaces.leaves import Arrays
+from reinforge.spaces.ragged import all_padded
 from reinforge.storage.loading import load_all
 from reinforge.training.experiment import Experiment
 from reinforge.training.stages.collector import CollectRequest, CollectResult

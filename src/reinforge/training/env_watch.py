@@ -8,10 +8,10 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from reinforge.core.errors import BrokenContract
-from reinforge.core.spaces import Array, Leaf
 from reinforge.data.table import Table
 from reinforge.envs import Episode
 from reinforge.policy import Policy
+from reinforge.spaces.leaves import Array, Leaf
 
 logger = logging.getLogger("reinforge")
 

@@ -10,22 +10,22 @@ from typing import Self
 import numpy as np
 
 from reinforge.capture import Engine
+from reinforge.collect import PolicyRouter, Runner
+from reinforge.collect.numbered import play_numbered
 from reinforge.core.errors import EnvError
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
-from reinforge.core.spaces import Array
 from reinforge.envs import Adapter, EnvHost, Episode
 from reinforge.envs.copies import SharedSimulator
 from reinforge.envs.infos import COST, final_columns, means, total_columns
-from reinforge.multiagent.matches import Contestant, MatchRunner, Record
+from reinforge.language.player import LanguagePlayer
+from reinforge.language.policy import LanguagePolicy
+from reinforge.multiagent.matches import Contestant, Matches, Record
 from reinforge.multiagent.players import choose_policy, fixed_player, unlearned_players
 from reinforge.multiagent.policy_map import Policies, PolicyMap
 from reinforge.multiagent.pool import SelfPlay, Weights
 from reinforge.policy import Policy
-from reinforge.policy.language.policy import LanguagePolicy
-from reinforge.runner import PolicyRouter, Runner
-from reinforge.runner.language import LanguagePlayer
-from reinforge.runner.numbered import play_numbered
+from reinforge.spaces.leaves import Array
 from reinforge.training.experiment import Experiment
 from reinforge.training.scoring import FINAL, TOTAL, Metric
 from reinforge.training.settings import EvaluationSettings
@@ -188,7 +188,7 @@ def with_episodes_counted(experiment: Experiment, settings: EvaluationSettings) 
     return settings.model_copy(update={"episodes": count if is_held_out else min(count, _MOST_TRAINING_PROMPTS)})
 
 
-def _is_zero_sum(matches: MatchRunner) -> bool:
+def _is_zero_sum(matches: Matches) -> bool:
     """Judges by random play, so that the answer is the same for all evaluations of a run."""
     anyone = Contestant()
     with closing(matches.play(anyone, "", anyone, _PROBING_EPISODES, at_once=1)) as episodes:
@@ -264,7 +264,7 @@ def evaluate(config: EvaluationConfig, policies: Mapping[str, Policy], snapshots
         # Against a fixed opponent, a policy's own return says how it does.
         entries = config.policies.values() if isinstance(config.policies, dict) else ()
         contest = len(agents) > 1 and all(it.learns for it in entries)
-        matches = MatchRunner(host, seed, config.engine, config.self_play.sides if config.self_play else None)
+        matches = Matches(host, seed, config.engine, config.self_play.sides if config.self_play else None)
         own = Contestant(policies, settings.explore)
         if config.self_play or (contest and _is_zero_sum(matches)):
             # Snapshots sample their actions, or a game without chance would go the same way each time.

@@ -21,7 +21,7 @@ from reinforge.data.datasets.settings import AnyDataset
 from reinforge.envs import EnvSource
 from reinforge.envs.external import EXTERNAL
 from reinforge.envs.external.settings import LEAST_EPISODES, External, with_spaces_in_json
-from reinforge.envs.language.prompts import with_prompts_named
+from reinforge.language.envs.prompts import with_prompts_named
 from reinforge.multiagent.policy_map import Policies, PolicySettings
 from reinforge.multiagent.pool import AnySelfPlay
 from reinforge.policy import Network

@@ -13,10 +13,10 @@ from reinforge.envs.stepping import STEPPING
 from reinforge.learner import Progress
 from reinforge.multiagent.pool import Pool
 from reinforge.training.build import Stages
+from reinforge.training.env_watch import EnvWatch
 from reinforge.training.experiment import Experiment
-from reinforge.training.stages.auto_workers import WorkersHint
+from reinforge.training.plan.auto_workers import WorkersHint
 from reinforge.training.stages.collector import Collector, CollectRequest, merge_metrics
-from reinforge.training.stages.env_watch import EnvWatch
 from reinforge.training.stats import RunStats
 
 

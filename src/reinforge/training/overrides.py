@@ -7,7 +7,7 @@ from typing import Any
 from reinforge.algorithms.common.base import Algorithm, algorithm_class
 from reinforge.core.parts import Part
 from reinforge.core.settings import InvalidSettings, Settings
-from reinforge.envs.language.prompts import with_prompts_named
+from reinforge.language.envs.prompts import with_prompts_named
 from reinforge.multiagent.policy_map import PolicySettings
 from reinforge.training.experiment import Experiment
 

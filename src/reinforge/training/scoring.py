@@ -7,9 +7,9 @@ import numpy as np
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.settings import suggestion
-from reinforge.core.spaces import Array
 from reinforge.envs import Episode
 from reinforge.envs.infos import COST, final_columns
+from reinforge.spaces.leaves import Array
 
 FINAL, TOTAL = "info/", "info_total/"
 # By convention, these say at an episode's end whether it succeeded. An untrained policy may never see them.

@@ -18,8 +18,8 @@ from pydantic import (
 from reinforge.core.arguments import storable, summarized
 from reinforge.core.parts import Part, path_of, write_function
 from reinforge.core.settings import Count, Natural, NonNegative, Positive, Settings
-from reinforge.envs.language.prompts import with_prompts_named
 from reinforge.envs.wrappers import Wrapper
+from reinforge.language.envs.prompts import with_prompts_named
 
 
 def _read_env(given: Any) -> Any:

@@ -8,7 +8,7 @@ from reinforge.storage.checkpoint import REPLAY, Checkpoint
 from reinforge.storage.files import parse_yaml, yaml_text
 from reinforge.storage.policies import policies_section, restore_policies
 from reinforge.training.loop import Loop
-from reinforge.training.stages.resolve import ResolvedExperiment
+from reinforge.training.plan.plan import Plan
 
 
 class Saved(NamedTuple):
@@ -38,7 +38,7 @@ class Saved(NamedTuple):
         return processes
 
 
-def _layout(resolved: ResolvedExperiment) -> dict[str, int | str]:
+def _layout(resolved: Plan) -> dict[str, int | str]:
     """State is saved for each env and each process, so a resumed run must have the same numbers of them."""
     experiment = resolved.experiment
     return {
@@ -49,15 +49,13 @@ def _layout(resolved: ResolvedExperiment) -> dict[str, int | str]:
     }
 
 
-def playable_sections(loop: Loop, resolved: ResolvedExperiment) -> dict[str, Any]:
+def playable_sections(loop: Loop, resolved: Plan) -> dict[str, Any]:
     """The sections that are enough to evaluate and deploy the policies."""
     sections = {"policies": policies_section(loop.stages.policies, resolved.algorithms)}
     return sections | ({"pool": loop.pool.state_dict()} if loop.pool else {})
 
 
-def all_sections(
-    loop: Loop, resolved: ResolvedExperiment, episodes: bool, trainer_state: Mapping[str, Any]
-) -> dict[str, Any]:
+def all_sections(loop: Loop, resolved: Plan, episodes: bool, trainer_state: Mapping[str, Any]) -> dict[str, Any]:
     """The sections that resuming needs. Without `episodes`, the episodes in progress will start anew."""
     training = {
         "total": loop.total_steps,
@@ -76,7 +74,7 @@ def all_sections(
     return playable_sections(loop, resolved) | {"training": training} | ({REPLAY: replay} if replay else {})
 
 
-def restore(loop: Loop, resolved: ResolvedExperiment, saved: Saved, replay: Mapping[str, Any]) -> None:
+def restore(loop: Loop, resolved: Plan, saved: Saved, replay: Mapping[str, Any]) -> None:
     """A fork has None in place of the state that does not fit it."""
     state, loop.steps = saved.training, saved.checkpoint.steps
     if loop.total_steps < min(loop.steps, state["total"]):

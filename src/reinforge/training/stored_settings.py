@@ -5,7 +5,7 @@ from typing import Any
 from reinforge.core.errors import SettingsError
 from reinforge.core.settings import InvalidSettings
 from reinforge.envs.external import EXTERNAL
-from reinforge.envs.language.prompts import with_prompts_named
+from reinforge.language.envs.prompts import with_prompts_named
 from reinforge.storage.folder import RunFolder
 from reinforge.training.experiment import Experiment
 

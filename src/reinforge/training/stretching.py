@@ -8,7 +8,7 @@ from typing import Any
 from reinforge.core.parts import Part, find
 from reinforge.core.schedules import Schedule
 from reinforge.core.settings import InvalidSettings, Settings
-from reinforge.training.stages.resolve import ResolvedExperiment
+from reinforge.training.plan.plan import Plan
 
 
 def _schedules(value: Any, path: str) -> Iterator[tuple[str, Schedule]]:
@@ -31,7 +31,7 @@ def _schedules(value: Any, path: str) -> Iterator[tuple[str, Schedule]]:
         yield from _schedules(it, f"{path}.{name}")
 
 
-def moved_schedules(resolved: ResolvedExperiment, steps: int, old_total: int) -> Iterator[str]:
+def moved_schedules(resolved: Plan, steps: int, old_total: int) -> Iterator[str]:
     """Yields a sentence for each schedule whose value after `steps` differs between the old total and the new."""
     total = resolved.experiment.steps
     for policy, algorithm in resolved.algorithms.items():

@@ -28,8 +28,8 @@ from reinforge.training.experiment import Experiment
 from reinforge.training.forking import Fork, forked_experiment
 from reinforge.training.interrupts import DeferredInterrupts
 from reinforge.training.loop import Loop
-from reinforge.training.stages.auto_algorithm import with_algorithm_chosen
-from reinforge.training.stages.resolve import ResolvedExperiment
+from reinforge.training.plan.auto_algorithm import with_algorithm_chosen
+from reinforge.training.plan.plan import Plan
 from reinforge.training.state import Saved, all_sections, playable_sections, restore
 from reinforge.training.stored_settings import stored_experiment
 from reinforge.training.stretching import moved_schedules
@@ -319,7 +319,7 @@ class Trainer:
         self.close()
 
 
-def _label(resolved: ResolvedExperiment) -> str:
+def _label(resolved: Plan) -> str:
     experiment = resolved.experiment
     env = Path(experiment.dataset.path[0]).stem if experiment.dataset and not experiment.env else experiment.env
     env = env if isinstance(env, str) else path_of(env)

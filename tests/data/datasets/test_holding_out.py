@@ -8,10 +8,10 @@ import pytest
 from gymnasium import spaces
 
 import reinforge as rf
-from reinforge.core.contract import AgentSpec
 from reinforge.data.datasets import decision_log
 from reinforge.data.datasets.decision_log import DecisionLog, Entry, Outcome
-from reinforge.training.stages.dataset import DatasetConfig
+from reinforge.spaces import AgentSpec
+from reinforge.training.dataset import DatasetConfig
 from tests.support import learner_of
 
 SMALL = {"algorithm": {"name": "bc", "rollout_length": 1}, "network": {"hidden": [4]}, "engine": "eager", "steps": 1}

@@ -7,9 +7,9 @@ import pytest
 from gymnasium import spaces
 
 import reinforge as rf
-from reinforge.core.contract import AgentSpec
 from reinforge.data.datasets.settings import DatasetSettings
-from reinforge.training.stages.dataset import read_dataset
+from reinforge.spaces import AgentSpec
+from reinforge.training.dataset import read_dataset
 from tests.support import command, transitions
 
 CLEAN = """episode,obs,action,reward,terminated,note

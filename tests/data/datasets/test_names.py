@@ -8,8 +8,8 @@ import pytest
 from gymnasium import spaces
 
 import reinforge as rf
-from reinforge.core.contract import AgentSpec, SpaceViolation
-from reinforge.core.contract.named import observation_in_space
+from reinforge.spaces import AgentSpec, SpaceViolation
+from reinforge.spaces.named import observation_in_space
 from tests.data.datasets.test_logs import read
 from tests.support import same_weights
 

@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 import reinforge as rf
-from reinforge.envs.language.prompt_files import read_prompt_rows
+from reinforge.language.envs.prompt_files import read_prompt_rows
 
 ROWS = [{"prompt": "Add 2, 3 and 4.", "answer": "09"}, {"prompt": 'Say "café": ', "answer": ""}]
 SEMICOLONS = 'prompt;answer\nAdd 2, 3 and 4.;09\nSay "café": ;\n'

@@ -12,8 +12,8 @@ from fastapi.testclient import TestClient
 from gymnasium import spaces
 
 import reinforge as rf
-from reinforge.core.contract import AgentSpec
-from reinforge.core.http.app import Limits
+from reinforge.http.app import Limits
+from reinforge.spaces import AgentSpec
 from reinforge.tools.deploy.server import create_app
 from tests.data.datasets.test_cells import with_cells
 from tests.data.datasets.test_logs import read

@@ -9,8 +9,8 @@ import pytest
 
 import reinforge as rf
 from reinforge.capture import function
+from reinforge.envs.gym.single import SingleEnvs
 from reinforge.envs.process.workers import WorkerEnvs
-from reinforge.envs.single import SingleEnvs
 from tests.support import descendants, quick, replayed, same_weights, stop_halfway, transitions, watch_tables
 from tests.toys import Counter, Flaky, Maze
 

@@ -7,8 +7,8 @@ from gymnasium.spaces import Box
 
 import reinforge as rf
 from reinforge.capture.segments import Program
+from reinforge.collect import Runner
 from reinforge.presets.tensor_envs import CartPole, Pendulum
-from reinforge.runner import Runner
 from reinforge.training.stages import collector
 from tests.simulated_gpu import simulated_gpu
 from tests.support import command, quick, replayed, same_weights, stop_halfway, transitions, watch_tables

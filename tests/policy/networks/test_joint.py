@@ -12,7 +12,7 @@ from torch import nn
 
 import reinforge as rf
 from reinforge.capture import Noise
-from reinforge.core.contract import AgentSpec, ObservationReader, SpaceViolation
+from reinforge.spaces import AgentSpec, ObservationReader, SpaceViolation
 from tests.item_toys import Dispatch, PairHead, Pairs, Twins
 from tests.support import policy_for, quick, same_weights, stop_halfway
 from tests.toys import Anything

@@ -9,9 +9,9 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
 import reinforge as rf
 from reinforge.capture import Noise
-from reinforge.core.contract import AgentSpec, SpaceViolation
-from reinforge.core.contract.masks import MaskReader
 from reinforge.policy.networks.distributions import Categorical
+from reinforge.spaces import AgentSpec, SpaceViolation
+from reinforge.spaces.masks import MaskReader
 from tests.support import policy_for, quick, runner_for
 from tests.toys import Anything, Counter
 

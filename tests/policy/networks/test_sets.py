@@ -12,7 +12,7 @@ from gymnasium import spaces
 from torch import nn
 
 import reinforge as rf
-from reinforge.core.http.app import Limits
+from reinforge.http.app import Limits
 from reinforge.tools.deploy.server import create_app
 from tests.games import Signs
 from tests.item_toys import NESTED, NUMBER, BestItem, NextNode, Orders

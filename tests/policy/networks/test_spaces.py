@@ -9,9 +9,9 @@ from torch import nn
 
 import reinforge as rf
 from reinforge.capture import Noise
-from reinforge.core.space_json import space_from_json, space_to_json
 from reinforge.policy.networks.continuous import Dirichlet, Gaussian, SquashedGaussian
 from reinforge.policy.networks.encoders import AsFloats
+from reinforge.spaces.json_form import space_from_json, space_to_json
 from tests.support import policy_for, quick, watch_tables
 from tests.toys import Anything, Spot
 

@@ -5,8 +5,8 @@ import pytest
 from gymnasium import spaces
 
 import reinforge as rf
-from reinforge.core.contract import AgentSpec
 from reinforge.data.datasets.settings import DatasetSettings
+from reinforge.spaces import AgentSpec
 from reinforge.tools.check.dataset import check_dataset
 from reinforge.tools.check.report import Report
 from tests.support import ROOT, command

@@ -17,13 +17,13 @@ from torch import nn
 
 import reinforge as rf
 from reinforge.capture import Noise
-from reinforge.core.http.app import Limits
 from reinforge.data.datasets.decision_log import DecisionLog, read_decision_logs
+from reinforge.http.app import Limits
 from reinforge.storage.loading import load_named
 from reinforge.tools.deploy.server import create_app
+from reinforge.training.dataset import in_units_of
 from reinforge.training.estimation.estimate import estimate_return
 from reinforge.training.estimation.steps import follow
-from reinforge.training.stages.dataset import in_units_of
 from tests.support import COMMAND, command, policy_for, quick
 
 NUMBER, LIMITS = spaces.Box(-99, 99, (1,)), Limits(10**6, 99, 99)

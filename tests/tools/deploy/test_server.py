@@ -9,7 +9,7 @@ from fastapi.testclient import TestClient
 from gymnasium import spaces
 
 import reinforge as rf
-from reinforge.core.http.app import Limits
+from reinforge.http.app import Limits
 from reinforge.tools.deploy import serving, sessions
 from reinforge.tools.deploy.server import create_app
 from tests.support import COMMAND, ENVIRONMENT, policy_for

@@ -8,21 +8,21 @@ from gymnasium import spaces
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator
 
 from reinforge.algorithms.common.curiosity import AnyCuriosity
-from reinforge.core.contract import AgentSpec
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import ExplorationPart, LossPart, Part, find, name_of
 from reinforge.core.schedules import Rate
 from reinforge.core.settings import Count, Fraction, Positive, Settings, listed, under
-from reinforge.core.spaces import Items, Leaf, Simplex, choices, is_text
 from reinforge.learner import Learner, Objective, RewardModel
 from reinforge.learner.optimizers import AnyOptimizer
 from reinforge.policy import Network, Policy, PolicySpec
 from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.policy.exploration import Exploration
-from reinforge.policy.language.settings import LanguageModel
 from reinforge.policy.networks.continuous import Deterministic
 from reinforge.policy.networks.distributions import Distribution
 from reinforge.policy.networks.hidden import check_body, is_built_in, takes_widths
+from reinforge.policy.networks.language_model import LanguageModel
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.leaves import Items, Leaf, Simplex, choices, is_text
 
 
 class Algorithm(Settings):

@@ -13,11 +13,11 @@ from reinforge.algorithms.common.learned_reward import LearnedReward
 from reinforge.capture.named import Tensors, masked_mean
 from reinforge.core.schedules import Rate
 from reinforge.core.settings import Count, Settings
-from reinforge.core.spaces import Array
 from reinforge.data.table import Table
 from reinforge.learner import Learner, Minimizer
 from reinforge.policy.networks.distributions import Choice
 from reinforge.policy.normalization import RunningMeanStd
+from reinforge.spaces.leaves import Array
 
 # Early prediction errors are so large that a scale over the whole run would hide all later ones.
 _RECENT_ROWS = 1000

@@ -6,10 +6,10 @@ import numpy as np
 from torch import Tensor, nn
 
 from reinforge.capture.named import Tensors
-from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table, split_evenly_padded
 from reinforge.learner import Learner, RewardModel
 from reinforge.policy.networks.encoders import Encoder
+from reinforge.spaces.leaves import Array, Arrays
 
 _MINIBATCH, _SCORED_TOGETHER = 64, 256
 

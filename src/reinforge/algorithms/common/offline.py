@@ -11,13 +11,13 @@ from torch import Tensor
 from reinforge.algorithms.common.sampling import BatchSource, ReplayAlgorithm
 from reinforge.core.errors import TrainingError
 from reinforge.core.settings import Count
-from reinforge.core.spaces import Array, Arrays
 from reinforge.data.replay import Sequences
 from reinforge.data.replay.sampling import SubsetSampler
 from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
 from reinforge.learner.minibatches import Samples
+from reinforge.spaces.leaves import Array, Arrays
 
 _HIGHEST_WEIGHT = 100
 _DIVERGED_BEYOND = 3

@@ -8,11 +8,9 @@ from reinforge.algorithms.common.base import Algorithm
 from reinforge.algorithms.common.returns import arriving_rewards, generalized_advantages
 from reinforge.capture import Noise
 from reinforge.capture.named import Tensors
-from reinforge.core.contract import AgentSpec
 from reinforge.core.errors import SettingsError
 from reinforge.core.schedules import Rate
 from reinforge.core.settings import Fraction
-from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
 from reinforge.learner import Learner, Objective
 from reinforge.policy import Network, Policy
@@ -21,6 +19,8 @@ from reinforge.policy.exploration import Exploration
 from reinforge.policy.networks.joint import JointDistribution
 from reinforge.policy.networks.layers import linear
 from reinforge.policy.normalization import RunningMeanStd
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.leaves import Array, Arrays
 
 
 class OnPolicy(Algorithm):

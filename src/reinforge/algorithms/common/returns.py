@@ -3,9 +3,9 @@
 import numpy as np
 from numba import njit
 
-from reinforge.core.spaces import Array
 from reinforge.data.table import Table
 from reinforge.learner import Learner
+from reinforge.spaces.leaves import Array
 
 
 def arriving_rewards(learner: Learner, table: Table) -> Array:

@@ -9,11 +9,11 @@ from pydantic import Field
 from reinforge.algorithms.common.base import Algorithm
 from reinforge.core.errors import SettingsError
 from reinforge.core.settings import Count, Natural, Positive
-from reinforge.core.spaces import Array, Arrays
 from reinforge.data.table import Table
 from reinforge.learner import Learner, Objective
 from reinforge.learner.minibatches import Samples
 from reinforge.policy import Network
+from reinforge.spaces.leaves import Array, Arrays
 
 _VALIDATION_STEPS = 2048
 

@@ -6,11 +6,11 @@ from logging import INFO
 import numpy as np
 from gymnasium import spaces
 
-from reinforge.core.contract.columns import Column
 from reinforge.core.errors import DatasetError
-from reinforge.core.spaces import Array, Space
 from reinforge.data.datasets.disk import Tell, chunks
 from reinforge.data.datasets.settings import DatasetSettings
+from reinforge.spaces.columns import Column
+from reinforge.spaces.leaves import Array, Space
 
 _MOST_CHOICES = 1000
 _MOST_LEVELS = 20

@@ -17,11 +17,11 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from reinforge.core.errors import DatasetError
-from reinforge.core.spaces import Array
 from reinforge.data.datasets import notation, units
 from reinforge.data.datasets.header import DELIMITERS, Header, find_header, unmarked
 from reinforge.data.datasets.notation import is_text
 from reinforge.data.datasets.text_files import encoding_of, open_text
+from reinforge.spaces.leaves import Array
 
 _HEADER_WITHIN = 100
 _PARQUET_SUFFIXES = (".parquet", ".pq")

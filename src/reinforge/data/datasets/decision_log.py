@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reinforge.core.contract import AgentSpec, ObservationReader, SpaceViolation
-from reinforge.core.contract.masks import MaskReader
-from reinforge.core.contract.named import observation_in_space
 from reinforge.core.errors import DatasetError, InputError
-from reinforge.core.spaces import Arrays
 from reinforge.data.datasets.disk import Dataset, DiskColumns, Tell, linked
+from reinforge.spaces import AgentSpec, ObservationReader, SpaceViolation
+from reinforge.spaces.leaves import Arrays
+from reinforge.spaces.masks import MaskReader
+from reinforge.spaces.named import observation_in_space
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;

@@ -6,12 +6,12 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from reinforge.core.contract import AgentSpec
-from reinforge.core.contract.masks import MaskReader
 from reinforge.core.errors import DatasetError
-from reinforge.core.ragged import is_ragged
-from reinforge.core.spaces import Array, Arrays, Leaf, Simplex, choices
 from reinforge.data.table import Table, link
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.leaves import Array, Arrays, Leaf, Simplex, choices
+from reinforge.spaces.masks import MaskReader
+from reinforge.spaces.ragged import is_ragged
 
 _CHUNK_BYTES = 1 << 24
 

@@ -8,10 +8,10 @@ from logging import DEBUG, WARNING
 
 import numpy as np
 
-from reinforge.core.spaces import Array
 from reinforge.data.datasets.disk import Dataset, chunks
 from reinforge.data.datasets.features import Feature, Summary, listed
 from reinforge.data.datasets.settings import DatasetSettings
+from reinforge.spaces.leaves import Array
 
 # With fewer steps than this, two columns may agree by chance.
 _FEWEST_FOR_LEAKS = 20

@@ -7,10 +7,10 @@ from logging import INFO
 import numpy as np
 
 from reinforge.core.errors import DatasetError
-from reinforge.core.spaces import Array
 from reinforge.data.datasets.disk import Tell
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.data.datasets.times import DAY
+from reinforge.spaces.leaves import Array
 
 
 @dataclass(frozen=True)

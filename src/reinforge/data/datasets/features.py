@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium.spaces import Box
 
-from reinforge.core.contract.columns import Column
-from reinforge.core.spaces import Array, Leaf, choices, leaves
 from reinforge.data.datasets.disk import Dataset, chunks, earned_rewards
 from reinforge.data.table import Table
+from reinforge.spaces.columns import Column
+from reinforge.spaces.leaves import Array, Leaf, choices, leaves
 
 _SAMPLE = 20_000
 # A wider leaf, such as an image, is described as a whole.

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reinforge.core.contract.columns import Column
-from reinforge.core.spaces import Array, Arrays
 from reinforge.data.datasets.notation import as_words
 from reinforge.data.datasets.sheet import Sheet
+from reinforge.spaces.columns import Column
+from reinforge.spaces.leaves import Array, Arrays
 
 Read = Callable[[Sheet, Any, Array], Arrays]
 

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from reinforge.core.contract.learned_from import LearnedFrom
-from reinforge.core.ragged import is_ragged
 from reinforge.core.seeding import derive_seed
-from reinforge.core.spaces import Array
 from reinforge.data.datasets.decision_log import digest_of_episodes
 from reinforge.data.datasets.disk import Dataset, chunks
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.data.table import Table
+from reinforge.spaces.learned_from import LearnedFrom
+from reinforge.spaces.leaves import Array
+from reinforge.spaces.ragged import is_ragged
 
 _BLOCK = 10
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from gymnasium import spaces
 
-from reinforge.core.contract import AgentSpec
-from reinforge.core.contract.collections import value_from
-from reinforge.core.space_json import any_text
-from reinforge.core.spaces import Arrays, Leaf, Space, is_text, nest, replaced, varies, wholes
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.collections import value_from
+from reinforge.spaces.json_form import any_text
+from reinforge.spaces.leaves import Arrays, Leaf, Space, is_text, nest, replaced, varies, wholes
 
 
 def _collections(agent: AgentSpec) -> list[Leaf]:

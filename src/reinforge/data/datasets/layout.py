@@ -8,15 +8,15 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from reinforge.core.contract import AgentSpec
-from reinforge.core.contract.columns import Column, Columns, spelled
 from reinforge.core.errors import DatasetError
-from reinforge.core.spaces import Array
 from reinforge.data.datasets import names as naming
 from reinforge.data.datasets import notation, units
 from reinforge.data.datasets.disk import Tell
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.data.datasets.sheet import Sheet
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.columns import Column, Columns, spelled
+from reinforge.spaces.leaves import Array
 
 _INPUTS = ("observation", "action", "mask")
 _MOST_WORDS = 1000

@@ -9,11 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from gymnasium import spaces
 
-from reinforge.core.contract import AgentSpec
-from reinforge.core.contract.columns import Column, spelled
-from reinforge.core.contract.named import unseen_word
 from reinforge.core.errors import DatasetError, SettingsError
-from reinforge.core.spaces import Array, Arrays, Leaf, Space, choices, leaves
 from reinforge.data.datasets import episodes, ordering, times, units
 from reinforge.data.datasets.actions import action_space
 from reinforge.data.datasets.disk import Dataset, DiskColumns, Tell, check_actions, chunks, linked, outside
@@ -23,6 +19,10 @@ from reinforge.data.datasets.notation import as_words
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.data.datasets.sheet import Sheet
 from reinforge.data.table import link
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.columns import Column, spelled
+from reinforge.spaces.leaves import Array, Arrays, Leaf, Space, choices, leaves
+from reinforge.spaces.named import unseen_word
 
 _CLOCK = "clock/"
 

@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Tuple
 
-from reinforge.core.contract import AgentSpec, ObservationReader, SpaceViolation
-from reinforge.core.contract.collections import read_each
-from reinforge.core.contract.masks import MaskReader
-from reinforge.core.contract.spec import mask_in
-from reinforge.core.contract.values import conform, pick
 from reinforge.core.errors import DatasetError, SettingsError
 from reinforge.core.extras import need
 from reinforge.core.limits import require_room
-from reinforge.core.spaces import Arrays, Simplex, nest, varies, wholes
 from reinforge.data.datasets.disk import Dataset, DiskColumns, check_actions, linked
 from reinforge.data.datasets.json_leaves import read_values, stored_observations, stored_space
+from reinforge.spaces import AgentSpec, ObservationReader, SpaceViolation
+from reinforge.spaces.collections import read_each
+from reinforge.spaces.leaves import Arrays, Simplex, nest, varies, wholes
+from reinforge.spaces.masks import MaskReader
+from reinforge.spaces.spec import mask_in
+from reinforge.spaces.values import conform, pick
 
 # The exact spaces are stored under this key, since Minari stores a Simplex as a Box and every Discrete as int64.
 _SPEC_KEY = "reinforge_spaces"

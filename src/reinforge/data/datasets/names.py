@@ -4,10 +4,10 @@ import math
 import re
 from collections.abc import Sequence
 
-from reinforge.core.contract.columns import Column
-from reinforge.core.contract.keys import PREFIXES, in_key_order, parts_of
 from reinforge.core.errors import DatasetError
-from reinforge.core.spaces import Leaf
+from reinforge.spaces.columns import Column
+from reinforge.spaces.keys import PREFIXES, in_key_order, parts_of
+from reinforge.spaces.leaves import Leaf
 
 _LATER = {"next", "new", "after", "prime", "future"}
 

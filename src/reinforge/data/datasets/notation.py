@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reinforge.core.contract.columns import TRUTH_VALUES
-from reinforge.core.spaces import Array
+from reinforge.spaces.columns import TRUTH_VALUES
+from reinforge.spaces.leaves import Array
 
 _MISSING = {"na", "n/a", "nan", "null", "inf", "infinity"}
 _SIGN = "[-+\u2212\u2013]?"

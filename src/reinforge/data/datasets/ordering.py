@@ -6,9 +6,9 @@ from logging import DEBUG
 import numpy as np
 
 from reinforge.core.errors import DatasetError
-from reinforge.core.spaces import Array
 from reinforge.data.datasets.disk import Tell
 from reinforge.data.datasets.times import DAY, Clock
+from reinforge.spaces.leaves import Array
 
 Where = Callable[[int], str]
 

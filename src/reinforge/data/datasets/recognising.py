@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from reinforge.core.contract.learned_from import Fingerprints
-from reinforge.core.ragged import is_ragged
-from reinforge.core.spaces import Array
 from reinforge.data.datasets.disk import Dataset, chunks, earned_rewards
+from reinforge.spaces.learned_from import Fingerprints
+from reinforge.spaces.leaves import Array
+from reinforge.spaces.ragged import is_ragged
 
 _MOST_KEPT = 4096
 # `seen` is a hash of the observations alone, or 0 if several episodes share them.

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from pydantic import BeforeValidator, Field, model_validator
 
 from reinforge.core.settings import Count, Natural, Settings, listed
-from reinforge.core.spaces import Space
+from reinforge.spaces.leaves import Space
 
 
 def _listed(given: Any) -> Any:

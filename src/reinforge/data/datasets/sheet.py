@@ -7,9 +7,6 @@ from contextlib import suppress
 from logging import INFO, WARNING
 from pathlib import Path
 
-from reinforge.core.contract import AgentSpec
-from reinforge.core.contract.columns import Column, Columns
-from reinforge.core.contract.keys import key_places, parts_of
 from reinforge.core.errors import DatasetError
 from reinforge.core.settings import suggestion
 from reinforge.data.datasets import names as naming
@@ -17,6 +14,9 @@ from reinforge.data.datasets.cells import Cells
 from reinforge.data.datasets.disk import Tell
 from reinforge.data.datasets.header import matching
 from reinforge.data.datasets.settings import DatasetSettings
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.columns import Column, Columns
+from reinforge.spaces.keys import key_places, parts_of
 
 _SETTINGS = ("observation", "action", "mask", "reward", "end", "cut", "episode", "time", "probability")
 _IF_NONE = {

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 from dateutil import parser
 
-from reinforge.core.spaces import Array
 from reinforge.data.datasets.cells import Cells
 from reinforge.data.datasets.notation import is_text
+from reinforge.spaces.leaves import Array
 
 DAY = 86_400
 _HOUR = 3600

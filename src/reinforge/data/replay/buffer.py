@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from reinforge.core.errors import SettingsError
-from reinforge.core.spaces import Array, Arrays
 from reinforge.data.replay.frames import FrameStore, is_stacked, may_be_stacked
 from reinforge.data.table import Table
+from reinforge.spaces.leaves import Array, Arrays
 
 _MOVED_TOGETHER = 4096
 _BOOKKEEPING = {

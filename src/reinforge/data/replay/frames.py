@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.spaces import Array
+from reinforge.spaces.leaves import Array
 
 # A smaller frame would take little more memory than its index does.
 _SMALLEST_FRAME = 64

@@ -11,9 +11,9 @@ from pydantic import BeforeValidator
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Function
 from reinforge.core.settings import Fraction, Settings
-from reinforge.core.spaces import Array
-from reinforge.core.step_infos import INFO, infos_in
 from reinforge.data.table import Table
+from reinforge.spaces.leaves import Array
+from reinforge.spaces.step_infos import INFO, infos_in
 
 ACHIEVED, DESIRED = "observation/achieved_goal", "observation/desired_goal"
 GoalFunction = Callable[[Array, Array, Any], Any]

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from reinforge.core.spaces import Array
 from reinforge.data.table import Table
+from reinforge.spaces.leaves import Array
 
 _SMALLEST_PRIORITY = 1e-6
 

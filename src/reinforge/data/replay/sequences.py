@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numba import njit
 
-from reinforge.core.spaces import Array, Arrays
 from reinforge.data.replay.hindsight import DESIRED, Hindsight
 from reinforge.data.table import Table
+from reinforge.spaces.leaves import Array, Arrays
 
 BURN_IN = "burn_in/"
 

@@ -5,9 +5,9 @@ from collections.abc import Collection
 import numpy as np
 
 from reinforge.core.errors import SettingsError
-from reinforge.core.ragged import is_ragged
-from reinforge.core.spaces import Array
 from reinforge.data.table import Table, link
+from reinforge.spaces.leaves import Array
+from reinforge.spaces.ragged import is_ragged
 
 
 def team_table(table: Table, members: Array, own: Collection[str], shared: Collection[str]) -> Table:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.contract import ActionWriter, AgentSpec, ObservationReader
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.extras import need
-from reinforge.core.spaces import Array
 from reinforge.envs.adapter import ONLY_AGENT, Adapter, Episode, Interrupted, NewAgent, Rows, StepResult, concatenate
 from reinforge.envs.external.arrival import Arrival
 from reinforge.envs.external.settings import External
 from reinforge.envs.stepping import STEPPING
+from reinforge.spaces import ActionWriter, AgentSpec, ObservationReader
+from reinforge.spaces.leaves import Array
 
 logger = logging.getLogger("reinforge")
 

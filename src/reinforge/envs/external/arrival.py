@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from reinforge.core.spaces import Arrays
+from reinforge.spaces.leaves import Arrays
 
 
 class Arrival(NamedTuple):

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from fastapi import HTTPException
 
-from reinforge.core.contract import ObservationReader, SpaceViolation
-from reinforge.core.contract.observations import is_omitted
-from reinforge.core.contract.values import read_reward
 from reinforge.core.errors import InputError
-from reinforge.core.http.app import Limits
-from reinforge.core.http.messages import Answer, Step, check_batch, naming_step, unknown_episode
-from reinforge.core.spaces import Arrays
 from reinforge.envs.external.arrival import Arrival
+from reinforge.http.app import Limits
+from reinforge.http.messages import Answer, Step, check_batch, naming_step, unknown_episode
+from reinforge.spaces import ObservationReader, SpaceViolation
+from reinforge.spaces.leaves import Arrays
+from reinforge.spaces.observations import is_omitted
+from reinforge.spaces.values import read_reward
 
 
 @dataclass

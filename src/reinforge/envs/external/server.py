@@ -10,14 +10,14 @@ from typing import Any
 import uvicorn
 from fastapi import FastAPI
 
-from reinforge.core.contract import AgentSpec, ObservationReader
 from reinforge.core.errors import EnvError
-from reinforge.core.http.app import Limits, guarded_app
-from reinforge.core.http.listening import UVICORN_SETTINGS, listen
-from reinforge.core.http.messages import Answer, Opened, Step, describe, plain
 from reinforge.envs.external.arrival import Arrival
 from reinforge.envs.external.episodes import Episodes
 from reinforge.envs.external.settings import External
+from reinforge.http.app import Limits, guarded_app
+from reinforge.http.listening import UVICORN_SETTINGS, listen
+from reinforge.http.messages import Answer, Opened, Step, describe, plain
+from reinforge.spaces import AgentSpec, ObservationReader
 
 
 def _create_app(episodes: Episodes, agent: AgentSpec, limits: Limits, token: str | None) -> FastAPI:

@@ -8,8 +8,8 @@ import numpy as np
 from pydantic import Field, PlainValidator
 
 from reinforge.core.settings import Count, Positive, Settings, listed, refuse_unknown, suggestion
-from reinforge.core.space_json import space_from_json, space_to_json
-from reinforge.core.spaces import Space
+from reinforge.spaces.json_form import space_from_json, space_to_json
+from reinforge.spaces.leaves import Space
 
 LEAST_EPISODES = 8
 """The default `num_envs` is at least this, since a simulator that vanishes holds its place for a while."""

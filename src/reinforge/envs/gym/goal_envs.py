@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 import gymnasium as gym
 
-from reinforge.core.ragged import ragged
-from reinforge.core.spaces import Array
-from reinforge.core.step_infos import INFO, info_cell, reads_info
 from reinforge.envs.adapter import Adapter, StepResult
-from reinforge.envs.single import Env, SingleEnvs, check_step
+from reinforge.envs.gym.single import Env, SingleEnvs, check_step
 from reinforge.envs.unroll import UnrollingAdapter
+from reinforge.spaces.leaves import Array
+from reinforge.spaces.ragged import ragged
+from reinforge.spaces.step_infos import INFO, info_cell, reads_info
 
 KeepsInfos = Literal["never", "if_read", "always"]
 """`if_read` asks the env's own functions. `always` is for a reward function that only the learner has."""

@@ -9,12 +9,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from reinforge.core.contract import ActionWriter, AgentSpec, ObservationReader, SpaceViolation
-from reinforge.core.contract.spec import mask_in
-from reinforge.core.contract.values import read_flag, read_reward
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.seeding import derive_seed
-from reinforge.core.spaces import Array, Arrays
 from reinforge.envs import lasting
 from reinforge.envs.adapter import (
     OLD_API,
@@ -35,6 +31,10 @@ from reinforge.envs.fixed_spaces import FixedActionSpace
 from reinforge.envs.infos import Numbers, add_info, final_numbers
 from reinforge.envs.randomness import OwnGenerators
 from reinforge.envs.unroll import Replayable, Unroll, UnrollingAdapter, Wiring, unroll
+from reinforge.spaces import ActionWriter, AgentSpec, ObservationReader, SpaceViolation
+from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.spec import mask_in
+from reinforge.spaces.values import read_flag, read_reward
 
 Env = gym.Env[Any, Any]
 

@@ -8,13 +8,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
-from reinforge.core.contract import ActionWriter, AgentSpec, ObservationReader, SpaceViolation
-from reinforge.core.contract.observations import mask_of_row
-from reinforge.core.contract.spec import MASK_KEYS, mask_in
-from reinforge.core.contract.values import info_of, shaped
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.seeding import derive_seed
-from reinforge.core.spaces import Array, Arrays
 from reinforge.envs.adapter import (
     ONLY_AGENT,
     REPLAY_LIMIT,
@@ -28,10 +23,15 @@ from reinforge.envs.adapter import (
     same_rows,
     set_attributes,
 )
-from reinforge.envs.envpool import is_pool
 from reinforge.envs.fixed_spaces import FixedActionSpace
+from reinforge.envs.gym.envpool import is_pool
 from reinforge.envs.infos import BatchTotals, final_numbers
 from reinforge.envs.lasting import LastingState
+from reinforge.spaces import ActionWriter, AgentSpec, ObservationReader, SpaceViolation
+from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.observations import mask_of_row
+from reinforge.spaces.spec import MASK_KEYS, mask_in
+from reinforge.spaces.values import info_of, shaped
 
 # Rewards are stored as float32.
 _LARGEST_REWARD = float(np.finfo(np.float32).max)

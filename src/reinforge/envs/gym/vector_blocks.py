@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reinforge.core.spaces import Array
 from reinforge.envs.adapter import Rows, StepResult
-from reinforge.envs.vector import Vector, VectorEnvs
+from reinforge.envs.gym.vector import Vector, VectorEnvs
+from reinforge.spaces.leaves import Array
 
 
 class VectorEnvsInBlocks(VectorEnvs):

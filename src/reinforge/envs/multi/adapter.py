@@ -7,11 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.contract import ActionWriter, SpaceViolation
-from reinforge.core.contract.values import read_reward
 from reinforge.core.errors import BrokenContract, EnvError, ReinforgeError
 from reinforge.core.seeding import derive_seed
-from reinforge.core.spaces import Array
 from reinforge.envs import lasting
 from reinforge.envs.adapter import (
     REPLAY_LIMIT,
@@ -32,6 +29,9 @@ from reinforge.envs.multi.groups import AgentGroups
 from reinforge.envs.multi.late_rewards import TRIAL_STEPS, FinalRow, LateRewards
 from reinforge.envs.multi.records import AgentState, Block, EnvState, StepEvents
 from reinforge.envs.randomness import OwnGenerators
+from reinforge.spaces import ActionWriter, SpaceViolation
+from reinforge.spaces.leaves import Array
+from reinforge.spaces.values import read_reward
 
 
 class MultiAgentEnvs(Adapter):

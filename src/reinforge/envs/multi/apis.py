@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 from pettingzoo import AECEnv, ParallelEnv
 
-from reinforge.core.contract import SpaceViolation
-from reinforge.core.contract.values import read_flag
-from reinforge.core.spaces import Space
 from reinforge.envs.adapter import OLD_API
 from reinforge.envs.multi.reward_audit import RewardAudit
+from reinforge.spaces import SpaceViolation
+from reinforge.spaces.leaves import Space
+from reinforge.spaces.values import read_flag
 
 ByAgent = Mapping[Any, Any]
 

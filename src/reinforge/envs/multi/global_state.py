@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from reinforge.core.contract import AgentSpec, ObservationReader
-from reinforge.core.contract.collections import blanks, read_each
-from reinforge.core.contract.values import conform, pick
-from reinforge.core.spaces import Arrays, Space, child_name, varies, wholes
 from reinforge.envs.multi.apis import ByAgent, Game
+from reinforge.spaces import AgentSpec, ObservationReader
+from reinforge.spaces.collections import blanks, read_each
+from reinforge.spaces.leaves import Arrays, Space, child_name, varies, wholes
+from reinforge.spaces.values import conform, pick
 
 _PRESENT = "present"
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-from reinforge.core.contract import AgentSpec, ObservationReader, SpaceViolation
-from reinforge.core.contract.spec import mask_in
 from reinforge.core.errors import SettingsError
-from reinforge.core.spaces import Space
 from reinforge.envs.fixed_spaces import FixedActionSpace
 from reinforge.envs.multi.apis import Game, Turn
 from reinforge.envs.multi.global_state import GlobalState
+from reinforge.spaces import AgentSpec, ObservationReader, SpaceViolation
+from reinforge.spaces.leaves import Space
+from reinforge.spaces.spec import mask_in
 
 
 class AgentGroups:

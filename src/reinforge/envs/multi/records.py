@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.contract import ObservationReader, SpaceViolation
-from reinforge.core.spaces import Array, Arrays
 from reinforge.envs.adapter import Episode, NewAgent, Rows, concatenate, env_error
 from reinforge.envs.infos import Numbers
 from reinforge.envs.multi.apis import Game, Turn
 from reinforge.envs.multi.late_rewards import LateRewards
+from reinforge.spaces import ObservationReader, SpaceViolation
+from reinforge.spaces.leaves import Array, Arrays
 
 
 @dataclass(slots=True, eq=False)

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from typing import Any
 
-from reinforge.core.contract import SpaceViolation
-from reinforge.core.contract.values import as_number
+from reinforge.spaces import SpaceViolation
+from reinforge.spaces.values import as_number
 
 _AUDITED_MOVES = 1000
 

@@ -8,12 +8,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Discrete, Tuple
 
-from reinforge.core.contract import SpaceViolation
-from reinforge.core.contract.spec import MASK_KEYS, mask_in
-from reinforge.core.contract.values import as_numbers, read_flag
-from reinforge.core.spaces import Space
+from reinforge.envs.gym.single import check_step, reset_env
 from reinforge.envs.multi.apis import Game, Turn
-from reinforge.envs.single import check_step, reset_env
+from reinforge.spaces import SpaceViolation
+from reinforge.spaces.leaves import Space
+from reinforge.spaces.spec import MASK_KEYS, mask_in
+from reinforge.spaces.values import as_numbers, read_flag
 
 
 def _is_one_each(value: Any, count: int) -> bool:

@@ -8,8 +8,8 @@ from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
 
 from reinforge.core.errors import SettingsError
-from reinforge.core.spaces import Space
 from reinforge.envs.multi.apis import ByAgent, DictGame, Game
+from reinforge.spaces.leaves import Space
 
 
 class _Spaces(gym.Env[Any, Any]):

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.spaces import Array
+from reinforge.spaces.leaves import Array
 
 _LENGTH = struct.Struct("q")
 _LONGEST_POLL = 2**31 - 1

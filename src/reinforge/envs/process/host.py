@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from reinforge.core.contract import AgentSpec
-from reinforge.core.spaces import Array, Arrays
 from reinforge.envs.adapter import Adapter, StepResult
-from reinforge.envs.single import SingleEnvs
+from reinforge.envs.gym.single import SingleEnvs
 from reinforge.envs.unroll import Unroll, Wiring
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.leaves import Array, Arrays
 
 if TYPE_CHECKING:
     from reinforge.capture.portable import PortableTape

@@ -11,10 +11,8 @@ import numpy as np
 
 from reinforge.capture.tape import Tape
 from reinforge.capture.threads import end_idle_threads
-from reinforge.core.contract import ObservationReader
 from reinforge.core.errors import EnvError
 from reinforge.core.seeding import derive_seed
-from reinforge.core.spaces import Array, Arrays
 from reinforge.envs.adapter import NeedsThisProcess, Rows, StepResult, another_copy, concatenate, split_evenly
 from reinforge.envs.process.costs import sending_pays
 from reinforge.envs.process.host import LocalWorker, Opened
@@ -22,6 +20,8 @@ from reinforge.envs.process.restarts import TIMEOUTS_TO_REPLAY, Restarts
 from reinforge.envs.process.worker import Worker, WorkerFailure
 from reinforge.envs.source import EnvSource
 from reinforge.envs.unroll import Unroll, UnrollingAdapter, Wiring, join
+from reinforge.spaces import ObservationReader
+from reinforge.spaces.leaves import Array, Arrays
 
 logger = logging.getLogger("reinforge")
 

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from reinforge.capture import Noise
 from reinforge.capture.named import Tensors
-from reinforge.core.contract import AgentSpec, SpaceViolation
 from reinforge.core.errors import CheckpointError
 from reinforge.envs.adapter import StepResult
 from reinforge.envs.tensor.batch import TensorBatch, to_arrays, where_rows
@@ -21,6 +20,7 @@ from reinforge.envs.tensor.checks import (
     read_state,
 )
 from reinforge.envs.tensor.env import TensorEnv
+from reinforge.spaces import AgentSpec, SpaceViolation
 
 
 class TensorEnvs(TensorBatch):

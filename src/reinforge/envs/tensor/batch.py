@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from reinforge.capture.named import Tensors
-from reinforge.core.contract import AgentSpec, ObservationReader, SpaceViolation
 from reinforge.core.errors import EnvError, SettingsError
-from reinforge.core.spaces import Array, Arrays, nest
 from reinforge.envs.adapter import (
     ONLY_AGENT,
     Adapter,
@@ -24,6 +22,8 @@ from reinforge.envs.adapter import (
     set_attributes,
 )
 from reinforge.envs.tensor.checks import torch_dtype
+from reinforge.spaces import AgentSpec, ObservationReader, SpaceViolation
+from reinforge.spaces.leaves import Array, Arrays, nest
 
 FINAL = "final/"
 

@@ -14,11 +14,11 @@ from gymnasium import spaces
 from torch import Tensor
 
 from reinforge.capture.named import Tensors
-from reinforge.core.contract import AgentSpec, SpaceViolation
-from reinforge.core.contract.values import pick
 from reinforge.core.errors import SettingsError
-from reinforge.core.spaces import Space, children, choices
 from reinforge.envs.tensor.env import TensorEnv
+from reinforge.spaces import AgentSpec, SpaceViolation
+from reinforge.spaces.leaves import Space, children, choices
+from reinforge.spaces.values import pick
 
 
 def check_definition(env: TensorEnv) -> None:

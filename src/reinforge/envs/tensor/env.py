@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from reinforge.capture import Noise
-from reinforge.core.spaces import Space
+from reinforge.spaces.leaves import Space
 
 
 class TensorEnv:

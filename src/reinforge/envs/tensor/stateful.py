@@ -10,19 +10,19 @@ from gymnasium import spaces
 from torch import Tensor
 
 from reinforge.capture.named import Tensors
-from reinforge.core.contract import AgentSpec, SpaceViolation
-from reinforge.core.contract.values import info_of, numbers_in
 from reinforge.core.errors import EnvError
 from reinforge.core.seeding import derive_seed
-from reinforge.core.spaces import Array, Arrays, Space, children
 from reinforge.envs.adapter import Episode, StepResult, env_error, report_unsaved
+from reinforge.envs.gym.single import check_step, reset_env
+from reinforge.envs.gym.vector import final_observations
 from reinforge.envs.infos import BatchTotals
 from reinforge.envs.lasting import LastingState
-from reinforge.envs.single import check_step, reset_env
 from reinforge.envs.tensor.batch import TensorBatch, to_arrays
 from reinforge.envs.tensor.checks import as_gymnasium, batch_of, flags_of, read_observation
 from reinforge.envs.tensor.kinds import is_rsl_rl
-from reinforge.envs.vector import final_observations
+from reinforge.spaces import AgentSpec, SpaceViolation
+from reinforge.spaces.leaves import Array, Arrays, Space, children
+from reinforge.spaces.values import info_of, numbers_in
 
 logger = logging.getLogger("reinforge")
 

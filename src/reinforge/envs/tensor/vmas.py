@@ -8,11 +8,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from reinforge.core.contract import SpaceViolation
-from reinforge.core.contract.values import all_finite, info_of, numbers_in
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.seeding import derive_seed
-from reinforge.core.spaces import Array, Space
 from reinforge.envs.adapter import (
     Adapter,
     Episode,
@@ -29,6 +26,9 @@ from reinforge.envs.multi.apis import Game, Turn
 from reinforge.envs.multi.groups import AgentGroups
 from reinforge.envs.tensor.batch import to_arrays
 from reinforge.envs.tensor.checks import as_gymnasium, batch_of, read_observation
+from reinforge.spaces import SpaceViolation
+from reinforge.spaces.leaves import Array, Space
+from reinforge.spaces.values import all_finite, info_of, numbers_in
 
 
 class _Agents(Game):

@@ -6,15 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.contract import AgentSpec, ObservationReader, SpaceViolation
-from reinforge.core.contract.collections import text_from
-from reinforge.core.contract.observations import is_omitted
-from reinforge.core.contract.values import read_flag, read_reward
 from reinforge.core.errors import EnvError, SettingsError
-from reinforge.core.messages import Conversation, Prompt
-from reinforge.core.ragged import ragged
 from reinforge.core.seeding import derive_seed
-from reinforge.core.spaces import Array, Arrays, is_text
 from reinforge.envs.adapter import (
     ONLY_AGENT,
     Adapter,
@@ -26,11 +19,18 @@ from reinforge.envs.adapter import (
     env_error,
     set_attributes,
 )
+from reinforge.envs.gym.single import Env, check_step, reset_env
 from reinforge.envs.infos import add_info, final_numbers
-from reinforge.envs.language.prompts import Prompts
 from reinforge.envs.lasting import LastingState
 from reinforge.envs.seeded import SeededWhole
-from reinforge.envs.single import Env, check_step, reset_env
+from reinforge.language.envs.prompts import Prompts
+from reinforge.language.messages import Conversation, Prompt
+from reinforge.spaces import AgentSpec, ObservationReader, SpaceViolation
+from reinforge.spaces.collections import text_from
+from reinforge.spaces.leaves import Array, Arrays, is_text
+from reinforge.spaces.observations import is_omitted
+from reinforge.spaces.ragged import ragged
+from reinforge.spaces.values import read_flag, read_reward
 
 NO_ROOM = np.array([255], np.uint8)
 """The action by which a model whose context is full truncates the episode. No text has this byte."""

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from reinforge.core.chat_template import ChatTemplate, assistant, user
 from reinforge.core.errors import SettingsError
-from reinforge.core.messages import Prompt, plain_text
-from reinforge.core.pretrained import load_model, load_tokenizer
 from reinforge.core.settings import Settings, suggestion
+from reinforge.language.chat_template import ChatTemplate, assistant, user
+from reinforge.language.messages import Prompt, plain_text
+from reinforge.language.pretrained import load_model, load_tokenizer
 
 _BATCH = 32
 _MULTI_LABEL = "multi_label_classification"

@@ -13,13 +13,13 @@ import gymnasium as gym
 import numpy as np
 
 from reinforge.core import limits
-from reinforge.core.chat_template import assistant
 from reinforge.core.errors import SettingsError
-from reinforge.core.messages import Conversation, Prompt, is_conversation, plain_text
 from reinforge.core.parts import find_function
-from reinforge.core.space_json import any_text
-from reinforge.envs.language.prompt_files import read_prompt_rows
-from reinforge.envs.language.rewards import Rewards, is_function, total
+from reinforge.language.chat_template import assistant
+from reinforge.language.envs.prompt_files import read_prompt_rows
+from reinforge.language.envs.rewards import Rewards, is_function, total
+from reinforge.language.messages import Conversation, Prompt, is_conversation, plain_text
+from reinforge.spaces.json_form import any_text
 
 PROMPTS = "prompts"
 """The name of this env in a run's settings."""

@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from reinforge.core.contract import SpaceViolation
-from reinforge.core.contract.values import read_reward
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.parts import find_function, write_function
 from reinforge.core.settings import under
-from reinforge.envs.language.classifier import Classifier, scorer
+from reinforge.language.envs.classifier import Classifier, scorer
+from reinforge.spaces import SpaceViolation
+from reinforge.spaces.values import read_reward
 
 Arguments = dict[str, list[Any]]
 """`prompts`, `completions` and every further column, each with one entry for each completion."""

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
-from reinforge.core.spaces import Space
 from reinforge.policy.networks.cnn import CNN, Dense
 from reinforge.policy.networks.encoders import Encoder
 from reinforge.policy.networks.hidden import hidden_layers
@@ -15,6 +14,7 @@ from reinforge.policy.networks.memory import Memory
 from reinforge.policy.networks.modes import evaluating, in_precision
 from reinforge.policy.networks.pointers import packed
 from reinforge.policy.networks.spec import Network, PolicySpec
+from reinforge.spaces.leaves import Space
 
 _DEFAULT_WIDTH = 256
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.capture.named import Tensors
-from reinforge.core.spaces import Collection, Items, Space
 from reinforge.policy.networks.floats import AsFloats
 from reinforge.policy.networks.item_layers import Attention, Convolution, MessagePassing, embedding, pooled
 from reinforge.policy.networks.spec import Network
+from reinforge.spaces.leaves import Collection, Items, Space
 
 
 class Encoded(NamedTuple):

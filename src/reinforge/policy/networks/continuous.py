@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from reinforge.capture import Noise
 from reinforge.core.parts import register
-from reinforge.core.spaces import Simplex, Space
 from reinforge.policy.networks.distributions import Distribution
+from reinforge.spaces.leaves import Simplex, Space
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 _HUGE_BOUND = 1e18

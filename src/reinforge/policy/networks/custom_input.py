@@ -8,8 +8,8 @@ from torch import Tensor
 
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
-from reinforge.core.spaces import Items, Space, child_name, leaves, nest, rebuild
 from reinforge.policy.networks.spec import PolicySpec
+from reinforge.spaces.leaves import Items, Space, child_name, leaves, nest, rebuild
 
 
 def _given_space(spec: PolicySpec, inputs: Mapping[str, Space]) -> tuple[str, Space]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from reinforge.capture import Noise
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import register
-from reinforge.core.spaces import Space, choices
+from reinforge.spaces.leaves import Space, choices
 
 ILLEGAL = -1e30
 """The score of a masked action. It is finite, so that a probability of 0 times it is 0."""

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from reinforge.capture import default_device
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import ReinforgeError, SettingsError
-from reinforge.core.spaces import Items, Space, is_image
 from reinforge.policy.networks.cnn import CNN, Dense
 from reinforge.policy.networks.collections import CollectionEncoders, Encoded
 from reinforge.policy.networks.custom_input import CustomInput
 from reinforge.policy.networks.floats import AsFloats
 from reinforge.policy.networks.modes import evaluating
 from reinforge.policy.networks.spec import Network, PolicySpec
+from reinforge.spaces.leaves import Items, Space, is_image
 
 _LARGEST_FLAT_GRID = 256
 

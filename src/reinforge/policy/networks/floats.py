@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from reinforge.core.spaces import Space, choices, holds_pixels
+from reinforge.spaces.leaves import Space, choices, holds_pixels
 
 
 class AsFloats(nn.Module):

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from reinforge.capture import Noise
 from reinforge.capture.named import Tensors
-from reinforge.core.contract.mask_forms import element_counts
 from reinforge.core.errors import ReinforgeError, SettingsError
 from reinforge.policy.networks.distributions import Categorical, Distribution
 from reinforge.policy.networks.joint import ActionDistribution, JointDistribution
@@ -17,6 +16,7 @@ from reinforge.policy.networks.modes import evaluating
 from reinforge.policy.networks.pointers import Pointer, unpacked
 from reinforge.policy.networks.q_values import DuelingStreams, QValues
 from reinforge.policy.networks.spec import PolicySpec
+from reinforge.spaces.mask_forms import element_counts
 
 
 class Head(nn.Module):

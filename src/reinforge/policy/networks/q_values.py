@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from reinforge.capture import Noise
 from reinforge.core.parts import register
 from reinforge.core.settings import Count
-from reinforge.core.spaces import Space
 from reinforge.policy.networks.distributions import Choice, Distribution
 from reinforge.policy.networks.layers import linear, mlp
 from reinforge.policy.networks.spec import PolicySpec
+from reinforge.spaces.leaves import Space
 
 _SAMPLED_EPSILON = 0.05
 

@@ -6,9 +6,9 @@ from typing import NoReturn
 import numpy as np
 from gymnasium import spaces
 
-from reinforge.core.contract import AgentSpec
 from reinforge.core.settings import InvalidSettings, suggestion
-from reinforge.core.spaces import Collection, Items, Leaf, Space, wholes
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.leaves import Collection, Items, Leaf, Space, wholes
 
 
 def _refuse(setting: str, problem: str) -> NoReturn:

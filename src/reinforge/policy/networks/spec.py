@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, PlainSerializer, model_validator
 
-from reinforge.core.contract import AgentSpec
 from reinforge.core.parts import BodyPart, ConnectorPart, DistributionPart, EncoderPart, HeadPart, MemoryPart, Part
 from reinforge.core.settings import Count, InvalidSettings, Natural, Settings, listed, suggestion, under
-from reinforge.core.spaces import Collection, Leaf, Space, children, is_image
-from reinforge.policy.language.settings import AnyLanguageModel
+from reinforge.policy.networks.language_model import AnyLanguageModel
 from reinforge.policy.networks.sets import padded_sets, pointer_targets
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.leaves import Collection, Leaf, Space, children, is_image
 
 Activation = Literal["tanh", "relu", "elu", "silu", "gelu", "leaky_relu"]
 

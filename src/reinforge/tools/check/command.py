@@ -13,14 +13,14 @@ from reinforge.tools.check.dataset import check_dataset
 from reinforge.tools.check.description import describe
 from reinforge.tools.check.env import check_env
 from reinforge.tools.check.report import Report
+from reinforge.training.dataset import earlier_agent
 from reinforge.training.evaluation import EvaluationConfig, dry_run
 from reinforge.training.experiment import Experiment
-from reinforge.training.stages.advice import advice_on
-from reinforge.training.stages.auto_algorithm import with_algorithm_chosen
-from reinforge.training.stages.dataset import earlier_agent
-from reinforge.training.stages.resolve import AgentSpaces, OneAgent, resolve
-from reinforge.training.stages.resources import EnvConfig
-from reinforge.training.stages.sizing import check_counts
+from reinforge.training.plan.advice import advice_on
+from reinforge.training.plan.auto_algorithm import with_algorithm_chosen
+from reinforge.training.plan.plan import AgentSpaces, OneAgent, resolve
+from reinforge.training.plan.sizing import check_counts
+from reinforge.training.resources import EnvConfig
 
 logger = logging.getLogger("reinforge")
 

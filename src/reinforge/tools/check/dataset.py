@@ -4,14 +4,14 @@ import logging
 
 import numpy as np
 
-from reinforge.core.contract import AgentSpec
 from reinforge.core.errors import DatasetError
 from reinforge.data.datasets.disk import Dataset
 from reinforge.data.datasets.doubts import doubts
 from reinforge.data.datasets.features import Feature, Summary, listed, summarise
 from reinforge.data.datasets.settings import DatasetSettings
+from reinforge.spaces import AgentSpec
 from reinforge.tools.check.report import Report
-from reinforge.training.stages.dataset import read_dataset
+from reinforge.training.dataset import read_dataset
 
 _MOST_DESCRIBED = 40
 

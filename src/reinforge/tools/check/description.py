@@ -1,9 +1,9 @@
 """Describes the policy that training would build."""
 
+from reinforge.language.policy import LanguagePolicy
 from reinforge.multiagent.policy_map import DEFAULT_POLICY
 from reinforge.policy import Network, Policy
-from reinforge.policy.language.policy import LanguagePolicy
-from reinforge.training.stages.advice import count_parameters
+from reinforge.training.plan.advice import count_parameters
 
 _MASK_PLACES = {
     None: "none found in the observation, in info, or as an action_masks() method",

@@ -8,19 +8,19 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from reinforge.collect import Rollout, Runner
 from reinforge.core.errors import EnvError
 from reinforge.core.global_randomness import GlobalRandomness
-from reinforge.core.ragged import flattened
-from reinforge.core.spaces import Array
 from reinforge.envs import Adapter
 from reinforge.policy import Policy
-from reinforge.runner import Rollout, Runner
+from reinforge.spaces.leaves import Array
+from reinforge.spaces.ragged import flattened
 from reinforge.tools.check.audits import Auditor
 from reinforge.tools.check.report import Report
 from reinforge.tools.check.survey import Survey
 from reinforge.training.experiment import Experiment
+from reinforge.training.plan.plan import resolve
 from reinforge.training.stages.collector import Collector
-from reinforge.training.stages.resolve import resolve
 
 Progress = Callable[[str, int], Iterator[int]]
 """A function that takes a title and a total, and counts up to the total while it shows the progress."""

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import numpy as np
 from gymnasium.spaces import Box
 
-from reinforge.core.spaces import Array, Leaf
+from reinforge.collect import Rollout
 from reinforge.envs import Adapter, Episode
 from reinforge.policy import Policy
-from reinforge.runner import Rollout
+from reinforge.spaces.leaves import Array, Leaf
 from reinforge.tools.check.report import Report
-from reinforge.training.stages.env_watch import ONE_STEP_EPISODES, idle_agents, never_acted, outside_bounds
+from reinforge.training.env_watch import ONE_STEP_EPISODES, idle_agents, never_acted, outside_bounds
 
 # Beyond these sizes, a network cannot learn from a feature that is not normalised.
 _TINY, _HUGE = 1e-4, 1e4

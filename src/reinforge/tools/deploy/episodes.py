@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Graph, Sequence
 
-from reinforge.core.contract.collections import read_collection
-from reinforge.core.contract.masks import MaskReader
+from reinforge.collect import Player, PolicyRouter, Runner
+from reinforge.collect.episode_log import EpisodeLogger, Trajectory
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.global_randomness import GlobalRandomness
-from reinforge.core.spaces import Arrays, Space, varies, wholes
 from reinforge.envs import EnvSource
 from reinforge.envs.wrappers import Wrapper
 from reinforge.multiagent.players import fixed_player, random_player
 from reinforge.policy import Policy, PolicySpec
 from reinforge.policy.resizing import set_sizes
-from reinforge.runner import Player, PolicyRouter, Runner
-from reinforge.runner.episode_log import EpisodeLogger, Trajectory
+from reinforge.spaces.collections import read_collection
+from reinforge.spaces.leaves import Arrays, Space, varies, wholes
+from reinforge.spaces.masks import MaskReader
 from reinforge.storage.folder import RunFolder
 
 logger = logging.getLogger("reinforge")

@@ -13,21 +13,21 @@ from torch import Tensor, nn
 
 from reinforge.capture import Noise
 from reinforge.capture.named import Tensors
-from reinforge.core.contract.values import pick
 from reinforge.core.errors import ReinforgeError, SettingsError
 from reinforge.core.extras import need
-from reinforge.core.ragged import all_padded, stacked
-from reinforge.core.space_json import space_to_json
-from reinforge.core.spaces import Arrays, Items, child_name, has_ragged_column, item_space
+from reinforge.language.export import export_language_model
+from reinforge.language.policy import LanguagePolicy
 from reinforge.policy import Actor, Policy
 from reinforge.policy.acting import Acting
 from reinforge.policy.exploration import Greedy
-from reinforge.policy.language.policy import LanguagePolicy
 from reinforge.policy.networks.team import PRESENT
+from reinforge.spaces.json_form import space_to_json
+from reinforge.spaces.leaves import Arrays, Items, child_name, has_ragged_column, item_space
+from reinforge.spaces.ragged import all_padded, stacked
+from reinforge.spaces.values import pick
 from reinforge.storage.files import replace_bytes
 from reinforge.storage.loading import load
 from reinforge.tools.deploy.episodes import trial_episode
-from reinforge.tools.deploy.language import export_language_model
 from reinforge.tools.deploy.pointers import GUARD, AnyLength
 
 logger = logging.getLogger("reinforge")

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.capture.named import Tensors
-from reinforge.core.contract.mask_forms import element_counts
 from reinforge.core.limits import ITEMS
 from reinforge.policy import Policy
 from reinforge.policy.resizing import at_sizes, set_sizes
+from reinforge.spaces.mask_forms import element_counts
 
 GUARD = "more_items_than_choices"
 

@@ -8,11 +8,11 @@ from fastapi import FastAPI, HTTPException
 from pydantic import BaseModel, ConfigDict, Field
 
 from reinforge.core.errors import DatasetError, InputError, ReinforgeError
-from reinforge.core.http.app import Limits, guarded_app
-from reinforge.core.http.messages import Answer, Opened, Step, describe
 from reinforge.data.datasets.decision_log import DecisionLog, Outcome, UnknownDecision, misfit
+from reinforge.http.app import Limits, guarded_app
+from reinforge.http.messages import Answer, Opened, Step, describe
 from reinforge.policy import Policy
-from reinforge.tools.deploy.player import LARGEST_REWARD, Episode, Player, Version
+from reinforge.tools.deploy.service import LARGEST_REWARD, Episode, Player, Version
 from reinforge.tools.deploy.sessions import Sessions
 
 

@@ -10,12 +10,12 @@ import numpy as np
 from fastapi import HTTPException
 
 from reinforge.core.errors import DatasetError, InputError
-from reinforge.core.http.messages import LARGEST_BATCH, Answer, Step, check_batch, naming_step, plain, unknown_episode
-from reinforge.core.spaces import Arrays
 from reinforge.data.datasets.decision_log import DecisionLog, Entry, Outcome
+from reinforge.http.messages import LARGEST_BATCH, Answer, Step, check_batch, naming_step, plain, unknown_episode
 from reinforge.policy import Policy
 from reinforge.policy.batching import Acted, BatchingActor, Waiting
 from reinforge.policy.team_actor import TeamActor
+from reinforge.spaces.leaves import Arrays
 from reinforge.tools.deploy.sessions import Sessions
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)

@@ -9,9 +9,9 @@ from typing import Any
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.extras import need
-from reinforge.core.http.listening import UVICORN_SETTINGS, listen
 from reinforge.data.datasets.decision_log import DecisionLog
 from reinforge.data.datasets.settings import LOG_SUFFIX
+from reinforge.http.listening import UVICORN_SETTINGS, listen
 from reinforge.policy import Policy
 
 
@@ -40,7 +40,7 @@ def serve(
     load: Callable[[], tuple[Policy, str]] | None = None,
 ) -> None:
     _, uvicorn = (need(module, "serve", "serve") for module in ("fastapi", "uvicorn"))
-    from reinforge.core.http.app import Limits
+    from reinforge.http.app import Limits
     from reinforge.tools.deploy.server import create_app
 
     if log and log.suffix != LOG_SUFFIX:

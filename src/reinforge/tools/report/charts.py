@@ -10,8 +10,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from scipy import stats
 
-from reinforge.core.spaces import Array
 from reinforge.envs.infos import COST
+from reinforge.spaces.leaves import Array
 from reinforge.tools.report.groups import Group
 
 COLOURS = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"]

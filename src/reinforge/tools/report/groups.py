@@ -10,7 +10,7 @@ import numpy as np
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.settings import dotted
-from reinforge.core.spaces import Array
+from reinforge.spaces.leaves import Array
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.metrics import METRICS, read_metrics
 

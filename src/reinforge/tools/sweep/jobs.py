@@ -15,16 +15,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from reinforge.api import Run
 from reinforge.core.errors import ReinforgeError
 from reinforge.storage.files import parse_yaml, read_settings, replace_text, yaml_text
 from reinforge.storage.folder import PARENT
 from reinforge.storage.loading import load_all
 from reinforge.storage.metrics import METRICS
-from reinforge.tools.run import Run
+from reinforge.training.dataset import DatasetConfig
 from reinforge.training.estimation.estimate import estimate_return
 from reinforge.training.evaluation import EvaluationConfig, evaluate
 from reinforge.training.experiment import Experiment
-from reinforge.training.stages.dataset import DatasetConfig
 from reinforge.training.trainer import Trainer
 
 RESULT = "score.json"
@@ -126,17 +126,17 @@ def run_on_ray(
     parent: Path | None = None,
     until: int | None = None,
 ) -> None:
-    from reinforge.training.cluster.actors import Lost, Needs, WorkerHandle, ready, refuse_unmeetable
+    from reinforge.training.cluster.actors import ActorHandle, Lost, Needs, ready, refuse_unmeetable
 
     needs = Needs(cpus=1, gpus=float(settings.get("device") == "cuda"))
     refuse_unmeetable([("run", needs)])
-    actor = WorkerHandle(needs, 0, _OnNode)
+    actor = ActorHandle(needs, 0, _OnNode)
     try:
         future = actor.ask("finish", settings, episodes, parent and _archived(parent), until)
         while not ready([future], 0.5):
             if stop.is_set():
                 raise Lost("the sweep was interrupted")
-        archive = zipfile.ZipFile(io.BytesIO(WorkerHandle.answer(future)))
+        archive = zipfile.ZipFile(io.BytesIO(ActorHandle.answer(future)))
     except Lost as failure:
         raise ReinforgeError(str(failure)) from None
     finally:

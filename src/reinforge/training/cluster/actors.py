@@ -125,7 +125,7 @@ class WorkerProcess:
 _RemoteProcess = ray.remote(concurrency_groups={"health": 1})(WorkerProcess)  # type: ignore[call-overload]
 
 
-class WorkerHandle:
+class ActorHandle:
     """Starts an actor, in which `build(*arguments)` makes the stage. Calls run in order, and `started` is the first."""
 
     def __init__(self, needs: Needs, seed: int, build: Callable[..., Any], *arguments: Any) -> None:

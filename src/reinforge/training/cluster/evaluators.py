@@ -10,7 +10,7 @@ from reinforge.core.errors import EnvError, ReinforgeError
 from reinforge.envs.process.restarts import Restarts
 from reinforge.multiagent.pool import Weights
 from reinforge.policy import Policy
-from reinforge.training.cluster.actors import Future, Lost, Needs, WorkerHandle, ready
+from reinforge.training.cluster.actors import ActorHandle, Future, Lost, Needs, ready
 from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.remote import RemoteEvaluator, weights_of
 from reinforge.training.evaluation import EvaluationConfig
@@ -22,7 +22,7 @@ class _Job:
     steps: int
     sections: dict[str, Any]
     snapshots: Mapping[int, Weights]
-    actor: WorkerHandle
+    actor: ActorHandle
     future: Future = None
 
     def start(self) -> None:
@@ -42,13 +42,13 @@ class Evaluators(Evaluator):
     ) -> None:
         super().__init__(configs[0], policies)
         self._cluster, self._restarts = cluster, restarts
-        self._configs: dict[WorkerHandle, EvaluationConfig] = {}
+        self._configs: dict[ActorHandle, EvaluationConfig] = {}
         self._idle = list(map(self._launch, configs))
         self._jobs: deque[_Job] = deque()
 
-    def _launch(self, config: EvaluationConfig) -> WorkerHandle:
+    def _launch(self, config: EvaluationConfig) -> ActorHandle:
         cluster, weights = self._cluster, weights_of(self._policies)
-        actor = WorkerHandle(
+        actor = ActorHandle(
             Needs.of(cluster.settings, "runner"), cluster.seed, RemoteEvaluator, cluster, config, weights
         )
         self._configs[actor] = config
@@ -59,8 +59,8 @@ class Evaluators(Evaluator):
         if not ready([actor.started], self._cluster.settings.start_timeout):
             raise ReinforgeError("an evaluation runner did not start within cluster.start_timeout.")
         try:
-            WorkerHandle.answer(actor.started)
-            WorkerHandle.answer(actor.ask("dry_run"))
+            ActorHandle.answer(actor.started)
+            ActorHandle.answer(actor.ask("dry_run"))
         except Lost as failure:
             raise EnvError(str(failure)) from None
 
@@ -79,8 +79,8 @@ class Evaluators(Evaluator):
                 elif job.actor.age > self._cluster.settings.start_timeout:
                     raise Lost("it did not start within cluster.start_timeout.")
                 return False
-            WorkerHandle.answer(job.actor.started)
-            self._results.append(EvaluationResult(job.steps, WorkerHandle.answer(job.future), job.sections))
+            ActorHandle.answer(job.actor.started)
+            self._results.append(EvaluationResult(job.steps, ActorHandle.answer(job.future), job.sections))
         except Lost as failure:
             job.actor.kill()
             self._restarts.spend("an evaluation runner", str(failure))

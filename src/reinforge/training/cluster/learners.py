@@ -16,11 +16,11 @@ from reinforge.learner import Progress
 from reinforge.policy import Policy
 from reinforge.policy.attributes import frozen_copy, is_same
 from reinforge.policy.values import critic_weights
-from reinforge.training.cluster.actors import Future, Lost, Needs, WorkerHandle, ready
+from reinforge.training.cluster.actors import ActorHandle, Future, Lost, Needs, ready
 from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.remote import RemoteUpdater, load_into, weights_of
+from reinforge.training.dataset import DatasetConfig
 from reinforge.training.stages.collector import merge_metrics, named_metrics
-from reinforge.training.stages.dataset import DatasetConfig
 from reinforge.training.stages.updater import UpdaterConfig
 
 # This is a fraction of the weights' root mean square. Different processors may round differently.
@@ -56,7 +56,7 @@ class Learners:
         self._trained = {name: policies[name] for name in config.algorithms}
         self._groups = {name: it.envs_per_group for name, it in config.algorithms.items()}
         self._states: list[dict[str, Any]] = []
-        self._actors: list[WorkerHandle] = []
+        self._actors: list[ActorHandle] = []
         self._launch()
         self._note_weights()
 
@@ -73,7 +73,7 @@ class Learners:
         size, needs, group = self._settings.learners, Needs.of(self._settings, "learner"), secrets.token_hex(8)
         seed, weights = self._cluster.seed, weights_of(self._policies)
         self._actors = [
-            WorkerHandle(needs, derive_seed(seed, "learner", rank), RemoteUpdater, *self._configs, weights, group, rank)
+            ActorHandle(needs, derive_seed(seed, "learner", rank), RemoteUpdater, *self._configs, weights, group, rank)
             for rank in range(size)
         ]
 
@@ -105,7 +105,7 @@ class Learners:
             for future in done or waiting:
                 try:
                     if done:
-                        answers[future] = WorkerHandle.answer(future)
+                        answers[future] = ActorHandle.answer(future)
                     elif seconds == math.inf:
                         self._actors[futures.index(future)].check(self._cluster.env_timeout)
                 except Lost as failure:

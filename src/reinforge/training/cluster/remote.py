@@ -24,10 +24,10 @@ from reinforge.policy import Policy
 from reinforge.policy.attributes import without_attributes
 from reinforge.policy.building import new_policy
 from reinforge.training.cluster.config import ClusterConfig
+from reinforge.training.dataset import DatasetConfig
 from reinforge.training.evaluation import Evaluation, EvaluationConfig, dry_run, evaluate
+from reinforge.training.resources import EnvConfig, pick_device
 from reinforge.training.stages.collector import Collector, CollectorConfig, CollectRequest, CollectResult
-from reinforge.training.stages.dataset import DatasetConfig
-from reinforge.training.stages.resources import EnvConfig, pick_device
 from reinforge.training.stages.updater import Updater, UpdaterConfig
 
 # A runner's trajectory ids start at its generation times this.

@@ -12,11 +12,11 @@ from reinforge.data.table import concatenate_tables
 from reinforge.envs.adapter import another_copy, split_evenly
 from reinforge.envs.process.restarts import TIMEOUTS_TO_REPLAY, Restarts
 from reinforge.policy import Policy
-from reinforge.training.cluster.actors import Future, Lost, Needs, WorkerHandle, ready, share
+from reinforge.training.cluster.actors import ActorHandle, Future, Lost, Needs, ready, share
 from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.remote import RemoteCollector, weights_of
+from reinforge.training.resources import EnvConfig
 from reinforge.training.stages.collector import CollectorConfig, CollectRequest, CollectResult, merge_metrics
-from reinforge.training.stages.resources import EnvConfig
 
 logger = logging.getLogger("reinforge")
 
@@ -27,7 +27,7 @@ _SECONDS_BETWEEN_CHECKS, _SECONDS_TO_CLOSE = 0.25, 2
 class _RunnerState:
     """What the trainer knows of one runner."""
 
-    actor: WorkerHandle
+    actor: ActorHandle
     up: bool = False
     overdue: bool = False
     rollouts: deque[tuple[Future, int]] = field(default_factory=deque)
@@ -35,7 +35,7 @@ class _RunnerState:
     snapshots: set[int] = field(default_factory=set)
 
 
-class Runners:
+class RunnerGroup:
     """Splits the envs among the runners. While a replacement starts, or waits for room, the others go on without it."""
 
     def __init__(
@@ -57,7 +57,7 @@ class Runners:
         generation, self._generations = self._generations, self._generations + 1
         configs, weights = (self._cluster, self._config, self._envs), weights_of(self._policies)
         needs, seed = Needs.of(self._settings, "runner"), derive_seed(self._cluster.seed, "global", generation)
-        actor = WorkerHandle(
+        actor = ActorHandle(
             needs, seed, RemoteCollector, *configs, weights, self._ranges[index], self._attributes, generation
         )
         actor.ask("configure", self._attributes)
@@ -110,7 +110,7 @@ class Runners:
             for index, future in list(waiting.items()):
                 try:
                     if future in done:
-                        answers[index] = WorkerHandle.answer(waiting.pop(index))
+                        answers[index] = ActorHandle.answer(waiting.pop(index))
                     elif not done or not everyone:
                         # A runner with workers watches their steps itself.
                         self._runners[index].actor.check(timeouts * self._envs.timeout, steps=not self._envs.workers)

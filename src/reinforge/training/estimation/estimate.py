@@ -9,11 +9,11 @@ import numpy as np
 
 from reinforge.capture import Noise
 from reinforge.core.errors import DatasetError, SettingsError
-from reinforge.core.spaces import Array
 from reinforge.data.datasets.disk import earned_rewards
 from reinforge.data.table import Table
 from reinforge.policy import Policy
 from reinforge.policy.networks.modes import evaluating
+from reinforge.spaces.leaves import Array
 from reinforge.training.estimation.fitted_q import fitted_q, value_bounds
 from reinforge.training.estimation.steps import LoggedSteps, follow
 from reinforge.training.estimation.support import unknown_share

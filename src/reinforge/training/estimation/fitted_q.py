@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from reinforge.capture import Adam
 from reinforge.capture.named import CapturedDictFunction, Tensors
-from reinforge.core.spaces import Array
+from reinforge.spaces.leaves import Array
 from reinforge.training.estimation.steps import LoggedSteps
 
 MEMBERS = 10

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from reinforge.capture import Noise
 from reinforge.capture.named import Tensors
-from reinforge.core.ragged import all_padded
-from reinforge.core.spaces import Array
 from reinforge.data.datasets.disk import earned_rewards
 from reinforge.data.table import Table
 from reinforge.policy import Policy
 from reinforge.policy.decision import log_prob_of
 from reinforge.policy.networks.distributions import Choice
+from reinforge.spaces.leaves import Array
+from reinforge.spaces.ragged import all_padded
 
 _EPISODES_TOGETHER = 1024
 _SAMPLED_ACTIONS = 8

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from reinforge.core.spaces import Array
+from reinforge.spaces.leaves import Array
 
 _LARGEST_LOG_WEIGHT = 300
 

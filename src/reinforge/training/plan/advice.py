@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping
 
-from reinforge.core.spaces import is_image
 from reinforge.policy import Policy
+from reinforge.spaces.leaves import is_image
 
 # For comparison, the usual network for Atari has 1.7 million.
 _MANY_PARAMETERS = 10_000_000

@@ -13,7 +13,7 @@ from reinforge.core.settings import dotted
 from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.training.experiment import Experiment
 from reinforge.training.overrides import overridden
-from reinforge.training.stages.resolve import resolve
+from reinforge.training.plan.plan import resolve
 
 logger = logging.getLogger("reinforge")
 

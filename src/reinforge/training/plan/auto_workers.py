@@ -11,6 +11,7 @@ from typing import Any
 
 import cloudpickle
 
+from reinforge.collect.single_agent import UnrollingRunner
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.global_randomness import bookmark, global_fingerprint
 from reinforge.core.limits import usable_cores
@@ -18,12 +19,11 @@ from reinforge.envs import Adapter, EnvSource
 from reinforge.envs.adapter import NeedsThisProcess
 from reinforge.envs.process.costs import Workload, sending_pays
 from reinforge.envs.process.restarts import Restarts
-from reinforge.runner.single_agent import UnrollingRunner
 from reinforge.training.experiment import Experiment
+from reinforge.training.plan.plan import resolve
+from reinforge.training.plan.trial import TRIAL_SECONDS, only_errors_logged, seconds_per_step
+from reinforge.training.resources import EnvConfig, pick_device
 from reinforge.training.stages.collector import Collector
-from reinforge.training.stages.resolve import resolve
-from reinforge.training.stages.resources import EnvConfig, pick_device
-from reinforge.training.stages.trial import TRIAL_SECONDS, only_errors_logged, seconds_per_step
 
 logger = logging.getLogger("reinforge")
 

@@ -6,33 +6,33 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from reinforge.algorithms import Algorithm
-from reinforge.core.contract import AgentSpec
 from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.core.parts import Part
-from reinforge.core.spaces import is_text
 from reinforge.envs.adapter import ONLY_AGENT
-from reinforge.envs.atari import is_atari
 from reinforge.envs.external import EXTERNAL
-from reinforge.envs.language.prompts import file_checksum
+from reinforge.envs.gym.atari import is_atari
+from reinforge.language.envs.prompts import file_checksum
 from reinforge.multiagent.players import choose_policy
 from reinforge.multiagent.policy_map import PolicyMap, policy_name
 from reinforge.multiagent.sides import Sides
 from reinforge.policy import Policy, PolicySpec
 from reinforge.policy.building import new_policy
 from reinforge.policy.connectors import REWARD_SHAPERS
+from reinforge.spaces import AgentSpec
+from reinforge.spaces.leaves import is_text
 from reinforge.storage.loading import load_all
 from reinforge.storage.policies import build_policy
 from reinforge.storage.stable_baselines import load_stable_baselines
+from reinforge.training.dataset import DatasetConfig
 from reinforge.training.experiment import Experiment
+from reinforge.training.plan.sizing import check_policy
+from reinforge.training.plan.warm_start import adapted, warm_start_policy
 from reinforge.training.stages.collector import CollectorConfig
-from reinforge.training.stages.dataset import DatasetConfig
-from reinforge.training.stages.sizing import check_policy
 from reinforge.training.stages.updater import UpdaterConfig
-from reinforge.training.stages.warm_start import adapted, warm_start_policy
 
 
 @dataclass(frozen=True)
-class ResolvedExperiment:
+class Plan:
     """An experiment after a look at its env, which has settled the agents, the policies and the remaining defaults."""
 
     experiment: Experiment
@@ -184,7 +184,7 @@ def _prompt_checksums(experiment: Experiment, env: AgentSpaces) -> dict[str, str
 
 def resolve(
     experiment: Experiment, env: AgentSpaces, num_envs: int, stored: Mapping[str, Any] | None = None
-) -> tuple[ResolvedExperiment, dict[str, Policy]]:
+) -> tuple[Plan, dict[str, Policy]]:
     """Returns the resolved experiment and its policies, on the CPU.
 
     A resumed run takes its frozen and warm-started policies from `stored`, so it does not need their runs again.
@@ -234,4 +234,4 @@ def resolve(
             policies[name] = new_policy(spec)
     found = {name: {"algorithm": it, "network": policies[name].spec.network} for name, it in algorithms.items()}
     resolved = _resolved(experiment, policy_map, found).model_copy(update={"num_envs": experiment.env and num_envs})
-    return ResolvedExperiment(resolved, policy_map, algorithms, num_envs, _prompt_checksums(experiment, env)), policies
+    return Plan(resolved, policy_map, algorithms, num_envs, _prompt_checksums(experiment, env)), policies

@@ -11,9 +11,9 @@ import torch
 from reinforge.algorithms import Algorithm
 from reinforge.algorithms.common.sampling import ReplayAlgorithm
 from reinforge.core import limits
-from reinforge.core.spaces import choices
 from reinforge.policy import Network, PolicySpec
 from reinforge.policy.connectors import REWARD_SHAPERS
+from reinforge.spaces.leaves import choices
 from reinforge.training.experiment import Experiment
 
 # These bytes hold the columns that link and count a row, whatever it observes.

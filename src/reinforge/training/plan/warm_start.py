@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from reinforge.algorithms import Algorithm
-from reinforge.core.contract import AgentSpec
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Part
 from reinforge.core.schedules import Schedule
@@ -14,6 +13,7 @@ from reinforge.policy import Network, Policy
 from reinforge.policy.attributes import for_acting
 from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.policy.networks.continuous import Gaussian
+from reinforge.spaces import AgentSpec
 
 # These settings of a network may differ from those of the policy that it starts from.
 _FREE = {"initialization", "window", "distribution", "critic_keys", "critic"}

@@ -6,26 +6,26 @@ from typing import Any
 
 from reinforge.algorithms import Algorithm
 from reinforge.capture import Engine, look_for_changes
+from reinforge.collect import PolicyPlayer, PolicyRouter, RolloutSettings, Runner
+from reinforge.collect.external_runner import ExternalRunner
+from reinforge.collect.single_agent import UnrollingRunner
+from reinforge.collect.tensor_runner import StatefulRunner, TensorRunner
 from reinforge.core.seeding import derive_seed
 from reinforge.data.table import Table
 from reinforge.envs import Adapter, Episode
 from reinforge.envs.external.adapter import ExternalEnvs
-from reinforge.envs.goal_envs import info_columns
+from reinforge.envs.gym.goal_envs import info_columns
 from reinforge.envs.tensor.adapter import TensorEnvs
 from reinforge.envs.tensor.stateful import StatefulEnvs
 from reinforge.envs.unroll import UnrollingAdapter
+from reinforge.language.player import LanguagePlayer, RoundRunner
+from reinforge.language.policy import LanguagePolicy
 from reinforge.multiagent.matchmaker import Matchmaker
 from reinforge.multiagent.players import fixed_player, unlearned_players
 from reinforge.multiagent.policy_map import PolicyMap
 from reinforge.multiagent.pool import Result, SelfPlay, Weights
 from reinforge.multiagent.sides import Sides
 from reinforge.policy import Policy
-from reinforge.policy.language.policy import LanguagePolicy
-from reinforge.runner import PolicyRouter, PolicyRunner, RolloutSettings, Runner
-from reinforge.runner.external_runner import ExternalRunner
-from reinforge.runner.language import LanguagePlayer, RoundRunner
-from reinforge.runner.single_agent import UnrollingRunner
-from reinforge.runner.tensor_runner import StatefulRunner, TensorRunner
 
 _MOST_ROUNDS = 2**20
 
@@ -92,7 +92,7 @@ class Collector:
         seed: int,
         first_trajectory: int = 0,
     ) -> None:
-        self._learning: dict[str, PolicyRunner | LanguagePlayer] = {}
+        self._learning: dict[str, PolicyPlayer | LanguagePlayer] = {}
         for name, algorithm in config.algorithms.items():
             self.rollout_length = algorithm.rollout_length
             if isinstance(policy := policies[name], LanguagePolicy):
@@ -100,7 +100,7 @@ class Collector:
                 continue
             extras = ("tick",) if algorithm.trains_agents_as_team else ()
             for_hindsight = info_columns(env) if getattr(algorithm, "her", None) else ()
-            self._learning[name] = PolicyRunner(
+            self._learning[name] = PolicyPlayer(
                 policies[name],
                 algorithm.build_exploration(policies[name]),
                 derive_seed(seed, "acting", name),
@@ -108,7 +108,7 @@ class Collector:
                 RolloutSettings(algorithm.gamma, config.num_envs, (*extras, *for_hindsight)),
             )
 
-        def frozen_player(name: str, policy: Policy) -> PolicyRunner:
+        def frozen_player(name: str, policy: Policy) -> PolicyPlayer:
             return fixed_player(policy, True, derive_seed(seed, "acting", name), config.engine)
 
         frozen = {name: frozen_player(name, it) for name, it in policies.items() if name not in self._learning}

@@ -17,8 +17,8 @@ from reinforge.data.table import OfflineData, Table
 from reinforge.envs import EnvSource
 from reinforge.learner import Learner, Progress
 from reinforge.policy import Policy
+from reinforge.training.resources import wants_bfloat16
 from reinforge.training.stages.collector import named_metrics
-from reinforge.training.stages.resources import wants_bfloat16
 
 logger = logging.getLogger("reinforge")
 
