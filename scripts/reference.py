@@ -28,7 +28,8 @@ MEMBERS = {
     "Trainer": "resume fork experiment steps policies run_dir iterate train save close log stop set_env",
     "Evaluation": "returns lengths mean_return std_return mean_length by_agent versus has_stakes info score",
     "Estimate": "value interval method methods logged logged_interval effective_episodes disagreement warnings",
-    "Policy": "actor input_spaces feature_size action_size critic_inputs new_critic_body",
+    "Policy": "actor",
+    "NetworkPolicy": "input_spaces feature_size action_size critic_inputs new_critic_body",
     "Actor": "act decide reset state",
     "Decision": "action log_prob probabilities q_values value",
     "Loss": "forward",
@@ -42,7 +43,18 @@ MEMBERS = {
     "Algorithm": "build takes_stale_rows",
     "Objective": "learner policy update",
 }
-NO_CONSTRUCTOR = {"Policy", "Actor", "Estimate", "Evaluation", "Memory", "Callback", "Exploration", "Decision", "Loss"}
+NO_CONSTRUCTOR = {
+    "Policy",
+    "NetworkPolicy",
+    "Actor",
+    "Estimate",
+    "Evaluation",
+    "Memory",
+    "Callback",
+    "Exploration",
+    "Decision",
+    "Loss",
+}
 GUIDES = {
     "connector": "policies.md#connectors",
     "body": "policies.md#hidden-layers",

@@ -1,8 +1,9 @@
-"""Stores a tiny run of each kind that `tests/storage/stored/` lacks. What is there already is never written again."""
+"""Stores a tiny run of each named kind, or of all, in `tests/storage/stored/`. What is there is never written again."""
 
 import json
 import os
 import shutil
+import sys
 import tempfile
 from contextlib import chdir
 from pathlib import Path
@@ -111,16 +112,16 @@ def store_inputs(folder):
     (folder / "log.csv").write_text("\n".join(["episode,obs_level,obs_day,action,reward,terminated", *rows, ""]))
 
 
-def main():
+def main(names):
     os.environ |= {"HF_HUB_CACHE": str(STORED / "inputs/hub"), "HF_HUB_OFFLINE": "1"}
     if not (STORED / "inputs").exists():
         store_inputs(STORED / "inputs")
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         shutil.copy(STORED / "inputs/log.csv", ".")
-        for name, settings in KINDS.items():
+        for name in names or KINDS:
             if not (STORED / name).exists():
-                store(name, settings)
+                store(name, KINDS[name])
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

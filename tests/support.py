@@ -118,7 +118,9 @@ def learner_of(trainer, name="default"):
 def runner_for(env, num_envs=1, seed=0, network=None, connectors=(), gamma=0.99, engine="eager", **env_args):
     adapter = EnvSource(env, env_args).open(num_envs, seed)
     experiment = rf.Experiment(env=env, network=network or {}, connectors=connectors)
-    policy = rf.Policy(experiment.algorithm.policy_spec(adapter.groups[0], experiment.network, experiment.connectors))
+    policy = rf.NetworkPolicy(
+        experiment.algorithm.policy_spec(adapter.groups[0], experiment.network, experiment.connectors)
+    )
     player = PolicyPlayer(policy, Sample(), seed, engine, RolloutSettings(gamma, num_envs))
     return Runner(adapter, PolicyRouter({"default": player}, lambda agent: "default"))
 
@@ -128,7 +130,7 @@ def policy_for(observations=None, actions=None, mask=None, connectors=(), algori
     experiment = rf.Experiment(env="unused", network=network, connectors=connectors, algorithm=algorithm or "ppo")
     agent = EnvSource(lambda: env, {}).open(1, 0).groups[0]
     torch.manual_seed(0)
-    return rf.Policy(experiment.algorithm.policy_spec(agent, experiment.network, experiment.connectors))
+    return rf.NetworkPolicy(experiment.algorithm.policy_spec(agent, experiment.network, experiment.connectors))
 
 
 def table_of(stream, **columns):

@@ -23,7 +23,7 @@ from reinforge.algorithms import (
     CrossQ,
     Rainbow,
 )
-from reinforge.api import Run, fork, resume, train
+from reinforge.api import fork, resume, train
 from reinforge.core.errors import (
     CaptureError,
     CheckpointError,
@@ -42,7 +42,7 @@ from reinforge.language.grpo import GRPO
 from reinforge.learner import Objective
 from reinforge.learner.batch import Batch
 from reinforge.learner.losses import Loss
-from reinforge.policy import Actor, Network, Policy
+from reinforge.policy import Actor, Network, NetworkPolicy, Policy
 from reinforge.policy.connectors import Connector
 from reinforge.policy.decision import Decision
 from reinforge.policy.exploration import Exploration
@@ -54,6 +54,7 @@ from reinforge.spaces.leaves import Simplex
 from reinforge.storage.loading import load
 from reinforge.tools.deploy.export import export
 from reinforge.tools.estimate import estimate
+from reinforge.tools.run import Run
 from reinforge.training.callbacks import Callback
 from reinforge.training.estimation.estimate import Estimate
 from reinforge.training.evaluation import Evaluation
@@ -101,6 +102,7 @@ __all__ = [
     "Loss",
     "Memory",
     "Network",
+    "NetworkPolicy",
     "Objective",
     "Policy",
     "Prompts",

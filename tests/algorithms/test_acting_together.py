@@ -10,7 +10,7 @@ from pettingzoo import ParallelEnv
 
 import reinforge as rf
 from reinforge.algorithms.ppo import team_sums
-from reinforge.http.app import Limits
+from reinforge.http.messages import Limits
 from reinforge.learner.team_batches import by_team
 from reinforge.tools.deploy.server import create_app
 from tests.games import Comings, Signs, Spaces, Turns

@@ -13,8 +13,7 @@ from fastapi.testclient import TestClient
 import reinforge as rf
 from reinforge.algorithms.common.base import algorithm_class
 from reinforge.envs import EnvSource
-from reinforge.http.app import Limits
-from reinforge.http.messages import plain
+from reinforge.http.messages import Limits, plain
 from reinforge.tools.deploy.server import create_app
 from tests.combinations import cases, envs
 from tests.support import same_weights

@@ -20,8 +20,7 @@ from gymnasium import spaces
 
 import reinforge as rf
 from examples.external_client import Client, EpisodeGone, Finished, play, push
-from reinforge.collect import PolicyPlayer, PolicyRouter, RolloutSettings
-from reinforge.collect.external_runner import ExternalRunner
+from reinforge.collect import PolicyPlayer, PolicyRouter, RolloutSettings, Runner
 from reinforge.envs.external.adapter import ExternalEnvs
 from reinforge.envs.external.settings import External
 from reinforge.policy.exploration import Sample
@@ -49,7 +48,7 @@ class Collecting:
         agent = self.env.groups[0]
         policy = policy_for(agent.observation_space, agent.action_space, "action_mask" if agent.mask else None)
         player = PolicyPlayer(policy, Sample(), 0, "eager", RolloutSettings(1.0, 2))
-        self.runner = ExternalRunner(self.env, PolicyRouter({"default": player}, lambda _: "default"))
+        self.runner = Runner(self.env, PolicyRouter({"default": player}, lambda _: "default"))
 
     def collect(self, length):
         return self.pool.submit(self.runner.collect, length)

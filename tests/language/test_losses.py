@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 import torch
-from reinforge.policy.language import model
 
 import reinforge as rf
 from reinforge.data.table import Table, link
+from reinforge.language import model
 from reinforge.language.grpo import group_advantages
 from reinforge.language.objective import as_sequences, kl_estimate, whole_episodes
 from reinforge.language.ppo import token_advantages

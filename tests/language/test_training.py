@@ -16,7 +16,7 @@ from fastapi.testclient import TestClient
 
 import reinforge as rf
 from examples import guessing
-from reinforge.http.app import Limits
+from reinforge.http.messages import Limits
 from reinforge.tools.deploy.server import create_app
 from tests.language_toys import (
     AB,

@@ -38,12 +38,17 @@ def digest_of_weights(run):
     return digest([it.numpy().tobytes() for it in run.policy().state_dict().values()])
 
 
+def digest_of_all_weights(run):
+    policies = load_all(run.path).values()
+    return digest([weights.numpy().tobytes() for policy in policies for weights in policy.state_dict().values()])
+
+
 def returns_in_stored_episodes(run):
     """Plays the two episodes whose returns were stored, which were seeded as those of training are."""
     config = EvaluationConfig.of(run.experiment, run.experiment.settings_to_play(2, explore=False))
     seed = derive_seed(0, "evaluation")
     with GlobalRandomness(seed), closing(config.host.source.open(min(config.host.most_envs, 2), seed)) as env:
-        runner = Runner(env, config.router(env, load_all(run.path, frozen=True), seed))
+        runner = Runner(env, config.router(env.info, load_all(run.path, frozen=True), seed))
         return [sum(episode.returns.values()) for episode in runner.play(2)]
 
 
@@ -73,7 +78,9 @@ def test_a_stored_run_acts_as_it_did_and_resumes(folder, caplog, monkeypatch):
     for observation, action in zip(expected.get("observations", []), expected.get("actions", []), strict=True):
         assert actor.act(observation) == pytest.approx(np.array(action), abs=1e-5)
     if "actions" not in expected:
-        assert returns_in_stored_episodes(run) == pytest.approx(expected["returns"], rel=1e-4)
+        is_numbered = folder.parent.name != "format-1"
+        returns = run.evaluate(2, seed=0).returns if is_numbered else returns_in_stored_episodes(run)
+        assert returns == pytest.approx(expected["returns"], rel=1e-4)
     before = run.metrics
     after = rf.resume(run.path, steps=2 * before[-1]["steps"]).metrics
     assert after[: len(before)] == before
@@ -81,6 +88,10 @@ def test_a_stored_run_acts_as_it_did_and_resumes(folder, caplog, monkeypatch):
     assert {name: after[len(before)][name] for name in expected["next_row"]} == pytest.approx(
         expected["next_row"], rel=1e-2, abs=1e-4
     )
+    # For a machine that rounds as one of those did on which the code of this format resumed the run.
+    record = folder.parent / "resumed_weights.json"
+    digests = json.loads(record.read_text()).get(machine()) if record.exists() else None
+    assert digests is None or digest_of_all_weights(run) == digests[folder.name]
     assert not [it.message for it in caplog.records if it.levelname == "WARNING"]
     assert not run.experiment.env or len(run.evaluate(1).returns) == 1
 

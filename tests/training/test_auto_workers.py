@@ -9,8 +9,7 @@ import torch
 from gymnasium.envs.classic_control import CartPoleEnv
 
 import reinforge as rf
-from reinforge.envs.process.costs import Workload
-from reinforge.training import resources
+from reinforge.training import devices
 from reinforge.training.plan import auto_workers
 from tests.support import descendants, quick, same_weights
 from tests.toys import UsesGlobalRandomness
@@ -44,15 +43,13 @@ def processes_of(experiment):
         ({}, 8, 8),
         ({}, 200, 64),
         ({"num_envs": 9}, 8, 5),
-        ({"steps": 4}, 8, 0),
+        ({"steps": 4 * 64}, 8, 0),
         ({"step_seconds": 1e-5, "num_envs": 8}, 8, 4),
-        ({"step_seconds": 1e-5, "num_envs": 8, "unroll": 0}, 8, 0),
-        ({"step_bytes": 10**7}, 8, 0),
     ],
 )
-def test_the_estimate_weighs_the_envs_time_against_messages_and_starting(changes, cores, best):
-    work = Workload(num_envs=64, steps=10**6, step_seconds=0.01, step_bytes=100, unroll=128)
-    assert work._replace(**changes).best_processes(cores) == best
+def test_the_processes_to_try_follow_from_the_envs_time_and_the_length_of_the_run(changes, cores, best):
+    run = {"num_envs": 64, "steps": 10**7, "step_seconds": 0.01}
+    assert auto_workers.processes_to_try(**run | changes, cores=cores) == best
 
 
 @pytest.mark.slow
@@ -104,26 +101,6 @@ def test_auto_keeps_an_env_that_cannot_be_sent(caplog):
     assert "since workers cannot: env: cannot be sent" in caplog.text
 
 
-@pytest.mark.parametrize(("settings", "hints"), [({}, 1), ({"num_envs": 1}, 0), ({"steps": 320}, 0)])
-def test_a_run_that_auto_would_speed_up_says_so_once(settings, hints, monkeypatch, caplog):
-    monkeypatch.setattr(auto_workers, "_SECONDS_BEFORE_HINT", 0.3)
-    # The envs' share of the time depends on the machine, so the next test checks it with given times.
-    monkeypatch.setattr(auto_workers, "_WORTH_WORKERS", 0)
-    with rf.Trainer(quick(Slow, **{"steps": 10**8} | settings)) as trainer:
-        for _ in range(10):
-            trainer.iterate()
-    assert caplog.text.count("`workers: auto` can step them on 2") == hints
-
-
-@pytest.mark.parametrize(("seconds", "hints"), [([20, 0.1, 0.1, 0.1, 0.1, 0.1], 1), ([1] * 6, 0)])
-def test_the_hint_weighs_the_envs_against_a_usual_iteration_and_not_the_first(seconds, hints, caplog):
-    with rf.Trainer(quick()) as trainer:
-        hint = auto_workers.WorkersHint(trainer._loop.stages.collector, 10**8)
-    for each in seconds:
-        hint.add(32, each, 0.08)
-    assert caplog.text.count("The envs take 80% of this run's time") == caplog.text.count("The envs take") == hints
-
-
 def test_auto_refuses_a_factory_that_its_trial_has_changed():
     made = []
     with pytest.raises(rf.SettingsError, match="such as a counter"):
@@ -149,7 +126,7 @@ def test_auto_is_refused_where_it_cannot_apply():
 def test_pytorch_keeps_within_the_cpu_limit(monkeypatch):
     before = torch.get_num_threads()
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(resources, "usable_cores", lambda: 2)
+    monkeypatch.setattr(devices, "usable_cores", lambda: 2)
     torch.set_num_threads(64)
     try:
         rf.Trainer(quick()).close()

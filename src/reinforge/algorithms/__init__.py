@@ -17,7 +17,6 @@ from reinforge.algorithms.qmix import QMIX, VDN
 from reinforge.algorithms.sac import SAC
 from reinforge.algorithms.td3 import DDPG, TD3
 from reinforge.algorithms.tqc import TQC
-from reinforge.language.grpo import GRPO
 
 __all__ = [
     "A2C",
@@ -27,7 +26,6 @@ __all__ = [
     "DDPG",
     "DQN",
     "GAIL",
-    "GRPO",
     "IMPALA",
     "IQL",
     "MARWIL",

@@ -14,7 +14,6 @@ from reinforge.core.errors import SettingsError
 from reinforge.core.parts import register
 from reinforge.core.schedules import Schedule
 from reinforge.data.replay.hindsight import ACHIEVED, DESIRED
-from reinforge.language.grpo import GRPO
 from reinforge.policy import Network
 from reinforge.policy.networks.continuous import SquashedGaussian
 from reinforge.spaces import AgentSpec
@@ -60,8 +59,9 @@ class Auto(Algorithm):
     def _only_given(self, write: SerializerFunctionWrapHandler) -> dict[str, Any]:
         return {name: it for name, it in write(self).items() if name in self.model_fields_set}
 
-    def _made(self, kind: type[Algorithm], **settings: Any) -> Algorithm:
-        return kind(**settings | {name: getattr(self, name) for name in self.model_fields_set})
+    def made(self, kind: type[Algorithm], **settings: Any) -> Algorithm:
+        """Returns an algorithm with these settings, except where the user has given others."""
+        return kind(**settings | self.given)
 
     def check_run(self, steps: int, num_envs: int) -> None:
         """Always raises, since a new run has put its choice in the place of `auto` by now."""
@@ -71,10 +71,6 @@ class Auto(Algorithm):
     def for_trial(self) -> Algorithm:
         """An algorithm that can act in any env, so that its spaces can be read."""
         return PPO()
-
-    @property
-    def for_text(self) -> Recommendation:
-        return Recommendation(self._made(GRPO), "the policy is a language model, which GRPO trains without a critic")
 
     def choose(self, task: Task) -> Recommendation:
         """Returns the first off-policy candidate that can train this network, or else PPO."""
@@ -93,12 +89,10 @@ class Auto(Algorithm):
         is_bounded = all(SquashedGaussian.fits(it.space) for it in agent.action_leaves)
         if task.can_relabel and {ACHIEVED, DESIRED} <= {it.name for it in agent.observation_leaves}:
             reason = "the observation has a goal, and hindsight replay learns from episodes that miss it"
-            yield Recommendation(
-                self._made(SAC if is_bounded else DQN, her=True, gamma=0.95, rollout_length=16), reason
-            )
+            yield Recommendation(self.made(SAC if is_bounded else DQN, her=True, gamma=0.95, rollout_length=16), reason)
         if is_bounded and task.steps <= _FEW_STEPS:
             reason = "the actions are continuous and the run is short, so it pays to replay each step many times"
-            yield Recommendation(self._made(SAC, rollout_length=16), reason)
+            yield Recommendation(self.made(SAC, rollout_length=16), reason)
 
     def _on_policy(self, task: Task) -> Recommendation:
         leaves, network = [leaf for agent in task.groups for leaf in agent.action_leaves], {}
@@ -115,7 +109,7 @@ class Auto(Algorithm):
         length = self.rollout_length if is_given else max(rows // num_envs, _SHORTEST_ROLLOUT)
         sizes = {"rollout_length": length, "minibatch_size": max(256, length * num_envs // _MOST_MINIBATCHES)}
         agents = "" if task.has_one_agent else "there are several agents, "
-        return Recommendation(self._made(PPO, **settings, **sizes), agents + what, num_envs, network)
+        return Recommendation(self.made(PPO, **settings, **sizes), agents + what, num_envs, network)
 
 
 def _for_bounded_actions(given: Network) -> dict[str, Any]:

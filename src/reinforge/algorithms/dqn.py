@@ -61,7 +61,7 @@ class DQN(QLearning):
 
     @property
     def layer_design(self) -> dict[str, bool]:
-        return {"noisy": self.noisy}
+        return {"noisy": self.noisy, "noisy_cnn": self.noisy, "streams": self.dueling}
 
     def build(self, learner: Learner) -> "DQNObjective":
         return DQNObjective(self, learner, self.source(learner, critic=False), self.double)
@@ -85,10 +85,6 @@ class Rainbow(DQN):
                 [(("noisy",), "without it Rainbow would not explore. Add exploration: epsilon_greedy")]
             )
         return self
-
-    @property
-    def layer_design(self) -> dict[str, bool]:
-        return {"noisy": self.noisy, "noisy_cnn": self.noisy, "streams": self.dueling}
 
 
 class QNetwork(nn.Module):

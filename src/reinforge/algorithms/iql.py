@@ -18,6 +18,8 @@ from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
 from reinforge.policy.critics import Critics
+from reinforge.policy.policy import DeployedCritic
+from reinforge.policy.values import action_critic
 from reinforge.spaces import AgentSpec
 from reinforge.spaces.leaves import Arrays
 
@@ -66,6 +68,9 @@ class IQLObjective(ReplayObjective):
         self.minimize = learner.minimizer(
             self.loss, [policy, self.critics, self.value], rate, max_grad_norm=norm, after=self.target.follow
         )
+
+    def deployed_critic(self) -> DeployedCritic:
+        return action_critic(self.critics)
 
     def update(self, table: Table) -> None:
         # No step starts from a final observation, so its value is extrapolated, and could feed on itself.

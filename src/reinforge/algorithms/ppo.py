@@ -1,12 +1,11 @@
 """Proximal Policy Optimization (Schulman et al. 2017)."""
 
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from reinforge.algorithms.common.base import Algorithm
 from reinforge.algorithms.common.clipping import clipped_surrogate, value_error
 from reinforge.algorithms.common.on_policy import ActorCritic, OnPolicy
 from reinforge.capture.named import Tensors, masked_mean
@@ -14,27 +13,14 @@ from reinforge.core.parts import register
 from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count, Positive
 from reinforge.data.table import Table
-from reinforge.language.objective import TrainsLanguageModels
-from reinforge.language.ppo import LanguageActorCritic
 from reinforge.learner import Learner, Objective
-from reinforge.policy.networks.language_model import LanguageModel
 
 
 @register("algorithm", "ppo")
-class PPO(OnPolicy, TrainsLanguageModels):
+class PPO(OnPolicy):
     """Proximal policy optimisation. It takes several epochs on each rollout, and stays near the policy that collected
     it.
     """
-
-    language_defaults: ClassVar[dict[str, Any]] = {
-        "gamma": 1.0,
-        "gae_lambda": 1.0,
-        "value_coef": 0.1,
-        "epochs": 2,
-        "minibatch_size": 32,
-        "max_grad_norm": 1.0,
-    }
-    not_for_language = "entropy_coef", "normalize_values", "central_critic", "shared_critic", "joint_ratio"
 
     learning_rate: Rate = Schedule(start=5e-4, end=0)
     epochs: Count = 10
@@ -49,17 +35,17 @@ class PPO(OnPolicy, TrainsLanguageModels):
     """An update ends early once an epoch's mean KL divergence from the collecting policy exceeds this."""
     joint_ratio: bool = False
     """Whether the agents of a policy that act in one step share one probability ratio, their product, as in JRPO."""
+    kl_coef: Rate = 0.02
+    """The weight of the penalty on a language model's KL divergence from the model that it started as."""
+    microbatch_size: Count = 16
+    """The number of episodes that go through a language model at once. Their gradients add up to a minibatch's."""
 
     @property
     def trains_agents_as_team(self) -> bool:
         return self.joint_ratio
 
-    def for_language_model(self, model: LanguageModel) -> Self:
-        # A subclass changes the objective of other policies, which would not be used.
-        return super().for_language_model(model) if type(self) is PPO else Algorithm.for_language_model(self, model)
-
-    def build(self, learner: Learner) -> Objective:
-        return (LanguageActorCritic if learner.policy.spec.network.language_model else PPOObjective)(self, learner)
+    def build(self, learner: Learner) -> Objective[Any]:
+        return PPOObjective(self, learner)
 
 
 def team_sums(values: Tensor, minibatch: Tensors) -> Tensor:

@@ -20,7 +20,7 @@ from reinforge.data.replay.teams import team_table
 from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
-from reinforge.policy import Network, Policy
+from reinforge.policy import Network, NetworkPolicy
 from reinforge.policy.networks.encoders import Encoder
 from reinforge.spaces.leaves import Arrays
 
@@ -44,7 +44,7 @@ class VDN(QLearning):
         self.refuse_changed(["curiosity"], f"does not apply to {self.label}. DQN and PPO take it")
         self.refuse_changed(["her"], f"does not apply to {self.label}, whose agents share one reward. DQN takes it")
 
-    def mixer(self, policy: Policy) -> nn.Module | None:
+    def mixer(self, policy: NetworkPolicy) -> nn.Module | None:
         return None
 
     def build(self, learner: Learner) -> "TeamObjective":
@@ -62,14 +62,14 @@ class QMIX(VDN):
     def reads_state(self) -> bool:
         return True
 
-    def mixer(self, policy: Policy) -> nn.Module:
+    def mixer(self, policy: NetworkPolicy) -> nn.Module:
         return Mixer(policy, self.mixer_size)
 
 
 class Mixer(nn.Module):
     """Two layers over the agents' values. A hypernetwork makes their non-negative weights from the state (fig. 2)."""
 
-    def __init__(self, policy: Policy, size: int) -> None:
+    def __init__(self, policy: NetworkPolicy, size: int) -> None:
         super().__init__()
         spec = policy.spec.model_copy(update={"network": policy.spec.network.model_copy(update={"encoder": None})})
         if len(spec.critic_spaces) > len(spec.agent.state_leaves):

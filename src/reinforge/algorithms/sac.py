@@ -21,6 +21,8 @@ from reinforge.policy.critics import Critics
 from reinforge.policy.networks.continuous import SquashedGaussian
 from reinforge.policy.networks.distributions import Choice
 from reinforge.policy.networks.joint import ActionDistribution
+from reinforge.policy.policy import DeployedCritic
+from reinforge.policy.values import action_critic
 from reinforge.spaces import AgentSpec
 from reinforge.spaces.leaves import Array, Arrays, Leaf, choices
 
@@ -105,6 +107,9 @@ class SACObjective(ReplayObjective):
         self.train_actor = learner.minimizer(
             self.actor_loss, [policy, self.log_temperature], rate, max_grad_norm=norm, name="actor"
         )
+
+    def deployed_critic(self) -> DeployedCritic:
+        return action_critic(self.critics)
 
     def after_critic_step(self) -> None:
         self.target.follow()

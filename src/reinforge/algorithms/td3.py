@@ -18,6 +18,8 @@ from reinforge.learner.batch import Batch
 from reinforge.policy.critics import Critics
 from reinforge.policy.networks.body import Body
 from reinforge.policy.networks.continuous import Deterministic
+from reinforge.policy.policy import DeployedCritic
+from reinforge.policy.values import action_critic
 from reinforge.spaces.leaves import Array, Arrays, Leaf
 
 
@@ -90,6 +92,9 @@ class TD3Objective(ReplayObjective):
             for name, best in head(batch.bootstrap(body), None).mode().items()
         }
         return batch.target(critics(batch.bootstrap(critics.body, critic=True), action).amin(0))
+
+    def deployed_critic(self) -> DeployedCritic:
+        return action_critic(self.critics)
 
     def critic_loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         batch = Batch(minibatch, self.policy)

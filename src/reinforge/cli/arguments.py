@@ -7,7 +7,7 @@ from typing import Any
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.limits import refuse_deep
-from reinforge.core.settings import assign
+from reinforge.core.merge import with_word
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.presets import PRESETS
 from reinforge.storage.files import parse_yaml, read_settings
@@ -48,7 +48,7 @@ def settings_from(source: str, overrides: Sequence[str], flags: Mapping[str, Any
 
 def with_words(settings: dict[str, Any], overrides: Sequence[str], flags: Mapping[str, Any]) -> dict[str, Any]:
     for path, value in [*(flag for flag in flags.items() if flag[1] is not None), *map(read_word, overrides)]:
-        assign(settings, path, value)
+        settings = with_word(settings, path, value)
     refuse_deep(settings)
     return settings
 

@@ -51,8 +51,8 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Play episodes with a run's policy, and print the returns."""
-    from reinforge.api import Run
     from reinforge.envs.infos import COST, means
+    from reinforge.tools.run import Run
 
     run = Run(path, env)
     result = run.evaluate(episodes, explore=explore, seed=seed, checkpoint=checkpoint, env=env, max_steps=max_steps)
@@ -97,7 +97,7 @@ def record(
     max_steps: MaxSteps = None,
 ) -> None:
     """Play episodes with a run's policy, write them as a Minari dataset, and print its folder."""
-    from reinforge.api import Run
+    from reinforge.tools.run import Run
 
     folders = Run(path, env).record(
         out, episodes, explore=explore, seed=seed, checkpoint=checkpoint, format=data_format, max_steps=max_steps
@@ -178,7 +178,7 @@ def play(
     from reinforge.storage.folder import RunFolder
     from reinforge.storage.loading import load_all
     from reinforge.tools import video as playing
-    from reinforge.training.stored_settings import stored_experiment
+    from reinforge.training.overrides import stored_experiment
 
     experiment = stored_experiment(RunFolder.open(path), env=env, seed=seed)
     settings = experiment.settings_to_play(episodes, explore)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from reinforge.collect.policy_player import AgentBatch, Player
+from reinforge.collect.player import AgentBatch, Player
 from reinforge.spaces import AgentSpec
 from reinforge.spaces.leaves import Array, Arrays
 

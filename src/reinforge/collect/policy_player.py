@@ -11,11 +11,12 @@ from reinforge.capture import Engine, Noise
 from reinforge.capture.function import Capture
 from reinforge.capture.named import CapturedDictFunction, engine_of, power_of_two
 from reinforge.capture.tape import Tape
+from reinforge.collect.player import AgentBatch, Player, padding_for
 from reinforge.collect.rollout import RolloutBuilder
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.data.table import Table
-from reinforge.envs.unroll import Wiring
-from reinforge.policy import Policy
+from reinforge.envs.unroll import Segment, Wiring
+from reinforge.policy import NetworkPolicy
 from reinforge.policy.acting import Acting
 from reinforge.policy.attributes import attributes_of, changed_attributes, set_attributes
 from reinforge.policy.exploration import Exploration
@@ -24,21 +25,6 @@ from reinforge.policy.unsaved import UnsavedState
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.mask_forms import element_counts
 from reinforge.spaces.masks import MaskReader
-
-
-class AgentBatch(NamedTuple):
-    """Says which agent each row of a batch belongs to."""
-
-    slot: Array
-    identity: Array
-    """Each row's `stream`, `world`, `agent` and `game` columns, as [rows, 4]."""
-    padding: Array | None
-    """Row indices that pad the batch to one of a few sizes, since each size is captured by itself."""
-
-
-def padding_for(count: int, num_envs: int) -> Array | None:
-    size = count if count % num_envs == 0 else power_of_two(count)
-    return None if size == count else np.arange(size).clip(max=count - 1)
 
 
 def _padded(step: CapturedDictFunction, inputs: Arrays, agents: AgentBatch) -> Arrays:
@@ -60,35 +46,6 @@ def _in_teams(step: CapturedDictFunction, inputs: Arrays, agents: AgentBatch, me
     return {name: column.take(places, axis=0) for name, column in outputs.items()}
 
 
-class Player:
-    """Chooses actions for some of a runner's agents. A player that keeps no state needs to define only `act`."""
-
-    @property
-    def engine(self) -> str:
-        """A player without a network must not make the runner count as eager."""
-        return "captured"
-
-    def act(self, agents: AgentBatch, columns: Arrays) -> list[Array]:
-        """Returns the actions for the env, as one array for each leaf of the action space."""
-        raise NotImplementedError
-
-    def join(self, slots: list[int]) -> None:
-        """Tells the player that the agents in these slots start a trajectory."""
-
-    def finish(self, agents: AgentBatch, columns: Arrays) -> None:
-        """Gives the player the final rows of these agents' trajectories."""
-
-    def flush(self, ready: list[tuple[AgentBatch, Arrays]], unfinished: Array) -> Table | None:
-        """Returns the rows since the last flush as a table, if the player records any."""
-        return None
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        pass
-
-
 class RolloutSettings(NamedTuple):
     """What is needed to record the rollouts of a policy that learns."""
 
@@ -104,7 +61,7 @@ class PolicyPlayer(Player):
 
     def __init__(
         self,
-        policy: Policy,
+        policy: NetworkPolicy,
         exploration: Exploration,
         seed: int,
         engine: Engine,
@@ -150,7 +107,6 @@ class PolicyPlayer(Player):
         return engine_of([self._act, self._observe])
 
     def begin(self, steps: int, fraction: float, version: int) -> dict[str, float]:
-        """Prepares the exploration for a rollout with this version of the weights, and returns its metrics."""
         self._version = version
         return {name: float(it) for name, it in self._exploration.begin(steps, fraction, self._noise).items()}
 
@@ -185,8 +141,8 @@ class PolicyPlayer(Player):
             self._builder.acted.append({"identity": agents.identity, **columns, **inputs, **outputs})
         return [outputs[name] for name in self._env_actions]
 
-    def tape_state(self, agents: AgentBatch) -> Arrays:
-        """Returns the inputs of acting that do not come from the env."""
+    def own_inputs(self, agents: AgentBatch) -> Arrays:
+        """Returns the inputs of acting that do not come from the env: the agents' state and their envs' indices."""
         state = {name: values.take(agents.slot, axis=0) for name, values in self.state.items()}
         return state | {"world": agents.identity[:, 1]}
 
@@ -204,10 +160,17 @@ class PolicyPlayer(Player):
         recorded = ["reward", *self.recorded_columns]
         return Wiring(self._act.inputs, self._act.outputs, self._env_actions, recorded, self._initial)
 
-    def record(self, rows: Arrays) -> None:
-        """Adds rows to the rollout on which `acting` was called elsewhere."""
+    def record(self, slots: Array, identity: Array, segment: Segment) -> None:
+        """Adds steps on which `acting` was called elsewhere. `identity` is that of each row, as [steps * envs, 4]."""
         assert self._builder is not None
-        self._builder.acted.append(rows)
+        rows = {name: column.reshape(len(identity), *column.shape[2:]) for name, column in segment.rows.items()}
+        self._builder.acted.append({"identity": identity} | rows)
+        ended = segment.ended
+        if len(ended):
+            agents = AgentBatch(slots[ended % len(slots)], identity[ended], padding_for(len(ended), len(identity)))
+            self.finish(agents, segment.finals)
+        for name, values in segment.state.items():
+            self.state[name][slots] = values
 
     def _unacted(self, agents: AgentBatch, columns: Arrays) -> Arrays:
         inputs = self._inputs(agents, columns)
@@ -231,14 +194,14 @@ class PolicyPlayer(Player):
             "noise": self._noise.state_dict(),
             "exploration": self._exploration.state_dict(),
             "attributes": changed_attributes(self._exploration, self._initial_attributes),
-            "agents": self.state,
-            "recorder": self._builder and self._builder.state_dict(),
+            "state": self.state,
+            "builder": self._builder and self._builder.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._noise.load_state_dict(state["noise"])
         self._exploration.load_state_dict(state["exploration"])
-        set_attributes(self._exploration, state.get("attributes", {}))
-        self.state = {name: state["agents"][name].copy() for name in self.state}
+        set_attributes(self._exploration, state["attributes"])
+        self.state = {name: state["state"][name].copy() for name in self.state}
         if self._builder is not None:
-            self._builder.load_state_dict(state["recorder"])
+            self._builder.load_state_dict(state["builder"])

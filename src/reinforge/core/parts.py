@@ -39,8 +39,6 @@ _registered: dict[str, dict[str, Callable[..., Any]]] = defaultdict(dict)
 # Classes that were passed as objects, by path. One that was defined inside a function cannot be imported again.
 _passed: dict[str, Callable[..., Any]] = {}
 _used: dict[str, Callable[..., Any]] = {}
-# An earlier release left these names free, so a program may have registered parts of its own under them.
-_NOT_RESERVED = {("algorithm", name) for name in ("auto", "crossq", "grpo", "mat", "pqn")}
 
 
 def register(kind: Kind, name: str) -> Callable[[Factory], Factory]:
@@ -53,8 +51,7 @@ def register(kind: Kind, name: str) -> Callable[[Factory], Factory]:
 
     def add(factory: Factory) -> Factory:
         taken = _registered[kind].get(name)
-        gives_way = (kind, name) in _NOT_RESERVED and path_of(taken).startswith("reinforge.")
-        if taken is not None and path_of(taken) != path_of(factory) and not gives_way:
+        if taken is not None and path_of(taken) != path_of(factory):
             raise SettingsError(f"the {kind} name '{name}' is taken by {path_of(taken)}")
         _registered[kind][name] = factory
         return factory
@@ -98,7 +95,7 @@ def _read_function(given: Any) -> Any:
 
 def write_function(function: Any) -> Any:
     """Returns a function's path, and remembers it so that this process finds it even if it cannot be imported."""
-    if not callable(function):
+    if function is None or isinstance(function, str | tuple):
         return function
     path = stem = path_of(function)
     # Lambdas of one scope, and classes from one factory, have the same path, so they are numbered.

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -11,7 +11,6 @@ from reinforge.core.errors import SettingsError
 from reinforge.core.limits import WHOLE_NUMBER, refuse_deep
 from reinforge.core.other_names import hint_for
 
-_SHORT_FOR = {"dataset": "path", "init_from": "path"}
 Problem = tuple[tuple[str | int, ...], str]
 
 
@@ -118,6 +117,23 @@ class Settings(BaseModel):
             refuse_unknown(given, cls.model_fields, cls.__name__)
         return given
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """The settings that were given, and not left at their defaults."""
+        return {name: getattr(self, name) for name in type(self).model_fields if name in self.model_fields_set}
+
+    def as_group(self) -> dict[str, Any]:
+        """Returns the dict that stands for these settings when changes are merged into them."""
+        return self.given
+
+    def changed(self, **changes: Any) -> Self:
+        """Returns a validated copy, in which these values replace the old ones."""
+        return type(self)(**self.given | changes)
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """Returns a validated copy, which has these values for the settings that were not given."""
+        return type(self)(**defaults | self.given)
+
     def refuse_changed(self, names: Iterable[str], reason: str) -> None:
         """Raises if any of these settings differs from its default.
 
@@ -126,41 +142,6 @@ class Settings(BaseModel):
         fields = type(self).model_fields
         if changed := [name for name in names if getattr(self, name) != fields[name].default]:
             raise InvalidSettings([((name,), reason) for name in changed])
-
-
-def assign(settings: dict[str, Any], path: str, value: Any) -> None:
-    """Sets the setting at a dotted path.
-
-    A bare name, as in `algorithm: ppo`, is short for `{name: ppo}`, and keeps the group's other settings.
-    """
-    *parents, last = path.split(".")
-    for key in parents:
-        group = settings.get(key)
-        if group is True:
-            group = {}
-        if group is not None and not isinstance(group, str | dict):
-            raise SettingsError(f"{path}: {key} is {group!r}, which has no settings inside. Give all of {key} anew.")
-        settings[key] = {_SHORT_FOR.get(key, "name"): group} if isinstance(group, str) else dict(group or {})
-        settings = settings[key]
-    if isinstance(value, str) and isinstance(settings.get(last), dict) and "env_args" not in parents:
-        value = settings[last] | {_SHORT_FOR.get(last, "name"): value}
-    elif isinstance(value, dict) and "env_args" not in parents:
-        value = _merged(last, settings.get(last), value)
-    settings[last] = value
-
-
-def _merged(key: str, old: Any, new: Any) -> Any:
-    """A dict changes only the settings that it names, unless it is empty or names another part."""
-    if isinstance(old, str) and key != "env":
-        old = {_SHORT_FOR.get(key, "name"): old}
-    if not (isinstance(old, dict) and isinstance(new, dict) and new):
-        return new
-    if key == "env_args":
-        return old | new
-    old_name = old.get("name", "ppo" if key == "algorithm" else None)
-    if str(new.get("name", old_name)).lower() != str(old_name).lower():
-        return new
-    return old | {name: _merged(name, old.get(name), value) for name, value in new.items()}
 
 
 def dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

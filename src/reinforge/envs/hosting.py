@@ -2,10 +2,11 @@
 
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from reinforge.envs.adapter import Adapter, NeedsThisProcess
+from reinforge.envs.adapter import Adapter
+from reinforge.envs.errors import NeedsThisProcess
 from reinforge.envs.process.restarts import Restarts
 from reinforge.envs.source import EnvSource
 
@@ -39,19 +40,19 @@ class EnvHost:
         """
         seed %= _SEEDS
         if self.source.draws_for_whole_batch:
-            return replace(self.source, stride=1).open(max(episodes, _SMALLEST_BATCH), seed)
+            return self.source.with_options(stride=1).open(max(episodes, _SMALLEST_BATCH), seed)
         num_envs = min(self.most_envs, episodes)
         if self.workers and sys.platform == "linux":
             from reinforge.envs.process.workers import WorkerEnvs
 
-            source = replace(self.source, stride=num_envs)
+            source = self.source.with_options(stride=num_envs)
             workers, restarts = min(self.workers, num_envs), Restarts(self.max_restarts)
             with suppress(NeedsThisProcess):
                 return WorkerEnvs(source, range(num_envs), seed, workers, self.timeout, restarts, self._idle)
         if self.workers:
             # Training kept its envs in separate processes. That is not possible here, so only one env runs at a time.
             num_envs = 1
-        return replace(self.source, stride=num_envs).open(num_envs, seed)
+        return self.source.with_options(stride=num_envs).open(num_envs, seed)
 
     def close(self) -> None:
         while self._idle:

@@ -24,9 +24,9 @@ from reinforge.envs.gym.atari import is_atari, make_atari, register_games
 from reinforge.envs.gym.envpool import PoolTask
 from reinforge.envs.gym.old_gym import advice_for_id
 from reinforge.envs.open_spiel import OpenSpielGame
-from reinforge.envs.tensor.kinds import scenario_named
-from reinforge.language.envs.prompts import PROMPTS, Prompts
+from reinforge.envs.tensor.recognising import scenario_named
 
+_BUILT_IN = {"prompts": "reinforge.language.envs.prompts:Prompts"}
 _REGISTERS = re.compile(r"register_(\w+_)?env(ironment)?s")
 _NOT_ENV_PACKAGES = {"reinforge", "gymnasium", "pettingzoo", "minari", "ale_py", "mpe2", "tests", "docs", "examples"}
 
@@ -40,8 +40,8 @@ def factory_for(name: str) -> Callable[..., Any]:
             "env: is external, so there is no env to make, and only training can use it. Give another env with the "
             "same spaces, or let your simulators play against `reinforge serve`."
         )
-    if name == PROMPTS:
-        return Prompts
+    if name in _BUILT_IN:
+        return factory_for(_BUILT_IN[name])
     if module == "open_spiel":
         return Registered(partial(OpenSpielGame, env_id))
     if module == "vmas" and (scenario := scenario_named(env_id)):
@@ -149,3 +149,13 @@ def _unknown(module: str, env_id: str, known: list[str]) -> SettingsError:
     if packages and likely == "package":
         hints.append(f"Installed packages that may do so: {', '.join(packages)}.")
     return SettingsError(" ".join([f"env: there is no env named '{env_id}'.", *hints]))
+
+
+def with_env_named(settings: Any) -> Any:
+    """If the `env` among these settings is an object that can name itself, puts that and `env_args` in its place."""
+    env = settings.get("env") if isinstance(settings, Mapping) else None
+    # A subclass may hold more than its base class can describe.
+    if "as_setting" not in vars(type(env)):
+        return settings
+    name, arguments = settings["env"].as_setting()
+    return {**settings, "env": name, "env_args": arguments | dict(settings.get("env_args") or {})}

@@ -1,13 +1,13 @@
 """Takes many steps in single-agent envs with a captured policy. Workers run this too, so it does not import PyTorch."""
 
 from abc import abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
-from reinforge.envs.adapter import Adapter, Episode, Rows, StepResult, concatenate
+from reinforge.envs.adapter import Adapter, StepResult, concatenate
+from reinforge.envs.episodes import Episode
 from reinforge.envs.stepping import STEPPING
 from reinforge.spaces.leaves import Array, Arrays
 
@@ -38,15 +38,17 @@ class Wiring(NamedTuple):
     """An agent's state at the start of an episode. The output `next/NAME` becomes the next step's input `NAME`."""
 
 
-class Unroll(NamedTuple):
-    """Several steps of a batch of envs."""
+class Segment(NamedTuple):
+    """Several steps of a batch of single-agent envs, as both fast paths give them."""
 
     rows: Arrays
     """The recorded columns, as [steps, envs, ...]."""
-    finals: dict[int, Rows]
-    """The final rows of the episodes that ended, by step. Their `slot` is the env's place in the batch."""
+    ended: Array
+    """The place, step * envs + env, of each row whose action ended an episode, in rising order."""
+    finals: Arrays
+    """The final row of each of those episodes, with the agent's state."""
     episodes: list[Episode]
-    """The episodes that ended, in order of step and then env."""
+    """Those episodes."""
     state: Arrays
     """Each agent's state after the last step."""
 
@@ -55,24 +57,32 @@ class Unroll(NamedTuple):
         return len(self.rows["reward"][0])
 
 
+class Unrolled(NamedTuple):
+    """What a fast path has done."""
+
+    steps: int
+    """The number of steps that each env took."""
+    segment: Segment | None
+    """The steps of the envs that were not lost, or None if all were."""
+    result: StepResult
+    """The rows that now wait for an action, and what became of lost envs."""
+
+
 class UnrollingAdapter(Adapter):
     """An adapter that can take many steps by itself, if it is lent the policy's tape."""
-
-    unrolls = True
-    """Whether each env has one agent, which acts at every step."""
 
     def steps_to_unroll(self, tape: "Tape", most: int) -> int:
         """Returns how many steps to take with this tape, or 0 if a single ordinary step is better."""
         return most
 
     @abstractmethod
-    def unroll(self, tape: "Tape", wiring: Wiring, state: Arrays, steps: int) -> tuple[Unroll | None, StepResult]:
+    def unroll(self, tape: "Tape", wiring: Wiring, state: Arrays, steps: int) -> tuple[Segment | None, StepResult]:
         """Returns the steps of the envs that were not lost, and the rows that then wait for an action."""
 
 
 def unroll(
     env: Adapter, ready: Arrays, tape: Replayable, wiring: Wiring, state: Arrays, steps: int, own: slice
-) -> tuple[Unroll, StepResult]:
+) -> tuple[Segment, StepResult]:
     """Returns the steps, and the rows that then wait for an action.
 
     `ready` has the rows that wait now. The envs use the rows `own` of the tape, and `state` has its other inputs.
@@ -87,7 +97,9 @@ def unroll(
     seen = [(name, column) for name, column in rows.items() if name not in outputs]
     chosen = [(column, outputs[name]) for name, column in rows.items() if name in outputs]
     actions = zip(*(rows.pop(name) for name in wiring.actions), strict=True)
-    finals: dict[int, Rows] = {}
+    num_envs = len(ready["reward"])
+    places: list[Array] = []
+    finals: list[Arrays] = []
     episodes: list[Episode] = []
     state, replay = dict(state), tape.replay
 
@@ -105,33 +117,40 @@ def unroll(
         result = STEPPING.step(env, [action])
         ready = result.ready[0].columns  # type: ignore[union-attr]
         for _, (ended, columns) in result.finished:
-            finals[step] = Rows(ended, columns | {name: state[name][ended] for name in wiring.initial})
+            places.append(step * num_envs + ended)
+            finals.append(columns | {name: state[name][ended] for name in wiring.initial})
             episodes += result.episodes
             for name, initial in wiring.initial.items():
                 state[name][ended] = initial
-    return Unroll(rows, finals, episodes, {name: state[name] for name in wiring.initial}), StepResult(result.ready)
+    state = {name: state[name] for name in wiring.initial}
+    return Segment(rows, _joined_places(places), _joined_rows(finals), episodes, state), StepResult(result.ready)
 
 
-def join(parts: Sequence[Unroll]) -> Unroll:
+def _joined_places(places: list[Array]) -> Array:
+    return np.concatenate(places) if places else np.zeros(0, np.int64)
+
+
+def _joined_rows(blocks: list[Arrays]) -> Arrays:
+    return concatenate(blocks) if blocks else {}
+
+
+def join(parts: Sequence[Segment]) -> Segment:
     """Joins the same steps of several batches of envs into one batch."""
-    pieces: defaultdict[int, list[Rows]] = defaultdict(list)
-    episodes: defaultdict[int, list[Episode]] = defaultdict(list)
+    num_envs = sum(part.num_envs for part in parts)
+    places = []
     first = 0
     for part in parts:
-        own = iter(part.episodes)
-        for step, rows in part.finals.items():
-            pieces[step].append(rows._replace(slot=rows.slot + first))
-            episodes[step] += [next(own) for _ in rows.slot]
+        steps, envs = np.divmod(part.ended, part.num_envs)
+        places.append(steps * num_envs + first + envs)
         first += part.num_envs
-    finals = {
-        step: Rows(np.concatenate([it.slot for it in same]), concatenate([it.columns for it in same]))
-        if len(same) > 1
-        else same[0]
-        for step, same in sorted(pieces.items())
-    }
-    return Unroll(
+    ended = _joined_places(places)
+    order = ended.argsort()
+    finals = _joined_rows([part.finals for part in parts if part.finals])
+    episodes = [episode for part in parts for episode in part.episodes]
+    return Segment(
         {name: np.concatenate([part.rows[name] for part in parts], axis=1) for name in parts[0].rows},
-        finals,
-        [episode for step in finals for episode in episodes[step]],
+        ended[order],
+        {name: column[order] for name, column in finals.items()},
+        [episodes[place] for place in order],
         concatenate([part.state for part in parts]),
     )

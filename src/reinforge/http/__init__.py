@@ -1,1 +1,1 @@
-"""What the server of a trained policy shares with the trainer that simulators call."""
+"""One HTTP app for episodes, which `reinforge serve` and `env: external` each give a service of their own."""

@@ -1,65 +1,78 @@
-"""An HTTP app that checks tokens, limits the size of requests, and explains malformed ones."""
+"""The HTTP app with which clients play episodes, against a trained policy or against one in training."""
 
-import secrets
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any, Protocol
 
-from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from reinforge.http.listening import is_loopback
-
-
-@dataclass(frozen=True)
-class Limits:
-    body_bytes: int
-    episodes: int
-    idle_seconds: float
+from reinforge.http.gate import Gate
+from reinforge.http.messages import Answer, Limits, Opened, Step, check_batch
 
 
-class _Gate:
-    """Middleware that rejects unauthorised requests before reading their body, and bodies that grow too large."""
+class Service(Protocol):
+    """What answers the app's requests. Only the event loop calls it. It refuses one by an `HTTPException`."""
 
-    def __init__(self, app: ASGIApp, token: str | None, body_bytes: int) -> None:
-        self._app, self._token, self._body_bytes = app, token, body_bytes
+    def describe(self) -> dict[str, Any]: ...
 
-    def _refusal(self, request: Request) -> JSONResponse | None:
-        if self._token is None:
-            # Checking the Host header stops a web page from reaching loopback through DNS rebinding.
-            local = is_loopback(request.url.hostname)
-            return None if local else JSONResponse({"detail": "without a token, the Host must be loopback"}, 403)
-        if secrets.compare_digest(request.headers.get("authorization", "").encode(), f"Bearer {self._token}".encode()):
-            return None
-        return JSONResponse(
-            {"detail": "send the header Authorization: Bearer TOKEN"}, 401, {"WWW-Authenticate": "Bearer"}
-        )
+    def health(self) -> dict[str, Any]: ...
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        received = 0
+    def open(self) -> str:
+        """Starts an episode, and returns its id."""
 
-        async def limited() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if received > self._body_bytes:
-                raise HTTPException(413, f"the body is larger than {self._body_bytes:,} bytes")
-            return message
+    def close(self, episode: str) -> None: ...
 
-        refusal = self._refusal(Request(scope)) if scope["type"] == "http" else None
-        await (refusal or self._app)(scope, limited, send)
+    async def act(self, steps: Sequence[Step]) -> list[Answer]:
+        """Returns an action for each step. If any step is refused, no episode advances."""
 
 
-def guarded_app(title: str, token: str | None, limits: Limits) -> FastAPI:
-    # `_Gate` checks the token. This dependency only declares it in the OpenAPI document.
+def _guarded_app(title: str, token: str | None, limits: Limits) -> FastAPI:
+    # `Gate` checks the token. This dependency only declares it in the OpenAPI document.
     declared = [Depends(HTTPBearer(auto_error=False))] if token else []
     app = FastAPI(title=title, version="1", docs_url=None, redoc_url=None, dependencies=declared)
-    app.add_middleware(_Gate, token=token, body_bytes=limits.body_bytes)
+    app.add_middleware(Gate, token=token, body_bytes=limits.body_bytes)
 
     @app.exception_handler(RequestValidationError)
     async def _malformed(_: Request, error: RequestValidationError) -> JSONResponse:
         causes = [f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors()[:5]]
         return JSONResponse({"detail": "; ".join(causes)}, 422)
+
+    return app
+
+
+def episode_app(title: str, service: Service, token: str | None, limits: Limits) -> FastAPI:
+    app = _guarded_app(title, token, limits)
+
+    @app.get("/policy")
+    async def describe_policy() -> dict[str, Any]:
+        """Returns the spaces, the fields that a step must have, and the server's limits."""
+        return service.describe()
+
+    @app.post("/episodes", status_code=201)
+    async def open_episode() -> Opened:
+        """Starts one agent's episode, with fresh memory."""
+        return Opened(episode=service.open())
+
+    @app.delete("/episodes/{episode}", status_code=204)
+    async def close_episode(episode: str) -> None:
+        """Abandons an episode. Its last action has no outcome."""
+        service.close(episode)
+
+    @app.post("/act", response_model_exclude_unset=True)
+    async def act(step: Step) -> Answer:
+        (answer,) = await service.act([step])
+        return answer
+
+    @app.post("/act/batch", response_model_exclude_unset=True)
+    async def act_on_batch(steps: list[Step]) -> list[Answer]:
+        """Acts on one step from each of several episodes. If any step is refused, no episode advances."""
+        check_batch(steps)
+        return await service.act(steps)
+
+    @app.get("/health")
+    async def health() -> dict[str, Any]:
+        return service.health()
 
     return app

@@ -4,17 +4,24 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi import HTTPException
 from pydantic import BaseModel, ConfigDict, Field
 
 from reinforge.core.errors import InputError
-from reinforge.http.app import Limits
 from reinforge.spaces import AgentSpec, SpaceViolation
 from reinforge.spaces.json_form import space_to_json
 
 LARGEST_BATCH = 1024
+
+
+@dataclass(frozen=True)
+class Limits:
+    body_bytes: int
+    episodes: int
+    idle_seconds: float
 
 
 class Opened(BaseModel):
@@ -81,10 +88,6 @@ def check_batch(steps: Sequence[Step]) -> None:
     named = [it.episode for it in steps if it.episode is not None]
     if len(steps) > LARGEST_BATCH or len(set(named)) < len(named):
         raise HTTPException(422, f"a batch has at most {LARGEST_BATCH} steps, and one for each episode")
-
-
-def unknown_episode(idle_seconds: float) -> HTTPException:
-    return HTTPException(404, f"the episode is unknown, closed, or was idle for {idle_seconds:g} seconds")
 
 
 @contextmanager

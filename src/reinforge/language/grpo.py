@@ -5,20 +5,19 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import Field
 
-from reinforge.core.errors import SettingsError
 from reinforge.core.parts import register
 from reinforge.core.schedules import Rate
-from reinforge.core.settings import Count, Fraction, Positive
+from reinforge.core.settings import Count
 from reinforge.data.table import Table
-from reinforge.language.objective import LanguageObjective, TrainsLanguageModels
+from reinforge.language.algorithm import LanguageAlgorithm
+from reinforge.language.objective import LanguageObjective
 from reinforge.learner import Learner
-from reinforge.policy import Network
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.ragged import ragged
 
 
 @register("algorithm", "grpo")
-class GRPO(TrainsLanguageModels):
+class GRPO(LanguageAlgorithm):
     """Group relative policy optimisation, for language models. It needs no critic, as it compares the returns of a
     group of episodes that start alike.
     """
@@ -27,19 +26,6 @@ class GRPO(TrainsLanguageModels):
     default_network: ClassVar[dict[str, Any]] = {}
     has_critic: ClassVar[bool] = False
 
-    learning_rate: Rate = 1e-5
-    """The learning rate of the optimiser. With LoRA, the default is 0.0002."""
-    gamma: Fraction = 1.0
-    """The discount factor, applied at each turn."""
-    rollout_length: Count = 1
-    """The number of episodes that each env plays between updates."""
-    minibatch_size: Count = 32
-    """The number of episodes in one gradient step."""
-    max_grad_norm: Positive | None = 1.0
-    normalize_observations: bool = False
-    """It does not apply, and neither do `losses`, `exploration` and `curiosity`."""
-    scale_rewards: bool = False
-    """It does not apply."""
     group_size: int = Field(8, ge=2)
     """The number of envs that are reset with the same seed."""
     epochs: Count = 1
@@ -53,11 +39,7 @@ class GRPO(TrainsLanguageModels):
     def envs_per_group(self) -> int:
         return self.group_size
 
-    def check_network(self, network: Network) -> None:
-        """It is called only for a network that is no language model."""
-        raise SettingsError("algorithm: GRPO trains language models. Set network.language_model, or use PPO.")
-
-    def build(self, learner: Learner) -> "GRPOObjective":
+    def build(self, learner: Learner[Any]) -> "GRPOObjective":
         return GRPOObjective(self, learner)
 
 
@@ -78,7 +60,7 @@ class GRPOObjective(LanguageObjective):
 
     _settings: GRPO
 
-    def __init__(self, settings: GRPO, learner: Learner) -> None:
+    def __init__(self, settings: GRPO, learner: Learner[Any]) -> None:
         super().__init__(settings, learner, settings.clip_range)
 
     def add_advantages(self, table: Table, episodes: list[Array], sequences: Arrays) -> None:

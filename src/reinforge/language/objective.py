@@ -1,74 +1,28 @@
 """What GRPO and PPO share when the policy is a language model: each token that it wrote counts as one action."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from inspect import get_annotations
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reinforge.algorithms.common.base import Algorithm
 from reinforge.algorithms.common.clipping import clipped_surrogate
 from reinforge.capture.named import Tensors
-from reinforge.core.parts import Part
-from reinforge.core.schedules import Rate
-from reinforge.core.settings import Count, InvalidSettings, under
 from reinforge.data.table import Table
+from reinforge.language.algorithm import LanguageAlgorithm
 from reinforge.language.model import CausalModel
 from reinforge.language.policy import LanguagePolicy
 from reinforge.learner import Learner, Objective
-from reinforge.policy import Network, PolicySpec
-from reinforge.policy.networks.language_model import LanguageModel
-from reinforge.spaces import AgentSpec
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.ragged import ragged
 
 logger = logging.getLogger("reinforge")
 
-_RATE, _RATE_WITH_LORA = 1e-5, 2e-4
 _UPDATES_BEFORE_WARNING = 10
-_NOT_FOR_LANGUAGE = "does not apply to a language model"
 _INPUTS = "tokens", "is_token", "valid"
-
-
-class TrainsLanguageModels(Algorithm):
-    """The settings of an algorithm that can train a language model."""
-
-    language_defaults: ClassVar[dict[str, Any]] = {}
-    """The defaults that differ with a language model."""
-    not_for_language: ClassVar[tuple[str, ...]] = ()
-
-    kl_coef: Rate = 0.02
-    """The weight of the penalty on a language model's KL divergence from the model that it started as."""
-    microbatch_size: Count = 16
-    """The number of episodes that go through a language model at once. Their gradients add up to a minibatch's."""
-
-    def policy_spec(
-        self, agent: AgentSpec, network: Network, connectors: Sequence[Part], agents: Mapping[str, int] | None = None
-    ) -> PolicySpec:
-        # A user's subclass may have settings of its own under these names.
-        own = [name for it in type(self).__mro__ if it is not TrainsLanguageModels for name in get_annotations(it)]
-        if not network.language_model:
-            with under("algorithm"):
-                unread = [name for name in ("kl_coef", "microbatch_size") if name not in own]
-                self.refuse_changed(unread, "applies only with network.language_model")
-        return super().policy_spec(agent, network, connectors, agents)
-
-    def for_language_model(self, model: LanguageModel) -> Self:
-        unused = {"normalize_observations": False, "scale_rewards": False}
-        defaults = {"learning_rate": _RATE_WITH_LORA if model.lora_rank else _RATE, "rollout_length": 1, **unused}
-        defaults |= self.language_defaults
-        filled = self.model_copy(
-            update={name: it for name, it in defaults.items() if name not in self.model_fields_set}
-        )
-        with under("algorithm"):
-            filled.refuse_changed(["losses", "exploration", "curiosity", *self.not_for_language], _NOT_FOR_LANGUAGE)
-            if asked := [name for name in unused if getattr(filled, name)]:
-                raise InvalidSettings([((asked[0],), _NOT_FOR_LANGUAGE)])
-        return filled
 
 
 def whole_episodes(table: Table) -> list[Array]:
@@ -123,19 +77,17 @@ def _log_probs(model: CausalModel, batch: Tensors) -> Tensors:
     return {"result": torch.zeros_like(batch["valid"], dtype=torch.float32).masked_scatter(batch["valid"], log_prob)}
 
 
-class LanguageObjective(Objective):
+class LanguageObjective(Objective[LanguagePolicy]):
     """Minimises the clipped policy loss plus the KL penalty. A subclass provides the advantages.
 
     The loss is the mean over all written tokens of a minibatch, as in DAPO (Yu et al. 2025). A mean of the episodes'
     means would let a long, bad answer off lightly.
     """
 
-    policy: LanguagePolicy
-
     def __init__(
         self,
-        settings: TrainsLanguageModels,
-        learner: Learner,
+        settings: LanguageAlgorithm,
+        learner: Learner[LanguagePolicy],
         clip_range: Any,
         dual_clip: float | None = None,
         critic: Sequence[nn.Module] = (),

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from reinforge.capture import Noise
-from reinforge.collect.policy_player import AgentBatch, Player
+from reinforge.collect.player import AgentBatch, Player
 from reinforge.collect.rollout import RolloutBuilder
-from reinforge.collect.runner import Runner
 from reinforge.core.errors import EnvError
 from reinforge.data.table import Table
 from reinforge.language.envs.adapter import NO_ROOM, OBSERVED, observed
 from reinforge.language.policy import LanguagePolicy
+from reinforge.players.seat import PlayerKind, Seat
 from reinforge.spaces.collections import text_cell
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.ragged import ragged
@@ -32,6 +32,7 @@ class LanguagePlayer(Player):
         self._builder = None if gamma is None else RolloutBuilder([OBSERVED, "group", "prompt"], gamma)
         self._conversations: dict[int, list[int]] = {}
         self._version = 0
+        self._empty_rounds = 0
 
     @property
     def engine(self) -> str:
@@ -55,8 +56,11 @@ class LanguagePlayer(Player):
         prompts = list(map(self._prompt, slots, columns[OBSERVED]))
         contexts = [self._conversations[slot] + prompt for slot, prompt in zip(slots, prompts, strict=True)]
         actions = ragged([NO_ROOM] * len(slots))
-        if not (rows := [row for row, context in enumerate(contexts) if writer.has_room(context)]):
+        rows = [row for row, context in enumerate(contexts) if writer.has_room(context)]
+        if not rows:
+            self._note_no_room(slots)
             return [actions]
+        self._empty_rounds = 0
         completions = writer.complete([contexts[row] for row in rows], self._noise if self._explore else None)
         for row, (tokens, _) in zip(rows, completions, strict=True):
             self._conversations[slots[row]] = contexts[row] + tokens.tolist()
@@ -66,6 +70,17 @@ class LanguagePlayer(Player):
             written = dict(zip(_UNACTED, map(ragged, zip(*completions, strict=True)), strict=True))
             self._builder.acted.append(recorded | written)
         return [actions]
+
+    def _note_no_room(self, slots: list[int]) -> None:
+        """Raises if training has had many rounds in a row in which the model could not answer at all."""
+        if self._builder is None or any(self._conversations[slot] for slot in slots):
+            return
+        self._empty_rounds += 1
+        if self._empty_rounds == _MOST_EMPTY_ROUNDS:
+            raise EnvError(
+                f"in {_MOST_EMPTY_ROUNDS} episodes of each env, the first observation left no room for an answer. "
+                "Shorten the prompts, raise network.language_model.max_context, or lower its max_new_tokens."
+            )
 
     def finish(self, agents: AgentBatch, columns: Arrays) -> None:
         if self._builder is not None:
@@ -89,17 +104,10 @@ def _with_prompts(agents: AgentBatch, columns: Arrays, prompts: list[list[int]])
     return columns | {"identity": agents.identity, "prompt": ragged(np.array(it, np.int64) for it in prompts)}
 
 
-class RoundRunner(Runner):
-    """Collects whole episodes: the length of a rollout is its number of rounds."""
+def _build(policy: LanguagePolicy, seat: Seat) -> LanguagePlayer:
+    if seat.learning is None:
+        return LanguagePlayer(policy, seat.explore, seat.seed)
+    return LanguagePlayer(policy, True, seat.seed, seat.learning.algorithm.gamma)
 
-    def _advance(self, most: int) -> tuple[int, int]:
-        for _ in range(_MOST_EMPTY_ROUNDS):
-            steps = self._step()
-            while any(self._ready):
-                steps += self._step()
-            if steps:
-                return 1, steps
-        raise EnvError(
-            f"in {_MOST_EMPTY_ROUNDS} episodes of each env, the first observation left no room for an answer. Shorten "
-            "the prompts, raise network.language_model.max_context, or lower its max_new_tokens."
-        )
+
+LANGUAGE_POLICY = PlayerKind(lambda given: isinstance(given, LanguagePolicy), _build)

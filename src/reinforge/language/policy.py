@@ -11,20 +11,21 @@ import google_crc32c
 import torch
 from torch import Tensor, nn
 
+from reinforge.capture import Noise
 from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.core.extras import need
 from reinforge.core.settings import listed
 from reinforge.language.chat import ChatFormat
 from reinforge.language.model import CausalModel
 from reinforge.language.pretrained import load_model, load_tokenizer
-from reinforge.language.stepper import LanguageActor
+from reinforge.language.stepper import LanguageStepper
 from reinforge.language.writer import Writer
-from reinforge.policy.actor import Actor
 from reinforge.policy.attributes import Snapshot
 from reinforge.policy.connectors import Pipeline
 from reinforge.policy.networks.language_model import LanguageModel
 from reinforge.policy.networks.spec import PolicySpec
 from reinforge.policy.policy import Policy
+from reinforge.policy.stepper import Stepper
 
 _SETTING = "network.language_model"
 _LONGEST_DEFAULT_CONTEXT = 4096
@@ -50,11 +51,11 @@ def _completed(settings: LanguageModel, config: Any) -> LanguageModel:
     if settings.max_new_tokens >= context:
         raise SettingsError(f"{_SETTING}.max_new_tokens: leaves no room for a prompt in {context:,} tokens")
     if (folder := Path(settings.name)).is_dir():
-        return settings.model_copy(update={"max_context": context, "name": str(folder.resolve())})
+        return settings.changed(max_context=context, name=folder.resolve())
     # The hub's cache keeps a model's files in a folder that is named after their commit.
     hub = need("huggingface_hub", "language", _SETTING)
     file = hub.hf_hub_download(settings.name, "config.json", revision=settings.revision, local_files_only=True)
-    return settings.model_copy(update={"max_context": context, "revision": Path(file).parent.name})
+    return settings.changed(max_context=context, revision=Path(file).parent.name)
 
 
 def _checksum(model: nn.Module) -> int:
@@ -83,15 +84,14 @@ class LanguagePolicy(Policy):
     is_capturable = False
 
     def __init__(self, spec: PolicySpec, trust_code: bool = True) -> None:
-        # The model takes the place of the connectors, the body and the head that `Policy` would build.
-        nn.Module.__init__(self)
+        super().__init__(spec, trust_code)
         given = spec.network.language_model
         assert given is not None
         if given.trust_code and not trust_code:
             raise CheckpointError(f"the model {given.name} may come with code. Pass trust_code=True to run it.")
         base = _base_model(given)
         self.settings = settings = _completed(given, base.config.get_text_config())
-        self.spec = spec.changed(network=spec.network.model_copy(update={"language_model": settings}))
+        self.spec = spec.changed(network=spec.network.changed(language_model=settings))
         self.tokenizer = load_tokenizer(settings.name, _SETTING, settings.trust_code, settings.revision)
         self._base_checksum = self._started_from = _checksum(base)
         self.model = (_with_adapter(base, settings.lora_rank) if settings.lora_rank else base).eval()
@@ -102,7 +102,6 @@ class LanguagePolicy(Policy):
             CausalModel(base, settings.temperature), chat, settings.max_new_tokens, settings.max_context or 0
         )
         self.connectors = self.critic_connectors = Pipeline((), {}, 0, trust_code)
-        self.trusts_code, self.team, self.critic, self.critic_weights = trust_code, None, None, {}
 
     def train(self, mode: bool = True) -> "LanguagePolicy":
         self.training = mode
@@ -117,15 +116,12 @@ class LanguagePolicy(Policy):
         return self.writer.model.device
 
     @property
-    def feature_size(self) -> int:
-        return int(self.writer.model.hidden_size)
+    def input_names(self) -> list[str]:
+        return []
 
     @property
     def action_names(self) -> list[str]:
         return ["completion"]
-
-    def refuse_unsaved_state(self) -> None:
-        """The model's own Python state comes from its files, so none of it needs saving."""
 
     @cached_property
     def _frozen_copy(self) -> CausalModel:
@@ -160,5 +156,15 @@ class LanguagePolicy(Policy):
         for key, weights in self._learned.items():
             weights.copy_(snapshot[key])
 
-    def actor(self, explore: bool = False, seed: int | None = None, batch: int | None = None) -> Actor:
-        return LanguageActor(self, self.writer, explore, seed, batch)
+    def describe(self, name: str) -> list[str]:
+        model = self.settings
+        trained = sum(weights.numel() for weights in self.saved_parameters)
+        template = "yes" if self.tokenizer.chat_template else "none, so each text follows the one before"
+        return [
+            f"Language model {model.name}, with {self.parameter_count:,} parameters, of which {trained:,} are trained",
+            f"  chat template: {template}",
+            f"  tokens: at most {model.max_new_tokens:,} in an action, and {model.max_context:,} in an episode",
+        ]
+
+    def stepper(self, explore: bool, noise: Noise, batch: int | None = None, values: bool = True) -> Stepper:
+        return LanguageStepper(self.writer, noise if explore else None, batch)

@@ -1,17 +1,46 @@
-"""PPO's objective for a language model, with a value head on the model's last hidden state."""
+"""PPO for a language model, with a value head on the model's last hidden state."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor, nn
 
 from reinforge.algorithms.common.clipping import value_error
+from reinforge.algorithms.ppo import PPO
 from reinforge.capture.named import Tensors
+from reinforge.core.schedules import Rate
+from reinforge.core.settings import Count, Fraction
 from reinforge.data.table import Table
+from reinforge.language.algorithm import LanguageAlgorithm
 from reinforge.language.objective import LanguageObjective
+from reinforge.language.policy import LanguagePolicy
 from reinforge.learner import Learner
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.ragged import ragged
+
+
+class LanguagePPO(LanguageAlgorithm, PPO):
+    """What `ppo` stands for if the policy is a language model. It has the same settings, with other defaults."""
+
+    unused: ClassVar[tuple[str, ...]] = (
+        *LanguageAlgorithm.unused,
+        "entropy_coef",
+        "normalize_values",
+        "central_critic",
+        "shared_critic",
+        "joint_ratio",
+    )
+
+    gae_lambda: Fraction = 1.0
+    value_coef: Rate = 0.1
+    epochs: Count = 2
+
+    @property
+    def label(self) -> str:
+        return "PPO"
+
+    def build(self, learner: Learner[Any]) -> "LanguageActorCritic":
+        return LanguageActorCritic(self, learner)
 
 
 def token_advantages(
@@ -34,9 +63,8 @@ def token_advantages(
 class LanguageActorCritic(LanguageObjective):
     """Every token gets its own advantage. After a truncation, the value of the final observation is bootstrapped."""
 
-    def __init__(self, settings: Any, learner: Learner) -> None:
-        """The settings are a `PPO`, which imports this module and so cannot be named here."""
-        value = nn.Linear(learner.policy.feature_size, 1)
+    def __init__(self, settings: LanguagePPO, learner: Learner[LanguagePolicy]) -> None:
+        value = nn.Linear(learner.policy.writer.model.hidden_size, 1)
         for weights in value.parameters():
             nn.init.zeros_(weights)
         super().__init__(settings, learner, settings.clip_range, settings.dual_clip, [value])

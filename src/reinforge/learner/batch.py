@@ -9,7 +9,7 @@ from torch import Tensor
 from reinforge.capture.named import Tensors, masked_mean
 from reinforge.core.errors import SettingsError
 from reinforge.data.replay.sequences import BURN_IN
-from reinforge.policy import Policy
+from reinforge.policy import NetworkPolicy
 from reinforge.policy.networks.body import Body
 from reinforge.policy.networks.joint import JointDistribution
 from reinforge.policy.networks.team import PRESENT
@@ -34,7 +34,7 @@ class Batch:
     #   are [2, batch]. With memory they run on for n rows, and `position` says which is each step's bootstrap row.
     # - `memory` is the stored state before the burn-in, whose inputs are `burn_in/...`. `burned` is false on padding.
 
-    def __init__(self, columns: Tensors, policy: Policy) -> None:
+    def __init__(self, columns: Tensors, policy: NetworkPolicy) -> None:
         self.columns, self._policy = columns, policy
         self.valid = columns["valid"]
         """False for the steps that are padding."""

@@ -6,21 +6,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 import torch
 from pydantic import TypeAdapter
 from torch import Tensor, nn
+from typing_extensions import TypeVar
 
 from reinforge.capture import Engine, Noise, default_device
 from reinforge.capture.named import CapturedDictFunction, Tensors, engine_of
 from reinforge.core.distributed import LearnerGroup
 from reinforge.core.errors import SettingsError
+from reinforge.core.keep import Keep
 from reinforge.core.parts import Part
 from reinforge.core.schedules import Schedule, Schedules
 from reinforge.core.seeding import derive_seed
-from reinforge.core.settings import listed
 from reinforge.data.replay import Sequences
 from reinforge.data.replay.hindsight import AnyHer, Hindsight, with_goals_swapped
 from reinforge.data.table import ROW_COLUMNS, OfflineData, Table, name_is_taken
@@ -34,11 +35,12 @@ from reinforge.learner.replay import Priorities, Replay, example_row, hindsight_
 from reinforge.learner.reward_unit import RewardUnit
 from reinforge.learner.synchronizer import Synchronizer
 from reinforge.learner.team_batches import by_team
-from reinforge.policy import Policy
+from reinforge.policy import NetworkPolicy, Policy
 from reinforge.policy.networks.modes import bfloat16, evaluating, start_training, weight_noise
-from reinforge.policy.values import critic_weights
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.values import as_number
+
+AnyPolicy = TypeVar("AnyPolicy", bound=Policy, default=NetworkPolicy, covariant=True)
 
 _ADAM = Part("optimizer", "adam")
 _FEWEST_EVALUATED = 256
@@ -48,7 +50,7 @@ SHARED_STATE = "objective", "reward_model", "optimizers"
 """These entries of a learner's state are the same on all learners of a cluster."""
 
 
-class Learner:
+class Learner(Generic[AnyPolicy]):
     """Trains one policy: it runs the algorithm's objective once in each iteration, and owns the optimisers.
 
     The objective asks it for minimizers, minibatches and rewards, and so needs no knowledge of the engine, the device
@@ -59,7 +61,7 @@ class Learner:
 
     def __init__(
         self,
-        policy: Policy,
+        policy: AnyPolicy,
         algorithm: AlgorithmLike,
         seed: int,
         engine: Engine = "auto",
@@ -99,12 +101,11 @@ class Learner:
         self.reward_unit: RewardUnit = RewardUnit(policy, self._others, algorithm.finds_reward_unit and not is_scaled)
         self._parts, self._inputs = nn.ModuleList([policy]), policy.input_names
         self.reserve([*ROW_COLUMNS, *policy.action_names, *["team", "present"] * self._in_teams])
-        # A user's algorithm may have declared its own setting under either name, and then reads that itself.
-        self._optimizer = algorithm.optimizer if isinstance(algorithm.optimizer, Part) else _ADAM
-        losses = [it for it in listed(algorithm.losses) if isinstance(it, Part)]
-        self._added_losses, self._has_added = nn.ModuleList(build_loss(it, self.policy, self) for it in losses), False
+        self._optimizer = algorithm.optimizer
+        self._added_losses = nn.ModuleList(build_loss(part, policy, self) for part in algorithm.losses)
+        self._has_added = False
         self.objective = algorithm.build(self).to(policy.device)
-        if losses:
+        if algorithm.losses:
             if not self._has_added:
                 raise SettingsError("algorithm.losses: the algorithm has no minimizer that trains the policy")
             # As a part of the objective, they are saved, and kept equal on several learners.
@@ -116,7 +117,7 @@ class Learner:
         self._reward_model = algorithm.build_reward_model(self).to(policy.device)
         self._parts.extend([self.objective, self._reward_model])
         start_training(self._parts)
-        policy.critic_weights = critic_weights(self.objective.state_dict())
+        policy.deployed_critic = self.objective.deployed_critic()
         self._objective_state = ObjectiveState(self.objective, policy)
         self._others.share_statistics(self._parts)
 
@@ -152,7 +153,9 @@ class Learner:
         rewards: Array = self._reward_model.reward(table, rows, from_env)
         return rewards
 
-    def epochs(self, table: Table, columns: Iterable[str], size: int, count: int = 1) -> Iterator[Iterator[Arrays]]:
+    def epochs(
+        self: "Learner[NetworkPolicy]", table: Table, columns: Iterable[str], size: int, count: int = 1
+    ) -> Iterator[Iterator[Arrays]]:
         """Yields for each epoch the minibatches that cover every trainable row once, in a new order.
 
         A minibatch holds the policy's inputs, memory and actions, the given columns, and `valid`. If the
@@ -169,13 +172,13 @@ class Learner:
         for _ in range(count):
             yield minibatches(table, names, self.shard(size), self.random.permutation)
 
-    def _splitter(self, table: Table, wanted: Array) -> Splitter:
+    def _splitter(self: "Learner[NetworkPolicy]", table: Table, wanted: Array) -> Splitter:
         if not self._in_teams:
             return by_sequence(table, wanted, self.policy.window)
         members = np.array(sorted(self.policy.spec.agents.values())) if self.policy.team else None
         return by_team(table, wanted, self.policy.window, members)
 
-    def add_columns(self, table: Table, function: CapturedDictFunction, size: int) -> None:
+    def add_columns(self: "Learner[NetworkPolicy]", table: Table, function: CapturedDictFunction, size: int) -> None:
         """Adds a function's results to the table, computed for all rows, even those that have no successor."""
         policy = self.policy
         minibatches = self._splitter(table, np.ones(len(table), np.bool_))
@@ -189,13 +192,15 @@ class Learner:
         for name, column in found.items():
             table[name] = column
 
-    def sequences(self, columns: Iterable[str], n_step: int, burn_in: int, critic: bool) -> Sequences:
+    def sequences(
+        self: "Learner[NetworkPolicy]", columns: Iterable[str], n_step: int, burn_in: int, critic: bool
+    ) -> Sequences:
         """Says what a sampled minibatch holds. Without `critic`, it leaves out the inputs that only a critic sees."""
         self.reserve(["weight", "discount", "position", "burned", "bootstrap_mask", *columns])
         return sequences_for(self.policy, columns, self.rewards, self._gamma, n_step, burn_in, critic)
 
     def replay_buffer(
-        self,
+        self: "Learner[NetworkPolicy]",
         capacity: int,
         columns: Sequence[str] = (),
         *,
@@ -387,21 +392,19 @@ class Learner:
             "objective": self.objective.state_dict(),
             "reward_model": self._reward_model.state_dict(),
             "optimizers": self._optimizers.state_dict(),
-            "holdings": self._objective_state.state_dict(),
+            "objective_state": self._objective_state.state_dict(),
             "reward_unit": self.reward_unit.state_dict(),
             "noise": self.noise.state_dict(),
             "random": self.random.bit_generator.state,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], keep: Keep) -> None:
         self.objective.load_state_dict(state["objective"])
         self._reward_model.load_state_dict(state["reward_model"])
-        # A fork leaves out the entries that no longer fit, and older checkpoints lack some.
-        self.reward_unit.load_state_dict(state.get("reward_unit"))
-        if "optimizers" in state:
+        self.reward_unit.load_state_dict(state["reward_unit"])
+        if keep.optimizers:
             self._optimizers.load_state_dict(state["optimizers"])
-        if "holdings" in state:
-            self._objective_state.load_state_dict(state["holdings"])
-        if "noise" in state:
+        self._objective_state.load_state_dict(state["objective_state"], keep)
+        if keep.generators:
             self.noise.load_state_dict(state["noise"])
             self.random.bit_generator.state = state["random"]

@@ -13,7 +13,7 @@ from reinforge.core.settings import under
 from reinforge.data.table import Table
 from reinforge.learner.batch import NEXT, Batch
 from reinforge.learner.minimizer import LossFunction
-from reinforge.policy import Policy
+from reinforge.policy import NetworkPolicy, Policy
 from reinforge.policy.prepared import added_loss
 from reinforge.spaces.leaves import Array, Arrays
 
@@ -37,7 +37,9 @@ def build_loss(part: Part, policy: Policy, learner: object) -> Loss:
     return loss
 
 
-def what_followed(table: Table, policy: Policy, rewards: Callable[[Table, Array], Array], gamma: float) -> Arrays:
+def what_followed(
+    table: Table, policy: NetworkPolicy, rewards: Callable[[Table, Array], Array], gamma: float
+) -> Arrays:
     """Returns the columns from which a `RolloutBatch` reads each step's next inputs, reward and discount."""
     following = table.gather([*policy.input_names, *policy.spec.critic_spaces], table["next"])
     following["reward"] = np.zeros(len(table), np.float32)

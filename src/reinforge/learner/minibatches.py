@@ -10,7 +10,7 @@ from torch import Tensor
 from reinforge.capture.named import power_of_two
 from reinforge.data.replay import Sequences, UniformSampler
 from reinforge.data.table import Table, split_evenly_padded
-from reinforge.policy import Policy
+from reinforge.policy import NetworkPolicy
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.ragged import all_padded
 
@@ -61,7 +61,7 @@ def gathered(table: Table, names: list[str], index: Array, valid: Array) -> Iter
 
 
 def sequences_for(
-    policy: Policy,
+    policy: NetworkPolicy,
     columns: Iterable[str],
     rewards: Callable[[Table, Array, Array | None], Array],
     gamma: float,

@@ -1,25 +1,28 @@
 """The two things that an algorithm builds for a learner: its objective and its reward model."""
 
+from typing import Generic
+
 from torch import nn
 
 from reinforge.capture.named import Tensors
 from reinforge.data.table import Table
 from reinforge.learner.batch import NEXT, Batch, RolloutBatch
-from reinforge.learner.learner import Learner
-from reinforge.policy import Policy
+from reinforge.learner.learner import AnyPolicy, Learner
+from reinforge.policy import NetworkPolicy
+from reinforge.policy.policy import DeployedCritic
 from reinforge.spaces.leaves import Array
 
 
-class Objective(nn.Module):
+class Objective(nn.Module, Generic[AnyPolicy]):
     """An algorithm's losses and its networks other than the policy. All that it holds is saved with the run."""
 
-    def __init__(self, learner: Learner) -> None:
+    def __init__(self, learner: Learner[AnyPolicy]) -> None:
         super().__init__()
         self.learner = learner
         """The learner, which provides minimizers, minibatches, rewards and schedules."""
 
     @property
-    def policy(self) -> Policy:
+    def policy(self) -> AnyPolicy:
         """The policy that is being trained."""
         return self.learner.policy
 
@@ -27,7 +30,11 @@ class Objective(nn.Module):
         """Learns from one rollout. A subclass must define it."""
         raise NotImplementedError
 
-    def batch_of(self, minibatch: Tensors) -> Batch:
+    def deployed_critic(self) -> DeployedCritic | None:
+        """Returns the critic whose values an actor reports, if there is one."""
+        return None
+
+    def batch_of(self: "Objective[NetworkPolicy]", minibatch: Tensors) -> Batch:
         """Returns the view of a minibatch that added losses get."""
         return (RolloutBatch if f"{NEXT}reward" in minibatch else Batch)(minibatch, self.policy)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from reinforge.capture.guards import is_users
 from reinforge.core.errors import CheckpointError
+from reinforge.core.keep import Keep
 from reinforge.policy.attributes import attributes_of, changed_attributes, is_same, memory_of, set_attributes
 from reinforge.policy.packing import OF_ANY_MODULE, SEQUENCES, Unsavable, ids_in, is_scalar, pack, unpack
 from reinforge.policy.unsaved import UnsavedState
@@ -80,7 +81,7 @@ class ObjectiveState:
 
     def _with_new_settings(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         """Lets each value that the constructor now sets otherwise than in the parent run replace the stored one."""
-        before, held = state.get("constructed", {}), copy.deepcopy(state["held"])
+        before, held = state["constructed"], copy.deepcopy(state["held"])
         changed = {
             path: it for path, it in self._constructed.items() if not is_same({"": before.get(path, it)}, {"": it})
         }
@@ -94,10 +95,11 @@ class ObjectiveState:
             "held": held,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.get("is_fork"):
+    def load_state_dict(self, state: Mapping[str, Any], keep: Keep) -> None:
+        if not keep.settings:
             state = self._with_new_settings(state)
-        for name in state.get("unsaved", ()):
+        elif state["unsaved"]:
+            name = state["unsaved"][0]
             raise CheckpointError(f"{name} had changed and could not be saved. Fork the run to go on with it anew.")
         set_attributes(self._objective, state["attributes"])
         modules, taken = dict(self._objective.named_modules()), memory_of(self._objective, self._policy)

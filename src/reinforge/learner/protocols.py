@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from reinforge.core.keep import Keep
 from reinforge.core.parts import Part
 
 
 class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def load_state_dict(self, state: Mapping[str, Any], keep: Keep) -> None: ...
 
 
 class AlgorithmLike(Protocol):

@@ -9,12 +9,14 @@ import psutil
 from torch import Tensor
 
 from reinforge.core.errors import SettingsError
+from reinforge.core.keep import Keep
 from reinforge.core.parts import find_function
 from reinforge.data.replay import PrioritizedSampler, ReplayBuffer, Sequences, UniformSampler
+from reinforge.data.replay.buffer import with_trajectories_closed
 from reinforge.data.replay.hindsight import ACHIEVED, DESIRED, Her, Hindsight
 from reinforge.data.table import Table
 from reinforge.learner.minibatches import Sampled, Samples
-from reinforge.policy import Policy
+from reinforge.policy import NetworkPolicy
 from reinforge.spaces.leaves import Arrays, empty_column
 from reinforge.spaces.ragged import ragged
 from reinforge.spaces.step_infos import INFO, info_cell, reads_info
@@ -28,7 +30,7 @@ class Priorities(NamedTuple):
     """The exponent of the importance weights, which follows its schedule."""
 
 
-def example_row(policy: Policy, sequences: Sequences) -> Arrays:
+def example_row(policy: NetworkPolicy, sequences: Sequences) -> Arrays:
     """Returns one row of each of the policy's columns that the buffer must store, which shows its shape and dtype."""
     inputs = {**policy.connectors.stored_spaces, **policy.spec.critic_spaces}
     arrays = {name: empty_column(space, 1) for name, space in inputs.items()}
@@ -48,7 +50,9 @@ def _reward_wrappers(env: Any) -> list[Callable[[float], Any]]:
     return found
 
 
-def hindsight_for(settings: Her, policy: Policy, make_env: Callable[[], Any], random: np.random.Generator) -> Hindsight:
+def hindsight_for(
+    settings: Her, policy: NetworkPolicy, make_env: Callable[[], Any], random: np.random.Generator
+) -> Hindsight:
     """Checks that the policy's goals can be replaced, and finds the functions that judge them."""
     given, connectors = policy.spec.actor_spaces, policy.connectors
     if not {ACHIEVED, DESIRED} <= given.keys() or given[ACHIEVED].shape != given[DESIRED].shape:
@@ -93,7 +97,7 @@ class Replay(Samples):
 
     def __init__(
         self,
-        policy: Policy,
+        policy: NetworkPolicy,
         capacity: int,
         sequences: Sequences,
         example: Arrays,
@@ -153,21 +157,44 @@ class Replay(Samples):
         return super().sample(size, count * self.has_steps)
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"ring": self.table.state_dict(), "sampler": self.sampler.state_dict()}
-        return state | ({"hindsight": it.state_dict()} if (it := self.sequences.hindsight) else {})
+        hindsight = self.sequences.hindsight
+        return {
+            "buffer": self.table.state_dict(),
+            "sampler": self.sampler.state_dict(),
+            "hindsight": hindsight.state_dict() if hindsight else None,
+        }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for ring in state.get("rings", [state["ring"]]) if self._keeps_infos else ():
-            # Rows that were stored without their infos get empty ones, as they did then.
-            ring["columns"].setdefault(INFO, ragged([info_cell(None)] * len(ring["columns"]["next"])))
-        is_same = state["ring"]["capacity"] == self.table.capacity and bool(state["sampler"]) == bool(self._priorities)
-        if is_same and "rings" not in state:
-            self.table.load_state_dict(state["ring"])
+    def load_state_dict(self, state: Mapping[str, Any], keep: Keep) -> None:
+        """Takes what `replay_share` has made of the learners' states."""
+        buffers = state["buffers"]
+        if self._keeps_infos:
+            for buffer in buffers:
+                # Rows that were stored without their infos get empty ones.
+                columns = buffer["columns"]
+                columns.setdefault(INFO, ragged([info_cell(None)] * len(columns["next"])))
+        has_same_sampler = bool(state["sampler"]) == bool(self._priorities)
+        if state["shard"] is None and buffers[0]["capacity"] == self.table.capacity and has_same_sampler:
+            self.table.load_state_dict(buffers[0])
             self.sampler.load_state_dict(state["sampler"])
         else:
-            for ring in state.get("rings", [state["ring"]]):
-                for table in self.table.trajectories_of(ring, *state.get("shard", (0, 1))):
+            for buffer in buffers:
+                for table in self.table.trajectories_of(buffer, *state["shard"] or (0, 1)):
                     self.sampler.admit(self.table.append(table))
         self.has_steps = bool(self.table.trainable.any())
-        if self.sequences.hindsight and "hindsight" in state:
+        if self.sequences.hindsight and state["hindsight"] is not None:
             self.sequences.hindsight.load_state_dict(state["hindsight"])
+
+
+def replay_share(states: list[dict[str, Any]], keep: Keep, rank: int, size: int) -> dict[str, Any]:
+    """Returns what one of `size` learners loads, given the stored replay of each learner that there was.
+
+    If their number has changed, each gets all the buffers, and takes its `shard` of their trajectories.
+    """
+    buffers = [state["buffer"] for state in states]
+    if not keep.episodes:
+        buffers = [with_trajectories_closed(buffer, number, len(buffers)) for number, buffer in enumerate(buffers)]
+    is_same = len(states) == size
+    own = {name: value for name, value in states[rank if is_same else 0].items() if name != "buffer"}
+    if is_same:
+        return own | {"buffers": [buffers[rank]], "shard": None}
+    return own | {"buffers": buffers, "shard": (rank, size)}

@@ -80,8 +80,6 @@ class RewardUnit:
     def state_dict(self) -> dict[str, Any]:
         return {"counts": self._counts.copy(), "is_open": self.is_open}
 
-    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        """A run that was stored without this state has learned in the env's own unit, and keeps it."""
-        self.is_open = self._applies and state is not None and bool(state["is_open"])
-        if state is not None:
-            self._counts = np.array(state["counts"])
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.is_open = self._applies and bool(state["is_open"])
+        self._counts = np.array(state["counts"])

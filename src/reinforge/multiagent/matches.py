@@ -8,15 +8,19 @@ from functools import cached_property
 from statistics import fmean, stdev
 
 from reinforge.capture import Engine
-from reinforge.collect import Player, PolicyRouter, Runner
+from reinforge.collect import Player, PolicyRouter
+from reinforge.collect.play import play
 from reinforge.core.errors import SettingsError
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
-from reinforge.envs import EnvHost, Episode
+from reinforge.envs import EnvHost, EnvInfo, Episode
 from reinforge.envs.adapter import NewAgent
-from reinforge.multiagent.players import choose_policy, fixed_player, random_player
+from reinforge.multiagent.players import choose_policy
 from reinforge.multiagent.policy_map import PolicyMap
 from reinforge.multiagent.sides import Payoff, Sides, Teams, has_stakes
+from reinforge.players.kinds import player_for
+from reinforge.players.seat import Seat
+from reinforge.players.uniform import RANDOM
 from reinforge.policy import Policy
 
 _Z = 1.96
@@ -88,6 +92,15 @@ class Contestant:
     """With None, the contestant plays at random."""
     explore: bool = False
 
+    def player(self, seat: Seat) -> tuple[str, Player]:
+        """Returns a player for the agent that the seat is named after, and the name under which agents share it."""
+        if self.policies is None:
+            return seat.name, player_for(RANDOM, seat)
+        policy = choose_policy(self.policies, "", seat.name, seat.agent)
+        # The members of a team that acts together need one player.
+        name = next(iter(policy.spec.agents)) if policy.spec.acts_as_team else seat.name
+        return name, player_for(policy, seat)
+
 
 @dataclass(frozen=True)
 class Matches:
@@ -122,28 +135,26 @@ class Matches:
         def plays_first(agent: str) -> bool:
             return sides is not None and sides.of(agent) == side
 
-        with GlobalRandomness(seed), closing(self.envs.open(at_once or games, seed)) as env:
+        def router_for(env: EnvInfo) -> PolicyRouter:
             policy_map = PolicyMap({}, env.agents)
             players: dict[str, Player] = {}
             names: dict[tuple[bool, str], str] = {}
             for agent, group in env.agents.items():
                 is_first = plays_first(agent)
-                contestant, own_seed, name = first if is_first else second, derive_seed(seed, agent), agent
-                if contestant.policies is None:
-                    player = random_player(env.groups[group], own_seed, self.engine)
-                else:
-                    policy = choose_policy(contestant.policies, "", agent, env.groups[group])
-                    player = fixed_player(policy, contestant.explore, own_seed, self.engine)
-                    # The members of a team that acts together need one player.
-                    name = next(iter(policy.spec.agents)) if policy.team else agent
+                contestant = first if is_first else second
+                seat = Seat(agent, env.groups[group], derive_seed(seed, agent), self.engine, contestant.explore)
+                name, player = contestant.player(seat)
                 names[is_first, agent] = names[is_first, policy_map.known[agent]] = f"{is_first}/{name}"
                 players[f"{is_first}/{name}"] = player
 
             def name_of(new: NewAgent) -> str:
-                is_first = plays_first(new.agent)
-                return names[is_first, new.agent if new.agent in env.agents else policy_map.name_of(new)]
+                known = new.agent if new.agent in env.agents else policy_map.name_of(new)
+                return names[plays_first(new.agent), known]
 
-            yield from Runner(env, PolicyRouter(players, name_of)).play(games)
+            return PolicyRouter(players, name_of)
+
+        with play(self.envs, at_once or games, seed, router_for) as runner:
+            yield from runner.play(games)
 
     def records(self, first: Contestant, second: Contestant, games: int) -> dict[str, Record]:
         """Returns the first contestant's record from each side."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reinforge.collect import Player, PolicyPlayer, PolicyRouter
+from reinforge.collect import Player, PolicyRouter
 from reinforge.envs import Episode
 from reinforge.envs.adapter import NewAgent
 from reinforge.multiagent.pool import Result, SelfPlay, Weights
@@ -32,7 +32,7 @@ class Matchmaker(PolicyRouter):
         players: Mapping[str, Player],
         name_of: Callable[[NewAgent], str],
         learning: Mapping[str, Policy],
-        opponent_player: Callable[[str, Policy], PolicyPlayer],
+        opponent_player: Callable[[str, Policy], Player],
         settings: SelfPlay,
         sides: Sides,
         seed: int,
@@ -86,8 +86,8 @@ class Matchmaker(PolicyRouter):
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
-            "benches": [{name: policy.snapshot() for name, policy in slot.items()} for slot in self._slots],
-            "seated": list(self._loaded),
+            "slots": [{name: policy.snapshot() for name, policy in slot.items()} for slot in self._slots],
+            "loaded": list(self._loaded),
             "games": list(self._games.items()),
             "chances": list(self._chances.items()),
             "turn": self._turn,
@@ -96,10 +96,10 @@ class Matchmaker(PolicyRouter):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._loaded, self._turn = list(state["seated"]), state["turn"]
+        self._loaded, self._turn = list(state["loaded"]), state["turn"]
         self._chances = dict(state["chances"])
         self._games = {env_index: game and _Game(*game) for env_index, game in state["games"]}
         self._random.bit_generator.state = state["random"]
-        for slot, weights in zip(self._slots, state["benches"], strict=True):
+        for slot, weights in zip(self._slots, state["slots"], strict=True):
             for name, policy in slot.items():
                 policy.load_snapshot(weights[name])

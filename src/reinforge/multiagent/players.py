@@ -1,45 +1,30 @@
-"""Players that do not learn: frozen, random and scripted ones."""
+"""Finds the players for the agents of an env, among a run's policies and its other entries of `policies`."""
 
 from collections.abc import Mapping
 
-import torch
-
-from reinforge.algorithms import PPO
 from reinforge.capture import Engine
-from reinforge.collect import Player, PolicyPlayer
+from reinforge.collect import Player
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import find_function
 from reinforge.core.seeding import derive_seed
-from reinforge.envs import Adapter
+from reinforge.envs import EnvInfo
 from reinforge.multiagent.policy_map import PolicyMap, stem_of
-from reinforge.players.scripted import Scripted
-from reinforge.policy import Network, Policy
-from reinforge.policy.exploration import Greedy, Random, Sample
-from reinforge.policy.fitting import fitted_to
+from reinforge.players.kinds import player_for
+from reinforge.players.seat import Seat
+from reinforge.players.uniform import RANDOM
+from reinforge.policy import Policy
 from reinforge.spaces import AgentSpec
 
 
-def random_player(agent: AgentSpec, seed: int, engine: Engine) -> PolicyPlayer:
-    """Plays random legal actions. It needs a policy only for its distributions and masks, and ignores the network."""
-    plain = PPO(normalize_observations=False, scale_rewards=False)
-    with torch.random.fork_rng(devices=[]):
-        policy = Policy(plain.policy_spec(agent, Network(hidden=(), cnn="none", initialization="pytorch"), ()))
-    return PolicyPlayer(policy, Random(), seed, engine)
-
-
-def fixed_player(policy: Policy, explore: bool, seed: int, engine: Engine) -> PolicyPlayer:
-    return PolicyPlayer(policy, Sample() if explore else Greedy(), seed, engine)
-
-
-def unlearned_players(policy_map: PolicyMap, env: Adapter, seed: int, engine: Engine) -> dict[str, Player]:
-    """Returns the random and scripted players of a policy map."""
+def unlearned_players(policy_map: PolicyMap, env: EnvInfo, seed: int, engine: Engine) -> dict[str, Player]:
+    """Returns the players of those entries of a policy map that have no policy."""
     players: dict[str, Player] = {}
     for name, settings in policy_map.settings.items():
-        agent = env.groups[policy_map.groups[name]]
+        seat = Seat(name, env.groups[policy_map.groups[name]], derive_seed(seed, name), engine)
         if settings.random:
-            players[name] = random_player(agent, derive_seed(seed, name), engine)
-        elif settings.script:
-            players[name] = Scripted(name, find_function(settings.script), agent)
+            players[name] = player_for(RANDOM, seat)
+        elif settings.script is not None:
+            players[name] = player_for(find_function(settings.script), seat)
     return players
 
 
@@ -47,7 +32,7 @@ def choose_policy(policies: Mapping[str, Policy], name: str, agent: str, spec: A
     """Picks one of a run's policies for an agent: by name, by the agents it was trained for, or as the only one that
     fits.
     """
-    policies = {key: fitted_to(spec, it) for key, it in policies.items()}
+    policies = {key: it.fitted_to(spec) for key, it in policies.items()}
     fitting = {key: it for key, it in policies.items() if it.spec.agent.difference(spec) is None}
     for wanted in (
         lambda key: key == name,

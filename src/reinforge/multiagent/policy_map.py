@@ -19,12 +19,13 @@ from pydantic import (
 
 from reinforge.algorithms.common.base import AnyAlgorithm
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import ConnectorPart, Function, find_function, write_function
+from reinforge.core.parts import ConnectorPart, find_function, write_function
 from reinforge.core.settings import Settings, suggestion
-from reinforge.envs.adapter import ONLY_AGENT, NewAgent
+from reinforge.envs.adapter import NewAgent
+from reinforge.envs.info import ONLY_AGENT
+from reinforge.players.kinds import kind_of
 from reinforge.policy import Network
-
-DEFAULT_POLICY = "default"
+from reinforge.policy.networks.spec import DEFAULT_POLICY
 
 
 def stem_of(agent: str) -> str:
@@ -45,6 +46,13 @@ Agents = Annotated[
 ]
 
 
+def _read_script(given: Any) -> Any:
+    is_known = ":" in given if isinstance(given, str) else given is None or kind_of(given) is not None
+    if not is_known:
+        raise ValueError(f"should be a function or module:name, but is {given!r}")
+    return given
+
+
 class PolicySettings(Settings):
     """One entry of `policies`. It says which agents use a policy, and how that policy learns or plays."""
 
@@ -62,7 +70,7 @@ class PolicySettings(Settings):
     """A run or a checkpoint whose policy plays without learning."""
     random: bool = False
     """Whether the agents take random legal actions."""
-    script: Function | None = None
+    script: Annotated[Any, PlainValidator(_read_script), PlainSerializer(write_function)] = None
     """A function that returns an action for an observation, and may take an info too."""
 
     @model_validator(mode="after")
@@ -76,6 +84,10 @@ class PolicySettings(Settings):
     @property
     def learns(self) -> bool:
         return not (self.frozen or self.random or self.script)
+
+    def as_group(self) -> dict[str, Any]:
+        """An entry that does not learn passes nothing on, since a change to it describes another kind of player."""
+        return super().as_group() if self.learns else {}
 
     def takes(self, key: str, agent: str) -> bool:
         chosen = key if self.agents is None else self.agents

@@ -148,7 +148,5 @@ class Pool:
             it["steps"]: PoolEntry(it["weights"], new_rating(*it["rating"]), it["score"]) for it in stored
         }
         self._rating, self._recent = new_rating(*state["rating"]), list(state["recent"])
-        self._recent_returns, self._largest_margin = (
-            list(state.get("recent_returns", ())),
-            state.get("largest_margin", 0.0),
-        )
+        self._recent_returns = list(state["recent_returns"])
+        self._largest_margin = state["largest_margin"]

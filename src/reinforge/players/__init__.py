@@ -1,1 +1,1 @@
-"""The kinds of player: a policy, a script or random play. `kinds.py` has the table of them."""
+"""Makes the runner's players out of policies, scripts and whatever else can act."""

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.collect.policy_player import AgentBatch, Player
+from reinforge.collect.player import AgentBatch, Player
 from reinforge.core.errors import EnvError
+from reinforge.players.seat import PlayerKind
 from reinforge.spaces import AgentSpec, SpaceViolation
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.values import conform, pick
@@ -43,3 +44,6 @@ class Scripted(Player):
                     raise EnvError(f"the script of '{self._name}' gave {value} for {leaf.name}, a {leaf.space}.")
             batches.append(np.stack(values))
         return batches
+
+
+SCRIPT = PlayerKind(callable, lambda script, seat: Scripted(seat.name, script, seat.agent))

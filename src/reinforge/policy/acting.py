@@ -9,8 +9,8 @@ from torch import Tensor
 from reinforge.capture import Noise, default_device
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
-from reinforge.policy.base import BasePolicy
 from reinforge.policy.exploration import Exploration, Situation
+from reinforge.policy.network import PolicyNetwork
 from reinforge.policy.networks.encoders import zeros_for
 from reinforge.policy.networks.joint import JointDistribution
 from reinforge.policy.networks.modes import evaluating, weight_noise
@@ -26,7 +26,9 @@ class Acting:
     holds each row's env index, and a critic's memory is stepped as well.
     """
 
-    def __init__(self, policy: BasePolicy, exploration: Exploration, noise: Noise, num_envs: int | None = None) -> None:
+    def __init__(
+        self, policy: PolicyNetwork, exploration: Exploration, noise: Noise, num_envs: int | None = None
+    ) -> None:
         self.policy, self.exploration, self.noise, self._num_envs = policy, exploration, noise, num_envs
         self.training = num_envs is not None
         self._explorer_state = exploration.initial_state()

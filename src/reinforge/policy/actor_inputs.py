@@ -16,7 +16,7 @@ from reinforge.spaces.values import info_of, read_reward, shaped
 
 class InputReader:
     def __init__(self, spec: PolicySpec, reads_reward: bool) -> None:
-        self._agent, self._reads_reward = spec.agent, reads_reward
+        self.agent, self._reads_reward = spec.agent, reads_reward
         self._reader = ObservationReader(spec.agent, spec.network.actor_leaves(spec.agent))
 
     def _check_info(self, info: Any) -> None:
@@ -24,7 +24,7 @@ class InputReader:
             raise SpaceViolation(
                 f"info should be a dict, such as {{'action_mask': mask}}, but is a {type(info).__name__}"
             )
-        source = self._agent.mask
+        source = self.agent.mask
         if source in ("info", "method") and mask_in(info) is None:
             origin = "env.action_masks()" if source == "method" else "mask"
             raise SpaceViolation(f"this policy was trained with an action mask. Pass info={{'action_mask': {origin}}}")
@@ -54,7 +54,7 @@ class InputReader:
     def read_batch(self, observation: Any, reward: Any, info: Any, has_acted: Array) -> Arrays:
         """Takes values as a vector env gives them. A policy that learned from a table takes a list of its rows."""
         self._check_info(info)
-        count, agent = len(has_acted), self._agent
+        count, agent = len(has_acted), self.agent
         columns, masks = self._reader.allocate(count), {key: info[key] for key in MASK_KEYS if key in (info or ())}
         is_list = isinstance(observation, list) and (agent.columns or isinstance(next(iter(observation), 0), Mapping))
         if is_list and len(observation) != count:

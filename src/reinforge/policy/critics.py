@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.capture.named import Tensors
-from reinforge.policy.base import BasePolicy
+from reinforge.policy.network import PolicyNetwork
 from reinforge.policy.networks.distributions import Choice
 from reinforge.policy.networks.hidden import hidden_layers
 from reinforge.policy.networks.layers import linear
@@ -25,7 +25,7 @@ class Critics(nn.Module):
     """If the outputs are the logits of a distribution, these are the values that they stand for."""
 
     def __init__(
-        self, policy: BasePolicy, count: int, outputs: int = 1, of_action: bool = True, trust_code: bool = True
+        self, policy: PolicyNetwork, count: int, outputs: int = 1, of_action: bool = True, trust_code: bool = True
     ) -> None:
         super().__init__()
         network, by_leaf = policy.spec.network.for_critic(), policy.head.by_leaf

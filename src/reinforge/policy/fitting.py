@@ -2,19 +2,18 @@
 
 from itertools import accumulate
 
-from reinforge.policy.policy import Policy
-from reinforge.policy.resizing import at_sizes, set_sizes
+from reinforge.policy.resizing import AnyPolicy, at_sizes, set_sizes
 from reinforge.spaces import AgentSpec
 from reinforge.spaces.keys import in_key_order
 from reinforge.spaces.leaves import children
 
 
-def fitted_to(env: AgentSpec, policy: Policy) -> Policy:
+def fitted_to(env: AgentSpec, policy: AnyPolicy) -> AnyPolicy:
     """Returns a copy that fits the env if one can be made, and otherwise the policy itself."""
     return _with_env_sizes(env, _with_env_keys(env, policy))
 
 
-def _with_env_sizes(env: AgentSpec, policy: Policy) -> Policy:
+def _with_env_sizes(env: AgentSpec, policy: AnyPolicy) -> AnyPolicy:
     spec = policy.spec
     own, wanted = set_sizes(spec, spec.agent), set_sizes(spec, env)
     if own == wanted or own.keys() != wanted.keys():
@@ -22,7 +21,7 @@ def _with_env_sizes(env: AgentSpec, policy: Policy) -> Policy:
     return at_sizes(policy, wanted)
 
 
-def _with_env_keys(env: AgentSpec, policy: Policy) -> Policy:
+def _with_env_keys(env: AgentSpec, policy: AnyPolicy) -> AnyPolicy:
     """A policy that learned from a CSV or Parquet file takes a Dict observation whose keys are the file's columns."""
     spec, columns = policy.spec, policy.spec.agent.columns
     if columns is None or columns.words or children(spec.agent.observation_space) is not None:

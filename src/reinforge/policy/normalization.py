@@ -134,12 +134,6 @@ class ScaleFreeMeanStd(RunningMeanStd):
             noise = (1000 * self._resolution) ** 2 * square
             self._assign("epsilon", np.where(only_rounding, np.maximum(noise, _EPSILON), epsilon))
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # A stored policy that lacks these buffers has learned with the usual epsilon, and keeps it.
-        state.setdefault(f"{prefix}epsilon", torch.full_like(self.epsilon, _EPSILON))
-        state.setdefault(f"{prefix}adaptive", torch.tensor(False))
-        super()._load_from_state_dict(state, prefix, *rest)
-
     @property
     def deviation(self) -> Tensor:
         return (self.variance + self.epsilon).sqrt()

@@ -1,7 +1,6 @@
 """Keeps absurd values, such as a sensor's glitch, out of running statistics, which would never forget them."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,14 +18,6 @@ _ABSURD_REWARD = 1000.0
 _POWERS = np.arange(-128, 129)
 
 
-class _Remembering(nn.Module):
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # A stored policy that lacks these buffers has seen no outlier.
-        for name, buffer in self.named_buffers():
-            state.setdefault(prefix + name, torch.zeros_like(buffer))
-        super()._load_from_state_dict(state, prefix, *rest)
-
-
 def usual_range(values: Array) -> tuple[Array, Array]:
     """Returns the median of each element [..., rows], and the width of its values without the most extreme ones."""
     rows = values.shape[-1]
@@ -35,7 +26,7 @@ def usual_range(values: Array) -> tuple[Array, Array]:
     return ordered[..., rows // 2], ordered[..., -1 - trimmed] - ordered[..., trimmed]
 
 
-class Outliers(_Remembering):
+class Outliers(nn.Module):
     """Replaces the far values of each element, until so many different ones have come that they must be real.
 
     The same value again does not count, since that is how a sensor says that it has no reading.
@@ -69,7 +60,7 @@ class Outliers(_Remembering):
         return np.where(is_far & ~is_real[..., None], centre[..., None], values)
 
 
-class AbsurdRewards(_Remembering):
+class AbsurdRewards(nn.Module):
     """Notices up to two rewards that dwarf all others. A third of their size shows that they are real."""
 
     largest: Tensor

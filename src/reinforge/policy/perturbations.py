@@ -12,16 +12,16 @@ from reinforge.core.parts import register
 from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count, Fraction, NonNegative, Positive
 from reinforge.policy.exploration import Exploration, Situation, sometimes_random
+from reinforge.policy.network_policy import NetworkPolicy
 from reinforge.policy.networks.continuous import Continuous
 from reinforge.policy.networks.distributions import Choice, Distribution, draw_softmax
 from reinforge.policy.networks.head import IndependentHead
 from reinforge.policy.networks.joint import JointDistribution
-from reinforge.policy.policy import Policy
 
 _FADING_EPSILON = Schedule(start=1, end=0.05, until=0.2)
 
 
-def _require(policy: Policy, kind: type[Distribution], name: str, instead: str) -> None:
+def _require(policy: NetworkPolicy, kind: type[Distribution], name: str, instead: str) -> None:
     if policy.team or not isinstance(policy.head, IndependentHead):
         raise SettingsError(f"algorithm.exploration: {name} needs an action whose parts are independent")
     for leaf, marginal in policy.head.by_leaf.items():
@@ -53,7 +53,7 @@ class EpsilonGreedy(Exploration):
 class SoftQ(Exploration):
     """Draws from the softmax of the values divided by `temperature`."""
 
-    def __init__(self, policy: Policy, temperature: Rate = 1.0) -> None:
+    def __init__(self, policy: NetworkPolicy, temperature: Rate = 1.0) -> None:
         super().__init__()
         _require(policy, Choice, "soft_q", "gaussian")
         self.temperature = self.schedule("exploration_temperature", temperature)
@@ -70,7 +70,9 @@ class SoftQ(Exploration):
 class OrnsteinUhlenbeck(Exploration):
     """Adds a random walk with steps of `scale`, which decays by `theta` each step. The action's bounds are -1 and 1."""
 
-    def __init__(self, policy: Policy, scale: Rate = 0.2, theta: Fraction = 0.15, spread: NonNegative = 0.0) -> None:
+    def __init__(
+        self, policy: NetworkPolicy, scale: Rate = 0.2, theta: Fraction = 0.15, spread: NonNegative = 0.0
+    ) -> None:
         super().__init__()
         _require(policy, Continuous, "added noise", "epsilon_greedy")
         self.scale, self.theta, self.spread = self.schedule("noise_scale", scale), theta, spread
@@ -94,7 +96,7 @@ class OrnsteinUhlenbeck(Exploration):
 class GaussianNoise(OrnsteinUhlenbeck):
     """Adds independent Gaussian noise with the standard deviation `scale`."""
 
-    def __init__(self, policy: Policy, scale: Rate = 0.1, spread: NonNegative = 0.0) -> None:
+    def __init__(self, policy: NetworkPolicy, scale: Rate = 0.1, spread: NonNegative = 0.0) -> None:
         super().__init__(policy, scale, 1.0, spread)
 
 
@@ -111,7 +113,7 @@ class ParameterNoise(Exploration):
     moved: Tensor
     drawn_at: Tensor
 
-    def __init__(self, policy: Policy, distance: Rate = 0.2, every: Count = 100, scale: Positive = 0.05) -> None:
+    def __init__(self, policy: NetworkPolicy, distance: Rate = 0.2, every: Count = 100, scale: Positive = 0.05) -> None:
         super().__init__()
         # The tuple keeps both policies from being registered as submodules, and saved with the exploration.
         self._policies = policy, copy.deepcopy(policy).requires_grad_(False).eval()

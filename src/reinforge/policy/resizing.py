@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.limits import ITEMS
-from reinforge.policy.base import BasePolicy
+from reinforge.policy.network import PolicyNetwork
 from reinforge.policy.networks.spec import PolicySpec
 from reinforge.spaces import AgentSpec, SpaceViolation
 from reinforge.spaces.collections import read_collection
@@ -17,7 +17,7 @@ from reinforge.spaces.leaves import Items, Leaf, Space, replaced
 from reinforge.spaces.spec import mask_in
 from reinforge.spaces.values import as_numbers, pick
 
-AnyPolicy = TypeVar("AnyPolicy", bound=BasePolicy)
+AnyPolicy = TypeVar("AnyPolicy", bound=PolicyNetwork)
 
 
 def _padded_leaves(spec: PolicySpec) -> list[tuple[Leaf, Items]]:

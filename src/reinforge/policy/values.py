@@ -1,38 +1,38 @@
 """Computes a trained policy's state values, from the weights of the critic that its algorithm trained."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from reinforge.capture.named import Tensors
-from reinforge.policy.base import BasePolicy
 from reinforge.policy.critics import Critics
+from reinforge.policy.network import PolicyNetwork
 from reinforge.policy.networks.modes import evaluating
 from reinforge.policy.normalization import RunningMeanStd
+from reinforge.policy.policy import DeployedCritic
 
-_OF_STATE, _OF_ACTION = ("value.", "targets."), ("critics.",)
+CRITIC_MEMORY = "critic_memory"
 
 
-def critic_weights(objective: Mapping[str, Any]) -> Tensors:
-    """Picks the critic's weights out of a built-in objective's `state_dict`. It is empty if there is no critic."""
-    prefixes: tuple[str, ...] = ()
-    if {"value.weight", "targets.variance"} <= objective.keys():
-        prefixes = _OF_STATE
-    elif "_extra_state" in objective and any(name.startswith("critics.networks.0.") for name in objective):
-        prefixes = _OF_ACTION
-    return {name: it for name, it in objective.items() if name.startswith(prefixes)}
+def state_critic(value: nn.Linear, targets: RunningMeanStd) -> DeployedCritic:
+    """Declares a layer on the policy's critic body, or else on its own body, whose outputs `targets` has scaled."""
+    return DeployedCritic("state", dict(value.state_dict(prefix="value.") | targets.state_dict(prefix="targets.")))
+
+
+def action_critic(critics: Critics) -> DeployedCritic:
+    """Declares an ensemble, whose lowest value of the chosen action counts."""
+    return DeployedCritic("action", dict(critics.state_dict(prefix="critics.")))
 
 
 class ValueFunction(nn.Module):
     """A critic that runs beside an actor. Values are in the units of the rewards that were learned from."""
 
-    def __init__(self, policy: BasePolicy) -> None:
+    def __init__(self, policy: PolicyNetwork) -> None:
         super().__init__()
         # The tuple keeps the policy from being registered as a submodule.
-        self._policy, weights = (policy,), policy.critic_weights
-        self._of_action = "value.weight" not in weights
+        self._policy = (policy,)
+        assert policy.deployed_critic is not None
+        kind, weights = policy.deployed_critic
+        self._of_action = kind == "action"
         with torch.random.fork_rng(devices=[]):
             if self._of_action:
                 count = len({name.split(".")[2] for name in weights if name.startswith("critics.networks.")})
@@ -47,7 +47,7 @@ class ValueFunction(nn.Module):
 
     def initial_state(self) -> Tensors:
         body = self.critics.body if self._of_action else self._policy[0].critic
-        return {} if body is None or body.memory is None else {"critic_memory": body.initial_state(1)[0]}
+        return {} if body is None or body.memory is None else {CRITIC_MEMORY: body.initial_state(1)[0]}
 
     @torch.no_grad()
     def forward(self, inputs: Tensors, state: Tensors, features: Tensor, action: Tensors) -> tuple[Tensor, Tensors]:
@@ -56,9 +56,9 @@ class ValueFunction(nn.Module):
         features = policy.body.without_items(features)
         if (body := self.critics.body if self._of_action else policy.critic) is not None:
             with evaluating(policy):
-                features, memory = body(policy.critic_inputs(inputs), state.get("critic_memory"))
+                features, memory = body(policy.critic_inputs(inputs), state.get(CRITIC_MEMORY))
             features = features[0]
-        following = {} if memory is None else {"critic_memory": memory}
+        following = {} if memory is None else {CRITIC_MEMORY: memory}
         if self._of_action:
             return self.critics.mean_of(self.critics(features, action)).amin(0), following
         return self.targets.restore(self.value(features)[:, 0]), following

@@ -18,8 +18,9 @@ from reinforge.core.errors import CheckpointError
 from reinforge.spaces.leaves import Arrays
 from reinforge.spaces.ragged import flattened, is_ragged, unflattened
 from reinforge.storage.files import sync
+from reinforge.storage.migrations import upgraded
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 REPLAY = "replay"
 """The name of the replay buffer's section, which only the newest checkpoint keeps."""
 _MANIFEST = "checkpoint.json"
@@ -80,7 +81,8 @@ class Checkpoint:
             problems = "; ".join(": ".join([*map(str, it["loc"]), it["msg"]]) for it in error.errors())
             raise DamagedCheckpoint(f"{file} is damaged ({problems}).") from None
         self.steps, self._checksums = manifest.steps, manifest.crc32
-        if manifest.format_version != FORMAT_VERSION:
+        self._format_version = manifest.format_version
+        if manifest.format_version > FORMAT_VERSION:
             raise CheckpointError(
                 f"{file} has format version {manifest.format_version}, and this Reinforge reads {FORMAT_VERSION}. "
                 "Upgrade Reinforge."
@@ -131,6 +133,10 @@ class Checkpoint:
                 raise DamagedCheckpoint(f"{file} is damaged: it does not match its checksum in {_MANIFEST}.")
 
     def read(self, section: str) -> Any:
+        """Returns a section in the present format, whichever it was written in. The files stay as they are."""
+        return upgraded(self._format_version, section, self._read_as_stored)
+
+    def _read_as_stored(self, section: str) -> Any:
         self.verify(section)
         arrays = load_file(self.path / f"{section}.safetensors")
 

@@ -1,14 +1,12 @@
 """Loads policies from a run folder, without needing its env or its algorithm."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from reinforge.core.errors import CheckpointError
 from reinforge.core.settings import suggestion
 from reinforge.policy import Policy
-from reinforge.policy.values import critic_weights
 from reinforge.storage.checkpoint import Checkpoint
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.policies import build_policy
@@ -27,14 +25,7 @@ def _read(path: str | Path, checkpoint: str | int, read: Callable[[Checkpoint], 
 
 
 def _read_policies(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Older checkpoints hold the critics only with the state for resuming, if they have that."""
     stored: dict[str, Any] = checkpoint.read("policies")
-    if not any("critic" in it for it in stored.values()) and checkpoint.has("training"):
-        # Acting needs no critic, so damage to that section must not stop it.
-        with suppress(CheckpointError):
-            updater = checkpoint.read("training")["updater"]
-            for name, own in (updater["learners"][0] if isinstance(updater.get("learners"), list) else updater).items():
-                stored[name]["critic"] = critic_weights(own["objective"])
     return stored
 
 
@@ -66,7 +57,7 @@ def load_named(path: Path, name: str | None, checkpoint: str | int, trust_code: 
 
 def load_all(path: str | Path, checkpoint: str | int = "latest", frozen: bool = False) -> dict[str, Policy]:
     """Returns the policies that the run trained, by name. `frozen` adds those that played without being trained."""
-    stored = _read(path, checkpoint, lambda own: own.read("policies"))
+    stored = _read(path, checkpoint, _read_policies)
     return {name: build_policy(it, True) for name, it in stored.items() if frozen or it["trained"]}
 
 

@@ -8,6 +8,7 @@ import torch
 from reinforge.core.errors import CheckpointError
 from reinforge.policy import Policy, PolicySpec
 from reinforge.policy.building import new_policy
+from reinforge.policy.policy import DeployedCritic
 
 
 def policies_section(policies: Mapping[str, Policy], trained: Collection[str]) -> dict[str, Any]:
@@ -18,7 +19,7 @@ def policies_section(policies: Mapping[str, Policy], trained: Collection[str]) -
             "spec": it.spec.model_dump(mode="json"),
             "weights": it.snapshot(),
             "trained": name in trained,
-            "critic": it.critic_weights,
+            "critic": it.deployed_critic._asdict() if it.deployed_critic else None,
         }
         for name, it in policies.items()
     }
@@ -35,7 +36,8 @@ def build_policy(stored: Mapping[str, Any], trust_code: bool) -> Policy:
     with torch.random.fork_rng(devices=[]):
         policy = new_policy(PolicySpec(**stored["spec"]), trust_code)
     load_weights(policy, stored)
-    policy.critic_weights = dict(stored.get("critic", {}))
+    if stored["critic"] is not None:
+        policy.deployed_critic = DeployedCritic(**stored["critic"])
     return policy.eval()
 
 

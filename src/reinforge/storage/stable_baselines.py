@@ -16,7 +16,7 @@ from torch import Tensor
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Part
-from reinforge.policy import Network, Policy, PolicySpec
+from reinforge.policy import Network, NetworkPolicy, PolicySpec
 from reinforge.policy.networks.continuous import Gaussian
 from reinforge.spaces import AgentSpec
 from reinforge.spaces.leaves import holds_pixels, is_image
@@ -106,7 +106,7 @@ def _actor_critic_distribution(agent: AgentSpec) -> Part:
     return Part("distribution", kind or "categorical")
 
 
-def load_stable_baselines(path: Path, agent: AgentSpec) -> Policy:
+def load_stable_baselines(path: Path, agent: AgentSpec) -> NetworkPolicy:
     """Returns a policy that takes the same greedy actions as the model does."""
     data, weights = _read(path)
     _refuse_others(data, weights, agent)
@@ -134,7 +134,7 @@ def load_stable_baselines(path: Path, agent: AgentSpec) -> Policy:
         # It scales only images to [0, 1], and our encoder any bytes.
         own["body.hidden.0.weight"] = 255 * own["body.hidden.0.weight"]
     try:
-        policy = Policy(PolicySpec(agent=agent, network=network, distributions={"action": distribution}))
+        policy = NetworkPolicy(PolicySpec(agent=agent, network=network, distributions={"action": distribution}))
         if isinstance(marginal := policy.head.by_leaf["action"], Gaussian):
             # Its Gaussian is over the env's units, and ours over the range from -1 to 1.
             centre, radius = marginal.centre.float(), marginal.radius.float().clamp(min=1e-12)

@@ -14,6 +14,7 @@ from reinforge.data.datasets.disk import Dataset
 from reinforge.data.datasets.holding_out import added_since, held_out, starts_with
 from reinforge.data.datasets.recognising import not_learned
 from reinforge.data.datasets.settings import DatasetSettings
+from reinforge.policy import NetworkPolicy
 from reinforge.spaces.learned_from import LearnedFrom
 from reinforge.spaces.leaves import Array
 from reinforge.storage.folder import RunFolder
@@ -96,7 +97,7 @@ def estimate(
     if isinstance(seed, bool) or not isinstance(seed, int) or seed < 0:
         raise SettingsError(f"seed: should be a whole number from 0 up, but is {seed!r}")
     policy = load(path, name, checkpoint=checkpoint, trust_code=True)
-    if policy.spec.network.language_model:
+    if not isinstance(policy, NetworkPolicy):
         raise SettingsError("estimate: a dataset cannot hold actions that are text")
     config = _run_config(Path(path))
     settings = _dataset_settings(Path(path), config.get("dataset") or {}, dataset)
@@ -109,7 +110,7 @@ def estimate(
             warnings.append(remark)
 
     agent = policy.spec.agent
-    logs = read_dataset(settings.model_copy(update={"action_space": None}), agent, agent, tell)
+    logs = read_dataset(settings.changed(action_space=None), agent, agent, tell)
     unseen = _unseen_rows(logs, settings, agent.learned_from, config)
     found = estimate_return(policy, in_units_of(policy, logs), gamma, explore, seed, unseen, refuses_guesses=True)
     return replace(found, warnings=warnings + found.warnings)

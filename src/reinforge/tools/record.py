@@ -6,16 +6,17 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
-from reinforge.collect import PolicyRouter, Runner
+from reinforge.collect import PolicyRouter
 from reinforge.collect.episode_log import EpisodeLogger, Trajectory
+from reinforge.collect.play import play
 from reinforge.core.errors import DatasetError, SettingsError
-from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
 from reinforge.data.datasets.minari_files import MinariWriter, id_in_minari, versioned
+from reinforge.envs import EnvInfo
 from reinforge.multiagent.policy_map import PolicyMap
 from reinforge.policy import Policy
 from reinforge.spaces import AgentSpec
-from reinforge.spaces.leaves import Arrays, has_ragged_column
+from reinforge.spaces.leaves import Arrays, has_ragged_column, is_text
 from reinforge.spaces.ragged import stacked
 from reinforge.training.evaluation import EvaluationConfig
 from reinforge.training.experiment import Experiment
@@ -41,25 +42,33 @@ def record(
     """
     if data_format not in ("hdf5", "arrow"):
         raise SettingsError(f"format: should be hdf5 or arrow, but is {data_format!r}")
-    if experiment.network.language_model:
+    if any(is_text(policy.spec.agent.action_space) for policy in policies.values()):
         raise SettingsError("record: a dataset cannot hold actions that are text")
     if out.exists() and (
         not out.is_dir() or any(it.is_file() and ".data.partial" not in it.parts for it in out.rglob("*"))
     ):
         raise SettingsError(f"out: {out} is not empty. Choose another folder.")
-    config, seed = EvaluationConfig.of(experiment, settings), derive_seed(experiment.seed, "recording")
-    with GlobalRandomness(seed), closing(config.host) as host, closing(host.open(settings.episodes, seed)) as env:
-        policy_map, router = PolicyMap(experiment.policies, env.agents), config.router(env, policies, seed)
-        games: dict[int, dict[int, Trajectory]] = {}
+    config = EvaluationConfig.of(experiment, settings)
+    seed = derive_seed(experiment.seed, "recording")
+    games: dict[int, dict[int, Trajectory]] = {}
+
+    def logging_router(env: EnvInfo) -> PolicyRouter:
+        router = config.router(env, policies, seed)
+        groups = PolicyMap(experiment.policies, env.agents).groups
         loggers = {
-            name: EpisodeLogger(name, it, env.groups[policy_map.groups[name]], games)
-            for name, it in router.players.items()
+            name: EpisodeLogger(name, player, env.groups[groups[name]], games)
+            for name, player in router.players.items()
         }
+        return PolicyRouter(loggers, router.assign)
+
+    with closing(config.host), play(config.host, settings.episodes, seed, logging_router) as runner:
+        env = runner.env.info
+        policy_map = PolicyMap(experiment.policies, env.agents)
         names = {group: name for name, group in reversed(policy_map.groups.items())}
         folders = {group: _folder_of(name, out) if len(names) > 1 else out for group, name in sorted(names.items())}
         try:
             writers = {group: MinariWriter(folder, env.groups[group], data_format) for group, folder in folders.items()}
-            for episode in Runner(env, PolicyRouter(loggers, router.assign)).play(settings.episodes):
+            for episode in runner.play(settings.episodes):
                 for trajectory in games.pop(episode.game, {}).values():
                     agent = list(env.agents)[trajectory.agent] if trajectory.agent >= 0 else trajectory.policy
                     group = policy_map.groups[trajectory.policy]

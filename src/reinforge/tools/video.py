@@ -4,14 +4,12 @@ import ctypes.util
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from reinforge.collect import Runner
 from reinforge.core.errors import ReinforgeError, SettingsError
 from reinforge.core.extras import need
-from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.limits import require_room
 from reinforge.core.seeding import derive_seed
 from reinforge.envs import Episode
@@ -66,13 +64,10 @@ def play(
     rendering = settings.env_args | {"render_mode": "rgb_array" if video else "human"}
     seed, episodes = derive_seed(experiment.seed, "playing"), []
     with ExitStack() as resources:
-        resources.enter_context(GlobalRandomness(seed))
         camera = Camera(resources.enter_context(_written_whole(video))) if video else None
-        config = EvaluationConfig.of(experiment, settings.model_copy(update={"env_args": rendering}))
-        host = resources.enter_context(closing(config.host))
-        host.source = replace(host.source, observer=camera)
-        env = resources.enter_context(closing(host.open(1, seed)))
-        runner = Runner(env, config.router(env, policies, seed))
+        config = EvaluationConfig.of(experiment, settings.changed(env_args=rendering))
+        config.host.source = replace(config.host.source, observer=camera)
+        runner = resources.enter_context(config.play(policies, seed, 1))
         for _ in range(most_steps):
             episodes += [episode for episode in runner.collect(1).episodes if episode.world == 0]
             if len(episodes) >= settings.episodes:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from reinforge.core.errors import SettingsError
+from reinforge.core.keep import Keep
 from reinforge.core.parts import Part, path_of, register
 from reinforge.core.settings import Count, NonNegative, Positive
 from reinforge.envs import Episode
@@ -106,8 +107,11 @@ class Callbacks:
     def state_dict(self) -> list[Any]:
         return [[type(it).__qualname__, _with_pairs(it.state_dict())] for it in self.members]
 
-    def load_state_dict(self, state: Sequence[Any]) -> None:
+    def load_state_dict(self, state: Sequence[Any], keep: Keep) -> None:
         for callback in self.members:
+            # The parent's best score is no measure for another task.
+            if isinstance(callback, NoImprovement) and not keep.scores:
+                continue
             if own := next((it for it in state if it[0] == type(callback).__qualname__), None):
                 state = [it for it in state if it is not own]
                 callback.load_state_dict(_without_pairs(own[1]))

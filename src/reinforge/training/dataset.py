@@ -20,14 +20,13 @@ from reinforge.data.datasets.minari_files import read_minari
 from reinforge.data.datasets.recognising import fingerprints
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.data.table import OfflineData, Table, count_along
-from reinforge.policy import Policy, PolicySpec
+from reinforge.policy import NetworkPolicy, Policy, PolicySpec
 from reinforge.spaces import AgentSpec
 from reinforge.spaces.learned_from import LearnedFrom
 from reinforge.spaces.leaves import Arrays
 from reinforge.spaces.ragged import all_padded
 from reinforge.storage.loading import load_all
 from reinforge.training.experiment import Experiment
-from reinforge.training.stages.collector import CollectRequest, CollectResult
 
 logger = logging.getLogger("reinforge")
 
@@ -50,6 +49,7 @@ class DatasetConfig:
     ) -> OfflineData:
         """Returns the dataset in the policy's own units. It is read from its files unless `dataset` is given."""
         policy = policies[self.policy]
+        assert isinstance(policy, NetworkPolicy)
         agent = policy.spec.agent
         if dataset is None:
             earlier = earlier or agent
@@ -61,8 +61,8 @@ class DatasetConfig:
             self._examine(dataset)
         learned_from = self._identify(dataset, before)
         is_held = held_out(dataset.table, learned_from)
-        learned_from = learned_from.model_copy(update={"fingerprints": fingerprints(dataset, is_held)})
-        policy.spec = policy.spec.model_copy(update={"agent": agent.changed(learned_from=learned_from)})
+        learned_from = learned_from.changed(fingerprints=fingerprints(dataset, is_held))
+        policy.spec = policy.spec.changed(agent=agent.changed(learned_from=learned_from))
         table = in_units_of(policy, dataset)
         return OfflineData(table, np.flatnonzero(table.trainable & ~is_held), np.flatnonzero(table.trainable & is_held))
 
@@ -94,26 +94,6 @@ class DatasetConfig:
         return now
 
 
-class OfflineCollector:
-    """Stands in for the collector in offline training, where an iteration is a number of gradient steps."""
-
-    def __init__(self, total_steps: int, steps_per_iteration: int) -> None:
-        self._total, self._length = total_steps, steps_per_iteration
-
-    def collect(self, request: CollectRequest) -> CollectResult:
-        left = self._total - request.steps
-        return CollectResult({}, [], min(left, self._length) if left > 0 else self._length, {"engine": "captured"})
-
-    def configure(self, attributes: Mapping[str, Any]) -> None:
-        raise SettingsError("set_env: learning from a dataset steps no env")
-
-    def state_dict(self, episodes: bool = True) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        pass
-
-
 def earlier_agent(experiment: Experiment, stored: Mapping[str, Any] | None) -> AgentSpec | None:
     """The spaces and columns of the policy that is resumed or started from, if there is exactly one."""
     if stored:
@@ -134,11 +114,11 @@ def earlier_agent(experiment: Experiment, stored: Mapping[str, Any] | None) -> A
     (agent,) = agents
     learned_from = agent.learned_from
     if stored and learned_from is None:
-        # The checkpoint is from before datasets were identified, so the split is drawn as it was then.
+        # A checkpoint that does not identify its data has held out episodes by the run's seed.
         learned_from = LearnedFrom(seed=experiment.seed, validation=0, settings_digest=_ANY_SETTINGS)
     elif learned_from and not stored:
         # A new run may learn from whatever the files hold now.
-        learned_from = learned_from.model_copy(update={"settings_digest": ""})
+        learned_from = learned_from.changed(settings_digest="")
     return agent.changed(learned_from=learned_from)
 
 
@@ -175,7 +155,7 @@ def _read(settings: DatasetSettings, env: AgentSpec | None, earlier: AgentSpec |
     return read_log(settings, env or earlier, tell)
 
 
-def _actions(raw: Table, policy: Policy) -> Arrays:
+def _actions(raw: Table, policy: NetworkPolicy) -> Arrays:
     columns = {}
     for name, marginal in policy.head.by_leaf.items():
         column = columns[name] = mapped_like(policy.head.example[name].numpy(force=True), len(raw))
@@ -184,7 +164,7 @@ def _actions(raw: Table, policy: Policy) -> Arrays:
     return columns
 
 
-def _observed(table: Table, policy: Policy) -> Arrays:
+def _observed(table: Table, policy: NetworkPolicy) -> Arrays:
     """Returns the inputs that stateful connectors change or add. It steps through many episodes side by side."""
     connectors, columns = policy.connectors, {}
     names, firsts = [*policy.spec.actor_spaces, "reward", *policy.head.by_leaf], np.flatnonzero(table["previous"] < 0)
@@ -210,7 +190,7 @@ def _observed(table: Table, policy: Policy) -> Arrays:
 
 
 @torch.no_grad()
-def in_units_of(policy: Policy, dataset: Dataset) -> Table:
+def in_units_of(policy: NetworkPolicy, dataset: Dataset) -> Table:
     """Returns the dataset's table with the actions and inputs that the policy's own rollouts would have stored."""
     table = Table(dataset.table.columns | _actions(dataset.table, policy))
     if policy.connectors.observes:

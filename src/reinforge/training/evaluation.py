@@ -1,8 +1,8 @@
 """Evaluation plays whole episodes without learning."""
 
 import copy
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from statistics import fmean, pstdev
 from typing import Self
@@ -11,19 +11,19 @@ import numpy as np
 
 from reinforge.capture import Engine
 from reinforge.collect import PolicyRouter, Runner
-from reinforge.collect.numbered import play_numbered
+from reinforge.collect.play import play, play_numbered
 from reinforge.core.errors import EnvError
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
-from reinforge.envs import Adapter, EnvHost, Episode
+from reinforge.envs import EnvHost, EnvInfo, Episode
 from reinforge.envs.copies import SharedSimulator
 from reinforge.envs.infos import COST, final_columns, means, total_columns
-from reinforge.language.player import LanguagePlayer
-from reinforge.language.policy import LanguagePolicy
 from reinforge.multiagent.matches import Contestant, Matches, Record
-from reinforge.multiagent.players import choose_policy, fixed_player, unlearned_players
+from reinforge.multiagent.players import choose_policy, unlearned_players
 from reinforge.multiagent.policy_map import Policies, PolicyMap
 from reinforge.multiagent.pool import SelfPlay, Weights
+from reinforge.players.kinds import player_for
+from reinforge.players.seat import Seat
 from reinforge.policy import Policy
 from reinforge.spaces.leaves import Array
 from reinforge.training.experiment import Experiment
@@ -31,7 +31,6 @@ from reinforge.training.scoring import FINAL, TOTAL, Metric
 from reinforge.training.settings import EvaluationSettings
 
 _PROBING_EPISODES = 10
-_MOST_TRAINING_PROMPTS = 100
 
 
 def _mean_returns(episodes: list[Episode]) -> dict[str, float]:
@@ -162,30 +161,25 @@ class EvaluationConfig:
         first_index = source.first_index + number * min(self.host.most_envs, self.settings.episodes)
         return replace(self, host=replace(self.host, source=replace(source, first_index=first_index)))
 
-    def router(self, env: Adapter, policies: Mapping[str, Policy], seed: int) -> PolicyRouter:
+    def router(self, env: EnvInfo, policies: Mapping[str, Policy], seed: int) -> PolicyRouter:
         """Assigns the run's policies to the agents of an env, which may not be the one that it trained on."""
         policy_map = PolicyMap(self.policies, env.agents)
         players = unlearned_players(policy_map, env, seed, self.engine)
         for name, group in policy_map.groups.items():
             if name not in players:
                 policy = choose_policy(policies, name, next(iter(policy_map.members(name))), env.groups[group])
-                explore, own_seed = self.settings.explore, derive_seed(seed, name)
-                players[name] = (
-                    LanguagePlayer(policy, explore, own_seed)
-                    if isinstance(policy, LanguagePolicy)
-                    else fixed_player(policy, explore, own_seed, self.engine)
-                )
+                seat = Seat(name, env.groups[group], derive_seed(seed, name), self.engine, self.settings.explore)
+                players[name] = player_for(policy, seat)
         return PolicyRouter(players, policy_map.name_of)
 
-
-def with_episodes_counted(experiment: Experiment, settings: EvaluationSettings) -> EvaluationSettings:
-    """Returns settings that ask each prompt once, unless they name a number of episodes."""
-    if "episodes" in settings.model_fields_set or not experiment.network.language_model:
-        return settings
-    with closing(experiment.evaluation_source(settings).make()) as env:
-        count = getattr(env.unwrapped, "episode_count", settings.episodes)
-    is_held_out = settings.env is not None or settings.env_args
-    return settings.model_copy(update={"episodes": count if is_held_out else min(count, _MOST_TRAINING_PROMPTS)})
+    @contextmanager
+    def play(self, policies: Mapping[str, Policy], seed: int, episodes: int) -> Iterator[Runner]:
+        """Yields a runner in which the run's policies play, and closes the host afterwards."""
+        with (
+            closing(self.host),
+            play(self.host, episodes, seed, lambda env: self.router(env, policies, seed)) as runner,
+        ):
+            yield runner
 
 
 def _is_zero_sum(matches: Matches) -> bool:
@@ -215,8 +209,7 @@ def dry_run(config: EvaluationConfig, policies: Mapping[str, Policy]) -> None:
     """Tries what evaluation will need, so that a fault shows before training and not after a tenth of it."""
     settings, seed = config.settings, config.seed
     try:
-        with GlobalRandomness(seed), closing(config.host) as host, closing(host.open(settings.episodes, seed)) as env:
-            runner = Runner(env, config.router(env, policies, seed))
+        with config.play(policies, seed, settings.episodes) as runner:
             if settings.metric and config.is_new_run:
                 _try_metric(settings.metric, runner, settings.episodes)
     except EnvError as error:
@@ -260,10 +253,10 @@ def evaluate(config: EvaluationConfig, policies: Mapping[str, Policy], snapshots
     """Uses envs and random generators of its own, so that a run in training is left as it was."""
     settings, seed, versus = config.settings, config.seed, {}
     with closing(config.host) as host:
-        episodes, agents = play_numbered(host, settings.episodes, seed, lambda env: config.router(env, policies, seed))
+        episodes, env = play_numbered(host, settings.episodes, seed, lambda env: config.router(env, policies, seed))
         # Against a fixed opponent, a policy's own return says how it does.
         entries = config.policies.values() if isinstance(config.policies, dict) else ()
-        contest = len(agents) > 1 and all(it.learns for it in entries)
+        contest = len(env.agents) > 1 and all(it.learns for it in entries)
         matches = Matches(host, seed, config.engine, config.self_play.sides if config.self_play else None)
         own = Contestant(policies, settings.explore)
         if config.self_play or (contest and _is_zero_sum(matches)):

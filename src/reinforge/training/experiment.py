@@ -21,7 +21,9 @@ from reinforge.data.datasets.settings import AnyDataset
 from reinforge.envs import EnvSource
 from reinforge.envs.external import EXTERNAL
 from reinforge.envs.external.settings import LEAST_EPISODES, External, with_spaces_in_json
-from reinforge.language.envs.prompts import with_prompts_named
+from reinforge.envs.opening import EnvOptions
+from reinforge.envs.registry import with_env_named
+from reinforge.language import planning as language
 from reinforge.multiagent.policy_map import Policies, PolicySettings
 from reinforge.multiagent.pool import AnySelfPlay
 from reinforge.policy import Network
@@ -36,8 +38,6 @@ from reinforge.training.settings import (
     LogLevel,
     Workers,
 )
-
-_LANGUAGE_ENVS = 32
 
 
 class Experiment(Settings):
@@ -139,11 +139,11 @@ class Experiment(Settings):
     def _storable_env(cls, given: Any) -> Any:
         if isinstance(given, dict) and given.get("env") == EXTERNAL and isinstance(given.get("env_args"), dict):
             return given | {"env_args": with_spaces_in_json(given["env_args"])}
-        return with_prompts_named(given)
+        return with_env_named(given)
 
     @model_validator(mode="after")
     def _can_be_external(self) -> Self:
-        if self.env == EXTERNAL:
+        if self.is_external:
             with under("env_args"):
                 External(**self.env_args)
             self.refuse_changed(["wrappers", "workers", "cluster", "policies"], "does not apply to `env: external`")
@@ -171,7 +171,7 @@ class Experiment(Settings):
     @model_validator(mode="after")
     def _can_choose_algorithm(self) -> Self:
         if isinstance(self.algorithm, Auto):
-            if self.env == EXTERNAL:
+            if self.is_external:
                 raise InvalidSettings([(("algorithm",), "auto cannot try an external env. Name an algorithm")])
             if self.cluster and self.cluster.asynchronous:
                 raise InvalidSettings([(("cluster", "asynchronous"), "needs a named algorithm, such as APPO or SAC")])
@@ -229,6 +229,11 @@ class Experiment(Settings):
         return config
 
     @property
+    def is_external(self) -> bool:
+        """Whether simulators call the trainer, so that there is no env to make."""
+        return self.env == EXTERNAL
+
+    @property
     def entries(self) -> dict[str, PolicySettings]:
         return self.policies if isinstance(self.policies, dict) else {}
 
@@ -265,9 +270,9 @@ class Experiment(Settings):
     @property
     def total_envs(self) -> int:
         """The number of training envs, unless a vector env brings its own."""
-        least = LEAST_EPISODES if self.env == EXTERNAL else self.hosts
+        least = LEAST_EPISODES if self.is_external else self.hosts
         if self.network.language_model:
-            least = math.ceil(_LANGUAGE_ENVS / self._envs_in_whole_groups) * self._envs_in_whole_groups
+            least = math.ceil(language.FEWEST_ENVS / self._envs_in_whole_groups) * self._envs_in_whole_groups
         return self.num_envs or max(least, *(it.default_num_envs for it in self.algorithms))
 
     @property
@@ -279,20 +284,24 @@ class Experiment(Settings):
         """Returns the recipe for the run's env, in which these arguments override the run's own."""
         if self.env is None:
             raise SettingsError("env: the run has none. Pass one as env=... or --env")
-        with_state = training and any(algorithm.reads_state for algorithm in self.algorithms)
-        arguments, group_size = {**self.env_args, **(env_args or {})}, self.algorithm.envs_per_group if training else 1
         in_teams = any(algorithm.trains_agents_as_team for algorithm in self.algorithms)
-        source = EnvSource(self.env, arguments, with_state, self.wrappers, group_size=group_size, in_teams=in_teams)
+        source = EnvSource(
+            self.env, {**self.env_args, **(env_args or {})}, self.wrappers, EnvOptions(in_teams=in_teams)
+        )
+        if not training:
+            return source
         her = getattr(self.algorithm, "her", None)
-        if training and her:
-            return replace(source, keeps_infos="always" if getattr(her, "reward", None) else "if_read")
-        return source
+        if her:
+            # The env cannot be asked about a reward function that only the learner has.
+            source = source.with_options(keeps_infos="always" if getattr(her, "reward", None) else "if_read")
+        with_state = any(algorithm.reads_state for algorithm in self.algorithms)
+        return source.with_options(with_state=with_state, group_size=self.algorithm.envs_per_group)
 
     def evaluation_source(self, settings: EvaluationSettings) -> EnvSource:
-        source = replace(self.source(), max_steps=settings.max_steps)
+        source = self.source().with_options(max_steps=settings.max_steps)
         if (other := settings.env) is not None:
             source = replace(source, env=find_function(other) if "<" in str(other) else other)
-            inherited = {} if self.env == EXTERNAL else self.env_args
+            inherited = {} if self.is_external else self.env_args
             source = replace(source, arguments={key: it for key, it in inherited.items() if source.takes(key)})
         return replace(source, arguments={**source.arguments, **settings.env_args})
 

@@ -3,27 +3,24 @@
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from reinforge.capture.autotune import ThreadSwitch
-from reinforge.envs import Episode
-from reinforge.envs.external import EXTERNAL
+from reinforge.envs import EnvInfo, Episode
 from reinforge.envs.process.restarts import Restarts
-from reinforge.envs.stepping import STEPPING
 from reinforge.learner import Progress
 from reinforge.multiagent.pool import Pool
 from reinforge.training.build import Stages
 from reinforge.training.env_watch import EnvWatch
 from reinforge.training.experiment import Experiment
-from reinforge.training.plan.auto_workers import WorkersHint
-from reinforge.training.stages.collector import Collector, CollectRequest, merge_metrics
+from reinforge.training.stages.collector import CollectRequest, merge_metrics
 from reinforge.training.stats import RunStats
 
 
 class Loop:
     """Holds the stages and all else that lasts from one iteration to the next."""
 
-    def __init__(self, stages: Stages, experiment: Experiment, restarts: Restarts) -> None:
+    def __init__(self, stages: Stages, experiment: Experiment, env: EnvInfo, restarts: Restarts) -> None:
         self.stages, self.restarts, self.total_steps = stages, restarts, experiment.steps
         self.steps = self.version = 0
         self.stats = RunStats()
@@ -31,12 +28,10 @@ class Loop:
         self.env_attributes: dict[str, Any] = {}
         self._can_restart = bool(experiment.workers or experiment.cluster)
         self._threads = ThreadSwitch()
-        # The envs of a language model share their seeds on purpose, and a dataset has no envs.
-        is_watched = not (experiment.network.language_model or experiment.algorithm.offline)
-        has_copies = stages.num_envs > 1 and experiment.env != EXTERNAL
+        # Envs that play in rounds share their seeds on purpose, and a dataset has no envs.
+        is_watched = not (env.plays_in_rounds or experiment.algorithm.offline)
+        has_copies = env.num_envs > 1 and not env.has_own_starts
         self._watch = EnvWatch(stages.policies, has_copies) if is_watched else None
-        is_alone = isinstance(stages.collector, Collector) and not experiment.workers
-        self._hint = WorkersHint(cast(Collector, stages.collector), experiment.steps) if is_alone else None
 
     def _request(self) -> CollectRequest:
         request = CollectRequest(self.steps, min(self.steps / self.total_steps, 1.0), self.version)
@@ -47,7 +42,8 @@ class Loop:
 
     def iterate(self) -> tuple[dict[str, Any], list[Episode]]:
         """Returns the iteration's metrics and the episodes that ended in it."""
-        started, request, env_seconds = time.perf_counter(), self._request(), STEPPING.seconds
+        started = time.perf_counter()
+        request = self._request()
         with self._threads.iteration():
             rollout = self.stages.collector.collect(request)
             if self._watch:
@@ -58,8 +54,6 @@ class Loop:
 
         self.steps, self.version = progress.steps, self.version + 1
         self.stats.add(rollout.episodes, rollout.steps, collected - started, time.perf_counter() - collected)
-        if self._hint:
-            self._hint.add(rollout.steps, time.perf_counter() - started, STEPPING.seconds - env_seconds)
         engine = merge_metrics([{"engine": it["engine"]} for it in (rollout.metrics, learned)])
         metrics = {"steps": self.steps, **self.stats.metrics(), **rollout.metrics, **learned, **engine}
         if self._can_restart:

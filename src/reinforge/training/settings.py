@@ -18,8 +18,8 @@ from pydantic import (
 from reinforge.core.arguments import storable, summarized
 from reinforge.core.parts import Part, path_of, write_function
 from reinforge.core.settings import Count, Natural, NonNegative, Positive, Settings
+from reinforge.envs.registry import with_env_named
 from reinforge.envs.wrappers import Wrapper
-from reinforge.language.envs.prompts import with_prompts_named
 
 
 def _read_env(given: Any) -> Any:
@@ -95,7 +95,7 @@ class EvaluationSettings(Settings):
     @model_validator(mode="before")
     @classmethod
     def _storable_env(cls, given: Any) -> Any:
-        return with_prompts_named(given)
+        return with_env_named(given)
 
 
 class ClusterSettings(Settings):

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
+from reinforge.core.keep import Keep
 from reinforge.envs import Episode
-from reinforge.envs.adapter import ONLY_AGENT
+from reinforge.envs.info import ONLY_AGENT
 from reinforge.envs.infos import COST, is_flag
 from reinforge.training.scoring import FINAL, TOTAL
 
@@ -111,8 +112,11 @@ class RunStats:
     def state_dict(self) -> dict[str, Any]:
         return {"episodes": self._episodes, "seconds": self._seconds, "recent": self._recent | self._infos}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._episodes, self._seconds = state["episodes"], state["seconds"]
+    def load_state_dict(self, state: Mapping[str, Any], keep: Keep) -> None:
+        self._episodes = state["episodes"]
+        self._seconds = state["seconds"]
+        if not keep.episodes:
+            return
         self._infos = {name: values for name, values in state["recent"].items() if name.startswith((FINAL, TOTAL))}
         self._recent = {name: values for name, values in state["recent"].items() if name not in self._infos}
         self._info_episodes = max(map(len, state["recent"].values()))

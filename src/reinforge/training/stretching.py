@@ -31,13 +31,11 @@ def _schedules(value: Any, path: str) -> Iterator[tuple[str, Schedule]]:
         yield from _schedules(it, f"{path}.{name}")
 
 
-def moved_schedules(resolved: Plan, steps: int, old_total: int) -> Iterator[str]:
+def moved_schedules(plan: Plan, steps: int, old_total: int) -> Iterator[str]:
     """Yields a sentence for each schedule whose value after `steps` differs between the old total and the new."""
-    total = resolved.experiment.steps
-    for policy, algorithm in resolved.algorithms.items():
-        for name, schedule in _schedules(
-            algorithm, f"{policy}/algorithm" if len(resolved.algorithms) > 1 else "algorithm"
-        ):
+    total = plan.asked.steps
+    for policy, algorithm in plan.algorithms.items():
+        for name, schedule in _schedules(algorithm, f"{policy}/algorithm" if len(plan.algorithms) > 1 else "algorithm"):
             before, after = schedule.at(steps / old_total), schedule.at(steps / total)
             if before != after:
                 yield (

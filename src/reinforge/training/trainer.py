@@ -14,24 +14,24 @@ from reinforge.core.errors import CheckpointError, EnvError, ReinforgeError, Set
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.parts import path_of
 from reinforge.core.seeding import derive_seed
-from reinforge.envs.adapter import Interrupted
+from reinforge.envs.errors import Interrupted
 from reinforge.envs.process.restarts import Restarts
 from reinforge.policy import Policy
 from reinforge.storage import trackers  # noqa: F401 - registers their names
 from reinforge.storage.folder import RunFolder
-from reinforge.storage.metrics import MetricsLog, read_metrics
+from reinforge.storage.metrics import MetricsLog
 from reinforge.training.best import BestCheckpoint
 from reinforge.training.build import build_stages
 from reinforge.training.callbacks import Callbacks
 from reinforge.training.display import Display, show_messages
 from reinforge.training.experiment import Experiment
-from reinforge.training.forking import Fork, forked_experiment
+from reinforge.training.forking import Fork
 from reinforge.training.interrupts import DeferredInterrupts
 from reinforge.training.loop import Loop
-from reinforge.training.plan.auto_algorithm import with_algorithm_chosen
 from reinforge.training.plan.plan import Plan
-from reinforge.training.state import Saved, all_sections, playable_sections, restore
-from reinforge.training.stored_settings import stored_experiment
+from reinforge.training.saved import Saved
+from reinforge.training.starts import NewRun, Resume, Start
+from reinforge.training.state import all_sections, playable_sections, restore
 from reinforge.training.stretching import moved_schedules
 
 logger = logging.getLogger("reinforge")
@@ -42,14 +42,41 @@ _MOST_STEPS_BETWEEN_ROWS = 1000
 class Trainer:
     """Trains one iteration at a time. Use it in `with`, which saves a last checkpoint and closes the envs."""
 
-    def __init__(self, experiment: Experiment | Mapping[str, Any]) -> None:
-        experiment = experiment if isinstance(experiment, Experiment) else Experiment(**experiment)
-        RunFolder.refuse_existing(experiment.run_dir)
-        show_messages(experiment.log_level)
-        experiment, choice = with_algorithm_chosen(experiment)
-        self._start(experiment, None)
-        if choice:
-            self._folder.write_choice(choice)
+    def __init__(self, experiment: Experiment | Mapping[str, Any] | Start) -> None:
+        start = _as_start(experiment)
+        asked = start.experiment
+        show_messages(asked.log_level)
+        self._until: float = asked.steps
+        self._saved_steps = 0
+        self._unlogged: dict[str, Any] | None = None
+        self._notes: dict[str, list[float]] = {}
+        self._stop_reason: str | None = None
+        self._started = False
+        # This is false during an iteration, so it stays false if one fails, and the half-changed state is not saved.
+        self._is_usable = True
+        self._callbacks = Callbacks(self, asked.callbacks)
+        self._services = [part.build() for part in asked.trackers]
+        self._randomness = GlobalRandomness(derive_seed(asked.seed, "global"))
+        with ExitStack() as resources, self._randomness:
+            saved = start.read(resources)
+            restarts = Restarts(asked.max_restarts)
+            self._plan, stages = build_stages(asked, saved, restarts, resources)
+            self._loop = Loop(stages, asked, self._plan.env, restarts)
+            self._evaluator = stages.evaluator
+            if saved:
+                self._restore(saved, start.refusal(saved))
+
+            self._folder = start.open_folder(_label(self._plan), resources)
+            self._best = BestCheckpoint(self._folder, start.best)
+            self.experiment = self._plan.experiment.changed(run_dir=self._folder.path)
+            """The settings, with every default filled in."""
+            for service in self._services:
+                service.start(self._folder.path, self.experiment.model_dump(mode="json"))
+                resources.callback(service.close)
+            start.settle(self._folder, lambda: self._sections(episodes=True))
+            self._folder.write_config(self.experiment.as_config())
+            self._log = resources.enter_context(closing(MetricsLog(self._folder.path, self.steps)))
+            self._resources = resources.pop_all()
 
     @classmethod
     def resume(
@@ -61,9 +88,7 @@ class Trainer:
         callbacks: Sequence[Any] | None = None,
     ) -> Self:
         """Continues a run from its newest whole checkpoint. Schedules stretch to a new total of `steps`."""
-        trainer, folder = cls.__new__(cls), RunFolder.open(path)
-        trainer._start(stored_experiment(folder, steps=steps, env=env, callbacks=callbacks), folder)
-        return trainer
+        return cls(Resume(RunFolder.open(path), steps=steps, env=env, callbacks=callbacks))
 
     @classmethod
     def fork(
@@ -76,84 +101,19 @@ class Trainer:
         **changes: Any,
     ) -> Self:
         """Starts a new run from a checkpoint of another, with changed settings. It takes the arguments of `fork`."""
-        trainer, parent = cls.__new__(cls), RunFolder.open(path)
-        saved = parent.reading(lambda: Saved.read(parent.checkpoint(checkpoint)))
-        old = stored_experiment(parent)
-        new = forked_experiment(old, changes | {"run_dir": run_dir})
-        RunFolder.refuse_existing(new.run_dir)
-        reset = [reset] if isinstance(reset, str) else reset
-        trainer._start(new, None, Fork(parent, saved, old, new, reset))
-        return trainer
+        return cls(Fork(RunFolder.open(path), checkpoint, reset, changes | {"run_dir": run_dir}))
 
-    def _start(self, experiment: Experiment, folder: RunFolder | None, fork: Fork | None = None) -> None:
-        show_messages(experiment.log_level)
-        self._until: float = experiment.steps
-        self._saved_steps = 0
-        self._unlogged: dict[str, Any] | None = None
-        self._notes: dict[str, list[float]] = {}
-        self._stop_reason: str | None = None
-        self._started = False
-        # This is false during an iteration, so it stays false if one fails, and the half-changed state is not saved.
-        self._is_usable = True
-        self._callbacks = Callbacks(self, experiment.callbacks)
-        services = [part.build() for part in experiment.trackers]
-        self._randomness = GlobalRandomness(derive_seed(experiment.seed, "global"))
-        with ExitStack() as resources, self._randomness:
-            survey, saved, restarts = None, fork.kept() if fork else None, Restarts(experiment.max_restarts)
-            if folder:
-                resources.enter_context(folder.locked())
-                # Whatever may refuse the resume comes before the first change to the folder.
-                read_metrics(folder.path)
-                survey = folder.survey()
-                saved = Saved.read(survey.latest) if survey.latest else None
-            stored, attributes, processes = (
-                (saved.policies, saved.attributes, saved.processes) if saved else (None, {}, None)
-            )
-            self._resolved, stages = build_stages(experiment, stored, attributes, processes, restarts, resources)
-            self._loop, self._evaluator = Loop(stages, experiment, restarts), stages.evaluator
-            if folder and survey:
-                self._restore(folder, saved)
-            else:
-                if fork and saved:
-                    self._load(saved, fork.replay(), f"cannot fork {saved.checkpoint.path} with these settings")
-                folder = RunFolder.create(experiment.run_dir, _label(self._resolved))
-                resources.enter_context(folder.locked())
-                RunFolder.refuse_existing(folder.path)
-                folder.clear_unfinished_fork()
-                if fork:
-                    # The config is written last, since a run without a checkpoint would resume from step 0.
-                    folder.inherit(fork.parent, fork.origin)
-                    folder.save(self.steps, self._sections(episodes=True), experiment.keep_checkpoints)
-            self._folder, self._best = folder, BestCheckpoint(folder, survey.best if survey else None)
-            self.experiment = self._resolved.experiment.model_copy(update={"run_dir": folder.path})
-            """The settings, with every default filled in."""
-            for service in services:
-                service.start(folder.path, self.experiment.model_dump(mode="json"))
-                resources.callback(service.close)
-            if survey:
-                folder.set_aside(survey)
-            folder.write_config(self.experiment.as_config())
-            self._log = resources.enter_context(closing(MetricsLog(folder.path, self.steps)))
-            self._services = services
-            self._resources = resources.pop_all()
-
-    def _restore(self, folder: RunFolder, saved: Saved | None) -> None:
-        if saved is None:
-            logger.warning(f"{folder.path} has no checkpoint, so the run starts from its beginning.")
-            return
-        self._load(saved, saved.checkpoint.read_replay(), f"cannot resume {saved.checkpoint.path} with {folder.config}")
-
-    def _load(self, saved: Saved, replay: Mapping[str, Any], refusal: str) -> None:
+    def _restore(self, saved: Saved, refusal: str) -> None:
         try:
-            restore(self._loop, self._resolved, saved, replay)
+            restore(self._loop, self._plan, saved)
         except CheckpointError as error:
             raise CheckpointError(f"{refusal}: {error}") from None
         state = saved.training
         self._saved_steps = self.steps
-        if state["randomness"] is not None:
+        if saved.keep.generators:
             self._randomness.load_state_dict(state["randomness"])
-        self._callbacks.load_state_dict(state["callbacks"])
-        for line in moved_schedules(self._resolved, self.steps, state["total"]):
+        self._callbacks.load_state_dict(state["callbacks"], saved.keep)
+        for line in moved_schedules(self._plan, self.steps, state["total"]):
             logger.info(line)
 
     @property
@@ -204,7 +164,7 @@ class Trainer:
             metrics = self._collect_and_learn()
             if self._evaluator and experiment.evaluation and due(experiment.evaluation.every, experiment.steps // 10):
                 snapshots = self._loop.pool.weights if self._loop.pool else {}
-                self._evaluator.submit(self.steps, playable_sections(self._loop, self._resolved), snapshots)
+                self._evaluator.submit(self.steps, playable_sections(self._loop, self._plan), snapshots)
             evaluated = self._take_evaluations(metrics, wait=self.steps >= self._until)
             self._callbacks.notify("on_iteration", dict(metrics))
             if self._stop_reason:
@@ -262,7 +222,7 @@ class Trainer:
         if self.steps >= self._until:
             logger.info(f"{self.run_dir} has done its {self._until:,} steps. Give a larger `steps` to go on.")
             return
-        logger.info(f"Training {self._resolved.label} in {self.run_dir}")
+        logger.info(f"Training {self._plan.label} in {self.run_dir}")
         with DeferredInterrupts() as interrupts, self._randomness:
             with Display(self.steps, total) as display, suppress(Interrupted):
                 while self.steps < self._until and interrupts.received is None and not self._stop_reason:
@@ -283,7 +243,7 @@ class Trainer:
 
     def _sections(self, episodes: bool) -> dict[str, Any]:
         own = {"randomness": self._randomness.state_dict(), "callbacks": self._callbacks.state_dict()}
-        return all_sections(self._loop, self._resolved, episodes, own)
+        return all_sections(self._loop, self._plan, episodes, own)
 
     def _save(self, episodes: bool) -> Path:
         try:
@@ -319,8 +279,14 @@ class Trainer:
         self.close()
 
 
-def _label(resolved: Plan) -> str:
-    experiment = resolved.experiment
+def _as_start(given: Experiment | Mapping[str, Any] | Start) -> Start:
+    if isinstance(given, Start):
+        return given
+    return NewRun(given if isinstance(given, Experiment) else Experiment(**given))
+
+
+def _label(plan: Plan) -> str:
+    experiment = plan.experiment
     env = Path(experiment.dataset.path[0]).stem if experiment.dataset and not experiment.env else experiment.env
     env = env if isinstance(env, str) else path_of(env)
-    return f"{env.rpartition(':')[2].rpartition('<locals>.')[2]}-{resolved.label.lower()}"
+    return f"{env.rpartition(':')[2].rpartition('<locals>.')[2]}-{plan.label.lower()}"

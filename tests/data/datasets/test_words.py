@@ -12,7 +12,7 @@ from fastapi.testclient import TestClient
 from gymnasium import spaces
 
 import reinforge as rf
-from reinforge.http.app import Limits
+from reinforge.http.messages import Limits
 from reinforge.spaces import AgentSpec
 from reinforge.tools.deploy.server import create_app
 from tests.data.datasets.test_cells import with_cells

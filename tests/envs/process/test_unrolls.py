@@ -9,8 +9,8 @@ import pytest
 
 import reinforge as rf
 from reinforge.capture import function
-from reinforge.envs.gym.single import SingleEnvs
 from reinforge.envs.process.workers import WorkerEnvs
+from reinforge.training.stages import collector
 from tests.support import descendants, quick, replayed, same_weights, stop_halfway, transitions, watch_tables
 from tests.toys import Counter, Flaky, Maze
 
@@ -60,7 +60,7 @@ def test_unrolls_give_the_bits_of_single_steps_and_resume_exactly(name, unrolled
     alone = rf.train(EXPERIMENTS[name](**sizes))
     helped = rf.resume(stop_halfway(EXPERIMENTS[name](**sizes, workers=2)))
     assert sum(unrolled) > 150
-    monkeypatch.setattr(SingleEnvs, "unrolls", False)
+    monkeypatch.setattr(collector, "unroller_for", lambda *_: None)
     stepwise = rf.train(EXPERIMENTS[name](**sizes))
     for run in (alone, helped):
         assert same_weights(run.policy(), stepwise.policy())
@@ -75,7 +75,7 @@ def test_unrolls_give_the_same_table(unrolled, monkeypatch):
         return tables[1].columns
 
     helped = table(workers=3)
-    monkeypatch.setattr(SingleEnvs, "unrolls", False)
+    monkeypatch.setattr(collector, "unroller_for", lambda *_: None)
     np.testing.assert_equal(helped, table())
     assert max(unrolled) > 30
 

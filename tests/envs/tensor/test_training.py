@@ -7,7 +7,6 @@ from gymnasium.spaces import Box
 
 import reinforge as rf
 from reinforge.capture.segments import Program
-from reinforge.collect import Runner
 from reinforge.presets.tensor_envs import CartPole, Pendulum
 from reinforge.training.stages import collector
 from tests.simulated_gpu import simulated_gpu
@@ -46,7 +45,7 @@ def test_an_episode_ends_with_its_true_final_observation(env_args, terminated):
 )
 def test_one_captured_function_gives_the_rollouts_of_stepping_one_by_one(experiment, monkeypatch):
     tables, metrics = rollouts_of(experiment)
-    monkeypatch.setattr(collector, "TensorRunner", lambda env, router, engine, first: Runner(env, router, first))
+    monkeypatch.setattr(collector, "unroller_for", lambda *_: None)
     expected_tables, expected_metrics = rollouts_of(experiment)
     for table, expected in zip(tables, expected_tables, strict=True):
         torch.testing.assert_close(table.columns, expected.columns, atol=1e-4, rtol=1e-4)
@@ -58,7 +57,7 @@ def test_a_rollout_runs_without_python_between_its_steps(monkeypatch):
         runner, runs = trainer._loop.stages.collector.runner, []
         for _ in range(3):
             runner.collect(100)
-        next(iter(runner._function._captures.values())).countdown = 1000
+        next(iter(runner.unroller._function._captures.values())).countdown = 1000
         repeat = Program.repeat
         monkeypatch.setattr(Program, "repeat", lambda program, times: runs.append(times) or repeat(program, times))
         assert len(transitions(runner.collect(100).tables["default"], "step")) == 200

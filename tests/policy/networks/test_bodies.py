@@ -138,7 +138,7 @@ def test_a_policy_that_was_stored_without_padding_keeps_its_layers_and_one_with_
     run = rf.train(quick(Spot, env_args={"shape": (43, 43)}, steps=64, engine="captured"))
     stored = run.policy().spec.model_dump(mode="json")
     del stored["padded_cnn"]
-    policies = run.policy(), rf.Policy(type(run.policy().spec)(**stored))
+    policies = run.policy(), rf.NetworkPolicy(type(run.policy().spec)(**stored))
     assert [policy.body.encoder.catalog[0].dense[0].in_features for policy in policies] == [256, 64]
 
 

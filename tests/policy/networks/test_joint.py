@@ -50,7 +50,7 @@ def test_a_faulty_dependent_mask_is_named(first, mask, message):
 
 def test_probabilities_are_the_product_of_each_parts_given_the_earlier_ones():
     agent = AgentSpec.discover(spaces.Discrete(1), PAIR, in_info=True, has_method=False, first_mask={"zone": ZONES})
-    head = rf.Policy(rf.PPO().policy_spec(agent, rf.Network(), ())).head
+    head = rf.NetworkPolicy(rf.PPO().policy_spec(agent, rf.Network(), ())).head
     for weights in head.parameters():
         nn.init.zeros_(weights)
     distribution = head(torch.zeros(3, 64), torch.tensor([1, 1, 1, 1, 0, 0, 0, 1]).bool().expand(3, 8))

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from torch import nn
 
 import reinforge as rf
-from reinforge.http.app import Limits
+from reinforge.http.messages import Limits
 from reinforge.tools.deploy.server import create_app
 from tests.games import Signs
 from tests.item_toys import NESTED, NUMBER, BestItem, NextNode, Orders
@@ -162,7 +162,7 @@ def test_ppo_follows_an_order_whose_meaning_depends_on_the_order_of_its_words():
 def test_sizes_share_tapes_and_replay_stores_each_row_at_its_own_size():
     with rf.Trainer(replayed(partial(BestItem, 40), network=POINTER | SMALL, engine="captured")) as trainer:
         trainer.train()
-        acting = trainer._loop.stages.collector.runner._player._act.positional
+        acting = trainer._loop.stages.collector.runner.router.players["default"]._act.positional
         assert 1 < len(acting._captures) <= len([8, 12, 16, 24, 32, 48])
         stored = learner_of(trainer).replay.samples.table["observation/items"]
     assert len({it.nbytes for it in stored}) > 10 and min(it.nbytes for it in stored) <= 4 * 4

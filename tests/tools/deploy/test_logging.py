@@ -18,7 +18,7 @@ from torch import nn
 import reinforge as rf
 from reinforge.capture import Noise
 from reinforge.data.datasets.decision_log import DecisionLog, read_decision_logs
-from reinforge.http.app import Limits
+from reinforge.http.messages import Limits
 from reinforge.storage.loading import load_named
 from reinforge.tools.deploy.server import create_app
 from reinforge.training.dataset import in_units_of

@@ -9,8 +9,9 @@ from fastapi.testclient import TestClient
 from gymnasium import spaces
 
 import reinforge as rf
-from reinforge.http.app import Limits
-from reinforge.tools.deploy import serving, sessions
+from reinforge.http import episodes
+from reinforge.http.messages import Limits
+from reinforge.tools.deploy import serving
 from reinforge.tools.deploy.server import create_app
 from tests.support import COMMAND, ENVIRONMENT, policy_for
 
@@ -87,7 +88,7 @@ def test_a_refused_batch_moves_no_episode_on(client):
 
 def test_episodes_are_limited_closed_and_expired(client, monkeypatch):
     now = [0]
-    monkeypatch.setattr(sessions, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(episodes, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     busy, idle, closed, *_ = (opened(client) for _ in range(14))
     assert client.post("/episodes").status_code == 429
     assert client.delete(f"/episodes/{closed['episode']}").status_code == 204

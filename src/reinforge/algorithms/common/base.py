@@ -14,13 +14,12 @@ from reinforge.core.schedules import Rate
 from reinforge.core.settings import Count, Fraction, Positive, Settings, listed, under
 from reinforge.learner import Learner, Objective, RewardModel
 from reinforge.learner.optimizers import AnyOptimizer
-from reinforge.policy import Network, Policy, PolicySpec
+from reinforge.policy import Network, NetworkPolicy, PolicySpec
 from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.policy.exploration import Exploration
 from reinforge.policy.networks.continuous import Deterministic
 from reinforge.policy.networks.distributions import Distribution
 from reinforge.policy.networks.hidden import check_body, is_built_in, takes_widths
-from reinforge.policy.networks.language_model import LanguageModel
 from reinforge.spaces import AgentSpec
 from reinforge.spaces.leaves import Items, Leaf, Simplex, choices, is_text
 
@@ -81,24 +80,20 @@ class Algorithm(Settings):
     curiosity: AnyCuriosity = None
     """An intrinsic reward for novelty: `rnd`, `icm`, or `{name: ..., coef: ...}`."""
 
-    def build(self, learner: Learner) -> Objective:
+    def build(self, learner: Learner) -> Objective[Any]:
         """Returns the objective that trains `learner.policy`. A subclass must define it."""
         raise NotImplementedError
 
     def build_reward_model(self, learner: Learner) -> RewardModel:
         return self.curiosity.build(learner) if self.curiosity else RewardModel(learner)
 
-    def build_exploration(self, policy: Policy) -> Exploration:
+    def build_exploration(self, policy: NetworkPolicy) -> Exploration:
         # A tensor that stayed on the host would go into a CUDA graph as a constant.
         with under("algorithm"), policy.device:
             exploration = self.exploration.build(policy)
         if not isinstance(exploration, Exploration):
             raise SettingsError(f"algorithm.exploration: {self.exploration.name} should subclass reinforge.Exploration")
         return exploration
-
-    def for_language_model(self, model: LanguageModel) -> Self:
-        """Returns these settings with the defaults that suit a language model, or raises if it cannot train one."""
-        raise SettingsError(f"algorithm: {self.label} cannot train a language model. GRPO and PPO can.")
 
     @property
     def envs_per_group(self) -> int:
@@ -132,7 +127,7 @@ class Algorithm(Settings):
             f"algorithm: {self.label} needs {wanted}, but {leaf.name} is {leaf.space}. {able} can use it."
         )
 
-    def require_density(self, policy: Policy) -> None:
+    def require_density(self, policy: NetworkPolicy) -> None:
         for name, marginal in policy.head.by_leaf.items():
             if not marginal.has_density:
                 raise SettingsError(
@@ -168,8 +163,6 @@ class Algorithm(Settings):
     def policy_spec(
         self, agent: AgentSpec, network: Network, connectors: Sequence[Part], agents: Mapping[str, int] | None = None
     ) -> PolicySpec:
-        if network.language_model:
-            return PolicySpec(agent=agent, network=network, distributions={}, agents=dict(agents or {}))
         if is_text(agent.action_space):
             raise SettingsError("network.language_model: is required, as the env's actions are text")
         if agent.state_space is not None and not self.reads_state:
@@ -253,6 +246,14 @@ class Algorithm(Settings):
         if not any(marginal.fits(leaf.space) for leaf in agent.action_leaves):
             raise SettingsError(f"network.distribution: {chosen.name} fits no part of {agent.action_space}")
         return {it.name: chosen if marginal.fits(it.space) else self.distribution_for(it) for it in agent.action_leaves}
+
+    def as_group(self) -> dict[str, Any]:
+        return {"name": type(self), **self.given}
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it is one of the library's own, whose settings mean what the library takes them to."""
+        return type(self).__module__.startswith("reinforge.")
 
     @property
     def label(self) -> str:

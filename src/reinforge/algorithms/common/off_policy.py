@@ -8,13 +8,14 @@ from pydantic import model_validator
 
 from reinforge.algorithms.common.sampling import BatchSource, Bootstrapping
 from reinforge.core.errors import SettingsError
+from reinforge.core.keep import Keep
 from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count, Fraction, Natural, Positive
 from reinforge.data.replay.hindsight import AnyHer
 from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.learner.replay import Replay
-from reinforge.policy import Policy
+from reinforge.policy import NetworkPolicy
 from reinforge.policy.exploration import Exploration, WarmUp
 
 
@@ -66,9 +67,9 @@ class OffPolicy(Bootstrapping):
                 f"{self.warmup_steps:,} warmup_steps and {self.steps_per_update:g} steps_per_update. Raise steps, or "
                 "lower algorithm.warmup_steps."
             )
-        return self.model_copy(update={"warmup_steps": min(steps // 2, longest)})
+        return self.changed(warmup_steps=min(steps // 2, longest))
 
-    def build_exploration(self, policy: Policy) -> Exploration:
+    def build_exploration(self, policy: NetworkPolicy) -> Exploration:
         chosen = super().build_exploration(policy)
         return WarmUp(chosen, self.warmup_steps, policy.device) if self.random_warmup and self.warmup_steps else chosen
 
@@ -129,6 +130,7 @@ class ReplaySource(BatchSource):
             return {}
         return self.samples.state_dict() | {"began": self._began, "updates": self._updates}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.samples.load_state_dict(state)
-        self._began, self._updates = state["began"], state["updates"]
+    def load_state_dict(self, state: Mapping[str, Any], keep: Keep) -> None:
+        self.samples.load_state_dict(state, keep)
+        self._began = state["began"]
+        self._updates = state["updates"] if keep.settings else None

@@ -13,12 +13,14 @@ from reinforge.core.schedules import Rate
 from reinforge.core.settings import Fraction
 from reinforge.data.table import Table
 from reinforge.learner import Learner, Objective
-from reinforge.policy import Network, Policy
+from reinforge.policy import Network, NetworkPolicy
 from reinforge.policy.acting import Acting
 from reinforge.policy.exploration import Exploration
 from reinforge.policy.networks.joint import JointDistribution
 from reinforge.policy.networks.layers import linear
 from reinforge.policy.normalization import RunningMeanStd
+from reinforge.policy.policy import DeployedCritic
+from reinforge.policy.values import state_critic
 from reinforge.spaces import AgentSpec
 from reinforge.spaces.leaves import Array, Arrays
 
@@ -49,7 +51,7 @@ class OnPolicy(Algorithm):
         if network.hidden == () and network.activation not in (None, self.default_network["activation"]):
             raise SettingsError("network.activation: applies only to hidden layers, and there are none")
 
-    def build_exploration(self, policy: Policy) -> Exploration:
+    def build_exploration(self, policy: NetworkPolicy) -> Exploration:
         self.require_density(policy)
         exploration = super().build_exploration(policy)
         if "log_prob" not in Acting(policy, exploration, Noise(0)).example():
@@ -84,6 +86,9 @@ class ActorCritic(Objective):
             self.loss, [policy, self.value], settings.learning_rate, max_grad_norm=settings.max_grad_norm, eps=1e-5
         )
         self._estimates = learner.capture(self.estimates, "values")
+
+    def deployed_critic(self) -> DeployedCritic:
+        return state_critic(self.value, self.targets)
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         """Returns the loss and its metrics.

@@ -158,18 +158,21 @@ class ReplayBuffer(Table):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.written = state["written"]
         if self.written:
-            self._load_rows(state["columns"], state.get("stacks"))
+            self._load_rows(state["columns"], state["stacks"])
         self._open = {stream: (written, step) for stream, written, step in state["open"]}
 
-    def _load_rows(self, columns: Arrays, stacks: Mapping[str, Any] | None) -> None:
-        """Older checkpoints have no `stacks`, and hold every stack whole among the columns."""
-        whole = [it for it in self._candidates if stacks is None and is_stacked(columns[it], columns["next"])]
-        self._allocate(columns, [*whole, *(stacks or ())])
+    def _load_rows(self, columns: Arrays, stacks: Mapping[str, Any]) -> None:
+        self._allocate(columns, list(stacks))
         for name, column in self.columns.items():
             column[: len(self)] = columns[name]
-        for name, stored in (stacks or {}).items():
+        for name, stored in stacks.items():
             self._stacks[name].load_state_dict(stored)
-        oldest_first = np.arange(self.written - len(self), self.written) % self.capacity
-        for name in whole:
-            for rows in np.array_split(oldest_first, len(self) // _MOVED_TOGETHER + 1):
-                self._stacks[name].write(rows, columns[name][rows], self["previous"][rows])
+
+
+def with_trajectories_closed(state: Mapping[str, Any], number: int, buffers: int) -> dict[str, Any]:
+    """Returns the state of one of several buffers, changed so that no new trajectory continues one of its own."""
+    columns = dict(state["columns"])
+    if "stream" in columns:
+        # The ids of new trajectories start from 0 again, so the old ones get negative ids.
+        columns["stream"] = -1 - number - buffers * np.unique(columns["stream"], return_inverse=True)[1]
+    return {**state, "columns": columns, "open": []}

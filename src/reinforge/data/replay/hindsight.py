@@ -219,7 +219,7 @@ class Hindsight:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._went_on, self._ended = state["thresholds"].tolist()
         # A run that was stored without this entry has kept any difference as a part of the reward, and goes on so.
-        self._compares_rewards &= state.get("compares_rewards", False)
+        self._compares_rewards &= state["compares_rewards"]
 
 
 def with_goals_swapped(table: Table) -> Table:

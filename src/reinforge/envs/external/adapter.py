@@ -10,9 +10,12 @@ import numpy as np
 
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.extras import need
-from reinforge.envs.adapter import ONLY_AGENT, Adapter, Episode, Interrupted, NewAgent, Rows, StepResult, concatenate
+from reinforge.envs.adapter import Adapter, NewAgent, RolloutProgress, Rows, StepResult, concatenate
+from reinforge.envs.episodes import EpisodeLedger
+from reinforge.envs.errors import Interrupted
 from reinforge.envs.external.arrival import Arrival
 from reinforge.envs.external.settings import External
+from reinforge.envs.info import ONLY_AGENT, EnvInfo
 from reinforge.envs.stepping import STEPPING
 from reinforge.spaces import ActionWriter, AgentSpec, ObservationReader
 from reinforge.spaces.leaves import Array
@@ -29,8 +32,6 @@ def _rows(arrivals: Sequence[Arrival]) -> Rows:
 class ExternalEnvs(Adapter):
     """A step answers the simulators that wait, and returns as soon as any has called again."""
 
-    steps_itself = True
-
     def __init__(self, settings: External, num_envs: int) -> None:
         for module in ("fastapi", "uvicorn"):
             need(module, "serve", "env: external")
@@ -38,16 +39,21 @@ class ExternalEnvs(Adapter):
 
         spaces = settings.observation_space, settings.action_space
         agent = AgentSpec.discover(*spaces, in_info=settings.action_mask, has_method=False)
-        self.num_envs, self.readers, self.agents = num_envs, [ObservationReader(agent)], {ONLY_AGENT: 0}
+        self.readers = [ObservationReader(agent)]
+        self.info = EnvInfo(num_envs, [agent], steps_itself=True, has_own_starts=True)
         self._writer = ActionWriter(agent)
         self._ready: list[int] = []
-        self._returns: dict[int, float] = {}
-        """The return so far of each episode in progress, by slot."""
+        self._ledgers: dict[int, EpisodeLedger] = {}
+        """The ledger of each episode in progress, by slot."""
         self._server = Server(settings, agent, num_envs)
         logger.info(f"Waiting for simulators at {self._server.address}")
 
     def start(self) -> StepResult:
         return StepResult([None])
+
+    def left_in_rollout(self, length: int, progress: RolloutProgress) -> int:
+        """A rollout has as many steps as if all envs took part, however they are spread over the simulators."""
+        return length - progress.steps // self.num_envs
 
     def _wait(self) -> list[Arrival]:
         queue = self._server.arrivals
@@ -71,12 +77,14 @@ class ExternalEnvs(Adapter):
         arrivals, episodes, joined, lost = self._wait(), [], [], []
         for slot, step, row, ends, _ in arrivals:
             if step == 0:
-                if slot in self._returns:
+                if slot in self._ledgers:
                     lost.append(slot)
                 joined.append(NewAgent(slot, slot, ONLY_AGENT, 0))
-            self._returns[slot] = self._returns[slot] + float(row["reward"][0]) if step else 0.0
+                self._ledgers[slot] = EpisodeLedger()
+            else:
+                self._ledgers[slot].add(float(row["reward"][0]), None)
             if ends:
-                episodes.append(Episode(slot, step, {ONLY_AGENT: self._returns.pop(slot)}))
+                episodes.append(self._ledgers.pop(slot).episode(slot, {}))
         ready, finished = [it for it in arrivals if not it.ends], []
         if ended := [it for it in arrivals if it.ends]:
             finished.append((0, final := _rows(ended)))

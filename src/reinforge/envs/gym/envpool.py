@@ -17,6 +17,7 @@ class PoolTask:
     """
 
     task: str
+    takes_num_envs = True
 
     def __call__(self, **arguments: Any) -> Any:
         return importlib.import_module("envpool").make_gymnasium(self.task, **arguments)

@@ -1,34 +1,26 @@
 """The adapter for goal envs whose rewards read `info`. It adds each step's info to the rows, for hindsight replay."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 import gymnasium as gym
 
-from reinforge.envs.adapter import Adapter, StepResult
+from reinforge.envs.adapter import StepResult
 from reinforge.envs.gym.single import Env, SingleEnvs, check_step
-from reinforge.envs.unroll import UnrollingAdapter
 from reinforge.spaces.leaves import Array
 from reinforge.spaces.ragged import ragged
 from reinforge.spaces.step_infos import INFO, info_cell, reads_info
 
-KeepsInfos = Literal["never", "if_read", "always"]
-"""`if_read` asks the env's own functions. `always` is for a reward function that only the learner has."""
 
-
-def needs_infos(env: Env, keeps: KeepsInfos) -> bool:
+def needs_infos(env: Env, keeps: str) -> bool:
+    """Returns whether the rows of this env must hold its infos, given the option `keeps_infos`."""
     space = env.observation_space
     if keeps == "never" or not isinstance(space, gym.spaces.Dict) or "achieved_goal" not in space.spaces:
         return False
     names = [name for name in ("compute_reward", "compute_terminated") if env.has_wrapper_attr(name)]
     shape = space["achieved_goal"].shape or ()
     return keeps == "always" or any(reads_info(env.get_wrapper_attr(name), shape) for name in names)
-
-
-def info_columns(env: Adapter) -> tuple[str, ...]:
-    """Returns the column of infos if this adapter's rows have it, be they made here or in workers."""
-    rows = env.start().ready[0] if isinstance(env, UnrollingAdapter) else None
-    return (INFO,) if rows is not None and INFO in rows.columns else ()
 
 
 class _NotesInfo(gym.Wrapper[Any, Any, Any, Any]):
@@ -46,6 +38,7 @@ class GoalEnvs(SingleEnvs):
     def __init__(self, envs: Sequence[Env], seeds: Sequence[int], first_env: int) -> None:
         self._noting = [_NotesInfo(env) for env in envs]
         super().__init__(self._noting, seeds, first_env)
+        self.info = replace(self.info, hindsight_columns=(INFO,))
         self._ready[INFO] = self._cells()
 
     def _cells(self) -> Array:
@@ -60,5 +53,6 @@ class GoalEnvs(SingleEnvs):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         result = super().load_state_dict(state)
+        # A fork may have turned hindsight on.
         self._ready.setdefault(INFO, self._cells())
         return result

@@ -12,25 +12,16 @@ import numpy as np
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.seeding import derive_seed
 from reinforge.envs import lasting
-from reinforge.envs.adapter import (
-    OLD_API,
-    ONLY_AGENT,
-    REPLAY_LIMIT,
-    Episode,
-    NewAgent,
-    Rows,
-    StepResult,
-    another_copy,
-    concatenate,
-    env_error,
-    report_restarts,
-    same_rows,
-    set_attributes,
-)
+from reinforge.envs.adapter import NewAgent, Rows, StepResult, concatenate
+from reinforge.envs.attributes import set_attributes
+from reinforge.envs.episodes import Episode, EpisodeLedger
+from reinforge.envs.errors import OLD_API, another_copy, env_error
 from reinforge.envs.fixed_spaces import FixedActionSpace
-from reinforge.envs.infos import Numbers, add_info, final_numbers
+from reinforge.envs.info import ONLY_AGENT, EnvInfo
+from reinforge.envs.infos import final_numbers
 from reinforge.envs.randomness import OwnGenerators
-from reinforge.envs.unroll import Replayable, Unroll, UnrollingAdapter, Wiring, unroll
+from reinforge.envs.restoring import REPLAY_LIMIT, report_restarts, same_rows
+from reinforge.envs.unroll import Replayable, Segment, UnrollingAdapter, Wiring, unroll
 from reinforge.spaces import ActionWriter, AgentSpec, ObservationReader, SpaceViolation
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.spec import mask_in
@@ -79,16 +70,13 @@ class SingleEnvs(UnrollingAdapter):
     def __init__(self, envs: Sequence[Env], seeds: Sequence[int], first_env: int, stride: int = 0) -> None:
         self._envs, self._first_env = list(envs), first_env
         self._stride = stride
-        self.num_envs = len(envs)
-        self._slots = np.arange(self.num_envs)
+        self._slots = np.arange(len(envs))
         self._clock = 0
-        self._began = [0] * self.num_envs
-        self._returns = [0.0] * self.num_envs
-        self._totals: list[Numbers] = [{} for _ in envs]
+        self._ledgers = [EpisodeLedger() for _ in envs]
         # An episode is restored from the env's seed, the state of its generator before the reset, and the actions
         # since. The generator state is None if the episode began with the seeded reset.
         self._seeds = list(seeds)
-        self._generators: list[Mapping[str, Any] | None] = [None] * self.num_envs
+        self._generators: list[Mapping[str, Any] | None] = [None] * len(envs)
         self._own_states = [OwnGenerators(env).states() for env in envs]
         self._history: deque[Sequence[Array]] = deque(maxlen=REPLAY_LIMIT)
 
@@ -125,7 +113,8 @@ class SingleEnvs(UnrollingAdapter):
             first_mask=self._mask_of(0) if has_method and in_info is None else in_info,
         )
         self._reader, self._writer = ObservationReader(spec), ActionWriter(spec)
-        self.readers, self.agents = [self._reader], {ONLY_AGENT: 0}
+        self.readers = [self._reader]
+        self.info = EnvInfo(len(self._envs), [spec], unrolls_on="tape")
         self._has_mask_method = spec.mask == "method"
         self._write = self._write_with_method if self._has_mask_method else self._reader.write
         self._action_space = FixedActionSpace(env.action_space)
@@ -156,7 +145,9 @@ class SingleEnvs(UnrollingAdapter):
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
         self._history.append(actions[0])
         self._clock += 1
-        columns, write, returns = self._reader.allocate(self.num_envs), self._write, self._returns
+        ledgers = self._ledgers
+        columns = self._reader.allocate(len(ledgers))
+        write = self._write
         rewards, ended = [], []
         env_index = 0
         try:
@@ -169,9 +160,7 @@ class SingleEnvs(UnrollingAdapter):
                     raise
                 reward = read_reward(reward)
                 rewards.append(reward)
-                returns[env_index] += reward
-                if info:
-                    add_info(self._totals[env_index], info)
+                ledgers[env_index].add(reward, info)
                 if terminated is not False or truncated is not False:
                     terminated, truncated = read_flag(terminated), read_flag(truncated)
                 if not terminated and not truncated:
@@ -185,11 +174,11 @@ class SingleEnvs(UnrollingAdapter):
         changes = self._end_episodes(columns, ended) if ended else ()
         self._check(columns, self._slots)
         self._ready = columns
-        return StepResult([Rows(self._slots, columns)], self.num_envs, *changes)
+        return StepResult([Rows(self._slots, columns)], len(ledgers), *changes)
 
     def unroll(
         self, tape: Replayable, wiring: Wiring, state: Arrays, steps: int, own: slice = slice(None)
-    ) -> tuple[Unroll, StepResult]:
+    ) -> tuple[Segment, StepResult]:
         return unroll(self, self._ready, tape, wiring, state, steps, own)
 
     def _end_episodes(
@@ -202,10 +191,7 @@ class SingleEnvs(UnrollingAdapter):
         self._check(final, env_indices, final=True)
         episodes, joined = [], []
         for env_index, _, finals in ended:
-            length = self._clock - self._began[env_index]
-            returns = {ONLY_AGENT: self._returns[env_index]}
-            totals = self._totals[env_index]
-            episodes.append(Episode(self._first_env + env_index, length, returns, finals=finals, totals=totals))
+            episodes.append(self._ledgers[env_index].episode(self._first_env + env_index, finals))
             if self._stride:
                 self._seeds[env_index] += self._stride
                 joined.append(self._begin(columns, env_index, self._seeds[env_index]))
@@ -215,8 +201,7 @@ class SingleEnvs(UnrollingAdapter):
         return [(0, Rows(env_indices, final))], episodes, joined
 
     def _begin(self, columns: Arrays, env_index: int, seed: int | None) -> NewAgent:
-        self._began[env_index], self._returns[env_index] = self._clock, 0.0
-        self._totals[env_index] = {}
+        self._ledgers[env_index] = EpisodeLedger()
         self._own_states[env_index] = self._own[env_index].states()
         columns["reward"][env_index] = 0
         try:
@@ -241,29 +226,30 @@ class SingleEnvs(UnrollingAdapter):
             set_attributes(env, attributes)
 
     def state_dict(self) -> dict[str, Any]:
-        needed = min(self._clock - min(self._began), len(self._history))
+        lengths = [ledger.length for ledger in self._ledgers]
+        needed = min(max(lengths), len(self._history))
         recent = islice(self._history, len(self._history) - needed, None)
         return {
             "clock": self._clock,
-            "began": list(self._began),
-            "returns": list(self._returns),
+            "lengths": lengths,
+            "returns": [ledger.earned for ledger in self._ledgers],
             "seeds": list(self._seeds),
             "generators": list(self._generators),
             "own_generators": list(self._own_states),
             "actions": [np.stack(leaf) for leaf in zip(*recent, strict=True)],
-            "due": self._ready,
+            "ready": self._ready,
             "lasting": self.lasting_state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         self._clock = state["clock"]
-        self._began, self._returns = list(state["began"]), list(state["returns"])
+        self._ledgers = list(map(EpisodeLedger, state["lengths"], state["returns"]))
         self._seeds, self._generators = list(state["seeds"]), list(state["generators"])
-        self._own_states = list(state.get("own_generators", [{}] * self.num_envs))
+        self._own_states = list(state["own_generators"])
         self._history = deque(zip(*state["actions"], strict=True), maxlen=REPLAY_LIMIT)
-        self._ready = concatenate([state["due"]])
+        self._ready = concatenate([state["ready"]])
         joined = []
-        for env_index, attributes in enumerate(state.get("lasting") or [{}] * self.num_envs):
+        for env_index, attributes in enumerate(state["lasting"]):
             replay = partial(self._replay, env_index, state["actions"])
             if not lasting.replayed(self._envs[env_index], attributes, replay):
                 self._seeds[env_index] = derive_seed(self._seeds[env_index], self._clock)
@@ -275,11 +261,13 @@ class SingleEnvs(UnrollingAdapter):
 
     def _replay(self, env_index: int, actions: Sequence[Array]) -> bool:
         """Replays an env's episode, and returns whether that led to the saved observation and return."""
-        env, length = self._envs[env_index], self._clock - self._began[env_index]
+        env = self._envs[env_index]
+        stored = self._ledgers[env_index]
+        length = stored.length
         if length > len(self._history):
             return False
-        earned, columns = 0.0, self._reader.allocate(self.num_envs)
-        totals = self._totals[env_index] = {}
+        columns = self._reader.allocate(self.num_envs)
+        ledger = EpisodeLedger()
         try:
             generator = self._generators[env_index]
             if generator is not None:
@@ -289,15 +277,15 @@ class SingleEnvs(UnrollingAdapter):
             observation, info = reset_env(env, self._seeds[env_index] if generator is None else None)
             for action in self._writer.split([leaf[-length:, env_index] for leaf in actions]) if length else ():
                 observation, reward, terminated, truncated, info = env.step(action)
-                earned += read_reward(reward)
-                add_info(totals, info)
+                ledger.add(read_reward(reward), info)
                 if read_flag(terminated) or read_flag(truncated):
                     return False
             self._write(columns, env_index, observation, info)
         except Exception:  # If the replay diverged, the env may reject the saved actions.
             return False
         replayed, saved = ({name: column[env_index] for name, column in it.items()} for it in (columns, self._ready))
-        return earned == self._returns[env_index] and same_rows(replayed, saved)
+        stored.totals = ledger.totals
+        return ledger.earned == stored.earned and same_rows(replayed, saved)
 
     def close(self) -> None:
         for env in self._envs:

@@ -10,23 +10,16 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.seeding import derive_seed
-from reinforge.envs.adapter import (
-    ONLY_AGENT,
-    REPLAY_LIMIT,
-    Adapter,
-    Episode,
-    NewAgent,
-    Rows,
-    StepResult,
-    env_error,
-    report_restarts,
-    same_rows,
-    set_attributes,
-)
+from reinforge.envs.adapter import Adapter, NewAgent, Rows, StepResult
+from reinforge.envs.attributes import set_attributes
+from reinforge.envs.episodes import BatchLedger, Episode
+from reinforge.envs.errors import env_error
 from reinforge.envs.fixed_spaces import FixedActionSpace
 from reinforge.envs.gym.envpool import is_pool
-from reinforge.envs.infos import BatchTotals, final_numbers
+from reinforge.envs.info import ONLY_AGENT, EnvInfo
+from reinforge.envs.infos import final_numbers
 from reinforge.envs.lasting import LastingState
+from reinforge.envs.restoring import REPLAY_LIMIT, report_restarts, same_rows
 from reinforge.spaces import ActionWriter, AgentSpec, ObservationReader, SpaceViolation
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.observations import mask_of_row
@@ -121,26 +114,24 @@ class VectorEnvs(Adapter):
     and the step is not counted.
     """
 
-    sets_num_envs = True
-
     def __init__(self, env: Vector, seed: int, first_env: int) -> None:
         self._env, self._first_env = env, first_env
         self._masks = _mask_method(env)
         self._mode = declared_mode(env)
         _keep_final_observations(env)
-        self.num_envs = env.num_envs
-        self._slots = np.arange(self.num_envs)
+        self._slots = np.arange(env.num_envs)
         observation, info = env.reset(seed=seed)
-        in_info = mask_in(_own_mask(info, 0, self.num_envs))
+        in_info = mask_in(_own_mask(info, 0, env.num_envs))
         spec = AgentSpec.discover(
             env.single_observation_space,
             env.single_action_space,
             in_info=in_info is not None,
             has_method=self._masks is not None,
-            first_mask=info_of(self._masks(), 0, self.num_envs) if self._masks and in_info is None else in_info,
+            first_mask=info_of(self._masks(), 0, env.num_envs) if self._masks and in_info is None else in_info,
         )
         self._reader, self._writer = ObservationReader(spec), ActionWriter(spec)
-        self.readers, self.agents = [self._reader], {ONLY_AGENT: 0}
+        self.readers = [self._reader]
+        self.info = EnvInfo(env.num_envs, [spec], sets_num_envs=True)
         self._action_space = FixedActionSpace(env.single_action_space)
         self._begin(seed, observation, info)
         self._lasting = LastingState([env])
@@ -150,8 +141,7 @@ class VectorEnvs(Adapter):
         # The envs share one random generator, so they can be restored only by replaying every step since the seeding.
         self._history: list[Sequence[Array]] = []
         self._sent: Sequence[Array] = ()
-        self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
-        self._totals = BatchTotals(self.num_envs)
+        self._ledger = BatchLedger(self.num_envs)
         self._resetting = self._slots[:0]
         try:
             columns = self._read(observation, info, self._slots[:0]) | {"reward": np.zeros(self.num_envs)}
@@ -226,7 +216,7 @@ class VectorEnvs(Adapter):
             ) from None
 
     def _receive(self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> StepResult:
-        reset, reward, self._info = self._resetting, self._one_each("reward", reward).astype(np.float64), info
+        reset, reward, self._latest_info = self._resetting, self._one_each("reward", reward).astype(np.float64), info
         terminated = self._one_each("terminated", terminated)
         # An env without a time limit may give a single False.
         done = np.logical_or(terminated, self._one_each("truncated", truncated) if np.ndim(truncated) else truncated)
@@ -236,9 +226,7 @@ class VectorEnvs(Adapter):
         if not np.abs(reward).max() < _LARGEST_REWARD:
             env_index = int(np.argmin(np.abs(reward) < _LARGEST_REWARD))
             raise SpaceViolation(f"reward is {reward[env_index]}", env_index)
-        self._returns += reward
-        self._lengths += 1
-        self._lengths[reset] = 0
+        self._ledger.add(reward, idle=reset if len(reset) else None)
         ended = np.flatnonzero(done)
         if self._mode is None and len(ended):
             self._mode = declared_mode(self._env) or _undeclared_mode(self._env, info)
@@ -254,7 +242,7 @@ class VectorEnvs(Adapter):
             final = self._final_columns(columns, info, ended, terminated) if same_step else columns
             finished.append((0, self._checked(final | {"terminated": np.asarray(terminated, bool)}, ended, final=True)))
             episodes = self._episodes(ended, info)
-            self._returns[ended], self._lengths[ended], columns["reward"][ended] = 0, 0, 0
+            columns["reward"][ended] = 0
             if self._mode is AutoresetMode.NEXT_STEP:
                 ready, self._resetting = np.flatnonzero(~done), ended
             else:
@@ -281,22 +269,20 @@ class VectorEnvs(Adapter):
         final = self._final_info(info)
         if final is not info:
             # For an env that has reset in this step, the info itself is that of the reset.
-            self._totals.add(final, done)
+            self._ledger.totals.add(final, done)
             stepped &= ~done
-        self._totals.add(info, stepped)
+        self._ledger.totals.add(info, stepped)
 
     def _final_info(self, info: Any) -> Any:
         same_step = self._mode is AutoresetMode.SAME_STEP and isinstance(info, Mapping)
         return info.get("final_info", info) if same_step else info
 
     def _episodes(self, ended: Array, info: Any) -> list[Episode]:
-        info, episodes = self._final_info(info), []
-        outcomes = (it.tolist() for it in (ended, self._lengths[ended], self._returns[ended]))
-        for env_index, length, earned in zip(*outcomes, strict=True):
-            episode = Episode(self._first_env + env_index, length, {ONLY_AGENT: earned})
-            episode.finals = final_numbers(info_of(info, env_index, self.num_envs))
-            episode.totals = self._totals.take(env_index)
-            episodes.append(episode)
+        info = self._final_info(info)
+        episodes = []
+        for env_index in ended.tolist():
+            finals = final_numbers(info_of(info, env_index, self.num_envs))
+            episodes.append(self._ledger.take(env_index).episode(self._first_env + env_index, finals))
         return episodes
 
     def _final_columns(self, columns: Arrays, info: Any, ended: Array, terminated: Array) -> Arrays:
@@ -321,13 +307,13 @@ class VectorEnvs(Adapter):
             "seed": self._seed,
             "clock": self._clock,
             "actions": actions,
-            "due": self._ready.columns,
+            "ready": self._ready.columns,
             "lasting": self.lasting_state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         is_restored = self._replay(state)
-        self.restore_lasting_state(state.get("lasting", ()))
+        self.restore_lasting_state(state["lasting"])
         if is_restored:
             return StepResult([self._ready if len(self._ready.slot) else None])
         report_restarts(self.num_envs, self.num_envs)
@@ -342,7 +328,7 @@ class VectorEnvs(Adapter):
                 self._send(actions)
         except EnvError:  # If the replay diverged, the env may reject the saved actions.
             return False
-        return bool(self._clock == state["clock"]) and same_rows(self._ready.columns, state["due"])
+        return bool(self._clock == state["clock"]) and same_rows(self._ready.columns, state["ready"])
 
     def close(self) -> None:
         self._env.close()

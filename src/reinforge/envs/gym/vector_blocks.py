@@ -33,7 +33,7 @@ class VectorEnvsInBlocks(VectorEnvs):
         if len(rows):
             columns = {name: column[rows] for name, column in self._ready.columns.items()}
             finished.append((0, Rows(self._ready.slot[rows], columns | {"terminated": np.zeros(len(rows), np.bool_)})))
-            episodes += self._episodes(self._ready.slot[rows], self._info)
+            episodes += self._episodes(self._ready.slot[rows], self._latest_info)
         self._played = set()
         seed = self._seed + self.num_envs
         self._begin(seed, *self._env.reset(seed=seed))

@@ -10,25 +10,18 @@ import numpy as np
 from reinforge.core.errors import BrokenContract, EnvError, ReinforgeError
 from reinforge.core.seeding import derive_seed
 from reinforge.envs import lasting
-from reinforge.envs.adapter import (
-    REPLAY_LIMIT,
-    Adapter,
-    Episode,
-    NewAgent,
-    Rows,
-    StepResult,
-    another_copy,
-    env_error,
-    report_restarts,
-    same_rows,
-    set_attributes,
-)
-from reinforge.envs.infos import add_info, final_numbers, mean_over_agents
+from reinforge.envs.adapter import Adapter, NewAgent, Rows, StepResult
+from reinforge.envs.attributes import set_attributes
+from reinforge.envs.episodes import Episode, joint_episode
+from reinforge.envs.errors import another_copy, env_error
+from reinforge.envs.info import EnvInfo
+from reinforge.envs.infos import add_info, final_numbers
 from reinforge.envs.multi.apis import Game, Turn, TurnGame
 from reinforge.envs.multi.groups import AgentGroups
 from reinforge.envs.multi.late_rewards import TRIAL_STEPS, FinalRow, LateRewards
 from reinforge.envs.multi.records import AgentState, Block, EnvState, StepEvents
 from reinforge.envs.randomness import OwnGenerators
+from reinforge.envs.restoring import REPLAY_LIMIT, report_restarts, same_rows
 from reinforge.spaces import ActionWriter, SpaceViolation
 from reinforge.spaces.leaves import Array
 from reinforge.spaces.values import read_reward
@@ -55,15 +48,21 @@ class MultiAgentEnvs(Adapter):
         self._stride = stride
         self._in_teams = in_teams
         self._own = [OwnGenerators(game.env) for game in games]
-        self.num_envs, self._first_env, self._max_steps = len(games), first_env, max_steps
+        self._first_env = first_env
+        self._max_steps = max_steps
         try:
             self._groups = AgentGroups(games[0], games[0].reset(seeds[0]), with_state)
         except ReinforgeError:
             raise
         except Exception as error:
             raise env_error(error, first_env, 0) from error
-        self.readers, self.takes_turns = self._groups.readers, isinstance(games[0], TurnGame)
-        self.agents = {str(agent): group for agent, group in self._groups.known.items()}
+        self.readers = self._groups.readers
+        self.info = EnvInfo(
+            len(games),
+            [reader.spec for reader in self.readers],
+            {str(agent): group for agent, group in self._groups.known.items()},
+            takes_turns=isinstance(games[0], TurnGame),
+        )
         self._writers = [ActionWriter(spec) for spec in self.groups]
         if self._groups.global_state is not None:
             for game in games:
@@ -108,10 +107,7 @@ class MultiAgentEnvs(Adapter):
         return self._step_result(events, self.num_envs)
 
     def _episode(self, env_state: EnvState) -> Episode:
-        returns = {str(agent): earned for agent, earned in env_state.returns.items()}
-        episode = Episode(self._first_env + env_state.index, env_state.tick, returns)
-        episode.finals, episode.totals = mean_over_agents(env_state.finals, list(env_state.totals.values()))
-        return episode
+        return joint_episode(self._first_env + env_state.index, env_state.tick, env_state.ledgers, env_state.finals)
 
     def _advance(self, env_state: EnvState, actions: dict[Any, Any], events: StepEvents) -> bool:
         """Steps one env, and returns whether its episode is over."""
@@ -127,18 +123,21 @@ class MultiAgentEnvs(Adapter):
 
     def _record_turn(self, env_state: EnvState, turn: Turn, events: StepEvents) -> None:
         """Records a turn: adds up the rewards, then writes the rows of agents that ended and of those that act next."""
-        env_state.turn, agents, agent = turn, env_state.agents, None
+        env_state.turn = turn
+        agents = env_state.agents
+        ledgers = env_state.ledgers
+        agent = None
         try:
             for agent, given in turn.rewards.items():
                 reward = read_reward(given)
-                env_state.returns[agent] = env_state.returns.get(agent, 0.0) + reward
+                ledgers[agent].earned += reward
                 if agent in agents:
                     agents[agent].reward += reward
                 else:
                     env_state.late.credit(agent, reward)
             for agent, info in turn.infos.items() if env_state.tick else ():
-                if info and agent in env_state.returns:
-                    add_info(env_state.totals.setdefault(agent, {}), info)
+                if info and agent in ledgers:
+                    add_info(ledgers[agent].totals, info)
             ended = dict.fromkeys(agents, turn.terminated) | dict(turn.ended) if turn.over else turn.ended
             for agent, terminated in ended.items():
                 # An agent that is already done when it first appears has no transition to learn from.
@@ -155,6 +154,7 @@ class MultiAgentEnvs(Adapter):
                     agent_state = agents.get(agent) or self._add_agent(env_state, agent, events)
                     self._block(events, agent_state.group, False).add(agent_state, env_state.tick, turn)
                     env_state.ready.append(agent_state)
+                    ledgers[agent].length += 1
         except EnvError:
             raise
         except Exception as error:
@@ -179,8 +179,6 @@ class MultiAgentEnvs(Adapter):
         slot = free.pop() if free else (len(env_state.agents) + len(env_state.late)) * self.num_envs + env_state.index
         env_index, group = self._first_env + env_state.index, self._groups.of(env_state.game, agent)
         events.joined.append(NewAgent(slot, env_index, str(agent), group))
-        env_state.returns.setdefault(agent, 0.0)
-        env_state.totals.setdefault(agent, {})
         agent_state = env_state.agents[agent] = AgentState(agent, slot, env_index, group)
         return agent_state
 
@@ -209,7 +207,7 @@ class MultiAgentEnvs(Adapter):
             set_attributes(env_state.game.env, attributes)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"worlds": [self._saved(env_state) for env_state in self._env_states], "lasting": self.lasting_state()}
+        return {"envs": [self._saved(env_state) for env_state in self._env_states], "lasting": self.lasting_state()}
 
     def _saved(self, env_state: EnvState) -> dict[str, Any]:
         taken: list[list[list[Array]]] = [[] for _ in self.readers]
@@ -227,8 +225,8 @@ class MultiAgentEnvs(Adapter):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         events, lost = StepEvents(), []
-        attributes = state.get("lasting") or [{}] * self.num_envs
-        for old, saved in zip(list(self._env_states), state["worlds"], strict=True):
+        attributes = state["lasting"]
+        for old, saved in zip(list(self._env_states), state["envs"], strict=True):
             if not lasting.replayed(old.game.env, attributes[old.index], partial(self._replay, old, saved)):
                 lost.append(self._first_env + old.index)
                 seed = derive_seed(saved["seed"], "anew")
@@ -249,9 +247,9 @@ class MultiAgentEnvs(Adapter):
         queues = [
             deque(enumerate(it.split(batch) if batch else ())) for it, batch in zip(self._writers, batches, strict=True)
         ]
-        self._own[old.index].set_states(saved.get("own_generators", {}))
+        self._own[old.index].set_states(saved["own_generators"])
         try:
-            env_state = self._begin(old.index, old.game, saved["seed"], saved.get("patience", 0), StepEvents())
+            env_state = self._begin(old.index, old.game, saved["seed"], saved["patience"], StepEvents())
             while env_state.tick < saved["tick"]:
                 actions = {}
                 for agent_state in env_state.ready:
@@ -264,8 +262,8 @@ class MultiAgentEnvs(Adapter):
             return False
         self._env_states[old.index] = env_state
         found = _fingerprint(env_state)
-        same = found["returns"] == saved["returns"] and len(found["due"]) == len(saved["due"])
-        return same and all(map(same_rows, found["due"], saved["due"]))
+        same = found["returns"] == saved["returns"] and len(found["ready"]) == len(saved["ready"])
+        return same and all(map(same_rows, found["ready"], saved["ready"]))
 
     def close(self) -> None:
         for env_state in self._env_states:
@@ -289,6 +287,6 @@ def _fingerprint(env_state: EnvState) -> dict[str, Any]:
         if agent_state.block
     ]
     return {
-        "due": [{name: np.asarray(value) for name, value in row.items()} for row in ready],
-        "returns": list(env_state.returns.values()),
+        "ready": [{name: np.asarray(value) for name, value in row.items()} for row in ready],
+        "returns": [ledger.earned for ledger in env_state.ledgers.values()],
     }

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 from pettingzoo import AECEnv, ParallelEnv
 
-from reinforge.envs.adapter import OLD_API
+from reinforge.envs.errors import OLD_API
 from reinforge.envs.multi.reward_audit import RewardAudit
 from reinforge.spaces import SpaceViolation
 from reinforge.spaces.leaves import Space

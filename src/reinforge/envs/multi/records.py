@@ -1,12 +1,15 @@
 """What the multi-agent adapter keeps of its agents, its episodes and the rows of one step."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from reinforge.envs.adapter import Episode, NewAgent, Rows, concatenate, env_error
+from reinforge.envs.adapter import NewAgent, Rows, concatenate
+from reinforge.envs.episodes import Episode, EpisodeLedger
+from reinforge.envs.errors import env_error
 from reinforge.envs.infos import Numbers
 from reinforge.envs.multi.apis import Game, Turn
 from reinforge.envs.multi.late_rewards import LateRewards
@@ -45,10 +48,10 @@ class EnvState:
     agents: dict[Any, AgentState] = field(default_factory=dict)
     free_slots: list[int] = field(default_factory=list)
     ready: list[AgentState] = field(default_factory=list)
-    returns: dict[Any, float] = field(default_factory=dict)
+    ledgers: defaultdict[Any, EpisodeLedger] = field(default_factory=lambda: defaultdict(EpisodeLedger))
+    """The ledger of each agent that has acted or got a reward."""
     finals: list[Numbers] = field(default_factory=list)
     """The numbers in the last info of each trajectory that has ended."""
-    totals: dict[Any, Numbers] = field(default_factory=dict)
     history: list[tuple[int, Sequence[Array], int]] = field(default_factory=list)
     """The actions so far. Each is stored as its agent group, its batch of actions and its row in that batch."""
 

@@ -5,31 +5,25 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from reinforge.envs.adapter import Adapter, StepResult
 from reinforge.envs.gym.single import SingleEnvs
-from reinforge.envs.unroll import Unroll, Wiring
-from reinforge.spaces import AgentSpec
+from reinforge.envs.info import EnvInfo
+from reinforge.envs.unroll import Segment, Wiring
 from reinforge.spaces.leaves import Array, Arrays
 
 if TYPE_CHECKING:
     from reinforge.capture.portable import PortableTape
 
 
-class Opened(NamedTuple):
-    """What a worker tells about the envs that it has made."""
+class Started(NamedTuple):
+    """A worker's answer to a request to open its envs."""
 
-    groups: list[AgentSpec]
-    agents: dict[str, int]
-    is_batch: bool
-    """Whether the env is a whole batch, which workers cannot split."""
-    unrolls: bool
-    plays_in_rounds: bool
-    takes_turns: bool
+    info: EnvInfo
     first: StepResult
 
 
-class Unrolled(NamedTuple):
+class UnrollAnswer(NamedTuple):
     """A worker's answer to a request to unroll."""
 
-    steps: Unroll
+    segment: Segment
     result: StepResult
     changed: list[Array]
     """The state that the tape has changed, which is the same in every worker."""
@@ -44,26 +38,17 @@ class Host:
     def answer(self, method: str, arguments: tuple[Any, ...]) -> Any:
         return (getattr(self, method, None) or getattr(self._env, method))(*arguments)
 
-    def open(self, opener: Callable[[], Adapter]) -> Opened:
-        env = self._env = opener()
-        is_batch = env.sets_num_envs or env.steps_itself
-        return Opened(
-            env.groups,
-            env.agents,
-            is_batch,
-            isinstance(env, SingleEnvs),
-            env.plays_in_rounds,
-            env.takes_turns,
-            env.start(),
-        )
+    def open(self, opener: Callable[[], Adapter]) -> Started:
+        self._env = opener()
+        return Started(self._env.info, self._env.start())
 
-    def unroll(self, portable: "PortableTape", wiring: Wiring, state: Arrays, steps: int, own: slice) -> Unrolled:
+    def unroll(self, portable: "PortableTape", wiring: Wiring, state: Arrays, steps: int, own: slice) -> UnrollAnswer:
         # The kernels take a while to load, and a worker that only steps envs never needs them.
         from reinforge.capture.portable import LoadedTape
 
         assert isinstance(self._env, SingleEnvs)
         tape = LoadedTape(portable)
-        return Unrolled(*self._env.unroll(tape, wiring, state, steps, own), tape.changed)
+        return UnrollAnswer(*self._env.unroll(tape, wiring, state, steps, own), tape.changed)
 
     def close(self) -> None:
         closing, self._env = self._env, None

@@ -21,7 +21,8 @@ import cloudpickle
 import numpy as np
 
 from reinforge.core.errors import BrokenContract, IndexOutOfRange, SettingsError
-from reinforge.envs.adapter import Adapter, NeedsThisProcess
+from reinforge.envs.adapter import Adapter
+from reinforge.envs.errors import NeedsThisProcess
 from reinforge.envs.process.channel import Channel
 from reinforge.envs.process.host import Host
 from reinforge.envs.process.relay import Messages, describe_failure, relayed

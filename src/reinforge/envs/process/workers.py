@@ -13,13 +13,14 @@ from reinforge.capture.tape import Tape
 from reinforge.capture.threads import end_idle_threads
 from reinforge.core.errors import EnvError
 from reinforge.core.seeding import derive_seed
-from reinforge.envs.adapter import NeedsThisProcess, Rows, StepResult, another_copy, concatenate, split_evenly
+from reinforge.envs.adapter import Rows, StepResult, concatenate, split_evenly
+from reinforge.envs.errors import NeedsThisProcess, another_copy
 from reinforge.envs.process.costs import sending_pays
-from reinforge.envs.process.host import LocalWorker, Opened
+from reinforge.envs.process.host import LocalWorker, Started
 from reinforge.envs.process.restarts import TIMEOUTS_TO_REPLAY, Restarts
 from reinforge.envs.process.worker import Worker, WorkerFailure
 from reinforge.envs.source import EnvSource
-from reinforge.envs.unroll import Unroll, UnrollingAdapter, Wiring, join
+from reinforge.envs.unroll import Segment, UnrollingAdapter, Wiring, join
 from reinforge.spaces import ObservationReader
 from reinforge.spaces.leaves import Array, Arrays
 
@@ -51,9 +52,9 @@ class WorkerEnvs(UnrollingAdapter):
         If `idle` is given, workers are taken from it when possible and returned to it on `close`. With `local`, this
         process does the first worker's job itself.
         """
-        self._idle, self._local, self.max_steps = idle, local, source.max_steps
+        self._idle, self._local = idle, local
         self._source, self._seed, self._timeout, self._restarts = source.portable(), seed, timeout, restarts
-        self.num_envs, self._ranges = len(env_indices), split_evenly(len(env_indices), workers, env_indices.start)
+        self._ranges = split_evenly(len(env_indices), workers, env_indices.start)
         self._workers: dict[int, Worker | LocalWorker] = {}
         self._steps_since_failure = math.inf
         # A worker that has died cannot be asked, so its envs go on from what they kept at the last checkpoint.
@@ -64,15 +65,16 @@ class WorkerEnvs(UnrollingAdapter):
             for index in range(workers):
                 self._spawn(index, seed)
             opened = self._opened()
-            groups, self.agents, is_batch, self.unrolls, self.plays_in_rounds, self.takes_turns, _ = opened[0]
-            if is_batch:
+            if opened[0].info.is_one_batch:
                 raise NeedsThisProcess(
                     "workers: the env steps a whole batch itself, as a vector env or a TensorEnv does. Leave it out."
                 )
         except BaseException:
             self.close(gently=False)
             raise
-        self.readers = [ObservationReader(spec) for spec in groups]
+        # Whatever the envs share stays within their workers.
+        self.info = replace(opened[0].info, num_envs=len(env_indices), may_share_state=False)
+        self.readers = [ObservationReader(spec) for spec in self.groups]
         self._first = self._join([answer.first for answer in opened])
 
     def _spawn(self, index: int, seed: int) -> Worker | LocalWorker:
@@ -81,7 +83,7 @@ class WorkerEnvs(UnrollingAdapter):
         worker.open(partial(self._source.open, len(own), seed, own.start), derive_seed(seed, "worker", index))
         return worker
 
-    def _opened(self) -> list[Opened]:
+    def _opened(self) -> list[Started]:
         answers = self._answers(self._timeout + _SECONDS_TO_START)
         if failures := [it for it in answers if isinstance(it, WorkerFailure)]:
             error = EnvError(f"a worker could not start: {failures[0]}")
@@ -153,7 +155,7 @@ class WorkerEnvs(UnrollingAdapter):
         steps = int(min(most, self._steps_since_failure / 4))
         return steps if sending_pays(tape, steps) else 0
 
-    def unroll(self, tape: Tape, wiring: Wiring, state: Arrays, steps: int) -> tuple[Unroll | None, StepResult]:
+    def unroll(self, tape: Tape, wiring: Wiring, state: Arrays, steps: int) -> tuple[Segment | None, StepResult]:
         first = self._ranges[0].start
         requests = [
             (tape.portable, wiring, {name: values[own] for name, values in state.items()}, steps, own)
@@ -166,7 +168,7 @@ class WorkerEnvs(UnrollingAdapter):
         if not (finished := [it for it in answers if not isinstance(it, WorkerFailure)]):
             return None, result
         tape.take_state(finished[0].changed)
-        return join([it.steps for it in finished]), result
+        return join([it.segment for it in finished]), result
 
     def _join(self, parts: Sequence[StepResult]) -> StepResult:
         self._parts, count = parts, len(parts)
@@ -223,13 +225,13 @@ class WorkerEnvs(UnrollingAdapter):
             if isinstance(answer, WorkerFailure):
                 logger.warning(f"The episodes of worker {index} are not saved, and start anew on resuming: {answer}")
             else:
-                self._kept[index] = answer.get("lasting", [])
+                self._kept[index] = answer["lasting"]
         return {"workers": [None if isinstance(it, WorkerFailure) else it for it in answers]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         parts = []
         for index, own in enumerate(state["workers"]):
-            self._kept[index] = own.get("lasting", []) if own else []
+            self._kept[index] = own["lasting"] if own else []
             self._workers[index].ask(*(("start",) if own is None else ("load_state_dict", own)))
         for index, own in enumerate(state["workers"]):
             try:

@@ -27,6 +27,7 @@ class TensorEnvs(TensorBatch):
     """Its `advance` is a function of tensors alone, so training captures it together with the policy."""
 
     env: TensorEnv
+    is_pure = True
 
     def __init__(self, env: TensorEnv, num_envs: int, seed: int, first_env: int, max_steps: int | None) -> None:
         check_definition(env)

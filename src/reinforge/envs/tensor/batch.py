@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,16 +11,11 @@ from torch import Tensor
 
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import EnvError, SettingsError
-from reinforge.envs.adapter import (
-    ONLY_AGENT,
-    Adapter,
-    Episode,
-    NewAgent,
-    Rows,
-    StepResult,
-    env_error,
-    set_attributes,
-)
+from reinforge.envs.adapter import Adapter, NewAgent, Rows, StepResult
+from reinforge.envs.attributes import set_attributes
+from reinforge.envs.episodes import Episode
+from reinforge.envs.errors import env_error
+from reinforge.envs.info import ONLY_AGENT, EnvInfo
 from reinforge.envs.tensor.checks import torch_dtype
 from reinforge.spaces import AgentSpec, ObservationReader, SpaceViolation
 from reinforge.spaces.leaves import Array, Arrays, nest
@@ -44,15 +39,19 @@ def _final_rows(outcomes: Arrays, ended: Array) -> Arrays:
 class TensorBatch(Adapter):
     """Training calls `advance`, and checks the values once for each rollout. Evaluation calls `step`."""
 
-    steps_itself = True
+    is_pure: ClassVar[bool]
+    """Whether `advance` is a function of tensors alone, which can be captured together with the policy."""
     ready: Tensors
     """The columns of the rows that wait for an action. They are changed in place."""
 
     def __init__(self, env: Any, spec: AgentSpec, num_envs: int, first_env: int) -> None:
         if whole := next((it.whole for it in spec.observation_leaves if it.whole), None):
             raise SettingsError(f"env: on tensors, {whole.name} needs a fixed shape. Pad it, and set network.sets.")
-        self.env, self.num_envs, self._spec, self._first_env = env, num_envs, spec, first_env
-        self.readers, self.agents = [ObservationReader(spec)], {ONLY_AGENT: 0}
+        self.env = env
+        self._spec = spec
+        self._first_env = first_env
+        self.readers = [ObservationReader(spec)]
+        self.info = EnvInfo(num_envs, [spec], steps_itself=True, unrolls_on="tensors")
         self.clock = 0
         """The number of steps that each env has taken."""
         self.rollout_step = torch.zeros(1, dtype=torch.int64)

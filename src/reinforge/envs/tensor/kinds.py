@@ -1,53 +1,38 @@
-"""Recognises the kinds of envs on tensors. Workers start without PyTorch, so this module does not import it."""
-
-import sys
-from dataclasses import dataclass
-from typing import Any
-
-from gymnasium.vector import VectorEnv
+"""The kinds of env on tensors. Their adapters import PyTorch, so each is imported only when it is needed."""
 
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import import_path
-from reinforge.core.settings import suggestion
+from reinforge.envs.adapter import Adapter
+from reinforge.envs.attributes import set_attributes
+from reinforge.envs.opening import EnvKind, Opening
+from reinforge.envs.tensor.recognising import is_stateful, is_tensor_env, is_vmas
 
 
-def is_tensor_env(env: Any) -> bool:
-    # If nobody has imported the class, no env can derive from it.
-    module = sys.modules.get("reinforge.envs.tensor.env")
-    return module is not None and issubclass(env if isinstance(env, type) else type(env), module.TensorEnv)
+def _adapt_vmas(opening: Opening) -> Adapter:
+    from reinforge.envs.tensor.vmas import VmasEnvs
+
+    env = opening.first
+    opening.prepared(lambda env, attributes: set_attributes(env.scenario, attributes))
+    return VmasEnvs(env, opening.seed_of(0), opening.first_env, opening.options.with_state, opening.options.max_steps)
 
 
-def is_rsl_rl(env: Any) -> bool:
-    return all(hasattr(env, name) for name in ("num_envs", "num_actions", "get_observations"))
+def _adapt_tensor_env(opening: Opening) -> Adapter:
+    from reinforge.envs.tensor.adapter import TensorEnvs
+
+    env = opening.first
+    opening.prepared()
+    return TensorEnvs(env, opening.num_envs, opening.seed_of(0), opening.first_env, opening.options.max_steps)
 
 
-def is_stateful(env: Any) -> bool:
-    """Returns whether the env has the interface of rsl_rl's `VecEnv`, or of Isaac Lab's envs, which set this flag."""
-    is_flagged = getattr(getattr(env, "unwrapped", env), "is_vector_env", False) is True
-    return not isinstance(env, VectorEnv) and (is_rsl_rl(env) or is_flagged)
+def _adapt_stateful(opening: Opening) -> Adapter:
+    from reinforge.envs.tensor.stateful import StatefulEnvs
+
+    if opening.options.max_steps:
+        raise SettingsError(f"max_steps: {opening.name} resets its envs itself. Set its own time limit instead.")
+    env = opening.first
+    opening.prepared()
+    return StatefulEnvs(env, opening.seed_of(0), opening.first_env)
 
 
-def is_vmas(env: Any) -> bool:
-    return all(hasattr(env, name) for name in ("num_envs", "scenario", "reset_at"))
-
-
-@dataclass(frozen=True)
-class Scenario:
-    """The constructor of the env `vmas:SCENARIO`. It takes its size from the run's `num_envs`."""
-
-    name: str
-
-    def __call__(self, **arguments: Any) -> Any:
-        if "render_mode" in arguments:
-            raise SettingsError("env: pictures of VMAS are not supported. Call its `render` with `policy.actor()`.")
-        return import_path("vmas:make_env")(self.name, **arguments)
-
-
-def scenario_named(name: str) -> Scenario | None:
-    """Returns the VMAS scenario of this name, or None for the package's own function `make_env`."""
-    if name == "make_env":
-        return None
-    known = [it for group in ("scenarios", "mpe_scenarios", "debug_scenarios") for it in import_path(f"vmas:{group}")]
-    if name not in known:
-        raise SettingsError(f"env: VMAS has no scenario '{name}'. {suggestion(name, known)}")
-    return Scenario(name)
+VMAS = EnvKind(lambda opening: is_vmas(opening.first), _adapt_vmas, has_several_agents=True)
+TENSOR_ENV = EnvKind(lambda opening: is_tensor_env(opening.first), _adapt_tensor_env)
+STATEFUL = EnvKind(lambda opening: is_stateful(opening.first), _adapt_stateful)

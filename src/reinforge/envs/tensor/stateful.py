@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +13,17 @@ from torch import Tensor
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import EnvError
 from reinforge.core.seeding import derive_seed
-from reinforge.envs.adapter import Episode, StepResult, env_error, report_unsaved
+from reinforge.envs.adapter import StepResult
+from reinforge.envs.episodes import Episode
+from reinforge.envs.errors import env_error
 from reinforge.envs.gym.single import check_step, reset_env
 from reinforge.envs.gym.vector import final_observations
 from reinforge.envs.infos import BatchTotals
 from reinforge.envs.lasting import LastingState
+from reinforge.envs.restoring import report_unsaved
 from reinforge.envs.tensor.batch import TensorBatch, to_arrays
 from reinforge.envs.tensor.checks import as_gymnasium, batch_of, flags_of, read_observation
-from reinforge.envs.tensor.kinds import is_rsl_rl
+from reinforge.envs.tensor.recognising import is_rsl_rl
 from reinforge.spaces import AgentSpec, SpaceViolation
 from reinforge.spaces.leaves import Array, Arrays, Space, children
 from reinforge.spaces.values import info_of, numbers_in
@@ -109,11 +113,10 @@ class _Extras(NamedTuple):
 class StatefulEnvs(TensorBatch):
     """The env resets those that finish within the same step, so it need not show their final observations."""
 
-    sets_num_envs = True
+    is_pure = False
 
     def __init__(self, env: Any, seed: int, first_env: int) -> None:
         self._api, self._seed = (_RslRl if is_rsl_rl(env) else _IsaacLab)(env), seed
-        self.device = str(getattr(self._api.inner, "device", "cpu"))
         try:
             first = self._api.start(seed)
         except SpaceViolation as error:
@@ -121,7 +124,13 @@ class StatefulEnvs(TensorBatch):
         spec = AgentSpec.discover(*self._api.spaces(first), in_info=False, has_method=False)
         super().__init__(env, spec, self._api.inner.num_envs, first_env)
         # mjlab calls the policy's group `actor`, where Isaac Lab calls it `policy`.
-        self.critic_keys = ("critic",) if {"actor", "critic"} <= set(children(spec.observation_space) or ()) else ()
+        has_critic_group = {"actor", "critic"} <= set(children(spec.observation_space) or ())
+        self.info = replace(
+            self.info,
+            sets_num_envs=True,
+            critic_keys=("critic",) if has_critic_group else (),
+            device=str(getattr(self._api.inner, "device", "cpu")),
+        )
         self._extras: list[_Extras] = []
         self._totals = BatchTotals(self.num_envs)
         self._has_warned = self._is_stepping = False
@@ -146,7 +155,7 @@ class StatefulEnvs(TensorBatch):
     def advance(self, actions: Sequence[Tensor]) -> Tensors:
         self._is_stepping = True
         with self._reporting():
-            action = self._nested([it.to(self.device, copy=True) for it in actions])
+            action = self._nested([it.to(self.info.device, copy=True) for it in actions])
             observation, reward, *flags, extras = self._api.step(action)
             reward, terminated, truncated = (
                 it.to(self.rollout_step.device) for it in (batch_of("reward", reward, (self.num_envs,)), *flags)
@@ -202,7 +211,7 @@ class StatefulEnvs(TensorBatch):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         self.clock = state["clock"]
-        self.restore_lasting_state(state.get("lasting", ()))
+        self.restore_lasting_state(state["lasting"])
         report_unsaved(self.num_envs)
         with self._reporting():
             first = self._read(self._api.start(derive_seed(self._seed, self.clock)))

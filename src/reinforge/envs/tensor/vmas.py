@@ -10,20 +10,15 @@ from torch.utils._pytree import tree_map_only
 
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.seeding import derive_seed
-from reinforge.envs.adapter import (
-    Adapter,
-    Episode,
-    NewAgent,
-    Rows,
-    StepResult,
-    env_error,
-    report_unsaved,
-    set_attributes,
-)
-from reinforge.envs.infos import BatchTotals, mean_over_agents
+from reinforge.envs.adapter import Adapter, NewAgent, Rows, StepResult
+from reinforge.envs.attributes import set_attributes
+from reinforge.envs.episodes import BatchLedger, Episode, joint_episode
+from reinforge.envs.errors import env_error
+from reinforge.envs.info import EnvInfo
 from reinforge.envs.lasting import LastingState
 from reinforge.envs.multi.apis import Game, Turn
 from reinforge.envs.multi.groups import AgentGroups
+from reinforge.envs.restoring import report_unsaved
 from reinforge.envs.tensor.batch import to_arrays
 from reinforge.envs.tensor.checks import as_gymnasium, batch_of, read_observation
 from reinforge.spaces import SpaceViolation
@@ -50,15 +45,16 @@ def _by_agent(values: Any) -> list[Any]:
 class VmasEnvs(Adapter):
     """All agents of an env act at every step, and end together. A group's rows are in order of env and then agent."""
 
-    sets_num_envs = steps_itself = True
-
     def __init__(self, env: Any, seed: int, first_env: int, with_state: bool, max_steps: int | None) -> None:
         self._env, self._seed, self._first_env, self._limit = env, seed, first_env, max_steps or np.inf
         # A time limit must be told from a termination, since only the first is bootstrapped.
         env.terminated_truncated = True
-        self.num_envs, self._clock, self._randomness = env.num_envs, 0, list(env.vmas_random_state)
+        self._clock = 0
+        self._randomness = list(env.vmas_random_state)
         self._groups = AgentGroups(_Agents(env), Turn({}, {}), with_state)
-        self.readers, self.agents = self._groups.readers, self._groups.known
+        self.readers = self._groups.readers
+        specs = [reader.spec for reader in self.readers]
+        self.info = EnvInfo(env.num_envs, specs, self._groups.known, sets_num_envs=True, steps_itself=True)
         self._names, groups = list(self.agents), np.array(list(self.agents.values()))
         self._members = [np.flatnonzero(groups == group) for group in range(len(self.readers))]
         self._indices = np.arange(self.num_envs)
@@ -83,10 +79,10 @@ class VmasEnvs(Adapter):
 
     def _begin(self, seed: int) -> StepResult:
         self._ticks = np.zeros(self.num_envs, np.int64)
-        self._returns = np.zeros((len(self._names), self.num_envs))
-        self._totals = [BatchTotals(self.num_envs) for _ in self._names]
+        self._ledgers = {name: BatchLedger(self.num_envs) for name in self._names}
+        no_rewards = np.zeros((len(self._names), self.num_envs))
         with self._running():
-            ready = self._rows(self._env.reset(seed=seed), np.zeros_like(self._returns), self._indices)
+            ready = self._rows(self._env.reset(seed=seed), no_rewards, self._indices)
         return StepResult(ready, joined=self._new_agents(self._indices))
 
     def start(self) -> StepResult:
@@ -140,17 +136,17 @@ class VmasEnvs(Adapter):
                 [it for _, it in sorted(by_agent.items())]
             )
             rewards = np.stack([batch_of("reward", it, (self.num_envs,)).numpy(force=True) for it in _by_agent(given)])
-            self._returns += rewards
             infos = tree_map_only(torch.Tensor, lambda tensor: tensor.numpy(force=True), _by_agent(infos))
-            for totals, info in zip(self._totals, infos, strict=True):
-                totals.add(info, np.ones(self.num_envs, np.bool_))
+            for ledger, reward, info in zip(self._ledgers.values(), rewards, infos, strict=True):
+                ledger.add(reward)
+                ledger.totals.add(info, np.ones(self.num_envs, np.bool_))
             terminated = terminated.numpy(force=True)
             ended = np.flatnonzero(terminated | truncated.numpy(force=True) | (self._ticks >= self._limit))
             if not len(ended):
                 return StepResult(self._rows(observations, rewards, self._indices), self.num_envs)
             finished = list(enumerate(self._rows(observations, rewards, ended, terminated=terminated)))
             episodes = self._episodes(ended, infos)
-            self._ticks[ended] = self._returns[:, ended] = rewards[:, ended] = 0
+            self._ticks[ended] = rewards[:, ended] = 0
             ready = self._rows(self._reset(ended), rewards, self._indices)
         return StepResult(ready, self.num_envs, finished, episodes, self._new_agents(ended))
 
@@ -165,11 +161,8 @@ class VmasEnvs(Adapter):
         episodes = []
         for index in ended.tolist():
             finals = [numbers_in(info_of(info, index, self.num_envs)) for info in infos]
-            totals = [own.take(index) for own in self._totals]
-            returns = dict(zip(self._names, self._returns[:, index].tolist(), strict=True))
-            episode = Episode(self._first_env + index, int(self._ticks[index]), returns)
-            episode.finals, episode.totals = mean_over_agents(finals, totals)
-            episodes.append(episode)
+            ledgers = {name: ledger.take(index) for name, ledger in self._ledgers.items()}
+            episodes.append(joint_episode(self._first_env + index, int(self._ticks[index]), ledgers, finals))
         return episodes
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
@@ -180,7 +173,7 @@ class VmasEnvs(Adapter):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         self._clock = state["clock"]
-        self.restore_lasting_state(state.get("lasting", ()))
+        self.restore_lasting_state(state["lasting"])
         report_unsaved(self.num_envs)
         restarted = self._begin(derive_seed(self._seed, self._clock))
         return restarted._replace(lost=(self._first_env + self._indices).tolist())

@@ -8,19 +8,13 @@ import numpy as np
 
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.seeding import derive_seed
-from reinforge.envs.adapter import (
-    ONLY_AGENT,
-    Adapter,
-    Episode,
-    NewAgent,
-    Rows,
-    StepResult,
-    concatenate,
-    env_error,
-    set_attributes,
-)
+from reinforge.envs.adapter import Adapter, NewAgent, Rows, StepResult, concatenate
+from reinforge.envs.attributes import set_attributes
+from reinforge.envs.episodes import Episode, EpisodeLedger
+from reinforge.envs.errors import env_error
 from reinforge.envs.gym.single import Env, check_step, reset_env
-from reinforge.envs.infos import add_info, final_numbers
+from reinforge.envs.info import ONLY_AGENT, EnvInfo
+from reinforge.envs.infos import Numbers, final_numbers
 from reinforge.envs.lasting import LastingState
 from reinforge.envs.seeded import SeededWhole
 from reinforge.language.envs.prompts import Prompts
@@ -55,8 +49,6 @@ class TextEnvs(Adapter):
     `stride`, the episodes are numbered instead, and each has the seed plus its number.
     """
 
-    plays_in_rounds = True
-
     def __init__(self, envs: Sequence[Env], seed: int, first_env: int, group_size: int, stride: int = 0) -> None:
         if not is_text(space := envs[0].observation_space):
             raise SettingsError(f"env: its actions are text, so its observations should be a Text too, not {space}")
@@ -69,11 +61,18 @@ class TextEnvs(Adapter):
         self._stride = stride
         self._lasting = LastingState([env for env in self._envs if type(env) is not Prompts])
         self._reader = ObservationReader(AgentSpec(observation_space=space, action_space=envs[0].action_space))
-        self.num_envs, self.readers, self.agents = len(envs), [self._reader], {ONLY_AGENT: 0}
-        self.prompts_checksum = getattr(envs[0].unwrapped, "file_checksum", None)
+        self.readers = [self._reader]
+        self.info = EnvInfo(
+            len(envs),
+            [self._reader.spec],
+            plays_in_rounds=True,
+            data_checksum=getattr(envs[0].unwrapped, "file_checksum", None),
+        )
         # These are kept by slot, for the envs whose episodes go on.
         self._latest: dict[int, Arrays] = {}
-        self._episodes: dict[int, Episode] = {}
+        self._ledgers: dict[int, EpisodeLedger] = {}
+        self._finals: dict[int, Numbers] = {}
+        self._texts: dict[int, list[str]] = {}
 
     def _seed_of(self, env_index: int, round_number: int) -> int:
         if self._stride:
@@ -87,7 +86,9 @@ class TextEnvs(Adapter):
         joined = [NewAgent(slot, self._first_env + slot, ONLY_AGENT, 0) for slot in range(self.num_envs)]
         for slot, env_index, _, _ in joined:
             seed = self._seed_of(env_index, number)
-            self._episodes[slot] = Episode(env_index, 0, {ONLY_AGENT: 0.0})
+            self._ledgers[slot] = EpisodeLedger()
+            self._finals[slot] = {}
+            self._texts[slot] = []
             try:
                 self._observe(slot, reset_env(self._envs[slot], seed)[0], 0.0, np.array([seed]))
             except Exception as error:
@@ -109,7 +110,7 @@ class TextEnvs(Adapter):
 
     def _observe(self, slot: int, observation: Any, reward: float, group: Array) -> None:
         self._latest[slot] = self._reader.read(observation, None) | {"reward": np.array([reward]), "group": group}
-        self._episodes[slot].conversation.append(text_from(self._latest[slot][OBSERVED][0]))
+        self._texts[slot].append(text_from(self._latest[slot][OBSERVED][0]))
         if isinstance(observation, Conversation):
             content = _MESSAGES + json.dumps(observation.messages, default=str).encode()
             self._latest[slot][OBSERVED] = ragged([np.frombuffer(content, np.uint8)])
@@ -119,7 +120,7 @@ class TextEnvs(Adapter):
         return Rows(np.array(list(rows)), concatenate(list(rows.values()))) if rows else None
 
     def _error(self, error: Exception, slot: int) -> Exception:
-        return env_error(error, self._first_env + slot, self._episodes[slot].length)
+        return env_error(error, self._first_env + slot, self._ledgers[slot].length)
 
     def _step_envs(self, texts: Mapping[int, str]) -> list[Any]:
         envs, results, slot = [self._envs[it] for it in texts], [], next(iter(texts), 0)
@@ -137,13 +138,11 @@ class TextEnvs(Adapter):
     def _take(self, slot: int, text: str, result: Any) -> tuple[bool, bool]:
         """Records the result of an env's step, and returns whether it terminated and whether it was truncated."""
         observation, reward, terminated, truncated, info = result
-        episode, reward = self._episodes[slot], read_reward(reward)
+        reward = read_reward(reward)
         terminated, truncated = read_flag(terminated), read_flag(truncated)
-        episode.length += 1
-        episode.finals = final_numbers(info)
-        add_info(episode.totals, info)
-        episode.returns[ONLY_AGENT] += reward
-        episode.conversation.append(text)
+        self._ledgers[slot].add(reward, info)
+        self._finals[slot] = final_numbers(info)
+        self._texts[slot].append(text)
         is_absent = (terminated or truncated) and is_omitted(observation, terminated)
         self._observe(slot, "" if is_absent else observation, reward, self._latest[slot]["group"])
         return terminated, truncated
@@ -161,10 +160,14 @@ class TextEnvs(Adapter):
                 ended[slot] = terminated
         ended = dict(sorted(ended.items()))
         final = self._rows({slot: self._latest.pop(slot) | {"terminated": np.array([ended[slot]])} for slot in ended})
-        episodes = [self._episodes.pop(slot) for slot in ended]
-        for slot, episode in zip(ended, episodes, strict=True):
-            episode.finals["context_full"] = float(slot not in texts)
+        episodes = [self._episode(slot, context_full=slot not in texts) for slot in ended]
         return StepResult([self._rows(self._latest)], len(texts), [(0, final)] if final else [], episodes)
+
+    def _episode(self, slot: int, context_full: bool) -> Episode:
+        finals = self._finals.pop(slot) | {"context_full": float(context_full)}
+        episode = self._ledgers.pop(slot).episode(self._first_env + slot, finals)
+        episode.conversation = self._texts.pop(slot)
+        return episode
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
         for env in self._envs:
@@ -175,7 +178,7 @@ class TextEnvs(Adapter):
         return {"lasting": self.lasting_state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
-        self.restore_lasting_state(state.get("lasting", ()))
+        self.restore_lasting_state(state["lasting"])
         return self.start()
 
     def close(self) -> None:

@@ -102,15 +102,10 @@ def file_checksum(env: Any, arguments: Mapping[str, Any]) -> str | None:
     return _read(prompts).checksum if env == PROMPTS and isinstance(prompts, str | Path) else None
 
 
-def with_reward_function(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Puts each function in the place of its path, which another process may be unable to import."""
-
-    def found(reward: Any) -> Any:
-        if isinstance(reward, list | tuple):
-            return list(map(found, reward))
-        return find_function(reward) if is_function(reward) else reward
-
-    return {name: found(value) if name == "reward" else value for name, value in arguments.items()}
+def _found(reward: Any) -> Any:
+    if isinstance(reward, list | tuple):
+        return list(map(_found, reward))
+    return find_function(reward) if is_function(reward) else reward
 
 
 class Prompts(gym.Env[str, str]):
@@ -140,11 +135,15 @@ class Prompts(gym.Env[str, str]):
     def file_checksum(self) -> str | None:
         return self._table.checksum if self._file else None
 
-    @property
-    def arguments(self) -> dict[str, Any]:
-        """The `env_args` that make this env again."""
+    def as_setting(self) -> tuple[str, dict[str, Any]]:
+        """Returns the `env` and the `env_args` that make this env again."""
         listed = self._table.rows if self._table.columns else self.prompts
-        return {"prompts": self._file or listed, "reward": self._rewards.setting}
+        return PROMPTS, {"prompts": self._file or listed, "reward": self._rewards.setting}
+
+    @staticmethod
+    def portable_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Puts each reward function in the place of its path, which another process may be unable to import."""
+        return {name: _found(value) if name == "reward" else value for name, value in arguments.items()}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
@@ -168,10 +167,3 @@ class Prompts(gym.Env[str, str]):
             for row, text in zip(rows, completions, strict=True)
         ]
         return [("", total(rewards), True, False, rewards) for rewards in envs[0]._rewards(arguments)]
-
-
-def with_prompts_named(settings: Any) -> Any:
-    """If the `env` among these settings is a `Prompts`, puts its name and its `env_args` in its place."""
-    if isinstance(settings, Mapping) and type(env := settings.get("env")) is Prompts:
-        return {**settings, "env": PROMPTS, "env_args": env.arguments | dict(settings.get("env_args") or {})}
-    return settings

@@ -12,6 +12,9 @@ from reinforge.policy.networks.sets import padded_sets, pointer_targets
 from reinforge.spaces import AgentSpec
 from reinforge.spaces.leaves import Collection, Leaf, Space, children, is_image
 
+DEFAULT_POLICY = "default"
+"""The name of a run's only policy."""
+
 Activation = Literal["tanh", "relu", "elu", "silu", "gelu", "leaky_relu"]
 
 
@@ -154,13 +157,9 @@ class PolicySpec(Settings):
     """
 
     def with_layers_of(self, earlier: "PolicySpec") -> "PolicySpec":
-        """Returns this spec with the layers of a stored policy, which an earlier release may have built otherwise."""
-        layers = {"noisy_cnn": earlier.noisy_cnn and self.noisy, "streams": earlier.streams}
-        return self.model_copy(update=layers | {"padded_cnn": earlier.padded_cnn})
-
-    def changed(self, **changes: Any) -> "PolicySpec":
-        # `model_copy` would keep the cached properties, which may no longer be right.
-        return PolicySpec(**{name: getattr(self, name) for name in type(self).model_fields} | changes)
+        """Returns this spec with the layers of a stored policy, whatever its algorithm would choose for a new one."""
+        noisy_cnn = earlier.noisy_cnn and self.noisy
+        return self.changed(noisy_cnn=noisy_cnn, streams=earlier.streams, padded_cnn=earlier.padded_cnn)
 
     def _spaces(self, found: list[Leaf]) -> dict[str, Space]:
         sets = padded_sets(self.agent, self.network.sets)
@@ -174,6 +173,11 @@ class PolicySpec(Settings):
     def critic_spaces(self) -> dict[str, Space]:
         """The inputs that only critics see."""
         return self._spaces(self.network.critic_leaves(self.agent))
+
+    @property
+    def acts_as_team(self) -> bool:
+        """Whether the policy chooses the actions of all its agents in an env together."""
+        return self.team_layers > 0
 
     @property
     def pointers(self) -> dict[str, Collection]:

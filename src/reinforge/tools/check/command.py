@@ -4,23 +4,24 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import replace
 
 from reinforge.core.errors import EnvError
 from reinforge.core.global_randomness import GlobalRandomness
+from reinforge.envs import EnvInfo
 from reinforge.envs.process.restarts import Restarts
 from reinforge.policy import Policy
 from reinforge.tools.check.dataset import check_dataset
-from reinforge.tools.check.description import describe
 from reinforge.tools.check.env import check_env
 from reinforge.tools.check.report import Report
 from reinforge.training.dataset import earlier_agent
+from reinforge.training.env_config import EnvConfig
 from reinforge.training.evaluation import EvaluationConfig, dry_run
 from reinforge.training.experiment import Experiment
 from reinforge.training.plan.advice import advice_on
 from reinforge.training.plan.auto_algorithm import with_algorithm_chosen
-from reinforge.training.plan.plan import AgentSpaces, OneAgent, resolve
+from reinforge.training.plan.planning import make_plan
 from reinforge.training.plan.sizing import check_counts
-from reinforge.training.resources import EnvConfig
 
 logger = logging.getLogger("reinforge")
 
@@ -50,10 +51,10 @@ def _starts_as_in_training(experiment: Experiment, policies: dict[str, Policy], 
     return True
 
 
-def _describe(experiment: Experiment, spaces: AgentSpaces, num_envs: int, report: Report) -> dict[str, Policy]:
+def _describe(experiment: Experiment, env: EnvInfo, report: Report) -> dict[str, Policy]:
     with GlobalRandomness(1):
-        policies = resolve(experiment, spaces, num_envs)[1]
-    report.description += [line for it in policies.items() for line in describe(*it)]
+        policies = make_plan(experiment, env).policies
+    report.description += [line for name, policy in policies.items() for line in policy.describe(name)]
     report.notes += advice_on(policies)
     return policies
 
@@ -67,19 +68,19 @@ def _check(experiment: Experiment, steps: int, report: Report, show: Callable[[l
     check_counts(experiment)
     env = None
     if experiment.env is not None:
-        with GlobalRandomness(1):
-            (env := experiment.source(training=True).open(1, experiment.seed)).close()
+        with GlobalRandomness(1), closing(experiment.source(training=True).open(1, experiment.seed)) as adapter:
+            env = adapter.info
     if experiment.dataset:
         logger.info("Reading the dataset.")
         dataset = check_dataset(
             experiment.dataset, env.groups[0] if env else None, report, earlier_agent(experiment, None)
         )
         if dataset and experiment.algorithm.offline:
-            _describe(experiment, OneAgent(dataset.agent), 1, report)
+            _describe(experiment, EnvInfo(1, [dataset.agent]), report)
     if env is None or experiment.algorithm.offline:
         show(report.description)
         return
-    policies = _describe(experiment, env, env.num_envs if env.sets_num_envs else experiment.total_envs, report)
+    policies = _describe(experiment, env if env.sets_num_envs else replace(env, num_envs=experiment.total_envs), report)
     show(report.description)
     starts = _starts_as_in_training(experiment, policies, report)
     copies = starts and not env.sets_num_envs and _has_copies_in_one_process(experiment)

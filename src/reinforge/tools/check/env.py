@@ -19,7 +19,7 @@ from reinforge.tools.check.audits import Auditor
 from reinforge.tools.check.report import Report
 from reinforge.tools.check.survey import Survey
 from reinforge.training.experiment import Experiment
-from reinforge.training.plan.plan import resolve
+from reinforge.training.plan.planning import make_plan
 from reinforge.training.stages.collector import Collector
 
 Progress = Callable[[str, int], Iterator[int]]
@@ -31,11 +31,11 @@ _STEPS_OF_SECOND_COPY = 100
 def _runner(experiment: Experiment, env: Adapter) -> Runner:
     """Returns a runner with the same untrained policy each time. It has no connectors, so rows hold the raw values."""
     torch.default_generator.manual_seed(0)
-    entries = {key: it.model_copy(update={"connectors": None}) for key, it in experiment.entries.items()}
-    plain = experiment.model_copy(update={"connectors": (), "policies": entries or experiment.policies})
+    entries = {key: it.changed(connectors=None) for key, it in experiment.entries.items()}
+    plain = experiment.changed(connectors=(), policies=entries or experiment.policies)
     # Use the run's own number of envs, since settings such as an exploration's spread are checked against it.
-    resolved, policies = resolve(plain, env, max(env.num_envs, experiment.total_envs))
-    return Collector(resolved.collector_config(), policies, env, experiment.seed).runner
+    plan = make_plan(plain, replace(env.info, num_envs=max(env.num_envs, experiment.total_envs)))
+    return Collector(plan.collector_config(), plan.policies, env, experiment.seed).runner
 
 
 def _checksum_of(column: Array) -> int:

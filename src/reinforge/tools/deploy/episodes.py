@@ -2,21 +2,22 @@
 
 import copy
 import logging
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Graph, Sequence
 
-from reinforge.collect import Player, PolicyRouter, Runner
+from reinforge.collect import Player, PolicyRouter
 from reinforge.collect.episode_log import EpisodeLogger, Trajectory
+from reinforge.collect.play import play
 from reinforge.core.errors import ReinforgeError
-from reinforge.core.global_randomness import GlobalRandomness
-from reinforge.envs import EnvSource
+from reinforge.envs import EnvHost, EnvInfo, EnvSource
 from reinforge.envs.wrappers import Wrapper
-from reinforge.multiagent.players import fixed_player, random_player
-from reinforge.policy import Policy, PolicySpec
+from reinforge.players.kinds import player_for
+from reinforge.players.seat import Seat
+from reinforge.players.uniform import RANDOM
+from reinforge.policy import NetworkPolicy, PolicySpec
 from reinforge.policy.resizing import set_sizes
 from reinforge.spaces.collections import read_collection
 from reinforge.spaces.leaves import Arrays, Space, varies, wholes
@@ -28,21 +29,20 @@ logger = logging.getLogger("reinforge")
 _LONGEST = 200
 
 
-def _played(source: EnvSource, policy: Policy) -> list[Arrays]:
+def _played(source: EnvSource, policy: NetworkPolicy) -> list[Arrays]:
     """Returns the first trajectory of an agent that the policy fits. Agents with other spaces act at random."""
     games: dict[int, dict[int, Trajectory]] = {}
-    with GlobalRandomness(0), closing(source.open(1, 0)) as env:
+
+    def router_for(env: EnvInfo) -> PolicyRouter:
         players: dict[str, Player] = {}
         for group, agent in enumerate(env.groups):
             fits = policy.spec.agent.difference(agent) is None
             # Its group may hold agents that are not in a MAT policy's team.
-            player = (
-                fixed_player(policy, False, 0, "eager")
-                if fits and not policy.team
-                else random_player(agent, 0, "eager")
-            )
+            player = player_for(policy if fits and not policy.team else RANDOM, Seat("", agent, 0, "eager"))
             players[str(group)] = EpisodeLogger("", player, agent, games) if fits else player
-        runner = Runner(env, PolicyRouter(players, lambda new: str(new.group)))
+        return PolicyRouter(players, lambda new: str(new.group))
+
+    with play(EnvHost(source, 1), 1, 0, router_for) as runner:
         for _ in range(_LONGEST):
             if runner.collect(1).episodes:
                 break
@@ -80,7 +80,7 @@ def _sampled(spec: PolicySpec) -> list[Arrays]:
     return rows
 
 
-def trial_episode(path: Path, policy: Policy, trust_code: bool) -> tuple[list[Arrays], str]:
+def trial_episode(path: Path, policy: NetworkPolicy, trust_code: bool) -> tuple[list[Arrays], str]:
     """Returns an episode's rows, and a description of where they come from.
 
     They come from the run's env, unless making it fails or needs untrusted code. They are then sampled at random.

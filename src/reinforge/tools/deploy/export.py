@@ -17,9 +17,11 @@ from reinforge.core.errors import ReinforgeError, SettingsError
 from reinforge.core.extras import need
 from reinforge.language.export import export_language_model
 from reinforge.language.policy import LanguagePolicy
-from reinforge.policy import Actor, Policy
+from reinforge.policy import Actor, NetworkPolicy
 from reinforge.policy.acting import Acting
 from reinforge.policy.exploration import Greedy
+from reinforge.policy.forms import OneAgent, form_for
+from reinforge.policy.network_stepper import NetworkStepper
 from reinforge.policy.networks.team import PRESENT
 from reinforge.spaces.json_form import space_to_json
 from reinforge.spaces.leaves import Arrays, Items, child_name, has_ragged_column, item_space
@@ -49,7 +51,7 @@ _MEANINGS = {
 class _OneStep(nn.Module):
     """One greedy acting step as a module, with the input and output names that the ONNX file has."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: NetworkPolicy) -> None:
         super().__init__()
         self.policy = policy
         self.any_length = AnyLength(policy)
@@ -158,14 +160,14 @@ def _translate(step: _OneStep) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def _actions_of(actor: Actor, policy: Policy, rows: list[Arrays]) -> list[Any]:
+def _actions_of(actor: Actor, policy: NetworkPolicy, rows: list[Arrays]) -> list[Any]:
     agent, names = policy.spec.agent, list(policy.spec.agents)
     steps = [
         (agent.observation_from(it), float(it["reward"]), {"action_mask": it["mask"]} if agent.mask else None)
         for it in rows
     ]
     if not policy.team:
-        return [actor.act_in_spaces(*steps[0])]
+        return [actor.act(*steps[0])]
     observations, rewards, infos = (dict(zip(names, it, strict=True)) for it in zip(*steps, strict=True))
     return list(actor.act(observations, rewards, infos).values())
 
@@ -176,7 +178,11 @@ def _largest_difference(runtime: Any, model: bytes, step: _OneStep, rows: list[A
     Each keeps its own memory. The difference is relative for continuous actions larger than 1.
     """
     session = runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    policy, actor, largest = step.policy, step.policy.actor(), 0.0
+    policy = step.policy
+    # The file takes and gives a dataset's words as their indices.
+    form = form_for(policy.spec, None) if policy.team else OneAgent(in_words=False)
+    actor = Actor(NetworkStepper(policy, form, explore=False, noise=Noise(0), values=False))
+    largest = 0.0
     count = step.rows if policy.team else 1
     feed = {name: example.numpy()[:count] for name, example in step.example.items()}
     for index in range(len(rows)):
@@ -216,6 +222,7 @@ def export(
     if isinstance(policy, LanguagePolicy):
         export_language_model(policy, Path(file))
         return
+    assert isinstance(policy, NetworkPolicy)
     if Path(file).is_dir():
         raise SettingsError(f"{file} is a folder. Name the ONNX file to write.")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

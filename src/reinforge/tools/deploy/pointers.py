@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from reinforge.capture.named import Tensors
 from reinforge.core.limits import ITEMS
-from reinforge.policy import Policy
+from reinforge.policy import NetworkPolicy
 from reinforge.policy.resizing import at_sizes, set_sizes
 from reinforge.spaces.mask_forms import element_counts
 
@@ -22,7 +22,7 @@ class AnyLength(nn.Module):
 
     more_items_than_choices: Tensor
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: NetworkPolicy) -> None:
         super().__init__()
         spec = policy.spec
         self._targets = {leaf: target for leaf, target in spec.pointers.items() if target.is_ragged}

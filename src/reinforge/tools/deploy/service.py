@@ -4,19 +4,19 @@ import asyncio
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from fastapi import HTTPException
 
 from reinforge.core.errors import DatasetError, InputError
 from reinforge.data.datasets.decision_log import DecisionLog, Entry, Outcome
-from reinforge.http.messages import LARGEST_BATCH, Answer, Step, check_batch, naming_step, plain, unknown_episode
-from reinforge.policy import Policy
-from reinforge.policy.batching import Acted, BatchingActor, Waiting
-from reinforge.policy.team_actor import TeamActor
+from reinforge.http.episodes import OpenEpisodes
+from reinforge.http.messages import LARGEST_BATCH, Answer, Limits, Step, describe, naming_step, plain
+from reinforge.policy import NetworkPolicy, Policy
+from reinforge.policy.networks.distributions import Choice
+from reinforge.policy.stepper import Observed, Stepped
 from reinforge.spaces.leaves import Arrays
-from reinforge.tools.deploy.sessions import Sessions
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)
 
@@ -25,30 +25,37 @@ class Version:
     """One checkpoint's policy, as the server runs it."""
 
     def __init__(self, policy: Policy, name: str, explore: bool) -> None:
-        self.policy, self.name = policy, name
-        if policy.spec.network.language_model:
-            self.actor = policy.actor(explore)
-        else:
-            self.actor = (
-                TeamActor(policy, explore, None, values=False) if policy.team else BatchingActor(policy, explore)
-            )
-        self.fresh = self.actor.state
-        self.remembers = len(self.fresh) > 1 or policy.connectors.reads_reward
+        self.policy = policy
+        self.name = name
+        self._explore = explore
+        self._stepper = policy.stepper(explore, policy.new_noise(), values=False)
+        self.fresh = self._stepper.initial_state()
+        self.remembers = self._stepper.needs_state
         self.takes_other_forms = bool(policy.spec.critic_spaces or policy.spec.network.sets)
         """Whether it acts on observations that lie outside the space that it was trained on."""
 
-    def read(self, step: Step, state: Arrays) -> Waiting | Acted:
-        """Checks a step. A team fills a batch by itself, so it acts at once."""
-        mask, actor = step.action_mask, self.actor
-        info = None if mask is None else {"action_mask": mask}
-        if isinstance(actor, BatchingActor):
-            return actor.read(state, step.observation, step.reward, info)
-        actor.state = state
-        infos = {agent: {"action_mask": own} for agent, own in mask.items()} if isinstance(mask, dict) else info
-        return Acted(actor.act(step.observation, step.reward, infos), actor.state, {}, None)
+    def read(self, step: Step, state: Arrays) -> Observed:
+        mask = step.action_mask
+        info: dict[str, Any] | None = None
+        if self.policy.spec.acts_as_team and isinstance(mask, dict):
+            info = {agent: {"action_mask": own} for agent, own in mask.items()}
+        elif mask is not None:
+            info = {"action_mask": mask}
+        return self._stepper.read(state, step.observation, step.reward, info)
+
+    def step(self, observed: Sequence[Observed], for_log: bool) -> list[Stepped]:
+        return self._stepper.step(observed, explain=for_log and self._explore)
+
+    def probability(self, stepped: Stepped) -> float | None:
+        """Returns the probability, or the density, of an action for the log. A greedy continuous action has none."""
+        if stepped.decision is not None:
+            return float(np.exp(stepped.decision.log_prob))
+        assert isinstance(self.policy, NetworkPolicy)
+        is_discrete = all(isinstance(marginal, Choice) for marginal in self.policy.head.by_leaf.values())
+        return 1.0 if is_discrete else None
 
 
-class Episode(NamedTuple):
+class _Episode(NamedTuple):
     version: Version
     state: Arrays
     steps: int = 0
@@ -66,8 +73,8 @@ class _Move:
     """A step on its way through the server."""
 
     step: Step
-    episode: Episode
-    result: Waiting | Acted | None
+    episode: _Episode
+    result: Observed | Stepped | None
     """It is None if the step needs no action."""
     repeated: Answer | None = None
     """The earlier answer, if the step was sent before."""
@@ -82,23 +89,48 @@ class _Request(NamedTuple):
         return [it.episode for it in self.steps if it.episode is not None]
 
 
-class Player:
-    """It is used only from the event loop, and never awaits between reading an episode and writing it."""
+class PolicyService:
+    """Holds the open episodes. It never awaits between reading one and writing it."""
 
-    def __init__(self, version: Version, sessions: Sessions[Episode], log: DecisionLog | None) -> None:
-        self.newest, self.sessions, self._log = version, sessions, log
+    def __init__(self, version: Version, limits: Limits, log: DecisionLog | None) -> None:
+        self.newest = version
+        self._limits = limits
+        self._log = log
+        self._open = OpenEpisodes[_Episode](limits)
         self._requests: list[_Request] = []
 
-    def episode(self, name: str | None) -> Episode:
-        if name is None and self.newest.remembers:
+    def describe(self) -> dict[str, Any]:
+        policy = self.newest.policy
+        agent = policy.spec.agent
+        described: dict[str, Any] = {"version": self.newest.name}
+        described |= describe(agent, self._limits, self.newest.remembers, policy.connectors.reads_reward)
+        if agent.columns:
+            described["columns"] = agent.columns.model_dump()
+        if policy.spec.acts_as_team:
+            described["team"] = list(policy.spec.agents)
+        return described
+
+    def health(self) -> dict[str, Any]:
+        return {"version": self.newest.name, "episodes": len(self._open)}
+
+    def open(self) -> str:
+        return self._open.open(self._new_episode)
+
+    def close(self, episode: str) -> None:
+        self._open.get(episode)
+        self._open.close(episode)
+
+    def _new_episode(self) -> _Episode:
+        return _Episode(self.newest, self.newest.fresh)
+
+    def _episode(self, name: str | None) -> _Episode:
+        if name is not None:
+            return self._open.get(name)
+        if self.newest.remembers:
             raise HTTPException(422, "this policy remembers, so open an episode with POST /episodes and name it")
-        if (episode := Episode(self.newest, self.newest.fresh) if name is None else self.sessions.get(name)) is None:
-            raise unknown_episode(self.sessions.idle_seconds)
-        return episode
+        return self._new_episode()
 
     async def act(self, steps: Sequence[Step]) -> list[Answer]:
-        """Returns an action for each step. If any step is refused, no episode advances."""
-        check_batch(steps)
         request = _Request(steps, asyncio.get_running_loop().create_future())
         if not self._requests:
             asyncio.get_running_loop().call_soon(self._answer_all)
@@ -126,7 +158,7 @@ class Player:
         moves = []
         for index, step in enumerate(steps):
             with naming_step(index, len(steps)):
-                episode = self.episode(step.episode)
+                episode = self._episode(step.episode)
                 if step.is_repeated(episode.steps):
                     moves.append(_Move(step, episode, None, episode.answer))
                     continue
@@ -145,7 +177,7 @@ class Player:
                 checked.append((request, self._read(request.steps)))
             except HTTPException as error:
                 request.answers.set_exception(error)
-        _act([move for _, moves in checked for move in moves])
+        _act([move for _, moves in checked for move in moves], for_log=self._log is not None)
         done = []
         for request, moves in checked:
             try:
@@ -158,14 +190,14 @@ class Player:
         for move, answer in new:
             name, old = move.step.episode, move.episode
             if name is not None and move.step.ends:
-                self.sessions.close(name)
-            elif name is not None and isinstance(move.result, Acted):
-                self.sessions.put(name, Episode(old.version, move.result.state, old.steps + 1, answer))
+                self._open.close(name)
+            elif name is not None and isinstance(move.result, Stepped):
+                self._open.put(name, _Episode(old.version, move.result.state, old.steps + 1, answer))
         for request, _, answers in done:
             request.answers.set_result(answers)
 
     def _in_json(self, move: _Move) -> Answer:
-        if not isinstance(move.result, Acted):
+        if not isinstance(move.result, Stepped):
             return Answer(action=None)
         return Answer(action=plain(move.result.action), **{"decision": _new_id()} if self._log else {})
 
@@ -174,9 +206,9 @@ class Player:
         for move, answer in answered if self._log else ():
             step, episode, acted = move.step, move.episode, move.result
             given = step.episode, episode.version.name, step.observation, step.action_mask
-            if isinstance(acted, Acted) and answer.decision:
-                leaves = {name: it.tolist() for name, it in acted.leaves.items()}
-                entries.append(Entry(answer.decision, *given, leaves, acted.probability))
+            if isinstance(acted, Stepped) and answer.decision:
+                leaves = {name: rows[0].tolist() for name, rows in acted.leaves.items()}
+                entries.append(Entry(answer.decision, *given, leaves, episode.version.probability(acted)))
             elif not step.terminated:
                 entries.append(Entry(_new_id(), *given, None, None))
             if episode.decision and isinstance(step.reward, float):
@@ -189,7 +221,7 @@ def _new_id() -> str:
     return secrets.token_urlsafe(12)
 
 
-def _check_reward(step: Step, episode: Episode) -> None:
+def _check_reward(step: Step, episode: _Episode) -> None:
     """Raises unless the log can credit the step's reward to the episode's latest decision."""
     reward = step.reward
     if reward is None:
@@ -204,10 +236,13 @@ def _check_reward(step: Step, episode: Episode) -> None:
         )
 
 
-def _act(moves: Sequence[_Move]) -> None:
-    """Runs each version's network once, on all the steps that wait for it."""
-    for version in dict.fromkeys(it.episode.version for it in moves):
-        own = [(it, it.result) for it in moves if it.episode.version is version and isinstance(it.result, Waiting)]
-        if isinstance(version.actor, BatchingActor):
-            for (move, _), acted in zip(own, version.actor.answer([it for _, it in own]), strict=True):
-                move.result = acted
+def _act(moves: Sequence[_Move], for_log: bool) -> None:
+    """Runs each version's policy once, on all the steps that wait for it."""
+    waiting: dict[Version, list[tuple[_Move, Observed]]] = {}
+    for move in moves:
+        if isinstance(move.result, Observed):
+            waiting.setdefault(move.episode.version, []).append((move, move.result))
+    for version, own in waiting.items():
+        answers = version.step([observed for _, observed in own], for_log)
+        for (move, _), stepped in zip(own, answers, strict=True):
+            move.result = stepped

@@ -13,6 +13,7 @@ from reinforge.data.datasets.decision_log import DecisionLog
 from reinforge.data.datasets.settings import LOG_SUFFIX
 from reinforge.http.listening import UVICORN_SETTINGS, listen
 from reinforge.policy import Policy
+from reinforge.spaces.leaves import is_text
 
 
 def _stop_on_signals(server: Any) -> None:
@@ -40,14 +41,14 @@ def serve(
     load: Callable[[], tuple[Policy, str]] | None = None,
 ) -> None:
     _, uvicorn = (need(module, "serve", "serve") for module in ("fastapi", "uvicorn"))
-    from reinforge.http.app import Limits
+    from reinforge.http.messages import Limits
     from reinforge.tools.deploy.server import create_app
 
     if log and log.suffix != LOG_SUFFIX:
         raise SettingsError(f"--log: should end in {LOG_SUFFIX}, by which a dataset is known to be such a log")
-    if log and policy.team:
+    if log and policy.spec.acts_as_team:
         raise SettingsError("--log: a dataset holds the decisions of single agents, but this team acts together")
-    if log and policy.spec.network.language_model:
+    if log and is_text(policy.spec.agent.action_space):
         raise SettingsError("--log: a dataset cannot hold actions that are text")
     listener, address = listen(host, port, token, "--host")
     with listener, closing(DecisionLog(log, policy.spec.agent)) if log else nullcontext() as opened:

@@ -15,12 +15,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from reinforge.api import Run
 from reinforge.core.errors import ReinforgeError
+from reinforge.policy import NetworkPolicy
 from reinforge.storage.files import parse_yaml, read_settings, replace_text, yaml_text
 from reinforge.storage.folder import PARENT
 from reinforge.storage.loading import load_all
 from reinforge.storage.metrics import METRICS
+from reinforge.tools.run import Run
 from reinforge.training.dataset import DatasetConfig
 from reinforge.training.estimation.estimate import estimate_return
 from reinforge.training.evaluation import EvaluationConfig, evaluate
@@ -65,6 +66,7 @@ def _estimate(run: Run) -> float:
         return float(last["evaluation_estimate"])
     assert experiment.dataset and experiment.evaluation
     policy, explore = run.policy(), experiment.evaluation.explore
+    assert isinstance(policy, NetworkPolicy)
     data = DatasetConfig(experiment.dataset, "", False, experiment.seed).load({"": policy})
     return estimate_return(policy, data.table, 1.0, explore, experiment.seed, data.validation).value
 
@@ -74,7 +76,7 @@ def _score(run: Run, episodes: int) -> float:
     if settings is None or settings.env is None:
         return run.evaluate(episodes).score
     # The metric that the run follows may exist only in its evaluation env.
-    settings = settings.model_copy(update={"episodes": episodes})
+    settings = settings.changed(episodes=episodes)
     return evaluate(EvaluationConfig.of(run.experiment, settings), load_all(run.path, frozen=True), {}).score
 
 

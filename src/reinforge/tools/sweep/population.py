@@ -14,7 +14,7 @@ from typing import Any
 
 from reinforge.core.errors import ReinforgeError, SettingsError
 from reinforge.core.limits import SWEEP_RUNS, refuse_above
-from reinforge.core.settings import assign
+from reinforge.core.merge import with_word
 from reinforge.storage.files import read_settings, replace_text, yaml_text
 from reinforge.storage.metrics import read_metrics
 from reinforge.tools.sweep.search import Choices, Grid, Range, Space, corners, read_space
@@ -120,7 +120,7 @@ class Population:
             until = max(until, self._steps(generation - 1, member.parent) + 1)
             settings, parent = {"seed": settings["seed"]}, self.folder(generation - 1, member.parent)
             for name, value in member.choices.items():
-                assign(settings, name, value)
+                settings = with_word(settings, name, value)
         run = partial(run, parent=parent, until=until)
         try:
             score = score_of(run, settings, self.folder(generation, member.number), self.sweep.episodes)

@@ -18,7 +18,8 @@ from typing import Any
 
 from reinforge.core.errors import CheckpointError, ReinforgeError, SettingsError
 from reinforge.core.limits import SWEEP_RUNS, refuse_above
-from reinforge.core.settings import InvalidSettings, assign
+from reinforge.core.merge import with_word
+from reinforge.core.settings import InvalidSettings
 from reinforge.storage.files import read_settings, replace_text, yaml_text
 from reinforge.storage.folder import RunFolder
 from reinforge.tools.sweep.jobs import RESULT, run_here, run_on_ray
@@ -56,7 +57,7 @@ class Sweep:
     def settings(self, choices: Choices, seed: int) -> dict[str, Any]:
         settings = copy.deepcopy(self.base)
         for name, value in choices.items():
-            assign(settings, name, copy.deepcopy(value))
+            settings = with_word(settings, name, copy.deepcopy(value))
         return settings | {"seed": settings.get("seed", 0) + seed}
 
     def takes_fractions(self, name: str, span: Range) -> bool:

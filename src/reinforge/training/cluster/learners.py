@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 
 from reinforge.core.errors import ReinforgeError, TrainingError
+from reinforge.core.keep import Keep
 from reinforge.core.seeding import derive_seed
 from reinforge.data.table import Table
 from reinforge.envs.process.restarts import Restarts
 from reinforge.learner import Progress
 from reinforge.policy import Policy
 from reinforge.policy.attributes import frozen_copy, is_same
-from reinforge.policy.values import critic_weights
+from reinforge.policy.policy import DeployedCritic
 from reinforge.training.cluster.actors import ActorHandle, Future, Lost, Needs, ready
 from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.remote import RemoteUpdater, load_into, weights_of
 from reinforge.training.dataset import DatasetConfig
 from reinforge.training.stages.collector import merge_metrics, named_metrics
-from reinforge.training.stages.updater import UpdaterConfig
+from reinforge.training.stages.updater import ByLearner, UpdaterConfig, share_of
 
 # This is a fraction of the weights' root mean square. Different processors may round differently.
 _TOLERATED_DRIFT = 1e-5
@@ -64,10 +65,11 @@ class Learners:
         """Notes the learners' weights. If the trainer's policies differ later, a callback has changed them."""
         self._reported = {name: frozen_copy(it) for name, it in weights_of(self._trained).items()}
 
-    def _take_states(self, states: Sequence[dict[str, Any]]) -> None:
-        self._states = list(states)
+    def _take_states(self, reports: Sequence[dict[str, Any]]) -> None:
+        self._states = [report["state"] for report in reports]
         for name, policy in self._trained.items():
-            policy.critic_weights = critic_weights(states[0][name]["objective"])
+            critic = reports[0]["critics"][name]
+            policy.deployed_critic = DeployedCritic(**critic) if critic else None
 
     def _launch(self) -> None:
         size, needs, group = self._settings.learners, Needs.of(self._settings, "learner"), secrets.token_hex(8)
@@ -83,16 +85,17 @@ class Learners:
     def _start(self) -> None:
         self._gather([actor.started for actor in self._actors], self._settings.start_timeout)
         if self._states:
-            self._restore([{}] * len(self._actors))
+            self._restore(self._states, [], Keep())
         else:
-            self._take_states([it["state"] for it in self._gather([actor.ask("report") for actor in self._actors])])
+            self._take_states(self._gather([actor.ask("report") for actor in self._actors]))
 
-    def _restore(self, replays: Sequence[Mapping[str, Any]]) -> None:
-        weights, futures = weights_of(self._trained), []
-        for actor, own, replay in zip(self._actors, self._states, replays, strict=True):
-            state = {name: self._states[0][name] | own[name] for name in own}
-            futures.append(actor.ask("restore", weights, state, replay))
-        self._gather(futures)
+    def _restore(self, states: ByLearner, replays: ByLearner, keep: Keep) -> None:
+        weights = weights_of(self._trained)
+        futures = []
+        for rank, actor in enumerate(self._actors):
+            share = share_of(states, replays, keep, rank, len(self._actors))
+            futures.append(actor.ask("restore_and_report", weights, *share))
+        self._take_states(self._gather(futures))
 
     def _gather(self, futures: Sequence[Future], seconds: float = math.inf) -> list[Any]:
         answers: dict[Future, Any] = {}
@@ -155,19 +158,18 @@ class Learners:
             metrics |= named_metrics({"mean_weight": means}, name, self._trained)
         load_into(self._trained, reports[0]["weights"])
         self._note_weights()
-        self._take_states([report["state"] for report in reports])
+        self._take_states(reports)
         return metrics
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"learners": self._states}
+    def states(self) -> ByLearner:
+        return self._states
 
-    def replay_state(self) -> dict[str, Any]:
-        replays = self._surviving(lambda: self._gather([actor.ask("replay_state") for actor in self._actors]))
-        return {"learners": replays} if any(replays) else {}
+    def replays(self) -> ByLearner:
+        answers = self._surviving(lambda: self._gather([actor.ask("replays") for actor in self._actors]))
+        return [own for (own,) in answers]
 
-    def load_state_dict(self, state: Mapping[str, Any], replay: Mapping[str, Any]) -> None:
-        self._take_states(state["learners"])
-        self._surviving(lambda: self._restore(replay.get("learners", [{}] * len(self._actors))))
+    def restore(self, states: ByLearner, replays: ByLearner, keep: Keep) -> None:
+        self._surviving(lambda: self._restore(states, replays, keep))
 
     def close(self) -> None:
         while self._actors:

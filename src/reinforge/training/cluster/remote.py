@@ -14,6 +14,7 @@ from ray.experimental import internal_kv
 from torch import distributed
 
 from reinforge.core.distributed import LearnerGroup
+from reinforge.core.keep import Keep
 from reinforge.core.seeding import derive_seed
 from reinforge.data.table import Table
 from reinforge.envs.process.restarts import Restarts
@@ -25,10 +26,11 @@ from reinforge.policy.attributes import without_attributes
 from reinforge.policy.building import new_policy
 from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.dataset import DatasetConfig
+from reinforge.training.devices import pick_device
+from reinforge.training.env_config import EnvConfig
 from reinforge.training.evaluation import Evaluation, EvaluationConfig, dry_run, evaluate
-from reinforge.training.resources import EnvConfig, pick_device
 from reinforge.training.stages.collector import Collector, CollectorConfig, CollectRequest, CollectResult
-from reinforge.training.stages.updater import Updater, UpdaterConfig
+from reinforge.training.stages.updater import Share, Updater, UpdaterConfig
 
 # A runner's trajectory ids start at its generation times this.
 _STREAMS = 2**40
@@ -143,7 +145,7 @@ class RemoteUpdater(Updater):
 
     def report(self) -> dict[str, Any]:
         """Returns all that a new group needs to go on. Only the first learner sends what all have in common."""
-        state = self.state_dict()
+        (state,) = self.states()
         if self._rank:
             state = {
                 name: {key: it for key, it in own.items() if key not in SHARED_STATE} for name, own in state.items()
@@ -154,7 +156,12 @@ class RemoteUpdater(Updater):
         moments = {
             name: (it.double().mean().item(), it.double().square().mean().sqrt().item()) for name, it in flat.items()
         }
-        return {"state": state, "moments": moments, "weights": None if self._rank else weights_of(self._trained)}
+        report: dict[str, Any] = {"state": state, "moments": moments}
+        if not self._rank:
+            critics = {name: policy.deployed_critic for name, policy in self._trained.items()}
+            report["critics"] = {name: critic._asdict() if critic else None for name, critic in critics.items()}
+            report["weights"] = weights_of(self._trained)
+        return report
 
     def learn_and_report(
         self, tables: Mapping[str, dict[str, Any]], progress: Progress, edited: Weights
@@ -165,9 +172,12 @@ class RemoteUpdater(Updater):
         own = {name: Table({key: column.copy() for key, column in columns.items()}) for name, columns in tables.items()}
         return {"metrics": self.learn(own, progress)} | self.report()
 
-    def restore(self, weights: Weights, state: Mapping[str, Any], replay: Mapping[str, Any]) -> None:
+    def restore_and_report(
+        self, weights: Weights, states: dict[str, Any], replays: dict[str, Any], keep: Keep
+    ) -> dict[str, Any]:
         load_into(self._trained, weights)
-        self.load_state_dict(state, replay)
+        self.load_share(Share(states, replays, keep))
+        return self.report()
 
 
 class RemoteEvaluator:

@@ -9,13 +9,14 @@ from typing import Any
 from reinforge.core.errors import EnvError, ReinforgeError
 from reinforge.core.seeding import derive_seed
 from reinforge.data.table import concatenate_tables
-from reinforge.envs.adapter import another_copy, split_evenly
+from reinforge.envs.adapter import split_evenly
+from reinforge.envs.errors import another_copy
 from reinforge.envs.process.restarts import TIMEOUTS_TO_REPLAY, Restarts
 from reinforge.policy import Policy
 from reinforge.training.cluster.actors import ActorHandle, Future, Lost, Needs, ready, share
 from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.remote import RemoteCollector, weights_of
-from reinforge.training.resources import EnvConfig
+from reinforge.training.env_config import EnvConfig
 from reinforge.training.stages.collector import CollectorConfig, CollectRequest, CollectResult, merge_metrics
 
 logger = logging.getLogger("reinforge")
@@ -169,13 +170,13 @@ class RunnerGroup:
     def state_dict(self, episodes: bool = True) -> dict[str, Any]:
         states = self._call("state_dict") if episodes else {}
         return {
-            "lives": self._generations,
+            "generations": self._generations,
             "dropped": self._dropped,
             "runners": [states.get(at) for at in range(len(self._runners))],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._generations, self._dropped, restoring = state["lives"], state["dropped"], {}
+        self._generations, self._dropped, restoring = state["generations"], state["dropped"], {}
         for index, own in enumerate(state["runners"]):
             if own is None:
                 # A new generation has new trajectory ids, which cannot be mistaken for those in the replay buffer.

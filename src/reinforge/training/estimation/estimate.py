@@ -11,7 +11,7 @@ from reinforge.capture import Noise
 from reinforge.core.errors import DatasetError, SettingsError
 from reinforge.data.datasets.disk import earned_rewards
 from reinforge.data.table import Table
-from reinforge.policy import Policy
+from reinforge.policy import NetworkPolicy
 from reinforge.policy.networks.modes import evaluating
 from reinforge.spaces.leaves import Array
 from reinforge.training.estimation.fitted_q import fitted_q, value_bounds
@@ -130,7 +130,7 @@ def _widened(estimated: Estimated, share: float, steps: LoggedSteps, gamma: floa
 
 
 def estimate_return(
-    policy: Policy,
+    policy: NetworkPolicy,
     table: Table,
     gamma: float,
     explore: bool,

@@ -11,7 +11,7 @@ from reinforge.capture import Noise
 from reinforge.capture.named import Tensors
 from reinforge.data.datasets.disk import earned_rewards
 from reinforge.data.table import Table
-from reinforge.policy import Policy
+from reinforge.policy import NetworkPolicy
 from reinforge.policy.decision import log_prob_of
 from reinforge.policy.networks.distributions import Choice
 from reinforge.spaces.leaves import Array
@@ -43,7 +43,7 @@ class LoggedSteps(NamedTuple):
         return np.append(self.time[1:] == 0, True)
 
 
-def _consider(policy: Policy, inputs: Tensors, memory: Tensors, noise: Noise | None) -> tuple[Tensors, Tensors]:
+def _consider(policy: NetworkPolicy, inputs: Tensors, memory: Tensors, noise: Noise | None) -> tuple[Tensors, Tensors]:
     """Takes one step of several episodes. With `noise`, the policy samples its actions."""
     sequence, body, head = {name: it[None] for name, it in inputs.items()}, policy.body, policy.head
     features, memory = policy.features(sequence, memory)
@@ -67,7 +67,7 @@ def _consider(policy: Policy, inputs: Tensors, memory: Tensors, noise: Noise | N
 
 
 @torch.no_grad()
-def follow(policy: Policy, table: Table, firsts: Array, noise: Noise | None) -> LoggedSteps:
+def follow(policy: NetworkPolicy, table: Table, firsts: Array, noise: Noise | None) -> LoggedSteps:
     """Follows the episodes that begin at these rows. The policy's memory sees the logged observations and actions."""
     parts: dict[str, list[Array]] = defaultdict(list)
     earned = earned_rewards(table)

@@ -3,18 +3,14 @@
 import math
 from collections.abc import Iterator, Mapping
 
-from reinforge.policy import Policy
+from reinforge.policy import NetworkPolicy, Policy
 from reinforge.spaces.leaves import is_image
 
 # For comparison, the usual network for Atari has 1.7 million.
 _MANY_PARAMETERS = 10_000_000
 
 
-def count_parameters(policy: Policy) -> int:
-    return sum(parameter.numel() for part in policy.actor_parts.values() for parameter in part.parameters())
-
-
-def _oversized(name: str, policy: Policy) -> str | None:
+def _oversized(name: str, policy: NetworkPolicy) -> str | None:
     """Returns a warning if a large input makes the network huge. Wide layers that the user chose get none."""
     body, spaces = policy.body, policy.connectors.spaces
     from_input = sum(it.numel() for it in (*body.encoder.catalog.parameters(), *list(body.hidden.parameters())[:1]))
@@ -27,13 +23,13 @@ def _oversized(name: str, policy: Policy) -> str | None:
         else "Give it a smaller observation, or a network.encoder that suits this one"
     )
     return (
-        f"The policy '{name}' has {count_parameters(policy):,} parameters, most of them because {key} is as large as "
+        f"The policy '{name}' has {policy.parameter_count:,} parameters, most of them because {key} is as large as "
         f"{spaces[key].shape}. It will be slow to train, and need much data. {way_out}"
     )
 
 
 def advice_on(policies: Mapping[str, Policy]) -> Iterator[str]:
     for name, policy in policies.items():
-        advice = None if policy.spec.network.language_model else _oversized(name, policy)
+        advice = _oversized(name, policy) if isinstance(policy, NetworkPolicy) else None
         if advice:
             yield advice

@@ -10,17 +10,19 @@ from reinforge.algorithms.auto import Auto, Task
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.parts import name_of
 from reinforge.core.settings import dotted
+from reinforge.language import planning as language
 from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.training.experiment import Experiment
 from reinforge.training.overrides import overridden
-from reinforge.training.plan.plan import resolve
+from reinforge.training.plan.planning import make_plan
 
 logger = logging.getLogger("reinforge")
 
 
 def _task_of(experiment: Experiment, auto: Auto) -> Task:
     """Makes an env of its own, to see its spaces."""
-    trial, computes_rewards = experiment.model_copy(update={"algorithm": auto.for_trial, "engine": "eager"}), []
+    trial = experiment.changed(algorithm=auto.for_trial)
+    computes_rewards = []
 
     def observer(env: Any) -> Any:
         computes_rewards.append(getattr(env, "has_wrapper_attr", partial(hasattr, env))("compute_reward"))
@@ -28,10 +30,10 @@ def _task_of(experiment: Experiment, auto: Auto) -> Task:
 
     source = replace(trial.source(training=True), observer=observer)
     with GlobalRandomness(1), closing(source.open(1, trial.seed)) as env:
-        resolved, policies = resolve(trial, env, env.num_envs)
-    num_envs = env.num_envs * max(experiment.runners, 1) if env.sets_num_envs else experiment.num_envs
-    groups = [policies[name].spec.agent for name in resolved.algorithms]
-    own = resolved.policy_map.settings[next(iter(resolved.algorithms))]
+        plan = make_plan(trial, env.info)
+    num_envs = env.num_envs * max(experiment.runners, 1) if env.info.sets_num_envs else experiment.num_envs
+    groups = [plan.policies[name].spec.agent for name in plan.algorithms]
+    own = plan.policy_map.settings[next(iter(plan.algorithms))]
     network = own.network or experiment.network
     connectors = experiment.connectors if own.connectors is None else own.connectors
     # Other connectors may remember goals or rewards, which hindsight replay changes.
@@ -45,7 +47,7 @@ def with_algorithm_chosen(experiment: Experiment) -> tuple[Experiment, dict[str,
         return experiment, None
     changes: dict[str, Any] = {}
     if experiment.network.language_model:
-        choice = auto.for_text
+        choice = language.recommended(auto)
     else:
         task = _task_of(experiment, auto)
         choice = auto.choose(task)

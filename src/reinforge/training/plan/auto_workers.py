@@ -1,97 +1,122 @@
-"""Chooses the number of processes for `workers: auto`, and tells a run without workers if that would help."""
+"""Chooses the number of processes for `workers: auto`, by a timed trial."""
 
 import logging
+import math
 import pickle
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from statistics import median
 from time import perf_counter
 from typing import Any
 
 import cloudpickle
 
-from reinforge.collect.single_agent import UnrollingRunner
+from reinforge.capture.kernels.library import program_runner
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.global_randomness import bookmark, global_fingerprint
 from reinforge.core.limits import usable_cores
-from reinforge.envs import Adapter, EnvSource
-from reinforge.envs.adapter import NeedsThisProcess
-from reinforge.envs.process.costs import Workload, sending_pays
+from reinforge.envs import Adapter, EnvInfo, EnvSource
+from reinforge.envs.errors import NeedsThisProcess
 from reinforge.envs.process.restarts import Restarts
+from reinforge.envs.stepping import STEPPING
+from reinforge.training.devices import pick_device
+from reinforge.training.env_config import EnvConfig
 from reinforge.training.experiment import Experiment
-from reinforge.training.plan.plan import resolve
-from reinforge.training.plan.trial import TRIAL_SECONDS, only_errors_logged, seconds_per_step
-from reinforge.training.resources import EnvConfig, pick_device
+from reinforge.training.plan.planning import for_whole_run, make_plan
 from reinforge.training.stages.collector import Collector
 
 logger = logging.getLogger("reinforge")
 
+_TRIAL_SECONDS = 0.2
+_TRIAL_STEPS = 15
 _TRIAL_ROLLOUT = 128
+# A worker starts in under a second, but takes this long if the env's module imports PyTorch.
+_SECONDS_TO_START = 3.0
+# A process whose envs take fewer seconds than this for a step spends more on its messages.
+_LEAST_SHARE = 20e-6
 # If one step of all envs takes more seconds than this, workers help on any machine.
-_CLEAR_CASE = 0.0004
+_CLEAR_CASE = 400e-6
 # Workers must save at least this share of the time.
 _WORTH_WORKERS = 0.1
-_SECONDS_BEFORE_HINT, _ITERATIONS_BEFORE_HINT = 3.0, 5
 
 
-def can_split(env: Adapter) -> bool:
-    # Beside a language model, an env's time hardly counts, and a trial would need a second copy of the model.
-    return not (env.sets_num_envs or env.steps_itself or env.plays_in_rounds)
+def processes_to_try(num_envs: int, step_seconds: float, steps: int, cores: int) -> int:
+    """Returns the most processes that could pay in a run of `steps` env steps, the trainer's included, or else 0."""
+    most = min(cores, num_envs, max(int(num_envs * step_seconds / _LEAST_SHARE), 2))
+    envs_each = math.ceil(num_envs / most)
+    seconds_saved = steps * step_seconds * (1 - envs_each / num_envs)
+    # The slowest process sets the pace, so those that would not lessen its share are left out.
+    return math.ceil(num_envs / envs_each) if seconds_saved > _SECONDS_TO_START else 0
 
 
-def _workload(collector: Collector, num_envs: int, steps: int, step_seconds: float) -> Workload:
-    runner, length = collector.runner, collector.rollout_length
-    tape = runner.tape if isinstance(runner, UnrollingRunner) else None
-    unrolls = tape is not None and sending_pays(tape, length, num_envs / runner.env.num_envs)
-    step_bytes = runner.ready_bytes // runner.env.num_envs
-    return Workload(num_envs, steps // num_envs, step_seconds, step_bytes, length if unrolls else 0)
+@contextmanager
+def _only_errors_logged() -> Iterator[None]:
+    """Hides a trial's warnings, which the run itself repeats."""
+    # The first use of the kernels may say that it compiles them, and that is not repeated.
+    program_runner()
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 class _Trial:
-    """Finds the fastest number of processes. It has its own envs and policies, so it leaves the run unchanged."""
+    """Times collecting with and without workers. It has its own envs and policies, so it leaves the run unchanged."""
 
-    def __init__(self, experiment: Experiment, attributes: Mapping[str, Any], env: Adapter) -> None:
-        self._experiment, self._attributes = experiment, attributes
-        self._resolved, self._policies = resolve(experiment, env, experiment.total_envs, None)
-        for policy in self._policies.values():
+    def __init__(self, experiment: Experiment, attributes: Mapping[str, Any], env: EnvInfo) -> None:
+        self._experiment = experiment
+        self._attributes = attributes
+        self._plan = make_plan(experiment, for_whole_run(experiment, env))
+        for policy in self._plan.policies.values():
             policy.to(pick_device(experiment.device, policy.spec))
 
     def _collector(self, env: Adapter) -> Collector:
-        return Collector(self._resolved.collector_config(), self._policies, env, self._experiment.seed)
+        return Collector(self._plan.collector_config(), self._plan.policies, env, self._experiment.seed)
 
-    def workload(self, env: Adapter) -> Workload | None:
+    def step_seconds(self, env: Adapter) -> float | None:
         """Times a few steps of one env. It returns None if the env draws from a process's global generators."""
-        collector = self._collector(env)
-        before = global_fingerprint()
-        seconds = seconds_per_step(collector)
+        runner = self._collector(env).runner
+        fingerprint = global_fingerprint()
+        seconds: list[float] = []
+        # The first step does not count.
+        while len(seconds) < _TRIAL_STEPS and sum(seconds[1:]) < _TRIAL_SECONDS:
+            before = STEPPING.seconds
+            runner.collect(1)
+            seconds.append(STEPPING.seconds - before)
         # Restoring the episode resets the env, which the few steps may not have done.
         env.load_state_dict(env.state_dict())
-        if global_fingerprint() != before:
+        if global_fingerprint() != fingerprint:
             return None
-        return _workload(collector, self._experiment.total_envs, self._experiment.steps, seconds)
+        # Other programs can only make a step slower, so the quickest one varies least from run to run.
+        return min(seconds[1:])
 
     def _rollout_seconds(self, processes: int) -> float:
         config = EnvConfig.of(self._experiment).shared_by(processes)
         with closing(config.open(range(self._experiment.total_envs), Restarts(0), self._attributes)) as env:
-            collector, seconds = self._collector(env), list[float]()
+            collector = self._collector(env)
             length = min(collector.rollout_length, _TRIAL_ROLLOUT)
             # The first steps are slow, since they record and check the policy's tape.
             collector.runner.collect(_TRIAL_ROLLOUT)
-            while len(seconds) < 3 or sum(seconds) < TRIAL_SECONDS:
+            seconds: list[float] = []
+            while len(seconds) < 3 or sum(seconds) < _TRIAL_SECONDS:
                 start = perf_counter()
                 collector.runner.collect(length)
                 seconds.append(perf_counter() - start)
         return median(seconds)
 
-    def best_processes(self, work: Workload) -> int:
-        processes = work.best_processes(usable_cores())
-        if not processes or work.num_envs * work.step_seconds > _CLEAR_CASE:
+    def best_processes(self, step_seconds: float) -> int:
+        num_envs = self._experiment.total_envs
+        processes = processes_to_try(num_envs, step_seconds, self._experiment.steps, usable_cores())
+        if not processes or num_envs * step_seconds > _CLEAR_CASE:
             return processes
         # With quick envs the gain depends on the machine, whose cores may be two halves of one, or busy.
         alone = self._rollout_seconds(0)
         with suppress(NeedsThisProcess, EnvError):
-            return processes if self._rollout_seconds(processes) < (1 - _WORTH_WORKERS) * alone else 0
+            if self._rollout_seconds(processes) < (1 - _WORTH_WORKERS) * alone:
+                return processes
         return 0
 
 
@@ -99,14 +124,15 @@ def _choose_processes(
     experiment: Experiment, attributes: Mapping[str, Any], env: Adapter, is_unchanged: Callable[[], bool]
 ) -> int:
     """Runs a trial on an adapter with one env, and closes it. Workers must not change the result."""
-    with only_errors_logged():
+    with _only_errors_logged():
         with closing(env):
-            if not can_split(env):
+            # Beside a model that plays in rounds an env's time hardly counts, and a trial would load a second model.
+            if env.info.is_one_batch or env.info.plays_in_rounds:
                 return 0
-            trial = _Trial(experiment, attributes, env)
-            work = trial.workload(env)
-        if work is not None and is_unchanged():
-            return trial.best_processes(work)
+            trial = _Trial(experiment, attributes, env.info)
+            step_seconds = trial.step_seconds(env)
+        if step_seconds is not None and is_unchanged():
+            return trial.best_processes(step_seconds)
     logger.info("The envs share something in their process, such as a counter or a global random generator.")
     return 0
 
@@ -126,7 +152,7 @@ def open_fastest(experiment: Experiment, attributes: Mapping[str, Any], restarts
         assert modules is not None
         env = config.open(range(1), restarts, attributes)
         # A vector env has all its envs already, and a simulator behind it may not start twice.
-        if env.sets_num_envs:
+        if env.info.sets_num_envs:
             return env, 0
         counts_copies = factory != _pickled(config.source)
         if counts_copies:
@@ -153,31 +179,3 @@ def open_fastest(experiment: Experiment, attributes: Mapping[str, Any], restarts
         else "`workers: auto` steps the envs in this process, which is fastest for this run."
     )
     return env, processes
-
-
-class WorkersHint:
-    """Watches the first seconds of a run without workers, and says once if `workers: auto` would speed it up."""
-
-    def __init__(self, collector: Collector, total_steps: int) -> None:
-        self._collector, self._total_steps = collector, total_steps
-        self._is_open = sys.platform == "linux" and can_split(collector.runner.env)
-        self._seconds, self._iterations = 0.0, list[tuple[float, float]]()
-
-    def add(self, steps: int, seconds: float, env_seconds: float) -> None:
-        """Counts an iteration, which spent `env_seconds` of its time in the envs."""
-        if not self._is_open or not steps:
-            return
-        self._seconds += seconds
-        self._iterations.append((seconds / steps, env_seconds / steps))
-        if self._seconds < _SECONDS_BEFORE_HINT or len(self._iterations) < _ITERATIONS_BEFORE_HINT:
-            return
-        self._is_open, num_envs = False, self._collector.runner.env.num_envs
-        # The medians leave out the first iterations, which also compile and record.
-        per_step, in_envs = map(median, zip(*self._iterations, strict=True))
-        work = _workload(self._collector, num_envs, self._total_steps, in_envs)
-        processes = work.best_processes(usable_cores())
-        if processes and work.seconds_saved(processes) > _WORTH_WORKERS * per_step * self._total_steps:
-            logger.info(
-                f"The envs take {in_envs / per_step:.0%} of this run's time, on one core. "
-                f"`workers: auto` can step them on {processes}."
-            )

@@ -9,7 +9,7 @@ from reinforge.algorithms import Algorithm
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Part
 from reinforge.core.schedules import Schedule
-from reinforge.policy import Network, Policy
+from reinforge.policy import Network, NetworkPolicy
 from reinforge.policy.attributes import for_acting
 from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.policy.networks.continuous import Gaussian
@@ -34,17 +34,17 @@ def _on_inputs(connectors: Sequence[Part]) -> list[Part]:
     return [part for part in connectors if part.name not in REWARD_SHAPERS]
 
 
-def _is_stochastic(policy: Policy) -> bool:
+def _is_stochastic(policy: NetworkPolicy) -> bool:
     return all(marginal.has_density for marginal in policy.head.by_leaf.values())
 
 
-def _is_clone(policy: Policy) -> bool:
+def _is_clone(policy: NetworkPolicy) -> bool:
     gaussians = [part for part in policy.head.by_leaf.values() if isinstance(part, Gaussian)]
     is_narrow = any(gaussian.log_std.max() < _LEAST_LOG_STD for gaussian in gaussians)
     return is_narrow or policy.spec.agent.learned_from is not None
 
 
-def adapted(algorithm: Algorithm, source: Policy) -> Algorithm:
+def adapted(algorithm: Algorithm, source: NetworkPolicy) -> Algorithm:
     """Adjusts defaults for a warm start: normalises observations only if the source did, and turns off random warm-up.
 
     A policy gradient takes smaller steps from a clone, whose weights are large. Settings that the user chose are kept.
@@ -53,29 +53,28 @@ def adapted(algorithm: Algorithm, source: Policy) -> Algorithm:
     wishes: dict[str, Any] = {"normalize_observations": normalized, "random_warmup": False}
     if _is_clone(source) and not (algorithm.offline or algorithm.learns_from_replay):
         wishes["learning_rate"] = _FINE_TUNING_RATE
-    unset = type(algorithm).model_fields.keys() - algorithm.model_fields_set
-    return algorithm.model_copy(update={name: value for name, value in wishes.items() if name in unset})
+    known = type(algorithm).model_fields
+    return algorithm.with_defaults(**{name: value for name, value in wishes.items() if name in known})
 
 
 def warm_start_policy(
-    source: Policy,
+    source: NetworkPolicy,
     algorithm: Algorithm,
     agent: AgentSpec,
     network: Network,
     connectors: Sequence[Part],
     agents: Mapping[str, int],
-) -> Policy:
+) -> NetworkPolicy:
     """Returns a policy for the algorithm that acts as the source does. Unset settings come from the source."""
     theirs = source.spec
     agent = agent.with_columns(agent.columns or theirs.agent.columns)
-    chosen = {name: getattr(network, name) for name in network.model_fields_set}
-    inherited = theirs.network.model_copy(update={"distribution": None, "critic": None} | chosen)
+    inherited = theirs.network.model_copy(update={"distribution": None, "critic": None} | network.given)
     if not _on_inputs(connectors):
         connectors = [*_on_inputs(theirs.connectors), *connectors]
     spec = algorithm.policy_spec(agent, inherited, connectors, agents)
-    spec = spec.model_copy(update={"vector": theirs.vector, "padded_cnn": theirs.padded_cnn})
+    spec = spec.changed(vector=theirs.vector, padded_cnn=theirs.padded_cnn)
     if not (algorithm.fixes_distribution or network.distribution) and _is_stochastic(source):
-        spec = spec.model_copy(update={"distributions": theirs.distributions})
+        spec = spec.changed(distributions=theirs.distributions)
 
     if spec.distributions == theirs.distributions:
         spec = spec.with_layers_of(theirs)
@@ -92,7 +91,7 @@ def warm_start_policy(
     if theirs.team_layers != spec.team_layers:
         raise _mismatch("the number of MAT's team_layers", theirs.team_layers, spec.team_layers)
 
-    started = Policy(spec)
+    started = NetworkPolicy(spec)
     pairs = {name: (part, started.actor_parts[name]) for name, part in source.actor_parts.items()}
     chains = (
         [
@@ -114,7 +113,7 @@ def warm_start_policy(
 
 
 @torch.no_grad()
-def _set_deviations(policy: Policy, given: Part | None, may_widen: bool) -> None:
+def _set_deviations(policy: NetworkPolicy, given: Part | None, may_widen: bool) -> None:
     """Applies a `log_std` that the user gave. Otherwise it widens a Gaussian that is too narrow to learn from.
 
     The clone of a deterministic controller has almost no deviation. The smallest change of its mean then makes the

@@ -6,25 +6,18 @@ from typing import Any
 
 from reinforge.algorithms import Algorithm
 from reinforge.capture import Engine, look_for_changes
-from reinforge.collect import PolicyPlayer, PolicyRouter, RolloutSettings, Runner
-from reinforge.collect.external_runner import ExternalRunner
-from reinforge.collect.single_agent import UnrollingRunner
-from reinforge.collect.tensor_runner import StatefulRunner, TensorRunner
+from reinforge.collect import Player, PolicyRouter, Runner
+from reinforge.collect.unrollers import unroller_for
 from reinforge.core.seeding import derive_seed
 from reinforge.data.table import Table
 from reinforge.envs import Adapter, Episode
-from reinforge.envs.external.adapter import ExternalEnvs
-from reinforge.envs.gym.goal_envs import info_columns
-from reinforge.envs.tensor.adapter import TensorEnvs
-from reinforge.envs.tensor.stateful import StatefulEnvs
-from reinforge.envs.unroll import UnrollingAdapter
-from reinforge.language.player import LanguagePlayer, RoundRunner
-from reinforge.language.policy import LanguagePolicy
 from reinforge.multiagent.matchmaker import Matchmaker
-from reinforge.multiagent.players import fixed_player, unlearned_players
+from reinforge.multiagent.players import unlearned_players
 from reinforge.multiagent.policy_map import PolicyMap
 from reinforge.multiagent.pool import Result, SelfPlay, Weights
 from reinforge.multiagent.sides import Sides
+from reinforge.players.kinds import player_for
+from reinforge.players.seat import Learning, Seat
 from reinforge.policy import Policy
 
 _MOST_ROUNDS = 2**20
@@ -92,45 +85,26 @@ class Collector:
         seed: int,
         first_trajectory: int = 0,
     ) -> None:
-        self._learning: dict[str, PolicyPlayer | LanguagePlayer] = {}
-        for name, algorithm in config.algorithms.items():
-            self.rollout_length = algorithm.rollout_length
-            if isinstance(policy := policies[name], LanguagePolicy):
-                self._learning[name] = LanguagePlayer(policy, True, derive_seed(seed, "acting", name), algorithm.gamma)
-                continue
-            extras = ("tick",) if algorithm.trains_agents_as_team else ()
-            for_hindsight = info_columns(env) if getattr(algorithm, "her", None) else ()
-            self._learning[name] = PolicyPlayer(
-                policies[name],
-                algorithm.build_exploration(policies[name]),
-                derive_seed(seed, "acting", name),
-                config.engine,
-                RolloutSettings(algorithm.gamma, config.num_envs, (*extras, *for_hindsight)),
-            )
+        def player(name: str, policy: Policy, learning: Learning | None = None) -> Player:
+            own_seed = derive_seed(seed, "acting", name)
+            return player_for(policy, Seat(name, policy.spec.agent, own_seed, config.engine, True, learning))
 
-        def frozen_player(name: str, policy: Policy) -> PolicyPlayer:
-            return fixed_player(policy, True, derive_seed(seed, "acting", name), config.engine)
-
-        frozen = {name: frozen_player(name, it) for name, it in policies.items() if name not in self._learning}
-        players = {**self._learning, **frozen, **unlearned_players(config.policy_map, env, seed, config.engine)}
-        name_of, self._matchmaker = config.policy_map.name_of, None
-        if settings := config.self_play:
-            trained, sides = {name: policies[name] for name in self._learning}, Sides(env.agents, settings.sides)
+        self.rollout_length = next(iter(config.algorithms.values())).rollout_length
+        self._learning = {
+            name: player(name, policies[name], Learning(algorithm, config.num_envs, env.info.hindsight_columns))
+            for name, algorithm in config.algorithms.items()
+        }
+        frozen = {name: player(name, policy) for name, policy in policies.items() if name not in self._learning}
+        players = self._learning | frozen | unlearned_players(config.policy_map, env.info, seed, config.engine)
+        name_of = config.policy_map.name_of
+        self._matchmaker = None
+        if config.self_play:
+            trained = {name: policies[name] for name in self._learning}
+            sides = Sides(env.agents, config.self_play.sides)
             matches_seed = derive_seed(seed, "matches")
-            self._matchmaker = Matchmaker(players, name_of, trained, frozen_player, settings, sides, matches_seed)
+            self._matchmaker = Matchmaker(players, name_of, trained, player, config.self_play, sides, matches_seed)
         router = self._matchmaker or PolicyRouter(players, name_of)
-        if isinstance(env, TensorEnvs):
-            self.runner: Runner = TensorRunner(env, router, config.engine, first_trajectory)
-        elif isinstance(env, StatefulEnvs):
-            self.runner = StatefulRunner(env, router, config.engine, first_trajectory)
-        elif env.plays_in_rounds:
-            self.runner = RoundRunner(env, router, first_trajectory)
-        elif isinstance(env, UnrollingAdapter) and env.unrolls:
-            self.runner = UnrollingRunner(env, router, first_trajectory)
-        elif isinstance(env, ExternalEnvs):
-            self.runner = ExternalRunner(env, router, first_trajectory)
-        else:
-            self.runner = Runner(env, router, first_trajectory)
+        self.runner = Runner(env, router, unroller_for(env, router, config.engine), first_trajectory)
 
     def collect(self, request: CollectRequest) -> CollectResult:
         look_for_changes()

@@ -12,7 +12,7 @@ from reinforge.core.errors import SettingsError
 from reinforge.data.datasets.disk import earned_rewards
 from reinforge.data.table import OfflineData
 from reinforge.multiagent.pool import Weights
-from reinforge.policy import Policy
+from reinforge.policy import NetworkPolicy, Policy
 from reinforge.training.estimation.estimate import estimate_return, first_rows
 from reinforge.training.evaluation import Evaluation, EvaluationConfig, dry_run, evaluate
 
@@ -58,7 +58,7 @@ class EstimatedEvaluation(Evaluation):
 class Estimator(Evaluator):
     """Takes the place of an env, by estimating the return on the dataset's held-out episodes."""
 
-    def __init__(self, policy: Policy, data: OfflineData, explore: bool, seed: int) -> None:
+    def __init__(self, policy: NetworkPolicy, data: OfflineData, explore: bool, seed: int) -> None:
         self._estimate = partial(estimate_return, policy, data.table, 1.0, explore, seed, data.validation)
         self._data = data
         self._results = []

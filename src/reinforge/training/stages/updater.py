@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from reinforge.algorithms import Algorithm
 from reinforge.algorithms.common.offline import ValueLimit
@@ -12,12 +12,14 @@ from reinforge.capture.named import engine_of
 from reinforge.core.distributed import LearnerGroup
 from reinforge.core.errors import CheckpointError
 from reinforge.core.global_randomness import GlobalRandomness
+from reinforge.core.keep import Keep
 from reinforge.core.seeding import derive_seed
 from reinforge.data.table import OfflineData, Table
 from reinforge.envs import EnvSource
 from reinforge.learner import Learner, Progress
+from reinforge.learner.replay import replay_share
 from reinforge.policy import Policy
-from reinforge.training.resources import wants_bfloat16
+from reinforge.training.devices import wants_bfloat16
 from reinforge.training.stages.collector import named_metrics
 
 logger = logging.getLogger("reinforge")
@@ -33,6 +35,31 @@ class UpdaterConfig:
     critic_warmup: int
     env: EnvSource | None = None
     """The env, of which hindsight replay makes a copy to get its reward function."""
+
+
+ByLearner = list[dict[str, Any]]
+"""Something of each policy, by name, for each of the learners that split the work. Without a cluster there is one."""
+
+
+class Share(NamedTuple):
+    """What one learner goes on with, by the name of each policy."""
+
+    states: dict[str, Any]
+    replays: dict[str, Any]
+    keep: Keep
+
+
+def share_of(states: ByLearner, replays: ByLearner, keep: Keep, rank: int, size: int) -> Share:
+    """Returns one learner's part of the stored state, which another number of learners may have saved."""
+    if len(states) == size:
+        # Only the first learner saves what all have in common.
+        own = {name: states[0][name] | state for name, state in states[rank].items()}
+    else:
+        own = states[0]
+        keep = replace(keep, generators=False)
+    names = replays[0] if replays else {}
+    buffers = {name: replay_share([replay[name] for replay in replays], keep, rank, size) for name in names}
+    return Share(own, buffers, keep)
 
 
 class Updater:
@@ -51,7 +78,7 @@ class Updater:
         def make_env() -> Any:
             return config.env.make(group.rank if group else 0) if config.env else None
 
-        self.learners: dict[str, Learner] = {}
+        self.learners: dict[str, Learner[Any]] = {}
         self._limits: dict[str, ValueLimit] = {}
         for name, algorithm in config.algorithms.items():
             seed = derive_seed(config.seed, "learner", name)
@@ -82,19 +109,23 @@ class Updater:
             metrics |= named_metrics(own, name, self.learners)
         return metrics | {"engine": engine_of(self.learners.values())}
 
-    def state_dict(self) -> dict[str, Any]:
-        return {name: learner.state_dict() for name, learner in self.learners.items()}
+    def states(self) -> ByLearner:
+        return [{name: learner.state_dict() for name, learner in self.learners.items()}]
 
-    def replay_state(self) -> dict[str, Any]:
-        return {name: state for name, it in self.learners.items() if it.replay and (state := it.replay.state_dict())}
+    def replays(self) -> ByLearner:
+        own = {name: learner.replay.state_dict() for name, learner in self.learners.items() if learner.replay}
+        return [{name: state for name, state in own.items() if state}]
 
-    def load_state_dict(self, state: Mapping[str, Any], replay: Mapping[str, Any]) -> None:
+    def restore(self, states: ByLearner, replays: ByLearner, keep: Keep) -> None:
+        self.load_share(share_of(states, replays, keep, rank=0, size=1))
+
+    def load_share(self, share: Share) -> None:
         for name, learner in self.learners.items():
             try:
-                learner.load_state_dict(state[name])
+                learner.load_state_dict(share.states[name], share.keep)
             except RuntimeError as error:
                 raise CheckpointError(f"the stored state does not fit the algorithm: {error}") from None
-            if learner.replay and name in replay:
-                learner.replay.load_state_dict(replay[name])
+            if learner.replay and name in share.replays:
+                learner.replay.load_state_dict(share.replays[name], share.keep)
             elif learner.replay:
                 logger.warning(f"The checkpoint holds no replay for '{name}', so it is refilled before updates go on.")

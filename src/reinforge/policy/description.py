@@ -1,9 +1,7 @@
-"""Describes the policy that training would build."""
+"""Describes a policy's network, for `reinforge check`."""
 
-from reinforge.language.policy import LanguagePolicy
-from reinforge.multiagent.policy_map import DEFAULT_POLICY
-from reinforge.policy import Network, Policy
-from reinforge.training.plan.advice import count_parameters
+from reinforge.policy.network import PolicyNetwork
+from reinforge.policy.networks.spec import DEFAULT_POLICY, Network
 
 _MASK_PLACES = {
     None: "none found in the observation, in info, or as an action_masks() method",
@@ -19,20 +17,9 @@ def _hidden(network: Network) -> str:
     return ", ".join([*words, *[f"{network.norm} norm"] * (network.norm not in (None, "none"))]) or "none"
 
 
-def _language_model(policy: LanguagePolicy) -> list[str]:
-    model, trained = policy.settings, sum(it.numel() for it in policy.saved_parameters)
-    return [
-        f"Language model {model.name}, with {count_parameters(policy):,} parameters, of which {trained:,} are trained",
-        f"  chat template: {'yes' if policy.tokenizer.chat_template else 'none, so each text follows the one before'}",
-        f"  tokens: at most {model.max_new_tokens:,} in an action, and {model.max_context:,} in an episode",
-    ]
-
-
-def describe(name: str, policy: Policy) -> list[str]:
-    if isinstance(policy, LanguagePolicy):
-        return _language_model(policy)
+def describe(name: str, policy: PolicyNetwork) -> list[str]:
     spec, agent, network = policy.spec, policy.spec.agent, policy.spec.network
-    lines = [f"Policy '{name}', with {count_parameters(policy):,} parameters in its actor"]
+    lines = [f"Policy '{name}', with {policy.parameter_count:,} parameters in its actor"]
     if len(spec.agents) > 1 or name != DEFAULT_POLICY:
         lines.append(f"  agents: {', '.join(spec.agents)}")
     encodings = policy.body.encoder.describe()

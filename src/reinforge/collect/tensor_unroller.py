@@ -1,4 +1,4 @@
-"""Collects from envs on tensors. The rows stay on the policy's device until the rollout ends."""
+"""The fast path for envs on tensors. The rows stay on the policy's device until the rollout ends."""
 
 from typing import Any
 
@@ -7,10 +7,11 @@ import torch
 from reinforge.capture import CapturedFunction, Engine, default_device
 from reinforge.capture.graphs import EagerRun
 from reinforge.capture.named import Tensors, engine_of
-from reinforge.collect.runner import ENV, PolicyRouter
-from reinforge.collect.single_agent import SingleAgentRunner
+from reinforge.collect.policy_player import PolicyPlayer
+from reinforge.envs import StepResult
 from reinforge.envs.tensor.batch import TensorBatch, where_rows
 from reinforge.envs.tensor.checks import attribute_checksums
+from reinforge.envs.unroll import Segment, Unrolled
 from reinforge.spaces import SpaceViolation
 from reinforge.spaces.leaves import Arrays
 
@@ -21,43 +22,43 @@ def _under(prefix: str, columns: Arrays) -> Arrays:
     return {name.removeprefix(prefix): it for name, it in columns.items() if name.startswith(prefix)}
 
 
-class TensorRunner(SingleAgentRunner):
-    """Gives the same rollouts as `Runner`, but repeats one captured step natively, with no Python in between.
+class TensorUnroller:
+    """Repeats one captured step, which acts, advances the envs and writes its rows into tensors [steps, envs].
 
-    Each step acts, advances the envs, and writes its rows into tensors [steps, envs]. Trajectories and episodes are
-    then worked out for the whole rollout at once.
+    With a pure env, no Python runs between the steps. Any other env must really run, so only the acting is captured.
     """
 
-    env: TensorBatch
-
-    def __init__(self, env: TensorBatch, router: PolicyRouter, engine: Engine, first_trajectory: int = 0) -> None:
-        super().__init__(env, router, first_trajectory)
-        player, self._device = self._player, self._player.policy.device
+    def __init__(self, env: TensorBatch, player: PolicyPlayer, engine: Engine) -> None:
+        self.env = env
+        self.player = player
+        self._device = player.policy.device
         env.to(self._device)
-        self._initial = {name: it.to(self._device) for name, it in player.acting.initial_state.items()}
-        self._state = {name: it.new_zeros((env.num_envs, *it.shape)) for name, it in self._initial.items()}
-        self._env_indices = torch.tensor(self._slots[:, ENV], device=self._device)
+        self._initial = {name: value.to(self._device) for name, value in player.acting.initial_state.items()}
+        self._state = {name: value.new_zeros((env.num_envs, *value.shape)) for name, value in self._initial.items()}
+        self._env_indices = torch.zeros(env.num_envs, dtype=torch.int64, device=self._device)
         self._time = env.rollout_step
         self._history: Tensors = {}
-        self._length, self._revision = 0, env.revision
+        self._length = 0
+        self._revision = env.revision
         self._actions = [f"env/{name}" for name in player.policy.head.by_leaf]
         self._function = CapturedFunction(
             self._captured_step, name="acting in the env", engine=engine, device=self._device, reads=self._reads
         )
 
     def _reads(self) -> list[Any]:
-        return [self._player.policy, self._player.acting.exploration, self.env.env]
+        acting = [self.player.policy, self.player.acting.exploration]
+        return [*acting, self.env.env] if self.env.is_pure else acting
 
     @property
     def engine(self) -> str:
-        return engine_of([self._function, self._player])
+        return engine_of([self._function, self.player])
 
     def _act_in_place(self) -> Tensors:
         """Acts, records the rows, moves the agents' state on, and returns all outputs."""
-        outputs = self._player.acting(self.env.ready | self._state | {"world": self._env_indices})
+        outputs = self.player.acting(self.env.ready | self._state | {"world": self._env_indices})
         acted = self._state | outputs
         self._write(_SEEN, self.env.ready)
-        self._write(_ACTED, {name: acted[name] for name in self._player.recorded_columns if name in acted})
+        self._write(_ACTED, {name: acted[name] for name in self.player.recorded_columns if name in acted})
         following = {name: outputs[_NEXT + name].clone() for name in self._state}
         # A final row needs the state after the episode's last action, which a reset overwrites.
         self._write(_NEXT, following)
@@ -77,7 +78,11 @@ class TensorRunner(SingleAgentRunner):
     def _captured_step(self) -> list[torch.Tensor]:
         with default_device(self._device):
             outputs = self._act_in_place()
-            self._step_env([outputs[name] for name in self._actions])
+            actions = {name: outputs[name] for name in self._actions}
+            if self.env.is_pure:
+                self._step_env(list(actions.values()))
+            else:
+                self._write("", actions)
         return []
 
     def _write(self, prefix: str, columns: Tensors) -> None:
@@ -90,10 +95,9 @@ class TensorRunner(SingleAgentRunner):
         """Makes the tensors for a rollout. One eager step shows their shapes, and is then undone."""
         is_first = not self._length
         self._length, self._revision, self._history = length, self.env.revision, {}
-        self._batch_size = length * self.env.num_envs
         self._function.forget()
         EagerRun(self._captured_step, [], self._device).undo()
-        if is_first:
+        if is_first and self.env.is_pure:
             self._refuse_hidden_state()
 
     def _refuse_hidden_state(self) -> None:
@@ -110,50 +114,37 @@ class TensorRunner(SingleAgentRunner):
             raise self.env.failure(SpaceViolation(cause))
 
     def _take_steps(self, count: int) -> None:
-        self._function.repeat(count)
+        if self.env.is_pure:
+            self._function.repeat(count)
+            return
+        for step in range(count):
+            self._function()
+            self._step_env([self._history[name][step] for name in self._actions])
 
-    def _run(self, length: int) -> Arrays:
+    def _run(self, state: Arrays, length: int) -> Arrays:
         """Takes the steps, and returns all that they wrote, in order of step and then env."""
+        self._env_indices.copy_(torch.from_numpy(state["world"]))
         if (length, self.env.revision) != (self._length, self._revision):
             self._allocate(length)
         for name, values in self._state.items():
-            values.copy_(torch.from_numpy(self._player.state[name][: len(values)]))
+            values.copy_(torch.from_numpy(state[name]))
         try:
             self._take_steps(length)
         except IndexError as error:
             raise self.env.failure(error) from error
-        for name, values in self._state.items():
-            self._player.state[name][: len(values)] = values.numpy(force=True)
-        return {name: it.flatten(0, 1).numpy(force=True) for name, it in self._history.items()}
+        return {name: history.flatten(0, 1).numpy(force=True) for name, history in self._history.items()}
 
-    def _advance(self, most: int) -> tuple[int, int]:
-        written = self._run(most)
-        seen, outcomes = _under(_SEEN, written), _under(_OUTCOME, written)
+    def unroll(self, ready: Arrays, state: Arrays, most: int) -> Unrolled:
+        """The env has the rows that wait as tensors, so `ready` is not needed."""
+        written = self._run(state, most)
+        seen = _under(_SEEN, written)
+        outcomes = _under(_OUTCOME, written)
         self.env.check(seen, outcomes)
-        ended, final, episodes = self.env.settle(outcomes)
-        final |= {name: it[ended] for name, it in _under(_NEXT, written).items()}
-        self._ready = [ready := self.env.ready_rows()]
-        self._record(ready.slot, seen | _under(_ACTED, written), [(ended, final)] if len(ended) else [], episodes)
-        return most, most * self.env.num_envs
-
-
-class StatefulRunner(TensorRunner):
-    """Captures only the acting, since the env keeps its own state and must really run at each step."""
-
-    def _reads(self) -> list[Any]:
-        return [self._player.policy, self._player.acting.exploration]
-
-    @torch.no_grad()
-    def _captured_step(self) -> list[torch.Tensor]:
-        with default_device(self._device):
-            outputs = self._act_in_place()
-            self._write("", {name: outputs[name] for name in self._actions})
-        return []
-
-    def _refuse_hidden_state(self) -> None:
-        pass
-
-    def _take_steps(self, count: int) -> None:
-        for step in range(count):
-            self._function()
-            self._step_env([self._history[name][step] for name in self._actions])
+        ended, finals, episodes = self.env.settle(outcomes)
+        finals |= {name: column[ended] for name, column in _under(_NEXT, written).items()}
+        rows = {
+            name: column.reshape(most, self.env.num_envs, *column.shape[1:])
+            for name, column in (seen | _under(_ACTED, written)).items()
+        }
+        following = {name: values.numpy(force=True) for name, values in self._state.items()}
+        return Unrolled(most, Segment(rows, ended, finals, episodes, following), StepResult([self.env.ready_rows()]))

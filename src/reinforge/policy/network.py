@@ -1,4 +1,4 @@
-"""The network of a policy: from observations to a distribution over actions."""
+"""The forward pass of a `NetworkPolicy`: from observations to a distribution over actions."""
 
 from typing import Self
 
@@ -16,6 +16,7 @@ from reinforge.policy.networks.head import CustomHead, Head, IndependentHead
 from reinforge.policy.networks.joint import JointDistribution
 from reinforge.policy.networks.spec import Layers, PolicySpec
 from reinforge.policy.networks.team import PRESENT, TeamDistribution, TeamLayers
+from reinforge.policy.policy import Policy
 from reinforge.policy.prepared import Prepared, refuse_unclear, with_stored
 from reinforge.spaces.leaves import Space
 
@@ -38,16 +39,11 @@ def _build_head(spec: PolicySpec, body: Body, trust_code: bool) -> Head:
     return IndependentHead(spec, body.size, trust_code, body.last_width * spec.streams)
 
 
-class BasePolicy(nn.Module):
+class PolicyNetwork(Policy):
     """Connectors, a body and a head. Its inputs are named tensors [length, batch, ...], and its state [batch, ...]."""
 
-    is_capturable = True
-    reward_scale = 1.0
-    """What the learner divides rewards by after the connectors. It is 1 unless they are very large or very small."""
-
     def __init__(self, spec: PolicySpec, trust_code: bool = True) -> None:
-        super().__init__()
-        self.spec, self.trusts_code = spec, trust_code
+        super().__init__(spec, trust_code)
         action_size = _encoded_action_size(spec, trust_code)
         self.connectors = Pipeline(spec.connectors, spec.actor_spaces, action_size, trust_code, spec.vector)
         self.body = Body(spec, self.connectors.spaces, trust_code)
@@ -59,8 +55,6 @@ class BasePolicy(nn.Module):
         # Only training needs these. Critic-only inputs are normalised if the actor's are, and otherwise left alone.
         normalize = [Part("connector", "normalize")] * any(part.name == "normalize" for part in spec.connectors)
         self.critic_connectors = Pipeline(normalize, spec.critic_spaces, action_size, trust_code)
-        self.critic_weights: Tensors = {}
-        """The weights of the algorithm's critic, from which an actor computes values. The objective owns them."""
         self.critic = self.new_critic_body(trust_code) if spec.critic else None
 
     def new_critic_body(self, trust_code: bool = True, hidden: bool = True) -> Body:
@@ -81,12 +75,11 @@ class BasePolicy(nn.Module):
         with torch.random.fork_rng(devices=[]):
             other = type(self)(spec, self.trusts_code)
         other.load_state_dict(self.state_dict(keep_vars=True), assign=True)
-        other.critic_weights = self.critic_weights
+        other.deployed_critic = self.deployed_critic
         return other.to(self.device).train(self.training)
 
     @property
     def actor_parts(self) -> dict[str, nn.Module]:
-        """The modules whose weights decide the actions."""
         return {"body": self.body, "head": self.head} | ({"team": self.team} if self.team else {})
 
     @property
@@ -120,12 +113,10 @@ class BasePolicy(nn.Module):
 
     @property
     def input_names(self) -> list[str]:
-        """The table columns that the actor reads."""
         return [*self.connectors.stored_spaces, *(["mask"] if self.spec.agent.mask else [])]
 
     @property
     def action_names(self) -> list[str]:
-        """The table columns that hold the action."""
         return list(self.head.by_leaf)
 
     def initial_memory(self, critic: bool = False) -> Tensors:

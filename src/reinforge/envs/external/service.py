@@ -1,8 +1,6 @@
 """Follows the episodes that simulators play, and lets each of their steps through to the trainer exactly once."""
 
 import asyncio
-import secrets
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,8 +10,8 @@ from fastapi import HTTPException
 
 from reinforge.core.errors import InputError
 from reinforge.envs.external.arrival import Arrival
-from reinforge.http.app import Limits
-from reinforge.http.messages import Answer, Step, check_batch, naming_step, unknown_episode
+from reinforge.http.episodes import OpenEpisodes
+from reinforge.http.messages import Answer, Limits, Step, describe, naming_step
 from reinforge.spaces import ObservationReader, SpaceViolation
 from reinforge.spaces.leaves import Arrays
 from reinforge.spaces.observations import is_omitted
@@ -28,25 +26,21 @@ class _Episode:
     """Its latest step, which stands in for a final observation that is left out."""
     answer: "asyncio.Future[Answer | None] | None" = None
     """The answer to its latest step. It is None if training ended first."""
-    used: float = field(default_factory=time.monotonic)
 
     @property
     def is_waiting(self) -> bool:
         return self.answer is not None and not self.answer.done()
 
 
-class Episodes:
-    """The open episodes. Only the server's event loop uses them, and never awaits between a read and a write."""
+class TrainerService:
+    """Holds the open episodes. Only the server's event loop uses it, and never awaits between a read and a write."""
 
     def __init__(self, reader: ObservationReader, limits: Limits, send: Callable[[list[Arrival]], None]) -> None:
         self._reader, self._limits, self._send = reader, limits, send
-        self._open: dict[str, _Episode] = {}
-        self._waiting: dict[int, _Episode] = {}
-        self._has_ended = False
-
-    def _is_idle(self, episode: _Episode) -> bool:
         # The time that the trainer takes to answer is not the simulator's fault.
-        return not episode.is_waiting and time.monotonic() - episode.used > self._limits.idle_seconds
+        self._open = OpenEpisodes[_Episode](limits, ", or raise num_envs", lambda episode: episode.is_waiting)
+        self._waiting: dict[int, tuple[str, _Episode]] = {}
+        self._has_ended = False
 
     def _refuse_if_ended(self) -> None:
         if self._has_ended:
@@ -56,26 +50,25 @@ class Episodes:
         self._refuse_if_ended()
         if name is None:
             raise InputError("training needs `episode`, from POST /episodes")
-        if (episode := self._open.get(name)) is None or self._is_idle(episode):
-            raise unknown_episode(self._limits.idle_seconds)
-        return episode
+        return self._open.get(name)
 
-    def count(self) -> int:
-        self._open = {name: it for name, it in self._open.items() if not self._is_idle(it)}
-        return len(self._open)
+    def describe(self) -> dict[str, Any]:
+        return describe(self._reader.spec, self._limits, needs_episode=True, needs_reward=True)
+
+    def health(self) -> dict[str, Any]:
+        return {"episodes": len(self._open)}
 
     def open(self) -> str:
         self._refuse_if_ended()
-        if self.count() >= (most := self._limits.episodes):
-            raise HTTPException(429, f"{most:,} episodes are open. Close those that have ended, or raise num_envs")
-        slot = min(set(range(most)) - {it.slot for it in self._open.values()})
-        self._open[name := secrets.token_urlsafe(16)] = _Episode(slot)
-        return name
+        return self._open.open(lambda: _Episode(self._free_slot()))
 
-    def close(self, name: str) -> None:
-        if self._episode(name).is_waiting:
+    def _free_slot(self) -> int:
+        return min(set(range(self._limits.episodes)) - {episode.slot for episode in self._open.states()})
+
+    def close(self, episode: str) -> None:
+        if self._episode(episode).is_waiting:
             raise HTTPException(409, "a step of the episode still waits for its action")
-        del self._open[name]
+        self._open.close(episode)
 
     def _read(self, step: Step, episode: _Episode) -> Arrays | None:
         """Returns the step as a row, or None if it was received before."""
@@ -108,23 +101,23 @@ class Episodes:
 
     async def act(self, steps: Sequence[Step]) -> list[Answer]:
         """Returns an action for each step, once the trainer has chosen it. If any step is refused, none counts."""
-        check_batch(steps)
         checked = []
         for index, step in enumerate(steps):
             with naming_step(index, len(steps)):
                 checked.append((step, episode := self._episode(step.episode), self._read(step, episode)))
         arrivals = []
         for step, episode, row in checked:
-            episode.used = time.monotonic()
+            name = str(step.episode)
+            self._open.put(name, episode)
             if row is not None:
                 arrivals.append(Arrival(episode.slot, episode.steps, row, step.ends, step.terminated))
                 episode.steps, episode.row = episode.steps + 1, row
                 episode.answer = asyncio.get_running_loop().create_future()
                 if step.ends:
                     episode.answer.set_result(Answer(action=None))
-                    del self._open[str(step.episode)]
+                    self._open.close(name)
                 else:
-                    self._waiting[episode.slot] = episode
+                    self._waiting[episode.slot] = name, episode
         if arrivals:
             self._send(arrivals)
         # A client that gives up on a request must not cancel the answer that its retry will wait for.
@@ -135,14 +128,14 @@ class Episodes:
 
     def answer(self, slots: Sequence[int], actions: Sequence[Any]) -> None:
         for slot, action in zip(slots, actions, strict=True):
-            self._resolve(self._waiting.pop(slot), Answer(action=action))
+            self._resolve(*self._waiting.pop(slot), Answer(action=action))
 
-    def _resolve(self, episode: _Episode, answer: Answer | None) -> None:
+    def _resolve(self, name: str, episode: _Episode, answer: Answer | None) -> None:
         assert episode.answer is not None
         episode.answer.set_result(answer)
-        episode.used = time.monotonic()
+        self._open.put(name, episode)
 
     def end(self) -> None:
         self._has_ended = True
         while self._waiting:
-            self._resolve(self._waiting.popitem()[1], None)
+            self._resolve(*self._waiting.popitem()[1], None)

@@ -1,0 +1,69 @@
+"""Gymnasium's kinds of env: single ones and vector envs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+
+from reinforge.envs.adapter import Adapter
+from reinforge.envs.gym.envpool import following_seeds
+from reinforge.envs.gym.goal_envs import GoalEnvs, needs_infos
+from reinforge.envs.gym.single import Env, SingleEnvs
+from reinforge.envs.gym.vector import VectorEnvs, set_vector_attributes
+from reinforge.envs.gym.vector_blocks import VectorEnvsInBlocks
+from reinforge.envs.opening import EnvKind, Opening
+from reinforge.envs.seeded import SeededWhole
+
+
+def time_limited(envs: list[Env], max_steps: int | None) -> list[Env]:
+    return [gym.wrappers.TimeLimit(env, max_steps) for env in envs] if max_steps else envs
+
+
+def _build(opening: Opening, envs: list[Any], seeds: Sequence[int]) -> Adapter:
+    options = opening.options
+    limited = time_limited(envs, options.max_steps)
+    if options.stride:
+        seeded = [SeededWhole(env) for env in limited]
+        adapter = SingleEnvs(seeded, seeds, opening.first_env, options.stride)
+        adapter.first_seeded = seeded[0].calls
+        return adapter
+    if needs_infos(envs[0], options.keeps_infos):
+        return GoalEnvs(limited, seeds, opening.first_env)
+    return SingleEnvs(limited, seeds, opening.first_env)
+
+
+def adapt_single_envs(opening: Opening, envs: list[Env]) -> Adapter:
+    """Returns the adapter for Gymnasium envs. A kind that converts its own envs into those can end with this."""
+    return opening.side_by_side(envs, _build)
+
+
+def _adapt_inner_envs(opening: Opening) -> Adapter:
+    """Takes a vector env apart, so that it resumes exactly and no reused array overwrites a final observation."""
+    opening.made[:] = opening.first.envs
+    envs = opening.prepared()
+    if opening.options.stride:
+        # It shares the numbered episodes among its own number of envs.
+        opening = opening.with_stride(len(envs))
+    adapter = adapt_single_envs(opening, envs)
+    adapter.info = replace(adapter.info, sets_num_envs=True)
+    return adapter
+
+
+def _adapt_vector_env(opening: Opening) -> Adapter:
+    # This comes before the observer is attached, since seeding replaces an EnvPool and the observer would be left with
+    # the old one.
+    opening.made[0] = following_seeds(opening.first)
+    (env,) = opening.prepared(set_vector_attributes)
+    if opening.options.stride or opening.options.max_steps:
+        return VectorEnvsInBlocks(env, opening.seed_of(0), opening.first_env, opening.options.max_steps)
+    return VectorEnvs(env, opening.seed_of(0), opening.first_env)
+
+
+SYNC_VECTOR = EnvKind(lambda opening: type(opening.first) is SyncVectorEnv, _adapt_inner_envs)
+VECTOR = EnvKind(lambda opening: isinstance(opening.first, VectorEnv), _adapt_vector_env)
+SINGLE = EnvKind(
+    lambda opening: isinstance(opening.first, gym.Env),
+    lambda opening: adapt_single_envs(opening, opening.copies()),
+)

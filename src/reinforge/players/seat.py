@@ -1,0 +1,42 @@
+"""What a kind of player is, and what it gets in order to make a `Player`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from reinforge.algorithms import Algorithm
+from reinforge.capture import Engine
+from reinforge.collect import Player
+from reinforge.spaces import AgentSpec
+
+
+class Learning(NamedTuple):
+    """What the player of a policy that learns must know in order to explore and to record its rollouts."""
+
+    algorithm: Algorithm
+    num_envs: int
+    """The number of envs in all runners together."""
+    hindsight_columns: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Seat:
+    """The place in an env that a player is to take."""
+
+    name: str
+    """The name of its entry in `policies`, for messages."""
+    agent: AgentSpec
+    """The spaces of the agents that it acts for."""
+    seed: int
+    """The seed of its own random numbers."""
+    engine: Engine
+    explore: bool = False
+    """Whether a policy that does not learn samples its actions, and does not take the best."""
+    learning: Learning | None = None
+
+
+class PlayerKind(NamedTuple):
+    """One kind of thing that can act. `kinds.py` has the table of them."""
+
+    recognises: Callable[[Any], bool]
+    build: Callable[[Any, Seat], Player]

@@ -1,0 +1,24 @@
+"""The player that takes random legal actions."""
+
+import torch
+
+from reinforge.algorithms import PPO
+from reinforge.collect import PolicyPlayer
+from reinforge.players.seat import PlayerKind, Seat
+from reinforge.policy import Network, NetworkPolicy
+from reinforge.policy.exploration import Random
+
+RANDOM = "random"
+"""What stands for random play wherever a player is given."""
+
+
+def _build(_: str, seat: Seat) -> PolicyPlayer:
+    # It needs a policy only for its distributions and masks, and ignores the network.
+    plain = PPO(normalize_observations=False, scale_rewards=False)
+    network = Network(hidden=(), cnn="none", initialization="pytorch")
+    with torch.random.fork_rng(devices=[]):
+        policy = NetworkPolicy(plain.policy_spec(seat.agent, network, ()))
+    return PolicyPlayer(policy, Random(), seat.seed, seat.engine)
+
+
+RANDOM_PLAY = PlayerKind(lambda given: isinstance(given, str) and given == RANDOM, _build)

@@ -1,0 +1,218 @@
+"""Upgrades the sections of a checkpoint in an older format as they are read. No other module knows those formats.
+
+Users choose some keys, such as the names of policies and of observations. So each step here follows a path from the
+section's root, and never searches for a key.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from reinforge.core.errors import CheckpointError
+from reinforge.data.replay.frames import FrameStore, is_stacked, may_be_stacked
+
+Tree = dict[str, Any]
+Read = Callable[[str], Any]
+"""Returns a section as it was stored."""
+
+
+def upgraded(version: int, section: str, read: Read) -> Any:
+    """Returns a section in the present format."""
+    tree = read(section)
+    if version == 1 and section in _FROM_FORMAT_1:
+        _FROM_FORMAT_1[section](tree, read)
+    return tree
+
+
+def _rename(tree: Tree, **new_names: str) -> None:
+    for old, new in new_names.items():
+        tree[new] = tree.pop(old)
+
+
+def _by_learner(tree: Tree, training: Tree) -> list[Tree]:
+    """Returns what each learner has saved. Format 1 has a list of them only if they were Ray actors."""
+    return list(tree["learners"]) if training["layout"]["learners"] else [dict(tree)]
+
+
+# The statistics of the built-in connectors `normalize` and `scale_reward`.
+_STATISTICS = re.compile(r"((?:critic_)?connectors\.connectors\.(\d+)\.)(moments\.\d+|returns)\.variance")
+_USUAL_EPSILON = 1e-8
+
+
+def _weights(weights: Tree, spec: Tree) -> None:
+    """Statistics without an epsilon of their own have learned with the usual one, and have seen no outlier."""
+    names = [part if isinstance(part, str) else part["name"] for part in spec["connectors"]]
+    for key, variance in list(weights.items()):
+        found = _STATISTICS.fullmatch(key)
+        if found is None:
+            continue
+        connector, number, statistics = found.groups()
+        if not key.startswith("critic_") and names[int(number)] not in ("normalize", "scale_reward"):
+            continue
+        prefix = f"{connector}{statistics}."
+        weights.setdefault(f"{prefix}epsilon", torch.full_like(variance, _USUAL_EPSILON))
+        weights.setdefault(f"{prefix}adaptive", torch.tensor(False))
+        if statistics == "returns":
+            weights.setdefault(f"{connector}absurd.largest", torch.zeros(3, dtype=torch.float64))
+        else:
+            weights.setdefault(f"{prefix}outliers.count", torch.zeros_like(variance))
+            weights.setdefault(f"{prefix}outliers.latest", torch.zeros_like(variance))
+
+
+def _snapshots(snapshots: list[Tree], read: Read) -> None:
+    """Upgrades self-play's snapshots, each of which has the weights of every policy."""
+    policies = read("policies")
+    for snapshot in snapshots:
+        for name, weights in snapshot.items():
+            _weights(weights, policies[name]["spec"])
+
+
+def _critic(weights: Mapping[str, Any]) -> Tree | None:
+    """Returns the deployed critic among these weights. Format 1 tells its kind only by their names."""
+    if {"value.weight", "targets.variance"} <= weights.keys():
+        kind = "state"
+        prefixes: tuple[str, ...] = ("value.", "targets.")
+    elif any(name.startswith("critics.networks.0.") for name in weights):
+        kind = "action"
+        prefixes = ("critics.",)
+    else:
+        return None
+    return {"kind": kind, "weights": {name: tensor for name, tensor in weights.items() if name.startswith(prefixes)}}
+
+
+def _policies(policies: Tree, read: Read) -> None:
+    objectives = {}
+    if not any("critic" in policy for policy in policies.values()):
+        # The critics are then only in the state for resuming. Acting needs none, so that may be damaged or missing.
+        with suppress(CheckpointError):
+            training = read("training")
+            objectives = {name: own["objective"] for name, own in _by_learner(training["updater"], training)[0].items()}
+    for name, policy in policies.items():
+        _weights(policy["weights"], policy["spec"])
+        policy["critic"] = _critic(policy.get("critic", objectives.get(name, {})))
+
+
+def _pool(pool: Tree, read: Read) -> None:
+    pool.setdefault("recent_returns", [])
+    pool.setdefault("largest_margin", 0.0)
+    _snapshots([snapshot["weights"] for snapshot in pool["snapshots"]], read)
+
+
+def _env(env: Tree | None) -> None:
+    """Upgrades an adapter's state, whose own keys tell its kind."""
+    if env is None:
+        return
+    if "workers" in env:
+        for own in env["workers"]:
+            _env(own)
+    elif "worlds" in env:
+        _rename(env, worlds="envs")
+        env.setdefault("lasting", [{} for _ in env["envs"]])
+        for own in env["envs"]:
+            _rename(own, due="ready")
+            own.setdefault("own_generators", {})
+            own.setdefault("patience", 0)
+    elif "began" in env:
+        _rename(env, due="ready")
+        env["lengths"] = [env["clock"] - began for began in env.pop("began")]
+        for name in ("own_generators", "lasting"):
+            env.setdefault(name, [{} for _ in env["lengths"]])
+    else:
+        if "due" in env:
+            _rename(env, due="ready")
+        env.setdefault("lasting", [])
+
+
+def _runner(runner: Tree, read: Read) -> None:
+    _env(runner["env"])
+    runner.setdefault("lasting", [])
+    runner["slots"] = {
+        "next_trajectory": runner.pop("streams"),
+        "slots": runner.pop("roster"),
+        "episodes": runner.pop("games"),
+    }
+    _rename(runner, casting="router")
+    router = runner["router"]
+    _rename(router, lanes="players")
+    for player in router["players"].values():
+        # Scripts and language models have none of these.
+        if "recorder" in player:
+            _rename(player, recorder="builder", agents="state")
+            player.setdefault("attributes", {})
+    if "benches" in router:
+        _rename(router, benches="slots", seated="loaded")
+        _snapshots(router["slots"], read)
+
+
+_REWARD_EXPONENTS = 280
+
+
+def _learner(learner: Tree) -> None:
+    held: Tree = {"attributes": {}, "held": {}, "constructed": {}, "unsaved": []}
+    learner["objective_state"] = held | learner.pop("holdings", {})
+    # A run without this state has learned in the env's own unit of reward, and keeps it.
+    learner.setdefault("reward_unit", {"counts": np.zeros(_REWARD_EXPONENTS), "is_open": False})
+
+
+def _training(training: Tree, read: Read) -> None:
+    training.setdefault("processes", 0)
+    training["data_checksums"] = training.pop("prompts", {})
+    _rename(training, tally="stats")
+    training["learners"] = _by_learner(training.pop("updater"), training)
+    for policies in training["learners"]:
+        for learner in policies.values():
+            _learner(learner)
+    collector = training["collector"]
+    if training["layout"]["runners"]:
+        _rename(collector, lives="generations")
+        runners = collector["runners"]
+    else:
+        runners = [collector]
+    # Offline training has no runner, and a Ray runner that was down has no state.
+    for runner in filter(None, runners):
+        _runner(runner, read)
+
+
+_ROWS_TOGETHER = 4096
+
+
+def _stacks(buffer: Tree) -> Tree:
+    """Takes the columns of stacked frames out of a buffer that holds each stack whole, and stores each frame once."""
+    columns = buffer["columns"]
+    rows = len(columns["next"])
+    oldest_first = np.arange(buffer["written"] - rows, buffer["written"]) % buffer["capacity"]
+    stacks = {}
+    for name, column in list(columns.items()):
+        is_input = name.startswith(("observation", "state"))
+        if rows and is_input and may_be_stacked(column[:1]) and is_stacked(column, columns["next"]):
+            store = FrameStore(column[:1], buffer["capacity"])
+            for part in np.array_split(oldest_first, rows // _ROWS_TOGETHER + 1):
+                store.write(part, column[part], columns["previous"][part])
+            stacks[name] = store.state_dict(rows)
+            del columns[name]
+    return stacks
+
+
+def _replay(replay: Tree, read: Read) -> None:
+    learners = _by_learner(replay, read("training"))
+    replay.clear()
+    replay["learners"] = learners
+    for policies in learners:
+        for own in policies.values():
+            _rename(own, ring="buffer")
+            if "stacks" not in own["buffer"]:
+                own["buffer"]["stacks"] = _stacks(own["buffer"])
+            if own.setdefault("hindsight", None) is not None:
+                own["hindsight"].setdefault("compares_rewards", False)
+
+
+_FROM_FORMAT_1: dict[str, Callable[[Tree, Read], None]] = {
+    "policies": _policies,
+    "pool": _pool,
+    "training": _training,
+    "replay": _replay,
+}

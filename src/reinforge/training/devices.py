@@ -1,0 +1,35 @@
+"""What a stage computes on: its threads, its device and its precision."""
+
+import os
+
+import torch
+
+from reinforge.core.errors import SettingsError
+from reinforge.core.limits import usable_cores
+from reinforge.policy import PolicySpec
+
+
+def respect_cpu_limit() -> None:
+    """Keeps PyTorch's threads within a container's CPU limit, since PyTorch counts all the cores of the host."""
+    if usable_cores() < min(torch.get_num_threads(), os.cpu_count() or 1):
+        torch.set_num_threads(usable_cores())
+
+
+def pick_device(setting: str, spec: PolicySpec, env_device: str = "cpu") -> torch.device:
+    if setting == "cuda" and not torch.cuda.is_available():
+        raise SettingsError("device: is cuda, but PyTorch finds no GPU")
+    if setting == "auto" and env_device.startswith("cuda"):
+        setting = env_device
+    elif setting == "auto":
+        is_large = spec.network.language_model or spec.network.sees_images(spec.agent)
+        setting = "cuda" if is_large and torch.cuda.is_available() else "cpu"
+    return torch.device(setting)
+
+
+def wants_bfloat16(setting: str, device: torch.device) -> bool:
+    if setting == "float32":
+        return False
+    native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    if not (torch.cuda.is_bf16_supported(False) if device.type == "cuda" else native):
+        raise SettingsError(f"precision: this {device.type.upper()} has no bfloat16 arithmetic")
+    return True

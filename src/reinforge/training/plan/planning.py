@@ -1,0 +1,194 @@
+"""Settles an experiment's policies and remaining defaults, once the env's agents and spaces are known."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from reinforge.algorithms import Algorithm
+from reinforge.core.errors import CheckpointError, SettingsError
+from reinforge.core.parts import Part
+from reinforge.envs import EnvInfo
+from reinforge.envs.gym.atari import is_atari
+from reinforge.language import planning as language
+from reinforge.language.envs.prompts import file_checksum
+from reinforge.multiagent.players import choose_policy
+from reinforge.multiagent.policy_map import PolicyMap
+from reinforge.multiagent.sides import Sides
+from reinforge.policy import NetworkPolicy, Policy, PolicySpec
+from reinforge.policy.building import new_policy
+from reinforge.policy.connectors import REWARD_SHAPERS
+from reinforge.spaces import AgentSpec
+from reinforge.storage.loading import load_all
+from reinforge.storage.policies import build_policy
+from reinforge.storage.stable_baselines import load_stable_baselines
+from reinforge.training.experiment import Experiment
+from reinforge.training.plan.plan import Plan
+from reinforge.training.plan.sizing import check_policy
+from reinforge.training.plan.warm_start import adapted, warm_start_policy
+
+
+def _with_atari_clipping(env: object, connectors: tuple[Part, ...]) -> tuple[Part, ...]:
+    """Adds Atari's standard reward clipping. It is a connector and no wrapper, so that the logged score stays
+    unclipped.
+    """
+    if is_atari(env) and not any(part.name in REWARD_SHAPERS for part in connectors):
+        return (*connectors, Part("connector", "clip_reward"))
+    return connectors
+
+
+def _algorithms(experiment: Experiment, policy_map: PolicyMap) -> dict[str, Algorithm]:
+    """Returns each learning policy's algorithm, all with one rollout length, since they collect together.
+
+    A length that the user chose wins. Otherwise it is the longest that an on-policy algorithm wants.
+    """
+    learning = {name: settings for name, settings in policy_map.settings.items() if settings.learns}
+    if not learning:
+        raise SettingsError("policies: none of them learns")
+    for shared in ("algorithm", "network", "connectors"):
+        if all(getattr(settings, shared) is not None for settings in learning.values()):
+            experiment.refuse_changed([shared], "is not used, since every policy has its own")
+    algorithms = {
+        name: language.for_network(settings.algorithm or experiment.algorithm, experiment.network)
+        for name, settings in learning.items()
+    }
+    if experiment.cluster and experiment.cluster.asynchronous:
+        for algorithm in algorithms.values():
+            if not algorithm.takes_stale_rows:
+                problem = f"{algorithm.label} needs rollouts of its present weights. APPO, IMPALA, DQN and SAC do not."
+                raise SettingsError(f"cluster.asynchronous: {problem}")
+    on_policy = [it for it in algorithms.values() if not it.learns_from_replay] or list(algorithms.values())
+    chosen = {it.rollout_length for it in algorithms.values() if "rollout_length" in it.model_fields_set}
+    if len(chosen) > 1:
+        raise SettingsError(f"policies: all collect the same rollouts, but rollout_length is {sorted(chosen)}")
+    length = chosen.pop() if chosen else max(it.rollout_length for it in on_policy)
+    return {name: it.changed(rollout_length=length) for name, it in algorithms.items()}
+
+
+def _check_self_play(policy_map: PolicyMap, algorithms: Mapping[str, Algorithm], sides: Sides) -> None:
+    if len(sides.names) < 2:
+        raise SettingsError("self_play: needs an env with at least two agents")
+    for name in policy_map.settings:
+        if name not in algorithms:
+            raise SettingsError(f"self_play: needs all policies to learn, but '{name}' does not")
+        if algorithms[name].trains_agents_as_team and len(set(map(sides.of, policy_map.members(name)))) > 1:
+            raise SettingsError(
+                f"self_play: {algorithms[name].label} would take opponents for one team. DQN and plain PPO do not."
+            )
+
+
+def _earlier_policy(path: Path, checkpoint: str | int, name: str, agent: str, spec: AgentSpec, setting: str) -> Policy:
+    try:
+        if setting == "init_from" and path.suffix == ".zip":
+            return load_stable_baselines(path, spec)
+        return choose_policy(load_all(path, checkpoint), name, agent, spec)
+    except (SettingsError, CheckpointError) as error:
+        raise SettingsError(f"{setting}: {str(error).removeprefix('env: ')}") from None
+
+
+def _data_checksums(experiment: Experiment, env: EnvInfo) -> dict[str, str]:
+    found = {"env": env.data_checksum}
+    if experiment.evaluation and experiment.env:
+        source = experiment.evaluation_source(experiment.evaluation)
+        found["evaluation.env"] = file_checksum(source.env, source.arguments)
+    return {setting: checksum for setting, checksum in found.items() if checksum}
+
+
+def _refuse_misfits(
+    experiment: Experiment, env: EnvInfo, policy_map: PolicyMap, algorithms: dict[str, Algorithm]
+) -> None:
+    for algorithm in algorithms.values():
+        algorithm.check_run(experiment.steps, env.num_envs)
+        if env.takes_turns and algorithm.needs_simultaneous_moves:
+            raise SettingsError(
+                f"algorithm: {algorithm.label} needs all agents to act in every step, but these take turns. "
+                "PPO and DQN do not."
+            )
+    if experiment.self_play:
+        _check_self_play(policy_map, algorithms, Sides(env.agents, experiment.self_play.sides))
+    if experiment.dataset and len(algorithms) > 1:
+        raise SettingsError(f"dataset: trains one policy, but {', '.join(algorithms)} all learn")
+
+
+class _PolicyPlanner:
+    """Makes the policies of a run, on the CPU. One that resumes has them in `stored`, and needs no other run again."""
+
+    def __init__(self, experiment: Experiment, env: EnvInfo, policy_map: PolicyMap, stored: Mapping[str, Any]) -> None:
+        self._experiment = experiment
+        self._env = env
+        self._map = policy_map
+        self._stored = stored
+
+    def _agent(self, name: str) -> AgentSpec:
+        return self._env.groups[self._map.groups[name]]
+
+    def earlier(self, name: str) -> Policy | None:
+        """Returns the policy that an entry is frozen to or starts from, if there is one."""
+        settings = self._map.settings[name]
+        start = self._experiment.init_from
+        if name in self._stored and (settings.frozen or start):
+            return build_policy(self._stored[name], trust_code=True)
+        who = name, next(iter(self._map.members(name))), self._agent(name)
+        if settings.frozen:
+            return _earlier_policy(settings.frozen, "latest", *who, f"policies.{name}.frozen")
+        if settings.learns and start:
+            return _earlier_policy(start.path, start.checkpoint, *who, "init_from")
+        return None
+
+    def learning(self, name: str, algorithm: Algorithm) -> tuple[Algorithm, Policy]:
+        """Returns a policy for the algorithm to train, and the algorithm with the defaults that suit its start."""
+        experiment = self._experiment
+        settings = self._map.settings[name]
+        network = settings.network or experiment.network
+        missing = [key for key in self._env.critic_keys if key not in network.critic_keys]
+        if missing:
+            network = network.changed(critic_keys=(*network.critic_keys, *missing))
+        connectors = experiment.connectors if settings.connectors is None else settings.connectors
+        design = self._agent(name), network, _with_atari_clipping(experiment.env, connectors), self._map.members(name)
+
+        earlier = self.earlier(name)
+        if earlier is not None:
+            if not isinstance(earlier, NetworkPolicy):
+                raise SettingsError("init_from: that run's policy is a language model. Fork it, or name its export")
+            check_policy(experiment, algorithm, earlier.spec, self._env.num_envs)
+            algorithm = adapted(algorithm, earlier)
+            return algorithm, warm_start_policy(earlier, algorithm, *design)
+        spec = algorithm.policy_spec(*design)
+        if name in self._stored:
+            spec = spec.with_layers_of(PolicySpec(**self._stored[name]["spec"]))
+        check_policy(experiment, algorithm, spec, self._env.num_envs)
+        return algorithm, new_policy(spec)
+
+
+def make_plan(experiment: Experiment, env: EnvInfo, stored: Mapping[str, Any] | None = None) -> Plan:
+    """Fills in the defaults that depend on the env, and makes the policies.
+
+    `env` describes all the run's envs together, or its dataset. On resuming, `stored` is the checkpoint's policies.
+    """
+    policy_map = PolicyMap(experiment.policies, env.agents)
+    algorithms = _algorithms(experiment, policy_map)
+    if not stored:
+        algorithms = {name: algorithm.for_run(experiment.steps, env.num_envs) for name, algorithm in algorithms.items()}
+    _refuse_misfits(experiment, env, policy_map, algorithms)
+    planner = _PolicyPlanner(experiment, env, policy_map, stored or {})
+    policies: dict[str, Policy] = {}
+    for name in policy_map.settings:
+        if name in algorithms:
+            algorithms[name], policies[name] = planner.learning(name, algorithms[name])
+            continue
+        frozen = planner.earlier(name)
+        if frozen is not None:
+            policies[name] = frozen
+    return Plan(experiment, env, policy_map, algorithms, policies, _data_checksums(experiment, env))
+
+
+def for_whole_run(experiment: Experiment, env: EnvInfo) -> EnvInfo:
+    """Returns the description of all the run's envs, given that of an adapter that may have only some of them."""
+    if not env.sets_num_envs:
+        return replace(env, num_envs=experiment.total_envs)
+    total = env.num_envs * max(experiment.runners, 1)
+    if experiment.num_envs not in (None, total):
+        raise SettingsError(
+            f"num_envs: is {experiment.num_envs}, but the vector env brings {total}. Leave num_envs out."
+        )
+    return replace(env, num_envs=total)
