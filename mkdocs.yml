@@ -22,41 +22,44 @@ validation:
 
 nav:
   - Overview: index.md
-  - Getting started:
+  - Get started:
       - tutorial.md
-      - logs-to-production.md
       - training.md
-      - troubleshooting.md
       - migrating.md
-  - Guides:
+      - troubleshooting.md
+  - Connect an env:
       - environments.md
       - ecosystem.md
       - tensor-envs.md
       - external.md
+      - multi-agent.md
+  - Shape the policy:
       - policies.md
       - sets.md
       - language.md
-      - multi-agent.md
-      - offline.md
-      - estimating.md
-      - runs.md
-      - scaling.md
-      - deploying.md
-      - extending.md
-      - capture.md
-  - Algorithms:
+  - Choose an algorithm:
       - algorithms.md
       - algorithms/ppo.md
-      - algorithms/impala.md
       - algorithms/dqn.md
-      - algorithms/pqn.md
       - algorithms/sac.md
       - algorithms/qmix.md
-      - algorithms/mat.md
       - algorithms/offline.md
       - algorithms/grpo.md
       - exploration.md
-  - Reference:
+  - Learn from logs:
+      - logs-to-production.md
+      - offline.md
+      - estimating.md
+  - Run and deploy:
+      - runs.md
+      - scaling.md
+      - deploying.md
+  - Extend Reinforge:
+      - extending.md
+      - capture.md
+      - architecture.md
+      - contracts.md
+  - Look something up:
       - Python API: reference/python.md
       - Settings: reference/settings.md
       - Algorithm settings: reference/algorithms.md
@@ -64,6 +67,3 @@ nav:
       - Commands: reference/commands.md
       - limits.md
       - benchmarks.md
-  - Internals:
-      - architecture.md
-      - contracts.md

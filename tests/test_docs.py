@@ -119,12 +119,12 @@ def test_the_reference_has_every_public_name():
 # For each algorithm: its env, and the pages that explain its metrics, which its own page links to.
 FAMILIES = {
     "ppo a2c": ("CartPole-v1", "algorithms/ppo"),
-    "appo impala": ("CartPole-v1", "algorithms/impala algorithms/ppo"),
+    "appo impala": ("CartPole-v1", "algorithms/ppo"),
     "dqn rainbow": ("CartPole-v1", "algorithms/dqn algorithms"),
-    "pqn": ("CartPole-v1", "algorithms/pqn"),
+    "pqn": ("CartPole-v1", "algorithms/dqn"),
     "sac crossq tqc td3 ddpg": ("Pendulum-v1", "algorithms/sac algorithms"),
     "vdn qmix": ("mpe/simple_spread-v4", "algorithms/qmix algorithms/dqn algorithms"),
-    "mat": ("mpe/simple_spread-v4", "algorithms/mat algorithms/ppo"),
+    "mat": ("mpe/simple_spread-v4", "algorithms/ppo"),
     "bc marwil iql": (None, "algorithms/offline"),
     "cql": (None, "algorithms/offline algorithms/sac"),
     "gail": ("CartPole-v1", "algorithms/offline algorithms/ppo"),
