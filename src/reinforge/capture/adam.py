@@ -39,18 +39,26 @@ class Adam(Optimizer):
         decoupled: bool = False,
     ) -> None:
         super().__init__(parameters, max_grad_norm, ("mean", "square"), weight_decay)
-        self._eps, self._betas, self._decoupled = eps, betas, decoupled
+        self._eps = eps
+        self._betas = betas
+        self._decoupled = decoupled
 
     def _update(self, update: Update) -> None:
-        weights, gradient, clip = update.weights, update.gradient, update.clip
+        weights = update.weights
+        gradient = update.gradient
+        clip = update.clip
         if update.decay and self._decoupled:
             weights.mul_(1 - update.safe_rate * update.decay)
         elif update.decay:
-            gradient, clip = update.decayed_gradient, torch.ones_like(clip)
+            gradient = update.decayed_gradient
+            clip = torch.ones_like(clip)
         rates = self._rates(update.steps, clip, update.rate)
         rates[:4].masked_fill_(~update.is_finite, 0)
         mean, square = update.moments
-        apply = torch.ops.reinforge.adam if weights.ndim == 1 and weights.is_contiguous() else _apply
+        if weights.ndim == 1 and weights.is_contiguous():
+            apply = torch.ops.reinforge.adam
+        else:
+            apply = _apply
         apply(weights, mean, square, gradient, rates)
 
     def _rates(self, steps: Tensor, clip: Tensor, learning_rate: Tensor) -> Tensor:

@@ -7,12 +7,15 @@ from contextlib import contextmanager
 from statistics import median
 from time import perf_counter
 
-_LAP_CALLS, _LAP_SECONDS = 16, 0.02
+_LAP_CALLS = 16
+_LAP_SECONDS = 0.02
 # A slower way is tried again once the others have run for this many times as long as the trial would waste.
 _PATIENCE = 100
 # The weight that earlier timings keep after each lap, so that one slow lap does not displace the fastest way.
 _MEMORY = 0.9
-_SWITCH_LAP_SECONDS, _FEWEST_LAPS, _TRIALS_KEPT = 0.2, 3, 5
+_SWITCH_LAP_SECONDS = 0.2
+_FEWEST_LAPS = 3
+_TRIALS_KEPT = 5
 
 
 class Autotuner:
@@ -30,7 +33,8 @@ class Autotuner:
         self._current = 0
         self._seconds_per_call = [0.0] * len(functions)
         self._idle_seconds = [0.0] * len(functions)
-        self._calls, self._lap = 0, 0.0
+        self._calls = 0
+        self._lap = 0.0
         self._past_calls = self._past_seconds = 0.0
 
     def run(self) -> None:
@@ -50,7 +54,8 @@ class Autotuner:
         self._seconds_per_call[self._current] = self._past_seconds / self._past_calls
         self._idle_seconds = [idle + self._lap for idle in self._idle_seconds]
         self._idle_seconds[self._current] = 0.0
-        self._calls, self._lap = 0, 0.0
+        self._calls = 0
+        self._lap = 0.0
 
         best = min(self._seconds_per_call)
         choice = self._seconds_per_call.index(best)
@@ -80,7 +85,8 @@ class ThreadSwitch:
 
     @contextmanager
     def iteration(self) -> Iterator[None]:
-        Autotuner.only_last, start = not self._is_on, perf_counter()
+        Autotuner.only_last = not self._is_on
+        start = perf_counter()
         try:
             yield
         finally:
@@ -91,16 +97,21 @@ class ThreadSwitch:
 
     def _finish_lap(self) -> None:
         # The median leaves out the iterations that record or check a tape.
-        seconds, is_short, self._lap = median(self._lap), len(self._lap) > 2, []
+        seconds = median(self._lap)
+        is_short = len(self._lap) > 2
+        self._lap = []
         if self._to_beat is not None:
             self._gains.append(math.log(self._to_beat / seconds) * (1 if self._is_on else -1))
             # A machine's speed drifts, so the last few trials decide together. The next comes later the more time it
             # would waste, but soon while there have been only a few.
             gain = median(self._gains)
             wait = _PATIENCE * min(abs(gain), 1) * (len(self._gains) / _TRIALS_KEPT) ** 2
-            self._is_on, self._laps_to_trial, self._to_beat = gain > 0, max(_FEWEST_LAPS, round(wait)), None
+            self._is_on = gain > 0
+            self._laps_to_trial = max(_FEWEST_LAPS, round(wait))
+            self._to_beat = None
         elif self._laps_to_trial > 1:
             self._laps_to_trial -= 1
         # Spinning is no matter in a long iteration, so threads then stay on.
         elif is_short or not self._is_on:
-            self._is_on, self._to_beat = not self._is_on, seconds
+            self._is_on = not self._is_on
+            self._to_beat = seconds

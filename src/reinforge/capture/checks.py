@@ -12,8 +12,11 @@ from reinforge.capture.tape import Tape
 from reinforge.capture.tracer import Recording, Snapshot, bytes_of
 
 Arrays = Sequence[NDArray[Any]]
-_RELATIVE, _ABSOLUTE = 1e-2, 1e-4
-_JITTER, _JITTER_TRIALS, _JITTER_MARGIN = 1e-6, 4, 10
+_RELATIVE = 1e-2
+_ABSOLUTE = 1e-4
+_JITTER = 1e-6
+_JITTER_TRIALS = 4
+_JITTER_MARGIN = 10
 
 
 def structural_difference(old: Recording, new: Recording) -> str | None:
@@ -68,8 +71,11 @@ def _norm(values: NDArray[Any]) -> float:
 
 def exceeds_rounding(replayed: NDArray[Any], eager: NDArray[Any]) -> float:
     """Returns the distance between the two arrays, or 0 if it is within the tolerance."""
-    distance, scale = _distance(replayed, eager), _norm(np.where(np.isfinite(eager), eager, 0))
-    return distance if distance > _RELATIVE * scale + _ABSOLUTE * replayed.size**0.5 else 0.0
+    distance = _distance(replayed, eager)
+    scale = _norm(np.where(np.isfinite(eager), eager, 0))
+    if distance > _RELATIVE * scale + _ABSOLUTE * replayed.size**0.5:
+        return distance
+    return 0.0
 
 
 def _jittered_runs(tape: Tape, inputs: Arrays, before: Snapshot) -> Iterator[Arrays]:
@@ -88,7 +94,8 @@ def numeric_difference(tape: Tape, inputs: Arrays, before: Snapshot, replayed: A
     """
     excess = {}
     for index, (mine, theirs) in enumerate(zip(replayed, eager, strict=True)):
-        if distance := exceeds_rounding(mine, theirs):
+        distance = exceeds_rounding(mine, theirs)
+        if distance:
             excess[index] = distance
     if not excess:
         return None
@@ -97,6 +104,9 @@ def numeric_difference(tape: Tape, inputs: Arrays, before: Snapshot, replayed: A
             if excess[index] <= _JITTER_MARGIN * _distance(jittered[index], replayed[index]):
                 del excess[index]
     for index in excess:
-        what = f"output {index}" if index < len(tape.recording.outputs) else "a tensor that it changes in place"
+        if index < len(tape.recording.outputs):
+            what = f"output {index}"
+        else:
+            what = "a tensor that it changes in place"
         return f"{what} differs between the tape and eager PyTorch"
     return None

@@ -10,8 +10,11 @@ import torch
 
 def default_device(device: torch.device) -> AbstractContextManager[object]:
     """Inside `with`, a call such as `torch.arange(4)` makes its tensor on this device."""
-    if (keras := sys.modules.get("keras")) is None or keras.backend.backend() != "torch":
-        return nullcontext() if device.type == "cpu" else device
+    keras = sys.modules.get("keras")
+    if keras is None or keras.backend.backend() != "torch":
+        if device.type == "cpu":
+            return nullcontext()
+        return device
     return _with_keras(keras, device)
 
 

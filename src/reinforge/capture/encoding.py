@@ -66,7 +66,8 @@ def _encode_convolution(instruction: Instruction, addresses: Mapping[int, int]) 
     """
     out, _, patches, _ = operands = (*instruction.writes, *instruction.reads)
     axes = [axis for axis in range(out.ndim) if axis != out.ndim - 2 and out.shape[axis] > 1]
-    tables, strides = [], []
+    tables = []
+    strides = []
     for group in ([axis for axis in axes if out.strides[axis]], [axis for axis in axes if not out.strides[axis]]):
         table = np.zeros(1, np.int64)
         for axis in group:

@@ -13,7 +13,8 @@ from reinforge.capture.operands import Instruction, Operand
 from reinforge.capture.scratch import buffer_sizes
 
 _FEWEST_LINES = 64
-_NOBODY, _SEVERAL = -1, -2
+_NOBODY = -1
+_SEVERAL = -2
 
 
 def evictions(
@@ -35,7 +36,8 @@ def evictions(
         found = []
         for operand in instruction.writes:
             held = lines(operand)
-            if len(shared := np.flatnonzero(held == _SEVERAL)) >= _FEWEST_LINES:
+            shared = np.flatnonzero(held == _SEVERAL)
+            if len(shared) >= _FEWEST_LINES:
                 start = addresses[operand.buffer] + operand.offset + int(shared[0]) * CACHE_LINE
                 found.append((start, int(shared[-1] + 1 - shared[0]) * CACHE_LINE))
             held[:] = thread

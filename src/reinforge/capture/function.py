@@ -35,7 +35,8 @@ _MOST_MISMATCHES = 3
 _SIDE_EFFECTS = 3
 # Recording costs about as much as the first number of eager calls. The second is how many recordings may be outdated
 # sooner than that before the user is warned.
-_CALLS_WORTH_RECORDING, _WASTED_RECORDINGS = 20, 10
+_CALLS_WORTH_RECORDING = 20
+_WASTED_RECORDINGS = 10
 # Sets and graphs of varying sizes can give hundreds of shapes, most of them rare. The first few are recorded at once, a
 # further one when it has been worth it, and beyond the most all new ones run eagerly.
 _SHAPES_RECORDED_AT_ONCE = 16
@@ -115,14 +116,17 @@ class CapturedFunction:
         if engine not in ("auto", "eager", "captured"):
             raise ValueError(f"engine must be 'auto', 'eager' or 'captured', not {engine!r}")
         self.name = name
-        self._function, self._device, self._is_strict = function, device, engine == "captured"
+        self._function = function
+        self._device = device
+        self._is_strict = engine == "captured"
         # CUDA graphs have never run on a GPU, so they must be asked for.
         is_eager = engine == "eager" or (engine == "auto" and device.type != "cpu")
         self.engine: Literal["captured", "eager"] = "eager" if is_eager else "captured"
         self._on_host = device.type == "cpu"
         self._graphs: dict[tuple[Any, ...], Graph] = {}
         self._captures: dict[tuple[Any, ...], Capture] = {}
-        self._reads, self._vigilant = reads, vigilant
+        self._reads = reads
+        self._vigilant = vigilant
         self._guards: dict[tuple[Any, ...], _Guarded] = {}
         self._side_effects: Counter[tuple[Any, ...]] = Counter()
         self._calls = self._wasted = 0
@@ -144,7 +148,9 @@ class CapturedFunction:
             if capture is None or capture.tape.has_moved() or (_guards_enabled and self._has_changed(key)):
                 return self._trace(key, arrays)
             capture.countdown -= 1
-            return capture.tape.run(arrays) if capture.countdown > 0 else self._check(key, capture, arrays)
+            if capture.countdown > 0:
+                return capture.tape.run(arrays)
+            return self._check(key, capture, arrays)
         except IndexOutOfRange:
             raise self._index_error() from None
 
@@ -168,7 +174,10 @@ class CapturedFunction:
         while times:
             self()
             capture = self._captures.get(())
-            unchecked = min(times - 1, capture.unchecked) if capture else 0
+            if capture:
+                unchecked = min(times - 1, capture.unchecked)
+            else:
+                unchecked = 0
             if capture and unchecked:
                 with self.replaying(capture, unchecked) as tape:
                     tape.repeat(unchecked)
@@ -195,7 +204,10 @@ class CapturedFunction:
     def on_device(self, *inputs: NDArray[Any] | Tensor) -> Sequence[Tensor]:
         """Takes arrays or tensors, and leaves the results on the device, so that nothing waits for a GPU."""
         tensors = self._to_tensors(inputs)
-        key = tuple(map(_signature, tensors)) if self.engine == "captured" else None
+        if self.engine == "captured":
+            key = tuple(map(_signature, tensors))
+        else:
+            key = None
         if key is not None and (key in self._graphs or not self._is_too_rare(key)):
             if key not in self._graphs or (_guards_enabled and self._has_changed(key)):
                 return self._trace_graph(key, tensors)
@@ -219,14 +231,16 @@ class CapturedFunction:
 
     def _has_changed(self, key: tuple[Any, ...]) -> bool:
         self._calls += 1
-        if not (guarded := self._guards[key]).needs_check:
+        guarded = self._guards[key]
+        if not guarded.needs_check:
             return False
         guarded.needs_check = self._vigilant and guarded.guard.has_users_code
         change = guarded.guard.change(whole=guarded.needs_whole_check)
         guarded.needs_whole_check = False
         if change is None:
             return False
-        self._wasted, self._calls = self._wasted + (self._calls < _CALLS_WORTH_RECORDING), 0
+        self._wasted = self._wasted + (self._calls < _CALLS_WORTH_RECORDING)
+        self._calls = 0
         if self._wasted == _WASTED_RECORDINGS:
             self._wasted += 1
             logger.warning(
@@ -255,14 +269,16 @@ class CapturedFunction:
         before = Guard(self._reads())
         recording, outputs = record(self._function, self._to_tensors(arrays))
         had_effect, lasting_effect = self._update_guard(key, before)
-        if reason := recording.fallback_reason or lasting_effect:
+        reason = recording.fallback_reason or lasting_effect
+        if reason:
             self._captures.clear()
             return self._fall_back(reason, recording, outputs)
         if had_effect:
             return _to_arrays(outputs)
         recording.before.restore()
         self._workspace = self._workspace or Workspace()
-        if (capture := self._captures.get(key)) is None:
+        capture = self._captures.get(key)
+        if capture is None:
             capture = self._captures[key] = Capture(Tape(recording, self._workspace))
         elif capture.tape.has_moved() or structural_difference(capture.tape.recording, recording):
             capture.tape = Tape(recording, self._workspace)
@@ -276,7 +292,8 @@ class CapturedFunction:
         before = Guard(self._reads())
         first = EagerRun(self._function, [it.clone() for it in tensors], self._device)
         had_effect, lasting_effect = self._update_guard(key, before)
-        if reason := first.fallback_reason or lasting_effect:
+        reason = first.fallback_reason or lasting_effect
+        if reason:
             self._give_up(reason)
         if reason or had_effect:
             return first.outputs
@@ -291,7 +308,8 @@ class CapturedFunction:
         """Runs the function eagerly and as a tape from the same state, and keeps the tape's run unless
         they disagree.
         """
-        started, tape = perf_counter(), capture.tape
+        started = perf_counter()
+        tape = capture.tape
         recording, outputs = record(self._function, self._to_tensors(arrays))
         reason = recording.fallback_reason or structural_difference(tape.recording, recording)
         if reason:
@@ -315,7 +333,8 @@ class CapturedFunction:
             if started - capture.checked_at < _GAP_PER_CHECK * (now - started):
                 # Vigilant guards miss nothing in built-in parts, so those need these costly checks less often.
                 capture.gap *= 8 if self._vigilant and not self._guards[key].guard.has_users_code else 2
-            capture.countdown, capture.checked_at = capture.gap, now
+            capture.countdown = capture.gap
+            capture.checked_at = now
         return results
 
     def _fall_back(self, reason: str, recording: Recording, outputs: Sequence[Tensor]) -> Arrays:
@@ -331,7 +350,10 @@ class CapturedFunction:
     def _give_up(self, reason: str) -> None:
         if self._is_strict:
             raise CaptureError(f"{self.name} cannot be captured: {reason}. Use `engine: auto` to run it eagerly.")
-        doubt = " Calls since the last check may have used the old value." if self._captures else ""
+        if self._captures:
+            doubt = " Calls since the last check may have used the old value."
+        else:
+            doubt = ""
         logger.warning("%s runs in eager PyTorch, which is slower, because %s.%s", self.name, reason, doubt)
         if self._captures:
             # Other captured functions probably run the same modules, so they are checked at their next call.

@@ -8,9 +8,11 @@ from torch import Tensor
 
 
 def _graph_of(loss: Tensor) -> set[Any]:
-    nodes, pending = set(), [loss.grad_fn]
+    nodes = set()
+    pending = [loss.grad_fn]
     while pending:
-        if (node := pending.pop()) is not None and node not in nodes:
+        node = pending.pop()
+        if node is not None and node not in nodes:
             nodes.add(node)
             pending += [following for following, _ in node.next_functions]
     return nodes

@@ -144,9 +144,12 @@ class Graph:
 
     def __init__(self, function: Function, inputs: Sequence[Tensor], device: torch.device, first: EagerRun) -> None:
         """Captures the function. `first` is an eager run on the same inputs, whose effects are then undone."""
-        self._function, self._device = function, device
+        self._function = function
+        self._device = device
         self._inputs = [tensor.clone() for tensor in inputs]
-        self._calls, self._next_check, self._mismatches = 0, 2, 0
+        self._calls = 0
+        self._next_check = 2
+        self._mismatches = 0
         self._operations = first.operations
         try:
             with unvalidated():
@@ -178,7 +181,12 @@ class Graph:
         outputs = self._run(inputs)
         pairs = zip([*outputs, *eager.state()], expected, strict=True)
         differs = any(exceeds_rounding(*(it.double().numpy(force=True) for it in pair)) for pair in pairs)
-        self._mismatches, self._next_check = (self._mismatches + 1, 0) if differs else (0, 2 * self._calls)
+        if differs:
+            self._mismatches = self._mismatches + 1
+            self._next_check = 0
+        else:
+            self._mismatches = 0
+            self._next_check = 2 * self._calls
         if self._mismatches >= mismatches:
             eager.undo()
             raise NotReplayable("its results differ between the CUDA graph and eager PyTorch")

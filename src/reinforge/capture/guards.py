@@ -33,7 +33,10 @@ _MISSING = object()
 
 def package_of(thing: Any) -> str:
     """Returns the top-level package that defines a module, a class or a function."""
-    name = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None)
+    if isinstance(thing, ModuleType):
+        name = thing.__name__
+    else:
+        name = getattr(thing, "__module__", None)
     return str(name).partition(".")[0]
 
 
@@ -78,7 +81,10 @@ class _Items:
     """The present items of a container. It equals another that has the very same objects."""
 
     def __init__(self, container: Any) -> None:
-        self.items = [*container, *container.values()] if isinstance(container, dict) else list(container)
+        if isinstance(container, dict):
+            self.items = [*container, *container.values()]
+        else:
+            self.items = list(container)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Items):
@@ -96,7 +102,8 @@ class _Walk:
     def __init__(self, roots: Iterable[Any], names: set[str], whole: bool) -> None:
         self._is_whole = whole
         self.has_left_out = False
-        self.names, self.has_users_code = names, False
+        self.names = names
+        self.has_users_code = False
         self.objects: list[tuple[Reader, str]] = []
         """Readers that must return the same object again, each with a label for messages."""
         self.values: list[tuple[Reader, str]] = []
@@ -177,7 +184,8 @@ class _Walk:
         self._pending.append((getattr(function, "__wrapped__", None), ""))
         if str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
             return
-        self.has_users_code, code = True, function.__code__
+        self.has_users_code = True
+        code = function.__code__
         self.names |= _names_in(code)
         self._entries(function.__globals__, _names_in(code) & function.__globals__.keys(), "")
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -195,7 +203,8 @@ class _Walk:
             self._entries(vars(base), called & vars(base).keys(), base.__name__)
 
     def _instance(self, thing: Any) -> None:
-        kind, own = type(thing), getattr(thing, "__dict__", None)
+        kind = type(thing)
+        own = getattr(thing, "__dict__", None)
         # An object that makes up any attribute it is asked for may have made this one up too.
         own = own if isinstance(own, Mapping) else {}
         keys = self.names & own.keys()
@@ -212,7 +221,10 @@ class _Walk:
                 keys |= {key for key, value in own.items() if key[0] != "_" and isinstance(value, _SETTINGS)}
             for members in (thing._modules, thing._parameters, thing._buffers):
                 # A scripted module has views in place of these dicts.
-                entries = members if isinstance(members, dict) else dict(members.items())
+                if isinstance(members, dict):
+                    entries = members
+                else:
+                    entries = dict(members.items())
                 self._entries(entries, entries, kind.__name__)
             self.values.append((partial(len, thing._modules), f"the layers of {kind.__name__}"))
             self._pending += [(own[name], f"the hooks of {kind.__name__}") for name in _HOOKS]
@@ -226,17 +238,23 @@ class Guard:
     """
 
     def __init__(self, roots: Iterable[Any], whole: bool = False) -> None:
-        roots, names, known = list(roots), set(_ENTRY_POINTS), 0
+        roots = list(roots)
+        names = set(_ENTRY_POINTS)
+        known = 0
         while len(names) > known:
             known = len(names)
             walk = _Walk(roots, names, whole)
-        self._whole = Guard(roots, whole=True) if walk.has_left_out and not whole else None
+        if walk.has_left_out and not whole:
+            self._whole = Guard(roots, whole=True)
+        else:
+            self._whole = None
         self.has_users_code: bool = (self._whole or walk).has_users_code
         generators = [(partial(_generator_state, random), "Python"), (partial(_generator_state, np.random), "NumPy")]
         self._generators = [(read, read(), label) for read, label in generators + walk.generators]
         self._labels = [label for _, label in walk.values + walk.objects]
         self._value_readers, self._object_readers = ([read for read, _ in it] for it in (walk.values, walk.objects))
-        self._values, self._objects = list(map(call, self._value_readers)), list(map(call, self._object_readers))
+        self._values = list(map(call, self._value_readers))
+        self._objects = list(map(call, self._object_readers))
 
     def _differences(self) -> Iterator[bool]:
         # Lengths come first, as an item of a list that has shrunk cannot be read.
@@ -257,11 +275,10 @@ class Guard:
         """Returns a fallback reason if code that ran since the snapshot changed Python state or drew
         Python-side noise.
         """
-        if label := next((label for read, before, label in self._generators if read() != before), None):
+        label = next((label for read, before, label in self._generators if read() != before), None)
+        if label:
             return f"it draws random numbers from {label}. Those of PyTorch can be captured"
         label = self.change()
-        return (
-            None
-            if label is None
-            else f"it changes {label} in Python. A buffer that is changed in place can be captured"
-        )
+        if label is None:
+            return None
+        return f"it changes {label} in Python. A buffer that is changed in place can be captured"

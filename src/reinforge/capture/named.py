@@ -42,7 +42,8 @@ class CapturedDictFunction:
         return list(outputs.values())
 
     def _name_inputs(self, inputs: Mapping[str, Any]) -> None:
-        self.inputs, self._pads = list(inputs), any(map(is_ragged, inputs.values()))
+        self.inputs = list(inputs)
+        self._pads = any(map(is_ragged, inputs.values()))
 
     def __call__(self, arrays: Mapping[str, Array]) -> Arrays:
         if not self.inputs:
@@ -72,7 +73,9 @@ class Engined(Protocol):
 
 
 def engine_of(parts: Iterable[Engined]) -> str:
-    return "captured" if all(part.engine == "captured" for part in parts) else "eager"
+    if all(part.engine == "captured" for part in parts):
+        return "captured"
+    return "eager"
 
 
 def power_of_two(count: int) -> int:

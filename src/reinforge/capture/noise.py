@@ -61,7 +61,8 @@ class Noise(nn.Module):
         return self._sample(shape, "normal")
 
     def _sample(self, shape: int | Sequence[int], distribution: str) -> Tensor:
-        shape = (shape,) if isinstance(shape, int) else shape
+        if isinstance(shape, int):
+            shape = (shape,)
         if not self.state.is_cpu:
             return _draw_with_torch(self.state, shape, distribution)
         values: Tensor = torch.ops.reinforge.noise(self.state, shape, distribution)

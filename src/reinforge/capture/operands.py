@@ -19,7 +19,8 @@ class Operand(NamedTuple):
 
     @classmethod
     def dense(cls, buffer: int, dtype: torch.dtype, shape: Sequence[int]) -> "Operand":
-        strides, stride = [], dtype.itemsize
+        strides = []
+        stride = dtype.itemsize
         for size in reversed(shape):
             strides.append(stride)
             stride *= size
@@ -72,12 +73,15 @@ class Operand(NamedTuple):
 
     def unsqueeze(self, axis: int) -> "Operand":
         axis %= self.ndim + 1
-        shape, strides = self.shape, self.strides
+        shape = self.shape
+        strides = self.strides
         return self.view((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]))
 
     def narrow(self, axis: int, start: int, length: int, step: int = 1) -> "Operand":
-        shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = length, strides[axis] * step
+        shape = list(self.shape)
+        strides = list(self.strides)
+        shape[axis] = length
+        strides[axis] = strides[axis] * step
         return self.view(shape, strides, start * self.strides[axis])
 
     def select(self, axis: int, index: int) -> "Operand":

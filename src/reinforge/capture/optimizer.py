@@ -15,7 +15,8 @@ def flatten_parameters(parameters: Iterable[Tensor]) -> Tensor:
     unique = list(dict.fromkeys(parameters))
     if not unique:
         return torch.zeros(0, dtype=torch.float32)
-    if others := {parameter.dtype for parameter in unique} - {torch.float32}:
+    others = {parameter.dtype for parameter in unique} - {torch.float32}
+    if others:
         raise TypeError(f"parameters must be float32, not {others.pop()}")
     flat = torch.cat([parameter.detach().reshape(-1) for parameter in unique])
     start = 0
@@ -26,7 +27,9 @@ def flatten_parameters(parameters: Iterable[Tensor]) -> Tensor:
 
 
 def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor
 
 
 def _is_plain(parameter: Tensor) -> bool:
@@ -63,7 +66,9 @@ class Update(NamedTuple):
     def decayed_gradient(self) -> Tensor:
         """The clipped gradient, with that of the weight decay added."""
         clipped = torch.where(self.is_finite, self.gradient * self.clip, 0)
-        return clipped + self.decay * self.weights if self.decay else clipped
+        if self.decay:
+            return clipped + self.decay * self.weights
+        return clipped
 
 
 class Optimizer(nn.Module):
@@ -89,7 +94,9 @@ class Optimizer(nn.Module):
         """The parameters that were frozen from the start. To save memory, they get no moments until `wake`."""
         self.cuts: set[int] = set()
         """The indices in `optimised` of the parameters whose step count may differ from the previous one's."""
-        self._max_grad_norm, self._moments, self._weight_decay = max_grad_norm, tuple(moments), weight_decay
+        self._max_grad_norm = max_grad_norm
+        self._moments = tuple(moments)
+        self._weight_decay = weight_decay
         self._used: list[bool] | None = None
         owners = (it for it in self.optimised if _is_plain(it) and it.untyped_storage().nbytes() == it.nbytes)
         self.weights = flatten_parameters(owners)
@@ -107,7 +114,8 @@ class Optimizer(nn.Module):
     def wake(self) -> None:
         """Starts optimising the dormant parameters. This reallocates the moments, so it cannot be captured."""
         self.cuts.add(len(self.optimised))
-        self.optimised, self.dormant = self.optimised + self.dormant, []
+        self.optimised = self.optimised + self.dormant
+        self.dormant = []
         self._allocate()
 
     def _runs(self, used: Sequence[bool], joined: Iterable[bool]) -> Iterator[tuple[int, int]]:
@@ -152,20 +160,27 @@ class Optimizer(nn.Module):
         ]
         for first, end in self._runs(used, joined):
             self.count[first:end].add_(is_finite)
-            own, weights = slice(self._starts[first], self._starts[end]), parameters[first].detach()
-            weights = weights.as_strided((own.stop - own.start,), (1,)) if _is_plain(weights) else _real(weights)
+            own = slice(self._starts[first], self._starts[end])
+            weights = parameters[first].detach()
+            if _is_plain(weights):
+                weights = weights.as_strided((own.stop - own.start,), (1,))
+            else:
+                weights = _real(weights)
             gradient, *moments = (getattr(self, it)[own].view(weights.shape) for it in ("gradient", *self._moments))
             steps = self.count[first].clamp(min=1)
             self._update(Update(weights, gradient, moments, steps, clip, learning_rate, is_finite, decays[first]))
         return norm
 
     def _used_now(self, skip_unused: bool) -> list[bool]:
-        return self._used if skip_unused and self._used else [it.requires_grad for it in self.optimised]
+        if skip_unused and self._used:
+            return self._used
+        return [it.requires_grad for it in self.optimised]
 
     def _measure_gradient(self) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the gradient's norm, whether that is finite, and the factor that clips it."""
         norm: Tensor = torch.linalg.vector_norm(self.gradient)
-        is_finite, limit = norm < torch.inf, self._max_grad_norm
+        is_finite = norm < torch.inf
+        limit = self._max_grad_norm
         return norm, is_finite, torch.ones_like(norm) if limit is None else (limit / (norm + 1e-6)).clamp(max=1)
 
     def _update(self, update: Update) -> None:

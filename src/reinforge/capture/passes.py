@@ -8,7 +8,8 @@ from reinforge.capture.operands import Call, Entry, Instruction, Operand
 
 def drop_dead(entries: Sequence[Entry], kept: Collection[int]) -> list[Entry]:
     """Drops the instructions that no `kept` buffer depends on. PyTorch calls stay, as they may draw random numbers."""
-    live, remaining = set(kept), []
+    live = set(kept)
+    remaining = []
     for entry in reversed(entries):
         if isinstance(entry, Call) or any(operand.buffer in live for operand in entry.writes):
             remaining.append(entry)
@@ -30,13 +31,16 @@ def skip_copies(entries: Sequence[Entry], pinned: Collection[int]) -> list[Entry
 
     def redirect(operand: Operand) -> Operand:
         source = sources.get(operand.buffer)
-        return operand._replace(buffer=source.buffer, offset=source.offset + operand.offset) if source else operand
+        if source:
+            return operand._replace(buffer=source.buffer, offset=source.offset + operand.offset)
+        return operand
 
     remaining = []
     for index, entry in enumerate(entries):
         if isinstance(entry, Instruction):
             entry = Instruction(entry.kernel, entry.writes, tuple(map(redirect, entry.reads)))
-            target, source = entry.writes[0], entry.reads[0]
+            target = entry.writes[0]
+            source = entry.reads[0]
             if (
                 entry.kernel.startswith("copy_")
                 and target.buffer not in pinned
@@ -54,7 +58,8 @@ def fold_constants(
     entries: Sequence[Entry], literals: Collection[int], pinned: Collection[int]
 ) -> tuple[list[Instruction], list[Entry]]:
     """Returns the instructions that depend only on constants and so need to run once, and then the other entries."""
-    counts, constants = _write_counts(entries), set(literals)
+    counts = _write_counts(entries)
+    constants = set(literals)
     once: list[Instruction] = []
     always: list[Entry] = []
     for entry in entries:

@@ -54,7 +54,8 @@ class LoadedTape:
         self._words[tape.addresses] += memory.ctypes.data
         for position, kernel in tape.kernels:
             self._words[position] = address_of(kernel)
-        self._failed, self._start = self._words.data, ctypes.c_void_p(self._words.ctypes.data)
+        self._failed = self._words.data
+        self._start = ctypes.c_void_p(self._words.ctypes.data)
 
     def replay(self) -> None:
         program_runner()(self._start)

@@ -41,8 +41,10 @@ TRANSFER_COSTS = (
 
 def duration(instruction: Instruction) -> float:
     """Returns an estimate of the instruction's running time, in nanoseconds."""
-    kernel, target = instruction.kernel, instruction.writes[0]
-    family, elements = kernel.rpartition("_")[0], target.size
+    kernel = instruction.kernel
+    target = instruction.writes[0]
+    family = kernel.rpartition("_")[0]
+    elements = target.size
     if family in ("matmul", "convolve"):
         columns = target.shape[-2]
         per_element = _PER_MULTIPLY_ADD * max(1, 12 / columns)
@@ -55,7 +57,10 @@ def duration(instruction: Instruction) -> float:
         if elements > 256 and not is_vectorisable(loops_of(instruction)[0], (target, *instruction.reads)):
             per_element *= 6
     else:
-        per_element = 1.5 / target.shape[-1] if family.startswith(("gather", "scatter")) else 6
+        if family.startswith(("gather", "scatter")):
+            per_element = 1.5 / target.shape[-1]
+        else:
+            per_element = 6
     return _PER_INSTRUCTION + elements * per_element
 
 
@@ -88,13 +93,17 @@ def dependencies(instructions: Sequence[Instruction], place_of: Callable[[Operan
     for index, instruction in enumerate(instructions):
         earlier: dict[int, int] = {}
         for operand in instruction.reads:
-            place, start, end = place_of(operand), operand.offset, operand.end
+            place = place_of(operand)
+            start = operand.offset
+            end = operand.end
             for low, high, writer in writers[place]:
                 if low < end and start < high:
                     earlier[writer] = min(end, high) - max(start, low)
             readers[place].append((start, end, index))
         for operand in instruction.writes:
-            place, start, end = place_of(operand), operand.offset, operand.end
+            place = place_of(operand)
+            start = operand.offset
+            end = operand.end
             for accesses in (writers[place], readers[place]):
                 for low, high, other in accesses:
                     if low < end and start < high and other != index:
@@ -111,7 +120,8 @@ def schedule(
 ) -> list[tuple[Instruction, int]]:
     """Assigns each instruction, or part of one, to a thread. The order returned is also valid on a single thread."""
     parts = [part for instruction in instructions for part in _cut(instruction, threads)]
-    needs, durations = dependencies(parts, lambda operand: operand.buffer), [duration(part) for part in parts]
+    needs = dependencies(parts, lambda operand: operand.buffer)
+    durations = [duration(part) for part in parts]
     followers: list[list[int]] = [[] for _ in parts]
     for index, earlier in enumerate(needs):
         for other in earlier:
@@ -119,10 +129,13 @@ def schedule(
 
     unmet = [len(earlier) for earlier in needs]
     ready = [(0.0, index) for index, count in enumerate(unmet) if count == 0]
-    free_at, finish, thread_of = [0.0] * threads, [0.0] * len(parts), [0] * len(parts)
+    free_at = [0.0] * threads
+    finish = [0.0] * len(parts)
+    thread_of = [0] * len(parts)
 
     def start_on(thread: int, index: int) -> float:
-        start, fetching = free_at[thread], 0.0
+        start = free_at[thread]
+        fetching = 0.0
         for other, size in needs[index].items():
             if thread_of[other] != thread:
                 start = max(start, finish[other] + transfer_cost.fixed)

@@ -45,7 +45,8 @@ def assign_slots(
             elif slots := free[thread, sizes[buffer]]:
                 offsets[buffer] = slots.pop()
             else:
-                offsets[buffer], total = total, total + sizes[buffer]
+                offsets[buffer] = total
+                total = total + sizes[buffer]
         for buffer in dying:
             free[thread, sizes[buffer]].append(offsets[buffer])
     return offsets, total

@@ -40,7 +40,8 @@ class TorchCall:
 
     def __init__(self, call: Call, tensor_of: Callable[[Operand], Tensor]) -> None:
         self._function = call.function
-        self._args, self._kwargs = map_operands(call.args, tensor_of), map_operands(call.kwargs, tensor_of)
+        self._args = map_operands(call.args, tensor_of)
+        self._kwargs = map_operands(call.kwargs, tensor_of)
         arguments = {operand.buffer for operand in call.reads}
         self._targets = [
             (position, tensor_of(result))
@@ -51,7 +52,10 @@ class TorchCall:
     def run(self) -> None:
         returned = self._function(*self._args, **self._kwargs)
         for position, target in self._targets:
-            result = returned if isinstance(returned, torch.Tensor) else returned[position]
+            if isinstance(returned, torch.Tensor):
+                result = returned
+            else:
+                result = returned[position]
             if result.shape != target.shape:
                 raise CaptureError(
                     f"{self._function} returned shape {tuple(result.shape)}, but {tuple(target.shape)} when it was "

@@ -16,7 +16,8 @@ from reinforge.capture.portable import PortableTape, View
 from reinforge.capture.scratch import assign_slots, buffer_sizes
 
 # `_bytes_of` adds two axes to an operand's: one for an element's bytes, and one for the lowest and highest row.
-_DEPTH_AXIS, _BYTE_AXIS = -3, -2
+_DEPTH_AXIS = -3
+_BYTE_AXIS = -2
 _NO_ROW = np.iinfo(np.int32).min
 
 
@@ -81,9 +82,12 @@ def make_portable(
     slots, size = assign_slots(instructions, [0] * len(instructions), scratch)
     offsets = dict(zip(lasting, starts, strict=True)) | {buffer: end + slot for buffer, slot in slots.items()}
 
-    words, addresses, kernels = [0], [], []
+    words = [0]
+    addresses = []
+    kernels = []
     for instruction in instructions:
-        encoded, operands = encode(instruction, offsets), len(instruction.writes) + len(instruction.reads)
+        encoded = encode(instruction, offsets)
+        operands = len(instruction.writes) + len(instruction.reads)
         # An instruction with many axes is encoded as several, which all have the length that the first states.
         for start in range(len(words), len(words) + len(encoded), encoded[1] // 8 if encoded else 1):
             kernels.append((start, instruction.kernel))

@@ -27,7 +27,8 @@ from reinforge.capture.watch import watch
 Places = Mapping[int, tuple[torch.UntypedStorage, int]]
 # The least work that is split between threads, and the work that justifies each further thread, both in estimated
 # nanoseconds.
-_WORTH_THREADS, _WORTH_A_THREAD = 30_000, 250_000
+_WORTH_THREADS = 30_000
+_WORTH_A_THREAD = 250_000
 
 
 def _operands(entries: Iterable[Entry]) -> Iterable[Operand]:
@@ -137,7 +138,10 @@ class Tape:
         """Makes the tape ready to replay, with its temporaries in this memory."""
         self.plans = [ThreadPlan(layout, self._places, scratch_memory) for layout in self._layouts]
         ways = [plan.segments[0].run if len(plan.segments) == 1 else plan.run for plan in self.plans]
-        self.replay = ways[0] if len(ways) == 1 else Autotuner(*ways).run
+        if len(ways) == 1:
+            self.replay = ways[0]
+        else:
+            self.replay = Autotuner(*ways).run
 
     def run(self, arrays: Sequence[NDArray[Any]]) -> tuple[NDArray[Any], ...]:
         for target, array in zip(self.inputs, arrays):  # noqa: B905 - a keyword makes zip three times as slow.

@@ -34,11 +34,13 @@ def openmp() -> OpenMP | None:
     """Returns the OpenMP runtime that PyTorch is linked against, or None if it lacks GNU's entry point."""
     try:
         linked = ctypes.CDLL(torch._C.__file__)
-        parallel, pause = linked.GOMP_parallel, linked.omp_pause_resource_all
+        parallel = linked.GOMP_parallel
+        pause = linked.omp_pause_resource_all
         helpers = linked.omp_get_thread_num, linked.omp_get_num_threads, linked.sched_yield
     except (OSError, AttributeError):
         return None
-    parallel.argtypes, parallel.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+    parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    parallel.restype = None
     return OpenMP(parallel, pause, *(ctypes.cast(helper, ctypes.c_void_p).value or 0 for helper in helpers))
 
 
@@ -47,7 +49,8 @@ def end_idle_threads() -> None:
 
     OpenMP starts them again when they have work.
     """
-    if runtime := openmp():
+    runtime = openmp()
+    if runtime:
         runtime.pause(_SOFT_PAUSE)
 
 
@@ -73,7 +76,10 @@ class ThreadedProgram:
                     seen[thread][threads[other]] = waits[-1][threads[other]] = other
         awaited = {other for wait in waits for other in wait.values()}
 
-        evicted = evictions(instructions, threads, addresses) if evict and has("clflushopt") else None
+        if evict and has("clflushopt"):
+            evicted = evictions(instructions, threads, addresses)
+        else:
+            evicted = None
         merged: list[int] = []
         by_thread: list[list[int]] = [[] for _ in range(count)]
         for index, (instruction, thread) in enumerate(zip(instructions, threads, strict=True)):
@@ -97,7 +103,8 @@ class ThreadedProgram:
         starts = (code.ctypes.data for code in self._code)
         self._pool_words = np.array([0, runtime.thread_number, runtime.thread_count, count, *starts], np.int64)
         self._failed = self._pool_words.data
-        self._parallel, self._arguments = runtime.parallel, (address_of("run_thread"), self._pool_words.ctypes.data)
+        self._parallel = runtime.parallel
+        self._arguments = (address_of("run_thread"), self._pool_words.ctypes.data)
 
     def run(self) -> None:
         self._progress.fill(0)

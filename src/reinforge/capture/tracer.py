@@ -75,7 +75,8 @@ class Recording:
 @contextmanager
 def unvalidated() -> Iterator[None]:
     """Turns off the argument validation of PyTorch's distributions, which reads tensor values in Python."""
-    validated, Distribution._validate_args = Distribution._validate_args, False
+    validated = Distribution._validate_args
+    Distribution._validate_args = False
     try:
         yield
     finally:
@@ -110,7 +111,10 @@ class _Traits(NamedTuple):
 @cache
 def _traits(function: Any) -> _Traits:
     # Batch normalisation updates its statistics without saying so in its schema.
-    undeclared = ("running_mean", "running_var") if function in _BATCH_NORMS else ()
+    if function in _BATCH_NORMS:
+        undeclared = ("running_mean", "running_var")
+    else:
+        undeclared = ()
     mutated = tuple(
         (position, argument.name)
         for position, argument in enumerate(function._schema.arguments)
@@ -173,7 +177,8 @@ class _Tracer(TorchDispatchMode):
         if tensor.layout != torch.strided or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
             self.give_up("it uses a tensor that is not a plain dense CPU tensor")
             return Operand(-1, tensor.dtype, 0, (), ())
-        storage, item = tensor.untyped_storage(), tensor.itemsize
+        storage = tensor.untyped_storage()
+        item = tensor.itemsize
         known = self._buffers.get(storage._cdata)
         if known is None:
             known = self._buffers[storage._cdata] = self._next_buffer(), storage
@@ -215,7 +220,9 @@ class _Tracer(TorchDispatchMode):
             if func is aten.lift_fresh.default:
                 self._adopt(args[0])
             traits = _traits(func)
-            return func(*args, **kwargs) if traits.only_views else self._run_and_note(func, traits, args, kwargs)
+            if traits.only_views:
+                return func(*args, **kwargs)
+            return self._run_and_note(func, traits, args, kwargs)
 
     def _run_and_note(self, func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         reads: list[Operand] = []
@@ -223,7 +230,8 @@ class _Tracer(TorchDispatchMode):
         named = {name: self._describe_argument(value, reads) for name, value in kwargs.items()}
         mutated = mutated_by(func, args, kwargs)
         for tensor in mutated:
-            if (buffer := self.describe(tensor).buffer) in self.recording.shared:
+            buffer = self.describe(tensor).buffer
+            if buffer in self.recording.shared:
                 self.recording.before.add_storage(buffer, self.recording.shared[buffer])
 
         if not traits.is_pure:
@@ -236,7 +244,10 @@ class _Tracer(TorchDispatchMode):
         if traits.reads_values and not is_constant:
             self._judge_value_dependence(func, reads)
         first_new = self.recording.buffer_count
-        returned = result if isinstance(result, list | tuple) else (result,)
+        if isinstance(result, list | tuple):
+            returned = result
+        else:
+            returned = (result,)
         results = tuple(self.describe(item, is_new=True) if isinstance(item, Tensor) else None for item in returned)
         fresh = (operand for operand in results if operand is not None and operand.buffer >= first_new)
         writes = (*map(self.describe, mutated), *fresh)
@@ -272,7 +283,10 @@ class _Interceptor(TorchFunctionMode):
         if func in _EXPORTS:
             self._tracer.give_up(f"it passes a tensor through Python with {_EXPORTS[func]}")
         elif func is torch.nn.functional.one_hot:
-            classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
+            if len(args) > 1:
+                classes = args[1]
+            else:
+                classes = kwargs.get("num_classes", -1)
             if args and args[0].dtype == torch.int64 and classes > 0:  # The original checks its range with .item().
                 return args[0].new_zeros((*args[0].shape, classes)).scatter_(-1, args[0].unsqueeze(-1), 1)
         elif func in _RECURRENT_LAYERS:  # oneDNN would make the layer one opaque operation.

@@ -59,12 +59,15 @@ def _count(name: str, values: Any) -> int:
 
 
 def _checked(space: Space, name: str, values: Any) -> Array:
-    shape, count = space.shape or (), _count(name, values)
+    shape = space.shape or ()
+    count = _count(name, values)
     if not count:
         return np.zeros((0, *shape), space.dtype)
     array = np.array(conform(Leaf(name, (), space), values, (count, *shape)))
-    if found := choices(space):
-        if (outside := (array < found[0]) | (array >= found[0] + found[1])).any():
+    found = choices(space)
+    if found:
+        outside = (array < found[0]) | (array >= found[0] + found[1])
+        if outside.any():
             raise SpaceViolation(f"{name} holds {array[outside][0]}, which is outside {space}")
     elif array.dtype.kind == "f" and not all_finite(array):
         raise SpaceViolation(f"{name}{np.argwhere(~np.isfinite(array))[0].tolist()} is {array[~np.isfinite(array)][0]}")
@@ -73,13 +76,17 @@ def _checked(space: Space, name: str, values: Any) -> Array:
 
 def read_each(space: Space, name: str, values: Any, is_stacked: bool = False) -> Arrays:
     """Returns columns with a row for each value. A Dict or Tuple that `is_stacked` has one batch under each key."""
-    if (inner := children(space)) is not None:
+    inner = children(space)
+    if inner is not None:
         columns: Arrays = {}
         is_stacked = isinstance(values, Mapping) or (is_stacked and isinstance(space, spaces.Tuple))
         if not is_stacked:
             _count(name, values)
         for key, child in inner.items():
-            own = pick(values, (key,), name) if is_stacked else [pick(it, (key,), name) for it in values]
+            if is_stacked:
+                own = pick(values, (key,), name)
+            else:
+                own = [pick(it, (key,), name) for it in values]
             columns |= read_each(child, child_name(name, key), own, is_stacked)
         return columns
     if not varies(space):
@@ -99,7 +106,8 @@ def _refuse_beyond_limit(collection: Collection, count: int) -> None:
 def _with_exists(collection: Collection, columns: Arrays) -> Arrays:
     """Checks that all leaves have as many items, and adds the leaf that marks them."""
     assert collection.exists
-    if len(counts := set(map(len, columns.values()))) > 1:
+    counts = set(map(len, columns.values()))
+    if len(counts) > 1:
         found = ", ".join(f"{name} has {len(it)}" for name, it in columns.items())
         raise SpaceViolation(f"the parts of {collection.name} should have one value for each item, but {found}")
     _refuse_beyond_limit(collection, count := max(counts, default=0))
@@ -115,7 +123,8 @@ def _read_graph(space: spaces.Graph, name: str, value: Any) -> Arrays:
     columns = _with_exists(nodes, read_each(node_space, nodes_name, value[0], True))
     count = len(columns[nodes.exists or ""])
     links = _checked(spaces.Box(0, 1, (2,), np.int64), edges.links, () if value[2] is None else value[2])
-    if (outside := (links < 0) | (links >= count)).any():
+    outside = (links < 0) | (links >= count)
+    if outside.any():
         raise SpaceViolation(f"{edges.links} names the node {links[outside][0]}, but there are {count} nodes")
     if value[1] is not None and space.edge_space is None:
         raise SpaceViolation(f"{name} has values on its edges, but its space has no edge_space")
@@ -155,7 +164,8 @@ def read_collection(space: Space, name: str, value: Any) -> Arrays:
             _refuse_beyond_limit(collection, len(cells[own_name]))
         else:
             raise SpaceViolation(f"{name} should be a str, but is {value!r:.80}")
-    if empty := [key for key, cell in cells.items() if not len(cell)]:
+    empty = [key for key, cell in cells.items() if not len(cell)]
+    if empty:
         blank = blanks(space, name)
         cells |= {key: blank[key][0] for key in empty}
     return cells
@@ -165,7 +175,9 @@ def _each_value(space: Space, name: str, columns: Arrays, count: int, as_stacked
     """Undoes `read_each`."""
     if as_stacked and (inner := children(space)) is not None:
         parts = {key: _each_value(it, child_name(name, key), columns, count, True) for key, it in inner.items()}
-        return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+        if isinstance(space, spaces.Dict):
+            return parts
+        return tuple(parts.values())
     if as_stacked and not varies(space):
         return columns[name][:count]
     names = [leaf.name for leaf in leaves(space, name)]
@@ -174,9 +186,12 @@ def _each_value(space: Space, name: str, columns: Arrays, count: int, as_stacked
 
 def value_from(space: Space, name: str, row: Arrays) -> Any:
     """Rebuilds a member of any space from its leaves' values in one row."""
-    if (inner := children(space)) is not None:
+    inner = children(space)
+    if inner is not None:
         parts = {key: value_from(it, child_name(name, key), row) for key, it in inner.items()}
-        return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+        if isinstance(space, spaces.Dict):
+            return parts
+        return tuple(parts.values())
     if not varies(space):
         return row[name]
     found = collections_in(space, name)
@@ -188,5 +203,8 @@ def value_from(space: Space, name: str, row: Arrays) -> Any:
     if isinstance(space, spaces.Sequence):
         return _each_value(*found[0][1:], row, counts[0], space.stack)
     nodes, edges = (_each_value(*it[1:], row, count, True) for it, count in zip(found, counts, strict=True))
-    links = row[found[1][0].links][: counts[1]] if counts[1] else None
+    if counts[1]:
+        links = row[found[1][0].links][: counts[1]]
+    else:
+        links = None
     return spaces.GraphInstance(nodes, edges if counts[1] and children(found[1][1]) != {} else None, links)

@@ -17,9 +17,14 @@ def any_text() -> spaces.Text:
 
 
 def _bound_to_json(bound: Array) -> Any:
-    values = bound.flat[0] if bound.size and (bound == bound.flat[0]).all() else bound
+    if bound.size and (bound == bound.flat[0]).all():
+        values = bound.flat[0]
+    else:
+        values = bound
     # JSON has no infinity, so floats are written as text.
-    return np.asarray(values, np.float64).astype(str).tolist() if bound.dtype.kind == "f" else values.tolist()
+    if bound.dtype.kind == "f":
+        return np.asarray(values, np.float64).astype(str).tolist()
+    return values.tolist()
 
 
 def space_to_json(space: Space) -> dict[str, Any]:
@@ -32,10 +37,16 @@ def space_to_json(space: Space) -> dict[str, Any]:
     if isinstance(space, spaces.Sequence):
         return {"type": "Sequence", "item": space_to_json(space.feature_space), "stack": space.stack}
     if isinstance(space, spaces.Graph):
-        edge = None if space.edge_space is None else space_to_json(space.edge_space)
+        if space.edge_space is None:
+            edge = None
+        else:
+            edge = space_to_json(space.edge_space)
         return {"type": "Graph", "node": space_to_json(space.node_space), "edge": edge}
     if is_text(space):
-        own = space if isinstance(space, spaces.Text) else any_text()
+        if isinstance(space, spaces.Text):
+            own = space
+        else:
+            own = any_text()
         return {"type": "Text", "min_length": own.min_length, "max_length": own.max_length, "charset": own.characters}
     array = {"shape": [int(side) for side in space.shape or ()], "dtype": np.dtype(space.dtype).name}
     if isinstance(space, Simplex):
@@ -45,7 +56,10 @@ def space_to_json(space: Space) -> dict[str, Any]:
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", **array}
     start, count = np.stack(choices(space) or ())
-    kind = "Discrete" if isinstance(space, spaces.Discrete) else "MultiDiscrete"
+    if isinstance(space, spaces.Discrete):
+        kind = "Discrete"
+    else:
+        kind = "MultiDiscrete"
     return {"type": kind, **array, "start": start.tolist(), "n": count.tolist()}
 
 

@@ -19,7 +19,8 @@ def parts_of(name: object) -> list[str]:
 
 def _place(name: str, leaves: Sequence[Leaf], prefixes: list[list[str]]) -> tuple[int, list[int]] | None:
     """Returns the leaf that a column such as `pos`, `obs_pos` or `obs.pos[1]` is named after, and its index there."""
-    parts, found = parts_of(name), []
+    parts = parts_of(name)
+    found = []
     for rest in [parts, *(parts[len(it) :] for it in prefixes if parts[: len(it)] == it)]:
         for number, leaf in enumerate(leaves):
             for start in (at for at, key in enumerate(leaf.path) if isinstance(key, str)):
@@ -28,7 +29,9 @@ def _place(name: str, leaves: Sequence[Leaf], prefixes: list[list[str]]) -> tupl
                 if key and rest[: len(key)] == key and all(it.isdecimal() or it in _AXES for it in index):
                     found.append(((len(index), start), number, [int(_AXES.get(it, it)) for it in index]))
     best = [it for it in found if it[0] == min(found)[0]]
-    return best[0][1:] if len({it[1] for it in best}) == 1 else None
+    if len({it[1] for it in best}) == 1:
+        return best[0][1:]
+    return None
 
 
 def key_places(names: Sequence[str], leaves: Sequence[Leaf], setting: str) -> dict[str, tuple[int, list[int]]]:
@@ -40,7 +43,8 @@ def key_places(names: Sequence[str], leaves: Sequence[Leaf], setting: str) -> di
 
 def misplaced(columns: Sequence[Column], leaves: Sequence[Leaf], setting: str) -> dict[str, Leaf]:
     """Finds the columns that, in this order, would fill the wrong leaf, and maps each to the leaf it is named after."""
-    places, found = key_places([it.name for it in columns], leaves, setting), {}
+    places = key_places([it.name for it in columns], leaves, setting)
+    found = {}
     owners = (number for number, leaf in enumerate(leaves) for _ in range(math.prod(leaf.shape)))
     for column in columns:
         filled = {next(owners) for _ in range(column.size)}
@@ -55,4 +59,6 @@ def in_key_order(columns: Sequence[Column], leaves: Sequence[Leaf], setting: str
     if len(places) < len(columns) or sum(it.size for it in columns) != sum(math.prod(it.shape) for it in leaves):
         return None
     ordered = sorted(columns, key=lambda it: places[it.name])
-    return None if misplaced(ordered, leaves, setting) else ordered
+    if misplaced(ordered, leaves, setting):
+        return None
+    return ordered

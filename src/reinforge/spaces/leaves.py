@@ -68,7 +68,8 @@ class Items(spaces.Space[Any]):
     """The space of a leaf that has one value for each item. `within` lists its collections, the outermost first."""
 
     def __init__(self, item: Space, within: tuple[Collection, ...], dtype: Any = None) -> None:
-        self.item, self.within = item, within
+        self.item = item
+        self.within = within
         self.axes = tuple(it for it in within if it.kind != "option")
         # A ragged axis has no size. It shows as 2, so that examples of the leaf can be made from its shape.
         super().__init__((*(it.size or 2 for it in self.axes), *(item.shape or ())), dtype or item.dtype)
@@ -78,11 +79,15 @@ class Items(spaces.Space[Any]):
 
     def __repr__(self) -> str:
         within = " of ".join(it.kind for it in self.within)
-        return within if self.within[-1].kind == "text" else f"{within} of {self.item!r}"
+        if self.within[-1].kind == "text":
+            return within
+        return f"{within} of {self.item!r}"
 
 
 def item_space(space: Space) -> Space:
-    return space.item if isinstance(space, Items) else space
+    if isinstance(space, Items):
+        return space.item
+    return space
 
 
 def has_ragged_column(space: Space) -> bool:
@@ -111,7 +116,9 @@ class Leaf:
 def children(space: Space) -> Mapping[Any, Space] | None:
     if isinstance(space, spaces.Dict):
         return space.spaces
-    return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
+    if isinstance(space, spaces.Tuple):
+        return dict(enumerate(space.spaces))
+    return None
 
 
 def child_name(name: str, key: object) -> str:
@@ -132,7 +139,10 @@ def collections_in(space: Space, name: str) -> list[tuple[Collection, Space, str
     if isinstance(space, spaces.Sequence):
         return [(Collection("set", name, f"{name}/exists"), space.feature_space, f"{name}/items")]
     if isinstance(space, spaces.Graph):
-        edge = spaces.Dict() if space.edge_space is None else space.edge_space
+        if space.edge_space is None:
+            edge = spaces.Dict()
+        else:
+            edge = space.edge_space
         return [
             (Collection("nodes", name, f"{name}/node_exists"), space.node_space, f"{name}/nodes"),
             (Collection("edges", name, f"{name}/edge_exists"), edge, f"{name}/edges"),
@@ -147,7 +157,10 @@ def _leaves_of_items(whole: Leaf) -> list[Leaf]:
     found: dict[str, Items] = {}
     for collection, space, name in collections_in(whole.space, whole.name):
         for leaf in leaves(space, name):
-            inner = leaf.space.within if isinstance(leaf.space, Items) else ()
+            if isinstance(leaf.space, Items):
+                inner = leaf.space.within
+            else:
+                inner = ()
             found[leaf.name] = Items(item_space(leaf.space), (collection, *inner), leaf.dtype)
         if collection.kind == "edges":
             found[collection.links] = Items(spaces.MultiDiscrete([limits.ITEMS["nodes"]] * 2), (collection,))
@@ -158,7 +171,8 @@ def _leaves_of_items(whole: Leaf) -> list[Leaf]:
 
 def leaves(space: Space, name: str, path: Path = ()) -> list[Leaf]:
     """Returns the leaves in the space's own order."""
-    if (inner := children(space)) is not None:
+    inner = children(space)
+    if inner is not None:
         return [leaf for key, child in inner.items() for leaf in leaves(child, child_name(name, key), (*path, key))]
     if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         return [Leaf(name, path, space)]
@@ -179,28 +193,37 @@ def wholes(found: Iterable[Leaf]) -> list[Leaf]:
 
 
 def empty_column(space: Space, rows: int) -> Array:
-    return np.empty(rows, object) if has_ragged_column(space) else np.empty((rows, *(space.shape or ())), space.dtype)
+    if has_ragged_column(space):
+        return np.empty(rows, object)
+    return np.empty((rows, *(space.shape or ())), space.dtype)
 
 
 def nest(space: Space, name: str, value_of: Callable[[str], Any]) -> Any:
     """Builds dicts and tuples shaped like the space, holding each leaf's value. This is the inverse of `leaves`."""
-    if (inner := children(space)) is None:
+    inner = children(space)
+    if inner is None:
         return value_of(name)
     values = {key: nest(child, child_name(name, key), value_of) for key, child in inner.items()}
-    return values if isinstance(space, spaces.Dict) else tuple(values.values())
+    if isinstance(space, spaces.Dict):
+        return values
+    return tuple(values.values())
 
 
 def replaced(space: Space, name: str, replacements: Mapping[str, Space]) -> Space:
     """Returns the space with some of its leaves replaced."""
-    if (inner := children(space)) is None:
+    inner = children(space)
+    if inner is None:
         return replacements.get(name, space)
     parts = [(key, replaced(child, child_name(name, key), replacements)) for key, child in inner.items()]
-    return spaces.Dict(parts) if isinstance(space, spaces.Dict) else spaces.Tuple(child for _, child in parts)
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict(parts)
+    return spaces.Tuple(child for _, child in parts)
 
 
 def rebuild(space: Space, name: str, replacements: Mapping[str, Space]) -> Space | None:
     """Returns the space with its leaves replaced and its keys sorted. Leaves without a replacement are left out."""
-    if (inner := children(space)) is None:
+    inner = children(space)
+    if inner is None:
         return replacements.get(name)
     rebuilt = {key: rebuild(child, child_name(name, key), replacements) for key, child in inner.items()}
     kept = {key: child for key, child in rebuilt.items() if child is not None}

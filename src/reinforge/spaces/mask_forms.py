@@ -23,7 +23,8 @@ def by_element(mask: Any, space: Space, earlier: tuple[int, ...] = ()) -> list[A
 
     An element's mask may have a leading axis for each earlier element. `earlier` has their numbers of values.
     """
-    inner, counts = children(space), element_counts(space)
+    inner = children(space)
+    counts = element_counts(space)
     if mask is None:
         return [np.ones(count) for count in counts]
     if isinstance(mask, Mapping):
@@ -55,7 +56,8 @@ def _of_parts(masks: list[Any], spaces: list[Space], earlier: tuple[int, ...]) -
 
 def _branches(space: Space, mask: Any) -> list[Space]:
     """Splits the space into as many parts as the mask has: along its first axis, or else into its elements."""
-    count, counts = len(mask), np.array(element_counts(space))
+    count = len(mask)
+    counts = np.array(element_counts(space))
     if count != len(counts) and (count,) != tuple(space.shape or ())[:1]:
         raise SpaceViolation(f"the action mask has {count} branches, but {space} has {len(counts)}")
     return [MultiDiscrete(part) for part in counts.reshape(count, -1)]

@@ -16,7 +16,9 @@ class MaskReader:
     """Flattens and checks the action masks of one agent group."""
 
     def __init__(self, spec: AgentSpec) -> None:
-        self._space, self._shapes, self._dependent = spec.action_space, spec.mask_shapes, spec.dependent_masks
+        self._space = spec.action_space
+        self._shapes = spec.mask_shapes
+        self._dependent = spec.dependent_masks
         self.size = spec.mask_size
         # A dependent mask has one list of values for each combination of the earlier elements.
         self._counts = np.array([shape[-1] for shape in self._shapes for _ in range(math.prod(shape[:-1]))])
@@ -35,7 +37,10 @@ class MaskReader:
 
     def read(self, mask: Any) -> Array:
         tidy = type(mask) is np.ndarray and mask.size == self.size and mask.dtype.kind != "O"
-        flat = mask.ravel() if tidy else self._flatten(mask)
+        if tidy:
+            flat = mask.ravel()
+        else:
+            flat = self._flatten(mask)
         if flat.dtype == np.bool_:
             return flat
         allowed: Array = flat == 1
@@ -49,17 +54,27 @@ class MaskReader:
         if usable.all():
             return
         # Only the combinations that the earlier elements allow need a legal value.
-        reachable, parts = np.ones(len(masks), np.bool_), self.split(masks)
+        reachable = np.ones(len(masks), np.bool_)
+        parts = self.split(masks)
         for element, part in enumerate(parts):
             is_stuck = ~part.any(-1) & (reachable if element in self._dependent else True)
             if is_stuck.any():
                 row, *earlier = np.argwhere(is_stuck)[0].tolist()
-                where = f" for element {element} of the action" if len(parts) > 1 else ""
+                if len(parts) > 1:
+                    where = f" for element {element} of the action"
+                else:
+                    where = ""
                 where += f" after the legal choices {earlier}" if earlier else ""
-                advice = ". If those choices cannot be made, mask them too" if earlier else ""
+                if earlier:
+                    advice = ". If those choices cannot be made, mask them too"
+                else:
+                    advice = ""
                 raise SpaceViolation(f"the action mask allows nothing{where}, yet the episode goes on{advice}", row)
             if element < max(self._dependent, default=0):
-                own = part if element in self._dependent else np.expand_dims(part, tuple(range(1, element + 1)))
+                if element in self._dependent:
+                    own = part
+                else:
+                    own = np.expand_dims(part, tuple(range(1, element + 1)))
                 reachable = reachable[..., None] & own
 
     def split(self, masks: Array) -> list[Array]:

@@ -23,7 +23,10 @@ def unseen_word(column: Column, word: object) -> str:
 
 def _value(column: Column, cell: Any) -> Any:
     if column.words:
-        word = cell.item() if isinstance(cell, np.generic | np.ndarray) and cell.size == 1 else cell
+        if isinstance(cell, np.generic | np.ndarray) and cell.size == 1:
+            word = cell.item()
+        else:
+            word = cell
         if isinstance(word, str) and spelled(word) in column.words:
             return column.words.index(spelled(word))
         if isinstance(word, int | float) and word in column.labels:
@@ -31,7 +34,8 @@ def _value(column: Column, cell: Any) -> Any:
         raise SpaceViolation(unseen_word(column, word))
     if isinstance(cell, str) and column.unit and column.unit in cell:
         number = cell.replace(column.unit, "", 1).strip()
-        cell = float(number) if _CLEAR_NUMBER.fullmatch(number) else cell
+        if _CLEAR_NUMBER.fullmatch(number):
+            cell = float(number)
     if isinstance(cell, str):
         # Text such as 3.600 means different numbers in different tables. What NumPy made of a number is clear.
         if cell.strip().lower() not in TRUTH_VALUES and not isinstance(cell, np.str_):
@@ -40,13 +44,19 @@ def _value(column: Column, cell: Any) -> Any:
     try:
         return np.asarray(cell, np.float64).reshape(column.size)
     except (TypeError, ValueError):
-        wanted = "a number" if column.size == 1 else f"{column.size} numbers"
+        if column.size == 1:
+            wanted = "a number"
+        else:
+            wanted = f"{column.size} numbers"
         raise SpaceViolation(f"'{column.name}' should hold {wanted}, but is {cell!r:.80}") from None
 
 
 def _has_names(row: Any) -> bool:
     """Returns whether a pandas row has column names. One that is only numbered is read by position."""
-    labels = list(row.keys()) if hasattr(row, "keys") else []
+    if hasattr(row, "keys"):
+        labels = list(row.keys())
+    else:
+        labels = []
     return any(isinstance(label, str) for label in labels)
 
 
@@ -54,13 +64,21 @@ def observation_in_space(agent: AgentSpec, given: Any) -> Any:
     """Converts a table row, given by column name or in column order, into a member of the observation space."""
     if agent.columns is None:
         return given
-    columns, space = agent.columns.observation, agent.observation_space
+    columns = agent.columns.observation
+    space = agent.observation_space
     names = [it.name for it in columns]
     named = isinstance(given, Mapping) or _has_names(given)
     if any(it.words for it in columns):
         if not named:
-            cells = list(np.atleast_1d(given)) if isinstance(given, np.ndarray) else given
-            cells = cells if isinstance(cells, list | tuple) else list(cells) if hasattr(cells, "keys") else [cells]
+            if isinstance(given, np.ndarray):
+                cells = list(np.atleast_1d(given))
+            else:
+                cells = given
+            if not isinstance(cells, list | tuple):
+                if hasattr(cells, "keys"):
+                    cells = list(cells)
+                else:
+                    cells = [cells]
             if len(cells) != len(names):
                 raise SpaceViolation(
                     f"the observation should have one value for each of the columns {', '.join(names)}"
@@ -69,7 +87,8 @@ def observation_in_space(agent: AgentSpec, given: Any) -> Any:
         return {it.name: _value(it, given[it.name]) for it in columns if it.name in given}
     if not named or children(space) is not None:
         return given
-    if missing := [name for name in names if name not in given]:
+    missing = [name for name in names if name not in given]
+    if missing:
         raise SpaceViolation(f"the observation lacks '{missing[0]}'. Its columns are {', '.join(names)}")
     return np.concatenate([_value(it, given[it.name]) for it in columns]).reshape(space.shape or ())
 
@@ -78,7 +97,8 @@ def action_in_words(agent: AgentSpec, action: Any) -> Any:
     """Returns the action with its categories as words. Several action columns give a dict by column name."""
     if agent.columns is None or not any(it.words for it in agent.columns.action):
         return action
-    if len(columns := agent.columns.action) == 1:
+    columns = agent.columns.action
+    if len(columns) == 1:
         return columns[0].labels[action]
     plain = {it.name: action[it.name].item() if it.size == 1 else action[it.name] for it in columns}
     return plain | {it.name: it.labels[plain[it.name]] for it in columns if it.words}

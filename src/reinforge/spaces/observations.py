@@ -28,7 +28,10 @@ def is_omitted(observation: Any, terminated: bool) -> bool:
 
 def mask_of_row(spec: AgentSpec, observations: Any, row: int, count: int) -> Any:
     """Returns one of a batch of observations, but with only the action mask in it, if it holds one."""
-    own = info_of(pick(observations, spec.mask_path), row, count) if spec.mask_path else None
+    if spec.mask_path:
+        own = info_of(pick(observations, spec.mask_path), row, count)
+    else:
+        own = None
     for key in reversed(spec.mask_path or ()):
         own = {key: own}
     return own
@@ -39,7 +42,10 @@ class ObservationReader:
 
     def __init__(self, spec: AgentSpec, leaves: Sequence[Leaf] | None = None) -> None:
         self.spec = spec
-        self.leaves = spec.observation_leaves if leaves is None else leaves
+        if leaves is None:
+            self.leaves = spec.observation_leaves
+        else:
+            self.leaves = leaves
         self.casts: dict[str, tuple[np.dtype[Any], np.dtype[Any]]] = {}
         """The actual and the declared dtype of each leaf that had to be converted."""
         self._masks = MaskReader(spec) if spec.mask else None
@@ -62,7 +68,10 @@ class ObservationReader:
 
     def write(self, columns: Arrays, row: int, observation: Any, info: Any, final: bool = False) -> None:
         for leaf, name, path, shape, dtype in self._plan:
-            value = pick(observation, path) if path else observation
+            if path:
+                value = pick(observation, path)
+            else:
+                value = observation
             if type(value) is not np.ndarray or value.shape != shape or value.dtype is not dtype:
                 if type(value) is np.ndarray and value.dtype != dtype:
                     self.casts[name] = value.dtype, dtype
@@ -79,7 +88,8 @@ class ObservationReader:
         for leaf, name, path, shape, _ in self._plan:
             columns[name][...] = conform(leaf, pick(observations, path), (count, *shape))
         for whole in self._collections:
-            if not isinstance(values := pick(observations, whole.path), tuple | list) or len(values) != count:
+            values = pick(observations, whole.path)
+            if not isinstance(values, tuple | list) or len(values) != count:
                 raise SpaceViolation(f"{whole.name} should be a tuple of {count} values, but is {values!r:.80}")
             for name, column in read_each(whole.space, whole.name, values).items():
                 columns[name][...] = column
@@ -102,7 +112,10 @@ class ObservationReader:
         return True
 
     def write_mask(self, columns: Arrays, row: int, observation: Any, info: Any, final: bool) -> None:
-        mask = pick(observation, self.spec.mask_path) if self.spec.mask_path else mask_in(info)
+        if self.spec.mask_path:
+            mask = pick(observation, self.spec.mask_path)
+        else:
+            mask = mask_in(info)
         if self._masks is None:
             if mask is not None:
                 raise SpaceViolation(
@@ -141,7 +154,8 @@ class ObservationReader:
                 raise SpaceViolation(f"{name}{position or ''} is {columns[name][(row, *position)]}", row)
         for leaf, start, count in self._discrete:
             values = columns[leaf.name]
-            if (outside := (values < start) | (values >= start + count)).any():
+            outside = (values < start) | (values >= start + count)
+            if outside.any():
                 row = int(np.argwhere(outside)[0, 0])
                 raise SpaceViolation(f"{leaf.name} is {values[row]}, which is outside {leaf.space}", row)
         if self._masks and not final:

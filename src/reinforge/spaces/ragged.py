@@ -23,7 +23,9 @@ def ragged(cells: Iterable[Array]) -> Array:
 
 
 def stacked(rows: list[Array], as_ragged: bool) -> Array:
-    return ragged(rows) if as_ragged else np.stack(rows)
+    if as_ragged:
+        return ragged(rows)
+    return np.stack(rows)
 
 
 def flattened(column: Array) -> tuple[Array, Array]:
@@ -43,7 +45,9 @@ def unflattened(lengths: Array, items: Array) -> Array:
 def padded_length(count: int) -> int:
     """Rounds up to 8, 12, 16, 24, 32, 48 and so on, since each size that a network gets is captured by itself."""
     power = 1 << max(count - 1, _FEWEST - 1).bit_length()
-    return power * 3 // 4 if _FEWEST < count <= power * 3 // 4 else power
+    if _FEWEST < count <= power * 3 // 4:
+        return power * 3 // 4
+    return power
 
 
 def padded(column: Array) -> Array:

@@ -39,7 +39,8 @@ def mask_in(info: Mapping[str, Any] | None) -> Any:
 
 def find_mask(space: Space) -> Path | None:
     inner = children(space) or {}
-    if key := next((key for key in MASK_KEYS if key in inner), None):
+    key = next((key for key in MASK_KEYS if key in inner), None)
+    if key:
         return (key,)
     return next(((key, *path) for key, child in inner.items() if (path := find_mask(child))), None)
 
@@ -104,7 +105,9 @@ class AgentSpec(Settings):
 
     @cached_property
     def state_leaves(self) -> list[Leaf]:
-        return [] if self.state_space is None else sorted(leaves(self.state_space, "state"), key=lambda it: it.name)
+        if self.state_space is None:
+            return []
+        return sorted(leaves(self.state_space, "state"), key=lambda it: it.name)
 
     @cached_property
     def action_leaves(self) -> list[Leaf]:
@@ -123,7 +126,8 @@ class AgentSpec(Settings):
 
     def with_mask_leaves(self, columns: Arrays) -> Arrays:
         """Adds the leaves of a mask that the observation holds to the columns of one row or of many."""
-        known, ends = dict(columns), dict[Path, int]()
+        known = dict(columns)
+        ends = dict[Path, int]()
         for leaf in leaves(self.observation_space, "observation"):
             if leaf.name not in known:
                 # A Dict of masks may have its keys in another order than the action, or leave some out.
@@ -167,7 +171,9 @@ class AgentSpec(Settings):
         if space_to_json(self.action_space) != space_to_json(other.action_space):
             return f"the action space is {other.action_space}, not {self.action_space}"
         if bool(self.mask) != bool(other.mask):
-            return "there is no action mask" if self.mask else "there is an action mask, which training did not have"
+            if self.mask:
+                return "there is no action mask"
+            return "there is an action mask, which training did not have"
         if self.mask_shapes != other.mask_shapes:
             return f"the parts of the action mask have the shapes {other.mask_shapes}, not {self.mask_shapes}"
         return None

@@ -22,11 +22,15 @@ def _plain(value: Any) -> Any:
         return value.item()
     if isinstance(value, np.ndarray) and value.size <= _MOST_NUMBERS:
         return {_ARRAY: value.tolist()}
-    return dict(value) if isinstance(value, Mapping) else None
+    if isinstance(value, Mapping):
+        return dict(value)
+    return None
 
 
 def _restored(entries: dict[str, Any]) -> Any:
-    return np.array(entries[_ARRAY]) if _ARRAY in entries else entries
+    if _ARRAY in entries:
+        return np.array(entries[_ARRAY])
+    return entries
 
 
 _ENCODER = json.JSONEncoder(default=_plain, skipkeys=True, separators=(",", ":"))

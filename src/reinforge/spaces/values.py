@@ -32,12 +32,17 @@ def as_number(value: Any) -> float | None:
     if isinstance(value, np.timedelta64 | np.complexfloating | complex | type):
         return None
     if isinstance(value, np.generic):
-        return value.item() if value.dtype.kind in _NUMERIC else None
+        if value.dtype.kind in _NUMERIC:
+            return value.item()
+        return None
     if isinstance(value, Number):
         return float(value)  # type: ignore[arg-type]
     if isinstance(value, list | tuple):
-        return as_number(value[0]) if len(value) == 1 else None
-    if isinstance(shape := getattr(value, "shape", None), tuple) and all(side == 1 for side in shape):
+        if len(value) == 1:
+            return as_number(value[0])
+        return None
+    shape = getattr(value, "shape", None)
+    if isinstance(shape, tuple) and all(side == 1 for side in shape):
         inner = _to_array(value).flat[0]
         return None if inner is value else as_number(inner)
     return None
@@ -49,19 +54,25 @@ def as_numbers(value: Any) -> Array | None:
         array = _to_array(value)
     except (ValueError, TypeError, RuntimeError):
         # A list may mix numbers with arrays or tensors.
-        parts = [as_numbers(it) for it in value] if isinstance(value, list | tuple) else []
+        if isinstance(value, list | tuple):
+            parts = [as_numbers(it) for it in value]
+        else:
+            parts = []
         squeezed = [it.squeeze() for it in parts if it is not None]
         whole = len(squeezed) == len(parts) and len({it.shape for it in squeezed}) == 1
         return np.stack(squeezed) if whole else None
     if array.dtype.kind == "O":
         numbers = [as_number(it) for it in array.flat]
         array = np.array(numbers).reshape(array.shape)
-    return array if array.dtype.kind in _NUMERIC else None
+    if array.dtype.kind in _NUMERIC:
+        return array
+    return None
 
 
 def shaped(name: str, value: Any, shape: tuple[int, ...]) -> Array:
     """Returns the value as an array of this shape. Axes of size 1 may come or go, but nothing is broadcast."""
-    if (array := as_numbers(value)) is None:
+    array = as_numbers(value)
+    if array is None:
         raise SpaceViolation(f"{name} should hold numbers of shape {shape}, but is {value!r:.80}")
     if array.shape == shape:
         return array
@@ -76,7 +87,10 @@ def pick(value: Any, path: Path, root: str = "observation") -> Any:
         try:
             value = value[key]
         except (KeyError, IndexError, TypeError):
-            found = f"the keys {list(value)}" if isinstance(value, Mapping) else f"type {type(value).__name__}"
+            if isinstance(value, Mapping):
+                found = f"the keys {list(value)}"
+            else:
+                found = f"type {type(value).__name__}"
             where = "/".join(map(str, (root, *path[:depth])))
             raise SpaceViolation(f"{where} has {found}, and lacks the entry {key!r} that its space declares") from None
     return value
@@ -106,9 +120,13 @@ def read_reward(reward: Any) -> float:
     try:
         value = float(reward)
     except (TypeError, ValueError):
-        if (number := as_number(reward)) is None:
+        number = as_number(reward)
+        if number is None:
             advice = "Sum several objectives in a wrapper. For a reward to each agent, make both spaces Tuples"
-            hint = f". {advice}" if as_numbers(reward) is not None else ""
+            if as_numbers(reward) is not None:
+                hint = f". {advice}"
+            else:
+                hint = ""
             raise SpaceViolation(f"reward should be one number, but is {reward!r:.80}{hint}") from None
         value = float(number)
     # Rewards are stored as float32.
@@ -121,7 +139,8 @@ def read_flag(flag: Any) -> bool:
     """Reads `terminated` or `truncated`. Plain `bool` would take the list `[False]` for true, and NaN too."""
     if flag is None or isinstance(flag, bool | np.bool_):
         return bool(flag)
-    if (number := as_number(flag)) is None or math.isnan(number):
+    number = as_number(flag)
+    if number is None or math.isnan(number):
         raise SpaceViolation(f"terminated and truncated should each be true or false, but one is {flag!r:.80}")
     return bool(number)
 
@@ -135,7 +154,8 @@ def numbers_in(info: Any, depth: int = 0) -> dict[str, float]:
         # A list that happens to have one item in this episode is no measurement.
         elif not isinstance(value, list | tuple):
             with suppress(Exception):  # An object that only looks like a number must not stop a run.
-                if (number := as_number(value)) is not None and math.isfinite(number):
+                number = as_number(value)
+                if number is not None and math.isfinite(number):
                     found[str(key)] = float(number)
     return found
 
@@ -149,4 +169,6 @@ def info_of(info: Any, index: int, count: int, depth: int = 0) -> Any:
     if isinstance(info, tuple):
         return tuple(info_of(part, index, count, depth + 1) for part in info)
     batched = isinstance(info, list) or (hasattr(info, "__array__") and np.ndim(info) > 0)
-    return info[index] if batched and len(info) == count else info
+    if batched and len(info) == count:
+        return info[index]
+    return info

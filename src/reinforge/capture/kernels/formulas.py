@@ -11,7 +11,8 @@ from reinforge.capture.kernels.language import Value, where
 
 FLOATS = ("float32", "float64")
 NUMBERS = (*FLOATS, "int64")
-_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+_GELU_SCALE = math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715
 
 
 class Formula(NamedTuple):

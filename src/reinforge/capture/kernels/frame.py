@@ -59,7 +59,8 @@ def kernel(module: Any, name: str, operands: int) -> Iterator[Frame]:
     with Function(module, name, [POINTER, POINTER]) as code:
         instruction, failed = code.arguments
         with code.loop(word(instruction, 2)) as entry:
-            arrays, end = [], HEADER_WORDS + operands * OPERAND_WORDS
+            arrays = []
+            end = HEADER_WORDS + operands * OPERAND_WORDS
             for start in range(HEADER_WORDS, end, OPERAND_WORDS):
                 batch_stride, *strides = (word(instruction, start + axis) for axis in range(1, OPERAND_WORDS))
                 arrays.append(Array(pointer(instruction, start) + batch_stride * entry, *strides))

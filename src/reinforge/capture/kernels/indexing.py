@@ -28,7 +28,8 @@ def _checked_index(frame: Frame, indices: Array, row: Value, column: Number) -> 
 
 def _define_gather(module: Any, size: int, dtype: str) -> None:
     with kernel(module, f"gather_{size}", 3) as frame:
-        code, (out, source, indices) = frame.code, frame.arrays
+        code = frame.code
+        (out, source, indices) = frame.arrays
         whole_rows = indices.column_stride.equals(0) & out.column_stride.equals(size)
         whole_rows &= source.column_stride.equals(size)
         with code.when(whole_rows), code.loop(frame.rows) as row:

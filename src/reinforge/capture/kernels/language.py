@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 
 BIT, BYTE, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
-FLOAT32, FLOAT64 = ir.FloatType(), ir.DoubleType()
+FLOAT32 = ir.FloatType()
+FLOAT64 = ir.DoubleType()
 POINTER = BYTE.as_pointer()
 ELEMENTS = {
     "float32": FLOAT32,
@@ -29,14 +30,17 @@ Number: TypeAlias = "Value | float"
 
 
 def lanes_of(element: Any, width: int) -> Any:
-    return element if width == 1 else ir.VectorType(element, width)
+    if width == 1:
+        return element
+    return ir.VectorType(element, width)
 
 
 class Value:
     """A number, a vector of numbers or a byte address inside a kernel."""
 
     def __init__(self, builder: Any, raw: Any) -> None:
-        self.builder, self.raw = builder, raw
+        self.builder = builder
+        self.raw = raw
         is_vector = isinstance(raw.type, ir.VectorType)
         self.width: int = raw.type.count if is_vector else 1
         self.element = raw.type.element if is_vector else raw.type
@@ -55,8 +59,14 @@ class Value:
         return self.apply(for_floats if self.is_float else for_integers, self.like(other).raw)
 
     def _compare(self, operator: str, other: Number) -> "Value":
-        for_floats = self.builder.fcmp_unordered if operator == "!=" else self.builder.fcmp_ordered
-        compare = for_floats if self.is_float else self.builder.icmp_signed
+        if operator == "!=":
+            for_floats = self.builder.fcmp_unordered
+        else:
+            for_floats = self.builder.fcmp_ordered
+        if self.is_float:
+            compare = for_floats
+        else:
+            compare = self.builder.icmp_signed
         return Value(self.builder, compare(operator, self.raw, self.like(other).raw))
 
     def __add__(self, other: Number) -> "Value":
@@ -90,7 +100,9 @@ class Value:
         return self.apply("fneg" if self.is_float else "neg")
 
     def __abs__(self) -> "Value":
-        return self.intrinsic("fabs") if self.is_float else where(self < 0, -self, self)
+        if self.is_float:
+            return self.intrinsic("fabs")
+        return where(self < 0, -self, self)
 
     def __and__(self, other: Number) -> "Value":
         return self.apply("and_", self.like(other).raw)
@@ -156,7 +168,9 @@ class Value:
         return call(name + ("f" if self.element == FLOAT32 else ""), self.element, self, *others)
 
     def muladd(self, factor: Number, term: Number) -> "Value":
-        return self.intrinsic("fmuladd", factor, term) if self.is_float else self * factor + term
+        if self.is_float:
+            return self.intrinsic("fmuladd", factor, term)
+        return self * factor + term
 
     def at_most(self, limit: Number) -> "Value":
         return where(self > limit, limit, self)
@@ -167,7 +181,9 @@ class Value:
     def load(self, dtype: str, width: int = 1) -> "Value":
         pointer = self.builder.bitcast(self.raw, lanes_of(ELEMENTS[dtype], width).as_pointer())
         value = Value(self.builder, self.builder.load(pointer, align=1))
-        return value.differs(0) if dtype == "bool" else value
+        if dtype == "bool":
+            return value.differs(0)
+        return value
 
     def store(self, value: "Value") -> None:
         raw = (value.convert("zext", BYTE) if value.element == BIT else value).raw
@@ -175,13 +191,17 @@ class Value:
 
 
 def where(condition: Value, if_true: Number, if_false: Number) -> Value:
-    model = if_true if isinstance(if_true, Value) else if_false
+    if isinstance(if_true, Value):
+        model = if_true
+    else:
+        model = if_false
     assert isinstance(model, Value)
     return condition.apply("select", model.like(if_true).raw, model.like(if_false).raw)
 
 
 def call(name: str, result: Any, *arguments: Value) -> Value:
-    builder, raws = arguments[0].builder, [argument.raw for argument in arguments]
+    builder = arguments[0].builder
+    raws = [argument.raw for argument in arguments]
     callee = builder.module.globals.get(name)
     if callee is None:
         callee = ir.Function(builder.module, ir.FunctionType(result, [raw.type for raw in raws]), name)
@@ -253,7 +273,8 @@ class Function:
     @contextmanager
     def forever(self) -> Iterator[Any]:
         """Repeats the body. It yields the block after the loop, for `leave_if`."""
-        head, after = self.builder.append_basic_block(), self.builder.append_basic_block()
+        head = self.builder.append_basic_block()
+        after = self.builder.append_basic_block()
         self.builder.branch(head)
         self.builder.position_at_end(head)
         yield after

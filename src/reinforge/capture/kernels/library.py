@@ -70,7 +70,8 @@ def load_or_compile(compile_kernels: Callable[[], bytes], target: str) -> bytes:
 
 
 def _cache_folders() -> list[Path]:
-    if chosen := os.environ.get("REINFORGE_CACHE_DIR"):
+    chosen = os.environ.get("REINFORGE_CACHE_DIR")
+    if chosen:
         return [Path(chosen)]
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return [Path(__file__).parent / "__pycache__", Path(user_cache, "reinforge")]
@@ -78,7 +79,8 @@ def _cache_folders() -> list[Path]:
 
 def _compile(machine: Any) -> bytes:
     module = binding.parse_assembly(str(write_module()))
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     module.verify()
     options = binding.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
@@ -92,7 +94,9 @@ def _compile(machine: Any) -> bytes:
 def _engine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    triple, model, features = binding.get_process_triple(), binding.get_host_cpu_name(), processor.features()
+    triple = binding.get_process_triple()
+    model = binding.get_host_cpu_name()
+    features = processor.features()
     machine = binding.Target.from_triple(triple).create_target_machine(model, features, opt=2, jit=True)
     machine_code = load_or_compile(lambda: _compile(machine), f"{llvmlite.__version__} {triple} {model} {features}")
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)

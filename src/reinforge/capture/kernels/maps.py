@@ -21,7 +21,10 @@ def define(module: Any) -> None:
             _define_map(module, f"{name}_{dtype}", formula.compute, [output, *inputs], widths)
     for source in ELEMENTS:
         for target in ELEMENTS:
-            widths = (32, 8, 1) if source == target == "float32" else (8, 1)
+            if source == target == "float32":
+                widths = (32, 8, 1)
+            else:
+                widths = (8, 1)
             _define_map(module, f"copy_{source}_{target}", partial(_cast, source, target), [target, source], widths)
 
 
@@ -30,7 +33,9 @@ def _cast(source: str, target: str, x: Value) -> Value:
         return x
     if target == "bool":
         return x.differs(0)
-    element, grows, unsigned = ELEMENTS[target], SIZES[target] > SIZES[source], source in ("uint8", "bool")
+    element = ELEMENTS[target]
+    grows = SIZES[target] > SIZES[source]
+    unsigned = source in ("uint8", "bool")
     if target.startswith("float"):
         if x.is_float:
             return x.convert("fpext" if grows else "fptrunc", element)
@@ -47,7 +52,8 @@ def _define_map(
     module: Any, name: str, compute: Callable[..., Value], dtypes: list[str], widths: Sequence[int]
 ) -> None:
     with kernel(module, name, len(dtypes)) as frame:
-        code, (out, *arrays) = frame.code, frame.arrays
+        code = frame.code
+        (out, *arrays) = frame.arrays
         inputs = list(zip(arrays, dtypes[1:], strict=True))
         vectorise = out.column_stride.equals(SIZES[dtypes[0]]) & (frame.columns >= 8)
         for array, dtype in inputs:
@@ -67,7 +73,8 @@ def _define_map(
                 for array, dtype in inputs:
                     # A broadcast input is read from a vector of copies, so that one loop serves broadcast and ordinary
                     # inputs.
-                    copies, is_broadcast = code.scratch(widths[0] * SIZES[dtype]), array.column_stride.equals(0)
+                    copies = code.scratch(widths[0] * SIZES[dtype])
+                    is_broadcast = array.column_stride.equals(0)
                     with code.when(is_broadcast):
                         copies.store(array.at(row).load(dtype).splat(widths[0]))
                     starts.append(where(is_broadcast, copies, array.at(row)))

@@ -17,8 +17,14 @@ from reinforge.capture.kernels.processor import has
 
 # Tiles are given as width: height. The widest fills three quarters of the vector registers with sums. A panel of
 # `right` stays in the first-level cache, and a block of `left` in the second.
-_TILES, _PANEL_DEPTH = ({64: 6, 32: 8, 16: 8, 8: 8}, 128) if has("avx512f") else ({16: 6, 8: 6}, 256)
-_NARROW, _BLOCK_ROWS = 8, 288
+if has("avx512f"):
+    _TILES = {64: 6, 32: 8, 16: 8, 8: 8}
+    _PANEL_DEPTH = 128
+else:
+    _TILES = {16: 6, 8: 6}
+    _PANEL_DEPTH = 256
+_NARROW = 8
+_BLOCK_ROWS = 288
 # A band of rows goes through the whole depth while it is cached: a batch of images is too large to fetch twice.
 _BAND_ROWS = 2 * _BLOCK_ROWS
 _VECTOR = ir.VectorType(FLOAT32, _NARROW)
@@ -34,14 +40,16 @@ def define(module: Any) -> None:
 
 def _define_product(module: Any, name: str, has_tables: bool) -> None:
     with kernel(module, f"{name}_float32", 4) as frame:
-        code, (out, initial, left, right) = frame.code, frame.arrays
+        code = frame.code
+        (out, initial, left, right) = frame.arrays
         panel = code.scratch(4 * _PANEL_DEPTH * max(_TILES))
         with (
             code.loop(frame.rows, 0, _BAND_ROWS) as band,
             code.loop(frame.depth, 0, _PANEL_DEPTH) as first,
             code.loop(frame.rows.at_most(band + _BAND_ROWS), band, _BLOCK_ROWS) as row,
         ):
-            depth, rows = (frame.depth - first).at_most(_PANEL_DEPTH), (frame.rows - row).at_most(_BLOCK_ROWS)
+            depth = (frame.depth - first).at_most(_PANEL_DEPTH)
+            rows = (frame.rows - row).at_most(_BLOCK_ROWS)
             start = Array(*(where(first.equals(0), *pair) for pair in zip(initial, out, strict=True)))
             if has_tables:
                 block = left.address, frame.appendix + 8 * row, frame.appendix + 8 * (frame.rows + first)
@@ -49,15 +57,21 @@ def _define_product(module: Any, name: str, has_tables: bool) -> None:
                 block = left.at(row, 0, first), left.row_stride, left.depth_stride
             end = frame.columns.like(0)
             for width in _TILES:
-                begin, end = end, frame.columns if width == _NARROW else frame.columns & -width
+                begin = end
+                if width == _NARROW:
+                    end = frame.columns
+                else:
+                    end = frame.columns & -width
                 stride = end.like(4 * width)
                 with code.loop(end, begin, width) as column:
-                    columns, source = (end - column).at_most(width), right.at(0, column, first)
+                    columns = (end - column).at_most(width)
+                    source = right.at(0, column, first)
                     in_place = right.column_stride.equals(4) & columns.equals(width)
                     in_place &= (rows <= 24) | (right.depth_stride * depth <= 16384)
                     with code.when(~in_place):
                         for half in range(0, width, _NARROW):
-                            half_source, strides = source + right.column_stride * half, right[2:]
+                            half_source = source + right.column_stride * half
+                            strides = right[2:]
                             code.call("pack", panel + 4 * half, stride, half_source, *strides, columns - half, depth)
                     code.call(
                         f"tiles_{name}_{width}",
@@ -74,7 +88,8 @@ def _first_lanes(count: Value) -> Value:
 
 
 def _load_lanes(address: Value, mask: Value) -> Value:
-    alignment, zeros = Value(address.builder, INT32(4)), Value(address.builder, _VECTOR(None))
+    alignment = Value(address.builder, INT32(4))
+    zeros = Value(address.builder, _VECTOR(None))
     return call("llvm.masked.load.v8f32.p0", _VECTOR, address, alignment, mask, zeros)
 
 
@@ -96,7 +111,8 @@ def _define_pack(module: Any) -> None:
             quads = [(source + column_stride * column + step * 4).load("float32", 4) for column in range(_NARROW)]
             a, b, c, d = (quads[column].shuffle(range(8), quads[column + 4]) for column in range(4))
             for pair, lanes in enumerate(([0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15])):
-                upper, lower = a.shuffle(lanes, b), c.shuffle(lanes, d)
+                upper = a.shuffle(lanes, b)
+                lower = c.shuffle(lanes, d)
                 for member, picks in enumerate(([0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15])):
                     (panel + (step + (2 * pair + member)) * stride).store(upper.shuffle(picks, lower))
         with code.loop(depth, transposed) as step:
@@ -115,12 +131,15 @@ def _define_tiles(module: Any, name: str, width: int, has_tables: bool) -> None:
     parameters = [POINTER, INT64, POINTER, INT64, POINTER, axis, axis, POINTER, INT64, INT64, INT64, INT64]
 
     def offset(along: Value, index: Value) -> Value:
-        return (along + 8 * index).load("int64") if has_tables else along * index
+        if has_tables:
+            return (along + 8 * index).load("int64")
+        return along * index
 
     with Function(module, name, parameters) as code:
         out, out_stride, start, start_stride, left, along_rows, along_depth = code.arguments[:7]
         panel, panel_stride, rows, columns, depth = code.arguments[7:]
-        mask, done = _first_lanes(columns), rows.like(0)
+        mask = _first_lanes(columns)
+        done = rows.like(0)
         for height in (_TILES[width], 4, 2, 1):
             end = done + (rows - done) / height * height
             if height == 6:  # Two tiles of four rows keep the processor busier than one of six and one of two.
@@ -133,7 +152,8 @@ def _define_tiles(module: Any, name: str, width: int, has_tables: bool) -> None:
                 ]
                 lines = [left + offset(along_rows, row + line) for line in range(height)]
                 with code.loop(depth) as step:
-                    factors, shift = (panel + step * panel_stride).load("float32", width), offset(along_depth, step)
+                    factors = (panel + step * panel_stride).load("float32", width)
+                    shift = offset(along_depth, step)
                     for address, total in zip(lines, sums, strict=True):
                         factor = (address + shift).load("float32").splat(width)
                         total.set(factor.muladd(factors, total.get()))

@@ -12,7 +12,12 @@ from reinforge.capture.kernels.language import SIZES, Value, Variable, where
 
 def define(module: Any) -> None:
     for dtype in NUMBERS:
-        lowest, highest = (-(2**63), 2**63 - 1) if dtype == "int64" else (-math.inf, math.inf)
+        if dtype == "int64":
+            lowest = -(2**63)
+            highest = 2**63 - 1
+        else:
+            lowest = -math.inf
+            highest = math.inf
         _define_reduction(module, "sum", dtype, 0, Value.__add__)
         _define_reduction(module, "dot", dtype, 0, Value.__add__, inputs=2)
         _define_reduction(module, "amax", dtype, lowest, maximum)
@@ -34,28 +39,34 @@ def _define_reduction(
 ) -> None:
     widths = (32, 8, 1) if dtype == "float32" else (8, 1)
     with kernel(module, f"{name}_{dtype}", 1 + inputs) as frame:
-        code, (out, *arrays) = frame.code, frame.arrays
+        code = frame.code
+        (out, *arrays) = frame.arrays
 
         def include(total: Variable, row: Value, column: Value, depth: Value, width: int) -> None:
             first, *second = (array.at(row, column, depth).load(dtype, width) for array in arrays)
             total.set(first.muladd(second[0], total.get()) if second else combine(total.get(), first))
 
         # The order of a sum depends on the depth axis alone, so cutting an instruction in parts changes nothing.
-        along_depth, across_columns = frame.depth >= 8, out.column_stride.equals(SIZES[dtype])
+        along_depth = frame.depth >= 8
+        across_columns = out.column_stride.equals(SIZES[dtype])
         for array in arrays:
             along_depth &= array.depth_stride.equals(SIZES[dtype])
             across_columns &= array.column_stride.equals(SIZES[dtype])
 
         with code.when(along_depth), frame.cells() as (row, column):
-            partial, start = code.constant(identity, dtype, widths[0]), code.constant(0)
+            partial = code.constant(identity, dtype, widths[0])
+            start = code.constant(0)
             for width in widths:
                 while partial.width > width:
-                    lanes, half = range(partial.width), partial.width // 2
+                    lanes = range(partial.width)
+                    half = partial.width // 2
                     partial = combine(partial.shuffle(lanes[:half]), partial.shuffle(lanes[half:]))
-                total, stop = Variable(partial), frame.depth & -width
+                total = Variable(partial)
+                stop = frame.depth & -width
                 with code.loop(stop, start, width) as depth:
                     include(total, row, column, depth, width)
-                partial, start = total.get(), stop
+                partial = total.get()
+                start = stop
             out.at(row, column).store(partial)
 
         with code.when(~along_depth), code.loop(frame.rows) as row:
@@ -69,7 +80,8 @@ def _define_reduction(
 def _define_search(module: Any, name: str, dtype: str, beats: Callable[[Value, Value], Value]) -> None:
     with kernel(module, f"{name}_{dtype}", 2) as frame, frame.cells() as (row, column):
         out, source = frame.arrays
-        best, position = Variable(source.at(row, column).load(dtype)), Variable(frame.code.constant(0))
+        best = Variable(source.at(row, column).load(dtype))
+        position = Variable(frame.code.constant(0))
         with frame.code.loop(frame.depth, 1) as depth:
             candidate = source.at(row, column, depth).load(dtype)
             wins = beats(candidate, best.get())
@@ -81,9 +93,11 @@ def _define_search(module: Any, name: str, dtype: str, beats: Callable[[Value, V
 def _define_sort(module: Any, name: str, dtype: str, follows: Callable[[Value, Value], Value]) -> None:
     """Defines a stable insertion sort, which suits short axes."""
     with kernel(module, f"{name}_{dtype}", 3) as frame, frame.cells() as (row, column):
-        code, (values, indices, source) = frame.code, frame.arrays
+        code = frame.code
+        (values, indices, source) = frame.arrays
         with code.loop(frame.depth) as depth:
-            value, gap = source.at(row, column, depth).load(dtype), Variable(depth)
+            value = source.at(row, column, depth).load(dtype)
+            gap = Variable(depth)
             with code.forever() as placed:
                 place = gap.get()
                 code.leave_if(place.equals(0), placed)
@@ -103,7 +117,8 @@ def _define_cumsum(module: Any, dtype: str) -> None:
         out, source = frame.arrays
         total = Variable(frame.code.constant(0, "float64" if is_narrow else dtype))
         with frame.code.loop(frame.depth) as depth:
-            value, before = source.at(row, column, depth).load(dtype), total.get()
+            value = source.at(row, column, depth).load(dtype)
+            before = total.get()
             after = before + (value.convert("fpext", before.element) if is_narrow else value)
             total.set(after)
             out.at(row, column, depth).store(after.convert("fptrunc", value.element) if is_narrow else after)

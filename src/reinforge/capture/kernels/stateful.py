@@ -50,7 +50,8 @@ def _define_noise(module: Any, distribution: str) -> None:
     """Defines a kernel that fills the depth axis of a contiguous output with noise, and advances the counter."""
     with kernel(module, f"noise_{distribution}", 3) as frame:
         out, counter_cell, seed_cell = frame.arrays
-        seed, counter = seed_cell.address.load("int64"), counter_cell.address.load("int64")
+        seed = seed_cell.address.load("int64")
+        counter = counter_cell.address.load("int64")
         key = _mix(seed + _GOLDEN_RATIO)
         for index, width in frame.code.cascade(frame.depth, (8, 1)):
             position = (counter + index).splat(width)

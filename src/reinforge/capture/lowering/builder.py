@@ -24,7 +24,8 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[str, Callable[..., Any]] = {}
 DTYPE_NAMES: dict[torch.dtype, str] = {getattr(torch, name): name for name in SIZES}
 # Longer float32 sums are taken in blocks, which bounds their rounding error.
-_LONGEST_SUM, _SUM_BLOCK = 4096, 1024
+_LONGEST_SUM = 4096
+_SUM_BLOCK = 1024
 _TAKE_EMPTY = "cat", "native_batch_norm", "native_batch_norm_backward"
 
 
@@ -47,13 +48,17 @@ def require(condition: object) -> None:
 
 def widened(dtype: torch.dtype) -> torch.dtype:
     """Returns the dtype in which arithmetic on `dtype` is done."""
-    return dtype if dtype.is_floating_point else torch.int64
+    if dtype.is_floating_point:
+        return dtype
+    return torch.int64
 
 
 @cache
 def rule_name(function: Any) -> str:
     name: str = function.overloadpacket.__name__.removesuffix("_")
-    return name if function.namespace == "aten" else f"{function.namespace}.{name}"
+    if function.namespace == "aten":
+        return name
+    return f"{function.namespace}.{name}"
 
 
 _signature_of = cache(inspect.signature)
@@ -93,7 +98,8 @@ class Builder:
         self._numbers: dict[tuple[str, torch.dtype], Operand] = {}
 
     def add(self, call: Call) -> None:
-        start, first_temporary = len(self.entries), self._buffer_count
+        start = len(self.entries)
+        first_temporary = self._buffer_count
         try:
             rule = RULES.get(rule_name(call.function))
             if rule is None or any(operand.dtype not in DTYPE_NAMES for operand in (*call.reads, *call.writes)):
@@ -102,7 +108,8 @@ class Builder:
             if not any(target.size for target in targets):
                 return
             require(all(it.size for it in (*call.reads, *targets)) or rule_name(call.function) in _TAKE_EMPTY)
-            self.out, self.dtype = targets[0], widened(targets[0].dtype)
+            self.out = targets[0]
+            self.dtype = widened(targets[0].dtype)
             bound = _bind(rule, self, *call.args, **{name: it for name, it in call.kwargs.items() if name != "out"})
             results = rule(*bound.args, **bound.kwargs)
             if results is not None:
@@ -143,10 +150,15 @@ class Builder:
         if not isinstance(source, Operand):
             key = repr(source), dtype
             if key not in self._numbers:
-                exact = torch.float64 if isinstance(source, float) else torch.int64
+                if isinstance(source, float):
+                    exact = torch.float64
+                else:
+                    exact = torch.int64
                 self._numbers[key] = self.literal(torch.tensor(source, dtype=exact).to(dtype))
             return self._numbers[key]
-        return source if source.dtype == dtype else self.dense(source, dtype)
+        if source.dtype == dtype:
+            return source
+        return self.dense(source, dtype)
 
     def dense(self, source: Operand, dtype: torch.dtype | None = None) -> Operand:
         """Returns a contiguous copy of `source`."""
@@ -162,14 +174,16 @@ class Builder:
             self.entries.append(Instruction(kernel, *expanded))
 
     def copy(self, target: Operand, source: Source) -> None:
-        source = source if isinstance(source, Operand) else self.cast(source, target.dtype)
+        if not isinstance(source, Operand):
+            source = self.cast(source, target.dtype)
         if source != target:
             kernel = f"copy_{DTYPE_NAMES[source.dtype]}_{DTYPE_NAMES[target.dtype]}"
             self.emit(kernel, [target.unsqueeze(-1)], [source.unsqueeze(-1)])
 
     def map(self, name: str, *sources: Source, dtype: torch.dtype | None = None) -> Operand:
         """Applies an element-wise formula in `dtype`, which by default is that of the operation's result."""
-        formula, dtype = FORMULAS[name], dtype or self.dtype
+        formula = FORMULAS[name]
+        dtype = dtype or self.dtype
         require(DTYPE_NAMES[dtype] in formula.dtypes)
         reads = [
             self.cast(source, torch.bool if parameter == "mask" else dtype)
@@ -191,7 +205,8 @@ class Builder:
             for index, source in enumerate(sources)
         ]
         for _ in reduced:
-            views, name = [self._reduce_last(name, views)], "sum" if name == "dot" else name
+            views = [self._reduce_last(name, views)]
+            name = "sum" if name == "dot" else name
         result = views[0]
         for axis in sorted(axes):
             result = result.unsqueeze(axis)

@@ -37,7 +37,8 @@ def _padded(b: Builder, x: Operand, before: Sequence[int], sides: Sequence[int])
 def _patches(b: Builder, x: Operand, window: Sequence[int], stride: Sequence[int], padding: Sequence[int]) -> Operand:
     """Returns a view of the image's patches, as [batch, *positions, *window, channels]."""
     x = _padded(b, x, padding, [side + 2 * margin for side, margin in zip(x.shape[1:-1], padding, strict=True)])
-    (batch, *sides, channels), (batch_stride, *strides, channel_stride) = x.shape, x.strides
+    (batch, *sides, channels) = x.shape
+    (batch_stride, *strides, channel_stride) = x.strides
     positions = [(side - size) // step + 1 for side, size, step in zip(sides, window, stride, strict=True)]
     jumps = [along * step for along, step in zip(strides, stride, strict=True)]
     return x.view((batch, *positions, *window, channels), (batch_stride, *jumps, *strides, channel_stride))
@@ -68,9 +69,11 @@ def _input_gradient(b: Builder, grad: Operand, weight: Operand, stride: Sequence
     mirrored = b.new((*reach, outputs, *stride, inputs), weight.dtype)
     b.copy(mirrored, 0)
     for tap in itertools.product(*map(range, window)):
-        source, target = weight, mirrored.move_last(len(window)).move_last(-2)
+        source = weight
+        target = mirrored.move_last(len(window)).move_last(-2)
         for index, step, length in zip(tap, stride, reach, strict=True):
-            source, target = source.select(2, index), target.select(0, length - 1 - index // step)
+            source = source.select(2, index)
+            target = target.select(0, length - 1 - index // step)
         for index, step in zip(tap, stride, strict=True):
             target = target.select(0, index % step)
         b.copy(target, source)
@@ -81,7 +84,8 @@ def _input_gradient(b: Builder, grad: Operand, weight: Operand, stride: Sequence
     blocks = _product(b, patches, Operand.dense(mirrored.buffer, mirrored.dtype, (*reach, outputs, columns)))
 
     # Each position's block of pixels goes to its place: [batch, position, pixel, position, pixel, ..., channels].
-    batch, count = grad.shape[0], len(stride)
+    batch = grad.shape[0]
+    count = len(stride)
     blocks = Operand.dense(blocks.buffer, blocks.dtype, (batch, *positions, *stride, inputs))
     pairs = (axis + shift for axis in range(1, count + 1) for shift in (0, count))
     image = b.dense(blocks.permute([0, *pairs, -1]))
@@ -107,7 +111,8 @@ def convolve(
     groups: int,
 ) -> Operand:
     require(x.dtype == torch.float32 and set(dilation) == {1} and not transposed and groups == 1)
-    stride, padding = _per_side(x, stride), _per_side(x, padding)
+    stride = _per_side(x, stride)
+    padding = _per_side(x, padding)
     patches = _patches(b, x.move_last(1), weight.shape[2:], stride, padding)
     return _channels_first(_product(b, patches, weight.move_last(1).move_last(0), bias))
 
@@ -128,10 +133,13 @@ def convolve_backward(
     wanted: Sequence[bool],
 ) -> list[Operand]:
     require(x.dtype == torch.float32 and set(dilation) == {1} and not transposed and groups == 1)
-    stride, padding = _per_side(x, stride), _per_side(x, padding)
+    stride = _per_side(x, stride)
+    padding = _per_side(x, padding)
     # Asked for the bias's gradient alone, some of PyTorch's backends return that of the weights too.
     require(wanted[1] or not wanted[2])
-    grad, sides, places = grad.move_last(1), x.shape[2:], range(x.ndim - 1)
+    grad = grad.move_last(1)
+    sides = x.shape[2:]
+    places = range(x.ndim - 1)
     results = []
     if wanted[0]:
         padded = _input_gradient(b, grad, weight, stride, [n + 2 * m for n, m in zip(sides, padding, strict=True)])

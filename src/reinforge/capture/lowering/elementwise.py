@@ -22,17 +22,23 @@ RULES["sgn"] = RULES["sign"]
 
 
 def _scaled(b: Builder, x: Source, factor: float) -> Source:
-    return x if factor == 1 else b.map("mul", x, factor)
+    if factor == 1:
+        return x
+    return b.map("mul", x, factor)
 
 
 @lowers("add")
 def add(b: Builder, x: Source, y: Source, alpha: float = 1) -> Operand:
-    return b.map("add", x, y) if alpha == 1 else b.map("muladd", y, alpha, x)
+    if alpha == 1:
+        return b.map("add", x, y)
+    return b.map("muladd", y, alpha, x)
 
 
 @lowers("sub")
 def sub(b: Builder, x: Source, y: Source, alpha: float = 1) -> Operand:
-    return b.map("sub", x, y) if alpha == 1 else b.map("muladd", y, -alpha, x)
+    if alpha == 1:
+        return b.map("sub", x, y)
+    return b.map("muladd", y, -alpha, x)
 
 
 @lowers("rsub")

@@ -31,7 +31,10 @@ def _gather(b: Builder, source: Operand, index: Operand) -> Operand:
 
 def _scatter(b: Builder, target: Operand, index: Operand, values: Operand, accumulate: bool) -> None:
     require(not accumulate or target.dtype == b.dtype)
-    kernel = f"scatter_add_{DTYPE_NAMES[target.dtype]}" if accumulate else f"scatter_{target.dtype.itemsize}"
+    if accumulate:
+        kernel = f"scatter_add_{DTYPE_NAMES[target.dtype]}"
+    else:
+        kernel = f"scatter_{target.dtype.itemsize}"
     b.emit(kernel, [target], [values.unsqueeze(-1), index.unsqueeze(-1)])
 
 
@@ -65,7 +68,8 @@ def embedding_backward(b: Builder, grad: Operand, index: Operand, rows: int, pad
 def scatter(b: Builder, x: Operand, dim: int, index: Operand, source: Source, reduce: str | None = None) -> None:
     require(reduce in (None, "add"))
     values = b.cast(source, x.dtype)
-    values = values.view(index.shape, values.strides) if values.ndim else values
+    if values.ndim:
+        values = values.view(index.shape, values.strides)
     b.copy(b.out, x)
     _scatter(b, _along(b.out, dim, index.shape), b.cast(index, torch.int64), values, accumulate=reduce == "add")
 
@@ -87,7 +91,9 @@ def _locate(b: Builder, x: Operand, indices: Sequence[Operand | None]) -> tuple[
     The view has the result's axes, and the indexed axes are merged into its depth.
     """
     used = {axis: index for axis, index in enumerate(indices) if index is not None}
-    first, stop, item = min(used), max(used) + 1, x.dtype.itemsize
+    first = min(used)
+    stop = max(used) + 1
+    item = x.dtype.itemsize
     require(len(used) == stop - first and all(index.dtype in (torch.int64, torch.int32) for index in used.values()))
     offsets = [
         b.map("locate", index, x.shape[axis], x.strides[axis] // item, dtype=torch.int64)

@@ -10,7 +10,8 @@ from reinforge.capture.lowering.elementwise import rsqrt, same_name
 from reinforge.capture.lowering.reductions import average, axes_of, total
 from reinforge.capture.operands import Operand
 
-_NONE, _MEAN = 0, 1
+_NONE = 0
+_MEAN = 1
 
 same_name("relu", "threshold_backward", "tanh", "tanh_backward", "sigmoid", "sigmoid_backward")
 same_name("silu", "silu_backward", "softplus_backward")
@@ -80,7 +81,9 @@ def gelu_backward(b: Builder, grad: Operand, x: Operand, approximate: str = "non
 def _reduce_loss(b: Builder, loss: Operand, reduction: int) -> Operand:
     if reduction == _NONE:
         return loss
-    return average(b, loss) if reduction == _MEAN else total(b, loss)
+    if reduction == _MEAN:
+        return average(b, loss)
+    return total(b, loss)
 
 
 def _loss_gradient(b: Builder, grad: Operand, slope: Operand, factor: float, reduction: int) -> Operand:
@@ -169,9 +172,13 @@ def layer_norm_backward(
     bias: Operand | None,
     wanted: Sequence[bool],
 ) -> list[Operand]:
-    outer, axes = range(x.ndim - len(shape)), range(x.ndim - len(shape), x.ndim)
+    outer = range(x.ndim - len(shape))
+    axes = range(x.ndim - len(shape), x.ndim)
     normal = b.map("mul", b.map("sub", x, mean), scale)
-    weighted = b.map("mul", grad, weight) if weight else grad
+    if weight:
+        weighted = b.map("mul", grad, weight)
+    else:
+        weighted = grad
     slope = b.map("mul", b.reduce("dot", [weighted, normal], axes), -1 / math.prod(shape))
     results = [
         b.map("mul", b.map("muladd", normal, slope, b.map("sub", weighted, average(b, weighted, axes, True))), scale),
@@ -201,22 +208,30 @@ def batch_norm(
     eps: float,
 ) -> list[Operand]:
     require(x.size and all(it.dtype == x.dtype for it in (weight, bias, running_mean) if it))
-    axes, count = [0, *range(2, x.ndim)], x.size // x.shape[1]
+    axes = [0, *range(2, x.ndim)]
+    count = x.size // x.shape[1]
     if training:
         mean = average(b, x, axes, True)
         centred = b.map("sub", x, mean)
-        squares, mean = b.reduce("dot", [centred, centred], axes).permute([1]), mean.permute([1])
+        squares = b.reduce("dot", [centred, centred], axes).permute([1])
+        mean = mean.permute([1])
         scale = rsqrt(b, b.map("muladd", squares, 1 / count, eps))
         if running_mean and running_variance:
             b.copy(running_mean, b.map("lerp", running_mean, mean, momentum))
             b.copy(running_variance, b.map("lerp", running_variance, b.map("div", squares, count - 1), momentum))
     else:
         assert running_mean and running_variance
-        centred, scale = b.map("sub", x, _by_channel(running_mean, x)), rsqrt(b, b.map("add", running_variance, eps))
-    factor = b.map("mul", scale, weight) if weight else scale
+        centred = b.map("sub", x, _by_channel(running_mean, x))
+        scale = rsqrt(b, b.map("add", running_variance, eps))
+    if weight:
+        factor = b.map("mul", scale, weight)
+    else:
+        factor = scale
     result = b.map("muladd", centred, _by_channel(factor, x), _by_channel(bias, x) if bias else 0)
     # In evaluation mode, PyTorch returns empty statistics.
-    return [result, mean, scale] if training else [result]
+    if training:
+        return [result, mean, scale]
+    return [result]
 
 
 @lowers("native_batch_norm_backward")
@@ -234,18 +249,25 @@ def batch_norm_backward(
     wanted: Sequence[bool],
 ) -> list[Operand]:
     require(x.size and all(it.dtype == x.dtype for it in (weight, running_mean) if it))
-    axes, count = [0, *range(2, x.ndim)], x.size // x.shape[1]
+    axes = [0, *range(2, x.ndim)]
+    count = x.size // x.shape[1]
     if not training:
         assert running_mean and running_variance
-        mean, scale = running_mean, rsqrt(b, b.map("add", running_variance, eps))
-    centred, factor = b.map("sub", x, _by_channel(mean, x)), b.map("mul", scale, weight) if weight else scale
+        mean = running_mean
+        scale = rsqrt(b, b.map("add", running_variance, eps))
+    centred = b.map("sub", x, _by_channel(mean, x))
+    if weight:
+        factor = b.map("mul", scale, weight)
+    else:
+        factor = scale
     of_weight = b.map("mul", b.reduce("dot", [grad, centred], axes).permute([1]), scale)
     of_bias = b.reduce("sum", [grad], axes).permute([1])
     shift: Operand | float = 0
     if training:
         # The batch's own mean and variance depend on the input too.
         share = b.map("mul", factor, -1 / count)
-        slope, offset = b.map("mul", b.map("mul", of_weight, scale), share), b.map("mul", of_bias, share)
+        slope = b.map("mul", b.map("mul", of_weight, scale), share)
+        offset = b.map("mul", of_bias, share)
         shift = b.map("muladd", centred, _by_channel(slope, x), _by_channel(offset, x))
     results = [b.map("muladd", grad, _by_channel(factor, x), shift), of_weight, of_bias]
     return [result for result, is_wanted in zip(results, wanted, strict=True) if is_wanted]

@@ -81,7 +81,8 @@ def slice_backward(b: Builder, grad: Operand, shape: Sequence[int], dim: int, st
 @lowers("repeat")
 def repeat(b: Builder, x: Operand, counts: Sequence[int]) -> None:
     source = x.expand((1,) * (len(counts) - x.ndim) + x.shape)
-    shape, strides = [], []
+    shape = []
+    strides = []
     for axis, (count, size, stride) in enumerate(zip(counts, source.shape, b.out.strides, strict=True)):
         shape += [count, size]
         strides += [size * stride, stride]

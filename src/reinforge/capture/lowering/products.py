@@ -16,19 +16,26 @@ def _tile_cost(rows: int, columns: int) -> float:
 
 
 def _along_depth(b: Builder, x: Operand) -> Operand:
-    return x if x.is_contiguous_along(-1) else b.dense(x)
+    if x.is_contiguous_along(-1):
+        return x
+    return b.dense(x)
 
 
 def _product(b: Builder, left: Operand, right: Operand, initial: Operand | None = None) -> Operand:
     *batch, rows, depth = left.shape
-    columns, flipped = right.shape[-1], _transposed(right)
+    columns = right.shape[-1]
+    flipped = _transposed(right)
     if depth == 1:
-        return b.map("muladd", left, right, initial) if initial else b.map("mul", left, right)
+        if initial:
+            return b.map("muladd", left, right, initial)
+        return b.map("mul", left, right)
     is_skinny = (columns <= 2 and left.is_contiguous_along(-1)) or (rows <= 2 and flipped.is_contiguous_along(-1))
     if b.dtype != torch.float32 or (is_skinny and depth >= 16):
         factors = [_along_depth(b, b.cast(left, b.dtype)), _along_depth(b, b.cast(flipped, b.dtype))]
         result = b.reduce("dot", [factors[0].unsqueeze(-2), factors[1].unsqueeze(-3)], [left.ndim]).select(-1, 0)
-        return b.map("add", result, initial) if initial else result
+        if initial:
+            return b.map("add", result, initial)
+        return result
     saving = depth * (_tile_cost(rows, columns) - _tile_cost(columns, rows))
     if initial is None and left.is_contiguous_along(-2) and saving > 2 * rows * columns:
         return _transposed(_product(b, flipped, _transposed(left)))

@@ -16,14 +16,21 @@ _LONGEST_SORT = 160
 
 
 def axes_of(x: Operand, dim: Dims) -> list[int]:
-    dims = [dim] if isinstance(dim, int) else dim or range(x.ndim)
-    return sorted(axis % x.ndim for axis in dims) if x.ndim else []
+    if isinstance(dim, int):
+        dims = [dim]
+    else:
+        dims = dim or range(x.ndim)
+    if x.ndim:
+        return sorted(axis % x.ndim for axis in dims)
+    return []
 
 
 def _reduce(name: str, b: Builder, sources: Sequence[Operand], dim: Dims, keepdim: bool) -> Operand:
     axes = axes_of(sources[0], dim)
     result = b.reduce(name, [b.cast(source, widened(source.dtype)) for source in sources], axes)
-    return result if keepdim else result.permute([axis for axis in range(result.ndim) if axis not in axes])
+    if keepdim:
+        return result
+    return result.permute([axis for axis in range(result.ndim) if axis not in axes])
 
 
 def _count(x: Operand, dim: Dims) -> int:
@@ -74,7 +81,9 @@ def logsumexp(b: Builder, x: Operand, dim: Dims, keepdim: bool = False) -> Opera
     top = b.reduce("amax", [b.cast(x, b.dtype)], axes)
     top = b.map("where", b.map("eq", b.map("abs", top), math.inf), 0, top)
     result = b.map("add", b.map("log", b.reduce("sum", [b.map("exp", b.map("sub", x, top))], axes)), top)
-    return result if keepdim else result.permute([axis for axis in range(x.ndim) if axis not in axes])
+    if keepdim:
+        return result
+    return result.permute([axis for axis in range(x.ndim) if axis not in axes])
 
 
 def _extreme(name: str, b: Builder, x: Operand, dim: Dims = None, keepdim: bool = False) -> Operand:
@@ -92,7 +101,9 @@ def _position(name: str, b: Builder, x: Operand, dim: int | None = None, keepdim
     source = b.cast(x, widened(x.dtype)).move_last(dim or 0)
     result = b.new(source.shape[:-1], torch.int64)
     b.emit(f"{name}_{DTYPE_NAMES[source.dtype]}", [result.unsqueeze(-1)], [source])
-    return result.unsqueeze(dim) if keepdim and dim is not None and x.ndim else result
+    if keepdim and dim is not None and x.ndim:
+        return result.unsqueeze(dim)
+    return result
 
 
 def _extreme_and_position(
@@ -100,14 +111,17 @@ def _extreme_and_position(
 ) -> list[Operand]:
     require(not isinstance(dim, Operand))
     values = _extreme(f"a{name}", b, x, dim, keepdim)
-    return [values] if dim is None else [values, _position(f"arg{name}", b, x, dim, keepdim)]
+    if dim is None:
+        return [values]
+    return [values, _position(f"arg{name}", b, x, dim, keepdim)]
 
 
 for _name in ("max", "min"):
     RULES[f"a{_name}"] = partial(_extreme, f"a{_name}")
     RULES[f"arg{_name}"] = partial(_position, f"arg{_name}")
     RULES[_name] = partial(_extreme_and_position, _name)
-RULES["any"], RULES["all"] = partial(_truth, "amax"), partial(_truth, "amin")
+RULES["any"] = partial(_truth, "amax")
+RULES["all"] = partial(_truth, "amin")
 
 
 @lowers("cumsum")

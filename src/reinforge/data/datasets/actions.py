@@ -55,7 +55,9 @@ def _inferred(columns: Sequence[Column], actions: Array) -> Space:
         return spaces.Box((low - constant).astype(np.float32), (high + constant).astype(np.float32))
     start = low.astype(np.int64)
     count = (high - low + 1).astype(np.int64)
-    return spaces.Discrete(count[0], start=start[0]) if len(count) == 1 else spaces.MultiDiscrete(count, start=start)
+    if len(count) == 1:
+        return spaces.Discrete(count[0], start=start[0])
+    return spaces.MultiDiscrete(count, start=start)
 
 
 def action_space(settings: DatasetSettings, columns: Sequence[Column], actions: Array, tell: Tell) -> Space:
@@ -67,7 +69,9 @@ def action_space(settings: DatasetSettings, columns: Sequence[Column], actions: 
     def space_of(own: Sequence[Column], values: Array) -> Space:
         if own[0].words:
             return spaces.Discrete(len(own[0].words))
-        return declared.space(values.shape[1]) if declared else _inferred(own, values)
+        if declared:
+            return declared.space(values.shape[1])
+        return _inferred(own, values)
 
     if len(columns) > 1 and any(column.words for column in columns):
         parts = np.split(actions, np.cumsum([column.size for column in columns])[:-1], 1)

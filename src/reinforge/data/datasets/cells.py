@@ -57,7 +57,10 @@ class Cells:
             yield
         except (OSError, UnicodeError, csv.Error, pa.ArrowException) as error:
             is_undecodable = isinstance(error, UnicodeError) or "UTF8" in str(error)
-            advice = ". Save the file as UTF-8." if is_undecodable else ""
+            if is_undecodable:
+                advice = ". Save the file as UTF-8."
+            else:
+                advice = ""
             raise DatasetError(f"cannot read {self.path}: {error}{advice}") from None
 
     def _find_header(self, landmarks: Sequence[str]) -> Header:
@@ -65,7 +68,10 @@ class Cells:
             lines = list(islice(file, _HEADER_WITHIN))
         header = find_header(lines, landmarks)
         if header is None:
-            start = f"It starts with {lines[0].strip()[:80]!r}" if lines else "It is empty"
+            if lines:
+                start = f"It starts with {lines[0].strip()[:80]!r}"
+            else:
+                start = "It is empty"
             raise DatasetError(
                 f"{self.path}: no line near the top has a column named {' or '.join(landmarks)}. {start}."
             )
@@ -110,7 +116,10 @@ class Cells:
         with self._reading():
             for batch in self._read(names, optional, skipped):
                 columns = {name: _trimmed(it) for name, it in zip(batch.schema.names, batch.columns, strict=True)}
-                telling = columns.values() if self._header.delimiter else [columns[name] for name in names]
+                if self._header.delimiter:
+                    telling = columns.values()
+                else:
+                    telling = [columns[name] for name in names]
                 filled = np.any([column.is_valid().to_numpy(zero_copy_only=False) for column in telling], 0)
                 rows = np.setdiff1d(last + 1 + np.arange(len(filled) + len(skipped)), skipped)[: len(filled)]
                 if filled.any():
@@ -130,11 +139,14 @@ class Cells:
         def skip_blank(row: Any) -> str:
             skipped.append(row.number)
             comment = self._header.is_comment and row.text.startswith("#")
-            return "error" if row.text.strip(DELIMITERS) and not comment else "skip"
+            if row.text.strip(DELIMITERS) and not comment:
+                return "error"
+            return "skip"
 
         # Unused columns are read too, to tell an empty row from one whose wanted cells are empty. They are read as
         # bytes under made-up names, since they may have any encoding and any name.
-        needed, named = set(names), {*names, *optional}
+        needed = set(names)
+        named = {*names, *optional}
         types = {
             it if it in named else f"\n{at}": pa.string() if it in needed else pa.binary()
             for at, it in enumerate(self.names)
@@ -183,7 +195,8 @@ class Cells:
         return DatasetError(f"{self.path}, row {row}: {problem}{'' if problem.endswith('?') else '.'}")
 
     def present(self, batch: Any, name: str, rows: Array) -> Any:
-        if (column := batch.column(name)).null_count:
+        column = batch.column(name)
+        if column.null_count:
             raise self.fail(rows[pc.index(column.is_null(), True).as_py()], f"the cell in '{name}' is empty")
         return column
 
@@ -199,7 +212,8 @@ class Cells:
             and (values := notation.floats(column)) is not None
         ):
             return values
-        if (values := notation.floats(notation.plain(column, decimal))) is not None:
+        values = notation.floats(notation.plain(column, decimal))
+        if values is not None:
             return values
         self._grouping = self._grouping or notation.groups_thousands([column], decimal)
         return notation.floats(notation.plain(notation.without_typography(column, decimal, self._grouping), decimal))
@@ -219,30 +233,36 @@ class Cells:
 
     def numbers(self, batch: Any, name: str, rows: Array, may_be_labels: bool = False, unit: str = "") -> Array:
         """Returns a column as numbers of shape [rows, values]. A column of lists gives several values in each row."""
-        column, decimal = self.present(batch, name, rows), self._decimal
+        column = self.present(batch, name, rows)
+        decimal = self._decimal
         if unit:
             column = self._without_unit(column, name, rows, unit, may_be_labels)
         if is_text(column) and re.match(notation.LIST, column[0].as_py()):
             # Programs print lists with decimal points, whatever mark the rest of the file uses.
-            text, column, decimal = column, notation.as_lists(column), "."
+            text = column
+            column = notation.as_lists(column)
+            decimal = "."
             if column.null_count:
                 at = pc.index(column.is_null(), True).as_py()
                 raise self.fail(rows[at], f"'{name}' holds {text[at].as_py()!r:.80}, which is no list like [0.5, 1.5]")
         while pa.types.is_nested(column.type):
-            if len(uneven := np.flatnonzero(np.diff(pc.list_value_length(column).to_numpy(zero_copy_only=False)))):
+            uneven = np.flatnonzero(np.diff(pc.list_value_length(column).to_numpy(zero_copy_only=False)))
+            if len(uneven):
                 raise self.fail(
                     rows[(uneven[0] + 1) * len(rows) // len(column)], f"the list in '{name}' has another length"
                 )
             column = column.flatten()
             if not len(column) or column[0].as_py() == "":
                 raise self.fail(rows[0], f"the list in '{name}' is empty")
-        if (values := self.floats(column, decimal)) is None:
+        values = self.floats(column, decimal)
+        if values is None:
             at = self.count_numbers(column, decimal)
         elif (finite := np.abs(values) <= np.finfo(np.float32).max).all():
             return values.reshape(len(rows), -1)
         else:
             at = int(finite.argmin())
-        cell, advice = column[at].as_py(), ""
+        cell = column[at].as_py()
+        advice = ""
         if cell == "...":
             advice = ". NumPy left values out when it printed the array. Write array.tolist() instead"
         elif other := units.unit_of(column[at:]):
@@ -270,6 +290,8 @@ def _trimmed(column: Any) -> Any:
 
 def _decoded(column: Any) -> Any:
     try:
-        return _trimmed(column.cast(pa.string())) if pa.types.is_binary(column.type) else column
+        if pa.types.is_binary(column.type):
+            return _trimmed(column.cast(pa.string()))
+        return column
     except pa.ArrowInvalid:
         return pa.nulls(len(column), pa.string())

@@ -160,13 +160,18 @@ def _known(episode: list[sqlite3.Row], missing_reward: float | None) -> list[_Re
     """Returns the rows up to the first whose outcome is unknown."""
     rows = []
     for row in episode:
-        reward = missing_reward if row["reward"] is None and not row["truncated"] else row["reward"]
+        if row["reward"] is None and not row["truncated"]:
+            reward = missing_reward
+        else:
+            reward = row["reward"]
         rows.append(_Read(row, reward, False))
         if reward is None:
             break
         if row["terminated"]:
             return [*rows, _Read(row, None, True)]
-    return rows if len(rows) > 1 or rows[0].reward is not None else []
+    if len(rows) > 1 or rows[0].reward is not None:
+        return rows
+    return []
 
 
 def _lacking(episode: list[sqlite3.Row]) -> int:
@@ -186,7 +191,10 @@ def _columns(agent: AgentSpec, episodes: list[_Episode], path: str) -> Arrays:
             reader.write(columns, at, observation_in_space(agent, observation), {"action_mask": mask}, action is None)
             for leaf in agent.action_leaves:
                 column = columns[leaf.name]
-                column[at] = column[at - 1] if action is None else np.reshape(action[leaf.name], leaf.shape)
+                if action is None:
+                    column[at] = column[at - 1]
+                else:
+                    column[at] = np.reshape(action[leaf.name], leaf.shape)
         except (SpaceViolation, ValueError, KeyError, TypeError) as error:
             raise DatasetError(f"{path}, decision {row['id']}: {error}.") from None
     if agent.mask:
@@ -238,7 +246,10 @@ def _account_for_rewards(counts: Counter[str], missing_reward: float | str | Non
 
 def read_decision_logs(paths: Sequence[str], tell: Tell, missing_reward: float | str | None = None) -> Dataset:
     """Reads logs as one dataset. `missing_reward` is the dataset setting of that name."""
-    assumed = None if isinstance(missing_reward, str) else missing_reward
+    if isinstance(missing_reward, str):
+        assumed = None
+    else:
+        assumed = missing_reward
     disk = DiskColumns()
     agents: list[AgentSpec] = []
     counts: Counter[str] = Counter()

@@ -91,7 +91,8 @@ def linked(columns: Arrays) -> Table:
     if not len(rows):
         raise DatasetError("the dataset has no step whose outcome is known.")
     table["previous"], table["reward"] = np.full(len(table), -1), np.zeros(len(table), np.float32)
-    table["previous"][table["next"][rows]], table["reward"][table["next"][rows]] = rows, earned[rows]
+    table["previous"][table["next"][rows]] = rows
+    table["reward"][table["next"][rows]] = earned[rows]
     table["last_reward"] = np.where(table.trainable | table["terminated"], np.nan, earned).astype(np.float32)
     return table
 
@@ -103,8 +104,10 @@ def earned_rewards(table: Table) -> Array:
 
 def outside(leaf: Leaf, values: Array) -> Array:
     """Returns, for each row, whether its value lies outside the leaf's space."""
-    if found := choices(leaf.space):
-        low, high = found[0], found[0] + found[1] - 1
+    found = choices(leaf.space)
+    if found:
+        low = found[0]
+        high = found[0] + found[1] - 1
     else:
         low, high = (getattr(leaf.space, end).astype(np.float64) for end in ("low", "high"))
     # A float32 bound that was written as text may be slightly off.
@@ -120,10 +123,15 @@ def outside(leaf: Leaf, values: Array) -> Array:
 def check_actions(agent: AgentSpec, columns: Arrays, rows: Array, where: Callable[[int], str]) -> None:
     """Raises unless the action in each of these rows is in its space and allowed by its mask."""
     for part in chunks(rows, columns):
-        masks, taken = MaskReader(agent).split(columns["mask"][part]) if agent.mask else [], list[Array]()
+        if agent.mask:
+            masks = MaskReader(agent).split(columns["mask"][part])
+        else:
+            masks = []
+        taken = list[Array]()
         for leaf in agent.action_leaves:
             values = columns[leaf.name][part]
-            wrong, problem = outside(leaf, values), f"is outside {leaf.space}"
+            wrong = outside(leaf, values)
+            problem = f"is outside {leaf.space}"
             if masks and (found := choices(leaf.space)) and not wrong.any():
                 problem = "is illegal by its mask"
                 for element in (values.reshape(len(part), -1).astype(np.int64) - found[0].ravel()).T:

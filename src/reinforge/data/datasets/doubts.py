@@ -24,7 +24,9 @@ Doubts = Iterator[tuple[int, str]]
 def _labels(sample: Array) -> Array | None:
     """Returns each value's index among the distinct ones, or None unless those are few."""
     distinct, labels = np.unique(sample, return_inverse=True)
-    return labels if len(distinct) * 10 <= len(sample) else None
+    if len(distinct) * 10 <= len(sample):
+        return labels
+    return None
 
 
 def _leaks(summary: Summary) -> Doubts:
@@ -62,7 +64,10 @@ def _of_values(summary: Summary) -> Doubts:
     for feature in summary.actions:
         never = [name for name, count in (feature.counts or {}).items() if not count]
         if feature.low == feature.high:
-            only = max(feature.counts, key=feature.counts.__getitem__) if feature.counts else f"{feature.low:g}"
+            if feature.counts:
+                only = max(feature.counts, key=feature.counts.__getitem__)
+            else:
+                only = f"{feature.low:g}"
             yield DEBUG, f"'{feature.name}' is always {only}, so the data shows no alternative to it."
         elif never:
             yield DEBUG, f"'{feature.name}' is never {listed(never)}, so the data says nothing about that."
@@ -73,7 +78,10 @@ def _outliers(summary: Summary) -> Doubts:
         if feature.counts is not None or not len(feature.sample):
             continue
         low, high = np.quantile(feature.sample, [0.05, 0.95], method="nearest")
-        worst = feature.low if low - feature.low > feature.high - high else feature.high
+        if low - feature.low > feature.high - high:
+            worst = feature.low
+        else:
+            worst = feature.high
         if low < high and max(low - worst, worst - high) > _OUTLYING_SPREADS * (high - low):
             problem = (
                 f"'{feature.name}' reaches {worst:.6g}, while nine in ten values lie from {low:.4g} to {high:.4g}."

@@ -38,7 +38,10 @@ class Files:
     def _spans(self, rows: Array, labels: Array) -> tuple[Array, Array]:
         """Returns the time at which each of the rows' labels starts, and at which it stops."""
         assert self.time is not None
-        within = rows if self.is_time_of_day else self.time[rows]
+        if self.is_time_of_day:
+            within = rows
+        else:
+            within = self.time[rows]
         order = rows[np.lexsort((within, labels[rows]))]
         firsts = np.flatnonzero(np.diff(labels[order], prepend=-1))
         return self.time[order[firsts]], self.time[order[np.append(firsts[1:], len(order)) - 1]]
@@ -51,13 +54,17 @@ class Files:
         restarts = self._spans(later, labels)[0]
         if self.is_time_of_day:
             follows = (restarts - stops) % DAY <= DAY / 2
-            return True if follows.all() and (restarts != starts).all() else None
+            if follows.all() and (restarts != starts).all():
+                return True
+            return None
         if (restarts == starts).all():
             return False
         # Episodes that were played one after the other were not all open when the file ended.
         order = np.argsort(starts)
         took_turns = len(starts) > 1 and (starts < stops).all() and (stops[order[:-1]] < starts[order[1:]]).all()
-        return True if (restarts >= stops).all() and not took_turns else None
+        if (restarts >= stops).all() and not took_turns:
+            return True
+        return None
 
     def _continues(self, by_the_data: bool | None, doubt: str) -> bool:
         if self.settings.continued is not None:
@@ -107,7 +114,10 @@ class Files:
             if self.time is not None and not self.is_time_of_day:
                 last = earlier[np.argsort(self.time[earlier], kind="stable")[-1]]
             # Without a column of ends, files are the only thing that separates episodes.
-            goes_on = self._time_goes_on(earlier, later, unlabelled) if has_ends else False
+            if has_ends:
+                goes_on = self._time_goes_on(earlier, later, unlabelled)
+            else:
+                goes_on = False
             continues = not self.over[last] and self._continues(goes_on, f"{path} stops within an episode.")
             groups[later] = groups[last] + (not continues)
         return groups

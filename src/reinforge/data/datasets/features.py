@@ -45,10 +45,12 @@ def _features(
 ) -> Iterator[Feature]:
     elements = _elements(parts, columns)
     for leaf in parts:
-        values, found = table[leaf.name].reshape(len(table), -1), choices(leaf.space)
+        values = table[leaf.name].reshape(len(table), -1)
+        found = choices(leaf.space)
         named = [next(elements) for _ in range(values.shape[1])]
         ranges = np.array([(values[it].min(0), values[it].max(0)) for it in chunks(rows, {"": values})], np.float64)
-        low, high = ranges[:, 0].min(0), ranges[:, 1].max(0)
+        low = ranges[:, 0].min(0)
+        high = ranges[:, 1].max(0)
         if len(named) > _WIDEST:
             yield Feature(f"{leaf.name} {list(leaf.shape)}", np.zeros(0), low.min(), high.max())
             continue

@@ -19,7 +19,10 @@ _COMPARED = 100
 
 def _is_usable(cells: Any, column: Column) -> Array:
     """A word that no step starts from has no place among the categories."""
-    usable = pc.is_in(as_words(cells), pa.array(column.words)) if column.words else cells.is_valid()
+    if column.words:
+        usable = pc.is_in(as_words(cells), pa.array(column.words))
+    else:
+        usable = cells.is_valid()
     return np.asarray(usable.to_numpy(zero_copy_only=False))
 
 

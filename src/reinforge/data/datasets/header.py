@@ -54,16 +54,25 @@ def find_header(lines: Sequence[str], landmarks: Sequence[str]) -> Header | None
     CSV sniffers go by the shape of the rows, and so mistake a title for the header.
     """
     # A single name is found among the words of too many titles, but may be the file's only column.
-    delimiters = DELIMITERS if len(landmarks) > 1 else DELIMITERS.replace(" ", "")
+    if len(landmarks) > 1:
+        delimiters = DELIMITERS
+    else:
+        delimiters = DELIMITERS.replace(" ", "")
 
     def reading(row: int, delimiter: str) -> list[str]:
-        line = lines[row].removeprefix("#") if delimiter == " " else lines[row]
+        if delimiter == " ":
+            line = lines[row].removeprefix("#")
+        else:
+            line = lines[row]
         return unmarked(_split(line, delimiter), landmarks)
 
     def rank(way: tuple[int, str]) -> tuple[int, bool, bool]:
         row, delimiter = way
         names = reading(row, delimiter)
-        found = sum(map(bool, matching(landmarks, names))) if len(names) >= min(len(landmarks), 2) else 0
+        if len(names) >= min(len(landmarks), 2):
+            found = sum(map(bool, matching(landmarks, names)))
+        else:
+            found = 0
         return found, delimiter != " ", not lines[row].startswith("#")
 
     ways = list(product(range(len(lines)), delimiters))

@@ -26,7 +26,10 @@ def stored_observations(agent: AgentSpec, columns: Arrays) -> Any:
     rows = [{name: it[row] for name, it in columns.items()} for row in range(len(columns["reward"]))]
     for leaf in _collections(agent):
         values = [value_from(leaf.space, leaf.name, row) for row in rows]
-        known[leaf.name] = values if is_text(leaf.space) else [json.dumps(it, default=_listed) for it in values]
+        if is_text(leaf.space):
+            known[leaf.name] = values
+        else:
+            known[leaf.name] = [json.dumps(it, default=_listed) for it in values]
     return nest(agent.observation_space, "observation", known.__getitem__)
 
 
@@ -35,4 +38,6 @@ def _listed(value: Any) -> Any:
 
 
 def read_values(leaf: Leaf, texts: list[str]) -> list[Any]:
-    return texts if is_text(leaf.space) else list(map(json.loads, texts))
+    if is_text(leaf.space):
+        return texts
+    return list(map(json.loads, texts))

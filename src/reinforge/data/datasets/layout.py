@@ -67,11 +67,13 @@ def _measure(sheet: Sheet, setting: str, name: str) -> Column | None:
 
 def _first_columns(sheet: Sheet, agent: AgentSpec | None) -> tuple[Columns, list[tuple[str, int]]]:
     """Returns the columns in their final order, and the positions of those whose words are still to be collected."""
-    found, worded = {}, []
+    found = {}
+    worded = []
     for setting in _INPUTS:
         columns = []
         for at, name in enumerate(sheet.names.get(setting, ())):
-            if (column := _measure(sheet, setting, name)) is None:
+            column = _measure(sheet, setting, name)
+            if column is None:
                 if agent is not None:
                     problem = f"'{name}' holds words, such as {sheet.head.column(name).drop_null()[0].as_py()!r}"
                     raise DatasetError(
@@ -125,6 +127,7 @@ def lay_out(settings: DatasetSettings, agent: AgentSpec | None, tell: Tell) -> t
         parts["mask"] = naming.by_words(parts["mask"], parts["action"][0].words)
         _reorder(sheets, "mask", columns.mask, parts["mask"])
     tell(INFO, f"An observation is these columns, in this order: {', '.join(first.names['observation'])}")
-    if unused := [name for name in first.cells.names if name and name not in first.used]:
+    unused = [name for name in first.cells.names if name and name not in first.used]
+    if unused:
         tell(DEBUG, f"These columns are not used: {', '.join(unused)}.")
     return sheets, Columns(**parts)

@@ -48,7 +48,8 @@ def _values(sheet: Sheet, name: str, column: Column, batch: Any, rows: Array, is
         words = as_words(sheet.cells.present(batch, name, rows))
         distinct = words.dictionary_encode()
         known = pc.index_in(pa.array(map(spelled, distinct.dictionary.to_pylist())), pa.array(column.words))
-        if (indices := known.take(distinct.indices)).null_count:
+        indices = known.take(distinct.indices)
+        if indices.null_count:
             at = pc.index(indices.is_null(), True).as_py()
             raise sheet.cells.fail(rows[at], unseen_word(column, words[at].as_py()))
         return np.asarray(indices.to_numpy(), np.float64)[:, None]
@@ -60,7 +61,8 @@ def _values(sheet: Sheet, name: str, column: Column, batch: Any, rows: Array, is
 
 def _check_probabilities(values: Array, agent: AgentSpec, where: ordering.Where) -> None:
     is_discrete = all(choices(it.space) for it in agent.action_leaves)
-    if (wrong := (values <= 0) | ((values > 1 + 1e-6) & is_discrete)).any():
+    wrong = (values <= 0) | ((values > 1 + 1e-6) & is_discrete)
+    if wrong.any():
         problem = f"is {values[wrong.argmax()]:g}, but should be above 0{' and at most 1' * is_discrete}"
         raise DatasetError(f"{where(int(wrong.argmax()))}: the probability of the action that was taken {problem}.")
 
@@ -69,15 +71,22 @@ class _Reader:
     """Reads all files of a table dataset into columns on disk, and links their rows into episodes."""
 
     def __init__(self, settings: DatasetSettings, known: AgentSpec | None, tell: Tell) -> None:
-        self._settings, self._known, self._tell = settings, known, tell
-        if whole := known and next((it.whole for it in known.observation_leaves if it.whole), None):
+        self._settings = settings
+        self._known = known
+        self._tell = tell
+        whole = known and next((it.whole for it in known.observation_leaves if it.whole), None)
+        if whole:
             raise SettingsError(f"dataset: a table's columns cannot hold {whole.name}. A Minari dataset can.")
         self._sheets, self._columns = lay_out(settings, known, tell)
-        self._observation_space = known.observation_space if known else _observation_space(self._columns.observation)
+        if known:
+            self._observation_space = known.observation_space
+        else:
+            self._observation_space = _observation_space(self._columns.observation)
         has_words = any(it.words for it in self._columns.observation)
-        self._leaves = (
-            known.observation_leaves if known and not has_words else leaves(self._observation_space, "observation")
-        )
+        if known and not has_words:
+            self._leaves = known.observation_leaves
+        else:
+            self._leaves = leaves(self._observation_space, "observation")
         self._labels: dict[tuple[str, ...], int] = {}
         first = self._sheets[0]
         is_one_piece = len(self._sheets) == 1 and not first.names.keys() & {"episode", "end", "cut"}
@@ -108,7 +117,8 @@ class _Reader:
         values = np.concatenate([_values(sheet, name, column, batch, rows, is_input) for name, column in pairs], 1)
         if setting not in ("end", "cut", "mask"):
             return values
-        if (wrong := ((values != 0) & (values != 1)).any(1)).any():
+        wrong = ((values != 0) & (values != 1)).any(1)
+        if wrong.any():
             raise sheet.cells.fail(rows[wrong.argmax()], f"`{setting}` should be true or false, or 1 or 0")
         return values.astype(np.bool_)
 
@@ -165,16 +175,19 @@ class _Reader:
         if agent is None or self._settings.action_space:
             space = action_space(self._settings, self._columns.action, columns["flat_action"], self._tell)
             agent = AgentSpec.discover(self._observation_space, space, in_info="mask" in columns, has_method=False)
-        if (given := columns["mask"].shape[1] if "mask" in columns else 0) != (
-            wanted := agent.mask_size * bool(agent.mask)
-        ):
+        if "mask" in columns:
+            given = columns["mask"].shape[1]
+        else:
+            given = 0
+        if given != (wanted := agent.mask_size * bool(agent.mask)):
             raise DatasetError(f"dataset.mask: gives {given} values a row, but the action mask has {wanted}.")
         before = self._known.columns if self._known else None
         # With categories, column names are the keys of the spaces, so the names that the policy learned are kept.
         return agent.with_columns(before if before and before.words else self._columns)
 
     def _place(self, columns: Arrays) -> ordering.Where:
-        files, rows = columns["file"], columns["row"]
+        files = columns["file"]
+        rows = columns["row"]
         return lambda at: f"{self._settings.path[files[at]]}, row {rows[at]}"
 
     def _in_episodes(self, disk_columns: DiskColumns) -> tuple[DiskColumns, Array]:
@@ -184,7 +197,10 @@ class _Reader:
         columns = disk_columns.columns()
         where = self._place(columns)
         clock = self._time
-        readings = ordering.possible_readings(columns.pop("time"), clock.name, where) if clock else []
+        if clock:
+            readings = ordering.possible_readings(columns.pop("time"), clock.name, where)
+        else:
+            readings = []
         files = episodes.Files(
             self._settings,
             columns["file"],
@@ -196,7 +212,10 @@ class _Reader:
         # Without episode labels, the end flags separate episodes only after the rows are in order.
         is_labelled = "stream" in columns
         has_ends = bool(self._sheets[0].names.keys() & {"end", "cut"})
-        groups = files.by_label(columns["stream"]) if is_labelled else files.joined(has_ends)
+        if is_labelled:
+            groups = files.by_label(columns["stream"])
+        else:
+            groups = files.joined(has_ends)
         if clock:
             written = readings[0]
             if clock.is_time_of_day:
@@ -209,7 +228,10 @@ class _Reader:
                 disk_columns.append({name: column[rows] for name, column in columns.items()})
             columns = disk_columns.columns()
             groups = groups[order]
-        stream = groups if is_labelled else episodes.by_ends(columns["ends"] | columns["cut"], groups)
+        if is_labelled:
+            stream = groups
+        else:
+            stream = episodes.by_ends(columns["ends"] | columns["cut"], groups)
         if clock:
             ordering.refuse_ties(written[order], stream, clock.name, self._place(columns))
         return disk_columns, stream
@@ -218,7 +240,10 @@ class _Reader:
         over = columns["ends"] | columns["cut"]
         early = np.flatnonzero(over & (following >= 0))
         if len(early):
-            advice = "" if self._settings.time else " If the rows are not in the order of time, set dataset.time."
+            if self._settings.time:
+                advice = ""
+            else:
+                advice = " If the rows are not in the order of time, set dataset.time."
             raise DatasetError(f"{where(following[early[0]])}: its episode has already ended.{advice}")
         # Without labels, ends come last whatever the order.
         ends_come_last = "stream" in columns and bool(over[following[following >= 0]].any())

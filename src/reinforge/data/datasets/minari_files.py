@@ -35,7 +35,8 @@ _ARROW_BATCH_ROWS = 2**15
 def _open(name: str) -> Any:
     minari = need("minari", "offline", "a Minari dataset")
     places = [Path(name), Path(name, "data"), minari.storage.get_dataset_path(name) / "data"]
-    if (folder := next((it for it in places if (it / "metadata.json").is_file()), None)) is None:
+    folder = next((it for it in places if (it / "metadata.json").is_file()), None)
+    if folder is None:
         raise DatasetError(
             f"{name} is no Minari folder, no local Minari id, and no .csv or .parquet file. "
             f"A hosted dataset is fetched with `minari download {name}`."
@@ -80,7 +81,8 @@ def _whole_arrow_episode(storage: Any, index: int) -> dict[str, Any]:
 
 
 def _agent_of(storage: Any) -> AgentSpec:
-    if stored := storage.metadata.get(_SPEC_KEY):
+    stored = storage.metadata.get(_SPEC_KEY)
+    if stored:
         return AgentSpec(**json.loads(stored))
     in_info = storage.total_episodes > 0 and mask_in(next(_episodes(storage, None, 1))["infos"]) is not None
     return AgentSpec.discover(storage.observation_space, storage.action_space, in_info=in_info, has_method=False)
@@ -90,7 +92,10 @@ def _masks(agent: AgentSpec, episode: Mapping[str, Any], rows: int) -> np.ndarra
     def flat(given: Any) -> list[np.ndarray]:
         if isinstance(given, Mapping):
             # An hdf5 file gives a tuple back as a dict.
-            order = list(getattr(agent.action_space, "spaces", ())) if not isinstance(agent.action_space, Tuple) else []
+            if not isinstance(agent.action_space, Tuple):
+                order = list(getattr(agent.action_space, "spaces", ()))
+            else:
+                order = []
             given = [
                 given[key]
                 for key in (order if set(order) == set(given) else sorted(given, key=lambda it: (len(it), it)))
@@ -99,8 +104,14 @@ def _masks(agent: AgentSpec, episode: Mapping[str, Any], rows: int) -> np.ndarra
             return [part for inner in given for part in flat(inner)]
         return [np.reshape(given, (len(given), -1))]
 
-    given = pick(episode["observations"], agent.mask_path) if agent.mask_path else mask_in(episode["infos"])
-    masks = np.concatenate(flat(given), 1) if given is not None else np.zeros((0, 0))
+    if agent.mask_path:
+        given = pick(episode["observations"], agent.mask_path)
+    else:
+        given = mask_in(episode["infos"])
+    if given is not None:
+        masks = np.concatenate(flat(given), 1)
+    else:
+        masks = np.zeros((0, 0))
     if masks.shape != (rows, agent.mask_size):
         raise SpaceViolation(f"the action masks have shape {masks.shape}, not {(rows, agent.mask_size)}")
     return masks.astype(np.bool_)
@@ -112,7 +123,8 @@ def _rows(agent: AgentSpec, reader: ObservationReader, episode: Mapping[str, Any
     If the final observation is missing, the last step is whole after a termination, which needs none. Otherwise only
     its reward is known.
     """
-    steps, terminated = len(episode["rewards"]), bool(np.any(episode["terminations"][-1:]))
+    steps = len(episode["rewards"])
+    terminated = bool(np.any(episode["terminations"][-1:]))
     seen = len(pick(episode["observations"], reader.leaves[0].path))
     if seen not in (steps, steps + 1):
         raise SpaceViolation(f"it has {seen} observations for {steps} steps")
@@ -146,13 +158,16 @@ def _rows(agent: AgentSpec, reader: ObservationReader, episode: Mapping[str, Any
 
 
 def read_minari(names: Sequence[str], agents: Sequence[str] | None = None) -> Dataset:
-    disk_columns, agent = DiskColumns(), None
+    disk_columns = DiskColumns()
+    agent = None
     origins: list[tuple[str, int]] = []
     for name in names:
         try:
             storage = _open(name)
             own = _agent_of(storage)
-            if difference := (agent := agent or own).difference(own):
+            agent = agent or own
+            difference = agent.difference(own)
+            if difference:
                 raise DatasetError(f"{name} does not match {names[0]}: {difference}.")
             reader = ObservationReader(own)
             for episode in _episodes(storage, agents):
@@ -179,20 +194,26 @@ def read_minari(names: Sequence[str], agents: Sequence[str] | None = None) -> Da
 
 
 def versioned(name: str) -> str:
-    return name if re.search(r"-v\d+$", name) else f"{name}-v0"
+    if re.search(r"-v\d+$", name):
+        return name
+    return f"{name}-v0"
 
 
 def id_in_minari(folder: Path) -> str | None:
     """Returns the id that Minari lists a dataset in this folder by, or None if that lies outside its datasets."""
     root = Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari/datasets").resolve()
-    return folder.resolve().relative_to(root).as_posix() if root in folder.resolve().parents else None
+    if root in folder.resolve().parents:
+        return folder.resolve().relative_to(root).as_posix()
+    return None
 
 
 class MinariWriter:
     """Writes a Minari dataset to `folder/data`. The folder gets that name only once it is complete."""
 
     def __init__(self, folder: Path, agent: AgentSpec, data_format: str) -> None:
-        self._minari, self._folder, self._agent = need("minari", "offline", "recording"), folder, agent
+        self._minari = need("minari", "offline", "recording")
+        self._folder = folder
+        self._agent = agent
         self._id = id_in_minari(folder)
         if self._id and not re.fullmatch(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+", self._id):
             raise SettingsError(f"out: among Minari's datasets, {self._id} needs a name like cartpole/expert-v0.")
@@ -212,7 +233,8 @@ class MinariWriter:
         if self._storage.FORMAT == "arrow" and len(seen["reward"]) > _ARROW_BATCH_ROWS:
             limit = f"{_ARROW_BATCH_ROWS:,} steps or more"
             raise SettingsError(f"format: Minari misreads an arrow episode of {limit}. Record it as hdf5.")
-        agent, ends = self._agent, np.arange(1, len(seen["reward"])) == len(seen["reward"]) - 1
+        agent = self._agent
+        ends = np.arange(1, len(seen["reward"])) == len(seen["reward"]) - 1
         typed = {leaf.name: actions[leaf.name].astype(leaf.dtype) for leaf in agent.action_leaves}
         buffer = self._minari.data_collector.EpisodeBuffer(
             observations=stored_observations(agent, seen),
@@ -232,7 +254,8 @@ class MinariWriter:
         # HDF5 crashes the process if the disk fills up while it writes.
         require_room(self._folder, self._bytes)
         self._storage.update_episodes(self._buffers)
-        self._buffers, self._bytes = [], 0
+        self._buffers = []
+        self._bytes = 0
 
     def finish(self) -> None:
         self._flush()

@@ -14,7 +14,10 @@ _LATER = {"next", "new", "after", "prime", "future"}
 
 def same_name(name: str, among: Sequence[str]) -> str | None:
     """Returns the name if it is there, or else the only one that differs just in case and punctuation, or None."""
-    alike = [name] if name in among else [it for it in among if parts_of(it) == parts_of(name) != []]
+    if name in among:
+        alike = [name]
+    else:
+        alike = [it for it in among if parts_of(it) == parts_of(name) != []]
     return alike[0] if len(alike) == 1 else None
 
 
@@ -85,7 +88,9 @@ def later_names(names: Sequence[str], among: Sequence[str]) -> list[str]:
         if _LATER.intersection(parts):
             later.setdefault(tuple(part for part in parts if part not in _LATER), []).append(other)
     found = [later.get(tuple(parts_of(name)), []) for name in names]
-    return [own[0] for own in found] if all(len(own) == 1 for own in found) else []
+    if all(len(own) == 1 for own in found):
+        return [own[0] for own in found]
+    return []
 
 
 def next_observations(names: Sequence[str], path: str) -> list[str]:

@@ -32,7 +32,9 @@ def is_text(column: Any) -> bool:
 def count(columns: Sequence[Any], pattern: str) -> int:
     # The columns are joined because Arrow compiles the pattern in each call, and there may be thousands of them.
     texts = [it.cast(pa.large_string()) for it in columns if is_text(it)]
-    return int(pc.sum(pc.match_substring_regex(pa.concat_arrays(texts), pattern)).as_py() or 0) if texts else 0
+    if texts:
+        return int(pc.sum(pc.match_substring_regex(pa.concat_arrays(texts), pattern)).as_py() or 0)
+    return 0
 
 
 def decimal_mark(columns: Sequence[Any], semicolons: bool) -> str | None:
@@ -40,13 +42,16 @@ def decimal_mark(columns: Sequence[Any], semicolons: bool) -> str | None:
     if count(columns, _DECIMAL_COMMA):
         return ","
     if semicolons and (dotted := count(columns, rf"^{_SIGN}\d*\.\d*([eE].*)?$")):
-        return None if dotted == count(columns, rf"^{_SIGN}[1-9]\d{{0,2}}\.\d{{3}}$") else "."
+        if dotted == count(columns, rf"^{_SIGN}[1-9]\d{{0,2}}\.\d{{3}}$"):
+            return None
+        return "."
     return "."
 
 
 def _grouped(decimal: str, surely: bool) -> str:
     """Returns a pattern for numbers with grouped thousands. `surely` excludes `1,250`, which may be a decimal."""
-    other, fraction = "," if decimal == "." else ".", rf"[{decimal}]\d+"
+    other = "," if decimal == "." else "."
+    fraction = rf"[{decimal}]\d+"
     groups = rf"([{other} {_ONLY_GROUPING}]\d{{3}})+"
     sure = rf"{groups}{fraction}|([{other}]\d{{3}}){{2,}}|([{_ONLY_GROUPING}]\d{{3}})+"
     return rf"^{_SIGN}[1-9]\d{{0,2}}({sure if surely else f'{groups}({fraction})?'})$"

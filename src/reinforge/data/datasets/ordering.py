@@ -50,7 +50,10 @@ def past_midnight(times: Array, groups: Array, name: str, where: Where) -> Array
     falls = changes < 0
     # Shuffled rows also take small steps backwards, and can be sorted if they lie too close together for a night.
     is_shuffled = (changes[falls] >= -np.ptp(times) / 2).any()
-    is_unsure = falls & np.isin(groups[rows], groups[times - earliest[groups] > DAY / 2]) if is_shuffled else falls
+    if is_shuffled:
+        is_unsure = falls & np.isin(groups[rows], groups[times - earliest[groups] > DAY / 2])
+    else:
+        is_unsure = falls
     if is_unsure.any():
         raise DatasetError(
             f"{where(int(rows[is_unsure.argmax()]))}: '{name}' goes back, and has no date to tell whether a new day "

@@ -28,7 +28,8 @@ def _of_rows(values: Array) -> Array:
     if is_ragged(values):
         return np.frombuffer(b"".join(hashlib.sha256(own.tobytes()).digest()[:8] for own in values), "<u8")
     # Adding 0 turns -0.0 into 0.0, which another export may have written instead.
-    values = values + 0 if values.dtype.kind == "f" else values
+    if values.dtype.kind == "f":
+        values = values + 0
     raw = np.ascontiguousarray(values).reshape(len(values), -1).view(np.uint8)
     words = np.pad(raw, ((0, 0), (0, -raw.shape[1] % 8))).view("<u8")
     return np.asarray(_mixed(words ^ _mixed(np.arange(words.shape[1], dtype=np.uint64))).sum(1))

@@ -23,7 +23,10 @@ _ARCHIVES = {".zip", ".xz", ".7z", ".xlsx", ".xls", ".ods"}
 
 def format_suffix(path: str | Path) -> str:
     """Returns the suffix in lower case, and for a compressed file the one before that."""
-    plain = Path(path).stem if Path(path).suffix in _COMPRESSIONS else path
+    if Path(path).suffix in _COMPRESSIONS:
+        plain = Path(path).stem
+    else:
+        plain = path
     return Path(plain).suffix.lower()
 
 
@@ -115,7 +118,8 @@ class DatasetSettings(Settings):
 
     @model_validator(mode="after")
     def _applicable(self) -> Self:
-        if packed := [it for it in self.path if Path(it).suffix.lower() in _ARCHIVES and not Path(it).is_dir()]:
+        packed = [it for it in self.path if Path(it).suffix.lower() in _ARCHIVES and not Path(it).is_dir()]
+        if packed:
             raise ValueError(f"cannot read {packed[0]}. Save it as .csv, .csv.gz, .csv.bz2, .csv.zst or .parquet")
         if self.is_log and (others := [it for it in self.path if not it.endswith(LOG_SUFFIX)]):
             raise ValueError(f"lists a log of `serve`, which does not mix with {others[0]}")
@@ -137,7 +141,9 @@ class DatasetSettings(Settings):
 
 
 def _by_path(given: Any) -> Any:
-    return {"path": given} if isinstance(given, str | Path | list | tuple) else given
+    if isinstance(given, str | Path | list | tuple):
+        return {"path": given}
+    return given
 
 
 AnyDataset = Annotated[DatasetSettings | None, BeforeValidator(_by_path)]

@@ -31,7 +31,9 @@ def _patterns(settings: DatasetSettings, setting: str) -> list[str]:
     if settings.one_step and setting in ("episode", "end"):
         return []
     given = getattr(settings, setting)
-    return [given] if isinstance(given, str) else list(given or ())
+    if isinstance(given, str):
+        return [given]
+    return list(given or ())
 
 
 def _is_truncation(name: str) -> bool:
@@ -92,11 +94,17 @@ class Sheet:
         found = [name for names in matches for name in naming.by_number(names)]
         if setting == "observation":
             found = self._without_future(found, earlier)
-        implied = self._implied(setting, found, earlier) if self._settings.is_default(setting) else []
+        if self._settings.is_default(setting):
+            implied = self._implied(setting, found, earlier)
+        else:
+            implied = []
         missing = [pattern for pattern, names in zip(patterns, matches, strict=True) if not names]
         if missing and not implied:
             is_garbled = "\ufffd" in "".join(self.cells.names)
-            hint = "Save the file as UTF-8." if is_garbled else suggestion(missing[0], self.cells.names)
+            if is_garbled:
+                hint = "Save the file as UTF-8."
+            else:
+                hint = suggestion(missing[0], self.cells.names)
             raise DatasetError(
                 f"dataset.{setting}: {path} has no column '{missing[0]}'. {hint}{_IF_NONE.get(setting, '')}"
             )
@@ -125,7 +133,10 @@ class Sheet:
                 return [name for name in found if name not in later or naming.same_name(name, known)]
             return found
         listed = {name for names in matching(self._given["observation"], found) if len(names) == 1 for name in names}
-        keys = key_places(found, self._agent.observation_leaves, "observation") if self._agent else {}
+        if self._agent:
+            keys = key_places(found, self._agent.observation_leaves, "observation")
+        else:
+            keys = {}
         later = naming.next_observations([name for name in found if name not in listed and name not in keys], path)
         if later:
             self._tell(INFO, f"These columns follow the action, so they are no inputs: {', '.join(later)}")
@@ -162,7 +173,9 @@ class Sheet:
         """
         if earlier:
             same = [naming.same_name(it.name, self.cells.names) for it in earlier]
-            return [] if None in same or set(same) <= set(found) else [name for name in same if name]
+            if None in same or set(same) <= set(found):
+                return []
+            return [name for name in same if name]
         if self._agent is None or setting not in ("observation", "action"):
             return []
         leaves = getattr(self._agent, f"{setting}_leaves")
@@ -171,17 +184,25 @@ class Sheet:
         here, anywhere = (key_places(names, leaves, setting) for names in (found, free))
         covers = [len({place[0] for place in it.values()}) == len(leaves) for it in (here, anywhere)]
         fills = len(found) == sum(math.prod(leaf.shape) for leaf in leaves)
-        return list(anywhere) if covers == [False, True] and not fills else []
+        if covers == [False, True] and not fills:
+            return list(anywhere)
+        return []
 
     def _check(self) -> None:
-        path, header = self.cells.path, self.cells.names
+        path = self.cells.path
+        header = self.cells.names
         likely = [name for name in header if re.search("truncat|timeout", name.lower()) and name not in self.used]
         if likely and not (self._settings.one_step or self.names.keys() & {"episode", "cut"}):
             raise DatasetError(f"{path}: the column '{likely[0]}' seems to end episodes too. Name it as dataset.cut.")
-        if len(time := self.names.get("time", [])) > 1:
+        time = self.names.get("time", [])
+        if len(time) > 1:
             raise DatasetError(f"dataset.time: should name one column, but matches {', '.join(time)}.")
         # The time column may also be part of the observation, as may one of several that label an episode.
-        shared = {"time", "episode"} if len(self.names.get("episode", ())) > 1 else {"time"}
+        if len(self.names.get("episode", ())) > 1:
+            shared = {"time", "episode"}
+        else:
+            shared = {"time"}
         used = [name for setting, names in self.names.items() if setting not in shared for name in names]
-        if twice := [name for name in self.used if used.count(name) > 1 or header.count(name) > 1]:
+        twice = [name for name in self.used if used.count(name) > 1 or header.count(name) > 1]
+        if twice:
             raise DatasetError(f"{path}: the column '{twice[0]}' is there twice, or two settings name it.")

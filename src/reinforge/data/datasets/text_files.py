@@ -17,7 +17,9 @@ def encoding_of(path: Path) -> str:
     with pa.input_stream(path) as file:
         found = chardet.detect(file.read(_SAMPLED_BYTES), include_encodings=_ENCODINGS, max_bytes=_SAMPLED_BYTES)
     name = codecs.lookup(found["encoding"] or "utf-8").name
-    return "cp1252" if name == "cp1251" and found["confidence"] < _SURELY_CYRILLIC else name
+    if name == "cp1251" and found["confidence"] < _SURELY_CYRILLIC:
+        return "cp1252"
+    return name
 
 
 def open_text(path: Path, encoding: str, errors: str = "strict") -> io.TextIOWrapper:

@@ -43,7 +43,12 @@ def _seconds(text: str) -> float:
 
 
 def _midnight(year: str, month: str, day: str) -> float:
-    century = 0 if len(year) == 4 else 2000 if int(year) < 69 else 1900
+    if len(year) == 4:
+        century = 0
+    elif int(year) < 69:
+        century = 2000
+    else:
+        century = 1900
     try:
         return datetime(century + int(year), int(month), int(day), tzinfo=UTC).timestamp()
     except ValueError:
@@ -51,7 +56,8 @@ def _midnight(year: str, month: str, day: str) -> float:
 
 
 def _read(text: str | None) -> list[float]:
-    if found := _IN_DIGITS.fullmatch(text or ""):
+    found = _IN_DIGITS.fullmatch(text or "")
+    if found:
         first, mark, second, last, clock = found.groups()
         days = [_midnight(last, second, first), np.nan, np.nan]
         # Dates that are written with dots have the day first in every country.
@@ -76,7 +82,10 @@ def readings(cells: Cells, column: Any) -> Array:
 
     The shape is [rows, 3], with NaN where a cell cannot be read that way.
     """
-    values = None if pa.types.is_temporal(column.type) else cells.floats(column)
+    if pa.types.is_temporal(column.type):
+        values = None
+    else:
+        values = cells.floats(column)
     if values is None and (values := _from_arrow(column)) is None:
         if not is_text(column):
             return np.full((len(column), 3), np.nan)
@@ -108,7 +117,10 @@ def _words(name: str) -> list[str]:
 def clock_of(cells: Cells, name: str, column: Any) -> Clock:
     """Describes a column by its name and its first cells."""
     words = _words(name)
-    numbers = None if pa.types.is_temporal(column.type) else cells.floats(column)
+    if pa.types.is_temporal(column.type):
+        numbers = None
+    else:
+        numbers = cells.floats(column)
     if numbers is not None:
         is_hour = "hour" in words and bool(((numbers >= 0) & (numbers < 24)).all())
         return Clock(name, False, is_hour, "".join(words) in _CERTAIN_NAMES, _HOUR if is_hour else 1)
@@ -130,5 +142,8 @@ def looks_like_time(name: str, column: Any) -> bool:
         return False
     if pa.types.is_temporal(column.type) or {word.removesuffix("s") for word in words} & _TIME_WORDS:
         return True
-    first = column[0].as_py() if is_text(column) else None
+    if is_text(column):
+        first = column[0].as_py()
+    else:
+        first = None
     return bool(first and not re.fullmatch(r"\d+\.\d+", first) and np.isfinite(_read(first)).any())

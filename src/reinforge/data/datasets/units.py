@@ -25,7 +25,10 @@ def split(column: Any) -> tuple[Any, Any]:
 
 def unit_of(column: Any) -> str:
     """Returns the unit of the first cell, which is empty if it has none."""
-    first = column[:1].to_pylist() if is_text(column) else []
+    if is_text(column):
+        first = column[:1].to_pylist()
+    else:
+        first = []
     # This is a cheap test, for tables with thousands of columns.
     if not first or first[0] is None or not first[0].strip("0123456789.,+-e"):
         return ""
@@ -33,4 +36,6 @@ def unit_of(column: Any) -> str:
 
 
 def bare(column: Any) -> Any:
-    return split(column)[0] if unit_of(column) else column
+    if unit_of(column):
+        return split(column)[0]
+    return column

@@ -38,7 +38,9 @@ class ReplayBuffer(Table):
         check_size: Callable[[int, int], None] = lambda capacity, row_bytes: None,
     ) -> None:
         """`extra` names further columns to keep. `check_size` may refuse the memory that the rows will need."""
-        self._example, self._extra, self._check_size = example, extra, check_size
+        self._example = example
+        self._extra = extra
+        self._check_size = check_size
         # The first rollout shows which columns are stacked frames. Until then, all that could be are taken to be.
         plain = "memory", "mask", *filled_later
         self._candidates = [name for name, row in example.items() if may_be_stacked(row) and name not in plain]
@@ -60,7 +62,8 @@ class ReplayBuffer(Table):
         return sum(own) + sum(np.dtype(it).itemsize for it in _BOOKKEEPING.values())
 
     def _allocate(self, rows: Arrays, stacked: Collection[str]) -> None:
-        if missing := [name for name in self._extra if name not in rows]:
+        missing = [name for name in self._extra if name not in rows]
+        if missing:
             raise SettingsError(f"algorithm: the rollout has no column '{missing[0]}' for the replay buffer to keep")
         self._example = self._example | {name: rows[name][:1] for name in self._extra}
         self._check_size(self.capacity, self._row_bytes(stacked))
@@ -71,7 +74,8 @@ class ReplayBuffer(Table):
                 self.columns[name] = np.zeros((self.capacity, *row.shape[1:]), row.dtype)
 
     def gather(self, names: Iterable[str], index: Array) -> Arrays:
-        stacks, columns = self._stacks, self.columns
+        stacks = self._stacks
+        columns = self.columns
         return {name: stacks[name].take(index) if name in stacks else columns[name].take(index, 0) for name in names}
 
     def __len__(self) -> int:
@@ -121,7 +125,8 @@ class ReplayBuffer(Table):
         # Forget the open rows that this rollout may overwrite. In time, this also drops those of envs that were lost.
         oldest = self.written + len(rollout) - self.capacity
         self._open = {stream: found for stream, found in self._open.items() if found[0] >= oldest}
-        serial, first = np.full(len(rollout), -1), np.ones(len(rollout), np.bool_)
+        serial = np.full(len(rollout), -1)
+        first = np.ones(len(rollout), np.bool_)
         first[successors] = False
         for row in np.flatnonzero(first).tolist():
             written, step = self._open.pop(int(rollout["stream"][row]), (-1, -1))

@@ -44,7 +44,8 @@ class FrameStore:
         if self._free:
             place = self._free.pop()
         else:
-            place, self._used = self._used, self._used + 1
+            place = self._used
+            self._used = self._used + 1
             self._make_room(self._used)
         self._frames[place] = frame
         return place

@@ -15,7 +15,8 @@ from reinforge.data.table import Table
 from reinforge.spaces.leaves import Array
 from reinforge.spaces.step_infos import INFO, infos_in
 
-ACHIEVED, DESIRED = "observation/achieved_goal", "observation/desired_goal"
+ACHIEVED = "observation/achieved_goal"
+DESIRED = "observation/desired_goal"
 GoalFunction = Callable[[Array, Array, Any], Any]
 # Goals are looked for within this many steps, which bounds the time for episodes that never end.
 _HORIZON = 1000
@@ -45,7 +46,8 @@ def _reachable(link: Array, row: int, most: int) -> tuple[int, int]:
     """Follows a link at most this often, and returns the row reached and the number of steps taken."""
     taken = 0
     while taken < most and link[row] >= 0:
-        row, taken = link[row], taken + 1
+        row = link[row]
+        taken = taken + 1
     return row, taken
 
 
@@ -74,7 +76,9 @@ class Relabelled(NamedTuple):
 
 def _call(function: GoalFunction, achieved: Array, desired: Array, infos: Array) -> Array:
     """Calls a goal function on a batch, or on each goal if it takes no batch."""
-    name, count, result = getattr(function, "__name__", "reward"), len(achieved), np.zeros(0)
+    name = getattr(function, "__name__", "reward")
+    count = len(achieved)
+    result = np.zeros(0)
     with suppress(Exception):
         result = np.asarray(function(achieved, desired, infos), np.float64)
     try:
@@ -107,11 +111,15 @@ class Hindsight:
         reads_infos: bool = False,
         wrappers: Sequence[Callable[[float], Any]] = (),
     ) -> None:
-        self._settings, self._reward, self._terminated, self._random = settings, reward, terminated, random
+        self._settings = settings
+        self._reward = reward
+        self._terminated = terminated
+        self._random = random
         self.reads_infos = reads_infos
         self._wrappers = wrappers
         # These are the highest goal reward after which an episode went on, and the lowest above that which ended one.
-        self._went_on, self._ended = -np.inf, np.inf
+        self._went_on = -np.inf
+        self._ended = np.inf
         self._compares_rewards = settings.reward is None
         # These count the steps at the goal and those away from it, and how many of each had another reward.
         self._compared = np.zeros(2)
@@ -137,7 +145,8 @@ class Hindsight:
 
     def observe(self, rollout: Table) -> None:
         """Learns from real steps whether reaching a goal ends an episode, for an env that does not say so."""
-        if not len(rows := rollout["next"][rollout.trainable]):
+        rows = rollout["next"][rollout.trainable]
+        if not len(rows):
             return
         achieved = rollout[ACHIEVED][rows]
         infos = self._infos(rollout, rows)
@@ -171,7 +180,10 @@ class Hindsight:
         if not len(rows):
             return np.zeros(0)
         steps = rollout["step"][rows]
-        weight = steps if gamma == 1 else (1 - gamma**steps) / (1 - gamma)
+        if gamma == 1:
+            weight = steps
+        else:
+            weight = (1 - gamma**steps) / (1 - gamma)
         achieved = rollout[ACHIEVED][rows]
         returns: Array = weight * self._wrapped(_call(self._reward, achieved, achieved, self._infos(rollout, rows)))
         return returns
@@ -184,12 +196,14 @@ class Hindsight:
 
     def __call__(self, table: Table, rows: Array) -> Relabelled:
         """Takes sequences of rows [time, batch] from a replay buffer."""
-        strategy, count = self._settings.strategy, rows.shape[1]
+        strategy = self._settings.strategy
+        count = rows.shape[1]
         is_new = self._random.random(count) < self._settings.ratio
         fractions = np.maximum(self._random.random(count), strategy == "final")
         sources = goal_rows(table["next"], table["previous"], rows[0, is_new], fractions[is_new], strategy == "episode")
         goal = table.gather([DESIRED], rows[0])[DESIRED]
-        reward, terminated = table["reward"][rows], table["terminated"][rows]
+        reward = table["reward"][rows]
+        terminated = table["terminated"][rows]
         goal[is_new] = table.gather([ACHIEVED], sources)[ACHIEVED]
 
         changed = np.zeros(rows.shape, np.bool_)

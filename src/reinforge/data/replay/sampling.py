@@ -16,7 +16,8 @@ class UniformSampler:
     """Draws every trainable row with the same probability."""
 
     def __init__(self, table: Table, random: np.random.Generator) -> None:
-        self._table, self._random = table, random
+        self._table = table
+        self._random = random
 
     def draw(self, batches: int, size: int) -> tuple[Array, Array | None]:
         """Returns rows of shape [batches, size], and their importance weights if any.
@@ -68,7 +69,8 @@ def _descend(tree: Array, masses: Array) -> Array:
     """Returns, for each mass, the row at which the sum tree's cumulative priority reaches it."""
     rows = np.empty(len(masses), np.int64)
     for index in range(len(masses)):
-        node, mass = 1, masses[index]
+        node = 1
+        mass = masses[index]
         while node < len(tree) // 2:
             node *= 2
             # Rounding must never lead into an empty branch.
@@ -86,7 +88,8 @@ class PrioritizedSampler(UniformSampler):
         super().__init__(table, random)
         self.correction = 1.0
         """The exponent of the importance weights."""
-        self._exponent, self._highest = exponent, 1.0
+        self._exponent = exponent
+        self._highest = 1.0
         # A sum tree: each node holds the sum of its two children, and the second half holds the rows' priorities.
         self._tree = np.zeros(2 << (capacity - 1).bit_length())
         self._priorities = self._tree[len(self._tree) // 2 :]

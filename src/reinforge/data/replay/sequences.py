@@ -31,7 +31,8 @@ def n_step_returns(reward: Array, moved: Array, gamma: float, n_step: int) -> tu
     The inputs have the shape [length + n - 1, batch].
     """
     length = len(reward) - n_step + 1
-    total, taken = reward[:length].astype(np.float32), moved[:length].astype(np.int64)
+    total = reward[:length].astype(np.float32)
+    taken = moved[:length].astype(np.int64)
     for ahead in range(1, n_step):
         total += gamma**ahead * reward[ahead : ahead + length]
         taken += moved[ahead : ahead + length]
@@ -56,18 +57,29 @@ class Sequences:
     hindsight: Hindsight | None = None
 
     def __call__(self, table: Table, start: Array) -> Arrays:
-        start, columns = self._burn_in(table, start) if self.recurrent else (start, {})
+        if self.recurrent:
+            start, columns = self._burn_in(table, start)
+        else:
+            start = start
+            columns = {}
         rows = follow(table["next"], start, self.length + self.n_step - 1)
-        relabelled = self.hindsight(table, rows) if self.hindsight else None
+        if self.hindsight:
+            relabelled = self.hindsight(table, rows)
+        else:
+            relabelled = None
         rows = relabelled.rows if relabelled else rows
-        terminated = relabelled.terminated if relabelled else table["terminated"][rows]
+        if relabelled:
+            terminated = relabelled.terminated
+        else:
+            terminated = table["terminated"][rows]
         moved = rows[1:] != rows[:-1]
         reward = np.zeros(moved.shape, np.float32)
         reward[moved] = self.rewards(table, rows[:-1][moved], relabelled.reward[moved] if relabelled else None)
         columns["reward"], taken = n_step_returns(reward, moved, self.gamma, self.n_step)
         position = np.arange(self.length)[:, None] + taken
         place = position, np.arange(len(start))
-        now, bootstrap = rows[: self.length], rows[place]
+        now = rows[: self.length]
+        bootstrap = rows[place]
         columns["discount"] = np.where(terminated[place], 0, self.gamma**taken).astype(np.float32)
         columns["valid"] = moved[: self.length]
         if self.recurrent:
@@ -84,7 +96,9 @@ class Sequences:
 
     def _burn_in(self, table: Table, sampled: Array) -> tuple[Array, Arrays]:
         """Returns where each sequence starts, and its burn-in columns with the memory state stored before them."""
-        start, first, columns = sampled, sampled, {}
+        start = sampled
+        first = sampled
+        columns = {}
         if self.burn_in:
             # A trajectory's first rows fall in few sequences, so a sequence that would start near them starts at the
             # very first row.

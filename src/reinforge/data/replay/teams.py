@@ -23,14 +23,18 @@ def team_table(table: Table, members: Array, own: Collection[str], shared: Colle
     if (table["tick"][table["next"][rows]] != table["tick"][rows] + 1).any():
         raise SettingsError("algorithm: VDN and QMIX need all living agents to act in every step. PPO and DQN do not.")
     ticks, row = np.unique(np.stack([table["game"], table["tick"]], 1), axis=0, return_inverse=True)
-    row, count = row.ravel(), len(ticks)
+    row = row.ravel()
+    count = len(ticks)
     team = Table({"stream": ticks[:, 0], "step": ticks[:, 1], "next": link(ticks[:, 0])})
     # Do not link across ticks in which no member was alive and only other agents played.
     team["next"][team["step"][team["next"]] != team["step"] + 1] = -1
     columns = {name: table[name] for name in own} | {"acts": ~table["last"], "alive": ~table["terminated"]}
     for name, column in columns.items():
         # An absent member's inputs do not count, but a ragged column needs some array in every cell.
-        absent = column[:1] if is_ragged(column) else name == "mask"
+        if is_ragged(column):
+            absent = column[:1]
+        else:
+            absent = name == "mask"
         team[name] = np.full((count, len(members), *column.shape[1:]), absent, column.dtype)
         team[name][row, member] = column
     for name in shared:

@@ -28,11 +28,19 @@ class _Step(nn.Module):
         self, spec: PolicySpec, leaf: str, own: Distribution, element: int, mask_shape: tuple[int, ...], width: int
     ) -> None:
         super().__init__()
-        self.leaf, self.element, self.mask_shape = leaf, element, mask_shape
+        self.leaf = leaf
+        self.element = element
+        self.mask_shape = mask_shape
         # The tuple keeps a leaf's distribution from being registered twice.
         self._distribution = (own,)
-        self.pointer = Pointer(spec, leaf, own.size, width, 1) if leaf in spec.pointers else None
-        self.output = None if self.pointer else linear(width, own.size, spec.network, gain=0.01)
+        if leaf in spec.pointers:
+            self.pointer = Pointer(spec, leaf, own.size, width, 1)
+        else:
+            self.pointer = None
+        if self.pointer:
+            self.output = None
+        else:
+            self.output = linear(width, own.size, spec.network, gain=0.01)
         self.encoded_size = own.encode(own.mode(own.prepare(torch.zeros(1, own.size), None))).shape[-1]
 
     @property
@@ -60,10 +68,13 @@ class AutoregressiveHead(Head):
 
     def __init__(self, spec: PolicySpec, features: int, trust_code: bool) -> None:
         super().__init__(spec, trust_code)
-        network, width, self._steps = spec.network, max(features, _NARROWEST), list[_Step]()
+        network = spec.network
+        width = max(features, _NARROWEST)
+        self._steps = list[_Step]()
         self._features = features
         for name, marginal in self.by_leaf.items():
-            if not (shapes := self.mask_shapes[name]):
+            shapes = self.mask_shapes[name]
+            if not shapes:
                 self._steps.append(_Step(spec, name, marginal, 0, (), width))
             elif not isinstance(marginal, Categorical):
                 raise SettingsError(f"network.autoregressive: {name} needs a categorical distribution")
@@ -72,7 +83,8 @@ class AutoregressiveHead(Head):
         self.steps = nn.ModuleList(self._steps)
         self._pointers = {it.leaf: it.pointer for it in self._steps if it.pointer}
         self.elements = nn.ModuleList(it.distribution for it in self._steps if it.mask_shape)
-        self.context, self.activation = linear(features, width, network, gain=1.0), activation(network)
+        self.context = linear(features, width, network, gain=1.0)
+        self.activation = activation(network)
         self.embeddings = nn.ModuleList(
             linear(network.item_size if it.pointer else it.encoded_size, width, network) for it in self._steps[:-1]
         )
@@ -82,7 +94,8 @@ class AutoregressiveHead(Head):
 
     def run(self, features: Tensor, mask: Tensor | None, choose: Choose) -> tuple[Tensors, ActionDistribution]:
         """Returns the action that `choose` makes, and the distribution of each part given the earlier ones."""
-        candidates, start = None, 0
+        candidates = None
+        start = 0
         if self._pointers:
             features, candidates = unpacked(features, self._features, self._item_size)
         context = self.context(features)
@@ -91,7 +104,8 @@ class AutoregressiveHead(Head):
         values: dict[str, list[Tensor]] = {name: [] for name in self.by_leaf}
         parameters: dict[str, list[Tensor]] = {name: [] for name in self.by_leaf}
         for step, embed in zip(self._steps, [*self.embeddings, None], strict=True):
-            own_mask, shape = None, step.mask_shape
+            own_mask = None
+            shape = step.mask_shape
             if mask is not None and shape:
                 own_mask = mask[..., start : (start := start + math.prod(shape))]
                 if len(shape) > 1:
@@ -102,8 +116,10 @@ class AutoregressiveHead(Head):
             value = choose(step, own)
             values[step.leaf].append(value)
             parameters[step.leaf].append(own)
-            combination = combination * shape[-1] + value if shape else combination
-            context = context if embed is None else context + embed(step.encode(value, candidates))
+            if shape:
+                combination = combination * shape[-1] + value
+            if embed is not None:
+                context = context + embed(step.encode(value, candidates))
         parts = {name: (it, _joined(it, parameters[name])) for name, it in self.by_leaf.items()}
         return {name: torch.cat(it, -1) for name, it in values.items()}, ActionDistribution(parts)
 
@@ -117,7 +133,9 @@ def _joined(marginal: Distribution, parameters: list[Tensor]) -> Tensor:
 
 class Autoregressive(JointDistribution):
     def __init__(self, head: AutoregressiveHead, features: Tensor, mask: Tensor | None) -> None:
-        self._head, self._features, self._mask = head, features, mask
+        self._head = head
+        self._features = features
+        self._mask = mask
         self._latest: tuple[Tensors, ActionDistribution] | None = None
 
     def _run(self, choose: Choose) -> tuple[Tensors, ActionDistribution]:
@@ -135,7 +153,9 @@ class Autoregressive(JointDistribution):
 
     def given(self, action: Tensors) -> ActionDistribution:
         def taken(step: _Step, parameters: Tensor) -> Tensor:
-            return action[step.leaf].narrow(-1, step.element, 1) if step.mask_shape else action[step.leaf]
+            if step.mask_shape:
+                return action[step.leaf].narrow(-1, step.element, 1)
+            return action[step.leaf]
 
         # A loss asks for the log-probability and the entropy of one action, and one pass serves both.
         if self._latest is None or any(action[name] is not it for name, it in self._latest[0].items()):

@@ -20,7 +20,8 @@ _DEFAULT_WIDTH = 256
 
 
 def _build_memory(network: Network, inputs: int, trust_code: bool) -> Memory | None:
-    if (part := network.memory) is None:
+    part = network.memory
+    if part is None:
         return None
     memory = part.build(inputs, trust_code=trust_code, size=network.memory_size, layers=network.memory_layers)
     if not isinstance(memory, Memory):
@@ -39,16 +40,26 @@ class Body(nn.Module):
 
     def __init__(self, spec: PolicySpec, inputs: Mapping[str, Space], trust_code: bool = True) -> None:
         super().__init__()
-        network, widths = spec.network, spec.network.hidden or ()
+        network = spec.network
+        widths = spec.network.hidden or ()
         # Dueling streams take the place of the last dense layer, unless something else follows it.
         lends_last = spec.streams and network.memory is None and network.body.name == "mlp"
-        dense: Dense = "none" if lends_last and not widths else "noisy" if spec.noisy_cnn else "plain"
+        dense: Dense
+        if lends_last and not widths:
+            dense = "none"
+        elif spec.noisy_cnn:
+            dense = "noisy"
+        else:
+            dense = "plain"
         self.encoder = Encoder(spec, inputs, trust_code, dense)
         self._pointed_at = spec.pointed_at
         cnn_widths = [it.width for it in self.encoder.catalog if isinstance(it, CNN)]
         self.last_width = [_DEFAULT_WIDTH, *cnn_widths, *widths][-1]
         """The width of the last dense layer, which dueling streams have too."""
-        kept = network.model_copy(update={"hidden": widths[:-1]}) if lends_last else network
+        if lends_last:
+            kept = network.model_copy(update={"hidden": widths[:-1]})
+        else:
+            kept = network
         self.hidden, self.size = hidden_layers(kept, self.encoder.size, trust_code, spec.noisy)
         self.memory = _build_memory(network, self.size, trust_code)
         if self.memory is not None:
@@ -61,11 +72,16 @@ class Body(nn.Module):
         return state.expand(rows, *state.shape)
 
     def _encode(self, inputs: Tensors) -> tuple[Tensor, list[Tensor]]:
-        first, rows = inputs[self.encoder.names[0]], {name: inputs[name].flatten(0, 1) for name in self.encoder.names}
+        first = inputs[self.encoder.names[0]]
+        rows = {name: inputs[name].flatten(0, 1) for name in self.encoder.names}
         candidates: list[Tensor] = []
 
         def layers() -> Tensor:
-            features, items = self.encoder.with_items(rows) if self._pointed_at else (self.encoder(rows), {})
+            if self._pointed_at:
+                features, items = self.encoder.with_items(rows)
+            else:
+                features = self.encoder(rows)
+                items = {}
             if self._pointed_at:
                 candidates.append(torch.unflatten(packed([items[it] for it in self._pointed_at]), 0, first.shape[:2]))
             hidden: Tensor = self.hidden(features)
@@ -78,11 +94,15 @@ class Body(nn.Module):
 
     def forward(self, inputs: Tensors, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Returns the features and the next memory state. Without a state, the memory starts from its initial one."""
-        (features, candidates), following = self._encode(inputs), None
+        (features, candidates) = self._encode(inputs)
+        following = None
         if self.memory is not None:
-            state = self.initial_state(features.shape[1]).to(features.device) if state is None else state
+            if state is None:
+                state = self.initial_state(features.shape[1]).to(features.device)
             features, following = self.memory.unroll(features, state)
         return torch.cat([features, *candidates], -1) if candidates else features, following
 
     def without_items(self, features: Tensor) -> Tensor:
-        return features[..., : self.size] if self._pointed_at else features
+        if self._pointed_at:
+            return features[..., : self.size]
+        return features

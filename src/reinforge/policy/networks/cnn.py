@@ -10,7 +10,8 @@ from reinforge.core.errors import SettingsError
 from reinforge.policy.networks.layers import initialized, linear, normalization
 from reinforge.policy.networks.spec import Network
 
-_NATURE_SMALLEST_SIDE, _NATURE_STRIDE = 36, 8
+_NATURE_SMALLEST_SIDE = 36
+_NATURE_STRIDE = 8
 Dense = Literal["plain", "noisy", "none"]
 """The kind of layer that follows the convolutions."""
 
@@ -56,7 +57,8 @@ def _grid(channels: int, side: int, network: Network) -> list[nn.Module]:
     channels = 16
     while side > 8:
         layers += [initialized(nn.Conv2d(channels, 32, 3, stride=2, padding=1), network), nn.ReLU()]
-        channels, side = 32, math.ceil(side / 2)
+        channels = 32
+        side = math.ceil(side / 2)
     return layers
 
 
@@ -68,10 +70,18 @@ class CNN(nn.Module):
     ) -> None:
         super().__init__()
         self.channels_last = len(shape) > 2 and shape[-1] <= shape[-3]
-        self.sides = shape[-3:-1] if self.channels_last else shape[-2:]
+        if self.channels_last:
+            self.sides = shape[-3:-1]
+        else:
+            self.sides = shape[-2:]
         channels = math.prod(shape) // math.prod(self.sides)
         fits_nature = min(self.sides) >= _NATURE_SMALLEST_SIDE
-        kind = network.cnn if network.cnn != "auto" else "nature" if fits_nature else "grid"
+        if network.cnn != "auto":
+            kind = network.cnn
+        elif fits_nature:
+            kind = "nature"
+        else:
+            kind = "grid"
         if kind == "nature" and not fits_nature:
             raise SettingsError(
                 f"network.cnn: nature needs sides of {_NATURE_SMALLEST_SIDE} or more, but {name} has the shape "
@@ -80,16 +90,23 @@ class CNN(nn.Module):
         order = "last" if self.channels_last else "first"
         self.description = f"{kind} CNN, {channels} channels {order}"
         if kind == "grid":
-            layers, width = _grid(channels, max(self.sides), network), 128
+            layers = _grid(channels, max(self.sides), network)
+            width = 128
         elif kind == "nature":
-            padding = (_padding_to_cover(self.sides[0]), _padding_to_cover(self.sides[1])) if pads else (0, 0)
-            layers, width = _nature(channels, padding, network), 512
+            if pads:
+                padding = (_padding_to_cover(self.sides[0]), _padding_to_cover(self.sides[1]))
+            else:
+                padding = (0, 0)
+            layers = _nature(channels, padding, network)
+            width = 512
         else:
-            layers, width = _residual(channels), 256
+            layers = _residual(channels)
+            width = 256
         self.convolutions = nn.Sequential(*layers)
         with torch.no_grad():
             flat = self.convolutions(torch.zeros(1, channels, *self.sides)).numel()
-        self.width, self.dense = width, nn.Sequential()
+        self.width = width
+        self.dense = nn.Sequential()
         if dense != "none":
             layer = linear(flat, width, network, noisy=dense == "noisy")
             self.dense.extend([layer, *normalization(width, network.norm), nn.ReLU()])

@@ -35,8 +35,10 @@ class _Features(nn.Module):
 
     def __init__(self, inputs: Mapping[str, Space], network: Network) -> None:
         super().__init__()
-        self._names, plain = list(inputs), {name: it for name, it in inputs.items() if not isinstance(it, Items)}
-        self._plain, self.as_floats = list(plain), nn.ModuleList(map(AsFloats, plain.values()))
+        self._names = list(inputs)
+        plain = {name: it for name, it in inputs.items() if not isinstance(it, Items)}
+        self._plain = list(plain)
+        self.as_floats = nn.ModuleList(map(AsFloats, plain.values()))
         self.inner = CollectionEncoders(inputs, network)
         self.size: int = sum(it.size for it in (*self.as_floats, self.inner))
 
@@ -51,16 +53,22 @@ class _Features(nn.Module):
 class SetEncoder(nn.Module):
     def __init__(self, inputs: Mapping[str, Items], collection: Collection, network: Network) -> None:
         super().__init__()
-        self._exists, self._any_leaf, width = collection.exists, next(iter(inputs)), network.item_size
+        self._exists = collection.exists
+        self._any_leaf = next(iter(inputs))
+        width = network.item_size
         self.features = _Features(_from_inside(inputs, collection), network)
-        self.embed, self.norm = embedding(self.features.size, width), nn.LayerNorm(width)
+        self.embed = embedding(self.features.size, width)
+        self.norm = nn.LayerNorm(width)
         self.layers = nn.ModuleList(Attention(width) for _ in range(network.item_layers))
         self.size = 2 * width + 1
         self.description = "attention"
 
     def forward(self, inputs: Tensors) -> tuple[Tensor, Encoded]:
         leaf = inputs[self._any_leaf]
-        exists = inputs[self._exists].bool() if self._exists else leaf.new_ones(leaf.shape[:2], dtype=torch.bool)
+        if self._exists:
+            exists = inputs[self._exists].bool()
+        else:
+            exists = leaf.new_ones(leaf.shape[:2], dtype=torch.bool)
         items = self.embed(self.features(inputs, exists))
         for layer in self.layers:
             items = layer(items, exists[:, None])
@@ -71,18 +79,26 @@ class SetEncoder(nn.Module):
 class GraphEncoder(nn.Module):
     def __init__(self, inputs: Mapping[str, Items], nodes: Collection, network: Network) -> None:
         super().__init__()
-        edges, width = inputs[nodes.links].within[0], network.item_size
-        self._is_node, self._is_edge, self._links = str(nodes.exists), str(edges.exists), nodes.links
+        edges = inputs[nodes.links].within[0]
+        width = network.item_size
+        self._is_node = str(nodes.exists)
+        self._is_edge = str(edges.exists)
+        self._links = nodes.links
         self.nodes, self.edges = (_Features(_from_inside(inputs, it), network) for it in (nodes, edges))
-        self.embed, self.norm = embedding(self.nodes.size, width), nn.LayerNorm(width)
+        self.embed = embedding(self.nodes.size, width)
+        self.norm = nn.LayerNorm(width)
         self.layers = nn.ModuleList(MessagePassing(width, self.edges.size) for _ in range(network.item_layers))
         self.size = 2 * width + 1
         self.description = "message passing"
 
     def forward(self, inputs: Tensors) -> tuple[Tensor, Encoded]:
-        is_node, is_edge = inputs[self._is_node], inputs[self._is_edge]
+        is_node = inputs[self._is_node]
+        is_edge = inputs[self._is_edge]
         nodes = self.embed(self.nodes(inputs, is_node))
-        edges = [self.edges(inputs, is_edge)] if self.edges.size else []
+        if self.edges.size:
+            edges = [self.edges(inputs, is_edge)]
+        else:
+            edges = []
         for layer in self.layers:
             nodes = layer(nodes, edges, inputs[self._links], is_edge)
         nodes = self.norm(nodes)
@@ -94,15 +110,19 @@ class TextEncoder(nn.Module):
 
     def __init__(self, inputs: Mapping[str, Items], collection: Collection, network: Network) -> None:
         super().__init__()
-        (self._bytes,), width = inputs, network.item_size
-        self.embed, self.place, self.norm = nn.Embedding(256, width), nn.Linear(2, width), nn.LayerNorm(width)
+        (self._bytes,) = inputs
+        width = network.item_size
+        self.embed = nn.Embedding(256, width)
+        self.place = nn.Linear(2, width)
+        self.norm = nn.LayerNorm(width)
         self.layers = nn.ModuleList(Convolution(width, 3 ** (index % 4)) for index in range(network.item_layers))
         self.size = 2 * width + 1
         self.description = "convolutions"
 
     def forward(self, inputs: Tensors) -> tuple[Tensor, None]:
         text = inputs[self._bytes].long()
-        exists, place = text != 0, torch.arange(text.shape[1], device=text.device).float()
+        exists = text != 0
+        place = torch.arange(text.shape[1], device=text.device).float()
         fraction = place / exists.float().sum(1, keepdim=True).clamp(min=1)
         places = torch.stack([4 * fraction - 2, place.log1p().expand_as(fraction) - 2], -1)
         items = self.embed(text) + self.place(places)
@@ -116,7 +136,8 @@ class OptionEncoder(nn.Module):
 
     def __init__(self, inputs: Mapping[str, Items], collection: Collection, network: Network) -> None:
         super().__init__()
-        self._exists, self.features = str(collection.exists), _Features(_from_inside(inputs, collection), network)
+        self._exists = str(collection.exists)
+        self.features = _Features(_from_inside(inputs, collection), network)
         self.size = self.features.size + 1
         self.description = "flat, and 0 unless chosen"
 

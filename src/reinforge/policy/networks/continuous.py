@@ -41,12 +41,17 @@ class Continuous(Distribution):
         both = bounded(space)
         low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
         if self._whole:
-            low, high = low.clip(min=-(2.0**62)), high.clip(max=2.0**62)
-        inner_low, inner_high = np.where(both, low, -1), np.where(both, high, 1)
+            low = low.clip(min=-(2.0**62))
+            high = high.clip(max=2.0**62)
+        inner_low = np.where(both, low, -1)
+        inner_high = np.where(both, high, 1)
         # Without both bounds, 0 stands for the legal value nearest to it. Integers get equal parts of [-1, 1].
         centre = np.where(both, (inner_low + inner_high) / 2, np.clip(0, low, high))
         radius = (inner_high - inner_low) / 2 + 0.5 * (self._whole & both)
-        dtype = torch.float32 if space.dtype in (np.float16, np.float32) else torch.float64
+        if space.dtype in (np.float16, np.float32):
+            dtype = torch.float32
+        else:
+            dtype = torch.float64
         for name, values in {"centre": centre, "radius": radius, "low": low, "high": high}.items():
             self.register_buffer(name, torch.tensor(values, dtype=dtype), persistent=False)
         self.register_buffer("limit", torch.tensor(np.where(both, 1, np.inf), dtype=torch.float32), persistent=False)
@@ -77,13 +82,16 @@ class Continuous(Distribution):
         """Returns the log-probability of what the env gets. A value that was clipped or rounded has the probability of
         all the samples that lead to it. `standardize` maps an action to the standard normal that it was made from.
         """
-        radius, half = self.radius.double().clamp(min=1e-30), 0.5 * self._whole
+        radius = self.radius.double().clamp(min=1e-30)
+        half = 0.5 * self._whole
         value = self.centre + radius * action
         value = (value.round() if self._whole else value).clamp(self.low, self.high)
         # A bound may come back from a file slightly off.
-        at_low, at_high = value <= self.low + 1e-6 * radius, value >= self.high - 1e-6 * radius
+        at_low = value <= self.low + 1e-6 * radius
+        at_high = value >= self.high - 1e-6 * radius
         start, end = (standardize((value + it - self.centre) / radius) for it in (-half, half))
-        start, end = torch.where(at_low, -torch.inf, start), torch.where(at_high, torch.inf, end)
+        start = torch.where(at_low, -torch.inf, start)
+        end = torch.where(at_high, torch.inf, end)
         # The normal distribution function is precise only in its lower tail.
         start, end = torch.where(start > 0, -end, start), torch.where(start > 0, -start, end)
         log_mass = (torch.special.ndtr(end) - torch.special.ndtr(start)).log()

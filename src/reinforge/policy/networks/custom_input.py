@@ -15,13 +15,15 @@ from reinforge.spaces.leaves import Items, Space, child_name, leaves, nest, rebu
 def _given_space(spec: PolicySpec, inputs: Mapping[str, Space]) -> tuple[str, Space]:
     if spec.vector:
         return "observation", inputs["observation"]
-    whole, given = spec.agent.observation_space, dict[str, Space]()
+    whole = spec.agent.observation_space
+    given = dict[str, Space]()
     for leaf in spec.network.actor_leaves(spec.agent):
         if leaf.whole and leaf.whole.name not in spec.pointed_at:
             given[leaf.whole.name] = leaf.whole.space
         elif not isinstance(inputs[leaf.name], Items):
             given[leaf.name] = inputs[leaf.name]
-    if (space := rebuild(whole, "observation", given)) is None:
+    space = rebuild(whole, "observation", given)
+    if space is None:
         raise SettingsError(
             "network.encoder: gets no input, since built-in layers encode `sets` and what is pointed at"
         )

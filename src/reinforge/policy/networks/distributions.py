@@ -58,11 +58,9 @@ class Distribution(nn.Module):
 
     def sampled_log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
         """Returns the log-probability with which `sample` gives the action, even where nothing can learn from it."""
-        return (
-            self.log_prob(parameters, action)
-            if self.has_density
-            else torch.full_like(action[..., 0].float(), torch.nan)
-        )
+        if self.has_density:
+            return self.log_prob(parameters, action)
+        return torch.full_like(action[..., 0].float(), torch.nan)
 
     @property
     def has_density(self) -> bool:
@@ -78,7 +76,9 @@ class Distribution(nn.Module):
 
     def to_env(self, action: Tensor) -> Tensor:
         """Converts an action into a member of the space."""
-        return action.reshape(*action.shape[:-1], *self.shape) if self.shape else action[..., 0]
+        if self.shape:
+            return action.reshape(*action.shape[:-1], *self.shape)
+        return action[..., 0]
 
     def from_env(self, value: Tensor) -> Tensor:
         """Undoes `to_env` for a batch [rows, ...], so that a dataset's actions can be learned from."""
@@ -111,7 +111,9 @@ class Choice(Distribution):
     def __init__(self, space: Space) -> None:
         super().__init__(space)
         starts, counts = (array.ravel() for array in choices(space) or ())
-        self.size, self.elements, self.values = int(counts.sum()), len(counts), int(counts.max())
+        self.size = int(counts.sum())
+        self.elements = len(counts)
+        self.values = int(counts.max())
         real = np.arange(self.values) < counts[:, None]
         self._ragged = not real.all()
         self.register_buffer("start", torch.tensor(starts), persistent=False)

@@ -47,14 +47,16 @@ class Encoder(nn.Module):
 
     def __init__(self, spec: PolicySpec, inputs: Mapping[str, Space], trust_code: bool, dense: Dense = "plain") -> None:
         super().__init__()
-        network, taken = spec.network, set[str]()
+        network = spec.network
+        taken = set[str]()
         self.names = list(inputs)
         self._as_floats = {name: AsFloats(it) for name, it in inputs.items() if not isinstance(it, Items)}
         self.as_floats = nn.ModuleList(self._as_floats.values())
         self.custom: nn.Module | None = None
         if network.encoder is not None:
             self._input = CustomInput(spec, inputs)
-            self._space, taken = self._input.space, self._input.names
+            self._space = self._input.space
+            taken = self._input.names
             self.custom = network.encoder.build(self._space, trust_code=trust_code)
             if not isinstance(self.custom, nn.Module):
                 raise SettingsError(f"network.encoder: {network.encoder.name} should build an nn.Module")

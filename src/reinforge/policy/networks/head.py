@@ -24,7 +24,8 @@ class Head(nn.Module):
 
     def __init__(self, spec: PolicySpec, trust_code: bool) -> None:
         super().__init__()
-        leaves, shapes = spec.agent.action_leaves, iter(spec.agent.mask_shapes)
+        leaves = spec.agent.action_leaves
+        shapes = iter(spec.agent.mask_shapes)
         self.by_leaf: dict[str, Distribution] = {}
         for leaf in leaves:
             part = spec.distributions[leaf.name]
@@ -107,7 +108,8 @@ class IndependentHead(Head):
         return outputs
 
     def forward(self, features: Tensor, mask: Tensor | None) -> ActionDistribution:
-        outputs, masks = self.outputs(features), self.masks(mask)
+        outputs = self.outputs(features)
+        masks = self.masks(mask)
         for name, pointer in self._pointers.items():
             masks[name] = pointer.legal(unpacked(features, self._features, self._item_size)[1], masks[name])
         return ActionDistribution(
@@ -121,7 +123,8 @@ class CustomHead(Head):
     def __init__(self, spec: PolicySpec, features: int, trust_code: bool) -> None:
         super().__init__(spec, trust_code)
         assert spec.network.head is not None
-        name, mask = spec.network.head.name, torch.ones(1, spec.agent.mask_size, dtype=torch.bool)
+        name = spec.network.head.name
+        mask = torch.ones(1, spec.agent.mask_size, dtype=torch.bool)
         self.custom = spec.network.head.build(features, trust_code=trust_code, action_space=spec.agent.action_space)
         if not isinstance(self.custom, nn.Module):
             raise SettingsError(f"network.head: {name} should build an nn.Module")
@@ -139,14 +142,19 @@ class CustomHead(Head):
             raise SettingsError(f"network.head: {name} should return a reinforge.JointDistribution")
         wanted = {key: (tuple(it.shape), it.dtype) for key, it in self.example.items()}
         for action in (distribution.mode(), distribution.sample(Noise(0))):
-            if (found := {key: (tuple(it.shape), it.dtype) for key, it in action.items()}) != wanted:
+            found = {key: (tuple(it.shape), it.dtype) for key, it in action.items()}
+            if found != wanted:
                 raise SettingsError(f"network.head: for one row, {name} gave the action {found}, and not {wanted}")
-        if (shape := distribution.log_prob(action).shape) != (1,):
+        shape = distribution.log_prob(action).shape
+        if shape != (1,):
             raise SettingsError(f"network.head: for one row, {name} gave a log_prob of the shape {tuple(shape)}")
 
     def forward(self, features: Tensor, mask: Tensor | None) -> JointDistribution:
         masks = {name: it for name, it in self.masks(mask).items() if it is not None}
         for name, (shape, *others) in ((name, self.mask_shapes[name]) for name in masks):
-            masks[name] = masks[name] if others else torch.unflatten(masks[name], -1, shape)
+            if others:
+                masks[name] = masks[name]
+            else:
+                masks[name] = torch.unflatten(masks[name], -1, shape)
         distribution: JointDistribution = self.custom(features, masks)
         return distribution

@@ -68,7 +68,8 @@ def takes_widths(network: Network) -> bool:
 
 def hidden_layers(network: Network, inputs: int, trust_code: bool, noisy: bool = False) -> tuple[nn.Sequential, int]:
     """Returns the layers, which take [..., inputs], and the number of features that they give."""
-    part, widths = network.body, network.hidden or ()
+    part = network.body
+    widths = network.hidden or ()
     if is_built_in(network):
         return part.build(inputs, network=network, noisy=noisy), (inputs, *widths)[-1]
     custom = part.build(inputs, trust_code=trust_code, hidden=widths)

@@ -60,13 +60,17 @@ class Convolution(nn.Module):
 
     def __init__(self, width: int, gap: int) -> None:
         super().__init__()
-        self._gap, self.norm, self.mix = gap, nn.LayerNorm(width), nn.Linear(3 * width, width)
+        self._gap = gap
+        self.norm = nn.LayerNorm(width)
+        self.mix = nn.Linear(3 * width, width)
 
     def forward(self, items: Tensor, exists: Tensor) -> Tensor:
-        normed, count = torch.where(exists[..., None], self.norm(items), 0.0), items.shape[1]
+        normed = torch.where(exists[..., None], self.norm(items), 0.0)
+        count = items.shape[1]
         margin = normed.new_zeros(normed.shape[0], self._gap, normed.shape[2])
         wide = torch.cat([margin, normed, margin], 1)
-        before, after = wide.narrow(1, 0, count), wide.narrow(1, 2 * self._gap, count)
+        before = wide.narrow(1, 0, count)
+        after = wide.narrow(1, 2 * self._gap, count)
         mixed: Tensor = items + self.mix(torch.cat([before, normed, after], -1)).relu()
         return mixed
 

@@ -43,7 +43,8 @@ class NoisyLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         mean = super().forward(input)
-        if (noise := WEIGHT_NOISE.get()) is None:
+        noise = WEIGHT_NOISE.get()
+        if noise is None:
             return mean
         before, after = (it.sign() * it.abs().sqrt() for it in (noise.normal(input.shape), noise.normal(mean.shape)))
         return mean + after * functional.linear(input * before, self.weight_spread, self.bias_spread)
@@ -74,7 +75,9 @@ _NORMS: dict[str | None, Callable[[int], nn.Module]] = {
 
 def normalization(width: int, norm: str | None) -> list[nn.Module]:
     """Returns the layer, or none. An identity in its place would change the names of stored weights."""
-    return [_NORMS[norm](width)] if norm in _NORMS else []
+    if norm in _NORMS:
+        return [_NORMS[norm](width)]
+    return []
 
 
 def activation(network: Network) -> nn.Module:

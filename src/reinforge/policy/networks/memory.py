@@ -68,7 +68,8 @@ def _gates(inputs: int, size: int, count: int, bias: bool) -> nn.Linear:
 class _LSTMLayer(nn.Module):
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__()
-        self.input, self.recurrent = _gates(inputs, size, 4, bias=True), _gates(size, size, 4, bias=False)
+        self.input = _gates(inputs, size, 4, bias=True)
+        self.recurrent = _gates(size, size, 4, bias=False)
         # An open forget gate lets gradients reach far back from the start (Jozefowicz et al. 2015).
         self.input.bias.data[size : 2 * size] = 1
 
@@ -86,7 +87,8 @@ class _LSTMLayer(nn.Module):
 class _GRULayer(nn.Module):
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__()
-        self.input, self.recurrent = _gates(inputs, size, 3, bias=True), _gates(size, size, 3, bias=True)
+        self.input = _gates(inputs, size, 3, bias=True)
+        self.recurrent = _gates(size, size, 3, bias=True)
         self.input.bias.data[size : 2 * size] = 1
 
     def forward(self, features: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -105,12 +107,18 @@ class _AttentionLayer(nn.Module):
 
     def __init__(self, inputs: int, size: int, span: int, heads: int) -> None:
         super().__init__()
-        self.embed = nn.Linear(inputs, size) if inputs != size else nn.Identity()
+        if inputs != size:
+            self.embed = nn.Linear(inputs, size)
+        else:
+            self.embed = nn.Identity()
         self.norm = nn.LayerNorm(size)
-        self.query, self.key_value, self.mix = nn.Linear(size, size), nn.Linear(size, 2 * size), nn.Linear(size, size)
+        self.query = nn.Linear(size, size)
+        self.key_value = nn.Linear(size, 2 * size)
+        self.mix = nn.Linear(size, size)
         self.distance_bias = nn.Parameter(torch.zeros(span + 1, heads))
         self.feed = nn.Sequential(nn.LayerNorm(size), nn.Linear(size, 2 * size), nn.ReLU(), nn.Linear(2 * size, size))
-        self.span, self.heads = span, heads
+        self.span = span
+        self.heads = heads
 
     def _by_head(self, values: Tensor) -> Tensor:
         return torch.unflatten(values, -1, (self.heads, -1)).transpose(1, 2)

@@ -43,8 +43,10 @@ class Pointer(nn.Module):
 
     def __init__(self, spec: PolicySpec, leaf: str, choices: int, features: int, outputs: int) -> None:
         super().__init__()
-        network, width = spec.network, spec.network.item_size
-        self._owner, self._choices = spec.pointed_at.index(spec.pointers[leaf].name) + 1, choices
+        network = spec.network
+        width = spec.network.item_size
+        self._owner = spec.pointed_at.index(spec.pointers[leaf].name) + 1
+        self._choices = choices
         self.query, self.key = (linear(it, width, network, gain=1.0, noisy=spec.noisy) for it in (features, width))
         self.score = linear(width, outputs, network, gain=0.01, noisy=spec.noisy)
 
@@ -72,8 +74,14 @@ class Pointer(nn.Module):
 
     def legal(self, candidates: Candidates, mask: Tensor | None) -> Tensor:
         """Allows the items that exist and that the mask allows. If there is none, the mask alone decides."""
-        legal = self.exists(candidates) if mask is None else self.exists(candidates) & mask
-        otherwise = torch.arange(self._choices, device=legal.device) == 0 if mask is None else mask
+        if mask is None:
+            legal = self.exists(candidates)
+        else:
+            legal = self.exists(candidates) & mask
+        if mask is None:
+            otherwise = torch.arange(self._choices, device=legal.device) == 0
+        else:
+            otherwise = mask
         return legal | (otherwise & ~legal.any(-1, keepdim=True))
 
     def picked(self, candidates: Candidates, action: Tensor) -> Tensor:

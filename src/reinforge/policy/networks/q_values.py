@@ -22,8 +22,11 @@ class QValues(Choice):
 
     def __init__(self, space: Space, dueling: bool = False, quantiles: Count = 1) -> None:
         super().__init__(space)
-        self._slots, self._dueling, self._quantiles = self.size, dueling, quantiles
-        self.size, self.outputs_per_choice = quantiles * (self._slots + dueling), quantiles
+        self._slots = self.size
+        self._dueling = dueling
+        self._quantiles = quantiles
+        self.size = quantiles * (self._slots + dueling)
+        self.outputs_per_choice = quantiles
 
     def holds_state_value(self) -> Tensor:
         """Returns which of the outputs are the state's value, and not an action's advantage."""
@@ -34,7 +37,8 @@ class QValues(Choice):
         values = torch.unflatten(outputs, -1, (self._quantiles, -1))
         if not self._dueling:
             return values
-        value, advantages = values[..., :1], values[..., 1:]
+        value = values[..., :1]
+        advantages = values[..., 1:]
         return value + advantages - advantages.mean(-1, keepdim=True)
 
     def prepare(self, outputs: Tensor, mask: Tensor | None) -> Tensor:

@@ -25,10 +25,13 @@ def _find(key: str, among: list[Leaf], root: str, setting: str) -> Leaf:
 
 def padded_sets(agent: AgentSpec, sets: Mapping[str, str | None]) -> dict[str, Space]:
     """Returns the spaces of the leaves that `sets` names. Boxes with the same validity key form one set."""
-    known, collections, found = wholes(agent.observation_leaves), dict[str, Collection](), dict[str, Space]()
+    known = wholes(agent.observation_leaves)
+    collections = dict[str, Collection]()
+    found = dict[str, Space]()
     for key, validity in sets.items():
         leaf = _find(key, known, "observation", "sets")
-        if not isinstance(box := leaf.space, spaces.Box) or not leaf.shape:
+        box = leaf.space
+        if not isinstance(box, spaces.Box) or not leaf.shape:
             _refuse("sets", f"'{key}' should be a Box with one row for each item, but is {leaf.space}")
         collection = Collection("set", leaf.name, None, leaf.shape[0])
         if validity is not None:
@@ -37,7 +40,8 @@ def padded_sets(agent: AgentSpec, sets: Mapping[str, str | None]) -> dict[str, S
                 _refuse("sets", f"'{validity}' should have a flag for each of the {leaf.shape[0]} items of '{key}'")
             collection = collections.setdefault(flags.name, Collection("set", leaf.name, flags.name, leaf.shape[0]))
             found[flags.name] = Items(spaces.Discrete(2), (collection,), flags.dtype)
-        low, high = np.asarray(box.low.min(0)), np.asarray(box.high.max(0))
+        low = np.asarray(box.low.min(0))
+        high = np.asarray(box.high.max(0))
         found[leaf.name] = Items(spaces.Box(low, high, leaf.shape[1:], leaf.dtype.type), (collection,))
     return found
 
@@ -46,7 +50,8 @@ def pointer_targets(
     agent: AgentSpec, pointers: Mapping[str, str], inputs: Mapping[str, Space]
 ) -> dict[str, Collection]:
     """Returns the set or the graph's nodes that each pointer picks from, by the name of the action's leaf."""
-    found, seen = {}, [it for it in agent.observation_leaves if it.name in inputs]
+    found = {}
+    seen = [it for it in agent.observation_leaves if it.name in inputs]
     for action_key, key in pointers.items():
         action = _find(action_key, agent.action_leaves, "action", "pointers")
         if not isinstance(action.space, spaces.Discrete):
@@ -56,7 +61,8 @@ def pointer_targets(
         space = [inputs[it.name] for it in seen if (it.whole or it).name == target.name][-1]
         if not isinstance(space, Items) or space.within[0].kind not in ("set", "nodes"):
             _refuse("pointers", f"'{key}' should be a Sequence, a Graph, or a Box that is listed in network.sets")
-        if (size := space.within[0].size) not in (None, action.space.n):
+        size = space.within[0].size
+        if size not in (None, action.space.n):
             _refuse("pointers", f"'{action_key}' has {action.space.n} choices, but '{key}' has {size} items")
         found[action.name] = space.within[0]
     return found

@@ -24,10 +24,13 @@ class TeamLayers(nn.Module):
 
     def __init__(self, members: int, width: int, action_size: int, layers: int) -> None:
         super().__init__()
-        self.members, self.width = members, width
+        self.members = members
+        self.width = width
         self.identity = nn.Parameter(0.1 * torch.randn(members, width))
         self.encoder, self.decoder = (nn.ModuleList(Attention(width) for _ in range(layers)) for _ in range(2))
-        self.encoded, self.decoded, self.embed = nn.LayerNorm(width), nn.LayerNorm(width), nn.Linear(action_size, width)
+        self.encoded = nn.LayerNorm(width)
+        self.decoded = nn.LayerNorm(width)
+        self.embed = nn.Linear(action_size, width)
         self.register_buffer("earlier", torch.ones(members, members, dtype=torch.bool).tril(-1), persistent=False)
 
     def _by_team(self, rows: Tensor) -> Tensor:
@@ -36,7 +39,9 @@ class TeamLayers(nn.Module):
     def _in_place_of(self, features: Tensor, own: Tensor) -> Tensor:
         """The items that pointers pick from stay behind the features."""
         own = own.reshape(*features.shape[:-1], self.width)
-        return own if features.shape[-1] == self.width else torch.cat([own, features[..., self.width :]], -1)
+        if features.shape[-1] == self.width:
+            return own
+        return torch.cat([own, features[..., self.width :]], -1)
 
     def encode(self, features: Tensor, present: Tensor) -> Tensor:
         own = self._by_team(features[..., : self.width]) + self.identity
@@ -60,8 +65,11 @@ class TeamDistribution(JointDistribution):
     """The members choose in turn. `log_prob` and `entropy` are each member's, given the earlier members' actions."""
 
     def __init__(self, layers: TeamLayers, head: Head, features: Tensor, inputs: Tensors) -> None:
-        self._layers, self._head, self._features = layers, head, features
-        self._present, self._mask = inputs[PRESENT], inputs.get("mask")
+        self._layers = layers
+        self._head = head
+        self._features = features
+        self._present = inputs[PRESENT]
+        self._mask = inputs.get("mask")
         self._latest: tuple[list[Tensor], JointDistribution] | None = None
 
     def _described(self, action: Tensors) -> Tensor:
@@ -73,7 +81,8 @@ class TeamDistribution(JointDistribution):
         return distribution
 
     def _in_turn(self, choose: Callable[[JointDistribution], Tensors]) -> Tensors:
-        leading, members = self._features.shape[:-1], self._layers.members
+        leading = self._features.shape[:-1]
+        members = self._layers.members
         member = (torch.arange(leading[-1], device=self._features.device) % members)[:, None]
         action = choose(self._after(self._features.new_zeros(*leading, self._head.described_size)))
         for turn in range(1, members):

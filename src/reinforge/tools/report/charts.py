@@ -46,7 +46,8 @@ def half_interval(values: Array) -> Array:
 
 
 def draw_curve(axes: Axes, steps: Array, values: Array, colour: str) -> None:
-    mean, reach = values.mean(0), half_interval(values)
+    mean = values.mean(0)
+    reach = half_interval(values)
     axes.plot(steps, mean, color=colour, linewidth=1.6, marker="o" if len(steps) < 25 else "", markersize=3)
     # The band does not count toward the axis limits, since with few seeds it is wide enough to flatten the curves.
     axes.update_datalim(np.stack([np.tile(steps, len(values)), values.ravel()], 1))
@@ -61,7 +62,8 @@ def draw_curve(axes: Axes, steps: Array, values: Array, colour: str) -> None:
 def _draw_beside_estimate(axes: Axes, group: Group, colour: str) -> None:
     axes.set_title(f"{ESTIMATE}\ndotted: its 95% interval; dashed: the logged return")
     for name, style in BESIDE_ESTIMATE.items():
-        if curves := group.curves(name):
+        curves = group.curves(name)
+        if curves:
             marker = "_" if len(curves[0]) < 2 else ""
             axes.plot(curves[0], curves[1].mean(0), color=colour, linestyle=style, linewidth=1.1, marker=marker)
 
@@ -71,7 +73,9 @@ def _meaning_of_info(name: str) -> str | None:
     kind, _, key = name.removeprefix("evaluation_").partition("/")
     if kind == "info_total" or (kind, key) == ("info", COST):
         return "summed over an episode"
-    return "at an episode's last step" if kind == "info" else None
+    if kind == "info":
+        return "at an episode's last step"
+    return None
 
 
 def panels(groups: Sequence[Group], names: Sequence[str], columns: int, height: float, legend: bool = False) -> Figure:
@@ -80,13 +84,15 @@ def panels(groups: Sequence[Group], names: Sequence[str], columns: int, height: 
     figure = Figure((_WIDTH, rows * height + legend * 0.25 * len(groups)), layout="constrained")
     for index, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, columns, index, title=name, xlabel="steps")
-        if reading := _meaning_of_info(name):
+        reading = _meaning_of_info(name)
+        if reading:
             axes.set_title(f"{name}\n{reading}")
         for meaning, even in (it for start, it in _VERSUS.items() if name.startswith(start)):
             axes.set_title(f"{name}\n{meaning}; dashed: an even match")
             axes.axhline(even, color="grey", linestyle="--", linewidth=1)
         for group, colour in zip(groups, COLOURS, strict=False):
-            if curves := group.curves(name):
+            curves = group.curves(name)
+            if curves:
                 draw_curve(axes, *curves, colour)
             if curves and name == ESTIMATE:
                 _draw_beside_estimate(axes, group, colour)
@@ -101,7 +107,8 @@ def panels(groups: Sequence[Group], names: Sequence[str], columns: int, height: 
 
 def time_bars(groups: Sequence[Group]) -> Figure:
     figure = Figure((_WIDTH, 1 + 0.35 * len(groups)), layout="constrained")
-    axes, left = figure.add_subplot(xlabel="seconds for each run"), np.zeros(len(groups))
+    axes = figure.add_subplot(xlabel="seconds for each run")
+    left = np.zeros(len(groups))
     for name, label, colour in (
         ("collect_seconds", "collecting", "#5b7f95"),
         ("update_seconds", "updating", "#e0a458"),

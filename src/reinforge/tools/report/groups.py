@@ -32,7 +32,10 @@ class Group:
 
     def series(self, name: str) -> list[Array]:
         """Returns the metric's steps and values, as a [2, points] array, for each run that has it."""
-        at = "evaluation_steps" if name.startswith("evaluation_") else "steps"
+        if name.startswith("evaluation_"):
+            at = "evaluation_steps"
+        else:
+            at = "steps"
         found = [
             [(row.get(at, row.get("steps")), row[name]) for row in rows if isinstance(row.get(name), int | float)]
             for rows in self.metrics
@@ -41,9 +44,11 @@ class Group:
 
     def curves(self, name: str) -> tuple[Array, Array] | None:
         """Returns steps, and values of shape [runs, steps], as far as all runs have come. Long curves are binned."""
-        if not (series := [_binned(*it) for it in self.series(name)]):
+        series = [_binned(*it) for it in self.series(name)]
+        if not series:
             return None
-        start, end = max(it[0][0] for it in series), min(it[0][-1] for it in series)
+        start = max(it[0][0] for it in series)
+        end = min(it[0][-1] for it in series)
         steps = np.unique(max(series, key=lambda it: len(it[0]))[0].clip(min(start, end), end))
         return steps, np.array([np.interp(steps, *it) for it in series])
 
@@ -86,9 +91,8 @@ def read_groups(paths: Iterable[str | Path]) -> list[Group]:
     """Reads and groups the runs. Each path is a run, or a folder with runs in it."""
     folders = []
     for path in map(Path, paths):
-        if not (
-            found := sorted(it.parent.resolve() for it in path.rglob("config.yaml") if (it.parent / METRICS).exists())
-        ):
+        found = sorted(it.parent.resolve() for it in path.rglob("config.yaml") if (it.parent / METRICS).exists())
+        if not (found):
             raise SettingsError(f"{path} holds no run")
         folders += found
     groups: dict[str, Group] = {}

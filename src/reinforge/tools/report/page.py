@@ -87,7 +87,8 @@ def _table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
 def _mean(values: Sequence[float]) -> str:
     if not values:
         return ABSENT
-    mean, reach = np.mean(values), float(half_interval(np.array(values)))
+    mean = np.mean(values)
+    reach = float(half_interval(np.array(values)))
     digits = ",.0f" if abs(mean) >= 100 else ".3g"
     return f"{mean:{digits}}" + (f" ± {reach:{digits}}" if len(values) > 1 else "")
 
@@ -121,7 +122,9 @@ def _estimates(groups: Sequence[Group], titles: Sequence[str]) -> list[str]:
                 seed_text, method, doubts = (escape(str(it)) for it in texts)
                 cells.append([title, seed_text, f"{value} ({low} to {high})", logged, method, doubts])
     head = ["Runs", "Seed", "Return (95% interval)", "Logged return", "Method", "Warnings"]
-    return ["<h2>Last estimates</h2>", _table(head, cells)] if cells else []
+    if cells:
+        return ["<h2>Last estimates</h2>", _table(head, cells)]
+    return []
 
 
 def _conversation(texts: Sequence[Any]) -> str:
@@ -138,11 +141,14 @@ def _conversations(groups: Sequence[Group], titles: Sequence[str]) -> list[str]:
             samples = ((_mean([it["return"]]), _conversation(it["texts"])) for it in row["conversations"])
             cells += [[title, f"{row['steps']:,}", *it] for it in samples]
     head = ["<h2>Sample conversations</h2>", "<p>These are training episodes. What the model wrote is shaded.</p>"]
-    return [*head, _table(["Runs", "Steps", "Return", "Conversation"], cells)] if cells else []
+    if cells:
+        return [*head, _table(["Runs", "Steps", "Return", "Conversation"], cells)]
+    return []
 
 
 def _sections(groups: list[Group], score: str) -> list[str]:
-    drawn, marks = groups[: len(COLOURS)], [f'<i style="background:{colour}"></i>' for colour in COLOURS]
+    drawn = groups[: len(COLOURS)]
+    marks = [f'<i style="background:{colour}"></i>' for colour in COLOURS]
     titles = [(marks[index] if index < len(marks) else "") + escape(it.label) for index, it in enumerate(groups)]
     summary = [
         [
@@ -166,11 +172,15 @@ def _sections(groups: list[Group], score: str) -> list[str]:
         parts += [f"<h2>{title}</h2>", _inline(panels(drawn, names, columns, height))] if names else []
     parts += _conversations(drawn, titles)
     parts += ["<h2>Where the time went</h2>", _inline(time_bars(drawn))]
-    if names := differing(groups):
+    names = differing(groups)
+    if names:
         cells = [[escape(name), *(escape(it.settings.get(name, ABSENT)) for it in groups)] for name in names]
         grid = [["", *titles], *cells]
         # The longer side runs down the page.
-        head, *rows = grid if len(names) > len(groups) else zip(*grid, strict=True)
+        if len(names) > len(groups):
+            head, *rows = grid
+        else:
+            head, *rows = zip(*grid, strict=True)
         parts += ["<h2>Settings that differ</h2>", _table(head, rows)]
     shared = [[escape(name), escape(value)] for name, value in groups[0].settings.items() if name not in names]
     folders = [
