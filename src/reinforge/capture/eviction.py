@@ -23,9 +23,12 @@ def evictions(
     """Returns, for each instruction, the address and length of the memory that it writes while several
     threads hold it.
     """
-    sizes = buffer_sizes(x for it in instructions for x in (*it.writes, *it.reads))
+    sizes = buffer_sizes(x for instruction in instructions for x in (*instruction.writes, *instruction.reads))
     # Buffers that share a slot have one address. Sorting by size makes the largest of them win.
-    holders = {addresses[it]: np.full(sizes[it] // CACHE_LINE, _NOBODY) for it in sorted(sizes, key=sizes.__getitem__)}
+    holders = {
+        addresses[buffer]: np.full(sizes[buffer] // CACHE_LINE, _NOBODY)
+        for buffer in sorted(sizes, key=sizes.__getitem__)
+    }
 
     def lines(operand: Operand) -> np.ndarray:
         return holders[addresses[operand.buffer]][operand.offset // CACHE_LINE : operand.end // CACHE_LINE]

@@ -226,7 +226,9 @@ class CapturedFunction:
     def _to_tensors(self, inputs: Sequence[NDArray[Any] | Tensor]) -> list[Tensor]:
         # Inputs are copied because PyTorch's results can depend on alignment, and it always aligns its own memory the
         # same way.
-        tensors = [it if isinstance(it, Tensor) else torch.from_numpy(np.array(it, order="C")) for it in inputs]
+        tensors = [
+            value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, order="C")) for value in inputs
+        ]
         return [tensor.to(self._device, copy=True, memory_format=torch.contiguous_format) for tensor in tensors]
 
     def _has_changed(self, key: tuple[Any, ...]) -> bool:
@@ -290,7 +292,7 @@ class CapturedFunction:
         That calls the function several times, so an eager call first rules out side effects.
         """
         before = Guard(self._reads())
-        first = EagerRun(self._function, [it.clone() for it in tensors], self._device)
+        first = EagerRun(self._function, [tensor.clone() for tensor in tensors], self._device)
         had_effect, lasting_effect = self._update_guard(key, before)
         reason = first.fallback_reason or lasting_effect
         if reason:
@@ -357,7 +359,7 @@ class CapturedFunction:
         logger.warning("%s runs in eager PyTorch, which is slower, because %s.%s", self.name, reason, doubt)
         if self._captures:
             # Other captured functions probably run the same modules, so they are checked at their next call.
-            for capture in (it for function in _functions for it in function._captures.values()):
+            for capture in (capture for function in _functions for capture in function._captures.values()):
                 capture.countdown = 1
         self.engine = "eager"
         self.forget()

@@ -19,11 +19,11 @@ def _graph_of(loss: Tensor) -> set[Any]:
 
 
 def _by_backward(loss: Tensor, parameters: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tensor | None]:
-    before = {it: it.grad for it in (*parameters, *leaves)}
+    before = {tensor: tensor.grad for tensor in (*parameters, *leaves)}
     for tensor in before:
         tensor.grad = None
     loss.backward()  # type: ignore[no-untyped-call]
-    found = [it.grad for it in parameters]
+    found = [parameter.grad for parameter in parameters]
     for tensor, gradient in before.items():
         tensor.grad = gradient
     return found
@@ -31,15 +31,15 @@ def _by_backward(loss: Tensor, parameters: Sequence[Tensor], leaves: Sequence[Te
 
 def gradients_of(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | None]:
     """Returns each parameter's gradient as a dense tensor, or None if the parameter is frozen or unused."""
-    trainable = [it for it in parameters if it.requires_grad]
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
     if not trainable or not loss.requires_grad:
         return [None] * len(parameters)
     nodes = _graph_of(loss)
     # `autograd.grad` skips needless work, but it cannot enter a reentrant checkpoint, nor call these hooks.
-    if any(it.name() == "CheckpointFunctionBackward" for it in nodes) or any(
-        it._post_accumulate_grad_hooks for it in trainable
+    if any(node.name() == "CheckpointFunctionBackward" for node in nodes) or any(
+        parameter._post_accumulate_grad_hooks for parameter in trainable
     ):
-        found = _by_backward(loss, trainable, [it.variable for it in nodes if hasattr(it, "variable")])
+        found = _by_backward(loss, trainable, [node.variable for node in nodes if hasattr(node, "variable")])
     else:
         found = list(torch.autograd.grad(loss, trainable, allow_unused=True))
     by_parameter = dict(zip(trainable, found, strict=True))

@@ -34,7 +34,7 @@ class EagerRun(TorchDispatchMode):
         self._generators = [torch.default_generator, *torch.cuda.default_generators[device.index or 0 :][:1]]
         self._random = [generator.get_state() for generator in self._generators]
         # Holding each storage keeps its identity from being reused.
-        self._own = {it.untyped_storage()._cdata: it for it in inputs}
+        self._own = {tensor.untyped_storage()._cdata: tensor for tensor in inputs}
         with unvalidated(), self:
             self.outputs = [output.detach().clone() for output in function(*inputs)]
         self._own.clear()
@@ -47,14 +47,16 @@ class EagerRun(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         flat = torch.utils._pytree.tree_leaves((args, kwargs))
-        if any(isinstance(it, Tensor) and it.layout != torch.strided for it in flat):
+        if any(isinstance(value, Tensor) and value.layout != torch.strided for value in flat):
             self.fallback_reason = self.fallback_reason or "it uses a sparse tensor"
             return func(*args, **kwargs)
-        given = {it.untyped_storage()._cdata for it in flat if isinstance(it, Tensor)}
+        given = {value.untyped_storage()._cdata for value in flat if isinstance(value, Tensor)}
         # A tensor on the host goes into a graph as a constant, like a Python number.
         shown = [
-            (it.shape if it.device.type == self._device.type else it.tolist()) if isinstance(it, Tensor) else it
-            for it in flat
+            (value.shape if value.device.type == self._device.type else value.tolist())
+            if isinstance(value, Tensor)
+            else value
+            for value in flat
         ]
         self.operations.append(f"{func}{shown}")
         for tensor in mutated_by(func, args, kwargs):
@@ -73,19 +75,19 @@ class EagerRun(TorchDispatchMode):
 
         A failed capture can leave CUDA unusable, so anything that would wait for the GPU must be found beforehand.
         """
-        tensors = [it for it in (*flat, result) if isinstance(it, Tensor)]
-        if not any(it.device.type == self._device.type for it in tensors):
+        tensors = [value for value in (*flat, result) if isinstance(value, Tensor)]
+        if not any(tensor.device.type == self._device.type for tensor in tensors):
             return None
         if torch.Tag.data_dependent_output in func.tags:
             return READS_VALUES
         is_indexing = func in (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
-        if is_indexing and any(it is not None and it.dtype in (torch.bool, torch.uint8) for it in args[1]):
+        if is_indexing and any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]):
             return "it indexes with a boolean mask. `torch.where` can be captured"
         if torch.Tag.dynamic_output_shape in func.tags and not is_indexing:
             return f"the shape of the result of {func} depends on the data"
         # A 0-d tensor on the host is passed like a Python number, unless it is being copied.
         is_copy = func in (aten._to_copy.default, aten.copy_.default)
-        places = {it.device.type for it in tensors if it.ndim or is_copy}
+        places = {tensor.device.type for tensor in tensors if tensor.ndim or is_copy}
         if len(places) > 1 or (func is aten.lift_fresh.default and self._device.type != "cpu"):
             return "it copies between the host and the GPU, as torch.tensor() does. A buffer can be captured"
         return None
@@ -180,7 +182,7 @@ class Graph:
             raise NotReplayable("it depends on a Python value that changed")
         outputs = self._run(inputs)
         pairs = zip([*outputs, *eager.state()], expected, strict=True)
-        differs = any(exceeds_rounding(*(it.double().numpy(force=True) for it in pair)) for pair in pairs)
+        differs = any(exceeds_rounding(*(tensor.double().numpy(force=True) for tensor in pair)) for pair in pairs)
         if differs:
             self._mismatches = self._mismatches + 1
             self._next_check = 0

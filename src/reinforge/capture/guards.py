@@ -47,8 +47,10 @@ def is_users(thing: Any) -> bool:
 @cache
 def _names_in(code: CodeType) -> frozenset[str]:
     """Returns the globals and attributes that the code mentions, including strings that it may pass to `getattr`."""
-    inner = [_names_in(it) for it in code.co_consts if isinstance(it, CodeType)]
-    return frozenset(code.co_names).union([it for it in code.co_consts if isinstance(it, str)], *inner)
+    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return frozenset(code.co_names).union(
+        [constant for constant in code.co_consts if isinstance(constant, str)], *inner
+    )
 
 
 def _cell_value(cell: Any) -> Any:
@@ -191,7 +193,7 @@ class _Walk:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._follow(partial(_cell_value, cell), name)
         self._pending += [
-            (it, f"a default of {code.co_name}") for it in (function.__defaults__, function.__kwdefaults__)
+            (defaults, f"a default of {code.co_name}") for defaults in (function.__defaults__, function.__kwdefaults__)
         ]
 
     def _class(self, kind: type) -> None:
@@ -252,7 +254,9 @@ class Guard:
         generators = [(partial(_generator_state, random), "Python"), (partial(_generator_state, np.random), "NumPy")]
         self._generators = [(read, read(), label) for read, label in generators + walk.generators]
         self._labels = [label for _, label in walk.values + walk.objects]
-        self._value_readers, self._object_readers = ([read for read, _ in it] for it in (walk.values, walk.objects))
+        self._value_readers, self._object_readers = (
+            [read for read, _ in readers] for readers in (walk.values, walk.objects)
+        )
         self._values = list(map(call, self._value_readers))
         self._objects = list(map(call, self._object_readers))
 

@@ -88,9 +88,13 @@ class Optimizer(nn.Module):
     ) -> None:
         """`moments` names the buffers that hold one number for each weight."""
         super().__init__()
-        given = [it for it in dict.fromkeys(parameters) if it.is_floating_point() or it.is_complex()]
-        self.optimised = [it for it in given if it.requires_grad]
-        self.dormant = [it for it in given if not it.requires_grad]
+        given = [
+            parameter
+            for parameter in dict.fromkeys(parameters)
+            if parameter.is_floating_point() or parameter.is_complex()
+        ]
+        self.optimised = [parameter for parameter in given if parameter.requires_grad]
+        self.dormant = [parameter for parameter in given if not parameter.requires_grad]
         """The parameters that were frozen from the start. To save memory, they get no moments until `wake`."""
         self.cuts: set[int] = set()
         """The indices in `optimised` of the parameters whose step count may differ from the previous one's."""
@@ -98,7 +102,11 @@ class Optimizer(nn.Module):
         self._moments = tuple(moments)
         self._weight_decay = weight_decay
         self._used: list[bool] | None = None
-        owners = (it for it in self.optimised if _is_plain(it) and it.untyped_storage().nbytes() == it.nbytes)
+        owners = (
+            parameter
+            for parameter in self.optimised
+            if _is_plain(parameter) and parameter.untyped_storage().nbytes() == parameter.nbytes
+        )
         self.weights = flatten_parameters(owners)
         self.gradient = torch.zeros(0, device=given[0].device if given else None)
         for name in (*moments, "count"):
@@ -106,7 +114,7 @@ class Optimizer(nn.Module):
         self._allocate()
 
     def _allocate(self) -> None:
-        self._starts = [0, *accumulate(_real(it).numel() for it in self.optimised)]
+        self._starts = [0, *accumulate(_real(parameter).numel() for parameter in self.optimised)]
         sizes = dict.fromkeys(("gradient", *self._moments), self._starts[-1]) | {"count": len(self.optimised)}
         for name, size in sizes.items():
             setattr(self, name, _padded(getattr(self, name), size))
@@ -129,8 +137,11 @@ class Optimizer(nn.Module):
     def backward(self, loss: Tensor) -> None:
         """Puts the gradient of `loss` in `gradient`. It is zero for parameters that are unused or frozen."""
         found = gradients_of(loss, self.optimised)
-        self._used = [it is not None for it in found]
-        parts = [torch.zeros_like(p) if it is None else it for p, it in zip(self.optimised, found, strict=True)]
+        self._used = [gradient is not None for gradient in found]
+        parts = [
+            torch.zeros_like(p) if gradient is None else gradient
+            for p, gradient in zip(self.optimised, found, strict=True)
+        ]
         if parts:
             torch.cat([_real(part).reshape(-1).float() for part in parts], out=self.gradient)
 
@@ -153,7 +164,7 @@ class Optimizer(nn.Module):
         self.cuts |= {at for at in places if used[at] != used[at - 1]}
         norm, is_finite, clip = self._measure_gradient()
         # A single number, such as SAC's temperature, is no weight of a network, so it does not decay.
-        decays = [self._weight_decay * (it.ndim > 0) for it in parameters]
+        decays = [self._weight_decay * (parameter.ndim > 0) for parameter in parameters]
         joined = [
             at not in self.cuts and decays[at - 1] == decays[at] and _adjoins(parameters[at - 1], parameters[at])
             for at in places
@@ -166,7 +177,7 @@ class Optimizer(nn.Module):
                 weights = weights.as_strided((own.stop - own.start,), (1,))
             else:
                 weights = _real(weights)
-            gradient, *moments = (getattr(self, it)[own].view(weights.shape) for it in ("gradient", *self._moments))
+            gradient, *moments = (getattr(self, name)[own].view(weights.shape) for name in ("gradient", *self._moments))
             steps = self.count[first].clamp(min=1)
             self._update(Update(weights, gradient, moments, steps, clip, learning_rate, is_finite, decays[first]))
         return norm
@@ -174,7 +185,7 @@ class Optimizer(nn.Module):
     def _used_now(self, skip_unused: bool) -> list[bool]:
         if skip_unused and self._used:
             return self._used
-        return [it.requires_grad for it in self.optimised]
+        return [parameter.requires_grad for parameter in self.optimised]
 
     def _measure_gradient(self) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the gradient's norm, whether that is finite, and the factor that clips it."""

@@ -47,7 +47,7 @@ class LoadedTape:
         for offset, content in tape.contents:
             memory[offset : offset + len(content)] = content
         self.inputs, self.outputs, self.changed = (
-            [np.ndarray[Any, Any](it.shape, it.dtype, memory, it.offset, it.strides) for it in views]
+            [np.ndarray[Any, Any](view.shape, view.dtype, memory, view.offset, view.strides) for view in views]
             for views in (tape.inputs, tape.outputs, tape.changed)
         )
         self._words = tape.words.copy()

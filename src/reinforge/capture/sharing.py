@@ -41,10 +41,10 @@ def rows_are_independent(
     Each byte is traced back to the lowest and the highest row that it can depend on. The lowest is stored negated, so
     that one maximum merges both.
     """
-    written = [x for it in instructions for x in it.writes]
+    written = [x for instruction in instructions for x in instruction.writes]
     if {x.buffer for x in written} & {x.buffer for x in inputs} or any(not x.ndim for x in outputs):
         return False
-    sizes = buffer_sizes([*written, *(x for it in instructions for x in it.reads), *inputs, *outputs])
+    sizes = buffer_sizes([*written, *(x for instruction in instructions for x in instruction.reads), *inputs, *outputs])
     traced = {x.buffer for x in (*written, *inputs, *outputs)}
     sources = {buffer: np.full((sizes[buffer], 2), _NO_ROW, np.int32) for buffer in traced}
     for x in inputs:
@@ -55,7 +55,7 @@ def rows_are_independent(
             summed = (axis for axis in range(target.ndim - 1) if not target.strides[axis])
             merged = (*summed, _DEPTH_AXIS, _BYTE_AXIS)
             found = _bytes_of(sources[target.buffer], target)
-            for x in (it for it in instruction.reads if it.buffer in traced):
+            for x in (read for read in instruction.reads if read.buffer in traced):
                 read = _bytes_of(sources[x.buffer], x).max(merged, keepdims=True, initial=_NO_ROW)
                 np.maximum(found, read, out=found)
     return all((_bytes_of(sources[x.buffer], x) <= _own_rows(x)).all() for x in outputs) and all(
@@ -75,7 +75,9 @@ def make_portable(
     contents: dict[int, NDArray[np.uint8]],
 ) -> PortableTape:
     """Lays a tape out in one block of memory. `contents` has the bytes of each buffer that outlasts a replay."""
-    sizes = buffer_sizes([*(x for it in instructions for x in (*it.writes, *it.reads)), *inputs, *outputs])
+    sizes = buffer_sizes(
+        [*(x for instruction in instructions for x in (*instruction.writes, *instruction.reads)), *inputs, *outputs]
+    )
     lasting = [buffer for buffer in sizes if buffer in contents]
     *starts, end = accumulate((sizes[buffer] for buffer in lasting), initial=0)
     scratch = {buffer: size for buffer, size in sizes.items() if buffer not in contents}
@@ -93,7 +95,7 @@ def make_portable(
             kernels.append((start, instruction.kernel))
             addresses += [start + HEADER_WORDS + index * OPERAND_WORDS for index in range(operands)]
         words += encoded
-    given, returned, changed = ([_view(x, offsets[x.buffer]) for x in it] for it in (inputs, outputs, state))
+    given, returned, changed = ([_view(x, offsets[x.buffer]) for x in views] for views in (inputs, outputs, state))
     placed = [(offsets[buffer], contents[buffer][: sizes[buffer]]) for buffer in lasting]
     return PortableTape(
         np.array([*words, 0]), np.array(addresses), kernels, given, returned, changed, end + size, placed

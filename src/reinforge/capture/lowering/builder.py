@@ -107,10 +107,12 @@ class Builder:
             targets = [result for result in call.results if result is not None] or list(call.writes[:1])
             if not any(target.size for target in targets):
                 return
-            require(all(it.size for it in (*call.reads, *targets)) or rule_name(call.function) in _TAKE_EMPTY)
+            require(all(operand.size for operand in (*call.reads, *targets)) or rule_name(call.function) in _TAKE_EMPTY)
             self.out = targets[0]
             self.dtype = widened(targets[0].dtype)
-            bound = _bind(rule, self, *call.args, **{name: it for name, it in call.kwargs.items() if name != "out"})
+            bound = _bind(
+                rule, self, *call.args, **{name: value for name, value in call.kwargs.items() if name != "out"}
+            )
             results = rule(*bound.args, **bound.kwargs)
             if results is not None:
                 for target, result in zip(targets, results if isinstance(results, list) else [results], strict=False):

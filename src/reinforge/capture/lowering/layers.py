@@ -207,7 +207,7 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> list[Operand]:
-    require(x.size and all(it.dtype == x.dtype for it in (weight, bias, running_mean) if it))
+    require(x.size and all(operand.dtype == x.dtype for operand in (weight, bias, running_mean) if operand))
     axes = [0, *range(2, x.ndim)]
     count = x.size // x.shape[1]
     if training:
@@ -248,7 +248,7 @@ def batch_norm_backward(
     eps: float,
     wanted: Sequence[bool],
 ) -> list[Operand]:
-    require(x.size and all(it.dtype == x.dtype for it in (weight, running_mean) if it))
+    require(x.size and all(operand.dtype == x.dtype for operand in (weight, running_mean) if operand))
     axes = [0, *range(2, x.ndim)]
     count = x.size // x.shape[1]
     if not training:
