@@ -25,6 +25,12 @@ _library.define(  # type: ignore[no-untyped-call]
 _library.impl("adam", _apply, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
 
 
+def _bias_correction(beta: float, steps: Tensor) -> Tensor:
+    """Returns 1 - beta**steps, without the cancellation that float32 would suffer."""
+    log_beta = math.log(beta) if beta else -math.inf
+    return -torch.expm1(steps * log_beta)
+
+
 class Adam(Optimizer):
     """Adam (Kingma and Ba 2015). With `decoupled`, weight decay shrinks the weights directly, as in AdamW."""
 
@@ -56,16 +62,17 @@ class Adam(Optimizer):
         rates[:4].masked_fill_(~update.is_finite, 0)
         mean, square = update.moments
         if weights.ndim == 1 and weights.is_contiguous():
-            apply = torch.ops.reinforge.adam
+            torch.ops.reinforge.adam(weights, mean, square, gradient, rates)
         else:
-            apply = _apply
-        apply(weights, mean, square, gradient, rates)
+            _apply(weights, mean, square, gradient, rates)
 
     def _rates(self, steps: Tensor, clip: Tensor, learning_rate: Tensor) -> Tensor:
-        # This is 1 - beta**steps, without the cancellation that float32 would suffer.
-        mean_bias, square_bias = (-torch.expm1(steps * (math.log(beta) if beta else -math.inf)) for beta in self._betas)
-        mean_rate, square_rate, eps = (
-            torch.full_like(clip, number) for number in (1 - self._betas[0], 1 - self._betas[1], self._eps)
-        )
+        """Returns the six coefficients that `_apply` unpacks, as one tensor [6]."""
+        mean_beta, square_beta = self._betas
+        mean_bias = _bias_correction(mean_beta, steps)
+        square_bias = _bias_correction(square_beta, steps)
+        mean_rate = torch.full_like(clip, 1 - mean_beta)
+        square_rate = torch.full_like(clip, 1 - square_beta)
+        eps = torch.full_like(clip, self._eps)
         step_size = (learning_rate / mean_bias).to(clip).reshape(())
         return torch.stack([clip, mean_rate, square_rate, step_size, square_bias.rsqrt(), eps])

@@ -38,6 +38,7 @@ class Autotuner:
         self._past_calls = self._past_seconds = 0.0
 
     def run(self) -> None:
+        """Calls the function in use, and adds its time to the lap."""
         if self.only_last:
             self._functions[-1]()
             return
@@ -85,6 +86,7 @@ class ThreadSwitch:
 
     @contextmanager
     def iteration(self) -> Iterator[None]:
+        """Times the body as one iteration, with threads on or off for its tapes."""
         Autotuner.only_last = not self._is_on
         start = perf_counter()
         try:
@@ -101,7 +103,8 @@ class ThreadSwitch:
         is_short = len(self._lap) > 2
         self._lap = []
         if self._to_beat is not None:
-            self._gains.append(math.log(self._to_beat / seconds) * (1 if self._is_on else -1))
+            gain = math.log(self._to_beat / seconds)
+            self._gains.append(gain if self._is_on else -gain)
             # A machine's speed drifts, so the last few trials decide together. The next comes later the more time it
             # would waste, but soon while there have been only a few.
             gain = median(self._gains)

@@ -41,9 +41,11 @@ def structural_difference(old: Recording, new: Recording) -> str | None:
 
 def _comparable(call: Call) -> str:
     """Returns a call in a form that compares equal despite NaNs, and despite generators being new Python objects."""
-    arguments = (*call.args, *call.kwargs.items())
-    flat = (item for argument in arguments for item in (argument if isinstance(argument, tuple) else (argument,)))
-    return repr([call.function, call.results, *(getattr(item, "_cdata", item) for item in flat)])
+    flat = [call.function, call.results]
+    for argument in (*call.args, *call.kwargs.items()):
+        items = argument if isinstance(argument, tuple) else (argument,)
+        flat += [getattr(item, "_cdata", item) for item in items]
+    return repr(flat)
 
 
 def state_arrays(recording: Recording, snapshot: Snapshot) -> list[NDArray[Any]]:
@@ -53,7 +55,9 @@ def state_arrays(recording: Recording, snapshot: Snapshot) -> list[NDArray[Any]]
     for buffer, (_, content) in snapshot.contents.items():
         dtype = dtypes[buffer]
         values = content[: len(content) // dtype.itemsize * dtype.itemsize].view(dtype)
-        arrays.append((values.float() if dtype == torch.bfloat16 else values).numpy())
+        if dtype == torch.bfloat16:
+            values = values.float()
+        arrays.append(values.numpy())
     return arrays
 
 
@@ -82,7 +86,11 @@ def _jittered_runs(tape: Tape, inputs: Arrays, before: Snapshot) -> Iterator[Arr
     generator = np.random.default_rng(0)
     for _ in range(_JITTER_TRIALS):
         before.restore()
-        nudged = [x * (1 + _JITTER * generator.standard_normal(x.shape)) if x.dtype.kind == "f" else x for x in inputs]
+        nudged = []
+        for array in inputs:
+            if array.dtype.kind == "f":
+                array = array * (1 + _JITTER * generator.standard_normal(array.shape))
+            nudged.append(array)
         yield [*tape.run(nudged), *state_arrays(tape.recording, before.retake())]
 
 
@@ -103,10 +111,11 @@ def numeric_difference(tape: Tape, inputs: Arrays, before: Snapshot, replayed: A
         for index in list(excess):
             if excess[index] <= _JITTER_MARGIN * _distance(jittered[index], replayed[index]):
                 del excess[index]
-    for index in excess:
-        if index < len(tape.recording.outputs):
-            what = f"output {index}"
-        else:
-            what = "a tensor that it changes in place"
-        return f"{what} differs between the tape and eager PyTorch"
-    return None
+    if not excess:
+        return None
+    first = min(excess)
+    if first < len(tape.recording.outputs):
+        what = f"output {first}"
+    else:
+        what = "a tensor that it changes in place"
+    return f"{what} differs between the tape and eager PyTorch"

@@ -14,9 +14,16 @@ _VECTOR_WIDTH = 8
 
 
 def is_vectorisable(axis: Axis, operands: Sequence[Operand]) -> bool:
+    """Returns whether a loop along this axis is long enough for vectors, and each operand dense or broadcast."""
     size, strides = axis
     fits = (stride in (0, operand.dtype.itemsize) for stride, operand in zip(strides, operands, strict=True))
     return size >= _VECTOR_WIDTH and strides[0] != 0 and all(fits)
+
+
+def _unmerged_axes(operands: Sequence[Operand]) -> list[Axis]:
+    """Returns each axis other than depth as it is, the last one first."""
+    shape = operands[0].shape
+    return [(shape[axis], tuple(x.strides[axis] for x in operands)) for axis in reversed(range(len(shape) - 1))]
 
 
 def loops_of(instruction: Instruction) -> list[Axis]:
@@ -24,14 +31,14 @@ def loops_of(instruction: Instruction) -> list[Axis]:
     operands = (*instruction.writes, *instruction.reads)
     shape = operands[0].shape
     if instruction.kernel == "matmul_float32":
-        axes = [(size, tuple(x.strides[axis] for x in operands)) for axis, size in enumerate(shape[:-1])][::-1]
+        axes = _unmerged_axes(operands)
     else:
         axes = coalesce(operands, range(len(shape) - 1))
         # A scatter keeps the order of its indices, so that the last of several writes to one place wins.
         if instruction.kernel.startswith("scatter"):
             repeats = [axis for axis in range(len(shape) - 1) if operands[0].strides[axis] == 0 and shape[axis] > 1]
             if len(repeats) > 1:
-                axes = [(size, tuple(x.strides[axis] for x in operands)) for axis, size in enumerate(shape[:-1])][::-1]
+                axes = _unmerged_axes(operands)
         elif len(axes) > 1:
             axes.sort(key=lambda axis: (not is_vectorisable(axis, operands), -min(axis[0], _VECTOR_WIDTH)))
     return axes + [(1, (0,) * len(operands))] * (3 - len(axes))
@@ -64,11 +71,14 @@ def _encode_convolution(instruction: Instruction, addresses: Mapping[int, int]) 
     The last axis but one gives the columns. Of the others, those along which the output moves give the rows, and the
     rest give the depth.
     """
-    out, _, patches, _ = operands = (*instruction.writes, *instruction.reads)
+    operands = (*instruction.writes, *instruction.reads)
+    out, _, patches, _ = operands
     axes = [axis for axis in range(out.ndim) if axis != out.ndim - 2 and out.shape[axis] > 1]
     tables = []
     strides = []
-    for group in ([axis for axis in axes if out.strides[axis]], [axis for axis in axes if not out.strides[axis]]):
+    row_axes = [axis for axis in axes if out.strides[axis]]
+    depth_axes = [axis for axis in axes if not out.strides[axis]]
+    for group in (row_axes, depth_axes):
         table = np.zeros(1, np.int64)
         for axis in group:
             table = np.add.outer(table, np.arange(out.shape[axis]) * patches.strides[axis]).ravel()

@@ -25,10 +25,9 @@ def evictions(
     """
     sizes = buffer_sizes(x for instruction in instructions for x in (*instruction.writes, *instruction.reads))
     # Buffers that share a slot have one address. Sorting by size makes the largest of them win.
-    holders = {
-        addresses[buffer]: np.full(sizes[buffer] // CACHE_LINE, _NOBODY)
-        for buffer in sorted(sizes, key=sizes.__getitem__)
-    }
+    holders = {}
+    for buffer in sorted(sizes, key=sizes.__getitem__):
+        holders[addresses[buffer]] = np.full(sizes[buffer] // CACHE_LINE, _NOBODY)
 
     def lines(operand: Operand) -> np.ndarray:
         return holders[addresses[operand.buffer]][operand.offset // CACHE_LINE : operand.end // CACHE_LINE]
@@ -47,4 +46,6 @@ def evictions(
         return found
 
     # The second pass is the one that counts, since each run finds the caches as the previous run left them.
-    return [list(map(follow, instructions, threads)) for _ in range(2)][-1]
+    for instruction, thread in zip(instructions, threads, strict=True):
+        follow(instruction, thread)
+    return list(map(follow, instructions, threads))

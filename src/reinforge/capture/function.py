@@ -57,7 +57,9 @@ def watch_builtin_modules() -> None:
 
 def look_for_changes() -> None:
     """Makes every captured function check, at its next call, whether a Python value that it depends on has changed."""
-    for function in _functions if _guards_enabled else ():
+    if not _guards_enabled:
+        return
+    for function in _functions:
         for guarded in function._guards.values():
             guarded.needs_check = guarded.needs_whole_check = True
 
@@ -174,14 +176,14 @@ class CapturedFunction:
         while times:
             self()
             capture = self._captures.get(())
-            if capture:
-                unchecked = min(times - 1, capture.unchecked)
-            else:
-                unchecked = 0
-            if capture and unchecked:
+            times -= 1
+            if capture is None:
+                continue
+            unchecked = min(times, capture.unchecked)
+            if unchecked:
                 with self.replaying(capture, unchecked) as tape:
                     tape.repeat(unchecked)
-            times -= 1 + unchecked
+                times -= unchecked
 
     def capture_for(self, arrays: Iterable[NDArray[Any]]) -> Capture | None:
         """Returns the capture for inputs like these, unless an ordinary call must first record or examine it."""
@@ -204,10 +206,7 @@ class CapturedFunction:
     def on_device(self, *inputs: NDArray[Any] | Tensor) -> Sequence[Tensor]:
         """Takes arrays or tensors, and leaves the results on the device, so that nothing waits for a GPU."""
         tensors = self._to_tensors(inputs)
-        if self.engine == "captured":
-            key = tuple(map(_signature, tensors))
-        else:
-            key = None
+        key = tuple(map(_signature, tensors)) if self.engine == "captured" else None
         if key is not None and (key in self._graphs or not self._is_too_rare(key)):
             if key not in self._graphs or (_guards_enabled and self._has_changed(key)):
                 return self._trace_graph(key, tensors)
@@ -226,10 +225,12 @@ class CapturedFunction:
     def _to_tensors(self, inputs: Sequence[NDArray[Any] | Tensor]) -> list[Tensor]:
         # Inputs are copied because PyTorch's results can depend on alignment, and it always aligns its own memory the
         # same way.
-        tensors = [
-            value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, order="C")) for value in inputs
-        ]
-        return [tensor.to(self._device, copy=True, memory_format=torch.contiguous_format) for tensor in tensors]
+        tensors = []
+        for value in inputs:
+            if not isinstance(value, Tensor):
+                value = torch.from_numpy(np.array(value, order="C"))
+            tensors.append(value.to(self._device, copy=True, memory_format=torch.contiguous_format))
+        return tensors
 
     def _has_changed(self, key: tuple[Any, ...]) -> bool:
         self._calls += 1
@@ -241,7 +242,8 @@ class CapturedFunction:
         guarded.needs_whole_check = False
         if change is None:
             return False
-        self._wasted = self._wasted + (self._calls < _CALLS_WORTH_RECORDING)
+        if self._calls < _CALLS_WORTH_RECORDING:
+            self._wasted += 1
         self._calls = 0
         if self._wasted == _WASTED_RECORDINGS:
             self._wasted += 1
@@ -257,7 +259,10 @@ class CapturedFunction:
         It returns whether there was one, and a fallback reason if they keep happening.
         """
         effect = before.side_effect()
-        self._side_effects[key] = self._side_effects[key] + 1 if effect else 0
+        if effect:
+            self._side_effects[key] += 1
+        else:
+            self._side_effects[key] = 0
         if before.has_users_code:
             watch_builtin_modules()
         if effect:
@@ -265,7 +270,8 @@ class CapturedFunction:
             self._graphs.pop(key, None)
         self._guards[key] = _Guarded(before, self._vigilant and before.has_users_code)
         _functions.add(self)
-        return effect is not None, effect if self._side_effects[key] >= _SIDE_EFFECTS else None
+        lasting_effect = effect if self._side_effects[key] >= _SIDE_EFFECTS else None
+        return effect is not None, lasting_effect
 
     def _trace(self, key: tuple[Any, ...], arrays: Arrays) -> Arrays:
         before = Guard(self._reads())
@@ -334,7 +340,10 @@ class CapturedFunction:
         if not reason:
             if started - capture.checked_at < _GAP_PER_CHECK * (now - started):
                 # Vigilant guards miss nothing in built-in parts, so those need these costly checks less often.
-                capture.gap *= 8 if self._vigilant and not self._guards[key].guard.has_users_code else 2
+                if self._vigilant and not self._guards[key].guard.has_users_code:
+                    capture.gap *= 8
+                else:
+                    capture.gap *= 2
             capture.countdown = capture.gap
             capture.checked_at = now
         return results
@@ -352,15 +361,14 @@ class CapturedFunction:
     def _give_up(self, reason: str) -> None:
         if self._is_strict:
             raise CaptureError(f"{self.name} cannot be captured: {reason}. Use `engine: auto` to run it eagerly.")
+        doubt = ""
         if self._captures:
             doubt = " Calls since the last check may have used the old value."
-        else:
-            doubt = ""
-        logger.warning("%s runs in eager PyTorch, which is slower, because %s.%s", self.name, reason, doubt)
-        if self._captures:
             # Other captured functions probably run the same modules, so they are checked at their next call.
-            for capture in (capture for function in _functions for capture in function._captures.values()):
-                capture.countdown = 1
+            for function in _functions:
+                for capture in function._captures.values():
+                    capture.countdown = 1
+        logger.warning("%s runs in eager PyTorch, which is slower, because %s.%s", self.name, reason, doubt)
         self.engine = "eager"
         self.forget()
 

@@ -36,11 +36,14 @@ def gradients_of(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | No
         return [None] * len(parameters)
     nodes = _graph_of(loss)
     # `autograd.grad` skips needless work, but it cannot enter a reentrant checkpoint, nor call these hooks.
-    if any(node.name() == "CheckpointFunctionBackward" for node in nodes) or any(
-        parameter._post_accumulate_grad_hooks for parameter in trainable
-    ):
+    has_checkpoint = any(node.name() == "CheckpointFunctionBackward" for node in nodes)
+    if has_checkpoint or any(parameter._post_accumulate_grad_hooks for parameter in trainable):
         found = _by_backward(loss, trainable, [node.variable for node in nodes if hasattr(node, "variable")])
     else:
         found = list(torch.autograd.grad(loss, trainable, allow_unused=True))
-    by_parameter = dict(zip(trainable, found, strict=True))
-    return [it.to_dense() if (it := by_parameter.get(p)) is not None and it.is_sparse else it for p in parameters]
+    by_parameter = {}
+    for parameter, gradient in zip(trainable, found, strict=True):
+        if gradient is not None and gradient.is_sparse:
+            gradient = gradient.to_dense()
+        by_parameter[parameter] = gradient
+    return [by_parameter.get(parameter) for parameter in parameters]

@@ -51,13 +51,7 @@ class EagerRun(TorchDispatchMode):
             self.fallback_reason = self.fallback_reason or "it uses a sparse tensor"
             return func(*args, **kwargs)
         given = {value.untyped_storage()._cdata for value in flat if isinstance(value, Tensor)}
-        # A tensor on the host goes into a graph as a constant, like a Python number.
-        shown = [
-            (value.shape if value.device.type == self._device.type else value.tolist())
-            if isinstance(value, Tensor)
-            else value
-            for value in flat
-        ]
+        shown = [self._shown(value) for value in flat]
         self.operations.append(f"{func}{shown}")
         for tensor in mutated_by(func, args, kwargs):
             if tensor.untyped_storage()._cdata not in self._own:
@@ -65,10 +59,20 @@ class EagerRun(TorchDispatchMode):
         result = func(*args, **kwargs)
         self.fallback_reason = self.fallback_reason or self._fallback_reason(func, args, flat, result)
         for tensor in torch.utils._pytree.tree_leaves(result):
-            is_dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
-            if is_dense and (key := tensor.untyped_storage()._cdata) not in given:
-                self._own[key] = tensor
+            if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
+                key = tensor.untyped_storage()._cdata
+                if key not in given:
+                    self._own[key] = tensor
         return result
+
+    def _shown(self, argument: Any) -> Any:
+        """Returns the part of an argument that a CUDA graph holds as a constant."""
+        if not isinstance(argument, Tensor):
+            return argument
+        if argument.device.type == self._device.type:
+            return argument.shape
+        # A tensor on the host goes into a graph as a constant, like a Python number.
+        return argument.tolist()
 
     def _fallback_reason(self, func: Any, args: Any, flat: list[Any], result: Any) -> str | None:
         """Returns why this operation cannot be part of a CUDA graph, or None.
@@ -93,9 +97,11 @@ class EagerRun(TorchDispatchMode):
         return None
 
     def state(self) -> list[Tensor]:
+        """Returns a copy of each tensor that the run changed, as it is now."""
         return [tensor.clone() for tensor, _ in self.changed]
 
     def undo(self) -> None:
+        """Puts the tensors that the run changed, and the random generators, back as they were before it."""
         for tensor, before in reversed(self.changed):
             tensor.copy_(before)
         for generator, state in zip(self._generators, self._random, strict=True):
@@ -118,7 +124,9 @@ _graphs_by_stream: WeakValueDictionary[int, _GraphsOfStream] = WeakValueDictiona
 
 def _capture(function: Function, inputs: Sequence[Tensor]) -> tuple[Callable[[], None], Sequence[Tensor]]:
     """Captures a CUDA graph. It returns a function that replays the graph, and the tensors that get the outputs."""
-    side, main, collecting = torch.cuda.Stream(), torch.cuda.current_stream(), gc.isenabled()  # type: ignore[no-untyped-call]
+    side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    main = torch.cuda.current_stream()
+    collecting = gc.isenabled()
     graphs = _graphs_by_stream.setdefault(side.cuda_stream, _GraphsOfStream())
     graphs.append(torch.cuda.CUDAGraph())
     side.wait_stream(main)
@@ -182,9 +190,12 @@ class Graph:
             raise NotReplayable("it depends on a Python value that changed")
         outputs = self._run(inputs)
         pairs = zip([*outputs, *eager.state()], expected, strict=True)
-        differs = any(exceeds_rounding(*(tensor.double().numpy(force=True) for tensor in pair)) for pair in pairs)
+        differs = any(
+            exceeds_rounding(replayed.double().numpy(force=True), wanted.double().numpy(force=True))
+            for replayed, wanted in pairs
+        )
         if differs:
-            self._mismatches = self._mismatches + 1
+            self._mismatches += 1
             self._next_check = 0
         else:
             self._mismatches = 0

@@ -33,14 +33,12 @@ _MISSING = object()
 
 def package_of(thing: Any) -> str:
     """Returns the top-level package that defines a module, a class or a function."""
-    if isinstance(thing, ModuleType):
-        name = thing.__name__
-    else:
-        name = getattr(thing, "__module__", None)
+    name = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None)
     return str(name).partition(".")[0]
 
 
 def is_users(thing: Any) -> bool:
+    """Returns whether a module, a class or a function comes from outside Reinforge and the libraries it knows."""
     return package_of(thing) not in _LIBRARIES
 
 
@@ -63,7 +61,9 @@ def _cell_value(cell: Any) -> Any:
 def _generator_state(generator: Any) -> bytes:
     if isinstance(generator, np.random.Generator):
         return pickle.dumps(generator.bit_generator.state)
-    return pickle.dumps(generator.getstate() if hasattr(generator, "getstate") else generator.get_state(False))
+    if hasattr(generator, "getstate"):
+        return pickle.dumps(generator.getstate())
+    return pickle.dumps(generator.get_state(False))
 
 
 def _checksum(array: np.ndarray) -> int:
@@ -71,7 +71,8 @@ def _checksum(array: np.ndarray) -> int:
 
 
 def _is_data(thing: Any) -> bool:
-    """A large container of code, such as a library's registry, would lead through the whole interpreter."""
+    """Returns whether an item of a large container is worth following."""
+    # A large container of code, such as a library's registry, would lead through the whole interpreter.
     if isinstance(thing, Tensor | np.ndarray | nn.Module | dict | list | deque | set | tuple):
         return True
     if isinstance(thing, _SCALARS) or callable(thing) or not is_users(type(thing)):
@@ -176,7 +177,8 @@ class _Walk:
             for key in list(container)[-_MOST_ITEMS:]:
                 self._follow(partial(container.get, key, _MISSING), label)
         elif isinstance(container, set):
-            self.values += [(partial(frozenset, container), label)] if len(container) <= _MOST_ITEMS else []
+            if len(container) <= _MOST_ITEMS:
+                self.values.append((partial(frozenset, container), label))
         else:
             for index in range(len(container))[-_MOST_ITEMS:]:
                 self._follow(partial(container.__getitem__, index), label)
@@ -192,9 +194,8 @@ class _Walk:
         self._entries(function.__globals__, _names_in(code) & function.__globals__.keys(), "")
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._follow(partial(_cell_value, cell), name)
-        self._pending += [
-            (defaults, f"a default of {code.co_name}") for defaults in (function.__defaults__, function.__kwdefaults__)
-        ]
+        for defaults in (function.__defaults__, function.__kwdefaults__):
+            self._pending.append((defaults, f"a default of {code.co_name}"))
 
     def _class(self, kind: type) -> None:
         # A base class uses `_captured_methods` to list the methods of its subclasses that run in a captured function.
@@ -208,7 +209,8 @@ class _Walk:
         kind = type(thing)
         own = getattr(thing, "__dict__", None)
         # An object that makes up any attribute it is asked for may have made this one up too.
-        own = own if isinstance(own, Mapping) else {}
+        if not isinstance(own, Mapping):
+            own = {}
         keys = self.names & own.keys()
         if is_users(kind):
             self._pending.append((kind, ""))
@@ -246,17 +248,15 @@ class Guard:
         while len(names) > known:
             known = len(names)
             walk = _Walk(roots, names, whole)
+        self._whole: Guard | None = None
         if walk.has_left_out and not whole:
             self._whole = Guard(roots, whole=True)
-        else:
-            self._whole = None
         self.has_users_code: bool = (self._whole or walk).has_users_code
         generators = [(partial(_generator_state, random), "Python"), (partial(_generator_state, np.random), "NumPy")]
         self._generators = [(read, read(), label) for read, label in generators + walk.generators]
         self._labels = [label for _, label in walk.values + walk.objects]
-        self._value_readers, self._object_readers = (
-            [read for read, _ in readers] for readers in (walk.values, walk.objects)
-        )
+        self._value_readers = [read for read, _ in walk.values]
+        self._object_readers = [read for read, _ in walk.objects]
         self._values = list(map(call, self._value_readers))
         self._objects = list(map(call, self._object_readers))
 

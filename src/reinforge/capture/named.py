@@ -54,12 +54,14 @@ class CapturedDictFunction:
         return dict(zip(self.outputs, results))  # noqa: B905 - a keyword makes zip three times as slow.
 
     def on_device(self, inputs: Mapping[str, Array | Tensor]) -> Tensors:
+        """Calls the function and leaves its results on the device, so that nothing waits for a GPU."""
         if not self.inputs:
             self._name_inputs(inputs)
         results = self.positional.on_device(*all_padded({name: inputs[name] for name in self.inputs}).values())
         return dict(zip(self.outputs, results, strict=False))
 
     def forget(self) -> None:
+        """Drops all recordings."""
         self.positional.forget()
 
     @property
@@ -68,11 +70,14 @@ class CapturedDictFunction:
 
 
 class Engined(Protocol):
+    """Anything that tells whether it runs "captured" or "eager"."""
+
     @property
     def engine(self) -> str: ...
 
 
 def engine_of(parts: Iterable[Engined]) -> str:
+    """Returns "captured" if every part is, and otherwise "eager"."""
     if all(part.engine == "captured" for part in parts):
         return "captured"
     return "eager"

@@ -36,7 +36,10 @@ def _draw_with_torch(state: Tensor, shape: Sequence[int], distribution: str) -> 
     state[1:].add_(count)
     bits = _scramble(_scramble(state[0]) + counters * (0x9E3779B97F4A7C15 - 2**64))
     uniform = (((bits >> 41) & (2**23 - 1)).float() + 0.5) / 2**23
-    return (uniform if distribution == "uniform" else 2**0.5 * (2 * uniform - 1).erfinv()).reshape(tuple(shape))
+    if distribution == "uniform":
+        return uniform.reshape(tuple(shape))
+    normal: Tensor = 2**0.5 * (2 * uniform - 1).erfinv()
+    return normal.reshape(tuple(shape))
 
 
 _library = torch.library.Library("reinforge", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -58,6 +61,7 @@ class Noise(nn.Module):
         return self._sample(shape, "uniform")
 
     def normal(self, shape: int | Sequence[int]) -> Tensor:
+        """Returns numbers from the standard normal distribution."""
         return self._sample(shape, "normal")
 
     def _sample(self, shape: int | Sequence[int], distribution: str) -> Tensor:

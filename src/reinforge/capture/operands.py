@@ -19,6 +19,7 @@ class Operand(NamedTuple):
 
     @classmethod
     def dense(cls, buffer: int, dtype: torch.dtype, shape: Sequence[int]) -> "Operand":
+        """Returns the row-major view of a whole buffer."""
         strides = []
         stride = dtype.itemsize
         for size in reversed(shape):
@@ -48,14 +49,17 @@ class Operand(NamedTuple):
         return self.shape[axis] == 1 or self.strides[axis] == self.dtype.itemsize
 
     def has_layout_of(self, other: "Operand") -> bool:
+        """Returns whether both have the same dtype, shape and strides, apart from the strides of axes of size 1."""
         if self.shape != other.shape or self.dtype != other.dtype:
             return False
         return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, other.strides, strict=True))
 
     def view(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "Operand":
+        """Returns another view of the buffer, which starts `shift` bytes further on."""
         return Operand(self.buffer, self.dtype, self.offset + shift, tuple(shape), tuple(strides))
 
     def expand(self, shape: tuple[int, ...]) -> "Operand":
+        """Broadcasts to a shape, by giving the stride 0 to new axes and to those of size 1."""
         if shape == self.shape:
             return self
         kept = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
@@ -66,6 +70,7 @@ class Operand(NamedTuple):
         return self.view([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
 
     def move_last(self, axis: int) -> "Operand":
+        """Makes an axis the last one. A scalar gets one axis."""
         if not self.shape:
             return self.unsqueeze(0)
         axis %= self.ndim
@@ -78,13 +83,15 @@ class Operand(NamedTuple):
         return self.view((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]))
 
     def narrow(self, axis: int, start: int, length: int, step: int = 1) -> "Operand":
+        """Keeps `length` positions of an axis, `step` apart, from `start` on."""
         shape = list(self.shape)
         strides = list(self.strides)
         shape[axis] = length
-        strides[axis] = strides[axis] * step
+        strides[axis] *= step
         return self.view(shape, strides, start * self.strides[axis])
 
     def select(self, axis: int, index: int) -> "Operand":
+        """Keeps one position of an axis, and drops the axis."""
         others = [other for other in range(self.ndim) if other != axis % self.ndim]
         return self.narrow(axis, index, 1).permute(others)
 
@@ -129,6 +136,7 @@ def map_operands(value: Any, convert: Callable[[Operand], Any]) -> Any:
 
 
 def broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    """Returns the shape to which these shapes broadcast. It does not check that they can."""
     result = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):

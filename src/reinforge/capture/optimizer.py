@@ -109,8 +109,9 @@ class Optimizer(nn.Module):
         )
         self.weights = flatten_parameters(owners)
         self.gradient = torch.zeros(0, device=given[0].device if given else None)
-        for name in (*moments, "count"):
-            self.register_buffer(name, self.gradient.long() if name == "count" else self.gradient)
+        for name in moments:
+            self.register_buffer(name, self.gradient)
+        self.register_buffer("count", self.gradient.long())
         self._allocate()
 
     def _allocate(self) -> None:
@@ -131,17 +132,19 @@ class Optimizer(nn.Module):
         first = 0
         for index, is_joined in enumerate([*joined, False], 1):
             if used and not (is_joined and used[index] == used[first]):
-                yield from [(first, index)] * used[first]
+                if used[first]:
+                    yield first, index
                 first = index
 
     def backward(self, loss: Tensor) -> None:
         """Puts the gradient of `loss` in `gradient`. It is zero for parameters that are unused or frozen."""
         found = gradients_of(loss, self.optimised)
         self._used = [gradient is not None for gradient in found]
-        parts = [
-            torch.zeros_like(p) if gradient is None else gradient
-            for p, gradient in zip(self.optimised, found, strict=True)
-        ]
+        parts = []
+        for parameter, gradient in zip(self.optimised, found, strict=True):
+            if gradient is None:
+                gradient = torch.zeros_like(parameter)
+            parts.append(gradient)
         if parts:
             torch.cat([_real(part).reshape(-1).float() for part in parts], out=self.gradient)
 
@@ -164,7 +167,7 @@ class Optimizer(nn.Module):
         self.cuts |= {at for at in places if used[at] != used[at - 1]}
         norm, is_finite, clip = self._measure_gradient()
         # A single number, such as SAC's temperature, is no weight of a network, so it does not decay.
-        decays = [self._weight_decay * (parameter.ndim > 0) for parameter in parameters]
+        decays = [self._weight_decay if parameter.ndim else 0.0 for parameter in parameters]
         joined = [
             at not in self.cuts and decays[at - 1] == decays[at] and _adjoins(parameters[at - 1], parameters[at])
             for at in places
@@ -177,7 +180,8 @@ class Optimizer(nn.Module):
                 weights = weights.as_strided((own.stop - own.start,), (1,))
             else:
                 weights = _real(weights)
-            gradient, *moments = (getattr(self, name)[own].view(weights.shape) for name in ("gradient", *self._moments))
+            gradient = self.gradient[own].view(weights.shape)
+            moments = [getattr(self, name)[own].view(weights.shape) for name in self._moments]
             steps = self.count[first].clamp(min=1)
             self._update(Update(weights, gradient, moments, steps, clip, learning_rate, is_finite, decays[first]))
         return norm
@@ -191,8 +195,11 @@ class Optimizer(nn.Module):
         """Returns the gradient's norm, whether that is finite, and the factor that clips it."""
         norm: Tensor = torch.linalg.vector_norm(self.gradient)
         is_finite = norm < torch.inf
-        limit = self._max_grad_norm
-        return norm, is_finite, torch.ones_like(norm) if limit is None else (limit / (norm + 1e-6)).clamp(max=1)
+        if self._max_grad_norm is None:
+            clip = torch.ones_like(norm)
+        else:
+            clip = (self._max_grad_norm / (norm + 1e-6)).clamp(max=1)
+        return norm, is_finite, clip
 
     def _update(self, update: Update) -> None:
         raise NotImplementedError

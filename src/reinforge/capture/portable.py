@@ -46,10 +46,13 @@ class LoadedTape:
         memory = unaligned[-unaligned.ctypes.data % CACHE_LINE :]
         for offset, content in tape.contents:
             memory[offset : offset + len(content)] = content
-        self.inputs, self.outputs, self.changed = (
-            [np.ndarray[Any, Any](view.shape, view.dtype, memory, view.offset, view.strides) for view in views]
-            for views in (tape.inputs, tape.outputs, tape.changed)
-        )
+
+        def array_at(view: View) -> NDArray[Any]:
+            return np.ndarray(view.shape, view.dtype, memory, view.offset, view.strides)
+
+        self.inputs = [array_at(view) for view in tape.inputs]
+        self.outputs = [array_at(view) for view in tape.outputs]
+        self.changed = [array_at(view) for view in tape.changed]
         self._words = tape.words.copy()
         self._words[tape.addresses] += memory.ctypes.data
         for position, kernel in tape.kernels:
@@ -58,6 +61,7 @@ class LoadedTape:
         self._start = ctypes.c_void_p(self._words.ctypes.data)
 
     def replay(self) -> None:
+        """Runs the tape on the arrays `inputs`, and leaves its results in `outputs`."""
         program_runner()(self._start)
         if self._failed[0]:
             raise IndexOutOfRange

@@ -53,14 +53,14 @@ def duration(instruction: Instruction) -> float:
     elif family in ("sum", "dot", "amax", "amin"):
         per_element = 0.08 if target.shape[-1] >= 8 else 0.7
     elif family in FORMULAS or family.startswith("copy"):
-        per_element = _PER_ELEMENT[FORMULAS[family].effort if family in FORMULAS else "cheap"]
+        effort = FORMULAS[family].effort if family in FORMULAS else "cheap"
+        per_element = _PER_ELEMENT[effort]
         if elements > 256 and not is_vectorisable(loops_of(instruction)[0], (target, *instruction.reads)):
             per_element *= 6
+    elif family.startswith(("gather", "scatter")):
+        per_element = 1.5 / target.shape[-1]
     else:
-        if family.startswith(("gather", "scatter")):
-            per_element = 1.5 / target.shape[-1]
-        else:
-            per_element = 6
+        per_element = 6
     return _PER_INSTRUCTION + elements * per_element
 
 
@@ -77,7 +77,8 @@ def _cut(instruction: Instruction, threads: int) -> list[Instruction]:
     parts = []
     for start in range(0, size, step):
         length = min(step, size - start)
-        writes, reads = (tuple(x.narrow(axis, start, length) for x in side) for side in instruction[1:])
+        writes = tuple(operand.narrow(axis, start, length) for operand in instruction.writes)
+        reads = tuple(operand.narrow(axis, start, length) for operand in instruction.reads)
         parts.append(Instruction(instruction.kernel, writes, reads))
     return parts
 

@@ -30,9 +30,8 @@ def assign_slots(
     offsets: dict[int, int] = {}
     total = 0
     for index, (entry, thread) in enumerate(zip(entries, threads, strict=True)):
-        buffers = [
-            buffer for buffer in dict.fromkeys(x.buffer for x in (*entry.reads, *entry.writes)) if buffer in sizes
-        ]
+        used = dict.fromkeys(operand.buffer for operand in (*entry.reads, *entry.writes))
+        buffers = [buffer for buffer in used if buffer in sizes]
         dying = [buffer for buffer in buffers if last_use[buffer] == index]
         for buffer in buffers:
             if buffer in offsets:
@@ -42,11 +41,11 @@ def assign_slots(
             if donor is not None:
                 dying.remove(donor)
                 offsets[buffer] = offsets[donor]
-            elif slots := free[thread, sizes[buffer]]:
-                offsets[buffer] = slots.pop()
+            elif free[thread, sizes[buffer]]:
+                offsets[buffer] = free[thread, sizes[buffer]].pop()
             else:
                 offsets[buffer] = total
-                total = total + sizes[buffer]
+                total += sizes[buffer]
         for buffer in dying:
             free[thread, sizes[buffer]].append(offsets[buffer])
     return offsets, total

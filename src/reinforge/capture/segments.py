@@ -24,12 +24,14 @@ class Program:
         self._run = partial(program_runner(), ctypes.c_void_p(self._words.ctypes.data))
 
     def run(self) -> None:
+        """Runs the instructions once. It raises `IndexOutOfRange` if a kernel met a bad index."""
         self._run()
         if self._failed[0]:
             self._failed[0] = 0
             raise IndexOutOfRange
 
     def repeat(self, times: int) -> None:
+        """Runs the instructions this many times, in a native loop."""
         # After a failure, the native loop skips every instruction, so the last run still reports it.
         program_repeater()(ctypes.c_void_p(self._words.ctypes.data), times - 1)
         self.run()
@@ -50,6 +52,7 @@ class TorchCall:
         ]
 
     def run(self) -> None:
+        """Runs the operation, and copies its results into the tape's memory."""
         returned = self._function(*self._args, **self._kwargs)
         for position, target in self._targets:
             if isinstance(returned, torch.Tensor):

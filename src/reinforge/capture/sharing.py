@@ -44,7 +44,8 @@ def rows_are_independent(
     written = [x for instruction in instructions for x in instruction.writes]
     if {x.buffer for x in written} & {x.buffer for x in inputs} or any(not x.ndim for x in outputs):
         return False
-    sizes = buffer_sizes([*written, *(x for instruction in instructions for x in instruction.reads), *inputs, *outputs])
+    all_read = [x for instruction in instructions for x in instruction.reads]
+    sizes = buffer_sizes([*written, *all_read, *inputs, *outputs])
     traced = {x.buffer for x in (*written, *inputs, *outputs)}
     sources = {buffer: np.full((sizes[buffer], 2), _NO_ROW, np.int32) for buffer in traced}
     for x in inputs:
@@ -55,12 +56,14 @@ def rows_are_independent(
             summed = (axis for axis in range(target.ndim - 1) if not target.strides[axis])
             merged = (*summed, _DEPTH_AXIS, _BYTE_AXIS)
             found = _bytes_of(sources[target.buffer], target)
-            for x in (read for read in instruction.reads if read.buffer in traced):
+            for x in instruction.reads:
+                if x.buffer not in traced:
+                    continue
                 read = _bytes_of(sources[x.buffer], x).max(merged, keepdims=True, initial=_NO_ROW)
                 np.maximum(found, read, out=found)
-    return all((_bytes_of(sources[x.buffer], x) <= _own_rows(x)).all() for x in outputs) and all(
-        (_bytes_of(sources[x.buffer], x) == _NO_ROW).all() for x in state
-    )
+    if not all((_bytes_of(sources[x.buffer], x) <= _own_rows(x)).all() for x in outputs):
+        return False
+    return all((_bytes_of(sources[x.buffer], x) == _NO_ROW).all() for x in state)
 
 
 def _view(x: Operand, start: int) -> View:
@@ -75,9 +78,8 @@ def make_portable(
     contents: dict[int, NDArray[np.uint8]],
 ) -> PortableTape:
     """Lays a tape out in one block of memory. `contents` has the bytes of each buffer that outlasts a replay."""
-    sizes = buffer_sizes(
-        [*(x for instruction in instructions for x in (*instruction.writes, *instruction.reads)), *inputs, *outputs]
-    )
+    used = [x for instruction in instructions for x in (*instruction.writes, *instruction.reads)]
+    sizes = buffer_sizes([*used, *inputs, *outputs])
     lasting = [buffer for buffer in sizes if buffer in contents]
     *starts, end = accumulate((sizes[buffer] for buffer in lasting), initial=0)
     scratch = {buffer: size for buffer, size in sizes.items() if buffer not in contents}
@@ -89,14 +91,21 @@ def make_portable(
     kernels = []
     for instruction in instructions:
         encoded = encode(instruction, offsets)
+        if not encoded:
+            continue
         operands = len(instruction.writes) + len(instruction.reads)
         # An instruction with many axes is encoded as several, which all have the length that the first states.
-        for start in range(len(words), len(words) + len(encoded), encoded[1] // 8 if encoded else 1):
+        for start in range(len(words), len(words) + len(encoded), encoded[1] // 8):
             kernels.append((start, instruction.kernel))
             addresses += [start + HEADER_WORDS + index * OPERAND_WORDS for index in range(operands)]
         words += encoded
-    given, returned, changed = ([_view(x, offsets[x.buffer]) for x in views] for views in (inputs, outputs, state))
-    placed = [(offsets[buffer], contents[buffer][: sizes[buffer]]) for buffer in lasting]
     return PortableTape(
-        np.array([*words, 0]), np.array(addresses), kernels, given, returned, changed, end + size, placed
+        words=np.array([*words, 0]),
+        addresses=np.array(addresses),
+        kernels=kernels,
+        inputs=[_view(x, offsets[x.buffer]) for x in inputs],
+        outputs=[_view(x, offsets[x.buffer]) for x in outputs],
+        changed=[_view(x, offsets[x.buffer]) for x in state],
+        size=end + size,
+        contents=[(offsets[buffer], contents[buffer][: sizes[buffer]]) for buffer in lasting],
     )

@@ -66,7 +66,8 @@ def _lay_out(entries: Sequence[Entry], scratch: Mapping[int, int], transfer_cost
     groups: list[Sequence[tuple[Entry, int]]] = []
     for _, members in itertools.groupby(entries, type):
         group = list(members)
-        if transfer_cost and (work := _work(group)) > _WORTH_THREADS:
+        work = _work(group) if transfer_cost else 0
+        if transfer_cost and work > _WORTH_THREADS:
             threads = min(torch.get_num_threads(), 2 + int(work / _WORTH_A_THREAD))
             groups.append(schedule(cast(list[Instruction], group), threads, transfer_cost))
         else:
@@ -84,6 +85,7 @@ class Workspace:
         self._tapes: WeakSet[Tape] = WeakSet()
 
     def admit(self, tape: "Tape", size: int) -> None:
+        """Plans a tape in this memory. If that must grow to `size` bytes, the other tapes are planned anew."""
         if size > self.memory.nbytes():
             # Pages that no tape has written yet take no memory, so the old ones are freed before these count.
             self.memory = torch.empty(size, dtype=torch.uint8).untyped_storage()
@@ -144,6 +146,7 @@ class Tape:
             self.replay = Autotuner(*ways).run
 
     def run(self, arrays: Sequence[NDArray[Any]]) -> tuple[NDArray[Any], ...]:
+        """Replays the tape on these inputs, and returns copies of its outputs."""
         for target, array in zip(self.inputs, arrays):  # noqa: B905 - a keyword makes zip three times as slow.
             target[...] = array
         self.replay()

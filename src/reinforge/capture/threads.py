@@ -22,6 +22,8 @@ _SOFT_PAUSE = 1
 
 
 class OpenMP(NamedTuple):
+    """OpenMP's functions: two that Python calls, and the addresses of three that kernels call."""
+
     parallel: Any
     pause: Any
     thread_number: int
@@ -76,10 +78,9 @@ class ThreadedProgram:
                     seen[thread][threads[other]] = waits[-1][threads[other]] = other
         awaited = {other for wait in waits for other in wait.values()}
 
+        evicted: list[list[tuple[int, int]]] = [[] for _ in instructions]
         if evict and has("clflushopt"):
             evicted = evictions(instructions, threads, addresses)
-        else:
-            evicted = None
         merged: list[int] = []
         by_thread: list[list[int]] = [[] for _ in range(count)]
         for index, (instruction, thread) in enumerate(zip(instructions, threads, strict=True)):
@@ -91,7 +92,7 @@ class ThreadedProgram:
                     other + 1,
                     runtime.yield_core,
                 ]
-            for start, length in evicted[index] if evicted else ():
+            for start, length in evicted[index]:
                 by_thread[thread] += [address_of("evict"), 32, start, length]
             words = encode(instruction, addresses)
             merged += words
@@ -107,6 +108,7 @@ class ThreadedProgram:
         self._arguments = (address_of("run_thread"), self._pool_words.ctypes.data)
 
     def run(self) -> None:
+        """Runs the instructions once. It raises `IndexOutOfRange` if a kernel met a bad index."""
         self._progress.fill(0)
         # Asking for fewer threads than PyTorch does would make OpenMP end and restart the others.
         self._parallel(*self._arguments, torch.get_num_threads(), 0)

@@ -22,6 +22,7 @@ _RECURRENT_LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 def bytes_of(storage: torch.UntypedStorage) -> Tensor:
+    """Returns a uint8 tensor that views the whole storage."""
     return torch.empty(0, dtype=torch.uint8).set_(storage)
 
 
@@ -33,6 +34,7 @@ class Snapshot:
     generators: list[tuple[torch.Generator, Tensor]] = field(default_factory=list)
 
     def add_storage(self, buffer: int, storage: torch.UntypedStorage) -> None:
+        """Keeps a copy of a buffer's storage, unless it has one already."""
         if buffer not in self.contents:
             self.contents[buffer] = storage, bytes_of(storage).clone()
 
@@ -47,6 +49,7 @@ class Snapshot:
         )
 
     def restore(self) -> None:
+        """Writes the copies back into the storages and generators."""
         for storage, content in self.contents.values():
             bytes_of(storage).copy_(content)
         for generator, state in reversed(self.generators):
@@ -111,10 +114,7 @@ class _Traits(NamedTuple):
 @cache
 def _traits(function: Any) -> _Traits:
     # Batch normalisation updates its statistics without saying so in its schema.
-    if function in _BATCH_NORMS:
-        undeclared = ("running_mean", "running_var")
-    else:
-        undeclared = ()
+    undeclared = ("running_mean", "running_var") if function in _BATCH_NORMS else ()
     mutated = tuple(
         (position, argument.name)
         for position, argument in enumerate(function._schema.arguments)
@@ -136,7 +136,14 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 
 def mutated_by(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    return _tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in _traits(function).mutated])
+    """Returns the tensors among the arguments that this operation changes in place."""
+    arguments = []
+    for position, name in _traits(function).mutated:
+        if position < len(args):
+            arguments.append(args[position])
+        else:
+            arguments.append(kwargs.get(name))
+    return _tensors_in(arguments)
 
 
 class _Tracer(TorchDispatchMode):
@@ -162,6 +169,7 @@ class _Tracer(TorchDispatchMode):
         self._buffers.clear()
 
     def give_up(self, reason: str) -> None:
+        """Notes why the run cannot be replayed. The first reason stays."""
         self.recording.fallback_reason = self.recording.fallback_reason or reason
 
     def check_generator(self) -> None:
@@ -174,6 +182,7 @@ class _Tracer(TorchDispatchMode):
         return self.recording.buffer_count - 1
 
     def describe(self, tensor: Tensor, is_new: bool = False) -> Operand:
+        """Returns the operand for a tensor. A storage not seen before counts as shared, unless it `is_new`."""
         if tensor.layout != torch.strided or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
             self.give_up("it uses a tensor that is not a plain dense CPU tensor")
             return Operand(-1, tensor.dtype, 0, (), ())
@@ -181,7 +190,8 @@ class _Tracer(TorchDispatchMode):
         item = tensor.itemsize
         known = self._buffers.get(storage._cdata)
         if known is None:
-            known = self._buffers[storage._cdata] = self._next_buffer(), storage
+            known = (self._next_buffer(), storage)
+            self._buffers[storage._cdata] = known
             if not is_new:
                 self.recording.shared[known[0]] = storage
         strides = tuple([stride * item for stride in tensor.stride()])

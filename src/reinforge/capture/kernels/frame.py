@@ -16,10 +16,12 @@ OPERAND_WORDS = 5
 
 
 def word(address: Value, index: int) -> Value:
+    """Loads the 64-bit integer that lies `index` words after an address."""
     return (address + 8 * index).load("int64")
 
 
 def pointer(address: Value, index: int) -> Value:
+    """Loads the address that lies `index` words after an address."""
     return word(address, index).apply("inttoptr", POINTER)
 
 
@@ -32,6 +34,7 @@ class Array(NamedTuple):
     depth_stride: Value
 
     def at(self, row: Number = 0, column: Number = 0, depth: Number = 0) -> Value:
+        """Returns the address of an element."""
         return self.address + self.row_stride * row + self.column_stride * column + self.depth_stride * depth
 
 
@@ -49,6 +52,7 @@ class Frame(NamedTuple):
 
     @contextmanager
     def cells(self) -> Iterator[tuple[Value, Value]]:
+        """Runs the body for each row and column."""
         with self.code.loop(self.rows) as row, self.code.loop(self.columns) as column:
             yield row, column
 

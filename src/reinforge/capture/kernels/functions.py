@@ -105,8 +105,10 @@ def normal_cdf(x: Value) -> Value:
 
 
 def maximum(a: Value, b: Value) -> Value:
+    """Returns the larger value, or NaN if either is NaN."""
     return where(a.is_nan(), a, where(a > b, a, b))
 
 
 def minimum(a: Value, b: Value) -> Value:
+    """Returns the smaller value, or NaN if either is NaN."""
     return where(a.is_nan(), a, where(a < b, a, b))

@@ -11,6 +11,7 @@ _CARRIERS = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}
 
 
 def define(module: Any) -> None:
+    """Adds the gather and scatter kernels to an LLVM module."""
     for size, dtype in _CARRIERS.items():
         _define_gather(module, size, dtype)
         _define_scatter(module, f"scatter_{size}", dtype, accumulate=False)
@@ -29,7 +30,7 @@ def _checked_index(frame: Frame, indices: Array, row: Value, column: Number) -> 
 def _define_gather(module: Any, size: int, dtype: str) -> None:
     with kernel(module, f"gather_{size}", 3) as frame:
         code = frame.code
-        (out, source, indices) = frame.arrays
+        out, source, indices = frame.arrays
         whole_rows = indices.column_stride.equals(0) & out.column_stride.equals(size)
         whole_rows &= source.column_stride.equals(size)
         with code.when(whole_rows), code.loop(frame.rows) as row:
@@ -46,4 +47,6 @@ def _define_scatter(module: Any, name: str, dtype: str, *, accumulate: bool) -> 
         out, source, indices = frame.arrays
         target = out.at(row, column, _checked_index(frame, indices, row, column))
         value = source.at(row, column).load(dtype)
-        target.store(target.load(dtype) + value if accumulate else value)
+        if accumulate:
+            value = target.load(dtype) + value
+        target.store(value)

@@ -15,6 +15,7 @@ _SPINS_BEFORE_YIELDING = 50_000
 
 
 def define(module: Any) -> None:
+    """Adds the loops, and the instructions with which threads cooperate, to an LLVM module."""
     with Function(module, "run_instructions", [POINTER, POINTER]) as code:
         first, failed = code.arguments
         position = Variable(first)

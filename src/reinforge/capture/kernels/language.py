@@ -30,6 +30,7 @@ Number: TypeAlias = "Value | float"
 
 
 def lanes_of(element: Any, width: int) -> Any:
+    """Returns the LLVM type of `width` elements: a vector, or the element's own type if there is one."""
     if width == 1:
         return element
     return ir.VectorType(element, width)
@@ -47,26 +48,28 @@ class Value:
         self.is_float = self.element in (FLOAT32, FLOAT64)
 
     def apply(self, instruction: str, *arguments: Any) -> "Value":
+        """Emits the LLVM instruction of this name, with this value as its first operand."""
         return Value(self.builder, getattr(self.builder, instruction)(self.raw, *arguments))
 
     def like(self, number: Number) -> "Value":
+        """Returns a Python number as a constant of this value's type and width. A `Value` stays as it is."""
         if isinstance(number, Value):
             return number
         scalar = ir.Constant(self.element, float(number) if self.is_float else int(number))
-        return Value(self.builder, scalar if self.width == 1 else ir.Constant(self.raw.type, [scalar] * self.width))
+        if self.width == 1:
+            return Value(self.builder, scalar)
+        return Value(self.builder, ir.Constant(self.raw.type, [scalar] * self.width))
 
     def _binary(self, for_floats: str, for_integers: str, other: Number) -> "Value":
         return self.apply(for_floats if self.is_float else for_integers, self.like(other).raw)
 
     def _compare(self, operator: str, other: Number) -> "Value":
-        if operator == "!=":
-            for_floats = self.builder.fcmp_unordered
-        else:
-            for_floats = self.builder.fcmp_ordered
-        if self.is_float:
-            compare = for_floats
-        else:
+        if not self.is_float:
             compare = self.builder.icmp_signed
+        elif operator == "!=":
+            compare = self.builder.fcmp_unordered
+        else:
+            compare = self.builder.fcmp_ordered
         return Value(self.builder, compare(operator, self.raw, self.like(other).raw))
 
     def __add__(self, other: Number) -> "Value":
@@ -145,9 +148,11 @@ class Value:
         return self.differs(self)
 
     def convert(self, instruction: str, element: Any) -> "Value":
+        """Converts each lane to the type `element`, with the LLVM cast of this name."""
         return self.apply(instruction, lanes_of(element, self.width))
 
     def splat(self, width: int) -> "Value":
+        """Returns a vector of `width` copies of this number."""
         if width == 1:
             return self
         first = self.builder.insert_element(ir.VectorType(self.element, width)(ir.Undefined), self.raw, INT32(0))
@@ -160,14 +165,20 @@ class Value:
         return self.apply("shuffle_vector", (other or self).raw, ir.VectorType(INT32, len(lanes))(list(lanes)))
 
     def intrinsic(self, name: str, *others: Number) -> "Value":
-        suffix = ("" if self.width == 1 else f"v{self.width}") + self.element.intrinsic_name
+        """Calls the LLVM intrinsic of this name, in its form for this value's type and width."""
+        suffix = self.element.intrinsic_name
+        if self.width > 1:
+            suffix = f"v{self.width}{suffix}"
         return call(f"llvm.{name}.{suffix}", self.raw.type, self, *map(self.like, others))
 
     def libm(self, name: str, *others: "Value") -> "Value":
         """Calls a function of the C library, which takes one number at a time."""
-        return call(name + ("f" if self.element == FLOAT32 else ""), self.element, self, *others)
+        if self.element == FLOAT32:
+            name += "f"
+        return call(name, self.element, self, *others)
 
     def muladd(self, factor: Number, term: Number) -> "Value":
+        """Returns `self * factor + term`, which the processor may compute with one rounding."""
         if self.is_float:
             return self.intrinsic("fmuladd", factor, term)
         return self * factor + term
@@ -179,6 +190,7 @@ class Value:
         return where(self < limit, limit, self)
 
     def load(self, dtype: str, width: int = 1) -> "Value":
+        """Loads `width` adjacent elements from this address, which need not be aligned."""
         pointer = self.builder.bitcast(self.raw, lanes_of(ELEMENTS[dtype], width).as_pointer())
         value = Value(self.builder, self.builder.load(pointer, align=1))
         if dtype == "bool":
@@ -186,20 +198,22 @@ class Value:
         return value
 
     def store(self, value: "Value") -> None:
-        raw = (value.convert("zext", BYTE) if value.element == BIT else value).raw
+        """Stores a number or a vector at this address. A truth value takes one byte."""
+        if value.element == BIT:
+            value = value.convert("zext", BYTE)
+        raw = value.raw
         self.builder.store(raw, self.builder.bitcast(self.raw, raw.type.as_pointer()), align=1)
 
 
 def where(condition: Value, if_true: Number, if_false: Number) -> Value:
-    if isinstance(if_true, Value):
-        model = if_true
-    else:
-        model = if_false
+    """Chooses between two values in each lane. At least one must be a `Value`, which gives the type."""
+    model = if_true if isinstance(if_true, Value) else if_false
     assert isinstance(model, Value)
     return condition.apply("select", model.like(if_true).raw, model.like(if_false).raw)
 
 
 def call(name: str, result: Any, *arguments: Value) -> Value:
+    """Calls a function by name, and declares it first if the module does not know it. `result` is an LLVM type."""
     builder = arguments[0].builder
     raws = [argument.raw for argument in arguments]
     callee = builder.module.globals.get(name)
@@ -248,6 +262,7 @@ class Function:
         return Value(self.builder, lanes_of(ELEMENTS[dtype], width)(None)).like(number)
 
     def scratch(self, size: int) -> Value:
+        """Returns the address of `size` bytes on the stack, aligned to a cache line."""
         with self.builder.goto_entry_block():
             block = self.builder.alloca(BYTE, size)
             block.align = 64
@@ -263,6 +278,7 @@ class Function:
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
+        """Runs the body only if the condition holds when the kernel runs."""
         with self.builder.if_then(condition.raw):
             yield
 
@@ -287,6 +303,7 @@ class Function:
 
     @contextmanager
     def loop(self, stop: Value, start: Number = 0, step: int = 1) -> Iterator[Value]:
+        """Runs the body for each index in `range(start, stop, step)`."""
         counter = Variable(stop.like(start))
         with self.forever() as after:
             index = counter.get()

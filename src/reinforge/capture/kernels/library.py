@@ -22,6 +22,7 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 
 @cache
 def address_of(kernel: str) -> int:
+    """Returns the address of a kernel's machine code. The first call compiles or loads all kernels."""
     address: int = _engine().get_function_address(kernel)
     if not address:
         raise LookupError(f"there is no kernel called {kernel}")
@@ -41,6 +42,7 @@ def program_repeater() -> Callable[[ctypes.c_void_p, int], None]:
 
 
 def write_module() -> Any:
+    """Returns the LLVM module that defines every kernel."""
     module = ir.Module("kernels")
     for family in (interpreter, maps, reductions, indexing, matmul, stateful):
         family.define(module)

@@ -10,13 +10,16 @@ from reinforge.capture.kernels.language import BYTE, ELEMENTS, INT64, SIZES, Val
 
 
 def define(module: Any) -> None:
+    """Adds the element-wise kernels and the copies to an LLVM module."""
     for name, formula in FORMULAS.items():
         for dtype in formula.dtypes:
             inputs = ["bool" if parameter == "mask" else dtype for parameter in formula.parameters]
             if formula.effort == "scalar" or (formula.effort == "series" and dtype == "float64"):
                 widths: Sequence[int] = (1,)
+            elif dtype == "float32":
+                widths = (16, 8, 1)
             else:
-                widths = (16, 8, 1) if dtype == "float32" else (8, 1)
+                widths = (8, 1)
             output = "bool" if formula.is_predicate else dtype
             _define_map(module, f"{name}_{dtype}", formula.compute, [output, *inputs], widths)
     for source in ELEMENTS:
@@ -45,7 +48,9 @@ def _cast(source: str, target: str, x: Value) -> Value:
         return where(abs(x) < 2.0**63, x, -(2.0**63)).convert("fptosi", INT64).convert("trunc", element)
     if source == "bool":
         x = x.convert("zext", BYTE)
-    return x.convert(("zext" if unsigned else "sext") if grows else "trunc", element)
+    if not grows:
+        return x.convert("trunc", element)
+    return x.convert("zext" if unsigned else "sext", element)
 
 
 def _define_map(
@@ -53,7 +58,7 @@ def _define_map(
 ) -> None:
     with kernel(module, name, len(dtypes)) as frame:
         code = frame.code
-        (out, *arrays) = frame.arrays
+        out, *arrays = frame.arrays
         inputs = list(zip(arrays, dtypes[1:], strict=True))
         vectorise = out.column_stride.equals(SIZES[dtypes[0]]) & (frame.columns >= 8)
         for array, dtype in inputs:
@@ -67,6 +72,7 @@ def _define_map(
                 )
                 out.at(row, column).store(compute(*values))
 
+        scalar_rows = frame.rows
         if len(widths) > 1:
             with code.when(vectorise), code.loop(frame.rows) as row:
                 starts = []
@@ -79,5 +85,6 @@ def _define_map(
                         copies.store(array.at(row).load(dtype).splat(widths[0]))
                     starts.append(where(is_broadcast, copies, array.at(row)))
                 sweep(row, starts, widths)
-        with code.loop(where(vectorise, 0, frame.rows) if len(widths) > 1 else frame.rows) as row:
+            scalar_rows = where(vectorise, 0, frame.rows)
+        with code.loop(scalar_rows) as row:
             sweep(row, [array.at(row) for array in arrays], (1,))

@@ -31,6 +31,7 @@ _VECTOR = ir.VectorType(FLOAT32, _NARROW)
 
 
 def define(module: Any) -> None:
+    """Adds the kernels "matmul" and "convolve", and the functions that they call, to an LLVM module."""
     _define_pack(module)
     for name, has_tables in (("matmul", False), ("convolve", True)):
         for width in _TILES:
@@ -41,7 +42,7 @@ def define(module: Any) -> None:
 def _define_product(module: Any, name: str, has_tables: bool) -> None:
     with kernel(module, f"{name}_float32", 4) as frame:
         code = frame.code
-        (out, initial, left, right) = frame.arrays
+        out, initial, left, right = frame.arrays
         panel = code.scratch(4 * _PANEL_DEPTH * max(_TILES))
         with (
             code.loop(frame.rows, 0, _BAND_ROWS) as band,

@@ -7,11 +7,14 @@ from typing import Any
 from reinforge.capture.kernels.formulas import NUMBERS
 from reinforge.capture.kernels.frame import kernel
 from reinforge.capture.kernels.functions import maximum, minimum
-from reinforge.capture.kernels.language import SIZES, Value, Variable, where
+from reinforge.capture.kernels.language import ELEMENTS, SIZES, Value, Variable, where
 
 
 def define(module: Any) -> None:
+    """Adds the kernels that walk the depth axis to an LLVM module, for each dtype."""
     for dtype in NUMBERS:
+        lowest: float
+        highest: float
         if dtype == "int64":
             lowest = -(2**63)
             highest = 2**63 - 1
@@ -40,11 +43,14 @@ def _define_reduction(
     widths = (32, 8, 1) if dtype == "float32" else (8, 1)
     with kernel(module, f"{name}_{dtype}", 1 + inputs) as frame:
         code = frame.code
-        (out, *arrays) = frame.arrays
+        out, *arrays = frame.arrays
 
         def include(total: Variable, row: Value, column: Value, depth: Value, width: int) -> None:
             first, *second = (array.at(row, column, depth).load(dtype, width) for array in arrays)
-            total.set(first.muladd(second[0], total.get()) if second else combine(total.get(), first))
+            if second:
+                total.set(first.muladd(second[0], total.get()))
+            else:
+                total.set(combine(total.get(), first))
 
         # The order of a sum depends on the depth axis alone, so cutting an instruction in parts changes nothing.
         along_depth = frame.depth >= 8
@@ -94,7 +100,7 @@ def _define_sort(module: Any, name: str, dtype: str, follows: Callable[[Value, V
     """Defines a stable insertion sort, which suits short axes."""
     with kernel(module, f"{name}_{dtype}", 3) as frame, frame.cells() as (row, column):
         code = frame.code
-        (values, indices, source) = frame.arrays
+        values, indices, source = frame.arrays
         with code.loop(frame.depth) as depth:
             value = source.at(row, column, depth).load(dtype)
             gap = Variable(depth)
@@ -119,6 +125,8 @@ def _define_cumsum(module: Any, dtype: str) -> None:
         with frame.code.loop(frame.depth) as depth:
             value = source.at(row, column, depth).load(dtype)
             before = total.get()
-            after = before + (value.convert("fpext", before.element) if is_narrow else value)
+            if is_narrow:
+                value = value.convert("fpext", before.element)
+            after = before + value
             total.set(after)
-            out.at(row, column, depth).store(after.convert("fptrunc", value.element) if is_narrow else after)
+            out.at(row, column, depth).store(after.convert("fptrunc", ELEMENTS[dtype]) if is_narrow else after)

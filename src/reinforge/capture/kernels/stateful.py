@@ -13,6 +13,7 @@ _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 
 def define(module: Any) -> None:
+    """Adds the kernels of `Adam` and `Noise` to an LLVM module."""
     _define_adam(module)
     for distribution in ("uniform", "normal"):
         _define_noise(module, distribution)

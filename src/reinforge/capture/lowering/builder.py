@@ -34,6 +34,8 @@ class Unsupported(Exception):
 
 
 def lowers(*names: str) -> Callable[[Rule], Rule]:
+    """Returns a decorator that registers a rule for the operations with these names."""
+
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(names, rule))
         return rule
@@ -42,6 +44,7 @@ def lowers(*names: str) -> Callable[[Rule], Rule]:
 
 
 def require(condition: object) -> None:
+    """Raises `Unsupported` unless the condition holds, so that the operation stays a PyTorch call."""
     if not condition:
         raise Unsupported
 
@@ -55,6 +58,7 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 
 @cache
 def rule_name(function: Any) -> str:
+    """Returns an operation's key in `RULES`, which all its overloads and its in-place form share."""
     name: str = function.overloadpacket.__name__.removesuffix("_")
     if function.namespace == "aten":
         return name
@@ -76,6 +80,7 @@ def _bind(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> inspect.BoundA
 
 
 def lower(recording: Recording) -> "Builder":
+    """Returns a builder that holds the entries and the literals of a recording's tape."""
     builder = Builder(recording)
     for call in recording.calls:
         builder.add(call)
@@ -98,8 +103,9 @@ class Builder:
         self._numbers: dict[tuple[str, torch.dtype], Operand] = {}
 
     def add(self, call: Call) -> None:
+        """Adds the instructions that a call's rule emits, or the call itself if no rule fits."""
         start = len(self.entries)
-        first_temporary = self._buffer_count
+        first_temporary: float = self._buffer_count
         try:
             rule = RULES.get(rule_name(call.function))
             if rule is None or any(operand.dtype not in DTYPE_NAMES for operand in (*call.reads, *call.writes)):
@@ -110,13 +116,18 @@ class Builder:
             require(all(operand.size for operand in (*call.reads, *targets)) or rule_name(call.function) in _TAKE_EMPTY)
             self.out = targets[0]
             self.dtype = widened(targets[0].dtype)
-            bound = _bind(
-                rule, self, *call.args, **{name: value for name, value in call.kwargs.items() if name != "out"}
-            )
+            options = {name: value for name, value in call.kwargs.items() if name != "out"}
+            bound = _bind(rule, self, *call.args, **options)
             results = rule(*bound.args, **bound.kwargs)
-            if results is not None:
-                for target, result in zip(targets, results if isinstance(results, list) else [results], strict=False):
-                    self._move(target, result, first_temporary if len(targets) == 1 else math.inf)
+            if results is None:
+                return
+            if not isinstance(results, list):
+                results = [results]
+            if len(targets) > 1:
+                # The last instruction may serve several results, so none of them takes over its output.
+                first_temporary = math.inf
+            for target, result in zip(targets, results, strict=False):
+                self._move(target, result, first_temporary)
         except Unsupported:
             self.entries[start:] = [call]
 
@@ -139,15 +150,18 @@ class Builder:
         self.copy(target, result)
 
     def new(self, shape: Sequence[int], dtype: torch.dtype) -> Operand:
+        """Returns a dense operand in a new temporary buffer."""
         self._buffer_count += 1
         return Operand.dense(self._buffer_count - 1, dtype, shape)
 
     def literal(self, values: torch.Tensor) -> Operand:
+        """Returns an operand that holds these constant values."""
         operand = self.new(values.shape, values.dtype)
         self.literals[operand.buffer] = values.numpy().tobytes()
         return operand
 
     def cast(self, source: Source, dtype: torch.dtype) -> Operand:
+        """Returns an operand or a Python number as an operand of this dtype. It copies only if it must."""
         require(dtype in DTYPE_NAMES and not isinstance(source, complex))
         if not isinstance(source, Operand):
             key = repr(source), dtype
@@ -176,6 +190,7 @@ class Builder:
             self.entries.append(Instruction(kernel, *expanded))
 
     def copy(self, target: Operand, source: Source) -> None:
+        """Emits a copy, which broadcasts `source` and converts it to the target's dtype."""
         if not isinstance(source, Operand):
             source = self.cast(source, target.dtype)
         if source != target:
@@ -208,7 +223,8 @@ class Builder:
         ]
         for _ in reduced:
             views = [self._reduce_last(name, views)]
-            name = "sum" if name == "dot" else name
+            if name == "dot":
+                name = "sum"
         result = views[0]
         for axis in sorted(axes):
             result = result.unsqueeze(axis)
@@ -236,4 +252,5 @@ class Builder:
 
 
 def is_elementwise(instruction: Instruction) -> bool:
+    """Returns whether each element of the result depends only on the same element of the operands."""
     return instruction.kernel.startswith("copy_") or instruction.kernel.rpartition("_")[0] in FORMULAS

@@ -37,8 +37,8 @@ def _padded(b: Builder, x: Operand, before: Sequence[int], sides: Sequence[int])
 def _patches(b: Builder, x: Operand, window: Sequence[int], stride: Sequence[int], padding: Sequence[int]) -> Operand:
     """Returns a view of the image's patches, as [batch, *positions, *window, channels]."""
     x = _padded(b, x, padding, [side + 2 * margin for side, margin in zip(x.shape[1:-1], padding, strict=True)])
-    (batch, *sides, channels) = x.shape
-    (batch_stride, *strides, channel_stride) = x.strides
+    batch, *sides, channels = x.shape
+    batch_stride, *strides, channel_stride = x.strides
     positions = [(side - size) // step + 1 for side, size, step in zip(sides, window, stride, strict=True)]
     jumps = [along * step for along, step in zip(strides, stride, strict=True)]
     return x.view((batch, *positions, *window, channels), (batch_stride, *jumps, *strides, channel_stride))

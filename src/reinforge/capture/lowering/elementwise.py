@@ -119,12 +119,14 @@ def power(b: Builder, x: Source, exponent: Source) -> Source:
 def clamp(b: Builder, x: Operand, min: Source | None = None, max: Source | None = None) -> Operand:
     if min is not None and max is not None:
         return b.map("clamp", x, min, max)
-    bound = max if min is None else min
-    assert bound is not None
-    return b.map("minimum" if min is None else "maximum", x, bound)
+    if min is not None:
+        return b.map("maximum", x, min)
+    assert max is not None
+    return b.map("minimum", x, max)
 
 
-RULES["clamp_min"], RULES["clamp_max"] = RULES["maximum"], RULES["minimum"]
+RULES["clamp_min"] = RULES["maximum"]
+RULES["clamp_max"] = RULES["minimum"]
 
 
 @lowers("masked_fill")
@@ -138,17 +140,26 @@ def nan_to_num(
 ) -> Operand:
     require(x.dtype.is_floating_point)
     largest = torch.finfo(x.dtype).max
+    if posinf is None:
+        posinf = largest
+    if neginf is None:
+        neginf = -largest
     result = b.map("where", isnan(b, x), nan or 0.0, x)
-    result = b.map("where", b.map("eq", x, math.inf), largest if posinf is None else posinf, result)
-    return b.map("where", b.map("eq", x, -math.inf), -largest if neginf is None else neginf, result)
+    result = b.map("where", b.map("eq", x, math.inf), posinf, result)
+    return b.map("where", b.map("eq", x, -math.inf), neginf, result)
 
 
 @cache
 def _promoted(*kinds: Any) -> torch.dtype:
-    first, second = (
-        torch.empty((1,) * kind[1], dtype=kind[0]) if isinstance(kind, tuple) else kind() for kind in kinds
-    )
-    return torch.result_type(first, second)
+    """Returns the dtype in which PyTorch compares two values, each given as a (dtype, ndim) or a Python type."""
+    examples = []
+    for kind in kinds:
+        if isinstance(kind, tuple):
+            dtype, ndim = kind
+            examples.append(torch.empty((1,) * ndim, dtype=dtype))
+        else:
+            examples.append(kind())
+    return torch.result_type(*examples)
 
 
 def _compare(name: str, b: Builder, x: Operand, y: Source) -> Operand:
@@ -158,7 +169,8 @@ def _compare(name: str, b: Builder, x: Operand, y: Source) -> Operand:
 
 
 def _bitwise(name: str, b: Builder, *sources: Source) -> Operand:
-    return b.map(f"bitwise_{name}", *sources, dtype=torch.bool if b.out.dtype == torch.bool else torch.int64)
+    dtype = torch.bool if b.out.dtype == torch.bool else torch.int64
+    return b.map(f"bitwise_{name}", *sources, dtype=dtype)
 
 
 def _logical(name: str, b: Builder, *sources: Source) -> Operand:

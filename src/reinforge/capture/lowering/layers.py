@@ -87,7 +87,9 @@ def _reduce_loss(b: Builder, loss: Operand, reduction: int) -> Operand:
 
 
 def _loss_gradient(b: Builder, grad: Operand, slope: Operand, factor: float, reduction: int) -> Operand:
-    return b.map("mul", slope, b.map("mul", grad, factor / (slope.size if reduction == _MEAN else 1)))
+    if reduction == _MEAN:
+        factor /= slope.size
+    return b.map("mul", slope, b.map("mul", grad, float(factor)))
 
 
 @lowers("mse_loss")

@@ -92,6 +92,8 @@ def repeat(b: Builder, x: Operand, counts: Sequence[int]) -> None:
 
 @lowers("flip")
 def flip(b: Builder, x: Operand, dims: Sequence[int]) -> Operand:
-    for dim in dims if x.ndim else ():
+    if not x.ndim:
+        return x
+    for dim in dims:
         x = index_select(b, x, dim, b.literal(torch.arange(x.shape[dim] - 1, -1, -1)))
     return x

@@ -58,7 +58,9 @@ def multiply_add(
 ) -> Operand:
     if beta == 1 and alpha == 1:
         return _product(b, left, right, bias)
-    return b.map("muladd", _product(b, left, right), alpha, b.map("mul", bias, beta) if beta else 0)
+    product = _product(b, left, right)
+    scaled_bias: Operand | float = b.map("mul", bias, beta) if beta else 0
+    return b.map("muladd", product, alpha, scaled_bias)
 
 
 @lowers("mv")

@@ -16,13 +16,12 @@ _LONGEST_SORT = 160
 
 
 def axes_of(x: Operand, dim: Dims) -> list[int]:
+    """Returns the axes that PyTorch's argument `dim` stands for, sorted and not negative."""
+    if not x.ndim:
+        return []
     if isinstance(dim, int):
-        dims = [dim]
-    else:
-        dims = dim or range(x.ndim)
-    if x.ndim:
-        return sorted(axis % x.ndim for axis in dims)
-    return []
+        return [dim % x.ndim]
+    return sorted(axis % x.ndim for axis in dim or range(x.ndim))
 
 
 def _reduce(name: str, b: Builder, sources: Sequence[Operand], dim: Dims, keepdim: bool) -> Operand:
@@ -50,7 +49,9 @@ def average(b: Builder, x: Operand, dim: Dims = None, keepdim: bool = False, dty
 @lowers("var")
 def variance(b: Builder, x: Operand, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Operand:
     centred = b.map("sub", x, average(b, x, dim, True))
-    freedom = max(0, _count(x, dim) - (1 if correction is None else correction))
+    if correction is None:
+        correction = 1
+    freedom = max(0, _count(x, dim) - correction)
     return b.map("div", _reduce("dot", b, [centred, centred], dim, keepdim), freedom)
 
 
@@ -137,6 +138,6 @@ def sort(b: Builder, x: Operand, dim: int = -1, descending: bool = False, **opti
     source = b.cast(x, b.dtype).move_last(dim)
     require(source.shape[-1] <= _LONGEST_SORT)
     results = [b.new(x.shape, b.dtype), b.new(x.shape, torch.int64)]
-    kernel = f"sort_{'descending_' if descending else ''}{DTYPE_NAMES[b.dtype]}"
-    b.emit(kernel, [result.move_last(dim) for result in results], [source])
+    name = "sort_descending" if descending else "sort"
+    b.emit(f"{name}_{DTYPE_NAMES[b.dtype]}", [result.move_last(dim) for result in results], [source])
     return results
