@@ -86,15 +86,18 @@ def read_each(space: Space, name: str, values: Any, is_stacked: bool = False) ->
             if is_stacked:
                 own = pick(values, (key,), name)
             else:
-                own = [pick(it, (key,), name) for it in values]
+                own = [pick(value, (key,), name) for value in values]
             columns |= read_each(child, child_name(name, key), own, is_stacked)
         return columns
     if not varies(space):
         return {name: _checked(space, name, values)}
     if not _count(name, values):
         return {key: column[:0] for key, column in blanks(space, name).items()}
-    rows = [read_collection(space, name, it) for it in values]
-    return {it.name: stacked([row[it.name] for row in rows], has_ragged_column(it.space)) for it in leaves(space, name)}
+    rows = [read_collection(space, name, value) for value in values]
+    return {
+        leaf.name: stacked([row[leaf.name] for row in rows], has_ragged_column(leaf.space))
+        for leaf in leaves(space, name)
+    }
 
 
 def _refuse_beyond_limit(collection: Collection, count: int) -> None:
@@ -108,7 +111,7 @@ def _with_exists(collection: Collection, columns: Arrays) -> Arrays:
     assert collection.exists
     counts = set(map(len, columns.values()))
     if len(counts) > 1:
-        found = ", ".join(f"{name} has {len(it)}" for name, it in columns.items())
+        found = ", ".join(f"{name} has {len(column)}" for name, column in columns.items())
         raise SpaceViolation(f"the parts of {collection.name} should have one value for each item, but {found}")
     _refuse_beyond_limit(collection, count := max(counts, default=0))
     return columns | {collection.exists: _all_true(count)}
@@ -174,7 +177,7 @@ def read_collection(space: Space, name: str, value: Any) -> Arrays:
 def _each_value(space: Space, name: str, columns: Arrays, count: int, as_stacked: bool) -> Any:
     """Undoes `read_each`."""
     if as_stacked and (inner := children(space)) is not None:
-        parts = {key: _each_value(it, child_name(name, key), columns, count, True) for key, it in inner.items()}
+        parts = {key: _each_value(child, child_name(name, key), columns, count, True) for key, child in inner.items()}
         if isinstance(space, spaces.Dict):
             return parts
         return tuple(parts.values())
@@ -188,7 +191,7 @@ def value_from(space: Space, name: str, row: Arrays) -> Any:
     """Rebuilds a member of any space from its leaves' values in one row."""
     inner = children(space)
     if inner is not None:
-        parts = {key: value_from(it, child_name(name, key), row) for key, it in inner.items()}
+        parts = {key: value_from(child, child_name(name, key), row) for key, child in inner.items()}
         if isinstance(space, spaces.Dict):
             return parts
         return tuple(parts.values())
@@ -202,7 +205,9 @@ def value_from(space: Space, name: str, row: Arrays) -> Any:
         return (index := counts.index(1)), value_from(*found[index][1:], row)
     if isinstance(space, spaces.Sequence):
         return _each_value(*found[0][1:], row, counts[0], space.stack)
-    nodes, edges = (_each_value(*it[1:], row, count, True) for it, count in zip(found, counts, strict=True))
+    nodes, edges = (
+        _each_value(*collection[1:], row, count, True) for collection, count in zip(found, counts, strict=True)
+    )
     if counts[1]:
         links = row[found[1][0].links][: counts[1]]
     else:

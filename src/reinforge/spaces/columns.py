@@ -43,4 +43,4 @@ class Columns(Settings):
     @property
     def words(self) -> dict[str, tuple[str, ...]]:
         """The categories of each column that holds words, by column name."""
-        return {it.name: it.words for it in (*self.observation, *self.action) if it.words}
+        return {column.name: column.words for column in (*self.observation, *self.action) if column.words}

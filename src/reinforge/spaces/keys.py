@@ -21,15 +21,15 @@ def _place(name: str, leaves: Sequence[Leaf], prefixes: list[list[str]]) -> tupl
     """Returns the leaf that a column such as `pos`, `obs_pos` or `obs.pos[1]` is named after, and its index there."""
     parts = parts_of(name)
     found = []
-    for rest in [parts, *(parts[len(it) :] for it in prefixes if parts[: len(it)] == it)]:
+    for rest in [parts, *(parts[len(prefix) :] for prefix in prefixes if parts[: len(prefix)] == prefix)]:
         for number, leaf in enumerate(leaves):
             for start in (at for at, key in enumerate(leaf.path) if isinstance(key, str)):
                 key = [part for step in leaf.path[start:] for part in parts_of(step)]
                 index = rest[len(key) :]
-                if key and rest[: len(key)] == key and all(it.isdecimal() or it in _AXES for it in index):
-                    found.append(((len(index), start), number, [int(_AXES.get(it, it)) for it in index]))
-    best = [it for it in found if it[0] == min(found)[0]]
-    if len({it[1] for it in best}) == 1:
+                if key and rest[: len(key)] == key and all(part.isdecimal() or part in _AXES for part in index):
+                    found.append(((len(index), start), number, [int(_AXES.get(part, part)) for part in index]))
+    best = [match for match in found if match[0] == min(found)[0]]
+    if len({match[1] for match in best}) == 1:
         return best[0][1:]
     return None
 
@@ -37,13 +37,13 @@ def _place(name: str, leaves: Sequence[Leaf], prefixes: list[list[str]]) -> tupl
 def key_places(names: Sequence[str], leaves: Sequence[Leaf], setting: str) -> dict[str, tuple[int, list[int]]]:
     """Maps each column that is named after a key to the number of that leaf and the column's index within it."""
     shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*map(parts_of, names), strict=False))
-    prefixes = [[it] for it in PREFIXES[setting]] + [[parts[0] for parts in shared]]
+    prefixes = [[prefix] for prefix in PREFIXES[setting]] + [[parts[0] for parts in shared]]
     return {name: place for name in names if (place := _place(name, leaves, prefixes))}
 
 
 def misplaced(columns: Sequence[Column], leaves: Sequence[Leaf], setting: str) -> dict[str, Leaf]:
     """Finds the columns that, in this order, would fill the wrong leaf, and maps each to the leaf it is named after."""
-    places = key_places([it.name for it in columns], leaves, setting)
+    places = key_places([column.name for column in columns], leaves, setting)
     found = {}
     owners = (number for number, leaf in enumerate(leaves) for _ in range(math.prod(leaf.shape)))
     for column in columns:
@@ -55,10 +55,12 @@ def misplaced(columns: Sequence[Column], leaves: Sequence[Leaf], setting: str) -
 
 def in_key_order(columns: Sequence[Column], leaves: Sequence[Leaf], setting: str) -> list[Column] | None:
     """Returns the columns in the order in which they fill the leaves, or None if their names do not settle it."""
-    places = key_places([it.name for it in columns], leaves, setting)
-    if len(places) < len(columns) or sum(it.size for it in columns) != sum(math.prod(it.shape) for it in leaves):
+    places = key_places([column.name for column in columns], leaves, setting)
+    if len(places) < len(columns) or sum(entry.size for entry in columns) != sum(
+        math.prod(entry.shape) for entry in leaves
+    ):
         return None
-    ordered = sorted(columns, key=lambda it: places[it.name])
+    ordered = sorted(columns, key=lambda column: places[column.name])
     if misplaced(ordered, leaves, setting):
         return None
     return ordered

@@ -70,15 +70,15 @@ class Items(spaces.Space[Any]):
     def __init__(self, item: Space, within: tuple[Collection, ...], dtype: Any = None) -> None:
         self.item = item
         self.within = within
-        self.axes = tuple(it for it in within if it.kind != "option")
+        self.axes = tuple(collection for collection in within if collection.kind != "option")
         # A ragged axis has no size. It shows as 2, so that examples of the leaf can be made from its shape.
-        super().__init__((*(it.size or 2 for it in self.axes), *(item.shape or ())), dtype or item.dtype)
+        super().__init__((*(axis.size or 2 for axis in self.axes), *(item.shape or ())), dtype or item.dtype)
 
     def __eq__(self, other: Any) -> bool:
         return isinstance(other, Items) and (self.item, self.within) == (other.item, other.within)
 
     def __repr__(self) -> str:
-        within = " of ".join(it.kind for it in self.within)
+        within = " of ".join(collection.kind for collection in self.within)
         if self.within[-1].kind == "text":
             return within
         return f"{within} of {self.item!r}"
@@ -91,7 +91,7 @@ def item_space(space: Space) -> Space:
 
 
 def has_ragged_column(space: Space) -> bool:
-    return isinstance(space, Items) and any(it.is_ragged for it in space.within)
+    return isinstance(space, Items) and any(collection.is_ragged for collection in space.within)
 
 
 @dataclass(frozen=True)
@@ -148,8 +148,8 @@ def collections_in(space: Space, name: str) -> list[tuple[Collection, Space, str
             (Collection("edges", name, f"{name}/edge_exists"), edge, f"{name}/edges"),
         ]
     if isinstance(space, spaces.OneOf):
-        options = {f"{name}/{index}": it for index, it in enumerate(space.spaces)}
-        return [(Collection("option", own, f"{own}/exists"), it, f"{own}/value") for own, it in options.items()]
+        options = {f"{name}/{index}": option for index, option in enumerate(space.spaces)}
+        return [(Collection("option", own, f"{own}/exists"), option, f"{own}/value") for own, option in options.items()]
     return [(Collection("text", name, None), _BYTE, f"{name}/bytes")]
 
 
@@ -189,7 +189,7 @@ def leaves(space: Space, name: str, path: Path = ()) -> list[Leaf]:
 
 def wholes(found: Iterable[Leaf]) -> list[Leaf]:
     """Returns the leaves, but with each Sequence, Graph, Text and OneOf in one piece."""
-    return list({(it.whole or it).name: it.whole or it for it in found}.values())
+    return list({(leaf.whole or leaf).name: leaf.whole or leaf for leaf in found}.values())
 
 
 def empty_column(space: Space, rows: int) -> Array:

@@ -50,7 +50,7 @@ def by_element(mask: Any, space: Space, earlier: tuple[int, ...] = ()) -> list[A
 def _of_parts(masks: list[Any], spaces: list[Space], earlier: tuple[int, ...]) -> list[Array]:
     found: list[Array] = []
     for mask, space in zip(masks, spaces, strict=True):
-        found += by_element(mask, space, (*earlier, *(it.shape[-1] for it in found)))
+        found += by_element(mask, space, (*earlier, *(part.shape[-1] for part in found)))
     return found
 
 
@@ -66,6 +66,6 @@ def _branches(space: Space, mask: Any) -> list[Space]:
 def dependent_elements(mask: Any, space: Space) -> tuple[int, ...]:
     """Returns the elements whose mask depends on the earlier ones. A faulty mask is reported when it is read."""
     try:
-        return tuple(index for index, it in enumerate(by_element(mask, space)) if it.ndim > 1)
+        return tuple(index for index, element in enumerate(by_element(mask, space)) if element.ndim > 1)
     except SpaceViolation:
         return ()

@@ -66,9 +66,9 @@ def observation_in_space(agent: AgentSpec, given: Any) -> Any:
         return given
     columns = agent.columns.observation
     space = agent.observation_space
-    names = [it.name for it in columns]
+    names = [column.name for column in columns]
     named = isinstance(given, Mapping) or _has_names(given)
-    if any(it.words for it in columns):
+    if any(column.words for column in columns):
         if not named:
             if isinstance(given, np.ndarray):
                 cells = list(np.atleast_1d(given))
@@ -84,21 +84,21 @@ def observation_in_space(agent: AgentSpec, given: Any) -> Any:
                     f"the observation should have one value for each of the columns {', '.join(names)}"
                 )
             given = dict(zip(names, cells, strict=True))
-        return {it.name: _value(it, given[it.name]) for it in columns if it.name in given}
+        return {column.name: _value(column, given[column.name]) for column in columns if column.name in given}
     if not named or children(space) is not None:
         return given
     missing = [name for name in names if name not in given]
     if missing:
         raise SpaceViolation(f"the observation lacks '{missing[0]}'. Its columns are {', '.join(names)}")
-    return np.concatenate([_value(it, given[it.name]) for it in columns]).reshape(space.shape or ())
+    return np.concatenate([_value(column, given[column.name]) for column in columns]).reshape(space.shape or ())
 
 
 def action_in_words(agent: AgentSpec, action: Any) -> Any:
     """Returns the action with its categories as words. Several action columns give a dict by column name."""
-    if agent.columns is None or not any(it.words for it in agent.columns.action):
+    if agent.columns is None or not any(column.words for column in agent.columns.action):
         return action
     columns = agent.columns.action
     if len(columns) == 1:
         return columns[0].labels[action]
-    plain = {it.name: action[it.name].item() if it.size == 1 else action[it.name] for it in columns}
-    return plain | {it.name: it.labels[plain[it.name]] for it in columns if it.words}
+    plain = {column.name: action[column.name].item() if column.size == 1 else action[column.name] for column in columns}
+    return plain | {column.name: column.labels[plain[column.name]] for column in columns if column.words}

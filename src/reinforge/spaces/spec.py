@@ -72,7 +72,7 @@ class AgentSpec(Settings):
         mask: Any = next((place for place, found in places.items() if found), None)
         if path:
             declared = pick(observation_space, path)
-            shapes = {it.name: it.shape for it in leaves(declared, "mask")}
+            shapes = {leaf.name: leaf.shape for leaf in leaves(declared, "mask")}
             first_mask = nest(declared, "mask", lambda name: np.ones(shapes[name]))
         dependent = dependent_elements(first_mask, action_space)
         spec = cls(observation_space=observation_space, action_space=action_space, mask=mask, dependent_masks=dependent)
@@ -101,13 +101,15 @@ class AgentSpec(Settings):
         """The observation's leaves without the action mask, sorted so that the order of a Dict's keys never matters."""
         mask = self.mask_path
         found = leaves(self.observation_space, "observation")
-        return sorted((it for it in found if not mask or it.path[: len(mask)] != mask), key=lambda leaf: leaf.name)
+        return sorted(
+            (leaf for leaf in found if not mask or leaf.path[: len(mask)] != mask), key=lambda leaf: leaf.name
+        )
 
     @cached_property
     def state_leaves(self) -> list[Leaf]:
         if self.state_space is None:
             return []
-        return sorted(leaves(self.state_space, "state"), key=lambda it: it.name)
+        return sorted(leaves(self.state_space, "state"), key=lambda leaf: leaf.name)
 
     @cached_property
     def action_leaves(self) -> list[Leaf]:
@@ -117,7 +119,7 @@ class AgentSpec(Settings):
     def mask_shapes(self) -> list[tuple[int, ...]]:
         """The shape of the mask of each discrete element of the action."""
         counts = element_counts(self.action_space)
-        return [tuple(counts[: at + 1]) if at in self.dependent_masks else (it,) for at, it in enumerate(counts)]
+        return [tuple(counts[: at + 1]) if at in self.dependent_masks else (count,) for at, count in enumerate(counts)]
 
     @cached_property
     def mask_size(self) -> int:
@@ -131,7 +133,7 @@ class AgentSpec(Settings):
         for leaf in leaves(self.observation_space, "observation"):
             if leaf.name not in known:
                 # A Dict of masks may have its keys in another order than the action, or leave some out.
-                keys = tuple(takewhile(lambda it: isinstance(it, str), leaf.path[len(self.mask_path or ()) :]))
+                keys = tuple(takewhile(lambda key: isinstance(key, str), leaf.path[len(self.mask_path or ()) :]))
                 start = ends.get(keys) or self._mask_start(keys)
                 ends[keys] = start + math.prod(leaf.shape)
                 part = columns["mask"][..., start : ends[keys]]
@@ -140,8 +142,8 @@ class AgentSpec(Settings):
 
     def _mask_start(self, keys: Path) -> int:
         """Returns where the part of the action under these keys starts in a flat mask."""
-        before = takewhile(lambda it: it.path[: len(keys)] != keys, self.action_leaves)
-        return sum(map(math.prod, self.mask_shapes[: sum(len(element_counts(it.space)) for it in before)]))
+        before = takewhile(lambda leaf: leaf.path[: len(keys)] != keys, self.action_leaves)
+        return sum(map(math.prod, self.mask_shapes[: sum(len(element_counts(leaf.space)) for leaf in before)]))
 
     def observation_from(self, row: Arrays) -> Any:
         """Rebuilds an observation as the env gave it."""
@@ -161,7 +163,10 @@ class AgentSpec(Settings):
                 "one is here. Write the env's numbers in the table, and train again with `env`"
             )
         mine, theirs = (
-            {it.name: (it.shape, it.dtype.name, str(choices(item_space(it.space)))) for it in spec.observation_leaves}
+            {
+                leaf.name: (leaf.shape, leaf.dtype.name, str(choices(item_space(leaf.space))))
+                for leaf in spec.observation_leaves
+            }
             for spec in (self, other)
         )
         if mine != theirs:

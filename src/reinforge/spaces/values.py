@@ -55,14 +55,14 @@ def as_numbers(value: Any) -> Array | None:
     except (ValueError, TypeError, RuntimeError):
         # A list may mix numbers with arrays or tensors.
         if isinstance(value, list | tuple):
-            parts = [as_numbers(it) for it in value]
+            parts = [as_numbers(item) for item in value]
         else:
             parts = []
-        squeezed = [it.squeeze() for it in parts if it is not None]
-        whole = len(squeezed) == len(parts) and len({it.shape for it in squeezed}) == 1
+        squeezed = [part.squeeze() for part in parts if part is not None]
+        whole = len(squeezed) == len(parts) and len({part.shape for part in squeezed}) == 1
         return np.stack(squeezed) if whole else None
     if array.dtype.kind == "O":
-        numbers = [as_number(it) for it in array.flat]
+        numbers = [as_number(item) for item in array.flat]
         array = np.array(numbers).reshape(array.shape)
     if array.dtype.kind in _NUMERIC:
         return array
@@ -164,7 +164,9 @@ def info_of(info: Any, index: int, count: int, depth: int = 0) -> Any:
     """Returns one env's part of a vector env's info. A value that is not batched belongs to all envs."""
     if isinstance(info, Mapping) and depth < DEEPEST_INFO:
         # Gymnasium marks under `_key` which envs gave `key`.
-        given = [it for it in info if not str(it).startswith("_") and (f"_{it}" not in info or info[f"_{it}"][index])]
+        given = [
+            key for key in info if not str(key).startswith("_") and (f"_{key}" not in info or info[f"_{key}"][index])
+        ]
         return {key: info_of(info[key], index, count, depth + 1) for key in given}
     if isinstance(info, tuple):
         return tuple(info_of(part, index, count, depth + 1) for part in info)

@@ -81,12 +81,13 @@ class AutoregressiveHead(Head):
             for element, shape in enumerate(shapes):
                 self._steps.append(_Step(spec, name, Categorical(spaces.Discrete(shape[-1])), element, shape, width))
         self.steps = nn.ModuleList(self._steps)
-        self._pointers = {it.leaf: it.pointer for it in self._steps if it.pointer}
-        self.elements = nn.ModuleList(it.distribution for it in self._steps if it.mask_shape)
+        self._pointers = {step.leaf: step.pointer for step in self._steps if step.pointer}
+        self.elements = nn.ModuleList(step.distribution for step in self._steps if step.mask_shape)
         self.context = linear(features, width, network, gain=1.0)
         self.activation = activation(network)
         self.embeddings = nn.ModuleList(
-            linear(network.item_size if it.pointer else it.encoded_size, width, network) for it in self._steps[:-1]
+            linear(network.item_size if step.pointer else step.encoded_size, width, network)
+            for step in self._steps[:-1]
         )
 
     def forward(self, features: Tensor, mask: Tensor | None) -> "Autoregressive":
@@ -120,15 +121,17 @@ class AutoregressiveHead(Head):
                 combination = combination * shape[-1] + value
             if embed is not None:
                 context = context + embed(step.encode(value, candidates))
-        parts = {name: (it, _joined(it, parameters[name])) for name, it in self.by_leaf.items()}
-        return {name: torch.cat(it, -1) for name, it in values.items()}, ActionDistribution(parts)
+        parts = {name: (marginal, _joined(marginal, parameters[name])) for name, marginal in self.by_leaf.items()}
+        return {name: torch.cat(chosen, -1) for name, chosen in values.items()}, ActionDistribution(parts)
 
 
 def _joined(marginal: Distribution, parameters: list[Tensor]) -> Tensor:
     if len(parameters) == 1:
         return parameters[0]
     assert isinstance(marginal, Choice)
-    return torch.cat([functional.pad(it, (0, marginal.values - it.shape[-1]), value=ILLEGAL) for it in parameters], -2)
+    return torch.cat(
+        [functional.pad(scores, (0, marginal.values - scores.shape[-1]), value=ILLEGAL) for scores in parameters], -2
+    )
 
 
 class Autoregressive(JointDistribution):
@@ -158,7 +161,7 @@ class Autoregressive(JointDistribution):
             return action[step.leaf]
 
         # A loss asks for the log-probability and the entropy of one action, and one pass serves both.
-        if self._latest is None or any(action[name] is not it for name, it in self._latest[0].items()):
+        if self._latest is None or any(action[name] is not chosen for name, chosen in self._latest[0].items()):
             self._latest = {name: action[name] for name in self._head.by_leaf}, self._run(taken)[1]
         return self._latest[1]
 

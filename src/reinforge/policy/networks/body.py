@@ -53,7 +53,7 @@ class Body(nn.Module):
             dense = "plain"
         self.encoder = Encoder(spec, inputs, trust_code, dense)
         self._pointed_at = spec.pointed_at
-        cnn_widths = [it.width for it in self.encoder.catalog if isinstance(it, CNN)]
+        cnn_widths = [encoder.width for encoder in self.encoder.catalog if isinstance(encoder, CNN)]
         self.last_width = [_DEFAULT_WIDTH, *cnn_widths, *widths][-1]
         """The width of the last dense layer, which dueling streams have too."""
         if lends_last:
@@ -83,7 +83,9 @@ class Body(nn.Module):
                 features = self.encoder(rows)
                 items = {}
             if self._pointed_at:
-                candidates.append(torch.unflatten(packed([items[it] for it in self._pointed_at]), 0, first.shape[:2]))
+                candidates.append(
+                    torch.unflatten(packed([items[name] for name in self._pointed_at]), 0, first.shape[:2])
+                )
             hidden: Tensor = self.hidden(features)
             return hidden
 

@@ -22,10 +22,10 @@ class Encoded(NamedTuple):
 
 def _from_inside(inputs: Mapping[str, Items], collection: Collection) -> dict[str, Space]:
     """Returns the spaces of what one item of the collection holds."""
-    own = {name: it for name, it in inputs.items() if it.within[0] == collection}
+    own = {name: space for name, space in inputs.items() if space.within[0] == collection}
     return {
-        name: Items(it.item, it.within[1:], it.dtype) if it.within[1:] else it.item
-        for name, it in own.items()
+        name: Items(space.item, space.within[1:], space.dtype) if space.within[1:] else space.item
+        for name, space in own.items()
         if name not in (collection.exists, collection.links)
     }
 
@@ -36,16 +36,19 @@ class _Features(nn.Module):
     def __init__(self, inputs: Mapping[str, Space], network: Network) -> None:
         super().__init__()
         self._names = list(inputs)
-        plain = {name: it for name, it in inputs.items() if not isinstance(it, Items)}
+        plain = {name: space for name, space in inputs.items() if not isinstance(space, Items)}
         self._plain = list(plain)
         self.as_floats = nn.ModuleList(map(AsFloats, plain.values()))
         self.inner = CollectionEncoders(inputs, network)
-        self.size: int = sum(it.size for it in (*self.as_floats, self.inner))
+        self.size: int = sum(part.size for part in (*self.as_floats, self.inner))
 
     def forward(self, inputs: Tensors, exists: Tensor) -> Tensor:
         """`exists` has the leading axes of the inputs. Whatever the padding holds becomes 0."""
         rows = {name: inputs[name].flatten(0, exists.ndim - 1) for name in self._names}
-        floats = [it(rows[name]).reshape(-1, it.size) for name, it in zip(self._plain, self.as_floats, strict=True)]
+        floats = [
+            convert(rows[name]).reshape(-1, convert.size)
+            for name, convert in zip(self._plain, self.as_floats, strict=True)
+        ]
         features = torch.cat([*floats, *self.inner(rows)[0]], -1)
         return torch.where(exists[..., None], features.reshape(*exists.shape, self.size), 0.0)
 
@@ -84,7 +87,7 @@ class GraphEncoder(nn.Module):
         self._is_node = str(nodes.exists)
         self._is_edge = str(edges.exists)
         self._links = nodes.links
-        self.nodes, self.edges = (_Features(_from_inside(inputs, it), network) for it in (nodes, edges))
+        self.nodes, self.edges = (_Features(_from_inside(inputs, collection), network) for collection in (nodes, edges))
         self.embed = embedding(self.nodes.size, width)
         self.norm = nn.LayerNorm(width)
         self.layers = nn.ModuleList(MessagePassing(width, self.edges.size) for _ in range(network.item_layers))
@@ -154,16 +157,24 @@ class CollectionEncoders(nn.Module):
 
     def __init__(self, inputs: Mapping[str, Space], network: Network) -> None:
         super().__init__()
-        items = {name: it for name, it in inputs.items() if isinstance(it, Items)}
-        found = [it for it in dict.fromkeys(it.within[0] for it in items.values()) if it.kind != "edges"]
+        items = {name: space for name, space in inputs.items() if isinstance(space, Items)}
+        found = [
+            collection
+            for collection in dict.fromkeys(collection.within[0] for collection in items.values())
+            if collection.kind != "edges"
+        ]
         self.by_name = {
-            it.name: _ENCODERS[it.kind]({k: v for k, v in items.items() if v.within[0].name == it.name}, it, network)
-            for it in found
+            collection.name: _ENCODERS[collection.kind](
+                {k: v for k, v in items.items() if v.within[0].name == collection.name}, collection, network
+            )
+            for collection in found
         }
         self.encoders = nn.ModuleList(self.by_name.values())
-        self.size: int = sum(it.size for it in self.by_name.values())  # type: ignore[misc]
+        self.size: int = sum(encoder.size for encoder in self.by_name.values())  # type: ignore[misc]
 
     def forward(self, inputs: Tensors) -> tuple[list[Tensor], dict[str, Encoded]]:
         """Returns one vector for each collection, and the features of the items that can be pointed at."""
         results = {name: encode(inputs) for name, encode in self.by_name.items()}
-        return [it for it, _ in results.values()], {name: it for name, (_, it) in results.items() if it}
+        return [result for result, _ in results.values()], {
+            name: result for name, (_, result) in results.items() if result
+        }

@@ -89,7 +89,7 @@ class Continuous(Distribution):
         # A bound may come back from a file slightly off.
         at_low = value <= self.low + 1e-6 * radius
         at_high = value >= self.high - 1e-6 * radius
-        start, end = (standardize((value + it - self.centre) / radius) for it in (-half, half))
+        start, end = (standardize((value + shift - self.centre) / radius) for shift in (-half, half))
         start = torch.where(at_low, -torch.inf, start)
         end = torch.where(at_high, torch.inf, end)
         # The normal distribution function is precise only in its lower tail.
@@ -176,7 +176,9 @@ class SquashedGaussian(_Squashed):
         if not self._whole:
             return self.log_prob(parameters, action)
         mean, log_std = self._moments(parameters)
-        return self._as_delivered(action, torch.zeros_like(action), lambda it: (it.atanh() - mean) * (-log_std).exp())
+        return self._as_delivered(
+            action, torch.zeros_like(action), lambda value: (value.atanh() - mean) * (-log_std).exp()
+        )
 
     def entropy(self, parameters: Tensor) -> Tensor:
         """The entropy has no closed form, so tanh's part is estimated by three-point Gauss-Hermite quadrature."""

@@ -45,6 +45,6 @@ class CustomInput:
         def value_of(name: str) -> Tensor | Tensors:
             if name in self._sorted:
                 return inputs[name]
-            return {it.removeprefix(f"{name}/"): inputs[it] for it in self._sorted if it.startswith(f"{name}/")}
+            return {leaf.removeprefix(f"{name}/"): inputs[leaf] for leaf in self._sorted if leaf.startswith(f"{name}/")}
 
         return nest(self.space, self._root, value_of)

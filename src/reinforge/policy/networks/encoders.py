@@ -50,7 +50,7 @@ class Encoder(nn.Module):
         network = spec.network
         taken = set[str]()
         self.names = list(inputs)
-        self._as_floats = {name: AsFloats(it) for name, it in inputs.items() if not isinstance(it, Items)}
+        self._as_floats = {name: AsFloats(space) for name, space in inputs.items() if not isinstance(space, Items)}
         self.as_floats = nn.ModuleList(self._as_floats.values())
         self.custom: nn.Module | None = None
         if network.encoder is not None:
@@ -71,9 +71,9 @@ class Encoder(nn.Module):
             else nn.Identity()
             for name in self._catalogued
         )
-        items = {name: it for name, it in inputs.items() if isinstance(it, Items) and name not in taken}
+        items = {name: space for name, space in inputs.items() if isinstance(space, Items) and name not in taken}
         self.collections = CollectionEncoders(items, network)
-        self._collection_of = {name: it.within[0].name for name, it in items.items()}
+        self._collection_of = {name: space.within[0].name for name, space in items.items()}
         self.size = self._measure(inputs, network)
 
     def _measure(self, inputs: Mapping[str, Space], network: Network) -> int:
@@ -94,13 +94,16 @@ class Encoder(nn.Module):
         for name, network in zip(self._catalogued, self.catalog, strict=True):
             described[name] = getattr(network, "description", "one-hot" if self._as_floats[name].one_hot else "flat")
         return described | {
-            key: str(self.collections.by_name[it].description) for key, it in self._collection_of.items()
+            key: str(self.collections.by_name[collection].description)
+            for key, collection in self._collection_of.items()
         }
 
     def with_items(self, inputs: Tensors) -> tuple[Tensor, dict[str, Encoded]]:
         """Returns the features, and those of the items of each set and graph."""
         networks = zip(self._catalogued, self.catalog, strict=True)
-        inputs = inputs | {name: it.arrange(inputs[name]) for name, it in networks if isinstance(it, CNN)}
+        inputs = inputs | {
+            name: network.arrange(inputs[name]) for name, network in networks if isinstance(network, CNN)
+        }
         floats = {name: convert(inputs[name]) for name, convert in self._as_floats.items()}
         rows = inputs[self.names[0]].shape[0]
         features = [encode(floats[name]) for name, encode in zip(self._catalogued, self.catalog, strict=True)]

@@ -35,20 +35,26 @@ class Head(nn.Module):
             if leaf.name in spec.pointers and not isinstance(marginal, Categorical | QValues):
                 raise SettingsError(f"network.pointers: {leaf.name} cannot have the distribution {part.name}")
         self.distributions = nn.ModuleList(self.by_leaf.values())
-        self.mask_shapes = {it.name: list(islice(shapes, len(element_counts(it.space)))) for it in leaves}
-        self._mask_sizes = [sum(map(math.prod, it)) for it in self.mask_shapes.values()]
+        self.mask_shapes = {leaf.name: list(islice(shapes, len(element_counts(leaf.space)))) for leaf in leaves}
+        self._mask_sizes = [sum(map(math.prod, own)) for own in self.mask_shapes.values()]
         with torch.no_grad(), evaluating(self):
-            self.example = {key: it.mode(it.prepare(torch.zeros(1, it.size), None)) for key, it in self.by_leaf.items()}
+            self.example = {
+                key: marginal.mode(marginal.prepare(torch.zeros(1, marginal.size), None))
+                for key, marginal in self.by_leaf.items()
+            }
             """An action of one row, which shows each leaf's shape and dtype."""
         self.encoded_size = self.encode(self.example).shape[-1]
         self._pointers: dict[str, Pointer] = {}
         self._item_size = spec.network.item_size
-        self.described_size = self.encoded_size + sum(self._item_size - self.by_leaf[it].size for it in spec.pointers)
+        self.described_size = self.encoded_size + sum(
+            self._item_size - self.by_leaf[name].size for name in spec.pointers
+        )
 
     def masks(self, mask: Tensor | None) -> dict[str, Tensor | None]:
         parts = [None] * len(self.by_leaf) if mask is None else mask.split(self._mask_sizes, -1)  # type: ignore[no-untyped-call]
         return {
-            name: it if slots else None for name, it, slots in zip(self.by_leaf, parts, self._mask_sizes, strict=True)
+            name: part if slots else None
+            for name, part, slots in zip(self.by_leaf, parts, self._mask_sizes, strict=True)
         }
 
     def to_env(self, action: Tensors) -> Tensors:
@@ -113,7 +119,7 @@ class IndependentHead(Head):
         for name, pointer in self._pointers.items():
             masks[name] = pointer.legal(unpacked(features, self._features, self._item_size)[1], masks[name])
         return ActionDistribution(
-            {name: (it, it.prepare(outputs[name], masks[name])) for name, it in self.by_leaf.items()}
+            {name: (marginal, marginal.prepare(outputs[name], masks[name])) for name, marginal in self.by_leaf.items()}
         )
 
 
@@ -140,9 +146,9 @@ class CustomHead(Head):
     def _try(self, name: str, distribution: object) -> None:
         if not isinstance(distribution, JointDistribution):
             raise SettingsError(f"network.head: {name} should return a reinforge.JointDistribution")
-        wanted = {key: (tuple(it.shape), it.dtype) for key, it in self.example.items()}
+        wanted = {key: (tuple(value.shape), value.dtype) for key, value in self.example.items()}
         for action in (distribution.mode(), distribution.sample(Noise(0))):
-            found = {key: (tuple(it.shape), it.dtype) for key, it in action.items()}
+            found = {key: (tuple(value.shape), value.dtype) for key, value in action.items()}
             if found != wanted:
                 raise SettingsError(f"network.head: for one row, {name} gave the action {found}, and not {wanted}")
         shape = distribution.log_prob(action).shape
@@ -150,7 +156,7 @@ class CustomHead(Head):
             raise SettingsError(f"network.head: for one row, {name} gave a log_prob of the shape {tuple(shape)}")
 
     def forward(self, features: Tensor, mask: Tensor | None) -> JointDistribution:
-        masks = {name: it for name, it in self.masks(mask).items() if it is not None}
+        masks = {name: part for name, part in self.masks(mask).items() if part is not None}
         for name, (shape, *others) in ((name, self.mask_shapes[name]) for name in masks):
             if others:
                 masks[name] = masks[name]

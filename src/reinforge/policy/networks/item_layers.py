@@ -22,7 +22,7 @@ class Attention(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self._heads = next(it for it in (_MOST_HEADS, 2, 1) if width % (it * _HEAD_WIDTH) == 0 or it == 1)
+        self._heads = next(heads for heads in (_MOST_HEADS, 2, 1) if width % (heads * _HEAD_WIDTH) == 0 or heads == 1)
         self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.merge = nn.Linear(width, width)
         self.update = nn.Sequential(nn.LayerNorm(width), *_two_layers(width, 2 * width, width))
@@ -47,10 +47,10 @@ class MessagePassing(nn.Module):
 
     def forward(self, nodes: Tensor, edges: list[Tensor], links: Tensor, is_edge: Tensor) -> Tensor:
         normed = self.norm(nodes)
-        source, target = (it[..., None].expand(-1, -1, nodes.shape[-1]) for it in links.unbind(-1))
+        source, target = (ends[..., None].expand(-1, -1, nodes.shape[-1]) for ends in links.unbind(-1))
         messages = self.message(torch.cat([normed.gather(1, source), normed.gather(1, target), *edges], -1))
         onward, back = torch.where(is_edge[..., None], messages, 0.0).to(nodes.dtype).chunk(2, -1)
-        sums = (torch.zeros_like(nodes).scatter_add(1, *it) for it in ((target, onward), (source, back)))
+        sums = (torch.zeros_like(nodes).scatter_add(1, *arguments) for arguments in ((target, onward), (source, back)))
         updated: Tensor = nodes + self.update(torch.cat([normed, *sums], -1))
         return updated
 

@@ -73,7 +73,9 @@ class ActionDistribution(JointDistribution):
         return {name: marginal.random(parameters, noise) for name, (marginal, parameters) in self.parts.items()}
 
     def random_log_prob(self, action: Tensors) -> Tensor:
-        return _total(it.random_log_prob(parameters, action[name]) for name, (it, parameters) in self.parts.items())
+        return _total(
+            marginal.random_log_prob(parameters, action[name]) for name, (marginal, parameters) in self.parts.items()
+        )
 
     def log_prob(self, action: Tensors) -> Tensor:
         return _total(

@@ -46,7 +46,9 @@ class NoisyLinear(nn.Linear):
         noise = WEIGHT_NOISE.get()
         if noise is None:
             return mean
-        before, after = (it.sign() * it.abs().sqrt() for it in (noise.normal(input.shape), noise.normal(mean.shape)))
+        before, after = (
+            draw.sign() * draw.abs().sqrt() for draw in (noise.normal(input.shape), noise.normal(mean.shape))
+        )
         return mean + after * functional.linear(input * before, self.weight_spread, self.bias_spread)
 
 

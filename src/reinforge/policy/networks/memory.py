@@ -164,7 +164,9 @@ class Attention(_Stack):
     def __init__(self, inputs: int, size: Count, layers: Count, span: Count = 16, heads: Count = 4) -> None:
         if size % heads:
             raise SettingsError(f"network.memory_size ({size}) should be a multiple of the attention heads ({heads})")
-        blocks: list[nn.Module] = [_AttentionLayer(size if it else inputs, size, span, heads) for it in range(layers)]
+        blocks: list[nn.Module] = [
+            _AttentionLayer(size if depth else inputs, size, span, heads) for depth in range(layers)
+        ]
         super().__init__(blocks, (span, size + 1))
 
     def unroll(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

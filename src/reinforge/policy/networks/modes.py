@@ -12,7 +12,7 @@ from reinforge.capture import Noise
 
 def start_training(root: nn.Module) -> None:
     """Switches to training mode, except for parts that their owner put in evaluation mode, such as a pretrained one."""
-    held = [it for it in root.modules() if not it.training]
+    held = [module for module in root.modules() if not module.training]
     root.train()
     for module in held:
         module.training = False
@@ -21,7 +21,7 @@ def start_training(root: nn.Module) -> None:
 @contextmanager
 def evaluating(root: nn.Module, but: nn.Module | None = None) -> Iterator[None]:
     """Switches all but the part `but` to evaluation mode inside `with`, and then gives each module its mode back."""
-    modes = {it: it.training for it in root.modules()}
+    modes = {module: module.training for module in root.modules()}
     if not any(modes.values()):
         yield
         return

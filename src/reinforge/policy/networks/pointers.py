@@ -47,7 +47,9 @@ class Pointer(nn.Module):
         width = spec.network.item_size
         self._owner = spec.pointed_at.index(spec.pointers[leaf].name) + 1
         self._choices = choices
-        self.query, self.key = (linear(it, width, network, gain=1.0, noisy=spec.noisy) for it in (features, width))
+        self.query, self.key = (
+            linear(inputs, width, network, gain=1.0, noisy=spec.noisy) for inputs in (features, width)
+        )
         self.score = linear(width, outputs, network, gain=0.01, noisy=spec.noisy)
 
     def _own(self, candidates: Candidates) -> Tensor:

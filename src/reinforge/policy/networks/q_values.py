@@ -67,7 +67,7 @@ class DuelingStreams(nn.Module):
 
     def __init__(self, leaves: Sequence[Distribution], features: int, width: int, spec: PolicySpec) -> None:
         super().__init__()
-        is_value = torch.cat([it.holds_state_value() for it in leaves if isinstance(it, QValues)])
+        is_value = torch.cat([leaf.holds_state_value() for leaf in leaves if isinstance(leaf, QValues)])
         self.value, self.advantage = (
             nn.Sequential(
                 *mlp([features, width], spec.network, spec.noisy),

@@ -17,7 +17,7 @@ def _refuse(setting: str, problem: str) -> NoReturn:
 
 def _find(key: str, among: list[Leaf], root: str, setting: str) -> Leaf:
     """A nested key is written with slashes, and the key of a space that is not nested is `root`."""
-    by_key = {"/".join(map(str, it.path)) or root: it for it in among}
+    by_key = {"/".join(map(str, leaf.path)) or root: leaf for leaf in among}
     if key not in by_key:
         _refuse(setting, f"the {root} has no key '{key}' that the policy uses. {suggestion(key, by_key)}")
     return by_key[key]
@@ -51,14 +51,14 @@ def pointer_targets(
 ) -> dict[str, Collection]:
     """Returns the set or the graph's nodes that each pointer picks from, by the name of the action's leaf."""
     found = {}
-    seen = [it for it in agent.observation_leaves if it.name in inputs]
+    seen = [leaf for leaf in agent.observation_leaves if leaf.name in inputs]
     for action_key, key in pointers.items():
         action = _find(action_key, agent.action_leaves, "action", "pointers")
         if not isinstance(action.space, spaces.Discrete):
             _refuse("pointers", f"'{action_key}' should be a Discrete action, but is {action.space}")
         target = _find(key, wholes(seen), "observation", "pointers")
         # Leaves are sorted by name, so a graph's last leaf is one of its nodes.
-        space = [inputs[it.name] for it in seen if (it.whole or it).name == target.name][-1]
+        space = [inputs[leaf.name] for leaf in seen if (leaf.whole or leaf).name == target.name][-1]
         if not isinstance(space, Items) or space.within[0].kind not in ("set", "nodes"):
             _refuse("pointers", f"'{key}' should be a Sequence, a Graph, or a Box that is listed in network.sets")
         size = space.within[0].size

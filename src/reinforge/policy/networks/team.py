@@ -87,17 +87,17 @@ class TeamDistribution(JointDistribution):
         action = choose(self._after(self._features.new_zeros(*leading, self._head.described_size)))
         for turn in range(1, members):
             chosen = choose(self._after(self._described(action)))
-            action = {name: torch.where(member == turn, chosen[name], it) for name, it in action.items()}
+            action = {name: torch.where(member == turn, chosen[name], earlier) for name, earlier in action.items()}
         return action
 
     def sample(self, noise: Noise) -> Tensors:
-        return self._in_turn(lambda it: it.sample(noise))
+        return self._in_turn(lambda distribution: distribution.sample(noise))
 
     def mode(self) -> Tensors:
-        return self._in_turn(lambda it: it.mode())
+        return self._in_turn(lambda distribution: distribution.mode())
 
     def random(self, noise: Noise) -> Tensors:
-        return self._in_turn(lambda it: it.random(noise))
+        return self._in_turn(lambda distribution: distribution.random(noise))
 
     def given(self, action: Tensors) -> JointDistribution:
         # A loss asks for the log-probability and the entropy of one action, and one pass serves both.
