@@ -37,7 +37,8 @@ _GRAPH_FIELDS = "nodes", "edges", "edge_links"
 
 @cache
 def _all_true(count: int) -> Array:
-    """All rows with this many items share one array, which saves memory in a replay buffer."""
+    """Returns a flag for each of this many items."""
+    # All rows with this many items share one array, which saves memory in a replay buffer.
     return np.ones(count, np.bool_)
 
 
@@ -46,8 +47,9 @@ def blanks(space: Space, name: str) -> Arrays:
     columns = {}
     for leaf in leaves(space, name):
         column = np.zeros((1, *(item_space(leaf.space).shape or ())), leaf.dtype)
-        for _ in leaf.space.axes if isinstance(leaf.space, Items) else ():
-            column = ragged([column])
+        if isinstance(leaf.space, Items):
+            for _ in leaf.space.axes:
+                column = ragged([column])
         columns[leaf.name] = column
     return columns
 
@@ -101,7 +103,8 @@ def read_each(space: Space, name: str, values: Any, is_stacked: bool = False) ->
 
 
 def _refuse_beyond_limit(collection: Collection, count: int) -> None:
-    if count > (limit := limits.ITEMS[collection.kind]):
+    limit = limits.ITEMS[collection.kind]
+    if count > limit:
         unit = {"set": "items", "text": "bytes"}.get(collection.kind, collection.kind)
         raise SpaceViolation(f"{collection.name} has {count:,} {unit}, and the limit is {limit:,}")
 
@@ -113,7 +116,8 @@ def _with_exists(collection: Collection, columns: Arrays) -> Arrays:
     if len(counts) > 1:
         found = ", ".join(f"{name} has {len(column)}" for name, column in columns.items())
         raise SpaceViolation(f"the parts of {collection.name} should have one value for each item, but {found}")
-    _refuse_beyond_limit(collection, count := max(counts, default=0))
+    count = max(counts, default=0)
+    _refuse_beyond_limit(collection, count)
     return columns | {collection.exists: _all_true(count)}
 
 
@@ -123,15 +127,21 @@ def _read_graph(space: spaces.Graph, name: str, value: Any) -> Arrays:
     if not isinstance(value, tuple | list) or len(value) != len(_GRAPH_FIELDS):
         raise SpaceViolation(f"{name} should be a GraphInstance(nodes, edges, edge_links), but is {value!r:.80}")
     (nodes, node_space, nodes_name), (edges, edge_space, edges_name) = collections_in(space, name)
-    columns = _with_exists(nodes, read_each(node_space, nodes_name, value[0], True))
+    given_nodes, given_edges, given_links = value
+    columns = _with_exists(nodes, read_each(node_space, nodes_name, given_nodes, is_stacked=True))
     count = len(columns[nodes.exists or ""])
-    links = _checked(spaces.Box(0, 1, (2,), np.int64), edges.links, () if value[2] is None else value[2])
+    if given_links is None:
+        given_links = ()
+    links = _checked(spaces.Box(0, 1, (2,), np.int64), edges.links, given_links)
     outside = (links < 0) | (links >= count)
     if outside.any():
         raise SpaceViolation(f"{edges.links} names the node {links[outside][0]}, but there are {count} nodes")
-    if value[1] is not None and space.edge_space is None:
+    if given_edges is not None and space.edge_space is None:
         raise SpaceViolation(f"{name} has values on its edges, but its space has no edge_space")
-    features = read_each(edge_space, edges_name, () if value[1] is None else value[1], value[1] is not None)
+    if given_edges is None:
+        features = read_each(edge_space, edges_name, ())
+    else:
+        features = read_each(edge_space, edges_name, given_edges, is_stacked=True)
     return columns | _with_exists(edges, features | {edges.links: links})
 
 
@@ -145,10 +155,12 @@ def _read_choice(space: Space, name: str, value: Any) -> Arrays:
 
 
 def text_cell(text: str) -> Array:
+    """Returns a text's UTF-8 bytes, as a uint8 array [bytes]."""
     return np.frombuffer(text.encode(errors="replace"), np.uint8).copy()
 
 
 def text_from(cell: Array) -> str:
+    """Undoes `text_cell`, and drops any padding."""
     return cell.tobytes().rstrip(b"\0").decode()
 
 
@@ -176,7 +188,8 @@ def read_collection(space: Space, name: str, value: Any) -> Arrays:
 
 def _each_value(space: Space, name: str, columns: Arrays, count: int, as_stacked: bool) -> Any:
     """Undoes `read_each`."""
-    if as_stacked and (inner := children(space)) is not None:
+    inner = children(space) if as_stacked else None
+    if inner is not None:
         parts = {key: _each_value(child, child_name(name, key), columns, count, True) for key, child in inner.items()}
         if isinstance(space, spaces.Dict):
             return parts
@@ -202,14 +215,18 @@ def value_from(space: Space, name: str, row: Arrays) -> Any:
         return text_from(row[found[0][2]])
     counts = [int(np.sum(row[collection.exists or ""])) for collection, _, _ in found]
     if isinstance(space, spaces.OneOf):
-        return (index := counts.index(1)), value_from(*found[index][1:], row)
+        index = counts.index(1)
+        _, option_space, option_name = found[index]
+        return index, value_from(option_space, option_name, row)
     if isinstance(space, spaces.Sequence):
-        return _each_value(*found[0][1:], row, counts[0], space.stack)
-    nodes, edges = (
-        _each_value(*collection[1:], row, count, True) for collection, count in zip(found, counts, strict=True)
-    )
-    if counts[1]:
-        links = row[found[1][0].links][: counts[1]]
-    else:
-        links = None
-    return spaces.GraphInstance(nodes, edges if counts[1] and children(found[1][1]) != {} else None, links)
+        _, own_space, own_name = found[0]
+        return _each_value(own_space, own_name, row, counts[0], space.stack)
+    (_, node_space, nodes_name), (edge_collection, edge_space, edges_name) = found
+    node_count, edge_count = counts
+    nodes = _each_value(node_space, nodes_name, row, node_count, as_stacked=True)
+    if not edge_count:
+        return spaces.GraphInstance(nodes, None, None)
+    edges = None
+    if children(edge_space) != {}:
+        edges = _each_value(edge_space, edges_name, row, edge_count, as_stacked=True)
+    return spaces.GraphInstance(nodes, edges, row[edge_collection.links][:edge_count])

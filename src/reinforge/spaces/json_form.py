@@ -28,6 +28,7 @@ def _bound_to_json(bound: Array) -> Any:
 
 
 def space_to_json(space: Space) -> dict[str, Any]:
+    """Returns a space as plain values, from which `space_from_json` builds it again."""
     if isinstance(space, spaces.Dict):
         return {"type": "Dict", "items": [[key, space_to_json(child)] for key, child in space.spaces.items()]}
     if isinstance(space, spaces.Tuple):
@@ -64,6 +65,7 @@ def space_to_json(space: Space) -> dict[str, Any]:
 
 
 def space_from_json(stored: Mapping[str, Any]) -> Space:
+    """Builds the space that `space_to_json` described."""
     match stored["type"]:
         case "Dict":
             return spaces.Dict([(key, space_from_json(child)) for key, child in stored["items"]])
@@ -74,16 +76,20 @@ def space_from_json(stored: Mapping[str, Any]) -> Space:
         case "Sequence":
             return spaces.Sequence(space_from_json(stored["item"]), stack=stored["stack"])
         case "Graph":
-            return spaces.Graph(space_from_json(stored["node"]), stored["edge"] and space_from_json(stored["edge"]))
+            edge = space_from_json(stored["edge"]) if stored["edge"] else None
+            return spaces.Graph(space_from_json(stored["node"]), edge)
         case "Text":
             return spaces.Text(stored["max_length"], min_length=stored["min_length"], charset=stored["charset"])
         case "Simplex":
             return Simplex(tuple(stored["shape"]), stored["dtype"])
         case "Box":
-            low, high = (np.full(stored["shape"], np.array(stored[end], stored["dtype"])) for end in ("low", "high"))
+            low = np.full(stored["shape"], np.array(stored["low"], stored["dtype"]))
+            high = np.full(stored["shape"], np.array(stored["high"], stored["dtype"]))
             return spaces.Box(low, high, tuple(stored["shape"]), stored["dtype"])
         case "MultiBinary":
-            return spaces.MultiBinary(stored["shape"][0] if len(stored["shape"]) == 1 else stored["shape"])
+            if len(stored["shape"]) == 1:
+                return spaces.MultiBinary(stored["shape"][0])
+            return spaces.MultiBinary(stored["shape"])
         case "Discrete":
             return spaces.Discrete(stored["n"], start=stored["start"], dtype=stored["dtype"])
         case _:

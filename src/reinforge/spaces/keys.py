@@ -21,9 +21,11 @@ def _place(name: str, leaves: Sequence[Leaf], prefixes: list[list[str]]) -> tupl
     """Returns the leaf that a column such as `pos`, `obs_pos` or `obs.pos[1]` is named after, and its index there."""
     parts = parts_of(name)
     found = []
-    for rest in [parts, *(parts[len(prefix) :] for prefix in prefixes if parts[: len(prefix)] == prefix)]:
+    unprefixed = [parts[len(prefix) :] for prefix in prefixes if parts[: len(prefix)] == prefix]
+    for rest in [parts, *unprefixed]:
         for number, leaf in enumerate(leaves):
-            for start in (at for at, key in enumerate(leaf.path) if isinstance(key, str)):
+            starts = [at for at, step in enumerate(leaf.path) if isinstance(step, str)]
+            for start in starts:
                 key = [part for step in leaf.path[start:] for part in parts_of(step)]
                 index = rest[len(key) :]
                 if key and rest[: len(key)] == key and all(part.isdecimal() or part in _AXES for part in index):
@@ -38,7 +40,8 @@ def key_places(names: Sequence[str], leaves: Sequence[Leaf], setting: str) -> di
     """Maps each column that is named after a key to the number of that leaf and the column's index within it."""
     shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*map(parts_of, names), strict=False))
     prefixes = [[prefix] for prefix in PREFIXES[setting]] + [[parts[0] for parts in shared]]
-    return {name: place for name in names if (place := _place(name, leaves, prefixes))}
+    places = {name: _place(name, leaves, prefixes) for name in names}
+    return {name: place for name, place in places.items() if place}
 
 
 def misplaced(columns: Sequence[Column], leaves: Sequence[Leaf], setting: str) -> dict[str, Leaf]:
@@ -48,17 +51,19 @@ def misplaced(columns: Sequence[Column], leaves: Sequence[Leaf], setting: str) -
     owners = (number for number, leaf in enumerate(leaves) for _ in range(math.prod(leaf.shape)))
     for column in columns:
         filled = {next(owners) for _ in range(column.size)}
-        if column.name in places and filled != {named := places[column.name][0]}:
-            found[column.name] = leaves[named]
+        if column.name in places:
+            named, _ = places[column.name]
+            if filled != {named}:
+                found[column.name] = leaves[named]
     return found
 
 
 def in_key_order(columns: Sequence[Column], leaves: Sequence[Leaf], setting: str) -> list[Column] | None:
     """Returns the columns in the order in which they fill the leaves, or None if their names do not settle it."""
     places = key_places([column.name for column in columns], leaves, setting)
-    if len(places) < len(columns) or sum(entry.size for entry in columns) != sum(
-        math.prod(entry.shape) for entry in leaves
-    ):
+    given_size = sum(column.size for column in columns)
+    wanted_size = sum(math.prod(leaf.shape) for leaf in leaves)
+    if len(places) < len(columns) or given_size != wanted_size:
         return None
     ordered = sorted(columns, key=lambda column: places[column.name])
     if misplaced(ordered, leaves, setting):

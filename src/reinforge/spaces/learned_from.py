@@ -16,7 +16,10 @@ class Fingerprints(Settings):
 
 
 class LearnedFrom(Settings):
-    """A resume uses this to notice changed data, and an estimate to leave out the episodes that were learned from."""
+    """Describes the dataset that a policy learned from.
+
+    A resume uses this to notice changed data, and an estimate to leave out the episodes that were learned from.
+    """
 
     seed: int
     """The seed that picked the held-out episodes."""

@@ -26,7 +26,9 @@ class Simplex(spaces.Box):
     """A space of actions that are fractions of a whole: non-negative, and summing to 1 along the last axis."""
 
     def __init__(self, shape: int | tuple[int, ...], dtype: Any = np.float32, seed: int | None = None) -> None:
-        super().__init__(0.0, 1.0, (shape,) if isinstance(shape, int) else tuple(shape), dtype, seed)
+        if isinstance(shape, int):
+            shape = (shape,)
+        super().__init__(0.0, 1.0, tuple(shape), dtype, seed)
         if not self.shape or self.shape[-1] < 2:
             raise SettingsError(f"a Simplex needs a last axis of 2 or more, but its shape is {self.shape}")
 
@@ -85,12 +87,14 @@ class Items(spaces.Space[Any]):
 
 
 def item_space(space: Space) -> Space:
+    """Returns the space of one item, or the space itself if it is no part of a collection."""
     if isinstance(space, Items):
         return space.item
     return space
 
 
 def has_ragged_column(space: Space) -> bool:
+    """Returns whether the rows of this leaf's column can hold different numbers of items."""
     return isinstance(space, Items) and any(collection.is_ragged for collection in space.within)
 
 
@@ -114,6 +118,7 @@ class Leaf:
 
 
 def children(space: Space) -> Mapping[Any, Space] | None:
+    """Returns the parts of a Dict by key or of a Tuple by index, or None for any other space."""
     if isinstance(space, spaces.Dict):
         return space.spaces
     if isinstance(space, spaces.Tuple):
@@ -122,6 +127,7 @@ def children(space: Space) -> Mapping[Any, Space] | None:
 
 
 def child_name(name: str, key: object) -> str:
+    """Returns the name of a part, such as `observation/arm`. A slash in its key is escaped."""
     return f"{name}/{str(key).replace('%', '%25').replace('/', '%2F')}"
 
 
@@ -139,10 +145,7 @@ def collections_in(space: Space, name: str) -> list[tuple[Collection, Space, str
     if isinstance(space, spaces.Sequence):
         return [(Collection("set", name, f"{name}/exists"), space.feature_space, f"{name}/items")]
     if isinstance(space, spaces.Graph):
-        if space.edge_space is None:
-            edge = spaces.Dict()
-        else:
-            edge = space.edge_space
+        edge: Space = spaces.Dict() if space.edge_space is None else space.edge_space
         return [
             (Collection("nodes", name, f"{name}/node_exists"), space.node_space, f"{name}/nodes"),
             (Collection("edges", name, f"{name}/edge_exists"), edge, f"{name}/edges"),
@@ -189,10 +192,12 @@ def leaves(space: Space, name: str, path: Path = ()) -> list[Leaf]:
 
 def wholes(found: Iterable[Leaf]) -> list[Leaf]:
     """Returns the leaves, but with each Sequence, Graph, Text and OneOf in one piece."""
-    return list({(leaf.whole or leaf).name: leaf.whole or leaf for leaf in found}.values())
+    outermost = (leaf.whole or leaf for leaf in found)
+    return list({leaf.name: leaf for leaf in outermost}.values())
 
 
 def empty_column(space: Space, rows: int) -> Array:
+    """Returns an uninitialised column for a leaf: [rows, *shape], or [rows] of objects if it is ragged."""
     if has_ragged_column(space):
         return np.empty(rows, object)
     return np.empty((rows, *(space.shape or ())), space.dtype)
@@ -246,6 +251,7 @@ def choices(space: Space) -> tuple[Array, Array] | None:
 
 
 def holds_pixels(space: Space) -> bool:
+    """Returns whether a leaf is a Box of uint8 from 0 to 255."""
     if not isinstance(space, spaces.Box) or space.dtype != np.uint8:
         return False
     return bool((space.low == 0).all() and (space.high == 255).all())

@@ -15,7 +15,12 @@ _MEANING = "a 0 (illegal) or 1 (legal) for each action"
 
 def element_counts(space: Space) -> list[int]:
     """Returns the number of values of each discrete element of the space."""
-    return [int(n) for leaf in leaves(space, "action") if (found := choices(leaf.space)) for n in found[1].flat]
+    counts: list[int] = []
+    for leaf in leaves(space, "action"):
+        found = choices(leaf.space)
+        if found:
+            counts += map(int, found[1].flat)
+    return counts
 
 
 def by_element(mask: Any, space: Space, earlier: tuple[int, ...] = ()) -> list[Array]:
@@ -37,8 +42,9 @@ def by_element(mask: Any, space: Space, earlier: tuple[int, ...] = ()) -> list[A
     if array is not None and array.shape == (*earlier, *counts) and len(counts) == 1:
         return [array]
     if isinstance(mask, tuple | list) and len(counts) > 1 and not all(map(np.isscalar, mask)):
-        is_by_key = inner is not None and len(inner) == len(mask)
-        return _of_parts(list(mask), list(inner.values()) if inner and is_by_key else _branches(space, mask), earlier)
+        if inner and len(inner) == len(mask):
+            return _of_parts(list(mask), list(inner.values()), earlier)
+        return _of_parts(list(mask), _branches(space, mask), earlier)
     if array is None:
         raise SpaceViolation(f"the action mask should hold {_MEANING}, but is {mask!r:.80}")
     problem = f"the action mask has {array.size} entries, but {space} needs {sum(counts)}: {_MEANING}"

@@ -25,8 +25,10 @@ class MaskReader:
         self._starts = np.cumsum(self._counts) - self._counts
 
     def _flatten(self, mask: Any) -> Array:
-        if self._dependent and (flat := as_numbers(mask)) is not None and flat.shape == (self.size,):
-            return flat
+        if self._dependent:
+            flat = as_numbers(mask)
+            if flat is not None and flat.shape == (self.size,):
+                return flat
         parts = list(zip(by_element(mask, self._space), self._shapes, strict=True))
         if any(part.ndim > len(shape) for part, shape in parts):
             raise SpaceViolation(
@@ -36,7 +38,9 @@ class MaskReader:
         return np.concatenate([np.broadcast_to(part, shape).ravel() for part, shape in parts])
 
     def read(self, mask: Any) -> Array:
+        """Returns one mask as a boolean row [size]."""
         tidy = type(mask) is np.ndarray and mask.size == self.size and mask.dtype.kind != "O"
+        flat: Array
         if tidy:
             flat = mask.ravel()
         else:
@@ -57,18 +61,18 @@ class MaskReader:
         reachable = np.ones(len(masks), np.bool_)
         parts = self.split(masks)
         for element, part in enumerate(parts):
-            is_stuck = ~part.any(-1) & (reachable if element in self._dependent else True)
+            is_stuck = ~part.any(-1)
+            if element in self._dependent:
+                is_stuck = is_stuck & reachable
             if is_stuck.any():
                 row, *earlier = np.argwhere(is_stuck)[0].tolist()
+                where = ""
+                advice = ""
                 if len(parts) > 1:
                     where = f" for element {element} of the action"
-                else:
-                    where = ""
-                where += f" after the legal choices {earlier}" if earlier else ""
                 if earlier:
+                    where += f" after the legal choices {earlier}"
                     advice = ". If those choices cannot be made, mask them too"
-                else:
-                    advice = ""
                 raise SpaceViolation(f"the action mask allows nothing{where}, yet the episode goes on{advice}", row)
             if element < max(self._dependent, default=0):
                 if element in self._dependent:

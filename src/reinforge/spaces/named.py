@@ -1,7 +1,7 @@
 """Lets a policy that learned from a table take observations by column name, and use words for categories."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ _CLEAR_NUMBER = re.compile(r"[-+]?(?![1-9]\d{0,2}\.\d{3}$)\d+(\.\d+)?")
 
 
 def unseen_word(column: Column, word: object) -> str:
+    """Returns the message for a word that is not among a column's categories."""
     hint = suggestion(word, column.words).removesuffix(".")
     return f"'{column.name}' holds {word!r:.80}, which is not a word that the policy was trained on. {hint}"
 
@@ -53,11 +54,21 @@ def _value(column: Column, cell: Any) -> Any:
 
 def _has_names(row: Any) -> bool:
     """Returns whether a pandas row has column names. One that is only numbered is read by position."""
-    if hasattr(row, "keys"):
-        labels = list(row.keys())
-    else:
-        labels = []
+    if not hasattr(row, "keys"):
+        return False
+    labels = list(row.keys())
     return any(isinstance(label, str) for label in labels)
+
+
+def _cells_in_order(row: Any) -> Sequence[Any]:
+    """Returns the values of a row that has no column names."""
+    if isinstance(row, np.ndarray):
+        return list(np.atleast_1d(row))
+    if isinstance(row, list | tuple):
+        return row
+    if hasattr(row, "keys"):
+        return list(row)
+    return [row]
 
 
 def observation_in_space(agent: AgentSpec, given: Any) -> Any:
@@ -70,15 +81,7 @@ def observation_in_space(agent: AgentSpec, given: Any) -> Any:
     named = isinstance(given, Mapping) or _has_names(given)
     if any(column.words for column in columns):
         if not named:
-            if isinstance(given, np.ndarray):
-                cells = list(np.atleast_1d(given))
-            else:
-                cells = given
-            if not isinstance(cells, list | tuple):
-                if hasattr(cells, "keys"):
-                    cells = list(cells)
-                else:
-                    cells = [cells]
+            cells = _cells_in_order(given)
             if len(cells) != len(names):
                 raise SpaceViolation(
                     f"the observation should have one value for each of the columns {', '.join(names)}"
@@ -100,5 +103,12 @@ def action_in_words(agent: AgentSpec, action: Any) -> Any:
     columns = agent.columns.action
     if len(columns) == 1:
         return columns[0].labels[action]
-    plain = {column.name: action[column.name].item() if column.size == 1 else action[column.name] for column in columns}
-    return plain | {column.name: column.labels[plain[column.name]] for column in columns if column.words}
+    by_name = {}
+    for column in columns:
+        value = action[column.name]
+        if column.size == 1:
+            value = value.item()
+        if column.words:
+            value = column.labels[value]
+        by_name[column.name] = value
+    return by_name

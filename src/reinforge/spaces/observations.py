@@ -42,21 +42,23 @@ class ObservationReader:
 
     def __init__(self, spec: AgentSpec, leaves: Sequence[Leaf] | None = None) -> None:
         self.spec = spec
-        if leaves is None:
-            self.leaves = spec.observation_leaves
-        else:
-            self.leaves = leaves
+        self.leaves = spec.observation_leaves if leaves is None else leaves
         self.casts: dict[str, tuple[np.dtype[Any], np.dtype[Any]]] = {}
         """The actual and the declared dtype of each leaf that had to be converted."""
         self._masks = MaskReader(spec) if spec.mask else None
         fixed = [leaf for leaf in self.leaves if leaf.whole is None]
         self._plan = [(leaf, leaf.name, leaf.path, leaf.shape, leaf.dtype) for leaf in fixed]
         self._floats = [leaf.name for leaf in fixed if leaf.dtype.kind == "f"]
-        self._discrete = [(leaf, *found) for leaf in fixed if (found := choices(leaf.space))]
+        self._discrete: list[tuple[Leaf, Array, Array]] = []
+        for leaf in fixed:
+            found = choices(leaf.space)
+            if found:
+                self._discrete.append((leaf, *found))
         self._of_items = [leaf for leaf in self.leaves if leaf.whole]
         self._collections = wholes(self._of_items)
 
     def allocate(self, count: int) -> Arrays:
+        """Returns uninitialised columns of `count` rows: one for each leaf, and `mask` if there is one."""
         columns = {}
         for _, name, _, shape, dtype in self._plan:
             columns[name] = np.empty((count, *shape), dtype)
@@ -67,6 +69,7 @@ class ObservationReader:
         return columns
 
     def write(self, columns: Arrays, row: int, observation: Any, info: Any, final: bool = False) -> None:
+        """Copies one observation and its action mask into a row. A `final` one needs no mask."""
         for leaf, name, path, shape, dtype in self._plan:
             if path:
                 value = pick(observation, path)
@@ -96,8 +99,10 @@ class ObservationReader:
 
     def repeat(self, columns: Arrays, row: int, earlier: Arrays, earlier_row: int) -> None:
         """Fills a final row that came without an observation by copying the agent's previous row."""
-        for name in (*(leaf.name for leaf in self.leaves), *(["mask"] if self._masks else [])):
-            columns[name][row] = earlier[name][earlier_row]
+        for leaf in self.leaves:
+            columns[leaf.name][row] = earlier[leaf.name][earlier_row]
+        if self._masks:
+            columns["mask"][row] = earlier["mask"][earlier_row]
 
     def write_final(self, columns: Arrays, row: int, observation: Any, info: Any, terminated: bool) -> bool:
         """Copies a trajectory's last observation. It returns false if a termination came without a readable one."""
@@ -112,6 +117,7 @@ class ObservationReader:
         return True
 
     def write_mask(self, columns: Arrays, row: int, observation: Any, info: Any, final: bool) -> None:
+        """Copies the action mask from the observation or the info. A `final` row without one allows everything."""
         if self.spec.mask_path:
             mask = pick(observation, self.spec.mask_path)
         else:

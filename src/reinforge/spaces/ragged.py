@@ -19,10 +19,12 @@ def is_ragged(column: Any) -> bool:
 
 
 def ragged(cells: Iterable[Array]) -> Array:
+    """Returns a ragged column [rows] with these cells."""
     return np.fromiter(cells, object)
 
 
 def stacked(rows: list[Array], as_ragged: bool) -> Array:
+    """Returns the rows as one column, which is ragged or an ordinary array [rows, ...]."""
     if as_ragged:
         return ragged(rows)
     return np.stack(rows)
@@ -32,7 +34,9 @@ def flattened(column: Array) -> tuple[Array, Array]:
     """Returns the number of items in each cell, and all the items in one array."""
     cells = column.ravel().tolist()
     lengths = np.fromiter(map(len, cells), np.int64, len(cells)).reshape(column.shape)
-    return lengths, np.concatenate(cells) if cells else np.zeros(0)
+    if not cells:
+        return lengths, np.zeros(0)
+    return lengths, np.concatenate(cells)
 
 
 def unflattened(lengths: Array, items: Array) -> Array:
@@ -53,7 +57,8 @@ def padded_length(count: int) -> int:
 def padded(column: Array) -> Array:
     """Returns a ragged column as an ordinary array with an axis for the items. The padding is zeros."""
     lengths, items = flattened(column)
-    items = padded(items) if is_ragged(items) else items
+    if is_ragged(items):
+        items = padded(items)
     is_item = np.arange(padded_length(int(lengths.max()))) < lengths[..., None]
     result = np.zeros((*is_item.shape, *items.shape[1:]), items.dtype)
     result[is_item] = items
@@ -61,10 +66,12 @@ def padded(column: Array) -> Array:
 
 
 def all_padded(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the columns with each ragged one padded to [rows, items, ...]."""
     return {name: padded(column) if is_ragged(column) else column for name, column in columns.items()}
 
 
 def same_values(first: Any, second: Any) -> bool:
+    """Returns whether two columns are equal, even if they are ragged."""
     if is_ragged(first) and is_ragged(second):
         return all(map(same_values, flattened(first), flattened(second)))
     return np.array_equal(first, second)

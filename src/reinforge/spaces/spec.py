@@ -29,6 +29,7 @@ StoredSpace = Annotated[
 
 
 def mask_in(info: Mapping[str, Any] | None) -> Any:
+    """Returns the action mask that an info holds, or None."""
     if info:
         # This runs at every step, where a loop is several times quicker than a generator.
         for key in MASK_KEYS:
@@ -38,11 +39,16 @@ def mask_in(info: Mapping[str, Any] | None) -> Any:
 
 
 def find_mask(space: Space) -> Path | None:
+    """Returns the keys that lead to the action mask in an observation space, or None if it holds none."""
     inner = children(space) or {}
-    key = next((key for key in MASK_KEYS if key in inner), None)
-    if key:
-        return (key,)
-    return next(((key, *path) for key, child in inner.items() if (path := find_mask(child))), None)
+    for key in MASK_KEYS:
+        if key in inner:
+            return (key,)
+    for key, child in inner.items():
+        path = find_mask(child)
+        if path:
+            return (key, *path)
+    return None
 
 
 class AgentSpec(Settings):
@@ -64,7 +70,10 @@ class AgentSpec(Settings):
     def discover(
         cls, observation_space: Space, action_space: Space, *, in_info: bool, has_method: bool, first_mask: Any = None
     ) -> Self:
-        """`first_mask` is a mask from the info or the method, if one is at hand."""
+        """Returns the spec for an env's spaces, and finds out where its action mask comes from.
+
+        `first_mask` is a mask from the info or the method, if one is at hand.
+        """
         if is_text(action_space):
             raise SettingsError("env: its actions are text, which needs a plain Gymnasium env with a single agent")
         path = find_mask(observation_space)
@@ -76,8 +85,10 @@ class AgentSpec(Settings):
             first_mask = nest(declared, "mask", lambda name: np.ones(shapes[name]))
         dependent = dependent_elements(first_mask, action_space)
         spec = cls(observation_space=observation_space, action_space=action_space, mask=mask, dependent_masks=dependent)
-        if not spec.action_leaves or not spec.observation_leaves:
-            raise SettingsError(f"the {'observation' if spec.action_leaves else 'action'} space holds nothing")
+        if not spec.action_leaves:
+            raise SettingsError("the action space holds nothing")
+        if not spec.observation_leaves:
+            raise SettingsError("the observation space holds nothing")
         if mask and not spec.mask_size:
             raise SettingsError(f"the env has an action mask in its {mask}, but no discrete action: {action_space}")
         return spec
@@ -89,11 +100,13 @@ class AgentSpec(Settings):
         return self.changed(columns=columns)
 
     def changed(self, **changes: Any) -> "AgentSpec":
+        """Returns a copy with these fields replaced."""
         # `model_copy` would keep the cached properties, which may no longer be right.
         return AgentSpec(**{name: getattr(self, name) for name in type(self).model_fields} | changes)
 
     @cached_property
     def mask_path(self) -> Path | None:
+        """The keys that lead to the action mask in the observation, if it holds one."""
         return find_mask(self.observation_space)
 
     @cached_property
@@ -101,9 +114,9 @@ class AgentSpec(Settings):
         """The observation's leaves without the action mask, sorted so that the order of a Dict's keys never matters."""
         mask = self.mask_path
         found = leaves(self.observation_space, "observation")
-        return sorted(
-            (leaf for leaf in found if not mask or leaf.path[: len(mask)] != mask), key=lambda leaf: leaf.name
-        )
+        if mask:
+            found = [leaf for leaf in found if leaf.path[: len(mask)] != mask]
+        return sorted(found, key=lambda leaf: leaf.name)
 
     @cached_property
     def state_leaves(self) -> list[Leaf]:
@@ -119,7 +132,13 @@ class AgentSpec(Settings):
     def mask_shapes(self) -> list[tuple[int, ...]]:
         """The shape of the mask of each discrete element of the action."""
         counts = element_counts(self.action_space)
-        return [tuple(counts[: at + 1]) if at in self.dependent_masks else (count,) for at, count in enumerate(counts)]
+        shapes = []
+        for element, count in enumerate(counts):
+            if element in self.dependent_masks:
+                shapes.append(tuple(counts[: element + 1]))
+            else:
+                shapes.append((count,))
+        return shapes
 
     @cached_property
     def mask_size(self) -> int:
@@ -143,18 +162,30 @@ class AgentSpec(Settings):
     def _mask_start(self, keys: Path) -> int:
         """Returns where the part of the action under these keys starts in a flat mask."""
         before = takewhile(lambda leaf: leaf.path[: len(keys)] != keys, self.action_leaves)
-        return sum(map(math.prod, self.mask_shapes[: sum(len(element_counts(leaf.space)) for leaf in before)]))
+        elements = sum(len(element_counts(leaf.space)) for leaf in before)
+        return sum(map(math.prod, self.mask_shapes[:elements]))
 
     def observation_from(self, row: Arrays) -> Any:
         """Rebuilds an observation as the env gave it."""
         return value_from(self.observation_space, "observation", self.with_mask_leaves(row))
+
+    def _words(self) -> dict[str, tuple[str, ...]]:
+        return self.columns.words if self.columns else {}
+
+    def _observation_form(self) -> dict[str, tuple[Any, ...]]:
+        """Returns what a network relies on in each leaf: its shape, its dtype and its discrete values."""
+        return {
+            leaf.name: (leaf.shape, leaf.dtype.name, str(choices(item_space(leaf.space))))
+            for leaf in self.observation_leaves
+        }
 
     def difference(self, other: "AgentSpec") -> str | None:
         """Returns why a policy for this spec cannot act for `other`, or None if it can.
 
         Observation bounds may differ.
         """
-        my_words, their_words = (spec.columns.words if spec.columns else {} for spec in (self, other))
+        my_words = self._words()
+        their_words = other._words()
         if list(my_words.values()) != list(their_words.values()):
             if their_words:
                 return f"the table has the words {their_words}, not {my_words or 'numbers'}"
@@ -162,17 +193,11 @@ class AgentSpec(Settings):
                 f"it learned from words in the column '{next(iter(my_words))}', and nothing says which number each "
                 "one is here. Write the env's numbers in the table, and train again with `env`"
             )
-        mine, theirs = (
-            {
-                leaf.name: (leaf.shape, leaf.dtype.name, str(choices(item_space(leaf.space))))
-                for leaf in spec.observation_leaves
-            }
-            for spec in (self, other)
-        )
-        if mine != theirs:
-            advice = ". Name the table's columns after the env's keys, or train on it with `env`"
+        if self._observation_form() != other._observation_form():
             problem = f"the observation space is {other.observation_space}, not {self.observation_space}"
-            return problem + advice * bool(self.columns and not other.columns)
+            if self.columns and not other.columns:
+                problem += ". Name the table's columns after the env's keys, or train on it with `env`"
+            return problem
         if space_to_json(self.action_space) != space_to_json(other.action_space):
             return f"the action space is {other.action_space}, not {self.action_space}"
         if bool(self.mask) != bool(other.mask):

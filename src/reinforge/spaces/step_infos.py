@@ -17,7 +17,10 @@ _MOST_NUMBERS = 256
 
 
 def _plain(value: Any) -> Any:
-    """Pictures and other objects would fill the replay buffer, and become None."""
+    """Returns a value that JSON cannot hold in a form that it can.
+
+    Pictures and other objects would fill the replay buffer, and become None.
+    """
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, np.ndarray) and value.size <= _MOST_NUMBERS:
@@ -38,6 +41,7 @@ _DECODER = json.JSONDecoder(object_hook=_restored)
 
 
 def info_cell(info: Any) -> Array:
+    """Returns an info as JSON, in a uint8 array [bytes]."""
     return np.frombuffer(_ENCODER.encode(info or {}).encode(), np.uint8)
 
 

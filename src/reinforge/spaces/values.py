@@ -18,7 +18,9 @@ DEEPEST_INFO = 4
 def _to_array(value: Any) -> Array:
     # NumPy refuses a tensor that has a gradient, is on a GPU or is bfloat16. Env workers do not import PyTorch to ask.
     if hasattr(value, "detach") and hasattr(value, "cpu"):
-        value = (value.float() if "bfloat" in str(value.dtype) else value).detach().cpu()
+        if "bfloat" in str(value.dtype):
+            value = value.float()
+        value = value.detach().cpu()
     # A masked entry is a missing one, and NumPy would give whatever lies under the mask.
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         return np.where(value.mask, np.nan, value.data)
@@ -32,9 +34,7 @@ def as_number(value: Any) -> float | None:
     if isinstance(value, np.timedelta64 | np.complexfloating | complex | type):
         return None
     if isinstance(value, np.generic):
-        if value.dtype.kind in _NUMERIC:
-            return value.item()
-        return None
+        return value.item() if value.dtype.kind in _NUMERIC else None
     if isinstance(value, Number):
         return float(value)  # type: ignore[arg-type]
     if isinstance(value, list | tuple):
@@ -54,10 +54,9 @@ def as_numbers(value: Any) -> Array | None:
         array = _to_array(value)
     except (ValueError, TypeError, RuntimeError):
         # A list may mix numbers with arrays or tensors.
-        if isinstance(value, list | tuple):
-            parts = [as_numbers(item) for item in value]
-        else:
-            parts = []
+        if not isinstance(value, list | tuple):
+            return None
+        parts = [as_numbers(item) for item in value]
         squeezed = [part.squeeze() for part in parts if part is not None]
         whole = len(squeezed) == len(parts) and len({part.shape for part in squeezed}) == 1
         return np.stack(squeezed) if whole else None
@@ -106,8 +105,10 @@ def conform(leaf: Leaf, value: Any, shape: tuple[int, ...]) -> Array:
         return array
     with np.errstate(invalid="ignore", over="ignore"):
         cast = array.astype(leaf.dtype)
-    if leaf.dtype.kind != "f" and (changed := cast != array).any():
-        raise SpaceViolation(f"{leaf.name} holds {array[changed][0]}, which the declared dtype {leaf.dtype} cannot")
+    if leaf.dtype.kind != "f":
+        changed = cast != array
+        if changed.any():
+            raise SpaceViolation(f"{leaf.name} holds {array[changed][0]}, which the declared dtype {leaf.dtype} cannot")
     return cast
 
 
@@ -117,17 +118,16 @@ def all_finite(array: Array) -> bool:
 
 
 def read_reward(reward: Any) -> float:
+    """Returns a reward as a float. It raises unless that is one number that fits into float32."""
     try:
         value = float(reward)
     except (TypeError, ValueError):
         number = as_number(reward)
         if number is None:
-            advice = "Sum several objectives in a wrapper. For a reward to each agent, make both spaces Tuples"
+            problem = f"reward should be one number, but is {reward!r:.80}"
             if as_numbers(reward) is not None:
-                hint = f". {advice}"
-            else:
-                hint = ""
-            raise SpaceViolation(f"reward should be one number, but is {reward!r:.80}{hint}") from None
+                problem += ". Sum several objectives in a wrapper. For a reward to each agent, make both spaces Tuples"
+            raise SpaceViolation(problem) from None
         value = float(number)
     # Rewards are stored as float32.
     if not -3e38 < value < 3e38:
@@ -148,7 +148,9 @@ def read_flag(flag: Any) -> bool:
 def numbers_in(info: Any, depth: int = 0) -> dict[str, float]:
     """Returns each finite single number in an info, named by its path, as in `log/slip`."""
     found: dict[str, float] = {}
-    for key, value in info.items() if isinstance(info, Mapping) and depth < DEEPEST_INFO else ():
+    if not isinstance(info, Mapping) or depth >= DEEPEST_INFO:
+        return found
+    for key, value in info.items():
         if isinstance(value, Mapping):
             found |= {f"{key}/{name}": number for name, number in numbers_in(value, depth + 1).items()}
         # A list that happens to have one item in this episode is no measurement.
@@ -164,10 +166,11 @@ def info_of(info: Any, index: int, count: int, depth: int = 0) -> Any:
     """Returns one env's part of a vector env's info. A value that is not batched belongs to all envs."""
     if isinstance(info, Mapping) and depth < DEEPEST_INFO:
         # Gymnasium marks under `_key` which envs gave `key`.
-        given = [
-            key for key in info if not str(key).startswith("_") and (f"_{key}" not in info or info[f"_{key}"][index])
-        ]
-        return {key: info_of(info[key], index, count, depth + 1) for key in given}
+        own = {}
+        for key in info:
+            if not str(key).startswith("_") and (f"_{key}" not in info or info[f"_{key}"][index]):
+                own[key] = info_of(info[key], index, count, depth + 1)
+        return own
     if isinstance(info, tuple):
         return tuple(info_of(part, index, count, depth + 1) for part in info)
     batched = isinstance(info, list) or (hasattr(info, "__array__") and np.ndim(info) > 0)

@@ -33,12 +33,10 @@ class _Step(nn.Module):
         self.mask_shape = mask_shape
         # The tuple keeps a leaf's distribution from being registered twice.
         self._distribution = (own,)
+        self.pointer: Pointer | None = None
+        self.output: nn.Linear | None = None
         if leaf in spec.pointers:
             self.pointer = Pointer(spec, leaf, own.size, width, 1)
-        else:
-            self.pointer = None
-        if self.pointer:
-            self.output = None
         else:
             self.output = linear(width, own.size, spec.network, gain=0.01)
         self.encoded_size = own.encode(own.mode(own.prepare(torch.zeros(1, own.size), None))).shape[-1]
@@ -85,10 +83,10 @@ class AutoregressiveHead(Head):
         self.elements = nn.ModuleList(step.distribution for step in self._steps if step.mask_shape)
         self.context = linear(features, width, network, gain=1.0)
         self.activation = activation(network)
-        self.embeddings = nn.ModuleList(
-            linear(network.item_size if step.pointer else step.encoded_size, width, network)
-            for step in self._steps[:-1]
-        )
+        self.embeddings = nn.ModuleList()
+        for step in self._steps[:-1]:
+            inputs = network.item_size if step.pointer else step.encoded_size
+            self.embeddings.append(linear(inputs, width, network))
 
     def forward(self, features: Tensor, mask: Tensor | None) -> "Autoregressive":
         return Autoregressive(self, features, mask)
@@ -108,7 +106,9 @@ class AutoregressiveHead(Head):
             own_mask = None
             shape = step.mask_shape
             if mask is not None and shape:
-                own_mask = mask[..., start : (start := start + math.prod(shape))]
+                end = start + math.prod(shape)
+                own_mask = mask[..., start:end]
+                start = end
                 if len(shape) > 1:
                     own_mask = own_mask.gather(
                         -1, combination * shape[-1] + torch.arange(shape[-1], device=mask.device)
@@ -135,6 +135,8 @@ def _joined(marginal: Distribution, parameters: list[Tensor]) -> Tensor:
 
 
 class Autoregressive(JointDistribution):
+    """The distribution of an `AutoregressiveHead`. Each use runs the head through the parts in order."""
+
     def __init__(self, head: AutoregressiveHead, features: Tensor, mask: Tensor | None) -> None:
         self._head = head
         self._features = features

@@ -67,6 +67,7 @@ class Body(nn.Module):
                 self.size = self.memory(torch.zeros(2, self.size), self.initial_state(2))[0].shape[1]
 
     def initial_state(self, rows: int) -> Tensor:
+        """Returns the memory's state at the start of an episode, as [rows, ...]."""
         assert self.memory is not None
         state = self.memory.initial_state().detach()
         return state.expand(rows, *state.shape)
@@ -79,32 +80,33 @@ class Body(nn.Module):
         def layers() -> Tensor:
             if self._pointed_at:
                 features, items = self.encoder.with_items(rows)
+                items_in_order = [items[name] for name in self._pointed_at]
+                candidates.append(torch.unflatten(packed(items_in_order), 0, first.shape[:2]))
             else:
                 features = self.encoder(rows)
-                items = {}
-            if self._pointed_at:
-                candidates.append(
-                    torch.unflatten(packed([items[name] for name in self._pointed_at]), 0, first.shape[:2])
-                )
             hidden: Tensor = self.hidden(features)
             return hidden
 
         return torch.unflatten(in_precision(layers, first.device), 0, first.shape[:2]), candidates
 
     def before_memory(self, inputs: Tensors) -> Tensor:
+        """Returns the features [length, batch, width] that go into the memory."""
         return self._encode(inputs)[0]
 
     def forward(self, inputs: Tensors, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Returns the features and the next memory state. Without a state, the memory starts from its initial one."""
-        (features, candidates) = self._encode(inputs)
+        features, candidates = self._encode(inputs)
         following = None
         if self.memory is not None:
             if state is None:
                 state = self.initial_state(features.shape[1]).to(features.device)
             features, following = self.memory.unroll(features, state)
-        return torch.cat([features, *candidates], -1) if candidates else features, following
+        if candidates:
+            features = torch.cat([features, *candidates], -1)
+        return features, following
 
     def without_items(self, features: Tensor) -> Tensor:
+        """Returns the body's own features [..., size], without those of the items that pointers pick from."""
         if self._pointed_at:
             return features[..., : self.size]
         return features

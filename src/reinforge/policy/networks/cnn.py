@@ -19,7 +19,8 @@ Dense = Literal["plain", "noisy", "none"]
 class _Residual(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        first, second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+        first = nn.Conv2d(channels, channels, 3, padding=1)
+        second = nn.Conv2d(channels, channels, 3, padding=1)
         self.layers = nn.Sequential(nn.ReLU(), first, nn.ReLU(), second)
 
     def forward(self, image: Tensor) -> Tensor:
@@ -34,8 +35,14 @@ def _padding_to_cover(side: int) -> int:
 
 def _nature(channels: int, padding: tuple[int, int], network: Network) -> list[nn.Module]:
     """Returns the convolutions of Mnih et al. 2015."""
-    sizes = [(channels, 32, 8, 4, padding), (32, 64, 4, 2, (0, 0)), (64, 64, 3, 1, (0, 0))]
-    return [layer for size in sizes for layer in (initialized(nn.Conv2d(*size), network), nn.ReLU())]
+    return [
+        initialized(nn.Conv2d(channels, 32, 8, stride=4, padding=padding), network),
+        nn.ReLU(),
+        initialized(nn.Conv2d(32, 64, 4, stride=2), network),
+        nn.ReLU(),
+        initialized(nn.Conv2d(64, 64, 3, stride=1), network),
+        nn.ReLU(),
+    ]
 
 
 def _residual(channels: int) -> list[nn.Module]:
@@ -118,6 +125,7 @@ class CNN(nn.Module):
         return image.reshape(image.shape[0], -1, *self.sides).permute(0, 2, 3, 1).contiguous()
 
     def forward(self, arranged: Tensor) -> Tensor:
+        """Returns features [batch, size] for images [batch, height, width, channels], as `arrange` gives them."""
         features = self.convolutions(arranged.permute(0, 3, 1, 2))
         dense: Tensor = self.dense(features.permute(0, 2, 3, 1).flatten(1))
         return dense

@@ -22,12 +22,15 @@ class Encoded(NamedTuple):
 
 def _from_inside(inputs: Mapping[str, Items], collection: Collection) -> dict[str, Space]:
     """Returns the spaces of what one item of the collection holds."""
-    own = {name: space for name, space in inputs.items() if space.within[0] == collection}
-    return {
-        name: Items(space.item, space.within[1:], space.dtype) if space.within[1:] else space.item
-        for name, space in own.items()
-        if name not in (collection.exists, collection.links)
-    }
+    inside: dict[str, Space] = {}
+    for name, space in inputs.items():
+        if space.within[0] != collection or name in (collection.exists, collection.links):
+            continue
+        if space.within[1:]:
+            inside[name] = Items(space.item, space.within[1:], space.dtype)
+        else:
+            inside[name] = space.item
+    return inside
 
 
 class _Features(nn.Module):
@@ -43,7 +46,7 @@ class _Features(nn.Module):
         self.size: int = sum(part.size for part in (*self.as_floats, self.inner))
 
     def forward(self, inputs: Tensors, exists: Tensor) -> Tensor:
-        """`exists` has the leading axes of the inputs. Whatever the padding holds becomes 0."""
+        """Returns [*exists.shape, size]. `exists` has the leading axes of the inputs, and the padding becomes 0."""
         rows = {name: inputs[name].flatten(0, exists.ndim - 1) for name in self._names}
         floats = [
             convert(rows[name]).reshape(-1, convert.size)
@@ -54,6 +57,8 @@ class _Features(nn.Module):
 
 
 class SetEncoder(nn.Module):
+    """Relates the items of a set by attention. Inputs [rows, items, ...] give [rows, size] and each item's features."""
+
     def __init__(self, inputs: Mapping[str, Items], collection: Collection, network: Network) -> None:
         super().__init__()
         self._exists = collection.exists
@@ -80,6 +85,8 @@ class SetEncoder(nn.Module):
 
 
 class GraphEncoder(nn.Module):
+    """Passes messages along a graph's edges. It gives a summary [rows, size] and each node's features."""
+
     def __init__(self, inputs: Mapping[str, Items], nodes: Collection, network: Network) -> None:
         super().__init__()
         edges = inputs[nodes.links].within[0]
@@ -87,7 +94,8 @@ class GraphEncoder(nn.Module):
         self._is_node = str(nodes.exists)
         self._is_edge = str(edges.exists)
         self._links = nodes.links
-        self.nodes, self.edges = (_Features(_from_inside(inputs, collection), network) for collection in (nodes, edges))
+        self.nodes = _Features(_from_inside(inputs, nodes), network)
+        self.edges = _Features(_from_inside(inputs, edges), network)
         self.embed = embedding(self.nodes.size, width)
         self.norm = nn.LayerNorm(width)
         self.layers = nn.ModuleList(MessagePassing(width, self.edges.size) for _ in range(network.item_layers))
@@ -158,23 +166,22 @@ class CollectionEncoders(nn.Module):
     def __init__(self, inputs: Mapping[str, Space], network: Network) -> None:
         super().__init__()
         items = {name: space for name, space in inputs.items() if isinstance(space, Items)}
-        found = [
-            collection
-            for collection in dict.fromkeys(collection.within[0] for collection in items.values())
-            if collection.kind != "edges"
-        ]
-        self.by_name = {
-            collection.name: _ENCODERS[collection.kind](
-                {k: v for k, v in items.items() if v.within[0].name == collection.name}, collection, network
-            )
-            for collection in found
-        }
+        self.by_name: dict[str, nn.Module] = {}
+        for collection in dict.fromkeys(space.within[0] for space in items.values()):
+            # The encoder of a graph's nodes reads its edges too.
+            if collection.kind != "edges":
+                own = {name: space for name, space in items.items() if space.within[0].name == collection.name}
+                self.by_name[collection.name] = _ENCODERS[collection.kind](own, collection, network)
         self.encoders = nn.ModuleList(self.by_name.values())
         self.size: int = sum(encoder.size for encoder in self.by_name.values())  # type: ignore[misc]
 
     def forward(self, inputs: Tensors) -> tuple[list[Tensor], dict[str, Encoded]]:
         """Returns one vector for each collection, and the features of the items that can be pointed at."""
-        results = {name: encode(inputs) for name, encode in self.by_name.items()}
-        return [result for result, _ in results.values()], {
-            name: result for name, (_, result) in results.items() if result
-        }
+        summaries = []
+        items = {}
+        for name, encode in self.by_name.items():
+            summary, encoded = encode(inputs)
+            summaries.append(summary)
+            if encoded:
+                items[name] = encoded
+        return summaries, items

@@ -39,7 +39,8 @@ class Continuous(Distribution):
         self.size = self.elements = math.prod(self.shape)
         self._whole = np.dtype(space.dtype).kind != "f"
         both = bounded(space)
-        low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
+        low = space.low.astype(np.float64).ravel()
+        high = space.high.astype(np.float64).ravel()
         if self._whole:
             low = low.clip(min=-(2.0**62))
             high = high.clip(max=2.0**62)
@@ -69,7 +70,9 @@ class Continuous(Distribution):
 
     def to_env(self, action: Tensor) -> Tensor:
         value = self.centre + self.radius * action
-        return super().to_env((value.round() if self._whole else value).clamp(self.low, self.high))
+        if self._whole:
+            value = value.round()
+        return super().to_env(value.clamp(self.low, self.high))
 
     def from_env(self, value: Tensor) -> Tensor:
         offset = value.reshape(len(value), -1).double() - self.centre
@@ -85,11 +88,14 @@ class Continuous(Distribution):
         radius = self.radius.double().clamp(min=1e-30)
         half = 0.5 * self._whole
         value = self.centre + radius * action
-        value = (value.round() if self._whole else value).clamp(self.low, self.high)
+        if self._whole:
+            value = value.round()
+        value = value.clamp(self.low, self.high)
         # A bound may come back from a file slightly off.
         at_low = value <= self.low + 1e-6 * radius
         at_high = value >= self.high - 1e-6 * radius
-        start, end = (standardize((value + shift - self.centre) / radius) for shift in (-half, half))
+        start = standardize((value - half - self.centre) / radius)
+        end = standardize((value + half - self.centre) / radius)
         start = torch.where(at_low, -torch.inf, start)
         end = torch.where(at_high, torch.inf, end)
         # The normal distribution function is precise only in its lower tail.
@@ -176,12 +182,14 @@ class SquashedGaussian(_Squashed):
         if not self._whole:
             return self.log_prob(parameters, action)
         mean, log_std = self._moments(parameters)
-        return self._as_delivered(
-            action, torch.zeros_like(action), lambda value: (value.atanh() - mean) * (-log_std).exp()
-        )
+
+        def standardize(value: Tensor) -> Tensor:
+            return (value.atanh() - mean) * (-log_std).exp()
+
+        return self._as_delivered(action, torch.zeros_like(action), standardize)
 
     def entropy(self, parameters: Tensor) -> Tensor:
-        """The entropy has no closed form, so tanh's part is estimated by three-point Gauss-Hermite quadrature."""
+        """Estimates the entropy. Tanh's part has no closed form, and uses three-point Gauss-Hermite quadrature."""
         mean, log_std = self._moments(parameters)
         reach = 3**0.5 * log_std.exp()
         slope = (_log_tanh_slope(mean - reach) + 4 * _log_tanh_slope(mean) + _log_tanh_slope(mean + reach)) / 6

@@ -64,6 +64,7 @@ class Distribution(nn.Module):
 
     @property
     def has_density(self) -> bool:
+        """Whether the distribution defines `log_prob`."""
         return type(self).log_prob is not Distribution.log_prob
 
     def random(self, parameters: Tensor, noise: Noise) -> Tensor:
@@ -96,6 +97,7 @@ class Distribution(nn.Module):
 
 
 def draw_softmax(scores: Tensor, noise: Noise) -> Tensor:
+    """Draws an index [...] from the softmax of scores [..., choices], by the Gumbel-max trick."""
     gumbel = -(-noise.uniform(scores.shape).log()).log()
     return (scores + gumbel).argmax(-1)
 
@@ -147,6 +149,7 @@ class Choice(Distribution):
         return -self.legal(parameters).float().sum(-1).log().sum(-1)
 
     def one_hot(self, action: Tensor) -> Tensor:
+        """Returns actions [..., elements] as booleans [..., elements, choices]."""
         return action[..., None] == torch.arange(self.values, device=action.device)
 
     def pick(self, scores: Tensor, action: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ _LARGEST_FLAT_GRID = 256
 
 
 def zeros_for(spaces_by_name: Mapping[str, Space], rows: int) -> Tensors:
+    """Returns a batch of zeros [rows, *shape] for each space."""
     return {
         name: torch.from_numpy(np.zeros((rows, *(space.shape or ())), space.dtype))
         for name, space in spaces_by_name.items()
@@ -65,12 +66,12 @@ class Encoder(nn.Module):
             if not isinstance(self.custom, torch.jit.ScriptModule):
                 self.custom.register_load_state_dict_pre_hook(_match_counters)  # type: ignore[no-untyped-call]
         self._catalogued = [name for name in self._as_floats if name not in taken]
-        self.catalog = nn.ModuleList(
-            CNN(name, inputs[name].shape or (), network, dense, spec.padded_cnn)
-            if _wants_cnn(inputs[name], network)
-            else nn.Identity()
-            for name in self._catalogued
-        )
+        self.catalog = nn.ModuleList()
+        for name in self._catalogued:
+            if _wants_cnn(inputs[name], network):
+                self.catalog.append(CNN(name, inputs[name].shape or (), network, dense, spec.padded_cnn))
+            else:
+                self.catalog.append(nn.Identity())
         items = {name: space for name, space in inputs.items() if isinstance(space, Items) and name not in taken}
         self.collections = CollectionEncoders(items, network)
         self._collection_of = {name: space.within[0].name for name, space in items.items()}
@@ -92,11 +93,11 @@ class Encoder(nn.Module):
         """Returns for each input the name of what encodes it."""
         described = dict.fromkeys(self.names, type(self.custom).__name__)
         for name, network in zip(self._catalogued, self.catalog, strict=True):
-            described[name] = getattr(network, "description", "one-hot" if self._as_floats[name].one_hot else "flat")
-        return described | {
-            key: str(self.collections.by_name[collection].description)
-            for key, collection in self._collection_of.items()
-        }
+            plain = "one-hot" if self._as_floats[name].one_hot else "flat"
+            described[name] = getattr(network, "description", plain)
+        for name, collection in self._collection_of.items():
+            described[name] = str(self.collections.by_name[collection].description)
+        return described
 
     def with_items(self, inputs: Tensors) -> tuple[Tensor, dict[str, Encoded]]:
         """Returns the features, and those of the items of each set and graph."""
@@ -114,9 +115,12 @@ class Encoder(nn.Module):
             features.insert(0, own)
         summaries, items = self.collections(inputs)
         features = [part.reshape(rows, -1) for part in features] + summaries
-        return torch.cat(features, 1) if len(features) > 1 else features[0], items
+        if len(features) > 1:
+            return torch.cat(features, 1), items
+        return features[0], items
 
     def forward(self, inputs: Tensors) -> Tensor:
+        """Returns the features [rows, size] of inputs [rows, ...]."""
         return self.with_items(inputs)[0]
 
 

@@ -29,7 +29,8 @@ class Head(nn.Module):
         self.by_leaf: dict[str, Distribution] = {}
         for leaf in leaves:
             part = spec.distributions[leaf.name]
-            marginal = self.by_leaf[leaf.name] = part.build(leaf.space, trust_code=trust_code)
+            marginal = part.build(leaf.space, trust_code=trust_code)
+            self.by_leaf[leaf.name] = marginal
             if not isinstance(marginal, Distribution):
                 raise SettingsError(f"network.distribution: {part.name} should be a subclass of reinforge.Distribution")
             if leaf.name in spec.pointers and not isinstance(marginal, Categorical | QValues):
@@ -51,13 +52,17 @@ class Head(nn.Module):
         )
 
     def masks(self, mask: Tensor | None) -> dict[str, Tensor | None]:
-        parts = [None] * len(self.by_leaf) if mask is None else mask.split(self._mask_sizes, -1)  # type: ignore[no-untyped-call]
-        return {
-            name: part if slots else None
-            for name, part, slots in zip(self.by_leaf, parts, self._mask_sizes, strict=True)
-        }
+        """Splits a flat mask [..., mask_size] by leaf. A continuous leaf gets None, as all do if there is no mask."""
+        masks: dict[str, Tensor | None] = dict.fromkeys(self.by_leaf)
+        if mask is not None:
+            parts = mask.split(self._mask_sizes, -1)  # type: ignore[no-untyped-call]
+            for name, part, slots in zip(self.by_leaf, parts, self._mask_sizes, strict=True):
+                if slots:
+                    masks[name] = part
+        return masks
 
     def to_env(self, action: Tensors) -> Tensors:
+        """Converts each leaf of an action [..., elements] into the units and shape of its space."""
         return {name: marginal.to_env(action[name]) for name, marginal in self.by_leaf.items()}
 
     def encode(self, action: Tensors) -> Tensor:
@@ -66,12 +71,13 @@ class Head(nn.Module):
 
     def describe(self, action: Tensors, features: Tensor, size: int) -> Tensor:
         """Works like `encode`, but gives the features of a pointer's item. They follow the body's own `size`."""
-        parts = [
-            self._pointers[name].picked(unpacked(features, size, self._item_size)[1], action[name])
-            if name in self._pointers
-            else marginal.encode(action[name])
-            for name, marginal in self.by_leaf.items()
-        ]
+        parts = []
+        for name, marginal in self.by_leaf.items():
+            if name in self._pointers:
+                _, candidates = unpacked(features, size, self._item_size)
+                parts.append(self._pointers[name].picked(candidates, action[name]))
+            else:
+                parts.append(marginal.encode(action[name]))
         return torch.cat(parts, -1)
 
 
@@ -157,10 +163,9 @@ class CustomHead(Head):
 
     def forward(self, features: Tensor, mask: Tensor | None) -> JointDistribution:
         masks = {name: part for name, part in self.masks(mask).items() if part is not None}
-        for name, (shape, *others) in ((name, self.mask_shapes[name]) for name in masks):
-            if others:
-                masks[name] = masks[name]
-            else:
+        for name in masks:
+            shape, *others = self.mask_shapes[name]
+            if not others:
                 masks[name] = torch.unflatten(masks[name], -1, shape)
         distribution: JointDistribution = self.custom(features, masks)
         return distribution

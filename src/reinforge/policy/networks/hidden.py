@@ -63,6 +63,7 @@ def is_built_in(network: Network) -> bool:
 
 
 def takes_widths(network: Network) -> bool:
+    """Returns whether the body makes use of `network.hidden`."""
     return is_built_in(network) or network.body.takes("hidden")
 
 

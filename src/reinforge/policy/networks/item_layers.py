@@ -14,6 +14,7 @@ def _two_layers(inputs: int, inner: int, outputs: int) -> nn.Sequential:
 
 
 def embedding(inputs: int, width: int) -> nn.Sequential:
+    """Returns two layers that turn items [..., inputs] into [..., width]."""
     return _two_layers(inputs, width, width)
 
 
@@ -28,7 +29,7 @@ class Attention(nn.Module):
         self.update = nn.Sequential(nn.LayerNorm(width), *_two_layers(width, 2 * width, width))
 
     def forward(self, items: Tensor, visible: Tensor) -> Tensor:
-        """`visible` [rows, 1 or count, count] says which items each one attends to."""
+        """Returns the updated items. `visible` [rows, 1 or count, count] says which items each one attends to."""
         query, key, value = self.project(items).unflatten(-1, (3, self._heads, -1)).permute(2, 0, 3, 1, 4).unbind()
         scores = torch.where(visible[:, None], (query * query.shape[-1] ** -0.5) @ key.transpose(-1, -2), ILLEGAL)
         items = items + self.merge((scores.softmax(-1) @ value).transpose(1, 2).flatten(2))
@@ -46,12 +47,16 @@ class MessagePassing(nn.Module):
         self.update = _two_layers(3 * width, width, width)
 
     def forward(self, nodes: Tensor, edges: list[Tensor], links: Tensor, is_edge: Tensor) -> Tensor:
+        """Returns the updated nodes [rows, nodes, width]. `links` [rows, edges, 2] has each edge's source and target,
+        and `is_edge` [rows, edges] marks those that are not padding. `edges` holds their features, or is empty.
+        """
         normed = self.norm(nodes)
         source, target = (ends[..., None].expand(-1, -1, nodes.shape[-1]) for ends in links.unbind(-1))
         messages = self.message(torch.cat([normed.gather(1, source), normed.gather(1, target), *edges], -1))
         onward, back = torch.where(is_edge[..., None], messages, 0.0).to(nodes.dtype).chunk(2, -1)
-        sums = (torch.zeros_like(nodes).scatter_add(1, *arguments) for arguments in ((target, onward), (source, back)))
-        updated: Tensor = nodes + self.update(torch.cat([normed, *sums], -1))
+        incoming = torch.zeros_like(nodes).scatter_add(1, target, onward)
+        outgoing = torch.zeros_like(nodes).scatter_add(1, source, back)
+        updated: Tensor = nodes + self.update(torch.cat([normed, incoming, outgoing], -1))
         return updated
 
 
@@ -76,7 +81,7 @@ class Convolution(nn.Module):
 
 
 def pooled(items: Tensor, exists: Tensor) -> Tensor:
-    """Returns the mean and the maximum of the items that exist, and the logarithm of their number."""
+    """Returns the mean and the maximum of the items that exist, and the log of their number: [rows, 2 * width + 1]."""
     is_item = exists[..., None]
     count = is_item.float().sum(1)
     mean = torch.where(is_item, items, 0.0).sum(1) / count.clamp(min=1)

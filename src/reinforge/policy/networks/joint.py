@@ -54,6 +54,7 @@ class JointDistribution:
         return self.sample(noise)
 
     def random_log_prob(self, action: Tensors) -> Tensor:
+        """Returns the log-probability with which `random` gives the action."""
         return self.log_prob(action)
 
 

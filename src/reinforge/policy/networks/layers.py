@@ -26,11 +26,16 @@ _ACTIVATIONS: dict[str | None, type[nn.Module]] = {
 
 
 def initialized(layer: Layer, network: Network, gain: float = 2**0.5) -> Layer:
+    """Returns the layer, with orthogonal weights of this gain and a bias of 0 if the settings ask for that."""
     if network.initialization == "orthogonal":
         nn.init.orthogonal_(layer.weight, gain)
         if layer.bias is not None:
             nn.init.zeros_(layer.bias)
     return layer
+
+
+def _signed_root(values: Tensor) -> Tensor:
+    return values.sign() * values.abs().sqrt()
 
 
 class NoisyLinear(nn.Linear):
@@ -46,14 +51,17 @@ class NoisyLinear(nn.Linear):
         noise = WEIGHT_NOISE.get()
         if noise is None:
             return mean
-        before, after = (
-            draw.sign() * draw.abs().sqrt() for draw in (noise.normal(input.shape), noise.normal(mean.shape))
-        )
+        input_noise = noise.normal(input.shape)
+        output_noise = noise.normal(mean.shape)
+        before = _signed_root(input_noise)
+        after = _signed_root(output_noise)
         return mean + after * functional.linear(input * before, self.weight_spread, self.bias_spread)
 
 
 def linear(inputs: int, outputs: int, network: Network, gain: float = 2**0.5, noisy: bool = False) -> nn.Linear:
-    return initialized((NoisyLinear if noisy else nn.Linear)(inputs, outputs), network, gain)
+    """Returns a plain or noisy linear layer, initialised as the settings say."""
+    kind = NoisyLinear if noisy else nn.Linear
+    return initialized(kind(inputs, outputs), network, gain)
 
 
 class BatchNorm(nn.BatchNorm1d):

@@ -107,6 +107,7 @@ class _AttentionLayer(nn.Module):
 
     def __init__(self, inputs: int, size: int, span: int, heads: int) -> None:
         super().__init__()
+        self.embed: nn.Module
         if inputs != size:
             self.embed = nn.Linear(inputs, size)
         else:

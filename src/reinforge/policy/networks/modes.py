@@ -26,8 +26,9 @@ def evaluating(root: nn.Module, but: nn.Module | None = None) -> Iterator[None]:
         yield
         return
     root.eval()
-    for module in but.modules() if but is not None else ():
-        module.training = modes[module]
+    if but is not None:
+        for module in but.modules():
+            module.training = modes[module]
     try:
         yield
     finally:

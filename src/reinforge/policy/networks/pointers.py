@@ -47,9 +47,8 @@ class Pointer(nn.Module):
         width = spec.network.item_size
         self._owner = spec.pointed_at.index(spec.pointers[leaf].name) + 1
         self._choices = choices
-        self.query, self.key = (
-            linear(inputs, width, network, gain=1.0, noisy=spec.noisy) for inputs in (features, width)
-        )
+        self.query = linear(features, width, network, gain=1.0, noisy=spec.noisy)
+        self.key = linear(width, width, network, gain=1.0, noisy=spec.noisy)
         self.score = linear(width, outputs, network, gain=0.01, noisy=spec.noisy)
 
     def _own(self, candidates: Candidates) -> Tensor:
@@ -62,11 +61,12 @@ class Pointer(nn.Module):
         return values.new_zeros(*values.shape[:-1], self._choices).scatter_add(-1, index, values)
 
     def forward(self, features: Tensor, candidates: Candidates) -> Tensor:
-        """Returns [..., outputs, choices]."""
+        """Returns the numbers of each choice, as [..., outputs, choices], given features [..., size]."""
         scores = self.score((self.key(candidates.items) + self.query(features)[..., None, :]).relu())
         return self._by_choice(scores.transpose(-1, -2), candidates)
 
     def exists(self, candidates: Candidates) -> Tensor:
+        """Returns which choices have an item, as booleans [..., choices]."""
         return self._by_choice(torch.ones_like(candidates.owner)[..., None, :], candidates)[..., 0, :] > 0
 
     def centred(self, scores: Tensor, candidates: Candidates) -> Tensor:
@@ -76,13 +76,11 @@ class Pointer(nn.Module):
 
     def legal(self, candidates: Candidates, mask: Tensor | None) -> Tensor:
         """Allows the items that exist and that the mask allows. If there is none, the mask alone decides."""
-        if mask is None:
-            legal = self.exists(candidates)
-        else:
-            legal = self.exists(candidates) & mask
+        legal = self.exists(candidates)
         if mask is None:
             otherwise = torch.arange(self._choices, device=legal.device) == 0
         else:
+            legal = legal & mask
             otherwise = mask
         return legal | (otherwise & ~legal.any(-1, keepdim=True))
 

@@ -25,7 +25,8 @@ class QValues(Choice):
         self._slots = self.size
         self._dueling = dueling
         self._quantiles = quantiles
-        self.size = quantiles * (self._slots + dueling)
+        values_per_quantile = self._slots + 1 if dueling else self._slots
+        self.size = quantiles * values_per_quantile
         self.outputs_per_choice = quantiles
 
     def holds_state_value(self) -> Tensor:
@@ -43,7 +44,9 @@ class QValues(Choice):
 
     def prepare(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         values = self.quantiles(outputs)
-        return self.scores(values.mean(-2) if self._quantiles > 1 else values.squeeze(-2), mask)
+        if self._quantiles > 1:
+            return self.scores(values.mean(-2), mask)
+        return self.scores(values.squeeze(-2), mask)
 
     def sample(self, parameters: Tensor, noise: Noise) -> Tensor:
         """Samples epsilon-greedily, since values have no natural temperature for a softmax."""
@@ -68,13 +71,13 @@ class DuelingStreams(nn.Module):
     def __init__(self, leaves: Sequence[Distribution], features: int, width: int, spec: PolicySpec) -> None:
         super().__init__()
         is_value = torch.cat([leaf.holds_state_value() for leaf in leaves if isinstance(leaf, QValues)])
-        self.value, self.advantage = (
-            nn.Sequential(
-                *mlp([features, width], spec.network, spec.noisy),
-                linear(width, int(own.sum()), spec.network, gain=0.01, noisy=spec.noisy),
-            )
-            for own in (is_value, ~is_value)
-        )
+
+        def stream(outputs: int) -> nn.Sequential:
+            hidden = mlp([features, width], spec.network, spec.noisy)
+            return nn.Sequential(*hidden, linear(width, outputs, spec.network, gain=0.01, noisy=spec.noisy))
+
+        self.value = stream(int(is_value.sum()))
+        self.advantage = stream(int((~is_value).sum()))
         self.register_buffer("order", (~is_value).int().argsort(stable=True).argsort(), persistent=False)
 
     def forward(self, features: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ def _refuse(setting: str, problem: str) -> NoReturn:
 
 
 def _find(key: str, among: list[Leaf], root: str, setting: str) -> Leaf:
-    """A nested key is written with slashes, and the key of a space that is not nested is `root`."""
+    """Returns the leaf with this key. Nested keys are joined by slashes, and a space without keys has `root`."""
     by_key = {"/".join(map(str, leaf.path)) or root: leaf for leaf in among}
     if key not in by_key:
         _refuse(setting, f"the {root} has no key '{key}' that the policy uses. {suggestion(key, by_key)}")

@@ -27,7 +27,8 @@ class TeamLayers(nn.Module):
         self.members = members
         self.width = width
         self.identity = nn.Parameter(0.1 * torch.randn(members, width))
-        self.encoder, self.decoder = (nn.ModuleList(Attention(width) for _ in range(layers)) for _ in range(2))
+        self.encoder = nn.ModuleList(Attention(width) for _ in range(layers))
+        self.decoder = nn.ModuleList(Attention(width) for _ in range(layers))
         self.encoded = nn.LayerNorm(width)
         self.decoded = nn.LayerNorm(width)
         self.embed = nn.Linear(action_size, width)
@@ -37,20 +38,24 @@ class TeamLayers(nn.Module):
         return rows.reshape(-1, self.members, rows.shape[-1])
 
     def _in_place_of(self, features: Tensor, own: Tensor) -> Tensor:
-        """The items that pointers pick from stay behind the features."""
+        """Returns the features with `own` in their place. The items that pointers pick from stay behind them."""
         own = own.reshape(*features.shape[:-1], self.width)
         if features.shape[-1] == self.width:
             return own
         return torch.cat([own, features[..., self.width :]], -1)
 
     def encode(self, features: Tensor, present: Tensor) -> Tensor:
+        """Returns features [..., rows, width] after each member has attended to the members that are present."""
         own = self._by_team(features[..., : self.width]) + self.identity
         for layer in self.encoder:
             own = layer(own, present.reshape(-1, 1, self.members))
         return self._in_place_of(features, self.encoded(own))
 
     def decode(self, features: Tensor, present: Tensor, actions: Tensor) -> Tensor:
-        """Each member has two tokens: one before it acts, which gives its distribution, and one with its action."""
+        """Returns the features [..., rows, width] from which each member chooses, given the earlier members' actions.
+
+        Each member has two tokens: one before it acts, which gives its distribution, and one with its action.
+        """
         own = self._by_team(features[..., : self.width])
         tokens = torch.cat([own, own + self.embed(self._by_team(actions))], 1)
         acted = (self.earlier & present.reshape(-1, 1, self.members)).repeat(1, 2, 1)
