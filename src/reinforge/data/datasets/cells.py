@@ -112,10 +112,12 @@ class Cells:
         last = self._header.row
         names = list(dict.fromkeys(names))
         skipped: list[int] = []
-        optional = [it for it in optional if it not in names and self.names.count(it) == 1]
+        optional = [name for name in optional if name not in names and self.names.count(name) == 1]
         with self._reading():
             for batch in self._read(names, optional, skipped):
-                columns = {name: _trimmed(it) for name, it in zip(batch.schema.names, batch.columns, strict=True)}
+                columns = {
+                    name: _trimmed(column) for name, column in zip(batch.schema.names, batch.columns, strict=True)
+                }
                 if self._header.delimiter:
                     telling = columns.values()
                 else:
@@ -123,7 +125,9 @@ class Cells:
                 filled = np.any([column.is_valid().to_numpy(zero_copy_only=False) for column in telling], 0)
                 rows = np.setdiff1d(last + 1 + np.arange(len(filled) + len(skipped)), skipped)[: len(filled)]
                 if filled.any():
-                    wanted = {it: columns[it] for it in names} | {it: _decoded(columns[it]) for it in optional}
+                    wanted = {name: columns[name] for name in names} | {
+                        name: _decoded(columns[name]) for name in optional
+                    }
                     batch = pa.record_batch(wanted).filter(filled)
                     self._settle_notation([batch.column(name) for name in names])
                     yield batch, rows[filled]
@@ -148,8 +152,8 @@ class Cells:
         needed = set(names)
         named = {*names, *optional}
         types = {
-            it if it in named else f"\n{at}": pa.string() if it in needed else pa.binary()
-            for at, it in enumerate(self.names)
+            name if name in named else f"\n{at}": pa.string() if name in needed else pa.binary()
+            for at, name in enumerate(self.names)
         }
         parsing = pyarrow.csv.ParseOptions(
             delimiter=self._header.delimiter,

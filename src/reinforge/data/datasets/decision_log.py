@@ -107,16 +107,16 @@ class DecisionLog:
         """Writes all of it or nothing. An outcome replaces any earlier reward of its decision."""
         rows = [
             (
-                it.id,
-                it.episode or it.id,
-                it.version,
-                *map(json.dumps, it[3:6]),
-                it.probability,
-                it.action is None,
-                not it.episode,
+                entry.id,
+                entry.episode or entry.id,
+                entry.version,
+                *map(json.dumps, entry[3:6]),
+                entry.probability,
+                entry.action is None,
+                not entry.episode,
                 time.time(),
             )
-            for it in entries
+            for entry in entries
         ]
         with _failing_as(f"cannot log to {self._path}"), self._database as database:
             database.executemany("INSERT INTO decisions VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)", rows)

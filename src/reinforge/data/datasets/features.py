@@ -36,8 +36,8 @@ def listed(names: Sequence[str]) -> str:
 
 def _elements(parts: Sequence[Leaf], columns: Sequence[Column]) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Yields the name and the categories of each scalar in the leaves."""
-    flat = columns or [Column(name=it.name, size=int(np.prod(it.shape))) for it in parts]
-    return ((it.name + f"[{at}]" * (it.size > 1), it.words) for it in flat for at in range(it.size))
+    flat = columns or [Column(name=leaf.name, size=int(np.prod(leaf.shape))) for leaf in parts]
+    return ((column.name + f"[{at}]" * (column.size > 1), column.words) for column in flat for at in range(column.size))
 
 
 def _features(
@@ -48,7 +48,9 @@ def _features(
         values = table[leaf.name].reshape(len(table), -1)
         found = choices(leaf.space)
         named = [next(elements) for _ in range(values.shape[1])]
-        ranges = np.array([(values[it].min(0), values[it].max(0)) for it in chunks(rows, {"": values})], np.float64)
+        ranges = np.array(
+            [(values[part].min(0), values[part].max(0)) for part in chunks(rows, {"": values})], np.float64
+        )
         low = ranges[:, 0].min(0)
         high = ranges[:, 1].max(0)
         if len(named) > _WIDEST:
@@ -57,7 +59,7 @@ def _features(
         for at, (name, words) in enumerate(named):
             feature = Feature(name, values[sample, at].astype(np.float64), low[at], high[at])
             if found:
-                start, count = (int(it.flat[at]) for it in found)
+                start, count = (int(array.flat[at]) for array in found)
                 counts = np.bincount(values[rows, at].astype(np.int64) - start, minlength=count).tolist()
                 labels = words or map(str, range(start, start + count))
                 feature = feature._replace(counts=dict(zip(labels, counts, strict=True)))

@@ -12,24 +12,24 @@ from reinforge.spaces.leaves import Arrays, Leaf, Space, is_text, nest, replaced
 
 
 def _collections(agent: AgentSpec) -> list[Leaf]:
-    return [it for it in wholes(agent.observation_leaves) if varies(it.space)]
+    return [leaf for leaf in wholes(agent.observation_leaves) if varies(leaf.space)]
 
 
 def stored_space(agent: AgentSpec) -> Space:
-    texts = {it.name: any_text() for it in _collections(agent) if not isinstance(it.space, spaces.Text)}
+    texts = {leaf.name: any_text() for leaf in _collections(agent) if not isinstance(leaf.space, spaces.Text)}
     return replaced(agent.observation_space, "observation", texts)
 
 
 def stored_observations(agent: AgentSpec, columns: Arrays) -> Any:
     """Returns a trajectory's observations, nested as `stored_space` is."""
     known: dict[str, Any] = agent.with_mask_leaves(columns)
-    rows = [{name: it[row] for name, it in columns.items()} for row in range(len(columns["reward"]))]
+    rows = [{name: column[row] for name, column in columns.items()} for row in range(len(columns["reward"]))]
     for leaf in _collections(agent):
         values = [value_from(leaf.space, leaf.name, row) for row in rows]
         if is_text(leaf.space):
             known[leaf.name] = values
         else:
-            known[leaf.name] = [json.dumps(it, default=_listed) for it in values]
+            known[leaf.name] = [json.dumps(value, default=_listed) for value in values]
     return nest(agent.observation_space, "observation", known.__getitem__)
 
 

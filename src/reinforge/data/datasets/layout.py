@@ -95,7 +95,7 @@ def _first_columns(sheet: Sheet, agent: AgentSpec | None) -> tuple[Columns, list
 
 def _reorder(sheets: Sequence[Sheet], setting: str, old: Sequence[Column], new: Sequence[Column]) -> None:
     for sheet in sheets if new else ():
-        sheet.names[setting] = [sheet.names[setting][old.index(it)] for it in new]
+        sheet.names[setting] = [sheet.names[setting][old.index(column)] for column in new]
 
 
 def lay_out(settings: DatasetSettings, agent: AgentSpec | None, tell: Tell) -> tuple[list[Sheet], Columns]:
@@ -103,17 +103,22 @@ def lay_out(settings: DatasetSettings, agent: AgentSpec | None, tell: Tell) -> t
     before = agent.columns if agent else None
     first = Sheet(settings.path[0], settings, agent, before, tell)
     worded: list[tuple[str, int]] = []
-    if before and all(len(first.names.get(it, ())) == len(getattr(before, it)) for it in _INPUTS):
-        renamed = {it: zip(getattr(before, it), first.names.get(it, ()), strict=True) for it in _INPUTS}
+    if before and all(len(first.names.get(setting, ())) == len(getattr(before, setting)) for setting in _INPUTS):
+        renamed = {
+            setting: zip(getattr(before, setting), first.names.get(setting, ()), strict=True) for setting in _INPUTS
+        }
         columns = Columns(
-            **{key: [it.model_copy(update={"name": name}) for it, name in pairs] for key, pairs in renamed.items()}
+            **{
+                key: [column.model_copy(update={"name": name}) for column, name in pairs]
+                for key, pairs in renamed.items()
+            }
         )
     elif before and before.words:
-        names = ", ".join(it.name for key in _INPUTS for it in getattr(before, key))
+        names = ", ".join(column.name for key in _INPUTS for column in getattr(before, key))
         raise DatasetError(f"{settings.path[0]}: the policy learned from the columns {names}, and needs them all.")
     else:
         columns, worded = _first_columns(first, agent)
-        first.names |= {key: [it.name for it in getattr(columns, key)] for key in _INPUTS if key in first.names}
+        first.names |= {key: [column.name for column in getattr(columns, key)] for key in _INPUTS if key in first.names}
     sheets = [first, *(Sheet(path, settings, agent, columns, tell) for path in settings.path[1:])]
 
     parts = {setting: list(getattr(columns, setting)) for setting in _INPUTS}

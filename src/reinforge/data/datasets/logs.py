@@ -30,15 +30,20 @@ _CLOCK = "clock/"
 def _split(flat: Array, parts: Sequence[Leaf]) -> Arrays:
     """Splits rows of flat values among the leaves, in order."""
     ends = np.cumsum([math.prod(leaf.shape) for leaf in parts])
-    return {it.name: part.reshape(-1, *it.shape) for it, part in zip(parts, np.split(flat, ends[:-1], 1), strict=True)}
+    return {
+        leaf.name: part.reshape(-1, *leaf.shape) for leaf, part in zip(parts, np.split(flat, ends[:-1], 1), strict=True)
+    }
 
 
 def _observation_space(columns: Sequence[Column]) -> Space:
     """Returns one Box for all columns, or a Dict with an entry for each column if any of them holds words."""
-    if not any(it.words for it in columns):
-        return spaces.Box(-np.inf, np.inf, (sum(it.size for it in columns),))
+    if not any(column.words for column in columns):
+        return spaces.Box(-np.inf, np.inf, (sum(column.size for column in columns),))
     return spaces.Dict(
-        [(it.name, spaces.Discrete(len(it.words)) if it.words else _observation_space([it])) for it in columns]
+        [
+            (column.name, spaces.Discrete(len(column.words)) if column.words else _observation_space([column]))
+            for column in columns
+        ]
     )
 
 
@@ -60,7 +65,7 @@ def _values(sheet: Sheet, name: str, column: Column, batch: Any, rows: Array, is
 
 
 def _check_probabilities(values: Array, agent: AgentSpec, where: ordering.Where) -> None:
-    is_discrete = all(choices(it.space) for it in agent.action_leaves)
+    is_discrete = all(choices(leaf.space) for leaf in agent.action_leaves)
     wrong = (values <= 0) | ((values > 1 + 1e-6) & is_discrete)
     if wrong.any():
         problem = f"is {values[wrong.argmax()]:g}, but should be above 0{' and at most 1' * is_discrete}"
@@ -74,7 +79,7 @@ class _Reader:
         self._settings = settings
         self._known = known
         self._tell = tell
-        whole = known and next((it.whole for it in known.observation_leaves if it.whole), None)
+        whole = known and next((leaf.whole for leaf in known.observation_leaves if leaf.whole), None)
         if whole:
             raise SettingsError(f"dataset: a table's columns cannot hold {whole.name}. A Minari dataset can.")
         self._sheets, self._columns = lay_out(settings, known, tell)
@@ -82,7 +87,7 @@ class _Reader:
             self._observation_space = known.observation_space
         else:
             self._observation_space = _observation_space(self._columns.observation)
-        has_words = any(it.words for it in self._columns.observation)
+        has_words = any(column.words for column in self._columns.observation)
         if known and not has_words:
             self._leaves = known.observation_leaves
         else:
@@ -301,7 +306,7 @@ class _Reader:
         for rows in chunks(repeated, columns):
             disk_columns.append({name: column[rows] for name, column in columns.items()})
         columns = disk_columns.columns()
-        names = "earned", "mask", "probability", *(it.name for it in self._leaves)
+        names = "earned", "mask", "probability", *(leaf.name for leaf in self._leaves)
         kept = {name: columns[name] for name in names if name in columns}
         if "probability" in kept:
             _check_probabilities(kept["probability"][:logged], agent, where)

@@ -35,7 +35,7 @@ _ARROW_BATCH_ROWS = 2**15
 def _open(name: str) -> Any:
     minari = need("minari", "offline", "a Minari dataset")
     places = [Path(name), Path(name, "data"), minari.storage.get_dataset_path(name) / "data"]
-    folder = next((it for it in places if (it / "metadata.json").is_file()), None)
+    folder = next((place for place in places if (place / "metadata.json").is_file()), None)
     if folder is None:
         raise DatasetError(
             f"{name} is no Minari folder, no local Minari id, and no .csv or .parquet file. "
@@ -47,7 +47,7 @@ def _open(name: str) -> Any:
 def _episodes(storage: Any, agents: Sequence[str] | None, count: int | None = None) -> Iterator[dict[str, Any]]:
     wanted = list(range(storage.total_episodes))[:count]
     if agents:
-        names = [it.get("agent", "") for it in storage.get_episode_metadata(wanted)]
+        names = [metadata.get("agent", "") for metadata in storage.get_episode_metadata(wanted)]
         wanted = [index for index in wanted if any(fnmatchcase(names[index], pattern) for pattern in agents)]
     for start in range(0, len(wanted), _EPISODES_AT_ONCE):
         indices = wanted[start : start + _EPISODES_AT_ONCE]
@@ -98,7 +98,7 @@ def _masks(agent: AgentSpec, episode: Mapping[str, Any], rows: int) -> np.ndarra
                 order = []
             given = [
                 given[key]
-                for key in (order if set(order) == set(given) else sorted(given, key=lambda it: (len(it), it)))
+                for key in (order if set(order) == set(given) else sorted(given, key=lambda key: (len(key), key)))
             ]
         if isinstance(given, tuple | list):
             return [part for inner in given for part in flat(inner)]
@@ -246,8 +246,8 @@ class MinariWriter:
         )
         self._buffers.append(buffer)
         self._agents.append(name)
-        self._bytes += sum(2 * it.nbytes + _BYTES_FOR_METADATA for it in (*seen.values(), *typed.values()))
-        if len(self._buffers) == _EPISODES_AT_ONCE or sum(len(it.rewards) for it in self._buffers) > 10_000:
+        self._bytes += sum(2 * column.nbytes + _BYTES_FOR_METADATA for column in (*seen.values(), *typed.values()))
+        if len(self._buffers) == _EPISODES_AT_ONCE or sum(len(episode.rewards) for episode in self._buffers) > 10_000:
             self._flush()
 
     def _flush(self) -> None:

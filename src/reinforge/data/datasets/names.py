@@ -17,7 +17,7 @@ def same_name(name: str, among: Sequence[str]) -> str | None:
     if name in among:
         alike = [name]
     else:
-        alike = [it for it in among if parts_of(it) == parts_of(name) != []]
+        alike = [other for other in among if parts_of(other) == parts_of(name) != []]
     return alike[0] if len(alike) == 1 else None
 
 
@@ -60,11 +60,11 @@ def by_words(masks: list[Column], words: Sequence[str]) -> list[Column]:
 
     def word_of(column: Column) -> str:
         padded = f" {' '.join(parts_of(column.name))} "
-        return max((it for it in words if f" {' '.join(parts_of(it))} " in padded), key=len, default="")
+        return max((word for word in words if f" {' '.join(parts_of(word))} " in padded), key=len, default="")
 
     if sorted(map(word_of, masks)) != sorted(words):
         raise DatasetError(f"dataset.mask: needs one column named after each of the actions {', '.join(words)}.")
-    return sorted(masks, key=lambda it: words.index(word_of(it)))
+    return sorted(masks, key=lambda column: words.index(word_of(column)))
 
 
 def by_number(names: Sequence[str]) -> list[str]:

@@ -31,7 +31,7 @@ def is_text(column: Any) -> bool:
 
 def count(columns: Sequence[Any], pattern: str) -> int:
     # The columns are joined because Arrow compiles the pattern in each call, and there may be thousands of them.
-    texts = [it.cast(pa.large_string()) for it in columns if is_text(it)]
+    texts = [column.cast(pa.large_string()) for column in columns if is_text(column)]
     if texts:
         return int(pc.sum(pc.match_substring_regex(pa.concat_arrays(texts), pattern)).as_py() or 0)
     return 0
@@ -82,7 +82,7 @@ def as_lists(column: Any) -> Any:
 
     A cell becomes null if it is not a list, or if its commas may be decimal marks, as in `[0,5 1,5]`.
     """
-    spaced_with_commas = pc.and_(*(pc.match_substring_regex(column, it) for it in (r"\d,\d", r"\d\s+[-+\d]")))
+    spaced_with_commas = pc.and_(*(pc.match_substring_regex(column, pattern) for pattern in (r"\d,\d", r"\d\s+[-+\d]")))
     good = pc.and_not(pc.match_substring_regex(column, LIST), spaced_with_commas)
     # Dropping the commas would hide a missing value.
     good = pc.and_not(good, pc.match_substring_regex(column, r"[\[(,]\s*,"))
@@ -121,7 +121,7 @@ def holds_words(column: Any) -> bool:
         return True
     column = column.drop_null()
     lettered = column.filter(pc.match_substring_regex(column, r"^\pL"))
-    counts = {it["values"]: it["counts"] for it in pc.value_counts(pc.utf8_lower(lettered)).to_pylist()}
+    counts = {entry["values"]: entry["counts"] for entry in pc.value_counts(pc.utf8_lower(lettered)).to_pylist()}
     booleans = counts.keys() & TRUTH_VALUES.keys()
     words = [
         word

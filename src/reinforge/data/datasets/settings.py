@@ -111,17 +111,17 @@ class DatasetSettings(Settings):
     @property
     def is_log(self) -> bool:
         """Whether `serve` wrote it."""
-        return any(it.endswith(LOG_SUFFIX) for it in self.path)
+        return any(path.endswith(LOG_SUFFIX) for path in self.path)
 
     def is_default(self, setting: str) -> bool:
         return bool(getattr(self, setting) == type(self).model_fields[setting].default)
 
     @model_validator(mode="after")
     def _applicable(self) -> Self:
-        packed = [it for it in self.path if Path(it).suffix.lower() in _ARCHIVES and not Path(it).is_dir()]
+        packed = [path for path in self.path if Path(path).suffix.lower() in _ARCHIVES and not Path(path).is_dir()]
         if packed:
             raise ValueError(f"cannot read {packed[0]}. Save it as .csv, .csv.gz, .csv.bz2, .csv.zst or .parquet")
-        if self.is_log and (others := [it for it in self.path if not it.endswith(LOG_SUFFIX)]):
+        if self.is_log and (others := [path for path in self.path if not path.endswith(LOG_SUFFIX)]):
             raise ValueError(f"lists a log of `serve`, which does not mix with {others[0]}")
         if not self.is_log:
             self.refuse_changed(["missing_reward"], "applies only to a log of `serve`")
@@ -132,7 +132,7 @@ class DatasetSettings(Settings):
                 type(self).model_fields.keys() - {"path", "validation", "seed", "agents", "missing_reward"},
                 "applies only to a table",
             )
-        elif others := [it for it in self.path if not _is_table(it)]:
+        elif others := [path for path in self.path if not _is_table(path)]:
             raise ValueError(f"lists tables, but {others[0]} is none. Tables and Minari datasets do not mix")
         elif self.one_step:
             named = [setting for setting in ("episode", "end", "cut", "time", "continued") if getattr(self, setting)]

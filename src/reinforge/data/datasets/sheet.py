@@ -172,17 +172,19 @@ class Sheet:
         They are the columns that a policy learned from, or else those named after the env's keys.
         """
         if earlier:
-            same = [naming.same_name(it.name, self.cells.names) for it in earlier]
+            same = [naming.same_name(column.name, self.cells.names) for column in earlier]
             if None in same or set(same) <= set(found):
                 return []
             return [name for name in same if name]
         if self._agent is None or setting not in ("observation", "action"):
             return []
         leaves = getattr(self._agent, f"{setting}_leaves")
-        others = [it for other, patterns in self._given.items() if other not in (setting, "time") for it in patterns]
+        others = [
+            pattern for other, patterns in self._given.items() if other not in (setting, "time") for pattern in patterns
+        ]
         free = [name for name in self.cells.names if not any(matching(others, [name]))]
         here, anywhere = (key_places(names, leaves, setting) for names in (found, free))
-        covers = [len({place[0] for place in it.values()}) == len(leaves) for it in (here, anywhere)]
+        covers = [len({place[0] for place in places.values()}) == len(leaves) for places in (here, anywhere)]
         fills = len(found) == sum(math.prod(leaf.shape) for leaf in leaves)
         if covers == [False, True] and not fills:
             return list(anywhere)

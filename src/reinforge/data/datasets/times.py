@@ -91,7 +91,7 @@ def readings(cells: Cells, column: Any) -> Array:
             return np.full((len(column), 3), np.nan)
         if cells.floats(column[:1]) is None:
             distinct = column.dictionary_encode(null_encoding="encode")
-            found = np.array([_read(it) for it in distinct.dictionary.to_pylist()])
+            found = np.array([_read(text) for text in distinct.dictionary.to_pylist()])
             return np.asarray(found[distinct.indices.to_numpy()])
         # The column starts with numbers, so the first cell that is not a number is the one to report.
         good = cells.count_numbers(column)

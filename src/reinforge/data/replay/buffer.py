@@ -59,7 +59,7 @@ class ReplayBuffer(Table):
             row[0, 0].nbytes + 4 * row.shape[1] if name in stacked else row.nbytes
             for name, row in self._example.items()
         )
-        return sum(own) + sum(np.dtype(it).itemsize for it in _BOOKKEEPING.values())
+        return sum(own) + sum(np.dtype(dtype).itemsize for dtype in _BOOKKEEPING.values())
 
     def _allocate(self, rows: Arrays, stacked: Collection[str]) -> None:
         missing = [name for name in self._extra if name not in rows]
@@ -93,7 +93,9 @@ class ReplayBuffer(Table):
         if len(rollout) > self.capacity:
             rollout = rollout.select(np.arange(len(rollout) - self.capacity, len(rollout)))
         if not self.written:
-            self._allocate(rollout.columns, [it for it in self._candidates if is_stacked(rollout[it], rollout["next"])])
+            self._allocate(
+                rollout.columns, [name for name in self._candidates if is_stacked(rollout[name], rollout["next"])]
+            )
         trainable = rollout.trainable
         successors = rollout["next"][trainable]
         serial = self._join(rollout, successors)

@@ -38,7 +38,9 @@ class Her(Settings):
     """
 
 
-AnyHer = Annotated[Her | None, BeforeValidator(lambda it: {} if it is True else None if it is False else it)]
+AnyHer = Annotated[
+    Her | None, BeforeValidator(lambda given: {} if given is True else None if given is False else given)
+]
 
 
 @njit(cache=True)
@@ -224,7 +226,7 @@ class Hindsight:
         # Each sequence stops at its last row, or at its first termination.
         going_on = np.logical_and.accumulate((rows[1:] != rows[:-1]) & ~terminated[:-1])
         time = np.minimum(np.arange(len(rows))[:, None], going_on.sum(0))
-        rows, terminated = (np.take_along_axis(it, time, 0) for it in (rows, terminated))
+        rows, terminated = (np.take_along_axis(column, time, 0) for column in (rows, terminated))
         return Relabelled(rows, reward[1:], terminated, goal)
 
     def state_dict(self) -> dict[str, Any]:

@@ -87,7 +87,7 @@ def panels(groups: Sequence[Group], names: Sequence[str], columns: int, height: 
         reading = _meaning_of_info(name)
         if reading:
             axes.set_title(f"{name}\n{reading}")
-        for meaning, even in (it for start, it in _VERSUS.items() if name.startswith(start)):
+        for meaning, even in (versus for start, versus in _VERSUS.items() if name.startswith(start)):
             axes.set_title(f"{name}\n{meaning}; dashed: an even match")
             axes.axhline(even, color="grey", linestyle="--", linewidth=1)
         for group, colour in zip(groups, COLOURS, strict=False):

@@ -44,13 +44,13 @@ class Group:
 
     def curves(self, name: str) -> tuple[Array, Array] | None:
         """Returns steps, and values of shape [runs, steps], as far as all runs have come. Long curves are binned."""
-        series = [_binned(*it) for it in self.series(name)]
+        series = [_binned(*points) for points in self.series(name)]
         if not series:
             return None
-        start = max(it[0][0] for it in series)
-        end = min(it[0][-1] for it in series)
-        steps = np.unique(max(series, key=lambda it: len(it[0]))[0].clip(min(start, end), end))
-        return steps, np.array([np.interp(steps, *it) for it in series])
+        start = max(points[0][0] for points in series)
+        end = min(points[0][-1] for points in series)
+        steps = np.unique(max(series, key=lambda points: len(points[0]))[0].clip(min(start, end), end))
+        return steps, np.array([np.interp(steps, *points) for points in series])
 
     def last(self, name: str) -> list[float]:
         return [float(series[1, -1]) for series in self.series(name)]
@@ -64,7 +64,9 @@ def _binned(steps: Array, values: Array) -> tuple[Array, Array]:
 
 def _flat(settings: Mapping[str, Any]) -> dict[str, str]:
     flat = dotted(settings).items()
-    return {name: it if isinstance(it, str) else json.dumps(it, default=str, skipkeys=True) for name, it in flat}
+    return {
+        name: value if isinstance(value, str) else json.dumps(value, default=str, skipkeys=True) for name, value in flat
+    }
 
 
 def differing(groups: list[Group]) -> list[str]:
@@ -76,13 +78,13 @@ def _name(groups: list[Group]) -> None:
     """Labels each group by the settings that differ, or by its folder if that label would be too long."""
     names = differing(groups)
     labels = [
-        ", ".join(f"{name.removeprefix('algorithm.')}={it.settings.get(name, ABSENT)}" for name in names)
-        for it in groups
+        ", ".join(f"{name.removeprefix('algorithm.')}={group.settings.get(name, ABSENT)}" for name in names)
+        for group in groups
     ]
     if not names or max(map(len, labels)) > _LONGEST_LABEL:
-        labels = [it.paths[0].name for it in groups]
+        labels = [group.paths[0].name for group in groups]
     if len(set(labels)) < len(labels):
-        labels = [f"{it.paths[0].parent.name}/{it.paths[0].name}" for it in groups]
+        labels = [f"{group.paths[0].parent.name}/{group.paths[0].name}" for group in groups]
     for group, label in zip(groups, labels, strict=True):
         group.label = label
 
@@ -91,7 +93,7 @@ def read_groups(paths: Iterable[str | Path]) -> list[Group]:
     """Reads and groups the runs. Each path is a run, or a folder with runs in it."""
     folders = []
     for path in map(Path, paths):
-        found = sorted(it.parent.resolve() for it in path.rglob("config.yaml") if (it.parent / METRICS).exists())
+        found = sorted(file.parent.resolve() for file in path.rglob("config.yaml") if (file.parent / METRICS).exists())
         if not (found):
             raise SettingsError(f"{path} holds no run")
         folders += found
@@ -102,6 +104,8 @@ def read_groups(paths: Iterable[str | Path]) -> list[Group]:
         group = groups.setdefault(json.dumps(settings, sort_keys=True), Group(settings))
         group.paths.append(folder)
         group.seeds.append(config["seed"])
-        group.metrics.append([it for row in read_metrics(folder) for it in (*row.get("earlier_evaluations", ()), row)])
+        group.metrics.append(
+            [point for row in read_metrics(folder) for point in (*row.get("earlier_evaluations", ()), row)]
+        )
     _name(list(groups.values()))
     return list(groups.values())

@@ -80,7 +80,10 @@ def _inline(figure: Figure) -> str:
 
 def _table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     """Returns an HTML table. The cells must already be escaped."""
-    lines = ["".join(f"<th>{it}</th>" for it in head), *("".join(f"<td>{it}</td>" for it in row) for row in rows)]
+    lines = [
+        "".join(f"<th>{cell}</th>" for cell in head),
+        *("".join(f"<td>{cell}</td>" for cell in row) for row in rows),
+    ]
     return f'<div class="table"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
 
 
@@ -97,7 +100,9 @@ def _metric_names(groups: Sequence[Group]) -> tuple[list[str], list[str]]:
     """Returns the names of the outcome metrics, and those of the other metrics that ever change."""
     names = dict.fromkeys(name for group in groups for rows in group.metrics for row in rows for name in row)
     names = {name: None for name in names if name not in BESIDE_ESTIMATE}
-    values = {name: {value for it in groups for series in it.series(name) for value in series[1]} for name in names}
+    values = {
+        name: {value for group in groups for series in group.series(name) for value in series[1]} for name in names
+    }
     # A sum is not drawn beside a final value that it always equals.
     twins = {name: name.replace("info_total/", "info/", 1) for name in names if "info_total/" in name}
     names = {name: None for name in names if name not in twins or values[name] != values.get(twins[name])}
@@ -105,9 +110,10 @@ def _metric_names(groups: Sequence[Group]) -> tuple[list[str], list[str]]:
     others = [name for name in names if len(values[name]) > 1 and name not in {*outcomes, *_BOOKKEEPING}]
     against = [name for name in outcomes if "_vs_" in name or name.startswith("self_play/")]
     # A zero-sum game's return is always 0 but for rounding, so it is left out if there is anything else to show.
-    kept = [it for it in outcomes if max(map(abs, values[it])) > 1e-6 or not (against or len(outcomes) > 2)]
+    kept = [name for name in outcomes if max(map(abs, values[name])) > 1e-6 or not (against or len(outcomes) > 2)]
     return sorted(
-        kept, key=lambda it: (it not in against, "_vs_" not in it, "return" not in it and "estimate" not in it)
+        kept,
+        key=lambda name: (name not in against, "_vs_" not in name, "return" not in name and "estimate" not in name),
     ), others
 
 
@@ -116,10 +122,10 @@ def _estimates(groups: Sequence[Group], titles: Sequence[str]) -> list[str]:
     cells = []
     for title, group in zip(titles, groups, strict=True):
         for seed, rows in zip(group.seeds, group.metrics, strict=True):
-            for row in [it for it in rows if ESTIMATE in it][-1:]:
-                value, low, high, logged = (_mean([row.get(it) or 0]) for it in (ESTIMATE, *BESIDE_ESTIMATE))
+            for row in [own for own in rows if ESTIMATE in own][-1:]:
+                value, low, high, logged = (_mean([row.get(name) or 0]) for name in (ESTIMATE, *BESIDE_ESTIMATE))
                 texts = seed, row.get("evaluation_method"), " ".join(row.get("evaluation_warnings", ()))
-                seed_text, method, doubts = (escape(str(it)) for it in texts)
+                seed_text, method, doubts = (escape(str(text)) for text in texts)
                 cells.append([title, seed_text, f"{value} ({low} to {high})", logged, method, doubts])
     head = ["Runs", "Seed", "Return (95% interval)", "Logged return", "Method", "Warnings"]
     if cells:
@@ -128,7 +134,7 @@ def _estimates(groups: Sequence[Group], titles: Sequence[str]) -> list[str]:
 
 
 def _conversation(texts: Sequence[Any]) -> str:
-    turns = (f"<b>{escape(str(it))}</b>" if at % 2 else escape(str(it)) for at, it in enumerate(texts))
+    turns = (f"<b>{escape(str(text))}</b>" if at % 2 else escape(str(text)) for at, text in enumerate(texts))
     return f'<div class="talk">{"".join(turns)}</div>'
 
 
@@ -138,8 +144,8 @@ def _conversations(groups: Sequence[Group], titles: Sequence[str]) -> list[str]:
     for title, group in zip(titles, groups, strict=False):
         rows = [row for row in group.metrics[0] if row.get("conversations")]
         for row in (rows[at] for at in sorted({0, len(rows) // 2, len(rows) - 1}) if rows):
-            samples = ((_mean([it["return"]]), _conversation(it["texts"])) for it in row["conversations"])
-            cells += [[title, f"{row['steps']:,}", *it] for it in samples]
+            samples = ((_mean([sample["return"]]), _conversation(sample["texts"])) for sample in row["conversations"])
+            cells += [[title, f"{row['steps']:,}", *sample] for sample in samples]
     head = ["<h2>Sample conversations</h2>", "<p>These are training episodes. What the model wrote is shaded.</p>"]
     if cells:
         return [*head, _table(["Runs", "Steps", "Return", "Conversation"], cells)]
@@ -149,16 +155,16 @@ def _conversations(groups: Sequence[Group], titles: Sequence[str]) -> list[str]:
 def _sections(groups: list[Group], score: str) -> list[str]:
     drawn = groups[: len(COLOURS)]
     marks = [f'<i style="background:{colour}"></i>' for colour in COLOURS]
-    titles = [(marks[index] if index < len(marks) else "") + escape(it.label) for index, it in enumerate(groups)]
+    titles = [(marks[index] if index < len(marks) else "") + escape(group.label) for index, group in enumerate(groups)]
     summary = [
         [
             title,
-            escape(", ".join(map(str, it.seeds))),
-            f"{min(it.last('steps') or [0]):,.0f}",
-            _mean(it.last(score)),
-            _mean(it.last("steps_per_second")).partition(" ")[0],
+            escape(", ".join(map(str, group.seeds))),
+            f"{min(group.last('steps') or [0]):,.0f}",
+            _mean(group.last(score)),
+            _mean(group.last("steps_per_second")).partition(" ")[0],
         ]
-        for title, it in zip(titles, groups, strict=True)
+        for title, group in zip(titles, groups, strict=True)
     ]
     parts = [_table(["Runs", "Seeds", "Steps", f"Last {escape(score)}", "Steps a second"], summary)]
     note = "Runs that differ only in their seeds are grouped: lines are their means, and bands and ± are 95% intervals."
@@ -174,7 +180,7 @@ def _sections(groups: list[Group], score: str) -> list[str]:
     parts += ["<h2>Where the time went</h2>", _inline(time_bars(drawn))]
     names = differing(groups)
     if names:
-        cells = [[escape(name), *(escape(it.settings.get(name, ABSENT)) for it in groups)] for name in names]
+        cells = [[escape(name), *(escape(group.settings.get(name, ABSENT)) for group in groups)] for name in names]
         grid = [["", *titles], *cells]
         # The longer side runs down the page.
         if len(names) > len(groups):
@@ -184,7 +190,8 @@ def _sections(groups: list[Group], score: str) -> list[str]:
         parts += ["<h2>Settings that differ</h2>", _table(head, rows)]
     shared = [[escape(name), escape(value)] for name, value in groups[0].settings.items() if name not in names]
     folders = [
-        [title, "<br>".join(escape(str(path)) for path in it.paths)] for title, it in zip(titles, groups, strict=True)
+        [title, "<br>".join(escape(str(path)) for path in group.paths)]
+        for title, group in zip(titles, groups, strict=True)
     ]
     for title, table in (
         ("Settings in common", _table(["Setting", "Value"], shared)),
@@ -204,6 +211,8 @@ def write_report(paths: Iterable[str | Path], out: Path, png: Path | None = None
             drawn = groups[: len(COLOURS)]
             outcomes, others = _metric_names(drawn)
             names = (
-                [it for it in outcomes if it != "episode_length"] or [it for it in others if "loss" in it] or [score]
+                [name for name in outcomes if name != "episode_length"]
+                or [name for name in others if "loss" in name]
+                or [score]
             )
             replace_bytes(png, _rendered(panels(drawn, names, 2, 3.6, legend=True), "png"))
