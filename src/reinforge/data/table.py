@@ -22,6 +22,7 @@ ROW_COLUMNS = (
 
 
 def name_is_taken(name: str) -> SettingsError:
+    """Returns the error for a connector's output that has the name of one of training's columns."""
     return SettingsError(f"connectors: an output is named '{name}', as is a column that training writes. Rename it.")
 
 
@@ -47,9 +48,11 @@ class Table:
 
     @property
     def trainable(self) -> Array:
+        """Whether each row has a successor."""
         return self.columns["next"] >= 0
 
     def gather(self, names: Iterable[str], index: Array) -> Arrays:
+        """Returns copies of these columns at the rows in `index`, each as [*index.shape, ...]."""
         return {name: self.columns[name].take(index, axis=0) for name in names}
 
     def select(self, rows: Array) -> "Table":

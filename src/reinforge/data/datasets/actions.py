@@ -42,7 +42,7 @@ def _refuse_levels(name: str, values: Array, is_discrete: bool) -> None:
 
 
 def _inferred(columns: Sequence[Column], actions: Array) -> Space:
-    """Takes actions of the shape [rows, values]."""
+    """Returns the space that covers actions [rows, values], which is discrete if all are whole and close together."""
     low = actions.min(0)
     high = actions.max(0)
     parts = chunks(np.arange(len(actions)), {"action": actions})

@@ -56,12 +56,10 @@ class Cells:
         try:
             yield
         except (OSError, UnicodeError, csv.Error, pa.ArrowException) as error:
-            is_undecodable = isinstance(error, UnicodeError) or "UTF8" in str(error)
-            if is_undecodable:
-                advice = ". Save the file as UTF-8."
-            else:
-                advice = ""
-            raise DatasetError(f"cannot read {self.path}: {error}{advice}") from None
+            problem = f"cannot read {self.path}: {error}"
+            if isinstance(error, UnicodeError) or "UTF8" in str(error):
+                problem += ". Save the file as UTF-8."
+            raise DatasetError(problem) from None
 
     def _find_header(self, landmarks: Sequence[str]) -> Header:
         with open_text(self.path, self._encoding, "replace") as file:
@@ -119,15 +117,14 @@ class Cells:
                     name: _trimmed(column) for name, column in zip(batch.schema.names, batch.columns, strict=True)
                 }
                 if self._header.delimiter:
-                    telling = columns.values()
+                    telling = list(columns.values())
                 else:
                     telling = [columns[name] for name in names]
                 filled = np.any([column.is_valid().to_numpy(zero_copy_only=False) for column in telling], 0)
                 rows = np.setdiff1d(last + 1 + np.arange(len(filled) + len(skipped)), skipped)[: len(filled)]
                 if filled.any():
-                    wanted = {name: columns[name] for name in names} | {
-                        name: _decoded(columns[name]) for name in optional
-                    }
+                    wanted = {name: columns[name] for name in names}
+                    wanted |= {name: _decoded(columns[name]) for name in optional}
                     batch = pa.record_batch(wanted).filter(filled)
                     self._settle_notation([batch.column(name) for name in names])
                     yield batch, rows[filled]
@@ -150,11 +147,15 @@ class Cells:
         # Unused columns are read too, to tell an empty row from one whose wanted cells are empty. They are read as
         # bytes under made-up names, since they may have any encoding and any name.
         needed = set(names)
-        named = {*names, *optional}
-        types = {
-            name if name in named else f"\n{at}": pa.string() if name in needed else pa.binary()
-            for at, name in enumerate(self.names)
-        }
+        wanted = set(optional)
+        types = {}
+        for at, name in enumerate(self.names):
+            if name in needed:
+                types[name] = pa.string()
+            elif name in wanted:
+                types[name] = pa.binary()
+            else:
+                types[f"\n{at}"] = pa.binary()
         parsing = pyarrow.csv.ParseOptions(
             delimiter=self._header.delimiter,
             newlines_in_values=True,
@@ -196,9 +197,13 @@ class Cells:
             self._grouping = notation.groups_thousands(columns, self._decimal)
 
     def fail(self, row: int, problem: str) -> DatasetError:
-        return DatasetError(f"{self.path}, row {row}: {problem}{'' if problem.endswith('?') else '.'}")
+        """Returns the error for a problem in this row, for the caller to raise."""
+        if not problem.endswith("?"):
+            problem += "."
+        return DatasetError(f"{self.path}, row {row}: {problem}")
 
     def present(self, batch: Any, name: str, rows: Array) -> Any:
+        """Returns a batch's column, and raises if it has an empty cell. `rows` has the number of each row."""
         column = batch.column(name)
         if column.null_count:
             raise self.fail(rows[pc.index(column.is_null(), True).as_py()], f"the cell in '{name}' is empty")
@@ -210,12 +215,10 @@ class Cells:
             return notation.floats(column)
         decimal = decimal or self._decimal or "."
         # Most columns hold only plain numbers, and the first cell is a cheap test of that.
-        if (
-            decimal == "."
-            and notation.floats(column[:1]) is not None
-            and (values := notation.floats(column)) is not None
-        ):
-            return values
+        if decimal == "." and notation.floats(column[:1]) is not None:
+            values = notation.floats(column)
+            if values is not None:
+                return values
         values = notation.floats(notation.plain(column, decimal))
         if values is not None:
             return values
@@ -231,8 +234,10 @@ class Cells:
         at = pc.index(pc.equal(found, unit).fill_null(False), False).as_py()
         if at >= 0:
             problem = f"'{name}' holds {column[at].as_py()!r}, but its other numbers are in '{unit}'"
-            labels = ", or list it in dataset.categories if they are labels" * may_be_labels
-            raise self.fail(rows[at], f"{problem}. Write all of them with the same unit{labels}")
+            advice = "Write all of them with the same unit"
+            if may_be_labels:
+                advice += ", or list it in dataset.categories if they are labels"
+            raise self.fail(rows[at], f"{problem}. {advice}")
         return numbers
 
     def numbers(self, batch: Any, name: str, rows: Array, may_be_labels: bool = False, unit: str = "") -> Array:
@@ -261,19 +266,22 @@ class Cells:
         values = self.floats(column, decimal)
         if values is None:
             at = self.count_numbers(column, decimal)
-        elif (finite := np.abs(values) <= np.finfo(np.float32).max).all():
-            return values.reshape(len(rows), -1)
         else:
+            finite = np.abs(values) <= np.finfo(np.float32).max
+            if finite.all():
+                return values.reshape(len(rows), -1)
             at = int(finite.argmin())
         cell = column[at].as_py()
+        other = units.unit_of(column[at:])
         advice = ""
         if cell == "...":
             advice = ". NumPy left values out when it printed the array. Write array.tolist() instead"
-        elif other := units.unit_of(column[at:]):
+        elif other:
             advice = f". It has the unit '{other}', which the column's other numbers lack. Write all of them alike"
         elif re.fullmatch(r"\W?[\d.,]*[.,][\d.,]*", str(cell)):
             advice = f" with the decimal mark '{decimal}' (dataset.decimal)"
-            advice += "" if self._grouping else ". If it groups thousands, give that setting"
+            if not self._grouping:
+                advice += ". If it groups thousands, give that setting"
         elif may_be_labels and re.match(r"[0-9]", str(cell)):
             advice = ". If the column holds labels, list it in dataset.categories"
             advice += ". If it holds amounts, write the numbers alone"

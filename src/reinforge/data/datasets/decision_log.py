@@ -41,6 +41,8 @@ class UnknownDecision(InputError):
 
 
 class Entry(NamedTuple):
+    """One decision, as a server hands it to the log."""
+
     id: str
     episode: str | None
     """A decision without one is an episode by itself."""
@@ -53,6 +55,8 @@ class Entry(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """The reward that a decision earned, and whether it ended its episode."""
+
     decision: str
     reward: float
     terminated: bool = False
@@ -76,7 +80,10 @@ def _agent_of(database: sqlite3.Connection, path: str | Path) -> AgentSpec | Non
 
 def misfit(logged: AgentSpec, other: AgentSpec) -> str | None:
     """Returns why the decisions of two policies cannot be in one dataset, or None if they can."""
-    return logged.difference(other) or (None if logged.columns == other.columns else "the columns differ")
+    difference = logged.difference(other)
+    if difference is None and logged.columns != other.columns:
+        return "the columns differ"
+    return difference
 
 
 class DecisionLog:
@@ -86,14 +93,17 @@ class DecisionLog:
         self._path = path
         self._reader = ObservationReader(agent)
         with _failing_as(f"cannot log to {path}"):
-            self._database = database = sqlite3.connect(path, check_same_thread=False)
+            database = sqlite3.connect(path, check_same_thread=False)
+            self._database = database
             database.executescript(_SCHEMA)
             logged = _agent_of(database, path)
             if logged is None:
                 spaces = agent.model_dump_json(exclude={"learned_from"})
                 with database:
                     database.execute("INSERT INTO about VALUES (?, ?)", (_FORMAT, spaces))
-            elif difference := misfit(logged, agent):
+                return
+            difference = misfit(logged, agent)
+            if difference:
                 raise DatasetError(f"{path} is the log of another kind of policy, as {difference}.")
 
     def check(self, observation: Any, mask: Any, is_final: bool) -> None:
@@ -110,7 +120,9 @@ class DecisionLog:
                 entry.id,
                 entry.episode or entry.id,
                 entry.version,
-                *map(json.dumps, entry[3:6]),
+                json.dumps(entry.observation),
+                json.dumps(entry.action_mask),
+                json.dumps(entry.action),
                 entry.probability,
                 entry.action is None,
                 not entry.episode,
@@ -177,7 +189,9 @@ def _known(episode: list[sqlite3.Row], missing_reward: float | None) -> list[_Re
 def _lacking(episode: list[sqlite3.Row]) -> int:
     """Counts the decisions without a reward. The latest of an episode in progress gets its own with the next step."""
     is_in_progress = len(episode) > 1 and not episode[-1]["terminated"]
-    return sum(row["reward"] is None and not row["truncated"] for row in episode[: len(episode) - is_in_progress])
+    if is_in_progress:
+        episode = episode[:-1]
+    return sum(row["reward"] is None and not row["truncated"] for row in episode)
 
 
 def _columns(agent: AgentSpec, episodes: list[_Episode], path: str) -> Arrays:
@@ -258,8 +272,10 @@ def read_decision_logs(paths: Sequence[str], tell: Tell, missing_reward: float |
             agent = _agent_of(database, path)
             if agent is None:
                 raise DatasetError(f"{path} is no log of `reinforge serve`.")
-            if agents and (difference := misfit(agents[0], agent)):
-                raise DatasetError(f"{path} does not fit {paths[0]}, as {difference}.")
+            if agents:
+                difference = misfit(agents[0], agent)
+                if difference:
+                    raise DatasetError(f"{path} does not fit {paths[0]}, as {difference}.")
             agents.append(agent)
             waiting: list[_Episode] = []
             found = database.execute("SELECT * FROM decisions ORDER BY min(number) OVER (PARTITION BY episode), number")

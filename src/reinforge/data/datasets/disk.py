@@ -34,6 +34,7 @@ class DiskColumns:
         self.rows = 0
 
     def append(self, columns: Arrays) -> None:
+        """Adds rows. Each call must give the same columns."""
         try:
             for name, column in columns.items():
                 if is_ragged(column):
@@ -52,6 +53,7 @@ class DiskColumns:
         self.rows += len(column)
 
     def columns(self) -> Arrays:
+        """Returns all rows so far. Writing to a column changes its file."""
         mapped = {
             name: np.memmap(file, dtype, "r+", shape=(self.rows, *shape))
             for name, (file, dtype, shape) in self._files.items()
@@ -61,6 +63,7 @@ class DiskColumns:
 
 
 def mapped_like(example: Array, rows: int) -> Array:
+    """Returns a column of this many rows in a temporary file, with the dtype and row shape of `example`."""
     with tempfile.TemporaryFile() as file:
         return np.asarray(np.memmap(file, example.dtype, "w+", shape=(rows, *example.shape[1:])))
 
@@ -90,7 +93,8 @@ def linked(columns: Arrays) -> Table:
     rows = np.flatnonzero(table.trainable)
     if not len(rows):
         raise DatasetError("the dataset has no step whose outcome is known.")
-    table["previous"], table["reward"] = np.full(len(table), -1), np.zeros(len(table), np.float32)
+    table["previous"] = np.full(len(table), -1)
+    table["reward"] = np.zeros(len(table), np.float32)
     table["previous"][table["next"][rows]] = rows
     table["reward"][table["next"][rows]] = earned[rows]
     table["last_reward"] = np.where(table.trainable | table["terminated"], np.nan, earned).astype(np.float32)
@@ -132,7 +136,8 @@ def check_actions(agent: AgentSpec, columns: Arrays, rows: Array, where: Callabl
             values = columns[leaf.name][part]
             wrong = outside(leaf, values)
             problem = f"is outside {leaf.space}"
-            if masks and (found := choices(leaf.space)) and not wrong.any():
+            found = choices(leaf.space) if masks else None
+            if found and not wrong.any():
                 problem = "is illegal by its mask"
                 for element in (values.reshape(len(part), -1).astype(np.int64) - found[0].ravel()).T:
                     mask = masks[len(taken)]

@@ -116,15 +116,20 @@ def _repeats(dataset: Dataset, summary: Summary) -> Doubts:
 
 
 def doubts(settings: DatasetSettings, dataset: Dataset, summary: Summary) -> Doubts:
+    """Yields a logging level and a remark for each thing in the dataset that looks like a mistake."""
     lengths = np.bincount(summary.episode)
     if summary.rewards and not summary.earned.any():
         yield WARNING, "Every reward is 0, so only BC and GAIL can learn from this data."
     if lengths.max() == 1 and not settings.one_step:
-        advice = " Unless each decision stands alone, check dataset.episode and dataset.end." * settings.is_table
-        yield DEBUG, f"Every episode has one step.{advice}"
+        remark = "Every episode has one step."
+        if settings.is_table:
+            remark += " Unless each decision stands alone, check dataset.episode and dataset.end."
+        yield DEBUG, remark
     if len(lengths) == 1 and settings.validation:
-        advice = " If each row is a decision of its own, set dataset.one_step=true." * settings.is_table
-        yield WARNING, f"There is only one episode, so none can be held out for the validation loss.{advice}"
+        remark = "There is only one episode, so none can be held out for the validation loss."
+        if settings.is_table:
+            remark += " If each row is a decision of its own, set dataset.one_step=true."
+        yield WARNING, remark
     yield from _of_values(summary)
     yield from _leaks(summary)
     yield from _outliers(summary)

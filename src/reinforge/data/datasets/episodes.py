@@ -119,7 +119,7 @@ class Files:
             else:
                 goes_on = False
             continues = not self.over[last] and self._continues(goes_on, f"{path} stops within an episode.")
-            groups[later] = groups[last] + (not continues)
+            groups[later] = groups[last] if continues else groups[last] + 1
         return groups
 
 

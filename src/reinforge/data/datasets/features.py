@@ -30,14 +30,23 @@ class Feature(NamedTuple):
 
 
 def listed(names: Sequence[str]) -> str:
+    """Joins the first few names with commas, and says how many more there are."""
     more = len(names) - _MOST_LISTED
-    return ", ".join(names[:_MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+    text = ", ".join(names[:_MOST_LISTED])
+    if more > 0:
+        text += f" and {more:,} more"
+    return text
 
 
 def _elements(parts: Sequence[Leaf], columns: Sequence[Column]) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Yields the name and the categories of each scalar in the leaves."""
     flat = columns or [Column(name=leaf.name, size=int(np.prod(leaf.shape))) for leaf in parts]
-    return ((column.name + f"[{at}]" * (column.size > 1), column.words) for column in flat for at in range(column.size))
+    for column in flat:
+        if column.size == 1:
+            yield column.name, column.words
+        else:
+            for at in range(column.size):
+                yield f"{column.name}[{at}]", column.words
 
 
 def _features(
@@ -69,6 +78,8 @@ def _features(
 
 
 class Summary(NamedTuple):
+    """The steps of a dataset, and the statistics of each scalar in them."""
+
     rows: Array
     """The rows of the steps, which are those with a known reward."""
     episode: Array
@@ -81,6 +92,7 @@ class Summary(NamedTuple):
 
 
 def summarise(dataset: Dataset, reward_name: str | None) -> Summary:
+    """Returns the statistics of a dataset. `reward_name` is None if it has no rewards."""
     agent, table = dataset
     earned = earned_rewards(table)
     rows = np.flatnonzero(~np.isnan(earned))
@@ -89,11 +101,16 @@ def summarise(dataset: Dataset, reward_name: str | None) -> Summary:
     parts = [leaf for leaf in agent.observation_leaves if not leaf.whole]
     if columns and any(column.words for column in columns.observation):
         parts = leaves(agent.observation_space, "observation")
+    observation_columns = columns.observation if columns else ()
+    action_columns = columns.action if columns else ()
+    rewards = []
+    if reward_name:
+        rewards.append(Feature(reward_name, earned[sample], earned[rows].min(), earned[rows].max()))
     return Summary(
-        rows,
-        np.unique(table["stream"][rows], return_inverse=True)[1],
-        earned[rows],
-        list(_features(table, parts, columns.observation if columns else (), rows, sample)),
-        list(_features(table, agent.action_leaves, columns.action if columns else (), rows, sample)),
-        [Feature(reward_name, earned[sample], earned[rows].min(), earned[rows].max())] if reward_name else [],
+        rows=rows,
+        episode=np.unique(table["stream"][rows], return_inverse=True)[1],
+        earned=earned[rows],
+        observations=list(_features(table, parts, observation_columns, rows, sample)),
+        actions=list(_features(table, agent.action_leaves, action_columns, rows, sample)),
+        rewards=rewards,
     )

@@ -18,7 +18,7 @@ _COMPARED = 100
 
 
 def _is_usable(cells: Any, column: Column) -> Array:
-    """A word that no step starts from has no place among the categories."""
+    """Returns which cells hold a value. A word that no step starts from has no place among the categories."""
     if column.words:
         usable = pc.is_in(as_words(cells), pa.array(column.words))
     else:
@@ -37,14 +37,18 @@ def _after(
         own = own[np.argsort(columns["row"][own])]
         numbers = columns["row"][own]
         names = sheet.next_observation()
-        for batch, rows in sheet.cells.batches(names) if names and len(own) else ():
+        if not names or not len(own):
+            continue
+        for batch, rows in sheet.cells.batches(names):
             keep = np.isin(rows, numbers)
             for name, column in zip(names, observation, strict=True):
                 keep &= _is_usable(batch.column(name), column)
             if keep.any():
                 found.append(own[np.searchsorted(numbers, rows[keep])])
                 parts.append(read(sheet, batch.filter(keep), rows[keep]))
-    joined = {name: np.concatenate([part[name] for part in parts]) for name in (parts[0] if parts else ())}
+    joined = {}
+    if parts:
+        joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     return np.concatenate(found), joined
 
 

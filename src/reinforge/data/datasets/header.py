@@ -12,6 +12,8 @@ NO_DELIMITER = "\x1f"
 
 
 class Header(NamedTuple):
+    """The line of a CSV file that names its columns, and how its cells are separated."""
+
     names: list[str]
     row: int
     """Its number, from 1."""
@@ -24,23 +26,31 @@ class Header(NamedTuple):
 
 def matching(patterns: Sequence[str], names: Sequence[str]) -> list[list[str]]:
     """Returns the names that each pattern matches. An exact name wins; otherwise case is ignored."""
-    return [
-        [pattern] if pattern in names else [name for name in names if fnmatchcase(name.lower(), pattern.lower())]
-        for pattern in patterns
-    ]
+    matches = []
+    for pattern in patterns:
+        if pattern in names:
+            matches.append([pattern])
+        else:
+            matches.append([name for name in names if fnmatchcase(name.lower(), pattern.lower())])
+    return matches
 
 
 def unmarked(names: list[str], landmarks: Sequence[str]) -> list[str]:
     """Removes the `# ` that np.savetxt puts before the first column name, unless a setting spells the name that way."""
-    bare = [name.lstrip("# ") for name in names]
-    return [
-        new if new not in ("", old) and new not in names and not any(matching(landmarks, [old])) else old
-        for old, new in zip(names, bare, strict=True)
-    ]
+    result = []
+    for name in names:
+        bare = name.lstrip("# ")
+        if bare not in ("", name) and bare not in names and not any(matching(landmarks, [name])):
+            result.append(bare)
+        else:
+            result.append(name)
+    return result
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    cells = csv.reader([line.strip() if delimiter == " " else line], delimiter=delimiter, skipinitialspace=True)
+    if delimiter == " ":
+        line = line.strip()
+    cells = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
     try:
         return [cell.strip() for cell in next(cells, [])]
     except csv.Error:

@@ -21,8 +21,11 @@ def _digest(columns: Iterable[Array], rows: Array) -> str:
     digest = hashlib.sha256()
     for column in columns:
         for part in chunks(rows, {"": column}):
-            for values in column[part] if is_ragged(column) else [column[part]]:
-                digest.update(values.tobytes())
+            if is_ragged(column):
+                for cell in column[part]:
+                    digest.update(cell.tobytes())
+            else:
+                digest.update(column[part].tobytes())
     return digest.hexdigest()[:16]
 
 
@@ -42,6 +45,7 @@ def settings_digest(settings: DatasetSettings) -> str:
 
 
 def identify(dataset: Dataset, settings: DatasetSettings, seed: int, can_grow: bool) -> LearnedFrom:
+    """Returns what a policy keeps of its dataset: digests of its content, and how its episodes are split."""
     table = dataset.table
     if can_grow:
         numbers = (table["number_in_log"][table["log"] == log] for log in range(len(settings.path)))
@@ -70,7 +74,8 @@ def starts_with(dataset: Dataset, settings: DatasetSettings, earlier: LearnedFro
 
 
 def _held_out_of_log(numbers: Array, validation: float, seed: int) -> Array:
-    """Each episode's lot depends only on its number. The lots of a block are spread evenly, to keep the fraction."""
+    """Returns which episodes of a log are held out, given their numbers."""
+    # Each episode's lot depends only on its number. The lots of a block are spread evenly, to keep the fraction.
     blocks = numbers.max(initial=0) // _BLOCK + 1
     draws = np.random.default_rng(seed).random((blocks, 2, _BLOCK))
     lots = (draws[:, 0].argsort(1) + draws[:, 1]) / _BLOCK
@@ -97,4 +102,5 @@ def added_since(table: Table, earlier: LearnedFrom) -> Array:
     if earlier.can_grow:
         counts = np.append(earlier.episodes, 0)
         return np.asarray(table["number_in_log"] >= counts[table["log"].clip(max=len(earlier.episodes))])
-    return np.asarray(table["stream"] >= (earlier.episodes[0] if earlier.episodes else np.inf))
+    count = earlier.episodes[0] if earlier.episodes else np.inf
+    return np.asarray(table["stream"] >= count)

@@ -16,6 +16,7 @@ def _collections(agent: AgentSpec) -> list[Leaf]:
 
 
 def stored_space(agent: AgentSpec) -> Space:
+    """Returns the observation space with a Text space in place of each collection."""
     texts = {leaf.name: any_text() for leaf in _collections(agent) if not isinstance(leaf.space, spaces.Text)}
     return replaced(agent.observation_space, "observation", texts)
 
@@ -38,6 +39,7 @@ def _listed(value: Any) -> Any:
 
 
 def read_values(leaf: Leaf, texts: list[str]) -> list[Any]:
+    """Returns the members of a collection's space that these stored texts stand for."""
     if is_text(leaf.space):
         return texts
     return list(map(json.loads, texts))

@@ -48,7 +48,9 @@ def _collect_words(sheet: Sheet, name: str, batch: Any, rows: Array, known: dict
 def _vocabularies(sheets: Sequence[Sheet], worded: list[tuple[str, int]]) -> dict[tuple[str, int], tuple[str, ...]]:
     """Returns the words of each categorical column, sorted so that the order of rows and files never matters."""
     found: dict[tuple[str, int], dict[str, str]] = {key: {} for key in worded}
-    for sheet in sheets if worded else ():
+    if not worded:
+        return {}
+    for sheet in sheets:
         names = {key: sheet.names[key[0]][key[1]] for key in worded}
         for batch, rows in sheet.cells.batches(list(names.values())):
             for key, name in names.items():
@@ -94,7 +96,9 @@ def _first_columns(sheet: Sheet, agent: AgentSpec | None) -> tuple[Columns, list
 
 
 def _reorder(sheets: Sequence[Sheet], setting: str, old: Sequence[Column], new: Sequence[Column]) -> None:
-    for sheet in sheets if new else ():
+    if not new:
+        return
+    for sheet in sheets:
         sheet.names[setting] = [sheet.names[setting][old.index(column)] for column in new]
 
 
@@ -104,15 +108,11 @@ def lay_out(settings: DatasetSettings, agent: AgentSpec | None, tell: Tell) -> t
     first = Sheet(settings.path[0], settings, agent, before, tell)
     worded: list[tuple[str, int]] = []
     if before and all(len(first.names.get(setting, ())) == len(getattr(before, setting)) for setting in _INPUTS):
-        renamed = {
-            setting: zip(getattr(before, setting), first.names.get(setting, ()), strict=True) for setting in _INPUTS
-        }
-        columns = Columns(
-            **{
-                key: [column.model_copy(update={"name": name}) for column, name in pairs]
-                for key, pairs in renamed.items()
-            }
-        )
+        renamed = {}
+        for setting in _INPUTS:
+            pairs = zip(getattr(before, setting), first.names.get(setting, ()), strict=True)
+            renamed[setting] = [column.model_copy(update={"name": name}) for column, name in pairs]
+        columns = Columns(**renamed)
     elif before and before.words:
         names = ", ".join(column.name for key in _INPUTS for column in getattr(before, key))
         raise DatasetError(f"{settings.path[0]}: the policy learned from the columns {names}, and needs them all.")
@@ -123,8 +123,11 @@ def lay_out(settings: DatasetSettings, agent: AgentSpec | None, tell: Tell) -> t
 
     parts = {setting: list(getattr(columns, setting)) for setting in _INPUTS}
     for (setting, at), words in _vocabularies(sheets, worded).items():
-        parts[setting][at] = column = Column(name=parts[setting][at].name, words=words)
-        shown = ", ".join(words[:12]) + ", ..." * (len(words) > 12)
+        column = Column(name=parts[setting][at].name, words=words)
+        parts[setting][at] = column
+        shown = ", ".join(words[:12])
+        if len(words) > 12:
+            shown += ", ..."
         tell(INFO, f"'{column.name}' holds {len(words):,} categories: {shown}")
     if parts["mask"] and any(setting == "action" for setting, _ in worded):
         if len(parts["action"]) > 1:

@@ -39,12 +39,13 @@ def _observation_space(columns: Sequence[Column]) -> Space:
     """Returns one Box for all columns, or a Dict with an entry for each column if any of them holds words."""
     if not any(column.words for column in columns):
         return spaces.Box(-np.inf, np.inf, (sum(column.size for column in columns),))
-    return spaces.Dict(
-        [
-            (column.name, spaces.Discrete(len(column.words)) if column.words else _observation_space([column]))
-            for column in columns
-        ]
-    )
+    entries: list[tuple[str, Space]] = []
+    for column in columns:
+        if column.words:
+            entries.append((column.name, spaces.Discrete(len(column.words))))
+        else:
+            entries.append((column.name, _observation_space([column])))
+    return spaces.Dict(entries)
 
 
 def _values(sheet: Sheet, name: str, column: Column, batch: Any, rows: Array, is_input: bool) -> Array:
@@ -68,7 +69,9 @@ def _check_probabilities(values: Array, agent: AgentSpec, where: ordering.Where)
     is_discrete = all(choices(leaf.space) for leaf in agent.action_leaves)
     wrong = (values <= 0) | ((values > 1 + 1e-6) & is_discrete)
     if wrong.any():
-        problem = f"is {values[wrong.argmax()]:g}, but should be above 0{' and at most 1' * is_discrete}"
+        problem = f"is {values[wrong.argmax()]:g}, but should be above 0"
+        if is_discrete:
+            problem += " and at most 1"
         raise DatasetError(f"{where(int(wrong.argmax()))}: the probability of the action that was taken {problem}.")
 
 
@@ -79,9 +82,11 @@ class _Reader:
         self._settings = settings
         self._known = known
         self._tell = tell
-        whole = known and next((leaf.whole for leaf in known.observation_leaves if leaf.whole), None)
-        if whole:
-            raise SettingsError(f"dataset: a table's columns cannot hold {whole.name}. A Minari dataset can.")
+        if known:
+            for leaf in known.observation_leaves:
+                if leaf.whole:
+                    problem = f"a table's columns cannot hold {leaf.whole.name}"
+                    raise SettingsError(f"dataset: {problem}. A Minari dataset can.")
         self._sheets, self._columns = lay_out(settings, known, tell)
         if known:
             self._observation_space = known.observation_space
@@ -131,7 +136,10 @@ class _Reader:
         columns = _split(self._read(sheet, "observation", batch, rows, names), self._leaves)
         for leaf in self._leaves:
             # Floats may leave their bounds, as they may when training online.
-            if leaf.dtype.kind != "f" and (wrong := outside(leaf, columns[leaf.name])).any():
+            if leaf.dtype.kind == "f":
+                continue
+            wrong = outside(leaf, columns[leaf.name])
+            if wrong.any():
                 raise sheet.cells.fail(rows[wrong.argmax()], f"the {leaf.name} is outside {leaf.space}")
         return {leaf.name: columns[leaf.name].astype(leaf.dtype) for leaf in self._leaves}
 
@@ -156,8 +164,9 @@ class _Reader:
 
     def _convert(self, sheet: Sheet, batch: Any, rows: Array) -> Arrays:
         def read(setting: str, dtype: type) -> Array:
-            given = setting in sheet.names
-            return (self._read(sheet, setting, batch, rows)[:, 0] if given else np.zeros(len(rows))).astype(dtype)
+            if setting not in sheet.names:
+                return np.zeros(len(rows), dtype)
+            return self._read(sheet, setting, batch, rows)[:, 0].astype(dtype)
 
         columns = {"row": rows, "ends": read("end", np.bool_), "cut": read("cut", np.bool_)}
         if "termina" not in str(self._settings.end).lower():
@@ -170,7 +179,9 @@ class _Reader:
         columns["earned"] = read("reward", np.float32)
         columns |= self._observations(sheet, batch, rows) | {"flat_action": self._read(sheet, "action", batch, rows)}
         if "probability" in sheet.names:
-            columns["probability"] = read("probability", np.float64) / (100 if self._units["probability"] == "%" else 1)
+            columns["probability"] = read("probability", np.float64)
+            if self._units["probability"] == "%":
+                columns["probability"] /= 100
         if "mask" in sheet.names:
             columns["mask"] = self._read(sheet, "mask", batch, rows)
         return columns | self._times(sheet, batch, rows)
@@ -180,15 +191,15 @@ class _Reader:
         if agent is None or self._settings.action_space:
             space = action_space(self._settings, self._columns.action, columns["flat_action"], self._tell)
             agent = AgentSpec.discover(self._observation_space, space, in_info="mask" in columns, has_method=False)
-        if "mask" in columns:
-            given = columns["mask"].shape[1]
-        else:
-            given = 0
-        if given != (wanted := agent.mask_size * bool(agent.mask)):
+        given = columns["mask"].shape[1] if "mask" in columns else 0
+        wanted = agent.mask_size if agent.mask else 0
+        if given != wanted:
             raise DatasetError(f"dataset.mask: gives {given} values a row, but the action mask has {wanted}.")
         before = self._known.columns if self._known else None
         # With categories, column names are the keys of the spaces, so the names that the policy learned are kept.
-        return agent.with_columns(before if before and before.words else self._columns)
+        if before and before.words:
+            return agent.with_columns(before)
+        return agent.with_columns(self._columns)
 
     def _place(self, columns: Arrays) -> ordering.Where:
         files = columns["file"]
@@ -245,11 +256,10 @@ class _Reader:
         over = columns["ends"] | columns["cut"]
         early = np.flatnonzero(over & (following >= 0))
         if len(early):
-            if self._settings.time:
-                advice = ""
-            else:
-                advice = " If the rows are not in the order of time, set dataset.time."
-            raise DatasetError(f"{where(following[early[0]])}: its episode has already ended.{advice}")
+            problem = f"{where(following[early[0]])}: its episode has already ended."
+            if not self._settings.time:
+                problem += " If the rows are not in the order of time, set dataset.time."
+            raise DatasetError(problem)
         # Without labels, ends come last whatever the order.
         ends_come_last = "stream" in columns and bool(over[following[following >= 0]].any())
         clocks = {clock: columns[_CLOCK + clock.name] for clock in self._clocks}

@@ -92,14 +92,12 @@ def _masks(agent: AgentSpec, episode: Mapping[str, Any], rows: int) -> np.ndarra
     def flat(given: Any) -> list[np.ndarray]:
         if isinstance(given, Mapping):
             # An hdf5 file gives a tuple back as a dict.
+            keys = sorted(given, key=lambda key: (len(key), key))
             if not isinstance(agent.action_space, Tuple):
-                order = list(getattr(agent.action_space, "spaces", ()))
-            else:
-                order = []
-            given = [
-                given[key]
-                for key in (order if set(order) == set(given) else sorted(given, key=lambda key: (len(key), key)))
-            ]
+                declared = list(getattr(agent.action_space, "spaces", ()))
+                if set(declared) == set(given):
+                    keys = declared
+            given = [given[key] for key in keys]
         if isinstance(given, tuple | list):
             return [part for inner in given for part in flat(inner)]
         return [np.reshape(given, (len(given), -1))]
@@ -148,8 +146,9 @@ def _rows(agent: AgentSpec, reader: ObservationReader, episode: Mapping[str, Any
     for leaf in agent.action_leaves:
         actions = conform(leaf, pick(episode["actions"], leaf.path), (steps, *leaf.shape))[acted]
         # Recorders often store a continuous action before the env clips it.
-        clips = isinstance(leaf.space, Box) and not isinstance(leaf.space, Simplex)
-        columns[leaf.name] = actions.clip(leaf.space.low, leaf.space.high) if clips else actions  # type: ignore[attr-defined]
+        if isinstance(leaf.space, Box) and not isinstance(leaf.space, Simplex):
+            actions = actions.clip(leaf.space.low, leaf.space.high)
+        columns[leaf.name] = actions
     columns["earned"] = np.asarray(episode["rewards"], np.float32)[acted]
     if not np.isfinite(columns["earned"]).all():
         raise SpaceViolation("the reward is not finite", int(np.isfinite(columns["earned"]).argmin()))
@@ -158,6 +157,7 @@ def _rows(agent: AgentSpec, reader: ObservationReader, episode: Mapping[str, Any
 
 
 def read_minari(names: Sequence[str], agents: Sequence[str] | None = None) -> Dataset:
+    """Reads Minari datasets, given by id or folder, as one. `agents` has patterns for the agents to keep."""
     disk_columns = DiskColumns()
     agent = None
     origins: list[tuple[str, int]] = []
@@ -176,13 +176,15 @@ def read_minari(names: Sequence[str], agents: Sequence[str] | None = None) -> Da
                     columns = _rows(own, reader, episode)
                     disk_columns.append(columns | {"stream": np.full(len(columns["earned"]), len(origins) - 1)})
         except SpaceViolation as error:
-            raise DatasetError(
-                f"{origins[-1][0]}{'' if error.row is None else f', step {error.row}'}: {error}."
-            ) from None
+            origin, _ = origins[-1]
+            if error.row is not None:
+                origin += f", step {error.row}"
+            raise DatasetError(f"{origin}: {error}.") from None
         except (OSError, ValueError, KeyError, AssertionError) as error:
             raise DatasetError(f"Minari cannot read {name}: {type(error).__name__}: {error}") from None
     if agent is None or not origins:
-        raise DatasetError(f"{', '.join(names)} holds no episode{' of dataset.agents' * bool(agents)}.")
+        wanted = "episode of dataset.agents" if agents else "episode"
+        raise DatasetError(f"{', '.join(names)} holds no {wanted}.")
     table = linked(disk_columns.columns())
 
     def where(row: int) -> str:
@@ -194,6 +196,7 @@ def read_minari(names: Sequence[str], agents: Sequence[str] | None = None) -> Da
 
 
 def versioned(name: str) -> str:
+    """Returns the name with the version that Minari needs, which is `-v0` if it has none."""
     if re.search(r"-v\d+$", name):
         return name
     return f"{name}-v0"
@@ -236,13 +239,16 @@ class MinariWriter:
         agent = self._agent
         ends = np.arange(1, len(seen["reward"])) == len(seen["reward"]) - 1
         typed = {leaf.name: actions[leaf.name].astype(leaf.dtype) for leaf in agent.action_leaves}
+        infos = {}
+        if agent.mask in ("info", "method"):
+            infos["action_mask"] = seen["mask"].astype(np.int8)
         buffer = self._minari.data_collector.EpisodeBuffer(
             observations=stored_observations(agent, seen),
             actions=nest(agent.action_space, "action", typed.__getitem__),
             rewards=seen["reward"][1:],
             terminations=ends & terminated,
             truncations=ends & (not terminated),
-            infos={"action_mask": seen["mask"].astype(np.int8)} if agent.mask in ("info", "method") else {},
+            infos=infos,
         )
         self._buffers.append(buffer)
         self._agents.append(name)
@@ -258,6 +264,7 @@ class MinariWriter:
         self._bytes = 0
 
     def finish(self) -> None:
+        """Writes the remaining episodes and the metadata, and gives the data its final name."""
         self._flush()
         require_room(self._folder, 512 * len(self._agents))
         self._storage.update_episode_metadata({"agent": name} for name in self._agents)

@@ -30,6 +30,7 @@ def is_text(column: Any) -> bool:
 
 
 def count(columns: Sequence[Any], pattern: str) -> int:
+    """Returns how many cells of the text columns match a regular expression."""
     # The columns are joined because Arrow compiles the pattern in each call, and there may be thousands of them.
     texts = [column.cast(pa.large_string()) for column in columns if is_text(column)]
     if texts:
@@ -41,10 +42,10 @@ def decimal_mark(columns: Sequence[Any], semicolons: bool) -> str | None:
     """Returns the decimal mark that the columns use, or None if it is ambiguous."""
     if count(columns, _DECIMAL_COMMA):
         return ","
-    if semicolons and (dotted := count(columns, rf"^{_SIGN}\d*\.\d*([eE].*)?$")):
-        if dotted == count(columns, rf"^{_SIGN}[1-9]\d{{0,2}}\.\d{{3}}$"):
+    if semicolons:
+        dotted = count(columns, rf"^{_SIGN}\d*\.\d*([eE].*)?$")
+        if dotted and dotted == count(columns, rf"^{_SIGN}[1-9]\d{{0,2}}\.\d{{3}}$"):
             return None
-        return "."
     return "."
 
 
@@ -53,11 +54,15 @@ def _grouped(decimal: str, surely: bool) -> str:
     other = "," if decimal == "." else "."
     fraction = rf"[{decimal}]\d+"
     groups = rf"([{other} {_ONLY_GROUPING}]\d{{3}})+"
-    sure = rf"{groups}{fraction}|([{other}]\d{{3}}){{2,}}|([{_ONLY_GROUPING}]\d{{3}})+"
-    return rf"^{_SIGN}[1-9]\d{{0,2}}({sure if surely else f'{groups}({fraction})?'})$"
+    if surely:
+        rest = rf"{groups}{fraction}|([{other}]\d{{3}}){{2,}}|([{_ONLY_GROUPING}]\d{{3}})+"
+    else:
+        rest = f"{groups}({fraction})?"
+    return rf"^{_SIGN}[1-9]\d{{0,2}}({rest})$"
 
 
 def groups_thousands(columns: Sequence[Any], decimal: str) -> bool:
+    """Returns whether any cell surely has a separator of thousands."""
     return count(columns, _grouped(decimal, surely=True)) > 0
 
 
@@ -72,7 +77,8 @@ def plain(column: Any, decimal: str) -> Any:
 def without_typography(column: Any, decimal: str, grouping: bool) -> Any:
     """Replaces typographic minus signs, and removes thousands separators if the file is known to have them."""
     if grouping:
-        bare = pc.replace_substring_regex(column, f"[{',' if decimal == '.' else '.'} {_ONLY_GROUPING}]", "")
+        other = "," if decimal == "." else "."
+        bare = pc.replace_substring_regex(column, f"[{other} {_ONLY_GROUPING}]", "")
         column = pc.if_else(pc.match_substring_regex(column, _grouped(decimal, surely=False)), bare, column)
     return pc.replace_substring_regex(column, "[\u2212\u2013]", "-")
 
@@ -82,7 +88,9 @@ def as_lists(column: Any) -> Any:
 
     A cell becomes null if it is not a list, or if its commas may be decimal marks, as in `[0,5 1,5]`.
     """
-    spaced_with_commas = pc.and_(*(pc.match_substring_regex(column, pattern) for pattern in (r"\d,\d", r"\d\s+[-+\d]")))
+    spaced_with_commas = pc.and_(
+        pc.match_substring_regex(column, r"\d,\d"), pc.match_substring_regex(column, r"\d\s+[-+\d]")
+    )
     good = pc.and_not(pc.match_substring_regex(column, LIST), spaced_with_commas)
     # Dropping the commas would hide a missing value.
     good = pc.and_not(good, pc.match_substring_regex(column, r"[\[(,]\s*,"))
@@ -96,6 +104,7 @@ def as_words(column: Any) -> Any:
 
 
 def floats(column: Any) -> Array | None:
+    """Returns the column as float64, with NaN for an empty cell, or None if Arrow cannot cast it."""
     try:
         return np.asarray(pc.cast(column, pa.float64(), safe=False).to_numpy(zero_copy_only=False))
     except pa.ArrowException:

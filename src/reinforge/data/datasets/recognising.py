@@ -58,7 +58,10 @@ class Episodes:
 
 
 def fingerprints(dataset: Dataset, is_held: Array) -> Fingerprints:
-    """Keeps the lowest hashes of the episodes that are not held out, which are a fair sample of them."""
+    """Returns the hashes by which `not_learned` finds these episodes again. `is_held` marks the rows held out.
+
+    Keeps the lowest hashes of the episodes that are not held out, which are a fair sample of them.
+    """
     episodes = Episodes(dataset)
     learned = np.flatnonzero(~np.isin(episodes.streams, dataset.table["stream"][is_held]))
     whole, first, counts = np.unique(episodes.whole[learned], return_index=True, return_counts=True)
@@ -80,8 +83,8 @@ def _in_one_piece(episodes: Episodes, known: Fingerprints) -> Array:
     sums: Array = np.cumsum(np.append(np.uint64(0), episodes.steps))
     starts = np.flatnonzero(sums[known.episodes :] - sums[: -known.episodes] == np.uint64(int(known.total, 16)))
     is_within = np.zeros(len(episodes.steps), np.bool_)
-    for start in starts[:1]:
-        is_within[start : start + known.episodes] = True
+    if len(starts):
+        is_within[starts[0] : starts[0] + known.episodes] = True
     return is_within
 
 

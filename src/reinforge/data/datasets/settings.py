@@ -24,10 +24,8 @@ _ARCHIVES = {".zip", ".xz", ".7z", ".xlsx", ".xls", ".ods"}
 def format_suffix(path: str | Path) -> str:
     """Returns the suffix in lower case, and for a compressed file the one before that."""
     if Path(path).suffix in _COMPRESSIONS:
-        plain = Path(path).stem
-    else:
-        plain = path
-    return Path(plain).suffix.lower()
+        path = Path(path).stem
+    return Path(path).suffix.lower()
 
 
 def _is_table(path: str) -> bool:
@@ -48,12 +46,16 @@ class ActionSpace(Settings):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        ranged = self.low is not None and self.high is not None and self.low < self.high and not self.start
-        if not (ranged if self.n is None else self.low is None and self.high is None):
+        if self.n is None:
+            is_valid = self.low is not None and self.high is not None and self.low < self.high and not self.start
+        else:
+            is_valid = self.low is None and self.high is None
+        if not is_valid:
             raise ValueError("should be {n: ..., start: ...}, or {low: ..., high: ...} with low below high")
         return self
 
     def space(self, columns: int) -> Space:
+        """Returns the space of actions with this many columns."""
         if self.low is not None and self.high is not None:
             return spaces.Box(self.low, self.high, (columns,))
         assert self.n is not None
@@ -121,7 +123,8 @@ class DatasetSettings(Settings):
         packed = [path for path in self.path if Path(path).suffix.lower() in _ARCHIVES and not Path(path).is_dir()]
         if packed:
             raise ValueError(f"cannot read {packed[0]}. Save it as .csv, .csv.gz, .csv.bz2, .csv.zst or .parquet")
-        if self.is_log and (others := [path for path in self.path if not path.endswith(LOG_SUFFIX)]):
+        others = [path for path in self.path if not path.endswith(LOG_SUFFIX)]
+        if self.is_log and others:
             raise ValueError(f"lists a log of `serve`, which does not mix with {others[0]}")
         if not self.is_log:
             self.refuse_changed(["missing_reward"], "applies only to a log of `serve`")
@@ -132,9 +135,11 @@ class DatasetSettings(Settings):
                 type(self).model_fields.keys() - {"path", "validation", "seed", "agents", "missing_reward"},
                 "applies only to a table",
             )
-        elif others := [path for path in self.path if not _is_table(path)]:
+            return self
+        others = [path for path in self.path if not _is_table(path)]
+        if others:
             raise ValueError(f"lists tables, but {others[0]} is none. Tables and Minari datasets do not mix")
-        elif self.one_step:
+        if self.one_step:
             named = [setting for setting in ("episode", "end", "cut", "time", "continued") if getattr(self, setting)]
             self.refuse_changed(named, "does not apply with one_step, where each row is an episode")
         return self

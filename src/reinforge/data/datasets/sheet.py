@@ -57,7 +57,8 @@ class Sheet:
         given = {setting: _patterns(settings, setting) for setting in _SETTINGS}
         self._given = {setting: patterns for setting, patterns in given.items() if patterns}
         landmarks = [pattern for patterns in given.values() for pattern in patterns]
-        landmarks += [before.observation[0].name, before.action[0].name] if before else []
+        if before:
+            landmarks += [before.observation[0].name, before.action[0].name]
         self.cells = Cells(Path(path), list(dict.fromkeys(landmarks)), settings.decimal)
         self.names: dict[str, list[str]] = {}
         self._find_truncations()
@@ -152,13 +153,15 @@ class Sheet:
                 hint = suggestion(pattern, inputs)
                 raise DatasetError(f"dataset.categories: '{pattern}' is no observation or action column. {hint}")
         found = {name for names in matches for name in names}
-        for name, column in zip(inputs, (*before.observation, *before.action) if before else (), strict=False):
-            if name in found and not column.words and self._agent is not None:
-                raise DatasetError(f"dataset.categories: the policy learned from '{name}' as numbers.")
+        if before and self._agent is not None:
+            for name, column in zip(inputs, (*before.observation, *before.action), strict=False):
+                if name in found and not column.words:
+                    raise DatasetError(f"dataset.categories: the policy learned from '{name}' as numbers.")
         return found
 
     @property
     def used(self) -> list[str]:
+        """The columns that any setting selects."""
         return [name for names in self.names.values() for name in names]
 
     def next_observation(self) -> list[str]:
@@ -183,10 +186,14 @@ class Sheet:
             pattern for other, patterns in self._given.items() if other not in (setting, "time") for pattern in patterns
         ]
         free = [name for name in self.cells.names if not any(matching(others, [name]))]
-        here, anywhere = (key_places(names, leaves, setting) for names in (found, free))
-        covers = [len({place[0] for place in places.values()}) == len(leaves) for places in (here, anywhere)]
+
+        def covers_leaves(places: dict[str, tuple[int, list[int]]]) -> bool:
+            return len({leaf for leaf, _ in places.values()}) == len(leaves)
+
+        here = key_places(found, leaves, setting)
+        anywhere = key_places(free, leaves, setting)
         fills = len(found) == sum(math.prod(leaf.shape) for leaf in leaves)
-        if covers == [False, True] and not fills:
+        if covers_leaves(anywhere) and not covers_leaves(here) and not fills:
             return list(anywhere)
         return []
 

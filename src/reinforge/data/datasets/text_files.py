@@ -14,6 +14,7 @@ _SURELY_CYRILLIC = 0.05
 
 
 def encoding_of(path: Path) -> str:
+    """Detects a text file's encoding from its start, and returns Python's name for it."""
     with pa.input_stream(path) as file:
         found = chardet.detect(file.read(_SAMPLED_BYTES), include_encodings=_ENCODINGS, max_bytes=_SAMPLED_BYTES)
     name = codecs.lookup(found["encoding"] or "utf-8").name
@@ -24,4 +25,6 @@ def encoding_of(path: Path) -> str:
 
 def open_text(path: Path, encoding: str, errors: str = "strict") -> io.TextIOWrapper:
     """Opens the file with its line ends as they are. Arrow decompresses it by its suffix."""
-    return io.TextIOWrapper(pa.input_stream(path), "utf-8-sig" if encoding == "utf-8" else encoding, errors, newline="")
+    if encoding == "utf-8":
+        encoding = "utf-8-sig"
+    return io.TextIOWrapper(pa.input_stream(path), encoding, errors, newline="")

@@ -56,15 +56,23 @@ def _midnight(year: str, month: str, day: str) -> float:
 
 
 def _read(text: str | None) -> list[float]:
-    found = _IN_DIGITS.fullmatch(text or "")
-    if found:
-        first, mark, second, last, clock = found.groups()
-        days = [_midnight(last, second, first), np.nan, np.nan]
-        # Dates that are written with dots have the day first in every country.
-        if mark != ".":
-            days[1:] = _midnight(last, first, second), _midnight(first, second, last) if len(last) == 2 else np.nan
-        return [day + (_seconds(clock) if clock else 0) for day in days]
-    return [_seconds(text) if text and _PLAIN.match(text) else np.nan] * 3
+    """Returns a cell's time in seconds with the day, the month or the year first, or NaN where it has none."""
+    if not text:
+        return [np.nan] * 3
+    found = _IN_DIGITS.fullmatch(text)
+    if not found:
+        seconds = _seconds(text) if _PLAIN.match(text) else np.nan
+        return [seconds] * 3
+    first, mark, second, last, clock = found.groups()
+    day_first = _midnight(last, second, first)
+    month_first = year_first = np.nan
+    # Dates that are written with dots have the day first in every country.
+    if mark != ".":
+        month_first = _midnight(last, first, second)
+        if len(last) == 2:
+            year_first = _midnight(first, second, last)
+    seconds = _seconds(clock) if clock else 0
+    return [day_first + seconds, month_first + seconds, year_first + seconds]
 
 
 def _from_arrow(column: Any) -> Array | None:
@@ -86,7 +94,9 @@ def readings(cells: Cells, column: Any) -> Array:
         values = None
     else:
         values = cells.floats(column)
-    if values is None and (values := _from_arrow(column)) is None:
+    if values is None:
+        values = _from_arrow(column)
+    if values is None:
         if not is_text(column):
             return np.full((len(column), 3), np.nan)
         if cells.floats(column[:1]) is None:
@@ -128,7 +138,8 @@ def clock_of(cells: Cells, name: str, column: Any) -> Clock:
     is_time = cells.floats(column[:1]) is None or pa.types.is_temporal(column.type)
     is_time = is_time and bool(np.isfinite(first).any()) and not pa.types.is_duration(column.type)
     is_time_of_day = is_time and bool(pa.types.is_time(column.type) or re.match(r"\d\d?:", str(column[0])))
-    is_certain = not is_time_of_day and "".join(words) in _CERTAIN_NAMES | ({"time", "day"} if is_time else set())
+    certain_names = _CERTAIN_NAMES | {"time", "day"} if is_time else _CERTAIN_NAMES
+    is_certain = not is_time_of_day and "".join(words) in certain_names
     return Clock(name, is_time and not is_time_of_day, is_time_of_day, is_certain, 1)
 
 
@@ -142,8 +153,7 @@ def looks_like_time(name: str, column: Any) -> bool:
         return False
     if pa.types.is_temporal(column.type) or {word.removesuffix("s") for word in words} & _TIME_WORDS:
         return True
-    if is_text(column):
-        first = column[0].as_py()
-    else:
-        first = None
+    if not is_text(column):
+        return False
+    first = column[0].as_py()
     return bool(first and not re.fullmatch(r"\d+\.\d+", first) and np.isfinite(_read(first)).any())

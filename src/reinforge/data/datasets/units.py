@@ -36,6 +36,7 @@ def unit_of(column: Any) -> str:
 
 
 def bare(column: Any) -> Any:
+    """Returns the column without its unit, if its first cell has one."""
     if unit_of(column):
         return split(column)[0]
     return column

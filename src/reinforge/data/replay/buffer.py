@@ -55,11 +55,14 @@ class ReplayBuffer(Table):
         self._open: dict[int, tuple[int, int]] = {}
 
     def _row_bytes(self, stacked: Collection[str]) -> int:
-        own = (
-            row[0, 0].nbytes + 4 * row.shape[1] if name in stacked else row.nbytes
-            for name, row in self._example.items()
-        )
-        return sum(own) + sum(np.dtype(dtype).itemsize for dtype in _BOOKKEEPING.values())
+        total = sum(np.dtype(dtype).itemsize for dtype in _BOOKKEEPING.values())
+        for name, row in self._example.items():
+            if name in stacked:
+                # A row adds one frame, and has an int32 index for each frame of its stack.
+                total += row[0, 0].nbytes + 4 * row.shape[1]
+            else:
+                total += row.nbytes
+        return total
 
     def _allocate(self, rows: Arrays, stacked: Collection[str]) -> None:
         missing = [name for name in self._extra if name not in rows]
@@ -76,7 +79,13 @@ class ReplayBuffer(Table):
     def gather(self, names: Iterable[str], index: Array) -> Arrays:
         stacks = self._stacks
         columns = self.columns
-        return {name: stacks[name].take(index) if name in stacks else columns[name].take(index, 0) for name in names}
+        gathered = {}
+        for name in names:
+            if name in stacks:
+                gathered[name] = stacks[name].take(index)
+            else:
+                gathered[name] = columns[name].take(index, 0)
+        return gathered
 
     def __len__(self) -> int:
         return min(self.written, self.capacity)

@@ -38,6 +38,7 @@ class FrameStore:
         self._used = 0
 
     def take(self, rows: Array) -> Array:
+        """Returns the stacks of these rows, as [*rows.shape, frames, ...]."""
         return self._frames.take(self._index[rows], axis=0)
 
     def _add(self, frame: Array) -> int:
@@ -45,7 +46,7 @@ class FrameStore:
             place = self._free.pop()
         else:
             place = self._used
-            self._used = self._used + 1
+            self._used += 1
             self._make_room(self._used)
         self._frames[place] = frame
         return place
@@ -60,7 +61,8 @@ class FrameStore:
     def write(self, places: Array, stacks: Array, predecessors: Array) -> None:
         """Replaces these rows, in order. Each row's predecessor, or -1, must have been written before it."""
         old = self._index[places].ravel()
-        np.subtract.at(self._users, old := old[old >= 0], 1)
+        old = old[old >= 0]
+        np.subtract.at(self._users, old, 1)
         self._free += np.unique(old[self._users[old] == 0]).tolist()
         for place, stack, before in zip(places.tolist(), stacks, predecessors.tolist(), strict=True):
             own: list[int] = []
@@ -68,8 +70,10 @@ class FrameStore:
                 own = self._index[before, 1:].tolist()
             for frame in stack[len(own) :]:
                 # An episode's first stack usually repeats one frame.
-                repeats = own and self._frames[own[-1]].tobytes() == frame.tobytes()
-                own.append(own[-1] if repeats else self._add(frame))
+                if own and self._frames[own[-1]].tobytes() == frame.tobytes():
+                    own.append(own[-1])
+                else:
+                    own.append(self._add(frame))
             self._index[place] = own
         np.add.at(self._users, self._index[places].ravel(), 1)
 

@@ -38,9 +38,16 @@ class Her(Settings):
     """
 
 
-AnyHer = Annotated[
-    Her | None, BeforeValidator(lambda given: {} if given is True else None if given is False else given)
-]
+def _from_switch(given: Any) -> Any:
+    """Reads `true` as the default settings, and `false` as none."""
+    if given is True:
+        return {}
+    if given is False:
+        return None
+    return given
+
+
+AnyHer = Annotated[Her | None, BeforeValidator(_from_switch)]
 
 
 @njit(cache=True)
@@ -49,7 +56,7 @@ def _reachable(link: Array, row: int, most: int) -> tuple[int, int]:
     taken = 0
     while taken < most and link[row] >= 0:
         row = link[row]
-        taken = taken + 1
+        taken += 1
     return row, taken
 
 
@@ -57,8 +64,9 @@ def _reachable(link: Array, row: int, most: int) -> tuple[int, int]:
 def goal_rows(successor: Array, predecessor: Array, starts: Array, fractions: Array, look_back: bool) -> Array:
     """Returns for each start a row that an action of its episode led to. A fraction of 1 gives the last such row."""
     rows = np.empty(len(starts), np.int64)
+    most_back = _HORIZON if look_back else 0
     for index in range(len(starts)):
-        first, earlier = _reachable(predecessor, starts[index], _HORIZON * look_back)
+        first, earlier = _reachable(predecessor, starts[index], most_back)
         count = _reachable(successor, first, earlier + _HORIZON)[1]
         rows[index] = _reachable(successor, first, min(int(fractions[index] * count) + 1, count))[0]
     return rows
@@ -162,7 +170,10 @@ class Hindsight:
             self._refuse_other_rewards(rollout["reward"][rows], self._wrapped(reward), at_goal, terminated)
 
     def _refuse_other_rewards(self, given: Array, computed: Array, at_goal: Array, terminated: Array) -> None:
-        """A rare difference, such as the penalty for a crash, is kept as a part that does not depend on the goal."""
+        """Raises if the env often pays another reward than its `compute_reward` gives.
+
+        A rare difference, such as the penalty for a crash, is kept as a part that does not depend on the goal.
+        """
         differs = np.abs(given - computed) > 1e-3 * np.abs(computed) + 1e-4 * np.abs(given).max()
         # If every episode ends at its first step, an end is no crash.
         may_be_crash = terminated & (self._went_on > -np.inf)
@@ -170,7 +181,9 @@ class Hindsight:
         self._compared += kinds.sum(1)
         self._differed += (kinds & differs).sum(1)
         is_usual = self._differed >= np.maximum(_SHARE_OF_DIFFERENCES * self._compared, _FEWEST_DIFFERENCES)
-        for row in np.flatnonzero(kinds[is_usual].any(0) & differs):
+        rows = np.flatnonzero(kinds[is_usual].any(0) & differs)
+        if len(rows):
+            row = rows[0]
             raise SettingsError(
                 f"algorithm.her: the env paid {given[row]:g} where its compute_reward gives {computed[row]:g}, so the "
                 "reward for another goal is unknown. Compute the whole reward in compute_reward, which may read "
@@ -197,11 +210,13 @@ class Hindsight:
         return ends
 
     def __call__(self, table: Table, rows: Array) -> Relabelled:
-        """Takes sequences of rows [time, batch] from a replay buffer."""
+        """Gives new goals to sequences of a replay buffer's rows [time, batch]."""
         strategy = self._settings.strategy
-        count = rows.shape[1]
+        count = int(rows.shape[1])
         is_new = self._random.random(count) < self._settings.ratio
-        fractions = np.maximum(self._random.random(count), strategy == "final")
+        fractions = self._random.random(count)
+        if strategy == "final":
+            fractions[:] = 1
         sources = goal_rows(table["next"], table["previous"], rows[0, is_new], fractions[is_new], strategy == "episode")
         goal = table.gather([DESIRED], rows[0])[DESIRED]
         reward = table["reward"][rows]
@@ -226,7 +241,8 @@ class Hindsight:
         # Each sequence stops at its last row, or at its first termination.
         going_on = np.logical_and.accumulate((rows[1:] != rows[:-1]) & ~terminated[:-1])
         time = np.minimum(np.arange(len(rows))[:, None], going_on.sum(0))
-        rows, terminated = (np.take_along_axis(column, time, 0) for column in (rows, terminated))
+        rows = np.take_along_axis(rows, time, 0)
+        terminated = np.take_along_axis(terminated, time, 0)
         return Relabelled(rows, reward[1:], terminated, goal)
 
     def state_dict(self) -> dict[str, Any]:
@@ -239,4 +255,5 @@ class Hindsight:
 
 
 def with_goals_swapped(table: Table) -> Table:
+    """Returns the table with its achieved and desired goals exchanged."""
     return Table(table.columns | {ACHIEVED: table[DESIRED], DESIRED: table[ACHIEVED]})

@@ -57,24 +57,21 @@ class Sequences:
     hindsight: Hindsight | None = None
 
     def __call__(self, table: Table, start: Array) -> Arrays:
+        columns: Arrays = {}
         if self.recurrent:
             start, columns = self._burn_in(table, start)
-        else:
-            start = start
-            columns = {}
         rows = follow(table["next"], start, self.length + self.n_step - 1)
+        relabelled = None
         if self.hindsight:
             relabelled = self.hindsight(table, rows)
-        else:
-            relabelled = None
-        rows = relabelled.rows if relabelled else rows
-        if relabelled:
+            rows = relabelled.rows
             terminated = relabelled.terminated
         else:
             terminated = table["terminated"][rows]
         moved = rows[1:] != rows[:-1]
         reward = np.zeros(moved.shape, np.float32)
-        reward[moved] = self.rewards(table, rows[:-1][moved], relabelled.reward[moved] if relabelled else None)
+        new_rewards = relabelled.reward[moved] if relabelled else None
+        reward[moved] = self.rewards(table, rows[:-1][moved], new_rewards)
         columns["reward"], taken = n_step_returns(reward, moved, self.gamma, self.n_step)
         position = np.arange(self.length)[:, None] + taken
         place = position, np.arange(len(start))
@@ -84,8 +81,10 @@ class Sequences:
         columns["valid"] = moved[: self.length]
         if self.recurrent:
             columns["position"] = position
-        # Without memory, the rows between a time step and its bootstrap row need not pass through a network.
-        columns |= table.gather(self.inputs, rows if self.recurrent else np.concatenate([now, bootstrap]))
+            columns |= table.gather(self.inputs, rows)
+        else:
+            # Without memory, the rows between a time step and its bootstrap row need not pass through a network.
+            columns |= table.gather(self.inputs, np.concatenate([now, bootstrap]))
         if relabelled:
             for name in columns.keys() & {DESIRED, BURN_IN + DESIRED}:
                 columns[name][:] = relabelled.goal

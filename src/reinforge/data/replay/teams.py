@@ -31,6 +31,7 @@ def team_table(table: Table, members: Array, own: Collection[str], shared: Colle
     columns = {name: table[name] for name in own} | {"acts": ~table["last"], "alive": ~table["terminated"]}
     for name, column in columns.items():
         # An absent member's inputs do not count, but a ragged column needs some array in every cell.
+        absent: Array | bool
         if is_ragged(column):
             absent = column[:1]
         else:

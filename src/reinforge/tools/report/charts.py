@@ -46,6 +46,7 @@ def half_interval(values: Array) -> Array:
 
 
 def draw_curve(axes: Axes, steps: Array, values: Array, colour: str) -> None:
+    """Draws the mean of values [runs, steps], with a band for its 95% interval."""
     mean = values.mean(0)
     reach = half_interval(values)
     axes.plot(steps, mean, color=colour, linewidth=1.6, marker="o" if len(steps) < 25 else "", markersize=3)
@@ -79,17 +80,20 @@ def _meaning_of_info(name: str) -> str | None:
 
 
 def panels(groups: Sequence[Group], names: Sequence[str], columns: int, height: float, legend: bool = False) -> Figure:
+    """Returns a grid with a chart for each metric and a curve for each group. `height` is a row's, in inches."""
     columns = min(columns, len(names))
     rows = math.ceil(len(names) / columns)
-    figure = Figure((_WIDTH, rows * height + legend * 0.25 * len(groups)), layout="constrained")
+    legend_height = 0.25 * len(groups) if legend else 0
+    figure = Figure((_WIDTH, rows * height + legend_height), layout="constrained")
     for index, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, columns, index, title=name, xlabel="steps")
         reading = _meaning_of_info(name)
         if reading:
             axes.set_title(f"{name}\n{reading}")
-        for meaning, even in (versus for start, versus in _VERSUS.items() if name.startswith(start)):
-            axes.set_title(f"{name}\n{meaning}; dashed: an even match")
-            axes.axhline(even, color="grey", linestyle="--", linewidth=1)
+        for prefix, (meaning, even) in _VERSUS.items():
+            if name.startswith(prefix):
+                axes.set_title(f"{name}\n{meaning}; dashed: an even match")
+                axes.axhline(even, color="grey", linestyle="--", linewidth=1)
         for group, colour in zip(groups, COLOURS, strict=False):
             curves = group.curves(name)
             if curves:
@@ -98,14 +102,18 @@ def panels(groups: Sequence[Group], names: Sequence[str], columns: int, height: 
                 _draw_beside_estimate(axes, group, colour)
     if legend:
         lines = [Line2D([], [], color=colour) for colour in COLOURS[: len(groups)]]
-        labels = [
-            f"{group.label} ({len(group.paths)} seeds)" if len(group.paths) > 1 else group.label for group in groups
-        ]
+        labels = []
+        for group in groups:
+            if len(group.paths) > 1:
+                labels.append(f"{group.label} ({len(group.paths)} seeds)")
+            else:
+                labels.append(group.label)
         figure.legend(lines, labels, loc="outside lower center", frameon=False)
     return figure
 
 
 def time_bars(groups: Sequence[Group]) -> Figure:
+    """Returns a bar for each group, with the seconds that a run spent on collecting and on updating."""
     figure = Figure((_WIDTH, 1 + 0.35 * len(groups)), layout="constrained")
     axes = figure.add_subplot(xlabel="seconds for each run")
     left = np.zeros(len(groups))

@@ -53,6 +53,7 @@ class Group:
         return steps, np.array([np.interp(steps, *points) for points in series])
 
     def last(self, name: str) -> list[float]:
+        """Returns the metric's last value in each run that has it."""
         return [float(series[1, -1]) for series in self.series(name)]
 
 
@@ -63,13 +64,17 @@ def _binned(steps: Array, values: Array) -> tuple[Array, Array]:
 
 
 def _flat(settings: Mapping[str, Any]) -> dict[str, str]:
-    flat = dotted(settings).items()
-    return {
-        name: value if isinstance(value, str) else json.dumps(value, default=str, skipkeys=True) for name, value in flat
-    }
+    """Returns each setting as text, under its dotted name."""
+    flat = {}
+    for name, value in dotted(settings).items():
+        if not isinstance(value, str):
+            value = json.dumps(value, default=str, skipkeys=True)
+        flat[name] = value
+    return flat
 
 
 def differing(groups: list[Group]) -> list[str]:
+    """Returns the names of the settings in which any two groups differ."""
     names = dict.fromkeys(name for group in groups for name in group.settings)
     return [name for name in names if len({group.settings.get(name, ABSENT) for group in groups}) > 1]
 
@@ -94,7 +99,7 @@ def read_groups(paths: Iterable[str | Path]) -> list[Group]:
     folders = []
     for path in map(Path, paths):
         found = sorted(file.parent.resolve() for file in path.rglob("config.yaml") if (file.parent / METRICS).exists())
-        if not (found):
+        if not found:
             raise SettingsError(f"{path} holds no run")
         folders += found
     groups: dict[str, Group] = {}
@@ -104,8 +109,9 @@ def read_groups(paths: Iterable[str | Path]) -> list[Group]:
         group = groups.setdefault(json.dumps(settings, sort_keys=True), Group(settings))
         group.paths.append(folder)
         group.seeds.append(config["seed"])
-        group.metrics.append(
-            [point for row in read_metrics(folder) for point in (*row.get("earlier_evaluations", ()), row)]
-        )
+        rows = []
+        for row in read_metrics(folder):
+            rows += [*row.get("earlier_evaluations", ()), row]
+        group.metrics.append(rows)
     _name(list(groups.values()))
     return list(groups.values())
