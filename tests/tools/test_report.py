@@ -1,3 +1,4 @@
+import json
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 from PIL import Image
 
 import reinforge as rf
+from reinforge.storage.metrics import METRICS
 from reinforge.tools.report import writer
 from reinforge.tools.report.charts import half_interval
 from reinforge.tools.report.groups import read_groups
@@ -66,6 +68,18 @@ def test_users_text_stays_text():
     page = Page("page.html")
     assert not {"script", "img"} & set(page.tags)
     assert all(it in page.text for it in (HOSTILE, f"info/{HOSTILE * 5}", "</svg><img src=x>"))
+
+
+def test_conversations_and_warnings_stay_text():
+    rf.Trainer(quick(run_dir="run")).close()
+    row = {"steps": 1, "evaluation_estimate": 1.0, "evaluation_warnings": ["<img src=doubt>"]}
+    row["conversations"] = [{"return": 1.0, "texts": ["<img src=prompt>", "</b><img src=answer>"]}]
+    Path("run", METRICS).write_text(json.dumps(row) + "\n")
+    writer()(["run"], Path("page.html"))
+    page = Page("page.html")
+    assert (page.tags.count("b"), page.tags.count("img")) == (1, 0)
+    assert "<img src=doubt>" in page.text
+    assert "<img src=prompt></b><img src=answer>" in page.text
 
 
 def test_a_run_without_rows_and_a_folder_without_runs():

@@ -29,6 +29,8 @@ class Group:
     seeds: list[int] = field(default_factory=list)
     metrics: list[list[dict[str, Any]]] = field(default_factory=list)
     label: str = ""
+    colour: str | None = None
+    """The colour of its curves, if it is among those that are drawn."""
 
     def series(self, name: str) -> list[Array]:
         """Returns the metric's steps and values, as a [2, points] array, for each run that has it."""

@@ -2,11 +2,11 @@
 
 import io
 import warnings
-from collections.abc import Iterable, Sequence
-from html import escape
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
@@ -46,31 +46,22 @@ _BOOKKEEPING = {
     "evaluation_length",
     "updates",
 }
-_PAGE = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>Reinforge report</title>
-<style>
-body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 1100px; margin: 2em auto; padding: 0 1em }
-h2 { margin: 1.6em 0 .4em } p { color: #555 } svg { width: 100%%; height: auto } .table { overflow-x: auto }
-table { border-collapse: collapse } th, td { padding: .3em 1.4em .3em 0; border-bottom: 1px solid #ddd }
-th, td { text-align: left; vertical-align: top; overflow-wrap: anywhere; min-width: 4em }
-i { display: inline-block; width: .8em; height: .8em; margin-right: .4em; border-radius: 2px }
-.talk { white-space: pre-wrap } .talk b { background: #eef3fb; font-weight: normal; outline: 1px solid #c9d7ee }
-</style>
-<h1>Reinforge report</h1>
-%s
-</html>
-"""
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("reinforge.tools.report", "."),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
 
 
 def _rendered(figure: Figure, file_format: str) -> bytes:
     content = io.BytesIO()
+    metadata = {"Creator": None} if file_format == "svg" else None
     # The warning about a missing glyph is ignored, since the browser shows the text in its own fonts.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        figure.savefig(
-            content, format=file_format, dpi=110, metadata={"Creator": None} if file_format == "svg" else None
-        )
+        figure.savefig(content, format=file_format, dpi=110, metadata=metadata)
     return content.getvalue()
 
 
@@ -78,22 +69,16 @@ def _inline(figure: Figure) -> str:
     return "<svg" + _rendered(figure, "svg").decode().partition("<svg")[2]
 
 
-def _table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    """Returns an HTML table. The cells must already be escaped."""
-    lines = [
-        "".join(f"<th>{cell}</th>" for cell in head),
-        *("".join(f"<td>{cell}</td>" for cell in row) for row in rows),
-    ]
-    return f'<div class="table"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
-
-
 def _mean(values: Sequence[float]) -> str:
+    """Returns the mean as text, with its 95% interval if there are several values."""
     if not values:
         return ABSENT
     mean = np.mean(values)
-    reach = float(half_interval(np.array(values)))
     digits = ",.0f" if abs(mean) >= 100 else ".3g"
-    return f"{mean:{digits}}" + (f" ± {reach:{digits}}" if len(values) > 1 else "")
+    if len(values) == 1:
+        return f"{mean:{digits}}"
+    reach = float(half_interval(np.array(values)))
+    return f"{mean:{digits}} ± {reach:{digits}}"
 
 
 def _metric_names(groups: Sequence[Group]) -> tuple[list[str], list[str]]:
@@ -111,108 +96,84 @@ def _metric_names(groups: Sequence[Group]) -> tuple[list[str], list[str]]:
     against = [name for name in outcomes if "_vs_" in name or name.startswith("self_play/")]
     # A zero-sum game's return is always 0 but for rounding, so it is left out if there is anything else to show.
     kept = [name for name in outcomes if max(map(abs, values[name])) > 1e-6 or not (against or len(outcomes) > 2)]
-    return sorted(
-        kept,
-        key=lambda name: (name not in against, "_vs_" not in name, "return" not in name and "estimate" not in name),
-    ), others
+    kept.sort(
+        key=lambda name: (name not in against, "_vs_" not in name, "return" not in name and "estimate" not in name)
+    )
+    return kept, others
 
 
-def _estimates(groups: Sequence[Group], titles: Sequence[str]) -> list[str]:
-    """Returns the section with each run's last estimate, and the reasons to doubt it."""
-    cells = []
-    for title, group in zip(titles, groups, strict=True):
+def _summary(group: Group, score: str) -> list[str]:
+    """Returns a group's seeds, steps, last score and speed."""
+    return [
+        ", ".join(map(str, group.seeds)),
+        f"{min(group.last('steps') or [0]):,.0f}",
+        _mean(group.last(score)),
+        _mean(group.last("steps_per_second")).partition(" ")[0],
+    ]
+
+
+def _estimates(groups: Sequence[Group]) -> Iterator[tuple[Group, list[Any]]]:
+    """Yields the cells for each run's last estimate, with the reasons to doubt it."""
+    for group in groups:
         for seed, rows in zip(group.seeds, group.metrics, strict=True):
-            for row in [own for own in rows if ESTIMATE in own][-1:]:
-                value, low, high, logged = (_mean([row.get(name) or 0]) for name in (ESTIMATE, *BESIDE_ESTIMATE))
-                texts = seed, row.get("evaluation_method"), " ".join(row.get("evaluation_warnings", ()))
-                seed_text, method, doubts = (escape(str(text)) for text in texts)
-                cells.append([title, seed_text, f"{value} ({low} to {high})", logged, method, doubts])
-    head = ["Runs", "Seed", "Return (95% interval)", "Logged return", "Method", "Warnings"]
-    if cells:
-        return ["<h2>Last estimates</h2>", _table(head, cells)]
-    return []
+            estimated = [row for row in rows if ESTIMATE in row]
+            if not estimated:
+                continue
+            row = estimated[-1]
+            value, low, high, logged = (_mean([row.get(name) or 0]) for name in (ESTIMATE, *BESIDE_ESTIMATE))
+            doubts = " ".join(row.get("evaluation_warnings", ()))
+            yield group, [seed, f"{value} ({low} to {high})", logged, row.get("evaluation_method"), doubts]
 
 
-def _conversation(texts: Sequence[Any]) -> str:
-    turns = (f"<b>{escape(str(text))}</b>" if at % 2 else escape(str(text)) for at, text in enumerate(texts))
-    return f'<div class="talk">{"".join(turns)}</div>'
-
-
-def _conversations(groups: Sequence[Group], titles: Sequence[str]) -> list[str]:
-    """Returns the section with samples from the start, the middle and the end of each group's first run."""
-    cells = []
-    for title, group in zip(titles, groups, strict=False):
+def _conversations(groups: Sequence[Group]) -> Iterator[tuple[Group, str, str, list[str]]]:
+    """Yields the steps, return and turns of samples from the start, middle and end of each group's first run."""
+    for group in groups:
         rows = [row for row in group.metrics[0] if row.get("conversations")]
-        for row in (rows[at] for at in sorted({0, len(rows) // 2, len(rows) - 1}) if rows):
-            samples = ((_mean([sample["return"]]), _conversation(sample["texts"])) for sample in row["conversations"])
-            cells += [[title, f"{row['steps']:,}", *sample] for sample in samples]
-    head = ["<h2>Sample conversations</h2>", "<p>These are training episodes. What the model wrote is shaded.</p>"]
-    if cells:
-        return [*head, _table(["Runs", "Steps", "Return", "Conversation"], cells)]
-    return []
+        if not rows:
+            continue
+        for at in sorted({0, len(rows) // 2, len(rows) - 1}):
+            for sample in rows[at]["conversations"]:
+                yield group, f"{rows[at]['steps']:,}", _mean([sample["return"]]), sample["texts"]
 
 
-def _sections(groups: list[Group], score: str) -> list[str]:
-    drawn = groups[: len(COLOURS)]
-    marks = [f'<i style="background:{colour}"></i>' for colour in COLOURS]
-    titles = [(marks[index] if index < len(marks) else "") + escape(group.label) for index, group in enumerate(groups)]
-    summary = [
-        [
-            title,
-            escape(", ".join(map(str, group.seeds))),
-            f"{min(group.last('steps') or [0]):,.0f}",
-            _mean(group.last(score)),
-            _mean(group.last("steps_per_second")).partition(" ")[0],
-        ]
-        for title, group in zip(titles, groups, strict=True)
-    ]
-    parts = [_table(["Runs", "Seeds", "Steps", f"Last {escape(score)}", "Steps a second"], summary)]
-    note = "Runs that differ only in their seeds are grouped: lines are their means, and bands and ± are 95% intervals."
-    parts.append(f"<p>{note}{f' The best {len(drawn)} groups are drawn.' if len(groups) > len(drawn) else ''}</p>")
-    parts += _estimates(groups, titles)
+def _page(groups: list[Group], drawn: list[Group], score: str) -> str:
     outcomes, others = _metric_names(drawn)
-    for title, names, columns, height in (
-        ("Learning", outcomes, 2, 3.3),
-        ("Losses and other metrics", others, 4, 2.2),
-    ):
-        parts += [f"<h2>{title}</h2>", _inline(panels(drawn, names, columns, height))] if names else []
-    parts += _conversations(drawn, titles)
-    parts += ["<h2>Where the time went</h2>", _inline(time_bars(drawn))]
-    names = differing(groups)
-    if names:
-        cells = [[escape(name), *(escape(group.settings.get(name, ABSENT)) for group in groups)] for name in names]
-        grid = [["", *titles], *cells]
-        # The longer side runs down the page.
-        if len(names) > len(groups):
-            head, *rows = grid
-        else:
-            head, *rows = zip(*grid, strict=True)
-        parts += ["<h2>Settings that differ</h2>", _table(head, rows)]
-    shared = [[escape(name), escape(value)] for name, value in groups[0].settings.items() if name not in names]
-    folders = [
-        [title, "<br>".join(escape(str(path)) for path in group.paths)]
-        for title, group in zip(titles, groups, strict=True)
-    ]
-    for title, table in (
-        ("Settings in common", _table(["Setting", "Value"], shared)),
-        ("Folders", _table(["Runs", "Paths"], folders)),
-    ):
-        parts.append(f"<h2>{title}</h2><details><summary>Show</summary>{table}</details>")
-    return parts
+    charts = {}
+    if outcomes:
+        charts["Learning"] = _inline(panels(drawn, outcomes, columns=2, height=3.3))
+    if others:
+        charts["Losses and other metrics"] = _inline(panels(drawn, others, columns=4, height=2.2))
+    return _TEMPLATES.get_template("page.html.jinja").render(
+        groups=groups,
+        drawn=len(drawn),
+        score=score,
+        summary=[(group, _summary(group, score)) for group in groups],
+        estimates=list(_estimates(groups)),
+        charts=charts,
+        conversations=list(_conversations(drawn)),
+        time_chart=_inline(time_bars(drawn)),
+        differing=differing(groups),
+        absent=ABSENT,
+    )
+
+
+def _picture(drawn: list[Group], score: str) -> bytes:
+    """Returns a PNG of the outcomes, or else of the losses, or else of the score."""
+    outcomes, others = _metric_names(drawn)
+    outcomes = [name for name in outcomes if name != "episode_length"]
+    losses = [name for name in others if "loss" in name]
+    return _rendered(panels(drawn, outcomes or losses or [score], columns=2, height=3.6, legend=True), "png")
 
 
 def write_report(paths: Iterable[str | Path], out: Path, png: Path | None = None) -> None:
+    """Writes the page that compares the runs in these folders to `out`, and their learning curves to `png`."""
     groups = read_groups(paths)
     score = next((name for name in _SCORES if all(group.series(name) for group in groups)), _SCORES[-1])
     groups.sort(key=lambda group: -np.mean(group.last(score) or [-np.inf]))
+    drawn = groups[: len(COLOURS)]
+    for group, colour in zip(drawn, COLOURS, strict=False):
+        group.colour = colour
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        replace_text(out, _PAGE % "\n".join(_sections(groups, score)))
+        replace_text(out, _page(groups, drawn, score))
         if png is not None:
-            drawn = groups[: len(COLOURS)]
-            outcomes, others = _metric_names(drawn)
-            names = (
-                [name for name in outcomes if name != "episode_length"]
-                or [name for name in others if "loss" in name]
-                or [score]
-            )
-            replace_bytes(png, _rendered(panels(drawn, names, 2, 3.6, legend=True), "png"))
+            replace_bytes(png, _picture(drawn, score))
