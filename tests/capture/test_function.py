@@ -262,11 +262,12 @@ def test_a_copy_does_not_share_the_tape():
 def test_start_up_avoids_slow_imports():
     program = """
 import sys, torch, numpy
-from reinforge.capture import Adam, Noise, Step
+from reinforge.capture import Adam, CapturedFunction, Noise
 from reinforge.capture.kernels import library
 layer, noise = torch.nn.Linear(2, 1), Noise(0)
 adam = Adam(layer.parameters(), max_grad_norm=1)
-step = Step(lambda rate: [adam.backward(layer(noise.normal([2])).sum()) or adam.step(rate)], name="", engine="captured")
+learn = lambda rate: [adam.backward(layer(noise.normal([2])).sum()) or adam.step(rate)]
+step = CapturedFunction(learn, name="", engine="captured")
 assert library._engine.cache_info().currsize == 0
 step(numpy.array(0.1)), step(numpy.array(0.1))
 assert not {"sympy", "torch._dynamo"} & sys.modules.keys()

@@ -32,9 +32,6 @@ _MODULES = {
 
 # Workers replay a tape without importing PyTorch, so each name is imported on its first use.
 def __getattr__(name: str) -> Any:
-    # An example in the first release's manual imports `CapturedFunction` as `Step`.
-    if name == "Step":
-        name = "CapturedFunction"
     if name not in _MODULES:
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
