@@ -42,15 +42,12 @@ def _seconds(text: str) -> float:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
+@lru_cache(1 << 17)
 def _midnight(year: str, month: str, day: str) -> float:
-    if len(year) == 4:
-        century = 0
-    elif int(year) < 69:
-        century = 2000
-    else:
-        century = 1900
+    # dateutil would swap a day and a month that do not fit, and choose the century by today's date.
+    layout = "%Y %m %d" if len(year) == 4 else "%y %m %d"
     try:
-        return datetime(century + int(year), int(month), int(day), tzinfo=UTC).timestamp()
+        return datetime.strptime(f"{year:0>2} {int(month)} {int(day)}", layout).replace(tzinfo=UTC).timestamp()
     except ValueError:
         return np.nan
 
