@@ -12,8 +12,11 @@ from reinforge.capture.tape import Tape
 from reinforge.capture.tracer import Recording, Snapshot, bytes_of
 
 Arrays = Sequence[NDArray[Any]]
-_RELATIVE, _ABSOLUTE = 1e-2, 1e-4
-_JITTER, _JITTER_TRIALS, _JITTER_MARGIN = 1e-6, 4, 10
+_RELATIVE = 1e-2
+_ABSOLUTE = 1e-4
+_JITTER = 1e-6
+_JITTER_TRIALS = 4
+_JITTER_MARGIN = 10
 
 
 def structural_difference(old: Recording, new: Recording) -> str | None:
@@ -38,9 +41,11 @@ def structural_difference(old: Recording, new: Recording) -> str | None:
 
 def _comparable(call: Call) -> str:
     """Returns a call in a form that compares equal despite NaNs, and despite generators being new Python objects."""
-    arguments = (*call.args, *call.kwargs.items())
-    flat = (item for argument in arguments for item in (argument if isinstance(argument, tuple) else (argument,)))
-    return repr([call.function, call.results, *(getattr(item, "_cdata", item) for item in flat)])
+    flat = [call.function, call.results]
+    for argument in (*call.args, *call.kwargs.items()):
+        items = argument if isinstance(argument, tuple) else (argument,)
+        flat += [getattr(item, "_cdata", item) for item in items]
+    return repr(flat)
 
 
 def state_arrays(recording: Recording, snapshot: Snapshot) -> list[NDArray[Any]]:
@@ -50,7 +55,9 @@ def state_arrays(recording: Recording, snapshot: Snapshot) -> list[NDArray[Any]]
     for buffer, (_, content) in snapshot.contents.items():
         dtype = dtypes[buffer]
         values = content[: len(content) // dtype.itemsize * dtype.itemsize].view(dtype)
-        arrays.append((values.float() if dtype == torch.bfloat16 else values).numpy())
+        if dtype == torch.bfloat16:
+            values = values.float()
+        arrays.append(values.numpy())
     return arrays
 
 
@@ -68,15 +75,22 @@ def _norm(values: NDArray[Any]) -> float:
 
 def exceeds_rounding(replayed: NDArray[Any], eager: NDArray[Any]) -> float:
     """Returns the distance between the two arrays, or 0 if it is within the tolerance."""
-    distance, scale = _distance(replayed, eager), _norm(np.where(np.isfinite(eager), eager, 0))
-    return distance if distance > _RELATIVE * scale + _ABSOLUTE * replayed.size**0.5 else 0.0
+    distance = _distance(replayed, eager)
+    scale = _norm(np.where(np.isfinite(eager), eager, 0))
+    if distance > _RELATIVE * scale + _ABSOLUTE * replayed.size**0.5:
+        return distance
+    return 0.0
 
 
 def _jittered_runs(tape: Tape, inputs: Arrays, before: Snapshot) -> Iterator[Arrays]:
     generator = np.random.default_rng(0)
     for _ in range(_JITTER_TRIALS):
         before.restore()
-        nudged = [x * (1 + _JITTER * generator.standard_normal(x.shape)) if x.dtype.kind == "f" else x for x in inputs]
+        nudged = []
+        for array in inputs:
+            if array.dtype.kind == "f":
+                array = array * (1 + _JITTER * generator.standard_normal(array.shape))
+            nudged.append(array)
         yield [*tape.run(nudged), *state_arrays(tape.recording, before.retake())]
 
 
@@ -88,7 +102,8 @@ def numeric_difference(tape: Tape, inputs: Arrays, before: Snapshot, replayed: A
     """
     excess = {}
     for index, (mine, theirs) in enumerate(zip(replayed, eager, strict=True)):
-        if distance := exceeds_rounding(mine, theirs):
+        distance = exceeds_rounding(mine, theirs)
+        if distance:
             excess[index] = distance
     if not excess:
         return None
@@ -96,7 +111,11 @@ def numeric_difference(tape: Tape, inputs: Arrays, before: Snapshot, replayed: A
         for index in list(excess):
             if excess[index] <= _JITTER_MARGIN * _distance(jittered[index], replayed[index]):
                 del excess[index]
-    for index in excess:
-        what = f"output {index}" if index < len(tape.recording.outputs) else "a tensor that it changes in place"
-        return f"{what} differs between the tape and eager PyTorch"
-    return None
+    if not excess:
+        return None
+    first = min(excess)
+    if first < len(tape.recording.outputs):
+        what = f"output {first}"
+    else:
+        what = "a tensor that it changes in place"
+    return f"{what} differs between the tape and eager PyTorch"

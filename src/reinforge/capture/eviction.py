@@ -13,7 +13,8 @@ from reinforge.capture.operands import Instruction, Operand
 from reinforge.capture.scratch import buffer_sizes
 
 _FEWEST_LINES = 64
-_NOBODY, _SEVERAL = -1, -2
+_NOBODY = -1
+_SEVERAL = -2
 
 
 def evictions(
@@ -22,9 +23,11 @@ def evictions(
     """Returns, for each instruction, the address and length of the memory that it writes while several
     threads hold it.
     """
-    sizes = buffer_sizes(x for it in instructions for x in (*it.writes, *it.reads))
+    sizes = buffer_sizes(x for instruction in instructions for x in (*instruction.writes, *instruction.reads))
     # Buffers that share a slot have one address. Sorting by size makes the largest of them win.
-    holders = {addresses[it]: np.full(sizes[it] // CACHE_LINE, _NOBODY) for it in sorted(sizes, key=sizes.__getitem__)}
+    holders = {}
+    for buffer in sorted(sizes, key=sizes.__getitem__):
+        holders[addresses[buffer]] = np.full(sizes[buffer] // CACHE_LINE, _NOBODY)
 
     def lines(operand: Operand) -> np.ndarray:
         return holders[addresses[operand.buffer]][operand.offset // CACHE_LINE : operand.end // CACHE_LINE]
@@ -35,11 +38,14 @@ def evictions(
         found = []
         for operand in instruction.writes:
             held = lines(operand)
-            if len(shared := np.flatnonzero(held == _SEVERAL)) >= _FEWEST_LINES:
+            shared = np.flatnonzero(held == _SEVERAL)
+            if len(shared) >= _FEWEST_LINES:
                 start = addresses[operand.buffer] + operand.offset + int(shared[0]) * CACHE_LINE
                 found.append((start, int(shared[-1] + 1 - shared[0]) * CACHE_LINE))
             held[:] = thread
         return found
 
     # The second pass is the one that counts, since each run finds the caches as the previous run left them.
-    return [list(map(follow, instructions, threads)) for _ in range(2)][-1]
+    for instruction, thread in zip(instructions, threads, strict=True):
+        follow(instruction, thread)
+    return list(map(follow, instructions, threads))

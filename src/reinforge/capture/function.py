@@ -35,7 +35,8 @@ _MOST_MISMATCHES = 3
 _SIDE_EFFECTS = 3
 # Recording costs about as much as the first number of eager calls. The second is how many recordings may be outdated
 # sooner than that before the user is warned.
-_CALLS_WORTH_RECORDING, _WASTED_RECORDINGS = 20, 10
+_CALLS_WORTH_RECORDING = 20
+_WASTED_RECORDINGS = 10
 # Sets and graphs of varying sizes can give hundreds of shapes, most of them rare. The first few are recorded at once, a
 # further one when it has been worth it, and beyond the most all new ones run eagerly.
 _SHAPES_RECORDED_AT_ONCE = 16
@@ -56,7 +57,9 @@ def watch_builtin_modules() -> None:
 
 def look_for_changes() -> None:
     """Makes every captured function check, at its next call, whether a Python value that it depends on has changed."""
-    for function in _functions if _guards_enabled else ():
+    if not _guards_enabled:
+        return
+    for function in _functions:
         for guarded in function._guards.values():
             guarded.needs_check = guarded.needs_whole_check = True
 
@@ -115,14 +118,17 @@ class CapturedFunction:
         if engine not in ("auto", "eager", "captured"):
             raise ValueError(f"engine must be 'auto', 'eager' or 'captured', not {engine!r}")
         self.name = name
-        self._function, self._device, self._is_strict = function, device, engine == "captured"
+        self._function = function
+        self._device = device
+        self._is_strict = engine == "captured"
         # CUDA graphs have never run on a GPU, so they must be asked for.
         is_eager = engine == "eager" or (engine == "auto" and device.type != "cpu")
         self.engine: Literal["captured", "eager"] = "eager" if is_eager else "captured"
         self._on_host = device.type == "cpu"
         self._graphs: dict[tuple[Any, ...], Graph] = {}
         self._captures: dict[tuple[Any, ...], Capture] = {}
-        self._reads, self._vigilant = reads, vigilant
+        self._reads = reads
+        self._vigilant = vigilant
         self._guards: dict[tuple[Any, ...], _Guarded] = {}
         self._side_effects: Counter[tuple[Any, ...]] = Counter()
         self._calls = self._wasted = 0
@@ -144,7 +150,9 @@ class CapturedFunction:
             if capture is None or capture.tape.has_moved() or (_guards_enabled and self._has_changed(key)):
                 return self._trace(key, arrays)
             capture.countdown -= 1
-            return capture.tape.run(arrays) if capture.countdown > 0 else self._check(key, capture, arrays)
+            if capture.countdown > 0:
+                return capture.tape.run(arrays)
+            return self._check(key, capture, arrays)
         except IndexOutOfRange:
             raise self._index_error() from None
 
@@ -168,11 +176,14 @@ class CapturedFunction:
         while times:
             self()
             capture = self._captures.get(())
-            unchecked = min(times - 1, capture.unchecked) if capture else 0
-            if capture and unchecked:
+            times -= 1
+            if capture is None:
+                continue
+            unchecked = min(times, capture.unchecked)
+            if unchecked:
                 with self.replaying(capture, unchecked) as tape:
                     tape.repeat(unchecked)
-            times -= 1 + unchecked
+                times -= unchecked
 
     def capture_for(self, arrays: Iterable[NDArray[Any]]) -> Capture | None:
         """Returns the capture for inputs like these, unless an ordinary call must first record or examine it."""
@@ -214,19 +225,26 @@ class CapturedFunction:
     def _to_tensors(self, inputs: Sequence[NDArray[Any] | Tensor]) -> list[Tensor]:
         # Inputs are copied because PyTorch's results can depend on alignment, and it always aligns its own memory the
         # same way.
-        tensors = [it if isinstance(it, Tensor) else torch.from_numpy(np.array(it, order="C")) for it in inputs]
-        return [tensor.to(self._device, copy=True, memory_format=torch.contiguous_format) for tensor in tensors]
+        tensors = []
+        for value in inputs:
+            if not isinstance(value, Tensor):
+                value = torch.from_numpy(np.array(value, order="C"))
+            tensors.append(value.to(self._device, copy=True, memory_format=torch.contiguous_format))
+        return tensors
 
     def _has_changed(self, key: tuple[Any, ...]) -> bool:
         self._calls += 1
-        if not (guarded := self._guards[key]).needs_check:
+        guarded = self._guards[key]
+        if not guarded.needs_check:
             return False
         guarded.needs_check = self._vigilant and guarded.guard.has_users_code
         change = guarded.guard.change(whole=guarded.needs_whole_check)
         guarded.needs_whole_check = False
         if change is None:
             return False
-        self._wasted, self._calls = self._wasted + (self._calls < _CALLS_WORTH_RECORDING), 0
+        if self._calls < _CALLS_WORTH_RECORDING:
+            self._wasted += 1
+        self._calls = 0
         if self._wasted == _WASTED_RECORDINGS:
             self._wasted += 1
             logger.warning(
@@ -241,7 +259,10 @@ class CapturedFunction:
         It returns whether there was one, and a fallback reason if they keep happening.
         """
         effect = before.side_effect()
-        self._side_effects[key] = self._side_effects[key] + 1 if effect else 0
+        if effect:
+            self._side_effects[key] += 1
+        else:
+            self._side_effects[key] = 0
         if before.has_users_code:
             watch_builtin_modules()
         if effect:
@@ -249,20 +270,23 @@ class CapturedFunction:
             self._graphs.pop(key, None)
         self._guards[key] = _Guarded(before, self._vigilant and before.has_users_code)
         _functions.add(self)
-        return effect is not None, effect if self._side_effects[key] >= _SIDE_EFFECTS else None
+        lasting_effect = effect if self._side_effects[key] >= _SIDE_EFFECTS else None
+        return effect is not None, lasting_effect
 
     def _trace(self, key: tuple[Any, ...], arrays: Arrays) -> Arrays:
         before = Guard(self._reads())
         recording, outputs = record(self._function, self._to_tensors(arrays))
         had_effect, lasting_effect = self._update_guard(key, before)
-        if reason := recording.fallback_reason or lasting_effect:
+        reason = recording.fallback_reason or lasting_effect
+        if reason:
             self._captures.clear()
             return self._fall_back(reason, recording, outputs)
         if had_effect:
             return _to_arrays(outputs)
         recording.before.restore()
         self._workspace = self._workspace or Workspace()
-        if (capture := self._captures.get(key)) is None:
+        capture = self._captures.get(key)
+        if capture is None:
             capture = self._captures[key] = Capture(Tape(recording, self._workspace))
         elif capture.tape.has_moved() or structural_difference(capture.tape.recording, recording):
             capture.tape = Tape(recording, self._workspace)
@@ -274,9 +298,10 @@ class CapturedFunction:
         That calls the function several times, so an eager call first rules out side effects.
         """
         before = Guard(self._reads())
-        first = EagerRun(self._function, [it.clone() for it in tensors], self._device)
+        first = EagerRun(self._function, [tensor.clone() for tensor in tensors], self._device)
         had_effect, lasting_effect = self._update_guard(key, before)
-        if reason := first.fallback_reason or lasting_effect:
+        reason = first.fallback_reason or lasting_effect
+        if reason:
             self._give_up(reason)
         if reason or had_effect:
             return first.outputs
@@ -291,7 +316,8 @@ class CapturedFunction:
         """Runs the function eagerly and as a tape from the same state, and keeps the tape's run unless
         they disagree.
         """
-        started, tape = perf_counter(), capture.tape
+        started = perf_counter()
+        tape = capture.tape
         recording, outputs = record(self._function, self._to_tensors(arrays))
         reason = recording.fallback_reason or structural_difference(tape.recording, recording)
         if reason:
@@ -314,8 +340,12 @@ class CapturedFunction:
         if not reason:
             if started - capture.checked_at < _GAP_PER_CHECK * (now - started):
                 # Vigilant guards miss nothing in built-in parts, so those need these costly checks less often.
-                capture.gap *= 8 if self._vigilant and not self._guards[key].guard.has_users_code else 2
-            capture.countdown, capture.checked_at = capture.gap, now
+                if self._vigilant and not self._guards[key].guard.has_users_code:
+                    capture.gap *= 8
+                else:
+                    capture.gap *= 2
+            capture.countdown = capture.gap
+            capture.checked_at = now
         return results
 
     def _fall_back(self, reason: str, recording: Recording, outputs: Sequence[Tensor]) -> Arrays:
@@ -331,12 +361,14 @@ class CapturedFunction:
     def _give_up(self, reason: str) -> None:
         if self._is_strict:
             raise CaptureError(f"{self.name} cannot be captured: {reason}. Use `engine: auto` to run it eagerly.")
-        doubt = " Calls since the last check may have used the old value." if self._captures else ""
-        logger.warning("%s runs in eager PyTorch, which is slower, because %s.%s", self.name, reason, doubt)
+        doubt = ""
         if self._captures:
+            doubt = " Calls since the last check may have used the old value."
             # Other captured functions probably run the same modules, so they are checked at their next call.
-            for capture in (it for function in _functions for it in function._captures.values()):
-                capture.countdown = 1
+            for function in _functions:
+                for capture in function._captures.values():
+                    capture.countdown = 1
+        logger.warning("%s runs in eager PyTorch, which is slower, because %s.%s", self.name, reason, doubt)
         self.engine = "eager"
         self.forget()
 

@@ -34,7 +34,7 @@ class EagerRun(TorchDispatchMode):
         self._generators = [torch.default_generator, *torch.cuda.default_generators[device.index or 0 :][:1]]
         self._random = [generator.get_state() for generator in self._generators]
         # Holding each storage keeps its identity from being reused.
-        self._own = {it.untyped_storage()._cdata: it for it in inputs}
+        self._own = {tensor.untyped_storage()._cdata: tensor for tensor in inputs}
         with unvalidated(), self:
             self.outputs = [output.detach().clone() for output in function(*inputs)]
         self._own.clear()
@@ -47,15 +47,11 @@ class EagerRun(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         flat = torch.utils._pytree.tree_leaves((args, kwargs))
-        if any(isinstance(it, Tensor) and it.layout != torch.strided for it in flat):
+        if any(isinstance(value, Tensor) and value.layout != torch.strided for value in flat):
             self.fallback_reason = self.fallback_reason or "it uses a sparse tensor"
             return func(*args, **kwargs)
-        given = {it.untyped_storage()._cdata for it in flat if isinstance(it, Tensor)}
-        # A tensor on the host goes into a graph as a constant, like a Python number.
-        shown = [
-            (it.shape if it.device.type == self._device.type else it.tolist()) if isinstance(it, Tensor) else it
-            for it in flat
-        ]
+        given = {value.untyped_storage()._cdata for value in flat if isinstance(value, Tensor)}
+        shown = [self._shown(value) for value in flat]
         self.operations.append(f"{func}{shown}")
         for tensor in mutated_by(func, args, kwargs):
             if tensor.untyped_storage()._cdata not in self._own:
@@ -63,37 +59,49 @@ class EagerRun(TorchDispatchMode):
         result = func(*args, **kwargs)
         self.fallback_reason = self.fallback_reason or self._fallback_reason(func, args, flat, result)
         for tensor in torch.utils._pytree.tree_leaves(result):
-            is_dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
-            if is_dense and (key := tensor.untyped_storage()._cdata) not in given:
-                self._own[key] = tensor
+            if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
+                key = tensor.untyped_storage()._cdata
+                if key not in given:
+                    self._own[key] = tensor
         return result
+
+    def _shown(self, argument: Any) -> Any:
+        """Returns the part of an argument that a CUDA graph holds as a constant."""
+        if not isinstance(argument, Tensor):
+            return argument
+        if argument.device.type == self._device.type:
+            return argument.shape
+        # A tensor on the host goes into a graph as a constant, like a Python number.
+        return argument.tolist()
 
     def _fallback_reason(self, func: Any, args: Any, flat: list[Any], result: Any) -> str | None:
         """Returns why this operation cannot be part of a CUDA graph, or None.
 
         A failed capture can leave CUDA unusable, so anything that would wait for the GPU must be found beforehand.
         """
-        tensors = [it for it in (*flat, result) if isinstance(it, Tensor)]
-        if not any(it.device.type == self._device.type for it in tensors):
+        tensors = [value for value in (*flat, result) if isinstance(value, Tensor)]
+        if not any(tensor.device.type == self._device.type for tensor in tensors):
             return None
         if torch.Tag.data_dependent_output in func.tags:
             return READS_VALUES
         is_indexing = func in (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
-        if is_indexing and any(it is not None and it.dtype in (torch.bool, torch.uint8) for it in args[1]):
+        if is_indexing and any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]):
             return "it indexes with a boolean mask. `torch.where` can be captured"
         if torch.Tag.dynamic_output_shape in func.tags and not is_indexing:
             return f"the shape of the result of {func} depends on the data"
         # A 0-d tensor on the host is passed like a Python number, unless it is being copied.
         is_copy = func in (aten._to_copy.default, aten.copy_.default)
-        places = {it.device.type for it in tensors if it.ndim or is_copy}
+        places = {tensor.device.type for tensor in tensors if tensor.ndim or is_copy}
         if len(places) > 1 or (func is aten.lift_fresh.default and self._device.type != "cpu"):
             return "it copies between the host and the GPU, as torch.tensor() does. A buffer can be captured"
         return None
 
     def state(self) -> list[Tensor]:
+        """Returns a copy of each tensor that the run changed, as it is now."""
         return [tensor.clone() for tensor, _ in self.changed]
 
     def undo(self) -> None:
+        """Puts the tensors that the run changed, and the random generators, back as they were before it."""
         for tensor, before in reversed(self.changed):
             tensor.copy_(before)
         for generator, state in zip(self._generators, self._random, strict=True):
@@ -116,7 +124,9 @@ _graphs_by_stream: WeakValueDictionary[int, _GraphsOfStream] = WeakValueDictiona
 
 def _capture(function: Function, inputs: Sequence[Tensor]) -> tuple[Callable[[], None], Sequence[Tensor]]:
     """Captures a CUDA graph. It returns a function that replays the graph, and the tensors that get the outputs."""
-    side, main, collecting = torch.cuda.Stream(), torch.cuda.current_stream(), gc.isenabled()  # type: ignore[no-untyped-call]
+    side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    main = torch.cuda.current_stream()
+    collecting = gc.isenabled()
     graphs = _graphs_by_stream.setdefault(side.cuda_stream, _GraphsOfStream())
     graphs.append(torch.cuda.CUDAGraph())
     side.wait_stream(main)
@@ -144,9 +154,12 @@ class Graph:
 
     def __init__(self, function: Function, inputs: Sequence[Tensor], device: torch.device, first: EagerRun) -> None:
         """Captures the function. `first` is an eager run on the same inputs, whose effects are then undone."""
-        self._function, self._device = function, device
+        self._function = function
+        self._device = device
         self._inputs = [tensor.clone() for tensor in inputs]
-        self._calls, self._next_check, self._mismatches = 0, 2, 0
+        self._calls = 0
+        self._next_check = 2
+        self._mismatches = 0
         self._operations = first.operations
         try:
             with unvalidated():
@@ -177,8 +190,16 @@ class Graph:
             raise NotReplayable("it depends on a Python value that changed")
         outputs = self._run(inputs)
         pairs = zip([*outputs, *eager.state()], expected, strict=True)
-        differs = any(exceeds_rounding(*(it.double().numpy(force=True) for it in pair)) for pair in pairs)
-        self._mismatches, self._next_check = (self._mismatches + 1, 0) if differs else (0, 2 * self._calls)
+        differs = any(
+            exceeds_rounding(replayed.double().numpy(force=True), wanted.double().numpy(force=True))
+            for replayed, wanted in pairs
+        )
+        if differs:
+            self._mismatches += 1
+            self._next_check = 0
+        else:
+            self._mismatches = 0
+            self._next_check = 2 * self._calls
         if self._mismatches >= mismatches:
             eager.undo()
             raise NotReplayable("its results differ between the CUDA graph and eager PyTorch")

@@ -42,7 +42,8 @@ class CapturedDictFunction:
         return list(outputs.values())
 
     def _name_inputs(self, inputs: Mapping[str, Any]) -> None:
-        self.inputs, self._pads = list(inputs), any(map(is_ragged, inputs.values()))
+        self.inputs = list(inputs)
+        self._pads = any(map(is_ragged, inputs.values()))
 
     def __call__(self, arrays: Mapping[str, Array]) -> Arrays:
         if not self.inputs:
@@ -53,12 +54,14 @@ class CapturedDictFunction:
         return dict(zip(self.outputs, results))  # noqa: B905 - a keyword makes zip three times as slow.
 
     def on_device(self, inputs: Mapping[str, Array | Tensor]) -> Tensors:
+        """Calls the function and leaves its results on the device, so that nothing waits for a GPU."""
         if not self.inputs:
             self._name_inputs(inputs)
         results = self.positional.on_device(*all_padded({name: inputs[name] for name in self.inputs}).values())
         return dict(zip(self.outputs, results, strict=False))
 
     def forget(self) -> None:
+        """Drops all recordings."""
         self.positional.forget()
 
     @property
@@ -67,12 +70,17 @@ class CapturedDictFunction:
 
 
 class Engined(Protocol):
+    """Anything that tells whether it runs "captured" or "eager"."""
+
     @property
     def engine(self) -> str: ...
 
 
 def engine_of(parts: Iterable[Engined]) -> str:
-    return "captured" if all(part.engine == "captured" for part in parts) else "eager"
+    """Returns "captured" if every part is, and otherwise "eager"."""
+    if all(part.engine == "captured" for part in parts):
+        return "captured"
+    return "eager"
 
 
 def power_of_two(count: int) -> int:

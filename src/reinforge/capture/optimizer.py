@@ -15,7 +15,8 @@ def flatten_parameters(parameters: Iterable[Tensor]) -> Tensor:
     unique = list(dict.fromkeys(parameters))
     if not unique:
         return torch.zeros(0, dtype=torch.float32)
-    if others := {parameter.dtype for parameter in unique} - {torch.float32}:
+    others = {parameter.dtype for parameter in unique} - {torch.float32}
+    if others:
         raise TypeError(f"parameters must be float32, not {others.pop()}")
     flat = torch.cat([parameter.detach().reshape(-1) for parameter in unique])
     start = 0
@@ -26,7 +27,9 @@ def flatten_parameters(parameters: Iterable[Tensor]) -> Tensor:
 
 
 def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor
 
 
 def _is_plain(parameter: Tensor) -> bool:
@@ -63,7 +66,9 @@ class Update(NamedTuple):
     def decayed_gradient(self) -> Tensor:
         """The clipped gradient, with that of the weight decay added."""
         clipped = torch.where(self.is_finite, self.gradient * self.clip, 0)
-        return clipped + self.decay * self.weights if self.decay else clipped
+        if self.decay:
+            return clipped + self.decay * self.weights
+        return clipped
 
 
 class Optimizer(nn.Module):
@@ -83,23 +88,34 @@ class Optimizer(nn.Module):
     ) -> None:
         """`moments` names the buffers that hold one number for each weight."""
         super().__init__()
-        given = [it for it in dict.fromkeys(parameters) if it.is_floating_point() or it.is_complex()]
-        self.optimised = [it for it in given if it.requires_grad]
-        self.dormant = [it for it in given if not it.requires_grad]
+        given = [
+            parameter
+            for parameter in dict.fromkeys(parameters)
+            if parameter.is_floating_point() or parameter.is_complex()
+        ]
+        self.optimised = [parameter for parameter in given if parameter.requires_grad]
+        self.dormant = [parameter for parameter in given if not parameter.requires_grad]
         """The parameters that were frozen from the start. To save memory, they get no moments until `wake`."""
         self.cuts: set[int] = set()
         """The indices in `optimised` of the parameters whose step count may differ from the previous one's."""
-        self._max_grad_norm, self._moments, self._weight_decay = max_grad_norm, tuple(moments), weight_decay
+        self._max_grad_norm = max_grad_norm
+        self._moments = tuple(moments)
+        self._weight_decay = weight_decay
         self._used: list[bool] | None = None
-        owners = (it for it in self.optimised if _is_plain(it) and it.untyped_storage().nbytes() == it.nbytes)
+        owners = (
+            parameter
+            for parameter in self.optimised
+            if _is_plain(parameter) and parameter.untyped_storage().nbytes() == parameter.nbytes
+        )
         self.weights = flatten_parameters(owners)
         self.gradient = torch.zeros(0, device=given[0].device if given else None)
-        for name in (*moments, "count"):
-            self.register_buffer(name, self.gradient.long() if name == "count" else self.gradient)
+        for name in moments:
+            self.register_buffer(name, self.gradient)
+        self.register_buffer("count", self.gradient.long())
         self._allocate()
 
     def _allocate(self) -> None:
-        self._starts = [0, *accumulate(_real(it).numel() for it in self.optimised)]
+        self._starts = [0, *accumulate(_real(parameter).numel() for parameter in self.optimised)]
         sizes = dict.fromkeys(("gradient", *self._moments), self._starts[-1]) | {"count": len(self.optimised)}
         for name, size in sizes.items():
             setattr(self, name, _padded(getattr(self, name), size))
@@ -107,7 +123,8 @@ class Optimizer(nn.Module):
     def wake(self) -> None:
         """Starts optimising the dormant parameters. This reallocates the moments, so it cannot be captured."""
         self.cuts.add(len(self.optimised))
-        self.optimised, self.dormant = self.optimised + self.dormant, []
+        self.optimised = self.optimised + self.dormant
+        self.dormant = []
         self._allocate()
 
     def _runs(self, used: Sequence[bool], joined: Iterable[bool]) -> Iterator[tuple[int, int]]:
@@ -115,14 +132,19 @@ class Optimizer(nn.Module):
         first = 0
         for index, is_joined in enumerate([*joined, False], 1):
             if used and not (is_joined and used[index] == used[first]):
-                yield from [(first, index)] * used[first]
+                if used[first]:
+                    yield first, index
                 first = index
 
     def backward(self, loss: Tensor) -> None:
         """Puts the gradient of `loss` in `gradient`. It is zero for parameters that are unused or frozen."""
         found = gradients_of(loss, self.optimised)
-        self._used = [it is not None for it in found]
-        parts = [torch.zeros_like(p) if it is None else it for p, it in zip(self.optimised, found, strict=True)]
+        self._used = [gradient is not None for gradient in found]
+        parts = []
+        for parameter, gradient in zip(self.optimised, found, strict=True):
+            if gradient is None:
+                gradient = torch.zeros_like(parameter)
+            parts.append(gradient)
         if parts:
             torch.cat([_real(part).reshape(-1).float() for part in parts], out=self.gradient)
 
@@ -145,28 +167,39 @@ class Optimizer(nn.Module):
         self.cuts |= {at for at in places if used[at] != used[at - 1]}
         norm, is_finite, clip = self._measure_gradient()
         # A single number, such as SAC's temperature, is no weight of a network, so it does not decay.
-        decays = [self._weight_decay * (it.ndim > 0) for it in parameters]
+        decays = [self._weight_decay if parameter.ndim else 0.0 for parameter in parameters]
         joined = [
             at not in self.cuts and decays[at - 1] == decays[at] and _adjoins(parameters[at - 1], parameters[at])
             for at in places
         ]
         for first, end in self._runs(used, joined):
             self.count[first:end].add_(is_finite)
-            own, weights = slice(self._starts[first], self._starts[end]), parameters[first].detach()
-            weights = weights.as_strided((own.stop - own.start,), (1,)) if _is_plain(weights) else _real(weights)
-            gradient, *moments = (getattr(self, it)[own].view(weights.shape) for it in ("gradient", *self._moments))
+            own = slice(self._starts[first], self._starts[end])
+            weights = parameters[first].detach()
+            if _is_plain(weights):
+                weights = weights.as_strided((own.stop - own.start,), (1,))
+            else:
+                weights = _real(weights)
+            gradient = self.gradient[own].view(weights.shape)
+            moments = [getattr(self, name)[own].view(weights.shape) for name in self._moments]
             steps = self.count[first].clamp(min=1)
             self._update(Update(weights, gradient, moments, steps, clip, learning_rate, is_finite, decays[first]))
         return norm
 
     def _used_now(self, skip_unused: bool) -> list[bool]:
-        return self._used if skip_unused and self._used else [it.requires_grad for it in self.optimised]
+        if skip_unused and self._used:
+            return self._used
+        return [parameter.requires_grad for parameter in self.optimised]
 
     def _measure_gradient(self) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the gradient's norm, whether that is finite, and the factor that clips it."""
         norm: Tensor = torch.linalg.vector_norm(self.gradient)
-        is_finite, limit = norm < torch.inf, self._max_grad_norm
-        return norm, is_finite, torch.ones_like(norm) if limit is None else (limit / (norm + 1e-6)).clamp(max=1)
+        is_finite = norm < torch.inf
+        if self._max_grad_norm is None:
+            clip = torch.ones_like(norm)
+        else:
+            clip = (self._max_grad_norm / (norm + 1e-6)).clamp(max=1)
+        return norm, is_finite, clip
 
     def _update(self, update: Update) -> None:
         raise NotImplementedError

@@ -46,17 +46,22 @@ class LoadedTape:
         memory = unaligned[-unaligned.ctypes.data % CACHE_LINE :]
         for offset, content in tape.contents:
             memory[offset : offset + len(content)] = content
-        self.inputs, self.outputs, self.changed = (
-            [np.ndarray[Any, Any](it.shape, it.dtype, memory, it.offset, it.strides) for it in views]
-            for views in (tape.inputs, tape.outputs, tape.changed)
-        )
+
+        def array_at(view: View) -> NDArray[Any]:
+            return np.ndarray(view.shape, view.dtype, memory, view.offset, view.strides)
+
+        self.inputs = [array_at(view) for view in tape.inputs]
+        self.outputs = [array_at(view) for view in tape.outputs]
+        self.changed = [array_at(view) for view in tape.changed]
         self._words = tape.words.copy()
         self._words[tape.addresses] += memory.ctypes.data
         for position, kernel in tape.kernels:
             self._words[position] = address_of(kernel)
-        self._failed, self._start = self._words.data, ctypes.c_void_p(self._words.ctypes.data)
+        self._failed = self._words.data
+        self._start = ctypes.c_void_p(self._words.ctypes.data)
 
     def replay(self) -> None:
+        """Runs the tape on the arrays `inputs`, and leaves its results in `outputs`."""
         program_runner()(self._start)
         if self._failed[0]:
             raise IndexOutOfRange

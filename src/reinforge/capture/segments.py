@@ -24,12 +24,14 @@ class Program:
         self._run = partial(program_runner(), ctypes.c_void_p(self._words.ctypes.data))
 
     def run(self) -> None:
+        """Runs the instructions once. It raises `IndexOutOfRange` if a kernel met a bad index."""
         self._run()
         if self._failed[0]:
             self._failed[0] = 0
             raise IndexOutOfRange
 
     def repeat(self, times: int) -> None:
+        """Runs the instructions this many times, in a native loop."""
         # After a failure, the native loop skips every instruction, so the last run still reports it.
         program_repeater()(ctypes.c_void_p(self._words.ctypes.data), times - 1)
         self.run()
@@ -40,7 +42,8 @@ class TorchCall:
 
     def __init__(self, call: Call, tensor_of: Callable[[Operand], Tensor]) -> None:
         self._function = call.function
-        self._args, self._kwargs = map_operands(call.args, tensor_of), map_operands(call.kwargs, tensor_of)
+        self._args = map_operands(call.args, tensor_of)
+        self._kwargs = map_operands(call.kwargs, tensor_of)
         arguments = {operand.buffer for operand in call.reads}
         self._targets = [
             (position, tensor_of(result))
@@ -49,9 +52,13 @@ class TorchCall:
         ]
 
     def run(self) -> None:
+        """Runs the operation, and copies its results into the tape's memory."""
         returned = self._function(*self._args, **self._kwargs)
         for position, target in self._targets:
-            result = returned if isinstance(returned, torch.Tensor) else returned[position]
+            if isinstance(returned, torch.Tensor):
+                result = returned
+            else:
+                result = returned[position]
             if result.shape != target.shape:
                 raise CaptureError(
                     f"{self._function} returned shape {tuple(result.shape)}, but {tuple(target.shape)} when it was "

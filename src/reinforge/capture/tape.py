@@ -27,7 +27,8 @@ from reinforge.capture.watch import watch
 Places = Mapping[int, tuple[torch.UntypedStorage, int]]
 # The least work that is split between threads, and the work that justifies each further thread, both in estimated
 # nanoseconds.
-_WORTH_THREADS, _WORTH_A_THREAD = 30_000, 250_000
+_WORTH_THREADS = 30_000
+_WORTH_A_THREAD = 250_000
 
 
 def _operands(entries: Iterable[Entry]) -> Iterable[Operand]:
@@ -65,7 +66,8 @@ def _lay_out(entries: Sequence[Entry], scratch: Mapping[int, int], transfer_cost
     groups: list[Sequence[tuple[Entry, int]]] = []
     for _, members in itertools.groupby(entries, type):
         group = list(members)
-        if transfer_cost and (work := _work(group)) > _WORTH_THREADS:
+        work = _work(group) if transfer_cost else 0
+        if transfer_cost and work > _WORTH_THREADS:
             threads = min(torch.get_num_threads(), 2 + int(work / _WORTH_A_THREAD))
             groups.append(schedule(cast(list[Instruction], group), threads, transfer_cost))
         else:
@@ -83,6 +85,7 @@ class Workspace:
         self._tapes: WeakSet[Tape] = WeakSet()
 
     def admit(self, tape: "Tape", size: int) -> None:
+        """Plans a tape in this memory. If that must grow to `size` bytes, the other tapes are planned anew."""
         if size > self.memory.nbytes():
             # Pages that no tape has written yet take no memory, so the old ones are freed before these count.
             self.memory = torch.empty(size, dtype=torch.uint8).untyped_storage()
@@ -137,9 +140,13 @@ class Tape:
         """Makes the tape ready to replay, with its temporaries in this memory."""
         self.plans = [ThreadPlan(layout, self._places, scratch_memory) for layout in self._layouts]
         ways = [plan.segments[0].run if len(plan.segments) == 1 else plan.run for plan in self.plans]
-        self.replay = ways[0] if len(ways) == 1 else Autotuner(*ways).run
+        if len(ways) == 1:
+            self.replay = ways[0]
+        else:
+            self.replay = Autotuner(*ways).run
 
     def run(self, arrays: Sequence[NDArray[Any]]) -> tuple[NDArray[Any], ...]:
+        """Replays the tape on these inputs, and returns copies of its outputs."""
         for target, array in zip(self.inputs, arrays):  # noqa: B905 - a keyword makes zip three times as slow.
             target[...] = array
         self.replay()

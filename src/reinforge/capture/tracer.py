@@ -22,6 +22,7 @@ _RECURRENT_LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 def bytes_of(storage: torch.UntypedStorage) -> Tensor:
+    """Returns a uint8 tensor that views the whole storage."""
     return torch.empty(0, dtype=torch.uint8).set_(storage)
 
 
@@ -33,6 +34,7 @@ class Snapshot:
     generators: list[tuple[torch.Generator, Tensor]] = field(default_factory=list)
 
     def add_storage(self, buffer: int, storage: torch.UntypedStorage) -> None:
+        """Keeps a copy of a buffer's storage, unless it has one already."""
         if buffer not in self.contents:
             self.contents[buffer] = storage, bytes_of(storage).clone()
 
@@ -47,6 +49,7 @@ class Snapshot:
         )
 
     def restore(self) -> None:
+        """Writes the copies back into the storages and generators."""
         for storage, content in self.contents.values():
             bytes_of(storage).copy_(content)
         for generator, state in reversed(self.generators):
@@ -75,7 +78,8 @@ class Recording:
 @contextmanager
 def unvalidated() -> Iterator[None]:
     """Turns off the argument validation of PyTorch's distributions, which reads tensor values in Python."""
-    validated, Distribution._validate_args = Distribution._validate_args, False
+    validated = Distribution._validate_args
+    Distribution._validate_args = False
     try:
         yield
     finally:
@@ -132,7 +136,14 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 
 def mutated_by(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    return _tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in _traits(function).mutated])
+    """Returns the tensors among the arguments that this operation changes in place."""
+    arguments = []
+    for position, name in _traits(function).mutated:
+        if position < len(args):
+            arguments.append(args[position])
+        else:
+            arguments.append(kwargs.get(name))
+    return _tensors_in(arguments)
 
 
 class _Tracer(TorchDispatchMode):
@@ -158,6 +169,7 @@ class _Tracer(TorchDispatchMode):
         self._buffers.clear()
 
     def give_up(self, reason: str) -> None:
+        """Notes why the run cannot be replayed. The first reason stays."""
         self.recording.fallback_reason = self.recording.fallback_reason or reason
 
     def check_generator(self) -> None:
@@ -170,13 +182,16 @@ class _Tracer(TorchDispatchMode):
         return self.recording.buffer_count - 1
 
     def describe(self, tensor: Tensor, is_new: bool = False) -> Operand:
+        """Returns the operand for a tensor. A storage not seen before counts as shared, unless it `is_new`."""
         if tensor.layout != torch.strided or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
             self.give_up("it uses a tensor that is not a plain dense CPU tensor")
             return Operand(-1, tensor.dtype, 0, (), ())
-        storage, item = tensor.untyped_storage(), tensor.itemsize
+        storage = tensor.untyped_storage()
+        item = tensor.itemsize
         known = self._buffers.get(storage._cdata)
         if known is None:
-            known = self._buffers[storage._cdata] = self._next_buffer(), storage
+            known = (self._next_buffer(), storage)
+            self._buffers[storage._cdata] = known
             if not is_new:
                 self.recording.shared[known[0]] = storage
         strides = tuple([stride * item for stride in tensor.stride()])
@@ -215,7 +230,9 @@ class _Tracer(TorchDispatchMode):
             if func is aten.lift_fresh.default:
                 self._adopt(args[0])
             traits = _traits(func)
-            return func(*args, **kwargs) if traits.only_views else self._run_and_note(func, traits, args, kwargs)
+            if traits.only_views:
+                return func(*args, **kwargs)
+            return self._run_and_note(func, traits, args, kwargs)
 
     def _run_and_note(self, func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         reads: list[Operand] = []
@@ -223,7 +240,8 @@ class _Tracer(TorchDispatchMode):
         named = {name: self._describe_argument(value, reads) for name, value in kwargs.items()}
         mutated = mutated_by(func, args, kwargs)
         for tensor in mutated:
-            if (buffer := self.describe(tensor).buffer) in self.recording.shared:
+            buffer = self.describe(tensor).buffer
+            if buffer in self.recording.shared:
                 self.recording.before.add_storage(buffer, self.recording.shared[buffer])
 
         if not traits.is_pure:
@@ -236,7 +254,10 @@ class _Tracer(TorchDispatchMode):
         if traits.reads_values and not is_constant:
             self._judge_value_dependence(func, reads)
         first_new = self.recording.buffer_count
-        returned = result if isinstance(result, list | tuple) else (result,)
+        if isinstance(result, list | tuple):
+            returned = result
+        else:
+            returned = (result,)
         results = tuple(self.describe(item, is_new=True) if isinstance(item, Tensor) else None for item in returned)
         fresh = (operand for operand in results if operand is not None and operand.buffer >= first_new)
         writes = (*map(self.describe, mutated), *fresh)
@@ -272,7 +293,10 @@ class _Interceptor(TorchFunctionMode):
         if func in _EXPORTS:
             self._tracer.give_up(f"it passes a tensor through Python with {_EXPORTS[func]}")
         elif func is torch.nn.functional.one_hot:
-            classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
+            if len(args) > 1:
+                classes = args[1]
+            else:
+                classes = kwargs.get("num_classes", -1)
             if args and args[0].dtype == torch.int64 and classes > 0:  # The original checks its range with .item().
                 return args[0].new_zeros((*args[0].shape, classes)).scatter_(-1, args[0].unsqueeze(-1), 1)
         elif func in _RECURRENT_LAYERS:  # oneDNN would make the layer one opaque operation.

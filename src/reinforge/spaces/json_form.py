@@ -17,12 +17,18 @@ def any_text() -> spaces.Text:
 
 
 def _bound_to_json(bound: Array) -> Any:
-    values = bound.flat[0] if bound.size and (bound == bound.flat[0]).all() else bound
+    if bound.size and (bound == bound.flat[0]).all():
+        values = bound.flat[0]
+    else:
+        values = bound
     # JSON has no infinity, so floats are written as text.
-    return np.asarray(values, np.float64).astype(str).tolist() if bound.dtype.kind == "f" else values.tolist()
+    if bound.dtype.kind == "f":
+        return np.asarray(values, np.float64).astype(str).tolist()
+    return values.tolist()
 
 
 def space_to_json(space: Space) -> dict[str, Any]:
+    """Returns a space as plain values, from which `space_from_json` builds it again."""
     if isinstance(space, spaces.Dict):
         return {"type": "Dict", "items": [[key, space_to_json(child)] for key, child in space.spaces.items()]}
     if isinstance(space, spaces.Tuple):
@@ -32,10 +38,16 @@ def space_to_json(space: Space) -> dict[str, Any]:
     if isinstance(space, spaces.Sequence):
         return {"type": "Sequence", "item": space_to_json(space.feature_space), "stack": space.stack}
     if isinstance(space, spaces.Graph):
-        edge = None if space.edge_space is None else space_to_json(space.edge_space)
+        if space.edge_space is None:
+            edge = None
+        else:
+            edge = space_to_json(space.edge_space)
         return {"type": "Graph", "node": space_to_json(space.node_space), "edge": edge}
     if is_text(space):
-        own = space if isinstance(space, spaces.Text) else any_text()
+        if isinstance(space, spaces.Text):
+            own = space
+        else:
+            own = any_text()
         return {"type": "Text", "min_length": own.min_length, "max_length": own.max_length, "charset": own.characters}
     array = {"shape": [int(side) for side in space.shape or ()], "dtype": np.dtype(space.dtype).name}
     if isinstance(space, Simplex):
@@ -45,11 +57,15 @@ def space_to_json(space: Space) -> dict[str, Any]:
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", **array}
     start, count = np.stack(choices(space) or ())
-    kind = "Discrete" if isinstance(space, spaces.Discrete) else "MultiDiscrete"
+    if isinstance(space, spaces.Discrete):
+        kind = "Discrete"
+    else:
+        kind = "MultiDiscrete"
     return {"type": kind, **array, "start": start.tolist(), "n": count.tolist()}
 
 
 def space_from_json(stored: Mapping[str, Any]) -> Space:
+    """Builds the space that `space_to_json` described."""
     match stored["type"]:
         case "Dict":
             return spaces.Dict([(key, space_from_json(child)) for key, child in stored["items"]])
@@ -60,16 +76,20 @@ def space_from_json(stored: Mapping[str, Any]) -> Space:
         case "Sequence":
             return spaces.Sequence(space_from_json(stored["item"]), stack=stored["stack"])
         case "Graph":
-            return spaces.Graph(space_from_json(stored["node"]), stored["edge"] and space_from_json(stored["edge"]))
+            edge = space_from_json(stored["edge"]) if stored["edge"] else None
+            return spaces.Graph(space_from_json(stored["node"]), edge)
         case "Text":
             return spaces.Text(stored["max_length"], min_length=stored["min_length"], charset=stored["charset"])
         case "Simplex":
             return Simplex(tuple(stored["shape"]), stored["dtype"])
         case "Box":
-            low, high = (np.full(stored["shape"], np.array(stored[end], stored["dtype"])) for end in ("low", "high"))
+            low = np.full(stored["shape"], np.array(stored["low"], stored["dtype"]))
+            high = np.full(stored["shape"], np.array(stored["high"], stored["dtype"]))
             return spaces.Box(low, high, tuple(stored["shape"]), stored["dtype"])
         case "MultiBinary":
-            return spaces.MultiBinary(stored["shape"][0] if len(stored["shape"]) == 1 else stored["shape"])
+            if len(stored["shape"]) == 1:
+                return spaces.MultiBinary(stored["shape"][0])
+            return spaces.MultiBinary(stored["shape"])
         case "Discrete":
             return spaces.Discrete(stored["n"], start=stored["start"], dtype=stored["dtype"])
         case _:

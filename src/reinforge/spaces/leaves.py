@@ -26,7 +26,9 @@ class Simplex(spaces.Box):
     """A space of actions that are fractions of a whole: non-negative, and summing to 1 along the last axis."""
 
     def __init__(self, shape: int | tuple[int, ...], dtype: Any = np.float32, seed: int | None = None) -> None:
-        super().__init__(0.0, 1.0, (shape,) if isinstance(shape, int) else tuple(shape), dtype, seed)
+        if isinstance(shape, int):
+            shape = (shape,)
+        super().__init__(0.0, 1.0, tuple(shape), dtype, seed)
         if not self.shape or self.shape[-1] < 2:
             raise SettingsError(f"a Simplex needs a last axis of 2 or more, but its shape is {self.shape}")
 
@@ -68,25 +70,32 @@ class Items(spaces.Space[Any]):
     """The space of a leaf that has one value for each item. `within` lists its collections, the outermost first."""
 
     def __init__(self, item: Space, within: tuple[Collection, ...], dtype: Any = None) -> None:
-        self.item, self.within = item, within
-        self.axes = tuple(it for it in within if it.kind != "option")
+        self.item = item
+        self.within = within
+        self.axes = tuple(collection for collection in within if collection.kind != "option")
         # A ragged axis has no size. It shows as 2, so that examples of the leaf can be made from its shape.
-        super().__init__((*(it.size or 2 for it in self.axes), *(item.shape or ())), dtype or item.dtype)
+        super().__init__((*(axis.size or 2 for axis in self.axes), *(item.shape or ())), dtype or item.dtype)
 
     def __eq__(self, other: Any) -> bool:
         return isinstance(other, Items) and (self.item, self.within) == (other.item, other.within)
 
     def __repr__(self) -> str:
-        within = " of ".join(it.kind for it in self.within)
-        return within if self.within[-1].kind == "text" else f"{within} of {self.item!r}"
+        within = " of ".join(collection.kind for collection in self.within)
+        if self.within[-1].kind == "text":
+            return within
+        return f"{within} of {self.item!r}"
 
 
 def item_space(space: Space) -> Space:
-    return space.item if isinstance(space, Items) else space
+    """Returns the space of one item, or the space itself if it is no part of a collection."""
+    if isinstance(space, Items):
+        return space.item
+    return space
 
 
 def has_ragged_column(space: Space) -> bool:
-    return isinstance(space, Items) and any(it.is_ragged for it in space.within)
+    """Returns whether the rows of this leaf's column can hold different numbers of items."""
+    return isinstance(space, Items) and any(collection.is_ragged for collection in space.within)
 
 
 @dataclass(frozen=True)
@@ -109,12 +118,16 @@ class Leaf:
 
 
 def children(space: Space) -> Mapping[Any, Space] | None:
+    """Returns the parts of a Dict by key or of a Tuple by index, or None for any other space."""
     if isinstance(space, spaces.Dict):
         return space.spaces
-    return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
+    if isinstance(space, spaces.Tuple):
+        return dict(enumerate(space.spaces))
+    return None
 
 
 def child_name(name: str, key: object) -> str:
+    """Returns the name of a part, such as `observation/arm`. A slash in its key is escaped."""
     return f"{name}/{str(key).replace('%', '%25').replace('/', '%2F')}"
 
 
@@ -132,14 +145,14 @@ def collections_in(space: Space, name: str) -> list[tuple[Collection, Space, str
     if isinstance(space, spaces.Sequence):
         return [(Collection("set", name, f"{name}/exists"), space.feature_space, f"{name}/items")]
     if isinstance(space, spaces.Graph):
-        edge = spaces.Dict() if space.edge_space is None else space.edge_space
+        edge: Space = spaces.Dict() if space.edge_space is None else space.edge_space
         return [
             (Collection("nodes", name, f"{name}/node_exists"), space.node_space, f"{name}/nodes"),
             (Collection("edges", name, f"{name}/edge_exists"), edge, f"{name}/edges"),
         ]
     if isinstance(space, spaces.OneOf):
-        options = {f"{name}/{index}": it for index, it in enumerate(space.spaces)}
-        return [(Collection("option", own, f"{own}/exists"), it, f"{own}/value") for own, it in options.items()]
+        options = {f"{name}/{index}": option for index, option in enumerate(space.spaces)}
+        return [(Collection("option", own, f"{own}/exists"), option, f"{own}/value") for own, option in options.items()]
     return [(Collection("text", name, None), _BYTE, f"{name}/bytes")]
 
 
@@ -147,7 +160,10 @@ def _leaves_of_items(whole: Leaf) -> list[Leaf]:
     found: dict[str, Items] = {}
     for collection, space, name in collections_in(whole.space, whole.name):
         for leaf in leaves(space, name):
-            inner = leaf.space.within if isinstance(leaf.space, Items) else ()
+            if isinstance(leaf.space, Items):
+                inner = leaf.space.within
+            else:
+                inner = ()
             found[leaf.name] = Items(item_space(leaf.space), (collection, *inner), leaf.dtype)
         if collection.kind == "edges":
             found[collection.links] = Items(spaces.MultiDiscrete([limits.ITEMS["nodes"]] * 2), (collection,))
@@ -158,7 +174,8 @@ def _leaves_of_items(whole: Leaf) -> list[Leaf]:
 
 def leaves(space: Space, name: str, path: Path = ()) -> list[Leaf]:
     """Returns the leaves in the space's own order."""
-    if (inner := children(space)) is not None:
+    inner = children(space)
+    if inner is not None:
         return [leaf for key, child in inner.items() for leaf in leaves(child, child_name(name, key), (*path, key))]
     if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         return [Leaf(name, path, space)]
@@ -175,32 +192,43 @@ def leaves(space: Space, name: str, path: Path = ()) -> list[Leaf]:
 
 def wholes(found: Iterable[Leaf]) -> list[Leaf]:
     """Returns the leaves, but with each Sequence, Graph, Text and OneOf in one piece."""
-    return list({(it.whole or it).name: it.whole or it for it in found}.values())
+    outermost = (leaf.whole or leaf for leaf in found)
+    return list({leaf.name: leaf for leaf in outermost}.values())
 
 
 def empty_column(space: Space, rows: int) -> Array:
-    return np.empty(rows, object) if has_ragged_column(space) else np.empty((rows, *(space.shape or ())), space.dtype)
+    """Returns an uninitialised column for a leaf: [rows, *shape], or [rows] of objects if it is ragged."""
+    if has_ragged_column(space):
+        return np.empty(rows, object)
+    return np.empty((rows, *(space.shape or ())), space.dtype)
 
 
 def nest(space: Space, name: str, value_of: Callable[[str], Any]) -> Any:
     """Builds dicts and tuples shaped like the space, holding each leaf's value. This is the inverse of `leaves`."""
-    if (inner := children(space)) is None:
+    inner = children(space)
+    if inner is None:
         return value_of(name)
     values = {key: nest(child, child_name(name, key), value_of) for key, child in inner.items()}
-    return values if isinstance(space, spaces.Dict) else tuple(values.values())
+    if isinstance(space, spaces.Dict):
+        return values
+    return tuple(values.values())
 
 
 def replaced(space: Space, name: str, replacements: Mapping[str, Space]) -> Space:
     """Returns the space with some of its leaves replaced."""
-    if (inner := children(space)) is None:
+    inner = children(space)
+    if inner is None:
         return replacements.get(name, space)
     parts = [(key, replaced(child, child_name(name, key), replacements)) for key, child in inner.items()]
-    return spaces.Dict(parts) if isinstance(space, spaces.Dict) else spaces.Tuple(child for _, child in parts)
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict(parts)
+    return spaces.Tuple(child for _, child in parts)
 
 
 def rebuild(space: Space, name: str, replacements: Mapping[str, Space]) -> Space | None:
     """Returns the space with its leaves replaced and its keys sorted. Leaves without a replacement are left out."""
-    if (inner := children(space)) is None:
+    inner = children(space)
+    if inner is None:
         return replacements.get(name)
     rebuilt = {key: rebuild(child, child_name(name, key), replacements) for key, child in inner.items()}
     kept = {key: child for key, child in rebuilt.items() if child is not None}
@@ -223,6 +251,7 @@ def choices(space: Space) -> tuple[Array, Array] | None:
 
 
 def holds_pixels(space: Space) -> bool:
+    """Returns whether a leaf is a Box of uint8 from 0 to 255."""
     if not isinstance(space, spaces.Box) or space.dtype != np.uint8:
         return False
     return bool((space.low == 0).all() and (space.high == 255).all())

@@ -15,7 +15,12 @@ _MEANING = "a 0 (illegal) or 1 (legal) for each action"
 
 def element_counts(space: Space) -> list[int]:
     """Returns the number of values of each discrete element of the space."""
-    return [int(n) for leaf in leaves(space, "action") if (found := choices(leaf.space)) for n in found[1].flat]
+    counts: list[int] = []
+    for leaf in leaves(space, "action"):
+        found = choices(leaf.space)
+        if found:
+            counts += map(int, found[1].flat)
+    return counts
 
 
 def by_element(mask: Any, space: Space, earlier: tuple[int, ...] = ()) -> list[Array]:
@@ -23,7 +28,8 @@ def by_element(mask: Any, space: Space, earlier: tuple[int, ...] = ()) -> list[A
 
     An element's mask may have a leading axis for each earlier element. `earlier` has their numbers of values.
     """
-    inner, counts = children(space), element_counts(space)
+    inner = children(space)
+    counts = element_counts(space)
     if mask is None:
         return [np.ones(count) for count in counts]
     if isinstance(mask, Mapping):
@@ -36,8 +42,9 @@ def by_element(mask: Any, space: Space, earlier: tuple[int, ...] = ()) -> list[A
     if array is not None and array.shape == (*earlier, *counts) and len(counts) == 1:
         return [array]
     if isinstance(mask, tuple | list) and len(counts) > 1 and not all(map(np.isscalar, mask)):
-        is_by_key = inner is not None and len(inner) == len(mask)
-        return _of_parts(list(mask), list(inner.values()) if inner and is_by_key else _branches(space, mask), earlier)
+        if inner and len(inner) == len(mask):
+            return _of_parts(list(mask), list(inner.values()), earlier)
+        return _of_parts(list(mask), _branches(space, mask), earlier)
     if array is None:
         raise SpaceViolation(f"the action mask should hold {_MEANING}, but is {mask!r:.80}")
     problem = f"the action mask has {array.size} entries, but {space} needs {sum(counts)}: {_MEANING}"
@@ -49,13 +56,14 @@ def by_element(mask: Any, space: Space, earlier: tuple[int, ...] = ()) -> list[A
 def _of_parts(masks: list[Any], spaces: list[Space], earlier: tuple[int, ...]) -> list[Array]:
     found: list[Array] = []
     for mask, space in zip(masks, spaces, strict=True):
-        found += by_element(mask, space, (*earlier, *(it.shape[-1] for it in found)))
+        found += by_element(mask, space, (*earlier, *(part.shape[-1] for part in found)))
     return found
 
 
 def _branches(space: Space, mask: Any) -> list[Space]:
     """Splits the space into as many parts as the mask has: along its first axis, or else into its elements."""
-    count, counts = len(mask), np.array(element_counts(space))
+    count = len(mask)
+    counts = np.array(element_counts(space))
     if count != len(counts) and (count,) != tuple(space.shape or ())[:1]:
         raise SpaceViolation(f"the action mask has {count} branches, but {space} has {len(counts)}")
     return [MultiDiscrete(part) for part in counts.reshape(count, -1)]
@@ -64,6 +72,6 @@ def _branches(space: Space, mask: Any) -> list[Space]:
 def dependent_elements(mask: Any, space: Space) -> tuple[int, ...]:
     """Returns the elements whose mask depends on the earlier ones. A faulty mask is reported when it is read."""
     try:
-        return tuple(index for index, it in enumerate(by_element(mask, space)) if it.ndim > 1)
+        return tuple(index for index, element in enumerate(by_element(mask, space)) if element.ndim > 1)
     except SpaceViolation:
         return ()

@@ -1,7 +1,7 @@
 """Lets a policy that learned from a table take observations by column name, and use words for categories."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,17 @@ _CLEAR_NUMBER = re.compile(r"[-+]?(?![1-9]\d{0,2}\.\d{3}$)\d+(\.\d+)?")
 
 
 def unseen_word(column: Column, word: object) -> str:
+    """Returns the message for a word that is not among a column's categories."""
     hint = suggestion(word, column.words).removesuffix(".")
     return f"'{column.name}' holds {word!r:.80}, which is not a word that the policy was trained on. {hint}"
 
 
 def _value(column: Column, cell: Any) -> Any:
     if column.words:
-        word = cell.item() if isinstance(cell, np.generic | np.ndarray) and cell.size == 1 else cell
+        if isinstance(cell, np.generic | np.ndarray) and cell.size == 1:
+            word = cell.item()
+        else:
+            word = cell
         if isinstance(word, str) and spelled(word) in column.words:
             return column.words.index(spelled(word))
         if isinstance(word, int | float) and word in column.labels:
@@ -31,7 +35,8 @@ def _value(column: Column, cell: Any) -> Any:
         raise SpaceViolation(unseen_word(column, word))
     if isinstance(cell, str) and column.unit and column.unit in cell:
         number = cell.replace(column.unit, "", 1).strip()
-        cell = float(number) if _CLEAR_NUMBER.fullmatch(number) else cell
+        if _CLEAR_NUMBER.fullmatch(number):
+            cell = float(number)
     if isinstance(cell, str):
         # Text such as 3.600 means different numbers in different tables. What NumPy made of a number is clear.
         if cell.strip().lower() not in TRUTH_VALUES and not isinstance(cell, np.str_):
@@ -40,45 +45,70 @@ def _value(column: Column, cell: Any) -> Any:
     try:
         return np.asarray(cell, np.float64).reshape(column.size)
     except (TypeError, ValueError):
-        wanted = "a number" if column.size == 1 else f"{column.size} numbers"
+        if column.size == 1:
+            wanted = "a number"
+        else:
+            wanted = f"{column.size} numbers"
         raise SpaceViolation(f"'{column.name}' should hold {wanted}, but is {cell!r:.80}") from None
 
 
 def _has_names(row: Any) -> bool:
     """Returns whether a pandas row has column names. One that is only numbered is read by position."""
-    labels = list(row.keys()) if hasattr(row, "keys") else []
+    if not hasattr(row, "keys"):
+        return False
+    labels = list(row.keys())
     return any(isinstance(label, str) for label in labels)
+
+
+def _cells_in_order(row: Any) -> Sequence[Any]:
+    """Returns the values of a row that has no column names."""
+    if isinstance(row, np.ndarray):
+        return list(np.atleast_1d(row))
+    if isinstance(row, list | tuple):
+        return row
+    if hasattr(row, "keys"):
+        return list(row)
+    return [row]
 
 
 def observation_in_space(agent: AgentSpec, given: Any) -> Any:
     """Converts a table row, given by column name or in column order, into a member of the observation space."""
     if agent.columns is None:
         return given
-    columns, space = agent.columns.observation, agent.observation_space
-    names = [it.name for it in columns]
+    columns = agent.columns.observation
+    space = agent.observation_space
+    names = [column.name for column in columns]
     named = isinstance(given, Mapping) or _has_names(given)
-    if any(it.words for it in columns):
+    if any(column.words for column in columns):
         if not named:
-            cells = list(np.atleast_1d(given)) if isinstance(given, np.ndarray) else given
-            cells = cells if isinstance(cells, list | tuple) else list(cells) if hasattr(cells, "keys") else [cells]
+            cells = _cells_in_order(given)
             if len(cells) != len(names):
                 raise SpaceViolation(
                     f"the observation should have one value for each of the columns {', '.join(names)}"
                 )
             given = dict(zip(names, cells, strict=True))
-        return {it.name: _value(it, given[it.name]) for it in columns if it.name in given}
+        return {column.name: _value(column, given[column.name]) for column in columns if column.name in given}
     if not named or children(space) is not None:
         return given
-    if missing := [name for name in names if name not in given]:
+    missing = [name for name in names if name not in given]
+    if missing:
         raise SpaceViolation(f"the observation lacks '{missing[0]}'. Its columns are {', '.join(names)}")
-    return np.concatenate([_value(it, given[it.name]) for it in columns]).reshape(space.shape or ())
+    return np.concatenate([_value(column, given[column.name]) for column in columns]).reshape(space.shape or ())
 
 
 def action_in_words(agent: AgentSpec, action: Any) -> Any:
     """Returns the action with its categories as words. Several action columns give a dict by column name."""
-    if agent.columns is None or not any(it.words for it in agent.columns.action):
+    if agent.columns is None or not any(column.words for column in agent.columns.action):
         return action
-    if len(columns := agent.columns.action) == 1:
+    columns = agent.columns.action
+    if len(columns) == 1:
         return columns[0].labels[action]
-    plain = {it.name: action[it.name].item() if it.size == 1 else action[it.name] for it in columns}
-    return plain | {it.name: it.labels[plain[it.name]] for it in columns if it.words}
+    by_name = {}
+    for column in columns:
+        value = action[column.name]
+        if column.size == 1:
+            value = value.item()
+        if column.words:
+            value = column.labels[value]
+        by_name[column.name] = value
+    return by_name

@@ -28,7 +28,10 @@ def is_omitted(observation: Any, terminated: bool) -> bool:
 
 def mask_of_row(spec: AgentSpec, observations: Any, row: int, count: int) -> Any:
     """Returns one of a batch of observations, but with only the action mask in it, if it holds one."""
-    own = info_of(pick(observations, spec.mask_path), row, count) if spec.mask_path else None
+    if spec.mask_path:
+        own = info_of(pick(observations, spec.mask_path), row, count)
+    else:
+        own = None
     for key in reversed(spec.mask_path or ()):
         own = {key: own}
     return own
@@ -46,11 +49,16 @@ class ObservationReader:
         fixed = [leaf for leaf in self.leaves if leaf.whole is None]
         self._plan = [(leaf, leaf.name, leaf.path, leaf.shape, leaf.dtype) for leaf in fixed]
         self._floats = [leaf.name for leaf in fixed if leaf.dtype.kind == "f"]
-        self._discrete = [(leaf, *found) for leaf in fixed if (found := choices(leaf.space))]
+        self._discrete: list[tuple[Leaf, Array, Array]] = []
+        for leaf in fixed:
+            found = choices(leaf.space)
+            if found:
+                self._discrete.append((leaf, *found))
         self._of_items = [leaf for leaf in self.leaves if leaf.whole]
         self._collections = wholes(self._of_items)
 
     def allocate(self, count: int) -> Arrays:
+        """Returns uninitialised columns of `count` rows: one for each leaf, and `mask` if there is one."""
         columns = {}
         for _, name, _, shape, dtype in self._plan:
             columns[name] = np.empty((count, *shape), dtype)
@@ -61,8 +69,12 @@ class ObservationReader:
         return columns
 
     def write(self, columns: Arrays, row: int, observation: Any, info: Any, final: bool = False) -> None:
+        """Copies one observation and its action mask into a row. A `final` one needs no mask."""
         for leaf, name, path, shape, dtype in self._plan:
-            value = pick(observation, path) if path else observation
+            if path:
+                value = pick(observation, path)
+            else:
+                value = observation
             if type(value) is not np.ndarray or value.shape != shape or value.dtype is not dtype:
                 if type(value) is np.ndarray and value.dtype != dtype:
                     self.casts[name] = value.dtype, dtype
@@ -79,15 +91,18 @@ class ObservationReader:
         for leaf, name, path, shape, _ in self._plan:
             columns[name][...] = conform(leaf, pick(observations, path), (count, *shape))
         for whole in self._collections:
-            if not isinstance(values := pick(observations, whole.path), tuple | list) or len(values) != count:
+            values = pick(observations, whole.path)
+            if not isinstance(values, tuple | list) or len(values) != count:
                 raise SpaceViolation(f"{whole.name} should be a tuple of {count} values, but is {values!r:.80}")
             for name, column in read_each(whole.space, whole.name, values).items():
                 columns[name][...] = column
 
     def repeat(self, columns: Arrays, row: int, earlier: Arrays, earlier_row: int) -> None:
         """Fills a final row that came without an observation by copying the agent's previous row."""
-        for name in (*(leaf.name for leaf in self.leaves), *(["mask"] if self._masks else [])):
-            columns[name][row] = earlier[name][earlier_row]
+        for leaf in self.leaves:
+            columns[leaf.name][row] = earlier[leaf.name][earlier_row]
+        if self._masks:
+            columns["mask"][row] = earlier["mask"][earlier_row]
 
     def write_final(self, columns: Arrays, row: int, observation: Any, info: Any, terminated: bool) -> bool:
         """Copies a trajectory's last observation. It returns false if a termination came without a readable one."""
@@ -102,7 +117,11 @@ class ObservationReader:
         return True
 
     def write_mask(self, columns: Arrays, row: int, observation: Any, info: Any, final: bool) -> None:
-        mask = pick(observation, self.spec.mask_path) if self.spec.mask_path else mask_in(info)
+        """Copies the action mask from the observation or the info. A `final` row without one allows everything."""
+        if self.spec.mask_path:
+            mask = pick(observation, self.spec.mask_path)
+        else:
+            mask = mask_in(info)
         if self._masks is None:
             if mask is not None:
                 raise SpaceViolation(
@@ -141,7 +160,8 @@ class ObservationReader:
                 raise SpaceViolation(f"{name}{position or ''} is {columns[name][(row, *position)]}", row)
         for leaf, start, count in self._discrete:
             values = columns[leaf.name]
-            if (outside := (values < start) | (values >= start + count)).any():
+            outside = (values < start) | (values >= start + count)
+            if outside.any():
                 row = int(np.argwhere(outside)[0, 0])
                 raise SpaceViolation(f"{leaf.name} is {values[row]}, which is outside {leaf.space}", row)
         if self._masks and not final:

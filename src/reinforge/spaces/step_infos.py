@@ -17,16 +17,23 @@ _MOST_NUMBERS = 256
 
 
 def _plain(value: Any) -> Any:
-    """Pictures and other objects would fill the replay buffer, and become None."""
+    """Returns a value that JSON cannot hold in a form that it can.
+
+    Pictures and other objects would fill the replay buffer, and become None.
+    """
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, np.ndarray) and value.size <= _MOST_NUMBERS:
         return {_ARRAY: value.tolist()}
-    return dict(value) if isinstance(value, Mapping) else None
+    if isinstance(value, Mapping):
+        return dict(value)
+    return None
 
 
 def _restored(entries: dict[str, Any]) -> Any:
-    return np.array(entries[_ARRAY]) if _ARRAY in entries else entries
+    if _ARRAY in entries:
+        return np.array(entries[_ARRAY])
+    return entries
 
 
 _ENCODER = json.JSONEncoder(default=_plain, skipkeys=True, separators=(",", ":"))
@@ -34,6 +41,7 @@ _DECODER = json.JSONDecoder(object_hook=_restored)
 
 
 def info_cell(info: Any) -> Array:
+    """Returns an info as JSON, in a uint8 array [bytes]."""
     return np.frombuffer(_ENCODER.encode(info or {}).encode(), np.uint8)
 
 

@@ -18,7 +18,9 @@ DEEPEST_INFO = 4
 def _to_array(value: Any) -> Array:
     # NumPy refuses a tensor that has a gradient, is on a GPU or is bfloat16. Env workers do not import PyTorch to ask.
     if hasattr(value, "detach") and hasattr(value, "cpu"):
-        value = (value.float() if "bfloat" in str(value.dtype) else value).detach().cpu()
+        if "bfloat" in str(value.dtype):
+            value = value.float()
+        value = value.detach().cpu()
     # A masked entry is a missing one, and NumPy would give whatever lies under the mask.
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         return np.where(value.mask, np.nan, value.data)
@@ -36,8 +38,11 @@ def as_number(value: Any) -> float | None:
     if isinstance(value, Number):
         return float(value)  # type: ignore[arg-type]
     if isinstance(value, list | tuple):
-        return as_number(value[0]) if len(value) == 1 else None
-    if isinstance(shape := getattr(value, "shape", None), tuple) and all(side == 1 for side in shape):
+        if len(value) == 1:
+            return as_number(value[0])
+        return None
+    shape = getattr(value, "shape", None)
+    if isinstance(shape, tuple) and all(side == 1 for side in shape):
         inner = _to_array(value).flat[0]
         return None if inner is value else as_number(inner)
     return None
@@ -49,19 +54,24 @@ def as_numbers(value: Any) -> Array | None:
         array = _to_array(value)
     except (ValueError, TypeError, RuntimeError):
         # A list may mix numbers with arrays or tensors.
-        parts = [as_numbers(it) for it in value] if isinstance(value, list | tuple) else []
-        squeezed = [it.squeeze() for it in parts if it is not None]
-        whole = len(squeezed) == len(parts) and len({it.shape for it in squeezed}) == 1
+        if not isinstance(value, list | tuple):
+            return None
+        parts = [as_numbers(item) for item in value]
+        squeezed = [part.squeeze() for part in parts if part is not None]
+        whole = len(squeezed) == len(parts) and len({part.shape for part in squeezed}) == 1
         return np.stack(squeezed) if whole else None
     if array.dtype.kind == "O":
-        numbers = [as_number(it) for it in array.flat]
+        numbers = [as_number(item) for item in array.flat]
         array = np.array(numbers).reshape(array.shape)
-    return array if array.dtype.kind in _NUMERIC else None
+    if array.dtype.kind in _NUMERIC:
+        return array
+    return None
 
 
 def shaped(name: str, value: Any, shape: tuple[int, ...]) -> Array:
     """Returns the value as an array of this shape. Axes of size 1 may come or go, but nothing is broadcast."""
-    if (array := as_numbers(value)) is None:
+    array = as_numbers(value)
+    if array is None:
         raise SpaceViolation(f"{name} should hold numbers of shape {shape}, but is {value!r:.80}")
     if array.shape == shape:
         return array
@@ -76,7 +86,10 @@ def pick(value: Any, path: Path, root: str = "observation") -> Any:
         try:
             value = value[key]
         except (KeyError, IndexError, TypeError):
-            found = f"the keys {list(value)}" if isinstance(value, Mapping) else f"type {type(value).__name__}"
+            if isinstance(value, Mapping):
+                found = f"the keys {list(value)}"
+            else:
+                found = f"type {type(value).__name__}"
             where = "/".join(map(str, (root, *path[:depth])))
             raise SpaceViolation(f"{where} has {found}, and lacks the entry {key!r} that its space declares") from None
     return value
@@ -92,8 +105,10 @@ def conform(leaf: Leaf, value: Any, shape: tuple[int, ...]) -> Array:
         return array
     with np.errstate(invalid="ignore", over="ignore"):
         cast = array.astype(leaf.dtype)
-    if leaf.dtype.kind != "f" and (changed := cast != array).any():
-        raise SpaceViolation(f"{leaf.name} holds {array[changed][0]}, which the declared dtype {leaf.dtype} cannot")
+    if leaf.dtype.kind != "f":
+        changed = cast != array
+        if changed.any():
+            raise SpaceViolation(f"{leaf.name} holds {array[changed][0]}, which the declared dtype {leaf.dtype} cannot")
     return cast
 
 
@@ -103,13 +118,16 @@ def all_finite(array: Array) -> bool:
 
 
 def read_reward(reward: Any) -> float:
+    """Returns a reward as a float. It raises unless that is one number that fits into float32."""
     try:
         value = float(reward)
     except (TypeError, ValueError):
-        if (number := as_number(reward)) is None:
-            advice = "Sum several objectives in a wrapper. For a reward to each agent, make both spaces Tuples"
-            hint = f". {advice}" if as_numbers(reward) is not None else ""
-            raise SpaceViolation(f"reward should be one number, but is {reward!r:.80}{hint}") from None
+        number = as_number(reward)
+        if number is None:
+            problem = f"reward should be one number, but is {reward!r:.80}"
+            if as_numbers(reward) is not None:
+                problem += ". Sum several objectives in a wrapper. For a reward to each agent, make both spaces Tuples"
+            raise SpaceViolation(problem) from None
         value = float(number)
     # Rewards are stored as float32.
     if not -3e38 < value < 3e38:
@@ -121,7 +139,8 @@ def read_flag(flag: Any) -> bool:
     """Reads `terminated` or `truncated`. Plain `bool` would take the list `[False]` for true, and NaN too."""
     if flag is None or isinstance(flag, bool | np.bool_):
         return bool(flag)
-    if (number := as_number(flag)) is None or math.isnan(number):
+    number = as_number(flag)
+    if number is None or math.isnan(number):
         raise SpaceViolation(f"terminated and truncated should each be true or false, but one is {flag!r:.80}")
     return bool(number)
 
@@ -129,13 +148,16 @@ def read_flag(flag: Any) -> bool:
 def numbers_in(info: Any, depth: int = 0) -> dict[str, float]:
     """Returns each finite single number in an info, named by its path, as in `log/slip`."""
     found: dict[str, float] = {}
-    for key, value in info.items() if isinstance(info, Mapping) and depth < DEEPEST_INFO else ():
+    if not isinstance(info, Mapping) or depth >= DEEPEST_INFO:
+        return found
+    for key, value in info.items():
         if isinstance(value, Mapping):
             found |= {f"{key}/{name}": number for name, number in numbers_in(value, depth + 1).items()}
         # A list that happens to have one item in this episode is no measurement.
         elif not isinstance(value, list | tuple):
             with suppress(Exception):  # An object that only looks like a number must not stop a run.
-                if (number := as_number(value)) is not None and math.isfinite(number):
+                number = as_number(value)
+                if number is not None and math.isfinite(number):
                     found[str(key)] = float(number)
     return found
 
@@ -144,9 +166,14 @@ def info_of(info: Any, index: int, count: int, depth: int = 0) -> Any:
     """Returns one env's part of a vector env's info. A value that is not batched belongs to all envs."""
     if isinstance(info, Mapping) and depth < DEEPEST_INFO:
         # Gymnasium marks under `_key` which envs gave `key`.
-        given = [it for it in info if not str(it).startswith("_") and (f"_{it}" not in info or info[f"_{it}"][index])]
-        return {key: info_of(info[key], index, count, depth + 1) for key in given}
+        own = {}
+        for key in info:
+            if not str(key).startswith("_") and (f"_{key}" not in info or info[f"_{key}"][index]):
+                own[key] = info_of(info[key], index, count, depth + 1)
+        return own
     if isinstance(info, tuple):
         return tuple(info_of(part, index, count, depth + 1) for part in info)
     batched = isinstance(info, list) or (hasattr(info, "__array__") and np.ndim(info) > 0)
-    return info[index] if batched and len(info) == count else info
+    if batched and len(info) == count:
+        return info[index]
+    return info

@@ -9,7 +9,8 @@ from reinforge.capture.kernels.language import FLOAT32, INT32, Value, where
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this rounds a float32 to an integer and leaves that integer in the low bits.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+_ROUNDER = 1.5 * 2**23
+_ROUNDER_BITS = 0x4B400000
 _SQRT_HALF_BITS = 0x3F3504F3
 
 
@@ -104,8 +105,10 @@ def normal_cdf(x: Value) -> Value:
 
 
 def maximum(a: Value, b: Value) -> Value:
+    """Returns the larger value, or NaN if either is NaN."""
     return where(a.is_nan(), a, where(a > b, a, b))
 
 
 def minimum(a: Value, b: Value) -> Value:
+    """Returns the smaller value, or NaN if either is NaN."""
     return where(a.is_nan(), a, where(a < b, a, b))

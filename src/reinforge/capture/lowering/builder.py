@@ -24,7 +24,8 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[str, Callable[..., Any]] = {}
 DTYPE_NAMES: dict[torch.dtype, str] = {getattr(torch, name): name for name in SIZES}
 # Longer float32 sums are taken in blocks, which bounds their rounding error.
-_LONGEST_SUM, _SUM_BLOCK = 4096, 1024
+_LONGEST_SUM = 4096
+_SUM_BLOCK = 1024
 _TAKE_EMPTY = "cat", "native_batch_norm", "native_batch_norm_backward"
 
 
@@ -33,6 +34,8 @@ class Unsupported(Exception):
 
 
 def lowers(*names: str) -> Callable[[Rule], Rule]:
+    """Returns a decorator that registers a rule for the operations with these names."""
+
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(names, rule))
         return rule
@@ -41,19 +44,25 @@ def lowers(*names: str) -> Callable[[Rule], Rule]:
 
 
 def require(condition: object) -> None:
+    """Raises `Unsupported` unless the condition holds, so that the operation stays a PyTorch call."""
     if not condition:
         raise Unsupported
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
     """Returns the dtype in which arithmetic on `dtype` is done."""
-    return dtype if dtype.is_floating_point else torch.int64
+    if dtype.is_floating_point:
+        return dtype
+    return torch.int64
 
 
 @cache
 def rule_name(function: Any) -> str:
+    """Returns an operation's key in `RULES`, which all its overloads and its in-place form share."""
     name: str = function.overloadpacket.__name__.removesuffix("_")
-    return name if function.namespace == "aten" else f"{function.namespace}.{name}"
+    if function.namespace == "aten":
+        return name
+    return f"{function.namespace}.{name}"
 
 
 _signature_of = cache(inspect.signature)
@@ -71,6 +80,7 @@ def _bind(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> inspect.BoundA
 
 
 def lower(recording: Recording) -> "Builder":
+    """Returns a builder that holds the entries and the literals of a recording's tape."""
     builder = Builder(recording)
     for call in recording.calls:
         builder.add(call)
@@ -93,7 +103,9 @@ class Builder:
         self._numbers: dict[tuple[str, torch.dtype], Operand] = {}
 
     def add(self, call: Call) -> None:
-        start, first_temporary = len(self.entries), self._buffer_count
+        """Adds the instructions that a call's rule emits, or the call itself if no rule fits."""
+        start = len(self.entries)
+        first_temporary: float = self._buffer_count
         try:
             rule = RULES.get(rule_name(call.function))
             if rule is None or any(operand.dtype not in DTYPE_NAMES for operand in (*call.reads, *call.writes)):
@@ -101,13 +113,21 @@ class Builder:
             targets = [result for result in call.results if result is not None] or list(call.writes[:1])
             if not any(target.size for target in targets):
                 return
-            require(all(it.size for it in (*call.reads, *targets)) or rule_name(call.function) in _TAKE_EMPTY)
-            self.out, self.dtype = targets[0], widened(targets[0].dtype)
-            bound = _bind(rule, self, *call.args, **{name: it for name, it in call.kwargs.items() if name != "out"})
+            require(all(operand.size for operand in (*call.reads, *targets)) or rule_name(call.function) in _TAKE_EMPTY)
+            self.out = targets[0]
+            self.dtype = widened(targets[0].dtype)
+            options = {name: value for name, value in call.kwargs.items() if name != "out"}
+            bound = _bind(rule, self, *call.args, **options)
             results = rule(*bound.args, **bound.kwargs)
-            if results is not None:
-                for target, result in zip(targets, results if isinstance(results, list) else [results], strict=False):
-                    self._move(target, result, first_temporary if len(targets) == 1 else math.inf)
+            if results is None:
+                return
+            if not isinstance(results, list):
+                results = [results]
+            if len(targets) > 1:
+                # The last instruction may serve several results, so none of them takes over its output.
+                first_temporary = math.inf
+            for target, result in zip(targets, results, strict=False):
+                self._move(target, result, first_temporary)
         except Unsupported:
             self.entries[start:] = [call]
 
@@ -130,23 +150,31 @@ class Builder:
         self.copy(target, result)
 
     def new(self, shape: Sequence[int], dtype: torch.dtype) -> Operand:
+        """Returns a dense operand in a new temporary buffer."""
         self._buffer_count += 1
         return Operand.dense(self._buffer_count - 1, dtype, shape)
 
     def literal(self, values: torch.Tensor) -> Operand:
+        """Returns an operand that holds these constant values."""
         operand = self.new(values.shape, values.dtype)
         self.literals[operand.buffer] = values.numpy().tobytes()
         return operand
 
     def cast(self, source: Source, dtype: torch.dtype) -> Operand:
+        """Returns an operand or a Python number as an operand of this dtype. It copies only if it must."""
         require(dtype in DTYPE_NAMES and not isinstance(source, complex))
         if not isinstance(source, Operand):
             key = repr(source), dtype
             if key not in self._numbers:
-                exact = torch.float64 if isinstance(source, float) else torch.int64
+                if isinstance(source, float):
+                    exact = torch.float64
+                else:
+                    exact = torch.int64
                 self._numbers[key] = self.literal(torch.tensor(source, dtype=exact).to(dtype))
             return self._numbers[key]
-        return source if source.dtype == dtype else self.dense(source, dtype)
+        if source.dtype == dtype:
+            return source
+        return self.dense(source, dtype)
 
     def dense(self, source: Operand, dtype: torch.dtype | None = None) -> Operand:
         """Returns a contiguous copy of `source`."""
@@ -162,14 +190,17 @@ class Builder:
             self.entries.append(Instruction(kernel, *expanded))
 
     def copy(self, target: Operand, source: Source) -> None:
-        source = source if isinstance(source, Operand) else self.cast(source, target.dtype)
+        """Emits a copy, which broadcasts `source` and converts it to the target's dtype."""
+        if not isinstance(source, Operand):
+            source = self.cast(source, target.dtype)
         if source != target:
             kernel = f"copy_{DTYPE_NAMES[source.dtype]}_{DTYPE_NAMES[target.dtype]}"
             self.emit(kernel, [target.unsqueeze(-1)], [source.unsqueeze(-1)])
 
     def map(self, name: str, *sources: Source, dtype: torch.dtype | None = None) -> Operand:
         """Applies an element-wise formula in `dtype`, which by default is that of the operation's result."""
-        formula, dtype = FORMULAS[name], dtype or self.dtype
+        formula = FORMULAS[name]
+        dtype = dtype or self.dtype
         require(DTYPE_NAMES[dtype] in formula.dtypes)
         reads = [
             self.cast(source, torch.bool if parameter == "mask" else dtype)
@@ -191,7 +222,9 @@ class Builder:
             for index, source in enumerate(sources)
         ]
         for _ in reduced:
-            views, name = [self._reduce_last(name, views)], "sum" if name == "dot" else name
+            views = [self._reduce_last(name, views)]
+            if name == "dot":
+                name = "sum"
         result = views[0]
         for axis in sorted(axes):
             result = result.unsqueeze(axis)
@@ -219,4 +252,5 @@ class Builder:
 
 
 def is_elementwise(instruction: Instruction) -> bool:
+    """Returns whether each element of the result depends only on the same element of the operands."""
     return instruction.kernel.startswith("copy_") or instruction.kernel.rpartition("_")[0] in FORMULAS

@@ -56,16 +56,20 @@ class Cells:
         try:
             yield
         except (OSError, UnicodeError, csv.Error, pa.ArrowException) as error:
-            is_undecodable = isinstance(error, UnicodeError) or "UTF8" in str(error)
-            advice = ". Save the file as UTF-8." if is_undecodable else ""
-            raise DatasetError(f"cannot read {self.path}: {error}{advice}") from None
+            problem = f"cannot read {self.path}: {error}"
+            if isinstance(error, UnicodeError) or "UTF8" in str(error):
+                problem += ". Save the file as UTF-8."
+            raise DatasetError(problem) from None
 
     def _find_header(self, landmarks: Sequence[str]) -> Header:
         with open_text(self.path, self._encoding, "replace") as file:
             lines = list(islice(file, _HEADER_WITHIN))
         header = find_header(lines, landmarks)
         if header is None:
-            start = f"It starts with {lines[0].strip()[:80]!r}" if lines else "It is empty"
+            if lines:
+                start = f"It starts with {lines[0].strip()[:80]!r}"
+            else:
+                start = "It is empty"
             raise DatasetError(
                 f"{self.path}: no line near the top has a column named {' or '.join(landmarks)}. {start}."
             )
@@ -106,15 +110,21 @@ class Cells:
         last = self._header.row
         names = list(dict.fromkeys(names))
         skipped: list[int] = []
-        optional = [it for it in optional if it not in names and self.names.count(it) == 1]
+        optional = [name for name in optional if name not in names and self.names.count(name) == 1]
         with self._reading():
             for batch in self._read(names, optional, skipped):
-                columns = {name: _trimmed(it) for name, it in zip(batch.schema.names, batch.columns, strict=True)}
-                telling = columns.values() if self._header.delimiter else [columns[name] for name in names]
+                columns = {
+                    name: _trimmed(column) for name, column in zip(batch.schema.names, batch.columns, strict=True)
+                }
+                if self._header.delimiter:
+                    telling = list(columns.values())
+                else:
+                    telling = [columns[name] for name in names]
                 filled = np.any([column.is_valid().to_numpy(zero_copy_only=False) for column in telling], 0)
                 rows = np.setdiff1d(last + 1 + np.arange(len(filled) + len(skipped)), skipped)[: len(filled)]
                 if filled.any():
-                    wanted = {it: columns[it] for it in names} | {it: _decoded(columns[it]) for it in optional}
+                    wanted = {name: columns[name] for name in names}
+                    wanted |= {name: _decoded(columns[name]) for name in optional}
                     batch = pa.record_batch(wanted).filter(filled)
                     self._settle_notation([batch.column(name) for name in names])
                     yield batch, rows[filled]
@@ -130,15 +140,22 @@ class Cells:
         def skip_blank(row: Any) -> str:
             skipped.append(row.number)
             comment = self._header.is_comment and row.text.startswith("#")
-            return "error" if row.text.strip(DELIMITERS) and not comment else "skip"
+            if row.text.strip(DELIMITERS) and not comment:
+                return "error"
+            return "skip"
 
         # Unused columns are read too, to tell an empty row from one whose wanted cells are empty. They are read as
         # bytes under made-up names, since they may have any encoding and any name.
-        needed, named = set(names), {*names, *optional}
-        types = {
-            it if it in named else f"\n{at}": pa.string() if it in needed else pa.binary()
-            for at, it in enumerate(self.names)
-        }
+        needed = set(names)
+        wanted = set(optional)
+        types = {}
+        for at, name in enumerate(self.names):
+            if name in needed:
+                types[name] = pa.string()
+            elif name in wanted:
+                types[name] = pa.binary()
+            else:
+                types[f"\n{at}"] = pa.binary()
         parsing = pyarrow.csv.ParseOptions(
             delimiter=self._header.delimiter,
             newlines_in_values=True,
@@ -180,10 +197,15 @@ class Cells:
             self._grouping = notation.groups_thousands(columns, self._decimal)
 
     def fail(self, row: int, problem: str) -> DatasetError:
-        return DatasetError(f"{self.path}, row {row}: {problem}{'' if problem.endswith('?') else '.'}")
+        """Returns the error for a problem in this row, for the caller to raise."""
+        if not problem.endswith("?"):
+            problem += "."
+        return DatasetError(f"{self.path}, row {row}: {problem}")
 
     def present(self, batch: Any, name: str, rows: Array) -> Any:
-        if (column := batch.column(name)).null_count:
+        """Returns a batch's column, and raises if it has an empty cell. `rows` has the number of each row."""
+        column = batch.column(name)
+        if column.null_count:
             raise self.fail(rows[pc.index(column.is_null(), True).as_py()], f"the cell in '{name}' is empty")
         return column
 
@@ -193,13 +215,12 @@ class Cells:
             return notation.floats(column)
         decimal = decimal or self._decimal or "."
         # Most columns hold only plain numbers, and the first cell is a cheap test of that.
-        if (
-            decimal == "."
-            and notation.floats(column[:1]) is not None
-            and (values := notation.floats(column)) is not None
-        ):
-            return values
-        if (values := notation.floats(notation.plain(column, decimal))) is not None:
+        if decimal == "." and notation.floats(column[:1]) is not None:
+            values = notation.floats(column)
+            if values is not None:
+                return values
+        values = notation.floats(notation.plain(column, decimal))
+        if values is not None:
             return values
         self._grouping = self._grouping or notation.groups_thousands([column], decimal)
         return notation.floats(notation.plain(notation.without_typography(column, decimal, self._grouping), decimal))
@@ -213,43 +234,54 @@ class Cells:
         at = pc.index(pc.equal(found, unit).fill_null(False), False).as_py()
         if at >= 0:
             problem = f"'{name}' holds {column[at].as_py()!r}, but its other numbers are in '{unit}'"
-            labels = ", or list it in dataset.categories if they are labels" * may_be_labels
-            raise self.fail(rows[at], f"{problem}. Write all of them with the same unit{labels}")
+            advice = "Write all of them with the same unit"
+            if may_be_labels:
+                advice += ", or list it in dataset.categories if they are labels"
+            raise self.fail(rows[at], f"{problem}. {advice}")
         return numbers
 
     def numbers(self, batch: Any, name: str, rows: Array, may_be_labels: bool = False, unit: str = "") -> Array:
         """Returns a column as numbers of shape [rows, values]. A column of lists gives several values in each row."""
-        column, decimal = self.present(batch, name, rows), self._decimal
+        column = self.present(batch, name, rows)
+        decimal = self._decimal
         if unit:
             column = self._without_unit(column, name, rows, unit, may_be_labels)
         if is_text(column) and re.match(notation.LIST, column[0].as_py()):
             # Programs print lists with decimal points, whatever mark the rest of the file uses.
-            text, column, decimal = column, notation.as_lists(column), "."
+            text = column
+            column = notation.as_lists(column)
+            decimal = "."
             if column.null_count:
                 at = pc.index(column.is_null(), True).as_py()
                 raise self.fail(rows[at], f"'{name}' holds {text[at].as_py()!r:.80}, which is no list like [0.5, 1.5]")
         while pa.types.is_nested(column.type):
-            if len(uneven := np.flatnonzero(np.diff(pc.list_value_length(column).to_numpy(zero_copy_only=False)))):
+            uneven = np.flatnonzero(np.diff(pc.list_value_length(column).to_numpy(zero_copy_only=False)))
+            if len(uneven):
                 raise self.fail(
                     rows[(uneven[0] + 1) * len(rows) // len(column)], f"the list in '{name}' has another length"
                 )
             column = column.flatten()
             if not len(column) or column[0].as_py() == "":
                 raise self.fail(rows[0], f"the list in '{name}' is empty")
-        if (values := self.floats(column, decimal)) is None:
+        values = self.floats(column, decimal)
+        if values is None:
             at = self.count_numbers(column, decimal)
-        elif (finite := np.abs(values) <= np.finfo(np.float32).max).all():
-            return values.reshape(len(rows), -1)
         else:
+            finite = np.abs(values) <= np.finfo(np.float32).max
+            if finite.all():
+                return values.reshape(len(rows), -1)
             at = int(finite.argmin())
-        cell, advice = column[at].as_py(), ""
+        cell = column[at].as_py()
+        other = units.unit_of(column[at:])
+        advice = ""
         if cell == "...":
             advice = ". NumPy left values out when it printed the array. Write array.tolist() instead"
-        elif other := units.unit_of(column[at:]):
+        elif other:
             advice = f". It has the unit '{other}', which the column's other numbers lack. Write all of them alike"
         elif re.fullmatch(r"\W?[\d.,]*[.,][\d.,]*", str(cell)):
             advice = f" with the decimal mark '{decimal}' (dataset.decimal)"
-            advice += "" if self._grouping else ". If it groups thousands, give that setting"
+            if not self._grouping:
+                advice += ". If it groups thousands, give that setting"
         elif may_be_labels and re.match(r"[0-9]", str(cell)):
             advice = ". If the column holds labels, list it in dataset.categories"
             advice += ". If it holds amounts, write the numbers alone"
@@ -270,6 +302,8 @@ def _trimmed(column: Any) -> Any:
 
 def _decoded(column: Any) -> Any:
     try:
-        return _trimmed(column.cast(pa.string())) if pa.types.is_binary(column.type) else column
+        if pa.types.is_binary(column.type):
+            return _trimmed(column.cast(pa.string()))
+        return column
     except pa.ArrowInvalid:
         return pa.nulls(len(column), pa.string())

@@ -12,6 +12,8 @@ NO_DELIMITER = "\x1f"
 
 
 class Header(NamedTuple):
+    """The line of a CSV file that names its columns, and how its cells are separated."""
+
     names: list[str]
     row: int
     """Its number, from 1."""
@@ -24,23 +26,31 @@ class Header(NamedTuple):
 
 def matching(patterns: Sequence[str], names: Sequence[str]) -> list[list[str]]:
     """Returns the names that each pattern matches. An exact name wins; otherwise case is ignored."""
-    return [
-        [pattern] if pattern in names else [name for name in names if fnmatchcase(name.lower(), pattern.lower())]
-        for pattern in patterns
-    ]
+    matches = []
+    for pattern in patterns:
+        if pattern in names:
+            matches.append([pattern])
+        else:
+            matches.append([name for name in names if fnmatchcase(name.lower(), pattern.lower())])
+    return matches
 
 
 def unmarked(names: list[str], landmarks: Sequence[str]) -> list[str]:
     """Removes the `# ` that np.savetxt puts before the first column name, unless a setting spells the name that way."""
-    bare = [name.lstrip("# ") for name in names]
-    return [
-        new if new not in ("", old) and new not in names and not any(matching(landmarks, [old])) else old
-        for old, new in zip(names, bare, strict=True)
-    ]
+    result = []
+    for name in names:
+        bare = name.lstrip("# ")
+        if bare not in ("", name) and bare not in names and not any(matching(landmarks, [name])):
+            result.append(bare)
+        else:
+            result.append(name)
+    return result
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    cells = csv.reader([line.strip() if delimiter == " " else line], delimiter=delimiter, skipinitialspace=True)
+    if delimiter == " ":
+        line = line.strip()
+    cells = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
     try:
         return [cell.strip() for cell in next(cells, [])]
     except csv.Error:
@@ -54,16 +64,25 @@ def find_header(lines: Sequence[str], landmarks: Sequence[str]) -> Header | None
     CSV sniffers go by the shape of the rows, and so mistake a title for the header.
     """
     # A single name is found among the words of too many titles, but may be the file's only column.
-    delimiters = DELIMITERS if len(landmarks) > 1 else DELIMITERS.replace(" ", "")
+    if len(landmarks) > 1:
+        delimiters = DELIMITERS
+    else:
+        delimiters = DELIMITERS.replace(" ", "")
 
     def reading(row: int, delimiter: str) -> list[str]:
-        line = lines[row].removeprefix("#") if delimiter == " " else lines[row]
+        if delimiter == " ":
+            line = lines[row].removeprefix("#")
+        else:
+            line = lines[row]
         return unmarked(_split(line, delimiter), landmarks)
 
     def rank(way: tuple[int, str]) -> tuple[int, bool, bool]:
         row, delimiter = way
         names = reading(row, delimiter)
-        found = sum(map(bool, matching(landmarks, names))) if len(names) >= min(len(landmarks), 2) else 0
+        if len(names) >= min(len(landmarks), 2):
+            found = sum(map(bool, matching(landmarks, names)))
+        else:
+            found = 0
         return found, delimiter != " ", not lines[row].startswith("#")
 
     ways = list(product(range(len(lines)), delimiters))

@@ -12,21 +12,25 @@ from reinforge.spaces.leaves import Arrays, Leaf, Space, is_text, nest, replaced
 
 
 def _collections(agent: AgentSpec) -> list[Leaf]:
-    return [it for it in wholes(agent.observation_leaves) if varies(it.space)]
+    return [leaf for leaf in wholes(agent.observation_leaves) if varies(leaf.space)]
 
 
 def stored_space(agent: AgentSpec) -> Space:
-    texts = {it.name: any_text() for it in _collections(agent) if not isinstance(it.space, spaces.Text)}
+    """Returns the observation space with a Text space in place of each collection."""
+    texts = {leaf.name: any_text() for leaf in _collections(agent) if not isinstance(leaf.space, spaces.Text)}
     return replaced(agent.observation_space, "observation", texts)
 
 
 def stored_observations(agent: AgentSpec, columns: Arrays) -> Any:
     """Returns a trajectory's observations, nested as `stored_space` is."""
     known: dict[str, Any] = agent.with_mask_leaves(columns)
-    rows = [{name: it[row] for name, it in columns.items()} for row in range(len(columns["reward"]))]
+    rows = [{name: column[row] for name, column in columns.items()} for row in range(len(columns["reward"]))]
     for leaf in _collections(agent):
         values = [value_from(leaf.space, leaf.name, row) for row in rows]
-        known[leaf.name] = values if is_text(leaf.space) else [json.dumps(it, default=_listed) for it in values]
+        if is_text(leaf.space):
+            known[leaf.name] = values
+        else:
+            known[leaf.name] = [json.dumps(value, default=_listed) for value in values]
     return nest(agent.observation_space, "observation", known.__getitem__)
 
 
@@ -35,4 +39,7 @@ def _listed(value: Any) -> Any:
 
 
 def read_values(leaf: Leaf, texts: list[str]) -> list[Any]:
-    return texts if is_text(leaf.space) else list(map(json.loads, texts))
+    """Returns the members of a collection's space that these stored texts stand for."""
+    if is_text(leaf.space):
+        return texts
+    return list(map(json.loads, texts))

@@ -48,7 +48,9 @@ def _collect_words(sheet: Sheet, name: str, batch: Any, rows: Array, known: dict
 def _vocabularies(sheets: Sequence[Sheet], worded: list[tuple[str, int]]) -> dict[tuple[str, int], tuple[str, ...]]:
     """Returns the words of each categorical column, sorted so that the order of rows and files never matters."""
     found: dict[tuple[str, int], dict[str, str]] = {key: {} for key in worded}
-    for sheet in sheets if worded else ():
+    if not worded:
+        return {}
+    for sheet in sheets:
         names = {key: sheet.names[key[0]][key[1]] for key in worded}
         for batch, rows in sheet.cells.batches(list(names.values())):
             for key, name in names.items():
@@ -67,11 +69,13 @@ def _measure(sheet: Sheet, setting: str, name: str) -> Column | None:
 
 def _first_columns(sheet: Sheet, agent: AgentSpec | None) -> tuple[Columns, list[tuple[str, int]]]:
     """Returns the columns in their final order, and the positions of those whose words are still to be collected."""
-    found, worded = {}, []
+    found = {}
+    worded = []
     for setting in _INPUTS:
         columns = []
         for at, name in enumerate(sheet.names.get(setting, ())):
-            if (column := _measure(sheet, setting, name)) is None:
+            column = _measure(sheet, setting, name)
+            if column is None:
                 if agent is not None:
                     problem = f"'{name}' holds words, such as {sheet.head.column(name).drop_null()[0].as_py()!r}"
                     raise DatasetError(
@@ -92,8 +96,10 @@ def _first_columns(sheet: Sheet, agent: AgentSpec | None) -> tuple[Columns, list
 
 
 def _reorder(sheets: Sequence[Sheet], setting: str, old: Sequence[Column], new: Sequence[Column]) -> None:
-    for sheet in sheets if new else ():
-        sheet.names[setting] = [sheet.names[setting][old.index(it)] for it in new]
+    if not new:
+        return
+    for sheet in sheets:
+        sheet.names[setting] = [sheet.names[setting][old.index(column)] for column in new]
 
 
 def lay_out(settings: DatasetSettings, agent: AgentSpec | None, tell: Tell) -> tuple[list[Sheet], Columns]:
@@ -101,23 +107,27 @@ def lay_out(settings: DatasetSettings, agent: AgentSpec | None, tell: Tell) -> t
     before = agent.columns if agent else None
     first = Sheet(settings.path[0], settings, agent, before, tell)
     worded: list[tuple[str, int]] = []
-    if before and all(len(first.names.get(it, ())) == len(getattr(before, it)) for it in _INPUTS):
-        renamed = {it: zip(getattr(before, it), first.names.get(it, ()), strict=True) for it in _INPUTS}
-        columns = Columns(
-            **{key: [it.model_copy(update={"name": name}) for it, name in pairs] for key, pairs in renamed.items()}
-        )
+    if before and all(len(first.names.get(setting, ())) == len(getattr(before, setting)) for setting in _INPUTS):
+        renamed = {}
+        for setting in _INPUTS:
+            pairs = zip(getattr(before, setting), first.names.get(setting, ()), strict=True)
+            renamed[setting] = [column.model_copy(update={"name": name}) for column, name in pairs]
+        columns = Columns(**renamed)
     elif before and before.words:
-        names = ", ".join(it.name for key in _INPUTS for it in getattr(before, key))
+        names = ", ".join(column.name for key in _INPUTS for column in getattr(before, key))
         raise DatasetError(f"{settings.path[0]}: the policy learned from the columns {names}, and needs them all.")
     else:
         columns, worded = _first_columns(first, agent)
-        first.names |= {key: [it.name for it in getattr(columns, key)] for key in _INPUTS if key in first.names}
+        first.names |= {key: [column.name for column in getattr(columns, key)] for key in _INPUTS if key in first.names}
     sheets = [first, *(Sheet(path, settings, agent, columns, tell) for path in settings.path[1:])]
 
     parts = {setting: list(getattr(columns, setting)) for setting in _INPUTS}
     for (setting, at), words in _vocabularies(sheets, worded).items():
-        parts[setting][at] = column = Column(name=parts[setting][at].name, words=words)
-        shown = ", ".join(words[:12]) + ", ..." * (len(words) > 12)
+        column = Column(name=parts[setting][at].name, words=words)
+        parts[setting][at] = column
+        shown = ", ".join(words[:12])
+        if len(words) > 12:
+            shown += ", ..."
         tell(INFO, f"'{column.name}' holds {len(words):,} categories: {shown}")
     if parts["mask"] and any(setting == "action" for setting, _ in worded):
         if len(parts["action"]) > 1:
@@ -125,6 +135,7 @@ def lay_out(settings: DatasetSettings, agent: AgentSpec | None, tell: Tell) -> t
         parts["mask"] = naming.by_words(parts["mask"], parts["action"][0].words)
         _reorder(sheets, "mask", columns.mask, parts["mask"])
     tell(INFO, f"An observation is these columns, in this order: {', '.join(first.names['observation'])}")
-    if unused := [name for name in first.cells.names if name and name not in first.used]:
+    unused = [name for name in first.cells.names if name and name not in first.used]
+    if unused:
         tell(DEBUG, f"These columns are not used: {', '.join(unused)}.")
     return sheets, Columns(**parts)

@@ -35,7 +35,8 @@ _ARROW_BATCH_ROWS = 2**15
 def _open(name: str) -> Any:
     minari = need("minari", "offline", "a Minari dataset")
     places = [Path(name), Path(name, "data"), minari.storage.get_dataset_path(name) / "data"]
-    if (folder := next((it for it in places if (it / "metadata.json").is_file()), None)) is None:
+    folder = next((place for place in places if (place / "metadata.json").is_file()), None)
+    if folder is None:
         raise DatasetError(
             f"{name} is no Minari folder, no local Minari id, and no .csv or .parquet file. "
             f"A hosted dataset is fetched with `minari download {name}`."
@@ -46,7 +47,7 @@ def _open(name: str) -> Any:
 def _episodes(storage: Any, agents: Sequence[str] | None, count: int | None = None) -> Iterator[dict[str, Any]]:
     wanted = list(range(storage.total_episodes))[:count]
     if agents:
-        names = [it.get("agent", "") for it in storage.get_episode_metadata(wanted)]
+        names = [metadata.get("agent", "") for metadata in storage.get_episode_metadata(wanted)]
         wanted = [index for index in wanted if any(fnmatchcase(names[index], pattern) for pattern in agents)]
     for start in range(0, len(wanted), _EPISODES_AT_ONCE):
         indices = wanted[start : start + _EPISODES_AT_ONCE]
@@ -80,7 +81,8 @@ def _whole_arrow_episode(storage: Any, index: int) -> dict[str, Any]:
 
 
 def _agent_of(storage: Any) -> AgentSpec:
-    if stored := storage.metadata.get(_SPEC_KEY):
+    stored = storage.metadata.get(_SPEC_KEY)
+    if stored:
         return AgentSpec(**json.loads(stored))
     in_info = storage.total_episodes > 0 and mask_in(next(_episodes(storage, None, 1))["infos"]) is not None
     return AgentSpec.discover(storage.observation_space, storage.action_space, in_info=in_info, has_method=False)
@@ -90,17 +92,24 @@ def _masks(agent: AgentSpec, episode: Mapping[str, Any], rows: int) -> np.ndarra
     def flat(given: Any) -> list[np.ndarray]:
         if isinstance(given, Mapping):
             # An hdf5 file gives a tuple back as a dict.
-            order = list(getattr(agent.action_space, "spaces", ())) if not isinstance(agent.action_space, Tuple) else []
-            given = [
-                given[key]
-                for key in (order if set(order) == set(given) else sorted(given, key=lambda it: (len(it), it)))
-            ]
+            keys = sorted(given, key=lambda key: (len(key), key))
+            if not isinstance(agent.action_space, Tuple):
+                declared = list(getattr(agent.action_space, "spaces", ()))
+                if set(declared) == set(given):
+                    keys = declared
+            given = [given[key] for key in keys]
         if isinstance(given, tuple | list):
             return [part for inner in given for part in flat(inner)]
         return [np.reshape(given, (len(given), -1))]
 
-    given = pick(episode["observations"], agent.mask_path) if agent.mask_path else mask_in(episode["infos"])
-    masks = np.concatenate(flat(given), 1) if given is not None else np.zeros((0, 0))
+    if agent.mask_path:
+        given = pick(episode["observations"], agent.mask_path)
+    else:
+        given = mask_in(episode["infos"])
+    if given is not None:
+        masks = np.concatenate(flat(given), 1)
+    else:
+        masks = np.zeros((0, 0))
     if masks.shape != (rows, agent.mask_size):
         raise SpaceViolation(f"the action masks have shape {masks.shape}, not {(rows, agent.mask_size)}")
     return masks.astype(np.bool_)
@@ -112,7 +121,8 @@ def _rows(agent: AgentSpec, reader: ObservationReader, episode: Mapping[str, Any
     If the final observation is missing, the last step is whole after a termination, which needs none. Otherwise only
     its reward is known.
     """
-    steps, terminated = len(episode["rewards"]), bool(np.any(episode["terminations"][-1:]))
+    steps = len(episode["rewards"])
+    terminated = bool(np.any(episode["terminations"][-1:]))
     seen = len(pick(episode["observations"], reader.leaves[0].path))
     if seen not in (steps, steps + 1):
         raise SpaceViolation(f"it has {seen} observations for {steps} steps")
@@ -136,8 +146,9 @@ def _rows(agent: AgentSpec, reader: ObservationReader, episode: Mapping[str, Any
     for leaf in agent.action_leaves:
         actions = conform(leaf, pick(episode["actions"], leaf.path), (steps, *leaf.shape))[acted]
         # Recorders often store a continuous action before the env clips it.
-        clips = isinstance(leaf.space, Box) and not isinstance(leaf.space, Simplex)
-        columns[leaf.name] = actions.clip(leaf.space.low, leaf.space.high) if clips else actions  # type: ignore[attr-defined]
+        if isinstance(leaf.space, Box) and not isinstance(leaf.space, Simplex):
+            actions = actions.clip(leaf.space.low, leaf.space.high)
+        columns[leaf.name] = actions
     columns["earned"] = np.asarray(episode["rewards"], np.float32)[acted]
     if not np.isfinite(columns["earned"]).all():
         raise SpaceViolation("the reward is not finite", int(np.isfinite(columns["earned"]).argmin()))
@@ -146,13 +157,17 @@ def _rows(agent: AgentSpec, reader: ObservationReader, episode: Mapping[str, Any
 
 
 def read_minari(names: Sequence[str], agents: Sequence[str] | None = None) -> Dataset:
-    disk_columns, agent = DiskColumns(), None
+    """Reads Minari datasets, given by id or folder, as one. `agents` has patterns for the agents to keep."""
+    disk_columns = DiskColumns()
+    agent = None
     origins: list[tuple[str, int]] = []
     for name in names:
         try:
             storage = _open(name)
             own = _agent_of(storage)
-            if difference := (agent := agent or own).difference(own):
+            agent = agent or own
+            difference = agent.difference(own)
+            if difference:
                 raise DatasetError(f"{name} does not match {names[0]}: {difference}.")
             reader = ObservationReader(own)
             for episode in _episodes(storage, agents):
@@ -161,13 +176,15 @@ def read_minari(names: Sequence[str], agents: Sequence[str] | None = None) -> Da
                     columns = _rows(own, reader, episode)
                     disk_columns.append(columns | {"stream": np.full(len(columns["earned"]), len(origins) - 1)})
         except SpaceViolation as error:
-            raise DatasetError(
-                f"{origins[-1][0]}{'' if error.row is None else f', step {error.row}'}: {error}."
-            ) from None
+            origin, _ = origins[-1]
+            if error.row is not None:
+                origin += f", step {error.row}"
+            raise DatasetError(f"{origin}: {error}.") from None
         except (OSError, ValueError, KeyError, AssertionError) as error:
             raise DatasetError(f"Minari cannot read {name}: {type(error).__name__}: {error}") from None
     if agent is None or not origins:
-        raise DatasetError(f"{', '.join(names)} holds no episode{' of dataset.agents' * bool(agents)}.")
+        wanted = "episode of dataset.agents" if agents else "episode"
+        raise DatasetError(f"{', '.join(names)} holds no {wanted}.")
     table = linked(disk_columns.columns())
 
     def where(row: int) -> str:
@@ -179,20 +196,27 @@ def read_minari(names: Sequence[str], agents: Sequence[str] | None = None) -> Da
 
 
 def versioned(name: str) -> str:
-    return name if re.search(r"-v\d+$", name) else f"{name}-v0"
+    """Returns the name with the version that Minari needs, which is `-v0` if it has none."""
+    if re.search(r"-v\d+$", name):
+        return name
+    return f"{name}-v0"
 
 
 def id_in_minari(folder: Path) -> str | None:
     """Returns the id that Minari lists a dataset in this folder by, or None if that lies outside its datasets."""
     root = Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari/datasets").resolve()
-    return folder.resolve().relative_to(root).as_posix() if root in folder.resolve().parents else None
+    if root in folder.resolve().parents:
+        return folder.resolve().relative_to(root).as_posix()
+    return None
 
 
 class MinariWriter:
     """Writes a Minari dataset to `folder/data`. The folder gets that name only once it is complete."""
 
     def __init__(self, folder: Path, agent: AgentSpec, data_format: str) -> None:
-        self._minari, self._folder, self._agent = need("minari", "offline", "recording"), folder, agent
+        self._minari = need("minari", "offline", "recording")
+        self._folder = folder
+        self._agent = agent
         self._id = id_in_minari(folder)
         if self._id and not re.fullmatch(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+", self._id):
             raise SettingsError(f"out: among Minari's datasets, {self._id} needs a name like cartpole/expert-v0.")
@@ -212,29 +236,35 @@ class MinariWriter:
         if self._storage.FORMAT == "arrow" and len(seen["reward"]) > _ARROW_BATCH_ROWS:
             limit = f"{_ARROW_BATCH_ROWS:,} steps or more"
             raise SettingsError(f"format: Minari misreads an arrow episode of {limit}. Record it as hdf5.")
-        agent, ends = self._agent, np.arange(1, len(seen["reward"])) == len(seen["reward"]) - 1
+        agent = self._agent
+        ends = np.arange(1, len(seen["reward"])) == len(seen["reward"]) - 1
         typed = {leaf.name: actions[leaf.name].astype(leaf.dtype) for leaf in agent.action_leaves}
+        infos = {}
+        if agent.mask in ("info", "method"):
+            infos["action_mask"] = seen["mask"].astype(np.int8)
         buffer = self._minari.data_collector.EpisodeBuffer(
             observations=stored_observations(agent, seen),
             actions=nest(agent.action_space, "action", typed.__getitem__),
             rewards=seen["reward"][1:],
             terminations=ends & terminated,
             truncations=ends & (not terminated),
-            infos={"action_mask": seen["mask"].astype(np.int8)} if agent.mask in ("info", "method") else {},
+            infos=infos,
         )
         self._buffers.append(buffer)
         self._agents.append(name)
-        self._bytes += sum(2 * it.nbytes + _BYTES_FOR_METADATA for it in (*seen.values(), *typed.values()))
-        if len(self._buffers) == _EPISODES_AT_ONCE or sum(len(it.rewards) for it in self._buffers) > 10_000:
+        self._bytes += sum(2 * column.nbytes + _BYTES_FOR_METADATA for column in (*seen.values(), *typed.values()))
+        if len(self._buffers) == _EPISODES_AT_ONCE or sum(len(episode.rewards) for episode in self._buffers) > 10_000:
             self._flush()
 
     def _flush(self) -> None:
         # HDF5 crashes the process if the disk fills up while it writes.
         require_room(self._folder, self._bytes)
         self._storage.update_episodes(self._buffers)
-        self._buffers, self._bytes = [], 0
+        self._buffers = []
+        self._bytes = 0
 
     def finish(self) -> None:
+        """Writes the remaining episodes and the metadata, and gives the data its final name."""
         self._flush()
         require_room(self._folder, 512 * len(self._agents))
         self._storage.update_episode_metadata({"agent": name} for name in self._agents)

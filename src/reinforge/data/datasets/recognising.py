@@ -28,7 +28,8 @@ def _of_rows(values: Array) -> Array:
     if is_ragged(values):
         return np.frombuffer(b"".join(hashlib.sha256(own.tobytes()).digest()[:8] for own in values), "<u8")
     # Adding 0 turns -0.0 into 0.0, which another export may have written instead.
-    values = values + 0 if values.dtype.kind == "f" else values
+    if values.dtype.kind == "f":
+        values = values + 0
     raw = np.ascontiguousarray(values).reshape(len(values), -1).view(np.uint8)
     words = np.pad(raw, ((0, 0), (0, -raw.shape[1] % 8))).view("<u8")
     return np.asarray(_mixed(words ^ _mixed(np.arange(words.shape[1], dtype=np.uint64))).sum(1))
@@ -57,7 +58,10 @@ class Episodes:
 
 
 def fingerprints(dataset: Dataset, is_held: Array) -> Fingerprints:
-    """Keeps the lowest hashes of the episodes that are not held out, which are a fair sample of them."""
+    """Returns the hashes by which `not_learned` finds these episodes again. `is_held` marks the rows held out.
+
+    Keeps the lowest hashes of the episodes that are not held out, which are a fair sample of them.
+    """
     episodes = Episodes(dataset)
     learned = np.flatnonzero(~np.isin(episodes.streams, dataset.table["stream"][is_held]))
     whole, first, counts = np.unique(episodes.whole[learned], return_index=True, return_counts=True)
@@ -79,8 +83,8 @@ def _in_one_piece(episodes: Episodes, known: Fingerprints) -> Array:
     sums: Array = np.cumsum(np.append(np.uint64(0), episodes.steps))
     starts = np.flatnonzero(sums[known.episodes :] - sums[: -known.episodes] == np.uint64(int(known.total, 16)))
     is_within = np.zeros(len(episodes.steps), np.bool_)
-    for start in starts[:1]:
-        is_within[start : start + known.episodes] = True
+    if len(starts):
+        is_within[starts[0] : starts[0] + known.episodes] = True
     return is_within
 
 

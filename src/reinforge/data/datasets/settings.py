@@ -23,8 +23,9 @@ _ARCHIVES = {".zip", ".xz", ".7z", ".xlsx", ".xls", ".ods"}
 
 def format_suffix(path: str | Path) -> str:
     """Returns the suffix in lower case, and for a compressed file the one before that."""
-    plain = Path(path).stem if Path(path).suffix in _COMPRESSIONS else path
-    return Path(plain).suffix.lower()
+    if Path(path).suffix in _COMPRESSIONS:
+        path = Path(path).stem
+    return Path(path).suffix.lower()
 
 
 def _is_table(path: str) -> bool:
@@ -45,12 +46,16 @@ class ActionSpace(Settings):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        ranged = self.low is not None and self.high is not None and self.low < self.high and not self.start
-        if not (ranged if self.n is None else self.low is None and self.high is None):
+        if self.n is None:
+            is_valid = self.low is not None and self.high is not None and self.low < self.high and not self.start
+        else:
+            is_valid = self.low is None and self.high is None
+        if not is_valid:
             raise ValueError("should be {n: ..., start: ...}, or {low: ..., high: ...} with low below high")
         return self
 
     def space(self, columns: int) -> Space:
+        """Returns the space of actions with this many columns."""
         if self.low is not None and self.high is not None:
             return spaces.Box(self.low, self.high, (columns,))
         assert self.n is not None
@@ -108,16 +113,18 @@ class DatasetSettings(Settings):
     @property
     def is_log(self) -> bool:
         """Whether `serve` wrote it."""
-        return any(it.endswith(LOG_SUFFIX) for it in self.path)
+        return any(path.endswith(LOG_SUFFIX) for path in self.path)
 
     def is_default(self, setting: str) -> bool:
         return bool(getattr(self, setting) == type(self).model_fields[setting].default)
 
     @model_validator(mode="after")
     def _applicable(self) -> Self:
-        if packed := [it for it in self.path if Path(it).suffix.lower() in _ARCHIVES and not Path(it).is_dir()]:
+        packed = [path for path in self.path if Path(path).suffix.lower() in _ARCHIVES and not Path(path).is_dir()]
+        if packed:
             raise ValueError(f"cannot read {packed[0]}. Save it as .csv, .csv.gz, .csv.bz2, .csv.zst or .parquet")
-        if self.is_log and (others := [it for it in self.path if not it.endswith(LOG_SUFFIX)]):
+        others = [path for path in self.path if not path.endswith(LOG_SUFFIX)]
+        if self.is_log and others:
             raise ValueError(f"lists a log of `serve`, which does not mix with {others[0]}")
         if not self.is_log:
             self.refuse_changed(["missing_reward"], "applies only to a log of `serve`")
@@ -128,16 +135,20 @@ class DatasetSettings(Settings):
                 type(self).model_fields.keys() - {"path", "validation", "seed", "agents", "missing_reward"},
                 "applies only to a table",
             )
-        elif others := [it for it in self.path if not _is_table(it)]:
+            return self
+        others = [path for path in self.path if not _is_table(path)]
+        if others:
             raise ValueError(f"lists tables, but {others[0]} is none. Tables and Minari datasets do not mix")
-        elif self.one_step:
+        if self.one_step:
             named = [setting for setting in ("episode", "end", "cut", "time", "continued") if getattr(self, setting)]
             self.refuse_changed(named, "does not apply with one_step, where each row is an episode")
         return self
 
 
 def _by_path(given: Any) -> Any:
-    return {"path": given} if isinstance(given, str | Path | list | tuple) else given
+    if isinstance(given, str | Path | list | tuple):
+        return {"path": given}
+    return given
 
 
 AnyDataset = Annotated[DatasetSettings | None, BeforeValidator(_by_path)]

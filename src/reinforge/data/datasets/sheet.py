@@ -31,7 +31,9 @@ def _patterns(settings: DatasetSettings, setting: str) -> list[str]:
     if settings.one_step and setting in ("episode", "end"):
         return []
     given = getattr(settings, setting)
-    return [given] if isinstance(given, str) else list(given or ())
+    if isinstance(given, str):
+        return [given]
+    return list(given or ())
 
 
 def _is_truncation(name: str) -> bool:
@@ -55,7 +57,8 @@ class Sheet:
         given = {setting: _patterns(settings, setting) for setting in _SETTINGS}
         self._given = {setting: patterns for setting, patterns in given.items() if patterns}
         landmarks = [pattern for patterns in given.values() for pattern in patterns]
-        landmarks += [before.observation[0].name, before.action[0].name] if before else []
+        if before:
+            landmarks += [before.observation[0].name, before.action[0].name]
         self.cells = Cells(Path(path), list(dict.fromkeys(landmarks)), settings.decimal)
         self.names: dict[str, list[str]] = {}
         self._find_truncations()
@@ -92,11 +95,17 @@ class Sheet:
         found = [name for names in matches for name in naming.by_number(names)]
         if setting == "observation":
             found = self._without_future(found, earlier)
-        implied = self._implied(setting, found, earlier) if self._settings.is_default(setting) else []
+        if self._settings.is_default(setting):
+            implied = self._implied(setting, found, earlier)
+        else:
+            implied = []
         missing = [pattern for pattern, names in zip(patterns, matches, strict=True) if not names]
         if missing and not implied:
             is_garbled = "\ufffd" in "".join(self.cells.names)
-            hint = "Save the file as UTF-8." if is_garbled else suggestion(missing[0], self.cells.names)
+            if is_garbled:
+                hint = "Save the file as UTF-8."
+            else:
+                hint = suggestion(missing[0], self.cells.names)
             raise DatasetError(
                 f"dataset.{setting}: {path} has no column '{missing[0]}'. {hint}{_IF_NONE.get(setting, '')}"
             )
@@ -125,7 +134,10 @@ class Sheet:
                 return [name for name in found if name not in later or naming.same_name(name, known)]
             return found
         listed = {name for names in matching(self._given["observation"], found) if len(names) == 1 for name in names}
-        keys = key_places(found, self._agent.observation_leaves, "observation") if self._agent else {}
+        if self._agent:
+            keys = key_places(found, self._agent.observation_leaves, "observation")
+        else:
+            keys = {}
         later = naming.next_observations([name for name in found if name not in listed and name not in keys], path)
         if later:
             self._tell(INFO, f"These columns follow the action, so they are no inputs: {', '.join(later)}")
@@ -141,13 +153,15 @@ class Sheet:
                 hint = suggestion(pattern, inputs)
                 raise DatasetError(f"dataset.categories: '{pattern}' is no observation or action column. {hint}")
         found = {name for names in matches for name in names}
-        for name, column in zip(inputs, (*before.observation, *before.action) if before else (), strict=False):
-            if name in found and not column.words and self._agent is not None:
-                raise DatasetError(f"dataset.categories: the policy learned from '{name}' as numbers.")
+        if before and self._agent is not None:
+            for name, column in zip(inputs, (*before.observation, *before.action), strict=False):
+                if name in found and not column.words:
+                    raise DatasetError(f"dataset.categories: the policy learned from '{name}' as numbers.")
         return found
 
     @property
     def used(self) -> list[str]:
+        """The columns that any setting selects."""
         return [name for names in self.names.values() for name in names]
 
     def next_observation(self) -> list[str]:
@@ -161,27 +175,43 @@ class Sheet:
         They are the columns that a policy learned from, or else those named after the env's keys.
         """
         if earlier:
-            same = [naming.same_name(it.name, self.cells.names) for it in earlier]
-            return [] if None in same or set(same) <= set(found) else [name for name in same if name]
+            same = [naming.same_name(column.name, self.cells.names) for column in earlier]
+            if None in same or set(same) <= set(found):
+                return []
+            return [name for name in same if name]
         if self._agent is None or setting not in ("observation", "action"):
             return []
         leaves = getattr(self._agent, f"{setting}_leaves")
-        others = [it for other, patterns in self._given.items() if other not in (setting, "time") for it in patterns]
+        others = [
+            pattern for other, patterns in self._given.items() if other not in (setting, "time") for pattern in patterns
+        ]
         free = [name for name in self.cells.names if not any(matching(others, [name]))]
-        here, anywhere = (key_places(names, leaves, setting) for names in (found, free))
-        covers = [len({place[0] for place in it.values()}) == len(leaves) for it in (here, anywhere)]
+
+        def covers_leaves(places: dict[str, tuple[int, list[int]]]) -> bool:
+            return len({leaf for leaf, _ in places.values()}) == len(leaves)
+
+        here = key_places(found, leaves, setting)
+        anywhere = key_places(free, leaves, setting)
         fills = len(found) == sum(math.prod(leaf.shape) for leaf in leaves)
-        return list(anywhere) if covers == [False, True] and not fills else []
+        if covers_leaves(anywhere) and not covers_leaves(here) and not fills:
+            return list(anywhere)
+        return []
 
     def _check(self) -> None:
-        path, header = self.cells.path, self.cells.names
+        path = self.cells.path
+        header = self.cells.names
         likely = [name for name in header if re.search("truncat|timeout", name.lower()) and name not in self.used]
         if likely and not (self._settings.one_step or self.names.keys() & {"episode", "cut"}):
             raise DatasetError(f"{path}: the column '{likely[0]}' seems to end episodes too. Name it as dataset.cut.")
-        if len(time := self.names.get("time", [])) > 1:
+        time = self.names.get("time", [])
+        if len(time) > 1:
             raise DatasetError(f"dataset.time: should name one column, but matches {', '.join(time)}.")
         # The time column may also be part of the observation, as may one of several that label an episode.
-        shared = {"time", "episode"} if len(self.names.get("episode", ())) > 1 else {"time"}
+        if len(self.names.get("episode", ())) > 1:
+            shared = {"time", "episode"}
+        else:
+            shared = {"time"}
         used = [name for setting, names in self.names.items() if setting not in shared for name in names]
-        if twice := [name for name in self.used if used.count(name) > 1 or header.count(name) > 1]:
+        twice = [name for name in self.used if used.count(name) > 1 or header.count(name) > 1]
+        if twice:
             raise DatasetError(f"{path}: the column '{twice[0]}' is there twice, or two settings name it.")

@@ -42,23 +42,34 @@ def _seconds(text: str) -> float:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
+@lru_cache(1 << 17)
 def _midnight(year: str, month: str, day: str) -> float:
-    century = 0 if len(year) == 4 else 2000 if int(year) < 69 else 1900
+    # dateutil would swap a day and a month that do not fit, and choose the century by today's date.
+    layout = "%Y %m %d" if len(year) == 4 else "%y %m %d"
     try:
-        return datetime(century + int(year), int(month), int(day), tzinfo=UTC).timestamp()
+        return datetime.strptime(f"{year:0>2} {int(month)} {int(day)}", layout).replace(tzinfo=UTC).timestamp()
     except ValueError:
         return np.nan
 
 
 def _read(text: str | None) -> list[float]:
-    if found := _IN_DIGITS.fullmatch(text or ""):
-        first, mark, second, last, clock = found.groups()
-        days = [_midnight(last, second, first), np.nan, np.nan]
-        # Dates that are written with dots have the day first in every country.
-        if mark != ".":
-            days[1:] = _midnight(last, first, second), _midnight(first, second, last) if len(last) == 2 else np.nan
-        return [day + (_seconds(clock) if clock else 0) for day in days]
-    return [_seconds(text) if text and _PLAIN.match(text) else np.nan] * 3
+    """Returns a cell's time in seconds with the day, the month or the year first, or NaN where it has none."""
+    if not text:
+        return [np.nan] * 3
+    found = _IN_DIGITS.fullmatch(text)
+    if not found:
+        seconds = _seconds(text) if _PLAIN.match(text) else np.nan
+        return [seconds] * 3
+    first, mark, second, last, clock = found.groups()
+    day_first = _midnight(last, second, first)
+    month_first = year_first = np.nan
+    # Dates that are written with dots have the day first in every country.
+    if mark != ".":
+        month_first = _midnight(last, first, second)
+        if len(last) == 2:
+            year_first = _midnight(first, second, last)
+    seconds = _seconds(clock) if clock else 0
+    return [day_first + seconds, month_first + seconds, year_first + seconds]
 
 
 def _from_arrow(column: Any) -> Array | None:
@@ -76,13 +87,18 @@ def readings(cells: Cells, column: Any) -> Array:
 
     The shape is [rows, 3], with NaN where a cell cannot be read that way.
     """
-    values = None if pa.types.is_temporal(column.type) else cells.floats(column)
-    if values is None and (values := _from_arrow(column)) is None:
+    if pa.types.is_temporal(column.type):
+        values = None
+    else:
+        values = cells.floats(column)
+    if values is None:
+        values = _from_arrow(column)
+    if values is None:
         if not is_text(column):
             return np.full((len(column), 3), np.nan)
         if cells.floats(column[:1]) is None:
             distinct = column.dictionary_encode(null_encoding="encode")
-            found = np.array([_read(it) for it in distinct.dictionary.to_pylist()])
+            found = np.array([_read(text) for text in distinct.dictionary.to_pylist()])
             return np.asarray(found[distinct.indices.to_numpy()])
         # The column starts with numbers, so the first cell that is not a number is the one to report.
         good = cells.count_numbers(column)
@@ -108,7 +124,10 @@ def _words(name: str) -> list[str]:
 def clock_of(cells: Cells, name: str, column: Any) -> Clock:
     """Describes a column by its name and its first cells."""
     words = _words(name)
-    numbers = None if pa.types.is_temporal(column.type) else cells.floats(column)
+    if pa.types.is_temporal(column.type):
+        numbers = None
+    else:
+        numbers = cells.floats(column)
     if numbers is not None:
         is_hour = "hour" in words and bool(((numbers >= 0) & (numbers < 24)).all())
         return Clock(name, False, is_hour, "".join(words) in _CERTAIN_NAMES, _HOUR if is_hour else 1)
@@ -116,7 +135,8 @@ def clock_of(cells: Cells, name: str, column: Any) -> Clock:
     is_time = cells.floats(column[:1]) is None or pa.types.is_temporal(column.type)
     is_time = is_time and bool(np.isfinite(first).any()) and not pa.types.is_duration(column.type)
     is_time_of_day = is_time and bool(pa.types.is_time(column.type) or re.match(r"\d\d?:", str(column[0])))
-    is_certain = not is_time_of_day and "".join(words) in _CERTAIN_NAMES | ({"time", "day"} if is_time else set())
+    certain_names = _CERTAIN_NAMES | {"time", "day"} if is_time else _CERTAIN_NAMES
+    is_certain = not is_time_of_day and "".join(words) in certain_names
     return Clock(name, is_time and not is_time_of_day, is_time_of_day, is_certain, 1)
 
 
@@ -130,5 +150,7 @@ def looks_like_time(name: str, column: Any) -> bool:
         return False
     if pa.types.is_temporal(column.type) or {word.removesuffix("s") for word in words} & _TIME_WORDS:
         return True
-    first = column[0].as_py() if is_text(column) else None
+    if not is_text(column):
+        return False
+    first = column[0].as_py()
     return bool(first and not re.fullmatch(r"\d+\.\d+", first) and np.isfinite(_read(first)).any())

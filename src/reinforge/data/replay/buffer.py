@@ -38,7 +38,9 @@ class ReplayBuffer(Table):
         check_size: Callable[[int, int], None] = lambda capacity, row_bytes: None,
     ) -> None:
         """`extra` names further columns to keep. `check_size` may refuse the memory that the rows will need."""
-        self._example, self._extra, self._check_size = example, extra, check_size
+        self._example = example
+        self._extra = extra
+        self._check_size = check_size
         # The first rollout shows which columns are stacked frames. Until then, all that could be are taken to be.
         plain = "memory", "mask", *filled_later
         self._candidates = [name for name, row in example.items() if may_be_stacked(row) and name not in plain]
@@ -53,14 +55,18 @@ class ReplayBuffer(Table):
         self._open: dict[int, tuple[int, int]] = {}
 
     def _row_bytes(self, stacked: Collection[str]) -> int:
-        own = (
-            row[0, 0].nbytes + 4 * row.shape[1] if name in stacked else row.nbytes
-            for name, row in self._example.items()
-        )
-        return sum(own) + sum(np.dtype(it).itemsize for it in _BOOKKEEPING.values())
+        total = sum(np.dtype(dtype).itemsize for dtype in _BOOKKEEPING.values())
+        for name, row in self._example.items():
+            if name in stacked:
+                # A row adds one frame, and has an int32 index for each frame of its stack.
+                total += row[0, 0].nbytes + 4 * row.shape[1]
+            else:
+                total += row.nbytes
+        return total
 
     def _allocate(self, rows: Arrays, stacked: Collection[str]) -> None:
-        if missing := [name for name in self._extra if name not in rows]:
+        missing = [name for name in self._extra if name not in rows]
+        if missing:
             raise SettingsError(f"algorithm: the rollout has no column '{missing[0]}' for the replay buffer to keep")
         self._example = self._example | {name: rows[name][:1] for name in self._extra}
         self._check_size(self.capacity, self._row_bytes(stacked))
@@ -71,8 +77,15 @@ class ReplayBuffer(Table):
                 self.columns[name] = np.zeros((self.capacity, *row.shape[1:]), row.dtype)
 
     def gather(self, names: Iterable[str], index: Array) -> Arrays:
-        stacks, columns = self._stacks, self.columns
-        return {name: stacks[name].take(index) if name in stacks else columns[name].take(index, 0) for name in names}
+        stacks = self._stacks
+        columns = self.columns
+        gathered = {}
+        for name in names:
+            if name in stacks:
+                gathered[name] = stacks[name].take(index)
+            else:
+                gathered[name] = columns[name].take(index, 0)
+        return gathered
 
     def __len__(self) -> int:
         return min(self.written, self.capacity)
@@ -89,7 +102,9 @@ class ReplayBuffer(Table):
         if len(rollout) > self.capacity:
             rollout = rollout.select(np.arange(len(rollout) - self.capacity, len(rollout)))
         if not self.written:
-            self._allocate(rollout.columns, [it for it in self._candidates if is_stacked(rollout[it], rollout["next"])])
+            self._allocate(
+                rollout.columns, [name for name in self._candidates if is_stacked(rollout[name], rollout["next"])]
+            )
         trainable = rollout.trainable
         successors = rollout["next"][trainable]
         serial = self._join(rollout, successors)
@@ -121,7 +136,8 @@ class ReplayBuffer(Table):
         # Forget the open rows that this rollout may overwrite. In time, this also drops those of envs that were lost.
         oldest = self.written + len(rollout) - self.capacity
         self._open = {stream: found for stream, found in self._open.items() if found[0] >= oldest}
-        serial, first = np.full(len(rollout), -1), np.ones(len(rollout), np.bool_)
+        serial = np.full(len(rollout), -1)
+        first = np.ones(len(rollout), np.bool_)
         first[successors] = False
         for row in np.flatnonzero(first).tolist():
             written, step = self._open.pop(int(rollout["stream"][row]), (-1, -1))

@@ -15,7 +15,8 @@ from reinforge.data.table import Table
 from reinforge.spaces.leaves import Array
 from reinforge.spaces.step_infos import INFO, infos_in
 
-ACHIEVED, DESIRED = "observation/achieved_goal", "observation/desired_goal"
+ACHIEVED = "observation/achieved_goal"
+DESIRED = "observation/desired_goal"
 GoalFunction = Callable[[Array, Array, Any], Any]
 # Goals are looked for within this many steps, which bounds the time for episodes that never end.
 _HORIZON = 1000
@@ -37,7 +38,16 @@ class Her(Settings):
     """
 
 
-AnyHer = Annotated[Her | None, BeforeValidator(lambda it: {} if it is True else None if it is False else it)]
+def _from_switch(given: Any) -> Any:
+    """Reads `true` as the default settings, and `false` as none."""
+    if given is True:
+        return {}
+    if given is False:
+        return None
+    return given
+
+
+AnyHer = Annotated[Her | None, BeforeValidator(_from_switch)]
 
 
 @njit(cache=True)
@@ -45,7 +55,8 @@ def _reachable(link: Array, row: int, most: int) -> tuple[int, int]:
     """Follows a link at most this often, and returns the row reached and the number of steps taken."""
     taken = 0
     while taken < most and link[row] >= 0:
-        row, taken = link[row], taken + 1
+        row = link[row]
+        taken += 1
     return row, taken
 
 
@@ -53,8 +64,9 @@ def _reachable(link: Array, row: int, most: int) -> tuple[int, int]:
 def goal_rows(successor: Array, predecessor: Array, starts: Array, fractions: Array, look_back: bool) -> Array:
     """Returns for each start a row that an action of its episode led to. A fraction of 1 gives the last such row."""
     rows = np.empty(len(starts), np.int64)
+    most_back = _HORIZON if look_back else 0
     for index in range(len(starts)):
-        first, earlier = _reachable(predecessor, starts[index], _HORIZON * look_back)
+        first, earlier = _reachable(predecessor, starts[index], most_back)
         count = _reachable(successor, first, earlier + _HORIZON)[1]
         rows[index] = _reachable(successor, first, min(int(fractions[index] * count) + 1, count))[0]
     return rows
@@ -74,7 +86,9 @@ class Relabelled(NamedTuple):
 
 def _call(function: GoalFunction, achieved: Array, desired: Array, infos: Array) -> Array:
     """Calls a goal function on a batch, or on each goal if it takes no batch."""
-    name, count, result = getattr(function, "__name__", "reward"), len(achieved), np.zeros(0)
+    name = getattr(function, "__name__", "reward")
+    count = len(achieved)
+    result = np.zeros(0)
     with suppress(Exception):
         result = np.asarray(function(achieved, desired, infos), np.float64)
     try:
@@ -107,11 +121,15 @@ class Hindsight:
         reads_infos: bool = False,
         wrappers: Sequence[Callable[[float], Any]] = (),
     ) -> None:
-        self._settings, self._reward, self._terminated, self._random = settings, reward, terminated, random
+        self._settings = settings
+        self._reward = reward
+        self._terminated = terminated
+        self._random = random
         self.reads_infos = reads_infos
         self._wrappers = wrappers
         # These are the highest goal reward after which an episode went on, and the lowest above that which ended one.
-        self._went_on, self._ended = -np.inf, np.inf
+        self._went_on = -np.inf
+        self._ended = np.inf
         self._compares_rewards = settings.reward is None
         # These count the steps at the goal and those away from it, and how many of each had another reward.
         self._compared = np.zeros(2)
@@ -137,7 +155,8 @@ class Hindsight:
 
     def observe(self, rollout: Table) -> None:
         """Learns from real steps whether reaching a goal ends an episode, for an env that does not say so."""
-        if not len(rows := rollout["next"][rollout.trainable]):
+        rows = rollout["next"][rollout.trainable]
+        if not len(rows):
             return
         achieved = rollout[ACHIEVED][rows]
         infos = self._infos(rollout, rows)
@@ -151,7 +170,10 @@ class Hindsight:
             self._refuse_other_rewards(rollout["reward"][rows], self._wrapped(reward), at_goal, terminated)
 
     def _refuse_other_rewards(self, given: Array, computed: Array, at_goal: Array, terminated: Array) -> None:
-        """A rare difference, such as the penalty for a crash, is kept as a part that does not depend on the goal."""
+        """Raises if the env often pays another reward than its `compute_reward` gives.
+
+        A rare difference, such as the penalty for a crash, is kept as a part that does not depend on the goal.
+        """
         differs = np.abs(given - computed) > 1e-3 * np.abs(computed) + 1e-4 * np.abs(given).max()
         # If every episode ends at its first step, an end is no crash.
         may_be_crash = terminated & (self._went_on > -np.inf)
@@ -159,7 +181,9 @@ class Hindsight:
         self._compared += kinds.sum(1)
         self._differed += (kinds & differs).sum(1)
         is_usual = self._differed >= np.maximum(_SHARE_OF_DIFFERENCES * self._compared, _FEWEST_DIFFERENCES)
-        for row in np.flatnonzero(kinds[is_usual].any(0) & differs):
+        rows = np.flatnonzero(kinds[is_usual].any(0) & differs)
+        if len(rows):
+            row = rows[0]
             raise SettingsError(
                 f"algorithm.her: the env paid {given[row]:g} where its compute_reward gives {computed[row]:g}, so the "
                 "reward for another goal is unknown. Compute the whole reward in compute_reward, which may read "
@@ -171,7 +195,10 @@ class Hindsight:
         if not len(rows):
             return np.zeros(0)
         steps = rollout["step"][rows]
-        weight = steps if gamma == 1 else (1 - gamma**steps) / (1 - gamma)
+        if gamma == 1:
+            weight = steps
+        else:
+            weight = (1 - gamma**steps) / (1 - gamma)
         achieved = rollout[ACHIEVED][rows]
         returns: Array = weight * self._wrapped(_call(self._reward, achieved, achieved, self._infos(rollout, rows)))
         return returns
@@ -183,13 +210,17 @@ class Hindsight:
         return ends
 
     def __call__(self, table: Table, rows: Array) -> Relabelled:
-        """Takes sequences of rows [time, batch] from a replay buffer."""
-        strategy, count = self._settings.strategy, rows.shape[1]
+        """Gives new goals to sequences of a replay buffer's rows [time, batch]."""
+        strategy = self._settings.strategy
+        count = int(rows.shape[1])
         is_new = self._random.random(count) < self._settings.ratio
-        fractions = np.maximum(self._random.random(count), strategy == "final")
+        fractions = self._random.random(count)
+        if strategy == "final":
+            fractions[:] = 1
         sources = goal_rows(table["next"], table["previous"], rows[0, is_new], fractions[is_new], strategy == "episode")
         goal = table.gather([DESIRED], rows[0])[DESIRED]
-        reward, terminated = table["reward"][rows], table["terminated"][rows]
+        reward = table["reward"][rows]
+        terminated = table["terminated"][rows]
         goal[is_new] = table.gather([ACHIEVED], sources)[ACHIEVED]
 
         changed = np.zeros(rows.shape, np.bool_)
@@ -210,7 +241,8 @@ class Hindsight:
         # Each sequence stops at its last row, or at its first termination.
         going_on = np.logical_and.accumulate((rows[1:] != rows[:-1]) & ~terminated[:-1])
         time = np.minimum(np.arange(len(rows))[:, None], going_on.sum(0))
-        rows, terminated = (np.take_along_axis(it, time, 0) for it in (rows, terminated))
+        rows = np.take_along_axis(rows, time, 0)
+        terminated = np.take_along_axis(terminated, time, 0)
         return Relabelled(rows, reward[1:], terminated, goal)
 
     def state_dict(self) -> dict[str, Any]:
@@ -223,4 +255,5 @@ class Hindsight:
 
 
 def with_goals_swapped(table: Table) -> Table:
+    """Returns the table with its achieved and desired goals exchanged."""
     return Table(table.columns | {ACHIEVED: table[DESIRED], DESIRED: table[ACHIEVED]})

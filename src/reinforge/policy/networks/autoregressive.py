@@ -28,11 +28,17 @@ class _Step(nn.Module):
         self, spec: PolicySpec, leaf: str, own: Distribution, element: int, mask_shape: tuple[int, ...], width: int
     ) -> None:
         super().__init__()
-        self.leaf, self.element, self.mask_shape = leaf, element, mask_shape
+        self.leaf = leaf
+        self.element = element
+        self.mask_shape = mask_shape
         # The tuple keeps a leaf's distribution from being registered twice.
         self._distribution = (own,)
-        self.pointer = Pointer(spec, leaf, own.size, width, 1) if leaf in spec.pointers else None
-        self.output = None if self.pointer else linear(width, own.size, spec.network, gain=0.01)
+        self.pointer: Pointer | None = None
+        self.output: nn.Linear | None = None
+        if leaf in spec.pointers:
+            self.pointer = Pointer(spec, leaf, own.size, width, 1)
+        else:
+            self.output = linear(width, own.size, spec.network, gain=0.01)
         self.encoded_size = own.encode(own.mode(own.prepare(torch.zeros(1, own.size), None))).shape[-1]
 
     @property
@@ -60,29 +66,35 @@ class AutoregressiveHead(Head):
 
     def __init__(self, spec: PolicySpec, features: int, trust_code: bool) -> None:
         super().__init__(spec, trust_code)
-        network, width, self._steps = spec.network, max(features, _NARROWEST), list[_Step]()
+        network = spec.network
+        width = max(features, _NARROWEST)
+        self._steps = list[_Step]()
         self._features = features
         for name, marginal in self.by_leaf.items():
-            if not (shapes := self.mask_shapes[name]):
+            shapes = self.mask_shapes[name]
+            if not shapes:
                 self._steps.append(_Step(spec, name, marginal, 0, (), width))
             elif not isinstance(marginal, Categorical):
                 raise SettingsError(f"network.autoregressive: {name} needs a categorical distribution")
             for element, shape in enumerate(shapes):
                 self._steps.append(_Step(spec, name, Categorical(spaces.Discrete(shape[-1])), element, shape, width))
         self.steps = nn.ModuleList(self._steps)
-        self._pointers = {it.leaf: it.pointer for it in self._steps if it.pointer}
-        self.elements = nn.ModuleList(it.distribution for it in self._steps if it.mask_shape)
-        self.context, self.activation = linear(features, width, network, gain=1.0), activation(network)
-        self.embeddings = nn.ModuleList(
-            linear(network.item_size if it.pointer else it.encoded_size, width, network) for it in self._steps[:-1]
-        )
+        self._pointers = {step.leaf: step.pointer for step in self._steps if step.pointer}
+        self.elements = nn.ModuleList(step.distribution for step in self._steps if step.mask_shape)
+        self.context = linear(features, width, network, gain=1.0)
+        self.activation = activation(network)
+        self.embeddings = nn.ModuleList()
+        for step in self._steps[:-1]:
+            inputs = network.item_size if step.pointer else step.encoded_size
+            self.embeddings.append(linear(inputs, width, network))
 
     def forward(self, features: Tensor, mask: Tensor | None) -> "Autoregressive":
         return Autoregressive(self, features, mask)
 
     def run(self, features: Tensor, mask: Tensor | None, choose: Choose) -> tuple[Tensors, ActionDistribution]:
         """Returns the action that `choose` makes, and the distribution of each part given the earlier ones."""
-        candidates, start = None, 0
+        candidates = None
+        start = 0
         if self._pointers:
             features, candidates = unpacked(features, self._features, self._item_size)
         context = self.context(features)
@@ -91,9 +103,12 @@ class AutoregressiveHead(Head):
         values: dict[str, list[Tensor]] = {name: [] for name in self.by_leaf}
         parameters: dict[str, list[Tensor]] = {name: [] for name in self.by_leaf}
         for step, embed in zip(self._steps, [*self.embeddings, None], strict=True):
-            own_mask, shape = None, step.mask_shape
+            own_mask = None
+            shape = step.mask_shape
             if mask is not None and shape:
-                own_mask = mask[..., start : (start := start + math.prod(shape))]
+                end = start + math.prod(shape)
+                own_mask = mask[..., start:end]
+                start = end
                 if len(shape) > 1:
                     own_mask = own_mask.gather(
                         -1, combination * shape[-1] + torch.arange(shape[-1], device=mask.device)
@@ -102,22 +117,30 @@ class AutoregressiveHead(Head):
             value = choose(step, own)
             values[step.leaf].append(value)
             parameters[step.leaf].append(own)
-            combination = combination * shape[-1] + value if shape else combination
-            context = context if embed is None else context + embed(step.encode(value, candidates))
-        parts = {name: (it, _joined(it, parameters[name])) for name, it in self.by_leaf.items()}
-        return {name: torch.cat(it, -1) for name, it in values.items()}, ActionDistribution(parts)
+            if shape:
+                combination = combination * shape[-1] + value
+            if embed is not None:
+                context = context + embed(step.encode(value, candidates))
+        parts = {name: (marginal, _joined(marginal, parameters[name])) for name, marginal in self.by_leaf.items()}
+        return {name: torch.cat(chosen, -1) for name, chosen in values.items()}, ActionDistribution(parts)
 
 
 def _joined(marginal: Distribution, parameters: list[Tensor]) -> Tensor:
     if len(parameters) == 1:
         return parameters[0]
     assert isinstance(marginal, Choice)
-    return torch.cat([functional.pad(it, (0, marginal.values - it.shape[-1]), value=ILLEGAL) for it in parameters], -2)
+    return torch.cat(
+        [functional.pad(scores, (0, marginal.values - scores.shape[-1]), value=ILLEGAL) for scores in parameters], -2
+    )
 
 
 class Autoregressive(JointDistribution):
+    """The distribution of an `AutoregressiveHead`. Each use runs the head through the parts in order."""
+
     def __init__(self, head: AutoregressiveHead, features: Tensor, mask: Tensor | None) -> None:
-        self._head, self._features, self._mask = head, features, mask
+        self._head = head
+        self._features = features
+        self._mask = mask
         self._latest: tuple[Tensors, ActionDistribution] | None = None
 
     def _run(self, choose: Choose) -> tuple[Tensors, ActionDistribution]:
@@ -135,10 +158,12 @@ class Autoregressive(JointDistribution):
 
     def given(self, action: Tensors) -> ActionDistribution:
         def taken(step: _Step, parameters: Tensor) -> Tensor:
-            return action[step.leaf].narrow(-1, step.element, 1) if step.mask_shape else action[step.leaf]
+            if step.mask_shape:
+                return action[step.leaf].narrow(-1, step.element, 1)
+            return action[step.leaf]
 
         # A loss asks for the log-probability and the entropy of one action, and one pass serves both.
-        if self._latest is None or any(action[name] is not it for name, it in self._latest[0].items()):
+        if self._latest is None or any(action[name] is not chosen for name, chosen in self._latest[0].items()):
             self._latest = {name: action[name] for name in self._head.by_leaf}, self._run(taken)[1]
         return self._latest[1]
 

@@ -10,7 +10,8 @@ from reinforge.core.errors import SettingsError
 from reinforge.policy.networks.layers import initialized, linear, normalization
 from reinforge.policy.networks.spec import Network
 
-_NATURE_SMALLEST_SIDE, _NATURE_STRIDE = 36, 8
+_NATURE_SMALLEST_SIDE = 36
+_NATURE_STRIDE = 8
 Dense = Literal["plain", "noisy", "none"]
 """The kind of layer that follows the convolutions."""
 
@@ -18,7 +19,8 @@ Dense = Literal["plain", "noisy", "none"]
 class _Residual(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        first, second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+        first = nn.Conv2d(channels, channels, 3, padding=1)
+        second = nn.Conv2d(channels, channels, 3, padding=1)
         self.layers = nn.Sequential(nn.ReLU(), first, nn.ReLU(), second)
 
     def forward(self, image: Tensor) -> Tensor:
@@ -33,8 +35,14 @@ def _padding_to_cover(side: int) -> int:
 
 def _nature(channels: int, padding: tuple[int, int], network: Network) -> list[nn.Module]:
     """Returns the convolutions of Mnih et al. 2015."""
-    sizes = [(channels, 32, 8, 4, padding), (32, 64, 4, 2, (0, 0)), (64, 64, 3, 1, (0, 0))]
-    return [layer for size in sizes for layer in (initialized(nn.Conv2d(*size), network), nn.ReLU())]
+    return [
+        initialized(nn.Conv2d(channels, 32, 8, stride=4, padding=padding), network),
+        nn.ReLU(),
+        initialized(nn.Conv2d(32, 64, 4, stride=2), network),
+        nn.ReLU(),
+        initialized(nn.Conv2d(64, 64, 3, stride=1), network),
+        nn.ReLU(),
+    ]
 
 
 def _residual(channels: int) -> list[nn.Module]:
@@ -56,7 +64,8 @@ def _grid(channels: int, side: int, network: Network) -> list[nn.Module]:
     channels = 16
     while side > 8:
         layers += [initialized(nn.Conv2d(channels, 32, 3, stride=2, padding=1), network), nn.ReLU()]
-        channels, side = 32, math.ceil(side / 2)
+        channels = 32
+        side = math.ceil(side / 2)
     return layers
 
 
@@ -68,10 +77,18 @@ class CNN(nn.Module):
     ) -> None:
         super().__init__()
         self.channels_last = len(shape) > 2 and shape[-1] <= shape[-3]
-        self.sides = shape[-3:-1] if self.channels_last else shape[-2:]
+        if self.channels_last:
+            self.sides = shape[-3:-1]
+        else:
+            self.sides = shape[-2:]
         channels = math.prod(shape) // math.prod(self.sides)
         fits_nature = min(self.sides) >= _NATURE_SMALLEST_SIDE
-        kind = network.cnn if network.cnn != "auto" else "nature" if fits_nature else "grid"
+        if network.cnn != "auto":
+            kind = network.cnn
+        elif fits_nature:
+            kind = "nature"
+        else:
+            kind = "grid"
         if kind == "nature" and not fits_nature:
             raise SettingsError(
                 f"network.cnn: nature needs sides of {_NATURE_SMALLEST_SIDE} or more, but {name} has the shape "
@@ -80,16 +97,23 @@ class CNN(nn.Module):
         order = "last" if self.channels_last else "first"
         self.description = f"{kind} CNN, {channels} channels {order}"
         if kind == "grid":
-            layers, width = _grid(channels, max(self.sides), network), 128
+            layers = _grid(channels, max(self.sides), network)
+            width = 128
         elif kind == "nature":
-            padding = (_padding_to_cover(self.sides[0]), _padding_to_cover(self.sides[1])) if pads else (0, 0)
-            layers, width = _nature(channels, padding, network), 512
+            if pads:
+                padding = (_padding_to_cover(self.sides[0]), _padding_to_cover(self.sides[1]))
+            else:
+                padding = (0, 0)
+            layers = _nature(channels, padding, network)
+            width = 512
         else:
-            layers, width = _residual(channels), 256
+            layers = _residual(channels)
+            width = 256
         self.convolutions = nn.Sequential(*layers)
         with torch.no_grad():
             flat = self.convolutions(torch.zeros(1, channels, *self.sides)).numel()
-        self.width, self.dense = width, nn.Sequential()
+        self.width = width
+        self.dense = nn.Sequential()
         if dense != "none":
             layer = linear(flat, width, network, noisy=dense == "noisy")
             self.dense.extend([layer, *normalization(width, network.norm), nn.ReLU()])
@@ -101,6 +125,7 @@ class CNN(nn.Module):
         return image.reshape(image.shape[0], -1, *self.sides).permute(0, 2, 3, 1).contiguous()
 
     def forward(self, arranged: Tensor) -> Tensor:
+        """Returns features [batch, size] for images [batch, height, width, channels], as `arrange` gives them."""
         features = self.convolutions(arranged.permute(0, 3, 1, 2))
         dense: Tensor = self.dense(features.permute(0, 2, 3, 1).flatten(1))
         return dense

@@ -22,12 +22,15 @@ class Encoded(NamedTuple):
 
 def _from_inside(inputs: Mapping[str, Items], collection: Collection) -> dict[str, Space]:
     """Returns the spaces of what one item of the collection holds."""
-    own = {name: it for name, it in inputs.items() if it.within[0] == collection}
-    return {
-        name: Items(it.item, it.within[1:], it.dtype) if it.within[1:] else it.item
-        for name, it in own.items()
-        if name not in (collection.exists, collection.links)
-    }
+    inside: dict[str, Space] = {}
+    for name, space in inputs.items():
+        if space.within[0] != collection or name in (collection.exists, collection.links):
+            continue
+        if space.within[1:]:
+            inside[name] = Items(space.item, space.within[1:], space.dtype)
+        else:
+            inside[name] = space.item
+    return inside
 
 
 class _Features(nn.Module):
@@ -35,32 +38,45 @@ class _Features(nn.Module):
 
     def __init__(self, inputs: Mapping[str, Space], network: Network) -> None:
         super().__init__()
-        self._names, plain = list(inputs), {name: it for name, it in inputs.items() if not isinstance(it, Items)}
-        self._plain, self.as_floats = list(plain), nn.ModuleList(map(AsFloats, plain.values()))
+        self._names = list(inputs)
+        plain = {name: space for name, space in inputs.items() if not isinstance(space, Items)}
+        self._plain = list(plain)
+        self.as_floats = nn.ModuleList(map(AsFloats, plain.values()))
         self.inner = CollectionEncoders(inputs, network)
-        self.size: int = sum(it.size for it in (*self.as_floats, self.inner))
+        self.size: int = sum(part.size for part in (*self.as_floats, self.inner))
 
     def forward(self, inputs: Tensors, exists: Tensor) -> Tensor:
-        """`exists` has the leading axes of the inputs. Whatever the padding holds becomes 0."""
+        """Returns [*exists.shape, size]. `exists` has the leading axes of the inputs, and the padding becomes 0."""
         rows = {name: inputs[name].flatten(0, exists.ndim - 1) for name in self._names}
-        floats = [it(rows[name]).reshape(-1, it.size) for name, it in zip(self._plain, self.as_floats, strict=True)]
+        floats = [
+            convert(rows[name]).reshape(-1, convert.size)
+            for name, convert in zip(self._plain, self.as_floats, strict=True)
+        ]
         features = torch.cat([*floats, *self.inner(rows)[0]], -1)
         return torch.where(exists[..., None], features.reshape(*exists.shape, self.size), 0.0)
 
 
 class SetEncoder(nn.Module):
+    """Relates the items of a set by attention. Inputs [rows, items, ...] give [rows, size] and each item's features."""
+
     def __init__(self, inputs: Mapping[str, Items], collection: Collection, network: Network) -> None:
         super().__init__()
-        self._exists, self._any_leaf, width = collection.exists, next(iter(inputs)), network.item_size
+        self._exists = collection.exists
+        self._any_leaf = next(iter(inputs))
+        width = network.item_size
         self.features = _Features(_from_inside(inputs, collection), network)
-        self.embed, self.norm = embedding(self.features.size, width), nn.LayerNorm(width)
+        self.embed = embedding(self.features.size, width)
+        self.norm = nn.LayerNorm(width)
         self.layers = nn.ModuleList(Attention(width) for _ in range(network.item_layers))
         self.size = 2 * width + 1
         self.description = "attention"
 
     def forward(self, inputs: Tensors) -> tuple[Tensor, Encoded]:
         leaf = inputs[self._any_leaf]
-        exists = inputs[self._exists].bool() if self._exists else leaf.new_ones(leaf.shape[:2], dtype=torch.bool)
+        if self._exists:
+            exists = inputs[self._exists].bool()
+        else:
+            exists = leaf.new_ones(leaf.shape[:2], dtype=torch.bool)
         items = self.embed(self.features(inputs, exists))
         for layer in self.layers:
             items = layer(items, exists[:, None])
@@ -69,20 +85,31 @@ class SetEncoder(nn.Module):
 
 
 class GraphEncoder(nn.Module):
+    """Passes messages along a graph's edges. It gives a summary [rows, size] and each node's features."""
+
     def __init__(self, inputs: Mapping[str, Items], nodes: Collection, network: Network) -> None:
         super().__init__()
-        edges, width = inputs[nodes.links].within[0], network.item_size
-        self._is_node, self._is_edge, self._links = str(nodes.exists), str(edges.exists), nodes.links
-        self.nodes, self.edges = (_Features(_from_inside(inputs, it), network) for it in (nodes, edges))
-        self.embed, self.norm = embedding(self.nodes.size, width), nn.LayerNorm(width)
+        edges = inputs[nodes.links].within[0]
+        width = network.item_size
+        self._is_node = str(nodes.exists)
+        self._is_edge = str(edges.exists)
+        self._links = nodes.links
+        self.nodes = _Features(_from_inside(inputs, nodes), network)
+        self.edges = _Features(_from_inside(inputs, edges), network)
+        self.embed = embedding(self.nodes.size, width)
+        self.norm = nn.LayerNorm(width)
         self.layers = nn.ModuleList(MessagePassing(width, self.edges.size) for _ in range(network.item_layers))
         self.size = 2 * width + 1
         self.description = "message passing"
 
     def forward(self, inputs: Tensors) -> tuple[Tensor, Encoded]:
-        is_node, is_edge = inputs[self._is_node], inputs[self._is_edge]
+        is_node = inputs[self._is_node]
+        is_edge = inputs[self._is_edge]
         nodes = self.embed(self.nodes(inputs, is_node))
-        edges = [self.edges(inputs, is_edge)] if self.edges.size else []
+        if self.edges.size:
+            edges = [self.edges(inputs, is_edge)]
+        else:
+            edges = []
         for layer in self.layers:
             nodes = layer(nodes, edges, inputs[self._links], is_edge)
         nodes = self.norm(nodes)
@@ -94,15 +121,19 @@ class TextEncoder(nn.Module):
 
     def __init__(self, inputs: Mapping[str, Items], collection: Collection, network: Network) -> None:
         super().__init__()
-        (self._bytes,), width = inputs, network.item_size
-        self.embed, self.place, self.norm = nn.Embedding(256, width), nn.Linear(2, width), nn.LayerNorm(width)
+        (self._bytes,) = inputs
+        width = network.item_size
+        self.embed = nn.Embedding(256, width)
+        self.place = nn.Linear(2, width)
+        self.norm = nn.LayerNorm(width)
         self.layers = nn.ModuleList(Convolution(width, 3 ** (index % 4)) for index in range(network.item_layers))
         self.size = 2 * width + 1
         self.description = "convolutions"
 
     def forward(self, inputs: Tensors) -> tuple[Tensor, None]:
         text = inputs[self._bytes].long()
-        exists, place = text != 0, torch.arange(text.shape[1], device=text.device).float()
+        exists = text != 0
+        place = torch.arange(text.shape[1], device=text.device).float()
         fraction = place / exists.float().sum(1, keepdim=True).clamp(min=1)
         places = torch.stack([4 * fraction - 2, place.log1p().expand_as(fraction) - 2], -1)
         items = self.embed(text) + self.place(places)
@@ -116,7 +147,8 @@ class OptionEncoder(nn.Module):
 
     def __init__(self, inputs: Mapping[str, Items], collection: Collection, network: Network) -> None:
         super().__init__()
-        self._exists, self.features = str(collection.exists), _Features(_from_inside(inputs, collection), network)
+        self._exists = str(collection.exists)
+        self.features = _Features(_from_inside(inputs, collection), network)
         self.size = self.features.size + 1
         self.description = "flat, and 0 unless chosen"
 
@@ -133,16 +165,23 @@ class CollectionEncoders(nn.Module):
 
     def __init__(self, inputs: Mapping[str, Space], network: Network) -> None:
         super().__init__()
-        items = {name: it for name, it in inputs.items() if isinstance(it, Items)}
-        found = [it for it in dict.fromkeys(it.within[0] for it in items.values()) if it.kind != "edges"]
-        self.by_name = {
-            it.name: _ENCODERS[it.kind]({k: v for k, v in items.items() if v.within[0].name == it.name}, it, network)
-            for it in found
-        }
+        items = {name: space for name, space in inputs.items() if isinstance(space, Items)}
+        self.by_name: dict[str, nn.Module] = {}
+        for collection in dict.fromkeys(space.within[0] for space in items.values()):
+            # The encoder of a graph's nodes reads its edges too.
+            if collection.kind != "edges":
+                own = {name: space for name, space in items.items() if space.within[0].name == collection.name}
+                self.by_name[collection.name] = _ENCODERS[collection.kind](own, collection, network)
         self.encoders = nn.ModuleList(self.by_name.values())
-        self.size: int = sum(it.size for it in self.by_name.values())  # type: ignore[misc]
+        self.size: int = sum(encoder.size for encoder in self.by_name.values())  # type: ignore[misc]
 
     def forward(self, inputs: Tensors) -> tuple[list[Tensor], dict[str, Encoded]]:
         """Returns one vector for each collection, and the features of the items that can be pointed at."""
-        results = {name: encode(inputs) for name, encode in self.by_name.items()}
-        return [it for it, _ in results.values()], {name: it for name, (_, it) in results.items() if it}
+        summaries = []
+        items = {}
+        for name, encode in self.by_name.items():
+            summary, encoded = encode(inputs)
+            summaries.append(summary)
+            if encoded:
+                items[name] = encoded
+        return summaries, items

@@ -58,14 +58,13 @@ class Distribution(nn.Module):
 
     def sampled_log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
         """Returns the log-probability with which `sample` gives the action, even where nothing can learn from it."""
-        return (
-            self.log_prob(parameters, action)
-            if self.has_density
-            else torch.full_like(action[..., 0].float(), torch.nan)
-        )
+        if self.has_density:
+            return self.log_prob(parameters, action)
+        return torch.full_like(action[..., 0].float(), torch.nan)
 
     @property
     def has_density(self) -> bool:
+        """Whether the distribution defines `log_prob`."""
         return type(self).log_prob is not Distribution.log_prob
 
     def random(self, parameters: Tensor, noise: Noise) -> Tensor:
@@ -78,7 +77,9 @@ class Distribution(nn.Module):
 
     def to_env(self, action: Tensor) -> Tensor:
         """Converts an action into a member of the space."""
-        return action.reshape(*action.shape[:-1], *self.shape) if self.shape else action[..., 0]
+        if self.shape:
+            return action.reshape(*action.shape[:-1], *self.shape)
+        return action[..., 0]
 
     def from_env(self, value: Tensor) -> Tensor:
         """Undoes `to_env` for a batch [rows, ...], so that a dataset's actions can be learned from."""
@@ -96,6 +97,7 @@ class Distribution(nn.Module):
 
 
 def draw_softmax(scores: Tensor, noise: Noise) -> Tensor:
+    """Draws an index [...] from the softmax of scores [..., choices], by the Gumbel-max trick."""
     gumbel = -(-noise.uniform(scores.shape).log()).log()
     return (scores + gumbel).argmax(-1)
 
@@ -111,7 +113,9 @@ class Choice(Distribution):
     def __init__(self, space: Space) -> None:
         super().__init__(space)
         starts, counts = (array.ravel() for array in choices(space) or ())
-        self.size, self.elements, self.values = int(counts.sum()), len(counts), int(counts.max())
+        self.size = int(counts.sum())
+        self.elements = len(counts)
+        self.values = int(counts.max())
         real = np.arange(self.values) < counts[:, None]
         self._ragged = not real.all()
         self.register_buffer("start", torch.tensor(starts), persistent=False)
@@ -145,6 +149,7 @@ class Choice(Distribution):
         return -self.legal(parameters).float().sum(-1).log().sum(-1)
 
     def one_hot(self, action: Tensor) -> Tensor:
+        """Returns actions [..., elements] as booleans [..., elements, choices]."""
         return action[..., None] == torch.arange(self.values, device=action.device)
 
     def pick(self, scores: Tensor, action: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ _LARGEST_FLAT_GRID = 256
 
 
 def zeros_for(spaces_by_name: Mapping[str, Space], rows: int) -> Tensors:
+    """Returns a batch of zeros [rows, *shape] for each space."""
     return {
         name: torch.from_numpy(np.zeros((rows, *(space.shape or ())), space.dtype))
         for name, space in spaces_by_name.items()
@@ -47,14 +48,16 @@ class Encoder(nn.Module):
 
     def __init__(self, spec: PolicySpec, inputs: Mapping[str, Space], trust_code: bool, dense: Dense = "plain") -> None:
         super().__init__()
-        network, taken = spec.network, set[str]()
+        network = spec.network
+        taken = set[str]()
         self.names = list(inputs)
-        self._as_floats = {name: AsFloats(it) for name, it in inputs.items() if not isinstance(it, Items)}
+        self._as_floats = {name: AsFloats(space) for name, space in inputs.items() if not isinstance(space, Items)}
         self.as_floats = nn.ModuleList(self._as_floats.values())
         self.custom: nn.Module | None = None
         if network.encoder is not None:
             self._input = CustomInput(spec, inputs)
-            self._space, taken = self._input.space, self._input.names
+            self._space = self._input.space
+            taken = self._input.names
             self.custom = network.encoder.build(self._space, trust_code=trust_code)
             if not isinstance(self.custom, nn.Module):
                 raise SettingsError(f"network.encoder: {network.encoder.name} should build an nn.Module")
@@ -63,15 +66,15 @@ class Encoder(nn.Module):
             if not isinstance(self.custom, torch.jit.ScriptModule):
                 self.custom.register_load_state_dict_pre_hook(_match_counters)  # type: ignore[no-untyped-call]
         self._catalogued = [name for name in self._as_floats if name not in taken]
-        self.catalog = nn.ModuleList(
-            CNN(name, inputs[name].shape or (), network, dense, spec.padded_cnn)
-            if _wants_cnn(inputs[name], network)
-            else nn.Identity()
-            for name in self._catalogued
-        )
-        items = {name: it for name, it in inputs.items() if isinstance(it, Items) and name not in taken}
+        self.catalog = nn.ModuleList()
+        for name in self._catalogued:
+            if _wants_cnn(inputs[name], network):
+                self.catalog.append(CNN(name, inputs[name].shape or (), network, dense, spec.padded_cnn))
+            else:
+                self.catalog.append(nn.Identity())
+        items = {name: space for name, space in inputs.items() if isinstance(space, Items) and name not in taken}
         self.collections = CollectionEncoders(items, network)
-        self._collection_of = {name: it.within[0].name for name, it in items.items()}
+        self._collection_of = {name: space.within[0].name for name, space in items.items()}
         self.size = self._measure(inputs, network)
 
     def _measure(self, inputs: Mapping[str, Space], network: Network) -> int:
@@ -90,15 +93,18 @@ class Encoder(nn.Module):
         """Returns for each input the name of what encodes it."""
         described = dict.fromkeys(self.names, type(self.custom).__name__)
         for name, network in zip(self._catalogued, self.catalog, strict=True):
-            described[name] = getattr(network, "description", "one-hot" if self._as_floats[name].one_hot else "flat")
-        return described | {
-            key: str(self.collections.by_name[it].description) for key, it in self._collection_of.items()
-        }
+            plain = "one-hot" if self._as_floats[name].one_hot else "flat"
+            described[name] = getattr(network, "description", plain)
+        for name, collection in self._collection_of.items():
+            described[name] = str(self.collections.by_name[collection].description)
+        return described
 
     def with_items(self, inputs: Tensors) -> tuple[Tensor, dict[str, Encoded]]:
         """Returns the features, and those of the items of each set and graph."""
         networks = zip(self._catalogued, self.catalog, strict=True)
-        inputs = inputs | {name: it.arrange(inputs[name]) for name, it in networks if isinstance(it, CNN)}
+        inputs = inputs | {
+            name: network.arrange(inputs[name]) for name, network in networks if isinstance(network, CNN)
+        }
         floats = {name: convert(inputs[name]) for name, convert in self._as_floats.items()}
         rows = inputs[self.names[0]].shape[0]
         features = [encode(floats[name]) for name, encode in zip(self._catalogued, self.catalog, strict=True)]
@@ -109,9 +115,12 @@ class Encoder(nn.Module):
             features.insert(0, own)
         summaries, items = self.collections(inputs)
         features = [part.reshape(rows, -1) for part in features] + summaries
-        return torch.cat(features, 1) if len(features) > 1 else features[0], items
+        if len(features) > 1:
+            return torch.cat(features, 1), items
+        return features[0], items
 
     def forward(self, inputs: Tensors) -> Tensor:
+        """Returns the features [rows, size] of inputs [rows, ...]."""
         return self.with_items(inputs)[0]
 
 

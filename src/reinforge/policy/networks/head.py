@@ -24,33 +24,45 @@ class Head(nn.Module):
 
     def __init__(self, spec: PolicySpec, trust_code: bool) -> None:
         super().__init__()
-        leaves, shapes = spec.agent.action_leaves, iter(spec.agent.mask_shapes)
+        leaves = spec.agent.action_leaves
+        shapes = iter(spec.agent.mask_shapes)
         self.by_leaf: dict[str, Distribution] = {}
         for leaf in leaves:
             part = spec.distributions[leaf.name]
-            marginal = self.by_leaf[leaf.name] = part.build(leaf.space, trust_code=trust_code)
+            marginal = part.build(leaf.space, trust_code=trust_code)
+            self.by_leaf[leaf.name] = marginal
             if not isinstance(marginal, Distribution):
                 raise SettingsError(f"network.distribution: {part.name} should be a subclass of reinforge.Distribution")
             if leaf.name in spec.pointers and not isinstance(marginal, Categorical | QValues):
                 raise SettingsError(f"network.pointers: {leaf.name} cannot have the distribution {part.name}")
         self.distributions = nn.ModuleList(self.by_leaf.values())
-        self.mask_shapes = {it.name: list(islice(shapes, len(element_counts(it.space)))) for it in leaves}
-        self._mask_sizes = [sum(map(math.prod, it)) for it in self.mask_shapes.values()]
+        self.mask_shapes = {leaf.name: list(islice(shapes, len(element_counts(leaf.space)))) for leaf in leaves}
+        self._mask_sizes = [sum(map(math.prod, own)) for own in self.mask_shapes.values()]
         with torch.no_grad(), evaluating(self):
-            self.example = {key: it.mode(it.prepare(torch.zeros(1, it.size), None)) for key, it in self.by_leaf.items()}
+            self.example = {
+                key: marginal.mode(marginal.prepare(torch.zeros(1, marginal.size), None))
+                for key, marginal in self.by_leaf.items()
+            }
             """An action of one row, which shows each leaf's shape and dtype."""
         self.encoded_size = self.encode(self.example).shape[-1]
         self._pointers: dict[str, Pointer] = {}
         self._item_size = spec.network.item_size
-        self.described_size = self.encoded_size + sum(self._item_size - self.by_leaf[it].size for it in spec.pointers)
+        self.described_size = self.encoded_size + sum(
+            self._item_size - self.by_leaf[name].size for name in spec.pointers
+        )
 
     def masks(self, mask: Tensor | None) -> dict[str, Tensor | None]:
-        parts = [None] * len(self.by_leaf) if mask is None else mask.split(self._mask_sizes, -1)  # type: ignore[no-untyped-call]
-        return {
-            name: it if slots else None for name, it, slots in zip(self.by_leaf, parts, self._mask_sizes, strict=True)
-        }
+        """Splits a flat mask [..., mask_size] by leaf. A continuous leaf gets None, as all do if there is no mask."""
+        masks: dict[str, Tensor | None] = dict.fromkeys(self.by_leaf)
+        if mask is not None:
+            parts = mask.split(self._mask_sizes, -1)  # type: ignore[no-untyped-call]
+            for name, part, slots in zip(self.by_leaf, parts, self._mask_sizes, strict=True):
+                if slots:
+                    masks[name] = part
+        return masks
 
     def to_env(self, action: Tensors) -> Tensors:
+        """Converts each leaf of an action [..., elements] into the units and shape of its space."""
         return {name: marginal.to_env(action[name]) for name, marginal in self.by_leaf.items()}
 
     def encode(self, action: Tensors) -> Tensor:
@@ -59,12 +71,13 @@ class Head(nn.Module):
 
     def describe(self, action: Tensors, features: Tensor, size: int) -> Tensor:
         """Works like `encode`, but gives the features of a pointer's item. They follow the body's own `size`."""
-        parts = [
-            self._pointers[name].picked(unpacked(features, size, self._item_size)[1], action[name])
-            if name in self._pointers
-            else marginal.encode(action[name])
-            for name, marginal in self.by_leaf.items()
-        ]
+        parts = []
+        for name, marginal in self.by_leaf.items():
+            if name in self._pointers:
+                _, candidates = unpacked(features, size, self._item_size)
+                parts.append(self._pointers[name].picked(candidates, action[name]))
+            else:
+                parts.append(marginal.encode(action[name]))
         return torch.cat(parts, -1)
 
 
@@ -107,11 +120,12 @@ class IndependentHead(Head):
         return outputs
 
     def forward(self, features: Tensor, mask: Tensor | None) -> ActionDistribution:
-        outputs, masks = self.outputs(features), self.masks(mask)
+        outputs = self.outputs(features)
+        masks = self.masks(mask)
         for name, pointer in self._pointers.items():
             masks[name] = pointer.legal(unpacked(features, self._features, self._item_size)[1], masks[name])
         return ActionDistribution(
-            {name: (it, it.prepare(outputs[name], masks[name])) for name, it in self.by_leaf.items()}
+            {name: (marginal, marginal.prepare(outputs[name], masks[name])) for name, marginal in self.by_leaf.items()}
         )
 
 
@@ -121,7 +135,8 @@ class CustomHead(Head):
     def __init__(self, spec: PolicySpec, features: int, trust_code: bool) -> None:
         super().__init__(spec, trust_code)
         assert spec.network.head is not None
-        name, mask = spec.network.head.name, torch.ones(1, spec.agent.mask_size, dtype=torch.bool)
+        name = spec.network.head.name
+        mask = torch.ones(1, spec.agent.mask_size, dtype=torch.bool)
         self.custom = spec.network.head.build(features, trust_code=trust_code, action_space=spec.agent.action_space)
         if not isinstance(self.custom, nn.Module):
             raise SettingsError(f"network.head: {name} should build an nn.Module")
@@ -137,16 +152,20 @@ class CustomHead(Head):
     def _try(self, name: str, distribution: object) -> None:
         if not isinstance(distribution, JointDistribution):
             raise SettingsError(f"network.head: {name} should return a reinforge.JointDistribution")
-        wanted = {key: (tuple(it.shape), it.dtype) for key, it in self.example.items()}
+        wanted = {key: (tuple(value.shape), value.dtype) for key, value in self.example.items()}
         for action in (distribution.mode(), distribution.sample(Noise(0))):
-            if (found := {key: (tuple(it.shape), it.dtype) for key, it in action.items()}) != wanted:
+            found = {key: (tuple(value.shape), value.dtype) for key, value in action.items()}
+            if found != wanted:
                 raise SettingsError(f"network.head: for one row, {name} gave the action {found}, and not {wanted}")
-        if (shape := distribution.log_prob(action).shape) != (1,):
+        shape = distribution.log_prob(action).shape
+        if shape != (1,):
             raise SettingsError(f"network.head: for one row, {name} gave a log_prob of the shape {tuple(shape)}")
 
     def forward(self, features: Tensor, mask: Tensor | None) -> JointDistribution:
-        masks = {name: it for name, it in self.masks(mask).items() if it is not None}
-        for name, (shape, *others) in ((name, self.mask_shapes[name]) for name in masks):
-            masks[name] = masks[name] if others else torch.unflatten(masks[name], -1, shape)
+        masks = {name: part for name, part in self.masks(mask).items() if part is not None}
+        for name in masks:
+            shape, *others = self.mask_shapes[name]
+            if not others:
+                masks[name] = torch.unflatten(masks[name], -1, shape)
         distribution: JointDistribution = self.custom(features, masks)
         return distribution

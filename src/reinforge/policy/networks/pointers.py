@@ -43,9 +43,12 @@ class Pointer(nn.Module):
 
     def __init__(self, spec: PolicySpec, leaf: str, choices: int, features: int, outputs: int) -> None:
         super().__init__()
-        network, width = spec.network, spec.network.item_size
-        self._owner, self._choices = spec.pointed_at.index(spec.pointers[leaf].name) + 1, choices
-        self.query, self.key = (linear(it, width, network, gain=1.0, noisy=spec.noisy) for it in (features, width))
+        network = spec.network
+        width = spec.network.item_size
+        self._owner = spec.pointed_at.index(spec.pointers[leaf].name) + 1
+        self._choices = choices
+        self.query = linear(features, width, network, gain=1.0, noisy=spec.noisy)
+        self.key = linear(width, width, network, gain=1.0, noisy=spec.noisy)
         self.score = linear(width, outputs, network, gain=0.01, noisy=spec.noisy)
 
     def _own(self, candidates: Candidates) -> Tensor:
@@ -58,11 +61,12 @@ class Pointer(nn.Module):
         return values.new_zeros(*values.shape[:-1], self._choices).scatter_add(-1, index, values)
 
     def forward(self, features: Tensor, candidates: Candidates) -> Tensor:
-        """Returns [..., outputs, choices]."""
+        """Returns the numbers of each choice, as [..., outputs, choices], given features [..., size]."""
         scores = self.score((self.key(candidates.items) + self.query(features)[..., None, :]).relu())
         return self._by_choice(scores.transpose(-1, -2), candidates)
 
     def exists(self, candidates: Candidates) -> Tensor:
+        """Returns which choices have an item, as booleans [..., choices]."""
         return self._by_choice(torch.ones_like(candidates.owner)[..., None, :], candidates)[..., 0, :] > 0
 
     def centred(self, scores: Tensor, candidates: Candidates) -> Tensor:
@@ -72,8 +76,12 @@ class Pointer(nn.Module):
 
     def legal(self, candidates: Candidates, mask: Tensor | None) -> Tensor:
         """Allows the items that exist and that the mask allows. If there is none, the mask alone decides."""
-        legal = self.exists(candidates) if mask is None else self.exists(candidates) & mask
-        otherwise = torch.arange(self._choices, device=legal.device) == 0 if mask is None else mask
+        legal = self.exists(candidates)
+        if mask is None:
+            otherwise = torch.arange(self._choices, device=legal.device) == 0
+        else:
+            legal = legal & mask
+            otherwise = mask
         return legal | (otherwise & ~legal.any(-1, keepdim=True))
 
     def picked(self, candidates: Candidates, action: Tensor) -> Tensor:

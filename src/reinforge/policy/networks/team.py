@@ -24,28 +24,38 @@ class TeamLayers(nn.Module):
 
     def __init__(self, members: int, width: int, action_size: int, layers: int) -> None:
         super().__init__()
-        self.members, self.width = members, width
+        self.members = members
+        self.width = width
         self.identity = nn.Parameter(0.1 * torch.randn(members, width))
-        self.encoder, self.decoder = (nn.ModuleList(Attention(width) for _ in range(layers)) for _ in range(2))
-        self.encoded, self.decoded, self.embed = nn.LayerNorm(width), nn.LayerNorm(width), nn.Linear(action_size, width)
+        self.encoder = nn.ModuleList(Attention(width) for _ in range(layers))
+        self.decoder = nn.ModuleList(Attention(width) for _ in range(layers))
+        self.encoded = nn.LayerNorm(width)
+        self.decoded = nn.LayerNorm(width)
+        self.embed = nn.Linear(action_size, width)
         self.register_buffer("earlier", torch.ones(members, members, dtype=torch.bool).tril(-1), persistent=False)
 
     def _by_team(self, rows: Tensor) -> Tensor:
         return rows.reshape(-1, self.members, rows.shape[-1])
 
     def _in_place_of(self, features: Tensor, own: Tensor) -> Tensor:
-        """The items that pointers pick from stay behind the features."""
+        """Returns the features with `own` in their place. The items that pointers pick from stay behind them."""
         own = own.reshape(*features.shape[:-1], self.width)
-        return own if features.shape[-1] == self.width else torch.cat([own, features[..., self.width :]], -1)
+        if features.shape[-1] == self.width:
+            return own
+        return torch.cat([own, features[..., self.width :]], -1)
 
     def encode(self, features: Tensor, present: Tensor) -> Tensor:
+        """Returns features [..., rows, width] after each member has attended to the members that are present."""
         own = self._by_team(features[..., : self.width]) + self.identity
         for layer in self.encoder:
             own = layer(own, present.reshape(-1, 1, self.members))
         return self._in_place_of(features, self.encoded(own))
 
     def decode(self, features: Tensor, present: Tensor, actions: Tensor) -> Tensor:
-        """Each member has two tokens: one before it acts, which gives its distribution, and one with its action."""
+        """Returns the features [..., rows, width] from which each member chooses, given the earlier members' actions.
+
+        Each member has two tokens: one before it acts, which gives its distribution, and one with its action.
+        """
         own = self._by_team(features[..., : self.width])
         tokens = torch.cat([own, own + self.embed(self._by_team(actions))], 1)
         acted = (self.earlier & present.reshape(-1, 1, self.members)).repeat(1, 2, 1)
@@ -60,8 +70,11 @@ class TeamDistribution(JointDistribution):
     """The members choose in turn. `log_prob` and `entropy` are each member's, given the earlier members' actions."""
 
     def __init__(self, layers: TeamLayers, head: Head, features: Tensor, inputs: Tensors) -> None:
-        self._layers, self._head, self._features = layers, head, features
-        self._present, self._mask = inputs[PRESENT], inputs.get("mask")
+        self._layers = layers
+        self._head = head
+        self._features = features
+        self._present = inputs[PRESENT]
+        self._mask = inputs.get("mask")
         self._latest: tuple[list[Tensor], JointDistribution] | None = None
 
     def _described(self, action: Tensors) -> Tensor:
@@ -73,22 +86,23 @@ class TeamDistribution(JointDistribution):
         return distribution
 
     def _in_turn(self, choose: Callable[[JointDistribution], Tensors]) -> Tensors:
-        leading, members = self._features.shape[:-1], self._layers.members
+        leading = self._features.shape[:-1]
+        members = self._layers.members
         member = (torch.arange(leading[-1], device=self._features.device) % members)[:, None]
         action = choose(self._after(self._features.new_zeros(*leading, self._head.described_size)))
         for turn in range(1, members):
             chosen = choose(self._after(self._described(action)))
-            action = {name: torch.where(member == turn, chosen[name], it) for name, it in action.items()}
+            action = {name: torch.where(member == turn, chosen[name], earlier) for name, earlier in action.items()}
         return action
 
     def sample(self, noise: Noise) -> Tensors:
-        return self._in_turn(lambda it: it.sample(noise))
+        return self._in_turn(lambda distribution: distribution.sample(noise))
 
     def mode(self) -> Tensors:
-        return self._in_turn(lambda it: it.mode())
+        return self._in_turn(lambda distribution: distribution.mode())
 
     def random(self, noise: Noise) -> Tensors:
-        return self._in_turn(lambda it: it.random(noise))
+        return self._in_turn(lambda distribution: distribution.random(noise))
 
     def given(self, action: Tensors) -> JointDistribution:
         # A loss asks for the log-probability and the entropy of one action, and one pass serves both.

@@ -6,7 +6,8 @@ from reinforge.core.extras import need
 
 
 def writer() -> Callable[..., None]:
-    for module in ("matplotlib", "scipy"):
+    """Returns the function that writes a report. It raises if the extra `report` is not installed."""
+    for module in ("jinja2", "matplotlib", "scipy"):
         need(module, "report", "a report")
     from reinforge.tools.report.page import write_report
 

@@ -29,10 +29,15 @@ class Group:
     seeds: list[int] = field(default_factory=list)
     metrics: list[list[dict[str, Any]]] = field(default_factory=list)
     label: str = ""
+    colour: str | None = None
+    """The colour of its curves, if it is among those that are drawn."""
 
     def series(self, name: str) -> list[Array]:
         """Returns the metric's steps and values, as a [2, points] array, for each run that has it."""
-        at = "evaluation_steps" if name.startswith("evaluation_") else "steps"
+        if name.startswith("evaluation_"):
+            at = "evaluation_steps"
+        else:
+            at = "steps"
         found = [
             [(row.get(at, row.get("steps")), row[name]) for row in rows if isinstance(row.get(name), int | float)]
             for rows in self.metrics
@@ -41,13 +46,16 @@ class Group:
 
     def curves(self, name: str) -> tuple[Array, Array] | None:
         """Returns steps, and values of shape [runs, steps], as far as all runs have come. Long curves are binned."""
-        if not (series := [_binned(*it) for it in self.series(name)]):
+        series = [_binned(*points) for points in self.series(name)]
+        if not series:
             return None
-        start, end = max(it[0][0] for it in series), min(it[0][-1] for it in series)
-        steps = np.unique(max(series, key=lambda it: len(it[0]))[0].clip(min(start, end), end))
-        return steps, np.array([np.interp(steps, *it) for it in series])
+        start = max(points[0][0] for points in series)
+        end = min(points[0][-1] for points in series)
+        steps = np.unique(max(series, key=lambda points: len(points[0]))[0].clip(min(start, end), end))
+        return steps, np.array([np.interp(steps, *points) for points in series])
 
     def last(self, name: str) -> list[float]:
+        """Returns the metric's last value in each run that has it."""
         return [float(series[1, -1]) for series in self.series(name)]
 
 
@@ -58,11 +66,17 @@ def _binned(steps: Array, values: Array) -> tuple[Array, Array]:
 
 
 def _flat(settings: Mapping[str, Any]) -> dict[str, str]:
-    flat = dotted(settings).items()
-    return {name: it if isinstance(it, str) else json.dumps(it, default=str, skipkeys=True) for name, it in flat}
+    """Returns each setting as text, under its dotted name."""
+    flat = {}
+    for name, value in dotted(settings).items():
+        if not isinstance(value, str):
+            value = json.dumps(value, default=str, skipkeys=True)
+        flat[name] = value
+    return flat
 
 
 def differing(groups: list[Group]) -> list[str]:
+    """Returns the names of the settings in which any two groups differ."""
     names = dict.fromkeys(name for group in groups for name in group.settings)
     return [name for name in names if len({group.settings.get(name, ABSENT) for group in groups}) > 1]
 
@@ -71,13 +85,13 @@ def _name(groups: list[Group]) -> None:
     """Labels each group by the settings that differ, or by its folder if that label would be too long."""
     names = differing(groups)
     labels = [
-        ", ".join(f"{name.removeprefix('algorithm.')}={it.settings.get(name, ABSENT)}" for name in names)
-        for it in groups
+        ", ".join(f"{name.removeprefix('algorithm.')}={group.settings.get(name, ABSENT)}" for name in names)
+        for group in groups
     ]
     if not names or max(map(len, labels)) > _LONGEST_LABEL:
-        labels = [it.paths[0].name for it in groups]
+        labels = [group.paths[0].name for group in groups]
     if len(set(labels)) < len(labels):
-        labels = [f"{it.paths[0].parent.name}/{it.paths[0].name}" for it in groups]
+        labels = [f"{group.paths[0].parent.name}/{group.paths[0].name}" for group in groups]
     for group, label in zip(groups, labels, strict=True):
         group.label = label
 
@@ -86,9 +100,8 @@ def read_groups(paths: Iterable[str | Path]) -> list[Group]:
     """Reads and groups the runs. Each path is a run, or a folder with runs in it."""
     folders = []
     for path in map(Path, paths):
-        if not (
-            found := sorted(it.parent.resolve() for it in path.rglob("config.yaml") if (it.parent / METRICS).exists())
-        ):
+        found = sorted(file.parent.resolve() for file in path.rglob("config.yaml") if (file.parent / METRICS).exists())
+        if not found:
             raise SettingsError(f"{path} holds no run")
         folders += found
     groups: dict[str, Group] = {}
@@ -98,6 +111,9 @@ def read_groups(paths: Iterable[str | Path]) -> list[Group]:
         group = groups.setdefault(json.dumps(settings, sort_keys=True), Group(settings))
         group.paths.append(folder)
         group.seeds.append(config["seed"])
-        group.metrics.append([it for row in read_metrics(folder) for it in (*row.get("earlier_evaluations", ()), row)])
+        rows = []
+        for row in read_metrics(folder):
+            rows += [*row.get("earlier_evaluations", ()), row]
+        group.metrics.append(rows)
     _name(list(groups.values()))
     return list(groups.values())
