@@ -9,6 +9,7 @@ from numbers import Number
 from types import CodeType, ModuleType
 from typing import Any
 
+from reinforge.core.python_state import Children, items_of, walk
 from reinforge.envs.layers import attributes_in, layers_of
 
 # These libraries hold no simulator for a whole process.
@@ -30,74 +31,94 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
-class _Reading:
-    """Follows classes and functions to all that they refer to, and looks for something there that can change."""
+def _is_own_class(value: Any) -> bool:
+    return inspect.isclass(value) and not _is_harmless(value.__module__)
 
-    def __init__(self) -> None:
-        self._seen: dict[int, Any] = {}
-        self._assigned: set[str] = set()
-        self._of_classes: set[str] = set()
 
-    @property
-    def may_assign_to_a_class(self) -> bool:
-        return bool(self._assigned & self._of_classes)
+def _is_own_function(value: Any) -> bool:
+    return inspect.isfunction(value) and not _is_harmless(value.__module__)
 
-    def is_fixed(self, value: Any) -> bool:
-        if isinstance(value, _CONSTANTS) or id(value) in self._seen:
+
+def _members(kind: type) -> dict[str, Any]:
+    own = {name: value for name, value in vars(kind).items() if name not in ("metadata", "_abc_impl")}
+    return {name: value for name, value in own.items() if not name.startswith("__") or inspect.isfunction(value)}
+
+
+def _names_after(operation: str, function: Any) -> list[str]:
+    return [step.argval for step in _instructions(function.__code__) if step.opname == operation]
+
+
+def _referred_to(value: Any) -> Children:
+    """Returns what a class, a function or a constant container refers to."""
+    if isinstance(value, _CONSTANTS):
+        return []
+    if isinstance(value, tuple | frozenset):
+        return items_of(value)
+    if isinstance(value, property):
+        return items_of([value.fget, value.fset])
+    if isinstance(value, staticmethod | classmethod):
+        return items_of([value.__func__])
+    if _is_own_class(value):
+        return items_of([*value.__bases__, *_members(value).values()])
+    if _is_own_function(value):
+        of_closure = inspect.getclosurevars(value).nonlocals.values()
+        of_module = [value.__globals__.get(name) for name in _names_after("LOAD_GLOBAL", value)]
+        return items_of([*(value.__defaults__ or ()), *of_closure, *of_module])
+    return []
+
+
+def _reaches_outside(code: CodeType) -> bool:
+    """Returns whether a function assigns to a variable that is not its own, reads a file or imports a way out."""
+    for instruction in _instructions(code):
+        operation = instruction.opname
+        name = instruction.argval
+        if operation == "STORE_GLOBAL" or (operation == "STORE_DEREF" and name in code.co_freevars):
             return True
-        self._seen[id(value)] = value
-        if isinstance(value, tuple | frozenset):
-            return all(map(self.is_fixed, value))
-        if isinstance(value, ModuleType):
-            return _is_harmless(value.__name__)
-        if isinstance(value, property):
-            return self.is_fixed((value.fget, value.fset))
-        if isinstance(value, staticmethod | classmethod):
-            return self.is_fixed(value.__func__)
-        if inspect.isclass(value):
-            return _is_harmless(value.__module__) or self._is_fixed_class(value)
-        if inspect.isfunction(value) and not _is_harmless(value.__module__):
-            return self._is_fixed_function(value)
-        if inspect.isroutine(value):
-            return _is_harmless(getattr(value, "__module__", None))
-        return type(value).__module__.startswith(("gymnasium.spaces", "gymnasium.envs.registration"))
+        if operation == "IMPORT_NAME" and not _is_harmless(name):
+            return True
+        if operation in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD") and name in _READS_A_FILE:
+            return True
+    return False
 
-    def _is_fixed_class(self, kind: type) -> bool:
-        own = {name: value for name, value in vars(kind).items() if name not in ("metadata", "_abc_impl")}
-        own = {name: value for name, value in own.items() if not name.startswith("__") or inspect.isfunction(value)}
-        self._of_classes |= {name for name, value in own.items() if isinstance(value, _CONSTANTS)}
-        return self.is_fixed((*kind.__bases__, *own.values()))
 
-    def _is_fixed_function(self, function: Any) -> bool:
-        used = [*(function.__defaults__ or ()), *inspect.getclosurevars(function).nonlocals.values()]
-        for instruction in _instructions(function.__code__):
-            operation, name = instruction.opname, instruction.argval
-            assigns_outside = operation == "STORE_DEREF" and name in function.__code__.co_freevars
-            if operation == "STORE_GLOBAL" or assigns_outside:
-                return False
-            if operation == "IMPORT_NAME" and not _is_harmless(name):
-                return False
-            if operation == "STORE_ATTR":
-                self._assigned.add(name)
-            if operation in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD") and name in _READS_A_FILE:
-                return False
-            if operation == "LOAD_GLOBAL":
-                used.append(function.__globals__.get(name))
-        return self.is_fixed(tuple(used))
+def _is_fixed(value: Any) -> bool:
+    """Returns whether the value itself cannot change, whatever it refers to."""
+    if isinstance(value, (*_CONSTANTS, tuple, frozenset, property, staticmethod, classmethod, type)):
+        return True
+    if isinstance(value, ModuleType):
+        return _is_harmless(value.__name__)
+    if _is_own_function(value):
+        return not _reaches_outside(value.__code__)
+    if inspect.isroutine(value):
+        return _is_harmless(getattr(value, "__module__", None))
+    return type(value).__module__.startswith(("gymnasium.spaces", "gymnasium.envs.registration"))
+
+
+def _reaches_state(roots: list[Any]) -> bool:
+    """Follows classes and functions to all that they refer to, and returns whether something there can change."""
+    assigned: set[str] = set()
+    class_constants: set[str] = set()
+    for _, value in walk([("roots", tuple(roots))], _referred_to):
+        if not _is_fixed(value):
+            return True
+        if _is_own_class(value):
+            class_constants |= {name for name, member in _members(value).items() if isinstance(member, _CONSTANTS)}
+        elif _is_own_function(value):
+            assigned.update(_names_after("STORE_ATTR", value))
+    # An assignment to an attribute of such a name may be one to the class.
+    return bool(assigned & class_constants)
 
 
 def is_self_contained(kind: type) -> bool:
     """Returns whether the methods of a class reach nothing that can change but their own object."""
-    reading = _Reading()
-    return reading.is_fixed(kind) and not reading.may_assign_to_a_class
+    return not _reaches_state([kind])
 
 
 def may_share_state(first: Any, second: Any) -> bool:
     """Returns false if two copies that have been reset hold nothing in common, and their code reaches nothing else."""
-    reading = _Reading()
     of_second = {id(value) for _, _, value in attributes_in(second)}
     reached = [type(layer) for layer in layers_of(first)]
     for _, name, value in attributes_in(first):
         is_common = id(value) in of_second and name not in ("metadata", "_metadata", "_saved_kwargs")
         reached.append(value if is_common or inspect.isfunction(value) else type(value))
-    return not reading.is_fixed(tuple(reached)) or reading.may_assign_to_a_class
+    return _reaches_state(reached)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from reinforge.core.python_state import refill
 from reinforge.envs.layers import attributes_in, holders_in
 from reinforge.envs.plain_values import NotPlain, decoded, encoded
 from reinforge.envs.randomness import has_state, set_state
@@ -83,19 +84,17 @@ def replayed(env: Any, state: Mapping[str, str], replay: Callable[[], bool]) -> 
 
 def _assign(holder: dict[str, Any], name: str, value: Any) -> None:
     """Changes a container in place, since something else may refer to it, as a simulator does to its arrays."""
-    old = holder.get(name)
+    old: Any = holder.get(name)
+    is_same_sequence = isinstance(old, list | deque) and type(old) is type(value)
+    is_dict = isinstance(old, dict) and isinstance(value, dict)
     if has_state(old) and value is not None:
         set_state(old, value)
     elif isinstance(old, Enum) and isinstance(value, str):
         holder[name] = type(old)[value]
     elif isinstance(old, np.ndarray) and _fits(value, old):
         old[...] = value
-    elif isinstance(old, list | deque) and type(old) is type(value):
-        old.clear()
-        old.extend(value)
-    elif isinstance(old, dict) and isinstance(value, dict):
-        old.clear()
-        old.update(value)
+    elif is_same_sequence or is_dict:
+        refill(old, value)
     else:
         holder[name] = value
 

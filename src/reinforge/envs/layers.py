@@ -3,8 +3,10 @@
 import sys
 import sysconfig
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
+
+from reinforge.core.python_state import Children, items_of, own_attributes, walk
 
 _DEEPEST = 3
 _MOST_ITEMS = 64
@@ -16,7 +18,7 @@ def layers_of(env: Any) -> list[Any]:
     """Returns the env's wrappers, outermost first, and then the env itself."""
     layers = [env]
     while True:
-        own = getattr(layers[-1], "__dict__", {})
+        own = own_attributes(layers[-1])
         inner = [own[name] for name in _INNER if hasattr(own.get(name), "step")]
         if not inner or any(inner[0] is layer for layer in layers):
             return layers
@@ -26,7 +28,7 @@ def layers_of(env: Any) -> list[Any]:
 def all_layers(env: Any) -> list[Any]:
     """Also returns the layers of the envs that a vector env steps in this process."""
     layers = layers_of(env)
-    members = getattr(layers[-1], "__dict__", {}).get("envs")
+    members = own_attributes(layers[-1]).get("envs")
     if isinstance(members, list):
         layers += [layer for member in members for layer in layers_of(member)]
     return layers
@@ -40,7 +42,7 @@ def is_users_module(name: str) -> bool:
     package = name.partition(".")[0]
     if package == "reinforge" or package in sys.stdlib_module_names:
         return False
-    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    file = own_attributes(sys.modules.get(name)).get("__file__")
     # A class that was sent here by value names a module that this process has not imported.
     if file is None:
         return name not in sys.modules
@@ -58,29 +60,24 @@ def _is_part_of(layer: Any, value: Any) -> bool:
     return same_package or is_users_module(kind.__module__)
 
 
-def _with_items(name: str, value: Any) -> list[tuple[str, Any]]:
-    """Returns the items of a small list or dict, such as an env's stations, or else the value itself."""
-    if type(value) not in (list, tuple, dict):
-        return [(name, value)]
-    items = value.items() if isinstance(value, dict) else enumerate(value)
-    return [(f"{name}[{key!r}]", item) for key, item in items] if len(value) <= _MOST_ITEMS else []
+def _helpers(layer: Any, holder: Any) -> Children:
+    """Returns the parts of a layer that are attributes of `holder`, or in its small lists and dicts."""
+    held = []
+    for name, value in list(own_attributes(holder).items()):
+        if type(value) not in (list, tuple, dict):
+            held.append((str(name), value))
+        elif len(value) <= _MOST_ITEMS:
+            held += [(f"{name}[{key!r}]", item) for key, item in items_of(value)]
+    return [(name, value) for name, value in held if _is_part_of(layer, value)]
 
 
 def holders_in(env: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields the path and the `__dict__` of each layer, and of each helper that a layer holds."""
     layers = all_layers(env)
-    seen = set(map(id, layers))
+    seen = {id(layer): layer for layer in layers}
     for number, layer in enumerate(layers):
-        holders = [(str(number), layer, 1)]
-        while holders:
-            path, holder, depth = holders.pop()
-            own = getattr(holder, "__dict__", {})
-            yield path, own
-            for name, value in list(own.items()):
-                for place, part in _with_items(str(name), value) if depth < _DEEPEST else ():
-                    if id(part) not in seen and _is_part_of(layer, part):
-                        seen.add(id(part))
-                        holders.append((f"{path}.{place}", part, depth + 1))
+        for path, holder in walk([(str(number), layer)], partial(_helpers, layer), _DEEPEST, seen):
+            yield ".".join(path), own_attributes(holder)
 
 
 def attributes_in(env: Any) -> Iterator[tuple[str, str, Any]]:

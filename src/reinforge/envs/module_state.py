@@ -8,19 +8,16 @@ import os
 import pickle
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 from types import ModuleType
 from typing import Any, Self
 
-import cloudpickle
-
+from reinforge.core.python_state import Children, is_generator, pickled, refill, walk
 from reinforge.envs.constructor import Registered
 from reinforge.envs.lasting import HANDLE
 from reinforge.envs.layers import is_users_module
-from reinforge.envs.randomness import is_generator
 
 _Address = tuple[str, str, str]
 """The names of a module, of one of its classes or else nothing, and of a variable there."""
@@ -33,22 +30,25 @@ def _module_of(value: Any) -> str:
     return str(value.__module__ if inspect.isfunction(value) or inspect.isclass(value) else type(value).__module__)
 
 
+def _defining_modules(values: Iterable[Any]) -> Children:
+    """Returns the user's modules that define these values, or the functions inside them."""
+    found: dict[str, ModuleType] = {}
+    for value in values:
+        if type(value) is partial:
+            found.update(_defining_modules([value.func, *value.args]))
+        elif type(value) is Registered:
+            found.update(_defining_modules([value.constructor]))
+        name = _module_of(value)
+        if name in sys.modules and is_users_module(name):
+            found[name] = sys.modules[name]
+    return found.items()
+
+
 def _reachable(roots: Iterable[Any]) -> list[ModuleType]:
     """Returns the user's modules that define these callables, and those that they refer to."""
-    waiting = list(roots)
-    found: dict[str, ModuleType] = {}
-    while waiting:
-        value = waiting.pop()
-        if type(value) is partial:
-            waiting += [value.func, *value.args]
-        elif type(value) is Registered:
-            waiting.append(value.constructor)
-        name = _module_of(value)
-        if name not in found and name in sys.modules and is_users_module(name):
-            found[name] = sys.modules[name]
-            waiting += vars(found[name]).values()
+    found = walk(_defining_modules(roots), lambda module: _defining_modules(list(vars(module).values())))
     # What the script itself defines is sent by value.
-    return [module for name, module in found.items() if name != "__main__"]
+    return [module for _, module in found if module.__name__ != "__main__"]
 
 
 def _is_variable(name: str, value: Any, module: str) -> bool:
@@ -72,21 +72,11 @@ def _variables(module: ModuleType) -> Iterator[tuple[_Address, Any]]:
                     yield (module.__name__, name, attribute), own
 
 
-def _pickled(value: Any) -> bytes | None:
-    # What cannot be pickled, such as a connection, is made by each process for itself.
-    with suppress(Exception):
-        return bytes(cloudpickle.dumps(value))
-    return None
-
-
 def _assign(holder: Any, name: str, value: Any) -> None:
     """Changes a dict or an object in place, since other modules and default arguments may refer to it."""
     old = vars(holder).get(name)
-    if type(old) is type(value) and isinstance(old, dict):
-        old.clear()
-        old.update(value)
-    elif type(old) is type(value) and isinstance(old, list):
-        old[:] = value
+    if type(old) is type(value) and isinstance(old, dict | list):
+        refill(old, value)
     elif type(old) is type(value) and _is_plain_object(old):
         vars(old).update({key: own for key, own in vars(value).items() if not HANDLE.search(key)})
     else:
@@ -107,14 +97,15 @@ class ModuleState:
     @classmethod
     def of(cls, roots: Iterable[Any]) -> Self:
         variables = (variable for module in _reachable(roots) for variable in _variables(module))
-        pickled = {address: _pickled(value) for address, value in variables}
-        return cls({address: content for address, content in pickled.items() if content is not None})
+        contents = {address: pickled(value) for address, value in variables}
+        # What cannot be pickled, such as a connection, is made by each process for itself.
+        return cls({address: content for address, content in contents.items() if content is not None})
 
     def apply(self) -> None:
         """Gives these values to the modules that this process has imported."""
         for (module, kind, name), content in self.values.items():
             holder = getattr(sys.modules.get(module), kind, None) if kind else sys.modules.get(module)
-            if holder is not None and (name not in vars(holder) or _pickled(vars(holder)[name]) != content):
+            if holder is not None and (name not in vars(holder) or pickled(vars(holder)[name]) != content):
                 _assign(holder, name, pickle.loads(content))
 
     def apply_once(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from reinforge.core.python_state import generator_state, is_generator, set_generator_state
 from reinforge.core.seeding import derive_seed
 from reinforge.envs.iterators import CountedIterator, is_over_data
 from reinforge.envs.layers import attributes_in, holders_in
@@ -16,13 +17,6 @@ def seed_globals(seed: int) -> None:
     """Seeds the global generators of Python and NumPy."""
     random.seed(seed)
     np.random.seed(seed)
-
-
-def is_generator(value: Any) -> bool:
-    # Workers start without PyTorch. If nobody has imported it, no env holds one of its generators.
-    of_torch = getattr(sys.modules.get("torch"), "Generator", random.Random)
-    is_seedable = not isinstance(value, random.SystemRandom)
-    return is_seedable and isinstance(value, (np.random.Generator, np.random.RandomState, random.Random, of_torch))
 
 
 def seed_own_generators(env: Any, seed: int) -> None:
@@ -44,27 +38,20 @@ def has_state(value: Any) -> bool:
     return is_generator(value) or isinstance(value, CountedIterator)
 
 
-def state_of(generator: Any) -> Any:
-    if isinstance(generator, CountedIterator):
-        return generator.count
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state().numpy()
+def state_of(source: Any) -> Any:
+    """Returns the state of a generator or a counted iterator, in a form that needs no PyTorch to be read."""
+    if isinstance(source, CountedIterator):
+        return source.count
+    state = generator_state(source)
+    return state.numpy() if hasattr(state, "numpy") else state
 
 
-def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, CountedIterator):
-        generator.move_to(state)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
-    elif isinstance(generator, random.Random):
-        generator.setstate((state[0], tuple(state[1]), state[2]))
+def set_state(source: Any, state: Any) -> None:
+    """Undoes `state_of`."""
+    if isinstance(source, CountedIterator):
+        source.move_to(state)
     else:
-        generator.set_state(sys.modules["torch"].tensor(state))
+        set_generator_state(source, state)
 
 
 class OwnGenerators:

@@ -8,23 +8,29 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from reinforge.capture.guards import is_users
 from reinforge.core.errors import CheckpointError
 from reinforge.policy.attributes import attributes_of, changed_attributes, is_same, memory_of, set_attributes
-from reinforge.policy.packing import OF_ANY_MODULE, SEQUENCES, Unsavable, ids_in, is_scalar, pack, unpack
+from reinforge.policy.packing import (
+    Packed,
+    Unsavable,
+    ids_in,
+    innermost,
+    is_scalar,
+    pack,
+    try_pack,
+    unpack,
+    users_attributes,
+    users_modules,
+)
 from reinforge.policy.unsaved import UnsavedState
 
 
-def _single_values(packed: list[Any], path: str) -> Iterator[tuple[str, list[Any]]]:
+def _single_values(packed: Packed, path: str) -> Iterator[tuple[str, Packed]]:
     """Yields the innermost parts that hold one number, word or flag, each with its path."""
-    kind, content = packed
-    if kind == "value" or (kind == "array" and math.prod(content.shape) == 1):
-        yield path, packed
-    elif kind in ("state", "object"):
-        yield from _single_values(content, path)
-    elif kind == "dict" or kind in SEQUENCES:
-        for key, inner in ((key[1], it) for key, it in content) if kind == "dict" else enumerate(content):
-            yield from _single_values(inner, f"{path}/{key}")
+    for place, part in innermost(packed, path):
+        kind, content = part
+        if kind == "value" or (kind == "array" and math.prod(content.shape) == 1):
+            yield place, part
 
 
 class ObjectiveState:
@@ -34,9 +40,9 @@ class ObjectiveState:
         self._objective, self._policy = objective, policy
         self._initial = attributes_of(objective, containers=False)
         self._from_constructor: set[str] = set()
-        self._from_constructor = {path for path, *_ in self._held()}
+        self._from_constructor = set(self._held())
         self._unsaved = UnsavedState(objective, policy)
-        of_users = {path for path, it in objective.named_modules() if is_users(type(it))}
+        of_users = users_modules(objective)
         own = {path: it for path, it in self._initial.items() if path.rpartition(".")[0] in of_users} | self._buffers()
         parts = {path: pack(it, set()) for path, it in own.items()} | self._packed()
         found = (it for path, packed in parts.items() for it in _single_values(packed, path))
@@ -44,29 +50,28 @@ class ObjectiveState:
         """The single values that the constructor set, which may come from the algorithm's settings."""
 
     def _buffers(self) -> dict[str, Tensor]:
-        owners = ((path, it) for path, it in self._objective.named_modules() if is_users(type(it)))
-        return {f"{path}.{key}": it for path, owner in owners for key, it in owner.named_buffers(recurse=False)}
+        return {
+            f"{path}.{key}": buffer
+            for path, module in users_modules(self._objective).items()
+            for key, buffer in module.named_buffers(recurse=False)
+        }
 
-    def _held(self) -> Iterator[tuple[str, nn.Module, str]]:
-        of_policy = set(self._policy.modules())
-        for path, module in self._objective.named_modules():
-            if is_users(type(module)) and module not in of_policy:
-                for key, value in vars(module).items():
-                    name = f"{path}.{key}"
-                    if key not in OF_ANY_MODULE and (not is_scalar(value) or name in self._from_constructor):
-                        yield name, module, key
+    def _held(self) -> dict[str, Any]:
+        """Returns the attributes that are no scalars, or were none after the constructor, by their paths."""
+        held = {}
+        for path, _, key, value in users_attributes(self._objective, self._policy):
+            name = f"{path}.{key}"
+            if not is_scalar(value) or name in self._from_constructor:
+                held[name] = value
+        return held
 
     def refuse_unsaved_state(self) -> None:
         self._unsaved.refuse_if_changed(self._objective)
 
-    def _packed(self) -> dict[str, list[Any]]:
+    def _packed(self) -> dict[str, Packed]:
         saved = ids_in(self._objective, self._policy)
-        held = {}
-        for path, module, key in self._held():
-            # `UnsavedState` names what changes and is left out here.
-            with suppress(Unsavable):
-                held[path] = pack(vars(module)[key], saved)
-        return held
+        attempts = {path: try_pack(value, saved) for path, value in self._held().items()}
+        return {path: packed for path, packed in attempts.items() if packed is not None}
 
     def state_dict(self) -> dict[str, Any]:
         held = self._packed()

@@ -23,6 +23,7 @@ from reinforge.policy.packing import (
     is_scalar,
     pack,
     refilled,
+    try_pack,
     unpack,
 )
 
@@ -71,9 +72,9 @@ def attributes_of(root: nn.Module, containers: bool = True) -> Attributes:
                 found[f"{path}.{key}"] = copied(value)
             elif is_of_user and containers and key not in OF_ANY_MODULE:
                 saved = saved or ids_in(root)
-                # `UnsavedState` stops the run if something changes that cannot be packed.
-                with suppress(Unsavable):
-                    found[f"{path}.{key}"] = {_PACKED: copied(pack(value, saved))}
+                packed = try_pack(value, saved)
+                if packed is not None:
+                    found[f"{path}.{key}"] = {_PACKED: copied(packed)}
     return found
 
 

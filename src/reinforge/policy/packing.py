@@ -3,7 +3,7 @@
 import copy
 import random
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import SimpleNamespace
 from typing import Any, TypeGuard
 
@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from reinforge.capture.guards import is_users, package_of
+from reinforge.core.python_state import generator_state, set_generator_state
 
 Packed = list[Any]
 """A kind, such as `dict`, and a content."""
@@ -109,12 +110,8 @@ def pack(value: Any, saved: Collection[int], within: tuple[int, ...] = ()) -> Pa
         return ["dict", [[inner(key), inner(item)] for key, item in value.items()]]
     if SEQUENCES.get(type(value).__name__) is type(value):
         return [type(value).__name__, list(map(inner, value))]
-    if isinstance(value, np.random.Generator):
-        return ["generator", inner(value.bit_generator.state)]
-    if isinstance(value, random.Random):
-        return ["generator", inner(value.getstate())]
-    if isinstance(value, torch.Generator):
-        return ["generator", inner(value.get_state())]
+    if isinstance(value, np.random.Generator | random.Random | torch.Generator):
+        return ["generator", inner(generator_state(value))]
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return ["state", inner(value.state_dict())]
     if _is_plain_object(value):
@@ -122,13 +119,31 @@ def pack(value: Any, saved: Collection[int], within: tuple[int, ...] = ()) -> Pa
     raise Unsavable(f"of the type {type(value).__name__}")
 
 
-def holds_arrays(packed: Packed) -> bool:
+def try_pack(value: Any, saved: Collection[int]) -> Packed | None:
+    """Packs a value, or returns None if it cannot be packed. `UnsavedState` stops the run if such a value changes."""
+    try:
+        return pack(value, saved)
+    except Unsavable:
+        return None
+
+
+def innermost(packed: Packed, path: str = "") -> Iterator[tuple[str, Packed]]:
+    """Yields the parts of a packed value that are no containers or objects, each with its path."""
     kind, content = packed
-    if kind == "dict":
-        return any(holds_arrays(item) for _, item in content)
-    if kind in SEQUENCES:
-        return any(map(holds_arrays, content))
-    return holds_arrays(content) if kind in ("state", "object") else kind == "array"
+    if kind in ("state", "object"):
+        yield from innermost(content, path)
+    elif kind == "dict":
+        for (_, key), item in content:
+            yield from innermost(item, f"{path}/{key}")
+    elif kind in SEQUENCES:
+        for index, item in enumerate(content):
+            yield from innermost(item, f"{path}/{index}")
+    else:
+        yield path, packed
+
+
+def holds_arrays(packed: Packed) -> bool:
+    return any(kind == "array" for _, (kind, _) in innermost(packed))
 
 
 def can_restore(packed: Packed, initial: Packed | None) -> bool:
@@ -146,15 +161,6 @@ def can_restore(packed: Packed, initial: Packed | None) -> bool:
     return kind in ("value", "array", initial_kind)
 
 
-def _restore_generator(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
-
-
 def unpack(packed: Packed, present: Any = None, taken: set[int] | None = None) -> Any:
     """Undoes `pack`. It changes `present` in place where it can, since optimisers and recordings refer to it."""
     kind, content = packed
@@ -164,7 +170,7 @@ def unpack(packed: Packed, present: Any = None, taken: set[int] | None = None) -
         if kind == "state":
             present.load_state_dict(unpack(content, present.state_dict()))
         elif kind == "generator":
-            _restore_generator(present, unpack(content))
+            set_generator_state(present, unpack(content))
         elif kind == "object":
             unpack(content, vars(present), taken)
         return present
@@ -188,3 +194,23 @@ def unpack(packed: Packed, present: Any = None, taken: set[int] | None = None) -
 def ids_in(*roots: nn.Module) -> set[int]:
     """Returns the ids of what the modules' own `state_dict` saves."""
     return {id(part) for root in roots for part in (*root.modules(), *root.parameters(), *root.buffers())}
+
+
+def users_modules(root: nn.Module) -> dict[str, nn.Module]:
+    """Returns the modules whose classes are the user's, by their paths."""
+    return {path: module for path, module in root.named_modules() if is_users(type(module))}
+
+
+def users_attributes(root: nn.Module, *others: nn.Module) -> Iterator[tuple[str, nn.Module, str, Any]]:
+    """Yields what a user's code has set on its modules: the module's path, the module, the name and the value.
+
+    Modules that also belong to one of the `others` are left out.
+    """
+    modules = users_modules(root)
+    foreign = ids_in(*others) if modules else set()
+    for path, module in modules.items():
+        if id(module) in foreign:
+            continue
+        for key, value in vars(module).items():
+            if key not in OF_ANY_MODULE:
+                yield path, module, key, value

@@ -9,16 +9,7 @@ from torch import nn
 
 from reinforge.capture.guards import is_users
 from reinforge.core.errors import TrainingError
-from reinforge.policy.packing import (
-    OF_ANY_MODULE,
-    Packed,
-    Unsavable,
-    can_restore,
-    ids_in,
-    is_scalar,
-    needs_no_saving,
-    pack,
-)
+from reinforge.policy.packing import Packed, can_restore, ids_in, is_scalar, needs_no_saving, try_pack, users_attributes
 
 
 class _Fingerprinter(pickle.Pickler):
@@ -58,20 +49,13 @@ class UnsavedState:
                 self._packed[name] = packed
 
     def _attributes(self, root: nn.Module) -> Iterator[tuple[str, Any, Packed | None]]:
-        modules = [(path, module) for path, module in root.named_modules() if is_users(type(module))]
-        saved = ids_in(root, *self._others) if modules else set()
-        foreign = ids_in(*self._others) if modules else set()
-        for path, module in modules:
-            if id(module) in foreign or _saves_itself(module):
+        saved: set[int] = set()
+        for path, module, key, value in users_attributes(root, *self._others):
+            if _saves_itself(module) or is_scalar(value):
                 continue
-            for key, value in vars(module).items():
-                if key in OF_ANY_MODULE or is_scalar(value) or id(value) in saved or needs_no_saving(value):
-                    continue
-                try:
-                    packed = pack(value, saved)
-                except Unsavable:
-                    packed = None
-                yield f"{path or type(module).__name__}.{key}", value, packed
+            saved = saved or ids_in(root, *self._others)
+            if id(value) not in saved and not needs_no_saving(value):
+                yield f"{path or type(module).__name__}.{key}", value, try_pack(value, saved)
 
     def lost(self, root: nn.Module) -> list[str]:
         """Returns the attributes that a loaded or resumed run would have otherwise than they are now."""

@@ -1,13 +1,10 @@
 """Checks a tensor env's definition, and the shapes and dtypes of what it returns. The adapter checks the values."""
 
-import pickle
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -15,6 +12,7 @@ from torch import Tensor
 
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
+from reinforge.core.python_state import pickled
 from reinforge.envs.tensor.env import TensorEnv
 from reinforge.spaces import AgentSpec, SpaceViolation
 from reinforge.spaces.leaves import Space, children, choices
@@ -37,9 +35,11 @@ def attribute_checksums(env: TensorEnv) -> dict[str, tuple[int, int]]:
     """Returns a value for each attribute that changes when the attribute does, or when a tensor is written in place."""
     checksums = {}
     for name, value in attributes_of(env).items():
+        content = pickled(value)
         # What cannot be pickled, such as an open file, is no part of the dynamics.
-        with suppress(TypeError, RuntimeError, pickle.PicklingError):
-            checksums[name] = zlib.crc32(cloudpickle.dumps(value)), value._version if isinstance(value, Tensor) else 0
+        if content is not None:
+            version = value._version if isinstance(value, Tensor) else 0
+            checksums[name] = (zlib.crc32(content), version)
     return checksums
 
 
