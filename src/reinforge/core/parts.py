@@ -163,6 +163,20 @@ def find(kind: Kind, name: str, trust_code: bool = True) -> Callable[..., Any]:
     return find_function(name)
 
 
+def read_named(given: Any) -> tuple[Any, dict[str, Any]]:
+    """Returns the name and the settings in a bare name or in `{name: ..., key: value}`. A missing name is None."""
+    if not isinstance(given, Mapping):
+        return given, {}
+    settings = dict(given)
+    name = settings.pop("name", None)
+    return name, settings
+
+
+def write_named(name: str, settings: Mapping[str, Any]) -> str | dict[str, Any]:
+    """Undoes `read_named`."""
+    return {"name": name, **settings} if settings else name
+
+
 @dataclass(frozen=True)
 class Part:
     """A part's name and the keyword settings of its constructor."""
@@ -175,8 +189,7 @@ class Part:
     def read(cls, kind: Kind, given: Any) -> "Part":
         if isinstance(given, Part):
             return given
-        settings = dict(given) if isinstance(given, Mapping) else {"name": given}
-        name = settings.pop("name", None)
+        name, settings = read_named(given)
         if inspect.isclass(name) or inspect.isfunction(name):
             name = name_of(kind, name)
         if not isinstance(name, str):
@@ -186,7 +199,7 @@ class Part:
         return cls(kind, name, to_jsonable_python(settings, inf_nan_mode="constants"))
 
     def write(self) -> str | dict[str, Any]:
-        return {"name": self.name, **self.settings} if self.settings else self.name
+        return write_named(self.name, self.settings)
 
     def takes(self, setting: str) -> bool:
         return setting in inspect.signature(find(self.kind, self.name)).parameters

@@ -13,7 +13,7 @@ from pettingzoo import AECEnv
 from pettingzoo.utils import wrappers as pettingzoo_wrappers
 
 from reinforge.core.errors import ReinforgeError, SettingsError
-from reinforge.core.parts import find_function, write_function
+from reinforge.core.parts import find_function, read_named, write_function, write_named
 from reinforge.core.settings import suggestion
 from reinforge.envs.constructor import ENV_INDEX, parameters_of
 from reinforge.envs.multi.apis import game_class
@@ -40,7 +40,10 @@ def _as_declared(parameter: inspect.Parameter | None, value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Wrapper:
-    """One entry of the `wrappers` setting: a callable that wraps an env, or its name, with keyword arguments."""
+    """One entry of the `wrappers` setting: a callable that wraps an env, or its name, with keyword arguments.
+
+    Unlike a `Part`, it keeps any callable as the object that it is, and its arguments as they were given.
+    """
 
     name: str | Callable[..., Any]
     arguments: Mapping[str, Any] = field(default_factory=dict)
@@ -49,8 +52,7 @@ class Wrapper:
     def read(cls, given: Any) -> "Wrapper":
         if isinstance(given, Wrapper):
             return given
-        arguments = dict(given) if isinstance(given, Mapping) else {"name": given}
-        name = arguments.pop("name", None)
+        name, arguments = read_named(given)
         if not isinstance(name, str) and not callable(name):
             raise ValueError(f"should be a name, a class, or {{name: ..., argument: value}}, but is {given!r}")
         known = {it for library in _LIBRARIES for it in _names_in(library)}
@@ -60,8 +62,7 @@ class Wrapper:
         return cls(name, arguments)
 
     def write(self) -> str | dict[str, Any]:
-        name: str = write_function(self.name)
-        return {"name": name, **self.arguments} if self.arguments else name
+        return write_named(write_function(self.name), self.arguments)
 
     @property
     def label(self) -> str:
