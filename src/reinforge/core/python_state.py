@@ -99,4 +99,4 @@ def set_generator_state(generator: Any, state: Any) -> None:
         version, words, gauss = state
         generator.setstate((version, tuple(words), gauss))
     else:
-        generator.set_state(sys.modules["torch"].asarray(state, copy=True))
+        generator.set_state(sys.modules["torch"].asarray(state, device="cpu", copy=True))
