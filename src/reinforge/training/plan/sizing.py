@@ -1,8 +1,11 @@
-"""Refuses a run that cannot fit, before its memory is asked for. Each estimate is a lower bound."""
+"""Refuses a run that cannot fit, before its memory is asked for. Each estimate is a lower bound.
+
+Sizes are worked out from the settings, so that a refusal can name the one to lower. Building the policy on PyTorch's
+`meta` device would not tell that, and the first arithmetic there imports PyTorch's compiler, which takes seconds.
+"""
 
 import math
-from collections.abc import Iterator, Mapping
-from functools import reduce
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -18,14 +21,21 @@ from reinforge.training.experiment import Experiment
 
 # These bytes hold the columns that link and count a row, whatever it observes.
 _ROW_BYTES = 100
-# A minibatch has none of those, but is gathered by index.
+# A row of a minibatch needs only the index by which it is gathered.
 _INDEX_BYTES = 8
 # A worker imports NumPy and Gymnasium, and a Ray actor PyTorch too.
-_WORKER_BYTES, _ACTOR_BYTES = 16 * 2**20, 100 * 2**20
+_WORKER_BYTES = 16 * 2**20
+_ACTOR_BYTES = 100 * 2**20
+_NUMBER_BYTES = 4
+# Learning adds a gradient and Adam's two moments to each weight.
+_LEARNED_WEIGHT_BYTES = 4 * _NUMBER_BYTES
 
 
 def _setting(owner: object, path: str) -> Any:
-    return reduce(lambda group, name: getattr(group, name, None), path.split("."), owner)
+    """Returns the setting at a dotted path, or None if the owner has no such setting."""
+    for name in path.split("."):
+        owner = getattr(owner, name, None)
+    return owner
 
 
 def _is_local(experiment: Experiment) -> bool:
@@ -34,20 +44,22 @@ def _is_local(experiment: Experiment) -> bool:
 
 def check_counts(experiment: Experiment) -> None:
     """Checks the limits that can be checked before an env is made."""
-    owners = {"": experiment} | {f"policies.{name}.": it for name, it in experiment.entries.items()}
+    owners = {"": experiment} | {f"policies.{name}.": entry for name, entry in experiment.entries.items()}
     for prefix, owner in owners.items():
         for path, limit in limits.SETTINGS.items():
             given = _setting(owner, path)
-            for value in given if isinstance(given, tuple) else [given]:
+            values = given if isinstance(given, tuple) else (given,)
+            for value in values:
                 if isinstance(value, int):
                     limits.refuse_above(prefix + path, value, limit)
     local = _is_local(experiment)
     if local or not experiment.runners:
         workers = experiment.fixed_workers * max(experiment.runners, 1)
         limits.refuse_beyond_memory("workers", f"{workers:,} processes", workers * _WORKER_BYTES)
-    for path in ("cluster.runners", "cluster.learners", "evaluation.runners") if local else ():
-        actors = _setting(experiment, path) or 0
-        limits.refuse_beyond_memory(path, f"{actors:,} processes", actors * _ACTOR_BYTES)
+    if local:
+        for path in ("cluster.runners", "cluster.learners", "evaluation.runners"):
+            actors = _setting(experiment, path) or 0
+            limits.refuse_beyond_memory(path, f"{actors:,} processes", actors * _ACTOR_BYTES)
     if experiment.num_envs and not experiment.entries:
         _check_rollout(experiment, experiment.algorithm, experiment.num_envs, _ROW_BYTES)
 
@@ -57,24 +69,27 @@ def _check_rollout(
 ) -> None:
     # Other machines may have more memory than this one.
     if not algorithm.offline and (_is_local(experiment) or not experiment.runners):
-        length, own = algorithm.rollout_length, num_envs // max(experiment.runners, 1)
+        length = algorithm.rollout_length
+        own = num_envs // max(experiment.runners, 1)
         what = f"a rollout of {length:,} steps in {own:,} envs"
         limits.refuse_beyond_memory(f"{setting} and algorithm.rollout_length", what, length * own * row_bytes)
 
 
 class _Size(NamedTuple):
+    """The part of the networks that grows with one setting."""
+
     setting: str
-    weights: int
-    numbers: int
-    """The activations for each row of a minibatch."""
+    weights: int = 0
+    activations: int = 0
+    """The numbers that it computes for each row of a minibatch."""
 
 
 def _whole(settings: Mapping[str, Any], name: str) -> int:
-    """Returns a part's setting as an integer, or 0. It has not been validated yet, as that happens when the part is
-    built.
-    """
+    """Returns a part's setting as an integer, or 0. Settings are validated only when their part is built."""
     value = settings.get(name)
-    return int(value) if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)) else 0
+    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return int(value)
+    return 0
 
 
 def _memory(network: Network) -> tuple[int, int, int]:
@@ -82,78 +97,114 @@ def _memory(network: Network) -> tuple[int, int, int]:
     if network.memory is None or network.memory.name not in ("lstm", "gru", "attention"):
         return 0, 0, 0
     own = network.memory.settings
-    return (
-        _whole(own, "size") or network.memory_size,
-        _whole(own, "layers") or network.memory_layers,
-        _whole(own, "span"),
-    )
+    width = _whole(own, "size") or network.memory_size
+    layers = _whole(own, "layers") or network.memory_layers
+    return width, layers, _whole(own, "span")
+
+
+def _input_size(spec: PolicySpec) -> int:
+    """Returns how many numbers the actor sees, or 1 if a connector of the user's may shrink them."""
+    names = {connector.name for connector in spec.connectors}
+    if not names <= {"normalize", "frame_stack", *REWARD_SHAPERS}:
+        return 1
+    return sum(math.prod(space.shape or ()) for space in spec.actor_spaces.values())
+
+
+def _dense(setting: str, spec: PolicySpec, widths: Sequence[int]) -> _Size:
+    """Returns the size of hidden layers of these widths."""
+    is_flat = all(len(space.shape or ()) < 2 for space in spec.actor_spaces.values())
+    # An encoder may shrink the input.
+    inputs = _input_size(spec) if is_flat and spec.network.encoder is None else 1
+    weights = sum(before * after for before, after in pairwise([inputs, *widths]))
+    return _Size(setting, weights, sum(widths))
 
 
 def _sizes(algorithm: Algorithm, spec: PolicySpec) -> Iterator[_Size]:
-    network, hidden = spec.network, spec.network.hidden or ()
-    # An encoder, or a connector of the user's, may shrink the input.
-    known = {it.name for it in spec.connectors} <= {"normalize", "frame_stack", *REWARD_SHAPERS}
-    inputs = sum(math.prod(it.shape or ()) for it in spec.actor_spaces.values()) if known else 1
-    first = (
-        inputs if network.encoder is None and all(len(it.shape or ()) < 2 for it in spec.actor_spaces.values()) else 1
-    )
-    for stack in (it.settings for it in spec.connectors if it.name == "frame_stack"):
-        # A pixel takes a quarter of a number's bytes.
-        yield _Size("connectors.frames", 0, _whole(stack, "frames") * (1 if stack.get("keys") else inputs) // 4)
-    weights, units = sum(before * after for before, after in pairwise([first, *hidden])), sum(hidden)
-    yield _Size("network.hidden", weights, units)
-    if own := network.critic and network.critic.hidden:
-        yield _Size("network.critic.hidden", sum(a * b for a, b in pairwise([first, *own])), sum(own))
+    network = spec.network
+    for connector in spec.connectors:
+        if connector.name == "frame_stack":
+            stacked = 1 if connector.settings.get("keys") else _input_size(spec)
+            # A pixel takes a quarter of a number's bytes.
+            yield _Size("connectors.frames", activations=_whole(connector.settings, "frames") * stacked // 4)
+
+    hidden = _dense("network.hidden", spec, network.hidden or ())
+    yield hidden
+    if network.critic and network.critic.hidden:
+        yield _dense("network.critic.hidden", spec, network.critic.hidden)
     width, layers, _ = _memory(network)
     yield _Size("network.memory_size and network.memory_layers", 3 * width**2 * layers, width * layers)
-    last = width or (hidden[-1] if hidden else 1)
-    outputs = sum(int(found[1].sum()) for it in spec.agent.action_leaves if (found := choices(it.space)))
-    yield _Size("the action space", last * outputs, 0)
+
+    last_hidden = network.hidden[-1] if network.hidden else 1
+    last_width = width or last_hidden
+    discrete = [choices(leaf.space) for leaf in spec.agent.action_leaves]
+    outputs = sum(int(counts.sum()) for _, counts in filter(None, discrete))
+    yield _Size("the action space", weights=last_width * outputs)
+
     # An algorithm of the user's may mean something else by these names.
-    if type(algorithm).__module__.startswith("reinforge."):
-        critics, quantiles, sampled, mixer, features, n_step = (
-            _setting(algorithm, it) or 0
-            for it in ("critics", "quantiles", "sampled_actions", "mixer_size", "curiosity.features", "n_step")
-        )
-        yield _Size("algorithm.critics", critics * weights, critics * units)
-        yield _Size("algorithm.quantiles", quantiles * last, quantiles**2)
-        yield _Size("algorithm.sampled_actions", 0, sampled * units)
-        yield _Size("algorithm.mixer_size", 3 * 64 * mixer, 3 * mixer)
-        yield _Size("algorithm.curiosity.features", features, features)
-        yield _Size("algorithm.n_step", 0, 0 if network.memory else 3 * n_step)
-
-
-def check_policy(experiment: Experiment, algorithm: Algorithm, spec: PolicySpec, num_envs: int) -> None:
-    sizes, learners = list(_sizes(algorithm, spec)), experiment.learners
-    learns_here = not learners and (experiment.device == "cpu" or not torch.cuda.is_available())
-    for size in sizes:
-        # Learning adds a gradient and Adam's two moments to each weight.
-        limits.refuse_beyond_memory(
-            size.setting, f"{size.weights:,} weights", size.weights * (16 if learns_here else 4)
-        )
-
-    if pool := _setting(experiment, "self_play.pool_size"):
-        weights = max(it.weights for it in sizes if it.setting.startswith("network."))
-        limits.refuse_beyond_memory("self_play.pool_size", f"{pool:,} copies of the policy", pool * weights * 4)
-
-    leaves = [it.space for it in spec.agent.observation_leaves]
-    observed = sum(math.prod(it.shape or ()) * min(it.dtype.itemsize, 4) for it in leaves if it.dtype is not None)
-    row = _ROW_BYTES + observed
-    # With several agents, a policy may get only some of the steps.
-    if len(spec.agents) < 2:
-        _check_rollout(experiment, algorithm, num_envs, row)
-        width, layers, span = _memory(spec.network)
-        setting = "network.memory.span" if span else "network.memory_size"
-        _check_rollout(experiment, algorithm, num_envs, row + 4 * width * layers * max(span, 1), setting)
-    if learners and not _is_local(experiment):
+    if not type(algorithm).__module__.startswith("reinforge."):
         return
+    critics = _setting(algorithm, "critics") or 0
+    yield _Size("algorithm.critics", critics * hidden.weights, critics * hidden.activations)
+    quantiles = _setting(algorithm, "quantiles") or 0
+    yield _Size("algorithm.quantiles", quantiles * last_width, quantiles**2)
+    sampled = _setting(algorithm, "sampled_actions") or 0
+    yield _Size("algorithm.sampled_actions", activations=sampled * hidden.activations)
+    mixer = _setting(algorithm, "mixer_size") or 0
+    yield _Size("algorithm.mixer_size", 3 * 64 * mixer, 3 * mixer)
+    features = _setting(algorithm, "curiosity.features") or 0
+    yield _Size("algorithm.curiosity.features", features, features)
+    if not network.memory:
+        n_step = _setting(algorithm, "n_step") or 0
+        yield _Size("algorithm.n_step", activations=3 * n_step)
 
-    rows, sized_by = algorithm.minibatch_size, "algorithm.minibatch_size"
+
+def _observation_bytes(spec: PolicySpec) -> int:
+    total = 0
+    for leaf in spec.agent.observation_leaves:
+        if leaf.space.dtype is not None:
+            total += math.prod(leaf.space.shape or ()) * min(leaf.space.dtype.itemsize, _NUMBER_BYTES)
+    return total
+
+
+def _check_weights(experiment: Experiment, sizes: Sequence[_Size], learns_here: bool) -> None:
+    weight_bytes = _LEARNED_WEIGHT_BYTES if learns_here else _NUMBER_BYTES
+    for size in sizes:
+        limits.refuse_beyond_memory(size.setting, f"{size.weights:,} weights", size.weights * weight_bytes)
+    pool = _setting(experiment, "self_play.pool_size")
+    if pool:
+        weights = max(size.weights for size in sizes if size.setting.startswith("network."))
+        what = f"{pool:,} copies of the policy"
+        limits.refuse_beyond_memory("self_play.pool_size", what, pool * weights * _NUMBER_BYTES)
+
+
+def _check_minibatch(algorithm: Algorithm, spec: PolicySpec, num_envs: int, sizes: Sequence[_Size]) -> None:
+    rows = algorithm.minibatch_size
+    sized_by = "algorithm.minibatch_size"
     if not isinstance(algorithm, ReplayAlgorithm):
         rows = min(rows, algorithm.rollout_length * num_envs)
     if spec.network.memory and spec.network.window > rows:
-        rows, sized_by = spec.network.window, "network.window"
+        rows = spec.network.window
+        sized_by = "network.window"
     what = f"a minibatch of {rows:,} rows"
-    limits.refuse_beyond_memory(sized_by, what, rows * (_INDEX_BYTES + observed))
-    for size in sizes if learns_here else ():
-        limits.refuse_beyond_memory(f"{sized_by} and {size.setting}", what, rows * size.numbers * 4)
+    limits.refuse_beyond_memory(sized_by, what, rows * (_INDEX_BYTES + _observation_bytes(spec)))
+    for size in sizes:
+        limits.refuse_beyond_memory(f"{sized_by} and {size.setting}", what, rows * size.activations * _NUMBER_BYTES)
+
+
+def check_policy(experiment: Experiment, algorithm: Algorithm, spec: PolicySpec, num_envs: int) -> None:
+    """Raises if a policy's weights, its rollout or its minibatch cannot fit into this machine's memory."""
+    sizes = list(_sizes(algorithm, spec))
+    learns_here = not experiment.learners and (experiment.device == "cpu" or not torch.cuda.is_available())
+    _check_weights(experiment, sizes, learns_here)
+
+    # With several agents, a policy may get only some of the steps.
+    if len(spec.agents) < 2:
+        row_bytes = _ROW_BYTES + _observation_bytes(spec)
+        _check_rollout(experiment, algorithm, num_envs, row_bytes)
+        width, layers, span = _memory(spec.network)
+        state_bytes = _NUMBER_BYTES * width * layers * max(span, 1)
+        setting = "network.memory.span" if span else "network.memory_size"
+        _check_rollout(experiment, algorithm, num_envs, row_bytes + state_bytes, setting)
+
+    if not experiment.learners or _is_local(experiment):
+        _check_minibatch(algorithm, spec, num_envs, sizes if learns_here else ())
