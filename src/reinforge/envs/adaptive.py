@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium import spaces
 
+from reinforge.core.python_state import own_attributes
 from reinforge.envs import lasting
 from reinforge.envs.isolation import is_self_contained
 from reinforge.envs.layers import all_layers, layers_of
@@ -52,7 +53,8 @@ def _after_an_episode(wrapper: Any, size: float) -> tuple[bytes, bool]:
     twin = copy.deepcopy(wrapper, {id(wrapper.env): stand_in})
     before = lasting.plain_state(twin)
     actions = copy.deepcopy(twin.action_space)
-    for stand_in.size in (size, 1.0):
+    for episode_size in (size, 1.0):
+        stand_in.size = episode_size
         randomness = OwnRandomness(twin, 0)
         actions.seed(0)
         seen = [copy.deepcopy(randomness.call(twin.reset, seed=0)[0])]
@@ -65,7 +67,7 @@ def _has_names_of_statistics(wrapper: Any) -> bool:
     own = vars(wrapper)
     helpers = [value for name, value in own.items() if name not in ("env", "aec_env")]
     for holder in (wrapper, *helpers):
-        names = [str(name).lower() for name in getattr(holder, "__dict__", ())]
+        names = [str(name).lower() for name in own_attributes(holder)]
         if all(any(re.search(pattern, name) for name in names) for pattern in _STATISTICS):
             return True
     return False
@@ -79,10 +81,13 @@ def _adapts(wrapper: Any) -> bool:
     if not (isinstance(wrapper, gym.ObservationWrapper) or is_self_contained(type(wrapper))):
         return _has_names_of_statistics(wrapper)
     try:
-        (usual, has_changed), (again, _), (after_large, _) = (_after_an_episode(wrapper, size) for size in (1, 1, 1e4))
+        usual, has_changed = _after_an_episode(wrapper, 1)
+        again, _ = _after_an_episode(wrapper, 1)
+        after_large, _ = _after_an_episode(wrapper, 1e4)
     except Exception:  # The wrapper needs more of its env than the spaces.
         return _has_names_of_statistics(wrapper)
-    return usual == again != after_large or (has_changed and _has_names_of_statistics(wrapper))
+    depends_on_earlier = usual == again and usual != after_large
+    return depends_on_earlier or (has_changed and _has_names_of_statistics(wrapper))
 
 
 def adaptive_wrappers(env: Any) -> Iterator[str]:

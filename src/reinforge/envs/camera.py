@@ -31,7 +31,9 @@ class Camera:
     _encoder: Any = None
 
     def __call__(self, env: Any) -> Any:
-        step, reset, close = env.step, env.reset, getattr(env, "close", lambda: None)
+        step = env.step
+        reset = env.reset
+        close = getattr(env, "close", lambda: None)
 
         def film_then_step(action: Any) -> Any:
             # A turn-based env is stepped with None to skip a finished agent, which changes nothing on the screen.
@@ -49,25 +51,31 @@ class Camera:
                 self._encoder.close()
             close()
 
-        env.step, env.reset, env.close = film_then_step, film_then_reset, finish_then_close
+        env.step = film_then_step
+        env.reset = film_then_reset
+        env.close = finish_then_close
         return env
 
     def _shoot(self, env: Any) -> None:
         frame = np.asarray(env.render())
         # A vector env gives a picture for each of its envs.
-        frame = frame[0] if frame.ndim == 4 else frame
+        if frame.ndim == 4:
+            frame = frame[0]
         if frame.ndim != 3 or frame.shape[2] < 3:
             raise SpaceViolation(
                 "with render_mode='rgb_array', the env's render() should return a picture [height, width, 3]"
             )
         if frame.dtype.kind == "f" and frame.max() <= 1:
             frame = frame * 255
+        height, width, _ = frame.shape
+        size = (width, height)
         if self._encoder is None:
-            self._size, rate = frame.shape[1::-1], getattr(env, "metadata", {}).get("render_fps", 30)
+            self._size = size
+            rate = getattr(env, "metadata", {}).get("render_fps", 30)
             self._encoder = need("imageio_ffmpeg", "video", "--video").write_frames(
                 str(self.file), self._size, fps=rate, macro_block_size=1, **ENCODINGS[self.file.suffix.lower()]
             )
             self._encoder.send(None)
-        if frame.shape[1::-1] != self._size:
-            raise SpaceViolation(f"the env's pictures changed their size from {self._size} to {frame.shape[1::-1]}")
+        if size != self._size:
+            raise SpaceViolation(f"the env's pictures changed their size from {self._size} to {size}")
         self._encoder.send(np.ascontiguousarray(frame[..., :3], np.uint8))

@@ -47,21 +47,26 @@ def parameters_of(function: Callable[..., Any] | None) -> tuple[dict[str, inspec
         found = inspect.signature(function).parameters.values()  # type: ignore[arg-type]
     except (TypeError, ValueError):  # Compiled code may have no signature.
         return {}, True
-    named = {it.name: it for it in found if it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY)}
-    return named, any(it.kind is it.VAR_KEYWORD for it in found)
+    by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    named = {parameter.name: parameter for parameter in found if parameter.kind in by_name}
+    return named, any(parameter.kind is parameter.VAR_KEYWORD for parameter in found)
 
 
 class Constructor:
     """An env's constructor, which is called with the user's arguments and reports its failures as clear errors."""
 
     def __init__(self, factory: Callable[..., Any], label: str) -> None:
-        self._factory = factory if isinstance(factory, Registered) else Registered(factory, factory)
+        if not isinstance(factory, Registered):
+            factory = Registered(factory, factory)
+        self._factory = factory
         self._label = label
         self._named, self._takes_any = parameters_of(self._factory.constructor)
         own = [name for name in self._named if name not in (ENV_INDEX, "render_mode")]
-        self._config = own[0] if len(own) == 1 and own[0] in _CONFIG_NAMES and not self._takes_any else None
+        takes_config = len(own) == 1 and own[0] in _CONFIG_NAMES and not self._takes_any
+        self._config = own[0] if takes_config else None
 
     def takes(self, name: str) -> bool:
+        """Returns whether an argument of this name reaches the env: by name, in `**kwargs` or in its config dict."""
         return self._takes_any or self._config is not None or self._names(name)
 
     def _names(self, name: str) -> bool:
@@ -85,19 +90,26 @@ class Constructor:
         This runs only after a failure, since a decorator may add or remove arguments that the signature does not show.
         """
         # The message is searched because a constructor with **kwargs passes a wrong argument on to another function.
-        if (wrong := _WRONG_KEYWORD.search(str(error))) and wrong[1] in given:
-            if wrong[1] == "render_mode":
+        wrong = _WRONG_KEYWORD.search(str(error))
+        if wrong and wrong[1] in given:
+            name = wrong[1]
+            if name == "render_mode":
                 return "it takes no render_mode, so it draws no pictures."
-            hint = "" if self.takes(wrong[1]) else suggestion(wrong[1], [*self._named, *self._factory.options])
-            return f"it takes no argument '{wrong[1]}'. {hint}".rstrip()
-        if (missing := _MISSING.search(str(error))) and missing[1] in self._named and missing[1] not in given:
+            hint = ""
+            if not self.takes(name):
+                hint = suggestion(name, [*self._named, *self._factory.options])
+            return f"it takes no argument '{name}'. {hint}".rstrip()
+        missing = _MISSING.search(str(error))
+        if missing and missing[1] in self._named and missing[1] not in given:
             return f"it requires the argument '{missing[1]}'."
         return None
 
     def __call__(self, arguments: Mapping[str, Any], index: int) -> Any:
+        """Makes the env with this index."""
+        given: dict[str, Any] = {ENV_INDEX: index} if ENV_INDEX in self._named else {}
         # Each env gets its own copy of the arguments, as it would in a worker process. It then cannot change another
         # env's data or the run's stored config.
-        given = ({ENV_INDEX: index} if ENV_INDEX in self._named else {}) | copy.deepcopy(dict(arguments))
+        given |= copy.deepcopy(dict(arguments))
         if self._config:
             given = self._with_config(self._config, given, index)
         try:
@@ -107,6 +119,7 @@ class Constructor:
         except (gym.error.DependencyNotInstalled, FailedToImport, ImportError) as error:
             raise SettingsError(f"env: {self._label} needs a package that is missing: {error}") from None
         except Exception as error:
-            if problem := self._misfit(given, error):
+            problem = self._misfit(given, error)
+            if problem:
                 raise SettingsError(f"env_args do not fit {self._label}: {problem}") from None
             raise EnvError(f"making {self._label} raised {type(error).__name__}: {error}") from error

@@ -21,7 +21,8 @@ from reinforge.spaces.leaves import Array, choices
 Opener = Callable[[Any, int], Adapter]
 """Makes an adapter for one env, which it resets with the seed."""
 
-_FEWEST_STEPS, _MOST_STEPS = 2, 40
+_FEWEST_STEPS = 2
+_MOST_STEPS = 40
 # A slow env takes only as many steps as fit into this time.
 _SECONDS = 0.1
 
@@ -37,7 +38,8 @@ def _legal_actions(spec: AgentSpec, rows: Rows, generator: np.random.Generator) 
     actions = []
     offset = 0
     for leaf in spec.action_leaves:
-        if (discrete := choices(leaf.space)) is None:
+        discrete = choices(leaf.space)
+        if discrete is None:
             space: spaces.Space[Any] = copy.deepcopy(leaf.space)
             space.seed(int(generator.integers(2**31)))
             actions.append(np.stack([space.sample() for _ in range(count)]))
@@ -46,7 +48,8 @@ def _legal_actions(spec: AgentSpec, rows: Rows, generator: np.random.Generator) 
         elements = []
         for start, size in zip(starts, sizes, strict=True):
             legal = 1 if mask is None else mask[:, offset : offset + size]
-            elements.append(start + ((1 + generator.random((count, size))) * legal).argmax(1))
+            scores = (1 + generator.random((count, size))) * legal
+            elements.append(start + scores.argmax(1))
             offset += size
         actions.append(np.stack(elements, 1).reshape(count, *leaf.shape))
     return actions
@@ -79,6 +82,7 @@ def _in_time(steps: Iterator[bytes]) -> list[bytes]:
 
 
 def _disturb(open_one: Opener, envs: Sequence[Any]) -> bool:
+    """Returns whether the first env repeats itself alone, but plays differently beside the second."""
     first, second = envs
     states = [lasting.plain_state(env) for env in envs]
 

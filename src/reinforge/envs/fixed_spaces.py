@@ -30,6 +30,7 @@ class FixedActionSpace:
         self._text = str(space)
 
     def check(self, space: Any) -> None:
+        """Raises if this space has other members than the first one had."""
         if _fingerprint(space) != self._fingerprint:
             raise SpaceViolation(
                 f"action_space has changed from {self._text} to {space}, but a policy has one action space. Declare "

@@ -45,6 +45,7 @@ def _members(kind: type) -> dict[str, Any]:
 
 
 def _names_after(operation: str, function: Any) -> list[str]:
+    """Returns the names to which a function's code applies this operation."""
     return [step.argval for step in _instructions(function.__code__) if step.opname == operation]
 
 
@@ -120,5 +121,8 @@ def may_share_state(first: Any, second: Any) -> bool:
     reached = [type(layer) for layer in layers_of(first)]
     for _, name, value in attributes_in(first):
         is_common = id(value) in of_second and name not in ("metadata", "_metadata", "_saved_kwargs")
-        reached.append(value if is_common or inspect.isfunction(value) else type(value))
+        if is_common or inspect.isfunction(value):
+            reached.append(value)
+        else:
+            reached.append(type(value))
     return _reaches_state(reached)

@@ -19,6 +19,7 @@ _MOST_KEPT = 10_000
 
 
 def is_over_data(value: Any) -> bool:
+    """Returns whether the value is a generator function's result or one of Python's iterators over data."""
     return type(value) in _KINDS or inspect.isgenerator(value)
 
 
@@ -46,9 +47,11 @@ class CountedIterator:
         return item
 
     def mark(self) -> None:
+        """Forgets the items taken so far, so that `move_to` can go back no further than here."""
         self._taken.clear()
 
     def move_to(self, count: int) -> None:
+        """Puts items back or skips them until `count` have been taken, as far as that is possible."""
         while self.count > count and self._taken:
             self._put_back.append(self._taken.pop())
             self.count -= 1

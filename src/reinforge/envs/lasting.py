@@ -62,12 +62,14 @@ class LastingState:
         self._at_start = [{path: hash(text) for path, text in plain_state(env).items()} for env in envs]
 
     def read(self) -> list[PlainState]:
+        """Returns the attributes of each env that have changed."""
         return [
             {path: text for path, text in plain_state(env).items() if at_start.get(path) != hash(text)}
             for env, at_start in zip(self._envs, self._at_start, strict=True)
         ]
 
     def restore(self, states: Sequence[PlainState]) -> None:
+        """Gives each env the attributes that `read` returned for it."""
         for env, state in zip(self._envs, states, strict=False):
             restore(env, state)
 

@@ -10,7 +10,7 @@ from reinforge.core.python_state import Children, items_of, own_attributes, walk
 
 _DEEPEST = 3
 _MOST_ITEMS = 64
-_INNER = "env", "aec_env"
+_INNER = ("env", "aec_env")
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
@@ -26,7 +26,7 @@ def layers_of(env: Any) -> list[Any]:
 
 
 def all_layers(env: Any) -> list[Any]:
-    """Also returns the layers of the envs that a vector env steps in this process."""
+    """Returns the env's layers, and those of the envs that a vector env steps in this process."""
     layers = layers_of(env)
     members = own_attributes(layers[-1]).get("envs")
     if isinstance(members, list):
@@ -50,12 +50,13 @@ def is_users_module(name: str) -> bool:
 
 
 def _is_part_of(layer: Any, value: Any) -> bool:
-    """The objects of other libraries, such as a simulator's client, have state that is not ours to touch."""
+    """Returns whether the value is an object of the user's, or of the layer's own package."""
     kind = type(value)
     if isinstance(value, type) or not isinstance(getattr(value, "__dict__", None), dict):
         return False
     if kind.__module__.startswith(("gymnasium.spaces", "gymnasium.envs.registration")):
         return False
+    # The objects of other libraries, such as a simulator's client, have state that is not ours to touch.
     same_package = kind.__module__.partition(".")[0] == type(layer).__module__.partition(".")[0]
     return same_package or is_users_module(kind.__module__)
 

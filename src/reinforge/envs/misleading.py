@@ -51,6 +51,7 @@ def _atari_problems(env: Any) -> Iterator[str]:
 
 
 def refuse_misleading_layers(env: Any) -> None:
+    """Raises if a layer keeps running statistics, or makes an Atari game's return differ from its score."""
     for name in adaptive_wrappers(env):
         raise SettingsError(
             f"env: its wrapper {name} keeps running statistics, which are not saved with the policy. Evaluation and a "
@@ -72,7 +73,8 @@ def _observation_spaces(layer: Any) -> list[Any]:
 
 def _keeps_order(wrapper: Any) -> bool:
     """Returns whether each entry of a mask stands for the same action inside and outside an action wrapper."""
-    outer, inner = wrapper.action_space, wrapper.env.action_space
+    outer = wrapper.action_space
+    inner = wrapper.env.action_space
     if not isinstance(outer, Discrete) or not isinstance(inner, Discrete):
         return True
     twin = copy.copy(wrapper)
@@ -90,7 +92,9 @@ def _may_give_mask(layer: Any, place: str) -> bool:
 
 def refuse_misplaced_mask(env: Any, spec: AgentSpec) -> None:
     """Raises if a wrapper renumbers the actions, and the mask comes from inside that wrapper."""
-    for layer in layers_of(env) if spec.mask and isinstance(env, gym.Wrapper) else ():
+    if not spec.mask or not isinstance(env, gym.Wrapper):
+        return
+    for layer in layers_of(env):
         if _may_give_mask(layer, str(spec.mask)):
             return
         if isinstance(layer, gym.ActionWrapper) and not _keeps_order(layer):

@@ -27,7 +27,9 @@ _APPLIED: set[tuple[int, int]] = set()
 def _module_of(value: Any) -> str:
     if isinstance(value, ModuleType):
         return value.__name__
-    return str(value.__module__ if inspect.isfunction(value) or inspect.isclass(value) else type(value).__module__)
+    if inspect.isfunction(value) or inspect.isclass(value):
+        return str(value.__module__)
+    return str(type(value).__module__)
 
 
 def _defining_modules(values: Iterable[Any]) -> Children:
@@ -51,7 +53,7 @@ def _reachable(roots: Iterable[Any]) -> list[ModuleType]:
     return [module for _, module in found if module.__name__ != "__main__"]
 
 
-def _is_variable(name: str, value: Any, module: str) -> bool:
+def _is_variable(name: str, value: Any) -> bool:
     if name.startswith(("__", "_abc_")) or not name.isidentifier() or HANDLE.search(name):
         return False
     if isinstance(value, ModuleType) or is_generator(value):
@@ -64,11 +66,11 @@ def _is_variable(name: str, value: Any, module: str) -> bool:
 
 def _variables(module: ModuleType) -> Iterator[tuple[_Address, Any]]:
     for name, value in list(vars(module).items()):
-        if _is_variable(name, value, module.__name__):
+        if _is_variable(name, value):
             yield (module.__name__, "", name), value
         elif inspect.isclass(value) and value.__module__ == module.__name__ and not issubclass(value, Enum | tuple):
             for attribute, own in vars(value).items():
-                if _is_variable(attribute, own, module.__name__):
+                if _is_variable(attribute, own):
                     yield (module.__name__, name, attribute), own
 
 
@@ -96,6 +98,7 @@ class ModuleState:
 
     @classmethod
     def of(cls, roots: Iterable[Any]) -> Self:
+        """Reads the variables of the user's modules that these callables lead to."""
         variables = (variable for module in _reachable(roots) for variable in _variables(module))
         contents = {address: pickled(value) for address, value in variables}
         # What cannot be pickled, such as a connection, is made by each process for itself.
@@ -104,13 +107,15 @@ class ModuleState:
     def apply(self) -> None:
         """Gives these values to the modules that this process has imported."""
         for (module, kind, name), content in self.values.items():
-            holder = getattr(sys.modules.get(module), kind, None) if kind else sys.modules.get(module)
+            holder = sys.modules.get(module)
+            if kind:
+                holder = getattr(holder, kind, None)
             if holder is not None and (name not in vars(holder) or pickled(vars(holder)[name]) != content):
                 _assign(holder, name, pickle.loads(content))
 
     def apply_once(self) -> None:
         """Applies the values in another process, before its first env is made. Its envs may then change them."""
-        key = self.process, hash(frozenset(self.values.items()))
+        key = (self.process, hash(frozenset(self.values.items())))
         if self.process != os.getpid() and key not in _APPLIED:
             _APPLIED.add(key)
             self.apply()

@@ -18,11 +18,13 @@ def _pyspiel(name: str) -> Any:
 
 def _load(name: str, parameters: dict[str, Any]) -> Any:
     pyspiel = _pyspiel(name)
-    kinds = {it.short_name: it for it in pyspiel.registered_games()}
+    kinds = {kind.short_name: kind for kind in pyspiel.registered_games()}
     if name not in kinds:
         raise SettingsError(f"env: OpenSpiel has no game '{name}'. {suggestion(name, kinds)}")
-    kind, known = kinds[name], kinds[name].parameter_specification
-    if unknown := next((it for it in parameters if it not in known), None):
+    kind = kinds[name]
+    known = kind.parameter_specification
+    unknown = next((parameter for parameter in parameters if parameter not in known), None)
+    if unknown:
         raise SettingsError(f"env_args: {name} has no parameter '{unknown}'. {suggestion(unknown, known)}")
     if kind.dynamics == pyspiel.GameType.Dynamics.MEAN_FIELD:
         raise SettingsError(f"env: {name} is a mean-field game, whose players are a distribution and not agents")
@@ -47,17 +49,18 @@ def _seed_parameter(game: Any) -> str | None:
 
 
 class OpenSpielGame:
-    """Takes the game's chance moves itself. The keyword arguments are the game's parameters."""
+    """A game of OpenSpiel as an env, which takes the chance moves itself. Keywords are the game's parameters."""
 
     def __init__(self, name: str, /, **parameters: Any) -> None:
-        self.game = game = _load(name, parameters)
+        game = _load(name, parameters)
+        self.game = game
         kind = game.get_type()
         # With hidden information, a player must recall all that it has seen, and only the information state has that.
         is_hidden = kind.information != type(kind.information).PERFECT_INFORMATION
         self._recalls = kind.provides_information_state_tensor and (is_hidden or not kind.provides_observation_tensor)
         size = game.information_state_tensor_size() if self._recalls else game.observation_tensor_size()
         self._actions = game.num_distinct_actions()
-        self.possible_agents = [f"player_{it}" for it in range(game.num_players())]
+        self.possible_agents = [f"player_{player}" for player in range(game.num_players())]
         self.action_space: spaces.Space[Any] = spaces.Discrete(self._actions)
         self.observation_space = spaces.Dict(
             observation=spaces.Box(-np.inf, np.inf, (size,)),
@@ -81,27 +84,32 @@ class OpenSpielGame:
             outcomes, chances = zip(*state.chance_outcomes(), strict=True)
             ends = np.cumsum(chances)
             state.apply_action(outcomes[np.searchsorted(ends, self._random.random() * ends[-1], "right")])
-        moving = [(name, it) for it, name in enumerate(self.possible_agents) if state.legal_actions(it)]
-        return {name: self.observe(state, player) for name, player in moving}
+        players = enumerate(self.possible_agents)
+        return {name: self.observe(state, player) for player, name in players if state.legal_actions(player)}
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByPlayer, ByPlayer]:
-        self._random = self._random if seed is None else np.random.default_rng(seed)
+        """Starts a game, and returns the observations of the players that move first, and no infos."""
+        if seed is not None:
+            self._random = np.random.default_rng(seed)
         game = self.game
         if self._seed_parameter:
             # Such a game keeps one generator for all its states, and seeds it only when it is loaded.
             name = game.get_type().short_name
             own_seed = {self._seed_parameter: int(self._random.integers(2**31))}
             game = _pyspiel(name).load_game(name, game.get_parameters() | own_seed)
-        self._state, self._returns = game.new_initial_state(), np.zeros(len(self.possible_agents))
+        self._state = game.new_initial_state()
+        self._returns = np.zeros(len(self.possible_agents))
         return self._take_chance_moves(), {}
 
     def step(self, actions: ByPlayer) -> tuple[ByPlayer, ByPlayer, ByPlayer, ByPlayer, ByPlayer]:
+        """Makes the players' moves, and any chance moves that follow them."""
         if self._state.is_simultaneous_node():
             self._state.apply_actions([int(actions.get(name, 0)) for name in self.possible_agents])
         else:
             self._state.apply_action(int(actions[self.possible_agents[self._state.current_player()]]))
         observations = self._take_chance_moves()
         # Rewards are the change in the returns, so that those of chance moves count once too.
-        before, self._returns = self._returns, np.array(self._state.returns())
+        before = self._returns
+        self._returns = np.array(self._state.returns())
         rewards = dict(zip(self.possible_agents, (self._returns - before).tolist(), strict=True))
         return observations, rewards, {"__all__": self._state.is_terminal()}, {}, {}

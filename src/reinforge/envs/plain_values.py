@@ -24,6 +24,7 @@ class NotPlain(Exception):
 
 
 def encoded(value: Any) -> Any:
+    """Returns the value as JSON data, or raises `NotPlain`."""
     if isinstance(value, Enum):
         return ["enum", value.name]
     if has_state(value):
@@ -35,9 +36,12 @@ def encoded(value: Any) -> Any:
 
 
 def _encoded(value: Any, room: list[float]) -> Any:
-    """`room` counts down the values that may still follow."""
+    """Encodes a value or a part of one. `room` counts down the values that may still follow."""
     kind = type(value)
-    room[0] -= 1 + (value.size / _NUMBERS_FOR_ONE_VALUE if kind is np.ndarray else 0)
+    cost = 1.0
+    if kind is np.ndarray:
+        cost += value.size / _NUMBERS_FOR_ONE_VALUE
+    room[0] -= cost
     if room[0] < 0:
         raise NotPlain
     if value is None or kind in (bool, int, float, str):
@@ -74,5 +78,8 @@ def decoded(data: Any) -> Any:
     if kind == "deque":
         return deque(items, data[2])
     if kind == "defaultdict":
-        return defaultdict({factory.__name__: factory for factory in _FACTORIES}[data[2]], items)
-    return _MAPPINGS[kind](dict(items)) if kind in _MAPPINGS else _SEQUENCES[kind](items)
+        factories = {factory.__name__: factory for factory in _FACTORIES}
+        return defaultdict(factories[data[2]], items)
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind](dict(items))
+    return _SEQUENCES[kind](items)

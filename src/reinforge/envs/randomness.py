@@ -66,7 +66,7 @@ class OwnGenerators:
         }
 
     def _present(self) -> dict[str, Any]:
-        """The env may have put a new iterator in a place, or something else."""
+        """Returns the generators and iterators by their paths. The env may have put something new in a place."""
         for holder, name in self._places.values():
             if is_over_data(holder.get(name)):
                 holder[name] = CountedIterator(holder[name])
@@ -83,6 +83,7 @@ class OwnGenerators:
         return {path: state_of(source) for path, source in present.items()}
 
     def set_states(self, states: Mapping[str, Any]) -> None:
+        """Undoes `states`, for the generators and iterators that the env still has."""
         for path, source in self._present().items():
             if path in states:
                 set_state(source, states[path])
@@ -93,11 +94,15 @@ class OwnRandomness:
 
     def __init__(self, env: Any, seed: int) -> None:
         seed_own_generators(env, seed)
-        torch: Any = sys.modules.get("torch")
-        self._torch = torch and torch.default_generator
         self._of_numpy: np.random.BitGenerator = np.random.MT19937(seed)
         self._of_python = random.Random(seed).getstate()
-        self._of_torch = torch and torch.Generator().manual_seed(seed).get_state()
+        self._torch: Any = None
+        self._of_torch: Any = None
+        # Workers start without PyTorch. If nobody has imported it, no env draws from it.
+        torch = sys.modules.get("torch")
+        if torch is not None:
+            self._torch = torch.default_generator
+            self._of_torch = torch.Generator().manual_seed(seed).get_state()
 
     def _exchange(self) -> None:
         """Swaps the generators that are held here with the global ones."""

@@ -10,16 +10,19 @@ import gymnasium as gym
 
 from reinforge.envs.randomness import OwnRandomness
 
-_MOST_KEPT_STEPS, _STEPS_OF_SECOND_REPLAY = 1000, 20
+_MOST_KEPT_STEPS = 1000
+_STEPS_OF_SECOND_REPLAY = 20
 
 
 class SeededCalls:
-    """Calls an env's `reset` and `step` with generators of the episode's own, and keeps the first episode."""
+    """Calls an env's `reset` and `step` with generators of the episode's own, and keeps the first episode.
+
+    `outcome` picks what a replay must repeat from a result. Infos may hold the time, and are left out.
+    """
 
     def __init__(
         self, env: Any, reset: Callable[..., Any], step: Callable[[Any], Any], outcome: Callable[[Any], Any]
     ) -> None:
-        """`outcome` picks what a replay must repeat from a result. Infos may hold the time, and are left out."""
         self._env = env
         self._reset = reset
         self._step = step
@@ -30,6 +33,7 @@ class SeededCalls:
         self._is_in_first_episode = True
 
     def reset(self, seed: int) -> Any:
+        """Starts an episode whose generators all follow from the seed."""
         self._randomness = OwnRandomness(self._env, seed)
         result = self._randomness.call(self._reset, seed=seed)
         self._is_in_first_episode = not self._actions
@@ -55,8 +59,8 @@ class SeededCalls:
     def _repeats(self, actions: Sequence[Any]) -> bool:
         if self._checksum(self.reset(self._first_seed)) != self._checksums[0]:
             return False
-        results = (self.step(copy.deepcopy(action)) for action in actions)
-        return all(map(int.__eq__, map(self._checksum, results), self._checksums[1:]))
+        checksums = (self._checksum(self.step(copy.deepcopy(action))) for action in actions)
+        return all(now == before for now, before in zip(checksums, self._checksums[1:], strict=False))
 
     def remembers_episodes(self) -> bool:
         """Plays the first episode again, and returns whether it went differently. That ends the episode in progress."""
@@ -82,7 +86,7 @@ class SeededWhole(gym.Wrapper[Any, Any, Any, Any]):
 
 
 def seed_whole(game: Any) -> SeededCalls:
-    """Does the same for a `Game`, in place."""
+    """Makes the seed of a `Game`'s reset reach all generators that it draws from. It changes the game in place."""
     calls = SeededCalls(game.env, game.reset, game.step, lambda turn: (turn.observations, turn.rewards, turn.over))
     game.reset = calls.reset
     game.step = calls.step

@@ -19,7 +19,7 @@ from reinforge.envs.constructor import ENV_INDEX, parameters_of
 from reinforge.envs.multi.apis import game_class
 from reinforge.envs.multi.wrappers import for_each_agent
 
-_LIBRARIES = gym.wrappers, gym.wrappers.vector, pettingzoo_wrappers
+_LIBRARIES = (gym.wrappers, gym.wrappers.vector, pettingzoo_wrappers)
 
 
 def _names_in(library: Any) -> list[str]:
@@ -31,11 +31,22 @@ def _as_declared(parameter: inspect.Parameter | None, value: Any) -> Any:
 
     YAML gives lists, and a float for 1e3, where a wrapper may insist on a tuple, an array or an int.
     """
-    declared = set(re.findall(r"[a-z]+", str(parameter.annotation).lower())) if parameter else set()
+    if parameter is None:
+        return value
+    declared = set(re.findall(r"[a-z]+", str(parameter.annotation).lower()))
     if isinstance(value, list) and "list" not in declared:
-        return tuple(value) if "tuple" in declared else np.array(value) if "ndarray" in declared else value
-    whole = isinstance(value, float) and value.is_integer()
-    return int(value) if whole and declared - {"class", "none", "typing", "optional"} == {"int"} else value
+        if "tuple" in declared:
+            return tuple(value)
+        if "ndarray" in declared:
+            return np.array(value)
+    is_whole = isinstance(value, float) and value.is_integer()
+    if is_whole and declared - {"class", "none", "typing", "optional"} == {"int"}:
+        return int(value)
+    return value
+
+
+def _is_subclass(factory: Any, base: type) -> bool:
+    return inspect.isclass(factory) and issubclass(factory, base)
 
 
 @dataclass(frozen=True)
@@ -50,45 +61,57 @@ class Wrapper:
 
     @classmethod
     def read(cls, given: Any) -> "Wrapper":
+        """Reads an entry of the setting: a name, a callable, or `{name: ..., argument: value}`."""
         if isinstance(given, Wrapper):
             return given
         name, arguments = read_named(given)
         if not isinstance(name, str) and not callable(name):
             raise ValueError(f"should be a name, a class, or {{name: ..., argument: value}}, but is {given!r}")
-        known = {it for library in _LIBRARIES for it in _names_in(library)}
+        known = {wrapper for library in _LIBRARIES for wrapper in _names_in(library)}
         if isinstance(name, str) and ":" not in name and name not in known:
-            hint = f"Did you mean '{':'.join(name.rsplit('.', 1))}'?" if "." in name else suggestion(name, known)
+            if "." in name:
+                module, _, attribute = name.rpartition(".")
+                hint = f"Did you mean '{module}:{attribute}'?"
+            else:
+                hint = suggestion(name, known)
             raise ValueError(f"gymnasium.wrappers has no '{name}'. {hint} Your own is given as module:name.")
         return cls(name, arguments)
 
     def write(self) -> str | dict[str, Any]:
+        """Returns the entry as it is stored, with a callable as its path."""
         return write_named(write_function(self.name), self.arguments)
 
     @property
     def label(self) -> str:
+        """The wrapper's name without its module, for messages."""
         return str(write_function(self.name)).rpartition(":")[2]
 
     def portable(self) -> "Wrapper":
         """Returns a copy that holds the callable itself, since another process may be unable to import its name."""
-        return replace(self, name=find_function(self.name)) if ":" in str(self.name) else self
+        if ":" in str(self.name):
+            return replace(self, name=find_function(self.name))
+        return self
 
     def _find(self, env: Any) -> Callable[..., Any]:
         if not isinstance(self.name, str) or ":" in self.name:
             return find_function(self.name)
         preferred = gym.wrappers.vector if isinstance(env, VectorEnv) else gym.wrappers
-        library = next(it for it in (preferred, *_LIBRARIES) if self.name in _names_in(it))
+        library = next(library for library in (preferred, *_LIBRARIES) if self.name in _names_in(library))
         found: Callable[..., Any] = getattr(library, self.name)
         return found
 
     def apply(self, env: Any, index: int) -> Any:
+        """Returns the wrapped env. A wrapper that takes `env_index` is given `index`."""
         try:
             factory = self._find(env)
-            parameters = parameters_of(factory)[0]
+            parameters, _ = parameters_of(factory)
             arguments = {ENV_INDEX: index} if ENV_INDEX in parameters else {}
-            arguments |= {name: _as_declared(parameters.get(name), it) for name, it in self.arguments.items()}
+            arguments |= {name: _as_declared(parameters.get(name), value) for name, value in self.arguments.items()}
 
             def wrap(inner: Any) -> Any:
-                return factory(env=inner, **arguments) if "env" in parameters else factory(inner, **arguments)
+                if "env" in parameters:
+                    return factory(env=inner, **arguments)
+                return factory(inner, **arguments)
 
             wrapped = self._wrap(factory, wrap, env)
         except ReinforgeError:
@@ -100,8 +123,9 @@ class Wrapper:
         return wrapped
 
     def _wrap(self, factory: Any, wrap: Callable[[Any], Any], env: Any) -> Any:
-        bases = gym.Wrapper, VectorWrapper, pettingzoo_wrappers.BaseParallelWrapper
-        for_one, for_many, for_parallel = (inspect.isclass(factory) and issubclass(factory, it) for it in bases)
+        for_one = _is_subclass(factory, gym.Wrapper)
+        for_many = _is_subclass(factory, VectorWrapper)
+        for_parallel = _is_subclass(factory, pettingzoo_wrappers.BaseParallelWrapper)
         if for_one and isinstance(env, VectorEnv):
             raise SettingsError(
                 f"wrappers: {self.label} wraps a single env, but this is a vector env. "
@@ -111,4 +135,6 @@ class Wrapper:
             raise SettingsError(f"wrappers: {self.label} wraps a vector env, but this is a single env.")
         if for_parallel and isinstance(env, AECEnv):
             raise SettingsError(f"wrappers: {self.label} wraps a parallel env, but this one is turn-based.")
-        return for_each_agent(env, factory, wrap) if for_one and game_class(env) else wrap(env)
+        if for_one and game_class(env):
+            return for_each_agent(env, factory, wrap)
+        return wrap(env)

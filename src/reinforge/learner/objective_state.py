@@ -37,17 +37,25 @@ class ObjectiveState:
     """Saves and restores an objective's attributes."""
 
     def __init__(self, objective: nn.Module, policy: nn.Module) -> None:
-        self._objective, self._policy = objective, policy
+        self._objective = objective
+        self._policy = policy
         self._initial = attributes_of(objective, containers=False)
         self._from_constructor: set[str] = set()
         self._from_constructor = set(self._held())
         self._unsaved = UnsavedState(objective, policy)
-        of_users = users_modules(objective)
-        own = {path: it for path, it in self._initial.items() if path.rpartition(".")[0] in of_users} | self._buffers()
-        parts = {path: pack(it, set()) for path, it in own.items()} | self._packed()
-        found = (it for path, packed in parts.items() for it in _single_values(packed, path))
-        self._constructed = {path: copy.deepcopy(packed[1]) for path, packed in found}
+        self._constructed = self._initial_single_values()
         """The single values that the constructor set, which may come from the algorithm's settings."""
+
+    def _initial_single_values(self) -> dict[str, Any]:
+        """Returns a copy of each single value in the attributes and buffers of the user's modules, by its path."""
+        of_users = users_modules(self._objective)
+        own = {path: value for path, value in self._initial.items() if path.rpartition(".")[0] in of_users}
+        parts = {path: pack(value, set()) for path, value in (own | self._buffers()).items()}
+        values = {}
+        for name, packed in (parts | self._packed()).items():
+            for path, (_, content) in _single_values(packed, name):
+                values[path] = copy.deepcopy(content)
+        return values
 
     def _buffers(self) -> dict[str, Tensor]:
         return {
@@ -66,6 +74,7 @@ class ObjectiveState:
         return held
 
     def refuse_unsaved_state(self) -> None:
+        """Raises if an attribute has changed that no checkpoint can hold."""
         self._unsaved.refuse_if_changed(self._objective)
 
     def _packed(self) -> dict[str, Packed]:
@@ -74,6 +83,7 @@ class ObjectiveState:
         return {path: packed for path, packed in attempts.items() if packed is not None}
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the changed scalars, all else that is held, and the names of what could not be saved."""
         held = self._packed()
         changed = changed_attributes(self._objective, self._initial, containers=False)
         return {

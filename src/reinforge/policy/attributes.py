@@ -42,14 +42,16 @@ _PACKED = "packed"
 
 
 def is_array(value: Any) -> bool:
+    """Returns whether the value is a tensor or an array of numbers, and not one that is learned."""
     if is_dense(value):
         return not (value.requires_grad and value.is_leaf)
     return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
 def memory_of(*roots: nn.Module) -> set[int]:
-    tensors = (it for root in roots for it in (*root.parameters(), *root.buffers()))
-    return {it.untyped_storage().data_ptr() for it in tensors if is_dense(it)}
+    """Returns the addresses of the storage of the modules' parameters and buffers."""
+    tensors = (tensor for root in roots for tensor in (*root.parameters(), *root.buffers()))
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors if is_dense(tensor)}
 
 
 def _is_kept(module: nn.Module, key: str) -> bool:
@@ -59,8 +61,8 @@ def _is_kept(module: nn.Module, key: str) -> bool:
 
 
 def attributes_of(root: nn.Module, containers: bool = True) -> Attributes:
-    """Without `containers`, it leaves out lists, dicts and other objects."""
-    found: Attributes = {f"{name}.{_REQUIRES_GRAD}": it.requires_grad for name, it in root.named_parameters()}
+    """Returns copies of the attributes of all modules. Without `containers`, only scalars and arrays count."""
+    found: Attributes = {f"{name}.{_REQUIRES_GRAD}": weight.requires_grad for name, weight in root.named_parameters()}
     saved: set[int] = set()
     for path, module in root.named_modules():
         is_of_user = is_users(type(module))
@@ -86,7 +88,7 @@ def changed_attributes(root: nn.Module, initial: Attributes, containers: bool = 
     """Returns the attributes that differ from `initial`. Arrays always count, since a constructor may draw them."""
     changed = {}
     for path, value in attributes_of(root, containers).items():
-        has_arrays = holds_arrays(value[_PACKED]) if _is_packed(value) else is_array(value)
+        has_arrays = is_array(value) or (_is_packed(value) and holds_arrays(value[_PACKED]))
         if has_arrays or path not in initial or not equal(value, initial[path]):
             changed[path] = value
     return changed
@@ -131,19 +133,22 @@ def restore_attributes(root: nn.Module, initial: Attributes, changed: Attributes
 
 
 def without_attributes(snapshot: Snapshot) -> Snapshot:
-    return {key: it for key, it in snapshot.items() if key != ATTRIBUTES}
+    """Returns the `state_dict` in a snapshot."""
+    return {key: value for key, value in snapshot.items() if key != ATTRIBUTES}
 
 
 def frozen_copy(snapshot: Snapshot) -> Snapshot:
     """Returns a copy on the CPU, which further training leaves alone."""
-    return {key: copied(it) for key, it in snapshot.items()}
+    return {key: copied(value) for key, value in snapshot.items()}
 
 
 def is_same(first: Snapshot, second: Snapshot) -> bool:
+    """Returns whether two snapshots have equal weights and attributes, on whichever devices."""
     return equal(dict(first), dict(second))
 
 
 def for_acting(snapshot: Snapshot) -> Attributes:
     """Returns a snapshot's attributes, without the modes and `requires_grad`, which only concern training."""
     attributes = snapshot.get(ATTRIBUTES, {})
-    return {path: it for path, it in attributes.items() if path.rpartition(".")[2] not in (_REQUIRES_GRAD, "training")}
+    of_training = (_REQUIRES_GRAD, "training")
+    return {path: value for path, value in attributes.items() if path.rpartition(".")[2] not in of_training}

@@ -26,18 +26,21 @@ _DEEPEST = 16
 
 
 class Unsavable(Exception):
-    """Its text continues "it is or holds something"."""
+    """A value cannot be packed or unpacked. The text continues "it is or holds something"."""
 
 
 def is_scalar(value: Any) -> bool:
+    """Returns whether the value is None, or one number, flag or string."""
     return value is None or type(value) in (bool, int, float, str) or isinstance(value, np.number | np.bool_)
 
 
 def is_dense(value: Any) -> TypeGuard[Tensor]:
+    """Returns whether the value is a tensor with ordinary storage: neither sparse nor lazy."""
     return isinstance(value, Tensor) and value.layout == torch.strided and not nn.parameter.is_lazy(value)
 
 
 def equal(first: Any, second: Any) -> bool:
+    """Compares two values, which may be tensors or arrays, or lists and dicts that hold those."""
     if type(first) is dict and type(second) is dict:
         return first.keys() == second.keys() and all(equal(value, second[key]) for key, value in first.items())
     if type(first) is list and type(second) is list:
@@ -75,7 +78,7 @@ def refilled(present: Tensor, value: Tensor, taken: set[int]) -> Tensor:
 
 
 def needs_no_saving(value: Any) -> bool:
-    """Settings, functions and the library's own parts need no saving, since a resumed run builds them again."""
+    """Returns whether the value is a setting, code or a part of the library, which a resumed run builds again."""
     is_code = isinstance(value, type) or (callable(value) and not is_users(type(value)))
     is_ours = package_of(type(value)) in ("reinforge", "logging")
     # A distribution is the result of one forward pass, which code keeps only to look at it afterwards.
@@ -84,7 +87,7 @@ def needs_no_saving(value: Any) -> bool:
 
 
 def _is_plain_object(value: Any) -> bool:
-    """Whether its attributes are all of its state, as with a dataclass or running statistics."""
+    """Returns whether its attributes are all of its state, as with a dataclass or running statistics."""
     if isinstance(value, nn.Module | Env | VectorEnv | Collection) or not hasattr(value, "__dict__"):
         return False
     return isinstance(value, SimpleNamespace) or is_users(type(value)) or package_of(type(value)) == "gymnasium"
@@ -143,18 +146,23 @@ def innermost(packed: Packed, path: str = "") -> Iterator[tuple[str, Packed]]:
 
 
 def holds_arrays(packed: Packed) -> bool:
+    """Returns whether there is a tensor or an array at any depth, other than a generator's state."""
     return any(kind == "array" for _, (kind, _) in innermost(packed))
 
 
 def can_restore(packed: Packed, initial: Packed | None) -> bool:
-    """Whether a newly built owner, whose value is `initial`, has every object that `unpack` would load into."""
+    """Returns whether a newly built owner, whose value is `initial`, has every object that `unpack` would load into."""
     kind, content = packed
     initial_kind, initial_content = initial or ("nothing", [])
     if kind == "dict":
-        known = {repr(key): item for key, item in initial_content} if initial_kind == kind else {}
+        known = {}
+        if initial_kind == "dict":
+            known = {repr(key): item for key, item in initial_content}
         return all(can_restore(key, None) and can_restore(item, known.get(repr(key))) for key, item in content)
     if kind in SEQUENCES:
-        places = dict(enumerate(initial_content)) if initial_kind in ("list", "tuple") else {}
+        places = {}
+        if initial_kind in ("list", "tuple"):
+            places = dict(enumerate(initial_content))
         return all(can_restore(item, places.get(place)) for place, item in enumerate(content))
     if kind == "object":
         return initial_kind == kind and can_restore(content, initial_content)
@@ -186,9 +194,13 @@ def unpack(packed: Packed, present: Any = None, taken: set[int] | None = None) -
         for key, item in zip(keys, items, strict=True):
             own[key] = item
         return own
-    before = dict(enumerate(present)) if isinstance(present, list | tuple) else {}
+    before = {}
+    if isinstance(present, list | tuple):
+        before = dict(enumerate(present))
     parts = [unpack(item, before.get(place), taken) for place, item in enumerate(content)]
-    return deque(parts, getattr(present, "maxlen", None)) if kind == "deque" else SEQUENCES[kind](parts)
+    if kind == "deque":
+        return deque(parts, getattr(present, "maxlen", None))
+    return SEQUENCES[kind](parts)
 
 
 def ids_in(*roots: nn.Module) -> set[int]:

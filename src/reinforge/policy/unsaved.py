@@ -14,12 +14,13 @@ from reinforge.policy.packing import Packed, can_restore, ids_in, is_scalar, nee
 
 class _Fingerprinter(pickle.Pickler):
     def persistent_id(self, obj: Any) -> int | None:
-        """Weights are saved by themselves, so what refers to a layer must not count as changed when that learns."""
-        return 0 if isinstance(obj, nn.Module | nn.Parameter) or (needs_no_saving(obj) and callable(obj)) else None
+        # Weights are saved by themselves, so what refers to a layer must not count as changed when that learns.
+        is_left_out = isinstance(obj, nn.Module | nn.Parameter) or (needs_no_saving(obj) and callable(obj))
+        return 0 if is_left_out else None
 
 
 def _fingerprint(value: Any) -> int | None:
-    """Returns None for what cannot be pickled, such as a file or a connection. That is a resource, and no state."""
+    """Returns a hash of the value, or None for a resource that cannot be pickled, such as a file or a connection."""
     with io.BytesIO() as file:
         pickler = _Fingerprinter(file)
         # The memo would make the bytes depend on which equal objects are one and the same.
@@ -73,6 +74,7 @@ class UnsavedState:
         return found
 
     def refuse_if_changed(self, root: nn.Module) -> None:
+        """Raises for the first attribute that is `lost`."""
         for name in self.lost(root):
             raise TrainingError(
                 f"{name} changes but cannot be saved, so a loaded or resumed run would behave otherwise. Keep it in "

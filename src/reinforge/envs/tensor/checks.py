@@ -20,6 +20,7 @@ from reinforge.spaces.values import pick
 
 
 def check_definition(env: TensorEnv) -> None:
+    """Raises if the env lacks a space or a method, or has a `max_steps` that is no count."""
     kind = type(env).__name__
     for name in ("observation_space", "action_space"):
         if not hasattr(env, name):
@@ -45,8 +46,10 @@ def attribute_checksums(env: TensorEnv) -> dict[str, tuple[int, int]]:
 
 def attributes_of(env: TensorEnv) -> dict[str, Any]:
     """Returns the env's own attributes and those of its classes, without calling any property."""
-    found = {name: it for kind in reversed(type(env).__mro__) for name, it in vars(kind).items()} | vars(env)
-    return {name: it for name, it in found.items() if not name.startswith("__") and not hasattr(it, "__get__")}
+    found: dict[str, Any] = {}
+    for holder in (*reversed(type(env).__mro__), env):
+        found.update(vars(holder))
+    return {name: value for name, value in found.items() if not name.startswith("__") and not hasattr(value, "__get__")}
 
 
 def as_gymnasium(space: Any) -> Space:
@@ -54,39 +57,54 @@ def as_gymnasium(space: Any) -> Space:
     if isinstance(space, spaces.Space):
         return space
     if hasattr(space, "spaces"):
-        return spaces.Dict({key: as_gymnasium(it) for key, it in space.spaces.items()})
+        return spaces.Dict({key: as_gymnasium(child) for key, child in space.spaces.items()})
     if hasattr(space, "low"):
-        low, high = (np.broadcast_to(it, space.shape).astype(space.dtype) for it in (space.low, space.high))
+        low = np.broadcast_to(space.low, space.shape).astype(space.dtype)
+        high = np.broadcast_to(space.high, space.shape).astype(space.dtype)
         return spaces.Box(low, high, dtype=space.dtype)
-    return spaces.MultiDiscrete(space.nvec) if hasattr(space, "nvec") else spaces.Discrete(space.n)
+    if hasattr(space, "nvec"):
+        return spaces.MultiDiscrete(space.nvec)
+    return spaces.Discrete(space.n)
 
 
 def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
     return torch.from_numpy(np.zeros(0, dtype)).dtype
 
 
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    """Returns the shape without its axes of size 1, except for the first."""
+    return [*shape[:1], *(size for size in shape[1:] if size != 1)]
+
+
 def batch_of(name: str, value: Any, shape: tuple[int, ...]) -> Tensor:
     """Returns the tensor in this shape. Axes of size 1 may come or go after the first, but nothing is broadcast."""
     if not isinstance(value, Tensor):
         raise SpaceViolation(f"{name} should be a tensor of shape {shape}, but is {value!r:.60}")
-    if value.shape[:1] != shape[:1] or [it for it in value.shape[1:] if it != 1] != [it for it in shape[1:] if it != 1]:
+    if _squeezed(value.shape) != _squeezed(shape):
         raise SpaceViolation(f"{name} has shape {tuple(value.shape)}, but should have {shape}: one row for each env")
     return value.reshape(shape)
 
 
 def flags_of(name: str, value: Any, shape: tuple[int, ...]) -> Tensor:
-    if (flags := batch_of(name, value, shape)).dtype != torch.bool:
+    """Returns the tensor in this shape, as `batch_of` does, and raises unless its dtype is bool."""
+    flags = batch_of(name, value, shape)
+    if flags.dtype != torch.bool:
         raise SpaceViolation(f"{name} should have the dtype bool, but has {flags.dtype}")
     return flags
 
 
+def _forms(state: Mapping[str, Tensor]) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    return {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in state.items()}
+
+
 def read_state(method: str, state: Any, count: int, like: Tensors | None) -> Tensors:
     """Returns the state, which must have the same names, shapes and dtypes as `like`, the very first one."""
-    if not isinstance(state, Mapping) or not all(isinstance(it, Tensor) and it.ndim for it in state.values()):
+    if not isinstance(state, Mapping) or not all(isinstance(part, Tensor) and part.ndim for part in state.values()):
         raise SpaceViolation(f"{method} should return the state as a dict of tensors [count, ...], not {state!r:.60}")
-    if not all(isinstance(name, str) and it.dtype != torch.bfloat16 for name, it in state.items()):
+    if not all(isinstance(name, str) and part.dtype != torch.bfloat16 for name, part in state.items()):
         raise SpaceViolation(f"{method} gave a state that cannot be saved. Use strings as keys, and no bfloat16")
-    found, wanted = ({name: (tuple(it.shape), it.dtype) for name, it in own.items()} for own in (state, like or state))
+    found = _forms(state)
+    wanted = _forms(like or state)
     for name in found.keys() | wanted.keys():
         if found.get(name) != wanted.get(name):
             raise SpaceViolation(
@@ -98,10 +116,13 @@ def read_state(method: str, state: Any, count: int, like: Tensors | None) -> Ten
 
 
 def _mask_parts(mask: Any, space: Space, count: int) -> list[Tensor]:
-    """A mask for a nested action may be nested too, and leave out the parts that have no discrete action."""
-    if isinstance(mask, Tensor) or (inner := children(space)) is None:
-        return [flags_of("the action mask", mask, (count, *getattr(mask, "shape", ())[1:])).reshape(count, -1)]
-    masked = {key: it for key, it in inner.items() if children(it) is not None or choices(it)}
+    """Returns the parts [count, choices] of a mask, in the order of the action's leaves."""
+    inner = None if isinstance(mask, Tensor) else children(space)
+    if inner is None:
+        shape = (count, *getattr(mask, "shape", ())[1:])
+        return [flags_of("the action mask", mask, shape).reshape(count, -1)]
+    # A mask for a nested action may be nested too, and leave out the parts that have no discrete action.
+    masked = {key: child for key, child in inner.items() if children(child) is not None or choices(child)}
     return [part for key, child in masked.items() for part in _mask_parts(pick(mask, (key,)), child, count)]
 
 
