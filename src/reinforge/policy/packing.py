@@ -3,7 +3,7 @@
 import copy
 import random
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import SimpleNamespace
 from typing import Any, TypeGuard
 
@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from reinforge.capture.guards import is_users, package_of
+from reinforge.core.python_state import generator_state, set_generator_state
 
 Packed = list[Any]
 """A kind, such as `dict`, and a content."""
@@ -25,18 +26,21 @@ _DEEPEST = 16
 
 
 class Unsavable(Exception):
-    """Its text continues "it is or holds something"."""
+    """A value cannot be packed or unpacked. The text continues "it is or holds something"."""
 
 
 def is_scalar(value: Any) -> bool:
+    """Returns whether the value is None, or one number, flag or string."""
     return value is None or type(value) in (bool, int, float, str) or isinstance(value, np.number | np.bool_)
 
 
 def is_dense(value: Any) -> TypeGuard[Tensor]:
+    """Returns whether the value is a tensor with ordinary storage: neither sparse nor lazy."""
     return isinstance(value, Tensor) and value.layout == torch.strided and not nn.parameter.is_lazy(value)
 
 
 def equal(first: Any, second: Any) -> bool:
+    """Compares two values, which may be tensors or arrays, or lists and dicts that hold those."""
     if type(first) is dict and type(second) is dict:
         return first.keys() == second.keys() and all(equal(value, second[key]) for key, value in first.items())
     if type(first) is list and type(second) is list:
@@ -74,7 +78,7 @@ def refilled(present: Tensor, value: Tensor, taken: set[int]) -> Tensor:
 
 
 def needs_no_saving(value: Any) -> bool:
-    """Settings, functions and the library's own parts need no saving, since a resumed run builds them again."""
+    """Returns whether the value is a setting, code or a part of the library, which a resumed run builds again."""
     is_code = isinstance(value, type) or (callable(value) and not is_users(type(value)))
     is_ours = package_of(type(value)) in ("reinforge", "logging")
     # A distribution is the result of one forward pass, which code keeps only to look at it afterwards.
@@ -83,7 +87,7 @@ def needs_no_saving(value: Any) -> bool:
 
 
 def _is_plain_object(value: Any) -> bool:
-    """Whether its attributes are all of its state, as with a dataclass or running statistics."""
+    """Returns whether its attributes are all of its state, as with a dataclass or running statistics."""
     if isinstance(value, nn.Module | Env | VectorEnv | Collection) or not hasattr(value, "__dict__"):
         return False
     return isinstance(value, SimpleNamespace) or is_users(type(value)) or package_of(type(value)) == "gymnasium"
@@ -109,12 +113,8 @@ def pack(value: Any, saved: Collection[int], within: tuple[int, ...] = ()) -> Pa
         return ["dict", [[inner(key), inner(item)] for key, item in value.items()]]
     if SEQUENCES.get(type(value).__name__) is type(value):
         return [type(value).__name__, list(map(inner, value))]
-    if isinstance(value, np.random.Generator):
-        return ["generator", inner(value.bit_generator.state)]
-    if isinstance(value, random.Random):
-        return ["generator", inner(value.getstate())]
-    if isinstance(value, torch.Generator):
-        return ["generator", inner(value.get_state())]
+    if isinstance(value, np.random.Generator | random.Random | torch.Generator):
+        return ["generator", inner(generator_state(value))]
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return ["state", inner(value.state_dict())]
     if _is_plain_object(value):
@@ -122,37 +122,51 @@ def pack(value: Any, saved: Collection[int], within: tuple[int, ...] = ()) -> Pa
     raise Unsavable(f"of the type {type(value).__name__}")
 
 
-def holds_arrays(packed: Packed) -> bool:
+def try_pack(value: Any, saved: Collection[int]) -> Packed | None:
+    """Packs a value, or returns None if it cannot be packed. `UnsavedState` stops the run if such a value changes."""
+    try:
+        return pack(value, saved)
+    except Unsavable:
+        return None
+
+
+def innermost(packed: Packed, path: str = "") -> Iterator[tuple[str, Packed]]:
+    """Yields the parts of a packed value that are no containers or objects, each with its path."""
     kind, content = packed
-    if kind == "dict":
-        return any(holds_arrays(item) for _, item in content)
-    if kind in SEQUENCES:
-        return any(map(holds_arrays, content))
-    return holds_arrays(content) if kind in ("state", "object") else kind == "array"
+    if kind in ("state", "object"):
+        yield from innermost(content, path)
+    elif kind == "dict":
+        for (_, key), item in content:
+            yield from innermost(item, f"{path}/{key}")
+    elif kind in SEQUENCES:
+        for index, item in enumerate(content):
+            yield from innermost(item, f"{path}/{index}")
+    else:
+        yield path, packed
+
+
+def holds_arrays(packed: Packed) -> bool:
+    """Returns whether there is a tensor or an array at any depth, other than a generator's state."""
+    return any(kind == "array" for _, (kind, _) in innermost(packed))
 
 
 def can_restore(packed: Packed, initial: Packed | None) -> bool:
-    """Whether a newly built owner, whose value is `initial`, has every object that `unpack` would load into."""
+    """Returns whether a newly built owner, whose value is `initial`, has every object that `unpack` would load into."""
     kind, content = packed
     initial_kind, initial_content = initial or ("nothing", [])
     if kind == "dict":
-        known = {repr(key): item for key, item in initial_content} if initial_kind == kind else {}
+        known = {}
+        if initial_kind == "dict":
+            known = {repr(key): item for key, item in initial_content}
         return all(can_restore(key, None) and can_restore(item, known.get(repr(key))) for key, item in content)
     if kind in SEQUENCES:
-        places = dict(enumerate(initial_content)) if initial_kind in ("list", "tuple") else {}
+        places = {}
+        if initial_kind in ("list", "tuple"):
+            places = dict(enumerate(initial_content))
         return all(can_restore(item, places.get(place)) for place, item in enumerate(content))
     if kind == "object":
         return initial_kind == kind and can_restore(content, initial_content)
     return kind in ("value", "array", initial_kind)
-
-
-def _restore_generator(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
 
 
 def unpack(packed: Packed, present: Any = None, taken: set[int] | None = None) -> Any:
@@ -164,7 +178,7 @@ def unpack(packed: Packed, present: Any = None, taken: set[int] | None = None) -
         if kind == "state":
             present.load_state_dict(unpack(content, present.state_dict()))
         elif kind == "generator":
-            _restore_generator(present, unpack(content))
+            set_generator_state(present, unpack(content))
         elif kind == "object":
             unpack(content, vars(present), taken)
         return present
@@ -180,11 +194,35 @@ def unpack(packed: Packed, present: Any = None, taken: set[int] | None = None) -
         for key, item in zip(keys, items, strict=True):
             own[key] = item
         return own
-    before = dict(enumerate(present)) if isinstance(present, list | tuple) else {}
+    before = {}
+    if isinstance(present, list | tuple):
+        before = dict(enumerate(present))
     parts = [unpack(item, before.get(place), taken) for place, item in enumerate(content)]
-    return deque(parts, getattr(present, "maxlen", None)) if kind == "deque" else SEQUENCES[kind](parts)
+    if kind == "deque":
+        return deque(parts, getattr(present, "maxlen", None))
+    return SEQUENCES[kind](parts)
 
 
 def ids_in(*roots: nn.Module) -> set[int]:
     """Returns the ids of what the modules' own `state_dict` saves."""
     return {id(part) for root in roots for part in (*root.modules(), *root.parameters(), *root.buffers())}
+
+
+def users_modules(root: nn.Module) -> dict[str, nn.Module]:
+    """Returns the modules whose classes are the user's, by their paths."""
+    return {path: module for path, module in root.named_modules() if is_users(type(module))}
+
+
+def users_attributes(root: nn.Module, *others: nn.Module) -> Iterator[tuple[str, nn.Module, str, Any]]:
+    """Yields what a user's code has set on its modules: the module's path, the module, the name and the value.
+
+    Modules that also belong to one of the `others` are left out.
+    """
+    modules = users_modules(root)
+    foreign = ids_in(*others) if modules else set()
+    for path, module in modules.items():
+        if id(module) in foreign:
+            continue
+        for key, value in vars(module).items():
+            if key not in OF_ANY_MODULE:
+                yield path, module, key, value

@@ -9,26 +9,18 @@ from torch import nn
 
 from reinforge.capture.guards import is_users
 from reinforge.core.errors import TrainingError
-from reinforge.policy.packing import (
-    OF_ANY_MODULE,
-    Packed,
-    Unsavable,
-    can_restore,
-    ids_in,
-    is_scalar,
-    needs_no_saving,
-    pack,
-)
+from reinforge.policy.packing import Packed, can_restore, ids_in, is_scalar, needs_no_saving, try_pack, users_attributes
 
 
 class _Fingerprinter(pickle.Pickler):
     def persistent_id(self, obj: Any) -> int | None:
-        """Weights are saved by themselves, so what refers to a layer must not count as changed when that learns."""
-        return 0 if isinstance(obj, nn.Module | nn.Parameter) or (needs_no_saving(obj) and callable(obj)) else None
+        # Weights are saved by themselves, so what refers to a layer must not count as changed when that learns.
+        is_left_out = isinstance(obj, nn.Module | nn.Parameter) or (needs_no_saving(obj) and callable(obj))
+        return 0 if is_left_out else None
 
 
 def _fingerprint(value: Any) -> int | None:
-    """Returns None for what cannot be pickled, such as a file or a connection. That is a resource, and no state."""
+    """Returns a hash of the value, or None for a resource that cannot be pickled, such as a file or a connection."""
     with io.BytesIO() as file:
         pickler = _Fingerprinter(file)
         # The memo would make the bytes depend on which equal objects are one and the same.
@@ -58,20 +50,13 @@ class UnsavedState:
                 self._packed[name] = packed
 
     def _attributes(self, root: nn.Module) -> Iterator[tuple[str, Any, Packed | None]]:
-        modules = [(path, module) for path, module in root.named_modules() if is_users(type(module))]
-        saved = ids_in(root, *self._others) if modules else set()
-        foreign = ids_in(*self._others) if modules else set()
-        for path, module in modules:
-            if id(module) in foreign or _saves_itself(module):
+        saved: set[int] = set()
+        for path, module, key, value in users_attributes(root, *self._others):
+            if _saves_itself(module) or is_scalar(value):
                 continue
-            for key, value in vars(module).items():
-                if key in OF_ANY_MODULE or is_scalar(value) or id(value) in saved or needs_no_saving(value):
-                    continue
-                try:
-                    packed = pack(value, saved)
-                except Unsavable:
-                    packed = None
-                yield f"{path or type(module).__name__}.{key}", value, packed
+            saved = saved or ids_in(root, *self._others)
+            if id(value) not in saved and not needs_no_saving(value):
+                yield f"{path or type(module).__name__}.{key}", value, try_pack(value, saved)
 
     def lost(self, root: nn.Module) -> list[str]:
         """Returns the attributes that a loaded or resumed run would have otherwise than they are now."""
@@ -89,6 +74,7 @@ class UnsavedState:
         return found
 
     def refuse_if_changed(self, root: nn.Module) -> None:
+        """Raises for the first attribute that is `lost`."""
         for name in self.lost(root):
             raise TrainingError(
                 f"{name} changes but cannot be saved, so a loaded or resumed run would behave otherwise. Keep it in "
