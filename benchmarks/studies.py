@@ -8,7 +8,7 @@ from open_spiel.python.policy import TabularPolicy
 import reinforge as rf
 from reinforge.data.datasets.minari_files import read_minari
 from reinforge.presets import PRESETS
-from reinforge.storage.files import read_settings
+from reinforge.storage.yaml_form import read_settings
 from reinforge.tools.tournament import round_robin
 
 EPISODES = 50

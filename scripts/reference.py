@@ -13,7 +13,7 @@ import typer.main
 import reinforge as rf
 from reinforge.cli import app
 from reinforge.cli.listing import group_of, help_of, settings_of_part, shown, types_in, words_in
-from reinforge.core.parts import registered
+from reinforge.core.registry import registered
 from reinforge.core.settings import Settings
 
 FOLDER = Path(__file__).parent.parent / "docs/reference"

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import reinforge as rf
-from reinforge.storage.files import parse_yaml
+from reinforge.storage.yaml_form import parse_yaml
 from scripts import reference
 from tests.language_toys import stand_ins_for_the_hub, talking, tiny_model
 from tests.support import ROOT, command

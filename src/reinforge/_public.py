@@ -34,7 +34,7 @@ from reinforge.core.errors import (
     SettingsError,
     TrainingError,
 )
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.core.schedules import Schedule
 from reinforge.envs.tensor.env import TensorEnv
 from reinforge.language.envs.prompts import Prompts

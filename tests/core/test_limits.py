@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import reinforge as rf
-from reinforge.core import limits
-from reinforge.storage.files import parse_yaml
+from reinforge.core import limits, machine
+from reinforge.storage.yaml_form import parse_yaml
 from tests.support import ROOT, command, quick
 
 ALIASES = "".join(f"  a{it}: &a{it} [{', '.join([f'*a{it - 1}' if it else '0'] * 9)}]\n" for it in range(10))
@@ -20,7 +20,7 @@ MERGES = "  a0: &a0 {x: 1}\n" + "".join(f"  a{it + 1}: &a{it + 1} {{<<: [*a{it},
 @pytest.fixture
 def refusal(monkeypatch):
     """Runs a command as on a machine with 16 GiB. One that tries to take more than 1 GiB fails instead."""
-    monkeypatch.setattr(limits, "machine_memory", lambda: 16 * 2**30)
+    monkeypatch.setattr(machine, "machine_memory", lambda: 16 * 2**30)
 
     def run(*words):
         before = resource.getrlimit(resource.RLIMIT_AS)
@@ -116,7 +116,7 @@ def test_heavy_envs_are_refused_after_a_few_of_them(monkeypatch):
         made.append(b"x" * 2**25)
         return gym.make("CartPole-v1")
 
-    monkeypatch.setattr(limits, "machine_memory", lambda: 16 * 2**30)
+    monkeypatch.setattr(machine, "machine_memory", lambda: 16 * 2**30)
     with pytest.raises(rf.SettingsError, match="num_envs: 1,000 envs would take"):
         rf.Trainer(quick(heavy, num_envs=1000))
     assert len(made) <= 16

@@ -24,7 +24,7 @@ from reinforge.collect import PolicyPlayer, PolicyRouter, RolloutSettings, Runne
 from reinforge.envs.external.adapter import ExternalEnvs
 from reinforge.envs.external.settings import External
 from reinforge.policy.exploration import Sample
-from reinforge.storage.files import parse_yaml
+from reinforge.storage.yaml_form import parse_yaml
 from tests.support import COMMAND, ENVIRONMENT, ROOT, command, policy_for
 
 NUMBER = {"observation_space": {"type": "Box", "shape": 1}, "action_space": {"type": "Discrete", "n": 1000}}

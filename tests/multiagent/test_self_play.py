@@ -91,10 +91,11 @@ def test_self_play_learns_and_the_arena_shows_it():
     assert list(untrained.evaluate().versus) == ["random"]
     standings = json.loads(command("arena", GAME, untrained.path, run.path, "random", "--json").stdout)
     assert next(iter(standings["ratings"])) == str(run.path)
-    assert [sum(it["record"].values()) for it in standings["pairings"]] == [1, 1, 100, 100, 100, 100]
-    for it in standings["pairings"]:
-        margin = it["record"]["wins"] - it["record"]["losses"]
-        assert it["mean_return"] == pytest.approx(margin / sum(it["record"].values()))
+    records = [pairing["record"] for pairing in standings["pairings"]]
+    games = [record["wins"] + record["draws"] + record["losses"] for record in records]
+    assert games == [1, 1, 100, 100, 100, 100]
+    for record, count in zip(records, games, strict=True):
+        assert record["mean_return"] == pytest.approx((record["wins"] - record["losses"]) / count)
     assert [it["repetitive"] for it in standings["pairings"]] == [True, True, False, False, False, False]
 
     done = command("arena", "classic/connect_four-v3", run.path, "random")

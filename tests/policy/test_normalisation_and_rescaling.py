@@ -6,7 +6,8 @@ from gymnasium import spaces
 from torch import nn
 
 import reinforge as rf
-from reinforge.policy.normalization import RunningMeanStd, ScaleFreeMeanStd, ScaleReward
+from reinforge.policy.normalization import ScaleReward
+from reinforge.policy.statistics import RunningMeanStd, ScaleFreeMeanStd
 from tests.support import quick, watch_tables
 from tests.toys import Counter
 

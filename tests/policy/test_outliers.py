@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import reinforge as rf
-from reinforge.policy.normalization import ObservationStatistics, ScaleReward
+from reinforge.policy.normalization import ScaleReward
+from reinforge.policy.statistics import ObservationStatistics
 from tests.support import on_cue
 from tests.toys import Cue
 

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import nn
 
 import reinforge as rf
-from reinforge.core.parts import registered
+from reinforge.core.registry import registered
 from tests.support import policy_for, quick, same_weights
 from tests.toys import Anything, Patience
 

@@ -189,7 +189,7 @@ def test_a_full_disk_is_noticed_for_writers_that_do_not_report_it(words, monkeyp
 
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER", "MUJOCO_GL"):
         monkeypatch.setenv(name, "")
-    monkeypatch.setattr("reinforge.core.limits.tempfile", SimpleNamespace(TemporaryFile=full))
+    monkeypatch.setattr("reinforge.core.machine.tempfile", SimpleNamespace(TemporaryFile=full))
     done = command(*words, "--episodes", 1, "--max-steps", 2)
     assert (done.returncode, "Traceback" in done.stderr) == (1, False)
     assert f"error: cannot write {words[-1]}" in done.stderr

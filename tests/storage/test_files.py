@@ -1,7 +1,7 @@
 import pytest
 
 import reinforge as rf
-from reinforge.storage.files import parse_yaml
+from reinforge.storage.yaml_form import parse_yaml
 
 
 @pytest.mark.parametrize(

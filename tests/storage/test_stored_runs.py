@@ -74,7 +74,7 @@ def test_a_stored_run_acts_as_it_did_and_resumes(folder, caplog, monkeypatch):
     if has_language_model(folder):
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(folder.parent / "inputs/hub"))
     expected, run = json.loads((folder / "expected.json").read_text()), rf.Run(shutil.copytree(folder, "run"))
-    actor = rf.load(run.path).actor()
+    actor = rf.load(run.path, min(load_all(run.path))).actor()
     for observation, action in zip(expected.get("observations", []), expected.get("actions", []), strict=True):
         assert actor.act(observation) == pytest.approx(np.array(action), abs=1e-5)
     if "actions" not in expected:
@@ -92,7 +92,9 @@ def test_a_stored_run_acts_as_it_did_and_resumes(folder, caplog, monkeypatch):
     record = folder.parent / "resumed_weights.json"
     digests = json.loads(record.read_text()).get(machine()) if record.exists() else None
     assert digests is None or digest_of_all_weights(run) == digests[folder.name]
-    assert not [it.message for it in caplog.records if it.levelname == "WARNING"]
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    # VMAS cannot save the episodes in progress.
+    assert len(warnings) == ("vmas" in folder.name), warnings
     assert not run.experiment.env or len(run.evaluate(1).returns) == 1
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import reinforge as rf
 from reinforge.presets.envs import FlipBits
-from reinforge.storage.files import read_settings
+from reinforge.storage.yaml_form import read_settings
 from tests.games import Signs
 from tests.support import command, same_weights
 from tests.tensor_toys import Count

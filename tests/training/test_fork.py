@@ -6,7 +6,7 @@ import torch
 
 import reinforge as rf
 from examples.restocking import write_log
-from reinforge.storage.files import read_settings
+from reinforge.storage.yaml_form import read_settings
 from tests.support import command, learner_of, quick, replayed, same_weights, stop_halfway
 from tests.toys import Counter
 

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import reinforge as rf
 from reinforge.collect import runner
-from reinforge.storage.files import read_settings
+from reinforge.storage.yaml_form import read_settings
 from reinforge.training import display
 from tests.support import quick, same_weights
 from tests.toys import Counter, UsesGlobalRandomness

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from reinforge.algorithms.common.on_policy import ActorCritic, OnPolicy
 from reinforge.capture.named import Tensors, masked_mean
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count
 from reinforge.data.table import Table

@@ -11,7 +11,7 @@ from reinforge.algorithms.dqn import DQN
 from reinforge.algorithms.ppo import PPO
 from reinforge.algorithms.sac import SAC
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.core.schedules import Schedule
 from reinforge.data.replay.hindsight import ACHIEVED, DESIRED
 from reinforge.policy import Network

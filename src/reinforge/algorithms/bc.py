@@ -12,7 +12,7 @@ from reinforge.algorithms.common.offline import DatasetSource, Offline, advantag
 from reinforge.algorithms.common.returns import arriving_rewards, generalized_advantages
 from reinforge.algorithms.common.sampling import BatchSource, ReplayObjective
 from reinforge.capture.named import Tensors
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.core.schedules import Rate, Schedule
 from reinforge.data.table import Table
 from reinforge.learner import Learner

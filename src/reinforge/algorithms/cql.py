@@ -8,7 +8,7 @@ from torch import Tensor
 from reinforge.algorithms.common.offline import Offline
 from reinforge.algorithms.sac import SACObjective, SoftActorCritic
 from reinforge.capture.named import Tensors
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.core.schedules import Rate
 from reinforge.core.settings import Count
 from reinforge.learner import Learner

@@ -15,7 +15,8 @@ from torch import Tensor
 from reinforge.algorithms.sac import SAC, SACObjective
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import Part, register
+from reinforge.core.parts import Part
+from reinforge.core.registry import register
 from reinforge.core.settings import Count, Positive
 from reinforge.data.table import Table
 from reinforge.learner import Learner

@@ -11,7 +11,7 @@ from torch.nn import functional
 from reinforge.algorithms.common.learned_reward import LearnedReward
 from reinforge.algorithms.ppo import PPO
 from reinforge.capture.named import Tensors, masked_mean
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.core.schedules import Rate
 from reinforge.data.table import Table
 from reinforge.learner import Learner

@@ -9,7 +9,7 @@ from reinforge.algorithms.common.on_policy import ActorCritic, OnPolicy
 from reinforge.algorithms.common.returns import v_trace
 from reinforge.algorithms.ppo import PPO, PPOObjective
 from reinforge.capture.named import Tensors
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count, Positive
 from reinforge.data.table import Table

@@ -11,7 +11,7 @@ from reinforge.algorithms.common.offline import Offline, ValueLimit, advantage_w
 from reinforge.algorithms.common.sampling import Bootstrapping, ReplayObjective
 from reinforge.algorithms.sac import refuse_hybrid
 from reinforge.capture.named import Tensors
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count
 from reinforge.data.table import Table

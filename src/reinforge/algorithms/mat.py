@@ -6,7 +6,7 @@ from pydantic import model_validator
 
 from reinforge.algorithms.ppo import PPO
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.core.settings import Count
 from reinforge.policy import Network
 from reinforge.spaces import AgentSpec

@@ -9,7 +9,8 @@ from reinforge.algorithms.common.base import Algorithm
 from reinforge.algorithms.common.returns import arriving_rewards, generalized_advantages
 from reinforge.algorithms.dqn import QNetwork
 from reinforge.capture.named import Tensors, masked_mean
-from reinforge.core.parts import ExplorationPart, Part, register
+from reinforge.core.parts import ExplorationPart, Part
+from reinforge.core.registry import register
 from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count, Fraction, Positive
 from reinforge.data.table import Table

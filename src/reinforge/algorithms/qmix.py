@@ -12,7 +12,7 @@ from reinforge.algorithms.common.off_policy import ReplaySource
 from reinforge.algorithms.dqn import DQNObjective, QLearning, regression
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.core.settings import Count, Positive
 from reinforge.data.replay import Sequences
 from reinforge.data.replay.sequences import BURN_IN

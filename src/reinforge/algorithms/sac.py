@@ -12,7 +12,8 @@ from reinforge.algorithms.common.off_policy import OffPolicy
 from reinforge.algorithms.common.sampling import Bootstrapping, ReplayObjective
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import Part, register
+from reinforge.core.parts import Part
+from reinforge.core.registry import register
 from reinforge.core.schedules import Rate
 from reinforge.core.settings import Count, Positive
 from reinforge.learner import Learner

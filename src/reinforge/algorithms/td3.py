@@ -10,7 +10,8 @@ from reinforge.algorithms.common.critics import Target
 from reinforge.algorithms.common.off_policy import OffPolicy
 from reinforge.algorithms.common.sampling import ReplayObjective
 from reinforge.capture.named import Tensors
-from reinforge.core.parts import ExplorationPart, Part, register
+from reinforge.core.parts import ExplorationPart, Part
+from reinforge.core.registry import register
 from reinforge.core.schedules import Rate
 from reinforge.core.settings import Count, NonNegative
 from reinforge.learner import Learner

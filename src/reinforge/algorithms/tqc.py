@@ -7,7 +7,7 @@ from torch import Tensor
 
 from reinforge.algorithms.common.critics import quantile_loss
 from reinforge.algorithms.sac import SAC, SACObjective
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.core.settings import Count, InvalidSettings, Natural
 from reinforge.learner import Learner
 

@@ -213,7 +213,7 @@ class Optimizer(nn.Module):
             if self.dormant and size > len(self.gradient):
                 self.wake()
             if not count.ndim and size in self._starts:
-                # Older checkpoints may hold one count for all parameters.
+                # A single count stands for all parameters that have moments.
                 state[prefix + "count"] = count.expand(self._starts.index(size))
         # There are no moments for parameters that were frozen from the start.
         for name in (*self._moments, "count"):

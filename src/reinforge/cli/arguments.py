@@ -10,7 +10,7 @@ from reinforge.core.limits import refuse_deep
 from reinforge.core.merge import with_word
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.presets import PRESETS
-from reinforge.storage.files import parse_yaml, read_settings
+from reinforge.storage.yaml_form import parse_yaml, read_settings
 from reinforge.training.experiment import Experiment
 
 

@@ -10,7 +10,8 @@ from pydantic.fields import FieldInfo
 
 from reinforge.algorithms import Auto
 from reinforge.algorithms.common.base import Algorithm, algorithm_class
-from reinforge.core.parts import Kind, Part, registered
+from reinforge.core.parts import Part
+from reinforge.core.registry import Kind, registered
 from reinforge.core.schedules import Schedule
 from reinforge.core.settings import Settings
 from reinforge.storage import trackers  # noqa: F401 - registers their names

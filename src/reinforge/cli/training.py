@@ -105,7 +105,7 @@ def sweep(
 ) -> None:
     """Train over several seeds, a grid, a search or a population. Print the trials, best first, and write a report."""
     from reinforge.cli.arguments import read_steps, read_word, settings_from
-    from reinforge.core.limits import usable_cores
+    from reinforge.core.machine import usable_cores
     from reinforge.tools.report import writer
     from reinforge.tools.sweep.population import Population
     from reinforge.tools.sweep.sweep import Sweep, run_sweep
@@ -173,7 +173,7 @@ def presets(
 ) -> None:
     """List the presets: tuned experiments that `train` accepts by name."""
     from reinforge.presets import PRESETS, preset_file
-    from reinforge.storage.files import read_settings
+    from reinforge.storage.yaml_form import read_settings
 
     if name is not None:
         print(preset_file(name).read_text(encoding="utf-8"), end="")

@@ -25,11 +25,6 @@ from reinforge.cli.options import (
 from reinforge.core.errors import SettingsError
 
 
-def _take_returns(record: dict[str, float]) -> dict[str, float]:
-    """In JSON, a record holds only counts of games, so that programs can add them up."""
-    return {name: record.pop(name) for name in ("mean_return", "return_error")}
-
-
 def _in_json(columns: Mapping[str, Any]) -> dict[str, list[float | None]]:
     """JSON has no NaN, so an episode without a value gets null."""
     return {name: [None if math.isnan(value) else value for value in own.tolist()] for name, own in columns.items()}
@@ -59,10 +54,6 @@ def evaluate(
     if as_json:
         data = {name: getattr(result, name) for name in ("mean_return", "std_return", "mean_length")} | asdict(result)
         data |= {"finals": _in_json(result.finals), "totals": _in_json(result.totals)}
-        data["versus_returns"] = {
-            opponent: {seat: _take_returns(record) for seat, record in records.items()}
-            for opponent, records in data["versus"].items()
-        }
         print(json.dumps(data))
         return
     print(
@@ -122,7 +113,7 @@ def arena(
     as_json: AsJson = False,
 ) -> None:
     """Play a round-robin tournament between runs, and print the results by seat and the ratings."""
-    from reinforge.storage.files import parse_yaml
+    from reinforge.storage.yaml_form import parse_yaml
     from reinforge.tools.tournament import round_robin
     from reinforge.training.experiment import Experiment
 
@@ -130,10 +121,7 @@ def arena(
         env=env, env_args=parse_yaml(env_args, "--env-args"), wrappers=parse_yaml(wrappers, "--wrappers")
     )
     standings = round_robin(given.source(), contestants, games, explore, seed)
-    data = asdict(standings)
-    for pairing in data["pairings"]:
-        pairing |= _take_returns(pairing["record"])
-    print(json.dumps(data) if as_json else standings)
+    print(json.dumps(asdict(standings)) if as_json else standings)
 
 
 def estimate(

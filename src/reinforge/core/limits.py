@@ -1,12 +1,7 @@
-"""The limits on sizes, nesting, cores, memory and disk. docs/limits.md lists them."""
+"""The limits on sizes and nesting. docs/limits.md lists them."""
 
-import tempfile
 from collections.abc import Iterable, Mapping
-from decimal import Decimal
-from pathlib import Path
 from typing import Any
-
-import psutil
 
 from reinforge.core.errors import SettingsError
 
@@ -46,37 +41,6 @@ def refuse_above(setting: str, value: int, limit: int, unit: str = "") -> None:
         raise SettingsError(f"{setting}: {value:,}{unit} is above the limit of {limit:,}.")
 
 
-def usable_cores() -> int:
-    """Returns the number of cores that this process may use, given its affinity and its container's CPU limit."""
-    # Workers import this module too, and should start quickly.
-    from joblib import cpu_count
-
-    return int(cpu_count())
-
-
-def machine_memory() -> int:
-    return int(psutil.virtual_memory().total + psutil.swap_memory().total)
-
-
-def refuse_beyond_memory(setting: str, what: str, size: int) -> None:
-    """Raises if `size` bytes exceed the machine's memory. Pass a lower bound, so that nothing that fits is refused."""
-    if size > (room := machine_memory()):
-        raise SettingsError(
-            f"{setting}: {what} would take at least {Decimal(size) / 2**30:,.1f} GiB. "
-            f"The limit is this machine's memory, {room / 2**30:,.1f} GiB."
-        )
-
-
-def require_room(folder: Path, size: int) -> None:
-    """Raises OSError unless `size` bytes fit in the folder.
-
-    It writes them, since reported free space ignores quotas.
-    """
-    with tempfile.TemporaryFile(dir=folder) as file:
-        for _ in range(0, size, 2**16):
-            file.write(bytes(2**16))
-
-
 def refuse_deep(settings: Mapping[Any, Any]) -> None:
     """Raises if a setting is nested too deeply.
 
@@ -90,23 +54,3 @@ def refuse_deep(settings: Mapping[Any, Any]) -> None:
             level = [inner for it in groups.values() for inner in (it.values() if isinstance(it, dict) else it)]
         else:
             raise SettingsError(f"{name}: is nested deeper than the limit of {NESTING} levels.")
-
-
-class Growth:
-    """Measures memory use while many similar objects are made, and raises early if all of them will not fit."""
-
-    # Less growth than this, over fewer objects than this, could be noise from the allocator.
-    _TELLING_BYTES, _TELLING_COUNT = 2**25, 4096
-
-    def __init__(self, setting: str, things: str, total: int) -> None:
-        self._setting, self._things, self._total, self._before = setting, things, total, 0
-
-    def note(self, made: int) -> None:
-        # The first few objects may load data that all of them share. After those, each doubling is measured.
-        if made >= 4 and made.bit_count() == 1:
-            now = psutil.Process().memory_info().rss
-            grown = now - self._before
-            if self._before and (grown > self._TELLING_BYTES or made >= self._TELLING_COUNT):
-                what = f"{self._total:,} {self._things}"
-                refuse_beyond_memory(self._setting, what, grown * self._total // (made // 2))
-            self._before = now

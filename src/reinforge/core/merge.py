@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import Kind, Part, path_of, registered
+from reinforge.core.parts import Part
+from reinforge.core.registry import Kind, path_of, registered
 from reinforge.core.settings import Settings
 
 _ENV_ARGS = "env_args"
@@ -28,7 +29,7 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
         if rest:
             merged[first] = _with_setting(merged.get(first), [first], rest, value)
         else:
-            merged |= _changed_group(base, changes, [key])
+            merged |= _changed_group(merged | {"env": base.get("env")}, changes, [key])
     return merged
 
 

@@ -23,6 +23,7 @@ _RENAMED = {
     "log_std_init": "network.distribution, as in {name: gaussian, log_std: -1}",
     "lstm_hidden_size": "network.memory_size, with network.memory=lstm",
     "n_envs": "num_envs",
+    "wrapper_class": "wrappers",
     "total_timesteps": "steps",
     "n_timesteps": "steps",
     "env_kwargs": "env_args",

@@ -1,7 +1,7 @@
 """The table of the env APIs that the library knows."""
 
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import import_path
+from reinforge.core.registry import import_path
 from reinforge.envs.adapter import Adapter
 from reinforge.envs.gym.old_gym import advice_for_env
 from reinforge.envs.opening import EnvKind, Opening

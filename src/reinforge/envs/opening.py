@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from reinforge.core.errors import EnvError, SettingsError
-from reinforge.core.limits import Growth
+from reinforge.core.machine import Growth
 from reinforge.core.seeding import derive_seed
 from reinforge.envs.adapter import Adapter
 from reinforge.envs.attributes import set_attributes

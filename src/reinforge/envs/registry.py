@@ -17,7 +17,7 @@ from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.extras import need
-from reinforge.core.parts import import_path
+from reinforge.core.registry import import_path
 from reinforge.envs.constructor import Registered, parameters_of
 from reinforge.envs.external import EXTERNAL
 from reinforge.envs.gym.atari import is_atari, make_atari, register_games

@@ -13,7 +13,8 @@ from pettingzoo import AECEnv
 from pettingzoo.utils import wrappers as pettingzoo_wrappers
 
 from reinforge.core.errors import ReinforgeError, SettingsError
-from reinforge.core.parts import find_function, read_named, write_function, write_named
+from reinforge.core.parts import read_named, write_named
+from reinforge.core.registry import find_function, write_function
 from reinforge.core.settings import suggestion
 from reinforge.envs.constructor import ENV_INDEX, parameters_of
 from reinforge.envs.multi.apis import game_class

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import Field
 
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.core.schedules import Rate
 from reinforge.core.settings import Count
 from reinforge.data.table import Table

@@ -12,7 +12,8 @@ from torch import Tensor
 from reinforge.capture import Adam
 from reinforge.capture.optimizer import Optimizer, Update
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import OptimizerPart, Part, find, register, registered
+from reinforge.core.parts import OptimizerPart, Part
+from reinforge.core.registry import find, register, registered
 from reinforge.core.settings import InvalidSettings, NonNegative, under
 
 Decay = Annotated[float, Field(ge=0, lt=1)]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.keep import Keep
-from reinforge.core.parts import find_function
+from reinforge.core.registry import find_function
 from reinforge.data.replay import PrioritizedSampler, ReplayBuffer, Sequences, UniformSampler
 from reinforge.data.replay.buffer import with_trajectories_closed
 from reinforge.data.replay.hindsight import ACHIEVED, DESIRED, Her, Hindsight

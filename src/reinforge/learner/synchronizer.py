@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.core.distributed import LearnerGroup
-from reinforge.policy.normalization import RunningMeanStd
 from reinforge.policy.outliers import AbsurdRewards
+from reinforge.policy.statistics import RunningMeanStd
 from reinforge.spaces.leaves import Array
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from reinforge.capture import Engine
 from reinforge.collect import Player
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import find_function
+from reinforge.core.registry import find_function
 from reinforge.core.seeding import derive_seed
 from reinforge.envs import EnvInfo
 from reinforge.multiagent.policy_map import PolicyMap, stem_of

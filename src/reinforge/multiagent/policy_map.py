@@ -19,7 +19,8 @@ from pydantic import (
 
 from reinforge.algorithms.common.base import AnyAlgorithm
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import ConnectorPart, find_function, write_function
+from reinforge.core.parts import ConnectorPart
+from reinforge.core.registry import find_function, write_function
 from reinforge.core.settings import Settings, suggestion
 from reinforge.envs.adapter import NewAgent
 from reinforge.envs.info import ONLY_AGENT

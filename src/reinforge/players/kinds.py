@@ -4,7 +4,7 @@ from typing import Any
 
 from reinforge.collect import Player
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import import_path
+from reinforge.core.registry import import_path
 from reinforge.players.seat import PlayerKind, Seat
 
 # The path of each `PlayerKind`. The first that recognises a thing makes its player, so any callable comes last.

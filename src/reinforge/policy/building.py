@@ -1,6 +1,6 @@
 """Builds the kind of policy that a spec describes."""
 
-from reinforge.core.parts import import_path
+from reinforge.core.registry import import_path
 from reinforge.policy.network_policy import NetworkPolicy
 from reinforge.policy.networks.spec import PolicySpec
 from reinforge.policy.policy import Policy

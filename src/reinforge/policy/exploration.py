@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from reinforge.capture import Noise
 from reinforge.capture.named import Tensors
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.core.schedules import Schedule, Schedules
 from reinforge.policy.networks.joint import JointDistribution
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.core.settings import Count
 from reinforge.policy.connectors import Connector, Spaces, select_inputs
 from reinforge.spaces.leaves import Array, Items, Space, choices

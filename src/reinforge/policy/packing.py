@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from reinforge.capture.guards import is_users, package_of
-from reinforge.core.python_state import generator_state, set_generator_state
+from reinforge.core.python_state import generator_state, is_generator, set_generator_state
 
 Packed = list[Any]
 """A kind, such as `dict`, and a content."""
@@ -113,7 +113,7 @@ def pack(value: Any, saved: Collection[int], within: tuple[int, ...] = ()) -> Pa
         return ["dict", [[inner(key), inner(item)] for key, item in value.items()]]
     if SEQUENCES.get(type(value).__name__) is type(value):
         return [type(value).__name__, list(map(inner, value))]
-    if isinstance(value, np.random.Generator | random.Random | torch.Generator):
+    if isinstance(value, np.random.Generator | random.Random | torch.Generator) and is_generator(value):
         return ["generator", inner(generator_state(value))]
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return ["state", inner(value.state_dict())]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from reinforge.capture import Noise
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count, Fraction, NonNegative, Positive
 from reinforge.policy.exploration import Exploration, Situation, sometimes_random

@@ -7,8 +7,8 @@ from reinforge.capture.named import Tensors
 from reinforge.policy.critics import Critics
 from reinforge.policy.network import PolicyNetwork
 from reinforge.policy.networks.modes import evaluating
-from reinforge.policy.normalization import RunningMeanStd
 from reinforge.policy.policy import DeployedCritic
+from reinforge.policy.statistics import RunningMeanStd
 
 CRITIC_MEMORY = "critic_memory"
 

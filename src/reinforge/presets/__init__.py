@@ -5,7 +5,7 @@ from typing import Any
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.settings import suggestion
-from reinforge.storage.files import read_settings
+from reinforge.storage.yaml_form import read_settings
 from reinforge.training.experiment import Experiment
 from reinforge.training.overrides import overridden
 

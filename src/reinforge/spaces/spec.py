@@ -99,11 +99,6 @@ class AgentSpec(Settings):
     def with_columns(self, columns: Columns | None) -> "AgentSpec":
         return self.changed(columns=columns)
 
-    def changed(self, **changes: Any) -> "AgentSpec":
-        """Returns a copy with these fields replaced."""
-        # `model_copy` would keep the cached properties, which may no longer be right.
-        return AgentSpec(**{name: getattr(self, name) for name in type(self).model_fields} | changes)
-
     @cached_property
     def mask_path(self) -> Path | None:
         """The keys that lead to the action mask in the observation, if it holds one."""

@@ -18,8 +18,9 @@ from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.core.scripts import running_script, use_script
 from reinforge.storage.arguments import read_data, write_data
 from reinforge.storage.checkpoint import REPLAY, Checkpoint, DamagedCheckpoint
-from reinforge.storage.files import read_settings, replace_bytes, replace_text, writing, yaml_text
+from reinforge.storage.files import replace_bytes, replace_text, writing
 from reinforge.storage.metrics import METRICS, read_metrics
+from reinforge.storage.yaml_form import read_settings, yaml_text
 
 logger = logging.getLogger("reinforge")
 

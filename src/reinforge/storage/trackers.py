@@ -7,7 +7,7 @@ from typing import Any
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.extras import need
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.storage.files import replace_text
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from reinforge.core.errors import ReinforgeError, SettingsError
 from reinforge.core.extras import need
-from reinforge.core.limits import require_room
+from reinforge.core.machine import require_room
 from reinforge.core.seeding import derive_seed
 from reinforge.envs import Episode
 from reinforge.envs.camera import ENCODINGS, Camera

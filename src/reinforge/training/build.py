@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from reinforge.core.keep import Keep
-from reinforge.core.parts import find_function
+from reinforge.core.registry import find_function
 from reinforge.data.table import OfflineData, Table
 from reinforge.envs import Adapter, EnvInfo
 from reinforge.envs.process.restarts import Restarts

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.keep import Keep
-from reinforge.core.parts import Part, path_of, register
+from reinforge.core.parts import Part
+from reinforge.core.registry import path_of, register
 from reinforge.core.settings import Count, NonNegative, Positive
 from reinforge.envs import Episode
 from reinforge.policy import Policy

@@ -5,7 +5,7 @@ import os
 import torch
 
 from reinforge.core.errors import SettingsError
-from reinforge.core.limits import usable_cores
+from reinforge.core.machine import usable_cores
 from reinforge.policy import PolicySpec
 
 

@@ -15,7 +15,8 @@ from reinforge.algorithms import PPO, Auto
 from reinforge.algorithms.common.base import Algorithm, AnyAlgorithm
 from reinforge.capture import Engine
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import ConnectorPart, TrackerPart, find_function
+from reinforge.core.parts import ConnectorPart, TrackerPart
+from reinforge.core.registry import find_function
 from reinforge.core.settings import Count, InvalidSettings, Natural, Positive, Settings, listed, under
 from reinforge.data.datasets.settings import AnyDataset
 from reinforge.envs import EnvSource

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 from reinforge.core.errors import CheckpointError
 from reinforge.core.keep import Keep
 from reinforge.storage.checkpoint import Checkpoint
-from reinforge.storage.files import parse_yaml
+from reinforge.storage.yaml_form import parse_yaml
 
 
 class Saved(NamedTuple):

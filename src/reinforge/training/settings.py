@@ -16,7 +16,8 @@ from pydantic import (
 )
 
 from reinforge.core.arguments import storable, summarized
-from reinforge.core.parts import Part, path_of, write_function
+from reinforge.core.parts import Part
+from reinforge.core.registry import path_of, write_function
 from reinforge.core.settings import Count, Natural, NonNegative, Positive, Settings
 from reinforge.envs.registry import with_env_named
 from reinforge.envs.wrappers import Wrapper

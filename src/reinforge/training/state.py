@@ -5,8 +5,8 @@ from typing import Any
 
 from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.storage.checkpoint import REPLAY
-from reinforge.storage.files import yaml_text
 from reinforge.storage.policies import policies_section, restore_policies
+from reinforge.storage.yaml_form import yaml_text
 from reinforge.training.loop import Loop
 from reinforge.training.plan.plan import Plan
 from reinforge.training.saved import Saved

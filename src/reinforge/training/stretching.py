@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from reinforge.core.parts import Part, find
+from reinforge.core.parts import Part
+from reinforge.core.registry import find
 from reinforge.core.schedules import Schedule
 from reinforge.core.settings import InvalidSettings, Settings
 from reinforge.training.plan.plan import Plan

@@ -12,7 +12,7 @@ from reinforge.capture import watch_builtin_modules
 from reinforge.core.arguments import storable
 from reinforge.core.errors import CheckpointError, EnvError, ReinforgeError, SettingsError, TrainingError
 from reinforge.core.global_randomness import GlobalRandomness
-from reinforge.core.parts import path_of
+from reinforge.core.registry import path_of
 from reinforge.core.seeding import derive_seed
 from reinforge.envs.errors import Interrupted
 from reinforge.envs.process.restarts import Restarts

@@ -52,7 +52,7 @@ def test_a_policy_that_draws_on_pytorchs_generator_is_not_blamed_on_the_env():
 @pytest.mark.parametrize(
     ("env", "words"),
     [
-        (changed(lambda it: it, spaces.Box(0, 2, (1,))), "observation[0] was 3, outside its declared bounds [0, 2]"),
+        (changed(lambda it: it, spaces.Box(0, 1, (1,))), "observation[0] was 2, outside its declared bounds [0, 1]"),
         (changed(lambda it: it, spaces.Box(0, 2, (4,))), "has shape (1,), but its space declares (4,)"),
         (lambda: Counter(faults={9: "nan reward"}), "step 9: reward is nan"),
         (OldStep, "step returned four values. That is the old Gym API"),

@@ -9,7 +9,8 @@ from pydantic import BeforeValidator, PlainSerializer, PlainValidator
 
 from reinforge.algorithms.common.curiosity import AnyCuriosity
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import ExplorationPart, LossPart, Part, find, name_of
+from reinforge.core.parts import ExplorationPart, LossPart, Part
+from reinforge.core.registry import find, name_of
 from reinforge.core.schedules import Rate
 from reinforge.core.settings import Count, Fraction, Positive, Settings, listed, under
 from reinforge.learner import Learner, Objective, RewardModel

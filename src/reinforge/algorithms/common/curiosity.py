@@ -16,7 +16,7 @@ from reinforge.core.settings import Count, Settings
 from reinforge.data.table import Table
 from reinforge.learner import Learner, Minimizer
 from reinforge.policy.networks.distributions import Choice
-from reinforge.policy.normalization import RunningMeanStd
+from reinforge.policy.statistics import RunningMeanStd
 from reinforge.spaces.leaves import Array
 
 # Early prediction errors are so large that a scale over the whole run would hide all later ones.

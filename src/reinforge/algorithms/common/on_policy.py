@@ -18,8 +18,8 @@ from reinforge.policy.acting import Acting
 from reinforge.policy.exploration import Exploration
 from reinforge.policy.networks.joint import JointDistribution
 from reinforge.policy.networks.layers import linear
-from reinforge.policy.normalization import RunningMeanStd
 from reinforge.policy.policy import DeployedCritic
+from reinforge.policy.statistics import RunningMeanStd
 from reinforge.policy.values import state_critic
 from reinforge.spaces import AgentSpec
 from reinforge.spaces.leaves import Array, Arrays

@@ -14,7 +14,7 @@ from gymnasium.spaces import Box, Tuple
 
 from reinforge.core.errors import DatasetError, SettingsError
 from reinforge.core.extras import need
-from reinforge.core.limits import require_room
+from reinforge.core.machine import require_room
 from reinforge.data.datasets.disk import Dataset, DiskColumns, check_actions, linked
 from reinforge.data.datasets.json_leaves import read_values, stored_observations, stored_space
 from reinforge.spaces import AgentSpec, ObservationReader, SpaceViolation

@@ -7,7 +7,7 @@ from typing import Any
 from gymnasium.vector import VectorEnv
 
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import import_path
+from reinforge.core.registry import import_path
 from reinforge.core.settings import suggestion
 
 

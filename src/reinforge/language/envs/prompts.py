@@ -14,7 +14,7 @@ import numpy as np
 
 from reinforge.core import limits
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import find_function
+from reinforge.core.registry import find_function
 from reinforge.language.chat_template import assistant
 from reinforge.language.envs.prompt_files import read_prompt_rows
 from reinforge.language.envs.rewards import Rewards, is_function, total

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from reinforge.core.errors import EnvError, SettingsError
-from reinforge.core.parts import find_function, write_function
+from reinforge.core.registry import find_function, write_function
 from reinforge.core.settings import under
 from reinforge.language.envs.classifier import Classifier, scorer
 from reinforge.spaces import SpaceViolation

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reinforge.capture import Noise
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.policy.networks.distributions import Distribution
 from reinforge.spaces.leaves import Simplex, Space
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from reinforge.capture import Noise
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.spaces.leaves import Space, choices
 
 ILLEGAL = -1e30

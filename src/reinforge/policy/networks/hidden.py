@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.core.errors import ReinforgeError, SettingsError
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.core.settings import Count
 from reinforge.policy.networks.layers import activation, linear, mlp, normalization
 from reinforge.policy.networks.modes import evaluating

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reinforge.core.errors import SettingsError
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.core.settings import Count
 
 

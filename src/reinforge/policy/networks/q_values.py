@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.capture import Noise
-from reinforge.core.parts import register
+from reinforge.core.registry import register
 from reinforge.core.settings import Count
 from reinforge.policy.networks.distributions import Choice, Distribution
 from reinforge.policy.networks.layers import linear, mlp

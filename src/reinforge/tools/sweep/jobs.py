@@ -17,10 +17,11 @@ from typing import Any
 
 from reinforge.core.errors import ReinforgeError
 from reinforge.policy import NetworkPolicy
-from reinforge.storage.files import parse_yaml, read_settings, replace_text, yaml_text
+from reinforge.storage.files import replace_text
 from reinforge.storage.folder import PARENT
 from reinforge.storage.loading import load_all
 from reinforge.storage.metrics import METRICS
+from reinforge.storage.yaml_form import parse_yaml, read_settings, yaml_text
 from reinforge.tools.run import Run
 from reinforge.training.dataset import DatasetConfig
 from reinforge.training.estimation.estimate import estimate_return

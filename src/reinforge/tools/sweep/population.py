@@ -15,8 +15,9 @@ from typing import Any
 from reinforge.core.errors import ReinforgeError, SettingsError
 from reinforge.core.limits import SWEEP_RUNS, refuse_above
 from reinforge.core.merge import with_word
-from reinforge.storage.files import read_settings, replace_text, yaml_text
+from reinforge.storage.files import replace_text
 from reinforge.storage.metrics import read_metrics
+from reinforge.storage.yaml_form import read_settings, yaml_text
 from reinforge.tools.sweep.search import Choices, Grid, Range, Space, corners, read_space
 from reinforge.tools.sweep.sweep import Sweep, check_samples, in_words, opened, score_of
 from reinforge.training.experiment import Experiment

@@ -20,8 +20,9 @@ from reinforge.core.errors import CheckpointError, ReinforgeError, SettingsError
 from reinforge.core.limits import SWEEP_RUNS, refuse_above
 from reinforge.core.merge import with_word
 from reinforge.core.settings import InvalidSettings
-from reinforge.storage.files import read_settings, replace_text, yaml_text
+from reinforge.storage.files import replace_text
 from reinforge.storage.folder import RunFolder
+from reinforge.storage.yaml_form import read_settings, yaml_text
 from reinforge.tools.sweep.jobs import RESULT, run_here, run_on_ray
 from reinforge.tools.sweep.search import Choices, Grid, Range, Search
 from reinforge.training.cluster.session import connected

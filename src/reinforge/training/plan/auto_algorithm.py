@@ -8,7 +8,7 @@ from typing import Any
 
 from reinforge.algorithms.auto import Auto, Task
 from reinforge.core.global_randomness import GlobalRandomness
-from reinforge.core.parts import name_of
+from reinforge.core.registry import name_of
 from reinforge.core.settings import dotted
 from reinforge.language import planning as language
 from reinforge.policy.connectors import REWARD_SHAPERS

@@ -15,7 +15,7 @@ import cloudpickle
 from reinforge.capture.kernels.library import program_runner
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.global_randomness import bookmark, global_fingerprint
-from reinforge.core.limits import usable_cores
+from reinforge.core.machine import usable_cores
 from reinforge.envs import Adapter, EnvInfo, EnvSource
 from reinforge.envs.errors import NeedsThisProcess
 from reinforge.envs.process.restarts import Restarts

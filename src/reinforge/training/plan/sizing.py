@@ -13,7 +13,7 @@ import torch
 
 from reinforge.algorithms import Algorithm
 from reinforge.algorithms.common.sampling import ReplayAlgorithm
-from reinforge.core import limits
+from reinforge.core import limits, machine
 from reinforge.policy import Network, PolicySpec
 from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.spaces.leaves import choices
@@ -55,11 +55,11 @@ def check_counts(experiment: Experiment) -> None:
     local = _is_local(experiment)
     if local or not experiment.runners:
         workers = experiment.fixed_workers * max(experiment.runners, 1)
-        limits.refuse_beyond_memory("workers", f"{workers:,} processes", workers * _WORKER_BYTES)
+        machine.refuse_beyond_memory("workers", f"{workers:,} processes", workers * _WORKER_BYTES)
     if local:
         for path in ("cluster.runners", "cluster.learners", "evaluation.runners"):
             actors = _setting(experiment, path) or 0
-            limits.refuse_beyond_memory(path, f"{actors:,} processes", actors * _ACTOR_BYTES)
+            machine.refuse_beyond_memory(path, f"{actors:,} processes", actors * _ACTOR_BYTES)
     if experiment.num_envs and not experiment.entries:
         _check_rollout(experiment, experiment.algorithm, experiment.num_envs, _ROW_BYTES)
 
@@ -72,7 +72,7 @@ def _check_rollout(
         length = algorithm.rollout_length
         own = num_envs // max(experiment.runners, 1)
         what = f"a rollout of {length:,} steps in {own:,} envs"
-        limits.refuse_beyond_memory(f"{setting} and algorithm.rollout_length", what, length * own * row_bytes)
+        machine.refuse_beyond_memory(f"{setting} and algorithm.rollout_length", what, length * own * row_bytes)
 
 
 class _Size(NamedTuple):
@@ -169,12 +169,12 @@ def _observation_bytes(spec: PolicySpec) -> int:
 def _check_weights(experiment: Experiment, sizes: Sequence[_Size], learns_here: bool) -> None:
     weight_bytes = _LEARNED_WEIGHT_BYTES if learns_here else _NUMBER_BYTES
     for size in sizes:
-        limits.refuse_beyond_memory(size.setting, f"{size.weights:,} weights", size.weights * weight_bytes)
+        machine.refuse_beyond_memory(size.setting, f"{size.weights:,} weights", size.weights * weight_bytes)
     pool = _setting(experiment, "self_play.pool_size")
     if pool:
         weights = max(size.weights for size in sizes if size.setting.startswith("network."))
         what = f"{pool:,} copies of the policy"
-        limits.refuse_beyond_memory("self_play.pool_size", what, pool * weights * _NUMBER_BYTES)
+        machine.refuse_beyond_memory("self_play.pool_size", what, pool * weights * _NUMBER_BYTES)
 
 
 def _check_minibatch(algorithm: Algorithm, spec: PolicySpec, num_envs: int, sizes: Sequence[_Size]) -> None:
@@ -186,9 +186,9 @@ def _check_minibatch(algorithm: Algorithm, spec: PolicySpec, num_envs: int, size
         rows = spec.network.window
         sized_by = "network.window"
     what = f"a minibatch of {rows:,} rows"
-    limits.refuse_beyond_memory(sized_by, what, rows * (_INDEX_BYTES + _observation_bytes(spec)))
+    machine.refuse_beyond_memory(sized_by, what, rows * (_INDEX_BYTES + _observation_bytes(spec)))
     for size in sizes:
-        limits.refuse_beyond_memory(f"{sized_by} and {size.setting}", what, rows * size.activations * _NUMBER_BYTES)
+        machine.refuse_beyond_memory(f"{sized_by} and {size.setting}", what, rows * size.activations * _NUMBER_BYTES)
 
 
 def check_policy(experiment: Experiment, algorithm: Algorithm, spec: PolicySpec, num_envs: int) -> None:

@@ -1,0 +1,94 @@
+"""Checkpoints of format 1 are upgraded as they are read. `test_stored_runs.py` acts with them and resumes them."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import reinforge as rf
+from reinforge.data.replay.frames import FrameStore
+from reinforge.storage.checkpoint import Checkpoint
+from reinforge.storage.folder import RunFolder
+from reinforge.storage.migrations import upgraded
+from tests.games import OldNames
+
+FORMAT_1 = Path(__file__).parent / "stored/format-1"
+RUNS = sorted(config.parent.name for config in FORMAT_1.glob("*/config.yaml"))
+SECTIONS = "policies", "training", "pool", "replay"
+
+
+def latest(run):
+    return RunFolder(run).checkpoint("latest")
+
+
+def leaves(tree, path=()):
+    """Returns each array and value of a section by its path, with arrays as their bytes."""
+    if isinstance(tree, dict | list | tuple):
+        items = tree.items() if isinstance(tree, dict) else enumerate(tree)
+        return {inner: leaf for key, value in items for inner, leaf in leaves(value, (*path, key)).items()}
+    if isinstance(tree, np.ndarray) and tree.dtype.hasobject:
+        return leaves(list(tree), path)
+    return {path: np.asarray(tree).tobytes() if isinstance(tree, np.ndarray | torch.Tensor) else tree}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_no_array_is_lost_and_no_file_changes(name):
+    checkpoint = latest(FORMAT_1 / name)
+    files = {file: file.read_bytes() for file in checkpoint.path.iterdir()}
+    for section in filter(checkpoint.has, SECTIONS):
+        stored, read = (
+            leaves(tree).values() for tree in (checkpoint._read_as_stored(section), checkpoint.read(section))
+        )
+        assert {leaf for leaf in stored if isinstance(leaf, bytes)} <= set(read)
+    assert {file: file.read_bytes() for file in checkpoint.path.iterdir()} == files
+
+
+@pytest.mark.parametrize(
+    "name", ["dqn-old-names", "dqn-self-play", "ppo-memory", "ppo-vector", "pqn-tensor", "sac-replay"]
+)
+def test_a_resumed_run_saves_the_very_state_that_was_upgraded(name):
+    """This holds on any machine, since nothing is computed in between."""
+    before = latest(FORMAT_1 / name)
+    with rf.Trainer.resume(shutil.copytree(FORMAT_1 / name, "run")) as trainer:
+        after = Checkpoint(trainer.save())
+    for section in filter(before.has, SECTIONS):
+        old, new = leaves(before.read(section)), leaves(after.read(section))
+        changed = {path for path, leaf in old.items() if new.get(path, "absent") != leaf}
+        # An optimiser that was stored with one count for all its parameters saves that count for each.
+        for path in changed:
+            assert path[-2] == "optimizers" and new[path] == old[path] * (len(new[path]) // len(old[path])), path
+
+
+def test_policies_and_observations_keep_names_that_were_stored_keys():
+    checkpoint = latest(FORMAT_1 / "dqn-old-names")
+    training = checkpoint.read("training")
+    (replays,) = checkpoint.read("replay")["learners"]
+    (learners,) = training["learners"]
+    for by_policy in (checkpoint.read("policies"), training["collector"]["router"]["players"], learners, replays):
+        assert list(by_policy) == ["lanes", "tally"]
+    observed = {f"observation/{key}" for key in OldNames.keys}
+    assert observed <= replays["tally"]["buffer"]["columns"].keys()
+    assert observed <= training["collector"]["env"]["envs"][0]["ready"][0].keys()
+    assert "info/tally" in training["stats"]["recent"]
+
+
+def replay_of_format_1(policy, columns):
+    buffer = {"columns": columns, "capacity": 9, "written": 3, "open": []}
+    sections = {"training": {"layout": {"learners": 0}}, "replay": {policy: {"ring": buffer, "sampler": {}}}}
+    (learner,) = upgraded(1, "replay", sections.__getitem__)["learners"]
+    return learner[policy]["buffer"]
+
+
+@pytest.mark.parametrize("policy", ["learners", "ring", "buffer"])
+def test_whole_stacks_of_frames_are_stored_frame_by_frame_whatever_the_policy_is_called(policy):
+    frames = np.arange(4 * 16, dtype=np.float32).reshape(4, 16)
+    stacks = np.stack([frames[:2], frames[1:3], frames[2:]])
+    links = {"next": np.array([1, 2, -1]), "previous": np.array([-1, 0, 1])}
+    buffer = replay_of_format_1(policy, links | {"observation": stacks, "observation/unstacked": stacks[::-1]})
+    assert buffer["columns"].keys() == {"next", "previous", "observation/unstacked"}
+    assert np.array_equal(buffer["stacks"]["observation"]["frames"], frames)
+    store = FrameStore(stacks[:1], 9)
+    store.load_state_dict(buffer["stacks"]["observation"])
+    assert np.array_equal(store.take(np.arange(3)), stacks)
