@@ -11,7 +11,7 @@ import numpy as np
 import ray
 import torch
 
-from reinforge.core import parts
+from reinforge.core import registry
 from reinforge.core.errors import BrokenContract, EnvError, ReinforgeError, SettingsError
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.envs.process.relay import Messages, describe_failure, relayed
@@ -98,7 +98,7 @@ class WorkerProcess:
             with self._randomness:
                 if method == "build":
                     catalog, build, *rest = arguments
-                    parts.adopt(catalog)
+                    registry.adopt(catalog)
                     self._stage = build(*rest)
                 else:
                     result = _as_arrays(getattr(self._stage, method)(*arguments))
@@ -133,7 +133,7 @@ class ActorHandle:
         self._handle = _RemoteProcess.options(**options).remote(seed, max(int(needs.cpus), 1))
         self._born = self._heard = time.monotonic()
         self._probe: Future | None = None
-        self.started = self.ask("build", parts.catalog(), build, *arguments)
+        self.started = self.ask("build", registry.catalog(), build, *arguments)
 
     @property
     def age(self) -> float:
