@@ -9,17 +9,20 @@ from reinforge.training.evaluation import Evaluation
 
 
 class BestCheckpoint:
+    """The run's best evaluation so far, which `stored` has after a resume."""
+
     def __init__(self, folder: RunFolder, stored: Checkpoint | None) -> None:
         # The stored one may be later than the resumed checkpoint, and a resumed run does not always repeat exactly.
-        self._folder, self._best = folder, stored.read("evaluation") if stored else {}
+        self._folder = folder
+        self._best = stored.read("evaluation") if stored else {}
 
     def offer(self, steps: int, evaluation: Evaluation, sections: Mapping[str, Any]) -> None:
         """Saves the evaluated sections, unless an earlier evaluation was better."""
         found: dict[str, Any] = {
             "score": evaluation.score,
             "by_return": evaluation.has_stakes and not evaluation.metric,
+            "metric": evaluation.metric,
         }
-        found["metric"] = evaluation.metric
         # A stored score may have counted wins in a game with stakes, or have read its metric in another way.
         is_comparable = self._best and self._best.get("by_return", False) == found["by_return"]
         is_comparable = is_comparable and self._best.get("metric") == evaluation.metric

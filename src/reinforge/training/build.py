@@ -83,7 +83,9 @@ def _open_envs(
             return closed, 0
     if experiment.workers == "auto" and processes is None:
         return open_fastest(experiment, attributes, restarts)
-    config = EnvConfig.of(experiment).shared_by(processes) if processes else EnvConfig.of(experiment)
+    config = EnvConfig.of(experiment)
+    if processes:
+        config = config.shared_by(processes)
     return config.open(range(experiment.total_envs), restarts, attributes), processes or 0
 
 
@@ -95,8 +97,12 @@ def _plan(
         experiment = with_sides(experiment, env)
     if experiment.evaluation and experiment.env:
         experiment = experiment.changed(evaluation=with_episodes_counted(experiment, experiment.evaluation))
-    earlier = earlier_agent(experiment, stored) if experiment.dataset else None
-    whole = for_whole_run(experiment, env) if env else None
+    earlier = None
+    if experiment.dataset:
+        earlier = earlier_agent(experiment, stored)
+    whole = None
+    if env:
+        whole = for_whole_run(experiment, env)
     dataset = None
     if experiment.dataset and experiment.algorithm.offline:
         dataset = read_dataset(experiment.dataset, env.groups[0] if env else None, earlier)
@@ -123,11 +129,17 @@ def build_stages(
     check_counts(experiment)
     respect_cpu_limit()
     offline = experiment.algorithm.offline
-    attributes = saved.attributes if saved else {}
-    env, processes = _open_envs(experiment, attributes, saved.processes if saved else None, restarts)
+    attributes: dict[str, Any] = {}
+    chosen_processes = None
+    stored_policies = None
+    if saved:
+        attributes = saved.attributes
+        chosen_processes = saved.processes
+        stored_policies = saved.policies
+    env, processes = _open_envs(experiment, attributes, chosen_processes, restarts)
     if env and not (experiment.runners or offline):
         resources.callback(env.close)
-    plan, data = _plan(experiment, env.info if env else None, saved.policies if saved else None)
+    plan, data = _plan(experiment, env.info if env else None, stored_policies)
     experiment = plan.experiment
     policies = plan.policies
 
@@ -177,8 +189,10 @@ def _start_on_cluster(
     for entry in experiment.entries.values():
         if entry.script:
             find_function(entry.script)
-    envs = EnvConfig.of(experiment) if settings.runners else None
-    envs = envs and replace(envs, source=envs.source.portable())
+    envs = None
+    if settings.runners:
+        envs = EnvConfig.of(experiment)
+        envs = replace(envs, source=envs.source.portable())
     evaluations = []
     if evaluation:
         evaluations = [evaluation.for_actor(number) for number in range(evaluation.settings.runners)]

@@ -72,10 +72,14 @@ class Callback:
 
 
 def _built(given: Any) -> Callback:
-    name = given.name if isinstance(given, Part) else path_of(type(given))
+    if isinstance(given, Part):
+        name = given.name
+    else:
+        name = path_of(type(given))
     if name.endswith(INSTANCE):
         raise SettingsError(f"callbacks: {name} was given as an object. Pass it again as callbacks=[...]")
-    if not isinstance(callback := given.build() if isinstance(given, Part) else given, Callback):
+    callback = given.build() if isinstance(given, Part) else given
+    if not isinstance(callback, Callback):
         raise SettingsError(f"callbacks: {name} should be a subclass of reinforge.Callback")
     return callback
 
@@ -84,37 +88,45 @@ def _with_pairs(state: Any) -> Any:
     """JSON would turn a dict's keys into text, so a dict with other keys is stored as a list of pairs."""
     if isinstance(state, Mapping):
         converted = {key: _with_pairs(value) for key, value in state.items()}
-        return converted if all(isinstance(key, str) for key in state) else {_PAIRS: list(converted.items())}
-    return [_with_pairs(item) for item in state] if isinstance(state, list | tuple) else state
+        if all(isinstance(key, str) for key in state):
+            return converted
+        return {_PAIRS: list(converted.items())}
+    if isinstance(state, list | tuple):
+        return [_with_pairs(item) for item in state]
+    return state
 
 
 def _without_pairs(state: Any) -> Any:
     if isinstance(state, dict):
         pairs = state.get(_PAIRS, state.items())
         return {tuple(key) if isinstance(key, list) else key: _without_pairs(value) for key, value in pairs}
-    return [_without_pairs(item) for item in state] if isinstance(state, list) else state
+    if isinstance(state, list):
+        return [_without_pairs(item) for item in state]
+    return state
 
 
 class Callbacks:
     """All callbacks of a trainer. A stored state goes to the next callback of the same class."""
 
     def __init__(self, trainer: TrainerLike, given: Sequence[Any]) -> None:
-        self._trainer, self.members = trainer, [_built(it) for it in given]
+        self._trainer = trainer
+        self.members = [_built(callback) for callback in given]
 
     def notify(self, event: str, *arguments: Any) -> None:
         for callback in self.members:
             getattr(callback, event)(self._trainer, *arguments)
 
     def state_dict(self) -> list[Any]:
-        return [[type(it).__qualname__, _with_pairs(it.state_dict())] for it in self.members]
+        return [[type(callback).__qualname__, _with_pairs(callback.state_dict())] for callback in self.members]
 
     def load_state_dict(self, state: Sequence[Any], keep: Keep) -> None:
         for callback in self.members:
             # The parent's best score is no measure for another task.
             if isinstance(callback, NoImprovement) and not keep.scores:
                 continue
-            if own := next((it for it in state if it[0] == type(callback).__qualname__), None):
-                state = [it for it in state if it is not own]
+            own = next((stored for stored in state if stored[0] == type(callback).__qualname__), None)
+            if own:
+                state = [stored for stored in state if stored is not own]
                 callback.load_state_dict(_without_pairs(own[1]))
 
 
@@ -146,7 +158,8 @@ class NoImprovement(Callback):
     """Stops once so many evaluations in a row have not beaten the best by more than `margin`."""
 
     def __init__(self, evaluations: Count = 5, margin: NonNegative = 0.0) -> None:
-        self._patience, self._margin = evaluations, margin
+        self._patience = evaluations
+        self._margin = margin
         self._best: float | None = None
         self._waited = 0
 
@@ -157,7 +170,8 @@ class NoImprovement(Callback):
     def on_evaluation(self, trainer: TrainerLike, evaluation: Evaluation) -> None:
         self._waited += 1
         if self._best is None or evaluation.score > self._best + self._margin:
-            self._best, self._waited = evaluation.score, 0
+            self._best = evaluation.score
+            self._waited = 0
         elif self._waited >= self._patience:
             trainer.stop(f"{self._waited} evaluations in a row brought no improvement")
 
@@ -165,7 +179,8 @@ class NoImprovement(Callback):
         return {"best": self._best, "waited": self._waited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._best, self._waited = state["best"], state["waited"]
+        self._best = state["best"]
+        self._waited = state["waited"]
 
 
 @register("callback", "wall_time")

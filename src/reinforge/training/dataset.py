@@ -141,8 +141,10 @@ def _read(settings: DatasetSettings, env: AgentSpec | None, earlier: AgentSpec |
             dataset = read_decision_logs(settings.path, tell, settings.missing_reward)
         else:
             dataset = read_minari(settings.path, settings.agents)
-        if env is not None and (difference := dataset.agent.difference(env)):
-            raise SettingsError(f"env: does not fit the dataset, as {difference}")
+        if env is not None:
+            difference = dataset.agent.difference(env)
+            if difference:
+                raise SettingsError(f"env: does not fit the dataset, as {difference}")
         return dataset
     for module in ("pyarrow", "dateutil", "chardet"):
         need(module, "offline", "a table as the dataset")
@@ -158,7 +160,8 @@ def _read(settings: DatasetSettings, env: AgentSpec | None, earlier: AgentSpec |
 def _actions(raw: Table, policy: NetworkPolicy) -> Arrays:
     columns = {}
     for name, marginal in policy.head.by_leaf.items():
-        column = columns[name] = mapped_like(policy.head.example[name].numpy(force=True), len(raw))
+        column = mapped_like(policy.head.example[name].numpy(force=True), len(raw))
+        columns[name] = column
         for rows in chunks(np.arange(len(raw)), {name: raw[name]}):
             column[rows] = marginal.from_env(torch.tensor(raw[name][rows], device=policy.device)).numpy(force=True)
     return columns
@@ -166,26 +169,28 @@ def _actions(raw: Table, policy: NetworkPolicy) -> Arrays:
 
 def _observed(table: Table, policy: NetworkPolicy) -> Arrays:
     """Returns the inputs that stateful connectors change or add. It steps through many episodes side by side."""
-    connectors, columns = policy.connectors, {}
-    names, firsts = [*policy.spec.actor_spaces, "reward", *policy.head.by_leaf], np.flatnonzero(table["previous"] < 0)
+    connectors = policy.connectors
+    columns = {}
+    names = [*policy.spec.actor_spaces, "reward", *policy.head.by_leaf]
+    firsts = np.flatnonzero(table["previous"] < 0)
     for start in range(0, len(firsts), _EPISODES_TOGETHER):
         rows = firsts[start : start + _EPISODES_TOGETHER]
         state = {
-            name: it.to(policy.device).expand(len(rows), *it.shape) for name, it in connectors.initial_state().items()
+            name: initial.to(policy.device).expand(len(rows), *initial.shape)
+            for name, initial in connectors.initial_state().items()
         }
         while len(rows):
             stored = all_padded(table.gather(names, rows))
-            inputs = {name: torch.tensor(it, device=policy.device) for name, it in stored.items()}
+            inputs = {name: torch.tensor(column, device=policy.device) for name, column in stored.items()}
             changed, state = connectors.observe(inputs, state)
             for name, values in changed.items():
                 if name not in columns:
                     columns[name] = mapped_like(values.numpy(force=True), len(table))
                 columns[name][rows] = values.numpy(force=True)
-            going, state = (
-                np.flatnonzero(table["next"][rows] >= 0),
-                connectors.after_action(state, policy.head.encode(inputs)),
-            )
-            rows, state = table["next"][rows[going]], {name: values[going] for name, values in state.items()}
+            going = np.flatnonzero(table["next"][rows] >= 0)
+            state = connectors.after_action(state, policy.head.encode(inputs))
+            rows = table["next"][rows[going]]
+            state = {name: values[going] for name, values in state.items()}
     return columns
 
 
@@ -200,10 +205,14 @@ def in_units_of(policy: NetworkPolicy, dataset: Dataset) -> Table:
 
 def fit_statistics(policy: Policy, recorded: OfflineData, gamma: float, observations: bool) -> None:
     """Fits the normalisers to the whole dataset. Once is enough, as the data never changes."""
-    table, returns = recorded.table, np.zeros(len(recorded.table))
+    table = recorded.table
+    returns = np.zeros(len(recorded.table))
     count_along(table["next"], table["reward"], gamma, np.zeros(len(table), np.int64), returns)
     policy.connectors.note_rewards(table["reward"][table["next"][recorded.training]])
     policy.connectors.fit_returns(returns[table["next"][recorded.training]])
+    fitted = [policy.critic_connectors]
+    if observations:
+        fitted.append(policy.connectors)
     for rows in chunks(recorded.training, table.columns):
-        for connectors in [policy.critic_connectors, *([policy.connectors] if observations else [])]:
+        for connectors in fitted:
             connectors.fit(table, rows, policy.device)

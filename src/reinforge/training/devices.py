@@ -16,20 +16,28 @@ def respect_cpu_limit() -> None:
 
 
 def pick_device(setting: str, spec: PolicySpec, env_device: str = "cpu") -> torch.device:
+    """Returns the device that the setting names. `auto` takes a GPU only where that pays."""
     if setting == "cuda" and not torch.cuda.is_available():
         raise SettingsError("device: is cuda, but PyTorch finds no GPU")
     if setting == "auto" and env_device.startswith("cuda"):
         setting = env_device
     elif setting == "auto":
         is_large = spec.network.language_model or spec.network.sees_images(spec.agent)
-        setting = "cuda" if is_large and torch.cuda.is_available() else "cpu"
+        if is_large and torch.cuda.is_available():
+            setting = "cuda"
+        else:
+            setting = "cpu"
     return torch.device(setting)
 
 
 def wants_bfloat16(setting: str, device: torch.device) -> bool:
+    """Returns whether the setting `precision` asks for bfloat16. Raises if the device cannot compute in it."""
     if setting == "float32":
         return False
-    native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    if not (torch.cuda.is_bf16_supported(False) if device.type == "cuda" else native):
+    if device.type == "cuda":
+        is_supported = torch.cuda.is_bf16_supported(False)
+    else:
+        is_supported = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    if not is_supported:
         raise SettingsError(f"precision: this {device.type.upper()} has no bfloat16 arithmetic")
     return True

@@ -27,36 +27,55 @@ class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # An application that set up logging for itself gets the messages there instead.
         if not logging.getLogger().handlers and len(logger.handlers) == 1:
-            prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+            prefix = ""
+            if record.levelno >= logging.WARNING:
+                prefix = f"{record.levelname.lower()}: "
             print(prefix + self.format(record), file=sys.stderr)
 
 
 def show_messages(level: str) -> None:
+    """Prints the library's messages from this level up, unless the application has set up logging itself."""
     logger.setLevel(level.upper())
     if not logger.handlers:
         logger.addHandler(_Stderr())
 
 
 def _rounded(value: float) -> str:
-    return f"{value:,.{1 if abs(value) >= 10 else 3}f}"
+    if abs(value) >= 10:
+        return f"{value:,.1f}"
+    return f"{value:,.3f}"
+
+
+def _progress_of_learning(metrics: Mapping[str, Any]) -> str:
+    """Describes the score in self-play, or else the return, or else the loss."""
+    score = metrics.get("self_play/score")
+    if score is not None:
+        return f"score {score:.2f} against its snapshots, rating {metrics['self_play/rating']:.1f}"
+    if metrics["episode_return"] is not None:
+        return f"return {_rounded(metrics['episode_return'])}"
+    if "validation_loss" in metrics:
+        if metrics["validation_loss"]:
+            return f"validation loss {metrics['validation_loss']:.3g}"
+    elif "updates" in metrics and metrics.get("loss"):
+        return f"loss {metrics['loss']:.3g}"
+    return "no episode ended yet"
 
 
 def _describe(metrics: Mapping[str, Any], total: int) -> str:
-    steps, speed, earned = metrics["steps"], metrics["steps_per_second"], metrics["episode_return"]
+    steps = metrics["steps"]
+    speed = metrics["steps_per_second"]
     left = timedelta(seconds=round(max(total - steps, 0) / max(speed, 1e-3)))
-    outcome = "no episode ended yet" if earned is None else f"return {_rounded(earned)}"
-    if earned is None and (
-        loss := metrics.get("validation_loss", metrics.get("loss") if "updates" in metrics else None)
-    ):
-        outcome = f"{'validation ' * ('validation_loss' in metrics)}loss {loss:.3g}"
-    if (score := metrics.get("self_play/score")) is not None:
-        outcome = f"score {score:.2f} against its snapshots, rating {metrics['self_play/rating']:.1f}"
-    if name := next((it for it in _EVALUATED if it in metrics), None):
-        outcome += f", {_EVALUATED[name]} {_rounded(metrics[name])}"
+    outcome = _progress_of_learning(metrics)
+    for name, label in _EVALUATED.items():
+        if name in metrics:
+            outcome += f", {label} {_rounded(metrics[name])}"
+            break
     return f"{steps:,}/{max(total, steps):,} steps, {speed:,.0f} steps/s, {left} left, {outcome}"
 
 
 class Display:
+    """Shows each row of metrics inside `with`. Without a terminal, it prints a line at most every ten seconds."""
+
     def __init__(self, steps: int, total: int) -> None:
         self._total = total
         self._unshown: Mapping[str, Any] | None = None
@@ -87,7 +106,8 @@ class Display:
     def _print_line(self) -> None:
         if self._unshown:
             logger.info(_describe(self._unshown, self._total))
-        self._unshown, self._shown_at = None, time.monotonic()
+        self._unshown = None
+        self._shown_at = time.monotonic()
 
     def __exit__(self, *_: object) -> None:
         if self._bar:

@@ -37,7 +37,10 @@ class EnvConfig:
 
     def open(self, indices: range, restarts: Restarts, attributes: Mapping[str, Any], attempt: int = 0) -> Adapter:
         """Makes the envs with these indices. A replacement passes its `attempt`, so that it plays other episodes."""
-        seed = derive_seed(self.seed, "env", *([attempt] if attempt else []))
+        if attempt:
+            seed = derive_seed(self.seed, "env", attempt)
+        else:
+            seed = derive_seed(self.seed, "env")
         source = replace(self.source, attributes=attributes)
         if self.is_external:
             return ExternalEnvs(External(**source.arguments), len(indices))

@@ -19,7 +19,8 @@ ONE_STEP_EPISODES = (
     "Every episode was truncated after one step, so the policy never acts on what follows. Check the order of the "
     "values that step returns, and the time limit. A task of one step should end as terminated."
 )
-_COMPARED_STARTS, _LONGEST_CYCLE = 10, 4
+_COMPARED_STARTS = 10
+_LONGEST_CYCLE = 4
 _WATCHED_EPISODES = 200
 
 
@@ -50,7 +51,10 @@ def outside_bounds(leaf: Leaf, values: Array) -> str | None:
     if not outside.any():
         return None
     row, *position = np.argwhere(outside)[0].tolist()
-    low, high, value = (array[tuple(position)] for array in (leaf.space.low, leaf.space.high, values[row]))
+    element = tuple(position)
+    low = leaf.space.low[element]
+    high = leaf.space.high[element]
+    value = values[row][element]
     return f"{leaf.name}{position or ''} was {value:g}, outside its declared bounds [{low:g}, {high:g}]."
 
 
@@ -65,8 +69,10 @@ class EnvWatch:
         self._has_terminated = False
 
     def add(self, tables: Mapping[str, Table], episodes: list[Episode]) -> None:
-        for name in self._unchecked.keys() & tables.keys() if self._unchecked else ():
-            self._check_bounds(self._unchecked.pop(name), tables[name])
+        """Takes in one iteration's rollouts and episodes. Each check stops once it has seen enough."""
+        if self._unchecked:
+            for name in self._unchecked.keys() & tables.keys():
+                self._check_bounds(self._unchecked.pop(name), tables[name])
         if self._starts is not None and tables:
             self._compare_starts(self._starts, tables[min(tables)])
         if self._episodes is not None and episodes:
@@ -74,9 +80,10 @@ class EnvWatch:
             self._judge_episodes(self._episodes, episodes)
 
     def _check_bounds(self, policy: Policy, table: Table) -> None:
-        """The policy does not rely on these bounds, so a value beyond them only hints at a fault in the env."""
+        """Warns of a value outside its space. The policy does not rely on the bounds, so it only hints at a fault."""
         for leaf in policy.spec.agent.observation_leaves:
-            if problem := outside_bounds(leaf, table[leaf.name][~table["terminated"]]):
+            problem = outside_bounds(leaf, table[leaf.name][~table["terminated"]])
+            if problem:
                 logger.warning(f"{problem} It is used as it is.")
 
     def _judge_episodes(self, seen: list[Episode], episodes: list[Episode]) -> None:
@@ -86,14 +93,17 @@ class EnvWatch:
         self._episodes = None
         if not self._has_terminated and all(episode.length == 1 for episode in seen):
             raise BrokenContract(ONE_STEP_EPISODES)
-        if idle := idle_agents(seen):
+        idle = idle_agents(seen)
+        if idle:
             raise BrokenContract(f"{never_acted(idle, len(seen))} Give no rewards to a name that is not a player.")
 
     def _compare_starts(self, starts: defaultdict[int, list[Array]], table: Table) -> None:
         seen = [column for name, column in table.columns.items() if name.startswith("observation")]
         columns = [column for column in seen if not column.dtype.hasobject]
+        if not columns:
+            return
         rows = np.flatnonzero((table["step"] == 0) & table.trainable)
-        for row in rows[np.argsort(table["stream"][rows])] if columns else ():
+        for row in rows[np.argsort(table["stream"][rows])]:
             own = starts[int(table["world"][row])]
             if len(own) == _COMPARED_STARTS:
                 continue

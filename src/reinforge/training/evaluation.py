@@ -66,7 +66,8 @@ class Evaluation:
 
     @classmethod
     def of(cls, episodes: list[Episode], metric: str | None) -> "Evaluation":
-        if skipped := sum(episode.was_skipped for episode in episodes):
+        skipped = sum(episode.was_skipped for episode in episodes)
+        if skipped:
             raise EnvError(
                 f"in {skipped} of the evaluation's {len(episodes)} episodes, the first observation left no room for an "
                 "answer. Raise network.language_model.max_context, or leave those prompts out."
@@ -113,14 +114,19 @@ class Evaluation:
             return Metric.read(self.metric, self.totals | self.finals).score(self.finals, self.totals)
         if not self.versus:
             return self.mean_return
-        return self._return_against(["random"]) if self.has_stakes else self._score_against(["random"])
+        if self.has_stakes:
+            return self._return_against(["random"])
+        return self._score_against(["random"])
 
     def metrics(self) -> dict[str, float]:
         found = {"evaluation_return": self.mean_return, "evaluation_length": self.mean_length}
         found |= {f"evaluation_{FINAL}{name}": mean for name, mean in self.info.items()}
         found |= {f"evaluation_{TOTAL}{name}": mean for name, mean in means(self.totals).items()}
-        snapshots = [name for name in self.versus if name != "random"]
-        for label, opponents in {"random": ["random"] * bool(self.versus), "snapshots": snapshots}.items():
+        groups = {
+            "random": ["random"] if self.versus else [],
+            "snapshots": [name for name in self.versus if name != "random"],
+        }
+        for label, opponents in groups.items():
             if opponents:
                 found[f"evaluation_vs_{label}"] = self._score_against(opponents)
             if opponents and self.has_stakes:
@@ -146,7 +152,10 @@ class EvaluationConfig:
     @classmethod
     def of(cls, experiment: Experiment, settings: EvaluationSettings) -> Self:
         # Envs are kept apart as in training. Runners may have given each its own process, which here takes workers.
-        most_envs = max(experiment.fixed_workers, 1) if experiment.isolates_envs else experiment.total_envs
+        if experiment.isolates_envs:
+            most_envs = max(experiment.fixed_workers, 1)
+        else:
+            most_envs = experiment.total_envs
         source = replace(experiment.evaluation_source(settings), first_index=experiment.total_envs)
         host = EnvHost(source, most_envs, experiment.fixed_workers, experiment.env_timeout, experiment.max_restarts)
         return cls(settings, host, experiment.policies, experiment.self_play, experiment.engine)
@@ -183,11 +192,12 @@ class EvaluationConfig:
 
 
 def _is_zero_sum(matches: Matches) -> bool:
-    """Judges by random play, so that the answer is the same for all evaluations of a run."""
+    """Returns whether the returns add up to 0. It plays at random, so all evaluations of a run agree."""
     anyone = Contestant()
     with closing(matches.play(anyone, "", anyone, _PROBING_EPISODES, at_once=1)) as episodes:
         for episode in episodes:
-            if any(returns := list(episode.returns.values())):
+            returns = list(episode.returns.values())
+            if any(returns):
                 return abs(sum(returns)) <= 1e-6 * sum(map(abs, returns))
     return False
 
@@ -207,7 +217,8 @@ def _try_metric(name: str, runner: Runner, count: int) -> None:
 
 def dry_run(config: EvaluationConfig, policies: Mapping[str, Policy]) -> None:
     """Tries what evaluation will need, so that a fault shows before training and not after a tenth of it."""
-    settings, seed = config.settings, config.seed
+    settings = config.settings
+    seed = config.seed
     try:
         with config.play(policies, seed, settings.episodes) as runner:
             if settings.metric and config.is_new_run:
@@ -236,7 +247,7 @@ def refuse_sharing_with_training(config: EvaluationConfig) -> None:
 
 
 def _with_metric_at_zero(evaluation: Evaluation) -> Evaluation:
-    """A number that the env gives only when it is not 0, such as a crash, may be absent from all episodes."""
+    """Fills in 0 for a metric that no episode gave, as an env may give a number such as `crash` only if it is 1."""
     if not evaluation.metric:
         return evaluation
     metric = Metric.read(evaluation.metric, evaluation.totals | evaluation.finals)
@@ -250,13 +261,19 @@ def _with_metric_at_zero(evaluation: Evaluation) -> Evaluation:
 
 
 def evaluate(config: EvaluationConfig, policies: Mapping[str, Policy], snapshots: Mapping[int, Weights]) -> Evaluation:
-    """Uses envs and random generators of its own, so that a run in training is left as it was."""
-    settings, seed, versus = config.settings, config.seed, {}
+    """Plays the policies, and in a competitive game also against random play and against the snapshots.
+
+    It uses envs and random generators of its own, so that a run in training is left as it was.
+    """
+    settings = config.settings
+    seed = config.seed
+    versus = {}
     with closing(config.host) as host:
         episodes, env = play_numbered(host, settings.episodes, seed, lambda env: config.router(env, policies, seed))
         # Against a fixed opponent, a policy's own return says how it does.
-        entries = config.policies.values() if isinstance(config.policies, dict) else ()
-        contest = len(env.agents) > 1 and all(it.learns for it in entries)
+        contest = len(env.agents) > 1
+        if contest and isinstance(config.policies, dict):
+            contest = all(entry.learns for entry in config.policies.values())
         matches = Matches(host, seed, config.engine, config.self_play.sides if config.self_play else None)
         own = Contestant(policies, settings.explore)
         if config.self_play or (contest and _is_zero_sum(matches)):
@@ -264,7 +281,9 @@ def evaluate(config: EvaluationConfig, policies: Mapping[str, Policy], snapshots
             opponents = {"random": Contestant()}
             for steps, weights in snapshots.items():
                 opponents[f"snapshot {steps}"] = Contestant(_with_weights(policies, weights), explore=True)
-            versus = {name: matches.records(own, it, settings.episodes) for name, it in opponents.items()}
+            versus = {name: matches.records(own, opponent, settings.episodes) for name, opponent in opponents.items()}
         has_stakes = bool(versus) and matches.has_stakes(2 * settings.episodes)
     evaluation = replace(Evaluation.of(episodes, settings.metric), versus=versus, has_stakes=has_stakes)
-    return _with_metric_at_zero(evaluation) if config.has_own_env else evaluation
+    if config.has_own_env:
+        return _with_metric_at_zero(evaluation)
+    return evaluation

@@ -115,7 +115,8 @@ class Experiment(Settings):
 
     @model_validator(mode="after")
     def _applicable(self) -> Self:
-        cluster, evaluators = self.cluster, self.evaluation.runners if self.evaluation else 0
+        cluster = self.cluster
+        evaluators = self.evaluation.runners if self.evaluation else 0
         if cluster is None and evaluators:
             raise InvalidSettings([(("evaluation", "runners"), "needs `cluster`, as in cluster.address=local")])
         if cluster and not (cluster.runners or cluster.learners or evaluators):
@@ -149,7 +150,10 @@ class Experiment(Settings):
                 External(**self.env_args)
             self.refuse_changed(["wrappers", "workers", "cluster", "policies"], "does not apply to `env: external`")
             if self.algorithm.offline or self.algorithm.reads_state:
-                needed = "learns from a dataset alone" if self.algorithm.offline else "needs several agents"
+                if self.algorithm.offline:
+                    needed = "learns from a dataset alone"
+                else:
+                    needed = "needs several agents"
                 raise InvalidSettings([(("env",), f"cannot be external, as {self.algorithm.label} here {needed}")])
             if self.evaluation and self.evaluation.env is None:
                 raise InvalidSettings([(("evaluation", "env"), "is required, as external simulators only train")])
@@ -157,14 +161,16 @@ class Experiment(Settings):
 
     @model_validator(mode="after")
     def _can_train_language(self) -> Self:
-        if any(it.network and it.network.language_model for it in self.entries.values()):
+        if any(entry.network and entry.network.language_model for entry in self.entries.values()):
             raise InvalidSettings([(("policies",), "a language model is a single policy. Give it as `network`")])
         if self.network.language_model:
             self.refuse_changed(["connectors", "policies", "self_play"], "does not apply to a language model")
             self.refuse_changed(["init_from"], "does not apply to a language model. Fork its run, or name its export")
             if self.engine == "captured":
                 raise InvalidSettings([(("engine",), "cannot be captured, as a language model always runs eagerly")])
-        if (size := self.algorithm.envs_per_group) > 1 and self.total_envs % (unit := self._envs_in_whole_groups):
+        size = self.algorithm.envs_per_group
+        unit = self._envs_in_whole_groups
+        if size > 1 and self.total_envs % unit:
             problem = f"should be a multiple of {unit}, so that each process has whole groups of {size} envs"
             raise InvalidSettings([(("num_envs",), problem)])
         return self
@@ -183,15 +189,15 @@ class Experiment(Settings):
 
     @model_validator(mode="after")
     def _has_its_data(self) -> Self:
-        algorithm, label = self.algorithm, self.algorithm.label
-        if any(it.algorithm and it.algorithm.reads_dataset for it in self.entries.values()):
+        algorithm = self.algorithm
+        label = self.algorithm.label
+        if any(entry.algorithm and entry.algorithm.reads_dataset for entry in self.entries.values()):
             raise InvalidSettings([(("policies",), "a dataset trains one policy, by the experiment's own algorithm")])
         if algorithm.reads_dataset != (self.dataset is not None):
-            problem = (
-                f"{label} needs one"
-                if algorithm.reads_dataset
-                else f"{label} reads none. BC, MARWIL, IQL, CQL and GAIL do"
-            )
+            if algorithm.reads_dataset:
+                problem = f"{label} needs one"
+            else:
+                problem = f"{label} reads none. BC, MARWIL, IQL, CQL and GAIL do"
             raise InvalidSettings([(("dataset",), problem)])
         if self.dataset and self.dataset.reward is None and algorithm.reads_rewards:
             raise InvalidSettings([(("dataset", "reward"), f"{label} needs rewards. BC and GAIL do not")])
@@ -224,7 +230,7 @@ class Experiment(Settings):
         them.
         """
         config = self.model_dump(mode="json") | {"env_args": self.env_args}
-        config["wrappers"] = [it.write() for it in self.wrappers]
+        config["wrappers"] = [wrapper.write() for wrapper in self.wrappers]
         if self.evaluation:
             config["evaluation"]["env_args"] = self.evaluation.env_args
         return config
@@ -241,7 +247,7 @@ class Experiment(Settings):
     @property
     def algorithms(self) -> list[Algorithm]:
         """The experiment's algorithm, and those that policies have of their own."""
-        return [self.algorithm, *(it.algorithm for it in self.entries.values() if it.algorithm)]
+        return [self.algorithm, *(entry.algorithm for entry in self.entries.values() if entry.algorithm)]
 
     @property
     def runners(self) -> int:
@@ -274,7 +280,7 @@ class Experiment(Settings):
         least = LEAST_EPISODES if self.is_external else self.hosts
         if self.network.language_model:
             least = math.ceil(language.FEWEST_ENVS / self._envs_in_whole_groups) * self._envs_in_whole_groups
-        return self.num_envs or max(least, *(it.default_num_envs for it in self.algorithms))
+        return self.num_envs or max(least, *(algorithm.default_num_envs for algorithm in self.algorithms))
 
     @property
     def isolates_envs(self) -> bool:
@@ -300,15 +306,18 @@ class Experiment(Settings):
 
     def evaluation_source(self, settings: EvaluationSettings) -> EnvSource:
         source = self.source().with_options(max_steps=settings.max_steps)
-        if (other := settings.env) is not None:
-            source = replace(source, env=find_function(other) if "<" in str(other) else other)
+        other = settings.env
+        if other is not None:
+            if "<" in str(other):
+                other = find_function(other)
+            source = replace(source, env=other)
             inherited = {} if self.is_external else self.env_args
-            source = replace(source, arguments={key: it for key, it in inherited.items() if source.takes(key)})
+            source = replace(source, arguments={key: value for key, value in inherited.items() if source.takes(key)})
         return replace(source, arguments={**source.arguments, **settings.env_args})
 
     def settings_to_play(self, episodes: int, explore: bool, max_steps: int | None = None) -> EvaluationSettings:
         """Returns settings for recording or watching a finished run: its training env, with evaluation's time limit."""
         own = self.evaluation or EvaluationSettings()
-        return EvaluationSettings(
-            episodes=episodes, explore=explore, max_steps=own.max_steps if max_steps is None else max_steps
-        )
+        if max_steps is None:
+            max_steps = own.max_steps
+        return EvaluationSettings(episodes=episodes, explore=explore, max_steps=max_steps)

@@ -31,6 +31,7 @@ _FREE = ("network.window", *FREE_IN_FORKS)
 
 
 def forked_experiment(old: Experiment, changes: Mapping[str, Any]) -> Experiment:
+    """Returns the fork's settings. A new seed leaves the dataset's split as it was."""
     new = overridden(old, changes)
     if new.dataset and new.dataset.seed is None and new.seed != old.seed:
         # Otherwise it would hold out episodes that its parent has learned from.
@@ -40,7 +41,8 @@ def forked_experiment(old: Experiment, changes: Mapping[str, Any]) -> Experiment
 
 def changed_settings(old: Experiment, new: Experiment) -> dict[str, Any]:
     """Returns the new value of each setting that differs, by its dotted name."""
-    before, after = (dotted(it.model_dump(mode="json", exclude={"run_dir"})) for it in (old, new))
+    before = dotted(old.model_dump(mode="json", exclude={"run_dir"}))
+    after = dotted(new.model_dump(mode="json", exclude={"run_dir"}))
     return {name: after.get(name) for name in before | after if before.get(name) != after.get(name)}
 
 
@@ -51,11 +53,15 @@ def _among(changed: Collection[str], groups: str) -> list[str]:
 
 
 def refuse_unforkable(old: Experiment, new: Experiment) -> None:
-    settled = [f"algorithm.{name}" for it in old.algorithms for name in it.settled_by_training]
+    """Raises if a setting changes on which the run's learned state depends."""
+    settled = [f"algorithm.{name}" for algorithm in old.algorithms for name in algorithm.settled_by_training]
     changed = changed_settings(old, new)
     for name in _among(changed, " ".join([_LEARNED, *settled])):
         if not name.endswith(_FREE):
-            way = "export it and train from that folder" if old.network.language_model else "train with init_from"
+            if old.network.language_model:
+                way = "export it and train from that folder"
+            else:
+                way = "train with init_from"
             raise SettingsError(
                 f"{name}: a fork keeps what the run has learned, so this cannot change. To keep only the policy, {way}."
             )
@@ -73,8 +79,8 @@ def _checksum_if_data(value: Any) -> Any:
 
 def _optimizers(experiment: Experiment) -> list[tuple[str, bool, bool]]:
     """Returns what decides the form of each optimiser's state."""
-    parts = [it.optimizer for it in experiment.algorithms]
-    return [(it.name, bool(it.settings.get("momentum")), bool(it.settings.get("centered"))) for it in parts]
+    parts = [algorithm.optimizer for algorithm in experiment.algorithms]
+    return [(part.name, bool(part.settings.get("momentum")), bool(part.settings.get("centered"))) for part in parts]
 
 
 class Fork(Start):
@@ -89,8 +95,9 @@ class Fork(Start):
         self._reset = [reset] if isinstance(reset, str) else reset
         self.experiment = forked_experiment(self._old, changes)
         RunFolder.refuse_existing(self.experiment.run_dir)
-        for name in set(self._reset) - set(_RESETS):
-            raise SettingsError(f"reset: a fork cannot reset '{name}'. {suggestion(name, _RESETS)}")
+        for name in self._reset:
+            if name not in _RESETS:
+                raise SettingsError(f"reset: a fork cannot reset '{name}'. {suggestion(name, _RESETS)}")
         done = self._saved.checkpoint.steps
         if self.experiment.steps <= done:
             raise SettingsError(f"steps: counts the {done:,} steps that the parent has done, so give a larger total")
@@ -139,7 +146,8 @@ class Fork(Start):
         attributes = {
             name: value for name, value in saved.attributes.items() if not _among(self._changed, f"env env_args.{name}")
         }
-        return saved._replace(keep=keep, attributes=attributes, processes=saved.processes if keep.episodes else None)
+        processes = saved.processes if keep.episodes else None
+        return saved._replace(keep=keep, attributes=attributes, processes=processes)
 
     def refusal(self, saved: Saved) -> str:
         return f"cannot fork {saved.checkpoint.path} with these settings"

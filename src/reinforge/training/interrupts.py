@@ -19,14 +19,14 @@ class DeferredInterrupts:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            wanted = [
-                it for it in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(it) not in (None, signal.SIG_IGN)
-            ]
-            self._previous = {number: signal.signal(number, self._note) for number in wanted}
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                    self._previous[number] = signal.signal(number, self._note)
         return self
 
     def _note(self, number: int, _: object) -> None:
-        self.received, STEPPING.is_interrupted = number, True
+        self.received = number
+        STEPPING.is_interrupted = True
         self._restore()
         logger.warning("Stopping after this iteration, to save a checkpoint. Interrupt again to stop at once.")
 

@@ -21,8 +21,11 @@ class Loop:
     """Holds the stages and all else that lasts from one iteration to the next."""
 
     def __init__(self, stages: Stages, experiment: Experiment, env: EnvInfo, restarts: Restarts) -> None:
-        self.stages, self.restarts, self.total_steps = stages, restarts, experiment.steps
-        self.steps = self.version = 0
+        self.stages = stages
+        self.restarts = restarts
+        self.total_steps = experiment.steps
+        self.steps = 0
+        self.version = 0
         self.stats = RunStats()
         self.pool = Pool(experiment.self_play) if experiment.self_play else None
         self.env_attributes: dict[str, Any] = {}
@@ -31,7 +34,9 @@ class Loop:
         # Envs that play in rounds share their seeds on purpose, and a dataset has no envs.
         is_watched = not (env.plays_in_rounds or experiment.algorithm.offline)
         has_copies = env.num_envs > 1 and not env.has_own_starts
-        self._watch = EnvWatch(stages.policies, has_copies) if is_watched else None
+        self._watch: EnvWatch | None = None
+        if is_watched:
+            self._watch = EnvWatch(stages.policies, has_copies)
 
     def _request(self) -> CollectRequest:
         request = CollectRequest(self.steps, min(self.steps / self.total_steps, 1.0), self.version)
@@ -52,13 +57,16 @@ class Loop:
             progress = Progress(self.steps, self.steps + rollout.steps, request.fraction)
             learned = self.stages.updater.learn(rollout.tables, progress)
 
-        self.steps, self.version = progress.steps, self.version + 1
+        self.steps = progress.steps
+        self.version += 1
         self.stats.add(rollout.episodes, rollout.steps, collected - started, time.perf_counter() - collected)
-        engine = merge_metrics([{"engine": it["engine"]} for it in (rollout.metrics, learned)])
+        engine = merge_metrics([{"engine": rollout.metrics["engine"]}, {"engine": learned["engine"]}])
         metrics = {"steps": self.steps, **self.stats.metrics(), **rollout.metrics, **learned, **engine}
         if self._can_restart:
             metrics["restarts"] = self.restarts.total
-        return metrics | (self.pool.record(rollout.results) if self.pool else {}), rollout.episodes
+        if self.pool:
+            metrics |= self.pool.record(rollout.results)
+        return metrics, rollout.episodes
 
     def set_env(self, attributes: Mapping[str, Any]) -> None:
         self.stages.collector.configure(attributes)

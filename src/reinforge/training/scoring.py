@@ -11,7 +11,8 @@ from reinforge.envs import Episode
 from reinforge.envs.infos import COST, final_columns
 from reinforge.spaces.leaves import Array
 
-FINAL, TOTAL = "info/", "info_total/"
+FINAL = "info/"
+TOTAL = "info_total/"
 # By convention, these say at an episode's end whether it succeeded. An untrained policy may never see them.
 _SUCCESS = ("is_success", "success")
 
@@ -27,6 +28,7 @@ class Metric(NamedTuple):
 
     @classmethod
     def read(cls, text: str, known: Mapping[str, Array]) -> "Metric":
+        """Reads `evaluation.metric`. A name among `known` is taken as it is, even if it starts with `info/`."""
         sign = -1 if text.startswith("-") else 1
         name = text.removeprefix("-")
         if name in known or not name.startswith((FINAL, TOTAL)):
@@ -43,10 +45,12 @@ class Metric(NamedTuple):
         )
 
     def score(self, finals: Mapping[str, Array], totals: Mapping[str, Array]) -> float:
+        """Returns the mean over the episodes, signed so that higher is better. Each column is [episodes]."""
         values = (totals if self.is_total else finals).get(self.key)
         if values is None:
             raise self.unknown({**totals, **finals})
-        if missing := np.isnan(values).sum():
+        missing = np.isnan(values).sum()
+        if missing:
             raise SettingsError(
                 f"evaluation.metric: {missing} of {len(values)} episodes end without '{self.key}', and the mean of the "
                 f"others would ignore them. Give it in every episode, or score its sum, as {TOTAL}{self.key}."

@@ -38,7 +38,33 @@ def _read_wrapper(given: Any) -> Wrapper:
 
 def _read_callback(given: Any) -> Any:
     """A callback may also be an object. The trainer checks its class."""
-    return given if hasattr(given, "on_iteration") and not isinstance(given, type) else Part.read("callback", given)
+    if hasattr(given, "on_iteration") and not isinstance(given, type):
+        return given
+    return Part.read("callback", given)
+
+
+def _write_callback(callback: Any) -> Any:
+    if isinstance(callback, Part):
+        return callback.write()
+    return path_of(type(callback)) + INSTANCE
+
+
+def _write_env(env: Any) -> Any:
+    if isinstance(env, str):
+        return env
+    return path_of(env)
+
+
+def _lower_case(given: Any) -> Any:
+    if isinstance(given, str):
+        return given.lower()
+    return given
+
+
+def _path_as_group(given: Any) -> Any:
+    if isinstance(given, str | Path):
+        return {"path": given}
+    return given
 
 
 def _read_workers(given: Any, read: Callable[[Any], Any]) -> Any:
@@ -50,22 +76,14 @@ def _read_workers(given: Any, read: Callable[[Any], Any]) -> Any:
 
 INSTANCE = ".<instance>"
 """Follows the stored name of a callback that was given as an object, which a resumed run cannot build again."""
-AnyCallback = Annotated[
-    Any,
-    PlainValidator(_read_callback),
-    PlainSerializer(lambda it: it.write() if isinstance(it, Part) else path_of(type(it)) + INSTANCE),
-]
-EnvName = Annotated[
-    str | Callable[..., Any],
-    PlainValidator(_read_env),
-    PlainSerializer(lambda env: env if isinstance(env, str) else path_of(env)),
-]
+AnyCallback = Annotated[Any, PlainValidator(_read_callback), PlainSerializer(_write_callback)]
+EnvName = Annotated[str | Callable[..., Any], PlainValidator(_read_env), PlainSerializer(_write_env)]
 OtherEnvName = Annotated[str | Callable[..., Any], PlainValidator(_read_env), PlainSerializer(write_function)]
 EnvArguments = Annotated[dict[str, Any], AfterValidator(storable), PlainSerializer(summarized, when_used="json")]
-AnyWrapper = Annotated[Wrapper, PlainValidator(_read_wrapper), PlainSerializer(lambda it: summarized(it.write()))]
-LogLevel = Annotated[
-    Literal["debug", "info", "warning", "error"], BeforeValidator(lambda it: it.lower() if isinstance(it, str) else it)
+AnyWrapper = Annotated[
+    Wrapper, PlainValidator(_read_wrapper), PlainSerializer(lambda wrapper: summarized(wrapper.write()))
 ]
+LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower_case)]
 Workers = Annotated[Natural | Literal["auto"], WrapValidator(_read_workers)]
 
 
@@ -149,4 +167,4 @@ class InitFrom(Settings):
     """The number of steps at the start in which only the critic learns."""
 
 
-AnyInitFrom = Annotated[InitFrom | None, BeforeValidator(lambda it: {"path": it} if isinstance(it, str | Path) else it)]
+AnyInitFrom = Annotated[InitFrom | None, BeforeValidator(_path_as_group)]

@@ -45,6 +45,8 @@ class Start:
 
 
 class NewRun(Start):
+    """The start of a run from its first step. `algorithm: auto` is settled here."""
+
     def __init__(self, experiment: Experiment) -> None:
         RunFolder.refuse_existing(experiment.run_dir)
         show_messages(experiment.log_level)
@@ -56,6 +58,8 @@ class NewRun(Start):
 
 
 class Resume(Start):
+    """The start of a run from the newest intact checkpoint in its own folder."""
+
     _checked: CheckedCheckpoints
 
     def __init__(self, folder: RunFolder, **changes: Any) -> None:

@@ -26,7 +26,9 @@ def _layout(plan: Plan) -> dict[str, int | str]:
 def playable_sections(loop: Loop, plan: Plan) -> dict[str, Any]:
     """The sections that are enough to evaluate and deploy the policies."""
     sections = {"policies": policies_section(loop.stages.policies, plan.algorithms)}
-    return sections | ({"pool": loop.pool.state_dict()} if loop.pool else {})
+    if loop.pool:
+        sections["pool"] = loop.pool.state_dict()
+    return sections
 
 
 def all_sections(loop: Loop, plan: Plan, episodes: bool, trainer_state: Mapping[str, Any]) -> dict[str, Any]:
@@ -69,8 +71,12 @@ def restore(loop: Loop, plan: Plan, saved: Saved) -> None:
     loop.restarts.resume(state["restarts"])
     if saved.attributes:
         loop.set_env(saved.attributes)
-    replay = saved.checkpoint.read_replay() if keep.replay else {}
-    loop.stages.updater.restore(state["learners"], replay["learners"] if replay else [], keep)
+    replays = []
+    if keep.replay:
+        replay = saved.checkpoint.read_replay()
+        if replay:
+            replays = replay["learners"]
+    loop.stages.updater.restore(state["learners"], replays, keep)
     if keep.episodes:
         loop.stages.collector.load_state_dict(state["collector"])
     loop.stats.load_state_dict(state["stats"], keep)

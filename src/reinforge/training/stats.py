@@ -16,12 +16,15 @@ logger = logging.getLogger("reinforge")
 
 _FEWEST_EPISODES = 20
 _MOST_FIGURES = 1000
-_SAMPLE_TEXTS, _SAMPLE_CHARACTERS = 21, 2000
+_SAMPLE_TEXTS = 21
+_SAMPLE_CHARACTERS = 2000
 
 
 def _figures(episode: Episode) -> dict[str, float]:
-    figures = {"episode_return": sum(episode.returns.values()), "episode_length": float(episode.length)}
-    figures = {} if episode.was_skipped else figures
+    figures: dict[str, float] = {}
+    if not episode.was_skipped:
+        figures["episode_return"] = sum(episode.returns.values())
+        figures["episode_length"] = float(episode.length)
     if list(episode.returns) != [ONLY_AGENT]:
         by_policy: dict[str, list[float]] = {}
         for agent, name in episode.policies.items():
@@ -41,27 +44,28 @@ def _mean_of_info(name: str, values: list[float | None]) -> float | None:
 
 def _samples(episodes: list[Episode]) -> list[dict[str, Any]]:
     """Returns the conversations of the first and the last env. They are not picked by return, which would flatter."""
-    by_env = {it.world: it for it in episodes}
-    return [
-        {
-            "return": it.returns[ONLY_AGENT],
-            "texts": [text[:_SAMPLE_CHARACTERS] for text in it.conversation[:_SAMPLE_TEXTS]],
-        }
-        for it in map(by_env.__getitem__, sorted({min(by_env), max(by_env)}))
-    ]
+    by_env = {episode.world: episode for episode in episodes}
+    samples = []
+    for env_index in sorted({min(by_env), max(by_env)}):
+        episode = by_env[env_index]
+        texts = [text[:_SAMPLE_CHARACTERS] for text in episode.conversation[:_SAMPLE_TEXTS]]
+        samples.append({"return": episode.returns[ONLY_AGENT], "texts": texts})
+    return samples
 
 
 class RunStats:
     """Sums up the iterations since the last row of metrics. Episode means cover at least the last 20 episodes."""
 
     def __init__(self) -> None:
-        self._episodes, self._overflowed = 0, False
+        self._episodes = 0
+        self._overflowed = False
         self._seconds = {"collect_seconds": 0.0, "update_seconds": 0.0}
         self._recent: dict[str, list[float]] = {"episode_return": [], "episode_length": []}
         # An info's number has an entry for each recent episode, which is None if the episode did not give it.
         self._infos: dict[str, list[float | None]] = {}
         self._info_episodes = 0
-        self._row_steps, self._row_seconds = 0, 0.0
+        self._row_steps = 0
+        self._row_seconds = 0.0
         self._conversations: list[dict[str, Any]] = []
 
     def add(self, episodes: list[Episode], steps: int, collect_seconds: float, update_seconds: float) -> None:
@@ -93,21 +97,26 @@ class RunStats:
             values.append(numbers.get(name))
 
     def metrics(self) -> dict[str, Any]:
+        """Returns the figures for the row of metrics that is being gathered."""
         infos = {name: _mean_of_info(name, values) for name, values in self._infos.items()}
-        return {
+        metrics: dict[str, Any] = {
             "episodes": self._episodes,
             **{name: sum(values) / len(values) if values else None for name, values in self._recent.items()},
             **{name: mean for name, mean in infos.items() if mean is not None},
             "steps_per_second": self._row_steps / max(self._row_seconds, 1e-9),
             **self._seconds,
-            **({"conversations": self._conversations} if self._conversations else {}),
         }
+        if self._conversations:
+            metrics["conversations"] = self._conversations
+        return metrics
 
     def start_row(self) -> None:
+        """Starts the next row of metrics, which keeps only the last 20 episodes."""
         self._recent = {name: values[-_FEWEST_EPISODES:] for name, values in self._recent.items()}
         self._infos = {name: values[-_FEWEST_EPISODES:] for name, values in self._infos.items()}
         self._info_episodes = min(self._info_episodes, _FEWEST_EPISODES)
-        self._row_steps, self._row_seconds = 0, 0.0
+        self._row_steps = 0
+        self._row_seconds = 0.0
 
     def state_dict(self) -> dict[str, Any]:
         return {"episodes": self._episodes, "seconds": self._seconds, "recent": self._recent | self._infos}

@@ -23,21 +23,26 @@ def _schedules(value: Any, path: str) -> Iterator[tuple[str, Schedule]]:
             inner.pop("importance_exponent", None)
     elif isinstance(value, Part):
         # A part's defaults are those of its constructor, and its settings are still plain data.
-        inner = {name: it.default for name, it in inspect.signature(find(value.kind, value.name)).parameters.items()}
+        parameters = inspect.signature(find(value.kind, value.name)).parameters
+        inner = {name: parameter.default for name, parameter in parameters.items()}
         inner |= value.settings
     elif isinstance(value, Mapping) and "start" in value:
         with suppress(InvalidSettings):
             yield path, Schedule(**value)
-    for name, it in inner.items():
-        yield from _schedules(it, f"{path}.{name}")
+    for name, setting in inner.items():
+        yield from _schedules(setting, f"{path}.{name}")
 
 
 def moved_schedules(plan: Plan, steps: int, old_total: int) -> Iterator[str]:
     """Yields a sentence for each schedule whose value after `steps` differs between the old total and the new."""
     total = plan.asked.steps
     for policy, algorithm in plan.algorithms.items():
-        for name, schedule in _schedules(algorithm, f"{policy}/algorithm" if len(plan.algorithms) > 1 else "algorithm"):
-            before, after = schedule.at(steps / old_total), schedule.at(steps / total)
+        prefix = "algorithm"
+        if len(plan.algorithms) > 1:
+            prefix = f"{policy}/algorithm"
+        for name, schedule in _schedules(algorithm, prefix):
+            before = schedule.at(steps / old_total)
+            after = schedule.at(steps / total)
             if before != after:
                 yield (
                     f"{name} {'rises' if after > before else 'falls'} from {before:.4g} to {after:.4g}, "

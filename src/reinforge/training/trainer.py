@@ -148,7 +148,8 @@ class Trainer:
         """Collects one rollout, learns from it, and returns the metrics."""
         if not self._is_usable:
             raise ReinforgeError(f"this trainer is closed or has failed. Resume {self.run_dir} to go on.")
-        before, experiment = self.steps, self.experiment
+        before = self.steps
+        experiment = self.experiment
 
         def due(every: int | None, default: int) -> bool:
             every = every or max(default, 1)
@@ -163,7 +164,9 @@ class Trainer:
                 logger.warning(f"Iterating beyond the run's {experiment.steps:,} steps: schedules stay at their ends.")
             metrics = self._collect_and_learn()
             if self._evaluator and experiment.evaluation and due(experiment.evaluation.every, experiment.steps // 10):
-                snapshots = self._loop.pool.weights if self._loop.pool else {}
+                snapshots = {}
+                if self._loop.pool:
+                    snapshots = self._loop.pool.weights
                 self._evaluator.submit(self.steps, playable_sections(self._loop, self._plan), snapshots)
             evaluated = self._take_evaluations(metrics, wait=self.steps >= self._until)
             self._callbacks.notify("on_iteration", dict(metrics))
@@ -185,17 +188,22 @@ class Trainer:
                 self._save(episodes=False)
             self._name_last_checkpoint(error)
             raise
-        self._is_usable, self._unlogged = True, metrics
-        for episode in episodes if self._callbacks.members else ():
-            self._callbacks.notify("on_episode_end", episode)
+        self._is_usable = True
+        self._unlogged = metrics
+        if self._callbacks.members:
+            for episode in episodes:
+                self._callbacks.notify("on_episode_end", episode)
         return metrics
 
     def _name_last_checkpoint(self, error: ReinforgeError) -> None:
-        if saved := self._folder.checkpoints():
+        saved = self._folder.checkpoints()
+        if saved:
             error.args = (f"{error} The last good checkpoint is {saved[-1]}.",)
 
     def _take_evaluations(self, metrics: dict[str, Any], wait: bool) -> bool:
-        results = self._evaluator.take(wait) if self._evaluator else []
+        if not self._evaluator:
+            return False
+        results = self._evaluator.take(wait)
         for steps, evaluation, sections in results:
             self._best.offer(steps, evaluation, sections)
             if "evaluation_steps" in metrics:
@@ -206,9 +214,11 @@ class Trainer:
         return bool(results)
 
     def _write_row(self) -> None:
-        if (row := self._unlogged) is not None:
+        row = self._unlogged
+        if row is not None:
             self._log.write(row)
-            self._unlogged, self._notes = None, {}
+            self._unlogged = None
+            self._notes = {}
             self._loop.stats.start_row()
             for service in self._services:
                 service.write(row)
@@ -218,7 +228,8 @@ class Trainer:
         total = self.experiment.steps
         if until is not None and until > total:
             raise SettingsError(f"until: is {until:,}, beyond the experiment's {total:,} steps")
-        self._until, self._stop_reason = total if until is None else until, None
+        self._until = total if until is None else until
+        self._stop_reason = None
         if self.steps >= self._until:
             logger.info(f"{self.run_dir} has done its {self._until:,} steps. Give a larger `steps` to go on.")
             return
@@ -233,7 +244,10 @@ class Trainer:
                 logger.info(f"Stopped, as {self._stop_reason}.")
             if self.steps > self._saved_steps:
                 self.save()
-            logger.info(f"Saved {self._folder.checkpoints()[-1]}" if self.steps else "Nothing was trained.")
+            if self.steps:
+                logger.info(f"Saved {self._folder.checkpoints()[-1]}")
+            else:
+                logger.info("Nothing was trained.")
 
     def save(self) -> Path:
         """Writes a checkpoint, and returns its folder."""
@@ -259,9 +273,13 @@ class Trainer:
 
     def close(self) -> None:
         """Saves a checkpoint if there is unsaved progress, and closes the envs."""
-        is_usable, started, self._started = self._is_usable, self._started, False
+        is_usable = self._is_usable
+        started = self._started
+        self._started = False
         # Saving is worth another try after a failure to write, but a second failure must not hide the first.
-        already_raised = [CheckpointError] if isinstance(sys.exception(), CheckpointError) else []
+        already_raised = []
+        if isinstance(sys.exception(), CheckpointError):
+            already_raised.append(CheckpointError)
         with self._resources:
             try:
                 if is_usable and self.steps > self._saved_steps:
@@ -282,11 +300,17 @@ class Trainer:
 def _as_start(given: Experiment | Mapping[str, Any] | Start) -> Start:
     if isinstance(given, Start):
         return given
-    return NewRun(given if isinstance(given, Experiment) else Experiment(**given))
+    if isinstance(given, Experiment):
+        return NewRun(given)
+    return NewRun(Experiment(**given))
 
 
 def _label(plan: Plan) -> str:
     experiment = plan.experiment
-    env = Path(experiment.dataset.path[0]).stem if experiment.dataset and not experiment.env else experiment.env
-    env = env if isinstance(env, str) else path_of(env)
+    if experiment.dataset and not experiment.env:
+        env = Path(experiment.dataset.path[0]).stem
+    elif isinstance(experiment.env, str):
+        env = experiment.env
+    else:
+        env = path_of(experiment.env)
     return f"{env.rpartition(':')[2].rpartition('<locals>.')[2]}-{plan.label.lower()}"

@@ -34,17 +34,23 @@ class Needs(NamedTuple):
 
     @classmethod
     def of(cls, settings: ClusterSettings, role: str) -> "Needs":
+        """Returns what the settings give a `runner` or a `learner`."""
         cpus = getattr(settings, f"{role}_cpus")
-        return cls(float(settings.address != "local") if cpus is None else cpus, getattr(settings, f"{role}_gpus"))
+        if cpus is None:
+            cpus = float(settings.address != "local")
+        return cls(cpus, getattr(settings, f"{role}_gpus"))
 
 
 def refuse_unmeetable(wanted: Sequence[tuple[str, Needs]]) -> None:
     """Raises if the nodes cannot hold these actors. It places the largest first, each on the first node with room."""
-    nodes = [Needs(it["Resources"].get("CPU", 0), it["Resources"].get("GPU", 0)) for it in ray.nodes() if it["Alive"]]  # type: ignore[no-untyped-call]
+    alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    nodes = [Needs(resources.get("CPU", 0), resources.get("GPU", 0)) for resources in alive]
     room = np.array(nodes, float)
-    for role, needs in sorted(wanted, key=lambda it: it[1][::-1], reverse=True):
-        if not len(fits := np.flatnonzero((room + 1e-9 >= needs).all(1))):
-            total, have = np.sum([it for _, it in wanted], 0), ", ".join(f"{it.cpus:g} and {it.gpus:g}" for it in nodes)
+    for role, needs in sorted(wanted, key=lambda actor: (actor[1].gpus, actor[1].cpus), reverse=True):
+        fits = np.flatnonzero((room + 1e-9 >= needs).all(1))
+        if not len(fits):
+            total = np.sum([asked for _, asked in wanted], 0)
+            have = ", ".join(f"{node.cpus:g} and {node.gpus:g}" for node in nodes)
             raise SettingsError(
                 f"cluster: there is no room for a {role} with {needs.cpus:g} CPUs and {needs.gpus:g} GPUs. All actors "
                 f"need {total[0]:g} CPUs and {total[1]:g} GPUs, and the nodes have {have}."
@@ -61,7 +67,9 @@ def _as_arrays(tree: Any) -> Any:
         return _Array(tree.numpy(force=True), tree.dtype)
     if isinstance(tree, dict):
         return {key: _as_arrays(value) for key, value in tree.items()}
-    return type(tree)(map(_as_arrays, tree)) if type(tree) in (list, tuple) else tree
+    if type(tree) in (list, tuple):
+        return type(tree)(map(_as_arrays, tree))
+    return tree
 
 
 def _tensor(values: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
@@ -86,7 +94,8 @@ class WorkerProcess:
 
     def __init__(self, seed: int, threads: int) -> None:
         torch.set_num_threads(threads)
-        self._messages, self._randomness = Messages(), GlobalRandomness(seed)
+        self._messages = Messages()
+        self._randomness = GlobalRandomness(seed)
         self._stage: Any = None
         self._working: int | None = None
 
@@ -103,7 +112,10 @@ class WorkerProcess:
                 else:
                     result = _as_arrays(getattr(self._stage, method)(*arguments))
         except EnvError as error:
-            result = error if isinstance(error, BrokenContract | OutOfRestarts) else Lost(describe_failure(error))
+            if isinstance(error, BrokenContract | OutOfRestarts):
+                result = error
+            else:
+                result = Lost(describe_failure(error))
         except ReinforgeError as error:
             result = error
         except Exception as error:
@@ -140,10 +152,12 @@ class ActorHandle:
         return time.monotonic() - self._born
 
     def ask(self, method: str, *arguments: Any) -> Future:
+        """Calls a method of the actor's stage, and does not wait for the answer."""
         return self._handle.call.remote(method, *map(_as_arrays, arguments))
 
     @staticmethod
     def answer(future: Future) -> Any:
+        """Waits for a call's result, and logs its messages. Raises its error, or `Lost` if the actor is gone."""
         try:
             result, messages = ray.get(future)
         except ray.exceptions.RayTaskError as error:
@@ -156,9 +170,11 @@ class ActorHandle:
         """Raises if the actor is dead or frozen, or with `steps` is stuck in an env step. It does not wait."""
         now = time.monotonic()
         if self._probe is None:
-            self._probe, self._heard = self._handle.health.remote(), now
+            self._probe = self._handle.health.remote()
+            self._heard = now
         elif ready([self._probe], 0):
-            probe, self._probe = self._probe, None
+            probe = self._probe
+            self._probe = None
             try:
                 seconds, stack = ray.get(probe)
             except ray.exceptions.RayError as error:

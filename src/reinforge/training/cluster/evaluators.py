@@ -41,13 +41,15 @@ class Evaluators(Evaluator):
         restarts: Restarts,
     ) -> None:
         super().__init__(configs[0], policies)
-        self._cluster, self._restarts = cluster, restarts
+        self._cluster = cluster
+        self._restarts = restarts
         self._configs: dict[ActorHandle, EvaluationConfig] = {}
         self._idle = list(map(self._launch, configs))
         self._jobs: deque[_Job] = deque()
 
     def _launch(self, config: EvaluationConfig) -> ActorHandle:
-        cluster, weights = self._cluster, weights_of(self._policies)
+        cluster = self._cluster
+        weights = weights_of(self._policies)
         actor = ActorHandle(
             Needs.of(cluster.settings, "runner"), cluster.seed, RemoteEvaluator, cluster, config, weights
         )
@@ -73,7 +75,7 @@ class Evaluators(Evaluator):
     def _finish_oldest(self, wait: bool) -> bool:
         job = self._jobs[0]
         try:
-            if not ready([job.future], 0.25 * wait):
+            if not ready([job.future], 0.25 if wait else 0.0):
                 if ready([job.actor.started], 0):
                     job.actor.check(self._cluster.env_timeout)
                 elif job.actor.age > self._cluster.settings.start_timeout:
@@ -91,8 +93,10 @@ class Evaluators(Evaluator):
         return True
 
     def take(self, wait: bool) -> list[EvaluationResult]:
-        while self._jobs and (self._finish_oldest(wait) or wait):
-            pass
+        while self._jobs:
+            has_finished = self._finish_oldest(wait)
+            if not (has_finished or wait):
+                break
         return super().take(wait)
 
     def close(self) -> None:

@@ -33,7 +33,7 @@ def refuse_drift(name: str, moments: Sequence[tuple[float, float]]) -> None:
     """Raises if the learners' weights differ, judged by the mean and root mean square that each reports."""
     if np.ptp(moments, axis=0).max() > _TOLERATED_DRIFT * moments[0][1]:
         raise TrainingError(
-            f"the learners' weights for '{name}' have drifted apart: their means are {[it[0] for it in moments]}. "
+            f"the learners' weights for '{name}' have drifted apart: their means are {[mean for mean, _ in moments]}. "
             "Change weights only through a minimizer."
         )
 
@@ -52,10 +52,13 @@ class Learners:
         policies: Mapping[str, Policy],
         restarts: Restarts,
     ) -> None:
-        self._cluster, self._settings, self._configs = cluster, cluster.settings, (cluster, config, dataset)
-        self._policies, self._restarts = policies, restarts
+        self._cluster = cluster
+        self._settings = cluster.settings
+        self._configs = (cluster, config, dataset)
+        self._policies = policies
+        self._restarts = restarts
         self._trained = {name: policies[name] for name in config.algorithms}
-        self._groups = {name: it.envs_per_group for name, it in config.algorithms.items()}
+        self._groups = {name: algorithm.envs_per_group for name, algorithm in config.algorithms.items()}
         self._states: list[dict[str, Any]] = []
         self._actors: list[ActorHandle] = []
         self._launch()
@@ -63,7 +66,7 @@ class Learners:
 
     def _note_weights(self) -> None:
         """Notes the learners' weights. If the trainer's policies differ later, a callback has changed them."""
-        self._reported = {name: frozen_copy(it) for name, it in weights_of(self._trained).items()}
+        self._reported = {name: frozen_copy(snapshot) for name, snapshot in weights_of(self._trained).items()}
 
     def _take_states(self, reports: Sequence[dict[str, Any]]) -> None:
         self._states = [report["state"] for report in reports]
@@ -72,8 +75,11 @@ class Learners:
             policy.deployed_critic = DeployedCritic(**critic) if critic else None
 
     def _launch(self) -> None:
-        size, needs, group = self._settings.learners, Needs.of(self._settings, "learner"), secrets.token_hex(8)
-        seed, weights = self._cluster.seed, weights_of(self._policies)
+        size = self._settings.learners
+        needs = Needs.of(self._settings, "learner")
+        group = secrets.token_hex(8)
+        seed = self._cluster.seed
+        weights = weights_of(self._policies)
         self._actors = [
             ActorHandle(needs, derive_seed(seed, "learner", rank), RemoteUpdater, *self._configs, weights, group, rank)
             for rank in range(size)
@@ -115,7 +121,8 @@ class Learners:
                     raise Lost(futures.index(future), str(failure)) from None
                 except ReinforgeError as raised:
                     # The error may only follow from another learner's death, which Ray will report in a moment.
-                    answers[future], error = None, error or raised
+                    answers[future] = None
+                    error = error or raised
                     deadline = min(deadline, time.monotonic() + _SECONDS_FOR_BAD_NEWS)
         if error is not None:
             raise error
@@ -135,16 +142,17 @@ class Learners:
                 is_new = True
 
     def learn(self, tables: Mapping[str, Table], progress: Progress) -> dict[str, Any]:
+        """Has each learner update from its share of the rows, and copies the new weights into the policies."""
         size = self._settings.learners
-        shards = [
-            {
-                name: it.select(np.flatnonzero(it["world"] // self._groups[name] % size == rank)).columns
-                for name, it in tables.items()
-            }
-            for rank in range(size)
-        ]
-
-        edited = {name: it for name, it in weights_of(self._trained).items() if not is_same(it, self._reported[name])}
+        shards = []
+        for rank in range(size):
+            shard = {}
+            for name, table in tables.items():
+                is_own = table["world"] // self._groups[name] % size == rank
+                shard[name] = table.select(np.flatnonzero(is_own)).columns
+            shards.append(shard)
+        present = weights_of(self._trained)
+        edited = {name: snapshot for name, snapshot in present.items() if not is_same(snapshot, self._reported[name])}
 
         def update() -> list[Any]:
             pairs = zip(self._actors, shards, strict=True)

@@ -59,7 +59,7 @@ def _policies(cluster: ClusterConfig, weights: Weights) -> dict[str, Policy]:
 
 
 class RemoteCollector(Collector):
-    """`generation` numbers the runners that the run has started, replacements included."""
+    """The collector of one runner. `generation` numbers the runners that the run has started, with replacements."""
 
     def __init__(
         self,
@@ -71,13 +71,15 @@ class RemoteCollector(Collector):
         attributes: Mapping[str, Any],
         generation: int,
     ) -> None:
-        self._policies, self._restarts = _policies(cluster, weights), Restarts(cluster.max_restarts)
+        self._policies = _policies(cluster, weights)
+        self._restarts = Restarts(cluster.max_restarts)
         self._snapshots: dict[int, Weights] = {}
-        attempt = generation if generation >= cluster.settings.runners else 0
-        env, seed = (
-            envs.open(env_indices, self._restarts, attributes, attempt),
-            derive_seed(cluster.seed, "runner", generation),
-        )
+        if generation >= cluster.settings.runners:
+            attempt = generation
+        else:
+            attempt = 0
+        env = envs.open(env_indices, self._restarts, attributes, attempt)
+        seed = derive_seed(cluster.seed, "runner", generation)
         super().__init__(config, self._policies, env, seed, generation * _STREAMS)
 
     def collect_with(self, weights: Weights, request: CollectRequest, restarts: int) -> tuple[CollectResult, int]:
@@ -86,7 +88,8 @@ class RemoteCollector(Collector):
         """
         load_into(self._policies, weights)
         known = self._snapshots | request.snapshots
-        self._snapshots, self._restarts.count = {steps: known[steps] for steps in request.chances}, restarts
+        self._snapshots = {steps: known[steps] for steps in request.chances}
+        self._restarts.count = restarts
         return self.collect(replace(request, snapshots=self._snapshots)), self._restarts.count - restarts
 
     def close(self) -> None:
@@ -116,7 +119,7 @@ class _RayStore(distributed.Store):  # type: ignore[name-defined, misc]
 def _meet(store: _RayStore, rank: int, size: int) -> LearnerGroup:
     address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     for interface, found in psutil.net_if_addrs().items():
-        if any(it.address == address for it in found):
+        if any(entry.address == address for entry in found):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     backend = "cpu:gloo,cuda:nccl" if _has_gpu() else "gloo"
     distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
@@ -135,12 +138,19 @@ class RemoteUpdater(Updater):
         group_name: str,
         rank: int,
     ) -> None:
-        self._rank, self._store, size = rank, _RayStore(group_name), cluster.settings.learners
+        self._rank = rank
+        self._store = _RayStore(group_name)
+        size = cluster.settings.learners
         # Optimisers must be built on what the constructors froze, as they were when their state was saved.
-        policies = _policies(cluster, {name: without_attributes(it) for name, it in weights.items()})
+        policies = _policies(cluster, {name: without_attributes(snapshot) for name, snapshot in weights.items()})
         self._trained = {name: policies[name] for name in config.algorithms}
-        group = _meet(self._store, rank, size) if size > 1 else None
-        super().__init__(config, policies, dataset.load(policies) if dataset else None, group)
+        group = None
+        if size > 1:
+            group = _meet(self._store, rank, size)
+        data = None
+        if dataset:
+            data = dataset.load(policies)
+        super().__init__(config, policies, data, group)
         load_into(policies, weights)
 
     def report(self) -> dict[str, Any]:
@@ -148,14 +158,13 @@ class RemoteUpdater(Updater):
         (state,) = self.states()
         if self._rank:
             state = {
-                name: {key: it for key, it in own.items() if key not in SHARED_STATE} for name, own in state.items()
+                name: {key: value for key, value in own.items() if key not in SHARED_STATE}
+                for name, own in state.items()
             }
-        flat = {
-            name: torch.cat([it.detach().ravel() for it in own.saved_parameters]) for name, own in self._trained.items()
-        }
-        moments = {
-            name: (it.double().mean().item(), it.double().square().mean().sqrt().item()) for name, it in flat.items()
-        }
+        moments = {}
+        for name, policy in self._trained.items():
+            flat = torch.cat([weights.detach().ravel() for weights in policy.saved_parameters]).double()
+            moments[name] = (flat.mean().item(), flat.square().mean().sqrt().item())
         report: dict[str, Any] = {"state": state, "moments": moments}
         if not self._rank:
             critics = {name: policy.deployed_critic for name, policy in self._trained.items()}
@@ -166,7 +175,7 @@ class RemoteUpdater(Updater):
     def learn_and_report(
         self, tables: Mapping[str, dict[str, Any]], progress: Progress, edited: Weights
     ) -> dict[str, Any]:
-        """`edited` holds the policies that a callback has changed since the last report."""
+        """Learns from this learner's rows. `edited` has the policies that a callback changed since the last report."""
         load_into(self._trained, edited)
         # Arrays from Ray's store are read-only.
         own = {name: Table({key: column.copy() for key, column in columns.items()}) for name, columns in tables.items()}
@@ -181,8 +190,11 @@ class RemoteUpdater(Updater):
 
 
 class RemoteEvaluator:
+    """Evaluates the weights that it is sent."""
+
     def __init__(self, cluster: ClusterConfig, config: EvaluationConfig, weights: Weights) -> None:
-        self._config, self._policies = config, _policies(cluster, weights)
+        self._config = config
+        self._policies = _policies(cluster, weights)
 
     def dry_run(self) -> None:
         dry_run(self._config, self._policies)

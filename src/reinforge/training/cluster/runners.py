@@ -21,7 +21,8 @@ from reinforge.training.stages.collector import CollectorConfig, CollectRequest,
 
 logger = logging.getLogger("reinforge")
 
-_SECONDS_BETWEEN_CHECKS, _SECONDS_TO_CLOSE = 0.25, 2
+_SECONDS_BETWEEN_CHECKS = 0.25
+_SECONDS_TO_CLOSE = 2
 
 
 @dataclass
@@ -47,17 +48,25 @@ class RunnerGroup:
         policies: Mapping[str, Policy],
         restarts: Restarts,
     ) -> None:
-        self._cluster, self._settings, self._config, self._envs = cluster, cluster.settings, config, envs
-        self._policies, self._restarts = policies, restarts
+        self._cluster = cluster
+        self._settings = cluster.settings
+        self._config = config
+        self._envs = envs
+        self._policies = policies
+        self._restarts = restarts
         self._ranges = split_evenly(config.num_envs, self._settings.runners)
         self._attributes: dict[str, Any] = {}
-        self._generations = self._dropped = 0
+        self._generations = 0
+        self._dropped = 0
         self._runners = [self._launch(index) for index in range(len(self._ranges))]
 
     def _launch(self, index: int) -> _RunnerState:
-        generation, self._generations = self._generations, self._generations + 1
-        configs, weights = (self._cluster, self._config, self._envs), weights_of(self._policies)
-        needs, seed = Needs.of(self._settings, "runner"), derive_seed(self._cluster.seed, "global", generation)
+        generation = self._generations
+        self._generations += 1
+        configs = (self._cluster, self._config, self._envs)
+        weights = weights_of(self._policies)
+        needs = Needs.of(self._settings, "runner")
+        seed = derive_seed(self._cluster.seed, "global", generation)
         actor = ActorHandle(
             needs, seed, RemoteCollector, *configs, weights, self._ranges[index], self._attributes, generation
         )
@@ -72,7 +81,9 @@ class RunnerGroup:
                 runner.actor.answer(runner.actor.started)
             except Lost as failure:
                 error = EnvError(f"runner {index} could not start: {failure}")
-                raise (another_copy(error) if index else error) from None
+                if index:
+                    raise another_copy(error) from None
+                raise error from None
             runner.up = True
 
     def _replace(self, index: int, cause: Lost) -> None:
@@ -128,7 +139,9 @@ class RunnerGroup:
     def _fill_queues(self, weights: Future, request: CollectRequest) -> None:
         for runner in self._runners:
             while runner.up and len(runner.rollouts) < self._settings.queue:
-                news = {steps: it for steps, it in request.snapshots.items() if steps not in runner.snapshots}
+                news = {
+                    steps: snapshot for steps, snapshot in request.snapshots.items() if steps not in runner.snapshots
+                }
                 runner.snapshots = set(request.snapshots)
                 future = runner.actor.ask(
                     "collect_with", weights, replace(request, snapshots=news), self._restarts.count
@@ -136,10 +149,9 @@ class RunnerGroup:
                 runner.rollouts.append((future, request.version))
 
     def collect(self, request: CollectRequest) -> CollectResult:
-        settings, weights = (
-            self._settings,
-            share(weights_of({it: self._policies[it] for it in self._config.algorithms})),
-        )
+        """Returns the runners' rollouts as one. In asynchronous training, it takes those that have arrived."""
+        settings = self._settings
+        weights = share(weights_of({name: self._policies[name] for name in self._config.algorithms}))
         arrived: list[CollectResult] = []
         lags = []
         while not arrived:
@@ -148,7 +160,8 @@ class RunnerGroup:
             oldest = {index: runner.rollouts[0][0] for index, runner in enumerate(self._runners) if runner.up}
             for index, (collected, replaced) in self._await(oldest, everyone=not settings.asynchronous).items():
                 self._restarts.count += replaced
-                if (lag := request.version - self._runners[index].rollouts.popleft()[1]) > settings.max_lag:
+                lag = request.version - self._runners[index].rollouts.popleft()[1]
+                if lag > settings.max_lag:
                     self._dropped += 1
                 else:
                     arrived.append(collected)
@@ -176,7 +189,9 @@ class RunnerGroup:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._generations, self._dropped, restoring = state["generations"], state["dropped"], {}
+        self._generations = state["generations"]
+        self._dropped = state["dropped"]
+        restoring = {}
         for index, own in enumerate(state["runners"]):
             if own is None:
                 # A new generation has new trajectory ids, which cannot be mistaken for those in the replay buffer.
@@ -195,9 +210,11 @@ class RunnerGroup:
 
 
 def _merge(arrived: list[CollectResult]) -> CollectResult:
-    names = dict.fromkeys(name for collected in arrived for name in collected.tables)
+    tables = {}
+    for name in dict.fromkeys(name for collected in arrived for name in collected.tables):
+        tables[name] = concatenate_tables([collected.tables[name] for collected in arrived if name in collected.tables])
     return CollectResult(
-        {name: concatenate_tables([it.tables[name] for it in arrived if name in it.tables]) for name in names},
+        tables,
         [episode for collected in arrived for episode in collected.episodes],
         sum(collected.steps for collected in arrived),
         merge_metrics([collected.metrics for collected in arrived]),

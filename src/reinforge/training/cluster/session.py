@@ -32,7 +32,10 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
         yield
     finally:
         for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
+            if value is None:
+                os.environ.pop(name)
+            else:
+                os.environ[name] = value
 
 
 def users_modules() -> list[str]:
@@ -44,10 +47,17 @@ def users_modules() -> list[str]:
     ]
     found = []
     for name, module in list(sys.modules.items()):
-        spec = vars(module).get("__spec__") if isinstance(module, ModuleType) else None
-        if spec is not None and spec.name == name and name.isidentifier() and name not in ("reinforge", "__main__"):
-            places = spec.submodule_search_locations or ([spec.origin] if spec.has_location else [])
-            found += [it for it in places if os.path.exists(it) and not any(map(Path(it).is_relative_to, installed))]
+        if not isinstance(module, ModuleType):
+            continue
+        spec = vars(module).get("__spec__")
+        if spec is None or spec.name != name or not name.isidentifier() or name in ("reinforge", "__main__"):
+            continue
+        places = spec.submodule_search_locations or []
+        if not places and spec.has_location:
+            places = [spec.origin]
+        for place in places:
+            if os.path.exists(place) and not any(map(Path(place).is_relative_to, installed)):
+                found.append(place)
     return found
 
 
@@ -82,12 +92,11 @@ def _start_here(ray: ModuleType, resources: ExitStack) -> None:
     with _environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
         ray.init("local", include_dashboard=False, logging_level="error", runtime_env={"env_vars": for_actors})
     # After a SIGKILL, Ray's agents would linger for a minute. This shell ends them once its input closes.
-    children = [it for it in psutil.Process().children() if it not in before]
-    started = [str(it.pid) for child in children for it in child.children() if _is_agent(it)]
+    children = [process for process in psutil.Process().children() if process not in before]
+    started = [str(process.pid) for child in children for process in child.children() if _is_agent(process)]
     command = ["sh", "-c", 'read line; kill -9 "$@" 2>/dev/null', "sh", *started]
-    resources.callback(
-        resources.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)).kill
-    )
+    shell = resources.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
+    resources.callback(shell.kill)
 
 
 def _join(ray: ModuleType, address: str) -> None:
@@ -132,7 +141,10 @@ def connected(address: str) -> Iterator[None]:
         constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
         resources.callback(ray.shutdown)
         on_term = signal.getsignal(signal.SIGTERM)
-        _start_here(ray, resources) if address == "local" else _join(ray, address)
+        if address == "local":
+            _start_here(ray, resources)
+        else:
+            _join(ray, address)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_term)
         yield

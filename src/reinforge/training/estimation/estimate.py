@@ -29,6 +29,8 @@ _MOST_UNKNOWN = 0.5
 
 
 class Estimated(NamedTuple):
+    """One method's estimate, with its 95% interval."""
+
     value: float
     interval: tuple[float, float]
 
@@ -68,10 +70,10 @@ class Estimate:
     def __str__(self) -> str:
         lines = [f"Estimated return {self.methods[self.method]}, by {self.method}"]
         lines.append(f"Logged return {Estimated(self.logged, self.logged_interval)}")
-        lines += [f"  {name}: {it}" for name, it in self.methods.items() if name != self.method]
+        lines += [f"  {name}: {estimated}" for name, estimated in self.methods.items() if name != self.method]
         if self.effective_episodes is not None:
             lines.append(f"  effective episodes: {self.effective_episodes:,.1f}")
-        return "\n".join([*lines, *(f"warning: {it}" for it in self.warnings)])
+        return "\n".join([*lines, *(f"warning: {warning}" for warning in self.warnings)])
 
 
 def _bootstrapped(estimator: Callable[[Array], float], episodes: int, random: np.random.Generator) -> Estimated:
@@ -116,14 +118,17 @@ def first_rows(table: Table, among: Array | None, warnings: list[str]) -> Array:
         )
     if (~is_open).sum() < 2:
         advice = "Split a long one into pieces, or set dataset.one_step=true if each row is a decision of its own"
-        advice = "End each with `terminated` or `truncated`" if is_open.any() else advice
+        if is_open.any():
+            advice = "End each with `terminated` or `truncated`"
         raise DatasetError(f"an estimate needs at least two whole episodes. {advice}.")
     return np.asarray(firsts[~is_open])
 
 
 def _widened(estimated: Estimated, share: float, steps: LoggedSteps, gamma: float) -> Estimated:
     """Lets this share of the return be anything that the logged rewards allow."""
-    least, most = (bound[0] for bound in value_bounds(steps, gamma))
+    lowest, highest = value_bounds(steps, gamma)
+    least = lowest[0]
+    most = highest[0]
     low, high = estimated.interval
     interval = low + share * min(least - low, 0), high + share * max(most - high, 0)
     return Estimated(estimated.value, (float(interval[0]), float(interval[1])))
@@ -138,7 +143,7 @@ def estimate_return(
     among: Array | None = None,
     refuses_guesses: bool = False,
 ) -> Estimate:
-    """Takes a dataset in the policy's own units. If `among` lists rows, only their episodes are used.
+    """Estimates the policy's return from a dataset in its own units. `among` lists the rows whose episodes count.
 
     With `refuses_guesses`, it raises where the logs say too little. A policy in training may still move back to them.
     """
@@ -149,23 +154,30 @@ def estimate_return(
     firsts = first_rows(table, among, warnings)
     with evaluating(policy):
         steps = follow(policy, table, firsts, Noise(seed).to(policy.device) if explore else None)
-    horizon = int(min(steps.time.max() + 1, math.ceil(3 / (1 - gamma)) if gamma < 1 else math.inf))
-    returns, episodes = np.bincount(steps.episode, gamma**steps.time * steps.reward), len(firsts)
+    horizon = int(steps.time.max() + 1)
+    if gamma < 1:
+        horizon = min(horizon, math.ceil(3 / (1 - gamma)))
+    returns = np.bincount(steps.episode, gamma**steps.time * steps.reward)
+    episodes = len(firsts)
     logged = _bootstrapped(lambda counts: float(counts @ returns / episodes), episodes, random)
 
     fitted = fitted_q(steps, gamma, horizon, random)
     starts = fitted.value[:, steps.time == 0]
     error = math.sqrt(starts.mean(1).var(ddof=1) + starts.mean(0).var(ddof=1) / episodes)
-    mean, effective, method = float(starts.mean()), None, "fitted_q"
+    mean = float(starts.mean())
+    effective = None
+    method = "fitted_q"
     methods = {"fitted_q": Estimated(mean, (mean - _STUDENTS_T * error, mean + _STUDENTS_T * error))}
-    if weights := _weights(steps, table, gamma, warnings):
-        model, effective = fitted.held_out(steps.episode), weights.effective_episodes(np.ones(episodes), horizon)
+    weights = _weights(steps, table, gamma, warnings)
+    if weights:
+        model = fitted.held_out(steps.episode)
+        effective = weights.effective_episodes(np.ones(episodes), horizon)
         if effective >= _FEWEST_TO_BOOTSTRAP:
             methods["importance_sampling"] = _bootstrapped(
-                lambda it: weights.per_decision(it, steps.reward), episodes, random
+                lambda counts: weights.per_decision(counts, steps.reward), episodes, random
             )
             methods["doubly_robust"] = _bootstrapped(
-                lambda it: weights.doubly_robust(it, steps.reward, *model), episodes, random
+                lambda counts: weights.doubly_robust(counts, steps.reward, *model), episodes, random
             )
         if effective >= _FEWEST_EFFECTIVE:
             method = "doubly_robust"

@@ -45,22 +45,31 @@ class LoggedSteps(NamedTuple):
 
 def _consider(policy: NetworkPolicy, inputs: Tensors, memory: Tensors, noise: Noise | None) -> tuple[Tensors, Tensors]:
     """Takes one step of several episodes. With `noise`, the policy samples its actions."""
-    sequence, body, head = {name: it[None] for name, it in inputs.items()}, policy.body, policy.head
+    sequence = {name: values[None] for name, values in inputs.items()}
+    body = policy.body
+    head = policy.head
     features, memory = policy.features(sequence, memory)
-    features, seen = features[0], policy.connectors(sequence)
+    features = features[0]
+    seen = policy.connectors(sequence)
     encoded = body.encoder({name: seen[name][0] for name in body.encoder.names})
     distribution = policy.distribution(features, inputs)
-    proposed = [distribution.sample(noise) for _ in range(_SAMPLED_ACTIONS)] if noise else [distribution.mode()]
+    if noise:
+        proposed = [distribution.sample(noise) for _ in range(_SAMPLED_ACTIONS)]
+    else:
+        proposed = [distribution.mode()]
     if noise:
         log_prob = log_prob_of(distribution.given(inputs), head, inputs, explore=True)
-    elif all(isinstance(it, Choice) for it in head.by_leaf.values()):
+    elif all(isinstance(marginal, Choice) for marginal in head.by_leaf.values()):
         log_prob = torch.cat([proposed[0][name] == inputs[name] for name in head.by_leaf], -1).all(-1).float().log()
     else:
         log_prob = torch.full_like(features[:, 0], torch.nan)
+    state = [encoded]
+    if memory:
+        state.append(body.without_items(features))
     found: dict[str, Tensor] = {
-        "state": torch.cat([encoded, *[body.without_items(features)] * bool(memory)], -1),
+        "state": torch.cat(state, -1),
         "action": head.describe(inputs, features, body.size),
-        "proposed": torch.stack([head.describe(it, features, body.size) for it in proposed], 1),
+        "proposed": torch.stack([head.describe(action, features, body.size) for action in proposed], 1),
         "log_prob": log_prob,
     }
     return found, memory
@@ -73,20 +82,23 @@ def follow(policy: NetworkPolicy, table: Table, firsts: Array, noise: Noise | No
     earned = earned_rewards(table)
     names = [*policy.input_names, *policy.head.by_leaf]
     for start in range(0, len(firsts), _EPISODES_TOGETHER):
-        rows, time = firsts[start : start + _EPISODES_TOGETHER], 0
+        rows = firsts[start : start + _EPISODES_TOGETHER]
+        time = 0
         episodes = start + np.arange(len(rows))
-        memory = {name: it.expand(len(rows), *it.shape) for name, it in policy.initial_memory().items()}
+        memory = {name: initial.expand(len(rows), *initial.shape) for name, initial in policy.initial_memory().items()}
         while len(rows):
             stored = all_padded(table.gather(names, rows))
-            inputs = {name: torch.tensor(it, device=policy.device) for name, it in stored.items()}
+            inputs = {name: torch.tensor(column, device=policy.device) for name, column in stored.items()}
             found, memory = _consider(policy, inputs, memory, noise)
             following = table["next"][rows]
-            own = {"row": rows, "episode": episodes, "time": np.full(len(rows), time)}
-            own |= {"reward": earned[rows]}
-            for name, values in (own | {name: it.numpy(force=True) for name, it in found.items()}).items():
+            own = {"row": rows, "episode": episodes, "time": np.full(len(rows), time), "reward": earned[rows]}
+            own |= {name: tensor.numpy(force=True) for name, tensor in found.items()}
+            for name, values in own.items():
                 parts[name].append(values)
             going = np.flatnonzero((following >= 0) & ~np.isnan(earned[following]))
-            rows, episodes, time = following[going], episodes[going], time + 1
-            memory = {name: it[going] for name, it in memory.items()}
+            rows = following[going]
+            episodes = episodes[going]
+            time += 1
+            memory = {name: tensor[going] for name, tensor in memory.items()}
     order = np.argsort(np.concatenate(parts["episode"]), kind="stable")
-    return LoggedSteps(**{name: np.concatenate(it)[order] for name, it in parts.items()})
+    return LoggedSteps(**{name: np.concatenate(pieces)[order] for name, pieces in parts.items()})

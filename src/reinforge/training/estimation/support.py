@@ -21,10 +21,10 @@ def _unsupported_share(steps: LoggedSteps, random: np.random.Generator) -> float
     state = torch.from_numpy(steps.state[searched] / (steps.state.std(0) + 1e-6))
     distances = torch.cdist(state[:_PROBED], state).fill_diagonal_(torch.inf)
     nearest = distances.topk(min(_NEIGHBOURS, len(state) - 1), largest=False).indices.numpy()
-    taken, probed = steps.action[searched[nearest]], searched[:_PROBED]
-    logged, own = (
-        np.linalg.norm(taken - it[:, None], axis=-1).min(1) for it in (steps.action[probed], steps.proposed[probed, 0])
-    )
+    taken = steps.action[searched[nearest]]
+    probed = searched[:_PROBED]
+    logged = np.linalg.norm(taken - steps.action[probed][:, None], axis=-1).min(1)
+    own = np.linalg.norm(taken - steps.proposed[probed, 0][:, None], axis=-1).min(1)
     is_unlike = (own > np.quantile(logged, 0.95) + 1e-6) & (steps.proposed[probed, 0] != steps.action[probed]).any(1)
     return float(is_unlike.mean())
 

@@ -14,14 +14,18 @@ class ImportanceWeights:
     """
 
     def __init__(self, episode: Array, time: Array, log_ratio: Array, gamma: float) -> None:
-        self._episode, self._time, self._is_last = episode, time, np.append(time[1:] == 0, True)
-        totals = np.concatenate([it.cumsum() for it in np.split(log_ratio, np.flatnonzero(time == 0)[1:])])
+        self._episode = episode
+        self._time = time
+        self._is_last = np.append(time[1:] == 0, True)
+        totals = np.concatenate([ratios.cumsum() for ratios in np.split(log_ratio, np.flatnonzero(time == 0)[1:])])
         self._weights = np.exp(np.minimum(totals, _LARGEST_LOG_WEIGHT))
         self._discounts = gamma ** np.arange(time.max() + 1)
 
     def _normalised(self, counts: Array) -> tuple[Array, Array]:
         """Returns each step's share among the episodes at its time, and the share that it had a step earlier."""
-        time, last, size = self._time, self._is_last, len(self._discounts)
+        time = self._time
+        last = self._is_last
+        size = len(self._discounts)
         weights = self._weights * counts[self._episode]
         # An episode that has ended keeps its last weight, and earns nothing more.
         totals = np.bincount(time, weights, size) + np.bincount(time[last] + 1, weights[last], size + 1).cumsum()[:-1]
@@ -41,4 +45,6 @@ class ImportanceWeights:
         """Kish's effective sample size of the weights after `horizon` steps, or at the end of a shorter episode."""
         ends = (self._time == horizon - 1) | (self._is_last & (self._time < horizon))
         weights = self._weights[ends] * counts
-        return float(weights.sum() ** 2 / np.square(weights).sum()) if np.square(weights).any() else 0.0
+        if np.square(weights).any():
+            return float(weights.sum() ** 2 / np.square(weights).sum())
+        return 0.0

@@ -12,16 +12,17 @@ _MANY_PARAMETERS = 10_000_000
 
 def _oversized(name: str, policy: NetworkPolicy) -> str | None:
     """Returns a warning if a large input makes the network huge. Wide layers that the user chose get none."""
-    body, spaces = policy.body, policy.connectors.spaces
-    from_input = sum(it.numel() for it in (*body.encoder.catalog.parameters(), *list(body.hidden.parameters())[:1]))
+    body = policy.body
+    spaces = policy.connectors.spaces
+    first_layer = list(body.hidden.parameters())[:1]
+    from_input = sum(weights.numel() for weights in (*body.encoder.catalog.parameters(), *first_layer))
     if from_input < _MANY_PARAMETERS:
         return None
-    key = max(spaces, key=lambda it: math.prod(spaces[it].shape or ()))
-    way_out = (
-        "Shrink the picture: wrappers=[GrayscaleObservation, {name: ResizeObservation, shape: [84, 84]}]"
-        if is_image(spaces[key])
-        else "Give it a smaller observation, or a network.encoder that suits this one"
-    )
+    key = max(spaces, key=lambda leaf: math.prod(spaces[leaf].shape or ()))
+    if is_image(spaces[key]):
+        way_out = "Shrink the picture: wrappers=[GrayscaleObservation, {name: ResizeObservation, shape: [84, 84]}]"
+    else:
+        way_out = "Give it a smaller observation, or a network.encoder that suits this one"
     return (
         f"The policy '{name}' has {policy.parameter_count:,} parameters, most of them because {key} is as large as "
         f"{spaces[key].shape}. It will be slow to train, and need much data. {way_out}"
@@ -29,7 +30,9 @@ def _oversized(name: str, policy: NetworkPolicy) -> str | None:
 
 
 def advice_on(policies: Mapping[str, Policy]) -> Iterator[str]:
+    """Yields a warning for each policy whose input makes its network huge."""
     for name, policy in policies.items():
-        advice = _oversized(name, policy) if isinstance(policy, NetworkPolicy) else None
-        if advice:
-            yield advice
+        if isinstance(policy, NetworkPolicy):
+            advice = _oversized(name, policy)
+            if advice:
+                yield advice

@@ -47,7 +47,9 @@ def processes_to_try(num_envs: int, step_seconds: float, steps: int, cores: int)
     envs_each = math.ceil(num_envs / most)
     seconds_saved = steps * step_seconds * (1 - envs_each / num_envs)
     # The slowest process sets the pace, so those that would not lessen its share are left out.
-    return math.ceil(num_envs / envs_each) if seconds_saved > _SECONDS_TO_START else 0
+    if seconds_saved > _SECONDS_TO_START:
+        return math.ceil(num_envs / envs_each)
+    return 0
 
 
 @contextmanager
@@ -108,6 +110,7 @@ class _Trial:
         return median(seconds)
 
     def best_processes(self, step_seconds: float) -> int:
+        """Returns the number of processes that collects fastest, or 0 for this one alone."""
         num_envs = self._experiment.total_envs
         processes = processes_to_try(num_envs, step_seconds, self._experiment.steps, usable_cores())
         if not processes or num_envs * step_seconds > _CLEAR_CASE:
@@ -145,9 +148,12 @@ def _pickled(source: EnvSource) -> bytes | None:
 
 def open_fastest(experiment: Experiment, attributes: Mapping[str, Any], restarts: Restarts) -> tuple[Adapter, int]:
     """Opens the training envs where they step fastest. It also returns the number of processes, or 0 for this one."""
-    config, indices, processes = EnvConfig.of(experiment), range(experiment.total_envs), 0
+    config = EnvConfig.of(experiment)
+    indices = range(experiment.total_envs)
+    processes = 0
     if sys.platform == "linux" and min(len(indices), usable_cores()) > 1:
-        rewind, factory = bookmark(), _pickled(config.source)
+        rewind = bookmark()
+        factory = _pickled(config.source)
         modules = config.source.portable().modules
         assert modules is not None
         env = config.open(range(1), restarts, attributes)
@@ -173,9 +179,8 @@ def open_fastest(experiment: Experiment, attributes: Mapping[str, Any], restarts
             raise
         logger.warning(f"`workers: auto` steps the envs in this process, since workers cannot: {error}")
         return config.open(indices, restarts, attributes), 0
-    logger.info(
-        f"`workers: auto` steps the envs in {processes} processes, including this one."
-        if processes
-        else "`workers: auto` steps the envs in this process, which is fastest for this run."
-    )
+    if processes:
+        logger.info(f"`workers: auto` steps the envs in {processes} processes, including this one.")
+    else:
+        logger.info("`workers: auto` steps the envs in this process, which is fastest for this run.")
     return env, processes

@@ -15,4 +15,6 @@ def with_episodes_counted(experiment: Experiment, settings: EvaluationSettings) 
     with closing(experiment.evaluation_source(settings).make()) as env:
         count = getattr(env.unwrapped, "episode_count", settings.episodes)
     is_held_out = settings.env is not None or settings.env_args
-    return settings.changed(episodes=count if is_held_out else min(count, _MOST_TRAINING_PROMPTS))
+    if not is_held_out:
+        count = min(count, _MOST_TRAINING_PROMPTS)
+    return settings.changed(episodes=count)

@@ -41,7 +41,9 @@ class Plan:
             "algorithm": {name: as_named(algorithm) for name, algorithm in self.algorithms.items()},
             "network": {name: self.policies[name].spec.network for name in self.algorithms},
         }
-        changes: dict[str, Any] = {"num_envs": self.env.num_envs if asked.env else None}
+        changes: dict[str, Any] = {"num_envs": None}
+        if asked.env:
+            changes["num_envs"] = self.env.num_envs
         entries = dict(asked.entries)
         for setting, values in found.items():
             shared = [own for name, own in values.items() if getattr(self.policy_map.settings[name], setting) is None]

@@ -57,12 +57,17 @@ def _algorithms(experiment: Experiment, policy_map: PolicyMap) -> dict[str, Algo
             if not algorithm.takes_stale_rows:
                 problem = f"{algorithm.label} needs rollouts of its present weights. APPO, IMPALA, DQN and SAC do not."
                 raise SettingsError(f"cluster.asynchronous: {problem}")
-    on_policy = [it for it in algorithms.values() if not it.learns_from_replay] or list(algorithms.values())
-    chosen = {it.rollout_length for it in algorithms.values() if "rollout_length" in it.model_fields_set}
+    on_policy = [algorithm for algorithm in algorithms.values() if not algorithm.learns_from_replay]
+    chosen = {
+        algorithm.rollout_length for algorithm in algorithms.values() if "rollout_length" in algorithm.model_fields_set
+    }
     if len(chosen) > 1:
         raise SettingsError(f"policies: all collect the same rollouts, but rollout_length is {sorted(chosen)}")
-    length = chosen.pop() if chosen else max(it.rollout_length for it in on_policy)
-    return {name: it.changed(rollout_length=length) for name, it in algorithms.items()}
+    if chosen:
+        length = chosen.pop()
+    else:
+        length = max(algorithm.rollout_length for algorithm in on_policy or algorithms.values())
+    return {name: algorithm.changed(rollout_length=length) for name, algorithm in algorithms.items()}
 
 
 def _check_self_play(policy_map: PolicyMap, algorithms: Mapping[str, Algorithm], sides: Sides) -> None:
@@ -143,7 +148,10 @@ class _PolicyPlanner:
         missing = [key for key in self._env.critic_keys if key not in network.critic_keys]
         if missing:
             network = network.changed(critic_keys=(*network.critic_keys, *missing))
-        connectors = experiment.connectors if settings.connectors is None else settings.connectors
+        if settings.connectors is None:
+            connectors = experiment.connectors
+        else:
+            connectors = settings.connectors
         design = self._agent(name), network, _with_atari_clipping(experiment.env, connectors), self._map.members(name)
 
         earlier = self.earlier(name)

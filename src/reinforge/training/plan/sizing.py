@@ -114,7 +114,10 @@ def _dense(setting: str, spec: PolicySpec, widths: Sequence[int]) -> _Size:
     """Returns the size of hidden layers of these widths."""
     is_flat = all(len(space.shape or ()) < 2 for space in spec.actor_spaces.values())
     # An encoder may shrink the input.
-    inputs = _input_size(spec) if is_flat and spec.network.encoder is None else 1
+    if is_flat and spec.network.encoder is None:
+        inputs = _input_size(spec)
+    else:
+        inputs = 1
     weights = sum(before * after for before, after in pairwise([inputs, *widths]))
     return _Size(setting, weights, sum(widths))
 
@@ -123,7 +126,10 @@ def _sizes(algorithm: Algorithm, spec: PolicySpec) -> Iterator[_Size]:
     network = spec.network
     for connector in spec.connectors:
         if connector.name == "frame_stack":
-            stacked = 1 if connector.settings.get("keys") else _input_size(spec)
+            if connector.settings.get("keys"):
+                stacked = 1
+            else:
+                stacked = _input_size(spec)
             # A pixel takes a quarter of a number's bytes.
             yield _Size("connectors.frames", activations=_whole(connector.settings, "frames") * stacked // 4)
 

@@ -27,11 +27,25 @@ def _mismatch(part: str, theirs: object, ours: object) -> SettingsError:
 
 def _setting(network: Network, name: str) -> object:
     """A plain body that was given no norm has none."""
-    return network.norm or "none" if name == "norm" and network.body.name == "mlp" else getattr(network, name)
+    if name == "norm" and network.body.name == "mlp":
+        return network.norm or "none"
+    return getattr(network, name)
 
 
 def _on_inputs(connectors: Sequence[Part]) -> list[Part]:
     return [part for part in connectors if part.name not in REWARD_SHAPERS]
+
+
+def _input_connectors(policy: NetworkPolicy) -> list[Any]:
+    """Returns the policy's built connectors, without those that only shape rewards."""
+    pairs = zip(policy.connectors.connectors, policy.spec.connectors, strict=True)
+    return [connector for connector, part in pairs if part.name not in REWARD_SHAPERS]
+
+
+def _written(setting: object) -> object:
+    if isinstance(setting, Part):
+        return setting.write()
+    return setting
 
 
 def _is_stochastic(policy: NetworkPolicy) -> bool:
@@ -80,10 +94,14 @@ def warm_start_policy(
         spec = spec.with_layers_of(theirs)
 
     for name in type(network).model_fields.keys() - _FREE:
-        if (found := _setting(theirs.network, name)) != (wanted := _setting(spec.network, name)):
-            raise _mismatch(f"network.{name}", *(it.write() if isinstance(it, Part) else it for it in (found, wanted)))
-    if _on_inputs(theirs.connectors) != _on_inputs(spec.connectors):
-        raise _mismatch("connectors", *([part.write() for part in _on_inputs(it.connectors)] for it in (theirs, spec)))
+        found = _setting(theirs.network, name)
+        wanted = _setting(spec.network, name)
+        if found != wanted:
+            raise _mismatch(f"network.{name}", _written(found), _written(wanted))
+    their_parts = _on_inputs(theirs.connectors)
+    our_parts = _on_inputs(spec.connectors)
+    if their_parts != our_parts:
+        raise _mismatch("connectors", [part.write() for part in their_parts], [part.write() for part in our_parts])
     for leaf, part in spec.distributions.items():
         if theirs.distributions[leaf].name != part.name:
             raise _mismatch(f"the distribution of {leaf}", theirs.distributions[leaf].name, part.name)
@@ -93,15 +111,8 @@ def warm_start_policy(
 
     started = NetworkPolicy(spec)
     pairs = {name: (part, started.actor_parts[name]) for name, part in source.actor_parts.items()}
-    chains = (
-        [
-            it
-            for it, part in zip(policy.connectors.connectors, policy.spec.connectors, strict=True)
-            if part.name not in REWARD_SHAPERS
-        ]
-        for policy in (source, started)
-    )
-    pairs |= {f"connector {index}": pair for index, pair in enumerate(zip(*chains, strict=True))}
+    for index, pair in enumerate(zip(_input_connectors(source), _input_connectors(started), strict=True)):
+        pairs[f"connector {index}"] = pair
     for name, (giver, taker) in pairs.items():
         try:
             taker.load_state_dict(giver.state_dict())

@@ -51,6 +51,8 @@ class CollectRequest:
 
 @dataclass
 class CollectResult:
+    """What one iteration has collected."""
+
     tables: dict[str, Table]
     """The rollout of each learning policy that had rows."""
     episodes: list[Episode]
@@ -62,7 +64,9 @@ class CollectResult:
 
 def named_metrics(metrics: Mapping[str, Any], policy: str, learning: Collection[str]) -> dict[str, Any]:
     """Puts the policy's name in front of its metrics if several policies learn."""
-    return {f"{policy}/{name}": it for name, it in metrics.items()} if len(learning) > 1 else dict(metrics)
+    if len(learning) > 1:
+        return {f"{policy}/{name}": value for name, value in metrics.items()}
+    return dict(metrics)
 
 
 def merge_metrics(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -70,7 +74,10 @@ def merge_metrics(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for name in dict.fromkeys(name for part in parts for name in part):
         values = [part[name] for part in parts if name in part]
-        merged[name] = max(values, key="eager".__eq__) if name == "engine" else sum(values) / len(values)
+        if name == "engine":
+            merged[name] = max(values, key="eager".__eq__)
+        else:
+            merged[name] = sum(values) / len(values)
     return merged
 
 
@@ -107,6 +114,7 @@ class Collector:
         self.runner = Runner(env, router, unroller_for(env, router, config.engine), first_trajectory)
 
     def collect(self, request: CollectRequest) -> CollectResult:
+        """Plays one rollout in every env."""
         look_for_changes()
         metrics: dict[str, Any] = {}
         for name, player in self._learning.items():

@@ -20,6 +20,8 @@ logger = logging.getLogger("reinforge")
 
 
 class EvaluationResult(NamedTuple):
+    """A finished evaluation of the policies as they were after `steps`."""
+
     steps: int
     evaluation: Evaluation
     sections: dict[str, Any]
@@ -30,18 +32,22 @@ class Evaluator:
     """Evaluates in the trainer's process, while training waits. A cluster has a subclass that does not wait."""
 
     def __init__(self, config: EvaluationConfig, policies: Mapping[str, Policy]) -> None:
-        self._config, self._policies = config, policies
+        self._config = config
+        self._policies = policies
         self._results: list[EvaluationResult] = []
 
     def dry_run(self) -> None:
+        """Raises now if evaluating would fail later."""
         dry_run(self._config, self._policies)
 
     def submit(self, steps: int, sections: dict[str, Any], snapshots: Mapping[int, Weights]) -> None:
+        """Starts an evaluation of the policies as they are now. `take` returns its result."""
         self._results.append(EvaluationResult(steps, evaluate(self._config, self._policies, snapshots), sections))
 
     def take(self, wait: bool) -> list[EvaluationResult]:
         """Returns the finished evaluations, oldest first. With `wait`, it first waits for all that were submitted."""
-        results, self._results = self._results, []
+        results = self._results
+        self._results = []
         return results
 
 
@@ -52,7 +58,7 @@ class EstimatedEvaluation(Evaluation):
     figures: dict[str, Any] = field(default_factory=dict)
 
     def metrics(self) -> dict[str, Any]:
-        return {f"evaluation_{name}": it for name, it in self.figures.items()}
+        return {f"evaluation_{name}": figure for name, figure in self.figures.items()}
 
 
 class Estimator(Evaluator):
@@ -77,8 +83,14 @@ class Estimator(Evaluator):
         if found.warnings and not self._has_warned:
             self._has_warned = True
             logger.warning(" ".join(found.warnings))
-        figures: dict[str, Any] = {"estimate": found.value, "method": found.method, "warnings": found.warnings}
-        figures |= {"estimate_low": found.interval[0], "estimate_high": found.interval[1]}
-        figures |= {"logged_return": found.logged, "disagreement": found.disagreement}
+        figures: dict[str, Any] = {
+            "estimate": found.value,
+            "method": found.method,
+            "warnings": found.warnings,
+            "estimate_low": found.interval[0],
+            "estimate_high": found.interval[1],
+            "logged_return": found.logged,
+            "disagreement": found.disagreement,
+        }
         evaluation = EstimatedEvaluation([found.value], self._lengths, {}, figures=figures)
         self._results.append(EvaluationResult(steps, evaluation, sections))

@@ -11,11 +11,15 @@ class OfflineCollector:
     """Stands in for the collector in offline training, where an iteration is a number of gradient steps."""
 
     def __init__(self, total_steps: int, steps_per_iteration: int) -> None:
-        self._total, self._length = total_steps, steps_per_iteration
+        self._total = total_steps
+        self._length = steps_per_iteration
 
     def collect(self, request: CollectRequest) -> CollectResult:
         left = self._total - request.steps
-        return CollectResult({}, [], min(left, self._length) if left > 0 else self._length, {"engine": "captured"})
+        steps = self._length
+        if left > 0:
+            steps = min(left, steps)
+        return CollectResult({}, [], steps, {"engine": "captured"})
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
         raise SettingsError("set_env: learning from a dataset steps no env")

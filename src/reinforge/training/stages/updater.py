@@ -72,11 +72,13 @@ class Updater:
         dataset: OfflineData | None = None,
         group: LearnerGroup | None = None,
     ) -> None:
-        is_offline = any(it.offline for it in config.algorithms.values())
+        is_offline = any(algorithm.offline for algorithm in config.algorithms.values())
         self._offline_table = dataset.table if dataset and is_offline else None
 
         def make_env() -> Any:
-            return config.env.make(group.rank if group else 0) if config.env else None
+            if config.env:
+                return config.env.make(group.rank if group else 0)
+            return None
 
         self.learners: dict[str, Learner[Any]] = {}
         self._limits: dict[str, ValueLimit] = {}
@@ -100,6 +102,7 @@ class Updater:
                 self._limits[name] = ValueLimit(self.learners[name], algorithm.gamma)
 
     def learn(self, tables: Mapping[str, Table], progress: Progress) -> dict[str, Any]:
+        """Updates each policy from its rollout, or from the dataset, and returns the metrics."""
         look_for_changes()
         metrics: dict[str, Any] = {}
         for name, learner in self.learners.items():
