@@ -27,18 +27,28 @@ logger = logging.getLogger("reinforge")
 
 def _run_config(path: Path) -> dict[str, Any]:
     """Returns the settings of the run, which a checkpoint that was moved out of its folder lacks."""
-    folder = path.absolute().parent.parent if (path / "checkpoint.json").exists() else path
-    return RunFolder.open(folder).read_config() if (folder / "config.yaml").exists() else {}
+    if (path / "checkpoint.json").exists():
+        folder = path.absolute().parent.parent
+    else:
+        folder = path
+    if (folder / "config.yaml").exists():
+        return RunFolder.open(folder).read_config()
+    return {}
 
 
 def _dataset_settings(path: Path, own: dict[str, Any], dataset: Any) -> DatasetSettings:
-    given = dict(dataset or {}) if isinstance(dataset, Mapping | None) else {"path": dataset}
+    if isinstance(dataset, Mapping | None):
+        given = dict(dataset or {})
+    else:
+        given = {"path": dataset}
     if "path" not in given and not own:
         raise SettingsError(f"dataset: {path} did not learn from one, so name the logs")
     with under("dataset"):
         files = [DatasetSettings(path=group["path"]) for group in (own, given) if "path" in group]
         is_same_kind = len({(settings.is_table, settings.is_log) for settings in files}) == 1
-        return DatasetSettings(**own | given if is_same_kind else given)
+        if is_same_kind:
+            given = own | given
+        return DatasetSettings(**given)
 
 
 def _unseen_rows(
@@ -51,18 +61,22 @@ def _unseen_rows(
     is_unseen = None
     if learned_from is None and paths == own_paths:
         # The checkpoint is from before datasets were identified.
-        seed = config["seed"] if own.get("seed") is None else own["seed"]
+        if own.get("seed") is None:
+            seed = config["seed"]
+        else:
+            seed = own["seed"]
         is_unseen = held_out(logs.table, LearnedFrom(seed=seed, validation=own["validation"]))
     elif learned_from and starts_with(logs, settings, learned_from):
         is_unseen = held_out(logs.table, learned_from) | added_since(logs.table, learned_from)
     elif learned_from and learned_from.fingerprints:
         is_unseen = not_learned(logs, learned_from.fingerprints)
     if is_unseen is None:
-        for path in set(paths) & set(own_paths):
-            raise DatasetError(
-                f"the policy learned from {path}, but the data now differs, so it is not known which episodes it has "
-                "seen. Put the episodes that it has not learned from in a file of another name."
-            )
+        for path in paths:
+            if path in own_paths:
+                raise DatasetError(
+                    f"the policy learned from {path}, but the data now differs, so it is not known which episodes it "
+                    "has seen. Put the episodes that it has not learned from in a file of another name."
+                )
         return None
     episodes = len(np.unique(logs.table["stream"][is_unseen]))
     if episodes < 2:

@@ -24,13 +24,15 @@ from reinforge.training.settings import EvaluationSettings
 
 
 def _stacked(rows: list[Arrays], agent: AgentSpec) -> Arrays:
-    ragged = {it.name for it in (*agent.observation_leaves, *agent.state_leaves) if has_ragged_column(it.space)}
+    ragged = {leaf.name for leaf in (*agent.observation_leaves, *agent.state_leaves) if has_ragged_column(leaf.space)}
     return {name: stacked([row[name] for row in rows], name in ragged) for name in rows[0]}
 
 
 def _folder_of(policy: str, out: Path) -> Path:
-    """Among Minari's own datasets, a name without a version would break its listing."""
-    return out / versioned(re.sub(r"[^-\w]", "-", policy)) if id_in_minari(out) else out / quote(policy, safe="")
+    """Returns the folder of one policy's dataset. Among Minari's own, a name needs a version or breaks the listing."""
+    if id_in_minari(out):
+        return out / versioned(re.sub(r"[^-\w]", "-", policy))
+    return out / quote(policy, safe="")
 
 
 def record(
@@ -45,7 +47,7 @@ def record(
     if any(is_text(policy.spec.agent.action_space) for policy in policies.values()):
         raise SettingsError("record: a dataset cannot hold actions that are text")
     if out.exists() and (
-        not out.is_dir() or any(it.is_file() and ".data.partial" not in it.parts for it in out.rglob("*"))
+        not out.is_dir() or any(path.is_file() and ".data.partial" not in path.parts for path in out.rglob("*"))
     ):
         raise SettingsError(f"out: {out} is not empty. Choose another folder.")
     config = EvaluationConfig.of(experiment, settings)
@@ -70,9 +72,13 @@ def record(
             writers = {group: MinariWriter(folder, env.groups[group], data_format) for group, folder in folders.items()}
             for episode in runner.play(settings.episodes):
                 for trajectory in games.pop(episode.game, {}).values():
-                    agent = list(env.agents)[trajectory.agent] if trajectory.agent >= 0 else trajectory.policy
+                    if trajectory.agent >= 0:
+                        agent = list(env.agents)[trajectory.agent]
+                    else:
+                        agent = trajectory.policy
                     group = policy_map.groups[trajectory.policy]
-                    seen, actions = (_stacked(it, env.groups[group]) for it in (trajectory.seen, trajectory.actions))
+                    seen = _stacked(trajectory.seen, env.groups[group])
+                    actions = _stacked(trajectory.actions, env.groups[group])
                     writers[group].add(agent, seen, actions, bool(trajectory.seen[-1]["terminated"]))
             for writer in writers.values():
                 writer.finish()

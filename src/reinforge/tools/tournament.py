@@ -19,6 +19,8 @@ _NUM_ENVS = 16
 
 @dataclass(frozen=True)
 class Pairing:
+    """The games of one contestant, from one seat, against one opponent."""
+
     contestant: str
     seat: str
     opponent: str
@@ -29,6 +31,8 @@ class Pairing:
 
 @dataclass(frozen=True)
 class Standings:
+    """The outcome of a tournament."""
+
     pairings: list[Pairing]
     ratings: dict[str, tuple[float, float]]
     """Each contestant's rating as a mean and a standard deviation, best first."""
@@ -36,13 +40,16 @@ class Standings:
     """In a game with stakes, each contestant's mean return and its standard error, best first. They then rank it."""
 
     def __str__(self) -> str:
-        lines = [f"{it.contestant} as {it.seat} against {it.opponent}: {it.record}" for it in self.pairings]
+        lines = [
+            f"{pairing.contestant} as {pairing.seat} against {pairing.opponent}: {pairing.record}"
+            for pairing in self.pairings
+        ]
         if self.returns:
             lines += ["", "Payoffs vary in size, so the ranking is by mean return:"]
             lines += [f"{with_interval(*earned)}  {name}" for name, earned in self.returns.items()]
         else:
             lines += ["", *(f"{mean:6.1f} +- {spread:.1f}  {name}" for name, (mean, spread) in self.ratings.items())]
-        if any(it.repetitive for it in self.pairings):
+        if any(pairing.repetitive for pairing in self.pairings):
             lines += [
                 "",
                 "note: some pairings played the same game each time, which counts once. Add --explore for more.",
@@ -51,11 +58,14 @@ class Standings:
 
 
 def _by_return(results: list[tuple[str, str, Payoff]]) -> dict[str, tuple[float, float]]:
+    if not has_stakes(payoff for _, _, payoff in results):
+        return {}
     earned: dict[str, list[float]] = defaultdict(list)
-    for first, second, payoff in results if has_stakes(it for *_, it in results) else ():
+    for first, second, payoff in results:
         earned[first].append(payoff.earned)
         earned[second].append(payoff.others)
-    return dict(sorted(((name, mean_and_error(it)) for name, it in earned.items()), key=lambda item: -item[1][0]))
+    means = {name: mean_and_error(returns) for name, returns in earned.items()}
+    return dict(sorted(means.items(), key=lambda item: -item[1][0]))
 
 
 def round_robin(source: EnvSource, names: Sequence[str], games: int, explore: bool, seed: int) -> Standings:
@@ -64,14 +74,18 @@ def round_robin(source: EnvSource, names: Sequence[str], games: int, explore: bo
         raise SettingsError("a tournament needs two or more different contestants: runs, checkpoints or `random`")
     contestants = {name: Contestant(None if name == "random" else load_all(name), explore) for name in names}
     matches = Matches(EnvHost(source, _NUM_ENVS), seed, "auto")
-    sides, pairings, results = matches.sides, [], []
+    sides = matches.sides
+    pairings = []
+    results = []
     for first, second in combinations(names, 2):
         for seat in sides.names:
             episodes = list(matches.play(contestants[first], seat, contestants[second], games))
             is_greedy = not explore and "random" not in (first, second)
-            alike = is_greedy and games > 1 and len({(it.length, *it.returns.values()) for it in episodes}) == 1
-            # The same game again is no further evidence.
-            payoffs = [sides.payoff(episode.returns, seat) for episode in (episodes[:1] if alike else episodes)]
+            alike = is_greedy and games > 1 and len({(game.length, *game.returns.values()) for game in episodes}) == 1
+            if alike:
+                # The same game again is no further evidence.
+                episodes = episodes[:1]
+            payoffs = [sides.payoff(episode.returns, seat) for episode in episodes]
             pairings.append(Pairing(first, seat, second, Record.of(payoffs), alike))
             results += [(first, second, payoff) for payoff in payoffs]
     ratings = {name: new_rating() for name in names}

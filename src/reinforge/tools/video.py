@@ -60,11 +60,15 @@ def play(
     video: Path | None,
     most_steps: int,
 ) -> list[Episode]:
+    """Plays one env in a window, or into the file `video`, and returns the episodes that ended."""
     _prepare_display(video)
     rendering = settings.env_args | {"render_mode": "rgb_array" if video else "human"}
-    seed, episodes = derive_seed(experiment.seed, "playing"), []
+    seed = derive_seed(experiment.seed, "playing")
+    episodes = []
     with ExitStack() as resources:
-        camera = Camera(resources.enter_context(_written_whole(video))) if video else None
+        camera = None
+        if video:
+            camera = Camera(resources.enter_context(_written_whole(video)))
         config = EvaluationConfig.of(experiment, settings.changed(env_args=rendering))
         config.host.source = replace(config.host.source, observer=camera)
         runner = resources.enter_context(config.play(policies, seed, 1))

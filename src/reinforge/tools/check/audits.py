@@ -22,7 +22,8 @@ class _ResetAudit(VectorWrapper):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         self._declared = declared_mode(env)
-        self._clock, self._has_final = 0, False
+        self._clock = 0
+        self._has_final = False
         self._ends: list[list[int]] = [[] for _ in range(env.num_envs)]
         self._firsts: set[str] = set()
         self._ended = np.zeros(env.num_envs, np.bool_)
@@ -32,10 +33,14 @@ class _ResetAudit(VectorWrapper):
         self._after_end: list[tuple[bool, float, bool]] = []
 
     def _fingerprints(self, observation: Any) -> list[str]:
-        return [repr(it) for it in iterate(batch_space(self.single_observation_space, self.num_envs), observation)]
+        batched = batch_space(self.single_observation_space, self.num_envs)
+        return [repr(single) for single in iterate(batched, observation)]
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        result = self.env.reset(seed=seed) if options is None else self.env.reset(seed=seed, options=options)
+        if options is None:
+            result = self.env.reset(seed=seed)
+        else:
+            result = self.env.reset(seed=seed, options=options)
         self._firsts |= set(self._fingerprints(result[0]))
         return result
 
@@ -44,7 +49,7 @@ class _ResetAudit(VectorWrapper):
         done = np.logical_or(np.ravel(terminated), np.ravel(truncated))
         self._clock += 1
         if done.any() or self._ended.any():
-            is_first = [it in self._firsts for it in self._fingerprints(observation)]
+            is_first = [fingerprint in self._firsts for fingerprint in self._fingerprints(observation)]
             rewards = np.ravel(reward)
             self._after_end += [(is_first[at], rewards[at], done[at]) for at in np.flatnonzero(self._ended)]
             self._at_end += [is_first[at] for at in np.flatnonzero(done)]
@@ -62,13 +67,15 @@ class _ResetAudit(VectorWrapper):
             return AutoresetMode.SAME_STEP
         if not self._after_end:
             return None
-        first_later, rewards, done_again = (np.array(it) for it in zip(*self._after_end, strict=True))
+        first_later, rewards, done_again = map(np.array, zip(*self._after_end, strict=True))
         if done_again.all() and any(ends[0] > 1 for ends in self._ends if ends):
             return AutoresetMode.DISABLED
         # If all episodes have the same length, a reset that takes a step puts their ends one step further apart.
         gaps = {int(gap) - ends[0] for ends in self._ends for gap in np.diff(ends)}
         if gaps in ({0}, {1}) and sum(map(len, self._ends)) > 2 * len(self._ends):
-            return AutoresetMode.NEXT_STEP if gaps == {1} else AutoresetMode.SAME_STEP
+            if gaps == {1}:
+                return AutoresetMode.NEXT_STEP
+            return AutoresetMode.SAME_STEP
         # In next-step mode, the step after an end gives a first observation, no reward and no done flag.
         if rewards.any() or done_again.any() or np.mean(self._at_end) > first_later.mean() + 0.5:
             return AutoresetMode.SAME_STEP
@@ -76,7 +83,10 @@ class _ResetAudit(VectorWrapper):
 
     def finding(self) -> str | None:
         # In this mode the adapter resets the env itself, which leaves nothing to observe.
-        if self._declared is AutoresetMode.DISABLED or (found := self._found()) is None:
+        if self._declared is AutoresetMode.DISABLED:
+            return None
+        found = self._found()
+        if found is None:
             return None
         shows_its_mode = self._declared is None and (self._has_final or is_pool(self.unwrapped))
         if found is self._declared or shows_its_mode:
@@ -96,7 +106,8 @@ class Auditor:
 
     def __call__(self, env: Any) -> Any:
         if isinstance(env, VectorEnv):
-            self._audit = env = _ResetAudit(env)
+            self._audit = _ResetAudit(env)
+            return self._audit
         return env
 
     @property

@@ -1,6 +1,7 @@
 """Runs the checks on the env and the dataset that an experiment would train on."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -31,15 +32,17 @@ _SECONDS_BETWEEN_LINES = 3
 def _progress(title: str, total: int) -> Iterator[int]:
     began = shown = time.monotonic()
     for step in range(total):
-        if (now := time.monotonic()) - shown >= _SECONDS_BETWEEN_LINES and step:
-            left, shown = (total - step) * (now - began) / step, now
+        now = time.monotonic()
+        if now - shown >= _SECONDS_BETWEEN_LINES and step:
+            left = (total - step) * (now - began) / step
+            shown = now
             logger.info(f"{title}: {step:,} of {total:,} steps, {left:,.0f} s left. --steps sets their number.")
         yield step
 
 
 def _starts_as_in_training(experiment: Experiment, policies: dict[str, Policy], report: Report) -> bool:
     """Returns whether as many envs can be open at once as in one training process, with evaluation's beside them."""
-    indices = range(-(-experiment.total_envs // max(experiment.runners, 1)))
+    indices = range(math.ceil(experiment.total_envs / max(experiment.runners, 1)))
     logger.info("Making the envs as training would.")
     try:
         with GlobalRandomness(1), closing(EnvConfig.of(experiment).open(indices, Restarts(0), {})):
@@ -60,7 +63,8 @@ def _describe(experiment: Experiment, env: EnvInfo, report: Report) -> dict[str,
 
 
 def _has_copies_in_one_process(experiment: Experiment) -> bool:
-    evaluation, apart = experiment.evaluation, experiment.fixed_workers or experiment.cluster
+    evaluation = experiment.evaluation
+    apart = experiment.fixed_workers or experiment.cluster
     return not experiment.isolates_envs or bool(evaluation and not evaluation.env and not apart)
 
 
@@ -80,7 +84,9 @@ def _check(experiment: Experiment, steps: int, report: Report, show: Callable[[l
     if env is None or experiment.algorithm.offline:
         show(report.description)
         return
-    policies = _describe(experiment, env if env.sets_num_envs else replace(env, num_envs=experiment.total_envs), report)
+    if not env.sets_num_envs:
+        env = replace(env, num_envs=experiment.total_envs)
+    policies = _describe(experiment, env, report)
     show(report.description)
     starts = _starts_as_in_training(experiment, policies, report)
     copies = starts and not env.sets_num_envs and _has_copies_in_one_process(experiment)

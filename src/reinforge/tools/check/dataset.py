@@ -18,7 +18,9 @@ _MOST_DESCRIBED = 40
 
 def _describe(feature: Feature) -> str:
     if feature.counts is None:
-        mean = f", mean {feature.sample.mean():.4g}" if len(feature.sample) else ""
+        mean = ""
+        if len(feature.sample):
+            mean = f", mean {feature.sample.mean():.4g}"
         return f"{feature.name}: from {feature.low:.6g} to {feature.high:.6g}{mean}"
     total = sum(feature.counts.values())
     return f"{feature.name}: " + listed([f"{name} {count / total:.0%}" for name, count in feature.counts.items()])
@@ -50,7 +52,10 @@ def check_dataset(
     lines: list[str] = []
 
     def tell(level: int, remark: str) -> None:
-        (lines if level == logging.INFO else report.notes).append(remark)
+        if level == logging.INFO:
+            lines.append(remark)
+        else:
+            report.notes.append(remark)
 
     try:
         dataset = read_dataset(settings, env, earlier, tell)

@@ -31,7 +31,7 @@ _STEPS_OF_SECOND_COPY = 100
 def _runner(experiment: Experiment, env: Adapter) -> Runner:
     """Returns a runner with the same untrained policy each time. It has no connectors, so rows hold the raw values."""
     torch.default_generator.manual_seed(0)
-    entries = {key: it.changed(connectors=None) for key, it in experiment.entries.items()}
+    entries = {key: entry.changed(connectors=None) for key, entry in experiment.entries.items()}
     plain = experiment.changed(connectors=(), policies=entries or experiment.policies)
     # Use the run's own number of envs, since settings such as an exploration's spread are checked against it.
     plan = make_plan(plain, replace(env.info, num_envs=max(env.num_envs, experiment.total_envs)))
@@ -40,7 +40,7 @@ def _runner(experiment: Experiment, env: Adapter) -> Runner:
 
 def _checksum_of(column: Array) -> int:
     if column.dtype.hasobject:
-        column = np.array([_checksum_of(it) for it in flattened(column)])
+        column = np.array([_checksum_of(part) for part in flattened(column)])
     return zlib.crc32(column.tobytes())
 
 
@@ -52,7 +52,9 @@ def _repeats(
     experiment: Experiment, expected: list[list[int]], steps: Iterator[int], seed: int, second_copy: bool
 ) -> bool:
     """Returns whether the env plays as it did before. With `second_copy`, another copy takes steps in between."""
-    source, own, others = experiment.source(training=True), GlobalRandomness(seed), GlobalRandomness(0)
+    source = experiment.source(training=True)
+    own = GlobalRandomness(seed)
+    others = GlobalRandomness(0)
     with ExitStack() as resources:
         with own:
             runner = _runner(experiment, resources.enter_context(closing(source.open(1, experiment.seed))))
@@ -73,13 +75,16 @@ def check_env(
     experiment: Experiment, policies: Mapping[str, Policy], steps: int, report: Report, progress: Progress, copies: bool
 ) -> None:
     """Plays the env and adds the findings to the report. `copies` says whether training runs several in one process."""
-    auditor, played = Auditor(), []
+    auditor = Auditor()
+    played = []
     source = replace(experiment.source(training=True), observer=auditor)
     try:
         with GlobalRandomness(1), closing(source.open(1, experiment.seed)) as env:
-            runner, survey = _runner(experiment, env), Survey(env, policies)
+            runner = _runner(experiment, env)
+            survey = Survey(env, policies)
             for _ in progress("Playing", steps):
-                survey.add(rollout := runner.collect(1))
+                rollout = runner.collect(1)
+                survey.add(rollout)
                 played.append(_checksum(rollout))
     except EnvError:
         if auditor.finding is None:

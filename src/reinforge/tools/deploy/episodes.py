@@ -39,14 +39,20 @@ def _played(source: EnvSource, policy: NetworkPolicy) -> list[Arrays]:
             fits = policy.spec.agent.difference(agent) is None
             # Its group may hold agents that are not in a MAT policy's team.
             player = player_for(policy if fits and not policy.team else RANDOM, Seat("", agent, 0, "eager"))
-            players[str(group)] = EpisodeLogger("", player, agent, games) if fits else player
+            if fits:
+                players[str(group)] = EpisodeLogger("", player, agent, games)
+            else:
+                players[str(group)] = player
         return PolicyRouter(players, lambda new: str(new.group))
 
     with play(EnvHost(source, 1), 1, 0, router_for) as runner:
         for _ in range(_LONGEST):
             if runner.collect(1).episodes:
                 break
-    return next((it.seen[: len(it.actions)] for game in games.values() for it in game.values()), [])
+    for game in games.values():
+        for trajectory in game.values():
+            return trajectory.seen[: len(trajectory.actions)]
+    return []
 
 
 def _sample(space: Space, most_items: int | None, random: np.random.Generator) -> Any:
@@ -70,9 +76,12 @@ def _sampled(spec: PolicySpec) -> list[Arrays]:
         row: Arrays = {}
         for name, space in spaces.items():
             value = _sample(space, sizes.get(name), random)
-            row |= read_collection(space, name, value) if varies(space) else {name: np.asarray(value)}
+            if varies(space):
+                row |= read_collection(space, name, value)
+            else:
+                row[name] = np.asarray(value)
         # A float space's bounds are often just the largest float, so the samples are clipped.
-        row = {name: it.clip(-1e4, 1e4) if it.dtype.kind == "f" else it for name, it in row.items()}
+        row = {name: values.clip(-1e4, 1e4) if values.dtype.kind == "f" else values for name, values in row.items()}
         row["reward"] = np.asarray(random.normal())
         if agent.mask:
             row["mask"] = MaskReader(agent).filled(random.random((1, agent.mask_size)) < 0.5)[0]
@@ -87,12 +96,15 @@ def trial_episode(path: Path, policy: NetworkPolicy, trust_code: bool) -> tuple[
     """
     try:
         config = RunFolder.open(path).read_experiment()
-        env, wrappers = config["env"], tuple(map(Wrapper.read, config.get("wrappers", ())))
-        allowed = env and (trust_code or not any(":" in str(name) for name in (env, *(it.name for it in wrappers))))
-        if allowed and (rows := _played(EnvSource(env, config["env_args"], wrappers=wrappers), policy)):
-            return rows, f"an episode of {env}"
-        if env and not allowed:
-            return _sampled(policy.spec), "an episode of sampled observations, as its env needs --trust-code"
+        env = config["env"]
+        wrappers = tuple(map(Wrapper.read, config.get("wrappers", ())))
+        if env:
+            names = [env, *(wrapper.name for wrapper in wrappers)]
+            if not trust_code and any(":" in str(name) for name in names):
+                return _sampled(policy.spec), "an episode of sampled observations, as its env needs --trust-code"
+            rows = _played(EnvSource(env, config["env_args"], wrappers=wrappers), policy)
+            if rows:
+                return rows, f"an episode of {env}"
     except (ReinforgeError, ValueError) as error:
         logger.debug(f"No env to check on: {error}")
     return _sampled(policy.spec), "an episode of sampled observations"

@@ -76,60 +76,77 @@ class _OneStep(nn.Module):
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
         inputs = {self._private.get(name, name): value for name, value in zip(self.example, tensors, strict=True)}
-        fresh = self._acting.initial_state | ({"reward": torch.tensor(0.0)} if "reward" in inputs else {})
+        fresh = dict(self._acting.initial_state)
+        if "reward" in inputs:
+            fresh["reward"] = torch.tensor(0.0)
         for name, initial in fresh.items():
-            start, given = inputs[_START].reshape(-1, *[1] * initial.ndim), inputs[name]
+            start = inputs[_START].reshape(-1, *[1] * initial.ndim)
+            given = inputs[name]
             # ONNX Runtime has no `Where` for booleans.
-            inputs[name] = (
-                (start & initial) | (~start & given)
-                if given.dtype == torch.bool
-                else torch.where(start, initial, given)
-            )
+            if given.dtype == torch.bool:
+                inputs[name] = (start & initial) | (~start & given)
+            else:
+                inputs[name] = torch.where(start, initial, given)
         guards = self.any_length.guards(inputs)
         if self.any_length.has_open_mask:
             inputs["mask"] = self.any_length.padded_mask(inputs["mask"])
         outputs: Tensors = self._acting(inputs)
         outputs |= {f"env/{leaf}": outputs[f"env/{leaf}"] + zeros for leaf, zeros in guards.items()}
-        leaves = self.policy.spec.agent.action_leaves
-        actions = [outputs[f"env/{it.name}"].to(torch.from_numpy(np.zeros(0, it.dtype)).dtype) for it in leaves]
+        actions = []
+        for leaf in self.policy.spec.agent.action_leaves:
+            dtype = torch.from_numpy(np.zeros(0, leaf.dtype)).dtype
+            actions.append(outputs[f"env/{leaf.name}"].to(dtype))
         return *actions, *(outputs[f"next/{name}"] for name in self._acting.initial_state)
 
     def description(self) -> dict[str, Any]:
+        """Returns the file's metadata, with the shape, type and meaning of each input and output."""
         with torch.no_grad():
             outputs = dict(zip(self.output_names, self(list(self.example.values())), strict=True))
         agent = self.policy.spec.agent
         leaves = *agent.observation_leaves, *agent.action_leaves
         spaces = {leaf.name: space_to_json(item_space(leaf.space)) for leaf in leaves}
         words = {}
-        for part in ("observation", "action") if agent.columns else ():
-            for column in getattr(agent.columns, part):
-                if column.words:
-                    words[part if part in spaces else child_name(part, column.name)] = column.words
+        if agent.columns:
+            for part in ("observation", "action"):
+                for column in getattr(agent.columns, part):
+                    if column.words:
+                        words[part if part in spaces else child_name(part, column.name)] = column.words
+        batch = self.rows if self.policy.team else "batch"
 
-        def described(tensors: Tensors) -> dict[str, Any]:
-            return {
-                name: {
-                    "shape": [
-                        self.rows if self.policy.team else "batch",
-                        *["items"] * (axes := self.item_axes.get(name, 0)),
-                        *it.shape[1 + axes :],
-                    ],
-                    "dtype": it.numpy().dtype.name,
-                    "meaning": _MEANINGS[name.partition("/")[0]],
-                }
-                | ({"space": spaces[name]} if name in spaces else {})
-                | ({"words": words[name]} if name in words else {})
-                for name, it in tensors.items()
+        def described(name: str, tensor: Tensor) -> dict[str, Any]:
+            axes = self.item_axes.get(name, 0)
+            entry: dict[str, Any] = {
+                "shape": [batch, *["items"] * axes, *tensor.shape[1 + axes :]],
+                "dtype": tensor.numpy().dtype.name,
+                "meaning": _MEANINGS[name.partition("/")[0]],
             }
+            if name in spaces:
+                entry["space"] = spaces[name]
+            if name in words:
+                entry["words"] = words[name]
+            return entry
 
-        columns = {"columns": agent.columns.model_dump()} if agent.columns else {}
-        team = {"team": list(self.policy.spec.agents)} if self.policy.team else {}
-        return {"inputs": described(self.example), "outputs": described(outputs)} | columns | team
+        description: dict[str, Any] = {
+            "inputs": {name: described(name, tensor) for name, tensor in self.example.items()},
+            "outputs": {name: described(name, tensor) for name, tensor in outputs.items()},
+        }
+        if agent.columns:
+            description["columns"] = agent.columns.model_dump()
+        if self.policy.team:
+            description["team"] = list(self.policy.spec.agents)
+        return description
 
 
 def _translate(step: _OneStep) -> bytes:
-    batch = torch.export.Dim.STATIC if step.policy.team else torch.export.Dim("batch")
-    axes = [dict(enumerate([batch, *[torch.export.Dim.DYNAMIC] * step.item_axes.get(it, 0)])) for it in step.example]
+    batch: Any
+    if step.policy.team:
+        batch = torch.export.Dim.STATIC
+    else:
+        batch = torch.export.Dim("batch")
+    axes = []
+    for name in step.example:
+        items = [torch.export.Dim.DYNAMIC] * step.item_axes.get(name, 0)
+        axes.append(dict(enumerate([batch, *items])))
     levels = {name: logging.getLogger(name).level for name in ("torch.onnx", "onnxscript", "onnx_ir")}
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -161,15 +178,17 @@ def _translate(step: _OneStep) -> bytes:
 
 
 def _actions_of(actor: Actor, policy: NetworkPolicy, rows: list[Arrays]) -> list[Any]:
-    agent, names = policy.spec.agent, list(policy.spec.agents)
-    steps = [
-        (agent.observation_from(it), float(it["reward"]), {"action_mask": it["mask"]} if agent.mask else None)
-        for it in rows
-    ]
+    agent = policy.spec.agent
+    observations = [agent.observation_from(row) for row in rows]
+    rewards = [float(row["reward"]) for row in rows]
+    infos = [{"action_mask": row["mask"]} if agent.mask else None for row in rows]
     if not policy.team:
-        return [actor.act(*steps[0])]
-    observations, rewards, infos = (dict(zip(names, it, strict=True)) for it in zip(*steps, strict=True))
-    return list(actor.act(observations, rewards, infos).values())
+        return [actor.act(observations[0], rewards[0], infos[0])]
+
+    def by_member(values: list[Any]) -> dict[str, Any]:
+        return dict(zip(policy.spec.agents, values, strict=True))
+
+    return list(actor.act(by_member(observations), by_member(rewards), by_member(infos)).values())
 
 
 def _largest_difference(runtime: Any, model: bytes, step: _OneStep, rows: list[Arrays]) -> float:
@@ -180,7 +199,10 @@ def _largest_difference(runtime: Any, model: bytes, step: _OneStep, rows: list[A
     session = runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
     policy = step.policy
     # The file takes and gives a dataset's words as their indices.
-    form = form_for(policy.spec, None) if policy.team else OneAgent(in_words=False)
+    if policy.team:
+        form = form_for(policy.spec, None)
+    else:
+        form = OneAgent(in_words=False)
     actor = Actor(NetworkStepper(policy, form, explore=False, noise=Noise(0), values=False))
     largest = 0.0
     count = step.rows if policy.team else 1
@@ -188,21 +210,19 @@ def _largest_difference(runtime: Any, model: bytes, step: _OneStep, rows: list[A
     for index in range(len(rows)):
         # The members of a team each get another of the rows.
         own = [rows[(index + member) % len(rows)] for member in range(count)]
-        known = all_padded(
-            {
-                name: stacked([it[name] for it in own], name in step.item_axes)
-                for name in own[0].keys() & {*feed, "mask"}
-            }
-        )
+        names = own[0].keys() & {*feed, "mask"}
+        known = all_padded({name: stacked([row[name] for row in own], name in step.item_axes) for name in names})
         known |= {"action_mask": known.get("mask"), _START: np.full(count, index == 0)}
         feed |= {name: np.asarray(known[name], blank.dtype) for name, blank in feed.items() if name in known}
         outputs = dict(zip(step.output_names, session.run(step.output_names, feed), strict=True))
         feed |= {name.removeprefix("next_"): value for name, value in outputs.items() if name.startswith("next_state/")}
         actions = _actions_of(actor, policy, own)
         for leaf in policy.spec.agent.action_leaves:
-            wanted = np.array([pick(it, leaf.path) for it in actions], np.float64)
-            scale = np.maximum(np.abs(wanted), 1) if leaf.dtype.kind == "f" else 1
-            largest = max(largest, float(np.nan_to_num(np.abs(outputs[leaf.name] - wanted) / scale, nan=np.inf).max()))
+            wanted = np.array([pick(action, leaf.path) for action in actions], np.float64)
+            error = np.abs(outputs[leaf.name] - wanted)
+            if leaf.dtype.kind == "f":
+                error = error / np.maximum(np.abs(wanted), 1)
+            largest = max(largest, float(np.nan_to_num(error, nan=np.inf).max()))
     return largest
 
 
@@ -226,7 +246,8 @@ def export(
     if Path(file).is_dir():
         raise SettingsError(f"{file} is a folder. Name the ONNX file to write.")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    runtime, _ = (need(module, "onnx", "export") for module in ("onnxruntime", "onnxscript"))
+    runtime = need("onnxruntime", "onnx", "export")
+    need("onnxscript", "onnx", "export")
     step = _OneStep(policy)
     model = _translate(step)
     rows, origin = trial_episode(Path(path), policy, trust_code)

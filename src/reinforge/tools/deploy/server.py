@@ -42,7 +42,7 @@ def create_app(
         if log is None:
             raise HTTPException(409, "this server keeps no log. Start it with --log")
         try:
-            log.write([], [Outcome(it.decision, it.reward, it.terminated) for it in rewards])
+            log.write([], [Outcome(given.decision, given.reward, given.terminated) for given in rewards])
         except InputError as error:
             raise HTTPException(404 if isinstance(error, UnknownDecision) else 422, str(error)) from None
         except DatasetError as error:
@@ -60,7 +60,8 @@ def create_app(
                     raise HTTPException(
                         409, f"the old policy stays, as the new one cannot be loaded: {error}"
                     ) from None
-                if difference := misfit(policy.spec.agent, newer.policy.spec.agent):
+                difference = misfit(policy.spec.agent, newer.policy.spec.agent)
+                if difference:
                     raise HTTPException(409, f"the old policy stays, as in the new one {difference}")
                 service.newest = newer
             return {"version": newer.name}

@@ -86,7 +86,7 @@ class _Request(NamedTuple):
 
     @property
     def named(self) -> list[str]:
-        return [it.episode for it in self.steps if it.episode is not None]
+        return [step.episode for step in self.steps if step.episode is not None]
 
 
 class PolicyService:
@@ -131,6 +131,7 @@ class PolicyService:
         return self._new_episode()
 
     async def act(self, steps: Sequence[Step]) -> list[Answer]:
+        """Queues the steps for the next pass through the network, and returns their answers."""
         request = _Request(steps, asyncio.get_running_loop().create_future())
         if not self._requests:
             asyncio.get_running_loop().call_soon(self._answer_all)
@@ -140,19 +141,30 @@ class PolicyService:
     def _answer_all(self) -> None:
         while self._requests:
             # A request waits for the next pass if it names an episode that this one moves on.
-            now, later, named, size = list[_Request](), list[_Request](), set[str](), 0
-            for request in (it for it in self._requests if not it.answers.done()):
+            now: list[_Request] = []
+            later: list[_Request] = []
+            named: set[str] = set()
+            size = 0
+            for request in self._requests:
+                if request.answers.done():
+                    continue
                 size += len(request.steps)
-                (now if size <= LARGEST_BATCH and named.isdisjoint(request.named) else later).append(request)
+                if size <= LARGEST_BATCH and named.isdisjoint(request.named):
+                    now.append(request)
+                else:
+                    later.append(request)
                 named.update(request.named)
             self._requests = later
             try:
                 self._answer(now)
             except Exception as error:
-                for request in (it for it in now if not it.answers.done()):
-                    request.answers.set_exception(
-                        HTTPException(503, str(error)) if isinstance(error, DatasetError) else error
-                    )
+                for request in now:
+                    if request.answers.done():
+                        continue
+                    if isinstance(error, DatasetError):
+                        request.answers.set_exception(HTTPException(503, str(error)))
+                    else:
+                        request.answers.set_exception(error)
 
     def _read(self, steps: Sequence[Step]) -> list[_Move]:
         moves = []
@@ -164,7 +176,9 @@ class PolicyService:
                     continue
                 if self._log:
                     _check_reward(step, episode)
-                result = None if step.ends else episode.version.read(step, episode.state)
+                result = None
+                if not step.ends:
+                    result = episode.version.read(step, episode.state)
                 if self._log and not step.terminated and (step.truncated or episode.version.takes_other_forms):
                     self._log.check(step.observation, step.action_mask, step.truncated)
                 moves.append(_Move(step, episode, result))
@@ -185,10 +199,13 @@ class PolicyService:
             except ValueError:
                 problem = "the observation is so large that the action is not finite"
                 request.answers.set_exception(HTTPException(422, problem))
-        new = [it for _, moves, answers in done for it in zip(moves, answers, strict=True) if not it[0].repeated]
+        new = []
+        for _, moves, answers in done:
+            new += [(move, answer) for move, answer in zip(moves, answers, strict=True) if not move.repeated]
         self._write(new)
         for move, answer in new:
-            name, old = move.step.episode, move.episode
+            name = move.step.episode
+            old = move.episode
             if name is not None and move.step.ends:
                 self._open.close(name)
             elif name is not None and isinstance(move.result, Stepped):
@@ -199,12 +216,20 @@ class PolicyService:
     def _in_json(self, move: _Move) -> Answer:
         if not isinstance(move.result, Stepped):
             return Answer(action=None)
-        return Answer(action=plain(move.result.action), **{"decision": _new_id()} if self._log else {})
+        action = plain(move.result.action)
+        if self._log:
+            return Answer(action=action, decision=_new_id())
+        return Answer(action=action)
 
     def _write(self, answered: Sequence[tuple[_Move, Answer]]) -> None:
-        entries, outcomes = [], []
-        for move, answer in answered if self._log else ():
-            step, episode, acted = move.step, move.episode, move.result
+        if not self._log:
+            return
+        entries = []
+        outcomes = []
+        for move, answer in answered:
+            step = move.step
+            episode = move.episode
+            acted = move.result
             given = step.episode, episode.version.name, step.observation, step.action_mask
             if isinstance(acted, Stepped) and answer.decision:
                 leaves = {name: rows[0].tolist() for name, rows in acted.leaves.items()}
@@ -213,7 +238,7 @@ class PolicyService:
                 entries.append(Entry(_new_id(), *given, None, None))
             if episode.decision and isinstance(step.reward, float):
                 outcomes.append(Outcome(episode.decision, step.reward, step.terminated))
-        if self._log and (entries or outcomes):
+        if entries or outcomes:
             self._log.write(entries, outcomes)
 
 

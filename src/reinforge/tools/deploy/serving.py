@@ -22,8 +22,9 @@ def _stop_on_signals(server: Any) -> None:
     def stop(*_: Any) -> None:
         server.should_exit = True
 
-    for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
-        if signal.getsignal(number) == signal.SIG_DFL:
+    for name in ("SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)
+        if number is not None and signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, stop)
 
 
@@ -40,7 +41,9 @@ def serve(
     version: str = "",
     load: Callable[[], tuple[Policy, str]] | None = None,
 ) -> None:
-    _, uvicorn = (need(module, "serve", "serve") for module in ("fastapi", "uvicorn"))
+    """Prints the server's address, and serves the policy until a signal stops it."""
+    need("fastapi", "serve", "serve")
+    uvicorn = need("uvicorn", "serve", "serve")
     from reinforge.http.messages import Limits
     from reinforge.tools.deploy.server import create_app
 

@@ -62,11 +62,13 @@ def finish(
 
 def _estimate(run: Run) -> float:
     """A generation of a population may end between two of the run's evaluations."""
-    experiment, last = run.experiment, run.metrics[-1]
+    experiment = run.experiment
+    last = run.metrics[-1]
     if "evaluation_estimate" in last:
         return float(last["evaluation_estimate"])
     assert experiment.dataset and experiment.evaluation
-    policy, explore = run.policy(), experiment.evaluation.explore
+    policy = run.policy()
+    explore = experiment.evaluation.explore
     assert isinstance(policy, NetworkPolicy)
     data = DatasetConfig(experiment.dataset, "", False, experiment.seed).load({"": policy})
     return estimate_return(policy, data.table, 1.0, explore, experiment.seed, data.validation).value
@@ -89,11 +91,15 @@ def run_here(
     parent: Path | None = None,
     until: int | None = None,
 ) -> None:
+    """Calls `finish` in a new process, which writes to the run's log.txt. Raises if that fails."""
     # Runs that share the machine take one core each. The second variable limits `workers: auto`.
-    environment = {} if alone else {"OMP_NUM_THREADS": "1", "LOKY_MAX_CPU_COUNT": "1"}
+    if alone:
+        environment = {}
+    else:
+        environment = {"OMP_NUM_THREADS": "1", "LOKY_MAX_CPU_COUNT": "1"}
     environment |= os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     folder.mkdir(parents=True, exist_ok=True)
-    job = {"settings": dict(settings), "episodes": episodes, "parent": parent and str(parent), "until": until}
+    job = {"settings": dict(settings), "episodes": episodes, "parent": str(parent) if parent else None, "until": until}
     command = [sys.executable, "-m", __name__, str(folder), yaml_text(job)]
     with (folder / "log.txt").open("a+") as log:
         process = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log)
@@ -110,9 +116,11 @@ class _OnNode:
 
     def finish(self, settings: Mapping[str, Any], episodes: int, parent: bytes | None, until: int | None) -> bytes:
         with tempfile.TemporaryDirectory() as scratch:
+            parent_folder = None
             if parent:
-                zipfile.ZipFile(io.BytesIO(parent)).extractall(Path(scratch, "parent"))
-            finish(settings, Path(scratch, "run"), episodes, Path(scratch, "parent") if parent else None, until)
+                parent_folder = Path(scratch, "parent")
+                zipfile.ZipFile(io.BytesIO(parent)).extractall(parent_folder)
+            finish(settings, Path(scratch, "run"), episodes, parent_folder, until)
             return _archived(Path(scratch, "run"))
 
 
@@ -129,13 +137,15 @@ def run_on_ray(
     parent: Path | None = None,
     until: int | None = None,
 ) -> None:
+    """Calls `finish` on a Ray actor, and unpacks the run into `folder`. Setting `stop` ends the wait."""
     from reinforge.training.cluster.actors import ActorHandle, Lost, Needs, ready, refuse_unmeetable
 
     needs = Needs(cpus=1, gpus=float(settings.get("device") == "cuda"))
     refuse_unmeetable([("run", needs)])
     actor = ActorHandle(needs, 0, _OnNode)
     try:
-        future = actor.ask("finish", settings, episodes, parent and _archived(parent), until)
+        parent_archive = _archived(parent) if parent else None
+        future = actor.ask("finish", settings, episodes, parent_archive, until)
         while not ready([future], 0.5):
             if stop.is_set():
                 raise Lost("the sweep was interrupted")
@@ -148,6 +158,7 @@ def run_on_ray(
         # An interrupted earlier attempt is kept as an archive, which reports do not mistake for a run.
         shutil.make_archive(f"{folder}-interrupted-{time.time_ns()}", "zip", folder)
         shutil.rmtree(folder)
+    # The score comes last, since it marks the run as finished.
     archive.extractall(folder, sorted(archive.namelist(), key=RESULT.__eq__))
     if parent:
         # The node knew only its own copy of the parent.

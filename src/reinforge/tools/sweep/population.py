@@ -33,6 +33,8 @@ _PERTURBATION = 0.15
 
 @dataclass(frozen=True)
 class Member:
+    """One run of a generation, with its values of the searched settings."""
+
     number: int
     choices: Choices
     parent: int | None = None
@@ -43,7 +45,9 @@ class Member:
 
 
 def _sampled(values: list[Any] | Range, generator: random.Random) -> Any:
-    return generator.choice(values) if isinstance(values, list) else values.at(generator.random())
+    if isinstance(values, list):
+        return generator.choice(values)
+    return values.at(generator.random())
 
 
 def mutated(values: list[Any] | Range, old: Any, generator: random.Random) -> Any:
@@ -57,7 +61,8 @@ def mutated(values: list[Any] | Range, old: Any, generator: random.Random) -> An
 
 
 def ranked(members: Sequence[Member]) -> list[Member]:
-    return sorted(members, key=lambda it: math.inf if it.score is None else -it.score)
+    """Returns the members from the best to the worst, with those that failed last."""
+    return sorted(members, key=lambda member: math.inf if member.score is None else -member.score)
 
 
 def _best(history: Sequence[Sequence[Member]]) -> tuple[int, Member]:
@@ -69,8 +74,10 @@ def _best(history: Sequence[Sequence[Member]]) -> tuple[int, Member]:
 
 def next_generation(members: Sequence[Member], space: Space, generator: random.Random) -> list[Member]:
     """The worst quarter, and any that failed, are replaced by mutated copies of members of the best quarter."""
-    order, count = ranked(members), math.ceil(_REPLACED * len(members))
-    best, following = [it for it in order[:count] if it.score is not None], []
+    order = ranked(members)
+    count = math.ceil(_REPLACED * len(members))
+    best = [member for member in order[:count] if member.score is not None]
+    following = []
     for member in members:
         if member.score is None or (member in order[-count:] and member not in best):
             source = generator.choice(best)
@@ -83,16 +90,19 @@ def next_generation(members: Sequence[Member], space: Space, generator: random.R
 
 def _first_generation(sweep: Sweep, space: Space, size: int) -> list[Member]:
     """Values come from the grid where it has them, and at random otherwise."""
-    generator, starts = random.Random(sweep.base.get("seed", 0)), Grid(sweep.grid).samples
+    generator = random.Random(sweep.base.get("seed", 0))
+    starts = Grid(sweep.grid).samples
     for name, given in sweep.grid.items():
-        if name not in space or not all(it in space[name] for it in given):
+        if name not in space or not all(value in space[name] for value in given):
             raise SettingsError(f"--grid: gives a population's first values of {name}, which must lie in its --search")
     drawn = [{name: _sampled(values, generator) for name, values in space.items()} for _ in range(size)]
-    return [Member(number, it | starts[number % len(starts)]) for number, it in enumerate(drawn)]
+    return [Member(number, choices | starts[number % len(starts)]) for number, choices in enumerate(drawn)]
 
 
 @dataclass(frozen=True)
 class Population:
+    """Trains `size` members for a number of generations, in the folder `out`."""
+
     sweep: Sweep
     out: Path
     size: int
@@ -100,7 +110,9 @@ class Population:
 
     def folder(self, generation: int, member: int | None = None) -> Path:
         folder = self.out / f"generation-{generation:03}"
-        return folder if member is None else folder / f"member-{member:03}"
+        if member is None:
+            return folder
+        return folder / f"member-{member:03}"
 
     @cached_property
     def _base(self) -> Experiment:
@@ -110,16 +122,21 @@ class Population:
         return int(read_metrics(self.folder(generation, member))[-1]["steps"])
 
     def _train(self, run: Callable[..., None], generation: int, member: Member) -> Member:
-        settings, parent = self.sweep.settings(member.choices, member.number), None
+        settings = self.sweep.settings(member.choices, member.number)
+        parent = None
         until = max(self._base.steps * (generation + 1) // self.generations, 1)
         if member.parent is None and self._base.dataset and self._base.dataset.seed is None:
             # Members are compared on the same episodes, which none of them has learned from.
-            group = settings["dataset"] if isinstance(settings["dataset"], dict) else {"path": settings["dataset"]}
+            if isinstance(settings["dataset"], dict):
+                group = settings["dataset"]
+            else:
+                group = {"path": settings["dataset"]}
             settings["dataset"] = group | {"seed": self._base.seed}
         if member.parent is not None:
             # The parent's last rollout may have passed this generation's end already.
             until = max(until, self._steps(generation - 1, member.parent) + 1)
-            settings, parent = {"seed": settings["seed"]}, self.folder(generation - 1, member.parent)
+            settings = {"seed": settings["seed"]}
+            parent = self.folder(generation - 1, member.parent)
             for name, value in member.choices.items():
                 settings = with_word(settings, name, value)
         run = partial(run, parent=parent, until=until)
@@ -132,10 +149,12 @@ class Population:
 
     def _scored(self, pool: Executor, run: Callable[..., None], generation: int, members: list[Member]) -> list[Member]:
         """A generation's file is written once all its runs have ended, and a resumed sweep then goes by it."""
-        if (file := self.folder(generation) / "members.yaml").exists():
-            return [Member(**it) for it in read_settings(file)["members"]]
+        file = self.folder(generation) / "members.yaml"
+        if file.exists():
+            return [Member(**stored) for stored in read_settings(file)["members"]]
         members = list(pool.map(partial(self._train, run, generation), members))
-        if (best := ranked(members)[0]).score is None:
+        best = ranked(members)[0]
+        if best.score is None:
             raise ReinforgeError(f"every member failed in generation {generation}.")
         replace_text(file, yaml_text({"members": list(map(asdict, members))}))
         logger.info(f"Generation {generation}: member {best.number} leads with {best.score:.4g}.")
@@ -148,16 +167,20 @@ class Population:
         if not sweep.search or {"steps", "seed"} & sweep.search.keys():
             raise SettingsError("--population: needs --search, with settings other than steps and seed")
         space = read_space(sweep.search, sweep.takes_fractions)
-        check_samples(sweep, samples := corners(space), ray is not None)
+        samples = corners(space)
+        check_samples(sweep, samples, ray is not None)
+        first = Experiment(**sweep.settings(samples[0], 0))
         for choices in samples:
-            refuse_unforkable(*(Experiment(**sweep.settings(it, 0)) for it in (samples[0], choices)))
-        members, history = _first_generation(sweep, space, self.size), []
+            refuse_unforkable(first, Experiment(**sweep.settings(choices, 0)))
+        members = _first_generation(sweep, space, self.size)
+        history = []
         claim = vars(sweep) | {"population": self.size, "generations": self.generations}
         with opened(claim, self.out, jobs, ray) as (pool, run):
             for generation in range(self.generations):
-                history.append(members := self._scored(pool, run, generation, members))
+                members = self._scored(pool, run, generation, members)
+                history.append(members)
                 self._delete_checkpoints(history)
-                if max(it.steps for it in members) >= self._base.steps:
+                if max(member.steps for member in members) >= self._base.steps:
                     break
                 seed = json.dumps([sweep.base.get("seed", 0), generation])
                 members = next_generation(members, space, random.Random(seed))
@@ -182,5 +205,6 @@ class Population:
         for generation in reversed(range(last + 1)):
             steps = f"to step {member.steps:,}"
             lines.insert(0, f"{member.score:>10.4g}  member-{member.number:03}  {steps}  {in_words(member.choices)}")
-            member = member if member.parent is None else history[generation - 1][member.parent]
+            if member.parent is not None:
+                member = history[generation - 1][member.parent]
         return lines

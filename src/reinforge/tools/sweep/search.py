@@ -17,13 +17,15 @@ Choices = dict[str, Any]
 
 
 class Range(Settings):
+    """The values between two ends, evenly spread or with `log` in equal ratios."""
+
     low: int | float
     high: int | float
     log: bool = False
 
     @model_validator(mode="after")
     def _rising(self) -> Self:
-        if not (0 if self.log else -math.inf) < self.low < self.high:
+        if not -math.inf < self.low < self.high or (self.log and self.low <= 0):
             raise ValueError("needs low below high, and with log above 0")
         return self
 
@@ -31,14 +33,22 @@ class Range(Settings):
         return isinstance(value, int | float) and self.low <= value <= self.high
 
     def fraction_of(self, value: float) -> float:
-        low, high, value = map(math.log if self.log else float, (self.low, self.high, value))
-        return (value - low) / (high - low)
+        """Returns how far along the range a value lies, from 0 to 1."""
+        scaled = math.log if self.log else float
+        return (scaled(value) - scaled(self.low)) / (scaled(self.high) - scaled(self.low))
 
     def at(self, fraction: float) -> float:
         """Returns the value that lies this far along the range, which is whole if both ends are integers."""
-        low, high = self.low, self.high
-        value = min(max(low * (high / low) ** fraction if self.log else low + (high - low) * fraction, low), high)
-        return round(value) if isinstance(low + high, int) else float(value)
+        low = self.low
+        high = self.high
+        if self.log:
+            value = low * (high / low) ** fraction
+        else:
+            value = low + (high - low) * fraction
+        value = min(max(value, low), high)
+        if isinstance(low + high, int):
+            return round(value)
+        return float(value)
 
 
 Space = dict[str, list[Any] | Range]
@@ -53,8 +63,11 @@ def read_space(given: Mapping[str, Any], takes_fractions: Callable[[str, Range],
         elif isinstance(values, dict):
             with under(name):
                 span = Range(**values)
-            low, high = (float, float) if takes_fractions(name, span) else (math.ceil, math.floor)
-            space[name] = span.model_copy(update={"low": low(span.low), "high": high(span.high)})
+            if takes_fractions(name, span):
+                ends = {"low": float(span.low), "high": float(span.high)}
+            else:
+                ends = {"low": math.ceil(span.low), "high": math.floor(span.high)}
+            space[name] = span.model_copy(update=ends)
         else:
             raise SettingsError(f"--search: {name} should be a list, or {{low: ..., high: ..., log: true}}")
     return space
@@ -62,11 +75,19 @@ def read_space(given: Mapping[str, Any], takes_fractions: Callable[[str, Range],
 
 def corners(space: Space) -> list[Choices]:
     """Returns a few choices that between them have each listed value and each end of a range."""
-    ends = {name: it if isinstance(it, list) else [it.low, it.high] for name, it in space.items()}
-    return [{name: it[at % len(it)] for name, it in ends.items()} for at in range(max(map(len, ends.values())))]
+    ends = {}
+    for name, values in space.items():
+        if isinstance(values, list):
+            ends[name] = values
+        else:
+            ends[name] = [values.low, values.high]
+    count = max(map(len, ends.values()))
+    return [{name: values[index % len(values)] for name, values in ends.items()} for index in range(count)]
 
 
 class Grid:
+    """Makes a trial of every combination of the listed values."""
+
     def __init__(self, space: Mapping[str, Any]) -> None:
         for name, values in space.items():
             if not isinstance(values, list) or not values:
@@ -86,19 +107,25 @@ class Search:
     """A search with Optuna's TPE sampler. It stores nothing: a resumed sweep rebuilds it from the trials' folders."""
 
     def __init__(self, space: Mapping[str, Any], trials: int, takes_fractions: Callable[[str, Range], bool]) -> None:
-        self._optuna = optuna = need("optuna", "sweep", "--search")
+        optuna = need("optuna", "sweep", "--search")
+        self._optuna = optuna
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self.size = trials
         self._told: list[Any] = []
-        space, kinds = read_space(space, takes_fractions), optuna.distributions
-        self._listed = {name for name, it in space.items() if isinstance(it, list)}
-        self._distributions, self.samples = {}, corners(space)
-        for name, it in space.items():
-            if isinstance(it, list):
-                self._distributions[name] = kinds.CategoricalDistribution(list(map(json.dumps, it)))
+        space = read_space(space, takes_fractions)
+        kinds = optuna.distributions
+        self._listed = {name for name, values in space.items() if isinstance(values, list)}
+        self._distributions = {}
+        self.samples = corners(space)
+        for name, values in space.items():
+            if isinstance(values, list):
+                self._distributions[name] = kinds.CategoricalDistribution(list(map(json.dumps, values)))
             else:
-                kind = kinds.IntDistribution if isinstance(it.low, int) else kinds.FloatDistribution
-                self._distributions[name] = kind(it.low, it.high, log=it.log)
+                if isinstance(values.low, int):
+                    kind = kinds.IntDistribution
+                else:
+                    kind = kinds.FloatDistribution
+                self._distributions[name] = kind(values.low, values.high, log=values.log)
 
     def ask(self, trial: int) -> Choices:
         study = self._optuna.create_study(direction="maximize", sampler=self._optuna.samplers.TPESampler(seed=trial))

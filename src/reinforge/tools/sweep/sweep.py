@@ -32,30 +32,44 @@ logger = logging.getLogger("reinforge")
 
 
 def in_words(choices: Choices) -> str:
-    shown = {name: f"{it:.3g}" if isinstance(it, float) else json.dumps(it) for name, it in choices.items()}
-    return " ".join(f"{name}={it}" for name, it in shown.items())
+    """Returns the choices as `setting=value` words, with floats rounded."""
+    words = []
+    for name, value in choices.items():
+        if isinstance(value, float):
+            words.append(f"{name}={value:.3g}")
+        else:
+            words.append(f"{name}={json.dumps(value)}")
+    return " ".join(words)
 
 
 @dataclass
 class Trial:
+    """One choice of values, with the score of each seed that has finished."""
+
     folder: Path
     choices: Choices
     scores: list[float] = field(default_factory=list)
     failures: int = 0
 
     def __str__(self) -> str:
-        outcome = "failed" if self.failures else f"{fmean(self.scores):.4g}"
+        if self.failures:
+            outcome = "failed"
+        else:
+            outcome = f"{fmean(self.scores):.4g}"
         return f"{outcome:>10}  {self.folder.name}  {in_words(self.choices)}".rstrip()
 
 
 @dataclass(frozen=True)
 class Sweep:
+    """The settings that all runs share, the values to try, and the number of episodes that score a run."""
+
     base: dict[str, Any]
     grid: dict[str, Any]
     search: dict[str, Any]
     episodes: int
 
     def settings(self, choices: Choices, seed: int) -> dict[str, Any]:
+        """Returns the settings of one run. `seed` is added to the base's."""
         settings = copy.deepcopy(self.base)
         for name, value in choices.items():
             settings = with_word(settings, name, copy.deepcopy(value))
@@ -82,11 +96,12 @@ class Sweep:
 def check_samples(sweep: Sweep, samples: Sequence[Choices], on_ray: bool) -> None:
     """Raises for a wrong setting before any run starts."""
     for choices in samples:
-        experiment = Experiment(**(settings := sweep.settings(choices, 0)))
-        if experiment.run_dir or (on_ray and experiment.cluster):
-            raise SettingsError(
-                f"{'run_dir' if experiment.run_dir else 'cluster'}: is set by the sweep, from --out and --ray"
-            )
+        settings = sweep.settings(choices, 0)
+        experiment = Experiment(**settings)
+        if experiment.run_dir:
+            raise SettingsError("run_dir: is set by the sweep, from --out and --ray")
+        if on_ray and experiment.cluster:
+            raise SettingsError("cluster: is set by the sweep, from --out and --ray")
         if experiment.env:
             experiment.source().portable()
         elif not (experiment.algorithm.ranks_by_validation_loss or experiment.evaluation):
@@ -111,28 +126,35 @@ def opened(
     """Locks the sweep's folder, and yields the threads that wait for runs and the function that executes one."""
     with ExitStack() as resources:
         resources.enter_context(RunFolder.create(out, "").locked())
-        if not (file := out / "sweep.yaml").exists():
+        file = out / "sweep.yaml"
+        if not file.exists():
             replace_text(file, yaml_text(claim))
         elif read_settings(file) != claim:
             raise SettingsError(f"--out: {out} holds another sweep. Only --seeds, --trials and --jobs may change.")
         if ray is not None:
             resources.enter_context(connected(ray))
         # The threads must have ended before Ray does.
-        pool, stop = ThreadPoolExecutor(jobs), threading.Event()
+        pool = ThreadPoolExecutor(jobs)
+        stop = threading.Event()
         resources.callback(pool.shutdown, cancel_futures=True)
         resources.callback(stop.set)
-        yield pool, partial(run_on_ray, stop=stop) if ray is not None else partial(run_here, alone=jobs == 1)
+        if ray is None:
+            yield pool, partial(run_here, alone=jobs == 1)
+        else:
+            yield pool, partial(run_on_ray, stop=stop)
 
 
 def _trial(plan: Grid | Search, out: Path, number: int) -> Trial:
     folder = out / f"trial-{number:03}"
-    if not (file := folder / "choices.yaml").exists():
+    file = folder / "choices.yaml"
+    if not file.exists():
         folder.mkdir(exist_ok=True)
         replace_text(file, yaml_text(plan.ask(number)))
     return Trial(folder, read_settings(file))
 
 
 def score_of(run: Callable[..., None], settings: Mapping[str, Any], folder: Path, episodes: int) -> float:
+    """Returns the score of the run in `folder`, after executing it if it has none yet."""
     if not (folder / RESULT).exists():
         run(settings, folder, episodes)
     try:
@@ -151,20 +173,26 @@ def run_sweep(sweep: Sweep, out: Path, seeds: int, trials: int | None, jobs: int
     """
     if bool(sweep.search) != bool(trials) or (sweep.search and sweep.grid):
         raise SettingsError("--search goes with --trials, and not with --grid. It takes lists too.")
-    size = trials or math.prod(len(it) for it in sweep.grid.values() if isinstance(it, list))
+    size = trials or math.prod(len(values) for values in sweep.grid.values() if isinstance(values, list))
     refuse_above(f"--seeds and {'--trials' if trials else '--grid'}", size * seeds, SWEEP_RUNS, " runs")
-    plan = Search(sweep.search, trials, sweep.takes_fractions) if trials else Grid(sweep.grid)
+    plan: Grid | Search
+    if trials:
+        plan = Search(sweep.search, trials, sweep.takes_fractions)
+    else:
+        plan = Grid(sweep.grid)
     check_samples(sweep, plan.samples, ray is not None)
     started: list[Trial] = []
     running: dict[Future[float], Trial] = {}
     with opened(vars(sweep), out, jobs, ray) as (pool, run):
         while running or len(started) < plan.size:
             while len(running) < jobs and len(started) < plan.size:
-                started.append(trial := _trial(plan, out, len(started)))
-                for settings in (sweep.settings(trial.choices, seed) for seed in range(seeds)):
-                    running[
-                        pool.submit(score_of, run, settings, trial.folder / f"seed-{settings['seed']}", sweep.episodes)
-                    ] = trial
+                trial = _trial(plan, out, len(started))
+                started.append(trial)
+                for seed in range(seeds):
+                    settings = sweep.settings(trial.choices, seed)
+                    folder = trial.folder / f"seed-{settings['seed']}"
+                    future = pool.submit(score_of, run, settings, folder, sweep.episodes)
+                    running[future] = trial
             for done in wait(running, return_when=FIRST_COMPLETED).done:
                 trial = running.pop(done)
                 try:
@@ -175,4 +203,4 @@ def run_sweep(sweep: Sweep, out: Path, seeds: int, trials: int | None, jobs: int
                 if len(trial.scores) == seeds:
                     plan.tell(trial.choices, fmean(trial.scores))
                     logger.info(str(trial))
-    return sorted(started, key=lambda it: (it.failures, -fmean(it.scores or [0])))
+    return sorted(started, key=lambda trial: (trial.failures, -fmean(trial.scores or [0])))
