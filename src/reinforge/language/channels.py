@@ -11,6 +11,8 @@ _CLOSING_TAG = re.compile(r"</\w+>|\[/\w+\]")
 
 
 class Channels(NamedTuple):
+    """The markers that divide a turn into reasoning and answer."""
+
     reasoning: str
     """The text that starts the reasoning."""
     answer: str
@@ -19,7 +21,7 @@ class Channels(NamedTuple):
     """All that the model writes from the end of its reasoning to the start of its answer."""
 
     def answer_in(self, turn: str) -> str:
-        """A turn that is cut off within its reasoning has no answer."""
+        """Returns the answer without the reasoning. A turn that is cut off within its reasoning has none."""
         if self.answer in turn:
             turn = turn.rpartition(self.answer)[2]
         return turn.partition(self.reasoning)[0]

@@ -16,7 +16,8 @@ class ChatFormat:
     def __init__(self, tokenizer: Any, system_prompt: str | None, end_tokens: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._system_prompt = system_prompt
-        self._template = template = ChatTemplate(tokenizer, "network.language_model")
+        template = ChatTemplate(tokenizer, "network.language_model")
+        self._template = template
         self._channels: Channels | None = None
         self.end_tokens = {token for token in (*end_tokens, tokenizer.eos_token_id) if token is not None}
         """The tokens with which the model ends its turn."""
@@ -56,7 +57,10 @@ class ChatFormat:
 
     def prompt(self, conversation: Sequence[int], observation: Prompt) -> list[int]:
         """Returns the tokens that add the observation to the conversation, and then ask for the model's answer."""
-        messages = [user(observation)] if isinstance(observation, str) else observation
+        if isinstance(observation, str):
+            messages = [user(observation)]
+        else:
+            messages = observation
         if not len(conversation):
             return self._first_prompt(messages)
         if not self._tokenizer.chat_template:
@@ -80,7 +84,9 @@ class ChatFormat:
 
     def _start_token(self) -> int:
         start = self._tokenizer.bos_token_id
-        return int(min(self.end_tokens, default=0) if start is None else start)
+        if start is None:
+            start = min(self.end_tokens, default=0)
+        return int(start)
 
     def text(self, completion: Iterable[int]) -> str:
         """Returns what the env gets of the model's tokens. It starts with a space if the first token does.

@@ -63,7 +63,9 @@ class ChatTemplate:
         lead = self.encode("\n")
         tokens = self.encode(f"\n{text}", split_special_tokens=True)
         is_apart = len(tokens) > len(lead) and tokens[: len(lead)] == lead
-        return tokens[len(lead) :] if is_apart else self.encode(text, split_special_tokens=True)
+        if is_apart:
+            return tokens[len(lead) :]
+        return self.encode(text, split_special_tokens=True)
 
     def _as_text(self, content: str) -> list[int]:
         """A marker that is no special token is spelled letter by letter, which the template itself never does."""
@@ -76,10 +78,14 @@ class ChatTemplate:
 
     def tokens(self, messages: Sequence[Message], asks: bool, continues: bool = False) -> list[int]:
         """Returns the tokens of the messages. With `continues`, they start at the end of an earlier answer."""
-        shown = [user("Hello"), assistant(ANSWER)] if continues else []
+        shown = []
+        if continues:
+            shown = [user("Hello"), assistant(ANSWER)]
         for number, message in enumerate(messages):
-            is_harmless = not self._reserved.search(message["content"]) and not _PLACEHOLDER.search(message["content"])
-            shown.append(message if is_harmless else message | {"content": f"REINFORGE_MESSAGE_{number}_"})
+            if self._reserved.search(message["content"]) or _PLACEHOLDER.search(message["content"]):
+                shown.append(message | {"content": f"REINFORGE_MESSAGE_{number}_"})
+            else:
+                shown.append(message)
         text = self.render(shown, asks)
         if continues:
             text = text.partition(ANSWER)[2]

@@ -34,9 +34,11 @@ def _template_with(system_prompt: str, tokenizer: Any) -> str:
         # The empty output keeps Jinja from trimming a line break at the start of the model's own template.
         return default + "{{ '' }}" + str(tokenizer.get_chat_template())
     # Without a template the texts follow each other, behind the token that the tokenizer starts any text with.
-    starts_with_token = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+    start = ""
+    if tokenizer.encode("a")[0] == tokenizer.bos_token_id:
+        start = tokenizer.bos_token
     return (
-        f"{default}{{{{ {_literal(tokenizer.bos_token if starts_with_token else '')} }}}}"
+        f"{default}{{{{ {_literal(start)} }}}}"
         "{% for message in messages %}{{ message['content'] }}{{ '\\n' if loop.first }}{% endfor %}"
     )
 
@@ -59,14 +61,18 @@ def export_language_model(policy: LanguagePolicy, folder: Path) -> None:
     """Writes the folder only if the model in it gives the policy's log-probabilities. The policy is used up."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise SettingsError(f"{folder} is not an empty folder. Choose another for the language model.")
-    settings, chat = policy.settings, policy.writer.chat
+    settings = policy.settings
+    chat = policy.writer.chat
     prompt = chat.prompt([], "Hello")
     tokens = torch.tensor([prompt])
     if settings.system_prompt:
         policy.tokenizer.chat_template = _template_with(settings.system_prompt, policy.tokenizer)
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     expected = policy.model(**inputs).logits.log_softmax(-1)
-    model = policy.model.merge_and_unload() if settings.lora_rank else policy.model
+    if settings.lora_rank:
+        model = policy.model.merge_and_unload()
+    else:
+        model = policy.model
     # With these in place of the base model's own settings, `generate` writes what the actor does.
     ends = {"eos_token_id": sorted(chat.end_tokens) or None, "pad_token_id": min(chat.end_tokens, default=None)}
     model.generation_config = type(model.generation_config)(max_new_tokens=settings.max_new_tokens, **ends)
@@ -75,11 +81,13 @@ def export_language_model(policy: LanguagePolicy, folder: Path) -> None:
         no_progress_bars(),
         TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.absolute().parent) as temporary,
     ):
-        for part in (model, policy.tokenizer):
-            part.save_pretrained(partial := Path(temporary, "model"))
+        partial = Path(temporary, "model")
+        model.save_pretrained(partial)
+        policy.tokenizer.save_pretrained(partial)
         _check_prompt(partial, policy, prompt)
         found = load_model("AutoModelForCausalLM", str(partial), "export", settings.trust_code)(**inputs).logits
-        if not (difference := float((found.log_softmax(-1) - expected).abs().max())) <= _TOLERANCE:
+        difference = float((found.log_softmax(-1) - expected).abs().max())
+        if not difference <= _TOLERANCE:
             raise ReinforgeError(f"the exported log-probabilities are {difference:.3g} off, so nothing was written.")
         partial.replace(folder.absolute())
     logger.info(f"Wrote {folder}. Its log-probabilities are within {difference:.1g} of the policy's.")

@@ -50,8 +50,11 @@ def group_advantages(returns: Array, groups: Array, normalize: bool) -> Array:
     """
     advantages = np.zeros(len(returns), np.float32)
     for group in np.unique(groups):
-        if np.ptp(own := returns[groups == group]):
-            advantages[groups == group] = (own - own.mean()) / (own.std() + 1e-4 if normalize else 1)
+        members = groups == group
+        own = returns[members]
+        if np.ptp(own):
+            deviation = own.std() + 1e-4 if normalize else 1
+            advantages[members] = (own - own.mean()) / deviation
     return advantages
 
 
@@ -64,11 +67,14 @@ class GRPOObjective(LanguageObjective):
         super().__init__(settings, learner, settings.clip_range)
 
     def add_advantages(self, table: Table, episodes: list[Array], sequences: Arrays) -> None:
-        gamma, groups = self._settings.gamma, table["group"][[rows[0] for rows in episodes]]
+        gamma = self._settings.gamma
+        groups = table["group"][[rows[0] for rows in episodes]]
         returns = np.array([table["reward"][rows[1:]] @ gamma ** np.arange(len(rows) - 1) for rows in episodes])
         advantages = group_advantages(returns, groups, self._settings.normalize_advantages)
-        sequences["advantage"] = ragged(sequences["valid"][at] * it for at, it in enumerate(advantages))
-        self.learner.log("equal_groups", np.mean([not advantages[groups == it].any() for it in np.unique(groups)]))
+        pairs = zip(sequences["valid"], advantages, strict=True)
+        sequences["advantage"] = ragged(valid * advantage for valid, advantage in pairs)
+        is_equal = [not advantages[groups == group].any() for group in np.unique(groups)]
+        self.learner.log("equal_groups", np.mean(is_equal))
 
     def update(self, table: Table) -> None:
         self.learn(table, self._settings.epochs)

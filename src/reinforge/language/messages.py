@@ -8,6 +8,7 @@ Prompt = str | list[Message]
 
 
 def is_conversation(value: Any) -> bool:
+    """Returns whether the value is a list of one or more messages."""
     return isinstance(value, list | tuple) and len(value) > 0 and all(map(_is_message, value))
 
 
@@ -16,7 +17,10 @@ def _is_message(value: Any) -> bool:
 
 
 def plain_text(prompt: Prompt) -> str:
-    return prompt if isinstance(prompt, str) else "\n".join(message["content"] for message in prompt)
+    """Returns the text, or the contents of the messages on lines of their own."""
+    if isinstance(prompt, str):
+        return prompt
+    return "\n".join(message["content"] for message in prompt)
 
 
 class Conversation(str):

@@ -19,6 +19,8 @@ MOST_LOGITS = 2**25
 
 
 class Completion(NamedTuple):
+    """The tokens [length] that the model wrote, and their log-probabilities [length]."""
+
     tokens: Array
     log_probs: Array
 
@@ -27,11 +29,17 @@ class CausalModel:
     """Calls the model's layers and its output layer apart, so that logits exist only for a few tokens at a time."""
 
     def __init__(self, model: Any, temperature: float) -> None:
-        self._model, self._config, self._temperature = model, model.config.get_text_config(), temperature
-        self._layers, self._output = model.base_model, model.get_output_embeddings()
+        self._model = model
+        self._config = model.config.get_text_config()
+        self._temperature = temperature
+        self._layers = model.base_model
+        self._output = model.get_output_embeddings()
         # Models that bring their own code may still use the argument's earlier name.
         self._arguments = inspect.signature(self._layers.forward).parameters.keys()
-        self._cache = "cache" if "cache" in self._arguments else "past_key_values"
+        if "cache" in self._arguments:
+            self._cache = "cache"
+        else:
+            self._cache = "past_key_values"
         self.vocabulary, self.hidden_size = self._output.weight.shape
 
     @property
@@ -43,9 +51,13 @@ class CausalModel:
         # This stays in float32: near -100, where GPT-2's logits lie, bfloat16 has steps of 0.5.
         logits: Tensor = self._output(hidden)
         factor = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        if cap := getattr(config, "final_logit_softcapping", None):
-            logits, factor = (logits * (factor / cap)).tanh(), cap
-        return logits if factor == self._temperature else logits * (factor / self._temperature)
+        cap = getattr(config, "final_logit_softcapping", None)
+        if cap:
+            logits = (logits * (factor / cap)).tanh()
+            factor = cap
+        if factor == self._temperature:
+            return logits
+        return logits * (factor / self._temperature)
 
     @torch.no_grad()
     def check(self) -> None:
@@ -87,7 +99,7 @@ class CausalModel:
         size = max(MOST_LOGITS // self.vocabulary, 1)
         chunks = [(hidden[at : at + size], tokens[at : at + size]) for at in range(0, len(tokens), size)]
         # The backward pass computes the logits again, but for the last chunk's, which it needs first.
-        found = [checkpoint(of_chunk, *it, use_reentrant=False) for it in chunks[:-1]]
+        found = [checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks[:-1]]
         return torch.cat([*found, of_chunk(*chunks[-1])])
 
     @torch.no_grad()
@@ -101,18 +113,24 @@ class CausalModel:
     ) -> list[Completion]:
         """Continues each context up to an end token, which is included. Without `noise`, it is greedy."""
         # Equal contexts, such as those of a group, share their first pass.
-        places = {it: at for at, it in enumerate(dict.fromkeys(map(tuple, contexts)))}
-        tokens, is_token = (it.to(self.device) for it in _padded_in_front(list(places)))
-        kept = torch.tensor([places[tuple(it)] for it in contexts], device=self.device)
+        places = {context: place for place, context in enumerate(dict.fromkeys(map(tuple, contexts)))}
+        tokens, is_token = _padded_in_front(list(places))
+        tokens = tokens.to(self.device)
+        is_token = is_token.to(self.device)
+        kept = torch.tensor([places[tuple(context)] for context in contexts], device=self.device)
         ends = torch.tensor(list(end_tokens), dtype=torch.int64, device=self.device)
         written: list[list[tuple[int, float]]] = [[] for _ in contexts]
-        rows, cache = np.arange(len(contexts)), None
+        rows = np.arange(len(contexts))
+        cache = None
         for step in range(most):
             positions = (is_token.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
             inputs = {"input_ids": tokens, "attention_mask": is_token, "position_ids": positions, self._cache: cache}
             output = self._layers(**inputs, use_cache=True)
-            hidden, cache = output[0][:, -1], output[1]
-            logits = self._logits(hidden[kept] if step == 0 else hidden)
+            hidden = output[0][:, -1]
+            cache = output[1]
+            if step == 0:
+                hidden = hidden[kept]
+            logits = self._logits(hidden)
             on_logits(logits)
             chosen, log_probs = _choose(logits, noise)
             for row, token, log_prob in zip(rows, chosen.tolist(), log_probs.tolist(), strict=True):
@@ -123,17 +141,23 @@ class CausalModel:
             if step == 0 or len(going) < len(rows):
                 kept = kept[going] if step == 0 else going
                 cache.reorder_cache(kept)
-                is_token, rows = is_token[kept], rows[going.cpu().numpy()]
-            tokens, is_token = chosen[going, None], torch.nn.functional.pad(is_token, (0, 1), value=1)
-        columns = (zip(*it, strict=True) for it in written)
-        return [Completion(np.array(own, np.int64), np.array(log_probs, np.float32)) for own, log_probs in columns]
+                is_token = is_token[kept]
+                rows = rows[going.cpu().numpy()]
+            tokens = chosen[going, None]
+            is_token = torch.nn.functional.pad(is_token, (0, 1), value=1)
+        completions = []
+        for pairs in written:
+            own_tokens, own_log_probs = zip(*pairs, strict=True)
+            completions.append(Completion(np.array(own_tokens, np.int64), np.array(own_log_probs, np.float32)))
+        return completions
 
 
 def _padded_in_front(sequences: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
-    """The mask hides the padding, so any token can serve as that, and the tokenizer needs none of its own."""
+    """Returns the tokens and their mask, both [batch, length]."""
+    # The mask hides the padding, so any token can serve as that, and the tokenizer needs none of its own.
     length = max(map(len, sequences))
-    tokens = torch.tensor([[0] * (length - len(it)) + list(it) for it in sequences])
-    return tokens, torch.tensor([[0] * (length - len(it)) + [1] * len(it) for it in sequences])
+    tokens = torch.tensor([[0] * (length - len(sequence)) + list(sequence) for sequence in sequences])
+    return tokens, torch.tensor([[0] * (length - len(sequence)) + [1] * len(sequence) for sequence in sequences])
 
 
 def _choose(logits: Tensor, noise: Noise | None) -> tuple[Tensor, Tensor]:

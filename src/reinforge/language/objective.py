@@ -1,6 +1,7 @@
 """What GRPO and PPO share when the policy is a language model: each token that it wrote counts as one action."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -38,20 +39,23 @@ def as_sequences(table: Table, episodes: Sequence[Array]) -> Arrays:
     `valid` marks the tokens that the model wrote, and `log_prob` has their log-probabilities when they were sampled.
     """
 
-    def joined(of_prompt: Any, of_completion: Any) -> Array:
-        turns = (
-            [part for row in rows for part in (of_prompt(table["prompt"][row]), of_completion(row))]
-            for rows in episodes
-        )
-        return ragged(map(np.concatenate, turns))
-
-    completion = table["completion"]
-    return {
-        "tokens": joined(np.asarray, completion.__getitem__),
-        "is_token": joined(lambda it: np.ones(len(it), np.bool_), lambda row: np.ones(len(completion[row]), np.bool_)),
-        "valid": joined(lambda it: np.zeros(len(it), np.bool_), lambda row: np.ones(len(completion[row]), np.bool_)),
-        "log_prob": joined(lambda it: np.zeros(len(it), np.float32), table["token_log_probs"].__getitem__),
-    }
+    columns: dict[str, list[Array]] = {"tokens": [], "is_token": [], "valid": [], "log_prob": []}
+    for rows in episodes:
+        tokens = []
+        valid = []
+        log_probs = []
+        for row in rows:
+            prompt = table["prompt"][row]
+            completion = table["completion"][row]
+            tokens += [prompt, completion]
+            valid += [np.zeros(len(prompt), np.bool_), np.ones(len(completion), np.bool_)]
+            log_probs += [np.zeros(len(prompt), np.float32), table["token_log_probs"][row]]
+        sequence = np.concatenate(tokens)
+        columns["tokens"].append(sequence)
+        columns["is_token"].append(np.ones(len(sequence), np.bool_))
+        columns["valid"].append(np.concatenate(valid))
+        columns["log_prob"].append(np.concatenate(log_probs))
+    return {name: ragged(column) for name, column in columns.items()}
 
 
 def kl_estimate(log_prob: Tensor, reference: Tensor, log_ratio: Tensor) -> Tensor:
@@ -65,7 +69,7 @@ def kl_estimate(log_prob: Tensor, reference: Tensor, log_ratio: Tensor) -> Tenso
 
 
 def written_tokens(model: CausalModel, batch: Tensors) -> tuple[Tensor, Tensor]:
-    """Returns the log-probability of each token that the model wrote, and the hidden state from which it did."""
+    """Returns the log-probability [tokens] of each token that the model wrote, and the hidden state before it."""
     valid = batch["valid"][:, 1:]
     hidden = model.hidden(batch["tokens"], batch["is_token"])[:, :-1][valid]
     return model.log_probs(hidden, batch["tokens"][:, 1:][valid]), hidden
@@ -94,7 +98,9 @@ class LanguageObjective(Objective[LanguagePolicy]):
     ) -> None:
         super().__init__(learner)
         self.policy.writer.model.check()
-        self._settings, self._dual_clip, self._has_penalty = settings, dual_clip, settings.kl_coef != 0
+        self._settings = settings
+        self._dual_clip = dual_clip
+        self._has_penalty = settings.kl_coef != 0
         self.clip_range = learner.schedule("clip_range", clip_range)
         self.kl_coef = learner.schedule("kl_coef", settings.kl_coef)
         self.minimize = learner.minimizer(
@@ -119,34 +125,38 @@ class LanguageObjective(Objective[LanguagePolicy]):
     def loss(self, microbatch: Tensors) -> tuple[Tensor, Tensors]:
         """Returns this microbatch's share of the minibatch's loss and of its metrics."""
         log_prob, hidden = written_tokens(self.policy.writer.model, microbatch)
-        written = {name: it[microbatch["valid"]] for name, it in microbatch.items() if it.ndim}
+        written = {name: column[microbatch["valid"]] for name, column in microbatch.items() if column.ndim}
         log_ratio = (log_prob - written["log_prob"]).clamp(max=20)
         surrogate = clipped_surrogate(log_ratio, written["advantage"], self.clip_range, self._dual_clip)
         critic_loss, terms = self.critic_loss(hidden, written)
-        total, moved = surrogate + critic_loss, log_ratio.detach().exp() - 1
+        total = surrogate + critic_loss
+        moved = log_ratio.detach().exp() - 1
         terms |= {"policy_loss": surrogate, "entropy": -log_prob, "kl": moved - log_ratio}
         terms["clip_fraction"] = (moved.abs() > self.clip_range).float()
         if self._has_penalty:
             total = total + self.kl_coef * kl_estimate(log_prob, written["reference"], log_ratio)
         count = microbatch["minibatch_tokens"]
-        return total.sum() / count, {name: it.detach().sum() / count for name, it in terms.items()}
+        return total.sum() / count, {name: term.detach().sum() / count for name, term in terms.items()}
 
     def _microbatches(self, minibatch: Tensors) -> Iterator[Tensors]:
-        """Episodes of similar lengths go together, so that little time is spent on padding."""
-        lengths, count = minibatch["is_token"].sum(1), minibatch["valid"].sum()
+        """Yields episodes of similar lengths together, so that little time is spent on padding."""
+        lengths = minibatch["is_token"].sum(1)
+        count = minibatch["valid"].sum()
         for rows in torch.split(lengths.argsort(stable=True), self._settings.microbatch_size):
             length = int(lengths[rows].max())
-            yield {name: it[rows, :length] for name, it in minibatch.items()} | {"minibatch_tokens": count}
+            yield {name: column[rows, :length] for name, column in minibatch.items()} | {"minibatch_tokens": count}
 
     def for_each_token(self, function: Any, sequences: Arrays) -> Array:
         """Returns a ragged column with a captured function's `result`, which is computed in microbatches."""
-        lengths, size = np.fromiter(map(len, sequences["tokens"]), np.int64), self._settings.microbatch_size
-        found, order = np.empty(len(lengths), object), lengths.argsort(kind="stable")
+        lengths = np.fromiter(map(len, sequences["tokens"]), np.int64)
+        size = self._settings.microbatch_size
+        found = np.empty(len(lengths), object)
+        order = lengths.argsort(kind="stable")
         for rows in np.split(order, range(size, len(order), size)):
             length = lengths[rows].max()
-            batch = {
-                name: np.stack([np.pad(it, (0, length - len(it))) for it in sequences[name][rows]]) for name in _INPUTS
-            }
+            batch = {}
+            for name in _INPUTS:
+                batch[name] = np.stack([np.pad(own, (0, length - len(own))) for own in sequences[name][rows]])
             for row, values in zip(rows, function(batch)["result"], strict=True):
                 found[row] = values[: lengths[row]]
         return found
@@ -156,9 +166,11 @@ class LanguageObjective(Objective[LanguagePolicy]):
             return _log_probs(model, batch)
 
     def _warn_without_signal(self, table: Table, episodes: list[Array], all_cut: bool) -> None:
-        """A hard task may give its first reward late, so the run goes on."""
+        """Warns after many updates with equal returns. The run goes on, as a hard task may pay late."""
         returns = np.array([table["reward"][rows[1:]].sum() for rows in episodes])
-        groups = table["group"][[rows[0] for rows in episodes]] * (self._settings.envs_per_group > 1)
+        groups = table["group"][[rows[0] for rows in episodes]]
+        if self._settings.envs_per_group <= 1:
+            groups = np.zeros_like(groups)
         has_signal = any(np.ptp(returns[groups == group]) for group in np.unique(groups))
         self._updates_without_signal = 0 if has_signal else self._updates_without_signal + 1
         if self._updates_without_signal != _UPDATES_BEFORE_WARNING:
@@ -173,13 +185,15 @@ class LanguageObjective(Objective[LanguagePolicy]):
         )
 
     def learn(self, table: Table, epochs: int, target_kl: float | None = None) -> None:
-        learner, episodes = self.learner, whole_episodes(table)
+        """Makes up to `epochs` passes over the rollout's whole episodes. It stops once the KL exceeds `target_kl`."""
+        learner = self.learner
+        episodes = whole_episodes(table)
         if not episodes:
             return
         sequences = as_sequences(table, episodes)
         self.add_advantages(table, episodes, sequences)
         completions = table["completion"][np.concatenate([rows[:-1] for rows in episodes])]
-        learner.log("completion_tokens", np.mean([len(it) for it in completions]))
+        learner.log("completion_tokens", np.mean([len(tokens) for tokens in completions]))
         is_cut = [tokens[-1] not in self.policy.writer.chat.end_tokens for tokens in completions]
         learner.log("completions_cut", np.mean(is_cut))
         self._warn_without_signal(table, episodes, all(is_cut))
@@ -188,8 +202,9 @@ class LanguageObjective(Objective[LanguagePolicy]):
             sequences["log_prob"] = self.for_each_token(self._present, sequences)
         if self._has_penalty:
             sequences["reference"] = self.for_each_token(self._reference, sequences)
-            learner.log("kl_from_start", np.mean([it.sum() for it in sequences["log_prob"] - sequences["reference"]]))
-        count = -(-len(episodes) // learner.shard(self._settings.minibatch_size))
+            log_ratios = sequences["log_prob"] - sequences["reference"]
+            learner.log("kl_from_start", np.mean([log_ratio.sum() for log_ratio in log_ratios]))
+        count = math.ceil(len(episodes) / learner.shard(self._settings.minibatch_size))
         for _ in range(epochs):
             for rows in np.array_split(learner.random.permutation(len(episodes)), count):
                 self.minimize({name: column[rows] for name, column in sequences.items()})

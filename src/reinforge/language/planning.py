@@ -39,4 +39,6 @@ def for_network(algorithm: Algorithm, network: Network) -> Algorithm:
 
 def as_named(algorithm: Algorithm) -> Algorithm:
     """Returns the algorithm under the name that the user gave, with all its defaults, for the run's config."""
-    return PPO(**dict(algorithm)) if isinstance(algorithm, LanguagePPO) else algorithm
+    if isinstance(algorithm, LanguagePPO):
+        return PPO(**dict(algorithm))
+    return algorithm

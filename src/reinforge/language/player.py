@@ -28,8 +28,12 @@ class LanguagePlayer(Player):
     """
 
     def __init__(self, policy: LanguagePolicy, explore: bool, seed: int, gamma: float | None = None) -> None:
-        self._writer, self._explore, self._noise = policy.writer, explore, Noise(seed).to(policy.device)
-        self._builder = None if gamma is None else RolloutBuilder([OBSERVED, "group", "prompt"], gamma)
+        self._writer = policy.writer
+        self._explore = explore
+        self._noise = Noise(seed).to(policy.device)
+        self._builder: RolloutBuilder | None = None
+        if gamma is not None:
+            self._builder = RolloutBuilder([OBSERVED, "group", "prompt"], gamma)
         self._conversations: dict[int, list[int]] = {}
         self._version = 0
         self._empty_rounds = 0
@@ -52,7 +56,8 @@ class LanguagePlayer(Player):
         return self._writer.max_context - len(self._conversations[slot])
 
     def act(self, agents: AgentBatch, columns: Arrays) -> list[Array]:
-        writer, slots = self._writer, agents.slot.tolist()
+        writer = self._writer
+        slots = agents.slot.tolist()
         prompts = list(map(self._prompt, slots, columns[OBSERVED]))
         contexts = [self._conversations[slot] + prompt for slot, prompt in zip(slots, prompts, strict=True)]
         actions = ragged([NO_ROOM] * len(slots))
@@ -66,9 +71,10 @@ class LanguagePlayer(Player):
             self._conversations[slots[row]] = contexts[row] + tokens.tolist()
             actions[row] = text_cell(writer.chat.text(tokens))
         if self._builder is not None:
-            recorded = {name: it[rows] for name, it in _with_prompts(agents, columns, prompts).items()}
-            written = dict(zip(_UNACTED, map(ragged, zip(*completions, strict=True)), strict=True))
-            self._builder.acted.append(recorded | written)
+            recorded = {name: column[rows] for name, column in _with_prompts(agents, columns, prompts).items()}
+            recorded["completion"] = ragged(completion.tokens for completion in completions)
+            recorded["token_log_probs"] = ragged(completion.log_probs for completion in completions)
+            self._builder.acted.append(recorded)
         return [actions]
 
     def _note_no_room(self, slots: list[int]) -> None:
@@ -91,7 +97,9 @@ class LanguagePlayer(Player):
 
     def flush(self, ready: list[tuple[AgentBatch, Arrays]], unfinished: Array) -> Table | None:
         # A rollout ends with a round, so no row waits for an action.
-        return self._builder.flush([], unfinished, self._version, _UNACTED) if self._builder else None
+        if self._builder:
+            return self._builder.flush([], unfinished, self._version, _UNACTED)
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         return {"noise": self._noise.state_dict()}
@@ -101,7 +109,7 @@ class LanguagePlayer(Player):
 
 
 def _with_prompts(agents: AgentBatch, columns: Arrays, prompts: list[list[int]]) -> Arrays:
-    return columns | {"identity": agents.identity, "prompt": ragged(np.array(it, np.int64) for it in prompts)}
+    return columns | {"identity": agents.identity, "prompt": ragged(np.array(prompt, np.int64) for prompt in prompts)}
 
 
 def _build(policy: LanguagePolicy, seat: Seat) -> LanguagePlayer:

@@ -50,7 +50,8 @@ def _completed(settings: LanguageModel, config: Any) -> LanguageModel:
         raise SettingsError(f"{_SETTING}.max_context: is {context:,}, but the model takes only {limit:,} tokens")
     if settings.max_new_tokens >= context:
         raise SettingsError(f"{_SETTING}.max_new_tokens: leaves no room for a prompt in {context:,} tokens")
-    if (folder := Path(settings.name)).is_dir():
+    folder = Path(settings.name)
+    if folder.is_dir():
         return settings.changed(max_context=context, name=folder.resolve())
     # The hub's cache keeps a model's files in a folder that is named after their commit.
     hub = need("huggingface_hub", "language", _SETTING)
@@ -60,9 +61,8 @@ def _completed(settings: LanguageModel, config: Any) -> LanguageModel:
 
 def _checksum(model: nn.Module) -> int:
     """Reads only the start of each tensor, which is enough to tell two trained models apart."""
-    return int(
-        google_crc32c.value(b"".join(it.detach().flatten()[:1024].numpy().tobytes() for it in model.parameters()))
-    )
+    starts = [weights.detach().flatten()[:1024].numpy().tobytes() for weights in model.parameters()]
+    return int(google_crc32c.value(b"".join(starts)))
 
 
 def _with_adapter(model: Any, rank: int) -> Any:
@@ -90,13 +90,14 @@ class LanguagePolicy(Policy):
         if given.trust_code and not trust_code:
             raise CheckpointError(f"the model {given.name} may come with code. Pass trust_code=True to run it.")
         base = _base_model(given)
-        self.settings = settings = _completed(given, base.config.get_text_config())
+        settings = _completed(given, base.config.get_text_config())
+        self.settings = settings
         self.spec = spec.changed(network=spec.network.changed(language_model=settings))
         self.tokenizer = load_tokenizer(settings.name, _SETTING, settings.trust_code, settings.revision)
         self._base_checksum = self._started_from = _checksum(base)
         self.model = (_with_adapter(base, settings.lora_rank) if settings.lora_rank else base).eval()
         """The model of Transformers, or with LoRA that of PEFT."""
-        self._learned = {name: it for name, it in self.model.named_parameters() if it.requires_grad}
+        self._learned = {name: weights for name, weights in self.model.named_parameters() if weights.requires_grad}
         chat = ChatFormat(self.tokenizer, settings.system_prompt, listed(base.generation_config.eos_token_id))
         self.writer = Writer(
             CausalModel(base, settings.temperature), chat, settings.max_new_tokens, settings.max_context or 0
@@ -143,15 +144,16 @@ class LanguagePolicy(Policy):
         return list(self._learned.values())
 
     def snapshot(self) -> Snapshot:
-        return {name: it.detach() for name, it in self._learned.items()} | {_CHECKSUM: self._started_from}
+        return {name: weights.detach() for name, weights in self._learned.items()} | {_CHECKSUM: self._started_from}
 
     @torch.no_grad()
     def load_snapshot(self, snapshot: Snapshot) -> None:
-        name, self._started_from = self.settings.name, snapshot[_CHECKSUM]
+        name = self.settings.name
+        self._started_from = snapshot[_CHECKSUM]
         if self.settings.lora_rank and self._started_from != self._base_checksum:
             raise CheckpointError(f"{name} now has other weights than those that the adapter was trained on.")
-        stored = {key: it.shape for key, it in snapshot.items() if key != _CHECKSUM}
-        if stored != {key: it.shape for key, it in self._learned.items()}:
+        stored = {key: weights.shape for key, weights in snapshot.items() if key != _CHECKSUM}
+        if stored != {key: weights.shape for key, weights in self._learned.items()}:
             raise CheckpointError(f"the stored weights do not fit the layers of {name}.")
         for key, weights in self._learned.items():
             weights.copy_(snapshot[key])
@@ -159,7 +161,10 @@ class LanguagePolicy(Policy):
     def describe(self, name: str) -> list[str]:
         model = self.settings
         trained = sum(weights.numel() for weights in self.saved_parameters)
-        template = "yes" if self.tokenizer.chat_template else "none, so each text follows the one before"
+        if self.tokenizer.chat_template:
+            template = "yes"
+        else:
+            template = "none, so each text follows the one before"
         return [
             f"Language model {model.name}, with {self.parameter_count:,} parameters, of which {trained:,} are trained",
             f"  chat template: {template}",

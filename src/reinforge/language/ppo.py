@@ -51,9 +51,12 @@ def token_advantages(
     A turn's reward follows its last token. Only there is the future discounted, so that long answers cost nothing.
     """
     ends = np.cumsum(turn_lengths) - 1
-    reward, discount = np.zeros(len(values)), np.ones(len(values))
-    reward[ends], discount[ends] = rewards, gamma
-    advantages, following = np.zeros(len(values), np.float32), final_value
+    reward = np.zeros(len(values))
+    discount = np.ones(len(values))
+    reward[ends] = rewards
+    discount[ends] = gamma
+    advantages = np.zeros(len(values), np.float32)
+    following = final_value
     for at in reversed(range(len(values))):
         advantages[at] = reward[at] + discount[at] * following - values[at]
         following = values[at] + gae_lambda * advantages[at]
@@ -68,9 +71,12 @@ class LanguageActorCritic(LanguageObjective):
         for weights in value.parameters():
             nn.init.zeros_(weights)
         super().__init__(settings, learner, settings.clip_range, settings.dual_clip, [value])
-        self.value, self._ppo, value_clip = value, settings, settings.value_clip_range
+        self.value = value
+        self._ppo = settings
         self.value_coef = learner.schedule("value_coef", settings.value_coef)
-        self.value_clip_range = None if value_clip is None else learner.schedule("value_clip_range", value_clip)
+        self.value_clip_range: Tensor | None = None
+        if settings.value_clip_range is not None:
+            self.value_clip_range = learner.schedule("value_clip_range", settings.value_clip_range)
         self._values = learner.capture(self._values_after_tokens, "values")
 
     def _value_of(self, hidden: Tensor) -> Tensor:
@@ -82,21 +88,22 @@ class LanguageActorCritic(LanguageObjective):
         return {"result": self._value_of(self.policy.writer.model.hidden(batch["tokens"], batch["is_token"]))}
 
     def add_advantages(self, table: Table, episodes: list[Array], sequences: Arrays) -> None:
-        settings, after = self._ppo, self.for_each_token(self._values, sequences)
-        values, advantages = ragged(np.roll(it, 1) for it in after), ragged(map(np.zeros_like, after))
+        settings = self._ppo
+        after = self.for_each_token(self._values, sequences)
+        values = ragged(np.roll(own, 1) for own in after)
+        advantages = ragged(map(np.zeros_like, after))
         for rows, valid, value, own, advantage in zip(
             episodes, sequences["valid"], values, after, advantages, strict=True
         ):
-            lengths, final = (
-                np.array(list(map(len, table["completion"][rows[:-1]]))),
-                own[-1] * ~table["terminated"][rows[-1]],
-            )
+            lengths = np.array(list(map(len, table["completion"][rows[:-1]])))
+            final = own[-1] * ~table["terminated"][rows[-1]]
             advantage[valid] = token_advantages(
                 value[valid], lengths, table["reward"][rows[1:]], final, settings.gamma, settings.gae_lambda
             )
         sequences |= {"value": values, "target": values + advantages}
         valid = np.concatenate(sequences["valid"])
-        flat, targets = np.concatenate(advantages), np.concatenate(sequences["target"])[valid]
+        flat = np.concatenate(advantages)
+        targets = np.concatenate(sequences["target"])[valid]
         self.learner.log("explained_variance", 1 - flat[valid].var() / (targets.var() + 1e-8))
         if settings.normalize_advantages:
             flat = self.learner.standardized(flat, flat[valid])

@@ -11,7 +11,7 @@ from reinforge.core.extras import need
 
 @contextmanager
 def no_progress_bars() -> Iterator[None]:
-    """Transformers would draw a bar each time that it reads or writes weights. Downloads keep theirs."""
+    """Hides the bar that Transformers draws each time that it reads or writes weights. Downloads keep theirs."""
     logging = need("transformers", "language", "a language model").utils.logging
     before = logging.set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
     try:
@@ -29,7 +29,10 @@ def _load(auto_class: str, name: str, setting: str, trust_code: bool, **options:
         cause = " ".join(str(error).split())[:400]
         if "trust_remote_code" in str(error):
             cause = f"it comes with code of its own, which runs only with `{setting}.trust_code: true`."
-        origin = "the folder" if Path(name).is_dir() else "the Hugging Face hub, and no folder has that name"
+        if Path(name).is_dir():
+            origin = "the folder"
+        else:
+            origin = "the Hugging Face hub, and no folder has that name"
         raise SettingsError(f"{setting}: cannot load {name} from {origin}: {cause}") from None
 
 
@@ -37,7 +40,8 @@ def load_model(auto_class: str, name: str, setting: str, trust_code: bool, revis
     """Calls one of Transformers' Auto classes on a hub id or a folder. Weights are read only from safetensors."""
     options = {"use_safetensors": True, "dtype": "float32", "output_loading_info": True, "revision": revision}
     model, loading = _load(auto_class, name, setting, trust_code, **options)
-    if missing := sorted(loading["missing_keys"]):
+    missing = sorted(loading["missing_keys"])
+    if missing:
         raise SettingsError(f"{setting}: {name} is another kind of model, as it has no weights for {missing[0]}")
     return model
 

@@ -10,6 +10,8 @@ from reinforge.language.model import CausalModel, Completion
 
 @dataclass(frozen=True)
 class Writer:
+    """A model with its chat format and its limits on tokens."""
+
     model: CausalModel
     chat: ChatFormat
     max_new_tokens: int

@@ -50,7 +50,8 @@ class TextEnvs(Adapter):
     """
 
     def __init__(self, envs: Sequence[Env], seed: int, first_env: int, group_size: int, stride: int = 0) -> None:
-        if not is_text(space := envs[0].observation_space):
+        space = envs[0].observation_space
+        if not is_text(space):
             raise SettingsError(f"env: its actions are text, so its observations should be a Text too, not {space}")
         # Many envs draw their task from a generator that `reset(seed=...)` does not reach.
         self._envs = [env if type(env) is Prompts else SeededWhole(env) for env in envs]
@@ -117,15 +118,20 @@ class TextEnvs(Adapter):
 
     @staticmethod
     def _rows(rows: Mapping[int, Arrays]) -> Rows | None:
-        return Rows(np.array(list(rows)), concatenate(list(rows.values()))) if rows else None
+        if rows:
+            return Rows(np.array(list(rows)), concatenate(list(rows.values())))
+        return None
 
     def _error(self, error: Exception, slot: int) -> Exception:
         return env_error(error, self._first_env + slot, self._ledgers[slot].length)
 
     def _step_envs(self, texts: Mapping[int, str]) -> list[Any]:
-        envs, results, slot = [self._envs[it] for it in texts], [], next(iter(texts), 0)
+        envs = [self._envs[slot] for slot in texts]
+        results = []
+        slot = next(iter(texts), 0)
         try:
-            if prompts := [it for it in envs if type(it) is Prompts]:
+            prompts = [env for env in envs if type(env) is Prompts]
+            if prompts:
                 return Prompts.step_all(prompts, list(texts.values()))
             for slot, text in texts.items():
                 results.append(check_step(self._envs[slot].step(text)))
@@ -139,17 +145,21 @@ class TextEnvs(Adapter):
         """Records the result of an env's step, and returns whether it terminated and whether it was truncated."""
         observation, reward, terminated, truncated, info = result
         reward = read_reward(reward)
-        terminated, truncated = read_flag(terminated), read_flag(truncated)
+        terminated = read_flag(terminated)
+        truncated = read_flag(truncated)
         self._ledgers[slot].add(reward, info)
         self._finals[slot] = final_numbers(info)
         self._texts[slot].append(text)
-        is_absent = (terminated or truncated) and is_omitted(observation, terminated)
-        self._observe(slot, "" if is_absent else observation, reward, self._latest[slot]["group"])
+        if (terminated or truncated) and is_omitted(observation, terminated):
+            observation = ""
+        self._observe(slot, observation, reward, self._latest[slot]["group"])
         return terminated, truncated
 
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
-        cells = dict(zip(self._latest, actions[0][0] if self._latest else (), strict=True))
-        texts = {slot: text_from(it) for slot, it in cells.items() if not np.array_equal(it, NO_ROOM)}
+        cells: dict[int, Array] = {}
+        if self._latest:
+            cells = dict(zip(self._latest, actions[0][0], strict=True))
+        texts = {slot: text_from(cell) for slot, cell in cells.items() if not np.array_equal(cell, NO_ROOM)}
         ended = {slot: False for slot in cells if slot not in texts}
         for (slot, text), result in zip(texts.items(), self._step_envs(texts), strict=True):
             try:

@@ -17,7 +17,9 @@ _MULTI_LABEL = "multi_label_classification"
 
 
 def _id_or_whole_path(given: Any) -> Any:
-    return str(Path(given).resolve()) if isinstance(given, str | Path) and Path(given).is_dir() else given
+    if isinstance(given, str | Path) and Path(given).is_dir():
+        return str(Path(given).resolve())
+    return given
 
 
 class Classifier(Settings):
@@ -111,5 +113,5 @@ def _output_for(settings: Classifier, config: Any) -> int:
 
 @lru_cache(4)
 def scorer(settings: Classifier) -> Scorer:
-    """All envs of a process share one."""
+    """Returns the scorer for these settings, which all envs of a process share."""
     return Scorer(settings)

@@ -51,7 +51,10 @@ class _Rows:
     def __init__(self, entries: Iterable[Any], origin: str) -> None:
         self.rows: list[Row] = []
         for number, entry in enumerate(entries, 1):
-            row = dict(entry) if isinstance(entry, Mapping) else {"prompt": entry}
+            if isinstance(entry, Mapping):
+                row = dict(entry)
+            else:
+                row = {"prompt": entry}
             if "prompt" not in row:
                 raise SettingsError(f"{origin}: needs the column `prompt`, but has {', '.join(map(str, row))}")
             self.rows.append(row | {"prompt": _checked_prompt(row["prompt"], f"{origin}: prompt {number}")})
@@ -74,7 +77,7 @@ def _cached(path: Path, modified: int, size: int) -> _Rows:
 
 
 def _entries(prompts: Any) -> Iterable[Any]:
-    """Iterating over a data frame or a dict of columns would give the names of its columns."""
+    """Returns an entry for each prompt. A data frame or a dict of columns gives its rows."""
     if hasattr(prompts, "columns") and hasattr(prompts, "to_dict"):
         prompts = {name: prompts[name].to_list() for name in prompts.columns}
         prompts.setdefault("prompt", None)
@@ -99,7 +102,9 @@ def _read(prompts: Any) -> _Rows:
 def file_checksum(env: Any, arguments: Mapping[str, Any]) -> str | None:
     """Returns the checksum of the prompts that these settings name, if they are in a file."""
     prompts = arguments.get("prompts")
-    return _read(prompts).checksum if env == PROMPTS and isinstance(prompts, str | Path) else None
+    if env == PROMPTS and isinstance(prompts, str | Path):
+        return _read(prompts).checksum
+    return None
 
 
 def _found(reward: Any) -> Any:
@@ -120,7 +125,9 @@ class Prompts(gym.Env[str, str]):
 
     def __init__(self, prompts: Iterable[Any] | str | Path, reward: Any) -> None:
         self.observation_space = self.action_space = any_text()
-        self._file = Path(prompts).resolve() if isinstance(prompts, str | Path) else None
+        self._file: Path | None = None
+        if isinstance(prompts, str | Path):
+            self._file = Path(prompts).resolve()
         self._table = _read(prompts)
         self._rewards = Rewards(reward, self._table.columns)
         self._row = self._table.rows[0]
@@ -137,7 +144,11 @@ class Prompts(gym.Env[str, str]):
 
     def as_setting(self) -> tuple[str, dict[str, Any]]:
         """Returns the `env` and the `env_args` that make this env again."""
-        listed = self._table.rows if self._table.columns else self.prompts
+        listed: list[Any]
+        if self._table.columns:
+            listed = self._table.rows
+        else:
+            listed = self.prompts
         return PROMPTS, {"prompts": self._file or listed, "reward": self._rewards.setting}
 
     @staticmethod
@@ -147,10 +158,16 @@ class Prompts(gym.Env[str, str]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
-        place = self.np_random.integers(self.episode_count) if seed is None else seed % self.episode_count
+        place: int | np.integer[Any]
+        if seed is None:
+            place = self.np_random.integers(self.episode_count)
+        else:
+            place = seed % self.episode_count
         self._row = self._table.rows[self._table.order[place]]
         prompt = self._row["prompt"]
-        return prompt if isinstance(prompt, str) else Conversation.of(prompt), {}
+        if isinstance(prompt, str):
+            return prompt, {}
+        return Conversation.of(prompt), {}
 
     def step(self, action: str) -> Step:
         return self.step_all([self], [action])[0]

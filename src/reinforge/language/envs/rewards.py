@@ -22,11 +22,14 @@ _LIKE_COMPLETIONS = re.compile("completion|response|output")
 
 
 def is_function(reward: Any) -> bool:
+    """Returns whether a reward is a function or its `module:name`, and not a classifier."""
     return callable(reward) or (isinstance(reward, str) and ":" in reward and not Path(reward).is_dir())
 
 
 def _classifier(reward: Any) -> Classifier:
-    settings = {"model": reward} if isinstance(reward, str | Path) else reward
+    settings: Any = reward
+    if isinstance(reward, str | Path):
+        settings = {"model": reward}
     if not isinstance(settings, Mapping):
         raise SettingsError(f"reward: should be a function, a classifier or {{model, label}}, but is {reward!r:.80}")
     with under("reward"):
@@ -58,7 +61,10 @@ def _keywords(function: Callable[..., Any], label: str, offered: Sequence[str]) 
         return list(offered) if takes_all else named
     if not takes_all and _fits_by_position(required, offered):
         return None
-    problem = f"takes `{missing[0]}`, which the prompts lack" if missing else "does not take `completions`"
+    if missing:
+        problem = f"takes `{missing[0]}`, which the prompts lack"
+    else:
+        problem = "does not take `completions`"
     raise SettingsError(
         f"reward: {label} {problem}. It is called by name, and can take {', '.join(offered)}. Rename the parameter, or "
         "give each prompt that column."
@@ -92,7 +98,11 @@ class _Reward:
         # Each function gets lists of its own, since it may change them.
         own = {name: list(arguments[name]) for name in self._keywords or _BY_POSITION}
         try:
-            rewards: Any = self._function(**own) if self._keywords else self._function(*own.values())
+            rewards: Any
+            if self._keywords:
+                rewards = self._function(**own)
+            else:
+                rewards = self._function(*own.values())
         except Exception as error:
             raise EnvError(f"the reward function raised {type(error).__name__}: {error} (in {self.name})") from error
         count = len(arguments["completions"])
@@ -110,7 +120,8 @@ class Rewards:
     def __init__(self, given: Any, columns: Sequence[str]) -> None:
         self._is_list = isinstance(given, list | tuple)
         self._by_name: dict[str, _Reward] = {}
-        for each in given if self._is_list else [given]:
+        entries = given if self._is_list else [given]
+        for each in entries:
             reward = _Reward(each, [*_BY_POSITION, *columns])
             names = itertools.chain([reward.name], (f"{reward.name}_{number}" for number in itertools.count(2)))
             self._by_name[next(name for name in names if name not in self._by_name)] = reward
