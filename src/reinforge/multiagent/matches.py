@@ -29,15 +29,20 @@ _MOST_GAMES_FOR_SIDES = 200
 
 
 def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
-    """One value gives no estimate of the error, so its own size stands in for that."""
-    return fmean(values), stdev(values) / math.sqrt(len(values)) if len(values) > 1 else abs(values[0])
+    """Returns the mean and its standard error."""
+    if len(values) > 1:
+        return fmean(values), stdev(values) / math.sqrt(len(values))
+    # One value gives no estimate of the error, so its own size stands in for that.
+    return fmean(values), abs(values[0])
 
 
 def interval_of(mean: float, error: float) -> tuple[float, float]:
+    """Returns the 95% interval, by the normal approximation."""
     return mean - _Z * error, mean + _Z * error
 
 
 def with_interval(mean: float, error: float) -> str:
+    """Returns the mean as text, followed by its 95% interval."""
     return "{:.3g} ({:.3g} to {:.3g})".format(mean, *interval_of(mean, error))
 
 
@@ -54,8 +59,9 @@ class Record:
 
     @classmethod
     def of(cls, payoffs: list[Payoff]) -> "Record":
-        wins, draws, losses = map([it.outcome for it in payoffs].count, (1, 0.5, 0))
-        return cls(wins, draws, losses, *mean_and_error([it.earned for it in payoffs]))
+        outcomes = [payoff.outcome for payoff in payoffs]
+        mean, error = mean_and_error([payoff.earned for payoff in payoffs])
+        return cls(outcomes.count(1), outcomes.count(0.5), outcomes.count(0), mean, error)
 
     @property
     def games(self) -> int:
@@ -71,9 +77,9 @@ class Record:
         """The 95% interval of the score (Wilson 1927). With draws, it is wider than it needs to be."""
         pull = _Z**2 / self.games
         reach = _Z * math.sqrt((self.score * (1 - self.score) + pull / 4) / self.games)
-        return max((self.score + pull / 2 - reach) / (1 + pull), 0.0), min(
-            (self.score + pull / 2 + reach) / (1 + pull), 1.0
-        )
+        low = (self.score + pull / 2 - reach) / (1 + pull)
+        high = (self.score + pull / 2 + reach) / (1 + pull)
+        return max(low, 0.0), min(high, 1.0)
 
     @property
     def return_interval(self) -> tuple[float, float]:
@@ -81,13 +87,16 @@ class Record:
         return interval_of(self.mean_return, self.return_error)
 
     def __str__(self) -> str:
-        (low, high), counts = self.interval, f"{self.wins} won, {self.draws} drawn, {self.losses} lost"
+        low, high = self.interval
+        counts = f"{self.wins} won, {self.draws} drawn, {self.losses} lost"
         earned = with_interval(self.mean_return, self.return_error)
         return f"{counts}: score {self.score:.3f} ({low:.3f} to {high:.3f}), mean return {earned}"
 
 
 @dataclass(frozen=True)
 class Contestant:
+    """One party to a match, which plays with a run's policies or at random."""
+
     policies: Mapping[str, Policy] | None = None
     """With None, the contestant plays at random."""
     explore: bool = False
@@ -98,7 +107,10 @@ class Contestant:
             return seat.name, player_for(RANDOM, seat)
         policy = choose_policy(self.policies, "", seat.name, seat.agent)
         # The members of a team that acts together need one player.
-        name = next(iter(policy.spec.agents)) if policy.spec.acts_as_team else seat.name
+        if policy.spec.acts_as_team:
+            name = next(iter(policy.spec.agents))
+        else:
+            name = seat.name
         return name, player_for(policy, seat)
 
 
@@ -144,11 +156,16 @@ class Matches:
                 contestant = first if is_first else second
                 seat = Seat(agent, env.groups[group], derive_seed(seed, agent), self.engine, contestant.explore)
                 name, player = contestant.player(seat)
-                names[is_first, agent] = names[is_first, policy_map.known[agent]] = f"{is_first}/{name}"
-                players[f"{is_first}/{name}"] = player
+                key = f"{is_first}/{name}"
+                names[is_first, agent] = key
+                names[is_first, policy_map.known[agent]] = key
+                players[key] = player
 
             def name_of(new: NewAgent) -> str:
-                known = new.agent if new.agent in env.agents else policy_map.name_of(new)
+                if new.agent in env.agents:
+                    known = new.agent
+                else:
+                    known = policy_map.name_of(new)
                 return names[plays_first(new.agent), known]
 
             return PolicyRouter(players, name_of)
@@ -159,11 +176,15 @@ class Matches:
     def records(self, first: Contestant, second: Contestant, games: int) -> dict[str, Record]:
         """Returns the first contestant's record from each side."""
         sides = self.sides
-        played = {side: self.play(first, side, second, games) for side in sides.names}
-        return {side: Record.of([sides.payoff(it.returns, side) for it in played[side]]) for side in sides.names}
+        records = {}
+        for side in sides.names:
+            played = self.play(first, side, second, games)
+            records[side] = Record.of([sides.payoff(game.returns, side) for game in played])
+        return records
 
     def has_stakes(self, games: int) -> bool:
-        """Judges by random play, so that the answer is the same for all evaluations of a run."""
-        sides, anyone = self.sides, Contestant()
+        """Returns whether wins and losses vary in size. It plays at random, so all evaluations of a run agree."""
+        sides = self.sides
+        anyone = Contestant()
         with closing(self.play(anyone, "", anyone, max(games, _PROBING_GAMES), at_once=1)) as played:
-            return has_stakes(sides.payoff(it.returns, sides.names[0]) for it in played)
+            return has_stakes(sides.payoff(game.returns, sides.names[0]) for game in played)

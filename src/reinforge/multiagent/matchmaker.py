@@ -37,13 +37,17 @@ class Matchmaker(PolicyRouter):
         sides: Sides,
         seed: int,
     ) -> None:
-        self._settings, self._sides, self._random = settings, sides, np.random.default_rng(seed)
+        self._settings = settings
+        self._sides = sides
+        self._random = np.random.default_rng(seed)
         # There are two more slots than the pool has snapshots, for those that leave the pool during a game.
         self._slots = [copy.deepcopy(dict(learning)) for _ in range(settings.pool_size + 2)]
-        loaded = {f"{OPPONENT}/{at}/{name}": it for at, slot in enumerate(self._slots) for name, it in slot.items()}
-        super().__init__(
-            {**players, **{name: opponent_player(name, policy) for name, policy in loaded.items()}}, name_of
-        )
+        all_players = dict(players)
+        for number, slot in enumerate(self._slots):
+            for name, policy in slot.items():
+                key = f"{OPPONENT}/{number}/{name}"
+                all_players[key] = opponent_player(key, policy)
+        super().__init__(all_players, name_of)
         self._loaded: list[int | None] = [None] * len(self._slots)
         self._games: dict[int, _Game | None] = {}
         self._turn = 0
@@ -54,7 +58,8 @@ class Matchmaker(PolicyRouter):
         """Loads the snapshots that are not loaded yet, as far as slots are free."""
         busy = {game.slot for game in self._games.values() if game}
         free = [at for at, steps in enumerate(self._loaded) if steps not in chances and at not in busy]
-        for steps, slot in zip([it for it in chances if it not in self._loaded], free, strict=False):
+        missing = [steps for steps in chances if steps not in self._loaded]
+        for steps, slot in zip(missing, free, strict=False):
             self._loaded[slot] = steps
             for name, policy in self._slots[slot].items():
                 policy.load_snapshot(weights[steps][name])
@@ -71,18 +76,22 @@ class Matchmaker(PolicyRouter):
     def assign(self, new: NewAgent) -> str:
         if new.env_index not in self._games:
             self._games[new.env_index] = self._new_game()
-        name, game = super().assign(new), self._games[new.env_index]
+        name = super().assign(new)
+        game = self._games[new.env_index]
         if game is None or self._sides.of(new.agent) == game.side:
             return name
         return f"{OPPONENT}/{game.slot}/{name}"
 
     def ended(self, episode: Episode) -> None:
-        if (game := self._games.pop(episode.world, None)) is not None:
+        game = self._games.pop(episode.world, None)
+        if game is not None:
             snapshot = self._loaded[game.slot]
             assert snapshot is not None
             self.results.append(Result(snapshot, self._sides.payoff(episode.returns, game.side)))
             prefix = f"{OPPONENT}/{game.slot}/"
-            episode.policies = {key: OPPONENT if it.startswith(prefix) else it for key, it in episode.policies.items()}
+            episode.policies = {
+                key: OPPONENT if name.startswith(prefix) else name for key, name in episode.policies.items()
+            }
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
@@ -96,9 +105,10 @@ class Matchmaker(PolicyRouter):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._loaded, self._turn = list(state["loaded"]), state["turn"]
+        self._loaded = list(state["loaded"])
+        self._turn = state["turn"]
         self._chances = dict(state["chances"])
-        self._games = {env_index: game and _Game(*game) for env_index, game in state["games"]}
+        self._games = {env_index: _Game(*game) if game else None for env_index, game in state["games"]}
         self._random.bit_generator.state = state["random"]
         for slot, weights in zip(self._slots, state["slots"], strict=True):
             for name, policy in slot.items():

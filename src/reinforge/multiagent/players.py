@@ -32,14 +32,15 @@ def choose_policy(policies: Mapping[str, Policy], name: str, agent: str, spec: A
     """Picks one of a run's policies for an agent: by name, by the agents it was trained for, or as the only one that
     fits.
     """
-    policies = {key: it.fitted_to(spec) for key, it in policies.items()}
-    fitting = {key: it for key, it in policies.items() if it.spec.agent.difference(spec) is None}
+    policies = {key: policy.fitted_to(spec) for key, policy in policies.items()}
+    fitting = {key: policy for key, policy in policies.items() if policy.spec.agent.difference(spec) is None}
     for wanted in (
         lambda key: key == name,
         lambda key: agent in policies[key].spec.agents,
         lambda key: stem_of(agent) in map(stem_of, policies[key].spec.agents),
     ):
-        if found := next(filter(wanted, fitting), None):
+        found = next(filter(wanted, fitting), None)
+        if found:
             return fitting[found]
     if len(fitting) == 1:
         return next(iter(fitting.values()))

@@ -37,7 +37,7 @@ def stem_of(agent: str) -> str:
 def _read_agents(given: Any) -> Any:
     if callable(given) or isinstance(given, str):
         return given
-    if isinstance(given, list | tuple) and all(isinstance(it, str | int) for it in given):
+    if isinstance(given, list | tuple) and all(isinstance(pattern, str | int) for pattern in given):
         return tuple(map(str, given))
     raise ValueError(f"should be a pattern, a list of patterns, or a function of an agent's name, but is {given!r}")
 
@@ -48,7 +48,10 @@ Agents = Annotated[
 
 
 def _read_script(given: Any) -> Any:
-    is_known = ":" in given if isinstance(given, str) else given is None or kind_of(given) is not None
+    if isinstance(given, str):
+        is_known = ":" in given
+    else:
+        is_known = given is None or kind_of(given) is not None
     if not is_known:
         raise ValueError(f"should be a function or module:name, but is {given!r}")
     return given
@@ -76,7 +79,8 @@ class PolicySettings(Settings):
 
     @model_validator(mode="after")
     def _one_role(self) -> Self:
-        if len(fixed := [name for name in ("frozen", "random", "script") if getattr(self, name)]) > 1:
+        fixed = [name for name in ("frozen", "random", "script") if getattr(self, name)]
+        if len(fixed) > 1:
             raise ValueError(f"cannot be both {fixed[0]} and {fixed[1]}")
         if fixed:
             self.refuse_changed(["algorithm", "network", "connectors"], f"does not apply with `{fixed[0]}`")
@@ -91,19 +95,22 @@ class PolicySettings(Settings):
         return super().as_group() if self.learns else {}
 
     def takes(self, key: str, agent: str) -> bool:
+        """Returns whether this entry, under its key in `policies`, covers the agent."""
         chosen = key if self.agents is None else self.agents
         if callable(chosen) or (
             isinstance(chosen, str) and re.fullmatch(r"[\w.]+:[\w.<>]+", chosen) and chosen != agent
         ):
             return bool(find_function(chosen)(agent))
         patterns = [chosen] if isinstance(chosen, str) else chosen
-        return any(fnmatchcase(agent, it) or it in (agent, stem_of(agent)) for it in patterns)
+        return any(fnmatchcase(agent, pattern) or pattern in (agent, stem_of(agent)) for pattern in patterns)
 
 
 def _short_form(given: Any) -> Any:
     """An entry may be written as just `random`, or as the name of an algorithm."""
     if isinstance(given, str):
-        return {"random": True} if given == "random" else {"algorithm": given}
+        if given == "random":
+            return {"random": True}
+        return {"algorithm": given}
     return {} if given is None else given
 
 
@@ -111,11 +118,15 @@ AnyPolicySettings = Annotated[PolicySettings, BeforeValidator(_short_form)]
 
 
 def _entries_or_function(given: Any, read: ValidatorFunctionWrapHandler) -> Any:
-    return given if callable(given) or (isinstance(given, str) and ":" in given) else read(given)
+    if callable(given) or (isinstance(given, str) and ":" in given):
+        return given
+    return read(given)
 
 
 def _write_entries(given: Any, write: SerializerFunctionWrapHandler) -> Any:
-    return write(given) if isinstance(given, dict) else write_function(given)
+    if isinstance(given, dict):
+        return write(given)
+    return write_function(given)
 
 
 Policies = Annotated[dict[str, AnyPolicySettings], WrapValidator(_entries_or_function), WrapSerializer(_write_entries)]
@@ -123,6 +134,7 @@ Policies = Annotated[dict[str, AnyPolicySettings], WrapValidator(_entries_or_fun
 
 
 def policy_name(key: str) -> str:
+    """Returns the name of an entry's policy, which is its key without wildcards: `scout_*` gives `scout`."""
     return re.sub(r"\[.*?\]|[*?]", "", key).strip("-_ ") or DEFAULT_POLICY
 
 
@@ -135,9 +147,13 @@ class PolicyMap:
     def __init__(
         self, given: Mapping[str, PolicySettings] | str | Callable[[str], str], agents: Mapping[str, int]
     ) -> None:
-        self._choose = None if isinstance(given, Mapping) else find_function(given)
+        self._choose: Callable[[str], Any] | None = None
         entries: Mapping[Any, PolicySettings]
-        entries = given if isinstance(given, Mapping) else dict.fromkeys(map(self._entry_for, agents), PolicySettings())
+        if isinstance(given, Mapping):
+            entries = given
+        else:
+            self._choose = find_function(given)
+            entries = dict.fromkeys(map(self._entry_for, agents), PolicySettings())
         self._entries = entries
         if len(set(map(policy_name, entries))) < len(entries):
             raise SettingsError(f"policies: {list(entries)} do not give distinct names. Name them, and use `agents`.")
@@ -148,10 +164,14 @@ class PolicyMap:
         self._stems: dict[tuple[str, int], str] = {}
         for agent, group in agents.items():
             key = self._entry_for(agent)
-            name = self.known[agent] = (
-                self._default_name(agent, group, len(agents)) if key is None else policy_name(key)
-            )
-            self.settings.setdefault(name, PolicySettings() if key is None else entries[key])
+            if key is None:
+                name = self._default_name(agent, group, len(agents))
+                settings = PolicySettings()
+            else:
+                name = policy_name(key)
+                settings = entries[key]
+            self.known[agent] = name
+            self.settings.setdefault(name, settings)
             if self.groups.setdefault(name, group) != group:
                 raise SettingsError(f"policies.{key}: {agent} has other spaces than the agents before it")
         for key in entries:
@@ -166,19 +186,27 @@ class PolicyMap:
     def _default_name(self, agent: str, group: int, agents: int) -> str:
         stem = stem_of(agent)
         if (stem, group) not in self._stems:
-            name = DEFAULT_POLICY if agent == ONLY_AGENT and agents == 1 else stem
+            if agent == ONLY_AGENT and agents == 1:
+                name = DEFAULT_POLICY
+            else:
+                name = stem
             taken = {*self._stems.values(), *map(policy_name, self._entries)}
-            self._stems[stem, group] = next(it for it in (name, agent, f"{agent}_own") if it not in taken)
+            self._stems[stem, group] = next(option for option in (name, agent, f"{agent}_own") if option not in taken)
         return self._stems[stem, group]
 
     def members(self, name: str) -> dict[str, int]:
+        """Returns the agents that use a policy, each with its place among all the known agents."""
         return {agent: number for number, (agent, own) in enumerate(self.known.items()) if own == name}
 
     def name_of(self, new: NewAgent) -> str:
+        """Returns the name of the policy for an agent that joins an episode. Raises if none fits it."""
         if new.agent in self.known:
             return self.known[new.agent]
         key = self._entry_for(new.agent)
-        name = self._stems.get((stem_of(new.agent), new.group)) if key is None else policy_name(key)
+        if key is None:
+            name = self._stems.get((stem_of(new.agent), new.group))
+        else:
+            name = policy_name(key)
         if name is None and len(self.groups) == 1:
             (name,) = self.groups
         if name is None or self.groups.get(name) != new.group:

@@ -37,7 +37,15 @@ class SelfPlay(Settings):
     """Lists of agents that play together. Default: those whose names or payoffs show it."""
 
 
-AnySelfPlay = Annotated[SelfPlay | None, BeforeValidator(lambda it: {} if it is True else None if it is False else it)]
+def _flag_as_group(given: Any) -> Any:
+    if given is True:
+        return {}
+    if given is False:
+        return None
+    return given
+
+
+AnySelfPlay = Annotated[SelfPlay | None, BeforeValidator(_flag_as_group)]
 
 
 class Result(NamedTuple):
@@ -53,11 +61,15 @@ def rate(first: PlackettLuceRating, second: PlackettLuceRating, outcome: float) 
     if outcome in (0, 0.5, 1):
         return [team[0] for team in _MODEL.rate([[first], [second]], ranks=[1 - outcome, outcome])]
     # A small win moves the ratings a part of the way that a full one does.
-    full, drawn, part = rate(first, second, round(outcome)), rate(first, second, 0.5), abs(2 * outcome - 1)
-    return [
-        new_rating(b.mu + part * (a.mu - b.mu), b.sigma + part * (a.sigma - b.sigma))
-        for a, b in zip(full, drawn, strict=True)
-    ]
+    full = rate(first, second, round(outcome))
+    drawn = rate(first, second, 0.5)
+    part = abs(2 * outcome - 1)
+    ratings = []
+    for after_full, after_draw in zip(full, drawn, strict=True):
+        mean = after_draw.mu + part * (after_full.mu - after_draw.mu)
+        deviation = after_draw.sigma + part * (after_full.sigma - after_draw.sigma)
+        ratings.append(new_rating(mean, deviation))
+    return ratings
 
 
 def new_rating(mean: float | None = None, deviation: float | None = None) -> PlackettLuceRating:
@@ -94,9 +106,11 @@ class Pool:
             self.add(steps, policies)
 
     def add(self, steps: int, policies: Mapping[str, Policy]) -> None:
+        """Takes a snapshot, and drops an older one if the pool is full."""
         weights = {name: frozen_copy(own.snapshot()) for name, own in policies.items()}
         self.snapshots[steps] = PoolEntry(weights, new_rating(self._rating.mu, self._rating.sigma))
-        if len(taken := list(self.snapshots)) > self._settings.pool_size:
+        taken = list(self.snapshots)
+        if len(taken) > self._settings.pool_size:
             # Drop the snapshot whose neighbours are closest together, so that the first and the newest stay.
             gaps = {own: after - before for before, own, after in zip(taken, taken[1:], taken[2:], strict=False)}
             del self.snapshots[min(gaps, key=gaps.__getitem__, default=taken[0])]
@@ -107,22 +121,26 @@ class Pool:
         """
         if self._settings.sampling == "latest":
             return {max(self.snapshots): 1.0}
-        hard = self._settings.sampling == "prioritized"
-        weights = {steps: (1 - it.score) ** 2 + 0.02 if hard else 1.0 for steps, it in self.snapshots.items()}
+        if self._settings.sampling == "prioritized":
+            weights = {steps: (1 - snapshot.score) ** 2 + 0.02 for steps, snapshot in self.snapshots.items()}
+        else:
+            weights = dict.fromkeys(self.snapshots, 1.0)
         return {steps: weight / sum(weights.values()) for steps, weight in weights.items()}
 
     def record(self, results: list[Result]) -> dict[str, float | None]:
         """Updates scores and the rating from these games, and returns the self-play metrics."""
-        largest = self._largest_margin = max([self._largest_margin, *(abs(it.payoff.margin) for it in results)])
+        for result in results:
+            self._largest_margin = max(self._largest_margin, abs(result.payoff.margin))
         # Only the largest win counts as 1, so that in a game with stakes the scores follow the returns.
-        outcomes = [0.5 + 0.5 * it.payoff.margin / (largest or 1) for it in results]
+        outcomes = [0.5 + 0.5 * result.payoff.margin / (self._largest_margin or 1) for result in results]
         for (steps, _), outcome in zip(results, outcomes, strict=True):
-            if (snapshot := self.snapshots.get(steps)) is not None:
+            snapshot = self.snapshots.get(steps)
+            if snapshot is not None:
                 snapshot.score += _SCORE_RATE * (outcome - snapshot.score)
                 # A snapshot never changes, so only the learning side's rating moves.
                 self._rating = rate(self._rating, snapshot.rating, outcome)[0]
         self._recent = [*self._recent, *outcomes][-_RECENT_GAMES:]
-        self._recent_returns = [*self._recent_returns, *(it.payoff.earned for it in results)][-_RECENT_GAMES:]
+        self._recent_returns = [*self._recent_returns, *(result.payoff.earned for result in results)][-_RECENT_GAMES:]
         return {
             "self_play/score": fmean(self._recent) if self._recent else None,
             "self_play/return": fmean(self._recent_returns) if self._recent_returns else None,
@@ -131,22 +149,24 @@ class Pool:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        snapshots = [
-            {"steps": steps, "weights": it.weights, "rating": [it.rating.mu, it.rating.sigma], "score": it.score}
-            for steps, it in self.snapshots.items()
-        ]
-        recent = {
+        snapshots = []
+        for steps, entry in self.snapshots.items():
+            rating = [entry.rating.mu, entry.rating.sigma]
+            snapshots.append({"steps": steps, "weights": entry.weights, "rating": rating, "score": entry.score})
+        return {
+            "snapshots": snapshots,
+            "rating": [self._rating.mu, self._rating.sigma],
             "recent": self._recent,
             "recent_returns": self._recent_returns,
             "largest_margin": self._largest_margin,
         }
-        return {"snapshots": snapshots, "rating": [self._rating.mu, self._rating.sigma]} | recent
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        stored = state["snapshots"]
-        self.snapshots = {
-            it["steps"]: PoolEntry(it["weights"], new_rating(*it["rating"]), it["score"]) for it in stored
-        }
-        self._rating, self._recent = new_rating(*state["rating"]), list(state["recent"])
+        self.snapshots = {}
+        for stored in state["snapshots"]:
+            rating = new_rating(*stored["rating"])
+            self.snapshots[stored["steps"]] = PoolEntry(stored["weights"], rating, stored["score"])
+        self._rating = new_rating(*state["rating"])
+        self._recent = list(state["recent"])
         self._recent_returns = list(state["recent_returns"])
         self._largest_margin = state["largest_margin"]

@@ -31,9 +31,9 @@ class Payoff(NamedTuple):
 
 def has_stakes(payoffs: Iterable[Payoff]) -> bool:
     """Returns whether wins and losses vary in size, so that counting them says little. It stops once they do."""
-    sizes = (abs(it.margin) for it in payoffs if it.margin)
+    sizes = (abs(payoff.margin) for payoff in payoffs if payoff.margin)
     first = next(sizes, 0.0)
-    return any(not math.isclose(it, first, rel_tol=1e-6) for it in sizes)
+    return any(not math.isclose(size, first, rel_tol=1e-6) for size in sizes)
 
 
 def _by_name(agents: Collection[str]) -> dict[str, list[str]]:
@@ -41,7 +41,9 @@ def _by_name(agents: Collection[str]) -> dict[str, list[str]]:
     by_stem: dict[str, list[str]] = {}
     for agent in agents:
         by_stem.setdefault(stem_of(agent), []).append(agent)
-    return by_stem if len(by_stem) > 1 else {agent: [agent] for agent in agents}
+    if len(by_stem) > 1:
+        return by_stem
+    return {agent: [agent] for agent in agents}
 
 
 def _check_teams(teams: Teams, agents: Collection[str]) -> None:
@@ -58,7 +60,8 @@ class Sides:
     """The sides of a competitive game. Without `teams`, they follow from the agents' names."""
 
     def __init__(self, agents: Collection[str], teams: Teams | None = None) -> None:
-        by_name = self._members = _by_name(agents)
+        by_name = _by_name(agents)
+        self._members = by_name
         if teams is not None:
             _check_teams(teams, agents)
             names = {frozenset(members): name for name, members in by_name.items()}
@@ -86,12 +89,15 @@ class Sides:
         decided = 0
         for returns in games:
             earned = {name: self.payoff(returns, name).earned for name in self.names}
-            decided += len(set(earned.values())) > 1
-            partners = [
-                [name for name in group if earned[name] == value]
-                for group in partners
-                for value in dict.fromkeys(earned[name] for name in group)
-            ]
+            if len(set(earned.values())) > 1:
+                decided += 1
+            split: list[list[str]] = []
+            for group in partners:
+                by_return: dict[float, list[str]] = {}
+                for name in group:
+                    by_return.setdefault(earned[name], []).append(name)
+                split += by_return.values()
+            partners = split
             if len(partners) == len(self.names) or decided == _DECIDED_GAMES:
                 break
         # Among few results, the losers of a game for several may be the same by chance.
@@ -101,6 +107,7 @@ class Sides:
         return Sides(self._of_agent, teams)
 
     def payoff(self, returns: Mapping[str, float], side: str) -> "Payoff":
+        """Returns how a game with these returns of the agents went for one side."""
         earned: dict[str, list[float]] = {}
         for agent, value in returns.items():
             earned.setdefault(self.of(agent), []).append(value)
