@@ -25,15 +25,21 @@ _LIKE_REFERENCE = re.compile(r"\$+file")
 def _encode(value: Any) -> tuple[bytes, str]:
     """Returns the file's content, and a suffix that says which type to restore. Nothing is pickled."""
     file = io.BytesIO()
-    if isinstance(value, np.ndarray | torch.Tensor):
-        is_tensor = isinstance(value, torch.Tensor)
-        np.save(file, torch.as_tensor(value).numpy(force=True) if is_tensor else value, allow_pickle=False)
-        return file.getvalue(), ".tensor.npy" if is_tensor else ".npy"
+    if isinstance(value, torch.Tensor):
+        np.save(file, value.numpy(force=True), allow_pickle=False)
+        return file.getvalue(), ".tensor.npy"
+    if isinstance(value, np.ndarray):
+        np.save(file, value, allow_pickle=False)
+        return file.getvalue(), ".npy"
     need("pyarrow", "offline", "a pandas table in env_args")
     is_series = value.ndim == 1
-    table = value.to_frame("" if value.name is None else value.name) if is_series else value.copy(deep=False)
+    if is_series:
+        table = value.to_frame("" if value.name is None else value.name)
+    else:
+        table = value.copy(deep=False)
     # Parquet has no place for the frequency of a time index.
-    if frequency := getattr(value.index, "freqstr", None):
+    frequency = getattr(value.index, "freqstr", None)
+    if frequency:
         table.attrs = {**table.attrs, _FREQUENCY: frequency}
     table.to_parquet(file)
     if not _read_table(file, is_series).equals(value):
@@ -57,11 +63,14 @@ def _name(content: bytes) -> str:
 
 def _decode(path: Path) -> Any:
     # Only a name that looks like a checksum is verified, since a file that the user put here may have any name.
-    if re.fullmatch("[0-9a-f]{16}", stem := path.name.partition(".")[0]) and stem != _name(path.read_bytes()):
+    stem = path.name.partition(".")[0]
+    if re.fullmatch("[0-9a-f]{16}", stem) and stem != _name(path.read_bytes()):
         raise ValueError("it is damaged, as its name is not the checksum of its content")
     if path.suffix == ".npy":
         array = np.load(path, allow_pickle=False)
-        return torch.from_numpy(array) if ".tensor" in path.suffixes else array
+        if ".tensor" in path.suffixes:
+            return torch.from_numpy(array)
+        return array
     return _read_table(path, ".series" in path.suffixes)
 
 
@@ -78,7 +87,8 @@ def write_data(settings: Any, folder: Path) -> Any:
             content, suffix = _encode(value)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise SettingsError(f"env_args: a {type(value).__name__} cannot be stored with the run: {error}") from None
-        if not (path := folder / f"{_name(content)}{suffix}").exists():
+        path = folder / f"{_name(content)}{suffix}"
+        if not path.exists():
             with writing(folder):
                 folder.mkdir(exist_ok=True)
             replace_bytes(path, content)
@@ -92,7 +102,9 @@ def _with_keys(change: Callable[[str], str], tree: Any) -> Any:
     if type(tree) is dict:
         keys = [change(key) if _LIKE_REFERENCE.fullmatch(str(key)) else key for key in tree]
         return {key: _with_keys(change, value) for key, value in zip(keys, tree.values(), strict=True)}
-    return type(tree)(_with_keys(change, item) for item in tree) if type(tree) in (list, tuple) else tree
+    if type(tree) in (list, tuple):
+        return type(tree)(_with_keys(change, item) for item in tree)
+    return tree
 
 
 def read_data(settings: Any, folder: Path) -> Any:
@@ -109,4 +121,6 @@ def _loaded(settings: Any, folder: Path) -> Any:
             raise CheckpointError(f"cannot read {path}, which holds one of the run's env_args: {error}") from None
     if type(settings) is dict:
         return {key: _loaded(value, folder) for key, value in settings.items()}
-    return type(settings)(_loaded(it, folder) for it in settings) if type(settings) in (list, tuple) else settings
+    if type(settings) in (list, tuple):
+        return type(settings)(_loaded(item, folder) for item in settings)
+    return settings

@@ -48,8 +48,11 @@ def _split(tree: Any, arrays: Arrays, path: str) -> Any:
         return {"$ragged": _split(flattened(tree), arrays, path)}
     if isinstance(tree, np.ndarray | torch.Tensor):
         key = path if path not in arrays else f"{path}#{len(arrays)}"
-        arrays[key] = np.asarray(tree if isinstance(tree, np.ndarray) else tree.numpy(force=True), order="C")
-        return {"$array" if isinstance(tree, np.ndarray) else "$tensor": key}
+        if isinstance(tree, np.ndarray):
+            arrays[key] = np.asarray(tree, order="C")
+            return {"$array": key}
+        arrays[key] = np.asarray(tree.numpy(force=True), order="C")
+        return {"$tensor": key}
     if isinstance(tree, Mapping) and not _MARKERS.isdisjoint(tree):
         return {"$items": _split(list(tree.items()), arrays, path)}
     if isinstance(tree, Mapping):
@@ -78,9 +81,10 @@ class Checkpoint:
         except OSError as error:
             raise DamagedCheckpoint(f"{file} is damaged or missing ({error.strerror}).") from None
         except ValidationError as error:
-            problems = "; ".join(": ".join([*map(str, it["loc"]), it["msg"]]) for it in error.errors())
+            problems = "; ".join(": ".join([*map(str, problem["loc"]), problem["msg"]]) for problem in error.errors())
             raise DamagedCheckpoint(f"{file} is damaged ({problems}).") from None
-        self.steps, self._checksums = manifest.steps, manifest.crc32
+        self.steps = manifest.steps
+        self._checksums = manifest.crc32
         self._format_version = manifest.format_version
         if manifest.format_version > FORMAT_VERSION:
             raise CheckpointError(
@@ -113,7 +117,9 @@ class Checkpoint:
             (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
             for written in (*partial.iterdir(), partial):
                 sync(written)
-            replaced = path.rename(path.with_name(f".{path.name}.replaced")) if path.exists() else None
+            replaced = None
+            if path.exists():
+                replaced = path.rename(path.with_name(f".{path.name}.replaced"))
             partial.rename(path)
             sync(path.parent)
             if replaced:
@@ -126,6 +132,7 @@ class Checkpoint:
         return f"{section}.json" in self._checksums or (self.path / f"{section}.safetensors").exists()
 
     def verify(self, section: str) -> None:
+        """Raises if one of a section's files is missing or does not match its checksum."""
         for file in (self.path / f"{section}.json", self.path / f"{section}.safetensors"):
             if not file.is_file():
                 raise DamagedCheckpoint(f"{file} is missing.")
@@ -148,7 +155,9 @@ class Checkpoint:
             if "$tensor" in node:
                 tensor = torch.from_numpy(arrays[node["$tensor"]])
                 return tensor.bfloat16() if "bfloat16" in node else tensor
-            return arrays[node["$array"]] if "$array" in node else node
+            if "$array" in node:
+                return arrays[node["$array"]]
+            return node
 
         return json.loads((self.path / f"{section}.json").read_bytes(), object_hook=join)
 
@@ -158,7 +167,9 @@ class Checkpoint:
         Falling back to an older checkpoint would not help, since only the newest one keeps its replay buffer.
         """
         try:
-            return self.read(REPLAY) if (self.path / f"{REPLAY}.json").exists() else {}
+            if (self.path / f"{REPLAY}.json").exists():
+                return self.read(REPLAY)
+            return {}
         except DamagedCheckpoint as error:
             logger.warning(str(error))
             return {}

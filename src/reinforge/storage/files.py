@@ -33,6 +33,7 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def replace_bytes(path: Path, content: bytes) -> None:
+    """Writes a file under another name, forces it to the disk, and then renames it."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:

@@ -115,7 +115,8 @@ class RunFolder:
     def _clean_up(self) -> None:
         """Cleans up the checkpoints that a crash left half written, half replaced or half removed."""
         for replaced in self._checkpoints.glob(".*.replaced"):
-            if not (original := replaced.with_name(replaced.stem[1:])).exists():
+            original = replaced.with_name(replaced.stem[1:])
+            if not original.exists():
                 replaced.rename(original)
         for suffix in ("partial", "removed", "replaced"):
             for leftover in self._checkpoints.glob(f".*.{suffix}"):
@@ -138,14 +139,18 @@ class RunFolder:
     def use_script(self) -> None:
         """Makes later look-ups of `__main__:name` search this run's training script."""
         file = self.path / _SCRIPT
-        script = file.read_text(encoding="utf-8", errors="replace").strip() if file.is_file() else None
+        script = None
+        if file.is_file():
+            script = file.read_text(encoding="utf-8", errors="replace").strip()
         if script is not None and (not script or {"\0", "\ufffd"} & set(script)):
             logger.warning(f"{file} is damaged: it should hold the path of the training script.")
             script = None
         use_script(Path(script) if script else None)
 
     def write_config(self, settings: dict[str, Any]) -> None:
-        text, script = yaml_text(write_data(settings, self.path / _ARGUMENTS)), running_script()
+        """Writes config.yaml, with its arrays and tables, and the path of the script if a setting names it."""
+        text = yaml_text(write_data(settings, self.path / _ARGUMENTS))
+        script = running_script()
         if script and "__main__:" in text and not (self.config.exists() or (self.path / _SCRIPT).exists()):
             replace_text(self.path / _SCRIPT, f"{script}\n")
         replace_text(self.config, text)
@@ -159,8 +164,8 @@ class RunFolder:
         """Names the parent of a fork, and copies its metrics up to the fork's start and the path of its script."""
         replace_text(self.path / _FORKING, "")
         replace_text(self.path / PARENT, yaml_text(dict(origin)))
-        rows = [it for it in read_metrics(parent.path) if it["steps"] <= origin["steps"]]
-        replace_text(self.path / METRICS, "".join(f"{json.dumps(it)}\n" for it in rows))
+        rows = [row for row in read_metrics(parent.path) if row["steps"] <= origin["steps"]]
+        replace_text(self.path / METRICS, "".join(f"{json.dumps(row)}\n" for row in rows))
         if (parent.path / _SCRIPT).is_file():
             replace_bytes(self.path / _SCRIPT, (parent.path / _SCRIPT).read_bytes())
 
@@ -178,7 +183,8 @@ class RunFolder:
             raise CheckpointError(f"{self.path} has no checkpoint yet.")
         if which in ("latest", "best"):
             return _named_checkpoint(found[-1])
-        if str(which) not in (names := [path.name for path in found]):
+        names = [path.name for path in found]
+        if str(which) not in names:
             raise CheckpointError(f"{self.path} has no checkpoint '{which}'. It has latest, {', '.join(names)}.")
         return _named_checkpoint(self._checkpoints / str(which))
 
@@ -203,8 +209,10 @@ class RunFolder:
             for path in self.checkpoints(prefix):
                 try:
                     checkpoint = _named_checkpoint(path)
-                    for section in ("policies", own_section, *["pool"] * checkpoint.has("pool")):
-                        checkpoint.verify(section)
+                    checkpoint.verify("policies")
+                    checkpoint.verify(own_section)
+                    if checkpoint.has("pool"):
+                        checkpoint.verify("pool")
                     whole[prefix] = checkpoint
                 except DamagedCheckpoint as error:
                     damaged[path] = str(error)
@@ -217,10 +225,13 @@ class RunFolder:
         for path, problem in survey.damaged.items():
             with writing(path):
                 kept = path.rename(path.with_name(f"{path.name}-damaged-{time.time_ns()}"))
-            resumed = f", and the run resumes from {survey.latest.path}" if survey.latest else ""
+            resumed = ""
+            if survey.latest:
+                resumed = f", and the run resumes from {survey.latest.path}"
             logger.warning(f"{problem} It is set aside as {kept.name}{resumed}.")
 
     def save(self, steps: int, sections: Mapping[str, Any], keep: int, best: bool = False) -> Path:
+        """Writes a checkpoint, and removes all but `keep` of its kind. Only the newest keeps its replay buffer."""
         prefix = _BEST if best else ""
         path = self._checkpoints / f"{prefix}{steps}"
         Checkpoint.write(path, steps, sections)
@@ -228,7 +239,8 @@ class RunFolder:
         for old in others[: max(len(others) + 1 - keep, 0)]:
             # Renamed first, so that a crash never leaves half a checkpoint under its own name.
             shutil.rmtree(old.rename(old.with_name(f".{old.name}.removed")))
-        for older in others if REPLAY in sections else ():
-            for suffix in ("json", "safetensors"):
-                (older / f"{REPLAY}.{suffix}").unlink(missing_ok=True)
+        if REPLAY in sections:
+            for older in others:
+                for suffix in ("json", "safetensors"):
+                    (older / f"{REPLAY}.{suffix}").unlink(missing_ok=True)
         return path

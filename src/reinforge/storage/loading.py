@@ -17,7 +17,10 @@ _Read = TypeVar("_Read")
 def _read(path: str | Path, checkpoint: str | int, read: Callable[[Checkpoint], _Read]) -> _Read:
     """Reads from a checkpoint's folder, or from a checkpoint of a run that may still be training."""
     is_checkpoint = (Path(path) / "checkpoint.json").exists()
-    folder = RunFolder(Path(path).absolute().parent.parent) if is_checkpoint else RunFolder.open(path)
+    if is_checkpoint:
+        folder = RunFolder(Path(path).absolute().parent.parent)
+    else:
+        folder = RunFolder.open(path)
     folder.use_script()
     if is_checkpoint:
         return read(Checkpoint(Path(path)))
@@ -41,7 +44,7 @@ def load(
 
 
 def _chosen(stored: dict[str, Any], path: str | Path, name: str | None, trust_code: bool) -> Policy:
-    trained = [key for key, it in stored.items() if it["trained"]]
+    trained = [key for key, entry in stored.items() if entry["trained"]]
     if name is None and len(trained) > 1:
         raise CheckpointError(f"{path} has several policies. Name one of: {', '.join(trained)}.")
     if name is not None and name not in stored:
@@ -50,7 +53,7 @@ def _chosen(stored: dict[str, Any], path: str | Path, name: str | None, trust_co
 
 
 def load_named(path: Path, name: str | None, checkpoint: str | int, trust_code: bool) -> tuple[Policy, str]:
-    """Also returns the names of the run and of the checkpoint that the policy came from, as in `pole/2048`."""
+    """Returns a policy as `load` does, and the names of its run and checkpoint, as in `pole/2048`."""
     found, stored = _read(path, checkpoint, lambda own: (own.path.resolve(), _read_policies(own)))
     return _chosen(stored, path, name, trust_code), f"{found.parent.parent.name}/{found.name}"
 
@@ -58,7 +61,7 @@ def load_named(path: Path, name: str | None, checkpoint: str | int, trust_code: 
 def load_all(path: str | Path, checkpoint: str | int = "latest", frozen: bool = False) -> dict[str, Policy]:
     """Returns the policies that the run trained, by name. `frozen` adds those that played without being trained."""
     stored = _read(path, checkpoint, _read_policies)
-    return {name: build_policy(it, True) for name, it in stored.items() if frozen or it["trained"]}
+    return {name: build_policy(entry, True) for name, entry in stored.items() if frozen or entry["trained"]}
 
 
 def load_snapshots(path: str | Path, checkpoint: str | int) -> dict[int, dict[str, Any]]:
@@ -67,5 +70,7 @@ def load_snapshots(path: str | Path, checkpoint: str | int) -> dict[int, dict[st
 
 
 def _read_snapshots(found: Checkpoint) -> dict[int, dict[str, Any]]:
-    snapshots = found.read("pool")["snapshots"] if found.has("pool") else []
-    return {it["steps"]: it["weights"] for it in snapshots if it["steps"] < found.steps}
+    if not found.has("pool"):
+        return {}
+    snapshots = found.read("pool")["snapshots"]
+    return {snapshot["steps"]: snapshot["weights"] for snapshot in snapshots if snapshot["steps"] < found.steps}

@@ -40,6 +40,7 @@ def _lines(path: Path) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """Returns the rows of a run's metrics.jsonl, without a last one that is incomplete."""
     return [row for _, row in _lines(folder / METRICS) if row]
 
 
@@ -102,7 +103,11 @@ class MetricsLog:
         _append(self._events, _with_checksum(struct.pack("<Q", len(content))) + _with_checksum(content))
 
     def write(self, metrics: Mapping[str, Any]) -> None:
-        row = {name: None if isinstance(it, float) and not math.isfinite(it) else it for name, it in metrics.items()}
+        """Appends a row to both files. A number that is not finite is written as null."""
+        row = {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in metrics.items()
+        }
         event = self._event(step=row["steps"])
         for name, value in row.items():
             if isinstance(value, int | float) and name != "steps":

@@ -35,7 +35,9 @@ def _rename(tree: Tree, **new_names: str) -> None:
 
 def _by_learner(tree: Tree, training: Tree) -> list[Tree]:
     """Returns what each learner has saved. Format 1 has a list of them only if they were Ray actors."""
-    return list(tree["learners"]) if training["layout"]["learners"] else [dict(tree)]
+    if training["layout"]["learners"]:
+        return list(tree["learners"])
+    return [dict(tree)]
 
 
 # The statistics of the built-in connectors `normalize` and `scale_reward`.

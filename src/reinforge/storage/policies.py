@@ -12,17 +12,19 @@ from reinforge.policy.policy import DeployedCritic
 
 
 def policies_section(policies: Mapping[str, Policy], trained: Collection[str]) -> dict[str, Any]:
+    """Returns a checkpoint's section `policies`. Raises if a policy holds state that cannot be saved."""
     for policy in policies.values():
         policy.refuse_unsaved_state()
-    return {
-        name: {
-            "spec": it.spec.model_dump(mode="json"),
-            "weights": it.snapshot(),
+    section = {}
+    for name, policy in policies.items():
+        critic = policy.deployed_critic
+        section[name] = {
+            "spec": policy.spec.model_dump(mode="json"),
+            "weights": policy.snapshot(),
             "trained": name in trained,
-            "critic": it.deployed_critic._asdict() if it.deployed_critic else None,
+            "critic": critic._asdict() if critic else None,
         }
-        for name, it in policies.items()
-    }
+    return section
 
 
 def load_weights(policy: Policy, stored: Mapping[str, Any]) -> None:
@@ -33,6 +35,7 @@ def load_weights(policy: Policy, stored: Mapping[str, Any]) -> None:
 
 
 def build_policy(stored: Mapping[str, Any], trust_code: bool) -> Policy:
+    """Returns a stored policy in evaluation mode. PyTorch's global generator is left as it was."""
     with torch.random.fork_rng(devices=[]):
         policy = new_policy(PolicySpec(**stored["spec"]), trust_code)
     load_weights(policy, stored)
@@ -42,9 +45,11 @@ def build_policy(stored: Mapping[str, Any], trust_code: bool) -> Policy:
 
 
 def restore_policies(policies: Mapping[str, Policy], section: Mapping[str, Any]) -> None:
+    """Loads the stored weights into a run's policies. Raises if their names or their spaces have changed."""
     if policies.keys() != section.keys():
         raise CheckpointError(f"the run had the policies {', '.join(section)}, and now has {', '.join(policies)}.")
     for name, policy in policies.items():
-        if difference := PolicySpec(**section[name]["spec"]).agent.difference(policy.spec.agent):
+        difference = PolicySpec(**section[name]["spec"]).agent.difference(policy.spec.agent)
+        if difference:
             raise CheckpointError(f"the env is not the one that '{name}' was trained on: {difference}.")
         load_weights(policy, section[name])

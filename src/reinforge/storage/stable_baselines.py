@@ -49,16 +49,16 @@ def _read(path: Path) -> tuple[dict[str, Any], Tensors]:
 def _refuse_others(data: dict[str, Any], weights: Tensors, agent: AgentSpec) -> None:
     if data.get("use_sde"):
         raise SettingsError("the model explores with gSDE, which Reinforge does not have")
-    if other := next(
-        (name for name in weights if re.search("features_extractor|lstm|shared_net|quantile", name)), None
-    ):
+    other = next((name for name in weights if re.search("features_extractor|lstm|shared_net|quantile", name)), None)
+    if other:
         raise SettingsError(f"only the plain MlpPolicy of Stable-Baselines3 can be read, but the model has {other}")
-    if isinstance(space := agent.observation_space, spaces.Dict | spaces.Tuple) or is_image(space):
+    space = agent.observation_space
+    if isinstance(space, spaces.Dict | spaces.Tuple) or is_image(space):
         raise SettingsError(f"an MlpPolicy of Stable-Baselines3 does not fit the observation space {space}")
 
 
 def _refuse_own_code(data: dict[str, Any]) -> None:
-    """A class of the user's may compute anything, even without weights of its own."""
+    """Raises for a class of the user's, which may compute anything, even without weights of its own."""
     module = data.get("policy_class", {}).get("__module__", "stable_baselines3")
     if module.partition(".")[0] not in ("stable_baselines3", "sb3_contrib"):
         raise SettingsError(f"the model's policy is a class from {module}, which is not run. {_CLONE_IT}")
@@ -78,7 +78,7 @@ def _refuse_unread(weights: Tensors, prefix: str, layers: list[str], last: tuple
 
 
 def _refuse_normalized(path: Path, data: dict[str, Any]) -> None:
-    """The statistics of VecNormalize are a pickle of their own, and without them the model acts otherwise."""
+    """Raises if the model used VecNormalize. Its statistics are a pickle, and without them the model acts otherwise."""
     problem = f"VecNormalize, whose statistics cannot be read. {_CLONE_IT} If it scaled only rewards,"
     # An on-policy model has this entry only under VecNormalize. An off-policy model always has it.
     if "gae_lambda" in data:
@@ -102,8 +102,11 @@ def _activation(data: dict[str, Any], default: str) -> str:
 
 def _actor_critic_distribution(agent: AgentSpec) -> Part:
     space = agent.action_space
-    kind = "gaussian" if isinstance(space, spaces.Box) else "bernoulli" if isinstance(space, spaces.MultiBinary) else ""
-    return Part("distribution", kind or "categorical")
+    if isinstance(space, spaces.Box):
+        return Part("distribution", "gaussian")
+    if isinstance(space, spaces.MultiBinary):
+        return Part("distribution", "bernoulli")
+    return Part("distribution", "categorical")
 
 
 def load_stable_baselines(path: Path, agent: AgentSpec) -> NetworkPolicy:
@@ -112,15 +115,18 @@ def load_stable_baselines(path: Path, agent: AgentSpec) -> NetworkPolicy:
     _refuse_others(data, weights, agent)
     _refuse_own_code(data)
     _refuse_normalized(path, data)
-    prefix = next((it for it in _KINDS if any(name.startswith(f"{it}0.") for name in weights)), None)
+    prefix = next((kind for kind in _KINDS if any(name.startswith(f"{kind}0.") for name in weights)), None)
     if prefix is None:
         raise SettingsError(f"{path} has no hidden layers of PPO, A2C, DQN, SAC, TD3 or DDPG")
     last, distribution = _KINDS[prefix]
     layers = [name.removesuffix(".weight") for name in weights if re.fullmatch(rf"{prefix}\d+\.weight", name)]
     _refuse_unread(weights, prefix, layers, last)
-    hidden, last = (layers, last) if last else (layers[:-1], (layers[-1],))
+    hidden = layers
+    if not last:
+        hidden = layers[:-1]
+        last = (layers[-1],)
     network = Network(
-        hidden=[len(weights[f"{it}.bias"]) for it in hidden],
+        hidden=[len(weights[f"{layer}.bias"]) for layer in hidden],
         activation=_activation(data, "relu" if distribution else "tanh"),
         initialization="pytorch",
         cnn="none",
@@ -128,16 +134,18 @@ def load_stable_baselines(path: Path, agent: AgentSpec) -> NetworkPolicy:
     distribution = distribution or _actor_critic_distribution(agent)
     own: dict[str, Tensor] = {}
     for part in ("weight", "bias"):
-        own |= {f"body.hidden.{2 * index}.{part}": weights[f"{it}.{part}"] for index, it in enumerate(hidden)}
-        own[f"head.output.{part}"] = torch.cat([weights[f"{it}.{part}"] for it in last])
+        own |= {f"body.hidden.{2 * index}.{part}": weights[f"{layer}.{part}"] for index, layer in enumerate(hidden)}
+        own[f"head.output.{part}"] = torch.cat([weights[f"{layer}.{part}"] for layer in last])
     if holds_pixels(agent.observation_space):
         # It scales only images to [0, 1], and our encoder any bytes.
         own["body.hidden.0.weight"] = 255 * own["body.hidden.0.weight"]
     try:
         policy = NetworkPolicy(PolicySpec(agent=agent, network=network, distributions={"action": distribution}))
-        if isinstance(marginal := policy.head.by_leaf["action"], Gaussian):
+        marginal = policy.head.by_leaf["action"]
+        if isinstance(marginal, Gaussian):
             # Its Gaussian is over the env's units, and ours over the range from -1 to 1.
-            centre, radius = marginal.centre.float(), marginal.radius.float().clamp(min=1e-12)
+            centre = marginal.centre.float()
+            radius = marginal.radius.float().clamp(min=1e-12)
             own["head.output.weight"] = own["head.output.weight"] / radius[:, None]
             own["head.output.bias"] = (own["head.output.bias"] - centre) / radius
             own["head.distributions.0.log_std"] = weights["log_std"] - radius.log()

@@ -29,7 +29,8 @@ class WeightsAndBiases:
         self._place = {"project": project, "entity": entity, "group": group, "tags": list(tags)}
 
     def start(self, folder: Path, config: Mapping[str, Any]) -> None:
-        if not (marker := folder / "wandb-id").exists():
+        marker = folder / "wandb-id"
+        if not marker.exists():
             replace_text(marker, secrets.token_hex(8))
         try:
             self._run = self._wandb.init(

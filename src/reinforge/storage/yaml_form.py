@@ -37,7 +37,10 @@ _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.cons
 
 def _whitespace_hint(source: str | bytes, line: int) -> str:
     """Returns a hint if the faulty line, or the one before, has a tab or no-break space where YAML needs a space."""
-    text = source if isinstance(source, str) else source.decode(errors="replace")
+    if isinstance(source, str):
+        text = source
+    else:
+        text = source.decode(errors="replace")
     lines = text.splitlines()
     for at in (line, line - 1):
         for blank, name in (("\t", "tab"), ("\u00a0", "no-break space")):
@@ -53,7 +56,9 @@ def _check_limits(source: str | bytes, origin: str) -> None:
     """
     sizes: dict[str, float] = {}
     opened: list[tuple[str, float]] = []
-    values, aliased, setting = 0.0, 0.0, ""
+    values = 0.0
+    aliased = 0.0
+    setting = ""
     for event in YAML(typ="safe", pure=True).parse(source):
         if isinstance(event, events.CollectionStartEvent):
             opened.append((event.anchor, values))
@@ -64,16 +69,19 @@ def _check_limits(source: str | bytes, origin: str) -> None:
             anchor, before = opened.pop()
             sizes[anchor] = values - before
         elif isinstance(event, events.AliasEvent):
-            values, aliased = values + sizes.get(event.anchor, 1), aliased + sizes.get(event.anchor, 1)
+            size = sizes.get(event.anchor, 1)
+            values += size
+            aliased += size
         elif isinstance(event, events.ScalarEvent):
-            values, sizes[event.anchor] = values + 1, 1
-            setting = f", in {event.value:.50}" if len(opened) == 1 else setting
+            values += 1
+            sizes[event.anchor] = 1
+            if len(opened) == 1:
+                setting = f", in {event.value:.50}"
         if len(opened) > limits.NESTING or aliased > limits.ALIASED_VALUES:
-            problem = (
-                f"is nested deeper than the limit of {limits.NESTING} levels"
-                if len(opened) > limits.NESTING
-                else f"aliases repeat more than the limit of {limits.ALIASED_VALUES:,} values"
-            )
+            if len(opened) > limits.NESTING:
+                problem = f"is nested deeper than the limit of {limits.NESTING} levels"
+            else:
+                problem = f"aliases repeat more than the limit of {limits.ALIASED_VALUES:,} values"
             raise SettingsError(f"{origin}, line {event.start_mark.line + 1}{setting}: {problem}.")
 
 
@@ -85,8 +93,11 @@ def parse_yaml(source: str | bytes, origin: str) -> Any:
         yaml.Constructor = _Constructor
         return yaml.load(source)
     except MarkedYAMLError as error:
-        line, context = error.problem_mark.line, error.context_mark
-        opened = f" ({error.context} from line {context.line + 1})" if context and context.line != line else ""
+        line = error.problem_mark.line
+        context = error.context_mark
+        opened = ""
+        if context and context.line != line:
+            opened = f" ({error.context} from line {context.line + 1})"
         raise SettingsError(
             f"{origin}, line {line + 1}: {error.problem}{opened}{_whitespace_hint(source, line)}"
         ) from None
@@ -95,6 +106,7 @@ def parse_yaml(source: str | bytes, origin: str) -> Any:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
+    """Returns the settings in a YAML file. Raises if it is too large, or holds anything but a mapping."""
     try:
         limits.refuse_above(str(path), path.stat().st_size, limits.FILE_BYTES, " bytes")
         settings = parse_yaml(path.read_bytes(), str(path))
@@ -106,7 +118,8 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def yaml_text(settings: Any) -> str:
-    yaml, text = YAML(), io.StringIO()
+    yaml = YAML()
+    text = io.StringIO()
     yaml.Representer = _Representer
     # Folding a long line can change the spaces in it.
     yaml.width = sys.maxsize
