@@ -61,6 +61,7 @@ def _root(
 
 
 def main() -> None:
+    """Runs the command. An error that the user can mend is printed as one message, and sets the exit code."""
     try:
         app(prog_name="reinforge")
     except OSError as error:

@@ -19,11 +19,14 @@ def read_steps(text: str | None) -> Any:
 
 
 def read_word(word: str) -> tuple[str, Any]:
+    """Returns the dotted name and the value of a word `setting=value`."""
     path, equals, text = word.partition("=")
     if not equals or not path:
         raise SettingsError(f"'{word}' should have the form setting=value, as in algorithm.learning_rate=1e-3")
     # A lone comma, as for a decimal mark, is not valid YAML.
-    return path, text if path == "run_dir" or text == "," else parse_yaml(text, f"the value of {path}")
+    if path == "run_dir" or text == ",":
+        return path, text
+    return path, parse_yaml(text, f"the value of {path}")
 
 
 def _is_dataset(file: str) -> bool:
@@ -36,7 +39,8 @@ def settings_from(source: str, overrides: Sequence[str], flags: Mapping[str, Any
     settings: dict[str, Any] = {"env": source}
     if re.match(r"[\w.]+=", source) and not Path(source).is_file():
         # Learning from a dataset needs no env.
-        settings, overrides = {}, [source, *overrides]
+        settings = {}
+        overrides = [source, *overrides]
     elif Path(source).is_file() and _is_dataset(source):
         settings = {"dataset": source}
     elif Path(source).suffix.lower() in (".yaml", ".yml", ".json") or Path(source).is_file():
@@ -47,7 +51,9 @@ def settings_from(source: str, overrides: Sequence[str], flags: Mapping[str, Any
 
 
 def with_words(settings: dict[str, Any], overrides: Sequence[str], flags: Mapping[str, Any]) -> dict[str, Any]:
-    for path, value in [*(flag for flag in flags.items() if flag[1] is not None), *map(read_word, overrides)]:
+    """Returns the settings after the flags that were given, and then after the words `setting=value`."""
+    given = [(name, value) for name, value in flags.items() if value is not None]
+    for path, value in [*given, *map(read_word, overrides)]:
         settings = with_word(settings, path, value)
     refuse_deep(settings)
     return settings

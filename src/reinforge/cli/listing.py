@@ -24,13 +24,16 @@ _KINDS: list[Kind] = ["connector", "body", "optimizer", "memory", "distribution"
 
 
 def shown(value: Any) -> str:
+    """Returns a setting's default as a user would write it."""
     if value is inspect.Parameter.empty:
         return "required"
     if isinstance(value, Algorithm):
         value = value.label.lower()
     elif isinstance(value, Settings):
         value = value.model_dump(mode="json", exclude_unset=True)
-    return json.dumps(value.write() if isinstance(value, Part) else value).replace('"', "")
+    if isinstance(value, Part):
+        value = value.write()
+    return json.dumps(value).replace('"', "")
 
 
 def help_of(model: type[Settings], name: str) -> str:
@@ -40,6 +43,7 @@ def help_of(model: type[Settings], name: str) -> str:
 
 
 def types_in(annotation: Any) -> Iterator[Any]:
+    """Yields an annotation and every type within it."""
     yield annotation
     for inner in get_args(annotation):
         yield from types_in(inner)
@@ -47,42 +51,54 @@ def types_in(annotation: Any) -> Iterator[Any]:
 
 def words_in(annotation: Any) -> list[str]:
     """Returns the words from which a setting is chosen. A single word is only an alternative to a number."""
-    words = [word for it in types_in(annotation) if get_origin(it) is Literal for word in get_args(it)]
+    words = [word for inner in types_in(annotation) if get_origin(inner) is Literal for word in get_args(inner)]
     return words if len(words) > 1 else []
 
 
 def group_of(field: FieldInfo) -> type[Settings] | None:
     """Returns the class of a setting that has settings of its own, such as `network`."""
-    classes = (it for it in types_in(field.annotation) if inspect.isclass(it) and issubclass(it, Settings))
-    return next((it for it in classes if it not in (Schedule, Algorithm)), None)
+    for inner in types_in(field.annotation):
+        if inspect.isclass(inner) and issubclass(inner, Settings) and inner not in (Schedule, Algorithm):
+            return inner
+    return None
 
 
 def settings_of_part(factory: Callable[..., Any]) -> list[inspect.Parameter]:
-    return [it for it in inspect.signature(factory).parameters.values() if it.name not in _SUPPLIED]
+    """Returns the parameters of a part's constructor that a user may set."""
+    return [
+        parameter for parameter in inspect.signature(factory).parameters.values() if parameter.name not in _SUPPLIED
+    ]
 
 
 def _settings(model: type[Settings], prefix: str) -> Iterator[str]:
     for name, field in model.model_fields.items():
         text = help_of(model, name)
-        if group := group_of(field):
+        group = group_of(field)
+        if group:
             if field.default is None and text:
                 yield f"{prefix}{name}: null\n    {text}"
             keyed = ".NAME" if get_origin(field.annotation) is dict else ""
             if not (prefix and name == "network"):
                 yield from _settings(group, f"{prefix}{name}{keyed}.")
             continue
-        default = "(required)" if field.is_required() else shown(field.default)
-        text += f" One of: {', '.join(words)}." if (words := words_in(field.annotation)) else ""
+        if field.is_required():
+            default = "(required)"
+        else:
+            default = shown(field.default)
+        words = words_in(field.annotation)
+        if words:
+            text += f" One of: {', '.join(words)}."
         yield f"{prefix}{name}: {default}\n{textwrap.fill(text, 100, initial_indent='    ', subsequent_indent='    ')}"
 
 
 def _parts(kind: Kind) -> Iterator[str]:
     for name, factory in registered(kind).items():
-        own = ", ".join(f"{it.name}: {shown(it.default)}" for it in settings_of_part(factory))
+        own = ", ".join(f"{parameter.name}: {shown(parameter.default)}" for parameter in settings_of_part(factory))
         yield f"    {name} ({own})" if own else f"    {name}"
 
 
 def describe(algorithm: str | None) -> str:
+    """Returns the text of `reinforge options`, for one algorithm or else for an experiment."""
     if algorithm is not None:
         model = algorithm_class(algorithm)
         title = f"{model.__name__}: {inspect.getdoc(model)}"

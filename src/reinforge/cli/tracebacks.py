@@ -16,6 +16,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def show_users_traceback(error: BaseException | None) -> None:
+    """Prints the error's traceback if it passes through code other than Reinforge's."""
     if error is None or is_full_disk(error) or type(error).__module__.startswith("reinforge"):
         return
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]

@@ -146,15 +146,22 @@ def check(
 
     settings = settings_from(source, overrides or [], {"algorithm": algorithm})
     # Behaviour cloning accepts any dataset, so the user need not choose an algorithm in order to check one.
-    experiment = Experiment(**({"algorithm": "bc"} if settings.get("dataset") else {}) | settings)
+    if settings.get("dataset"):
+        settings = {"algorithm": "bc"} | settings
+    experiment = Experiment(**settings)
     show_messages(experiment.log_level)
     report = check_command.check(experiment, steps, lambda lines: print(*lines, sep="\n", flush=True))
     show_users_traceback(report.cause)
-    for finding in (*(f"note: {it}" for it in report.notes), *(f"problem: {it}" for it in report.problems)):
-        print(finding)
+    for note in report.notes:
+        print(f"note: {note}")
+    for problem in report.problems:
+        print(f"problem: {problem}")
     if report.problems:
         raise typer.Exit(1)
-    print("No problem found." if experiment.algorithm.offline else f"No problem found in {steps:,} steps.")
+    if experiment.algorithm.offline:
+        print("No problem found.")
+    else:
+        print(f"No problem found in {steps:,} steps.")
 
 
 def options(

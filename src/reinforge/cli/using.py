@@ -60,7 +60,8 @@ def evaluate(
         f"Mean return {result.mean_return:.2f} (deviation {result.std_return:.2f}) "
         f"over {len(result.returns)} episodes of {result.mean_length:.1f} steps on average"
     )
-    if (own := run.experiment.evaluation) and own.explore and not explore:
+    own = run.experiment.evaluation
+    if own and own.explore and not explore:
         print("The policy acted greedily. To sample its actions, as this run's own evaluation did, pass --explore.")
     if len(result.by_agent) > 1 and not result.versus:
         print("By agent:", ", ".join(f"{agent} {earned:.2f}" for agent, earned in result.by_agent.items()))
@@ -141,13 +142,17 @@ def estimate(
     from reinforge.cli.arguments import with_words
     from reinforge.tools import estimate as tool
 
-    if (words := with_words({}, overrides or [], {})).keys() - {"dataset"}:
+    words = with_words({}, overrides or [], {})
+    if words.keys() - {"dataset"}:
         raise SettingsError("an estimate takes only the settings of `dataset`")
     found = tool.estimate(
         path, words.get("dataset"), gamma=gamma, explore=explore, name=policy, checkpoint=checkpoint, seed=seed
     )
-    data = asdict(found) | {"methods": {name: it._asdict() for name, it in found.methods.items()}}
-    print(json.dumps({"value": found.value, "interval": found.interval} | data) if as_json else found)
+    if as_json:
+        methods = {name: estimated._asdict() for name, estimated in found.methods.items()}
+        print(json.dumps({"value": found.value, "interval": found.interval} | asdict(found) | {"methods": methods}))
+    else:
+        print(found)
 
 
 def play(
