@@ -31,7 +31,10 @@ def train(
         settings["algorithm"] = algorithm
     if isinstance(env, Mapping):
         raise SettingsError("env: should be an id or a callable. To pass a dict of settings, use train(**settings)")
-    experiment = overridden(env, settings) if isinstance(env, Experiment) else Experiment(env=env, **settings)
+    if isinstance(env, Experiment):
+        experiment = overridden(env, settings)
+    else:
+        experiment = Experiment(env=env, **settings)
     return _finish(Trainer(experiment))
 
 
@@ -47,7 +50,8 @@ def resume(
 
     `steps` sets a new total, and the run's schedules then stretch over it. Any other `changes` need `fork`.
     """
-    for name in changes:
+    if changes:
+        name = next(iter(changes))
         raise SettingsError(f"{name}: resume keeps a run's settings. Use fork to go on with other ones.")
     return _finish(Trainer.resume(path, steps=steps, env=env, callbacks=callbacks))
 

@@ -25,7 +25,8 @@ class FlipBits(gym.Env[Any, Any]):
     def __init__(self, bits: int = 10) -> None:
         names = "observation", "achieved_goal", "desired_goal"
         self.observation_space = gym.spaces.Dict({name: gym.spaces.MultiBinary(bits) for name in names})
-        self.action_space, self._count = gym.spaces.Discrete(bits), bits
+        self.action_space = gym.spaces.Discrete(bits)
+        self._count = bits
 
     def _observe(self) -> dict[str, Array]:
         return {"observation": self._bits.copy(), "achieved_goal": self._bits.copy(), "desired_goal": self._goal.copy()}
@@ -57,7 +58,8 @@ class Tour(gym.Env[Any, Any]):
     def __init__(self, cities: int = 20) -> None:
         # Each city that is left shows its offset and distance from here, and then those from the first city.
         self.observation_space = gym.spaces.Sequence(gym.spaces.Box(-2, 2, (6,)), stack=True)
-        self.action_space, self._count = gym.spaces.Discrete(cities - 1), cities
+        self.action_space = gym.spaces.Discrete(cities - 1)
+        self._count = cities
 
     def _observe(self) -> Array:
         offsets = self._left[:, None] - np.stack([self._here, self._home])
@@ -66,11 +68,17 @@ class Tour(gym.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Array, dict[str, Any]]:
         super().reset(seed=seed)
         cities = self.np_random.random((self._count, 2), np.float32)
-        self._home, self._here, self._left = cities[0], cities[0], cities[1:]
+        self._home = cities[0]
+        self._here = cities[0]
+        self._left = cities[1:]
         return self._observe(), {}
 
     def step(self, action: int) -> tuple[Array, float, bool, bool, dict[str, Any]]:
-        start, self._here, self._left = self._here, self._left[action], np.delete(self._left, action, 0)
+        start = self._here
+        self._here = self._left[action]
+        self._left = np.delete(self._left, action, 0)
         is_last = not len(self._left)
-        length = math.dist(start, self._here) + is_last * math.dist(self._here, self._home)
+        length = math.dist(start, self._here)
+        if is_last:
+            length += math.dist(self._here, self._home)
         return self._observe(), -length, is_last, False, {}

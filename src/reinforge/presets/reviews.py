@@ -22,5 +22,6 @@ _OPENINGS = (
 
 
 def reviews(held_out: bool = False) -> Prompts:
-    """With `held_out`, the reviews are about other things than in training."""
-    return Prompts([it.format(subject) for it in _OPENINGS for subject in _SUBJECTS[held_out].split()], CLASSIFIER)
+    """Returns the task. With `held_out`, the reviews are about other things than in training."""
+    subjects = _SUBJECTS[held_out].split()
+    return Prompts([opening.format(subject) for opening in _OPENINGS for subject in subjects], CLASSIFIER)

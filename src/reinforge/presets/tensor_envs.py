@@ -33,9 +33,15 @@ class CartPole(TensorEnv):
         return {"physics": 0.1 * noise.uniform((count, 4)) - 0.05}
 
     def transition(self, state: State, action: Tensor, noise: Noise) -> tuple[State, Tensor, Tensor]:
-        gravity, pole_mass, total_mass, half_length, seconds = 9.8, 0.1, 1.1, 0.5, 0.02
+        gravity = 9.8
+        pole_mass = 0.1
+        total_mass = 1.1
+        half_length = 0.5
+        seconds = 0.02
         _, velocity, angle, spin = state["physics"].unbind(1)
-        sin, cos, force = angle.sin(), angle.cos(), 20.0 * action - 10
+        sin = angle.sin()
+        cos = angle.cos()
+        force = 20.0 * action - 10
         push = (force + pole_mass * half_length * spin.square() * sin) / total_mass
         turning = (gravity * sin - cos * push) / (half_length * (4 / 3 - pole_mass / total_mass * cos.square()))
         acceleration = push - pole_mass * half_length / total_mass * turning * cos
@@ -62,7 +68,10 @@ class Pendulum(TensorEnv):
         return {"angle": math.pi * angle, "spin": spin}
 
     def transition(self, state: State, action: Tensor, noise: Noise) -> tuple[State, Tensor, Tensor]:
-        angle, spin, torque, seconds = state["angle"], state["spin"], action[:, 0], 0.05
+        angle = state["angle"]
+        spin = state["spin"]
+        torque = action[:, 0]
+        seconds = 0.05
         cost = _wrapped(angle).square() + 0.1 * spin.square() + 0.001 * torque.square()
         spin = (spin + seconds * (1.5 * self.gravity * angle.sin() + 3 * torque)).clamp(-8, 8)
         return {"angle": angle + seconds * spin, "spin": spin}, -cost, torch.zeros_like(cost, dtype=torch.bool)
@@ -84,8 +93,10 @@ class Acrobot(TensorEnv):
     def _derivative(self, physics: Tensor, torque: Tensor) -> Tensor:
         """The equations of motion, for links of unit mass, length and inertia with their mass at the middle."""
         upper, lower, upper_spin, lower_spin = physics.unbind(1)
-        sin, cos = lower.sin(), lower.cos()
-        inertia, coupling = 3.5 + cos, 1.25 + 0.5 * cos
+        sin = lower.sin()
+        cos = lower.cos()
+        inertia = 3.5 + cos
+        coupling = 1.25 + 0.5 * cos
         lower_force = 4.9 * (upper + lower).sin()
         upper_force = 14.7 * upper.sin() + lower_force - sin * lower_spin * (0.5 * lower_spin + upper_spin)
         drive = torque + coupling / inertia * upper_force - 0.5 * upper_spin.square() * sin - lower_force
@@ -94,7 +105,9 @@ class Acrobot(TensorEnv):
         return torch.stack([upper_spin, lower_spin, upper_turning, lower_turning], 1)
 
     def transition(self, state: State, action: Tensor, noise: Noise) -> tuple[State, Tensor, Tensor]:
-        physics, torque, seconds = state["physics"], action - 1.0, 0.2
+        physics = state["physics"]
+        torque = action - 1.0
+        seconds = 0.2
         # This is one step of the fourth-order Runge-Kutta method.
         slopes = [self._derivative(physics, torque)]
         for fraction in (0.5, 0.5, 1):
