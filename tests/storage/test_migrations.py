@@ -92,3 +92,7 @@ def test_whole_stacks_of_frames_are_stored_frame_by_frame_whatever_the_policy_is
     store = FrameStore(stacks[:1], 9)
     store.load_state_dict(buffer["stacks"]["observation"])
     assert np.array_equal(store.take(np.arange(3)), stacks)
+
+
+def test_a_best_checkpoint_without_a_metric_was_ranked_by_its_score():
+    assert upgraded(1, "evaluation", lambda _: {"score": 3.0}) == {"score": 3.0, "by_return": False, "metric": None}

@@ -9,3 +9,7 @@ def test_the_progress_line_keeps_the_latest_result_against_random(caplog):
         display.show(row | {"evaluation_return": 0.0, "evaluation_vs_random": 0.75})
         display.show(row | {"steps": 20})
     assert caplog.messages == ["20/20 steps, 5 steps/s, 0:00:00 left, return 0.000, score against random 0.750"]
+
+
+def test_a_loss_of_zero_is_shown():
+    assert display._progress_of_learning({"episode_return": None, "updates": 3, "loss": 0.0}) == "loss 0"

@@ -1,7 +1,10 @@
-"""Upgrades the sections of a checkpoint in an older format as they are read. No other module knows those formats.
+"""Upgrades the sections of a checkpoint in an older format as they are read.
 
 Users choose some keys, such as the names of policies and of observations. So each step here follows a path from the
 section's root, and never searches for a key.
+
+Two things cannot be worked out from a checkpoint, so the present format allows them: a policy that does not identify
+the dataset that it learned from, and an optimiser with one step count for all its parameters.
 """
 
 import re
@@ -212,9 +215,15 @@ def _replay(replay: Tree, read: Read) -> None:
                 own["hindsight"].setdefault("compares_rewards", False)
 
 
+def _evaluation(best: Tree, read: Read) -> None:
+    best.setdefault("by_return", False)
+    best.setdefault("metric", None)
+
+
 _FROM_FORMAT_1: dict[str, Callable[[Tree, Read], None]] = {
     "policies": _policies,
     "pool": _pool,
+    "evaluation": _evaluation,
     "training": _training,
     "replay": _replay,
 }

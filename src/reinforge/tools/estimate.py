@@ -60,7 +60,7 @@ def _unseen_rows(
     paths = [Path(path).resolve() for path in settings.path]
     is_unseen = None
     if learned_from is None and paths == own_paths:
-        # The checkpoint is from before datasets were identified.
+        # A policy that does not identify its data has held out episodes as its run's config says.
         if own.get("seed") is None:
             seed = config["seed"]
         else:

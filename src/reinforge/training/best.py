@@ -24,8 +24,7 @@ class BestCheckpoint:
             "metric": evaluation.metric,
         }
         # A stored score may have counted wins in a game with stakes, or have read its metric in another way.
-        is_comparable = self._best and self._best.get("by_return", False) == found["by_return"]
-        is_comparable = is_comparable and self._best.get("metric") == evaluation.metric
+        is_comparable = self._best and all(self._best[name] == found[name] for name in ("by_return", "metric"))
         if not is_comparable or evaluation.score >= self._best["score"]:
             self._folder.save(steps, {**sections, "evaluation": found}, keep=1, best=True)
             self._best = found

@@ -54,9 +54,8 @@ def _progress_of_learning(metrics: Mapping[str, Any]) -> str:
     if metrics["episode_return"] is not None:
         return f"return {_rounded(metrics['episode_return'])}"
     if "validation_loss" in metrics:
-        if metrics["validation_loss"]:
-            return f"validation loss {metrics['validation_loss']:.3g}"
-    elif "updates" in metrics and metrics.get("loss"):
+        return f"validation loss {metrics['validation_loss']:.3g}"
+    if "updates" in metrics and "loss" in metrics:
         return f"loss {metrics['loss']:.3g}"
     return "no episode ended yet"
 
