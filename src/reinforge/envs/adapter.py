@@ -124,6 +124,7 @@ class Adapter(ABC):
         return self._lasting.read()
 
     def restore_lasting_state(self, states: Sequence[Any]) -> None:
+        """Gives the envs what `lasting_state` returned."""
         self._lasting.restore(states)
 
     @abstractmethod
@@ -138,8 +139,11 @@ class Adapter(ABC):
 
 
 def split_evenly(total: int, parts: int, first: int = 0) -> list[range]:
-    return [range(first + low, first + high) for low, high in pairwise(total * at // parts for at in range(parts + 1))]
+    """Splits `total` indices, from `first` on, into consecutive ranges whose lengths differ by at most 1."""
+    bounds = [first + total * part // parts for part in range(parts + 1)]
+    return [range(low, high) for low, high in pairwise(bounds)]
 
 
 def concatenate(blocks: Sequence[Arrays]) -> Arrays:
+    """Joins blocks with the same columns [rows, ...] along their rows. The result is always a copy."""
     return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}

@@ -12,7 +12,8 @@ def set_attributes(env: Any, attributes: Mapping[str, Any]) -> None:
     """Sets each attribute on the innermost layer of the env that has it, since wrappers may forward only reads."""
     layers = layers_of(env)
     for name, value in attributes.items():
-        if (owner := next((it for it in reversed(layers) if hasattr(it, name)), None)) is None:
+        owner = next((layer for layer in reversed(layers) if hasattr(layer, name)), None)
+        if owner is None:
             known = [key for key in vars(layers[-1]) if not key.startswith("_")]
             raise SettingsError(f"the env has no attribute '{name}'. {suggestion(name, known)}")
         setattr(owner, name, value)

@@ -44,7 +44,8 @@ def _legal_actions(spec: AgentSpec, rows: Rows, generator: np.random.Generator) 
             space.seed(int(generator.integers(2**31)))
             actions.append(np.stack([space.sample() for _ in range(count)]))
             continue
-        starts, sizes = (np.broadcast_to(part, leaf.shape).ravel() for part in discrete)
+        starts = np.broadcast_to(discrete[0], leaf.shape).ravel()
+        sizes = np.broadcast_to(discrete[1], leaf.shape).ravel()
         elements = []
         for start, size in zip(starts, sizes, strict=True):
             legal = 1 if mask is None else mask[:, offset : offset + size]
@@ -65,7 +66,7 @@ def _play(open_one: Opener, env: Any, seed: int, endless: bool = False) -> Itera
         if result.episodes and not endless:
             yield pickle.dumps([(episode.length, episode.returns) for episode in result.episodes])
             return
-        yield pickle.dumps([rows and rows.columns for rows in result.ready])
+        yield pickle.dumps([rows.columns if rows else None for rows in result.ready])
         groups = zip(adapter.groups, result.ready, strict=True)
         actions = [_legal_actions(spec, rows, generator) if rows else () for spec, rows in groups]
         result = randomness.call(adapter.step, actions)

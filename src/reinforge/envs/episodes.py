@@ -34,7 +34,9 @@ class Episode:
     def info(self) -> dict[str, float]:
         """The numbers in the final info, except that `cost` is the sum over the episode."""
         numbers = {name: value for name, value in self.finals.items() if not math.isnan(value)}
-        return numbers | {COST: self.totals[COST]} if COST in self.totals else numbers
+        if COST in self.totals:
+            return numbers | {COST: self.totals[COST]}
+        return numbers
 
     @property
     def was_skipped(self) -> bool:

@@ -27,14 +27,25 @@ def env_error(error: Exception, env_index: int | str | None, step: int, agent: s
 
     If a whole batch has failed, `env_index` is what to call it, or None for a vector env.
     """
-    where = "the vector env" if env_index is None else env_index if isinstance(env_index, str) else f"env {env_index}"
+    if env_index is None:
+        where = "the vector env"
+    elif isinstance(env_index, str):
+        where = env_index
+    else:
+        where = f"env {env_index}"
     if agent != ONLY_AGENT:
         where += f", agent {agent}"
-    cause = str(error) if isinstance(error, SpaceViolation) else f"{type(error).__name__}: {error}"
-    if old := _OLD_API_SIGNS.search(cause):
+    if isinstance(error, SpaceViolation):
+        cause = str(error)
+    else:
+        cause = f"{type(error).__name__}: {error}"
+    old = _OLD_API_SIGNS.search(cause)
+    if old:
         cause += f". {OLD_API}"
-    error_class = BrokenContract if old or isinstance(error, SpaceViolation) else EnvError
-    return error_class(f"{where}, step {step}: {cause.rstrip('.')}.")
+    message = f"{where}, step {step}: {cause.rstrip('.')}."
+    if old or isinstance(error, SpaceViolation):
+        return BrokenContract(message)
+    return EnvError(message)
 
 
 def another_copy(error: Exception) -> EnvError:

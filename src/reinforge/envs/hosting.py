@@ -46,7 +46,8 @@ class EnvHost:
             from reinforge.envs.process.workers import WorkerEnvs
 
             source = self.source.with_options(stride=num_envs)
-            workers, restarts = min(self.workers, num_envs), Restarts(self.max_restarts)
+            workers = min(self.workers, num_envs)
+            restarts = Restarts(self.max_restarts)
             with suppress(NeedsThisProcess):
                 return WorkerEnvs(source, range(num_envs), seed, workers, self.timeout, restarts, self._idle)
         if self.workers:

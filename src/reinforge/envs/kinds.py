@@ -31,7 +31,9 @@ def _kind_of(opening: Opening) -> EnvKind:
     advice = advice_for_env(env)
     if not advice and hasattr(env, "step"):
         advice = "Derive it from gymnasium.Env."
-    raise SettingsError(f"{problem} {advice}" if advice else problem)
+    if advice:
+        problem += f" {advice}"
+    raise SettingsError(problem)
 
 
 def adapter_for(opening: Opening) -> Adapter:

@@ -58,7 +58,10 @@ class OpenSpielGame:
         # With hidden information, a player must recall all that it has seen, and only the information state has that.
         is_hidden = kind.information != type(kind.information).PERFECT_INFORMATION
         self._recalls = kind.provides_information_state_tensor and (is_hidden or not kind.provides_observation_tensor)
-        size = game.information_state_tensor_size() if self._recalls else game.observation_tensor_size()
+        if self._recalls:
+            size = game.information_state_tensor_size()
+        else:
+            size = game.observation_tensor_size()
         self._actions = game.num_distinct_actions()
         self.possible_agents = [f"player_{player}" for player in range(game.num_players())]
         self.action_space: spaces.Space[Any] = spaces.Discrete(self._actions)
@@ -74,7 +77,10 @@ class OpenSpielGame:
         """Returns what a player sees in any of the game's states."""
         mask = np.zeros(self._actions, np.int8)
         mask[state.legal_actions(player)] = 1
-        seen = state.information_state_tensor(player) if self._recalls else state.observation_tensor(player)
+        if self._recalls:
+            seen = state.information_state_tensor(player)
+        else:
+            seen = state.observation_tensor(player)
         return {"observation": np.array(seen, np.float32), "player": player, "action_mask": mask}
 
     def _take_chance_moves(self) -> ByPlayer:

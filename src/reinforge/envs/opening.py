@@ -61,9 +61,12 @@ class Opening:
     def seed_of(self, place: int) -> int:
         """Returns the seed for the first reset of the env at this place in the batch."""
         env_index = self.first_env + place
-        return self.seed + env_index if self.options.stride else derive_seed(self.seed, env_index)
+        if self.options.stride:
+            return self.seed + env_index
+        return derive_seed(self.seed, env_index)
 
     def with_stride(self, stride: int) -> "Opening":
+        """Returns the same request for another number of envs that share numbered episodes."""
         return replace(self, options=replace(self.options, stride=stride))
 
     def prepared(self, assign: Assign = set_attributes) -> list[Any]:

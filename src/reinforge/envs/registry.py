@@ -44,8 +44,10 @@ def factory_for(name: str) -> Callable[..., Any]:
         return factory_for(_BUILT_IN[name])
     if module == "open_spiel":
         return Registered(partial(OpenSpielGame, env_id))
-    if module == "vmas" and (scenario := scenario_named(env_id)):
-        return scenario
+    if module == "vmas":
+        scenario = scenario_named(env_id)
+        if scenario:
+            return scenario
     if module:
         if "<" in env_id:
             raise SettingsError(f"the run's env was {name}, which has no import path. Pass it again as env=...")
@@ -62,7 +64,8 @@ def factory_for(name: str) -> Callable[..., Any]:
         return PoolTask(env_id)
     if is_atari(name):
         register_games()
-    if (found := _registered(name, env_id)) is None:
+    found = _registered(name, env_id)
+    if found is None:
         _call_registration(imported, env_id)
         found = _registered(name, env_id)
     if found is None:
@@ -71,11 +74,13 @@ def factory_for(name: str) -> Callable[..., Any]:
 
 
 def _registered(name: str, env_id: str) -> Registered | None:
-    if found := _gymnasium_id(env_id):
+    found = _gymnasium_id(env_id)
+    if found:
         if is_atari(name):
             return Registered(partial(make_atari, found))
         # Every step is checked by the adapter, so Gymnasium's checker would only cost time.
-        make = partial(gym.make, spec := gym.spec(found), disable_env_checker=True)
+        spec = gym.spec(found)
+        make = partial(gym.make, spec, disable_env_checker=True)
         return _described(make, spec.entry_point, spec.kwargs, ("max_episode_steps", "disable_env_checker"))
     if env_id.startswith("mpe/"):
         need("mpe2", "games", f"the env {env_id}")
@@ -106,45 +111,55 @@ def _gymnasium_id(env_id: str) -> str | None:
     except gym.error.Error:
         return None
     newest = find_highest_version(namespace, name)
-    return get_env_id(namespace, name, newest) if version is None and newest is not None else None
+    if version is None and newest is not None:
+        return get_env_id(namespace, name, newest)
+    return None
 
 
 def _plugins() -> list[metadata.EntryPoint]:
     """Returns the entry points through which packages register env ids. Gymnasium called them before version 1.0."""
-    return [it for group in ("gymnasium.envs", "gymnasium.envs.__root__") for it in metadata.entry_points(group=group)]
+    return [*metadata.entry_points(group="gymnasium.envs"), *metadata.entry_points(group="gymnasium.envs.__root__")]
 
 
 def _call_registration(module: ModuleType | None, env_id: str) -> None:
     """Calls a package's registration functions, for packages that do not register their ids on import."""
     package = module.__name__.partition(".")[0] if module else None
-    plugins = [it for it in _plugins() if it.module.partition(".")[0] == package or env_id.startswith(f"{it.name}/")]
-    own = [it for name, it in vars(module).items() if _REGISTERS.fullmatch(name)] if module else []
-    for function in [it.load() for it in plugins] or own:
-        if callable(function) and all(it.default is not it.empty for it in parameters_of(function)[0].values()):
+    functions = [
+        plugin.load()
+        for plugin in _plugins()
+        if plugin.module.partition(".")[0] == package or env_id.startswith(f"{plugin.name}/")
+    ]
+    if module and not functions:
+        functions = [value for name, value in vars(module).items() if _REGISTERS.fullmatch(name)]
+    for function in filter(callable, functions):
+        parameters, _ = parameters_of(function)
+        if all(parameter.default is not parameter.empty for parameter in parameters.values()):
             function()
 
 
 def _env_packages() -> list[str]:
     """Returns the installed packages that depend on Gymnasium, without importing any of them."""
-    users = {
-        it.name
-        for it in metadata.distributions()
-        if any(re.match(r"gymnasium\b", need, re.IGNORECASE) and "extra" not in need for need in it.requires or ())
-    }
+    users = set()
+    for distribution in metadata.distributions():
+        required = [line for line in distribution.requires or () if "extra" not in line]
+        if any(re.match(r"gymnasium\b", line, re.IGNORECASE) for line in required):
+            users.add(distribution.name)
     found = {name for name, owners in metadata.packages_distributions().items() if users & set(owners)}
-    found |= {it.module.partition(".")[0] for it in _plugins()}
+    found |= {plugin.module.partition(".")[0] for plugin in _plugins()}
     return sorted(name for name in found - _NOT_ENV_PACKAGES if name.isidentifier() and not name.startswith("_"))
 
 
 def _unknown(module: str, env_id: str, known: list[str]) -> SettingsError:
     prefix = f"{module}:" if module else ""
-    hints = [f"The nearest id is '{prefix}{it}'." for it in difflib.get_close_matches(env_id, known, n=1)]
-    if advice := advice_for_id(env_id):
+    hints = [f"The nearest id is '{prefix}{nearest}'." for nearest in difflib.get_close_matches(env_id, known, n=1)]
+    advice = advice_for_id(env_id)
+    if advice:
         return SettingsError(f"env: Gymnasium has no env named '{env_id}'. {advice}")
     if module:
         return SettingsError(" ".join([f"env: {module} registers no env named '{env_id}'.", *hints]))
-    packages, word = _env_packages(), re.split(r"[-/_]", env_id.lower())[0]
-    likely = next((it for it in packages if len(word) > 2 and word in it.lower()), "package")
+    packages = _env_packages()
+    word = re.split(r"[-/_]", env_id.lower())[0]
+    likely = next((package for package in packages if len(word) > 2 and word in package.lower()), "package")
     hints.append(f"If a package or your own module registers it, name that too, as in {likely}:{env_id}.")
     if packages and likely == "package":
         hints.append(f"Installed packages that may do so: {', '.join(packages)}.")

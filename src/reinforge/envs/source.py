@@ -40,6 +40,7 @@ class EnvSource:
     """The variables of the user's modules, for another process."""
 
     def with_options(self, **changes: Any) -> "EnvSource":
+        """Returns a copy with these fields of its `EnvOptions` changed."""
         return replace(self, options=replace(self.options, **changes))
 
     def portable(self) -> "EnvSource":
@@ -61,13 +62,18 @@ class EnvSource:
 
     @property
     def _name(self) -> str:
-        named = inspect.isfunction(self.env) or inspect.isclass(self.env)
-        return self.label or (self.env.__name__ if named else str(self.env))  # type: ignore[union-attr]
+        if self.label:
+            return self.label
+        if inspect.isfunction(self.env) or inspect.isclass(self.env):
+            return self.env.__name__
+        return str(self.env)
 
     def takes(self, argument: str) -> bool:
+        """Returns whether an argument of this name reaches the env's constructor."""
         return Constructor(self._factory, self._name).takes(argument)
 
     def make(self, env_index: int = 0) -> Any:
+        """Makes one env, with its wrappers."""
         if "render_mode" in self.arguments and is_tensor_env(self._factory) and not self.takes("render_mode"):
             raise SettingsError(f"env: {self._name} is a TensorEnv, which draws no pictures")
         if self.modules:
@@ -86,7 +92,9 @@ class EnvSource:
     def open(self, num_envs: int, seed: int, first_env: int = 0) -> Adapter:
         """Makes `num_envs` envs and returns an adapter for them. A vector env chooses its own number of envs."""
         sized = getattr(self._factory, "takes_num_envs", False) and "num_envs" not in self.arguments
-        source = replace(self, arguments={**self.arguments, "num_envs": num_envs}) if sized else self
+        source = self
+        if sized:
+            source = replace(self, arguments={**self.arguments, "num_envs": num_envs})
         made = [source._make_seeded(seed, first_env)]
         make = partial(self._make_seeded, seed)
         opening = Opening(

@@ -8,6 +8,8 @@ from reinforge.spaces.leaves import Array
 
 
 class Stepping:
+    """The clock of this process's env steps. Its one instance is `STEPPING`."""
+
     def __init__(self) -> None:
         self.since: float | None = None
         """When the present step began, if there is one. A health check reads it from another thread."""
@@ -19,7 +21,10 @@ class Stepping:
         """Whether Ctrl-C or SIGTERM has come, so that an adapter should not wait for anyone."""
 
     def step(self, env: Adapter, actions: Sequence[Sequence[Array]]) -> StepResult:
-        self.heartbeat[0] = self.since = began = monotonic()
+        """Steps the adapter, and notes when the step began and how long it took."""
+        began = monotonic()
+        self.heartbeat[0] = began
+        self.since = began
         result = env.step(actions)
         self.since = None
         self.seconds += monotonic() - began

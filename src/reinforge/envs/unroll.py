@@ -101,7 +101,8 @@ def unroll(
     places: list[Array] = []
     finals: list[Arrays] = []
     episodes: list[Episode] = []
-    state, replay = dict(state), tape.replay
+    state = dict(state)
+    replay = tape.replay
 
     for step, action in enumerate(actions):
         given = ready | state

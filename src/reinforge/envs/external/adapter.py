@@ -22,15 +22,17 @@ from reinforge.spaces.leaves import Array
 
 logger = logging.getLogger("reinforge")
 
-_POLLS_A_SECOND, _SECONDS_BEFORE_WARNING = 10, 60
+_POLLS_A_SECOND = 10
+_SECONDS_BEFORE_WARNING = 60
 
 
 def _rows(arrivals: Sequence[Arrival]) -> Rows:
-    return Rows(np.array([it.slot for it in arrivals]), concatenate([it.row for it in arrivals]))
+    slots = np.array([arrival.slot for arrival in arrivals])
+    return Rows(slots, concatenate([arrival.row for arrival in arrivals]))
 
 
 class ExternalEnvs(Adapter):
-    """A step answers the simulators that wait, and returns as soon as any has called again."""
+    """An adapter for simulators. A step answers those that wait, and returns as soon as any has called again."""
 
     def __init__(self, settings: External, num_envs: int) -> None:
         for module in ("fastapi", "uvicorn"):
@@ -52,29 +54,35 @@ class ExternalEnvs(Adapter):
         return StepResult([None])
 
     def left_in_rollout(self, length: int, progress: RolloutProgress) -> int:
-        """A rollout has as many steps as if all envs took part, however they are spread over the simulators."""
+        # A rollout has as many steps as if all envs took part, however they are spread over the simulators.
         return length - progress.steps // self.num_envs
 
     def _wait(self) -> list[Arrival]:
+        """Blocks until a simulator has sent a step, and returns all steps that have arrived."""
         queue = self._server.arrivals
         for polls in count(1):
             if STEPPING.is_interrupted:
                 break
             try:
-                first = queue.get(timeout=1 / _POLLS_A_SECOND)
+                arrivals = list(queue.get(timeout=1 / _POLLS_A_SECOND))
             except Empty:
                 if not self._server.thread.is_alive():
                     raise EnvError("the server for the simulators has stopped.") from None
                 if polls == _POLLS_A_SECOND * _SECONDS_BEFORE_WARNING:
                     logger.warning(f"No simulator has sent a step to {self._server.address} for a minute.")
             else:
-                return first + [it for _ in range(queue.qsize()) for it in queue.get()]
+                for _ in range(queue.qsize()):
+                    arrivals += queue.get()
+                return arrivals
         raise Interrupted("training was interrupted.")
 
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
         if self._ready:
             self._server.answer(self._ready, self._writer.split(actions[0]))
-        arrivals, episodes, joined, lost = self._wait(), [], [], []
+        arrivals = self._wait()
+        episodes = []
+        joined = []
+        lost = []
         for slot, step, row, ends, _ in arrivals:
             if step == 0:
                 if slot in self._ledgers:
@@ -85,12 +93,15 @@ class ExternalEnvs(Adapter):
                 self._ledgers[slot].add(float(row["reward"][0]), None)
             if ends:
                 episodes.append(self._ledgers.pop(slot).episode(slot, {}))
-        ready, finished = [it for it in arrivals if not it.ends], []
-        if ended := [it for it in arrivals if it.ends]:
-            finished.append((0, final := _rows(ended)))
-            final.columns["terminated"] = np.array([it.terminated for it in ended])
-        self._ready = [it.slot for it in ready]
-        steps = sum(it.step > 0 for it in arrivals)
+        ready = [arrival for arrival in arrivals if not arrival.ends]
+        ended = [arrival for arrival in arrivals if arrival.ends]
+        finished = []
+        if ended:
+            final = _rows(ended)
+            final.columns["terminated"] = np.array([arrival.terminated for arrival in ended])
+            finished.append((0, final))
+        self._ready = [arrival.slot for arrival in ready]
+        steps = sum(arrival.step > 0 for arrival in arrivals)
         return StepResult([_rows(ready) if ready else None], steps, finished, episodes, joined, lost)
 
     def configure(self, attributes: Mapping[str, Any]) -> None:

@@ -20,6 +20,8 @@ from reinforge.spaces import AgentSpec, ObservationReader
 
 
 class Server:
+    """Listens from the moment it is made. The simulators' checked steps come out of the queue `arrivals`."""
+
     def __init__(self, settings: External, agent: AgentSpec, most_episodes: int) -> None:
         token = os.environ.get("REINFORGE_TOKEN") or None
         limits = Limits(settings.max_body_bytes, most_episodes, settings.idle_seconds)
@@ -29,12 +31,14 @@ class Server:
         # Without `log_config=None`, uvicorn would set up the logging of the whole program.
         config = uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1, **UVICORN_SETTINGS)
         self._listener, self.address = listen(settings.host, settings.port, token, "env_args.host")
-        self._uvicorn, self._loop = uvicorn.Server(config), asyncio.new_event_loop()
+        self._uvicorn = uvicorn.Server(config)
+        self._loop = asyncio.new_event_loop()
         serving = self._uvicorn.serve([self._listener])
         self.thread = threading.Thread(target=self._loop.run_until_complete, args=[serving], daemon=True)
         self.thread.start()
 
     def answer(self, slots: Sequence[int], actions: Sequence[Any]) -> None:
+        """Sends an action to the simulator that waits in each of these slots."""
         try:
             in_json = plain(actions)
         except ValueError:
@@ -42,6 +46,7 @@ class Server:
         self._loop.call_soon_threadsafe(self._service.answer, slots, in_json)
 
     def close(self) -> None:
+        """Tells the waiting simulators that training has ended, and stops the thread."""
         self._loop.call_soon_threadsafe(self._service.end)
         self._uvicorn.should_exit = True
         self.thread.join()

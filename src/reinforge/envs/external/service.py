@@ -36,7 +36,9 @@ class TrainerService:
     """Holds the open episodes. Only the server's event loop uses it, and never awaits between a read and a write."""
 
     def __init__(self, reader: ObservationReader, limits: Limits, send: Callable[[list[Arrival]], None]) -> None:
-        self._reader, self._limits, self._send = reader, limits, send
+        self._reader = reader
+        self._limits = limits
+        self._send = send
         # The time that the trainer takes to answer is not the simulator's fault.
         self._open = OpenEpisodes[_Episode](limits, ", or raise num_envs", lambda episode: episode.is_waiting)
         self._waiting: dict[int, tuple[str, _Episode]] = {}
@@ -104,14 +106,16 @@ class TrainerService:
         checked = []
         for index, step in enumerate(steps):
             with naming_step(index, len(steps)):
-                checked.append((step, episode := self._episode(step.episode), self._read(step, episode)))
+                episode = self._episode(step.episode)
+                checked.append((step, episode, self._read(step, episode)))
         arrivals = []
         for step, episode, row in checked:
             name = str(step.episode)
             self._open.put(name, episode)
             if row is not None:
                 arrivals.append(Arrival(episode.slot, episode.steps, row, step.ends, step.terminated))
-                episode.steps, episode.row = episode.steps + 1, row
+                episode.steps += 1
+                episode.row = row
                 episode.answer = asyncio.get_running_loop().create_future()
                 if step.ends:
                     episode.answer.set_result(Answer(action=None))
@@ -121,14 +125,17 @@ class TrainerService:
         if arrivals:
             self._send(arrivals)
         # A client that gives up on a request must not cancel the answer that its retry will wait for.
-        answers = [await it for it in [asyncio.shield(it.answer) for _, it, _ in checked if it.answer]]
+        pending = [asyncio.shield(episode.answer) for _, episode, _ in checked if episode.answer]
+        answers = [await future for future in pending]
         if None in answers:
             self._refuse_if_ended()
-        return [it for it in answers if it]
+        return [answer for answer in answers if answer]
 
     def answer(self, slots: Sequence[int], actions: Sequence[Any]) -> None:
+        """Completes the request that waits in each of these slots with its action."""
         for slot, action in zip(slots, actions, strict=True):
-            self._resolve(*self._waiting.pop(slot), Answer(action=action))
+            name, episode = self._waiting.pop(slot)
+            self._resolve(name, episode, Answer(action=action))
 
     def _resolve(self, name: str, episode: _Episode, answer: Answer | None) -> None:
         assert episode.answer is not None
@@ -136,6 +143,8 @@ class TrainerService:
         self._open.put(name, episode)
 
     def end(self) -> None:
+        """Refuses the requests that wait, and all later ones."""
         self._has_ended = True
         while self._waiting:
-            self._resolve(*self._waiting.popitem()[1], None)
+            _, (name, episode) = self._waiting.popitem()
+            self._resolve(name, episode, None)

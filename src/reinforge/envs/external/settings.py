@@ -33,16 +33,19 @@ def _completed(given: Any) -> dict[str, Any]:
     """Returns a space in its stored form, given one in which defaults may be left out."""
     if not isinstance(given, Mapping) or "type" not in given:
         raise ValueError(f"should be a Gymnasium space or like {{type: Discrete, n: 2}}, but is {given!r:.80}")
-    if (keys := _KEYS.get(kind := str(given["type"]))) is None:
+    kind = str(given["type"])
+    keys = _KEYS.get(kind)
+    if keys is None:
         raise ValueError(f"there is no space of type '{kind}'. {suggestion(kind, _KEYS)}")
     refuse_unknown(given, ["type", *keys], kind)
     space = keys | dict(given)
-    if missing := [key for key, value in space.items() if value is _REQUIRED]:
+    missing = [key for key, value in space.items() if value is _REQUIRED]
+    if missing:
         raise ValueError(f"a {kind} needs `{missing[0]}`")
     if "shape" in space:
         space["shape"] = list(listed(space["shape"]))
     if kind == "Dict":
-        space["items"] = [(key, _completed(it)) for key, it in dict(space["items"]).items()]
+        space["items"] = [(key, _completed(item)) for key, item in dict(space["items"]).items()]
     elif "items" in space:
         space["items"] = list(map(_completed, space["items"]))
     return space | {key: _completed(space[key]) for key in ("item", "node", "edge") if space.get(key) is not None}
@@ -56,7 +59,8 @@ def _read_space(given: Any) -> Space:
 
 
 def with_spaces_in_json(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: space_to_json(it) if isinstance(it, gym.Space) else it for name, it in arguments.items()}
+    """Returns the arguments with each Gymnasium space in the form that a run stores."""
+    return {name: space_to_json(value) if isinstance(value, gym.Space) else value for name, value in arguments.items()}
 
 
 class External(Settings):

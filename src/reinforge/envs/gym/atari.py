@@ -11,10 +11,12 @@ _MOST_NO_OPS = 30
 
 
 def is_atari(env: object) -> bool:
+    """Returns whether the `env` setting is the id of an Atari game."""
     return isinstance(env, str) and bool(re.fullmatch(r"(ale_py:)?(ALE/\w+(-v\d)?|\w+NoFrameskip-v\d)", env))
 
 
 def register_games() -> None:
+    """Imports ALE, which registers its ids, and silences it. Raises if the `atari` extra is missing."""
     ale = need("ale_py", "atari", "an Atari game")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
     need("cv2", "atari", "an Atari game")

@@ -30,17 +30,21 @@ class _Reseeding(VectorWrapper):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         if seed is not None:
-            old, config = self.env, dict(self.env.config)
+            old = self.env
+            config = dict(self.env.config)
             self._own_seed: bool = vars(self).get("_own_seed", config["seed"] != _DEFAULT_SEED)
-            spec = type(old.spec)
-            self.env = type(old)(spec(spec.gen_config(**config | ({} if self._own_seed else {"seed": seed}))))
+            if not self._own_seed:
+                config["seed"] = seed
+            spec_class = type(old.spec)
+            self.env = type(old)(spec_class(spec_class.gen_config(**config)))
             # EnvPool stores its render settings as attributes after it has made the pool, so they must be copied.
-            vars(self.env).update({name: it for name, it in vars(old).items() if name.startswith("_render_")})
+            vars(self.env).update({name: value for name, value in vars(old).items() if name.startswith("_render_")})
             old.close()
         return self.env.reset(options=options)
 
 
 def is_pool(env: Any) -> bool:
+    """Returns whether the env is an EnvPool, without importing that package."""
     return any(base.__name__ == "EnvPoolMixin" for base in type(env).__mro__)
 
 

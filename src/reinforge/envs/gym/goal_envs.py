@@ -33,7 +33,7 @@ class _NotesInfo(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class GoalEnvs(SingleEnvs):
-    """Each row has the info of the step that led to it. That of an episode's first row means nothing."""
+    """Adds to each row the info of the step that led to it. That of an episode's first row means nothing."""
 
     def __init__(self, envs: Sequence[Env], seeds: Sequence[int], first_env: int) -> None:
         self._noting = [_NotesInfo(env) for env in envs]

@@ -18,7 +18,10 @@ from reinforge.envs.seeded import SeededWhole
 
 
 def time_limited(envs: list[Env], max_steps: int | None) -> list[Env]:
-    return [gym.wrappers.TimeLimit(env, max_steps) for env in envs] if max_steps else envs
+    """Returns the envs, wrapped to truncate their episodes after `max_steps` if that is given."""
+    if max_steps:
+        return [gym.wrappers.TimeLimit(env, max_steps) for env in envs]
+    return envs
 
 
 def _build(opening: Opening, envs: list[Any], seeds: Sequence[int]) -> Adapter:

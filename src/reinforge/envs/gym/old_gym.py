@@ -7,6 +7,7 @@ from reinforge.envs.constructor import parameters_of
 
 
 def advice_for_env(env: Any) -> str | None:
+    """Returns how to convert an env of the `gym` package, or None for any other env."""
     if not any(base.__module__.partition(".")[0] == "gym" for base in type(env).__mro__):
         return None
     inner = getattr(env, "unwrapped", env)
@@ -23,6 +24,7 @@ def advice_for_env(env: Any) -> str | None:
 
 
 def advice_for_id(env_id: str) -> str | None:
+    """Returns how to use an id that the `gym` package has registered, or None for any other id."""
     registry = getattr(getattr(sys.modules.get("gym"), "envs", None), "registry", ())
     if env_id not in getattr(registry, "env_specs", registry):
         return None

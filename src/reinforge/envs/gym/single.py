@@ -1,7 +1,7 @@
 """The adapter for a list of ordinary Gymnasium envs."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -31,6 +31,7 @@ Env = gym.Env[Any, Any]
 
 
 def reset_env(env: Env, seed: int | None) -> tuple[Any, Any]:
+    """Resets the env, and returns its observation and info after checking their form."""
     result = env.reset(seed=seed)
     if type(result) is tuple and len(result) == 2 and type(result[1]) is dict:
         return result
@@ -68,7 +69,8 @@ class SingleEnvs(UnrollingAdapter):
     """
 
     def __init__(self, envs: Sequence[Env], seeds: Sequence[int], first_env: int, stride: int = 0) -> None:
-        self._envs, self._first_env = list(envs), first_env
+        self._envs = list(envs)
+        self._first_env = first_env
         self._stride = stride
         self._slots = np.arange(len(envs))
         self._clock = 0
@@ -96,27 +98,37 @@ class SingleEnvs(UnrollingAdapter):
         except ReinforgeError:
             raise
         except Exception as error:
-            raise (
-                another_copy(self._error(error, env_index)) if env_index else self._error(error, env_index)
-            ) from error
+            failure = self._error(error, env_index)
+            if env_index:
+                raise another_copy(failure) from error
+            raise failure from error
         self._ready = columns | {"reward": np.zeros(self.num_envs)}
         self._own = [OwnGenerators(env) for env in envs]
         self._lasting = lasting.LastingState(envs)
 
     def _prepare(self, in_info: Any) -> None:
-        env, has_method = self._envs[0], self._envs[0].has_wrapper_attr("action_masks")
+        env = self._envs[0]
+        has_method = env.has_wrapper_attr("action_masks")
+        first_mask = in_info
+        if has_method and in_info is None:
+            first_mask = self._mask_of(0)
         spec = AgentSpec.discover(
             env.observation_space,
             env.action_space,
             in_info=in_info is not None,
             has_method=has_method,
-            first_mask=self._mask_of(0) if has_method and in_info is None else in_info,
+            first_mask=first_mask,
         )
-        self._reader, self._writer = ObservationReader(spec), ActionWriter(spec)
+        self._reader = ObservationReader(spec)
+        self._writer = ActionWriter(spec)
         self.readers = [self._reader]
         self.info = EnvInfo(len(self._envs), [spec], unrolls_on="tape")
         self._has_mask_method = spec.mask == "method"
-        self._write = self._write_with_method if self._has_mask_method else self._reader.write
+        self._write: Callable[[Arrays, int, Any, Any], None]
+        if self._has_mask_method:
+            self._write = self._write_with_method
+        else:
+            self._write = self._reader.write
         self._action_space = FixedActionSpace(env.action_space)
 
     def _mask_of(self, env_index: int) -> Any:
@@ -148,7 +160,8 @@ class SingleEnvs(UnrollingAdapter):
         ledgers = self._ledgers
         columns = self._reader.allocate(len(ledgers))
         write = self._write
-        rewards, ended = [], []
+        rewards = []
+        ended = []
         env_index = 0
         try:
             for env_index, action in enumerate(self._writer.split(actions[0])):
@@ -162,7 +175,8 @@ class SingleEnvs(UnrollingAdapter):
                 rewards.append(reward)
                 ledgers[env_index].add(reward, info)
                 if terminated is not False or truncated is not False:
-                    terminated, truncated = read_flag(terminated), read_flag(truncated)
+                    terminated = read_flag(terminated)
+                    truncated = read_flag(truncated)
                 if not terminated and not truncated:
                     write(columns, env_index, observation, info)
                     continue
@@ -189,7 +203,8 @@ class SingleEnvs(UnrollingAdapter):
         final = {name: column.take(env_indices, axis=0) for name, column in columns.items()}
         final["terminated"] = np.array([terminated for _, terminated, _ in ended])
         self._check(final, env_indices, final=True)
-        episodes, joined = [], []
+        episodes = []
+        joined = []
         for env_index, _, finals in ended:
             episodes.append(self._ledgers[env_index].episode(self._first_env + env_index, finals))
             if self._stride:
@@ -244,7 +259,8 @@ class SingleEnvs(UnrollingAdapter):
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         self._clock = state["clock"]
         self._ledgers = list(map(EpisodeLedger, state["lengths"], state["returns"]))
-        self._seeds, self._generators = list(state["seeds"]), list(state["generators"])
+        self._seeds = list(state["seeds"])
+        self._generators = list(state["generators"])
         self._own_states = list(state["own_generators"])
         self._history = deque(zip(*state["actions"], strict=True), maxlen=REPLAY_LIMIT)
         self._ready = concatenate([state["ready"]])
@@ -270,12 +286,15 @@ class SingleEnvs(UnrollingAdapter):
         ledger = EpisodeLedger()
         try:
             generator = self._generators[env_index]
+            seed: int | None = self._seeds[env_index]
             if generator is not None:
-                reset_env(env, self._seeds[env_index])
+                reset_env(env, seed)
                 _bit_generator(env).state = generator
+                seed = None
             self._own[env_index].set_states(self._own_states[env_index])
-            observation, info = reset_env(env, self._seeds[env_index] if generator is None else None)
-            for action in self._writer.split([leaf[-length:, env_index] for leaf in actions]) if length else ():
+            observation, info = reset_env(env, seed)
+            taken = self._writer.split([leaf[-length:, env_index] for leaf in actions]) if length else ()
+            for action in taken:
                 observation, reward, terminated, truncated, info = env.step(action)
                 ledger.add(read_reward(reward), info)
                 if read_flag(terminated) or read_flag(truncated):
@@ -283,7 +302,8 @@ class SingleEnvs(UnrollingAdapter):
             self._write(columns, env_index, observation, info)
         except Exception:  # If the replay diverged, the env may reject the saved actions.
             return False
-        replayed, saved = ({name: column[env_index] for name, column in it.items()} for it in (columns, self._ready))
+        replayed = {name: column[env_index] for name, column in columns.items()}
+        saved = {name: column[env_index] for name, column in self._ready.items()}
         stored.totals = ledger.totals
         return ledger.earned == stored.earned and same_rows(replayed, saved)
 

@@ -39,6 +39,7 @@ def _outermost(env: Vector, attribute: str) -> Any:
 
 
 def declared_mode(env: Vector) -> AutoresetMode | None:
+    """Returns the autoreset mode that the env or one of its wrappers declares, if any does."""
     # The attribute is preferred because all instances of a class share one metadata dict and overwrite its entry.
     declared = _outermost(env, "autoreset_mode") or (getattr(env, "metadata", None) or {}).get("autoreset_mode")
     return AutoresetMode(declared) if declared else None
@@ -46,12 +47,16 @@ def declared_mode(env: Vector) -> AutoresetMode | None:
 
 def final_observations(info: Any) -> Any:
     """Returns the final observations from the info of a same-step env. The longer key is from before Gymnasium 1.0."""
-    return next((info[key] for key in ("final_obs", "final_observation") if key in (info or ())), None)
+    for key in ("final_obs", "final_observation"):
+        if info and key in info:
+            return info[key]
+    return None
 
 
 def _mask_method(env: Vector) -> Callable[[], Any] | None:
     call = getattr(env.unwrapped, "call", None)
-    if (own := _outermost(env, "action_masks")) is None and call and all(call("has_wrapper_attr", "action_masks")):
+    own = _outermost(env, "action_masks")
+    if own is None and call and all(call("has_wrapper_attr", "action_masks")):
         return lambda: list(call("action_masks"))
     return own  # type: ignore[no-any-return]
 
@@ -59,7 +64,9 @@ def _mask_method(env: Vector) -> Callable[[], Any] | None:
 def _row_of(batch: Any, row: int) -> Any:
     if isinstance(batch, Mapping):
         return {key: _row_of(value, row) for key, value in batch.items() if not str(key).startswith("_")}
-    return tuple(_row_of(value, row) for value in batch) if isinstance(batch, tuple) else batch[row]
+    if isinstance(batch, tuple):
+        return tuple(_row_of(value, row) for value in batch)
+    return batch[row]
 
 
 def _own_mask(info: Any, env_index: int, num_envs: int) -> Any:
@@ -70,6 +77,7 @@ def _own_mask(info: Any, env_index: int, num_envs: int) -> Any:
 
 
 def set_vector_attributes(env: Vector, attributes: Mapping[str, Any]) -> None:
+    """Sets each attribute in all envs of a vector env, or on the vector env if it has no `set_attr`."""
     inner: Any = env.unwrapped
     if not hasattr(inner, "set_attr"):
         set_attributes(env, attributes)
@@ -115,21 +123,26 @@ class VectorEnvs(Adapter):
     """
 
     def __init__(self, env: Vector, seed: int, first_env: int) -> None:
-        self._env, self._first_env = env, first_env
+        self._env = env
+        self._first_env = first_env
         self._masks = _mask_method(env)
         self._mode = declared_mode(env)
         _keep_final_observations(env)
         self._slots = np.arange(env.num_envs)
         observation, info = env.reset(seed=seed)
         in_info = mask_in(_own_mask(info, 0, env.num_envs))
+        first_mask = in_info
+        if self._masks and in_info is None:
+            first_mask = info_of(self._masks(), 0, env.num_envs)
         spec = AgentSpec.discover(
             env.single_observation_space,
             env.single_action_space,
             in_info=in_info is not None,
             has_method=self._masks is not None,
-            first_mask=info_of(self._masks(), 0, env.num_envs) if self._masks and in_info is None else in_info,
+            first_mask=first_mask,
         )
-        self._reader, self._writer = ObservationReader(spec), ActionWriter(spec)
+        self._reader = ObservationReader(spec)
+        self._writer = ActionWriter(spec)
         self.readers = [self._reader]
         self.info = EnvInfo(env.num_envs, [spec], sets_num_envs=True)
         self._action_space = FixedActionSpace(env.single_action_space)
@@ -137,7 +150,8 @@ class VectorEnvs(Adapter):
         self._lasting = LastingState([env])
 
     def _begin(self, seed: int, observation: Any, info: Any) -> None:
-        self._seed, self._clock = seed, 0
+        self._seed = seed
+        self._clock = 0
         # The envs share one random generator, so they can be restored only by replaying every step since the seeding.
         self._history: list[Sequence[Array]] = []
         self._sent: Sequence[Array] = ()
@@ -150,12 +164,14 @@ class VectorEnvs(Adapter):
             raise self._error(error) from None
 
     def _error(self, error: Exception) -> Exception:
-        row = error.row if isinstance(error, SpaceViolation) else None
-        return env_error(error, None if row is None else self._first_env + row, self._clock)
+        if isinstance(error, SpaceViolation) and error.row is not None:
+            return env_error(error, self._first_env + error.row, self._clock)
+        return env_error(error, None, self._clock)
 
     def _read(self, observation: Any, info: Any, final: Array) -> Arrays:
         """Copies a batched observation into new columns. The envs listed in `final` need no action mask."""
-        spec, columns = self._reader.spec, self._reader.allocate(self.num_envs)
+        spec = self._reader.spec
+        columns = self._reader.allocate(self.num_envs)
         self._reader.write_batch(columns, observation, self.num_envs)
         if spec.mask == "method" and self._masks is not None:
             info = {"action_mask": self._masks()}
@@ -207,22 +223,29 @@ class VectorEnvs(Adapter):
             raise self._error(error) from error
 
     def _one_each(self, name: str, values: Any) -> Array:
-        tidy = type(values) is np.ndarray and values.shape == self._slots.shape and values.dtype.kind != "O"
+        """Returns a step's rewards or flags as an array [envs]."""
+        if type(values) is np.ndarray and values.shape == self._slots.shape and values.dtype.kind != "O":
+            return values
         try:
-            return values if tidy else shaped(name, values, self._slots.shape)
+            return shaped(name, values, self._slots.shape)
         except SpaceViolation:
             raise SpaceViolation(
                 f"{name} should hold one number for each of {self.num_envs} envs: {values!r:.80}"
             ) from None
 
     def _receive(self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> StepResult:
-        reset, reward, self._latest_info = self._resetting, self._one_each("reward", reward).astype(np.float64), info
+        reset = self._resetting
+        reward = self._one_each("reward", reward).astype(np.float64)
+        self._latest_info = info
         terminated = self._one_each("terminated", terminated)
         # An env without a time limit may give a single False.
-        done = np.logical_or(terminated, self._one_each("truncated", truncated) if np.ndim(truncated) else truncated)
+        if np.ndim(truncated):
+            truncated = self._one_each("truncated", truncated)
+        done = np.logical_or(terminated, truncated)
         if len(reset):
             self._check_reset_step(reward, done)
-        reward[reset], done[reset] = 0, False
+        reward[reset] = 0
+        done[reset] = False
         if not np.abs(reward).max() < _LARGEST_REWARD:
             env_index = int(np.argmin(np.abs(reward) < _LARGEST_REWARD))
             raise SpaceViolation(f"reward is {reward[env_index]}", env_index)
@@ -235,16 +258,23 @@ class VectorEnvs(Adapter):
             self._add_infos(info, done)
         columns = self._read(observation, info, ended[:0] if same_step else ended)
         columns["reward"] = reward
-        steps, ready, self._resetting = self.num_envs - len(reset), self._slots, ended[:0]
-        finished, episodes = [], []
+        steps = self.num_envs - len(reset)
+        ready = self._slots
+        self._resetting = ended[:0]
+        finished = []
+        episodes = []
         if len(ended):
             self._action_space.check(self._env.single_action_space)
-            final = self._final_columns(columns, info, ended, terminated) if same_step else columns
+            if same_step:
+                final = self._final_columns(columns, info, ended, terminated)
+            else:
+                final = columns
             finished.append((0, self._checked(final | {"terminated": np.asarray(terminated, bool)}, ended, final=True)))
             episodes = self._episodes(ended, info)
             columns["reward"][ended] = 0
             if self._mode is AutoresetMode.NEXT_STEP:
-                ready, self._resetting = np.flatnonzero(~done), ended
+                ready = np.flatnonzero(~done)
+                self._resetting = ended
             else:
                 reset = ended
             if self._mode is AutoresetMode.DISABLED:
@@ -274,8 +304,9 @@ class VectorEnvs(Adapter):
         self._ledger.totals.add(info, stepped)
 
     def _final_info(self, info: Any) -> Any:
-        same_step = self._mode is AutoresetMode.SAME_STEP and isinstance(info, Mapping)
-        return info.get("final_info", info) if same_step else info
+        if self._mode is AutoresetMode.SAME_STEP and isinstance(info, Mapping):
+            return info.get("final_info", info)
+        return info
 
     def _episodes(self, ended: Array, info: Any) -> list[Episode]:
         info = self._final_info(info)
@@ -286,14 +317,17 @@ class VectorEnvs(Adapter):
         return episodes
 
     def _final_columns(self, columns: Arrays, info: Any, ended: Array, terminated: Array) -> Arrays:
-        final, observations = {name: column.copy() for name, column in columns.items()}, final_observations(info)
+        final = {name: column.copy() for name, column in columns.items()}
+        observations = final_observations(info)
         for env_index in ended.tolist():
             if observations is None and not terminated[env_index]:
                 raise SpaceViolation(
                     "the env resets in the same step, so after a truncation its info needs 'final_obs'", env_index
                 )
             observation = None if observations is None else _row_of(observations, env_index)
-            own_info = None if observation is None else _own_mask(info.get("final_info", {}), env_index, self.num_envs)
+            own_info = None
+            if observation is not None:
+                own_info = _own_mask(info.get("final_info", {}), env_index, self.num_envs)
             if not self._reader.write_final(final, env_index, observation, own_info, terminated[env_index]):
                 self._reader.repeat(final, env_index, self._ready.columns, env_index)
         return final

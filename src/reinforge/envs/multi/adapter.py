@@ -99,10 +99,14 @@ class MultiAgentEnvs(Adapter):
         events = StepEvents()
         for index, env_state in enumerate(self._env_states):
             if env_state.tick < REPLAY_LIMIT:
-                env_state.history += [(it.group, actions[it.group], it.row) for it in env_state.ready]
-            if self._advance(env_state, {it.agent: by_row[it.group][it.row] for it in env_state.ready}, events):
+                env_state.history += [(ready.group, actions[ready.group], ready.row) for ready in env_state.ready]
+            by_agent = {ready.agent: by_row[ready.group][ready.row] for ready in env_state.ready}
+            if self._advance(env_state, by_agent, events):
                 events.episodes.append(self._episode(env_state))
-                seed = env_state.seed + self._stride if self._stride else _next_seed(env_state)
+                if self._stride:
+                    seed = env_state.seed + self._stride
+                else:
+                    seed = _next_seed(env_state)
                 self._env_states[index] = self._begin(index, env_state.game, seed, env_state.late.patience, events)
         return self._step_result(events, self.num_envs)
 
@@ -135,13 +139,17 @@ class MultiAgentEnvs(Adapter):
                     agents[agent].reward += reward
                 else:
                     env_state.late.credit(agent, reward)
-            for agent, info in turn.infos.items() if env_state.tick else ():
-                if info and agent in ledgers:
-                    add_info(ledgers[agent].totals, info)
-            ended = dict.fromkeys(agents, turn.terminated) | dict(turn.ended) if turn.over else turn.ended
+            if env_state.tick:
+                for agent, info in turn.infos.items():
+                    if info and agent in ledgers:
+                        add_info(ledgers[agent].totals, info)
+            ended = turn.ended
+            if turn.over:
+                ended = dict.fromkeys(agents, turn.terminated) | dict(turn.ended)
             for agent, terminated in ended.items():
                 # An agent that is already done when it first appears has no transition to learn from.
-                if (agent_state := agents.pop(agent, None)) is not None:
+                agent_state = agents.pop(agent, None)
+                if agent_state is not None:
                     self._finish_agent(env_state, agent_state, terminated, events)
             if env_state.late:
                 returning = [name for name in turn.observations if name not in ended]
@@ -149,7 +157,9 @@ class MultiAgentEnvs(Adapter):
                     events.released.append((group, rows))
                     env_state.free_slots.append(int(rows.slot[0]))
             env_state.ready = []
-            for agent in () if turn.over else turn.observations:
+            if turn.over:
+                return
+            for agent in turn.observations:
                 if agent not in ended:
                     agent_state = agents.get(agent) or self._add_agent(env_state, agent, events)
                     self._block(events, agent_state.group, False).add(agent_state, env_state.tick, turn)
@@ -161,7 +171,8 @@ class MultiAgentEnvs(Adapter):
             raise env_error(error, self._first_env + env_state.index, env_state.tick, str(agent)) from error
 
     def _finish_agent(self, env_state: EnvState, agent_state: AgentState, terminated: bool, events: StepEvents) -> None:
-        turn, late = env_state.turn, env_state.late
+        turn = env_state.turn
+        late = env_state.late
         env_state.finals.append(final_numbers(turn.infos.get(agent_state.agent)))
         if terminated and not turn.over and not self._in_teams:
             late.note_termination(agent_state.agent)
@@ -176,17 +187,24 @@ class MultiAgentEnvs(Adapter):
 
     def _add_agent(self, env_state: EnvState, agent: Any, events: StepEvents) -> AgentState:
         free = env_state.free_slots
-        slot = free.pop() if free else (len(env_state.agents) + len(env_state.late)) * self.num_envs + env_state.index
-        env_index, group = self._first_env + env_state.index, self._groups.of(env_state.game, agent)
+        if free:
+            slot = free.pop()
+        else:
+            slot = (len(env_state.agents) + len(env_state.late)) * self.num_envs + env_state.index
+        env_index = self._first_env + env_state.index
+        group = self._groups.of(env_state.game, agent)
         events.joined.append(NewAgent(slot, env_index, str(agent), group))
-        agent_state = env_state.agents[agent] = AgentState(agent, slot, env_index, group)
+        agent_state = AgentState(agent, slot, env_index, group)
+        env_state.agents[agent] = agent_state
         return agent_state
 
     def _block(self, events: StepEvents, group: int, final: bool) -> Block:
-        if (block := events.blocks.get((group, final))) is None:
+        block = events.blocks.get((group, final))
+        if block is None:
             before = self._ready[group]
             capacity = len(before.slot) if before else self.num_envs
-            block = events.blocks[group, final] = Block(self.readers[group], capacity, final)
+            block = Block(self.readers[group], capacity, final)
+            events.blocks[group, final] = block
         return block
 
     def _step_result(self, events: StepEvents, steps: int) -> StepResult:
@@ -197,8 +215,12 @@ class MultiAgentEnvs(Adapter):
                 finished.append((group, Rows(np.array(block.slots), block.close())))
             else:
                 # Passing the same array object tells the runner that it can reuse its routing of agents to policies.
-                same = (before := self._ready[group]) is not None and before.slot.tolist() == block.slots
-                ready[group] = Rows(before.slot if before and same else np.array(block.slots), block.close())
+                before = self._ready[group]
+                if before is not None and before.slot.tolist() == block.slots:
+                    slots = before.slot
+                else:
+                    slots = np.array(block.slots)
+                ready[group] = Rows(slots, block.close())
         self._ready = ready
         return StepResult(ready, steps, finished, events.episodes, events.joined)
 
@@ -224,7 +246,8 @@ class MultiAgentEnvs(Adapter):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
-        events, lost = StepEvents(), []
+        events = StepEvents()
+        lost = []
         attributes = state["lasting"]
         for old, saved in zip(list(self._env_states), state["envs"], strict=True):
             if not lasting.replayed(old.game.env, attributes[old.index], partial(self._replay, old, saved)):
@@ -244,9 +267,10 @@ class MultiAgentEnvs(Adapter):
         if saved["tick"] > REPLAY_LIMIT:
             return False
         batches = saved["actions"]
-        queues = [
-            deque(enumerate(it.split(batch) if batch else ())) for it, batch in zip(self._writers, batches, strict=True)
-        ]
+        queues = []
+        for writer, batch in zip(self._writers, batches, strict=True):
+            taken = writer.split(batch) if batch else ()
+            queues.append(deque(enumerate(taken)))
         self._own[old.index].set_states(saved["own_generators"])
         try:
             env_state = self._begin(old.index, old.game, saved["seed"], saved["patience"], StepEvents())
@@ -281,12 +305,9 @@ def _next_seed(env_state: EnvState) -> int:
 
 def _fingerprint(env_state: EnvState) -> dict[str, Any]:
     """Returns the observations and returns that a replayed episode must reproduce."""
-    ready = [
-        {name: it[agent_state.row] for name, it in agent_state.block.columns.items()}
-        for agent_state in env_state.ready
-        if agent_state.block
-    ]
-    return {
-        "ready": [{name: np.asarray(value) for name, value in row.items()} for row in ready],
-        "returns": [ledger.earned for ledger in env_state.ledgers.values()],
-    }
+    ready = []
+    for agent_state in env_state.ready:
+        if agent_state.block:
+            columns = agent_state.block.columns
+            ready.append({name: np.asarray(column[agent_state.row]) for name, column in columns.items()})
+    return {"ready": ready, "returns": [ledger.earned for ledger in env_state.ledgers.values()]}

@@ -47,13 +47,14 @@ class Game:
         return Turn(result[0], result[1] or {}, view=self.watch(result[0]))
 
     def step(self, actions: dict[Any, Any]) -> Turn:
+        """Takes the action of each agent that the last turn asked to act."""
         raise NotImplementedError
 
     def _step_all(self, actions: dict[Any, Any]) -> tuple[ByAgent, ByAgent, ByAgent, dict[Any, bool]]:
         result = self.env.step(actions)
         if len(result) == 4:
             raise SpaceViolation(f"step returned four values. {OLD_API}")
-        if len(result) != 5 or not all(isinstance(it, Mapping) for it in (*result[:4], result[4] or {})):
+        if len(result) != 5 or not all(isinstance(part, Mapping) for part in (*result[:4], result[4] or {})):
             raise SpaceViolation(
                 "step should return (observations, rewards, terminations, truncations, infos), each a dict"
             )
@@ -63,13 +64,16 @@ class Game:
         return observations, infos or {}, rewards, ended
 
     def everyones_observations(self, delivered: ByAgent) -> ByAgent:
+        """Returns the observations of all agents, given those that the env has just delivered."""
         return delivered
 
     @property
     def known_agents(self) -> list[Any]:
+        """The agents that the env names in advance."""
         return list(getattr(self.env, "possible_agents", None) or getattr(self.env, "agents", None) or ())
 
     def spaces(self, agent: Any) -> tuple[Space, Space]:
+        """Returns an agent's observation space and action space."""
         return self.env.observation_space(agent), self.env.action_space(agent)
 
 
@@ -104,8 +108,11 @@ class TurnGame(Game):
 
     def _next_turn(self) -> Turn:
         """Skips the agents that have ended, collecting their last rewards, until it reaches one that can act."""
-        env, view = self.env, self.watch({})
-        observations, infos, rewards = {}, {}, {}
+        env = self.env
+        view = self.watch({})
+        observations = {}
+        infos = {}
+        rewards = {}
         ended: dict[Any, bool] = {}
         while env.agents:
             agent = env.agent_selection
@@ -113,7 +120,8 @@ class TurnGame(Game):
                 raise SpaceViolation(f"{agent} has ended, but step(None) did not remove it")
             observations[agent], rewards[agent], terminated, truncated, infos[agent] = env.last()
             self._audit.check(agent, rewards[agent])
-            if not (terminated := read_flag(terminated)) and not read_flag(truncated):
+            terminated = read_flag(terminated)
+            if not terminated and not read_flag(truncated):
                 if self._masks is not None:
                     infos[agent] = {**(infos[agent] or {}), "action_mask": self._masks()}
                 return Turn(observations, infos, rewards, ended, view=view)
@@ -130,7 +138,8 @@ class DictGame(Game):
 
     def step(self, actions: dict[Any, Any]) -> Turn:
         observations, infos, rewards, ended = self._step_all(actions)
-        over, terminated = "__all__" in ended, ended.pop("__all__", False)
+        over = "__all__" in ended
+        terminated = ended.pop("__all__", False)
         return Turn(observations, infos, rewards, ended, over, terminated, self.watch(observations))
 
     @property
@@ -141,13 +150,15 @@ class DictGame(Game):
         return self._space("observation", agent), self._space("action", agent)
 
     def _space(self, what: str, agent: Any) -> Any:
-        by_agent, shared = (getattr(self.env, name, None) for name in (f"{what}_spaces", f"{what}_space"))
+        by_agent = getattr(self.env, f"{what}_spaces", None)
+        shared = getattr(self.env, f"{what}_space", None)
         if by_agent and agent in by_agent:
             return by_agent[agent]
         if isinstance(shared, gym.spaces.Dict) and agent in shared.spaces:
             return shared[agent]
         method = getattr(self.env, f"get_{what}_space", None)
-        if (space := method(agent) if method else shared) is None:
+        space = method(agent) if method else shared
+        if space is None:
             raise SpaceViolation(f"the env declares no {what} space for {agent}")
         return space
 
@@ -160,4 +171,6 @@ def game_class(env: Any) -> type[Game] | None:
         return ParallelGame
     named = any(base.__name__ == "MultiAgentEnv" for base in type(env).__mro__)
     marks = "possible_agents", "observation_spaces", "get_observation_space"
-    return DictGame if named or any(hasattr(env, mark) for mark in marks) else None
+    if named or any(hasattr(env, mark) for mark in marks):
+        return DictGame
+    return None

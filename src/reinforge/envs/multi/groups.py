@@ -22,17 +22,17 @@ class AgentGroups:
         self._spaces: list[tuple[Space, Space]] = []
         self.known: dict[Any, int] = {}
         for agent in dict.fromkeys([*game.known_agents, *first.observations]):
-            if (own := game.spaces(agent)) not in self._spaces:
+            own = game.spaces(agent)
+            if own not in self._spaces:
                 self._spaces.append(own)
             self.known[agent] = self._spaces.index(own)
         if not self.known:
             raise SettingsError("env: it has no agent after its reset, and no `possible_agents`")
         self._action_spaces = [FixedActionSpace(actions) for _, actions in self._spaces]
         specs = [self._discover(group, first) for group in range(len(self._spaces))]
-        self.global_state = (
-            GlobalState(game, {it: specs[group] for it, group in self.known.items()}) if with_state else None
-        )
-        if self.global_state is not None:
+        self.global_state: GlobalState | None = None
+        if with_state:
+            self.global_state = GlobalState(game, {agent: specs[group] for agent, group in self.known.items()})
             specs = [spec.with_state(self.global_state.space) for spec in specs]
         self.readers = [ObservationReader(spec) for spec in specs]
 
@@ -43,14 +43,19 @@ class AgentGroups:
         plain = AgentSpec.discover(*self._spaces[group], in_info=False, has_method=False)
         # If no agent of this group has had a turn yet, assume that it gets its masks as the other groups do.
         seen = [agent for agent in first.observations if self.known[agent] == group]
-        in_info = masked(seen) if seen else masked(first.observations) and plain.mask_size > 0
+        if seen:
+            in_info = masked(seen)
+        else:
+            in_info = masked(first.observations) and plain.mask_size > 0
         mask = next((mask_in(first.infos.get(agent)) for agent in seen or first.observations), None)
         return AgentSpec.discover(*self._spaces[group], in_info=in_info, has_method=False, first_mask=mask)
 
     def of(self, game: Game, agent: Any) -> int:
+        """Returns the number of an agent's group. Raises if its spaces have changed, or fit no group."""
         if agent in self.known:
             self._action_spaces[self.known[agent]].check(game.spaces(agent)[1])
             return self.known[agent]
-        if (own := game.spaces(agent)) not in self._spaces:
+        own = game.spaces(agent)
+        if own not in self._spaces:
             raise SpaceViolation(f"its spaces {own} are those of no agent in `possible_agents` or at the first reset")
         return self._spaces.index(own)

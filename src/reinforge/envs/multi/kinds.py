@@ -17,7 +17,9 @@ def adapt_games(opening: Opening, game: type[Game]) -> Adapter:
     def build(opening: Opening, envs: list[Any], seeds: Sequence[int]) -> Adapter:
         options = opening.options
         games = [game(env) for env in envs]
-        seeded = [seed_whole(own) for own in games] if options.stride else []
+        seeded = []
+        if options.stride:
+            seeded = [seed_whole(own) for own in games]
         adapter = MultiAgentEnvs(
             games, seeds, opening.first_env, options.with_state, options.max_steps, options.stride, options.in_teams
         )

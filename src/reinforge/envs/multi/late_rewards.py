@@ -38,6 +38,7 @@ class LateRewards:
         self._terminated.add(agent)
 
     def hold(self, agent: Any, row: FinalRow) -> None:
+        """Keeps an agent's final row until `release` returns it."""
         self._waiting[agent] = row
 
     def credit(self, agent: Any, reward: float) -> None:

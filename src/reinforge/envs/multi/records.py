@@ -60,15 +60,19 @@ class Block:
     """A buffer for one agent group's rows in one step. Rows are copied at once, since an env may reuse its arrays."""
 
     def __init__(self, reader: ObservationReader, capacity: int, final: bool) -> None:
-        self._reader, self._capacity, self._final = reader, capacity, final
+        self._reader = reader
+        self._capacity = capacity
+        self._final = final
         self.columns = reader.allocate(capacity)
         self.slots: list[int] = []
         self._sources: list[tuple[AgentState, int, float, bool, Arrays | None]] = []
 
     def add(self, agent_state: AgentState, tick: int, turn: Turn, terminated: bool = False) -> None:
+        """Writes an agent's row, which takes the reward that the agent has received since its last one."""
         row = len(self.slots)
         if row == self._capacity:
-            self.columns, self._capacity = concatenate([self.columns, self.columns]), 2 * row
+            self.columns = concatenate([self.columns, self.columns])
+            self._capacity = 2 * row
         observation = turn.observations.get(agent_state.agent)
         info = turn.infos.get(agent_state.agent)
         if self._final and agent_state.block:
@@ -81,11 +85,15 @@ class Block:
             self._reader.write(self.columns, row, observation, info)
         self.slots.append(agent_state.slot)
         self._sources.append((agent_state, tick, agent_state.reward, terminated, turn.view))
-        agent_state.delivered, agent_state.reward = agent_state.reward, 0.0
-        agent_state.block, agent_state.row = self, row
+        agent_state.delivered = agent_state.reward
+        agent_state.reward = 0.0
+        agent_state.block = self
+        agent_state.row = row
 
     def close(self) -> Arrays:
-        (agents, ticks, rewards, terminated, views), self._sources = zip(*self._sources, strict=True), []
+        """Checks the rows, and returns them as columns [rows, ...] with their rewards, ticks and global states."""
+        agents, ticks, rewards, terminated, views = zip(*self._sources, strict=True)
+        self._sources = []
         columns = {name: column[: len(agents)] for name, column in self.columns.items()}
         if self._final:
             columns["terminated"] = np.array(terminated)

@@ -11,7 +11,7 @@ _AUDITED_MOVES = 1000
 
 
 class RewardAudit:
-    """Over an env's first moves, `last()` must give an agent the sum of its `rewards` since its own last move."""
+    """Checks over an env's first moves that `last()` gives an agent the sum of its `rewards` since it last moved."""
 
     def __init__(self) -> None:
         self._owed: defaultdict[Any, float] = defaultdict(float)
@@ -22,6 +22,7 @@ class RewardAudit:
         self._owed.clear()
 
     def note_move(self, env: Any, mover: Any) -> None:
+        """Adds the `rewards` of a move to what each agent is owed. The mover's sum starts anew."""
         self._moves += 1
         if self._moves > _AUDITED_MOVES:
             return
@@ -32,9 +33,11 @@ class RewardAudit:
         self._keeps_rewards |= any(self._owed.values())
 
     def check(self, agent: Any, reward: Any) -> None:
+        """Raises if the reward from `last()` is not what the agent is owed."""
         if self._moves > _AUDITED_MOVES or not self._keeps_rewards:
             return
-        given, owed = as_number(reward), self._owed[agent]
+        given = as_number(reward)
+        owed = self._owed[agent]
         if given is not None and math.isfinite(given) and not math.isclose(given, owed, rel_tol=1e-4, abs_tol=1e-6):
             raise SpaceViolation(
                 f"last() gave {agent} the reward {given:g}, but `rewards` had given it {owed:g} since its last move. "

@@ -48,8 +48,9 @@ class TupleGame(Game):
         return {agent: values[index] for agent, index in self._active.items()}
 
     def _flags(self, name: str, flags: Any) -> dict[str, bool]:
-        each = flags if _is_one_each(flags, len(self._indices)) else [flags] * len(self._indices)
-        return {agent: read_flag(flag) for agent, flag in self._by_agent(name, each).items()}
+        if not _is_one_each(flags, len(self._indices)):
+            flags = [flags] * len(self._indices)
+        return {agent: read_flag(flag) for agent, flag in self._by_agent(name, flags).items()}
 
     def _infos(self, info: Any) -> dict[str, Any]:
         """Returns each agent's info.
@@ -66,7 +67,8 @@ class TupleGame(Game):
         if not _is_one_each(masks, len(self._indices)):
             masks = np.array_split(np.ravel(masks), len(self._indices))
         shared = {key: value for key, value in (info or {}).items() if key not in MASK_KEYS}
-        return {agent: shared | {"action_mask": it} for agent, it in self._by_agent("the action mask", masks).items()}
+        by_agent = self._by_agent("the action mask", masks)
+        return {agent: shared | {"action_mask": mask} for agent, mask in by_agent.items()}
 
     def reset(self, seed: int) -> Turn:
         observation, info = reset_env(self.env, seed)
@@ -79,18 +81,22 @@ class TupleGame(Game):
         self._sent |= actions
         result = self.env.step(tuple(self._sent[agent] for agent in self._indices))
         observation, rewards, terminated, truncated, info = check_step(result)
-        omitted = dict.fromkeys(self._active)
-        observations = omitted if observation is None else self._by_agent("the observation", observation)
+        if observation is None:
+            observations = dict.fromkeys(self._active)
+        else:
+            observations = self._by_agent("the observation", observation)
         ended = {agent: False for agent, flag in self._flags("truncated", truncated).items() if flag}
         ended |= {agent: True for agent, flag in self._flags("terminated", terminated).items() if flag}
-        infos, earned = self._infos(info), self._by_agent("reward", rewards)
+        infos = self._infos(info)
+        earned = self._by_agent("reward", rewards)
         self._active = {agent: index for agent, index in self._active.items() if agent not in ended}
         return Turn(observations, infos, earned, ended, not self._active, view=self.watch(observations))
 
 
 def _legal_action(space: Space, observation: Any, info: Any) -> Any:
     mask = mask_in(observation) if isinstance(observation, Mapping) else None
-    mask = mask_in(info) if mask is None else mask
+    if mask is None:
+        mask = mask_in(info)
     if isinstance(space, Discrete) and mask is not None:
         return space.start + np.argmax(mask)
     space = copy.deepcopy(space)
@@ -103,15 +109,20 @@ def holds_agents(env: Any, seed: int) -> bool:
 
     A single agent may have Tuple spaces too. Only the reward tells the two apart, so this steps the env once.
     """
-    spaces = [getattr(env, name, None) for name in ("observation_space", "action_space")]
-    if not isinstance(env, gym.Env) or not all(isinstance(it, Tuple) for it in spaces):
+    observation_space = getattr(env, "observation_space", None)
+    action_space = getattr(env, "action_space", None)
+    if not (isinstance(env, gym.Env) and isinstance(observation_space, Tuple) and isinstance(action_space, Tuple)):
         return False
-    if not 1 < (count := len(spaces[0])) == len(spaces[1]):  # type: ignore[arg-type]
+    count = len(observation_space)
+    if count < 2 or len(action_space) != count:
         return False
     game = TupleGame(env)
     try:
         first = game.reset(seed)
-        actions = (_legal_action(game.spaces(it)[1], first.observations[it], first.infos[it]) for it in first.infos)
+        actions = []
+        for agent, info in first.infos.items():
+            _, own_space = game.spaces(agent)
+            actions.append(_legal_action(own_space, first.observations[agent], info))
         rewards = as_numbers(env.step(tuple(actions))[1])
     except Exception:  # The env is then treated as single-agent, and a real fault will be reported there.
         return False

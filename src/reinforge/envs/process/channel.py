@@ -38,7 +38,8 @@ class Channel:
     """
 
     def __init__(self, socket: int, memory: int) -> None:
-        self._socket, self._memory = socket, memory
+        self._socket = socket
+        self._memory = memory
         self._map = self._mapped(mmap.PAGESIZE)
         self.heartbeat = memoryview(mmap.mmap(memory, 8)).cast("d")
         """A time that both ends see. It has the first page, and messages have the rest."""
@@ -53,7 +54,9 @@ class Channel:
         return mmap.mmap(self._memory, size, offset=mmap.PAGESIZE)
 
     def write(self, content: Any) -> None:
-        start, self._length = self._length, self._length + len(content)
+        """Appends bytes to the message that is being sent. The pickler calls it, as it would a file's."""
+        start = self._length
+        self._length += len(content)
         if self._length > len(self._map):
             self._map = self._mapped(2 * self._length)
         self._map[start : self._length] = content
@@ -77,9 +80,12 @@ class Channel:
         return bool(self._poller.poll(min(1000 * seconds, _LONGEST_POLL)))
 
     def receive(self) -> Any:
-        if not (header := os.read(self._socket, _LENGTH.size)):
+        """Waits for the next message and returns it. Raises EOFError if the other side has closed."""
+        header = os.read(self._socket, _LENGTH.size)
+        if not header:
             raise EOFError
-        if (length := _LENGTH.unpack(header)[0]) > len(self._map):
+        length = _LENGTH.unpack(header)[0]
+        if length > len(self._map):
             self._map = self._mapped(2 * length)
         return pickle.loads(self._map)
 

@@ -6,7 +6,9 @@ if TYPE_CHECKING:
     from reinforge.capture.tape import Tape
 
 # These are rough times in seconds, for one worker. An exchange is a request and its answer.
-_STEP_EXCHANGE, _UNROLL_EXCHANGE, _PER_BYTE = 100e-6, 500e-6, 1e-9
+_STEP_EXCHANGE = 100e-6
+_UNROLL_EXCHANGE = 500e-6
+_PER_BYTE = 1e-9
 
 
 def sending_pays(tape: "Tape", steps: int) -> bool:

@@ -36,13 +36,16 @@ class Host:
         self._env: Adapter | None = None
 
     def answer(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        return (getattr(self, method, None) or getattr(self._env, method))(*arguments)
+        """Calls the method that a request names, and returns its result."""
+        function = getattr(self, method, None) or getattr(self._env, method)
+        return function(*arguments)
 
     def open(self, opener: Callable[[], Adapter]) -> Started:
         self._env = opener()
         return Started(self._env.info, self._env.start())
 
     def unroll(self, portable: "PortableTape", wiring: Wiring, state: Arrays, steps: int, own: slice) -> UnrollAnswer:
+        """Takes many steps with a copy of the policy's tape, of which this worker's envs use the rows `own`."""
         # The kernels take a while to load, and a worker that only steps envs never needs them.
         from reinforge.capture.portable import LoadedTape
 
@@ -51,7 +54,8 @@ class Host:
         return UnrollAnswer(*self._env.unroll(tape, wiring, state, steps, own), tape.changed)
 
     def close(self) -> None:
-        closing, self._env = self._env, None
+        closing = self._env
+        self._env = None
         if closing:
             closing.close()
 
@@ -62,7 +66,8 @@ class LocalWorker:
     It does its work in `answer`, so that the others have been asked by then.
     """
 
-    is_busy, is_alive = False, True
+    is_busy = False
+    is_alive = True
 
     def __init__(self) -> None:
         self._host = Host()

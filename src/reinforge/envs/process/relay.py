@@ -19,7 +19,9 @@ class Messages(BufferingHandler):
         logger.propagate = False
 
     def take(self) -> list[tuple[int, str]]:
-        records, self.buffer = self.buffer, []
+        """Returns the level and the text of each message since the last call."""
+        records = self.buffer
+        self.buffer = []
         return [(record.levelno, record.getMessage()) for record in records]
 
 

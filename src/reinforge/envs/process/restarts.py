@@ -11,18 +11,20 @@ TIMEOUTS_TO_REPLAY = 10
 
 
 class OutOfRestarts(EnvError):
-    pass
+    """A process has failed, and `max_restarts` allows no further replacement."""
 
 
 class Restarts:
     """A counter of replaced processes that enforces `max_restarts`."""
 
     def __init__(self, limit: int) -> None:
-        self._limit, self._earlier = limit, 0
+        self._limit = limit
+        self._earlier = 0
         self.count = 0
         """The number of replacements since the run was started or resumed."""
 
     def resume(self, total: int) -> None:
+        """Takes over the total of the run so far. Those replacements do not count against the limit."""
         self._earlier = total
 
     @property

@@ -71,7 +71,9 @@ class Worker:
             raise NeedsThisProcess(f"env: cannot be sent to a worker ({error}). Give it as module:callable.") from None
 
     def ask(self, method: str, *arguments: Any) -> None:
-        self.is_busy, self._channel.heartbeat[0] = True, monotonic()
+        """Asks the worker to call a method of its host or its adapter, and does not wait for the result."""
+        self.is_busy = True
+        self._channel.heartbeat[0] = monotonic()
         with contextlib.suppress(ConnectionError):  # `answer` reports why the connection broke.
             self._channel.send((method, arguments))
 
@@ -104,6 +106,7 @@ class Worker:
         return self._stacks.read().decode(errors="replace").partition("\nExtension modules")[0].partition("\n\n")[2]
 
     def close(self, gently: bool = True) -> None:
+        """Kills the worker's process group. With `gently`, the worker first gets some seconds to close its envs."""
         if gently:
             self.ask("exit")
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -144,8 +147,11 @@ def serve(socket: int, memory: int, lifeline: int, stacks: int) -> None:
         os.set_inheritable(descriptor, False)
     _die_with_parent(lifeline)
     faulthandler.enable(stacks)
-    channel, messages, method = Channel(socket, memory), Messages(), ""
-    host, STEPPING.heartbeat = Host(), channel.heartbeat
+    channel = Channel(socket, memory)
+    messages = Messages()
+    method = ""
+    host = Host()
+    STEPPING.heartbeat = channel.heartbeat
     while method != "exit":
         # An unroll is followed by an update, whose threads need this core.
         channel.linger(0 if method == "unroll" else _SECONDS_AWAKE)

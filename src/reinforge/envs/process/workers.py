@@ -52,8 +52,12 @@ class WorkerEnvs(UnrollingAdapter):
         If `idle` is given, workers are taken from it when possible and returned to it on `close`. With `local`, this
         process does the first worker's job itself.
         """
-        self._idle, self._local = idle, local
-        self._source, self._seed, self._timeout, self._restarts = source.portable(), seed, timeout, restarts
+        self._idle = idle
+        self._local = local
+        self._source = source.portable()
+        self._seed = seed
+        self._timeout = timeout
+        self._restarts = restarts
         self._ranges = split_evenly(len(env_indices), workers, env_indices.start)
         self._workers: dict[int, Worker | LocalWorker] = {}
         self._steps_since_failure = math.inf
@@ -78,20 +82,31 @@ class WorkerEnvs(UnrollingAdapter):
         self._first = self._join([answer.first for answer in opened])
 
     def _spawn(self, index: int, seed: int) -> Worker | LocalWorker:
-        own, is_local = self._ranges[index], self._local and index == 0
-        worker = self._workers[index] = LocalWorker() if is_local else self._idle.pop() if self._idle else Worker()
+        own = self._ranges[index]
+        worker: Worker | LocalWorker
+        if self._local and index == 0:
+            worker = LocalWorker()
+        elif self._idle:
+            worker = self._idle.pop()
+        else:
+            worker = Worker()
+        self._workers[index] = worker
         worker.open(partial(self._source.open, len(own), seed, own.start), derive_seed(seed, "worker", index))
         return worker
 
     def _opened(self) -> list[Started]:
         answers = self._answers(self._timeout + _SECONDS_TO_START)
-        if failures := [it for it in answers if isinstance(it, WorkerFailure)]:
+        failures = [answer for answer in answers if isinstance(answer, WorkerFailure)]
+        if failures:
             error = EnvError(f"a worker could not start: {failures[0]}")
-            raise another_copy(error) if len(failures) < len(answers) else error
+            if len(failures) < len(answers):
+                raise another_copy(error)
+            raise error
         return answers
 
     def _replace(self, index: int, cause: WorkerFailure) -> StepResult:
-        own, limit = self._ranges[index], self._timeout + _SECONDS_TO_START
+        own = self._ranges[index]
+        limit = self._timeout + _SECONDS_TO_START
         self._steps_since_failure = 0
         while True:
             self._workers.pop(index).close(gently=False)
@@ -129,9 +144,13 @@ class WorkerEnvs(UnrollingAdapter):
 
     def _join_or_replace(self, answers: Sequence[Any]) -> StepResult:
         """Joins the workers' results, after replacing each worker that failed."""
-        return self._join(
-            [self._replace(at, it) if isinstance(it, WorkerFailure) else it for at, it in enumerate(answers)]
-        )
+        parts = []
+        for index, answer in enumerate(answers):
+            if isinstance(answer, WorkerFailure):
+                parts.append(self._replace(index, answer))
+            else:
+                parts.append(answer)
+        return self._join(parts)
 
     def start(self) -> StepResult:
         return self._first
@@ -141,8 +160,12 @@ class WorkerEnvs(UnrollingAdapter):
         for group, batch in enumerate(actions):
             start = 0
             for shard, part in zip(shards, self._parts, strict=True):
-                count = len(rows.slot) if (rows := part.ready[group]) else 0
-                shard.append([leaf[start : start + count] for leaf in batch] if count else [])
+                rows = part.ready[group]
+                count = len(rows.slot) if rows else 0
+                if count:
+                    shard.append([leaf[start : start + count] for leaf in batch])
+                else:
+                    shard.append([])
                 start += count
         self._steps_since_failure += 1
         return self._join_or_replace(self._call("step", [(shard,) for shard in shards], self._timeout))
@@ -157,21 +180,26 @@ class WorkerEnvs(UnrollingAdapter):
 
     def unroll(self, tape: Tape, wiring: Wiring, state: Arrays, steps: int) -> tuple[Segment | None, StepResult]:
         first = self._ranges[0].start
-        requests = [
-            (tape.portable, wiring, {name: values[own] for name, values in state.items()}, steps, own)
-            for own in (slice(it.start - first, it.stop - first) for it in self._ranges)
-        ]
+        requests = []
+        for envs in self._ranges:
+            own = slice(envs.start - first, envs.stop - first)
+            own_state = {name: values[own] for name, values in state.items()}
+            requests.append((tape.portable, wiring, own_state, steps, own))
         end_idle_threads()
         answers = self._call("unroll", requests, self._timeout)
         self._steps_since_failure += steps
-        result = self._join_or_replace([it if isinstance(it, WorkerFailure) else it.result for it in answers])
-        if not (finished := [it for it in answers if not isinstance(it, WorkerFailure)]):
+        results = [answer if isinstance(answer, WorkerFailure) else answer.result for answer in answers]
+        result = self._join_or_replace(results)
+        finished = [answer for answer in answers if not isinstance(answer, WorkerFailure)]
+        if not finished:
             return None, result
         tape.take_state(finished[0].changed)
-        return join([it.segment for it in finished]), result
+        return join([answer.segment for answer in finished]), result
 
     def _join(self, parts: Sequence[StepResult]) -> StepResult:
-        self._parts, count = parts, len(parts)
+        """Joins the workers' results. Slot s of worker i, among n workers, becomes the slot s * n + i."""
+        self._parts = parts
+        count = len(parts)
 
         def joined(pieces: list[tuple[int, Rows]]) -> Rows:
             slots = np.concatenate([rows.slot * count + index for index, rows in pieces])
@@ -180,12 +208,22 @@ class WorkerEnvs(UnrollingAdapter):
         ready: list[Rows | None] = []
         finished = []
         for group in range(len(self.readers)):
-            waiting = [(index, rows) for index, part in enumerate(parts) if (rows := part.ready[group])]
-            rows, before = joined(waiting) if waiting else None, self._ready[group] if self._ready else None
-            # Passing the same array object tells the runner that it can reuse its routing of agents to policies.
-            same = rows and before and np.array_equal(rows.slot, before.slot)
-            ready.append(rows._replace(slot=before.slot) if rows and before and same else rows)
-            if final := [(at, it) for at, part in enumerate(parts) for own, it in part.finished if own == group]:
+            waiting = []
+            final = []
+            for index, part in enumerate(parts):
+                own = part.ready[group]
+                if own:
+                    waiting.append((index, own))
+                for ended_group, ended in part.finished:
+                    if ended_group == group:
+                        final.append((index, ended))
+            rows = joined(waiting) if waiting else None
+            before = self._ready[group] if self._ready else None
+            if rows and before and np.array_equal(rows.slot, before.slot):
+                # Passing the same array object tells the runner that it can reuse its routing of agents to policies.
+                rows = rows._replace(slot=before.slot)
+            ready.append(rows)
+            if final:
                 finished.append((group, joined(final)))
         self._ready = ready
         return StepResult(
@@ -226,24 +264,31 @@ class WorkerEnvs(UnrollingAdapter):
                 logger.warning(f"The episodes of worker {index} are not saved, and start anew on resuming: {answer}")
             else:
                 self._kept[index] = answer["lasting"]
-        return {"workers": [None if isinstance(it, WorkerFailure) else it for it in answers]}
+        return {"workers": [None if isinstance(answer, WorkerFailure) else answer for answer in answers]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         parts = []
         for index, own in enumerate(state["workers"]):
-            self._kept[index] = own["lasting"] if own else []
-            self._workers[index].ask(*(("start",) if own is None else ("load_state_dict", own)))
+            if own is None:
+                self._kept[index] = []
+                self._workers[index].ask("start")
+            else:
+                self._kept[index] = own["lasting"]
+                self._workers[index].ask("load_state_dict", own)
         for index, own in enumerate(state["workers"]):
             try:
                 result = self._workers[index].answer(TIMEOUTS_TO_REPLAY * self._timeout)
-                parts.append(result._replace(lost=self._ranges[index]) if own is None else result)
+                if own is None:
+                    result = result._replace(lost=self._ranges[index])
+                parts.append(result)
             except WorkerFailure as failure:
                 parts.append(failure)
         return self._join_or_replace(parts)
 
     def close(self, gently: bool = True) -> None:
         try:
-            all_idle = len(self._workers) == len(self._ranges) and not any(it.is_busy for it in self._workers.values())
+            is_any_busy = any(worker.is_busy for worker in self._workers.values())
+            all_idle = len(self._workers) == len(self._ranges) and not is_any_busy
             if gently and all_idle and self._idle is not None:
                 for answer in self._call("close", [()] * len(self._ranges), self._timeout):
                     if isinstance(answer, WorkerFailure):

@@ -1,1 +1,1 @@
-"""Envs that are written in PyTorch. Workers start without it, so this package is imported only on use."""
+"""Envs that are written in PyTorch. Workers start without it, and import only `kinds` and `recognising`."""

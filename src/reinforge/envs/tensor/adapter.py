@@ -24,7 +24,7 @@ from reinforge.spaces import AgentSpec, SpaceViolation
 
 
 class TensorEnvs(TensorBatch):
-    """Its `advance` is a function of tensors alone, so training captures it together with the policy."""
+    """An adapter whose `advance` is a function of tensors alone, so that training captures it with the policy."""
 
     env: TensorEnv
     is_pure = True
@@ -33,17 +33,18 @@ class TensorEnvs(TensorBatch):
         check_definition(env)
         spec = AgentSpec.discover(env.observation_space, env.action_space, in_info=False, has_method=False)
         super().__init__(env, spec, num_envs, first_env)
-        self._limit, self._noise = max_steps, Noise(seed)
+        self._limit = max_steps
+        self._noise = Noise(seed)
         with self._reporting(), torch.no_grad():
             state = read_state("initial_state", env.initial_state(num_envs, self._noise), num_envs, None)
             # An env may give one tensor under two names, or an expanded one, and each must be written in place.
-            self._state = {name: it.clone(memory_format=torch.contiguous_format) for name, it in state.items()}
+            self._state = {name: part.clone(memory_format=torch.contiguous_format) for name, part in state.items()}
             self.ready = self._observe(self._state) | {"reward": torch.zeros(num_envs)}
 
     def to(self, device: torch.device) -> None:
         """Also moves the state, and the tensors and modules that the env holds."""
         super().to(device)
-        self._state = {name: it.to(device) for name, it in self._state.items()}
+        self._state = {name: tensor.to(device) for name, tensor in self._state.items()}
         for name, value in attributes_of(self.env).items():
             if isinstance(value, Tensor | nn.Module) and device.type != "cpu":
                 setattr(self.env, name, value.to(device))
@@ -51,7 +52,7 @@ class TensorEnvs(TensorBatch):
 
     def _observe(self, state: Tensors) -> Tensors:
         # It gets copies, so that scaling an observation in place does not change the state.
-        observation = self.env.observe({name: it.clone() for name, it in state.items()})
+        observation = self.env.observe({name: tensor.clone() for name, tensor in state.items()})
         return read_observation(observation, self._spec, self.num_envs)
 
     @torch.no_grad()
@@ -62,16 +63,19 @@ class TensorEnvs(TensorBatch):
             if not isinstance(result, tuple | list) or len(result) != 3:
                 raise SpaceViolation(f"transition should return (state, reward, terminated), not {result!r:.60}")
             state = read_state("transition", result[0], count, self._state)
-            reward, terminated = batch_of("reward", result[1], (count,)), flags_of("terminated", result[2], (count,))
+            reward = batch_of("reward", result[1], (count,))
+            terminated = flags_of("terminated", result[2], (count,))
             outcome = self._outcome(reward, terminated, self._observe(state))
             limit = min(filter(None, (self.env.max_steps, self._limit)), default=None)
-            done = outcome["done"] = (
-                outcome["terminated"] | (outcome["length"] >= limit) if limit else terminated.clone()
-            )
+            if limit:
+                done = outcome["terminated"] | (outcome["length"] >= limit)
+            else:
+                done = terminated.clone()
+            outcome["done"] = done
 
             # Every env gets a fresh state, used or not, since a recording cannot depend on which envs have finished.
             fresh = read_state("initial_state", self.env.initial_state(count, self._noise), count, self._state)
-            state = {name: where_rows(done, fresh[name], it) for name, it in state.items()}
+            state = {name: where_rows(done, fresh[name], tensor) for name, tensor in state.items()}
             self._move_on(outcome, self._observe(state))
         for name, tensor in self._state.items():
             tensor.copy_(state[name])
@@ -91,7 +95,8 @@ class TensorEnvs(TensorBatch):
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         self.clock = state["clock"]
         for part, tensors in self._tensors().items():
-            stored, own = ({name: tuple(it.shape) for name, it in each.items()} for each in (state[part], tensors))
+            stored = {name: tuple(array.shape) for name, array in state[part].items()}
+            own = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
             if stored != own:
                 raise CheckpointError(f"the env's {part} had the shapes {stored}, and now has {own}.")
             for name, tensor in tensors.items():

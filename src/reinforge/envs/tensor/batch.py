@@ -24,11 +24,13 @@ FINAL = "final/"
 
 
 def where_rows(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """Returns the rows of `chosen` where `condition` [rows] is true, and else those of `other` [rows, ...]."""
     return torch.where(condition.reshape(-1, *[1] * (other.ndim - 1)), chosen, other)
 
 
 def to_arrays(tensors: Tensors) -> Arrays:
-    return {name: it.numpy(force=True).copy() for name, it in tensors.items()}
+    """Returns copies of the tensors as arrays."""
+    return {name: tensor.numpy(force=True).copy() for name, tensor in tensors.items()}
 
 
 def _final_rows(outcomes: Arrays, ended: Array) -> Arrays:
@@ -37,7 +39,10 @@ def _final_rows(outcomes: Arrays, ended: Array) -> Arrays:
 
 
 class TensorBatch(Adapter):
-    """Training calls `advance`, and checks the values once for each rollout. Evaluation calls `step`."""
+    """The base class of adapters for one batch of single-agent envs on tensors.
+
+    Training calls `advance`, and checks the values once for each rollout. Evaluation calls `step`.
+    """
 
     is_pure: ClassVar[bool]
     """Whether `advance` is a function of tensors alone, which can be captured together with the policy."""
@@ -45,7 +50,8 @@ class TensorBatch(Adapter):
     """The columns of the rows that wait for an action. They are changed in place."""
 
     def __init__(self, env: Any, spec: AgentSpec, num_envs: int, first_env: int) -> None:
-        if whole := next((it.whole for it in spec.observation_leaves if it.whole), None):
+        whole = next((leaf.whole for leaf in spec.observation_leaves if leaf.whole), None)
+        if whole:
             raise SettingsError(f"env: on tensors, {whole.name} needs a fixed shape. Pad it, and set network.sets.")
         self.env = env
         self._spec = spec
@@ -64,7 +70,7 @@ class TensorBatch(Adapter):
     def to(self, device: torch.device) -> None:
         """Moves the adapter's tensors to the policy's device."""
         for tensors in (self.ready, self._episode):
-            tensors.update({name: it.to(device) for name, it in tensors.items()})
+            tensors.update({name: tensor.to(device) for name, tensor in tensors.items()})
         self.rollout_step = self.rollout_step.to(device)
 
     def failure(self, error: Exception) -> EnvError:
@@ -72,15 +78,18 @@ class TensorBatch(Adapter):
         return env_error(error, "the tensor env", self.clock + int(self.rollout_step))
 
     @contextmanager
-    def _reporting(self, first_step: int | None = None, rows: Array | None = None) -> Iterator[None]:
+    def _reporting(self, first_step: int = 0, rows: Array | None = None) -> Iterator[None]:
         """Names the env and step of a fault. Rows count on from `first_step`, and `rows` maps a selection to them."""
         try:
             yield
         except Exception as error:
-            if (row := error.row if isinstance(error, SpaceViolation) else None) is None:
-                raise self.failure(error) from (None if isinstance(error, SpaceViolation) else error)
-            step, slot = divmod(row if rows is None else int(rows[row]), self.num_envs)
-            raise env_error(error, self._first_env + slot, (first_step or 0) + step) from None
+            if not isinstance(error, SpaceViolation):
+                raise self.failure(error) from error
+            if error.row is None:
+                raise self.failure(error) from None
+            row = error.row if rows is None else int(rows[error.row])
+            step, slot = divmod(row, self.num_envs)
+            raise env_error(error, self._first_env + slot, first_step + step) from None
 
     @abstractmethod
     def advance(self, actions: Sequence[Tensor]) -> Tensors:
@@ -88,14 +97,14 @@ class TensorBatch(Adapter):
 
     def _nested(self, actions: Sequence[Tensor]) -> Any:
         leaves = self._spec.action_leaves
-        by_leaf = {it.name: action.to(torch_dtype(it.dtype)) for it, action in zip(leaves, actions, strict=True)}
+        by_leaf = {leaf.name: action.to(torch_dtype(leaf.dtype)) for leaf, action in zip(leaves, actions, strict=True)}
         return nest(self._spec.action_space, "action", by_leaf.__getitem__)
 
     def _outcome(self, reward: Tensor, terminated: Tensor, final: Tensors) -> Tensors:
         """Returns a step's outcome without `done`. It holds copies, since the env may overwrite what it gave."""
         outcome = {"reward": reward.to(torch.float32, copy=True), "terminated": terminated.clone()}
         outcome |= {"length": self._episode["length"] + 1, "return": self._episode["return"] + reward}
-        return outcome | {FINAL + name: it for name, it in final.items()}
+        return outcome | {FINAL + name: column for name, column in final.items()}
 
     def _move_on(self, outcome: Tensors, observation: Tensors) -> None:
         """Makes the observation the one that waits for an action, and restarts the counts of episodes that ended."""
@@ -109,7 +118,8 @@ class TensorBatch(Adapter):
 
     def _check_outcomes(self, outcomes: Arrays, first_step: int) -> None:
         with self._reporting(first_step):
-            if not (is_finite := np.isfinite(outcomes["reward"])).all():
+            is_finite = np.isfinite(outcomes["reward"])
+            if not is_finite.all():
                 row = int(is_finite.argmin())
                 raise SpaceViolation(f"reward is {outcomes['reward'][row]}", row)
         ended = np.flatnonzero(outcomes["done"])
@@ -125,8 +135,8 @@ class TensorBatch(Adapter):
             # One fault leads to others, so the steps are checked again in order, to name the first.
             for step, start in enumerate(range(0, len(outcomes["done"]), self.num_envs), self.clock):
                 part = slice(start, start + self.num_envs)
-                self._check_rows({name: it[part] for name, it in rows.items()}, step)
-                self._check_outcomes({name: it[part] for name, it in outcomes.items()}, step + 1)
+                self._check_rows({name: column[part] for name, column in rows.items()}, step)
+                self._check_outcomes({name: column[part] for name, column in outcomes.items()}, step + 1)
             raise
 
     def settle(self, outcomes: Arrays) -> tuple[Array, Arrays, list[Episode]]:
@@ -139,15 +149,19 @@ class TensorBatch(Adapter):
         final = _final_rows(outcomes, ended)
         # This makes the observations after terminations fit their space.
         self.readers[0].check(final, final=True)
-        figures = (it.tolist() for it in (ended % self.num_envs, outcomes["length"][ended], outcomes["return"][ended]))
+        slots = (ended % self.num_envs).tolist()
+        lengths = outcomes["length"][ended].tolist()
+        returns = outcomes["return"][ended].tolist()
         episodes = [
             Episode(self._first_env + slot, length, {ONLY_AGENT: earned})
-            for slot, length, earned in zip(*figures, strict=True)
+            for slot, length, earned in zip(slots, lengths, returns, strict=True)
         ]
         return ended, final, episodes
 
     def ready_rows(self) -> Rows:
-        self._check_rows(columns := to_arrays(self.ready), self.clock)
+        """Returns a checked copy of the rows that wait for an action."""
+        columns = to_arrays(self.ready)
+        self._check_rows(columns, self.clock)
         return Rows(self._slots, columns)
 
     def _new_agents(self, slots: Array) -> list[NewAgent]:
@@ -157,7 +171,7 @@ class TensorBatch(Adapter):
         return StepResult([self.ready_rows()], joined=self._new_agents(self._slots))
 
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
-        outcomes = to_arrays(self.advance([torch.tensor(it) for it in actions[0]]))
+        outcomes = to_arrays(self.advance([torch.tensor(leaf) for leaf in actions[0]]))
         self._check_outcomes(outcomes, self.clock + 1)
         ended, final, episodes = self.settle(outcomes)
         finished = [(0, Rows(ended, final))] if len(ended) else []

@@ -12,12 +12,14 @@ from reinforge.core.settings import suggestion
 
 
 def is_tensor_env(env: Any) -> bool:
+    """Returns whether this is a `TensorEnv`, or a subclass of it."""
     # If nobody has imported the class, no env can derive from it.
     module = sys.modules.get("reinforge.envs.tensor.env")
     return module is not None and issubclass(env if isinstance(env, type) else type(env), module.TensorEnv)
 
 
 def is_rsl_rl(env: Any) -> bool:
+    """Returns whether the env has the interface of rsl_rl's `VecEnv`."""
     return all(hasattr(env, name) for name in ("num_envs", "num_actions", "get_observations"))
 
 
@@ -49,7 +51,9 @@ def scenario_named(name: str) -> Scenario | None:
     """Returns the VMAS scenario of this name, or None for the package's own function `make_env`."""
     if name == "make_env":
         return None
-    known = [it for group in ("scenarios", "mpe_scenarios", "debug_scenarios") for it in import_path(f"vmas:{group}")]
+    known = []
+    for group in ("scenarios", "mpe_scenarios", "debug_scenarios"):
+        known += import_path(f"vmas:{group}")
     if name not in known:
         raise SettingsError(f"env: VMAS has no scenario '{name}'. {suggestion(name, known)}")
     return Scenario(name)

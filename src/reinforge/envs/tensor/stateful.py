@@ -51,7 +51,8 @@ class _IsaacLab:
     """An env with Gymnasium's `reset` and `step`, whose values are tensors for the whole batch."""
 
     def __init__(self, env: Any) -> None:
-        self._env, self.inner = env, getattr(env, "unwrapped", env)
+        self._env = env
+        self.inner = getattr(env, "unwrapped", env)
 
     def start(self, seed: int) -> Any:
         return reset_env(self._env, seed)[0]
@@ -62,7 +63,8 @@ class _IsaacLab:
     def step(self, action: Any) -> tuple[Any, Any, Tensor, Tensor, Any]:
         """Returns the observation, the reward, `terminated`, `truncated` and the extras."""
         observation, reward, terminated, truncated, extras = check_step(self._env.step(action))
-        shape, extras = (self.inner.num_envs,), _checked_extras(extras)
+        shape = (self.inner.num_envs,)
+        extras = _checked_extras(extras)
         terminated = flags_of("terminated", terminated, shape)
         truncated = flags_of("truncated", truncated, shape)
         return observation, reward, terminated, truncated, extras
@@ -82,8 +84,11 @@ class _RslRl(_IsaacLab):
     @staticmethod
     def _groups(observation: Any, extras: Any) -> Any:
         # Before version 3 of rsl_rl, the critic's observation came in the extras.
-        critic = extras.get("observations", {}).get("critic") if isinstance(observation, Tensor) else None
-        return observation if critic is None else {"policy": observation, "critic": critic}
+        if isinstance(observation, Tensor):
+            critic = extras.get("observations", {}).get("critic")
+            if critic is not None:
+                return {"policy": observation, "critic": critic}
+        return observation
 
     def start(self, seed: int) -> Any:
         given = self._env.get_observations()
@@ -93,9 +98,11 @@ class _RslRl(_IsaacLab):
         return _space_of(observation), spaces.Box(-np.inf, np.inf, (self._env.num_actions,))
 
     def step(self, action: Any) -> tuple[Any, Any, Tensor, Tensor, Any]:
-        if len(result := self._env.step(action)) != 4:
+        result = self._env.step(action)
+        if len(result) != 4:
             raise SpaceViolation(f"step should return (observations, rewards, dones, extras), not {len(result)} values")
-        (observation, reward, dones, extras), shape = result, (self._env.num_envs,)
+        observation, reward, dones, extras = result
+        shape = (self._env.num_envs,)
         extras = _checked_extras(extras)
         done = batch_of("dones", dones, shape).bool()
         truncated = done & batch_of("time_outs", extras.get("time_outs", torch.zeros_like(done)), shape).bool()
@@ -111,12 +118,13 @@ class _Extras(NamedTuple):
 
 
 class StatefulEnvs(TensorBatch):
-    """The env resets those that finish within the same step, so it need not show their final observations."""
+    """An adapter for an env that resets its finished envs within the step, and may hide their final observations."""
 
     is_pure = False
 
     def __init__(self, env: Any, seed: int, first_env: int) -> None:
-        self._api, self._seed = (_RslRl if is_rsl_rl(env) else _IsaacLab)(env), seed
+        self._api = _RslRl(env) if is_rsl_rl(env) else _IsaacLab(env)
+        self._seed = seed
         try:
             first = self._api.start(seed)
         except SpaceViolation as error:
@@ -133,7 +141,8 @@ class StatefulEnvs(TensorBatch):
         )
         self._extras: list[_Extras] = []
         self._totals = BatchTotals(self.num_envs)
-        self._has_warned = self._is_stepping = False
+        self._has_warned = False
+        self._is_stepping = False
         with self._reporting():
             self.ready = self._read(first) | {"reward": torch.zeros(self.num_envs)}
         self._lasting = LastingState([env])
@@ -143,7 +152,7 @@ class StatefulEnvs(TensorBatch):
 
     def _read(self, observation: Any) -> Tensors:
         columns = read_observation(observation, self._spec, self.num_envs)
-        return {name: it.detach().to(self.rollout_step.device) for name, it in columns.items()}
+        return {name: column.detach().to(self.rollout_step.device) for name, column in columns.items()}
 
     def _read_final(self, observation: Any) -> Tensors:
         try:
@@ -155,16 +164,18 @@ class StatefulEnvs(TensorBatch):
     def advance(self, actions: Sequence[Tensor]) -> Tensors:
         self._is_stepping = True
         with self._reporting():
-            action = self._nested([it.to(self.info.device, copy=True) for it in actions])
-            observation, reward, *flags, extras = self._api.step(action)
-            reward, terminated, truncated = (
-                it.to(self.rollout_step.device) for it in (batch_of("reward", reward, (self.num_envs,)), *flags)
-            )
+            action = self._nested([leaf.to(self.info.device, copy=True) for leaf in actions])
+            observation, reward, terminated, truncated, extras = self._api.step(action)
+            device = self.rollout_step.device
+            reward = batch_of("reward", reward, (self.num_envs,)).to(device)
+            terminated = terminated.to(device)
+            truncated = truncated.to(device)
             if self._api.has_finite_horizon:
                 terminated = terminated | truncated
             # Without a final observation, the value of the one before the step is used, as rsl_rl does.
-            final = {name: it.clone() for name, it in self.ready.items() if name != "reward"}
-            if (given := final_observations(extras)) is not None:
+            final = {name: column.clone() for name, column in self.ready.items() if name != "reward"}
+            given = final_observations(extras)
+            if given is not None:
                 final = self._read_final(given)
             outcome = self._outcome(reward, terminated, final) | {"done": terminated | truncated}
             self._move_on(outcome, self._read(observation))
@@ -195,7 +206,9 @@ class StatefulEnvs(TensorBatch):
 
     def settle(self, outcomes: Arrays) -> tuple[Array, Arrays, list[Episode]]:
         ended, final, episodes = super().settle(outcomes)
-        extras, self._extras, steps = self._extras, [], (ended // self.num_envs).tolist()
+        extras = self._extras
+        self._extras = []
+        steps = (ended // self.num_envs).tolist()
         self._add_infos(extras, ended, episodes)
         for step, terminated in zip(steps, final["terminated"], strict=True):
             if not (terminated or extras[step].has_final_observations or self._has_warned):

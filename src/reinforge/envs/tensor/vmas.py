@@ -34,7 +34,10 @@ class _Agents(Game):
         return [agent.name for agent in self.env.agents]
 
     def spaces(self, agent: Any) -> tuple[Space, Space]:
-        key = agent if self.env.dict_spaces else self.known_agents.index(agent)
+        if self.env.dict_spaces:
+            key = agent
+        else:
+            key = self.known_agents.index(agent)
         return as_gymnasium(self.env.observation_space[key]), as_gymnasium(self.env.action_space[key])
 
 
@@ -43,10 +46,16 @@ def _by_agent(values: Any) -> list[Any]:
 
 
 class VmasEnvs(Adapter):
-    """All agents of an env act at every step, and end together. A group's rows are in order of env and then agent."""
+    """An adapter for a VMAS env, in which all agents act at every step and end together.
+
+    A group's rows are in order of env and then agent.
+    """
 
     def __init__(self, env: Any, seed: int, first_env: int, with_state: bool, max_steps: int | None) -> None:
-        self._env, self._seed, self._first_env, self._limit = env, seed, first_env, max_steps or np.inf
+        self._env = env
+        self._seed = seed
+        self._first_env = first_env
+        self._limit = max_steps or np.inf
         # A time limit must be told from a termination, since only the first is bootstrapped.
         env.terminated_truncated = True
         self._clock = 0
@@ -55,7 +64,8 @@ class VmasEnvs(Adapter):
         self.readers = self._groups.readers
         specs = [reader.spec for reader in self.readers]
         self.info = EnvInfo(env.num_envs, specs, self._groups.known, sets_num_envs=True, steps_itself=True)
-        self._names, groups = list(self.agents), np.array(list(self.agents.values()))
+        self._names = list(self.agents)
+        groups = np.array(list(self.agents.values()))
         self._members = [np.flatnonzero(groups == group) for group in range(len(self.readers))]
         self._indices = np.arange(self.num_envs)
         self._slots = [self._slots_of(self._indices, members) for members in self._members]
@@ -66,7 +76,8 @@ class VmasEnvs(Adapter):
     def _running(self) -> Iterator[None]:
         """Gives the env random numbers of its own. VMAS keeps one state for all its envs, evaluation's included."""
         shared = self._env.vmas_random_state
-        others, shared[:] = list(shared), self._randomness
+        others = list(shared)
+        shared[:] = self._randomness
         try:
             with torch.no_grad():
                 yield
@@ -75,7 +86,8 @@ class VmasEnvs(Adapter):
         except Exception as error:
             raise env_error(error, "the VMAS env", self._clock) from error
         finally:
-            self._randomness, shared[:] = list(shared), others
+            self._randomness = list(shared)
+            shared[:] = others
 
     def _begin(self, seed: int) -> StepResult:
         self._ticks = np.zeros(self.num_envs, np.int64)
@@ -109,16 +121,19 @@ class VmasEnvs(Adapter):
             shared |= self._groups.global_state.of_batch(seen, self.num_envs)
         found = []
         for reader, members, slots in zip(self.readers, self._members, self._slots, strict=True):
-            own = [seen[self._names[it]] | {"reward": rewards[it]} | shared for it in members]
-            columns = {name: np.stack([it[name][envs] for it in own], 1) for name in own[0]}
+            own = [seen[self._names[member]] | {"reward": rewards[member]} | shared for member in members]
+            columns = {name: np.stack([of_agent[name][envs] for of_agent in own], 1) for name in own[0]}
             columns = {name: column.reshape(-1, *column.shape[2:]) for name, column in columns.items()}
             try:
                 reader.check(columns, "terminated" in shared)
-                if not all_finite(reward := columns["reward"]):
-                    raise SpaceViolation(f"reward is {reward[(row := int(np.isfinite(reward).argmin()))]}", row)
+                reward = columns["reward"]
+                if not all_finite(reward):
+                    row = int(np.isfinite(reward).argmin())
+                    raise SpaceViolation(f"reward is {reward[row]}", row)
             except SpaceViolation as error:
                 place, member = divmod(error.row or 0, len(members))
-                index, name = int(envs[place]), self._names[members[member]]
+                index = int(envs[place])
+                name = self._names[members[member]]
                 raise env_error(error, self._first_env + index, self._ticks[index], name) from None
             # Passing the same array object tells the runner that it can reuse its routing of agents to policies.
             found.append(Rows(slots if envs is self._indices else self._slots_of(envs, members), columns))
@@ -132,10 +147,10 @@ class VmasEnvs(Adapter):
             own = torch.tensor(batch, device=self._env.device).reshape(self.num_envs, len(members), -1)
             by_agent |= dict(zip(members.tolist(), own.unbind(1), strict=True))
         with self._running():
-            observations, given, terminated, truncated, infos = self._env.step(
-                [it for _, it in sorted(by_agent.items())]
-            )
-            rewards = np.stack([batch_of("reward", it, (self.num_envs,)).numpy(force=True) for it in _by_agent(given)])
+            in_order = [by_agent[number] for number in sorted(by_agent)]
+            observations, given, terminated, truncated, infos = self._env.step(in_order)
+            earned = [batch_of("reward", reward, (self.num_envs,)) for reward in _by_agent(given)]
+            rewards = np.stack([reward.numpy(force=True) for reward in earned])
             infos = tree_map_only(torch.Tensor, lambda tensor: tensor.numpy(force=True), _by_agent(infos))
             for ledger, reward, info in zip(self._ledgers.values(), rewards, infos, strict=True):
                 ledger.add(reward)
@@ -146,7 +161,8 @@ class VmasEnvs(Adapter):
                 return StepResult(self._rows(observations, rewards, self._indices), self.num_envs)
             finished = list(enumerate(self._rows(observations, rewards, ended, terminated=terminated)))
             episodes = self._episodes(ended, infos)
-            self._ticks[ended] = rewards[:, ended] = 0
+            self._ticks[ended] = 0
+            rewards[:, ended] = 0
             ready = self._rows(self._reset(ended), rewards, self._indices)
         return StepResult(ready, self.num_envs, finished, episodes, self._new_agents(ended))
 
