@@ -29,18 +29,23 @@ class Acting:
     def __init__(
         self, policy: PolicyNetwork, exploration: Exploration, noise: Noise, num_envs: int | None = None
     ) -> None:
-        self.policy, self.exploration, self.noise, self._num_envs = policy, exploration, noise, num_envs
+        self.policy = policy
+        self.exploration = exploration
+        self.noise = noise
+        self._num_envs = num_envs
         self.training = num_envs is not None
         self._explorer_state = exploration.initial_state()
         self.initial_state = policy.connectors.initial_state() | policy.initial_memory(critic=self.training)
         self.initial_state |= {_EXPLORATION + name: value for name, value in self._explorer_state.items()}
-        self.input_names = [
-            *policy.spec.actor_spaces,
-            *(policy.spec.critic_spaces if "critic_memory" in self.initial_state else ()),
-            *(["mask"] if policy.spec.agent.mask else ()),
-            *(["reward"] if policy.connectors.reads_reward else ()),
-            *([PRESENT] if policy.team else ()),
-        ]
+        self.input_names = list(policy.spec.actor_spaces)
+        if "critic_memory" in self.initial_state:
+            self.input_names += policy.spec.critic_spaces
+        if policy.spec.agent.mask:
+            self.input_names.append("mask")
+        if policy.connectors.reads_reward:
+            self.input_names.append("reward")
+        if policy.team:
+            self.input_names.append(PRESENT)
         self.fewest_rows = policy.team.members if policy.team else 1
         """A batch has a multiple of this many rows."""
 
@@ -58,7 +63,8 @@ class Acting:
         """Returns one row of the exploration's output, which shows each column's shape and dtype."""
         with self._in_mode():
             chosen = self._choose(self.blank_inputs(self.fewest_rows), Noise(0).to(self.policy.device))[0]
-        if taken := chosen.keys() & {*self.policy.input_names, *self.input_names}:
+        taken = chosen.keys() & {*self.policy.input_names, *self.input_names}
+        if taken:
             raise SettingsError(f"'{taken.pop()}' is both an input of the policy and an output of the exploration")
         return {name: column[:1] for name, column in chosen.items()}
 
@@ -85,7 +91,10 @@ class Acting:
             distribution = policy.distribution(features[0], inputs)
         if "critic_memory" in self.initial_state:
             memory |= policy.critic_features(sequence, inputs)[1]
-        env_index = inputs["world"].float()[:, None] if "world" in inputs else torch.zeros_like(features[0, :, :1])
+        if "world" in inputs:
+            env_index = inputs["world"].float()[:, None]
+        else:
+            env_index = torch.zeros_like(features[0, :, :1])
         own = {name: inputs[_EXPLORATION + name] for name in self._explorer_state}
         situation = Situation(noise, env_index / max((self._num_envs or 1) - 1, 1), own, sequence, inputs)
         chosen: Tensors = self.exploration(distribution, situation)
@@ -99,12 +108,9 @@ class Acting:
         return self.step(inputs)[0]
 
     def step(self, inputs: Tensors) -> tuple[Tensors, Tensor, JointDistribution]:
-        """Also returns the policy's features and its distribution."""
+        """Returns the outputs of a call, with the policy's features [batch, size] and its distribution."""
         with self._in_mode():
             chosen, changed, state, features, distribution = self._choose(inputs, self.noise)
             for_env = {f"env/{name}": value for name, value in self.policy.head.to_env(chosen).items()}
-        return (
-            changed | chosen | for_env | {f"next/{name}": value for name, value in state.items()},
-            features,
-            distribution,
-        )
+        following = {f"next/{name}": value for name, value in state.items()}
+        return changed | chosen | for_env | following, features, distribution

@@ -15,8 +15,11 @@ from reinforge.spaces.values import info_of, read_reward, shaped
 
 
 class InputReader:
+    """Reads what an actor is given, for one policy. Whatever does not fit raises a `SpaceViolation`."""
+
     def __init__(self, spec: PolicySpec, reads_reward: bool) -> None:
-        self.agent, self._reads_reward = spec.agent, reads_reward
+        self.agent = spec.agent
+        self._reads_reward = reads_reward
         self._reader = ObservationReader(spec.agent, spec.network.actor_leaves(spec.agent))
 
     def _check_info(self, info: Any) -> None:
@@ -44,6 +47,7 @@ class InputReader:
         return columns | {"reward": np.array(values, np.float32)}
 
     def read(self, observation: Any, reward: Any, info: Any, has_acted: Array) -> Arrays:
+        """Returns one agent's columns [1, ...]. `has_acted` [1] says whether a reward is due."""
         self._check_info(info)
         try:
             columns = self._reader.read(observation, info)
@@ -52,26 +56,33 @@ class InputReader:
         return self._with_rewards(columns, None if reward is None else [reward], has_acted)
 
     def read_batch(self, observation: Any, reward: Any, info: Any, has_acted: Array) -> Arrays:
-        """Takes values as a vector env gives them. A policy that learned from a table takes a list of its rows."""
+        """Returns the columns [agents, ...] of values as a vector env gives them. `has_acted` is [agents].
+
+        A policy that learned from a table also takes a list of its rows.
+        """
         self._check_info(info)
-        count, agent = len(has_acted), self.agent
-        columns, masks = self._reader.allocate(count), {key: info[key] for key in MASK_KEYS if key in (info or ())}
+        count = len(has_acted)
+        agent = self.agent
+        columns = self._reader.allocate(count)
+        masks = {key: info[key] for key in MASK_KEYS if key in (info or ())}
         is_list = isinstance(observation, list) and (agent.columns or isinstance(next(iter(observation), 0), Mapping))
         if is_list and len(observation) != count:
             raise SpaceViolation(f"there are {len(observation)} observations for a batch of {count}")
         if not is_list:
             self._reader.write_batch(columns, observation, count)
-        for row in range(count) if is_list or agent.mask else ():
-            try:
-                if is_list:
-                    self._reader.write(
-                        columns, row, observation_in_space(agent, observation[row]), info_of(masks, row, count)
-                    )
-                else:
-                    own = mask_of_row(agent, observation, row, count)
-                    self._reader.write_mask(columns, row, own, info_of(masks, row, count), False)
-            except SpaceViolation as error:
-                raise SpaceViolation(str(error), row) from None
+        if is_list or agent.mask:
+            for row in range(count):
+                try:
+                    if is_list:
+                        own = observation_in_space(agent, observation[row])
+                        self._reader.write(columns, row, own, info_of(masks, row, count))
+                    else:
+                        mask = mask_of_row(agent, observation, row, count)
+                        self._reader.write_mask(columns, row, mask, info_of(masks, row, count), False)
+                except SpaceViolation as error:
+                    raise SpaceViolation(str(error), row) from None
         self._reader.check(columns)
-        rewards = None if reward is None or not self._reads_reward else shaped("reward", reward, (count,))
+        rewards = None
+        if reward is not None and self._reads_reward:
+            rewards = shaped("reward", reward, (count,))
         return self._with_rewards(columns, rewards, has_acted)

@@ -10,6 +10,7 @@ _OTHER_KINDS = {"language_model": "reinforge.language.policy:LanguagePolicy"}
 
 
 def new_policy(spec: PolicySpec, trust_code: bool = True) -> Policy:
+    """Returns an untrained policy of the kind that the spec's `network` asks for."""
     for setting, path in _OTHER_KINDS.items():
         if getattr(spec.network, setting):
             policy: Policy = import_path(path)(spec, trust_code)

@@ -75,7 +75,8 @@ def select_inputs(spaces: Spaces, keys: tuple[str, ...] | None, default: list[st
     names: list[str] = []
     for key in keys or ():
         roots = (f"{key}/", f"observation/{key}/")
-        if not (found := [name for name in spaces if f"{name}/".startswith(roots)]):
+        found = [name for name in spaces if f"{name}/".startswith(roots)]
+        if not found:
             raise SettingsError(f"connectors: {owner} finds no input '{key}'. {suggestion(key, spaces)}")
         names += found
     return default if keys is None else list(dict.fromkeys(names))
@@ -92,11 +93,16 @@ class AsVector(Connector):
 
     def forward(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
         flat = torch.cat([inputs[name].reshape(inputs[name].shape[0], -1).float() for name in self._names], 1)
-        return {"observation": torch.cat([flat[:, it] for it in self._slices], 1)}, state
+        return {"observation": torch.cat([flat[:, run] for run in self._slices], 1)}, state
 
 
 def _overrides(connector: Connector, method: str) -> bool:
     return getattr(type(connector), method) is not getattr(Connector, method)
+
+
+def _count_through_last(flags: list[bool]) -> int:
+    """Returns the number of flags up to and including the last that is true."""
+    return max((place for place, flag in enumerate(flags, 1) if flag), default=0)
 
 
 def _own(state: Tensors, index: int) -> Tensors:
@@ -120,7 +126,8 @@ class Pipeline(nn.Module):
     ) -> None:
         super().__init__()
         chain: list[Connector] = [AsVector(spaces, vector)] if vector else []
-        stages, first = [dict(spaces), *(it.spaces for it in chain)], len(chain)
+        stages = [dict(spaces), *(link.spaces for link in chain)]
+        first = len(chain)
         for part in parts:
             connector = part.build(stages[-1], trust_code=trust_code, action_size=action_size)
             if not isinstance(connector, Connector):
@@ -130,19 +137,23 @@ class Pipeline(nn.Module):
             stages.append(connector.spaces)
         # `AsVector` has no weights and stays out of this list, so that it does not shift the others' names.
         self.connectors = nn.ModuleList(chain[first:])
-        split = max((at + 1 for at, it in enumerate(chain) if it.initial_state() or it.reads_reward), default=0)
-        self._chain, self._stateful, self._stateless = chain, chain[:split], chain[split:]
+        split = _count_through_last([bool(link.initial_state()) or link.reads_reward for link in chain])
+        self._chain = chain
+        self._stateful = chain[:split]
+        self._stateless = chain[split:]
         for part, connector in zip(parts, self._stateful[first:], strict=False):
             if _overrides(connector, "fit"):
                 raise SettingsError(
                     f"connectors: {part.name} keeps statistics, so put it after {parts[split - first - 1].name}"
                 )
-        self._fitted = max((at + 1 for at, it in enumerate(self._stateless) if _overrides(it, "fit")), default=0)
-        self.stored_spaces, self.spaces = stages[split], stages[-1]
+        self._fitted = _count_through_last([_overrides(link, "fit") for link in self._stateless])
+        self.stored_spaces = stages[split]
+        self.spaces = stages[-1]
         self.reads_reward = any(connector.reads_reward for connector in chain)
         self.observes = split > 0
 
     def initial_state(self) -> Tensors:
+        """Returns one agent's state at the start of its episode, as `connector/INDEX/NAME`."""
         state: Tensors = {}
         for index, connector in enumerate(self._stateful):
             state |= _named(connector.initial_state(), index)
@@ -159,6 +170,7 @@ class Pipeline(nn.Module):
         return changed, following
 
     def after_action(self, state: Tensors, action: Tensor) -> Tensors:
+        """Returns the stateful connectors' state [batch, ...] after an encoded action [batch, size]."""
         following: Tensors = {}
         for index, connector in enumerate(self._stateful):
             following |= _named(connector.after_action(_own(state, index), action), index)
@@ -169,10 +181,13 @@ class Pipeline(nn.Module):
         inputs = {name: stored[name].flatten(0, 1) for name in self.stored_spaces}
         for connector in self._stateless:
             inputs |= connector(inputs, {})[0]
-        leading = stored[next(iter(self.stored_spaces))].shape[:2] if self.stored_spaces else ()
+        leading: tuple[int, ...] = ()
+        if self.stored_spaces:
+            leading = stored[next(iter(self.stored_spaces))].shape[:2]
         return {name: torch.unflatten(inputs[name], 0, leading) for name in self.spaces}
 
     def fit(self, table: Table, rows: Array, device: torch.device) -> None:
+        """Updates the connectors' statistics from these rows. Each sees the output of those before it."""
         if not self._fitted or not len(rows):
             return
         stored = all_padded(table.gather(self.stored_spaces, rows))
@@ -201,19 +216,26 @@ class Pipeline(nn.Module):
         return reward
 
 
+def _form_of(columns: Tensors, key: str) -> str:
+    if key not in columns:
+        return "nothing"
+    return f"{tuple(columns[key].shape[1:])} {columns[key].dtype}"
+
+
 def _check_outputs(name: str, connector: Connector, spaces: Spaces) -> None:
     """Tries a connector once, as an output that differs from its declared space would later fail far from its cause."""
-    inputs = zeros_for(spaces, 2) | ({"reward": torch.zeros(2)} if connector.reads_reward else {})
+    inputs = zeros_for(spaces, 2)
+    if connector.reads_reward:
+        inputs["reward"] = torch.zeros(2)
     state = {key: value.expand(2, *value.shape) for key, value in connector.initial_state().items()}
     with torch.no_grad(), evaluating(connector):
         outputs = inputs | connector(inputs, state)[0]
-    if dropped := spaces.keys() - connector.spaces.keys():
+    dropped = spaces.keys() - connector.spaces.keys()
+    if dropped:
         raise SettingsError(f"connectors: {name} may change or add inputs, but it removes {dropped.pop()}")
     declared = zeros_for(connector.spaces, 2)
     for key in (outputs.keys() | declared.keys()) - {"reward"}:
-        found, wanted = (
-            f"{tuple(side[key].shape[1:])} {side[key].dtype}" if key in side else "nothing"
-            for side in (outputs, declared)
-        )
+        found = _form_of(outputs, key)
+        wanted = _form_of(declared, key)
         if found != wanted:
             raise SettingsError(f"connectors: {name} gives {found} for '{key}', but its `spaces` declares {wanted}")

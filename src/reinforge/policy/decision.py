@@ -39,22 +39,33 @@ def _by_element(marginal: Choice, scores: Tensor) -> Tensor:
 
 
 def probabilities_of(distribution: JointDistribution) -> Tensors:
-    parts = distribution.parts.items()
-    return {name: _by_element(it, scores.exp()) for name, (it, scores) in parts if isinstance(it, Categorical)}
+    """Returns the probabilities [rows, ..., choices] of each categorical leaf."""
+    return {
+        name: _by_element(marginal, scores.exp())
+        for name, (marginal, scores) in distribution.parts.items()
+        if isinstance(marginal, Categorical)
+    }
 
 
 def q_values_of(distribution: JointDistribution) -> Tensors:
+    """Returns the values [rows, ..., choices] of each leaf that has Q-values. An illegal choice has -inf."""
     return {
-        name: _by_element(it, torch.where(it.legal(scores), scores, -torch.inf))
-        for name, (it, scores) in distribution.parts.items()
-        if isinstance(it, QValues)
+        name: _by_element(marginal, torch.where(marginal.legal(scores), scores, -torch.inf))
+        for name, (marginal, scores) in distribution.parts.items()
+        if isinstance(marginal, QValues)
     }
 
 
 def log_prob_of(distribution: JointDistribution, head: Head, action: Tensors, explore: bool) -> Tensor:
-    """A leaf without a density counts with the probability that the actor gives it, which is 1 for a greedy one."""
+    """Returns the action's log-probability [rows], or its log-density in the env's units.
+
+    A leaf without a density counts with the probability that the actor gives it, which is 1 for a greedy one.
+    """
     first = next(iter(action.values()))
-    total = torch.zeros(len(first), device=first.device) if distribution.parts else distribution.log_prob(action)
+    if distribution.parts:
+        total = torch.zeros(len(first), device=first.device)
+    else:
+        total = distribution.log_prob(action)
     for name, marginal in head.by_leaf.items():
         if marginal.has_density or explore:
             if distribution.parts:

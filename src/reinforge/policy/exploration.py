@@ -78,6 +78,7 @@ class Random(Exploration):
 
 
 def sometimes_random(action: Tensors, when: Tensor, distribution: JointDistribution, noise: Noise) -> Tensors:
+    """Returns the action, with a random legal one in the rows where `when` [batch, 1] is true."""
     return {name: torch.where(when, random, action[name]) for name, random in distribution.random(noise).items()}
 
 
@@ -86,7 +87,8 @@ class WarmUp(Exploration):
 
     def __init__(self, later: Exploration, steps: int, device: torch.device) -> None:
         super().__init__()
-        self.later, self._steps = later, steps
+        self.later = later
+        self._steps = steps
         self._warming = torch.tensor(True, device=device)
 
     def initial_state(self) -> Tensors:

@@ -131,6 +131,7 @@ Form = OneAgent | Batched | Team
 
 
 def form_for(spec: PolicySpec, batch: int | None) -> Form:
+    """Returns the form for a team if the policy acts as one, and otherwise for one agent or a `batch`."""
     if not spec.acts_as_team:
         return OneAgent() if batch is None else Batched(batch)
     if batch is not None:

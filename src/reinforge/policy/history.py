@@ -32,11 +32,13 @@ class FrameStack(Connector):
     def __init__(self, spaces: Spaces, frames: Count = 4, keys: tuple[str, ...] | None = None) -> None:
         super().__init__(spaces)
         self.names = select_inputs(spaces, keys, list(spaces), "frame_stack")
-        if sets := [it.within[0].name for name in self.names if isinstance(it := spaces[name], Items)]:
-            raise SettingsError(
-                f"connectors: frame_stack cannot stack {sets[0]}, whose items differ from step to step. Give it the "
-                "`keys` of the other inputs, or use network.memory."
-            )
+        for name in self.names:
+            space = spaces[name]
+            if isinstance(space, Items):
+                raise SettingsError(
+                    f"connectors: frame_stack cannot stack {space.within[0].name}, whose items differ from step to "
+                    "step. Give it the `keys` of the other inputs, or use network.memory."
+                )
         self.spaces |= {name: _stacked(spaces[name], frames) for name in self.names}
 
     def initial_state(self) -> Tensors:

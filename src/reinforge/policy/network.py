@@ -27,7 +27,7 @@ def _encoded_action_size(spec: PolicySpec, trust_code: bool) -> int:
 
 
 def _check_cnn(body: Body, layers: Layers, setting: str) -> None:
-    if layers.cnn not in ("auto", "none") and not any(isinstance(it, CNN) for it in body.modules()):
+    if layers.cnn not in ("auto", "none") and not any(isinstance(module, CNN) for module in body.modules()):
         raise SettingsError(f"{setting}.cnn: no input is an image, or a grid with three axes or more")
 
 
@@ -49,11 +49,13 @@ class PolicyNetwork(Policy):
         self.body = Body(spec, self.connectors.spaces, trust_code)
         _check_cnn(self.body, spec.network, "network")
         self.head = _build_head(spec, self.body, trust_code)
-        sizes = len(spec.agents), self.body.size, self.head.described_size, spec.team_layers
+        sizes = (len(spec.agents), self.body.size, self.head.described_size, spec.team_layers)
         self.team = TeamLayers(*sizes) if spec.team_layers else None
 
         # Only training needs these. Critic-only inputs are normalised if the actor's are, and otherwise left alone.
-        normalize = [Part("connector", "normalize")] * any(part.name == "normalize" for part in spec.connectors)
+        normalize = []
+        if any(part.name == "normalize" for part in spec.connectors):
+            normalize.append(Part("connector", "normalize"))
         self.critic_connectors = Pipeline(normalize, spec.critic_spaces, action_size, trust_code)
         self.critic = self.new_critic_body(trust_code) if spec.critic else None
 
@@ -64,7 +66,8 @@ class PolicyNetwork(Policy):
         [length, batch, `size`], and the next state.
         """
         network = self.spec.network.for_critic()
-        network = network if hidden else network.model_copy(update={"hidden": (), "body": Part("body", "mlp")})
+        if not hidden:
+            network = network.model_copy(update={"hidden": (), "body": Part("body", "mlp")})
         spec = self.spec.model_copy(update={"network": network})
         body = Body(spec, self.connectors.spaces | self.critic_connectors.spaces, trust_code)
         _check_cnn(body, self.spec.network.critic or Layers(), "network.critic")
@@ -80,7 +83,10 @@ class PolicyNetwork(Policy):
 
     @property
     def actor_parts(self) -> dict[str, nn.Module]:
-        return {"body": self.body, "head": self.head} | ({"team": self.team} if self.team else {})
+        parts: dict[str, nn.Module] = {"body": self.body, "head": self.head}
+        if self.team:
+            parts["team"] = self.team
+        return parts
 
     @property
     def device(self) -> torch.device:
@@ -113,16 +119,22 @@ class PolicyNetwork(Policy):
 
     @property
     def input_names(self) -> list[str]:
-        return [*self.connectors.stored_spaces, *(["mask"] if self.spec.agent.mask else [])]
+        names = list(self.connectors.stored_spaces)
+        if self.spec.agent.mask:
+            names.append("mask")
+        return names
 
     @property
     def action_names(self) -> list[str]:
         return list(self.head.by_leaf)
 
     def initial_memory(self, critic: bool = False) -> Tensors:
-        bodies = {"memory": self.body, "critic_memory": self.critic if critic else None}
-        memories = {name: body.memory for name, body in bodies.items() if body is not None}
-        return {name: memory.initial_state().detach() for name, memory in memories.items() if memory is not None}
+        state = {}
+        if self.body.memory is not None:
+            state["memory"] = self.body.memory.initial_state().detach()
+        if critic and self.critic is not None and self.critic.memory is not None:
+            state["critic_memory"] = self.critic.memory.initial_state().detach()
+        return state
 
     def _prepared(self, inputs: Tensors) -> Tensors:
         if isinstance(inputs, Prepared):
@@ -134,11 +146,14 @@ class PolicyNetwork(Policy):
 
     def features(self, inputs: Tensors, state: Tensors) -> tuple[Tensor, Tensors]:
         features, memory = self.body(self._prepared(inputs), state.get("memory"))
-        return self.with_team(features, inputs), {} if memory is None else {"memory": memory}
+        following = {} if memory is None else {"memory": memory}
+        return self.with_team(features, inputs), following
 
     def with_team(self, features: Tensor, inputs: Tensors) -> Tensor:
         """Lets each agent's features take in those of its team, if the agents act together."""
-        return features if self.team is None else self.team.encode(features, with_stored(inputs)[PRESENT])
+        if self.team is None:
+            return features
+        return self.team.encode(features, with_stored(inputs)[PRESENT])
 
     def distribution(self, features: Tensor, inputs: Tensors) -> JointDistribution:
         inputs = with_stored(inputs)
@@ -158,4 +173,5 @@ class PolicyNetwork(Policy):
     def critic_features(self, inputs: Tensors, state: Tensors) -> tuple[Tensor, Tensors]:
         assert self.critic is not None
         features, memory = self.critic(self.critic_inputs(inputs), state.get("critic_memory"))
-        return features, {} if memory is None else {"critic_memory": memory}
+        following = {} if memory is None else {"critic_memory": memory}
+        return features, following

@@ -30,7 +30,8 @@ class NetworkPolicy(PolicyNetwork):
 
     def __init__(self, spec: PolicySpec, trust_code: bool = True) -> None:
         super().__init__(spec, trust_code)
-        self._initial_attributes, self._unsaved = attributes_of(self), UnsavedState(self)
+        self._initial_attributes = attributes_of(self)
+        self._unsaved = UnsavedState(self)
 
     def refuse_unsaved_state(self) -> None:
         self._unsaved.refuse_if_changed(self)
@@ -42,7 +43,10 @@ class NetworkPolicy(PolicyNetwork):
     def snapshot(self) -> Snapshot:
         """Returns the `state_dict`, with the Python attributes that are no longer as the constructors left them."""
         changed = changed_attributes(self, self._initial_attributes)
-        return dict(self.state_dict()) | ({ATTRIBUTES: changed} if changed else {})
+        snapshot = dict(self.state_dict())
+        if changed:
+            snapshot[ATTRIBUTES] = changed
+        return snapshot
 
     def load_snapshot(self, snapshot: Snapshot) -> None:
         self.load_state_dict(without_attributes(snapshot))

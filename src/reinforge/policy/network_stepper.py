@@ -63,7 +63,7 @@ def _joined(blocks: list[Arrays]) -> Arrays:
 
 
 class NetworkStepper(Stepper):
-    """Its state has the memory, the state of the connectors, and whether each agent has acted in its episode."""
+    """Steps a network. Its state has the memory, the connectors' state, and whether each agent has acted yet."""
 
     def __init__(self, policy: PolicyNetwork, form: Form, explore: bool, noise: Noise, values: bool = True) -> None:
         self.batch = form.batch
@@ -95,10 +95,14 @@ class NetworkStepper(Stepper):
                 self._has_critic = False
 
     def _with_rows(self, state: Arrays) -> Arrays:
-        return state if self.batch else {name: values[None] for name, values in state.items()}
+        if self.batch:
+            return state
+        return {name: values[None] for name, values in state.items()}
 
     def _without_rows(self, state: Arrays) -> Arrays:
-        return state if self.batch else {name: values[0, ...] for name, values in state.items()}
+        if self.batch:
+            return state
+        return {name: values[0, ...] for name, values in state.items()}
 
     def initial_state(self) -> Arrays:
         return self._without_rows(self._initial)
@@ -126,9 +130,12 @@ class NetworkStepper(Stepper):
             sized = self._sized_for(observation, reward, info)
             columns = self._form.read(sized.reader, observation, reward, info, state[_HAS_ACTED])
         except SpaceViolation as error:
-            where = "" if error.row is None else f"row {error.row}: "
-            end = "" if str(error).endswith("?") else "."
-            raise InputError(f"{where}{error}{end}") from None
+            message = str(error)
+            if error.row is not None:
+                message = f"row {error.row}: {message}"
+            if not message.endswith("?"):
+                message += "."
+            raise InputError(message) from None
         return Observed(columns, state, _Context(sized, self._form.names(observation)))
 
     def _sized_for(self, observation: Any, reward: Any, info: Any) -> _Sized:
@@ -136,7 +143,9 @@ class NetworkStepper(Stepper):
         if not self._trained_sizes:
             return self._trained
         sizes = self._form.sizes(self._trained.policy.spec, observation, reward, info)
-        return self._trained if sizes == self._trained_sizes else self._at_sizes(tuple(sizes.items()))
+        if sizes == self._trained_sizes:
+            return self._trained
+        return self._at_sizes(tuple(sizes.items()))
 
     def step(self, observed: Sequence[Observed], explain: bool = False) -> list[Stepped]:
         by_size: dict[_Sized, list[int]] = {}
@@ -150,7 +159,10 @@ class NetworkStepper(Stepper):
 
     def _step_together(self, sized: _Sized, observed: list[Observed], explain: bool) -> list[Stepped]:
         policy = sized.policy
-        columns = observed[0].columns if len(observed) == 1 else _joined([own.columns for own in observed])
+        if len(observed) == 1:
+            columns = observed[0].columns
+        else:
+            columns = _joined([own.columns for own in observed])
         # Joining also copies the states, which a user's module may change in place.
         arrays = all_padded(columns) | _joined([own.state for own in observed])
         del arrays[_HAS_ACTED]
@@ -168,7 +180,9 @@ class NetworkStepper(Stepper):
 
         state = _to_arrays(following) | {_HAS_ACTED: np.ones(len(features), np.bool_)}
         leaves = {name: outputs[f"env/{name}"].numpy(force=True) for name in policy.head.by_leaf}
-        reasons = self._reasons(policy, distribution, outputs, value) if explain else None
+        reasons = None
+        if explain:
+            reasons = self._reasons(policy, distribution, outputs, value)
         return [self._answer(own, place, state, leaves, reasons) for place, own in enumerate(observed)]
 
     @torch.no_grad()
@@ -208,12 +222,14 @@ class NetworkStepper(Stepper):
         def own(values: Array) -> Any:
             return self._form.numbers(values[rows], names)
 
-        value = reasons.value
+        value = None
+        if reasons.value is not None and not np.isnan(reasons.value[rows]).any():
+            value = own(reasons.value)
         decision = Decision(
             action,
             own(reasons.log_prob),
             {name: own(values) for name, values in reasons.probabilities.items()} or None,
             {name: own(values) for name, values in reasons.q_values.items()} or None,
-            None if value is None or np.isnan(value[rows]).any() else own(value),
+            value,
         )
         return Stepped(action, state, leaves, decision)

@@ -23,7 +23,8 @@ def _boxes(spaces: Spaces, keys: tuple[str, ...] | None, owner: str, integers: b
         if name != "previous_action" and not is_image(spaces[name]) and (integers or spaces[name].dtype.kind == "f")  # type: ignore[union-attr]
     ]
     names = select_inputs(spaces, keys, default, owner)
-    if others := [name for name in names if name not in boxes]:
+    others = [name for name in names if name not in boxes]
+    if others:
         raise SettingsError(f"connectors: {owner} takes Box inputs, but {others[0]} is {spaces[others[0]]}")
     return names
 
@@ -39,7 +40,10 @@ def _real_values(space: Space, inputs: Tensors, name: str) -> Array:
     if not isinstance(space, Items):
         return values
     exists = space.within[-1].exists
-    return values[inputs[exists].numpy(force=True) != 0] if exists else values.reshape(-1, *values.shape[2:])
+    if exists:
+        real: Array = values[inputs[exists].numpy(force=True) != 0]
+        return real
+    return values.reshape(-1, *values.shape[2:])
 
 
 @register("connector", "normalize")
@@ -53,7 +57,8 @@ class Normalize(Connector):
         self, spaces: Spaces, keys: tuple[str, ...] | None = None, limit: Positive = 10.0, integers: bool = True
     ) -> None:
         super().__init__(spaces)
-        self.names, self.limit = _boxes(spaces, keys, "normalize", integers), limit
+        self.names = _boxes(spaces, keys, "normalize", integers)
+        self.limit = limit
         boxes = {name: item_space(spaces[name]) for name in self.names}
         self.statistics = {name: ObservationStatistics(box.shape or (), box.dtype) for name, box in boxes.items()}
         self.moments = nn.ModuleList(self.statistics.values())
@@ -76,7 +81,9 @@ class Clip(Connector):
         super().__init__(spaces)
         if low >= high:
             raise SettingsError(f"connectors: clip needs low below high, but they are {low} and {high}")
-        self.names, self.low, self.high = _boxes(spaces, keys, "clip"), low, high
+        self.names = _boxes(spaces, keys, "clip")
+        self.low = low
+        self.high = high
         self.spaces |= {name: _bounded(spaces[name], low, high) for name in self.names}
 
     def forward(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
@@ -91,7 +98,8 @@ class ScaleReward(Connector):
         super().__init__(spaces)
         if factor is not None and limit is not None:
             raise SettingsError("connectors: scale_reward's limit does not apply with a factor. Add clip_reward.")
-        self.factor, self.limit = factor, limit or 10.0
+        self.factor = factor
+        self.limit = limit or 10.0
         self.returns = ScaleFreeMeanStd()
         self.absurd = AbsurdRewards()
 
@@ -110,9 +118,9 @@ class ScaleReward(Connector):
     @property
     def reward_unit(self) -> float:
         # Equal returns, as in a one-step task with a constant reward, have no deviation to divide by.
-        return (
-            1 / self.factor if self.factor else max(float(self.returns.deviation), 0.1 * abs(float(self.returns.mean)))
-        )
+        if self.factor:
+            return 1 / self.factor
+        return max(float(self.returns.deviation), 0.1 * abs(float(self.returns.mean)))
 
     def shape_reward(self, reward: Array) -> Array:
         if self.factor is not None:

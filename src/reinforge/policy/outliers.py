@@ -13,7 +13,8 @@ FAR = 100.0
 """A value is an outlier if it lies more than this many deviations from the mean."""
 FEWEST_ROWS = 32
 """Fewer rows than this do not show what is usual."""
-_ALLOWED_OUTLIERS, _ALLOWED_SHARE = 8, 1e-3
+_ALLOWED_OUTLIERS = 8
+_ALLOWED_SHARE = 1e-3
 _ABSURD_REWARD = 1000.0
 _POWERS = np.arange(-128, 129)
 
@@ -72,12 +73,14 @@ class AbsurdRewards(nn.Module):
         self._add_everywhere: Callable[[Array], None] | None = None
 
     def note(self, rewards: Array) -> None:
+        """Takes the sizes of these rewards [rows] into `largest`."""
         sizes = np.abs(rewards)
         sizes = sizes[sizes > self._buffers["largest"].tolist()[0]]  # type: ignore[union-attr]
         if len(sizes):
             powers = np.ceil(np.log2(sizes)).astype(np.int64).clip(_POWERS[0], _POWERS[-1])
             counts = np.bincount(powers - _POWERS[0], minlength=len(_POWERS))
-            (self._add_everywhere or self._add)(counts)
+            add = self._add_everywhere or self._add
+            add(counts)
 
     def _add(self, counts: Array) -> None:
         sizes = np.repeat(2.0**_POWERS, counts.clip(max=3).astype(np.int64))

@@ -31,7 +31,9 @@ def _require(policy: NetworkPolicy, kind: type[Distribution], name: str, instead
 
 def _spread_out(rate: Tensor, spread: float, situation: Situation) -> Tensor:
     """Varies a rate from `rate` in the first env to `rate ** (1 + spread)` in the last (Horgan et al. 2018, 4.1)."""
-    return (rate.clamp(min=1e-30).log() * (1 + spread * situation.rank)).exp() if spread else rate
+    if spread:
+        return (rate.clamp(min=1e-30).log() * (1 + spread * situation.rank)).exp()
+    return rate
 
 
 @register("exploration", "epsilon_greedy")
@@ -40,9 +42,11 @@ class EpsilonGreedy(Exploration):
 
     def __init__(self, epsilon: Rate = _FADING_EPSILON, spread: NonNegative = 0.0) -> None:
         super().__init__()
-        if (max(epsilon.start, epsilon.end) if isinstance(epsilon, Schedule) else epsilon) > 1:
+        highest = max(epsilon.start, epsilon.end) if isinstance(epsilon, Schedule) else epsilon
+        if highest > 1:
             raise SettingsError("algorithm.exploration.epsilon: is a probability, so it cannot be above 1")
-        self.epsilon, self.spread = self.schedule("epsilon", epsilon), spread
+        self.epsilon = self.schedule("epsilon", epsilon)
+        self.spread = spread
 
     def forward(self, distribution: JointDistribution, situation: Situation) -> Tensors:
         is_random = situation.noise.uniform(situation.rank.shape) < _spread_out(self.epsilon, self.spread, situation)
@@ -75,19 +79,23 @@ class OrnsteinUhlenbeck(Exploration):
     ) -> None:
         super().__init__()
         _require(policy, Continuous, "added noise", "epsilon_greedy")
-        self.scale, self.theta, self.spread = self.schedule("noise_scale", scale), theta, spread
+        self.scale = self.schedule("noise_scale", scale)
+        self.theta = theta
+        self.spread = spread
         self._sizes = {name: action.shape[-1] for name, action in policy.head.example.items()}
 
     def initial_state(self) -> Tensors:
         return {name: torch.zeros(size) for name, size in self._sizes.items() if self.theta < 1}
 
     def forward(self, distribution: JointDistribution, situation: Situation) -> Tensors:
-        scale, action = _spread_out(self.scale, self.spread, situation), {}
+        scale = _spread_out(self.scale, self.spread, situation)
+        action = {}
         for name, (marginal, parameters) in distribution.parts.items():
             best = marginal.mode(parameters)
             offset = scale * situation.noise.normal(best.shape)
             if name in situation.state:
-                offset = situation.state[name] = (1 - self.theta) * situation.state[name] + offset
+                offset = (1 - self.theta) * situation.state[name] + offset
+                situation.state[name] = offset
             action[name] = marginal.encode(best + offset)
         return action
 
@@ -118,8 +126,9 @@ class ParameterNoise(Exploration):
         # The tuple keeps both policies from being registered as submodules, and saved with the exploration.
         self._policies = policy, copy.deepcopy(policy).requires_grad_(False).eval()
         self._discrete = all(isinstance(marginal, Choice) for marginal in policy.head.by_leaf.values())
-        self.distance, self._every = self.schedule("noise_distance", distance), every
-        self.register_buffer("offset", torch.zeros(sum(it.numel() for it in policy.parameters())))
+        self.distance = self.schedule("noise_distance", distance)
+        self._every = every
+        self.register_buffer("offset", torch.zeros(sum(weights.numel() for weights in policy.parameters())))
         self.register_buffer("scale", torch.tensor(scale))
         self.register_buffer("moved", torch.zeros(2))
         self.register_buffer("drawn_at", torch.tensor(-every))
@@ -139,14 +148,20 @@ class ParameterNoise(Exploration):
         perturbed.load_snapshot(clean.snapshot())
         perturbed.requires_grad_(False).eval()
         weights: list[nn.Parameter] = list(perturbed.parameters())
-        for weight, offset in zip(weights, self.offset.split([it.numel() for it in weights]), strict=True):  # type: ignore[no-untyped-call]
+        offsets = self.offset.split([weight.numel() for weight in weights])  # type: ignore[no-untyped-call]
+        for weight, offset in zip(weights, offsets, strict=True):
             weight.add_(offset.view_as(weight))
         return metrics | {"noise_scale": float(self.scale)}
 
     def forward(self, distribution: JointDistribution, situation: Situation) -> Tensors:
-        perturbed, best = self._policies[1], distribution.mode()
-        action = {name: it[0] for name, it in perturbed(situation.inputs, situation.memory)[0].mode().items()}
+        perturbed = self._policies[1]
+        best = distribution.mode()
+        perturbed_distribution, _ = perturbed(situation.inputs, situation.memory)
+        action = {name: sequence[0] for name, sequence in perturbed_distribution.mode().items()}
         for name, chosen in action.items():
-            change = (chosen - best[name]).square() if chosen.is_floating_point() else (chosen != best[name]).float()
+            if chosen.is_floating_point():
+                change = (chosen - best[name]).square()
+            else:
+                change = (chosen != best[name]).float()
             self.moved += torch.stack([change.mean(), torch.ones_like(self.scale)])
         return action

@@ -29,11 +29,14 @@ class Prepared(dict[str, Tensor]):
 
 def with_stored(inputs: Tensors) -> Tensors:
     """Returns the inputs together with the mask and the critic-only columns of their rows."""
-    return {**inputs.stored, **inputs} if isinstance(inputs, Prepared) else inputs
+    if isinstance(inputs, Prepared):
+        return {**inputs.stored, **inputs}
+    return inputs
 
 
 @contextmanager
 def added_loss() -> Iterator[None]:
+    """Marks the block as a call of an added loss, in which `refuse_unclear` applies."""
     token = _in_added_loss.set(True)
     try:
         yield
@@ -42,7 +45,7 @@ def added_loss() -> Iterator[None]:
 
 
 def refuse_unclear(inputs: Tensors) -> None:
-    """A dict that an added loss has put together may come from prepared inputs or from stored ones."""
+    """Raises for a dict that an added loss has put together, which may hold prepared inputs or stored ones."""
     if _in_added_loss.get() and "valid" not in inputs:
         raise SettingsError(
             "algorithm.losses: the policy cannot tell whether this new dict is normalised already. Pass "

@@ -27,65 +27,90 @@ def _padded_leaves(spec: PolicySpec) -> list[tuple[Leaf, Items]]:
 
 
 def _with_rows(leaf: Leaf, items: Items, count: int) -> Space:
-    if isinstance(item := items.item, spaces.Box):
+    item = items.item
+    if isinstance(item, spaces.Box):
         return spaces.Box(np.stack([item.low] * count), np.stack([item.high] * count), dtype=leaf.dtype.type)
     if isinstance(leaf.space, spaces.MultiDiscrete):
         return spaces.MultiDiscrete([2] * count, leaf.dtype.type)
-    return (
-        spaces.Box(0, 1, (count,), leaf.dtype.type) if isinstance(leaf.space, spaces.Box) else spaces.MultiBinary(count)
-    )
+    if isinstance(leaf.space, spaces.Box):
+        return spaces.Box(0, 1, (count,), leaf.dtype.type)
+    return spaces.MultiBinary(count)
 
 
 def set_sizes(spec: PolicySpec, env: AgentSpec) -> dict[str, int]:
     """Returns, for these spaces, the rows of each padded set and the choices of the pointers into any collection."""
     shapes = {leaf.name: leaf.shape for leaf in env.observation_leaves}
-    sizes = {it.within[0].name: shapes[leaf.name][0] for leaf, it in _padded_leaves(spec) if shapes.get(leaf.name)}
-    counts = {it.name: int(it.space.n) for it in env.action_leaves if isinstance(it.space, spaces.Discrete)}
-    return {it.name: counts[name] for name, it in spec.pointers.items() if name in counts} | sizes
+    counts = {leaf.name: int(leaf.space.n) for leaf in env.action_leaves if isinstance(leaf.space, spaces.Discrete)}
+    sizes = {collection.name: counts[name] for name, collection in spec.pointers.items() if name in counts}
+    for leaf, items in _padded_leaves(spec):
+        if shapes.get(leaf.name):
+            sizes[items.within[0].name] = shapes[leaf.name][0]
+    return sizes
 
 
 def _mask_lengths(spec: PolicySpec, observation: Any, info: Any) -> dict[str, int]:
     """Returns the number of entries that the mask has for each pointer, by the name of its collection."""
-    path, lengths = spec.agent.mask_path, {}
+    path = spec.agent.mask_path
+    lengths = {}
     for leaf in spec.agent.action_leaves:
         with suppress(SpaceViolation):
-            mask = pick(observation, path) if path else mask_in(info if isinstance(info, Mapping) else None)
-            if leaf.name in spec.pointers and (own := as_numbers(pick(mask, leaf.path))) is not None and own.ndim:
-                lengths[spec.pointers[leaf.name].name] = own.shape[-1]
+            if path:
+                mask = pick(observation, path)
+            else:
+                mask = mask_in(info if isinstance(info, Mapping) else None)
+            if leaf.name in spec.pointers:
+                own = as_numbers(pick(mask, leaf.path))
+                if own is not None and own.ndim:
+                    lengths[spec.pointers[leaf.name].name] = own.shape[-1]
     return lengths
 
 
 def sizes_shown(spec: PolicySpec, observation: Any, info: Any, is_batch: bool) -> dict[str, int]:
     """Returns the sizes that an observation needs. Its faults are reported later, when it is read."""
-    sizes, leaves = set_sizes(spec, spec.agent), {(it.whole or it).name: it for it in spec.agent.observation_leaves}
+    sizes = set_sizes(spec, spec.agent)
+    leaves = {(leaf.whole or leaf).name: leaf for leaf in spec.agent.observation_leaves}
     masked = _mask_lengths(spec, observation, info) if spec.agent.mask else {}
     for name, trained in sizes.items():
         limit = ITEMS["set"]
         with suppress(SpaceViolation):
-            leaf, value = leaves[name], pick(observation, leaves[name].path)
-            if whole := leaf.whole:
-                collection = next(it for it in spec.pointers.values() if it.name == name)
-                rows = value if is_batch and isinstance(value, tuple | list) else [value]
-                lengths = (len(read_collection(whole.space, name, it)[str(collection.exists)]) for it in rows)
-                count, limit = max([1, *lengths]), ITEMS[collection.kind]
-                sizes[name] = masked[name] if masked.get(name, 0) >= count else max(trained, count)
-            elif (array := as_numbers(value)) is not None and array.size and array.ndim == len(leaf.shape) + is_batch:
-                sizes[name] = array.shape[is_batch]
-        if sizes[name] > (limit := max(limit, trained)):
+            leaf = leaves[name]
+            value = pick(observation, leaf.path)
+            whole = leaf.whole
+            if whole:
+                collection = next(target for target in spec.pointers.values() if target.name == name)
+                if is_batch and isinstance(value, tuple | list):
+                    rows = value
+                else:
+                    rows = [value]
+                lengths = [len(read_collection(whole.space, name, row)[str(collection.exists)]) for row in rows]
+                count = max([1, *lengths])
+                limit = ITEMS[collection.kind]
+                if masked.get(name, 0) >= count:
+                    sizes[name] = masked[name]
+                else:
+                    sizes[name] = max(trained, count)
+            else:
+                array = as_numbers(value)
+                axis = 1 if is_batch else 0
+                if array is not None and array.size and array.ndim == len(leaf.shape) + axis:
+                    sizes[name] = array.shape[axis]
+        limit = max(limit, trained)
+        if sizes[name] > limit:
             raise SpaceViolation(f"{name} has {sizes[name]:,} places for items, which is above the limit of {limit:,}")
     return sizes
 
 
 def at_sizes(policy: AnyPolicy, sizes: Mapping[str, int]) -> AnyPolicy:
     """Returns the policy for spaces with these sizes, which are by the name of the collection."""
-    spec, agent = policy.spec, policy.spec.agent
-    if spec.pointers and any(it.name == "previous_action" for it in spec.connectors):
+    spec = policy.spec
+    agent = spec.agent
+    if spec.pointers and any(part.name == "previous_action" for part in spec.connectors):
         raise SettingsError("connectors: previous_action ties a pointer to the number of choices that it trained with")
     named = {leaf.name: leaf.space for leaf in agent.action_leaves}
-    rows = {it.name: _with_rows(it, items, sizes[items.within[0].name]) for it, items in _padded_leaves(spec)}
+    rows = {leaf.name: _with_rows(leaf, items, sizes[items.within[0].name]) for leaf, items in _padded_leaves(spec)}
     choices: dict[str, Space] = {
-        name: spaces.Discrete(sizes[it.name], start=named[name].start, dtype=named[name].dtype)  # type: ignore[attr-defined, arg-type]
-        for name, it in spec.pointers.items()
+        name: spaces.Discrete(sizes[target.name], start=named[name].start, dtype=named[name].dtype)  # type: ignore[attr-defined, arg-type]
+        for name, target in spec.pointers.items()
     }
     agent = agent.changed(
         observation_space=replaced(agent.observation_space, "observation", rows),

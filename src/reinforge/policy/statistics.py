@@ -38,7 +38,9 @@ class RunningMeanStd(nn.Module):
 
     def _add(self, values: Array) -> None:
         """Adds a batch [..., rows]."""
-        (self._merge_everywhere or self._merge)(values.shape[-1], *self._moments(values))
+        shift, spread = self._moments(values)
+        merge = self._merge_everywhere or self._merge
+        merge(values.shape[-1], shift, spread)
 
     def _moments(self, values: Array) -> tuple[Array, Array]:
         """Returns how far the batch's mean is from the running one, and the batch's variance."""
@@ -52,13 +54,16 @@ class RunningMeanStd(nn.Module):
 
     def _merge(self, rows: float, shift: Array, spread: Array) -> None:
         """Merges in a batch whose mean is `shift` away and whose variance is `spread` (Chan et al. 1979)."""
-        count, mean, variance = map(self._read, ("count", "mean", "variance"))
+        count = self._read("count")
+        mean = self._read("mean")
+        variance = self._read("variance")
         total = np.minimum(count, self._horizon) + rows
         weight = rows / total
         variance = (1 - weight) * variance + weight * spread + weight * (1 - weight) * shift**2
         mean = mean + weight * shift
-        for name, value in (("count", total), ("mean", mean), ("variance", variance)):
-            self._assign(name, value)
+        self._assign("count", total)
+        self._assign("mean", mean)
+        self._assign("variance", variance)
         self._adapt(mean, variance)
 
     def _adapt(self, mean: Array, variance: Array) -> None:
@@ -87,7 +92,9 @@ class RunningMeanStd(nn.Module):
         add_up = group.add_sum(torch.from_numpy(sums), merge_sums)
 
         def merge_everywhere(rows: float, shift: Array, spread: Array) -> None:
-            sums[0], sums[1], sums[2] = rows, rows * shift, rows * (spread + shift**2)
+            sums[0] = rows
+            sums[1] = rows * shift
+            sums[2] = rows * (spread + shift**2)
             add_up()
 
         self._merge_everywhere = merge_everywhere
@@ -97,9 +104,11 @@ class RunningMeanStd(nn.Module):
         return (self.variance + _EPSILON).sqrt()
 
     def standardize(self, values: Tensor) -> Tensor:
+        """Returns the values [..., *shape] less the mean and over the deviation, in float32."""
         return ((values.double() - self.mean) / self.deviation).float()
 
     def restore(self, standardized: Tensor) -> Tensor:
+        """Undoes `standardize`."""
         return (standardized.double() * self.deviation + self.mean).float()
 
 
@@ -154,10 +163,14 @@ class ObservationStatistics(ScaleFreeMeanStd):
             usual = self.outliers.without(values, self._read("mean"), np.sqrt(variance), count + rows)
             if usual is not values:
                 shift, spread = self._moments(usual)
-        (self._merge_everywhere or self._merge)(rows, shift, spread)
+        merge = self._merge_everywhere or self._merge
+        merge(rows, shift, spread)
 
     def _checked_first_rows(self, values: Array) -> Array:
-        """The first rows are judged by each other once there are enough. An outlier restarts the statistics."""
+        """Returns the values [..., rows] to add, while there are too few rows to show what is usual.
+
+        The first rows are judged by each other once there are enough. An outlier restarts the statistics.
+        """
         # Learners that share the statistics cannot restart them, since each knows only its own rows.
         earlier = [] if self._merge_everywhere else self._first_rows
         together = np.concatenate([*earlier, values], -1)

@@ -35,26 +35,34 @@ class ValueFunction(nn.Module):
         self._of_action = kind == "action"
         with torch.random.fork_rng(devices=[]):
             if self._of_action:
-                count = len({name.split(".")[2] for name in weights if name.startswith("critics.networks.")})
-                outputs = len([it for name, it in weights.items() if name.startswith("critics.networks.")][-1])
+                of_networks = [name for name in weights if name.startswith("critics.networks.")]
+                count = len({name.split(".")[2] for name in of_networks})
+                # The last of these is the bias of an output layer.
+                outputs = len(weights[of_networks[-1]])
                 self.critics = Critics(policy, count, outputs, trust_code=policy.trusts_code)
                 self.critics.support = weights.get("critics.support")
             else:
-                self.value, self.targets = nn.Linear(weights["value.weight"].shape[1], 1), RunningMeanStd()
+                self.value = nn.Linear(weights["value.weight"].shape[1], 1)
+                self.targets = RunningMeanStd()
         # The tensors are shared and not copied, so that the values of a policy in training stay up to date.
-        self.load_state_dict({name: it.to(policy.device) for name, it in weights.items()}, assign=True)
+        self.load_state_dict({name: tensor.to(policy.device) for name, tensor in weights.items()}, assign=True)
         self.to(policy.device).requires_grad_(False).eval()
 
     def initial_state(self) -> Tensors:
+        """Returns one agent's critic memory at the start of its episode, if the critic has one."""
         body = self.critics.body if self._of_action else self._policy[0].critic
-        return {} if body is None or body.memory is None else {CRITIC_MEMORY: body.initial_state(1)[0]}
+        if body is None or body.memory is None:
+            return {}
+        return {CRITIC_MEMORY: body.initial_state(1)[0]}
 
     @torch.no_grad()
     def forward(self, inputs: Tensors, state: Tensors, features: Tensor, action: Tensors) -> tuple[Tensor, Tensors]:
         """Takes one step's inputs [1, batch, ...] and the actor's features. Returns the values and the next state."""
-        policy, memory = self._policy[0], None
+        policy = self._policy[0]
+        memory = None
         features = policy.body.without_items(features)
-        if (body := self.critics.body if self._of_action else policy.critic) is not None:
+        body = self.critics.body if self._of_action else policy.critic
+        if body is not None:
             with evaluating(policy):
                 features, memory = body(policy.critic_inputs(inputs), state.get(CRITIC_MEMORY))
             features = features[0]

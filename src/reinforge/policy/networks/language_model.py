@@ -33,6 +33,8 @@ class LanguageModel(Settings):
     """Whether code that comes with the model may run."""
 
 
-AnyLanguageModel = Annotated[
-    LanguageModel | None, BeforeValidator(lambda it: {"name": it} if isinstance(it, str | Path) else it)
-]
+def _by_name(given: Any) -> Any:
+    return {"name": given} if isinstance(given, str | Path) else given
+
+
+AnyLanguageModel = Annotated[LanguageModel | None, BeforeValidator(_by_name)]

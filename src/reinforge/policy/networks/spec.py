@@ -58,7 +58,9 @@ def _only_given(layers: Layers) -> dict[str, Any]:
 
 
 def _by_key(given: Any) -> Any:
-    return given if isinstance(given, dict) else dict.fromkeys(listed(given))
+    if isinstance(given, dict):
+        return given
+    return dict.fromkeys(listed(given))
 
 
 class Network(Layers):
@@ -104,27 +106,35 @@ class Network(Layers):
 
     def for_critic(self) -> "Network":
         """Returns the settings of the critic's network."""
-        given = {name: getattr(self.critic, name) for name in self.critic.model_fields_set} if self.critic else {}
+        given = {}
+        if self.critic:
+            given = {name: getattr(self.critic, name) for name in self.critic.model_fields_set}
         # None turns a part off, but for other settings it stands for the default.
-        given = {name: it for name, it in given.items() if it is not None or name in ("memory", "encoder")}
+        given = {name: value for name, value in given.items() if value is not None or name in ("memory", "encoder")}
         return self.model_copy(update=given | {"critic": None, "pointers": {}})
 
     def critic_leaves(self, agent: AgentSpec) -> list[Leaf]:
+        """Returns the leaves that only a critic sees: those under `critic_keys`, and the env's global state."""
         keys = set(children(agent.observation_space) or ())
         for key in self.critic_keys:
             if key not in keys:
                 problem = f"the observation has no key '{key}'. {suggestion(key, map(str, keys))}"
                 raise InvalidSettings([(("network", "critic_keys"), problem)])
-        private = {*self.critic_keys, *(["critic"] if keys >= {"policy", "critic"} else [])}
+        private = set(self.critic_keys)
+        if keys >= {"policy", "critic"}:
+            private.add("critic")
         return [leaf for leaf in agent.observation_leaves if leaf.path and leaf.path[0] in private] + agent.state_leaves
 
     def actor_leaves(self, agent: AgentSpec) -> list[Leaf]:
+        """Returns the leaves of the observation that the actor sees. Raises if there are none."""
         private = {leaf.name for leaf in self.critic_leaves(agent)}
-        if visible := [leaf for leaf in agent.observation_leaves if leaf.name not in private]:
+        visible = [leaf for leaf in agent.observation_leaves if leaf.name not in private]
+        if visible:
             return visible
         raise InvalidSettings([(("network", "critic_keys"), "these leave nothing for the actor to see")])
 
     def sees_images(self, agent: AgentSpec) -> bool:
+        """Returns whether the actor has an input that a CNN would take as an image."""
         return self.cnn != "none" and any(is_image(leaf.space) for leaf in self.actor_leaves(agent))
 
 
@@ -167,6 +177,7 @@ class PolicySpec(Settings):
 
     @cached_property
     def actor_spaces(self) -> dict[str, Space]:
+        """The space of each of the actor's inputs, by name, before the connectors."""
         return self._spaces(self.network.actor_leaves(self.agent))
 
     @cached_property
@@ -186,4 +197,5 @@ class PolicySpec(Settings):
 
     @property
     def pointed_at(self) -> list[str]:
-        return sorted({it.name for it in self.pointers.values()})
+        """The names of the collections that any pointer picks from."""
+        return sorted({collection.name for collection in self.pointers.values()})
