@@ -35,10 +35,12 @@ class Batch:
     # - `memory` is the stored state before the burn-in, whose inputs are `burn_in/...`. `burned` is false on padding.
 
     def __init__(self, columns: Tensors, policy: NetworkPolicy) -> None:
-        self.columns, self._policy = columns, policy
+        self.columns = columns
+        self._policy = policy
         self.valid = columns["valid"]
         """False for the steps that are padding."""
-        self.mask, self.bootstrap_mask = columns.get("mask"), columns.get("bootstrap_mask")
+        self.mask = columns.get("mask")
+        self.bootstrap_mask = columns.get("bootstrap_mask")
         self._length = len(self.valid)
         self._starts: dict[Body, Tensor] = {}
 
@@ -96,7 +98,9 @@ class Batch:
 
     def weighted_mean(self, losses: Tensor) -> Tensor:
         """Returns the mean with the importance weights of prioritised sampling, if there are any."""
-        return self.mean(losses * self.columns["weight"] if "weight" in self.columns else losses)
+        if "weight" in self.columns:
+            losses = losses * self.columns["weight"]
+        return self.mean(losses)
 
     def at_bootstrap(self, values: Tensor) -> Tensor:
         """Takes values for all rows of the sequences, and returns the value at each step's bootstrap row."""
@@ -122,8 +126,14 @@ class Batch:
         features = self._run(body, critic, slice(None))
         return features[: self._length], self.at_bootstrap(features)
 
+    def _preparer(self, critic: bool) -> Callable[[Tensors], Tensors]:
+        """Returns the function that turns stored columns into the inputs of a critic's body, or else the actor's."""
+        if critic:
+            return self._policy.critic_inputs
+        return self._policy.connectors
+
     def _run(self, body: Body, critic: bool, rows: slice) -> Tensor:
-        prepare = self._policy.critic_inputs if critic else self._policy.connectors
+        prepare = self._preparer(critic)
         if body.memory is not None and body not in self._starts:
             self._starts[body] = self._start(body, prepare, None if critic else self.columns.get("memory"))
         inputs = prepare({name: column[rows] for name, column in self.columns.items()})
@@ -132,10 +142,13 @@ class Batch:
 
     @torch.no_grad()
     def _start(self, body: Body, prepare: Callable[[Tensors], Tensors], stored: Tensor | None) -> Tensor:
-        state = body.initial_state(self.valid.shape[1]).to(self.valid.device) if stored is None else stored[0]
+        if stored is None:
+            state = body.initial_state(self.valid.shape[1]).to(self.valid.device)
+        else:
+            state = stored[0]
         if "burned" not in self.columns:
             return state
-        lead = {name.removeprefix(BURN_IN): it for name, it in self.columns.items() if name.startswith(BURN_IN)}
+        lead = {name.removeprefix(BURN_IN): column for name, column in self.columns.items() if name.startswith(BURN_IN)}
         lead["valid"] = self.columns["burned"]
         assert body.memory is not None
         for features, real in zip(body.before_memory(prepare(lead)), self.columns["burned"], strict=True):
@@ -148,12 +161,14 @@ class RolloutBatch(Batch):
 
     @property
     def next_inputs(self) -> Tensors:
-        present = {PRESENT: self.columns[PRESENT]} if PRESENT in self.columns else {}
+        present = {}
+        if PRESENT in self.columns:
+            present[PRESENT] = self.columns[PRESENT]
         return Prepared(self._policy.connectors.forward(self._following), present | self._following)
 
     @property
     def _following(self) -> Tensors:
-        return {name.removeprefix(NEXT): it for name, it in self.columns.items() if name.startswith(NEXT)}
+        return {name.removeprefix(NEXT): column for name, column in self.columns.items() if name.startswith(NEXT)}
 
     @property
     def reward(self) -> Tensor:
@@ -164,14 +179,15 @@ class RolloutBatch(Batch):
         return self._following["discount"]
 
     def now(self, body: Body, critic: bool = False) -> Tensor:
-        prepare = self._policy.critic_inputs if critic else self._policy.connectors
-        features: Tensor = body(prepare(self.columns), None if critic else self.columns.get("memory"))[0]
+        prepare = self._preparer(critic)
+        memory = None if critic else self.columns.get("memory")
+        features: Tensor = body(prepare(self.columns), memory)[0]
         return features
 
     def bootstrap(self, body: Body, critic: bool = False) -> Tensor:
         if body.memory is not None:
             raise SettingsError("algorithm.losses: batch.bootstrap needs replay for a network with memory")
-        prepare = self._policy.critic_inputs if critic else self._policy.connectors
+        prepare = self._preparer(critic)
         features: Tensor = body(prepare(self._following | {"valid": self.valid}))[0]
         return features
 

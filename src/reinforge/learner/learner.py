@@ -1,11 +1,9 @@
 """The learner trains one policy. It builds the algorithm's objective, and gives it what it needs to learn."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any, Generic
 
 import numpy as np
@@ -23,7 +21,7 @@ from reinforge.core.parts import Part
 from reinforge.core.schedules import Schedule, Schedules
 from reinforge.core.seeding import derive_seed
 from reinforge.data.replay import Sequences
-from reinforge.data.replay.hindsight import AnyHer, Hindsight, with_goals_swapped
+from reinforge.data.replay.hindsight import AnyHer, Hindsight
 from reinforge.data.table import ROW_COLUMNS, OfflineData, Table, name_is_taken
 from reinforge.learner.losses import build_loss, what_followed, with_added
 from reinforge.learner.minibatches import MEMORIES, Splitter, by_sequence, sequences_for, uploaded
@@ -35,6 +33,7 @@ from reinforge.learner.replay import Priorities, Replay, example_row, hindsight_
 from reinforge.learner.reward_unit import RewardUnit
 from reinforge.learner.synchronizer import Synchronizer
 from reinforge.learner.team_batches import by_team
+from reinforge.learner.update import UpdatePlan, drain_metrics
 from reinforge.policy import NetworkPolicy, Policy
 from reinforge.policy.networks.modes import bfloat16, evaluating, start_training, weight_noise
 from reinforge.spaces.leaves import Array, Arrays
@@ -45,7 +44,6 @@ AnyPolicy = TypeVar("AnyPolicy", bound=Policy, default=NetworkPolicy, covariant=
 _ADAM = Part("optimizer", "adam")
 _FEWEST_EVALUATED = 256
 _RISING_CORRECTION = Schedule(start=0.4, end=1)
-_TRAINERS_METRICS = "steps", "episodes", "engine"
 SHARED_STATE = "objective", "reward_model", "optimizers"
 """These entries of a learner's state are the same on all learners of a cluster."""
 
@@ -71,7 +69,8 @@ class Learner(Generic[AnyPolicy]):
         in_bfloat16: bool = False,
         make_env: Callable[[], Any] = lambda: None,
     ) -> None:
-        self.policy, self.dataset = policy, dataset
+        self.policy = policy
+        self.dataset = dataset
         seed = derive_seed(seed, group.rank if group else 0)
         self.noise = Noise(derive_seed(seed, "noise")).to(policy.device)
         """The source of random tensors for losses."""
@@ -82,7 +81,8 @@ class Learner(Generic[AnyPolicy]):
         """The replay buffer, if there is one. It is saved apart, as it is too large to keep in every checkpoint."""
         self.minimizers: list[Minimizer] = []
         self._engine: Engine = engine if policy.is_capturable else "eager"
-        self._group, self._critic_warmup = group, critic_warmup
+        self._group = group
+        self._critic_warmup = critic_warmup
         self._warming = torch.tensor(False, device=policy.device)
         self._actor = {weights for part in policy.actor_parts.values() for weights in part.parameters()}
         self._in_teams = algorithm.trains_agents_as_team
@@ -90,7 +90,8 @@ class Learner(Generic[AnyPolicy]):
         self.in_bfloat16 = in_bfloat16
         self.learners = group.size if group else 1
         """The number of learners that split the work."""
-        self._gamma, self._make_env = algorithm.gamma, make_env
+        self._gamma = algorithm.gamma
+        self._make_env = make_env
         self._hindsight: Hindsight | None = None
         self._schedules = Schedules(policy.device)
         self._steps: list[CapturedDictFunction] = []
@@ -99,8 +100,12 @@ class Learner(Generic[AnyPolicy]):
         self._others = Synchronizer(group)
         is_scaled = any(part.name == "scale_reward" for part in policy.spec.connectors)
         self.reward_unit: RewardUnit = RewardUnit(policy, self._others, algorithm.finds_reward_unit and not is_scaled)
-        self._parts, self._inputs = nn.ModuleList([policy]), policy.input_names
-        self.reserve([*ROW_COLUMNS, *policy.action_names, *["team", "present"] * self._in_teams])
+        self._parts = nn.ModuleList([policy])
+        self._inputs = policy.input_names
+        reserved = [*ROW_COLUMNS, *policy.action_names]
+        if self._in_teams:
+            reserved += ["team", "present"]
+        self.reserve(reserved)
         self._optimizer = algorithm.optimizer
         self._added_losses = nn.ModuleList(build_loss(part, policy, self) for part in algorithm.losses)
         self._has_added = False
@@ -146,7 +151,10 @@ class Learner(Generic[AnyPolicy]):
 
         `instead` takes the place of the rewards that the env gave.
         """
-        given = table["reward"][table["next"][rows]] if instead is None else instead
+        if instead is None:
+            given = table["reward"][table["next"][rows]]
+        else:
+            given = instead
         from_env = self.policy.connectors.shape_reward(given)
         if self.policy.reward_scale != 1:
             from_env = from_env / self.policy.reward_scale
@@ -167,7 +175,8 @@ class Learner(Generic[AnyPolicy]):
         kept = {name: table[name] for name in (*names, *MEMORIES) if name in table.columns}
         if len(self._added_losses):
             following = what_followed(table, policy, self.rewards, self._gamma)
-            kept, names = kept | following, [*names, *following]
+            kept = kept | following
+            names = [*names, *following]
         table = Table(uploaded(kept, policy.device))
         for _ in range(count):
             yield minibatches(table, names, self.shard(size), self.random.permutation)
@@ -175,7 +184,9 @@ class Learner(Generic[AnyPolicy]):
     def _splitter(self: "Learner[NetworkPolicy]", table: Table, wanted: Array) -> Splitter:
         if not self._in_teams:
             return by_sequence(table, wanted, self.policy.window)
-        members = np.array(sorted(self.policy.spec.agents.values())) if self.policy.team else None
+        members = None
+        if self.policy.team:
+            members = np.array(sorted(self.policy.spec.agents.values()))
         return by_team(table, wanted, self.policy.window, members)
 
     def add_columns(self: "Learner[NetworkPolicy]", table: Table, function: CapturedDictFunction, size: int) -> None:
@@ -186,7 +197,8 @@ class Learner(Generic[AnyPolicy]):
         table["row"] = np.arange(len(table))
         found: Arrays = defaultdict(lambda: np.empty(len(table), np.float32))
         for batch in minibatches(table, names, max(_FEWEST_EVALUATED, size), np.arange):
-            rows, real = batch.pop("row"), batch.pop("valid")
+            rows = batch.pop("row")
+            real = batch.pop("valid")
             for name, values in function(batch).items():
                 found[name][rows[real]] = values[real]
         for name, column in found.items():
@@ -232,7 +244,8 @@ class Learner(Generic[AnyPolicy]):
         if prioritized:
             priorities = Priorities(priority_exponent, self.schedule("importance_exponent", importance_exponent))
         example = example_row(self.policy, sequences)
-        sequences, example = layout(sequences, example) if layout else (sequences, example)
+        if layout:
+            sequences, example = layout(sequences, example)
         self.replay = Replay(self.policy, capacity, sequences, example, priorities, self.random, self.learners)
         return self.replay
 
@@ -260,10 +273,9 @@ class Learner(Generic[AnyPolicy]):
                 return function(inputs)
 
         watched = self._parts, function, *reads
-        self._steps.append(
-            CapturedDictFunction(in_mode, name, self._engine, self.policy.device, lambda: watched, vigilant=True)
-        )
-        return self._steps[-1]
+        step = CapturedDictFunction(in_mode, name, self._engine, self.policy.device, lambda: watched, vigilant=True)
+        self._steps.append(step)
+        return step
 
     def minimizer(
         self,
@@ -285,29 +297,44 @@ class Learner(Generic[AnyPolicy]):
         owner = nn.ModuleList(modules).to(self.policy.device)
         if len(self._added_losses) and not self._has_added and self._actor & set(owner.parameters()):
             self._has_added = True
-            loss = with_added(loss, list(self._added_losses), lambda it: self.objective.batch_of(it))
+            # The objective is still being built, so its method can be looked up only when the loss runs.
+            loss = with_added(loss, list(self._added_losses), lambda minibatch: self.objective.batch_of(minibatch))
             owner.extend(self._added_losses.to(self.policy.device))
-        if lazy := [key for key, it in owner.named_parameters() if nn.parameter.is_lazy(it)]:
+        lazy = [key for key, weights in owner.named_parameters() if nn.parameter.is_lazy(weights)]
+        if lazy:
             raise SettingsError(
                 f"algorithm: the parameter {lazy[0]} has no shape yet. Call its lazy module once first."
             )
         optimizer = build_optimizer(self._optimizer, owner.parameters(), max_grad_norm, eps)
         self._optimizers.append(optimizer)
-        self._trains_critic |= not {*self._actor, *self._added_losses.parameters()}.issuperset(optimizer.optimised)
-        held: list[Tensor] = [it for it in owner.parameters() if it in self._actor and self._critic_warmup]
-        # Each minimizer needs a name of its own, for its learning rate and its metrics.
-        names = (f"{name or 'minimizer'}_{number}" if number > 1 else name for number in itertools.count(1))
-        name = next(it for it in names if it not in [other.name for other in self.minimizers])
+        not_of_critic = {*self._actor, *self._added_losses.parameters()}
+        if not not_of_critic.issuperset(optimizer.optimised):
+            self._trains_critic = True
+        held: list[Tensor] = []
+        if self._critic_warmup:
+            held = [weights for weights in owner.parameters() if weights in self._actor]
+        name = self._free_name(name)
         rate = self.schedule(f"{name}_learning_rate" if name else "learning_rate", learning_rate)
-        self.minimizers.append(
-            Minimizer(
-                self.capture, loss, optimizer, rate, name, after, (held, self._warming), self._group, microbatches
-            )
+        minimizer = Minimizer(
+            self.capture, loss, optimizer, rate, name, after, (held, self._warming), self._group, microbatches
         )
-        return self.minimizers[-1]
+        self.minimizers.append(minimizer)
+        return minimizer
+
+    def _free_name(self, wanted: str) -> str:
+        """Returns the name, numbered if it is taken. Each minimizer needs its own, for its rate and its metrics."""
+        taken = {minimizer.name for minimizer in self.minimizers}
+        name = wanted
+        number = 1
+        while name in taken:
+            number += 1
+            name = f"{wanted or 'minimizer'}_{number}"
+        return name
 
     def log(self, name: str, value: Any) -> None:
-        if (number := as_number(value)) is None:
+        """Adds a number to this update's metrics. Several under one name are averaged."""
+        number = as_number(value)
+        if number is None:
             raise SettingsError(f"algorithm: the metric '{name}' should be one number, but is {value!r:.80}")
         self._logged[name].append(number)
 
@@ -316,75 +343,35 @@ class Learner(Generic[AnyPolicy]):
         return engine_of(self._steps)
 
     def learn(self, table: Table | None, progress: Progress) -> dict[str, float]:
-        """Runs one update and returns its metrics. Without a table, it only takes part in the other learners' updates.
-
-        Observation statistics move only after the update, so that the loss sees the same inputs as acting did.
-        """
-        self.progress, policy = progress, self.policy
-        metrics = self._schedules.advance(progress.fraction)
-        warming = progress.before < self._critic_warmup
-        self._warming.fill_(warming)
-        # The update is a list of phases because several learners must wait for each other after each one.
-        phases: list[Callable[[Table], None]] = [self._update]
-        if not (self.dataset and table is self.dataset.table):
-            rows = np.flatnonzero(table.trainable) if table else np.zeros(0, np.int64)
-            fitted = [policy.critic_connectors] if warming else [policy.connectors, policy.critic_connectors]
-            phases = [
-                lambda table: policy.connectors.note_rewards(table["reward"][table["next"][rows]]),
-                lambda table: self._fit_returns(table, table["next"][rows]),
-                partial(self._reward_model.update, rows=rows),
-                *phases,
-                *(partial(connectors.fit, rows=rows, device=policy.device) for connectors in fitted),
-            ]
-            if self._hindsight and not warming:
-                # An achieved goal may take the place of a desired one, so the statistics of each must cover both.
-                phases.append(lambda table: policy.connectors.fit(with_goals_swapped(table), rows, policy.device))
-        if self.reward_unit.is_open:
-            phases.insert(0, self._observe_rewards)
+        """Runs one update and returns its metrics. Without a table, it only takes part in the other learners' work."""
+        self.progress = progress
+        policy = self.policy
+        scheduled = self._schedules.advance(progress.fraction)
+        is_warming = progress.before < self._critic_warmup
+        self._warming.fill_(is_warming)
+        plan = UpdatePlan(
+            policy=policy,
+            update_objective=self.objective.update,
+            update_reward_model=self._reward_model.update,
+            reward_unit=self.reward_unit,
+            hindsight=self._hindsight,
+            gamma=self._gamma,
+            dataset=self.dataset,
+            is_first=progress.before == 0,
+            is_warming=is_warming,
+        )
         if table:
             table.inputs = self._inputs
-        for phase in phases:
+        for phase in plan.phases(table):
             if table:
                 phase(table)
             self._others.wait_for_others()
         self._others.copy_unmerged_buffers(policy, self.objective)
-        if not progress.before:
+        if plan.is_first:
             # Saving checks this too, but by then a tenth of the run would be lost.
             policy.refuse_unsaved_state()
             self._objective_state.refuse_unsaved_state()
-        for minimizer in self.minimizers:
-            for name, value in minimizer.drain().items():
-                # If two minimizers log the same name, the later one's gets its prefix.
-                metrics[minimizer.prefix + name if name in metrics else name] = value
-        metrics |= {name: sum(values) / len(values) for name, values in self._logged.items()}
-        self._logged.clear()
-        if policy.reward_scale != 1:
-            metrics["reward_unit"] = policy.reward_scale
-            if "q_value" in metrics:
-                metrics["q_value"] *= policy.reward_scale
-        if taken := metrics.keys() & _TRAINERS_METRICS:
-            raise SettingsError(
-                f"algorithm: logs '{taken.pop()}', which is one of the trainer's own metrics. Rename it."
-            )
-        return metrics
-
-    def _observe_rewards(self, table: Table) -> None:
-        if not (self.dataset and table is self.dataset.table):
-            rows = table.trainable
-        elif self.progress.before == 0:
-            rows = self.dataset.training
-        else:
-            return
-        self.reward_unit.observe(self.policy.connectors.shape_reward(table["reward"][table["next"][rows]]))
-
-    def _update(self, table: Table) -> None:
-        self.reward_unit.follow_policy()
-        self.objective.update(table)
-
-    def _fit_returns(self, table: Table, rows: Array) -> None:
-        """Hindsight makes successes before any is real, so the reward scale must allow for them from the start."""
-        best = [self._hindsight.best_returns(table, rows, self._gamma)] if self._hindsight else []
-        self.policy.connectors.fit_returns(np.concatenate([table["return"][rows], *best]))
+        return drain_metrics(scheduled, self.minimizers, self._logged, policy.reward_scale)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns all state but the policy and the replay buffer, which are saved by themselves."""

@@ -30,6 +30,7 @@ class Loss(nn.Module):
 
 
 def build_loss(part: Part, policy: Policy, learner: object) -> Loss:
+    """Builds one entry of `algorithm.losses`, and raises unless it is a `Loss`."""
     with under("algorithm"):
         loss = part.build(policy, learner=learner)
     if not isinstance(loss, Loss):
@@ -56,19 +57,26 @@ def with_added(loss: LossFunction, added: Sequence[nn.Module], batch_of: Callabl
     """Returns the sum of the losses. Each added one is logged under the name of its class."""
 
     def total(minibatch: Tensors) -> tuple[Tensor, Tensors]:
-        (value, results), batch = loss(minibatch), batch_of(minibatch)
+        value, results = loss(minibatch)
+        batch = batch_of(minibatch)
         for number, module in enumerate(added, 1):
             with added_loss():
                 returned = module(batch)
-            own, more = returned if isinstance(returned, tuple) else (returned, {})
+            if not isinstance(returned, tuple):
+                returned = (returned, {})
+            own, more = returned
             if not isinstance(own, Tensor) or own.ndim:
-                found = f"the shape {tuple(own.shape)}" if isinstance(own, Tensor) else f"a {type(own).__name__}"
+                if isinstance(own, Tensor):
+                    found = f"the shape {tuple(own.shape)}"
+                else:
+                    found = f"a {type(own).__name__}"
                 raise SettingsError(
                     f"algorithm.losses: {type(module).__name__} should return one number as a tensor, but gave "
                     f"{found}. Average over the steps with batch.mean."
                 )
             logged = {_metric_name(module): own, **more}
-            results = results | {f"{name}_{number}" if name in results else name: it for name, it in logged.items()}
+            renamed = {f"{name}_{number}" if name in results else name: metric for name, metric in logged.items()}
+            results = results | renamed
             value = value + own
         return value, results
 

@@ -23,7 +23,7 @@ def uploaded(columns: Arrays, device: torch.device) -> dict[str, Any]:
     """Returns the columns as tensors on a GPU, and otherwise as they are."""
     if device.type == "cpu":
         return columns
-    return {name: torch.tensor(it, device=device) for name, it in all_padded(columns).items()}
+    return {name: torch.tensor(column, device=device) for name, column in all_padded(columns).items()}
 
 
 Splitter = Callable[[Table, list[str], int, Callable[[int], Array]], Iterator[Arrays]]
@@ -31,6 +31,7 @@ Splitter = Callable[[Table, list[str], int, Callable[[int], Array]], Iterator[Ar
 
 
 def by_sequence(rollout: Table, wanted: Array, length: int) -> Splitter:
+    """Cuts the `wanted` rows into sequences, and returns the splitter for minibatches [length, batch] of them."""
     index, valid = rollout.partition(wanted, length)
 
     def split(table: Table, names: list[str], size: int, ordered: Callable[[int], Array]) -> Iterator[Arrays]:
@@ -50,10 +51,14 @@ def places(count: int, size: int, ordered: Callable[[int], Array]) -> tuple[Arra
 def gathered(table: Table, names: list[str], index: Array, valid: Array) -> Iterator[Arrays]:
     """Yields the minibatches whose rows are [minibatches, length, batch], each with the memory at its start."""
     memories = [name for name in MEMORIES if name in table.columns]
-    if isinstance(first := table[names[0]], Tensor):
-        rows, real_rows = (torch.tensor(it.copy(), device=first.device) for it in (index, valid))
+    first = table[names[0]]
+    if isinstance(first, Tensor):
+        rows = torch.tensor(index.copy(), device=first.device)
+        real_rows = torch.tensor(valid.copy(), device=first.device)
         for own, kept in zip(rows, real_rows, strict=True):
-            yield {it: table[it][own] for it in names} | {it: table[it][own[0]] for it in memories} | {"valid": kept}
+            steps = {name: table[name][own] for name in names}
+            starts = {name: table[name][own[0]] for name in memories}
+            yield steps | starts | {"valid": kept}
         return
     columns = table.gather(names, index) | table.gather(memories, index[:, 0]) | {"valid": valid}
     for batch in range(len(index)):
@@ -69,16 +74,23 @@ def sequences_for(
     burn_in: int,
     critic: bool,
 ) -> Sequences:
+    """Returns the description of the sequences that are sampled for this policy, with these further `columns`."""
     recurrent = policy.body.memory is not None
+    inputs = list(policy.connectors.stored_spaces)
+    if critic:
+        inputs += policy.spec.critic_spaces
+    outputs = list(policy.head.by_leaf)
+    if policy.spec.agent.mask:
+        outputs.append("mask")
     return Sequences(
-        inputs=[*policy.connectors.stored_spaces, *(policy.spec.critic_spaces if critic else ())],
-        outputs=[*policy.head.by_leaf, *(["mask"] if policy.spec.agent.mask else ()), *columns],
+        inputs=inputs,
+        outputs=[*outputs, *columns],
         rewards=rewards,
         gamma=gamma,
         n_step=n_step,
         length=policy.window,
         recurrent=recurrent,
-        burn_in=burn_in * recurrent,
+        burn_in=burn_in if recurrent else 0,
     )
 
 
@@ -95,8 +107,11 @@ class Samples:
     def __init__(
         self, table: Table, sampler: UniformSampler, sequences: Sequences, device: torch.device, learners: int
     ) -> None:
-        self.table, self.sampler, self.sequences = table, sampler, sequences
-        self._device, self._learners = device, learners
+        self.table = table
+        self.sampler = sampler
+        self.sequences = sequences
+        self._device = device
+        self._learners = learners
 
     def sample(self, size: int, count: int = 1) -> Iterator[Sampled]:
         """Yields `count` minibatches of `size` steps each."""
@@ -106,11 +121,13 @@ class Samples:
             columns = self.sequences(self.table, rows.ravel())
             if weights is not None:
                 columns["weight"] = weights.reshape(1, -1)
-            valid, columns = columns["valid"], uploaded(columns, self._device)
+            valid = columns["valid"]
+            columns = uploaded(columns, self._device)
             for index, starts in enumerate(rows):
                 own = slice(index * batch, (index + 1) * batch)
                 minibatch = Sampled({name: column[:, own] for name, column in columns.items()})
-                minibatch.starts, minibatch.valid = starts, valid[:, own]
+                minibatch.starts = starts
+                minibatch.valid = valid[:, own]
                 yield minibatch
 
     def update_priorities(self, minibatch: Sampled, errors: Array | Tensor) -> None:

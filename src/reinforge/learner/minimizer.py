@@ -21,7 +21,9 @@ Microbatches = Callable[[Tensors], Iterable[Tensors]]
 
 
 def _fetched(results: list[Any]) -> Array:
-    return torch.stack(results).numpy(force=True) if isinstance(results[0], Tensor) else np.array(results)
+    if isinstance(results[0], Tensor):
+        return torch.stack(results).numpy(force=True)
+    return np.array(results)
 
 
 class Minimizer:
@@ -44,7 +46,11 @@ class Minimizer:
         microbatches: Microbatches | None = None,
     ) -> None:
         """`held` has some parameters, and a flag that keeps them unchanged while it is true."""
-        self._loss, self._optimizer, self._rate, self._after, self._held = loss, optimizer, rate, after, held
+        self._loss = loss
+        self._optimizer = optimizer
+        self._rate = rate
+        self._after = after
+        self._held = held
         self._microbatches = microbatches
         self.keeps_on_device = not rate.is_cpu
         self.name = name
@@ -65,7 +71,8 @@ class Minimizer:
             # Each learner contributes its gradient times its number of rows, followed by that number.
             self._terms = optimizer.gradient.new_zeros(len(optimizer.gradient) + 1)
             self._step = capture(self._weighted_gradient, label, True)
-            apply = capture(self._apply, label, True) if optimizer.is_capturable else apply
+            if optimizer.is_capturable:
+                apply = capture(self._apply, label, True)
             self._finish = group.add_sum(self._terms, lambda: self._norms.append(apply({})["grad_norm"]))
         elif optimizer.is_capturable:
             self._step = capture(lambda minibatch: self._gradient(minibatch) | self._apply({}), label, True)
@@ -74,12 +81,16 @@ class Minimizer:
             self._finish = lambda: self._norms.append(apply({})["grad_norm"])
 
     def _gradient(self, minibatch: Tensors) -> Tensors:
-        first, *others = self._microbatches(minibatch) if self._microbatches else [minibatch]
+        if self._microbatches:
+            first, *others = self._microbatches(minibatch)
+        else:
+            first, *others = [minibatch]
         loss, results = self._loss(first)
         self._optimizer.backward(loss)
         for more_loss, more in map(self._loss, others):
             self._optimizer.add_backward(more_loss)
-            loss, results = loss.detach() + more_loss.detach(), {name: it + more[name] for name, it in results.items()}
+            loss = loss.detach() + more_loss.detach()
+            results = {name: value + more[name] for name, value in results.items()}
         numbers = {f"{self.prefix}loss": loss} | {name: value for name, value in results.items() if not value.ndim}
         self._logged = list(numbers)
         arrays = {name: value.detach() for name, value in results.items() if value.ndim}
@@ -90,7 +101,7 @@ class Minimizer:
         if self._sums_gradients:
             self._optimizer.gradient.copy_(self._terms[:-1] / self._terms[-1].clamp(min=1))
         held, is_held = self._held
-        before = [it.clone() for it in held]
+        before = [parameter.clone() for parameter in held]
         # A parameter that is unused here may have a gradient from another learner.
         norm = self._optimizer.step(self._rate, skip_unused=not self._sums_gradients)
         for parameter, weights in zip(held, before, strict=True):
@@ -101,24 +112,31 @@ class Minimizer:
 
     def _weighted_gradient(self, minibatch: Tensors) -> Tensors:
         results = self._gradient(minibatch)
-        rows = minibatch["valid"].float().sum() if "valid" in minibatch else self._terms.new_ones(())
+        if "valid" in minibatch:
+            rows = minibatch["valid"].float().sum()
+        else:
+            rows = self._terms.new_ones(())
         torch.cat([self._optimizer.gradient * rows, rows[None]], out=self._terms)
         return results
 
     def _apply_eagerly(self, _: Arrays) -> Arrays:
-        return {name: it.numpy(force=True) for name, it in self._apply({}).items()}
+        return {name: value.numpy(force=True) for name, value in self._apply({}).items()}
 
     def __call__(self, minibatch: Mapping[str, Array]) -> Arrays:
-        """Takes one gradient step, and returns the loss's results that are not single numbers. On a GPU they are
-        tensors.
+        """Takes one gradient step, and returns the loss's results that are not single numbers.
+
+        On a GPU they are tensors.
         """
-        if self._optimizer.dormant and any(it.requires_grad for it in self._optimizer.dormant):
+        if self._optimizer.dormant and any(parameter.requires_grad for parameter in self._optimizer.dormant):
             self._optimizer.wake()
         if self._cuts not in (None, len(self._optimizer.cuts)):
             # Some parameters now count their steps separately, which recordings for other shapes do not know.
             self._step.forget()
             self._cuts = None
-        outputs: dict[str, Any] = self._step.on_device(minibatch) if self.keeps_on_device else self._step(minibatch)
+        step: Callable[[Mapping[str, Array]], dict[str, Any]] = self._step
+        if self.keeps_on_device:
+            step = self._step.on_device
+        outputs = step(minibatch)
         if self._cuts is None:
             self._cuts = len(self._optimizer.cuts)
         self._results.append(outputs.pop("numbers"))
@@ -137,10 +155,13 @@ class Minimizer:
         return float(_fetched(self._results[-steps:])[:, self._logged.index(name)].mean())
 
     def drain(self) -> dict[str, float]:
+        """Returns the means of the logged numbers since the last call. Raises if a gradient was not finite."""
         if not self._norms:
             return {}
-        results, norm = self._results, float(_fetched(self._norms).mean())
-        self._results, self._norms = [], []
+        results = self._results
+        norm = float(_fetched(self._norms).mean())
+        self._results = []
+        self._norms = []
         metrics = {f"{self.prefix}grad_norm": norm}
         if results:
             metrics |= zip(self._logged, _fetched(results).mean(0).tolist(), strict=True)

@@ -36,7 +36,9 @@ class Objective(nn.Module, Generic[AnyPolicy]):
 
     def batch_of(self: "Objective[NetworkPolicy]", minibatch: Tensors) -> Batch:
         """Returns the view of a minibatch that added losses get."""
-        return (RolloutBatch if f"{NEXT}reward" in minibatch else Batch)(minibatch, self.policy)
+        if f"{NEXT}reward" in minibatch:
+            return RolloutBatch(minibatch, self.policy)
+        return Batch(minibatch, self.policy)
 
 
 class RewardModel(nn.Module):
@@ -50,4 +52,5 @@ class RewardModel(nn.Module):
         """Learns from a rollout's trainable rows, before the objective does."""
 
     def reward(self, table: Table, rows: Array, from_env: Array) -> Array:
+        """Returns the reward [rows] to learn from after each of these rows, given the env's scaled ones."""
         return from_env

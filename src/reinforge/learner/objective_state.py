@@ -41,6 +41,7 @@ class ObjectiveState:
         self._objective = objective
         self._policy = policy
         self._initial = attributes_of(objective, containers=False)
+        # `_held` reads this set, so it must exist before it is filled.
         self._from_constructor: set[str] = set()
         self._from_constructor = set(self._held())
         self._unsaved = UnsavedState(objective, policy)
@@ -96,17 +97,20 @@ class ObjectiveState:
 
     def _with_new_settings(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         """Lets each value that the constructor now sets otherwise than in the parent run replace the stored one."""
-        before, held = state["constructed"], copy.deepcopy(state["held"])
-        changed = {
-            path: it for path, it in self._constructed.items() if not is_same({"": before.get(path, it)}, {"": it})
-        }
-        for path, packed in (it for name, own in held.items() for it in _single_values(own, name)):
-            if path in changed:
-                packed[:] = pack(changed[path], set())
+        before = state["constructed"]
+        held = copy.deepcopy(state["held"])
+        changed = {}
+        for path, value in self._constructed.items():
+            if not is_same({path: before.get(path, value)}, {path: value}):
+                changed[path] = value
+        for name, own in held.items():
+            for path, packed in _single_values(own, name):
+                if path in changed:
+                    packed[:] = pack(changed[path], set())
         for path, buffer in self._buffers().items():
             buffer.copy_(changed.get(path, buffer))
         return {
-            "attributes": {path: it for path, it in state["attributes"].items() if path not in changed},
+            "attributes": {path: value for path, value in state["attributes"].items() if path not in changed},
             "held": held,
         }
 
@@ -117,7 +121,8 @@ class ObjectiveState:
             name = state["unsaved"][0]
             raise CheckpointError(f"{name} had changed and could not be saved. Fork the run to go on with it anew.")
         set_attributes(self._objective, state["attributes"])
-        modules, taken = dict(self._objective.named_modules()), memory_of(self._objective, self._policy)
+        modules = dict(self._objective.named_modules())
+        taken = memory_of(self._objective, self._policy)
         for path, packed in state["held"].items():
             owner, _, key = path.rpartition(".")
             with suppress(Unsavable):

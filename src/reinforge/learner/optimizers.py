@@ -60,9 +60,16 @@ class RMSprop(Optimizer):
         momentum: Decay = 0.0,
         centered: bool = False,
     ) -> None:
-        moments = ["square", *["mean"] * centered, *["velocity"] * bool(momentum)]
+        moments = ["square"]
+        if centered:
+            moments.append("mean")
+        if momentum:
+            moments.append("velocity")
         super().__init__(parameters, max_grad_norm, moments, weight_decay)
-        self._alpha, self._eps, self._momentum, self._centered = alpha, eps, momentum, centered
+        self._alpha = alpha
+        self._eps = eps
+        self._momentum = momentum
+        self._centered = centered
 
     def _update(self, update: Update) -> None:
         gradient = update.decayed_gradient
@@ -89,14 +96,20 @@ class SGD(Optimizer):
     ) -> None:
         if nesterov and not momentum:
             raise SettingsError("algorithm.optimizer.nesterov: needs a momentum above 0")
-        super().__init__(parameters, max_grad_norm, ["velocity"] * bool(momentum), weight_decay)
-        self._momentum, self._nesterov = momentum, nesterov
+        moments = ["velocity"] if momentum else []
+        super().__init__(parameters, max_grad_norm, moments, weight_decay)
+        self._momentum = momentum
+        self._nesterov = nesterov
 
     def _update(self, update: Update) -> None:
-        direction = gradient = update.decayed_gradient
+        gradient = update.decayed_gradient
+        direction = gradient
         if self._momentum:
             velocity = update.moments[0].mul_(self._momentum).add_(gradient)
-            direction = gradient + self._momentum * velocity if self._nesterov else velocity
+            if self._nesterov:
+                direction = gradient + self._momentum * velocity
+            else:
+                direction = velocity
         update.weights.sub_(update.safe_rate * direction)
 
 
@@ -108,17 +121,20 @@ class TorchOptimizer(Optimizer):
     def __init__(self, parameters: Iterable[Tensor], max_grad_norm: float | None, part: Part) -> None:
         super().__init__(parameters, max_grad_norm, (), 0.0)
         self.wake()
-        weights, numbers = ([it for it in self.optimised if bool(it.ndim) == own] for own in (True, False))
+        weights = [parameter for parameter in self.optimised if parameter.ndim]
+        numbers = [parameter for parameter in self.optimised if not parameter.ndim]
         others: list[torch.optim.Optimizer] = []
         if find("optimizer", part.name) is torch.optim.Muon:
             # Muon is defined only for matrices, and its authors leave the other parameters to AdamW.
-            rest = [it for it in self.optimised if it.ndim != 2]
-            weights, numbers = [it for it in weights if it.ndim == 2], []
-            others = [torch.optim.AdamW(rest, weight_decay=0)] if rest else []
+            rest = [parameter for parameter in self.optimised if parameter.ndim != 2]
+            weights = [parameter for parameter in weights if parameter.ndim == 2]
+            numbers = []
+            if rest:
+                others.append(torch.optim.AdamW(rest, weight_decay=0))
         groups: list[dict[str, Any]] = [{"params": weights}, {"params": numbers, "weight_decay": 0}]
         try:
             # The rate is set before each step, but some classes need one to start with.
-            self._inner = [part.build([it for it in groups if it["params"]], lr=1e-3), *others]
+            self._inner = [part.build([group for group in groups if group["params"]], lr=1e-3), *others]
         except ValueError as error:
             if isinstance(error, InvalidSettings):
                 raise
@@ -129,9 +145,13 @@ class TorchOptimizer(Optimizer):
     def step(self, learning_rate: Tensor, skip_unused: bool = True) -> Tensor:
         norm, is_finite, clip = self._measure_gradient()
         if is_finite:
-            gradients = (self.gradient * clip).split([it.numel() for it in self.optimised])  # type: ignore[no-untyped-call]
+            sizes = [parameter.numel() for parameter in self.optimised]
+            gradients = (self.gradient * clip).split(sizes)  # type: ignore[no-untyped-call]
             for parameter, gradient, used in zip(self.optimised, gradients, self._used_now(skip_unused), strict=True):
-                parameter.grad = gradient.view(parameter.shape).to(parameter.dtype) if used else None
+                if used:
+                    parameter.grad = gradient.view(parameter.shape).to(parameter.dtype)
+                else:
+                    parameter.grad = None
             for inner in self._inner:
                 for group in inner.param_groups:
                     group["lr"] = float(learning_rate)
@@ -144,7 +164,11 @@ class TorchOptimizer(Optimizer):
         for inner, initial in zip(self._inner, self._initial_groups, strict=True):
             # Some classes keep a step count or a step size among a group's settings.
             groups = [
-                {key: it for key, it in group.items() if key not in ("params", "lr") and it is not before.get(key)}
+                {
+                    key: value
+                    for key, value in group.items()
+                    if key not in ("params", "lr") and value is not before.get(key)
+                }
                 for group, before in zip(inner.param_groups, initial, strict=True)
             ]
             # A checkpoint's keys are strings, so the parameters' numbers are stored in pairs with their state.
@@ -162,17 +186,17 @@ def _is_torch_optimizer(factory: Any) -> bool:
     return inspect.isclass(factory) and issubclass(factory, torch.optim.Optimizer)
 
 
-_TORCH_CLASSES = {name.lower(): it for name, it in vars(torch.optim).items() if _is_torch_optimizer(it)}
+_TORCH_CLASSES = {name.lower(): value for name, value in vars(torch.optim).items() if _is_torch_optimizer(value)}
 
 
 def _by_full_name(part: Part) -> Part:
     """Lets a class of `torch.optim` go by its bare name, in any case. A built-in optimiser of that name comes first."""
-    if part.name not in registered("optimizer") and part.name.lower() in registered("optimizer"):
+    if part.name in registered("optimizer"):
+        return part
+    if part.name.lower() in registered("optimizer"):
         return replace(part, name=part.name.lower())
-    if (
-        part.name not in registered("optimizer")
-        and (short := part.name.removeprefix("torch.optim.").lower()) in _TORCH_CLASSES
-    ):
+    short = part.name.removeprefix("torch.optim.").lower()
+    if short in _TORCH_CLASSES:
         return replace(part, name=f"torch.optim:{_TORCH_CLASSES[short].__name__}")
     return part
 
@@ -182,20 +206,24 @@ AnyOptimizer = Annotated[OptimizerPart, AfterValidator(_by_full_name)]
 
 def build_optimizer(part: Part, parameters: Iterable[Tensor], max_grad_norm: float | None, eps: float) -> Optimizer:
     """Builds the optimiser. `eps` is the algorithm's default for the built-in ones."""
-    if taken := {"lr", "max_grad_norm"} & part.settings.keys():
+    taken = {"lr", "max_grad_norm"} & part.settings.keys()
+    if taken:
         raise SettingsError(
             f"algorithm.optimizer.{taken.pop()}: use algorithm.learning_rate and algorithm.max_grad_norm"
         )
     factory = find("optimizer", part.name)
-    if reason := _UNFIT.get(factory.__name__):
+    reason = _UNFIT.get(factory.__name__)
+    if reason:
         raise SettingsError(f"algorithm.optimizer: {factory.__name__} {reason}, which training cannot offer")
     if not _is_torch_optimizer(factory) and factory.__module__ != __name__:
         raise SettingsError(f"algorithm.optimizer: {part.name} should be a subclass of torch.optim.Optimizer")
     with under("algorithm"):
         if _is_torch_optimizer(factory):
             return TorchOptimizer(parameters, max_grad_norm, part)
-        own, theirs = (inspect.signature(it).parameters for it in (factory, _TORCH_CLASSES[part.name]))
-        if setting := next((it for it in part.settings if it in theirs and it not in own), None):
+        own = inspect.signature(factory).parameters
+        theirs = inspect.signature(_TORCH_CLASSES[part.name]).parameters
+        setting = next((key for key in part.settings if key in theirs and key not in own), None)
+        if setting:
             name = f"torch.optim.{_TORCH_CLASSES[part.name].__name__}"
             raise SettingsError(
                 f"algorithm.optimizer.{setting}: the built-in {part.name} lacks it. Name {name} instead."

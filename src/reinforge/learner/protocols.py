@@ -9,6 +9,8 @@ from reinforge.core.parts import Part
 
 
 class Stateful(Protocol):
+    """Something that is saved with the run, and of which a fork keeps only what fits."""
+
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: Mapping[str, Any], keep: Keep) -> None: ...

@@ -1,6 +1,7 @@
 """The replay buffer as an algorithm uses it: it takes rollouts, gives minibatches, and is saved with the run."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -25,6 +26,8 @@ _PRIORITY_BYTES = 32
 
 
 class Priorities(NamedTuple):
+    """The settings of prioritised sampling."""
+
     exponent: float
     correction: Tensor
     """The exponent of the importance weights, which follows its schedule."""
@@ -50,36 +53,43 @@ def _reward_wrappers(env: Any) -> list[Callable[[float], Any]]:
     return found
 
 
+def _goal_functions(env: Any) -> dict[str, Any]:
+    """Returns those of the methods `compute_reward` and `compute_terminated` that any layer of the env has."""
+    has = getattr(env, "has_wrapper_attr", partial(hasattr, env))
+    get = getattr(env, "get_wrapper_attr", partial(getattr, env))
+    return {name: get(name) for name in ("compute_reward", "compute_terminated") if has(name)}
+
+
 def hindsight_for(
     settings: Her, policy: NetworkPolicy, make_env: Callable[[], Any], random: np.random.Generator
 ) -> Hindsight:
     """Checks that the policy's goals can be replaced, and finds the functions that judge them."""
-    given, connectors = policy.spec.actor_spaces, policy.connectors
+    given = policy.spec.actor_spaces
+    connectors = policy.connectors
     if not {ACHIEVED, DESIRED} <= given.keys() or given[ACHIEVED].shape != given[DESIRED].shape:
         raise SettingsError(
             "algorithm.her: needs a Dict observation with achieved_goal and desired_goal, which have one shape and "
             f"which the policy sees, but its inputs are {given}"
         )
-    if connectors.reads_reward or any(connectors.stored_spaces[it] != given[it] for it in (ACHIEVED, DESIRED)):
+    if connectors.reads_reward or any(connectors.stored_spaces[goal] != given[goal] for goal in (ACHIEVED, DESIRED)):
         raise SettingsError(
             "algorithm.her: changes goals and rewards, so a connector must not remember them. Leave previous_reward "
             "out, and give frame_stack the `keys` of the other inputs."
         )
-    if (env := make_env()) is None and not settings.reward:
+    env = make_env()
+    if env is None and not settings.reward:
         raise SettingsError(
             "algorithm.her.reward: is required, as the learner has no env to compute rewards. It gets one only if the "
             "algorithm has a setting named `her`, and the env is not external."
         )
     try:
         inner = getattr(env, "envs", [env])[0]
-        found = {
-            name: inner.get_wrapper_attr(name) if hasattr(inner, "get_wrapper_attr") else getattr(inner, name)
-            for name in ("compute_reward", "compute_terminated")
-            if getattr(inner, "has_wrapper_attr", lambda name: hasattr(inner, name))(name)
-        }
+        found = _goal_functions(inner)
     finally:
         getattr(env, "close", lambda: None)()
-    reward = find_function(settings.reward) if settings.reward else found.get("compute_reward")
+    reward = found.get("compute_reward")
+    if settings.reward:
+        reward = find_function(settings.reward)
     if reward is None:
         raise SettingsError("algorithm.her: the env has no method compute_reward. Give one as algorithm.her.reward.")
     terminated = found.get("compute_terminated")
@@ -113,11 +123,11 @@ class Replay(Samples):
         table = ReplayBuffer(
             example, list(policy.head.by_leaf), capacity, extra, self._refuse_beyond_memory(priorities)
         )
-        sampler = (
-            PrioritizedSampler(table, random, capacity, priorities.exponent)
-            if priorities
-            else UniformSampler(table, random)
-        )
+        sampler: UniformSampler
+        if priorities:
+            sampler = PrioritizedSampler(table, random, capacity, priorities.exponent)
+        else:
+            sampler = UniformSampler(table, random)
         super().__init__(table, sampler, sequences, policy.device, learners)
         self._priorities = priorities
         self.has_steps = False
@@ -126,7 +136,10 @@ class Replay(Samples):
     @staticmethod
     def _refuse_beyond_memory(priorities: Priorities | None) -> Callable[[int, int], None]:
         def refuse(capacity: int, row_bytes: int) -> None:
-            size, room = row_bytes + _PRIORITY_BYTES * bool(priorities), psutil.virtual_memory().total
+            size = row_bytes
+            if priorities:
+                size += _PRIORITY_BYTES
+            room = psutil.virtual_memory().total
             if capacity * size > room:
                 raise SettingsError(
                     f"algorithm.replay_capacity: {capacity:,} rows of {size:,} bytes need "
@@ -154,7 +167,7 @@ class Replay(Samples):
         """Yields `count` minibatches of `size` steps each, or none while the buffer is empty."""
         if self._priorities and isinstance(self.sampler, PrioritizedSampler):
             self.sampler.correction = float(self._priorities.correction)
-        return super().sample(size, count * self.has_steps)
+        return super().sample(size, count if self.has_steps else 0)
 
     def state_dict(self) -> dict[str, Any]:
         hindsight = self.sequences.hindsight
@@ -177,8 +190,9 @@ class Replay(Samples):
             self.table.load_state_dict(buffers[0])
             self.sampler.load_state_dict(state["sampler"])
         else:
+            rank, size = state["shard"] or (0, 1)
             for buffer in buffers:
-                for table in self.table.trajectories_of(buffer, *state["shard"] or (0, 1)):
+                for table in self.table.trajectories_of(buffer, rank, size):
                     self.sampler.admit(self.table.append(table))
         self.has_steps = bool(self.table.trainable.any())
         if self.sequences.hindsight and state["hindsight"] is not None:

@@ -39,7 +39,9 @@ def unit_for(counts: Array, present: float) -> float:
         return float(median)
     if largest >= _SMALLEST_ORDINARY:
         return 1.0
-    return present if present < 1 and 1 / _SLACK <= largest / present <= _SLACK else float(largest)
+    if present < 1 and 1 / _SLACK <= largest / present <= _SLACK:
+        return present
+    return float(largest)
 
 
 class RewardUnit:
@@ -57,6 +59,7 @@ class RewardUnit:
         self._in_tensor = 1.0
 
     def observe(self, rewards: Array) -> None:
+        """Counts the sizes of these rewards [rows], and changes the policy's unit if they call for it."""
         rewards = rewards[rewards != 0]
         if len(rewards):
             places = np.frexp(rewards)[1] - 1 - _LOWEST_EXPONENT
@@ -70,7 +73,10 @@ class RewardUnit:
         self.is_open = unit != 1 or bool(self._counts.sum() < _ENOUGH_TO_SETTLE)
 
     def follow_policy(self) -> None:
-        """The policy may have been loaded since, or have started from one that another algorithm trained."""
+        """Copies the policy's unit into `tensor`, or resets it to 1 if the algorithm uses none.
+
+        The policy may have been loaded since the last call, or have started from one that another algorithm trained.
+        """
         if self._policy.reward_scale != self._in_tensor:
             if not self._applies:
                 self._policy.reward_scale = 1.0

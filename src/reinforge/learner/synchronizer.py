@@ -13,13 +13,18 @@ from reinforge.spaces.leaves import Array
 
 
 class Synchronizer:
-    """Without a group there is one learner, and nothing is exchanged."""
+    """Exchanges statistics and buffers with the other learners. Without a group, nothing is exchanged."""
 
     def __init__(self, group: LearnerGroup | None) -> None:
-        self._group, self._sums = group, np.zeros(3)
-        self._add_up = group.add_sum(torch.from_numpy(self._sums), lambda: None) if group else lambda: None
+        self._group = group
+        self._sums = np.zeros(3)
+        if group:
+            self._add_up = group.add_sum(torch.from_numpy(self._sums), lambda: None)
+        else:
+            self._add_up = lambda: None
 
     def share_statistics(self, parts: nn.Module) -> None:
+        """Makes all running statistics in these modules follow the data of all learners."""
         for moments in parts.modules():
             if self._group and isinstance(moments, RunningMeanStd | AbsurdRewards):
                 moments.synchronise(self._group)
@@ -38,6 +43,7 @@ class Synchronizer:
         return contribute
 
     def standardized(self, values: Array, among: Array) -> Array:
+        """Standardises `values` by the mean and deviation of `among` on all learners, given two values or more."""
         self._sums[:] = len(among), among.sum(dtype=np.float64), np.square(among, dtype=np.float64).sum()
         self._add_up()
         count, total, squares = self._sums.tolist()
@@ -51,6 +57,7 @@ class Synchronizer:
             self._group.join()
 
     def copy_unmerged_buffers(self, policy: nn.Module, objective: nn.Module) -> None:
+        """Gives every learner the first one's values of the buffers that cannot be merged."""
         if self._group:
             self._group.copy_from_first(_unmerged_buffers(policy, objective))
 
@@ -60,7 +67,11 @@ def _unmerged_buffers(policy: nn.Module, objective: nn.Module) -> list[Tensor]:
     statistics of batch normalisation.
     """
     saved = policy.state_dict().keys()
-    owners = [(name, it) for name, it in policy.named_modules() if not isinstance(it, RunningMeanStd)]
-    own = [it for name, owner in owners for key, it in owner.named_buffers(name, recurse=False) if key in saved]
-    norms = [it for it in objective.modules() if isinstance(it, nn.modules.batchnorm._BatchNorm)]
-    return own + [buffer for norm in norms for buffer in norm.buffers()]
+    buffers = []
+    for name, module in policy.named_modules():
+        if not isinstance(module, RunningMeanStd):
+            buffers += [buffer for key, buffer in module.named_buffers(name, recurse=False) if key in saved]
+    for module in objective.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            buffers += module.buffers()
+    return buffers

@@ -23,18 +23,26 @@ def team_sequences(table: Table, wanted: Array, length: int, members: Array | No
     keys = np.stack([table["game"][first], block[first], table["last"][first]], 1)
     team = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
     if members is None:
-        order, place = np.argsort(team, kind="stable"), np.empty(len(team), np.int64)
+        order = np.argsort(team, kind="stable")
+        place = np.empty(len(team), np.int64)
         place[order] = np.arange(len(team)) - np.searchsorted(team[order], team[order])
+        width = place.max() + 1
     else:
         place = np.searchsorted(members, table["agent"][first])
-    shape = team.max() + 1, place.max() + 1 if members is None else len(members), length
-    rows, is_real = np.full(shape, first[0]), np.zeros(shape, np.bool_)
-    rows[team, place], is_real[team, place] = index, valid
+        width = len(members)
+    shape = (team.max() + 1, width, length)
+    rows = np.full(shape, first[0])
+    is_real = np.zeros(shape, np.bool_)
+    rows[team, place] = index
+    is_real[team, place] = valid
     return rows, is_real
 
 
 def by_team(rollout: Table, wanted: Array, length: int, members: Array | None) -> Splitter:
-    """Its minibatches are [length, teams * members]. They add `team`, which numbers their steps, and `present`."""
+    """Returns the splitter for minibatches [length, teams * members].
+
+    They have two further columns: `team`, which numbers their steps, and `present`.
+    """
     acted = np.flatnonzero(rollout.trainable)
     if members is not None and (rollout["tick"][rollout["next"][acted]] != rollout["tick"][acted] + 1).any():
         raise SettingsError("algorithm: MAT needs all living agents to act in every step. PPO does not.")
@@ -45,7 +53,8 @@ def by_team(rollout: Table, wanted: Array, length: int, members: Array | None) -
 
     def split(table: Table, names: list[str], size: int, ordered: Callable[[int], Array]) -> Iterator[Arrays]:
         place, real = places(len(rows), size // rows[0].size, ordered)
-        index, is_valid = flat(rows[place]), flat(valid[place] & real[..., None, None])
+        index = flat(rows[place])
+        is_valid = flat(valid[place] & real[..., None, None])
         teams = np.arange(index.shape[2]) // rows.shape[1] * length + rollout["tick"][index] % length
         for minibatch, team in zip(gathered(table, names, index, is_valid), teams, strict=True):
             yield minibatch | {"team": team, "present": minibatch["valid"]}
