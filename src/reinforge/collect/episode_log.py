@@ -21,7 +21,9 @@ class EpisodeLogger(Player):
     """Wraps a player, and adds what it sees and does to `games`, by episode and by trajectory id."""
 
     def __init__(self, name: str, player: Player, agent: AgentSpec, games: dict[int, dict[int, Trajectory]]) -> None:
-        self._name, self._player, self._games = name, player, games
+        self._name = name
+        self._player = player
+        self._games = games
         self._leaves = [leaf.name for leaf in agent.action_leaves]
 
     def join(self, slots: list[int]) -> None:

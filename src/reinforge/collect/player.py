@@ -21,8 +21,13 @@ class AgentBatch(NamedTuple):
 
 
 def padding_for(count: int, num_envs: int) -> Array | None:
-    size = count if count % num_envs == 0 else power_of_two(count)
-    return None if size == count else np.arange(size).clip(max=count - 1)
+    """Returns the row indices that pad a batch to a power of two, or None if it is one or a multiple of the envs."""
+    if count % num_envs == 0:
+        return None
+    size = power_of_two(count)
+    if size == count:
+        return None
+    return np.arange(size).clip(max=count - 1)
 
 
 class Player:
@@ -30,7 +35,7 @@ class Player:
 
     @property
     def engine(self) -> str:
-        """A player without a network must not make the runner count as eager."""
+        """The engine that it acts with. A player without a network must not make the runner count as eager."""
         return "captured"
 
     def act(self, agents: AgentBatch, columns: Arrays) -> list[Array]:

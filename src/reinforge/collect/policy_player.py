@@ -40,7 +40,8 @@ def _in_teams(step: CapturedDictFunction, inputs: Arrays, agents: AgentBatch, me
     member = np.searchsorted(members, agents.identity[:, 2]).clip(max=len(members) - 1)
     if (members[member] != agents.identity[:, 2]).any():
         raise SettingsError("algorithm: MAT needs the agents that it was built for, all in `possible_agents`")
-    places, rows = team * len(members) + member, np.full(power_of_two(len(envs)) * len(members), -1)
+    places = team * len(members) + member
+    rows = np.full(power_of_two(len(envs)) * len(members), -1)
     rows[places] = np.arange(len(places))
     outputs = step({name: column.take(rows, axis=0) for name, column in inputs.items()} | {PRESENT: rows >= 0})
     return {name: column.take(places, axis=0) for name, column in outputs.items()}
@@ -67,11 +68,14 @@ class PolicyPlayer(Player):
         engine: Engine,
         learning: RolloutSettings | None = None,
     ) -> None:
-        self.policy, self._exploration = policy, exploration.to(policy.device)
-        self._initial_attributes, self._unsaved = attributes_of(exploration), UnsavedState(exploration)
+        self.policy = policy
+        self._exploration = exploration.to(policy.device)
+        self._initial_attributes = attributes_of(exploration)
+        self._unsaved = UnsavedState(exploration)
         self._version = 0
         self._noise = Noise(seed).to(policy.device)
-        self.acting = acting = Acting(policy, exploration, self._noise, learning.num_envs if learning else None)
+        acting = Acting(policy, exploration, self._noise, learning.num_envs if learning else None)
+        self.acting = acting
         self._act = CapturedDictFunction(acting, "acting", engine, policy.device, lambda: (policy, exploration))
         self._observe = CapturedDictFunction(
             acting.observe, "connectors", engine, policy.device, lambda: [policy.connectors]
@@ -86,20 +90,19 @@ class PolicyPlayer(Player):
         members = np.array(sorted(policy.spec.agents.values()))
         self._arranged = partial(_in_teams, members=members) if policy.team else _padded
         self._from_env = [name for name in acting.input_names if not (policy.team and name == PRESENT)]
-        choices = {it.name: sum(element_counts(it.space)) for it in policy.spec.agent.action_leaves}
-        self._reach = [(it, choices[name]) for name, it in policy.spec.pointers.items() if it.is_ragged]
+        choices = {leaf.name: sum(element_counts(leaf.space)) for leaf in policy.spec.agent.action_leaves}
+        self._reach = [(target, choices[name]) for name, target in policy.spec.pointers.items() if target.is_ragged]
+        """Each collection of varying size that an action points into, with that action's number of choices."""
 
         memories = list(policy.initial_memory(critic=True))
-        self._stored = [
-            *policy.input_names,
-            *policy.spec.critic_spaces,
-            *memories,
-            *(learning.extras if learning else ()),
-        ]
+        self._stored = [*policy.input_names, *policy.spec.critic_spaces, *memories]
         self._unstored = [name for name in self.state if name not in memories]
-        self._builder = RolloutBuilder(self._stored, learning.gamma) if learning else None
-        example = acting.example() if learning else {}
-        self._blanks = {name: np.zeros_like(value.numpy(force=True)) for name, value in example.items()}
+        self._builder: RolloutBuilder | None = None
+        self._blanks: Arrays = {}
+        if learning:
+            self._stored += learning.extras
+            self._builder = RolloutBuilder(self._stored, learning.gamma)
+            self._blanks = {name: np.zeros_like(value.numpy(force=True)) for name, value in acting.example().items()}
         self.recorded_columns = [*self._stored, *self._blanks]
 
     @property
@@ -108,11 +111,12 @@ class PolicyPlayer(Player):
 
     def begin(self, steps: int, fraction: float, version: int) -> dict[str, float]:
         self._version = version
-        return {name: float(it) for name, it in self._exploration.begin(steps, fraction, self._noise).items()}
+        return {name: float(value) for name, value in self._exploration.begin(steps, fraction, self._noise).items()}
 
     def join(self, slots: list[int]) -> None:
         for name, initial in self._initial.items():
-            if (needed := max(slots) + 1) > len(self.state[name]):
+            needed = max(slots) + 1
+            if needed > len(self.state[name]):
                 self.state[name] = np.resize(self.state[name], (power_of_two(needed), *initial.shape))
             self.state[name][slots] = initial
 
@@ -121,13 +125,17 @@ class PolicyPlayer(Player):
         if "reward" in inputs:
             inputs["reward"] = inputs["reward"].astype(np.float32)
         for name, values in self.state.items():
-            inputs[name] = columns[name] if name in columns else values.take(agents.slot, axis=0)
+            if name in columns:
+                inputs[name] = columns[name]
+            else:
+                inputs[name] = values.take(agents.slot, axis=0)
         return inputs
 
     def act(self, agents: AgentBatch, columns: Arrays) -> list[Array]:
         inputs = self._inputs(agents, columns)
         for collection, choices in self._reach:
-            if (count := max(map(len, columns[str(collection.exists)]))) > choices:
+            count = max(map(len, columns[str(collection.exists)]))
+            if count > choices:
                 raise EnvError(
                     f"{collection.name} has {count} items, but the action that points at them has only {choices} "
                     "choices. Make that Discrete space as large as the most items."
@@ -153,10 +161,12 @@ class PolicyPlayer(Player):
         return self._act.positional.capture_for(inputs[name] for name in self._act.inputs)
 
     def replaying(self, capture: Capture, times: int) -> AbstractContextManager[Tape]:
+        """Returns a context that lends out the capture's tape for this many replays."""
         return self._act.positional.replaying(capture, times)
 
     @property
     def wiring(self) -> Wiring:
+        """What the inputs and outputs of the acting tape mean."""
         recorded = ["reward", *self.recorded_columns]
         return Wiring(self._act.inputs, self._act.outputs, self._env_actions, recorded, self._initial)
 
@@ -195,7 +205,7 @@ class PolicyPlayer(Player):
             "exploration": self._exploration.state_dict(),
             "attributes": changed_attributes(self._exploration, self._initial_attributes),
             "state": self.state,
-            "builder": self._builder and self._builder.state_dict(),
+            "builder": self._builder.state_dict() if self._builder else None,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -33,16 +33,22 @@ class RolloutBuilder:
         `ready` has the rows that still wait for an action. Their action columns, like those of final rows, are filled
         from `blanks`.
         """
-        acted, finished, self.acted, self.finished = self.acted, self.finished, [], []
+        acted = self.acted
+        finished = self.finished
+        self.acted = []
+        self.finished = []
         unacted = finished + ready
         if not acted and not unacted:
             return None
         carried = [self._waiting] if self._waiting else []
-        columns = {name: np.concatenate([it[name] for it in carried + acted + unacted]) for name in self._names}
+        with_actions = carried + acted
+        blocks = with_actions + unacted
+        columns = {name: np.concatenate([block[name] for block in blocks]) for name in self._names}
         columns["reward"] = columns["reward"].astype(np.float32)
-        count, idle = len(columns["reward"]), sum(len(block["reward"]) for block in unacted)
+        count = len(columns["reward"])
+        idle = sum(len(block["reward"]) for block in unacted)
         for name, blank in blanks.items():
-            columns[name] = np.concatenate([*(it[name] for it in carried + acted), blank.repeat(idle, 0)])
+            columns[name] = np.concatenate([*(block[name] for block in with_actions), blank.repeat(idle, 0)])
         columns["version"] = np.full(count, version)
         for block in carried:
             columns["version"][: len(block["version"])] = block["version"]
@@ -50,26 +56,34 @@ class RolloutBuilder:
 
         table = Table(columns | dict(zip(IDENTITY, np.ascontiguousarray(columns["identity"].T), strict=True)))
         del table.columns["identity"]
-        table["last"], table["terminated"] = np.zeros(count, np.bool_), np.zeros(count, np.bool_)
+        table["last"] = np.zeros(count, np.bool_)
+        table["terminated"] = np.zeros(count, np.bool_)
         if finished:
             terminated = np.concatenate([block["terminated"] for block in finished])
             final = slice(count - idle, count - idle + len(terminated))
-            table["last"][final], table["terminated"][final] = True, terminated
+            table["last"][final] = True
+            table["terminated"][final] = terminated
         table["next"] = link(table["stream"])
         self._count(table)
 
         still_open = np.flatnonzero(~table.trainable & ~table["last"])
         waiting = still_open[still_open < count - idle]
         # A trajectory whose env was lost never gets a successor.
-        waiting = waiting[np.isin(table["stream"][waiting], unfinished)] if len(waiting) else waiting
-        self._waiting = {name: columns[name][waiting] for name in stored} if len(waiting) else {}
+        if len(waiting):
+            waiting = waiting[np.isin(table["stream"][waiting], unfinished)]
+        if len(waiting):
+            self._waiting = {name: columns[name][waiting] for name in stored}
+        else:
+            self._waiting = {}
         self._counters = table.gather(self._counters, still_open[np.argsort(table["stream"][still_open])])
         return table
 
     def _count(self, table: Table) -> None:
         """Adds `step`, the row's place in its trajectory, and `return`, the discounted sum of rewards up to it."""
-        table["step"], table["return"] = np.zeros(len(table), np.int64), np.zeros(len(table))
-        if len(known := self._counters["stream"]):
+        table["step"] = np.zeros(len(table), np.int64)
+        table["return"] = np.zeros(len(table))
+        known = self._counters["stream"]
+        if len(known):
             first = np.ones(len(table), np.bool_)
             first[table["next"][table.trainable]] = False
             rows = np.flatnonzero(first)
@@ -83,5 +97,7 @@ class RolloutBuilder:
         return {"waiting": self._waiting, "counters": self._counters}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._waiting, self._counters = dict(state["waiting"]), dict(state["counters"])
-        self.acted, self.finished = [], []
+        self._waiting = dict(state["waiting"])
+        self._counters = dict(state["counters"])
+        self.acted = []
+        self.finished = []

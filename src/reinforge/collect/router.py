@@ -12,7 +12,8 @@ class PolicyRouter:
     """Decides which player acts for each agent."""
 
     def __init__(self, players: Mapping[str, Player], name_of: Callable[[NewAgent], str]) -> None:
-        self.players, self._name_of = dict(players), name_of
+        self.players = dict(players)
+        self._name_of = name_of
 
     def assign(self, new: NewAgent) -> str:
         """Returns the name of the player for an agent that starts a trajectory."""

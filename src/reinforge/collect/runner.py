@@ -27,6 +27,8 @@ _LONGEST_EPISODE = 200_000
 
 @dataclass
 class Rollout:
+    """What one call of `Runner.collect` has gathered: rows, finished episodes and the number of env steps."""
+
     tables: dict[str, Table]
     """The table of each learning policy that had rows."""
     episodes: list[Episode]
@@ -57,7 +59,9 @@ class Runner:
 
     @property
     def engine(self) -> str:
-        return self.unroller.engine if self.unroller else engine_of(self.router.players.values())
+        if self.unroller:
+            return self.unroller.engine
+        return engine_of(self.router.players.values())
 
     def collect(self, length: int) -> Rollout:
         """Steps the envs until the adapter says that a rollout of this length is done."""
@@ -128,7 +132,9 @@ class Runner:
             return False
         steps, segment, result = unrolled
         if segment is not None:
-            slots = self._slots.without_envs(rows.slot, result.lost) if result.lost else rows.slot
+            slots = rows.slot
+            if result.lost:
+                slots = self._slots.without_envs(slots, result.lost)
             identity = self._slots.unroll(slots, steps, segment.ended, segment.episodes)
             player.record(slots, identity, segment)
             self._episodes += segment.episodes

@@ -26,6 +26,7 @@ class Route(NamedTuple):
     """The places of those rows in the batch, or None for all."""
 
     def select(self, columns: Arrays) -> Arrays:
+        """Returns this player's rows of the batch's columns."""
         if self.rows is None:
             return columns
         return {name: column.take(self.rows, axis=0) for name, column in columns.items()}
@@ -57,6 +58,7 @@ class AgentSlots:
         return list(self._episodes)
 
     def without_envs(self, slots: Array, envs: Sequence[int]) -> Array:
+        """Returns those of the slots that belong to none of these envs."""
         return slots[~np.isin(self._slots[slots, _ENV], envs)]
 
     def admit(self, joined: Sequence[NewAgent]) -> None:
@@ -67,7 +69,8 @@ class AgentSlots:
         by_player: dict[str, list[int]] = {}
         for new in joined:
             episode, played_by = self._episodes.setdefault(new.env_index, (self._next_trajectory, {}))
-            name = played_by[new.agent] = self._router.assign(new)
+            name = self._router.assign(new)
+            played_by[new.agent] = name
             agent = self._agent_numbers.get(new.agent, -1)
             self._slots[new.slot] = self._next_trajectory, new.env_index, agent, episode, self._player_numbers[name]
             self._next_trajectory += 1
@@ -93,13 +96,17 @@ class AgentSlots:
         """Returns the routes of a group's ready rows. They are kept for as long as it gives the same array of slots."""
         known = self._known_routes.get(group)
         if known is None or known[0] is not rows.slot:
-            known = self._known_routes[group] = rows.slot, self.routes(rows.slot)
+            known = (rows.slot, self.routes(rows.slot))
+            self._known_routes[group] = known
         return known[1]
 
     def routes(self, slots: Array) -> list[Route]:
         """Splits a batch with the agents in these slots among their players."""
         described = self._slots.take(slots, axis=0)
-        numbers = sorted(set(described[:, _PLAYER].tolist())) if len(self._players) > 1 else [0]
+        if len(self._players) > 1:
+            numbers = sorted(set(described[:, _PLAYER].tolist()))
+        else:
+            numbers = [0]
         if len(numbers) == 1:
             return [self._route(numbers[0], slots, described[:, :_PLAYER], None)]
         routes = []

@@ -15,11 +15,14 @@ from reinforge.envs.unroll import Segment, Unrolled
 from reinforge.spaces import SpaceViolation
 from reinforge.spaces.leaves import Arrays
 
-_SEEN, _ACTED, _OUTCOME, _NEXT = "seen/", "acted/", "outcome/", "next/"
+_SEEN = "seen/"
+_ACTED = "acted/"
+_OUTCOME = "outcome/"
+_NEXT = "next/"
 
 
 def _under(prefix: str, columns: Arrays) -> Arrays:
-    return {name.removeprefix(prefix): it for name, it in columns.items() if name.startswith(prefix)}
+    return {name.removeprefix(prefix): column for name, column in columns.items() if name.startswith(prefix)}
 
 
 class TensorUnroller:
@@ -94,7 +97,9 @@ class TensorUnroller:
     def _allocate(self, length: int) -> None:
         """Makes the tensors for a rollout. One eager step shows their shapes, and is then undone."""
         is_first = not self._length
-        self._length, self._revision, self._history = length, self.env.revision, {}
+        self._length = length
+        self._revision = self.env.revision
+        self._history = {}
         self._function.forget()
         EagerRun(self._captured_step, [], self._device).undo()
         if is_first and self.env.is_pure:
@@ -104,7 +109,7 @@ class TensorUnroller:
         """Raises if a step changes an attribute of the env. This is a second step: the first may fill a cache."""
         before = attribute_checksums(self.env.env)
         step = EagerRun(self._captured_step, [], self._device)
-        changed = [name for name, it in attribute_checksums(self.env.env).items() if it != before.get(name)]
+        changed = [name for name, checksum in attribute_checksums(self.env.env).items() if checksum != before.get(name)]
         step.undo()
         if changed:
             cause = (
@@ -135,7 +140,7 @@ class TensorUnroller:
         return {name: history.flatten(0, 1).numpy(force=True) for name, history in self._history.items()}
 
     def unroll(self, ready: Arrays, state: Arrays, most: int) -> Unrolled:
-        """The env has the rows that wait as tensors, so `ready` is not needed."""
+        """Takes exactly `most` steps. The env has the rows that wait as tensors, so `ready` is not needed."""
         written = self._run(state, most)
         seen = _under(_SEEN, written)
         outcomes = _under(_OUTCOME, written)
