@@ -17,6 +17,7 @@ KINDS = (
 
 
 def kind_of(given: Any) -> PlayerKind | None:
+    """Returns the first kind that recognises the thing, or None if it cannot act."""
     kinds: list[PlayerKind] = [import_path(path) for path in KINDS]
     return next((kind for kind in kinds if kind.recognises(given)), None)
 

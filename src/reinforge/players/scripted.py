@@ -18,15 +18,21 @@ class Scripted(Player):
     """Calls `script(observation)`, or `script(observation, info)` with the action mask in `info`."""
 
     def __init__(self, name: str, script: Callable[..., Any], spec: AgentSpec) -> None:
-        self._name, self._script, self._spec = name, script, spec
+        self._name = name
+        self._script = script
+        self._spec = spec
         parameters = inspect.signature(script).parameters.values()
-        self._arguments = sum(it.kind not in (it.KEYWORD_ONLY, it.VAR_KEYWORD) for it in parameters)
+        by_name = (inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.VAR_KEYWORD)
+        self._arguments = sum(parameter.kind not in by_name for parameter in parameters)
 
     def _choose(self, row: Arrays) -> Any:
         observation = self._spec.observation_from(row)
-        info = {"action_mask": row["mask"].astype(np.int8)} if self._spec.mask else {}
+        info = {}
+        if self._spec.mask:
+            info["action_mask"] = row["mask"].astype(np.int8)
+        arguments = (observation, info)[: self._arguments]
         try:
-            return self._script(*(observation, info)[: self._arguments])
+            return self._script(*arguments)
         except Exception as error:
             raise EnvError(f"the script of '{self._name}' raised {type(error).__name__}: {error}.") from error
 
