@@ -21,7 +21,9 @@ from reinforge.spaces.leaves import choices
 
 # SAC needs about a tenth of PPO's env steps, but spends milliseconds on each. So it suits a small budget.
 _FEW_STEPS = 50_000
-_ENVS, _SHORTEST_ROLLOUT, _MOST_MINIBATCHES = 16, 16, 16
+_ENVS = 16
+_SHORTEST_ROLLOUT = 16
+_MOST_MINIBATCHES = 16
 _DISCRETE = {"epochs": 8, "gamma": 0.995, "learning_rate": Schedule(start=1.5e-3, end=0), "entropy_coef": 0.003}
 _CONTINUOUS = {"epochs": 10, "gamma": 0.995, "learning_rate": Schedule(start=7e-4, end=0)}
 _IMAGES = {"epochs": 4, "learning_rate": Schedule(start=2.5e-4, end=0), "entropy_coef": 0.01}
@@ -43,6 +45,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Recommendation:
+    """An algorithm for a task, the reason for it, and the other settings that go with it."""
+
     algorithm: Algorithm
     reason: str
     num_envs: int | None = None
@@ -57,7 +61,7 @@ class Auto(Algorithm):
 
     @model_serializer(mode="wrap")
     def _only_given(self, write: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {name: it for name, it in write(self).items() if name in self.model_fields_set}
+        return {name: value for name, value in write(self).items() if name in self.model_fields_set}
 
     def made(self, kind: type[Algorithm], **settings: Any) -> Algorithm:
         """Returns an algorithm with these settings, except where the user has given others."""
@@ -86,8 +90,8 @@ class Auto(Algorithm):
         agent = task.groups[0]
         if not task.has_one_agent or task.network.sees_images(agent):
             return
-        is_bounded = all(SquashedGaussian.fits(it.space) for it in agent.action_leaves)
-        if task.can_relabel and {ACHIEVED, DESIRED} <= {it.name for it in agent.observation_leaves}:
+        is_bounded = all(SquashedGaussian.fits(leaf.space) for leaf in agent.action_leaves)
+        if task.can_relabel and {ACHIEVED, DESIRED} <= {leaf.name for leaf in agent.observation_leaves}:
             reason = "the observation has a goal, and hindsight replay learns from episodes that miss it"
             yield Recommendation(self.made(SAC if is_bounded else DQN, her=True, gamma=0.95, rollout_length=16), reason)
         if is_bounded and task.steps <= _FEW_STEPS:
@@ -95,21 +99,32 @@ class Auto(Algorithm):
             yield Recommendation(self.made(SAC, rollout_length=16), reason)
 
     def _on_policy(self, task: Task) -> Recommendation:
-        leaves, network = [leaf for agent in task.groups for leaf in agent.action_leaves], {}
+        leaves = [leaf for agent in task.groups for leaf in agent.action_leaves]
+        network = {}
         if any(map(task.network.sees_images, task.groups)):
-            what, rows, settings = "the policy sees images", 1024, _IMAGES
-        elif all(choices(it.space) for it in leaves):
-            what, rows, settings = "the actions are discrete", 1024, _DISCRETE
+            what = "the policy sees images"
+            rows = 1024
+            settings = _IMAGES
+        elif all(choices(leaf.space) for leaf in leaves):
+            what = "the actions are discrete"
+            rows = 1024
+            settings = _DISCRETE
         else:
-            what, rows, settings = "some actions are continuous", 2048, _CONTINUOUS
-            if all(SquashedGaussian.fits(it.space) for it in leaves):
-                what, network = "the actions are continuous", _for_bounded_actions(task.network)
+            what = "some actions are continuous"
+            rows = 2048
+            settings = _CONTINUOUS
+            if all(SquashedGaussian.fits(leaf.space) for leaf in leaves):
+                what = "the actions are continuous"
+                network = _for_bounded_actions(task.network)
         num_envs = task.num_envs or _ENVS
-        is_given = "rollout_length" in self.model_fields_set
-        length = self.rollout_length if is_given else max(rows // num_envs, _SHORTEST_ROLLOUT)
+        if "rollout_length" in self.model_fields_set:
+            length = self.rollout_length
+        else:
+            length = max(rows // num_envs, _SHORTEST_ROLLOUT)
         sizes = {"rollout_length": length, "minibatch_size": max(256, length * num_envs // _MOST_MINIBATCHES)}
-        agents = "" if task.has_one_agent else "there are several agents, "
-        return Recommendation(self.made(PPO, **settings, **sizes), agents + what, num_envs, network)
+        if not task.has_one_agent:
+            what = f"there are several agents, {what}"
+        return Recommendation(self.made(PPO, **settings, **sizes), what, num_envs, network)
 
 
 def _for_bounded_actions(given: Network) -> dict[str, Any]:

@@ -73,12 +73,15 @@ class CloningObjective(ReplayObjective):
         super().__init__(learner, source, settings.minibatch_size)
         settings.require_density(learner.policy)
         self.entropy_coef = learner.schedule("entropy_coef", settings.entropy_coef)
-        rate, norm = settings.learning_rate, settings.max_grad_norm
-        self.minimize = learner.minimizer(self.loss, [learner.policy, *extra], rate, max_grad_norm=norm)
+        self.minimize = learner.minimizer(
+            self.loss, [learner.policy, *extra], settings.learning_rate, max_grad_norm=settings.max_grad_norm
+        )
 
     def imitation(self, batch: Batch, weights: Tensor | float = 1.0) -> tuple[Tensor, Tensors]:
+        """Returns the cloning loss and its metrics, with each step's `weights` [length, batch]."""
         distribution = self.policy.head(batch.now(self.policy.body), batch.mask)
-        log_prob, entropy = distribution.log_prob(batch.columns), batch.mean(distribution.entropy(batch.columns))
+        log_prob = distribution.log_prob(batch.columns)
+        entropy = batch.mean(distribution.entropy(batch.columns))
         loss = -batch.mean(weights * log_prob) - self.entropy_coef * entropy
         return loss, {"log_prob": batch.mean(log_prob), "entropy": entropy}
 
@@ -93,9 +96,12 @@ class MARWILObjective(CloningObjective):
     """Adds a critic of the Monte Carlo return, whose advantages weight the cloning loss."""
 
     def __init__(self, settings: MARWIL, learner: Learner) -> None:
-        critic, source = Critics(learner.policy, 1, of_action=False), settings.source(learner, ["to_go"])
+        critic = Critics(learner.policy, 1, of_action=False)
+        source = settings.source(learner, ["to_go"])
         super().__init__(settings, learner, source, [critic])
-        self.critic, self.beta, self._gamma = critic, learner.schedule("beta", settings.beta), settings.gamma
+        self.critic = critic
+        self.beta = learner.schedule("beta", settings.beta)
+        self._gamma = settings.gamma
 
     def update(self, table: Table) -> None:
         if "to_go" not in table.columns:

@@ -45,10 +45,8 @@ class CQLObjective(SACObjective):
 
     def __init__(self, settings: CQL, learner: Learner) -> None:
         super().__init__(settings, learner)
-        self.coef, self._samples = (
-            learner.schedule("conservative_coef", settings.conservative_coef),
-            settings.sampled_actions,
-        )
+        self.coef = learner.schedule("conservative_coef", settings.conservative_coef)
+        self._samples = settings.sampled_actions
 
     @property
     def value_bonus(self) -> float:
@@ -65,9 +63,13 @@ class CQLObjective(SACObjective):
                 terms.append(torch.where(marginal.legal(scores), values, ILLEGAL).logsumexp(-1).sum(-1))
             return sum(terms[1:], terms[0])
         many = ActionDistribution(
-            {name: (it, own.expand(self._samples, *own.shape)) for name, (it, own) in distribution.parts.items()}
+            {
+                name: (marginal, parameters.expand(self._samples, *parameters.shape))
+                for name, (marginal, parameters) in distribution.parts.items()
+            }
         )
-        (chosen, log_prob), random = self.sample(many), many.random(self.learner.noise)
+        chosen, log_prob = self.sample(many)
+        random = many.random(self.learner.noise)
         actions = {name: torch.cat([chosen[name], random[name]]) for name in chosen}
         log_density = torch.cat([log_prob, torch.full_like(log_prob, -math.log(2) * self.policy.head.encoded_size)])
         values = self.critics(features.expand(2 * self._samples, *features.shape), actions).squeeze(-1)

@@ -57,7 +57,9 @@ class CrossQ(SAC):
     @field_validator("optimizer")
     @classmethod
     def _keeps_betas(cls, part: Part) -> Part:
-        return replace(part, settings={**_BETAS, **part.settings}) if part.name in ("adam", "adamw") else part
+        if part.name in ("adam", "adamw"):
+            return replace(part, settings={**_BETAS, **part.settings})
+        return part
 
     @model_validator(mode="after")
     def _has_no_target(self) -> Self:
@@ -80,7 +82,8 @@ def project(probabilities: Tensor, values: Tensor, support: Tensor) -> Tensor:
     last = len(support) - 1
     position = ((values - support[0]) / (support[-1] - support[0]) * last).clamp(0, last)
     below = position.floor().clamp(max=last - 1)
-    upper_share, index = probabilities * (position - below), below.long()
+    upper_share = probabilities * (position - below)
+    index = below.long()
     projected = torch.zeros_like(probabilities).scatter_add(-1, index, probabilities - upper_share)
     return projected.scatter_add(-1, index + 1, upper_share)
 
@@ -94,7 +97,7 @@ class CrossQObjective(SACObjective):
         super().__init__(settings, learner, settings.atoms)
         self.policy_delay = settings.policy_delay
         self._report_clipped = learner.summing(2, self._widen)
-        if not any("Norm" in type(it).__name__ for it in self.critics.modules()):
+        if not any("Norm" in type(module).__name__ for module in self.critics.modules()):
             logger.warning("CrossQ's critics have no normalisation layer, and may diverge. Add one to their body.")
         if settings.atoms > 1:
             self.critics.support = torch.linspace(-settings.value_limit, settings.value_limit, settings.atoms)
@@ -109,18 +112,19 @@ class CrossQObjective(SACObjective):
         batch = Batch(minibatch, self.policy)
         with torch.no_grad(), evaluating(self.policy.body):
             following, log_prob = self.sample(self.policy.head(batch.bootstrap(self.policy.body), None))
-        actions = {name: torch.cat([minibatch[name], it]) for name, it in following.items()}
+        actions = {name: torch.cat([minibatch[name], action]) for name, action in following.items()}
         values, later = self.critics(torch.cat(batch.both(self.critics.body, critic=True)), actions).chunk(2, 1)
-        later, bonus, support = later.detach(), -self.temperature * log_prob[..., None], self.critics.support
+        later = later.detach()
+        bonus = -self.temperature * log_prob[..., None]
+        support = self.critics.support
         if support is None:
             return self.regression(batch, values, batch.target(later.amin(0) + bonus))
         lowest = self.critics.mean_of(later).argmin(0, keepdim=True)[..., None]
-        probabilities, atoms = (
-            later.gather(0, lowest.expand(later[:1].shape))[0].softmax(-1),
-            batch.target(support + bonus),
-        )
+        probabilities = later.gather(0, lowest.expand(later[:1].shape))[0].softmax(-1)
+        atoms = batch.target(support + bonus)
         losses = -(project(probabilities, atoms, support) * values.log_softmax(-1)).sum((0, -1))
-        mean, target = self.critics.mean_of(values.detach()).mean(0), (probabilities * atoms).sum(-1)
+        mean = self.critics.mean_of(values.detach()).mean(0)
+        target = (probabilities * atoms).sum(-1)
         clipped = batch.mean((probabilities * (atoms.abs() > support[-1])).sum(-1))
         results = {"q_value": batch.mean(mean), "clipped_targets": clipped, "error": (mean - target).abs()}
         return batch.weighted_mean(losses), results
@@ -138,7 +142,10 @@ class CrossQObjective(SACObjective):
             self.learner.log("value_limit", self.critics.support[-1])
 
     def _widen(self, sums: Array) -> None:
-        """The critics cannot tell apart the targets beyond their last atom. All learners widen the atoms together."""
+        """Doubles the range of the atoms if many targets lay beyond it, where the critics cannot tell them apart.
+
+        `sums` has the learners' total share of such targets, and their number, so all widen together.
+        """
         clipped, learners = sums
         if self.critics.support is not None and clipped / learners > _MANY_CLIPPED:
             self.critics.support.mul_(2)

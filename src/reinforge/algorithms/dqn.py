@@ -94,13 +94,18 @@ class QNetwork(nn.Module):
     def __init__(self, body: Body, head: Head) -> None:
         super().__init__()
         assert isinstance(head, IndependentHead)
-        self.body, self.head = body, head
+        self.body = body
+        self.head = head
 
     def value_of(self, features: Tensor, action: Tensors) -> Tensor:
         """Returns the values of these actions, as [length, batch, quantiles]."""
-        outputs, by_leaf = self.head.outputs(features), self.head.by_leaf.items()
-        first, *others = (it.value_of(outputs[name], action[name]) for name, it in by_leaf if isinstance(it, QValues))
-        return sum(others, first)
+        outputs = self.head.outputs(features)
+        values = [
+            marginal.value_of(outputs[name], action[name])
+            for name, marginal in self.head.by_leaf.items()
+            if isinstance(marginal, QValues)
+        ]
+        return sum(values[1:], values[0])
 
 
 class DQNObjective(ReplayObjective):
@@ -119,12 +124,13 @@ class DQNObjective(ReplayObjective):
         online = QNetwork(learner.policy.body, learner.policy.head)
         # The tuple keeps the policy's layers from being registered as submodules, and so from being saved twice.
         self._online = (online,)
-        self.targets = nn.ModuleList(
-            Target(it, settings.tau, settings.target_update_every) for it in (online, mixer) if it is not None
-        )
+        trained: list[nn.Module] = [online]
+        if mixer is not None:
+            trained.append(mixer)
+        self.targets = nn.ModuleList(Target(network, settings.tau, settings.target_update_every) for network in trained)
         self.minimize = learner.minimizer(
             self.loss,
-            [online] if mixer is None else [online, mixer],
+            trained,
             settings.learning_rate,
             max_grad_norm=settings.max_grad_norm,
             after=self._follow,
@@ -141,18 +147,22 @@ class DQNObjective(ReplayObjective):
         target = self.targets[0].network
         assert isinstance(target, QNetwork)
         features = batch.bootstrap(target.body)
-        chooser = self._online[0] if self._double else target
-        best = chooser.head(batch.bootstrap(chooser.body) if self._double else features, batch.bootstrap_mask).mode()
+        if self._double:
+            online = self._online[0]
+            best = online.head(batch.bootstrap(online.body), batch.bootstrap_mask).mode()
+        else:
+            best = target.head(features, batch.bootstrap_mask).mode()
         return target.value_of(features, best)
 
     def value(self, features: Tensor, batch: Batch) -> Tensor:
+        """Returns the online network's values [length, batch, quantiles] of the actions that were taken."""
         return self._online[0].value_of(features, batch.columns)
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         batch = Batch(minibatch, self.policy)
-        return regression(
-            batch, self.value(batch.now(self.policy.body), batch), batch.target(self.bootstrap_value(batch))
-        )
+        value = self.value(batch.now(self.policy.body), batch)
+        target = batch.target(self.bootstrap_value(batch))
+        return regression(batch, value, target)
 
     def learn(self, minibatch: Arrays) -> Array:
         return self.minimize(minibatch)["error"]
@@ -160,6 +170,9 @@ class DQNObjective(ReplayObjective):
 
 def regression(batch: Batch, value: Tensor, target: Tensor) -> tuple[Tensor, Tensors]:
     """Returns the Huber or quantile loss of values [length, batch, quantiles], with the mean value and TD errors."""
-    losses = quantile_loss(value, target) if value.shape[-1] > 1 else huber(value - target).squeeze(-1)
+    if value.shape[-1] > 1:
+        losses = quantile_loss(value, target)
+    else:
+        losses = huber(value - target).squeeze(-1)
     mean = value.mean(-1)
     return batch.weighted_mean(losses), {"q_value": batch.mean(mean), "error": (mean - target.mean(-1)).abs()}

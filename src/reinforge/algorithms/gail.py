@@ -53,7 +53,8 @@ class Discriminator(LearnedReward):
 
     def logit(self, minibatch: Tensors) -> Tensor:
         """Returns the logit of the probability D that each step is the expert's."""
-        seen, action = self.features(self.observations(minibatch, 0)), self.learner.policy.head.encode(minibatch)
+        seen = self.features(self.observations(minibatch, 0))
+        action = self.learner.policy.head.encode(minibatch)
         logit: Tensor = self.judge(torch.cat([seen, action], -1))
         return logit.squeeze(-1)
 
@@ -63,7 +64,7 @@ class Discriminator(LearnedReward):
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         expert = self.logit(
-            {name.removeprefix(_EXPERT): it for name, it in minibatch.items() if name.startswith(_EXPERT)}
+            {name.removeprefix(_EXPERT): column for name, column in minibatch.items() if name.startswith(_EXPERT)}
         )
         return masked_mean(self.score(minibatch) + functional.softplus(-expert), minibatch["valid"]), {}
 

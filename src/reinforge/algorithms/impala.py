@@ -65,10 +65,13 @@ class VTraceActorCritic(ActorCritic):
         return {"value": value, "present_log_prob": distribution.log_prob(sequences)}
 
     def advantages(self, table: Table, reward: Array, value: Array) -> tuple[Array, Array]:
-        settings, ratio = self._settings, np.exp((table["present_log_prob"] - table["log_prob"]).clip(max=20))
-        table["rho"], trace = ratio.clip(max=settings.rho_clip), ratio.clip(max=settings.trace_clip)
-        flags = table["next"], reward, table["terminated"]
-        found: tuple[Array, Array] = v_trace(*flags, value, table["rho"], trace, settings.gamma, settings.gae_lambda)
+        settings = self._settings
+        ratio = np.exp((table["present_log_prob"] - table["log_prob"]).clip(max=20))
+        table["rho"] = ratio.clip(max=settings.rho_clip)
+        trace = ratio.clip(max=settings.trace_clip)
+        found: tuple[Array, Array] = v_trace(
+            table["next"], reward, table["terminated"], value, table["rho"], trace, settings.gamma, settings.gae_lambda
+        )
         return found
 
 

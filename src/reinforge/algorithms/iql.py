@@ -57,14 +57,17 @@ class IQLObjective(ReplayObjective):
 
     def __init__(self, settings: IQL, learner: Learner) -> None:
         super().__init__(learner, settings.source(learner), settings.minibatch_size)
-        policy, self._expectile = learner.policy, settings.expectile
+        policy = learner.policy
+        self._expectile = settings.expectile
         settings.require_density(policy)
-        self.critics, self.value = Critics(policy, settings.critics), Critics(policy, 1, of_action=False)
+        self.critics = Critics(policy, settings.critics)
+        self.value = Critics(policy, 1, of_action=False)
         self.target = Target(self.critics, settings.tau, settings.target_update_every)
         self.beta = learner.schedule("beta", settings.beta)
         self._limit = ValueLimit(learner, settings.gamma)
         self.register_buffer("highest_value", torch.tensor(torch.inf, device=policy.device), persistent=False)
-        rate, norm = settings.learning_rate, settings.max_grad_norm
+        rate = settings.learning_rate
+        norm = settings.max_grad_norm
         self.minimize = learner.minimizer(
             self.loss, [policy, self.critics, self.value], rate, max_grad_norm=norm, after=self.target.follow
         )
@@ -81,7 +84,8 @@ class IQLObjective(ReplayObjective):
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         """Sums three losses, each of which has a gradient only for its own network."""
-        batch, target_critics = Batch(minibatch, self.policy), self.target.network
+        batch = Batch(minibatch, self.policy)
+        target_critics = self.target.network
         with torch.no_grad():
             following = self.value.outputs(batch.bootstrap(self.value.body, critic=True))[0]
             target = batch.target(torch.minimum(following, self.highest_value).maximum(-self.highest_value))

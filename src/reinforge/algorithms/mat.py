@@ -47,6 +47,7 @@ class MAT(PPO):
             )
 
     def has_critic_body(self, agent: AgentSpec, network: Network) -> bool:
-        if private := network.critic_leaves(agent):
+        private = network.critic_leaves(agent)
+        if private:
             raise SettingsError(f"algorithm: MAT's critic shares the actor's inputs, and cannot see {private[0].name}")
         return False

@@ -49,8 +49,9 @@ class PPO(OnPolicy):
 
 
 def team_sums(values: Tensor, minibatch: Tensors) -> Tensor:
-    """Returns for each step the sum over the agents that acted together with it."""
-    team, values = minibatch["team"].flatten(), torch.where(minibatch["valid"], values, 0.0)
+    """Returns for each step [length, batch] the sum over the agents that acted together with it."""
+    team = minibatch["team"].flatten()
+    values = torch.where(minibatch["valid"], values, 0.0)
     return torch.zeros_like(values).flatten().scatter_add(0, team, values.flatten()).gather(0, team).view_as(values)
 
 
@@ -62,16 +63,19 @@ class PPOObjective(ActorCritic):
     def __init__(self, settings: PPO, learner: Learner) -> None:
         super().__init__(settings, learner)
         self.clip_range = learner.schedule("clip_range", settings.clip_range)
-        value_clip = settings.value_clip_range
-        self.value_clip_range = None if value_clip is None else learner.schedule("value_clip_range", value_clip)
+        self.value_clip_range: Tensor | None = None
+        if settings.value_clip_range is not None:
+            self.value_clip_range = learner.schedule("value_clip_range", settings.value_clip_range)
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         valid = minibatch["valid"]
         distribution, value = self.evaluate(minibatch)
-        log_ratio, advantage = distribution.log_prob(minibatch) - minibatch["log_prob"], minibatch["advantage"]
+        log_ratio = distribution.log_prob(minibatch) - minibatch["log_prob"]
+        advantage = minibatch["advantage"]
         if self._settings.joint_ratio:
             members = team_sums(torch.ones_like(advantage), minibatch).clamp(min=1)
-            log_ratio, advantage = team_sums(log_ratio, minibatch), team_sums(advantage, minibatch) / members
+            log_ratio = team_sums(log_ratio, minibatch)
+            advantage = team_sums(advantage, minibatch) / members
         # The clamp keeps exp finite. An infinite ratio times a zero gradient would be NaN.
         log_ratio = log_ratio.clamp(max=20)
         surrogate = clipped_surrogate(log_ratio, advantage, self.clip_range, self._settings.dual_clip)
@@ -83,7 +87,8 @@ class PPOObjective(ActorCritic):
             moved = log_ratio.exp() - 1
             kl = masked_mean(moved - log_ratio, valid)
             clip_fraction = masked_mean((moved.abs() > self.clip_range).float(), valid)
-        return policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy, {
+        loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
+        return loss, {
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": entropy,
@@ -92,7 +97,8 @@ class PPOObjective(ActorCritic):
         }
 
     def update(self, table: Table) -> None:
-        done, limit = 0, self._settings.target_kl
+        done = 0
+        limit = self._settings.target_kl
         for minibatches in self.epochs(table, self._settings.epochs):
             steps = 0
             for minibatch in minibatches:

@@ -57,17 +57,20 @@ class PQNObjective(Objective):
 
     def __init__(self, settings: PQN, learner: Learner) -> None:
         super().__init__(learner)
-        self._settings, policy = settings, learner.policy
+        self._settings = settings
+        policy = learner.policy
         # The tuple keeps the policy's layers from being registered as submodules, and so from being saved twice.
         self._network = (QNetwork(policy.body, policy.head),)
         self._best_values = learner.capture(self.best_values, "values")
-        rate, norm = settings.learning_rate, settings.max_grad_norm
-        self.minimize = learner.minimizer(self.loss, [policy], rate, max_grad_norm=norm)
+        self.minimize = learner.minimizer(
+            self.loss, [policy], settings.learning_rate, max_grad_norm=settings.max_grad_norm
+        )
 
     def _value_of(self, features: Tensor, action: Tensors) -> Tensor:
         return self._network[0].value_of(features, action).squeeze(-1)
 
     def best_values(self, sequences: Tensors) -> Tensors:
+        """Returns the column `value` [length, batch]: that of the best legal action in each row."""
         features = self.policy.features(sequences, sequences)[0]
         return {"value": self._value_of(features, self.policy.head(features, sequences.get("mask")).mode())}
 
@@ -78,11 +81,15 @@ class PQNObjective(Objective):
         """
         settings = self._settings
         self.learner.add_columns(table, self._best_values, settings.minibatch_size)
-        flow = table["next"], arriving_rewards(self.learner, table), table["terminated"], table["value"]
-        table["target"] = table["value"] + generalized_advantages(*flow, settings.gamma, settings.q_lambda)
+        reward = arriving_rewards(self.learner, table)
+        excess = generalized_advantages(
+            table["next"], reward, table["terminated"], table["value"], settings.gamma, settings.q_lambda
+        )
+        table["target"] = table["value"] + excess
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
-        value, valid = self._value_of(self.policy.features(minibatch, minibatch)[0], minibatch), minibatch["valid"]
+        value = self._value_of(self.policy.features(minibatch, minibatch)[0], minibatch)
+        valid = minibatch["valid"]
         loss = 0.5 * masked_mean(torch.square(value - minibatch["target"]), valid)
         return loss, {"q_value": masked_mean(value, valid)}
 

@@ -45,6 +45,7 @@ class VDN(QLearning):
         self.refuse_changed(["her"], f"does not apply to {self.label}, whose agents share one reward. DQN takes it")
 
     def mixer(self, policy: NetworkPolicy) -> nn.Module | None:
+        """Returns the module that mixes the agents' values, or None for their sum."""
         return None
 
     def build(self, learner: Learner) -> "TeamObjective":
@@ -80,7 +81,7 @@ class Mixer(nn.Module):
 
     def forward(self, values: Tensor, state: Tensors) -> Tensor:
         """Mixes values [length, batch, agents] into [length, batch, 1]."""
-        made = self.maker(self.encoder({name: it.flatten(0, 1) for name, it in state.items()}))
+        made = self.maker(self.encoder({name: rows.flatten(0, 1) for name, rows in state.items()}))
         first, first_bias, second, second_bias = made.unflatten(0, values.shape[:2]).split(self._sizes, -1)
         hidden = (values[..., None] * first.abs().unflatten(-1, (values.shape[-1], -1))).sum(-2) + first_bias
         total: Tensor = (functional.elu(hidden) * second.abs()).sum(-1, keepdim=True) + second_bias
@@ -114,18 +115,21 @@ class TeamObjective(DQNObjective):
     """Applies DQN's loss to the team's value, which is the sum or the mix of its agents' values."""
 
     def __init__(self, settings: VDN, learner: Learner) -> None:
-        source, mixer = TeamReplaySource(settings, learner), settings.mixer(learner.policy)
+        source = TeamReplaySource(settings, learner)
+        mixer = settings.mixer(learner.policy)
         super().__init__(settings, learner, source, settings.double, mixer)
         self.mixer = mixer
-        self._own, self._size = {*source.own, "bootstrap_mask"}, len(source.members)
+        self._own = {*source.own, "bootstrap_mask"}
+        self._size = len(source.members)
 
     def _by_agent(self, minibatch: Tensors) -> Batch:
         """Folds the agent axis into the batch, so that the network sees each agent's sequence by itself."""
-        columns = {
-            name: column if name.removeprefix(BURN_IN) in self._own else column[:, :, None].expand(-1, -1, self._size)
-            for name, column in minibatch.items()
-            if name.removeprefix(BURN_IN) in self._own or name in ("valid", "position", "burned", "reward", "discount")
-        }
+        columns = {}
+        for name, column in minibatch.items():
+            if name.removeprefix(BURN_IN) in self._own:
+                columns[name] = column
+            elif name in ("valid", "position", "burned", "reward", "discount"):
+                columns[name] = column[:, :, None].expand(-1, -1, self._size)
         return Batch({name: column.flatten(1, 2) for name, column in columns.items()}, self.policy)
 
     def batch_of(self, minibatch: Tensors) -> Batch:
@@ -134,16 +138,24 @@ class TeamObjective(DQNObjective):
 
     def _mix(self, mixer: nn.Module | None, values: Tensor, present: Tensor, state: Tensors) -> Tensor:
         values = torch.where(present, values.reshape(present.shape), 0.0)
-        return values.sum(-1, keepdim=True) if mixer is None else mixer(values, state)
+        if mixer is None:
+            return values.sum(-1, keepdim=True)
+        mixed: Tensor = mixer(values, state)
+        return mixed
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
-        team, agents = Batch(minibatch, self.policy), self._by_agent(minibatch)
-        state = {} if self.mixer is None else self.policy.critic_connectors(minibatch)
+        team = Batch(minibatch, self.policy)
+        agents = self._by_agent(minibatch)
+        state = {}
+        if self.mixer is not None:
+            state = self.policy.critic_connectors(minibatch)
         now = {name: rows[: len(team.valid)] for name, rows in state.items()}
         value = self._mix(self.mixer, self.value(agents.now(self.policy.body), agents), minibatch["acts"], now)
         with torch.no_grad():
             bootstrap = {name: team.at_bootstrap(rows) for name, rows in state.items()}
-            mixer = None if self.mixer is None else self.targets[1].get_submodule("network")
+            mixer = None
+            if self.mixer is not None:
+                mixer = self.targets[1].get_submodule("network")
             bootstrap_value = self._mix(
                 mixer, self.bootstrap_value(agents), team.at_bootstrap(minibatch["alive"]), bootstrap
             )

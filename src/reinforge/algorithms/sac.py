@@ -36,6 +36,10 @@ def _not_auto(given: Any) -> Any:
     return given
 
 
+def _none_for_auto(given: Any) -> Any:
+    return None if given == "auto" else given
+
+
 class SoftActorCritic(Bootstrapping):
     """The settings of an actor that maximises its critics' values plus its own entropy."""
 
@@ -47,7 +51,7 @@ class SoftActorCritic(Bootstrapping):
     """The number of critics. Taking the lowest of their values counters overestimation."""
     entropy_coef: Annotated[Rate | None, BeforeValidator(_not_auto)] = None
     """A fixed temperature. Default: the temperature is learned, so that the entropy meets its target."""
-    target_entropy: Annotated[float | None, BeforeValidator(lambda it: None if it == "auto" else it)] = None
+    target_entropy: Annotated[float | None, BeforeValidator(_none_for_auto)] = None
     """The entropy that the learned temperature aims for. Default: -1 for each continuous element, and for a discrete
     one 0.3 of the largest entropy that its mask allows.
     """
@@ -64,7 +68,10 @@ class SoftActorCritic(Bootstrapping):
         if self.takes_discrete and choices(leaf.space):
             return super().distribution_for(leaf)
         if not SquashedGaussian.fits(leaf.space):
-            raise self.misfit(leaf, "discrete actions, or " * self.takes_discrete + "a Box with both bounds")
+            wanted = "a Box with both bounds"
+            if self.takes_discrete:
+                wanted = f"discrete actions, or {wanted}"
+            raise self.misfit(leaf, wanted)
         return Part("distribution", "squashed_gaussian")
 
     def check_agent(self, agent: AgentSpec) -> None:
@@ -72,6 +79,7 @@ class SoftActorCritic(Bootstrapping):
 
 
 def refuse_hybrid(label: str, agent: AgentSpec) -> None:
+    """Raises if the action has both discrete and continuous leaves. `label` names the algorithm."""
     if len({choices(leaf.space) is None for leaf in agent.action_leaves}) > 1:
         raise SettingsError(f"algorithm: {label} cannot mix discrete and continuous actions. PPO and BC can.")
 
@@ -89,19 +97,24 @@ class SAC(SoftActorCritic, OffPolicy):
 class SACObjective(ReplayObjective):
     """Takes one step of the critics and then one of the actor and the temperature, on each minibatch."""
 
-    backs_up_entropy = has_target = True
+    backs_up_entropy = True
+    has_target = True
     policy_delay = 1
 
     def __init__(self, settings: SoftActorCritic, learner: Learner, outputs: int = 1) -> None:
         super().__init__(learner, settings.source(learner), settings.minibatch_size)
-        policy, self._target_entropy = learner.policy, settings.target_entropy
+        policy = learner.policy
+        self._target_entropy = settings.target_entropy
         self.discrete = isinstance(next(iter(policy.head.by_leaf.values())), Choice)
         self.critics = Critics(policy, settings.critics, outputs)
         if self.has_target:
             self.target = Target(self.critics, settings.tau, settings.target_update_every)
         self.log_temperature = nn.ParameterList([torch.tensor(math.log(settings.initial_temperature))])
-        self._fixed = None if settings.entropy_coef is None else learner.schedule("temperature", settings.entropy_coef)
-        rate, norm = settings.learning_rate, settings.max_grad_norm
+        self._fixed: Tensor | None = None
+        if settings.entropy_coef is not None:
+            self._fixed = learner.schedule("temperature", settings.entropy_coef)
+        rate = settings.learning_rate
+        norm = settings.max_grad_norm
         self.train_critics = learner.minimizer(
             self.critic_loss, [self.critics], rate, max_grad_norm=norm, name="critic", after=self.after_critic_step
         )
@@ -125,7 +138,8 @@ class SACObjective(ReplayObjective):
 
     def sample(self, distribution: ActionDistribution) -> tuple[Tensors, Tensor]:
         """Returns a reparameterised sample of a continuous action, and its log-probability."""
-        action, log_probs = {}, []
+        action = {}
+        log_probs = []
         for name, (marginal, parameters) in distribution.parts.items():
             assert isinstance(marginal, SquashedGaussian)
             action[name], log_prob = marginal.sample_with_log_prob(parameters, self.learner.noise)
@@ -155,15 +169,14 @@ class SACObjective(ReplayObjective):
         return values.amin(0).squeeze(-1)
 
     def errors(self, values: Tensor, target: Tensor) -> Tensor:
+        """Returns each step's loss [length, batch], for values [critics, length, batch, outputs] and their target."""
         return 0.5 * (values - target).square().sum((0, -1))
 
     @torch.no_grad()
     def soft_target(self, batch: Batch) -> Tensor:
         """Returns r + gamma^n * (Q'(s', a') - temperature * log pi(a' | s')), with a' from the policy (eq. 3 and 5)."""
-        critics, distribution = (
-            self.target.network,
-            self.policy.head(batch.bootstrap(self.policy.body), batch.bootstrap_mask),
-        )
+        critics = self.target.network
+        distribution = self.policy.head(batch.bootstrap(self.policy.body), batch.bootstrap_mask)
         values, entropy = self.expected_values(critics, batch.bootstrap(critics.body, critic=True), distribution)
         return batch.target(self.target_value(values) + self.backs_up_entropy * self.temperature * entropy[..., None])
 
@@ -173,20 +186,25 @@ class SACObjective(ReplayObjective):
         return self.fit(batch, features, self.critics(features, minibatch))
 
     def fit(self, batch: Batch, features: Tensor, values: Tensor) -> tuple[Tensor, Tensors]:
+        """Returns the critics' loss and results, given their features and their values of the actions taken."""
         return self.regression(batch, values, self.soft_target(batch))
 
     def regression(self, batch: Batch, values: Tensor, target: Tensor) -> tuple[Tensor, Tensors]:
+        """Returns the loss of values [critics, length, batch, outputs], with the mean value and the TD errors."""
         mean = values.mean((0, -1))
         results = {"q_value": batch.mean(mean), "error": (mean - target.mean(-1)).abs()}
         return batch.weighted_mean(self.errors(values, target)), results
 
     def wanted_entropy(self, distribution: ActionDistribution) -> Tensor | float:
+        """Returns the entropy that the temperature aims for. For discrete actions, the default is [length, batch]."""
         if self._target_entropy is not None:
             return self._target_entropy
         if not self.discrete:
             return -self.policy.head.encoded_size
-        legal = [it.legal(scores) for it, scores in distribution.parts.values() if isinstance(it, Choice)]
-        return _DISCRETE_ENTROPY_SHARE * sum(it.float().sum(-1).log().sum(-1) for it in legal)
+        legal = [
+            marginal.legal(scores) for marginal, scores in distribution.parts.values() if isinstance(marginal, Choice)
+        ]
+        return _DISCRETE_ENTROPY_SHARE * sum(mask.float().sum(-1).log().sum(-1) for mask in legal)
 
     def actor_loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         batch = Batch(minibatch, self.policy)

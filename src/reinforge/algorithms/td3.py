@@ -70,11 +70,13 @@ class TD3Objective(ReplayObjective):
 
     def __init__(self, settings: TD3, learner: Learner) -> None:
         super().__init__(learner, settings.source(learner), settings.minibatch_size)
-        self._settings, policy = settings, learner.policy
+        self._settings = settings
+        policy = learner.policy
         self.critics = Critics(policy, settings.critics)
         online = nn.ModuleList([policy.body, policy.head, self.critics])
         self.target = Target(online, settings.tau, settings.target_update_every)
-        rate, norm = settings.learning_rate, settings.max_grad_norm
+        rate = settings.learning_rate
+        norm = settings.max_grad_norm
         self.train_critics = learner.minimizer(
             self.critic_loss, [self.critics], rate, max_grad_norm=norm, name="critic"
         )
@@ -87,7 +89,8 @@ class TD3Objective(ReplayObjective):
         """Returns r + gamma^n * min Q'(s', pi'(s') + clipped noise) (algorithm 1)."""
         body, head, critics = self.target.network
         assert isinstance(body, Body) and isinstance(critics, Critics)
-        scale, limit = self._settings.target_noise, self._settings.target_noise_clip
+        scale = self._settings.target_noise
+        limit = self._settings.target_noise_clip
         action = {
             name: best + (scale * self.learner.noise.normal(best.shape)).clamp(-limit, limit)
             for name, best in head(batch.bootstrap(body), None).mode().items()

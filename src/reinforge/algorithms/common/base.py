@@ -86,7 +86,9 @@ class Algorithm(Settings):
         raise NotImplementedError
 
     def build_reward_model(self, learner: Learner) -> RewardModel:
-        return self.curiosity.build(learner) if self.curiosity else RewardModel(learner)
+        if self.curiosity:
+            return self.curiosity.build(learner)
+        return RewardModel(learner)
 
     def build_exploration(self, policy: NetworkPolicy) -> Exploration:
         # A tensor that stayed on the host would go into a CUDA graph as a constant.
@@ -117,13 +119,12 @@ class Algorithm(Settings):
             raise SettingsError("algorithm.exploration.spread: needs several envs. Raise num_envs.")
 
     def misfit(self, leaf: Leaf, wanted: str) -> SettingsError:
-        able = (
-            "DQN, SAC and PPO"
-            if choices(leaf.space)
-            else "SAC, TD3 and PPO"
-            if Deterministic.fits(leaf.space)
-            else "PPO"
-        )
+        if choices(leaf.space):
+            able = "DQN, SAC and PPO"
+        elif Deterministic.fits(leaf.space):
+            able = "SAC, TD3 and PPO"
+        else:
+            able = "PPO"
         return SettingsError(
             f"algorithm: {self.label} needs {wanted}, but {leaf.name} is {leaf.space}. {able} can use it."
         )
@@ -180,13 +181,17 @@ class Algorithm(Settings):
         check_body(network)
         with under("algorithm"):
             self.check_network(network)
-        listed = {part.name for part in connectors}
+        named = {part.name for part in connectors}
         connectors = list(connectors)
-        if self.normalize_observations and "normalize" not in listed:
+        if self.normalize_observations and "normalize" not in named:
             # A user's encoder may expect integers, as tokens or pixels, so those are not normalised.
             connectors.append(Part("connector", "normalize", {"integers": False} if network.encoder else {}))
-        if self.scale_rewards and not listed & REWARD_SHAPERS:
+        if self.scale_rewards and not named & REWARD_SHAPERS:
             connectors.append(Part("connector", "scale_reward"))
+        design = dict(self.layer_design)
+        if network.pointers:
+            # A pointer's scores come from the items, so its advantages need no stream of their own.
+            design["streams"] = False
         spec = PolicySpec(
             agent=agent,
             network=network,
@@ -195,31 +200,36 @@ class Algorithm(Settings):
             critic=self.has_critic_body(agent, network),
             agents=dict(agents or {}),
             padded_cnn=True,
-            # A pointer's scores come from the items, so its advantages need no stream of their own.
-            **{**self.layer_design, **({"streams": False} if network.pointers else {})},
+            **design,
         )
-        if not any(isinstance(it, Items) for it in (spec.actor_spaces | spec.critic_spaces).values()):
+        if not any(isinstance(space, Items) for space in (spec.actor_spaces | spec.critic_spaces).values()):
             with under("network"):
                 network.refuse_changed(["item_size", "item_layers"], "applies only with a set, a graph or a text")
         return spec
 
     def _defaults(self, agent: AgentSpec, network: Network) -> dict[str, Any]:
         """Returns the algorithm's values for the settings that one network leaves out."""
-        defaults, has_images = dict(self.default_network), network.sees_images(agent)
-        # After an encoder, hidden layers are needed only to hold a norm that the algorithm relies on.
-        is_encoded = not defaults.get("norm") if network.encoder else has_images
+        defaults = dict(self.default_network)
+        has_images = network.sees_images(agent)
+        if network.encoder:
+            # After an encoder, hidden layers are needed only to hold a norm that the algorithm relies on.
+            is_encoded = not defaults.get("norm")
+        else:
+            is_encoded = has_images
         if (is_encoded and network.body.name == "mlp") or not takes_widths(network):
             defaults["hidden"] = ()
         if not is_built_in(network):
             defaults["norm"] = None
-        return {key: it for key, it in defaults.items() if getattr(network, key) is None}
+        return {key: value for key, value in defaults.items() if getattr(network, key) is None}
 
     def _with_defaults(self, agent: AgentSpec, network: Network) -> Network:
         filled = network.model_copy(update=self._defaults(agent, network))
         if network.critic and "body" in network.critic.model_fields_set:
             # A critic with another kind of body must not inherit the defaults that suit the actor's.
             critic = network.for_critic()
-            own = self._defaults(agent, critic) | ({} if is_built_in(critic) or critic.norm else {"norm": "none"})
+            own = self._defaults(agent, critic)
+            if not is_built_in(critic) and not critic.norm:
+                own["norm"] = "none"
             filled = filled.model_copy(update={"critic": network.critic.model_copy(update=own)})
         has_cnn = network.sees_images(agent) and not network.encoder
         has_layers = filled.hidden or has_cnn or network.critic
@@ -230,11 +240,16 @@ class Algorithm(Settings):
     def _with_head(self, agent: AgentSpec, network: Network) -> Network:
         """Refuses a head that the losses cannot train, and turns on `autoregressive` for a mask that needs it."""
         if self.fixes_distribution and (network.head or network.autoregressive or agent.dependent_masks):
-            cause = "network.head" if network.head else "network.autoregressive"
-            cause = cause if network.head or network.autoregressive else "env: its mask depends on earlier choices"
+            if network.head:
+                cause = "network.head"
+            elif network.autoregressive:
+                cause = "network.autoregressive"
+            else:
+                cause = "env: its mask depends on earlier choices"
             raise SettingsError(f"{cause}: {self.label} needs an action whose parts are independent. PPO does not.")
-        is_needed = agent.dependent_masks and not network.head
-        return network.model_copy(update={"autoregressive": True}) if is_needed else network
+        if agent.dependent_masks and not network.head:
+            return network.model_copy(update={"autoregressive": True})
+        return network
 
     def _distributions(self, agent: AgentSpec, chosen: Part | None) -> dict[str, Part]:
         if chosen is None:
@@ -246,7 +261,10 @@ class Algorithm(Settings):
             raise SettingsError(f"network.distribution: {chosen.name} should be a subclass of reinforge.Distribution")
         if not any(marginal.fits(leaf.space) for leaf in agent.action_leaves):
             raise SettingsError(f"network.distribution: {chosen.name} fits no part of {agent.action_space}")
-        return {it.name: chosen if marginal.fits(it.space) else self.distribution_for(it) for it in agent.action_leaves}
+        return {
+            leaf.name: chosen if marginal.fits(leaf.space) else self.distribution_for(leaf)
+            for leaf in agent.action_leaves
+        }
 
     def as_group(self) -> dict[str, Any]:
         return {"name": type(self), **self.given}
@@ -262,7 +280,11 @@ class Algorithm(Settings):
 
 
 def algorithm_class(name: Any) -> type[Algorithm]:
-    found = find("algorithm", name if ":" in name else name.lower()) if isinstance(name, str) else name
+    """Returns the algorithm class that a registered name, a `module:name` or a class stands for."""
+    if isinstance(name, str):
+        found = find("algorithm", name if ":" in name else name.lower())
+    else:
+        found = name
     if not inspect.isclass(found) or not issubclass(found, Algorithm):
         raise SettingsError(f"algorithm: should be a name, {{name: ..., setting: value}} or an Algorithm, not {name!r}")
     return found

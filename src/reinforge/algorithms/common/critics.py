@@ -19,10 +19,13 @@ class Target(nn.Module, Generic[Network]):
         super().__init__()
         self.network: Network = copy.deepcopy(online).requires_grad_(False).eval()
         # The tuple keeps the online network from being registered as a submodule, and so from being saved twice.
-        self._online, self._tau, self._every = (online,), tau, every
+        self._online = (online,)
+        self._tau = tau
+        self._every = every
         self.register_buffer("calls", torch.tensor(0))
 
     def train(self, mode: bool = True) -> Self:
+        """Does nothing, so that the target network stays in evaluation mode."""
         return self
 
     def follow(self) -> None:
@@ -30,8 +33,9 @@ class Target(nn.Module, Generic[Network]):
         due = self.calls >= self._every
         self.calls *= ~due
         fraction: Tensor | float = self._tau if self._every == 1 else due.float() * self._tau
-        pairs = zip(*(it.state_dict(keep_vars=True).values() for it in (self.network, *self._online)), strict=True)
-        for own, online in pairs:
+        own_state = self.network.state_dict(keep_vars=True)
+        online_state = self._online[0].state_dict(keep_vars=True)
+        for own, online in zip(own_state.values(), online_state.values(), strict=True):
             if isinstance(own, Tensor) and own.is_floating_point():
                 own.lerp_(online, fraction)
             elif isinstance(own, Tensor):
@@ -40,11 +44,15 @@ class Target(nn.Module, Generic[Network]):
 
 
 def huber(error: Tensor) -> Tensor:
+    """Returns the Huber loss of each error: half its square up to a size of 1, and linear beyond."""
     return functional.smooth_l1_loss(error, torch.zeros_like(error), reduction="none")
 
 
 def quantile_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
-    """The quantile Huber loss (Dabney et al. 2018, eq. 10), as a mean over all pairs on the last axes."""
+    """Returns the quantile Huber loss [...] (Dabney et al. 2018, eq. 10).
+
+    It is the mean over all pairs of `quantiles` [..., n] and `targets` [..., m].
+    """
     count = quantiles.shape[-1]
     level = (torch.arange(count, device=quantiles.device)[:, None] + 0.5) / count
     error = targets[..., None, :] - quantiles[..., None]

@@ -36,7 +36,9 @@ class Curiosity(Settings):
     """The number of features that are predicted."""
 
     def build(self, learner: Learner) -> LearnedReward:
-        return (RND if self.name == "rnd" else ICM)(self, learner)
+        if self.name == "rnd":
+            return RND(self, learner)
+        return ICM(self, learner)
 
 
 def _by_name(given: Any) -> Any:
@@ -92,7 +94,8 @@ class ICM(Novelty):
 
     def __init__(self, settings: Curiosity, learner: Learner) -> None:
         super().__init__(settings, learner)
-        width, actions = settings.features, learner.policy.head.encoded_size
+        width = settings.features
+        actions = learner.policy.head.encoded_size
         # Unbounded features would grow with the inverse loss, and their growth would look like prediction error.
         self.features = self.network(width).append(nn.LayerNorm(width, elementwise_affine=False))
         self.inverse = nn.Sequential(nn.Linear(2 * width, 64), nn.ReLU(), nn.Linear(64, actions))
@@ -112,11 +115,13 @@ class ICM(Novelty):
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         before, after = self._ends(minibatch)
-        guess, start = self.inverse(torch.cat([before, after], -1)), 0
+        guess = self.inverse(torch.cat([before, after], -1))
+        start = 0
         losses = self._surprise(before, after, minibatch)
         for name, marginal in self.learner.policy.head.by_leaf.items():
             taken = marginal.encode(minibatch[name])
-            own, start = guess[..., start : start + taken.shape[-1]], start + taken.shape[-1]
+            own = guess[..., start : start + taken.shape[-1]]
+            start += taken.shape[-1]
             if isinstance(marginal, Choice):
                 scores = torch.unflatten(own, -1, (marginal.elements, -1)).log_softmax(-1)
                 losses = losses - marginal.pick(scores, minibatch[name])

@@ -52,11 +52,12 @@ class OffPolicy(Bootstrapping):
 
     def check_run(self, steps: int, num_envs: int) -> None:
         super().check_run(steps, num_envs)
-        if self.replay_capacity < (rows := (self.rollout_length + 1) * num_envs):
+        rows = (self.rollout_length + 1) * num_envs
+        if self.replay_capacity < rows:
             raise SettingsError(f"algorithm.replay_capacity: is less than one rollout, which has {rows} rows or more")
 
     def for_run(self, steps: int, num_envs: int) -> Self:
-        """A run that would end without an update gets a shorter warm-up, unless the user chose its length."""
+        """Shortens the warm-up of a run that would end without an update, unless the user chose its length."""
         rollout = self.rollout_length * num_envs
         longest = math.floor(math.ceil(steps / rollout) * rollout - self.steps_per_update)
         if self.warmup_steps <= longest:
@@ -71,12 +72,22 @@ class OffPolicy(Bootstrapping):
 
     def build_exploration(self, policy: NetworkPolicy) -> Exploration:
         chosen = super().build_exploration(policy)
-        return WarmUp(chosen, self.warmup_steps, policy.device) if self.random_warmup and self.warmup_steps else chosen
+        if self.random_warmup and self.warmup_steps:
+            return WarmUp(chosen, self.warmup_steps, policy.device)
+        return chosen
 
     def replay_buffer(self, learner: Learner, columns: Sequence[str] = (), **options: Any) -> Replay:
-        names = "n_step", "burn_in", "prioritized", "priority_exponent", "importance_exponent", "her"
+        """Returns the learner's replay buffer with these settings. `options` go to `Learner.replay_buffer`."""
         return learner.replay_buffer(
-            self.replay_capacity, columns, **{it: getattr(self, it) for it in names}, **options
+            self.replay_capacity,
+            columns,
+            n_step=self.n_step,
+            burn_in=self.burn_in,
+            prioritized=self.prioritized,
+            priority_exponent=self.priority_exponent,
+            importance_exponent=self.importance_exponent,
+            her=self.her,
+            **options,
         )
 
     def source(self, learner: Learner, columns: Sequence[str] = (), critic: bool = True) -> "BatchSource":
@@ -90,7 +101,8 @@ class ReplaySource(BatchSource):
 
     def __init__(self, settings: OffPolicy, learner: Learner, replay: Replay) -> None:
         super().__init__(replay)
-        self._settings, self._learner = settings, learner
+        self._settings = settings
+        self._learner = learner
         # The pace is saved with the buffer, since a run that resumes without its buffer must warm up again.
         learner.replay = self
         # These are the env step at which the buffer began to fill, and the gradient steps since then.
@@ -98,7 +110,7 @@ class ReplaySource(BatchSource):
         self._updates: int | None = 0
 
     def _warmup_to_skip(self) -> int:
-        """A run that goes on without its buffer warms up again, but not for all the steps that it has left."""
+        """Returns the steps by which to shorten a second warm-up, which would otherwise last until the run ends."""
         settings = self._settings
         progress = self._learner.progress
         if not progress.fraction:
@@ -108,21 +120,24 @@ class ReplaySource(BatchSource):
             return 0
         return max(settings.warmup_steps - left // 2, 0)
 
+    def _updates_by(self, steps_since_began: int) -> int:
+        """Returns the gradient steps that are owed after this many env steps. It is negative in the warm-up."""
+        return math.floor((steps_since_began - self._settings.warmup_steps) / self._settings.steps_per_update)
+
     def receive(self, table: Table) -> int:
-        settings, progress = self._settings, self._learner.progress
+        progress = self._learner.progress
         if self._began is None:
             self._began = progress.before - self._warmup_to_skip()
         self.samples.add(table)
         self._learner.log("replay_rows", len(self.samples))
         if not self.samples.has_steps:
             return 0
-        before, owed = (
-            math.floor((steps - self._began - settings.warmup_steps) / settings.steps_per_update)
-            for steps in (progress.before, progress.steps)
-        )
-        # A fork has no count, so that a new pace neither makes up for the past nor waits for it.
-        self._updates = max(before, 0) if self._updates is None else self._updates
-        due, self._updates = max(owed - self._updates, 0), max(owed, self._updates)
+        owed = self._updates_by(progress.steps - self._began)
+        if self._updates is None:
+            # A fork has no count, so that a new pace neither makes up for the past nor waits for it.
+            self._updates = max(self._updates_by(progress.before - self._began), 0)
+        due = max(owed - self._updates, 0)
+        self._updates = max(owed, self._updates)
         return due
 
     def state_dict(self) -> dict[str, Any]:

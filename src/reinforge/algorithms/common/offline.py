@@ -93,6 +93,7 @@ class ValueLimit:
         return reward * self._horizon if reward else 0
 
     def check(self, value: float) -> None:
+        """Raises if this mean value is far beyond any return that the dataset allows."""
         largest = self.largest_return
         # A new network's values are about one unit, and CQL's penalty raises them by up to its weight in each step.
         slack = self._learner.policy.reward_scale * max(1, getattr(self._learner.objective, "value_bonus", 0))

@@ -67,9 +67,11 @@ class OnPolicy(Algorithm):
             raise SettingsError(f"algorithm.shared_critic: a shared critic cannot see {private[0].name}")
         if self.shared_critic and network.critic:
             raise SettingsError("algorithm.shared_critic: a critic with its own `network.critic` cannot be shared")
-        return bool(private or network.critic) or not (
-            network.sees_images(agent) if self.shared_critic is None else self.shared_critic
-        )
+        if private or network.critic:
+            return True
+        if self.shared_critic is None:
+            return not network.sees_images(agent)
+        return not self.shared_critic
 
 
 class ActorCritic(Objective):
@@ -77,7 +79,8 @@ class ActorCritic(Objective):
 
     def __init__(self, settings: OnPolicy, learner: Learner) -> None:
         super().__init__(learner)
-        self._settings, policy = settings, learner.policy
+        self._settings = settings
+        policy = learner.policy
         self.value = linear((policy.critic or policy.body).size, 1, policy.spec.network.for_critic(), gain=1.0)
         self.targets = RunningMeanStd()
         self.entropy_coef = learner.schedule("entropy_coef", settings.entropy_coef)
@@ -101,7 +104,8 @@ class ActorCritic(Objective):
         if self.policy.critic is not None:
             features = self.policy.critic_features(sequences, sequences)[0]
         else:
-            features = self.policy.features(sequences, sequences)[0] if features is None else features
+            if features is None:
+                features = self.policy.features(sequences, sequences)[0]
             features = self.policy.body.without_items(features)
         value: Tensor = self.value(features)
         return value.squeeze(-1)
@@ -117,20 +121,26 @@ class ActorCritic(Objective):
 
     def advantages(self, table: Table, reward: Array, value: Array) -> tuple[Array, Array]:
         """Returns each row's advantage for the actor, and the amount by which the critic's target exceeds its value."""
-        gamma, gae_lambda = self._settings.gamma, self._settings.gae_lambda
+        gamma = self._settings.gamma
+        gae_lambda = self._settings.gae_lambda
         advantage = generalized_advantages(table["next"], reward, table["terminated"], value, gamma, gae_lambda)
         return advantage, advantage
 
     def add_targets(self, table: Table) -> None:
         """Adds the columns `advantage`, `value` and `target`. The last two are in the units that the critic learns."""
-        settings, trainable = self._settings, table.trainable
+        settings = self._settings
+        trainable = table.trainable
         self.learner.add_columns(table, self._estimates, settings.minibatch_size)
         value = table["value"] * float(self.targets.deviation) + float(self.targets.mean)
         reward = arriving_rewards(self.learner, table)
         advantage, correction = self.advantages(table, reward, value)
-        target, learned = value + correction, correction[trainable]
+        target = value + correction
+        learned = correction[trainable]
         self.learner.log("explained_variance", float(1 - learned.var() / (target[trainable].var() + 1e-8)))
-        if settings.central_critic if settings.normalize_values is None else settings.normalize_values:
+        normalize_values = settings.normalize_values
+        if normalize_values is None:
+            normalize_values = settings.central_critic
+        if normalize_values:
             self.targets.update(target[trainable])
         table["target"] = (target - float(self.targets.mean)) / float(self.targets.deviation)
         if settings.normalize_advantages:

@@ -10,7 +10,8 @@ from reinforge.spaces.leaves import Array
 
 def arriving_rewards(learner: Learner, table: Table) -> Array:
     """Returns for each row the reward that led to it, after scaling and curiosity."""
-    rows, reward = np.flatnonzero(table.trainable), np.zeros(len(table), np.float32)
+    rows = np.flatnonzero(table.trainable)
+    reward = np.zeros(len(table), np.float32)
     reward[table["next"][rows]] = learner.rewards(table, rows)
     return reward
 
@@ -27,7 +28,10 @@ def generalized_advantages(
     for row in range(len(value) - 1, -1, -1):
         following = successor[row]
         if following >= 0:
-            future = 0.0 if terminated[following] else value[following] + gae_lambda * advantage[following]
+            if terminated[following]:
+                future = 0.0
+            else:
+                future = value[following] + gae_lambda * advantage[following]
             advantage[row] = reward[following] + gamma * future - value[row]
     return advantage
 
@@ -47,14 +51,14 @@ def v_trace(
 
     v - V = rho * delta + gamma * lambda * c * (v - V)(next). The advantage is the same sum without rho and c.
     """
-    advantage, correction = np.zeros(len(value), np.float32), np.zeros(len(value), np.float32)
+    advantage = np.zeros(len(value), np.float32)
+    correction = np.zeros(len(value), np.float32)
     for row in range(len(value) - 1, -1, -1):
         following = successor[row]
         if following >= 0:
             discount = 0.0 if terminated[following] else gamma
-            delta, onward = (
-                reward[following] + discount * value[following] - value[row],
-                discount * gae_lambda * correction[following],
-            )
-            advantage[row], correction[row] = delta + onward, rho[row] * delta + trace[row] * onward
+            delta = reward[following] + discount * value[following] - value[row]
+            onward = discount * gae_lambda * correction[following]
+            advantage[row] = delta + onward
+            correction[row] = rho[row] * delta + trace[row] * onward
     return advantage, correction

@@ -1,5 +1,6 @@
 """What all algorithms share that sample their minibatches, whether from a replay buffer or from a dataset."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -118,14 +119,18 @@ class ReplayObjective(Objective):
 
     def _validate(self) -> None:
         """Logs the losses on held-out rows. They are the same rows each time, so that the figures can be compared."""
-        samples, minimizers = self.source.samples, self.learner.minimizers
+        samples = self.source.samples
+        minimizers = self.learner.minimizers
         length = samples.sequences.length
         rows = np.random.default_rng(0).permutation(self.source.held_out)[: _VALIDATION_STEPS // length + 1]
         # All rows at once could need far more memory than training does, so they go in minibatches of its size.
         batch = max(self._minibatch_size // length, 1)
-        minibatches = (samples.sequences(samples.table, it) for it in np.resize(rows, (-(-len(rows) // batch), batch)))
-        means = np.mean([[it.measure(minibatch) for it in minimizers] for minibatch in minibatches], 0)
-        losses = {it.prefix: float(loss) for it, loss in zip(minimizers, means, strict=True)}
+        measured = []
+        for starts in np.resize(rows, (math.ceil(len(rows) / batch), batch)):
+            minibatch = samples.sequences(samples.table, starts)
+            measured.append([minimizer.measure(minibatch) for minimizer in minimizers])
+        means = np.mean(measured, 0)
+        losses = {minimizer.prefix: float(loss) for minimizer, loss in zip(minimizers, means, strict=True)}
         for prefix, loss in (losses | {"": sum(losses.values())}).items():
             self.learner.log(f"validation_{prefix}loss", loss)
 
