@@ -36,13 +36,14 @@ def _guarded_app(title: str, token: str | None, limits: Limits) -> FastAPI:
 
     @app.exception_handler(RequestValidationError)
     async def _malformed(_: Request, error: RequestValidationError) -> JSONResponse:
-        causes = [f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors()[:5]]
+        causes = [f"{'.'.join(map(str, detail['loc']))}: {detail['msg']}" for detail in error.errors()[:5]]
         return JSONResponse({"detail": "; ".join(causes)}, 422)
 
     return app
 
 
 def episode_app(title: str, service: Service, token: str | None, limits: Limits) -> FastAPI:
+    """Returns the app whose routes call `service`. Without a token, it answers only requests for a loopback host."""
     app = _guarded_app(title, token, limits)
 
     @app.get("/policy")

@@ -53,6 +53,7 @@ class OpenEpisodes(Generic[State]):
         return name
 
     def get(self, name: str) -> State:
+        """Returns an episode's state, or raises the status 404."""
         self._expire()
         if name not in self._open:
             seconds = self._limits.idle_seconds

@@ -13,13 +13,16 @@ class Gate:
     """Middleware that rejects unauthorised requests before reading their body, and bodies that grow too large."""
 
     def __init__(self, app: ASGIApp, token: str | None, body_bytes: int) -> None:
-        self._app, self._token, self._body_bytes = app, token, body_bytes
+        self._app = app
+        self._token = token
+        self._body_bytes = body_bytes
 
     def _refusal(self, request: Request) -> JSONResponse | None:
         if self._token is None:
             # Checking the Host header stops a web page from reaching loopback through DNS rebinding.
-            local = is_loopback(request.url.hostname)
-            return None if local else JSONResponse({"detail": "without a token, the Host must be loopback"}, 403)
+            if is_loopback(request.url.hostname):
+                return None
+            return JSONResponse({"detail": "without a token, the Host must be loopback"}, 403)
         if secrets.compare_digest(request.headers.get("authorization", "").encode(), f"Bearer {self._token}".encode()):
             return None
         return JSONResponse(
@@ -37,5 +40,9 @@ class Gate:
                 raise HTTPException(413, f"the body is larger than {self._body_bytes:,} bytes")
             return message
 
-        refusal = self._refusal(Request(scope)) if scope["type"] == "http" else None
-        await (refusal or self._app)(scope, limited, send)
+        if scope["type"] == "http":
+            refusal = self._refusal(Request(scope))
+            if refusal is not None:
+                await refusal(scope, limited, send)
+                return
+        await self._app(scope, limited, send)

@@ -23,10 +23,12 @@ def listen(host: str, port: int, token: str | None, setting: str) -> tuple[socke
     """Returns the socket and its URL. `setting` is the name under which the user gave the host."""
     if not token and not is_loopback(host):
         raise SettingsError(f"{setting}: {host} is not loopback, so a token is required. Set REINFORGE_TOKEN.")
+    is_ipv6 = ":" in host
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET)
     except OSError as error:
         raise SettingsError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
     # Each connection inherits this option. Without it, a response waits 40 ms between its header and its body.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    in_url = f"[{host}]" if is_ipv6 else host
+    return listener, f"http://{in_url}:{listener.getsockname()[1]}"

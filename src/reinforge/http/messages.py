@@ -19,6 +19,8 @@ LARGEST_BATCH = 1024
 
 @dataclass(frozen=True)
 class Limits:
+    """The largest body, the most open episodes, and the time after which an idle episode is closed."""
+
     body_bytes: int
     episodes: int
     idle_seconds: float
@@ -70,10 +72,11 @@ class Answer(BaseModel):
 
 def plain(action: Any) -> Any:
     """Returns the action in JSON's types. It raises a ValueError if the action is not finite."""
-    return json.loads(json.dumps(action, default=lambda it: it.tolist(), allow_nan=False))
+    return json.loads(json.dumps(action, default=lambda array: array.tolist(), allow_nan=False))
 
 
 def describe(agent: AgentSpec, limits: Limits, needs_episode: bool, needs_reward: bool) -> dict[str, Any]:
+    """Returns the answer to `GET /policy`."""
     return {
         "observation_space": space_to_json(agent.observation_space),
         "action_space": space_to_json(agent.action_space),
@@ -85,7 +88,8 @@ def describe(agent: AgentSpec, limits: Limits, needs_episode: bool, needs_reward
 
 
 def check_batch(steps: Sequence[Step]) -> None:
-    named = [it.episode for it in steps if it.episode is not None]
+    """Raises the status 422 if a batch is too large, or has two steps of one episode."""
+    named = [step.episode for step in steps if step.episode is not None]
     if len(steps) > LARGEST_BATCH or len(set(named)) < len(named):
         raise HTTPException(422, f"a batch has at most {LARGEST_BATCH} steps, and one for each episode")
 
@@ -93,7 +97,7 @@ def check_batch(steps: Sequence[Step]) -> None:
 @contextmanager
 def naming_step(index: int, count: int) -> Iterator[None]:
     """Turns bad input into the status 422. In a batch, any refusal says which step it is about."""
-    where = f"step {index}: " * (count > 1)
+    where = f"step {index}: " if count > 1 else ""
     try:
         yield
     except HTTPException as error:
