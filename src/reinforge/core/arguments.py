@@ -14,13 +14,17 @@ def is_data(value: Any) -> bool:
     """Returns whether the value is an array, a tensor or a pandas table. These are stored in files of their own."""
     if isinstance(value, np.ndarray):
         return not value.dtype.hasobject and not isinstance(value, np.ma.MaskedArray)
-    kinds = {"torch": ["Tensor"], "pandas": ["DataFrame", "Series"]}
     # A value cannot come from a library that was never imported, so none is imported here.
-    loaded = [getattr(sys.modules[it], name) for it, names in kinds.items() if it in sys.modules for name in names]
-    return isinstance(value, tuple(loaded))
+    kinds = []
+    if "torch" in sys.modules:
+        kinds.append(sys.modules["torch"].Tensor)
+    if "pandas" in sys.modules:
+        kinds += [sys.modules["pandas"].DataFrame, sys.modules["pandas"].Series]
+    return isinstance(value, tuple(kinds))
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    """Returns a copy of nested dicts, lists and tuples, with `change` applied to all other values and to the keys."""
     if type(tree) is dict:
         return {change(key): map_leaves(change, value) for key, value in tree.items()}
     if type(tree) in (list, tuple):
@@ -37,12 +41,15 @@ def storable(arguments: dict[str, Any], data: bool = True) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, Path):
             return str(value)
-        value = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, np.generic):
+            value = value.item()
         if value is None or type(value) in (bool, int, float, str) or (data and is_data(value)):
             return value
         if type(value) is tuple:  # Only a dict's key reaches here as a tuple.
             return tuple(map(plain, value))
-        kinds = "numbers, text, lists, tuples, dicts" + ", arrays of numbers, pandas tables" * data
+        kinds = "numbers, text, lists, tuples, dicts"
+        if data:
+            kinds += ", arrays of numbers, pandas tables"
         advice = f"Use {kinds}, or a function of your own that makes the env or the wrapper"
         raise ValueError(f"a {type(value).__name__} cannot be written to config.yaml. {advice}")
 
@@ -55,6 +62,12 @@ def storable(arguments: dict[str, Any], data: bool = True) -> dict[str, Any]:
     return stored
 
 
+def _summary(value: Any) -> Any:
+    if is_data(value):
+        return f"{type(value).__name__} of shape {tuple(value.shape)}"
+    return value
+
+
 def summarized(arguments: Any) -> Any:
     """Returns the arguments for display, with each array or table replaced by its type and shape."""
-    return map_leaves(lambda it: f"{type(it).__name__} of shape {tuple(it.shape)}" if is_data(it) else it, arguments)
+    return map_leaves(_summary, arguments)

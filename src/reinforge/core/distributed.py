@@ -20,7 +20,8 @@ class LearnerGroup:
     """
 
     def __init__(self) -> None:
-        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        self.rank = distributed.get_rank()
+        self.size = distributed.get_world_size()
         self._sums: list[tuple[Tensor, Callable[[], Any]]] = []
         self._next_sum = torch.zeros(1, dtype=torch.int64)
 
@@ -35,10 +36,13 @@ class LearnerGroup:
     def _take_part(self, wanted: int) -> Any:
         while True:
             distributed.all_reduce(self._next_sum.fill_(wanted), distributed.ReduceOp.MIN)
-            if (agreed := int(self._next_sum)) == _FINISHED:
+            agreed = int(self._next_sum)
+            if agreed == _FINISHED:
                 return None
             terms, then = self._sums[agreed]
-            distributed.all_reduce(terms if agreed == wanted else terms.zero_())
+            if agreed != wanted:
+                terms.zero_()
+            distributed.all_reduce(terms)
             result = then()
             if agreed == wanted:
                 return result
@@ -48,5 +52,6 @@ class LearnerGroup:
         self._take_part(_FINISHED)
 
     def copy_from_first(self, tensors: list[Tensor]) -> None:
+        """Overwrites each tensor with the first learner's. All learners must call it together."""
         for tensor in tensors:
             distributed.broadcast(tensor, 0)

@@ -1,6 +1,6 @@
 """The limits on sizes and nesting. docs/limits.md lists them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from reinforge.core.errors import SettingsError
@@ -47,10 +47,13 @@ def refuse_deep(settings: Mapping[Any, Any]) -> None:
     It goes level by level, so it also ends for a list that holds itself.
     """
     for name, value in settings.items():
-        level: Iterable[Any] = [value]
+        level = [value]
         for _ in range(NESTING):
-            if not (groups := {id(it): it for it in level if isinstance(it, dict | list | tuple)}):
+            groups = {id(item): item for item in level if isinstance(item, dict | list | tuple)}
+            if not groups:
                 break
-            level = [inner for it in groups.values() for inner in (it.values() if isinstance(it, dict) else it)]
+            level = []
+            for group in groups.values():
+                level += group.values() if isinstance(group, dict) else group
         else:
             raise SettingsError(f"{name}: is nested deeper than the limit of {NESTING} levels.")

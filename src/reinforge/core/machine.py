@@ -18,12 +18,14 @@ def usable_cores() -> int:
 
 
 def machine_memory() -> int:
+    """Returns the bytes of memory and swap space together."""
     return int(psutil.virtual_memory().total + psutil.swap_memory().total)
 
 
 def refuse_beyond_memory(setting: str, what: str, size: int) -> None:
     """Raises if `size` bytes exceed the machine's memory. Pass a lower bound, so that nothing that fits is refused."""
-    if size > (room := machine_memory()):
+    room = machine_memory()
+    if size > room:
         raise SettingsError(
             f"{setting}: {what} would take at least {Decimal(size) / 2**30:,.1f} GiB. "
             f"The limit is this machine's memory, {room / 2**30:,.1f} GiB."
@@ -44,12 +46,17 @@ class Growth:
     """Measures memory use while many similar objects are made, and raises early if all of them will not fit."""
 
     # Less growth than this, over fewer objects than this, could be noise from the allocator.
-    _TELLING_BYTES, _TELLING_COUNT = 2**25, 4096
+    _TELLING_BYTES = 2**25
+    _TELLING_COUNT = 4096
 
     def __init__(self, setting: str, things: str, total: int) -> None:
-        self._setting, self._things, self._total, self._before = setting, things, total, 0
+        self._setting = setting
+        self._things = things
+        self._total = total
+        self._before = 0
 
     def note(self, made: int) -> None:
+        """Takes the number of objects made so far, and raises if at this rate all of them will not fit."""
         # The first few objects may load data that all of them share. After those, each doubling is measured.
         if made >= 4 and made.bit_count() == 1:
             now = psutil.Process().memory_info().rss

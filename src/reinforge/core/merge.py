@@ -54,15 +54,20 @@ def _as_group(key: str, value: Any) -> dict[str, Any] | None:
         return dict(value)
     if isinstance(value, str) and key != "env" and key not in _TABLES:
         return {_SHORT_FOR.get(key, "name"): value}
-    return {} if value is None or value is True else None
+    if value is None or value is True:
+        return {}
+    return None
 
 
 def _plain_name(name: Any) -> str:
     """Returns the same word for a part, whether it is given by its name or as a class."""
     if isinstance(name, str):
         return name.lower()
-    names = [own for kind in get_args(Kind) for own, factory in registered(kind).items() if factory is name]
-    return (names[0] if names else path_of(name)).lower()
+    for kind in get_args(Kind):
+        for own, factory in registered(kind).items():
+            if factory is name:
+                return own.lower()
+    return path_of(name).lower()
 
 
 def _changed(key: str, old: Any, new: Any) -> Any:

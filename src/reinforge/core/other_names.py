@@ -54,5 +54,10 @@ _OTHERS = {
 
 
 def hint_for(name: object) -> str | None:
-    renamed = f"Stable-Baselines3's {name} is {_RENAMED[name]}." if name in _RENAMED else None
-    return " ".join(filter(None, [renamed, _OTHERS.get(str(name))])) or None
+    """Returns what to use in place of a setting of Stable-Baselines3, or None for any other name."""
+    hints = []
+    if name in _RENAMED:
+        hints.append(f"Stable-Baselines3's {name} is {_RENAMED[name]}.")
+    if name in _OTHERS:
+        hints.append(_OTHERS[name])
+    return " ".join(hints) or None

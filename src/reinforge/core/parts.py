@@ -37,6 +37,7 @@ class Part:
 
     @classmethod
     def read(cls, kind: Kind, given: Any) -> "Part":
+        """Reads a setting that is a name, a class, a function, or `{name: ..., setting: value}`."""
         if isinstance(given, Part):
             return given
         name, settings = read_named(given)
@@ -49,9 +50,11 @@ class Part:
         return cls(kind, name, to_jsonable_python(settings, inf_nan_mode="constants"))
 
     def write(self) -> str | dict[str, Any]:
+        """Returns the part as it is stored, which `read` takes."""
         return write_named(self.name, self.settings)
 
     def takes(self, setting: str) -> bool:
+        """Returns whether the part's constructor has a parameter of this name."""
         return setting in inspect.signature(find(self.kind, self.name)).parameters
 
     def build(self, subject: object = None, *, trust_code: bool = True, **offered: Any) -> Any:
@@ -82,13 +85,17 @@ class Part:
                 refuse_unknown(self.settings, named, self.name)
             keywords = {name: value for name, value in offered.items() if name in named}
             keywords |= {name: _validated(named.get(name), value) for name, value in self.settings.items()}
-            if missing := [name for name, it in named.items() if it.default is it.empty and name not in keywords]:
+            required = [name for name, parameter in named.items() if parameter.default is parameter.empty]
+            missing = [name for name in required if name not in keywords]
+            if missing:
                 raise InvalidSettings([((name,), f"{self.name} requires this setting") for name in missing])
         try:
             return factory(*arguments, **keywords)
         except TypeError as error:
-            given = f" Its first argument was given {subject!r:.200}." if arguments else ""
-            raise SettingsError(f"{self.kind}: building {self.name} raised TypeError: {error}.{given}") from error
+            message = f"{self.kind}: building {self.name} raised TypeError: {error}."
+            if arguments:
+                message += f" Its first argument was given {subject!r:.200}."
+            raise SettingsError(message) from error
 
 
 def _validated(parameter: inspect.Parameter | None, value: Any) -> Any:

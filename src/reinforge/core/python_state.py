@@ -20,7 +20,9 @@ Children = Iterable[tuple[Any, Any]]
 
 def items_of(container: Any) -> Children:
     """Returns the children of a dict, or of any other iterable."""
-    return container.items() if isinstance(container, dict) else enumerate(container)
+    if isinstance(container, dict):
+        return container.items()
+    return enumerate(container)
 
 
 def own_attributes(value: Any) -> dict[str, Any]:

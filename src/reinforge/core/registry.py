@@ -57,6 +57,7 @@ def register(kind: Kind, name: str) -> Callable[[Factory], Factory]:
 
 
 def registered(kind: Kind) -> Mapping[str, Callable[..., Any]]:
+    """Returns the parts of this kind, by their registered names."""
     return _registered[kind]
 
 
@@ -70,13 +71,17 @@ def path_of(target: object) -> str:
 
 
 def import_path(path: str) -> Any:
+    """Imports `module:name` and returns the object. Raises a `SettingsError` if that fails."""
     module, _, name = path.partition(":")
     if "<" in name:
         raise SettingsError(f"{path} cannot be imported, as it was not defined at the top level of a module")
     if not all(word.isidentifier() for word in module.split(".")) or module.endswith(".py"):
         raise SettingsError(f"{path} should name a module, not a file, as in {PurePath(module).stem}:{name}")
     try:
-        target = main_module(name) if module == "__main__" else importlib.import_module(module)
+        if module == "__main__":
+            target = main_module(name)
+        else:
+            target = importlib.import_module(module)
         for attribute in name.split("."):
             target = getattr(target, attribute)
     except (ImportError, AttributeError, ValueError) as error:
@@ -88,7 +93,8 @@ def write_function(function: Any) -> Any:
     """Returns a function's path, and remembers it so that this process finds it even if it cannot be imported."""
     if function is None or isinstance(function, str | tuple):
         return function
-    path = stem = path_of(function)
+    stem = path_of(function)
+    path = stem
     # Lambdas of one scope, and classes from one factory, have the same path, so they are numbered.
     for count in itertools.count(2):
         if "<" not in path or _passed.get(path, function) is function:
@@ -99,6 +105,7 @@ def write_function(function: Any) -> Any:
 
 
 def find_function(given: str | Callable[..., Any]) -> Callable[..., Any]:
+    """Undoes `write_function`, and notes the function for `catalog`."""
     if not isinstance(given, str):
         return given
     _used[given] = _passed.get(given) or import_path(given)
@@ -113,11 +120,14 @@ def catalog() -> Catalog:
 
     Each entry has the part's kind, or None if it is named by its path.
     """
-    named = [(kind, name, it) for kind, factories in _registered.items() for name, it in factories.items()]
+    named: list[tuple[str | None, str, Callable[..., Any]]] = []
+    for part_kind, factories in _registered.items():
+        named += [(part_kind, name, factory) for name, factory in factories.items()]
+    named += [(None, path, function) for path, function in _used.items()]
     entries: Catalog = []
     # Each is pickled separately, since one that cannot be pickled may belong to another run. If this run does need it,
     # the other process reports it as missing.
-    for kind, name, factory in [*named, *((None, path, it) for path, it in _used.items())]:
+    for kind, name, factory in named:
         if not path_of(factory).startswith("reinforge."):
             with suppress(TypeError, pickle.PicklingError):
                 entries.append((kind, name, cloudpickle.dumps(factory)))
@@ -128,10 +138,15 @@ def adopt(entries: Catalog) -> None:
     """Registers the entries that `catalog` returned in another process."""
     for kind, name, pickled in entries:
         with suppress(ImportError, AttributeError):
-            (_passed if kind is None else _registered[kind])[name] = pickle.loads(pickled)
+            factory = pickle.loads(pickled)
+            if kind is None:
+                _passed[name] = factory
+            else:
+                _registered[kind][name] = factory
 
 
 def name_of(kind: Kind, factory: Callable[..., Any]) -> str:
+    """Returns the name under which a part is registered, or else its path."""
     for name, candidate in _registered[kind].items():
         if candidate is factory:
             return name
@@ -139,6 +154,7 @@ def name_of(kind: Kind, factory: Callable[..., Any]) -> str:
 
 
 def find(kind: Kind, name: str, trust_code: bool = True) -> Callable[..., Any]:
+    """Returns the part with this registered name or `module:name`. A path is imported only with `trust_code`."""
     if name in _registered[kind]:
         return _registered[kind][name]
     if ":" not in name:

@@ -1,6 +1,5 @@
 """Schedules for numbers that change over a run, such as a learning rate."""
 
-import itertools
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -66,8 +65,11 @@ class Schedules:
         It is logged as `name`, with a number added if that name is taken.
         """
         taken = self._fixed | {key: schedule for key, (schedule, _) in self._moving.items()}
-        names = (f"{name}_{number}" if number > 1 else name for number in itertools.count(1))
-        name = next(it for it in names if taken.get(it, rate) == rate)
+        wanted = name
+        number = 1
+        while name in taken and taken[name] != rate:
+            number += 1
+            name = f"{wanted}_{number}"
         if isinstance(rate, Schedule):
             return self._moving.setdefault(name, (rate, torch.tensor(rate.start, device=self._device)))[1]
         self._fixed[name] = rate

@@ -25,7 +25,7 @@ def use_script(script: Path | None) -> None:
 
 
 def _is_guarded(script: Path) -> bool:
-    tests = (ast.unparse(it.test) for it in ast.parse(script.read_bytes()).body if isinstance(it, ast.If))
+    tests = (ast.unparse(node.test) for node in ast.parse(script.read_bytes()).body if isinstance(node, ast.If))
     return any("__name__" in test and "__main__" in test for test in tests)
 
 
@@ -33,7 +33,8 @@ def _is_guarded(script: Path) -> bool:
 def _load(script: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location("training_script", script)
     assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     sys.path.append(str(script.parent))
     try:
         spec.loader.exec_module(module)

@@ -25,6 +25,7 @@ class InvalidSettings(SettingsError, ValueError):
         self.problems = problems
 
     def under(self, *path: str) -> "InvalidSettings":
+        """Returns the same problems, with this path in front of each."""
         return InvalidSettings([((*path, *own), text) for own, text in self.problems])
 
     def __str__(self) -> str:
@@ -41,6 +42,7 @@ def under(*path: str) -> Iterator[None]:
 
 
 def problems_of(error: ValidationError) -> list[Problem]:
+    """Returns pydantic's errors in this library's wording, each with the path of its setting."""
     problems: list[Problem] = []
     for detail in error.errors():
         cause = detail.get("ctx", {}).get("error")
@@ -59,19 +61,25 @@ def problems_of(error: ValidationError) -> list[Problem]:
 def suggestion(word: object, choices: Iterable[str]) -> str:
     """Returns a sentence that suggests the nearest choice, or lists all of them if none is near."""
     choices = sorted(choices)
-    if nearest := difflib.get_close_matches(str(word), choices, n=1):
+    nearest = difflib.get_close_matches(str(word), choices, n=1)
+    if nearest:
         return f"Did you mean '{nearest[0]}'?"
-    return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
+    if choices:
+        return f"Choose from: {', '.join(choices)}."
+    return "There are none to choose from."
 
 
 def refuse_unknown(given: Iterable[Any], known: Iterable[str], owner: str) -> None:
+    """Raises for each given key that is no known setting of `owner`, with a hint at what was meant."""
     known = list(known)
-    if unknown := [key for key in given if key not in known]:
+    unknown = [key for key in given if key not in known]
+    if unknown:
         hints = {key: hint_for(key) or suggestion(key, known) for key in unknown}
         raise InvalidSettings([((key,), f"not a setting of {owner}. {hint}") for key, hint in hints.items()])
 
 
 def not_bool(value: Any) -> Any:
+    """Returns the value, unless it is a flag or a whole number above the limit, for which it raises."""
     if isinstance(value, bool):
         raise ValueError(f"should be a number, but is {str(value).lower()}")
     if isinstance(value, int) and value > WHOLE_NUMBER:
@@ -140,7 +148,8 @@ class Settings(BaseModel):
         It is used for settings that would have no effect.
         """
         fields = type(self).model_fields
-        if changed := [name for name in names if getattr(self, name) != fields[name].default]:
+        changed = [name for name in names if getattr(self, name) != fields[name].default]
+        if changed:
             raise InvalidSettings([((name,), reason) for name in changed])
 
 
@@ -148,6 +157,8 @@ def dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Returns the values of nested settings by their dotted names."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        is_group = isinstance(value, Mapping) and value
-        flat |= dotted(value, f"{prefix}{key}.") if is_group else {f"{prefix}{key}": value}
+        if isinstance(value, Mapping) and value:
+            flat |= dotted(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
