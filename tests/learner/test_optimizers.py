@@ -75,13 +75,16 @@ def test_a_run_resumes_exactly(optimizer):
     assert not same_weights(whole.policy(), rf.train(replayed("Pendulum-v1", "sac", steps=96)).policy())
 
 
-def test_an_algorithm_with_its_own_settings_of_these_names_is_left_to_read_them():
-    class Own(Reinforce):
+def test_an_algorithm_cannot_declare_the_learners_settings_as_something_else():
+    class OwnOptimizer(Reinforce):
         optimizer: str = "mine"
+
+    class OwnLosses(Reinforce):
         losses: int = 2
 
-    with rf.Trainer({"env": "CartPole-v1", "algorithm": Own(rollout_length=4)}) as trainer:
-        assert trainer.iterate()["grad_norm"] > 0
+    for algorithm, name in ((OwnOptimizer, "optimizer"), (OwnLosses, "losses")):
+        with pytest.raises(rf.SettingsError, match=rf"^algorithm\.{name}: is a built-in setting"):
+            rf.Experiment(env="CartPole-v1", algorithm=algorithm)
 
 
 class Slowing(torch.optim.SGD):

@@ -12,6 +12,7 @@ from examples.replayed_actor_critic import ReplayedActorCritic
 from reinforge.data.replay import ReplayBuffer, Sequences
 from reinforge.data.replay.hindsight import ACHIEVED, DESIRED, Her, Hindsight, goal_rows
 from reinforge.presets.envs import FlipBits
+from reinforge.storage.migrations import upgraded
 from tests.support import learner_of, replayed, same_weights, stop_halfway, table_of, watch_tables
 from tests.toys import Anything, Patience
 
@@ -182,7 +183,9 @@ def test_stacked_frames_come_back_unchanged_and_take_memory_once(padding):
     assert len(state["stacks"]["observation"]["frames"]) < 70 and "observation" not in state["columns"]
     buffers[1].load_state_dict(state)
     older = {name: it for name, it in state.items() if name != "stacks"}
-    buffers[2].load_state_dict(older | {"columns": state["columns"] | {"observation": wanted}})
+    older["columns"] = state["columns"] | {"observation": wanted}
+    stored = {"training": {"layout": {"learners": 0}}, "replay": {"default": {"ring": older}}}
+    buffers[2].load_state_dict(upgraded(1, "replay", stored.__getitem__)["learners"][0]["default"]["buffer"])
     rollout = stacked_rollout(random, 40, 9, padding)
     for buffer in buffers:
         wanted[buffer.append(rollout)] = rollout["observation"]

@@ -8,6 +8,8 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import reinforge as rf
+from reinforge.core.keep import Keep
+from reinforge.storage.migrations import upgraded
 from tests.support import learner_of, replayed, same_weights, stop_halfway
 
 
@@ -97,7 +99,14 @@ def test_the_unit_moves_only_for_rewards_that_are_far_from_it(batches, unit):
 def test_a_run_that_was_stored_without_a_unit_keeps_the_envs_own():
     with rf.Trainer(experiment_for("dqn", 1e6)) as trainer:
         learner = learner_of(trainer)
-        learner.load_state_dict({name: part for name, part in learner.state_dict().items() if name != "reward_unit"})
+        older = {name: part for name, part in learner.state_dict().items() if name != "reward_unit"}
+        training = {
+            "layout": {"learners": 0, "runners": 0},
+            "updater": {"default": older},
+            "collector": {},
+            "tally": {},
+        }
+        learner.load_state_dict(upgraded(1, "training", lambda _: training)["learners"][0]["default"], Keep())
         trainer.iterate()
     assert learner.policy.reward_unit == 1
 

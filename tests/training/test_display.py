@@ -1,6 +1,6 @@
 import logging
 
-from reinforge.training.display import Display
+from reinforge.training.display import Display, _progress_of_learning
 
 
 def test_the_progress_line_keeps_the_latest_result_against_random(caplog):
@@ -12,4 +12,4 @@ def test_the_progress_line_keeps_the_latest_result_against_random(caplog):
 
 
 def test_a_loss_of_zero_is_shown():
-    assert display._progress_of_learning({"episode_return": None, "updates": 3, "loss": 0.0}) == "loss 0"
+    assert _progress_of_learning({"episode_return": None, "updates": 3, "loss": 0.0}) == "loss 0"

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self
 
 from gymnasium import spaces
-from pydantic import BeforeValidator, PlainSerializer, PlainValidator
+from pydantic import BeforeValidator, PlainSerializer, PlainValidator, model_validator
 
 from reinforge.algorithms.common.curiosity import AnyCuriosity
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import ExplorationPart, LossPart, Part
 from reinforge.core.registry import find, name_of
 from reinforge.core.schedules import Rate
-from reinforge.core.settings import Count, Fraction, Positive, Settings, listed, under
+from reinforge.core.settings import Count, Fraction, InvalidSettings, Positive, Settings, listed, under
 from reinforge.learner import Learner, Objective, RewardModel
 from reinforge.learner.optimizers import AnyOptimizer
 from reinforge.policy import Network, NetworkPolicy, PolicySpec
@@ -80,6 +80,16 @@ class Algorithm(Settings):
     """
     curiosity: AnyCuriosity = None
     """An intrinsic reward for novelty: `rnd`, `icm`, or `{name: ..., coef: ...}`."""
+
+    @model_validator(mode="after")
+    def _has_built_in_settings(self) -> Self:
+        """The learner reads these two, so a subclass must not declare them as something else."""
+        problem = "is a built-in setting, so give your algorithm's own another name"
+        if not isinstance(self.optimizer, Part):
+            raise InvalidSettings([(("optimizer",), problem)])
+        if not all(isinstance(loss, Part) for loss in listed(self.losses)):
+            raise InvalidSettings([(("losses",), problem)])
+        return self
 
     def build(self, learner: Learner) -> Objective[Any]:
         """Returns the objective that trains `learner.policy`. A subclass must define it."""
