@@ -153,7 +153,7 @@ def test_a_reward_model_reads_the_conversation_through_its_template():
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     (env := rf.Prompts(["a"], folder)).reset()
     assert env.step("b")[1] == pytest.approx(model(torch.tensor([[USER, A, END, MODEL, B, END]])).logits.item())
-    assert env.arguments["reward"] == {"model": str(Path("judge").resolve())}
+    assert env.as_setting()[1]["reward"] == {"model": str(Path("judge").resolve())}
 
 
 def test_other_prompts_take_the_place_of_a_runs_own(llama):

@@ -57,6 +57,7 @@ class Player:
         return None
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns what it remembers, as JSON's values and arrays. Keys must be text, so list what is kept by slot."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

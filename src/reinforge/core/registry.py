@@ -74,7 +74,10 @@ def import_path(path: str) -> Any:
     """Imports `module:name` and returns the object. Raises a `SettingsError` if that fails."""
     module, _, name = path.partition(":")
     if "<" in name:
-        raise SettingsError(f"{path} cannot be imported, as it was not defined at the top level of a module")
+        raise SettingsError(
+            f"{path} cannot be imported, as it is no function or class at the top level of a module. Give it a name "
+            "there, and write that as module:name in the run's config.yaml"
+        )
     if not all(word.isidentifier() for word in module.split(".")) or module.endswith(".py"):
         raise SettingsError(f"{path} should name a module, not a file, as in {PurePath(module).stem}:{name}")
     try:

@@ -212,7 +212,7 @@ def test_batch_statistics_added_losses_and_an_eager_optimizer_stay_in_step_on_tw
         shutil.copytree(trainer.run_dir, "halfway")
         trainer.train()
         actors = trainer._loop.stages.updater._actors
-        first, second = (ActorHandle.answer(it.ask("state_dict"))["default"]["objective"] for it in actors)
+        first, second = (ActorHandle.answer(it.ask("states"))[0]["default"]["objective"] for it in actors)
         assert trainer.policies["default"].actor().decide([1, 0, 0]).value is not None
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert {"critics.networks.0.1.running_mean", "added_losses.0.layer.weight"} <= first.keys()
