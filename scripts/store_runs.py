@@ -59,6 +59,11 @@ KINDS = {
     | {"algorithm": ON_POLICY, "workers": 2, "network": {"hidden": [8], "memory": "gru"}},
     "ppo-self-play-workers": toy("envs:in_turns", "box", "masked")
     | {"algorithm": ON_POLICY, "workers": 2, "self_play": True},
+    "ppo-policy-copies": toy("envs:Single", "box", "discrete")
+    | {
+        "algorithm": ON_POLICY | {"losses": ["tests.own_parts:WithCopies"], "normalize_observations": False},
+        "connectors": ["reinforge.policy.normalization:Normalize"],
+    },
     "ppo-vector": toy("envs:Vector", "box", "discrete") | {"algorithm": ON_POLICY},
     "ppo-vmas": {"env": "vmas:balance", "env_args": {"max_steps": 5, "n_agents": 2}, "algorithm": ON_POLICY},
     "dqn-her": {

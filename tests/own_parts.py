@@ -1,5 +1,7 @@
 """Encoders and a callback as a user would write them. Ray's actors import them too."""
 
+import copy
+
 import torch
 from gymnasium.spaces import flatdim
 from torch import nn
@@ -57,3 +59,15 @@ class Thaw(rf.Callback):
         if metrics["steps"] == self.at:
             for policy in trainer.policies.values():
                 policy.body.encoder.custom.requires_grad_(True).scale = 0.5
+
+
+class WithCopies(rf.Loss):
+    """Holds copies of the policy as a submodule and in a list, as target networks are held."""
+
+    def __init__(self, policy):
+        super().__init__()
+        self.target = copy.deepcopy(policy).requires_grad_(False)
+        self.others = [copy.deepcopy(policy).requires_grad_(False)]
+
+    def forward(self, batch):
+        return batch.mean(batch.features.square().mean(-1))

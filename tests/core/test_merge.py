@@ -42,3 +42,10 @@ def test_a_lone_word_of_a_command_is_a_name_or_a_path():
 def test_a_setting_inside_a_number_is_refused():
     with pytest.raises(rf.SettingsError, match=r"^algorithm\.gamma\.end: gamma is 0\.5, which has no settings inside"):
         merge(BASE, {"algorithm.gamma.end": 0})
+
+
+def test_an_empty_dict_of_a_command_resets_the_group():
+    assert with_word(BASE, "algorithm", {})["algorithm"] == {}
+    assert with_word({"network": {"hidden": [4], "critic": {"hidden": [2]}}}, "network.critic", {}) == {
+        "network": {"hidden": [4], "critic": {}}
+    }

@@ -13,6 +13,7 @@ from reinforge.storage.checkpoint import Checkpoint
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.migrations import upgraded
 from tests.games import OldNames
+from tests.support import same_weights
 
 FORMAT_1 = Path(__file__).parent / "stored/format-1"
 RUNS = sorted(config.parent.name for config in FORMAT_1.glob("*/config.yaml"))
@@ -96,3 +97,19 @@ def test_whole_stacks_of_frames_are_stored_frame_by_frame_whatever_the_policy_is
 
 def test_a_best_checkpoint_without_a_metric_was_ranked_by_its_score():
     assert upgraded(1, "evaluation", lambda _: {"score": 3.0}) == {"score": 3.0, "by_return": False, "metric": None}
+
+
+def test_critics_of_a_users_objective_are_not_taken_for_the_built_in_ones():
+    def critic_of(objective):
+        training = {"layout": {"learners": 0}, "updater": {"default": {"objective": objective}}}
+        sections = {"training": training, "policies": {"default": {"weights": {}}}}
+        return upgraded(1, "policies", sections.__getitem__)["default"]["critic"]
+
+    critics = {"critics.networks.0.weight": torch.ones(1)}
+    assert critic_of(critics) is None
+    assert critic_of(critics | {"_extra_state": 3}) == {"kind": "action", "weights": critics}
+
+
+@pytest.mark.parametrize("name", ["crossq-residual", "ppo-memory", "rainbow"])
+def test_a_policy_of_built_in_parts_loads_without_trusting_code(name):
+    assert same_weights(rf.load(FORMAT_1 / name), rf.Run(FORMAT_1 / name).policy())

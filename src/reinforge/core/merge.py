@@ -34,7 +34,12 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
 
 def with_word(base: Mapping[str, Any], path: str, value: Any) -> dict[str, Any]:
-    """Merges one `path=value` of a command. There, a lone word for a group is short for its name or path."""
+    """Merges one `path=value` of a command.
+
+    There, a lone word for a group is short for its name or path, and `{}` takes the place of a new, empty group.
+    """
+    if isinstance(value, dict) and not value:
+        base = merge(base, {path: None})
     keys = path.split(".")
     old: Any = base
     for key in keys:

@@ -139,8 +139,8 @@ class Settings(BaseModel):
         return type(self)(**self.given | changes)
 
     def with_defaults(self, **defaults: Any) -> Self:
-        """Returns a validated copy, which has these values for the settings that were not given."""
-        return type(self)(**defaults | self.given)
+        """Returns a copy that has these values for the settings that were not given."""
+        return self.changed(**{name: value for name, value in defaults.items() if name not in self.model_fields_set})
 
     def refuse_changed(self, names: Iterable[str], reason: str) -> None:
         """Raises if any of these settings differs from its default.

@@ -24,8 +24,8 @@ def recommended(auto: Auto) -> Recommendation:
 def for_network(algorithm: Algorithm, network: Network) -> Algorithm:
     """Returns the algorithm as it trains this network. Raises if it cannot, or if a setting would go unread."""
     if network.language_model is None:
-        # A user's subclass may read these settings itself.
-        if isinstance(algorithm, PPO) and algorithm.is_built_in:
+        # A user's own objective may read these settings.
+        if isinstance(algorithm, PPO) and algorithm.build.__module__.startswith("reinforge."):
             with under("algorithm"):
                 algorithm.refuse_changed(["kl_coef", "microbatch_size"], "applies only with network.language_model")
         return algorithm

@@ -1,7 +1,7 @@
 """Upgrades the sections of a checkpoint in an older format as they are read.
 
-Users choose some keys, such as the names of policies and of observations. So each step here follows a path from the
-section's root, and never searches for a key.
+Users choose some keys, such as the names of policies and of observations. So whatever is renamed here is found by its
+path from the section's root, and never by its key alone.
 
 Two things cannot be worked out from a checkpoint, so the present format allows them: a policy that does not identify
 the dataset that it learned from, and an optimiser with one step count for all its parameters.
@@ -28,6 +28,7 @@ def upgraded(version: int, section: str, read: Read) -> Any:
     tree = read(section)
     if version == 1 and section in _FROM_FORMAT_1:
         _FROM_FORMAT_1[section](tree, read)
+        _add_statistics(tree)
     return tree
 
 
@@ -43,45 +44,59 @@ def _by_learner(tree: Tree, training: Tree) -> list[Tree]:
     return [dict(tree)]
 
 
-# The statistics of the built-in connectors `normalize` and `scale_reward`.
-_STATISTICS = re.compile(r"((?:critic_)?connectors\.connectors\.(\d+)\.)(moments\.\d+|returns)\.variance")
+# The statistics of the connectors `normalize` and `scale_reward`, in a `state_dict`.
+_STATISTICS = re.compile(r"((?:.*\.)?)(moments\.\d+|returns)\.variance")
+_IN_PIPELINE = re.compile(r"(.*\.)?connectors\.\d+\.")
 _USUAL_EPSILON = 1e-8
 
 
-def _weights(weights: Tree, spec: Tree) -> None:
-    """Statistics without an epsilon of their own have learned with the usual one, and have seen no outlier."""
-    names = [part if isinstance(part, str) else part["name"] for part in spec["connectors"]]
-    for key, variance in list(weights.items()):
-        found = _STATISTICS.fullmatch(key)
-        if found is None:
+def _missing_statistics(weights: Mapping[Any, Any]) -> Tree:
+    """Returns the buffers that a `state_dict` lacks. It has learned with the usual epsilon, and seen no outlier."""
+    added: Tree = {}
+    for key, variance in weights.items():
+        found = _STATISTICS.fullmatch(str(key))
+        if found is None or not isinstance(variance, torch.Tensor) or variance.dtype != torch.float64:
             continue
-        connector, number, statistics = found.groups()
-        if not key.startswith("critic_") and names[int(number)] not in ("normalize", "scale_reward"):
-            continue
+        connector, statistics = found.groups()
         prefix = f"{connector}{statistics}."
-        weights.setdefault(f"{prefix}epsilon", torch.full_like(variance, _USUAL_EPSILON))
-        weights.setdefault(f"{prefix}adaptive", torch.tensor(False))
+        is_built_in = _IN_PIPELINE.fullmatch(connector) or f"{prefix}adaptive" in weights
+        if not (is_built_in and f"{prefix}mean" in weights and f"{prefix}count" in weights):
+            continue
+        added[f"{prefix}epsilon"] = torch.full_like(variance, _USUAL_EPSILON)
+        added[f"{prefix}adaptive"] = torch.tensor(False)
         if statistics == "returns":
-            weights.setdefault(f"{connector}absurd.largest", torch.zeros(3, dtype=torch.float64))
+            added[f"{connector}absurd.largest"] = torch.zeros(3, dtype=torch.float64)
         else:
-            weights.setdefault(f"{prefix}outliers.count", torch.zeros_like(variance))
-            weights.setdefault(f"{prefix}outliers.latest", torch.zeros_like(variance))
+            added[f"{prefix}outliers.count"] = torch.zeros_like(variance)
+            added[f"{prefix}outliers.latest"] = torch.zeros_like(variance)
+    return {key: buffer for key, buffer in added.items() if key not in weights}
 
 
-def _snapshots(snapshots: list[Tree], read: Read) -> None:
-    """Upgrades self-play's snapshots, each of which has the weights of every policy."""
-    policies = read("policies")
-    for snapshot in snapshots:
-        for name, weights in snapshot.items():
-            _weights(weights, policies[name]["spec"])
+def _add_statistics(tree: Any) -> None:
+    """Completes the statistics wherever they are, since a user's objective or callback may hold a copy of a policy."""
+    match tree:
+        case dict():
+            tree |= _missing_statistics(tree)
+            parts = list(tree.values())
+        case [str("state"), [str("dict"), list(pairs)]]:
+            # This is the packed `state_dict` of a module that is no submodule, such as one in a list.
+            missing = _missing_statistics({str(key[1]): value[1] for key, value in pairs})
+            pairs += [[["value", key], ["array", buffer]] for key, buffer in missing.items()]
+            parts = pairs
+        case list():
+            parts = tree
+        case _:
+            return
+    for part in parts:
+        _add_statistics(part)
 
 
-def _critic(weights: Mapping[str, Any]) -> Tree | None:
+def _critic(weights: Mapping[str, Any], may_value_actions: bool) -> Tree | None:
     """Returns the deployed critic among these weights. Format 1 tells its kind only by their names."""
     if {"value.weight", "targets.variance"} <= weights.keys():
         kind = "state"
         prefixes: tuple[str, ...] = ("value.", "targets.")
-    elif any(name.startswith("critics.networks.0.") for name in weights):
+    elif may_value_actions and any(name.startswith("critics.networks.0.") for name in weights):
         kind = "action"
         prefixes = ("critics.",)
     else:
@@ -97,14 +112,14 @@ def _policies(policies: Tree, read: Read) -> None:
             training = read("training")
             objectives = {name: own["objective"] for name, own in _by_learner(training["updater"], training)[0].items()}
     for name, policy in policies.items():
-        _weights(policy["weights"], policy["spec"])
-        policy["critic"] = _critic(policy.get("critic", objectives.get(name, {})))
+        weights = policy.get("critic", objectives.get(name, {}))
+        # A user's objective may have `critics` of its own, but only a built-in one counts its updates there.
+        policy["critic"] = _critic(weights, may_value_actions="critic" in policy or "_extra_state" in weights)
 
 
 def _pool(pool: Tree, read: Read) -> None:
     pool.setdefault("recent_returns", [])
     pool.setdefault("largest_margin", 0.0)
-    _snapshots([snapshot["weights"] for snapshot in pool["snapshots"]], read)
 
 
 def _env(env: Tree | None) -> None:
@@ -132,7 +147,7 @@ def _env(env: Tree | None) -> None:
         env.setdefault("lasting", [])
 
 
-def _runner(runner: Tree, read: Read) -> None:
+def _runner(runner: Tree) -> None:
     _env(runner["env"])
     runner.setdefault("lasting", [])
     runner["slots"] = {
@@ -150,7 +165,6 @@ def _runner(runner: Tree, read: Read) -> None:
             player.setdefault("attributes", {})
     if "benches" in router:
         _rename(router, benches="slots", seated="loaded")
-        _snapshots(router["slots"], read)
 
 
 _REWARD_EXPONENTS = 280
@@ -179,7 +193,7 @@ def _training(training: Tree, read: Read) -> None:
         runners = [collector]
     # Offline training has no runner, and a Ray runner that was down has no state.
     for runner in filter(None, runners):
-        _runner(runner, read)
+        _runner(runner)
 
 
 _ROWS_TOGETHER = 4096

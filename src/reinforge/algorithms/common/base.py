@@ -279,10 +279,9 @@ class Algorithm(Settings):
     def as_group(self) -> dict[str, Any]:
         return {"name": type(self), **self.given}
 
-    @property
-    def is_built_in(self) -> bool:
-        """Whether it is one of the library's own, whose settings mean what the library takes them to."""
-        return type(self).__module__.startswith("reinforge.")
+    def changed(self, **changes: Any) -> Self:
+        """Returns a copy with these values. It is not validated, as a user's validator may not bear a second run."""
+        return self.model_copy(update=changes)
 
     @property
     def label(self) -> str:

@@ -18,6 +18,16 @@ from reinforge.training.stages.collector import CollectorConfig
 from reinforge.training.stages.updater import UpdaterConfig
 
 
+def _found_from_anywhere(dataset: str) -> str:
+    """Returns the absolute path of a dataset, unless it is given by a Minari id."""
+    path = Path(dataset)
+    if not path.exists():
+        return dataset
+    target = path.resolve()
+    # The suffix tells the format, and a link into a cache may lead to a file without one.
+    return str(target if target.suffixes == path.suffixes or target.is_dir() else path.absolute())
+
+
 @dataclass(frozen=True)
 class Plan:
     """An experiment after a look at its env, which has settled the agents, the policies and the remaining defaults."""
@@ -55,7 +65,7 @@ class Plan:
         if entries:
             changes["policies"] = entries
         if asked.dataset:
-            paths = [str(Path(path).resolve()) if Path(path).exists() else path for path in asked.dataset.path]
+            paths = map(_found_from_anywhere, asked.dataset.path)
             changes["dataset"] = asked.dataset.changed(path=tuple(paths))
         return asked.changed(**changes)
 
