@@ -25,9 +25,8 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
     """
     merged = dict(base)
     for key, value in changes.items():
-        first, *rest = str(key).split(".")
-        if rest:
-            merged[first] = _with_setting(merged.get(first), [first], rest, value)
+        if "." in str(key):
+            _set(merged, key, value)
         else:
             merged |= _changed_group(merged | {"env": base.get("env")}, changes, [key])
     return merged
@@ -102,19 +101,14 @@ def _changed_group(group: Mapping[str, Any], changes: Mapping[str, Any], keys: l
     return changed
 
 
-def _with_setting(old: Any, above: list[str], below: list[str], value: Any) -> dict[str, Any]:
-    """Returns the group at the path `above`, after a change to the setting at the path `below` in it."""
-    group = _as_group(above[-1], old)
-    if group is None:
-        path = ".".join(above + below)
-        raise SettingsError(
-            f"{path}: {above[-1]} is {old!r}, which has no settings inside. Give all of {above[-1]} anew."
-        )
-    key, *rest = below
-    if rest:
-        group[key] = _with_setting(group.get(key), [*above, key], rest, value)
-    elif _ENV_ARGS in above:
-        group[key] = value
-    else:
-        group[key] = _changed(key, group.get(key), value)
-    return group
+def _set(settings: dict[str, Any], path: str, value: Any) -> None:
+    """Changes the setting at a dotted path, in copies of the groups on the way to it."""
+    *parents, last = path.split(".")
+    for key in parents:
+        old = settings.get(key)
+        group = _as_group(key, old)
+        if group is None:
+            raise SettingsError(f"{path}: {key} is {old!r}, which has no settings inside. Give all of {key} anew.")
+        settings[key] = group
+        settings = group
+    settings[last] = value if _ENV_ARGS in parents else _changed(last, settings.get(last), value)

@@ -121,10 +121,10 @@ def test_episodes_that_do_not_repeat_start_anew(caplog):
 
 
 def test_the_state_is_the_envs_own_or_else_all_observations():
-    own = EnvSource(TwoStep, {}, with_state=True).open(1, 0)
+    own = EnvSource(TwoStep, {}).with_options(with_state=True).open(1, 0)
     assert own.groups[0].state_space == spaces.Discrete(3)
     assert own.step([[np.array([1, 0])]]).ready[0].columns["state"].tolist() == [2, 2]
-    joint = EnvSource(Comings, {}, with_state=True).open(1, 0)
+    joint = EnvSource(Comings, {}).with_options(with_state=True).open(1, 0)
     columns = joint.step([[np.array([0])]]).ready[0].columns
     assert columns["state/present"].tolist() == [[1, 0, 0]]
     assert (columns["state/unit_a:observation"], columns["state/unit_b:observation"]) == (1, 0)

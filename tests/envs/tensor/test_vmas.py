@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 def test_rows_hold_what_vmas_gives_each_agent_and_each_agent_gets_its_action():
     arguments = {"max_steps": 2, "n_agents": 2}
-    with closing(EnvSource("vmas:balance", arguments, with_state=True).open(3, 0)) as adapter:
+    with closing(EnvSource("vmas:balance", arguments).with_options(with_state=True).open(3, 0)) as adapter:
         twin = vmas.make_env("balance", 3, **arguments)
         twin.reset(seed=adapter._seed)
         actions = np.random.default_rng(0).uniform(-1, 1, (2, 3, 2, 2)).astype(np.float32)
