@@ -8,6 +8,7 @@ from torch import nn
 import reinforge as rf
 from reinforge.policy.normalization import ScaleReward
 from reinforge.policy.statistics import RunningMeanStd, ScaleFreeMeanStd
+from reinforge.storage.migrations import upgraded
 from tests.support import quick, watch_tables
 from tests.toys import Counter
 
@@ -82,6 +83,9 @@ def test_features_of_any_size_are_standardised_but_rounding_errors_are_not():
 def test_statistics_that_were_stored_with_one_epsilon_keep_it():
     old, moments = RunningMeanStd((1,)), ScaleFreeMeanStd((1,))
     old.update(np.array([[-1e-9], [1e-9]]))
-    moments.load_state_dict(old.state_dict())
+    prefix = "connectors.connectors.0.returns."
+    stored = {"default": {"weights": old.state_dict(prefix=prefix), "critic": {}}}
+    weights = upgraded(1, "policies", lambda _: stored)["default"]["weights"]
+    moments.load_state_dict({name: weights[prefix + name] for name in moments.state_dict()})
     moments.update(np.array([[-1e-9], [1e-9]]))
     assert moments.standardize(torch.tensor([1e-9])).item() == pytest.approx(1e-5)

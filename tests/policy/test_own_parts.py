@@ -8,7 +8,6 @@ from gymnasium import spaces
 from torch import nn
 
 import reinforge as rf
-from reinforge.core.registry import registered
 from tests.support import policy_for, quick, same_weights
 from tests.toys import Anything, Patience
 
@@ -112,11 +111,9 @@ def test_an_encoder_that_cannot_work_is_refused(encoder, message):
         policy_for(encoder=encoder)
 
 
-def test_a_program_keeps_its_own_algorithm_under_a_name_that_became_built_in(monkeypatch):
-    monkeypatch.setitem(registered("algorithm"), "pqn", rf.PQN)
+def test_the_name_of_a_built_in_algorithm_is_taken():
+    with pytest.raises(rf.SettingsError, match="the algorithm name 'pqn' is taken by reinforge"):
 
-    @rf.register("algorithm", "pqn")
-    class Own(rf.PPO):
-        pass
-
-    assert type(rf.Experiment(env="CartPole-v1", algorithm="pqn").algorithm) is Own
+        @rf.register("algorithm", "pqn")
+        class Own(rf.PPO):
+            pass
