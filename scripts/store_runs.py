@@ -119,7 +119,7 @@ def store_inputs(folder):
 
 def main(names):
     os.environ |= {"HF_HUB_CACHE": str(STORED / "inputs/hub"), "HF_HUB_OFFLINE": "1"}
-    if not (STORED / "inputs").exists():
+    if not (STORED / "inputs/hub").exists():
         store_inputs(STORED / "inputs")
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         shutil.copy(STORED / "inputs/log.csv", ".")

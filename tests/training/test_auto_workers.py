@@ -11,6 +11,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 import reinforge as rf
 from reinforge.training import devices
 from reinforge.training.plan import auto_workers
+from tests.combinations.envs import in_turns
 from tests.support import descendants, quick, same_weights
 from tests.toys import UsesGlobalRandomness
 
@@ -105,6 +106,12 @@ def test_auto_refuses_a_factory_that_its_trial_has_changed():
     made = []
     with pytest.raises(rf.SettingsError, match="such as a counter"):
         rf.Trainer(quick(lambda: made.append(0) or Slow(), steps=10**8, workers="auto"))
+
+
+def test_auto_takes_an_env_whose_spaces_are_variables_of_its_module():
+    arguments = {"observation": "discrete", "action": "box"}
+    auto, plain = (rf.train(quick(in_turns, env_args=arguments, steps=64, workers=workers)) for workers in ("auto", 0))
+    assert same_weights(auto.policy(), plain.policy())
 
 
 def test_auto_starts_no_worker_for_envs_that_share_a_global_generator():

@@ -6,6 +6,7 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -18,6 +19,7 @@ from reinforge.core.global_randomness import bookmark, global_fingerprint
 from reinforge.core.machine import usable_cores
 from reinforge.envs import Adapter, EnvInfo, EnvSource
 from reinforge.envs.errors import NeedsThisProcess
+from reinforge.envs.module_state import ModuleState
 from reinforge.envs.process.restarts import Restarts
 from reinforge.envs.stepping import STEPPING
 from reinforge.training.devices import pick_device
@@ -146,6 +148,16 @@ def _pickled(source: EnvSource) -> bytes | None:
     return None
 
 
+def _beyond_restoring(source: EnvSource) -> tuple[bytes | None, set[Any]]:
+    """Returns what restoring the variables of the user's modules does not undo: the factory, and which variables exist.
+
+    Their values are left out, since equal values need not pickle to the same bytes.
+    """
+    modules = source.portable().modules
+    assert modules is not None
+    return _pickled(replace(source, modules=ModuleState({}))), set(modules.values)
+
+
 def open_fastest(experiment: Experiment, attributes: Mapping[str, Any], restarts: Restarts) -> tuple[Adapter, int]:
     """Opens the training envs where they step fastest. It also returns the number of processes, or 0 for this one."""
     config = EnvConfig.of(experiment)
@@ -154,6 +166,7 @@ def open_fastest(experiment: Experiment, attributes: Mapping[str, Any], restarts
     if sys.platform == "linux" and min(len(indices), usable_cores()) > 1:
         rewind = bookmark()
         factory = _pickled(config.source)
+        held = _beyond_restoring(config.source)
         modules = config.source.portable().modules
         assert modules is not None
         env = config.open(range(1), restarts, attributes)
@@ -167,7 +180,7 @@ def open_fastest(experiment: Experiment, attributes: Mapping[str, Any], restarts
             processes = _choose_processes(experiment, attributes, env, lambda: factory == _pickled(config.source))
         rewind()
         modules.apply()
-        if counts_copies and factory != _pickled(config.source):
+        if counts_copies and held != _beyond_restoring(config.source):
             raise SettingsError(
                 "workers: auto has tried one env, and that changed something that its function or class holds, such "
                 "as a counter. Give a number of workers, or tell envs apart by the constructor argument `env_index`."
