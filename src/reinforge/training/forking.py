@@ -103,14 +103,14 @@ class Fork(Start):
             raise SettingsError(f"steps: counts the {done:,} steps that the parent has done, so give a larger total")
         refuse_unforkable(self._old, self.experiment)
         self._changed = changed_settings(self._old, self.experiment)
-
-    def _changes(self, groups: str) -> list[str]:
-        """Returns the settings in these groups that the fork changes."""
         # An array among an env's arguments may have changed, although its type and shape are the same.
         before = self._old.as_config()
         after = self.experiment.as_config()
-        with_other_data = [name for name in ("env_args", "wrappers") if not _same_data(before[name], after[name])]
-        return _among([*self._changed, *with_other_data], groups)
+        self._with_other_data = [name for name in ("env_args", "wrappers") if not _same_data(before[name], after[name])]
+
+    def _changes(self, groups: str) -> list[str]:
+        """Returns the settings in these groups that the fork changes."""
+        return _among([*self._changed, *self._with_other_data], groups)
 
     def _keeps_optimizers(self) -> bool:
         if "optimizers" in self._reset or _optimizers(self._old) != _optimizers(self.experiment):
