@@ -83,6 +83,11 @@ def engine_of(parts: Iterable[Engined]) -> str:
     return "eager"
 
 
+def to_arrays(tensors: Tensors) -> Arrays:
+    """Returns copies of the tensors as arrays."""
+    return {name: tensor.numpy(force=True).copy() for name, tensor in tensors.items()}
+
+
 def power_of_two(count: int) -> int:
     """Returns the size to which a batch of varying size is padded, so that few shapes need capturing."""
     return 1 << max(count - 1, 0).bit_length()

@@ -92,6 +92,15 @@ def listed(given: Any) -> Any:
     return given if isinstance(given, list | tuple) else [given]
 
 
+def from_switch(given: Any) -> Any:
+    """Reads `true` as the default settings, and `false` as none."""
+    if given is True:
+        return {}
+    if given is False:
+        return None
+    return given
+
+
 Count = Annotated[int, Field(ge=1), BeforeValidator(not_bool)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(not_bool)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(not_bool)]

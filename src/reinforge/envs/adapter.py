@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from reinforge.envs.episodes import Episode
 from reinforge.envs.info import EnvInfo
 from reinforge.envs.lasting import LastingState
@@ -142,8 +140,3 @@ def split_evenly(total: int, parts: int, first: int = 0) -> list[range]:
     """Splits `total` indices, from `first` on, into consecutive ranges whose lengths differ by at most 1."""
     bounds = [first + total * part // parts for part in range(parts + 1)]
     return [range(low, high) for low, high in pairwise(bounds)]
-
-
-def concatenate(blocks: Sequence[Arrays]) -> Arrays:
-    """Joins blocks with the same columns [rows, ...] along their rows. The result is always a copy."""
-    return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}

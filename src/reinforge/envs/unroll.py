@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
-from reinforge.envs.adapter import Adapter, StepResult, concatenate
+from reinforge.envs.adapter import Adapter, StepResult
 from reinforge.envs.episodes import Episode
 from reinforge.envs.stepping import STEPPING
-from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.leaves import Array, Arrays, concatenate
 
 if TYPE_CHECKING:
     from reinforge.capture.tape import Tape

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from openskill.models import PlackettLuce, PlackettLuceRating
 from pydantic import BeforeValidator
 
-from reinforge.core.settings import Count, Fraction, Settings
+from reinforge.core.settings import Count, Fraction, Settings, from_switch
 from reinforge.multiagent.sides import Payoff, Teams
 from reinforge.policy import Policy
 from reinforge.policy.attributes import frozen_copy
@@ -37,15 +37,7 @@ class SelfPlay(Settings):
     """Lists of agents that play together. Default: those whose names or payoffs show it."""
 
 
-def _flag_as_group(given: Any) -> Any:
-    if given is True:
-        return {}
-    if given is False:
-        return None
-    return given
-
-
-AnySelfPlay = Annotated[SelfPlay | None, BeforeValidator(_flag_as_group)]
+AnySelfPlay = Annotated[SelfPlay | None, BeforeValidator(from_switch)]
 
 
 class Result(NamedTuple):

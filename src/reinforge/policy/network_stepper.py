@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from reinforge.capture import Noise
-from reinforge.capture.named import Tensors
+from reinforge.capture.named import Tensors, to_arrays
 from reinforge.core.errors import CheckpointError, InputError
 from reinforge.policy.acting import Acting
 from reinforge.policy.actor_inputs import InputReader
@@ -23,7 +23,7 @@ from reinforge.policy.resizing import at_sizes, set_sizes
 from reinforge.policy.stepper import Observed, Stepped, Stepper
 from reinforge.policy.values import CRITIC_MEMORY, ValueFunction
 from reinforge.spaces import ActionWriter, SpaceViolation
-from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.leaves import Array, Arrays, concatenate
 from reinforge.spaces.ragged import all_padded
 
 _HAS_ACTED = "has_acted"
@@ -54,14 +54,6 @@ class _Reasons(NamedTuple):
     value: Array | None
 
 
-def _to_arrays(tensors: Tensors) -> Arrays:
-    return {name: tensor.numpy(force=True).copy() for name, tensor in tensors.items()}
-
-
-def _joined(blocks: list[Arrays]) -> Arrays:
-    return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
-
-
 class NetworkStepper(Stepper):
     """Steps a network. Its state has the memory, the connectors' state, and whether each agent has acted yet."""
 
@@ -80,9 +72,9 @@ class NetworkStepper(Stepper):
         if policy.spec.network.for_critic().memory is not None:
             self._build_critic(policy)
 
-        initial = _to_arrays(self._trained.acting.initial_state)
+        initial = to_arrays(self._trained.acting.initial_state)
         if self._critic is not None:
-            initial |= _to_arrays(self._critic.initial_state())
+            initial |= to_arrays(self._critic.initial_state())
         self.needs_state = bool(initial) or policy.connectors.reads_reward
         self._initial = {name: np.repeat(value[None], self._rows, 0) for name, value in initial.items()}
         self._initial[_HAS_ACTED] = np.zeros(self._rows, np.bool_)
@@ -162,9 +154,9 @@ class NetworkStepper(Stepper):
         if len(observed) == 1:
             columns = observed[0].columns
         else:
-            columns = _joined([own.columns for own in observed])
+            columns = concatenate([own.columns for own in observed])
         # Joining also copies the states, which a user's module may change in place.
-        arrays = all_padded(columns) | _joined([own.state for own in observed])
+        arrays = all_padded(columns) | concatenate([own.state for own in observed])
         del arrays[_HAS_ACTED]
         inputs = {name: torch.from_numpy(values).to(policy.device) for name, values in arrays.items()}
 
@@ -178,7 +170,7 @@ class NetworkStepper(Stepper):
             value, critic_state = self._critic(sequence, inputs, features, outputs)
             following |= critic_state
 
-        state = _to_arrays(following) | {_HAS_ACTED: np.ones(len(features), np.bool_)}
+        state = to_arrays(following) | {_HAS_ACTED: np.ones(len(features), np.bool_)}
         leaves = {name: outputs[f"env/{name}"].numpy(force=True) for name in policy.head.by_leaf}
         reasons = None
         if explain:
@@ -199,8 +191,8 @@ class NetworkStepper(Stepper):
         distribution = distribution.given(action)
         return _Reasons(
             log_prob_of(distribution, policy.head, action, self._explore).numpy(force=True),
-            _to_arrays(probabilities_of(distribution)),
-            _to_arrays(q_values),
+            to_arrays(probabilities_of(distribution)),
+            to_arrays(q_values),
             None if value is None else value.numpy(force=True),
         )
 

@@ -1,6 +1,6 @@
 """Flattens Gymnasium spaces into named leaves."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -201,6 +201,11 @@ def empty_column(space: Space, rows: int) -> Array:
     if has_ragged_column(space):
         return np.empty(rows, object)
     return np.empty((rows, *(space.shape or ())), space.dtype)
+
+
+def concatenate(blocks: Sequence[Arrays]) -> Arrays:
+    """Joins blocks with the same columns [rows, ...] along their rows. The result is always a copy."""
+    return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
 
 
 def nest(space: Space, name: str, value_of: Callable[[str], Any]) -> Any:

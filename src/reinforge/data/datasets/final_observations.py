@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from reinforge.data.datasets.notation import as_words
 from reinforge.data.datasets.sheet import Sheet
 from reinforge.spaces.columns import Column
-from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.leaves import Array, Arrays, concatenate
 
 Read = Callable[[Sheet, Any, Array], Arrays]
 
@@ -48,7 +48,7 @@ def _after(
                 parts.append(read(sheet, batch.filter(keep), rows[keep]))
     joined = {}
     if parts:
-        joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        joined = concatenate(parts)
     return np.concatenate(found), joined
 
 

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Function
-from reinforge.core.settings import Fraction, Settings
+from reinforge.core.settings import Fraction, Settings, from_switch
 from reinforge.data.table import Table
 from reinforge.spaces.leaves import Array
 from reinforge.spaces.step_infos import INFO, infos_in
@@ -38,16 +38,7 @@ class Her(Settings):
     """
 
 
-def _from_switch(given: Any) -> Any:
-    """Reads `true` as the default settings, and `false` as none."""
-    if given is True:
-        return {}
-    if given is False:
-        return None
-    return given
-
-
-AnyHer = Annotated[Her | None, BeforeValidator(_from_switch)]
+AnyHer = Annotated[Her | None, BeforeValidator(from_switch)]
 
 
 @njit(cache=True)

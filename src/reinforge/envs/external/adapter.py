@@ -10,7 +10,7 @@ import numpy as np
 
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.extras import need
-from reinforge.envs.adapter import Adapter, NewAgent, RolloutProgress, Rows, StepResult, concatenate
+from reinforge.envs.adapter import Adapter, NewAgent, RolloutProgress, Rows, StepResult
 from reinforge.envs.episodes import EpisodeLedger
 from reinforge.envs.errors import Interrupted
 from reinforge.envs.external.arrival import Arrival
@@ -18,7 +18,7 @@ from reinforge.envs.external.settings import External
 from reinforge.envs.info import ONLY_AGENT, EnvInfo
 from reinforge.envs.stepping import STEPPING
 from reinforge.spaces import ActionWriter, AgentSpec, ObservationReader
-from reinforge.spaces.leaves import Array
+from reinforge.spaces.leaves import Array, concatenate
 
 logger = logging.getLogger("reinforge")
 

@@ -12,7 +12,7 @@ import numpy as np
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.seeding import derive_seed
 from reinforge.envs import lasting
-from reinforge.envs.adapter import NewAgent, Rows, StepResult, concatenate
+from reinforge.envs.adapter import NewAgent, Rows, StepResult
 from reinforge.envs.attributes import set_attributes
 from reinforge.envs.episodes import Episode, EpisodeLedger
 from reinforge.envs.errors import OLD_API, another_copy, env_error
@@ -23,7 +23,7 @@ from reinforge.envs.randomness import OwnGenerators
 from reinforge.envs.restoring import REPLAY_LIMIT, report_restarts, same_rows
 from reinforge.envs.unroll import Replayable, Segment, UnrollingAdapter, Wiring, unroll
 from reinforge.spaces import ActionWriter, AgentSpec, ObservationReader, SpaceViolation
-from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.leaves import Array, Arrays, concatenate
 from reinforge.spaces.spec import mask_in
 from reinforge.spaces.values import read_flag, read_reward
 

@@ -1,12 +1,10 @@
 """The adapter for a Gymnasium vector env, in any autoreset mode."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AutoresetMode
 
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.seeding import derive_seed
@@ -15,7 +13,15 @@ from reinforge.envs.attributes import set_attributes
 from reinforge.envs.episodes import BatchLedger, Episode
 from reinforge.envs.errors import env_error
 from reinforge.envs.fixed_spaces import FixedActionSpace
-from reinforge.envs.gym.envpool import is_pool
+from reinforge.envs.gym.autoreset import (
+    DECLARE_MODE,
+    Vector,
+    declared_mode,
+    final_observations,
+    keep_final_observations,
+    outermost,
+    undeclared_mode,
+)
 from reinforge.envs.info import ONLY_AGENT, EnvInfo
 from reinforge.envs.infos import final_numbers
 from reinforge.envs.lasting import LastingState
@@ -28,34 +34,11 @@ from reinforge.spaces.values import info_of, shaped
 
 # Rewards are stored as float32.
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
-Vector = VectorEnv[Any, Any, Any]
-
-
-def _outermost(env: Vector, attribute: str) -> Any:
-    layer: Any = env
-    while layer is not None and getattr(layer, attribute, None) is None:
-        layer = getattr(layer, "env", None)
-    return getattr(layer, attribute, None)
-
-
-def declared_mode(env: Vector) -> AutoresetMode | None:
-    """Returns the autoreset mode that the env or one of its wrappers declares, if any does."""
-    # The attribute is preferred because all instances of a class share one metadata dict and overwrite its entry.
-    declared = _outermost(env, "autoreset_mode") or (getattr(env, "metadata", None) or {}).get("autoreset_mode")
-    return AutoresetMode(declared) if declared else None
-
-
-def final_observations(info: Any) -> Any:
-    """Returns the final observations from the info of a same-step env. The longer key is from before Gymnasium 1.0."""
-    for key in ("final_obs", "final_observation"):
-        if info and key in info:
-            return info[key]
-    return None
 
 
 def _mask_method(env: Vector) -> Callable[[], Any] | None:
     call = getattr(env.unwrapped, "call", None)
-    own = _outermost(env, "action_masks")
+    own = outermost(env, "action_masks")
     if own is None and call and all(call("has_wrapper_attr", "action_masks")):
         return lambda: list(call("action_masks"))
     return own  # type: ignore[no-any-return]
@@ -88,33 +71,6 @@ def set_vector_attributes(env: Vector, attributes: Mapping[str, Any]) -> None:
         inner.set_attr(name, [value] * env.num_envs)
 
 
-_DECLARE_MODE = (
-    "Set metadata['autoreset_mode'] to 'SameStep' if the step that ends an episode returns the next one's first "
-    "observation, or to 'NextStep' if the following step does"
-)
-
-
-def _undeclared_mode(env: Vector, info: Any) -> AutoresetMode:
-    """Returns the autoreset mode of an env that declares none, from the info of a step that ended an episode."""
-    if final_observations(info) is not None:
-        return AutoresetMode.SAME_STEP
-    if is_pool(env.unwrapped):
-        return AutoresetMode.NEXT_STEP
-    raise SpaceViolation(f"it does not declare when it resets, and a wrong guess would lose steps. {_DECLARE_MODE}")
-
-
-class _Copying(gym.ObservationWrapper[Any, Any, Any]):
-    def observation(self, observation: Any) -> Any:
-        return copy.deepcopy(observation)
-
-
-def _keep_final_observations(env: Vector) -> None:
-    """Gymnasium hands a final observation on without a copy, so an env that reuses its array would overwrite it."""
-    inner = env.unwrapped
-    if isinstance(inner, SyncVectorEnv) and declared_mode(env) is AutoresetMode.SAME_STEP:
-        inner.envs = [_Copying(member) for member in inner.envs]
-
-
 class VectorEnvs(Adapter):
     """An adapter for a Gymnasium vector env. Each env has one agent, whose slot is the env's index.
 
@@ -127,7 +83,7 @@ class VectorEnvs(Adapter):
         self._first_env = first_env
         self._masks = _mask_method(env)
         self._mode = declared_mode(env)
-        _keep_final_observations(env)
+        keep_final_observations(env)
         self._slots = np.arange(env.num_envs)
         observation, info = env.reset(seed=seed)
         in_info = mask_in(_own_mask(info, 0, env.num_envs))
@@ -252,7 +208,7 @@ class VectorEnvs(Adapter):
         self._ledger.add(reward, idle=reset if len(reset) else None)
         ended = np.flatnonzero(done)
         if self._mode is None and len(ended):
-            self._mode = declared_mode(self._env) or _undeclared_mode(self._env, info)
+            self._mode = declared_mode(self._env) or undeclared_mode(self._env, info)
         same_step = self._mode is AutoresetMode.SAME_STEP
         if info is not None and len(info):
             self._add_infos(info, done)
@@ -290,7 +246,7 @@ class VectorEnvs(Adapter):
         if done[self._resetting].any() or (is_bare and reward[self._resetting].any()):
             raise SpaceViolation(
                 "it declares that it resets in the step after an episode ends, but that step gave a reward or ended "
-                f"another episode. {_DECLARE_MODE}"
+                f"another episode. {DECLARE_MODE}"
             )
 
     def _add_infos(self, info: Any, done: Array) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from reinforge.envs.adapter import Rows, StepResult
-from reinforge.envs.gym.vector import Vector, VectorEnvs
+from reinforge.envs.gym.autoreset import Vector
+from reinforge.envs.gym.vector import VectorEnvs
 from reinforge.spaces.leaves import Array
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.envs.adapter import NewAgent, Rows, concatenate
+from reinforge.envs.adapter import NewAgent, Rows
 from reinforge.envs.episodes import Episode, EpisodeLedger
 from reinforge.envs.errors import env_error
 from reinforge.envs.infos import Numbers
 from reinforge.envs.multi.apis import Game, Turn
 from reinforge.envs.multi.late_rewards import LateRewards
 from reinforge.spaces import ObservationReader, SpaceViolation
-from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.leaves import Array, Arrays, concatenate
 
 
 @dataclass(slots=True, eq=False)

@@ -13,7 +13,7 @@ from reinforge.capture.tape import Tape
 from reinforge.capture.threads import end_idle_threads
 from reinforge.core.errors import EnvError
 from reinforge.core.seeding import derive_seed
-from reinforge.envs.adapter import Rows, StepResult, concatenate, split_evenly
+from reinforge.envs.adapter import Rows, StepResult, split_evenly
 from reinforge.envs.errors import NeedsThisProcess, another_copy
 from reinforge.envs.process.costs import sending_pays
 from reinforge.envs.process.host import LocalWorker, Started
@@ -22,7 +22,7 @@ from reinforge.envs.process.worker import Worker, WorkerFailure
 from reinforge.envs.source import EnvSource
 from reinforge.envs.unroll import Segment, UnrollingAdapter, Wiring, join
 from reinforge.spaces import ObservationReader
-from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.leaves import Array, Arrays, concatenate
 
 logger = logging.getLogger("reinforge")
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.capture import Noise
-from reinforge.capture.named import Tensors
+from reinforge.capture.named import Tensors, to_arrays
 from reinforge.core.errors import CheckpointError
 from reinforge.envs.adapter import StepResult
-from reinforge.envs.tensor.batch import TensorBatch, to_arrays, where_rows
+from reinforge.envs.tensor.batch import TensorBatch, where_rows
 from reinforge.envs.tensor.checks import (
     attributes_of,
     batch_of,

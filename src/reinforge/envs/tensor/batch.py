@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reinforge.capture.named import Tensors
+from reinforge.capture.named import Tensors, to_arrays
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.envs.adapter import Adapter, NewAgent, Rows, StepResult
 from reinforge.envs.attributes import set_attributes
@@ -26,11 +26,6 @@ FINAL = "final/"
 def where_rows(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     """Returns the rows of `chosen` where `condition` [rows] is true, and else those of `other` [rows, ...]."""
     return torch.where(condition.reshape(-1, *[1] * (other.ndim - 1)), chosen, other)
-
-
-def to_arrays(tensors: Tensors) -> Arrays:
-    """Returns copies of the tensors as arrays."""
-    return {name: tensor.numpy(force=True).copy() for name, tensor in tensors.items()}
 
 
 def _final_rows(outcomes: Arrays, ended: Array) -> Arrays:

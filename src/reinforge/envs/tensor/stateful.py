@@ -10,18 +10,18 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from reinforge.capture.named import Tensors
+from reinforge.capture.named import Tensors, to_arrays
 from reinforge.core.errors import EnvError
 from reinforge.core.seeding import derive_seed
 from reinforge.envs.adapter import StepResult
 from reinforge.envs.episodes import Episode
 from reinforge.envs.errors import env_error
+from reinforge.envs.gym.autoreset import final_observations
 from reinforge.envs.gym.single import check_step, reset_env
-from reinforge.envs.gym.vector import final_observations
 from reinforge.envs.infos import BatchTotals
 from reinforge.envs.lasting import LastingState
 from reinforge.envs.restoring import report_unsaved
-from reinforge.envs.tensor.batch import TensorBatch, to_arrays
+from reinforge.envs.tensor.batch import TensorBatch
 from reinforge.envs.tensor.checks import as_gymnasium, batch_of, flags_of, read_observation
 from reinforge.envs.tensor.recognising import is_rsl_rl
 from reinforge.spaces import AgentSpec, SpaceViolation

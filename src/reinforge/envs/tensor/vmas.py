@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
+from reinforge.capture.named import to_arrays
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.seeding import derive_seed
 from reinforge.envs.adapter import Adapter, NewAgent, Rows, StepResult
@@ -19,7 +20,6 @@ from reinforge.envs.lasting import LastingState
 from reinforge.envs.multi.apis import Game, Turn
 from reinforge.envs.multi.groups import AgentGroups
 from reinforge.envs.restoring import report_unsaved
-from reinforge.envs.tensor.batch import to_arrays
 from reinforge.envs.tensor.checks import as_gymnasium, batch_of, read_observation
 from reinforge.spaces import SpaceViolation
 from reinforge.spaces.leaves import Array, Space

@@ -8,7 +8,7 @@ import numpy as np
 
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.seeding import derive_seed
-from reinforge.envs.adapter import Adapter, NewAgent, Rows, StepResult, concatenate
+from reinforge.envs.adapter import Adapter, NewAgent, Rows, StepResult
 from reinforge.envs.attributes import set_attributes
 from reinforge.envs.episodes import Episode, EpisodeLedger
 from reinforge.envs.errors import env_error
@@ -21,7 +21,7 @@ from reinforge.language.envs.prompts import Prompts
 from reinforge.language.messages import Conversation, Prompt
 from reinforge.spaces import AgentSpec, ObservationReader, SpaceViolation
 from reinforge.spaces.collections import text_from
-from reinforge.spaces.leaves import Array, Arrays, is_text
+from reinforge.spaces.leaves import Array, Arrays, concatenate, is_text
 from reinforge.spaces.observations import is_omitted
 from reinforge.spaces.ragged import ragged
 from reinforge.spaces.values import read_flag, read_reward

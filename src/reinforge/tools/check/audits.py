@@ -6,8 +6,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space, iterate
 
+from reinforge.envs.gym.autoreset import declared_mode, final_observations
 from reinforge.envs.gym.envpool import is_pool
-from reinforge.envs.gym.vector import declared_mode, final_observations
 
 _WHEN = {
     AutoresetMode.NEXT_STEP: "in the step after an episode ends",
