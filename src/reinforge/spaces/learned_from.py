@@ -28,6 +28,8 @@ class LearnedFrom(Settings):
     """The number of episodes, or for a server's logs that of each file. It is empty if it is not known."""
     can_grow: bool = False
     """Whether later episodes leave the choice among the earlier ones as it is."""
+    copies_together: bool = False
+    """Whether equal episodes were taken for copies, and kept on one side of the split."""
     steps_digest: str = ""
     rewards_digest: str = ""
     settings_digest: str = ""

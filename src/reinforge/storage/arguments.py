@@ -14,9 +14,11 @@ import torch
 from reinforge.core.arguments import is_data, map_leaves
 from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.core.extras import need
+from reinforge.data.datasets import frames
 from reinforge.storage.files import replace_bytes, writing
 
 _REFERENCE = "$file"
+_DAMAGED = "it is damaged, as its name is not the checksum of its content"
 _FREQUENCY = "$frequency"
 # The user's own key of this form is stored with one more dollar sign.
 _LIKE_REFERENCE = re.compile(r"\$+file")
@@ -62,10 +64,14 @@ def _name(content: bytes) -> str:
 
 
 def _decode(path: Path) -> Any:
+    if frames.NAME.fullmatch(path.name):
+        if frames.keep(path.read_bytes()) != path.name:
+            raise ValueError(_DAMAGED)
+        return path.name
     # Only a name that looks like a checksum is verified, since a file that the user put here may have any name.
     stem = path.name.partition(".")[0]
     if re.fullmatch("[0-9a-f]{16}", stem) and stem != _name(path.read_bytes()):
-        raise ValueError("it is damaged, as its name is not the checksum of its content")
+        raise ValueError(_DAMAGED)
     if path.suffix == ".npy":
         array = np.load(path, allow_pickle=False)
         if ".tensor" in path.suffixes:
@@ -80,19 +86,25 @@ def write_data(settings: Any, folder: Path) -> Any:
     A file is named by the checksum of its content, so it never changes.
     """
 
+    def store(name: str, content: bytes) -> dict[str, str]:
+        if not (folder / name).exists():
+            with writing(folder):
+                folder.mkdir(exist_ok=True)
+            replace_bytes(folder / name, content)
+        return {_REFERENCE: name}
+
     def write(value: Any) -> Any:
+        # A dataset's settings hold a data frame by its name.
+        frame = frames.content_of(value)
+        if frame is not None:
+            return store(value, frame)
         if not is_data(value):
             return value
         try:
             content, suffix = _encode(value)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise SettingsError(f"env_args: a {type(value).__name__} cannot be stored with the run: {error}") from None
-        path = folder / f"{_name(content)}{suffix}"
-        if not path.exists():
-            with writing(folder):
-                folder.mkdir(exist_ok=True)
-            replace_bytes(path, content)
-        return {_REFERENCE: path.name}
+        return store(f"{_name(content)}{suffix}", content)
 
     return map_leaves(write, _with_keys(lambda key: f"${key}", settings))
 
@@ -118,7 +130,8 @@ def _loaded(settings: Any, folder: Path) -> Any:
         try:
             return _decode(path)
         except (OSError, ValueError, EOFError, ImportError) as error:
-            raise CheckpointError(f"cannot read {path}, which holds one of the run's env_args: {error}") from None
+            role = "the run's dataset" if frames.NAME.fullmatch(path.name) else "one of the run's env_args"
+            raise CheckpointError(f"cannot read {path}, which holds {role}: {error}") from None
     if type(settings) is dict:
         return {key: _loaded(value, folder) for key, value in settings.items()}
     if type(settings) in (list, tuple):

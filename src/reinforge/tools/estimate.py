@@ -1,7 +1,7 @@
 """The entry point for estimating a run's return from logs."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 
 from reinforge.core.errors import DatasetError, SettingsError
 from reinforge.core.settings import under
+from reinforge.data.datasets.copies import has_copies, without_copies
 from reinforge.data.datasets.disk import Dataset
 from reinforge.data.datasets.holding_out import added_since, held_out, starts_with
 from reinforge.data.datasets.recognising import not_learned
@@ -32,7 +33,7 @@ def _run_config(path: Path) -> dict[str, Any]:
     else:
         folder = path
     if (folder / "config.yaml").exists():
-        return RunFolder.open(folder).read_config()
+        return RunFolder.open(folder).read_experiment()
     return {}
 
 
@@ -65,9 +66,9 @@ def _unseen_rows(
             seed = config["seed"]
         else:
             seed = own["seed"]
-        is_unseen = held_out(logs.table, LearnedFrom(seed=seed, validation=own["validation"]))
+        is_unseen = held_out(logs, LearnedFrom(seed=seed, validation=own["validation"]))
     elif learned_from and starts_with(logs, settings, learned_from):
-        is_unseen = held_out(logs.table, learned_from) | added_since(logs.table, learned_from)
+        is_unseen = held_out(logs, learned_from) | added_since(logs.table, learned_from)
     elif learned_from and learned_from.fingerprints:
         is_unseen = not_learned(logs, learned_from.fingerprints)
     if is_unseen is None:
@@ -78,6 +79,8 @@ def _unseen_rows(
                     "has seen. Put the episodes that it has not learned from in a file of another name."
                 )
         return None
+    if not settings.is_log and has_copies(logs):
+        is_unseen = without_copies(logs, is_unseen)
     episodes = len(np.unique(logs.table["stream"][is_unseen]))
     if episodes < 2:
         raise SettingsError(
@@ -90,7 +93,7 @@ def _unseen_rows(
 
 def estimate(
     path: str | Path,
-    dataset: str | Path | Sequence[str | Path] | Mapping[str, Any] | None = None,
+    dataset: Any = None,
     *,
     gamma: float = 1.0,
     explore: bool = False,
@@ -100,9 +103,9 @@ def estimate(
 ) -> Estimate:
     """Estimates the return that a run's policy would earn, from the logs of another policy.
 
-    `dataset` is a path or a group of dataset settings. Without a `path`, it changes the settings of the run's own
-    dataset. Another table has the column names of that one, unless you give others. Episodes that the policy has
-    learned from are left out.
+    `dataset` is a path, a data frame or a group of dataset settings. Without a `path`, it changes the settings of the
+    run's own dataset. Another table has the column names of that one, unless you give others. Episodes that the policy
+    has learned from are left out.
 
     The policy acts greedily unless `explore` is set. `name` chooses among several policies.
     """

@@ -11,6 +11,8 @@ import torch
 
 from reinforge.core.errors import CheckpointError, DatasetError, SettingsError
 from reinforge.core.extras import need
+from reinforge.data.datasets import frames
+from reinforge.data.datasets.copies import has_copies, without_copies
 from reinforge.data.datasets.decision_log import read_decision_logs
 from reinforge.data.datasets.disk import Dataset, Tell, chunks, mapped_like
 from reinforge.data.datasets.doubts import doubts
@@ -44,6 +46,16 @@ class DatasetConfig:
     has_env: bool
     seed: int
 
+    def __getstate__(self) -> tuple[dict[str, Any], list[bytes]]:
+        """Data frames travel along, since another process has no file to read them from."""
+        return vars(self), list(filter(None, map(frames.content_of, self.settings.path)))
+
+    def __setstate__(self, state: tuple[dict[str, Any], list[bytes]]) -> None:
+        fields, contents = state
+        vars(self).update(fields)
+        for content in contents:
+            frames.keep(content)
+
     def load(
         self, policies: Mapping[str, Policy], dataset: Dataset | None = None, earlier: AgentSpec | None = None
     ) -> OfflineData:
@@ -60,11 +72,15 @@ class DatasetConfig:
         if before is None or before.settings_digest not in (settings_digest(self.settings), _ANY_SETTINGS):
             self._examine(dataset)
         learned_from = self._identify(dataset, before)
-        is_held = held_out(dataset.table, learned_from)
+        is_held = held_out(dataset, learned_from)
         learned_from = learned_from.changed(fingerprints=fingerprints(dataset, is_held))
         policy.spec = policy.spec.changed(agent=agent.changed(learned_from=learned_from))
         table = in_units_of(policy, dataset)
-        return OfflineData(table, np.flatnonzero(table.trainable & ~is_held), np.flatnonzero(table.trainable & is_held))
+        training = np.flatnonzero(table.trainable & ~is_held)
+        if learned_from.copies_together:
+            # Copies are no further evidence, and would make an estimate's interval too narrow.
+            is_held = without_copies(dataset, is_held)
+        return OfflineData(table, training, np.flatnonzero(table.trainable & is_held))
 
     def _examine(self, dataset: Dataset) -> None:
         """Looks for the mistakes that `reinforge check` finds, in data that is new to the run."""
@@ -91,7 +107,10 @@ class DatasetConfig:
                     f"{', '.join(settings.path)} has changed since the run learned from it. Put the old data back, or "
                     "start a new run on the new data, with this one as `init_from`."
                 )
-        return now
+        if before and (before.settings_digest == _ANY_SETTINGS or (is_known and before.episodes == now.episodes)):
+            return now.changed(copies_together=before.copies_together)
+        # A server's log is split by the episodes' numbers, which stay the same while it grows.
+        return now.changed(copies_together=not can_grow and has_copies(dataset))
 
 
 def earlier_agent(experiment: Experiment, stored: Mapping[str, Any] | None) -> AgentSpec | None:

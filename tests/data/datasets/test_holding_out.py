@@ -53,6 +53,53 @@ def test_a_run_that_starts_from_another_holds_out_the_same_episodes_of_their_dat
     assert held_out_by(rf.Trainer(SMALL | {"dataset": ONE_STEP, "seed": 1, "init_from": "run"})) == first
 
 
+def sides(dataset, **settings):
+    """The observations of the rows that are learned from, and of those held out."""
+    with rf.Trainer(SMALL | {"dataset": dataset} | settings) as trainer:
+        trainer.train()
+        table, *parts = learner_of(trainer).dataset
+        return [table["observation"][rows, 0].tolist() for rows in parts]
+
+
+@pytest.mark.parametrize("again", [40, 15])
+def test_copies_stay_on_one_side_and_count_once_when_held_out(again):
+    Path("log.csv").write_text(TABLE)
+    _, original = sides(ONE_STEP)
+    Path("log.csv").write_text(TABLE + "".join(TABLE.splitlines(keepends=True)[1 : 1 + again]))
+    learned, held = sides(ONE_STEP)
+    assert (len(held), held, set(learned) & set(held)) == (4, original, set())
+
+
+def test_series_of_measurements_are_copies_however_often_each_occurs():
+    kinds = [kind for kind in range(20) for _ in range(1 + kind % 4)]
+    rows = [f"{at},{kind + step / 4},{step},1\n" for at, kind in enumerate(kinds) for step in range(2)]
+    Path("log.csv").write_text("episode,obs,action,reward\n" + "".join(rows))
+    learned, held = sides({"path": "log.csv", "end": None})
+    assert (len(held), set(learned) & set(held)) == (4, set())
+
+
+@pytest.mark.parametrize(("states", "is_random"), [(3, False), (40, False), (200, False), (5, True), (2000, True)])
+def test_decisions_that_repeat_by_nature_are_split_one_by_one(states, is_random):
+    random = np.random.default_rng(0)
+    rows = [f"{state},{random.integers(2) if is_random else state % 2},1\n" for state in random.integers(0, states, 300)]
+    Path("log.csv").write_text("obs,action,reward\n" + "".join(rows))
+    learned, held = sides(ONE_STEP, run_dir="run")
+    assert (len(learned), len(held)) == (270, 30)
+    assert not rf.load("run").spec.agent.learned_from.copies_together
+
+
+def test_a_run_that_split_copies_keeps_its_split_and_its_estimate_leaves_them_out(monkeypatch, caplog):
+    Path("log.csv").write_text(TABLE + TABLE.partition("\n")[2])
+    dataset = ONE_STEP | {"validation": 0.5}
+    with monkeypatch.context() as earlier:
+        earlier.setattr("reinforge.training.dataset.has_copies", lambda dataset: False)
+        learned, held = sides(dataset, run_dir="run")
+    assert set(learned) & set(held)
+    assert held_out_by(rf.Trainer.resume("run", steps=2)) == set(held)
+    rf.estimate("run")
+    assert f"uses the {len(set(held) - set(learned))} episodes" in caplog.text
+
+
 def test_a_log_may_grow_and_get_late_rewards_but_not_be_replaced():
     log_decisions(range(100), rewarded=range(3, 100))
     before = held_out_by(rf.Trainer(SMALL | {"dataset": "log.sqlite", "run_dir": "run"}))

@@ -17,7 +17,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from reinforge.core.errors import DatasetError
-from reinforge.data.datasets import notation, units
+from reinforge.data.datasets import frames, notation, units
 from reinforge.data.datasets.header import DELIMITERS, Header, find_header, unmarked
 from reinforge.data.datasets.notation import is_text
 from reinforge.data.datasets.text_files import encoding_of, open_text
@@ -40,7 +40,7 @@ class Cells:
         self._grouping = decimal is not None
         with self._reading():
             if path.suffix.lower() in _PARQUET_SUFFIXES:
-                schema = pyarrow.parquet.read_schema(path)
+                schema = pyarrow.parquet.read_schema(frames.opened(path))
                 self._header = Header(unmarked(schema.names, landmarks), 0, "", False, False)
                 self._stored = dict(zip(self._header.names, schema.names, strict=True))
                 kinds = zip(self._header.names, schema.types, strict=True)
@@ -80,7 +80,8 @@ class Cells:
         header = self._header
         with self._reading():
             if not header.delimiter:
-                columns = [column.to_pylist() for column in pyarrow.parquet.read_table(self.path).columns]
+                table = pyarrow.parquet.read_table(frames.opened(self.path))
+                columns = [column.to_pylist() for column in table.columns]
                 for number, cells in enumerate(map(list, zip(*columns, strict=True)), 1):
                     if any(cell is not None for cell in cells):
                         yield number, cells
@@ -133,7 +134,8 @@ class Cells:
     def _read(self, names: list[str], optional: list[str], skipped: list[int]) -> Iterator[Any]:
         if not self._header.delimiter:
             stored = [self._stored[name] for name in names + optional]
-            for batch in pyarrow.parquet.ParquetFile(self.path).iter_batches(16_384, columns=stored):
+            file = pyarrow.parquet.ParquetFile(frames.opened(self.path))
+            for batch in file.iter_batches(16_384, columns=stored):
                 yield batch.select(stored).rename_columns(names + optional)
             return
 

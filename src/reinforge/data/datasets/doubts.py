@@ -112,7 +112,7 @@ def _repeats(dataset: Dataset, summary: Summary) -> Doubts:
     whole = np.bincount(summary.episode, digest[rows])[np.bincount(summary.episode) > 1]
     copies = len(whole) - len(np.unique(whole))
     if copies:
-        yield WARNING, f"{copies:,} episode(s) are copies of others, which makes the validation loss look too good."
+        yield WARNING, f"{copies:,} episode(s) are copies of others, so they weigh more. Was a file added twice?"
 
 
 def doubts(settings: DatasetSettings, dataset: Dataset, summary: Summary) -> Doubts:

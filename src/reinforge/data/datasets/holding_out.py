@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from reinforge.core.seeding import derive_seed
+from reinforge.data.datasets.copies import originals
 from reinforge.data.datasets.decision_log import digest_of_episodes
 from reinforge.data.datasets.disk import Dataset, chunks
 from reinforge.data.datasets.settings import DatasetSettings
@@ -82,8 +83,9 @@ def _held_out_of_log(numbers: Array, validation: float, seed: int) -> Array:
     return np.asarray(lots.ravel()[numbers] < validation)
 
 
-def held_out(table: Table, split: LearnedFrom) -> Array:
+def held_out(dataset: Dataset, split: LearnedFrom) -> Array:
     """Returns for each row whether its episode is held out. At least one episode is not."""
+    table = dataset.table
     if split.can_grow:
         is_held = np.zeros(len(table), np.bool_)
         for log in np.unique(table["log"]).tolist():
@@ -91,10 +93,11 @@ def held_out(table: Table, split: LearnedFrom) -> Array:
             seed = derive_seed(split.seed, "validation", log)
             is_held[own] = _held_out_of_log(table["number_in_log"][own], split.validation, seed)
         return np.asarray(is_held & ~is_held[table.trainable].all())
-    episodes = np.unique(table["stream"][table.trainable & ~added_since(table, split)])
+    episode = originals(dataset) if split.copies_together else table["stream"]
+    episodes = np.unique(episode[table.trainable & ~added_since(table, split)])
     episodes = np.random.default_rng(derive_seed(split.seed, "validation")).permutation(episodes)
     count = min(int(np.ceil(split.validation * len(episodes))), len(episodes) - 1)
-    return np.isin(table["stream"], episodes[:count])
+    return np.isin(episode, episodes[:count])
 
 
 def added_since(table: Table, earlier: LearnedFrom) -> Array:

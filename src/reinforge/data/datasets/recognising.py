@@ -44,13 +44,13 @@ class Episodes:
         rows = np.flatnonzero(~np.isnan(earned))
         self._rows = rows[np.argsort(table["stream"][rows], kind="stable")]
         self.streams, self._starts = np.unique(table["stream"][self._rows], return_index=True)
+        self.lengths = np.diff(self._starts, append=len(self._rows))
         self.seen = self._hashed(table[leaf.name] for leaf in agent.observation_leaves if leaf.name in table.columns)
         self.steps = _mixed(self.seen) ^ self._hashed(table[leaf.name] for leaf in agent.action_leaves)
         self.whole = _mixed(self.steps) ^ self._hashed([earned])
 
     def _hashed(self, columns: Iterable[Array]) -> Array:
-        lengths = np.diff(self._starts, append=len(self._rows))
-        hashes = _mixed((np.arange(len(self._rows)) - np.repeat(self._starts, lengths)).astype(np.uint64))
+        hashes = _mixed((np.arange(len(self._rows)) - np.repeat(self._starts, self.lengths)).astype(np.uint64))
         for column in columns:
             parts = [_of_rows(column[part]) for part in chunks(self._rows, {"": column})]
             hashes = _mixed(hashes ^ np.concatenate(parts))

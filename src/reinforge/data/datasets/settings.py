@@ -1,5 +1,7 @@
 """The `dataset` setting."""
 
+from collections.abc import Mapping
+from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -7,6 +9,7 @@ from gymnasium import spaces
 from pydantic import BeforeValidator, Field, model_validator
 
 from reinforge.core.settings import Count, Natural, Settings, listed
+from reinforge.data.datasets import frames
 from reinforge.spaces.leaves import Space
 
 
@@ -14,7 +17,17 @@ def _listed(given: Any) -> Any:
     return tuple(map(str, listed(given)))
 
 
+def _paths(given: Any) -> Any:
+    paths = list(map(frames.named, listed(given)))
+    for path in paths:
+        if not isinstance(path, str | PathLike | int):
+            kinds = "a path, or a data frame of pandas, polars or pyarrow"
+            raise ValueError(f"should be {kinds}, but is of type {type(path).__name__}")
+    return _listed(paths)
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)]
+Paths = Annotated[tuple[str, ...], BeforeValidator(_paths), Field(min_length=1)]
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".pq"}
 LOG_SUFFIX = ".sqlite"
 _COMPRESSIONS = {".gz", ".bz2", ".zst", ".lz4"}
@@ -67,8 +80,10 @@ class ActionSpace(Settings):
 class DatasetSettings(Settings):
     """Where recorded experience is found, and which columns of a table hold what."""
 
-    path: Names
-    """A Minari id or folder, a CSV or Parquet file, or a log of `serve`. A list may hold several of one kind."""
+    path: Paths
+    """A Minari id or folder, a CSV or Parquet file, a data frame, or a log of `serve`. A list may hold several of one
+    kind.
+    """
     validation: float = Field(0.1, ge=0, lt=1)
     """The fraction of episodes that is held out for the validation loss."""
     seed: Natural | None = None
@@ -146,9 +161,9 @@ class DatasetSettings(Settings):
 
 
 def _by_path(given: Any) -> Any:
-    if isinstance(given, str | Path | list | tuple):
-        return {"path": given}
-    return given
+    if isinstance(given, Mapping | DatasetSettings | None):
+        return given
+    return {"path": given}
 
 
 AnyDataset = Annotated[DatasetSettings | None, BeforeValidator(_by_path)]
