@@ -25,6 +25,7 @@ nav:
   - Get started:
       - tutorial.md
       - training.md
+      - notebooks.md
       - migrating.md
       - troubleshooting.md
   - Connect an env:

@@ -52,9 +52,12 @@ from reinforge.policy.networks.memory import Memory
 from reinforge.presets import preset
 from reinforge.spaces.leaves import Simplex
 from reinforge.storage.loading import load
+from reinforge.tools.check import check
 from reinforge.tools.deploy.export import export
 from reinforge.tools.estimate import estimate
+from reinforge.tools.report.command import report
 from reinforge.tools.run import Run
+from reinforge.tools.sweep.command import sweep
 from reinforge.training.callbacks import Callback
 from reinforge.training.estimation.estimate import Estimate
 from reinforge.training.evaluation import Evaluation
@@ -115,12 +118,15 @@ __all__ = [
     "TensorEnv",
     "Trainer",
     "TrainingError",
+    "check",
     "estimate",
     "export",
     "fork",
     "load",
     "preset",
     "register",
+    "report",
     "resume",
+    "sweep",
     "train",
 ]

@@ -1,14 +1,19 @@
 import json
+import pickle
 import random
 from pathlib import Path
 
+import cloudpickle
 import pytest
+from gymnasium.wrappers import TransformReward
 
 import reinforge as rf
 from examples.restocking import write_log
+from reinforge.core import registry
 from reinforge.tools.sweep import jobs, sweep
 from reinforge.tools.sweep.population import Member, Population, mutated, next_generation
 from reinforge.tools.sweep.search import Range
+from tests.toys import Counter
 
 BASE = {"env": "tests.toys:Counter", "steps": 96, "num_envs": 2, "engine": "eager"}
 BASE |= {"algorithm": {"rollout_length": 16, "epochs": 1}}
@@ -30,7 +35,7 @@ def test_the_worst_and_the_failed_go_on_from_the_best():
 
 
 def test_a_population_trains_with_its_mutations_and_resumes_to_the_same_end(monkeypatch):
-    def run_here(settings, folder, episodes, alone, **more):
+    def run_here(definitions, settings, folder, episodes, alone, **more):
         if str(folder) == "killed/generation-001/member-001" and not killed:
             killed.append(folder)
             raise KeyboardInterrupt
@@ -58,7 +63,7 @@ def test_a_population_trains_with_its_mutations_and_resumes_to_the_same_end(monk
 
 @pytest.mark.parametrize(("scores", "best"), [((1, 0, 0), 0), ((-3, -1, -2), 1), ((1, 1, 1), 2)])
 def test_the_best_of_all_generations_is_kept_and_named(scores, best, monkeypatch):
-    def run_here(settings, folder, episodes, alone, **more):
+    def run_here(definitions, settings, folder, episodes, alone, **more):
         jobs.finish(settings, folder, episodes, **more)
         generation, member = (int(name[-3:]) for name in folder.parts[-2:])
         (folder / jobs.RESULT).write_text(json.dumps({"score": scores[generation] - member}))
@@ -72,10 +77,31 @@ def test_the_best_of_all_generations_is_kept_and_named(scores, best, monkeypatch
 
 @pytest.fixture
 def _in_this_process(monkeypatch):
-    monkeypatch.setattr(sweep, "run_here", lambda *job, alone, **more: jobs.finish(*job, **more))
+    monkeypatch.setattr(sweep, "run_here", lambda _, *job, alone, **more: jobs.finish(*job, **more))
 
 
 @pytest.mark.usefixtures("_in_this_process")
+@pytest.mark.slow
+def test_a_population_forks_runs_whose_env_and_wrapper_are_lambdas(monkeypatch):
+    def run_here(definitions, settings, folder, episodes, alone, **more):
+        definitions, settings = pickle.loads(cloudpickle.dumps((definitions, settings)))
+        with monkeypatch.context() as new_process:
+            new_process.setattr(registry, "_passed", {})
+            definitions.adopt()
+            jobs.finish(settings, folder, episodes, **more)
+
+    monkeypatch.setattr(sweep, "run_here", run_here)
+    code = {
+        "env": lambda length, more: Counter(length + more),
+        "env_args": {"more": 1},
+        "wrappers": [lambda env: TransformReward(env, lambda reward: 2 * reward)],
+    }
+    search = {"env_args.length": [3]}
+    ranking = rf.sweep(**BASE | code, search=search, population=2, generations=2, jobs=1, episodes=1, out="out")
+    assert (ranking.best.folder.parent.name, ranking.best.scores) == ("generation-001", [8])
+    assert str(ranking).splitlines()[-2:] == [str(ranking.best.folder), "out/report.html"]
+
+
 def test_generations_that_are_shorter_than_a_rollout_are_fewer():
     history = Population(sweep.Sweep(BASE | {"steps": 60}, {}, SEARCH, 1), Path("out"), 2, 10).train(1, None)
     assert [[it.steps for it in members] for members in history] == [[32, 32], [64, 64]]

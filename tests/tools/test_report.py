@@ -1,4 +1,5 @@
 import json
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -7,10 +8,11 @@ import pytest
 from PIL import Image
 
 import reinforge as rf
+from reinforge.storage.folder import RunFolder
 from reinforge.storage.metrics import METRICS
-from reinforge.tools.report import writer
-from reinforge.tools.report.charts import half_interval
-from reinforge.tools.report.groups import read_groups
+from reinforge.tools.report.charts import panels
+from reinforge.tools.report.groups import half_interval, read_groups
+from reinforge.tools.report.notebook import run_html
 from tests.support import command, quick
 from tests.toys import Counter
 
@@ -64,7 +66,7 @@ def test_seeds_are_grouped_and_differences_listed():
 def test_users_text_stays_text():
     for name, note in ((HOSTILE, HOSTILE * 5), ("plain", "</svg><img src=x>")):
         rf.train(quick(Chatty, env_args={"note": note}, steps=64, run_dir=name))
-    writer()([HOSTILE, "plain"], Path("page.html"))
+    rf.report([HOSTILE, "plain"], Path("page.html"))
     page = Page("page.html")
     assert not {"script", "img"} & set(page.tags)
     assert all(it in page.text for it in (HOSTILE, f"info/{HOSTILE * 5}", "</svg><img src=x>"))
@@ -75,7 +77,7 @@ def test_conversations_and_warnings_stay_text():
     row = {"steps": 1, "evaluation_estimate": 1.0, "evaluation_warnings": ["<img src=doubt>"]}
     row["conversations"] = [{"return": 1.0, "texts": ["<img src=prompt>", "</b><img src=answer>"]}]
     Path("run", METRICS).write_text(json.dumps(row) + "\n")
-    writer()(["run"], Path("page.html"))
+    rf.report(["run"], Path("page.html"))
     page = Page("page.html")
     assert (page.tags.count("b"), page.tags.count("img")) == (1, 0)
     assert "<img src=doubt>" in page.text
@@ -84,7 +86,61 @@ def test_conversations_and_warnings_stay_text():
 
 def test_a_run_without_rows_and_a_folder_without_runs():
     rf.Trainer(quick(run_dir="empty")).close()
-    writer()(["empty"], Path("page.html"), Path("page.png"))
+    rf.report(["empty"], "page.html", png="page.png")
     assert "empty" in Page("page.html").text
     with pytest.raises(rf.SettingsError, match="holds no run"):
         read_groups(["empty/checkpoints"])
+
+
+def compared_run(name, metric=None):
+    """A run with made-up rows, as one with a baseline and a constraint has."""
+    rows = [
+        {"steps": steps, "evaluation_steps": steps, "kl": 50, "evaluation_return": 10.0 * steps}
+        | {"evaluation_baseline/rule": 15.0, "evaluation_gain/rule": 10.0 * steps - 15}
+        | {"evaluation_gain_low/rule": 10.0 * steps - 19, "evaluation_gain_high/rule": 10.0 * steps - 11}
+        | {"evaluation_cost/heat": 0.0, "evaluation_cost_high/heat": 1.0, "evaluation_limit/heat": 25.0}
+        for steps in (1, 2, 3)
+    ]
+    RunFolder.create(Path(name), "").write_config(quick(evaluation={"metric": metric}).as_config())
+    Path(name, METRICS).write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    Path(name, "verdict.json").write_text(json.dumps({"sentences": [f"It beats {HOSTILE}."]}))
+    return name
+
+
+def test_baselines_and_limits_are_lines_in_the_charts_that_they_belong_to():
+    def lines(run, name):
+        (axes,) = panels(read_groups([run]), [name], 1, 3).axes
+        return [(line.get_linestyle(), line.get_ydata()[-1]) for line in axes.lines]
+
+    run = compared_run("run")
+    assert lines(run, "evaluation_return") == [("-", 30), ("--", 15)]
+    assert lines(run, "evaluation_gain/rule") == [("--", 0), ("-", 15), (":", 11), (":", 19)]
+    assert lines(run, "evaluation_cost/heat") == [("-", 0), (":", 1), ("--", 25)]
+    assert lines(compared_run("scored", "is_success"), "evaluation_return") == [("-", 30)]
+
+
+@pytest.mark.slow
+def test_the_verdict_leads_the_page_and_the_findings_follow():
+    text = Page(rf.report(compared_run("run"), "page.html").path).text
+    places = [text.index(it) for it in (f"It beats {HOSTILE}.", "Seeds", "kl is 50", "evaluation_cost/heat")]
+    assert places == sorted(places)
+    assert "evaluation_limit" not in text
+    Path("run/verdict.json").write_text("[")
+    with pytest.raises(rf.CheckpointError, match=r"verdict\.json is damaged"):
+        rf.report("run")
+
+
+@pytest.mark.slow
+def test_a_run_displays_with_its_verdict_and_curves_or_without_the_extra_as_a_table(monkeypatch):
+    Path("cell.html").write_text(run_html(compared_run(HOSTILE)), encoding="utf-8")
+    page = Page("cell.html")
+    assert (page.tags.count("img"), "script" in page.tags, page.sources[0][:14]) == (1, False, "data:image/png")
+    assert all(it in page.text for it in (f"It beats {HOSTILE}.", "beats rule by 15.0 (11.0 to 19.0)", "kl is 50"))
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "`report` extra" in run_html(HOSTILE)
+
+
+@pytest.mark.parametrize("runs", [[], 3])
+def test_a_report_needs_runs(runs):
+    with pytest.raises(rf.SettingsError, match="one or more runs or folders"):
+        rf.report(runs)

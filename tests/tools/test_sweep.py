@@ -1,13 +1,18 @@
 import shutil
+import threading
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import reinforge as rf
 from reinforge.tools.sweep import jobs, sweep
+from reinforge.tools.sweep.ranking import Trial, remarks_on
 from reinforge.tools.sweep.search import Range
 from reinforge.tools.sweep.sweep import Sweep, run_sweep
-from tests.support import command, stop_halfway
+from tests.support import command, quick, stop_halfway
+from tests.toys import Counter
 
 BASE = {"env": "tests.toys:Counter", "steps": 32, "num_envs": 2, "algorithm": {"rollout_length": 8, "epochs": 1}}
 
@@ -17,7 +22,7 @@ def ran(monkeypatch):
     """Runs jobs in this process, and lists their folders."""
     folders = []
 
-    def run_here(settings, folder, episodes, alone):
+    def run_here(definitions, settings, folder, episodes, alone):
         folders.append(str(folder))
         jobs.finish(settings, folder, episodes)
 
@@ -97,10 +102,45 @@ def test_runs_are_not_ranked_by_their_training_loss():
 
 
 def test_a_score_that_is_not_a_number_ranks_last(monkeypatch):
-    def run_here(settings, folder, episodes, alone):
+    def run_here(definitions, settings, folder, episodes, alone):
         folder.mkdir()
         (folder / "score.json").write_text('{"score": NaN}' if settings["steps"] == 64 else '{"score": -1}')
 
     monkeypatch.setattr(sweep, "run_here", run_here)
     trials = run_sweep(Sweep(BASE, {"steps": [64, 32]}, {}, 1), Path("out"), 1, None, 1, None)
     assert [(trial.choices["steps"], trial.failures) for trial in trials] == [(32, 0), (64, 1)]
+
+
+def test_trials_have_intervals_and_a_lead_within_chance_is_pointed_out():
+    best, close, far = (Trial(Path(name), {}, [top, top - 1, top - 2]) for name, top in (("a", 9), ("b", 7), ("c", 6)))
+    assert str(best).split() == ["8", "±", "2.484", "a"]
+    # With 4 degrees of freedom, the interval of the difference is ± 2.776 * sqrt(2 / 3).
+    assert "a is not clearly ahead of b: it leads by 2 (-0.267 to 4.267)" in remarks_on([best, close, far])[1]
+    assert remarks_on([best, far]) == ["± is the 95% interval over 3 seeds."]
+    assert "may be luck" in remarks_on([Trial(Path("a"), {}, [9]), Trial(Path("b"), {}, [1])])[0]
+
+
+@pytest.mark.slow
+def test_python_sweeps_an_experiment_over_objects_and_resumes(ran):
+    experiment = quick(Counter, steps=32, engine="eager", algorithm={"learning_rate": {"start": 1e-3, "end": 0}})
+    grid = {"env_args.length": np.array([2, 5]), "network": [rf.Network(hidden=[4])]}
+    for _ in range(2):
+        ranking = rf.sweep(experiment, grid=grid, out="out", jobs=1, episodes=1)
+        assert (ranking.best.choices["env_args.length"], ranking.best.scores, len(ran)) == (5, [5], 2)
+    assert "env_args.length=5" in ranking._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"seeds": 0}, "seeds: should be greater"),
+        ({"grid": [1]}, "grid: should be a dict"),
+        ({"search": {"wrappers": [[print]]}, "trials": 1}, "only plain values"),
+        ({"wrappers": [partial(print, threading.Lock())]}, "cannot send them its settings"),
+        ({"sedes": 2}, "sedes: not a setting"),
+    ],
+)
+def test_wrong_arguments_in_python_are_refused_before_any_run(arguments, message):
+    with pytest.raises(rf.SettingsError, match=message):
+        rf.sweep(**BASE, out="out", **arguments)
+    assert not Path("out").exists()

@@ -15,7 +15,6 @@ from reinforge.cli.options import (
     Steps,
 )
 from reinforge.cli.tracebacks import show_users_traceback
-from reinforge.core.errors import SettingsError
 
 
 def train(
@@ -105,30 +104,27 @@ def sweep(
 ) -> None:
     """Train over several seeds, a grid, a search or a population. Print the trials, best first, and write a report."""
     from reinforge.cli.arguments import read_steps, read_word, settings_from
-    from reinforge.core.machine import usable_cores
-    from reinforge.tools.report import writer
-    from reinforge.tools.sweep.population import Population
-    from reinforge.tools.sweep.sweep import Sweep, run_sweep
-    from reinforge.training.display import show_messages
+    from reinforge.core.settings import refuse_unknown
+    from reinforge.tools.sweep import command
+    from reinforge.training.experiment import Experiment
 
-    show_messages("info")
-    write_report = writer()
-    base = settings_from(source, overrides or [], {"algorithm": algorithm, "steps": read_steps(steps)})
-    plan = Sweep(base, dict(map(read_word, grid or [])), dict(map(read_word, search or [])), episodes)
-    if (population and (trials or seeds > 1)) or (generations and not population):
-        raise SettingsError("--population goes with --generations, and not with --trials or --seeds.")
-    if population:
-        own = Population(plan, out, population, generations or 10)
-        history = own.train(jobs or usable_cores(), ray)
-        write_report([own.folder(len(history) - 1), own.winner(history)], out / "report.html")
-        print(*own.descent(history), own.winner(history), out / "report.html", sep="\n")
-        return
-    ranked = run_sweep(plan, out, seeds, trials, jobs or usable_cores(), ray)
-    print(*ranked, sep="\n")
-    if any(trial.scores for trial in ranked):
-        write_report([out], out / "report.html")
-        print(out / "report.html")
-    if any(trial.failures for trial in ranked):
+    settings = settings_from(source, overrides or [], {"algorithm": algorithm, "steps": read_steps(steps)})
+    refuse_unknown(settings, Experiment.model_fields, "Experiment")
+    ranking = command.sweep(
+        out=out,
+        seeds=seeds,
+        grid=dict(map(read_word, grid or [])),
+        search=dict(map(read_word, search or [])),
+        trials=trials,
+        population=population,
+        generations=generations,
+        jobs=jobs,
+        ray=ray,
+        episodes=episodes,
+        **settings,
+    )
+    print(ranking)
+    if any(trial.failures for trial in ranking.trials):
         raise typer.Exit(1)
 
 
@@ -140,28 +136,14 @@ def check(
 ) -> None:
     """Try an env or read a dataset, report what is wrong or odd, and show the policy that would be trained."""
     from reinforge.cli.arguments import settings_from
-    from reinforge.tools import check as check_command
-    from reinforge.training.display import show_messages
-    from reinforge.training.experiment import Experiment
+    from reinforge.tools.check import command
 
-    settings = settings_from(source, overrides or [], {"algorithm": algorithm})
-    # Behaviour cloning accepts any dataset, so the user need not choose an algorithm in order to check one.
-    if settings.get("dataset"):
-        settings = {"algorithm": "bc"} | settings
-    experiment = Experiment(**settings)
-    show_messages(experiment.log_level)
-    report = check_command.check(experiment, steps, lambda lines: print(*lines, sep="\n", flush=True))
+    experiment = command.to_check(settings_from(source, overrides or [], {"algorithm": algorithm}))
+    report = command.check(experiment, steps=steps, show=lambda text: print(text, flush=True))
     show_users_traceback(report.cause)
-    for note in report.notes:
-        print(f"note: {note}")
-    for problem in report.problems:
-        print(f"problem: {problem}")
+    print(*report.findings, sep="\n")
     if report.problems:
         raise typer.Exit(1)
-    if experiment.algorithm.offline:
-        print("No problem found.")
-    else:
-        print(f"No problem found in {steps:,} steps.")
 
 
 def options(

@@ -190,9 +190,9 @@ def report(
     ] = None,
 ) -> None:
     """Write an HTML page that compares runs, and print its path."""
-    from reinforge.tools.report import writer
+    from reinforge.tools.report import command
 
-    writer()(paths, out, png)
+    command.report(paths, out, png=png)
     print(out)
 
 

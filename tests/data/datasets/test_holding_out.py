@@ -81,7 +81,9 @@ def test_series_of_measurements_are_copies_however_often_each_occurs():
 @pytest.mark.parametrize(("states", "is_random"), [(3, False), (40, False), (200, False), (5, True), (2000, True)])
 def test_decisions_that_repeat_by_nature_are_split_one_by_one(states, is_random):
     random = np.random.default_rng(0)
-    rows = [f"{state},{random.integers(2) if is_random else state % 2},1\n" for state in random.integers(0, states, 300)]
+    rows = [
+        f"{state},{random.integers(2) if is_random else state % 2},1\n" for state in random.integers(0, states, 300)
+    ]
     Path("log.csv").write_text("obs,action,reward\n" + "".join(rows))
     learned, held = sides(ONE_STEP, run_dir="run")
     assert (len(learned), len(held)) == (270, 30)

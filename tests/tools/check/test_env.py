@@ -105,7 +105,7 @@ def test_a_vector_envs_real_autoreset_mode_is_found(arguments, kind, words):
 
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_a_vector_env_that_declares_its_mode_rightly_passes(mode):
-    report = check(rf.Experiment(env=lambda: VectorWrapper(SyncVectorEnv([pole] * 3, autoreset_mode=mode))), 150)
+    report = check(rf.Experiment(env=lambda: VectorWrapper(SyncVectorEnv([pole] * 3, autoreset_mode=mode))), steps=150)
     assert (report.problems, report.notes) == ([], [])
 
 
@@ -158,10 +158,10 @@ def test_sound_games_pass(env):
 
 @pytest.mark.slow
 def test_a_network_that_is_large_because_of_its_input_gets_a_note():
-    (note,) = check(rf.Experiment(env=Spot, env_args={"shape": (200, 200, 3)}), 9).notes
+    (note,) = check(rf.Experiment(env=Spot, env_args={"shape": (200, 200, 3)}), steps=9).notes
     assert "15,9" in note
     assert "ResizeObservation" in note
-    assert check(rf.Experiment(env=Spot, env_args={"shape": (84, 84, 3)}), 9).notes == []
+    assert check(rf.Experiment(env=Spot, env_args={"shape": (84, 84, 3)}), steps=9).notes == []
 
 
 def test_a_tiny_feature_that_is_not_normalised_gets_a_note():

@@ -161,7 +161,7 @@ class DatasetSettings(Settings):
 
 
 def _by_path(given: Any) -> Any:
-    if isinstance(given, Mapping | DatasetSettings | None):
+    if isinstance(given, Mapping | DatasetSettings | int | None):
         return given
     return {"path": given}
 

@@ -3,19 +3,25 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
+from reinforge.algorithms import Algorithm
 from reinforge.core.errors import EnvError
 from reinforge.core.global_randomness import GlobalRandomness
+from reinforge.core.settings import Count, Settings
 from reinforge.envs import EnvInfo
 from reinforge.envs.process.restarts import Restarts
 from reinforge.policy import Policy
 from reinforge.tools.check.dataset import check_dataset
 from reinforge.tools.check.env import check_env
 from reinforge.tools.check.report import Report
+from reinforge.tools.given import given_settings
+from reinforge.tools.run import EnvLike
 from reinforge.training.dataset import earlier_agent
+from reinforge.training.display import show_messages
 from reinforge.training.env_config import EnvConfig
 from reinforge.training.evaluation import EvaluationConfig, dry_run
 from reinforge.training.experiment import Experiment
@@ -27,6 +33,10 @@ from reinforge.training.plan.sizing import check_counts
 logger = logging.getLogger("reinforge")
 
 _SECONDS_BETWEEN_LINES = 3
+
+
+class _Length(Settings):
+    steps: Count
 
 
 def _progress(title: str, total: int) -> Iterator[int]:
@@ -68,7 +78,7 @@ def _has_copies_in_one_process(experiment: Experiment) -> bool:
     return not experiment.isolates_envs or bool(evaluation and not evaluation.env and not apart)
 
 
-def _check(experiment: Experiment, steps: int, report: Report, show: Callable[[list[str]], None]) -> None:
+def _check(experiment: Experiment, steps: int, report: Report, show: Callable[[str], None]) -> None:
     check_counts(experiment)
     env = None
     if experiment.env is not None:
@@ -82,25 +92,43 @@ def _check(experiment: Experiment, steps: int, report: Report, show: Callable[[l
         if dataset and experiment.algorithm.offline:
             _describe(experiment, EnvInfo(1, [dataset.agent]), report)
     if env is None or experiment.algorithm.offline:
-        show(report.description)
+        show("\n".join(report.description))
         return
     if not env.sets_num_envs:
         env = replace(env, num_envs=experiment.total_envs)
     policies = _describe(experiment, env, report)
-    show(report.description)
+    show("\n".join(report.description))
     starts = _starts_as_in_training(experiment, policies, report)
     copies = starts and not env.sets_num_envs and _has_copies_in_one_process(experiment)
     check_env(experiment, policies, steps, report, _progress, copies)
 
 
-def check(experiment: Experiment, steps: int, show: Callable[[list[str]], None] = lambda lines: None) -> Report:
-    """Checks an experiment, and returns the findings.
+def to_check(settings: Mapping[str, Any]) -> Experiment:
+    """Behaviour cloning accepts any dataset, so the user need not choose an algorithm in order to check one."""
+    if settings.get("dataset") is not None:
+        settings = {"algorithm": "bc", **settings}
+    return Experiment(**settings)
 
-    `show` gets the description as soon as it is known, since playing a slow env takes minutes.
+
+def check(
+    env: EnvLike | Experiment | None = None,
+    algorithm: Algorithm | str | Mapping[str, Any] | None = None,
+    *,
+    steps: int = 1200,
+    show: Callable[[str], None] | None = None,
+    **settings: Any,
+) -> Report:
+    """Tries an env for `steps` steps, or reads a dataset, as `reinforge check` does. It takes settings as `train` does.
+
+    The result has lists of `problems` and `notes`, and the lines of a `description` of the data and the policy. `show`
+    gets that description as soon as it is known, since playing a slow env takes minutes.
     """
-    report = Report()
+    steps = _Length(steps=steps).steps
+    experiment = to_check(given_settings(env, algorithm, settings))
+    show_messages(experiment.log_level)
+    report = Report(steps=None if experiment.algorithm.offline else steps)
     try:
-        _check(with_algorithm_chosen(experiment)[0], steps, report, show)
+        _check(with_algorithm_chosen(experiment)[0], steps, report, show or (lambda text: None))
     except EnvError as error:
         report.problems.append(f"{error} Training would stop here.")
         report.cause = error.__cause__

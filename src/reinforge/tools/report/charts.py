@@ -8,11 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
-from scipy import stats
 
 from reinforge.envs.infos import COST
 from reinforge.spaces.leaves import Array
-from reinforge.tools.report.groups import Group
+from reinforge.tools.report.groups import Group, half_interval
 
 COLOURS = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"]
 # Users' text is never parsed as mathematics, and stays text in SVG.
@@ -31,18 +30,18 @@ _WIDTH = 11
 ESTIMATE = "evaluation_estimate"
 BESIDE_ESTIMATE = {f"{ESTIMATE}_low": ":", f"{ESTIMATE}_high": ":", "evaluation_logged_return": "--"}
 """These metrics are drawn in the estimate's chart, each in its style of line."""
+_BASELINE = "evaluation_baseline/"
+GAIN = "evaluation_gain/"
+COST_OF = "evaluation_cost/"
+_BESIDE_GAIN = {"evaluation_gain_low/": ":", "evaluation_gain_high/": ":"}
+_BESIDE_COST = {"evaluation_cost_high/": ":", "evaluation_limit/": "--"}
+COMPANIONS = (*BESIDE_ESTIMATE, _BASELINE, *_BESIDE_GAIN, *_BESIDE_COST)
+"""The beginnings of the names of the metrics that have no chart of their own."""
 _VERSUS = {
     "evaluation_vs_": ("share of wins, a draw as half", 0.5),
     "evaluation_return_vs_": ("mean return of a game", 0),
 }
 """For results against opponents: what they measure, and their value in an even match."""
-
-
-def half_interval(values: Array) -> Array:
-    """Returns half the width of the 95% Student's t interval for the mean over the first axis."""
-    if len(values) < 2:
-        return np.zeros(values.shape[1:])
-    return np.asarray(stats.t.ppf(0.975, len(values) - 1) * values.std(0, ddof=1) / math.sqrt(len(values)))
 
 
 def draw_curve(axes: Axes, steps: Array, values: Array, colour: str) -> None:
@@ -60,13 +59,42 @@ def draw_curve(axes: Axes, steps: Array, values: Array, colour: str) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(5))
 
 
-def _draw_beside_estimate(axes: Axes, group: Group, colour: str) -> None:
-    axes.set_title(f"{ESTIMATE}\ndotted: its 95% interval; dashed: the logged return")
-    for name, style in BESIDE_ESTIMATE.items():
-        curves = group.curves(name)
-        if curves:
-            marker = "_" if len(curves[0]) < 2 else ""
-            axes.plot(curves[0], curves[1].mean(0), color=colour, linestyle=style, linewidth=1.1, marker=marker)
+def _companions(name: str, group: Group) -> tuple[str, dict[str, str]]:
+    """Returns a caption for the further lines in a metric's chart, and their metrics, each with its style of line."""
+    own = name.partition("/")[2]
+    if name == ESTIMATE:
+        return "dotted: its 95% interval; dashed: the logged return", BESIDE_ESTIMATE
+    if name.startswith(GAIN):
+        caption = "above 0 beats the baseline"
+        # The band over seeds is the interval of several runs. The mean of their own intervals is none.
+        if len(group.paths) > 1:
+            return caption, {}
+        return f"{caption}; dotted: 95% interval", {prefix + own: style for prefix, style in _BESIDE_GAIN.items()}
+    if name.startswith(COST_OF):
+        lines = {prefix + own: style for prefix, style in _BESIDE_COST.items()}
+        return "dashed: its limit; dotted: its upper confidence bound", lines
+    # With a metric, a baseline's score is that number and no return.
+    if name == "evaluation_return" and group.settings.get("evaluation.metric", "null") == "null":
+        baselines = {other: "--" for other in group.names if other.startswith(_BASELINE)}
+        return "dashed: the baseline" if baselines else "", baselines
+    return "", {}
+
+
+def _draw_companions(axes: Axes, name: str, group: Group, colour: str) -> None:
+    caption, lines = _companions(name, group)
+    if caption:
+        axes.set_title(f"{name}\n{caption}")
+    labelled = {text.get_text() for text in axes.texts}
+    for other, style in lines.items():
+        curves = group.curves(other)
+        if not curves:
+            continue
+        steps = curves[0]
+        mean = curves[1].mean(0)
+        axes.plot(steps, mean, color=colour, linestyle=style, linewidth=1.1, marker="_" if len(steps) < 2 else "")
+        baseline = other.removeprefix(_BASELINE)
+        if other.startswith(_BASELINE) and baseline not in {*labelled, "baseline"}:
+            axes.annotate(baseline[:40], (steps[0], mean[0]), (2, -11), textcoords="offset points", fontsize=9)
 
 
 def _meaning_of_info(name: str) -> str | None:
@@ -94,12 +122,13 @@ def panels(groups: Sequence[Group], names: Sequence[str], columns: int, height: 
             if name.startswith(prefix):
                 axes.set_title(f"{name}\n{meaning}; dashed: an even match")
                 axes.axhline(even, color="grey", linestyle="--", linewidth=1)
+        if name.startswith(GAIN):
+            axes.axhline(0, color="grey", linestyle="--", linewidth=1)
         for group, colour in zip(groups, COLOURS, strict=False):
             curves = group.curves(name)
             if curves:
                 draw_curve(axes, *curves, colour)
-            if curves and name == ESTIMATE:
-                _draw_beside_estimate(axes, group, colour)
+                _draw_companions(axes, name, group, colour)
     if legend:
         lines = [Line2D([], [], color=colour) for colour in COLOURS[: len(groups)]]
         labels = []

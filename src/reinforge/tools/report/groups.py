@@ -1,6 +1,7 @@
 """Reads runs for the report and groups them by their settings, without importing any code that they name."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,16 +9,37 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.errors import SettingsError
+from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.core.settings import dotted
 from reinforge.spaces.leaves import Array
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.metrics import METRICS, read_metrics
+from reinforge.training.diagnosis import diagnose
 
 _SAME_EXPERIMENT = {"seed", "run_dir", "log_level"}
 _POINTS = 150
 _LONGEST_LABEL = 70
 ABSENT = "-"
+SCORES = (
+    "evaluation_return_vs_baseline",
+    "evaluation_vs_baseline",
+    "evaluation_return_vs_random",
+    "evaluation_vs_random",
+    "evaluation_return",
+    "evaluation_estimate",
+    "self_play/rating",
+    "episode_return",
+)
+"""The first of these that all runs have ranks them."""
+
+
+def half_interval(values: Array) -> Array:
+    """Returns half the width of the 95% Student's t interval for the mean over the first axis."""
+    from scipy import stats
+
+    if len(values) < 2:
+        return np.zeros(values.shape[1:])
+    return np.asarray(stats.t.ppf(0.975, len(values) - 1) * values.std(0, ddof=1) / math.sqrt(len(values)))
 
 
 @dataclass
@@ -28,9 +50,18 @@ class Group:
     paths: list[Path] = field(default_factory=list)
     seeds: list[int] = field(default_factory=list)
     metrics: list[list[dict[str, Any]]] = field(default_factory=list)
+    verdicts: list[list[str]] = field(default_factory=list)
+    """For each run, the sentences on how its final policy did against its baselines and limits."""
+    findings: list[list[str]] = field(default_factory=list)
+    """For each run, what looks wrong in its metrics."""
     label: str = ""
     colour: str | None = None
     """The colour of its curves, if it is among those that are drawn."""
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the metrics that any of its runs has."""
+        return list(dict.fromkeys(name for rows in self.metrics for row in rows for name in row))
 
     def series(self, name: str) -> list[Array]:
         """Returns the metric's steps and values, as a [2, points] array, for each run that has it."""
@@ -96,11 +127,22 @@ def _name(groups: list[Group]) -> None:
         group.label = label
 
 
-def read_groups(paths: Iterable[str | Path]) -> list[Group]:
-    """Reads and groups the runs. Each path is a run, or a folder with runs in it."""
+def _verdict(folder: Path) -> list[str]:
+    file = folder / "verdict.json"
+    if not file.exists():
+        return []
+    try:
+        return list(map(str, json.loads(file.read_bytes())["sentences"]))
+    except (ValueError, KeyError, TypeError):
+        raise CheckpointError(f"{file} is damaged. Delete it to go on without the verdict.") from None
+
+
+def read_groups(paths: Iterable[str | Path], nested: bool = True) -> list[Group]:
+    """Reads and groups the runs. Each path is a run or, with `nested`, a folder with runs in it."""
     folders = []
     for path in map(Path, paths):
-        found = sorted(file.parent.resolve() for file in path.rglob("config.yaml") if (file.parent / METRICS).exists())
+        configs = path.glob("**/config.yaml" if nested else "config.yaml")
+        found = sorted(file.parent.resolve() for file in configs if (file.parent / METRICS).exists())
         if not found:
             raise SettingsError(f"{path} holds no run")
         folders += found
@@ -111,8 +153,11 @@ def read_groups(paths: Iterable[str | Path]) -> list[Group]:
         group = groups.setdefault(json.dumps(settings, sort_keys=True), Group(settings))
         group.paths.append(folder)
         group.seeds.append(config["seed"])
+        logged = read_metrics(folder)
+        group.verdicts.append(_verdict(folder))
+        group.findings.append(diagnose(logged, config))
         rows = []
-        for row in read_metrics(folder):
+        for row in logged:
             rows += [*row.get("earlier_evaluations", ()), row]
         group.metrics.append(rows)
     _name(list(groups.values()))

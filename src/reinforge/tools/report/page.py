@@ -2,8 +2,8 @@
 
 import io
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jinja2
@@ -11,19 +11,24 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from reinforge.storage.files import replace_bytes, replace_text
-from reinforge.tools.report.charts import BESIDE_ESTIMATE, COLOURS, ESTIMATE, STYLE, half_interval, panels, time_bars
-from reinforge.tools.report.groups import ABSENT, Group, differing, read_groups
-
-_SCORES = (
-    "evaluation_return_vs_random",
-    "evaluation_vs_random",
-    "evaluation_return",
-    "evaluation_estimate",
-    "self_play/rating",
-    "episode_return",
+from reinforge.core import markup
+from reinforge.tools.report.charts import (
+    BESIDE_ESTIMATE,
+    COLOURS,
+    COMPANIONS,
+    COST_OF,
+    ESTIMATE,
+    GAIN,
+    STYLE,
+    panels,
+    time_bars,
 )
+from reinforge.tools.report.groups import ABSENT, SCORES, Group, differing, half_interval
+
+_CHARTS_IN_NOTEBOOK = 6
 _OUTCOMES = (
+    GAIN,
+    COST_OF,
     "episode_return",
     "episode_length",
     "evaluation_return",
@@ -83,8 +88,7 @@ def _mean(values: Sequence[float]) -> str:
 
 def _metric_names(groups: Sequence[Group]) -> tuple[list[str], list[str]]:
     """Returns the names of the outcome metrics, and those of the other metrics that ever change."""
-    names = dict.fromkeys(name for group in groups for rows in group.metrics for row in rows for name in row)
-    names = {name: None for name in names if name not in BESIDE_ESTIMATE}
+    names = dict.fromkeys(name for group in groups for name in group.names if not name.startswith(COMPANIONS))
     values = {
         name: {value for group in groups for series in group.series(name) for value in series[1]} for name in names
     }
@@ -96,10 +100,13 @@ def _metric_names(groups: Sequence[Group]) -> tuple[list[str], list[str]]:
     against = [name for name in outcomes if "_vs_" in name or name.startswith("self_play/")]
     # A zero-sum game's return is always 0 but for rounding, so it is left out if there is anything else to show.
     kept = [name for name in outcomes if max(map(abs, values[name])) > 1e-6 or not (against or len(outcomes) > 2)]
+    # A gain or a cost of 0 is a result.
+    compared = [name for prefix in (GAIN, COST_OF) for name in outcomes if name.startswith(prefix)]
+    kept = [name for name in kept if name not in compared]
     kept.sort(
         key=lambda name: (name not in against, "_vs_" not in name, "return" not in name and "estimate" not in name)
     )
-    return kept, others
+    return compared + kept, others
 
 
 def _summary(group: Group, score: str) -> list[str]:
@@ -136,44 +143,70 @@ def _conversations(groups: Sequence[Group]) -> Iterator[tuple[Group, str, str, l
                 yield group, f"{rows[at]['steps']:,}", _mean([sample["return"]]), sample["texts"]
 
 
-def _page(groups: list[Group], drawn: list[Group], score: str) -> str:
+def _remarks(groups: Sequence[Group], kind: str) -> Iterator[tuple[Group, int, list[str]]]:
+    """Yields the seed and the sentences of each run that has `verdicts`, or `findings`."""
+    for group in groups:
+        for seed, sentences in zip(group.seeds, getattr(group, kind), strict=True):
+            if sentences:
+                yield group, seed, sentences
+
+
+def _ranked(groups: Sequence[Group]) -> tuple[list[Group], list[Group], str]:
+    """Returns the groups, best first, those of them that are drawn, and the metric that ranks them."""
+    score = next((name for name in SCORES if all(group.series(name) for group in groups)), SCORES[-1])
+    ranked = sorted(groups, key=lambda group: -np.mean(group.last(score) or [-np.inf]))
+    for group, colour in zip(ranked, COLOURS, strict=False):
+        group.colour = colour
+    return ranked, ranked[: len(COLOURS)], score
+
+
+def _styled() -> AbstractContextManager[None]:
+    return matplotlib.rc_context(STYLE)  # type: ignore[arg-type]
+
+
+def page_of(groups: Sequence[Group]) -> str:
+    """Returns the page that compares the groups."""
+    groups, drawn, score = _ranked(groups)
     outcomes, others = _metric_names(drawn)
     charts = {}
-    if outcomes:
-        charts["Learning"] = _inline(panels(drawn, outcomes, columns=2, height=3.3))
-    if others:
-        charts["Losses and other metrics"] = _inline(panels(drawn, others, columns=4, height=2.2))
+    with _styled():
+        if outcomes:
+            charts["Learning"] = _inline(panels(drawn, outcomes, columns=2, height=3.3))
+        if others:
+            charts["Losses and other metrics"] = _inline(panels(drawn, others, columns=4, height=2.2))
+        time_chart = _inline(time_bars(drawn))
     return _TEMPLATES.get_template("page.html.jinja").render(
         groups=groups,
         drawn=len(drawn),
         score=score,
+        verdicts=list(_remarks(groups, "verdicts")),
+        findings=list(_remarks(groups, "findings")),
         summary=[(group, _summary(group, score)) for group in groups],
         estimates=list(_estimates(groups)),
         charts=charts,
         conversations=list(_conversations(drawn)),
-        time_chart=_inline(time_bars(drawn)),
+        time_chart=time_chart,
         differing=differing(groups),
         absent=ABSENT,
     )
 
 
-def _picture(drawn: list[Group], score: str) -> bytes:
-    """Returns a PNG of the outcomes, or else of the losses, or else of the score."""
+def _curves(groups: Sequence[Group], most: int | None = None) -> Figure:
+    """Returns a figure of the outcomes, or else of the losses, or else of the score."""
+    _, drawn, score = _ranked(groups)
     outcomes, others = _metric_names(drawn)
     outcomes = [name for name in outcomes if name != "episode_length"]
     losses = [name for name in others if "loss" in name]
-    return _rendered(panels(drawn, outcomes or losses or [score], columns=2, height=3.6, legend=True), "png")
+    return panels(drawn, (outcomes or losses or [score])[:most], columns=2, height=3.6, legend=True)
 
 
-def write_report(paths: Iterable[str | Path], out: Path, png: Path | None = None) -> None:
-    """Writes the page that compares the runs in these folders to `out`, and their learning curves to `png`."""
-    groups = read_groups(paths)
-    score = next((name for name in _SCORES if all(group.series(name) for group in groups)), _SCORES[-1])
-    groups.sort(key=lambda group: -np.mean(group.last(score) or [-np.inf]))
-    drawn = groups[: len(COLOURS)]
-    for group, colour in zip(drawn, COLOURS, strict=False):
-        group.colour = colour
-    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        replace_text(out, _page(groups, drawn, score))
-        if png is not None:
-            replace_bytes(png, _picture(drawn, score))
+def picture_of(groups: Sequence[Group]) -> bytes:
+    """Returns the learning curves as a PNG file."""
+    with _styled():
+        return _rendered(_curves(groups), "png")
+
+
+def curves_image(groups: Sequence[Group]) -> markup.Html:
+    """Returns the first few learning curves, for a notebook."""
+    with _styled():
+        return markup.image(_curves(groups, _CHARTS_IN_NOTEBOOK), "learning curves")

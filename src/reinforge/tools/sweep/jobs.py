@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import pickle
 import shutil
 import signal
 import subprocess
@@ -15,14 +16,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
 from reinforge.core.errors import ReinforgeError
 from reinforge.policy import NetworkPolicy
 from reinforge.storage.files import replace_text
 from reinforge.storage.folder import PARENT
 from reinforge.storage.loading import load_all
 from reinforge.storage.metrics import METRICS
-from reinforge.storage.yaml_form import parse_yaml, read_settings, yaml_text
+from reinforge.storage.yaml_form import read_settings, yaml_text
 from reinforge.tools.run import Run
+from reinforge.tools.sweep.definitions import Definitions
 from reinforge.training.dataset import DatasetConfig
 from reinforge.training.estimation.estimate import estimate_return
 from reinforge.training.evaluation import EvaluationConfig, evaluate
@@ -39,8 +43,9 @@ def finish(
 
     With a `parent`, the run is its fork, and `settings` are the changes.
     """
+    env = settings.get("env") if callable(settings.get("env")) else None
     if (folder / "config.yaml").exists():
-        trainer = Trainer.resume(folder)
+        trainer = Trainer.resume(folder, env=env)
     elif parent:
         # A fork that was killed before it wrote its config has left only copies.
         shutil.rmtree(folder / "checkpoints", ignore_errors=True)
@@ -50,7 +55,7 @@ def finish(
         trainer = Trainer(Experiment(**settings, run_dir=folder))
     with trainer:
         trainer.train(until)
-    run = Run(folder)
+    run = Run(folder, env)
     if run.experiment.env:
         score = _score(run, episodes)
     elif run.experiment.evaluation:
@@ -84,6 +89,7 @@ def _score(run: Run, episodes: int) -> float:
 
 
 def run_here(
+    definitions: Definitions,
     settings: Mapping[str, Any],
     folder: Path,
     episodes: int,
@@ -99,9 +105,11 @@ def run_here(
         environment = {"OMP_NUM_THREADS": "1", "LOKY_MAX_CPU_COUNT": "1"}
     environment |= os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     folder.mkdir(parents=True, exist_ok=True)
-    job = {"settings": dict(settings), "episodes": episodes, "parent": str(parent) if parent else None, "until": until}
-    command = [sys.executable, "-m", __name__, str(folder), yaml_text(job)]
-    with (folder / "log.txt").open("a+") as log:
+    with tempfile.TemporaryDirectory() as scratch, (folder / "log.txt").open("a+") as log:
+        job = Path(scratch, "job")
+        job.write_bytes(cloudpickle.dumps((definitions, (settings, folder, episodes, parent, until))))
+        # With -c, `__main__` is free for what the user's script or notebook defines.
+        command = [sys.executable, "-c", f"from {__name__} import _main; _main()", str(job)]
         process = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log)
         assert process.stdin is not None
         with process.stdin:
@@ -114,7 +122,9 @@ def run_here(
 class _OnNode:
     """Executes a run on a Ray node. The run comes back as an archive, since the node may not share the sweep's disk."""
 
-    def finish(self, settings: Mapping[str, Any], episodes: int, parent: bytes | None, until: int | None) -> bytes:
+    def finish(self, job: bytes, episodes: int, parent: bytes | None, until: int | None) -> bytes:
+        definitions, settings = pickle.loads(job)
+        definitions.adopt()
         with tempfile.TemporaryDirectory() as scratch:
             parent_folder = None
             if parent:
@@ -130,6 +140,7 @@ def _archived(folder: Path) -> bytes:
 
 
 def run_on_ray(
+    definitions: Definitions,
     settings: Mapping[str, Any],
     folder: Path,
     episodes: int,
@@ -145,7 +156,7 @@ def run_on_ray(
     actor = ActorHandle(needs, 0, _OnNode)
     try:
         parent_archive = _archived(parent) if parent else None
-        future = actor.ask("finish", settings, episodes, parent_archive, until)
+        future = actor.ask("finish", cloudpickle.dumps((definitions, settings)), episodes, parent_archive, until)
         while not ready([future], 0.5):
             if stop.is_set():
                 raise Lost("the sweep was interrupted")
@@ -170,6 +181,8 @@ def _stop_with_the_sweep() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-if __name__ == "__main__":
+def _main() -> None:
     threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
-    finish(folder=Path(sys.argv[1]), **parse_yaml(sys.argv[2], "the sweep"))
+    definitions, arguments = pickle.loads(Path(sys.argv[1]).read_bytes())
+    definitions.adopt()
+    finish(*arguments)

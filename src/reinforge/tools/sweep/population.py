@@ -18,8 +18,9 @@ from reinforge.core.merge import with_word
 from reinforge.storage.files import replace_text
 from reinforge.storage.metrics import read_metrics
 from reinforge.storage.yaml_form import read_settings, yaml_text
+from reinforge.tools.sweep.ranking import Trial, in_words
 from reinforge.tools.sweep.search import Choices, Grid, Range, Space, corners, read_space
-from reinforge.tools.sweep.sweep import Sweep, check_samples, in_words, opened, score_of
+from reinforge.tools.sweep.sweep import Sweep, check_samples, opened, score_of
 from reinforge.training.experiment import Experiment
 from reinforge.training.forking import refuse_unforkable
 
@@ -135,7 +136,9 @@ class Population:
         if member.parent is not None:
             # The parent's last rollout may have passed this generation's end already.
             until = max(until, self._steps(generation - 1, member.parent) + 1)
-            settings = {"seed": settings["seed"]}
+            # The parent's config cannot name every callable, such as a lambda, so that is passed again.
+            kept = ["seed", "env", "env_args"] if callable(settings.get("env")) else ["seed"]
+            settings = {name: settings[name] for name in kept if name in settings}
             parent = self.folder(generation - 1, member.parent)
             for name, value in member.choices.items():
                 settings = with_word(settings, name, value)
@@ -197,6 +200,12 @@ class Population:
     def winner(self, history: Sequence[Sequence[Member]]) -> Path:
         generation, member = _best(history)
         return self.folder(generation, member.number)
+
+    def as_trial(self, history: Sequence[Sequence[Member]]) -> Trial:
+        """Returns the winner, with the values that it trained with last."""
+        _, member = _best(history)
+        assert member.score is not None
+        return Trial(self.winner(history), member.choices, [member.score])
 
     def descent(self, history: Sequence[Sequence[Member]]) -> list[str]:
         """Describes the winner's ancestors from the first on, with the settings that each trained with."""

@@ -1,6 +1,5 @@
 """Runs the trials of a sweep side by side, and picks up where an earlier call stopped."""
 
-import copy
 import importlib
 import json
 import logging
@@ -10,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -23,40 +22,14 @@ from reinforge.core.settings import InvalidSettings
 from reinforge.storage.files import replace_text
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.yaml_form import read_settings, yaml_text
+from reinforge.tools.sweep.definitions import Definitions, described
 from reinforge.tools.sweep.jobs import RESULT, run_here, run_on_ray
+from reinforge.tools.sweep.ranking import Trial
 from reinforge.tools.sweep.search import Choices, Grid, Range, Search
 from reinforge.training.cluster.session import connected
 from reinforge.training.experiment import Experiment
 
 logger = logging.getLogger("reinforge")
-
-
-def in_words(choices: Choices) -> str:
-    """Returns the choices as `setting=value` words, with floats rounded."""
-    words = []
-    for name, value in choices.items():
-        if isinstance(value, float):
-            words.append(f"{name}={value:.3g}")
-        else:
-            words.append(f"{name}={json.dumps(value)}")
-    return " ".join(words)
-
-
-@dataclass
-class Trial:
-    """One choice of values, with the score of each seed that has finished."""
-
-    folder: Path
-    choices: Choices
-    scores: list[float] = field(default_factory=list)
-    failures: int = 0
-
-    def __str__(self) -> str:
-        if self.failures:
-            outcome = "failed"
-        else:
-            outcome = f"{fmean(self.scores):.4g}"
-        return f"{outcome:>10}  {self.folder.name}  {in_words(self.choices)}".rstrip()
 
 
 @dataclass(frozen=True)
@@ -70,9 +43,9 @@ class Sweep:
 
     def settings(self, choices: Choices, seed: int) -> dict[str, Any]:
         """Returns the settings of one run. `seed` is added to the base's."""
-        settings = copy.deepcopy(self.base)
+        settings = self.base
         for name, value in choices.items():
-            settings = with_word(settings, name, copy.deepcopy(value))
+            settings = with_word(settings, name, value)
         return settings | {"seed": settings.get("seed", 0) + seed}
 
     def takes_fractions(self, name: str, span: Range) -> bool:
@@ -124,6 +97,8 @@ def opened(
     claim: dict[str, Any], out: Path, jobs: int, ray: str | None
 ) -> Iterator[tuple[ThreadPoolExecutor, Callable[..., None]]]:
     """Locks the sweep's folder, and yields the threads that wait for runs and the function that executes one."""
+    definitions = Definitions.of(claim)
+    claim = described(claim)
     with ExitStack() as resources:
         resources.enter_context(RunFolder.create(out, "").locked())
         file = out / "sweep.yaml"
@@ -139,9 +114,9 @@ def opened(
         resources.callback(pool.shutdown, cancel_futures=True)
         resources.callback(stop.set)
         if ray is None:
-            yield pool, partial(run_here, alone=jobs == 1)
+            yield pool, partial(run_here, definitions, alone=jobs == 1)
         else:
-            yield pool, partial(run_on_ray, stop=stop)
+            yield pool, partial(run_on_ray, definitions, stop=stop)
 
 
 def _trial(plan: Grid | Search, out: Path, number: int) -> Trial:
@@ -149,7 +124,10 @@ def _trial(plan: Grid | Search, out: Path, number: int) -> Trial:
     file = folder / "choices.yaml"
     if not file.exists():
         folder.mkdir(exist_ok=True)
-        replace_text(file, yaml_text(plan.ask(number)))
+        replace_text(file, yaml_text(described(plan.ask(number))))
+    if isinstance(plan, Grid):
+        # The file only describes any classes and arrays among its values.
+        return Trial(folder, plan.ask(number))
     return Trial(folder, read_settings(file))
 
 
