@@ -26,9 +26,17 @@ class Screen(gym.Env):
 
 
 WORKLOADS = {
-    "ppo-cartpole": {"env": "CartPole-v1"},
+    "ppo-cartpole": {
+        "env": "CartPole-v1",
+        "num_envs": 8,
+        "algorithm": {"rollout_length": 256, "minibatch_size": 64, "epochs": 10},
+    },
     "sac-pendulum": {"env": "Pendulum-v1", "algorithm": {"name": "sac", "warmup_steps": 1}},
-    "ppo-pictures": {"env": Screen, "algorithm": {"rollout_length": 32, "minibatch_size": 256, "epochs": 4}},
+    "ppo-pictures": {
+        "env": Screen,
+        "num_envs": 8,
+        "algorithm": {"rollout_length": 32, "minibatch_size": 256, "epochs": 4},
+    },
 }
 
 

@@ -68,13 +68,17 @@ def experiment_for(work, **settings):
 
     algorithm = {"name": work.algorithm, "minibatch_size": work.minibatch, "rollout_length": work.rollout}
     if work.algorithm == "ppo":
-        algorithm |= {"epochs": work.epochs}
+        algorithm |= {"epochs": work.epochs, "learning_rate": {"start": 5e-4}, "gamma": 0.99, "entropy_coef": 0}
     else:
         algorithm |= {"steps_per_update": work.steps_per_update, "warmup_steps": 300, "replay_capacity": 100_000}
     if work.algorithm == "dqn":
         algorithm |= {"exploration": {"name": "epsilon_greedy", "epsilon": 0.05}, "double": False}
     env = work.tensor_env or (partial(native_vector, work) if is_native(work) else work.env)
     network = {"hidden": work.hidden} | ({"memory": "lstm", "memory_size": work.lstm} if work.lstm else {})
+    if work.algorithm == "ppo":
+        network["activation"] = "tanh"
+    if work.algorithm == "ppo" and work.env == "HalfCheetah-v5":
+        network["distribution"] = "gaussian"
     if work.atari:
         settings["connectors"] = ["clip_reward"]
     return rf.Experiment(

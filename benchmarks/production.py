@@ -19,6 +19,14 @@ import reinforge as rf
 
 COMMAND = [sys.executable, "-m", "reinforge"]
 CLIENT = Path(__file__).parent.parent / "examples/external_client.py"
+PPO_SETTINGS = {
+    "learning_rate": {"start": 5e-4},
+    "gamma": 0.99,
+    "rollout_length": 256,
+    "minibatch_size": 64,
+    "epochs": 10,
+    "entropy_coef": 0,
+}
 BAD_RATES = [1e-6, 2e-6, 5e-6, 1e-5]
 
 
@@ -69,6 +77,7 @@ def external(folder, steps=100_000):
             port = listener.getsockname()[1]
         spaces = {"observation_space": {"type": "Box", "shape": [4]}, "action_space": {"type": "Discrete", "n": 2}}
         settings = {"steps": steps, "seed": seed, "run_dir": folder / str(seed), "log_level": "error"}
+        settings |= {"num_envs": 8, "algorithm": PPO_SETTINGS}
         with ExitStack() as stack:
             trainer = stack.enter_context(
                 rf.Trainer({"env": "external", "env_args": spaces | {"port": port}} | settings)
@@ -91,6 +100,8 @@ def population(folder, steps=50_000):
         # Member N has the seed plus N, so these leave room between them.
         grid = f"algorithm.learning_rate={BAD_RATES}"
         words = ["sweep", "InvertedPendulum-v5", "--steps", steps, f"seed={10 * seed}", "--grid", grid]
+        words += [f"algorithm.{name}={value}" for name, value in PPO_SETTINGS.items() if name != "learning_rate"]
+        words += ["num_envs=8", "network.activation=tanh", "network.distribution=gaussian"]
         scores = {}
         for name, own in {"alone": [], "population": ["--population", len(BAD_RATES), *search]}.items():
             out = folder / f"{name}-{seed}"

@@ -47,7 +47,8 @@ def spread_of(ratios):
 
 
 def workers(folder):
-    settings = {"env": lambda: Busy(gym.make("CartPole-v1")), "algorithm": {"rollout_length": 64}}
+    algorithm = {"rollout_length": 64, "minibatch_size": 64, "epochs": 10}
+    settings = {"env": lambda: Busy(gym.make("CartPole-v1")), "num_envs": 8, "algorithm": algorithm}
     with (
         rf.Trainer(settings | {"run_dir": folder / "0"}) as alone,
         rf.Trainer(settings | {"run_dir": folder / "2", "workers": 2}) as two,
@@ -77,6 +78,7 @@ def cores(folder):
     for name, env in envs.items():
         algorithm = {"rollout_length": 64, "minibatch_size": 256, "epochs": 4}
         settings, parts = {"env": env, "num_envs": 64, "algorithm": algorithm, "log_level": "error"}, []
+        settings["network"] = {"activation": "tanh"}
         with rf.Trainer(settings | {"run_dir": folder / name / "0"}) as trainer:
             for _ in range(4 if name == "2 ms" else 16):
                 metrics = trainer.iterate()

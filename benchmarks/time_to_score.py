@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-# The score to reach, and the steps. `algorithm: auto` was tuned on the first seven envs and on Walker2d.
+# The score to reach, and the steps. PPO's defaults were tuned on the first seven envs and on Walker2d.
 TASKS = {
     "CartPole-v1": (495, 100_000),
     "Acrobot-v1": (-82, 1_000_000),
@@ -161,7 +161,7 @@ def one_run(side, env, seed, limit, launched):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("envs", nargs="*", help=f"default: {' '.join(TASKS)}")
-    parser.add_argument("--sides", nargs="+", default=["auto", "ppo", "sb3"], help="sb3, or Reinforge's algorithms")
+    parser.add_argument("--sides", nargs="+", default=["auto", "sb3"], help="sb3, or Reinforge's algorithms")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--limit", type=float, default=600, help="the seconds after which a run is given up")
     parser.add_argument("--peer-python", default=Path(__file__).parent.parent / ".venv-peers/bin/python")

@@ -61,7 +61,8 @@ def quick(env="CartPole-v1", algorithm=None, **settings):
 
 def on_cue(env, **settings):
     """The settings with which PPO masters the cue task."""
-    return rf.Experiment(env=env, algorithm={"rollout_length": 32, "learning_rate": 3e-3}, **{"steps": 3000} | settings)
+    algorithm = {"rollout_length": 32, "minibatch_size": 64, "epochs": 10, "learning_rate": 3e-3}
+    return rf.Experiment(env=env, algorithm=algorithm, **{"steps": 3000, "num_envs": 8} | settings)
 
 
 def replayed(env="CartPole-v1", algorithm="dqn", network=None, **settings):

@@ -69,7 +69,7 @@ def test_options_lists_every_setting_with_its_help():
     assert all(f"\n{name}" in f"\n{general}" for name in rf.Experiment.model_fields)
     assert "network.memory_size: 64\n    The width of the memory." in general
     assert all(f"algorithm.{name}: " in ppo for name in rf.PPO.model_fields)
-    assert "algorithm.learning_rate: {start: 0.0005, end: 0.0}\n    The learning rate of the optimiser." in ppo
+    assert "algorithm.learning_rate: {start: 0.0007, end: 0.0}\n    The learning rate of the optimiser." in ppo
 
 
 def test_help_does_not_wait_for_pytorch():

@@ -282,7 +282,7 @@ def test_a_run_survives_a_killed_client_and_ctrl_c_and_then_evaluates_exports_an
 
         with rf.Trainer.resume("run") as resumed:
             start(sys.executable, "-S", ROOT / "examples/external_client.py", url)
-            assert 1200 <= (before := resumed.steps) < resumed.iterate()["steps"] <= before + 256
+            assert 1200 <= (before := resumed.steps) < resumed.iterate()["steps"] <= before + 16 * 32
             with pytest.raises(rf.SettingsError, match="cannot reach into external simulators"):
                 resumed.set_env(gravity=1)
         server = start(*COMMAND, "serve", "run", "--port", "0")

@@ -4,8 +4,10 @@ import gymnasium as gym
 import pytest
 
 import reinforge as rf
+from reinforge.algorithms import Auto
 from reinforge.presets.envs import FlipBits
 from reinforge.storage.yaml_form import read_settings
+from reinforge.training.plan.auto_algorithm import with_algorithm_chosen
 from tests.games import Signs
 from tests.support import command, same_weights
 from tests.tensor_toys import Count
@@ -56,29 +58,41 @@ def test_what_the_user_sets_is_kept_even_if_it_is_a_default():
 
 
 @pytest.mark.parametrize(
-    ("given", "activation", "distribution"),
+    ("env", "named", "steps"),
     [
-        ({}, "relu", "gaussian"),
-        ({"activation": "tanh"}, "tanh", "gaussian"),
-        ({"distribution": "squashed_gaussian"}, "relu", "squashed_gaussian"),
-        ({"body": "residual"}, "relu", "gaussian"),
-        ({"hidden": []}, "tanh", "gaussian"),
-        ({"critic": {"hidden": []}}, "relu", "gaussian"),
+        (Cue, "ppo", 100_000),
+        (Target, "ppo", 100_000),
+        (Signs, "ppo", 100_000),
+        (Target, "sac", 5000),
+        (FlipBits, {"name": "dqn", "her": True}, 5000),
     ],
 )
-def test_bounded_actions_get_the_network_settings_that_the_user_left_open(given, activation, distribution):
-    network = chosen(Target, network=given)[0].network
-    assert (network.activation, network.distribution.name) == (activation, distribution)
+def test_it_gives_the_run_that_naming_its_choice_gives(env, named, steps):
+    found = []
+    for algorithm in ("auto", named):
+        with rf.Trainer({"env": env, "algorithm": algorithm, "steps": steps, "engine": "eager"}) as trainer:
+            trainer.iterate()
+        found.append((trainer.experiment.changed(run_dir=None), list(trainer.policies.values())))
+    assert found[0][0] == found[1][0]
+    assert all(map(same_weights, found[0][1], found[1][1]))
 
 
-def test_a_wide_vector_env_gets_short_rollouts_and_large_minibatches():
-    experiment, _ = chosen(lambda: gym.make_vec("CartPole-v1", 1024))
-    assert (experiment.num_envs, experiment.algorithm.rollout_length) == (1024, 16)
-    assert experiment.algorithm.minibatch_size == 1024
-
-
-def test_a_long_rollout_that_the_user_sets_gets_large_minibatches():
-    assert chosen(Cue, {"name": "auto", "rollout_length": 2048})[0].algorithm.minibatch_size == 2048
+@pytest.mark.parametrize(
+    ("env", "source", "steps", "kind"),
+    [
+        (Target, "ppo", 5000, rf.PPO),
+        (Target, "sac", 5000, rf.SAC),
+        (Target, "sac", 100_000, rf.PPO),
+        (Target, "td3", 100_000, rf.TD3),
+        (Cue, "dqn", 100_000, rf.DQN),
+    ],
+)
+def test_it_chooses_an_algorithm_that_can_start_from_the_given_policy(env, source, steps, kind):
+    with rf.Trainer({"env": env, "algorithm": source, "network": {"hidden": [4]}}) as trainer:
+        trainer.save()
+    started = rf.Experiment(env=env, init_from=trainer.run_dir, steps=steps)
+    experiment, _ = with_algorithm_chosen(started.model_copy(update={"algorithm": Auto()}))
+    assert type(experiment.algorithm) is kind
 
 
 @pytest.mark.slow

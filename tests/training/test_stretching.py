@@ -40,6 +40,6 @@ def test_each_policy_has_its_own_line(caplog):
     policies = {"a": {"agents": "scout_0"}, "b": {"agents": "scout_*", "algorithm": {"name": "a2c"}}}
     run = rf.train(quick(Signs, policies=policies, steps=32, engine="eager"))
     assert moves(caplog, run.path, 64) == [
-        "a/algorithm.learning_rate rises from 0 to 0.00025",
+        "a/algorithm.learning_rate rises from 0 to 0.00075",
         "b/algorithm.learning_rate rises from 0 to 0.0015",
     ]

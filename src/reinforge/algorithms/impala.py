@@ -11,7 +11,7 @@ from reinforge.algorithms.ppo import PPO, PPOObjective
 from reinforge.capture.named import Tensors
 from reinforge.core.registry import register
 from reinforge.core.schedules import Rate, Schedule
-from reinforge.core.settings import Count, Positive
+from reinforge.core.settings import Count, Fraction, Positive
 from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.spaces.leaves import Array
@@ -47,6 +47,8 @@ class APPO(VTrace, PPO):
     """PPO's clipped loss on V-trace advantages, which correct for rollouts from older weights."""
 
     learning_rate: Rate = Schedule(start=5e-4, end=0)
+    gamma: Fraction = 0.99
+    entropy_coef: Rate = 0.0
     rollout_length: Count = 128
     minibatch_size: Count = 256
     epochs: Count = 2

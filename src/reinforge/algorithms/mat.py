@@ -7,6 +7,7 @@ from pydantic import model_validator
 from reinforge.algorithms.ppo import PPO
 from reinforge.core.errors import SettingsError
 from reinforge.core.registry import register
+from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count
 from reinforge.policy import Network
 from reinforge.spaces import AgentSpec
@@ -19,7 +20,7 @@ class MAT(PPO):
     has_critic: ClassVar[bool] = False
     needs_simultaneous_moves: ClassVar[bool] = True
 
-    minibatch_size: Count = 256
+    learning_rate: Rate = Schedule(start=5e-4, end=0)
     normalize_values: bool | None = True
     team_layers: Count = 1
     """The number of attention layers in the encoder, and in the decoder."""

@@ -1,6 +1,6 @@
 """Proximal Policy Optimization (Schulman et al. 2017)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -11,7 +11,7 @@ from reinforge.algorithms.common.on_policy import ActorCritic, OnPolicy
 from reinforge.capture.named import Tensors, masked_mean
 from reinforge.core.registry import register
 from reinforge.core.schedules import Rate, Schedule
-from reinforge.core.settings import Count, Positive
+from reinforge.core.settings import Count, Fraction, Positive
 from reinforge.data.table import Table
 from reinforge.learner import Learner, Objective
 
@@ -22,9 +22,23 @@ class PPO(OnPolicy):
     it.
     """
 
-    learning_rate: Rate = Schedule(start=5e-4, end=0)
+    default_num_envs: ClassVar[int] = 16
+
+    # These defaults are for continuous actions. `task_defaults.py` has the others.
+    learning_rate: Rate = Schedule(start=7e-4, end=0)
+    """The learning rate of the optimiser. PPO's starts at 0.0015 for discrete actions, and at 0.00025 for images."""
+    gamma: Fraction = 0.995
+    """The discount factor, applied at each of an agent's own steps. PPO's is 0.99 for images."""
+    rollout_length: Count = 128
+    """The number of steps that each env takes between updates. PPO's envs take 2,048 together, or 1,024 for discrete
+    actions or images.
+    """
+    minibatch_size: Count = 256
+    """The number of rows in one gradient step, with the padding of sequences. PPO's grows to 1/16 of a rollout."""
+    entropy_coef: Rate = 0.0
+    """The weight of the entropy bonus. PPO's is 0.003 for discrete actions, and 0.01 for images."""
     epochs: Count = 10
-    """The number of passes over each rollout."""
+    """The number of passes over each rollout. PPO makes 8 for discrete actions, and 4 for images."""
     clip_range: Rate = 0.2
     """How far an action's probability ratio may move from 1 before its gradient stops."""
     value_clip_range: Rate | None = None

@@ -1,7 +1,7 @@
 """What planning a run needs to know of language models."""
 
 from reinforge.algorithms import PPO, Algorithm
-from reinforge.algorithms.auto import Auto, Recommendation
+from reinforge.algorithms.auto import Auto, Choice
 from reinforge.core.errors import SettingsError
 from reinforge.core.settings import under
 from reinforge.language.algorithm import LanguageAlgorithm
@@ -17,8 +17,8 @@ FREE_IN_FORKS = tuple(
 """The settings of a language model that its weights do not depend on."""
 
 
-def recommended(auto: Auto) -> Recommendation:
-    return Recommendation(auto.made(GRPO), "the policy is a language model, which GRPO trains without a critic")
+def recommended(auto: Auto) -> Choice:
+    return Choice(auto.made(GRPO), "the policy is a language model, which GRPO trains without a critic")
 
 
 def for_network(algorithm: Algorithm, network: Network) -> Algorithm:

@@ -9,3 +9,4 @@ algorithm:
   steps_per_update: 0.5
   target_update_every: 50
   dueling: true
+  rollout_length: 32

@@ -1,5 +1,6 @@
 env: mpe/simple_spread-v4
 steps: 1_000_000
+num_envs: 8
 algorithm:
   name: ppo
   central_critic: true

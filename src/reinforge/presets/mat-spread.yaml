@@ -1,5 +1,6 @@
 env: mpe/simple_spread-v4
 steps: 800_000
+num_envs: 8
 network: {activation: relu}
 algorithm:
   name: mat

@@ -7,3 +7,6 @@ algorithm:
   epochs: 4
   gae_lambda: 0.94
   learning_rate: {start: 1e-3, end: 0}
+  gamma: 0.99
+  rollout_length: 256
+  entropy_coef: 0

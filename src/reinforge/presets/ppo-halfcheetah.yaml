@@ -1,5 +1,6 @@
 env: HalfCheetah-v5
 steps: 500_000
+num_envs: 8
 network: {activation: relu, distribution: {name: gaussian, log_std: -1}}
 algorithm:
   name: ppo
@@ -7,3 +8,4 @@ algorithm:
   gae_lambda: 0.92
   minibatch_size: 128
   learning_rate: {start: 3e-4, end: 0}
+  rollout_length: 256

@@ -1,5 +1,6 @@
 env: reinforge.presets.envs:cartpole_without_velocities
 steps: 100_000
+num_envs: 8
 network: {memory: lstm, hidden: [64], window: 8}
 algorithm:
   name: ppo
@@ -10,3 +11,4 @@ algorithm:
   learning_rate: {start: 1e-3, end: 0}
   target_kl: 0.02
   entropy_coef: 0.005
+  epochs: 10

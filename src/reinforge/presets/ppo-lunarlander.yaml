@@ -8,3 +8,5 @@ algorithm:
   minibatch_size: 256
   entropy_coef: {start: 0.01, end: 0}
   learning_rate: {start: 1e-3, end: 0}
+  rollout_length: 256
+  epochs: 10

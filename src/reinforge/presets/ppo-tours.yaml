@@ -10,3 +10,4 @@ algorithm:
   minibatch_size: 256
   epochs: 2
   learning_rate: {start: 2e-3, end: 0}
+  entropy_coef: 0

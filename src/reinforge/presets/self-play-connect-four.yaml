@@ -11,3 +11,4 @@ algorithm:
   learning_rate: {start: 1e-3, end: 0}
   entropy_coef: {start: 0.1, end: 0.03}
   normalize_observations: false
+  gamma: 0.99

@@ -11,3 +11,4 @@ algorithm:
   learning_rate: {start: 2e-3, end: 0}
   entropy_coef: {start: 0.3, end: 0.1}
   normalize_observations: false
+  gamma: 0.99

@@ -187,7 +187,7 @@ class Algorithm(Settings):
         network = self._with_head(agent, network)
         if network.critic and not self.has_critic:
             raise SettingsError(f"network.critic: {self.label} has no critic apart from the policy's own network")
-        network = self._with_defaults(agent, network)
+        network = self.with_default_layers(agent, network)
         check_body(network)
         with under("algorithm"):
             self.check_network(network)
@@ -232,7 +232,8 @@ class Algorithm(Settings):
             defaults["norm"] = None
         return {key: value for key, value in defaults.items() if getattr(network, key) is None}
 
-    def _with_defaults(self, agent: AgentSpec, network: Network) -> Network:
+    def with_default_layers(self, agent: AgentSpec, network: Network) -> Network:
+        """Returns the network with the algorithm's values for the settings that it and its critic leave out."""
         filled = network.model_copy(update=self._defaults(agent, network))
         if network.critic and "body" in network.critic.model_fields_set:
             # A critic with another kind of body must not inherit the defaults that suit the actor's.

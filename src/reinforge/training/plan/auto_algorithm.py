@@ -6,44 +6,63 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from reinforge.algorithms.auto import Auto, Task
+from reinforge.algorithms import Algorithm
+from reinforge.algorithms.auto import Auto, Choice
+from reinforge.algorithms.task_defaults import Task
+from reinforge.core.errors import SettingsError
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.registry import name_of
-from reinforge.core.settings import dotted
+from reinforge.envs import EnvInfo
 from reinforge.language import planning as language
 from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.training.experiment import Experiment
 from reinforge.training.overrides import overridden
-from reinforge.training.plan.planning import make_plan
+from reinforge.training.plan.planning import for_whole_run, make_plan
 
 logger = logging.getLogger("reinforge")
 
 
-def _task_of(experiment: Experiment, auto: Auto) -> Task:
-    """Returns what `auto` needs to know of the task. It makes an env of its own, to see the spaces."""
-    trial = experiment.changed(algorithm=auto.for_trial)
+def _look_at_env(experiment: Experiment) -> tuple[EnvInfo, bool]:
+    """Makes one env. Returns its description, and whether it has the method `compute_reward`."""
     computes_rewards = []
 
     def observer(env: Any) -> Any:
         computes_rewards.append(getattr(env, "has_wrapper_attr", partial(hasattr, env))("compute_reward"))
         return env
 
-    source = replace(trial.source(training=True), observer=observer)
-    with GlobalRandomness(1), closing(source.open(1, trial.seed)) as env:
-        plan = make_plan(trial, env.info)
-    num_envs = experiment.num_envs
-    if env.info.sets_num_envs:
-        num_envs = env.num_envs * max(experiment.runners, 1)
-    groups = [plan.policies[name].spec.agent for name in plan.algorithms]
-    own = plan.policy_map.settings[next(iter(plan.algorithms))]
-    network = own.network or experiment.network
-    if own.connectors is None:
-        connectors = experiment.connectors
-    else:
-        connectors = own.connectors
+    source = replace(experiment.source(training=True), observer=observer)
+    with closing(source.open(1, experiment.seed)) as env:
+        return env.info, any(computes_rewards)
+
+
+def _can_train(algorithm: Algorithm, experiment: Experiment, env: EnvInfo) -> bool:
+    """Returns whether the algorithm takes the experiment's network, and the policy that it starts from."""
+    try:
+        changed = experiment.changed(algorithm=algorithm)
+        make_plan(changed, for_whole_run(changed, env))
+    except SettingsError:
+        return False
+    return True
+
+
+def _choose(experiment: Experiment, auto: Auto) -> Choice:
+    """Returns the first candidate that can train the experiment, or else PPO."""
+    trial = experiment.changed(algorithm=auto.for_trial)
+    env, computes_rewards = _look_at_env(trial)
+    # PPO cannot start from every policy that a candidate can, such as DQN's.
+    plan = make_plan(trial.changed(init_from=None), env)
+    specs = [plan.policies[name].spec for name in plan.algorithms]
+    task = Task([(spec.agent, spec.network) for spec in specs], env.num_envs, experiment.steps)
+    has_one_agent = len(env.agents) == 1
     # Other connectors may remember goals or rewards, which hindsight replay changes.
-    can_relabel = any(computes_rewards) and {part.name for part in connectors} <= {"normalize", *REWARD_SHAPERS}
-    return Task(groups, network, len(env.agents) == 1, experiment.steps, can_relabel, num_envs)
+    connectors = {part.name for spec in specs for part in spec.connectors}
+    can_relabel = computes_rewards and connectors <= {"normalize", *REWARD_SHAPERS}
+    ppo = auto.on_policy(task, has_one_agent)
+    candidates = list(auto.off_policy(task, has_one_agent, can_relabel))
+    if experiment.init_from:
+        candidates += [ppo, *auto.for_policies_without_density()]
+    # If none fits, PPO's error says why.
+    return next((choice for choice in candidates if _can_train(choice.algorithm, experiment, env)), ppo)
 
 
 def with_algorithm_chosen(experiment: Experiment) -> tuple[Experiment, dict[str, Any] | None]:
@@ -51,20 +70,13 @@ def with_algorithm_chosen(experiment: Experiment) -> tuple[Experiment, dict[str,
     auto = experiment.algorithm
     if not isinstance(auto, Auto):
         return experiment, None
-    changes: dict[str, Any] = {}
     if experiment.network.language_model:
         choice = language.recommended(auto)
     else:
-        task = _task_of(experiment, auto)
-        choice = auto.choose(task)
-        if choice.num_envs and not task.num_envs:
-            changes["num_envs"] = max(choice.num_envs, experiment.hosts)
-    if choice.network and not any(entry.network for entry in experiment.entries.values()):
-        changes["network"] = choice.network
-    chosen = overridden(experiment, changes | {"algorithm": choice.algorithm})
+        with GlobalRandomness(1):
+            choice = _choose(experiment, auto)
     own = choice.algorithm.model_dump(mode="json", exclude_unset=True, exclude=auto.model_fields_set)
-    settings = {"algorithm": {"name": name_of("algorithm", type(choice.algorithm)), **own}} | changes
+    settings = {"algorithm": {"name": name_of("algorithm", type(choice.algorithm)), **own}}
     reason = f"`algorithm: auto` chose {choice.algorithm.label}, as {choice.reason}."
-    words = " ".join(f"{name}={value}" for name, value in dotted(settings).items())
-    logger.info(f"{reason} It set {words}")
-    return chosen, {"reason": reason, "settings": settings}
+    logger.info(reason)
+    return overridden(experiment, {"algorithm": choice.algorithm}), {"reason": reason, "settings": settings}

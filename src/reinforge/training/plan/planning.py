@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reinforge.algorithms import Algorithm
+from reinforge.algorithms.task_defaults import Task, for_task, network_for
 from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.core.parts import Part
 from reinforge.envs import EnvInfo
@@ -15,7 +16,7 @@ from reinforge.language.envs.prompts import file_checksum
 from reinforge.multiagent.players import choose_policy
 from reinforge.multiagent.policy_map import PolicyMap
 from reinforge.multiagent.sides import Sides
-from reinforge.policy import NetworkPolicy, Policy, PolicySpec
+from reinforge.policy import Network, NetworkPolicy, Policy, PolicySpec
 from reinforge.policy.building import new_policy
 from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.spaces import AgentSpec
@@ -25,7 +26,7 @@ from reinforge.storage.stable_baselines import load_stable_baselines
 from reinforge.training.experiment import Experiment
 from reinforge.training.plan.plan import Plan
 from reinforge.training.plan.sizing import check_policy
-from reinforge.training.plan.warm_start import adapted, warm_start_policy
+from reinforge.training.plan.warm_start import adapted, inherited_network, warm_start_policy
 
 
 def _with_atari_clipping(env: object, connectors: tuple[Part, ...]) -> tuple[Part, ...]:
@@ -38,10 +39,7 @@ def _with_atari_clipping(env: object, connectors: tuple[Part, ...]) -> tuple[Par
 
 
 def _algorithms(experiment: Experiment, policy_map: PolicyMap) -> dict[str, Algorithm]:
-    """Returns each learning policy's algorithm, all with one rollout length, since they collect together.
-
-    A length that the user chose wins. Otherwise it is the longest that an on-policy algorithm wants.
-    """
+    """Returns the algorithm of each policy that learns."""
     learning = {name: settings for name, settings in policy_map.settings.items() if settings.learns}
     if not learning:
         raise SettingsError("policies: none of them learns")
@@ -57,17 +55,24 @@ def _algorithms(experiment: Experiment, policy_map: PolicyMap) -> dict[str, Algo
             if not algorithm.takes_stale_rows:
                 problem = f"{algorithm.label} needs rollouts of its present weights. APPO, IMPALA, DQN and SAC do not."
                 raise SettingsError(f"cluster.asynchronous: {problem}")
-    on_policy = [algorithm for algorithm in algorithms.values() if not algorithm.learns_from_replay]
+    return algorithms
+
+
+def _rollout_length(algorithms: Mapping[str, Algorithm], tasks: Mapping[str, Task]) -> int:
+    """Returns one length for all policies, since they collect together.
+
+    A length that the user chose wins. Otherwise it is the longest that an on-policy algorithm wants.
+    """
     chosen = {
         algorithm.rollout_length for algorithm in algorithms.values() if "rollout_length" in algorithm.model_fields_set
     }
     if len(chosen) > 1:
         raise SettingsError(f"policies: all collect the same rollouts, but rollout_length is {sorted(chosen)}")
     if chosen:
-        length = chosen.pop()
-    else:
-        length = max(algorithm.rollout_length for algorithm in on_policy or algorithms.values())
-    return {name: algorithm.changed(rollout_length=length) for name, algorithm in algorithms.items()}
+        return chosen.pop()
+    suited = [for_task(algorithm, tasks[name]) for name, algorithm in algorithms.items()]
+    on_policy = [algorithm for algorithm in suited if not algorithm.learns_from_replay]
+    return max(algorithm.rollout_length for algorithm in on_policy or suited)
 
 
 def _check_self_play(policy_map: PolicyMap, algorithms: Mapping[str, Algorithm], sides: Sides) -> None:
@@ -123,12 +128,13 @@ class _PolicyPlanner:
         self._env = env
         self._map = policy_map
         self._stored = stored
+        self.earlier = {name: self._load_earlier(name) for name in policy_map.settings}
+        """The policy that each entry is frozen to or starts from, or None."""
 
     def _agent(self, name: str) -> AgentSpec:
         return self._env.groups[self._map.groups[name]]
 
-    def earlier(self, name: str) -> Policy | None:
-        """Returns the policy that an entry is frozen to or starts from, if there is one."""
+    def _load_earlier(self, name: str) -> Policy | None:
         settings = self._map.settings[name]
         start = self._experiment.init_from
         if name in self._stored and (settings.frozen or start):
@@ -140,32 +146,64 @@ class _PolicyPlanner:
             return _earlier_policy(start.path, start.checkpoint, *who, "init_from")
         return None
 
-    def learning(self, name: str, algorithm: Algorithm) -> tuple[Algorithm, Policy]:
-        """Returns a policy for the algorithm to train, and the algorithm with the defaults that suit its start."""
-        experiment = self._experiment
-        settings = self._map.settings[name]
-        network = settings.network or experiment.network
+    def _network(self, name: str) -> Network:
+        network = self._map.settings[name].network or self._experiment.network
         missing = [key for key in self._env.critic_keys if key not in network.critic_keys]
         if missing:
-            network = network.changed(critic_keys=(*network.critic_keys, *missing))
-        if settings.connectors is None:
-            connectors = experiment.connectors
-        else:
-            connectors = settings.connectors
-        design = self._agent(name), network, _with_atari_clipping(experiment.env, connectors), self._map.members(name)
+            return network.changed(critic_keys=(*network.critic_keys, *missing))
+        return network
 
-        earlier = self.earlier(name)
+    def _inherited_network(self, name: str) -> Network:
+        earlier = self.earlier[name]
+        if earlier is None:
+            return self._network(name)
+        return inherited_network(earlier.spec.network, self._network(name))
+
+    def task(self, name: str) -> Task:
+        """Returns the task of a policy's algorithm. Policies that share their settings also share the defaults."""
+        entries = self._map.settings
+        if entries[name].algorithm is None:
+            names = [other for other, entry in entries.items() if entry.learns and entry.algorithm is None]
+        else:
+            names = [name]
+        policies = [(self._agent(other), self._inherited_network(other)) for other in names]
+        return Task(policies, self._env.num_envs, self._experiment.steps)
+
+    def learning(self, name: str, algorithm: Algorithm) -> tuple[Algorithm, Policy]:
+        """Returns a policy for the algorithm to train, and the algorithm with the defaults that suit both."""
+        experiment = self._experiment
+        agent = self._agent(name)
+        network = self._network(name)
+        members = self._map.members(name)
+        connectors = self._map.settings[name].connectors
+        if connectors is None:
+            connectors = experiment.connectors
+        connectors = _with_atari_clipping(experiment.env, connectors)
+
+        earlier = self.earlier[name]
         if earlier is not None:
             if not isinstance(earlier, NetworkPolicy):
                 raise SettingsError("init_from: that run's policy is a language model. Fork it, or name its export")
+            # The start's defaults come first, so that they win over the task's.
+            algorithm = for_task(adapted(algorithm, earlier), self.task(name))
             check_policy(experiment, algorithm, earlier.spec, self._env.num_envs)
-            algorithm = adapted(algorithm, earlier)
-            return algorithm, warm_start_policy(earlier, algorithm, *design)
-        spec = algorithm.policy_spec(*design)
+            return algorithm, warm_start_policy(earlier, algorithm, agent, network, connectors, members)
+
+        algorithm = for_task(algorithm, self.task(name))
         if name in self._stored:
-            spec = spec.with_layers_of(PolicySpec(**self._stored[name]["spec"]))
+            saved = PolicySpec(**self._stored[name]["spec"])
+            spec = algorithm.policy_spec(agent, _as_trained(network, saved.network), connectors, members)
+            spec = spec.with_layers_of(saved)
+        else:
+            spec = algorithm.policy_spec(agent, network_for(algorithm, agent, network), connectors, members)
         check_policy(experiment, algorithm, spec, self._env.num_envs)
         return algorithm, new_policy(spec)
+
+
+def _as_trained(network: Network, trained: Network) -> Network:
+    """Returns the network with the defaults that its task gave it. A config lacks them if its policies' differ."""
+    names = [name for name in ("activation", "distribution") if getattr(network, name) is None]
+    return network.changed(**{name: getattr(trained, name) for name in names})
 
 
 def make_plan(experiment: Experiment, env: EnvInfo, stored: Mapping[str, Any] | None = None) -> Plan:
@@ -175,18 +213,18 @@ def make_plan(experiment: Experiment, env: EnvInfo, stored: Mapping[str, Any] | 
     """
     policy_map = PolicyMap(experiment.policies, env.agents)
     algorithms = _algorithms(experiment, policy_map)
+    planner = _PolicyPlanner(experiment, env, policy_map, stored or {})
+    length = _rollout_length(algorithms, {name: planner.task(name) for name in algorithms})
+    algorithms = {name: algorithm.changed(rollout_length=length) for name, algorithm in algorithms.items()}
     if not stored:
         algorithms = {name: algorithm.for_run(experiment.steps, env.num_envs) for name, algorithm in algorithms.items()}
     _refuse_misfits(experiment, env, policy_map, algorithms)
-    planner = _PolicyPlanner(experiment, env, policy_map, stored or {})
     policies: dict[str, Policy] = {}
-    for name in policy_map.settings:
+    for name, earlier in planner.earlier.items():
         if name in algorithms:
             algorithms[name], policies[name] = planner.learning(name, algorithms[name])
-            continue
-        frozen = planner.earlier(name)
-        if frozen is not None:
-            policies[name] = frozen
+        elif earlier is not None:
+            policies[name] = earlier
     return Plan(experiment, env, policy_map, algorithms, policies, _data_checksums(experiment, env))
 
 

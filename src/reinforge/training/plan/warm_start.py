@@ -71,6 +71,11 @@ def adapted(algorithm: Algorithm, source: NetworkPolicy) -> Algorithm:
     return algorithm.with_defaults(**{name: value for name, value in wishes.items() if name in known})
 
 
+def inherited_network(source: Network, network: Network) -> Network:
+    """Returns the network with the source's layers for the settings that it leaves out."""
+    return source.model_copy(update={"distribution": None, "critic": None} | network.given)
+
+
 def warm_start_policy(
     source: NetworkPolicy,
     algorithm: Algorithm,
@@ -82,7 +87,7 @@ def warm_start_policy(
     """Returns a policy for the algorithm that acts as the source does. Unset settings come from the source."""
     theirs = source.spec
     agent = agent.with_columns(agent.columns or theirs.agent.columns)
-    inherited = theirs.network.model_copy(update={"distribution": None, "critic": None} | network.given)
+    inherited = inherited_network(theirs.network, network)
     if not _on_inputs(connectors):
         connectors = [*_on_inputs(theirs.connectors), *connectors]
     spec = algorithm.policy_spec(agent, inherited, connectors, agents)
