@@ -1,5 +1,6 @@
 """Proximal Policy Optimization (Schulman et al. 2017)."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -9,11 +10,14 @@ from torch import Tensor
 from reinforge.algorithms.common.clipping import clipped_surrogate, value_error
 from reinforge.algorithms.common.on_policy import ActorCritic, OnPolicy
 from reinforge.capture.named import Tensors, masked_mean
+from reinforge.core.errors import SettingsError
+from reinforge.core.parts import Function
 from reinforge.core.registry import register
-from reinforge.core.schedules import Rate, Schedule
+from reinforge.core.schedules import Rate, Schedule, start_of
 from reinforge.core.settings import Count, Fraction, Positive
 from reinforge.data.table import Table
 from reinforge.learner import Learner, Objective
+from reinforge.learner.mirror import with_mirrored_rows
 
 
 @register("algorithm", "ppo")
@@ -47,6 +51,10 @@ class PPO(OnPolicy):
     """A cap on the probability ratio of an action whose advantage is negative."""
     target_kl: Positive | None = None
     """An update ends early once an epoch's mean KL divergence from the collecting policy exceeds this."""
+    desired_kl: Positive | None = None
+    """The learning rate adapts, so that each update's mean KL divergence stays near this. 0.01 is usual."""
+    mirror: Function | None = None
+    """A function `(observations, actions) -> (observations, actions)` that mirrors a batch. PPO learns from both."""
     joint_ratio: bool = False
     """Whether the agents of a policy that act in one step share one probability ratio, their product, as in JRPO."""
     kl_coef: Rate = 0.02
@@ -57,6 +65,14 @@ class PPO(OnPolicy):
     @property
     def trains_agents_as_team(self) -> bool:
         return self.joint_ratio
+
+    def check_run(self, steps: int, num_envs: int) -> None:
+        super().check_run(steps, num_envs)
+        is_given = "learning_rate" in self.model_fields_set
+        if self.desired_kl and is_given and (isinstance(self.learning_rate, Schedule) or not self.learning_rate):
+            raise SettingsError(
+                "algorithm.learning_rate: with desired_kl it is only the start, so give a number above 0"
+            )
 
     def build(self, learner: Learner) -> Objective[Any]:
         return PPOObjective(self, learner)
@@ -80,9 +96,18 @@ class PPOObjective(ActorCritic):
         self.value_clip_range: Tensor | None = None
         if settings.value_clip_range is not None:
             self.value_clip_range = learner.schedule("value_clip_range", settings.value_clip_range)
+        self._report_kl: Callable[[float], None] | None = None
+        if settings.desired_kl:
+            self._report_kl = learner.adapt_rate(self.minimize, start_of(settings.learning_rate), settings.desired_kl)
+        if settings.mirror:
+            learner.mirror_with(settings.mirror)
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        if self._settings.mirror:
+            minibatch = with_mirrored_rows(minibatch)
         valid = minibatch["valid"]
+        # The policy did not choose the mirrored actions, so they say nothing of how far it has moved.
+        original = minibatch.get("original", valid)
         distribution, value = self.evaluate(minibatch)
         log_ratio = distribution.log_prob(minibatch) - minibatch["log_prob"]
         advantage = minibatch["advantage"]
@@ -96,11 +121,11 @@ class PPOObjective(ActorCritic):
         policy_loss = masked_mean(surrogate, valid)
         error = value_error(value, minibatch["value"], minibatch["target"], self.value_clip_range)
         value_loss = masked_mean(error, valid)
-        entropy = masked_mean(distribution.entropy(minibatch), valid)
+        entropy = masked_mean(distribution.entropy(minibatch), original)
         with torch.no_grad():
             moved = log_ratio.exp() - 1
-            kl = masked_mean(moved - log_ratio, valid)
-            clip_fraction = masked_mean((moved.abs() > self.clip_range).float(), valid)
+            kl = masked_mean(moved - log_ratio, original)
+            clip_fraction = masked_mean((moved.abs() > self.clip_range).float(), original)
         loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
         return loss, {
             "policy_loss": policy_loss,
@@ -112,6 +137,7 @@ class PPOObjective(ActorCritic):
 
     def update(self, table: Table) -> None:
         done = 0
+        all_steps = 0
         limit = self._settings.target_kl
         for minibatches in self.epochs(table, self._settings.epochs):
             steps = 0
@@ -119,6 +145,9 @@ class PPOObjective(ActorCritic):
                 self.minimize(minibatch)
                 steps += 1
             done += 1
+            all_steps += steps
             if limit is not None and self.minimize.latest("kl", steps) > limit:
                 break
         self.learner.log("epochs", done)
+        if self._report_kl and all_steps:
+            self._report_kl(self.minimize.latest("kl", all_steps))

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from reinforge.algorithms.common.base import Algorithm
 from reinforge.algorithms.dqn import DQN
@@ -12,11 +12,13 @@ from reinforge.algorithms.ppo import PPO
 from reinforge.algorithms.sac import SAC
 from reinforge.algorithms.td3 import TD3
 from reinforge.core.parts import Part
-from reinforge.core.schedules import Schedule
+from reinforge.core.schedules import Schedule, start_of
 from reinforge.policy import Network
 from reinforge.policy.networks.continuous import SquashedGaussian
 from reinforge.spaces import AgentSpec
 from reinforge.spaces.leaves import choices
+
+Kind = TypeVar("Kind", bound=Algorithm)
 
 FEW_STEPS = 50_000
 """The most steps that a short run has."""
@@ -64,7 +66,7 @@ def _is_redefined(algorithm: Algorithm, base: type[Algorithm], name: str) -> boo
     return any(name in inspect.get_annotations(kind) or name in vars(kind) for kind in subclasses)
 
 
-def _filled(algorithm: Algorithm, base: type[Algorithm], **defaults: Any) -> Algorithm:
+def _filled(algorithm: Kind, base: type[Algorithm], **defaults: Any) -> Kind:
     """Returns the algorithm with those of these defaults of `base` that neither the user nor a subclass has set."""
     inherited = {name: value for name, value in defaults.items() if not _is_redefined(algorithm, base, name)}
     return algorithm.with_defaults(**inherited)
@@ -80,14 +82,17 @@ def _ppo_rollout_length(task: Task) -> int:
     return max(length, _SHORT_ROLLOUT, min(task.longest_window, rows))
 
 
-def _for_ppo(algorithm: Algorithm, task: Task) -> Algorithm:
+def _for_ppo(algorithm: PPO, task: Task) -> PPO:
     algorithm = _filled(algorithm, PPO, rollout_length=_ppo_rollout_length(task))
     rows = algorithm.rollout_length * task.num_envs
     algorithm = _filled(algorithm, PPO, minibatch_size=max(_SMALLEST_MINIBATCH, rows // _MOST_MINIBATCHES))
     if task.has_images:
-        return _filled(algorithm, PPO, **_IMAGES)
-    if task.is_discrete:
-        return _filled(algorithm, PPO, **_DISCRETE)
+        algorithm = _filled(algorithm, PPO, **_IMAGES)
+    elif task.is_discrete:
+        algorithm = _filled(algorithm, PPO, **_DISCRETE)
+    if algorithm.desired_kl:
+        # An adaptive rate takes the place of the default schedule.
+        return algorithm.changed(learning_rate=start_of(algorithm.learning_rate))
     return algorithm
 
 

@@ -38,6 +38,11 @@ class Schedule(Settings):
         return self.start + (self.end - self.start) * fraction
 
 
+def start_of(rate: float | Schedule) -> float:
+    """Returns a rate's value at step 0."""
+    return rate.start if isinstance(rate, Schedule) else rate
+
+
 def _read_rate(value: Any) -> float | Schedule:
     if isinstance(value, Schedule):
         return value

@@ -29,6 +29,8 @@ class LanguagePPO(LanguageAlgorithm, PPO):
         "central_critic",
         "shared_critic",
         "joint_ratio",
+        "desired_kl",
+        "mirror",
     )
 
     gae_lambda: Fraction = 1.0

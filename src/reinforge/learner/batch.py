@@ -75,6 +75,17 @@ class Batch:
         return self._policy.distribution(self._from_body, self.columns)
 
     @property
+    def next_distribution(self) -> JointDistribution:
+        """The policy's present distribution at the observation that followed."""
+        inputs = self.next_inputs
+        return self._policy.distribution(self._policy.with_team(self.bootstrap(self._policy.body), inputs), inputs)
+
+    @property
+    def continues(self) -> Tensor:
+        """False for the steps whose following observation does not count, as after a termination."""
+        return self._discount > 0
+
+    @property
     def action(self) -> Tensor:
         """The action as one vector: one-hot where it is discrete, and from -1 to 1 where it has bounds."""
         return self._policy.head.encode(self.columns)

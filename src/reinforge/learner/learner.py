@@ -23,9 +23,11 @@ from reinforge.core.seeding import derive_seed
 from reinforge.data.replay import Sequences
 from reinforge.data.replay.hindsight import AnyHer, Hindsight
 from reinforge.data.table import ROW_COLUMNS, OfflineData, Table, name_is_taken
+from reinforge.learner.adaptive_rate import AdaptiveRate
 from reinforge.learner.losses import build_loss, what_followed, with_added
 from reinforge.learner.minibatches import MEMORIES, Splitter, by_sequence, sequences_for, uploaded
 from reinforge.learner.minimizer import LossFunction, Microbatches, Minimizer
+from reinforge.learner.mirror import Mirror
 from reinforge.learner.objective_state import ObjectiveState
 from reinforge.learner.optimizers import build_optimizer
 from reinforge.learner.protocols import AlgorithmLike, Progress, Stateful
@@ -44,7 +46,7 @@ AnyPolicy = TypeVar("AnyPolicy", bound=Policy, default=NetworkPolicy, covariant=
 _ADAM = Part("optimizer", "adam")
 _FEWEST_EVALUATED = 256
 _RISING_CORRECTION = Schedule(start=0.4, end=1)
-SHARED_STATE = "objective", "reward_model", "optimizers"
+SHARED_STATE = "objective", "reward_model", "optimizers", "rate_factors"
 """These entries of a learner's state are the same on all learners of a cluster."""
 
 
@@ -93,7 +95,9 @@ class Learner(Generic[AnyPolicy]):
         self._gamma = algorithm.gamma
         self._make_env = make_env
         self._hindsight: Hindsight | None = None
+        self._mirror: Mirror | None = None
         self._schedules = Schedules(policy.device)
+        self._adaptive_rates: dict[str, AdaptiveRate] = {}
         self._steps: list[CapturedDictFunction] = []
         self._optimizers = nn.ModuleList()
         self._logged: dict[str, list[float]] = defaultdict(list)
@@ -171,6 +175,8 @@ class Learner(Generic[AnyPolicy]):
         """
         policy = self.policy
         names = [*policy.input_names, *policy.spec.critic_spaces, *policy.head.by_leaf, *columns]
+        if self._mirror:
+            names += self._mirror.columns
         minibatches = self._splitter(table, table.trainable)
         kept = {name: table[name] for name in (*names, *MEMORIES) if name in table.columns}
         if len(self._added_losses):
@@ -252,6 +258,27 @@ class Learner(Generic[AnyPolicy]):
     def schedule(self, name: str, rate: float | Schedule) -> Tensor:
         """Returns a tensor that always holds the rate's present value, for use in a loss."""
         return self._schedules.add(name, rate)
+
+    def adapt_rate(self, minimizer: Minimizer, start: float, desired_kl: float) -> Callable[[float], None]:
+        """Makes a minimizer's learning rate adaptive. Call the result with each update's mean KL divergence."""
+        rate = AdaptiveRate(minimizer.rate, start, desired_kl)
+        self._adaptive_rates[f"{minimizer.prefix}learning_rate"] = rate
+
+        def follow(sums: Array) -> None:
+            # An actor that is held has no divergence, at whatever rate.
+            if not self._warming:
+                rate.follow(float(sums[0] / sums[1]))
+
+        contribute = self.summing(2, follow)
+        return lambda kl: contribute(np.array([kl, 1.0]))
+
+    def mirror_with(self: "Learner[NetworkPolicy]", function: str | Callable[..., Any]) -> None:
+        """Adds each row's mirror image to the minibatches of `epochs`, and to the observation statistics."""
+        if self._in_teams:
+            raise SettingsError(
+                "algorithm.mirror: mirrors one agent's step, so it does not work with MAT or joint_ratio"
+            )
+        self._mirror = Mirror(function, self.policy)
 
     def capture(
         self, function: Callable[[Tensors], Tensors], name: str, training: bool = False, reads: Iterable[Any] = ()
@@ -347,6 +374,7 @@ class Learner(Generic[AnyPolicy]):
         self.progress = progress
         policy = self.policy
         scheduled = self._schedules.advance(progress.fraction)
+        scheduled |= {name: rate.apply() for name, rate in self._adaptive_rates.items()}
         is_warming = progress.before < self._critic_warmup
         self._warming.fill_(is_warming)
         plan = UpdatePlan(
@@ -355,6 +383,7 @@ class Learner(Generic[AnyPolicy]):
             update_reward_model=self._reward_model.update,
             reward_unit=self.reward_unit,
             hindsight=self._hindsight,
+            mirror=self._mirror,
             gamma=self._gamma,
             dataset=self.dataset,
             is_first=progress.before == 0,
@@ -379,6 +408,7 @@ class Learner(Generic[AnyPolicy]):
             "objective": self.objective.state_dict(),
             "reward_model": self._reward_model.state_dict(),
             "optimizers": self._optimizers.state_dict(),
+            "rate_factors": {name: rate.factor for name, rate in self._adaptive_rates.items()},
             "objective_state": self._objective_state.state_dict(),
             "reward_unit": self.reward_unit.state_dict(),
             "noise": self.noise.state_dict(),
@@ -391,6 +421,9 @@ class Learner(Generic[AnyPolicy]):
         self.reward_unit.load_state_dict(state["reward_unit"])
         if keep.optimizers:
             self._optimizers.load_state_dict(state["optimizers"])
+            for name, rate in self._adaptive_rates.items():
+                # A fork's parent may have had no adaptive rate.
+                rate.factor = state.get("rate_factors", {}).get(name, 1.0)
         self._objective_state.load_state_dict(state["objective_state"], keep)
         if keep.generators:
             self.noise.load_state_dict(state["noise"])

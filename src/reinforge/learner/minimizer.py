@@ -48,7 +48,8 @@ class Minimizer:
         """`held` has some parameters, and a flag that keeps them unchanged while it is true."""
         self._loss = loss
         self._optimizer = optimizer
-        self._rate = rate
+        self.rate = rate
+        """The learning rate, which changes in place."""
         self._after = after
         self._held = held
         self._microbatches = microbatches
@@ -103,7 +104,7 @@ class Minimizer:
         held, is_held = self._held
         before = [parameter.clone() for parameter in held]
         # A parameter that is unused here may have a gradient from another learner.
-        norm = self._optimizer.step(self._rate, skip_unused=not self._sums_gradients)
+        norm = self._optimizer.step(self.rate, skip_unused=not self._sums_gradients)
         for parameter, weights in zip(held, before, strict=True):
             parameter.copy_(torch.where(is_held, weights, parameter))
         if self._after is not None:

@@ -10,8 +10,10 @@ from reinforge.core.errors import SettingsError
 from reinforge.data.replay.hindsight import Hindsight, with_goals_swapped
 from reinforge.data.table import OfflineData, Table
 from reinforge.learner.minimizer import Minimizer
+from reinforge.learner.mirror import Mirror
 from reinforge.learner.reward_unit import RewardUnit
 from reinforge.policy import Policy
+from reinforge.policy.connectors import Pipeline
 from reinforge.spaces.leaves import Array
 
 Phase = Callable[[Table], None]
@@ -29,6 +31,7 @@ class UpdatePlan:
     update_reward_model: Callable[..., None]
     reward_unit: RewardUnit
     hindsight: Hindsight | None
+    mirror: Mirror | None
     gamma: float
     dataset: OfflineData | None
     is_first: bool
@@ -54,10 +57,12 @@ class UpdatePlan:
         phases.append(partial(self._note_rewards, rows=rows))
         phases.append(partial(self._fit_returns, rows=rows))
         phases.append(partial(self.update_reward_model, rows=rows))
+        if self.mirror:
+            phases.append(partial(self.mirror.add_columns, rows=rows))
         phases.append(self._learn)
         if not self.is_warming:
-            phases.append(partial(policy.connectors.fit, rows=rows, device=policy.device))
-        phases.append(partial(policy.critic_connectors.fit, rows=rows, device=policy.device))
+            phases.append(partial(self._fit, rows=rows, connectors=policy.connectors))
+        phases.append(partial(self._fit, rows=rows, connectors=policy.critic_connectors))
         if self.hindsight and not self.is_warming:
             phases.append(partial(self._fit_swapped_goals, rows=rows))
         return phases
@@ -87,6 +92,12 @@ class UpdatePlan:
     def _learn(self, table: Table) -> None:
         self.reward_unit.follow_policy()
         self.update_objective(table)
+
+    def _fit(self, table: Table, rows: Array, connectors: Pipeline) -> None:
+        if self.mirror:
+            # Statistics of one side alone would push the other side's images far out, where they are clipped.
+            table, rows = self.mirror.with_images(table, rows)
+        connectors.fit(table, rows, self.policy.device)
 
     def _fit_swapped_goals(self, table: Table, rows: Array) -> None:
         # An achieved goal may take the place of a desired one, so the statistics of each must cover both.

@@ -36,6 +36,7 @@ from tests.support import (
     quick,
     replayed,
     same_weights,
+    stop_halfway,
     table_of,
     transitions,
     watch_tables,
@@ -101,6 +102,22 @@ def test_two_learners_on_unequal_shards_equal_one_on_the_union_even_if_one_is_lo
     )
     assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
     assert found["engine"] == "captured"
+
+
+def swung_back(observations, actions):
+    return observations * np.float32([1, -1, -1]), -actions
+
+
+def test_two_learners_share_one_adaptive_rate_and_mirror_and_smooth_as_one_does():
+    algorithm = {"minibatch_size": 1024, "desired_kl": 0.01, "mirror": swung_back, "losses": "smooth"}
+    experiment = quick("Pendulum-v1", algorithm, num_envs=3, steps=192)
+    one = rf.train(experiment)
+    two = rf.resume(stop_halfway(experiment.changed(cluster={"learners": 2})))
+    rates = [[row["learning_rate"] for row in run.metrics] for run in (one, two)]
+    assert rates[0] == rates[1]
+    assert len(set(rates[0])) > 2
+    for found, expected in zip(two.policy().parameters(), one.policy().parameters(), strict=True):
+        torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
 
 
 class Probe(rf.Algorithm):

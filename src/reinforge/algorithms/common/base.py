@@ -61,7 +61,7 @@ class Algorithm(Settings):
     optimizer: AnyOptimizer = Part("optimizer", "adam")
     """`adam`, `adamw`, `rmsprop`, `sgd` or a class of `torch.optim`, alone or as `{name: ..., weight_decay: ...}`."""
     losses: Annotated[tuple[LossPart, ...], BeforeValidator(listed)] = ()
-    """Your own losses, which are added to the loss that trains the policy."""
+    """`smooth` or your own losses, which are added to the loss that trains the policy."""
     gamma: Fraction = 0.99
     """The discount factor, applied at each of an agent's own steps."""
     rollout_length: Count = 256
