@@ -62,20 +62,9 @@ class Cycling(OneByOne):
     def __init__(self, actions, seat):
         super().__init__(seat)
         self._actions = actions
-        self._taken = {}
 
-    def join(self, slots):
-        self._taken |= dict.fromkeys(slots, 0)
-
-    def choose(self, slot, observation, info):
-        self._taken[slot] += 1
-        return self._actions[(self._taken[slot] - 1) % len(self._actions)]
-
-    def state_dict(self):
-        return {"taken": list(self._taken.items())}
-
-    def load_state_dict(self, state):
-        self._taken = dict(state["taken"])
+    def choose(self, turn):
+        return self._actions[turn.step % len(self._actions)]
 
 
 CYCLING = PlayerKind(lambda given: isinstance(given, list), Cycling)

@@ -21,6 +21,7 @@ from reinforge.algorithms import (
     VDN,
     Algorithm,
     CrossQ,
+    DAgger,
     Rainbow,
 )
 from reinforge.api import fork, resume, train
@@ -55,13 +56,14 @@ from reinforge.storage.loading import load
 from reinforge.tools.check import check
 from reinforge.tools.deploy.export import export
 from reinforge.tools.estimate import estimate
+from reinforge.tools.playing import evaluate, play, record
 from reinforge.tools.report.command import report
 from reinforge.tools.run import Run
 from reinforge.tools.sweep.command import sweep
 from reinforge.training.callbacks import Callback
 from reinforge.training.estimation.estimate import Estimate
-from reinforge.training.evaluation import Evaluation
 from reinforge.training.experiment import Experiment
+from reinforge.training.results import Evaluation
 from reinforge.training.trainer import Trainer
 
 __all__ = [
@@ -92,6 +94,7 @@ __all__ = [
     "CheckpointError",
     "Connector",
     "CrossQ",
+    "DAgger",
     "DatasetError",
     "Decision",
     "Distribution",
@@ -120,10 +123,13 @@ __all__ = [
     "TrainingError",
     "check",
     "estimate",
+    "evaluate",
     "export",
     "fork",
     "load",
+    "play",
     "preset",
+    "record",
     "register",
     "report",
     "resume",

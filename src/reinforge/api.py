@@ -44,16 +44,19 @@ def resume(
     steps: int | None = None,
     env: EnvLike | None = None,
     callbacks: Sequence[Any] | None = None,
+    baseline: Any = None,
+    teacher: Any = None,
     **changes: Any,
 ) -> Run:
     """Continues a run from its newest checkpoint, and returns the finished run.
 
-    `steps` sets a new total, and the run's schedules then stretch over it. Any other `changes` need `fork`.
+    `steps` sets a new total, and the run's schedules then stretch over it. `env`, `callbacks`, `baseline` and `teacher`
+    hand over again what has no import path. Any other `changes` need `fork`.
     """
     if changes:
         name = next(iter(changes))
         raise SettingsError(f"{name}: resume keeps a run's settings. Use fork to go on with other ones.")
-    return _finish(Trainer.resume(path, steps=steps, env=env, callbacks=callbacks))
+    return _finish(Trainer.resume(path, steps=steps, env=env, callbacks=callbacks, baseline=baseline, teacher=teacher))
 
 
 def fork(

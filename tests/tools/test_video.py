@@ -31,9 +31,7 @@ class Fading(Counter):
 
 
 def watch(run, file, episodes=2):
-    return play(
-        run.experiment, EvaluationSettings(episodes=episodes), {"default": run.policy()}, file and Path(file), 100
-    )
+    return play(run.lineup(None), EvaluationSettings(episodes=episodes), file and Path(file), 100)
 
 
 def test_a_video_has_every_state_of_each_episode_the_last_included():

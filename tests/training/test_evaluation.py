@@ -29,7 +29,7 @@ def test_envs_that_share_a_simulator_are_kept_apart_during_and_after_training():
 def test_playing_and_recording_use_workers_if_training_did(tmp_path, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     run = rf.train(quick(Port, env_args={"folder": tmp_path}, num_envs=1, workers=1, steps=16))
-    (episode,) = play(run.experiment, EvaluationSettings(episodes=1), {"default": run.policy()}, Path("film.mp4"), 99)
+    (episode,) = play(run.lineup(None), EvaluationSettings(episodes=1), Path("film.mp4"), 99)
     assert episode.info["process"] != os.getpid()
     assert imageio_ffmpeg.count_frames_and_secs("film.mp4")[0] == 11
     trainer = os.getpid()

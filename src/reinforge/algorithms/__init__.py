@@ -6,6 +6,7 @@ from reinforge.algorithms.bc import BC, MARWIL
 from reinforge.algorithms.common.base import Algorithm
 from reinforge.algorithms.cql import CQL
 from reinforge.algorithms.crossq import CrossQ
+from reinforge.algorithms.dagger import DAgger
 from reinforge.algorithms.dqn import DQN, Rainbow
 from reinforge.algorithms.gail import GAIL
 from reinforge.algorithms.impala import APPO, IMPALA
@@ -40,5 +41,6 @@ __all__ = [
     "Algorithm",
     "Auto",
     "CrossQ",
+    "DAgger",
     "Rainbow",
 ]

@@ -29,12 +29,13 @@ class A2CObjective(ActorCritic):
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         valid = minibatch["valid"]
-        distribution, value = self.evaluate(minibatch)
+        distribution, features = self.evaluate(minibatch)
         policy_loss = -masked_mean(distribution.log_prob(minibatch) * minibatch["advantage"], valid)
-        value_loss = masked_mean((value - minibatch["target"]).square(), valid)
+        value_loss = masked_mean((self.value_of(features) - minibatch["target"]).square(), valid)
         entropy = masked_mean(distribution.entropy(minibatch), valid)
         loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
-        return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+        results = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+        return self.with_demands(loss, results, minibatch, distribution, features)
 
     def update(self, table: Table) -> None:
         for minibatches in self.epochs(table, 1):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
@@ -30,6 +30,9 @@ class Auto(Algorithm):
     """Chooses an algorithm from the env's spaces and the run's `steps`. It takes the settings that all algorithms
     share, such as `gamma`, and passes on those that you give.
     """
+
+    takes_teacher: ClassVar[bool] = True
+    takes_constraints: ClassVar[bool] = True
 
     @model_serializer(mode="wrap")
     def _only_given(self, write: SerializerFunctionWrapHandler) -> dict[str, Any]:

@@ -63,8 +63,8 @@ class VTraceActorCritic(ActorCritic):
     _settings: VTrace
 
     def estimates(self, sequences: Tensors) -> Tensors:
-        distribution, value = self.evaluate(sequences)
-        return {"value": value, "present_log_prob": distribution.log_prob(sequences)}
+        distribution, features = self.evaluate(sequences)
+        return self._all_values(features) | {"present_log_prob": distribution.log_prob(sequences)}
 
     def advantages(self, table: Table, reward: Array, value: Array) -> tuple[Array, Array]:
         settings = self._settings

@@ -108,7 +108,8 @@ class PPOObjective(ActorCritic):
         valid = minibatch["valid"]
         # The policy did not choose the mirrored actions, so they say nothing of how far it has moved.
         original = minibatch.get("original", valid)
-        distribution, value = self.evaluate(minibatch)
+        distribution, features = self.evaluate(minibatch)
+        value = self.value_of(features)
         log_ratio = distribution.log_prob(minibatch) - minibatch["log_prob"]
         advantage = minibatch["advantage"]
         if self._settings.joint_ratio:
@@ -127,13 +128,14 @@ class PPOObjective(ActorCritic):
             kl = masked_mean(moved - log_ratio, original)
             clip_fraction = masked_mean((moved.abs() > self.clip_range).float(), original)
         loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
-        return loss, {
+        results = {
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": entropy,
             "kl": kl,
             "clip_fraction": clip_fraction,
         }
+        return self.with_demands(loss, results, minibatch, distribution, features)
 
     def update(self, table: Table) -> None:
         done = 0

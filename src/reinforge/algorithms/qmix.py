@@ -31,6 +31,7 @@ class VDN(QLearning):
 
     default_num_envs: ClassVar[int] = 8
     needs_simultaneous_moves: ClassVar[bool] = True
+    takes_demonstrations: ClassVar[bool] = False
 
     rollout_length: Count = 8
     steps_per_update: Positive = 8.0

@@ -7,7 +7,9 @@ import torch
 from pydantic import BeforeValidator, model_validator
 from torch import Tensor, nn
 
+from reinforge.algorithms.common.cost_critics import CostCritics, advantage_size
 from reinforge.algorithms.common.critics import Target
+from reinforge.algorithms.common.imitation import Apprenticeship, imitation_loss, label_columns
 from reinforge.algorithms.common.off_policy import OffPolicy
 from reinforge.algorithms.common.sampling import Bootstrapping, ReplayObjective
 from reinforge.capture.named import Tensors
@@ -16,6 +18,7 @@ from reinforge.core.parts import Part
 from reinforge.core.registry import register
 from reinforge.core.schedules import Rate
 from reinforge.core.settings import Count, Positive
+from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
 from reinforge.policy.critics import Critics
@@ -26,8 +29,12 @@ from reinforge.policy.policy import DeployedCritic
 from reinforge.policy.values import action_critic
 from reinforge.spaces import AgentSpec
 from reinforge.spaces.leaves import Array, Arrays, Leaf, choices
+from reinforge.spaces.step_infos import SPENT
 
 _DISCRETE_ENTROPY_SHARE = 0.3
+_COST_TAU = 0.005
+# An actor follows the errors of a young critic with full force, so it takes a stronger pull than PPO does.
+_TEACHER_PULL = 2.0
 
 
 def _not_auto(given: Any) -> Any:
@@ -88,6 +95,9 @@ def refuse_hybrid(label: str, agent: AgentSpec) -> None:
 class SAC(SoftActorCritic, OffPolicy):
     """Soft actor-critic. It learns from replay a policy that maximises its return plus its entropy."""
 
+    takes_teacher: ClassVar[bool] = True
+    takes_constraints: ClassVar[bool] = True
+
     rollout_length: Count = 256
 
     def build(self, learner: Learner) -> "SACObjective":
@@ -102,8 +112,12 @@ class SACObjective(ReplayObjective):
     policy_delay = 1
 
     def __init__(self, settings: SoftActorCritic, learner: Learner, outputs: int = 1) -> None:
-        super().__init__(learner, settings.source(learner), settings.minibatch_size)
         policy = learner.policy
+        demands = learner.demands
+        columns = label_columns(policy) if demands.lessons else []
+        if demands.costs:
+            columns.append(SPENT)
+        super().__init__(learner, settings.source(learner, columns), settings.minibatch_size)
         self._target_entropy = settings.target_entropy
         self.discrete = isinstance(next(iter(policy.head.by_leaf.values())), Choice)
         self.critics = Critics(policy, settings.critics, outputs)
@@ -121,6 +135,13 @@ class SACObjective(ReplayObjective):
         self.train_actor = learner.minimizer(
             self.actor_loss, [policy, self.log_temperature], rate, max_grad_norm=norm, name="actor"
         )
+        self.costs: CostCritics | None = None
+        if demands.costs:
+            # An algorithm without target networks has no `tau` of its own.
+            tau = settings.tau if self.has_target else _COST_TAU
+            self.costs = CostCritics(settings, learner, self.expected_values, tau)
+        if demands.lessons:
+            self._apprenticeship = Apprenticeship(learner, self.source.samples)
 
     def deployed_critic(self) -> DeployedCritic:
         return action_critic(self.critics)
@@ -206,6 +227,19 @@ class SACObjective(ReplayObjective):
         ]
         return _DISCRETE_ENTROPY_SHARE * sum(mask.float().sum(-1).log().sum(-1) for mask in legal)
 
+    def _as_demanded(
+        self, value: Tensor, features: Tensor, batch: Batch, distribution: ActionDistribution, results: Tensors
+    ) -> Tensor:
+        """Takes the costs and the distance from the teacher off the value, each in the size of its advantages."""
+        with torch.no_grad(), self.critics.judging():
+            size = advantage_size(value, self.actor_value(self.critics(features, batch.columns)), batch)
+        if self.costs:
+            value = self.costs.penalised(value, size, batch, distribution)
+        if self.learner.demands.lessons:
+            results["teacher_distance"] = imitation_loss(distribution, batch.columns)
+            value = value - _TEACHER_PULL * self.learner.teacher_pull * size * results["teacher_distance"]
+        return value
+
     def actor_loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         batch = Batch(minibatch, self.policy)
         distribution = self.policy.head(batch.now(self.policy.body), batch.mask)
@@ -213,8 +247,11 @@ class SACObjective(ReplayObjective):
             features = batch.now(self.critics.body, critic=True)
         with self.critics.judging():
             values, entropy = self.expected_values(self.critics, features, distribution)
-        loss = -batch.mean(self.actor_value(values) + self.temperature * entropy)
+        value = self.actor_value(values)
         results = {"entropy": batch.mean(entropy)}
+        if self.costs or self.learner.demands.lessons:
+            value = self._as_demanded(value, features, batch, distribution, results)
+        loss = -batch.mean(value + self.temperature * entropy)
         if self._fixed is None:
             surplus = batch.mean(entropy.detach() - self.wanted_entropy(distribution))
             # The temperature's loss is written so that it has its gradient but adds 0 to the logged loss.
@@ -224,6 +261,16 @@ class SACObjective(ReplayObjective):
 
     def learn(self, minibatch: Arrays) -> Array:
         errors = self.train_critics(minibatch)["error"]
-        if (self.updates + 1) % self.policy_delay == 0:
+        if self.costs:
+            self.costs.minimize(minibatch)
+        if (self.updates + 1) % self.policy_delay == 0 and not self.learner.is_imitating:
             self.train_actor(minibatch)
         return errors
+
+    def update(self, table: Table) -> None:
+        if self.costs:
+            self.costs.observe(table)
+        super().update(table)
+
+    def imitate(self) -> None:
+        self._apprenticeship.update()

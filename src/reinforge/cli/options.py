@@ -25,7 +25,18 @@ AlgorithmName = Annotated[
 ]
 Episodes = Annotated[int, typer.Option(metavar="N", help="The number of episodes to play.")]
 RunSeed = Annotated[int | None, typer.Option(metavar="N", help="The random seed. Default: the run's seed.")]
-Which = Annotated[str, typer.Option(metavar="WHICH", help="The checkpoint to use: latest, best or a number of steps.")]
+Which = Annotated[
+    str | None,
+    typer.Option(
+        metavar="WHICH",
+        help="The checkpoint to use: latest, best or a number of steps. Default: latest, or with constraints best.",
+    ),
+]
+AnyPlayer = Annotated[
+    str, typer.Argument(metavar="PLAYER", help="A run folder. With --env, any player: module:name, a zip or `random`.")
+]
+EnvArgs = Annotated[str, typer.Option(metavar="YAML", help="The env's arguments, such as '{max_cycles: 50}'.")]
+Wrappers = Annotated[str | None, typer.Option(metavar="YAML", help="A list of env wrappers, as in an experiment.")]
 Explore = Annotated[bool, typer.Option("--explore", help="Sample actions instead of acting greedily.")]
 MaxSteps = Annotated[
     int | None,

@@ -11,7 +11,9 @@ from typing import Annotated, Any, Literal
 import typer
 
 from reinforge.cli.options import (
+    AnyPlayer,
     AsJson,
+    EnvArgs,
     Episodes,
     Explore,
     MaxSteps,
@@ -21,6 +23,7 @@ from reinforge.cli.options import (
     RunSeed,
     TrustCode,
     Which,
+    Wrappers,
 )
 from reinforge.core.errors import SettingsError
 
@@ -30,8 +33,17 @@ def _in_json(columns: Mapping[str, Any]) -> dict[str, list[float | None]]:
     return {name: [None if math.isnan(value) else value for value in own.tolist()] for name, own in columns.items()}
 
 
+def _env_settings(env_args: str, wrappers: str | None) -> dict[str, Any]:
+    from reinforge.storage.yaml_form import parse_yaml
+
+    settings = {"env_args": parse_yaml(env_args, "--env-args")}
+    if wrappers is not None:
+        settings["wrappers"] = parse_yaml(wrappers, "--wrappers")
+    return settings
+
+
 def evaluate(
-    path: RunDir,
+    player: AnyPlayer,
     episodes: Annotated[
         int | None, typer.Option(metavar="N", help="The number of episodes to play. Default: 10, or each prompt once.")
     ] = None,
@@ -40,27 +52,33 @@ def evaluate(
         int | None,
         typer.Option(metavar="N", help="The seed of the episodes. Default: the run's evaluation.seed, or 0."),
     ] = None,
-    checkpoint: Which = "latest",
+    checkpoint: Which = None,
     env: OtherEnv = None,
+    env_args: EnvArgs = "{}",
+    wrappers: Wrappers = None,
     max_steps: MaxSteps = None,
     as_json: AsJson = False,
 ) -> None:
-    """Play episodes with a run's policy, and print the returns."""
+    """Play episodes with a run's policy or any other player, and print the returns."""
     from reinforge.envs.infos import COST, means
-    from reinforge.tools.run import Run
+    from reinforge.tools import playing
 
-    run = Run(path, env)
-    result = run.evaluate(episodes, explore=explore, seed=seed, checkpoint=checkpoint, env=env, max_steps=max_steps)
+    given = _env_settings(env_args, wrappers)
+    result = playing.evaluate(
+        player, env, episodes, explore=explore, seed=seed, checkpoint=checkpoint, max_steps=max_steps, **given
+    )
     if as_json:
         data = {name: getattr(result, name) for name in ("mean_return", "std_return", "mean_length")} | asdict(result)
         data |= {"finals": _in_json(result.finals), "totals": _in_json(result.totals)}
+        data["baselines"] = {name: own.returns for name, own in result.baselines.items()}
         print(json.dumps(data))
         return
     print(
         f"Mean return {result.mean_return:.2f} (deviation {result.std_return:.2f}) "
         f"over {len(result.returns)} episodes of {result.mean_length:.1f} steps on average"
     )
-    own = run.experiment.evaluation
+    run = playing.as_run(player)
+    own = run.experiment.evaluation if run else None
     if own and own.explore and not explore:
         print("The policy acted greedily. To sample its actions, as this run's own evaluation did, pass --explore.")
     if len(result.by_agent) > 1 and not result.versus:
@@ -73,54 +91,52 @@ def evaluate(
     for opponent, records in result.versus.items():
         for seat, record in records.items():
             print(f"As {seat} against {opponent}: {record}")
+    if result.gains or result.costs:
+        print(f"Verdict: {'; '.join(result.verdict())}.")
 
 
 def record(
-    path: RunDir,
+    player: AnyPlayer,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The dataset's folder, which must be new or empty.")],
     episodes: Episodes = 10,
     explore: Explore = False,
     seed: RunSeed = None,
-    checkpoint: Which = "latest",
+    checkpoint: Which = None,
     env: OtherEnv = None,
+    env_args: EnvArgs = "{}",
+    wrappers: Wrappers = None,
     data_format: Annotated[
         Literal["hdf5", "arrow"], typer.Option("--format", help="Minari's storage format.")
     ] = "hdf5",
     max_steps: MaxSteps = None,
 ) -> None:
-    """Play episodes with a run's policy, write them as a Minari dataset, and print its folder."""
-    from reinforge.tools.run import Run
+    """Play episodes with any player, write them as a Minari dataset, and print its folder."""
+    from reinforge.tools import playing
 
-    folders = Run(path, env).record(
-        out, episodes, explore=explore, seed=seed, checkpoint=checkpoint, format=data_format, max_steps=max_steps
-    )
+    given: dict[str, Any] = _env_settings(env_args, wrappers) | {"format": data_format, "max_steps": max_steps}
+    folders = playing.record(player, out, env, episodes, explore=explore, seed=seed, checkpoint=checkpoint, **given)
     print(*folders, sep="\n")
 
 
 def arena(
     env: Annotated[str, typer.Argument(metavar="ENV", help="A multi-agent env: an id or module:callable.")],
     contestants: Annotated[
-        list[str], typer.Argument(metavar="CONTESTANT...", help="Runs, checkpoint folders or `random`.")
+        list[str], typer.Argument(metavar="CONTESTANT...", help="Runs, checkpoint folders, module:name or `random`.")
     ],
     games: Annotated[
         int, typer.Option(metavar="N", min=1, help="The number of games for each pair, from each seat.")
     ] = 100,
     explore: Explore = False,
     seed: Annotated[int, typer.Option(metavar="N", min=0, help="The random seed.")] = 0,
-    env_args: Annotated[
-        str, typer.Option(metavar="YAML", help="The env's arguments, such as '{max_cycles: 50}'.")
-    ] = "{}",
-    wrappers: Annotated[str, typer.Option(metavar="YAML", help="A list of env wrappers, as in an experiment.")] = "[]",
+    env_args: EnvArgs = "{}",
+    wrappers: Wrappers = None,
     as_json: AsJson = False,
 ) -> None:
-    """Play a round-robin tournament between runs, and print the results by seat and the ratings."""
-    from reinforge.storage.yaml_form import parse_yaml
+    """Play a round-robin tournament between players, and print the results by seat and the ratings."""
     from reinforge.tools.tournament import round_robin
     from reinforge.training.experiment import Experiment
 
-    given = Experiment(
-        env=env, env_args=parse_yaml(env_args, "--env-args"), wrappers=parse_yaml(wrappers, "--wrappers")
-    )
+    given = Experiment(env=env, **_env_settings(env_args, wrappers))
     standings = round_robin(given.source(), contestants, games, explore, seed)
     print(json.dumps(asdict(standings)) if as_json else standings)
 
@@ -134,7 +150,7 @@ def estimate(
     gamma: Annotated[float, typer.Option(metavar="X", help="The discount of the return that is estimated.")] = 1.0,
     explore: Explore = False,
     policy: PolicyName = None,
-    checkpoint: Which = "latest",
+    checkpoint: Which = None,
     seed: Annotated[int, typer.Option(metavar="N", min=0, help="The random seed.")] = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -146,7 +162,13 @@ def estimate(
     if words.keys() - {"dataset"}:
         raise SettingsError("an estimate takes only the settings of `dataset`")
     found = tool.estimate(
-        path, words.get("dataset"), gamma=gamma, explore=explore, name=policy, checkpoint=checkpoint, seed=seed
+        path,
+        words.get("dataset"),
+        gamma=gamma,
+        explore=explore,
+        name=policy,
+        checkpoint=checkpoint or "latest",
+        seed=seed,
     )
     if as_json:
         methods = {name: estimated._asdict() for name, estimated in found.methods.items()}
@@ -156,7 +178,7 @@ def estimate(
 
 
 def play(
-    path: RunDir,
+    player: AnyPlayer,
     video: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write an .mp4 or .gif instead of opening a window.")
     ] = None,
@@ -164,18 +186,16 @@ def play(
     max_steps: Annotated[int, typer.Option(metavar="N", min=1, help="Stop after N steps in total.")] = 10_000,
     explore: Explore = False,
     seed: RunSeed = None,
-    checkpoint: Which = "latest",
+    checkpoint: Which = None,
     env: OtherEnv = None,
+    env_args: EnvArgs = "{}",
+    wrappers: Wrappers = None,
 ) -> None:
-    """Watch a run's policy, and print each episode's return."""
-    from reinforge.storage.folder import RunFolder
-    from reinforge.storage.loading import load_all
-    from reinforge.tools import video as playing
-    from reinforge.training.overrides import stored_experiment
+    """Watch a run's policy or any other player, and print each episode's return."""
+    from reinforge.tools import playing
 
-    experiment = stored_experiment(RunFolder.open(path), env=env, seed=seed)
-    settings = experiment.settings_to_play(episodes, explore)
-    for episode in playing.play(experiment, settings, load_all(path, checkpoint, frozen=True), video, max_steps):
+    given: dict[str, Any] = _env_settings(env_args, wrappers) | {"video": video, "max_steps": max_steps}
+    for episode in playing.play(player, env, episodes, explore=explore, seed=seed, checkpoint=checkpoint, **given):
         returns = ", ".join(f"{agent} {earned:.2f}" for agent, earned in episode.returns.items())
         print(f"{episode.length} steps, return of {returns}")
 
@@ -202,7 +222,7 @@ def export(
         Path, typer.Argument(metavar="FILE.onnx", help="The file to write, or for a language model the folder.")
     ],
     policy: PolicyName = None,
-    checkpoint: Which = "latest",
+    checkpoint: Which = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Export the greedy policy, with its preprocessing, as one ONNX file that is checked over an episode.
@@ -231,7 +251,7 @@ def serve(
         ),
     ] = None,
     policy: PolicyName = None,
-    checkpoint: Which = "latest",
+    checkpoint: Which = None,
     explore: Explore = False,
     trust_code: TrustCode = False,
     max_body_bytes: Annotated[int, typer.Option(metavar="N", min=1, help="The largest request body, in bytes.")] = 4

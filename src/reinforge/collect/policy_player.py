@@ -60,6 +60,9 @@ class RolloutSettings(NamedTuple):
 class PolicyPlayer(Player):
     """A player that acts by a policy. With `learning`, it also records rollouts."""
 
+    needs_each_step = False
+    """Whether `act` must be called for every step of this rollout, so that no unroller may take its place."""
+
     def __init__(
         self,
         policy: NetworkPolicy,

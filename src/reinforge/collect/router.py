@@ -15,6 +15,17 @@ class PolicyRouter:
         self.players = dict(players)
         self._name_of = name_of
 
+    @classmethod
+    def joining(cls, routers: Mapping[str, "PolicyRouter"], choose: Callable[[NewAgent], str]) -> "PolicyRouter":
+        """Returns a router that hands each agent to the one of these that `choose` names."""
+        players = {f"{key}/{name}": own for key, router in routers.items() for name, own in router.players.items()}
+
+        def name_of(new: NewAgent) -> str:
+            key = choose(new)
+            return f"{key}/{routers[key].assign(new)}"
+
+        return cls(players, name_of)
+
     def assign(self, new: NewAgent) -> str:
         """Returns the name of the player for an agent that starts a trajectory."""
         return self._name_of(new)

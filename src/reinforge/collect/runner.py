@@ -121,7 +121,7 @@ class Runner:
 
     def _unroll(self, most: int, progress: RolloutProgress) -> bool:
         """Takes up to this many steps on the fast path, and returns whether it took any."""
-        if self.unroller is None:
+        if self.unroller is None or self.unroller.player.needs_each_step:
             return False
         (rows,) = self._ready
         assert rows is not None

@@ -3,6 +3,8 @@
 import ast
 import importlib.util
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -22,6 +24,16 @@ def use_script(script: Path | None) -> None:
     """Sets the training script of the run that is being opened."""
     global _script
     _script = script
+
+
+@contextmanager
+def keeping_script() -> Iterator[None]:
+    """Lets the block open another run, after which names are looked up in this run's script again."""
+    script = _script
+    try:
+        yield
+    finally:
+        use_script(script)
 
 
 def _is_guarded(script: Path) -> bool:

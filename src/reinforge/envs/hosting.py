@@ -1,12 +1,14 @@
 """Opens envs for playing whole episodes, in this process or in workers."""
 
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from reinforge.envs.adapter import Adapter
 from reinforge.envs.errors import NeedsThisProcess
+from reinforge.envs.info_columns import InfoColumns
 from reinforge.envs.process.restarts import Restarts
 from reinforge.envs.source import EnvSource
 
@@ -54,6 +56,24 @@ class EnvHost:
             # Training kept its envs in separate processes. That is not possible here, so only one env runs at a time.
             num_envs = 1
         return self.source.with_options(stride=num_envs).open(num_envs, seed)
+
+    @contextmanager
+    def serving(self, is_code: bool) -> Iterator[None]:
+        """Suits the envs that are opened inside `with` to a player, if that is the user's own code.
+
+        Code gets the infos. It plays in one env at a time, since a function may keep state where no copy reaches.
+        """
+        source = self.source
+        most_envs = self.most_envs
+        if is_code:
+            self.source = source.with_options(info_columns=InfoColumns(for_players=True))
+            self.most_envs = 1
+        try:
+            yield
+        finally:
+            if is_code:
+                self.source = source
+                self.most_envs = most_envs
 
     def close(self) -> None:
         while self._idle:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.spaces.leaves import Array
+from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.step_infos import SPENT
 from reinforge.spaces.values import DEEPEST_INFO, as_numbers, numbers_in
 
 COST = "cost"
@@ -81,6 +82,12 @@ class BatchTotals:
         given = given & np.isfinite(column).ravel()
         np.add(self._sums[name], column.ravel(), out=self._sums[name], where=given)
         self._given[name] |= given
+
+    def columns_for(self, costs: Sequence[str]) -> Arrays:
+        """Returns the column `SPENT` with each env's totals of these numbers, or nothing if there are none."""
+        if not costs:
+            return {}
+        return {SPENT: np.stack([self._sums.get(name, np.zeros(self._num_envs)) for name in costs], 1)}
 
     def take(self, index: int) -> Numbers:
         """Returns the totals of one env's episode, and starts those of its next one."""

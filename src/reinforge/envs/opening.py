@@ -12,6 +12,7 @@ from reinforge.envs.adapter import Adapter
 from reinforge.envs.attributes import set_attributes
 from reinforge.envs.copies import refuse_shared_simulator
 from reinforge.envs.errors import another_copy
+from reinforge.envs.info_columns import InfoColumns
 from reinforge.envs.isolation import may_share_state
 
 Assign = Callable[[Any, Mapping[str, Any]], None]
@@ -34,6 +35,7 @@ class EnvOptions:
     """Whether an algorithm joins the rows that the agents have in one step."""
     keeps_infos: Literal["never", "if_read", "always"] = "never"
     """Whether rows hold each step's info, for hindsight replay. `if_read` asks the env's own reward function."""
+    info_columns: InfoColumns = InfoColumns()  # noqa: RUF009
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from reinforge.data.replay import Sequences
 from reinforge.data.replay.hindsight import AnyHer, Hindsight
 from reinforge.data.table import ROW_COLUMNS, OfflineData, Table, name_is_taken
 from reinforge.learner.adaptive_rate import AdaptiveRate
+from reinforge.learner.demands import Demands
 from reinforge.learner.losses import build_loss, what_followed, with_added
 from reinforge.learner.minibatches import MEMORIES, Splitter, by_sequence, sequences_for, uploaded
 from reinforge.learner.minimizer import LossFunction, Microbatches, Minimizer
@@ -44,6 +45,7 @@ from reinforge.spaces.values import as_number
 AnyPolicy = TypeVar("AnyPolicy", bound=Policy, default=NetworkPolicy, covariant=True)
 
 _ADAM = Part("optimizer", "adam")
+_NO_DEMANDS = Demands()
 _FEWEST_EVALUATED = 256
 _RISING_CORRECTION = Schedule(start=0.4, end=1)
 SHARED_STATE = "objective", "reward_model", "optimizers", "rate_factors"
@@ -70,6 +72,7 @@ class Learner(Generic[AnyPolicy]):
         critic_warmup: int = 0,
         in_bfloat16: bool = False,
         make_env: Callable[[], Any] = lambda: None,
+        demands: Demands = _NO_DEMANDS,
     ) -> None:
         self.policy = policy
         self.dataset = dataset
@@ -79,6 +82,11 @@ class Learner(Generic[AnyPolicy]):
         self.random = np.random.default_rng(derive_seed(seed, "sampling"))
         """The generator for choosing minibatches."""
         self.progress = Progress(0, 0, 0.0)
+        self.demands = demands
+        self.multipliers = torch.zeros(len(demands.costs), device=policy.device)
+        """Each constraint's present Lagrange multiplier."""
+        self.teacher_pull = torch.zeros((), device=policy.device)
+        """How strongly the policy is now held to its teacher, from 1 down to 0."""
         self.replay: Stateful | None = None
         """The replay buffer, if there is one. It is saved apart, as it is too large to keep in every checkpoint."""
         self.minimizers: list[Minimizer] = []
@@ -315,11 +323,13 @@ class Learner(Generic[AnyPolicy]):
         name: str = "",
         after: Callable[[], None] | None = None,
         microbatches: Microbatches | None = None,
+        warms_up: bool = True,
     ) -> Minimizer:
         """Returns a function that takes one gradient step of the modules on a minibatch's loss.
 
         `after` runs after each step, for example to move a target network. `microbatches` splits a minibatch into
-        parts whose losses add up, so that only one is in memory at a time.
+        parts whose losses add up, so that only one is in memory at a time. Without `warms_up`, it also moves the
+        actor while that otherwise waits for its critic.
         """
         owner = nn.ModuleList(modules).to(self.policy.device)
         if len(self._added_losses) and not self._has_added and self._actor & set(owner.parameters()):
@@ -338,7 +348,7 @@ class Learner(Generic[AnyPolicy]):
         if not not_of_critic.issuperset(optimizer.optimised):
             self._trains_critic = True
         held: list[Tensor] = []
-        if self._critic_warmup:
+        if warms_up and (self._critic_warmup or self.demands.lessons):
             held = [weights for weights in owner.parameters() if weights in self._actor]
         name = self._free_name(name)
         rate = self.schedule(f"{name}_learning_rate" if name else "learning_rate", learning_rate)
@@ -366,6 +376,11 @@ class Learner(Generic[AnyPolicy]):
         self._logged[name].append(number)
 
     @property
+    def is_imitating(self) -> bool:
+        """Whether the policy still learns from its teacher alone."""
+        return self.demands.lessons is not None and self.progress.before < self.demands.lessons.imitating
+
+    @property
     def engine(self) -> str:
         return engine_of(self._steps)
 
@@ -376,7 +391,12 @@ class Learner(Generic[AnyPolicy]):
         scheduled = self._schedules.advance(progress.fraction)
         scheduled |= {name: rate.apply() for name, rate in self._adaptive_rates.items()}
         is_warming = progress.before < self._critic_warmup
-        self._warming.fill_(is_warming)
+        self._warming.fill_(is_warming or self.is_imitating)
+        if self.demands.costs:
+            self.multipliers.copy_(torch.tensor(progress.multipliers))
+        if self.demands.lessons and self.demands.lessons.fading:
+            scheduled["teacher_pull"] = self.demands.lessons.pull(progress.before)
+            self.teacher_pull.fill_(scheduled["teacher_pull"])
         plan = UpdatePlan(
             policy=policy,
             update_objective=self.objective.update,
@@ -387,7 +407,8 @@ class Learner(Generic[AnyPolicy]):
             gamma=self._gamma,
             dataset=self.dataset,
             is_first=progress.before == 0,
-            is_warming=is_warming,
+            is_warming=is_warming and not self.is_imitating,
+            imitate=self.objective.imitate if self.is_imitating else None,
         )
         if table:
             table.inputs = self._inputs

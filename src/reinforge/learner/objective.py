@@ -30,6 +30,10 @@ class Objective(nn.Module, Generic[AnyPolicy]):
         """Learns from one rollout. A subclass must define it."""
         raise NotImplementedError
 
+    def imitate(self) -> None:
+        """Brings the policy nearer to its teacher, after an `update`. An algorithm that takes one defines it."""
+        raise NotImplementedError
+
     def deployed_critic(self) -> DeployedCritic | None:
         """Returns the critic whose values an actor reports, if there is one."""
         return None

@@ -49,3 +49,5 @@ class Progress:
     """The env steps including that rollout."""
     fraction: float
     """The fraction of the run that lay before that rollout, from 0 to 1."""
+    multipliers: tuple[float, ...] = ()
+    """The Lagrange multiplier of each constraint."""

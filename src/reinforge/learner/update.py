@@ -38,6 +38,8 @@ class UpdatePlan:
     """Whether the run has taken no step before this table."""
     is_warming: bool
     """Whether the actor stays as it is while the critic warms up. Its observation statistics then do too."""
+    imitate: Callable[[], None] | None
+    """The steps toward the teacher, if any. They come last, to fit the statistics with which the policy will act."""
 
     def phases(self, table: Table | None) -> list[Phase]:
         """Returns the phases. A learner without a table gets as many as those with one, and runs none of them.
@@ -65,6 +67,9 @@ class UpdatePlan:
         phases.append(partial(self._fit, rows=rows, connectors=policy.critic_connectors))
         if self.hindsight and not self.is_warming:
             phases.append(partial(self._fit_swapped_goals, rows=rows))
+        imitate = self.imitate
+        if imitate:
+            phases.append(lambda _: imitate())
         return phases
 
     def _observe_rollout(self, table: Table) -> None:

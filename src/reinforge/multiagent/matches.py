@@ -1,27 +1,23 @@
 """Plays matches between two contestants, and counts the results from each side."""
 
 import math
-from collections.abc import Generator, Mapping, Sequence
+import zlib
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, stdev
 
 from reinforge.capture import Engine
-from reinforge.collect import Player, PolicyRouter
+from reinforge.collect import PolicyRouter
+from reinforge.collect.episode_log import EpisodeLog, Trajectory
 from reinforge.collect.play import play
 from reinforge.core.errors import SettingsError
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
 from reinforge.envs import EnvHost, EnvInfo, Episode
-from reinforge.envs.adapter import NewAgent
-from reinforge.multiagent.players import choose_policy
-from reinforge.multiagent.policy_map import PolicyMap
+from reinforge.multiagent.contestant import Contestant
 from reinforge.multiagent.sides import Payoff, Sides, Teams, has_stakes
-from reinforge.players.kinds import player_for
-from reinforge.players.seat import Seat
-from reinforge.players.uniform import RANDOM
-from reinforge.policy import Policy
 
 _Z = 1.96
 _PROBING_GAMES = 20
@@ -39,6 +35,15 @@ def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
 def interval_of(mean: float, error: float) -> tuple[float, float]:
     """Returns the 95% interval, by the normal approximation."""
     return mean - _Z * error, mean + _Z * error
+
+
+def score_interval(score: float, games: float) -> tuple[float, float]:
+    """Returns the 95% interval of a share of wins (Wilson 1927). With draws, it is wider than it needs to be."""
+    pull = _Z**2 / games
+    reach = _Z * math.sqrt((score * (1 - score) + pull / 4) / games)
+    low = (score + pull / 2 - reach) / (1 + pull)
+    high = (score + pull / 2 + reach) / (1 + pull)
+    return max(low, 0.0), min(high, 1.0)
 
 
 def with_interval(mean: float, error: float) -> str:
@@ -74,12 +79,8 @@ class Record:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """The 95% interval of the score (Wilson 1927). With draws, it is wider than it needs to be."""
-        pull = _Z**2 / self.games
-        reach = _Z * math.sqrt((self.score * (1 - self.score) + pull / 4) / self.games)
-        low = (self.score + pull / 2 - reach) / (1 + pull)
-        high = (self.score + pull / 2 + reach) / (1 + pull)
-        return max(low, 0.0), min(high, 1.0)
+        """The 95% interval of the score."""
+        return score_interval(self.score, self.games)
 
     @property
     def return_interval(self) -> tuple[float, float]:
@@ -93,25 +94,14 @@ class Record:
         return f"{counts}: score {self.score:.3f} ({low:.3f} to {high:.3f}), mean return {earned}"
 
 
-@dataclass(frozen=True)
-class Contestant:
-    """One party to a match, which plays with a run's policies or at random."""
-
-    policies: Mapping[str, Policy] | None = None
-    """With None, the contestant plays at random."""
-    explore: bool = False
-
-    def player(self, seat: Seat) -> tuple[str, Player]:
-        """Returns a player for the agent that the seat is named after, and the name under which agents share it."""
-        if self.policies is None:
-            return seat.name, player_for(RANDOM, seat)
-        policy = choose_policy(self.policies, "", seat.name, seat.agent)
-        # The members of a team that acts together need one player.
-        if policy.spec.acts_as_team:
-            name = next(iter(policy.spec.agents))
-        else:
-            name = seat.name
-        return name, player_for(policy, seat)
+def _checksum(trajectories: list[Trajectory]) -> int:
+    """Returns a number that differs between games whose observations, rewards or actions do."""
+    checksum = 0
+    for trajectory in trajectories:
+        for values in (*(row.values() for row in trajectory.seen), *trajectory.actions):
+            for value in values:
+                checksum = zlib.crc32(value.tobytes(), checksum)
+    return checksum
 
 
 @dataclass(frozen=True)
@@ -137,41 +127,50 @@ class Matches:
             return sides.joined_by_payoffs(game.returns for game in games)
 
     def play(
-        self, first: Contestant, side: str, second: Contestant, games: int, at_once: int | None = None
+        self,
+        first: Contestant,
+        side: str,
+        second: Contestant,
+        games: int,
+        at_once: int | None = None,
+        log: EpisodeLog | None = None,
     ) -> Generator[Episode, None, None]:
         """Yields games in which the first contestant takes one side, and the second takes all others."""
         seed = derive_seed(self.seed, side)
         # Finding the sides takes envs, so it comes before these are opened.
         sides = None if first is second else self.sides
+        contestants = {"first": first, "second": second}
 
-        def plays_first(agent: str) -> bool:
-            return sides is not None and sides.of(agent) == side
+        def party_of(agent: str) -> str:
+            if sides is not None and sides.of(agent) == side:
+                return "first"
+            return "second"
 
         def router_for(env: EnvInfo) -> PolicyRouter:
-            policy_map = PolicyMap({}, env.agents)
-            players: dict[str, Player] = {}
-            names: dict[tuple[bool, str], str] = {}
-            for agent, group in env.agents.items():
-                is_first = plays_first(agent)
-                contestant = first if is_first else second
-                seat = Seat(agent, env.groups[group], derive_seed(seed, agent), self.engine, contestant.explore)
-                name, player = contestant.player(seat)
-                key = f"{is_first}/{name}"
-                names[is_first, agent] = key
-                names[is_first, policy_map.known[agent]] = key
-                players[key] = player
+            routers = {}
+            for party, contestant in contestants.items():
+                agents = [agent for agent in env.agents if party_of(agent) == party]
+                routers[party] = contestant.router(env, agents, seed, self.engine)
+            router = PolicyRouter.joining(routers, lambda new: party_of(new.agent))
+            return log.router(router) if log else router
 
-            def name_of(new: NewAgent) -> str:
-                if new.agent in env.agents:
-                    known = new.agent
-                else:
-                    known = policy_map.name_of(new)
-                return names[plays_first(new.agent), known]
-
-            return PolicyRouter(players, name_of)
-
-        with play(self.envs, at_once or games, seed, router_for) as runner:
+        with (
+            self.envs.serving(first.is_code or second.is_code),
+            play(self.envs, at_once or games, seed, router_for) as runner,
+        ):
             yield from runner.play(games)
+
+    def payoffs(self, first: Contestant, side: str, second: Contestant, games: int) -> list[Payoff]:
+        """Returns how each game went for the first contestant. If all were the very same game, it counts once."""
+        log = EpisodeLog()
+        payoffs = []
+        checksums = set()
+        for game in self.play(first, side, second, games, log=log):
+            payoffs.append(self.sides.payoff(game.returns, side))
+            checksums.add(_checksum(log.take(game)))
+        if len(checksums) == 1:
+            return payoffs[:1]
+        return payoffs
 
     def records(self, first: Contestant, second: Contestant, games: int) -> dict[str, Record]:
         """Returns the first contestant's record from each side."""

@@ -18,7 +18,13 @@ OPPONENT = "opponent"
 
 class _Game(NamedTuple):
     side: str
-    slot: int
+    slot: int | str
+    """The slot of the opposing snapshot, or the name of one of `self_play.opponents`."""
+
+
+def _prefix(slot: int | str) -> str:
+    """Returns how the names of an opponent's players begin."""
+    return f"{OPPONENT}/{slot!r}/"
 
 
 class Matchmaker(PolicyRouter):
@@ -33,10 +39,13 @@ class Matchmaker(PolicyRouter):
         name_of: Callable[[NewAgent], str],
         learning: Mapping[str, Policy],
         opponent_player: Callable[[str, Policy], Player],
+        given: Mapping[str, PolicyRouter],
         settings: SelfPlay,
         sides: Sides,
         seed: int,
     ) -> None:
+        """`given` has the players of each of `self_play.opponents`."""
+        self._given = given
         self._settings = settings
         self._sides = sides
         self._random = np.random.default_rng(seed)
@@ -45,8 +54,10 @@ class Matchmaker(PolicyRouter):
         all_players = dict(players)
         for number, slot in enumerate(self._slots):
             for name, policy in slot.items():
-                key = f"{OPPONENT}/{number}/{name}"
+                key = f"{_prefix(number)}{name}"
                 all_players[key] = opponent_player(key, policy)
+        for opponent, router in given.items():
+            all_players |= {f"{_prefix(opponent)}{name}": player for name, player in router.players.items()}
         super().__init__(all_players, name_of)
         self._loaded: list[int | None] = [None] * len(self._slots)
         self._games: dict[int, _Game | None] = {}
@@ -65,13 +76,18 @@ class Matchmaker(PolicyRouter):
                 policy.load_snapshot(weights[steps][name])
         self._chances = {steps: chance for steps, chance in chances.items() if steps in self._loaded}
 
+    def _next_side(self) -> str:
+        self._turn += 1
+        return self._sides.names[self._turn % len(self._sides.names)]
+
     def _new_game(self) -> _Game | None:
+        if self._given and self._random.random() < self._settings.opponent_share:
+            return _Game(self._next_side(), list(self._given)[self._random.integers(len(self._given))])
         if not self._chances or self._random.random() < self._settings.mirror:
             return None
         ends = np.cumsum(list(self._chances.values()))
         snapshot = list(self._chances)[int(np.searchsorted(ends, self._random.random() * ends[-1]))]
-        self._turn += 1
-        return _Game(self._sides.names[self._turn % len(self._sides.names)], self._loaded.index(snapshot))
+        return _Game(self._next_side(), self._loaded.index(snapshot))
 
     def assign(self, new: NewAgent) -> str:
         if new.env_index not in self._games:
@@ -80,18 +96,21 @@ class Matchmaker(PolicyRouter):
         game = self._games[new.env_index]
         if game is None or self._sides.of(new.agent) == game.side:
             return name
-        return f"{OPPONENT}/{game.slot}/{name}"
+        if isinstance(game.slot, str):
+            name = self._given[game.slot].assign(new)
+        return f"{_prefix(game.slot)}{name}"
 
     def ended(self, episode: Episode) -> None:
         game = self._games.pop(episode.world, None)
-        if game is not None:
+        if game is None:
+            return
+        if isinstance(game.slot, int):
             snapshot = self._loaded[game.slot]
             assert snapshot is not None
             self.results.append(Result(snapshot, self._sides.payoff(episode.returns, game.side)))
-            prefix = f"{OPPONENT}/{game.slot}/"
-            episode.policies = {
-                key: OPPONENT if name.startswith(prefix) else name for key, name in episode.policies.items()
-            }
+        for agent, name in episode.policies.items():
+            if name.startswith(_prefix(game.slot)):
+                episode.policies[agent] = OPPONENT
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {

@@ -24,7 +24,7 @@ from reinforge.core.registry import find_function, write_function
 from reinforge.core.settings import Settings, suggestion
 from reinforge.envs.adapter import NewAgent
 from reinforge.envs.info import ONLY_AGENT
-from reinforge.players.kinds import kind_of
+from reinforge.multiagent.given_players import AnyPlayer
 from reinforge.policy import Network
 from reinforge.policy.networks.spec import DEFAULT_POLICY
 
@@ -47,16 +47,6 @@ Agents = Annotated[
 ]
 
 
-def _read_script(given: Any) -> Any:
-    if isinstance(given, str):
-        is_known = ":" in given
-    else:
-        is_known = given is None or kind_of(given) is not None
-    if not is_known:
-        raise ValueError(f"should be a function or module:name, but is {given!r}")
-    return given
-
-
 class PolicySettings(Settings):
     """One entry of `policies`. It says which agents use a policy, and how that policy learns or plays."""
 
@@ -74,8 +64,8 @@ class PolicySettings(Settings):
     """A run or a checkpoint whose policy plays without learning."""
     random: bool = False
     """Whether the agents take random legal actions."""
-    script: Annotated[Any, PlainValidator(_read_script), PlainSerializer(write_function)] = None
-    """A function that returns an action for an observation, and may take an info too."""
+    script: AnyPlayer | None = None
+    """A player that acts for the agents, such as a function of the observation."""
 
     @model_validator(mode="after")
     def _one_role(self) -> Self:

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from openskill.models import PlackettLuce, PlackettLuceRating
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, model_validator
 
 from reinforge.core.settings import Count, Fraction, Settings, from_switch
+from reinforge.multiagent.given_players import NamedPlayers
 from reinforge.multiagent.sides import Payoff, Teams
 from reinforge.policy import Policy
 from reinforge.policy.attributes import frozen_copy
@@ -33,8 +34,18 @@ class SelfPlay(Settings):
     """How a game's opponent is picked from the snapshots. `prioritized` prefers those that are hard to beat."""
     mirror: Fraction = 0.5
     """The fraction of games in which the learning policies play all sides."""
+    opponents: NamedPlayers = {}
+    """Players to train against besides the snapshots: one, a list or a dict of named ones."""
+    opponent_share: Fraction = 0.25
+    """The fraction of all games that is played against those. `mirror` divides the rest."""
     sides: Teams | None = None
     """Lists of agents that play together. Default: those whose names or payoffs show it."""
+
+    @model_validator(mode="after")
+    def _applicable(self) -> Self:
+        if not self.opponents:
+            self.refuse_changed(["opponent_share"], "needs self_play.opponents")
+        return self
 
 
 AnySelfPlay = Annotated[SelfPlay | None, BeforeValidator(from_switch)]

@@ -12,8 +12,12 @@ KINDS = (
     "reinforge.players.policies:NETWORK_POLICY",
     "reinforge.language.player:LANGUAGE_POLICY",
     "reinforge.players.uniform:RANDOM_PLAY",
+    "reinforge.players.predictor:PREDICTOR",
     "reinforge.players.scripted:SCRIPT",
+    "reinforge.players.controller:CONTROLLER",
 )
+
+WHAT_PLAYS = "a function, an object with `act` or `predict`, module:name of one, a run or `random`"
 
 
 def kind_of(given: Any) -> PlayerKind | None:
@@ -26,5 +30,5 @@ def player_for(given: Any, seat: Seat) -> Player:
     """Returns the player that acts by a policy, a script, or anything else that a kind recognises."""
     kind = kind_of(given)
     if kind is None:
-        raise SettingsError(f"policies.{seat.name}.script: should be a function, but is {given!r:.80}")
+        raise SettingsError(f"{seat.label} should be {WHAT_PLAYS}, but is {given!r:.80}")
     return kind.build(given, seat)

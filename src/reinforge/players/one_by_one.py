@@ -1,16 +1,39 @@
 """The base of players that take the env's own observation and give its own action, for one agent at a time."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 
 from reinforge.collect.player import AgentBatch, Player
-from reinforge.core.errors import EnvError
+from reinforge.core.errors import EnvError, SettingsError
 from reinforge.players.seat import Seat
-from reinforge.spaces import SpaceViolation
 from reinforge.spaces.leaves import Array, Arrays, Leaf
+from reinforge.spaces.step_infos import GIVEN
 from reinforge.spaces.values import conform, pick
+from reinforge.spaces.violation import SpaceViolation
+
+
+class Turn(NamedTuple):
+    """What one agent gets when it must act."""
+
+    slot: int
+    step: int
+    """The number of actions that it has taken in this episode."""
+    observation: Any
+    info: dict[str, Any]
+    """The env's info, with the `action_mask` if there is one."""
+    reward: float
+
+
+def _contains(leaf: Leaf, value: Array) -> bool:
+    space = leaf.space
+    if type(space) is spaces.Box:
+        # Gymnasium's own test takes longer than most rules do.
+        return bool(((space.low <= value) & (value <= space.high) & np.isfinite(value)).all())
+    return space.contains(value)
 
 
 class OneByOne(Player, ABC):
@@ -18,34 +41,57 @@ class OneByOne(Player, ABC):
 
     def __init__(self, seat: Seat) -> None:
         self.seat = seat
+        self._steps: dict[int, int] = {}
 
     @abstractmethod
-    def choose(self, slot: int, observation: Any, info: dict[str, Any]) -> Any:
-        """Returns the action of the agent in this slot. `info` has its `action_mask`, if the env gives one."""
+    def choose(self, turn: Turn) -> Any:
+        """Returns the agent's action."""
+
+    def join(self, slots: list[int]) -> None:
+        self._steps |= dict.fromkeys(slots, 0)
 
     def act(self, agents: AgentBatch, columns: Arrays) -> list[Array]:
-        actions = []
-        for row, slot in enumerate(agents.slot.tolist()):
-            actions.append(self._action(slot, {name: column[row].copy() for name, column in columns.items()}))
-        return [self._checked(leaf, actions) for leaf in self.seat.agent.action_leaves]
+        actions = [self._action(self._turn(slot, columns, row)) for row, slot in enumerate(agents.slot.tolist())]
+        return [np.array(leaf) for leaf in zip(*actions, strict=True)]
 
-    def _action(self, slot: int, row: Arrays) -> Any:
+    def _turn(self, slot: int, columns: Arrays, row: int) -> Turn:
         agent = self.seat.agent
-        observation = agent.observation_from(row)
-        info = {"action_mask": row["mask"].astype(np.int8)} if agent.mask else {}
-        try:
-            return self.choose(slot, observation, info)
-        except Exception as error:
-            raise EnvError(f"the script of '{self.seat.name}' raised {type(error).__name__}: {error}.") from error
+        own = {leaf.name: columns[leaf.name][row].copy() for leaf in agent.observation_leaves}
+        info = {}
+        if GIVEN in columns:
+            info = dict(columns[GIVEN][row] or {})
+        if agent.mask:
+            own["mask"] = columns["mask"][row]
+            info["action_mask"] = own["mask"].astype(np.int8)
+        step = self._steps.get(slot, 0)
+        self._steps[slot] = step + 1
+        return Turn(slot, step, agent.observation_from(own), info, float(columns["reward"][row]))
 
-    def _checked(self, leaf: Leaf, actions: list[Any]) -> Array:
-        """Returns one leaf of the actions, as [agents, ...]."""
-        name = self.seat.name
+    def _action(self, turn: Turn) -> list[Array]:
+        """Returns each leaf of the agent's action."""
         try:
-            values = [conform(leaf, pick(action, leaf.path), leaf.shape) for action in actions]
-        except SpaceViolation as error:
-            raise EnvError(f"the script of '{name}' gave a wrong action: {error}.") from None
-        for value in values:
-            if not leaf.space.contains(value):
-                raise EnvError(f"the script of '{name}' gave {value} for {leaf.name}, a {leaf.space}.")
-        return np.stack(values)
+            action = self.choose(turn)
+        except SettingsError:
+            raise
+        except Exception as error:
+            raise self._error(turn, f"raised {type(error).__name__}: {error}") from error
+        values = []
+        for leaf in self.seat.agent.action_leaves:
+            try:
+                # It is copied, since the player may reuse its array for the next agent.
+                value = conform(leaf, pick(action, leaf.path), leaf.shape).copy()
+            except SpaceViolation as error:
+                raise self._error(turn, f"gave a wrong action: {error}") from None
+            if not _contains(leaf, value):
+                raise self._error(turn, f"gave {value} for {leaf.name}, a {leaf.space}")
+            values.append(value)
+        return values
+
+    def _error(self, turn: Turn, problem: str) -> EnvError:
+        return EnvError(f"{self.seat.label} {problem.rstrip('.')}, at step {turn.step + 1} of an episode.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": list(self._steps.items())}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._steps = dict(state.get("steps", ()))

@@ -1,22 +1,27 @@
 """The player of a `NetworkPolicy`, be it learning or frozen."""
 
 from reinforge.collect import PolicyPlayer, RolloutSettings
+from reinforge.collect.taught_player import TaughtPlayer
 from reinforge.players.seat import PlayerKind, Seat
 from reinforge.policy import NetworkPolicy
 from reinforge.policy.exploration import Greedy, Sample
+from reinforge.policy.guided import Guided
 
 
 def _build(policy: NetworkPolicy, seat: Seat) -> PolicyPlayer:
     if seat.learning is None:
         return PolicyPlayer(policy, Sample() if seat.explore else Greedy(), seat.seed, seat.engine)
     algorithm = seat.learning.algorithm
-    extras: tuple[str, ...] = ()
+    extras = seat.learning.info_columns
     if algorithm.trains_agents_as_team:
         extras += ("tick",)
-    if getattr(algorithm, "her", None):
-        extras += seat.learning.hindsight_columns
     rollouts = RolloutSettings(algorithm.gamma, seat.learning.num_envs, extras)
-    return PolicyPlayer(policy, algorithm.build_exploration(policy), seat.seed, seat.engine, rollouts)
+    exploration = algorithm.build_exploration(policy)
+    if seat.learning.teacher is None:
+        return PolicyPlayer(policy, exploration, seat.seed, seat.engine, rollouts)
+    teacher, lessons = seat.learning.teacher
+    guided = Guided(exploration, policy.head.example, lessons.driving)
+    return TaughtPlayer(teacher, lessons.end, policy, guided, seat.seed, seat.engine, rollouts)
 
 
 NETWORK_POLICY = PlayerKind(lambda given: isinstance(given, NetworkPolicy), _build)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from reinforge.algorithms import Algorithm
 from reinforge.capture import Engine
 from reinforge.collect import Player
+from reinforge.learner.demands import Lessons
 from reinforge.spaces import AgentSpec
 
 
@@ -16,15 +17,17 @@ class Learning(NamedTuple):
     algorithm: Algorithm
     num_envs: int
     """The number of envs in all runners together."""
-    hindsight_columns: tuple[str, ...]
+    info_columns: tuple[str, ...]
+    """The columns from the env's infos that the learner needs."""
+    teacher: tuple[Player, Lessons] | None = None
 
 
 @dataclass(frozen=True)
 class Seat:
     """The place in an env that a player is to take."""
 
-    name: str
-    """The name of its entry in `policies`, for messages."""
+    label: str
+    """What messages call the player, such as `the teacher`."""
     agent: AgentSpec
     """The spaces of the agents that it acts for."""
     seed: int

@@ -16,7 +16,8 @@ from reinforge.policy.networks.joint import JointDistribution
 from reinforge.policy.networks.modes import evaluating, weight_noise
 from reinforge.policy.networks.team import PRESENT
 
-_EXPLORATION = "exploration/"
+EXPLORATION = "exploration/"
+"""This precedes the names of the exploration's part of an agent's state."""
 
 
 class Acting:
@@ -36,7 +37,7 @@ class Acting:
         self.training = num_envs is not None
         self._explorer_state = exploration.initial_state()
         self.initial_state = policy.connectors.initial_state() | policy.initial_memory(critic=self.training)
-        self.initial_state |= {_EXPLORATION + name: value for name, value in self._explorer_state.items()}
+        self.initial_state |= {EXPLORATION + name: value for name, value in self._explorer_state.items()}
         self.input_names = list(policy.spec.actor_spaces)
         if "critic_memory" in self.initial_state:
             self.input_names += policy.spec.critic_spaces
@@ -95,12 +96,12 @@ class Acting:
             env_index = inputs["world"].float()[:, None]
         else:
             env_index = torch.zeros_like(features[0, :, :1])
-        own = {name: inputs[_EXPLORATION + name] for name in self._explorer_state}
+        own = {name: inputs[EXPLORATION + name] for name in self._explorer_state}
         situation = Situation(noise, env_index / max((self._num_envs or 1) - 1, 1), own, sequence, inputs)
         chosen: Tensors = self.exploration(distribution, situation)
         if state:
             state = policy.connectors.after_action(state, policy.head.encode(chosen))
-        state = state | memory | {_EXPLORATION + name: value for name, value in own.items()}
+        state = state | memory | {EXPLORATION + name: value for name, value in own.items()}
         return chosen, changed, state, features[0], distribution
 
     def __call__(self, inputs: Tensors) -> Tensors:

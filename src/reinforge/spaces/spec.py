@@ -162,7 +162,9 @@ class AgentSpec(Settings):
 
     def observation_from(self, row: Arrays) -> Any:
         """Rebuilds an observation as the env gave it."""
-        return value_from(self.observation_space, "observation", self.with_mask_leaves(row))
+        if self.mask_path:
+            row = self.with_mask_leaves(row)
+        return value_from(self.observation_space, "observation", row)
 
     def _words(self) -> dict[str, tuple[str, ...]]:
         return self.columns.words if self.columns else {}

@@ -1,4 +1,4 @@
-"""Stores each step's info as bytes, for a `compute_reward` that reads it."""
+"""The columns that come from infos. One stores each step's info as bytes, for a `compute_reward` that reads it."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +11,11 @@ from reinforge.spaces.leaves import Array
 
 INFO = "step_info"
 """The ragged column with the info that came with each row's observation."""
+
+GIVEN = "info/given"
+"""The column of objects with that same info as the env gave it, for players. It is never stored."""
+SPENT = "info/spent"
+"""The column [rows, constraints] with the sum of each constraint's cost over the episode so far."""
 
 _ARRAY = "$array"
 _MOST_NUMBERS = 256

@@ -30,6 +30,8 @@ _SCRIPT = "script.txt"
 _CHOICE = "choice.yaml"
 PARENT = "parent.yaml"
 _FORKING = ".forking"
+_LIMITS = "limits.yaml"
+VERDICT = "verdict.json"
 _BEST = "best-"
 _LAST_SETTING = "log_level"
 _Read = TypeVar("_Read")
@@ -153,6 +155,9 @@ class RunFolder:
         script = running_script()
         if script and "__main__:" in text and not (self.config.exists() or (self.path / _SCRIPT).exists()):
             replace_text(self.path / _SCRIPT, f"{script}\n")
+        if settings.get("constraints"):
+            # Loading a policy does not read the config, but must know that only `best` keeps the limits.
+            replace_text(self.path / _LIMITS, yaml_text(settings["constraints"]))
         replace_text(self.config, text)
         (self.path / _FORKING).unlink(missing_ok=True)
 
@@ -174,11 +179,31 @@ class RunFolder:
         numbered = [path for path in self._checkpoints.glob(f"{prefix}*") if path.name[len(prefix) :].isdecimal()]
         return sorted(numbered, key=lambda path: int(path.name[len(prefix) :]))
 
-    def checkpoint(self, which: str | int) -> Checkpoint:
-        """Returns the checkpoint that `which` names: `latest`, `best`, or a number of steps."""
+    @property
+    def has_limits(self) -> bool:
+        """Whether the run has `constraints`."""
+        return (self.path / _LIMITS).exists()
+
+    @property
+    def misses_limits(self) -> str | None:
+        """The sentence that says so, if the run has limits and none of its policies has kept them."""
+        if self.has_limits and not self.checkpoints(_BEST):
+            return f"{self.path} has no policy within its limits."
+        return None
+
+    def default_checkpoint(self) -> str:
+        """Returns the checkpoint that tools take if none is named. The latest may be over a limit."""
+        return "best" if self.has_limits and not self.misses_limits else "latest"
+
+    def checkpoint(self, which: str | int | None) -> Checkpoint:
+        """Returns the checkpoint that `which` names: `latest`, `best`, a number of steps, or None for the default."""
+        if which is None:
+            which = self.default_checkpoint()
         found = self.checkpoints(_BEST if which == "best" else "")
         if which == "best" and not found:
-            raise CheckpointError(f"{self.path} has no best checkpoint: it takes `evaluation` during training.")
+            raise CheckpointError(
+                self.misses_limits or f"{self.path} has no best checkpoint: it takes `evaluation` during training."
+            )
         if not found:
             raise CheckpointError(f"{self.path} has no checkpoint yet.")
         if which in ("latest", "best"):

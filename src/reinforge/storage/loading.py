@@ -1,5 +1,6 @@
 """Loads policies from a run folder, without needing its env or its algorithm."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from reinforge.storage.policies import build_policy
 _Read = TypeVar("_Read")
 
 
-def _read(path: str | Path, checkpoint: str | int, read: Callable[[Checkpoint], _Read]) -> _Read:
+def _read(path: str | Path, checkpoint: str | int | None, read: Callable[[Checkpoint], _Read]) -> _Read:
     """Reads from a checkpoint's folder, or from a checkpoint of a run that may still be training."""
     is_checkpoint = (Path(path) / "checkpoint.json").exists()
     if is_checkpoint:
@@ -27,19 +28,30 @@ def _read(path: str | Path, checkpoint: str | int, read: Callable[[Checkpoint], 
     return folder.reading(lambda: read(folder.checkpoint(checkpoint)))
 
 
+def refuse_beyond_limits(path: str | Path, checkpoint: str | int | None) -> None:
+    """Raises if the default checkpoint is to be deployed, although the run has none within its limits."""
+    problem = RunFolder(path).misses_limits
+    if problem and checkpoint is None:
+        raise CheckpointError(f"{problem} To deploy the last one all the same, name the checkpoint `latest`.")
+
+
 def _read_policies(checkpoint: Checkpoint) -> dict[str, Any]:
     stored: dict[str, Any] = checkpoint.read("policies")
     return stored
 
 
 def load(
-    path: str | Path, name: str | None = None, *, checkpoint: str | int = "latest", trust_code: bool = False
+    path: str | Path, name: str | None = None, *, checkpoint: str | int | None = None, trust_code: bool = False
 ) -> Policy:
     """Loads a policy from a run folder, or from one checkpoint's folder.
 
-    `name` chooses among several policies. `checkpoint` is `latest`, `best` or a number of steps. Code that the
-    checkpoint names by its import path is imported only if `trust_code` is true.
+    `name` chooses among several policies. `checkpoint` is `latest`, `best` or a number of steps. By default it is
+    the latest, or in a run with `constraints` the best. Code that the checkpoint names by its import path is imported
+    only if `trust_code` is true.
     """
+    problem = RunFolder(path).misses_limits
+    if problem and checkpoint is None:
+        logging.getLogger("reinforge").warning(f"{problem} This is its last one.")
     return _chosen(_read(path, checkpoint, _read_policies), path, name, trust_code)
 
 
@@ -52,19 +64,20 @@ def _chosen(stored: dict[str, Any], path: str | Path, name: str | None, trust_co
     return build_policy(stored[name or trained[0]], trust_code)
 
 
-def load_named(path: Path, name: str | None, checkpoint: str | int, trust_code: bool) -> tuple[Policy, str]:
+def load_named(path: Path, name: str | None, checkpoint: str | int | None, trust_code: bool) -> tuple[Policy, str]:
     """Returns a policy as `load` does, and the names of its run and checkpoint, as in `pole/2048`."""
+    refuse_beyond_limits(path, checkpoint)
     found, stored = _read(path, checkpoint, lambda own: (own.path.resolve(), _read_policies(own)))
     return _chosen(stored, path, name, trust_code), f"{found.parent.parent.name}/{found.name}"
 
 
-def load_all(path: str | Path, checkpoint: str | int = "latest", frozen: bool = False) -> dict[str, Policy]:
+def load_all(path: str | Path, checkpoint: str | int | None = None, frozen: bool = False) -> dict[str, Policy]:
     """Returns the policies that the run trained, by name. `frozen` adds those that played without being trained."""
     stored = _read(path, checkpoint, _read_policies)
     return {name: build_policy(entry, True) for name, entry in stored.items() if frozen or entry["trained"]}
 
 
-def load_snapshots(path: str | Path, checkpoint: str | int) -> dict[int, dict[str, Any]]:
+def load_snapshots(path: str | Path, checkpoint: str | int | None) -> dict[int, dict[str, Any]]:
     """Returns the weights of the self-play snapshots from before the checkpoint, by their number of steps."""
     return _read(path, checkpoint, _read_snapshots)
 

@@ -98,7 +98,7 @@ def estimate(
     gamma: float = 1.0,
     explore: bool = False,
     name: str | None = None,
-    checkpoint: str | int = "latest",
+    checkpoint: str | int | None = None,
     seed: int = 0,
 ) -> Estimate:
     """Estimates the return that a run's policy would earn, from the logs of another policy.

@@ -1,7 +1,6 @@
 """A finished run, opened from its folder."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,13 +8,12 @@ from reinforge.policy import Policy
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.loading import load, load_all, load_snapshots
 from reinforge.storage.metrics import read_metrics
+from reinforge.tools.lineup import Lineup
 from reinforge.tools.record import record
-from reinforge.training.display import show_messages
-from reinforge.training.evaluation import Evaluation, EvaluationConfig, evaluate
+from reinforge.tools.report.notebook import run_html
 from reinforge.training.experiment import Experiment
 from reinforge.training.overrides import stored_experiment
-from reinforge.training.plan.episodes import with_episodes_counted
-from reinforge.training.settings import EvaluationSettings
+from reinforge.training.results import Evaluation
 
 EnvLike = str | Callable[..., Any]
 
@@ -32,6 +30,13 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
+    def _repr_html_(self) -> str:
+        return run_html(self.path)
+
+    def __fspath__(self) -> str:
+        """A run may stand wherever its path may."""
+        return str(self._folder.path)
+
     @property
     def experiment(self) -> Experiment:
         """The settings that the run was trained with."""
@@ -42,7 +47,7 @@ class Run:
         """The rows of the run's metrics.jsonl, oldest first."""
         return read_metrics(self._folder.path)
 
-    def policy(self, name: str | None = None, checkpoint: str | int = "latest") -> Policy:
+    def policy(self, name: str | None = None, checkpoint: str | int | None = None) -> Policy:
         """Loads one of the run's policies. Unlike `load`, this always imports any code that the run names."""
         return load(self._folder.path, name, checkpoint=checkpoint, trust_code=True)
 
@@ -56,7 +61,7 @@ class Run:
         *,
         explore: bool = False,
         seed: int | None = None,
-        checkpoint: str | int = "latest",
+        checkpoint: str | int | None = None,
         env: EnvLike | None = None,
         env_args: Mapping[str, Any] | None = None,
         max_steps: int | None = None,
@@ -66,20 +71,9 @@ class Run:
         It plays 10 by default, or each prompt once, on the env and from the seed of the run's `evaluation`. `env` takes
         the place of that env and its arguments, and `env_args` override the run's own.
         """
-        experiment = stored_experiment(self._folder, env=env or self._env)
-        own = experiment.evaluation or EvaluationSettings()
-        chosen: dict[str, Any] = {"seed": own.seed, "max_steps": own.max_steps, "metric": own.metric}
+        lineup = self.lineup(checkpoint, env=env)
         given = {"episodes": episodes, "explore": explore, "seed": seed, "max_steps": max_steps}
-        chosen |= {name: value for name, value in given.items() if value is not None}
-        if env is None:
-            chosen |= {"env": own.env, "env_args": {**own.env_args, **(env_args or {})}}
-        else:
-            chosen["env_args"] = dict(env_args or {})
-        settings = with_episodes_counted(experiment, EvaluationSettings(**chosen))
-        config = replace(EvaluationConfig.of(experiment, settings), has_own_env=env is None)
-        show_messages(experiment.log_level)
-        path = self._folder.path
-        return evaluate(config, load_all(path, checkpoint, frozen=True), load_snapshots(path, checkpoint))
+        return lineup.evaluate(lineup.evaluation_settings(env_args, **given))
 
     def record(
         self,
@@ -88,7 +82,7 @@ class Run:
         *,
         explore: bool = False,
         seed: int | None = None,
-        checkpoint: str | int = "latest",
+        checkpoint: str | int | None = None,
         format: Literal["hdf5", "arrow"] = "hdf5",
         max_steps: int | None = None,
     ) -> list[Path]:
@@ -96,8 +90,11 @@ class Run:
 
         Each agent's trajectory becomes one Minari episode.
         """
-        experiment = stored_experiment(self._folder, env=self._env, seed=seed)
-        policies = load_all(self._folder.path, checkpoint, frozen=True)
-        return record(
-            experiment, experiment.settings_to_play(episodes, explore, max_steps), policies, Path(out), format
-        )
+        lineup = self.lineup(checkpoint, seed=seed)
+        return record(lineup, lineup.experiment.settings_to_play(episodes, explore, max_steps), Path(out), format)
+
+    def lineup(self, checkpoint: str | int | None, env: EnvLike | None = None, **changes: Any) -> Lineup:
+        experiment = stored_experiment(self._folder, env=env or self._env, **changes)
+        path = self._folder.path
+        policies = load_all(path, checkpoint, frozen=True)
+        return Lineup(experiment, policies, load_snapshots(path, checkpoint), has_own_env=env is None)

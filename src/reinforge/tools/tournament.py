@@ -1,4 +1,4 @@
-"""Plays a round-robin tournament between runs, and rates them."""
+"""Plays a round-robin tournament between players, and rates them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ import numpy as np
 
 from reinforge.core.errors import SettingsError
 from reinforge.envs import EnvHost, EnvSource
-from reinforge.multiagent.matches import Contestant, Matches, Record, mean_and_error, with_interval
+from reinforge.multiagent.contestant import Contestant
+from reinforge.multiagent.matches import Matches, Record, mean_and_error, with_interval
 from reinforge.multiagent.pool import new_rating, rate
 from reinforge.multiagent.sides import Payoff, has_stakes
-from reinforge.storage.loading import load_all
 
 _NUM_ENVS = 16
 
@@ -26,7 +26,7 @@ class Pairing:
     opponent: str
     record: Record
     repetitive: bool
-    """Whether both were greedy and all games had the same length and returns, so that only one is counted."""
+    """Whether all games were the very same, so that only one is counted."""
 
 
 @dataclass(frozen=True)
@@ -69,24 +69,18 @@ def _by_return(results: list[tuple[str, str, Payoff]]) -> dict[str, tuple[float,
 
 
 def round_robin(source: EnvSource, names: Sequence[str], games: int, explore: bool, seed: int) -> Standings:
-    """Plays `games` games for each pair from each seat. Each name is a run, a checkpoint's folder, or `random`."""
+    """Plays `games` games for each pair from each seat. Each name stands for a player."""
     if len(set(names)) < max(len(names), 2):
-        raise SettingsError("a tournament needs two or more different contestants: runs, checkpoints or `random`")
-    contestants = {name: Contestant(None if name == "random" else load_all(name), explore) for name in names}
+        raise SettingsError("a tournament needs two or more different players, such as runs, module:name or `random`")
+    contestants = {name: Contestant.of(name, f"the player '{name}'", explore) for name in names}
     matches = Matches(EnvHost(source, _NUM_ENVS), seed, "auto")
     sides = matches.sides
     pairings = []
     results = []
     for first, second in combinations(names, 2):
         for seat in sides.names:
-            episodes = list(matches.play(contestants[first], seat, contestants[second], games))
-            is_greedy = not explore and "random" not in (first, second)
-            alike = is_greedy and games > 1 and len({(game.length, *game.returns.values()) for game in episodes}) == 1
-            if alike:
-                # The same game again is no further evidence.
-                episodes = episodes[:1]
-            payoffs = [sides.payoff(episode.returns, seat) for episode in episodes]
-            pairings.append(Pairing(first, seat, second, Record.of(payoffs), alike))
+            payoffs = matches.payoffs(contestants[first], seat, contestants[second], games)
+            pairings.append(Pairing(first, seat, second, Record.of(payoffs), len(payoffs) < games))
             results += [(first, second, payoff) for payoff in payoffs]
     ratings = {name: new_rating() for name in names}
     # Ratings depend on the order of the games, so the games are shuffled.

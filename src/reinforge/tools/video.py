@@ -1,9 +1,9 @@
-"""Shows a run's policy playing, in a window or as a video."""
+"""Shows a player at work, in a window or as a video."""
 
 import ctypes.util
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +14,7 @@ from reinforge.core.machine import require_room
 from reinforge.core.seeding import derive_seed
 from reinforge.envs import Episode
 from reinforge.envs.camera import ENCODINGS, Camera
-from reinforge.policy import Policy
-from reinforge.training.evaluation import EvaluationConfig
-from reinforge.training.experiment import Experiment
+from reinforge.tools.lineup import Lineup
 from reinforge.training.settings import EvaluationSettings
 
 
@@ -53,25 +51,19 @@ def _prepare_display(video: Path | None) -> None:
         os.environ.setdefault("MUJOCO_GL", "osmesa" if ctypes.util.find_library("OSMesa") else "egl")
 
 
-def play(
-    experiment: Experiment,
-    settings: EvaluationSettings,
-    policies: Mapping[str, Policy],
-    video: Path | None,
-    most_steps: int,
-) -> list[Episode]:
+def play(lineup: Lineup, settings: EvaluationSettings, video: Path | None, most_steps: int) -> list[Episode]:
     """Plays one env in a window, or into the file `video`, and returns the episodes that ended."""
     _prepare_display(video)
     rendering = settings.env_args | {"render_mode": "rgb_array" if video else "human"}
-    seed = derive_seed(experiment.seed, "playing")
+    seed = derive_seed(lineup.experiment.seed, "playing")
     episodes = []
     with ExitStack() as resources:
         camera = None
         if video:
             camera = Camera(resources.enter_context(_written_whole(video)))
-        config = EvaluationConfig.of(experiment, settings.changed(env_args=rendering))
+        config = lineup.config(settings.changed(env_args=rendering))
         config.host.source = replace(config.host.source, observer=camera)
-        runner = resources.enter_context(config.play(policies, seed, 1))
+        runner = resources.enter_context(config.play(lineup.policies, seed, 1))
         for _ in range(most_steps):
             episodes += [episode for episode in runner.collect(1).episodes if episode.world == 0]
             if len(episodes) >= settings.episodes:

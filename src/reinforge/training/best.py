@@ -5,7 +5,7 @@ from typing import Any
 
 from reinforge.storage.checkpoint import Checkpoint
 from reinforge.storage.folder import RunFolder
-from reinforge.training.evaluation import Evaluation
+from reinforge.training.results import Evaluation
 
 
 class BestCheckpoint:
@@ -17,7 +17,9 @@ class BestCheckpoint:
         self._best = stored.read("evaluation") if stored else {}
 
     def offer(self, steps: int, evaluation: Evaluation, sections: Mapping[str, Any]) -> None:
-        """Saves the evaluated sections, unless an earlier evaluation was better."""
+        """Saves the evaluated sections, unless they break a limit or an earlier evaluation was better."""
+        if not evaluation.within_limits:
+            return
         found: dict[str, Any] = {
             "score": evaluation.score,
             "by_return": evaluation.has_stakes and not evaluation.metric,

@@ -7,27 +7,29 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from reinforge.core.keep import Keep
-from reinforge.core.registry import find_function
 from reinforge.data.table import OfflineData, Table
 from reinforge.envs import Adapter, EnvInfo
 from reinforge.envs.process.restarts import Restarts
 from reinforge.learner import Progress
+from reinforge.multiagent.contestant import Contestant
 from reinforge.policy import NetworkPolicy, Policy
 from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.session import connected
 from reinforge.training.dataset import earlier_agent, fit_statistics, read_dataset
 from reinforge.training.devices import pick_device, respect_cpu_limit
 from reinforge.training.env_config import EnvConfig
-from reinforge.training.evaluation import EvaluationConfig, refuse_sharing_with_training
+from reinforge.training.evaluation import EvaluationConfig, dry_run, refuse_sharing_with_training
 from reinforge.training.experiment import Experiment
 from reinforge.training.plan.advice import advice_on
 from reinforge.training.plan.auto_workers import open_fastest
-from reinforge.training.plan.episodes import with_episodes_counted
+from reinforge.training.plan.episodes import with_evaluation
 from reinforge.training.plan.plan import Plan
 from reinforge.training.plan.planning import for_whole_run, make_plan
 from reinforge.training.plan.sides import with_sides
 from reinforge.training.plan.sizing import check_counts
+from reinforge.training.plan.teaching import with_imitation
 from reinforge.training.saved import Saved
+from reinforge.training.settings import EvaluationSettings
 from reinforge.training.stages.collector import Collector, CollectRequest, CollectResult
 from reinforge.training.stages.evaluator import Estimator, Evaluator
 from reinforge.training.stages.offline_collector import OfflineCollector
@@ -95,8 +97,7 @@ def _plan(
     """Returns the plan, with its policies on their device, and the dataset in their units if there is one."""
     if env and stored is None:
         experiment = with_sides(experiment, env)
-    if experiment.evaluation and experiment.env:
-        experiment = experiment.changed(evaluation=with_episodes_counted(experiment, experiment.evaluation))
+    experiment = with_imitation(with_evaluation(experiment))
     earlier = None
     if experiment.dataset:
         earlier = earlier_agent(experiment, stored)
@@ -116,7 +117,7 @@ def _plan(
     if config is None:
         return plan, None
     data = config.load(plan.policies, dataset, earlier)
-    if dataset and not stored:
+    if (dataset or experiment.algorithm.takes_demonstrations) and not stored:
         (policy,) = plan.policies.values()
         fit_statistics(policy, data, experiment.algorithm.gamma, observations=experiment.init_from is None)
     return plan, data
@@ -161,6 +162,10 @@ def build_stages(
         evaluator = Evaluator(evaluation, policies)
     if evaluator:
         evaluator.dry_run()
+    if evaluation and experiment.constraints and (evaluation.settings.env or evaluation.settings.env_args):
+        # The training env must give the costs as well.
+        on_training_env = EvaluationSettings(max_steps=evaluation.settings.max_steps)
+        dry_run(replace(EvaluationConfig.of(experiment, on_training_env), baselines={}), policies)
     has_one_env_here = env and env.num_envs == 1 and not (offline or experiment.cluster)
     if evaluation and evaluation.settings.env is None and has_one_env_here and plan.env.may_share_state:
         refuse_sharing_with_training(evaluation)
@@ -186,9 +191,8 @@ def _start_on_cluster(
         policy = policies[name]
         if isinstance(policy, NetworkPolicy):
             algorithm.build_exploration(policy)
-    for entry in experiment.entries.values():
-        if entry.script:
-            find_function(entry.script)
+    for player in (*experiment.training_players, *experiment.baseline.values()):
+        Contestant.of(player, "a player")
     envs = None
     if settings.runners:
         envs = EnvConfig.of(experiment)

@@ -12,8 +12,8 @@ from reinforge.core.registry import path_of, register
 from reinforge.core.settings import Count, NonNegative, Positive
 from reinforge.envs import Episode
 from reinforge.policy import Policy
-from reinforge.training.evaluation import Evaluation
 from reinforge.training.experiment import Experiment
+from reinforge.training.results import Evaluation
 from reinforge.training.settings import INSTANCE
 
 _PAIRS = "$pairs"
@@ -144,7 +144,7 @@ class TargetReturn(Callback):
             raise SettingsError("callbacks: target_return needs `evaluation` here, as training gives no useful return")
 
     def on_evaluation(self, trainer: TrainerLike, evaluation: Evaluation) -> None:
-        if evaluation.score >= self._value:
+        if evaluation.score >= self._value and evaluation.within_limits:
             trainer.stop(f"the evaluation reached {evaluation.score:g}")
 
     def on_iteration(self, trainer: TrainerLike, metrics: dict[str, Any]) -> None:
@@ -168,8 +168,10 @@ class NoImprovement(Callback):
             raise SettingsError("callbacks: no_improvement needs `evaluation`")
 
     def on_evaluation(self, trainer: TrainerLike, evaluation: Evaluation) -> None:
+        if self._best is None and not evaluation.within_limits:
+            return
         self._waited += 1
-        if self._best is None or evaluation.score > self._best + self._margin:
+        if self._best is None or (evaluation.within_limits and evaluation.score > self._best + self._margin):
             self._best = evaluation.score
             self._waited = 0
         elif self._waited >= self._patience:

@@ -4,134 +4,38 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from statistics import fmean, pstdev
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from reinforge.capture import Engine
 from reinforge.collect import PolicyRouter, Runner
-from reinforge.collect.play import play, play_numbered
-from reinforge.core.errors import EnvError
+from reinforge.collect.episode_log import EpisodeLog
+from reinforge.collect.play import RouterFor, play, play_numbered
+from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
-from reinforge.envs import EnvHost, EnvInfo, Episode
+from reinforge.core.settings import suggestion
+from reinforge.envs import EnvHost, EnvInfo
 from reinforge.envs.copies import SharedSimulator
-from reinforge.envs.infos import COST, final_columns, means, total_columns
-from reinforge.multiagent.matches import Contestant, Matches, Record
-from reinforge.multiagent.players import choose_policy, unlearned_players
+from reinforge.envs.info_columns import InfoColumns
+from reinforge.envs.infos import means, total_columns
+from reinforge.multiagent.contestant import Contestant, choose_policy, unlearned_players
+from reinforge.multiagent.given_players import BASELINE
+from reinforge.multiagent.matches import Matches, Record
 from reinforge.multiagent.policy_map import Policies, PolicyMap
 from reinforge.multiagent.pool import SelfPlay, Weights
 from reinforge.players.kinds import player_for
 from reinforge.players.seat import Seat
+from reinforge.players.uniform import RANDOM
 from reinforge.policy import Policy
-from reinforge.spaces.leaves import Array
+from reinforge.training.differences import Cost, Difference
 from reinforge.training.experiment import Experiment
-from reinforge.training.scoring import FINAL, TOTAL, Metric
+from reinforge.training.results import Evaluation
+from reinforge.training.scoring import Metric
 from reinforge.training.settings import EvaluationSettings
 
 _PROBING_EPISODES = 10
-
-
-def _mean_returns(episodes: list[Episode]) -> dict[str, float]:
-    by_agent: dict[str, list[float]] = {}
-    for episode in episodes:
-        for agent, earned in episode.returns.items():
-            by_agent.setdefault(agent, []).append(earned)
-    return {agent: fmean(returns) for agent, returns in by_agent.items()}
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """The results of playing whole episodes with a policy."""
-
-    returns: list[float]
-    """The return of each episode, summed over its agents."""
-    lengths: list[int]
-    """The number of steps in each episode."""
-    by_agent: dict[str, float]
-    """Each agent's mean return, over the episodes that it was in."""
-    versus: dict[str, dict[str, Record]] = field(default_factory=dict)
-    """In a competitive game, the results against `random` and against each `snapshot STEPS`, from each seat."""
-    info: dict[str, float] = field(default_factory=dict)
-    """The mean of each number's final value, except that `cost` is the mean of its sums."""
-    metric: str | None = None
-    """The run's `evaluation.metric`."""
-    has_stakes: bool = False
-    """Whether this is a competitive game whose wins and losses vary in size."""
-    finals: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
-    """For each number in the infos, each episode's final value. If that is absent, it is 0 for a flag and else NaN."""
-    totals: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
-    """For each number in the infos, its sum over each episode."""
-
-    @classmethod
-    def of(cls, episodes: list[Episode], metric: str | None) -> "Evaluation":
-        skipped = sum(episode.was_skipped for episode in episodes)
-        if skipped:
-            raise EnvError(
-                f"in {skipped} of the evaluation's {len(episodes)} episodes, the first observation left no room for an "
-                "answer. Raise network.language_model.max_context, or leave those prompts out."
-            )
-        finals = final_columns([episode.finals for episode in episodes])
-        totals = total_columns([episode.totals for episode in episodes])
-        return cls(
-            returns=[sum(episode.returns.values()) for episode in episodes],
-            lengths=[episode.length for episode in episodes],
-            by_agent=_mean_returns(episodes),
-            info=means(finals | {name: totals[name] for name in totals.keys() & {COST}}),
-            metric=metric,
-            finals=finals,
-            totals=totals,
-        )
-
-    @property
-    def mean_return(self) -> float:
-        """The mean of `returns`."""
-        return fmean(self.returns)
-
-    @property
-    def std_return(self) -> float:
-        """The standard deviation of `returns`."""
-        return pstdev(self.returns)
-
-    @property
-    def mean_length(self) -> float:
-        """The mean of `lengths`."""
-        return fmean(self.lengths)
-
-    def _score_against(self, opponents: list[str]) -> float:
-        return fmean(record.score for name in opponents for record in self.versus[name].values())
-
-    def _return_against(self, opponents: list[str]) -> float:
-        return fmean(record.mean_return for name in opponents for record in self.versus[name].values())
-
-    @property
-    def score(self) -> float:
-        """The figure that ranks policies: `metric` if it is set, and otherwise the mean return. In a competitive game
-        it is the score against random, or the mean return against random if the game has stakes.
-        """
-        if self.metric:
-            return Metric.read(self.metric, self.totals | self.finals).score(self.finals, self.totals)
-        if not self.versus:
-            return self.mean_return
-        if self.has_stakes:
-            return self._return_against(["random"])
-        return self._score_against(["random"])
-
-    def metrics(self) -> dict[str, float]:
-        found = {"evaluation_return": self.mean_return, "evaluation_length": self.mean_length}
-        found |= {f"evaluation_{FINAL}{name}": mean for name, mean in self.info.items()}
-        found |= {f"evaluation_{TOTAL}{name}": mean for name, mean in means(self.totals).items()}
-        groups = {
-            "random": ["random"] if self.versus else [],
-            "snapshots": [name for name in self.versus if name != "random"],
-        }
-        for label, opponents in groups.items():
-            if opponents:
-                found[f"evaluation_vs_{label}"] = self._score_against(opponents)
-            if opponents and self.has_stakes:
-                found[f"evaluation_return_vs_{label}"] = self._return_against(opponents)
-        return found
 
 
 @dataclass(frozen=True)
@@ -148,6 +52,12 @@ class EvaluationConfig:
     """Whether the policies are untrained, and so can be expected to show the numbers that a metric punishes."""
     has_own_env: bool = True
     """Whether this is the env that the run's metric was meant for."""
+    stand_in: Contestant | None = None
+    """The player that takes the seats of the policies that learn, if another does."""
+    baselines: Mapping[str, Any] = field(default_factory=dict)
+    limits: Mapping[str, float] = field(default_factory=dict)
+    known_baselines: dict[str, Evaluation] = field(default_factory=dict, init=False)
+    """The results of the baselines that have played. The episodes are the same each time, so once is enough."""
 
     @classmethod
     def of(cls, experiment: Experiment, settings: EvaluationSettings) -> Self:
@@ -157,8 +67,10 @@ class EvaluationConfig:
         else:
             most_envs = experiment.total_envs
         source = replace(experiment.evaluation_source(settings), first_index=experiment.total_envs)
+        source = source.with_options(info_columns=InfoColumns(for_players=bool(experiment.scripts)))
         host = EnvHost(source, most_envs, experiment.fixed_workers, experiment.env_timeout, experiment.max_restarts)
-        return cls(settings, host, experiment.policies, experiment.self_play, experiment.engine)
+        config = cls(settings, host, experiment.policies, experiment.self_play, experiment.engine)
+        return replace(config, baselines=experiment.baseline, limits=experiment.constraints)
 
     @property
     def seed(self) -> int:
@@ -174,21 +86,63 @@ class EvaluationConfig:
         """Assigns the run's policies to the agents of an env, which may not be the one that it trained on."""
         policy_map = PolicyMap(self.policies, env.agents)
         players = unlearned_players(policy_map, env, seed, self.engine)
+        replaced: list[str] = []
         for name, group in policy_map.groups.items():
-            if name not in players:
-                policy = choose_policy(policies, name, next(iter(policy_map.members(name))), env.groups[group])
-                seat = Seat(name, env.groups[group], derive_seed(seed, name), self.engine, self.settings.explore)
+            if self.stand_in and policy_map.settings[name].learns:
+                replaced += policy_map.members(name)
+            elif name not in players:
+                spec = env.groups[group]
+                policy = choose_policy(policies, name, next(iter(policy_map.members(name))), spec)
+                seat = Seat(f"the policy '{name}'", spec, derive_seed(seed, name), self.engine, self.settings.explore)
                 players[name] = player_for(policy, seat)
-        return PolicyRouter(players, policy_map.name_of)
+        own = PolicyRouter(players, policy_map.name_of)
+        if self.stand_in is None:
+            return own
+        routers = {"own": own, "stand-in": self.stand_in.router(env, replaced, seed, self.engine)}
+        return PolicyRouter.joining(routers, lambda new: "own" if policy_map.name_of(new) in players else "stand-in")
+
+    def baseline(self, name: str) -> Contestant:
+        label = "the baseline" if name == BASELINE else f"the baseline '{name}'"
+        return Contestant.of(self.baselines[name], label)
 
     @contextmanager
-    def play(self, policies: Mapping[str, Policy], seed: int, episodes: int) -> Iterator[Runner]:
+    def _hosting(self) -> Iterator[EnvHost]:
+        with self.host.serving(self.stand_in is not None and self.stand_in.is_code):
+            yield self.host
+
+    def _router_for(self, policies: Mapping[str, Policy], seed: int, log: EpisodeLog | None) -> RouterFor:
+        def router_for(env: EnvInfo) -> PolicyRouter:
+            router = self.router(env, policies, seed)
+            return log.router(router) if log else router
+
+        return router_for
+
+    @contextmanager
+    def play(
+        self, policies: Mapping[str, Policy], seed: int, episodes: int, log: EpisodeLog | None = None
+    ) -> Iterator[Runner]:
         """Yields a runner in which the run's policies play, and closes the host afterwards."""
         with (
             closing(self.host),
-            play(self.host, episodes, seed, lambda env: self.router(env, policies, seed)) as runner,
+            self._hosting() as host,
+            play(host, episodes, seed, self._router_for(policies, seed, log)) as runner,
         ):
             yield runner
+
+    def play_all(self, policies: Mapping[str, Policy]) -> tuple[Evaluation, EnvInfo]:
+        """Plays the evaluation's numbered episodes, without any baseline or match. It leaves the host open."""
+        seed = self.seed
+        with self._hosting() as host:
+            episodes, env = play_numbered(host, self.settings.episodes, seed, self._router_for(policies, seed, None))
+        evaluation = Evaluation.of(episodes, self.settings.metric)
+        if self.has_own_env:
+            evaluation = _with_metric_at_zero(evaluation)
+        costs = {}
+        for name, limit in self.limits.items():
+            # An env may give a cost only on the steps that have one.
+            if name in evaluation.totals or self.has_own_env:
+                costs[name] = Cost.of(evaluation.totals.get(name, np.zeros(len(episodes))), limit)
+        return replace(evaluation, costs=costs), env
 
 
 def _is_zero_sum(matches: Matches) -> bool:
@@ -209,26 +163,42 @@ def _with_weights(policies: Mapping[str, Policy], weights: Weights) -> dict[str,
     return copies
 
 
-def _try_metric(name: str, runner: Runner, count: int) -> None:
-    episodes = list(runner.play(min(count, _PROBING_EPISODES)))
+def _try_infos(config: EvaluationConfig, runner: Runner) -> None:
+    """Raises if the infos lack the metric or a constraint's cost."""
+    settings = config.settings
+    episodes = list(runner.play(min(settings.episodes, _PROBING_EPISODES)))
     known = total_columns([episode.totals | episode.finals for episode in episodes])
-    Metric.read(name, known).refuse_misleading(episodes, known)
+    if settings.metric and config.is_new_run:
+        Metric.read(settings.metric, known).refuse_misleading(episodes, known)
+    for name in config.limits:
+        if name not in known:
+            raise SettingsError(
+                f"constraints: the env's info had no number '{name}' in {len(episodes)} episodes. "
+                f"{suggestion(name, known)} If it appears only in some steps, let the env give 0 in the others."
+            )
 
 
 def dry_run(config: EvaluationConfig, policies: Mapping[str, Policy]) -> None:
     """Tries what evaluation will need, so that a fault shows before training and not after a tenth of it."""
     settings = config.settings
-    seed = config.seed
     try:
-        with config.play(policies, seed, settings.episodes) as runner:
-            if settings.metric and config.is_new_run:
-                _try_metric(settings.metric, runner, settings.episodes)
+        with config.play(policies, config.seed, settings.episodes) as runner:
+            if config.limits or (settings.metric and config.is_new_run):
+                _try_infos(config, runner)
     except EnvError as error:
         raise EnvError(
             f"evaluation needs envs of its own beside training's, and they failed: {str(error).rstrip().rstrip('.')}. "
             "If the env can exist only once in a process, set workers=1. If only once at all, leave `evaluation` out "
             "and evaluate the finished run, or give another as evaluation.env."
         ) from error.__cause__
+    if config.baselines:
+        with closing(config.host):
+            matches = _matches_if_game(config, runner.env.info)
+            for name in config.baselines:
+                if matches:
+                    matches.records(Contestant(), config.baseline(name), 1)
+                else:
+                    _result_of_baseline(config, policies, name)
 
 
 def refuse_sharing_with_training(config: EvaluationConfig) -> None:
@@ -260,30 +230,55 @@ def _with_metric_at_zero(evaluation: Evaluation) -> Evaluation:
     )
 
 
+def _matches_if_game(config: EvaluationConfig, env: EnvInfo) -> Matches | None:
+    """Returns the matches that judge a policy if the env is a competitive game, in which returns say little."""
+    matches = Matches(config.host, config.seed, config.engine, config.self_play.sides if config.self_play else None)
+    # Against a fixed opponent, a policy's own return says how it does.
+    is_contest = len(env.agents) > 1
+    if is_contest and isinstance(config.policies, dict):
+        is_contest = all(entry.learns for entry in config.policies.values())
+    if config.self_play or (is_contest and _is_zero_sum(matches)):
+        return matches
+    return None
+
+
+def _result_of_baseline(config: EvaluationConfig, policies: Mapping[str, Policy], name: str) -> Evaluation:
+    if name not in config.known_baselines:
+        config.known_baselines[name] = replace(config, stand_in=config.baseline(name)).play_all(policies)[0]
+    return config.known_baselines[name]
+
+
+def _match_results(
+    config: EvaluationConfig, matches: Matches, policies: Mapping[str, Policy], snapshots: Mapping[int, Weights]
+) -> dict[str, Any]:
+    """Returns the fields of an `Evaluation` that a competitive game adds."""
+    games = config.settings.episodes
+    own = config.stand_in or Contestant(policies, config.settings.explore)
+    # Snapshots sample their actions, or a game without chance would go the same way each time.
+    opponents = {RANDOM: Contestant()}
+    for steps, weights in snapshots.items():
+        opponents[f"snapshot {steps}"] = Contestant(_with_weights(policies, weights), explore=True)
+    versus = {name: matches.records(own, opponent, games) for name, opponent in opponents.items()}
+    has_stakes = matches.has_stakes(2 * games)
+    gains = {}
+    for name in config.baselines:
+        baseline = config.baseline(name)
+        payoffs = {side: matches.payoffs(own, side, baseline, games) for side in matches.sides.names}
+        versus[name] = {side: Record.of(played) for side, played in payoffs.items()}
+        gains[name] = Difference.of_games(list(payoffs.values()), has_stakes)
+    return {"versus": versus, "has_stakes": has_stakes, "gains": gains}
+
+
 def evaluate(config: EvaluationConfig, policies: Mapping[str, Policy], snapshots: Mapping[int, Weights]) -> Evaluation:
-    """Plays the policies, and in a competitive game also against random play and against the snapshots.
+    """Plays the policies and the baselines. In a competitive game, those are opponents, as are the snapshots.
 
     It uses envs and random generators of its own, so that a run in training is left as it was.
     """
-    settings = config.settings
-    seed = config.seed
-    versus = {}
-    with closing(config.host) as host:
-        episodes, env = play_numbered(host, settings.episodes, seed, lambda env: config.router(env, policies, seed))
-        # Against a fixed opponent, a policy's own return says how it does.
-        contest = len(env.agents) > 1
-        if contest and isinstance(config.policies, dict):
-            contest = all(entry.learns for entry in config.policies.values())
-        matches = Matches(host, seed, config.engine, config.self_play.sides if config.self_play else None)
-        own = Contestant(policies, settings.explore)
-        if config.self_play or (contest and _is_zero_sum(matches)):
-            # Snapshots sample their actions, or a game without chance would go the same way each time.
-            opponents = {"random": Contestant()}
-            for steps, weights in snapshots.items():
-                opponents[f"snapshot {steps}"] = Contestant(_with_weights(policies, weights), explore=True)
-            versus = {name: matches.records(own, opponent, settings.episodes) for name, opponent in opponents.items()}
-        has_stakes = bool(versus) and matches.has_stakes(2 * settings.episodes)
-    evaluation = replace(Evaluation.of(episodes, settings.metric), versus=versus, has_stakes=has_stakes)
-    if config.has_own_env:
-        return _with_metric_at_zero(evaluation)
-    return evaluation
+    with closing(config.host):
+        evaluation, env = config.play_all(policies)
+        matches = _matches_if_game(config, env)
+        if matches:
+            return replace(evaluation, **_match_results(config, matches, policies, snapshots))
+        baselines = {name: _result_of_baseline(config, policies, name) for name in config.baselines}
+    gains = {name: Difference.paired(evaluation.scores, theirs.scores) for name, theirs in baselines.items()}
+    return replace(evaluation, baselines=baselines, gains=gains)

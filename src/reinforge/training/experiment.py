@@ -13,6 +13,7 @@ from pydantic import (
 
 from reinforge.algorithms import PPO, Auto
 from reinforge.algorithms.common.base import Algorithm, AnyAlgorithm
+from reinforge.algorithms.dagger import DAgger
 from reinforge.capture import Engine
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import ConnectorPart, TrackerPart
@@ -22,9 +23,11 @@ from reinforge.data.datasets.settings import AnyDataset
 from reinforge.envs import EnvSource
 from reinforge.envs.external import EXTERNAL
 from reinforge.envs.external.settings import LEAST_EPISODES, External, with_spaces_in_json
+from reinforge.envs.info_columns import InfoColumns
 from reinforge.envs.opening import EnvOptions
 from reinforge.envs.registry import with_env_named
 from reinforge.language import planning as language
+from reinforge.multiagent.given_players import AnyPlayer, NamedPlayers
 from reinforge.multiagent.policy_map import Policies, PolicySettings
 from reinforge.multiagent.pool import AnySelfPlay
 from reinforge.policy import Network
@@ -36,6 +39,8 @@ from reinforge.training.settings import (
     EnvArguments,
     EnvName,
     EvaluationSettings,
+    Imitation,
+    Limit,
     LogLevel,
     Workers,
 )
@@ -67,9 +72,19 @@ class Experiment(Settings):
     self_play: AnySelfPlay = None
     """Trains against frozen snapshots of the policies. It is `true`, or a group of settings."""
     dataset: AnyDataset = None
-    """Recorded experience for `bc`, `marwil`, `iql`, `cql` or `gail`: a path, or a group of settings."""
+    """Recorded experience for `bc`, `marwil`, `iql`, `cql` or `gail`, or demonstrations for an algorithm with replay:
+    a path, a data frame, or a group of settings.
+    """
     init_from: AnyInitFrom = None
     """A run whose policy is the starting point: a path, or a group of settings."""
+    baseline: NamedPlayers = {}
+    """A player to beat, or a dict of named ones. It plays the evaluation's episodes, or in a game is an opponent."""
+    teacher: AnyPlayer | None = None
+    """A player that the policy imitates first. PPO and SAC then improve on it, and `dagger` only imitates."""
+    imitation: Imitation = Imitation()
+    """How long the policy follows its teacher."""
+    constraints: dict[str, Limit] = {}
+    """For numbers in the env's info, the limit on the mean sum over an episode of the deployed policy."""
     steps: Count = 100_000
     """The env steps to train for, summed over all envs. The last rollout is finished. Offline, these are gradient
     steps.
@@ -184,7 +199,7 @@ class Experiment(Settings):
                 raise InvalidSettings([(("cluster", "asynchronous"), "needs a named algorithm, such as APPO or SAC")])
             if len(self.algorithms) > 1:
                 raise InvalidSettings([(("algorithm",), "auto chooses for all policies, so none may have its own")])
-            self.refuse_changed(["init_from", "dataset"], "needs a named algorithm, as auto judges only the env")
+            self.refuse_changed(["dataset"], "needs a named algorithm, as auto judges only the env")
         return self
 
     @model_validator(mode="after")
@@ -193,11 +208,10 @@ class Experiment(Settings):
         label = self.algorithm.label
         if any(entry.algorithm and entry.algorithm.reads_dataset for entry in self.entries.values()):
             raise InvalidSettings([(("policies",), "a dataset trains one policy, by the experiment's own algorithm")])
-        if algorithm.reads_dataset != (self.dataset is not None):
-            if algorithm.reads_dataset:
-                problem = f"{label} needs one"
-            else:
-                problem = f"{label} reads none. BC, MARWIL, IQL, CQL and GAIL do"
+        if algorithm.reads_dataset and self.dataset is None:
+            raise InvalidSettings([(("dataset",), f"{label} needs one")])
+        if self.dataset and not all(own.reads_dataset or own.takes_demonstrations for own in self.algorithms):
+            problem = f"{label} reads none. BC, MARWIL, IQL, CQL and GAIL do, and DQN, SAC and TD3 take demonstrations"
             raise InvalidSettings([(("dataset",), problem)])
         if self.dataset and self.dataset.reward is None and algorithm.reads_rewards:
             raise InvalidSettings([(("dataset", "reward"), f"{label} needs rewards. BC and GAIL do not")])
@@ -209,6 +223,39 @@ class Experiment(Settings):
             if not algorithm.offline:
                 raise InvalidSettings([(("env",), "this setting is required")])
             self.refuse_changed(["env_args", "wrappers", "num_envs"], "needs `env`")
+        return self
+
+    @model_validator(mode="after")
+    def _can_play_baseline(self) -> Self:
+        if self.env is None:
+            self.refuse_changed(["baseline", "teacher", "constraints"], "needs `env`")
+        if self.is_external:
+            self.refuse_changed(["constraints"], "needs the env's infos, which external simulators do not send")
+            if self.baseline and not self.evaluation:
+                raise InvalidSettings([(("baseline",), "needs evaluation.env, as external simulators only train")])
+        return self
+
+    @model_validator(mode="after")
+    def _can_meet_demands(self) -> Self:
+        if self.network.language_model:
+            self.refuse_changed(["teacher", "constraints"], "does not apply to a language model")
+        if self.teacher is None:
+            self.refuse_changed(["imitation"], "needs `teacher`")
+        for algorithm in self.algorithms:
+            if self.teacher is not None and not algorithm.takes_teacher:
+                raise InvalidSettings([(("teacher",), f"{algorithm.label} cannot follow one. PPO, SAC and DAgger can")])
+            if self.teacher is not None and algorithm.trains_agents_as_team:
+                raise InvalidSettings([(("teacher",), "teaches each agent alone, unlike MAT and joint_ratio")])
+            if self.constraints and not algorithm.takes_constraints:
+                raise InvalidSettings([(("constraints",), f"{algorithm.label} cannot keep any. PPO and SAC can")])
+        only_imitate = [isinstance(algorithm, DAgger) for algorithm in self.algorithms]
+        if any(only_imitate):
+            if self.teacher is None:
+                raise InvalidSettings([(("teacher",), "DAgger needs one")])
+            if not all(only_imitate):
+                raise InvalidSettings([(("policies",), "all or none must use DAgger, as they share the teacher")])
+            with under("imitation"):
+                self.imitation.refuse_changed(["fade"], "does not apply to DAgger, which never leaves its teacher")
         return self
 
     @model_validator(mode="after")
@@ -248,6 +295,21 @@ class Experiment(Settings):
     def algorithms(self) -> list[Algorithm]:
         """The experiment's algorithm, and those that policies have of their own."""
         return [self.algorithm, *(entry.algorithm for entry in self.entries.values() if entry.algorithm)]
+
+    @property
+    def scripts(self) -> list[Any]:
+        """The players that the entries of `policies` name."""
+        return [entry.script for entry in self.entries.values() if entry.script is not None]
+
+    @property
+    def training_players(self) -> list[Any]:
+        """The players that act in the training envs, or are asked there."""
+        players = self.scripts
+        if self.teacher is not None:
+            players.append(self.teacher)
+        if self.self_play:
+            players += self.self_play.opponents.values()
+        return players
 
     @property
     def runners(self) -> int:
@@ -302,7 +364,10 @@ class Experiment(Settings):
             # The env cannot be asked about a reward function that only the learner has.
             source = source.with_options(keeps_infos="always" if getattr(her, "reward", None) else "if_read")
         with_state = any(algorithm.reads_state for algorithm in self.algorithms)
-        return source.with_options(with_state=with_state, group_size=self.algorithm.envs_per_group)
+        columns = InfoColumns(tuple(self.constraints), for_players=bool(self.training_players))
+        return source.with_options(
+            with_state=with_state, group_size=self.algorithm.envs_per_group, info_columns=columns
+        )
 
     def evaluation_source(self, settings: EvaluationSettings) -> EnvSource:
         source = self.source().with_options(max_steps=settings.max_steps)

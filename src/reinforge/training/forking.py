@@ -23,9 +23,9 @@ from reinforge.training.starts import Start
 logger = logging.getLogger("reinforge")
 
 _RESETS = "optimizers", "replay"
-_ENVS = "env env_args wrappers seed num_envs workers cluster.runners self_play policies algorithm.exploration"
+_ENVS = "env env_args wrappers seed num_envs workers cluster.runners self_play policies teacher algorithm.exploration"
 """The episodes in progress are saved for the envs, processes and players that these settings describe."""
-_SCORED = "env env_args wrappers policies dataset evaluation"
+_SCORED = "env env_args wrappers policies dataset evaluation baseline constraints"
 _LEARNED = "network connectors init_from algorithm.name algorithm.normalize_observations"
 _FREE = ("network.window", *FREE_IN_FORKS)
 
@@ -56,6 +56,10 @@ def refuse_unforkable(old: Experiment, new: Experiment) -> None:
     """Raises if a setting changes on which the run's learned state depends."""
     settled = [f"algorithm.{name}" for algorithm in old.algorithms for name in algorithm.settled_by_training]
     changed = changed_settings(old, new)
+    if list(old.constraints) != list(new.constraints):
+        raise SettingsError("constraints: a fork may change the limits, but not their names. Train with init_from.")
+    if (old.teacher is None) != (new.teacher is None):
+        raise SettingsError("teacher: a fork cannot add or remove one. To keep only the policy, train with init_from.")
     for name in _among(changed, " ".join([_LEARNED, *settled])):
         if not name.endswith(_FREE):
             if old.network.language_model:

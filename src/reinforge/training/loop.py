@@ -13,6 +13,7 @@ from reinforge.multiagent.pool import Pool
 from reinforge.training.build import Stages
 from reinforge.training.env_watch import EnvWatch
 from reinforge.training.experiment import Experiment
+from reinforge.training.multipliers import Multipliers
 from reinforge.training.stages.collector import CollectRequest, merge_metrics
 from reinforge.training.stats import RunStats
 
@@ -28,6 +29,8 @@ class Loop:
         self.version = 0
         self.stats = RunStats()
         self.pool = Pool(experiment.self_play) if experiment.self_play else None
+        self.multipliers = Multipliers(experiment.constraints, experiment.steps)
+        self._imitating_steps = experiment.imitation.steps or 0
         self.env_attributes: dict[str, Any] = {}
         self._can_restart = bool(experiment.workers or experiment.cluster)
         self._threads = ThreadSwitch()
@@ -54,7 +57,9 @@ class Loop:
             if self._watch:
                 self._watch.add(rollout.tables, rollout.episodes)
             collected = time.perf_counter()
-            progress = Progress(self.steps, self.steps + rollout.steps, request.fraction)
+            # While the policy only imitates, no multiplier could change its costs.
+            self.multipliers.update(rollout.episodes, rollout.steps if self.steps >= self._imitating_steps else 0)
+            progress = Progress(self.steps, self.steps + rollout.steps, request.fraction, self.multipliers.values)
             learned = self.stages.updater.learn(rollout.tables, progress)
 
         self.steps = progress.steps
@@ -62,6 +67,7 @@ class Loop:
         self.stats.add(rollout.episodes, rollout.steps, collected - started, time.perf_counter() - collected)
         engine = merge_metrics([{"engine": rollout.metrics["engine"]}, {"engine": learned["engine"]}])
         metrics = {"steps": self.steps, **self.stats.metrics(), **rollout.metrics, **learned, **engine}
+        metrics |= self.multipliers.metrics()
         if self._can_restart:
             metrics["restarts"] = self.restarts.total
         if self.pool:

@@ -44,8 +44,8 @@ class Metric(NamedTuple):
             "If it appears only in some episodes, let the env give 0 in the others."
         )
 
-    def score(self, finals: Mapping[str, Array], totals: Mapping[str, Array]) -> float:
-        """Returns the mean over the episodes, signed so that higher is better. Each column is [episodes]."""
+    def scores(self, finals: Mapping[str, Array], totals: Mapping[str, Array]) -> Array:
+        """Returns each episode's value, signed so that higher is better. Each column is [episodes]."""
         values = (totals if self.is_total else finals).get(self.key)
         if values is None:
             raise self.unknown({**totals, **finals})
@@ -55,7 +55,7 @@ class Metric(NamedTuple):
                 f"evaluation.metric: {missing} of {len(values)} episodes end without '{self.key}', and the mean of the "
                 f"others would ignore them. Give it in every episode, or score its sum, as {TOTAL}{self.key}."
             )
-        return self.sign * float(values.mean())
+        return self.sign * values
 
     def refuse_misleading(self, episodes: Sequence[Episode], known: Mapping[str, Array]) -> None:
         """Raises if these episodes show that the name is mistyped, or leave open whether a sum is meant."""
@@ -67,7 +67,7 @@ class Metric(NamedTuple):
             raise self.unknown(known)
         finals = final_columns([episode.finals for episode in episodes])
         if self.key in finals and not self.is_total:
-            self.score(finals, {})
+            self.scores(finals, {})
         hides_steps = any(episode.totals.get(self.key) and not episode.finals.get(self.key) for episode in episodes)
         if hides_steps and not self.is_spelled_out:
             raise SettingsError(

@@ -18,7 +18,7 @@ from pydantic import (
 from reinforge.core.arguments import storable, summarized
 from reinforge.core.parts import Part
 from reinforge.core.registry import path_of, write_function
-from reinforge.core.settings import Count, Natural, NonNegative, Positive, Settings
+from reinforge.core.settings import Count, Natural, NonNegative, Positive, Settings, not_bool
 from reinforge.envs.registry import with_env_named
 from reinforge.envs.wrappers import Wrapper
 
@@ -83,6 +83,7 @@ EnvArguments = Annotated[dict[str, Any], AfterValidator(storable), PlainSerializ
 AnyWrapper = Annotated[
     Wrapper, PlainValidator(_read_wrapper), PlainSerializer(lambda wrapper: summarized(wrapper.write()))
 ]
+Limit = Annotated[float, BeforeValidator(not_bool)]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower_case)]
 Workers = Annotated[Natural | Literal["auto"], WrapValidator(_read_workers)]
 
@@ -91,9 +92,11 @@ class EvaluationSettings(Settings):
     """Evaluation during training. The policy with the best result so far is kept as the checkpoint `best`."""
 
     every: Count | None = None
-    """The number of steps between evaluations. Default: a tenth of the run."""
+    """The number of steps between evaluations. Default: a tenth of the run, or with constraints a twentieth."""
     episodes: Count = 10
-    """The number of episodes in each evaluation. Prompts are by default each asked once."""
+    """The number of episodes in each evaluation. With a baseline or constraints the default is 50, and prompts are by
+    default each asked once.
+    """
     seed: Natural = 0
     """The seed of the evaluation's episodes. Runs that share it are evaluated on the same ones."""
     env: OtherEnvName | None = None
@@ -154,6 +157,15 @@ class ClusterSettings(Settings):
         if not self.learners:
             self.refuse_changed(["learner_cpus", "learner_gpus"], "needs cluster.learners")
         return self
+
+
+class Imitation(Settings):
+    """How long a policy follows its teacher."""
+
+    steps: Count | None = None
+    """The env steps in which it only imitates, as its critic warms up. Default: a tenth of the run, up to 100,000."""
+    fade: Natural | None = None
+    """The env steps after those, over which the pull toward the teacher fades. Default: a third of the run."""
 
 
 class InitFrom(Settings):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from reinforge.core.errors import SettingsError
 from reinforge.storage.checkpoint import Checkpoint
 from reinforge.storage.folder import CheckedCheckpoints, RunFolder
 from reinforge.storage.metrics import read_metrics
@@ -65,6 +66,10 @@ class Resume(Start):
     def __init__(self, folder: RunFolder, **changes: Any) -> None:
         self._folder = folder
         self.experiment = stored_experiment(folder, **changes)
+        stored = folder.read_config()
+        for name in ("baseline", "teacher"):
+            if changes.get(name) is not None and not stored.get(name):
+                raise SettingsError(f"{name}: resume keeps a run's settings, and this run has none.")
 
     def read(self, resources: ExitStack) -> Saved | None:
         resources.enter_context(self._folder.locked())

@@ -46,6 +46,8 @@ def all_sections(loop: Loop, plan: Plan, episodes: bool, trainer_state: Mapping[
         "stats": loop.stats.state_dict(),
         **trainer_state,
     }
+    if plan.asked.constraints:
+        training["multipliers"] = loop.multipliers.state_dict()
     sections = playable_sections(loop, plan) | {"training": training}
     replays = loop.stages.updater.replays()
     if any(replays):
@@ -80,5 +82,7 @@ def restore(loop: Loop, plan: Plan, saved: Saved) -> None:
     if keep.episodes:
         loop.stages.collector.load_state_dict(state["collector"])
     loop.stats.load_state_dict(state["stats"], keep)
+    if plan.asked.constraints:
+        loop.multipliers.load_state_dict(state["multipliers"])
     if loop.pool and saved.pool:
         loop.pool.load_state_dict(saved.pool)

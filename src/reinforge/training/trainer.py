@@ -18,11 +18,12 @@ from reinforge.envs.errors import Interrupted
 from reinforge.envs.process.restarts import Restarts
 from reinforge.policy import Policy
 from reinforge.storage import trackers  # noqa: F401 - registers their names
-from reinforge.storage.folder import RunFolder
-from reinforge.storage.metrics import MetricsLog
+from reinforge.storage.folder import VERDICT, RunFolder
+from reinforge.storage.metrics import MetricsLog, read_metrics
 from reinforge.training.best import BestCheckpoint
 from reinforge.training.build import build_stages
 from reinforge.training.callbacks import Callbacks
+from reinforge.training.diagnosis import diagnose
 from reinforge.training.display import Display, show_messages
 from reinforge.training.experiment import Experiment
 from reinforge.training.forking import Fork
@@ -33,6 +34,7 @@ from reinforge.training.saved import Saved
 from reinforge.training.starts import NewRun, Resume, Start
 from reinforge.training.state import all_sections, playable_sections, restore
 from reinforge.training.stretching import moved_schedules
+from reinforge.training.verdict import give_verdict
 
 logger = logging.getLogger("reinforge")
 
@@ -86,9 +88,12 @@ class Trainer:
         steps: int | None = None,
         env: str | Callable[..., Any] | None = None,
         callbacks: Sequence[Any] | None = None,
+        baseline: Any = None,
+        teacher: Any = None,
     ) -> Self:
         """Continues a run from its newest whole checkpoint. Schedules stretch to a new total of `steps`."""
-        return cls(Resume(RunFolder.open(path), steps=steps, env=env, callbacks=callbacks))
+        folder = RunFolder.open(path)
+        return cls(Resume(folder, steps=steps, env=env, callbacks=callbacks, baseline=baseline, teacher=teacher))
 
     @classmethod
     def fork(
@@ -206,6 +211,7 @@ class Trainer:
         results = self._evaluator.take(wait)
         for steps, evaluation, sections in results:
             self._best.offer(steps, evaluation, sections)
+            self._loop.multipliers.note_evaluation(evaluation.costs)
             if "evaluation_steps" in metrics:
                 earlier = {name: metrics.pop(name) for name in list(metrics) if name.startswith("evaluation_")}
                 metrics.setdefault("earlier_evaluations", []).append(earlier)
@@ -248,6 +254,16 @@ class Trainer:
                 logger.info(f"Saved {self._folder.checkpoints()[-1]}")
             else:
                 logger.info("Nothing was trained.")
+        if self.steps >= total or self._stop_reason:
+            self._conclude()
+
+    def _conclude(self) -> None:
+        """Says what looks wrong with the finished run, and last of all how good its policy is."""
+        for finding in diagnose(read_metrics(self.run_dir), self._folder.read_config()):
+            logger.warning(finding)
+        if self.experiment.baseline or self.experiment.constraints:
+            words, is_within = give_verdict(self.experiment, self._folder)
+            logger.log(logging.INFO if is_within else logging.WARNING, words)
 
     def save(self) -> Path:
         """Writes a checkpoint, and returns its folder."""
@@ -268,6 +284,8 @@ class Trainer:
             self._name_last_checkpoint(error)
             raise
         self._saved_steps = self.steps
+        # An earlier verdict is about a policy that has been replaced.
+        (self.run_dir / VERDICT).unlink(missing_ok=True)
         self._callbacks.notify("on_checkpoint", path)
         return path
 

@@ -39,6 +39,10 @@ class Algorithm(Settings):
     offline: ClassVar[bool] = False
     """Whether it learns from the dataset alone, without stepping an env."""
     reads_rewards: ClassVar[bool] = True
+    takes_teacher: ClassVar[bool] = False
+    takes_constraints: ClassVar[bool] = False
+    takes_demonstrations: ClassVar[bool] = False
+    """Whether it can mix a dataset's steps with those of the env."""
     takes_stale_rows: ClassVar[bool] = False
     """Whether it can learn from rollouts that older weights collected, as asynchronous training needs."""
     learns_from_replay: ClassVar[bool] = False

@@ -1,11 +1,12 @@
 """What algorithms with a replay buffer share: its settings, the buffer itself and the pace of updates."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
+from reinforge.algorithms.common.demonstrations import Demonstrations
 from reinforge.algorithms.common.sampling import BatchSource, Bootstrapping
 from reinforge.core.errors import SettingsError
 from reinforge.core.keep import Keep
@@ -14,6 +15,7 @@ from reinforge.core.settings import Count, Fraction, Natural, Positive
 from reinforge.data.replay.hindsight import AnyHer
 from reinforge.data.table import Table
 from reinforge.learner import Learner
+from reinforge.learner.minibatches import Sampled
 from reinforge.learner.replay import Replay
 from reinforge.policy import NetworkPolicy
 from reinforge.policy.exploration import Exploration, WarmUp
@@ -23,6 +25,7 @@ class OffPolicy(Bootstrapping):
     """The settings of an algorithm that learns from a replay buffer."""
 
     learns_from_replay: ClassVar[bool] = True
+    takes_demonstrations: ClassVar[bool] = True
 
     rollout_length: Count = 16
     replay_capacity: Count = 1_000_000
@@ -108,6 +111,10 @@ class ReplaySource(BatchSource):
         # These are the env step at which the buffer began to fill, and the gradient steps since then.
         self._began: int | None = None
         self._updates: int | None = 0
+        self._demonstrations = Demonstrations(replay, learner) if learner.dataset else None
+
+    def sample(self, size: int, count: int) -> Iterator[Sampled]:
+        return (self._demonstrations or self.samples).sample(size, count)
 
     def _warmup_to_skip(self) -> int:
         """Returns the steps by which to shorten a second warm-up, which would otherwise last until the run ends."""

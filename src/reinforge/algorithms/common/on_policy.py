@@ -1,10 +1,13 @@
 """The actor-critic that PPO and A2C share. It computes a rollout's values and advantages, and its minibatches."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 from torch import Tensor
 
 from reinforge.algorithms.common.base import Algorithm
+from reinforge.algorithms.common.cost_values import COST_TARGET, CostValues
+from reinforge.algorithms.common.imitation import Apprenticeship, imitation_loss, label_columns
 from reinforge.algorithms.common.returns import arriving_rewards, generalized_advantages
 from reinforge.capture import Noise
 from reinforge.capture.named import Tensors
@@ -24,9 +27,17 @@ from reinforge.policy.values import state_critic
 from reinforge.spaces import AgentSpec
 from reinforge.spaces.leaves import Array, Arrays
 
+# The pull toward the teacher at its strongest, against advantages of size 1.
+_TEACHER_PULL = 0.3
+_FEWEST_LABELLED_ROWS = 10_000
+_MOST_LABELLED_ROWS = 100_000
+
 
 class OnPolicy(Algorithm):
     """The settings of an actor-critic that learns from its latest rollout."""
+
+    takes_teacher: ClassVar[bool] = True
+    takes_constraints: ClassVar[bool] = True
 
     gae_lambda: Fraction = 0.95
     """The lambda of generalised advantage estimation. 0 gives one-step TD errors, and 1 Monte Carlo returns."""
@@ -81,14 +92,31 @@ class ActorCritic(Objective):
         super().__init__(learner)
         self._settings = settings
         policy = learner.policy
-        self.value = linear((policy.critic or policy.body).size, 1, policy.spec.network.for_critic(), gain=1.0)
+        features = (policy.critic or policy.body).size
+        self.value = linear(features, 1, policy.spec.network.for_critic(), gain=1.0)
         self.targets = RunningMeanStd()
         self.entropy_coef = learner.schedule("entropy_coef", settings.entropy_coef)
         self.value_coef = learner.schedule("value_coef", settings.value_coef)
+        trained = [policy, self.value]
+        self._columns = ["log_prob", "value", "target", "advantage"]
+        self.costs: CostValues | None = None
+        if learner.demands.costs:
+            self.costs = CostValues(learner, features, settings.gamma)
+            trained.append(self.costs)
+            self._columns.append(COST_TARGET)
         self.minimize = learner.minimizer(
-            self.loss, [policy, self.value], settings.learning_rate, max_grad_norm=settings.max_grad_norm, eps=1e-5
+            self.loss, trained, settings.learning_rate, max_grad_norm=settings.max_grad_norm, eps=1e-5
         )
         self._estimates = learner.capture(self.estimates, "values")
+        lessons = learner.demands.lessons
+        if lessons:
+            self._columns += label_columns(policy)
+            capacity = min(2 * lessons.imitating + _FEWEST_LABELLED_ROWS, _MOST_LABELLED_ROWS)
+            self._labelled = learner.replay_buffer(capacity, label_columns(policy), critic=False)
+            self._apprenticeship = Apprenticeship(learner, self._labelled)
+
+    def imitate(self) -> None:
+        self._apprenticeship.update()
 
     def deployed_critic(self) -> DeployedCritic:
         return state_critic(self.value, self.targets)
@@ -100,24 +128,46 @@ class ActorCritic(Objective):
         """
         raise NotImplementedError
 
-    def _value_of(self, sequences: Tensors, features: Tensor | None = None) -> Tensor:
+    def _critic_features(self, sequences: Tensors, of_actor: Tensor | None = None) -> Tensor:
         if self.policy.critic is not None:
-            features = self.policy.critic_features(sequences, sequences)[0]
-        else:
-            if features is None:
-                features = self.policy.features(sequences, sequences)[0]
-            features = self.policy.body.without_items(features)
+            return self.policy.critic_features(sequences, sequences)[0]
+        if of_actor is None:
+            of_actor = self.policy.features(sequences, sequences)[0]
+        return self.policy.body.without_items(of_actor)
+
+    def evaluate(self, sequences: Tensors) -> tuple[JointDistribution, Tensor]:
+        """Returns the policy's action distribution and the critic's features, both for [length, batch]."""
+        features = self.policy.features(sequences, sequences)[0]
+        return self.policy.distribution(features, sequences), self._critic_features(sequences, features)
+
+    def value_of(self, features: Tensor) -> Tensor:
+        """Returns the critic's values [length, batch], given its features."""
         value: Tensor = self.value(features)
         return value.squeeze(-1)
 
-    def evaluate(self, sequences: Tensors) -> tuple[JointDistribution, Tensor]:
-        """Returns the policy's action distribution and the critic's value, both for [length, batch]."""
-        features = self.policy.features(sequences, sequences)[0]
-        return self.policy.distribution(features, sequences), self._value_of(sequences, features)
+    def _all_values(self, features: Tensor) -> Tensors:
+        values = {"value": self.value_of(features)}
+        if self.costs:
+            values |= self.costs.estimates(features)
+        return values
 
     def estimates(self, sequences: Tensors) -> Tensors:
         """Returns the columns that are computed for every row before an update."""
-        return {"value": self._value_of(sequences)}
+        return self._all_values(self._critic_features(sequences))
+
+    def with_demands(
+        self, loss: Tensor, results: Tensors, minibatch: Tensors, distribution: JointDistribution, features: Tensor
+    ) -> tuple[Tensor, Tensors]:
+        """Adds the error of the costs' values and the pull toward the teacher to a loss and its metrics."""
+        if self.costs:
+            results["cost_value_loss"] = self.costs.loss(features, minibatch)
+            loss = loss + self.value_coef * results["cost_value_loss"]
+        if self.learner.demands.lessons:
+            # The teacher was not asked about mirrored rows.
+            asked = minibatch | {"valid": minibatch.get("original", minibatch["valid"])}
+            results["teacher_distance"] = imitation_loss(distribution, asked)
+            loss = loss + _TEACHER_PULL * self.learner.teacher_pull * results["teacher_distance"]
+        return loss, results
 
     def advantages(self, table: Table, reward: Array, value: Array) -> tuple[Array, Array]:
         """Returns each row's advantage for the actor, and the amount by which the critic's target exceeds its value."""
@@ -143,14 +193,17 @@ class ActorCritic(Objective):
         if normalize_values:
             self.targets.update(target[trainable])
         table["target"] = (target - float(self.targets.mean)) / float(self.targets.deviation)
+        if self.costs:
+            advantage = self.costs.penalised(table, advantage, self.advantages)
         if settings.normalize_advantages:
             advantage = self.learner.standardized(advantage, advantage[trainable])
         table["advantage"] = advantage
 
     def epochs(self, table: Table, count: int) -> Iterator[Iterator[Arrays]]:
         """Computes the targets, then yields each epoch's minibatches, which cover every trainable row once."""
+        if self.learner.is_imitating:
+            self._labelled.add(table)
         if not table.trainable.any():
             return
         self.add_targets(table)
-        columns = "log_prob", "value", "target", "advantage"
-        yield from self.learner.epochs(table, columns, self._settings.minibatch_size, count)
+        yield from self.learner.epochs(table, self._columns, self._settings.minibatch_size, count)

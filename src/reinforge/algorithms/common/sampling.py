@@ -1,7 +1,7 @@
 """What all algorithms share that sample their minibatches, whether from a replay buffer or from a dataset."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from reinforge.core.errors import SettingsError
 from reinforge.core.settings import Count, Natural, Positive
 from reinforge.data.table import Table
 from reinforge.learner import Learner, Objective
-from reinforge.learner.minibatches import Samples
+from reinforge.learner.minibatches import Sampled, Samples
 from reinforge.policy import Network
 from reinforge.spaces.leaves import Array, Arrays
 
@@ -88,6 +88,10 @@ class BatchSource:
         """Takes an iteration's table, and returns the number of gradient steps to take now."""
         raise NotImplementedError
 
+    def sample(self, size: int, count: int) -> Iterator[Sampled]:
+        """Yields `count` minibatches of `size` steps each."""
+        return self.samples.sample(size, count)
+
 
 class ReplayObjective(Objective):
     """An objective that learns from sampled sequences. A subclass adds `learn`."""
@@ -108,11 +112,12 @@ class ReplayObjective(Objective):
 
     def update(self, table: Table) -> None:
         source = self.source
-        for minibatch in source.samples.sample(self._minibatch_size, source.receive(table)):
+        for minibatch in source.sample(self._minibatch_size, source.receive(table)):
             errors = self.learn(minibatch)
             source.minibatches_used += 1
             if errors is not None:
-                source.samples.update_priorities(minibatch, errors)
+                # Any further sequences are demonstrations, which have no priorities.
+                source.samples.update_priorities(minibatch, errors[:, : len(minibatch.starts)])
         self.learner.log("updates", self.updates)
         if len(source.held_out):
             self._validate()

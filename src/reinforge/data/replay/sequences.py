@@ -9,8 +9,11 @@ from numba import njit
 from reinforge.data.replay.hindsight import DESIRED, Hindsight
 from reinforge.data.table import Table
 from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.step_infos import SPENT
 
 BURN_IN = "burn_in/"
+COSTS = "costs"
+"""The column [length, batch, constraints] with the discounted sums of costs, which go with those of rewards."""
 
 
 @njit(cache=True)
@@ -89,6 +92,9 @@ class Sequences:
             for name in columns.keys() & {DESIRED, BURN_IN + DESIRED}:
                 columns[name][:] = relabelled.goal
         columns |= table.gather(self.outputs, now)
+        if SPENT in self.outputs:
+            del columns[SPENT]
+            columns[COSTS] = n_step_returns(np.diff(table[SPENT][rows], axis=0), moved, self.gamma, self.n_step)[0]
         if "mask" in self.outputs:
             columns["bootstrap_mask"] = table["mask"].take(bootstrap, axis=0)
         return columns

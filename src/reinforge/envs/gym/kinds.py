@@ -9,10 +9,10 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from reinforge.envs.adapter import Adapter
 from reinforge.envs.gym.envpool import following_seeds
-from reinforge.envs.gym.goal_envs import GoalEnvs, needs_infos
 from reinforge.envs.gym.single import Env, SingleEnvs
 from reinforge.envs.gym.vector import VectorEnvs, set_vector_attributes
 from reinforge.envs.gym.vector_blocks import VectorEnvsInBlocks
+from reinforge.envs.gym.with_infos import EnvsWithInfos, needs_infos
 from reinforge.envs.opening import EnvKind, Opening
 from reinforge.envs.seeded import SeededWhole
 
@@ -26,15 +26,18 @@ def time_limited(envs: list[Env], max_steps: int | None) -> list[Env]:
 
 def _build(opening: Opening, envs: list[Any], seeds: Sequence[int]) -> Adapter:
     options = opening.options
-    limited = time_limited(envs, options.max_steps)
+    for_hindsight = needs_infos(envs[0], options.keeps_infos)
+    envs = time_limited(envs, options.max_steps)
     if options.stride:
-        seeded = [SeededWhole(env) for env in limited]
-        adapter = SingleEnvs(seeded, seeds, opening.first_env, options.stride)
-        adapter.first_seeded = seeded[0].calls
-        return adapter
-    if needs_infos(envs[0], options.keeps_infos):
-        return GoalEnvs(limited, seeds, opening.first_env)
-    return SingleEnvs(limited, seeds, opening.first_env)
+        envs = [SeededWhole(env) for env in envs]
+    adapter: Adapter
+    if for_hindsight or options.info_columns:
+        adapter = EnvsWithInfos(envs, seeds, opening.first_env, options.stride, options.info_columns, for_hindsight)
+    else:
+        adapter = SingleEnvs(envs, seeds, opening.first_env, options.stride)
+    if isinstance(envs[0], SeededWhole):
+        adapter.first_seeded = envs[0].calls
+    return adapter
 
 
 def adapt_single_envs(opening: Opening, envs: list[Env]) -> Adapter:
@@ -59,9 +62,10 @@ def _adapt_vector_env(opening: Opening) -> Adapter:
     # the old one.
     opening.made[0] = following_seeds(opening.first)
     (env,) = opening.prepared(set_vector_attributes)
-    if opening.options.stride or opening.options.max_steps:
-        return VectorEnvsInBlocks(env, opening.seed_of(0), opening.first_env, opening.options.max_steps)
-    return VectorEnvs(env, opening.seed_of(0), opening.first_env)
+    options = opening.options
+    if options.stride or options.max_steps:
+        return VectorEnvsInBlocks(env, opening.seed_of(0), opening.first_env, options.info_columns, options.max_steps)
+    return VectorEnvs(env, opening.seed_of(0), opening.first_env, options.info_columns)
 
 
 SYNC_VECTOR = EnvKind(lambda opening: type(opening.first) is SyncVectorEnv, _adapt_inner_envs)

@@ -23,6 +23,7 @@ from reinforge.envs.gym.autoreset import (
     undeclared_mode,
 )
 from reinforge.envs.info import ONLY_AGENT, EnvInfo
+from reinforge.envs.info_columns import InfoColumns, storable_columns
 from reinforge.envs.infos import final_numbers
 from reinforge.envs.lasting import LastingState
 from reinforge.envs.restoring import REPLAY_LIMIT, report_restarts, same_rows
@@ -78,8 +79,9 @@ class VectorEnvs(Adapter):
     and the step is not counted.
     """
 
-    def __init__(self, env: Vector, seed: int, first_env: int) -> None:
+    def __init__(self, env: Vector, seed: int, first_env: int, wanted: InfoColumns) -> None:
         self._env = env
+        self._wanted = wanted
         self._first_env = first_env
         self._masks = _mask_method(env)
         self._mode = declared_mode(env)
@@ -115,7 +117,7 @@ class VectorEnvs(Adapter):
         self._resetting = self._slots[:0]
         try:
             columns = self._read(observation, info, self._slots[:0]) | {"reward": np.zeros(self.num_envs)}
-            self._ready = self._checked(columns, self._slots)
+            self._ready = self._checked(columns | self._spent(), self._slots)
         except SpaceViolation as error:
             raise self._error(error) from None
 
@@ -129,6 +131,7 @@ class VectorEnvs(Adapter):
         spec = self._reader.spec
         columns = self._reader.allocate(self.num_envs)
         self._reader.write_batch(columns, observation, self.num_envs)
+        given = self._wanted.given(info_of(info, env_index, self.num_envs) for env_index in range(self.num_envs))
         if spec.mask == "method" and self._masks is not None:
             info = {"action_mask": self._masks()}
         if spec.mask or mask_in(info) is not None:
@@ -140,7 +143,10 @@ class VectorEnvs(Adapter):
                     )
                 except SpaceViolation as error:
                     raise SpaceViolation(str(error), env_index) from None
-        return columns
+        return columns | given
+
+    def _spent(self) -> Arrays:
+        return self._ledger.totals.columns_for(self._wanted.costs)
 
     def _checked(self, columns: Arrays, indices: Array, final: bool = False) -> Rows:
         if indices is not self._slots:
@@ -225,7 +231,8 @@ class VectorEnvs(Adapter):
                 final = self._final_columns(columns, info, ended, terminated)
             else:
                 final = columns
-            finished.append((0, self._checked(final | {"terminated": np.asarray(terminated, bool)}, ended, final=True)))
+            final = final | self._spent() | {"terminated": np.asarray(terminated, bool)}
+            finished.append((0, self._checked(final, ended, final=True)))
             episodes = self._episodes(ended, info)
             columns["reward"][ended] = 0
             if self._mode is AutoresetMode.NEXT_STEP:
@@ -237,7 +244,7 @@ class VectorEnvs(Adapter):
                 fresh = self._read(*self._env.reset(options={"reset_mask": done}), np.flatnonzero(~done))
                 for name, column in fresh.items():
                     columns[name][ended] = column[ended]
-        self._ready = self._checked(columns, ready)
+        self._ready = self._checked(columns | self._spent(), ready)
         return StepResult([self._ready if len(ready) else None], steps, finished, episodes, self._new_agents(reset))
 
     def _check_reset_step(self, reward: Array, done: Array) -> None:
@@ -297,7 +304,7 @@ class VectorEnvs(Adapter):
             "seed": self._seed,
             "clock": self._clock,
             "actions": actions,
-            "ready": self._ready.columns,
+            "ready": storable_columns(self._ready.columns),
             "lasting": self.lasting_state(),
         }
 
@@ -318,7 +325,7 @@ class VectorEnvs(Adapter):
                 self._send(actions)
         except EnvError:  # If the replay diverged, the env may reject the saved actions.
             return False
-        return bool(self._clock == state["clock"]) and same_rows(self._ready.columns, state["ready"])
+        return bool(self._clock == state["clock"]) and same_rows(storable_columns(self._ready.columns), state["ready"])
 
     def close(self) -> None:
         self._env.close()

@@ -7,6 +7,7 @@ import numpy as np
 from reinforge.envs.adapter import Rows, StepResult
 from reinforge.envs.gym.autoreset import Vector
 from reinforge.envs.gym.vector import VectorEnvs
+from reinforge.envs.info_columns import InfoColumns
 from reinforge.spaces.leaves import Array
 
 
@@ -17,8 +18,8 @@ class VectorEnvsInBlocks(VectorEnvs):
     reset together. Gymnasium gives env i the seed plus i, so episode k has the first seed plus k.
     """
 
-    def __init__(self, env: Vector, seed: int, first_env: int, max_steps: int | None) -> None:
-        super().__init__(env, seed, first_env)
+    def __init__(self, env: Vector, seed: int, first_env: int, wanted: InfoColumns, max_steps: int | None) -> None:
+        super().__init__(env, seed, first_env, wanted)
         self._max_steps = max_steps
         self._played: set[int] = set()
 

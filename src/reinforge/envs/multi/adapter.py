@@ -20,6 +20,7 @@ from reinforge.envs.multi.apis import Game, Turn, TurnGame
 from reinforge.envs.multi.groups import AgentGroups
 from reinforge.envs.multi.late_rewards import TRIAL_STEPS, FinalRow, LateRewards
 from reinforge.envs.multi.records import AgentState, Block, EnvState, StepEvents
+from reinforge.envs.opening import EnvOptions
 from reinforge.envs.randomness import OwnGenerators
 from reinforge.envs.restoring import REPLAY_LIMIT, report_restarts, same_rows
 from reinforge.spaces import ActionWriter, SpaceViolation
@@ -34,24 +35,16 @@ class MultiAgentEnvs(Adapter):
     counts the steps taken so far in their episode. With a `stride`, each seed is that much higher than the one before.
     """
 
-    def __init__(
-        self,
-        games: Sequence[Game],
-        seeds: Sequence[int],
-        first_env: int,
-        with_state: bool,
-        max_steps: int | None,
-        stride: int = 0,
-        in_teams: bool = False,
-    ) -> None:
-        """With `in_teams`, the rows of one step are learned from together, so none may wait for a late reward."""
-        self._stride = stride
-        self._in_teams = in_teams
+    def __init__(self, games: Sequence[Game], seeds: Sequence[int], first_env: int, options: EnvOptions) -> None:
+        self._stride = options.stride
+        # The rows of a team's step are learned from together, so none may wait for a late reward.
+        self._in_teams = options.in_teams
+        self._wanted = options.info_columns
         self._own = [OwnGenerators(game.env) for game in games]
         self._first_env = first_env
-        self._max_steps = max_steps
+        self._max_steps = options.max_steps
         try:
-            self._groups = AgentGroups(games[0], games[0].reset(seeds[0]), with_state)
+            self._groups = AgentGroups(games[0], games[0].reset(seeds[0]), options.with_state)
         except ReinforgeError:
             raise
         except Exception as error:
@@ -177,7 +170,7 @@ class MultiAgentEnvs(Adapter):
         if terminated and not turn.over and not self._in_teams:
             late.note_termination(agent_state.agent)
             if late.patience:
-                block = Block(self.readers[agent_state.group], 1, final=True)
+                block = Block(self.readers[agent_state.group], self._wanted, 1, final=True)
                 block.add(agent_state, env_state.tick, turn, terminated)
                 rows = Rows(np.array(block.slots), block.close())
                 late.hold(agent_state.agent, FinalRow(agent_state.group, rows, env_state.tick))
@@ -194,7 +187,7 @@ class MultiAgentEnvs(Adapter):
         env_index = self._first_env + env_state.index
         group = self._groups.of(env_state.game, agent)
         events.joined.append(NewAgent(slot, env_index, str(agent), group))
-        agent_state = AgentState(agent, slot, env_index, group)
+        agent_state = AgentState(agent, slot, env_index, group, env_state.ledgers[agent].totals)
         env_state.agents[agent] = agent_state
         return agent_state
 
@@ -203,7 +196,7 @@ class MultiAgentEnvs(Adapter):
         if block is None:
             before = self._ready[group]
             capacity = len(before.slot) if before else self.num_envs
-            block = Block(self.readers[group], capacity, final)
+            block = Block(self.readers[group], self._wanted, capacity, final)
             events.blocks[group, final] = block
         return block
 

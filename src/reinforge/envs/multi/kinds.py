@@ -20,9 +20,7 @@ def adapt_games(opening: Opening, game: type[Game]) -> Adapter:
         seeded = []
         if options.stride:
             seeded = [seed_whole(own) for own in games]
-        adapter = MultiAgentEnvs(
-            games, seeds, opening.first_env, options.with_state, options.max_steps, options.stride, options.in_teams
-        )
+        adapter = MultiAgentEnvs(games, seeds, opening.first_env, options)
         adapter.first_seeded = next(iter(seeded), None)
         return adapter
 

@@ -10,6 +10,7 @@ import numpy as np
 from reinforge.envs.adapter import NewAgent, Rows
 from reinforge.envs.episodes import Episode, EpisodeLedger
 from reinforge.envs.errors import env_error
+from reinforge.envs.info_columns import InfoColumns
 from reinforge.envs.infos import Numbers
 from reinforge.envs.multi.apis import Game, Turn
 from reinforge.envs.multi.late_rewards import LateRewards
@@ -25,6 +26,8 @@ class AgentState:
     slot: int
     env_index: int
     group: int
+    totals: Numbers
+    """The sums of the agent's infos in this episode, which its ledger keeps up to date."""
     reward: float = 0.0
     """The reward that the agent has received since its latest row."""
     delivered: float = 0.0
@@ -59,8 +62,11 @@ class EnvState:
 class Block:
     """A buffer for one agent group's rows in one step. Rows are copied at once, since an env may reuse its arrays."""
 
-    def __init__(self, reader: ObservationReader, capacity: int, final: bool) -> None:
+    def __init__(self, reader: ObservationReader, wanted: InfoColumns, capacity: int, final: bool) -> None:
         self._reader = reader
+        self._wanted = wanted
+        self._infos: list[Any] = []
+        self._totals: list[Numbers] = []
         self._capacity = capacity
         self._final = final
         self.columns = reader.allocate(capacity)
@@ -84,6 +90,9 @@ class Block:
         else:
             self._reader.write(self.columns, row, observation, info)
         self.slots.append(agent_state.slot)
+        if self._wanted:
+            self._infos.append(info)
+            self._totals.append(dict(agent_state.totals))
         self._sources.append((agent_state, tick, agent_state.reward, terminated, turn.view))
         agent_state.delivered = agent_state.reward
         agent_state.reward = 0.0
@@ -103,6 +112,8 @@ class Block:
             row = error.row or 0
             raise env_error(error, agents[row].env_index, ticks[row], str(agents[row].agent)) from None
         columns |= {"reward": np.array(rewards), "tick": np.array(ticks)}
+        if self._wanted:
+            columns |= self._wanted.spent(self._totals) | self._wanted.given(self._infos)
         if views[0] is not None:
             columns |= concatenate(views)
         return columns

@@ -12,7 +12,7 @@ def _adapt_vmas(opening: Opening) -> Adapter:
 
     env = opening.first
     opening.prepared(lambda env, attributes: set_attributes(env.scenario, attributes))
-    return VmasEnvs(env, opening.seed_of(0), opening.first_env, opening.options.with_state, opening.options.max_steps)
+    return VmasEnvs(env, opening.seed_of(0), opening.first_env, opening.options)
 
 
 def _adapt_tensor_env(opening: Opening) -> Adapter:

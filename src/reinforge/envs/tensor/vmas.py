@@ -19,6 +19,7 @@ from reinforge.envs.info import EnvInfo
 from reinforge.envs.lasting import LastingState
 from reinforge.envs.multi.apis import Game, Turn
 from reinforge.envs.multi.groups import AgentGroups
+from reinforge.envs.opening import EnvOptions
 from reinforge.envs.restoring import report_unsaved
 from reinforge.envs.tensor.checks import as_gymnasium, batch_of, read_observation
 from reinforge.spaces import SpaceViolation
@@ -51,16 +52,17 @@ class VmasEnvs(Adapter):
     A group's rows are in order of env and then agent.
     """
 
-    def __init__(self, env: Any, seed: int, first_env: int, with_state: bool, max_steps: int | None) -> None:
+    def __init__(self, env: Any, seed: int, first_env: int, options: EnvOptions) -> None:
         self._env = env
         self._seed = seed
         self._first_env = first_env
-        self._limit = max_steps or np.inf
+        self._limit = options.max_steps or np.inf
+        self._costs = options.info_columns.costs
         # A time limit must be told from a termination, since only the first is bootstrapped.
         env.terminated_truncated = True
         self._clock = 0
         self._randomness = list(env.vmas_random_state)
-        self._groups = AgentGroups(_Agents(env), Turn({}, {}), with_state)
+        self._groups = AgentGroups(_Agents(env), Turn({}, {}), options.with_state)
         self.readers = self._groups.readers
         specs = [reader.spec for reader in self.readers]
         self.info = EnvInfo(env.num_envs, specs, self._groups.known, sets_num_envs=True, steps_itself=True)
@@ -116,6 +118,8 @@ class VmasEnvs(Adapter):
             name: to_arrays(read_observation(observation, self.groups[group], self.num_envs))
             for (name, group), observation in zip(self.agents.items(), _by_agent(observations), strict=True)
         }
+        for name, ledger in self._ledgers.items():
+            seen[name] |= ledger.totals.columns_for(self._costs)
         shared["tick"] = self._ticks
         if self._groups.global_state is not None:
             shared |= self._groups.global_state.of_batch(seen, self.num_envs)

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Graph, Sequence
 
 from reinforge.collect import Player, PolicyRouter
-from reinforge.collect.episode_log import EpisodeLogger, Trajectory
+from reinforge.collect.episode_log import EpisodeLog
 from reinforge.collect.play import play
 from reinforge.core.errors import ReinforgeError
 from reinforge.envs import EnvHost, EnvInfo, EnvSource
@@ -31,26 +31,23 @@ _LONGEST = 200
 
 def _played(source: EnvSource, policy: NetworkPolicy) -> list[Arrays]:
     """Returns the first trajectory of an agent that the policy fits. Agents with other spaces act at random."""
-    games: dict[int, dict[int, Trajectory]] = {}
+    log = EpisodeLog()
 
     def router_for(env: EnvInfo) -> PolicyRouter:
         players: dict[str, Player] = {}
         for group, agent in enumerate(env.groups):
             fits = policy.spec.agent.difference(agent) is None
             # Its group may hold agents that are not in a MAT policy's team.
-            player = player_for(policy if fits and not policy.team else RANDOM, Seat("", agent, 0, "eager"))
-            if fits:
-                players[str(group)] = EpisodeLogger("", player, agent, games)
-            else:
-                players[str(group)] = player
-        return PolicyRouter(players, lambda new: str(new.group))
+            acting = policy if fits and not policy.team else RANDOM
+            players[str(group)] = player_for(acting, Seat("the policy", agent, 0, "eager"))
+        return log.router(PolicyRouter(players, lambda new: str(new.group)))
 
     with play(EnvHost(source, 1), 1, 0, router_for) as runner:
         for _ in range(_LONGEST):
             if runner.collect(1).episodes:
                 break
-    for game in games.values():
-        for trajectory in game.values():
+    for trajectory in log.trajectories:
+        if policy.spec.agent.difference(runner.env.groups[trajectory.group]) is None:
             return trajectory.seen[: len(trajectory.actions)]
     return []
 

@@ -28,7 +28,7 @@ from reinforge.spaces.leaves import Arrays, Items, child_name, has_ragged_column
 from reinforge.spaces.ragged import all_padded, stacked
 from reinforge.spaces.values import pick
 from reinforge.storage.files import replace_bytes
-from reinforge.storage.loading import load
+from reinforge.storage.loading import load, refuse_beyond_limits
 from reinforge.tools.deploy.episodes import trial_episode
 from reinforge.tools.deploy.pointers import GUARD, AnyLength
 
@@ -231,13 +231,14 @@ def export(
     file: str | Path,
     name: str | None = None,
     *,
-    checkpoint: str | int = "latest",
+    checkpoint: str | int | None = None,
     trust_code: bool = False,
 ) -> None:
     """Writes a run's greedy actor as an ONNX file, after checking over an episode that the two act alike.
 
     A language model is written as a folder that Transformers loads.
     """
+    refuse_beyond_limits(path, checkpoint)
     policy = load(path, name, checkpoint=checkpoint, trust_code=trust_code)
     if isinstance(policy, LanguagePolicy):
         export_language_model(policy, Path(file))

@@ -10,10 +10,12 @@ from reinforge.algorithms import Algorithm
 from reinforge.core.errors import CheckpointError
 from reinforge.envs import EnvInfo
 from reinforge.language.planning import as_named
+from reinforge.learner.demands import Demands
 from reinforge.multiagent.policy_map import PolicyMap, policy_name
 from reinforge.policy import Policy
 from reinforge.training.dataset import DatasetConfig
 from reinforge.training.experiment import Experiment
+from reinforge.training.plan.teaching import lessons_of
 from reinforge.training.stages.collector import CollectorConfig
 from reinforge.training.stages.updater import UpdaterConfig
 
@@ -70,6 +72,10 @@ class Plan:
         return asked.changed(**changes)
 
     @property
+    def demands(self) -> Demands:
+        return Demands(lessons_of(self.asked), tuple(self.asked.constraints))
+
+    @property
     def label(self) -> str:
         return "+".join(dict.fromkeys(algorithm.label for algorithm in self.algorithms.values()))
 
@@ -84,7 +90,15 @@ class Plan:
 
     def collector_config(self) -> CollectorConfig:
         asked = self.asked
-        return CollectorConfig(self.policy_map, self.algorithms, self.env.num_envs, asked.engine, asked.self_play)
+        return CollectorConfig(
+            self.policy_map,
+            self.algorithms,
+            self.env.num_envs,
+            asked.engine,
+            asked.self_play,
+            self.demands,
+            asked.teacher,
+        )
 
     def dataset_config(self) -> DatasetConfig | None:
         experiment = self.experiment
@@ -101,4 +115,4 @@ class Plan:
             # The indices before these belong to the envs of training and of each evaluator.
             evaluators = asked.evaluation.runners if asked.evaluation else 0
             env = replace(asked.source().portable(), first_index=self.env.num_envs * (2 + evaluators))
-        return UpdaterConfig(self.algorithms, asked.seed, asked.engine, asked.precision, warmup, env)
+        return UpdaterConfig(self.algorithms, asked.seed, asked.engine, asked.precision, warmup, env, self.demands)

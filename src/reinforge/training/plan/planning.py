@@ -13,7 +13,7 @@ from reinforge.envs import EnvInfo
 from reinforge.envs.gym.atari import is_atari
 from reinforge.language import planning as language
 from reinforge.language.envs.prompts import file_checksum
-from reinforge.multiagent.players import choose_policy
+from reinforge.multiagent.contestant import choose_policy
 from reinforge.multiagent.policy_map import PolicyMap
 from reinforge.multiagent.sides import Sides
 from reinforge.policy import Network, NetworkPolicy, Policy, PolicySpec
@@ -26,6 +26,7 @@ from reinforge.storage.stable_baselines import load_stable_baselines
 from reinforge.training.experiment import Experiment
 from reinforge.training.plan.plan import Plan
 from reinforge.training.plan.sizing import check_policy
+from reinforge.training.plan.teaching import for_student, network_for_student
 from reinforge.training.plan.warm_start import adapted, inherited_network, warm_start_policy
 
 
@@ -181,6 +182,10 @@ class _PolicyPlanner:
         connectors = _with_atari_clipping(experiment.env, connectors)
 
         earlier = self.earlier[name]
+        if experiment.teacher is not None:
+            algorithm = for_student(algorithm)
+        if experiment.teacher is not None and earlier is None:
+            network = network_for_student(algorithm, agent, network)
         if earlier is not None:
             if not isinstance(earlier, NetworkPolicy):
                 raise SettingsError("init_from: that run's policy is a language model. Fork it, or name its export")

@@ -10,15 +10,18 @@ from reinforge.collect import Player, PolicyRouter, Runner
 from reinforge.collect.unrollers import unroller_for
 from reinforge.core.seeding import derive_seed
 from reinforge.data.table import Table
-from reinforge.envs import Adapter, Episode
+from reinforge.envs import Adapter, EnvInfo, Episode
+from reinforge.learner.demands import Demands
+from reinforge.multiagent.contestant import Contestant, unlearned_players
 from reinforge.multiagent.matchmaker import Matchmaker
-from reinforge.multiagent.players import unlearned_players
 from reinforge.multiagent.policy_map import PolicyMap
 from reinforge.multiagent.pool import Result, SelfPlay, Weights
 from reinforge.multiagent.sides import Sides
+from reinforge.multiagent.teacher import Teacher
 from reinforge.players.kinds import player_for
 from reinforge.players.seat import Learning, Seat
 from reinforge.policy import Policy
+from reinforge.spaces.step_infos import SPENT
 
 _MOST_ROUNDS = 2**20
 
@@ -32,6 +35,8 @@ class CollectorConfig:
     """The number of envs in the whole run, of which one collector may have only some."""
     engine: Engine
     self_play: SelfPlay | None
+    demands: Demands = field(default_factory=Demands)
+    teacher: Any = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,22 @@ def merge_metrics(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return merged
 
 
+def _learning(config: CollectorConfig, name: str, policy: Policy, env: EnvInfo, seed: int) -> Learning:
+    """Returns what the player of one learning policy must record, and who teaches it."""
+    algorithm = config.algorithms[name]
+    columns: tuple[str, ...] = ()
+    if getattr(algorithm, "her", None):
+        columns += env.hindsight_columns
+    if config.demands.costs:
+        columns += (SPENT,)
+    lessons = config.demands.lessons
+    if lessons is None:
+        return Learning(algorithm, config.num_envs, columns)
+    contestant = Contestant.of(config.teacher, "the teacher")
+    teacher = Teacher(contestant, policy.spec, env, derive_seed(seed, "teacher", name), config.engine)
+    return Learning(algorithm, config.num_envs, columns, (teacher, lessons))
+
+
 class Collector:
     """Acts with the policy objects that it is given, so it sees each update without copying weights."""
 
@@ -94,12 +115,13 @@ class Collector:
     ) -> None:
         def player(name: str, policy: Policy, learning: Learning | None = None) -> Player:
             own_seed = derive_seed(seed, "acting", name)
-            return player_for(policy, Seat(name, policy.spec.agent, own_seed, config.engine, True, learning))
+            seat = Seat(f"the policy '{name}'", policy.spec.agent, own_seed, config.engine, True, learning)
+            return player_for(policy, seat)
 
         self.rollout_length = next(iter(config.algorithms.values())).rollout_length
         self._learning = {
-            name: player(name, policies[name], Learning(algorithm, config.num_envs, env.info.hindsight_columns))
-            for name, algorithm in config.algorithms.items()
+            name: player(name, policies[name], _learning(config, name, policies[name], env.info, seed))
+            for name in config.algorithms
         }
         frozen = {name: player(name, policy) for name, policy in policies.items() if name not in self._learning}
         players = self._learning | frozen | unlearned_players(config.policy_map, env.info, seed, config.engine)
@@ -109,7 +131,13 @@ class Collector:
             trained = {name: policies[name] for name in self._learning}
             sides = Sides(env.agents, config.self_play.sides)
             matches_seed = derive_seed(seed, "matches")
-            self._matchmaker = Matchmaker(players, name_of, trained, player, config.self_play, sides, matches_seed)
+            given = {}
+            for name, opponent in config.self_play.opponents.items():
+                contestant = Contestant.of(opponent, f"the opponent '{name}'", explore=True)
+                given[name] = contestant.router(env.info, env.agents, derive_seed(matches_seed, name), config.engine)
+            self._matchmaker = Matchmaker(
+                players, name_of, trained, player, given, config.self_play, sides, matches_seed
+            )
         router = self._matchmaker or PolicyRouter(players, name_of)
         self.runner = Runner(env, router, unroller_for(env, router, config.engine), first_trajectory)
 

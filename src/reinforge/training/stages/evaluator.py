@@ -14,7 +14,8 @@ from reinforge.data.table import OfflineData
 from reinforge.multiagent.pool import Weights
 from reinforge.policy import NetworkPolicy, Policy
 from reinforge.training.estimation.estimate import estimate_return, first_rows
-from reinforge.training.evaluation import Evaluation, EvaluationConfig, dry_run, evaluate
+from reinforge.training.evaluation import EvaluationConfig, dry_run, evaluate
+from reinforge.training.results import Evaluation
 
 logger = logging.getLogger("reinforge")
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from reinforge.algorithms import Algorithm
@@ -17,6 +17,7 @@ from reinforge.core.seeding import derive_seed
 from reinforge.data.table import OfflineData, Table
 from reinforge.envs import EnvSource
 from reinforge.learner import Learner, Progress
+from reinforge.learner.demands import Demands
 from reinforge.learner.replay import replay_share
 from reinforge.policy import Policy
 from reinforge.training.devices import wants_bfloat16
@@ -35,6 +36,7 @@ class UpdaterConfig:
     critic_warmup: int
     env: EnvSource | None = None
     """The env, of which hindsight replay makes a copy to get its reward function."""
+    demands: Demands = field(default_factory=Demands)
 
 
 ByLearner = list[dict[str, Any]]
@@ -97,6 +99,7 @@ class Updater:
                     config.critic_warmup,
                     in_bfloat16,
                     make_env,
+                    config.demands,
                 )
             if dataset and algorithm.offline:
                 self._limits[name] = ValueLimit(self.learners[name], algorithm.gamma)

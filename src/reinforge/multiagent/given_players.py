@@ -1,0 +1,57 @@
+"""The types of the settings that take players, and how those are stored."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, PlainSerializer, PlainValidator
+
+from reinforge.core.registry import path_of, write_function
+from reinforge.players.kinds import WHAT_PLAYS, kind_of
+from reinforge.players.uniform import RANDOM
+
+BASELINE = "baseline"
+"""The name of a baseline that was given none."""
+
+
+def is_path(given: Any) -> bool:
+    """Returns whether a player is given as a run, a checkpoint or a file, and not as code."""
+    if isinstance(given, str):
+        return given != RANDOM and (":" not in given or os.path.isabs(given) or os.path.exists(given))
+    return isinstance(given, os.PathLike)
+
+
+def _read_player(given: Any) -> Any:
+    if is_path(given):
+        # The run may be resumed from another working folder.
+        return str(Path(given).absolute())
+    if not isinstance(given, str) and kind_of(given) is None:
+        raise ValueError(f"should be {WHAT_PLAYS}, but is {given!r:.80}")
+    return given
+
+
+def write_player(player: Any) -> Any:
+    """Returns the name that finds the player again. An object has one only as a variable of a module."""
+    if not isinstance(player, str) and "<" in path_of(player):
+        for module in (type(player).__module__, "__main__"):
+            for name, value in getattr(sys.modules.get(module), "__dict__", {}).items():
+                if value is player and not name.startswith("_"):
+                    return write_function(player, f"{module}:{name}")
+    return write_function(player)
+
+
+def _named(given: Any) -> Any:
+    if given is None:
+        return {}
+    if isinstance(given, Mapping):
+        return given
+    if isinstance(given, list | tuple):
+        return {str(number): player for number, player in enumerate(given, 1)}
+    return {BASELINE: given}
+
+
+AnyPlayer = Annotated[Any, PlainValidator(_read_player), PlainSerializer(write_player)]
+NamedPlayers = Annotated[dict[str, AnyPlayer], BeforeValidator(_named)]
+"""Players by name. A lone one, or a list, may stand in their place."""

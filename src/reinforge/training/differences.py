@@ -1,0 +1,131 @@
+"""How far one player is ahead of another, and how surely a mean lies below a limit."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from reinforge.multiagent.matches import Record, score_interval
+from reinforge.multiagent.sides import Payoff
+from reinforge.spaces.leaves import Array
+
+# A sum of float32 costs that should equal its limit may exceed it by this fraction.
+_ROUNDING = 1e-6
+
+
+def figure(value: float) -> str:
+    """Returns a number as text, with three digits that count or as a whole number."""
+    if abs(value) >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.3g}"
+
+
+def reach_of(samples: Sequence[Array]) -> float:
+    """Returns half the width of the 95% interval for the sum of these samples' means (Satterthwaite 1946)."""
+    # SciPy takes a while to import, and most runs never need it.
+    from scipy.special import stdtrit
+
+    if any(len(sample) < 2 for sample in samples):
+        return math.inf
+    variances = np.array([sample.var(ddof=1) / len(sample) for sample in samples])
+    total = variances.sum()
+    if not total:
+        return 0.0
+    freedom = 1 / ((variances / total) ** 2 / [len(sample) - 1 for sample in samples]).sum()
+    return float(stdtrit(freedom, 0.975) * math.sqrt(total))
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How much higher one player scores than another."""
+
+    mean: float
+    """The mean difference."""
+    interval: tuple[float, float]
+    """Its 95% interval."""
+
+    @classmethod
+    def paired(cls, ours: ArrayLike, theirs: ArrayLike) -> Self:
+        """Compares scores [episodes] or [seeds, episodes] of the same episodes.
+
+        The interval covers the choice of episodes, and for a side with several seeds the choice of those.
+        """
+        sides = [np.atleast_2d(np.asarray(scores, float)) for scores in (ours, theirs)]
+        by_episode = sides[0].mean(0) - sides[1].mean(0)
+        by_seed = [scores.mean(1) for scores in sides if len(scores) > 1]
+        mean = float(by_episode.mean())
+        reach = reach_of([by_episode, *by_seed])
+        return cls(mean, (mean - reach, mean + reach))
+
+    @classmethod
+    def of_games(cls, by_side: Sequence[Sequence[Payoff]], has_stakes: bool) -> Self:
+        """Returns the margin over an even match: in the share of wins, or with stakes in the return.
+
+        Each side counts alike, also one whose games were all the same and so count once.
+        """
+        if has_stakes:
+            leads = [np.array([payoff.earned - payoff.others for payoff in own]) / 2 for own in by_side]
+            mean = float(np.mean([own.mean() for own in leads]))
+            reach = reach_of(leads) / len(leads)
+            return cls(mean, (mean - reach, mean + reach))
+        records = [Record.of(list(own)) for own in by_side]
+        score = float(np.mean([record.score for record in records]))
+        games = len(records) ** 2 / sum(1 / record.games for record in records)
+        low, high = score_interval(score, games)
+        # Among equals, each side wins as often as any other, and a draw counts half for all.
+        drawn = float(np.mean([record.draws / record.games for record in records]))
+        even = (1 - drawn) / len(records) + drawn / 2
+        return cls(score - even, (low - even, high - even))
+
+    def in_words(self, other: str) -> str:
+        """Says whether the player beats the other, by how much, and how surely."""
+        low, high = self.interval
+        if low > 0:
+            return f"beats {other} by {figure(self.mean)} (95% interval {figure(low)} to {figure(high)})"
+        if high < 0:
+            return f"loses to {other} by {figure(-self.mean)} (95% interval {figure(-high)} to {figure(-low)})"
+        return f"is not shown to differ from {other}: {self}"
+
+    def __str__(self) -> str:
+        low, high = self.interval
+        return f"{figure(self.mean)} (95% interval {figure(low)} to {figure(high)})"
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a policy spends in an episode, of a number that a constraint limits."""
+
+    mean: float
+    """The mean over the episodes."""
+    high: float
+    """The upper end of its 95% interval."""
+    limit: float
+    """The constraint's limit."""
+
+    @classmethod
+    def of(cls, sums: Array, limit: float) -> Self:
+        mean = float(sums.mean())
+        if len(sums) == 1:
+            return cls(mean, mean, limit)
+        return cls(mean, mean + reach_of([sums]), limit)
+
+    def _allows(self, value: float) -> bool:
+        return value <= self.limit + _ROUNDING * abs(self.limit)
+
+    @property
+    def is_within(self) -> bool:
+        """Whether `high` is within the limit. The mean alone would favour a policy that was lucky."""
+        return self._allows(self.high)
+
+    def in_words(self, name: str) -> str:
+        """Says whether the limit is kept, and how surely."""
+        if self.is_within:
+            where = "within"
+        elif self._allows(self.mean):
+            where = f"but may be up to {figure(self.high)}, so it is not surely within"
+        else:
+            where = "over"
+        return f"{name} averages {figure(self.mean)}, {where} its limit of {self.limit:g}"

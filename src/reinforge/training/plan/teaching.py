@@ -1,0 +1,63 @@
+"""The defaults of a run that has a teacher or demonstrations."""
+
+import sys
+
+from reinforge.algorithms import Algorithm
+from reinforge.algorithms.common.imitation import LOG_STD
+from reinforge.algorithms.common.off_policy import OffPolicy
+from reinforge.algorithms.dagger import DAgger
+from reinforge.core.parts import Part
+from reinforge.learner.demands import Lessons
+from reinforge.policy import Network
+from reinforge.policy.networks.continuous import Gaussian
+from reinforge.spaces import AgentSpec
+from reinforge.training.experiment import Experiment
+from reinforge.training.settings import Imitation
+
+_LONGEST_IMITATION = 100_000
+
+
+def _only_imitates(experiment: Experiment) -> bool:
+    return all(isinstance(algorithm, DAgger) for algorithm in experiment.algorithms)
+
+
+def with_imitation(experiment: Experiment) -> Experiment:
+    """Returns the experiment with the lengths filled in, so that a new total of steps does not move them."""
+    if experiment.dataset and experiment.algorithm.takes_demonstrations:
+        # Demonstrations are few, and the env shows how well they have been learned.
+        experiment = experiment.changed(dataset=experiment.dataset.with_defaults(validation=0))
+    if experiment.teacher is None:
+        return experiment
+    given = experiment.imitation
+    steps = given.steps or min(max(experiment.steps // 10, 1), _LONGEST_IMITATION)
+    fade = given.fade
+    if fade is None and not _only_imitates(experiment):
+        fade = experiment.steps // 3
+    return experiment.changed(imitation=Imitation(steps=steps, fade=fade))
+
+
+def lessons_of(experiment: Experiment) -> Lessons | None:
+    """Returns the phases of a run with a teacher. The policy takes over in the first half of `imitation.steps`."""
+    if experiment.teacher is None:
+        return None
+    imitation = with_imitation(experiment).imitation
+    assert imitation.steps is not None
+    driving = max(imitation.steps // 2, 1)
+    if _only_imitates(experiment):
+        return Lessons(sys.maxsize, 0, driving)
+    return Lessons(imitation.steps, imitation.fade or 0, driving)
+
+
+def for_student(algorithm: Algorithm) -> Algorithm:
+    """Turns off a random warm-up, whose place the teacher takes."""
+    if isinstance(algorithm, OffPolicy):
+        return algorithm.with_defaults(random_warmup=False)
+    return algorithm
+
+
+def network_for_student(algorithm: Algorithm, agent: AgentSpec, network: Network) -> Network:
+    """Returns the network with a Gaussian that explores near the teacher's actions, unless the user has chosen."""
+    is_free = not (algorithm.fixes_distribution or network.head or network.distribution)
+    if is_free and any(Gaussian.fits(leaf.space) for leaf in agent.action_leaves):
+        return network.changed(distribution=Part("distribution", "gaussian", {"log_std": LOG_STD}))
+    return network

@@ -1,0 +1,124 @@
+"""A run says whether it beats its baseline, by how much, and how surely."""
+
+import json
+import logging
+import math
+
+import numpy as np
+import pytest
+
+import reinforge as rf
+from reinforge.multiagent.sides import Payoff
+from reinforge.presets.plant import Site, rule
+from reinforge.training.differences import Cost, Difference
+from tests.games import OldNames
+from tests.players.toys import Ladder, Nim, Tally, climb, perfect_nim, take_one
+from tests.support import command, in_new_process, quick, same_weights, stop_halfway
+
+TALLY = Tally()
+
+
+def test_a_paired_difference_ignores_what_the_episodes_share():
+    # The differences 1, 2, 3, 6 have the mean 3 and the standard error 1.0801. Student's t for 3 degrees is 3.1824.
+    found = Difference.paired([101, 2, 53, -94], [100, 0, 50, -100])
+    assert found.mean == 3
+    assert found.interval == pytest.approx((-0.4374, 6.4374), abs=1e-4)
+
+
+def test_seeds_widen_the_interval():
+    # All episodes agree, so only the seeds' means 1, 2, 6 vary: the standard error is 1.5275, and t is 4.3027.
+    found = Difference.paired([[1, 11], [2, 12], [6, 16]], [0, 10])
+    assert found.interval == pytest.approx((3 - 6.5724, 3 + 6.5724), abs=1e-4)
+    # Each of the two parts has the variance 1 and one degree of freedom, which makes two degrees together.
+    found = Difference.paired([[0, 2], [2, 4]], [0, 0])
+    assert found.interval == pytest.approx((2 - 6.0849, 2 + 6.0849), abs=1e-4)
+
+
+def test_one_episode_shows_nothing():
+    assert Difference.paired([2], [1]).interval == (-math.inf, math.inf)
+
+
+def test_the_margin_in_a_game_is_over_a_fair_share():
+    win, loss = Payoff(1, 2, -1), Payoff(-1, -2, 1)
+    found = Difference.of_games([[win] * 45 + [loss] * 5, [win] * 35 + [loss] * 15], has_stakes=False)
+    assert (found.mean, *found.interval) == pytest.approx((0.3, 0.2112, 0.3666), abs=1e-4)
+    assert Difference.of_games([[win, loss, loss]] * 3, has_stakes=False).mean == pytest.approx(0)
+
+
+def test_a_limit_is_kept_only_if_the_upper_bound_is_within_it():
+    # The mean is 3, and its interval reaches 3.1824 standard errors above it.
+    cost = Cost.of(np.array([1.0, 2, 3, 6]), 4)
+    assert (cost.mean, cost.high) == pytest.approx((3, 6.4374), abs=1e-4)
+    assert cost.in_words("heat") == "heat averages 3, but may be up to 6.44, so it is not surely within its limit of 4"
+    assert Cost.of(np.array([1.0, 2, 3, 6]), 6.5).is_within
+    assert Cost.of(np.zeros(5), 0).is_within
+
+
+def test_the_metrics_and_the_last_line_compare_with_each_baseline(caplog):
+    experiment = quick(
+        Site, baseline={"rule": rule, "idle": lambda seen: [0]}, evaluation={"episodes": 6, "every": 160}
+    )
+    with caplog.at_level(logging.INFO):
+        run = rf.train(experiment)
+    ours = np.array(run.evaluate(6).returns)
+    theirs = np.array(rf.evaluate(rule, Site, 6).returns)
+    last = run.metrics[-1]
+    assert last["evaluation_baseline/rule"] == pytest.approx(theirs.mean())
+    assert last["evaluation_gain/idle"] == pytest.approx(ours.mean())
+    reach = 2.5706 * (ours - theirs).std(ddof=1) / 6**0.5
+    assert last["evaluation_gain_high/rule"] == pytest.approx((ours - theirs).mean() + reach, abs=1e-3)
+
+    verdict = json.loads((run.path / "verdict.json").read_text())
+    assert verdict["seed"] != 0
+    assert verdict["gains"]["rule"]["mean"] == pytest.approx(run.evaluate(24, seed=verdict["seed"]).gains["rule"].mean)
+    assert caplog.messages[-1].startswith("The latest policy on 24 new episodes: it loses to rule by ")
+
+
+def test_a_baseline_turns_evaluation_on_and_leaves_training_as_it_was():
+    run = rf.train(quick(Ladder, baseline=climb))
+    assert run.experiment.evaluation.episodes == 50
+    assert run.metrics[-1]["evaluation_baseline/baseline"] == 10
+    assert same_weights(run.policy(), rf.train(quick(Ladder)).policy())
+    assert "it loses to the baseline by" in command("evaluate", run.path).stdout
+
+
+def test_the_gain_is_in_the_metric_if_there_is_one():
+    run = rf.train(quick(Ladder, baseline=climb, evaluation={"metric": "-cost", "episodes": 2}))
+    assert run.metrics[-1]["evaluation_baseline/baseline"] == -4
+    assert run.metrics[-1]["evaluation_gain/baseline"] == 0
+
+
+def test_a_faulty_baseline_stops_the_run_before_it_trains():
+    with pytest.raises(rf.EnvError, match=r"the baseline 'old' gave 7 for action.*at step 1"):
+        rf.Trainer(quick(Ladder, baseline={"old": lambda seen: 7}))
+    with pytest.raises(rf.SettingsError, match="the baseline: cannot import"):
+        rf.Trainer(quick(Ladder, baseline="tests.players.toys:nobody"))
+
+
+def test_the_baseline_takes_only_the_seats_of_those_who_learn():
+    policies = {"tally": {"script": lambda seen: 1}}
+    run = rf.train(quick(OldNames, policies=policies, baseline=lambda seen: 0, evaluation={"episodes": 2}, steps=32))
+    result = run.evaluate(2)
+    assert result.baselines["baseline"].by_agent["tally"] == result.by_agent["tally"]
+
+
+def test_in_a_game_the_baseline_is_the_opponent_that_picks_the_best():
+    baseline = {"perfect": perfect_nim, "timid": take_one}
+    run = rf.train(quick(Nim, self_play=True, baseline=baseline, evaluation={"episodes": 4, "every": 32}))
+    rows = [row for row in run.metrics if "evaluation_vs_baseline" in row]
+    best = max(reversed(rows), key=lambda row: row["evaluation_vs_baseline"])
+    assert (run.path / "checkpoints" / f"best-{best['steps']}").is_dir()
+    result = run.evaluate(4)
+    assert result.score == rows[-1]["evaluation_vs_baseline"]
+    # Nobody wins as the second player against perfect play, and the four games are one and the same.
+    record = result.versus["perfect"]["player_1"]
+    assert (record.wins, record.losses) == (0, 1)
+
+
+@pytest.mark.slow
+def test_an_object_is_found_again_by_its_variable_or_is_handed_over():
+    named = stop_halfway(quick(Ladder, baseline=Tally, evaluation={"episodes": 2}))
+    assert "it loses to the baseline" in in_new_process("resume", named).stderr
+    nameless = stop_halfway(quick(Ladder, baseline=Tally(), evaluation={"episodes": 2}))
+    assert "does not play" in in_new_process("evaluate", nameless).stderr
+    assert rf.resume(nameless, baseline=TALLY).metrics[-1]["evaluation_baseline/baseline"] == 10
