@@ -4,10 +4,8 @@ import gymnasium as gym
 import pytest
 
 import reinforge as rf
-from reinforge.algorithms import Auto
 from reinforge.presets.envs import FlipBits
 from reinforge.storage.yaml_form import read_settings
-from reinforge.training.plan.auto_algorithm import with_algorithm_chosen
 from tests.games import Signs
 from tests.support import command, same_weights
 from tests.tensor_toys import Count
@@ -90,9 +88,8 @@ def test_it_gives_the_run_that_naming_its_choice_gives(env, named, steps):
 def test_it_chooses_an_algorithm_that_can_start_from_the_given_policy(env, source, steps, kind):
     with rf.Trainer({"env": env, "algorithm": source, "network": {"hidden": [4]}}) as trainer:
         trainer.save()
-    started = rf.Experiment(env=env, init_from=trainer.run_dir, steps=steps)
-    experiment, _ = with_algorithm_chosen(started.model_copy(update={"algorithm": Auto()}))
-    assert type(experiment.algorithm) is kind
+    experiment, _ = chosen(env, init_from=trainer.run_dir, steps=steps)
+    assert (type(experiment.algorithm), experiment.network.hidden) == (kind, (4,))
 
 
 @pytest.mark.slow
@@ -115,7 +112,7 @@ def test_it_learns_says_why_and_is_the_run_that_its_stored_settings_give():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"env": Cue, "algorithm": "auto", "init_from": "run"}, "init_from: needs a named algorithm"),
+        ({"env": Cue, "algorithm": "auto", "init_from": "run"}, "init_from: run is not a run folder"),
         ({"algorithm": "auto", "dataset": "log.csv"}, "dataset: needs a named algorithm"),
         ({"env": Signs, "algorithm": "auto", "policies": {"scout_0": "dqn"}}, "none may have its own"),
         ({"env": Cue, "algorithm": "auto", "cluster": {"runners": 1, "asynchronous": True}}, "such as APPO"),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from reinforge.algorithms.common.base import Algorithm
+from reinforge.algorithms.common.on_policy import OnPolicy
 from reinforge.algorithms.dqn import DQN
 from reinforge.algorithms.ppo import PPO
 from reinforge.algorithms.sac import SAC
@@ -96,8 +97,22 @@ def _for_ppo(algorithm: PPO, task: Task) -> PPO:
     return algorithm
 
 
+def _for_curiosity(algorithm: Algorithm) -> Algorithm:
+    """Leaves the env's rewards in their own units.
+
+    Until a sparse reward is found, scaling would magnify the small costs on the way to it far beyond the bonus.
+    """
+    algorithm = _filled(algorithm, Algorithm, scale_rewards=False)
+    if isinstance(algorithm, OnPolicy) and not algorithm.scale_rewards:
+        # The critic must then cope with returns of any size.
+        return _filled(algorithm, OnPolicy, normalize_values=True)
+    return algorithm
+
+
 def for_task(algorithm: Algorithm, task: Task) -> Algorithm:
     """Returns the algorithm with the defaults that suit the task."""
+    if algorithm.curiosity:
+        algorithm = _for_curiosity(algorithm)
     if isinstance(algorithm, PPO):
         return _for_ppo(algorithm, task)
     for base in (SAC, DQN, TD3):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from reinforge.algorithms.common.learned_reward import LearnedReward
 from reinforge.capture.named import Tensors, masked_mean
-from reinforge.core.schedules import Rate
+from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count, Settings
 from reinforge.data.table import Table
 from reinforge.learner import Learner, Minimizer
@@ -28,8 +28,10 @@ class Curiosity(Settings):
 
     name: Literal["rnd", "icm"] = "rnd"
     """`rnd` pays for the error in predicting a random network's output. `icm` pays for a dynamics model's error."""
-    coef: Rate = 0.1
-    """The size of the intrinsic reward: its root mean square over recent rollouts."""
+    coef: Rate = Schedule(start=0.1, end=0, until=0.8)
+    """The size of the intrinsic reward: its root mean square over recent rollouts. It keeps that size even once nothing
+    is new, so it should fall to 0.
+    """
     learning_rate: Rate = 1e-3
     """The learning rate of the predictor."""
     features: Count = 32
