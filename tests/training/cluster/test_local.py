@@ -324,7 +324,7 @@ def test_what_can_never_work_is_an_error(cluster, message):
 
 def test_a_sweep_runs_on_ray_and_its_runs_come_back():
     resolved = Sweep(
-        {"env": "tests.toys:Counter", "steps": 32, "algorithm": {"rollout_length": 4}},
+        {"env": "tests.toys:Counter", "steps": 32, "num_envs": 8, "algorithm": {"rollout_length": 4}},
         {"env_args.length": [2, 5]},
         {},
         2,
