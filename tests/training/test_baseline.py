@@ -29,9 +29,9 @@ def test_seeds_widen_the_interval():
     # All episodes agree, so only the seeds' means 1, 2, 6 vary: the standard error is 1.5275, and t is 4.3027.
     found = Difference.paired([[1, 11], [2, 12], [6, 16]], [0, 10])
     assert found.interval == pytest.approx((3 - 6.5724, 3 + 6.5724), abs=1e-4)
-    # Each of the two parts has the variance 1 and one degree of freedom, which makes two degrees together.
+    # Each of the two parts has the variance 1 and one degree of freedom, for which t is 12.7062.
     found = Difference.paired([[0, 2], [2, 4]], [0, 0])
-    assert found.interval == pytest.approx((2 - 6.0849, 2 + 6.0849), abs=1e-4)
+    assert found.interval == pytest.approx((2 - 17.9693, 2 + 17.9693), abs=1e-4)
 
 
 def test_one_episode_shows_nothing():

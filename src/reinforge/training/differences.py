@@ -14,6 +14,8 @@ from reinforge.spaces.leaves import Array
 
 # A sum of float32 costs that should equal its limit may exceed it by this fraction.
 _ROUNDING = 1e-6
+_FEWEST_FOR_SKEWNESS = 10
+_Z = 1.96
 
 
 def figure(value: float) -> str:
@@ -38,6 +40,14 @@ def reach_of(samples: Sequence[Array]) -> float:
     return float(stdtrit(freedom, 0.975) * math.sqrt(total))
 
 
+def _shift_for_skewness(sample: Array) -> float:
+    """Returns how far a long tail moves the ends of the mean's 95% interval, to first order (Cornish-Fisher)."""
+    if len(sample) < _FEWEST_FOR_SKEWNESS or not sample.var():
+        return 0.0
+    third_moment = np.mean((sample - sample.mean()) ** 3)
+    return float(third_moment / sample.var() * (2 * _Z**2 + 1) / (6 * len(sample)))
+
+
 @dataclass(frozen=True)
 class Difference:
     """How much higher one player scores than another."""
@@ -57,8 +67,15 @@ class Difference:
         by_episode = sides[0].mean(0) - sides[1].mean(0)
         by_seed = [scores.mean(1) for scores in sides if len(scores) > 1]
         mean = float(by_episode.mean())
-        reach = reach_of([by_episode, *by_seed])
-        return cls(mean, (mean - reach, mean + reach))
+        # A sample with too few of the rare, extreme episodes also looks too steady. So that side gets more room.
+        shift = _shift_for_skewness(by_episode)
+        if len(by_episode) > 1 and all(np.isin(scores, (-1, 0, 1)).all() for scores in sides):
+            # Successes may never have differed in so few episodes. One more each way allows for that, as in the
+            # adjusted Wald interval for paired proportions.
+            by_episode = np.append(by_episode, (-1, 1))
+        # Pooled with the episodes' many degrees of freedom, three seeds that happen to agree would count as sure.
+        reach = math.hypot(reach_of([by_episode]), reach_of(by_seed))
+        return cls(mean, (mean - reach + min(shift, 0), mean + reach + max(shift, 0)))
 
     @classmethod
     def of_games(cls, by_side: Sequence[Sequence[Payoff]], has_stakes: bool) -> Self:
@@ -119,6 +136,11 @@ class Cost:
     def is_within(self) -> bool:
         """Whether `high` is within the limit. The mean alone would favour a policy that was lucky."""
         return self._allows(self.high)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether even the mean is over the limit."""
+        return not self._allows(self.mean)
 
     def in_words(self, name: str) -> str:
         """Says whether the limit is kept, and how surely."""
