@@ -68,7 +68,7 @@ def test_a_range_is_whole_where_its_setting_is():
 
 def test_a_search_homes_in_on_the_best_also_when_resumed(monkeypatch):
     def score(run, settings, folder, episodes):
-        return -abs(settings["algorithm"]["gamma"] - 0.3) - len(settings["network"]["hidden"])
+        return -abs(settings["algorithm"]["gamma"] - 0.3) - len(settings["network"]["hidden"]), 0
 
     monkeypatch.setattr(sweep, "score_of", score)
     resolved = Sweep(BASE, {}, {"algorithm.gamma": {"low": 0, "high": 1.0}, "network.hidden": [[8], [8, 8]]}, 2)

@@ -54,6 +54,8 @@ class Group:
     """For each run, the sentences on how its final policy did against its baselines and limits."""
     findings: list[list[str]] = field(default_factory=list)
     """For each run, what looks wrong in its metrics."""
+    within_limits: bool = True
+    """Whether no run's verdict says that it misses a limit."""
     label: str = ""
     colour: str | None = None
     """The colour of its curves, if it is among those that are drawn."""
@@ -127,12 +129,14 @@ def _name(groups: list[Group]) -> None:
         group.label = label
 
 
-def _verdict(folder: Path) -> list[str]:
+def _verdict(folder: Path) -> tuple[list[str], bool]:
+    """Returns the verdict's sentences, and whether the run keeps its limits."""
     file = folder / "verdict.json"
     if not file.exists():
-        return []
+        return [], True
     try:
-        return list(map(str, json.loads(file.read_bytes())["sentences"]))
+        stored = json.loads(file.read_bytes())
+        return list(map(str, stored["sentences"])), bool(stored.get("within_limits", True))
     except (ValueError, KeyError, TypeError):
         raise CheckpointError(f"{file} is damaged. Delete it to go on without the verdict.") from None
 
@@ -154,7 +158,9 @@ def read_groups(paths: Iterable[str | Path], nested: bool = True) -> list[Group]
         group.paths.append(folder)
         group.seeds.append(config["seed"])
         logged = read_metrics(folder)
-        group.verdicts.append(_verdict(folder))
+        sentences, within_limits = _verdict(folder)
+        group.verdicts.append(sentences)
+        group.within_limits &= within_limits
         group.findings.append(diagnose(logged, config))
         rows = []
         for row in logged:

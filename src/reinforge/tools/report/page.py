@@ -23,7 +23,8 @@ from reinforge.tools.report.charts import (
     panels,
     time_bars,
 )
-from reinforge.tools.report.groups import ABSENT, SCORES, Group, differing, half_interval
+from reinforge.tools.report.groups import ABSENT, SCORES, Group, differing
+from reinforge.training.differences import reach_of
 
 _CHARTS_IN_NOTEBOOK = 6
 _OUTCOMES = (
@@ -82,7 +83,7 @@ def _mean(values: Sequence[float]) -> str:
     digits = ",.0f" if abs(mean) >= 100 else ".3g"
     if len(values) == 1:
         return f"{mean:{digits}}"
-    reach = float(half_interval(np.array(values)))
+    reach = reach_of([np.array(values)])
     return f"{mean:{digits}} ± {reach:{digits}}"
 
 
@@ -94,6 +95,8 @@ def _metric_names(groups: Sequence[Group]) -> tuple[list[str], list[str]]:
     }
     # A sum is not drawn beside a final value that it always equals.
     twins = {name: name.replace("info_total/", "info/", 1) for name in names if "info_total/" in name}
+    # Nor is it drawn a second time where a constraint limits it.
+    twins |= {name.replace(COST_OF, "evaluation_info_total/", 1): name for name in names if name.startswith(COST_OF)}
     names = {name: None for name in names if name not in twins or values[name] != values.get(twins[name])}
     outcomes = [name for name in names if values[name] and any(part in name for part in _OUTCOMES)]
     others = [name for name in names if len(values[name]) > 1 and name not in {*outcomes, *_BOOKKEEPING}]
@@ -154,7 +157,7 @@ def _remarks(groups: Sequence[Group], kind: str) -> Iterator[tuple[Group, int, l
 def _ranked(groups: Sequence[Group]) -> tuple[list[Group], list[Group], str]:
     """Returns the groups, best first, those of them that are drawn, and the metric that ranks them."""
     score = next((name for name in SCORES if all(group.series(name) for group in groups)), SCORES[-1])
-    ranked = sorted(groups, key=lambda group: -np.mean(group.last(score) or [-np.inf]))
+    ranked = sorted(groups, key=lambda group: (not group.within_limits, -np.mean(group.last(score) or [-np.inf])))
     for group, colour in zip(ranked, COLOURS, strict=False):
         group.colour = colour
     return ranked, ranked[: len(COLOURS)], score

@@ -74,7 +74,8 @@ def sweep(
 
     The keywords are the options of `reinforge sweep`, and then the settings as in `train`. `grid` and `search` map
     dotted settings to their values. The result has the `trials`, best first, and the `best`. Each has its `choices`,
-    its seeds' `scores`, its number of `failures` and its `folder`. Calling it again resumes the sweep.
+    its seeds' `scores`, its number of `failures`, its `folder`, and whether it is `within_limits`, which ranks before
+    any score. Calling it again resumes the sweep.
     """
     counts = _Counts(
         seeds=seeds, trials=trials, population=population, generations=generations, jobs=jobs, episodes=episodes

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 import pickle
 import sys
 from collections.abc import Mapping
@@ -25,6 +26,8 @@ from reinforge.core.settings import Settings
 from reinforge.data.datasets import frames
 from reinforge.envs.module_state import ModuleState
 from reinforge.envs.wrappers import Wrapper
+from reinforge.multiagent.given_players import write_player
+from reinforge.players.kinds import kind_of
 
 _MAIN = "__main__:"
 _PLAIN = bool | int | float | str | None
@@ -44,7 +47,7 @@ def as_tree(value: Any) -> Any:
         return type(value)(map(as_tree, value))
     if isinstance(value, np.generic):
         return value.item()
-    return str(value) if isinstance(value, Path) else value
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def described(tree: Any) -> Any:
@@ -59,12 +62,19 @@ def described(tree: Any) -> Any:
     return map_leaves(describe, tree)
 
 
+def _path_in_main(target: Any) -> str:
+    """An object such as a controller has a name only as a variable, under which the run then stores it."""
+    if not hasattr(target, "__qualname__"):
+        return str(write_player(target))
+    return registry.path_of(target)
+
+
 @dataclass(frozen=True)
 class Definitions:
     """All that a sweep's settings refer to. Pickle it together with them, so that both hold the same objects."""
 
     functions: list[Any]
-    """The classes and functions among the settings, in their order."""
+    """The classes, functions and players among the settings, in their order."""
     named: dict[str, Any]
     """What the settings name as `__main__:name`."""
     env_ids: dict[str, EnvSpec]
@@ -81,11 +91,11 @@ class Definitions:
         words = [leaf for leaf in leaves if isinstance(leaf, str)]
         env_ids = {word: gym.registry[word] for word in words if word in gym.registry}
         words += [spec.entry_point for spec in env_ids.values() if isinstance(spec.entry_point, str)]
-        functions = list(filter(callable, leaves))
+        functions = [leaf for leaf in leaves if callable(leaf) or (not isinstance(leaf, str) and kind_of(leaf))]
         roots = [*functions, *(spec.entry_point for spec in env_ids.values())]
         main = vars(sys.modules["__main__"])
         named = {}
-        for path in [*words, *map(registry.path_of, functions)]:
+        for path in [*words, *map(_path_in_main, functions)]:
             name = path.removeprefix(_MAIN).partition(".")[0]
             if path.startswith(_MAIN) and name in main:
                 named[name] = main[name]

@@ -21,16 +21,18 @@ import cloudpickle
 from reinforge.core.errors import ReinforgeError
 from reinforge.policy import NetworkPolicy
 from reinforge.storage.files import replace_text
-from reinforge.storage.folder import PARENT
+from reinforge.storage.folder import PARENT, VERDICT, RunFolder
 from reinforge.storage.loading import load_all
 from reinforge.storage.metrics import METRICS
 from reinforge.storage.yaml_form import read_settings, yaml_text
 from reinforge.tools.run import Run
 from reinforge.tools.sweep.definitions import Definitions
 from reinforge.training.dataset import DatasetConfig
+from reinforge.training.differences import Cost
 from reinforge.training.estimation.estimate import estimate_return
 from reinforge.training.evaluation import EvaluationConfig, evaluate
 from reinforge.training.experiment import Experiment
+from reinforge.training.results import Evaluation
 from reinforge.training.trainer import Trainer
 
 RESULT = "score.json"
@@ -56,13 +58,16 @@ def finish(
     with trainer:
         trainer.train(until)
     run = Run(folder, env)
+    excess = 0.0
     if run.experiment.env:
-        score = _score(run, episodes)
+        evaluation = _evaluate(run, episodes)
+        score = evaluation.score
+        excess = _excess(run, evaluation)
     elif run.experiment.evaluation:
         score = _estimate(run)
     else:
         score = -run.metrics[-1].get("validation_loss", run.metrics[-1].get("loss", 0))
-    replace_text(folder / RESULT, json.dumps({"score": score}))
+    replace_text(folder / RESULT, json.dumps({"score": score, "excess": excess}))
 
 
 def _estimate(run: Run) -> float:
@@ -79,13 +84,26 @@ def _estimate(run: Run) -> float:
     return estimate_return(policy, data.table, 1.0, explore, experiment.seed, data.validation).value
 
 
-def _score(run: Run, episodes: int) -> float:
+def _excess(run: Run, evaluation: Evaluation) -> float:
+    """Returns how far the run is from keeping its limits, as a share of each. It is 0 only if it keeps them all."""
+    costs = list(evaluation.costs.values())
+    if (run.path / VERDICT).exists():
+        # The verdict has more episodes, and ones that did not pick the policy.
+        costs = [Cost(**stored) for stored in json.loads((run.path / VERDICT).read_bytes())["costs"].values()]
+    excess = sum((cost.high - cost.limit) / (abs(cost.limit) or 1) for cost in costs if not cost.is_within)
+    return excess + bool(RunFolder.open(run.path).misses_limits)
+
+
+def _evaluate(run: Run, episodes: int) -> Evaluation:
     settings = run.experiment.evaluation
+    if settings and run.experiment.constraints:
+        # Fewer episodes would not show that a policy is within its limits, although the run's own have.
+        episodes = max(episodes, settings.episodes)
     if settings is None or settings.env is None:
-        return run.evaluate(episodes).score
+        return run.evaluate(episodes)
     # The metric that the run follows may exist only in its evaluation env.
     settings = settings.changed(episodes=episodes)
-    return evaluate(EvaluationConfig.of(run.experiment, settings), load_all(run.path, frozen=True), {}).score
+    return evaluate(EvaluationConfig.of(run.experiment, settings), load_all(run.path, frozen=True), {})
 
 
 def run_here(

@@ -19,7 +19,7 @@ from reinforge.storage.files import replace_text
 from reinforge.storage.metrics import read_metrics
 from reinforge.storage.yaml_form import read_settings, yaml_text
 from reinforge.tools.sweep.ranking import Trial, in_words
-from reinforge.tools.sweep.search import Choices, Grid, Range, Space, corners, read_space
+from reinforge.tools.sweep.search import Choices, Grid, Merit, Range, Space, corners, read_space
 from reinforge.tools.sweep.sweep import Sweep, check_samples, opened, score_of
 from reinforge.training.experiment import Experiment
 from reinforge.training.forking import refuse_unforkable
@@ -43,6 +43,14 @@ class Member:
     score: float | None = None
     """It is None if the run failed."""
     steps: int = 0
+    excess: float = 0.0
+    """How far it is from keeping its limits."""
+
+    @property
+    def merit(self) -> Merit:
+        if self.score is None:
+            return -math.inf, -math.inf
+        return -self.excess, self.score
 
 
 def _sampled(values: list[Any] | Range, generator: random.Random) -> Any:
@@ -63,13 +71,13 @@ def mutated(values: list[Any] | Range, old: Any, generator: random.Random) -> An
 
 def ranked(members: Sequence[Member]) -> list[Member]:
     """Returns the members from the best to the worst, with those that failed last."""
-    return sorted(members, key=lambda member: math.inf if member.score is None else -member.score)
+    return sorted(members, key=lambda member: member.merit, reverse=True)
 
 
 def _best(history: Sequence[Sequence[Member]]) -> tuple[int, Member]:
     """Returns the best member of all generations, and its generation. Among equals, the latest wins."""
     leaders = [ranked(members)[0] for members in history]
-    generation = max(range(len(leaders)), key=lambda own: (leaders[own].score or 0, own))
+    generation = max(range(len(leaders)), key=lambda own: (leaders[own].merit, own))
     return generation, leaders[generation]
 
 
@@ -144,11 +152,11 @@ class Population:
                 settings = with_word(settings, name, value)
         run = partial(run, parent=parent, until=until)
         try:
-            score = score_of(run, settings, self.folder(generation, member.number), self.sweep.episodes)
+            score, excess = score_of(run, settings, self.folder(generation, member.number), self.sweep.episodes)
         except ReinforgeError as error:
             logger.warning(f"Member {member.number} failed in generation {generation}: {error}")
             return member
-        return replace(member, score=score, steps=self._steps(generation, member.number))
+        return replace(member, score=score, excess=excess, steps=self._steps(generation, member.number))
 
     def _scored(self, pool: Executor, run: Callable[..., None], generation: int, members: list[Member]) -> list[Member]:
         """A generation's file is written once all its runs have ended, and a resumed sweep then goes by it."""
@@ -205,7 +213,7 @@ class Population:
         """Returns the winner, with the values that it trained with last."""
         _, member = _best(history)
         assert member.score is not None
-        return Trial(self.winner(history), member.choices, [member.score])
+        return Trial(self.winner(history), member.choices, [member.score], excesses=[member.excess])
 
     def descent(self, history: Sequence[Sequence[Member]]) -> list[str]:
         """Describes the winner's ancestors from the first on, with the settings that each trained with."""

@@ -9,10 +9,11 @@ from statistics import fmean
 import numpy as np
 
 from reinforge.core import markup
-from reinforge.tools.report.groups import half_interval, read_groups
+from reinforge.tools.report.groups import read_groups
 from reinforge.tools.report.notebook import learning_curves
 from reinforge.tools.sweep.definitions import described
-from reinforge.tools.sweep.search import Choices
+from reinforge.tools.sweep.search import Choices, Merit
+from reinforge.training.differences import reach_of
 
 
 def in_words(choices: Choices) -> str:
@@ -34,30 +35,30 @@ class Trial:
     choices: Choices
     scores: list[float] = field(default_factory=list)
     failures: int = 0
+    excesses: list[float] = field(default_factory=list)
+    """How far each seed is from keeping its limits."""
+
+    @property
+    def within_limits(self) -> bool:
+        """Whether the policies of all its seeds keep their `constraints`."""
+        return not any(self.excesses)
+
+    @property
+    def merit(self) -> Merit:
+        return -fmean(self.excesses or [0]), fmean(self.scores or [0])
 
     @property
     def outcome(self) -> str:
         """The mean score, with its 95% interval over the seeds."""
         if self.failures:
             return "failed"
-        if len(self.scores) == 1:
-            return f"{self.scores[0]:.4g}"
-        return f"{fmean(self.scores):.4g} ± {float(half_interval(np.array(self.scores))):.4g}"
+        words = f"{fmean(self.scores):.4g}"
+        if len(self.scores) > 1:
+            words += f" ± {reach_of([np.array(self.scores)]):.4g}"
+        return words if self.within_limits else f"{words} (not within limits)"
 
     def __str__(self) -> str:
         return f"{self.outcome:>20}  {self.folder.name}  {in_words(self.choices)}".rstrip()
-
-
-def _reach_of_difference(first: Sequence[float], second: Sequence[float]) -> float:
-    """Returns half the width of Welch's 95% interval. Equal seeds hardly pair runs whose settings differ."""
-    from scipy import stats
-
-    sizes = np.array([len(first), len(second)])
-    variances = np.array([np.var(first, ddof=1), np.var(second, ddof=1)]) / sizes
-    if not variances.any():
-        return 0.0
-    freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum()
-    return float(stats.t.ppf(0.975, freedom) * np.sqrt(variances.sum()))
 
 
 def remarks_on(trials: Sequence[Trial]) -> list[str]:
@@ -65,13 +66,17 @@ def remarks_on(trials: Sequence[Trial]) -> list[str]:
     finished = [trial for trial in trials if not trial.failures]
     if not finished:
         return []
+    remarks = []
+    if not finished[0].within_limits:
+        remarks.append("No trial is within its limits in every seed, so those that come nearest rank first.")
     if len(finished[0].scores) == 1:
-        return ["With one seed each, the order may be luck. More seeds give intervals."] if finished[1:] else []
-    remarks = [f"± is the 95% interval over {len(finished[0].scores)} seeds."]
-    if finished[1:]:
+        return remarks + ["With one seed each, the order may be luck. More seeds give intervals."] * bool(finished[1:])
+    remarks.append(f"± is the 95% interval over {len(finished[0].scores)} seeds.")
+    if finished[1:] and finished[1].within_limits:
         best, second = finished[:2]
         lead = fmean(best.scores) - fmean(second.scores)
-        reach = _reach_of_difference(best.scores, second.scores)
+        # This is Welch's interval, since equal seeds hardly pair runs whose settings differ.
+        reach = reach_of([np.array(best.scores), np.array(second.scores)])
         if lead <= reach:
             remarks.append(
                 f"{best.folder.name} is not clearly ahead of {second.folder.name}: it leads by {lead:.4g} "

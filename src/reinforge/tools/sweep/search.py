@@ -14,6 +14,8 @@ from reinforge.core.settings import Settings, under
 
 Choices = dict[str, Any]
 """A trial's values, by dotted setting name."""
+Merit = tuple[float, float]
+"""The negated excess over the limits, and the score. The higher pair is better, so no score makes up for an excess."""
 
 
 class Range(Settings):
@@ -99,7 +101,7 @@ class Grid:
     def ask(self, trial: int) -> Choices:
         return self.samples[trial]
 
-    def tell(self, choices: Choices, score: float) -> None:
+    def tell(self, choices: Choices, merit: Merit) -> None:
         pass
 
 
@@ -111,7 +113,7 @@ class Search:
         self._optuna = optuna
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self.size = trials
-        self._told: list[Any] = []
+        self._told: list[tuple[Choices, Merit]] = []
         space = read_space(space, takes_fractions)
         kinds = optuna.distributions
         self._listed = {name for name, values in space.items() if isinstance(values, list)}
@@ -129,12 +131,14 @@ class Search:
 
     def ask(self, trial: int) -> Choices:
         study = self._optuna.create_study(direction="maximize", sampler=self._optuna.samplers.TPESampler(seed=trial))
-        study.add_trials(self._told)
+        # TPE looks only at the order of the trials, so ranks can stand for merits.
+        ranks = {merit: rank for rank, merit in enumerate(sorted({merit for _, merit in self._told}))}
+        for params, merit in self._told:
+            told = self._optuna.trial.create_trial(params=params, distributions=self._distributions, value=ranks[merit])
+            study.add_trial(told)
         chosen = study.ask(self._distributions).params
         return {name: json.loads(value) if name in self._listed else value for name, value in chosen.items()}
 
-    def tell(self, choices: Choices, score: float) -> None:
+    def tell(self, choices: Choices, merit: Merit) -> None:
         chosen = {name: json.dumps(value) if name in self._listed else value for name, value in choices.items()}
-        self._told.append(
-            self._optuna.trial.create_trial(params=chosen, distributions=self._distributions, value=score)
-        )
+        self._told.append((chosen, merit))

@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from reinforge.core.errors import CheckpointError, ReinforgeError, SettingsError
@@ -131,17 +130,19 @@ def _trial(plan: Grid | Search, out: Path, number: int) -> Trial:
     return Trial(folder, read_settings(file))
 
 
-def score_of(run: Callable[..., None], settings: Mapping[str, Any], folder: Path, episodes: int) -> float:
-    """Returns the score of the run in `folder`, after executing it if it has none yet."""
+def score_of(run: Callable[..., None], settings: Mapping[str, Any], folder: Path, episodes: int) -> tuple[float, float]:
+    """Returns the run's score and its excess over its limits, after executing it if it has no score yet."""
     if not (folder / RESULT).exists():
         run(settings, folder, episodes)
     try:
-        score = float(json.loads((folder / RESULT).read_bytes())["score"])
+        stored = json.loads((folder / RESULT).read_bytes())
+        score = float(stored["score"])
+        excess = float(stored.get("excess", 0))
     except (ValueError, KeyError, TypeError):
         raise CheckpointError(f"{folder / RESULT} is damaged. Delete it, and the run is scored again.") from None
     if not math.isfinite(score):
         raise ReinforgeError(f"{folder} scored {score}, which cannot be ranked.")
-    return score
+    return score, excess
 
 
 def run_sweep(sweep: Sweep, out: Path, seeds: int, trials: int | None, jobs: int, ray: str | None) -> list[Trial]:
@@ -160,7 +161,7 @@ def run_sweep(sweep: Sweep, out: Path, seeds: int, trials: int | None, jobs: int
         plan = Grid(sweep.grid)
     check_samples(sweep, plan.samples, ray is not None)
     started: list[Trial] = []
-    running: dict[Future[float], Trial] = {}
+    running: dict[Future[tuple[float, float]], Trial] = {}
     with opened(vars(sweep), out, jobs, ray) as (pool, run):
         while running or len(started) < plan.size:
             while len(running) < jobs and len(started) < plan.size:
@@ -174,11 +175,13 @@ def run_sweep(sweep: Sweep, out: Path, seeds: int, trials: int | None, jobs: int
             for done in wait(running, return_when=FIRST_COMPLETED).done:
                 trial = running.pop(done)
                 try:
-                    trial.scores.append(done.result())
+                    score, excess = done.result()
+                    trial.scores.append(score)
+                    trial.excesses.append(excess)
                 except ReinforgeError as error:
                     trial.failures += 1
                     logger.warning(f"A run of {trial.folder.name} failed: {error}")
                 if len(trial.scores) == seeds:
-                    plan.tell(trial.choices, fmean(trial.scores))
+                    plan.tell(trial.choices, trial.merit)
                     logger.info(str(trial))
-    return sorted(started, key=lambda trial: (trial.failures, -fmean(trial.scores or [0])))
+    return sorted(started, key=lambda trial: (-trial.failures, trial.merit), reverse=True)
