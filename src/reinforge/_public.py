@@ -54,6 +54,7 @@ from reinforge.presets import preset
 from reinforge.spaces.leaves import Simplex
 from reinforge.storage.loading import load
 from reinforge.tools.check import check
+from reinforge.tools.compare.command import compare
 from reinforge.tools.deploy.export import export
 from reinforge.tools.estimate import estimate
 from reinforge.tools.playing import evaluate, play, record
@@ -122,6 +123,7 @@ __all__ = [
     "Trainer",
     "TrainingError",
     "check",
+    "compare",
     "estimate",
     "evaluate",
     "export",

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from reinforge.cli import training, using
+from reinforge.cli import comparing, training, using
 from reinforge.cli.tracebacks import is_full_disk, is_out_of_memory, show_users_traceback
 from reinforge.core.errors import ReinforgeError, SettingsError
 
@@ -39,7 +39,7 @@ def _with_library(command: Callable[..., None]) -> Callable[..., None]:
 for _command in (
     *(training.train, training.resume, training.fork, training.sweep),
     *(training.check, training.options, training.presets),
-    *(using.evaluate, using.estimate, using.play, using.report, using.arena),
+    *(using.evaluate, comparing.compare, using.estimate, using.play, using.report, using.arena),
     *(using.record, using.export, using.serve),
 ):
     app.command()(_with_library(_command))

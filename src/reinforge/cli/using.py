@@ -33,7 +33,7 @@ def _in_json(columns: Mapping[str, Any]) -> dict[str, list[float | None]]:
     return {name: [None if math.isnan(value) else value for value in own.tolist()] for name, own in columns.items()}
 
 
-def _env_settings(env_args: str, wrappers: str | None) -> dict[str, Any]:
+def env_settings(env_args: str, wrappers: str | None) -> dict[str, Any]:
     from reinforge.storage.yaml_form import parse_yaml
 
     settings = {"env_args": parse_yaml(env_args, "--env-args")}
@@ -63,13 +63,14 @@ def evaluate(
     from reinforge.envs.infos import COST, means
     from reinforge.tools import playing
 
-    given = _env_settings(env_args, wrappers)
+    given = env_settings(env_args, wrappers)
     result = playing.evaluate(
         player, env, episodes, explore=explore, seed=seed, checkpoint=checkpoint, max_steps=max_steps, **given
     )
     if as_json:
         data = {name: getattr(result, name) for name in ("mean_return", "std_return", "mean_length")} | asdict(result)
         data |= {"finals": _in_json(result.finals), "totals": _in_json(result.totals)}
+        data["agent_returns"] = _in_json(result.agent_returns)
         data["baselines"] = {name: own.returns for name, own in result.baselines.items()}
         print(json.dumps(data))
         return
@@ -113,7 +114,7 @@ def record(
     """Play episodes with any player, write them as a Minari dataset, and print its folder."""
     from reinforge.tools import playing
 
-    given: dict[str, Any] = _env_settings(env_args, wrappers) | {"format": data_format, "max_steps": max_steps}
+    given: dict[str, Any] = env_settings(env_args, wrappers) | {"format": data_format, "max_steps": max_steps}
     folders = playing.record(player, out, env, episodes, explore=explore, seed=seed, checkpoint=checkpoint, **given)
     print(*folders, sep="\n")
 
@@ -136,7 +137,7 @@ def arena(
     from reinforge.tools.tournament import round_robin
     from reinforge.training.experiment import Experiment
 
-    given = Experiment(env=env, **_env_settings(env_args, wrappers))
+    given = Experiment(env=env, **env_settings(env_args, wrappers))
     standings = round_robin(given.source(), contestants, games, explore, seed)
     print(json.dumps(asdict(standings)) if as_json else standings)
 
@@ -194,7 +195,7 @@ def play(
     """Watch a run's policy or any other player, and print each episode's return."""
     from reinforge.tools import playing
 
-    given: dict[str, Any] = _env_settings(env_args, wrappers) | {"video": video, "max_steps": max_steps}
+    given: dict[str, Any] = env_settings(env_args, wrappers) | {"video": video, "max_steps": max_steps}
     for episode in playing.play(player, env, episodes, explore=explore, seed=seed, checkpoint=checkpoint, **given):
         returns = ", ".join(f"{agent} {earned:.2f}" for agent, earned in episode.returns.items())
         print(f"{episode.length} steps, return of {returns}")

@@ -5,6 +5,7 @@ from statistics import fmean, pstdev
 
 import numpy as np
 
+from reinforge.core import markup
 from reinforge.core.errors import EnvError
 from reinforge.envs import Episode
 from reinforge.envs.infos import COST, final_columns, means, total_columns
@@ -12,7 +13,7 @@ from reinforge.multiagent.given_players import BASELINE
 from reinforge.multiagent.matches import Record
 from reinforge.players.uniform import RANDOM
 from reinforge.spaces.leaves import Array
-from reinforge.training.differences import Cost, Difference
+from reinforge.training.differences import Cost, Difference, figure
 from reinforge.training.scoring import FINAL, TOTAL, Metric
 
 
@@ -46,6 +47,8 @@ class Evaluation:
     """For each number in the infos, each episode's final value. If that is absent, it is 0 for a flag and else NaN."""
     totals: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
     """For each number in the infos, its sum over each episode."""
+    agent_returns: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
+    """Each agent's return in each episode, which is 0 where it was absent."""
     gains: dict[str, Difference] = field(default_factory=dict)
     """How far the policy is ahead of each baseline, paired by episode. In a game it is the margin over a tie."""
     baselines: dict[str, "Evaluation"] = field(default_factory=dict, repr=False)
@@ -63,14 +66,16 @@ class Evaluation:
             )
         finals = final_columns([episode.finals for episode in episodes])
         totals = total_columns([episode.totals for episode in episodes])
+        by_agent = _mean_returns(episodes)
         return cls(
             returns=[sum(episode.returns.values()) for episode in episodes],
             lengths=[episode.length for episode in episodes],
-            by_agent=_mean_returns(episodes),
+            by_agent=by_agent,
             info=means(finals | {name: totals[name] for name in totals.keys() & {COST}}),
             metric=metric,
             finals=finals,
             totals=totals,
+            agent_returns={agent: np.array([own.returns.get(agent, 0.0) for own in episodes]) for agent in by_agent},
         )
 
     @property
@@ -163,3 +168,28 @@ class Evaluation:
             words = gain.in_words("the baseline" if name == BASELINE else name)
             clauses.append(f"it {words}{unit}")
         return clauses + [cost.in_words(name) for name, cost in self.costs.items()]
+
+    def _repr_html_(self) -> str:
+        cells: list[tuple[str, object]] = [("episodes", len(self.returns)), ("mean length", figure(self.mean_length))]
+        # In a game, the returns are those of play against itself, which say nothing.
+        if not self.versus:
+            cells += [("mean return", figure(self.mean_return)), ("standard deviation", figure(self.std_return))]
+            cells += [(f"{name}: mean return", figure(own.mean_return)) for name, own in self.baselines.items()]
+        if len(self.by_agent) > 1 and not self.versus:
+            cells += [(f"{agent}: mean return", figure(earned)) for agent, earned in self.by_agent.items()]
+        for opponent, records in self.versus.items():
+            cells += [(f"as {seat} against {opponent}", record) for seat, record in records.items()]
+        parts: list[object] = [markup.table([], cells)]
+        if self.gains or self.costs:
+            parts.append(f"Verdict: {'; '.join(self.verdict())}.")
+        columns = means(self.finals), means(self.totals)
+        infos = [
+            (name, *(figure(column[name]) if name in column else "" for column in columns))
+            for name in columns[0] | columns[1]
+        ]
+        if infos:
+            parts.append(markup.table(["Info, on average", "At an episode's end", "Summed over an episode"], infos))
+        if not self.versus:
+            samples = {"this player": self.returns} | {name: own.returns for name, own in self.baselines.items()}
+            parts.append(markup.histograms(samples, "return"))
+        return markup.block(*parts)

@@ -1,0 +1,140 @@
+"""The entry point for comparisons."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from reinforge.core.errors import SettingsError
+from reinforge.core.settings import suggestion
+from reinforge.spaces.leaves import Array
+from reinforge.tools.compare.comparison import Comparison
+from reinforge.tools.compare.entrants import Entrant, read_entrants
+from reinforge.tools.compare.outcomes import Outcome
+from reinforge.tools.compare.task import Task
+from reinforge.tools.compare.trace import trace_of
+from reinforge.tools.run import EnvLike
+from reinforge.training.differences import Cost
+from reinforge.training.display import show_messages
+from reinforge.training.evaluation import evaluate
+from reinforge.training.results import Evaluation
+from reinforge.training.scoring import Metric
+
+
+def _play(task: Task, entrant: Entrant) -> Evaluation:
+    config = task.config(entrant)
+    with closing(config.host):
+        return config.play_all(task.lineup.policies)[0]
+
+
+def _refuse_game(task: Task, entrant: Entrant) -> None:
+    config = replace(task.config(entrant), settings=task.settings.changed(episodes=1))
+    if evaluate(config, task.lineup.policies, {}).versus:
+        raise SettingsError(
+            "env: is a competitive game, in which a player's return against itself says nothing. To play them against "
+            "each other from each seat, use `reinforge arena ENV PLAYER...`."
+        )
+
+
+def _outcome(task: Task, played: Sequence[Evaluation], zeros: dict[str, Array]) -> Outcome:
+    """Joins the seeds of one player. `zeros` stand in for the numbers that only other players' infos had."""
+    metric = task.settings.metric
+    scores = []
+    for own in played:
+        if metric:
+            scores.append(Metric.read(metric, zeros).scores(zeros | own.finals, zeros | own.totals))
+        else:
+            # With an opponent's return in it, the sum of a zero-sum game would always be 0.
+            earned = [returns for agent, returns in own.agent_returns.items() if not task.is_opponent(agent)]
+            scores.append(np.sum(earned, 0))
+    totals = {name: np.array([own.totals.get(name, zero) for own in played]) for name, zero in zeros.items()}
+    costs = {}
+    for name, limit in task.limits.items():
+        if name in totals:
+            costs[name] = [Cost.of(sums, limit) for sums in totals[name]]
+    return Outcome(np.array(scores), np.array([own.lengths for own in played]), totals, costs)
+
+
+def _info_names(task: Task, played: Sequence[Evaluation]) -> list[str]:
+    names = {name: None for own in played for name in own.totals | own.finals}
+    own_settings = task.lineup.experiment.evaluation
+    if task.lineup.has_own_env:
+        # The run has shown that its env knows these. It may give them only on the steps where they are not 0.
+        names |= dict.fromkeys(task.lineup.experiment.constraints)
+    if task.settings.metric:
+        key = Metric.read(task.settings.metric, dict.fromkeys(names, np.empty(0))).key
+        is_own = task.lineup.has_own_env and own_settings and own_settings.metric == task.settings.metric
+        if key not in names and not is_own:
+            raise SettingsError(f"metric: the env's info has no number '{key}'. {suggestion(key, names)}")
+        names[key] = None
+    return list(names)
+
+
+def _notes(task: Task, entrants: Sequence[Entrant], agents: Sequence[str], infos: Sequence[str]) -> Iterator[str]:
+    """Yields what a reader must know so as not to read too much into the numbers."""
+    names = [entrant.name for entrant in entrants]
+    for entrant in entrants:
+        if entrant.contestant.policies and names.count(entrant.name) == 1:
+            yield (
+                f"{entrant.name} is one trained policy. The intervals hold for it and not for its method, as training "
+                "with another seed may end better or worse."
+            )
+        if entrant.experiment and entrant.experiment.env:
+            own = entrant.experiment
+            trained_on = own.source()
+            played_on = task.lineup.experiment.evaluation_source(task.settings)
+            if repr(sorted(trained_on.arguments.items())) != repr(sorted(played_on.arguments.items())):
+                yield f"{entrant.name} was trained with other env_args: {own.env_args!r:.200}."
+            if own.wrappers != played_on.wrappers:
+                yield f"{entrant.name} was trained with other wrappers: {[it.label for it in own.wrappers]}."
+    if task.settings.seed in task.selected_on:
+        yield "A run may have picked its checkpoint on these very episodes, which flatters it. Leave `seed` out."
+    own_agents = [agent for agent in agents if not task.is_opponent(agent)]
+    if len(own_agents) > 1:
+        yield f"Each player acts for {len(own_agents)} agents. Their returns are added up, and their infos averaged."
+    if len(own_agents) < len(agents):
+        yield f"The first run's fixed players act for {', '.join(filter(task.is_opponent, agents))}."
+    for name in task.limits:
+        if name not in infos:
+            yield f"The limit on {name} was not checked, as the env never gave that number."
+
+
+def compare(
+    players: Mapping[str, Any],
+    env: EnvLike | None = None,
+    episodes: int | None = None,
+    *,
+    env_args: Mapping[str, Any] | None = None,
+    wrappers: Any = None,
+    metric: str | None = None,
+    explore: bool = False,
+    seed: int | None = None,
+    checkpoint: str | int | None = None,
+    max_steps: int | None = None,
+) -> Comparison:
+    """Plays all players on the same episodes: 100 by default, or each prompt once. A list is the seeds of one method.
+
+    Without `env`, they play the first run's evaluation env, and `env_args` override its own. The default `seed` is one
+    on which no run has picked its checkpoint. `metric` is as `evaluation.metric`, and by default the first run's.
+    """
+    entrants = read_entrants(players, checkpoint)
+    given = {"episodes": episodes, "metric": metric, "explore": explore, "seed": seed, "max_steps": max_steps}
+    task = Task.of(entrants, env, env_args, wrappers, **given)
+    show_messages(task.lineup.experiment.log_level)
+    played = [_play(task, entrants[0])]
+    agents = list(played[0].by_agent)
+    if len(agents) > 1:
+        _refuse_game(task, entrants[0])
+    played += [_play(task, entrant) for entrant in entrants[1:]]
+    infos = _info_names(task, played)
+    zeros = dict.fromkeys(infos, np.zeros(task.settings.episodes))
+    outcomes = {}
+    traces = {}
+    for name in players:
+        seeds = [number for number, entrant in enumerate(entrants) if entrant.name == name]
+        outcomes[name] = _outcome(task, [played[number] for number in seeds], zeros)
+        traces[name] = trace_of(task, entrants[seeds[0]])
+    notes = list(dict.fromkeys(_notes(task, entrants, agents, infos)))
+    return Comparison(outcomes, str(task), task.settings.seed, task.settings.metric, notes, traces)
