@@ -28,6 +28,10 @@ nav:
       - notebooks.md
       - migrating.md
       - troubleshooting.md
+  - Beat what you have:
+      - baselines.md
+      - constraints.md
+      - comparing.md
   - Connect an env:
       - environments.md
       - ecosystem.md

@@ -13,6 +13,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 
+import beating
 import matplotlib
 import studies
 from matplotlib.figure import Figure
@@ -59,6 +60,11 @@ ENTRIES = {name: studies.plain(name) for name in TARGETS} | {
     "sac-her-parking": studies.parking,
     "ppo-minigrid-door": studies.doors,
     "self-play-kuhn": studies.poker,
+    "ppo-plant": beating.plant,
+    "ppo-halfcheetah-speed-limit": beating.speed_limit("ppo-halfcheetah-speed-limit"),
+    "ppo-hopper-speed-limit": beating.speed_limit("ppo-hopper-speed-limit"),
+    "dagger-hopper": beating.student,
+    "sac-demos-mountaincar": beating.demonstrations,
     "rainbow-breakout": studies.rainbow_and_dqn,
     "offline-pendulum": studies.mixed_pendulum,
     "self-play-tictactoe": studies.against_random("self-play-tictactoe", "losses"),
@@ -69,12 +75,14 @@ ENTRIES = {name: studies.plain(name) for name in TARGETS} | {
 TARGETS |= {"marwil-pendulum": -500, "dqn-her-bits": 90, "sac-her-parking": -8}
 TARGETS |= {"ppo-minigrid-door": 90, "self-play-kuhn": 0.06}
 TARGETS |= {"bc-cartpole": 475, "gail-cartpole": 450, "ppo-defaults-halfcheetah": 1400, "sac-defaults-pendulum": -200}
+TARGETS |= {"ppo-halfcheetah-speed-limit": 2600, "ppo-hopper-speed-limit": 1600}
+TARGETS |= {"dagger-hopper": 2300, "sac-demos-mountaincar": 90}
 ONE_SEED = "sac-halfcheetah", "ppo-pong", "offline-", "-tictactoe", "-connect-four", "-defaults-"
 TUNED_ON_FIRST_SEEDS = {"jrpo-spread", "dqn-cartpole", "ppo-pendulum", "ppo-lstm-cartpole"}
 
 
 def result_files(out, name):
-    seeds = 1 if any(part in name for part in ONE_SEED) else 5 if name == "ppo-cartpole" else 3
+    seeds = 1 if any(part in name for part in ONE_SEED) else 5 if name in ("ppo-cartpole", "ppo-plant") else 3
     first = 3 if name in TUNED_ON_FIRST_SEEDS else 0
     return [out / f"{name}.{seed}.json" for seed in range(first, first + seeds)]
 

@@ -26,7 +26,8 @@ MEMBERS = {
     "Run": "path experiment metrics policy make_env evaluate record",
     "TensorEnv": "observation_space action_space max_steps initial_state transition observe",
     "Trainer": "resume fork experiment steps policies run_dir iterate train save close log stop set_env",
-    "Evaluation": "returns lengths mean_return std_return mean_length by_agent versus has_stakes info score",
+    "Evaluation": "returns lengths mean_return std_return mean_length by_agent versus has_stakes info score finals "
+    "totals gains baselines costs within_limits",
     "Estimate": "value interval method methods logged logged_interval effective_episodes disagreement warnings",
     "Policy": "actor",
     "NetworkPolicy": "input_spaces feature_size action_size critic_inputs new_critic_body",

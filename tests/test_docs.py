@@ -96,6 +96,8 @@ def internal_imports(code):
         elif isinstance(node, ast.ImportFrom):
             imported += [f"{node.module}.{it.name}" for it in node.names]
     public = {f"reinforge.{name}" for name in rf.__all__}
+    # The envs in `presets` are public under their import paths.
+    imported = [name for name in imported if not name.startswith("reinforge.presets.plant.")]
     return [name for name in imported if name.startswith("reinforge.") and name not in public]
 
 
@@ -127,6 +129,7 @@ FAMILIES = {
     "mat": ("mpe/simple_spread-v4", "algorithms/ppo"),
     "bc marwil iql": (None, "algorithms/offline"),
     "cql": (None, "algorithms/offline algorithms/sac"),
+    "dagger": ("CartPole-v1", "baselines algorithms"),
     "gail": ("CartPole-v1", "algorithms/offline algorithms/ppo"),
 }
 
@@ -144,13 +147,15 @@ def logged_metrics(env, name, **settings):
     small = {"rollout_length": 4, "minibatch_size": 8, "epochs": 1, "warmup_steps": 0, "steps_per_update": 2}
     algorithm = model(**{key: value for key, value in small.items() if key in model.model_fields}, **settings)
     experiment = {"env": env, "algorithm": algorithm, "network": {"hidden": [8]}, "engine": "eager"}
+    if name == "dagger":
+        experiment["teacher"] = "random"
     if model.reads_dataset:
         rows = [f"{row // 3},{row},{row % 5},{row % 7},{row % 3},{row % 2},1,{row % 3 == 2}" for row in range(30)]
         Path("log.csv").write_text("\n".join(["episode,obs0,obs1,obs2,obs3,action,reward,terminated", *rows]))
         experiment["dataset"] = "log.csv"
     with rf.Trainer(experiment | ({"num_envs": 2} if env else {})) as trainer:
         metrics = trainer.iterate()
-    assert {"grad_norm", "actor_grad_norm"} & metrics.keys()
+    assert {"grad_norm", "actor_grad_norm", "imitation_grad_norm"} & metrics.keys()
     return {re.sub(".*/", "NAME/", it) for it in metrics}
 
 

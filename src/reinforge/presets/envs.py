@@ -82,3 +82,8 @@ class Tour(gym.Env[Any, Any]):
         if is_last:
             length += math.dist(self._here, self._home)
         return self._observe(), -length, is_last, False, {}
+
+
+def swing(observation: Array) -> list[float]:
+    """Drives the mountain car up its hill, by pushing the way that it already moves."""
+    return [1.0 if observation[1] >= 0 else -1.0]

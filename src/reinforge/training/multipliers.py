@@ -19,7 +19,7 @@ _LARGEST = 100
 _PROPORTIONAL = 1.0
 # The integral gain is for a whole run, but a long run is not slower to respond than one of this many steps.
 _INTEGRAL = 30.0
-_LONGEST_RUN = 1_000_000
+_LONGEST_RUN = 5_000_000
 _DERIVATIVE = 0.5
 _FEWEST_EPISODES = 16
 # Training aims this many half-intervals below the limit, so that most evaluations show the policy to be within it.
