@@ -20,6 +20,8 @@ _PROPORTIONAL = 1.0
 # The integral gain is for a whole run, but a long run is not slower to respond than one of this many steps.
 _INTEGRAL = 30.0
 _LONGEST_RUN = 5_000_000
+# The integral falls more slowly than it rises, so that a policy has time to improve within its limit.
+_RELEASE = 0.3
 _DERIVATIVE = 0.5
 _FEWEST_EPISODES = 16
 # Training aims this many half-intervals below the limit, so that most evaluations show the policy to be within it.
@@ -63,8 +65,9 @@ class Multiplier:
         error = scaled_error(self._in_training + self.gap - limit, spread)
         rise = max(error - self.error, 0.0)
         self.error = error
+        gain = _INTEGRAL if error > 0 else _INTEGRAL * _RELEASE
         ceiling = math.log1p(_LARGEST / _OFFSET)
-        self.integral = min(max(self.integral + _INTEGRAL * share * error, 0.0), ceiling)
+        self.integral = min(max(self.integral + gain * share * error, 0.0), ceiling)
         output = self.integral + _PROPORTIONAL * error + _DERIVATIVE * rise
         self.value = _OFFSET * math.expm1(min(max(output, 0.0), ceiling))
 

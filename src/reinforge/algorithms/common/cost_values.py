@@ -14,8 +14,6 @@ from reinforge.policy.statistics import RunningMeanStd
 from reinforge.spaces.leaves import Array
 
 COST_TARGET = "cost/target"
-# A rare cost is missing from some rollouts, in which its advantages alone would be noise.
-_RECENT_ROWS = 10_000
 
 Advantages = Callable[[Table, Array, Array], tuple[Array, Array]]
 
@@ -29,7 +27,8 @@ class CostValues(nn.Module):
         self._count = len(learner.demands.costs)
         self.output = linear(features, self._count, learner.policy.spec.network.for_critic(), gain=0.01)
         self.costs = CostUnits(self._count, gamma)
-        self.advantages = RunningMeanStd((1 + self._count,), horizon=_RECENT_ROWS)
+        # These cover the whole run. Once the policy avoids a cost, its recent advantages alone would be noise.
+        self.advantages = RunningMeanStd((1 + self._count,))
 
     def estimates(self, features: Tensor) -> Tensors:
         """Returns a column with the values of each cost, given the critic's features."""
