@@ -29,6 +29,7 @@ MEMBERS = {
     "Evaluation": "returns lengths mean_return std_return mean_length by_agent versus has_stakes info score finals "
     "totals gains baselines costs within_limits",
     "Estimate": "value interval method methods logged logged_interval effective_episodes disagreement warnings",
+    "Comparison": "difference headline save as_json",
     "Policy": "actor",
     "NetworkPolicy": "input_spaces feature_size action_size critic_inputs new_critic_body",
     "Actor": "act decide reset state",
@@ -50,6 +51,7 @@ NO_CONSTRUCTOR = {
     "Actor",
     "Estimate",
     "Evaluation",
+    "Comparison",
     "Memory",
     "Callback",
     "Exploration",

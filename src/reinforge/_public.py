@@ -55,6 +55,7 @@ from reinforge.spaces.leaves import Simplex
 from reinforge.storage.loading import load
 from reinforge.tools.check import check
 from reinforge.tools.compare.command import compare
+from reinforge.tools.compare.comparison import Comparison
 from reinforge.tools.deploy.export import export
 from reinforge.tools.estimate import estimate
 from reinforge.tools.playing import evaluate, play, record
@@ -93,6 +94,7 @@ __all__ = [
     "Callback",
     "CaptureError",
     "CheckpointError",
+    "Comparison",
     "Connector",
     "CrossQ",
     "DAgger",

@@ -11,7 +11,7 @@ import pytest
 from gymnasium import spaces
 
 import reinforge as rf
-from benchmarks import coverage
+from benchmarks import intervals
 from reinforge.training.differences import Difference
 from tests.players.toys import Aim, Crew, Ladder, Nim, Offers, Tally, aim_high, climb, perfect_nim, take_one
 from tests.support import command, quick
@@ -181,4 +181,4 @@ def test_the_command_prints_json_and_writes_the_page():
 
 
 def test_the_benchmark_of_coverage_runs():
-    assert coverage.covers("3 seeds against a rule", 0)
+    assert intervals.covers("3 seeds against a rule", 0)

@@ -52,6 +52,17 @@ def test_a_limit_is_kept_only_if_the_upper_bound_is_within_it():
     assert cost.in_words("heat") == "heat averages 3, but may be up to 6.44, so it is not surely within its limit of 4"
     assert Cost.of(np.array([1.0, 2, 3, 6]), 6.5).is_within
     assert Cost.of(np.zeros(5), 0).is_within
+    # Wilson's interval for one crash in fifty episodes ends at 0.105, and Student's at 0.06.
+    assert Cost.of(np.eye(50)[0], 0.1).high == pytest.approx(0.105, abs=1e-3)
+
+
+def test_a_fixed_opponents_return_is_no_part_of_the_score():
+    settings = {"policies": {"player_0": {"script": perfect_nim}}, "evaluation": {"episodes": 2}}
+    run = rf.train(quick(Nim, steps=32, baseline=take_one, **settings))
+    assert [run.metrics[-1][f"evaluation_{name}"] for name in ("return", "score", "baseline/baseline")] == [0, -1, -1]
+    settings["policies"] = {"player_1": {"script": take_one}}
+    result = rf.train(quick(Nim, steps=32, baseline=perfect_nim, **settings)).evaluate(2)
+    assert result.gains["baseline"].mean == result.by_agent["player_0"] - 1
 
 
 def test_the_metrics_and_the_last_line_compare_with_each_baseline(caplog):

@@ -128,6 +128,11 @@ def policy_name(key: str) -> str:
     return re.sub(r"\[.*?\]|[*?]", "", key).strip("-_ ") or DEFAULT_POLICY
 
 
+def is_fixed(entries: Mapping[str, PolicySettings], agent: str) -> bool:
+    """Returns whether the agent's entry is one that does not learn."""
+    return next((not entry.learns for key, entry in entries.items() if entry.takes(key, agent)), False)
+
+
 class PolicyMap:
     """Maps agents to policies. An agent takes the first entry that matches it.
 

@@ -24,9 +24,12 @@ class BestCheckpoint:
             "score": evaluation.score,
             "by_return": evaluation.has_stakes and not evaluation.metric,
             "metric": evaluation.metric,
+            "without_fixed": bool(evaluation.fixed_agents) and not evaluation.metric,
         }
-        # A stored score may have counted wins in a game with stakes, or have read its metric in another way.
-        is_comparable = self._best and all(self._best[name] == found[name] for name in ("by_return", "metric"))
+        # A stored score may have counted wins in a game with stakes or an opponent's return, or have read its metric
+        # in another way.
+        stored = {"without_fixed": False} | self._best
+        is_comparable = self._best and all(stored[name] == found[name] for name in found.keys() - {"score"})
         if not is_comparable or evaluation.score >= self._best["score"]:
             self._folder.save(steps, {**sections, "evaluation": found}, keep=1, best=True)
             self._best = found

@@ -127,7 +127,11 @@ class Cost:
         mean = float(sums.mean())
         if len(sums) == 1:
             return cls(mean, mean, limit)
-        return cls(mean, mean + reach_of([sums]), limit)
+        high = mean + reach_of([sums]) + max(_shift_for_skewness(sums), 0)
+        if mean and np.isin(sums, (0, 1)).all():
+            # A few crashes among many episodes say less of their rate than Student's interval would.
+            high = score_interval(mean, len(sums))[1]
+        return cls(mean, high, limit)
 
     def _allows(self, value: float) -> bool:
         return value <= self.limit + _ROUNDING * abs(self.limit)

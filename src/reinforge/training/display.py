@@ -24,6 +24,7 @@ _EVALUATED = {
     "evaluation_vs_baseline": "score against baseline",
     "evaluation_return_vs_random": "return against random",
     "evaluation_vs_random": "score against random",
+    "evaluation_score": "score",
     "evaluation_return": "evaluation",
 }
 

@@ -23,7 +23,7 @@ from reinforge.envs.infos import means, total_columns
 from reinforge.multiagent.contestant import Contestant, choose_policy, unlearned_players
 from reinforge.multiagent.given_players import BASELINE
 from reinforge.multiagent.matches import Matches, Record
-from reinforge.multiagent.policy_map import Policies, PolicyMap
+from reinforge.multiagent.policy_map import Policies, PolicyMap, is_fixed
 from reinforge.multiagent.pool import SelfPlay, Weights
 from reinforge.players.kinds import player_for
 from reinforge.players.seat import Seat
@@ -142,7 +142,9 @@ class EvaluationConfig:
             # An env may give a cost only on the steps that have one.
             if name in evaluation.totals or self.has_own_env:
                 costs[name] = Cost.of(evaluation.totals.get(name, np.zeros(len(episodes))), limit)
-        return replace(evaluation, costs=costs), env
+        entries = self.policies if isinstance(self.policies, dict) else {}
+        fixed = tuple(agent for agent in evaluation.by_agent if is_fixed(entries, agent))
+        return replace(evaluation, costs=costs, fixed_agents=fixed), env
 
 
 def _is_zero_sum(matches: Matches) -> bool:

@@ -49,6 +49,8 @@ class Evaluation:
     """For each number in the infos, its sum over each episode."""
     agent_returns: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
     """Each agent's return in each episode, which is 0 where it was absent."""
+    fixed_agents: tuple[str, ...] = ()
+    """The agents that a script, a frozen policy or chance has played. Their returns do not count toward `score`."""
     gains: dict[str, Difference] = field(default_factory=dict)
     """How far the policy is ahead of each baseline, paired by episode. In a game it is the margin over a tie."""
     baselines: dict[str, "Evaluation"] = field(default_factory=dict, repr=False)
@@ -106,10 +108,14 @@ class Evaluation:
 
     @property
     def scores(self) -> Array:
-        """Each episode's `metric` if that is set, and otherwise its return."""
+        """Each episode's `metric` if that is set, and otherwise its return without that of the fixed agents."""
         if self.metric:
             return Metric.read(self.metric, self.totals | self.finals).scores(self.finals, self.totals)
-        return np.array(self.returns)
+        if not self.fixed_agents:
+            return np.array(self.returns)
+        # With a fixed opponent's return in it, the sum of a zero-sum game would always be 0.
+        own = [returns for agent, returns in self.agent_returns.items() if agent not in self.fixed_agents]
+        return sum(own, np.zeros(len(self.returns)))
 
     @property
     def _opponents(self) -> dict[str, list[str]]:
@@ -124,13 +130,12 @@ class Evaluation:
 
     @property
     def score(self) -> float:
-        """The figure that ranks policies: `metric` if it is set, and otherwise the mean return. In a competitive game
-        it is the score against the baselines or else against random, or the mean return if the game has stakes.
+        """The figure that ranks policies: `metric` if it is set, and otherwise the mean return of the agents that
+        learn. In a competitive game it is the score against the baselines or else against random, or the mean return
+        if the game has stakes.
         """
-        if self.metric:
-            return float(self.scores.mean())
-        if not self.versus:
-            return self.mean_return
+        if self.metric or not self.versus:
+            return fmean(self.scores.tolist())
         yardstick = self._opponents["baseline"] or [RANDOM]
         if self.has_stakes:
             return self._return_against(yardstick)
@@ -140,6 +145,8 @@ class Evaluation:
         found = {"evaluation_return": self.mean_return, "evaluation_length": self.mean_length}
         found |= {f"evaluation_{FINAL}{name}": mean for name, mean in self.info.items()}
         found |= {f"evaluation_{TOTAL}{name}": mean for name, mean in means(self.totals).items()}
+        if self.metric or self.fixed_agents:
+            found["evaluation_score"] = self.score
         for label, opponents in self._opponents.items():
             if opponents:
                 found[f"evaluation_vs_{label}"] = self._score_against(opponents)

@@ -46,9 +46,7 @@ def _outcome(task: Task, played: Sequence[Evaluation], zeros: dict[str, Array]) 
         if metric:
             scores.append(Metric.read(metric, zeros).scores(zeros | own.finals, zeros | own.totals))
         else:
-            # With an opponent's return in it, the sum of a zero-sum game would always be 0.
-            earned = [returns for agent, returns in own.agent_returns.items() if not task.is_opponent(agent)]
-            scores.append(np.sum(earned, 0))
+            scores.append(own.scores)
     totals = {name: np.array([own.totals.get(name, zero) for own in played]) for name, zero in zeros.items()}
     costs = {}
     for name, limit in task.limits.items():

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.registry import path_of
+from reinforge.multiagent.policy_map import is_fixed
 from reinforge.tools.compare.entrants import Entrant
 from reinforge.tools.lineup import Lineup
 from reinforge.tools.run import EnvLike
@@ -97,8 +98,7 @@ class Task:
 
     def is_opponent(self, agent: str) -> bool:
         """Returns whether the agent is played by a fixed policy, and not by the players that are compared."""
-        entries = self.lineup.experiment.entries
-        return next((not entry.learns for key, entry in entries.items() if entry.takes(key, agent)), False)
+        return is_fixed(self.lineup.experiment.entries, agent)
 
     def __str__(self) -> str:
         source = self.lineup.experiment.evaluation_source(self.settings)

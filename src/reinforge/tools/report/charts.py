@@ -74,7 +74,7 @@ def _companions(name: str, group: Group) -> tuple[str, dict[str, str]]:
         lines = {prefix + own: style for prefix, style in _BESIDE_COST.items()}
         return "dashed: its limit; dotted: its upper confidence bound", lines
     # With a metric, a baseline's score is that number and no return.
-    if name == "evaluation_return" and group.settings.get("evaluation.metric", "null") == "null":
+    if name == ("evaluation_score" if group.series("evaluation_score") else "evaluation_return"):
         baselines = {other: "--" for other in group.names if other.startswith(_BASELINE)}
         return "dashed: the baseline" if baselines else "", baselines
     return "", {}

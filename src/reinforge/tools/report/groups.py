@@ -25,6 +25,7 @@ SCORES = (
     "evaluation_vs_baseline",
     "evaluation_return_vs_random",
     "evaluation_vs_random",
+    "evaluation_score",
     "evaluation_return",
     "evaluation_estimate",
     "self_play/rating",

@@ -32,6 +32,7 @@ _OUTCOMES = (
     COST_OF,
     "episode_return",
     "episode_length",
+    "evaluation_score",
     "evaluation_return",
     "evaluation_vs_",
     "evaluation_estimate",

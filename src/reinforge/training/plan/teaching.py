@@ -15,6 +15,8 @@ from reinforge.training.experiment import Experiment
 from reinforge.training.settings import Imitation
 
 _LONGEST_IMITATION = 100_000
+# DAgger needs only enough noise to meet the states beside its path, and more would cut its episodes short.
+_DAGGER_LOG_STD = -2.5
 
 
 def _only_imitates(experiment: Experiment) -> bool:
@@ -59,5 +61,6 @@ def network_for_student(algorithm: Algorithm, agent: AgentSpec, network: Network
     """Returns the network with a Gaussian that explores near the teacher's actions, unless the user has chosen."""
     is_free = not (algorithm.fixes_distribution or network.head or network.distribution)
     if is_free and any(Gaussian.fits(leaf.space) for leaf in agent.action_leaves):
-        return network.changed(distribution=Part("distribution", "gaussian", {"log_std": LOG_STD}))
+        log_std = _DAGGER_LOG_STD if isinstance(algorithm, DAgger) else LOG_STD
+        return network.changed(distribution=Part("distribution", "gaussian", {"log_std": log_std}))
     return network

@@ -1,4 +1,4 @@
-"""How often the 95% interval of `rf.compare` covers a difference that is known: `python -m benchmarks.coverage`."""
+"""How often the 95% interval of `rf.compare` covers a difference that is known: `python -m benchmarks.intervals`."""
 
 import math
 import sys
