@@ -207,3 +207,19 @@ def test_an_opponent_gets_its_share_of_the_games():
     for share in (0, 1):
         rf.train(quick(Nim, self_play={"opponents": counted, "opponent_share": share}, steps=320))
         assert len(calls) == pytest.approx(160 * share, abs=20 * share)
+
+
+def test_a_function_answers_prompts_and_conversations():
+    def matches(completions, answer, **kwargs):
+        return [float(str(wanted) in str(given)) for given, wanted in zip(completions, answer, strict=True)]
+
+    def make(prompt):
+        return rf.Prompts([{"prompt": prompt, "answer": "OLLEH"}], matches)
+
+    for prompt in ("hello", [{"role": "user", "content": "hello"}]):
+        env = functools.partial(make, prompt)
+        assert rf.evaluate(lambda text: text[::-1].upper(), env, episodes=2).returns == [1, 1]
+    with pytest.raises(rf.EnvError, match="gave 3, but the action should be text"):
+        rf.evaluate(lambda text: 3, env)
+    with pytest.raises(rf.SettingsError, match="cannot be `random`, as the env's actions are text"):
+        rf.evaluate("random", env)

@@ -7,6 +7,7 @@ import math
 import numpy as np
 import pytest
 
+import __main__
 import reinforge as rf
 from reinforge.multiagent.sides import Payoff
 from reinforge.presets.plant import Site, rule
@@ -127,9 +128,23 @@ def test_in_a_game_the_baseline_is_the_opponent_that_picks_the_best():
 
 
 @pytest.mark.slow
-def test_an_object_is_found_again_by_its_variable_or_is_handed_over():
+def test_a_class_is_found_again_and_an_object_is_handed_over():
     named = stop_halfway(quick(Ladder, baseline=Tally, evaluation={"episodes": 2}))
     assert "it loses to the baseline" in in_new_process("resume", named).stderr
     nameless = stop_halfway(quick(Ladder, baseline=Tally(), evaluation={"episodes": 2}))
     assert "does not play" in in_new_process("evaluate", nameless).stderr
     assert rf.resume(nameless, baseline=TALLY).metrics[-1]["evaluation_baseline/baseline"] == 10
+
+
+def test_each_run_keeps_its_own_controller_although_the_script_changes_it(monkeypatch):
+    runs = []
+    for start in (0, -1):
+        monkeypatch.setattr("__main__.controller", Tally(start), raising=False)
+        runs.append(rf.train(quick(Ladder, baseline=__main__.controller, evaluation={"episodes": 2}, steps=32)))
+        __main__.controller.start = -2
+    assert [run.evaluate(2).baselines["baseline"].mean_return for run in runs] == [10, 0]
+
+
+def test_the_verdict_names_the_metric():
+    run = rf.train(quick(Ladder, baseline=climb, evaluation={"metric": "-cost", "episodes": 2}, steps=32))
+    assert run.evaluate(2).verdict()[0].startswith("in cost, it is not shown to differ from the baseline")

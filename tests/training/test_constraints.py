@@ -15,6 +15,7 @@ from reinforge.training.differences import Cost
 from reinforge.training.multipliers import Multiplier, scaled_error
 from tests.players.toys import Crew, Ladder, Offers, Throttles
 from tests.support import command, quick, replayed, same_weights, stop_halfway, table_of, watch_tables
+from tests.tensor_toys import RslRlCue
 
 FEW = {"episodes": 2}
 SMALL_SAC = {"name": "sac", "minibatch_size": 64, "warmup_steps": 200, "gamma": 0.5, "initial_temperature": 0.1}
@@ -44,10 +45,10 @@ def test_the_controller_follows_its_gains():
     # The error is 0.5. So the integral is 0.15, the proportional part 0.5 and the derivative part 0.25.
     multiplier.update([4, 8], limit=4, share=0.01)
     assert multiplier.value == pytest.approx(0.1 * np.expm1(0.9))
-    # The deployed policy turns out to cost 2 at most, with its margin, so the error is -0.5.
+    # The deployed policy costs 2, with its margin, so the error is -0.5. The integral falls slowly.
     multiplier.note_evaluation(Cost(0.5, 1.5, 4))
     multiplier.update([], limit=4, share=0.005)
-    assert (multiplier.gap, multiplier.integral, multiplier.value) == pytest.approx((-4, 0.075, 0))
+    assert (multiplier.gap, multiplier.integral, multiplier.value) == pytest.approx((-4, 0.1275, 0))
 
 
 def vector_of(mode):
@@ -127,6 +128,8 @@ def test_the_default_checkpoint_is_the_best_within_the_limits():
     assert [row["evaluation_within_limits"] for row in run.metrics] == [1, 1, 1, 0]
     assert run.evaluate(1).mean_return == pytest.approx(8)
     assert rf.load(run.path).actor().act([0]) == pytest.approx([0.4, 0.4])
+    with rf.Trainer(quick(Throttles, init_from=run.path)) as started:
+        assert started.policies["default"].actor().act([0]) == pytest.approx([0.4, 0.4])
     assert run.evaluate(1, checkpoint="latest").verdict() == ["heat averages 9, over its limit of 5"]
 
 
@@ -177,3 +180,66 @@ def test_a_fork_may_change_a_limit_but_not_its_name():
     assert rf.fork(run.path, steps=128, constraints={"heat": 10}).metrics[-1]["evaluation_within_limits"]
     with pytest.raises(rf.SettingsError, match="may change the limits, but not their names"):
         rf.fork(run.path, steps=128, constraints={"noise/loud": 1})
+
+
+class Cools(Throttles):
+    def __init__(self, reports=True):
+        super().__init__()
+        self.reports = reports
+
+    def step(self, action):
+        *result, info = super().step(action)
+        return *result, info if self.reports else {}
+
+
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+@pytest.mark.parametrize("kind", ["single", "vector", "agents"])
+def test_a_cost_that_is_not_finite_stops_the_run(kind, value):
+    class Melting(Crew):
+        def reset(self, seed=None, options=None):
+            first = super().reset()
+            self.envs["left"].scale = value
+            return first
+
+    envs = {
+        "single": lambda: Throttles(value),
+        "vector": lambda: gym.wrappers.vector.RecordEpisodeStatistics(
+            gym.vector.SyncVectorEnv([lambda: Throttles(value)] * 2)
+        ),
+        "agents": Melting,
+    }
+    with pytest.raises(rf.EnvError, match=r"step 1.*the cost 'heat' in its info is .*(inf|nan)"):
+        rf.Trainer(quick(envs[kind], constraints={"heat": 1}))
+
+
+def test_a_limit_is_not_called_kept_where_the_env_does_not_give_its_cost():
+    run = rf.train(quick(Cools, constraints={"heat": 99}, evaluation=FEW, steps=32))
+    result = run.evaluate(2, env_args={"reports": False})
+    assert not result.within_limits
+    assert result.verdict() == ["the env never gave heat, so its limit of 99 is not checked"]
+    table = rf.compare({"ours": run, "other": "random"}, env_args={"reports": False}, episodes=2)
+    assert "The limit on heat was not checked" in str(table)
+    assert "is within" not in str(table)
+
+
+def test_a_fixed_agent_does_not_dilute_the_cost():
+    policies = {"right": {"script": lambda seen: [0, 0]}}
+    settings = {"constraints": {"heat": 4}, "evaluation": FEW, "policies": policies}
+    run = rf.train(quick(Crew, {"learning_rate": 0}, **settings))
+    # An untrained policy holds its throttle at 0.5 for ten steps.
+    assert run.metrics[-1]["evaluation_cost/heat"] == pytest.approx(5, abs=0.1)
+    assert run.metrics[-1]["multiplier/heat"] > 1
+
+
+def test_an_env_of_rsl_rl_gives_its_costs_in_the_extras():
+    class Costly(RslRlCue):
+        def step(self, actions):
+            observations, rewards, dones, extras = super().step(actions)
+            return observations, rewards, dones, extras | {"effort": 1 + rewards}
+
+    with rf.Trainer(quick(Costly, num_envs=None, constraints={"effort": 0}, evaluation=FEW)) as trainer:
+        tables = watch_tables(trainer)
+        assert trainer.iterate()["multiplier/effort"] > 0
+        trainer.iterate()
+    for table in tables:
+        assert step_costs(table)[:, 0] == pytest.approx(1 + table["reward"][table["next"][table.trainable]], abs=1e-5)

@@ -29,6 +29,7 @@ def test_the_distance_from_the_teacher():
     labels = {"teacher/action": torch.tensor([[[0.02], [0.525], [1.0]]])}
     # The errors count 0.02^2 / 0.1 and 0.525 - 0.025, in deviations of exp(-1.5).
     assert imitation_loss(gaussian, marks | labels).item() == pytest.approx(0.252 / 0.22313, rel=1e-4)
+    assert imitation_loss(gaussian, marks | labels, squared=True).item() == pytest.approx(0.069006 / 0.049787, rel=1e-4)
     marginal = Categorical(gym.spaces.Discrete(2))
     choice = ActionDistribution({"action": (marginal, marginal.prepare(torch.zeros(1, 3, 2), None))})
     labels = {"teacher/action": torch.zeros(1, 3, 1, dtype=torch.int64)}
@@ -142,7 +143,7 @@ class Masked(Ladder):
         ({"algorithm": "dagger", "teacher": climb, "imitation": {"fade": 5}}, "imitation.fade: does not apply"),
         ({"teacher": 3}, "teacher: should be a function"),
         ({"teacher": lambda seen: 9}, "the teacher gave 9 for action.*at step 1 of"),
-        ({"teacher": climb, "env": Masked}, "the teacher chose 3, which the action mask forbids"),
+        ({"teacher": climb, "env": Masked}, "the teacher gave 3, which the action mask forbids, at step 3 of"),
     ],
 )
 def test_what_cannot_be_taught_is_refused(settings, message):

@@ -33,8 +33,6 @@ from reinforge.spaces.step_infos import SPENT
 
 _DISCRETE_ENTROPY_SHARE = 0.3
 _COST_TAU = 0.005
-# An actor follows the errors of a young critic with full force, so it takes a stronger pull than PPO does.
-_TEACHER_PULL = 2.0
 
 
 def _not_auto(given: Any) -> Any:
@@ -236,8 +234,9 @@ class SACObjective(ReplayObjective):
         if self.costs:
             value = self.costs.penalised(value, size, batch, distribution)
         if self.learner.demands.lessons:
-            results["teacher_distance"] = imitation_loss(distribution, batch.columns)
-            value = value - _TEACHER_PULL * self.learner.teacher_pull * size * results["teacher_distance"]
+            # A squared distance lets the actor leave little by little, so that the critics see where it is going.
+            results["teacher_distance"] = imitation_loss(distribution, batch.columns, squared=True)
+            value = value - self.learner.teacher_pull * size * results["teacher_distance"]
         return value
 
     def actor_loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:

@@ -69,7 +69,7 @@ def evaluate(
     )
     if as_json:
         data = {name: getattr(result, name) for name in ("mean_return", "std_return", "mean_length")} | asdict(result)
-        data |= {"finals": _in_json(result.finals), "totals": _in_json(result.totals)}
+        data |= {name: _in_json(getattr(result, name)) for name in ("finals", "totals", "own_totals", "agent_returns")}
         data["agent_returns"] = _in_json(result.agent_returns)
         data["baselines"] = {name: own.returns for name, own in result.baselines.items()}
         print(json.dumps(data))

@@ -92,17 +92,22 @@ def import_path(path: str) -> Any:
     return target
 
 
-def write_function(function: Any, path: str | None = None) -> Any:
+def write_function(function: Any) -> Any:
     """Returns a function's path, and remembers it so that this process finds it even if it cannot be imported."""
     if function is None or isinstance(function, str | tuple):
         return function
-    stem = path or path_of(function)
+    stem = path_of(function)
     path = stem
     # Lambdas of one scope, and classes from one factory, have the same path, so they are numbered.
     for count in itertools.count(2):
         if "<" not in path or _passed.get(path, function) is function:
             break
         path = f"{stem}<{count}>"
+    return remember(path, function)
+
+
+def remember(path: str, function: Any) -> str:
+    """Lets this process find the function by this path, and returns the path."""
     _passed[path] = function
     return path
 

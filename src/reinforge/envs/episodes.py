@@ -1,14 +1,14 @@
 """Finished episodes, and the ledgers in which adapters count the returns, lengths and infos of those in progress."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from reinforge.envs.info import ONLY_AGENT
-from reinforge.envs.infos import COST, BatchTotals, Numbers, add_info, mean_over_agents
+from reinforge.envs.infos import COST, BatchTotals, Numbers, add_info, mean_over_agents, means, total_columns
 from reinforge.spaces.leaves import Array
 
 
@@ -29,6 +29,14 @@ class Episode:
     """The sum of each number over the infos of all steps, averaged over agents."""
     conversation: list[str] = field(default_factory=list)
     """If the actions are text, the observations and the actions in turn."""
+    agent_totals: dict[str, Numbers] = field(default_factory=dict)
+    """With several agents, each one's own `totals`."""
+
+    def totals_without(self, agents: Collection[str]) -> Numbers:
+        """Returns the `totals`, averaged over all agents but these."""
+        if not agents:
+            return self.totals
+        return means(total_columns([own for agent, own in self.agent_totals.items() if agent not in agents]))
 
     @property
     def info(self) -> dict[str, float]:
@@ -93,6 +101,6 @@ def joint_episode(
     """Returns an episode of several agents, given each one's ledger and the last numbers of each trajectory."""
     episode = Episode(env_index, length, {str(agent): ledger.earned for agent, ledger in ledgers.items()})
     # An agent that only got rewards would pull the means toward 0.
-    totals = [ledger.totals for ledger in ledgers.values() if ledger.length or ledger.totals]
-    episode.finals, episode.totals = mean_over_agents(finals, totals)
+    episode.agent_totals = {str(agent): own.totals for agent, own in ledgers.items() if own.length or own.totals}
+    episode.finals, episode.totals = mean_over_agents(finals, list(episode.agent_totals.values()))
     return episode

@@ -3,12 +3,11 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from reinforge.envs.adapter import Adapter
 from reinforge.envs.errors import NeedsThisProcess
-from reinforge.envs.info_columns import InfoColumns
 from reinforge.envs.process.restarts import Restarts
 from reinforge.envs.source import EnvSource
 
@@ -66,7 +65,7 @@ class EnvHost:
         source = self.source
         most_envs = self.most_envs
         if is_code:
-            self.source = source.with_options(info_columns=InfoColumns(for_players=True))
+            self.source = source.with_options(info_columns=replace(source.options.info_columns, for_players=True))
             self.most_envs = 1
         try:
             yield

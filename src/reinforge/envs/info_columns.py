@@ -1,6 +1,6 @@
 """The columns that an adapter makes of its envs' infos, for constraints and for players."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,21 @@ import numpy as np
 from reinforge.envs.infos import Numbers
 from reinforge.spaces.leaves import Arrays
 from reinforge.spaces.step_infos import GIVEN, SPENT
+from reinforge.spaces.values import as_numbers
+from reinforge.spaces.violation import SpaceViolation
+
+
+def _values_named(name: str, info: Any) -> Iterator[Any]:
+    """Yields what an info holds under a name such as `limits/heat`, be it one key or several."""
+    if isinstance(info, Mapping):
+        if info.get(name) is not None:
+            yield info[name]
+        first, slash, rest = name.partition("/")
+        if slash:
+            yield from _values_named(rest, info.get(first))
+        # A vector env that resets in the same step moves the last step's info here.
+        if "final_info" in info:
+            yield from _values_named(name, info["final_info"])
 
 
 @dataclass(frozen=True)
@@ -21,6 +36,14 @@ class InfoColumns:
 
     def __bool__(self) -> bool:
         return bool(self.costs or self.for_players)
+
+    def check(self, info: Any) -> None:
+        """Raises if a cost in the info of one step, or of a batch, is not finite. A sum would pass over it."""
+        for name in self.costs:
+            for value in _values_named(name, info):
+                numbers = as_numbers(value)
+                if numbers is not None and not np.isfinite(numbers).all():
+                    raise SpaceViolation(f"the cost '{name}' in its info is {value!r:.80}, which no limit can hold")
 
     def spent(self, totals: Iterable[Numbers]) -> Arrays:
         """Returns the column `SPENT`, given each row's totals so far."""

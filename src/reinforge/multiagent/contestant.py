@@ -69,6 +69,11 @@ class Contestant:
             if isinstance(given, str) and given != RANDOM:
                 given = find_function(given)
         except (SettingsError, CheckpointError) as error:
+            if "<" in str(given):
+                raise SettingsError(
+                    f"{label} was given as {given}, which cannot be imported. Hand it over again, as in "
+                    "rf.resume(path, baseline=..., teacher=...), or write its module:name in the run's config.yaml."
+                ) from None
             raise type(error)(f"{label}: {error}") from None
         if isinstance(given, Policy):
             return cls({"given": given}, explore, label=label)

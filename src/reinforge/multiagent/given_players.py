@@ -1,15 +1,21 @@
 """The types of the settings that take players, and how those are stored."""
 
+import copy
+import inspect
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
+import joblib
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator
 
-from reinforge.core.registry import path_of, write_function
+from reinforge.core.registry import path_of, remember, write_function
+from reinforge.players.controller import CONTROLLER
 from reinforge.players.kinds import WHAT_PLAYS, kind_of
+from reinforge.players.predictor import PREDICTOR
 from reinforge.players.uniform import RANDOM
 
 BASELINE = "baseline"
@@ -33,12 +39,23 @@ def _read_player(given: Any) -> Any:
 
 
 def write_player(player: Any) -> Any:
-    """Returns the name that finds the player again. An object has one only as a variable of a module."""
-    if not isinstance(player, str) and "<" in path_of(player):
-        for module in (type(player).__module__, "__main__"):
-            for name, value in getattr(sys.modules.get(module), "__dict__", {}).items():
-                if value is player and not name.startswith("_"):
-                    return write_function(player, f"{module}:{name}")
+    """Returns the name that finds the player again.
+
+    An object has a lasting one only as a variable of its class's module. A script's own variables may be bound anew for
+    each run. So any other object is named by its content, and a copy of it is kept for this process.
+    """
+    path = path_of(player)
+    if isinstance(player, str) or "<" not in path or inspect.isfunction(player) or inspect.isclass(player):
+        return write_function(player)
+    module = type(player).__module__
+    if module != "__main__":
+        for name, value in getattr(sys.modules.get(module), "__dict__", {}).items():
+            if value is player:
+                return f"{module}:{name}"
+    if CONTROLLER.recognises(player) and not PREDICTOR.recognises(player):
+        # What cannot be pickled is told from others by a number instead.
+        with suppress(Exception):
+            return remember(f"{path}<{joblib.hash(player)[:8]}>", copy.deepcopy(player))
     return write_function(player)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from reinforge.core.arguments import summarized
 from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.multiagent.contestant import Contestant
 from reinforge.multiagent.pool import Weights
@@ -30,11 +31,17 @@ class Lineup:
     has_own_env: bool = True
     """Whether the env is that of the experiment's evaluation, and not one that takes its place."""
 
+    def knows_costs(self, settings: EvaluationSettings) -> bool:
+        """Returns whether the run has seen this very env give its costs. With other arguments it may give none."""
+        own = self.experiment.evaluation.env_args if self.experiment.evaluation else {}
+        return self.has_own_env and summarized(settings.env_args) == summarized(own)
+
     def config(self, settings: EvaluationSettings) -> EvaluationConfig:
         """Returns all that is needed to play, without the baselines."""
         config = EvaluationConfig.of(self.experiment, settings)
         stand_in = self.stand_in and replace(self.stand_in, explore=settings.explore)
-        return replace(config, stand_in=stand_in, has_own_env=self.has_own_env, baselines={})
+        knows_costs = self.knows_costs(settings)
+        return replace(config, stand_in=stand_in, has_own_env=self.has_own_env, knows_costs=knows_costs, baselines={})
 
     def evaluation_settings(self, env_args: Mapping[str, Any] | None, **given: Any) -> EvaluationSettings:
         """Returns the settings of the experiment's evaluation, with those of `given` that are not None."""
@@ -60,8 +67,8 @@ class Lineup:
         found = {}
         for name, player in self.experiment.baseline.items():
             try:
-                Contestant.of(player, f"The baseline '{name}' does not play")
+                Contestant.of(player, f"'{name}'")
                 found[name] = player
             except (SettingsError, CheckpointError) as error:
-                logger.warning(str(error))
+                logger.warning(f"A baseline does not play: {error}")
         return found

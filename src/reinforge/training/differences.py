@@ -148,6 +148,8 @@ class Cost:
 
     def in_words(self, name: str) -> str:
         """Says whether the limit is kept, and how surely."""
+        if math.isnan(self.mean):
+            return f"the env never gave {name}, so its limit of {self.limit:g} is not checked"
         if self.is_within:
             where = "within"
         elif self._allows(self.mean):

@@ -1,9 +1,11 @@
 """Evaluation plays whole episodes without learning."""
 
 import copy
+import math
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -52,6 +54,8 @@ class EvaluationConfig:
     """Whether the policies are untrained, and so can be expected to show the numbers that a metric punishes."""
     has_own_env: bool = True
     """Whether this is the env that the run's metric was meant for."""
+    knows_costs: bool = True
+    """Whether the env is known to give the constraints' costs, so that one which never appears is 0."""
     stand_in: Contestant | None = None
     """The player that takes the seats of the policies that learn, if another does."""
     baselines: Mapping[str, Any] = field(default_factory=dict)
@@ -67,7 +71,7 @@ class EvaluationConfig:
         else:
             most_envs = experiment.total_envs
         source = replace(experiment.evaluation_source(settings), first_index=experiment.total_envs)
-        source = source.with_options(info_columns=InfoColumns(for_players=bool(experiment.scripts)))
+        source = source.with_options(info_columns=InfoColumns(tuple(experiment.constraints), bool(experiment.scripts)))
         host = EnvHost(source, most_envs, experiment.fixed_workers, experiment.env_timeout, experiment.max_restarts)
         config = cls(settings, host, experiment.policies, experiment.self_play, experiment.engine)
         return replace(config, baselines=experiment.baseline, limits=experiment.constraints)
@@ -134,17 +138,19 @@ class EvaluationConfig:
         seed = self.seed
         with self._hosting() as host:
             episodes, env = play_numbered(host, self.settings.episodes, seed, self._router_for(policies, seed, None))
-        evaluation = Evaluation.of(episodes, self.settings.metric)
+        entries = self.policies if isinstance(self.policies, dict) else {}
+        evaluation = Evaluation.of(episodes, self.settings.metric, partial(is_fixed, entries))
         if self.has_own_env:
             evaluation = _with_metric_at_zero(evaluation)
         costs = {}
         for name, limit in self.limits.items():
-            # An env may give a cost only on the steps that have one.
-            if name in evaluation.totals or self.has_own_env:
-                costs[name] = Cost.of(evaluation.totals.get(name, np.zeros(len(episodes))), limit)
-        entries = self.policies if isinstance(self.policies, dict) else {}
-        fixed = tuple(agent for agent in evaluation.by_agent if is_fixed(entries, agent))
-        return replace(evaluation, costs=costs, fixed_agents=fixed), env
+            if name in evaluation.own_totals:
+                costs[name] = Cost.of(evaluation.own_totals[name], limit)
+            elif self.knows_costs:
+                costs[name] = Cost.of(np.zeros(len(episodes)), limit)
+            else:
+                costs[name] = Cost(math.nan, math.nan, limit)
+        return replace(evaluation, costs=costs), env
 
 
 def _is_zero_sum(matches: Matches) -> bool:
@@ -172,27 +178,30 @@ def _try_infos(config: EvaluationConfig, runner: Runner) -> None:
     known = total_columns([episode.totals | episode.finals for episode in episodes])
     if settings.metric and config.is_new_run:
         Metric.read(settings.metric, known).refuse_misleading(episodes, known)
+    summed = total_columns([episode.totals for episode in episodes])
     for name in config.limits:
-        if name not in known:
+        if name not in summed:
             raise SettingsError(
                 f"constraints: the env's info had no number '{name}' in {len(episodes)} episodes. "
-                f"{suggestion(name, known)} If it appears only in some steps, let the env give 0 in the others."
+                f"{suggestion(name, summed)} If it appears only in some steps, let the env give 0 in the others."
             )
 
 
 def dry_run(config: EvaluationConfig, policies: Mapping[str, Policy]) -> None:
     """Tries what evaluation will need, so that a fault shows before training and not after a tenth of it."""
     settings = config.settings
-    try:
-        with config.play(policies, config.seed, settings.episodes) as runner:
-            if config.limits or (settings.metric and config.is_new_run):
-                _try_infos(config, runner)
-    except EnvError as error:
-        raise EnvError(
-            f"evaluation needs envs of its own beside training's, and they failed: {str(error).rstrip().rstrip('.')}. "
-            "If the env can exist only once in a process, set workers=1. If only once at all, leave `evaluation` out "
-            "and evaluate the finished run, or give another as evaluation.env."
-        ) from error.__cause__
+    with ExitStack() as playing:
+        try:
+            runner = playing.enter_context(config.play(policies, config.seed, settings.episodes))
+        except EnvError as error:
+            raise EnvError(
+                f"evaluation needs envs of its own beside training's, and they failed: "
+                f"{str(error).rstrip().rstrip('.')}. If the env can exist only once in a process, set workers=1. If "
+                "only once at all, leave `evaluation` out and evaluate the finished run, or give another as "
+                "evaluation.env."
+            ) from error.__cause__
+        if config.limits or (settings.metric and config.is_new_run):
+            _try_infos(config, runner)
     if config.baselines:
         with closing(config.host):
             matches = _matches_if_game(config, runner.env.info)

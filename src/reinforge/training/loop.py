@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from reinforge.capture.autotune import ThreadSwitch
-from reinforge.envs import EnvInfo, Episode
+from reinforge.envs import Episode
 from reinforge.envs.process.restarts import Restarts
 from reinforge.learner import Progress
 from reinforge.multiagent.pool import Pool
 from reinforge.training.build import Stages
 from reinforge.training.env_watch import EnvWatch
-from reinforge.training.experiment import Experiment
 from reinforge.training.multipliers import Multipliers
+from reinforge.training.plan.plan import Plan
 from reinforge.training.stages.collector import CollectRequest, merge_metrics
 from reinforge.training.stats import RunStats
 
@@ -21,7 +21,9 @@ from reinforge.training.stats import RunStats
 class Loop:
     """Holds the stages and all else that lasts from one iteration to the next."""
 
-    def __init__(self, stages: Stages, experiment: Experiment, env: EnvInfo, restarts: Restarts) -> None:
+    def __init__(self, stages: Stages, plan: Plan, restarts: Restarts) -> None:
+        experiment = plan.asked
+        env = plan.env
         self.stages = stages
         self.restarts = restarts
         self.total_steps = experiment.steps
@@ -29,8 +31,8 @@ class Loop:
         self.version = 0
         self.stats = RunStats()
         self.pool = Pool(experiment.self_play) if experiment.self_play else None
-        self.multipliers = Multipliers(experiment.constraints, experiment.steps)
-        self._imitating_steps = experiment.imitation.steps or 0
+        self.multipliers = Multipliers(experiment.constraints, experiment.steps, list(plan.algorithms))
+        self._lessons = plan.demands.lessons
         self.env_attributes: dict[str, Any] = {}
         self._can_restart = bool(experiment.workers or experiment.cluster)
         self._threads = ThreadSwitch()
@@ -57,8 +59,9 @@ class Loop:
             if self._watch:
                 self._watch.add(rollout.tables, rollout.episodes)
             collected = time.perf_counter()
-            # While the policy only imitates, no multiplier could change its costs.
-            self.multipliers.update(rollout.episodes, rollout.steps if self.steps >= self._imitating_steps else 0)
+            # As far as a teacher holds the policy, no multiplier can move it, and the integral would only wind up.
+            freedom = 1 - self._lessons.pull(self.steps) ** 0.5 if self._lessons else 1
+            self.multipliers.update(rollout.episodes, freedom * rollout.steps)
             progress = Progress(self.steps, self.steps + rollout.steps, request.fraction, self.multipliers.values)
             learned = self.stages.updater.learn(rollout.tables, progress)
 

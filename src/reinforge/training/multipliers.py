@@ -5,7 +5,7 @@ advantages that all have the same size. So a multiplier of 1 makes the cost coun
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from statistics import fmean, pstdev
 from typing import Any
@@ -75,7 +75,9 @@ class Multiplier:
 class Multipliers:
     """The controllers of all of a run's constraints. Several policies share them, as they share the limits."""
 
-    def __init__(self, limits: Mapping[str, float], total_steps: int) -> None:
+    def __init__(self, limits: Mapping[str, float], total_steps: int, learning: Collection[str]) -> None:
+        """`learning` names the policies whose agents' costs count."""
+        self._learning = learning
         self._limits = limits
         self._run_length = min(total_steps, _LONGEST_RUN)
         self._by_name = {name: Multiplier() for name in limits}
@@ -84,10 +86,14 @@ class Multipliers:
     def values(self) -> tuple[float, ...]:
         return tuple(multiplier.value for multiplier in self._by_name.values())
 
-    def update(self, episodes: Sequence[Episode], steps: int) -> None:
+    def _cost_of(self, episode: Episode, name: str) -> float:
+        others = [agent for agent, policy in episode.policies.items() if policy not in self._learning]
+        return episode.totals_without(others).get(name, 0.0)
+
+    def update(self, episodes: Sequence[Episode], steps: float) -> None:
         """Takes the episodes that ended in a rollout. The integral grows by its `steps`."""
         for name, multiplier in self._by_name.items():
-            costs = [episode.totals.get(name, 0.0) for episode in episodes]
+            costs = [self._cost_of(episode, name) for episode in episodes]
             multiplier.update(costs, self._limits[name], steps / self._run_length)
 
     def note_evaluation(self, costs: Mapping[str, Cost]) -> None:

@@ -1,5 +1,6 @@
 """The results of an evaluation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 
@@ -51,6 +52,8 @@ class Evaluation:
     """Each agent's return in each episode, which is 0 where it was absent."""
     fixed_agents: tuple[str, ...] = ()
     """The agents that a script, a frozen policy or chance has played. Their returns do not count toward `score`."""
+    own_totals: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
+    """The same as `totals`, without the fixed agents. Constraints limit these."""
     gains: dict[str, Difference] = field(default_factory=dict)
     """How far the policy is ahead of each baseline, paired by episode. In a game it is the margin over a tie."""
     baselines: dict[str, "Evaluation"] = field(default_factory=dict, repr=False)
@@ -59,7 +62,7 @@ class Evaluation:
     """For each constraint, the `mean` sum of an episode, its upper confidence bound `high`, and the `limit`."""
 
     @classmethod
-    def of(cls, episodes: list[Episode], metric: str | None) -> "Evaluation":
+    def of(cls, episodes: list[Episode], metric: str | None, is_fixed: Callable[[str], bool]) -> "Evaluation":
         skipped = sum(episode.was_skipped for episode in episodes)
         if skipped:
             raise EnvError(
@@ -69,6 +72,7 @@ class Evaluation:
         finals = final_columns([episode.finals for episode in episodes])
         totals = total_columns([episode.totals for episode in episodes])
         by_agent = _mean_returns(episodes)
+        fixed = tuple(filter(is_fixed, by_agent))
         return cls(
             returns=[sum(episode.returns.values()) for episode in episodes],
             lengths=[episode.length for episode in episodes],
@@ -77,6 +81,8 @@ class Evaluation:
             metric=metric,
             finals=finals,
             totals=totals,
+            fixed_agents=fixed,
+            own_totals=total_columns([episode.totals_without(fixed) for episode in episodes]),
             agent_returns={agent: np.array([own.returns.get(agent, 0.0) for own in episodes]) for agent in by_agent},
         )
 
@@ -169,11 +175,13 @@ class Evaluation:
         """Says how the policy compares with each baseline, and whether it keeps each limit."""
         unit = ""
         if self.versus:
-            unit = " in return" if self.has_stakes else " in its share of wins"
+            unit = "in return, " if self.has_stakes else "in its share of wins, "
+        elif self.metric:
+            unit = f"in {self.metric.removeprefix('-')}, "
         clauses = []
         for name, gain in self.gains.items():
             words = gain.in_words("the baseline" if name == BASELINE else name)
-            clauses.append(f"it {words}{unit}")
+            clauses.append(f"{unit}it {words}")
         return clauses + [cost.in_words(name) for name, cost in self.costs.items()]
 
     def _repr_html_(self) -> str:

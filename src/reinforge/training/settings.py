@@ -165,7 +165,9 @@ class Imitation(Settings):
     steps: Count | None = None
     """The env steps in which it only imitates, as its critic warms up. Default: a tenth of the run, up to 100,000."""
     fade: Natural | None = None
-    """The env steps after those, over which the pull toward the teacher fades. Default: a third of the run."""
+    """The env steps after those, over which the pull toward the teacher fades. Default: a third of the run, and for
+    SAC at least 1.5 / (`tau` * (1 - `gamma`)) gradient steps.
+    """
 
 
 class InitFrom(Settings):
@@ -173,8 +175,8 @@ class InitFrom(Settings):
 
     path: Path
     """A run, a checkpoint's folder, or the zip file of a Stable-Baselines3 model."""
-    checkpoint: str | int = "latest"
-    """Which checkpoint of that run to use: `latest`, `best` or its number of steps."""
+    checkpoint: str | int | None = None
+    """Which checkpoint to use: `latest`, `best` or its number of steps. Default: latest, or with constraints best."""
     critic_warmup: Natural = 0
     """The number of steps at the start in which only the critic learns."""
 

@@ -63,7 +63,7 @@ class Trainer:
             saved = start.read(resources)
             restarts = Restarts(asked.max_restarts)
             self._plan, stages = build_stages(asked, saved, restarts, resources)
-            self._loop = Loop(stages, asked, self._plan.env, restarts)
+            self._loop = Loop(stages, self._plan, restarts)
             self._evaluator = stages.evaluator
             if saved:
                 self._restore(saved, start.refusal(saved))

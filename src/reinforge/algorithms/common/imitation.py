@@ -37,7 +37,7 @@ def label_columns(policy: NetworkPolicy) -> list[str]:
     return [LABELLED, *(LABEL + name for name in policy.action_names)]
 
 
-def _distance(marginal: Distribution, parameters: Tensor, label: Tensor, entropy_coef: float) -> Tensor:
+def _distance(marginal: Distribution, parameters: Tensor, label: Tensor, entropy_coef: float, squared: bool) -> Tensor:
     """Returns how far one leaf's distribution is from the teacher's action, as [length, batch].
 
     A continuous one is judged by its greedy action. Its likelihood would shrink its deviation to nothing.
@@ -47,18 +47,27 @@ def _distance(marginal: Distribution, parameters: Tensor, label: Tensor, entropy
     if isinstance(marginal, SquashedGaussian):
         label = label.clamp(-_NEAR_BOUND, _NEAR_BOUND)
     error = marginal.mode(parameters) - label
-    distance = _SMALL_ERROR * huber(error / _SMALL_ERROR).sum(-1) / math.exp(LOG_STD)
+    deviation = math.exp(LOG_STD)
+    if squared:
+        distance = 0.5 * (error / deviation).square().sum(-1)
+    else:
+        distance = _SMALL_ERROR * huber(error / _SMALL_ERROR).sum(-1) / deviation
     if isinstance(marginal, SquashedGaussian):
         distance = distance + 0.5 * (parameters.chunk(2, -1)[1] - LOG_STD).square().sum(-1)
     return distance
 
 
-def imitation_loss(distribution: JointDistribution, minibatch: Tensors, entropy_coef: float = _ENTROPY_COEF) -> Tensor:
-    """Returns the mean distance from the teacher, over the steps for which it was asked."""
+def imitation_loss(
+    distribution: JointDistribution, minibatch: Tensors, entropy_coef: float = _ENTROPY_COEF, squared: bool = False
+) -> Tensor:
+    """Returns the mean distance from the teacher, over the steps for which it was asked.
+
+    `squared` takes the square of a continuous error, in place of its Huber loss.
+    """
     labels = {name.removeprefix(LABEL): column for name, column in minibatch.items() if name.startswith(LABEL)}
     parts = distribution.given(labels).parts
     if parts:
-        distances = [_distance(*parts[name], labels[name], entropy_coef) for name in parts]
+        distances = [_distance(*parts[name], labels[name], entropy_coef, squared) for name in parts]
         distance = torch.stack(distances).sum(0)
     else:
         distance = -distribution.log_prob(labels)

@@ -257,6 +257,7 @@ class VectorEnvs(Adapter):
             )
 
     def _add_infos(self, info: Any, done: Array) -> None:
+        self._wanted.check(info)
         stepped = np.ones(self.num_envs, np.bool_)
         stepped[self._resetting] = False
         final = self._final_info(info)

@@ -26,9 +26,12 @@ def needs_infos(env: Env, keeps: str) -> bool:
 
 
 class _NotesInfo(gym.Wrapper[Any, Any, Any, Any]):
-    of_step: Any = None
-    latest: Any = None
-    """The info of the last step or reset."""
+    def __init__(self, env: Env, wanted: InfoColumns) -> None:
+        super().__init__(env)
+        self._wanted = wanted
+        self.of_step: Any = None
+        self.latest: Any = None
+        """The info of the last step or reset."""
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         observation, self.latest = reset_env(self.env, seed)
@@ -36,6 +39,7 @@ class _NotesInfo(gym.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Any:
         result = check_step(self.env.step(action))
+        self._wanted.check(result[4])
         self.latest = result[4]
         # The reset that may follow can reuse the dict.
         self.of_step = copy.copy(result[4])
@@ -57,7 +61,7 @@ class EnvsWithInfos(SingleEnvs):
         wanted: InfoColumns,
         for_hindsight: bool,
     ) -> None:
-        self._noting = [_NotesInfo(env) for env in envs]
+        self._noting = [_NotesInfo(env, wanted) for env in envs]
         self._wanted = wanted
         super().__init__(self._noting, seeds, first_env, stride)
         if for_hindsight:

@@ -135,6 +135,7 @@ class MultiAgentEnvs(Adapter):
             if env_state.tick:
                 for agent, info in turn.infos.items():
                     if info and agent in ledgers:
+                        self._wanted.check(info)
                         add_info(ledgers[agent].totals, info)
             ended = turn.ended
             if turn.over:

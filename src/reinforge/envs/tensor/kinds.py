@@ -30,7 +30,7 @@ def _adapt_stateful(opening: Opening) -> Adapter:
         raise SettingsError(f"max_steps: {opening.name} resets its envs itself. Set its own time limit instead.")
     env = opening.first
     opening.prepared()
-    return StatefulEnvs(env, opening.seed_of(0), opening.first_env)
+    return StatefulEnvs(env, opening.seed_of(0), opening.first_env, opening.options.info_columns)
 
 
 VMAS = EnvKind(lambda opening: is_vmas(opening.first), _adapt_vmas, has_several_agents=True)

@@ -18,6 +18,7 @@ from reinforge.envs.episodes import Episode
 from reinforge.envs.errors import env_error
 from reinforge.envs.gym.autoreset import final_observations
 from reinforge.envs.gym.single import check_step, reset_env
+from reinforge.envs.info_columns import InfoColumns
 from reinforge.envs.infos import BatchTotals
 from reinforge.envs.lasting import LastingState
 from reinforge.envs.restoring import report_unsaved
@@ -26,6 +27,7 @@ from reinforge.envs.tensor.checks import as_gymnasium, batch_of, flags_of, read_
 from reinforge.envs.tensor.recognising import is_rsl_rl
 from reinforge.spaces import AgentSpec, SpaceViolation
 from reinforge.spaces.leaves import Array, Arrays, Space, children
+from reinforge.spaces.step_infos import SPENT
 from reinforge.spaces.values import info_of, numbers_in
 
 logger = logging.getLogger("reinforge")
@@ -122,7 +124,8 @@ class StatefulEnvs(TensorBatch):
 
     is_pure = False
 
-    def __init__(self, env: Any, seed: int, first_env: int) -> None:
+    def __init__(self, env: Any, seed: int, first_env: int, wanted: InfoColumns) -> None:
+        self._wanted = wanted
         self._api = _RslRl(env) if is_rsl_rl(env) else _IsaacLab(env)
         self._seed = seed
         try:
@@ -145,6 +148,8 @@ class StatefulEnvs(TensorBatch):
         self._is_stepping = False
         with self._reporting():
             self.ready = self._read(first) | {"reward": torch.zeros(self.num_envs)}
+        if wanted.costs:
+            self.ready[SPENT] = torch.zeros(self.num_envs, len(wanted.costs), dtype=torch.float64)
         self._lasting = LastingState([env])
 
     def failure(self, error: Exception) -> EnvError:
@@ -177,11 +182,19 @@ class StatefulEnvs(TensorBatch):
             given = final_observations(extras)
             if given is not None:
                 final = self._read_final(given)
-            outcome = self._outcome(reward, terminated, final) | {"done": terminated | truncated}
-            self._move_on(outcome, self._read(observation))
+            done = terminated | truncated
+            following = self._read(observation)
+            of_each_env = self._of_each_env(extras)
+            if self._wanted.costs:
+                nothing = torch.zeros_like(reward)
+                costs = [of_each_env.get(name, nothing).to(device) for name in self._wanted.costs]
+                final[SPENT] = self.ready[SPENT] + torch.stack(costs, 1)
+                following[SPENT] = torch.where(done[:, None], 0, final[SPENT])
+            outcome = self._outcome(reward, terminated, final) | {"done": done}
+            self._move_on(outcome, following)
             log = extras.get("log") or extras.get("episode") or {}
             means = {str(name).strip("/"): _mean(value) for name, value in log.items()}
-            self._extras.append(_Extras(means, self._of_each_env(extras), given is not None))
+            self._extras.append(_Extras(means, of_each_env, given is not None))
         return outcome
 
     def _of_each_env(self, extras: Mapping[str, Any]) -> Tensors:
@@ -197,6 +210,8 @@ class StatefulEnvs(TensorBatch):
         steps, slots = np.divmod(ended, self.num_envs)
         for step, own in enumerate(extras):
             columns = to_arrays(own.of_each_env)
+            with self._reporting():
+                self._wanted.check(columns)
             self._totals.add(columns, everyone)
             places = np.flatnonzero(steps == step)
             log = numbers_in(own.log) if len(places) else {}

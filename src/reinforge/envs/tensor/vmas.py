@@ -57,7 +57,7 @@ class VmasEnvs(Adapter):
         self._seed = seed
         self._first_env = first_env
         self._limit = options.max_steps or np.inf
-        self._costs = options.info_columns.costs
+        self._wanted = options.info_columns
         # A time limit must be told from a termination, since only the first is bootstrapped.
         env.terminated_truncated = True
         self._clock = 0
@@ -119,7 +119,7 @@ class VmasEnvs(Adapter):
             for (name, group), observation in zip(self.agents.items(), _by_agent(observations), strict=True)
         }
         for name, ledger in self._ledgers.items():
-            seen[name] |= ledger.totals.columns_for(self._costs)
+            seen[name] |= ledger.totals.columns_for(self._wanted.costs)
         shared["tick"] = self._ticks
         if self._groups.global_state is not None:
             shared |= self._groups.global_state.of_batch(seen, self.num_envs)
@@ -157,6 +157,7 @@ class VmasEnvs(Adapter):
             rewards = np.stack([reward.numpy(force=True) for reward in earned])
             infos = tree_map_only(torch.Tensor, lambda tensor: tensor.numpy(force=True), _by_agent(infos))
             for ledger, reward, info in zip(self._ledgers.values(), rewards, infos, strict=True):
+                self._wanted.check(info)
                 ledger.add(reward)
                 ledger.totals.add(info, np.ones(self.num_envs, np.bool_))
             terminated = terminated.numpy(force=True)

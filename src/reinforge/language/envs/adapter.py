@@ -16,6 +16,7 @@ from reinforge.envs.gym.single import Env, check_step, reset_env
 from reinforge.envs.info import ONLY_AGENT, EnvInfo
 from reinforge.envs.infos import Numbers, final_numbers
 from reinforge.envs.lasting import LastingState
+from reinforge.envs.opening import EnvOptions
 from reinforge.envs.seeded import SeededWhole
 from reinforge.language.envs.prompts import Prompts
 from reinforge.language.messages import Conversation, Prompt
@@ -49,7 +50,7 @@ class TextEnvs(Adapter):
     `stride`, the episodes are numbered instead, and each has the seed plus its number.
     """
 
-    def __init__(self, envs: Sequence[Env], seed: int, first_env: int, group_size: int, stride: int = 0) -> None:
+    def __init__(self, envs: Sequence[Env], seed: int, first_env: int, options: EnvOptions) -> None:
         space = envs[0].observation_space
         if not is_text(space):
             raise SettingsError(f"env: its actions are text, so its observations should be a Text too, not {space}")
@@ -58,8 +59,9 @@ class TextEnvs(Adapter):
         self.first_seeded = getattr(self._envs[0], "calls", None)
         self._seed = seed
         self._first_env = first_env
-        self._group_size = group_size
-        self._stride = stride
+        self._group_size = options.group_size
+        self._stride = options.stride
+        self._wanted = options.info_columns
         self._lasting = LastingState([env for env in self._envs if type(env) is not Prompts])
         self._reader = ObservationReader(AgentSpec(observation_space=space, action_space=envs[0].action_space))
         self.readers = [self._reader]
@@ -91,7 +93,8 @@ class TextEnvs(Adapter):
             self._finals[slot] = {}
             self._texts[slot] = []
             try:
-                self._observe(slot, reset_env(self._envs[slot], seed)[0], 0.0, np.array([seed]))
+                observation, info = reset_env(self._envs[slot], seed)
+                self._observe(slot, observation, info, 0.0, np.array([seed]))
             except Exception as error:
                 raise self._error(error, slot) from error
         self._refuse_unequal_starts()
@@ -109,10 +112,12 @@ class TextEnvs(Adapter):
                     "super().reset(seed=seed) in reset and draw from self.np_random, or use PPO."
                 )
 
-    def _observe(self, slot: int, observation: Any, reward: float, group: Array) -> None:
+    def _observe(self, slot: int, observation: Any, info: Any, reward: float, group: Array) -> None:
         self._latest[slot] = self._reader.read(observation, None) | {"reward": np.array([reward]), "group": group}
         self._texts[slot].append(text_from(self._latest[slot][OBSERVED][0]))
-        if isinstance(observation, Conversation):
+        self._latest[slot] |= self._wanted.given([info])
+        # Only a language model reads the messages. The user's own code gets their text.
+        if isinstance(observation, Conversation) and not self._wanted.for_players:
             content = _MESSAGES + json.dumps(observation.messages, default=str).encode()
             self._latest[slot][OBSERVED] = ragged([np.frombuffer(content, np.uint8)])
 
@@ -152,7 +157,7 @@ class TextEnvs(Adapter):
         self._texts[slot].append(text)
         if (terminated or truncated) and is_omitted(observation, terminated):
             observation = ""
-        self._observe(slot, observation, reward, self._latest[slot]["group"])
+        self._observe(slot, observation, info, reward, self._latest[slot]["group"])
         return terminated, truncated
 
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:

@@ -19,7 +19,7 @@ def _adapt(opening: Opening) -> Adapter:
     # Prompts end after one step, and a wrapper would keep their rewards from being computed together.
     if type(envs[0]) is not Prompts:
         envs = time_limited(envs, options.max_steps)
-    return TextEnvs(envs, opening.seed, opening.first_env, options.group_size, options.stride)
+    return TextEnvs(envs, opening.seed, opening.first_env, options)
 
 
 TEXT = EnvKind(_recognises, _adapt)

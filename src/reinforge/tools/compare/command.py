@@ -51,14 +51,14 @@ def _outcome(task: Task, played: Sequence[Evaluation], zeros: dict[str, Array]) 
     costs = {}
     for name, limit in task.limits.items():
         if name in totals:
-            costs[name] = [Cost.of(sums, limit) for sums in totals[name]]
+            costs[name] = [Cost.of(own.own_totals.get(name, zeros[name]), limit) for own in played]
     return Outcome(np.array(scores), np.array([own.lengths for own in played]), totals, costs)
 
 
 def _info_names(task: Task, played: Sequence[Evaluation]) -> list[str]:
     names = {name: None for own in played for name in own.totals | own.finals}
     own_settings = task.lineup.experiment.evaluation
-    if task.lineup.has_own_env:
+    if task.lineup.knows_costs(task.settings):
         # The run has shown that its env knows these. It may give them only on the steps where they are not 0.
         names |= dict.fromkeys(task.lineup.experiment.constraints)
     if task.settings.metric:

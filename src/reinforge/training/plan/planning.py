@@ -88,7 +88,9 @@ def _check_self_play(policy_map: PolicyMap, algorithms: Mapping[str, Algorithm],
             )
 
 
-def _earlier_policy(path: Path, checkpoint: str | int, name: str, agent: str, spec: AgentSpec, setting: str) -> Policy:
+def _earlier_policy(
+    path: Path, checkpoint: str | int | None, name: str, agent: str, spec: AgentSpec, setting: str
+) -> Policy:
     try:
         if setting == "init_from" and path.suffix == ".zip":
             return load_stable_baselines(path, spec)
@@ -142,7 +144,7 @@ class _PolicyPlanner:
             return build_policy(self._stored[name], trust_code=True)
         who = name, next(iter(self._map.members(name))), self._agent(name)
         if settings.frozen:
-            return _earlier_policy(settings.frozen, "latest", *who, f"policies.{name}.frozen")
+            return _earlier_policy(settings.frozen, None, *who, f"policies.{name}.frozen")
         if settings.learns and start:
             return _earlier_policy(start.path, start.checkpoint, *who, "init_from")
         return None

@@ -2,7 +2,7 @@
 
 import sys
 
-from reinforge.algorithms import Algorithm
+from reinforge.algorithms import SAC, Algorithm
 from reinforge.algorithms.common.imitation import LOG_STD
 from reinforge.algorithms.common.off_policy import OffPolicy
 from reinforge.algorithms.dagger import DAgger
@@ -15,12 +15,25 @@ from reinforge.training.experiment import Experiment
 from reinforge.training.settings import Imitation
 
 _LONGEST_IMITATION = 100_000
+_LONGEST_HORIZON = 100
+_STUDENTS_TEMPERATURE = 0.1
 # DAgger needs only enough noise to meet the states beside its path, and more would cut its episodes short.
 _DAGGER_LOG_STD = -2.5
 
 
 def _only_imitates(experiment: Experiment) -> bool:
     return all(isinstance(algorithm, DAgger) for algorithm in experiment.algorithms)
+
+
+def _shortest_fade(algorithm: Algorithm) -> int:
+    """Returns the env steps that target networks need to carry values across the discount's horizon.
+
+    An actor that is let go sooner follows its critics' errors, and falls below its teacher.
+    """
+    if not isinstance(algorithm, OffPolicy):
+        return 0
+    horizon = 1 / max(1 - algorithm.gamma, 1 / _LONGEST_HORIZON)
+    return round(1.5 * horizon * algorithm.steps_per_update * algorithm.target_update_every / algorithm.tau)
 
 
 def with_imitation(experiment: Experiment) -> Experiment:
@@ -34,7 +47,7 @@ def with_imitation(experiment: Experiment) -> Experiment:
     steps = given.steps or min(max(experiment.steps // 10, 1), _LONGEST_IMITATION)
     fade = given.fade
     if fade is None and not _only_imitates(experiment):
-        fade = experiment.steps // 3
+        fade = max(experiment.steps // 3, *map(_shortest_fade, experiment.algorithms))
     return experiment.changed(imitation=Imitation(steps=steps, fade=fade))
 
 
@@ -51,7 +64,10 @@ def lessons_of(experiment: Experiment) -> Lessons | None:
 
 
 def for_student(algorithm: Algorithm) -> Algorithm:
-    """Turns off a random warm-up, whose place the teacher takes."""
+    """Turns off a random warm-up, whose place the teacher takes, and lowers SAC's first urge to act at random."""
+    if isinstance(algorithm, SAC) and algorithm.entropy_coef is None:
+        lower = min(algorithm.initial_temperature, _STUDENTS_TEMPERATURE)
+        algorithm = algorithm.with_defaults(initial_temperature=lower)
     if isinstance(algorithm, OffPolicy):
         return algorithm.with_defaults(random_warmup=False)
     return algorithm
