@@ -35,6 +35,12 @@ class Model:
         return np.array(state), state
 
 
+class PlainModel:
+    reset = Tally.reset
+    predict = Tally.act
+    start = 0
+
+
 class Locked(Tally):
     def __init__(self):
         super().__init__()
@@ -55,6 +61,7 @@ PLAYERS = {
     "callable": Callable(),
     "cannot be copied": Locked(),
     "predict": Model(),
+    "plain predict": PlainModel(),
     "path": "tests.players.toys:climb",
     "path of a class": "tests.players.toys:Tally",
 }

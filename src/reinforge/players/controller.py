@@ -25,7 +25,7 @@ def _owner_of(controller: Any) -> Any:
 
 
 def _acting_of(controller: Any) -> Callable[..., Any]:
-    acting: Callable[..., Any] = getattr(controller, "act", controller)
+    acting: Callable[..., Any] = getattr(controller, "act", None) or getattr(controller, "predict", controller)
     return acting
 
 
@@ -91,7 +91,7 @@ class Controllers(OneByOne):
 
 def _is_controller(given: Any) -> bool:
     if inspect.isclass(given):
-        return hasattr(given, "act") or any("__call__" in vars(base) for base in given.__mro__)
+        return any(vars(base).keys() & {"act", "predict", "__call__"} for base in given.__mro__)
     return callable(_acting_of(given))
 
 

@@ -10,6 +10,16 @@ from reinforge.players.one_by_one import OneByOne, Turn
 from reinforge.players.seat import PlayerKind, Seat
 from reinforge.policy.packing import pack, unpack
 
+_OPTIONS = {"state", "episode_start", "deterministic"}
+
+
+def _options_of(model: Any) -> set[str]:
+    """Returns the names of the keywords that `predict` takes."""
+    parameters = inspect.signature(model.predict).parameters
+    if any(own.kind is own.VAR_KEYWORD for own in parameters.values()):
+        return {*parameters, *_OPTIONS}
+    return set(parameters)
+
 
 class Predictor(OneByOne):
     """Keeps a recurrent model's state for each agent, and gives a maskable one its mask."""
@@ -17,10 +27,7 @@ class Predictor(OneByOne):
     def __init__(self, model: Any, seat: Seat) -> None:
         super().__init__(seat)
         self._model = model
-        parameters = inspect.signature(model.predict).parameters
-        self._options = set(parameters)
-        if any(own.kind is own.VAR_KEYWORD for own in parameters.values()):
-            self._options |= {"state", "episode_start", "deterministic"}
+        self._options = _options_of(model)
         # The model has learned from what its VecNormalize made of the observations.
         self._normalizer = getattr(model, "get_vec_normalize_env", lambda: None)()
         self._states: dict[int, Any] = {}
@@ -50,7 +57,9 @@ class Predictor(OneByOne):
 
 
 def _is_model(given: Any) -> bool:
-    return hasattr(given, "predict") and not hasattr(given, "act") and not inspect.isclass(given)
+    if not hasattr(given, "predict") or hasattr(given, "act") or inspect.isclass(given):
+        return False
+    return bool(_options_of(given) & _OPTIONS)
 
 
 PREDICTOR = PlayerKind(_is_model, Predictor)
