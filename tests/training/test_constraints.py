@@ -243,3 +243,9 @@ def test_an_env_of_rsl_rl_gives_its_costs_in_the_extras():
         trainer.iterate()
     for table in tables:
         assert step_costs(table)[:, 0] == pytest.approx(1 + table["reward"][table["next"][table.trainable]], abs=1e-5)
+
+
+def test_the_training_env_must_give_the_cost_too():
+    evaluation = FEW | {"env_args": {"reports": True}}
+    with pytest.raises(rf.SettingsError, match="no number 'heat'"):
+        rf.Trainer(quick(Cools, env_args={"reports": False}, constraints={"heat": 1}, evaluation=evaluation))

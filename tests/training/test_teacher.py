@@ -180,3 +180,11 @@ def test_half_of_each_minibatch_comes_from_a_data_frame(settings):
     assert shown.min() >= 7
     resumed = rf.resume(stop_halfway(experiment))
     assert same_weights(resumed.policy(checkpoint="latest"), trainer.policies["default"])
+
+
+def test_sac_leaves_its_teacher_no_faster_than_its_critics_learn():
+    def fade(**algorithm):
+        with rf.Trainer(rf.Experiment(env=Aim, algorithm=algorithm, teacher=aim_high, steps=9000)) as trainer:
+            return trainer.experiment.imitation.fade
+
+    assert (fade(name="ppo"), fade(name="sac"), fade(name="sac", gamma=0.5)) == (3000, 30_000, 3000)

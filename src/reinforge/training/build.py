@@ -17,8 +17,9 @@ from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.session import connected
 from reinforge.training.dataset import earlier_agent, fit_statistics, read_dataset
 from reinforge.training.devices import pick_device, respect_cpu_limit
+from reinforge.training.dry_run import dry_run, refuse_sharing_with_training
 from reinforge.training.env_config import EnvConfig
-from reinforge.training.evaluation import EvaluationConfig, dry_run, refuse_sharing_with_training
+from reinforge.training.evaluation import EvaluationConfig
 from reinforge.training.experiment import Experiment
 from reinforge.training.plan.advice import advice_on
 from reinforge.training.plan.auto_workers import open_fastest
@@ -147,7 +148,9 @@ def build_stages(
     evaluation = None
     if experiment.evaluation and experiment.env:
         is_new_run = saved is None and experiment.init_from is None
-        evaluation = replace(EvaluationConfig.of(experiment, experiment.evaluation), is_new_run=is_new_run)
+        is_resumed = saved is not None and saved.keep.settings
+        evaluation = EvaluationConfig.of(experiment, experiment.evaluation)
+        evaluation = replace(evaluation, is_new_run=is_new_run, tries_costs=not is_resumed)
     collector, updater, evaluator = _start_on_cluster(plan, evaluation, restarts, resources)
     updater = updater or Updater(plan.updater_config(), policies, data)
     if offline or env is None:
@@ -162,7 +165,7 @@ def build_stages(
         evaluator = Evaluator(evaluation, policies)
     if evaluator:
         evaluator.dry_run()
-    if evaluation and experiment.constraints and (evaluation.settings.env or evaluation.settings.env_args):
+    if evaluation and evaluation.limits and evaluation.tries_costs and evaluation.settings.has_other_env:
         # The training env must give the costs as well.
         on_training_env = EvaluationSettings(max_steps=evaluation.settings.max_steps)
         dry_run(replace(EvaluationConfig.of(experiment, on_training_env), baselines={}), policies)

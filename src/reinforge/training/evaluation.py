@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
@@ -14,14 +14,10 @@ from reinforge.capture import Engine
 from reinforge.collect import PolicyRouter, Runner
 from reinforge.collect.episode_log import EpisodeLog
 from reinforge.collect.play import RouterFor, play, play_numbered
-from reinforge.core.errors import EnvError, SettingsError
-from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
-from reinforge.core.settings import suggestion
 from reinforge.envs import EnvHost, EnvInfo
-from reinforge.envs.copies import SharedSimulator
 from reinforge.envs.info_columns import InfoColumns
-from reinforge.envs.infos import means, total_columns
+from reinforge.envs.infos import means
 from reinforge.multiagent.contestant import Contestant, choose_policy, unlearned_players
 from reinforge.multiagent.given_players import BASELINE
 from reinforge.multiagent.matches import Matches, Record
@@ -52,6 +48,8 @@ class EvaluationConfig:
     engine: Engine
     is_new_run: bool = True
     """Whether the policies are untrained, and so can be expected to show the numbers that a metric punishes."""
+    tries_costs: bool = True
+    """Whether `dry_run` must see each constraint's cost. A run that resumes has seen them, and may now avoid them."""
     has_own_env: bool = True
     """Whether this is the env that the run's metric was meant for."""
     knows_costs: bool = True
@@ -171,62 +169,6 @@ def _with_weights(policies: Mapping[str, Policy], weights: Weights) -> dict[str,
     return copies
 
 
-def _try_infos(config: EvaluationConfig, runner: Runner) -> None:
-    """Raises if the infos lack the metric or a constraint's cost."""
-    settings = config.settings
-    episodes = list(runner.play(min(settings.episodes, _PROBING_EPISODES)))
-    known = total_columns([episode.totals | episode.finals for episode in episodes])
-    if settings.metric and config.is_new_run:
-        Metric.read(settings.metric, known).refuse_misleading(episodes, known)
-    summed = total_columns([episode.totals for episode in episodes])
-    for name in config.limits:
-        if name not in summed:
-            raise SettingsError(
-                f"constraints: the env's info had no number '{name}' in {len(episodes)} episodes. "
-                f"{suggestion(name, summed)} If it appears only in some steps, let the env give 0 in the others."
-            )
-
-
-def dry_run(config: EvaluationConfig, policies: Mapping[str, Policy]) -> None:
-    """Tries what evaluation will need, so that a fault shows before training and not after a tenth of it."""
-    settings = config.settings
-    with ExitStack() as playing:
-        try:
-            runner = playing.enter_context(config.play(policies, config.seed, settings.episodes))
-        except EnvError as error:
-            raise EnvError(
-                f"evaluation needs envs of its own beside training's, and they failed: "
-                f"{str(error).rstrip().rstrip('.')}. If the env can exist only once in a process, set workers=1. If "
-                "only once at all, leave `evaluation` out and evaluate the finished run, or give another as "
-                "evaluation.env."
-            ) from error.__cause__
-        if config.limits or (settings.metric and config.is_new_run):
-            _try_infos(config, runner)
-    if config.baselines:
-        with closing(config.host):
-            matches = _matches_if_game(config, runner.env.info)
-            for name in config.baselines:
-                if matches:
-                    matches.records(Contestant(), config.baseline(name), 1)
-                else:
-                    _result_of_baseline(config, policies, name)
-
-
-def refuse_sharing_with_training(config: EvaluationConfig) -> None:
-    """Tries two copies of an env side by side, as the only training env and that of evaluation will be."""
-    try:
-        with GlobalRandomness(config.seed), closing(replace(config.host, most_envs=2).open(2, config.seed)):
-            return
-    except SharedSimulator:
-        raise SharedSimulator(
-            "evaluation would disturb training, as copies of the env in one process seem to share a simulator. To give "
-            "each a process of its own, set workers=1."
-        ) from None
-    except EnvError:
-        # The run needs only one copy for evaluation, and that has been tried.
-        return
-
-
 def _with_metric_at_zero(evaluation: Evaluation) -> Evaluation:
     """Fills in 0 for a metric that no episode gave, as an env may give a number such as `crash` only if it is 1."""
     if not evaluation.metric:
@@ -241,7 +183,7 @@ def _with_metric_at_zero(evaluation: Evaluation) -> Evaluation:
     )
 
 
-def _matches_if_game(config: EvaluationConfig, env: EnvInfo) -> Matches | None:
+def matches_if_game(config: EvaluationConfig, env: EnvInfo) -> Matches | None:
     """Returns the matches that judge a policy if the env is a competitive game, in which returns say little."""
     matches = Matches(config.host, config.seed, config.engine, config.self_play.sides if config.self_play else None)
     # Against a fixed opponent, a policy's own return says how it does.
@@ -253,7 +195,8 @@ def _matches_if_game(config: EvaluationConfig, env: EnvInfo) -> Matches | None:
     return None
 
 
-def _result_of_baseline(config: EvaluationConfig, policies: Mapping[str, Policy], name: str) -> Evaluation:
+def result_of_baseline(config: EvaluationConfig, policies: Mapping[str, Policy], name: str) -> Evaluation:
+    """Returns how a baseline does in the seats of the policies that learn."""
     if name not in config.known_baselines:
         config.known_baselines[name] = replace(config, stand_in=config.baseline(name)).play_all(policies)[0]
     return config.known_baselines[name]
@@ -287,9 +230,9 @@ def evaluate(config: EvaluationConfig, policies: Mapping[str, Policy], snapshots
     """
     with closing(config.host):
         evaluation, env = config.play_all(policies)
-        matches = _matches_if_game(config, env)
+        matches = matches_if_game(config, env)
         if matches:
             return replace(evaluation, **_match_results(config, matches, policies, snapshots))
-        baselines = {name: _result_of_baseline(config, policies, name) for name in config.baselines}
+        baselines = {name: result_of_baseline(config, policies, name) for name in config.baselines}
     gains = {name: Difference.paired(evaluation.scores, theirs.scores) for name, theirs in baselines.items()}
     return replace(evaluation, baselines=baselines, gains=gains)

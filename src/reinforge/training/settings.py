@@ -114,6 +114,11 @@ class EvaluationSettings(Settings):
     runners: Natural = 0
     """The number of Ray actors that evaluate while training goes on. They need `cluster`."""
 
+    @property
+    def has_other_env(self) -> bool:
+        """Whether its env may differ from training's."""
+        return self.env is not None or bool(self.env_args)
+
     @model_validator(mode="before")
     @classmethod
     def _storable_env(cls, given: Any) -> Any:

@@ -20,8 +20,7 @@ def with_episodes_counted(experiment: Experiment, settings: EvaluationSettings) 
         return settings
     with closing(experiment.evaluation_source(settings).make()) as env:
         count = getattr(env.unwrapped, "episode_count", settings.episodes)
-    is_held_out = settings.env is not None or settings.env_args
-    if not is_held_out:
+    if not settings.has_other_env:
         count = min(count, _MOST_TRAINING_PROMPTS)
     return settings.changed(episodes=count)
 

@@ -13,8 +13,9 @@ from reinforge.data.datasets.disk import earned_rewards
 from reinforge.data.table import OfflineData
 from reinforge.multiagent.pool import Weights
 from reinforge.policy import NetworkPolicy, Policy
+from reinforge.training.dry_run import dry_run
 from reinforge.training.estimation.estimate import estimate_return, first_rows
-from reinforge.training.evaluation import EvaluationConfig, dry_run, evaluate
+from reinforge.training.evaluation import EvaluationConfig, evaluate
 from reinforge.training.results import Evaluation
 
 logger = logging.getLogger("reinforge")
