@@ -9,9 +9,11 @@ import pytest
 
 import __main__
 import reinforge as rf
+from reinforge.core.merge import with_word
 from reinforge.multiagent.sides import Payoff
 from reinforge.presets.plant import Site, rule
 from reinforge.training.differences import Cost, Difference
+from reinforge.training.display import _describe
 from tests.games import OldNames
 from tests.players.toys import Ladder, Nim, Tally, climb, perfect_nim, take_one
 from tests.support import command, in_new_process, quick, same_weights, stop_halfway
@@ -148,3 +150,21 @@ def test_each_run_keeps_its_own_controller_although_the_script_changes_it(monkey
 def test_the_verdict_names_the_metric():
     run = rf.train(quick(Ladder, baseline=climb, evaluation={"metric": "-cost", "episodes": 2}, steps=32))
     assert run.evaluate(2).verdict()[0].startswith("in cost, it is not shown to differ from the baseline")
+
+
+def test_check_tries_the_baseline_the_teacher_and_the_limits():
+    assert not rf.check(Ladder, steps=20, baseline=climb, teacher=Tally, constraints={"cost": 5}).problems
+    assert "the baseline gave 7" in rf.check(Ladder, steps=20, baseline=lambda seen: 7).problems[0]
+    assert "the teacher gave 7" in rf.check(Ladder, steps=20, teacher=lambda seen: 7).problems[0]
+    with pytest.raises(rf.SettingsError, match="Did you mean 'cost'"):
+        rf.check(Ladder, steps=20, constraints={"cots": 5})
+
+
+def test_a_word_of_the_command_replaces_named_baselines():
+    assert with_word({"baseline": {"rule": "plant:rule"}}, "baseline", "random") == {"baseline": "random"}
+    assert rf.preset("ppo-plant", constraints={}, baseline={}).constraints == {}
+
+
+def test_the_time_left_allows_for_evaluations():
+    metrics = {"steps": 100, "steps_per_second": 10, "episode_return": 0, "evaluate_seconds": 40}
+    assert "0:00:50 left" in _describe(metrics, total=200)

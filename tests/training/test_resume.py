@@ -13,7 +13,7 @@ from reinforge.envs.gym import single
 from tests.support import COMMAND, ENVIRONMENT, in_new_process, quick, same_weights, stop_halfway
 from tests.toys import Counter, Unrepeatable, UsesGlobalRandomness
 
-TIMINGS = ("steps_per_second", "collect_seconds", "update_seconds")
+TIMINGS = ("steps_per_second", "collect_seconds", "update_seconds", "evaluate_seconds")
 
 
 def untimed(run):

@@ -12,7 +12,7 @@ _ENV_ARGS = "env_args"
 # A lone word in the place of one of these groups is its path. For any other group, it is its name.
 _SHORT_FOR = {"dataset": "path", "init_from": "path"}
 # The user chooses the keys of these, so an empty dict empties them.
-_TABLES = {_ENV_ARGS, "policies", "sets", "pointers"}
+_TABLES = {_ENV_ARGS, "policies", "sets", "pointers", "baseline", "opponents", "constraints"}
 _DEFAULT_NAMES = {"algorithm": "ppo"}
 
 
@@ -43,7 +43,7 @@ def with_word(base: Mapping[str, Any], path: str, value: Any) -> dict[str, Any]:
     old: Any = base
     for key in keys:
         old = old.get(key) if isinstance(old, Mapping) else None
-    if isinstance(value, str) and isinstance(old, Mapping) and _ENV_ARGS not in keys:
+    if isinstance(value, str) and isinstance(old, Mapping) and _ENV_ARGS not in keys and keys[-1] not in _TABLES:
         path += f".{_SHORT_FOR.get(keys[-1], 'name')}"
     return merge(base, {path: value})
 

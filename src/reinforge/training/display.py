@@ -117,7 +117,8 @@ def comparisons(metrics: Mapping[str, Any]) -> list[str]:
 def _describe(metrics: Mapping[str, Any], total: int) -> str:
     steps = metrics["steps"]
     speed = metrics["steps_per_second"]
-    left = timedelta(seconds=round(max(total - steps, 0) / max(speed, 1e-3)))
+    seconds_a_step = 1 / max(speed, 1e-3) + metrics.get("evaluate_seconds", 0) / max(steps, 1)
+    left = timedelta(seconds=round(max(total - steps, 0) * seconds_a_step))
     outcome = _progress_of_learning(metrics)
     for name, label in _EVALUATED.items():
         if name in metrics:

@@ -83,6 +83,11 @@ class RunStats:
         self._row_steps += steps
         self._row_seconds += collect_seconds + update_seconds
 
+    def add_evaluation(self, seconds: float) -> dict[str, float]:
+        """Counts the time that training has waited for an evaluation, and returns the metric."""
+        self._seconds["evaluate_seconds"] = self._seconds.get("evaluate_seconds", 0.0) + seconds
+        return {"evaluate_seconds": self._seconds["evaluate_seconds"]}
+
     def _add_infos(self, episode: Episode) -> None:
         numbers = {FINAL + name: value for name, value in (episode.finals | episode.info).items()}
         numbers |= {TOTAL + name: value for name, value in episode.totals.items()}

@@ -3,6 +3,7 @@
 import logging
 import math
 import sys
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -172,7 +173,9 @@ class Trainer:
                 snapshots = {}
                 if self._loop.pool:
                     snapshots = self._loop.pool.weights
+                began = time.perf_counter()
                 self._evaluator.submit(self.steps, playable_sections(self._loop, self._plan), snapshots)
+                metrics |= self._loop.stats.add_evaluation(time.perf_counter() - began)
             evaluated = self._take_evaluations(metrics, wait=self.steps >= self._until)
             self._callbacks.notify("on_iteration", dict(metrics))
             if self._stop_reason:

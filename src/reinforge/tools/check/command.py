@@ -28,8 +28,10 @@ from reinforge.training.evaluation import EvaluationConfig
 from reinforge.training.experiment import Experiment
 from reinforge.training.plan.advice import advice_on
 from reinforge.training.plan.auto_algorithm import with_algorithm_chosen
+from reinforge.training.plan.episodes import with_evaluation
 from reinforge.training.plan.planning import make_plan
 from reinforge.training.plan.sizing import check_counts
+from reinforge.training.stages.collector import Collector, CollectRequest
 
 logger = logging.getLogger("reinforge")
 
@@ -51,6 +53,13 @@ def _progress(title: str, total: int) -> Iterator[int]:
         yield step
 
 
+def _try_teacher(experiment: Experiment) -> None:
+    """Lets the teacher take the steps of a first rollout, as it will in training."""
+    with GlobalRandomness(1), closing(experiment.source(training=True).open(1, experiment.seed)) as env:
+        plan = make_plan(experiment, env.info)
+        Collector(plan.collector_config(), plan.policies, env, experiment.seed).collect(CollectRequest(0, 0.0, 0))
+
+
 def _starts_as_in_training(experiment: Experiment, policies: dict[str, Policy], report: Report) -> bool:
     """Returns whether as many envs can be open at once as in one training process, with evaluation's beside them."""
     indices = range(math.ceil(experiment.total_envs / max(experiment.runners, 1)))
@@ -59,6 +68,8 @@ def _starts_as_in_training(experiment: Experiment, policies: dict[str, Policy], 
         with GlobalRandomness(1), closing(EnvConfig.of(experiment).open(indices, Restarts(0), {})):
             if experiment.evaluation and not experiment.runners:
                 dry_run(EvaluationConfig.of(experiment, experiment.evaluation), policies)
+        if experiment.teacher is not None:
+            _try_teacher(experiment)
     except EnvError as error:
         report.problems.append(str(error))
         return False
@@ -81,6 +92,7 @@ def _has_copies_in_one_process(experiment: Experiment) -> bool:
 
 def _check(experiment: Experiment, steps: int, report: Report, show: Callable[[str], None]) -> None:
     check_counts(experiment)
+    experiment = with_evaluation(experiment)
     env = None
     if experiment.env is not None:
         with GlobalRandomness(1), closing(experiment.source(training=True).open(1, experiment.seed)) as adapter:

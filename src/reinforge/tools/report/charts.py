@@ -142,13 +142,14 @@ def panels(groups: Sequence[Group], names: Sequence[str], columns: int, height: 
 
 
 def time_bars(groups: Sequence[Group]) -> Figure:
-    """Returns a bar for each group, with the seconds that a run spent on collecting and on updating."""
+    """Returns a bar for each group, with the seconds that a run spent on collecting, updating and evaluating."""
     figure = Figure((_WIDTH, 1 + 0.35 * len(groups)), layout="constrained")
     axes = figure.add_subplot(xlabel="seconds for each run")
     left = np.zeros(len(groups))
     for name, label, colour in (
         ("collect_seconds", "collecting", "#5b7f95"),
         ("update_seconds", "updating", "#e0a458"),
+        ("evaluate_seconds", "evaluating", "#8fb996"),
     ):
         seconds = np.array([np.mean(group.last(name) or [0]) for group in groups])
         axes.barh(range(len(groups)), seconds, 0.6, left, label=label, color=colour)

@@ -49,6 +49,7 @@ _BOOKKEEPING = {
     "episodes",
     "collect_seconds",
     "update_seconds",
+    "evaluate_seconds",
     "evaluation_steps",
     "evaluation_length",
     "updates",
