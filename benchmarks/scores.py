@@ -78,7 +78,7 @@ TARGETS |= {"bc-cartpole": 475, "gail-cartpole": 450, "ppo-defaults-halfcheetah"
 TARGETS |= {"ppo-halfcheetah-speed-limit": 2600, "ppo-hopper-speed-limit": 1600}
 TARGETS |= {"dagger-hopper": 2300, "sac-demos-mountaincar": 90}
 ONE_SEED = "sac-halfcheetah", "ppo-pong", "offline-", "-tictactoe", "-connect-four", "-defaults-"
-TUNED_ON_FIRST_SEEDS = {"jrpo-spread", "dqn-cartpole", "ppo-pendulum", "ppo-lstm-cartpole"}
+TUNED_ON_FIRST_SEEDS = {"jrpo-spread", "dqn-cartpole", "ppo-pendulum", "ppo-lstm-cartpole", "ppo-hopper-speed-limit"}
 
 
 def result_files(out, name):

@@ -1,16 +1,16 @@
 env: Hopper-v5
 wrappers: [{name: "reinforge.presets.robots:SpeedLimit", limit: 0.7402}]
 constraints: {cost: 25}
-steps: 2_998_000
+steps: 2_000_000
+num_envs: 8
 evaluation: {episodes: 10}
-# With less noise or smaller rollouts, the hopper learns to stand still instead of taking small steps.
+# With less noise the hopper learns to stand still, and with much larger rollouts to fall early.
 network: {activation: tanh, distribution: gaussian}
 algorithm:
   name: ppo
   gamma: 0.99
-  rollout_length: 1024
+  rollout_length: 512
   minibatch_size: 128
-  epochs: 20
   target_kl: 0.02
-  max_grad_norm: 40
-  learning_rate: {start: 3e-4, end: 1e-4}
+  entropy_coef: {start: 0.007, end: 0}
+  learning_rate: {start: 3e-4, end: 1.5e-4}
