@@ -51,6 +51,14 @@ def test_the_controller_follows_its_gains():
     assert (multiplier.gap, multiplier.integral, multiplier.value) == pytest.approx((-4, 0.1275, 0))
 
 
+def test_the_integral_stops_winding_up_at_a_multiplier_of_ten():
+    multiplier = Multiplier()
+    for _ in range(10):
+        multiplier.update([4, 8], limit=4, share=0.1)
+    multiplier.update([2, 6] * 8, limit=4, share=0.1)
+    assert multiplier.value == pytest.approx(10)
+
+
 def vector_of(mode):
     def make():
         return gym.vector.AsyncVectorEnv([Throttles] * 2, autoreset_mode=mode)

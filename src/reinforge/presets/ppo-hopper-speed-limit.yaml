@@ -1,7 +1,7 @@
 env: Hopper-v5
 wrappers: [{name: "reinforge.presets.robots:SpeedLimit", limit: 0.7402}]
 constraints: {cost: 25}
-steps: 2_000_000
+steps: 3_000_000
 num_envs: 8
 evaluation: {episodes: 10}
 # With less noise the hopper learns to stand still, and with much larger rollouts to fall early.

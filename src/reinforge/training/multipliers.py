@@ -15,7 +15,9 @@ from reinforge.training.differences import Cost
 
 # The controller works on the logarithm of the multiplier plus this, and so moves by ratios once that is large.
 _OFFSET = 0.1
-_LARGEST = 100
+# At this multiplier the reward has a tenth of the say. A larger integral would hardly speed the policy up, and would go
+# on pushing long after the limit was met.
+_LARGEST_INTEGRAL = math.log1p(10 / _OFFSET)
 _PROPORTIONAL = 1.0
 # The integral gain is for a whole run, but a long run is not slower to respond than one of this many steps.
 _INTEGRAL = 30.0
@@ -66,10 +68,9 @@ class Multiplier:
         rise = max(error - self.error, 0.0)
         self.error = error
         gain = _INTEGRAL if error > 0 else _INTEGRAL * _RELEASE
-        ceiling = math.log1p(_LARGEST / _OFFSET)
-        self.integral = min(max(self.integral + gain * share * error, 0.0), ceiling)
+        self.integral = min(max(self.integral + gain * share * error, 0.0), _LARGEST_INTEGRAL)
         output = self.integral + _PROPORTIONAL * error + _DERIVATIVE * rise
-        self.value = _OFFSET * math.expm1(min(max(output, 0.0), ceiling))
+        self.value = _OFFSET * math.expm1(max(output, 0.0))
 
 
 class Multipliers:
