@@ -202,7 +202,58 @@ def rejax(work, options):
     return advance
 
 
-LIBRARIES = {"rejax": rejax, "reinforge": reinforge, "env": env_alone, "sb3": sb3, "sbx": sbx, "rllib": rllib}
+def rltools(work, options):
+    """A trainer in C++, which is compiled for the workload's sizes at its first use. It needs g++ and OpenBLAS."""
+    os.environ["OPENBLAS_NUM_THREADS"] = str(options.threads or 1)
+    import gymnasium as gym
+    import rltools as library
+
+    def rescaled_env():
+        return gym.wrappers.RescaleAction(make_env(work), -1, 1)
+
+    settings = {
+        "interface_name": f"{work.algorithm}_{work.env.partition('-')[0]}",
+        "enable_evaluation": False,
+        "ACTOR_HIDDEN_DIM": work.hidden[0],
+        "CRITIC_HIDDEN_DIM": work.hidden[0],
+        "EPISODE_STEP_LIMIT": gym.spec(work.env).max_episode_steps,
+        "STEP_LIMIT": 10**7,
+    }
+    if work.algorithm == "ppo":
+        settings |= {
+            "N_ENVIRONMENTS": work.envs,
+            "ON_POLICY_RUNNER_STEPS_PER_ENV": work.rollout,
+            "N_EPOCHS": work.epochs,
+            "BATCH_SIZE": work.minibatch,
+            "NORMALIZE_OBSERVATIONS": True,
+        }
+        calls, chunk = 1, work.envs * work.rollout
+    else:
+        settings |= {
+            "ACTOR_BATCH_SIZE": work.minibatch,
+            "CRITIC_BATCH_SIZE": work.minibatch,
+            "REPLAY_BUFFER_CAP": 100_000,
+        }
+        calls = chunk = 256
+    state = getattr(library, work.algorithm.upper())(rescaled_env, **settings).State(0)
+
+    def advance():
+        for _ in range(calls):
+            state.step()
+        return chunk
+
+    return advance
+
+
+LIBRARIES = {
+    "reinforge": reinforge,
+    "env": env_alone,
+    "rejax": rejax,
+    "rllib": rllib,
+    "rltools": rltools,
+    "sb3": sb3,
+    "sbx": sbx,
+}
 
 
 def main():
@@ -210,7 +261,7 @@ def main():
     parser.add_argument("library", choices=LIBRARIES)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--seconds", type=float, default=10)
-    parser.add_argument("--threads", type=int, default=0, help="PyTorch threads; 0 leaves the default")
+    parser.add_argument("--threads", type=int, default=0, help="PyTorch or BLAS threads; 0 leaves the default")
     parser.add_argument(
         "--workers",
         type=lambda it: it if it == "auto" else int(it),
@@ -221,7 +272,7 @@ def main():
     parser.add_argument("--runners", type=int, default=0, help="reinforge: Ray runners")
     parser.add_argument("--bfloat16", action="store_true", help="reinforge: its precision")
     options = parser.parse_args()
-    if options.threads:
+    if options.threads and options.library != "rltools":
         import torch
 
         torch.set_num_threads(options.threads)

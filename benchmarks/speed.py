@@ -17,6 +17,7 @@ HERE = Path(__file__).parent
 SETTINGS = {
     "sb3": [["--threads=1"], ["--threads=2"], ["--threads=1", "--workers=2"]],
     "rejax": [[]],
+    "rltools": [["--threads=1"], ["--threads=2"]],
     "sbx": [[], ["--workers=2"]],
     "rllib": [["--threads=1"], ["--threads=2"], ["--threads=1", "--workers=2"]],
 }
@@ -42,8 +43,8 @@ def fastest(options, workload, libraries):
     work = WORKLOADS[workload]
     candidates = [[library, *flags] for library in libraries for flags in SETTINGS[library]]
     if work.steps_per_update:
-        # Reinforge takes its gradient steps in groups, so the peers do too.
-        candidates = [[*it, "--grouped"] for it in candidates]
+        # Reinforge takes its gradient steps in groups, so the peers do too where they can.
+        candidates = [it if it[0] == "rltools" else [*it, "--grouped"] for it in candidates]
     # A process for each env is of no use with one env, and too many with hundreds.
     candidates = [it for it in candidates if "--workers=2" not in it or 1 < work.envs <= 16]
     if len(candidates) == 1:

@@ -11,7 +11,7 @@ class Workload:
     minibatch: int
     hidden: tuple[int, ...] = ()
     rollout: int = 0
-    """The steps of each env between updates. For DQN and SAC, it is Reinforge's default."""
+    """The steps of each env between updates. Peers that can group their gradient steps use it too."""
     epochs: int = 0
     lstm: int = 0
     steps_per_update: int = 0
@@ -28,7 +28,17 @@ class Workload:
 
 WORKLOADS = {
     "ppo-cartpole": Workload("ppo", "CartPole-v1", 8, 256, (64, 64), rollout=128, epochs=4, fastest="sb3 --threads=1"),
-    "ppo-cheetah": Workload("ppo", "HalfCheetah-v5", 8, 64, (64, 64), rollout=256, epochs=10),
+    "ppo-cheetah": Workload(
+        "ppo",
+        "HalfCheetah-v5",
+        8,
+        64,
+        (64, 64),
+        rollout=256,
+        epochs=10,
+        peers=("sb3", "sbx", "rllib", "rltools"),
+        fastest="rltools --threads=1",
+    ),
     "ppo-lstm": Workload(
         "ppo",
         "CartPole-v1",
@@ -63,8 +73,19 @@ WORKLOADS = {
         (256, 256),
         rollout=256,
         steps_per_update=1,
-        peers=("sb3", "sbx"),
+        peers=("sb3", "sbx", "rltools"),
         fastest="sbx --grouped",
+    ),
+    "sac-pendulum": Workload(
+        "sac",
+        "Pendulum-v1",
+        1,
+        100,
+        (64, 64),
+        rollout=16,
+        steps_per_update=1,
+        peers=("sb3", "sbx", "rltools"),
+        fastest="rltools --threads=1",
     ),
     "ppo-pong": Workload(
         "ppo", "ALE/Pong-v5", 8, 256, rollout=128, epochs=4, peers=("sb3",), fastest="sb3 --threads=2"

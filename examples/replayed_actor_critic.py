@@ -52,5 +52,5 @@ class ReplayedObjective(rf.Objective):
 
     def update(self, table):
         self.replay.add(table)
-        for minibatch in self.replay.sample(self.settings.minibatch_size, self.settings.updates):
-            self.minimize(minibatch)
+        minibatches = self.replay.sample(self.settings.minibatch_size, self.settings.updates)
+        self.learner.minimize(minibatches, self.minimize)

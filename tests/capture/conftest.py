@@ -1,9 +1,7 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 
-from reinforge.capture import eviction, schedule, tape
+from reinforge.capture import autotune, eviction, plans, schedule
 from reinforge.capture.threads import openmp
 
 
@@ -21,9 +19,9 @@ def always_threaded(monkeypatch):
     """Share even the smallest work between threads, whether or not that pays."""
     if openmp() is None:
         pytest.skip("PyTorch has no OpenMP runtime")
-    monkeypatch.setattr(tape, "_WORTH_THREADS", 0)
-    monkeypatch.setattr(tape, "_WORTH_A_THREAD", 1)
+    monkeypatch.setattr(plans, "_WORTH_THREADS", 0)
+    monkeypatch.setattr(plans, "_WORTH_A_THREAD", 1)
     monkeypatch.setattr(schedule, "_SMALLEST_PART", 10)
     monkeypatch.setattr(eviction, "_FEWEST_LINES", 1)
-    monkeypatch.setattr(tape, "TRANSFER_COSTS", [schedule.TransferCost(0, 0, evict=True)])
-    monkeypatch.setattr(tape, "Autotuner", lambda together, alone: SimpleNamespace(run=together))
+    monkeypatch.setattr(plans, "TRANSFER_COSTS", [schedule.TransferCost(0, 0, evict=True)])
+    monkeypatch.setattr(autotune.Autotuner, "run", lambda self, times, repeat: repeat(0, times))

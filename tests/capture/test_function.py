@@ -268,7 +268,7 @@ layer, noise = torch.nn.Linear(2, 1), Noise(0)
 adam = Adam(layer.parameters(), max_grad_norm=1)
 learn = lambda rate: [adam.backward(layer(noise.normal([2])).sum()) or adam.step(rate)]
 step = CapturedFunction(learn, name="", engine="captured")
-assert library._engine.cache_info().currsize == 0
+assert library._library.cache_info().currsize == 0
 step(numpy.array(0.1)), step(numpy.array(0.1))
 assert not {"sympy", "torch._dynamo"} & sys.modules.keys()
 """

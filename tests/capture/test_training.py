@@ -130,17 +130,18 @@ def test_a_bad_index_stops_the_whole_thread_pool(always_threaded):
     assert np.isfinite(train(step, [0])[0][0])
 
 
-def test_the_autotuner_follows_the_faster_function(monkeypatch):
+@pytest.mark.parametrize("times", [1, 100])
+def test_the_autotuner_follows_the_faster_function(monkeypatch, times):
     clock, costs, chosen = [0.0], [1e-4, 2e-4], []
     monkeypatch.setattr(autotune, "perf_counter", lambda: clock[0])
 
-    def run(runner):
-        clock[0] += costs[runner]
-        chosen.append(runner)
+    def run(runner, calls):
+        clock[0] += calls * costs[runner]
+        chosen.extend([runner] * calls)
 
-    contest = autotune.Autotuner(lambda: run(0), lambda: run(1))
+    contest = autotune.Autotuner(2)
     for first_cost, winner in ((1e-4, 0), (1e-3, 1), (1e-4, 0)):
         costs[0] = first_cost
-        for _ in range(20_000):
-            contest.run()
+        for _ in range(20_000 // times):
+            contest.run(times, run)
         assert chosen[-5_000:].count(winner) > 4_800

@@ -39,5 +39,4 @@ class A2CObjective(ActorCritic):
 
     def update(self, table: Table) -> None:
         for minibatches in self.epochs(table, 1):
-            for minibatch in minibatches:
-                self.minimize(minibatch)
+            self.learner.minimize(minibatches, self.minimize)

@@ -17,8 +17,8 @@ from reinforge.core.schedules import Rate, Schedule
 from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
+from reinforge.learner.minimizer import Minimizer
 from reinforge.policy.critics import Critics
-from reinforge.spaces.leaves import Arrays
 
 
 class Cloning(Offline):
@@ -67,6 +67,8 @@ class MARWIL(Cloning):
 class CloningObjective(ReplayObjective):
     """Minimises the negative log-likelihood of the recorded actions."""
 
+    priorities = None
+
     def __init__(
         self, settings: Cloning, learner: Learner, source: BatchSource, extra: Sequence[nn.Module] = ()
     ) -> None:
@@ -88,8 +90,8 @@ class CloningObjective(ReplayObjective):
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         return self.imitation(Batch(minibatch, self.policy))
 
-    def learn(self, minibatch: Arrays) -> None:
-        self.minimize(minibatch)
+    def minimizers_of(self, update: int) -> tuple[Minimizer, ...]:
+        return (self.minimize,)
 
 
 class MARWILObjective(CloningObjective):

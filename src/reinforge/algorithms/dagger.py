@@ -67,5 +67,4 @@ class DAggerObjective(Objective):
         progress = self.learner.progress
         pace = self._settings.steps_per_update
         count = int(progress.steps // pace - progress.before // pace)
-        for minibatch in self._replay.sample(self._settings.minibatch_size, count):
-            self.minimize(minibatch)
+        self.learner.minimize(self._replay.sample(self._settings.minibatch_size, count), self.minimize)

@@ -16,10 +16,11 @@ from reinforge.core.schedules import Rate, Schedule
 from reinforge.core.settings import Count, InvalidSettings, Positive
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
+from reinforge.learner.minimizer import Minimizer
 from reinforge.policy.networks.body import Body
 from reinforge.policy.networks.head import Head, IndependentHead
 from reinforge.policy.networks.q_values import QValues
-from reinforge.spaces.leaves import Array, Arrays, Leaf, choices
+from reinforge.spaces.leaves import Leaf, choices
 
 
 class QLearning(OffPolicy):
@@ -164,8 +165,8 @@ class DQNObjective(ReplayObjective):
         target = batch.target(self.bootstrap_value(batch))
         return regression(batch, value, target)
 
-    def learn(self, minibatch: Arrays) -> Array:
-        return self.minimize(minibatch)["error"]
+    def minimizers_of(self, update: int) -> tuple[Minimizer, ...]:
+        return (self.minimize,)
 
 
 def regression(batch: Batch, value: Tensor, target: Tensor) -> tuple[Tensor, Tensors]:

@@ -17,11 +17,11 @@ from reinforge.core.settings import Count
 from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
+from reinforge.learner.minimizer import Minimizer
 from reinforge.policy.critics import Critics
 from reinforge.policy.policy import DeployedCritic
 from reinforge.policy.values import action_critic
 from reinforge.spaces import AgentSpec
-from reinforge.spaces.leaves import Arrays
 
 
 @register("algorithm", "iql")
@@ -52,6 +52,8 @@ def expectile_loss(error: Tensor, expectile: float) -> Tensor:
 
 class IQLObjective(ReplayObjective):
     """Trains the state value, the Q-networks and the policy in one gradient step."""
+
+    priorities = None
 
     highest_value: Tensor
 
@@ -100,5 +102,5 @@ class IQLObjective(ReplayObjective):
         }
         return torch.stack(list(terms.values())).sum(), terms | {"q_value": batch.mean(q_value.squeeze(-1))}
 
-    def learn(self, minibatch: Arrays) -> None:
-        self.minimize(minibatch)
+    def minimizers_of(self, update: int) -> tuple[Minimizer, ...]:
+        return (self.minimize,)

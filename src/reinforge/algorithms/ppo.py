@@ -142,10 +142,7 @@ class PPOObjective(ActorCritic):
         all_steps = 0
         limit = self._settings.target_kl
         for minibatches in self.epochs(table, self._settings.epochs):
-            steps = 0
-            for minibatch in minibatches:
-                self.minimize(minibatch)
-                steps += 1
+            steps = self.learner.minimize(minibatches, self.minimize)
             done += 1
             all_steps += steps
             if limit is not None and self.minimize.latest("kl", steps) > limit:

@@ -98,5 +98,4 @@ class PQNObjective(Objective):
             return
         self.add_targets(table)
         for minibatches in self.learner.epochs(table, ["target"], self._settings.minibatch_size, self._settings.epochs):
-            for minibatch in minibatches:
-                self.minimize(minibatch)
+            self.learner.minimize(minibatches, self.minimize)

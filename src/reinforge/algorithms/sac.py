@@ -21,6 +21,7 @@ from reinforge.core.settings import Count, Positive
 from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
+from reinforge.learner.minimizer import Minimizer
 from reinforge.policy.critics import Critics
 from reinforge.policy.networks.continuous import SquashedGaussian
 from reinforge.policy.networks.distributions import Choice
@@ -28,7 +29,7 @@ from reinforge.policy.networks.joint import ActionDistribution
 from reinforge.policy.policy import DeployedCritic
 from reinforge.policy.values import action_critic
 from reinforge.spaces import AgentSpec
-from reinforge.spaces.leaves import Array, Arrays, Leaf, choices
+from reinforge.spaces.leaves import Leaf, choices
 from reinforge.spaces.step_infos import SPENT
 
 _DISCRETE_ENTROPY_SHARE = 0.3
@@ -258,13 +259,13 @@ class SACObjective(ReplayObjective):
             results["temperature"] = self.temperature
         return loss, results
 
-    def learn(self, minibatch: Arrays) -> Array:
-        errors = self.train_critics(minibatch)["error"]
+    def minimizers_of(self, update: int) -> tuple[Minimizer, ...]:
+        minimizers = [self.train_critics]
         if self.costs:
-            self.costs.minimize(minibatch)
-        if (self.updates + 1) % self.policy_delay == 0 and not self.learner.is_imitating:
-            self.train_actor(minibatch)
-        return errors
+            minimizers.append(self.costs.minimize)
+        if update % self.policy_delay == 0 and not self.learner.is_imitating:
+            minimizers.append(self.train_actor)
+        return tuple(minimizers)
 
     def update(self, table: Table) -> None:
         if self.costs:

@@ -16,12 +16,13 @@ from reinforge.core.schedules import Rate
 from reinforge.core.settings import Count, NonNegative
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
+from reinforge.learner.minimizer import Minimizer
 from reinforge.policy.critics import Critics
 from reinforge.policy.networks.body import Body
 from reinforge.policy.networks.continuous import Deterministic
 from reinforge.policy.policy import DeployedCritic
 from reinforge.policy.values import action_critic
-from reinforge.spaces.leaves import Array, Arrays, Leaf
+from reinforge.spaces.leaves import Leaf
 
 
 @register("algorithm", "td3")
@@ -115,8 +116,7 @@ class TD3Objective(ReplayObjective):
         with self.critics.judging():
             return -batch.mean(self.critics(features, action, count=1)[0, ..., 0]), {}
 
-    def learn(self, minibatch: Arrays) -> Array:
-        errors = self.train_critics(minibatch)["error"]
-        if (self.updates + 1) % self._settings.policy_delay == 0:
-            self.train_actor(minibatch)
-        return errors
+    def minimizers_of(self, update: int) -> tuple[Minimizer, ...]:
+        if update % self._settings.policy_delay == 0:
+            return self.train_critics, self.train_actor
+        return (self.train_critics,)

@@ -19,35 +19,43 @@ _TRIALS_KEPT = 5
 
 
 class Autotuner:
-    """Runs whichever of several equivalent functions is the fastest at present.
+    """Chooses whichever of several equivalent ways is the fastest at present.
 
     Threads help on an idle machine and hurt badly on a busy one, and the load changes while a program runs. So calls
-    are timed in short laps, and the slower functions are tried again from time to time.
+    are timed in short laps, and the slower ways are tried again from time to time.
     """
 
     only_last = False
-    """Whether every autotuner runs just its last function, which for a tape is the one without threads."""
+    """Whether every autotuner takes just its last way, which for a tape is the one without threads."""
 
-    def __init__(self, *functions: Callable[[], None]) -> None:
-        self._functions = functions
+    def __init__(self, ways: int) -> None:
         self._current = 0
-        self._seconds_per_call = [0.0] * len(functions)
-        self._idle_seconds = [0.0] * len(functions)
+        self._seconds_per_call = [0.0] * ways
+        self._idle_seconds = [0.0] * ways
         self._calls = 0
         self._lap = 0.0
         self._past_calls = self._past_seconds = 0.0
 
-    def run(self) -> None:
-        """Calls the function in use, and adds its time to the lap."""
+    def run(self, times: int, repeat: Callable[[int, int], None]) -> None:
+        """Makes this many calls, through `repeat(way, calls)`."""
         if self.only_last:
-            self._functions[-1]()
+            repeat(len(self._seconds_per_call) - 1, times)
             return
-        start = perf_counter()
-        self._functions[self._current]()
-        self._lap += perf_counter() - start
-        self._calls += 1
-        if self._calls == _LAP_CALLS or self._lap > _LAP_SECONDS:
-            self._finish_lap()
+        while times:
+            calls = min(times, self._left_in_lap())
+            start = perf_counter()
+            repeat(self._current, calls)
+            self._lap += perf_counter() - start
+            self._calls += calls
+            times -= calls
+            if self._calls == _LAP_CALLS or self._lap > _LAP_SECONDS:
+                self._finish_lap()
+
+    def _left_in_lap(self) -> int:
+        seconds = self._lap / self._calls if self._calls else self._seconds_per_call[self._current]
+        if not seconds:
+            return 1
+        return min(_LAP_CALLS - self._calls, 1 + int((_LAP_SECONDS - self._lap) / seconds))
 
     def _finish_lap(self) -> None:
         self._past_calls = _MEMORY * self._past_calls + self._calls

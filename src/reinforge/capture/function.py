@@ -185,6 +185,29 @@ class CapturedFunction:
                     tape.repeat(unchecked)
                 times -= unchecked
 
+    def scan(self, *stacks: NDArray[Any]) -> Sequence[NDArray[Any]]:
+        """Calls the function on each entry of the inputs [times, ...], and returns its outputs as [times, ...].
+
+        It leaves the tape only for checks.
+        """
+        parts: list[Sequence[NDArray[Any]]] = []
+        while len(stacks[0]):
+            first = [stack[0] for stack in stacks]
+            capture = self.capture_for(first)
+            if capture is None or not capture.unchecked:
+                parts.append([output[None] for output in self(*first)])
+                stacks = tuple([stack[1:] for stack in stacks])
+                # That call has checked the guards, and no Python runs between the replays that follow.
+                capture = self._captures.get(tuple(map(_signature, first)))
+            times = min(len(stacks[0]), capture.unchecked) if capture else 0
+            if capture and times:
+                with self.replaying(capture, times) as tape:
+                    parts.append(tape.scan([stack[:times] for stack in stacks]))
+                stacks = tuple([stack[times:] for stack in stacks])
+        if len(parts) == 1:
+            return parts[0]
+        return [np.concatenate(output) for output in zip(*parts, strict=True)]
+
     def capture_for(self, arrays: Iterable[NDArray[Any]]) -> Capture | None:
         """Returns the capture for inputs like these, unless an ordinary call must first record or examine it."""
         key = tuple(map(_signature, arrays))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,6 +53,18 @@ class CapturedDictFunction:
             arrays = all_padded({name: arrays[name] for name in self.inputs})
         results = self.positional(*map(arrays.__getitem__, self.inputs))
         return dict(zip(self.outputs, results))  # noqa: B905 - a keyword makes zip three times as slow.
+
+    def scan(self, stacks: Mapping[str, Array]) -> Arrays:
+        """Calls the function on each entry of the arrays [times, ...], and returns its results as [times, ...]."""
+        if not self.inputs:
+            self._name_inputs(stacks)
+        if self._pads:
+            # Each entry is padded to its own longest collection.
+            entries = zip(*(stacks[name] for name in self.inputs), strict=True)
+            results = [self(dict(zip(self.inputs, entry, strict=True))) for entry in entries]
+            return {name: np.stack([result[name] for result in results]) for name in self.outputs}
+        outputs = self.positional.scan(*map(stacks.__getitem__, self.inputs))
+        return dict(zip(self.outputs, outputs, strict=True))
 
     def on_device(self, inputs: Mapping[str, Array | Tensor]) -> Tensors:
         """Calls the function and leaves its results on the device, so that nothing waits for a GPU."""

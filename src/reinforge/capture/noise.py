@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.capture.operands import Instruction, Operand
-from reinforge.capture.segments import Program
+from reinforge.capture.segments import program_of
 
 
 def _draw(state: Tensor, shape: Sequence[int], distribution: str) -> Tensor:
@@ -18,7 +18,7 @@ def _draw(state: Tensor, shape: Sequence[int], distribution: str) -> Tensor:
     depth = (values.numel(),)
     seed, counter = (Operand(1, torch.int64, offset, depth, (0,)) for offset in (0, 8))
     instruction = Instruction(f"noise_{distribution}", (Operand.dense(0, torch.float32, depth), counter), (seed,))
-    Program([instruction], {0: values.data_ptr(), 1: state.data_ptr()}).run()
+    program_of([instruction], {0: values.data_ptr(), 1: state.data_ptr()}).run()
     return values
 
 

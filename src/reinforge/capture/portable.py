@@ -1,15 +1,15 @@
 """A copy of a tape that another process on this machine can replay. This module does not import PyTorch."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from reinforge.capture.kernels.library import address_of, program_runner
+from reinforge.capture.kernels.library import address_of
 from reinforge.capture.kernels.processor import CACHE_LINE
-from reinforge.core.errors import IndexOutOfRange
+from reinforge.capture.program import Program
+from reinforge.capture.transfers import Transfers
 
 
 class View(NamedTuple):
@@ -53,15 +53,17 @@ class LoadedTape:
         self.inputs = [array_at(view) for view in tape.inputs]
         self.outputs = [array_at(view) for view in tape.outputs]
         self.changed = [array_at(view) for view in tape.changed]
-        self._words = tape.words.copy()
-        self._words[tape.addresses] += memory.ctypes.data
+        self._memory = memory
+        words = tape.words.copy()
+        words[tape.addresses] += memory.ctypes.data
         for position, kernel in tape.kernels:
-            self._words[position] = address_of(kernel)
-        self._failed = self._words.data
-        self._start = ctypes.c_void_p(self._words.ctypes.data)
+            words[position] = address_of(kernel)
+        self._program = Program(words.tolist())
 
     def replay(self) -> None:
         """Runs the tape on the arrays `inputs`, and leaves its results in `outputs`."""
-        program_runner()(self._start)
-        if self._failed[0]:
-            raise IndexOutOfRange
+        self._program.run()
+
+    def repeat(self, times: int, transfers: Transfers) -> None:
+        """Replays the tape several times, each between the transfers."""
+        transfers.around_program(self._program.entry(), times)

@@ -1,40 +1,19 @@
 """The runnable pieces of a tape: native programs, and the PyTorch calls between them."""
 
-import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from reinforge.capture.encoding import encode
-from reinforge.capture.kernels.library import program_repeater, program_runner
 from reinforge.capture.operands import Call, Instruction, Operand, map_operands
-from reinforge.core.errors import CaptureError, IndexOutOfRange
+from reinforge.capture.program import Program
+from reinforge.core.errors import CaptureError
 
 
-class Program:
-    """A list of encoded instructions that runs on the calling thread."""
-
-    def __init__(self, instructions: Sequence[Instruction], addresses: Mapping[int, int]) -> None:
-        words = [word for instruction in instructions for word in encode(instruction, addresses)]
-        self._words = np.array([0, *words, 0], np.int64)
-        self._failed = self._words.data
-        self._run = partial(program_runner(), ctypes.c_void_p(self._words.ctypes.data))
-
-    def run(self) -> None:
-        """Runs the instructions once. It raises `IndexOutOfRange` if a kernel met a bad index."""
-        self._run()
-        if self._failed[0]:
-            self._failed[0] = 0
-            raise IndexOutOfRange
-
-    def repeat(self, times: int) -> None:
-        """Runs the instructions this many times, in a native loop."""
-        # After a failure, the native loop skips every instruction, so the last run still reports it.
-        program_repeater()(ctypes.c_void_p(self._words.ctypes.data), times - 1)
-        self.run()
+def program_of(instructions: Sequence[Instruction], addresses: Mapping[int, int]) -> Program:
+    """Returns the program that runs the instructions on the calling thread, given each buffer's address."""
+    return Program([word for instruction in instructions for word in encode(instruction, addresses)])
 
 
 class TorchCall:

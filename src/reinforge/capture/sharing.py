@@ -86,7 +86,7 @@ def make_portable(
     slots, size = assign_slots(instructions, [0] * len(instructions), scratch)
     offsets = dict(zip(lasting, starts, strict=True)) | {buffer: end + slot for buffer, slot in slots.items()}
 
-    words = [0]
+    words: list[int] = []
     addresses = []
     kernels = []
     for instruction in instructions:
@@ -100,8 +100,8 @@ def make_portable(
             addresses += [start + HEADER_WORDS + index * OPERAND_WORDS for index in range(operands)]
         words += encoded
     return PortableTape(
-        words=np.array([*words, 0]),
-        addresses=np.array(addresses),
+        words=np.array(words, np.int64),
+        addresses=np.array(addresses, np.int64),
         kernels=kernels,
         inputs=[_view(x, offsets[x.buffer]) for x in inputs],
         outputs=[_view(x, offsets[x.buffer]) for x in outputs],

@@ -13,19 +13,20 @@ from reinforge.capture.eviction import evictions
 from reinforge.capture.kernels.library import address_of
 from reinforge.capture.kernels.processor import has
 from reinforge.capture.operands import Instruction
+from reinforge.capture.program import Program
 from reinforge.capture.schedule import dependencies
-from reinforge.core.errors import IndexOutOfRange
 
 # Each thread's progress counter has two cache lines to itself, to avoid false sharing.
 _COUNTER_WORDS = 16
 _SOFT_PAUSE = 1
+_THREADS_WORD = 3
 
 
 class OpenMP(NamedTuple):
-    """OpenMP's functions: two that Python calls, and the addresses of three that kernels call."""
+    """OpenMP's functions: one that Python calls, and the addresses of those that kernels call."""
 
-    parallel: Any
     pause: Any
+    parallel: int
     thread_number: int
     thread_count: int
     yield_core: int
@@ -36,14 +37,11 @@ def openmp() -> OpenMP | None:
     """Returns the OpenMP runtime that PyTorch is linked against, or None if it lacks GNU's entry point."""
     try:
         linked = ctypes.CDLL(torch._C.__file__)
-        parallel = linked.GOMP_parallel
         pause = linked.omp_pause_resource_all
-        helpers = linked.omp_get_thread_num, linked.omp_get_num_threads, linked.sched_yield
+        helpers = linked.GOMP_parallel, linked.omp_get_thread_num, linked.omp_get_num_threads, linked.sched_yield
     except (OSError, AttributeError):
         return None
-    parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-    parallel.restype = None
-    return OpenMP(parallel, pause, *(ctypes.cast(helper, ctypes.c_void_p).value or 0 for helper in helpers))
+    return OpenMP(pause, *(ctypes.cast(helper, ctypes.c_void_p).value or 0 for helper in helpers))
 
 
 def end_idle_threads() -> None:
@@ -56,7 +54,7 @@ def end_idle_threads() -> None:
         runtime.pause(_SOFT_PAUSE)
 
 
-class ThreadedProgram:
+class ThreadedProgram(Program):
     """A program in which each thread runs its own instructions, and waits where it needs another thread's results."""
 
     def __init__(
@@ -103,15 +101,17 @@ class ThreadedProgram:
         self._code = [np.array([*words, 0], np.int64) for words in (merged, *by_thread)]
         starts = (code.ctypes.data for code in self._code)
         self._pool_words = np.array([0, runtime.thread_number, runtime.thread_count, count, *starts], np.int64)
-        self._failed = self._pool_words.data
-        self._parallel = runtime.parallel
-        self._arguments = (address_of("run_thread"), self._pool_words.ctypes.data)
+        arguments = [runtime.parallel, address_of("run_thread"), self._pool_words.ctypes.data]
+        super().__init__([address_of("run_in_parallel"), 64, 0, *arguments, counters[0], self._progress.nbytes])
+
+    def entry(self) -> int:
+        # Asking for fewer threads than PyTorch does would make OpenMP end and restart the others.
+        self.words[_THREADS_WORD] = torch.get_num_threads()
+        return super().entry()
 
     def run(self) -> None:
-        """Runs the instructions once. It raises `IndexOutOfRange` if a kernel met a bad index."""
-        self._progress.fill(0)
-        # Asking for fewer threads than PyTorch does would make OpenMP end and restart the others.
-        self._parallel(*self._arguments, torch.get_num_threads(), 0)
-        if self._failed[0]:
-            self._failed[0] = 0
-            raise IndexOutOfRange
+        self.repeat(1)
+
+    def repeat(self, times: int) -> None:
+        self.entry()
+        super().repeat(times)

@@ -5,10 +5,31 @@ from typing import Any
 
 import numpy as np
 
+from reinforge.capture.loops import compiled
 from reinforge.data.table import Table, count_along, link
 from reinforge.spaces.leaves import Array, Arrays
 
 IDENTITY = ("stream", "world", "agent", "game")
+
+
+@compiled
+def _continue(
+    firsts: Array, stream: Array, step: Array, earned: Array, known: Array, known_step: Array, known_earned: Array
+) -> None:
+    """Gives the first rows of the `known` trajectories, whose ids are sorted, their step and their return so far."""
+    for index in range(len(firsts)):
+        row = firsts[index]
+        low = 0
+        high = len(known)
+        while low < high:
+            middle = (low + high) // 2
+            if known[middle] < stream[row]:
+                low = middle + 1
+            else:
+                high = middle
+        if low < len(known) and known[low] == stream[row]:
+            step[row] = known_step[low]
+            earned[row] = known_earned[low]
 
 
 class RolloutBuilder:
@@ -66,7 +87,7 @@ class RolloutBuilder:
         table["next"] = link(table["stream"])
         self._count(table)
 
-        still_open = np.flatnonzero(~table.trainable & ~table["last"])
+        still_open = table.open_rows()
         waiting = still_open[still_open < count - idle]
         # A trajectory whose env was lost never gets a successor.
         if len(waiting):
@@ -75,22 +96,16 @@ class RolloutBuilder:
             self._waiting = {name: columns[name][waiting] for name in stored}
         else:
             self._waiting = {}
-        self._counters = table.gather(self._counters, still_open[np.argsort(table["stream"][still_open])])
+        self._counters = table.gather(self._counters, still_open[table["stream"][still_open].argsort()])
         return table
 
     def _count(self, table: Table) -> None:
         """Adds `step`, the row's place in its trajectory, and `return`, the discounted sum of rewards up to it."""
         table["step"] = np.zeros(len(table), np.int64)
         table["return"] = np.zeros(len(table))
-        known = self._counters["stream"]
-        if len(known):
-            first = np.ones(len(table), np.bool_)
-            first[table["next"][table.trainable]] = False
-            rows = np.flatnonzero(first)
-            place = np.searchsorted(known, table["stream"][rows]).clip(max=len(known) - 1)
-            continued = known[place] == table["stream"][rows]
-            for name in ("step", "return"):
-                table[name][rows[continued]] = self._counters[name][place[continued]]
+        known = self._counters
+        continued = known["stream"], known["step"], known["return"]
+        _continue(table.first_rows(), table["stream"], table["step"], table["return"], *continued)
         count_along(table["next"], table["reward"], self._gamma, table["step"], table["return"])
 
     def state_dict(self) -> dict[str, Any]:

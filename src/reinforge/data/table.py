@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from reinforge.capture.loops import compiled
 from reinforge.core.errors import SettingsError
 from reinforge.spaces.leaves import Array, Arrays
 
@@ -19,6 +19,9 @@ ROW_COLUMNS = (
     *("reward", "return", "last", "terminated", "mask", "memory", "critic_memory", "log_prob"),
 )
 """The names that rollouts, replay and datasets use for their own columns."""
+
+# A prime that spreads consecutive ids over a hash table.
+_SCATTER = 1_000_003
 
 
 def name_is_taken(name: str) -> SettingsError:
@@ -51,6 +54,19 @@ class Table:
         """Whether each row has a successor."""
         return self.columns["next"] >= 0
 
+    def first_rows(self) -> Array:
+        """Returns the rows that have no predecessor."""
+        # The spare entry takes the links that are -1.
+        is_first = np.ones(len(self) + 1, np.bool_)
+        is_first[self.columns["next"]] = False
+        return is_first[:-1].nonzero()[0]
+
+    def open_rows(self) -> Array:
+        """Returns the last row of each trajectory that has not ended."""
+        rows = (self.columns["next"] < 0).nonzero()[0]
+        going_on: Array = rows[~self.columns["last"][rows]]
+        return going_on
+
     def gather(self, names: Iterable[str], index: Array) -> Arrays:
         """Returns copies of these columns at the rows in `index`, each as [*index.shape, ...]."""
         return {name: self.columns[name].take(index, axis=0) for name in names}
@@ -67,8 +83,10 @@ class Table:
         A sequence ends with its trajectory, or where the weights changed, since the memory recomputed from its start
         would then differ from the one that acted. It is padded by repeating its last row.
         """
-        index, valid = _partition(self["next"], self["version"], wanted, length)
-        return index, valid
+        index = np.empty((len(wanted), length), np.int64)
+        valid = np.empty((len(wanted), length), np.bool_)
+        count = _partition(self["next"], self["version"], wanted.copy(), index, valid)
+        return index[:count], valid[:count]
 
 
 class OfflineData(NamedTuple):
@@ -79,17 +97,14 @@ class OfflineData(NamedTuple):
     validation: Array
 
 
-@njit(cache=True)
-def _partition(successor: Array, version: Array, wanted: Array, length: int) -> tuple[Array, Array]:
-    free = wanted.copy()
-    index = np.empty((len(free), length), np.int64)
-    valid = np.zeros((len(free), length), np.bool_)
+@compiled
+def _partition(successor: Array, version: Array, free: Array, index: Array, valid: Array) -> int:
     count = 0
     for start in range(len(free)):
         if not free[start]:
             continue
         row = start
-        for step in range(length):
+        for step in range(index.shape[1]):
             index[count, step] = row
             valid[count, step] = free[row]
             free[row] = False
@@ -97,15 +112,26 @@ def _partition(successor: Array, version: Array, wanted: Array, length: int) -> 
             if following >= 0 and free[following] and version[following] == version[start]:
                 row = following
         count += 1
-    return index[:count], valid[:count]
+    return count
+
+
+@compiled
+def _link(stream: Array, successor: Array, latest: Array) -> None:
+    """`latest` is a hash table, filled with -1, that holds the latest row of each trajectory."""
+    for row in range(len(stream)):
+        successor[row] = -1
+        place = stream[row] % len(latest) * _SCATTER % len(latest)
+        while latest[place] >= 0 and stream[latest[place]] != stream[row]:
+            place = (place + 1) % len(latest)
+        if latest[place] >= 0:
+            successor[latest[place]] = row
+        latest[place] = row
 
 
 def link(stream: Array) -> Array:
-    """Returns the `next` column for rows that stand in order within each trajectory."""
-    order = np.argsort(stream, kind="stable")
-    successor = np.full(len(stream), -1)
-    same = stream[order[1:]] == stream[order[:-1]]
-    successor[order[:-1][same]] = order[1:][same]
+    """Returns the `next` column for rows that stand in order within each trajectory. `stream` has integers."""
+    successor = np.empty(len(stream), np.int64)
+    _link(stream, successor, np.full(2 * len(stream) + 1, -1))
     return successor
 
 
@@ -124,7 +150,7 @@ def concatenate_tables(tables: Sequence[Table]) -> Table:
     return joined
 
 
-@njit(cache=True)
+@compiled
 def count_along(successor: Array, reward: Array, gamma: float, step: Array, earned: Array) -> None:
     """Fills in each row's place in its trajectory and its discounted return so far, from those of the first rows."""
     for row in range(len(successor)):

@@ -20,14 +20,18 @@ class Stepping:
         self.is_interrupted = False
         """Whether Ctrl-C or SIGTERM has come, so that an adapter should not wait for anyone."""
 
+    def begin(self) -> None:
+        self.since = self.heartbeat[0] = monotonic()
+
+    def end(self) -> None:
+        self.seconds += monotonic() - self.heartbeat[0]
+        self.since = None
+
     def step(self, env: Adapter, actions: Sequence[Sequence[Array]]) -> StepResult:
         """Steps the adapter, and notes when the step began and how long it took."""
-        began = monotonic()
-        self.heartbeat[0] = began
-        self.since = began
+        self.begin()
         result = env.step(actions)
-        self.since = None
-        self.seconds += monotonic() - began
+        self.end()
         return result
 
 

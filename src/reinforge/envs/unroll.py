@@ -1,18 +1,19 @@
 """Takes many steps in single-agent envs with a captured policy. Workers run this too, so it does not import PyTorch."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
-from reinforge.envs.adapter import Adapter, StepResult
+from reinforge.envs.adapter import Adapter, NewAgent, Rows, StepResult
 from reinforge.envs.episodes import Episode
 from reinforge.envs.stepping import STEPPING
 from reinforge.spaces.leaves import Array, Arrays, concatenate
 
 if TYPE_CHECKING:
     from reinforge.capture.tape import Tape
+    from reinforge.capture.transfers import Move, Transfers
 
 
 class Replayable(Protocol):
@@ -21,8 +22,7 @@ class Replayable(Protocol):
     inputs: list[Array]
     outputs: list[Array]
 
-    @property
-    def replay(self) -> Callable[[], None]: ...
+    def repeat(self, times: int, transfers: "Transfers") -> None: ...
 
 
 class Wiring(NamedTuple):
@@ -80,51 +80,108 @@ class UnrollingAdapter(Adapter):
         """Returns the steps of the envs that were not lost, and the rows that then wait for an action."""
 
 
+class Endings(NamedTuple):
+    """The episodes that ended in one step, their final rows, and the agents that took their places."""
+
+    rows: Rows
+    episodes: list[Episode]
+    joined: list[NewAgent]
+
+
+class InPlaceEnvs(Protocol):
+    """Single-agent envs that write their rows into the columns that they are given."""
+
+    finite_columns: Sequence[str] | None
+    """If `check` only requires some columns of float32 or float64 to be finite, their names."""
+
+    def advance(self, actions: Sequence[Array], columns: Arrays) -> Endings | None:
+        """Steps the envs. It fills `columns` [envs, ...] with the rows that then wait, which it does not check."""
+
+    def check(self, columns: Arrays) -> None:
+        """Raises an error that names the env and the step, if these rows do not fit their space."""
+
+
+def _stack_for(steps: int, like: Array) -> Array:
+    return np.empty((steps, *like.shape), like.dtype)
+
+
+class _Feed:
+    """The arrays [steps, envs, ...] of an unroll, and the transfers between them and the tape's rows `own`."""
+
+    def __init__(self, ready: Arrays, tape: Replayable, wiring: Wiring, state: Arrays, steps: int, own: slice) -> None:
+        inputs = {name: array[own] for name, array in zip(wiring.inputs, tape.inputs, strict=True)}
+        outputs = {name: array[own] for name, array in zip(wiring.outputs, tape.outputs, strict=True)}
+        self.state = {name: values.copy() for name, values in state.items()}
+        self.from_env = {name: _stack_for(steps + 1, column) for name, column in ready.items()}
+        for name, column in ready.items():
+            self.from_env[name][0] = column
+        self.before: list[Move] = []
+        self.after: list[Move] = [(self.state[name], outputs[f"next/{name}"]) for name in wiring.initial]
+        self.converted: list[tuple[Array, str]] = []
+        """The inputs whose dtype is not that of the env's column, with its name."""
+        for name, target in inputs.items():
+            source = self.state[name] if name in state else self.from_env[name]
+            if source.dtype == target.dtype:
+                self.before.append((target, source))
+            else:
+                self.converted.append((target, name))
+        self.rows: Arrays = {}
+        for name in (*wiring.recorded, *wiring.actions):
+            if name in outputs:
+                self.rows[name] = _stack_for(steps, outputs[name])
+                self.after.append((self.rows[name], outputs[name]))
+            elif name in state:
+                self.rows[name] = _stack_for(steps, state[name])
+                self.before.append((self.rows[name], self.state[name]))
+            else:
+                self.rows[name] = self.from_env[name][:steps]
+
+
 def unroll(
-    env: Adapter, ready: Arrays, tape: Replayable, wiring: Wiring, state: Arrays, steps: int, own: slice
-) -> tuple[Segment, StepResult]:
+    env: InPlaceEnvs, ready: Arrays, tape: Replayable, wiring: Wiring, state: Arrays, steps: int, own: slice
+) -> tuple[Segment, Arrays]:
     """Returns the steps, and the rows that then wait for an action.
 
-    `ready` has the rows that wait now. The envs use the rows `own` of the tape, and `state` has its other inputs.
+    `ready` has the rows that wait now. The envs use the rows `own` of the tape, and `state` has its other inputs. One
+    native call in each step checks the observations, acts on them, and records the results.
     """
-    inputs = [(name, array[own]) for name, array in zip(wiring.inputs, tape.inputs, strict=True)]
-    outputs = {name: array[own] for name, array in zip(wiring.outputs, tape.outputs, strict=True)}
-    following = [(name, outputs[f"next/{name}"]) for name in wiring.initial]
-    known = ready | state | outputs
-    rows = {
-        name: np.empty((steps, *known[name].shape), known[name].dtype) for name in (*wiring.recorded, *wiring.actions)
-    }
-    seen = [(name, column) for name, column in rows.items() if name not in outputs]
-    chosen = [(column, outputs[name]) for name, column in rows.items() if name in outputs]
-    actions = zip(*(rows.pop(name) for name in wiring.actions), strict=True)
+    # The kernels take a while to load, and a worker that only steps envs never needs them.
+    from reinforge.capture.program import NotFinite
+    from reinforge.capture.transfers import Transfers
+
+    feed = _Feed(ready, tape, wiring, state, steps, own)
+    finite = [feed.from_env[name] for name in env.finite_columns or ()]
+    transfers = Transfers(steps, feed.before, feed.after, finite)
+    actions = zip(*(feed.rows.pop(name) for name in wiring.actions), strict=True)
+    from_env = feed.from_env.items()
     num_envs = len(ready["reward"])
     places: list[Array] = []
     finals: list[Arrays] = []
     episodes: list[Episode] = []
-    state = dict(state)
-    replay = tape.replay
-
     for step, action in enumerate(actions):
-        given = ready | state
-        for name, target in inputs:
-            target[...] = given[name]
-        replay()
-        for name, column in seen:
-            column[step] = given[name]
-        for column, source in chosen:
-            column[step] = source
-        for name, source in following:
-            state[name] = source.copy()
-        result = STEPPING.step(env, [action])
-        ready = result.ready[0].columns  # type: ignore[union-attr]
-        for _, (ended, columns) in result.finished:
+        for target, name in feed.converted:
+            target[...] = ready[name]
+        try:
+            tape.repeat(1, transfers)
+        except NotFinite:
+            env.check(ready)
+            raise
+        ready = {name: stack[step + 1] for name, stack in from_env}
+        STEPPING.begin()
+        endings = env.advance(action, ready)
+        STEPPING.end()
+        if env.finite_columns is None:
+            env.check(ready)
+        if endings:
+            ended, columns = endings.rows
             places.append(step * num_envs + ended)
-            finals.append(columns | {name: state[name][ended] for name in wiring.initial})
-            episodes += result.episodes
+            finals.append(columns | {name: feed.state[name][ended] for name in wiring.initial})
+            episodes += endings.episodes
             for name, initial in wiring.initial.items():
-                state[name][ended] = initial
-    state = {name: state[name] for name in wiring.initial}
-    return Segment(rows, _joined_places(places), _joined_rows(finals), episodes, state), StepResult(result.ready)
+                feed.state[name][ended] = initial
+    env.check(ready)
+    state = {name: feed.state[name] for name in wiring.initial}
+    return Segment(feed.rows, _joined_places(places), _joined_rows(finals), episodes, state), ready
 
 
 def _joined_places(places: list[Array]) -> Array:

@@ -34,8 +34,10 @@ from reinforge.learner.optimizers import build_optimizer
 from reinforge.learner.protocols import AlgorithmLike, Progress, Stateful
 from reinforge.learner.replay import Priorities, Replay, example_row, hindsight_for
 from reinforge.learner.reward_unit import RewardUnit
+from reinforge.learner.stacks import Minibatches
 from reinforge.learner.synchronizer import Synchronizer
 from reinforge.learner.team_batches import by_team
+from reinforge.learner.turns import Turns
 from reinforge.learner.update import UpdatePlan, drain_metrics
 from reinforge.policy import NetworkPolicy, Policy
 from reinforge.policy.networks.modes import bfloat16, evaluating, start_training, weight_noise
@@ -106,6 +108,7 @@ class Learner(Generic[AnyPolicy]):
         self._mirror: Mirror | None = None
         self._schedules = Schedules(policy.device)
         self._adaptive_rates: dict[str, AdaptiveRate] = {}
+        self._turns: dict[tuple[tuple[Minimizer, ...], str | None], Turns] = {}
         self._steps: list[CapturedDictFunction] = []
         self._optimizers = nn.ModuleList()
         self._logged: dict[str, list[float]] = defaultdict(list)
@@ -175,7 +178,7 @@ class Learner(Generic[AnyPolicy]):
 
     def epochs(
         self: "Learner[NetworkPolicy]", table: Table, columns: Iterable[str], size: int, count: int = 1
-    ) -> Iterator[Iterator[Arrays]]:
+    ) -> Iterator[Minibatches]:
         """Yields for each epoch the minibatches that cover every trainable row once, in a new order.
 
         A minibatch holds the policy's inputs, memory and actions, the given columns, and `valid`. If the
@@ -193,7 +196,7 @@ class Learner(Generic[AnyPolicy]):
             names = [*names, *following]
         table = Table(uploaded(kept, policy.device))
         for _ in range(count):
-            yield minibatches(table, names, self.shard(size), self.random.permutation)
+            yield Minibatches([minibatches(table, names, self.shard(size), self.random.permutation)])
 
     def _splitter(self: "Learner[NetworkPolicy]", table: Table, wanted: Array) -> Splitter:
         if not self._in_teams:
@@ -209,13 +212,12 @@ class Learner(Generic[AnyPolicy]):
         minibatches = self._splitter(table, np.ones(len(table), np.bool_))
         names = [*policy.input_names, *policy.spec.critic_spaces, *policy.head.by_leaf, "row"]
         table["row"] = np.arange(len(table))
-        found: Arrays = defaultdict(lambda: np.empty(len(table), np.float32))
-        for batch in minibatches(table, names, max(_FEWEST_EVALUATED, size), np.arange):
-            rows = batch.pop("row")
-            real = batch.pop("valid")
-            for name, values in function(batch).items():
-                found[name][rows[real]] = values[real]
-        for name, column in found.items():
+        columns = minibatches(table, names, max(_FEWEST_EVALUATED, size), np.arange).columns
+        real = columns.pop("valid")
+        rows = columns.pop("row")[real]
+        for name, values in function.scan(columns).items():
+            column = np.empty(len(table), np.float32)
+            column[rows] = values[real]
             table[name] = column
 
     def sequences(
@@ -357,6 +359,17 @@ class Learner(Generic[AnyPolicy]):
         )
         self.minimizers.append(minimizer)
         return minimizer
+
+    def minimize(self, minibatches: Minibatches, *minimizers: Minimizer, priorities: str | None = None) -> int:
+        """Takes a step of each minimizer in turn on each minibatch, and returns the number of minibatches.
+
+        It does what a loop over them would, but natively. `priorities` names the result of the first minimizer's loss
+        that has the errors for prioritised replay.
+        """
+        key = minimizers, priorities
+        if key not in self._turns:
+            self._turns[key] = Turns(self.capture, minimizers, priorities)
+        return sum(map(self._turns[key].take, minibatches.stacks()))
 
     def _free_name(self, wanted: str) -> str:
         """Returns the name, numbered if it is taken. Each minimizer needs its own, for its rate and its metrics."""

@@ -1,6 +1,7 @@
 """Makes minibatches: by splitting a rollout, or by sampling from a replay buffer or a dataset."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from reinforge.capture.named import power_of_two
 from reinforge.data.replay import Sequences, UniformSampler
 from reinforge.data.table import Table, split_evenly_padded
+from reinforge.learner.stacks import Learned, Minibatch, Minibatches, Stack
 from reinforge.policy import NetworkPolicy
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.ragged import all_padded
@@ -26,15 +28,15 @@ def uploaded(columns: Arrays, device: torch.device) -> dict[str, Any]:
     return {name: torch.tensor(column, device=device) for name, column in all_padded(columns).items()}
 
 
-Splitter = Callable[[Table, list[str], int, Callable[[int], Array]], Iterator[Arrays]]
-"""Yields a rollout's minibatches, given the table, the columns, their size, and a function that orders n sequences."""
+Splitter = Callable[[Table, list[str], int, Callable[[int], Array]], Stack]
+"""Returns a rollout's minibatches, given the table, the columns, their size, and a function that orders n sequences."""
 
 
 def by_sequence(rollout: Table, wanted: Array, length: int) -> Splitter:
     """Cuts the `wanted` rows into sequences, and returns the splitter for minibatches [length, batch] of them."""
     index, valid = rollout.partition(wanted, length)
 
-    def split(table: Table, names: list[str], size: int, ordered: Callable[[int], Array]) -> Iterator[Arrays]:
+    def split(table: Table, names: list[str], size: int, ordered: Callable[[int], Array]) -> Stack:
         place, real = places(len(index), size // length, ordered)
         return gathered(table, names, index[place].swapaxes(1, 2), (valid[place] & real[..., None]).swapaxes(1, 2))
 
@@ -48,21 +50,16 @@ def places(count: int, size: int, ordered: Callable[[int], Array]) -> tuple[Arra
     return ordered(count)[place], real
 
 
-def gathered(table: Table, names: list[str], index: Array, valid: Array) -> Iterator[Arrays]:
-    """Yields the minibatches whose rows are [minibatches, length, batch], each with the memory at its start."""
+def gathered(table: Table, names: list[str], index: Array, valid: Array) -> Stack:
+    """Returns the minibatches whose rows are [minibatches, length, batch], each with the memory at its start."""
     memories = [name for name in MEMORIES if name in table.columns]
     first = table[names[0]]
     if isinstance(first, Tensor):
         rows = torch.tensor(index.copy(), device=first.device)
-        real_rows = torch.tensor(valid.copy(), device=first.device)
-        for own, kept in zip(rows, real_rows, strict=True):
-            steps = {name: table[name][own] for name in names}
-            starts = {name: table[name][own[0]] for name in memories}
-            yield steps | starts | {"valid": kept}
-        return
-    columns = table.gather(names, index) | table.gather(memories, index[:, 0]) | {"valid": valid}
-    for batch in range(len(index)):
-        yield {name: column[batch] for name, column in columns.items()}
+        steps = {name: table[name][rows] for name in names}
+        starts = {name: table[name][rows[:, 0]] for name in memories}
+        return Stack(steps | starts | {"valid": torch.tensor(valid.copy(), device=first.device)})
+    return Stack(table.gather(names, index) | table.gather(memories, index[:, 0]) | {"valid": valid})
 
 
 def sequences_for(
@@ -94,13 +91,6 @@ def sequences_for(
     )
 
 
-class Sampled(dict[str, Any]):
-    """The columns of a minibatch, with the rows at which its sequences start and its mask `valid` as arrays."""
-
-    starts: Array
-    valid: Array
-
-
 class Samples:
     """Draws minibatches from stored rows. `learners` is the number of learners that each draw their share."""
 
@@ -113,24 +103,31 @@ class Samples:
         self._device = device
         self._learners = learners
 
-    def sample(self, size: int, count: int = 1) -> Iterator[Sampled]:
-        """Yields `count` minibatches of `size` steps each."""
+    def sample(self, size: int, count: int = 1) -> Minibatches:
+        """Returns an iterator of `count` minibatches of `size` steps each."""
         batch = max(-(-size // self._learners) // self.sequences.length, 1)
-        for done in range(0, count, _GATHERED_TOGETHER):
-            rows, weights = self.sampler.draw(min(count - done, _GATHERED_TOGETHER), batch)
-            columns = self.sequences(self.table, rows.ravel())
-            if weights is not None:
-                columns["weight"] = weights.reshape(1, -1)
-            valid = columns["valid"]
-            columns = uploaded(columns, self._device)
-            for index, starts in enumerate(rows):
-                own = slice(index * batch, (index + 1) * batch)
-                minibatch = Sampled({name: column[:, own] for name, column in columns.items()})
-                minibatch.starts = starts
-                minibatch.valid = valid[:, own]
-                yield minibatch
+        counts = (min(count - done, _GATHERED_TOGETHER) for done in range(0, count, _GATHERED_TOGETHER))
+        return Minibatches(self._draw(together, batch) for together in counts)
 
-    def update_priorities(self, minibatch: Sampled, errors: Array | Tensor) -> None:
+    def _draw(self, count: int, batch: int) -> Stack:
+        rows, weights = self.sampler.draw(count, batch)
+        columns = self.sequences(self.table, rows.ravel())
+
+        def stacked(column: Any) -> Any:
+            return column.reshape(len(column), count, batch, *column.shape[2:]).swapaxes(0, 1)
+
+        learned: list[Learned] | None = None
+        if weights is not None:
+            columns["weight"] = weights.reshape(1, -1)
+            learned = [partial(self._learned, *own) for own in zip(rows, stacked(columns["valid"]), strict=True)]
+        return Stack({name: stacked(column) for name, column in uploaded(columns, self._device).items()}, learned)
+
+    def _learned(self, starts: Array, valid: Array, errors: Array | Tensor) -> None:
+        # Any further sequences are demonstrations, which have no priorities.
+        own = torch.as_tensor(errors).numpy(force=True)[:, : len(starts)]
+        self.sampler.learned(starts, np.abs(own), valid)
+
+    def update_priorities(self, minibatch: Minibatch, errors: Array | Tensor) -> None:
         """Sets the priorities of a minibatch's steps from their errors [length, batch], if replay is prioritised."""
-        if "weight" in minibatch:
-            self.sampler.learned(minibatch.starts, np.abs(torch.as_tensor(errors).numpy(force=True)), minibatch.valid)
+        if minibatch.learned:
+            minibatch.learned(errors)

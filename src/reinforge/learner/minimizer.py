@@ -1,5 +1,6 @@
 """One gradient step: a loss, its backward pass and the optimiser's update."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -22,8 +23,14 @@ Microbatches = Callable[[Tensors], Iterable[Tensors]]
 
 def _fetched(results: list[Any]) -> Array:
     if isinstance(results[0], Tensor):
-        return torch.stack(results).numpy(force=True)
-    return np.array(results)
+        return torch.cat(results).numpy(force=True)
+    return np.concatenate(results)
+
+
+def _mean(results: list[Any]) -> Array:
+    steps = _fetched(results)
+    mean: Array = np.add.reduce(steps) / len(steps)
+    return mean
 
 
 class Minimizer:
@@ -61,7 +68,9 @@ class Minimizer:
         self._norms: list[Array] = []
         self._cuts: int | None = None
         label = f"{name} update".strip()
-        capture = partial(capture, reads=(loss, after, optimizer))
+        self.label = label
+        self.reads = loss, after, optimizer
+        capture = partial(capture, reads=self.reads)
         self._measure = capture(lambda minibatch: {"loss": loss(minibatch)[0]}, f"validation of the {label}")
         self._finish: Callable[[], None] | None = None
         apply: Callable[[Arrays], Arrays] = self._apply_eagerly
@@ -74,12 +83,20 @@ class Minimizer:
             self._step = capture(self._weighted_gradient, label, True)
             if optimizer.is_capturable:
                 apply = capture(self._apply, label, True)
-            self._finish = group.add_sum(self._terms, lambda: self._norms.append(apply({})["grad_norm"]))
+            self._finish = group.add_sum(self._terms, lambda: self._norms.append(apply({})["grad_norm"][None]))
         elif optimizer.is_capturable:
-            self._step = capture(lambda minibatch: self._gradient(minibatch) | self._apply({}), label, True)
+            self._step = capture(self.whole_step, label, True)
         else:
             self._step = capture(self._gradient, label, True)
-            self._finish = lambda: self._norms.append(apply({})["grad_norm"])
+            self._finish = lambda: self._norms.append(apply({})["grad_norm"][None])
+        self.is_one_tape = self._finish is None and not self.keeps_on_device
+        """Whether a tape can hold `whole_step`, with no Python before the next."""
+        self.recordings = [self._step]
+        """The captured functions that contain this step."""
+
+    def whole_step(self, minibatch: Tensors) -> Tensors:
+        """Takes the step on tensors. It returns the loss's results, the logged ones as `numbers`, and `grad_norm`."""
+        return self._gradient(minibatch) | self._apply({})
 
     def _gradient(self, minibatch: Tensors) -> Tensors:
         if self._microbatches:
@@ -123,27 +140,39 @@ class Minimizer:
     def _apply_eagerly(self, _: Arrays) -> Arrays:
         return {name: value.numpy(force=True) for name, value in self._apply({}).items()}
 
+    def prepare(self) -> None:
+        """Follows changes of which parameters are trained. It must come before each captured step, or run of steps."""
+        if self._optimizer.dormant and any(parameter.requires_grad for parameter in self._optimizer.dormant):
+            self._optimizer.wake()
+        if self._cuts not in (None, len(self._optimizer.cuts)):
+            # Some parameters now count their steps separately, which recordings for other shapes do not know.
+            for function in self.recordings:
+                function.forget()
+            self._cuts = None
+
+    def note(self, numbers: Array, norms: Array | None) -> None:
+        """Takes the logged numbers [steps, names] of steps that were taken, and their gradients' norms if known."""
+        if self._cuts is None:
+            self._cuts = len(self._optimizer.cuts)
+        self._results.append(numbers)
+        if norms is not None:
+            self._norms.append(norms)
+
     def __call__(self, minibatch: Mapping[str, Array]) -> Arrays:
         """Takes one gradient step, and returns the loss's results that are not single numbers.
 
         On a GPU they are tensors.
         """
-        if self._optimizer.dormant and any(parameter.requires_grad for parameter in self._optimizer.dormant):
-            self._optimizer.wake()
-        if self._cuts not in (None, len(self._optimizer.cuts)):
-            # Some parameters now count their steps separately, which recordings for other shapes do not know.
-            self._step.forget()
-            self._cuts = None
+        self.prepare()
         step: Callable[[Mapping[str, Array]], dict[str, Any]] = self._step
         if self.keeps_on_device:
             step = self._step.on_device
         outputs = step(minibatch)
-        if self._cuts is None:
-            self._cuts = len(self._optimizer.cuts)
-        self._results.append(outputs.pop("numbers"))
+        numbers = outputs.pop("numbers")[None]
         if self._finish is None:
-            self._norms.append(outputs.pop("grad_norm"))
+            self.note(numbers, outputs.pop("grad_norm")[None])
         else:
+            self.note(numbers, None)
             self._finish()
         return outputs
 
@@ -153,20 +182,20 @@ class Minimizer:
 
     def latest(self, name: str, steps: int) -> float:
         """Returns the mean of a logged number over the last `steps` gradient steps of this update."""
-        return float(_fetched(self._results[-steps:])[:, self._logged.index(name)].mean())
+        return float(_fetched(self._results[-steps:])[-steps:, self._logged.index(name)].mean())
 
     def drain(self) -> dict[str, float]:
         """Returns the means of the logged numbers since the last call. Raises if a gradient was not finite."""
         if not self._norms:
             return {}
         results = self._results
-        norm = float(_fetched(self._norms).mean())
+        norm = float(_mean(self._norms))
         self._results = []
         self._norms = []
         metrics = {f"{self.prefix}grad_norm": norm}
         if results:
-            metrics |= zip(self._logged, _fetched(results).mean(0).tolist(), strict=True)
-        if not np.isfinite(norm):
+            metrics |= zip(self._logged, _mean(results).tolist(), strict=True)
+        if not math.isfinite(norm):
             found = ", ".join(f"{name} {value:.3g}" for name, value in metrics.items())
             raise TrainingError(f"a gradient is not finite ({found}). Lower the learning rate or scale the rewards.")
         return metrics

@@ -1,6 +1,6 @@
 """The replay buffer as an algorithm uses it: it takes rollouts, gives minibatches, and is saved with the run."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,8 @@ from reinforge.data.replay import PrioritizedSampler, ReplayBuffer, Sequences, U
 from reinforge.data.replay.buffer import with_trajectories_closed
 from reinforge.data.replay.hindsight import ACHIEVED, DESIRED, Her, Hindsight
 from reinforge.data.table import Table
-from reinforge.learner.minibatches import Sampled, Samples
+from reinforge.learner.minibatches import Samples
+from reinforge.learner.stacks import Minibatches
 from reinforge.policy import NetworkPolicy
 from reinforge.spaces.leaves import Arrays, empty_column
 from reinforge.spaces.ragged import ragged
@@ -163,8 +164,8 @@ class Replay(Samples):
         self.sampler.admit(self.table.append(table))
         self.has_steps = bool(table.trainable[-self.table.capacity :].any() or self.table.trainable.any())
 
-    def sample(self, size: int, count: int = 1) -> Iterator[Sampled]:
-        """Yields `count` minibatches of `size` steps each, or none while the buffer is empty."""
+    def sample(self, size: int, count: int = 1) -> Minibatches:
+        """Returns an iterator of `count` minibatches of `size` steps each, or none while the buffer is empty."""
         if self._priorities and isinstance(self.sampler, PrioritizedSampler):
             self.sampler.correction = float(self._priorities.correction)
         return super().sample(size, count if self.has_steps else 0)

@@ -1,13 +1,14 @@
 """Makes minibatches in which the agents that acted in the same step of an env stay together."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from reinforge.core.errors import SettingsError
 from reinforge.data.table import Table
 from reinforge.learner.minibatches import Splitter, gathered, places
-from reinforge.spaces.leaves import Array, Arrays
+from reinforge.learner.stacks import Stack
+from reinforge.spaces.leaves import Array
 
 
 def team_sequences(table: Table, wanted: Array, length: int, members: Array | None) -> tuple[Array, Array]:
@@ -51,12 +52,12 @@ def by_team(rollout: Table, wanted: Array, length: int, members: Array | None) -
     def flat(by_member: Array) -> Array:
         return by_member.reshape(len(by_member), -1, length).swapaxes(1, 2)
 
-    def split(table: Table, names: list[str], size: int, ordered: Callable[[int], Array]) -> Iterator[Arrays]:
+    def split(table: Table, names: list[str], size: int, ordered: Callable[[int], Array]) -> Stack:
         place, real = places(len(rows), size // rows[0].size, ordered)
         index = flat(rows[place])
         is_valid = flat(valid[place] & real[..., None, None])
         teams = np.arange(index.shape[2]) // rows.shape[1] * length + rollout["tick"][index] % length
-        for minibatch, team in zip(gathered(table, names, index, is_valid), teams, strict=True):
-            yield minibatch | {"team": team, "present": minibatch["valid"]}
+        columns = gathered(table, names, index, is_valid).columns
+        return Stack(columns | {"team": teams, "present": columns["valid"]})
 
     return split

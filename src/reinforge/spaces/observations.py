@@ -57,6 +57,16 @@ class ObservationReader:
         self._of_items = [leaf for leaf in self.leaves if leaf.whole]
         self._collections = wholes(self._of_items)
 
+    @property
+    def finite_columns(self) -> Sequence[str] | None:
+        """If `check` only requires some columns of float32 or float64 to be finite, their names."""
+        has_halves = any(
+            leaf.dtype not in (np.float32, np.float64) for leaf in self.leaves if leaf.name in self._floats
+        )
+        if self._discrete or self._masks or has_halves:
+            return None
+        return self._floats
+
     def allocate(self, count: int) -> Arrays:
         """Returns uninitialised columns of `count` rows: one for each leaf, and `mask` if there is one."""
         columns = {}

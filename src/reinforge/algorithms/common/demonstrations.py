@@ -1,6 +1,5 @@
 """Fills half of each minibatch from a dataset, as RLPD does (Ball et al. 2023)."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,8 @@ from torch import Tensor
 
 from reinforge.data.replay.sampling import SubsetSampler
 from reinforge.learner import Learner
-from reinforge.learner.minibatches import Sampled, Samples
+from reinforge.learner.minibatches import Samples
+from reinforge.learner.stacks import Minibatches, Stack
 from reinforge.spaces.leaves import Array
 
 DEMONSTRATED = "demonstrated"
@@ -18,10 +18,10 @@ DEMONSTRATED = "demonstrated"
 
 
 def _joined(first: Any, second: Any) -> Any:
-    """Joins two columns [time, batch, ...], which are tensors on a GPU."""
+    """Joins two columns [minibatches, time, batch, ...], which are tensors on a GPU."""
     if isinstance(first, Tensor):
-        return torch.cat([first, torch.as_tensor(second).to(first)], 1)
-    return np.concatenate([first, second], 1, dtype=first.dtype)
+        return torch.cat([first, torch.as_tensor(second).to(first)], 2)
+    return np.concatenate([first, second], 2, dtype=first.dtype)
 
 
 class Demonstrations:
@@ -40,19 +40,25 @@ class Demonstrations:
 
     def _filler(self, name: str, like: Any, batch: int) -> Array:
         """Returns what stands for a column that only rollouts have."""
-        shape = (like.shape[0], batch, *like.shape[2:])
+        shape = (*like.shape[:2], batch, *like.shape[3:])
         if name == "memory":
             return np.broadcast_to(self._policy.initial_memory()["memory"].numpy(force=True), shape).copy()
         return np.full(shape, name == "weight")
 
-    def sample(self, size: int, count: int) -> Iterator[Sampled]:
-        """Yields `count` minibatches of `size` steps each, whose first sequences are the buffer's."""
+    def _together(self, own: Stack, shown: Stack) -> Stack:
+        replayed = own.columns["valid"].shape[2]
+        batch = shown.columns["valid"].shape[2]
+        columns = {}
+        for name, column in own.columns.items():
+            if name not in shown.columns:
+                shown.columns[name] = self._filler(name, column, batch)
+            columns[name] = _joined(column, shown.columns[name])
+        columns[DEMONSTRATED] = np.tile(np.arange(replayed + batch) >= replayed, (len(own), 1, 1))
+        return Stack(columns, own.learned)
+
+    def sample(self, size: int, count: int) -> Minibatches:
+        """Returns `count` minibatches of `size` steps each, whose first sequences are the buffer's."""
         half = max(size // 2, 1)
-        for own, shown in zip(self._replay.sample(half, count), self._dataset.sample(half, count), strict=False):
-            batch = len(shown.starts)
-            for name, column in own.items():
-                if name not in shown:
-                    shown[name] = self._filler(name, column, batch)
-                own[name] = _joined(column, shown[name])
-            own[DEMONSTRATED] = np.arange(len(own.starts) + batch)[None] >= len(own.starts)
-            yield own
+        own = self._replay.sample(half, count)
+        shown = self._dataset.sample(half, count)
+        return Minibatches(map(self._together, own.stacks(), shown.stacks()))

@@ -1,7 +1,7 @@
 """What algorithms with a replay buffer share: its settings, the buffer itself and the pace of updates."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
@@ -15,8 +15,8 @@ from reinforge.core.settings import Count, Fraction, Natural, Positive
 from reinforge.data.replay.hindsight import AnyHer
 from reinforge.data.table import Table
 from reinforge.learner import Learner
-from reinforge.learner.minibatches import Sampled
 from reinforge.learner.replay import Replay
+from reinforge.learner.stacks import Minibatches
 from reinforge.policy import NetworkPolicy
 from reinforge.policy.exploration import Exploration, WarmUp
 
@@ -113,7 +113,7 @@ class ReplaySource(BatchSource):
         self._updates: int | None = 0
         self._demonstrations = Demonstrations(replay, learner) if learner.dataset else None
 
-    def sample(self, size: int, count: int) -> Iterator[Sampled]:
+    def sample(self, size: int, count: int) -> Minibatches:
         return (self._demonstrations or self.samples).sample(size, count)
 
     def _warmup_to_skip(self) -> int:

@@ -16,6 +16,7 @@ from reinforge.core.schedules import Rate
 from reinforge.core.settings import Fraction
 from reinforge.data.table import Table
 from reinforge.learner import Learner, Objective
+from reinforge.learner.stacks import Minibatches
 from reinforge.policy import Network, NetworkPolicy
 from reinforge.policy.acting import Acting
 from reinforge.policy.exploration import Exploration
@@ -25,7 +26,7 @@ from reinforge.policy.policy import DeployedCritic
 from reinforge.policy.statistics import RunningMeanStd
 from reinforge.policy.values import state_critic
 from reinforge.spaces import AgentSpec
-from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.leaves import Array
 
 # The pull toward the teacher at its strongest, against advantages of size 1.
 _TEACHER_PULL = 0.3
@@ -199,7 +200,7 @@ class ActorCritic(Objective):
             advantage = self.learner.standardized(advantage, advantage[trainable])
         table["advantage"] = advantage
 
-    def epochs(self, table: Table, count: int) -> Iterator[Iterator[Arrays]]:
+    def epochs(self, table: Table, count: int) -> Iterator[Minibatches]:
         """Computes the targets, then yields each epoch's minibatches, which cover every trainable row once."""
         if self.learner.is_imitating:
             self._labelled.add(table)

@@ -1,8 +1,8 @@
 """Advantages and value targets, computed backward along the `next` links of a table."""
 
 import numpy as np
-from numba import njit
 
+from reinforge.capture.loops import compiled
 from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.spaces.leaves import Array
@@ -16,7 +16,19 @@ def arriving_rewards(learner: Learner, table: Table) -> Array:
     return reward
 
 
-@njit(cache=True)
+@compiled
+def _generalized_advantages(
+    successor: Array, reward: Array, terminated: Array, value: Array, gamma: float, gae_lambda: float, advantage: Array
+) -> None:
+    for row in range(len(value) - 1, -1, -1):
+        following = successor[row]
+        if following >= 0:
+            future = 0.0
+            if not terminated[following]:
+                future = value[following] + gae_lambda * advantage[following]
+            advantage[row] = reward[following] + gamma * future - value[row]
+
+
 def generalized_advantages(
     successor: Array, reward: Array, terminated: Array, value: Array, gamma: float, gae_lambda: float
 ) -> Array:
@@ -25,18 +37,35 @@ def generalized_advantages(
     A = r + gamma * V(next) - V + gamma * lambda * A(next). The reward and `terminated` are read from the next row.
     """
     advantage = np.zeros(len(value), np.float32)
-    for row in range(len(value) - 1, -1, -1):
-        following = successor[row]
-        if following >= 0:
-            if terminated[following]:
-                future = 0.0
-            else:
-                future = value[following] + gae_lambda * advantage[following]
-            advantage[row] = reward[following] + gamma * future - value[row]
+    _generalized_advantages(successor, reward, terminated, value, gamma, gae_lambda, advantage)
     return advantage
 
 
-@njit(cache=True)
+@compiled
+def _v_trace(
+    successor: Array,
+    reward: Array,
+    terminated: Array,
+    value: Array,
+    rho: Array,
+    trace: Array,
+    gamma: float,
+    gae_lambda: float,
+    advantage: Array,
+    correction: Array,
+) -> None:
+    for row in range(len(value) - 1, -1, -1):
+        following = successor[row]
+        if following >= 0:
+            discount = gamma
+            if terminated[following]:
+                discount = 0.0
+            delta = reward[following] + discount * value[following] - value[row]
+            onward = discount * gae_lambda * correction[following]
+            advantage[row] = delta + onward
+            correction[row] = rho[row] * delta + trace[row] * onward
+
+
 def v_trace(
     successor: Array,
     reward: Array,
@@ -53,12 +82,5 @@ def v_trace(
     """
     advantage = np.zeros(len(value), np.float32)
     correction = np.zeros(len(value), np.float32)
-    for row in range(len(value) - 1, -1, -1):
-        following = successor[row]
-        if following >= 0:
-            discount = 0.0 if terminated[following] else gamma
-            delta = reward[following] + discount * value[following] - value[row]
-            onward = discount * gae_lambda * correction[following]
-            advantage[row] = delta + onward
-            correction[row] = rho[row] * delta + trace[row] * onward
+    _v_trace(successor, reward, terminated, value, rho, trace, gamma, gae_lambda, advantage, correction)
     return advantage, correction

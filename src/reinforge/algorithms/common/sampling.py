@@ -1,7 +1,8 @@
 """What all algorithms share that sample their minibatches, whether from a replay buffer or from a dataset."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,9 +13,11 @@ from reinforge.core.errors import SettingsError
 from reinforge.core.settings import Count, Natural, Positive
 from reinforge.data.table import Table
 from reinforge.learner import Learner, Objective
-from reinforge.learner.minibatches import Sampled, Samples
+from reinforge.learner.minibatches import Samples
+from reinforge.learner.minimizer import Minimizer
+from reinforge.learner.stacks import Minibatches
 from reinforge.policy import Network
-from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.leaves import Array
 
 _VALIDATION_STEPS = 2048
 
@@ -88,13 +91,16 @@ class BatchSource:
         """Takes an iteration's table, and returns the number of gradient steps to take now."""
         raise NotImplementedError
 
-    def sample(self, size: int, count: int) -> Iterator[Sampled]:
-        """Yields `count` minibatches of `size` steps each."""
+    def sample(self, size: int, count: int) -> Minibatches:
+        """Returns `count` minibatches of `size` steps each."""
         return self.samples.sample(size, count)
 
 
 class ReplayObjective(Objective):
-    """An objective that learns from sampled sequences. A subclass adds `learn`."""
+    """An objective that learns from sampled sequences. A subclass adds `minimizers_of`."""
+
+    priorities: ClassVar[str | None] = "error"
+    """The result of the first loss that has each step's TD error, if any."""
 
     def __init__(self, learner: Learner, source: BatchSource, minibatch_size: int) -> None:
         super().__init__(learner)
@@ -106,18 +112,19 @@ class ReplayObjective(Objective):
         """The number of minibatches that it has learned from."""
         return self.source.minibatches_used
 
-    def learn(self, minibatch: Arrays) -> Array | None:
-        """Takes the gradient steps for one minibatch. It may return each step's TD error, to update priorities."""
+    def minimizers_of(self, update: int) -> tuple[Minimizer, ...]:
+        """Returns the minimizers that take a step in turn on the minibatch of this number, counted from 1."""
         raise NotImplementedError
 
     def update(self, table: Table) -> None:
         source = self.source
-        for minibatch in source.sample(self._minibatch_size, source.receive(table)):
-            errors = self.learn(minibatch)
-            source.minibatches_used += 1
-            if errors is not None:
-                # Any further sequences are demonstrations, which have no priorities.
-                source.samples.update_priorities(minibatch, errors[:, : len(minibatch.starts)])
+        for stack in source.sample(self._minibatch_size, source.receive(table)).stacks():
+            first = self.updates + 1
+            start = 0
+            for minimizers, alike in groupby(map(self.minimizers_of, range(first, first + len(stack)))):
+                part = stack.part(start, start + len(list(alike)))
+                start += self.learner.minimize(Minibatches([part]), *minimizers, priorities=self.priorities)
+            source.minibatches_used += len(stack)
         self.learner.log("updates", self.updates)
         if len(source.held_out):
             self._validate()

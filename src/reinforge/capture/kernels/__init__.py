@@ -1,1 +1,1 @@
-"""The native kernels that tapes call. The set of kernels is fixed, so a new model needs no compilation."""
+"""The native kernels that tapes call, and the language in which they are written."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from reinforge.capture.kernels.formulas import NUMBERS
 from reinforge.capture.kernels.frame import Array, Frame, kernel
+from reinforge.capture.kernels.interpreter import BAD_INDEX
 from reinforge.capture.kernels.language import Number, Value
 
 # Moving an element needs only its size, so one integer type serves all dtypes of that size.
@@ -22,7 +23,7 @@ def define(module: Any) -> None:
 def _checked_index(frame: Frame, indices: Array, row: Value, column: Number) -> Value:
     index = indices.at(row, column).load("int64")
     with frame.code.when((index < 0) | (index >= frame.depth)):
-        frame.failed.store(frame.code.constant(1))
+        frame.failed.store(frame.code.constant(BAD_INDEX))
         frame.code.builder.ret_void()
     return index
 

@@ -3,15 +3,20 @@
 A program starts with a word that is set if it fails, and ends with a zero in place of a kernel's address.
 """
 
+import math
 from typing import Any
 
 from llvmlite import ir
 
 from reinforge.capture.kernels.frame import pointer, word
-from reinforge.capture.kernels.language import INT32, INT64, POINTER, Function, Value, Variable, call
+from reinforge.capture.kernels.language import BIT, INT32, INT64, POINTER, SIZES, Function, Value, Variable, call
 from reinforge.capture.kernels.processor import CACHE_LINE, has
 
 _SPINS_BEFORE_YIELDING = 50_000
+
+BAD_INDEX = 1
+NOT_FINITE = 2
+"""These are the values of a failed program's first word."""
 
 
 def define(module: Any) -> None:
@@ -34,7 +39,9 @@ def define(module: Any) -> None:
         with code.loop(times):
             code.call("run_instructions", program + 8, program)
 
+    _define_transfers(module)
     _define_run_thread(module)
+    _define_run_in_parallel(module)
     _define_synchronisation(module)
     if has("clflushopt"):
         _define_eviction(module)
@@ -43,6 +50,53 @@ def define(module: Any) -> None:
 def _load_shared(address: Value) -> Value:
     builder = address.builder
     return Value(builder, builder.load_atomic(builder.bitcast(address.raw, INT64.as_pointer()), "acquire", 8))
+
+
+def _define_transfers(module: Any) -> None:
+    """Defines the instructions that feed a program and take its results. Each moves its addresses on as it runs.
+
+    After the kernel's address and the length, "move" has a number of bytes, a target and its step, and a source and its
+    step. A check has a number of bytes, an address and its step. "call_program" has the address of a program.
+    """
+
+    def advanced(instruction: Value, index: int) -> Value:
+        address = pointer(instruction, index)
+        (instruction + 8 * index).store(word(instruction, index) + word(instruction, index + 1))
+        return address
+
+    with Function(module, "move", [POINTER, POINTER]) as code:
+        instruction, _ = code.arguments
+        is_volatile = Value(code.builder, BIT(0))
+        arguments = advanced(instruction, 3), advanced(instruction, 5), word(instruction, 2), is_volatile
+        call("llvm.memcpy.p0.p0.i64", ir.VoidType(), *arguments)
+    for dtype in ("float32", "float64"):
+        with Function(module, f"check_finite_{dtype}", [POINTER, POINTER]) as code:
+            instruction, failed = code.arguments
+            start = advanced(instruction, 3)
+            for index, width in code.cascade(word(instruction, 2) / SIZES[dtype], (8, 1)):
+                is_bad = ~(abs((start + index * SIZES[dtype]).load(dtype, width)) < math.inf)
+                with code.when(is_bad.apply("bitcast", ir.IntType(width)).differs(0)):
+                    failed.store(code.constant(NOT_FINITE))
+    with Function(module, "call_program", [POINTER, POINTER]) as code:
+        instruction, failed = code.arguments
+        code.call("run_instructions", pointer(instruction, 2) + 8, failed)
+
+
+def _define_run_in_parallel(module: Any) -> None:
+    """Defines the instruction that runs a pool's instructions on OpenMP's threads, and waits for them all.
+
+    Its arguments are the number of threads, the addresses of GOMP_parallel, "run_thread" and the pool's words, and the
+    address and size in bytes of the progress counters.
+    """
+    with Function(module, "run_in_parallel", [POINTER, POINTER]) as code:
+        instruction, failed = code.arguments
+        pool = pointer(instruction, 5)
+        with code.loop(word(instruction, 7), 0, CACHE_LINE) as offset:
+            (pointer(instruction, 6) + offset).store(code.constant(0))
+        threads = word(instruction, 2).convert("trunc", INT32)
+        code.call_address(word(instruction, 3), ir.VoidType(), pointer(instruction, 4), pool, threads, threads.like(0))
+        failed.store(word(pool, 0))
+        pool.store(code.constant(0))
 
 
 def _define_run_thread(module: Any) -> None:

@@ -239,10 +239,11 @@ class Variable:
 
 
 class Function:
-    """A native function under construction. It returns nothing, and ends with its `with` block."""
+    """A native function under construction. It ends with its `with` block, where a `result` is zero."""
 
-    def __init__(self, module: Any, name: str, parameters: Sequence[Any]) -> None:
-        function = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), name)
+    def __init__(self, module: Any, name: str, parameters: Sequence[Any], result: Any = None) -> None:
+        self._result = result
+        function = ir.Function(module, ir.FunctionType(result or ir.VoidType(), parameters), name)
         # The loops are shaped by hand; "optsize" keeps LLVM from unrolling and duplicating them.
         for attribute in ("noinline", "nounwind", "optsize"):
             function.attributes.add(attribute)
@@ -256,7 +257,10 @@ class Function:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.builder.ret_void()
+        if self._result is None:
+            self.builder.ret_void()
+        else:
+            self.builder.ret(self._result(0))
 
     def constant(self, number: float, dtype: str = "int64", width: int = 1) -> Value:
         return Value(self.builder, lanes_of(ELEMENTS[dtype], width)(None)).like(number)

@@ -28,10 +28,11 @@ def define(module: Any) -> None:
                 widths = (32, 8, 1)
             else:
                 widths = (8, 1)
-            _define_map(module, f"copy_{source}_{target}", partial(_cast, source, target), [target, source], widths)
+            _define_map(module, f"copy_{source}_{target}", partial(convert, source, target), [target, source], widths)
 
 
-def _cast(source: str, target: str, x: Value) -> Value:
+def convert(source: str, target: str, x: Value) -> Value:
+    """Converts a value from one dtype to another, as PyTorch does."""
     if source == target:
         return x
     if target == "bool":

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from reinforge.capture.loops import compiled
 from reinforge.core.errors import SettingsError
 from reinforge.data.replay.frames import FrameStore, is_stacked, may_be_stacked
 from reinforge.data.table import Table
@@ -18,6 +19,31 @@ _BOOKKEEPING = {
     "reward": np.float32,
     "terminated": np.bool_,
 }
+
+
+@compiled
+def _place(of_rollout: Array, serial: Array, written: int, successor: Array, predecessor: Array) -> int:
+    """Numbers the rollout's new rows in `serial` from `written` on, and returns the next number.
+
+    It unlinks the buffer's rows that they replace, and links them as `of_rollout`, the rollout's column `next`, says.
+    """
+    capacity = len(successor)
+    for row in range(len(serial)):
+        if serial[row] < 0:
+            place = written % capacity
+            if written >= capacity and successor[place] >= 0:
+                predecessor[successor[place]] = -1
+            successor[place] = -1
+            predecessor[place] = -1
+            serial[row] = written
+            written += 1
+    for row in range(len(serial)):
+        if of_rollout[row] >= 0:
+            place = serial[row] % capacity
+            following = serial[of_rollout[row]] % capacity
+            successor[place] = following
+            predecessor[following] = place
+    return written
 
 
 class ReplayBuffer(Table):
@@ -105,41 +131,30 @@ class ReplayBuffer(Table):
             self._allocate(
                 rollout.columns, [name for name in self._candidates if is_stacked(rollout[name], rollout["next"])]
             )
-        trainable = rollout.trainable
-        successors = rollout["next"][trainable]
-        serial = self._join(rollout, successors)
-        joined = serial >= 0
-        fresh = np.flatnonzero(~joined)
-        serial[fresh] = self.written + np.arange(len(fresh))
-        self.written += len(fresh)
+        serial = self._join(rollout)
+        joined = (serial >= 0).nonzero()[0]
+        fresh = (serial < 0).nonzero()[0]
+        self.written = _place(rollout["next"], serial, self.written, self["next"], self["previous"])
         place = serial % self.capacity
-
         replaced = place[fresh]
-        orphans = self["next"][replaced[serial[fresh] >= self.capacity]]
-        self["previous"][orphans[orphans >= 0]] = -1
-        self["next"][replaced] = self["previous"][replaced] = -1
-        for name in self.columns.keys() - {"next", "previous"}:
-            self[name][replaced] = rollout[name].take(fresh, axis=0)
+        for name, column in self.columns.items():
+            if name not in ("next", "previous"):
+                column[replaced] = rollout[name].take(fresh, 0)
         for name in self._filled_later:
-            self[name][place[joined]] = rollout[name][joined]
-        self["next"][place[trainable]] = place[successors]
-        self["previous"][place[successors]] = place[trainable]
+            self[name][place[joined]] = rollout[name].take(joined, 0)
         for name, store in self._stacks.items():
-            store.write(replaced, rollout[name].take(fresh, axis=0), self["previous"][replaced])
-
-        for row in np.flatnonzero(~trainable & ~rollout["last"]).tolist():
+            store.write(replaced, rollout[name].take(fresh, 0), self["previous"][replaced])
+        for row in rollout.open_rows().tolist():
             self._open[int(rollout["stream"][row])] = int(serial[row]), int(rollout["step"][row])
         return place
 
-    def _join(self, rollout: Table, successors: Array) -> Array:
+    def _join(self, rollout: Table) -> Array:
         """Returns, for each row that repeats an open row, the value of `written` when that was stored, and else -1."""
         # Forget the open rows that this rollout may overwrite. In time, this also drops those of envs that were lost.
         oldest = self.written + len(rollout) - self.capacity
         self._open = {stream: found for stream, found in self._open.items() if found[0] >= oldest}
         serial = np.full(len(rollout), -1)
-        first = np.ones(len(rollout), np.bool_)
-        first[successors] = False
-        for row in np.flatnonzero(first).tolist():
+        for row in rollout.first_rows().tolist():
             written, step = self._open.pop(int(rollout["stream"][row]), (-1, -1))
             if step == rollout["step"][row]:
                 serial[row] = written

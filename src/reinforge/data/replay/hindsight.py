@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from numba import njit
 from pydantic import BeforeValidator
 
+from reinforge.capture.loops import compiled
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import Function
 from reinforge.core.settings import Fraction, Settings, from_switch
@@ -41,25 +41,25 @@ class Her(Settings):
 AnyHer = Annotated[Her | None, BeforeValidator(from_switch)]
 
 
-@njit(cache=True)
-def _reachable(link: Array, row: int, most: int) -> tuple[int, int]:
-    """Follows a link at most this often, and returns the row reached and the number of steps taken."""
-    taken = 0
-    while taken < most and link[row] >= 0:
-        row = link[row]
-        taken += 1
-    return row, taken
+@compiled
+def _walk(link: Array, rows: Array, steps: Array) -> None:
+    """Moves each row along a link by at most its `steps`, and replaces those by the number taken."""
+    for index in range(len(rows)):
+        taken = 0
+        while taken < steps[index] and link[rows[index]] >= 0:
+            rows[index] = link[rows[index]]
+            taken += 1
+        steps[index] = taken
 
 
-@njit(cache=True)
 def goal_rows(successor: Array, predecessor: Array, starts: Array, fractions: Array, look_back: bool) -> Array:
     """Returns for each start a row that an action of its episode led to. A fraction of 1 gives the last such row."""
-    rows = np.empty(len(starts), np.int64)
-    most_back = _HORIZON if look_back else 0
-    for index in range(len(starts)):
-        first, earlier = _reachable(predecessor, starts[index], most_back)
-        count = _reachable(successor, first, earlier + _HORIZON)[1]
-        rows[index] = _reachable(successor, first, min(int(fractions[index] * count) + 1, count))[0]
+    rows = starts.copy()
+    earlier = np.full(len(rows), _HORIZON if look_back else 0)
+    _walk(predecessor, rows, earlier)
+    count = earlier + _HORIZON
+    _walk(successor, rows.copy(), count)
+    _walk(successor, rows, np.minimum((fractions * count).astype(np.int64) + 1, count))
     return rows
 
 

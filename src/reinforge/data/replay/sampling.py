@@ -4,12 +4,23 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from reinforge.capture.loops import compiled
 from reinforge.data.table import Table
 from reinforge.spaces.leaves import Array
 
 _SMALLEST_PRIORITY = 1e-6
+
+
+@compiled
+def _keep_trainable(successor: Array, count: int, candidates: Array, rows: Array, found: int) -> int:
+    """Turns numbers from 0 to 1 into rows below `count`, and adds those with a successor to the `found` ones."""
+    for index in range(len(candidates)):
+        row = int(candidates[index] * count)
+        if found < len(rows) and successor[row] >= 0:
+            rows[found] = row
+            found += 1
+    return found
 
 
 class UniformSampler:
@@ -24,9 +35,12 @@ class UniformSampler:
 
         The table needs a trainable row.
         """
-        rows = self._random.integers(len(self._table), size=(batches, size))
-        while (unusable := self._table["next"][rows] < 0).any():
-            rows[unusable] = self._random.integers(len(self._table), size=np.count_nonzero(unusable))
+        rows = np.empty((batches, size), np.int64)
+        found = 0
+        while found < rows.size:
+            # A few more than are needed, so that one draw is mostly enough.
+            candidates = self._random.random(rows.size - found + rows.size // 8 + 1)
+            found = _keep_trainable(self._table["next"], len(self._table), candidates, rows.ravel(), found)
         return rows, None
 
     def admit(self, rows: Array) -> None:
@@ -53,7 +67,7 @@ class SubsetSampler(UniformSampler):
         return self._rows[self._random.integers(len(self._rows), size=(batches, size))], None
 
 
-@njit(cache=True)
+@compiled
 def _assign(tree: Array, rows: Array, priorities: Array) -> None:
     """Sets the priorities of these rows in the sum tree, and updates the sums above them."""
     for index in range(len(rows)):
@@ -64,10 +78,9 @@ def _assign(tree: Array, rows: Array, priorities: Array) -> None:
             tree[node] = tree[2 * node] + tree[2 * node + 1]
 
 
-@njit(cache=True)
-def _descend(tree: Array, masses: Array) -> Array:
-    """Returns, for each mass, the row at which the sum tree's cumulative priority reaches it."""
-    rows = np.empty(len(masses), np.int64)
+@compiled
+def _descend(tree: Array, masses: Array, rows: Array) -> None:
+    """Finds, for each mass, the row at which the sum tree's cumulative priority reaches it."""
     for index in range(len(masses)):
         node = 1
         mass = masses[index]
@@ -78,7 +91,6 @@ def _descend(tree: Array, masses: Array) -> Array:
                 mass -= tree[node]
                 node += 1
         rows[index] = node - len(tree) // 2
-    return rows
 
 
 class PrioritizedSampler(UniformSampler):
@@ -96,7 +108,8 @@ class PrioritizedSampler(UniformSampler):
 
     def draw(self, batches: int, size: int) -> tuple[Array, Array]:
         masses = (np.arange(size) + self._random.random((batches, size))) * (self._tree[1] / size)
-        rows = _descend(self._tree, masses.ravel()).reshape(batches, size)
+        rows = np.empty((batches, size), np.int64)
+        _descend(self._tree, masses.ravel(), rows.ravel())
         priorities = self._priorities[rows]
         return rows, ((priorities.min(1, keepdims=True) / priorities) ** self.correction).astype(np.float32)
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 
+from reinforge.capture.loops import compiled
 from reinforge.data.replay.hindsight import DESIRED, Hindsight
 from reinforge.data.table import Table
 from reinforge.spaces.leaves import Array, Arrays
@@ -16,30 +16,52 @@ COSTS = "costs"
 """The column [length, batch, constraints] with the discounted sums of costs, which go with those of rewards."""
 
 
-@njit(cache=True)
+@compiled
+def _follow(link: Array, rows: Array) -> None:
+    for step in range(1, len(rows)):
+        for sequence in range(rows.shape[1]):
+            row = rows[step - 1, sequence]
+            if link[row] >= 0:
+                row = link[row]
+            rows[step, sequence] = row
+
+
 def follow(link: Array, start: Array, count: int) -> Array:
     """Returns the rows, [count + 1, batch], reached by following `link`. Where a chain ends, its last row repeats."""
     rows = np.empty((count + 1, len(start)), np.int64)
     rows[0] = start
-    for step in range(count):
-        for sequence in range(len(start)):
-            row = rows[step, sequence]
-            rows[step + 1, sequence] = link[row] if link[row] >= 0 else row
+    _follow(link, rows)
     return rows
 
 
-def n_step_returns(reward: Array, moved: Array, gamma: float, n_step: int) -> tuple[Array, Array]:
-    """Returns the discounted sum of up to n rewards from each time step, and how many rewards went into it.
-
-    The inputs have the shape [length + n - 1, batch].
-    """
+def n_step_returns(reward: Array, gamma: float, n_step: int) -> Array:
+    """Returns the discounted sum of n rewards from each time step, given [length + n - 1, batch] of them."""
     length = len(reward) - n_step + 1
     total = reward[:length].astype(np.float32)
-    taken = moved[:length].astype(np.int64)
     for ahead in range(1, n_step):
         total += gamma**ahead * reward[ahead : ahead + length]
-        taken += moved[ahead : ahead + length]
-    return total, taken
+    return total
+
+
+@compiled
+def _find_bootstraps(rows: Array, terminated: Array, gamma: float, time: Array, row: Array, discount: Array) -> None:
+    """Finds for each step [length, batch] the `time` and the `row` that it bootstraps from, and that row's `discount`.
+
+    It lies n steps on, or where the sequence's rows [length + n, batch] stop moving.
+    """
+    n_step = len(rows) - len(time)
+    for step in range(len(time)):
+        for sequence in range(rows.shape[1]):
+            reached = step
+            factor = 1.0
+            while reached < step + n_step and rows[reached + 1, sequence] != rows[reached, sequence]:
+                reached += 1
+                factor *= gamma
+            if terminated[reached, sequence]:
+                factor = 0.0
+            time[step, sequence] = reached
+            row[step, sequence] = rows[reached, sequence]
+            discount[step, sequence] = factor
 
 
 @dataclass(frozen=True)
@@ -75,12 +97,12 @@ class Sequences:
         reward = np.zeros(moved.shape, np.float32)
         new_rewards = relabelled.reward[moved] if relabelled else None
         reward[moved] = self.rewards(table, rows[:-1][moved], new_rewards)
-        columns["reward"], taken = n_step_returns(reward, moved, self.gamma, self.n_step)
-        position = np.arange(self.length)[:, None] + taken
-        place = position, np.arange(len(start))
+        columns["reward"] = n_step_returns(reward, self.gamma, self.n_step)
         now = rows[: self.length]
-        bootstrap = rows[place]
-        columns["discount"] = np.where(terminated[place], 0, self.gamma**taken).astype(np.float32)
+        position = np.empty_like(now)
+        bootstrap = np.empty_like(now)
+        columns["discount"] = np.empty(now.shape, np.float32)
+        _find_bootstraps(rows, terminated, self.gamma, position, bootstrap, columns["discount"])
         columns["valid"] = moved[: self.length]
         if self.recurrent:
             columns["position"] = position
@@ -94,7 +116,7 @@ class Sequences:
         columns |= table.gather(self.outputs, now)
         if SPENT in self.outputs:
             del columns[SPENT]
-            columns[COSTS] = n_step_returns(np.diff(table[SPENT][rows], axis=0), moved, self.gamma, self.n_step)[0]
+            columns[COSTS] = n_step_returns(np.diff(table[SPENT][rows], axis=0), self.gamma, self.n_step)
         if "mask" in self.outputs:
             columns["bootstrap_mask"] = table["mask"].take(bootstrap, axis=0)
         return columns

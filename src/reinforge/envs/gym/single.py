@@ -14,14 +14,14 @@ from reinforge.core.seeding import derive_seed
 from reinforge.envs import lasting
 from reinforge.envs.adapter import NewAgent, Rows, StepResult
 from reinforge.envs.attributes import set_attributes
-from reinforge.envs.episodes import Episode, EpisodeLedger
+from reinforge.envs.episodes import EpisodeLedger
 from reinforge.envs.errors import OLD_API, another_copy, env_error
 from reinforge.envs.fixed_spaces import FixedActionSpace
 from reinforge.envs.info import ONLY_AGENT, EnvInfo
 from reinforge.envs.infos import final_numbers
 from reinforge.envs.randomness import OwnGenerators
 from reinforge.envs.restoring import REPLAY_LIMIT, report_restarts, same_rows
-from reinforge.envs.unroll import Replayable, Segment, UnrollingAdapter, Wiring, unroll
+from reinforge.envs.unroll import Endings, Replayable, Segment, UnrollingAdapter, Wiring, unroll
 from reinforge.spaces import ActionWriter, AgentSpec, ObservationReader, SpaceViolation
 from reinforge.spaces.leaves import Array, Arrays, concatenate
 from reinforge.spaces.spec import mask_in
@@ -122,6 +122,7 @@ class SingleEnvs(UnrollingAdapter):
         self._reader = ObservationReader(spec)
         self._writer = ActionWriter(spec)
         self.readers = [self._reader]
+        self.finite_columns = self._reader.finite_columns
         self.info = EnvInfo(len(self._envs), [spec], unrolls_on="tape")
         self._has_mask_method = spec.mask == "method"
         self._write: Callable[[Arrays, int, Any, Any], None]
@@ -155,16 +156,25 @@ class SingleEnvs(UnrollingAdapter):
         return StepResult([Rows(self._slots, self._ready)], joined=joined)
 
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
-        self._history.append(actions[0])
+        columns = {name: np.empty(column.shape, column.dtype) for name, column in self._ready.items()}
+        endings = self.advance(actions[0], columns)
+        self.check(columns)
+        ready = [Rows(self._slots, columns)]
+        if endings is None:
+            return StepResult(ready, self.num_envs)
+        return StepResult(ready, self.num_envs, [(0, endings.rows)], endings.episodes, endings.joined)
+
+    def advance(self, actions: Sequence[Array], columns: Arrays) -> Endings | None:
+        """Steps the envs. It fills `columns` with the rows that then wait, which it does not check."""
+        self._history.append(actions)
         self._clock += 1
         ledgers = self._ledgers
-        columns = self._reader.allocate(len(ledgers))
         write = self._write
-        rewards = []
+        rewards = columns["reward"]
         ended = []
         env_index = 0
         try:
-            for env_index, action in enumerate(self._writer.split(actions[0])):
+            for env_index, action in enumerate(self._writer.split(actions)):
                 result = self._envs[env_index].step(action)
                 try:
                     observation, reward, terminated, truncated, info = result
@@ -172,7 +182,7 @@ class SingleEnvs(UnrollingAdapter):
                     check_step(result)
                     raise
                 reward = read_reward(reward)
-                rewards.append(reward)
+                rewards[env_index] = reward
                 ledgers[env_index].add(reward, info)
                 if terminated is not False or truncated is not False:
                     terminated = read_flag(terminated)
@@ -184,20 +194,20 @@ class SingleEnvs(UnrollingAdapter):
                 self._write_final(columns, env_index, observation, info, terminated)
         except Exception as error:
             raise self._error(error, env_index) from error
-        columns["reward"] = np.array(rewards)
-        changes = self._end_episodes(columns, ended) if ended else ()
-        self._check(columns, self._slots)
+        endings = self._end_episodes(columns, ended) if ended else None
         self._ready = columns
-        return StepResult([Rows(self._slots, columns)], len(ledgers), *changes)
+        return endings
+
+    def check(self, columns: Arrays) -> None:
+        self._check(columns, self._slots)
 
     def unroll(
         self, tape: Replayable, wiring: Wiring, state: Arrays, steps: int, own: slice = slice(None)
     ) -> tuple[Segment, StepResult]:
-        return unroll(self, self._ready, tape, wiring, state, steps, own)
+        segment, ready = unroll(self, self._ready, tape, wiring, state, steps, own)
+        return segment, StepResult([Rows(self._slots, ready)])
 
-    def _end_episodes(
-        self, columns: Arrays, ended: list[tuple[int, bool, dict[str, float]]]
-    ) -> tuple[list[tuple[int, Rows]], list[Episode], list[NewAgent]]:
+    def _end_episodes(self, columns: Arrays, ended: list[tuple[int, bool, dict[str, float]]]) -> Endings:
         """Moves the final rows out of `columns`, and puts the first rows of new episodes in their place."""
         env_indices = np.array([env_index for env_index, _, _ in ended])
         final = {name: column.take(env_indices, axis=0) for name, column in columns.items()}
@@ -213,7 +223,7 @@ class SingleEnvs(UnrollingAdapter):
             else:
                 self._generators[env_index] = getattr(_bit_generator(self._envs[env_index]), "state", {})
                 joined.append(self._begin(columns, env_index, seed=None))
-        return [(0, Rows(env_indices, final))], episodes, joined
+        return Endings(Rows(env_indices, final), episodes, joined)
 
     def _begin(self, columns: Arrays, env_index: int, seed: int | None) -> NewAgent:
         self._ledgers[env_index] = EpisodeLedger()
@@ -271,7 +281,7 @@ class SingleEnvs(UnrollingAdapter):
                 self._seeds[env_index] = derive_seed(self._seeds[env_index], self._clock)
                 self._generators[env_index] = None
                 joined.append(self._begin(self._ready, env_index, self._seeds[env_index]))
-        self._check(self._ready, self._slots)
+        self.check(self._ready)
         report_restarts(len(joined), self.num_envs)
         return StepResult([Rows(self._slots, self._ready)], joined=joined)
 

@@ -10,9 +10,10 @@ import gymnasium as gym
 from reinforge.envs.adapter import StepResult
 from reinforge.envs.gym.single import Env, SingleEnvs, check_step, reset_env
 from reinforge.envs.info_columns import InfoColumns, storable_columns
+from reinforge.envs.unroll import Endings
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.ragged import ragged
-from reinforge.spaces.step_infos import INFO, info_cell, reads_info
+from reinforge.spaces.step_infos import GIVEN, INFO, info_cell, reads_info
 
 
 def needs_infos(env: Env, keeps: str) -> bool:
@@ -75,14 +76,17 @@ class EnvsWithInfos(SingleEnvs):
     def _cells(self) -> Arrays:
         return {name: ragged(info_cell(env.of_step) for env in self._noting) for name in self.info.hindsight_columns}
 
-    def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
-        result = super().step(actions)
-        self._ready |= self._present_columns() | self._cells()
-        for _, rows in result.finished:
-            rows.columns.update(self._wanted.spent(episode.totals for episode in result.episodes))
+    def advance(self, actions: Sequence[Array], columns: Arrays) -> Endings | None:
+        endings = super().advance(actions, columns)
+        for name, column in (self._present_columns() | self._cells()).items():
+            columns[name][...] = column
+        if endings:
+            ended, final = endings.rows
+            final.pop(GIVEN, None)
+            final |= self._wanted.spent(episode.totals for episode in endings.episodes)
             for name in self.info.hindsight_columns:
-                rows.columns[name] = self._ready[name][rows.slot]
-        return result
+                final[name] = columns[name][ended]
+        return endings
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"ready": storable_columns(self._ready)}
