@@ -67,6 +67,37 @@ def convolutions(x, y):
     ]
 
 
+def poolings(x):
+    # Rounding makes ties, of which the first must get the gradient.
+    images = [x[None], (x + x.detach().round() - x.detach())[None].contiguous(memory_format=torch.channels_last)]
+    results = []
+    for image in images:
+        results += functional.max_pool2d(image, 3, 2, 1, return_indices=True)
+        results.append(functional.max_pool2d(image, (2, 1)))
+        results.append(functional.avg_pool2d(image, (3, 2), (2, 1), 1))
+        results.append(functional.avg_pool2d(image, (2, 1), divisor_override=3))
+    return results
+
+
+def attentions(x, y):
+    query, key = x[None].contiguous() / 2, y[None].contiguous() / 2
+    # The first query sees no key.
+    seen = (key[..., 0][..., None, :] > 0) & (torch.arange(x.shape[1])[:, None] > 0)
+    return [
+        functional.scaled_dot_product_attention(query, key, query + key),
+        functional.scaled_dot_product_attention(query[:, :, 1:], key, key, is_causal=True, scale=0.1),
+        functional.scaled_dot_product_attention(query, key, query, seen),
+    ]
+
+
+def activated(x, y):
+    """Each product ends in an activation, or in its backward pass."""
+    image = functional.conv1d(x / 4, y[..., :1] / 4).relu()
+    left, right = (it.flatten(0, 1)[:9].repeat(1, 2) / 4 for it in (x, y))
+    square = left.T @ right
+    return [image, (left @ square).relu() @ square, (left @ square).tanh() @ square, (right @ square).relu_()]
+
+
 def with_out(x, y):
     joined, product = x.new_empty((2 * len(x), *x.shape[1:])), torch.empty_like(x)
     return torch.cat([x, y], out=joined), torch.mul(x, y, out=product)
@@ -254,5 +285,13 @@ add(
     one_hot=lambda x: functional.one_hot(indices(x, x.shape[:2], 5), 5),
 )
 add(NUMBERS, "cube", gradient=False, with_out=with_out)
-add(("float32",), "cube", special=False, convolution=convolutions)
+add(
+    ("float32",),
+    "cube",
+    special=False,
+    convolution=convolutions,
+    pooling=poolings,
+    attention=attentions,
+    activated=activated,
+)
 add(("float32",), "cube", special=False, gradient=False, adam=adam, noise=noise)

@@ -99,6 +99,22 @@ def test_tape_matches_eager(name):
                 np.testing.assert_allclose(mine, theirs, tolerance, tolerance, err_msg=where, strict=True)
 
 
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+@pytest.mark.parametrize("name", CASES)
+def test_fusing_changes_no_bit(name):
+    # Compiling takes a while, so each case has a few of its layouts and dtypes, and different cases have other ones.
+    tapes = captured(name)
+    for _, unfused, draws in tapes[len(name) % 3 :: max(len(tapes) // 2, 1)]:
+        fused = Tape(unfused.recording)
+        fused.fuse()
+        for arrays in draws:
+            unfused.recording.before.restore()
+            expected = unfused.run(arrays)
+            unfused.recording.before.restore()
+            for mine, theirs in zip(fused.run(arrays), expected, strict=True):
+                np.testing.assert_array_equal(mine, theirs, strict=True)
+
+
 @pytest.mark.slow
 def test_every_rule_has_a_case():
     tapes = [tape for name in CASES for _, tape, _ in captured(name)]
@@ -111,7 +127,7 @@ def test_every_kernel_has_a_case():
     tapes = [tape for name in CASES for _, tape, _ in captured(name)]
     used = {getattr(entry, "kernel", None) for tape in tapes for entry in tape.entries}
     defined = {function.name for function in write_module().functions if not function.is_declaration}
-    prefixes = "run_", "repeat_", "tiles_", "pack", "wait_", "signal_", "evict"
+    prefixes = "run_", "repeat_", "tiles_", "pack", "wait_", "signal_", "evict", "move", "check_", "call_"
     helpers = {name for name in defined if name.startswith(prefixes)}
     untested = defined - helpers - used
     assert not untested

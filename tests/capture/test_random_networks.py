@@ -7,6 +7,8 @@ from torch import nn
 from torch.nn import functional
 
 from reinforge.capture import CapturedFunction
+from reinforge.capture.tape import Tape
+from reinforge.capture.tracer import record
 
 # Each layer maps two tensors [batch, width] and a weight [width, width] to one such tensor.
 LAYERS = {
@@ -68,3 +70,10 @@ def test_outputs_and_gradients_agree_on_one_thread_and_on_several(seed, always_t
     expected, alone, together = results("eager", 1), results("captured", 1), results("captured", 2 + seed % 2)
     torch.testing.assert_close(alone, expected, rtol=1e-3, atol=1e-4, msg=lambda text: f"{layers}: {text}")
     torch.testing.assert_close(together, alone, rtol=0, atol=0, msg=lambda text: f"{layers}: {text}")
+    for threads in (1, 2 + seed % 2):
+        torch.set_num_threads(threads)
+        tape = Tape(record(function, [torch.tensor(inputs[0])])[0])
+        tape.fuse()
+        fused = list(zip(*tape.scan([inputs]), strict=True))
+        fused = [tuple(map(np.asarray, outputs)) for outputs in fused]
+        torch.testing.assert_close(fused, alone, rtol=0, atol=0, msg=lambda text: f"fused {layers}: {text}")

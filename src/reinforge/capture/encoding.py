@@ -30,7 +30,7 @@ def loops_of(instruction: Instruction) -> list[Axis]:
     """Returns the axes other than depth, innermost first: columns, rows, batch, and any further ones."""
     operands = (*instruction.writes, *instruction.reads)
     shape = operands[0].shape
-    if instruction.kernel == "matmul_float32":
+    if instruction.fused or instruction.family == "matmul":
         axes = _unmerged_axes(operands)
     else:
         axes = coalesce(operands, range(len(shape) - 1))
@@ -49,14 +49,15 @@ def encode(instruction: Instruction, addresses: Mapping[int, int]) -> list[int]:
 
     A kernel loops over three axes. If there are more, the instruction is repeated for each position along them.
     """
-    if instruction.kernel == "convolve_float32":
+    if instruction.family == "convolve":
         return _encode_convolution(instruction, addresses)
     operands = (*instruction.writes, *instruction.reads)
     columns, rows, batch, *outer = loops_of(instruction)
     length = 8 * (HEADER_WORDS + OPERAND_WORDS * len(operands))
+    kernel = instruction.fused.address if instruction.fused else address_of(instruction.kernel)
     words = []
     for position in itertools.product(*(range(size) for size, _ in reversed(outer))):
-        words += [address_of(instruction.kernel), length, batch[0], rows[0], columns[0], operands[0].shape[-1]]
+        words += [kernel, length, batch[0], rows[0], columns[0], operands[0].shape[-1]]
         for index, operand in enumerate(operands):
             address = addresses[operand.buffer] + operand.offset
             for step, (_, strides) in zip(position, reversed(outer), strict=True):
@@ -72,7 +73,7 @@ def _encode_convolution(instruction: Instruction, addresses: Mapping[int, int]) 
     rest give the depth.
     """
     operands = (*instruction.writes, *instruction.reads)
-    out, _, patches, _ = operands
+    out, _, patches, *_ = operands
     axes = [axis for axis in range(out.ndim) if axis != out.ndim - 2 and out.shape[axis] > 1]
     tables = []
     strides = []

@@ -102,12 +102,27 @@ class Operand(NamedTuple):
         return torch.empty(0, dtype=self.dtype).set_(storage, (start + self.offset) // item, self.shape, strides)
 
 
+class Fused(NamedTuple):
+    """Machine code that was compiled for a chain of instructions."""
+
+    address: int
+    nanoseconds: float
+    """An estimate of its time for each element."""
+
+
 class Instruction(NamedTuple):
     """One call of a native kernel. Its operands all have one shape, whose last axis is the kernel's depth."""
 
     kernel: str
     writes: tuple[Operand, ...]
     reads: tuple[Operand, ...]
+    fused: Fused | None = None
+    """The code that runs in the place of a kernel. The axes are then batch, rows, columns and a depth of 1."""
+
+    @property
+    def family(self) -> str:
+        """The first word of the kernel's name, such as "matmul" or "copy"."""
+        return self.kernel.partition("_")[0]
 
 
 class Call(NamedTuple):

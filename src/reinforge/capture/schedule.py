@@ -45,7 +45,9 @@ def duration(instruction: Instruction) -> float:
     target = instruction.writes[0]
     family = kernel.rpartition("_")[0]
     elements = target.size
-    if family in ("matmul", "convolve"):
+    if instruction.fused:
+        per_element = instruction.fused.nanoseconds
+    elif instruction.family in ("matmul", "convolve"):
         columns = target.shape[-2]
         per_element = _PER_MULTIPLY_ADD * max(1, 12 / columns)
     elif family == "adam":
@@ -79,7 +81,7 @@ def _cut(instruction: Instruction, threads: int) -> list[Instruction]:
         length = min(step, size - start)
         writes = tuple(operand.narrow(axis, start, length) for operand in instruction.writes)
         reads = tuple(operand.narrow(axis, start, length) for operand in instruction.reads)
-        parts.append(Instruction(instruction.kernel, writes, reads))
+        parts.append(instruction._replace(writes=writes, reads=reads))
     return parts
 
 

@@ -1,6 +1,7 @@
 """Turns a recording into a tape: optimised instructions, with memory of their own, that are ready to replay."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -11,17 +12,24 @@ import torch
 from numpy.typing import NDArray
 
 from reinforge.capture.autotune import Autotuner
+from reinforge.capture.fusion import Fusion
 from reinforge.capture.lowering import lower
 from reinforge.capture.operands import Entry, Instruction, Operand
 from reinforge.capture.passes import drop_dead, fold_constants, skip_copies
 from reinforge.capture.plans import ThreadPlan, addresses_of, layouts_of, tensor_at, work_of
 from reinforge.capture.portable import PortableTape
+from reinforge.capture.product_passes import merge_activations, pack_once
 from reinforge.capture.scratch import buffer_sizes
 from reinforge.capture.segments import program_of
 from reinforge.capture.sharing import make_portable, rows_are_independent
 from reinforge.capture.tracer import Recording, bytes_of
 from reinforge.capture.transfers import Transfers
 from reinforge.capture.watch import watch
+
+# Fusing saves about a tenth of a tape's time. So it waits until the tape has run for this many seconds if its code is
+# cached, and for the second number if that must be compiled.
+_WORTH_FUSING = 0.3
+_WORTH_COMPILING = 4.0
 
 
 def _operands(entries: Iterable[Entry]) -> Iterable[Operand]:
@@ -59,6 +67,7 @@ class Tape:
         outputs = {operand.buffer for operand in recording.outputs}
         pinned = {*recording.shared, *outputs, *(operand.buffer for operand in recording.inputs)}
         entries = skip_copies(drop_dead(builder.entries, {*recording.shared, *outputs}), pinned)
+        entries = pack_once(merge_activations(entries, pinned, builder.literals), builder)
         once, self.entries = fold_constants(entries, builder.literals, pinned - outputs)
 
         # Inputs, outputs and constants have memory of their own. Everything else shares the scratch memory.
@@ -84,15 +93,36 @@ class Tape:
         self.seconds = work_of(self.entries) / 1e9
         """An estimate of the time that the native instructions take on one thread."""
 
-        scratch = {buffer: size for buffer, size in sizes.items() if buffer not in lasting}
-        self._layouts = layouts_of(self.entries, scratch)
-        (workspace or Workspace()).admit(self, max(layout.size for layout in self._layouts))
+        self._scratch = {buffer: size for buffer, size in sizes.items() if buffer not in lasting}
+        self._workspace = workspace or Workspace()
+        self._seconds_run = 0.0
+        self._fuses_at = _WORTH_FUSING
+        self._lay_out(self.entries)
+
+    def _lay_out(self, entries: Sequence[Entry]) -> None:
+        self._layouts = layouts_of(entries, self._scratch)
+        self._workspace.admit(self, max(layout.size for layout in self._layouts))
+
+    def fuse(self) -> None:
+        """From now on, replays code that is compiled for this tape. The results stay the same to the bit."""
+        self._fuses_at = math.inf
+        self._lay_out(self._fusion.entries())
+
+    @cached_property
+    def _fusion(self) -> Fusion:
+        return Fusion(self.entries, self._places.keys())
+
+    def _fuse_if_worth_it(self) -> None:
+        if self._seconds_run >= _WORTH_COMPILING or self._fusion.is_cached:
+            self.fuse()
+        else:
+            self._fuses_at = _WORTH_COMPILING
 
     def plan_in(self, scratch_memory: torch.UntypedStorage) -> None:
         """Makes the tape ready to replay, with its temporaries in this memory."""
         self.plans = [ThreadPlan(layout, self._places, scratch_memory) for layout in self._layouts]
         self._autotuner = Autotuner(len(self.plans))
-        self.replay: Callable[[], None] = partial(self.repeat, 1)
+        self.replay: Callable[[], None] = partial(self._repeat, 1, None)
         """Runs the tape on the arrays `inputs`, and leaves its results in `outputs`."""
         if len(self.plans) == 1:
             self.replay = self.plans[0].run
@@ -127,7 +157,16 @@ class Tape:
             tensor_at(self._places, operand).numpy()[...] = values
 
     def repeat(self, times: int, transfers: Transfers | None = None) -> None:
-        """Replays the tape several times, each between the transfers if there are any."""
+        """Replays the tape several times, each between the transfers if there are any.
+
+        A tape that has run like this for long enough is fused first. Single replays never wait for that.
+        """
+        if self._seconds_run >= self._fuses_at:
+            self._fuse_if_worth_it()
+        self._seconds_run += times * self.seconds
+        self._repeat(times, transfers)
+
+    def _repeat(self, times: int, transfers: Transfers | None) -> None:
         plans = self.plans
         if len(plans) == 1:
             plans[0].repeat(times, transfers)

@@ -60,10 +60,8 @@ class ObservationReader:
     @property
     def finite_columns(self) -> Sequence[str] | None:
         """If `check` only requires some columns of float32 or float64 to be finite, their names."""
-        has_halves = any(
-            leaf.dtype not in (np.float32, np.float64) for leaf in self.leaves if leaf.name in self._floats
-        )
-        if self._discrete or self._masks or has_halves:
+        dtypes = {leaf.dtype.name for leaf in self.leaves if leaf.name in self._floats}
+        if self._discrete or self._masks or dtypes - {"float32", "float64"}:
             return None
         return self._floats
 

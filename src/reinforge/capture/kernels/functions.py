@@ -12,6 +12,10 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23
 _ROUNDER_BITS = 0x4B400000
 _SQRT_HALF_BITS = 0x3F3504F3
+# A minimax fit of tanh(x) / x by two polynomials in x * x, up to where tanh rounds to 1. Its relative error is 2e-8.
+_TANH_SATURATES = 9.02
+_TANH_NUMERATOR = 1.0, 0.133826867, 0.0034974576, 2.063582e-05, 1.33842866e-08
+_TANH_DENOMINATOR = 1.0, 0.467160076, 0.0258843601, 0.000328851718, 7.79024731e-07
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -55,14 +59,19 @@ def expm1(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     if x.element != FLOAT32:
         return x.libm("tanh")
-    n, p = _split_exp((x + x).at_least(-20).at_most(20))
-    scale = _power_of_two(n)
-    grown = scale.muladd(p, scale - 1)
-    return grown / (grown + 2)
+    x = x.at_least(-_TANH_SATURATES).at_most(_TANH_SATURATES)
+    square = x * x
+    ratio = x * _polynomial(square, _TANH_NUMERATOR) / _polynomial(square, _TANH_DENOMINATOR)
+    return ratio.at_least(-1).at_most(1)
 
 
 def sigmoid(x: Value) -> Value:
-    return 1 / (1 + exp(-x))
+    if x.element != FLOAT32:
+        return 1 / (1 + exp(-x))
+    vanishes = x < -88
+    n, p = _split_exp(where(vanishes, 0, -x.at_most(20)))
+    scale = _power_of_two(n)
+    return where(vanishes, 0, 1 / scale.muladd(p, scale + 1))
 
 
 def log(x: Value) -> Value:

@@ -173,6 +173,12 @@ class Value:
 
     def libm(self, name: str, *others: "Value") -> "Value":
         """Calls a function of the C library, which takes one number at a time."""
+        if self.width > 1:
+            results = self
+            for lane in range(self.width):
+                result = self.shuffle([lane]).libm(name, *(other.shuffle([lane]) for other in others))
+                results = results.apply("insert_element", result.raw, INT32(lane))
+            return results
         if self.element == FLOAT32:
             name += "f"
         return call(name, self.element, self, *others)

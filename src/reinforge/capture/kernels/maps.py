@@ -1,16 +1,27 @@
 """Element-wise kernels: one for each formula and dtype, and a copy between every two dtypes."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 from reinforge.capture.kernels.formulas import FORMULAS
 from reinforge.capture.kernels.frame import kernel
 from reinforge.capture.kernels.language import BYTE, ELEMENTS, INT64, SIZES, Value, where
 
 
-def define(module: Any) -> None:
-    """Adds the element-wise kernels and the copies to an LLVM module."""
+class Map(NamedTuple):
+    """An element-wise kernel."""
+
+    compute: Callable[..., Value]
+    dtypes: list[str]
+    """That of the result, and then those of the inputs."""
+    widths: Sequence[int]
+
+
+@cache
+def all_maps() -> dict[str, Map]:
+    """Returns every element-wise kernel and copy, by name."""
+    maps = {}
     for name, formula in FORMULAS.items():
         for dtype in formula.dtypes:
             inputs = ["bool" if parameter == "mask" else dtype for parameter in formula.parameters]
@@ -21,14 +32,21 @@ def define(module: Any) -> None:
             else:
                 widths = (8, 1)
             output = "bool" if formula.is_predicate else dtype
-            _define_map(module, f"{name}_{dtype}", formula.compute, [output, *inputs], widths)
+            maps[f"{name}_{dtype}"] = Map(formula.compute, [output, *inputs], widths)
     for source in ELEMENTS:
         for target in ELEMENTS:
             if source == target == "float32":
                 widths = (32, 8, 1)
             else:
                 widths = (8, 1)
-            _define_map(module, f"copy_{source}_{target}", partial(convert, source, target), [target, source], widths)
+            maps[f"copy_{source}_{target}"] = Map(partial(convert, source, target), [target, source], widths)
+    return maps
+
+
+def define(module: Any) -> None:
+    """Adds the element-wise kernels and the copies to an LLVM module."""
+    for name, definition in all_maps().items():
+        _define_map(module, name, *definition)
 
 
 def convert(source: str, target: str, x: Value) -> Value:

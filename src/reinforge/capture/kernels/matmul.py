@@ -5,12 +5,18 @@ chain of multiply-adds in depth order, so the result does not depend on tiling, 
 
 "convolve" is the same product where `left` is a view of overlapping patches, which two strides cannot describe. Its
 instruction ends with two tables: the offset of each row of `left`, and of each step in depth.
+
+A product can apply an activation, or its backward pass, to its sums while they are still in registers. The backward
+pass reads a fifth operand, the activation's saved values, which are laid out like `out`.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
 
+from reinforge.capture.kernels.formulas import FORMULAS
 from reinforge.capture.kernels.frame import Array, kernel
 from reinforge.capture.kernels.language import FLOAT32, INT32, INT64, POINTER, Function, Value, Variable, call, where
 from reinforge.capture.kernels.processor import has
@@ -24,9 +30,16 @@ else:
     _TILES = {16: 6, 8: 6}
     _PANEL_DEPTH = 256
 _NARROW = 8
+PANEL_WIDTH = max(_TILES)
 _BLOCK_ROWS = 288
 # A band of rows goes through the whole depth while it is cached: a batch of images is too large to fetch twice.
 _BAND_ROWS = 2 * _BLOCK_ROWS
+ACTIVATIONS: dict[str, Callable[[Value, Callable[[], Value]], Value]] = {
+    "relu": lambda x, saved: FORMULAS["relu"].compute(x),
+    "threshold_backward": lambda grad, saved: FORMULAS["threshold_backward"].compute(grad, saved(), 0),
+    "tanh_backward": lambda grad, saved: FORMULAS["tanh_backward"].compute(grad, saved()),
+}
+"""The formulas that a product can end with. The threshold is 0, as in the backward pass of a ReLU."""
 _VECTOR = ir.VectorType(FLOAT32, _NARROW)
 
 
@@ -36,14 +49,18 @@ def define(module: Any) -> None:
     for name, has_tables in (("matmul", False), ("convolve", True)):
         for width in _TILES:
             _define_tiles(module, f"tiles_{name}_{width}", width, has_tables)
-        _define_product(module, name, has_tables)
+        for activation in (None, *ACTIVATIONS):
+            _define_product(module, name, has_tables, activation)
 
 
-def _define_product(module: Any, name: str, has_tables: bool) -> None:
-    with kernel(module, f"{name}_float32", 4) as frame:
+def _define_product(module: Any, name: str, has_tables: bool, activation: str | None) -> None:
+    title = f"{name}_{activation}" if activation else name
+    reads_saved = activation is not None and activation.endswith("_backward")
+    with kernel(module, f"{title}_float32", 4 + reads_saved) as frame:
         code = frame.code
-        out, initial, left, right = frame.arrays
-        panel = code.scratch(4 * _PANEL_DEPTH * max(_TILES))
+        out, initial, left, right, saved, *_ = *frame.arrays, frame.arrays[0]
+        number = code.constant([None, *ACTIVATIONS].index(activation))
+        panel = code.scratch(4 * _PANEL_DEPTH * PANEL_WIDTH)
         with (
             code.loop(frame.rows, 0, _BAND_ROWS) as band,
             code.loop(frame.depth, 0, _PANEL_DEPTH) as first,
@@ -80,6 +97,7 @@ def _define_product(module: Any, name: str, has_tables: bool) -> None:
                         *block,
                         *(where(in_place, source, panel), where(in_place, right.depth_stride, stride)),
                         *(rows, columns, depth),
+                        *(where((first + depth).equals(frame.depth), number, 0), saved.at(row, column)),
                     )
 
 
@@ -130,6 +148,7 @@ def _define_tiles(module: Any, name: str, width: int, has_tables: bool) -> None:
     """
     axis = POINTER if has_tables else INT64
     parameters = [POINTER, INT64, POINTER, INT64, POINTER, axis, axis, POINTER, INT64, INT64, INT64, INT64]
+    parameters += [INT64, POINTER]
 
     def offset(along: Value, index: Value) -> Value:
         if has_tables:
@@ -138,8 +157,12 @@ def _define_tiles(module: Any, name: str, width: int, has_tables: bool) -> None:
 
     with Function(module, name, parameters) as code:
         out, out_stride, start, start_stride, left, along_rows, along_depth = code.arguments[:7]
-        panel, panel_stride, rows, columns, depth = code.arguments[7:]
+        panel, panel_stride, rows, columns, depth, activation, saved = code.arguments[7:]
         mask = _first_lanes(columns)
+
+        def load(address: Value) -> Value:
+            return address.load("float32", width) if width > _NARROW else _load_lanes(address, mask)
+
         done = rows.like(0)
         for height in (_TILES[width], 4, 2, 1):
             end = done + (rows - done) / height * height
@@ -147,10 +170,7 @@ def _define_tiles(module: Any, name: str, width: int, has_tables: bool) -> None:
                 end = where((rows - end).equals(2) & (end > 0), end - 6, end)
             with code.loop(end, done, height) as row:
                 starts = [start + (row + line) * start_stride for line in range(height)]
-                sums = [
-                    Variable(address.load("float32", width) if width > _NARROW else _load_lanes(address, mask))
-                    for address in starts
-                ]
+                sums = [Variable(load(address)) for address in starts]
                 lines = [left + offset(along_rows, row + line) for line in range(height)]
                 with code.loop(depth) as step:
                     factors = (panel + step * panel_stride).load("float32", width)
@@ -158,6 +178,10 @@ def _define_tiles(module: Any, name: str, width: int, has_tables: bool) -> None:
                     for address, total in zip(lines, sums, strict=True):
                         factor = (address + shift).load("float32").splat(width)
                         total.set(factor.muladd(factors, total.get()))
+                for number, activate in enumerate(ACTIVATIONS.values(), 1):
+                    with code.when(activation.equals(number)):
+                        for line, total in enumerate(sums):
+                            total.set(activate(total.get(), partial(load, saved + (row + line) * out_stride)))
                 for line, total in enumerate(sums):
                     address = out + (row + line) * out_stride
                     if width > _NARROW:

@@ -1,30 +1,54 @@
 """Kernels that walk the depth axis: sums, extremes, running sums and sorting."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from reinforge.capture.kernels.formulas import NUMBERS
 from reinforge.capture.kernels.frame import kernel
 from reinforge.capture.kernels.functions import maximum, minimum
-from reinforge.capture.kernels.language import ELEMENTS, SIZES, Value, Variable, where
+from reinforge.capture.kernels.language import ELEMENTS, SIZES, Function, Value, Variable, where
+
+SHORT_DEPTH = 8
+"""Along a depth below this, a reduction takes the elements one by one."""
+
+REDUCTIONS: dict[str, Callable[[Value, Value], Value]] = {
+    "sum": Value.__add__,
+    "dot": Value.__add__,
+    "amax": maximum,
+    "amin": minimum,
+}
+
+
+def _identity(name: str, dtype: str) -> float:
+    """Returns the value from which a reduction starts."""
+    if name == "amax":
+        return -(2**63) if dtype == "int64" else -math.inf
+    if name == "amin":
+        return 2**63 - 1 if dtype == "int64" else math.inf
+    return 0
+
+
+def _including(name: str, total: Value, first: Value, *second: Value) -> Value:
+    if second:
+        return first.muladd(second[0], total)
+    return REDUCTIONS[name](total, first)
+
+
+def reduced_in_order(code: Function, kernel_name: str, inputs: Sequence[Sequence[Value]]) -> Value:
+    """Returns what a reduction's kernel gives for a short depth, from each input's values along it."""
+    name, dtype = kernel_name.split("_")
+    total = code.constant(_identity(name, dtype), dtype, inputs[0][0].width)
+    for values in zip(*inputs, strict=True):
+        total = _including(name, total, *values)
+    return total
 
 
 def define(module: Any) -> None:
     """Adds the kernels that walk the depth axis to an LLVM module, for each dtype."""
     for dtype in NUMBERS:
-        lowest: float
-        highest: float
-        if dtype == "int64":
-            lowest = -(2**63)
-            highest = 2**63 - 1
-        else:
-            lowest = -math.inf
-            highest = math.inf
-        _define_reduction(module, "sum", dtype, 0, Value.__add__)
-        _define_reduction(module, "dot", dtype, 0, Value.__add__, inputs=2)
-        _define_reduction(module, "amax", dtype, lowest, maximum)
-        _define_reduction(module, "amin", dtype, highest, minimum)
+        for name in REDUCTIONS:
+            _define_reduction(module, name, dtype)
         _define_search(module, "argmax", dtype, _above)
         _define_search(module, "argmin", dtype, lambda a, b: (a < b) | (a.is_nan() & ~b.is_nan()))
         _define_sort(module, "sort", dtype, _above)
@@ -37,23 +61,21 @@ def _above(a: Value, b: Value) -> Value:
     return (a > b) | (a.is_nan() & ~b.is_nan())
 
 
-def _define_reduction(
-    module: Any, name: str, dtype: str, identity: float, combine: Callable[[Value, Value], Value], inputs: int = 1
-) -> None:
+def _define_reduction(module: Any, name: str, dtype: str) -> None:
+    identity = _identity(name, dtype)
+    combine = REDUCTIONS[name]
+    inputs = 2 if name == "dot" else 1
     widths = (32, 8, 1) if dtype == "float32" else (8, 1)
     with kernel(module, f"{name}_{dtype}", 1 + inputs) as frame:
         code = frame.code
         out, *arrays = frame.arrays
 
         def include(total: Variable, row: Value, column: Value, depth: Value, width: int) -> None:
-            first, *second = (array.at(row, column, depth).load(dtype, width) for array in arrays)
-            if second:
-                total.set(first.muladd(second[0], total.get()))
-            else:
-                total.set(combine(total.get(), first))
+            values = (array.at(row, column, depth).load(dtype, width) for array in arrays)
+            total.set(_including(name, total.get(), *values))
 
         # The order of a sum depends on the depth axis alone, so cutting an instruction in parts changes nothing.
-        along_depth = frame.depth >= 8
+        along_depth = frame.depth >= SHORT_DEPTH
         across_columns = out.column_stride.equals(SIZES[dtype])
         for array in arrays:
             along_depth &= array.depth_stride.equals(SIZES[dtype])

@@ -1,7 +1,7 @@
 """The decorator that compiles a loop at its first call with each kind of arrays, or loads it from the cache."""
 
 import ctypes
-import sys
+import inspect
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -20,7 +20,7 @@ def _load(function: Any, annotations: list[Any], arguments: tuple[Any, ...]) -> 
         annotation if annotation in _C_TYPES else (argument.dtype, argument.ndim)
         for annotation, argument in zip(annotations, arguments, strict=True)
     ]
-    defining_file = Path(str(sys.modules[function.__module__].__file__))
+    defining_file = Path(inspect.getfile(function))
     described = repr((function.__qualname__, kinds, constants_of(function))).encode()
     source = digest_of_sources(Path(__file__).parent) + defining_file.read_bytes() + described
     address = MachineCode("loop", source, lambda: translate(function, kinds)).address_of("loop")
@@ -30,7 +30,7 @@ def _load(function: Any, annotations: list[Any], arguments: tuple[Any, ...]) -> 
 
 def compiled(function: Loop) -> Loop:
     """Makes a function native. It takes its arguments by position: arrays, and what is annotated as a number."""
-    annotations = [annotation for name, annotation in function.__annotations__.items() if name != "return"]
+    annotations = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
     arrays = [place for place, annotation in enumerate(annotations) if annotation not in _C_TYPES]
     loaded: dict[tuple[Any, ...], Callable[..., int]] = {}
 

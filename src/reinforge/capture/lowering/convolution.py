@@ -14,7 +14,7 @@ from reinforge.capture.lowering.builder import Builder, lowers, require
 from reinforge.capture.operands import Operand
 
 
-def _channels_first(x: Operand) -> Operand:
+def channels_first(x: Operand) -> Operand:
     return x.permute([0, x.ndim - 1, *range(1, x.ndim - 1)])
 
 
@@ -24,19 +24,21 @@ def _region(x: Operand, starts: Sequence[int], sides: Sequence[int]) -> Operand:
     return x
 
 
-def _padded(b: Builder, x: Operand, before: Sequence[int], sides: Sequence[int]) -> Operand:
-    """Returns `x` padded with zeros to an image with these sides."""
+def _padded(b: Builder, x: Operand, before: Sequence[int], sides: Sequence[int], fill: float = 0) -> Operand:
+    """Returns `x` padded to an image with these sides."""
     if tuple(sides) == x.shape[1:-1]:
         return x
     padded = b.new((x.shape[0], *sides, x.shape[-1]), x.dtype)
-    b.copy(padded, 0)
+    b.copy(padded, fill)
     b.copy(_region(padded, before, x.shape[1:-1]), x)
     return padded
 
 
-def _patches(b: Builder, x: Operand, window: Sequence[int], stride: Sequence[int], padding: Sequence[int]) -> Operand:
+def patches_of(
+    b: Builder, x: Operand, window: Sequence[int], stride: Sequence[int], padding: Sequence[int], fill: float = 0
+) -> Operand:
     """Returns a view of the image's patches, as [batch, *positions, *window, channels]."""
-    x = _padded(b, x, padding, [side + 2 * margin for side, margin in zip(x.shape[1:-1], padding, strict=True)])
+    x = _padded(b, x, padding, [side + 2 * margin for side, margin in zip(x.shape[1:-1], padding, strict=True)], fill)
     batch, *sides, channels = x.shape
     batch_stride, *strides, channel_stride = x.strides
     positions = [(side - size) // step + 1 for side, size, step in zip(sides, window, stride, strict=True)]
@@ -79,7 +81,7 @@ def _input_gradient(b: Builder, grad: Operand, weight: Operand, stride: Sequence
         b.copy(target, source)
     margins = [length - 1 for length in reach]
     padded = _padded(b, grad, margins, [count + margin for count, margin in zip(positions, margins, strict=True)])
-    patches = _patches(b, padded, reach, [1] * len(reach), [0] * len(reach))
+    patches = patches_of(b, padded, reach, [1] * len(reach), [0] * len(reach))
     columns = math.prod(stride) * inputs
     blocks = _product(b, patches, Operand.dense(mirrored.buffer, mirrored.dtype, (*reach, outputs, columns)))
 
@@ -92,7 +94,7 @@ def _input_gradient(b: Builder, grad: Operand, weight: Operand, stride: Sequence
     return Operand.dense(image.buffer, image.dtype, (batch, *map(operator.mul, positions, stride), inputs))
 
 
-def _per_side(x: Operand, values: Sequence[int]) -> list[int]:
+def per_side(x: Operand, values: Sequence[int]) -> list[int]:
     """Returns one value for each side of the image, since PyTorch also accepts a single value for all of them."""
     return list(values) * ((x.ndim - 2) // len(values))
 
@@ -111,10 +113,10 @@ def convolve(
     groups: int,
 ) -> Operand:
     require(x.dtype == torch.float32 and set(dilation) == {1} and not transposed and groups == 1)
-    stride = _per_side(x, stride)
-    padding = _per_side(x, padding)
-    patches = _patches(b, x.move_last(1), weight.shape[2:], stride, padding)
-    return _channels_first(_product(b, patches, weight.move_last(1).move_last(0), bias))
+    stride = per_side(x, stride)
+    padding = per_side(x, padding)
+    patches = patches_of(b, x.move_last(1), weight.shape[2:], stride, padding)
+    return channels_first(_product(b, patches, weight.move_last(1).move_last(0), bias))
 
 
 @lowers("convolution_backward")
@@ -133,8 +135,8 @@ def convolve_backward(
     wanted: Sequence[bool],
 ) -> list[Operand]:
     require(x.dtype == torch.float32 and set(dilation) == {1} and not transposed and groups == 1)
-    stride = _per_side(x, stride)
-    padding = _per_side(x, padding)
+    stride = per_side(x, stride)
+    padding = per_side(x, padding)
     # Asked for the bias's gradient alone, some of PyTorch's backends return that of the weights too.
     require(wanted[1] or not wanted[2])
     grad = grad.move_last(1)
@@ -143,9 +145,9 @@ def convolve_backward(
     results = []
     if wanted[0]:
         padded = _input_gradient(b, grad, weight, stride, [n + 2 * m for n, m in zip(sides, padding, strict=True)])
-        results.append(_channels_first(_region(padded, padding, sides)))
+        results.append(channels_first(_region(padded, padding, sides)))
     if wanted[1]:
-        patches = _patches(b, x.move_last(1), weight.shape[2:], stride, padding)
+        patches = patches_of(b, x.move_last(1), weight.shape[2:], stride, padding)
         by_tap = _product(b, patches.permute([*range(len(places), patches.ndim), *places]), grad)
         results.append(by_tap.permute([-1, -2, *range(len(sides))]))
     if wanted[2]:

@@ -21,7 +21,8 @@ def _along_depth(b: Builder, x: Operand) -> Operand:
     return b.dense(x)
 
 
-def _product(b: Builder, left: Operand, right: Operand, initial: Operand | None = None) -> Operand:
+def product(b: Builder, left: Operand, right: Operand, initial: Operand | None = None) -> Operand:
+    """Returns `initial + left @ right`, for matrices with the same batch axes."""
     *batch, rows, depth = left.shape
     columns = right.shape[-1]
     flipped = _transposed(right)
@@ -38,7 +39,7 @@ def _product(b: Builder, left: Operand, right: Operand, initial: Operand | None 
         return result
     saving = depth * (_tile_cost(rows, columns) - _tile_cost(columns, rows))
     if initial is None and left.is_contiguous_along(-2) and saving > 2 * rows * columns:
-        return _transposed(_product(b, flipped, _transposed(left)))
+        return _transposed(product(b, flipped, _transposed(left)))
     initial = initial or b.cast(0, b.dtype)
     initial = initial.expand((*initial.shape[:-1], columns))
     result = b.new((*batch, rows, columns), b.dtype)
@@ -49,7 +50,7 @@ def _product(b: Builder, left: Operand, right: Operand, initial: Operand | None 
 
 @lowers("mm", "bmm")
 def multiply(b: Builder, left: Operand, right: Operand) -> Operand:
-    return _product(b, left, right)
+    return product(b, left, right)
 
 
 @lowers("addmm", "baddbmm")
@@ -57,15 +58,15 @@ def multiply_add(
     b: Builder, bias: Operand, left: Operand, right: Operand, beta: float = 1, alpha: float = 1
 ) -> Operand:
     if beta == 1 and alpha == 1:
-        return _product(b, left, right, bias)
-    product = _product(b, left, right)
+        return product(b, left, right, bias)
+    result = product(b, left, right)
     scaled_bias: Operand | float = b.map("mul", bias, beta) if beta else 0
-    return b.map("muladd", product, alpha, scaled_bias)
+    return b.map("muladd", result, alpha, scaled_bias)
 
 
 @lowers("mv")
 def multiply_vector(b: Builder, matrix: Operand, vector: Operand) -> Operand:
-    return _product(b, matrix, vector.unsqueeze(-1)).select(-1, 0)
+    return product(b, matrix, vector.unsqueeze(-1)).select(-1, 0)
 
 
 @lowers("dot")
