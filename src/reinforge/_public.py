@@ -1,5 +1,7 @@
 """The public interface. It is these names, with the members and arguments that the manual describes."""
 
+from typing import TYPE_CHECKING
+
 from reinforge.algorithms import (
     A2C,
     APPO,
@@ -50,23 +52,41 @@ from reinforge.policy.exploration import Exploration
 from reinforge.policy.networks.distributions import Distribution
 from reinforge.policy.networks.joint import JointDistribution
 from reinforge.policy.networks.memory import Memory
-from reinforge.presets import preset
 from reinforge.spaces.leaves import Simplex
 from reinforge.storage.loading import load
-from reinforge.tools.check import check
-from reinforge.tools.compare.command import compare
-from reinforge.tools.compare.comparison import Comparison
-from reinforge.tools.deploy.export import export
-from reinforge.tools.estimate import estimate
-from reinforge.tools.playing import evaluate, play, record
-from reinforge.tools.report.command import report
 from reinforge.tools.run import Run
-from reinforge.tools.sweep.command import sweep
 from reinforge.training.callbacks import Callback
-from reinforge.training.estimation.estimate import Estimate
 from reinforge.training.experiment import Experiment
 from reinforge.training.results import Evaluation
 from reinforge.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from reinforge.presets import preset
+    from reinforge.tools.check import check
+    from reinforge.tools.compare.command import compare
+    from reinforge.tools.compare.comparison import Comparison
+    from reinforge.tools.deploy.export import export
+    from reinforge.tools.estimate import estimate
+    from reinforge.tools.playing import evaluate, play, record
+    from reinforge.tools.report.command import report
+    from reinforge.tools.sweep.command import sweep
+    from reinforge.training.estimation.estimate import Estimate
+
+ON_DEMAND = {
+    "preset": "reinforge.presets",
+    "check": "reinforge.tools.check",
+    "compare": "reinforge.tools.compare.command",
+    "Comparison": "reinforge.tools.compare.comparison",
+    "export": "reinforge.tools.deploy.export",
+    "estimate": "reinforge.tools.estimate",
+    "evaluate": "reinforge.tools.playing",
+    "play": "reinforge.tools.playing",
+    "record": "reinforge.tools.playing",
+    "report": "reinforge.tools.report.command",
+    "sweep": "reinforge.tools.sweep.command",
+    "Estimate": "reinforge.training.estimation.estimate",
+}
+"""The modules of the names that a training run does not need. Each is imported at its first use."""
 
 __all__ = [
     "A2C",

@@ -42,7 +42,7 @@ class Turns:
         return outputs
 
     def _checked_priorities(self, results: Collection[str]) -> str:
-        if self._priorities not in results:
+        if self._priorities is None or self._priorities not in results:
             raise SettingsError(f"algorithm: the loss has no result '{self._priorities}' with an error for each step")
         return self._priorities
 

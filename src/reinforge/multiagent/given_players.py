@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-import joblib
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator
 
 from reinforge.core.registry import path_of, remember, write_function
@@ -53,6 +52,8 @@ def write_player(player: Any) -> Any:
             if value is player:
                 return f"{module}:{name}"
     if CONTROLLER.recognises(player) and not PREDICTOR.recognises(player):
+        import joblib
+
         # What cannot be pickled is told from others by a number instead.
         with suppress(Exception):
             return remember(f"{path}<{joblib.hash(player)[:8]}>", copy.deepcopy(player))

@@ -6,8 +6,6 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-import joblib
-
 from reinforge.core.arguments import is_data, map_leaves
 from reinforge.core.errors import SettingsError
 from reinforge.core.keep import Keep
@@ -78,6 +76,8 @@ def _same_data(first: Any, second: Any) -> bool:
 def _checksum_if_data(value: Any) -> Any:
     if not is_data(value):
         return value
+    import joblib
+
     return joblib.hash(value.numpy(force=True) if hasattr(value, "detach") else value)
 
 

@@ -12,7 +12,7 @@ from reinforge.capture.loops.translator import OUT_OF_RANGE, Kind, constants_of,
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 
-_C_TYPES = {int: ctypes.c_int64, bool: ctypes.c_int64, float: ctypes.c_double}
+_C_TYPES: dict[type, Any] = {int: ctypes.c_int64, bool: ctypes.c_int64, float: ctypes.c_double}
 
 
 def _load(function: Any, annotations: list[Any], arguments: tuple[Any, ...]) -> Callable[..., int]:

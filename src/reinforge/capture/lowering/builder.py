@@ -187,7 +187,7 @@ class Builder:
         shape = broadcast([operand.shape for operand in (*writes, *reads)])
         if 0 not in shape:
             expanded = [tuple([operand.expand(shape) for operand in operands]) for operands in (writes, reads)]
-            self.entries.append(Instruction(kernel, *expanded))
+            self.entries.append(Instruction(kernel, expanded[0], expanded[1]))
 
     def copy(self, target: Operand, source: Source) -> None:
         """Emits a copy, which broadcasts `source` and converts it to the target's dtype."""
