@@ -261,6 +261,8 @@ def test_transformers_loads_the_export_and_writes_the_same(rank):
     assert not torch.allclose(model(**inputs).logits, base(**inputs).logits, atol=0.01)
     with pytest.raises(rf.SettingsError, match="not an empty folder"):
         rf.export(run.path, "out")
+    with pytest.raises(rf.SettingsError, match="exported as a folder"):
+        rf.export(run.path, "out.c")
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

@@ -220,13 +220,17 @@ def report(
 def export(
     path: RunDir,
     file: Annotated[
-        Path, typer.Argument(metavar="FILE.onnx", help="The file to write, or for a language model the folder.")
+        Path, typer.Argument(metavar="FILE", help="The .onnx or .c file to write, or for a language model the folder.")
     ],
     policy: PolicyName = None,
     checkpoint: Which = None,
     trust_code: TrustCode = False,
+    batch: Annotated[int | None, typer.Option(metavar="N", min=1, help="A fixed batch size for the ONNX file.")] = None,
+    float32: Annotated[
+        bool, typer.Option("--float32", help="Give the ONNX file only float32 inputs and outputs, and no float64.")
+    ] = False,
 ) -> None:
-    """Export the greedy policy, with its preprocessing, as one ONNX file that is checked over an episode.
+    """Export the greedy policy, with its preprocessing, as ONNX or as C, once it is checked over an episode.
 
     A language model becomes a folder that Transformers loads.
     """
@@ -234,7 +238,7 @@ def export(
     from reinforge.training.display import show_messages
 
     show_messages("info")
-    exporter.export(path, file, policy, checkpoint=checkpoint, trust_code=trust_code)
+    exporter.export(path, file, policy, checkpoint=checkpoint, trust_code=trust_code, batch=batch, float32=float32)
 
 
 def serve(

@@ -1,7 +1,9 @@
 import json
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -23,6 +25,7 @@ def session(everything):
 
 def test_onnx_matches_the_actor(session, played):
     described = json.loads(session.get_modelmeta().custom_metadata_map["reinforge"])
+    assert described["wrappers"] == []
     assert list(described["inputs"]) == [it.name for it in session.get_inputs()]
     assert "observation/critic" not in described["inputs"]
     assert described["outputs"]["action/pick"]["space"]["start"] == -1
@@ -36,6 +39,51 @@ def test_onnx_matches_the_actor(session, played):
         state = {name: outputs[f"next_{name}"] for name in state}
         assert outputs["action/pick"].tolist() == [it["pick"] for it in action]
         assert np.abs(outputs["action/push"] - [it["push"] for it in action]).max() <= 1e-5
+
+
+def test_a_file_can_have_a_fixed_batch_and_only_float32(everything, played):
+    batch = len(played[0])
+    assert command("export", everything, "actor.onnx", "--batch", batch, "--float32").returncode == 0
+    graph = onnx.shape_inference.infer_shapes(onnx.load("actor.onnx")).graph
+    assert onnx.TensorProto.DOUBLE not in {it.type.tensor_type.elem_type for it in graph.value_info}
+    session = onnxruntime.InferenceSession("actor.onnx")
+    ends = [*session.get_inputs(), *session.get_outputs()]
+    assert {(it.type, it.shape[0]) for it in ends} == {("tensor(float)", batch)}
+    state = {it.name: np.ones(it.shape) for it in ends if it.name.startswith("state/")}
+    for rows in played:
+        start, seen, reward, mask, action = zip(*rows, strict=True)
+        feed = {f"observation/{key}": [it[key] for it in seen] for key in "az"}
+        feed |= {"episode_start": start, "reward": reward, "action_mask": mask}
+        pick, push, *following = session.run(None, {name: np.float32(it) for name, it in (feed | state).items()})
+        state = dict(zip(state, following, strict=True))
+        assert pick.tolist() == [it["pick"] for it in action]
+        assert np.abs(push - [it["push"] for it in action]).max() <= 1e-5
+
+
+@pytest.mark.parametrize(
+    ("file", "batch", "words"),
+    [("a.onnx", 0, "at least 1"), ("a.onnx", 1.5, "whole"), ("a.c", 2, "only to ONNX"), ("a.cpp", None, "a.c")],
+)
+def test_a_bad_request_is_refused(everything, file, batch, words):
+    with pytest.raises(rf.SettingsError, match=words):
+        rf.export(everything, file, batch=batch)
+    assert not list(Path().iterdir())
+
+
+def clipped_pendulum():
+    return gym.wrappers.ClipAction(gym.make("Pendulum-v1", max_episode_steps=5))
+
+
+def test_an_export_names_the_wrappers_that_it_lacks(caplog):
+    run = rf.train(quick(clipped_pendulum, wrappers=[{"name": "FrameStackObservation", "stack_size": 2}], steps=32))
+    named = "FrameStackObservation(stack_size=2)"
+    rf.export(run, "actor.onnx", trust_code=True)
+    metadata = onnxruntime.InferenceSession("actor.onnx").get_modelmeta().custom_metadata_map
+    assert json.loads(metadata["reinforge"])["wrappers"] == ["ClipAction", named]
+    assert f"actions: ClipAction, {named}." in caplog.text
+    # Without trust the env is not made, and only the settings tell.
+    rf.export(run.path / "checkpoints/32", "policy.c")
+    assert f"actions:\n * - {named}\n */" in Path("policy.h").read_text()
 
 
 def test_the_normaliser_and_the_bounds_are_inside_the_file():

@@ -1,1 +1,1 @@
-"""Deploys a policy outside Python, as an ONNX file or as an HTTP service."""
+"""Deploys a policy outside Python: as an ONNX file, as C source or as an HTTP service."""

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from reinforge.collect.episode_log import EpisodeLog
 from reinforge.collect.play import play
 from reinforge.core.errors import ReinforgeError
 from reinforge.envs import EnvHost, EnvInfo, EnvSource
-from reinforge.envs.wrappers import Wrapper
 from reinforge.players.kinds import player_for
 from reinforge.players.seat import Seat
 from reinforge.players.uniform import RANDOM
@@ -22,7 +20,7 @@ from reinforge.policy.resizing import set_sizes
 from reinforge.spaces.collections import read_collection
 from reinforge.spaces.leaves import Arrays, Space, varies, wholes
 from reinforge.spaces.masks import MaskReader
-from reinforge.storage.folder import RunFolder
+from reinforge.tools.deploy.run_env import RunEnv
 
 logger = logging.getLogger("reinforge")
 
@@ -86,22 +84,18 @@ def _sampled(spec: PolicySpec) -> list[Arrays]:
     return rows
 
 
-def trial_episode(path: Path, policy: NetworkPolicy, trust_code: bool) -> tuple[list[Arrays], str]:
+def trial_episode(env: RunEnv, policy: NetworkPolicy) -> tuple[list[Arrays], str]:
     """Returns an episode's rows, and a description of where they come from.
 
     They come from the run's env, unless making it fails or needs untrusted code. They are then sampled at random.
     """
-    try:
-        config = RunFolder.open(path).read_experiment()
-        env = config["env"]
-        wrappers = tuple(map(Wrapper.read, config.get("wrappers", ())))
-        if env:
-            names = [env, *(wrapper.name for wrapper in wrappers)]
-            if not trust_code and any(":" in str(name) for name in names):
-                return _sampled(policy.spec), "an episode of sampled observations, as its env needs --trust-code"
-            rows = _played(EnvSource(env, config["env_args"], wrappers=wrappers), policy)
+    if env.needs_trust:
+        return _sampled(policy.spec), "an episode of sampled observations, as its env needs --trust-code"
+    if env.source:
+        try:
+            rows = _played(env.source, policy)
             if rows:
-                return rows, f"an episode of {env}"
-    except (ReinforgeError, ValueError) as error:
-        logger.debug(f"No env to check on: {error}")
+                return rows, f"an episode of {env.source.env}"
+        except (ReinforgeError, ValueError) as error:
+            logger.debug(f"No env to check on: {error}")
     return _sampled(policy.spec), "an episode of sampled observations"
