@@ -148,3 +148,24 @@ def test_a_damaged_checkpoint_is_named():
     with pytest.raises(rf.CheckpointError, match=str(file)):
         rf.export("run", "actor.onnx")
     assert str(file) in command("serve", "run").stderr
+
+
+PRECISE = torch.ones(3, dtype=torch.float64) / 3
+
+
+class Precise(torch.nn.Module):
+    def forward(self, observation):
+        return (observation * PRECISE).float()
+
+
+def test_float64_that_cannot_be_taken_out_is_refused():
+    run = rf.train(quick("Pendulum-v1", network={"encoder": Precise}, steps=32))
+    with pytest.raises(rf.ReinforgeError, match="with only float32"):
+        rf.export(run, "actor.onnx", trust_code=True, float32=True)
+    assert not Path("actor.onnx").exists()
+
+
+def test_a_teams_batch_is_its_members():
+    run = rf.train(quick("mpe/simple_spread-v4", {"name": "mat"}, steps=32, engine="eager"))
+    with pytest.raises(rf.SettingsError, match="each of its 3 members"):
+        rf.export(run, "actor.onnx", batch=1)
