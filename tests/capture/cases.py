@@ -268,6 +268,7 @@ add(
     truth=lambda x: [x.any(), x.all(), x.any(0), x.all(-1, keepdim=True), x.all((0, 1))],
     join=lambda x, y: [torch.cat([x, y]), torch.cat([x, y[..., :0], y.float()], -1), torch.stack([x, y], 1)],
     views=lambda x: [x[0], x[:, -1], x[..., ::2], x[-1:], x.mT.flatten(), *x.unbind()[:1], *x.chunk(2, -1)],
+    pad=lambda x: [functional.pad(x, (1, 2), value=1), functional.pad(x, (0, 1, -1, 2))],
     repeat=lambda x: [x.repeat(2, 1, 3), x[0].repeat(2, 2, 1), x.flip(0, -1)],
     gather=lambda x: [x.gather(dim, indices(x, x[:, :2].shape, x.shape[dim])) for dim in (0, 1, -1)],
     scatter=lambda x, y: [

@@ -1,9 +1,12 @@
 """Describes the settings, for `reinforge options` and for the manual's reference."""
 
+import ast
 import inspect
 import json
 import textwrap
 from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import pairwise
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -36,10 +39,30 @@ def shown(value: Any) -> str:
     return json.dumps(value).replace('"', "")
 
 
+@cache
+def attribute_docstrings(owner: type) -> dict[str, str]:
+    """Returns the docstring under each annotated attribute of a class. It parses the source, which takes a while."""
+    try:
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
+    except (OSError, TypeError):  # A class from a notebook's cell has no source.
+        return {}
+    assert isinstance(definition, ast.ClassDef)
+    docstrings = {}
+    for pair in pairwise(definition.body):
+        match pair:
+            case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                docstrings[name] = inspect.cleandoc(text)
+    return docstrings
+
+
 def help_of(model: type[Settings], name: str) -> str:
     """Returns a setting's help text. A subclass that only changes the default inherits the text."""
-    fields = [base.model_fields.get(name) for base in model.__mro__ if issubclass(base, Settings)]
-    return next((field.description for field in fields if field and field.description), "")
+    for base in model.__mro__:
+        if issubclass(base, Settings) and name in base.model_fields:
+            text = attribute_docstrings(base).get(name) or base.model_fields[name].description
+            if text:
+                return text
+    return ""
 
 
 def types_in(annotation: Any) -> Iterator[Any]:

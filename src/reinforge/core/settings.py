@@ -116,7 +116,6 @@ class Settings(BaseModel):
         ser_json_inf_nan="constants",
         extra="forbid",
         allow_inf_nan=False,
-        use_attribute_docstrings=True,
         defer_build=True,
     )
 

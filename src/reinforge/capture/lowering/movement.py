@@ -90,6 +90,19 @@ def repeat(b: Builder, x: Operand, counts: Sequence[int]) -> None:
     b.copy(b.out.view(shape, strides), source)
 
 
+@lowers("constant_pad_nd")
+def pad(b: Builder, x: Operand, margins: Sequence[int], value: float = 0) -> None:
+    b.copy(b.out, value)
+    inside = b.out
+    for from_end, (before, after) in enumerate(zip(margins[::2], margins[1::2], strict=True), 1):
+        axis = x.ndim - from_end
+        # A negative margin crops.
+        length = x.shape[axis] + min(before, 0) + min(after, 0)
+        x = x.narrow(axis, max(-before, 0), length)
+        inside = inside.narrow(axis, max(before, 0), length)
+    b.copy(inside, x)
+
+
 @lowers("flip")
 def flip(b: Builder, x: Operand, dims: Sequence[int]) -> Operand:
     if not x.ndim:

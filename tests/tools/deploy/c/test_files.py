@@ -105,6 +105,7 @@ ODD_TYPES = spaces.Tuple([spaces.Box(0, 999, (2,), np.uint16), spaces.Box(0, 1, 
 MIXED = spaces.Tuple([spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2), rf.Simplex(3), spaces.Box(0, 9, (), int)])
 KINDS = {
     "cnn": quick(partial(Anything, IMAGE, MIXED, "observation"), connectors=["frame_stack"]),
+    "residual": quick(partial(Anything, IMAGE, MIXED), network={"cnn": "residual"}),
     "gru": quick(partial(Anything, ODD_TYPES, MIXED), network={"memory": "gru"}, connectors=["frame_stack"]),
     "attention": quick("Pendulum-v1", network={"memory": "attention"}),
     "autoregressive": quick(partial(Anything, None, MIXED[0], "action_mask"), network={"autoregressive": True}),

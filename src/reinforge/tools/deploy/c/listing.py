@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reinforge.capture.lowering.builder import DTYPE_NAMES, Builder
+from reinforge.capture.lowering import lower
+from reinforge.capture.lowering.builder import DTYPE_NAMES
 from reinforge.capture.operands import Call, Entry, Instruction, Operand
 from reinforge.capture.passes import drop_dead, fold_constants, skip_copies
-from reinforge.capture.segments import Program, TorchCall
-from reinforge.capture.tracer import Recording, bytes_of, record
+from reinforge.capture.segments import TorchCall, program_of
+from reinforge.capture.tracer import bytes_of, record
 from reinforge.core.errors import ReinforgeError
 from reinforge.spaces.leaves import Array
 from reinforge.tools.deploy.c.scratch import Scratch, pack
@@ -54,7 +55,7 @@ class Listing(NamedTuple):
 
 
 def _run(instructions: Sequence[Instruction], memory: Mapping[int, Array]) -> None:
-    Program(instructions, {buffer: values.ctypes.data for buffer, values in memory.items()}).run()
+    program_of(instructions, {buffer: values.ctypes.data for buffer, values in memory.items()}).run()
 
 
 def _operands(entries: Iterable[Entry]) -> list[Operand]:
@@ -67,28 +68,6 @@ def _extents(operands: Iterable[Operand]) -> dict[int, int]:
     for operand in operands:
         extents[operand.buffer] = max(operand.end, extents.get(operand.buffer, 0))
     return extents
-
-
-def _pad(builder: Builder, out: Operand, source: Operand, margins: Sequence[int], value: float = 0) -> None:
-    builder.copy(out, value)
-    for from_end, (before, after) in enumerate(zip(margins[::2], margins[1::2], strict=True), 1):
-        axis = out.ndim - from_end
-        # A negative margin crops.
-        length = source.shape[axis] + min(before, 0) + min(after, 0)
-        source = source.narrow(axis, max(-before, 0), length)
-        out = out.narrow(axis, max(before, 0), length)
-    builder.copy(out, source)
-
-
-def _lower(recording: Recording) -> Builder:
-    """Lowers the calls as capture does, and also padding, which attention needs and capture leaves to PyTorch."""
-    builder = Builder(recording)
-    for call in recording.calls:
-        if call.function is torch.ops.aten.constant_pad_nd.default and call.writes[0].dtype in DTYPE_NAMES:
-            _pad(builder, call.writes[0], *call.args, **call.kwargs)
-        else:
-            builder.add(call)
-    return builder
 
 
 def _stand_in(entry: Entry) -> Instruction:
@@ -141,7 +120,7 @@ def list_instructions(function: Callable[..., Sequence[Tensor]], examples: Seque
         recording, _ = record(function, examples)
     if recording.fallback_reason:
         raise NotInC(f"{recording.fallback_reason}.")
-    builder = _lower(recording)
+    builder = lower(recording)
     if any(operand.buffer in recording.shared for entry in builder.entries for operand in entry.writes):
         raise NotInC("one of its modules changes its own tensors while it acts.")
     inputs = [operand.buffer for operand in recording.inputs]
