@@ -99,6 +99,7 @@ def compared_run(name, metric=None):
         | {"evaluation_baseline/rule": 15.0, "evaluation_gain/rule": 10.0 * steps - 15}
         | {"evaluation_gain_low/rule": 10.0 * steps - 19, "evaluation_gain_high/rule": 10.0 * steps - 11}
         | {"evaluation_cost/heat": 0.0, "evaluation_cost_high/heat": 1.0, "evaluation_limit/heat": 25.0}
+        | ({"evaluation_score": 0.25 * steps} if metric else {})
         for steps in (1, 2, 3)
     ]
     RunFolder.create(Path(name), "").write_config(quick(evaluation={"metric": metric}).as_config())
@@ -116,7 +117,9 @@ def test_baselines_and_limits_are_lines_in_the_charts_that_they_belong_to():
     assert lines(run, "evaluation_return") == [("-", 30), ("--", 15)]
     assert lines(run, "evaluation_gain/rule") == [("--", 0), ("-", 15), (":", 11), (":", 19)]
     assert lines(run, "evaluation_cost/heat") == [("-", 0), (":", 1), ("--", 25)]
-    assert lines(compared_run("scored", "is_success"), "evaluation_return") == [("-", 30)]
+    scored = compared_run("scored", "is_success")
+    assert lines(scored, "evaluation_return") == [("-", 30)]
+    assert lines(scored, "evaluation_score") == [("-", 0.75), ("--", 15)]
 
 
 @pytest.mark.slow
