@@ -1,11 +1,13 @@
 """`CapturedFunction`, which records a function of fixed-shape tensors and replays it natively where possible."""
 
 import logging
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import attrgetter
+from threading import RLock
 from time import perf_counter
 from typing import Any, Literal
 from weakref import WeakSet
@@ -42,6 +44,8 @@ _WASTED_RECORDINGS = 10
 _SHAPES_RECORDED_AT_ONCE = 16
 _MOST_SHAPES = 64
 _functions: "WeakSet[CapturedFunction]" = WeakSet()
+# Recording changes settings of the whole process for a moment, and adds to `_functions`, so threads take turns at it.
+_recording = RLock()
 _signature = attrgetter("shape", "dtype")
 _guards_enabled = False
 
@@ -59,9 +63,10 @@ def look_for_changes() -> None:
     """Makes every captured function check, at its next call, whether a Python value that it depends on has changed."""
     if not _guards_enabled:
         return
-    for function in _functions:
-        for guarded in function._guards.values():
-            guarded.needs_check = guarded.needs_whole_check = True
+    with _recording:
+        for function in _functions:
+            for guarded in function._guards.values():
+                guarded.needs_check = guarded.needs_whole_check = True
 
 
 @dataclass(slots=True)
@@ -83,6 +88,8 @@ class Capture:
     gap: int = 1
     mismatches: int = 0
     checked_at: float = field(default_factory=perf_counter)
+    is_trusted: bool = False
+    """Whether it has passed the only check that it needs."""
 
     @property
     def unchecked(self) -> int:
@@ -101,6 +108,10 @@ class CapturedFunction:
     function is recorded again at the first call after `look_for_changes`. With `vigilant`, they are checked at every
     call if they include a user's code.
 
+    `real_time` is for a caller that cannot wait for spot checks, and that reports changes to built-in parts through
+    `outdate`. Without a user's code, a tape is then checked once, as it is recorded. A function whose recordings keep
+    going out of date runs eagerly.
+
     With `engine="auto"`, a function that cannot be replayed runs eagerly after one warning. With "captured", it raises
     `CaptureError`. The attribute `engine` tells which is in use.
     """
@@ -114,6 +125,7 @@ class CapturedFunction:
         device: torch.device = CPU,
         reads: Callable[[], Iterable[Any]] = tuple,
         vigilant: bool = False,
+        real_time: bool = False,
     ) -> None:
         if engine not in ("auto", "eager", "captured"):
             raise ValueError(f"engine must be 'auto', 'eager' or 'captured', not {engine!r}")
@@ -129,6 +141,7 @@ class CapturedFunction:
         self._captures: dict[tuple[Any, ...], Capture] = {}
         self._reads = reads
         self._vigilant = vigilant
+        self._real_time = real_time
         self._guards: dict[tuple[Any, ...], _Guarded] = {}
         self._side_effects: Counter[tuple[Any, ...]] = Counter()
         self._calls = self._wasted = 0
@@ -146,13 +159,16 @@ class CapturedFunction:
         capture = self._captures.get(key)
         if capture is None and self._is_too_rare(key):
             return _to_arrays(self._function(*self._to_tensors(arrays)))
+        self._calls += 1
         try:
             if capture is None or capture.tape.has_moved() or (_guards_enabled and self._has_changed(key)):
-                return self._trace(key, arrays)
+                with _recording:
+                    return self._trace(key, arrays)
             capture.countdown -= 1
             if capture.countdown > 0:
                 return capture.tape.run(arrays)
-            return self._check(key, capture, arrays)
+            with _recording:
+                return self._check(key, capture, arrays)
         except IndexOutOfRange:
             raise self._index_error() from None
 
@@ -193,6 +209,11 @@ class CapturedFunction:
             return None
         return capture
 
+    def trusted_tape(self, arrays: Iterable[NDArray[Any]]) -> Tape | None:
+        """Returns the tape for inputs like these if it needs no further check. It holds until `outdate` is called."""
+        capture = self._captures.get(tuple(map(_signature, arrays)))
+        return capture.tape if capture is not None and capture.is_trusted else None
+
     @contextmanager
     def replaying(self, capture: Capture, times: int) -> Iterator[Tape]:
         """Lends a tape to a caller that replays it this many times, which must not be more than `unchecked`."""
@@ -208,6 +229,7 @@ class CapturedFunction:
         tensors = self._to_tensors(inputs)
         key = tuple(map(_signature, tensors)) if self.engine == "captured" else None
         if key is not None and (key in self._graphs or not self._is_too_rare(key)):
+            self._calls += 1
             if key not in self._graphs or (_guards_enabled and self._has_changed(key)):
                 return self._trace_graph(key, tensors)
             try:
@@ -222,6 +244,12 @@ class CapturedFunction:
         self._graphs.clear()
         self._workspace = None
 
+    def outdate(self, change: str) -> None:
+        """Drops all recordings, because the value that `change` names is no longer as they have it."""
+        if self._captures:
+            self.forget()
+            self._count_outdated(change)
+
     def _to_tensors(self, inputs: Sequence[NDArray[Any] | Tensor]) -> list[Tensor]:
         # Inputs are copied because PyTorch's results can depend on alignment, and it always aligns its own memory the
         # same way.
@@ -233,7 +261,6 @@ class CapturedFunction:
         return tensors
 
     def _has_changed(self, key: tuple[Any, ...]) -> bool:
-        self._calls += 1
         guarded = self._guards[key]
         if not guarded.needs_check:
             return False
@@ -242,23 +269,37 @@ class CapturedFunction:
         guarded.needs_whole_check = False
         if change is None:
             return False
+        self._count_outdated(change)
+        return True
+
+    def _count_outdated(self, change: str) -> None:
+        """Tells the user if recordings keep going out of date before they have paid for themselves."""
         if self._calls < _CALLS_WORTH_RECORDING:
             self._wasted += 1
+        elif self._real_time:
+            self._wasted = 0
         self._calls = 0
-        if self._wasted == _WASTED_RECORDINGS:
-            self._wasted += 1
-            logger.warning(
-                f"{self.name} is recorded again and again, which is slow, because {change} keeps changing. "
-                "Keep it in a buffer, and change that in place."
-            )
-        return True
+        if self._wasted != _WASTED_RECORDINGS:
+            return
+        self._wasted += 1
+        reason = f"{change} keeps changing. Keep it in a buffer, and change that in place"
+        if self._real_time:
+            self.forget()
+            self._give_up(reason)
+        else:
+            logger.warning(f"{self.name} is recorded again and again, which is slow, because {reason}.")
+
+    def _is_trusted(self, guard: Guard) -> bool:
+        """Returns whether one check is enough. Built-in parts read no clock or file, and have no side effects."""
+        return self._real_time and not guard.has_users_code
 
     def _update_guard(self, key: tuple[Any, ...], before: Guard) -> tuple[bool, str | None]:
         """Stores the guard after a recorded call, and checks the call for side effects.
 
         It returns whether there was one, and a fallback reason if they keep happening.
         """
-        effect = before.side_effect()
+        # What looks like a side effect of trusted parts is the work of another thread.
+        effect = None if self._is_trusted(before) else before.side_effect()
         if effect:
             self._side_effects[key] += 1
         else:
@@ -283,8 +324,11 @@ class CapturedFunction:
             return self._fall_back(reason, recording, outputs)
         if had_effect:
             return _to_arrays(outputs)
-        recording.before.restore()
         self._workspace = self._workspace or Workspace()
+        if self._is_trusted(before):
+            trusted = self._captures[key] = Capture(Tape(recording, self._workspace))
+            return self._compare(key, trusted, arrays, recording, outputs, perf_counter())
+        recording.before.restore()
         capture = self._captures.get(key)
         if capture is None:
             capture = self._captures[key] = Capture(Tape(recording, self._workspace))
@@ -313,16 +357,25 @@ class CapturedFunction:
         return self._graphs[key](tensors, _MOST_MISMATCHES)
 
     def _check(self, key: tuple[Any, ...], capture: Capture, arrays: Arrays) -> Arrays:
-        """Runs the function eagerly and as a tape from the same state, and keeps the tape's run unless
-        they disagree.
-        """
+        """Runs the function eagerly, and checks the tape's operations and results against that run."""
         started = perf_counter()
-        tape = capture.tape
         recording, outputs = record(self._function, self._to_tensors(arrays))
-        reason = recording.fallback_reason or structural_difference(tape.recording, recording)
+        reason = recording.fallback_reason or structural_difference(capture.tape.recording, recording)
         if reason:
             return self._fall_back(reason, recording, outputs)
+        return self._compare(key, capture, arrays, recording, outputs, started)
 
+    def _compare(
+        self,
+        key: tuple[Any, ...],
+        capture: Capture,
+        arrays: Arrays,
+        recording: Recording,
+        outputs: Sequence[Tensor],
+        started: float,
+    ) -> Arrays:
+        """Runs the tape from the state before the eager run just recorded, and keeps its run unless they disagree."""
+        tape = capture.tape
         after_eager = recording.before.retake()
         recording.before.restore()
         results = tape.run(arrays)
@@ -336,17 +389,25 @@ class CapturedFunction:
             return self._fall_back(reason, recording, outputs)
         after_tape.restore()
 
-        now = perf_counter()
         if not reason:
-            if started - capture.checked_at < _GAP_PER_CHECK * (now - started):
-                # Vigilant guards miss nothing in built-in parts, so those need these costly checks less often.
-                if self._vigilant and not self._guards[key].guard.has_users_code:
-                    capture.gap *= 8
-                else:
-                    capture.gap *= 2
-            capture.countdown = capture.gap
-            capture.checked_at = now
+            self._plan_next_check(capture, self._guards[key].guard, started)
         return results
+
+    def _plan_next_check(self, capture: Capture, guard: Guard, started: float) -> None:
+        """Sets the countdown after a check that began at `started` and has passed."""
+        if self._is_trusted(guard):
+            capture.is_trusted = True
+            capture.countdown = sys.maxsize
+            return
+        now = perf_counter()
+        if started - capture.checked_at < _GAP_PER_CHECK * (now - started):
+            # Vigilant guards miss nothing in built-in parts, so those need these costly checks less often.
+            if self._vigilant and not guard.has_users_code:
+                capture.gap *= 8
+            else:
+                capture.gap *= 2
+        capture.countdown = capture.gap
+        capture.checked_at = now
 
     def _fall_back(self, reason: str, recording: Recording, outputs: Sequence[Tensor]) -> Arrays:
         """Falls back to eager mode and keeps the run just recorded.

@@ -7,10 +7,29 @@ import torch
 from torch import Tensor
 
 from reinforge.capture import CapturedFunction, Engine
+from reinforge.capture.tape import Tape
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.ragged import all_padded, is_ragged
 
 Tensors = dict[str, Tensor]
+
+
+class NamedTape:
+    """Replays a tape on named arrays. It looks at neither their shapes nor any guard, which halves a small call."""
+
+    def __init__(self, tape: Tape, inputs: list[str], outputs: list[str]) -> None:
+        self._tape = tape
+        self._inputs = list(zip(inputs, tape.inputs, strict=True))
+        self._outputs = list(zip(outputs, tape.outputs, strict=True))
+
+    def run(self, arrays: Mapping[str, Array]) -> Arrays:
+        for name, target in self._inputs:
+            target[...] = arrays[name]
+        self._tape.replay()
+        results = {}
+        for name, source in self._outputs:
+            results[name] = source.copy()
+        return results
 
 
 class CapturedDictFunction:
@@ -27,13 +46,20 @@ class CapturedDictFunction:
         device: torch.device,
         reads: Callable[[], Iterable[Any]],
         vigilant: bool = False,
+        real_time: bool = False,
     ) -> None:
         self._function = function
         self.inputs: list[str] = []
         self.outputs: list[str] = []
         self._pads = False
         self.positional = CapturedFunction(
-            self._positional, name=name, engine=engine, device=device, reads=reads, vigilant=vigilant
+            self._positional,
+            name=name,
+            engine=engine,
+            device=device,
+            reads=reads,
+            vigilant=vigilant,
+            real_time=real_time,
         )
 
     def _positional(self, *tensors: Tensor) -> list[Tensor]:
@@ -52,6 +78,11 @@ class CapturedDictFunction:
             arrays = all_padded({name: arrays[name] for name in self.inputs})
         results = self.positional(*map(arrays.__getitem__, self.inputs))
         return dict(zip(self.outputs, results))  # noqa: B905 - a keyword makes zip three times as slow.
+
+    def trusted_tape(self, arrays: Mapping[str, Array]) -> NamedTape | None:
+        """Returns the tape for arrays of these shapes if it needs no further check. Ragged arrays have none."""
+        tape = self.positional.trusted_tape(arrays[name] for name in self.inputs)
+        return NamedTape(tape, self.inputs, self.outputs) if tape else None
 
     def on_device(self, inputs: Mapping[str, Array | Tensor]) -> Tensors:
         """Calls the function and leaves its results on the device, so that nothing waits for a GPU."""

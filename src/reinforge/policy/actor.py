@@ -7,7 +7,7 @@ import numpy as np
 
 from reinforge.core.errors import InputError
 from reinforge.policy.decision import Decision
-from reinforge.policy.stepper import Stepped, Stepper
+from reinforge.policy.stepper import Stepper
 from reinforge.spaces.leaves import Array, Arrays
 
 
@@ -45,19 +45,16 @@ class Actor:
 
     def act(self, observation: Any, reward: Any = None, info: Mapping[str, Any] | None = None) -> Any:
         """Returns the action for this observation. Pass the last step's reward and info if the policy needs them."""
-        return self._step(observation, reward, info, explain=False).action
+        action, self._state = self._stepper.act(self._state, observation, reward, info)
+        return action
 
     def decide(self, observation: Any, reward: Any = None, info: Mapping[str, Any] | None = None) -> Decision:
         """Takes the place of `act`, and returns the action with its probabilities and values."""
-        decision = self._step(observation, reward, info, explain=True).decision
-        assert decision is not None
-        return decision
-
-    def _step(self, observation: Any, reward: Any, info: Any, explain: bool) -> Stepped:
         observed = self._stepper.read(self._state, observation, reward, info)
-        (stepped,) = self._stepper.step([observed], explain)
+        (stepped,) = self._stepper.step([observed], explain=True)
         self._state = stepped.state
-        return stepped
+        assert stepped.decision is not None
+        return stepped.decision
 
     @property
     def state(self) -> Arrays:

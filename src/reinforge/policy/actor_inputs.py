@@ -37,8 +37,6 @@ class InputReader:
             )
 
     def _with_rewards(self, columns: Arrays, rewards: Any, has_acted: Array) -> Arrays:
-        if not self._reads_reward:
-            return columns
         if rewards is None and has_acted.any():
             raise SpaceViolation(
                 "this policy sees the previous reward. Pass reward=..., or call reset() for a new episode"
@@ -47,13 +45,16 @@ class InputReader:
         return columns | {"reward": np.array(values, np.float32)}
 
     def read(self, observation: Any, reward: Any, info: Any, has_acted: Array) -> Arrays:
-        """Returns one agent's columns [1, ...]. `has_acted` [1] says whether a reward is due."""
-        self._check_info(info)
+        """Returns one agent's columns [1, ...]. The one flag in `has_acted` says whether a reward is due."""
+        if info is not None or self.agent.mask:
+            self._check_info(info)
         try:
             columns = self._reader.read(observation, info)
         except SpaceViolation as error:
             raise SpaceViolation(str(error)) from None
-        return self._with_rewards(columns, None if reward is None else [reward], has_acted)
+        if not self._reads_reward:
+            return columns
+        return self._with_rewards(columns, None if reward is None else [reward], has_acted.reshape(1))
 
     def read_batch(self, observation: Any, reward: Any, info: Any, has_acted: Array) -> Arrays:
         """Returns the columns [agents, ...] of values as a vector env gives them. `has_acted` is [agents].
@@ -82,7 +83,7 @@ class InputReader:
                 except SpaceViolation as error:
                     raise SpaceViolation(str(error), row) from None
         self._reader.check(columns)
-        rewards = None
-        if reward is not None and self._reads_reward:
-            rewards = shaped("reward", reward, (count,))
+        if not self._reads_reward:
+            return columns
+        rewards = None if reward is None else shaped("reward", reward, (count,))
         return self._with_rewards(columns, rewards, has_acted)

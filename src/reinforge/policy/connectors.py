@@ -152,6 +152,11 @@ class Pipeline(nn.Module):
         self.reads_reward = any(connector.reads_reward for connector in chain)
         self.observes = split > 0
 
+    @property
+    def for_acting(self) -> list[Connector]:
+        """The connectors that take part in acting, and do not only shape rewards."""
+        return [link for link in self._chain if _overrides(link, "forward") or _overrides(link, "after_action")]
+
     def initial_state(self) -> Tensors:
         """Returns one agent's state at the start of its episode, as `connector/INDEX/NAME`."""
         state: Tensors = {}

@@ -1,8 +1,10 @@
 """An action together with the numbers behind it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +14,12 @@ from reinforge.policy.networks.distributions import Categorical, Choice
 from reinforge.policy.networks.head import Head
 from reinforge.policy.networks.joint import JointDistribution
 from reinforge.policy.networks.q_values import QValues
-from reinforge.spaces.leaves import Arrays
+from reinforge.spaces.leaves import Array, Arrays
+
+_LOG_PROB = "reasons/log_prob"
+_VALUE = "reasons/value"
+_PROBABILITIES = "reasons/probabilities/"
+_Q_VALUES = "reasons/q_values/"
 
 
 @dataclass(frozen=True)
@@ -71,5 +78,37 @@ def log_prob_of(distribution: JointDistribution, head: Head, action: Tensors, ex
             if distribution.parts:
                 total = total + marginal.sampled_log_prob(distribution.parts[name][1], action[name])
             if isinstance(marginal, Continuous):
-                total = total - marginal.radius[marginal.radius > 0].log().sum().float()
+                total = total - torch.where(marginal.radius > 0, marginal.radius, 1).log().sum().float()
     return total
+
+
+def reasons_of(
+    distribution: JointDistribution, head: Head, action: Tensors, explore: bool, value: Tensor | None
+) -> Tensors:
+    """Returns the numbers of a `Decision` as named tensors [rows, ...]. `value` is the critic's, if there is one."""
+    q_values = q_values_of(distribution)
+    if q_values:
+        best = [values.amax(-1).reshape(len(values), -1).sum(1) for values in q_values.values()]
+        value = torch.stack(best).sum(0)
+    distribution = distribution.given(action)
+    reasons = {_LOG_PROB: log_prob_of(distribution, head, action, explore)}
+    reasons |= {_PROBABILITIES + name: values for name, values in probabilities_of(distribution).items()}
+    reasons |= {_Q_VALUES + name: values for name, values in q_values.items()}
+    if value is not None:
+        reasons[_VALUE] = value
+    return reasons
+
+
+def decision_of(action: Any, reasons: Arrays, reward_unit: float, in_form: Callable[[Array], Any]) -> Decision:
+    """Returns a decision, given the arrays that `reasons_of` names. `in_form` arranges each as the user gets it."""
+    probabilities = {}
+    q_values = {}
+    for name, values in reasons.items():
+        if name.startswith(_PROBABILITIES):
+            probabilities[name.removeprefix(_PROBABILITIES)] = in_form(values)
+        elif name.startswith(_Q_VALUES):
+            q_values[name.removeprefix(_Q_VALUES)] = in_form(values * reward_unit)
+    value = None
+    if _VALUE in reasons and not np.isnan(reasons[_VALUE]).any():
+        value = in_form(reasons[_VALUE] * reward_unit)
+    return Decision(action, in_form(reasons[_LOG_PROB]), probabilities or None, q_values or None, value)

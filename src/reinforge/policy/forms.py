@@ -16,8 +16,12 @@ from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.named import action_in_words, observation_in_space
 
 
+def _plain(action: Any) -> Any:
+    return int(action) if isinstance(action, np.integer) else action
+
+
 def _each_action(writer: ActionWriter, leaves: list[Array]) -> list[Any]:
-    return [int(action) if isinstance(action, np.integer) else action for action in writer.split(leaves)]
+    return list(map(_plain, writer.split(leaves)))
 
 
 class OneAgent:
@@ -34,20 +38,16 @@ class OneAgent:
 
     def read(self, reader: InputReader, observation: Any, reward: Any, info: Any, has_acted: Array) -> Arrays:
         """Returns the checked columns [agents, ...]."""
-        if self._in_words:
+        if self._in_words and reader.agent.columns:
             observation = observation_in_space(reader.agent, observation)
         return reader.read(observation, reward, info, has_acted)
 
-    def names(self, observation: Any) -> list[Any]:
-        """Returns the agents under whose names the answer goes, if it has any."""
-        return []
+    def action(self, agent: AgentSpec, writer: ActionWriter, leaves: list[Array], observation: Any) -> Any:
+        """Returns the action for the env, given its leaves [agents, ...]. A team takes its keys from `observation`."""
+        action = _plain(writer.split(leaves)[0])
+        return action_in_words(agent, action) if self._in_words and agent.columns else action
 
-    def action(self, agent: AgentSpec, writer: ActionWriter, leaves: list[Array], names: list[Any]) -> Any:
-        """Returns the action for the env, given its leaves [agents, ...]."""
-        (action,) = _each_action(writer, leaves)
-        return action_in_words(agent, action) if self._in_words else action
-
-    def numbers(self, rows: Array, names: list[Any]) -> Any:
+    def numbers(self, rows: Array, observation: Any) -> Any:
         """Returns one entry of a `Decision`, given its values [agents, ...]."""
         return rows[0] if rows.ndim > 1 else float(rows[0])
 
@@ -64,15 +64,12 @@ class Batched:
     def read(self, reader: InputReader, observation: Any, reward: Any, info: Any, has_acted: Array) -> Arrays:
         return reader.read_batch(observation, reward, info, has_acted)
 
-    def names(self, observation: Any) -> list[Any]:
-        return []
-
-    def action(self, agent: AgentSpec, writer: ActionWriter, leaves: list[Array], names: list[Any]) -> Any:
+    def action(self, agent: AgentSpec, writer: ActionWriter, leaves: list[Array], observation: Any) -> Any:
         if agent.columns and any(column.words for column in agent.columns.action):
             return [action_in_words(agent, action) for action in _each_action(writer, leaves)]
         return writer.batch(leaves)
 
-    def numbers(self, rows: Array, names: list[Any]) -> Any:
+    def numbers(self, rows: Array, observation: Any) -> Any:
         return rows
 
 
@@ -117,14 +114,11 @@ class Team:
         columns = {name: np.concatenate([row[name] for row in filled]) for name in stand_in}
         return columns | {PRESENT: np.isin(np.arange(self.batch), list(rows))}
 
-    def names(self, observation: Any) -> list[Any]:
-        return list(observation)
+    def action(self, agent: AgentSpec, writer: ActionWriter, leaves: list[Array], observation: Any) -> Any:
+        return self.numbers(_each_action(writer, leaves), observation)
 
-    def action(self, agent: AgentSpec, writer: ActionWriter, leaves: list[Array], names: list[Any]) -> Any:
-        return self.numbers(_each_action(writer, leaves), names)
-
-    def numbers(self, rows: Any, names: list[Any]) -> Any:
-        return {name: rows[self._place_of(name)] for name in names}
+    def numbers(self, rows: Any, observation: Any) -> Any:
+        return {name: rows[self._place_of(name)] for name in observation}
 
 
 Form = OneAgent | Batched | Team

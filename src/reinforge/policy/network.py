@@ -18,6 +18,7 @@ from reinforge.policy.networks.spec import Layers, PolicySpec
 from reinforge.policy.networks.team import PRESENT, TeamDistribution, TeamLayers
 from reinforge.policy.policy import Policy
 from reinforge.policy.prepared import Prepared, refuse_unclear, with_stored
+from reinforge.policy.shared_steps import SharedSteps
 from reinforge.spaces.leaves import Space
 
 
@@ -58,6 +59,7 @@ class PolicyNetwork(Policy):
             normalize.append(Part("connector", "normalize"))
         self.critic_connectors = Pipeline(normalize, spec.critic_spaces, action_size, trust_code)
         self.critic = self.new_critic_body(trust_code) if spec.critic else None
+        self.shared_steps = SharedSteps()
 
     def new_critic_body(self, trust_code: bool = True, hidden: bool = True) -> Body:
         """Returns a new module for a critic, as `network` and `network.critic` describe it.

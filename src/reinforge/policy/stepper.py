@@ -60,3 +60,8 @@ class Stepper(ABC):
     @abstractmethod
     def step(self, observed: Sequence[Observed], explain: bool = False) -> list[Stepped]:
         """Answers the steps of unrelated episodes in one pass. With `explain`, each answer has its `decision`."""
+
+    def act(self, state: Arrays, observation: Any, reward: Any, info: Any) -> tuple[Any, Arrays]:
+        """Reads and answers one step, and returns only the action and the next state."""
+        (stepped,) = self.step([self.read(state, observation, reward, info)])
+        return stepped.action, stepped.state
