@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 
 from reinforge.collect.router import PolicyRouter
 from reinforge.collect.runner import Runner
+from reinforge.collect.unrollers import tape_unroller_for
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.envs import EnvHost, EnvInfo, Episode
 
@@ -37,6 +38,9 @@ def play_numbered(host: EnvHost, count: int, seed: int, router_for: RouterFor) -
     """
     with play(host, count, seed, router_for) as runner:
         env = runner.env
+        # Here nobody watches the envs as they play, so it does no harm that an unroller runs a little ahead.
+        # An env on tensors is not captured, as its returns would then depend on which steps had been unrolled.
+        runner.unroller = tape_unroller_for(env, runner.router)
         episodes = _in_order(runner.play(count), env.num_envs)
         if env.num_envs == 1 or env.info.sets_num_envs or not env.remembers_episodes():
             return episodes, env.info

@@ -9,7 +9,7 @@ import numpy as np
 
 from reinforge.capture import Engine, Noise
 from reinforge.capture.function import Capture
-from reinforge.capture.named import CapturedDictFunction, engine_of, power_of_two
+from reinforge.capture.named import CapturedDictFunction, engine_of, power_of_two, to_arrays
 from reinforge.capture.tape import Tape
 from reinforge.collect.player import AgentBatch, Player, padding_for
 from reinforge.collect.rollout import RolloutBuilder
@@ -106,11 +106,18 @@ class PolicyPlayer(Player):
             self._stored += learning.extras
             self._builder = RolloutBuilder(self._stored, learning.gamma)
             self._blanks = {name: np.zeros_like(value.numpy(force=True)) for name, value in acting.example().items()}
-        self.recorded_columns = [*self._stored, *self._blanks]
+        self.recorded_columns = [*self._stored, *self._blanks] if learning else []
 
     @property
     def engine(self) -> str:
         return engine_of([self._act, self._observe])
+
+    def restart(self, seed: int) -> None:
+        """Makes it play as a new player with this seed would, but keeps its recordings."""
+        self._noise.load_state_dict(Noise(seed).state_dict())
+        # A user's module may learn the state with which an episode starts.
+        initial = self.policy.connectors.initial_state() | self.policy.initial_memory(critic=self.acting.training)
+        self._initial |= to_arrays(initial)
 
     def begin(self, steps: int, fraction: float, version: int) -> dict[str, float]:
         self._version = version
@@ -175,15 +182,16 @@ class PolicyPlayer(Player):
 
     def record(self, slots: Array, identity: Array, segment: Segment) -> None:
         """Adds steps on which `acting` was called elsewhere. `identity` is that of each row, as [steps * envs, 4]."""
-        assert self._builder is not None
+        for name, values in segment.state.items():
+            self.state[name][slots] = values
+        if self._builder is None:
+            return
         rows = {name: column.reshape(len(identity), *column.shape[2:]) for name, column in segment.rows.items()}
         self._builder.acted.append({"identity": identity} | rows)
         ended = segment.ended
         if len(ended):
             agents = AgentBatch(slots[ended % len(slots)], identity[ended], padding_for(len(ended), len(identity)))
             self.finish(agents, segment.finals)
-        for name, values in segment.state.items():
-            self.state[name][slots] = values
 
     def _unacted(self, agents: AgentBatch, columns: Arrays) -> Arrays:
         inputs = self._inputs(agents, columns)

@@ -23,6 +23,10 @@ from reinforge.spaces.leaves import Array, Arrays
 logger = logging.getLogger("reinforge")
 
 _LONGEST_EPISODE = 200_000
+# An unroller cannot stop at the end of an episode. So `play` lets it run ahead by only a small share of the steps so
+# far, which bounds those that are wasted after the last episode. Fewer steps than the second number would not pay.
+_STEPS_PER_STEP_AHEAD = 16
+_FEWEST_AHEAD = 8
 
 
 @dataclass
@@ -77,20 +81,34 @@ class Runner:
         """Yields whole episodes. Each env plays a fixed number, as taking the first to end would favour short ones."""
         num_envs = self.env.num_envs
         owed = [len(range(env_index, episodes, num_envs)) for env_index in range(num_envs)]
-        since_last = RolloutProgress()
+        played = [0] * num_envs
+        progress = RolloutProgress()
+        last_end = 0
         while any(owed):
-            self._step(since_last)
+            ahead = self._steps_ahead(progress.calls, owed, played)
+            if ahead < _FEWEST_AHEAD or not self._unroll(ahead, progress):
+                self._step(progress)
             for episode in self._episodes:
                 if owed[episode.world]:
                     owed[episode.world] -= 1
+                    played[episode.world] += episode.length
                     yield episode
-                    since_last = RolloutProgress()
+                    last_end = progress.calls
             self._episodes.clear()
-            if since_last.calls > _LONGEST_EPISODE and self.env.info.max_steps is None:
+            if progress.calls - last_end > _LONGEST_EPISODE and self.env.info.max_steps is None:
                 raise EnvError(
                     f"an evaluation episode is still going after {_LONGEST_EPISODE:,} steps. If the task never ends, "
                     "set evaluation.max_steps, or --max-steps on the command."
                 )
+
+    def _steps_ahead(self, taken: int, owed: list[int], played: list[int]) -> int:
+        """Returns how many steps to unroll, given each env's episodes to come and the steps of those it has played."""
+        ahead = taken // _STEPS_PER_STEP_AHEAD
+        limit = self.env.info.time_limit
+        if limit is None:
+            return ahead
+        latest_end = max(steps + count * limit for steps, count in zip(played, owed, strict=True))
+        return min(ahead, latest_end - taken)
 
     def _step(self, progress: RolloutProgress) -> None:
         """Lets all agents act that are ready, and steps the envs once."""

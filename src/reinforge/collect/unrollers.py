@@ -49,15 +49,24 @@ class TapeUnroller:
             return Unrolled(steps, *self._env.unroll(tape, self.player.wiring, state, steps))
 
 
+def _only_player(router: PolicyRouter) -> PolicyPlayer | None:
+    player, *others = router.players.values()
+    return player if isinstance(player, PolicyPlayer) and not others else None
+
+
+def tape_unroller_for(env: Adapter, router: PolicyRouter) -> TapeUnroller | None:
+    """Returns the fast path that leaves the env's own steps as they are, if these envs and players have it."""
+    player = _only_player(router)
+    if player is None or env.info.unrolls_on != "tape":
+        return None
+    assert isinstance(env, UnrollingAdapter)
+    return TapeUnroller(env, player)
+
+
 def unroller_for(env: Adapter, router: PolicyRouter, engine: Engine) -> Unroller | None:
     """Returns the fast path for these envs and players, if there is one."""
-    player, *others = router.players.values()
-    if others or not isinstance(player, PolicyPlayer):
-        return None
-    if env.info.unrolls_on == "tape":
-        assert isinstance(env, UnrollingAdapter)
-        return TapeUnroller(env, player)
-    if env.info.unrolls_on == "tensors":
+    player = _only_player(router)
+    if player is not None and env.info.unrolls_on == "tensors":
         assert isinstance(env, TensorBatch)
         return TensorUnroller(env, player, engine)
-    return None
+    return tape_unroller_for(env, router)

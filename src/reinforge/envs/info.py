@@ -40,6 +40,8 @@ class EnvInfo:
     """Whether the env's code reaches something that another copy in this process could reach too."""
     max_steps: int | None = None
     """The step at which the adapter truncates episodes, if it does."""
+    time_limit: int | None = None
+    """The steps after which a Gymnasium env's own wrappers truncate an episode, as far as that can be seen."""
     data_checksum: str | None = None
     """The checksum of a file of tasks that the env has read, which must be the same when the run resumes."""
 

@@ -1,5 +1,7 @@
 """Seeds the random generators that `reset(seed=...)` does not reach: an env's own, and the global ones."""
 
+import _random
+import ctypes
 import random
 import sys
 from collections.abc import Callable, Mapping
@@ -89,13 +91,28 @@ class OwnGenerators:
                 set_state(source, states[path])
 
 
+def _memory_of(generator: random.Random) -> memoryview:
+    """Returns the bytes in which the generator keeps its Mersenne Twister. The caller must keep the generator alive.
+
+    `getstate` and `setstate` convert 625 numbers each, which takes longer than a step of a simple env.
+    """
+    header = object.__basicsize__
+    size = _random.Random.__basicsize__ - header
+    return memoryview((ctypes.c_ubyte * size).from_address(id(generator) + header)).cast("B")
+
+
+_PYTHONS_GENERATOR: Any = random.random.__self__  # type: ignore[attr-defined]
+_PYTHONS_MEMORY = _memory_of(_PYTHONS_GENERATOR)
+
+
 class OwnRandomness:
     """Gives one env global generators of its own, so that its episode does not depend on what other envs draw."""
 
     def __init__(self, env: Any, seed: int) -> None:
         seed_own_generators(env, seed)
         self._of_numpy: np.random.BitGenerator = np.random.MT19937(seed)
-        self._of_python = random.Random(seed).getstate()
+        seeded = random.Random(seed)
+        self._of_python = _memory_of(seeded).tobytes(), None
         self._torch: Any = None
         self._of_torch: Any = None
         # Workers start without PyTorch. If nobody has imported it, no env draws from it.
@@ -109,8 +126,8 @@ class OwnRandomness:
         of_numpy = np.random.get_bit_generator()  # type: ignore[attr-defined]
         np.random.set_bit_generator(self._of_numpy)  # type: ignore[attr-defined]
         self._of_numpy = of_numpy
-        of_python = random.getstate()
-        random.setstate(self._of_python)
+        of_python = _PYTHONS_MEMORY.tobytes(), _PYTHONS_GENERATOR.gauss_next
+        _PYTHONS_MEMORY[:], _PYTHONS_GENERATOR.gauss_next = self._of_python
         self._of_python = of_python
         if self._torch:
             of_torch = self._torch.get_state()

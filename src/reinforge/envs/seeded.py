@@ -17,11 +17,17 @@ _STEPS_OF_SECOND_REPLAY = 20
 class SeededCalls:
     """Calls an env's `reset` and `step` with generators of the episode's own, and keeps the first episode.
 
-    `outcome` picks what a replay must repeat from a result. Infos may hold the time, and are left out.
+    `outcome` picks what a replay must repeat from a result. Infos may hold the time, and are left out. Only the first
+    env of a batch is ever replayed, so the others do without `keeps_episode`.
     """
 
     def __init__(
-        self, env: Any, reset: Callable[..., Any], step: Callable[[Any], Any], outcome: Callable[[Any], Any]
+        self,
+        env: Any,
+        reset: Callable[..., Any],
+        step: Callable[[Any], Any],
+        outcome: Callable[[Any], Any],
+        keeps_episode: bool,
     ) -> None:
         self._env = env
         self._reset = reset
@@ -30,13 +36,14 @@ class SeededCalls:
         self._first_seed = 0
         self._actions: list[Any] = []
         self._checksums: list[int] = []
-        self._is_in_first_episode = True
+        self._keeps_episode = keeps_episode
+        self._is_in_first_episode = keeps_episode
 
     def reset(self, seed: int) -> Any:
         """Starts an episode whose generators all follow from the seed."""
         self._randomness = OwnRandomness(self._env, seed)
         result = self._randomness.call(self._reset, seed=seed)
-        self._is_in_first_episode = not self._actions
+        self._is_in_first_episode = self._keeps_episode and not self._actions
         if self._is_in_first_episode:
             self._first_seed = seed
             self._checksums = [self._checksum(result)]
@@ -73,9 +80,9 @@ class SeededCalls:
 class SeededWhole(gym.Wrapper[Any, Any, Any, Any]):
     """A Gymnasium env whose every reset has a seed, which reaches all generators that the env draws from."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, keeps_episode: bool = True) -> None:
         super().__init__(env)
-        self.calls = SeededCalls(env, env.reset, env.step, lambda result: result[:-1])
+        self.calls = SeededCalls(env, env.reset, env.step, lambda result: result[:-1], keeps_episode)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         assert seed is not None
@@ -85,9 +92,11 @@ class SeededWhole(gym.Wrapper[Any, Any, Any, Any]):
         return self.calls.step(action)
 
 
-def seed_whole(game: Any) -> SeededCalls:
+def seed_whole(game: Any, keeps_episode: bool) -> SeededCalls:
     """Makes the seed of a `Game`'s reset reach all generators that it draws from. It changes the game in place."""
-    calls = SeededCalls(game.env, game.reset, game.step, lambda turn: (turn.observations, turn.rewards, turn.over))
+    calls = SeededCalls(
+        game.env, game.reset, game.step, lambda turn: (turn.observations, turn.rewards, turn.over), keeps_episode
+    )
     game.reset = calls.reset
     game.step = calls.step
     return calls

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from reinforge.capture import Engine
-from reinforge.collect import PolicyRouter, Runner
+from reinforge.capture import Engine, look_for_changes
+from reinforge.collect import Player, PolicyPlayer, PolicyRouter, Runner
 from reinforge.collect.episode_log import EpisodeLog
 from reinforge.collect.play import RouterFor, play, play_numbered
 from reinforge.core.seeding import derive_seed
@@ -60,6 +60,8 @@ class EvaluationConfig:
     limits: Mapping[str, float] = field(default_factory=dict)
     known_baselines: dict[str, Evaluation] = field(default_factory=dict, init=False)
     """The results of the baselines that have played. The episodes are the same each time, so once is enough."""
+    _players: dict[str, PolicyPlayer] = field(default_factory=dict, init=False)
+    """The policies' players from the last time, whose recordings the next evaluation uses again."""
 
     @classmethod
     def of(cls, experiment: Experiment, settings: EvaluationSettings) -> Self:
@@ -96,12 +98,23 @@ class EvaluationConfig:
                 spec = env.groups[group]
                 policy = choose_policy(policies, name, next(iter(policy_map.members(name))), spec)
                 seat = Seat(f"the policy '{name}'", spec, derive_seed(seed, name), self.engine, self.settings.explore)
-                players[name] = player_for(policy, seat)
+                players[name] = self._player_for(name, policy, seat)
         own = PolicyRouter(players, policy_map.name_of)
         if self.stand_in is None:
             return own
         routers = {"own": own, "stand-in": self.stand_in.router(env, replaced, seed, self.engine)}
         return PolicyRouter.joining(routers, lambda new: "own" if policy_map.name_of(new) in players else "stand-in")
+
+    def _player_for(self, name: str, policy: Policy, seat: Seat) -> Player:
+        known = self._players.get(name)
+        if known is not None and known.policy is policy:
+            look_for_changes()
+            known.restart(seat.seed)
+            return known
+        player = player_for(policy, seat)
+        if isinstance(player, PolicyPlayer):
+            self._players[name] = player
+        return player
 
     def baseline(self, name: str) -> Contestant:
         label = "the baseline" if name == BASELINE else f"the baseline '{name}'"

@@ -24,17 +24,27 @@ def time_limited(envs: list[Env], max_steps: int | None) -> list[Env]:
     return envs
 
 
+def _time_limit_of(env: Any) -> int | None:
+    limits = []
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.wrappers.TimeLimit):
+            limits.append(env._max_episode_steps)
+        env = env.env
+    return min(limits, default=None)
+
+
 def _build(opening: Opening, envs: list[Any], seeds: Sequence[int]) -> Adapter:
     options = opening.options
     for_hindsight = needs_infos(envs[0], options.keeps_infos)
     envs = time_limited(envs, options.max_steps)
     if options.stride:
-        envs = [SeededWhole(env) for env in envs]
+        envs = [SeededWhole(env, keeps_episode=place == 0) for place, env in enumerate(envs)]
     adapter: Adapter
     if for_hindsight or options.info_columns:
         adapter = EnvsWithInfos(envs, seeds, opening.first_env, options.stride, options.info_columns, for_hindsight)
     else:
         adapter = SingleEnvs(envs, seeds, opening.first_env, options.stride)
+    adapter.info = replace(adapter.info, time_limit=_time_limit_of(envs[0]))
     if isinstance(envs[0], SeededWhole):
         adapter.first_seeded = envs[0].calls
     return adapter

@@ -19,7 +19,7 @@ def adapt_games(opening: Opening, game: type[Game]) -> Adapter:
         games = [game(env) for env in envs]
         seeded = []
         if options.stride:
-            seeded = [seed_whole(own) for own in games]
+            seeded = [seed_whole(own, keeps_episode=place == 0) for place, own in enumerate(games)]
         adapter = MultiAgentEnvs(games, seeds, opening.first_env, options)
         adapter.first_seeded = next(iter(seeded), None)
         return adapter
