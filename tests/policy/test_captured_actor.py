@@ -8,10 +8,11 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
+import reinforge as rf
 from reinforge.capture import Noise, function
 from reinforge.policy.acting import Acting
 from reinforge.policy.exploration import Greedy, Sample
-from tests.support import policy_for
+from tests.support import policy_for, quick
 
 OBSERVATIONS = np.random.default_rng(0).normal(size=(40, 3)).astype(np.float32)
 
@@ -210,3 +211,13 @@ def test_a_servers_batches_are_padded_to_a_few_sizes(recordings):
         observed = [stepper.read(stepper.initial_state(), seen, None, None) for seen in OBSERVATIONS[:count]]
         np.testing.assert_allclose([stepped.action for stepped in stepper.step(observed)], wanted[:count], atol=1e-5)
     assert len(recordings) == 4
+
+
+def test_an_actor_follows_a_policy_that_keeps_training():
+    with rf.Trainer(quick("Pendulum-v1")) as trainer:
+        policy = trainer.policies["default"]
+        actor = policy.actor()
+        before = acted(actor)
+        trainer.iterate()
+        assert not np.allclose(acted(actor), before, atol=1e-4)
+        np.testing.assert_allclose(acted(actor), eager(policy), atol=1e-5)
