@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from reinforge.capture import autotune, eviction, plans, schedule
+from reinforge.capture import autotune, eviction, plans, schedule, tape
 from reinforge.capture.threads import openmp
 
 
@@ -23,5 +23,6 @@ def always_threaded(monkeypatch):
     monkeypatch.setattr(plans, "_WORTH_A_THREAD", 1)
     monkeypatch.setattr(schedule, "_SMALLEST_PART", 10)
     monkeypatch.setattr(eviction, "_FEWEST_LINES", 1)
-    monkeypatch.setattr(plans, "TRANSFER_COSTS", [schedule.TransferCost(0, 0, evict=True)])
+    monkeypatch.setattr(plans, "STRATEGIES", [schedule.Strategy(0, 0, cuts=True, evict=True)])
+    monkeypatch.setattr(tape, "_LONG_REPLAY", 0)
     monkeypatch.setattr(autotune.Autotuner, "run", lambda self, times, repeat: repeat(0, times))

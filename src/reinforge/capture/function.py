@@ -349,14 +349,14 @@ class CapturedFunction:
             return _to_arrays(outputs)
         self._workspace = self._workspace or Workspace()
         if self._is_trusted(before):
-            trusted = self._captures[key] = Capture(Tape(recording, self._workspace))
+            trusted = self._captures[key] = Capture(Tape(recording, self._workspace, self._real_time))
             return self._compare(key, trusted, arrays, recording, outputs, perf_counter())
         recording.before.restore()
         capture = self._captures.get(key)
         if capture is None:
-            capture = self._captures[key] = Capture(Tape(recording, self._workspace))
+            capture = self._captures[key] = Capture(Tape(recording, self._workspace, self._real_time))
         elif capture.tape.has_moved() or structural_difference(capture.tape.recording, recording):
-            capture.tape = Tape(recording, self._workspace)
+            capture.tape = Tape(recording, self._workspace, self._real_time)
         return capture.tape.run(arrays)
 
     def _trace_graph(self, key: tuple[Any, ...], tensors: list[Tensor]) -> Sequence[Tensor]:

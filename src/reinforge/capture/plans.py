@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reinforge.capture.operands import Call, Entry, Instruction, Operand
 from reinforge.capture.program import Program
-from reinforge.capture.schedule import TRANSFER_COSTS, TransferCost, duration, schedule
+from reinforge.capture.schedule import STRATEGIES, Strategy, duration, schedule
 from reinforge.capture.scratch import assign_slots
 from reinforge.capture.segments import TorchCall, program_of
 from reinforge.capture.threads import ThreadedProgram, openmp
@@ -45,28 +45,28 @@ class Layout(NamedTuple):
     evict: bool
 
 
-def _lay_out(entries: Sequence[Entry], scratch: Mapping[int, int], transfer_cost: TransferCost | None) -> Layout:
-    """Lays out a tape for PyTorch's threads, or for one thread if `transfer_cost` is None."""
+def _lay_out(entries: Sequence[Entry], scratch: Mapping[int, int], strategy: Strategy | None) -> Layout:
+    """Lays out a tape for PyTorch's threads, or for one thread if `strategy` is None."""
     groups: list[Sequence[tuple[Entry, int]]] = []
     for _, members in itertools.groupby(entries, type):
         group = list(members)
-        work = work_of(group) if transfer_cost else 0
-        if transfer_cost and work > _WORTH_THREADS:
+        work = work_of(group) if strategy else 0
+        if strategy and work > _WORTH_THREADS:
             threads = min(torch.get_num_threads(), 2 + int(work / _WORTH_A_THREAD))
-            groups.append(schedule(cast(list[Instruction], group), threads, transfer_cost))
+            groups.append(schedule(cast(list[Instruction], group), threads, strategy))
         else:
             groups.append([(entry, 0) for entry in group])
     ordered = [pair for group in groups for pair in group]
     offsets, size = assign_slots([entry for entry, _ in ordered], [thread for _, thread in ordered], scratch)
-    return Layout(groups, offsets, size, transfer_cost is not None and transfer_cost.evict)
+    return Layout(groups, offsets, size, strategy is not None and strategy.evict)
 
 
-def layouts_of(entries: Sequence[Entry], scratch: Mapping[int, int]) -> list[Layout]:
+def layouts_of(entries: Sequence[Entry], scratch: Mapping[int, int], threaded: bool) -> list[Layout]:
     """Returns the layouts that are worth trying, given the size of each temporary. The last is for one thread."""
-    costs: Sequence[TransferCost] = ()
-    if torch.get_num_threads() > 1 and work_of(entries) > _WORTH_THREADS and openmp():
-        costs = TRANSFER_COSTS
-    return [_lay_out(entries, scratch, transfer_cost) for transfer_cost in (*costs, None)]
+    strategies: Sequence[Strategy] = ()
+    if threaded and torch.get_num_threads() > 1 and work_of(entries) > _WORTH_THREADS and openmp():
+        strategies = STRATEGIES
+    return [_lay_out(entries, scratch, strategy) for strategy in (*strategies, None)]
 
 
 class ThreadPlan:

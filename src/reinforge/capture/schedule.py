@@ -20,22 +20,26 @@ _PER_INSTRUCTION = 20.0
 _SMALLEST_PART = 25_000.0
 
 
-class TransferCost(NamedTuple):
-    """The assumed time to read what another thread wrote, and whether shared memory is evicted before it
-    is rewritten.
-    """
+class Strategy(NamedTuple):
+    """What a schedule assumes and does."""
 
-    fixed: float
+    latency: float
     per_byte: float
+    """With the latency, the time to read what another thread wrote."""
+    cuts: bool
+    """Whether large instructions are cut into parts."""
     evict: bool
+    """Whether memory that several cores hold is evicted before it is rewritten."""
 
 
-# A low cost keeps every thread busy, and a high one keeps data in the cache of the core that made it. Which is better
+# A low cost of transfers keeps every thread busy, and a high one keeps data in the cache of the core that made it.
+# Cutting spreads one network over the threads, but mixes up networks that could each have their own. Which is better
 # depends on the tape and on whether the cores share a cache, so the autotuner tries each of these.
-TRANSFER_COSTS = (
-    TransferCost(2000, 1, evict=True),
-    TransferCost(300, 0.04, evict=False),
-    TransferCost(300, 0.04, evict=True),
+STRATEGIES = (
+    Strategy(2000, 1, cuts=True, evict=True),
+    Strategy(500, 0.15, cuts=False, evict=False),
+    Strategy(500, 0.15, cuts=True, evict=True),
+    Strategy(300, 0.04, cuts=True, evict=False),
 )
 
 
@@ -118,11 +122,11 @@ def dependencies(instructions: Sequence[Instruction], place_of: Callable[[Operan
     return result
 
 
-def schedule(
-    instructions: Sequence[Instruction], threads: int, transfer_cost: TransferCost
-) -> list[tuple[Instruction, int]]:
+def schedule(instructions: Sequence[Instruction], threads: int, strategy: Strategy) -> list[tuple[Instruction, int]]:
     """Assigns each instruction, or part of one, to a thread. The order returned is also valid on a single thread."""
-    parts = [part for instruction in instructions for part in _cut(instruction, threads)]
+    parts = list(instructions)
+    if strategy.cuts:
+        parts = [part for instruction in instructions for part in _cut(instruction, threads)]
     needs = dependencies(parts, lambda operand: operand.buffer)
     durations = [duration(part) for part in parts]
     followers: list[list[int]] = [[] for _ in parts]
@@ -141,8 +145,8 @@ def schedule(
         fetching = 0.0
         for other, size in needs[index].items():
             if thread_of[other] != thread:
-                start = max(start, finish[other] + transfer_cost.fixed)
-                fetching += transfer_cost.fixed + size * transfer_cost.per_byte
+                start = max(start, finish[other] + strategy.latency)
+                fetching += strategy.latency + size * strategy.per_byte
         return start + fetching
 
     order = []

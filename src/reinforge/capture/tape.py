@@ -26,10 +26,13 @@ from reinforge.capture.tracer import Recording, bytes_of
 from reinforge.capture.transfers import Transfers
 from reinforge.capture.watch import watch
 
-# Fusing saves about a tenth of a tape's time. So it waits until the tape has run for this many seconds if its code is
-# cached, and for the second number if that must be compiled.
+# Speeding a tape up takes time, so each step waits until the tape has run for this many seconds. Fusing saves about a
+# tenth, and is quick if its code is cached.
+_WORTH_PLANNING = 0.1
 _WORTH_FUSING = 0.3
 _WORTH_COMPILING = 4.0
+# A tape whose single replay takes this many seconds gets its threads at once.
+_LONG_REPLAY = 5e-4
 
 
 def _operands(entries: Iterable[Entry]) -> Iterable[Operand]:
@@ -61,7 +64,8 @@ class Workspace:
 class Tape:
     """A recording that can be replayed on new inputs. `entries` is what remains after lowering and optimising it."""
 
-    def __init__(self, recording: Recording, workspace: Workspace | None = None) -> None:
+    def __init__(self, recording: Recording, workspace: Workspace | None = None, real_time: bool = False) -> None:
+        """A tape pauses a few times to make itself faster, unless it is `real_time`."""
         self.recording = recording
         builder = lower(recording)
         outputs = {operand.buffer for operand in recording.outputs}
@@ -96,33 +100,41 @@ class Tape:
         self._scratch = {buffer: size for buffer, size in sizes.items() if buffer not in lasting}
         self._workspace = workspace or Workspace()
         self._seconds_run = 0.0
-        self._fuses_at = _WORTH_FUSING
+        self._next_pause = math.inf if real_time else _WORTH_PLANNING
+        self._is_threaded = self.seconds >= _LONG_REPLAY
         self._lay_out(self.entries)
 
     def _lay_out(self, entries: Sequence[Entry]) -> None:
-        self._layouts = layouts_of(entries, self._scratch)
+        self._layouts = layouts_of(entries, self._scratch, self._is_threaded)
         self._workspace.admit(self, max(layout.size for layout in self._layouts))
-
-    def fuse(self) -> None:
-        """From now on, replays code that is compiled for this tape. The results stay the same to the bit."""
-        self._fuses_at = math.inf
-        self._lay_out(self._fusion.entries())
 
     @cached_property
     def _fusion(self) -> Fusion:
         return Fusion(self.entries, self._places.keys())
 
-    def _fuse_if_worth_it(self) -> None:
-        if self._seconds_run >= _WORTH_COMPILING or self._fusion.is_cached:
-            self.fuse()
+    def fuse(self) -> None:
+        """From now on, replays code that is compiled for this tape. The results stay the same to the bit."""
+        self._next_pause = math.inf
+        self._is_threaded = True
+        self._lay_out(self._fusion.entries())
+
+    def _speed_up(self) -> None:
+        """Takes the next step that the time run so far has paid for."""
+        if self._seconds_run < _WORTH_FUSING:
+            self._next_pause = _WORTH_FUSING
+        elif self._seconds_run < _WORTH_COMPILING and not self._fusion.is_cached:
+            self._next_pause = _WORTH_COMPILING
         else:
-            self._fuses_at = _WORTH_COMPILING
+            self.fuse()
+        if not self._is_threaded:
+            self._is_threaded = True
+            self._lay_out(self.entries)
 
     def plan_in(self, scratch_memory: torch.UntypedStorage) -> None:
         """Makes the tape ready to replay, with its temporaries in this memory."""
         self.plans = [ThreadPlan(layout, self._places, scratch_memory) for layout in self._layouts]
         self._autotuner = Autotuner(len(self.plans))
-        self.replay: Callable[[], None] = partial(self._repeat, 1, None)
+        self.replay: Callable[[], None] = partial(self.repeat, 1)
         """Runs the tape on the arrays `inputs`, and leaves its results in `outputs`."""
         if len(self.plans) == 1:
             self.replay = self.plans[0].run
@@ -131,7 +143,7 @@ class Tape:
         """Replays the tape on these inputs, and returns copies of its outputs."""
         for target, array in zip(self.inputs, arrays):  # noqa: B905 - a keyword makes zip three times as slow.
             target[...] = array
-        self.replay()
+        self.repeat(1)
         return tuple(map(np.ndarray.copy, self.outputs))
 
     @cached_property
@@ -157,16 +169,10 @@ class Tape:
             tensor_at(self._places, operand).numpy()[...] = values
 
     def repeat(self, times: int, transfers: Transfers | None = None) -> None:
-        """Replays the tape several times, each between the transfers if there are any.
-
-        A tape that has run like this for long enough is fused first. Single replays never wait for that.
-        """
-        if self._seconds_run >= self._fuses_at:
-            self._fuse_if_worth_it()
+        """Replays the tape several times, each between the transfers if there are any."""
+        if self._seconds_run >= self._next_pause:
+            self._speed_up()
         self._seconds_run += times * self.seconds
-        self._repeat(times, transfers)
-
-    def _repeat(self, times: int, transfers: Transfers | None) -> None:
         plans = self.plans
         if len(plans) == 1:
             plans[0].repeat(times, transfers)

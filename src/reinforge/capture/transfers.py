@@ -14,19 +14,16 @@ Move = tuple[NDArray[Any], NDArray[Any]]
 """A target and a source of one dtype. If one has a further axis in front, each replay takes its next entry."""
 
 
-def _step(array: NDArray[Any], other: NDArray[Any]) -> int:
-    if not array.flags.c_contiguous:
-        raise ValueError("only contiguous arrays can be moved")
-    return array.strides[0] if array.ndim > other.ndim else 0
-
-
 def _encode_moves(moves: Sequence[Move]) -> list[int]:
+    kernel = address_of("move")
     words = []
     for target, source in moves:
-        size = target.nbytes if target.ndim <= source.ndim else source.nbytes
-        words += [address_of("move"), 56, size]
-        words += [address_of_array(target), _step(target, source)]
-        words += [address_of_array(source), _step(source, target)]
+        if not (target.flags.c_contiguous and source.flags.c_contiguous):
+            raise ValueError("only contiguous arrays can be moved")
+        size = min(target.nbytes, source.nbytes)
+        target_step = size * (target.ndim > source.ndim)
+        source_step = size * (source.ndim > target.ndim)
+        words += [kernel, 56, size, address_of_array(target), target_step, address_of_array(source), source_step]
     return words
 
 

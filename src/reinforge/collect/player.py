@@ -27,7 +27,7 @@ def padding_for(count: int, num_envs: int) -> Array | None:
     size = power_of_two(count)
     if size == count:
         return None
-    return np.arange(size).clip(max=count - 1)
+    return np.minimum(np.arange(size), count - 1)
 
 
 class Player:

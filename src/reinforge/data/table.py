@@ -6,6 +6,7 @@ there.
 """
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -135,10 +136,14 @@ def link(stream: Array) -> Array:
     return successor
 
 
+@lru_cache(16)
 def split_evenly_padded(count: int, size: int) -> tuple[Array, Array]:
-    """Spreads `count` items evenly over the fewest batches of `size`. Returns their indices and a `valid` mask."""
+    """Spreads `count` items evenly over the fewest batches of `size`. Returns their indices and a `valid` mask.
+
+    Both are cached, and must not be changed.
+    """
     batches = -(-count // size)
-    place = np.arange(batches * size).reshape(size, batches).T
+    place = np.arange(batches * size).reshape(size, batches).T.copy()
     return place % max(count, 1), place < count
 
 

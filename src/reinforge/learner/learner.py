@@ -412,6 +412,7 @@ class Learner(Generic[AnyPolicy]):
             self.teacher_pull.fill_(scheduled["teacher_pull"])
         plan = UpdatePlan(
             policy=policy,
+            device=self._warming.device,
             update_objective=self.objective.update,
             update_reward_model=self._reward_model.update,
             reward_unit=self.reward_unit,

@@ -38,7 +38,8 @@ def by_sequence(rollout: Table, wanted: Array, length: int) -> Splitter:
 
     def split(table: Table, names: list[str], size: int, ordered: Callable[[int], Array]) -> Stack:
         place, real = places(len(index), size // length, ordered)
-        return gathered(table, names, index[place].swapaxes(1, 2), (valid[place] & real[..., None]).swapaxes(1, 2))
+        is_valid = valid.take(place, 0) & real[..., None]
+        return gathered(table, names, index.take(place, 0).swapaxes(1, 2), is_valid.swapaxes(1, 2))
 
     return split
 
@@ -47,7 +48,7 @@ def places(count: int, size: int, ordered: Callable[[int], Array]) -> tuple[Arra
     """Spreads `count` items over minibatches of `size`. Returns their indices, and which are not padding."""
     # A rollout smaller than one minibatch is padded to a power of two, so that few shapes need capturing.
     place, real = split_evenly_padded(count, min(max(size, 1), power_of_two(count)))
-    return ordered(count)[place], real
+    return ordered(count).take(place), real
 
 
 def gathered(table: Table, names: list[str], index: Array, valid: Array) -> Stack:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import torch
 
 from reinforge.core.errors import SettingsError
 from reinforge.data.replay.hindsight import Hindsight, with_goals_swapped
@@ -27,6 +28,7 @@ class UpdatePlan:
     """Says what one update does with its table, and in which order."""
 
     policy: Policy
+    device: torch.device
     update_objective: Phase
     update_reward_model: Callable[..., None]
     reward_unit: RewardUnit
@@ -54,7 +56,7 @@ class UpdatePlan:
         if is_dataset:
             return [*phases, self._learn]
 
-        rows = np.flatnonzero(table.trainable) if table else np.zeros(0, np.int64)
+        rows = table.trainable.nonzero()[0] if table else np.zeros(0, np.int64)
         policy = self.policy
         phases.append(partial(self._note_rewards, rows=rows))
         phases.append(partial(self._fit_returns, rows=rows))
@@ -102,11 +104,11 @@ class UpdatePlan:
         if self.mirror:
             # Statistics of one side alone would push the other side's images far out, where they are clipped.
             table, rows = self.mirror.with_images(table, rows)
-        connectors.fit(table, rows, self.policy.device)
+        connectors.fit(table, rows, self.device)
 
     def _fit_swapped_goals(self, table: Table, rows: Array) -> None:
         # An achieved goal may take the place of a desired one, so the statistics of each must cover both.
-        self.policy.connectors.fit(with_goals_swapped(table), rows, self.policy.device)
+        self.policy.connectors.fit(with_goals_swapped(table), rows, self.device)
 
 
 def drain_metrics(

@@ -1,5 +1,6 @@
 """Running means and deviations, which several learners can share."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +8,71 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reinforge.capture.loops import compiled
 from reinforge.core.distributed import LearnerGroup
 from reinforge.policy.outliers import FAR, FEWEST_ROWS, Outliers, usual_range
 from reinforge.spaces.leaves import Array
 
 _EPSILON = 1e-8
+
+
+@compiled
+def _batch_moments(values: Array, mean: Array, shift: Array, spread: Array) -> None:
+    """Finds by what `shift` the mean of values [elements, rows] differs from `mean`, and their variance `spread`."""
+    rows = values.shape[1]
+    for element in range(len(values)):
+        # Counting from the first value keeps a constant exact.
+        first = values[element, 0]
+        total = 0.0
+        for row in range(rows):
+            total += values[element, row] - first
+        centre = first + total / rows
+        squares = 0.0
+        for row in range(rows):
+            distance = values[element, row] - centre
+            squares += distance * distance
+        shift[element] = centre - mean[element]
+        spread[element] = squares / rows
+
+
+@compiled
+def _merge_moments(mean: Array, variance: Array, weight: float, shift: Array, spread: Array) -> None:
+    """Merges in a batch that makes up the share `weight` of all data (Chan et al. 1979)."""
+    for element in range(len(mean)):
+        between = weight * (1 - weight) * (shift[element] * shift[element])
+        variance[element] = (1 - weight) * variance[element] + weight * spread[element] + between
+        mean[element] += weight * shift[element]
+
+
+@compiled
+def _fit_epsilon(mean: Array, variance: Array, resolution: float, epsilon: Array) -> None:
+    """`resolution` is the relative rounding error of the values' dtype."""
+    rounding = min(2 * resolution, 1e-6)
+    noise = 1000 * resolution
+    for element in range(len(mean)):
+        square = mean[element] * mean[element]
+        epsilon[element] = _EPSILON
+        if variance[element] <= rounding * rounding * square:
+            epsilon[element] = max(noise * noise * square, _EPSILON)
+        # A deviation counts as real above 1e-5 of the mean, and above float64's rounding errors around 0.
+        elif variance[element] > 1e-10 * square + 1e-28:
+            epsilon[element] = min(variance[element], _EPSILON)
+
+
+@compiled
+def _may_be_far(shift: Array, spread: Array, variance: Array, rows: int) -> int:
+    """Returns 0 if no value of a batch can be far, since all their squared distances together are not."""
+    for element in range(len(shift)):
+        if spread[element] + shift[element] * shift[element] > FAR * FAR / rows * variance[element]:
+            return 1
+    return 0
+
+
+def variance_of(values: Array) -> float:
+    """Returns `values.var()` for one axis of floats, in a fifth of the time."""
+    shift, spread = np.zeros((2, 1))
+    _batch_moments(values[None], shift, shift, spread)
+    return float(spread[0])
 
 
 class RunningMeanStd(nn.Module):
@@ -32,9 +93,11 @@ class RunningMeanStd(nn.Module):
 
     def update(self, values: Array) -> None:
         """Adds a batch [rows, ...] to the statistics."""
-        if len(values):
-            # NumPy reduces across a short last axis slowly, so the rows are moved last.
-            self._add(values.transpose(*range(1, values.ndim), 0).astype(np.float64, order="C"))
+        if not len(values):
+            return
+        if values.dtype != np.float32:
+            values = values.astype(np.float64, copy=False)
+        self._add(values.transpose(*range(1, values.ndim), 0))
 
     def _add(self, values: Array) -> None:
         """Adds a batch [..., rows]."""
@@ -43,47 +106,50 @@ class RunningMeanStd(nn.Module):
         merge(values.shape[-1], shift, spread)
 
     def _moments(self, values: Array) -> tuple[Array, Array]:
-        """Returns how far the batch's mean is from the running one, and the batch's variance."""
-        rows = values.shape[-1]
-        mean = np.add.reduce(values, -1, keepdims=True) / rows
-        return mean[..., 0] - self._read("mean"), np.add.reduce(np.square(values - mean), -1) / rows
+        """Returns how far the batch's mean is from the running one, and the batch's variance, both flat."""
+        mean = self._read("mean")
+        shift = np.empty(len(mean))
+        spread = np.empty(len(mean))
+        _batch_moments(values.reshape(len(mean), values.shape[-1]), mean, shift, spread)
+        return shift, spread
 
     def forget(self) -> None:
         """Lets the next batch replace all data so far."""
-        self._assign("count", np.zeros(()))
+        self.count.zero_()
 
     def _merge(self, rows: float, shift: Array, spread: Array) -> None:
-        """Merges in a batch whose mean is `shift` away and whose variance is `spread` (Chan et al. 1979)."""
+        """Merges in a batch whose mean is `shift` away and whose variance is `spread`."""
         count = self._read("count")
         mean = self._read("mean")
         variance = self._read("variance")
-        total = np.minimum(count, self._horizon) + rows
-        weight = rows / total
-        variance = (1 - weight) * variance + weight * spread + weight * (1 - weight) * shift**2
-        mean = mean + weight * shift
-        self._assign("count", total)
-        self._assign("mean", mean)
-        self._assign("variance", variance)
+        total = min(count.item(), self._horizon) + rows
+        count[0] = total
+        _merge_moments(mean, variance, rows / total, shift, spread)
+        self._write_back(count=count, mean=mean, variance=variance)
         self._adapt(mean, variance)
 
     def _adapt(self, mean: Array, variance: Array) -> None:
         """Lets a subclass follow the new statistics."""
 
-    # These two run for every rollout, and NumPy's view of a buffer is several times quicker than PyTorch's calls.
     def _read(self, name: str) -> Array:
-        return self._buffers[name].numpy(force=True)  # type: ignore[union-attr]
+        """Returns a buffer as a flat array. On the CPU that is a view, and several times quicker than PyTorch."""
+        return self._buffers[name].numpy(force=True).reshape(-1)  # type: ignore[union-attr]
 
-    def _assign(self, name: str, value: Array) -> None:
-        buffer = self._buffers[name]
-        assert buffer is not None
-        if buffer.is_cpu:
-            buffer.numpy()[...] = value
-        else:
-            buffer.copy_(torch.as_tensor(value))
+    def _write_back(self, **arrays: Array) -> None:
+        """Stores the changes to arrays from `_read`, if those are no views."""
+        for name, array in arrays.items():
+            buffer = self._buffers[name]
+            assert buffer is not None
+            if not buffer.is_cpu:
+                buffer.copy_(torch.as_tensor(array).reshape(buffer.shape))
+
+    def mean_and_deviation(self) -> tuple[float, float]:
+        """Returns both as numbers, if there is just one element."""
+        return self._read("mean").item(), math.sqrt(self._read("variance").item() + _EPSILON)
 
     def synchronise(self, group: LearnerGroup) -> None:
         """From now on, a batch that any learner adds is added on all learners."""
-        sums = np.zeros((3, *self.mean.shape))
+        sums = np.zeros((3, self.mean.numel()))
 
         def merge_sums() -> None:
             shift = sums[1] / sums[0]
@@ -129,13 +195,10 @@ class ScaleFreeMeanStd(RunningMeanStd):
         self.register_buffer("adaptive", torch.tensor(True))
 
     def _adapt(self, mean: Array, variance: Array) -> None:
-        if self._read("adaptive"):
-            square = mean**2
-            # A deviation counts as real above 1e-5 of the mean, and above float64's rounding errors around 0.
-            epsilon = np.where(variance > 1e-10 * square + 1e-28, np.minimum(variance, _EPSILON), _EPSILON)
-            only_rounding = variance <= min(2 * self._resolution, 1e-6) ** 2 * square
-            noise = (1000 * self._resolution) ** 2 * square
-            self._assign("epsilon", np.where(only_rounding, np.maximum(noise, _EPSILON), epsilon))
+        if self._read("adaptive").item():
+            epsilon = self._read("epsilon")
+            _fit_epsilon(mean, variance, self._resolution, epsilon)
+            self._write_back(epsilon=epsilon)
 
     @property
     def deviation(self) -> Tensor:
@@ -151,18 +214,17 @@ class ObservationStatistics(ScaleFreeMeanStd):
         self._first_rows: list[Array] = []
 
     def _add(self, values: Array) -> None:
-        count = float(self._read("count"))
+        count = self._read("count").item()
         if count < FEWEST_ROWS:
-            super()._add(self._checked_first_rows(values))
+            super()._add(self._checked_first_rows(values.astype(np.float64)))
             return
         rows = values.shape[-1]
         shift, spread = self._moments(values)
-        variance = self._read("variance")
-        # No value can be far if all their squared distances together are not.
-        if (spread + shift * shift > FAR**2 / rows * variance).any():
-            usual = self.outliers.without(values, self._read("mean"), np.sqrt(variance), count + rows)
-            if usual is not values:
-                shift, spread = self._moments(usual)
+        if _may_be_far(shift, spread, self._read("variance"), rows):
+            mean = self.mean.numpy(force=True)
+            deviation = np.sqrt(self.variance.numpy(force=True))
+            usual = self.outliers.without(values.astype(np.float64), mean, deviation, count + rows)
+            shift, spread = self._moments(usual)
         merge = self._merge_everywhere or self._merge
         merge(rows, shift, spread)
 

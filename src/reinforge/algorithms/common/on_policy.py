@@ -23,7 +23,7 @@ from reinforge.policy.exploration import Exploration
 from reinforge.policy.networks.joint import JointDistribution
 from reinforge.policy.networks.layers import linear
 from reinforge.policy.policy import DeployedCritic
-from reinforge.policy.statistics import RunningMeanStd
+from reinforge.policy.statistics import RunningMeanStd, variance_of
 from reinforge.policy.values import state_critic
 from reinforge.spaces import AgentSpec
 from reinforge.spaces.leaves import Array
@@ -182,18 +182,20 @@ class ActorCritic(Objective):
         settings = self._settings
         trainable = table.trainable
         self.learner.add_columns(table, self._estimates, settings.minibatch_size)
-        value = table["value"] * float(self.targets.deviation) + float(self.targets.mean)
+        mean, deviation = self.targets.mean_and_deviation()
+        value = table["value"] * deviation + mean
         reward = arriving_rewards(self.learner, table)
         advantage, correction = self.advantages(table, reward, value)
         target = value + correction
         learned = correction[trainable]
-        self.learner.log("explained_variance", float(1 - learned.var() / (target[trainable].var() + 1e-8)))
+        self.learner.log("explained_variance", 1 - variance_of(learned) / (variance_of(target[trainable]) + 1e-8))
         normalize_values = settings.normalize_values
         if normalize_values is None:
             normalize_values = settings.central_critic
         if normalize_values:
             self.targets.update(target[trainable])
-        table["target"] = (target - float(self.targets.mean)) / float(self.targets.deviation)
+            mean, deviation = self.targets.mean_and_deviation()
+        table["target"] = (target - mean) / deviation
         if self.costs:
             advantage = self.costs.penalised(table, advantage, self.advantages)
         if settings.normalize_advantages:
