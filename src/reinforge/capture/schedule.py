@@ -18,6 +18,8 @@ _PER_ELEMENT = {"cheap": 0.1, "series": 0.4, "scalar": 8.0}
 _PER_MULTIPLY_ADD = 0.022
 _PER_INSTRUCTION = 20.0
 _SMALLEST_PART = 25_000.0
+_SMALLEST_SPAN = 1024
+_SPANS_PER_THREAD = 8
 
 
 class Strategy(NamedTuple):
@@ -36,7 +38,7 @@ class Strategy(NamedTuple):
 # Cutting spreads one network over the threads, but mixes up networks that could each have their own. Which is better
 # depends on the tape and on whether the cores share a cache, so the autotuner tries each of these.
 STRATEGIES = (
-    Strategy(2000, 1, cuts=True, evict=True),
+    Strategy(300, 1, cuts=True, evict=True),
     Strategy(500, 0.15, cuts=False, evict=False),
     Strategy(500, 0.15, cuts=True, evict=True),
     Strategy(300, 0.04, cuts=True, evict=False),
@@ -70,11 +72,23 @@ def duration(instruction: Instruction) -> float:
     return _PER_INSTRUCTION + elements * per_element
 
 
-def _cut(instruction: Instruction, threads: int) -> list[Instruction]:
+def _count_parts(instruction: Instruction, threads: int, strategy: Strategy) -> int:
+    target = instruction.writes[0]
+    is_long_dot = instruction.family == "dot" and target.ndim == 2 and target.shape[1] >= _SMALLEST_SPAN
+    if instruction.family == "adam" or is_long_dot:
+        # An optimiser's step and its gradient's norm span all layers. In small parts, each can stay with the thread
+        # that has made its gradient and will read its weights.
+        elements = target.size if is_long_dot else target.shape[0]
+        return min(elements // _SMALLEST_SPAN, _SPANS_PER_THREAD * threads)
+    if strategy.cuts:
+        return min(threads, int(duration(instruction) / _SMALLEST_PART))
+    return 1
+
+
+def _cut(instruction: Instruction, count: int) -> list[Instruction]:
     """Cuts an instruction along its output's outermost axis, so that each part writes its own range of memory."""
     target = instruction.writes[0]
     axes = [axis for axis in range(target.ndim - 1) if target.shape[axis] > 1 and target.strides[axis]]
-    count = min(threads, int(duration(instruction) / _SMALLEST_PART))
     if count < 2 or not axes:
         return [instruction]
     axis = max(axes, key=target.strides.__getitem__)
@@ -124,9 +138,7 @@ def dependencies(instructions: Sequence[Instruction], place_of: Callable[[Operan
 
 def schedule(instructions: Sequence[Instruction], threads: int, strategy: Strategy) -> list[tuple[Instruction, int]]:
     """Assigns each instruction, or part of one, to a thread. The order returned is also valid on a single thread."""
-    parts = list(instructions)
-    if strategy.cuts:
-        parts = [part for instruction in instructions for part in _cut(instruction, threads)]
+    parts = [part for whole in instructions for part in _cut(whole, _count_parts(whole, threads, strategy))]
     needs = dependencies(parts, lambda operand: operand.buffer)
     durations = [duration(part) for part in parts]
     followers: list[list[int]] = [[] for _ in parts]
