@@ -174,13 +174,28 @@ def footprint(folder):
     start = time.perf_counter()
     subprocess.run([sys.executable, "-m", "reinforge", "--help"], capture_output=True, check=True)
     print(f"--help: {time.perf_counter() - start:.2f} s")
-    with rf.Trainer(experiment_for(WORKLOADS["ppo-cartpole"], run_dir=folder, log_level="error")) as trainer:
-        for steps in (100_000, 1_000_000):
-            trainer.train(until=steps)
-            print(f"ppo-cartpole after {steps:,} steps: {psutil.Process().memory_info().rss / 2**20:.0f} MB resident")
+    for name, first in (("ppo-cartpole", 200_000), ("dqn-cartpole", 110_000)):
+        with rf.Trainer(experiment_for(WORKLOADS[name], run_dir=folder / name, log_level="error")) as trainer:
+            for steps in (first, 10 * first):
+                trainer.train(until=steps)
+                print(f"{name} after {steps:,} steps: {psutil.Process().memory_info().rss / 2**20:.0f} MB resident")
 
 
-STUDIES = {study.__name__: study for study in (footprint, workers, cores, sharing, agents, traffic, datasets)}
+def start(folder):
+    def seconds(program):
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-c", program], cwd=folder, capture_output=True, check=True)
+        return time.perf_counter() - began
+
+    one_update = "import reinforge; reinforge.train('CartPole-v1', steps=1)"
+    # The first run may have to compile the kernels.
+    seconds(one_update)
+    pairs = [(seconds(one_update), seconds("import torch, gymnasium")) for _ in range(7)]
+    print(f"A run of one update: {median(run for run, _ in pairs):.2f} s")
+    print("That over importing PyTorch and Gymnasium:", spread_of([run / imports for run, imports in pairs]))
+
+
+STUDIES = {study.__name__: study for study in (footprint, start, workers, cores, sharing, agents, traffic, datasets)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

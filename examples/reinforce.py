@@ -42,5 +42,4 @@ class ReinforceObjective(rf.Objective):
             to_go[row] = reward + self.settings.gamma * to_go[table["next"][row]]
         table["to_go"] = self.learner.standardized(to_go, to_go[rows])
         for minibatches in self.learner.epochs(table, ["to_go"], self.settings.minibatch_size):
-            for minibatch in minibatches:
-                self.minimize(minibatch)
+            self.learner.minimize(minibatches, self.minimize)
