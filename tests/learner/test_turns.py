@@ -77,7 +77,8 @@ def test_a_short_run_compiles_nothing_and_takes_an_epoch_in_one_call(monkeypatch
     monkeypatch.setattr(Tape, "scan", lambda self, stacks: scans.append(len(stacks[0])) or scan(self, stacks))
     monkeypatch.setattr(Tape, "fuse", lambda self: pytest.fail("fused"))
     trained(quick(algorithm={"minibatch_size": 4}, network=SMALL))
-    assert scans[-2:] == [8, 8]
+    # The other epochs, of 16, have a spot check in them.
+    assert scans.count(8) >= 8
 
 
 def test_minibatches_that_were_taken_are_left_out_of_the_stacks():
@@ -99,5 +100,18 @@ def test_a_loss_that_changes_its_minibatch_does_not_change_the_next_loss():
         stack = Stack({"x": np.full((20, 1), 2, np.float32), "valid": np.ones((20, 1), bool)})
         assert learner.minimize(Minibatches([stack]), *minimizers) == 20
         assert [minimizer.drain()["seen"] for minimizer in minimizers] == [3, 3]
+        assert learner.minimize(Minibatches([stack.part(0, 0)]), *minimizers) == 0
+        assert learner.minimize([dict(minibatch) for minibatch in stack], *minimizers) == 20
         with pytest.raises(rf.SettingsError, match="no result 'td_error'"):
             learner.minimize(Minibatches([stack]), *minimizers, priorities="td_error")
+
+
+def test_a_loss_that_cannot_be_captured_leaves_the_others_captured():
+    with rf.Trainer(quick(network=SMALL)) as trainer:
+        learner = learner_of(trainer)
+        layer = torch.nn.Linear(1, 1)
+        plain = learner.minimizer(lambda minibatch: (layer.bias.sum(), {}), [layer], 0.1)
+        reading = learner.minimizer(lambda minibatch: (layer.bias.sum() * minibatch["x"].item(), {}), [layer], 0.1)
+        for _ in range(2):
+            learner.minimize(Minibatches([Stack({"x": np.ones((2, 1), np.float32)})]), plain, reading)
+        assert plain._step.positional._captures and reading._step.engine == "eager"

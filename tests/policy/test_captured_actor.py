@@ -221,3 +221,42 @@ def test_an_actor_follows_a_policy_that_keeps_training():
         trainer.iterate()
         assert not np.allclose(acted(actor), before, atol=1e-4)
         np.testing.assert_allclose(acted(actor), eager(policy), atol=1e-5)
+
+
+def test_recording_leaves_alone_the_numbers_that_another_thread_draws(monkeypatch):
+    drawn = []
+    step = Acting.step
+
+    def with_a_draw_elsewhere(self, inputs):
+        with ThreadPoolExecutor() as pool:
+            drawn.append(pool.submit(lambda: int(torch.randint(2**62, ()))).result())
+        return step(self, inputs)
+
+    actor = continuous().actor()
+    monkeypatch.setattr(Acting, "step", with_a_draw_elsewhere)
+    acted(actor)
+    assert len(drawn) == 1
+    assert int(torch.randint(2**62, ())) != drawn[0]
+
+
+def test_a_new_bias_a_global_hook_and_another_view_count():
+    policy = continuous()
+    layer = policy.head.output
+    layer.bias = None
+    actor = policy.actor()
+    before = acted(actor)
+    layer.bias = nn.Parameter(torch.full((layer.out_features,), 0.1))
+    biased = acted(actor)
+    assert (biased > before + 0.1).all()
+    with nn.modules.module.register_module_forward_hook(lambda module, _, out: out * 0 if module is layer else None):
+        assert not acted(actor).any()
+    np.testing.assert_array_equal(acted(actor), biased)
+    layer.weight.data = layer.weight.data[:, :1].expand_as(layer.weight)
+    np.testing.assert_allclose(acted(policy.actor()), eager(policy), atol=1e-5)
+
+
+def test_a_first_call_under_autocast_acts_in_float32():
+    policy = continuous()
+    with torch.autocast("cpu"):
+        first = acted(policy.actor())
+    np.testing.assert_allclose(first, eager(policy), atol=1e-5)

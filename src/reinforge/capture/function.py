@@ -210,7 +210,7 @@ class CapturedFunction:
         while len(stacks[0]):
             first = [stack[0] for stack in stacks]
             capture = self.capture_for(first)
-            if capture is None or not capture.unchecked:
+            if capture is None or not capture.unchecked or len(stacks[0]) == 1:
                 parts.append([output[None] for output in self(*first)])
                 stacks = tuple([stack[1:] for stack in stacks])
                 # That call has checked the guards, and no Python runs between the replays that follow.

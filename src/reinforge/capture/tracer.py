@@ -152,8 +152,9 @@ class _Tracer(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.recording = Recording()
-        self.recording.before.add_generator(torch.default_generator)
         self._random_state = torch.get_rng_state()
+        # Other threads may use PyTorch's generator, so it is neither judged nor rewound unless this function does too.
+        self._has_drawn = False
         # Holding every storage keeps its identity from being reused.
         self._buffers: dict[int, tuple[int, torch.UntypedStorage]] = {}
         self._constants: set[int] = set()
@@ -174,7 +175,7 @@ class _Tracer(TorchDispatchMode):
 
     def check_generator(self) -> None:
         """Gives up if anything but a recorded operation changed PyTorch's generator, since a replay would miss that."""
-        if not torch.equal(torch.get_rng_state(), self._random_state):
+        if self._has_drawn and not torch.equal(torch.get_rng_state(), self._random_state):
             self.give_up("it sets PyTorch's random state, as activation checkpointing with dropout does")
 
     def _next_buffer(self) -> int:
@@ -244,10 +245,14 @@ class _Tracer(TorchDispatchMode):
             if buffer in self.recording.shared:
                 self.recording.before.add_storage(buffer, self.recording.shared[buffer])
 
-        if not traits.is_pure:
+        may_draw = not traits.is_pure and func.namespace != "reinforge"
+        if may_draw:
+            if not self._has_drawn:
+                self.recording.before.generators.append((torch.default_generator, self._random_state))
+            self._has_drawn = True
             self.check_generator()
         result = func(*args, **kwargs)
-        if not traits.is_pure:
+        if may_draw:
             self._random_state = torch.get_rng_state()
 
         is_constant = traits.is_pure and all(operand.buffer in self._constants for operand in reads)

@@ -34,7 +34,7 @@ from reinforge.learner.optimizers import build_optimizer
 from reinforge.learner.protocols import AlgorithmLike, Progress, Stateful
 from reinforge.learner.replay import Priorities, Replay, example_row, hindsight_for
 from reinforge.learner.reward_unit import RewardUnit
-from reinforge.learner.stacks import Minibatches
+from reinforge.learner.stacks import Minibatches, stacks_in
 from reinforge.learner.synchronizer import Synchronizer
 from reinforge.learner.team_batches import by_team
 from reinforge.learner.turns import Turns
@@ -360,16 +360,18 @@ class Learner(Generic[AnyPolicy]):
         self.minimizers.append(minimizer)
         return minimizer
 
-    def minimize(self, minibatches: Minibatches, *minimizers: Minimizer, priorities: str | None = None) -> int:
+    def minimize(
+        self, minibatches: Iterable[Mapping[str, Any]], *minimizers: Minimizer, priorities: str | None = None
+    ) -> int:
         """Takes a step of each minimizer in turn on each minibatch, and returns the number of minibatches.
 
-        It does what a loop over them would, but natively. `priorities` names the result of the first minimizer's loss
-        that has the errors for prioritised replay.
+        It does what a loop over them would, in one native call for those that were gathered together. `priorities`
+        names the result of the first minimizer's loss that has the errors for prioritised replay.
         """
         key = minimizers, priorities
         if key not in self._turns:
             self._turns[key] = Turns(self.capture, minimizers, priorities)
-        return sum(map(self._turns[key].take, minibatches.stacks()))
+        return sum(map(self._turns[key].take, stacks_in(minibatches)))
 
     def _free_name(self, wanted: str) -> str:
         """Returns the name, numbered if it is taken. Each minimizer needs its own, for its rate and its metrics."""

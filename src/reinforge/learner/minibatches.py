@@ -1,6 +1,6 @@
 """Makes minibatches: by splitting a rollout, or by sampling from a replay buffer or a dataset."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from reinforge.capture.named import power_of_two
 from reinforge.data.replay import Sequences, UniformSampler
 from reinforge.data.table import Table, split_evenly_padded
-from reinforge.learner.stacks import Learned, Minibatch, Minibatches, Stack
+from reinforge.learner.stacks import Learned, Minibatches, Stack, learned_of
 from reinforge.policy import NetworkPolicy
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.ragged import all_padded
@@ -125,10 +125,11 @@ class Samples:
 
     def _learned(self, starts: Array, valid: Array, errors: Array | Tensor) -> None:
         # Any further sequences are demonstrations, which have no priorities.
-        own = torch.as_tensor(errors).numpy(force=True)[:, : len(starts)]
+        own = torch.as_tensor(errors).numpy(force=True)[..., : len(starts)]
         self.sampler.learned(starts, np.abs(own), valid)
 
-    def update_priorities(self, minibatch: Minibatch, errors: Array | Tensor) -> None:
+    def update_priorities(self, minibatch: Mapping[str, Any], errors: Array | Tensor) -> None:
         """Sets the priorities of a minibatch's steps from their errors [length, batch], if replay is prioritised."""
-        if minibatch.learned:
-            minibatch.learned(errors)
+        learned = learned_of(minibatch)
+        if learned:
+            learned(errors)

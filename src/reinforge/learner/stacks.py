@@ -1,11 +1,12 @@
 """Minibatches that are gathered together, so that one native call can learn from them all."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from reinforge.core.errors import SettingsError
 from reinforge.spaces.leaves import Array
 
 Learned = Callable[[Array | Tensor], None]
@@ -27,7 +28,7 @@ class Stack:
     """One for each minibatch, if replay is prioritised."""
 
     def __len__(self) -> int:
-        return len(self.columns["valid"])
+        return len(next(iter(self.columns.values())))
 
     def __iter__(self) -> Iterator[Minibatch]:
         for index in range(len(self)):
@@ -58,7 +59,24 @@ class Minibatches(Iterator[Minibatch]):
 
     def stacks(self) -> Iterator[Stack]:
         """Yields the minibatches that have not been taken yet."""
-        for minibatch in self._begun:
-            learned = [minibatch.learned] if minibatch.learned else None
-            yield Stack({name: column[None] for name, column in minibatch.items()}, learned)
+        yield from stacks_in(self._begun)
         yield from self._stacks
+
+
+def learned_of(minibatch: Mapping[str, Any]) -> Learned | None:
+    """Returns the function that sets a minibatch's priorities, if replay is prioritised."""
+    if isinstance(minibatch, Minibatch):
+        return minibatch.learned
+    if "weight" in minibatch:
+        raise SettingsError("algorithm: priorities need the very minibatch that `sample` gave. Change that in place.")
+    return None
+
+
+def stacks_in(minibatches: Iterable[Mapping[str, Any]]) -> Iterator[Stack]:
+    """Yields minibatches in stacks, which hold just one each unless they were gathered together."""
+    if isinstance(minibatches, Minibatches):
+        yield from minibatches.stacks()
+        return
+    for minibatch in minibatches:
+        learned = getattr(minibatch, "learned", None)
+        yield Stack({name: column[None] for name, column in minibatch.items()}, [learned] if learned else None)

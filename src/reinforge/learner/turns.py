@@ -48,7 +48,8 @@ class Turns:
 
     def take(self, stack: Stack) -> int:
         """Learns from the minibatches in their order, and returns their number."""
-        if self._together is None:
+        # If one step cannot be captured, the others still can by themselves.
+        if self._together is None or self._together.engine == "eager" or not len(stack):
             self._take_one_by_one(stack)
             return len(stack)
         for minimizer in self._minimizers:

@@ -14,7 +14,7 @@ from reinforge.policy.acting import Acting
 from reinforge.policy.actor_inputs import InputReader
 from reinforge.policy.decision import reasons_of
 from reinforge.policy.exploration import Greedy, Sample
-from reinforge.policy.module_watch import ModuleWatch
+from reinforge.policy.module_watch import GLOBAL_HOOKS, ModuleWatch
 from reinforge.policy.network import PolicyNetwork
 from reinforge.policy.resizing import at_sizes
 from reinforge.policy.values import CRITIC_MEMORY, ValueFunction
@@ -70,7 +70,7 @@ class DeployedStep:
         return deployed_step, (self.policy, self._kind)
 
     def _reads(self) -> list[Any]:
-        return [self.policy, self._critic]
+        return [self.policy, self._critic, *(hook for hooks in GLOBAL_HOOKS for hook in hooks.values())]
 
     def _take_policy(self) -> None:
         """Sets up acting for the policy as it is now, and watches the modules that a step runs."""
@@ -118,7 +118,9 @@ class DeployedStep:
             tape = self._tapes.get(rows)
             if tape is not None:
                 return tape.run(inputs)
-            outputs = self._captured(inputs)
+            # The recording outlasts the caller's block, and the policy was trained to act in float32.
+            with torch.autocast("cpu", enabled=False):
+                outputs = self._captured(inputs)
             tape = self._captured.trusted_tape(inputs)
             if tape is not None:
                 self._tapes[rows] = tape

@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from reinforge.capture.guards import package_of
 from reinforge.policy.packing import is_dense
 
+GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+"""The dicts of the hooks that PyTorch calls for every module."""
+
 
 def _settings_of(module: nn.Module) -> list[str]:
     """Returns the names of the numbers and strings that a user may set. Those of Reinforge's modules are internal."""
@@ -36,9 +39,12 @@ class ModuleWatch:
         self._tensor_holders: list[Any] = []
         self._tensor_keys: list[str] = []
         self._modules = list(modules)
+        for hooks in GLOBAL_HOOKS:
+            (self._filled if hooks else self._empty).append(hooks)
         for module in self._modules:
             self._add(module)
         self._attributes = self._all_attributes()
+        self._layouts = self._all_layouts()
         self._copies = list(map(dict, self._filled))
         self._settings = list(map(getitem, self._setting_holders, self._setting_keys))
         self._addresses = list(map(Tensor.data_ptr, map(getitem, self._tensor_holders, self._tensor_keys)))
@@ -59,9 +65,16 @@ class ModuleWatch:
                 if is_dense(tensor):
                     self._tensor_holders.append(holder)
                     self._tensor_keys.append(key)
+                elif tensor is None:
+                    self._setting_holders.append(holder)
+                    self._setting_keys.append(key)
 
     def _all_attributes(self) -> list[dict[str, Any]]:
         return [vars(module) | {"training": False} for module in self._modules]
+
+    def _all_layouts(self) -> list[tuple[Any, ...]]:
+        tensors = map(getitem, self._tensor_holders, self._tensor_keys)
+        return [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
 
     def has_changed(self, whole: bool = False) -> bool:
         """Returns whether the modules differ from the snapshot. A `whole` check, which is slow, sees any attribute."""
@@ -71,7 +84,7 @@ class ModuleWatch:
                 or self._filled != self._copies
                 or self._settings != list(map(getitem, self._setting_holders, self._setting_keys))
                 or self._addresses != list(map(Tensor.data_ptr, map(getitem, self._tensor_holders, self._tensor_keys)))
-                or (whole and self._attributes != self._all_attributes())
+                or (whole and (self._attributes, self._layouts) != (self._all_attributes(), self._all_layouts()))
             )
         except (KeyError, TypeError, ValueError, RuntimeError):  # An entry is gone, or is now of another kind.
             return True
