@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
+import reinforge.capture.adam  # noqa: F401  It registers the operator.
 from reinforge.capture import Noise
 
 FLOATS = ("float32", "float64")
@@ -92,7 +93,10 @@ def attentions(x, y):
 
 def activated(x, y):
     """Each product ends in an activation, or in its backward pass."""
-    image = functional.conv1d(x / 4, y[..., :1] / 4).relu()
+    image = x[None].contiguous(memory_format=torch.channels_last) / 4
+    weight = (y[None, :, :1, :1] / 4).repeat(len(x), 1, 1, 1)
+    for activation in (torch.relu, torch.tanh, torch.relu):
+        image = activation(functional.conv2d(image, weight))
     left, right = (it.flatten(0, 1)[:9].repeat(1, 2) / 4 for it in (x, y))
     square = left.T @ right
     return [image, (left @ square).relu() @ square, (left @ square).tanh() @ square, (right @ square).relu_()]

@@ -1,11 +1,13 @@
 """Many gradient steps in one native call, and tapes that get faster as they run, change no bit of a run."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 
 import reinforge as rf
-from reinforge.capture import tape
+from reinforge.capture import function, tape
 from reinforge.capture.kernels import machine_code
 from reinforge.capture.tape import Tape
 from reinforge.learner import Learner
@@ -72,6 +74,8 @@ def test_a_run_is_the_same_unfused_and_fused_from_a_cold_or_a_warm_cache(kind, t
 
 
 def test_a_short_run_compiles_nothing_and_takes_an_epoch_in_one_call(monkeypatch):
+    # Spot checks then get rarer however slow this machine is.
+    monkeypatch.setattr(function, "_GAP_PER_CHECK", math.inf)
     scans = []
     scan = Tape.scan
     monkeypatch.setattr(Tape, "scan", lambda self, stacks: scans.append(len(stacks[0])) or scan(self, stacks))

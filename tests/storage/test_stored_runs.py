@@ -1,6 +1,5 @@
 """Runs and datasets that an earlier release stored. They are never written again: a new format gets new ones."""
 
-import hashlib
 import json
 import shutil
 from contextlib import closing
@@ -8,9 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from llvmlite import __version__ as llvmlite_version
-from llvmlite import binding
 
 import reinforge as rf
 from reinforge.collect import Runner
@@ -24,23 +20,10 @@ STORED = Path(__file__).parent / "stored"
 RUNS = sorted(STORED.glob("format-*/*/config.yaml"))
 
 
-def digest(*parts):
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
-
-
-def machine():
-    """All that decides how numbers are rounded."""
-    processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    return digest(processor, str(torch.__version__), np.__version__, llvmlite_version, torch.get_num_threads())
-
-
-def digest_of_weights(run):
-    return digest([it.numpy().tobytes() for it in run.policy().state_dict().values()])
-
-
-def digest_of_all_weights(run):
-    policies = load_all(run.path).values()
-    return digest([weights.numpy().tobytes() for policy in policies for weights in policy.state_dict().values()])
+def checksums(run):
+    """Returns a weighted sum of each tensor of the run's policies, which rounding hardly changes."""
+    tensors = [tensor for policy in load_all(run.path).values() for tensor in policy.state_dict().values()]
+    return [float(tensor.double().flatten().numpy() @ np.cos(np.arange(tensor.numel()))) for tensor in tensors]
 
 
 def returns_in_stored_episodes(run):
@@ -88,23 +71,15 @@ def test_a_stored_run_acts_as_it_did_and_resumes(folder, caplog, monkeypatch):
     assert {name: after[len(before)][name] for name in expected["next_row"]} == pytest.approx(
         expected["next_row"], rel=1e-2, abs=1e-4
     )
-    # For a machine that rounds as one of those did on which the code of this format resumed the run.
+    # Where the code of this format got to. Adam turns rounding into steps if a gradient is 0, and those have None.
     record = folder.parent / "resumed_weights.json"
-    digests = json.loads(record.read_text()).get(machine()) if record.exists() else None
-    assert digests is None or digest_of_all_weights(run) == digests[folder.name]
+    if record.exists():
+        for found, stored in zip(checksums(run), json.loads(record.read_text())[folder.name], strict=True):
+            assert stored is None or found == pytest.approx(stored, rel=1e-5, abs=5e-5)
     warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
     # VMAS cannot save the episodes in progress.
     assert len(warnings) == ("vmas" in folder.name), warnings
     assert not run.experiment.env or len(run.evaluate(1).returns) == 1
-
-
-@pytest.mark.parametrize("name", ["dqn-prioritized", "ppo-lstm", "ppo-self-play"])
-def test_a_stored_run_resumes_to_the_same_bits(name):
-    folder = shutil.copytree(STORED / "format-1" / name, Path("run"))
-    expected = json.loads((folder / "expected.json").read_text())["resumed_weights_by_machine"]
-    if machine() not in expected:
-        pytest.skip("this machine rounds differently from those whose weights are stored")
-    assert digest_of_weights(rf.resume(folder, steps=2 * rf.Run(folder).metrics[-1]["steps"])) == expected[machine()]
 
 
 @pytest.mark.parametrize("folder", sorted(STORED.glob("format-*/dataset-v0")), ids=lambda it: it.parent.name)

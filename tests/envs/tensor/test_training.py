@@ -61,7 +61,8 @@ def test_a_rollout_runs_without_python_between_its_steps(monkeypatch):
         repeat = Program.repeat
         monkeypatch.setattr(Program, "repeat", lambda program, times: runs.append(times) or repeat(program, times))
         assert len(transitions(runner.collect(100).tables["default"], "step")) == 200
-    assert runs == [99]
+    # The first step checks the guards.
+    assert runs == [1, 99]
 
 
 @pytest.mark.slow

@@ -12,17 +12,6 @@ from reinforge.spaces.leaves import Array
 _SMALLEST_PRIORITY = 1e-6
 
 
-@compiled
-def _keep_trainable(successor: Array, count: int, candidates: Array, rows: Array, found: int) -> int:
-    """Turns numbers from 0 to 1 into rows below `count`, and adds those with a successor to the `found` ones."""
-    for index in range(len(candidates)):
-        row = int(candidates[index] * count)
-        if found < len(rows) and successor[row] >= 0:
-            rows[found] = row
-            found += 1
-    return found
-
-
 class UniformSampler:
     """Draws every trainable row with the same probability."""
 
@@ -35,12 +24,13 @@ class UniformSampler:
 
         The table needs a trainable row.
         """
-        rows = np.empty((batches, size), np.int64)
-        found = 0
-        while found < rows.size:
-            # A few more than are needed, so that one draw is mostly enough.
-            candidates = self._random.random(rows.size - found + rows.size // 8 + 1)
-            found = _keep_trainable(self._table["next"], len(self._table), candidates, rows.ravel(), found)
+        rows = self._random.integers(len(self._table), size=(batches, size))
+        successor = self._table["next"]
+        places = rows.ravel()
+        again = (successor[places] < 0).nonzero()[0]
+        while len(again):
+            places[again] = drawn = self._random.integers(len(self._table), size=len(again))
+            again = again[successor[drawn] < 0]
         return rows, None
 
     def admit(self, rows: Array) -> None:
