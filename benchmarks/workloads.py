@@ -27,7 +27,7 @@ class Workload:
 
 
 WORKLOADS = {
-    "ppo-cartpole": Workload("ppo", "CartPole-v1", 8, 256, (64, 64), rollout=128, epochs=4, fastest="sb3 --threads=1"),
+    "ppo-cartpole": Workload("ppo", "CartPole-v1", 8, 256, (64, 64), rollout=128, epochs=4),
     "ppo-cheetah": Workload(
         "ppo",
         "HalfCheetah-v5",
