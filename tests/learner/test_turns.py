@@ -80,9 +80,9 @@ def test_a_short_run_compiles_nothing_and_takes_an_epoch_in_one_call(monkeypatch
     scan = Tape.scan
     monkeypatch.setattr(Tape, "scan", lambda self, stacks: scans.append(len(stacks[0])) or scan(self, stacks))
     monkeypatch.setattr(Tape, "fuse", lambda self: pytest.fail("fused"))
-    trained(quick(algorithm={"minibatch_size": 4}, network=SMALL))
-    # The other epochs, of 16, have a spot check in them.
-    assert scans.count(8) >= 8
+    trained(quick(algorithm={"minibatch_size": 4, "epochs": 8}, network=SMALL))
+    # Of the 64 epochs, an iteration's first may begin with a look at the guards, and a few have a spot check.
+    assert scans.count(8) >= 48
 
 
 def test_minibatches_that_were_taken_are_left_out_of_the_stacks():
