@@ -1,6 +1,7 @@
 """Each algorithm has one file, with its settings and its objective. Importing this package registers their names."""
 
 from reinforge.algorithms.a2c import A2C
+from reinforge.algorithms.alphazero import AlphaZero
 from reinforge.algorithms.auto import Auto
 from reinforge.algorithms.bc import BC, MARWIL
 from reinforge.algorithms.common.base import Algorithm
@@ -39,6 +40,7 @@ __all__ = [
     "TQC",
     "VDN",
     "Algorithm",
+    "AlphaZero",
     "Auto",
     "CrossQ",
     "DAgger",

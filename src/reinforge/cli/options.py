@@ -29,11 +29,16 @@ Which = Annotated[
     str | None,
     typer.Option(
         metavar="WHICH",
-        help="The checkpoint to use: latest, best or a number of steps. Default: latest, or with constraints best.",
+        help="The checkpoint to use: latest, best, a number of steps or snapshot-STEPS. Default: latest, or with "
+        "constraints best.",
     ),
 ]
 AnyPlayer = Annotated[
-    str, typer.Argument(metavar="PLAYER", help="A run folder. With --env, any player: module:name, a zip or `random`.")
+    str,
+    typer.Argument(
+        metavar="PLAYER",
+        help="A run folder. With --env, any player: module:name, a zip, `random`, `mcts` or `minimax`.",
+    ),
 ]
 EnvArgs = Annotated[str, typer.Option(metavar="YAML", help="The env's arguments, such as '{max_cycles: 50}'.")]
 Wrappers = Annotated[str | None, typer.Option(metavar="YAML", help="A list of env wrappers, as in an experiment.")]
@@ -41,6 +46,9 @@ Explore = Annotated[bool, typer.Option("--explore", help="Sample actions instead
 MaxSteps = Annotated[
     int | None,
     typer.Option(metavar="N", min=1, help="Truncate episodes after N steps. Default: the run's evaluation.max_steps."),
+]
+Simulations = Annotated[
+    int, typer.Option(metavar="N", min=0, max=100_000, help="Let a run's policy search N positions before each action.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 OtherEnv = Annotated[str | None, typer.Option("--env", metavar="ENV", help="An env to use in place of the run's own.")]

@@ -21,6 +21,7 @@ from reinforge.cli.options import (
     PolicyName,
     RunDir,
     RunSeed,
+    Simulations,
     TrustCode,
     Which,
     Wrappers,
@@ -57,13 +58,14 @@ def evaluate(
     env_args: EnvArgs = "{}",
     wrappers: Wrappers = None,
     max_steps: MaxSteps = None,
+    simulations: Simulations = 0,
     as_json: AsJson = False,
 ) -> None:
     """Play episodes with a run's policy or any other player, and print the returns."""
     from reinforge.envs.infos import COST, means
     from reinforge.tools import playing
 
-    given = env_settings(env_args, wrappers)
+    given = env_settings(env_args, wrappers) | {"simulations": simulations}
     result = playing.evaluate(
         player, env, episodes, explore=explore, seed=seed, checkpoint=checkpoint, max_steps=max_steps, **given
     )
@@ -122,7 +124,10 @@ def record(
 def arena(
     env: Annotated[str, typer.Argument(metavar="ENV", help="A multi-agent env: an id or module:callable.")],
     contestants: Annotated[
-        list[str], typer.Argument(metavar="CONTESTANT...", help="Runs, checkpoint folders, module:name or `random`.")
+        list[str],
+        typer.Argument(
+            metavar="CONTESTANT...", help="Runs, checkpoint folders, module:name, `random`, `mcts` or `minimax`."
+        ),
     ],
     games: Annotated[
         int, typer.Option(metavar="N", min=1, help="The number of games for each pair, from each seat.")
@@ -131,6 +136,7 @@ def arena(
     seed: Annotated[int, typer.Option(metavar="N", min=0, help="The random seed.")] = 0,
     env_args: EnvArgs = "{}",
     wrappers: Wrappers = None,
+    simulations: Simulations = 0,
     as_json: AsJson = False,
 ) -> None:
     """Play a round-robin tournament between players, and print the results by seat and the ratings."""
@@ -138,7 +144,7 @@ def arena(
     from reinforge.training.experiment import Experiment
 
     given = Experiment(env=env, **env_settings(env_args, wrappers))
-    standings = round_robin(given.source(), contestants, games, explore, seed)
+    standings = round_robin(given.source(), contestants, games, explore, seed, simulations)
     print(json.dumps(asdict(standings)) if as_json else standings)
 
 
@@ -191,11 +197,31 @@ def play(
     env: OtherEnv = None,
     env_args: EnvArgs = "{}",
     wrappers: Wrappers = None,
+    simulations: Simulations = 0,
+    human: Annotated[bool, typer.Option("--human", help="Play against the run yourself, in the terminal.")] = False,
+    seat: Annotated[
+        str | None, typer.Option(metavar="AGENT", help="With --human, the agent that you are. Default: the first.")
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="X", min=0, help="With --human, how loosely the run plays. 0 is its best.")
+    ] = None,
 ) -> None:
-    """Watch a run's policy or any other player, and print each episode's return."""
+    """Watch a run's policy or any other player, and print each episode's return. Or play against a run."""
     from reinforge.tools import playing
 
-    given: dict[str, Any] = env_settings(env_args, wrappers) | {"video": video, "max_steps": max_steps}
+    given: dict[str, Any] = env_settings(env_args, wrappers)
+    if human:
+        from reinforge.tools.human import play_against
+
+        if video:
+            raise SettingsError("--video: does not apply with --human")
+        lineup = playing.lineup_of(player, env, checkpoint, wrappers=given.get("wrappers"))
+        style = {"explore": explore, "temperature": temperature, "simulations": simulations}
+        play_against(lineup, given["env_args"], seat, episodes, seed, style)
+        return
+    if seat is not None or temperature is not None:
+        raise SettingsError("--seat and --temperature apply only with --human")
+    given |= {"video": video, "max_steps": max_steps, "simulations": simulations}
     for episode in playing.play(player, env, episodes, explore=explore, seed=seed, checkpoint=checkpoint, **given):
         returns = ", ".join(f"{agent} {earned:.2f}" for agent, earned in episode.returns.items())
         print(f"{episode.length} steps, return of {returns}")
@@ -229,6 +255,10 @@ def export(
     float32: Annotated[
         bool, typer.Option("--float32", help="Give the ONNX file only float32 inputs and outputs, and no float64.")
     ] = False,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option("--output", metavar="NAME", help="A further output: `probabilities` or `value`. May be repeated."),
+    ] = None,
 ) -> None:
     """Export the greedy policy, with its preprocessing, as ONNX or as C, once it is checked over an episode.
 
@@ -238,7 +268,8 @@ def export(
     from reinforge.training.display import show_messages
 
     show_messages("info")
-    exporter.export(path, file, policy, checkpoint=checkpoint, trust_code=trust_code, batch=batch, float32=float32)
+    form: dict[str, Any] = {"batch": batch, "float32": float32, "outputs": outputs or ()}
+    exporter.export(path, file, policy, checkpoint=checkpoint, trust_code=trust_code, **form)
 
 
 def serve(
@@ -270,6 +301,10 @@ def serve(
     log: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Log each decision to this .sqlite file, which is a dataset.")
     ] = None,
+    origins: Annotated[
+        list[str] | None,
+        typer.Option("--allow-origin", metavar="URL", help="A site whose pages may call the server. May be repeated."),
+    ] = None,
 ) -> None:
     """Serve a policy over HTTP, and print its address."""
     from reinforge.storage.loading import load_named
@@ -277,4 +312,5 @@ def serve(
 
     load = partial(load_named, path, policy, checkpoint, trust_code)
     loaded, version = load()
-    serving.serve(loaded, host, port, token, explore, max_body_bytes, max_episodes, idle_seconds, log, version, load)
+    limits = max_body_bytes, max_episodes, idle_seconds
+    serving.serve(loaded, host, port, token, explore, *limits, log, version, load, origins or ())

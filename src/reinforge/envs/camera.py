@@ -18,6 +18,13 @@ ENCODINGS: dict[str, dict[str, Any]] = {
         "output_params": ["-vf", "split[a][b];[a]palettegen[p];[b][p]paletteuse"],
     },
 }
+HOOKED = "step", "reset", "close"
+"""The methods of an env that a camera replaces."""
+
+
+def is_hook(method: Any) -> bool:
+    """Returns whether a camera has put this in the place of an env's own method."""
+    return getattr(method, "__module__", None) == __name__
 
 
 @dataclass

@@ -57,21 +57,25 @@ class EnvHost:
         return self.source.with_options(stride=num_envs).open(num_envs, seed)
 
     @contextmanager
-    def serving(self, is_code: bool) -> Iterator[None]:
-        """Suits the envs that are opened inside `with` to a player, if that is the user's own code.
+    def serving(self, is_code: bool, searches: bool) -> Iterator[None]:
+        """Suits the envs that are opened inside `with` to players that are the user's own code, or that search.
 
         Code gets the infos. It plays in one env at a time, since a function may keep state where no copy reaches.
         """
         source = self.source
         most_envs = self.most_envs
+        columns = source.options.info_columns
+        if searches:
+            columns = replace(columns, for_search=True)
         if is_code:
-            self.source = source.with_options(info_columns=replace(source.options.info_columns, for_players=True))
+            columns = replace(columns, for_players=True)
             self.most_envs = 1
+        self.source = source.with_options(info_columns=columns)
         try:
             yield
         finally:
+            self.source = source
             if is_code:
-                self.source = source
                 self.most_envs = most_envs
 
     def close(self) -> None:

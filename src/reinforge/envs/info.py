@@ -30,6 +30,8 @@ class EnvInfo:
     """Whether the env's API lets only one agent act in each step."""
     unrolls_on: Literal["tape", "tensors"] | None = None
     """The fast path on which it can take many steps at once, if each env has one agent that acts at every step."""
+    board_shape: tuple[int, ...] | None = None
+    """The shape of a board that the observation holds as one flat vector."""
     critic_keys: tuple[str, ...] = ()
     """The keys of the observation that the env's API reserves for the critic."""
     hindsight_columns: tuple[str, ...] = ()

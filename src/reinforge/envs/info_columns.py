@@ -8,6 +8,7 @@ import numpy as np
 
 from reinforge.envs.infos import Numbers
 from reinforge.spaces.leaves import Arrays
+from reinforge.spaces.search_columns import POSITION
 from reinforge.spaces.step_infos import GIVEN, SPENT
 from reinforge.spaces.values import as_numbers
 from reinforge.spaces.violation import SpaceViolation
@@ -33,9 +34,11 @@ class InfoColumns:
     costs: tuple[str, ...] = ()
     """The numbers that constraints limit."""
     for_players: bool = False
+    for_search: bool = False
+    """Whether rows hold their positions too, if the env's API has any."""
 
     def __bool__(self) -> bool:
-        return bool(self.costs or self.for_players)
+        return bool(self.costs or self.for_players or self.for_search)
 
     def check(self, info: Any) -> None:
         """Raises if a cost in the info of one step, or of a batch, is not finite. A sum would pass over it."""
@@ -60,5 +63,5 @@ class InfoColumns:
 
 
 def storable_columns(columns: Arrays) -> Arrays:
-    """Returns the columns that a checkpoint can hold. Replaying the episode brings the infos back."""
-    return {name: column for name, column in columns.items() if name != GIVEN}
+    """Returns the columns that a checkpoint can hold. Replaying the episode brings the others back."""
+    return {name: column for name, column in columns.items() if name not in (GIVEN, POSITION)}

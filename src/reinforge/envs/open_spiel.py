@@ -1,5 +1,7 @@
 """OpenSpiel's games as multi-agent envs, in the dict convention: the players that get an observation act next."""
 
+import copy
+import math
 from typing import Any
 
 import numpy as np
@@ -48,6 +50,24 @@ def _seed_parameter(game: Any) -> str | None:
     raise SettingsError(f"env: OpenSpiel's {kind.short_name} samples its own chance, and takes no seed for that")
 
 
+def take_chance_moves(state: Any, generator: np.random.Generator) -> None:
+    """Moves a state on until a player must act, or the game is over."""
+    while state.is_chance_node():
+        outcomes, chances = zip(*state.chance_outcomes(), strict=True)
+        ends = np.cumsum(chances)
+        state.apply_action(outcomes[np.searchsorted(ends, generator.random() * ends[-1], "right")])
+
+
+def _obstacle_to_search(kind: Any) -> str | None:
+    if kind.dynamics != type(kind.dynamics).SEQUENTIAL:
+        return "its players move at once"
+    if kind.information != type(kind.information).PERFECT_INFORMATION:
+        return "a copy of it would show what is hidden from the player"
+    if kind.chance_mode == type(kind.chance_mode).SAMPLED_STOCHASTIC:
+        return "it draws its own random numbers, which a copy would foresee"
+    return None
+
+
 class OpenSpielGame:
     """A game of OpenSpiel as an env, which takes the chance moves itself. Keywords are the game's parameters."""
 
@@ -59,9 +79,12 @@ class OpenSpielGame:
         is_hidden = kind.information != type(kind.information).PERFECT_INFORMATION
         self._recalls = kind.provides_information_state_tensor and (is_hidden or not kind.provides_observation_tensor)
         if self._recalls:
-            size = game.information_state_tensor_size()
+            shape = tuple(game.information_state_tensor_shape())
         else:
-            size = game.observation_tensor_size()
+            shape = tuple(game.observation_tensor_shape())
+        size = math.prod(shape)
+        self.board_shape = shape if len(shape) == 3 else None
+        self.obstacle_to_search = _obstacle_to_search(kind)
         self._actions = game.num_distinct_actions()
         self.possible_agents = [f"player_{player}" for player in range(game.num_players())]
         self.action_space: spaces.Space[Any] = spaces.Discrete(self._actions)
@@ -83,13 +106,28 @@ class OpenSpielGame:
             seen = state.observation_tensor(player)
         return {"observation": np.array(seen, np.float32), "player": player, "action_mask": mask}
 
+    def clone(self) -> "OpenSpielGame":
+        twin = copy.copy(self)
+        twin.spiel_state = self.spiel_state.clone()
+        return twin
+
+    def text_for(self, agent: str) -> str:
+        """Returns what an agent may see of the game, for a human."""
+        player = self.possible_agents.index(agent)
+        kind = self.game.get_type()
+        if kind.provides_observation_string:
+            return str(self.spiel_state.observation_string(player))
+        if kind.provides_information_state_string:
+            return str(self.spiel_state.information_state_string(player))
+        return str(self.observe(self.spiel_state, player)["observation"])
+
+    def action_text(self, agent: str, action: int) -> str:
+        return str(self.spiel_state.action_to_string(self.possible_agents.index(agent), action))
+
     def _take_chance_moves(self) -> ByPlayer:
         """Returns the observations of the players that move next."""
-        state = self._state
-        while state.is_chance_node():
-            outcomes, chances = zip(*state.chance_outcomes(), strict=True)
-            ends = np.cumsum(chances)
-            state.apply_action(outcomes[np.searchsorted(ends, self._random.random() * ends[-1], "right")])
+        state = self.spiel_state
+        take_chance_moves(state, self._random)
         players = enumerate(self.possible_agents)
         return {name: self.observe(state, player) for player, name in players if state.legal_actions(player)}
 
@@ -103,19 +141,19 @@ class OpenSpielGame:
             name = game.get_type().short_name
             own_seed = {self._seed_parameter: int(self._random.integers(2**31))}
             game = _pyspiel(name).load_game(name, game.get_parameters() | own_seed)
-        self._state = game.new_initial_state()
+        self.spiel_state = game.new_initial_state()
         self._returns = np.zeros(len(self.possible_agents))
         return self._take_chance_moves(), {}
 
     def step(self, actions: ByPlayer) -> tuple[ByPlayer, ByPlayer, ByPlayer, ByPlayer, ByPlayer]:
         """Makes the players' moves, and any chance moves that follow them."""
-        if self._state.is_simultaneous_node():
-            self._state.apply_actions([int(actions.get(name, 0)) for name in self.possible_agents])
+        if self.spiel_state.is_simultaneous_node():
+            self.spiel_state.apply_actions([int(actions.get(name, 0)) for name in self.possible_agents])
         else:
-            self._state.apply_action(int(actions[self.possible_agents[self._state.current_player()]]))
+            self.spiel_state.apply_action(int(actions[self.possible_agents[self.spiel_state.current_player()]]))
         observations = self._take_chance_moves()
         # Rewards are the change in the returns, so that those of chance moves count once too.
         before = self._returns
-        self._returns = np.array(self._state.returns())
+        self._returns = np.array(self.spiel_state.returns())
         rewards = dict(zip(self.possible_agents, (self._returns - before).tolist(), strict=True))
-        return observations, rewards, {"__all__": self._state.is_terminal()}, {}, {}
+        return observations, rewards, {"__all__": self.spiel_state.is_terminal()}, {}, {}

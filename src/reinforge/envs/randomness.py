@@ -101,8 +101,8 @@ def _memory_of(generator: random.Random) -> memoryview:
     return memoryview((ctypes.c_ubyte * size).from_address(id(generator) + header)).cast("B")
 
 
-_PYTHONS_GENERATOR: Any = random.random.__self__  # type: ignore[attr-defined]
-_PYTHONS_MEMORY = _memory_of(_PYTHONS_GENERATOR)
+PYTHONS_GENERATOR: Any = random.random.__self__  # type: ignore[attr-defined]
+PYTHONS_MEMORY = _memory_of(PYTHONS_GENERATOR)
 
 
 class OwnRandomness:
@@ -126,8 +126,8 @@ class OwnRandomness:
         of_numpy = np.random.get_bit_generator()  # type: ignore[attr-defined]
         np.random.set_bit_generator(self._of_numpy)  # type: ignore[attr-defined]
         self._of_numpy = of_numpy
-        of_python = _PYTHONS_MEMORY.tobytes(), _PYTHONS_GENERATOR.gauss_next
-        _PYTHONS_MEMORY[:], _PYTHONS_GENERATOR.gauss_next = self._of_python
+        of_python = PYTHONS_MEMORY.tobytes(), PYTHONS_GENERATOR.gauss_next
+        PYTHONS_MEMORY[:], PYTHONS_GENERATOR.gauss_next = self._of_python
         self._of_python = of_python
         if self._torch:
             of_torch = self._torch.get_state()

@@ -45,6 +45,9 @@ class Step(BaseModel):
         None, description="Since the episode's last action, for training, the log or a policy that sees it."
     )
     action_mask: Any = Field(None, description="For a policy whose mask is not in its observation.")
+    temperature: float | None = Field(
+        None, ge=0, allow_inf_nan=False, description="For a trained policy: 0 is greedy, and 1 samples as it does."
+    )
     terminated: bool = Field(False, description="Whether the episode has ended for good. This closes it.")
     truncated: bool = Field(False, description="Whether the episode is cut off here. This closes it.")
 

@@ -170,10 +170,7 @@ class Learner(Generic[AnyPolicy]):
             given = table["reward"][table["next"][rows]]
         else:
             given = instead
-        from_env = self.policy.connectors.shape_reward(given)
-        if self.policy.reward_scale != 1:
-            from_env = from_env / self.policy.reward_scale
-        rewards: Array = self._reward_model.reward(table, rows, from_env)
+        rewards: Array = self._reward_model.reward(table, rows, self.policy.learned_rewards(given))
         return rewards
 
     def epochs(

@@ -13,12 +13,14 @@ from reinforge.core.scripts import keeping_script
 from reinforge.core.seeding import derive_seed
 from reinforge.envs.adapter import NewAgent
 from reinforge.envs.info import EnvInfo
-from reinforge.multiagent.given_players import is_path
+from reinforge.multiagent.given_players import is_built_in, is_path
 from reinforge.multiagent.policy_map import PolicyMap, stem_of
 from reinforge.players.kinds import player_for
+from reinforge.players.searchers import is_searcher
 from reinforge.players.seat import Seat
 from reinforge.players.uniform import RANDOM
 from reinforge.policy import Policy
+from reinforge.policy.policy import refuse_bad_explore
 from reinforge.spaces import AgentSpec
 from reinforge.storage.loading import load_all
 from reinforge.storage.stable_baselines import load_stable_baselines
@@ -56,17 +58,20 @@ class Contestant:
     """Anything that a kind of player recognises, or the path of a model of Stable-Baselines3."""
     label: str = "the player"
     """What messages call it."""
+    simulations: int = 0
+    """How many simulations its policies search with before each action."""
 
     @classmethod
     def of(cls, given: Any, label: str, explore: bool = False, checkpoint: str | int | None = None) -> Self:
         """Loads or imports a player. `checkpoint` applies to a run."""
+        refuse_bad_explore(explore)
         try:
             if is_path(given) and Path(given).suffix == ".zip":
                 return cls({}, explore, Path(given), label)
             if is_path(given):
                 with keeping_script():
                     return cls(load_all(given, checkpoint), explore, label=label)
-            if isinstance(given, str) and given != RANDOM:
+            if isinstance(given, str) and not is_built_in(given):
                 given = find_function(given)
         except (SettingsError, CheckpointError) as error:
             if "<" in str(given):
@@ -84,6 +89,14 @@ class Contestant:
         """Whether it is the user's own code, which acts for one agent at a time and may read infos."""
         return not self.policies and not isinstance(self.given, str | Path)
 
+    @property
+    def searches(self) -> bool:
+        """Whether it needs copies of the env."""
+        return bool(self.simulations) or is_searcher(self.given)
+
+    def _seat(self, spec: AgentSpec, seed: int, engine: Engine) -> Seat:
+        return Seat(self.label, spec, seed, engine, self.explore, simulations=self.simulations)
+
     def _acting_for(self, agent: str, spec: AgentSpec) -> Any:
         try:
             if self.policies:
@@ -96,7 +109,7 @@ class Contestant:
 
     def player(self, agent: str, spec: AgentSpec, seed: int, engine: Engine) -> Player:
         """Returns a player for this agent and others like it."""
-        return player_for(self._acting_for(agent, spec), Seat(self.label, spec, seed, engine, self.explore))
+        return player_for(self._acting_for(agent, spec), self._seat(spec, seed, engine))
 
     def router(self, env: EnvInfo, agents: Iterable[str], seed: int, engine: Engine) -> PolicyRouter:
         """Returns the players for these of the env's agents, and for those that join later and are like one."""
@@ -110,7 +123,7 @@ class Contestant:
             if isinstance(acting, Policy) and acting.spec.acts_as_team:
                 # The members of a team that acts together need one player.
                 name = next(iter(acting.spec.agents))
-            players[name] = player_for(acting, Seat(self.label, spec, derive_seed(seed, agent), engine, self.explore))
+            players[name] = player_for(acting, self._seat(spec, derive_seed(seed, agent), engine))
             names[agent] = name
             names.setdefault(policy_map.known[agent], name)
 

@@ -15,16 +15,22 @@ from reinforge.core.registry import path_of, remember, write_function
 from reinforge.players.controller import CONTROLLER
 from reinforge.players.kinds import WHAT_PLAYS, kind_of
 from reinforge.players.predictor import PREDICTOR
+from reinforge.players.searchers import is_searcher
 from reinforge.players.uniform import RANDOM
 
 BASELINE = "baseline"
 """The name of a baseline that was given none."""
 
 
+def is_built_in(name: str) -> bool:
+    """Returns whether this is the name of one of the library's own players."""
+    return name == RANDOM or is_searcher(name)
+
+
 def is_path(given: Any) -> bool:
     """Returns whether a player is given as a run, a checkpoint or a file, and not as code."""
     if isinstance(given, str):
-        return given != RANDOM and (":" not in given or os.path.isabs(given) or os.path.exists(given))
+        return not is_built_in(given) and (":" not in given or os.path.isabs(given) or os.path.exists(given))
     return isinstance(given, os.PathLike)
 
 

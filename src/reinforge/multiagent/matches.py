@@ -155,7 +155,7 @@ class Matches:
             return log.router(router) if log else router
 
         with (
-            self.envs.serving(first.is_code or second.is_code),
+            self.envs.serving(first.is_code or second.is_code, first.searches or second.searches),
             play(self.envs, at_once or games, seed, router_for) as runner,
         ):
             yield from runner.play(games)

@@ -12,12 +12,13 @@ KINDS = (
     "reinforge.players.policies:NETWORK_POLICY",
     "reinforge.language.player:LANGUAGE_POLICY",
     "reinforge.players.uniform:RANDOM_PLAY",
+    "reinforge.players.searchers:SEARCHER",
     "reinforge.players.predictor:PREDICTOR",
     "reinforge.players.scripted:SCRIPT",
     "reinforge.players.controller:CONTROLLER",
 )
 
-WHAT_PLAYS = "a function, an object with `act` or `predict`, module:name of one, a run or `random`"
+WHAT_PLAYS = "a function, an object with `act` or `predict`, module:name of one, a run, `random`, `mcts` or `minimax`"
 
 
 def kind_of(given: Any) -> PlayerKind | None:

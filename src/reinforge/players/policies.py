@@ -1,17 +1,24 @@
 """The player of a `NetworkPolicy`, be it learning or frozen."""
 
-from reinforge.collect import PolicyPlayer, RolloutSettings
+from reinforge.algorithms import AlphaZero
+from reinforge.collect import Player, PolicyPlayer, RolloutSettings
 from reinforge.collect.taught_player import TaughtPlayer
 from reinforge.players.seat import PlayerKind, Seat
 from reinforge.policy import NetworkPolicy
 from reinforge.policy.exploration import Greedy, Sample
 from reinforge.policy.guided import Guided
+from reinforge.search.player import Practice, PractisingPlayer, SearchPlayer
 
 
-def _build(policy: NetworkPolicy, seat: Seat) -> PolicyPlayer:
+def _build(policy: NetworkPolicy, seat: Seat) -> Player:
+    if seat.simulations:
+        return SearchPlayer(policy, seat.simulations, seat.explore, seat.seed, seat.engine)
     if seat.learning is None:
         return PolicyPlayer(policy, Sample() if seat.explore else Greedy(), seat.seed, seat.engine)
     algorithm = seat.learning.algorithm
+    if isinstance(algorithm, AlphaZero):
+        practice = Practice(algorithm.simulations, algorithm.random_moves, algorithm.symmetries_of(policy))
+        return PractisingPlayer(policy, practice, seat.seed, seat.engine)
     extras = seat.learning.info_columns
     if algorithm.trains_agents_as_team:
         extras += ("tick",)

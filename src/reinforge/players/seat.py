@@ -36,6 +36,8 @@ class Seat:
     explore: bool = False
     """Whether a policy that does not learn samples its actions, and does not take the best."""
     learning: Learning | None = None
+    simulations: int = 0
+    """How many simulations a policy that does not learn searches with before each action."""
 
 
 class PlayerKind(NamedTuple):

@@ -3,7 +3,7 @@
 from reinforge.policy import history, normalization, perturbations  # noqa: F401 - importing registers their parts
 from reinforge.policy.actor import Actor
 from reinforge.policy.network_policy import NetworkPolicy
-from reinforge.policy.networks import continuous, q_values  # noqa: F401
+from reinforge.policy.networks import board, continuous, q_values  # noqa: F401
 from reinforge.policy.networks.spec import Network, PolicySpec
 from reinforge.policy.policy import Policy
 

@@ -15,6 +15,7 @@ from reinforge.policy.networks.encoders import zeros_for
 from reinforge.policy.networks.joint import JointDistribution
 from reinforge.policy.networks.modes import evaluating, weight_noise
 from reinforge.policy.networks.team import PRESENT
+from reinforge.policy.temperature import TEMPERATURE, tempered
 
 EXPLORATION = "exploration/"
 """This precedes the names of the exploration's part of an agent's state."""
@@ -90,6 +91,8 @@ class Acting:
         with weight_noise(noise if self.training else None):
             features, memory = policy.features(sequence, inputs)
             distribution = policy.distribution(features[0], inputs)
+        if TEMPERATURE in inputs:
+            distribution = tempered(distribution, inputs[TEMPERATURE])
         if "critic_memory" in self.initial_state:
             memory |= policy.critic_features(sequence, inputs)[1]
         if "world" in inputs:

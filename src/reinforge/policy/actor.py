@@ -43,15 +43,22 @@ class Actor:
         chosen = _chosen_rows(which, self._stepper.batch or 1)
         self._state = self._stepper.restarted(self._state, chosen)
 
-    def act(self, observation: Any, reward: Any = None, info: Mapping[str, Any] | None = None) -> Any:
-        """Returns the action for this observation. Pass the last step's reward and info if the policy needs them."""
-        action, self._state = self._stepper.act(self._state, observation, reward, info)
+    def act(self, observation: Any, reward: Any = None, info: Mapping[str, Any] | None = None, env: Any = None) -> Any:
+        """Returns the action for this observation. Pass the last step's reward and info if the policy needs them.
+
+        An actor with `simulations` also needs the `env` that gave the observation, and leaves it as it is.
+        """
+        stepper = self._stepper if env is None else self._stepper.in_env(env)
+        action, self._state = stepper.act(self._state, observation, reward, info)
         return action
 
-    def decide(self, observation: Any, reward: Any = None, info: Mapping[str, Any] | None = None) -> Decision:
+    def decide(
+        self, observation: Any, reward: Any = None, info: Mapping[str, Any] | None = None, env: Any = None
+    ) -> Decision:
         """Takes the place of `act`, and returns the action with its probabilities and values."""
-        observed = self._stepper.read(self._state, observation, reward, info)
-        (stepped,) = self._stepper.step([observed], explain=True)
+        stepper = self._stepper if env is None else self._stepper.in_env(env)
+        observed = stepper.read(self._state, observation, reward, info)
+        (stepped,) = stepper.step([observed], explain=True)
         self._state = stepped.state
         assert stepped.decision is not None
         return stepped.decision

@@ -42,7 +42,7 @@ class Decision:
 
 
 def _by_element(marginal: Choice, scores: Tensor) -> Tensor:
-    return scores.reshape(len(scores), *marginal.shape, marginal.values)
+    return scores.reshape(-1, *marginal.shape, marginal.values)
 
 
 def probabilities_of(distribution: JointDistribution) -> Tensors:
@@ -61,6 +61,11 @@ def q_values_of(distribution: JointDistribution) -> Tensors:
         for name, (marginal, scores) in distribution.parts.items()
         if isinstance(marginal, QValues)
     }
+
+
+def best_q_value(q_values: Tensors) -> Tensor:
+    """Returns the value [rows] of the best action, which is the sum over its elements."""
+    return torch.stack([values.amax(-1)[..., None].flatten(1).sum(1) for values in q_values.values()]).sum(0)
 
 
 def log_prob_of(distribution: JointDistribution, head: Head, action: Tensors, explore: bool) -> Tensor:
@@ -88,8 +93,7 @@ def reasons_of(
     """Returns the numbers of a `Decision` as named tensors [rows, ...]. `value` is the critic's, if there is one."""
     q_values = q_values_of(distribution)
     if q_values:
-        best = [values.amax(-1).reshape(len(values), -1).sum(1) for values in q_values.values()]
-        value = torch.stack(best).sum(0)
+        value = best_q_value(q_values)
     distribution = distribution.given(action)
     reasons = {_LOG_PROB: log_prob_of(distribution, head, action, explore)}
     reasons |= {_PROBABILITIES + name: values for name, values in probabilities_of(distribution).items()}

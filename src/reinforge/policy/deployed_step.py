@@ -34,6 +34,8 @@ class StepKind(NamedTuple):
     """Whether it may run the critic."""
     explain: bool = False
     """Whether its outputs include the numbers behind the action, as `reasons_of` names them."""
+    tempered: bool = False
+    """Whether its inputs include each agent's temperature."""
 
 
 def _critic_for(policy: PolicyNetwork, kind: StepKind) -> ValueFunction | None:
@@ -130,7 +132,8 @@ class DeployedStep:
     def _step(self, inputs: Tensors) -> Tensors:
         acting = self._acting
         head = self.policy.head
-        explore, _, explain = self._kind
+        explore = self._kind.explore
+        explain = self._kind.explain
         device = self.policy.device
         inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
         if explore:

@@ -14,6 +14,7 @@ from reinforge.policy.networks.body import Body
 from reinforge.policy.networks.cnn import CNN
 from reinforge.policy.networks.head import CustomHead, Head, IndependentHead
 from reinforge.policy.networks.joint import JointDistribution
+from reinforge.policy.networks.seat_values import SeatValues
 from reinforge.policy.networks.spec import Layers, PolicySpec
 from reinforge.policy.networks.team import PRESENT, TeamDistribution, TeamLayers
 from reinforge.policy.policy import Policy
@@ -52,6 +53,7 @@ class PolicyNetwork(Policy):
         self.head = _build_head(spec, self.body, trust_code)
         sizes = (len(spec.agents), self.body.size, self.head.described_size, spec.team_layers)
         self.team = TeamLayers(*sizes) if spec.team_layers else None
+        self.seat_values = SeatValues(spec, self.body.size) if spec.seats else None
 
         # Only training needs these. Critic-only inputs are normalised if the actor's are, and otherwise left alone.
         normalize = []

@@ -5,6 +5,7 @@ from typing import Self
 from torch import Tensor
 
 from reinforge.capture import Noise, watch_builtin_modules
+from reinforge.core.registry import import_path
 from reinforge.policy.attributes import (
     ATTRIBUTES,
     Attributes,
@@ -70,3 +71,8 @@ class NetworkPolicy(PolicyNetwork):
 
     def stepper(self, explore: bool, noise: Noise, batch: int | None = None, values: bool = True) -> Stepper:
         return NetworkStepper(self, form_for(self.spec, batch), explore, noise, values)
+
+    def searching_stepper(self, simulations: int, temperature: float, noise: Noise) -> Stepper:
+        # Search needs envs, of which this package knows nothing.
+        stepper: Stepper = import_path("reinforge.search.stepper:SearchStepper")(self, simulations, temperature, noise)
+        return stepper

@@ -1,5 +1,6 @@
 """The stepper of a `NetworkPolicy`, which runs the same acting function as training does."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from reinforge.policy.network import PolicyNetwork
 from reinforge.policy.networks.team import PRESENT
 from reinforge.policy.resizing import set_sizes
 from reinforge.policy.stepper import Observed, Stepped, Stepper
+from reinforge.policy.temperature import TEMPERATURE, refuse_without_probabilities
 from reinforge.policy.values import CRITIC_MEMORY
 from reinforge.spaces import SpaceViolation
 from reinforge.spaces.leaves import Array, Arrays, concatenate
@@ -35,8 +37,11 @@ class NetworkStepper(Stepper):
         self.batch = form.batch
         self._rows = form.batch or 1
         self._form = form
-        self._noise = noise.state.numpy(force=True) if explore else None
-        self._trained = deployed_step(policy, StepKind(explore, values))
+        self._noise = noise.state.numpy(force=True).copy()
+        """The state of its random numbers. It is changed in place, since steppers at other temperatures share it."""
+        self._kind = StepKind(explore, values)
+        self._temperature = 1.0
+        self._trained = deployed_step(policy, self._kind)
         self._trained_sizes = set_sizes(policy.spec, policy.spec.agent)
         self._leaves = list(policy.head.by_leaf)
         self._is_team = policy.team is not None
@@ -49,6 +54,15 @@ class NetworkStepper(Stepper):
         # An agent's own rows of an array. A single agent's state has no axis for them.
         self._own_rows = ... if self.batch else (0, ...)
         self._has_acted = np.ones(self._rows, np.bool_)[self._own_rows]
+
+    def at_temperature(self, temperature: float) -> Stepper:
+        policy = self._trained.policy
+        refuse_without_probabilities(policy.head, self._is_team)
+        other = copy.copy(self)
+        other._kind = self._kind._replace(explore=True, tempered=True)
+        other._temperature = temperature
+        other._trained = deployed_step(policy, other._kind)
+        return other
 
     def _with_rows(self, state: Arrays) -> Arrays:
         if self.batch:
@@ -102,6 +116,8 @@ class NetworkStepper(Stepper):
             raise InputError(message) from None
         for name in self._remembered:
             inputs[name] = state[name] if self.batch else state[name][None]
+        if self._kind.tempered:
+            inputs[TEMPERATURE] = np.full(self._rows, self._temperature, np.float32)
         return step, inputs
 
     def _step_for(self, observation: Any, reward: Any, info: Any) -> DeployedStep:
@@ -143,10 +159,10 @@ class NetworkStepper(Stepper):
 
     def _run(self, step: DeployedStep, inputs: Arrays, rows: int) -> Arrays:
         """Runs the step with this stepper's own random numbers."""
-        if self._noise is None:
+        if not self._kind.explore:
             return step.run(inputs, rows)
         outputs = step.run(inputs | {NOISE: self._noise}, rows)
-        self._noise = outputs.pop(NOISE)
+        self._noise[:] = outputs.pop(NOISE)
         return outputs
 
     def _action_and_state(

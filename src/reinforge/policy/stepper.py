@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from reinforge.core.errors import InputError
 from reinforge.policy.decision import Decision
 from reinforge.spaces.leaves import Array, Arrays
 
@@ -60,6 +61,14 @@ class Stepper(ABC):
     @abstractmethod
     def step(self, observed: Sequence[Observed], explain: bool = False) -> list[Stepped]:
         """Answers the steps of unrelated episodes in one pass. With `explain`, each answer has its `decision`."""
+
+    def at_temperature(self, temperature: float) -> "Stepper":
+        """Returns a stepper that takes the same states, and samples at this temperature, which is above 0."""
+        raise InputError("temperature: a language model samples at the one that it was trained with. Use `explore`.")
+
+    def in_env(self, env: Any) -> "Stepper":
+        """Returns the stepper for an observation that this env has just given. Only search looks at the env."""
+        return self
 
     def act(self, state: Arrays, observation: Any, reward: Any, info: Any) -> tuple[Any, Arrays]:
         """Reads and answers one step, and returns only the action and the next state."""

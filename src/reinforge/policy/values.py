@@ -7,6 +7,7 @@ from reinforge.capture.named import Tensors
 from reinforge.policy.critics import Critics
 from reinforge.policy.network import PolicyNetwork
 from reinforge.policy.networks.modes import evaluating
+from reinforge.policy.networks.seat_values import SeatValues
 from reinforge.policy.policy import DeployedCritic
 from reinforge.policy.statistics import RunningMeanStd
 
@@ -16,6 +17,12 @@ CRITIC_MEMORY = "critic_memory"
 def state_critic(value: nn.Linear, targets: RunningMeanStd) -> DeployedCritic:
     """Declares a layer on the policy's critic body, or else on its own body, whose outputs `targets` has scaled."""
     return DeployedCritic("state", dict(value.state_dict(prefix="value.") | targets.state_dict(prefix="targets.")))
+
+
+def seat_critic(values: SeatValues) -> DeployedCritic:
+    """Declares the mover's own among a policy's values for all players."""
+    own = {name: weights[:1] for name, weights in values.standardized.state_dict(prefix="value.").items()}
+    return DeployedCritic("state", own | values.targets.state_dict(prefix="targets."))
 
 
 def action_critic(critics: Critics) -> DeployedCritic:

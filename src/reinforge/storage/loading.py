@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from reinforge.core.errors import CheckpointError
+from reinforge.core.errors import CheckpointError, ReinforgeError
 from reinforge.core.settings import suggestion
 from reinforge.policy import Policy
 from reinforge.storage.checkpoint import Checkpoint
@@ -13,6 +14,8 @@ from reinforge.storage.folder import RunFolder
 from reinforge.storage.policies import build_policy
 
 _Read = TypeVar("_Read")
+
+_SNAPSHOT = "snapshot-"
 
 
 def _read(path: str | Path, checkpoint: str | int | None, read: Callable[[Checkpoint], _Read]) -> _Read:
@@ -35,9 +38,47 @@ def refuse_beyond_limits(path: str | Path, checkpoint: str | int | None) -> None
         raise CheckpointError(f"{problem} To deploy the last one all the same, name the checkpoint `latest`.")
 
 
-def _read_policies(checkpoint: Checkpoint) -> dict[str, Any]:
-    stored: dict[str, Any] = checkpoint.read("policies")
-    return stored
+def _snapshot_in(checkpoint: str | int | None) -> str | None:
+    """Returns the steps in a name such as `snapshot-2048`, as text."""
+    if isinstance(checkpoint, str) and checkpoint.startswith(_SNAPSHOT):
+        return checkpoint.removeprefix(_SNAPSHOT)
+    return None
+
+
+def _with_snapshot(stored: dict[str, Any], found: Checkpoint, steps: str) -> dict[str, Any]:
+    """Returns the stored policies with the weights of a self-play snapshot, which has no critic."""
+    snapshots = found.read("pool")["snapshots"] if found.has("pool") else []
+    weights = {str(snapshot["steps"]): snapshot["weights"] for snapshot in snapshots}
+    if steps not in weights:
+        known = ", ".join(_SNAPSHOT + own for own in weights) or "none, which takes `self_play`"
+        raise CheckpointError(f"the run has no '{_SNAPSHOT}{steps}'. It has {known}.")
+    return {name: stored[name] | {"weights": own, "critic": None} for name, own in weights[steps].items()}
+
+
+def _read_policies(path: str | Path, checkpoint: str | int | None) -> tuple[Path, dict[str, Any]]:
+    """Returns the checkpoint's folder and its section `policies`."""
+    snapshot = _snapshot_in(checkpoint)
+
+    def read(found: Checkpoint) -> tuple[Path, dict[str, Any]]:
+        stored = found.read("policies")
+        _add_discounts(stored, RunFolder(found.path.absolute().parent.parent))
+        if snapshot is not None:
+            stored = _with_snapshot(stored, found, snapshot)
+        return found.path.resolve(), stored
+
+    return _read(path, checkpoint if snapshot is None else "latest", read)
+
+
+def _add_discounts(stored: dict[str, Any], folder: RunFolder) -> None:
+    """Format 1 has the discount only in the run's settings. There it is certain if all policies share the algorithm."""
+    lacking = [entry["spec"] for entry in stored.values() if entry["trained"] and "gamma" not in entry["spec"]]
+    if lacking and folder.config.is_file():
+        with suppress(ReinforgeError):
+            settings = folder.read_config()
+            algorithm = settings.get("algorithm")
+            if isinstance(algorithm, dict) and not settings.get("policies"):
+                for spec in lacking:
+                    spec["gamma"] = algorithm.get("gamma")
 
 
 def load(
@@ -45,14 +86,14 @@ def load(
 ) -> Policy:
     """Loads a policy from a run folder, or from one checkpoint's folder.
 
-    `name` chooses among several policies. `checkpoint` is `latest`, `best` or a number of steps. By default it is
-    the latest, or in a run with `constraints` the best. Code that the checkpoint names by its import path is imported
-    only if `trust_code` is true.
+    `name` chooses among several policies. `checkpoint` is `latest`, `best`, a number of steps, or for one of
+    self-play's snapshots `snapshot-STEPS`. By default it is the latest, or in a run with `constraints` the best. Code
+    that the checkpoint names by its import path is imported only if `trust_code` is true.
     """
     problem = RunFolder(path).misses_limits
     if problem and checkpoint is None:
         logging.getLogger("reinforge").warning(f"{problem} This is its last one.")
-    return _chosen(_read(path, checkpoint, _read_policies), path, name, trust_code)
+    return _chosen(_read_policies(path, checkpoint)[1], path, name, trust_code)
 
 
 def _chosen(stored: dict[str, Any], path: str | Path, name: str | None, trust_code: bool) -> Policy:
@@ -67,18 +108,21 @@ def _chosen(stored: dict[str, Any], path: str | Path, name: str | None, trust_co
 def load_named(path: Path, name: str | None, checkpoint: str | int | None, trust_code: bool) -> tuple[Policy, str]:
     """Returns a policy as `load` does, and the names of its run and checkpoint, as in `pole/2048`."""
     refuse_beyond_limits(path, checkpoint)
-    found, stored = _read(path, checkpoint, lambda own: (own.path.resolve(), _read_policies(own)))
-    return _chosen(stored, path, name, trust_code), f"{found.parent.parent.name}/{found.name}"
+    found, stored = _read_policies(path, checkpoint)
+    version = found.name if _snapshot_in(checkpoint) is None else checkpoint
+    return _chosen(stored, path, name, trust_code), f"{found.parent.parent.name}/{version}"
 
 
 def load_all(path: str | Path, checkpoint: str | int | None = None, frozen: bool = False) -> dict[str, Policy]:
     """Returns the policies that the run trained, by name. `frozen` adds those that played without being trained."""
-    stored = _read(path, checkpoint, _read_policies)
+    _, stored = _read_policies(path, checkpoint)
     return {name: build_policy(entry, True) for name, entry in stored.items() if frozen or entry["trained"]}
 
 
 def load_snapshots(path: str | Path, checkpoint: str | int | None) -> dict[int, dict[str, Any]]:
     """Returns the weights of the self-play snapshots from before the checkpoint, by their number of steps."""
+    if _snapshot_in(checkpoint) is not None:
+        return {}
     return _read(path, checkpoint, _read_snapshots)
 
 
@@ -87,3 +131,9 @@ def _read_snapshots(found: Checkpoint) -> dict[int, dict[str, Any]]:
         return {}
     snapshots = found.read("pool")["snapshots"]
     return {snapshot["steps"]: snapshot["weights"] for snapshot in snapshots if snapshot["steps"] < found.steps}
+
+
+def snapshot_names(path: str | Path) -> list[str]:
+    """Returns the names by which a run's self-play snapshots load, oldest first."""
+    pool = _read(path, "latest", lambda found: found.read("pool")["snapshots"] if found.has("pool") else [])
+    return [f"{_SNAPSHOT}{steps}" for steps in sorted(snapshot["steps"] for snapshot in pool)]

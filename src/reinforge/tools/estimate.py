@@ -16,6 +16,7 @@ from reinforge.data.datasets.holding_out import added_since, held_out, starts_wi
 from reinforge.data.datasets.recognising import not_learned
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.policy import NetworkPolicy
+from reinforge.policy.policy import refuse_bad_explore
 from reinforge.spaces.learned_from import LearnedFrom
 from reinforge.spaces.leaves import Array
 from reinforge.storage.folder import RunFolder
@@ -109,6 +110,7 @@ def estimate(
 
     The policy acts greedily unless `explore` is set. `name` chooses among several policies.
     """
+    refuse_bad_explore(explore)
     if isinstance(gamma, bool) or not isinstance(gamma, int | float) or not 0 < gamma <= 1:
         raise SettingsError(f"gamma: should be above 0 and at most 1, but is {gamma!r}")
     if isinstance(seed, bool) or not isinstance(seed, int) or seed < 0:

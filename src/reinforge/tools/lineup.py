@@ -39,7 +39,11 @@ class Lineup:
     def config(self, settings: EvaluationSettings) -> EvaluationConfig:
         """Returns all that is needed to play, without the baselines."""
         config = EvaluationConfig.of(self.experiment, settings)
-        stand_in = self.stand_in and replace(self.stand_in, explore=settings.explore)
+        stand_in = self.stand_in
+        if stand_in:
+            if settings.simulations and not stand_in.policies:
+                raise SettingsError(f"simulations: need a trained policy to guide them, and {stand_in.label} is none")
+            stand_in = replace(stand_in, explore=settings.explore, simulations=settings.simulations)
         knows_costs = self.knows_costs(settings)
         return replace(config, stand_in=stand_in, has_own_env=self.has_own_env, knows_costs=knows_costs, baselines={})
 

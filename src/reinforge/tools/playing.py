@@ -15,6 +15,7 @@ from reinforge.tools.lineup import Lineup
 from reinforge.tools.run import EnvLike, Run
 from reinforge.training.experiment import Experiment
 from reinforge.training.results import Evaluation
+from reinforge.training.settings import EvaluationSettings
 
 
 def as_run(player: Any) -> Run | None:
@@ -52,6 +53,7 @@ def evaluate(
     seed: int | None = None,
     checkpoint: str | int | None = None,
     max_steps: int | None = None,
+    simulations: int = 0,
 ) -> Evaluation:
     """Plays whole episodes with any player, and returns the results. The arguments are those of `Run.evaluate`.
 
@@ -59,7 +61,7 @@ def evaluate(
     """
     lineup = lineup_of(player, env, checkpoint, wrappers=wrappers)
     given = {"episodes": episodes, "explore": explore, "seed": seed, "max_steps": max_steps}
-    return lineup.evaluate(lineup.evaluation_settings(env_args, **given))
+    return lineup.evaluate(lineup.evaluation_settings(env_args, simulations=simulations, **given))
 
 
 def record(
@@ -94,11 +96,13 @@ def play(
     seed: int | None = None,
     checkpoint: str | int | None = None,
     max_steps: int = 10_000,
+    simulations: int = 0,
 ) -> list[Episode]:
     """Shows any player in a window, or films it into an .mp4 or .gif, for at most `max_steps` in all.
 
     It returns the episodes that ended, each with its `length` and its agents' `returns`.
     """
     lineup = lineup_of(player, env, checkpoint, wrappers=wrappers, seed=seed)
-    settings = lineup.experiment.settings_to_play(episodes, explore).changed(env_args=env_args or {})
+    settings = lineup.experiment.settings_to_play(episodes, explore)
+    settings = EvaluationSettings(**settings.given | {"env_args": env_args or {}, "simulations": simulations})
     return filming.play(lineup, settings, Path(video) if video else None, max_steps)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from reinforge.policy import Policy
 from reinforge.storage.folder import RunFolder
-from reinforge.storage.loading import load, load_all, load_snapshots
+from reinforge.storage.loading import load, load_all, load_snapshots, snapshot_names
 from reinforge.storage.metrics import read_metrics
 from reinforge.tools.lineup import Lineup
 from reinforge.tools.record import record
@@ -47,6 +47,11 @@ class Run:
         """The rows of the run's metrics.jsonl, oldest first."""
         return read_metrics(self._folder.path)
 
+    @property
+    def snapshots(self) -> list[str]:
+        """The names of its self-play snapshots, oldest first. Each may be given as a `checkpoint`."""
+        return snapshot_names(self._folder.path)
+
     def policy(self, name: str | None = None, checkpoint: str | int | None = None) -> Policy:
         """Loads one of the run's policies. Unlike `load`, this always imports any code that the run names."""
         return load(self._folder.path, name, checkpoint=checkpoint, trust_code=True)
@@ -65,15 +70,17 @@ class Run:
         env: EnvLike | None = None,
         env_args: Mapping[str, Any] | None = None,
         max_steps: int | None = None,
+        simulations: int = 0,
     ) -> Evaluation:
         """Plays whole episodes, greedily unless `explore` is set, and returns the results.
 
         It plays 10 by default, or each prompt once, on the env and from the seed of the run's `evaluation`. `env` takes
-        the place of that env and its arguments, and `env_args` override the run's own.
+        the place of that env and its arguments, and `env_args` override the run's own. With `simulations`, the policy
+        searches before each action.
         """
         lineup = self.lineup(checkpoint, env=env)
         given = {"episodes": episodes, "explore": explore, "seed": seed, "max_steps": max_steps}
-        return lineup.evaluate(lineup.evaluation_settings(env_args, **given))
+        return lineup.evaluate(lineup.evaluation_settings(env_args, simulations=simulations, **given))
 
     def record(
         self,

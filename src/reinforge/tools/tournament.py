@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
@@ -68,11 +68,18 @@ def _by_return(results: list[tuple[str, str, Payoff]]) -> dict[str, tuple[float,
     return dict(sorted(means.items(), key=lambda item: -item[1][0]))
 
 
-def round_robin(source: EnvSource, names: Sequence[str], games: int, explore: bool, seed: int) -> Standings:
-    """Plays `games` games for each pair from each seat. Each name stands for a player."""
+def round_robin(
+    source: EnvSource, names: Sequence[str], games: int, explore: bool, seed: int, simulations: int = 0
+) -> Standings:
+    """Plays `games` games for each pair from each seat. Each name stands for a player, and runs may search."""
     if len(set(names)) < max(len(names), 2):
         raise SettingsError("a tournament needs two or more different players, such as runs, module:name or `random`")
     contestants = {name: Contestant.of(name, f"the player '{name}'", explore) for name in names}
+    if simulations and not any(contestant.policies for contestant in contestants.values()):
+        raise SettingsError("simulations: need a trained policy to guide them, and none of the players is a run")
+    for name, contestant in contestants.items():
+        if contestant.policies:
+            contestants[name] = replace(contestant, simulations=simulations)
     matches = Matches(EnvHost(source, _NUM_ENVS), seed, "auto")
     sides = matches.sides
     pairings = []

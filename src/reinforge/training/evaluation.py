@@ -24,6 +24,7 @@ from reinforge.multiagent.matches import Matches, Record
 from reinforge.multiagent.policy_map import Policies, PolicyMap, is_fixed
 from reinforge.multiagent.pool import SelfPlay, Weights
 from reinforge.players.kinds import player_for
+from reinforge.players.searchers import is_searcher
 from reinforge.players.seat import Seat
 from reinforge.players.uniform import RANDOM
 from reinforge.policy import Policy
@@ -54,6 +55,8 @@ class EvaluationConfig:
     """Whether this is the env that the run's metric was meant for."""
     knows_costs: bool = True
     """Whether the env is known to give the constraints' costs, so that one which never appears is 0."""
+    plays_itself: bool = False
+    """Whether the algorithm plays all seats of a game, as in self-play."""
     stand_in: Contestant | None = None
     """The player that takes the seats of the policies that learn, if another does."""
     baselines: Mapping[str, Any] = field(default_factory=dict)
@@ -71,10 +74,13 @@ class EvaluationConfig:
         else:
             most_envs = experiment.total_envs
         source = replace(experiment.evaluation_source(settings), first_index=experiment.total_envs)
-        source = source.with_options(info_columns=InfoColumns(tuple(experiment.constraints), bool(experiment.scripts)))
+        scripts = experiment.scripts
+        columns = InfoColumns(tuple(experiment.constraints), bool(scripts), any(map(is_searcher, scripts)))
+        source = source.with_options(info_columns=columns)
         host = EnvHost(source, most_envs, experiment.fixed_workers, experiment.env_timeout, experiment.max_restarts)
         config = cls(settings, host, experiment.policies, experiment.self_play, experiment.engine)
-        return replace(config, baselines=experiment.baseline, limits=experiment.constraints)
+        plays_itself = any(algorithm.searches for algorithm in experiment.algorithms)
+        return replace(config, baselines=experiment.baseline, limits=experiment.constraints, plays_itself=plays_itself)
 
     @property
     def seed(self) -> int:
@@ -98,6 +104,8 @@ class EvaluationConfig:
                 spec = env.groups[group]
                 policy = choose_policy(policies, name, next(iter(policy_map.members(name))), spec)
                 seat = Seat(f"the policy '{name}'", spec, derive_seed(seed, name), self.engine, self.settings.explore)
+                if policy_map.settings[name].learns:
+                    seat = replace(seat, simulations=self.settings.simulations)
                 players[name] = self._player_for(name, policy, seat)
         own = PolicyRouter(players, policy_map.name_of)
         if self.stand_in is None:
@@ -122,7 +130,8 @@ class EvaluationConfig:
 
     @contextmanager
     def _hosting(self) -> Iterator[EnvHost]:
-        with self.host.serving(self.stand_in is not None and self.stand_in.is_code):
+        own = self.stand_in or Contestant(simulations=self.settings.simulations)
+        with self.host.serving(own.is_code, own.searches):
             yield self.host
 
     def _router_for(self, policies: Mapping[str, Policy], seed: int, log: EpisodeLog | None) -> RouterFor:
@@ -164,13 +173,18 @@ class EvaluationConfig:
         return replace(evaluation, costs=costs), env
 
 
-def _is_zero_sum(matches: Matches) -> bool:
-    """Returns whether the returns add up to 0. It plays at random, so all evaluations of a run agree."""
+def _is_competitive(matches: Matches, plays_itself: bool) -> bool:
+    """Returns whether the returns add up to 0, or for a policy that plays itself whether they differ.
+
+    It plays at random, so all evaluations of a run agree.
+    """
     anyone = Contestant()
     with closing(matches.play(anyone, "", anyone, _PROBING_EPISODES, at_once=1)) as episodes:
         for episode in episodes:
             returns = list(episode.returns.values())
-            if any(returns):
+            if plays_itself and len(set(returns)) > 1:
+                return True
+            if any(returns) and not plays_itself:
                 return abs(sum(returns)) <= 1e-6 * sum(map(abs, returns))
     return False
 
@@ -203,7 +217,7 @@ def matches_if_game(config: EvaluationConfig, env: EnvInfo) -> Matches | None:
     is_contest = len(env.agents) > 1
     if is_contest and isinstance(config.policies, dict):
         is_contest = all(entry.learns for entry in config.policies.values())
-    if config.self_play or (is_contest and _is_zero_sum(matches)):
+    if config.self_play or (is_contest and _is_competitive(matches, config.plays_itself)):
         return matches
     return None
 
@@ -220,7 +234,7 @@ def _match_results(
 ) -> dict[str, Any]:
     """Returns the fields of an `Evaluation` that a competitive game adds."""
     games = config.settings.episodes
-    own = config.stand_in or Contestant(policies, config.settings.explore)
+    own = config.stand_in or Contestant(policies, config.settings.explore, simulations=config.settings.simulations)
     # Snapshots sample their actions, or a game without chance would go the same way each time.
     opponents = {RANDOM: Contestant()}
     for steps, weights in snapshots.items():

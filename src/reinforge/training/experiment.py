@@ -30,6 +30,7 @@ from reinforge.language import planning as language
 from reinforge.multiagent.given_players import AnyPlayer, NamedPlayers
 from reinforge.multiagent.policy_map import Policies, PolicySettings
 from reinforge.multiagent.pool import AnySelfPlay
+from reinforge.players.searchers import is_searcher
 from reinforge.policy import Network
 from reinforge.training.settings import (
     AnyCallback,
@@ -259,6 +260,14 @@ class Experiment(Settings):
         return self
 
     @model_validator(mode="after")
+    def _can_search(self) -> Self:
+        if any(algorithm.searches for algorithm in self.algorithms):
+            self.refuse_changed(["self_play"], "does not apply to AlphaZero, which always plays against itself")
+            if self.is_external:
+                raise InvalidSettings([(("env",), "cannot be external, as AlphaZero must copy it")])
+        return self
+
+    @model_validator(mode="after")
     def _can_estimate(self) -> Self:
         if self.env is None and self.evaluation and self.dataset:
             if self.dataset.reward is None or not self.dataset.validation:
@@ -364,7 +373,8 @@ class Experiment(Settings):
             # The env cannot be asked about a reward function that only the learner has.
             source = source.with_options(keeps_infos="always" if getattr(her, "reward", None) else "if_read")
         with_state = any(algorithm.reads_state for algorithm in self.algorithms)
-        columns = InfoColumns(tuple(self.constraints), for_players=bool(self.training_players))
+        searches = any(own.searches for own in self.algorithms) or any(map(is_searcher, self.training_players))
+        columns = InfoColumns(tuple(self.constraints), bool(self.training_players), searches)
         return source.with_options(
             with_state=with_state, group_size=self.algorithm.envs_per_group, info_columns=columns
         )

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    Field,
     PlainSerializer,
     PlainValidator,
     ValidationError,
@@ -21,6 +22,7 @@ from reinforge.core.registry import path_of, write_function
 from reinforge.core.settings import Count, Natural, NonNegative, Positive, Settings, not_bool
 from reinforge.envs.registry import with_env_named
 from reinforge.envs.wrappers import Wrapper
+from reinforge.policy.policy import MOST_SIMULATIONS
 
 
 def _read_env(given: Any) -> Any:
@@ -111,6 +113,8 @@ class EvaluationSettings(Settings):
     """
     explore: bool = False
     """Whether to sample actions instead of taking the best."""
+    simulations: Annotated[Natural, Field(le=MOST_SIMULATIONS)] = 0
+    """The number of positions that the policy searches before each action. With 0, the network acts alone."""
     runners: Natural = 0
     """The number of Ray actors that evaluate while training goes on. They need `cluster`."""
 

@@ -39,6 +39,8 @@ class Algorithm(Settings):
     offline: ClassVar[bool] = False
     """Whether it learns from the dataset alone, without stepping an env."""
     reads_rewards: ClassVar[bool] = True
+    searches: ClassVar[bool] = False
+    """Whether it acts by a search in copies of the env, and so plays all the seats of a game itself."""
     takes_teacher: ClassVar[bool] = False
     takes_constraints: ClassVar[bool] = False
     takes_demonstrations: ClassVar[bool] = False
@@ -214,6 +216,7 @@ class Algorithm(Settings):
             critic=self.has_critic_body(agent, network),
             agents=dict(agents or {}),
             padded_cnn=True,
+            gamma=self.gamma,
             **design,
         )
         if not any(isinstance(space, Items) for space in (spec.actor_spaces | spec.critic_spaces).values()):

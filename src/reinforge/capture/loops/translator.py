@@ -47,6 +47,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "min": lambda a, b: where(b < a, b, a),
     "max": lambda a, b: where(b > a, b, a),
     "abs": abs,
+    "exp": lambda x: _as_float(x).libm("exp"),
     "float": lambda x: _as_float(x),
     "int": lambda x: convert(_dtype_of(x), "int64", x),
 }

@@ -91,6 +91,8 @@ class TrainerService:
         return self._observed(step, episode) | {"reward": np.array([read_reward(step.reward or 0.0)])}
 
     def _observed(self, step: Step, episode: _Episode) -> Arrays:
+        if step.temperature is not None:
+            raise InputError("`temperature` applies only to a trained policy. In training, the algorithm explores")
         if step.ends and is_omitted(step.observation, step.terminated):
             return episode.row
         try:

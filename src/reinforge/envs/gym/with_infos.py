@@ -6,13 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from reinforge.envs.adapter import StepResult
 from reinforge.envs.gym.single import Env, SingleEnvs, check_step, reset_env
 from reinforge.envs.info_columns import InfoColumns, storable_columns
+from reinforge.envs.positions.single import SinglePosition
+from reinforge.envs.seeded import SeededWhole
 from reinforge.envs.unroll import Endings
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.ragged import ragged
+from reinforge.spaces.search_columns import POSITION
 from reinforge.spaces.step_infos import GIVEN, INFO, info_cell, reads_info
 
 
@@ -33,14 +37,21 @@ class _NotesInfo(gym.Wrapper[Any, Any, Any, Any]):
         self.of_step: Any = None
         self.latest: Any = None
         """The info of the last step or reset."""
+        self._observation: Any = None
+
+    def position(self) -> SinglePosition:
+        # The wrapper that seeds an evaluation's episode holds that episode's random numbers.
+        env = self.env.env if isinstance(self.env, SeededWhole) else self.env
+        return SinglePosition(env, self._observation, self.latest)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        observation, self.latest = reset_env(self.env, seed)
-        return observation, self.latest
+        self._observation, self.latest = reset_env(self.env, seed)
+        return self._observation, self.latest
 
     def step(self, action: Any) -> Any:
         result = check_step(self.env.step(action))
         self._wanted.check(result[4])
+        self._observation = result[0]
         self.latest = result[4]
         # The reset that may follow can reuse the dict.
         self.of_step = copy.copy(result[4])
@@ -70,8 +81,10 @@ class EnvsWithInfos(SingleEnvs):
         self._ready |= self._present_columns() | self._cells()
 
     def _present_columns(self) -> Arrays:
-        spent = self._wanted.spent(ledger.totals for ledger in self._ledgers)
-        return spent | self._wanted.given(env.latest for env in self._noting)
+        columns = self._wanted.spent(ledger.totals for ledger in self._ledgers)
+        if self._wanted.for_search:
+            columns[POSITION] = np.fromiter((env.position() for env in self._noting), object)
+        return columns | self._wanted.given(env.latest for env in self._noting)
 
     def _cells(self) -> Arrays:
         return {name: ragged(info_cell(env.of_step) for env in self._noting) for name in self.info.hindsight_columns}
@@ -83,6 +96,7 @@ class EnvsWithInfos(SingleEnvs):
         if endings:
             ended, final = endings.rows
             final.pop(GIVEN, None)
+            final.pop(POSITION, None)
             final |= self._wanted.spent(episode.totals for episode in endings.episodes)
             for name in self.info.hindsight_columns:
                 final[name] = columns[name][ended]

@@ -21,10 +21,12 @@ from reinforge.envs.multi.groups import AgentGroups
 from reinforge.envs.multi.late_rewards import TRIAL_STEPS, FinalRow, LateRewards
 from reinforge.envs.multi.records import AgentState, Block, EnvState, StepEvents
 from reinforge.envs.opening import EnvOptions
+from reinforge.envs.positions.games import paid_to, position_in
 from reinforge.envs.randomness import OwnGenerators
 from reinforge.envs.restoring import REPLAY_LIMIT, report_restarts, same_rows
 from reinforge.spaces import ActionWriter, SpaceViolation
-from reinforge.spaces.leaves import Array
+from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.search_columns import OVER, PAID, POSITION
 from reinforge.spaces.values import read_reward
 
 
@@ -55,6 +57,7 @@ class MultiAgentEnvs(Adapter):
             [reader.spec for reader in self.readers],
             {str(agent): group for agent, group in self._groups.known.items()},
             takes_turns=isinstance(games[0], TurnGame),
+            board_shape=getattr(games[0].env, "board_shape", None),
         )
         self._writers = [ActionWriter(spec) for spec in self.groups]
         if self._groups.global_state is not None:
@@ -120,6 +123,8 @@ class MultiAgentEnvs(Adapter):
 
     def _record_turn(self, env_state: EnvState, turn: Turn, events: StepEvents) -> None:
         """Records a turn: adds up the rewards, then writes the rows of agents that ended and of those that act next."""
+        if self._wanted.for_search:
+            turn = turn._replace(view=(turn.view or {}) | _search_columns(env_state.game, turn))
         env_state.turn = turn
         agents = env_state.agents
         ledgers = env_state.ledgers
@@ -287,6 +292,16 @@ class MultiAgentEnvs(Adapter):
         for env_state in self._env_states:
             if hasattr(env_state.game.env, "close"):
                 env_state.game.env.close()
+
+
+def _search_columns(game: Game, turn: Turn) -> Arrays:
+    """Returns one row of the columns that search needs."""
+    position = None if turn.over else position_in(game, turn)
+    return {
+        POSITION: np.fromiter([position], object),
+        PAID: np.array([paid_to(game.known_agents, turn)], np.float32),
+        OVER: np.array([turn.over]),
+    }
 
 
 def _next_seed(env_state: EnvState) -> int:

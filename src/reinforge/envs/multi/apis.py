@@ -1,7 +1,7 @@
 """One interface for three multi-agent APIs: PettingZoo's parallel and turn-based ones, and RLlib's."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
 from pettingzoo import AECEnv, ParallelEnv
@@ -30,6 +30,8 @@ class Turn(NamedTuple):
     """Whether the agents missing from `ended` count as terminated, not truncated, when the episode is over."""
     view: Any = None
     """The global state, as `Game.watch` returned it."""
+    paid: ByAgent | None = None
+    """What the last move itself has earned, if `rewards` are delivered only at each agent's next turn."""
 
 
 class Game:
@@ -40,7 +42,12 @@ class Game:
         self.watch: Callable[[ByAgent], Any] = lambda observations: None
         """A hook that reads the global state. It is called after each reset and step, with the new observations."""
 
-    def reset(self, seed: int) -> Turn:
+    @classmethod
+    def resumed(cls, env: Any) -> Self:
+        """Returns the game of an env that may be in the middle of an episode."""
+        return cls(env)
+
+    def reset(self, seed: int | None) -> Turn:
         result = self.env.reset(seed=seed)
         if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[0], Mapping):
             raise SpaceViolation(f"reset should return (observations, infos), each a dict by agent. {OLD_API}")
@@ -96,17 +103,24 @@ class TurnGame(Game):
         self._masks = getattr(env, "action_masks", None)
         self._audit = RewardAudit()
 
-    def reset(self, seed: int) -> Turn:
+    @classmethod
+    def resumed(cls, env: Any) -> Self:
+        game = cls(env)
+        # It has not seen what the agents are owed.
+        game._audit.stop()
+        return game
+
+    def reset(self, seed: int | None) -> Turn:
         self.env.reset(seed=seed)
         self._audit.start_episode()
-        return self._next_turn()
+        return self.next_turn()
 
     def step(self, actions: dict[Any, Any]) -> Turn:
         self.env.step(*actions.values())
         self._audit.note_move(self.env, *actions)
-        return self._next_turn()
+        return self.next_turn(dict(getattr(self.env, "rewards", {})))
 
-    def _next_turn(self) -> Turn:
+    def next_turn(self, paid: ByAgent | None = None) -> Turn:
         """Skips the agents that have ended, collecting their last rewards, until it reaches one that can act."""
         env = self.env
         view = self.watch({})
@@ -124,10 +138,10 @@ class TurnGame(Game):
             if not terminated and not read_flag(truncated):
                 if self._masks is not None:
                     infos[agent] = {**(infos[agent] or {}), "action_mask": self._masks()}
-                return Turn(observations, infos, rewards, ended, view=view)
+                return Turn(observations, infos, rewards, ended, view=view, paid=paid)
             ended[agent] = terminated
             env.step(None)
-        return Turn(observations, infos, rewards, ended, True, view=view)
+        return Turn(observations, infos, rewards, ended, True, view=view, paid=paid)
 
     def everyones_observations(self, delivered: ByAgent) -> ByAgent:
         return {agent: self.env.observe(agent) for agent in self.env.agents}

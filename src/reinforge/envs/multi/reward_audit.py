@@ -18,6 +18,9 @@ class RewardAudit:
         self._moves = 0
         self._keeps_rewards = False
 
+    def stop(self) -> None:
+        self._moves = _AUDITED_MOVES + 1
+
     def start_episode(self) -> None:
         self._owed.clear()
 

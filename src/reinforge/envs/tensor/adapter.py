@@ -3,13 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from reinforge.capture import Noise
 from reinforge.capture.named import Tensors, to_arrays
 from reinforge.core.errors import CheckpointError
-from reinforge.envs.adapter import StepResult
+from reinforge.envs.adapter import Rows, StepResult
+from reinforge.envs.opening import EnvOptions
+from reinforge.envs.positions.tensors import TensorPosition
 from reinforge.envs.tensor.batch import TensorBatch, where_rows
 from reinforge.envs.tensor.checks import (
     attributes_of,
@@ -21,6 +24,7 @@ from reinforge.envs.tensor.checks import (
 )
 from reinforge.envs.tensor.env import TensorEnv
 from reinforge.spaces import AgentSpec, SpaceViolation
+from reinforge.spaces.search_columns import POSITION
 
 
 class TensorEnvs(TensorBatch):
@@ -29,11 +33,12 @@ class TensorEnvs(TensorBatch):
     env: TensorEnv
     is_pure = True
 
-    def __init__(self, env: TensorEnv, num_envs: int, seed: int, first_env: int, max_steps: int | None) -> None:
+    def __init__(self, env: TensorEnv, num_envs: int, seed: int, first_env: int, options: EnvOptions) -> None:
         check_definition(env)
         spec = AgentSpec.discover(env.observation_space, env.action_space, in_info=False, has_method=False)
         super().__init__(env, spec, num_envs, first_env)
-        self._limit = max_steps
+        self._limit = options.max_steps
+        self._gives_positions = options.info_columns.for_search
         self._noise = Noise(seed)
         with self._reporting(), torch.no_grad():
             state = read_state("initial_state", env.initial_state(num_envs, self._noise), num_envs, None)
@@ -80,6 +85,12 @@ class TensorEnvs(TensorBatch):
         for name, tensor in self._state.items():
             tensor.copy_(state[name])
         return outcome
+
+    def ready_rows(self) -> Rows:
+        slots, columns = super().ready_rows()
+        if self._gives_positions:
+            columns[POSITION] = np.fromiter(TensorPosition.each_of(self.env, self._state), object)
+        return Rows(slots, columns)
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
         super().configure(attributes)

@@ -20,7 +20,7 @@ def _adapt_tensor_env(opening: Opening) -> Adapter:
 
     env = opening.first
     opening.prepared()
-    return TensorEnvs(env, opening.num_envs, opening.seed_of(0), opening.first_env, opening.options.max_steps)
+    return TensorEnvs(env, opening.num_envs, opening.seed_of(0), opening.first_env, opening.options)
 
 
 def _adapt_stateful(opening: Opening) -> Adapter:

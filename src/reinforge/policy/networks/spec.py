@@ -161,6 +161,10 @@ class PolicySpec(Settings):
     """Whether a dueling network has its last hidden layer twice: once for the value and once for the advantages."""
     team_layers: int = 0
     """If it is not 0, the agents act together, through this many layers of a transformer."""
+    gamma: float | None = None
+    """The discount of its values, which search needs. A checkpoint of format 1 lacks it."""
+    seats: int = 0
+    """If it is not 0, the policy also values each position for this many players, as AlphaZero's search needs."""
     vector: tuple[int, ...] = ()
     """Is set if the network learned from a dataset's columns as one vector, and now gets a Dict with those as keys. It
     gives the place of each of the vector's numbers among the numbers of the Dict's leaves.

@@ -15,7 +15,8 @@ from reinforge.http.episodes import OpenEpisodes
 from reinforge.http.messages import LARGEST_BATCH, Answer, Limits, Step, describe, naming_step, plain
 from reinforge.policy import NetworkPolicy, Policy
 from reinforge.policy.networks.distributions import Choice
-from reinforge.policy.stepper import Observed, Stepped
+from reinforge.policy.stepper import Observed, Stepped, Stepper
+from reinforge.policy.temperature import checked_temperature
 from reinforge.spaces.leaves import Arrays
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)
@@ -29,10 +30,21 @@ class Version:
         self.name = name
         self._explore = explore
         self._stepper = policy.stepper(explore, policy.new_noise(), values=False)
+        self._greedy = self._stepper
+        if explore:
+            self._greedy = policy.stepper(False, policy.new_noise(), values=False)
         self.fresh = self._stepper.initial_state()
         self.remembers = self._stepper.needs_state
         self.takes_other_forms = bool(policy.spec.critic_spaces or policy.spec.network.sets)
         """Whether it acts on observations that lie outside the space that it was trained on."""
+
+    def _stepper_at(self, temperature: float | None) -> Stepper:
+        """Without a temperature, it acts as the server was told to."""
+        if temperature is None:
+            return self._stepper
+        if not temperature:
+            return self._greedy
+        return self._greedy.at_temperature(checked_temperature(temperature))
 
     def read(self, step: Step, state: Arrays) -> Observed:
         mask = step.action_mask
@@ -41,10 +53,11 @@ class Version:
             info = {agent: {"action_mask": own} for agent, own in mask.items()}
         elif mask is not None:
             info = {"action_mask": mask}
-        return self._stepper.read(state, step.observation, step.reward, info)
+        return self._stepper_at(step.temperature).read(state, step.observation, step.reward, info)
 
-    def step(self, observed: Sequence[Observed], for_log: bool) -> list[Stepped]:
-        return self._stepper.step(observed, explain=for_log and self._explore)
+    def step(self, observed: Sequence[Observed], temperature: float | None, for_log: bool) -> list[Stepped]:
+        samples = self._explore if temperature is None else temperature > 0
+        return self._stepper_at(temperature).step(observed, explain=for_log and samples)
 
     def probability(self, stepped: Stepped) -> float | None:
         """Returns the probability, or the density, of an action for the log. A greedy continuous action has none."""
@@ -262,12 +275,12 @@ def _check_reward(step: Step, episode: _Episode) -> None:
 
 
 def _act(moves: Sequence[_Move], for_log: bool) -> None:
-    """Runs each version's policy once, on all the steps that wait for it."""
-    waiting: dict[Version, list[tuple[_Move, Observed]]] = {}
+    """Runs each version's policy once for each temperature, on all the steps that wait for it."""
+    waiting: dict[tuple[Version, float | None], list[tuple[_Move, Observed]]] = {}
     for move in moves:
         if isinstance(move.result, Observed):
-            waiting.setdefault(move.episode.version, []).append((move, move.result))
-    for version, own in waiting.items():
-        answers = version.step([observed for _, observed in own], for_log)
+            waiting.setdefault((move.episode.version, move.step.temperature), []).append((move, move.result))
+    for (version, temperature), own in waiting.items():
+        answers = version.step([observed for _, observed in own], temperature, for_log)
         for (move, _), stepped in zip(own, answers, strict=True):
             move.result = stepped

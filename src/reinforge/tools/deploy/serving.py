@@ -2,7 +2,7 @@
 
 import gc
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
@@ -40,11 +40,13 @@ def serve(
     log: Path | None = None,
     version: str = "",
     load: Callable[[], tuple[Policy, str]] | None = None,
+    origins: Sequence[str] = (),
 ) -> None:
     """Prints the server's address, and serves the policy until a signal stops it."""
     need("fastapi", "serve", "serve")
     uvicorn = need("uvicorn", "serve", "serve")
     from reinforge.http.messages import Limits
+    from reinforge.http.origins import allow_origins, refuse_bad_origins
     from reinforge.tools.deploy.server import create_app
 
     if log and log.suffix != LOG_SUFFIX:
@@ -53,10 +55,12 @@ def serve(
         raise SettingsError("--log: a dataset holds the decisions of single agents, but this team acts together")
     if log and is_text(policy.spec.agent.action_space):
         raise SettingsError("--log: a dataset cannot hold actions that are text")
+    refuse_bad_origins(origins)
     listener, address = listen(host, port, token, "--host")
     with listener, closing(DecisionLog(log, policy.spec.agent)) if log else nullcontext() as opened:
         limits = Limits(body_bytes, episodes, idle_seconds)
         app = create_app(policy, limits, token or None, explore, opened, version, load)
+        allow_origins(app, origins)
         # Otherwise each full garbage collection walks through all of PyTorch, while every request waits.
         gc.freeze()
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", **UVICORN_SETTINGS))

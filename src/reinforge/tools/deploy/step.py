@@ -19,6 +19,7 @@ from reinforge.spaces.json_form import space_to_json
 from reinforge.spaces.leaves import Items, child_name, has_ragged_column, item_space
 from reinforge.tools.deploy.float32 import WithoutFloat64, narrow_policy, narrowed
 from reinforge.tools.deploy.pointers import AnyLength
+from reinforge.tools.deploy.reasons import PROBABILITIES, VALUE, Reasons
 
 START = "episode_start"
 MEANINGS = {
@@ -29,6 +30,8 @@ MEANINGS = {
     PRESENT: "true for each member of the team that acts",
     "state": "the next_state output of the step before; zeros will do at an episode's start",
     "action": "the greedy action, as the env takes it",
+    PROBABILITIES: "the probability of each choice of a discrete action",
+    VALUE: "the expected discounted return, in the units of the env's rewards",
     "next_state": "for the next step's state input",
 }
 
@@ -43,17 +46,27 @@ class OneStep(nn.Module):
 
     `batch` fixes the number of rows. With `float32`, inputs and outputs of every type are float32, and the policy is
     changed so that it needs no float64. `wrappers` are those of the env, which the step does not contain.
+    `outputs` names the further ones that it has.
     """
 
-    def __init__(self, policy: NetworkPolicy, batch: int | None, float32: bool, wrappers: Sequence[str]) -> None:
+    def __init__(
+        self,
+        policy: NetworkPolicy,
+        batch: int | None,
+        float32: bool,
+        wrappers: Sequence[str],
+        outputs: Sequence[str] = (),
+    ) -> None:
         super().__init__()
         # A team's file has one row for each of its members.
         if policy.team:
             if batch not in (None, policy.team.members):
                 raise SettingsError(f"batch: a team's file has one row for each of its {policy.team.members} members")
             batch = policy.team.members
+        self.reasons = Reasons(policy, outputs)
         if float32:
             narrow_policy(policy)
+            narrow_policy(self.reasons)
         self.policy = policy
         self.float32 = float32
         self.wrappers = wrappers
@@ -84,6 +97,7 @@ class OneStep(nn.Module):
         if self.any_length.has_open_mask:
             self.item_axes["action_mask"] = 1
         self.output_names = [*policy.head.by_leaf, *(f"next_state/{name}" for name in acting.initial_state)]
+        self.output_names += self.reasons.names
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
         if self.float32:
@@ -94,10 +108,11 @@ class OneStep(nn.Module):
         leaves = self.policy.spec.agent.action_leaves
         actions = [outputs[f"env/{leaf.name}"] for leaf in leaves]
         state = [outputs[f"next/{name}"] for name in self._acting.initial_state]
+        reasons = [outputs[name] for name in self.reasons.names]
         if self.float32:
-            return tuple(value.float() for value in (*actions, *state))
+            return tuple(value.float() for value in (*actions, *state, *reasons))
         dtypes = [torch.from_numpy(np.zeros(0, leaf.dtype)).dtype for leaf in leaves]
-        return *(action.to(dtype) for action, dtype in zip(actions, dtypes, strict=True)), *state
+        return *(action.to(dtype) for action, dtype in zip(actions, dtypes, strict=True)), *state, *reasons
 
     def _act(self, inputs: Tensors) -> Tensors:
         for name, initial in self._fresh.items():
@@ -111,7 +126,8 @@ class OneStep(nn.Module):
         guards = self.any_length.guards(inputs)
         if self.any_length.has_open_mask:
             inputs["mask"] = self.any_length.padded_mask(inputs["mask"])
-        outputs: Tensors = self._acting(inputs)
+        outputs, features, distribution = self._acting.step(inputs)
+        outputs |= self.reasons(inputs, outputs, features, distribution)
         return outputs | {f"env/{leaf}": outputs[f"env/{leaf}"] + zeros for leaf, zeros in guards.items()}
 
     def description(self) -> dict[str, Any]:

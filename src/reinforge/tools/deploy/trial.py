@@ -13,39 +13,44 @@ from reinforge.policy.network_stepper import NetworkStepper
 from reinforge.spaces.leaves import Arrays
 from reinforge.spaces.ragged import all_padded, stacked
 from reinforge.spaces.values import pick
+from reinforge.tools.deploy.reasons import as_outputs
 from reinforge.tools.deploy.step import START, OneStep, kind_of
 
 _TOLERANCE = 1e-4
 
 
-def _actions_of(actor: Actor, policy: NetworkPolicy, rows: list[Arrays]) -> list[Any]:
+def _actions_of(act: Callable[..., Any], policy: NetworkPolicy, rows: list[Arrays]) -> list[Any]:
     agent = policy.spec.agent
     observations = [agent.observation_from(row) for row in rows]
     rewards = [float(row["reward"]) for row in rows]
     infos = [{"action_mask": row["mask"]} if agent.mask else None for row in rows]
     if not policy.team:
-        return [actor.act(observations[0], rewards[0], infos[0])]
+        return [act(observations[0], rewards[0], infos[0])]
 
     def by_member(values: list[Any]) -> dict[str, Any]:
         return dict(zip(policy.spec.agents, values, strict=True))
 
-    return list(actor.act(by_member(observations), by_member(rewards), by_member(infos)).values())
+    return list(act(by_member(observations), by_member(rewards), by_member(infos)).values())
 
 
 class Trial:
     """An episode's rows, with the actions that the actor takes on them. `origin` says where the rows come from."""
 
-    def __init__(self, policy: NetworkPolicy, rows: list[Arrays], origin: str) -> None:
+    def __init__(self, policy: NetworkPolicy, rows: list[Arrays], origin: str, with_reasons: bool = False) -> None:
         # The file takes and gives a dataset's words as their indices.
         if policy.team:
             form = form_for(policy.spec, None)
         else:
             form = OneAgent(in_words=False)
-        actor = Actor(NetworkStepper(policy, form, explore=False, noise=Noise(0), values=False))
+        actor = Actor(NetworkStepper(policy, form, explore=False, noise=Noise(0), values=with_reasons))
         members = range(policy.team.members if policy.team else 1)
         # The members of a team each get another of the rows.
         self._rows = [[rows[(index + member) % len(rows)] for member in members] for index in range(len(rows))]
-        self._actions = [_actions_of(actor, policy, own) for own in self._rows]
+        self._actions = [_actions_of(actor.act, policy, own) for own in self._rows]
+        self._reasons: list[Arrays] = []
+        if with_reasons and not policy.team:
+            actor.reset()
+            self._reasons = [as_outputs(*_actions_of(actor.decide, policy, own)) for own in self._rows]
         self._origin = origin
 
     def check(self, step: OneStep, run: Callable[[Arrays], Arrays]) -> str:
@@ -77,5 +82,9 @@ class Trial:
                 error = np.abs(outputs[leaf.name] - wanted)
                 if leaf.dtype.kind == "f":
                     error = error / np.maximum(np.abs(wanted), 1)
+                largest = max(largest, float(np.nan_to_num(error, nan=np.inf).max()))
+            for name in step.reasons.names:
+                wanted = self._reasons[index][name]
+                error = np.abs(outputs[name] - wanted) / np.maximum(np.abs(wanted), step.reasons.scale_of(name))
                 largest = max(largest, float(np.nan_to_num(error, nan=np.inf).max()))
         return largest

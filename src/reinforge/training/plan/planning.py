@@ -24,6 +24,7 @@ from reinforge.storage.loading import load_all
 from reinforge.storage.policies import build_policy
 from reinforge.storage.stable_baselines import load_stable_baselines
 from reinforge.training.experiment import Experiment
+from reinforge.training.plan.boards import for_board, with_one_policy
 from reinforge.training.plan.plan import Plan
 from reinforge.training.plan.sizing import check_policy
 from reinforge.training.plan.teaching import for_student, network_for_student
@@ -184,6 +185,8 @@ class _PolicyPlanner:
         connectors = _with_atari_clipping(experiment.env, connectors)
 
         earlier = self.earlier[name]
+        if earlier is None:
+            algorithm, network = for_board(algorithm, agent, network, self._env)
         if experiment.teacher is not None:
             algorithm = for_student(algorithm)
         if experiment.teacher is not None and earlier is None:
@@ -218,6 +221,7 @@ def make_plan(experiment: Experiment, env: EnvInfo, stored: Mapping[str, Any] | 
 
     `env` describes all the run's envs together, or its dataset. On resuming, `stored` is the checkpoint's policies.
     """
+    experiment = with_one_policy(experiment, env)
     policy_map = PolicyMap(experiment.policies, env.agents)
     algorithms = _algorithms(experiment, policy_map)
     planner = _PolicyPlanner(experiment, env, policy_map, stored or {})

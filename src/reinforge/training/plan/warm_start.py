@@ -116,6 +116,8 @@ def warm_start_policy(
 
     started = NetworkPolicy(spec)
     pairs = {name: (part, started.actor_parts[name]) for name, part in source.actor_parts.items()}
+    if source.seat_values and started.seat_values and theirs.seats == spec.seats:
+        pairs["values"] = source.seat_values, started.seat_values
     for index, pair in enumerate(zip(_input_connectors(source), _input_connectors(started), strict=True)):
         pairs[f"connector {index}"] = pair
     for name, (giver, taker) in pairs.items():

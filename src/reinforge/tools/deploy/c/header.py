@@ -7,6 +7,7 @@ from typing import Any
 
 from reinforge.tools.deploy.c.arguments import Argument, Part, signature
 from reinforge.tools.deploy.c.listing import Listing
+from reinforge.tools.deploy.reasons import PROBABILITIES
 from reinforge.tools.deploy.step import MEANINGS, START
 
 FIRST_LINE = "/* Exported by Reinforge. Another export replaces this file. */"
@@ -83,7 +84,7 @@ def _describe_argument(macro: str, argument: Argument, description: Mapping[str,
     """Returns the comments and the macros for an argument's size and for the offsets of its parts."""
     direction = "output" if argument.is_output else "input"
     paragraphs = [f"{argument.name} ({direction}): {_MEANINGS[argument.name]}."]
-    parts = argument.parts if argument.name in ("observation", "action") else []
+    parts = argument.parts if argument.name in ("observation", "action", PROBABILITIES) else []
     if parts and parts[0].name == argument.name:
         paragraphs.append(_describe_part(parts[0], description))
         parts = []

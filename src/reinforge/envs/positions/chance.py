@@ -1,0 +1,80 @@
+"""The random numbers of search. Its copies of an env draw from these, so they cannot know what the env will draw."""
+
+import ctypes
+import random
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from reinforge.envs.positions.copying import Copier
+from reinforge.envs.randomness import PYTHONS_GENERATOR, PYTHONS_MEMORY, OwnRandomness
+
+Result = TypeVar("Result")
+
+WORDS = 624
+"""The number of 32-bit words that a Mersenne Twister holds. Each gives one of its next outputs."""
+
+
+class Chance:
+    """Has generators of its own, which inside `call` also take the place of the global ones."""
+
+    def __init__(self) -> None:
+        self._globals = OwnRandomness(None, 0)
+        self._bits = self._globals.call(np.random.get_bit_generator)  # type: ignore[attr-defined]
+        self.generator = np.random.Generator(self._bits)
+        self._legacy = np.random.RandomState(self._bits)
+        # The words and the place among them. Asking NumPy for those takes longer than a step of a simple env.
+        self._memory = memoryview((ctypes.c_uint32 * (WORDS + 1)).from_address(self._bits.ctypes.state_address))
+        self._torch = getattr(sys.modules.get("torch"), "default_generator", None)
+        self.copier = Copier(self._stand_in, self.generator)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It keeps nothing from one call to the next."""
+        return Chance, ()
+
+    def _stand_in(self, generator: Any) -> Any:
+        if isinstance(generator, np.random.Generator):
+            return self.generator
+        if isinstance(generator, np.random.RandomState):
+            return self._legacy
+        if isinstance(generator, random.Random):
+            return PYTHONS_GENERATOR
+        return self._torch
+
+    def call(self, seed: int, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Calls a function that copies and steps positions. The other methods work only in there."""
+
+        def seeded() -> Result:
+            self.seed(seed)
+            return function(*arguments)
+
+        try:
+            result: Result = self._globals.call(seeded)
+        finally:
+            self.copier.forget()
+        return result
+
+    def seed(self, seed: int, changed: int | None = None) -> None:
+        """Starts the generators anew. With `changed`, only that one of their first `WORDS` outputs is another."""
+        # Python's generator gets other words than NumPy's, or an env that uses both would see them agree.
+        words = np.random.default_rng(seed).integers(2**32, size=(2, WORDS), dtype=np.uint32)
+        if changed is not None:
+            words[:, changed % WORDS] = np.random.default_rng([seed, changed]).integers(2**32, size=2)
+        # Both have the same bits, but each may keep a normal number from the last pair that it drew.
+        self._legacy.set_state(("MT19937", words[0], 0))
+        np.random.set_state(("MT19937", words[0], 0))
+        random.setstate((3, (*words[1].tolist(), 0), None))
+        if self._torch is not None:
+            self._torch.manual_seed(seed)
+
+    @property
+    def words_drawn(self) -> int:
+        """How many outputs NumPy's generators or Python's have given since `seed`, up to `WORDS`."""
+        return int(max(self._bits.state["state"]["pos"], random.getstate()[1][-1]))
+
+    def mark(self) -> tuple[Any, ...]:
+        """Returns a value that changes whenever anything is drawn."""
+        of_torch = None if self._torch is None else self._torch.get_state().numpy().tobytes()
+        return self._memory.tobytes(), PYTHONS_MEMORY.tobytes(), PYTHONS_GENERATOR.gauss_next, of_torch

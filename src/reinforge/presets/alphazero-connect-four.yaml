@@ -1,0 +1,6 @@
+env: open_spiel:connect_four
+env_args: {egocentric_obs_tensor: true}
+steps: 600_000
+algorithm:
+  name: alphazero
+  symmetries: flip_columns
