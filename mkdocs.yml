@@ -38,6 +38,7 @@ nav:
       - tensor-envs.md
       - external.md
       - multi-agent.md
+      - games.md
   - Shape the policy:
       - policies.md
       - sets.md
@@ -48,6 +49,7 @@ nav:
       - algorithms/dqn.md
       - algorithms/sac.md
       - algorithms/qmix.md
+      - algorithms/alphazero.md
       - algorithms/offline.md
       - algorithms/grpo.md
       - exploration.md

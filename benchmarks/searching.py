@@ -36,7 +36,7 @@ def after(env, moves):
 
 
 def critical_positions(env, count, seed):
-    """Yields the moves of random games of 8 to 20 plies in which the choice matters, and the moves that keep the value."""
+    """Yields the moves of random games of 8 to 20 plies where the choice matters, and the right choices."""
     import bitbully
 
     solver = bitbully.BitBully()

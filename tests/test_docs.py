@@ -129,6 +129,7 @@ FAMILIES = {
     "mat": ("mpe/simple_spread-v4", "algorithms/ppo"),
     "bc marwil iql": (None, "algorithms/offline"),
     "cql": (None, "algorithms/offline algorithms/sac"),
+    "alphazero": ("CartPole-v1", "algorithms/alphazero"),
     "dagger": ("CartPole-v1", "baselines algorithms"),
     "gail": ("CartPole-v1", "algorithms/offline algorithms/ppo"),
 }

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from reinforge.capture import Engine, Noise
 from reinforge.capture.named import CapturedDictFunction, Tensors, power_of_two
@@ -12,7 +13,7 @@ from reinforge.envs.positions import Position
 from reinforge.policy import NetworkPolicy
 from reinforge.policy.acting import Acting
 from reinforge.policy.exploration import Greedy
-from reinforge.policy.networks.distributions import Categorical
+from reinforge.policy.networks.distributions import ILLEGAL, Categorical
 from reinforge.policy.networks.q_values import QValues
 from reinforge.policy.values import ValueFunction
 from reinforge.search.gumbel import Found, search
@@ -22,6 +23,8 @@ from reinforge.search.sight import Sight
 from reinforge.spaces.leaves import Array
 
 _PLAYOUTS = 32
+# A policy that was not trained by search is often sure of a wrong move, and would keep the right one from being tried.
+_UNIFORM_SHARE = 0.5
 
 
 def _obstacle(policy: NetworkPolicy, acting: Acting) -> str | None:
@@ -108,7 +111,15 @@ class PolicyJudge:
             values = self._critic(sequence, {}, features, acted)[0][:, None]
         else:
             values = scores.amax(-1, keepdim=True)
-        return {"logits": scores.log_softmax(-1), "values": values}
+        return {"logits": self._prior(scores), "values": values}
+
+    def _prior(self, scores: Tensor) -> Tensor:
+        if self._policy.seat_values:
+            return scores
+        is_legal = scores > ILLEGAL / 2
+        uniform = 1 / is_legal.float().sum(-1, keepdim=True)
+        mixed = (1 - _UNIFORM_SHARE) * scores.softmax(-1) + _UNIFORM_SHARE * uniform
+        return torch.where(is_legal, mixed.log(), ILLEGAL)
 
     def __call__(self, positions: Sequence[Position]) -> tuple[Array, Array]:
         count = len(positions)

@@ -19,6 +19,9 @@ _MOST_CONSIDERED = 16
 # An action's score is its logit plus its value, from 0 to 1 within the node, times (50 + the most visits) / 10.
 _VISITS_AT_START = 50.0
 _VALUE_SCALE = 0.1
+# Differences below this share of the whole tree's range are not stretched. They would be noise in a level position,
+# and an action without a visit would trail by the full scale however near it is, and never get one.
+_LEAST_RANGE = 0.1
 
 
 @lru_cache(256)
@@ -98,6 +101,7 @@ def _back_up(
     visits: Array,
     total: Array,
     root_total: Array,
+    bounds: Array,
     returns: Array,
 ) -> None:
     """Adds the return of each tree's path to the actions along it. `returns` [seats] is scratch space."""
@@ -112,6 +116,9 @@ def _back_up(
             node = parent[tree, node]
             visits[tree, node, action] += 1
             total[tree, node, action] += returns[mover[tree, node]]
+            expected = value[tree, node, mover[tree, node]]
+            bounds[tree, 0] = min(bounds[tree, 0], min(returns[mover[tree, node]], expected))
+            bounds[tree, 1] = max(bounds[tree, 1], max(returns[mover[tree, node]], expected))
             if node == 0:
                 for seat in range(len(returns)):
                     root_total[tree, action, seat] += returns[seat]
@@ -119,10 +126,19 @@ def _back_up(
 
 @compiled
 def _rescore(
-    leaf: Array, parent: Array, mover: Array, value: Array, logit: Array, visits: Array, total: Array, score: Array
+    leaf: Array,
+    parent: Array,
+    mover: Array,
+    value: Array,
+    logit: Array,
+    visits: Array,
+    total: Array,
+    bounds: Array,
+    score: Array,
 ) -> None:
     """Updates the scores of the nodes above each leaf. Their softmax is the improved policy."""
     for tree in range(len(leaf)):
+        least_range = max(_LEAST_RANGE * (bounds[tree, 1] - bounds[tree, 0]), 1e-8)
         node = leaf[tree]
         while node > 0:
             node = parent[tree, node]
@@ -150,7 +166,7 @@ def _rescore(
                     score[tree, node, action] = worth
                     low = min(low, worth)
                     high = max(high, worth)
-            scale = _VALUE_SCALE * (_VISITS_AT_START + most) / max(high - low, 1e-8)
+            scale = _VALUE_SCALE * (_VISITS_AT_START + most) / max(high - low, least_range)
             for action in range(score.shape[2]):
                 if logit[tree, node, action] > _LEAST_LEGAL:
                     score[tree, node, action] = logit[tree, node, action] + scale * (score[tree, node, action] - low)
@@ -178,6 +194,8 @@ class Trees:
         self._total = np.zeros((*nodes, actions))
         """The sum of the mover's returns after each action."""
         self._root_total = np.zeros((count, actions, seats))
+        self._bounds = np.tile([np.inf, -np.inf], (count, 1))
+        """The lowest and the highest value that any mover has had in each tree."""
         self.node = np.zeros(count, np.int64)
         """Where the present simulation has got to in each tree."""
         self.action = np.zeros(count, np.int64)
@@ -206,9 +224,9 @@ class Trees:
     def back_up(self) -> None:
         """Ends a simulation."""
         path = self.node, self.parent
-        sums = self.visits, self._total, self._root_total, np.empty(self.value.shape[2])
+        sums = self.visits, self._total, self._root_total, self._bounds, np.empty(self.value.shape[2])
         _back_up(*path, self.led_by, self.mover, self.reward, self.value, self._discount, *sums)
-        _rescore(*path, self.mover, self.value, self._logit, self.visits, self._total, self._score)
+        _rescore(*path, self.mover, self.value, self._logit, self.visits, self._total, self._bounds, self._score)
 
     @property
     def root_scores(self) -> Array:

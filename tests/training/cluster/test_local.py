@@ -413,3 +413,20 @@ def test_two_learners_update_a_language_model_as_one_does():
     )
     assert max(it.abs().max() for name, it in one.state_dict().items() if "lora_B" in name) > 1e-3
     torch.testing.assert_close(two.state_dict(), one.state_dict(), atol=1e-6, rtol=1e-4)
+
+
+def test_alphazero_searches_on_runners_and_resumes_exactly():
+    algorithm = {"name": "alphazero", "simulations": 4, "rollout_length": 5, "steps_per_update": 5}
+    experiment = rf.Experiment(
+        env="open_spiel:tic_tac_toe",
+        algorithm=algorithm | {"minibatch_size": 16},
+        network={"hidden": [16]},
+        num_envs=4,
+        steps=80,
+        checkpoint_every=10**6,
+        cluster={"runners": 2, "learners": 1},
+    )
+    whole = rf.train(experiment)
+    assert same_weights(whole.policy(), rf.resume(stop_halfway(experiment)).policy())
+    env = whole.make_env()
+    assert abs(whole.policy().actor().decide(env.reset()[0]["player_0"]).value) < 2
