@@ -44,7 +44,7 @@ class AlphaZero(Algorithm):
     has_critic: ClassVar[bool] = False
     fixes_distribution: ClassVar[bool] = True
 
-    learning_rate: Rate = Schedule(start=2e-3, end=0)
+    learning_rate: Rate = Schedule(start=3e-3, end=0)
     rollout_length: Count = 16
     minibatch_size: Count = 128
     max_grad_norm: Positive | None = 1.0
@@ -55,20 +55,25 @@ class AlphaZero(Algorithm):
     """The share of moves that are made at random, so that the policy also meets positions that good play avoids."""
     symmetries: Annotated[tuple[Symmetry, ...], BeforeValidator(listed)] = ()
     """The board's symmetries: `flip_columns`, `flip_rows`, `rotate_180`, `rotate_90` or `transpose`."""
-    value_lambda: Fraction = 0.8
+    value_lambda: Fraction = 0.7
     """With 0, a value learns that of the next search. With 1, it learns the rewards that followed in the rollout."""
-    value_coef: NonNegative = 0.5
+    value_coef: NonNegative = 1.0
     """The weight of the value loss."""
     steps_per_update: Positive = 16.0
     """The number of env steps for each gradient step."""
-    replay_capacity: Count = 50_000
-    """The number of the latest positions that are learned from."""
+    replay_capacity: Count = 100_000
+    """The number of the latest positions that are learned from. In a shorter run, the default is a fifth of it."""
 
     @model_validator(mode="after")
     def _explores_by_search(self) -> Self:
         self.refuse_changed(["exploration", "curiosity"], "does not apply to AlphaZero, which has `random_moves`")
         self.refuse_changed(["scale_rewards"], "does not apply to AlphaZero, which learns values of any size")
         return self
+
+    def for_run(self, steps: int, num_envs: int) -> Self:
+        # The targets of early searches are poor, and must leave the buffer well before the run ends.
+        fifth = max(steps // 5, 4 * self.rollout_length * num_envs)
+        return self.with_defaults(replay_capacity=min(self.replay_capacity, fifth))
 
     def check_agent(self, agent: AgentSpec) -> None:
         if not isinstance(agent.action_space, Discrete):

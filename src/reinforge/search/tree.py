@@ -21,7 +21,9 @@ _VISITS_AT_START = 50.0
 _VALUE_SCALE = 0.1
 # Differences below this share of the whole tree's range are not stretched. They would be noise in a level position,
 # and an action without a visit would trail by the full scale however near it is, and never get one.
-_LEAST_RANGE = 0.1
+_LEAST_RANGE = 0.4
+# Sequential halving visits the root's actions whatever their scores.
+_LEAST_RANGE_AT_ROOT = 0.1
 
 
 @lru_cache(256)
@@ -138,7 +140,7 @@ def _rescore(
 ) -> None:
     """Updates the scores of the nodes above each leaf. Their softmax is the improved policy."""
     for tree in range(len(leaf)):
-        least_range = max(_LEAST_RANGE * (bounds[tree, 1] - bounds[tree, 0]), 1e-8)
+        whole_range = max(bounds[tree, 1] - bounds[tree, 0], 1e-8)
         node = leaf[tree]
         while node > 0:
             node = parent[tree, node]
@@ -166,6 +168,9 @@ def _rescore(
                     score[tree, node, action] = worth
                     low = min(low, worth)
                     high = max(high, worth)
+            least_range = _LEAST_RANGE * whole_range
+            if node == 0:
+                least_range = _LEAST_RANGE_AT_ROOT * whole_range
             scale = _VALUE_SCALE * (_VISITS_AT_START + most) / max(high - low, least_range)
             for action in range(score.shape[2]):
                 if logit[tree, node, action] > _LEAST_LEGAL:

@@ -94,6 +94,8 @@ class Board(nn.Module):
         self.blocks = nn.Sequential(*(_Block(channels) for _ in range(blocks)))
         self.last = nn.Conv2d(channels, _OUTPUT_CHANNELS, 1)
         self.dense = nn.Linear(cells * _OUTPUT_CHANNELS, _DENSE_WIDTH)
+        for layer in (self.first, self.last, self.dense):
+            nn.init.kaiming_normal_(layer.weight)
 
     def forward(self, observation: Any) -> Tensor:
         """Returns a few features of each cell, and some of the whole board."""
