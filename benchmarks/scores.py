@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import fmean
 
 import beating
+import searching
 import matplotlib
 import studies
 from matplotlib.figure import Figure
@@ -67,8 +68,12 @@ ENTRIES = {name: studies.plain(name) for name in TARGETS} | {
     "sac-demos-mountaincar": beating.demonstrations,
     "rainbow-breakout": studies.rainbow_and_dqn,
     "offline-pendulum": studies.mixed_pendulum,
-    "self-play-tictactoe": studies.against_random("self-play-tictactoe", "losses"),
-    "self-play-connect-four": studies.against_random("self-play-connect-four", "wins"),
+    "self-play-tictactoe": studies.against("self-play-tictactoe", "minimax:9", "losses"),
+    "self-play-connect-four": studies.against("self-play-connect-four", "minimax:2", "wins"),
+    "alphazero-connect-four": searching.connect_four,
+    "alphazero-othello": searching.othello,
+    "alphazero-dots-and-boxes": searching.dots_and_boxes,
+    "search-tours": searching.tours,
     "ppo-defaults-halfcheetah": studies.plain("HalfCheetah-v5", steps=1_000_000),
     "sac-defaults-pendulum": studies.plain("Pendulum-v1", algorithm="sac", steps=20_000),
 }
@@ -77,7 +82,9 @@ TARGETS |= {"ppo-minigrid-door": 90, "self-play-kuhn": 0.06}
 TARGETS |= {"bc-cartpole": 475, "gail-cartpole": 450, "ppo-defaults-halfcheetah": 1400, "sac-defaults-pendulum": -200}
 TARGETS |= {"ppo-halfcheetah-speed-limit": 2600, "ppo-hopper-speed-limit": 1600}
 TARGETS |= {"dagger-hopper": 2300, "sac-demos-mountaincar": 90}
-ONE_SEED = "sac-halfcheetah", "ppo-pong", "offline-", "-tictactoe", "-connect-four", "-defaults-"
+TARGETS |= {"alphazero-connect-four": 0.85, "alphazero-othello": 0.85}
+TARGETS |= {"alphazero-dots-and-boxes": 50, "search-tours": -3.9}
+ONE_SEED = "sac-halfcheetah", "-othello", "ppo-pong", "offline-", "-tictactoe", "-connect-four", "-defaults-"
 TUNED_ON_FIRST_SEEDS = {"jrpo-spread", "dqn-cartpole", "ppo-pendulum", "ppo-lstm-cartpole", "ppo-hopper-speed-limit"}
 
 

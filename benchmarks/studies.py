@@ -99,13 +99,15 @@ def mixed_pendulum(folder, seed):
     return figures, None
 
 
-def against_random(preset, outcome):
-    """The percentage of 1,000 games from each seat that had this outcome."""
+def against(preset, yardstick, outcome):
+    """The percentage of games from each seat that had this outcome: 1,000 against random play, and 100 against more."""
 
     def study(folder, seed):
         run = train("run", folder, seed, rf.preset(preset))
-        standings = round_robin(run.experiment.source(), [str(run.path), "random"], 1000, False, seed)
-        figures = {f"% {outcome} as {it.seat}": getattr(it.record, outcome) / 10 for it in standings.pairings}
+        figures = {}
+        for opponent, games in {"random": 1000, yardstick: 100}.items():
+            for it in round_robin(run.experiment.source(), [str(run.path), opponent], games, False, seed).pairings:
+                figures[f"% {outcome} as {it.seat} against {opponent}"] = 100 * getattr(it.record, outcome) / it.record.games
         return figures | {
             "training seconds": run.metrics[-1]["collect_seconds"] + run.metrics[-1]["update_seconds"]
         }, None
