@@ -14,8 +14,8 @@ from pathlib import Path
 from statistics import fmean
 
 import beating
-import searching
 import matplotlib
+import searching
 import studies
 from matplotlib.figure import Figure
 

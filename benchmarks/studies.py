@@ -107,7 +107,8 @@ def against(preset, yardstick, outcome):
         figures = {}
         for opponent, games in {"random": 1000, yardstick: 100}.items():
             for it in round_robin(run.experiment.source(), [str(run.path), opponent], games, False, seed).pairings:
-                figures[f"% {outcome} as {it.seat} against {opponent}"] = 100 * getattr(it.record, outcome) / it.record.games
+                share = getattr(it.record, outcome) / it.record.games
+                figures[f"% {outcome} as {it.seat} against {opponent}"] = 100 * share
         return figures | {
             "training seconds": run.metrics[-1]["collect_seconds"] + run.metrics[-1]["update_seconds"]
         }, None

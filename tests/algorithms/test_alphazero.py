@@ -11,6 +11,7 @@ from reinforge.policy.networks.symmetries import symmetries_of
 from reinforge.presets.dots_and_boxes import DotsAndBoxes
 from reinforge.spaces.leaves import leaves
 from reinforge.spaces.search_columns import PAID
+from reinforge.tools.tournament import round_robin
 from tests.search import toys
 from tests.support import same_weights, stop_halfway, watch_tables
 
@@ -104,11 +105,12 @@ def can_lose(env, actor, seat, moves=()):
 @pytest.mark.slow
 def test_its_tic_tac_toe_never_loses_to_minimax():
     algorithm = {"name": "alphazero", "symmetries": ["rotate_90", "transpose"], "random_moves": 0.3}
+    algorithm |= {"learning_rate": {"start": 6e-3, "end": 0}, "steps_per_update": 8}
     network = {"encoder": {"name": "board", "channels": 16, "blocks": 1}}
-    evaluation = {"episodes": 30, "every": 10**6}
-    run = rf.train(NOUGHTS, algorithm, network=network, steps=20_000, baseline="minimax:9", evaluation=evaluation)
-    assert [record.losses for record in run.evaluate(30).versus["baseline"].values()] == [0, 0]
-    searching = run.policy().actor(simulations=32)
+    run = rf.train(NOUGHTS, algorithm, network=network, steps=40_000)
+    standings = round_robin(run.experiment.source(), [str(run.path), "minimax:9"], 50, False, 0)
+    assert [(pairing.record.draws, pairing.record.games) for pairing in standings.pairings] == [(50, 50)] * 2
+    searching = run.policy().actor(simulations=64)
     assert not any(can_lose(run.make_env(), searching, seat) for seat in (0, 1))
 
 
@@ -174,6 +176,7 @@ def test_a_game_for_points_is_judged_by_matches():
         ("open_spiel:connect_four", {"symmetries": "flip_rows"}, {}, "there are 7 actions"),
         ("open_spiel:hex", {"symmetries": "flip_rows"}, {"env_args": {"board_size": 3}}, "not give its mirror image"),
         (toys.EarlyCoin, {}, {}, "that the observation lacks"),
+        (toys.Seatless, {}, {}, "number into its observation"),
         ("open_spiel:kuhn_poker", {}, {}, "would show what is hidden"),
     ],
 )

@@ -13,7 +13,7 @@ def test_each_preset_starts_training(name):
         rf.train(quick(preset.env, steps=32)).record(preset.dataset.path[0], 2)
     if preset.teacher and ":" not in preset.teacher:
         rf.train(quick(preset.env, steps=32, run_dir=preset.teacher))
-    sooner = {"rollout_length": 8} | ({"warmup_steps": 4} if preset.algorithm.learns_from_replay else {})
+    sooner = {"rollout_length": 8} | ({"warmup_steps": 4} if hasattr(preset.algorithm, "warmup_steps") else {})
     with rf.Trainer(rf.preset(name, seed=7, algorithm=sooner, engine="eager")) as trainer:
         before = [weights(it) for it in trainer.policies.values()]
         trainer.iterate()

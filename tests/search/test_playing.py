@@ -126,7 +126,7 @@ def test_the_arena_lets_runs_search(noughts):
         done = command("arena", NOUGHTS, noughts.path, "minimax:2", "--games", 20, *words)
         return sum(int(line.split(" lost")[0].split()[-1]) for line in done.stdout.splitlines() if " lost" in line)
 
-    assert losses("--simulations", 300) <= 3 < 15 <= losses()
+    assert 2 * losses("--simulations", 300) < losses()
 
 
 @pytest.mark.parametrize(

@@ -131,6 +131,10 @@ def test_nor_can_the_built_in_players_in_an_evaluation(player, source):
         (toys.EarlyCoin, {}, "that the observation lacks"),
         (toys.EarlyCoin, {"source": "random"}, "that the observation lacks"),
         (toys.Prices, {}, "that the observation lacks"),
+        (toys.Dealt, {"way": "new"}, "that the observation lacks"),
+        (toys.Dealt, {"way": "global"}, "that the observation lacks"),
+        (toys.Dealt, {"way": "legacy"}, "only if `seed` is not None"),
+        (toys.OneAccount, {}, "`rewards` never held"),
         (cartpole_without_velocities, {}, "that the observation lacks"),
         ("Blackjack-v1", {}, "that the observation lacks"),
         ("classic/leduc_holdem-v4", {}, "env: "),
@@ -149,7 +153,7 @@ def test_an_env_in_which_search_would_be_wrong_is_refused(env, arguments, cause)
         rf.evaluate("mcts:2", env, 1, env_args=arguments)
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "Acrobot-v1", "FrozenLake-v1", "classic/tictactoe-v3"])
+@pytest.mark.parametrize("env", ["CartPole-v1", "Acrobot-v1", "FrozenLake-v1", "Taxi-v4", "classic/tictactoe-v3"])
 @pytest.mark.slow
 def test_a_fair_env_is_not_refused(env):
     assert len(rf.evaluate("minimax:1", env, 1, max_steps=5).returns) == 1
@@ -157,6 +161,16 @@ def test_a_fair_env_is_not_refused(env):
 
 def test_a_copy_keeps_the_state_that_pickling_would_lose():
     assert rf.evaluate("minimax:1", toys.Counter, 3).returns == pytest.approx([5, 5, 5])
+
+
+def test_views_lambdas_and_methods_follow_into_a_copy():
+    assert rf.evaluate("minimax:2", toys.Tangled, 10).returns == pytest.approx([1] * 10)
+
+
+def test_an_env_that_was_never_seeded_can_be_searched(coin_policy):
+    env = toys.Coin()
+    assert coin_policy.actor(simulations=2).act(env.reset()[0], env=env) in (0, 1)
+    assert env._np_random is None
 
 
 def test_a_clone_may_not_keep_a_generator_out_of_reach():

@@ -246,3 +246,73 @@ class Connected(Counter):
     def __init__(self):
         super().__init__()
         self.lock = threading.Lock()
+
+
+class Dealt(gym.Env):
+    """Shows four random numbers, and pays for calling a coin that was tossed with them. It reseeds at every reset."""
+
+    observation_space = spaces.Box(0, 1, (4,), np.float64)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, way):
+        self.way = way
+
+    def reset(self, *, seed=None, options=None):
+        if self.way == "global":
+            np.random.seed(seed)
+        generators = {"global": np.random, "new": np.random.default_rng(seed), "legacy": np.random.RandomState(seed)}
+        *self.shown, self.coin = generators[self.way].random(5)
+        return np.array(self.shown), {}
+
+    def step(self, action):
+        return np.array(self.shown), float(action == (self.coin > 0.5)), True, False, {}
+
+
+class Tangled(gym.Env):
+    """Pays for filling its board's second row. It reaches its own state in the roundabout ways that real envs do."""
+
+    observation_space = spaces.MultiBinary([2, 2])
+    action_space = spaces.Discrete(4)
+
+    def __init__(self):
+        self.board = np.zeros((2, 2), np.int8)
+        self.row = self.board[1]
+        self.free = np.ones(4, np.int8)
+        self.moves = []
+        self.note = self.moves.append
+        self.has_won = lambda: self.row.all()
+
+    def reset(self, *, seed=None, options=None):
+        self.board[:] = 0
+        self.free[:] = 1
+        self.moves.clear()
+        return self.board, {"action_mask": self.free}
+
+    def step(self, action):
+        self.board.flat[action] = 1
+        self.free[action] = 0
+        self.note(action)
+        return self.board, float(self.has_won()), len(self.moves) == 2, False, {"action_mask": self.free}
+
+
+class Seatless(Tree):
+    """Both players see the same, but the first wants the action 0 and the second the action 1."""
+
+    def __init__(self):
+        super().__init__(
+            {"root": (0, [((1, -1), "theirs"), (NOTHING, "theirs")]), "theirs": (1, [((1, -1), None), (NOTHING, None)])}
+        )
+
+    def observe(self, agent):
+        return super().observe(agent) | {"observation": 0}
+
+
+class OneAccount(Tree):
+    """Keeps only `_cumulative_rewards`."""
+
+    def __init__(self):
+        super().__init__(TREES["a trap"][0])
+
+    def step(self, action):
+        super().step(action)
+        self.rewards = dict.fromkeys(self.agents, 0)

@@ -65,7 +65,7 @@ def evaluate(
     from reinforge.envs.infos import COST, means
     from reinforge.tools import playing
 
-    given = env_settings(env_args, wrappers) | {"simulations": simulations}
+    given: dict[str, Any] = env_settings(env_args, wrappers) | {"simulations": simulations}
     result = playing.evaluate(
         player, env, episodes, explore=explore, seed=seed, checkpoint=checkpoint, max_steps=max_steps, **given
     )

@@ -1,5 +1,6 @@
 """Tries an env before search plays in it, and refuses one in which search would be wrong or would cheat."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from itertools import count
@@ -14,17 +15,31 @@ from reinforge.envs.positions.position import WITHOUT_SEARCH
 from reinforge.search.sight import Sight
 from reinforge.spaces.leaves import Array
 
+logger = logging.getLogger("reinforge")
+
 _MOST_MOVES = 3000
 _MOST_EPISODES = 40
 _LONGEST = 200
 _TWINS_AT_RESET = 12
 _TRIES_FOR_EACH_SIGHT = 12
 _MOVES_APART = 1000
+# Copying this many objects counts as one move.
+_OBJECTS_FOR_A_MOVE = 100
+_MOST_COPIES_IN_A_ROW = 30
+_LARGE_COPY = 2000
 
+_UNREPEATABLE = (
+    "its reset draws from a generator that search cannot steer, so it cannot be tried for hidden state. Make a new "
+    "generator only if `seed` is not None."
+)
+_NO_SEAT = (
+    "one network plays all seats, but two agents saw the same observation in states that went differently for them. "
+    "Put the agent's number into its observation, or show the game from its own side."
+)
 _NOT_EXACT = (
-    "two copies of the env played differently, with the same actions and random numbers. They seem to share state, "
-    "such as a global variable or a list that `clone` does not copy, or to draw from a generator that the env does not "
-    "keep. Keep all that changes in the env's own attributes."
+    "copies of the env played differently, with the same actions and random numbers. They seem to share state, such as "
+    "a global variable or a list that `clone` does not copy, to lose some, or to draw from a generator that the env "
+    "does not keep. Keep all that changes in the env's own attributes."
 )
 _HIDDEN = (
     "what happens next depends on something that the observation lacks: two states looked the same to the mover, and "
@@ -36,10 +51,12 @@ _HIDDEN = (
 class Audit:
     """Plays at random in copies of an env. Each move has its own seed, which chooses its action and its chance."""
 
-    def __init__(self, sight: Sight, chance: Chance) -> None:
+    def __init__(self, sight: Sight, chance: Chance, knows_seat: bool) -> None:
+        self._knows_seat = knows_seat
         self._sight = sight
         self._chance = chance
         self._moves = 0
+        """The effort so far, in which a large copy counts as many moves."""
         self._first_seen: dict[Any, Position] = {}
         self._tries: Counter[Any] = Counter()
 
@@ -47,15 +64,24 @@ class Audit:
         """Raises unless copies are exact and independent, and the mover sees all that matters."""
         if position.is_known_fair:
             return
+        size = self._copy(position).size
+        if size > _LARGE_COPY:
+            logger.info(f"Search is slow, as each copy of the env has {size:,} objects. A `clone` could share some.")
         for episode in range(3):
-            self._refuse_inexact_copies(self._restarted(position, episode * _MOVES_APART), episode * _MOVES_APART)
+            if self._moves < _MOST_MOVES:
+                self._refuse_inexact_copies(position, episode * _MOVES_APART)
         self._moves = 0
         for episode in range(_MOST_EPISODES):
             if self._moves < _MOST_MOVES:
                 self._look_for_hidden_state(position, episode * _MOVES_APART)
 
+    def _copy(self, position: Position) -> Position:
+        twin = position.copy(self._chance)
+        self._moves += twin.size // _OBJECTS_FOR_A_MOVE
+        return twin
+
     def _restarted(self, position: Position, seed: int, changed: int | None = None) -> Position:
-        position = position.copy(self._chance)
+        position = self._copy(position)
         self._chance.seed(seed, changed)
         position.restart(self._chance)
         return position
@@ -67,29 +93,42 @@ class Audit:
         position.move(action, self._chance)
         self._moves += 1
 
-    def _future(self, position: Position, seed: int, copies: bool = False) -> Iterator[Array]:
-        """Yields what each move earns and shows, until the episode terminates or just before it is truncated."""
-        position = position.copy(self._chance)
-        for own_seed in range(seed + 1, seed + _LONGEST):
-            if copies:
-                position = position.copy(self._chance)
-            self._move(position, own_seed)
+    def _future(self, position: Position, seed: int, copies: int = 0) -> Iterator[Array]:
+        """Plays on in this position, and in a new copy at each of the first `copies` moves.
+
+        It yields what each move earns and shows, with the seats counted from the first mover on. It ends with a
+        termination, or just before a truncation.
+        """
+        first = position.mover
+        for moves in range(_LONGEST):
+            if moves < copies:
+                position = self._copy(position)
+            self._move(position, seed + moves + 1)
             if position.truncated:
                 return
-            yield np.concatenate([position.rewards, self._sight.numbers(position)])
+            rewards = np.roll(position.rewards, -first)
             if position.terminated:
+                yield rewards
                 return
+            yield np.concatenate([rewards, [(position.mover - first) % position.seats], self._sight.numbers(position)])
 
-    def _refuse_inexact_copies(self, start: Position, seed: int) -> None:
-        in_one_copy = [outcome.tobytes() for outcome in self._future(start, seed)]
-        try:
-            in_many = [outcome.tobytes() for outcome in self._future(start, seed, copies=True)]
-        except ReinforgeError:
-            raise
-        except Exception as error:  # What the first copy did may have made these moves impossible.
-            raise Unsearchable(f"{_NOT_EXACT} {WITHOUT_SEARCH}") from error
-        if in_one_copy != in_many:
-            raise Unsearchable(f"{_NOT_EXACT} {WITHOUT_SEARCH}")
+    def _refuse_inexact_copies(self, anywhere: Position, seed: int) -> None:
+        """Plays an episode without any copy after its reset, and then twice in copies of one start."""
+        original = self._restarted(anywhere, seed)
+        look = self._sight.key(original)
+        expected = [outcome.tobytes() for outcome in self._future(original, seed)]
+        start = self._restarted(anywhere, seed)
+        if self._sight.key(start) != look:
+            raise Unsearchable(f"{_UNREPEATABLE} {WITHOUT_SEARCH}")
+        for copies in (_MOST_COPIES_IN_A_ROW, 1):
+            try:
+                found = [outcome.tobytes() for outcome in self._future(start, seed, copies)]
+            except ReinforgeError:
+                raise
+            except Exception as error:  # What another copy did may have made these moves impossible.
+                raise Unsearchable(f"{_NOT_EXACT} {WITHOUT_SEARCH}") from error
+            if found != expected:
+                raise Unsearchable(f"{_NOT_EXACT} {WITHOUT_SEARCH}")
 
     def _look_for_hidden_state(self, anywhere: Position, seed: int) -> None:
         """Plays an episode, and notes each position.
@@ -105,7 +144,7 @@ class Audit:
         for own_seed in range(seed + 1, seed + _LONGEST):
             if position.is_over or self._moves >= _MOST_MOVES:
                 return
-            twin = position.copy(self._chance)
+            twin = self._copy(position)
             self._move(position, own_seed)
             changes = self._changes(own_seed, 1)
             self._note(position, own_seed)
@@ -132,18 +171,18 @@ class Audit:
     def _note(self, position: Position, seed: int) -> None:
         if position.is_over:
             return
-        key = self._sight.key(position)
+        key = position.mover if self._knows_seat else 0, self._sight.numbers(position).tobytes()
         if key not in self._first_seen:
-            self._first_seen[key] = position.copy(self._chance)
+            self._first_seen[key] = self._copy(position)
         elif self._tries[key] < _TRIES_FOR_EACH_SIGHT:
             self._tries[key] += 1
             self._compare(self._first_seen[key], position, seed + self._tries[key] * _MOVES_APART**2)
 
     def _compare(self, first: Position, second: Position, seed: int) -> None:
-        for ours, theirs in zip(self._future(first, seed), self._future(second, seed), strict=False):
+        for ours, theirs in zip(self._future(first, seed, 1), self._future(second, seed, 1), strict=False):
             if np.array_equal(ours, theirs):
                 continue
             # An observation in float32 may lack the last digits of the state, which would only grow from here.
             if ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=1e-4, atol=1e-6):
                 return
-            raise Unsearchable(f"{_HIDDEN} {WITHOUT_SEARCH}")
+            raise Unsearchable(f"{_HIDDEN if first.mover == second.mover else _NO_SEAT} {WITHOUT_SEARCH}")

@@ -38,7 +38,7 @@ def _obstacle(policy: NetworkPolicy, acting: Acting) -> str | None:
     if policy.seat_values or isinstance(marginal, QValues):
         return None
     if policy.deployed_critic is None:
-        return "it has no values. The policies of AlphaZero, PPO and DQN do"
+        return "it has no values, which a clone or a snapshot of PPO lacks. A checkpoint of AlphaZero, PPO or DQN has"
     if policy.spec.critic_spaces:
         return "its critic needs inputs that the player does not see"
     return None
@@ -65,7 +65,7 @@ class PolicyJudge:
 
     def __init__(self, policy: NetworkPolicy, engine: Engine) -> None:
         self._policy = policy
-        self.sandbox = Sandbox(Sight.of_policy(policy.spec))
+        self.sandbox = Sandbox(Sight.of_policy(policy.spec), knows_seat=not policy.seat_values)
         self._acting = Acting(policy, Greedy(), Noise(0))
         obstacle = _obstacle(policy, self._acting)
         if obstacle:

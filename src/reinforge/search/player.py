@@ -78,7 +78,7 @@ class PractisingPlayer(SearchPlayer):
         self._masks = MaskReader(policy.spec.agent) if policy.spec.agent.mask else None
         self._version = 0
         self._builder = RolloutBuilder([*policy.input_names, PAID], self._judge.gamma)
-        self._blanks = {
+        self._blanks: Arrays = {
             "action": np.zeros((1, 1), np.int64),
             IMPROVED: np.zeros((1, policy.action_size), np.float32),
             SEARCH_VALUE: np.zeros((1, policy.spec.seats), np.float32),

@@ -27,7 +27,9 @@ def positions_in(columns: Arrays) -> list[Position]:
 
 
 class Sandbox:
-    def __init__(self, sight: Sight) -> None:
+    def __init__(self, sight: Sight, knows_seat: bool = True) -> None:
+        """Without `knows_seat`, the observation alone must tell the mover how it stands."""
+        self._knows_seat = knows_seat
         self.sight = sight
         self.chance = Chance()
         self._is_audited = False
@@ -36,7 +38,7 @@ class Sandbox:
         """Returns what the search makes of these positions. The seed decides all chance in their copies."""
         try:
             if not self._is_audited:
-                self.chance.call(0, Audit(self.sight, self.chance).run, roots[0])
+                self.chance.call(0, Audit(self.sight, self.chance, self._knows_seat).run, roots[0])
                 self._is_audited = True
             return self.chance.call(seed, search, roots)
         except ReinforgeError:

@@ -50,15 +50,15 @@ class Sight:
         return columns
 
     def numbers(self, position: Position) -> Array:
-        """Returns all that the mover sees, and its seat, as one vector. After a termination it is empty."""
+        """Returns all that the mover sees as one vector. After a termination it is empty."""
         if position.terminated:
             return np.zeros(0)
         columns = self.columns([position])
-        return np.concatenate([[position.mover], *map(_flat, columns.values())], dtype=np.float64)
+        return np.concatenate(list(map(_flat, columns.values())), dtype=np.float64)
 
-    def key(self, position: Position) -> tuple[bool, bytes]:
-        """Returns a value that is equal for positions that look the same."""
-        return position.truncated, self.numbers(position).tobytes()
+    def key(self, position: Position) -> tuple[int, bool, bytes]:
+        """Returns a value that is equal for positions that look the same to the same mover."""
+        return position.mover, position.truncated, self.numbers(position).tobytes()
 
     def legal(self, position: Position) -> list[int]:
         """Returns the indices of the actions that the mover may take."""

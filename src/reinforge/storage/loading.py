@@ -47,8 +47,7 @@ def _snapshot_in(checkpoint: str | int | None) -> str | None:
 
 def _with_snapshot(stored: dict[str, Any], found: Checkpoint, steps: str) -> dict[str, Any]:
     """Returns the stored policies with the weights of a self-play snapshot, which has no critic."""
-    snapshots = found.read("pool")["snapshots"] if found.has("pool") else []
-    weights = {str(snapshot["steps"]): snapshot["weights"] for snapshot in snapshots}
+    weights = {str(taken_at): own for taken_at, own in _pool_in(found).items()}
     if steps not in weights:
         known = ", ".join(_SNAPSHOT + own for own in weights) or "none, which takes `self_play`"
         raise CheckpointError(f"the run has no '{_SNAPSHOT}{steps}'. It has {known}.")
@@ -123,17 +122,19 @@ def load_snapshots(path: str | Path, checkpoint: str | int | None) -> dict[int, 
     """Returns the weights of the self-play snapshots from before the checkpoint, by their number of steps."""
     if _snapshot_in(checkpoint) is not None:
         return {}
-    return _read(path, checkpoint, _read_snapshots)
+    return _read(path, checkpoint, _earlier_snapshots)
 
 
-def _read_snapshots(found: Checkpoint) -> dict[int, dict[str, Any]]:
+def _pool_in(found: Checkpoint) -> dict[int, dict[str, Any]]:
     if not found.has("pool"):
         return {}
-    snapshots = found.read("pool")["snapshots"]
-    return {snapshot["steps"]: snapshot["weights"] for snapshot in snapshots if snapshot["steps"] < found.steps}
+    return {snapshot["steps"]: snapshot["weights"] for snapshot in found.read("pool")["snapshots"]}
+
+
+def _earlier_snapshots(found: Checkpoint) -> dict[int, dict[str, Any]]:
+    return {steps: weights for steps, weights in _pool_in(found).items() if steps < found.steps}
 
 
 def snapshot_names(path: str | Path) -> list[str]:
     """Returns the names by which a run's self-play snapshots load, oldest first."""
-    pool = _read(path, "latest", lambda found: found.read("pool")["snapshots"] if found.has("pool") else [])
-    return [f"{_SNAPSHOT}{steps}" for steps in sorted(snapshot["steps"] for snapshot in pool)]
+    return [f"{_SNAPSHOT}{steps}" for steps in sorted(_read(path, "latest", _pool_in))]

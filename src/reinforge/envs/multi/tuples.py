@@ -70,7 +70,7 @@ class TupleGame(Game):
         by_agent = self._by_agent("the action mask", masks)
         return {agent: shared | {"action_mask": mask} for agent, mask in by_agent.items()}
 
-    def reset(self, seed: int) -> Turn:
+    def reset(self, seed: int | None) -> Turn:
         observation, info = reset_env(self.env, seed)
         self._active = self._indices
         observations = self._by_agent("the observation", observation)

@@ -3,10 +3,14 @@
 import ctypes
 import random
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
+from gymnasium.utils import seeding
 
 from reinforge.envs.positions.copying import Copier
 from reinforge.envs.randomness import PYTHONS_GENERATOR, PYTHONS_MEMORY, OwnRandomness
@@ -15,6 +19,13 @@ Result = TypeVar("Result")
 
 WORDS = 624
 """The number of 32-bit words that a Mersenne Twister holds. Each gives one of its next outputs."""
+
+
+def _unless_unseeded(original: Callable[..., Any], result: Any, thread: int, *arguments: Any, **keywords: Any) -> Any:
+    has_seed = any(given is not None for given in (*arguments, *keywords.values()))
+    if has_seed or threading.get_ident() != thread:
+        return original(*arguments, **keywords)
+    return result
 
 
 class Chance:
@@ -63,11 +74,27 @@ class Chance:
         if changed is not None:
             words[:, changed % WORDS] = np.random.default_rng([seed, changed]).integers(2**32, size=2)
         # Both have the same bits, but each may keep a normal number from the last pair that it drew.
-        self._legacy.set_state(("MT19937", words[0], 0))
-        np.random.set_state(("MT19937", words[0], 0))
+        self._legacy.set_state(("MT19937", words[0], 0, 0, 0.0))
+        np.random.set_state(("MT19937", words[0], 0, 0, 0.0))
         random.setstate((3, (*words[1].tolist(), 0), None))
         if self._torch is not None:
             self._torch.manual_seed(seed)
+
+    @contextmanager
+    def instead_of_entropy(self) -> Iterator[None]:
+        """Inside `with`, an env that seeds itself with None goes on with these generators."""
+        stand_ins: list[tuple[Any, str, Any]] = [
+            (np.random, "default_rng", self.generator),
+            (np.random, "seed", None),
+            (random, "seed", None),
+            (seeding, "np_random", (self.generator, -1)),
+        ]
+        with ExitStack() as patches:
+            for module, name, result in stand_ins:
+                original = getattr(module, name)
+                patches.callback(setattr, module, name, original)
+                setattr(module, name, partial(_unless_unseeded, original, result, threading.get_ident()))
+            yield
 
     @property
     def words_drawn(self) -> int:

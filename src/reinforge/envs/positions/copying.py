@@ -9,7 +9,7 @@ import copyreg
 import io
 from collections.abc import Callable
 from enum import Enum
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import cloudpickle
@@ -21,17 +21,18 @@ from gymnasium.utils import EzPickle
 from reinforge.core.errors import SettingsError
 from reinforge.core.python_state import is_generator
 from reinforge.envs.camera import HOOKED, is_hook
-from reinforge.envs.layers import attributes_in
+from reinforge.envs.layers import attributes_in, holders_in
 
 Memo = dict[int, Any]
 """The copies so far, by the id of their originals."""
 
 _PLAIN = frozenset({NoneType, bool, int, float, complex, str, bytes, range, np.bool_, np.int64, np.float64})
-_UNCHANGING = type, FunctionType, BuiltinFunctionType, ModuleType, Enum, np.number, np.dtype, EnvSpec
+_UNCHANGING = type, ModuleType, Enum, np.number, np.dtype, EnvSpec
+_FOR_DRAWING = frozenset({"Surface", "Clock", "Font", "Sound", "Window"})
 
 
 def _is_for_drawing(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] == "pygame"
+    return kind.__module__.partition(".")[0] == "pygame" and kind.__name__ in _FOR_DRAWING
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -84,9 +85,11 @@ class Copier:
         containers: dict[type, Callable[[Any, Memo], Any]] = {
             list: self._list,
             dict: self._dict,
-            tuple: lambda items, memo: tuple([self(item, memo) for item in items]),
+            tuple: lambda items, memo: tuple([it if type(it) in _PLAIN else self(it, memo) for it in items]),
             np.ndarray: self._array,
             MethodType: lambda method, memo: MethodType(method.__func__, self(method.__self__, memo)),
+            BuiltinFunctionType: self._built_in,
+            FunctionType: self._function,
         }
         if kind in containers:
             return containers[kind]
@@ -125,9 +128,16 @@ class Copier:
             made[key] = value if type(value) in _PLAIN else self(value, memo)
 
     def _array(self, array: Any, memo: Memo) -> Any:
+        base = array.base
+        if type(base) is np.ndarray and base.flags.owndata and base.flags.forc and not base.dtype.hasobject:
+            # A view, such as one line of a board, must stay a view of the copy.
+            whole = self(base, memo)
+            offset = array.ctypes.data - base.ctypes.data
+            made = memo[id(array)] = np.ndarray(array.shape, array.dtype, whole, offset, array.strides)
+            return made
         if not array.flags.writeable and array.flags.owndata:
             return array
-        made = memo[id(array)] = array.copy()
+        made = memo[id(array)] = array.copy("K")
         if array.dtype == object:
             for index, item in np.ndenumerate(array):
                 made[index] = self(item, memo)
@@ -136,7 +146,40 @@ class Copier:
     def _object(self, value: Any, memo: Memo) -> Any:
         made = memo[id(value)] = object.__new__(type(value))
         self._fill(vars(made), _attributes(value), memo)
+        self._give_generator(made)
         return made
+
+    def _give_generator(self, made: Any) -> None:
+        """An env that was never seeded would make a generator of its own at its first draw."""
+        if isinstance(made, gym.Env) and not isinstance(made, gym.Wrapper):
+            made._np_random = self._own
+
+    def _built_in(self, function: Any, memo: Memo) -> Any:
+        """It may be the method of an object that is copied, such as a list's `append`."""
+        owner = self(function.__self__, memo)
+        return function if owner is function.__self__ else getattr(owner, function.__name__)
+
+    def _function(self, function: Any, memo: Memo) -> Any:
+        """A lambda that refers to the env must refer to the copy."""
+        if not (function.__closure__ or function.__defaults__):
+            return function
+        originals = function.__closure__ or ()
+        new = [cell for cell in originals if id(cell) not in memo]
+        memo |= {id(cell): CellType() for cell in new}
+        cells = tuple(memo[id(cell)] for cell in originals)
+        made = memo[id(function)] = FunctionType(function.__code__, function.__globals__, closure=cells)
+        made.__defaults__ = self(function.__defaults__, memo)
+        made.__kwdefaults__ = self(function.__kwdefaults__, memo)
+        vars(made).update(vars(function))
+        for cell in new:
+            if _is_filled(cell):
+                memo[id(cell)].cell_contents = self(cell.cell_contents, memo)
+        return made
+
+    def take_over_generators(self, env: Any) -> None:
+        """Replaces the generators that a copy has made for itself, as in a reset."""
+        for _, attributes in holders_in(env):
+            attributes |= {name: self._stand_in(own) for name, own in attributes.items() if is_generator(own)}
 
     def _space(self, space: Any, memo: Memo) -> Any:
         """A space does not change, but an env may sample from it."""
@@ -155,6 +198,7 @@ class Copier:
             if type(value) not in _PLAIN and (isinstance(value, gym.Space) or is_generator(value)):
                 attributes[name] = self(value, memo)
         made.__dict__ = attributes
+        self._give_generator(made)
         if type(env) not in self._checked_clones:
             self._refuse_deep_generators(made)
         return made
@@ -170,12 +214,13 @@ class Copier:
 
     def _reduced(self, value: Any, memo: Memo) -> Any:
         """Copies by the recipe with which the object is pickled."""
-        recipe = copyreg.dispatch_table.get(type(value), lambda own: own.__reduce_ex__(4))(value)
+        recipe: Any = copyreg.dispatch_table.get(type(value), lambda own: own.__reduce_ex__(4))(value)
         if isinstance(recipe, str):
             return value
         # The recipe's parts must outlive the memo, or a later object could get the id of one.
         memo[id(recipe)] = recipe
-        build, arguments, state, items, entries, *_ = *recipe, None, None, None
+        parts: list[Any] = [*recipe, None, None, None]
+        build, arguments, state, items, entries = parts[:5]
         made = memo[id(value)] = build(*self(arguments, memo))
         if state is not None:
             _set_state(made, self(state, memo))
@@ -184,6 +229,15 @@ class Copier:
         for key, item in entries or ():
             made[self(key, memo)] = self(item, memo)
         return made
+
+
+def _is_filled(cell: Any) -> bool:
+    """Returns whether a closure's variable has a value."""
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return False
+    return True
 
 
 def _set_state(made: Any, state: Any) -> None:

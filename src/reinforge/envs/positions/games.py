@@ -25,6 +25,7 @@ class GamePosition(EnvPosition):
         super().__init__(game.env, None, None)
         self._api = type(game)
         self._agents = game.known_agents
+        self._may_be_owed = True
         self.seats = len(self._agents)
         self._take(turn)
 
@@ -48,9 +49,16 @@ class GamePosition(EnvPosition):
     def _step(self, action: Any) -> None:
         turn = self._api.resumed(self.env).step({self._agents[self.mover]: action})
         self.rewards = paid_to(self._agents, turn)
+        self._may_be_owed |= any(self.rewards)
+        if not self._may_be_owed and any(turn.rewards.values()):
+            raise Unsearchable(
+                "search needs to know what each move earns, but `last()` gave a reward that `rewards` never held. In "
+                "step, set `rewards` to those of that move, and call _accumulate_rewards()."
+            )
         self._take(turn)
 
     def _reset(self) -> None:
+        self._may_be_owed = False
         self._take(self._api.resumed(self.env).reset(None))
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 from reinforge.core.errors import ReinforgeError, SettingsError
 from reinforge.envs.positions.chance import Chance
 from reinforge.envs.positions.copying import pickled
+from reinforge.spaces.spec import mask_in
 
 WITHOUT_SEARCH = "PPO needs no search, and with `self_play` it learns games."
 
@@ -38,6 +39,8 @@ class Position(ABC):
     truncated = False
     drew = False
     """Whether the last move depended on chance."""
+    size = 0
+    """The number of objects that were copied to make it, which tells how slow that is."""
     is_known_fair = False
     """Whether it is known without a trial that the mover sees all that matters, and that copies are exact."""
 
@@ -110,12 +113,18 @@ class EnvPosition(Position):
 
     def copy(self, chance: Chance) -> Self:
         twin = self._twin()
+        memo: dict[int, Any] = {}
         try:
-            twin.env = chance.copier(self.env, {})
+            twin.env = chance.copier(self.env, memo)
+            # The env may change these in place. The rest of an info does not matter, and may be hard to copy.
+            twin._observation = chance.copier(self._observation, memo)
+            mask = mask_in(self._info)
+            twin._info = None if mask is None else {"action_mask": chance.copier(mask, memo)}
         except ReinforgeError:
             raise
         except Exception as error:
             raise self._uncopyable(error) from error
+        twin.size = len(memo)
         return twin
 
     def move(self, action: Any, chance: Chance) -> None:
@@ -125,9 +134,9 @@ class EnvPosition(Position):
 
     def restart(self, chance: Chance) -> None:
         self.terminated = self.truncated = False
-        self._reset()
-        # A reset may make new generators.
-        self.env = chance.copier(self.env, {})
+        with chance.instead_of_entropy():
+            self._reset()
+        chance.copier.take_over_generators(self.env)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker sends its envs to the process that searches."""

@@ -66,7 +66,7 @@ class Reasons(nn.Module):
 
     @torch.no_grad()
     def forward(self, inputs: Tensors, acted: Tensors, features: Tensor, distribution: JointDistribution) -> Tensors:
-        outputs = {}
+        outputs: Tensors = {}
         if self.names and self.names != [VALUE]:
             probabilities = probabilities_of(distribution.given(acted))
             outputs |= {_output_for(leaf): values for leaf, values in probabilities.items()}
