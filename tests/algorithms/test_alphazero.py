@@ -176,6 +176,7 @@ def test_a_game_for_points_is_judged_by_matches():
         ("open_spiel:connect_four", {"symmetries": "flip_rows"}, {}, "there are 7 actions"),
         ("open_spiel:hex", {"symmetries": "flip_rows"}, {"env_args": {"board_size": 3}}, "not give its mirror image"),
         (toys.EarlyCoin, {}, {}, "that the observation lacks"),
+        (NOUGHTS, {}, {"network": {"encoder": {"name": "board", "blocks": 10**9}}}, "blocks"),
         (toys.Seatless, {}, {}, "number into its observation"),
         ("open_spiel:kuhn_poker", {}, {}, "would show what is hidden"),
     ],

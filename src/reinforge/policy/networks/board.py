@@ -1,10 +1,11 @@
 """A residual network for boards, as AlphaZero has it."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from gymnasium import spaces
+from pydantic import Field
 from torch import Tensor, nn
 
 from reinforge.core.errors import SettingsError
@@ -15,6 +16,8 @@ from reinforge.spaces.values import pick
 
 _OUTPUT_CHANNELS = 8
 _DENSE_WIDTH = 128
+_MOST_CHANNELS = 1024
+_MOST_BLOCKS = 100
 
 
 class Layout(NamedTuple):
@@ -72,8 +75,8 @@ class Board(nn.Module):
     def __init__(
         self,
         observation_space: Space,
-        channels: Count = 32,
-        blocks: Count = 3,
+        channels: Annotated[Count, Field(le=_MOST_CHANNELS)] = 32,
+        blocks: Annotated[Count, Field(le=_MOST_BLOCKS)] = 3,
         shape: tuple[Count, ...] | None = None,
         planes_last: bool | None = None,
     ) -> None:
