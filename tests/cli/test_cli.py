@@ -86,5 +86,7 @@ def test_the_options_of_serve_reach_the_server(monkeypatch):
     monkeypatch.setattr(serving, "serve", lambda policy, *settings: calls.append(settings))
     assert "trust" in cli("serve", run.path)[2]
     options = "--host localhost --port 9 --token secret --max-body-bytes 7 --max-episodes 5 --idle-seconds 2"
+    options += " --allow-origin https://example.com"
     assert cli("serve", run.path, "--trust-code", "--policy", "default", *options.split())[0] == 0
-    assert [it[:-1] for it in calls] == [("localhost", 9, "secret", False, 7, 5, 2, None, f"{run.path.name}/32")]
+    assert [it[:-2] for it in calls] == [("localhost", 9, "secret", False, 7, 5, 2, None, f"{run.path.name}/32")]
+    assert calls[0][-1] == ["https://example.com"]
