@@ -196,7 +196,5 @@ class AlphaZeroObjective(Objective):
         table[_TARGET] = self._targets(table)
         self.policy.seat_values.targets.update(table[_TARGET][table.trainable].ravel())
         self._replay.add(table)
-        progress = self.learner.progress
-        pace = self._settings.steps_per_update
-        count = int(progress.steps // pace - progress.before // pace)
+        count = self.learner.progress.updates_due(self._settings.steps_per_update)
         self.learner.minimize(self._replay.sample(self._settings.minibatch_size, count), self.minimize)

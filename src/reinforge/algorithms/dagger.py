@@ -64,7 +64,5 @@ class DAggerObjective(Objective):
         self._replay.add(table)
 
     def imitate(self) -> None:
-        progress = self.learner.progress
-        pace = self._settings.steps_per_update
-        count = int(progress.steps // pace - progress.before // pace)
+        count = self.learner.progress.updates_due(self._settings.steps_per_update)
         self.learner.minimize(self._replay.sample(self._settings.minibatch_size, count), self.minimize)

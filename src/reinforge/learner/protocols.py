@@ -51,3 +51,7 @@ class Progress:
     """The fraction of the run that lay before that rollout, from 0 to 1."""
     multipliers: tuple[float, ...] = ()
     """The Lagrange multiplier of each constraint."""
+
+    def updates_due(self, steps_per_update: float) -> int:
+        """Returns how many gradient steps the latest rollout has earned, at one for this many env steps."""
+        return int(self.steps // steps_per_update - self.before // steps_per_update)
