@@ -13,6 +13,7 @@ import reinforge as rf
 from reinforge.presets.dots_and_boxes import greedy
 
 SIMULATIONS = 200
+TOUR_SIMULATIONS = 800
 PLAYOUTS = 1000
 POSITIONS = 400
 # No evaluation during training uses this seed.
@@ -134,5 +135,5 @@ def dots_and_boxes(folder, seed):
 
 def tours(folder, seed):
     run = train("run", folder, seed, rf.preset("ppo-tours"))
-    lengths = {"": SIMULATIONS, "without search": 0}
+    lengths = {"": TOUR_SIMULATIONS, "without search": 0}
     return {name: run.evaluate(200, seed=SEED, simulations=own).mean_return for name, own in lengths.items()}, None

@@ -1,6 +1,6 @@
 env: open_spiel:connect_four
 env_args: {egocentric_obs_tensor: true}
-steps: 500_000
+steps: 800_000
 algorithm:
   name: alphazero
   symmetries: flip_columns

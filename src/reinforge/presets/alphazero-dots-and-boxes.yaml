@@ -1,5 +1,5 @@
 env: reinforge.presets.dots_and_boxes:DotsAndBoxes
-steps: 100_000
+steps: 240_000
 network: {encoder: {name: board, blocks: 2}}
 algorithm:
   name: alphazero

@@ -98,52 +98,37 @@ def _back_up(
     led_by: Array,
     mover: Array,
     reward: Array,
-    value: Array,
-    discount: float,
-    visits: Array,
-    total: Array,
-    root_total: Array,
-    bounds: Array,
-    returns: Array,
-) -> None:
-    """Adds the return of each tree's path to the actions along it. `returns` [seats] is scratch space."""
-    for tree in range(len(leaf)):
-        node = leaf[tree]
-        for seat in range(len(returns)):
-            returns[seat] = value[tree, node, seat]
-        while node > 0:
-            for seat in range(len(returns)):
-                returns[seat] = reward[tree, node, seat] + discount * returns[seat]
-            action = led_by[tree, node]
-            node = parent[tree, node]
-            visits[tree, node, action] += 1
-            total[tree, node, action] += returns[mover[tree, node]]
-            expected = value[tree, node, mover[tree, node]]
-            bounds[tree, 0] = min(bounds[tree, 0], min(returns[mover[tree, node]], expected))
-            bounds[tree, 1] = max(bounds[tree, 1], max(returns[mover[tree, node]], expected))
-            if node == 0:
-                for seat in range(len(returns)):
-                    root_total[tree, action, seat] += returns[seat]
-
-
-@compiled
-def _rescore(
-    leaf: Array,
-    parent: Array,
-    mover: Array,
-    value: Array,
+    judged: Array,
     logit: Array,
+    discount: float,
+    arrivals: Array,
+    value: Array,
     visits: Array,
     total: Array,
     bounds: Array,
     score: Array,
+    gain: Array,
 ) -> None:
-    """Updates the scores of the nodes above each leaf. Their softmax is the improved policy."""
+    """Updates the scores and the values of the nodes above each leaf. `gain` [seats] is scratch space."""
     for tree in range(len(leaf)):
-        whole_range = max(bounds[tree, 1] - bounds[tree, 0], 1e-8)
         node = leaf[tree]
+        for seat in range(len(gain)):
+            gain[seat] = value[tree, node, seat]
         while node > 0:
-            node = parent[tree, node]
+            arrivals[tree, node] += 1
+            below = node
+            node = parent[tree, below]
+            taken = led_by[tree, below]
+            own_seat = mover[tree, node]
+            visits[tree, node, taken] += 1
+            for seat in range(len(gain)):
+                total[tree, node, taken, seat] += reward[tree, below, seat] + discount * gain[seat]
+            worth = reward[tree, below, own_seat] + discount * value[tree, below, own_seat]
+            expected = judged[tree, node, own_seat]
+            bounds[tree, 0] = min(bounds[tree, 0], min(worth, expected))
+            bounds[tree, 1] = max(bounds[tree, 1], max(worth, expected))
+
+            # An action without a visit is worth a mix of the network's value and that of the visited ones.
             count = 0
             most = 0
             weight = 0.0
@@ -155,26 +140,48 @@ def _rescore(
                     count += own
                     most = max(most, own)
                     weight += prior
-                    weighted += prior * total[tree, node, action] / own
-            # An action without a visit is worth a mix of the network's value and that of the visited ones.
-            unvisited = (value[tree, node, mover[tree, node]] + count * weighted / weight) / (1 + count)
+                    weighted += prior * total[tree, node, action, own_seat] / own
+            unvisited = (expected + count * weighted / weight) / (1 + count)
+
+            # The softmax of the scores is the improved policy.
             low = -_LEAST_LEGAL
             high = _LEAST_LEGAL
             for action in range(score.shape[2]):
                 if logit[tree, node, action] > _LEAST_LEGAL:
                     worth = unvisited
                     if visits[tree, node, action]:
-                        worth = total[tree, node, action] / visits[tree, node, action]
+                        worth = total[tree, node, action, own_seat] / visits[tree, node, action]
                     score[tree, node, action] = worth
                     low = min(low, worth)
                     high = max(high, worth)
-            least_range = _LEAST_RANGE * whole_range
+            least_share = _LEAST_RANGE
             if node == 0:
-                least_range = _LEAST_RANGE_AT_ROOT * whole_range
+                least_share = _LEAST_RANGE_AT_ROOT
+            least_range = least_share * max(bounds[tree, 1] - bounds[tree, 0], 1e-8)
             scale = _VALUE_SCALE * (_VISITS_AT_START + most) / max(high - low, least_range)
+            top = _LEAST_LEGAL
             for action in range(score.shape[2]):
                 if logit[tree, node, action] > _LEAST_LEGAL:
                     score[tree, node, action] = logit[tree, node, action] + scale * (score[tree, node, action] - low)
+                    if visits[tree, node, action]:
+                        top = max(top, score[tree, node, action])
+
+            # A single agent's visits count as far as it would still make them, so that refuted moves drop out of a
+            # value. In a game all count, since the network's errors would add up in taking each side's best.
+            for seat in range(len(gain)):
+                weight = 0.0
+                weighted = 0.0
+                for action in range(score.shape[2]):
+                    if visits[tree, node, action]:
+                        share = 1.0
+                        if len(gain) == 1:
+                            share = exp(score[tree, node, action] - top)
+                        weight += share * visits[tree, node, action]
+                        weighted += share * total[tree, node, action, seat]
+                new = (judged[tree, node, seat] + count * weighted / weight) / (1 + count)
+                # The new value also replaces the old one in each earlier arrival here.
+                gain[seat] = new + arrivals[tree, node] * (new - value[tree, node, seat])
+                value[tree, node, seat] = new
 
 
 class Trees:
@@ -190,15 +197,18 @@ class Trees:
         self.is_end = np.zeros(nodes, np.bool_)
         self.reward = np.zeros((*nodes, seats))
         """What the latest move to each node has earned."""
-        self.value = np.zeros((*nodes, seats))
+        self._judged = np.zeros((*nodes, seats))
+        """The network's values."""
+        self._value = np.zeros((*nodes, seats))
+        """Those values mixed with what the search has found below each node."""
+        self._arrivals = np.zeros(nodes, np.int64)
         self.child = np.zeros((*nodes, actions), np.int32)
         """The node that an action always leads to. It is 0 if that is not known, or depends on chance."""
         self.visits = np.zeros((*nodes, actions), np.int32)
         self._logit = np.zeros((*nodes, actions), np.float32)
         self._score = np.zeros((*nodes, actions))
-        self._total = np.zeros((*nodes, actions))
-        """The sum of the mover's returns after each action."""
-        self._root_total = np.zeros((count, actions, seats))
+        self._total = np.zeros((*nodes, actions, seats))
+        """The sum over an action's visits of its reward and of the present value of the node that it led to."""
         self._bounds = np.tile([np.inf, -np.inf], (count, 1))
         """The lowest and the highest value that any mover has had in each tree."""
         self.node = np.zeros(count, np.int64)
@@ -209,7 +219,7 @@ class Trees:
         """Gives the present node of these trees its log-probabilities [trees, actions] and values [trees, seats]."""
         place = trees, self.node[trees]
         self._logit[place] = self._score[place] = logits
-        self.value[place] = values
+        self._value[place] = self._judged[place] = values
 
     def plan(self) -> Array:
         """Returns `halving` for each tree, as [simulations, trees], once the roots are judged."""
@@ -228,17 +238,16 @@ class Trees:
 
     def back_up(self) -> None:
         """Ends a simulation."""
-        path = self.node, self.parent
-        sums = self.visits, self._total, self._root_total, self._bounds, np.empty(self.value.shape[2])
-        _back_up(*path, self.led_by, self.mover, self.reward, self.value, self._discount, *sums)
-        _rescore(*path, self.mover, self.value, self._logit, self.visits, self._total, self._bounds, self._score)
+        nodes = self.parent, self.led_by, self.mover, self.reward, self._judged, self._logit
+        updated = self._arrivals, self._value, self.visits, self._total, self._bounds, self._score
+        _back_up(self.node, *nodes, self._discount, *updated, np.empty(self._value.shape[2]))
 
     @property
     def root_scores(self) -> Array:
         return self._score[:, 0]
 
     def values_of(self, actions: Array) -> Array:
-        """Returns the mean returns [trees, seats] after one visited action of each root."""
+        """Returns the values [trees, seats] after one visited action of each root."""
         trees = np.arange(len(actions))
-        values: Array = self._root_total[trees, actions] / self.visits[trees, 0, actions, None]
+        values: Array = self._total[trees, 0, actions] / self.visits[trees, 0, actions, None]
         return values
