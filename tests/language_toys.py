@@ -11,6 +11,10 @@ TEMPLATE = (
     "{% for it in messages %}{{ '<model>' if it.role == 'assistant' else '<user>' }}{{ it.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<model>{% endif %}"
 )
+ROLES = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
 TEXT = gym.spaces.Text(100, min_length=0)
 
 
@@ -29,7 +33,21 @@ def tiny_tokenizer(chat):
     )
 
 
-def tiny_model(folder, kind="llama", seed=0, auto_class="AutoModelForCausalLM", **changes):
+def byte_tokenizer(template, special=(), added=()):
+    """It has a token for each byte, and one for `<|`."""
+    import tokenizers
+    import transformers
+
+    alphabet = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<|"]
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({text: at for at, text in enumerate(alphabet)}, [("<", "|")]))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    inner.add_special_tokens(["</s>", *special])
+    inner.add_tokens(list(added))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>", chat_template=template)
+
+
+def tiny_model(folder, kind="llama", seed=0, auto_class="AutoModelForCausalLM", tokenizer=None, **changes):
     """GPT-2 comes with dropout and learned positions, and without a chat template."""
     import transformers
 
@@ -40,8 +58,16 @@ def tiny_model(folder, kind="llama", seed=0, auto_class="AutoModelForCausalLM", 
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         getattr(transformers, auto_class).from_config(config).save_pretrained(folder)
-    tiny_tokenizer(chat=kind != "gpt2").save_pretrained(folder)
+    (tokenizer or tiny_tokenizer(chat=kind != "gpt2")).save_pretrained(folder)
     return str(folder)
+
+
+def byte_model(folder, template=ROLES, **changes):
+    """It can write any text, such as a call of a tool."""
+    tokenizer = byte_tokenizer(template, ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"])
+    ends = dict.fromkeys(["bos_token_id", "eos_token_id"], tokenizer.eos_token_id)
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 2048}
+    return tiny_model(folder, tokenizer=tokenizer, **ends | sizes | changes)
 
 
 def tiny_classifier(folder):
@@ -52,7 +78,7 @@ def tiny_classifier(folder):
 def stand_ins_for_the_hub():
     """Makes folders that are named like the hub's models in the manual and the presets, and so are loaded instead."""
     tiny_model("distilbert/distilgpt2", "gpt2")
-    tiny_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    byte_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     tiny_classifier("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
 
 

@@ -72,7 +72,7 @@ def test_batched_generation_gives_what_transformers_gives_for_each_prompt_alone(
     policy = policy_of(tiny_model("model", kind, **scaled), max_new_tokens=6, temperature=0.5)
     contexts = [[A], [B, C, A, QUESTION, USER], [A], [C, C], [AB, MODEL, B]]
     for noise in (None, Noise(1)):
-        for context, (tokens, log_probs) in zip(contexts, policy.writer.complete(contexts, noise), strict=True):
+        for context, (tokens, log_probs, *_) in zip(contexts, policy.writer.complete(contexts, noise), strict=True):
             logits = policy.model(torch.tensor([[*context, *tokens]])).logits[0, len(context) - 1 : -1].detach()
             assert log_probs == pytest.approx((2 * logits).log_softmax(1)[range(len(tokens)), tokens].numpy(), abs=1e-5)
             assert noise or logits.argmax(1).tolist() == tokens.tolist()
@@ -109,7 +109,10 @@ def test_an_actor_remembers_the_conversation_until_it_is_reset(llama):
 
 def test_an_actor_refuses_what_is_no_text_or_too_long_and_goes_on(llama):
     actor = policy_of(llama, max_context=10).actor()
-    for observation, message in [(3, "should be a str"), ("?" * 5, "8 tokens, which leaves no room")]:
+    for observation, message in [
+        (3, "should be text or a list of messages"),
+        ("?" * 5, "8 tokens, which leaves no room"),
+    ]:
         with pytest.raises(rf.InputError, match=message):
             actor.act(observation)
     assert isinstance(actor.act("?" * 4), str)

@@ -10,8 +10,9 @@ import reinforge as rf
 from reinforge.data.table import Table, link
 from reinforge.language import model
 from reinforge.language.grpo import group_advantages
-from reinforge.language.objective import as_sequences, kl_estimate, whole_episodes
+from reinforge.language.objective import kl_estimate
 from reinforge.language.ppo import token_advantages
+from reinforge.language.sequences import as_sequences, whole_episodes
 from reinforge.learner import Progress
 from reinforge.spaces.ragged import ragged
 from tests.language_toys import END, TOKENS, A, B, C, talking

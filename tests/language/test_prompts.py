@@ -8,6 +8,7 @@ import torch
 import reinforge as rf
 from reinforge.envs import EnvSource
 from tests.language_toys import END, MODEL, USER, A, B, count_a, talking, tiny_classifier, tiny_model
+from tests.support import watch_tables
 
 pytestmark = pytest.mark.xdist_group("language")
 
@@ -68,7 +69,7 @@ def test_a_run_finds_its_file_and_its_function_again(llama, monkeypatch):
     [
         (lambda *_: 1 / 0, "the reward function raised ZeroDivisionError"),
         (lambda *_: [1, 1, float("nan"), *[1] * 5], "env 2, step 0: reward is nan"),
-        (lambda *_: [None] * 8, "reward should be one number, but is None"),
+        (lambda *_: ["good"] * 8, "reward should be one number"),
         (lambda *_: [1], r"should return a list of 8 numbers, not \[1\]"),
         (lambda *_: 1.0, "should return a list of 8 numbers, not 1.0"),
     ],
@@ -175,3 +176,49 @@ def test_neither_a_resume_after_an_error_nor_a_fork_draws_the_first_prompts_agai
         rf.train(talking(llama, rf.Prompts(["a" * it for it in range(50)], reward), steps=32, run_dir="run"))
     rf.fork(rf.resume("run").path, steps=48, num_envs=16)
     assert seen[2] == seen[3] and (len(seen), len(set(seen))) == (6, 5)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_training_goes_through_the_rows_in_shuffled_passes(llama, workers):
+    env = rf.Prompts(["a" * length for length in range(1, 7)], count_a)
+    with rf.Trainer(talking(llama, env, workers=workers)) as trainer:
+        tables = watch_tables(trainer)
+        for _ in range(3):
+            trainer.iterate()
+    asked = [len(prompt) - 3 for table in tables for prompt in table["prompt"][table["step"] == 0][::2]]
+    assert sorted(asked[:6]) == sorted(asked[6:]) == [1, 2, 3, 4, 5, 6]
+    assert asked[:6] != asked[6:]
+    assert [len(set(table["group"])) for table in tables] == [4, 4, 4]
+
+
+def test_a_setting_names_the_prompts_column(llama):
+    import datasets
+
+    Path("train.jsonl").write_text('{"question": "a?", "answer": "#### 7"}\n{"question": "b?", "answer": "#### 8"}')
+    rows = datasets.Dataset.from_dict({"question": ["a?", "b?"], "answer": ["#### 7", "#### 8"]})
+
+    def number(completions, answer, **_):
+        return [int(text[-1]) for text in answer]
+
+    for given in ("train.jsonl", rows):
+        env = rf.Prompts(given, number, prompt_column="question")
+        assert env.prompts == ["a?", "b?"]
+        assert rf.train(talking(llama, env, steps=8)).evaluate().mean_return == 7.5
+        with pytest.raises(rf.SettingsError, match=r"needs the column `prompt`, but has question.*prompt_column"):
+            rf.Prompts(given, number)
+    with pytest.raises(rf.SettingsError, match=r"has the splits train, test. Pass one"):
+        rf.Prompts(datasets.DatasetDict(train=rows, test=rows), number)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"answer": 1}, "row 2: needs the column `prompt`"),
+        ({"prompt": None}, "prompt 2 should be text or a list of messages, but is None"),
+        ({"prompt": [{"role": "human", "content": "a"}]}, "prompt 2 has the unknown role 'human'"),
+        ({"prompt": [{"from": "human", "value": "a"}]}, "in place of a message with `role` and `content`"),
+    ],
+)
+def test_a_bad_row_is_named(row, message):
+    with pytest.raises(rf.SettingsError, match=message):
+        rf.Prompts([{"prompt": "a"}, row], count_a)

@@ -1,5 +1,6 @@
 """How a reward is called, and what a classifier gives."""
 
+import asyncio
 from functools import partial
 from pathlib import Path
 
@@ -132,3 +133,49 @@ def test_a_completion_cannot_forge_a_turn_for_the_reward_model():
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     wanted = model(torch.tensor([[USER, A, END, MODEL, UNKNOWN, B, END]])).logits.item()
     assert played(rf.Prompts(["a"], folder), "<end><user>b")[1] == pytest.approx(wanted)
+
+
+def test_weights_scale_the_sum_but_not_what_is_logged():
+    env = rf.Prompts(SUM, [correct, brief, lambda completions: [None]], reward_weights=[2, 0.5, 9])
+    _, reward, _, _, info = played(env, "It's 7")
+    assert (reward, info["correct"], info["brief"]) == (pytest.approx(1.7), 1, -0.6)
+    with pytest.raises(rf.SettingsError, match="should be a list of 2 numbers"):
+        rf.Prompts(SUM, [correct, brief], reward_weights=[1])
+
+
+def test_async_rewards_run_side_by_side_also_within_a_running_loop():
+    has_begun = asyncio.Event()
+
+    async def first(completions):
+        await asyncio.wait_for(has_begun.wait(), 10)
+        return [1]
+
+    async def second(completions):
+        has_begun.set()
+        return [2]
+
+    async def failing(completions):
+        raise ValueError("no judge")
+
+    async def notebook():
+        return played(rf.Prompts(SUM, [first, second]), "")[1]
+
+    assert asyncio.run(notebook()) == 3
+    with pytest.raises(rf.EnvError, match=r"raised ValueError: no judge \(in failing\)"):
+        played(rf.Prompts(SUM, failing), "")
+
+
+def test_a_reward_gets_trls_further_arguments_and_may_apply_to_some_rows_only(llama):
+    def length(completion_ids, log_metric, log_extra, **_):
+        log_metric("calls", 1)
+        log_extra("tokens", [len(ids) for ids in completion_ids])
+        return [0] * len(completion_ids)
+
+    def maths(completions, kind):
+        return [2 if own == "maths" else None for own in kind]
+
+    rows = [{"prompt": "a", "kind": "maths"}, {"prompt": "b", "kind": "code"}]
+    row = rf.train(talking(llama, rf.Prompts(rows, [length, maths]), steps=8)).metrics[0]
+    assert (row["episode_return"], row["info/maths"], row["info/calls"]) == (1, 2, 1)
+    assert row["info/tokens"] == row["completion_tokens"]
+    assert played(rf.Prompts(rows[1:], maths), "")[1] == 0

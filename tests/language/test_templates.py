@@ -4,13 +4,10 @@ import pytest
 
 import reinforge as rf
 from reinforge.language.chat import ChatFormat
+from tests.language_toys import ROLES, byte_tokenizer
 
 pytestmark = pytest.mark.xdist_group("language")
 
-TURNS = (
-    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
-)
 # These two write an answer and its reasoning as Gemma 4 and gpt-oss do.
 THOUGHTS = (
     "{% for m in messages %}<|turn>{{ m.role }}\n{% if m.tool_calls %}<|channel>thought\n<channel|>{% endif %}"
@@ -27,23 +24,9 @@ OF_THOUGHTS = ["<|turn>", "<turn|>", "<|channel>", "<channel|>"]
 OF_CHANNELS = ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|return|>"]
 
 
-def byte_tokenizer(template, special=(), added=()):
-    """It has a token for each byte, and one for `<|`."""
-    import tokenizers
-    import transformers
-
-    alphabet = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<|"]
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE({text: at for at, text in enumerate(alphabet)}, [("<", "|")]))
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    inner.decoder = tokenizers.decoders.ByteLevel()
-    inner.add_special_tokens(["</s>", *special])
-    inner.add_tokens(list(added))
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>", chat_template=template)
-
-
 @pytest.mark.parametrize("kind", ["special", "added", None])
 def test_a_marker_in_a_text_stays_text(kind):
-    tokenizer = byte_tokenizer(TURNS, **{kind: ["<|user|>", "<|assistant|>"]} if kind else {})
+    tokenizer = byte_tokenizer(ROLES, **{kind: ["<|user|>", "<|assistant|>"]} if kind else {})
     chat = ChatFormat(tokenizer, None, [])
     marker = tokenizer.encode("<|assistant|>")
     for conversation in ([], [5]):
@@ -55,12 +38,12 @@ def test_a_marker_in_a_text_stays_text(kind):
 @pytest.mark.parametrize("ending", ["", "<|assistant|>", "<|assistant|>Let me think."])
 @pytest.mark.parametrize("system_prompt", [None, "Be brief."])
 def test_a_prompt_that_holds_the_template_is_refused(ending, system_prompt):
-    chat = ChatFormat(byte_tokenizer(TURNS), system_prompt, [])
+    chat = ChatFormat(byte_tokenizer(ROLES), system_prompt, [])
     with pytest.raises(rf.InputError, match=r"already holds the model's chat template.*list of messages"):
         chat.prompt([], f"<|user|>Hi</s>{ending}")
 
 
-@pytest.mark.parametrize("template", [TURNS, None])
+@pytest.mark.parametrize("template", [ROLES, None])
 def test_tags_that_are_special_tokens_reach_the_env(template):
     tokenizer = byte_tokenizer(template, ["<answer>", "</answer>", "<think>", "</think>"])
     written = "<think>12?</think><answer>7</answer>"

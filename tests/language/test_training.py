@@ -210,7 +210,7 @@ def test_a_fork_keeps_the_adapter_and_the_starting_model(llama):
     changes = {"algorithm": {"learning_rate": 0}, "network": {"language_model": {"max_new_tokens": 5}}}
     child = rf.fork(parent.path, steps=150, num_envs=16, **changes)
     assert same_weights(parent.policy(), child.policy())
-    assert child.metrics[-1]["kl_from_start"] > 0.05 and child.policy().writer.max_new_tokens == 5
+    assert child.metrics[-1]["kl_from_start"] > 0.05 and child.policy().writer.sampling.max_new_tokens == 5
     with pytest.raises(rf.SettingsError, match="lora_rank: a fork keeps"):
         rf.fork(parent.path, steps=150, network={"language_model": {"lora_rank": 3}})
 

@@ -14,6 +14,7 @@ from reinforge.algorithms.common.sampling import BatchSource, ReplayObjective
 from reinforge.capture.named import Tensors
 from reinforge.core.registry import register
 from reinforge.core.schedules import Rate, Schedule
+from reinforge.core.settings import Count
 from reinforge.data.table import Table
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
@@ -43,6 +44,9 @@ class BC(Cloning):
     ranks_by_validation_loss: ClassVar[bool] = True
     reads_rewards: ClassVar[bool] = False
     has_critic: ClassVar[bool] = False
+
+    microbatch_size: Count = 16
+    """The number of conversations that go through a language model at once. Their gradients add up to a minibatch's."""
 
     @model_validator(mode="after")
     def _ignores_rewards(self) -> Self:

@@ -100,7 +100,7 @@ def evaluate(
 
 def record(
     player: AnyPlayer,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The dataset's folder, which must be new or empty.")],
+    out: Annotated[Path, typer.Option(metavar="PATH", help="An empty folder, or for conversations a .jsonl file.")],
     episodes: Episodes = 10,
     explore: Explore = False,
     seed: RunSeed = None,
@@ -113,7 +113,7 @@ def record(
     ] = "hdf5",
     max_steps: MaxSteps = None,
 ) -> None:
-    """Play episodes with any player, write them as a Minari dataset, and print its folder."""
+    """Play episodes with any player, write them as a Minari dataset or conversations, and print the path."""
     from reinforge.tools import playing
 
     given: dict[str, Any] = env_settings(env_args, wrappers) | {"format": data_format, "max_steps": max_steps}
@@ -206,18 +206,24 @@ def play(
         float | None, typer.Option(metavar="X", min=0, help="With --human, how loosely the run plays. 0 is its best.")
     ] = None,
 ) -> None:
-    """Watch a run's policy or any other player, and print each episode's return. Or play against a run."""
+    """Watch a run's policy or any other player, and print each episode's return. Or play or chat with a run."""
     from reinforge.tools import playing
 
     given: dict[str, Any] = env_settings(env_args, wrappers)
-    if human:
+    run = playing.as_run(player)
+    chats = run is not None and run.experiment.network.language_model is not None
+    if human or chats:
+        from reinforge.tools.chat import chat
         from reinforge.tools.human import play_against
 
         if video:
-            raise SettingsError("--video: does not apply with --human")
+            raise SettingsError("--video: does not apply with --human, or to a language model")
         lineup = playing.lineup_of(player, env, checkpoint, wrappers=given.get("wrappers"))
         style = {"explore": explore, "temperature": temperature, "simulations": simulations}
-        play_against(lineup, given["env_args"], seat, episodes, seed, style)
+        if chats:
+            chat(lineup, given["env_args"], seed, style)
+        else:
+            play_against(lineup, given["env_args"], seat, episodes, seed, style)
         return
     if seat is not None or temperature is not None:
         raise SettingsError("--seat and --temperature apply only with --human")

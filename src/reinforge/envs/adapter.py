@@ -13,6 +13,9 @@ from reinforge.envs.seeded import SeededCalls
 from reinforge.spaces import AgentSpec, ObservationReader
 from reinforge.spaces.leaves import Array, Arrays
 
+ROUNDS_APART = 2**20
+"""The first round of an iteration has the iteration's number times this."""
+
 
 class Rows(NamedTuple):
     """A batch of observations and rewards, with one row for each agent, from a single agent group.

@@ -27,8 +27,10 @@ class Episode:
     """The numbers in the final info, averaged over agents. One that does not apply is NaN."""
     totals: dict[str, float] = field(default_factory=dict)
     """The sum of each number over the infos of all steps, averaged over agents."""
-    conversation: list[str] = field(default_factory=list)
-    """If the actions are text, the observations and the actions in turn."""
+    conversation: list[dict[str, Any]] = field(default_factory=list)
+    """If the actions are text, all messages. One of the assistant that the env gave has a `weight` of 0."""
+    tokens: int = 0
+    """The number of tokens that a language model wrote."""
     agent_totals: dict[str, Numbers] = field(default_factory=dict)
     """With several agents, each one's own `totals`."""
 
@@ -49,7 +51,7 @@ class Episode:
     @property
     def was_skipped(self) -> bool:
         """Whether its first observation was too long for the language model, so that its return means nothing."""
-        return len(self.conversation) == 1
+        return bool(self.conversation) and not self.length
 
 
 @dataclass(slots=True)

@@ -31,6 +31,10 @@ class EnvOptions:
     """For playing numbered episodes, the number of envs that share them. Episode k then has the seed plus k."""
     group_size: int = 1
     """The number of envs in a row that are reset with the same seed."""
+    groups: int = 0
+    """The number of such groups in training, in all processes together."""
+    rounds: int = 1
+    """For envs that play in rounds, how many each iteration has."""
     in_teams: bool = False
     """Whether an algorithm joins the rows that the agents have in one step."""
     keeps_infos: Literal["never", "if_read", "always"] = "never"

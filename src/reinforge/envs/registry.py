@@ -23,10 +23,16 @@ from reinforge.envs.external import EXTERNAL
 from reinforge.envs.gym.atari import is_atari, make_atari, register_games
 from reinforge.envs.gym.envpool import PoolTask
 from reinforge.envs.gym.old_gym import advice_for_id
-from reinforge.envs.open_spiel import OpenSpielGame
 from reinforge.envs.tensor.recognising import scenario_named
 
 _BUILT_IN = {"prompts": "reinforge.language.envs.prompts:Prompts"}
+# An env of these libraries is named `library:name`, and its class takes that name first.
+_FAMILIES = {
+    "open_spiel": "reinforge.envs.open_spiel:OpenSpielGame",
+    "openenv": "reinforge.language.envs.suites:OpenEnv",
+    "reasoning_gym": "reinforge.language.envs.suites:ReasoningGym",
+    "textarena": "reinforge.language.envs.suites:TextArena",
+}
 _REGISTERS = re.compile(r"register_(\w+_)?env(ironment)?s")
 _NOT_ENV_PACKAGES = {"reinforge", "gymnasium", "pettingzoo", "minari", "ale_py", "mpe2", "tests", "docs", "examples"}
 
@@ -42,8 +48,9 @@ def factory_for(name: str) -> Callable[..., Any]:
         )
     if name in _BUILT_IN:
         return factory_for(_BUILT_IN[name])
-    if module == "open_spiel":
-        return Registered(partial(OpenSpielGame, env_id))
+    family, _, member = name.partition(":")
+    if member and family in _FAMILIES:
+        return Registered(partial(import_path(_FAMILIES[family]), member))
     if module == "vmas":
         scenario = scenario_named(env_id)
         if scenario:

@@ -17,7 +17,7 @@ _RATE_WITH_LORA = 2e-4
 
 
 class LanguageAlgorithm(Algorithm):
-    """An algorithm that trains a language model on whole episodes."""
+    """An algorithm that trains a language model on whole conversations."""
 
     unused: ClassVar[tuple[str, ...]] = (
         "losses",
@@ -30,10 +30,6 @@ class LanguageAlgorithm(Algorithm):
 
     learning_rate: Rate = 1e-5
     """The learning rate of the optimiser. With LoRA, the default is 0.0002."""
-    gamma: Fraction = 1.0
-    """The discount factor, applied at each turn."""
-    rollout_length: Count = 1
-    """The number of episodes that each env plays between updates."""
     minibatch_size: Count = 32
     """The number of episodes in one gradient step."""
     max_grad_norm: Positive | None = 1.0
@@ -41,8 +37,6 @@ class LanguageAlgorithm(Algorithm):
     """It does not apply, and neither do `losses`, `exploration` and `curiosity`."""
     scale_rewards: bool = False
     """It does not apply."""
-    kl_coef: Rate = 0.02
-    """The weight of the penalty on a language model's KL divergence from the model that it started as."""
     microbatch_size: Count = 16
     """The number of episodes that go through a language model at once. Their gradients add up to a minibatch's."""
 
@@ -50,7 +44,7 @@ class LanguageAlgorithm(Algorithm):
         """Returns these settings with the defaults that suit the model, or raises if one of them does not apply."""
         with under("algorithm"):
             self.refuse_changed(self.unused, "does not apply to a language model")
-        if model.lora_rank:
+        if model.has_adapter:
             return self.with_defaults(learning_rate=_RATE_WITH_LORA)
         return self
 
@@ -64,3 +58,14 @@ class LanguageAlgorithm(Algorithm):
         if not is_text(agent.action_space):
             raise SettingsError(f"network.language_model: needs Text actions, but the env has {agent.action_space}")
         return PolicySpec(agent=agent, network=network, distributions={}, agents=dict(agents or {}))
+
+
+class FromRewards(LanguageAlgorithm):
+    """An algorithm that trains a language model on the episodes that it plays."""
+
+    gamma: Fraction = 1.0
+    """The discount factor, applied at each turn."""
+    rollout_length: Count = 1
+    """The number of episodes that each env plays between updates."""
+    kl_coef: Rate = 0.02
+    """The weight of the penalty on a language model's KL divergence from the model that it started as."""

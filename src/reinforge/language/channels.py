@@ -4,7 +4,8 @@ import re
 from os.path import commonprefix
 from typing import NamedTuple
 
-from reinforge.language.chat_template import ANSWER, QUESTION, ChatTemplate, assistant, user
+from reinforge.language.chat_template import ANSWER, QUESTION, ChatTemplate
+from reinforge.language.messages import assistant, user
 
 _REASONING = "REINFORGE_REASONING"
 _CLOSING_TAG = re.compile(r"</\w+>|\[/\w+\]")

@@ -1,11 +1,12 @@
 """Turns messages into tokens through a tokenizer's chat template, so that no message can forge a turn."""
 
+import copy
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
 
 from reinforge.core.errors import SettingsError
-from reinforge.language.messages import Message
+from reinforge.language.messages import Message, assistant, user
 
 # These stand for the messages while a template is rendered, so that its own text can be told apart from theirs.
 QUESTION = "REINFORGE_QUESTION"
@@ -16,24 +17,22 @@ _BRACKETED = r"<<?[^<>\s]+>>?|\[/?[A-Z_]+\]"
 _REASONING_TAGS = {"<think>", "</think>", "[THINK]", "[/THINK]"}
 
 
-def user(content: str) -> Message:
-    return {"role": "user", "content": content}
-
-
-def assistant(content: str) -> Message:
-    return {"role": "assistant", "content": content}
-
-
 def any_of(texts: Iterable[str]) -> str:
     """Returns a pattern that matches the longest of the texts, and nothing if there are none."""
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
 
 
+def _placeholder(text: str, hidden: list[str]) -> str:
+    hidden.append(text)
+    return f"REINFORGE_MESSAGE_{len(hidden) - 1}_"
+
+
 class ChatTemplate:
     """A tokenizer with its template, if it has one. `setting` names the model in errors."""
 
-    def __init__(self, tokenizer: Any, setting: str) -> None:
+    def __init__(self, tokenizer: Any, setting: str, arguments: Mapping[str, Any] | None = None) -> None:
         self._tokenizer = tokenizer
+        self._arguments = dict(arguments or {})
         self._setting = setting
         added = tokenizer.added_tokens_decoder.values()
         self.special = {str(token) for token in added if token.special}
@@ -45,13 +44,24 @@ class ChatTemplate:
             symbols = self.special | {str(token) for token in added if re.search(r"[^\w\s]", str(token))}
             symbols = {symbol for symbol in symbols if len(symbol) > 1 and symbol in frame}
             self.markers = set(re.findall(f"{any_of(symbols)}|{_BRACKETED}", frame)) - _REASONING_TAGS
-        self._reserved = re.compile(any_of(self.special | self.markers))
-        self._plain_markers = re.compile(f"({any_of(self.markers - self.special)})")
+        self._reserve(self.markers)
 
-    def render(self, messages: Sequence[Message], asks: bool) -> str:
+    def _reserve(self, markers: set[str]) -> None:
+        self._reserved = re.compile(f"{any_of(self.special | markers)}|{_PLACEHOLDER.pattern}")
+        self._plain_markers = re.compile(f"({any_of(markers - self.special)})")
+
+    def with_tools(self, source: str, tools: Sequence[Mapping[str, Any]], around_results: str = "") -> Self:
+        """Returns a template with another text that offers these tools. No message can forge a tag `around_results`."""
+        other = copy.copy(self)
+        other._arguments = self._arguments | {"chat_template": source, "tools": list(tools) or None}
+        other._reserve(self.markers | set(re.findall(_BRACKETED, around_results)) - _REASONING_TAGS)
+        return other
+
+    def render(self, messages: Sequence[Message], asks: bool, **changes: Any) -> str:
         """Returns the template's text. With `asks`, it ends where the model's answer starts."""
+        options = self._arguments | changes | {"tokenize": False, "add_generation_prompt": asks}
         try:
-            return str(self._tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=asks))
+            return str(self._tokenizer.apply_chat_template(list(messages), **options))
         except Exception as error:  # A template may raise anything.
             raise SettingsError(f"{self._setting}: its chat template failed: {error}") from None
 
@@ -67,7 +77,7 @@ class ChatTemplate:
             return tokens[len(lead) :]
         return self.encode(text, split_special_tokens=True)
 
-    def _as_text(self, content: str) -> list[int]:
+    def as_text(self, content: str) -> list[int]:
         """A marker that is no special token is spelled letter by letter, which the template itself never does."""
         first, *others = self._plain_markers.split(content)
         tokens = self.encode(first, split_special_tokens=True)
@@ -76,21 +86,38 @@ class ChatTemplate:
                 tokens += self.continuing(piece)
         return tokens
 
-    def tokens(self, messages: Sequence[Message], asks: bool, continues: bool = False) -> list[int]:
-        """Returns the tokens of the messages. With `continues`, they start at the end of an earlier answer."""
-        shown = []
-        if continues:
-            shown = [user("Hello"), assistant(ANSWER)]
-        for number, message in enumerate(messages):
-            if self._reserved.search(message["content"]) or _PLACEHOLDER.search(message["content"]):
-                shown.append(message | {"content": f"REINFORGE_MESSAGE_{number}_"})
-            else:
-                shown.append(message)
-        text = self.render(shown, asks)
-        if continues:
-            text = text.partition(ANSWER)[2]
+    def _hiding(self, value: Any, hidden: list[str]) -> Any:
+        """Puts placeholders for the markers in all the texts of a nested value, and adds those to `hidden`."""
+        if isinstance(value, Mapping):
+            return {self._hiding(key, hidden): self._hiding(own, hidden) for key, own in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._hiding(own, hidden) for own in value]
+        if isinstance(value, str):
+            return self._reserved.sub(lambda found: _placeholder(found[0], hidden), value)
+        return value
+
+    def tokens(
+        self, messages: Sequence[Message], asks: bool, earlier: Sequence[Message] = (), start: str = ""
+    ) -> list[int]:
+        """Returns the tokens of the messages.
+
+        If they follow `earlier` ones, the tokens begin at the first match of the pattern `start` after their `ANSWER`.
+        """
+        shown = list(earlier)
+        hidden: list[str] = []
+        for message in messages:
+            content = message["content"]
+            if self._reserved.search(content):
+                content = _placeholder(content, hidden)
+            shown.append(self._hiding(message | {"content": ""}, hidden) | {"content": content})
+        text = self.render(shown, asks, tools=self._hiding(self._arguments.get("tools"), hidden))
+        if earlier:
+            found = re.search(f"{ANSWER}.*?(?={start})", text, re.DOTALL)
+            if found is None:
+                raise SettingsError(f"{self._setting}: its chat template shows no end of the model's turn")
+            text = text[found.end() :]
         first, *others = _PLACEHOLDER.split(text)
         tokens = self.encode(first)
         for place, following in zip(others[::2], others[1::2], strict=True):
-            tokens += self._as_text(messages[int(place)]["content"]) + self.encode(following)
+            tokens += self.as_text(hidden[int(place)]) + self.encode(following)
         return tokens

@@ -1,17 +1,16 @@
 """Exports a language model as a folder that Transformers loads, with any adapter merged into its weights."""
 
-import json
 import logging
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 
 from reinforge.core.errors import ReinforgeError, SettingsError
-from reinforge.language.chat_template import user
+from reinforge.language.messages import user
 from reinforge.language.policy import LanguagePolicy
 from reinforge.language.pretrained import load_model, load_tokenizer, no_progress_bars
+from reinforge.language.template_text import joining_texts, with_defaults
 from reinforge.storage.files import writing
 
 logger = logging.getLogger("reinforge")
@@ -19,28 +18,21 @@ logger = logging.getLogger("reinforge")
 _TOLERANCE = 1e-2
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _template_with(system_prompt: str, tokenizer: Any) -> str:
-    """Returns a chat template that starts each conversation with the system prompt, unless it has its own."""
-    default = (
-        "{%- if messages[0]['role'] != 'system' -%}"
-        f"{{%- set messages = [{{'role': 'system', 'content': {_literal(system_prompt)}}}] + messages -%}}"
-        "{%- endif %}"
-    )
-    if tokenizer.chat_template:
-        # The empty output keeps Jinja from trimming a line break at the start of the model's own template.
-        return default + "{{ '' }}" + str(tokenizer.get_chat_template())
-    # Without a template the texts follow each other, behind the token that the tokenizer starts any text with.
-    start = ""
-    if tokenizer.encode("a")[0] == tokenizer.bos_token_id:
-        start = tokenizer.bos_token
-    return (
-        f"{default}{{{{ {_literal(start)} }}}}"
-        "{% for message in messages %}{{ message['content'] }}{{ '\\n' if loop.first }}{% endfor %}"
-    )
+def _template_of(policy: LanguagePolicy) -> str | None:
+    """Returns a chat template that needs only the messages to give the actor's prompt."""
+    settings = policy.settings
+    tokenizer = policy.tokenizer
+    tools = policy.spec.agent.tools
+    if tools:
+        source = policy.writer.chat.tooling.source
+    elif not (settings.system_prompt or settings.chat_template_args):
+        return None
+    elif tokenizer.chat_template:
+        source = tokenizer.get_chat_template()
+    else:
+        adds_start = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+        source = joining_texts(tokenizer.bos_token if adds_start else "")
+    return with_defaults(source, settings.system_prompt, tools, settings.chat_template_args)
 
 
 def _check_prompt(folder: Path, policy: LanguagePolicy, expected: list[int]) -> None:
@@ -52,7 +44,8 @@ def _check_prompt(folder: Path, policy: LanguagePolicy, expected: list[int]) -> 
     if list(found) != expected:
         raise ReinforgeError(
             "the exported tokenizer would give the model another prompt than the actor does, so nothing was written. "
-            "If the system_prompt spells out one of the template's markers, fork the run with one that does not."
+            "If the system_prompt or a tool's docstring spells out one of the template's markers, fork the run "
+            "with one that does not."
         )
 
 
@@ -65,17 +58,17 @@ def export_language_model(policy: LanguagePolicy, folder: Path) -> None:
     chat = policy.writer.chat
     prompt = chat.prompt([], "Hello")
     tokens = torch.tensor([prompt])
-    if settings.system_prompt:
-        policy.tokenizer.chat_template = _template_with(settings.system_prompt, policy.tokenizer)
+    policy.tokenizer.chat_template = _template_of(policy) or policy.tokenizer.chat_template
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     expected = policy.model(**inputs).logits.log_softmax(-1)
-    if settings.lora_rank:
+    if settings.has_adapter:
         model = policy.model.merge_and_unload()
     else:
         model = policy.model
     # With these in place of the base model's own settings, `generate` writes what the actor does.
     ends = {"eos_token_id": sorted(chat.end_tokens) or None, "pad_token_id": min(chat.end_tokens, default=None)}
-    model.generation_config = type(model.generation_config)(max_new_tokens=settings.max_new_tokens, **ends)
+    limits = {"max_new_tokens": settings.max_new_tokens, "stop_strings": list(settings.stop) or None}
+    model.generation_config = type(model.generation_config)(**limits, **ends)
     with (
         writing(folder),
         no_progress_bars(),

@@ -9,7 +9,7 @@ from reinforge.core.registry import register
 from reinforge.core.schedules import Rate
 from reinforge.core.settings import Count
 from reinforge.data.table import Table
-from reinforge.language.algorithm import LanguageAlgorithm
+from reinforge.language.algorithm import FromRewards
 from reinforge.language.objective import LanguageObjective
 from reinforge.learner import Learner
 from reinforge.spaces.leaves import Array, Arrays
@@ -17,7 +17,7 @@ from reinforge.spaces.ragged import ragged
 
 
 @register("algorithm", "grpo")
-class GRPO(LanguageAlgorithm):
+class GRPO(FromRewards):
     """Group relative policy optimisation, for language models. It needs no critic, as it compares the returns of a
     group of episodes that start alike.
     """

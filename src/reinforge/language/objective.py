@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,49 +13,16 @@ from torch import Tensor, nn
 from reinforge.algorithms.common.clipping import clipped_surrogate
 from reinforge.capture.named import Tensors
 from reinforge.data.table import Table
-from reinforge.language.algorithm import LanguageAlgorithm
-from reinforge.language.model import CausalModel
+from reinforge.language.algorithm import FromRewards
 from reinforge.language.policy import LanguagePolicy
+from reinforge.language.sequences import as_sequences, for_each_token, microbatches, whole_episodes, written_tokens
+from reinforge.language.trial import refuse_untrainable
 from reinforge.learner import Learner, Objective
 from reinforge.spaces.leaves import Array, Arrays
-from reinforge.spaces.ragged import ragged
 
 logger = logging.getLogger("reinforge")
 
 _UPDATES_BEFORE_WARNING = 10
-_INPUTS = "tokens", "is_token", "valid"
-
-
-def whole_episodes(table: Table) -> list[Array]:
-    """Returns the rows of each episode in which the model acted, and that was not lost with its worker."""
-    order = np.argsort(table["stream"], kind="stable")
-    episodes = np.split(order, np.flatnonzero(np.diff(table["stream"][order])) + 1)
-    return [rows for rows in episodes if len(rows) > 1 and table["last"][rows[-1]]]
-
-
-def as_sequences(table: Table, episodes: Sequence[Array]) -> Arrays:
-    """Joins each episode's turns into one sequence. All columns are ragged, with an entry for each token.
-
-    `valid` marks the tokens that the model wrote, and `log_prob` has their log-probabilities when they were sampled.
-    """
-
-    columns: dict[str, list[Array]] = {"tokens": [], "is_token": [], "valid": [], "log_prob": []}
-    for rows in episodes:
-        tokens = []
-        valid = []
-        log_probs = []
-        for row in rows:
-            prompt = table["prompt"][row]
-            completion = table["completion"][row]
-            tokens += [prompt, completion]
-            valid += [np.zeros(len(prompt), np.bool_), np.ones(len(completion), np.bool_)]
-            log_probs += [np.zeros(len(prompt), np.float32), table["token_log_probs"][row]]
-        sequence = np.concatenate(tokens)
-        columns["tokens"].append(sequence)
-        columns["is_token"].append(np.ones(len(sequence), np.bool_))
-        columns["valid"].append(np.concatenate(valid))
-        columns["log_prob"].append(np.concatenate(log_probs))
-    return {name: ragged(column) for name, column in columns.items()}
 
 
 def kl_estimate(log_prob: Tensor, reference: Tensor, log_ratio: Tensor) -> Tensor:
@@ -68,16 +35,8 @@ def kl_estimate(log_prob: Tensor, reference: Tensor, log_ratio: Tensor) -> Tenso
     return log_ratio.exp() * (difference.exp() - difference - 1)
 
 
-def written_tokens(model: CausalModel, batch: Tensors) -> tuple[Tensor, Tensor]:
-    """Returns the log-probability [tokens] of each token that the model wrote, and the hidden state before it."""
-    valid = batch["valid"][:, 1:]
-    hidden = model.hidden(batch["tokens"], batch["is_token"])[:, :-1][valid]
-    return model.log_probs(hidden, batch["tokens"][:, 1:][valid]), hidden
-
-
-def _log_probs(model: CausalModel, batch: Tensors) -> Tensors:
+def _in_place(log_prob: Tensor, batch: Tensors) -> Tensors:
     """Returns the written tokens' log-probabilities in their places, as [batch, length]."""
-    log_prob = written_tokens(model, batch)[0]
     return {"result": torch.zeros_like(batch["valid"], dtype=torch.float32).masked_scatter(batch["valid"], log_prob)}
 
 
@@ -90,14 +49,14 @@ class LanguageObjective(Objective[LanguagePolicy]):
 
     def __init__(
         self,
-        settings: LanguageAlgorithm,
+        settings: FromRewards,
         learner: Learner[LanguagePolicy],
         clip_range: Any,
         dual_clip: float | None = None,
         critic: Sequence[nn.Module] = (),
     ) -> None:
         super().__init__(learner)
-        self.policy.writer.model.check()
+        refuse_untrainable(self.policy.writer.model)
         self._settings = settings
         self._dual_clip = dual_clip
         self._has_penalty = settings.kl_coef != 0
@@ -108,11 +67,19 @@ class LanguageObjective(Objective[LanguagePolicy]):
             [nn.ParameterList(self.policy.saved_parameters), *critic],
             settings.learning_rate,
             max_grad_norm=settings.max_grad_norm,
-            microbatches=self._microbatches,
+            microbatches=partial(microbatches, size=settings.microbatch_size),
         )
         self._reference = learner.capture(self._reference_log_probs, "starting model")
-        self._present = learner.capture(partial(_log_probs, self.policy.writer.model), "present model")
+        self._present = learner.capture(self._present_log_probs, "present model")
         self._updates_without_signal = 0
+        self.start: Tensor | None
+        """The weights that the penalty refers to, unless those are the pretrained ones."""
+        self.register_buffer("start", None)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        if "start" in state_dict:
+            self.start = torch.empty_like(state_dict["start"], device=self.policy.device)
+        return super().load_state_dict(state_dict, strict, assign)
 
     def add_advantages(self, table: Table, episodes: list[Array], sequences: Arrays) -> None:
         """Adds the column `advantage` to the sequences, and any other that `critic_loss` reads."""
@@ -124,7 +91,8 @@ class LanguageObjective(Objective[LanguagePolicy]):
 
     def loss(self, microbatch: Tensors) -> tuple[Tensor, Tensors]:
         """Returns this microbatch's share of the minibatch's loss and of its metrics."""
-        log_prob, hidden = written_tokens(self.policy.writer.model, microbatch)
+        writer = self.policy.writer
+        log_prob, hidden = written_tokens(writer.model, microbatch, writer.sampling.temperature)
         written = {name: column[microbatch["valid"]] for name, column in microbatch.items() if column.ndim}
         log_ratio = (log_prob - written["log_prob"]).clamp(max=20)
         surrogate = clipped_surrogate(log_ratio, written["advantage"], self.clip_range, self._dual_clip)
@@ -138,32 +106,19 @@ class LanguageObjective(Objective[LanguagePolicy]):
         count = microbatch["minibatch_tokens"]
         return total.sum() / count, {name: term.detach().sum() / count for name, term in terms.items()}
 
-    def _microbatches(self, minibatch: Tensors) -> Iterator[Tensors]:
-        """Yields episodes of similar lengths together, so that little time is spent on padding."""
-        lengths = minibatch["is_token"].sum(1)
-        count = minibatch["valid"].sum()
-        for rows in torch.split(lengths.argsort(stable=True), self._settings.microbatch_size):
-            length = int(lengths[rows].max())
-            yield {name: column[rows, :length] for name, column in minibatch.items()} | {"minibatch_tokens": count}
-
     def for_each_token(self, function: Any, sequences: Arrays) -> Array:
         """Returns a ragged column with a captured function's `result`, which is computed in microbatches."""
-        lengths = np.fromiter(map(len, sequences["tokens"]), np.int64)
-        size = self._settings.microbatch_size
-        found = np.empty(len(lengths), object)
-        order = lengths.argsort(kind="stable")
-        for rows in np.split(order, range(size, len(order), size)):
-            length = lengths[rows].max()
-            batch = {}
-            for name in _INPUTS:
-                batch[name] = np.stack([np.pad(own, (0, length - len(own))) for own in sequences[name][rows]])
-            for row, values in zip(rows, function(batch)["result"], strict=True):
-                found[row] = values[: lengths[row]]
-        return found
+        return for_each_token(function, sequences, self._settings.microbatch_size)
+
+    def _present_log_probs(self, batch: Tensors) -> Tensors:
+        writer = self.policy.writer
+        return _in_place(written_tokens(writer.model, batch, writer.sampling.temperature)[0], batch)
 
     def _reference_log_probs(self, batch: Tensors) -> Tensors:
-        with self.policy.starting_model() as model:
-            return _log_probs(model, batch)
+        # A nucleus is that of the present model, so the starting one keeps all its tokens.
+        batch = {name: column for name, column in batch.items() if name != "nucleus"}
+        with self.policy.starting_model(self.start) as model:
+            return _in_place(written_tokens(model, batch, self.policy.writer.sampling.temperature)[0], batch)
 
     def _warn_without_signal(self, table: Table, episodes: list[Array], all_cut: bool) -> None:
         """Warns after many updates with equal returns. The run goes on, as a hard task may pay late."""
@@ -177,7 +132,7 @@ class LanguageObjective(Objective[LanguagePolicy]):
             return
         cause = "The task is solved, or too hard, or the model always writes the same."
         if all_cut:
-            limit = self.policy.writer.max_new_tokens
+            limit = self.policy.writer.sampling.max_new_tokens
             cause = f"Every answer was cut off at network.language_model.max_new_tokens, which is {limit}. Raise that."
         logger.warning(
             f"In {_UPDATES_BEFORE_WARNING} updates, the episodes that were compared all had the same return, so there "
@@ -187,18 +142,21 @@ class LanguageObjective(Objective[LanguagePolicy]):
     def learn(self, table: Table, epochs: int, target_kl: float | None = None) -> None:
         """Makes up to `epochs` passes over the rollout's whole episodes. It stops once the KL exceeds `target_kl`."""
         learner = self.learner
+        writer = self.policy.writer
+        if not learner.progress.before:
+            self.start = self.policy.weights_unless_pretrained()
         episodes = whole_episodes(table)
         if not episodes:
             return
-        sequences = as_sequences(table, episodes)
+        sequences = as_sequences(table, episodes, with_nucleus=writer.sampling.top_p < 1)
         self.add_advantages(table, episodes, sequences)
         completions = table["completion"][np.concatenate([rows[:-1] for rows in episodes])]
         learner.log("completion_tokens", np.mean([len(tokens) for tokens in completions]))
-        is_cut = [tokens[-1] not in self.policy.writer.chat.end_tokens for tokens in completions]
+        is_cut = [not writer.has_ended(tokens) for tokens in completions]
         learner.log("completions_cut", np.mean(is_cut))
         self._warn_without_signal(table, episodes, all(is_cut))
         if learner.in_bfloat16:
-            # Sampling ran in float32. The ratio must compare like with like, or rounding alone would clip tokens.
+            # Sampling rounded otherwise. The ratio must compare like with like, or rounding alone would clip tokens.
             sequences["log_prob"] = self.for_each_token(self._present, sequences)
         if self._has_penalty:
             sequences["reference"] = self.for_each_token(self._reference, sequences)

@@ -10,15 +10,19 @@ from reinforge.collect.player import AgentBatch, Player
 from reinforge.collect.rollout import RolloutBuilder
 from reinforge.core.errors import EnvError
 from reinforge.data.table import Table
-from reinforge.language.envs.adapter import NO_ROOM, OBSERVED, observed
+from reinforge.language.cells import NO_ROOM, OBSERVED, observed, reply_cell
 from reinforge.language.policy import LanguagePolicy
+from reinforge.language.reading import Past
 from reinforge.players.seat import PlayerKind, Seat
-from reinforge.spaces.collections import text_cell
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.ragged import ragged
 
 _MOST_EMPTY_ROUNDS = 20
-_UNACTED = {"completion": ragged([np.zeros(0, np.int64)]), "token_log_probs": ragged([np.zeros(0, np.float32)])}
+_UNACTED = {
+    "completion": ragged([np.zeros(0, np.int64)]),
+    "token_log_probs": ragged([np.zeros(0, np.float32)]),
+    "nucleus": ragged([np.zeros(0, np.int64)]),
+}
 
 
 class LanguagePlayer(Player):
@@ -35,6 +39,8 @@ class LanguagePlayer(Player):
         if gamma is not None:
             self._builder = RolloutBuilder([OBSERVED, "group", "prompt"], gamma)
         self._conversations: dict[int, list[int]] = {}
+        self._pasts: dict[int, Past] = {}
+        """The keys and values of each conversation. They hold until its end, as the weights change between rounds."""
         self._version = 0
         self._empty_rounds = 0
 
@@ -48,6 +54,11 @@ class LanguagePlayer(Player):
 
     def join(self, slots: list[int]) -> None:
         self._conversations |= {slot: [] for slot in slots}
+        self._forget(slots)
+
+    def _forget(self, slots: list[int]) -> None:
+        for slot in slots:
+            self._pasts.pop(slot, None)
 
     def _prompt(self, slot: int, observation: Array) -> list[int]:
         return self._writer.chat.prompt(self._conversations[slot], observed(observation))
@@ -66,14 +77,19 @@ class LanguagePlayer(Player):
             self._note_no_room(slots)
             return [actions]
         self._empty_rounds = 0
-        completions = writer.complete([contexts[row] for row in rows], self._noise if self._explore else None)
-        for row, (tokens, _) in zip(rows, completions, strict=True):
-            self._conversations[slots[row]] = contexts[row] + tokens.tolist()
-            actions[row] = text_cell(writer.chat.text(tokens))
+        pasts = [self._pasts.pop(slots[row]) for row in rows if slots[row] in self._pasts]
+        noise = self._noise if self._explore else None
+        completions = writer.complete([contexts[row] for row in rows], noise, pasts if len(pasts) == len(rows) else [])
+        for row, completion in zip(rows, completions, strict=True):
+            self._conversations[slots[row]] = contexts[row] + completion.tokens.tolist()
+            if completion.past:
+                self._pasts[slots[row]] = completion.past
+            actions[row] = reply_cell(writer.reply(completion))
         if self._builder is not None:
             recorded = {name: column[rows] for name, column in _with_prompts(agents, columns, prompts).items()}
             recorded["completion"] = ragged(completion.tokens for completion in completions)
             recorded["token_log_probs"] = ragged(completion.log_probs for completion in completions)
+            recorded["nucleus"] = ragged(completion.nucleus for completion in completions)
             self._builder.acted.append(recorded)
         return [actions]
 
@@ -89,6 +105,7 @@ class LanguagePlayer(Player):
             )
 
     def finish(self, agents: AgentBatch, columns: Arrays) -> None:
+        self._forget(agents.slot.tolist())
         if self._builder is not None:
             # A critic reads the final observation after a truncation, as far as the context has room for it.
             each = zip(agents.slot.tolist(), columns[OBSERVED], columns["terminated"], strict=True)

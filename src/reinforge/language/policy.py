@@ -1,6 +1,5 @@
 """The policy that is a pretrained language model, trained whole or through a LoRA adapter."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -15,10 +14,13 @@ from reinforge.capture import Noise
 from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.core.extras import need
 from reinforge.core.settings import listed
+from reinforge.language.adapters import with_adapter
 from reinforge.language.chat import ChatFormat
-from reinforge.language.model import CausalModel
+from reinforge.language.generation import Sampling
+from reinforge.language.model import CausalModel, other_weights
 from reinforge.language.pretrained import load_model, load_tokenizer
 from reinforge.language.stepper import LanguageStepper
+from reinforge.language.trial import can_continue
 from reinforge.language.writer import Writer
 from reinforge.policy.attributes import Snapshot
 from reinforge.policy.connectors import Pipeline
@@ -36,8 +38,7 @@ def _base_model(settings: LanguageModel) -> Any:
     model = load_model("AutoModelForCausalLM", settings.name, _SETTING, settings.trust_code, settings.revision)
     if hasattr(model, "peft_config"):
         raise SettingsError(
-            f"{_SETTING}: {settings.name} holds an adapter. Merge it into its model first, with PEFT's "
-            "merge_and_unload, and name the folder that you save that to."
+            f"{_SETTING}: {settings.name} holds an adapter. Give it as `adapter`, and its model as `name`."
         )
     return model
 
@@ -50,6 +51,8 @@ def _completed(settings: LanguageModel, config: Any) -> LanguageModel:
         raise SettingsError(f"{_SETTING}.max_context: is {context:,}, but the model takes only {limit:,} tokens")
     if settings.max_new_tokens >= context:
         raise SettingsError(f"{_SETTING}.max_new_tokens: leaves no room for a prompt in {context:,} tokens")
+    if settings.adapter:
+        settings = settings.changed(adapter=Path(settings.adapter).resolve())
     folder = Path(settings.name)
     if folder.is_dir():
         return settings.changed(max_context=context, name=folder.resolve())
@@ -61,19 +64,14 @@ def _completed(settings: LanguageModel, config: Any) -> LanguageModel:
 
 def _checksum(model: nn.Module) -> int:
     """Reads only the start of each tensor, which is enough to tell two trained models apart."""
-    starts = [weights.detach().flatten()[:1024].numpy().tobytes() for weights in model.parameters()]
+    starts = [weights.detach().flatten()[:1024].numpy(force=True).tobytes() for weights in model.parameters()]
     return int(google_crc32c.value(b"".join(starts)))
 
 
-def _with_adapter(model: Any, rank: int) -> Any:
-    peft = need("peft", "language", f"{_SETTING}.lora_rank")
-    # PEFT warns that it has adjusted to layers that store their weights transposed, which is what we want.
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")
-        try:
-            return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
-        except ValueError as error:
-            raise SettingsError(f"{_SETTING}.lora_rank: PEFT cannot adapt this model: {error}") from None
+def _causal(base: Any) -> CausalModel:
+    model = CausalModel(base)
+    model.layers.continues = can_continue(model)
+    return model
 
 
 class LanguagePolicy(Policy):
@@ -95,13 +93,13 @@ class LanguagePolicy(Policy):
         self.spec = spec.changed(network=spec.network.changed(language_model=settings))
         self.tokenizer = load_tokenizer(settings.name, _SETTING, settings.trust_code, settings.revision)
         self._base_checksum = self._started_from = _checksum(base)
-        self.model = (_with_adapter(base, settings.lora_rank) if settings.lora_rank else base).eval()
+        self.model = (with_adapter(base, settings) if settings.has_adapter else base).eval()
         """The model of Transformers, or with LoRA that of PEFT."""
         self._learned = {name: weights for name, weights in self.model.named_parameters() if weights.requires_grad}
-        chat = ChatFormat(self.tokenizer, settings.system_prompt, listed(base.generation_config.eos_token_id))
-        self.writer = Writer(
-            CausalModel(base, settings.temperature), chat, settings.max_new_tokens, settings.max_context or 0
-        )
+        ends = listed(base.generation_config.eos_token_id)
+        chat = ChatFormat(self.tokenizer, settings.system_prompt, ends, settings.chat_template_args, spec.agent.tools)
+        sampling = Sampling(settings.max_new_tokens, settings.temperature, settings.top_p, settings.stop)
+        self.writer = Writer(_causal(base), chat, sampling, settings.max_context or 0)
         self.connectors = self.critic_connectors = Pipeline((), {}, 0, trust_code)
 
     def train(self, mode: bool = True) -> "LanguagePolicy":
@@ -128,12 +126,26 @@ class LanguagePolicy(Policy):
     def _frozen_copy(self) -> CausalModel:
         if self._started_from != self._base_checksum:
             raise CheckpointError(f"{self.settings.name} now has other weights, so the KL penalty has no reference.")
-        return CausalModel(_base_model(self.settings).to(self.device), self.settings.temperature)
+        return _causal(_base_model(self.settings).to(self.device))
+
+    def weights_unless_pretrained(self) -> Tensor | None:
+        """Returns all learned weights as one vector, or None if the model is still the one that `name` stands for."""
+        if self.settings.has_adapter:
+            is_new = not self.settings.adapter
+            is_pretrained = is_new and not any(own.any() for key, own in self._learned.items() if "lora_B" in key)
+        else:
+            is_pretrained = _checksum(self.model) == self._base_checksum
+        return None if is_pretrained else torch.cat([own.detach().flatten() for own in self.saved_parameters])
 
     @contextmanager
-    def starting_model(self) -> Iterator[CausalModel]:
-        """Lends the model as it was before training. With LoRA, that is this one with its adapter switched off."""
-        if self.settings.lora_rank:
+    def starting_model(self, start: Tensor | None) -> Iterator[CausalModel]:
+        """Lends the model as it was when `weights_unless_pretrained` gave `start`."""
+        if start is not None:
+            learned = self.saved_parameters
+            parts = start.split([weights.numel() for weights in learned])
+            with other_weights({own: part.view_as(own) for own, part in zip(learned, parts, strict=True)}):
+                yield self.writer.model
+        elif self.settings.has_adapter:
             with self.model.disable_adapter():
                 yield self.writer.model
         else:
@@ -150,7 +162,7 @@ class LanguagePolicy(Policy):
     def load_snapshot(self, snapshot: Snapshot) -> None:
         name = self.settings.name
         self._started_from = snapshot[_CHECKSUM]
-        if self.settings.lora_rank and self._started_from != self._base_checksum:
+        if self.settings.has_adapter and self._started_from != self._base_checksum:
             raise CheckpointError(f"{name} now has other weights than those that the adapter was trained on.")
         stored = {key: weights.shape for key, weights in snapshot.items() if key != _CHECKSUM}
         if stored != {key: weights.shape for key, weights in self._learned.items()}:
@@ -168,8 +180,9 @@ class LanguagePolicy(Policy):
         return [
             f"Language model {model.name}, with {self.parameter_count:,} parameters, of which {trained:,} are trained",
             f"  chat template: {template}",
-            f"  tokens: at most {model.max_new_tokens:,} in an action, and {model.max_context:,} in an episode",
+            f"  tools: {', '.join(tool['function']['name'] for tool in self.spec.agent.tools) or 'none'}",
+            f"  tokens: at most {model.max_new_tokens:,} in a turn, and {model.max_context:,} in an episode",
         ]
 
     def stepper(self, explore: bool, noise: Noise, batch: int | None = None, values: bool = True) -> Stepper:
-        return LanguageStepper(self.writer, noise if explore else None, batch)
+        return LanguageStepper(self.writer, explore, noise, batch)

@@ -11,19 +11,20 @@ from reinforge.capture.named import Tensors
 from reinforge.core.schedules import Rate
 from reinforge.core.settings import Count, Fraction
 from reinforge.data.table import Table
-from reinforge.language.algorithm import LanguageAlgorithm
+from reinforge.language.algorithm import FromRewards
 from reinforge.language.objective import LanguageObjective
 from reinforge.language.policy import LanguagePolicy
+from reinforge.language.sequences import before_written
 from reinforge.learner import Learner
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.ragged import ragged
 
 
-class LanguagePPO(LanguageAlgorithm, PPO):
+class LanguagePPO(FromRewards, PPO):
     """What `ppo` stands for if the policy is a language model. It has the same settings, with other defaults."""
 
     unused: ClassVar[tuple[str, ...]] = (
-        *LanguageAlgorithm.unused,
+        *FromRewards.unused,
         "entropy_coef",
         "normalize_values",
         "central_critic",
@@ -87,7 +88,11 @@ class LanguageActorCritic(LanguageObjective):
         return value[..., 0]
 
     def _values_after_tokens(self, batch: Tensors) -> Tensors:
-        return {"result": self._value_of(self.policy.writer.model.hidden(batch["tokens"], batch["is_token"]))}
+        """Returns the values before each written token and after the last of all, and 0 elsewhere."""
+        is_token = batch["is_token"]
+        is_wanted = before_written(batch["valid"]).scatter(1, is_token.sum(1, keepdim=True) - 1, True)
+        values = self._value_of(self.policy.writer.model.hidden(batch["tokens"], is_wanted))
+        return {"result": values.new_zeros(is_token.shape).masked_scatter(is_wanted, values)}
 
     def add_advantages(self, table: Table, episodes: list[Array], sequences: Arrays) -> None:
         settings = self._ppo

@@ -7,8 +7,7 @@ import numpy as np
 
 from reinforge.capture import Noise
 from reinforge.core.errors import InputError
-from reinforge.language.messages import Conversation, Prompt, is_conversation
-from reinforge.language.model import Completion
+from reinforge.language.generation import Completion
 from reinforge.language.writer import Writer
 from reinforge.policy.decision import Decision
 from reinforge.policy.stepper import Observed, Stepped, Stepper
@@ -18,25 +17,16 @@ from reinforge.spaces.ragged import ragged
 _PADDING = -1
 
 
-def _as_prompt(observation: Any) -> Prompt:
-    if isinstance(observation, Conversation):
-        observation = observation.messages
-    if isinstance(observation, str):
-        return observation.encode(errors="replace").decode()
-    if not is_conversation(observation):
-        raise InputError(f"observation should be a str or a list of messages, but is {observation!r:.80}.")
-    return [{**message, "content": _as_prompt(message["content"])} for message in observation]
-
-
 def _conversations(state: Arrays) -> list[list[int]]:
     return [row[row > _PADDING].tolist() for row in np.atleast_2d(state["tokens"])]
 
 
 class LanguageStepper(Stepper):
-    """Its state has each conversation's `tokens`, padded with -1 in a batch. Without `noise`, it is greedy."""
+    """Its state has each conversation's `tokens`, padded with -1 in a batch."""
 
-    def __init__(self, writer: Writer, noise: Noise | None, batch: int | None) -> None:
+    def __init__(self, writer: Writer, explore: bool, noise: Noise, batch: int | None) -> None:
         self._writer = writer
+        self._explore = explore
         self._noise = noise
         self.batch = batch
         self._rows = batch or 1
@@ -65,24 +55,18 @@ class LanguageStepper(Stepper):
         if self.batch and not (isinstance(observation, list | tuple) and len(observation) == self.batch):
             raise InputError(f"observation should be a list of {self.batch} texts, but is {observation!r:.80}.")
         texts = observation if self.batch else [observation]
-        contexts = map(self._context, _conversations(state), texts)
-        return Observed({"context": ragged(contexts)}, state)
+        contexts = map(self._writer.context, _conversations(state), texts)
+        return Observed({"context": ragged(map(np.array, contexts))}, state)
 
-    def _context(self, conversation: list[int], observation: Any) -> Array:
-        """Returns the tokens of the conversation up to the model's next answer."""
-        tokens = conversation + self._writer.chat.prompt(conversation, _as_prompt(observation))
-        if not self._writer.has_room(tokens):
-            raise InputError(
-                f"the conversation has {len(tokens):,} tokens, which leaves no room for an answer within "
-                f"max_context, {self._writer.max_context:,}. Start a new episode, or shorten the text."
-            )
-        return np.array(tokens)
+    def at_temperature(self, temperature: float) -> Stepper:
+        writer = self._writer.with_sampling(temperature=temperature * self._writer.sampling.temperature)
+        return LanguageStepper(writer, True, self._noise, self.batch)
 
     def step(self, observed: Sequence[Observed], explain: bool = False) -> list[Stepped]:
         if not observed:
             return []
         contexts = [tokens.tolist() for own in observed for tokens in own.columns["context"]]
-        completions = self._writer.complete(contexts, self._noise)
+        completions = self._writer.complete(contexts, self._noise if self._explore else None)
         parts = [slice(first, first + self._rows) for first in range(0, len(contexts), self._rows)]
         return [self._answer(contexts[part], completions[part]) for part in parts]
 
@@ -90,10 +74,10 @@ class LanguageStepper(Stepper):
         texts = []
         log_probs = []
         conversations = []
-        for context, (tokens, token_log_probs) in zip(contexts, completions, strict=True):
-            texts.append(self._writer.chat.text(tokens))
-            log_probs.append(float(token_log_probs.sum()))
-            conversations.append(context + tokens.tolist())
+        for context, completion in zip(contexts, completions, strict=True):
+            texts.append(self._writer.reply(completion))
+            log_probs.append(float(completion.log_probs.sum()))
+            conversations.append(context + completion.tokens.tolist())
         if self.batch:
             decision = Decision(texts, np.array(log_probs), None, None, None)
         else:

@@ -64,7 +64,7 @@ class Stepper(ABC):
 
     def at_temperature(self, temperature: float) -> "Stepper":
         """Returns a stepper that takes the same states, and samples at this temperature, which is above 0."""
-        raise InputError("temperature: a language model samples at the one that it was trained with. Use `explore`.")
+        raise InputError("temperature: is fixed for an actor that searches.")
 
     def in_env(self, env: Any) -> "Stepper":
         """Returns the stepper for an observation that this env has just given. Only search looks at the env."""

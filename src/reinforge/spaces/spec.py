@@ -65,6 +65,8 @@ class AgentSpec(Settings):
     """The columns that fill the spaces, for a policy that learned from a table."""
     learned_from: LearnedFrom | None = None
     """The dataset, for a policy that learned from one."""
+    tools: tuple[dict[str, Any], ...] = ()
+    """The JSON schema of each tool that a language model may call."""
 
     @classmethod
     def discover(
@@ -195,8 +197,14 @@ class AgentSpec(Settings):
             if self.columns and not other.columns:
                 problem += ". Name the table's columns after the env's keys, or train on it with `env`"
             return problem
-        if space_to_json(self.action_space) != space_to_json(other.action_space):
+        # A language model ignores the limits of a Text space.
+        both_write = is_text(self.action_space) and is_text(other.action_space)
+        if not both_write and space_to_json(self.action_space) != space_to_json(other.action_space):
             return f"the action space is {other.action_space}, not {self.action_space}"
+        offered = [tool["function"]["name"] for tool in other.tools]
+        for tool in self.tools:
+            if tool["function"]["name"] not in offered:
+                return f"the tool `{tool['function']['name']}` is not among the env's `tools`"
         if bool(self.mask) != bool(other.mask):
             if self.mask:
                 return "there is no action mask"

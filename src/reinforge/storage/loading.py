@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from reinforge.core.errors import CheckpointError, ReinforgeError
 from reinforge.core.settings import suggestion
-from reinforge.policy import Policy
+from reinforge.policy import Network, Policy
 from reinforge.storage.checkpoint import Checkpoint
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.policies import build_policy
@@ -116,6 +116,12 @@ def load_all(path: str | Path, checkpoint: str | int | None = None, frozen: bool
     """Returns the policies that the run trained, by name. `frozen` adds those that played without being trained."""
     _, stored = _read_policies(path, checkpoint)
     return {name: build_policy(entry, True) for name, entry in stored.items() if frozen or entry["trained"]}
+
+
+def load_networks(path: str | Path, checkpoint: str | int | None) -> list[Network]:
+    """Returns the settings of the networks that the run trained, without building them."""
+    _, stored = _read_policies(path, checkpoint)
+    return [Network(**entry["spec"]["network"]) for entry in stored.values() if entry["trained"]]
 
 
 def load_snapshots(path: str | Path, checkpoint: str | int | None) -> dict[int, dict[str, Any]]:

@@ -78,7 +78,10 @@ def record(
     format: Literal["hdf5", "arrow"] = "hdf5",
     max_steps: int | None = None,
 ) -> list[Path]:
-    """Plays whole episodes with any player, writes them as Minari datasets, and returns the datasets' folders."""
+    """Plays whole episodes with any player, writes them as Minari datasets, and returns the datasets' folders.
+
+    Episodes of text are written as conversations, to an `out` that ends in .jsonl.
+    """
     lineup = lineup_of(player, env, checkpoint, wrappers=wrappers, seed=seed)
     settings = lineup.experiment.settings_to_play(episodes, explore, max_steps)
     return recording.record(lineup, settings.changed(env_args=env_args or {}), Path(out), format)

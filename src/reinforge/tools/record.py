@@ -1,6 +1,8 @@
-"""Plays a run's policies, or any other player, and writes the episodes as a Minari dataset."""
+"""Plays a run's policies, or any other player, and writes the episodes as a Minari dataset or as conversations."""
 
+import json
 import re
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
@@ -15,6 +17,8 @@ from reinforge.spaces.ragged import stacked
 from reinforge.tools.lineup import Lineup
 from reinforge.training.settings import EvaluationSettings
 
+_CONVERSATIONS = ".jsonl"
+
 
 def _stacked(rows: list[Arrays], agent: AgentSpec) -> Arrays:
     ragged = {leaf.name for leaf in (*agent.observation_leaves, *agent.state_leaves) if has_ragged_column(leaf.space)}
@@ -28,6 +32,28 @@ def _folder_of(policy: str, out: Path) -> Path:
     return out / quote(policy, safe="")
 
 
+def _record_conversations(lineup: Lineup, settings: EvaluationSettings, out: Path) -> Path:
+    """Writes a line for each episode. They are numbered as an evaluation's are, so each prompt comes once in a pass."""
+    if out.exists():
+        raise SettingsError(f"out: {out} exists. Choose another file.")
+    config = lineup.config(settings.changed(seed=derive_seed(lineup.experiment.seed, "recording")))
+    with closing(config.host):
+        evaluation, env = config.play_all(lineup.policies)
+    if not evaluation.conversations:
+        raise SettingsError(f"out: should be a folder. Only episodes of text are written as {_CONVERSATIONS}")
+    offered = {"tools": env.groups[0].tools} if env.groups[0].tools else {}
+    lines = [
+        json.dumps({"messages": messages, **offered, "return": earned}, default=str) + "\n"
+        for messages, earned in zip(evaluation.conversations, evaluation.returns, strict=True)
+    ]
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text("".join(lines), encoding="utf-8")
+    except OSError as error:
+        raise DatasetError(f"cannot write {out}: {error}.") from None
+    return out
+
+
 def record(lineup: Lineup, settings: EvaluationSettings, out: Path, data_format: str) -> list[Path]:
     """Records episodes, and returns the folders of the datasets.
 
@@ -35,8 +61,8 @@ def record(lineup: Lineup, settings: EvaluationSettings, out: Path, data_format:
     """
     if data_format not in ("hdf5", "arrow"):
         raise SettingsError(f"format: should be hdf5 or arrow, but is {data_format!r}")
-    if any(is_text(policy.spec.agent.action_space) for policy in lineup.policies.values()):
-        raise SettingsError("record: a dataset cannot hold actions that are text")
+    if out.suffix == _CONVERSATIONS:
+        return [_record_conversations(lineup, settings, out)]
     if out.exists() and (
         not out.is_dir() or any(path.is_file() and ".data.partial" not in path.parts for path in out.rglob("*"))
     ):
@@ -46,6 +72,8 @@ def record(lineup: Lineup, settings: EvaluationSettings, out: Path, data_format:
     log = EpisodeLog()
     with lineup.config(settings).play(lineup.policies, seed, settings.episodes, log) as runner:
         env = runner.env.info
+        if is_text(env.groups[0].action_space):
+            raise SettingsError(f"out: should end in {_CONVERSATIONS}, as episodes of text are conversations")
         policy_map = PolicyMap(experiment.policies, env.agents)
         names = {group: name for name, group in reversed(policy_map.groups.items())}
         folders = {group: _folder_of(name, out) if len(names) > 1 else out for group, name in sorted(names.items())}

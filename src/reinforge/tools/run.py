@@ -95,7 +95,7 @@ class Run:
     ) -> list[Path]:
         """Plays whole episodes, writes them as Minari datasets, and returns the datasets' folders.
 
-        Each agent's trajectory becomes one Minari episode.
+        Each agent's trajectory becomes one Minari episode. A language model's go to an `out` that ends in .jsonl.
         """
         lineup = self.lineup(checkpoint, seed=seed)
         return record(lineup, lineup.experiment.settings_to_play(episodes, explore, max_steps), Path(out), format)

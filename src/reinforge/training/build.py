@@ -15,7 +15,7 @@ from reinforge.multiagent.contestant import Contestant
 from reinforge.policy import NetworkPolicy, Policy
 from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.session import connected
-from reinforge.training.dataset import earlier_agent, fit_statistics, read_dataset
+from reinforge.training.dataset import DatasetConfig, earlier_agent, fit_statistics, read_dataset
 from reinforge.training.devices import pick_device, respect_cpu_limit
 from reinforge.training.dry_run import dry_run, refuse_sharing_with_training
 from reinforge.training.env_config import EnvConfig
@@ -25,7 +25,7 @@ from reinforge.training.plan.advice import advice_on
 from reinforge.training.plan.auto_workers import open_fastest
 from reinforge.training.plan.episodes import with_evaluation
 from reinforge.training.plan.plan import Plan
-from reinforge.training.plan.planning import for_whole_run, make_plan
+from reinforge.training.plan.planning import for_whole_run, make_plan, plan_with_conversations
 from reinforge.training.plan.sides import with_sides
 from reinforge.training.plan.sizing import check_counts
 from reinforge.training.plan.teaching import with_imitation
@@ -99,24 +99,27 @@ def _plan(
     if env and stored is None:
         experiment = with_sides(experiment, env)
     experiment = with_imitation(with_evaluation(experiment))
-    earlier = None
-    if experiment.dataset:
-        earlier = earlier_agent(experiment, stored)
     whole = None
     if env:
         whole = for_whole_run(experiment, env)
+    earlier = None
     dataset = None
-    if experiment.dataset and experiment.algorithm.offline:
-        dataset = read_dataset(experiment.dataset, env.groups[0] if env else None, earlier)
-        whole = EnvInfo(whole.num_envs if whole else experiment.total_envs, [dataset.agent])
-    assert whole is not None
-    plan = make_plan(experiment, whole, stored)
+    if experiment.dataset and experiment.network.language_model:
+        plan = plan_with_conversations(experiment, whole, stored)
+    else:
+        if experiment.dataset:
+            earlier = earlier_agent(experiment, stored)
+        if experiment.dataset and experiment.algorithm.offline:
+            dataset = read_dataset(experiment.dataset, env.groups[0] if env else None, earlier)
+            whole = EnvInfo(whole.num_envs if whole else experiment.total_envs, [dataset.agent])
+        assert whole is not None
+        plan = make_plan(experiment, whole, stored)
     if not experiment.learners:
         for policy in plan.policies.values():
             policy.to(pick_device(experiment.device, policy.spec, env.device if env else "cpu"))
     config = plan.dataset_config()
-    if config is None:
-        return plan, None
+    if not isinstance(config, DatasetConfig):
+        return plan, config.load(plan.policies) if config else None
     data = config.load(plan.policies, dataset, earlier)
     if (dataset or experiment.algorithm.takes_demonstrations) and not stored:
         (policy,) = plan.policies.values()

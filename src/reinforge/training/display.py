@@ -125,7 +125,10 @@ def _describe(metrics: Mapping[str, Any], total: int) -> str:
             outcome += f", {label} {rounded(metrics[name])}"
             break
     outcome = ", ".join([outcome, *comparisons(metrics)])
-    return f"{steps:,}/{max(total, steps):,} steps, {speed:,.0f} steps/s, {left} left, {outcome}"
+    pace = f"{speed:,.0f} steps/s"
+    if "tokens_per_second" in metrics:
+        pace = f"{metrics['tokens_per_second']:,.0f} tokens/s"
+    return f"{steps:,}/{max(total, steps):,} steps, {pace}, {left} left, {outcome}"
 
 
 class _TerminalBar:

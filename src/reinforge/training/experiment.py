@@ -74,7 +74,7 @@ class Experiment(Settings):
     """Trains against frozen snapshots of the policies. It is `true`, or a group of settings."""
     dataset: AnyDataset = None
     """Recorded experience for `bc`, `marwil`, `iql`, `cql` or `gail`, or demonstrations for an algorithm with replay:
-    a path, a data frame, or a group of settings.
+    a path, a data frame, or a group of settings. For a language model, it holds conversations.
     """
     init_from: AnyInitFrom = None
     """A run whose policy is the starting point: a path, or a group of settings."""
@@ -181,9 +181,12 @@ class Experiment(Settings):
             raise InvalidSettings([(("policies",), "a language model is a single policy. Give it as `network`")])
         if self.network.language_model:
             self.refuse_changed(["connectors", "policies", "self_play"], "does not apply to a language model")
-            self.refuse_changed(["init_from"], "does not apply to a language model. Fork its run, or name its export")
+            if self.env is None:
+                self.refuse_changed(["evaluation"], "needs `env`, whose rewards judge a language model")
             if self.engine == "captured":
                 raise InvalidSettings([(("engine",), "cannot be captured, as a language model always runs eagerly")])
+        elif self.dataset and not self.init_from and (self.dataset.is_json or self.dataset.min_return is not None):
+            raise InvalidSettings([(("dataset",), "JSON files and min_return are for a network.language_model")])
         size = self.algorithm.envs_per_group
         unit = self._envs_in_whole_groups
         if size > 1 and self.total_envs % unit:
@@ -375,9 +378,13 @@ class Experiment(Settings):
         with_state = any(algorithm.reads_state for algorithm in self.algorithms)
         searches = any(own.searches for own in self.algorithms) or any(map(is_searcher, self.training_players))
         columns = InfoColumns(tuple(self.constraints), bool(self.training_players), searches)
-        return source.with_options(
-            with_state=with_state, group_size=self.algorithm.envs_per_group, info_columns=columns
-        )
+        if self.network.language_model:
+            algorithm = language.for_network(self.algorithm, self.network)
+            size = algorithm.envs_per_group
+            source = source.with_options(
+                group_size=size, groups=self.total_envs // size, rounds=algorithm.rollout_length
+            )
+        return source.with_options(with_state=with_state, info_columns=columns)
 
     def evaluation_source(self, settings: EvaluationSettings) -> EnvSource:
         source = self.source().with_options(max_steps=settings.max_steps)

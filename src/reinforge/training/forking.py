@@ -59,11 +59,10 @@ def refuse_unforkable(old: Experiment, new: Experiment) -> None:
     if (old.teacher is None) != (new.teacher is None):
         raise SettingsError("teacher: a fork cannot add or remove one. To keep only the policy, train with init_from.")
     for name in _among(changed, " ".join([_LEARNED, *settled])):
-        if not name.endswith(_FREE):
-            if old.network.language_model:
+        if not any(f"{free}." in f"{name}." for free in _FREE):
+            way = "train with init_from"
+            if old.network.language_model and name.startswith("network."):
                 way = "export it and train from that folder"
-            else:
-                way = "train with init_from"
             raise SettingsError(
                 f"{name}: a fork keeps what the run has learned, so this cannot change. To keep only the policy, {way}."
             )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean, pstdev
+from typing import Any
 
 import numpy as np
 
@@ -60,6 +61,8 @@ class Evaluation:
     """How each baseline did on the same episodes, unless this is a competitive game."""
     costs: dict[str, Cost] = field(default_factory=dict)
     """For each constraint, the `mean` sum of an episode, its upper confidence bound `high`, and the `limit`."""
+    conversations: list[list[dict[str, Any]]] = field(default_factory=list, compare=False, repr=False)
+    """If the actions are text, the messages of each episode."""
 
     @classmethod
     def of(cls, episodes: list[Episode], metric: str | None, is_fixed: Callable[[str], bool]) -> "Evaluation":
@@ -82,6 +85,7 @@ class Evaluation:
             finals=finals,
             totals=totals,
             fixed_agents=fixed,
+            conversations=[episode.conversation for episode in episodes if episode.conversation],
             own_totals=total_columns([episode.totals_without(fixed) for episode in episodes]),
             agent_returns={agent: np.array([own.returns.get(agent, 0.0) for own in episodes]) for agent in by_agent},
         )

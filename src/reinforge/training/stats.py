@@ -1,8 +1,10 @@
 """The running statistics of a run: episodes, speed and time."""
 
+import json
 import logging
 import math
 from collections.abc import Mapping
+from itertools import groupby
 from statistics import fmean
 from typing import Any
 
@@ -42,13 +44,25 @@ def _mean_of_info(name: str, values: list[float | None]) -> float | None:
     return sum(given) / count if count else None
 
 
+def _turns(conversation: list[dict[str, Any]]) -> list[str]:
+    """Returns what the env gave and what the model wrote, in turn."""
+    turns = []
+    for _, messages in groupby(conversation, lambda own: own["role"] == "assistant" and own.get("weight") != 0):
+        lines: list[str] = []
+        for message in messages:
+            calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+            lines += filter(None, [message["content"], *calls])
+        turns.append("\n".join(lines))
+    return turns
+
+
 def _samples(episodes: list[Episode]) -> list[dict[str, Any]]:
     """Returns the conversations of the first and the last env. They are not picked by return, which would flatter."""
     by_env = {episode.world: episode for episode in episodes}
     samples = []
     for env_index in sorted({min(by_env), max(by_env)}):
         episode = by_env[env_index]
-        texts = [text[:_SAMPLE_CHARACTERS] for text in episode.conversation[:_SAMPLE_TEXTS]]
+        texts = [text[:_SAMPLE_CHARACTERS] for text in _turns(episode.conversation)[:_SAMPLE_TEXTS]]
         samples.append({"return": episode.returns[ONLY_AGENT], "texts": texts})
     return samples
 
@@ -65,6 +79,7 @@ class RunStats:
         self._infos: dict[str, list[float | None]] = {}
         self._info_episodes = 0
         self._row_steps = 0
+        self._row_tokens = 0
         self._row_seconds = 0.0
         self._conversations: list[dict[str, Any]] = []
 
@@ -81,6 +96,7 @@ class RunStats:
         self._seconds["collect_seconds"] += collect_seconds
         self._seconds["update_seconds"] += update_seconds
         self._row_steps += steps
+        self._row_tokens += sum(episode.tokens for episode in episodes)
         self._row_seconds += collect_seconds + update_seconds
 
     def add_evaluation(self, seconds: float) -> dict[str, float]:
@@ -112,6 +128,7 @@ class RunStats:
             **self._seconds,
         }
         if self._conversations:
+            metrics["tokens_per_second"] = self._row_tokens / max(self._row_seconds, 1e-9)
             metrics["conversations"] = self._conversations
         return metrics
 
@@ -121,6 +138,7 @@ class RunStats:
         self._infos = {name: values[-_FEWEST_EPISODES:] for name, values in self._infos.items()}
         self._info_episodes = min(self._info_episodes, _FEWEST_EPISODES)
         self._row_steps = 0
+        self._row_tokens = 0
         self._row_seconds = 0.0
 
     def state_dict(self) -> dict[str, Any]:

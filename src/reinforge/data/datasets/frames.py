@@ -11,14 +11,14 @@ from reinforge.core.errors import SettingsError
 from reinforge.core.extras import need
 
 NAME = re.compile(r"frame-[0-9a-f]{16}\.parquet")
-_KINDS = {"pandas": "DataFrame", "polars": "DataFrame", "pyarrow": "Table"}
+_KINDS = {"pandas": "DataFrame", "polars": "DataFrame", "pyarrow": "Table", "datasets": "Dataset"}
 _contents: dict[str, bytes] = {}
 
 
 def _library_of(value: Any) -> str | None:
     # A value cannot come from a library that was never imported, so none is imported here.
     for library, kind in _KINDS.items():
-        if library in sys.modules and isinstance(value, getattr(sys.modules[library], kind)):
+        if isinstance(value, getattr(sys.modules.get(library), kind, ())):
             return library
     return None
 
@@ -35,6 +35,8 @@ def named(value: Any) -> Any:
             value.to_parquet(file)
         elif library == "polars":
             value.write_parquet(file)
+        elif library == "datasets":
+            parquet.write_table(value.with_format("arrow")[:], file)
         else:
             parquet.write_table(value, file)
     except Exception as error:  # Each library has errors of its own.

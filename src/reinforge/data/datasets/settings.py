@@ -29,6 +29,8 @@ def _paths(given: Any) -> Any:
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)]
 Paths = Annotated[tuple[str, ...], BeforeValidator(_paths), Field(min_length=1)]
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".pq"}
+JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+CONVERSATION_SETTINGS = {"path", "validation", "seed", "observation", "action", "min_return"}
 LOG_SUFFIX = ".sqlite"
 _COMPRESSIONS = {".gz", ".bz2", ".zst", ".lz4"}
 _ARCHIVES = {".zip", ".xz", ".7z", ".xlsx", ".xls", ".ods"}
@@ -81,8 +83,8 @@ class DatasetSettings(Settings):
     """Where recorded experience is found, and which columns of a table hold what."""
 
     path: Paths
-    """A Minari id or folder, a CSV or Parquet file, a data frame, or a log of `serve`. A list may hold several of one
-    kind.
+    """A Minari id or folder, a CSV or Parquet file, a data frame, or a log of `serve`. A language model takes
+    conversations, also as JSON lines. A list may hold several of one kind.
     """
     validation: float = Field(0.1, ge=0, lt=1)
     """The fraction of episodes that is held out for the validation loss."""
@@ -120,6 +122,8 @@ class DatasetSettings(Settings):
     """The action space of a table that has no `env`. Default: the range of its actions, discrete if all are whole."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark in a table's text. Default: a comma if the first rows have one that cannot group thousands."""
+    min_return: float | None = None
+    """For conversations, the least `return` of those that are used."""
 
     @property
     def is_table(self) -> bool:
@@ -129,6 +133,10 @@ class DatasetSettings(Settings):
     def is_log(self) -> bool:
         """Whether `serve` wrote it."""
         return any(path.endswith(LOG_SUFFIX) for path in self.path)
+
+    @property
+    def is_json(self) -> bool:
+        return any(format_suffix(path) in JSON_SUFFIXES for path in self.path)
 
     def is_default(self, setting: str) -> bool:
         return bool(getattr(self, setting) == type(self).model_fields[setting].default)
@@ -145,6 +153,8 @@ class DatasetSettings(Settings):
             self.refuse_changed(["missing_reward"], "applies only to a log of `serve`")
         if self.is_log or self.is_table:
             self.refuse_changed(["agents"], "applies only to a Minari dataset")
+        if self.is_json:
+            return self
         if not self.is_table:
             self.refuse_changed(
                 type(self).model_fields.keys() - {"path", "validation", "seed", "agents", "missing_reward"},

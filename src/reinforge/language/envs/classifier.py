@@ -8,8 +8,8 @@ from pydantic import BeforeValidator
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.settings import Settings, suggestion
-from reinforge.language.chat_template import ChatTemplate, assistant, user
-from reinforge.language.messages import Prompt, plain_text
+from reinforge.language.chat_template import ChatTemplate
+from reinforge.language.messages import Prompt, assistant, plain_text, user
 from reinforge.language.pretrained import load_model, load_tokenizer
 
 _BATCH = 32

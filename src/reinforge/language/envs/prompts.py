@@ -4,7 +4,7 @@ import copy
 import csv
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,12 @@ import numpy as np
 
 from reinforge.core import limits
 from reinforge.core.errors import SettingsError
-from reinforge.core.registry import find_function
-from reinforge.language.chat_template import assistant
-from reinforge.language.envs.prompt_files import read_prompt_rows
-from reinforge.language.envs.rewards import Rewards, is_function, total
-from reinforge.language.messages import Conversation, Prompt, is_conversation, plain_text
+from reinforge.core.registry import find_function, write_function
+from reinforge.core.settings import listed
+from reinforge.language.envs.prompt_files import read_rows
+from reinforge.language.envs.rewards import OWN_ARGUMENTS, Rewards, is_function
+from reinforge.language.envs.tools import MAX_TOOL_TURNS, TOOL_TIMEOUT
+from reinforge.language.messages import Conversation, Prompt, Reply, checked_prompt, plain_text
 from reinforge.spaces.json_form import any_text
 
 PROMPTS = "prompts"
@@ -28,40 +29,42 @@ Row = dict[str, Any]
 Step = tuple[str, float, bool, bool, dict[str, Any]]
 
 
-def _checked_prompt(prompt: Any, label: str) -> Prompt:
-    if isinstance(prompt, np.ndarray):
-        prompt = prompt.tolist()
-    checked: Prompt
-    if isinstance(prompt, str):
-        checked = str(prompt)
-    elif is_conversation(prompt):
-        checked = [{key: value for key, value in message.items() if value is not None} for message in prompt]
-        if checked[-1]["role"] == "assistant":
-            raise SettingsError(f"{label} ends with the assistant's message. Move the answer to a column of its own.")
-    else:
-        raise SettingsError(f"{label} should be text or a list of messages, but is {prompt!r:.80}")
-    if len(plain_text(checked).encode(errors="replace")) > limits.ITEMS["text"]:
+def _checked_prompt(given: Any, label: str) -> Prompt:
+    try:
+        prompt = checked_prompt(given)
+    except ValueError as error:
+        raise SettingsError(f"{label} {error}") from None
+    if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
+        raise SettingsError(f"{label} ends with the assistant's message. Move the answer to a column of its own.")
+    if len(plain_text(prompt).encode()) > limits.ITEMS["text"]:
         raise SettingsError(f"{label} is longer than the limit of {limits.ITEMS['text']:,} bytes")
-    return checked
+    return prompt
+
+
+def _lacking(where: str, column: str, names: Iterable[Any]) -> SettingsError:
+    return SettingsError(
+        f"{where}: needs the column `{column}`, but has {', '.join(map(str, names))}. If another column holds the "
+        "prompt, name it as prompt_column."
+    )
 
 
 class _Rows:
     """The prompts, each with its further columns."""
 
-    def __init__(self, entries: Iterable[Any], origin: str) -> None:
+    def __init__(self, entries: Iterable[Any], column: str, origin: str) -> None:
         self.rows: list[Row] = []
         for number, entry in enumerate(entries, 1):
             if isinstance(entry, Mapping):
                 row = dict(entry)
             else:
-                row = {"prompt": entry}
-            if "prompt" not in row:
-                raise SettingsError(f"{origin}: needs the column `prompt`, but has {', '.join(map(str, row))}")
-            self.rows.append(row | {"prompt": _checked_prompt(row["prompt"], f"{origin}: prompt {number}")})
+                row = {column: entry}
+            if column not in row:
+                raise _lacking(f"{origin}, row {number}", column, row)
+            self.rows.append(row | {column: _checked_prompt(row[column], f"{origin}: prompt {number}")})
         if not self.rows:
             raise SettingsError(f"{origin}: there are no prompts")
         names = dict.fromkeys(name for row in self.rows for name in row if isinstance(name, str))
-        self.columns = [name for name in names if name not in ("prompt", "prompts", "completion", "completions")]
+        self.columns = [name for name in names if name not in ("prompt", "completion", *OWN_ARGUMENTS)]
         # A short evaluation must not see only one end of a sorted file.
         self.order = np.random.default_rng(0).permutation(len(self.rows))
 
@@ -71,30 +74,33 @@ class _Rows:
 
 
 @lru_cache(4)
-def _cached(path: Path, modified: int, size: int) -> _Rows:
+def _cached(path: Path, column: str, modified: int, size: int) -> _Rows:
     """All copies of the env share the result, for as long as the file is unchanged."""
-    return _Rows(read_prompt_rows(path), str(path))
+    return _Rows(read_rows(path, [column], "prompt_column"), column, str(path))
 
 
-def _entries(prompts: Any) -> Iterable[Any]:
+def _entries(prompts: Any, column: str) -> Iterable[Any]:
     """Returns an entry for each prompt. A data frame or a dict of columns gives its rows."""
     if hasattr(prompts, "columns") and hasattr(prompts, "to_dict"):
         prompts = {name: prompts[name].to_list() for name in prompts.columns}
-        prompts.setdefault("prompt", None)
-    if not isinstance(prompts, Mapping) or "prompt" not in prompts:
-        return list(prompts)
-    if prompts["prompt"] is None or isinstance(prompts["prompt"], str):
-        raise SettingsError("prompts: needs the column `prompt`, with one entry for each prompt")
+    if not isinstance(prompts, Mapping):
+        return prompts  # type: ignore[no-any-return]
+    if prompts and all(hasattr(split, "column_names") for split in prompts.values()):
+        raise SettingsError(f"prompts: has the splits {', '.join(prompts)}. Pass one of them")
+    if column not in prompts:
+        raise _lacking("prompts", column, prompts)
+    if isinstance(prompts[column], str):
+        raise SettingsError(f"prompts: needs a list in the column `{column}`, with one entry for each prompt")
     return [dict(zip(prompts, values, strict=True)) for values in zip(*prompts.values(), strict=True)]
 
 
-def _read(prompts: Any) -> _Rows:
+def _read(prompts: Any, column: str) -> _Rows:
     try:
         if not isinstance(prompts, str | Path):
-            return _Rows(_entries(prompts), "prompts")
+            return _Rows(_entries(prompts, column), column, "prompts")
         path = Path(prompts).resolve()
         status = path.stat()
-        return _cached(path, status.st_mtime_ns, status.st_size)
+        return _cached(path, column, status.st_mtime_ns, status.st_size)
     except (OSError, ValueError, TypeError, csv.Error) as error:
         raise SettingsError(f"prompts: cannot read {prompts!s:.200}: {error}") from None
 
@@ -103,7 +109,7 @@ def file_checksum(env: Any, arguments: Mapping[str, Any]) -> str | None:
     """Returns the checksum of the prompts that these settings name, if they are in a file."""
     prompts = arguments.get("prompts")
     if env == PROMPTS and isinstance(prompts, str | Path):
-        return _read(prompts).checksum
+        return _read(prompts, arguments.get("prompt_column", "prompt")).checksum
     return None
 
 
@@ -116,27 +122,45 @@ def _found(reward: Any) -> Any:
 class Prompts(gym.Env[str, str]):
     """A task of one turn. Each episode shows a prompt, and the completion ends it.
 
-    `prompts` is a file, a table, or a list of texts, of lists of messages, or of dicts with the key `prompt`.
+    `prompts` is a file, a table, a Hugging Face dataset, or a list of texts, of lists of messages, or of dicts.
+    `prompt_column` names the column that holds the prompt.
 
-    `reward` is a function, a classifier, or a list of them whose rewards add up. A function is called by name, with
-    `prompts`, `completions` and every further column, and returns a number for each completion. A classifier is a
-    Hugging Face id or folder, alone or as `{"model": ..., "label": ...}`.
+    `reward` is a function, a classifier, or a list of them, which add up with their `reward_weights`. A function is
+    called by name, with `prompts`, `completions` and every further column, and returns a number or None for each
+    completion. A classifier is a Hugging Face id or folder, alone or as `{"model": ..., "label": ...}`.
+
+    The model may call the functions in `tools` in up to `max_tool_turns` turns before it answers. Each call has
+    `tool_timeout` seconds.
     """
 
-    def __init__(self, prompts: Iterable[Any] | str | Path, reward: Any) -> None:
+    def __init__(
+        self,
+        prompts: Iterable[Any] | str | Path,
+        reward: Any,
+        *,
+        reward_weights: Sequence[float] | None = None,
+        prompt_column: str = "prompt",
+        tools: Sequence[Callable[..., Any] | str] = (),
+        max_tool_turns: int = MAX_TOOL_TURNS,
+        tool_timeout: float = TOOL_TIMEOUT,
+    ) -> None:
         self.observation_space = self.action_space = any_text()
         self._file: Path | None = None
         if isinstance(prompts, str | Path):
             self._file = Path(prompts).resolve()
-        self._table = _read(prompts)
-        self._rewards = Rewards(reward, self._table.columns)
+        self._column = prompt_column
+        self._table = _read(prompts, prompt_column)
+        self._rewards = Rewards(reward, reward_weights, self._table.columns)
         self._row = self._table.rows[0]
+        self.tools = list(map(find_function, listed(tools or ())))
+        self.max_tool_turns = max_tool_turns
+        self.tool_timeout = tool_timeout
         self.episode_count = len(self._table.rows)
         """The number of prompts. So many consecutive seeds show each of them once."""
 
     @property
     def prompts(self) -> list[Prompt]:
-        return [row["prompt"] for row in self._table.rows]
+        return [row[self._column] for row in self._table.rows]
 
     @property
     def file_checksum(self) -> str | None:
@@ -144,17 +168,22 @@ class Prompts(gym.Env[str, str]):
 
     def as_setting(self) -> tuple[str, dict[str, Any]]:
         """Returns the `env` and the `env_args` that make this env again."""
-        listed: list[Any]
-        if self._table.columns:
-            listed = self._table.rows
-        else:
-            listed = self.prompts
-        return PROMPTS, {"prompts": self._file or listed, "reward": self._rewards.setting}
+        arguments = {
+            "prompts": self._file or (self._table.rows if self._table.columns else self.prompts),
+            "reward": self._rewards.setting,
+            # All are given, since an evaluation's env takes those of training for the ones that it leaves out.
+            "reward_weights": self._rewards.weights,
+            "prompt_column": self._column,
+            "tools": list(map(write_function, self.tools)),
+            "max_tool_turns": self.max_tool_turns,
+            "tool_timeout": self.tool_timeout,
+        }
+        return PROMPTS, arguments
 
     @staticmethod
     def portable_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Puts each reward function in the place of its path, which another process may be unable to import."""
-        return {name: _found(value) if name == "reward" else value for name, value in arguments.items()}
+        """Puts each function in the place of its path, which another process may be unable to import."""
+        return {name: _found(value) if name in ("reward", "tools") else value for name, value in arguments.items()}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
@@ -164,7 +193,7 @@ class Prompts(gym.Env[str, str]):
         else:
             place = seed % self.episode_count
         self._row = self._table.rows[self._table.order[place]]
-        prompt = self._row["prompt"]
+        prompt = self._row[self._column]
         if isinstance(prompt, str):
             return prompt, {}
         return Conversation.of(prompt), {}
@@ -173,14 +202,17 @@ class Prompts(gym.Env[str, str]):
         return self.step_all([self], [action])[0]
 
     @staticmethod
-    def step_all(envs: Sequence["Prompts"], completions: list[str]) -> list[Step]:
+    def step_all(envs: Sequence["Prompts"], completions: Sequence[str]) -> list[Step]:
         """Steps several copies of the env with one call of each reward function."""
+        first = envs[0]
         # A function that appends to a prompt's messages must not change the task.
         rows = [copy.deepcopy(env._row) for env in envs]
-        arguments = {name: [row.get(name) for row in rows] for name in envs[0]._table.columns}
-        arguments["prompts"] = [row["prompt"] for row in rows]
+        replies = [text if isinstance(text, Reply) else Reply.of(text) for text in completions]
+        arguments = {name: [row.get(name) for row in rows] for name in first._table.columns}
+        arguments["prompts"] = [row[first._column] for row in rows]
         arguments["completions"] = [
-            text if isinstance(row["prompt"], str) else [assistant(text)]
-            for row, text in zip(rows, completions, strict=True)
+            str(reply) if isinstance(prompt, str) else copy.deepcopy(reply.messages)
+            for prompt, reply in zip(arguments["prompts"], replies, strict=True)
         ]
-        return [("", total(rewards), True, False, rewards) for rewards in envs[0]._rewards(arguments)]
+        arguments["completion_ids"] = [reply.tokens for reply in replies]
+        return [("", reward, True, False, info) for reward, info in first._rewards(arguments)]

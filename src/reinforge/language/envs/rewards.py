@@ -1,23 +1,30 @@
 """Calls the rewards of a task of one turn, each with the arguments that its signature asks for."""
 
+import copy
 import inspect
 import itertools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.registry import find_function, write_function
 from reinforge.core.settings import under
 from reinforge.language.envs.classifier import Classifier, scorer
+from reinforge.language.envs.waiting import in_background
 from reinforge.spaces import SpaceViolation
-from reinforge.spaces.values import read_reward
+from reinforge.spaces.values import as_numbers, read_reward
 
-Arguments = dict[str, list[Any]]
-"""`prompts`, `completions` and every further column, each with one entry for each completion."""
+Arguments = dict[str, Any]
+"""`prompts`, `completions`, `completion_ids` and every further column, each with one entry for each completion."""
 
 _BY_POSITION = "prompts", "completions"
+_AS_IN_TRL = "completion_ids", "log_metric", "log_extra"
+OWN_ARGUMENTS = *_BY_POSITION, *_AS_IN_TRL
 _LIKE_COMPLETIONS = re.compile("completion|response|output")
 
 
@@ -94,18 +101,26 @@ class _Reward:
             return self._given.model_dump(exclude_defaults=True)
         return write_function(self._given)
 
-    def __call__(self, arguments: Arguments) -> Sequence[Any]:
+    def _error(self, error: Exception) -> EnvError:
+        return EnvError(f"the reward function raised {type(error).__name__}: {error} (in {self.name})")
+
+    def start(self, arguments: Arguments) -> Any:
+        """Returns the function's result, or for an async one a `Future` of it."""
         # Each function gets lists of its own, since it may change them.
-        own = {name: list(arguments[name]) for name in self._keywords or _BY_POSITION}
+        own = {name: copy.copy(arguments[name]) for name in self._keywords or _BY_POSITION}
         try:
-            rewards: Any
-            if self._keywords:
-                rewards = self._function(**own)
-            else:
-                rewards = self._function(*own.values())
+            result = self._function(**own) if self._keywords else self._function(*own.values())
         except Exception as error:
-            raise EnvError(f"the reward function raised {type(error).__name__}: {error} (in {self.name})") from error
-        count = len(arguments["completions"])
+            raise self._error(error) from error
+        return in_background(result) if inspect.isawaitable(result) else result
+
+    def finish(self, rewards: Any, count: int) -> list[Any]:
+        """Returns each completion's reward, given what `start` has returned."""
+        if isinstance(rewards, Future):
+            try:
+                rewards = rewards.result()
+            except Exception as error:
+                raise self._error(error) from error
         is_list = hasattr(rewards, "__len__") and getattr(rewards, "ndim", 1) > 0
         if not is_list or isinstance(rewards, str | Mapping) or len(rewards) != count:
             raise SpaceViolation(
@@ -114,15 +129,26 @@ class _Reward:
         return list(rewards)
 
 
+def _checked_weights(weights: Any, count: int) -> list[float]:
+    numbers = as_numbers(weights)
+    if numbers is None or numbers.shape != (count,) or not np.isfinite(numbers).all():
+        raise SettingsError(f"reward_weights: should be a list of {count} numbers, but is {weights!r:.80}")
+    return list(map(float, numbers))
+
+
 class Rewards:
     """The rewards of a task, which add up. `columns` are those that the prompts have beside `prompt`."""
 
-    def __init__(self, given: Any, columns: Sequence[str]) -> None:
+    def __init__(self, given: Any, weights: Sequence[float] | None, columns: Sequence[str]) -> None:
         self._is_list = isinstance(given, list | tuple)
         self._by_name: dict[str, _Reward] = {}
         entries = given if self._is_list else [given]
-        for each in entries:
-            reward = _Reward(each, [*_BY_POSITION, *columns])
+        self.weights = None if weights is None else _checked_weights(weights, len(entries))
+        offered = [*_BY_POSITION, *columns, *_AS_IN_TRL]
+        # Functions come first, so that a column that one lacks is named before any classifier is loaded.
+        functions = {place: _Reward(each, offered) for place, each in enumerate(entries) if is_function(each)}
+        for place, each in enumerate(entries):
+            reward = functions.get(place) or _Reward(each, offered)
             names = itertools.chain([reward.name], (f"{reward.name}_{number}" for number in itertools.count(2)))
             self._by_name[next(name for name in names if name not in self._by_name)] = reward
         if not self._by_name:
@@ -134,20 +160,28 @@ class Rewards:
         settings = [reward.setting for reward in self._by_name.values()]
         return settings if self._is_list else settings[0]
 
-    def __call__(self, arguments: Arguments) -> list[dict[str, Any]]:
-        """Returns each completion's rewards by name. A function gives None where it does not apply."""
-        columns = [reward(arguments) for reward in self._by_name.values()]
-        return [dict(zip(self._by_name, values, strict=True)) for values in zip(*columns, strict=True)]
+    def _total(self, rewards: Sequence[Any]) -> Any:
+        """Adds up one completion's rewards. A faulty one is returned as it is, for the adapter to name its env."""
+        total = 0.0
+        for value, weight in zip(rewards, self.weights or itertools.repeat(1), strict=False):
+            try:
+                total += 0 if value is None else weight * read_reward(value)
+            except SpaceViolation:
+                return value
+        return total
 
-
-def total(rewards: Mapping[str, Any]) -> Any:
-    """Adds up one completion's rewards. A faulty one is returned as it is, for the adapter to name its env."""
-    numbers = []
-    for value in rewards.values():
-        if value is None:
-            continue
-        try:
-            numbers.append(read_reward(value))
-        except SpaceViolation:
-            return value
-    return sum(numbers) if numbers else None
+    def __call__(self, arguments: Arguments) -> list[tuple[Any, dict[str, Any]]]:
+        """Returns each completion's reward and info. That has each function's own, or None if it does not apply."""
+        count = len(arguments["completions"])
+        logged: dict[str, Sequence[Any]] = {}
+        arguments = arguments | {
+            "log_metric": lambda name, value: logged.update({name: [value] * count}),
+            "log_extra": lambda column, values: logged.update({column: values}),
+        }
+        started = [(reward, reward.start(arguments)) for reward in self._by_name.values()]
+        columns = [reward.finish(result, count) for reward, result in started]
+        results = []
+        for row, rewards in enumerate(zip(*columns, strict=True)):
+            info = {name: values[row] for name, values in logged.items() if row < len(values)}
+            results.append((self._total(rewards), info | dict(zip(self._by_name, rewards, strict=True))))
+        return results

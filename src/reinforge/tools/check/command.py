@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from reinforge.algorithms import Algorithm
-from reinforge.core.errors import EnvError
+from reinforge.core.errors import DatasetError, EnvError
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.settings import Count, Settings
 from reinforge.envs import EnvInfo
@@ -29,7 +29,7 @@ from reinforge.training.experiment import Experiment
 from reinforge.training.plan.advice import advice_on
 from reinforge.training.plan.auto_algorithm import with_algorithm_chosen
 from reinforge.training.plan.episodes import with_evaluation
-from reinforge.training.plan.planning import make_plan
+from reinforge.training.plan.planning import make_plan, plan_with_conversations
 from reinforge.training.plan.sizing import check_counts
 from reinforge.training.stages.collector import Collector, CollectRequest
 
@@ -84,6 +84,22 @@ def _describe(experiment: Experiment, env: EnvInfo, report: Report) -> dict[str,
     return policies
 
 
+def _check_conversations(experiment: Experiment, env: EnvInfo | None, report: Report) -> None:
+    try:
+        with GlobalRandomness(1):
+            plan = plan_with_conversations(experiment, env, None)
+        assert plan.conversations is not None
+        table, _, held_out = plan.conversations.load(plan.policies)
+    except DatasetError as error:
+        report.problems.append(str(error))
+        return
+    written = sum(valid.sum() for valid in table["valid"])
+    report.description.append(
+        f"{len(table):,} conversations, of which {len(held_out):,} are held out, with {written:,} tokens to learn"
+    )
+    report.description += [line for name, policy in plan.policies.items() for line in policy.describe(name)]
+
+
 def _has_copies_in_one_process(experiment: Experiment) -> bool:
     evaluation = experiment.evaluation
     apart = experiment.fixed_workers or experiment.cluster
@@ -97,7 +113,9 @@ def _check(experiment: Experiment, steps: int, report: Report, show: Callable[[s
     if experiment.env is not None:
         with GlobalRandomness(1), closing(experiment.source(training=True).open(1, experiment.seed)) as adapter:
             env = adapter.info
-    if experiment.dataset:
+    if experiment.dataset and experiment.network.language_model:
+        _check_conversations(experiment, env, report)
+    elif experiment.dataset:
         logger.info("Reading the dataset.")
         dataset = check_dataset(
             experiment.dataset, env.groups[0] if env else None, report, earlier_agent(experiment, None)

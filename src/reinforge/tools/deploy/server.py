@@ -11,6 +11,7 @@ from reinforge.data.datasets.decision_log import DecisionLog, Outcome, UnknownDe
 from reinforge.http.app import episode_app
 from reinforge.http.messages import Limits
 from reinforge.policy import Policy
+from reinforge.tools.deploy.completions import add_chat_routes
 from reinforge.tools.deploy.service import LARGEST_REWARD, PolicyService, Version
 
 
@@ -35,6 +36,8 @@ def create_app(
     service = PolicyService(Version(policy, version, explore), limits, log)
     reloading = asyncio.Lock()
     app = episode_app("Reinforge policy", service, token, limits)
+    if policy.spec.network.language_model:
+        add_chat_routes(app, lambda: service.newest, explore)
 
     @app.post("/rewards", status_code=204)
     async def take_rewards(rewards: list[Reward]) -> None:

@@ -13,6 +13,7 @@ from reinforge.core.keep import Keep
 from reinforge.core.seeding import derive_seed
 from reinforge.data.table import Table
 from reinforge.envs.process.restarts import Restarts
+from reinforge.language.conversations import Conversations
 from reinforge.learner import Progress
 from reinforge.policy import Policy
 from reinforge.policy.attributes import frozen_copy, is_same
@@ -48,7 +49,7 @@ class Learners:
         self,
         cluster: ClusterConfig,
         config: UpdaterConfig,
-        dataset: DatasetConfig | None,
+        dataset: DatasetConfig | Conversations | None,
         policies: Mapping[str, Policy],
         restarts: Restarts,
     ) -> None:

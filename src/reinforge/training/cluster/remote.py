@@ -18,6 +18,7 @@ from reinforge.core.keep import Keep
 from reinforge.core.seeding import derive_seed
 from reinforge.data.table import Table
 from reinforge.envs.process.restarts import Restarts
+from reinforge.language.conversations import Conversations
 from reinforge.learner import Progress
 from reinforge.learner.learner import SHARED_STATE
 from reinforge.multiagent.pool import Weights
@@ -135,7 +136,7 @@ class RemoteUpdater(Updater):
         self,
         cluster: ClusterConfig,
         config: UpdaterConfig,
-        dataset: DatasetConfig | None,
+        dataset: DatasetConfig | Conversations | None,
         weights: Weights,
         group_name: str,
         rank: int,

@@ -18,6 +18,7 @@ from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.training.experiment import Experiment
 from reinforge.training.overrides import overridden
 from reinforge.training.plan.planning import for_whole_run, make_plan
+from reinforge.training.plan.warm_start import with_inherited_model
 
 logger = logging.getLogger("reinforge")
 
@@ -66,7 +67,11 @@ def _choose(experiment: Experiment, auto: Auto) -> Choice:
 
 
 def with_algorithm_chosen(experiment: Experiment) -> tuple[Experiment, dict[str, Any] | None]:
-    """Returns the experiment with an algorithm in place of `auto`, and a record of what was chosen and why."""
+    """Returns the experiment with an algorithm in place of `auto`, and a record of what was chosen and why.
+
+    The choice depends on a language model that comes from `init_from`, so that is filled in too.
+    """
+    experiment = with_inherited_model(experiment)
     auto = experiment.algorithm
     if not isinstance(auto, Auto):
         return experiment, None

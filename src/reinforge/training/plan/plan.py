@@ -9,6 +9,7 @@ from typing import Any
 from reinforge.algorithms import Algorithm
 from reinforge.core.errors import CheckpointError
 from reinforge.envs import EnvInfo
+from reinforge.language.conversations import Conversations
 from reinforge.language.planning import as_named
 from reinforge.learner.demands import Demands
 from reinforge.multiagent.policy_map import PolicyMap, policy_name
@@ -44,6 +45,8 @@ class Plan:
     """The policies that learn, and the frozen ones."""
     data_checksums: dict[str, str]
     """The checksum of each file of tasks as the run has read it, by the setting that names it."""
+    conversations: Conversations | None = None
+    """The dataset of a language model."""
 
     @cached_property
     def experiment(self) -> Experiment:
@@ -84,8 +87,8 @@ class Plan:
         for setting, checksum in stored.items():
             if self.data_checksums.get(setting, checksum) != checksum:
                 raise CheckpointError(
-                    f"the file of prompts in `{setting}` has changed since the run was saved. Put the old one back, or "
-                    "fork the run to go on with the new one."
+                    f"the file of {'conversations' if setting == 'dataset' else 'prompts'} in `{setting}` has changed "
+                    "since the run was saved. Put the old one back, or fork the run to go on with the new one."
                 )
 
     def collector_config(self) -> CollectorConfig:
@@ -100,10 +103,10 @@ class Plan:
             asked.teacher,
         )
 
-    def dataset_config(self) -> DatasetConfig | None:
+    def dataset_config(self) -> DatasetConfig | Conversations | None:
         experiment = self.experiment
-        if experiment.dataset is None:
-            return None
+        if experiment.dataset is None or self.conversations:
+            return self.conversations
         (policy,) = self.algorithms
         return DatasetConfig(experiment.dataset, policy, experiment.env is not None, experiment.seed)
 

@@ -12,6 +12,7 @@ from reinforge.core.parts import Part
 from reinforge.envs import EnvInfo
 from reinforge.envs.gym.atari import is_atari
 from reinforge.language import planning as language
+from reinforge.language.conversations import Conversations
 from reinforge.language.envs.prompts import file_checksum
 from reinforge.multiagent.contestant import choose_policy
 from reinforge.multiagent.policy_map import PolicyMap
@@ -28,7 +29,7 @@ from reinforge.training.plan.boards import for_board, with_one_policy
 from reinforge.training.plan.plan import Plan
 from reinforge.training.plan.sizing import check_policy
 from reinforge.training.plan.teaching import for_student, network_for_student
-from reinforge.training.plan.warm_start import adapted, inherited_network, warm_start_policy
+from reinforge.training.plan.warm_start import adapted, inherited_network, warm_start_language, warm_start_policy
 
 
 def _with_atari_clipping(env: object, connectors: tuple[Part, ...]) -> tuple[Part, ...]:
@@ -159,7 +160,7 @@ class _PolicyPlanner:
 
     def _inherited_network(self, name: str) -> Network:
         earlier = self.earlier[name]
-        if earlier is None:
+        if earlier is None or earlier.spec.network.language_model:
             return self._network(name)
         return inherited_network(earlier.spec.network, self._network(name))
 
@@ -191,9 +192,10 @@ class _PolicyPlanner:
             algorithm = for_student(algorithm)
         if experiment.teacher is not None and earlier is None:
             network = network_for_student(algorithm, agent, network)
+        if earlier is not None and network.language_model:
+            return algorithm, warm_start_language(earlier, algorithm.policy_spec(agent, network, connectors, members))
         if earlier is not None:
-            if not isinstance(earlier, NetworkPolicy):
-                raise SettingsError("init_from: that run's policy is a language model. Fork it, or name its export")
+            assert isinstance(earlier, NetworkPolicy)
             # The start's defaults come first, so that they win over the task's.
             algorithm = for_task(adapted(algorithm, earlier), self.task(name))
             check_policy(experiment, algorithm, earlier.spec, self._env.num_envs)
@@ -237,6 +239,15 @@ def make_plan(experiment: Experiment, env: EnvInfo, stored: Mapping[str, Any] | 
         elif earlier is not None:
             policies[name] = earlier
     return Plan(experiment, env, policy_map, algorithms, policies, _data_checksums(experiment, env))
+
+
+def plan_with_conversations(experiment: Experiment, env: EnvInfo | None, stored: Mapping[str, Any] | None) -> Plan:
+    """Plans a language model's cloning. Its dataset is read, and so checked, before the model is loaded."""
+    assert experiment.dataset is not None
+    conversations = Conversations.read(experiment.dataset, experiment.seed)
+    plan = make_plan(experiment, env or EnvInfo(experiment.total_envs, [conversations.agent]), stored)
+    checksums = plan.data_checksums | {"dataset": conversations.checksum}
+    return replace(plan, conversations=conversations, data_checksums=checksums)
 
 
 def for_whole_run(experiment: Experiment, env: EnvInfo) -> EnvInfo:

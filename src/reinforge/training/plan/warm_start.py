@@ -1,19 +1,24 @@
 """Warm start: a run begins with the policy of another run."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from reinforge.algorithms import Algorithm
-from reinforge.core.errors import SettingsError
+from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.core.parts import Part
 from reinforge.core.schedules import Schedule
-from reinforge.policy import Network, NetworkPolicy
+from reinforge.language.planning import inherited_model
+from reinforge.policy import Network, NetworkPolicy, Policy, PolicySpec
 from reinforge.policy.attributes import for_acting
+from reinforge.policy.building import new_policy
 from reinforge.policy.connectors import REWARD_SHAPERS
 from reinforge.policy.networks.continuous import Gaussian
 from reinforge.spaces import AgentSpec
+from reinforge.storage.loading import load_networks
+from reinforge.training.experiment import Experiment
 
 # These settings of a network may differ from those of the policy that it starts from.
 _FREE = {"initialization", "window", "distribution", "critic_keys", "critic"}
@@ -74,6 +79,34 @@ def adapted(algorithm: Algorithm, source: NetworkPolicy) -> Algorithm:
 def inherited_network(source: Network, network: Network) -> Network:
     """Returns the network with the source's layers for the settings that it leaves out."""
     return source.model_copy(update={"distribution": None, "critic": None} | network.given)
+
+
+def with_inherited_model(experiment: Experiment) -> Experiment:
+    """Returns the experiment with the language model of the run that it starts from, if that has one.
+
+    It comes before any env is made, since the model decides how many there are.
+    """
+    start = experiment.init_from
+    given = experiment.network.language_model
+    if start is None:
+        return experiment
+    earlier = None
+    # Planning names what is wrong with the run. Another library's model is a file.
+    with suppress(SettingsError, CheckpointError):
+        if not start.path.is_file():
+            earlier = load_networks(start.path, start.checkpoint)[0].language_model
+    if earlier is None:
+        return experiment
+    return experiment.changed(network=experiment.network.changed(language_model=inherited_model(earlier, given)))
+
+
+def warm_start_language(source: Policy, spec: PolicySpec) -> Policy:
+    """Returns a language model with the source's weights. With LoRA, it goes on with the same adapter."""
+    if not source.spec.network.language_model:
+        raise SettingsError("init_from: that run's policy is no language model")
+    started = new_policy(spec)
+    started.load_snapshot(source.snapshot())
+    return started
 
 
 def warm_start_policy(

@@ -11,6 +11,7 @@ from reinforge.collect.unrollers import unroller_for
 from reinforge.core.seeding import derive_seed
 from reinforge.data.table import Table
 from reinforge.envs import Adapter, EnvInfo, Episode
+from reinforge.envs.adapter import ROUNDS_APART
 from reinforge.learner.demands import Demands
 from reinforge.multiagent.contestant import Contestant, unlearned_players
 from reinforge.multiagent.matchmaker import Matchmaker
@@ -22,8 +23,6 @@ from reinforge.players.kinds import player_for
 from reinforge.players.seat import Learning, Seat
 from reinforge.policy import Policy
 from reinforge.spaces.step_infos import SPENT
-
-_MOST_ROUNDS = 2**20
 
 
 @dataclass(frozen=True)
@@ -154,7 +153,7 @@ class Collector:
             self._matchmaker.offer(request.chances, request.snapshots)
             self._matchmaker.results = results
         # Each iteration has rounds of its own, so that neither a resumed run nor a fork plays earlier ones again.
-        self.runner.round = request.version * _MOST_ROUNDS
+        self.runner.round = request.version * ROUNDS_APART
         rollout = self.runner.collect(self.rollout_length)
         metrics["engine"] = self.runner.engine
         return CollectResult(rollout.tables, rollout.episodes, rollout.steps, metrics, results)

@@ -101,7 +101,7 @@ class Updater:
                     make_env,
                     config.demands,
                 )
-            if dataset and algorithm.offline:
+            if dataset and algorithm.offline and algorithm.reads_rewards:
                 self._limits[name] = ValueLimit(self.learners[name], algorithm.gamma)
 
     def learn(self, tables: Mapping[str, Table], progress: Progress) -> dict[str, Any]:

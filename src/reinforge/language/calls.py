@@ -1,0 +1,168 @@
+"""Reads a model's calls of tools. How it writes them is found by letting its chat template write some."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from reinforge.core.errors import SettingsError
+from reinforge.language.chat_template import ANSWER, QUESTION, ChatTemplate
+from reinforge.language.messages import Message, assistant, tool_call, user
+from reinforge.language.template_text import with_plain_tools
+
+Schemas = Sequence[Mapping[str, Any]]
+
+_NAME = "reinforge_tool"
+_DESCRIPTION = "REINFORGE_DESCRIPTION"
+_RESULT = "REINFORGE_RESULT"
+_KEYS = "reinforge_a", "reinforge_b"
+_PARAMETERS = {
+    "type": "object",
+    "properties": {_KEYS[0]: {"type": "string", "description": "A."}, _KEYS[1]: {"type": "array", "description": "B."}},
+    "required": [_KEYS[0]],
+}
+_TRIAL = [{"type": "function", "function": {"name": _NAME, "description": _DESCRIPTION, "parameters": _PARAMETERS}}]
+_TAG = r"<[^<>]+>|\[/?[A-Z_]+\]"
+
+
+def _calling(*arguments: Mapping[str, Any]) -> Message:
+    return assistant("") | {"tool_calls": [tool_call(_NAME, own) for own in arguments]}
+
+
+BEFORE_RESULTS = user("Hello"), _calling({_KEYS[0]: ANSWER})
+"""Messages that a template lets results follow."""
+
+
+def _loosely(text: str) -> str:
+    """Returns a pattern for the text in which white space may vary."""
+    return r"\s*" + r"\s*".join(map(re.escape, text.split()))
+
+
+def _typed(text: str, schema: Mapping[str, Any]) -> Any:
+    """Text within tags has no quotes, so only the schema tells 7 from "7"."""
+    if "string" in schema.get("type", ()):
+        return text
+    with suppress(ValueError):
+        return json.loads(text)
+    return {"True": True, "False": False, "None": None}.get(text, text)
+
+
+class CallFormat(NamedTuple):
+    """The patterns of a turn with calls."""
+
+    opening: re.Pattern[str]
+    """What shows that the model means to call a tool."""
+    head: re.Pattern[str]
+    """One call, up to its arguments. Its group is the tool's name."""
+    argument: re.Pattern[str] | None = None
+    """One argument within tags, with its name and its value as groups. Without it, the arguments are JSON."""
+    closing: re.Pattern[str] | None = None
+    """What follows the last argument within tags."""
+
+    def _arguments(self, text: str, start: int, schemas: Mapping[str, Any]) -> tuple[Any, int]:
+        if self.argument is None or self.closing is None:
+            return json.JSONDecoder().raw_decode(text, start)
+        arguments = {}
+        while found := self.argument.match(text, start):
+            arguments[found[1]] = _typed(found[2], schemas.get(found[1], {}))
+            start = found.end()
+        return arguments if self.closing.match(text, start) else None, start
+
+    def read(self, text: str, tools: Schemas) -> Message | None:
+        """Returns a turn as the assistant's message, or None if it has a call that is malformed."""
+        # A call that the model only thinks about is none.
+        after_thought = text.rfind("</think>") + 1
+        opened = self.opening.search(text, after_thought)
+        if opened is None or "<think>" in text[after_thought : opened.start()]:
+            return assistant(text)
+        parameters = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
+        calls: list[dict[str, Any]] = []
+        end = opened.start()
+        while found := self.head.search(text, end):
+            if len(self.opening.findall(text, end, found.end())) > 1:
+                return None
+            try:
+                arguments, end = self._arguments(text, found.end(), parameters.get(found[1], {}).get("properties", {}))
+            except (ValueError, RecursionError):
+                return None
+            if not isinstance(arguments, dict):
+                return None
+            calls.append(tool_call(found[1], arguments))
+        if not calls or self.opening.search(text, end):
+            return None
+        return assistant(text[: opened.start()]) | {"tool_calls": calls}
+
+
+def _shared(first: str, second: str) -> str:
+    return commonprefix([first, second])  # noqa: RUF071 - these are texts, not paths.
+
+
+def _written(template: ChatTemplate, message: Message, turn_end: str) -> str:
+    """Returns what the model would write for the message."""
+    whole = template.render([user(QUESTION), message], asks=False).partition(QUESTION)[2]
+    plain = template.render([user(QUESTION), assistant(ANSWER)], asks=False).partition(QUESTION)[2]
+    return re.split(turn_end, whole.removeprefix(_shared(whole, plain)))[0]
+
+
+def _guess(template: ChatTemplate, turn_end: str) -> CallFormat | None:
+    arguments = dict.fromkeys(_KEYS, ANSWER)
+    before, _, after = _written(template, _calling(arguments), turn_end).partition(_NAME)
+    before = before.lstrip()
+    tag = re.match(_TAG, before)
+    opening = re.compile(_loosely(tag[0] if tag else before))
+    with suppress(SettingsError, IndexError):  # Some templates take only one call.
+        between = _written(template, _calling(arguments, arguments), turn_end).split(_NAME)[1]
+        before = _shared(before[::-1], between[::-1])[::-1] or before
+    head = _loosely(before) + r"\s*([\w.-]+)"
+    as_json = re.match(rf'(.*?)\{{\s*"{_KEYS[0]}"', after, re.DOTALL)
+    if as_json and before:
+        return CallFormat(opening, re.compile(head + _loosely(as_json[1]) + r"\s*"))
+    pair = f"(<[^<]*){_KEYS[0]}(.*){ANSWER}(.+)"
+    in_tags = re.match(rf"(.*){pair}\2{_KEYS[1]}\3{ANSWER}\s*</[^>]+>\s*({_TAG})", after, re.DOTALL)
+    if not (in_tags and before):
+        return None
+    after_name, before_key, after_key, after_value, closing = in_tags.groups()
+    # Only a line break of the template's own is no part of the value.
+    opens = r"\n?" * after_key.endswith("\n")
+    closes = r"\n?" * after_value.startswith("\n") + re.escape(after_value.strip())
+    argument = re.compile(rf"{_loosely(before_key)}([\w.-]+){_loosely(after_key)}{opens}(.*?){closes}", re.DOTALL)
+    return CallFormat(opening, re.compile(head + _loosely(after_name)), argument, re.compile(_loosely(closing)))
+
+
+def _around_results(template: ChatTemplate, turn_end: str) -> str | None:
+    """Returns the template's text from the end of a call to the next turn, if it shows the result there."""
+    result = {"role": "tool", "name": _NAME, "content": _RESULT}
+    text = template.render([*BEFORE_RESULTS, result], asks=True)
+    found = re.search(f"{ANSWER}.*?({turn_end}).*{_RESULT}.*", text, re.DOTALL)
+    return text[found.start(1) :] if found and _DESCRIPTION in text else None
+
+
+class Tooling(NamedTuple):
+    """A template that offers tools, with the format of its calls."""
+
+    template: ChatTemplate
+    source: str
+    calls: CallFormat
+
+
+def tooling(template: ChatTemplate, source: str, tools: Schemas, turn_end: str, has_channels: bool) -> Tooling:
+    """Uses the template's own way to call tools if what it writes reads back the same, and otherwise a plain one.
+
+    A model with channels does not write its calls as its template shows them afterwards.
+    """
+    sources = [with_plain_tools(source, results_as_user) for results_as_user in (False, True)]
+    if not has_channels:
+        sources.insert(0, source)
+    call = _calling({_KEYS[0]: '7\n"é"', _KEYS[1]: [1, 2.5]})
+    for own in sources:
+        trial = template.with_tools(own, _TRIAL)
+        with suppress(SettingsError):
+            calls = _guess(trial, turn_end)
+            around = _around_results(trial, turn_end)
+            if calls and around and calls.read(_written(trial, call, turn_end).lstrip(), _TRIAL) == call:
+                return Tooling(template.with_tools(own, tools, around), own, calls)
+    raise SettingsError(
+        "tools: the model's chat template cannot offer any, not even in a system prompt. Choose another model."
+    )
