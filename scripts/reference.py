@@ -60,6 +60,7 @@ NO_CONSTRUCTOR = {
 }
 GUIDES = {
     "connector": "policies.md#connectors",
+    "encoder": "algorithms/alphazero.md#boards",
     "body": "policies.md#hidden-layers",
     "optimizer": "algorithms.md#optimisers",
     "memory": "policies.md#memory",

@@ -19,7 +19,7 @@ from tests.support import ROOT, command
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # A new process takes seconds to import PyTorch. The README must work in one, and the other page registers a part.
 IN_A_NEW_PROCESS = {"README.md", "extending.md"}
-WITH_MODELS = {"language", "grpo"}
+WITH_MODELS = {"language", "grpo", "migrating"}
 LANGUAGE = pytest.mark.xdist_group("language")
 
 
