@@ -1,8 +1,9 @@
 """A causal language model of Transformers, and the log-probabilities that it gives to tokens."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from reinforge.language.reading import Layers, Reading, shared_start
 from reinforge.policy.networks.modes import in_precision
 
-MOST_LOGITS = 2**25
-"""The number of logits that are computed at once, which take 128 MiB."""
+MOST_LOGITS = 7 * 2**20
+"""The number of logits that are computed at once. From 32 MiB on, the allocator would map new pages each time."""
+MOST_LOGITS_ON_GPU = 2**26
 
 
 @contextmanager
@@ -33,6 +35,14 @@ def _in_nucleus(logits: Tensor, tokens: Tensor, sizes: Tensor) -> Tensor:
     """Rules out all but the likeliest `sizes` tokens of each row, and the one that was sampled from those."""
     least = logits.detach().topk(int(sizes.max())).values.gather(1, sizes[:, None] - 1)
     return logits.masked_fill((logits < least).scatter(1, tokens[:, None], False), -math.inf)
+
+
+def _linearised(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    """Applies a function that gives a number for each row, and keeps only its gradient for the backward pass."""
+    own = rows.detach().requires_grad_()
+    values = function(own)
+    (gradient,) = torch.autograd.grad(values.sum(), own)
+    return values.detach() + ((rows - rows.detach()) * gradient).sum(1)
 
 
 class CausalModel:
@@ -106,8 +116,12 @@ class CausalModel:
                 logits = _in_nucleus(logits, tokens[rows], nucleus[rows])
             return -torch.nn.functional.cross_entropy(logits, tokens[rows], reduction="none")
 
-        size = max(MOST_LOGITS // self.vocabulary, 1)
-        *earlier, final = [slice(at, at + size) for at in range(0, len(tokens), size)]
-        # The backward pass computes the logits again, but for the last chunk's, which it needs first.
-        found = [checkpoint(of_chunk, hidden[rows], rows, use_reentrant=False) for rows in earlier]
-        return torch.cat([*found, of_chunk(hidden[final], final)])
+        most = MOST_LOGITS_ON_GPU if hidden.is_cuda else MOST_LOGITS
+        size = max(most // self.vocabulary, 1)
+        chunks = [slice(at, at + size) for at in range(0, len(tokens), size)]
+        if not hidden.requires_grad:
+            return torch.cat([of_chunk(hidden[rows], rows) for rows in chunks])
+        if any(weights.requires_grad for weights in self._output.parameters()):
+            # The backward pass computes the logits again.
+            return torch.cat([checkpoint(of_chunk, hidden[rows], rows, use_reentrant=False) for rows in chunks])
+        return torch.cat([_linearised(partial(of_chunk, rows=rows), hidden[rows]) for rows in chunks])

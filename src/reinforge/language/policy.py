@@ -34,8 +34,17 @@ _LONGEST_DEFAULT_CONTEXT = 4096
 _CHECKSUM = "base_checksum"
 
 
+def _fuse_gelu(model: nn.Module) -> None:
+    """GPT-2 and its kin spell out in eight operations what PyTorch has as one."""
+    for owner in list(model.modules()):
+        for name, layer in owner.named_children():
+            if type(layer).__name__ == "NewGELUActivation":
+                setattr(owner, name, nn.GELU("tanh"))
+
+
 def _base_model(settings: LanguageModel) -> Any:
     model = load_model("AutoModelForCausalLM", settings.name, _SETTING, settings.trust_code, settings.revision)
+    _fuse_gelu(model)
     if hasattr(model, "peft_config"):
         raise SettingsError(
             f"{_SETTING}: {settings.name} holds an adapter. Give it as `adapter`, and its model as `name`."
