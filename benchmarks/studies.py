@@ -1,5 +1,7 @@
 """The entries of the scores table that take more than one run. Each gives figures by name, and a run to draw."""
 
+import time
+
 import gymnasium as gym
 import numpy as np
 from open_spiel.python.algorithms import exploitability as spiel_exploitability
@@ -135,3 +137,22 @@ def plain(source, **settings):
         return {"": score(run)}, run
 
     return study
+
+
+def dreaming(name):
+    """Scores the deployed policy and the last training episodes, as the published figures are those of training."""
+
+    def study(folder, seed):
+        began = time.process_time()
+        run = train("run", folder, seed, rf.preset(name))
+        minutes = (time.process_time() - began) / 60
+        figures = {"": score(run), "in training": run.metrics[-1]["episode_return"], "processor minutes": minutes}
+        return figures, run
+
+    return study
+
+
+def rainbow_briefly(folder, seed):
+    """Rainbow with the steps of `dreamer-breakout`, and with the gradient steps of its own preset."""
+    changes = {"steps": 200_000, "algorithm": {"steps_per_update": 6}}
+    return {"": score(train("run", folder, seed, rf.preset("rainbow-breakout", **changes)))}, None

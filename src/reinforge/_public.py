@@ -25,6 +25,7 @@ from reinforge.algorithms import (
     AlphaZero,
     CrossQ,
     DAgger,
+    Dreamer,
     Rainbow,
 )
 from reinforge.api import fork, resume, train
@@ -123,6 +124,7 @@ __all__ = [
     "DatasetError",
     "Decision",
     "Distribution",
+    "Dreamer",
     "EnvError",
     "Estimate",
     "Evaluation",

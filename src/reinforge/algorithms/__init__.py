@@ -9,6 +9,7 @@ from reinforge.algorithms.cql import CQL
 from reinforge.algorithms.crossq import CrossQ
 from reinforge.algorithms.dagger import DAgger
 from reinforge.algorithms.dqn import DQN, Rainbow
+from reinforge.algorithms.dreamer import Dreamer
 from reinforge.algorithms.gail import GAIL
 from reinforge.algorithms.impala import APPO, IMPALA
 from reinforge.algorithms.iql import IQL
@@ -44,5 +45,6 @@ __all__ = [
     "Auto",
     "CrossQ",
     "DAgger",
+    "Dreamer",
     "Rainbow",
 ]

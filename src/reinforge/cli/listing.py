@@ -22,7 +22,7 @@ from reinforge.training.experiment import Experiment
 
 # The library fills in these arguments of a part's constructor.
 _SUPPLIED = {"size", "layers", "action_size", "spaces", "space", "inputs", "policy", "network", "noisy"}
-_SUPPLIED |= {"parameters", "max_grad_norm"}
+_SUPPLIED |= {"parameters", "max_grad_norm", "observation_space"}
 _KINDS: list[Kind] = ["connector", "body", "optimizer", "memory", "distribution", "exploration", "callback", "tracker"]
 
 

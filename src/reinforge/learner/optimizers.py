@@ -14,7 +14,7 @@ from reinforge.capture.optimizer import Optimizer, Update
 from reinforge.core.errors import SettingsError
 from reinforge.core.parts import OptimizerPart, Part
 from reinforge.core.registry import find, register, registered
-from reinforge.core.settings import InvalidSettings, NonNegative, under
+from reinforge.core.settings import Count, InvalidSettings, NonNegative, Positive, under
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 _UNFIT = {"LBFGS": "must compute the loss several times in each step", "SparseAdam": "needs sparse gradients"}
@@ -111,6 +111,48 @@ class SGD(Optimizer):
             else:
                 direction = velocity
         update.weights.sub_(update.safe_rate * direction)
+
+
+@register("optimizer", "laprop")
+class LaProp(Optimizer):
+    """DreamerV3's optimiser. It clips each tensor's gradient to `clip` times the norm of its weights, divides by the
+    root mean square, and only then adds momentum. The rate rises from 0 over `warmup` steps.
+    """
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        max_grad_norm: float | None,
+        betas: tuple[Decay, Decay] = (0.9, 0.999),
+        eps: NonNegative = 1e-8,
+        clip: Positive = 0.3,
+        warmup: Count = 1000,
+    ) -> None:
+        super().__init__(parameters, max_grad_norm, ["velocity", "square"], 0.0)
+        self._betas = betas
+        self._eps = eps
+        self._clip = clip
+        self._warmup = warmup
+
+    @torch.no_grad()
+    def step(self, learning_rate: Tensor, skip_unused: bool = True) -> Tensor:
+        norm: Tensor = torch.linalg.vector_norm(self.gradient)
+        sizes = [parameter.numel() for parameter in self.optimised]
+        for weights, gradient in zip(self.optimised, self.gradient.split(sizes), strict=True):  # type: ignore[no-untyped-call]
+            most = self._clip * torch.linalg.vector_norm(weights).clamp(min=1e-3)
+            gradient.div_((torch.linalg.vector_norm(gradient) / most).clamp(min=1))
+        super().step(learning_rate, skip_unused)
+        return norm
+
+    def _update(self, update: Update) -> None:
+        first, second = self._betas
+        steps = update.steps.float()
+        gradient = update.decayed_gradient
+        square = update.moments[1].lerp_(gradient.square(), 1 - second)
+        scaled = gradient / ((square / (1 - second**steps)).sqrt() + self._eps)
+        velocity = update.moments[0].lerp_(scaled, 1 - first)
+        rate = update.safe_rate * (steps / self._warmup).clamp(max=1) / (1 - first**steps)
+        update.weights.sub_(rate * velocity)
 
 
 class TorchOptimizer(Optimizer):
@@ -221,7 +263,7 @@ def build_optimizer(part: Part, parameters: Iterable[Tensor], max_grad_norm: flo
         if _is_torch_optimizer(factory):
             return TorchOptimizer(parameters, max_grad_norm, part)
         own = inspect.signature(factory).parameters
-        theirs = inspect.signature(_TORCH_CLASSES[part.name]).parameters
+        theirs = inspect.signature(_TORCH_CLASSES.get(part.name, factory)).parameters
         setting = next((key for key in part.settings if key in theirs and key not in own), None)
         if setting:
             name = f"torch.optim.{_TORCH_CLASSES[part.name].__name__}"

@@ -19,7 +19,7 @@ from reinforge.data.table import Table
 from reinforge.learner.minibatches import Samples
 from reinforge.learner.stacks import Minibatches
 from reinforge.policy import NetworkPolicy
-from reinforge.spaces.leaves import Arrays, empty_column
+from reinforge.spaces.leaves import Array, Arrays, empty_column
 from reinforge.spaces.ragged import ragged
 from reinforge.spaces.step_infos import INFO, info_cell, reads_info
 
@@ -157,12 +157,14 @@ class Replay(Samples):
     def __bool__(self) -> bool:
         return True
 
-    def add(self, table: Table) -> None:
-        """Stores a rollout."""
+    def add(self, table: Table) -> Array:
+        """Stores a rollout, and returns where its rows are. If it is larger than the buffer, those are its last."""
         if self.sequences.hindsight:
             self.sequences.hindsight.observe(table)
-        self.sampler.admit(self.table.append(table))
+        places = self.table.append(table)
+        self.sampler.admit(places)
         self.has_steps = bool(table.trainable[-self.table.capacity :].any() or self.table.trainable.any())
+        return places
 
     def sample(self, size: int, count: int = 1) -> Minibatches:
         """Returns an iterator of `count` minibatches of `size` steps each, or none while the buffer is empty."""

@@ -40,7 +40,9 @@ def describe(name: str, policy: PolicyNetwork) -> list[str]:
     lines.append(f"  hidden layers after {policy.body.encoder.size} features: {_hidden(network)}")
     if network.critic:
         lines.append(f"  the critic's hidden layers: {_hidden(network.for_critic())}")
-    if network.memory:
+    if spec.world_model:
+        lines.append(f"  memory: a world model of the size {spec.world_model}, {policy.body.size} wide")
+    elif network.memory:
         lines.append(f"  memory: {network.memory.name}, {policy.body.size} wide")
     else:
         lines.append("  memory: none")

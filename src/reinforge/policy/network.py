@@ -148,8 +148,15 @@ class PolicyNetwork(Policy):
         prepared: Tensors = self.connectors(inputs)
         return prepared
 
+    def body_inputs(self, inputs: Tensors) -> Tensors:
+        """Returns the inputs after the connectors, and the action mask if the body sees that."""
+        prepared = self._prepared(inputs)
+        if "mask" in self.body.encoder.names:
+            return prepared | {"mask": with_stored(inputs)["mask"]}
+        return prepared
+
     def features(self, inputs: Tensors, state: Tensors) -> tuple[Tensor, Tensors]:
-        features, memory = self.body(self._prepared(inputs), state.get("memory"))
+        features, memory = self.body(self.body_inputs(inputs), state.get("memory"))
         following = {} if memory is None else {"memory": memory}
         return self.with_team(features, inputs), following
 

@@ -14,6 +14,9 @@ from reinforge.policy.networks.memory import Memory
 from reinforge.policy.networks.modes import evaluating, in_precision
 from reinforge.policy.networks.pointers import packed
 from reinforge.policy.networks.spec import Network, PolicySpec
+from reinforge.policy.networks.world_dynamics import RecurrentModel
+from reinforge.policy.networks.world_encoder import WorldEncoder
+from reinforge.policy.networks.world_layers import Widths
 from reinforge.spaces.leaves import Space
 
 _DEFAULT_WIDTH = 256
@@ -51,9 +54,13 @@ class Body(nn.Module):
             dense = "noisy"
         else:
             dense = "plain"
-        self.encoder = Encoder(spec, inputs, trust_code, dense)
+        self.encoder: Encoder | WorldEncoder
+        if spec.world_model:
+            self.encoder = WorldEncoder(spec, inputs)
+        else:
+            self.encoder = Encoder(spec, inputs, trust_code, dense)
         self._pointed_at = spec.pointed_at
-        cnn_widths = [encoder.width for encoder in self.encoder.catalog if isinstance(encoder, CNN)]
+        cnn_widths = [encoder.width for encoder in self.encoder.modules() if isinstance(encoder, CNN)]
         self.last_width = [_DEFAULT_WIDTH, *cnn_widths, *widths][-1]
         """The width of the last dense layer, which dueling streams have too."""
         if lends_last:
@@ -62,6 +69,9 @@ class Body(nn.Module):
             kept = network
         self.hidden, self.size = hidden_layers(kept, self.encoder.size, trust_code, spec.noisy)
         self.memory = _build_memory(network, self.size, trust_code)
+        if spec.world_model and isinstance(self.encoder, WorldEncoder):
+            widths_of_model = Widths.of(spec.world_model)
+            self.memory = RecurrentModel(widths_of_model, self.encoder.embedding_size, self.encoder.action_size)
         if self.memory is not None:
             with torch.no_grad(), evaluating(self.memory):
                 self.size = self.memory(torch.zeros(2, self.size), self.initial_state(2))[0].shape[1]
@@ -79,6 +89,7 @@ class Body(nn.Module):
 
         def layers() -> Tensor:
             if self._pointed_at:
+                assert isinstance(self.encoder, Encoder)
                 features, items = self.encoder.with_items(rows)
                 items_in_order = [items[name] for name in self._pointed_at]
                 candidates.append(torch.unflatten(packed(items_in_order), 0, first.shape[:2]))

@@ -69,6 +69,13 @@ def _grid(channels: int, side: int, network: Network) -> list[nn.Module]:
     return layers
 
 
+def image_sides(shape: tuple[int, ...]) -> tuple[bool, tuple[int, ...]]:
+    """Returns whether an image has its channels last, and its height and width."""
+    if len(shape) > 2 and shape[-1] <= shape[-3]:
+        return True, shape[-3:-1]
+    return False, shape[-2:]
+
+
 class CNN(nn.Module):
     """Encodes [batch, ..., height, width] or [batch, ..., height, width, channels]. Further axes become channels."""
 
@@ -76,11 +83,7 @@ class CNN(nn.Module):
         self, name: str, shape: tuple[int, ...], network: Network, dense: Dense = "plain", pads: bool = True
     ) -> None:
         super().__init__()
-        self.channels_last = len(shape) > 2 and shape[-1] <= shape[-3]
-        if self.channels_last:
-            self.sides = shape[-3:-1]
-        else:
-            self.sides = shape[-2:]
+        self.channels_last, self.sides = image_sides(shape)
         channels = math.prod(shape) // math.prod(self.sides)
         fits_nature = min(self.sides) >= _NATURE_SMALLEST_SIDE
         if network.cnn != "auto":

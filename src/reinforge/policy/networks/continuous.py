@@ -196,6 +196,41 @@ class SquashedGaussian(_Squashed):
         return (log_std + 0.5 + _HALF_LOG_TWO_PI + slope).sum(-1)
 
 
+@register("distribution", "bounded_gaussian")
+class BoundedGaussian(_Squashed):
+    """A Gaussian with its mean within the bounds and a deviation from 0.1 to 1. The env gets a clipped sample."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__(space)
+        self.size = 2 * self.elements
+
+    def _moments(self, parameters: Tensor) -> tuple[Tensor, Tensor]:
+        mean, spread = parameters.chunk(2, -1)
+        return mean.tanh(), 0.1 + 0.9 * (spread + 2).sigmoid()
+
+    def sample(self, parameters: Tensor, noise: Noise) -> Tensor:
+        mean, deviation = self._moments(parameters)
+        return mean + deviation * noise.normal(mean.shape)
+
+    def mode(self, parameters: Tensor) -> Tensor:
+        return self._moments(parameters)[0]
+
+    def log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
+        mean, deviation = self._moments(parameters)
+        return _normal_log_prob((action - mean) / deviation, deviation.log()).sum(-1)
+
+    def sampled_log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
+        mean, deviation = self._moments(parameters)
+
+        def standardize(value: Tensor) -> Tensor:
+            return (value - mean) / deviation
+
+        return self._as_delivered(action, _normal_log_prob(standardize(action), deviation.log()), standardize)
+
+    def entropy(self, parameters: Tensor) -> Tensor:
+        return (self._moments(parameters)[1].log() + 0.5 + _HALF_LOG_TWO_PI).sum(-1)
+
+
 @register("distribution", "deterministic")
 class Deterministic(_Squashed):
     """A deterministic action: the tanh of the outputs. It has no density, and sampling adds a little noise."""

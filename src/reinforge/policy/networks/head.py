@@ -16,6 +16,7 @@ from reinforge.policy.networks.modes import evaluating
 from reinforge.policy.networks.pointers import Pointer, unpacked
 from reinforge.policy.networks.q_values import DuelingStreams, QValues
 from reinforge.policy.networks.spec import PolicySpec
+from reinforge.policy.networks.world_layers import Widths, predictor
 from reinforge.spaces.mask_forms import element_counts
 
 
@@ -98,6 +99,8 @@ class IndependentHead(Head):
         self._sizes = {name: size for name, size in self._sizes.items() if size}
         if stream_width:
             self.output: nn.Module = DuelingStreams(list(self.by_leaf.values()), features, stream_width, spec)
+        elif spec.world_model:
+            self.output = predictor(Widths.of(spec.world_model), 3, sum(self._sizes.values()), scale=0.01)
         elif self._sizes:
             self.output = linear(features, sum(self._sizes.values()), spec.network, gain=0.01, noisy=spec.noisy)
 

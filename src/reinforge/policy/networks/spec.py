@@ -9,6 +9,7 @@ from reinforge.core.parts import BodyPart, ConnectorPart, DistributionPart, Enco
 from reinforge.core.settings import Count, InvalidSettings, Natural, Settings, listed, suggestion, under
 from reinforge.policy.networks.language_model import AnyLanguageModel
 from reinforge.policy.networks.sets import padded_sets, pointer_targets
+from reinforge.policy.networks.world_layers import WorldSize
 from reinforge.spaces import AgentSpec
 from reinforge.spaces.leaves import Collection, Leaf, Space, children, is_image
 
@@ -165,6 +166,8 @@ class PolicySpec(Settings):
     """The discount of its values, which search needs. A checkpoint of format 1 lacks it."""
     seats: int = 0
     """If it is not 0, the policy also values each position for this many players, as AlphaZero's search needs."""
+    world_model: WorldSize | None = None
+    """If it is set, the body is a world model of this size, and the head has the actor's hidden layers."""
     vector: tuple[int, ...] = ()
     """Is set if the network learned from a dataset's columns as one vector, and now gets a Dict with those as keys. It
     gives the place of each of the vector's numbers among the numbers of the Dict's leaves.

@@ -24,6 +24,7 @@ from reinforge.tools.report.charts import (
     time_bars,
 )
 from reinforge.tools.report.groups import ABSENT, SCORES, Group, differing
+from reinforge.tools.report.imagination import figures_of, previews_of
 from reinforge.training.differences import reach_of
 
 _CHARTS_IN_NOTEBOOK = 6
@@ -148,6 +149,15 @@ def _conversations(groups: Sequence[Group]) -> Iterator[tuple[Group, str, str, l
                 yield group, f"{rows[at]['steps']:,}", _mean([sample["return"]]), sample["texts"]
 
 
+def _imagined(groups: Sequence[Group]) -> Iterator[tuple[Group, str, list[str]]]:
+    """Yields the figures of each policy with a world model, in each group's first run."""
+    for group in groups:
+        if any(name.endswith("dynamics_loss") for name in group.names):
+            previews = previews_of(group.paths[0])
+            for name, preview in previews.items():
+                yield group, name if len(previews) > 1 else "", list(map(_inline, figures_of(preview)))
+
+
 def _remarks(groups: Sequence[Group], kind: str) -> Iterator[tuple[Group, int, list[str]]]:
     """Yields the seed and the sentences of each run that has `verdicts`, or `findings`."""
     for group in groups:
@@ -180,6 +190,7 @@ def page_of(groups: Sequence[Group]) -> str:
         if others:
             charts["Losses and other metrics"] = _inline(panels(drawn, others, columns=4, height=2.2))
         time_chart = _inline(time_bars(drawn))
+        imagined = list(_imagined(drawn))
     return _TEMPLATES.get_template("page.html.jinja").render(
         groups=groups,
         drawn=len(drawn),
@@ -189,6 +200,7 @@ def page_of(groups: Sequence[Group]) -> str:
         summary=[(group, _summary(group, score)) for group in groups],
         estimates=list(_estimates(groups)),
         charts=charts,
+        imagined=imagined,
         conversations=list(_conversations(drawn)),
         time_chart=time_chart,
         differing=differing(groups),

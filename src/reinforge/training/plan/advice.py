@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from reinforge.policy import NetworkPolicy, Policy
+from reinforge.policy.networks.encoders import Encoder
 from reinforge.spaces.leaves import is_image
 
 # For comparison, the usual network for Atari has 1.7 million.
@@ -13,6 +14,8 @@ _MANY_PARAMETERS = 10_000_000
 def _oversized(name: str, policy: NetworkPolicy) -> str | None:
     """Returns a warning if a large input makes the network huge. Wide layers that the user chose get none."""
     body = policy.body
+    if not isinstance(body.encoder, Encoder):
+        return None
     spaces = policy.connectors.spaces
     first_layer = list(body.hidden.parameters())[:1]
     from_input = sum(weights.numel() for weights in (*body.encoder.catalog.parameters(), *first_layer))

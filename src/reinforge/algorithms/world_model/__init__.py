@@ -1,0 +1,1 @@
+"""The parts of DreamerV3 that only training needs."""
