@@ -49,6 +49,7 @@ nav:
       - algorithms/dqn.md
       - algorithms/sac.md
       - algorithms/qmix.md
+      - algorithms/dreamer.md
       - algorithms/alphazero.md
       - algorithms/offline.md
       - algorithms/grpo.md

@@ -130,6 +130,7 @@ FAMILIES = {
     "bc marwil iql": (None, "algorithms/offline"),
     "cql": (None, "algorithms/offline algorithms/sac"),
     "alphazero": ("CartPole-v1", "algorithms/alphazero"),
+    "dreamer": ("CartPole-v1", "algorithms/dreamer"),
     "dagger": ("CartPole-v1", "baselines algorithms"),
     "gail": ("CartPole-v1", "algorithms/offline algorithms/ppo"),
 }
@@ -147,7 +148,9 @@ def logged_metrics(env, name, **settings):
     model = reference.built_in("algorithm")[name]
     small = {"rollout_length": 4, "minibatch_size": 8, "epochs": 1, "warmup_steps": 0, "steps_per_update": 2}
     algorithm = model(**{key: value for key, value in small.items() if key in model.model_fields}, **settings)
-    experiment = {"env": env, "algorithm": algorithm, "network": {"hidden": [8]}, "engine": "eager"}
+    experiment = {"env": env, "algorithm": algorithm, "engine": "eager"}
+    if name != "dreamer":
+        experiment["network"] = {"hidden": [8]}
     if name == "dagger":
         experiment["teacher"] = "random"
     if model.reads_dataset:

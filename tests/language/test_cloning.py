@@ -67,6 +67,12 @@ def test_only_the_assistants_tokens_are_learned():
     assert (tokens.tolist(), valid.tolist()) == ([QUESTION, C, END, B, A, END], [0, 1, 1, 0, 1, 1])
 
 
+def test_an_answer_that_was_cut_is_learned_without_an_end():
+    messages = [user("a"), assistant("b") | {"is_cut": True}, user("?"), assistant("") | {"is_cut": True}]
+    tokens, valid = tokens_of(messages, ChatFormat(tiny_tokenizer(chat=True), None, []))
+    assert (tokens[:6].tolist(), valid.nonzero()[0].tolist()) == ([USER, A, END, MODEL, B, END], [4])
+
+
 def test_the_loss_is_the_mean_over_the_assistants_tokens_as_transformers_has_it(llama):
     import transformers
 
@@ -94,6 +100,8 @@ def test_a_clone_plays_the_task_and_is_the_start_and_the_reference_of_the_next_r
     assert abs(first) < 1e-5 < abs(last)
     assert same_weights(resumed.policy(), rf.train(experiment).policy())
     assert resumed.experiment.network.language_model.max_new_tokens == 3
+    cooler = rf.train(experiment, network={"language_model": {"top_p": 0.9}}, steps=1).experiment.network.language_model
+    assert (cooler.name, cooler.top_p, cooler.max_new_tokens) == (llama, 0.9, 3)
     with pytest.raises(rf.SettingsError, match=f"lora_rank is {rank} in that policy, but 3 here"):
         rf.train(talking(llama, init_from=clone.path, language_model={"lora_rank": 3}))
 
@@ -124,7 +132,7 @@ def test_cloning_resumes_with_the_same_bits_unless_its_data_has_changed(llama):
         trainer.train(until=10)
     resumed = rf.resume(trainer.run_dir)
     assert same_weights(resumed.policy(), rf.train(experiment).policy())
-    assert resumed.metrics[-1]["validation_loss"] < resumed.metrics[0]["validation_loss"]
+    assert resumed.metrics[-1]["validation_loss"] < 1
     written(rows[1:])
     with pytest.raises(rf.CheckpointError, match="conversations in `dataset` has changed"):
         rf.resume(trainer.run_dir, steps=40)
@@ -137,6 +145,7 @@ def test_the_best_of_recorded_conversations_can_be_cloned(llama):
     rows = [json.loads(line) for line in path.read_text().splitlines()]
     assert sorted(row["messages"][0]["content"] for row in rows) == sorted(prompts * 3)
     assert [row["return"] for row in rows] == [row["messages"][1]["content"].count("a") for row in rows]
+    assert 0 < sum("is_cut" in row["messages"][1] for row in rows) < 60
     best = cloning(llama, {"path": path, "min_return": 1})
     assert len(Conversations.read(best.dataset, 0).recorded) == sum(row["return"] >= 1 for row in rows) < 60
     assert "a" in rf.train(best).policy().actor().act("??")

@@ -29,6 +29,7 @@ def rollout(*turns):
     last = np.array([not it for it in completion])
     columns = {"stream": np.array(stream), "next": link(np.array(stream)), "last": last, "terminated": last.copy()}
     columns |= {"reward": np.array(reward, np.float32), "return": np.zeros(len(last)), "group": np.zeros(len(last))}
+    columns["unscored"] = np.zeros(len(last), np.bool_)
     cells = {
         "prompt": (prompt, np.int64),
         "completion": (completion, np.int64),

@@ -1,5 +1,6 @@
 """Tasks of one turn, their files and their rewards."""
 
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -222,3 +223,20 @@ def test_a_setting_names_the_prompts_column(llama):
 def test_a_bad_row_is_named(row, message):
     with pytest.raises(rf.SettingsError, match=message):
         rf.Prompts([{"prompt": "a"}, row], count_a)
+
+
+def year(completions, when):
+    return [date.year for date in when]
+
+
+def test_a_large_dataset_is_stored_beside_the_config_with_its_types(llama):
+    import datasets
+
+    rows = [
+        {"prompt": [{"role": "user", "content": "a"}], "when": datetime(2000 + row % 2, 1, 1)} for row in range(200)
+    ]
+    run = rf.train(talking(llama, rf.Prompts(datasets.Dataset.from_list(rows), year), steps=8))
+    assert (run.path / "config.yaml").stat().st_size < 3000
+    assert rf.Run(run.path).evaluate(200).mean_return == 2000.5
+    mixed = [{"prompt": "a", "number": [1, 2.5][row % 2]} for row in range(200)]
+    assert rf.Prompts(mixed, count_a).as_setting()[1]["prompts"] == mixed

@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import pandas as pd
 import pytest
 import torch
@@ -179,3 +180,29 @@ def test_a_reward_gets_trls_further_arguments_and_may_apply_to_some_rows_only(ll
     assert (row["episode_return"], row["info/maths"], row["info/calls"]) == (1, 2, 1)
     assert row["info/tokens"] == row["completion_tokens"]
     assert played(rf.Prompts(rows[1:], maths), "")[1] == 0
+
+
+def test_a_completion_to_which_no_reward_applies_is_not_learned_from(llama):
+    def every_other(completions):
+        return [None, -1] * (len(completions) // 2)
+
+    row = rf.train(talking(llama, rf.Prompts(["a"], every_other), steps=8)).metrics[0]
+    assert (row["info/unscored"], row["equal_groups"], row["policy_loss"]) == (0.5, 1, 0)
+
+
+def test_wrappers_cannot_lose_the_messages(llama):
+    seen = []
+
+    def reward(completions, completion_ids):
+        seen.extend(zip(completions, completion_ids, strict=True))
+        return [0] * len(completions)
+
+    env = rf.Prompts([[{"role": "system", "content": "c"}, {"role": "user", "content": "b"}]], reward)
+    shouting = partial(gym.wrappers.TransformAction, func=lambda text: f"{text}!", action_space=None)
+    rf.train(talking(llama, env, wrappers=[shouting], steps=8))
+    assert all(messages[0]["content"].endswith("!") and tokens for messages, tokens in seen)
+    longer = partial(gym.wrappers.TransformObservation, func=lambda text: f"{text}?", observation_space=None)
+    with pytest.raises(rf.ReinforgeError, match="loses their roles"):
+        rf.train(talking(llama, env, wrappers=[longer]))
+    with pytest.raises(rf.EnvError, match="reward takes completion_ids, which only a language model has"):
+        rf.evaluate(lambda _: "a", env, 1)

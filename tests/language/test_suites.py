@@ -24,7 +24,7 @@ def test_reasoning_gyms_verifier_gives_the_reward():
     right = rf.evaluate(solver, "reasoning_gym:chain_sum", 10, env_args=SUMS)
     assert right.returns == [1] * 10
     assert len({messages[0]["content"] for messages in right.conversations}) == 10
-    assert rf.evaluate(lambda _: "no idea", "reasoning_gym:chain_sum", 5).mean_return == 0
+    assert rf.evaluate(lambda _: "no idea", "reasoning_gym:prime_factorization", 5).mean_return == 0
 
 
 class Bisection:

@@ -113,7 +113,8 @@ def test_calls_are_written_and_read_in_the_templates_own_way(template, written, 
     assert chat.reply(written, []).messages == [call]
     two = calling(("add", {"a": 1, "b": 2}), ("shout", {"text": "a\nb"}))
     assert chat.reply("So" + chat.text(chat.answer(two)), []).messages == [two | {"content": "So"}]
-    for broken in (written[: written.index("7") + 1], written + written[:14], written[:14] + written):
+    assert chat.reply(f"{written} So.", []).messages == [call | {"content": "So."}]
+    for broken in (written[: written.index("7") + 1], written[:-1], written + written[:14], written[:14] + written):
         assert chat.reply(broken, []).is_malformed, broken
     for no_call in ("Just 7.", f"<think>{written}</think>7", f"<think>{written}"):
         reply = chat.reply(no_call, [])

@@ -55,6 +55,8 @@ class Dreamer(Algorithm):
     """The published size of the networks, named after their number of parameters."""
     learning_rate: Rate = 1e-3
     """The learning rate of the optimiser. From the size 12m up, the default is the published 0.00004."""
+    actor_rate: Fraction = 0.1
+    """The actor's share of that rate. A fast actor settles before the model is right. From 12m up, the default is 1."""
     optimizer: AnyOptimizer = Part("optimizer", "laprop")
     gamma: Fraction = 0.997
     rollout_length: Count = 8
@@ -91,7 +93,7 @@ class Dreamer(Algorithm):
         capacity = min(self.replay_capacity, 2 * (steps + self.rollout_length * num_envs))
         if self.size == "1m":
             return self.with_defaults(replay_capacity=capacity)
-        return self.with_defaults(replay_capacity=capacity, learning_rate=4e-5)
+        return self.with_defaults(replay_capacity=capacity, learning_rate=4e-5, actor_rate=1)
 
     def distribution_for(self, leaf: Leaf) -> Part:
         if choices(leaf.space):
@@ -177,6 +179,7 @@ class DreamerObjective(Objective):
         self.critic = TwoHot(widths, 3)
         trained = [policy, *self.children()]
         self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
+        self._actor_before = [torch.zeros_like(weights) for weights in policy.head.parameters()]
         self.return_scale = ReturnScale()
         self.preview = Preview(learner, encoder, self.model, self.decoder)
         self.entropy_coef = learner.schedule("entropy_coef", settings.entropy_coef)
@@ -187,7 +190,7 @@ class DreamerObjective(Objective):
             settings.learning_rate,
             max_grad_norm=settings.max_grad_norm,
             eps=1e-20,
-            after=self._move_slow_critic,
+            after=self._after_step,
         )
 
     def _in_streams(self, sequences: Any, example: Any) -> tuple[Streams, Any]:
@@ -200,7 +203,9 @@ class DreamerObjective(Objective):
         assert isinstance(memory, RecurrentModel)
         return memory
 
-    def _move_slow_critic(self) -> None:
+    def _after_step(self) -> None:
+        for weights, before in zip(self.policy.head.parameters(), self._actor_before, strict=True):
+            weights.lerp_(before, 1 - self._settings.actor_rate)
         for slow, live in zip(self.slow_critic.parameters(), self.critic.parameters(), strict=True):
             slow.lerp_(live, _SLOW_CRITIC_RATE)
 
@@ -280,6 +285,8 @@ class DreamerObjective(Objective):
         return {name: loss.mean() for name, loss in losses.items()}, metrics
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        for before, weights in zip(self._actor_before, self.policy.head.parameters(), strict=True):
+            before.copy_(weights.detach())
         states, losses = self.model_losses(minibatch)
         last = slice(-self._settings.imagined_starts, None)
         behaviour, metrics = self.behaviour_losses(states[last], {name: own[last] for name, own in minibatch.items()})

@@ -56,19 +56,19 @@ class CallFormat(NamedTuple):
     """What shows that the model means to call a tool."""
     head: re.Pattern[str]
     """One call, up to its arguments. Its group is the tool's name."""
+    closing: re.Pattern[str]
+    """What follows a call's arguments."""
     argument: re.Pattern[str] | None = None
     """One argument within tags, with its name and its value as groups. Without it, the arguments are JSON."""
-    closing: re.Pattern[str] | None = None
-    """What follows the last argument within tags."""
 
     def _arguments(self, text: str, start: int, schemas: Mapping[str, Any]) -> tuple[Any, int]:
-        if self.argument is None or self.closing is None:
+        if self.argument is None:
             return json.JSONDecoder().raw_decode(text, start)
         arguments = {}
         while found := self.argument.match(text, start):
             arguments[found[1]] = _typed(found[2], schemas.get(found[1], {}))
             start = found.end()
-        return arguments if self.closing.match(text, start) else None, start
+        return arguments, start
 
     def read(self, text: str, tools: Schemas) -> Message | None:
         """Returns a turn as the assistant's message, or None if it has a call that is malformed."""
@@ -87,12 +87,14 @@ class CallFormat(NamedTuple):
                 arguments, end = self._arguments(text, found.end(), parameters.get(found[1], {}).get("properties", {}))
             except (ValueError, RecursionError):
                 return None
-            if not isinstance(arguments, dict):
+            closed = self.closing.match(text, end)
+            if not (closed and isinstance(arguments, dict)):
                 return None
+            end = closed.end()
             calls.append(tool_call(found[1], arguments))
         if not calls or self.opening.search(text, end):
             return None
-        return assistant(text[: opened.start()]) | {"tool_calls": calls}
+        return assistant(text[: opened.start()] + text[end:].rstrip()) | {"tool_calls": calls}
 
 
 def _shared(first: str, second: str) -> str:
@@ -112,23 +114,32 @@ def _guess(template: ChatTemplate, turn_end: str) -> CallFormat | None:
     before = before.lstrip()
     tag = re.match(_TAG, before)
     opening = re.compile(_loosely(tag[0] if tag else before))
+    ending = after.rpartition(ANSWER)[2]
+    of_each = ending
     with suppress(SettingsError, IndexError):  # Some templates take only one call.
         between = _written(template, _calling(arguments, arguments), turn_end).split(_NAME)[1]
         before = _shared(before[::-1], between[::-1])[::-1] or before
+        # The last call may be followed by more than the others. A tag that only starts alike is no part of those.
+        of_each = re.sub(r"<[^>]*$", "", _shared(ending, between.rpartition(ANSWER)[2]))
     head = _loosely(before) + r"\s*([\w.-]+)"
+
+    def closing_after(last_value: str) -> re.Pattern[str]:
+        each = _loosely(of_each.removeprefix(last_value))
+        return re.compile(f"{each}(?:{_loosely(ending.removeprefix(of_each))})?")
+
     as_json = re.match(rf'(.*?)\{{\s*"{_KEYS[0]}"', after, re.DOTALL)
     if as_json and before:
-        return CallFormat(opening, re.compile(head + _loosely(as_json[1]) + r"\s*"))
+        return CallFormat(opening, re.compile(head + _loosely(as_json[1]) + r"\s*"), closing_after('"}'))
     pair = f"(<[^<]*){_KEYS[0]}(.*){ANSWER}(.+)"
-    in_tags = re.match(rf"(.*){pair}\2{_KEYS[1]}\3{ANSWER}\s*</[^>]+>\s*({_TAG})", after, re.DOTALL)
+    in_tags = re.match(rf"(.*){pair}\2{_KEYS[1]}\3{ANSWER}", after, re.DOTALL)
     if not (in_tags and before):
         return None
-    after_name, before_key, after_key, after_value, closing = in_tags.groups()
+    after_name, before_key, after_key, after_value = in_tags.groups()
     # Only a line break of the template's own is no part of the value.
     opens = r"\n?" * after_key.endswith("\n")
     closes = r"\n?" * after_value.startswith("\n") + re.escape(after_value.strip())
     argument = re.compile(rf"{_loosely(before_key)}([\w.-]+){_loosely(after_key)}{opens}(.*?){closes}", re.DOTALL)
-    return CallFormat(opening, re.compile(head + _loosely(after_name)), argument, re.compile(_loosely(closing)))
+    return CallFormat(opening, re.compile(head + _loosely(after_name)), closing_after(after_value.rstrip()), argument)
 
 
 def _around_results(template: ChatTemplate, turn_end: str) -> str | None:

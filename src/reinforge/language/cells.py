@@ -10,6 +10,8 @@ from reinforge.spaces.collections import text_from
 from reinforge.spaces.leaves import Array
 
 OBSERVED = "observation/bytes"
+UNSCORED = "unscored"
+"""A flag in a step's info, and its column: no reward applies, so nothing is learned from the episode."""
 NO_ROOM = np.array([255], np.uint8)
 """The action by which a model whose context is full truncates the episode."""
 _JSON = b"\xfe"

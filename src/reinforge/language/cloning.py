@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from reinforge.algorithms.bc import BC
@@ -54,7 +55,8 @@ class ConversationCloning(Objective[LanguagePolicy]):
         super().__init__(learner)
         refuse_untrainable(self.policy.writer.model)
         self._settings = settings
-        self._seed = int(learner.random.integers(2**62))
+        # This generator is the same on all learners, so that they share each pass.
+        self._seed = int(torch.randint(2**62, ()))
         self.minimize = learner.minimizer(
             self.loss,
             [nn.ParameterList(self.policy.saved_parameters)],
@@ -80,12 +82,14 @@ class ConversationCloning(Objective[LanguagePolicy]):
         _, training, validation = learner.dataset
         began = time.perf_counter()
         size = learner.shard(self._settings.minibatch_size)
-        places = np.arange(learner.progress.before * size, learner.progress.steps * size)
+        of_all = size * learner.learners
+        places = np.arange(learner.progress.before * of_all, learner.progress.steps * of_all)
+        places = places[learner.rank :: learner.learners]
         chosen = training[in_shuffled_passes(places, len(training), self._seed)]
         for rows in chosen.reshape(-1, size):
             self.minimize(table.gather(_COLUMNS, rows))
         learner.log("updates", learner.progress.steps)
-        learner.log("passes", learner.progress.steps * self._settings.minibatch_size / len(training))
+        learner.log("passes", learner.progress.steps * of_all / len(training))
         if len(validation):
             rows = validation[: _VALIDATION_MINIBATCHES * self._settings.minibatch_size]
             learner.log("validation_loss", self._validation_loss(table, rows))

@@ -12,7 +12,7 @@ import numpy as np
 
 from reinforge.core.errors import DatasetError, InputError, SettingsError
 from reinforge.core.settings import under
-from reinforge.data.datasets.settings import CONVERSATION_SETTINGS, DatasetSettings
+from reinforge.data.datasets.settings import CONVERSATION_SETTINGS, TABLE_SUFFIXES, DatasetSettings, format_suffix
 from reinforge.data.table import OfflineData, Table
 from reinforge.language.chat import ChatFormat
 from reinforge.language.envs.prompt_files import read_rows
@@ -60,6 +60,13 @@ def _messages(row: Mapping[str, Any], prompt: str, completion: str) -> list[Mess
     return given + ([assistant(answer)] if isinstance(answer, str) else answer)
 
 
+def _without_gaps(value: Any) -> Any:
+    """A table gives each nested entry the fields of all the others, as None."""
+    if isinstance(value, Mapping):
+        return {name: _without_gaps(own) for name, own in value.items() if own is not None}
+    return list(map(_without_gaps, value)) if isinstance(value, list) else value
+
+
 def _is_good_enough(row: Mapping[str, Any], least: float | None) -> bool:
     if least is None:
         return True
@@ -76,6 +83,8 @@ def _read_file(path: str, settings: DatasetSettings) -> list[Recorded]:
     found = []
     for number, row in enumerate(read_rows(Path(path), wanted, "dataset.observation"), 1):
         where = f"{path}: conversation {number}"
+        if format_suffix(path) in TABLE_SUFFIXES:
+            row = _without_gaps(row)
         if "messages" not in wanted:
             row.pop("messages", None)
         try:
@@ -100,6 +109,8 @@ def tokens_of(messages: Sequence[Message], chat: ChatFormat) -> tuple[Array, Arr
             continue
         prompt = chat.prompt(tokens, observed or "")
         answer = chat.answer(message)
+        if message.get("is_cut"):
+            answer = answer[:-1]
         tokens += prompt + answer
         is_written += [False] * len(prompt) + [True] * len(answer)
         observed = []

@@ -38,12 +38,7 @@ def _checked_call(call: Any) -> dict[str, Any]:
             arguments = json.loads(arguments)
     if not isinstance(arguments, Mapping):
         raise ValueError(f"has a tool call whose arguments are no JSON object: {arguments!r:.80}")
-    return tool_call(function["name"], _filled(arguments))
-
-
-def _filled(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A table gives each entry the fields of all the others, as None."""
-    return {name: value for name, value in fields.items() if value is not None}
+    return tool_call(function["name"], arguments)
 
 
 def _checked_message(given: Any) -> Message:
@@ -51,7 +46,7 @@ def _checked_message(given: Any) -> Message:
         raise ValueError(f"has {given!r:.80} in place of a message with `role` and `content`")
     if given["role"] not in ROLES:
         raise ValueError(f"has the unknown role {given['role']!r:.40}. The roles are {', '.join(ROLES)}")
-    message = _filled(given)
+    message = {name: value for name, value in given.items() if value is not None}
     calls = list(map(_checked_call, listed(message.pop("tool_calls", ()))))
     if calls:
         message = {"content": ""} | message | {"tool_calls": calls}
@@ -113,6 +108,8 @@ class Reply(str):
     """The tokens that the model wrote in those. Another player has none."""
     is_malformed: bool
     """Whether it starts a call of a tool that cannot be read."""
+    is_cut: bool
+    """Whether a limit or a stop string has ended it, and not the model's own token for that."""
 
     @classmethod
     def of(
@@ -121,11 +118,13 @@ class Reply(str):
         messages: list[Message] | None = None,
         tokens: list[int] | None = None,
         is_malformed: bool = False,
+        is_cut: bool = False,
     ) -> Self:
         reply = cls(text)
         reply.messages = messages or [assistant(str(text))]
         reply.tokens = tokens
         reply.is_malformed = is_malformed
+        reply.is_cut = is_cut
         return reply
 
     @property

@@ -14,6 +14,7 @@ from reinforge.algorithms.common.clipping import clipped_surrogate
 from reinforge.capture.named import Tensors
 from reinforge.data.table import Table
 from reinforge.language.algorithm import FromRewards
+from reinforge.language.cells import UNSCORED
 from reinforge.language.policy import LanguagePolicy
 from reinforge.language.sequences import as_sequences, for_each_token, microbatches, whole_episodes, written_tokens
 from reinforge.language.trial import refuse_untrainable
@@ -145,7 +146,7 @@ class LanguageObjective(Objective[LanguagePolicy]):
         writer = self.policy.writer
         if not learner.progress.before:
             self.start = self.policy.weights_unless_pretrained()
-        episodes = whole_episodes(table)
+        episodes = [rows for rows in whole_episodes(table) if not table[UNSCORED][rows[-1]]]
         if not episodes:
             return
         sequences = as_sequences(table, episodes, with_nucleus=writer.sampling.top_p < 1)

@@ -10,7 +10,7 @@ from reinforge.collect.player import AgentBatch, Player
 from reinforge.collect.rollout import RolloutBuilder
 from reinforge.core.errors import EnvError
 from reinforge.data.table import Table
-from reinforge.language.cells import NO_ROOM, OBSERVED, observed, reply_cell
+from reinforge.language.cells import NO_ROOM, OBSERVED, UNSCORED, observed, reply_cell
 from reinforge.language.policy import LanguagePolicy
 from reinforge.language.reading import Past
 from reinforge.players.seat import PlayerKind, Seat
@@ -37,7 +37,7 @@ class LanguagePlayer(Player):
         self._noise = Noise(seed).to(policy.device)
         self._builder: RolloutBuilder | None = None
         if gamma is not None:
-            self._builder = RolloutBuilder([OBSERVED, "group", "prompt"], gamma)
+            self._builder = RolloutBuilder([OBSERVED, UNSCORED, "group", "prompt"], gamma)
         self._conversations: dict[int, list[int]] = {}
         self._pasts: dict[int, Past] = {}
         """The keys and values of each conversation. They hold until its end, as the weights change between rounds."""

@@ -64,4 +64,6 @@ class Writer:
         tokens = completion.tokens.tolist()
         text = self.chat.text(tokens)
         ends = [text.index(stop) + len(stop) for stop in self.sampling.stop if stop in text]
-        return self.chat.reply(text[: min(ends, default=None)], tokens)
+        reply = self.chat.reply(text[: min(ends, default=None)], tokens)
+        reply.is_cut = tokens[-1] not in self.chat.end_tokens
+        return reply

@@ -102,6 +102,7 @@ class Learner(Generic[AnyPolicy]):
         self.in_bfloat16 = in_bfloat16
         self.learners = group.size if group else 1
         """The number of learners that split the work."""
+        self.rank = group.rank if group else 0
         self._gamma = algorithm.gamma
         self._make_env = make_env
         self._hindsight: Hindsight | None = None

@@ -181,6 +181,8 @@ class Experiment(Settings):
             raise InvalidSettings([(("policies",), "a language model is a single policy. Give it as `network`")])
         if self.network.language_model:
             self.refuse_changed(["connectors", "policies", "self_play"], "does not apply to a language model")
+            if not (self.network.language_model.name or self.init_from):
+                raise InvalidSettings([(("network", "language_model", "name"), "this setting is required")])
             if self.env is None:
                 self.refuse_changed(["evaluation"], "needs `env`, whose rewards judge a language model")
             if self.engine == "captured":

@@ -19,8 +19,8 @@ from reinforge.envs.infos import Numbers, final_numbers
 from reinforge.envs.lasting import LastingState
 from reinforge.envs.opening import EnvOptions
 from reinforge.envs.seeded import SeededWhole
-from reinforge.language.cells import NO_ROOM, OBSERVED, messages_cell, observed, replied
-from reinforge.language.envs.prompts import Prompts
+from reinforge.language.cells import NO_ROOM, OBSERVED, UNSCORED, messages_cell, observed, replied
+from reinforge.language.envs.prompts import AroundPrompts, Prompts
 from reinforge.language.envs.tools import ToolResults, Tools, ToolUse
 from reinforge.language.messages import (
     Conversation,
@@ -58,6 +58,8 @@ class _Play:
 
 
 def _with_tools(env: Any) -> tuple[Any, Tools | None]:
+    if isinstance(env.unwrapped, Prompts) and env is not env.unwrapped:
+        env = AroundPrompts(env)
     tools = Tools.of(env)
     return ToolUse(env, tools) if tools else env, tools
 
@@ -150,7 +152,7 @@ class TextEnvs(Adapter):
             observation = plain_text(messages)
         wanted = self._options.info_columns
         play.row = self._reader.read(observation, None) | {"reward": np.array([reward]), "group": play.group}
-        play.row |= wanted.given([info])
+        play.row |= wanted.given([info]) | {UNSCORED: np.array([bool(play.finals.get(UNSCORED))])}
         play.messages += as_given(messages or [user(text_from(play.row[OBSERVED][0]))])
         # Only a language model reads the messages. The user's own code gets their text.
         if messages and not wanted.for_players:
@@ -201,7 +203,7 @@ class TextEnvs(Adapter):
         reward = read_reward(reward)
         terminated = read_flag(terminated)
         truncated = read_flag(truncated)
-        play.messages += reply.messages
+        play.messages += [message | {"is_cut": True} if reply.is_cut else message for message in reply.messages]
         play.tokens += len(reply.tokens or ())
         play.is_calling = isinstance(observation, ToolResults)
         if play.is_calling:
@@ -221,7 +223,7 @@ class TextEnvs(Adapter):
         full = {slot for slot, cell in cells.items() if np.array_equal(cell, NO_ROOM)}
         replies = {slot: replied(cell) for slot, cell in cells.items() if slot not in full}
         # A model that has filled its context with calls must not get past the env's reward.
-        replies |= {slot: Reply.of("") for slot in sorted(full) if self._plays[slot].is_calling}
+        replies |= {slot: Reply.of("", tokens=[], is_cut=True) for slot in sorted(full) if self._plays[slot].is_calling}
         ended = dict.fromkeys(full, False)
         for slot, result in self._step_envs(replies).items():
             try:

@@ -3,30 +3,35 @@
 import copy
 import csv
 import hashlib
+import io
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
 
 from reinforge.core import limits
 from reinforge.core.errors import SettingsError
+from reinforge.core.extras import need
 from reinforge.core.registry import find_function, write_function
 from reinforge.core.settings import listed
 from reinforge.language.envs.prompt_files import read_rows
 from reinforge.language.envs.rewards import OWN_ARGUMENTS, Rewards, is_function
 from reinforge.language.envs.tools import MAX_TOOL_TURNS, TOOL_TIMEOUT
-from reinforge.language.messages import Conversation, Prompt, Reply, checked_prompt, plain_text
+from reinforge.language.messages import Conversation, Prompt, Reply, as_messages, assistant, checked_prompt, plain_text
 from reinforge.spaces.json_form import any_text
+from reinforge.spaces.leaves import Array
 
 PROMPTS = "prompts"
 """The name of this env in a run's settings."""
 
+_MOST_ROWS_IN_CONFIG = 100
+
 Row = dict[str, Any]
-Step = tuple[str, float, bool, bool, dict[str, Any]]
+Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
 def _checked_prompt(given: Any, label: str) -> Prompt:
@@ -94,8 +99,28 @@ def _entries(prompts: Any, column: str) -> Iterable[Any]:
     return [dict(zip(prompts, values, strict=True)) for values in zip(*prompts.values(), strict=True)]
 
 
+@lru_cache(4)
+def _unpacked(content: bytes, column: str) -> _Rows:
+    table = need("pyarrow.parquet", "language", "a table of prompts").read_table(io.BytesIO(content))
+    return _Rows(table.to_pylist(), column, "prompts")
+
+
+def _packed(table: _Rows, column: str) -> Array | None:
+    """Returns the rows as the bytes of a Parquet file, if that gives them back as they are."""
+    arrow, parquet = (need(module, "language", "a table of prompts") for module in ("pyarrow", "pyarrow.parquet"))
+    file = io.BytesIO()
+    try:
+        parquet.write_table(arrow.Table.from_pylist(table.rows), file)
+        is_same = _unpacked(file.getvalue(), column).checksum == table.checksum
+    except (arrow.ArrowException, TypeError, OverflowError):
+        return None
+    return np.frombuffer(file.getvalue(), np.uint8) if is_same else None
+
+
 def _read(prompts: Any, column: str) -> _Rows:
     try:
+        if isinstance(prompts, np.ndarray) and prompts.dtype == np.uint8:
+            return _unpacked(prompts.tobytes(), column)
         if not isinstance(prompts, str | Path):
             return _Rows(_entries(prompts, column), column, "prompts")
         path = Path(prompts).resolve()
@@ -148,6 +173,7 @@ class Prompts(gym.Env[str, str]):
         self._file: Path | None = None
         if isinstance(prompts, str | Path):
             self._file = Path(prompts).resolve()
+        self._is_from_table = hasattr(prompts, "column_names")
         self._column = prompt_column
         self._table = _read(prompts, prompt_column)
         self._rewards = Rewards(reward, reward_weights, self._table.columns)
@@ -155,6 +181,8 @@ class Prompts(gym.Env[str, str]):
         self.tools = list(map(find_function, listed(tools or ())))
         self.max_tool_turns = max_tool_turns
         self.tool_timeout = tool_timeout
+        self.written: Reply | None = None
+        """The model's own action, of which wrappers may pass on only the text."""
         self.episode_count = len(self._table.rows)
         """The number of prompts. So many consecutive seeds show each of them once."""
 
@@ -168,8 +196,14 @@ class Prompts(gym.Env[str, str]):
 
     def as_setting(self) -> tuple[str, dict[str, Any]]:
         """Returns the `env` and the `env_args` that make this env again."""
+        prompts: Any = self._file
+        if prompts is None and (self._is_from_table or self.episode_count > _MOST_ROWS_IN_CONFIG):
+            # A run stores an array in a file of its own. YAML would take seconds, and holds no dates or bytes.
+            prompts = _packed(self._table, self._column)
+        if prompts is None:
+            prompts = self._table.rows if self._table.columns else self.prompts
         arguments = {
-            "prompts": self._file or (self._table.rows if self._table.columns else self.prompts),
+            "prompts": prompts,
             "reward": self._rewards.setting,
             # All are given, since an evaluation's env takes those of training for the ones that it leaves out.
             "reward_weights": self._rewards.weights,
@@ -199,7 +233,17 @@ class Prompts(gym.Env[str, str]):
         return Conversation.of(prompt), {}
 
     def step(self, action: str) -> Step:
+        written = self.written
+        if written is not None:
+            last = written.messages[-1] if action == written else assistant(str(action))
+            action = Reply.of(action, [*written.messages[:-1], last], written.tokens)
         return self.step_all([self], [action])[0]
+
+    @property
+    def has_several_messages(self) -> bool:
+        """Whether the present prompt is more than a user's text."""
+        prompt = self._row[self._column]
+        return as_messages(prompt) != as_messages(plain_text(prompt))
 
     @staticmethod
     def step_all(envs: Sequence["Prompts"], completions: Sequence[str]) -> list[Step]:
@@ -216,3 +260,20 @@ class Prompts(gym.Env[str, str]):
         ]
         arguments["completion_ids"] = [reply.tokens for reply in replies]
         return [("", reward, True, False, info) for reward, info in first._rewards(arguments)]
+
+
+class AroundPrompts(gym.Wrapper[Any, Any, Any, Any]):
+    """Lies around a user's wrappers of `Prompts`, which see text, and keeps them from losing its messages."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        observation, info = self.env.reset(seed=seed, options=options)
+        if type(observation) is str and cast(Prompts, self.unwrapped).has_several_messages:
+            raise SettingsError(
+                "wrappers: one has turned a prompt's messages into one text, which loses their roles. Let it return "
+                "a list of messages, made from `observation.messages`."
+            )
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        cast(Prompts, self.unwrapped).written = action
+        return self.env.step(action)

@@ -14,6 +14,7 @@ import numpy as np
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.registry import find_function, write_function
 from reinforge.core.settings import under
+from reinforge.language.cells import UNSCORED
 from reinforge.language.envs.classifier import Classifier, scorer
 from reinforge.language.envs.waiting import in_background
 from reinforge.spaces import SpaceViolation
@@ -94,6 +95,7 @@ class _Reward:
             self.name = Path(self._given.model).name
         called = getattr(self._function, "forward", self._function)
         self._keywords = _keywords(called, self.name, offered)
+        self._needs_tokens = bool(self._keywords) and "completion_ids" in inspect.signature(called).parameters
 
     @property
     def setting(self) -> Any:
@@ -108,6 +110,8 @@ class _Reward:
         """Returns the function's result, or for an async one a `Future` of it."""
         # Each function gets lists of its own, since it may change them.
         own = {name: copy.copy(arguments[name]) for name in self._keywords or _BY_POSITION}
+        if self._needs_tokens and None in own["completion_ids"]:
+            raise EnvError(f"{self.name} takes completion_ids, which only a language model has. Let a run play instead")
         try:
             result = self._function(**own) if self._keywords else self._function(*own.values())
         except Exception as error:
@@ -183,5 +187,7 @@ class Rewards:
         results = []
         for row, rewards in enumerate(zip(*columns, strict=True)):
             info = {name: values[row] for name, values in logged.items() if row < len(values)}
+            if all(value is None for value in rewards):
+                info[UNSCORED] = True
             results.append((self._total(rewards), info | dict(zip(self._by_name, rewards, strict=True))))
         return results

@@ -10,9 +10,8 @@ import gymnasium as gym
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.settings import suggestion
+from reinforge.language.envs.prompts import Step
 from reinforge.spaces.json_form import any_text
-
-Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
 _TASKS = 2**31
 
@@ -42,16 +41,24 @@ class ReasoningGym(_TextEnv):
         known = library.factory.DATASETS
         if name not in known:
             raise SettingsError(f"env: reasoning-gym has no dataset '{name}'. {suggestion(name, known)}")
-        self._tasks = library.create_dataset(name, **{"size": _TASKS, "seed": 0} | settings)
+        self._is_endless = "size" not in settings
+        self._tasks = library.create_dataset(name, **{"size": 1, "seed": 0} | settings)
         self._extract = _library("reasoning_gym.utils", "reasoning-gym").extract_answer
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[str, dict[str, Any]]:
-        self._task = self._tasks[self._next_seed(seed) % len(self._tasks)]
+        number = self._next_seed(seed)
+        if self._is_endless:
+            self._tasks.seed = number
+        self._task = self._tasks[number % len(self._tasks)]
         return self._task["question"], {}
 
     def step(self, action: str) -> Step:
         answer = self._extract(action) or action.strip()
-        return "", float(self._tasks.score_answer(answer, self._task)), True, False, {}
+        try:
+            score = float(self._tasks.score_answer(answer, self._task))
+        except Exception:  # Some verifiers raise on an answer of the wrong form.
+            return "", 0.0, True, False, {"verifier_error": True}
+        return "", score, True, False, {}
 
 
 class TextArena(_TextEnv):
@@ -110,7 +117,14 @@ class OpenEnv(_TextEnv):
         return observation[self._observation_key]
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        return self._text(self._client.reset(seed=self._next_seed(seed)).observation), {}
+        try:
+            result = self._client.reset(seed=self._next_seed(seed))
+        except Exception as error:
+            raise ConnectionError(
+                f"{error}. The server must allow a session for each env, those of an evaluation too: raise its "
+                "max_concurrent_envs."
+            ) from error
+        return self._text(result.observation), {}
 
     def step(self, action: str) -> Step:
         result = self._client.step({self._action_key: str(action)})

@@ -42,13 +42,6 @@ def _schema(tool: Any) -> dict[str, Any]:
     return schema
 
 
-def _without_gaps(value: Any) -> Any:
-    """A table gives each schema the fields of all the others, as None."""
-    if isinstance(value, Mapping):
-        return {name: _without_gaps(own) for name, own in value.items() if own is not None}
-    return value
-
-
 def checked_schemas(given: Any) -> tuple[dict[str, Any], ...]:
     """Returns the tools of a dataset's row or of a request. A ValueError gives the rest of a sentence."""
     if isinstance(given, str):
@@ -58,7 +51,7 @@ def checked_schemas(given: Any) -> tuple[dict[str, Any], ...]:
             raise ValueError("has `tools` that are not JSON") from None
     schemas = []
     for tool in given if isinstance(given, list | tuple) else filter(None, [given]):
-        function = _without_gaps(tool.get("function", tool)) if isinstance(tool, Mapping) else None
+        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise ValueError(f"has a tool without a name: {tool!r:.80}")
         parameters = function.get("parameters", {})
@@ -165,8 +158,10 @@ class ToolUse(gym.Wrapper[Any, Any, Any, Any]):
         turns = self._turns
         self._turns = []
         messages = [message for turn in turns for part in turn for message in part.messages]
-        tokens = [token for own, _ in turns for token in own.tokens or ()]
-        return Reply.of(reply, messages + reply.messages, tokens + (reply.tokens or []))
+        tokens = None
+        if reply.tokens is not None:
+            tokens = [token for own, _ in turns for token in own.tokens or ()] + reply.tokens
+        return Reply.of(reply, messages + reply.messages, tokens)
 
     def step(self, action: Any) -> Any:
         finish = self.start(action)

@@ -15,8 +15,8 @@ def _path_as_text(given: Any) -> Any:
 class LanguageModel(Settings):
     """A pretrained causal language model, and how it writes."""
 
-    name: Annotated[str, BeforeValidator(_path_as_text)]
-    """A Hugging Face id, or a folder with the model's safetensors and its tokenizer."""
+    name: Annotated[str, BeforeValidator(_path_as_text)] = ""
+    """A Hugging Face id, or a folder with the model's safetensors and its tokenizer. `init_from` can give it."""
     revision: str | None = None
     """A branch, tag or commit on the hub. The run stores the commit that it loaded."""
     lora_rank: Count | None = None

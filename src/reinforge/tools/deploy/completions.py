@@ -41,6 +41,9 @@ class ChatRequest(BaseModel):
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
     user: str | None = None
+    metadata: dict[str, str] | None = None
+    store: Literal[False] | None = None
+    response_format: dict[Literal["type"], Literal["text"]] | None = None
     frequency_penalty: Literal[0] | None = None
     presence_penalty: Literal[0] | None = None
     logprobs: Literal[False] | None = None
@@ -94,7 +97,9 @@ def _completed(request: ChatRequest, version: Version, explore: bool) -> dict[st
     writer = _writer_for(request, policy.writer)
     context = writer.with_sampling(max_new_tokens=1).context([], request.messages)
     writer = writer.with_sampling(max_new_tokens=min(writer.sampling.max_new_tokens, writer.max_context - len(context)))
-    samples = explore if request.temperature is None else request.temperature > 0
+    samples = explore or request.top_p is not None or request.seed is not None or (request.n or 1) > 1
+    if request.temperature is not None:
+        samples = request.temperature > 0
     completions = writer.complete([context] * (request.n or 1), policy.new_noise(request.seed) if samples else None)
     written = sum(len(completion.tokens) for completion in completions)
     return {
