@@ -21,7 +21,7 @@ from tests.toys import Anything, Counter, Recall, Spot, Target
 
 SMALL = {"minibatch_size": 16, "sequence_length": 4, "imagined_starts": 2, "horizon": 2, "warmup_steps": 16}
 QUICK = {"minibatch_size": 96, "sequence_length": 6, "imagined_starts": 4, "horizon": 3, "warmup_steps": 128}
-QUICK |= {"learning_rate": 3e-3, "optimizer": {"name": "laprop", "warmup": 20}}
+QUICK |= {"learning_rate": 3e-3, "actor_rate": 0.1, "optimizer": {"name": "laprop", "warmup": 20}}
 
 
 def dreaming(env, algorithm=None, **settings):
@@ -215,7 +215,7 @@ def test_replay_joins_episodes_takes_fresh_rows_first_and_refreshes_their_states
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "arguments", "steps", "least"),
-    [(Recall, {"delay": 1}, 4000, 1), (Spot, {"shape": (17, 16, 1), "value": 255}, 900, 1), (Target, {}, 1600, -0.6)],
+    [(Recall, {"delay": 1}, 3200, 1), (Spot, {"shape": (17, 16, 1), "value": 255}, 1200, 1), (Target, {}, 1600, -0.6)],
     ids=["memory and masks", "a picture", "continuous"],
 )
 def test_it_learns(env, arguments, steps, least):

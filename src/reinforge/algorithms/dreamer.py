@@ -55,7 +55,7 @@ class Dreamer(Algorithm):
     """The published size of the networks, named after their number of parameters."""
     learning_rate: Rate = 1e-3
     """The learning rate of the optimiser. From the size 12m up, the default is the published 0.00004."""
-    actor_rate: Fraction = 0.1
+    actor_rate: Fraction = 0.3
     """The actor's share of that rate. A fast actor settles before the model is right. From 12m up, the default is 1."""
     optimizer: AnyOptimizer = Part("optimizer", "laprop")
     gamma: Fraction = 0.997
