@@ -36,6 +36,7 @@ reference: $(INSTALLED)
 
 benchmark: $(INSTALLED) .venv-peers/.installed
 	$(BIN)/python benchmarks/speed.py $(WORKLOADS)
+	$(if $(WORKLOADS),,$(BIN)/python benchmarks/dreamer_speed.py)
 
 time-to-score: $(INSTALLED) .venv-peers/.installed
 	$(BIN)/python benchmarks/time_to_score.py $(ENVS)

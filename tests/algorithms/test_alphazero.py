@@ -47,6 +47,24 @@ def test_a_boards_planes_may_come_first_or_last(shape, sides):
     assert layout_of(*shape).sides == sides
 
 
+def test_the_order_of_a_boards_axes_can_be_named():
+    found = leaves(spaces.MultiBinary((2, 3, 4)), "observation")
+    assert [board_in(found, planes_last=own).sides for own in (True, False)] == [(2, 3), (3, 4)]
+
+
+def test_the_value_settings_reach_the_targets_and_the_loss():
+    def first_update(**settings):
+        with rf.Trainer(small(NOUGHTS, {"rollout_length": 10, "random_moves": 0} | settings)) as trainer:
+            tables = watch_tables(trainer)
+            return trainer.iterate(), tables[0]
+
+    metrics, table = first_update(value_lambda=1, value_coef=0.25, gamma=1)
+    assert metrics["loss"] == pytest.approx(metrics["policy_loss"] + 0.25 * metrics["value_loss"])
+    first_games = table.trainable & (table["stream"] < 4)
+    assert set(table["search/target"][first_games].ravel()) <= {-1, 0, 1}
+    assert len(set(first_update(value_lambda=0, gamma=1)[1]["search/target"][first_games].ravel())) > 3
+
+
 def test_symmetries_move_the_cells_and_the_actions_alike():
     flipped = symmetries_of(["flip_columns"], "", layout_of(2, 3), 3)
     assert flipped.cells.tolist() == [[0, 1, 2, 3, 4, 5], [2, 1, 0, 5, 4, 3]]

@@ -111,7 +111,8 @@ def test_grpo_averages_over_all_tokens_of_the_minibatch(llama, microbatch_size):
     # The advantages are 1 and -1. A mean of the episodes' means would give -0.11667.
     assert metrics["loss"] == pytest.approx((-1.2 + 0.8 + 1 + 1.1) / 4)
     assert (metrics["clip_fraction"], metrics["completion_tokens"]) == pytest.approx((0.5, 4 / 3))
-    assert (metrics["entropy"], metrics["completions_cut"]) == pytest.approx((math.log(9), 1 / 3))
+    sampled_entropy = math.log(9) + math.log(1.5 * 0.5 * 1.1) / 4
+    assert (metrics["entropy"], metrics["completions_cut"]) == pytest.approx((sampled_entropy, 1 / 3))
 
 
 def test_the_penalty_is_added_for_each_written_token(llama):
@@ -150,3 +151,15 @@ def test_microbatches_and_chunks_of_logits_leave_the_update_as_it_is(gpt2, algor
     monkeypatch.setattr(model, "MOST_LOGITS", 2 * len(TOKENS))
     assert whole.abs().max() > 1e-3
     torch.testing.assert_close(weights(microbatch_size=3), whole, atol=1e-6, rtol=1e-4)
+
+
+def test_groups_with_equal_returns_are_not_read_and_leave_the_gradient_as_it_is(llama):
+    def update(kl_coef):
+        with rf.Trainer(talking(llama, algorithm={"name": "grpo", "kl_coef": kl_coef}, num_envs=32)) as trainer:
+            return trainer.iterate()
+
+    # At the start, the penalty has no gradient.
+    skipping, whole = update(0), update(1e-9)
+    assert 0 < skipping["equal_groups"] < 1
+    for name in ("grad_norm", "policy_loss", "entropy"):
+        assert skipping[name] == pytest.approx(whole[name], rel=1e-4)

@@ -63,6 +63,17 @@ def test_the_improved_policy_has_its_literal_value():
     assert (found.actions.tolist(), found.values.tolist()) == ([1], [[3]])
 
 
+def test_a_single_agents_value_forgets_a_refuted_move_and_a_games_does_not():
+    def value(*others):
+        choices = [((-9, *others), None), ((1, *others), None)]
+        sandbox, root = start_of(toys.Tree({"root": (0, [((0, *others), "b")]), "b": (0, choices)}, 1 + len(others)))
+        return search(sandbox, Ignorant(sandbox.sight), [root], 10, 0, 0).values[0, 0]
+
+    # Of ten simulations, one stops at `b`, one finds -9, and eight find 1.
+    assert value(0) == pytest.approx(-0.1)
+    assert value() == pytest.approx(0.9, abs=0.01)
+
+
 def test_a_round_is_discounted_once():
     nodes = {"root": (0, [((1, 0), "b")]), "b": (1, [((0, 0), "c")]), "c": (0, [((8, 4), None)])}
     sandbox, root = start_of(toys.Tree(nodes))

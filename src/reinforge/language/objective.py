@@ -2,8 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,10 +67,11 @@ class LanguageObjective(Objective[LanguagePolicy]):
             [nn.ParameterList(self.policy.saved_parameters), *critic],
             settings.learning_rate,
             max_grad_norm=settings.max_grad_norm,
-            microbatches=partial(microbatches, size=settings.microbatch_size),
+            microbatches=self._microbatches,
         )
         self._reference = learner.capture(self._reference_log_probs, "starting model")
         self._present = learner.capture(self._present_log_probs, "present model")
+        self._needs_only_advantages = not (self._has_penalty or critic)
         self._updates_without_signal = 0
         self.start: Tensor | None
         """The weights that the penalty refers to, unless those are the pretrained ones."""
@@ -100,12 +100,23 @@ class LanguageObjective(Objective[LanguagePolicy]):
         critic_loss, terms = self.critic_loss(hidden, written)
         total = surrogate + critic_loss
         moved = log_ratio.detach().exp() - 1
-        terms |= {"policy_loss": surrogate, "entropy": -log_prob, "kl": moved - log_ratio}
+        terms["kl"] = moved - log_ratio
         terms["clip_fraction"] = (moved.abs() > self.clip_range).float()
         if self._has_penalty:
             total = total + self.kl_coef * kl_estimate(log_prob, written["reference"], log_ratio)
-        count = microbatch["minibatch_tokens"]
-        return total.sum() / count, {name: term.detach().sum() / count for name, term in terms.items()}
+        count = microbatch["all_tokens"]
+        metrics = {name: term.detach().sum() / microbatch["minibatch_tokens"] for name, term in terms.items()}
+        return total.sum() / count, metrics | {"policy_loss": surrogate.detach().sum() / count}
+
+    def _microbatches(self, minibatch: Tensors) -> Iterator[Tensors]:
+        """Leaves out the episodes that add nothing to the gradient, as those of a group with equal returns may."""
+        all_tokens = minibatch["valid"].sum()
+        if self._needs_only_advantages:
+            counts = minibatch["advantage"].any(1)
+            counts[0] |= ~counts.any()
+            minibatch = {name: column[counts] for name, column in minibatch.items()}
+        for microbatch in microbatches(minibatch, self._settings.microbatch_size):
+            yield microbatch | {"all_tokens": all_tokens}
 
     def for_each_token(self, function: Any, sequences: Arrays) -> Array:
         """Returns a ragged column with a captured function's `result`, which is computed in microbatches."""
@@ -153,6 +164,7 @@ class LanguageObjective(Objective[LanguagePolicy]):
         self.add_advantages(table, episodes, sequences)
         completions = table["completion"][np.concatenate([rows[:-1] for rows in episodes])]
         learner.log("completion_tokens", np.mean([len(tokens) for tokens in completions]))
+        learner.log("entropy", -np.concatenate(sequences["log_prob"])[np.concatenate(sequences["valid"])].mean())
         is_cut = [not writer.has_ended(tokens) for tokens in completions]
         learner.log("completions_cut", np.mean(is_cut))
         self._warn_without_signal(table, episodes, all(is_cut))
