@@ -291,8 +291,8 @@ class DreamerObjective(Objective):
         last = slice(-self._settings.imagined_starts, None)
         behaviour, metrics = self.behaviour_losses(states[last], {name: own[last] for name, own in minibatch.items()})
         losses |= behaviour
-        weights = {"representation_loss": _REPRESENTATION_WEIGHT, "replay_value_loss": _REPLAY_CRITIC_WEIGHT}
-        total = torch.stack([weights.get(name, 1) * loss for name, loss in losses.items()]).sum()
+        factors = {"representation_loss": _REPRESENTATION_WEIGHT, "replay_value_loss": _REPLAY_CRITIC_WEIGHT}
+        total = torch.stack([factors.get(name, 1) * loss for name, loss in losses.items()]).sum()
         return total, losses | metrics | {"states": states}
 
     def update(self, table: Table) -> None:

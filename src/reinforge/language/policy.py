@@ -151,7 +151,7 @@ class LanguagePolicy(Policy):
         """Lends the model as it was when `weights_unless_pretrained` gave `start`."""
         if start is not None:
             learned = self.saved_parameters
-            parts = start.split([weights.numel() for weights in learned])
+            parts = start.split([weights.numel() for weights in learned])  # type: ignore[no-untyped-call]
             with other_weights({own: part.view_as(own) for own, part in zip(learned, parts, strict=True)}):
                 yield self.writer.model
         elif self.settings.has_adapter:
