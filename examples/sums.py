@@ -1,6 +1,6 @@
 """Teaches a small language model to do sums with a calculator: first by cloning, and then by GRPO.
 
-The demonstrations show only one way to ask, with two numbers. The rewards must teach the others.
+The demonstrations show only two of the five ways to ask. The rewards must teach the others.
 """
 
 import json
@@ -10,11 +10,11 @@ from pathlib import Path
 
 import reinforge as rf
 
-MODEL = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora_rank": 16, "max_new_tokens": 56}
+MODEL = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora_rank": 16, "max_new_tokens": 72}
 QUESTIONS = [
     "What is {0} + {1}?",
-    "Add {0} and {1}.",
     "What is {0} + {1} + {2}?",
+    "Add {0} and {1}.",
     "Find the sum of {0}, {1} and {2}.",
     "A shop sold {0} pens in May and {1} in June. How many in all?",
 ]
@@ -52,7 +52,7 @@ def task(count=2000, seed=0):
 
 def write_demonstrations(path):
     with open(path, "w", encoding="utf-8") as file:
-        for row in sums(500, seed=1, questions=QUESTIONS[:1]):
+        for row in sums(150, seed=1, questions=QUESTIONS[:2]):
             call = {"name": "calculator", "arguments": {"expression": "+".join(map(str, row["numbers"]))}}
             completion = [
                 {"role": "assistant", "tool_calls": [{"type": "function", "function": call}]},
@@ -62,7 +62,7 @@ def write_demonstrations(path):
             print(json.dumps({"prompt": row["prompt"], "completion": completion}), file=file)
 
 
-def clone(folder, seed=0, steps=30):
+def clone(folder, seed=0, steps=16):
     path = Path(folder, "demonstrations.jsonl")
     write_demonstrations(path)
     algorithm = {"name": "bc", "minibatch_size": 8, "learning_rate": {"start": 1e-3, "end": 0}}
@@ -70,7 +70,7 @@ def clone(folder, seed=0, steps=30):
     return rf.train(task, algorithm, steps=steps, seed=seed, **settings)
 
 
-def improve(start, folder, seed=0, steps=384):
+def improve(start, folder, seed=0, steps=256):
     algorithm = {"name": "grpo", "group_size": 4, "learning_rate": {"start": 3e-4, "end": 0}, "kl_coef": 0}
     return rf.train(task, algorithm, init_from=start.path, steps=steps, seed=seed, run_dir=Path(folder, "grpo"))
 

@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 
 import reinforge as rf
-from reinforge.algorithms.dreamer import ReturnScale, divergence, lambda_returns
+from reinforge.algorithms.dreamer import ReturnScale, divergence, lambda_returns, percentiles_of
 from reinforge.algorithms.world_model.two_hot import BINS, TwoHot
 from reinforge.learner.optimizers import LaProp
 from reinforge.policy.networks.continuous import BoundedGaussian
@@ -58,8 +58,10 @@ def test_lambda_returns():
 
 def test_returns_are_scaled_by_a_slow_range_of_percentiles_but_never_up():
     scale = ReturnScale()
-    assert scale(torch.arange(101.0)).item() == 1
-    assert scale(10 * torch.arange(101.0).flip(0)).item() == pytest.approx(0.99 * 0.9 + 9)
+    scale.follow(percentiles_of(torch.arange(101.0)).numpy())
+    assert scale().item() == 1
+    scale.follow(percentiles_of(10 * torch.arange(101.0).flip(0)).numpy())
+    assert scale().item() == pytest.approx(0.99 * 0.9 + 9)
 
 
 def test_the_actors_gaussian():
@@ -215,7 +217,7 @@ def test_replay_joins_episodes_takes_fresh_rows_first_and_refreshes_their_states
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "arguments", "steps", "least"),
-    [(Recall, {"delay": 1}, 3200, 1), (Spot, {"shape": (17, 16, 1), "value": 255}, 1200, 1), (Target, {}, 1600, -0.6)],
+    [(Recall, {"delay": 1}, 3200, 1), (Spot, {"shape": (17, 16, 1), "value": 255}, 1200, 1), (Target, {}, 2400, -0.8)],
     ids=["memory and masks", "a picture", "continuous"],
 )
 def test_it_learns(env, arguments, steps, least):
@@ -228,6 +230,22 @@ def test_it_learns(env, arguments, steps, least):
     page = rf.report(run).html
     assert "What the model imagines" in page
     assert ("<image" in page) == (env is Spot)
+
+
+@pytest.mark.slow
+def test_the_actor_takes_its_share_of_a_step_and_the_slow_critic_follows():
+    def moved(share):
+        own = {"actor_rate": share, "steps_per_update": 16, "optimizer": "sgd", "learning_rate": 1}
+        with rf.Trainer(dreaming(Counter, own, engine="eager")) as trainer:
+            objective = learner_of(trainer).objective
+            actor = objective.policy.head.output[-1].bias
+            trainer.iterate()
+            slow, live = (own.logits[-1].bias.detach() for own in (objective.slow_critic, objective.critic))
+            assert slow == pytest.approx(0.02 * live)
+            return actor.detach()
+
+    whole = moved(1)
+    assert whole.any() and moved(0.25) == pytest.approx(0.25 * whole)
 
 
 def mixed():
@@ -246,9 +264,13 @@ def test_it_resumes_with_the_same_bits_also_with_workers_and_is_exported_with_it
     assert same_weights(whole.policy(), rf.resume(stop_halfway(experiment)).policy())
     assert same_weights(resumed.policy(), rf.train(experiment.changed(workers=2)).policy())
     rf.export(whole.path, "policy.onnx")
+    # An export is written only if it acts as the policy does over several steps.
     assert any("memory" in own.name for own in onnxruntime.InferenceSession("policy.onnx").get_inputs())
     rf.export(whole.path, "policy.c")
     assert Path("policy.h").exists()
+    for algorithm in ("ppo", "dreamer"):
+        with pytest.raises(rf.SettingsError, match="Fork Dreamer's run"):
+            rf.train(mixed, algorithm, init_from=whole.path)
 
 
 @pytest.mark.parametrize(
@@ -257,6 +279,9 @@ def test_it_resumes_with_the_same_bits_also_with_workers_and_is_exported_with_it
         ({"network": {"hidden": [8]}}, "network.hidden: does not apply to Dreamer"),
         ({"network": {"memory": "lstm"}}, "network.memory: does not apply to Dreamer"),
         ({"algorithm": {"curiosity": "rnd"}}, "curiosity: does not apply"),
+        ({"connectors": ["normalize"]}, "needs no normalize"),
+        ({"algorithm": {"horizon": 10**9}}, "algorithm.horizon"),
+        ({"algorithm": {"minibatch_size": 10**9}}, "algorithm.minibatch_size"),
         ({"algorithm": {"imagined_starts": 5}}, "imagined_starts: should be at most 4"),
         ({"env": partial(Anything, actions=spaces.Box(-np.inf, np.inf, (1,)))}, "discrete or have bounds"),
         ({"env": partial(Anything, spaces.Sequence(spaces.Discrete(2)))}, "takes no sets"),

@@ -175,3 +175,13 @@ def test_progress_is_in_tokens_a_second(llama, caplog):
     row = rf.train(talking(llama, rf.Prompts(["a"], count_a), steps=8)).metrics[0]
     assert row["tokens_per_second"] / row["steps_per_second"] == pytest.approx(row["completion_tokens"])
     assert "tokens/s" in caplog.text
+
+
+def test_the_means_of_a_row_do_not_favour_the_long_episodes_of_the_round_before(llama):
+    class Alternating(Chatter):
+        def __init__(self, env_index):
+            super().__init__(turns=1 + env_index % 2, can_end=False)
+
+    with rf.Trainer(talking(llama, Alternating, "ppo", num_envs=40, steps=120)) as trainer:
+        trainer.train()
+    assert [row["episode_length"] for row in rf.Run(trainer.run_dir).metrics] == [1.5, 1.5]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
@@ -29,7 +30,7 @@ from reinforge.policy.networks.world_dynamics import RecurrentModel
 from reinforge.policy.networks.world_encoder import PREVIOUS_ACTION, WorldEncoder
 from reinforge.policy.networks.world_layers import WorldSize, predictor
 from reinforge.spaces import AgentSpec
-from reinforge.spaces.leaves import Items, Leaf, choices
+from reinforge.spaces.leaves import Array, Items, Leaf, choices
 
 _FREE_NATS = 1.0
 _REPRESENTATION_WEIGHT = 0.1
@@ -84,6 +85,7 @@ class Dreamer(Algorithm):
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         self.refuse_changed(["losses", "curiosity"], "does not apply to Dreamer, whose policy learns in imagination")
+        self.refuse_changed(["normalize_observations"], "does not apply to Dreamer, which takes the symlog of numbers")
         if self.imagined_starts > self.sequence_length:
             raise InvalidSettings([(("imagined_starts",), f"should be at most {self.sequence_length}, the length")])
         return self
@@ -113,9 +115,12 @@ class Dreamer(Algorithm):
         own = network.changed(hidden=network.hidden or None, cnn="auto" if network.cnn == "none" else network.cnn)
         with under("network"):
             own.refuse_changed(Network.model_fields, "does not apply to Dreamer, whose `size` gives all its layers")
-        if not any(part.name == PREVIOUS_ACTION for part in connectors):
-            connectors = [*connectors, Part("connector", PREVIOUS_ACTION)]
-        spec = super().policy_spec(agent, network, connectors, agents)
+        for part in connectors:
+            if part.name in (PREVIOUS_ACTION, "normalize"):
+                raise SettingsError(
+                    f"connectors: Dreamer needs no {part.name}, as its model gets each action and the symlog of numbers"
+                )
+        spec = super().policy_spec(agent, network, [*connectors, Part("connector", PREVIOUS_ACTION)], agents)
         if spec.critic_spaces or any(isinstance(space, Items) for space in spec.actor_spaces.values()):
             raise SettingsError(
                 "algorithm: Dreamer predicts all that the policy observes, and nothing else. So it takes no sets, "
@@ -146,6 +151,13 @@ def lambda_returns(reward: Tensor, discount: Tensor, value: Tensor, weight: Tens
     return torch.stack(returns[:0:-1])
 
 
+def percentiles_of(returns: Tensor) -> Tensor:
+    """Returns the 5th and the 95th."""
+    ordered = returns.flatten().sort().values
+    tail = round(0.05 * (len(ordered) - 1))
+    return torch.stack([ordered[tail], ordered[-1 - tail]])
+
+
 class ReturnScale(nn.Module):
     """Follows the range from the 5th to the 95th percentile of returns. Small returns are not scaled up."""
 
@@ -155,10 +167,10 @@ class ReturnScale(nn.Module):
         super().__init__()
         self.register_buffer("percentiles", torch.zeros(2))
 
-    def forward(self, returns: Tensor) -> Tensor:
-        ordered = returns.flatten().sort().values
-        tail = round(0.05 * (len(ordered) - 1))
-        self.percentiles.lerp_(torch.stack([ordered[tail], ordered[-1 - tail]]), _PERCENTILE_RATE)
+    def follow(self, percentiles: Array) -> None:
+        self.percentiles.lerp_(torch.tensor(percentiles).to(self.percentiles), _PERCENTILE_RATE)
+
+    def forward(self) -> Tensor:
         return (self.percentiles[1] - self.percentiles[0]).clamp(min=1)
 
 
@@ -179,8 +191,9 @@ class DreamerObjective(Objective):
         self.critic = TwoHot(widths, 3)
         trained = [policy, *self.children()]
         self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
-        self._actor_before = [torch.zeros_like(weights) for weights in policy.head.parameters()]
         self.return_scale = ReturnScale()
+        # All learners follow the mean of their percentiles.
+        self._share_percentiles = learner.summing(3, lambda sums: self.return_scale.follow(sums[:2] / sums[2]))
         self.preview = Preview(learner, encoder, self.model, self.decoder)
         self.entropy_coef = learner.schedule("entropy_coef", settings.entropy_coef)
         self._replay = learner.replay_buffer(settings.replay_capacity, critic=False, layout=self._in_streams)
@@ -190,8 +203,9 @@ class DreamerObjective(Objective):
             settings.learning_rate,
             max_grad_norm=settings.max_grad_norm,
             eps=1e-20,
-            after=self._after_step,
+            after=self._move_slow_critic,
         )
+        self.minimize.slow_down(policy.head.parameters(), settings.actor_rate)
 
     def _in_streams(self, sequences: Any, example: Any) -> tuple[Streams, Any]:
         own = {"length": self._settings.sequence_length, "random": self.learner.random}
@@ -203,9 +217,7 @@ class DreamerObjective(Objective):
         assert isinstance(memory, RecurrentModel)
         return memory
 
-    def _after_step(self) -> None:
-        for weights, before in zip(self.policy.head.parameters(), self._actor_before, strict=True):
-            weights.lerp_(before, 1 - self._settings.actor_rate)
+    def _move_slow_critic(self) -> None:
         for slow, live in zip(self.slow_critic.parameters(), self.critic.parameters(), strict=True):
             slow.lerp_(live, _SLOW_CRITIC_RATE)
 
@@ -264,7 +276,7 @@ class DreamerObjective(Objective):
             discount = self.continues(imagined)[..., 0].sigmoid()
             reward = self.reward.mean(self.reward(imagined))
             returns = lambda_returns(reward, discount, value, torch.full_like(value, settings.return_lambda))
-            scale = self.return_scale(returns)
+            scale = self.return_scale()
             advantage = (returns - value[:-1]) / scale
             reached = torch.stack(list(accumulate(discount[:-1].unbind(), torch.mul)))
 
@@ -282,11 +294,10 @@ class DreamerObjective(Objective):
             "replay_value_loss": has_return * self._critic_loss(real_log_probs, real_returns, real_slow_value),
         }
         metrics = {"entropy": entropy.mean(), "imagined_return": returns.mean(), "return_scale": scale}
+        metrics["percentiles"] = percentiles_of(returns)
         return {name: loss.mean() for name, loss in losses.items()}, metrics
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
-        for before, weights in zip(self._actor_before, self.policy.head.parameters(), strict=True):
-            before.copy_(weights.detach())
         states, losses = self.model_losses(minibatch)
         last = slice(-self._settings.imagined_starts, None)
         behaviour, metrics = self.behaviour_losses(states[last], {name: own[last] for name, own in minibatch.items()})
@@ -312,5 +323,6 @@ class DreamerObjective(Objective):
             # Each minibatch is gathered only now, so that it starts from the states that the one before has refreshed.
             for minibatch in replay.sample(settings.minibatch_size):
                 rows = torch.as_tensor(minibatch.pop("row")).numpy(force=True)
-                states = torch.as_tensor(self.minimize(minibatch)["states"]).numpy(force=True)
-                streams.refresh(replay.table, rows, states)
+                found = {name: torch.as_tensor(own).numpy(force=True) for name, own in self.minimize(minibatch).items()}
+                streams.refresh(replay.table, rows, found["states"])
+                self._share_percentiles(np.append(found["percentiles"], 1))

@@ -33,6 +33,8 @@ SETTINGS = {
     "algorithm.critics": 10_000,
     "algorithm.n_step": 1_000_000,
     "algorithm.burn_in": 1_000_000,
+    "algorithm.horizon": 1_000,
+    "algorithm.sequence_length": 10_000,
 }
 
 

@@ -59,6 +59,7 @@ class Minimizer:
         """The learning rate, which changes in place."""
         self._after = after
         self._held = held
+        self._slowed: dict[Tensor, float] = {}
         self._microbatches = microbatches
         self.keeps_on_device = not rate.is_cpu
         self.name = name
@@ -94,6 +95,11 @@ class Minimizer:
         self.recordings = [self._step]
         """The captured functions that contain this step."""
 
+    def slow_down(self, parameters: Iterable[Tensor], share: float) -> None:
+        """Lets these parameters take only a share of each step, with any optimiser. Call it before the first."""
+        if share != 1:
+            self._slowed |= dict.fromkeys(parameters, share)
+
     def whole_step(self, minibatch: Tensors) -> Tensors:
         """Takes the step on tensors. It returns the loss's results, the logged ones as `numbers`, and `grad_norm`."""
         return self._gradient(minibatch) | self._apply({})
@@ -120,8 +126,11 @@ class Minimizer:
             self._optimizer.gradient.copy_(self._terms[:-1] / self._terms[-1].clamp(min=1))
         held, is_held = self._held
         before = [parameter.clone() for parameter in held]
+        starts = [parameter.clone() for parameter in self._slowed]
         # A parameter that is unused here may have a gradient from another learner.
         norm = self._optimizer.step(self.rate, skip_unused=not self._sums_gradients)
+        for (parameter, share), start in zip(self._slowed.items(), starts, strict=True):
+            parameter.lerp_(start, 1 - share)
         for parameter, weights in zip(held, before, strict=True):
             parameter.copy_(torch.where(is_held, weights, parameter))
         if self._after is not None:

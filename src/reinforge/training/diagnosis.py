@@ -55,7 +55,9 @@ def _explodes(values: Array, run: History) -> float | None:
 
 
 def _spikes(norms: Array, run: History) -> float | None:
-    return float(norms.max()) if norms.max() > 1e4 * max(float(np.median(norms)), 1) else None
+    # Normalisation may magnify the gradient of a new network, whatever the data.
+    highest = float(norms[1:].max(initial=0))
+    return highest if highest > 1e4 * max(float(np.median(norms)), 1) else None
 
 
 def _beyond_any_return(values: Array, run: History) -> float | None:

@@ -87,6 +87,8 @@ class RunStats:
         self._episodes += len(episodes)
         if episodes and episodes[0].conversation:
             self._conversations = _samples(episodes)
+            # A round's long episodes end last, and would be the ones that the next row's means take in again.
+            episodes = sorted(episodes, key=lambda episode: episode.game)
         for episode in episodes:
             for name, value in _figures(episode).items():
                 self._recent.setdefault(name, []).append(value)

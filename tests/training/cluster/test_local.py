@@ -104,6 +104,16 @@ def test_two_learners_on_unequal_shards_equal_one_on_the_union_even_if_one_is_lo
     assert found["engine"] == "captured"
 
 
+def test_dreamer_runs_on_a_runner_and_two_learners_that_resume_with_the_same_bits():
+    own = {"name": "dreamer", "minibatch_size": 16, "sequence_length": 4, "imagined_starts": 2, "horizon": 2}
+    own |= {"warmup_steps": 16, "steps_per_update": 2, "learning_rate": 0.03, "optimizer": "adam"}
+    settings = {"num_envs": 2, "steps": 96, "engine": "eager", "cluster": {"runners": 1, "learners": 2}}
+    experiment = rf.Experiment(env="Pendulum-v1", algorithm=own, **settings)
+    whole = rf.train(experiment)
+    assert whole.metrics[-1]["return_scale"] > 1
+    assert same_weights(whole.policy(), rf.resume(stop_halfway(experiment)).policy())
+
+
 def swung_back(observations, actions):
     return observations * np.float32([1, -1, -1]), -actions
 

@@ -65,7 +65,7 @@ class Algorithm(Settings):
     learning_rate: Rate = 3e-4
     """The learning rate of the optimiser."""
     optimizer: AnyOptimizer = Part("optimizer", "adam")
-    """`adam`, `adamw`, `rmsprop`, `sgd` or a class of `torch.optim`, alone or as `{name: ..., weight_decay: ...}`."""
+    """`adam`, `adamw`, `rmsprop`, `sgd`, `laprop` or a class of `torch.optim`, alone or as `{name: ..., eps: ...}`."""
     losses: Annotated[tuple[LossPart, ...], BeforeValidator(listed)] = ()
     """`smooth` or your own losses, which are added to the loss that trains the policy."""
     gamma: Fraction = 0.99

@@ -24,7 +24,7 @@ class Streams(Sequences):
     """It holds the first row of each trajectory in the buffer, as one array."""
 
     def take_in(self, buffer: Table, rollout: Table, places: Array) -> None:
-        """Notes a rollout that was just stored at `places`. Each sequence that it completes will be learned from."""
+        """Notes a rollout that was just stored at `places`. The sequences that it completes come first."""
         self.firsts[:] = [np.flatnonzero(buffer["previous"][: len(buffer)] < 0)]
         step, last = (rollout[name][-len(places) :] for name in ("step", "last"))
         # An open row comes again in the next rollout.
@@ -49,11 +49,9 @@ class Streams(Sequences):
     def columns_at(self, table: Table, rows: Array) -> Arrays:
         masks = ["mask"] if "mask" in self.outputs else []
         columns = table.gather([*self.inputs, *masks, "memory", "terminated"], rows)
-        earlier = table["previous"][rows]
-        has_earlier = earlier >= 0
-        reward = np.zeros(rows.shape, np.float32)
-        reward[has_earlier] = self.rewards(table, earlier[has_earlier], None)
-        return columns | {"reward": reward}
+        # Each row's own reward is passed, since the row before it may have been overwritten.
+        reward = self.rewards(table, rows.ravel(), table["reward"][rows.ravel()])
+        return columns | {"reward": reward.reshape(rows.shape).astype(np.float32)}
 
     def refresh(self, table: Table, rows: Array, states: Array) -> None:
         """Stores the state after each of these rows as the memory of its successor."""

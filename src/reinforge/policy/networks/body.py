@@ -16,7 +16,6 @@ from reinforge.policy.networks.pointers import packed
 from reinforge.policy.networks.spec import Network, PolicySpec
 from reinforge.policy.networks.world_dynamics import RecurrentModel
 from reinforge.policy.networks.world_encoder import WorldEncoder
-from reinforge.policy.networks.world_layers import Widths
 from reinforge.spaces.leaves import Space
 
 _DEFAULT_WIDTH = 256
@@ -68,10 +67,10 @@ class Body(nn.Module):
         else:
             kept = network
         self.hidden, self.size = hidden_layers(kept, self.encoder.size, trust_code, spec.noisy)
-        self.memory = _build_memory(network, self.size, trust_code)
-        if spec.world_model and isinstance(self.encoder, WorldEncoder):
-            widths_of_model = Widths.of(spec.world_model)
-            self.memory = RecurrentModel(widths_of_model, self.encoder.embedding_size, self.encoder.action_size)
+        if isinstance(self.encoder, WorldEncoder):
+            self.memory: Memory | None = RecurrentModel(self.encoder.widths, *self.encoder.output_sizes)
+        else:
+            self.memory = _build_memory(network, self.size, trust_code)
         if self.memory is not None:
             with torch.no_grad(), evaluating(self.memory):
                 self.size = self.memory(torch.zeros(2, self.size), self.initial_state(2))[0].shape[1]

@@ -72,7 +72,7 @@ class WorldEncoder(nn.Module):
     def __init__(self, spec: PolicySpec, inputs: Mapping[str, Space]) -> None:
         super().__init__()
         assert spec.world_model is not None
-        widths = Widths.of(spec.world_model)
+        widths = self.widths = Widths.of(spec.world_model)
         self.observed = {name: space for name, space in inputs.items() if name != PREVIOUS_ACTION}
         seen = dict(self.observed)
         if spec.agent.mask:
@@ -85,13 +85,13 @@ class WorldEncoder(nn.Module):
         self.images = nn.ModuleList(map(_ImageEncoder, self.pictures.values()))
         self._vectors = [name for name in seen if name not in self.pictures]
         self._numbers = [name for name in self._vectors if not (is_binary(seen[name]) or choices(seen[name]))]
-        self.embedding_size = sum(picture.size for picture in self.pictures.values())
+        embedding_size = sum(picture.size for picture in self.pictures.values())
         if self._vectors:
             self.vectors = layers(sum(self.as_floats[name].size for name in self._vectors), widths.hidden, 3)
-            self.embedding_size += widths.hidden
+            embedding_size += widths.hidden
         # The connector adds a flag to the action.
-        self.action_size = math.prod(inputs[PREVIOUS_ACTION].shape or ()) - 1
-        self.size = self.embedding_size + self.action_size
+        self.output_sizes = embedding_size, math.prod(inputs[PREVIOUS_ACTION].shape or ()) - 1
+        self.size = sum(self.output_sizes)
 
     def describe(self) -> dict[str, str]:
         """Returns for each input the name of what encodes it."""

@@ -196,6 +196,11 @@ class _PolicyPlanner:
             return algorithm, warm_start_language(earlier, algorithm.policy_spec(agent, network, connectors, members))
         if earlier is not None:
             assert isinstance(earlier, NetworkPolicy)
+            if earlier.spec.world_model or algorithm.layer_design.get("world_model"):
+                raise SettingsError(
+                    "init_from: a world model is more than its policy, and fits no other network. Fork Dreamer's run "
+                    "to go on with it, or give a run as the `teacher` of PPO or SAC."
+                )
             # The start's defaults come first, so that they win over the task's.
             algorithm = for_task(adapted(algorithm, earlier), self.task(name))
             check_policy(experiment, algorithm, earlier.spec, self._env.num_envs)

@@ -16,6 +16,7 @@ from reinforge.algorithms.common.sampling import ReplayAlgorithm
 from reinforge.core import limits, machine
 from reinforge.policy import Network, PolicySpec
 from reinforge.policy.connectors import REWARD_SHAPERS
+from reinforge.policy.networks.world_layers import Widths
 from reinforge.spaces.leaves import choices
 from reinforge.training.experiment import Experiment
 
@@ -133,6 +134,9 @@ def _sizes(algorithm: Algorithm, spec: PolicySpec) -> Iterator[_Size]:
             # A pixel takes a quarter of a number's bytes.
             yield _Size("connectors.frames", activations=_whole(connector.settings, "frames") * stacked // 4)
 
+    if spec.world_model:
+        widths = Widths.of(spec.world_model)
+        yield _Size("algorithm.size", widths.recurrent * 15 * widths.hidden, 4 * widths.state)
     hidden = _dense("network.hidden", spec, network.hidden or ())
     yield hidden
     if network.critic and network.critic.hidden:
@@ -186,7 +190,7 @@ def _check_weights(experiment: Experiment, sizes: Sequence[_Size], learns_here: 
 def _check_minibatch(algorithm: Algorithm, spec: PolicySpec, num_envs: int, sizes: Sequence[_Size]) -> None:
     rows = algorithm.minibatch_size
     sized_by = "algorithm.minibatch_size"
-    if not isinstance(algorithm, ReplayAlgorithm):
+    if not (isinstance(algorithm, ReplayAlgorithm) or algorithm.learns_from_replay):
         rows = min(rows, algorithm.rollout_length * num_envs)
     if spec.network.memory and spec.network.window > rows:
         rows = spec.network.window
