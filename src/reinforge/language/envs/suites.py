@@ -42,13 +42,15 @@ class ReasoningGym(_TextEnv):
         if name not in known:
             raise SettingsError(f"env: reasoning-gym has no dataset '{name}'. {suggestion(name, known)}")
         self._is_endless = "size" not in settings
-        self._tasks = library.create_dataset(name, **{"size": 1, "seed": 0} | settings)
+        self._create = partial(library.create_dataset, name, **{"size": 1, "seed": 0} | settings)
+        self._tasks = self._create()
         self._extract = _library("reasoning_gym.utils", "reasoning-gym").extract_answer
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[str, dict[str, Any]]:
         number = self._next_seed(seed)
         if self._is_endless:
-            self._tasks.seed = number
+            # Some generators make all their tasks at once, so a large one cannot stand for all.
+            self._tasks = self._create(seed=number)
         self._task = self._tasks[number % len(self._tasks)]
         return self._task["question"], {}
 
