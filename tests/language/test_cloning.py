@@ -26,6 +26,7 @@ from tests.language_toys import (
     talking,
     tiny_tokenizer,
 )
+from tests.simulated_gpu import simulated_gpu
 from tests.support import same_weights
 
 pytestmark = [pytest.mark.xdist_group("language"), pytest.mark.slow]
@@ -195,3 +196,12 @@ def test_the_example_of_sums_goes_through_both_stages():
     stand_ins_for_the_hub()
     run = sums.improve(sums.clone(".", steps=1), ".", steps=32)
     assert (run.metrics[-1]["steps"], sums.accuracy(run, 2)) == (32, 0)
+
+
+def test_cloning_and_what_follows_it_run_on_a_simulated_gpu(llama, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
+    with simulated_gpu():
+        clone = rf.train(cloning(llama, written(PASSWORDS), None, {"lora_rank": 2}, steps=2, device="cuda"))
+        sampling = {"language_model": {"top_p": 0.9, "stop": "?"}}
+        run = rf.train(Password, "ppo", init_from=clone.path, network=sampling, num_envs=4, steps=8, device="cuda")
+        assert rf.resume(run.path, steps=16).metrics[-1]["kl_from_start"] > 0

@@ -60,6 +60,12 @@ EXPERIMENTS = {
     "tqc": off_policy("Pendulum-v1", "tqc"),
     "td3": off_policy("Pendulum-v1", "td3"),
     "qmix": off_policy(Signs, "qmix"),
+    "dreamer": rf.Experiment(
+        env=Recall,
+        algorithm=rf.Dreamer(minibatch_size=8, sequence_length=2, imagined_starts=2, horizon=2, warmup_steps=0),
+        num_envs=1,
+        steps=16,
+    ),
     "bc": offline(Recall, "bc", connectors=CONNECTORS),
     "marwil": offline(Recall, "marwil"),
     "iql": offline(Recall, "iql"),
