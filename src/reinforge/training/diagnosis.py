@@ -55,8 +55,9 @@ def _explodes(values: Array, run: History) -> float | None:
 
 
 def _spikes(norms: Array, run: History) -> float | None:
-    # Normalisation may magnify the gradient of a new network, whatever the data.
-    highest = float(norms[1:].max(initial=0))
+    # The normalisation in a world model magnifies its first gradients, whatever the data.
+    skipped = 1 if len(run.curve("dynamics_loss")) else 0
+    highest = float(norms[skipped:].max(initial=0))
     return highest if highest > 1e4 * max(float(np.median(norms)), 1) else None
 
 

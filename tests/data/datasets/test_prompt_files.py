@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 import reinforge as rf
-from reinforge.language.envs.prompt_files import read_prompt_rows
+from reinforge.language.envs.prompt_files import read_rows
 
 ROWS = [{"prompt": "Add 2, 3 and 4.", "answer": "09"}, {"prompt": 'Say "café": ', "answer": ""}]
 SEMICOLONS = 'prompt;answer\nAdd 2, 3 and 4.;09\nSay "café": ;\n'
@@ -16,7 +16,7 @@ LINES = '{"prompt": "Add 2, 3 and 4.", "answer": "09"}\n\n{"PROMPT": "Say \\"caf
 
 def read(name, text, encoding="utf-8"):
     Path(name).write_bytes(text.encode(encoding))
-    return read_prompt_rows(Path(name))
+    return read_rows(Path(name), ["prompt"], "prompt_column")
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_the_code_page_is_found(prompt, encoding):
 def test_parquet_may_hold_messages_and_numbers():
     rows = [{"prompt": [{"role": "user", "content": "Add 2, 3 and 4."}], "answer": 9}]
     pyarrow.parquet.write_table(pa.Table.from_pylist(rows), "a.parquet")
-    assert read_prompt_rows(Path("a.parquet")) == rows
+    assert read_rows(Path("a.parquet"), ["prompt"], "prompt_column") == rows
 
 
 def test_a_file_with_one_column_has_no_separator():
