@@ -105,7 +105,8 @@ def _join(ray: ModuleType, address: str) -> None:
         # What git ignores in a package is most often its data and its compiled code.
         with tempfile.TemporaryDirectory() as folder, _environment({"RAY_RUNTIME_ENV_IGNORE_GITIGNORE": "1"}):
             shipped = [_as_package(path, Path(folder)) for path in modules]
-            ray.init(address, logging_level="error", runtime_env={"py_modules": shipped})
+            # With an empty list, Ray could start no actor.
+            ray.init(address, logging_level="error", runtime_env={"py_modules": shipped} if shipped else None)
     except ray.exceptions.RuntimeEnvSetupError as error:
         advice = "Install the package on every node, or list what they do not need in a .rayignore file in its folder"
         raise SettingsError(f"cluster.address: cannot ship {', '.join(modules)}. {advice}. ({error})") from None
