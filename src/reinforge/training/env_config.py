@@ -1,16 +1,15 @@
 """Opens the envs that a run trains on."""
 
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from reinforge.core.errors import SettingsError
 from reinforge.core.seeding import derive_seed
 from reinforge.envs import Adapter, EnvSource
 from reinforge.envs.external.adapter import ExternalEnvs
 from reinforge.envs.external.settings import External
 from reinforge.envs.process.restarts import Restarts
+from reinforge.envs.process.workers import WorkerEnvs
 from reinforge.training.experiment import Experiment
 
 
@@ -46,9 +45,4 @@ class EnvConfig:
             return ExternalEnvs(External(**source.arguments), len(indices))
         if not self.workers:
             return source.open(len(indices), seed, indices.start)
-        if sys.platform != "linux":
-            raise SettingsError("workers: needs Linux. With workers=0, the envs are stepped in this process.")
-        # This module cannot even be imported on other systems.
-        from reinforge.envs.process.workers import WorkerEnvs
-
         return WorkerEnvs(source, indices, seed, self.workers, self.timeout, restarts, local=self.local)

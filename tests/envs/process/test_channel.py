@@ -1,17 +1,20 @@
 import os
 import pickle
-from socket import socketpair
 
 import numpy as np
 import pytest
 
 from reinforge.envs.process.channel import Channel
+from reinforge.envs.process.system import new_memory, wires
 
 
-@pytest.fixture
-def ends():
-    memory = os.memfd_create("test")
-    pair = [Channel(it.detach(), own) for it, own in zip(socketpair(), (memory, os.dup(memory)), strict=True)]
+@pytest.fixture(params=["with all that this system has", "without what macOS lacks"])
+def ends(request, monkeypatch):
+    if "macOS" in request.param:
+        for name in ("memfd_create", "posix_fallocate"):
+            monkeypatch.delattr(os, name, raising=False)
+    memory = new_memory()
+    pair = [Channel(wire, own) for wire, own in zip(wires(), (memory, os.dup(memory)), strict=True)]
     yield pair
     for end in pair:
         end.close()

@@ -156,7 +156,7 @@ def test_what_workers_cannot_take_is_refused():
 
 
 def test_even_a_hanging_worker_dies_with_a_killed_trainer():
-    shared = set(Path("/dev/shm").iterdir())
+    shared = set(Path("/dev/shm").glob("*"))
     words = "tests.toys:Flaky", "env_args.fault=hang", "workers=2", "algorithm.rollout_length=6", "steps=100"
     assert survivors_of_sigkill(*words) == []
-    assert not [it for it in set(Path("/dev/shm").iterdir()) - shared if it.name.startswith(("psm_", "reinforge"))]
+    assert not [it for it in set(Path("/dev/shm").glob("*")) - shared if it.name.startswith(("psm_", "reinforge"))]

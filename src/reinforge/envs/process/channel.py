@@ -1,23 +1,23 @@
 """A fast message channel between two processes that take turns.
 
-The pickled message goes through shared memory, and a socket carries only its length.
+The pickled message goes through shared memory, and a wire carries only its length.
 """
 
 import copyreg
 import mmap
 import os
 import pickle
-import select
 import struct
 from time import monotonic
 from typing import Any
 
 import numpy as np
 
+from reinforge.envs.process.system import Wire, grow, yield_core
 from reinforge.spaces.leaves import Array
 
 _LENGTH = struct.Struct("q")
-_LONGEST_POLL = 2**31 - 1
+_PAGE = mmap.ALLOCATIONGRANULARITY
 
 
 def _array(content: bytearray, dtype: str, shape: tuple[int, ...]) -> Array:
@@ -32,26 +32,24 @@ def _reduce_array(array: Array) -> Any:
 
 
 class Channel:
-    """One end of the channel.
+    """One end of the channel. `memory` is the descriptor of a file that both ends map.
 
-    `memory` is the descriptor of an anonymous file, so nothing is left behind however the processes end.
+    The wire's system calls order the accesses to that memory, also on processors that reorder them, as ARM's do.
     """
 
-    def __init__(self, socket: int, memory: int) -> None:
-        self._socket = socket
+    def __init__(self, wire: Wire, memory: int) -> None:
+        self._wire = wire
         self._memory = memory
-        self._map = self._mapped(mmap.PAGESIZE)
+        self._map = self._mapped(_PAGE)
         self.heartbeat = memoryview(mmap.mmap(memory, 8)).cast("d")
         """A time that both ends see. It has the first page, and messages have the rest."""
-        self._poller = select.poll()
-        self._poller.register(socket, select.POLLIN)
         self._pickler = pickle.Pickler(self, protocol=5)
         self._pickler.dispatch_table = copyreg.dispatch_table | {np.ndarray: _reduce_array}
         self._length = 0
 
     def _mapped(self, size: int) -> mmap.mmap:
-        os.posix_fallocate(self._memory, 0, mmap.PAGESIZE + size)
-        return mmap.mmap(self._memory, size, offset=mmap.PAGESIZE)
+        grow(self._memory, _PAGE + size)
+        return mmap.mmap(self._memory, size, offset=_PAGE)
 
     def write(self, content: Any) -> None:
         """Appends bytes to the message that is being sent. The pickler calls it, as it would a file's."""
@@ -67,30 +65,27 @@ class Channel:
             self._pickler.dump(message)
         finally:
             self._pickler.clear_memo()
-        os.write(self._socket, _LENGTH.pack(self._length))
+        self._wire.write(_LENGTH.pack(self._length))
 
     def linger(self, seconds: float) -> None:
         """Busy-waits for a message that is expected soon, yielding the core to any other process that wants it."""
         end = monotonic() + seconds
-        while not self._poller.poll(0) and monotonic() < end:
-            os.sched_yield()
+        while not self._wire.wait(0) and monotonic() < end:
+            yield_core()
 
     def wait(self, seconds: float) -> bool:
         """Returns whether a message arrived, or the other side closed, within the time limit."""
-        return bool(self._poller.poll(min(1000 * seconds, _LONGEST_POLL)))
+        return self._wire.wait(seconds)
 
     def receive(self) -> Any:
         """Waits for the next message and returns it. Raises EOFError if the other side has closed."""
-        header = os.read(self._socket, _LENGTH.size)
-        if not header:
-            raise EOFError
-        length = _LENGTH.unpack(header)[0]
+        length = _LENGTH.unpack(self._wire.read())[0]
         if length > len(self._map):
             self._map = self._mapped(2 * length)
         return pickle.loads(self._map)
 
     def close(self) -> None:
-        os.close(self._socket)
+        self._wire.close()
         os.close(self._memory)
         self._map.close()
         self.heartbeat.release()

@@ -2,18 +2,14 @@
 
 import contextlib
 import faulthandler
-import fcntl
 import os
 import pickle
 import random
-import select
-import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from socket import socketpair
 from time import monotonic
 from typing import Any
 
@@ -26,6 +22,7 @@ from reinforge.envs.errors import NeedsThisProcess
 from reinforge.envs.process.channel import Channel
 from reinforge.envs.process.host import Host
 from reinforge.envs.process.relay import Messages, describe_failure, relayed
+from reinforge.envs.process.system import Child, attach, new_memory
 from reinforge.envs.stepping import STEPPING
 
 _SECONDS_TO_CLOSE = 5
@@ -45,22 +42,13 @@ class Worker:
     """
 
     def __init__(self) -> None:
-        here, there = socketpair()
-        lifeline, self._lifeline = os.pipe()
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
-        memory = os.memfd_create("reinforge")
-        self._channel = Channel(here.detach(), memory)
-        handed = there.fileno(), memory, lifeline, self._stacks.fileno()
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", f"from {__name__} import serve; serve{handed}"],
-            env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            stdin=subprocess.DEVNULL,
-            pass_fds=handed,
-            # Ctrl-C then reaches only the trainer, which still needs its workers to save.
-            start_new_session=True,
-        )
-        there.close()
-        os.close(lifeline)
+        memory = new_memory()
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
+        environment = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": path}
+        self._child = Child(f"from {__name__} import serve; serve()", memory, self._stacks.fileno(), environment)
+        self._channel = Channel(self._child.wire, memory)
+        self.process = self._child.process
         self.is_busy = False
 
     def open(self, opener: Callable[[], Adapter], seed: int) -> None:
@@ -82,7 +70,7 @@ class Worker:
         try:
             while not self._channel.wait(max(self._seconds_left(seconds), 0)):
                 if self._seconds_left(seconds) <= 0:
-                    self.process.send_signal(signal.SIGABRT)
+                    self._child.abort()
                     raise WorkerFailure(f"it passed env_timeout without an answer.\n{self._crash_traceback()}")
             result, messages = self._channel.receive()
         except (EOFError, OSError):
@@ -106,30 +94,14 @@ class Worker:
         return self._stacks.read().decode(errors="replace").partition("\nExtension modules")[0].partition("\n\n")[2]
 
     def close(self, gently: bool = True) -> None:
-        """Kills the worker's process group. With `gently`, the worker first gets some seconds to close its envs."""
+        """Kills the worker and what it has started. With `gently`, it first gets some seconds to close its envs."""
         if gently:
             self.ask("exit")
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(_SECONDS_TO_CLOSE)
-        # The whole process group is killed, since an env may have started a simulator.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
+        self._child.kill()
         self._channel.close()
         self._stacks.close()
-        os.close(self._lifeline)
-
-
-def _die_with_parent(lifeline: int) -> None:
-    """Has the kernel kill this process group when the parent's end of the pipe closes, even during a native hang."""
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    # The parent may have exited already. `poll` is used because `select.select` rejects high file descriptors.
-    closed_already = select.poll()
-    closed_already.register(lifeline)
-    if closed_already.poll(0):
-        sys.exit()
 
 
 def _open(pickled_opener: bytes, seed: int) -> Adapter:
@@ -141,13 +113,11 @@ def _open(pickled_opener: bytes, seed: int) -> Adapter:
     return opener()
 
 
-def serve(socket: int, memory: int, lifeline: int, stacks: int) -> None:
+def serve() -> None:
     """Runs a worker process: it answers the parent's requests until it is told to exit."""
-    for descriptor in (socket, memory, lifeline):
-        os.set_inheritable(descriptor, False)
-    _die_with_parent(lifeline)
+    wire, memory, stacks = attach()
     faulthandler.enable(stacks)
-    channel = Channel(socket, memory)
+    channel = Channel(wire, memory)
     messages = Messages()
     method = ""
     host = Host()

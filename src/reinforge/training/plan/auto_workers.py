@@ -3,7 +3,6 @@
 import logging
 import math
 import pickle
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -163,7 +162,7 @@ def open_fastest(experiment: Experiment, attributes: Mapping[str, Any], restarts
     config = EnvConfig.of(experiment)
     indices = range(experiment.total_envs)
     processes = 0
-    if sys.platform == "linux" and min(len(indices), usable_cores()) > 1:
+    if min(len(indices), usable_cores()) > 1:
         rewind = bookmark()
         factory = _pickled(config.source)
         held = _beyond_restoring(config.source)
