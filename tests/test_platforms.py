@@ -1,21 +1,103 @@
+"""What differs between operating systems and processors. `make platforms` runs these on Windows and ARM too."""
+
 import os
 import subprocess
 import sys
+import threading
+from pathlib import Path
 
+import httpx
+import numpy as np
+import onnxruntime
 import pytest
 
 import reinforge as rf
-from tests.support import ENVIRONMENT, quick
+from reinforge.storage.files import replace_text
+from tests.support import COMMAND, ENVIRONMENT, command, quick, same_weights
+
+pytestmark = pytest.mark.slow
+
+# Ctrl-C goes to every process of a console, so this one must have its own.
+INTERRUPTED = """
+import os, signal, sys, time
+import reinforge as rf
+from tests.support import quick
+
+class PressesCtrlC(rf.Callback):
+    def on_iteration(self, trainer, metrics):
+        if metrics["steps"] == 64:
+            os.kill(0, signal.CTRL_C_EVENT if os.name == "nt" else signal.SIGINT)
+            time.sleep(1)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    rf.train(quick(workers=2, engine="captured", steps=128, run_dir=sys.argv[1], callbacks=[PressesCtrlC()]))
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+OWN_CONSOLE = {"creationflags": subprocess.CREATE_NEW_CONSOLE} if os.name == "nt" else {"start_new_session": True}
 
 
-@pytest.mark.slow
+def python(*words, environment=None, **options):
+    environment = os.environ | ENVIRONMENT | (environment or {})
+    done = subprocess.run([sys.executable, *words], capture_output=True, env=environment, timeout=3000, **options)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")
+    return done.stdout.decode().strip()
+
+
 def test_the_core_needs_nothing_that_only_linux_has():
-    command = [sys.executable, "-m", "tests.elsewhere"]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | ENVIRONMENT, timeout=300)
-    assert (done.returncode, done.stdout) == (0, "512 captured 2\n"), done.stderr
+    assert python("-m", "tests.elsewhere") == "512 captured 2"
 
 
-def test_workers_are_refused_on_other_systems(monkeypatch):
-    monkeypatch.setattr(sys, "platform", "darwin")
-    with pytest.raises(rf.SettingsError, match="workers: needs Linux"):
-        rf.Trainer(quick(workers=1))
+def test_a_run_with_workers_is_stopped_resumed_forked_evaluated_exported_and_served():
+    folder = Path("Läufe 日本", "first run")
+    assert python("-c", INTERRUPTED, str(folder), **OWN_CONSOLE) == "interrupted"
+    assert rf.Run(folder).metrics[-1]["steps"] == 64
+
+    run = rf.resume(folder, callbacks=[])
+    whole = rf.train(quick(workers=0, engine="captured", steps=128))
+    assert run.metrics[-1]["restarts"] == 0
+    assert same_weights(run.policy().state_dict(), whole.policy().state_dict())
+    assert run.evaluate(2).returns == whole.evaluate(2).returns
+    assert rf.fork(folder, steps=160, callbacks=[]).metrics[-1]["steps"] == 160
+
+    observations = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
+    actions = [int(run.policy().actor().act(observation)) for observation in observations]
+    rf.export(run, folder / "policy.onnx")
+    session = onnxruntime.InferenceSession((folder / "policy.onnx").read_bytes())
+    assert session.run(None, {"observation": observations})[0].tolist() == actions
+
+    words = [*COMMAND, "serve", str(folder), "--port", "0"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=os.environ | ENVIRONMENT) as server:
+        try:
+            with httpx.Client(base_url=server.stdout.readline().strip(), trust_env=False, timeout=600) as client:
+                answers = [client.post("/act", json={"observation": row.tolist()}).json() for row in observations]
+        finally:
+            server.terminate()
+    assert [answer["action"] for answer in answers] == actions
+
+
+def test_a_console_that_lacks_a_letter_fails_no_command():
+    words = "train", "CartPole-v1", "--steps", "32", "--run-dir", "日本", "engine=eager", "workers=0"
+    assert python("-m", "reinforge", *words, environment={"PYTHONIOENCODING": "cp1252"}) == r"\u65e5\u672c"
+    assert command("evaluate", "日本", "--episodes", "1").returncode == 0
+
+
+def test_a_checkpoint_that_another_program_has_open_stops_no_run():
+    with rf.Trainer(quick(keep_checkpoints=1, engine="eager")) as trainer:
+        trainer.train(until=32)
+        checkpoints = trainer.run_dir / "checkpoints"
+        with (checkpoints / "32/policies.safetensors").open("rb"):
+            trainer.train(until=64)
+        trainer.train(until=96)
+    assert [path.name for path in checkpoints.iterdir()] == ["96"]
+
+
+def test_a_file_is_replaced_once_its_reader_has_finished():
+    file = Path("config.yaml")
+    file.write_text("old")
+    closing = threading.Timer(0.2, file.open().close)
+    closing.start()
+    replace_text(file, "new")
+    closing.join()
+    assert file.read_text() == "new"

@@ -1,6 +1,7 @@
 """The `reinforge` command. Each subcommand imports the library only when it runs, so that `--help` is quick."""
 
 import gc
+import io
 import sys
 from collections.abc import Callable
 from functools import cache, wraps
@@ -62,6 +63,9 @@ def _root(
 
 def main() -> None:
     """Runs the command. An error that the user can mend is printed as one message, and sets the exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A console or a pipe on Windows may lack the letters in a name. That must not fail a finished run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="reinforge")
     except OSError as error:

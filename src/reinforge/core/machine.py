@@ -19,7 +19,11 @@ def usable_cores() -> int:
 
 def machine_memory() -> int:
     """Returns the bytes of memory and swap space together."""
-    return int(psutil.virtual_memory().total + psutil.swap_memory().total)
+    try:
+        swap = psutil.swap_memory().total
+    except (OSError, RuntimeError):  # Windows does not tell where its performance counters are off.
+        swap = 0
+    return int(psutil.virtual_memory().total + swap)
 
 
 def refuse_beyond_memory(setting: str, what: str, size: int) -> None:

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save_file
 from reinforge.core.errors import CheckpointError
 from reinforge.spaces.leaves import Arrays
 from reinforge.spaces.ragged import flattened, is_ragged, unflattened
-from reinforge.storage.files import sync
+from reinforge.storage.files import move, sync
 from reinforge.storage.migrations import upgraded
 
 FORMAT_VERSION = 2
@@ -119,11 +119,11 @@ class Checkpoint:
                 sync(written)
             replaced = None
             if path.exists():
-                replaced = path.rename(path.with_name(f".{path.name}.replaced"))
-            partial.rename(path)
+                replaced = move(path, path.with_name(f".{path.name}.replaced"))
+            move(partial, path)
             sync(path.parent)
             if replaced:
-                shutil.rmtree(replaced)
+                shutil.rmtree(replaced, ignore_errors=True)
         except (OSError, SafetensorError, TypeError) as error:
             shutil.rmtree(partial, ignore_errors=True)
             raise CheckpointError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}.") from None

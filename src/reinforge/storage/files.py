@@ -1,11 +1,14 @@
 """Writes files so that a crash leaves either the old or the new content."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from reinforge.core.errors import CheckpointError
+
+_SECONDS_FOR_READERS = 10
 
 
 @contextmanager
@@ -28,6 +31,21 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def move(source: Path, target: Path) -> Path:
+    """Renames a file over any old one, or a folder.
+
+    Windows refuses while another program, such as a virus scanner or a report, has a file open. That is waited for.
+    """
+    deadline = time.monotonic() + _SECONDS_FOR_READERS
+    while True:
+        try:
+            return source.replace(target)
+        except PermissionError:
+            if os.name != "nt" or time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+
+
 def replace_text(path: Path, text: str) -> None:
     replace_bytes(path, text.encode())
 
@@ -39,6 +57,6 @@ def replace_bytes(path: Path, content: bytes) -> None:
         try:
             partial.write_bytes(content)
             sync(partial)
-            partial.replace(path)
+            move(partial, path)
         finally:
             partial.unlink(missing_ok=True)

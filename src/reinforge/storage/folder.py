@@ -7,7 +7,7 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -18,7 +18,7 @@ from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.core.scripts import running_script, use_script
 from reinforge.storage.arguments import read_data, write_data
 from reinforge.storage.checkpoint import REPLAY, Checkpoint, DamagedCheckpoint
-from reinforge.storage.files import replace_bytes, replace_text, writing
+from reinforge.storage.files import move, replace_bytes, replace_text, writing
 from reinforge.storage.metrics import METRICS, read_metrics
 from reinforge.storage.yaml_form import read_settings, yaml_text
 
@@ -119,10 +119,10 @@ class RunFolder:
         for replaced in self._checkpoints.glob(".*.replaced"):
             original = replaced.with_name(replaced.stem[1:])
             if not original.exists():
-                replaced.rename(original)
+                move(replaced, original)
         for suffix in ("partial", "removed", "replaced"):
             for leftover in self._checkpoints.glob(f".*.{suffix}"):
-                shutil.rmtree(leftover)
+                shutil.rmtree(leftover, ignore_errors=True)
 
     def read_config(self) -> dict[str, Any]:
         """Returns config.yaml as it is written, with file references in place of arrays and tables."""
@@ -249,7 +249,7 @@ class RunFolder:
         """Renames the damaged checkpoints, so that they are neither overwritten nor counted among those to keep."""
         for path, problem in survey.damaged.items():
             with writing(path):
-                kept = path.rename(path.with_name(f"{path.name}-damaged-{time.time_ns()}"))
+                kept = move(path, path.with_name(f"{path.name}-damaged-{time.time_ns()}"))
             resumed = ""
             if survey.latest:
                 resumed = f", and the run resumes from {survey.latest.path}"
@@ -261,11 +261,16 @@ class RunFolder:
         path = self._checkpoints / f"{prefix}{steps}"
         Checkpoint.write(path, steps, sections)
         others = [other for other in self.checkpoints(prefix) if other != path]
+        # Windows keeps what another program has open. That must not end the run, and the next save tries again.
         for old in others[: max(len(others) + 1 - keep, 0)]:
-            # Renamed first, so that a crash never leaves half a checkpoint under its own name.
-            shutil.rmtree(old.rename(old.with_name(f".{old.name}.removed")))
+            with suppress(PermissionError):
+                # Renamed first, so that a crash never leaves half a checkpoint under its own name.
+                old.rename(old.with_name(f".{old.name}.removed"))
+        for removed in self._checkpoints.glob(".*.removed"):
+            shutil.rmtree(removed, ignore_errors=True)
         if REPLAY in sections:
             for older in others:
                 for suffix in ("json", "safetensors"):
-                    (older / f"{REPLAY}.{suffix}").unlink(missing_ok=True)
+                    with suppress(PermissionError):
+                        (older / f"{REPLAY}.{suffix}").unlink(missing_ok=True)
         return path

@@ -9,6 +9,9 @@ from reinforge.envs.stepping import STEPPING
 
 logger = logging.getLogger("reinforge")
 
+# Windows has no SIGTERM between processes. Ctrl-Break is what a scheduler or a script can send there.
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
+
 
 class DeferredInterrupts:
     """Notes the first signal, and delivers it when `with` ends. A second signal is delivered at once."""
@@ -19,7 +22,7 @@ class DeferredInterrupts:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in _SIGNALS:
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
                     self._previous[number] = signal.signal(number, self._note)
         return self

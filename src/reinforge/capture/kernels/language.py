@@ -24,6 +24,7 @@ ELEMENTS = {
     "uint8": BYTE,
     "bool": BYTE,
 }
+C_FUNCTIONS = "atanh", "cos", "erf", "exp", "expm1", "log", "log1p", "pow", "sin", "tanh"
 SIZES = {"float32": 4, "float64": 8, "int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1, "bool": 1}
 
 Number: TypeAlias = "Value | float"
@@ -173,6 +174,7 @@ class Value:
 
     def libm(self, name: str, *others: "Value") -> "Value":
         """Calls a function of the C library, which takes one number at a time."""
+        assert name in C_FUNCTIONS
         if self.width > 1:
             results = self
             for lane in range(self.width):

@@ -1,8 +1,10 @@
 """Compiles LLVM modules for this processor, caches their machine code on disk, and loads it."""
 
 import contextlib
+import ctypes
 import hashlib
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import cache
@@ -13,6 +15,7 @@ import llvmlite
 from llvmlite import binding
 
 from reinforge.capture.kernels import processor
+from reinforge.capture.kernels.language import C_FUNCTIONS
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _engines: dict[str, Any] = {}
@@ -24,10 +27,20 @@ def digest_of_sources(folder: Path) -> bytes:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).digest()
 
 
+def _use_universal_c_library() -> None:
+    """LLVM would take each function from any library that is loaded, such as the old msvcrt.dll."""
+    library = ctypes.CDLL("ucrtbase")
+    for name in C_FUNCTIONS:
+        for symbol in (name, f"{name}f"):
+            binding.add_symbol(symbol, ctypes.cast(library[symbol], ctypes.c_void_p).value)
+
+
 @cache
 def _target() -> tuple[str, str, str]:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    if sys.platform == "win32":
+        _use_universal_c_library()
     return binding.get_process_triple(), binding.get_host_cpu_name(), processor.features()
 
 

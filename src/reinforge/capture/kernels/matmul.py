@@ -23,9 +23,13 @@ from reinforge.capture.kernels.processor import has
 
 # Tiles are given as width: height. The widest fills three quarters of the vector registers with sums. A panel of
 # `right` stays in the first-level cache, and a block of `left` in the second.
+NEON_TILES = {16: 6, 8: 8}
 if has("avx512f"):
     _TILES = {64: 6, 32: 8, 16: 8, 8: 8}
     _PANEL_DEPTH = 128
+elif has("neon"):
+    _TILES = NEON_TILES
+    _PANEL_DEPTH = 256
 else:
     _TILES = {16: 6, 8: 6}
     _PANEL_DEPTH = 256

@@ -22,7 +22,7 @@ def _stop_on_signals(server: Any) -> None:
     def stop(*_: Any) -> None:
         server.should_exit = True
 
-    for name in ("SIGTERM", "SIGHUP"):
+    for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
         number = getattr(signal, name, None)
         if number is not None and signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, stop)
