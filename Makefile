@@ -1,47 +1,42 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The marker is renewed whenever the requirements change.
-INSTALLED := .venv/.installed
-
 # Compiling only the modules that get imported is a minute faster than having pip compile them all.
 INSTALL := install --quiet --no-compile --constraint constraints.txt --editable
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo test test-quick combinations lint docs reference benchmark time-to-score scores ecosystem gpu-check floors
+.PHONY: install demo test test-quick combinations lint docs reference benchmark time-to-score scores ecosystem
+.PHONY: gpu-check platforms network floors
 
-demo: .venv/.core
-	run=$$($(BIN)/reinforge train CartPole-v1 --steps 1e5) && $(BIN)/reinforge evaluate "$$run"
+demo test install:
+	$(PYTHON) run.py $@
 
-test: $(INSTALLED)
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+test-quick:
+	$(PYTHON) run.py test -m "not slow"
 
-test-quick: $(INSTALLED)
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow"
-
-combinations: $(INSTALLED)
+combinations: install
 	$(BIN)/pytest -q -n auto tests/combinations/test_pairwise.py --combinations $(or $(SEED),0)
 
-lint: $(INSTALLED)
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 # Builds the manual into site/. A broken link or anchor is an error.
-docs: $(INSTALLED)
+docs: install
 	$(BIN)/mkdocs build --strict
 
-reference: $(INSTALLED)
+reference: install
 	$(BIN)/python scripts/reference.py
 
-benchmark: $(INSTALLED) .venv-peers/.installed
+benchmark: install .venv-peers/.installed
 	$(BIN)/python benchmarks/speed.py $(WORKLOADS)
 	$(if $(WORKLOADS),,$(BIN)/python benchmarks/dreamer_speed.py)
 
-time-to-score: $(INSTALLED) .venv-peers/.installed
+time-to-score: install .venv-peers/.installed
 	$(BIN)/python benchmarks/time_to_score.py $(ENVS)
 
-scores: $(INSTALLED)
+scores: install
 	$(BIN)/python benchmarks/scores.py $(ENTRIES)
 
 ecosystem: .venv-ecosystem/.installed
@@ -54,19 +49,11 @@ gpu-check:
 	$(PYTHON) -m pytest -q -o addopts=--import-mode=importlib tests/capture/test_gpu.py
 	$(PYTHON) benchmarks/gpu.py
 
+platforms: install
+	$(BIN)/python scripts/platforms.py
+
 floors:
 	$(PYTHON) scripts/floors.py
-
-.venv/.core: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip $(INSTALL) .
-	touch $@
-
-# uv installs these many packages a minute sooner than pip. PyTorch is left to pip, whose settings choose its build.
-$(INSTALLED): .venv/.core
-	$(BIN)/pip install --quiet --constraint constraints.txt uv
-	$(BIN)/uv pip $(INSTALL) ".[dev]" --python $(BIN)/python --no-cache
-	touch $@
 
 # These env packages take gigabytes, so they stay out of the environment that runs the tests.
 .venv-ecosystem/.installed: pyproject.toml constraints.txt benchmarks/ecosystem.txt

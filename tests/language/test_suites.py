@@ -13,6 +13,7 @@ from tests.language_toys import talking
 pytestmark = [pytest.mark.xdist_group("language"), pytest.mark.slow]
 
 SUMS = {"min_terms": 2, "max_terms": 2}
+needs_reasoning_gym = pytest.mark.skipif(sys.platform == "win32", reason="it has no wheels for Windows")
 
 
 def solver(question):
@@ -20,6 +21,7 @@ def solver(question):
     return f"So <answer>{int(first) + int(sign + second)}</answer>"
 
 
+@needs_reasoning_gym
 def test_reasoning_gyms_verifier_gives_the_reward():
     right = rf.evaluate(solver, "reasoning_gym:chain_sum", 10, env_args=SUMS)
     assert right.returns == [1] * 10
@@ -47,7 +49,9 @@ def test_a_game_of_textarena_shows_only_what_is_new():
     assert len(longest) > 4 and len(longest[4]["content"]) < 60 < len(longest[0]["content"])
 
 
-@pytest.mark.parametrize("env", ["reasoning_gym:chain_sum", "textarena:GuessTheNumber-v0"])
+@pytest.mark.parametrize(
+    "env", [pytest.param("reasoning_gym:chain_sum", marks=needs_reasoning_gym), "textarena:GuessTheNumber-v0"]
+)
 def test_grpo_trains_and_resumes_on_them(speller, env):
     run = rf.train(talking(speller, env, num_envs=4, steps=4))
     assert rf.resume(run.path, steps=20).metrics[-1]["steps"] >= 20
@@ -56,7 +60,7 @@ def test_grpo_trains_and_resumes_on_them(speller, env):
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        ("reasoning_gym:chain_sun", "Did you mean 'chain_sum'"),
+        pytest.param("reasoning_gym:chain_sun", "Did you mean 'chain_sum'", marks=needs_reasoning_gym),
         ("textarena:GuessTheNumbr-v0", "Did you mean 'GuessTheNumber-v0'"),
         ("textarena:TicTacToe-v0", "cannot be played alone"),
     ],

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 import reinforge as rf
@@ -9,6 +11,10 @@ from tests.support import command, quick, same_weights, weights
 def test_each_preset_starts_training(name):
     """Only the first update comes sooner than in the preset. Those for a cluster or a language model have their own."""
     preset = rf.preset(name, seed=7)
+    if "dm_control" in preset.env and sys.version_info >= (3, 13):
+        pytest.skip("dm_control has no wheels for this Python")
+    if "LunarLander" in preset.env and sys.version_info >= (3, 14):
+        pytest.skip("Box2D has no wheels for this Python")
     if preset.dataset:
         rf.train(quick(preset.env, steps=32)).record(preset.dataset.path[0], 2)
     if preset.teacher and ":" not in preset.teacher:
