@@ -1,43 +1,67 @@
-"""Times an update of Dreamer with its default sizes, captured and in eager PyTorch, on HalfCheetah's spaces."""
+"""Times an update of Dreamer on HalfCheetah's spaces: captured, in eager PyTorch, and in RLlib."""
 
+import argparse
 import statistics
+import subprocess
 import tempfile
 import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from dreamer_peer import LENGTH, SEQUENCES
 
 import reinforge as rf
 
+HERE = Path(__file__).parent
 UPDATES = 16
 ROUNDS = 5
 
 
-def trainer_with(engine, folder):
-    algorithm = rf.Dreamer(warmup_steps=0, rollout_length=UPDATES)
-    experiment = rf.Experiment(
-        env="HalfCheetah-v5", algorithm=algorithm, engine=engine, device="cpu", log_level="error"
-    )
-    return rf.Trainer(experiment.changed(run_dir=f"{folder}/{engine}"))
+def ours(engine, folder, closing):
+    # RLlib imagines from every row.
+    sizes = {"minibatch_size": SEQUENCES * LENGTH, "sequence_length": LENGTH, "imagined_starts": LENGTH, "horizon": 15}
+    algorithm = rf.Dreamer(warmup_steps=0, rollout_length=UPDATES, **sizes)
+    settings = {"engine": engine, "device": "cpu", "log_level": "error", "run_dir": f"{folder}/{engine}"}
+    trainer = closing.enter_context(rf.Trainer(rf.Experiment(env="HalfCheetah-v5", algorithm=algorithm, **settings)))
+    # The first updates record, fuse and choose threads.
+    for _ in range(10 if engine == "captured" else 2):
+        trainer.iterate()
+    return partial(milliseconds, trainer)
 
 
 def milliseconds(trainer):
+    """This includes acting and the env's steps."""
     began = time.perf_counter()
     trainer.iterate()
     return 1000 * (time.perf_counter() - began) / UPDATES
 
 
+def rllib(python, closing):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    peer = closing.enter_context(subprocess.Popen([python, HERE / "dreamer_peer.py"], **pipes))
+    if "ready\n" not in peer.stdout:
+        raise SystemExit("RLlib's DreamerV3 did not start.")
+
+    def ask():
+        print(file=peer.stdin, flush=True)
+        return float(peer.stdout.readline())
+
+    return ask
+
+
 def main():
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        trainer_with("captured", folder) as captured,
-        trainer_with("eager", folder) as eager,
-    ):
-        # The first updates record, fuse and choose threads.
-        for _ in range(10):
-            captured.iterate()
-        eager.iterate()
-        pairs = [(milliseconds(captured), milliseconds(eager)) for _ in range(ROUNDS)]
-    ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-    ratio = statistics.median(slow / fast for fast, slow in pairs)
-    print(f"A Dreamer update takes {ours:.0f} ms captured and {theirs:.0f} ms eagerly: a ratio of {ratio:.2f}.")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer-python", default=HERE.parent / ".venv-peers/bin/python")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as closing:
+        timers = {engine: ours(engine, folder, closing) for engine in ("captured", "eager")}
+        timers["RLlib"] = rllib(options.peer_python, closing)
+        rounds = [{name: timer() for name, timer in timers.items()} for _ in range(ROUNDS)]
+    for name in timers:
+        ratios = [times[name] / times["captured"] for times in rounds]
+        spread = f"{statistics.median(ratios):.2f} times captured ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"{name}: {statistics.median(times[name] for times in rounds):.0f} ms, {spread}")
 
 
 if __name__ == "__main__":
