@@ -5,6 +5,7 @@ is held to CUDA's rules on mixing devices.
 """
 
 from contextlib import ExitStack, contextmanager
+from contextvars import Context
 from unittest import mock
 
 import torch
@@ -124,6 +125,31 @@ def _capture_by_running_again(function, inputs):
     return replay, outputs
 
 
+def backward_on_another_thread():
+    """CUDA's backward pass has a thread of its own. That gets PyTorch's modes, but none of Python's ContextVars."""
+    run = torch.autograd._engine_run_backward
+
+    def elsewhere(*args, **kwargs):
+        if torch.autograd.is_multithreading_enabled():
+            return Context().run(run, *args, **kwargs)
+        return run(*args, **kwargs)
+
+    return mock.patch.object(torch.autograd, "_engine_run_backward", elsewhere)
+
+
+@contextmanager
+def generator_of_a_gpu():
+    """Starts CUDA as far as its global generator goes, and yields that. `torch.manual_seed` seeds it too."""
+    generator = torch.Generator()
+    generator.seed()
+    with (
+        mock.patch.object(torch.cuda, "is_initialized", lambda: True),
+        mock.patch.object(torch.cuda, "default_generators", (generator,)),
+        mock.patch.object(torch.cuda, "manual_seed_all", generator.manual_seed),
+    ):
+        yield generator
+
+
 @contextmanager
 def simulated_gpu():
     properties = {
@@ -137,5 +163,6 @@ def simulated_gpu():
         stack.enter_context(mock.patch.object(torch.cuda, "is_available", lambda: True))
         stack.enter_context(mock.patch.object(nn.RNNBase, "flatten_parameters", _flatten_as_cudnn_does))
         stack.enter_context(mock.patch.object(graphs, "_capture", _capture_by_running_again))
+        stack.enter_context(backward_on_another_thread())
         stack.enter_context(_Rules(stack.enter_context(_Marker())))
         yield

@@ -152,6 +152,29 @@ def test_looking_at_tokens_in_blocks_as_on_a_gpu_gives_the_same_turns(llama, mon
     assert rf.train(experiment).metrics[0]["clip_fraction"] == 0
 
 
+@pytest.mark.parametrize(("kind", "waits_at_each_token"), [("llama", False), ("gpt2", False), ("bloom", True)])
+def test_writing_on_a_gpu_does_not_wait_at_each_token_unless_the_model_needs_the_plain_mask(
+    kind, waits_at_each_token, monkeypatch
+):
+    model = policy_of(tiny_model("model", kind)).writer.model
+    contexts = [[A], [B, C, A]]
+
+    def written(count):
+        completions = generation.generate(model, contexts, generation.Sampling(count), lambda _: False, None)
+        return [own.tokens.tolist() for own in completions]
+
+    def waits(count):
+        with torch.profiler.profile() as profile:
+            written(count)
+        return sum(event.name == "aten::item" for event in profile.events())
+
+    on_cpu = written(8)
+    monkeypatch.setattr(generation, "_is_gpu", lambda _: True)
+    assert written(8) == on_cpu
+    assert model.layers.takes_finished_mask is not waits_at_each_token
+    assert waits_at_each_token or waits(8) == waits(2)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("rank", [None, 4])
 def test_sampling_in_bfloat16_as_on_a_gpu_is_near_the_loss_and_leaves_the_weights(llama, monkeypatch, rank):

@@ -31,6 +31,7 @@ from tests.language_toys import (
     talking,
     tiny_model,
 )
+from tests.simulated_gpu import backward_on_another_thread
 from tests.support import ENVIRONMENT, command, same_weights, watch_tables
 
 pytestmark = [pytest.mark.xdist_group("language"), pytest.mark.slow]
@@ -147,7 +148,8 @@ def test_the_first_ratio_is_1_in_bfloat16_with_logits_far_from_0(algorithm, monk
     model.save_pretrained("model")
     monkeypatch.setattr("reinforge.training.stages.updater.wants_bfloat16", lambda *_: True)
     own = {"name": algorithm, "epochs": 1, "minibatch_size": 64, "clip_range": 0.01}
-    first = rf.train(talking("model", Chatter, own, num_envs=64, steps=1)).metrics[0]
+    with backward_on_another_thread():
+        first = rf.train(talking("model", Chatter, own, num_envs=64, steps=1)).metrics[0]
     assert first["clip_fraction"] == 0
     assert abs(first["kl_from_start"]) < 1e-3
 

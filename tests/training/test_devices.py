@@ -9,6 +9,7 @@ from torch import nn
 
 import reinforge as rf
 from examples.reinforce import Reinforce
+from reinforge.presets.dots_and_boxes import DotsAndBoxes
 from reinforge.presets.envs import FlipBits
 from tests.games import Chase, Signs
 from tests.learner.test_losses import PredictNext
@@ -65,6 +66,13 @@ EXPERIMENTS = {
         algorithm=rf.Dreamer(minibatch_size=8, sequence_length=2, imagined_starts=2, horizon=2, warmup_steps=0),
         num_envs=1,
         steps=16,
+    ),
+    "alphazero": rf.Experiment(
+        env=DotsAndBoxes,
+        algorithm=rf.AlphaZero(simulations=2, rollout_length=4, minibatch_size=8, steps_per_update=4),
+        network={"encoder": {"name": "board", "channels": 4, "blocks": 1}},
+        num_envs=2,
+        steps=32,
     ),
     "bc": offline(Recall, "bc", connectors=CONNECTORS),
     "marwil": offline(Recall, "marwil"),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from reinforge.capture.adam import Adam as Adam
+    from reinforge.capture.devices import DeviceForUsers as DeviceForUsers
     from reinforge.capture.devices import default_device as default_device
     from reinforge.capture.function import CapturedFunction as CapturedFunction
     from reinforge.capture.function import Engine as Engine
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "Adam": "adam",
     "flatten_parameters": "optimizer",
+    "DeviceForUsers": "devices",
     "default_device": "devices",
     "CapturedFunction": "function",
     "Engine": "function",

@@ -3,9 +3,12 @@
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from types import ModuleType
 
 import torch
+
+from reinforge.capture.guards import Guard
 
 
 def default_device(device: torch.device) -> AbstractContextManager[object]:
@@ -14,6 +17,24 @@ def default_device(device: torch.device) -> AbstractContextManager[object]:
     if keras is None or keras.backend.backend() != "torch":
         return _with_torch(device)
     return _with_keras(keras, device)
+
+
+class DeviceForUsers:
+    """Gives `default_device` only if these objects hold a user's code, since it more than doubles the time that an
+    operation takes to launch. Reinforge's own code names each device.
+    """
+
+    def __init__(self, *reads: object) -> None:
+        self._reads = reads
+
+    @cached_property
+    def _has_users_code(self) -> bool:
+        return Guard(self._reads).has_users_code
+
+    def __call__(self, device: torch.device) -> AbstractContextManager[object]:
+        if "keras" in sys.modules or (device.type != "cpu" and self._has_users_code):
+            return default_device(device)
+        return nullcontext()
 
 
 def _with_torch(device: torch.device) -> AbstractContextManager[object]:

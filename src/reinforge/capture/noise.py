@@ -23,23 +23,25 @@ def _draw(state: Tensor, shape: Sequence[int], distribution: str) -> Tensor:
 
 
 def _scramble(bits: Tensor) -> Tensor:
-    """Applies SplitMix64's output function to signed integers."""
+    """Applies SplitMix64's output function to signed integers, but for its last step, which keeps the top 31 bits."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ (bits >> shift) & (2 ** (64 - shift) - 1)) * (factor - 2**64)
-    return bits ^ (bits >> 31) & (2**33 - 1)
+    return bits
 
 
 def _draw_with_torch(state: Tensor, shape: Sequence[int], distribution: str) -> Tensor:
     """Draws numbers on a GPU, where the state must never leave the device. They differ from the CPU's numbers."""
     count = math.prod(shape)
-    counters = state[1] + torch.arange(count, device=state.device)
-    state[1:].add_(count)
-    bits = _scramble(_scramble(state[0]) + counters * (0x9E3779B97F4A7C15 - 2**64))
-    uniform = (((bits >> 41) & (2**23 - 1)).float() + 0.5) / 2**23
+    # Launching an operation takes longer than running it, so there are as few as can be.
+    seed, counter = state.unbind()
+    counters = counter + torch.arange(count, device=state.device).view(tuple(shape))
+    counter.add_(count)
+    bits = _scramble(seed.add(counters, alpha=0x9E3779B97F4A7C15 - 2**64))
+    centred = ((bits >> 41) + 0.5).float()
     if distribution == "uniform":
-        return uniform.reshape(tuple(shape))
-    normal: Tensor = 2**0.5 * (2 * uniform - 1).erfinv()
-    return normal.reshape(tuple(shape))
+        return centred * 2**-23 + 0.5
+    normal: Tensor = (centred * 2**-22).erfinv() * 2**0.5
+    return normal
 
 
 _library = torch.library.Library("reinforge", "FRAGMENT")  # type: ignore[no-untyped-call]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from reinforge.capture import CapturedFunction, Engine, default_device
+from reinforge.capture import CapturedFunction, DeviceForUsers, Engine
 from reinforge.capture.graphs import EagerRun
 from reinforge.capture.named import Tensors, engine_of
 from reinforge.collect.policy_player import PolicyPlayer
@@ -44,6 +44,7 @@ class TensorUnroller:
         self._length = 0
         self._revision = env.revision
         self._actions = [f"env/{name}" for name in player.policy.head.by_leaf]
+        self._on_device = DeviceForUsers(*self._reads())
         self._function = CapturedFunction(
             self._captured_step, name="acting in the env", engine=engine, device=self._device, reads=self._reads
         )
@@ -79,7 +80,7 @@ class TensorUnroller:
 
     @torch.no_grad()
     def _captured_step(self) -> list[torch.Tensor]:
-        with default_device(self._device):
+        with self._on_device(self._device):
             outputs = self._act_in_place()
             actions = {name: outputs[name] for name in self._actions}
             if self.env.is_pure:

@@ -3,7 +3,6 @@
 import _random
 import ctypes
 import random
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from reinforge.core.python_state import generator_state, is_generator, set_generator_state
 from reinforge.core.seeding import derive_seed
+from reinforge.core.torch_generators import OwnTorchStates
 from reinforge.envs.iterators import CountedIterator, is_over_data
 from reinforge.envs.layers import attributes_in, holders_in
 
@@ -113,31 +113,23 @@ class OwnRandomness:
         self._of_numpy: np.random.BitGenerator = np.random.MT19937(seed)
         seeded = random.Random(seed)
         self._of_python = _memory_of(seeded).tobytes(), None
-        self._torch: Any = None
-        self._of_torch: Any = None
-        # Workers start without PyTorch. If nobody has imported it, no env draws from it.
-        torch = sys.modules.get("torch")
-        if torch is not None:
-            self._torch = torch.default_generator
-            self._of_torch = torch.Generator().manual_seed(seed).get_state()
+        self._of_torch = OwnTorchStates(seed)
 
     def _exchange(self) -> None:
-        """Swaps the generators that are held here with the global ones."""
+        """Swaps NumPy's and Python's generators that are held here with the global ones."""
         of_numpy = np.random.get_bit_generator()  # type: ignore[attr-defined]
         np.random.set_bit_generator(self._of_numpy)  # type: ignore[attr-defined]
         self._of_numpy = of_numpy
         of_python = PYTHONS_MEMORY.tobytes(), PYTHONS_GENERATOR.gauss_next
         PYTHONS_MEMORY[:], PYTHONS_GENERATOR.gauss_next = self._of_python
         self._of_python = of_python
-        if self._torch:
-            of_torch = self._torch.get_state()
-            self._torch.set_state(self._of_torch)
-            self._of_torch = of_torch
 
     def call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Calls the function with the env's generators in the place of the global ones."""
         self._exchange()
+        self._of_torch.install()
         try:
             return function(*arguments, **keywords)
         finally:
+            self._of_torch.withdraw()
             self._exchange()

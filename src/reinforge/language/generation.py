@@ -13,6 +13,7 @@ from torch import Tensor
 from reinforge.capture import Noise
 from reinforge.language.model import CausalModel
 from reinforge.language.reading import Past, Reading, Tokens
+from reinforge.language.trial import try_finished_mask
 from reinforge.spaces.leaves import Array
 
 # Looking at a token makes the host wait for the GPU. In exchange for looking less often, a row may write a few in vain.
@@ -112,6 +113,8 @@ def generate(
     writing = drafts
     unseen = []
     per_look = _TOKENS_PER_LOOK_ON_GPU if _is_gpu(model.device) else 1
+    if _is_gpu(model.device) and model.layers.takes_finished_mask is None:
+        try_finished_mask(model)
     # A greedy answer stays in float32, so that an evaluation is that of the deployed model.
     with model.in_bfloat16() if noise and _has_bfloat16(model.device) else nullcontext():
         reading = Reading(model.layers, contexts, pasts)

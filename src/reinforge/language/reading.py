@@ -28,6 +28,8 @@ class Layers:
         """A forward with **kwargs would take a cache that it does not name, and ignore it."""
         self.continues = False
         """Whether it can go on from any `Past`. A sliding window or a recurrent layer has forgotten parts of one."""
+        self.takes_finished_mask: bool | None = None
+        """Whether it takes one token's mask in the shape that attention needs. That is tried only on a GPU."""
 
     @property
     def device(self) -> torch.device:
@@ -42,6 +44,9 @@ class Layers:
         """Returns the last hidden states of further tokens, and the cache. `is_token` covers those in it too."""
         assert self.cache_name is not None
         positions = (is_token.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        if self.takes_finished_mask and tokens.shape[1] == 1:
+            # Transformers looks whether any other mask is all ones, and so waits for the GPU.
+            is_token = is_token.bool()[:, None, None]
         inputs = {"input_ids": tokens, "attention_mask": is_token, "position_ids": positions, self.cache_name: cache}
         output = self._layers(**inputs, use_cache=True)
         return output[0], output[1]

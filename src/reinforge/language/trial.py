@@ -25,6 +25,25 @@ def _gap(model: CausalModel, reading: Reading, contexts: Sequence[Tokens]) -> fl
     return float(torch.stack(gaps).max())
 
 
+def _gap_of_generating(model: CausalModel) -> float:
+    reading = Reading(model.layers, _CONTEXTS)
+    for token in _FOLLOWING:
+        tokens = torch.full((len(_CONTEXTS), 1), token, device=model.device)
+        reading.add(tokens, torch.ones_like(tokens))
+    return _gap(model, reading, [[*context, *_FOLLOWING] for context in _CONTEXTS])
+
+
+@torch.no_grad()
+def try_finished_mask(model: CausalModel) -> None:
+    """Sets `takes_finished_mask`. Some models make a window or positions from the mask, or add it to their scores."""
+    layers = model.layers
+    layers.takes_finished_mask = layers.continues and model.module.config._attn_implementation == "sdpa"
+    try:
+        layers.takes_finished_mask = layers.takes_finished_mask and _gap_of_generating(model) <= _TOLERANCE
+    except (*_FAILURES, ValueError):
+        layers.takes_finished_mask = False
+
+
 @torch.no_grad()
 def can_continue(model: CausalModel) -> bool:
     """Returns whether the model gives its own probabilities when it goes on from keys and values that were kept."""
@@ -51,12 +70,8 @@ def refuse_untrainable(model: CausalModel) -> None:
     if model.layers.cache_name is None:
         raise SettingsError(f"{refusal} it keeps its state in another way. {advice}")
     try:
-        reading = Reading(model.layers, _CONTEXTS)
-        for token in _FOLLOWING:
-            tokens = torch.full((len(_CONTEXTS), 1), token, device=model.device)
-            reading.add(tokens, torch.ones_like(tokens))
+        gap = _gap_of_generating(model)
     except _FAILURES as error:
         raise SettingsError(f"{refusal} generating raised {type(error).__name__}: {error}. {advice}") from error
-    gap = _gap(model, reading, [[*context, *_FOLLOWING] for context in _CONTEXTS])
     if not gap <= _TOLERANCE:
         raise SettingsError(f"{refusal} sampling and the loss would be {gap:.2g} nats apart. {advice}")

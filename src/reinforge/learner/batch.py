@@ -154,7 +154,7 @@ class Batch:
     @torch.no_grad()
     def _start(self, body: Body, prepare: Callable[[Tensors], Tensors], stored: Tensor | None) -> Tensor:
         if stored is None:
-            state = body.initial_state(self.valid.shape[1]).to(self.valid.device)
+            state = body.initial_state_for(self.valid)
         else:
             state = stored[0]
         if "burned" not in self.columns:

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from torch import Tensor, nn
 from typing_extensions import TypeVar
 
-from reinforge.capture import Engine, Noise, default_device
+from reinforge.capture import DeviceForUsers, Engine, Noise
 from reinforge.capture.named import CapturedDictFunction, Tensors, engine_of
 from reinforge.core.distributed import LearnerGroup
 from reinforge.core.errors import SettingsError
@@ -296,18 +296,21 @@ class Learner(Generic[AnyPolicy]):
         Gradients are on only with `training`. `reads` lists the other functions and modules that it calls, so that
         changes to them are noticed.
         """
+        watched = self._parts, function, *reads
+        on_device = DeviceForUsers(*watched)
 
         def in_mode(inputs: Tensors) -> Tensors:
             with (
                 nullcontext() if training else evaluating(self._parts, but=self.policy.connectors),
-                default_device(self.policy.device),
+                on_device(self.policy.device),
+                # On a GPU, the backward pass would run on another thread, which sees no ContextVar such as those below.
+                torch.autograd.set_multithreading_enabled(False),
                 torch.set_grad_enabled(training),
                 weight_noise(self.noise if training else None),
                 bfloat16(self.in_bfloat16),
             ):
                 return function(inputs)
 
-        watched = self._parts, function, *reads
         step = CapturedDictFunction(in_mode, name, self._engine, self.policy.device, lambda: watched, vigilant=True)
         self._steps.append(step)
         return step

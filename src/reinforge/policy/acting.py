@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from reinforge.capture import Noise, default_device
+from reinforge.capture import DeviceForUsers, Noise
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
 from reinforge.policy.exploration import Exploration, Situation
@@ -35,6 +35,7 @@ class Acting:
         self.exploration = exploration
         self.noise = noise
         self._num_envs = num_envs
+        self._on_device = DeviceForUsers(policy, exploration)
         self.training = num_envs is not None
         self._explorer_state = exploration.initial_state()
         self.initial_state = policy.connectors.initial_state() | policy.initial_memory(critic=self.training)
@@ -73,7 +74,7 @@ class Acting:
     @contextmanager
     def _in_mode(self) -> Iterator[None]:
         policy = self.policy
-        with default_device(policy.device), evaluating(policy, but=policy.connectors if self.training else None):
+        with self._on_device(policy.device), evaluating(policy, but=policy.connectors if self.training else None):
             yield
 
     @torch.no_grad()

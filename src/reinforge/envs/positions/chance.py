@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium.utils import seeding
 
+from reinforge.core.torch_generators import torch_generators
 from reinforge.envs.positions.copying import Copier
 from reinforge.envs.randomness import PYTHONS_GENERATOR, PYTHONS_MEMORY, OwnRandomness
 
@@ -77,8 +78,8 @@ class Chance:
         self._legacy.set_state(("MT19937", words[0], 0, 0, 0.0))
         np.random.set_state(("MT19937", words[0], 0, 0, 0.0))
         random.setstate((3, (*words[1].tolist(), 0), None))
-        if self._torch is not None:
-            self._torch.manual_seed(seed)
+        for generator in torch_generators():
+            generator.manual_seed(seed)
 
     @contextmanager
     def instead_of_entropy(self) -> Iterator[None]:
@@ -103,5 +104,5 @@ class Chance:
 
     def mark(self) -> tuple[Any, ...]:
         """Returns a value that changes whenever anything is drawn."""
-        of_torch = None if self._torch is None else self._torch.get_state().numpy().tobytes()
+        of_torch = tuple(generator.get_state().numpy().tobytes() for generator in torch_generators())
         return self._memory.tobytes(), PYTHONS_MEMORY.tobytes(), PYTHONS_GENERATOR.gauss_next, of_torch

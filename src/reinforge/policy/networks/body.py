@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from reinforge.capture import default_device
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
 from reinforge.policy.networks.cnn import CNN, Dense
@@ -81,6 +82,11 @@ class Body(nn.Module):
         state = self.memory.initial_state().detach()
         return state.expand(rows, *state.shape)
 
+    def initial_state_for(self, sequences: Tensor) -> Tensor:
+        """Returns it for sequences [length, batch, ...]. It is made on their device, as a CUDA graph cannot copy it."""
+        with default_device(sequences.device):
+            return self.initial_state(sequences.shape[1]).to(sequences.device)
+
     def _encode(self, inputs: Tensors) -> tuple[Tensor, list[Tensor]]:
         first = inputs[self.encoder.names[0]]
         rows = {name: inputs[name].flatten(0, 1) for name in self.encoder.names}
@@ -109,7 +115,7 @@ class Body(nn.Module):
         following = None
         if self.memory is not None:
             if state is None:
-                state = self.initial_state(features.shape[1]).to(features.device)
+                state = self.initial_state_for(features)
             features, following = self.memory.unroll(features, state)
         if candidates:
             features = torch.cat([features, *candidates], -1)
