@@ -50,6 +50,9 @@ MaxSteps = Annotated[
 Simulations = Annotated[
     int, typer.Option(metavar="N", min=0, max=100_000, help="Let a run's policy search N positions before each action.")
 ]
+Device = Annotated[
+    str, typer.Option(metavar="NAME", help="Where the policy runs: cpu, cuda, or auto to choose as training does.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 OtherEnv = Annotated[str | None, typer.Option("--env", metavar="ENV", help="An env to use in place of the run's own.")]
 PolicyName = Annotated[

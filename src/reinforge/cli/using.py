@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,6 +12,7 @@ import typer
 from reinforge.cli.options import (
     AnyPlayer,
     AsJson,
+    Device,
     EnvArgs,
     Episodes,
     Explore,
@@ -59,13 +59,14 @@ def evaluate(
     wrappers: Wrappers = None,
     max_steps: MaxSteps = None,
     simulations: Simulations = 0,
+    device: Device = "cpu",
     as_json: AsJson = False,
 ) -> None:
     """Play episodes with a run's policy or any other player, and print the returns."""
     from reinforge.envs.infos import COST, means
     from reinforge.tools import playing
 
-    given: dict[str, Any] = env_settings(env_args, wrappers) | {"simulations": simulations}
+    given: dict[str, Any] = env_settings(env_args, wrappers) | {"simulations": simulations, "device": device}
     result = playing.evaluate(
         player, env, episodes, explore=explore, seed=seed, checkpoint=checkpoint, max_steps=max_steps, **given
     )
@@ -295,6 +296,7 @@ def serve(
     policy: PolicyName = None,
     checkpoint: Which = None,
     explore: Explore = False,
+    device: Device = "cpu",
     trust_code: TrustCode = False,
     max_body_bytes: Annotated[int, typer.Option(metavar="N", min=1, help="The largest request body, in bytes.")] = 4
     * 2**20,
@@ -315,8 +317,13 @@ def serve(
     """Serve a policy over HTTP, and print its address."""
     from reinforge.storage.loading import load_named
     from reinforge.tools.deploy import serving
+    from reinforge.training.devices import move
 
-    load = partial(load_named, path, policy, checkpoint, trust_code)
+    def load() -> tuple[Any, str]:
+        loaded, version = load_named(path, policy, checkpoint, trust_code)
+        move([loaded], device)
+        return loaded, version
+
     loaded, version = load()
     limits = max_body_bytes, max_episodes, idle_seconds
     serving.serve(loaded, host, port, token, explore, *limits, log, version, load, origins or ())

@@ -13,6 +13,7 @@ from reinforge.tools import record as recording
 from reinforge.tools import video as filming
 from reinforge.tools.lineup import Lineup
 from reinforge.tools.run import EnvLike, Run
+from reinforge.training.devices import Device, move
 from reinforge.training.experiment import Experiment
 from reinforge.training.results import Evaluation
 from reinforge.training.settings import EvaluationSettings
@@ -54,12 +55,16 @@ def evaluate(
     checkpoint: str | int | None = None,
     max_steps: int | None = None,
     simulations: int = 0,
+    device: Device = "cpu",
 ) -> Evaluation:
     """Plays whole episodes with any player, and returns the results. The arguments are those of `Run.evaluate`.
 
     For one `seed`, every player gets the same episodes. Any but a run needs `env`.
     """
     lineup = lineup_of(player, env, checkpoint, wrappers=wrappers)
+    if lineup.stand_in and device != "cpu":
+        raise SettingsError("device: applies only to a run. A policy plays where it is, so move it with `to`")
+    move(lineup.policies.values(), device)
     given = {"episodes": episodes, "explore": explore, "seed": seed, "max_steps": max_steps}
     return lineup.evaluate(lineup.evaluation_settings(env_args, simulations=simulations, **given))
 

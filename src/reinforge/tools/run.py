@@ -11,6 +11,7 @@ from reinforge.storage.metrics import read_metrics
 from reinforge.tools.lineup import Lineup
 from reinforge.tools.record import record
 from reinforge.tools.report.notebook import run_html
+from reinforge.training.devices import Device, move
 from reinforge.training.experiment import Experiment
 from reinforge.training.overrides import stored_experiment
 from reinforge.training.results import Evaluation
@@ -71,14 +72,16 @@ class Run:
         env_args: Mapping[str, Any] | None = None,
         max_steps: int | None = None,
         simulations: int = 0,
+        device: Device = "cpu",
     ) -> Evaluation:
         """Plays whole episodes, greedily unless `explore` is set, and returns the results.
 
         It plays 10 by default, or each prompt once, on the env and from the seed of the run's `evaluation`. `env` takes
         the place of that env and its arguments, and `env_args` override the run's own. With `simulations`, the policy
-        searches before each action.
+        searches before each action. `device` is where the policies run, wherever they were trained.
         """
         lineup = self.lineup(checkpoint, env=env)
+        move(lineup.policies.values(), device)
         given = {"episodes": episodes, "explore": explore, "seed": seed, "max_steps": max_steps}
         return lineup.evaluate(lineup.evaluation_settings(env_args, simulations=simulations, **given))
 

@@ -32,6 +32,7 @@ from reinforge.multiagent.policy_map import Policies, PolicySettings
 from reinforge.multiagent.pool import AnySelfPlay
 from reinforge.players.searchers import is_searcher
 from reinforge.policy import Network
+from reinforge.training.devices import Device
 from reinforge.training.settings import (
     AnyCallback,
     AnyInitFrom,
@@ -118,7 +119,7 @@ class Experiment(Settings):
     """How networks run. `auto` captures what it can on the CPU. `captured` also does so on a GPU, and makes it an error
     if it cannot. `eager` is plain PyTorch.
     """
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Device = "auto"
     """Where networks run. `auto` takes a GPU only for a language model, or a policy that sees images or whose env
     is on the GPU, as small networks are faster on the CPU.
     """

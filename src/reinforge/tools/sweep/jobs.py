@@ -27,11 +27,13 @@ from reinforge.storage.metrics import METRICS
 from reinforge.storage.yaml_form import read_settings, yaml_text
 from reinforge.tools.run import Run
 from reinforge.tools.sweep.definitions import Definitions
+from reinforge.tools.sweep.gpus import needs_gpu
 from reinforge.training.dataset import DatasetConfig
 from reinforge.training.differences import Cost
 from reinforge.training.estimation.estimate import estimate_return
 from reinforge.training.evaluation import EvaluationConfig, evaluate
 from reinforge.training.experiment import Experiment
+from reinforge.training.forking import forked_experiment
 from reinforge.training.results import Evaluation
 from reinforge.training.trainer import Trainer
 
@@ -169,7 +171,8 @@ def run_on_ray(
     """Calls `finish` on a Ray actor, and unpacks the run into `folder`. Setting `stop` ends the wait."""
     from reinforge.training.cluster.actors import ActorHandle, Lost, Needs, ready, refuse_unmeetable
 
-    needs = Needs(cpus=1, gpus=float(settings.get("device") == "cuda"))
+    experiment = forked_experiment(Run(parent).experiment, settings) if parent else Experiment(**settings)
+    needs = Needs(cpus=1, gpus=float(needs_gpu(definitions, experiment, stop)))
     refuse_unmeetable([("run", needs)])
     actor = ActorHandle(needs, 0, _OnNode)
     try:
