@@ -6,10 +6,12 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from markupsafe import _speedups
 
+from reinforge.training.cluster import session
 from tests.support import COMMAND, survivors_of_sigkill
 
 pytestmark = pytest.mark.slow
@@ -91,6 +93,13 @@ def test_training_outlives_a_runner_and_then_a_node(cluster):
     stranger = pipes["env"] | {"RAY_AUTH_TOKEN": "b" * 64}
     done = subprocess.run(COMMAND + words, env=stranger, capture_output=True, text=True, timeout=300)
     assert (done.returncode, "cannot sign in" in done.stderr) == (2, True)
+
+
+def test_ray_gets_no_empty_list_of_modules_with_which_it_would_start_no_actor(monkeypatch):
+    monkeypatch.setattr(session, "users_modules", list)
+    ray = mock.Mock()
+    session._join(ray, "127.0.0.1:6379")
+    assert "py_modules" not in ray.init.call_args.kwargs["runtime_env"]
 
 
 def test_nothing_of_a_local_ray_outlives_a_killed_trainer():

@@ -1,5 +1,6 @@
 """On one local Ray, which the tests share."""
 
+import functools
 import os
 import re
 import shutil
@@ -102,6 +103,58 @@ def test_two_learners_on_unequal_shards_equal_one_on_the_union_even_if_one_is_lo
     )
     assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
     assert found["engine"] == "captured"
+
+
+def test_large_optimizers_travel_for_checkpoints_and_learners_that_stay_away_leave_one():
+    def steps_in(states):
+        return states[0]["default"]["optimizers"]["0.count"].max()
+
+    algorithm = {"minibatch_size": 1024, "epochs": 1}
+    experiment = quick("Pendulum-v1", algorithm, network={"hidden": [256, 256]}, engine="eager")
+    with rf.Trainer(experiment) as one:
+        one.iterate()
+        expected = learner_of(one).state_dict()["optimizers"]
+    with rf.Trainer(experiment.changed(cluster={"learners": 2})) as two:
+        learners = two._loop.stages.updater
+        two.iterate()
+        assert steps_in(learners._states) == 0
+        two.save()
+        torch.testing.assert_close(learners._states[0]["default"]["optimizers"], expected, atol=1e-5, rtol=1e-3)
+        two.iterate()
+        learners._settings = learners._settings.model_copy(update={"start_timeout": 0})
+        learners._actors[1].kill()
+        with pytest.raises(rf.EnvError, match=r"cluster\.start_timeout\. The last good checkpoint is .*64"):
+            two.iterate()
+    with rf.Trainer.fork(two.run_dir, cluster=None) as fork:
+        assert same_weights(fork.policies["default"], two.policies["default"])
+        assert steps_in(fork._loop.stages.updater.states()) == 1
+
+
+def test_a_run_whose_head_does_not_answer_saves_and_stops(monkeypatch):
+    import ray
+
+    from reinforge.training.cluster import head
+
+    with rf.Trainer(quick(cluster={"runners": 1}, engine="eager")) as trainer:
+        trainer.iterate()
+        silent = mock.Mock(address="there", **{"check_alive.side_effect": ray.exceptions.RpcError("timed out")})
+        monkeypatch.setattr(head, "internal_kv", mock.Mock(internal_kv_get_gcs_client=lambda: silent))
+        monkeypatch.setattr(head, "_contact", functools.cache(head._contact.__wrapped__))
+        trainer.save()
+        with pytest.raises(rf.EnvError, match=r"head at there does not answer\. The last good checkpoint is .*32"):
+            trainer.iterate()
+    assert same_weights(rf.load(trainer.run_dir), trainer.policies["default"])
+
+
+def test_the_store_tells_nccl_which_keys_are_set_and_a_local_nccl_keeps_to_loopback():
+    from reinforge.training.cluster.remote import _RayStore
+
+    own = _RayStore("checked")
+    # This calls it from C++, as NCCL does.
+    store = torch.distributed.PrefixStore("nccl", own)
+    store.set("first", "1")
+    assert [store.check(keys) for keys in (["first"], ["first", "second"])] == [True, False]
+    assert os.environ["NCCL_SOCKET_IFNAME"] == "lo"
 
 
 def test_dreamer_runs_on_a_runner_and_two_learners_that_resume_with_the_same_bits():
@@ -321,6 +374,8 @@ def test_evaluation_on_its_own_runner_gives_what_it_would_in_place():
         ({"learners": 2, "learner_cpus": 5000}, "no room for a learner"),
         ({"runners": 1, "runner_cpus": 5000}, "no room for a runner with 5000 CPUs"),
         ({"learners": 1, "learner_gpus": 64}, "no room for a learner with 0 CPUs and 64 GPUs"),
+        ({"learners": 2, "learner_gpus": 0.5, "autoscaling": True}, "two learners may get the same GPU"),
+        ({"learners": 1, "learner_gpus": 0.5, "learner_cpus": 5000}, "no room for a learner"),
         ({"runners": 1, "asynchronous": True}, "APPO, IMPALA"),
         ({"learners": 1, "asynchronous": True}, "needs cluster.runners"),
         ({}, "nothing to run"),

@@ -5,6 +5,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,9 @@ from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.envs.process.relay import Messages, describe_failure, relayed
 from reinforge.envs.process.restarts import OutOfRestarts
 from reinforge.envs.stepping import STEPPING
+from reinforge.training.cluster.head import ClusterLost, require_head, using_ray
+from reinforge.training.cluster.remote import bytes_in
+from reinforge.training.cluster.session import INLINE_BYTES
 from reinforge.training.settings import ClusterSettings
 
 Future = Any
@@ -38,6 +42,11 @@ class Needs(NamedTuple):
         cpus = getattr(settings, f"{role}_cpus")
         if cpus is None:
             cpus = float(settings.address != "local")
+        if role == "learner" and settings.learners > 1 and 0 < settings.learner_gpus <= 0.5:
+            raise SettingsError(
+                f"cluster.learner_gpus: with {settings.learner_gpus:g}, two learners may get the same GPU, which NCCL "
+                "refuses. Give each more than half a GPU, or use one learner."
+            )
         return cls(cpus, getattr(settings, f"{role}_gpus"))
 
 
@@ -84,9 +93,18 @@ class _Array(NamedTuple):
         return _tensor, (self.values, self.dtype)
 
 
-def share(tree: Any) -> Future:
-    """Puts an argument into Ray's object store once, for use in many calls."""
-    return ray.put(_as_arrays(tree))
+def share(tree: Any) -> Any:
+    """Prepares an argument for many calls. Only a large one goes into Ray's store, where fetching takes round trips."""
+    if bytes_in(tree) < INLINE_BYTES:
+        return tree
+    with using_ray():
+        return ray.put(_as_arrays(tree))
+
+
+def _lost(error: Exception) -> Lost:
+    if isinstance(error, ray.exceptions.RuntimeEnvSetupError):
+        return Lost(f"its node could not prepare for it: {error}")
+    return Lost(f"its process or its node is gone ({type(error).__name__}).")
 
 
 class WorkerProcess:
@@ -142,7 +160,8 @@ class ActorHandle:
 
     def __init__(self, needs: Needs, seed: int, build: Callable[..., Any], *arguments: Any) -> None:
         options = {"num_cpus": needs.cpus, "num_gpus": needs.gpus, "scheduling_strategy": "SPREAD"}
-        self._handle = _RemoteProcess.options(**options).remote(seed, max(int(needs.cpus), 1))
+        with using_ray():
+            self._handle = _RemoteProcess.options(**options).remote(seed, max(int(needs.cpus), 1))
         self._born = self._heard = time.monotonic()
         self._probe: Future | None = None
         self.started = self.ask("build", registry.catalog(), build, *arguments)
@@ -153,17 +172,19 @@ class ActorHandle:
 
     def ask(self, method: str, *arguments: Any) -> Future:
         """Calls a method of the actor's stage, and does not wait for the answer."""
-        return self._handle.call.remote(method, *map(_as_arrays, arguments))
+        with using_ray():
+            return self._handle.call.remote(method, *map(_as_arrays, arguments))
 
     @staticmethod
     def answer(future: Future) -> Any:
         """Waits for a call's result, and logs its messages. Raises its error, or `Lost` if the actor is gone."""
-        try:
-            result, messages = ray.get(future)
-        except ray.exceptions.RayTaskError as error:
-            raise ReinforgeError(f"an actor could not read its call: {error}") from None
-        except ray.exceptions.RayError as error:
-            raise Lost(f"its process or its node is gone ({type(error).__name__}).") from None
+        with using_ray():
+            try:
+                result, messages = ray.get(future)
+            except ray.exceptions.RayTaskError as error:
+                raise ReinforgeError(f"an actor could not read its call: {error}") from None
+            except ray.exceptions.RayError as error:
+                raise _lost(error) from None
         return relayed(result, messages)
 
     def check(self, timeout: float, steps: bool = True) -> None:
@@ -178,7 +199,7 @@ class ActorHandle:
             try:
                 seconds, stack = ray.get(probe)
             except ray.exceptions.RayError as error:
-                raise Lost(f"its process or its node is gone ({type(error).__name__}).") from None
+                raise _lost(error) from None
             if steps and seconds > timeout:
                 raise Lost(f"it passed env_timeout, here:\n{stack}")
         elif now - self._heard > timeout:
@@ -187,11 +208,19 @@ class ActorHandle:
     def kill(self) -> None:
         # Any call would start a new Ray, without its safeguards, if this one has been shut down.
         if ray.is_initialized():
-            ray.kill(self._handle)
+            with suppress(ClusterLost):
+                # Killing waits for the head.
+                require_head(now=True)
+                ray.kill(self._handle)
 
 
-def ready(futures: Sequence[Future], seconds: float | None) -> list[Future]:
+def ready(futures: Sequence[Future], seconds: float) -> list[Future]:
     """Returns the futures that are done, after waiting up to so many seconds for the first."""
-    if not ray.wait(list(futures), timeout=seconds)[0]:
-        return []
-    return list(ray.wait(list(futures), num_returns=len(futures), timeout=0)[0])
+    deadline = time.monotonic() + seconds
+    while True:
+        left = max(deadline - time.monotonic(), 0)
+        with using_ray():
+            if ray.wait(list(futures), timeout=min(left, 1))[0]:
+                return list(ray.wait(list(futures), num_returns=len(futures), timeout=0)[0])
+        if left <= 1:
+            return []

@@ -1,18 +1,20 @@
-"""Updates on several Ray learners. If one is lost, all restart from the state after the last update."""
+"""Updates on several Ray learners. If one is lost, all restart from the state that they last reported."""
 
 import math
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from reinforge.core.errors import ReinforgeError, TrainingError
+from reinforge.core.distributed import LinkBroken
+from reinforge.core.errors import EnvError, ReinforgeError, TrainingError
 from reinforge.core.keep import Keep
 from reinforge.core.seeding import derive_seed
 from reinforge.data.table import Table
-from reinforge.envs.process.restarts import Restarts
+from reinforge.envs.process.restarts import OutOfRestarts, Restarts
 from reinforge.language.conversations import Conversations
 from reinforge.learner import Progress
 from reinforge.policy import Policy
@@ -20,6 +22,7 @@ from reinforge.policy.attributes import frozen_copy, is_same
 from reinforge.policy.policy import DeployedCritic
 from reinforge.training.cluster.actors import ActorHandle, Future, Lost, Needs, ready
 from reinforge.training.cluster.config import ClusterConfig
+from reinforge.training.cluster.head import ClusterLost
 from reinforge.training.cluster.remote import RemoteUpdater, load_into, weights_of
 from reinforge.training.dataset import DatasetConfig
 from reinforge.training.stages.collector import merge_metrics, named_metrics
@@ -61,6 +64,8 @@ class Learners:
         self._trained = {name: policies[name] for name in config.algorithms}
         self._groups = {name: algorithm.envs_per_group for name, algorithm in config.algorithms.items()}
         self._states: list[dict[str, Any]] = []
+        self._has_old_optimizers = False
+        self._failure: EnvError | None = None
         self._actors: list[ActorHandle] = []
         self._launch()
         self._note_weights()
@@ -70,7 +75,12 @@ class Learners:
         self._reported = {name: frozen_copy(snapshot) for name, snapshot in weights_of(self._trained).items()}
 
     def _take_states(self, reports: Sequence[dict[str, Any]]) -> None:
-        self._states = [report["state"] for report in reports]
+        states = [report["state"] for report in reports]
+        self._has_old_optimizers = not reports[0]["has_optimizers"]
+        if self._has_old_optimizers:
+            for name, state in states[0].items():
+                state["optimizers"] = self._states[0][name]["optimizers"]
+        self._states = states
         for name, policy in self._trained.items():
             critic = reports[0]["critics"][name]
             policy.deployed_critic = DeployedCritic(**critic) if critic else None
@@ -110,7 +120,7 @@ class Learners:
         deadline = time.monotonic() + seconds
         while waiting := [future for future in futures if future not in answers]:
             if time.monotonic() > deadline:
-                raise error or TrainingError("the learners did not start within cluster.start_timeout.")
+                raise error or ClusterLost("the learners did not start within cluster.start_timeout.")
             done = ready(waiting, 1)
             for future in done or waiting:
                 try:
@@ -130,13 +140,22 @@ class Learners:
         return [answers[future] for future in futures]
 
     def _surviving(self, work: Callable[[], Any]) -> Any:
+        """Does the work, with new learners if these are lost. Once that has failed, it always does."""
+        if self._failure is None:
+            try:
+                return self._retrying(work)
+            except (ClusterLost, OutOfRestarts) as failure:
+                self._failure = failure
+        raise self._failure
+
+    def _retrying(self, work: Callable[[], Any]) -> Any:
         is_new = False
         while True:
             try:
                 if is_new:
                     self._start()
                 return work()
-            except Lost as failure:
+            except (Lost, LinkBroken) as failure:
                 self.close()
                 self._restarts.spend(f"learner {failure.args[0]}", f"{failure.args[1]} All learners restart.")
                 self._launch()
@@ -171,11 +190,20 @@ class Learners:
         return metrics
 
     def states(self) -> ByLearner:
+        """Returns the present states, or if the learners are lost for good, the last that they reported."""
+        if self._has_old_optimizers:
+            with suppress(ClusterLost, OutOfRestarts):
+                self._take_states(self._ask_all("report"))
         return self._states
 
     def replays(self) -> ByLearner:
-        answers = self._surviving(lambda: self._gather([actor.ask("replays") for actor in self._actors]))
-        return [own for (own,) in answers]
+        try:
+            return [own for (own,) in self._ask_all("replays")]
+        except (ClusterLost, OutOfRestarts):
+            return []
+
+    def _ask_all(self, method: str) -> Any:
+        return self._surviving(lambda: self._gather([actor.ask(method) for actor in self._actors]))
 
     def restore(self, states: ByLearner, replays: ByLearner, keep: Keep) -> None:
         self._surviving(lambda: self._restore(states, replays, keep))

@@ -12,6 +12,7 @@ import ray
 import torch
 from ray.experimental import internal_kv
 from torch import distributed
+from torch.utils._pytree import tree_leaves
 
 from reinforge.core.distributed import LearnerGroup
 from reinforge.core.keep import Keep
@@ -37,6 +38,14 @@ from reinforge.training.stages.updater import Share, Updater, UpdaterConfig
 
 # A runner's trajectory ids start at its generation times this.
 _STREAMS = 2**40
+# Optimisers with more state than this report it only so often, and for checkpoints.
+_SMALL_OPTIMIZER_BYTES = 2**18
+_SECONDS_BETWEEN_OPTIMIZERS = 60
+
+
+def bytes_in(tree: Any) -> int:
+    """Returns the size of the tensors and arrays in nested containers."""
+    return sum(getattr(leaf, "nbytes", 0) for leaf in tree_leaves(tree))
 
 
 def weights_of(policies: Mapping[str, Policy]) -> Weights:
@@ -114,6 +123,10 @@ class _RayStore(distributed.Store):  # type: ignore[name-defined, misc]
             time.sleep(0.01)
         return bytes(value)
 
+    def check(self, keys: list[str]) -> bool:
+        """Returns whether all keys are set, without waiting. NCCL polls this."""
+        return all(internal_kv._internal_kv_exists(f"{self._name}/{key}") for key in keys)
+
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         for key in keys:
             self.get(key)
@@ -142,6 +155,7 @@ class RemoteUpdater(Updater):
         rank: int,
     ) -> None:
         self._rank = rank
+        self._sent_optimizers = time.monotonic()
         self._store = _RayStore(group_name)
         size = cluster.settings.learners
         # Optimisers must be built on what the constructors froze, as they were when their state was saved.
@@ -156,9 +170,20 @@ class RemoteUpdater(Updater):
         super().__init__(config, policies, data, group)
         load_into(policies, weights)
 
-    def report(self) -> dict[str, Any]:
-        """Returns all that a new group needs to go on. Only the first learner sends what all have in common."""
+    def report(self, is_routine: bool = False) -> dict[str, Any]:
+        """Returns all that a new group needs to go on. Only the first learner sends what all have in common.
+
+        A routine report may leave out the optimisers, whose state is often twice the size of the weights.
+        """
         (state,) = self.states()
+        is_large = bytes_in([own["optimizers"] for own in state.values()]) > _SMALL_OPTIMIZER_BYTES
+        is_due = time.monotonic() - self._sent_optimizers > _SECONDS_BETWEEN_OPTIMIZERS
+        has_optimizers = is_due or not (is_routine and is_large)
+        if has_optimizers:
+            self._sent_optimizers = time.monotonic()
+        else:
+            for own in state.values():
+                del own["optimizers"]
         if self._rank:
             state = {
                 name: {key: value for key, value in own.items() if key not in SHARED_STATE}
@@ -168,7 +193,7 @@ class RemoteUpdater(Updater):
         for name, policy in self._trained.items():
             flat = torch.cat([weights.detach().ravel() for weights in policy.saved_parameters]).double()
             moments[name] = (flat.mean().item(), flat.square().mean().sqrt().item())
-        report: dict[str, Any] = {"state": state, "moments": moments}
+        report: dict[str, Any] = {"state": state, "moments": moments, "has_optimizers": has_optimizers}
         if not self._rank:
             critics = {name: policy.deployed_critic for name, policy in self._trained.items()}
             report["critics"] = {name: critic._asdict() if critic else None for name, critic in critics.items()}
@@ -182,7 +207,7 @@ class RemoteUpdater(Updater):
         load_into(self._trained, edited)
         # Arrays from Ray's store are read-only.
         own = {name: Table({key: column.copy() for key, column in columns.items()}) for name, columns in tables.items()}
-        return {"metrics": self.learn(own, progress)} | self.report()
+        return {"metrics": self.learn(own, progress)} | self.report(is_routine=True)
 
     def restore_and_report(
         self, weights: Weights, states: dict[str, Any], replays: dict[str, Any], keep: Keep

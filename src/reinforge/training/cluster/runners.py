@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from reinforge.envs.process.restarts import TIMEOUTS_TO_REPLAY, Restarts
 from reinforge.policy import Policy
 from reinforge.training.cluster.actors import ActorHandle, Future, Lost, Needs, ready, share
 from reinforge.training.cluster.config import ClusterConfig
+from reinforge.training.cluster.head import ClusterLost
 from reinforge.training.cluster.remote import RemoteCollector, weights_of
 from reinforge.training.env_config import EnvConfig
 from reinforge.training.stages.collector import CollectorConfig, CollectRequest, CollectResult, merge_metrics
@@ -136,7 +138,7 @@ class RunnerGroup:
             {at: runner.actor.ask(method, *arguments) for at, runner in enumerate(self._runners) if runner.up}
         )
 
-    def _fill_queues(self, weights: Future, request: CollectRequest) -> None:
+    def _fill_queues(self, weights: Any, request: CollectRequest) -> None:
         for runner in self._runners:
             while runner.up and len(runner.rollouts) < self._settings.queue:
                 news = {
@@ -181,7 +183,11 @@ class RunnerGroup:
                 runner.actor.ask("configure", dict(attributes))
 
     def state_dict(self, episodes: bool = True) -> dict[str, Any]:
-        states = self._call("state_dict") if episodes else {}
+        states = {}
+        # A checkpoint without the episodes in progress is better than none.
+        with suppress(ClusterLost):
+            if episodes:
+                states = self._call("state_dict")
         return {
             "generations": self._generations,
             "dropped": self._dropped,
@@ -202,9 +208,10 @@ class RunnerGroup:
         self._await(restoring, timeouts=TIMEOUTS_TO_REPLAY)
 
     def close(self) -> None:
-        closing = [runner.actor.ask("close") for runner in self._runners if runner.up]
-        for future in closing:
-            ready([future], _SECONDS_TO_CLOSE)
+        with suppress(ClusterLost):
+            closing = [runner.actor.ask("close") for runner in self._runners if runner.up]
+            for future in closing:
+                ready([future], _SECONDS_TO_CLOSE)
         for runner in self._runners:
             runner.actor.kill()
 

@@ -21,7 +21,12 @@ import psutil
 from reinforge.core.errors import SettingsError
 from reinforge.core.extras import need
 
-_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
+_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+INLINE_BYTES = 2**20
+"""Up to this size, an argument or a result travels with its call. Ray's default of 100 kB adds round trips."""
+_FEWER_ROUND_TRIPS = {"RAY_max_direct_call_object_size": str(INLINE_BYTES)}
+# Ray ends a process that has not reached the head for this long, by default a minute. A checkpoint may take longer.
+_TIME_TO_SAVE = {"RAY_gcs_rpc_server_reconnect_timeout_s": "3600"}
 
 
 @contextmanager
@@ -105,8 +110,11 @@ def _join(ray: ModuleType, address: str) -> None:
         # What git ignores in a package is most often its data and its compiled code.
         with tempfile.TemporaryDirectory() as folder, _environment({"RAY_RUNTIME_ENV_IGNORE_GITIGNORE": "1"}):
             shipped = [_as_package(path, Path(folder)) for path in modules]
+            for_actors: dict[str, object] = {"env_vars": _FEWER_ROUND_TRIPS}
             # With an empty list, Ray could start no actor.
-            ray.init(address, logging_level="error", runtime_env={"py_modules": shipped} if shipped else None)
+            if shipped:
+                for_actors["py_modules"] = shipped
+            ray.init(address, logging_level="error", runtime_env=for_actors)
     except ray.exceptions.RuntimeEnvSetupError as error:
         advice = "Install the package on every node, or list what they do not need in a .rayignore file in its folder"
         raise SettingsError(f"cluster.address: cannot ship {', '.join(modules)}. {advice}. ({error})") from None
@@ -128,6 +136,8 @@ def connected(address: str) -> Iterator[None]:
         variables |= _LOOPBACK_ONLY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         # By default Ray's actors yield the cores to any other process, the waiting trainer's threads among them.
         variables["RAY_worker_niceness"] = "0"
+    else:
+        variables |= _FEWER_ROUND_TRIPS | _TIME_TO_SAVE
     with ExitStack() as resources:
         ray = need("ray", "cluster", "`cluster`")
         from ray._private.authentication_test_utils import reset_auth_token_state
