@@ -10,7 +10,7 @@ import numpy as np
 import reinforge as rf
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from examples.restocking import true_value, write_log
+from reinforge.presets.restocking import true_value, write_log
 
 RULES = {
     "good": lambda day, stock: 2 if stock < 2 else 1 if stock < 3 and day < 6 else 0,

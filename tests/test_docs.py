@@ -20,6 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # A new process takes seconds to import PyTorch. The README must work in one, and the other page registers a part.
 IN_A_NEW_PROCESS = {"README.md", "extending.md"}
 WITH_MODELS = {"language", "grpo", "migrating"}
+PUBLIC_ENVS = tuple(f"reinforge.presets.{name}." for name in ("plant", "restocking", "scheduling"))
 LANGUAGE = pytest.mark.xdist_group("language")
 
 
@@ -97,8 +98,8 @@ def internal_imports(code):
             imported += [f"{node.module}.{it.name}" for it in node.names]
     public = {f"reinforge.{name}" for name in rf.__all__}
     # The envs in `presets` are public under their import paths.
-    imported = [name for name in imported if not name.startswith("reinforge.presets.plant.")]
-    return [name for name in imported if name.startswith("reinforge.") and name not in public]
+    imported = [name for name in imported if not name.startswith(PUBLIC_ENVS)]
+    return [name for name in imported if name.startswith(("reinforge.", "examples.")) and name not in public]
 
 
 def test_no_example_imports_an_internal_module():

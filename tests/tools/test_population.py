@@ -8,8 +8,8 @@ import pytest
 from gymnasium.wrappers import TransformReward
 
 import reinforge as rf
-from examples.restocking import write_log
 from reinforge.core import registry
+from reinforge.presets.restocking import write_log
 from reinforge.tools.sweep import jobs, sweep
 from reinforge.tools.sweep.population import Member, Population, mutated, next_generation
 from reinforge.tools.sweep.search import Range

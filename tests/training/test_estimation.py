@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import reinforge as rf
-from examples.restocking import true_value, write_log
+from reinforge.presets.restocking import true_value, write_log
 from reinforge.training.estimation.weighting import ImportanceWeights
 from tests.support import command
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import reinforge as rf
-from examples.restocking import write_log
+from reinforge.presets.restocking import write_log
 from reinforge.storage.yaml_form import read_settings
 from tests.support import command, learner_of, quick, replayed, same_weights, stop_halfway
 from tests.toys import Counter
