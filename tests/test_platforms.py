@@ -101,3 +101,10 @@ def test_a_file_is_replaced_once_its_reader_has_finished():
     replace_text(file, "new")
     closing.join()
     assert file.read_text() == "new"
+
+
+def test_a_sweep_runs_its_jobs():
+    words = "sweep", "CartPole-v1", "engine=eager", "workers=0", "--steps", "32", "--seeds", "1", "--out", "sweep"
+    assert command(*words).returncode == 0
+    (metrics,) = Path("sweep").rglob("metrics.jsonl")
+    assert rf.Run(metrics.parent).metrics[-1]["steps"] >= 32

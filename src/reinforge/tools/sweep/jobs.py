@@ -125,7 +125,7 @@ def run_here(
         environment = {"OMP_NUM_THREADS": "1", "LOKY_MAX_CPU_COUNT": "1"}
     environment |= os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch, (folder / "log.txt").open("a+") as log:
+    with tempfile.TemporaryDirectory() as scratch, (folder / "log.txt").open("a+", errors="replace") as log:
         job = Path(scratch, "job")
         job.write_bytes(cloudpickle.dumps((definitions, (settings, folder, episodes, parent, until))))
         # With -c, `__main__` is free for what the user's script or notebook defines.
@@ -197,13 +197,21 @@ def run_on_ray(
         replace_text(folder / PARENT, yaml_text(read_settings(folder / PARENT) | {"path": str(parent.resolve())}))
 
 
-def _stop_with_the_sweep() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+def _stop_with_the_sweep(pipe: int) -> None:
+    os.read(pipe, 1)
+    if os.name == "nt":
+        # Sending it would end the process at once, without a checkpoint.
+        signal.raise_signal(signal.SIGTERM)
+    else:
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _main() -> None:
-    threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
+    # On Windows, a library cannot load while a thread waits for the standard input. So the pipe moves elsewhere.
+    pipe = os.dup(0)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    threading.Thread(target=_stop_with_the_sweep, args=(pipe,), daemon=True).start()
     definitions, arguments = pickle.loads(Path(sys.argv[1]).read_bytes())
     definitions.adopt()
     finish(*arguments)
