@@ -8,7 +8,7 @@ from types import ModuleType
 
 import torch
 
-from reinforge.capture.guards import Guard
+from reinforge.capture.guards import holds_users_code
 
 
 def default_device(device: torch.device) -> AbstractContextManager[object]:
@@ -29,7 +29,7 @@ class DeviceForUsers:
 
     @cached_property
     def _has_users_code(self) -> bool:
-        return Guard(self._reads).has_users_code
+        return holds_users_code(self._reads)
 
     def __call__(self, device: torch.device) -> AbstractContextManager[object]:
         if "keras" in sys.modules or (device.type != "cpu" and self._has_users_code):

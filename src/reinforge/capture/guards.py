@@ -235,6 +235,19 @@ class _Walk:
         self._entries(own, keys, kind.__name__)
 
 
+class _WalkToUsersCode(_Walk):
+    """Ends at the first code of a user, which may lead on through all of a library such as Transformers."""
+
+    def _visit(self, thing: Any, label: str) -> None:
+        if not self.has_users_code:
+            super()._visit(thing, label)
+
+
+def holds_users_code(roots: Iterable[Any]) -> bool:
+    """Returns whether these objects can reach any code from outside Reinforge and the libraries it knows."""
+    return _WalkToUsersCode(roots, set(_ENTRY_POINTS), whole=False).has_users_code
+
+
 class Guard:
     """A snapshot of what some objects' code can read: attributes, globals, closures, hooks and training modes.
 
