@@ -1,6 +1,5 @@
 """The GPU path: its logic on the CPU, with a stand-in for the CUDA graph, and the real thing where there is one."""
 
-import json
 import weakref
 from unittest import mock
 
@@ -11,8 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import reinforge as rf
 from reinforge.capture import CapturedFunction, graphs
 from reinforge.capture.noise import _draw_with_torch
-from tests.own_parts import OwnLSTM
-from tests.support import in_new_process, learner_of, quick, replayed, same_weights, stop_halfway
+from tests.support import learner_of, quick, replayed, same_weights
 from tests.toys import Recall, Spot
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -125,46 +123,6 @@ def test_graphs_of_one_stream_are_destroyed_together(monkeypatch):
     assert [replay() for replay in replays] == [None] * 3
     del replays[:2]
     assert [graph() is not None for graph in replayed_graphs] == [True, False, True]
-
-
-ON_GPU = {
-    "ppo": quick(Recall, network={"memory": "lstm", "window": 4}, steps=96),
-    "pictures": quick(Spot, env_args={"shape": (36, 36, 3), "value": 255}, steps=96),
-    "rainbow": replayed(algorithm="rainbow", steps=96),
-    "sac": replayed("Pendulum-v1", "sac", steps=96),
-}
-
-
-@needs_gpu
-@pytest.mark.parametrize("name", ON_GPU)
-def test_graphs_train_as_eager_does(name):
-    eager, captured = (rf.train(ON_GPU[name], device="cuda", engine=it) for it in ("eager", "captured"))
-    assert captured.metrics[-1]["engine"] == "captured"
-    torch.testing.assert_close(captured.policy().state_dict(), eager.policy().state_dict(), atol=2e-3, rtol=0)
-
-
-@needs_gpu
-@pytest.mark.parametrize(
-    ("algorithm", "engine"), [("ppo", "eager"), *((it, "captured") for it in ("ppo", "dqn", "sac"))]
-)
-def test_a_gpu_learns_and_resumes_and_its_policy_acts_without_one(algorithm, engine, monkeypatch):
-    network = {"memory": "gru", "window": 4}
-    experiment = rf.Experiment(
-        env=Recall, algorithm=algorithm, network=network, steps=14_000, device="cuda", engine=engine
-    )
-    run = rf.resume(stop_halfway(experiment))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert json.loads(in_new_process("evaluate", run.path, "--json").stdout)["mean_return"] == 1
-
-
-@needs_gpu
-def test_a_users_recurrent_layer_learns_under_cudnn():
-    runs = [
-        rf.train(quick(algorithm={"learning_rate": rate}, network={"encoder": OwnLSTM}, device="cuda"))
-        for rate in (0, 1e-2)
-    ]
-    still, learned = (run.policy().body.encoder.custom.state_dict() for run in runs)
-    assert not any(it.equal(learned[name]) for name, it in still.items())
 
 
 @pytest.mark.slow

@@ -1,0 +1,15 @@
+"""These tests need a real GPU. scripts/gpu_check.py runs each file in a process of its own."""
+
+import os
+
+import pytest
+import torch
+
+
+@pytest.fixture
+def device():
+    """The GPU, or the CPU in a rehearsal."""
+    asked = os.environ.get("GPU_CHECK_DEVICE")
+    if asked is None and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    return asked or "cuda"
