@@ -99,7 +99,7 @@ class LearnerGroup:
         # As bytes, tensors of any dtype go in one message.
         packed = torch.cat([tensor.reshape(-1).view(torch.uint8).to(tensors[0].device) for tensor in tensors])
         self._communicate(distributed.broadcast, packed, 0)
-        for tensor, own in zip(tensors, packed.split([tensor.nbytes for tensor in tensors]), strict=True):
+        for tensor, own in zip(tensors, packed.split_with_sizes([tensor.nbytes for tensor in tensors]), strict=True):
             tensor.data.copy_(own.clone().view(tensor.dtype).view_as(tensor))
 
 

@@ -106,6 +106,11 @@ def test_two_learners_on_unequal_shards_equal_one_on_the_union_even_if_one_is_lo
 
 
 def test_large_optimizers_travel_for_checkpoints_and_learners_that_stay_away_leave_one():
+    import ray
+
+    def reservations():
+        return [group["state"] for group in ray.util.placement_group_table().values()]
+
     def steps_in(states):
         return states[0]["default"]["optimizers"]["0.count"].max()
 
@@ -114,7 +119,7 @@ def test_large_optimizers_travel_for_checkpoints_and_learners_that_stay_away_lea
     with rf.Trainer(experiment) as one:
         one.iterate()
         expected = learner_of(one).state_dict()["optimizers"]
-    with rf.Trainer(experiment.changed(cluster={"learners": 2})) as two:
+    with rf.Trainer(experiment.changed(cluster={"learners": 2, "learner_cpus": 0.25})) as two:
         learners = two._loop.stages.updater
         two.iterate()
         assert steps_in(learners._states) == 0
@@ -125,6 +130,9 @@ def test_large_optimizers_travel_for_checkpoints_and_learners_that_stay_away_lea
         learners._actors[1].kill()
         with pytest.raises(rf.EnvError, match=r"cluster\.start_timeout\. The last good checkpoint is .*64"):
             two.iterate()
+        # No waiting runner could have taken the learners' room while they restarted.
+        assert reservations().count("CREATED") == 1
+    assert set(reservations()) == {"REMOVED"}
     with rf.Trainer.fork(two.run_dir, cluster=None) as fork:
         assert same_weights(fork.policies["default"], two.policies["default"])
         assert steps_in(fork._loop.stages.updater.states()) == 1

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import ray
 import torch
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from reinforge.core import registry
 from reinforge.core.errors import BrokenContract, EnvError, ReinforgeError, SettingsError
@@ -65,6 +66,30 @@ def refuse_unmeetable(wanted: Sequence[tuple[str, Needs]]) -> None:
                 f"need {total[0]:g} CPUs and {total[1]:g} GPUs, and the nodes have {have}."
             )
         room[fits[0]] -= needs
+
+
+def _tell_head(operation: Callable[[Any], None], subject: Any) -> None:
+    """Ends an actor or a reservation. Ray would wait for a head that is gone."""
+    # Any call would start a new Ray, without its safeguards, if this one has been shut down.
+    if ray.is_initialized():
+        with suppress(ClusterLost):
+            require_head(now=True)
+            operation(subject)
+
+
+class Reservation:
+    """Holds the room of some actors, so that no waiting actor takes it while they restart."""
+
+    def __init__(self, needs: Needs, count: int) -> None:
+        self._group = None
+        self.places: list[Any] = ["SPREAD"] * count
+        if any(needs):
+            self._group = ray.util.placement_group([{"CPU": needs.cpus, "GPU": needs.gpus}] * count, "SPREAD")
+            self.places = [PlacementGroupSchedulingStrategy(self._group, index) for index in range(count)]
+
+    def release(self) -> None:
+        if self._group:
+            _tell_head(ray.util.remove_placement_group, self._group)
 
 
 def _as_arrays(tree: Any) -> Any:
@@ -158,8 +183,10 @@ _RemoteProcess = ray.remote(concurrency_groups={"health": 1})(WorkerProcess)  # 
 class ActorHandle:
     """Starts an actor, in which `build(*arguments)` makes the stage. Calls run in order, and `started` is the first."""
 
-    def __init__(self, needs: Needs, seed: int, build: Callable[..., Any], *arguments: Any) -> None:
-        options = {"num_cpus": needs.cpus, "num_gpus": needs.gpus, "scheduling_strategy": "SPREAD"}
+    def __init__(
+        self, needs: Needs, seed: int, build: Callable[..., Any], *arguments: Any, place: Any = "SPREAD"
+    ) -> None:
+        options = {"num_cpus": needs.cpus, "num_gpus": needs.gpus, "scheduling_strategy": place}
         with using_ray():
             self._handle = _RemoteProcess.options(**options).remote(seed, max(int(needs.cpus), 1))
         self._born = self._heard = time.monotonic()
@@ -206,12 +233,7 @@ class ActorHandle:
             raise Lost("it passed env_timeout, and does not answer.")
 
     def kill(self) -> None:
-        # Any call would start a new Ray, without its safeguards, if this one has been shut down.
-        if ray.is_initialized():
-            with suppress(ClusterLost):
-                # Killing waits for the head.
-                require_head(now=True)
-                ray.kill(self._handle)
+        _tell_head(ray.kill, self._handle)
 
 
 def ready(futures: Sequence[Future], seconds: float) -> list[Future]:

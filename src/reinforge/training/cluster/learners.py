@@ -20,7 +20,7 @@ from reinforge.learner import Progress
 from reinforge.policy import Policy
 from reinforge.policy.attributes import frozen_copy, is_same
 from reinforge.policy.policy import DeployedCritic
-from reinforge.training.cluster.actors import ActorHandle, Future, Lost, Needs, ready
+from reinforge.training.cluster.actors import ActorHandle, Future, Lost, Needs, Reservation, ready
 from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.head import ClusterLost
 from reinforge.training.cluster.remote import RemoteUpdater, load_into, weights_of
@@ -67,6 +67,8 @@ class Learners:
         self._has_old_optimizers = False
         self._failure: EnvError | None = None
         self._actors: list[ActorHandle] = []
+        self._needs = Needs.of(self._settings, "learner")
+        self._reservation = Reservation(self._needs, self._settings.learners)
         self._launch()
         self._note_weights()
 
@@ -86,15 +88,12 @@ class Learners:
             policy.deployed_critic = DeployedCritic(**critic) if critic else None
 
     def _launch(self) -> None:
-        size = self._settings.learners
-        needs = Needs.of(self._settings, "learner")
         group = secrets.token_hex(8)
-        seed = self._cluster.seed
         weights = weights_of(self._policies)
-        self._actors = [
-            ActorHandle(needs, derive_seed(seed, "learner", rank), RemoteUpdater, *self._configs, weights, group, rank)
-            for rank in range(size)
-        ]
+        for rank, place in enumerate(self._reservation.places):
+            seed = derive_seed(self._cluster.seed, "learner", rank)
+            arguments = (*self._configs, weights, group, rank)
+            self._actors.append(ActorHandle(self._needs, seed, RemoteUpdater, *arguments, place=place))
 
     def wait_until_up(self) -> None:
         self._surviving(self._start)
@@ -156,7 +155,7 @@ class Learners:
                     self._start()
                 return work()
             except (Lost, LinkBroken) as failure:
-                self.close()
+                self._kill()
                 self._restarts.spend(f"learner {failure.args[0]}", f"{failure.args[1]} All learners restart.")
                 self._launch()
                 is_new = True
@@ -208,6 +207,10 @@ class Learners:
     def restore(self, states: ByLearner, replays: ByLearner, keep: Keep) -> None:
         self._surviving(lambda: self._restore(states, replays, keep))
 
-    def close(self) -> None:
+    def _kill(self) -> None:
         while self._actors:
             self._actors.pop().kill()
+
+    def close(self) -> None:
+        self._kill()
+        self._reservation.release()
