@@ -42,12 +42,12 @@ scores: install
 ecosystem: .venv-ecosystem/.installed
 	.venv-ecosystem/bin/python benchmarks/ecosystem.py $(ENVS)
 
-# It installs nothing, since the build of PyTorch must fit the machine's CUDA. It needs the core packages and pytest.
-gpu-check: export PYTHONPATH := $(CURDIR)/src:$(CURDIR):$(PYTHONPATH)
+# It uses the packages of $(PYTHON), since the build of PyTorch must fit the machine's CUDA.
 gpu-check:
-	$(PYTHON) -c "import torch; print(torch.__version__, torch.cuda.get_device_name())"
-	$(PYTHON) -m pytest -q -o addopts=--import-mode=importlib tests/capture/test_gpu.py
-	$(PYTHON) benchmarks/gpu.py
+	$(PYTHON) scripts/gpu_check.py $(if $(WHEELS),--wheels $(WHEELS)) $(if $(LOGS),--logs $(LOGS)) $(if $(DEVICE),--device $(DEVICE))
+
+network: install
+	$(BIN)/python scripts/network.py $(SCENARIOS)
 
 platforms: install
 	$(BIN)/python scripts/platforms.py

@@ -13,7 +13,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / ".platforms"
 EXTRAS = ("onnx", "report", "serve")
-TEST_PACKAGES = ("httpx", "hypothesis", "pytest", "pytest-xdist")
+TEST_PACKAGES = ("httpx", "hypothesis", "pygame-ce", "pytest", "pytest-xdist")
 # Later releases for ARM on PyPI need gigabytes of CUDA.
 ARM_TORCH = "torch==2.10.0"
 

@@ -30,11 +30,15 @@ def _two_cores(monkeypatch, caplog):
     monkeypatch.setattr(auto_workers, "usable_cores", lambda: 2)
 
 
+def running_workers():
+    return [process for process in descendants() if "import serve" in " ".join(process.cmdline())]
+
+
 def processes_of(experiment):
-    before = len(descendants())
+    before = len(running_workers())
     with rf.Trainer(experiment) as trainer:
         trainer.iterate()
-        return len(descendants()) - before
+        return len(running_workers()) - before
 
 
 @pytest.mark.parametrize(
@@ -64,10 +68,10 @@ def test_auto_shares_slow_envs_with_a_worker_and_resumes_with_it_on_any_machine(
         first.train(until=192)
     assert "steps the envs in 2 processes" in caplog.text
     monkeypatch.setattr(auto_workers, "usable_cores", lambda: 1)
-    before = len(descendants())
+    before = len(running_workers())
     with rf.Trainer.resume(first.run_dir) as helped:
         helped.train(until=288)
-        assert len(descendants()) == before + 1
+        assert len(running_workers()) == before + 1
     assert same_weights(alone.policies["default"], helped.policies["default"])
     assert rf.Run(first.run_dir).evaluate(episodes=1).lengths[0] > 5
 
