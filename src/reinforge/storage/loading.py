@@ -2,15 +2,15 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from reinforge.core.errors import CheckpointError, ReinforgeError
+from reinforge.core.errors import CheckpointError
 from reinforge.core.settings import suggestion
 from reinforge.policy import Network, Policy
 from reinforge.storage.checkpoint import Checkpoint
 from reinforge.storage.folder import RunFolder
+from reinforge.storage.migrations import add_discounts
 from reinforge.storage.policies import build_policy
 
 _Read = TypeVar("_Read")
@@ -60,24 +60,12 @@ def _read_policies(path: str | Path, checkpoint: str | int | None) -> tuple[Path
 
     def read(found: Checkpoint) -> tuple[Path, dict[str, Any]]:
         stored = found.read("policies")
-        _add_discounts(stored, RunFolder(found.path.absolute().parent.parent))
+        add_discounts(stored, RunFolder(found.path.absolute().parent.parent).read_config)
         if snapshot is not None:
             stored = _with_snapshot(stored, found, snapshot)
         return found.path.resolve(), stored
 
     return _read(path, checkpoint if snapshot is None else "latest", read)
-
-
-def _add_discounts(stored: dict[str, Any], folder: RunFolder) -> None:
-    """Format 1 has the discount only in the run's settings. There it is certain if all policies share the algorithm."""
-    lacking = [entry["spec"] for entry in stored.values() if entry["trained"] and "gamma" not in entry["spec"]]
-    if lacking and folder.config.is_file():
-        with suppress(ReinforgeError):
-            settings = folder.read_config()
-            algorithm = settings.get("algorithm")
-            if isinstance(algorithm, dict) and not settings.get("policies"):
-                for spec in lacking:
-                    spec["gamma"] = algorithm.get("gamma")
 
 
 def load(

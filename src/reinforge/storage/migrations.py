@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from reinforge.core.errors import CheckpointError
+from reinforge.core.errors import CheckpointError, ReinforgeError
 from reinforge.data.replay.frames import FrameStore, is_stacked, may_be_stacked
 
 Tree = dict[str, Any]
@@ -30,6 +30,18 @@ def upgraded(version: int, section: str, read: Read) -> Any:
         _FROM_FORMAT_1[section](tree, read)
         _add_statistics(tree)
     return tree
+
+
+def add_discounts(policies: Tree, read_config: Callable[[], Tree]) -> None:
+    """Format 1 has the discount only in the run's settings. There it is certain if all policies share the algorithm."""
+    lacking = [entry["spec"] for entry in policies.values() if entry["trained"] and "gamma" not in entry["spec"]]
+    if lacking:
+        with suppress(ReinforgeError):
+            settings = read_config()
+            algorithm = settings.get("algorithm")
+            if isinstance(algorithm, dict) and not settings.get("policies"):
+                for spec in lacking:
+                    spec["gamma"] = algorithm.get("gamma")
 
 
 def _rename(tree: Tree, **new_names: str) -> None:
