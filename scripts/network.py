@@ -226,7 +226,7 @@ def killed_head(cluster: Cluster) -> None:
     """Ray is killed on the head, where the trainer runs. The run stops, and resumes on a new cluster."""
     training = Training(cluster, LEARNERS)
     kill_below(cluster.rays["head"])
-    training.stops("head")
+    training.stops("the cluster's head")
     cluster.restart()
     training.resumes()
 
@@ -236,7 +236,7 @@ def silent_head(cluster: Cluster) -> None:
     training = Training(cluster, LEARNERS, machine="first")
     cluster.relay.cut.add(ADDRESSES["head"])
     kill_below(cluster.rays["head"])
-    training.stops("head")
+    training.stops("the cluster's head")
     cluster.relay.cut.clear()
     cluster.restart()
     training.resumes()
