@@ -1,5 +1,7 @@
 """AlphaZero's targets against literal values, what it learns, and what it combines with."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -199,6 +201,7 @@ def test_a_game_for_points_is_judged_by_matches():
         ("open_spiel:kuhn_poker", {}, {}, "would show what is hidden"),
     ],
 )
-def test_what_it_cannot_do_is_refused_before_any_update(env, algorithm, settings, cause):
+def test_what_it_cannot_do_is_refused_before_a_folder_is_made(env, algorithm, settings, cause):
     with pytest.raises(rf.SettingsError, match=cause):
-        rf.train(small(env, algorithm, **settings))
+        rf.train(small(env, algorithm, run_dir="run", **settings))
+    assert not Path("run").exists()

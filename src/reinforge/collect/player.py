@@ -42,6 +42,9 @@ class Player:
         """Returns the actions for the env, as one array for each leaf of the action space."""
         raise NotImplementedError
 
+    def examine(self, columns: Arrays) -> None:
+        """Raises if the env's first rows show that it cannot play there."""
+
     def begin(self, steps: int, fraction: float, version: int) -> dict[str, float]:
         """Prepares a learning player for a rollout with this version of the weights, and returns its metrics."""
         return {}

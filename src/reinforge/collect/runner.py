@@ -67,6 +67,12 @@ class Runner:
             return self.unroller.engine
         return engine_of(self.router.players.values())
 
+    def examine(self) -> None:
+        """Lets the players refuse the env before any step is taken."""
+        for rows in filter(None, self._ready):
+            for route in self._slots.routes(rows.slot):
+                route.player.examine(route.select(rows.columns))
+
     def collect(self, length: int) -> Rollout:
         """Steps the envs until the adapter says that a rollout of this length is done."""
         progress = RolloutProgress()

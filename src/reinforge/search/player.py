@@ -74,7 +74,7 @@ class PractisingPlayer(SearchPlayer):
     def __init__(self, policy: NetworkPolicy, practice: Practice, seed: int, engine: Engine) -> None:
         super().__init__(policy, practice.simulations, True, seed, engine)
         self._random_moves = practice.random_moves
-        self._unchecked_symmetries = practice.symmetries
+        self._symmetries = practice.symmetries
         self._masks = MaskReader(policy.spec.agent) if policy.spec.agent.mask else None
         self._version = 0
         self._builder = RolloutBuilder([*policy.input_names, PAID], self._judge.gamma)
@@ -84,6 +84,13 @@ class PractisingPlayer(SearchPlayer):
             SEARCH_VALUE: np.zeros((1, policy.spec.seats), np.float32),
             AT_RANDOM: np.zeros(1, np.bool_),
         }
+
+    def examine(self, columns: Arrays) -> None:
+        positions = positions_in(columns)
+        # The sandbox audits the env when it first runs anything.
+        self._judge.sandbox.run(len, positions, 0)
+        if self._symmetries:
+            refuse_false_symmetries(self._judge.sandbox, positions, self._symmetries)
 
     def begin(self, steps: int, fraction: float, version: int) -> dict[str, float]:
         self._version = version
@@ -97,9 +104,6 @@ class PractisingPlayer(SearchPlayer):
 
     def act(self, agents: AgentBatch, columns: Arrays) -> list[Array]:
         found = self._search(columns)
-        if self._unchecked_symmetries:
-            refuse_false_symmetries(self._judge.sandbox, positions_in(columns), self._unchecked_symmetries)
-            self._unchecked_symmetries = None
         at_random = self._random.random(len(found.actions)) < self._random_moves
         any_legal = np.where(found.scores > ILLEGAL / 2, self._random.random(found.scores.shape), -1).argmax(1)
         actions = np.where(at_random, any_legal, found.actions)

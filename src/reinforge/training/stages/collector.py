@@ -139,6 +139,7 @@ class Collector:
             )
         router = self._matchmaker or PolicyRouter(players, name_of)
         self.runner = Runner(env, router, unroller_for(env, router, config.engine), first_trajectory)
+        self.runner.examine()
 
     def collect(self, request: CollectRequest) -> CollectResult:
         """Plays one rollout in every env."""
