@@ -7,7 +7,7 @@ from tests.combinations.envs import ACTIONS, OBSERVATIONS, Parallel, Single, Vec
 from tests.combinations.tensor_env import OnTensors
 
 KINDS = {"gymnasium": Single, "vector": Vector, "tensor": OnTensors, "parallel": Parallel, "turns": in_turns}
-ONLINE = "auto ppo a2c appo impala jrpo mat pqn dqn rainbow vdn qmix sac crossq tqc td3 ddpg"
+ONLINE = "auto ppo a2c appo impala jrpo mat pqn dqn rainbow vdn qmix sac crossq tqc td3 ddpg dreamer alphazero dagger"
 FROM_DATA = "bc marwil iql cql gail"
 FEATURES = {
     "algorithm": [*ONLINE.split(), *FROM_DATA.split()],
@@ -19,7 +19,8 @@ FEATURES = {
     "wrappers": ["none", "named", "own"],
     "optimizer": ["adam", "adamw", "rmsprop", "sgd", "Adagrad"],
     "workers": ["0", "2", "auto"],
-    "deployment": ["python", "onnx", "server"],
+    "guidance": ["none", "baseline", "teacher", "constraints", "demonstrations"],
+    "deployment": ["python", "onnx", "c", "server"],
 }
 
 
@@ -33,8 +34,14 @@ def pairs(first, second):
 IMPOSSIBLE = pairs("kind: gymnasium vector tensor", "agents: shared apart self-play")
 IMPOSSIBLE |= pairs("kind: parallel turns", "agents: one")
 TEAMS = "algorithm: jrpo mat vdn qmix"
+# The export to C refuses these once the run has trained, which tests/tools/deploy shows.
+IMPOSSIBLE |= pairs("deployment: c", "observation: sequence graph text")
+# AlphaZero takes none of the games here. Its own tests have games, and refuse these.
+IMPOSSIBLE |= pairs("algorithm: alphazero", "agents: apart self-play")
 # These are met only together with a pair that is refused.
 IMPLIED = pairs(TEAMS, "kind: gymnasium vector tensor")
+IMPLIED |= pairs("algorithm: alphazero", "agents: shared")
+UNGUIDED = "pqn dqn rainbow vdn qmix td3 ddpg dreamer alphazero bc marwil iql cql"
 # These pairs must be refused at the start, by an error with these words. All other cases must work.
 REFUSED = {
     pair: words
@@ -49,6 +56,22 @@ REFUSED = {
         ("algorithm: bc marwil iql cql", "workers: 2 auto", "does not apply to learning from a dataset"),
         ("algorithm: bc marwil iql cql", "agents: apart self-play", "does not apply to learning from a dataset"),
         ("algorithm: gail", "agents: apart", "trains one policy"),
+        ("algorithm: dreamer", "observation: sequence graph text", "takes no sets"),
+        ("algorithm: dreamer alphazero", "memory: lstm gru attention", "not apply"),
+        ("algorithm: alphazero", "action: multi box mixed", "needs one Discrete action"),
+        ("algorithm: alphazero", "kind: parallel", "take turns"),
+        ("algorithm: alphazero", "kind: vector", "copy one by one"),
+        # The second agent does not see the first one's move, and a Discrete observation is the same at several places.
+        ("algorithm: alphazero", "observation: discrete", "that the observation lacks"),
+        ("algorithm: alphazero", "kind: turns", "that the observation lacks"),
+        (f"algorithm: {UNGUIDED}", "guidance: teacher", "cannot follow one"),
+        ("algorithm: jrpo mat", "guidance: teacher", "teaches each agent alone"),
+        (f"algorithm: {UNGUIDED} dagger", "guidance: constraints", "cannot keep any"),
+        ("algorithm: auto", "guidance: demonstrations", "needs a named algorithm"),
+        ("algorithm: ppo a2c appo impala jrpo mat pqn vdn qmix", "guidance: demonstrations", "reads none"),
+        ("algorithm: dreamer alphazero dagger", "guidance: demonstrations", "reads none"),
+        ("guidance: demonstrations", "agents: apart", "trains one policy"),
+        ("guidance: constraints", "kind: tensor", "info had no number"),
         ("kind: vector tensor", "workers: 2", "steps a whole batch itself"),
         ("kind: tensor", "wrappers: named own", "do not apply to a TensorEnv"),
         ("kind: vector", "wrappers: own", "vector"),

@@ -52,8 +52,32 @@ def checksum(action, place):
     return float(numbers @ np.arange(1, len(numbers) + 1)) * (1 + place / 7)
 
 
+def first_legal(observation):
+    return int(np.argmax(observation["action_mask"]))
+
+
+def lowest(observation):
+    return -1
+
+
+def one_and_two(observation):
+    return np.array([1, 2])
+
+
+def halfway(observation):
+    return np.full(2, 0.5, np.float32)
+
+
+def pick_and_push(observation):
+    return {"pick": 1, "push": halfway(observation)}
+
+
+RULES = {"discrete": lowest, "masked": first_legal, "multi": one_and_two, "box": halfway, "mixed": pick_and_push}
+
+
 class Single(gym.Env):
-    def __init__(self, observation, action, fixed=False):
+    def __init__(self, observation, action, fixed=False, wears=False):
+        self.wears = wears
         self.observation_space, self.action_space, self.sights = spaces_and_sights(observation, action)
         self.is_masked, self.fixed = action == "masked", fixed
 
@@ -66,6 +90,9 @@ class Single(gym.Env):
         assert not self.is_masked or masks()[self.place, action], "an illegal action"
         return checksum(action, self.place)
 
+    def info(self):
+        return {"wear": float(self.place % 2)} if self.wears else {}
+
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.time = 0
@@ -73,14 +100,14 @@ class Single(gym.Env):
 
     def step(self, action):
         reward, self.time = self.pay(action), self.time + 1
-        return self.observe(), reward, self.place == PLACES - 1, self.time == LENGTH, {}
+        return self.observe(), reward, self.place == PLACES - 1, self.time == LENGTH, self.info()
 
 
 class Vector(gym.vector.SyncVectorEnv):
     """It is a subclass, since a plain `SyncVectorEnv` would be taken apart."""
 
-    def __init__(self, observation, action, fixed=False):
-        super().__init__([lambda: Single(observation, action, fixed)] * 2)
+    def __init__(self, observation, action, **options):
+        super().__init__([lambda: Single(observation, action, **options)] * 2)
 
 
 class Parallel(ParallelEnv):
@@ -89,8 +116,8 @@ class Parallel(ParallelEnv):
     metadata, render_mode = {"name": "pair", "is_parallelizable": True}, None
     possible_agents = ["player_0", "player_1"]
 
-    def __init__(self, observation, action, fixed=False):
-        self.envs = {agent: Single(observation, action, fixed) for agent in self.possible_agents}
+    def __init__(self, observation, action, **options):
+        self.envs = {agent: Single(observation, action, **options) for agent in self.possible_agents}
 
     def observation_space(self, agent):
         return self.envs[agent].observation_space
@@ -113,11 +140,11 @@ class Parallel(ParallelEnv):
         rewards, self.time = {agent: self.envs[agent].pay(it) for agent, it in actions.items()}, self.time + 1
         self.agents = [] if (over := self.time == LENGTH) else self.agents
         flags = dict.fromkeys(actions, over), dict.fromkeys(actions, False)
-        return self.observe(), rewards, *flags, {agent: {} for agent in actions}
+        return self.observe(), rewards, *flags, {agent: self.envs[agent].info() for agent in actions}
 
 
-def in_turns(observation, action, fixed=False):
-    return parallel_to_aec(Parallel(observation, action, fixed))
+def in_turns(observation, action, **options):
+    return parallel_to_aec(Parallel(observation, action, **options))
 
 
 class InDict(gym.ObservationWrapper):

@@ -18,7 +18,7 @@ def each_leaf(function, *trees):
 class OnTensors(rf.TensorEnv):
     max_steps = LENGTH
 
-    def __init__(self, observation, action, fixed=False):
+    def __init__(self, observation, action, fixed=False, wears=False):
         self.observation_space, self.action_space, self.sights = spaces_and_sights(observation, action)
         self.fixed = fixed
         if observation not in ("sequence", "graph", "text"):

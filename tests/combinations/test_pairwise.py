@@ -23,6 +23,7 @@ pytestmark = pytest.mark.slow
 SAMPLE = 8
 SMALL = {"rollout_length": 8, "minibatch_size": 16, "epochs": 1, "warmup_steps": 16, "steps_per_update": 8}
 SMALL |= {"replay_capacity": 200, "learning_rate": 0.01}
+SMALL |= {"simulations": 4, "sequence_length": 4, "imagined_starts": 2, "horizon": 2}
 WRAPPERS = {"none": [], "named": [{"name": "ClipReward", "max_reward": 100.0}], "own": [envs.InDict]}
 
 
@@ -52,17 +53,28 @@ def settings_of(case):
     }
     if case["kind"] in ("parallel", "turns") and case["wrappers"] == "named":
         env["wrappers"] = ["BaseParallelWrapper" if case["kind"] == "parallel" else "OrderEnforcingWrapper"]
+    guidance = {}
+    if case["guidance"] in ("baseline", "teacher"):
+        guidance[case["guidance"]] = envs.RULES[case["action"]]
+    if name == "dagger":
+        guidance["teacher"] = envs.RULES[case["action"]]
+    if case["guidance"] == "constraints":
+        env["env_args"]["wears"] = True
+        guidance["constraints"] = {"wear": 100}
+    if case["guidance"] in ("baseline", "constraints"):
+        guidance["evaluation"] = {"episodes": 2, "every": 48}
     agents = {"apart": {"policies": {"player_0": {}, "player_1": {}}}, "self-play": {"self_play": True}}
     return (
         env
+        | guidance
         | agents.get(case["agents"], {})
         | {
             "algorithm": algorithm,
-            "network": {"hidden": [8]} | memory,
+            "network": memory if name == "dreamer" else {"hidden": [8]} | memory,
             "workers": "auto" if case["workers"] == "auto" else int(case["workers"]),
             "steps": 32 if kind.offline else 96,
             "checkpoint_every": 10**6,
-            "dataset": "data" if kind.reads_dataset else None,
+            "dataset": "data" if kind.reads_dataset or case["guidance"] == "demonstrations" else None,
             "run_dir": "whole",
         }
     )
@@ -143,10 +155,11 @@ def test_it_trains_resumes_exactly_and_deploys(working):
     assert deployed_return(working, whole) == pytest.approx(
         whole.evaluate(1, env_args={"fixed": True}).mean_return, abs=1e-3
     )
-    if working["deployment"] == "onnx":
+    if working["deployment"] in ("onnx", "c"):
         # The export compares the file with the actor, and raises if they differ.
-        rf.export("whole", "actor.onnx", name=name, trust_code=True)
-        assert Path("actor.onnx").stat().st_size
+        file = Path(f"actor.{working['deployment']}")
+        rf.export("whole", file, name=name, trust_code=True)
+        assert file.stat().st_size
 
 
 def test_it_is_refused_at_the_start(refused, words):
