@@ -113,6 +113,21 @@ def unpack_debian(folder, root, packages):
         run("dpkg", "--extract", package, root)
 
 
+def describe_processor(root):
+    """qemu looks for files in `root` first. ONNX Runtime crashes on the description of an x86 processor."""
+    lines = [
+        "Features\t: fp asimd atomics fphp asimdhp asimdrdm lrcpc asimddp",
+        "CPU implementer\t: 0x41",
+        "CPU architecture: 8",
+        "CPU variant\t: 0x4",
+        "CPU part\t: 0xd0c",
+        "CPU revision\t: 1",
+    ]
+    cores = ["\n".join([f"processor\t: {core}", *lines, "", ""]) for core in range(os.cpu_count())]
+    (root / "proc").mkdir(exist_ok=True)
+    (root / "proc/cpuinfo").write_text("".join(cores), encoding="utf-8")
+
+
 def arm():
     """Returns Debian's Python for arm64, under qemu."""
     require(["qemu-aarch64", "apt-get"], "Install Debian's qemu-user.")
@@ -123,6 +138,7 @@ def arm():
         shutil.rmtree(folder, ignore_errors=True)
         unpack_debian(folder / "apt", root, ["python3.11", "libstdc++6", "libgomp1"])
         install_packages(root / "usr/lib/python3/dist-packages", "aarch64-manylinux_2_28", ARM_TORCH)
+        describe_processor(root)
         # Python takes this script for `sys.executable`, so the processes that it starts are emulated too.
         words = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", root, "-0", python, root / "usr/bin/python3.11"]
         python.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n', encoding="utf-8")
