@@ -40,11 +40,21 @@ KINDS = {
         "wrappers": [{"name": "TimeLimit", "max_episode_steps": 20}],
         "algorithm": {"name": "auto", "rollout_length": 8},
     },
+    "alphazero-board": {
+        "env": "open_spiel:tic_tac_toe",
+        "algorithm": {"name": "alphazero", "rollout_length": 8, "minibatch_size": 8, "simulations": 4},
+        "network": {"encoder": {"name": "board", "channels": 4, "blocks": 1}},
+    },
     "bc-words": {"dataset": {"path": "log.csv"}, "algorithm": {"name": "bc", "rollout_length": 8}, "num_envs": None},
     "crossq-residual": toy("envs:Single", "box", "box")
     | {
         "algorithm": OFF_POLICY | {"name": "crossq", "atoms": 5, "value_limit": 1000},
         "network": {"body": "residual", "hidden": [4]},
+    },
+    "dagger": toy("envs:Single", "box", "masked")
+    | {
+        "algorithm": {"name": "dagger", "rollout_length": 8, "minibatch_size": 8, "steps_per_update": 8},
+        "teacher": "tests.combinations.envs:first_legal",
     },
     "dqn-old-names": {
         "env": "tests.games:OldNames",
@@ -64,6 +74,14 @@ KINDS = {
         "algorithm": ON_POLICY | {"losses": ["tests.own_parts:WithCopies"], "normalize_observations": False},
         "connectors": ["reinforge.policy.normalization:Normalize"],
     },
+    "ppo-guided": {
+        "env": "reinforge.presets.plant:Site",
+        "algorithm": ON_POLICY,
+        "baseline": "reinforge.presets.plant:rule",
+        "teacher": "reinforge.presets.plant:rule",
+        "constraints": {"overload": 1000},
+        "evaluation": {"episodes": 2, "every": 32},
+    },
     "ppo-vector": toy("envs:Vector", "box", "discrete") | {"algorithm": ON_POLICY},
     "ppo-vmas": {"env": "vmas:balance", "env_args": {"max_steps": 5, "n_agents": 2}, "algorithm": ON_POLICY},
     "dqn-her": {
@@ -72,6 +90,8 @@ KINDS = {
         "algorithm": OFF_POLICY | {"name": "dqn", "her": True, "optimizer": "RAdam"},
     },
     "grpo-lora": language({"name": "grpo", "group_size": 2}, lora_rank=2),
+    "grpo-prompts": language({"name": "grpo", "group_size": 2}, lora_rank=2, top_p=0.9)
+    | {"env": "tests.language_toys:stored_prompts"},
     "mat": toy("envs:Parallel", "box", "masked") | {"algorithm": ON_POLICY | {"name": "mat"}},
     "ppo-graph-autoregressive": toy("envs:Single", "graph", "mixed")
     | {"algorithm": ON_POLICY, "network": ITEMS | {"hidden": [8], "autoregressive": True}},

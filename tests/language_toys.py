@@ -129,3 +129,8 @@ def talking(model, env=Chatter, algorithm="grpo", language_model=None, **setting
     network = {"language_model": {"name": model, "max_new_tokens": 3} | (language_model or {})}
     defaults = {"num_envs": 8, "steps": 60, "checkpoint_every": 10**6}
     return rf.Experiment(env=env, algorithm=small | algorithm, network=network, **defaults | settings)
+
+
+def stored_prompts():
+    """The env of a stored run, which keeps its place in a pass through the prompts."""
+    return rf.Prompts(["a", "b", "a b", "b a", "b b"], count_a)

@@ -1,0 +1,98 @@
+env: reinforge.presets.plant:Site
+env_args: {}
+wrappers: []
+algorithm:
+  name: ppo
+  learning_rate: 0.01
+  optimizer: adam
+  losses: []
+  gamma: 0.995
+  rollout_length: 8
+  minibatch_size: 16
+  max_grad_norm: 0.5
+  exploration: sample
+  normalize_observations: true
+  scale_rewards: true
+  curiosity:
+  gae_lambda: 0.95
+  entropy_coef: 0.0
+  value_coef: 0.5
+  normalize_advantages: true
+  normalize_values:
+  central_critic: false
+  shared_critic:
+  epochs: 1
+  clip_range: 0.2
+  value_clip_range:
+  dual_clip:
+  target_kl:
+  desired_kl:
+  mirror:
+  joint_ratio: false
+  kl_coef: 0.02
+  microbatch_size: 16
+network:
+  hidden:
+  - 8
+  body: mlp
+  norm:
+  activation: relu
+  initialization: orthogonal
+  cnn: auto
+  memory:
+  memory_size: 64
+  memory_layers: 1
+  item_size: 32
+  item_layers: 2
+  encoder:
+  window: 16
+  distribution:
+    name: gaussian
+    log_std: -1.5
+  sets: {}
+  pointers: {}
+  autoregressive: false
+  head:
+  critic_keys: []
+  critic:
+  language_model:
+connectors: []
+policies: {}
+self_play:
+dataset:
+init_from:
+baseline:
+  baseline: reinforge.presets.plant:rule
+teacher: reinforge.presets.plant:rule
+imitation:
+  steps: 6
+  fade: 21
+constraints:
+  overload: 1000.0
+steps: 64
+seed: 0
+num_envs: 2
+workers: 0
+max_restarts: 10
+env_timeout: 300.0
+cluster:
+evaluation:
+  every: 32
+  episodes: 2
+  seed: 0
+  env:
+  env_args: {}
+  max_steps:
+  metric:
+  explore: false
+  simulations: 0
+  runners: 0
+checkpoint_every: 1000000
+keep_checkpoints: 3
+callbacks: []
+trackers: []
+engine: auto
+device: auto
+precision: float32
+run_dir: ppo-guided
+log_level: info
