@@ -7,6 +7,7 @@ import time
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from gymnasium.envs.classic_control import CartPoleEnv
 
 from reinforge.spaces.leaves import choices, leaves
 from reinforge.spaces.spec import MASK_KEYS
@@ -323,3 +324,23 @@ class Port(Cue):
 
     def close(self):
         os.rmdir(self.port)
+
+
+class SlowPole(CartPoleEnv):
+    """Its trainer spends nearly all its time waiting for steps."""
+
+    def step(self, action):
+        time.sleep(0.03)
+        return super().step(action)
+
+
+class Dial(gym.Env):
+    """It shows nothing, and pays the action."""
+
+    observation_space = action_space = spaces.Box(0, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), float(action[0]), True, False, {}

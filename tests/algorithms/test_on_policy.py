@@ -10,7 +10,7 @@ import reinforge as rf
 from reinforge.algorithms.ppo import clipped_surrogate, value_error
 from reinforge.data.table import split_evenly_padded
 from tests.support import assert_recorded_log_probs_hold, learner_of, quick, same_weights, watch_tables
-from tests.toys import Counter, Patience, Spot, Target
+from tests.toys import Counter, Dial, Patience, Spot, Target
 
 
 @pytest.mark.parametrize(
@@ -160,3 +160,10 @@ def test_a_gradient_that_is_not_finite_stops_the_run():
         with pytest.raises(rf.TrainingError, match="gradient is not finite"):
             trainer.iterate()
     assert not list(trainer.run_dir.glob("checkpoints/*"))
+
+
+@pytest.mark.slow
+def test_a_constant_observation_does_not_stop_the_hidden_layers_from_learning():
+    """With only the output's bias, the action would get from 0.5 to 0.58."""
+    run = rf.train(Dial, steps=10_000)
+    assert run.policy().actor().act([0])[0] > 0.9

@@ -23,6 +23,8 @@ _ACTIVATIONS: dict[str | None, type[nn.Module]] = {
     "gelu": nn.GELU,
     "leaky_relu": nn.LeakyReLU,
 }
+# A constant observation is normalised to 0, where a ReLU has no gradient. Any other input rounds this bias away.
+_JUST_ABOVE_ZERO = 1e-15
 
 
 def initialized(layer: Layer, network: Network, gain: float = 2**0.5) -> Layer:
@@ -30,7 +32,7 @@ def initialized(layer: Layer, network: Network, gain: float = 2**0.5) -> Layer:
     if network.initialization == "orthogonal":
         nn.init.orthogonal_(layer.weight, gain)
         if layer.bias is not None:
-            nn.init.zeros_(layer.bias)
+            nn.init.constant_(layer.bias, _JUST_ABOVE_ZERO if gain > 1 else 0)
     return layer
 
 
