@@ -3,6 +3,7 @@
 import argparse
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import venv
@@ -35,7 +36,8 @@ def install_core():
     if is_current(marker):
         return
     print("Installing Reinforge into .venv.", flush=True)
-    venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    if not PYTHON.exists():
+        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
     if sys.platform == "linux" and not shutil.which("nvidia-smi"):
         # PyPI's build for Linux comes with gigabytes of CUDA. Those for Windows and macOS do not.
         python("-m", "pip", *INSTALL, "--no-deps", "--retries", "1", "--extra-index-url", CPU_BUILDS, "torch")
@@ -75,6 +77,8 @@ def main():
         parser.error(f"Reinforge needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
     if options and arguments.command != "test":
         parser.error(f"unrecognized arguments: {' '.join(options)}")
+    # Ctrl-C reaches the child too, which must not be killed while it saves.
+    signal.signal(signal.SIGINT, lambda *_: None)
     {"demo": demo, "test": test, "install": install}[arguments.command](*options)
 
 

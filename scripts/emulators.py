@@ -42,6 +42,12 @@ def require(programs, advice):
         sys.exit(f"{', '.join(missing)} is missing. {advice}")
 
 
+def is_installed(folder):
+    marker = folder / "installed"
+    changed = max((ROOT / name).stat().st_mtime for name in ("pyproject.toml", "constraints.txt"))
+    return marker.exists() and marker.stat().st_mtime >= changed
+
+
 def install_packages(target, wheel_platform, torch=None):
     """Unpacks the other platform's wheels into `target`, in the tested versions."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
@@ -80,7 +86,7 @@ def windows():
         "WINEPATH": f"Z:{home};Z:{home}/Library/bin",
         "PYTHONPATH": f"Z:{ROOT}/src",
     }
-    if not (folder / "installed").exists():
+    if not is_installed(folder):
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         conda = ["--platform", "win-64", "--override-channels", "--channel", "conda-forge", "--prefix", home]
@@ -134,7 +140,7 @@ def arm():
     folder = FOLDER / "arm"
     root = folder / "root"
     python = folder / "python"
-    if not (folder / "installed").exists():
+    if not is_installed(folder):
         shutil.rmtree(folder, ignore_errors=True)
         unpack_debian(folder / "apt", root, ["python3.11", "libstdc++6", "libgomp1"])
         install_packages(root / "usr/lib/python3/dist-packages", "aarch64-manylinux_2_28", ARM_TORCH)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -12,26 +13,30 @@ import onnxruntime
 import pytest
 
 import reinforge as rf
-from reinforge.storage.files import replace_text
+from reinforge.storage import files
 from tests.support import COMMAND, ENVIRONMENT, command, quick, same_weights
 
 pytestmark = pytest.mark.slow
 
-# Ctrl-C goes to every process of a console, so this one must have its own.
+# Ctrl-C goes to every process of a console, so this one must have its own. It comes while the workers step.
 INTERRUPTED = """
-import os, signal, sys, time
+import os, signal, sys, threading, time
 import reinforge as rf
 from tests.support import quick
 
+def press_ctrl_c():
+    time.sleep(0.1)
+    os.kill(0, signal.CTRL_C_EVENT if os.name == "nt" else signal.SIGINT)
+
 class PressesCtrlC(rf.Callback):
     def on_iteration(self, trainer, metrics):
-        if metrics["steps"] == 64:
-            os.kill(0, signal.CTRL_C_EVENT if os.name == "nt" else signal.SIGINT)
-            time.sleep(1)
+        if metrics["steps"] == 32:
+            threading.Thread(target=press_ctrl_c).start()
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
+settings = {"workers": 2, "engine": "captured", "steps": 128, "callbacks": [PressesCtrlC()]}
 try:
-    rf.train(quick(workers=2, engine="captured", steps=128, run_dir=sys.argv[1], callbacks=[PressesCtrlC()]))
+    rf.train(quick("tests.toys:SlowPole", run_dir=sys.argv[1], **settings))
 except KeyboardInterrupt:
     print("interrupted")
 """
@@ -55,10 +60,10 @@ def test_a_run_with_workers_is_stopped_resumed_forked_evaluated_exported_and_ser
     assert rf.Run(folder).metrics[-1]["steps"] == 64
 
     run = rf.resume(folder, callbacks=[])
-    whole = rf.train(quick(workers=0, engine="captured", steps=128))
+    whole = rf.train(quick("tests.toys:SlowPole", workers=0, engine="captured", steps=128))
     assert run.metrics[-1]["restarts"] == 0
     assert same_weights(run.policy().state_dict(), whole.policy().state_dict())
-    assert run.evaluate(2).returns == whole.evaluate(2).returns
+    assert run.evaluate(2, max_steps=20).returns == whole.evaluate(2, max_steps=20).returns
     assert rf.fork(folder, steps=160, callbacks=[]).metrics[-1]["steps"] == 160
 
     observations = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
@@ -93,12 +98,27 @@ def test_a_checkpoint_that_another_program_has_open_stops_no_run():
     assert [path.name for path in checkpoints.iterdir()] == ["96"]
 
 
+def test_a_refused_rename_is_tried_again_on_windows(monkeypatch):
+    replace = Path.replace
+    refusals = [PermissionError(), PermissionError()]
+
+    def refusing(path, target):
+        if refusals:
+            raise refusals.pop()
+        return replace(path, target)
+
+    Path("old").write_text("text")
+    monkeypatch.setattr(Path, "replace", refusing)
+    monkeypatch.setattr(files, "os", SimpleNamespace(name="nt"))
+    assert files.move(Path("old"), Path("new")).read_text() == "text"
+
+
 def test_a_file_is_replaced_once_its_reader_has_finished():
     file = Path("config.yaml")
     file.write_text("old")
     closing = threading.Timer(0.2, file.open().close)
     closing.start()
-    replace_text(file, "new")
+    files.replace_text(file, "new")
     closing.join()
     assert file.read_text() == "new"
 

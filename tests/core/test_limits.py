@@ -1,6 +1,6 @@
 """Absurd sizes are refused at once, by the setting's name and the limit."""
 
-import resource
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -20,6 +20,10 @@ MERGES = "  a0: &a0 {x: 1}\n" + "".join(f"  a{it + 1}: &a{it + 1} {{<<: [*a{it},
 @pytest.fixture
 def refusal(monkeypatch):
     """Runs a command as on a machine with 16 GiB. One that tries to take more than 1 GiB fails instead."""
+    if sys.platform != "linux":
+        pytest.skip("only Linux limits a process's address space")
+    import resource
+
     monkeypatch.setattr(machine, "machine_memory", lambda: 16 * 2**30)
 
     def run(*words):

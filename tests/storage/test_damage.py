@@ -2,7 +2,6 @@
 
 import errno
 import json
-import resource
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -170,6 +169,7 @@ def test_a_changed_number_in_a_stored_array_is_noticed():
 
 @pytest.mark.parametrize("room", [0, 500, 3000, 30_000])
 def test_a_full_disk_is_one_line_and_costs_no_row(room):
+    resource = pytest.importorskip("resource")
     rows, limits = rf.Run(RUN).metrics, resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:

@@ -1,6 +1,5 @@
 import errno
 import json
-import resource
 import shutil
 import subprocess
 import sys
@@ -29,6 +28,7 @@ def untimed(run):
 
 @pytest.mark.parametrize(("name", "kills"), [("memory", 7), ("sac", 7), ("self-play", 6)])
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="it forks")
 def test_each_sigkill_resumes_to_the_same_weights_and_metrics(name, kills):
     settings = EXPERIMENTS[name].model_dump(mode="json", exclude_unset=True) | {"checkpoint_every": 1}
     script = Path(__file__).with_name("crashes.py")
@@ -61,6 +61,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(monkeypatch):
 
 
 def test_a_row_that_does_not_fit_the_disk_is_not_left_torn():
+    resource = pytest.importorskip("resource")
     with rf.Trainer(quick()) as trainer:
         trainer.iterate()
         file, limits = trainer.run_dir / "metrics.jsonl", resource.getrlimit(resource.RLIMIT_FSIZE)

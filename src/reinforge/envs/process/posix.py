@@ -80,7 +80,13 @@ class Child:
         there.close()
         # Its input closes when this process ends. A thread in the child could not act while an env hangs in C.
         watch = ["/bin/sh", "-c", f"read line; kill -9 -{self.process.pid} 2>/dev/null"]
-        self._watcher = subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True)
+        try:
+            self._watcher = subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True)
+        except OSError:
+            self.process.kill()
+            self.process.wait()
+            self.wire.close()
+            raise
 
     def abort(self) -> None:
         """Has the process write its stack traces and exit."""

@@ -50,6 +50,8 @@ class Wire:
             return self._pipe.poll(min(seconds, _LONGEST_WAIT))
         except BrokenPipeError:
             return True
+        except InterruptedError:  # By Ctrl-C, which the trainer has put off.
+            return False
 
     def close(self) -> None:
         self._pipe.close()
@@ -103,7 +105,11 @@ class Child:
         )
         there.close()
         alarm.close()
-        self._job = _job_around(self.process)
+        try:
+            self._job = _job_around(self.process)
+        except OSError:
+            self.process.kill()
+            raise
 
     def abort(self) -> None:
         self._alarm.close()
