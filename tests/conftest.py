@@ -28,3 +28,5 @@ def pytest_collection_finish():
 def _in_scratch_folder(tmp_path, monkeypatch):
     """Default run folders and relative paths land in a folder of the test's own."""
     monkeypatch.chdir(tmp_path)
+    if sys.platform == "win32":
+        monkeypatch.setattr("reinforge.training.cluster.session._start_here", lambda *_: pytest.skip("no local Ray"))

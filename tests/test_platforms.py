@@ -123,6 +123,14 @@ def test_a_file_is_replaced_once_its_reader_has_finished():
     assert file.read_text() == "new"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there, tests that start Ray are skipped")
+def test_a_local_cluster_is_refused_on_windows(monkeypatch):
+    pytest.importorskip("ray")
+    monkeypatch.setattr("platform.system", lambda: "Windows")
+    with pytest.raises(rf.SettingsError, match="Use `workers`"):
+        rf.Trainer(quick(cluster={"address": "local", "runners": 1}))
+
+
 def test_a_sweep_runs_its_jobs():
     words = "sweep", "CartPole-v1", "engine=eager", "workers=0", "--steps", "32", "--seeds", "1", "--out", "sweep"
     assert command(*words).returncode == 0

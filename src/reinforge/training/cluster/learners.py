@@ -69,7 +69,11 @@ class Learners:
         self._actors: list[ActorHandle] = []
         self._needs = Needs.of(self._settings, "learner")
         self._reservation = Reservation(self._needs, self._settings.learners)
-        self._launch()
+        try:
+            self._launch()
+        except BaseException:
+            self.close()
+            raise
         self._note_weights()
 
     def _note_weights(self) -> None:

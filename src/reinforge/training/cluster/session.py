@@ -1,6 +1,7 @@
 """Starts Ray on this machine, or joins a cluster."""
 
 import os
+import platform
 import secrets
 import shutil
 import signal
@@ -21,7 +22,12 @@ import psutil
 from reinforge.core.errors import SettingsError
 from reinforge.core.extras import need
 
-_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_LOOPBACK_ONLY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+}
 INLINE_BYTES = 2**20
 """Up to this size, an argument or a result travels with its call. Ray's default of 100 kB adds round trips."""
 _FEWER_ROUND_TRIPS = {"RAY_max_direct_call_object_size": str(INLINE_BYTES)}
@@ -86,6 +92,11 @@ def _is_agent(process: psutil.Process) -> bool:
 
 def _start_here(ray: ModuleType, resources: ExitStack) -> None:
     """Starts a local Ray. Ray queries cloud metadata addresses unless it finds a certain file in the home folder."""
+    if platform.system() == "Windows":
+        raise SettingsError(
+            "cluster.address: on Windows, a local Ray cannot be kept to this machine, or be ended with the run. "
+            "Use `workers` in place of runners, or run under WSL."
+        )
     home = resources.enter_context(tempfile.TemporaryDirectory())
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     constants = ray._private.ray_constants
