@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from reinforge.envs.adapter import Adapter
 from reinforge.envs.errors import NeedsThisProcess
 from reinforge.envs.process.restarts import Restarts
-from reinforge.envs.process.worker import Worker
-from reinforge.envs.process.workers import WorkerEnvs
 from reinforge.envs.source import EnvSource
+
+if TYPE_CHECKING:
+    from reinforge.envs.process.worker import Worker
 
 # The episodes' seeds count up from a number below this, and so keep to 31 bits.
 _SEEDS = 2**30
@@ -29,7 +31,7 @@ class EnvHost:
     workers: int = 0
     timeout: float = 0
     max_restarts: int = 0
-    _idle: list[Worker] = field(default_factory=list, init=False)
+    _idle: "list[Worker]" = field(default_factory=list, init=False)
 
     def open(self, episodes: int, seed: int) -> Adapter:
         """Opens an adapter for playing numbered episodes. Of n envs, env i plays the episodes i, i + n and so on.
@@ -41,6 +43,9 @@ class EnvHost:
             return self.source.with_options(stride=1).open(max(episodes, _SMALLEST_BATCH), seed)
         num_envs = min(self.most_envs, episodes)
         if self.workers:
+            # It imports PyTorch, and workers import this module.
+            from reinforge.envs.process.workers import WorkerEnvs
+
             source = self.source.with_options(stride=num_envs)
             workers = min(self.workers, num_envs)
             restarts = Restarts(self.max_restarts)
