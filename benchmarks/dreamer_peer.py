@@ -11,7 +11,7 @@ LENGTH = 32
 UPDATES = 4
 
 
-def main(home):
+def main(home, size):
     # Without this file and these variables, Ray queries cloud metadata addresses and binds the LAN address.
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     os.environ |= {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -20,10 +20,11 @@ def main(home):
     from ray.rllib.policy.sample_batch import SampleBatch
 
     ray.init(include_dashboard=False, _node_ip_address="127.0.0.1", log_to_driver=False)
-    # "mini" has the layer width of our 1m, but a smaller recurrent state and one layer in each head.
-    sizes = {"model_size": "mini", "batch_size_B": SEQUENCES, "batch_length_T": LENGTH, "horizon_H": 15}
+    sizes = {"model_size": size, "batch_size_B": SEQUENCES, "batch_length_T": LENGTH, "horizon_H": 15}
     algorithm = DreamerV3Config().environment("HalfCheetah-v5").training(training_ratio=1, **sizes).build_algo()
     algorithm.train()
+    weights = algorithm.learner_group._learner.module["default_policy"].parameters()
+    print(f"RLlib's {size} has {sum(tensor.numel() for tensor in weights):,} weights.", file=sys.stderr)
     print("ready", flush=True)
     for _ in sys.stdin:
         began = time.perf_counter()
@@ -35,4 +36,4 @@ def main(home):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(folder)
+        main(folder, sys.argv[1])

@@ -37,9 +37,9 @@ def milliseconds(trainer):
     return 1000 * (time.perf_counter() - began) / UPDATES
 
 
-def rllib(python, closing):
+def rllib(python, size, closing):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    peer = closing.enter_context(subprocess.Popen([python, HERE / "dreamer_peer.py"], **pipes))
+    peer = closing.enter_context(subprocess.Popen([python, HERE / "dreamer_peer.py", size], **pipes))
     if "ready\n" not in peer.stdout:
         raise SystemExit("RLlib's DreamerV3 did not start.")
 
@@ -56,7 +56,8 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as closing:
         timers = {engine: ours(engine, folder, closing) for engine in ("captured", "eager")}
-        timers["RLlib"] = rllib(options.peer_python, closing)
+        # RLlib has no size with the layers of our 1m. These are the nearest.
+        timers |= {f"RLlib's {size}": rllib(options.peer_python, size, closing) for size in ("mini", "XXS")}
         rounds = [{name: timer() for name, timer in timers.items()} for _ in range(ROUNDS)]
     for name in timers:
         ratios = [times[name] / times["captured"] for times in rounds]
