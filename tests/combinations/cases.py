@@ -38,6 +38,8 @@ TEAMS = "algorithm: jrpo mat vdn qmix"
 IMPOSSIBLE |= pairs("deployment: c", "observation: sequence graph text")
 # AlphaZero takes none of the games here. Its own tests have games, and refuse these.
 IMPOSSIBLE |= pairs("algorithm: alphazero", "agents: apart self-play")
+# This observation is the same at several places. Whether that hides anything from search depends on the mask.
+IMPOSSIBLE |= pairs("algorithm: alphazero", "observation: discrete")
 # These are met only together with a pair that is refused.
 IMPLIED = pairs(TEAMS, "kind: gymnasium vector tensor")
 IMPLIED |= pairs("algorithm: alphazero", "agents: shared")
@@ -61,8 +63,7 @@ REFUSED = {
         ("algorithm: alphazero", "action: multi box mixed", "needs one Discrete action"),
         ("algorithm: alphazero", "kind: parallel", "take turns"),
         ("algorithm: alphazero", "kind: vector", "copy one by one"),
-        # The second agent does not see the first one's move, and a Discrete observation is the same at several places.
-        ("algorithm: alphazero", "observation: discrete", "that the observation lacks"),
+        # The second agent does not see the first one's move.
         ("algorithm: alphazero", "kind: turns", "that the observation lacks"),
         (f"algorithm: {UNGUIDED}", "guidance: teacher", "cannot follow one"),
         ("algorithm: jrpo mat", "guidance: teacher", "teaches each agent alone"),
