@@ -60,13 +60,15 @@ def judge(folder, start, tokens):
         prompts += batch
         completions += tokenizer.batch_decode(written, skip_special_tokens=True)
     pairs = [pair for it in completions for pair in zip(it.split(), it.split()[1:], strict=False)]
+    texts = list(map(str.__add__, prompts, completions))
+    scores = transformers.pipeline("text-classification", CLASSIFIER, top_k=None)(texts)
     figures = {
-        "reward": sum(env.reward(prompts, completions)) / len(prompts),
+        "reward": sum(score["score"] for own in scores for score in own if score["label"] == "POSITIVE") / len(texts),
         "KL divergence": sum(divergences) / len(prompts),
         "distinct word pairs": len(set(pairs)) / len(pairs),
         "words": sum(len(it.split()) for it in completions) / len(prompts),
     }
-    return figures, list(map(str.__add__, prompts, completions))[:: len(prompts) // 5]
+    return figures, texts[:: len(prompts) // 5]
 
 
 def main():
