@@ -11,7 +11,7 @@ from reinforge.language.messages import user
 from reinforge.language.policy import LanguagePolicy
 from reinforge.language.pretrained import load_model, load_tokenizer, no_progress_bars
 from reinforge.language.template_text import joining_texts, with_defaults
-from reinforge.storage.files import writing
+from reinforge.storage.files import move, writing
 
 logger = logging.getLogger("reinforge")
 
@@ -82,5 +82,5 @@ def export_language_model(policy: LanguagePolicy, folder: Path) -> None:
         difference = float((found.log_softmax(-1) - expected).abs().max())
         if not difference <= _TOLERANCE:
             raise ReinforgeError(f"the exported log-probabilities are {difference:.3g} off, so nothing was written.")
-        partial.replace(folder.absolute())
+        move(partial, folder.absolute())
     logger.info(f"Wrote {folder}. Its log-probabilities are within {difference:.1g} of the policy's.")

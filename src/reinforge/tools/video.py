@@ -14,6 +14,7 @@ from reinforge.core.machine import require_room
 from reinforge.core.seeding import derive_seed
 from reinforge.envs import Episode
 from reinforge.envs.camera import ENCODINGS, Camera
+from reinforge.storage.files import move
 from reinforge.tools.lineup import Lineup
 from reinforge.training.settings import EvaluationSettings
 
@@ -30,7 +31,7 @@ def _written_whole(file: Path) -> Iterator[Path]:
         finally:
             # On a full disk, ffmpeg either leaves half a video without an error, or fails in a way that blames the env.
             require_room(partial.parent, 1)
-        partial.replace(file)
+        move(partial, file)
     except OSError as error:
         raise ReinforgeError(f"cannot write {file}: {error.strerror or error}.") from None
     finally:

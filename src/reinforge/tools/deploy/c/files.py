@@ -15,7 +15,7 @@ from torch import Tensor
 
 from reinforge.core.errors import SettingsError
 from reinforge.spaces.leaves import Arrays
-from reinforge.storage.files import sync, writing
+from reinforge.storage.files import move, sync, writing
 from reinforge.tools.deploy.c.arguments import Argument, arguments_of
 from reinforge.tools.deploy.c.compiler import COMPILERS, find_compiler, load_library
 from reinforge.tools.deploy.c.header import FIRST_LINE, header_text, prefix_of
@@ -87,7 +87,7 @@ def _replace_together(file: Path, texts: Mapping[str, str]) -> None:
             Path(staging, name).write_bytes(text.encode())
             sync(Path(staging, name))
         for name in texts:
-            Path(staging, name).replace(file.with_name(name))
+            move(Path(staging, name), file.with_name(name))
 
 
 def write_c(step: OneStep, trial: Trial, file: Path) -> None:
