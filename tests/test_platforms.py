@@ -13,7 +13,7 @@ import onnxruntime
 import pytest
 
 import reinforge as rf
-from reinforge.storage import files
+from reinforge.core import files
 from tests.support import COMMAND, ENVIRONMENT, command, quick, same_weights
 
 pytestmark = pytest.mark.slow

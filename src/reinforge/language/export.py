@@ -7,11 +7,11 @@ from tempfile import TemporaryDirectory
 import torch
 
 from reinforge.core.errors import ReinforgeError, SettingsError
+from reinforge.core.files import move, writing
 from reinforge.language.messages import user
 from reinforge.language.policy import LanguagePolicy
 from reinforge.language.pretrained import load_model, load_tokenizer, no_progress_bars
 from reinforge.language.template_text import joining_texts, with_defaults
-from reinforge.storage.files import move, writing
 
 logger = logging.getLogger("reinforge")
 

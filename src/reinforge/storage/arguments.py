@@ -14,8 +14,8 @@ import torch
 from reinforge.core.arguments import is_data, map_leaves
 from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.core.extras import need
+from reinforge.core.files import replace_bytes, writing
 from reinforge.data.datasets import frames
-from reinforge.storage.files import replace_bytes, writing
 
 _REFERENCE = "$file"
 _DAMAGED = "it is damaged, as its name is not the checksum of its content"

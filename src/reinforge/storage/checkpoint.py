@@ -15,9 +15,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from reinforge.core.errors import CheckpointError
+from reinforge.core.files import move, sync
 from reinforge.spaces.leaves import Arrays
 from reinforge.spaces.ragged import flattened, is_ragged, unflattened
-from reinforge.storage.files import move, sync
 from reinforge.storage.migrations import upgraded
 
 FORMAT_VERSION = 2

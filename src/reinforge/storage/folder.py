@@ -15,10 +15,10 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from reinforge.core.errors import CheckpointError, SettingsError
+from reinforge.core.files import move, replace_bytes, replace_text, writing
 from reinforge.core.scripts import running_script, use_script
 from reinforge.storage.arguments import read_data, write_data
 from reinforge.storage.checkpoint import REPLAY, Checkpoint, DamagedCheckpoint
-from reinforge.storage.files import move, replace_bytes, replace_text, writing
 from reinforge.storage.metrics import METRICS, read_metrics
 from reinforge.storage.yaml_form import read_settings, yaml_text
 

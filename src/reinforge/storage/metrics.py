@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import google_crc32c
 
 from reinforge.core.errors import CheckpointError
-from reinforge.storage.files import replace_bytes, writing
+from reinforge.core.files import replace_bytes, writing
 
 logger = logging.getLogger("reinforge")
 

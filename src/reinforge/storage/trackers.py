@@ -16,9 +16,9 @@ from typing import Any
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.extras import need
+from reinforge.core.files import replace_text
 from reinforge.core.registry import register
 from reinforge.core.settings import dotted
-from reinforge.storage.files import replace_text
 
 logger = logging.getLogger("reinforge")
 

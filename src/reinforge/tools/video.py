@@ -10,11 +10,11 @@ from pathlib import Path
 
 from reinforge.core.errors import ReinforgeError, SettingsError
 from reinforge.core.extras import need
+from reinforge.core.files import move
 from reinforge.core.machine import require_room
 from reinforge.core.seeding import derive_seed
 from reinforge.envs import Episode
 from reinforge.envs.camera import ENCODINGS, Camera
-from reinforge.storage.files import move
 from reinforge.tools.lineup import Lineup
 from reinforge.training.settings import EvaluationSettings
 

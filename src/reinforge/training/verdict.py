@@ -3,8 +3,8 @@
 import json
 from dataclasses import asdict
 
+from reinforge.core.files import replace_text
 from reinforge.core.seeding import derive_seed
-from reinforge.storage.files import replace_text
 from reinforge.storage.folder import VERDICT, RunFolder
 from reinforge.storage.loading import load_all
 from reinforge.training.evaluation import EvaluationConfig, evaluate

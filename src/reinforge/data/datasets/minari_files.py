@@ -14,6 +14,7 @@ from gymnasium.spaces import Box, Tuple
 
 from reinforge.core.errors import DatasetError, SettingsError
 from reinforge.core.extras import need
+from reinforge.core.files import move
 from reinforge.core.machine import require_room
 from reinforge.data.datasets.disk import Dataset, DiskColumns, check_actions, linked
 from reinforge.data.datasets.json_leaves import read_values, stored_observations, stored_space
@@ -274,7 +275,7 @@ class MinariWriter:
             "minari_version": self._minari.__version__,
         }
         self._storage.update_metadata(metadata | {_SPEC_KEY: self._agent.model_dump_json()})
-        self._partial.rename(self._folder / "data")
+        move(self._partial, self._folder / "data")
         namespace = (self._id or "").rpartition("/")[0]
         if namespace and namespace not in self._minari.namespace.list_local_namespaces():
             self._minari.namespace.create_namespace(namespace)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reinforge.core import markup
-from reinforge.storage.files import replace_text, writing
+from reinforge.core.files import replace_text, writing
 from reinforge.tools.compare.outcomes import Outcomes, Table
 from reinforge.tools.compare.page import page_of, sections_of
 

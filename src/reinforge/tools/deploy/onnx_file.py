@@ -11,8 +11,8 @@ import torch
 
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.extras import need
+from reinforge.core.files import replace_bytes
 from reinforge.spaces.leaves import Arrays
-from reinforge.storage.files import replace_bytes
 from reinforge.tools.deploy.float32 import KEEPS_FLOAT64
 from reinforge.tools.deploy.pointers import GUARD
 from reinforge.tools.deploy.step import OneStep

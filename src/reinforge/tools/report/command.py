@@ -6,7 +6,7 @@ from pathlib import Path
 
 from reinforge.core import markup
 from reinforge.core.errors import SettingsError
-from reinforge.storage.files import replace_bytes, replace_text
+from reinforge.core.files import replace_bytes, replace_text
 from reinforge.tools.report.extra import need_report_extra
 from reinforge.tools.report.groups import read_groups
 from reinforge.tools.run import Run

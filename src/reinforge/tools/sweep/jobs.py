@@ -19,8 +19,8 @@ from typing import Any
 import cloudpickle
 
 from reinforge.core.errors import ReinforgeError
+from reinforge.core.files import replace_text
 from reinforge.policy import NetworkPolicy
-from reinforge.storage.files import replace_text
 from reinforge.storage.folder import PARENT, VERDICT, RunFolder
 from reinforge.storage.loading import load_all
 from reinforge.storage.metrics import METRICS

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from reinforge.core.errors import ReinforgeError, SettingsError
+from reinforge.core.files import replace_text
 from reinforge.core.limits import SWEEP_RUNS, refuse_above
 from reinforge.core.merge import with_word
-from reinforge.storage.files import replace_text
 from reinforge.storage.metrics import read_metrics
 from reinforge.storage.yaml_form import read_settings, yaml_text
 from reinforge.tools.sweep.ranking import Trial, in_words

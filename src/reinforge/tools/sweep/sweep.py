@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from reinforge.core.errors import CheckpointError, ReinforgeError, SettingsError
+from reinforge.core.files import replace_text
 from reinforge.core.limits import SWEEP_RUNS, refuse_above
 from reinforge.core.merge import with_word
 from reinforge.core.settings import InvalidSettings
-from reinforge.storage.files import replace_text
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.yaml_form import read_settings, yaml_text
 from reinforge.tools.sweep.definitions import Definitions, described

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from reinforge.core.errors import SettingsError
+from reinforge.core.files import move, sync, writing
 from reinforge.spaces.leaves import Arrays
-from reinforge.storage.files import move, sync, writing
 from reinforge.tools.deploy.c.arguments import Argument, arguments_of
 from reinforge.tools.deploy.c.compiler import COMPILERS, find_compiler, load_library
 from reinforge.tools.deploy.c.header import FIRST_LINE, header_text, prefix_of
