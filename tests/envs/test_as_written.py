@@ -6,6 +6,7 @@ import os
 import random
 from collections import deque
 from datetime import date, timedelta
+from pathlib import Path
 from types import SimpleNamespace
 
 import ale_py
@@ -18,6 +19,8 @@ from pettingzoo import ParallelEnv
 
 import reinforge as rf
 from reinforge.envs import EnvSource
+from reinforge.envs.lasting import plain_state
+from reinforge.envs.module_state import ModuleState
 from tests import plant
 from tests.games import Spaces, Turns, number
 from tests.support import quick, runner_for, same_weights, stop_halfway, transitions, watch_tables
@@ -286,6 +289,30 @@ def test_workers_see_what_the_script_has_set_in_its_modules(workers, monkeypatch
     monkeypatch.setattr(plant.TARIFF, "fee", 0.5)
     row = rf.train(quick(plant.Plant, workers=workers, steps=32, evaluation={"episodes": 2})).metrics[-1]
     assert row["episode_return"] == row["evaluation_return"] == 34.5
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_carried"),
+    [
+        ("OUTSIDE_TEMP", 5, True),
+        ("TEMP_RANGE", {"day": (18, 25)}, True),
+        ("PROCESS_NOISE", 0.1, True),
+        ("PID_GAINS", (2, 1, 0), True),
+        ("PORT_CAPACITY", 10, True),
+        ("TEMP_DIR", "/tmp/run", False),
+        ("tmp_files", [Path("a/b")], False),
+        ("SERVER_PORT", 8000, False),
+        ("client_id", 0, False),
+        ("_pid", 77, False),
+        ("fd_read", 3, False),
+    ],
+)
+def test_only_the_handles_of_a_process_are_left_out_of_workers_and_checkpoints(name, value, is_carried, monkeypatch):
+    monkeypatch.setattr(plant, name, value, raising=False)
+    assert ((plant.__name__, "", name) in ModuleState.of([plant.Plant]).values) == is_carried
+    env = Counter()
+    setattr(env, name, value)
+    assert (f"0.{name}" in plain_state(env)) == is_carried
 
 
 class Sacrifice(Spaces, ParallelEnv):

@@ -20,15 +20,24 @@ from reinforge.envs.randomness import has_state, set_state
 from reinforge.spaces.leaves import Array
 
 PlainState = dict[str, str]
-HANDLE = re.compile(r"(^|_)(pid|fd|port|handle|client|uid|process|tmp|temp|tmpdir|tempdir)(_|$)", re.IGNORECASE)
-"""A name for something that belongs to one process, and would mean something else in another."""
+# A name's last word says what it holds: `server_port` is a port, and `port_capacity` is none.
+_HANDLE = re.compile(r"(^|_)((fd|handle|uid)(_|$)|(pid|port|client|process)(_id|_number|_\d+)?_*$)", re.IGNORECASE)
+_TEMPORARY = re.compile(r"(^|_)(tmp|temp|tmpdir|tempdir)(_|$)", re.IGNORECASE)
+
+
+def is_handle(name: str, value: Any) -> bool:
+    """Returns whether a variable seems to belong to one process, so that it would mean something else in another."""
+    if isinstance(value, float | np.floating):
+        return False
+    # Unless it holds a path, `temp` is a temperature.
+    return bool(_HANDLE.search(name) or (_TEMPORARY.search(name) and re.search(r"[/\\]", repr(value))))
 
 
 def plain_state(env: Any) -> PlainState:
     """Returns the text of each small attribute that is made of numbers and strings, by its path."""
     state = {}
     for path, name, value in attributes_in(env):
-        if not HANDLE.search(str(name)):
+        if not is_handle(str(name), value):
             with suppress(NotPlain, RecursionError):
                 state[path] = json.dumps(encoded(value))
     return state

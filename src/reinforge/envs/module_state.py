@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from reinforge.core.python_state import Children, is_generator, pickled, refill, walk
 from reinforge.envs.constructor import Registered
-from reinforge.envs.lasting import HANDLE
+from reinforge.envs.lasting import is_handle
 from reinforge.envs.layers import is_users_module
 
 _Address = tuple[str, str, str]
@@ -54,7 +54,7 @@ def _reachable(roots: Iterable[Any]) -> list[ModuleType]:
 
 
 def _is_variable(name: str, value: Any) -> bool:
-    if name.startswith(("__", "_abc_")) or not name.isidentifier() or HANDLE.search(name):
+    if name.startswith(("__", "_abc_")) or not name.isidentifier() or is_handle(name, value):
         return False
     if isinstance(value, ModuleType) or is_generator(value):
         return False
@@ -80,7 +80,7 @@ def _assign(holder: Any, name: str, value: Any) -> None:
     if type(old) is type(value) and isinstance(old, dict | list):
         refill(old, value)
     elif type(old) is type(value) and _is_plain_object(old):
-        vars(old).update({key: own for key, own in vars(value).items() if not HANDLE.search(key)})
+        vars(old).update({key: own for key, own in vars(value).items() if not is_handle(key, own)})
     else:
         setattr(holder, name, value)
 
