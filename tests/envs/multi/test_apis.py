@@ -146,3 +146,9 @@ def test_a_space_violation_names_env_and_agent(fault, message):
 
     with pytest.raises(rf.EnvError, match=f"env 0, agent scout_1, step 2: {message}"):
         rf.train(quick(Broken))
+
+
+def test_a_time_limit_loses_no_reward_of_an_agent_that_waits_for_its_turn():
+    script = [(agent, {agent: 1}) for agent in "xo" * 5]
+    played = rf.evaluate("random", Turns, 1, env_args={"script": script}, max_steps=4)
+    assert played.by_agent == {"x": 2, "o": 2}

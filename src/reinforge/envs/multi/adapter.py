@@ -117,7 +117,7 @@ class MultiAgentEnvs(Adapter):
         except Exception as error:
             raise env_error(error, self._first_env + env_state.index, env_state.tick) from error
         if env_state.tick == self._max_steps and not turn.over:
-            turn = turn._replace(over=True, terminated=False)
+            turn = env_state.game.truncated(turn)
         self._record_turn(env_state, turn, events)
         return turn.over
 

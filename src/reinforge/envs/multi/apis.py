@@ -70,6 +70,10 @@ class Game:
         ended |= {agent: True for agent, flag in terminations.items() if flag is not False and read_flag(flag)}
         return observations, infos or {}, rewards, ended
 
+    def truncated(self, turn: Turn) -> Turn:
+        """Returns the latest turn as the last of an episode that a time limit cuts off."""
+        return turn._replace(over=True, terminated=False)
+
     def everyones_observations(self, delivered: ByAgent) -> ByAgent:
         """Returns the observations of all agents, given those that the env has just delivered."""
         return delivered
@@ -142,6 +146,12 @@ class TurnGame(Game):
             ended[agent] = terminated
             env.step(None)
         return Turn(observations, infos, rewards, ended, True, view=view, paid=paid)
+
+    def truncated(self, turn: Turn) -> Turn:
+        # The agents that wait get no further turn in which `last()` could give them what they have earned.
+        earned = getattr(self.env, "_cumulative_rewards", {})
+        owed = {agent: earned[agent] for agent in self.env.agents if earned.get(agent)}
+        return super().truncated(turn)._replace(rewards=owed | dict(turn.rewards))
 
     def everyones_observations(self, delivered: ByAgent) -> ByAgent:
         return {agent: self.env.observe(agent) for agent in self.env.agents}
