@@ -90,3 +90,8 @@ def test_the_options_of_serve_reach_the_server(monkeypatch):
     assert cli("serve", run.path, "--trust-code", "--policy", "default", *options.split())[0] == 0
     assert [it[:-2] for it in calls] == [("localhost", 9, "secret", False, 7, 5, 2, None, f"{run.path.name}/32")]
     assert calls[0][-1] == ["https://example.com"]
+
+
+def test_an_estimate_is_of_the_checkpoint_that_the_other_tools_take(monkeypatch):
+    monkeypatch.setattr("reinforge.tools.estimate.estimate", lambda *_, checkpoint, **__: repr(checkpoint))
+    assert cli("estimate", ".")[:2] == (0, "None\n")

@@ -73,7 +73,6 @@ def evaluate(
     if as_json:
         data = {name: getattr(result, name) for name in ("mean_return", "std_return", "mean_length")} | asdict(result)
         data |= {name: _in_json(getattr(result, name)) for name in ("finals", "totals", "own_totals", "agent_returns")}
-        data["agent_returns"] = _in_json(result.agent_returns)
         data["baselines"] = {name: own.returns for name, own in result.baselines.items()}
         print(json.dumps(data))
         return
@@ -169,15 +168,8 @@ def estimate(
     words = with_words({}, overrides or [], {})
     if words.keys() - {"dataset"}:
         raise SettingsError("an estimate takes only the settings of `dataset`")
-    found = tool.estimate(
-        path,
-        words.get("dataset"),
-        gamma=gamma,
-        explore=explore,
-        name=policy,
-        checkpoint=checkpoint or "latest",
-        seed=seed,
-    )
+    logs = words.get("dataset")
+    found = tool.estimate(path, logs, gamma=gamma, explore=explore, name=policy, checkpoint=checkpoint, seed=seed)
     if as_json:
         methods = {name: estimated._asdict() for name, estimated in found.methods.items()}
         print(json.dumps({"value": found.value, "interval": found.interval} | asdict(found) | {"methods": methods}))

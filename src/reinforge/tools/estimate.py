@@ -56,7 +56,7 @@ def _dataset_settings(path: Path, own: dict[str, Any], dataset: Any) -> DatasetS
 def _unseen_rows(
     logs: Dataset, settings: DatasetSettings, learned_from: LearnedFrom | None, config: dict[str, Any]
 ) -> Array | None:
-    """Returns the rows that the policy has not learned from, or None if these are other logs than its own."""
+    """Returns the rows that the policy has not learned from, with one of any copies. None stands for all rows."""
     own = config.get("dataset") or {}
     own_paths = [Path(path).resolve() for path in own.get("path", ())]
     paths = [Path(path).resolve() for path in settings.path]
@@ -79,9 +79,11 @@ def _unseen_rows(
                     f"the policy learned from {path}, but the data now differs, so it is not known which episodes it "
                     "has seen. Put the episodes that it has not learned from in a file of another name."
                 )
-        return None
     if not settings.is_log and has_copies(logs):
-        is_unseen = without_copies(logs, is_unseen)
+        # Copies are no further evidence, and would make the interval too narrow.
+        is_unseen = without_copies(logs, np.ones(len(logs.table), np.bool_) if is_unseen is None else is_unseen)
+    if is_unseen is None:
+        return None
     episodes = len(np.unique(logs.table["stream"][is_unseen]))
     if episodes < 2:
         raise SettingsError(

@@ -73,3 +73,13 @@ def test_an_estimate_is_the_same_for_files_in_any_order_or_merged():
     run = rf.train(dataset=dataset, algorithm="bc", steps=1, network={"hidden": [4]}, engine="eager")
     for path in (["feb.csv", "jan.csv"], "all.csv"):
         assert rf.estimate(run.path, path, explore=True).logged == pytest.approx(310 / 110)
+
+
+def test_new_logs_that_were_appended_twice_count_once():
+    february = [f"{at},{at % 2},{at % 7}" for at in range(100, 200)]
+    for name, rows in {"jan": JANUARY, "once": february, "twice": february * 2}.items():
+        Path(f"{name}.csv").write_text(text_of(rows))
+    dataset = {"path": "jan.csv", "one_step": True}
+    run = rf.train(dataset=dataset, algorithm="bc", steps=1, network={"hidden": [4]}, engine="eager")
+    once, twice = (rf.estimate(run.path, path, explore=True) for path in ("once.csv", "twice.csv"))
+    assert twice.interval == pytest.approx(once.interval)
