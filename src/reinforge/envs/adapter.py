@@ -120,6 +120,10 @@ class Adapter(ABC):
         except Exception:  # An env that is elsewhere in its data may reject the same actions.
             return True
 
+    def repeats_episodes(self) -> bool:
+        """Returns whether copies that each walk through their data have played the same of it. No step may follow."""
+        return self.num_envs > 1 and not self.info.sets_num_envs and self.remembers_episodes()
+
     def lasting_state(self) -> list[Any]:
         """Returns what the envs keep from one episode to the next."""
         return self._lasting.read()

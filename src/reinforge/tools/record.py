@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
-from reinforge.collect.episode_log import EpisodeLog
+from reinforge.collect.episode_log import EpisodeLog, Trajectory
 from reinforge.core.errors import DatasetError, SettingsError
 from reinforge.core.seeding import derive_seed
 from reinforge.data.datasets.minari_files import MinariWriter, id_in_minari, versioned
@@ -15,6 +15,7 @@ from reinforge.spaces import AgentSpec
 from reinforge.spaces.leaves import Arrays, has_ragged_column, is_text
 from reinforge.spaces.ragged import stacked
 from reinforge.tools.lineup import Lineup
+from reinforge.training.evaluation import EvaluationConfig
 from reinforge.training.settings import EvaluationSettings
 
 _CONVERSATIONS = ".jsonl"
@@ -54,6 +55,36 @@ def _record_conversations(lineup: Lineup, settings: EvaluationSettings, out: Pat
     return out
 
 
+def _write(writer: MinariWriter, trajectory: Trajectory, agent: AgentSpec) -> None:
+    leaves = [leaf.name for leaf in agent.action_leaves]
+    actions = _stacked([dict(zip(leaves, own, strict=True)) for own in trajectory.actions], agent)
+    terminated = bool(trajectory.seen[-1]["terminated"])
+    writer.add(trajectory.agent, _stacked(trajectory.seen, agent), actions, terminated)
+
+
+def _record_datasets(lineup: Lineup, config: EvaluationConfig, out: Path, data_format: str) -> list[Path]:
+    """If the copies of the env turn out to have played the same episodes, it records again with a single copy."""
+    episodes = config.settings.episodes
+    log = EpisodeLog()
+    with config.play(lineup.policies, derive_seed(lineup.experiment.seed, "recording"), episodes, log) as runner:
+        env = runner.env.info
+        if is_text(env.groups[0].action_space):
+            raise SettingsError(f"out: should end in {_CONVERSATIONS}, as episodes of text are conversations")
+        policy_map = PolicyMap(lineup.experiment.policies, env.agents)
+        names = {group: name for name, group in reversed(policy_map.groups.items())}
+        folders = {group: _folder_of(name, out) if len(names) > 1 else out for group, name in sorted(names.items())}
+        writers = {group: MinariWriter(folder, env.groups[group], data_format) for group, folder in folders.items()}
+        for episode in runner.play(episodes):
+            for trajectory in log.take(episode):
+                _write(writers[trajectory.group], trajectory, env.groups[trajectory.group])
+        if not runner.env.repeats_episodes():
+            for writer in writers.values():
+                writer.finish()
+            return list(folders.values())
+    config.host.most_envs = 1
+    return _record_datasets(lineup, config, out, data_format)
+
+
 def record(lineup: Lineup, settings: EvaluationSettings, out: Path, data_format: str) -> list[Path]:
     """Records episodes, and returns the folders of the datasets.
 
@@ -67,29 +98,7 @@ def record(lineup: Lineup, settings: EvaluationSettings, out: Path, data_format:
         not out.is_dir() or any(path.is_file() and ".data.partial" not in path.parts for path in out.rglob("*"))
     ):
         raise SettingsError(f"out: {out} is not empty. Choose another folder.")
-    experiment = lineup.experiment
-    seed = derive_seed(experiment.seed, "recording")
-    log = EpisodeLog()
-    with lineup.config(settings).play(lineup.policies, seed, settings.episodes, log) as runner:
-        env = runner.env.info
-        if is_text(env.groups[0].action_space):
-            raise SettingsError(f"out: should end in {_CONVERSATIONS}, as episodes of text are conversations")
-        policy_map = PolicyMap(experiment.policies, env.agents)
-        names = {group: name for name, group in reversed(policy_map.groups.items())}
-        folders = {group: _folder_of(name, out) if len(names) > 1 else out for group, name in sorted(names.items())}
-        try:
-            writers = {group: MinariWriter(folder, env.groups[group], data_format) for group, folder in folders.items()}
-            for episode in runner.play(settings.episodes):
-                for trajectory in log.take(episode):
-                    spec = env.groups[trajectory.group]
-                    leaves = [leaf.name for leaf in spec.action_leaves]
-                    actions = _stacked([dict(zip(leaves, own, strict=True)) for own in trajectory.actions], spec)
-                    terminated = bool(trajectory.seen[-1]["terminated"])
-                    writers[trajectory.group].add(
-                        trajectory.agent, _stacked(trajectory.seen, spec), actions, terminated
-                    )
-            for writer in writers.values():
-                writer.finish()
-        except OSError as error:
-            raise DatasetError(f"cannot write {out}: {error}.") from None
-    return list(folders.values())
+    try:
+        return _record_datasets(lineup, lineup.config(settings), out, data_format)
+    except OSError as error:
+        raise DatasetError(f"cannot write {out}: {error}.") from None

@@ -12,6 +12,7 @@ from reinforge.data.datasets.minari_files import read_minari
 from tests.games import Comings, Rates
 from tests.support import command, quick, transitions
 from tests.toys import Anything, Counter, Spot
+from tests.training.test_evaluation_episodes import Days
 
 FORMATS = pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -184,3 +185,11 @@ def test_a_missing_a_damaged_and_a_misfitting_dataset():
     Path("minari", name, "data/main_data.hdf5").write_bytes(b"half")
     with pytest.raises(rf.DatasetError, match="Minari cannot read"):
         rf.train(dataset=name, algorithm="bc")
+
+
+@FORMATS
+@pytest.mark.parametrize("player", ["random", lambda observation: 0])
+def test_a_recording_of_an_env_that_walks_through_its_data_has_each_day_once(player, data_format):
+    rf.record(player, "days", Days, 16, format=data_format)
+    table = read_minari(["days"]).table
+    assert earned_rewards(table)[table.trainable].tolist() == list(range(16))
