@@ -59,6 +59,24 @@ def test_a_sweep_scores_on_the_evaluation_env(ran):
     assert [it.scores for it in trials] == [[7]]
 
 
+class PaysForChange(Counter):
+    """Shows nothing, so only a policy that samples its actions changes them."""
+
+    def observe(self):
+        return self.array
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, float(self.time > 1 and action != self.received[-2]), *rest
+
+
+def test_a_sweep_samples_actions_if_the_runs_evaluation_does(ran):
+    base = BASE | {"env": PaysForChange, "evaluation": {"episodes": 1}}
+    best, worst = run_sweep(Sweep(base, {"evaluation.explore": [False, True]}, {}, 20), Path("out"), 1, None, 1, None)
+    assert best.choices == {"evaluation.explore": True}
+    assert (best.scores, worst.scores) == ([rf.Run(best.folder / "seed-0").evaluate(20, explore=True).score], [0])
+
+
 def test_a_range_is_whole_where_its_setting_is():
     resolved, span = Sweep(BASE, {}, {}, 2), Range(low=0, high=1)
     assert resolved.takes_fractions("algorithm.gamma", span)
@@ -99,6 +117,14 @@ def test_runs_are_not_ranked_by_their_training_loss():
     base = {"dataset": {"path": "log.csv", "validation": 0}, "algorithm": "bc"}
     with pytest.raises(rf.SettingsError, match=r"dataset\.validation: is 0"):
         run_sweep(Sweep(base, {}, {}, 1), Path("out"), 1, None, 1, None)
+
+
+def test_a_run_that_could_hold_out_nothing_has_no_score(ran, caplog):
+    Path("log.csv").write_text("obs,action,reward\n" + "".join(f"{row},{row % 2},1\n" for row in range(9)))
+    base = {"dataset": {"path": "log.csv", "episode": None, "end": False}, "algorithm": "bc", "steps": 1}
+    (trial,) = run_sweep(Sweep(base | {"engine": "eager"}, {}, {}, 1), Path("out"), 1, None, 1, None)
+    assert (trial.scores, trial.failures) == ([], 1)
+    assert "no episode could be held out" in caplog.text
 
 
 def test_a_score_that_is_not_a_number_ranks_last(monkeypatch):

@@ -18,11 +18,10 @@ from typing import Any
 
 import cloudpickle
 
-from reinforge.core.errors import ReinforgeError
+from reinforge.core.errors import DatasetError, ReinforgeError
 from reinforge.core.files import replace_text
 from reinforge.policy import NetworkPolicy
 from reinforge.storage.folder import PARENT, VERDICT, RunFolder
-from reinforge.storage.loading import load_all
 from reinforge.storage.metrics import METRICS
 from reinforge.storage.yaml_form import read_settings, yaml_text
 from reinforge.tools.run import Run
@@ -31,10 +30,10 @@ from reinforge.tools.sweep.gpus import needs_gpu
 from reinforge.training.dataset import DatasetConfig
 from reinforge.training.differences import Cost
 from reinforge.training.estimation.estimate import estimate_return
-from reinforge.training.evaluation import EvaluationConfig, evaluate
 from reinforge.training.experiment import Experiment
 from reinforge.training.forking import forked_experiment
 from reinforge.training.results import Evaluation
+from reinforge.training.settings import EvaluationSettings
 from reinforge.training.trainer import Trainer
 
 RESULT = "score.json"
@@ -48,7 +47,7 @@ def finish(
     With a `parent`, the run is its fork, and `settings` are the changes.
     """
     env = settings.get("env") if callable(settings.get("env")) else None
-    if (folder / "config.yaml").exists():
+    if RunFolder(folder).config.exists():
         trainer = Trainer.resume(folder, env=env)
     elif parent:
         # A fork that was killed before it wrote its config has left only copies.
@@ -67,8 +66,10 @@ def finish(
         excess = _excess(run, evaluation)
     elif run.experiment.evaluation:
         score = _estimate(run)
+    elif "validation_loss" in run.metrics[-1]:
+        score = -run.metrics[-1]["validation_loss"]
     else:
-        score = -run.metrics[-1].get("validation_loss", run.metrics[-1].get("loss", 0))
+        raise DatasetError("the run has no validation loss to be ranked by, as no episode could be held out.")
     replace_text(folder / RESULT, json.dumps({"score": score, "excess": excess}))
 
 
@@ -97,15 +98,12 @@ def _excess(run: Run, evaluation: Evaluation) -> float:
 
 
 def _evaluate(run: Run, episodes: int) -> Evaluation:
-    settings = run.experiment.evaluation
-    if settings and run.experiment.constraints:
+    """Plays as the run's own evaluation does."""
+    settings = run.experiment.evaluation or EvaluationSettings()
+    if run.experiment.evaluation and run.experiment.constraints:
         # Fewer episodes would not show that a policy is within its limits, although the run's own have.
         episodes = max(episodes, settings.episodes)
-    if settings is None or settings.env is None:
-        return run.evaluate(episodes)
-    # The metric that the run follows may exist only in its evaluation env.
-    settings = settings.changed(episodes=episodes)
-    return evaluate(EvaluationConfig.of(run.experiment, settings), load_all(run.path, frozen=True), {})
+    return run.evaluate(episodes, explore=settings.explore, simulations=settings.simulations)
 
 
 def run_here(
