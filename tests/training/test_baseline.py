@@ -52,7 +52,17 @@ def test_a_limit_is_kept_only_if_the_upper_bound_is_within_it():
     # The mean is 3, and its interval reaches 3.1824 standard errors above it.
     cost = Cost.of(np.array([1.0, 2, 3, 6]), 4)
     assert (cost.mean, cost.high) == pytest.approx((3, 6.4374), abs=1e-4)
-    assert cost.in_words("heat") == "heat averages 3, but may be up to 6.44, so it is not surely within its limit of 4"
+    words = cost.in_words("heat", 5)
+    assert words == "heat averages 3, but may be up to 6.44, so it is not surely within its limit of 4"
+
+
+def test_a_cost_that_never_occurred_proves_no_limit_below_the_rate_that_the_episodes_could_miss():
+    # Wilson's bound for 0 of 200 is 1.96^2 / (200 + 1.96^2).
+    assert Cost.of(np.zeros(200), 0.001).in_words("crash", 200) == (
+        "crash never occurred, which meets its limit of 0.001, but 200 episodes cannot rule out that it occurs in "
+        "1.9% of them"
+    )
+    assert Cost.of(np.zeros(200), 0.05).in_words("crash", 200) == "crash averages 0, within its limit of 0.05"
     assert Cost.of(np.array([1.0, 2, 3, 6]), 6.5).is_within
     assert Cost.of(np.zeros(5), 0).is_within
     # Wilson's interval for one crash in fifty episodes ends at 0.105, and Student's at 0.06.

@@ -146,10 +146,16 @@ class Cost:
         """Whether even the mean is over the limit."""
         return not self._allows(self.mean)
 
-    def in_words(self, name: str) -> str:
-        """Says whether the limit is kept, and how surely."""
+    def in_words(self, name: str, episodes: int) -> str:
+        """Says whether the limit is kept, and how surely so many episodes show that."""
         if math.isnan(self.mean):
             return f"the env never gave {name}, so its limit of {self.limit:g} is not checked"
+        unseen_rate = score_interval(0, episodes)[1]
+        if self.mean == self.high == 0 and 0 <= self.limit < unseen_rate:
+            return (
+                f"{name} never occurred, which meets its limit of {self.limit:g}, but {episodes:,} episodes cannot "
+                f"rule out that it occurs in {100 * unseen_rate:.2g}% of them"
+            )
         if self.is_within:
             where = "within"
         elif self._allows(self.mean):

@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from reinforge.core import markup
+from reinforge.training.differences import Cost
 
 logger = logging.getLogger("reinforge")
 
@@ -91,14 +92,14 @@ def _decimals(size: float) -> int:
     return 1 if abs(size) >= 2 else 3
 
 
-def _spent(name: str, cost: float, high: float | None, limit: float) -> str:
-    if cost > limit:
+def _spent(name: str, cost: Cost) -> str:
+    if cost.is_over:
         standing = "over"
-    elif high is not None and high > limit:
-        standing = "not surely within"
-    else:
+    elif cost.is_within:
         standing = "within"
-    return f"{name} {cost:,.{_decimals(cost)}f}, {standing} its limit of {limit:,g}"
+    else:
+        standing = "not surely within"
+    return f"{name} {cost.mean:,.{_decimals(cost.mean)}f}, {standing} its limit of {cost.limit:,g}"
 
 
 def comparisons(metrics: Mapping[str, Any]) -> list[str]:
@@ -108,9 +109,9 @@ def comparisons(metrics: Mapping[str, Any]) -> list[str]:
         low = metrics.get(f"evaluation_gain_low/{name}")
         high = metrics.get(f"evaluation_gain_high/{name}")
         phrases.append(_against(name, gain, low, high))
-    for name, cost in _named(metrics, "evaluation_cost/").items():
-        high = metrics.get(f"evaluation_cost_high/{name}")
-        phrases.append(_spent(name, cost, high, metrics[f"evaluation_limit/{name}"]))
+    highs = _named(metrics, "evaluation_cost_high/")
+    for name, mean in _named(metrics, "evaluation_cost/").items():
+        phrases.append(_spent(name, Cost(mean, highs.get(name, mean), metrics[f"evaluation_limit/{name}"])))
     return phrases
 
 

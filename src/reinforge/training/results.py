@@ -186,7 +186,7 @@ class Evaluation:
         for name, gain in self.gains.items():
             words = gain.in_words("the baseline" if name == BASELINE else name)
             clauses.append(f"{unit}it {words}")
-        return clauses + [cost.in_words(name) for name, cost in self.costs.items()]
+        return clauses + [cost.in_words(name, len(self.returns)) for name, cost in self.costs.items()]
 
     def _repr_html_(self) -> str:
         cells: list[tuple[str, object]] = [("episodes", len(self.returns)), ("mean length", figure(self.mean_length))]
