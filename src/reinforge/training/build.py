@@ -12,6 +12,7 @@ from reinforge.envs import Adapter, EnvInfo
 from reinforge.envs.process.restarts import Restarts
 from reinforge.learner import Progress
 from reinforge.multiagent.contestant import Contestant
+from reinforge.multiagent.pool import Weights
 from reinforge.policy import NetworkPolicy, Policy
 from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.session import connected
@@ -32,7 +33,8 @@ from reinforge.training.plan.teaching import with_imitation
 from reinforge.training.saved import Saved
 from reinforge.training.settings import EvaluationSettings
 from reinforge.training.stages.collector import Collector, CollectRequest, CollectResult
-from reinforge.training.stages.evaluator import Estimator, Evaluator
+from reinforge.training.stages.estimator import Estimator
+from reinforge.training.stages.evaluator import EvaluationResult, Evaluator
 from reinforge.training.stages.offline_collector import OfflineCollector
 from reinforge.training.stages.updater import ByLearner, Updater
 
@@ -63,6 +65,19 @@ class Updating(Protocol):
     def restore(self, states: ByLearner, replays: ByLearner, keep: Keep) -> None: ...
 
 
+class Evaluating(Protocol):
+    """What the trainer needs of an evaluator, which plays in this process or on Ray, or estimates from logs."""
+
+    def dry_run(self) -> None:
+        """Raises now if evaluating would fail later."""
+
+    def submit(self, steps: int, sections: dict[str, Any], snapshots: Mapping[int, Weights]) -> None:
+        """Starts an evaluation of the policies as they are now."""
+
+    def take(self, wait: bool) -> list[EvaluationResult]:
+        """Returns the finished evaluations, oldest first. With `wait`, it first waits for all that were submitted."""
+
+
 @dataclass
 class Stages:
     """The policies of a run, and the three stages that work on them."""
@@ -70,7 +85,7 @@ class Stages:
     policies: dict[str, Policy]
     collector: Collecting
     updater: Updating
-    evaluator: Evaluator | None
+    evaluator: Evaluating | None
     processes: int
     """The number of processes that `workers: auto` has chosen."""
 
@@ -185,7 +200,7 @@ def _start_on_cluster(
     evaluation: EvaluationConfig | None,
     restarts: Restarts,
     resources: ExitStack,
-) -> tuple[Collecting | None, Updating | None, Evaluator | None]:
+) -> tuple[Collecting | None, Updating | None, Evaluating | None]:
     """Starts the stages that the experiment wants as Ray actors. The others are None."""
     experiment = plan.experiment
     policies = plan.policies

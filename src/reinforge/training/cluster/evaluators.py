@@ -14,7 +14,7 @@ from reinforge.training.cluster.actors import ActorHandle, Future, Lost, Needs, 
 from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.remote import RemoteEvaluator, weights_of
 from reinforge.training.evaluation import EvaluationConfig
-from reinforge.training.stages.evaluator import EvaluationResult, Evaluator
+from reinforge.training.stages.evaluator import EvaluationResult
 
 
 @dataclass
@@ -30,7 +30,7 @@ class _Job:
         self.future = self.actor.ask("evaluate", weights, dict(self.snapshots))
 
 
-class Evaluators(Evaluator):
+class Evaluators:
     """Each actor takes whole evaluations. Training waits only when all of them are busy."""
 
     def __init__(
@@ -40,7 +40,8 @@ class Evaluators(Evaluator):
         policies: Mapping[str, Policy],
         restarts: Restarts,
     ) -> None:
-        super().__init__(configs[0], policies)
+        self._policies = policies
+        self._results: list[EvaluationResult] = []
         self._cluster = cluster
         self._restarts = restarts
         self._configs: dict[ActorHandle, EvaluationConfig] = {}
@@ -97,7 +98,9 @@ class Evaluators(Evaluator):
             has_finished = self._finish_oldest(wait)
             if not (has_finished or wait):
                 break
-        return super().take(wait)
+        results = self._results
+        self._results = []
+        return results
 
     def close(self) -> None:
         for actor in (*self._idle, *(job.actor for job in self._jobs)):

@@ -1,24 +1,13 @@
 """The stage that evaluates the policies during training."""
 
-import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from reinforge.core.errors import SettingsError
-from reinforge.data.datasets.disk import earned_rewards
-from reinforge.data.table import OfflineData
 from reinforge.multiagent.pool import Weights
-from reinforge.policy import NetworkPolicy, Policy
+from reinforge.policy import Policy
 from reinforge.training.dry_run import dry_run
-from reinforge.training.estimation.estimate import estimate_return, first_rows
 from reinforge.training.evaluation import EvaluationConfig, evaluate
 from reinforge.training.results import Evaluation
-
-logger = logging.getLogger("reinforge")
 
 
 class EvaluationResult(NamedTuple):
@@ -31,7 +20,7 @@ class EvaluationResult(NamedTuple):
 
 
 class Evaluator:
-    """Evaluates in the trainer's process, while training waits. A cluster has a subclass that does not wait."""
+    """Evaluates in the trainer's process, while training waits."""
 
     def __init__(self, config: EvaluationConfig, policies: Mapping[str, Policy]) -> None:
         self._config = config
@@ -39,60 +28,12 @@ class Evaluator:
         self._results: list[EvaluationResult] = []
 
     def dry_run(self) -> None:
-        """Raises now if evaluating would fail later."""
         dry_run(self._config, self._policies)
 
     def submit(self, steps: int, sections: dict[str, Any], snapshots: Mapping[int, Weights]) -> None:
-        """Starts an evaluation of the policies as they are now. `take` returns its result."""
         self._results.append(EvaluationResult(steps, evaluate(self._config, self._policies, snapshots), sections))
 
     def take(self, wait: bool) -> list[EvaluationResult]:
-        """Returns the finished evaluations, oldest first. With `wait`, it first waits for all that were submitted."""
         results = self._results
         self._results = []
         return results
-
-
-@dataclass(frozen=True)
-class EstimatedEvaluation(Evaluation):
-    """An evaluation without an env. Its one return is the estimate."""
-
-    figures: dict[str, Any] = field(default_factory=dict)
-
-    def metrics(self) -> dict[str, Any]:
-        return {f"evaluation_{name}": figure for name, figure in self.figures.items()}
-
-
-class Estimator(Evaluator):
-    """Takes the place of an env, by estimating the return on the dataset's held-out episodes."""
-
-    def __init__(self, policy: NetworkPolicy, data: OfflineData, explore: bool, seed: int) -> None:
-        self._estimate = partial(estimate_return, policy, data.table, 1.0, explore, seed, data.validation)
-        self._data = data
-        self._results = []
-        self._has_warned = False
-        self._held_out = np.unique(data.table["stream"][data.validation])
-        steps = data.table["stream"][~np.isnan(earned_rewards(data.table))]
-        self._lengths = np.bincount(steps)[self._held_out].tolist()
-
-    def dry_run(self) -> None:
-        if len(self._held_out) < 2:
-            raise SettingsError("dataset.validation: holds out fewer than the two episodes that an estimate needs")
-        first_rows(self._data.table, self._data.validation, [])
-
-    def submit(self, steps: int, sections: dict[str, Any], snapshots: Mapping[int, Weights]) -> None:
-        found = self._estimate()
-        if found.warnings and not self._has_warned:
-            self._has_warned = True
-            logger.warning(" ".join(found.warnings))
-        figures: dict[str, Any] = {
-            "estimate": found.value,
-            "method": found.method,
-            "warnings": found.warnings,
-            "estimate_low": found.interval[0],
-            "estimate_high": found.interval[1],
-            "logged_return": found.logged,
-            "disagreement": found.disagreement,
-        }
-        evaluation = EstimatedEvaluation([found.value], self._lengths, {}, figures=figures)
-        self._results.append(EvaluationResult(steps, evaluation, sections))
