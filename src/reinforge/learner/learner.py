@@ -461,7 +461,7 @@ class Learner(Generic[AnyPolicy]):
             self._optimizers.load_state_dict(state["optimizers"])
             for name, rate in self._adaptive_rates.items():
                 # A fork's parent may have had no adaptive rate.
-                rate.factor = state.get("rate_factors", {}).get(name, 1.0)
+                rate.factor = state["rate_factors"].get(name, 1.0)
         self._objective_state.load_state_dict(state["objective_state"], keep)
         if keep.generators:
             self.noise.load_state_dict(state["noise"])

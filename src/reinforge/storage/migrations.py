@@ -185,6 +185,7 @@ _REWARD_EXPONENTS = 280
 def _learner(learner: Tree) -> None:
     held: Tree = {"attributes": {}, "held": {}, "constructed": {}, "unsaved": []}
     learner["objective_state"] = held | learner.pop("holdings", {})
+    learner["rate_factors"] = {}
     # A run without this state has learned in the env's own unit of reward, and keeps it.
     learner.setdefault("reward_unit", {"counts": np.zeros(_REWARD_EXPONENTS), "is_open": False})
 
@@ -244,6 +245,7 @@ def _replay(replay: Tree, read: Read) -> None:
 def _evaluation(best: Tree, read: Read) -> None:
     best.setdefault("by_return", False)
     best.setdefault("metric", None)
+    best["without_fixed"] = False
 
 
 _FROM_FORMAT_1: dict[str, Callable[[Tree, Read], None]] = {

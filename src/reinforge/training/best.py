@@ -28,8 +28,7 @@ class BestCheckpoint:
         }
         # A stored score may have counted wins in a game with stakes or an opponent's return, or have read its metric
         # in another way.
-        stored = {"without_fixed": False} | self._best
-        is_comparable = self._best and all(stored[name] == found[name] for name in found.keys() - {"score"})
+        is_comparable = self._best and all(self._best[name] == found[name] for name in found.keys() - {"score"})
         if not is_comparable or evaluation.score >= self._best["score"]:
             self._folder.save(steps, {**sections, "evaluation": found}, keep=1, best=True)
             self._best = found
