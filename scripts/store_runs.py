@@ -8,8 +8,12 @@ import tempfile
 from contextlib import chdir
 from pathlib import Path
 
+import torch
+
 import reinforge as rf
-from reinforge.storage.checkpoint import FORMAT_VERSION
+from reinforge.core.arguments import map_leaves
+from reinforge.storage.checkpoint import FORMAT_VERSION, Checkpoint
+from reinforge.storage.folder import RunFolder
 from tests.language_toys import tiny_model
 
 STORED = Path(__file__).resolve().parent.parent / f"tests/storage/stored/format-{FORMAT_VERSION}"
@@ -23,6 +27,9 @@ OFF_POLICY = {
 }
 ITEMS = {"item_size": 8, "item_layers": 1}
 COMMIT = "0" * 40
+# These have megabytes of weights even at their smallest size, so their checkpoints are stored as an archive.
+LARGE = {"dreamer"}
+PERIOD = 97
 
 
 def toy(kind, observation, action):
@@ -65,6 +72,8 @@ KINDS = {
     | {"algorithm": OFF_POLICY | {"name": "dqn"}, "cluster": {"address": "local", "runners": 2, "learners": 2}},
     "dqn-dueling-noisy": toy("envs:Single", "box", "discrete")
     | {"algorithm": OFF_POLICY | {"name": "dqn", "dueling": True, "noisy": True}},
+    "dreamer": toy("envs:Single", "box", "masked")
+    | {"algorithm": OFF_POLICY | {"name": "dreamer", "sequence_length": 4, "imagined_starts": 2}, "network": {}},
     "ppo-workers": toy("envs:Single", "box", "box")
     | {"algorithm": ON_POLICY, "workers": 2, "network": {"hidden": [8], "memory": "gru"}},
     "ppo-self-play-workers": toy("envs:in_turns", "box", "masked")
@@ -106,9 +115,24 @@ KINDS = {
 }
 
 
+def make_compressible(folder):
+    """Lets each large tensor of the checkpoint repeat its first values. Names, shapes and types stay as they are."""
+
+    def periodic(value):
+        if isinstance(value, torch.Tensor) and value.numel() > 10 * PERIOD:
+            return value.flatten()[torch.arange(value.numel()) % PERIOD].view(value.shape)
+        return value
+
+    checkpoint = RunFolder(folder).checkpoint("latest")
+    sections = {name: map_leaves(periodic, checkpoint.read(name)) for name in ("policies", "training", "replay")}
+    Checkpoint.write(checkpoint.path, checkpoint.steps, sections)
+
+
 def store(name, settings):
     small = {"steps": 64, "num_envs": 2, "network": {"hidden": [8]}, "checkpoint_every": 10**6}
     run = rf.train(**small | settings, run_dir=name)
+    if name in LARGE:
+        make_compressible(run.path)
     # The run must find its files wherever the test copies them.
     config = run.path / "config.yaml"
     config.write_text(config.read_text().replace(f"{Path.cwd()}/", ""))
@@ -118,6 +142,9 @@ def store(name, settings):
         observations = [[level, day] for level in (0, 4) for day in ("Mon", "Sun")]
         expected = {"observations": observations, "actions": list(map(run.policy().actor().act, observations))}
     shutil.copytree(run.path, STORED / name, ignore=shutil.ignore_patterns("events.*", ".lock"))
+    if name in LARGE:
+        shutil.make_archive(STORED / name / "checkpoints", "xztar", run.path / "checkpoints")
+        shutil.rmtree(STORED / name / "checkpoints")
     before = run.metrics
     row = rf.resume(run.path, steps=2 * before[-1]["steps"]).metrics[len(before)]
     expected["next_row"] = {key: row[key] for key in ("steps", "episodes", "loss", "critic_loss") if key in row}

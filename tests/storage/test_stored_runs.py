@@ -57,6 +57,8 @@ def test_a_stored_run_acts_as_it_did_and_resumes(folder, caplog, monkeypatch):
     if has_language_model(folder):
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(folder.parent / "inputs/hub"))
     expected, run = json.loads((folder / "expected.json").read_text()), rf.Run(shutil.copytree(folder, "run"))
+    for archive in folder.glob("checkpoints.tar.xz"):
+        shutil.unpack_archive(archive, run.path / "checkpoints", filter="data")
     actor = run.policy(min(load_all(run.path))).actor()
     for observation, action in zip(expected.get("observations", []), expected.get("actions", []), strict=True):
         assert actor.act(observation) == pytest.approx(np.array(action), abs=1e-5)
