@@ -89,22 +89,23 @@ TARGETS |= {"dagger-hopper": 2300, "sac-demos-mountaincar": 90}
 TARGETS |= {"alphazero-connect-four": 0.85, "alphazero-othello": 0.85}
 TARGETS |= {"alphazero-dots-and-boxes": 50, "search-tours": -3.9}
 ONE_SEED = "sac-halfcheetah", "-othello", "ppo-pong", "offline-", "-tictactoe", "-connect-four", "-defaults-"
-TUNED_ON_FIRST_SEEDS = {"jrpo-spread", "dqn-cartpole", "ppo-pendulum", "ppo-lstm-cartpole", "ppo-hopper-speed-limit"}
+# Presets are tuned on lower seeds.
+FIRST_SEED = 100
 
 
 def result_files(out, name):
     seeds = 1 if any(part in name for part in ONE_SEED) else 5 if name in ("ppo-cartpole", "ppo-plant") else 3
-    first = 3 if name in TUNED_ON_FIRST_SEEDS else 0
-    return [out / f"{name}.{seed}.json" for seed in range(first, first + seeds)]
+    return [out / f"{name}.{seed}.json" for seed in range(FIRST_SEED, FIRST_SEED + seeds)]
 
 
 def measure(file):
     name, seed = file.stem.split(".")
+    started = time.process_time()
     with tempfile.TemporaryDirectory() as folder:
         figures, run = ENTRIES[name](Path(folder), int(seed))
         curve = [{key: row[key] for key in ("steps", "episode_return")} for row in run.metrics] if run else []
     file.write_text(json.dumps({"figures": figures, "curve": curve}))
-    print(name, seed, figures, flush=True)
+    print(name, seed, figures, f"{time.process_time() - started:.0f} s", flush=True)
 
 
 def print_table(results):
