@@ -31,6 +31,7 @@ def with_calls(call):
 
 
 IN_JSON = with_calls('<call>{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}</call>')
+BARE_JSON = with_calls('{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}')
 NAME_FIRST = with_calls("[CALL]{{ f.name }}[ARGS]{{ f.arguments | tojson }}")
 IN_TAGS = with_calls(
     "<call><function={{ f.name }}>{% for k, v in f.arguments.items() %}<parameter={{ k }}>{{ '\\n' }}"
@@ -119,6 +120,24 @@ def test_calls_are_written_and_read_in_the_templates_own_way(template, written, 
     for no_call in ("Just 7.", f"<think>{written}</think>7", f"<think>{written}"):
         reply = chat.reply(no_call, [])
         assert (reply.tool_calls, reply.is_malformed) == ([], False)
+
+
+@pytest.mark.parametrize(
+    ("template", "form"),
+    [(IN_JSON, "<call>{}</call>"), (ROLES, "<tool_call>{}</tool_call>"), (BARE_JSON, "{}")],
+    ids=["json", "no tools", "no tag"],
+)
+def test_a_call_in_json_may_have_its_keys_in_either_order_and_any_layout(template, form):
+    _, chat = chat_of(template)
+    arguments = {"text": '{"name": "add"}'}
+    for call in ({"name": "shout", "arguments": arguments}, {"arguments": arguments, "name": "shout"}):
+        for layout in ({}, {"indent": 2}, {"separators": (",", ":")}):
+            written = form.format(json.dumps(call, **layout))
+            assert chat.reply(written, []).messages == [calling(("shout", arguments))], written
+            assert chat.reply(written * 2, []).messages == [calling(*[("shout", arguments)] * 2)], written
+    for broken in ({"arguments": {}}, {"arguments": {}, "name": 7}, {"name": "add", "arguments": {}, "more": 1}):
+        assert chat.reply(form.format(json.dumps(broken)), []).is_malformed, broken
+    assert not chat.reply('{"sum": 5}', []).is_malformed
 
 
 def test_neither_a_result_nor_an_argument_can_forge_a_turn():

@@ -8,7 +8,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from reinforge.core.errors import SettingsError
-from reinforge.language.chat_template import ANSWER, QUESTION, ChatTemplate
+from reinforge.language.chat_template import ANSWER, ChatTemplate
 from reinforge.language.messages import Message, assistant, tool_call, user
 from reinforge.language.template_text import with_plain_tools
 
@@ -24,7 +24,10 @@ _PARAMETERS = {
     "required": [_KEYS[0]],
 }
 _TRIAL = [{"type": "function", "function": {"name": _NAME, "description": _DESCRIPTION, "parameters": _PARAMETERS}}]
+_WORD = r"[\w.-]+"
 _TAG = r"<[^<>]+>|\[/?[A-Z_]+\]"
+# A call that is one JSON object: what precedes it, the keys of its name and its arguments, and its end.
+_OBJECT = rf'(.*)\{{\s*"(\w+)":\s*"{_NAME}",\s*"(\w+)":\s*\{{[^{{}}]*{ANSWER}("\}}\s*\}})'
 
 
 def _calling(*arguments: Mapping[str, Any]) -> Message:
@@ -60,15 +63,27 @@ class CallFormat(NamedTuple):
     """What follows a call's arguments."""
     argument: re.Pattern[str] | None = None
     """One argument within tags, with its name and its value as groups. Without it, the arguments are JSON."""
+    keys: tuple[str, str] | None = None
+    """The keys of the name and the arguments, if a call is one JSON object. `head` then ends with its brace."""
 
-    def _arguments(self, text: str, start: int, schemas: Mapping[str, Any]) -> tuple[Any, int]:
-        if self.argument is None:
-            return json.JSONDecoder().raw_decode(text, start)
-        arguments = {}
-        while found := self.argument.match(text, start):
-            arguments[found[1]] = _typed(found[2], schemas.get(found[1], {}))
-            start = found.end()
-        return arguments, start
+    def _call(self, head: re.Match[str], schemas: Mapping[str, Any]) -> tuple[str, Any, int]:
+        """Returns a call's name, its arguments and its end. `schemas` has each tool's parameters."""
+        text = head.string
+        end = head.end()
+        if self.argument:
+            arguments = {}
+            properties = schemas.get(head[1], {}).get("properties", {})
+            while found := self.argument.match(text, end):
+                arguments[found[1]] = _typed(found[2], properties.get(found[1], {}))
+                end = found.end()
+            return head[1], arguments, end
+        if not self.keys:
+            return head[1], *json.JSONDecoder().raw_decode(text, end)
+        decoded, end = json.JSONDecoder().raw_decode(text, end - 1)
+        name, arguments = map(decoded.get, self.keys)
+        if len(decoded) != 2 or not isinstance(name, str) or not re.fullmatch(_WORD, name):
+            raise ValueError("the object is no call")
+        return name, arguments, end
 
     def read(self, text: str, tools: Schemas) -> Message | None:
         """Returns a turn as the assistant's message, or None if it has a call that is malformed."""
@@ -84,14 +99,14 @@ class CallFormat(NamedTuple):
             if len(self.opening.findall(text, end, found.end())) > 1:
                 return None
             try:
-                arguments, end = self._arguments(text, found.end(), parameters.get(found[1], {}).get("properties", {}))
+                name, arguments, end = self._call(found, parameters)
             except (ValueError, RecursionError):
                 return None
             closed = self.closing.match(text, end)
             if not (closed and isinstance(arguments, dict)):
                 return None
             end = closed.end()
-            calls.append(tool_call(found[1], arguments))
+            calls.append(tool_call(name, arguments))
         if not calls or self.opening.search(text, end):
             return None
         return assistant(text[: opened.start()] + text[end:].rstrip()) | {"tool_calls": calls}
@@ -103,8 +118,8 @@ def _shared(first: str, second: str) -> str:
 
 def _written(template: ChatTemplate, message: Message, turn_end: str) -> str:
     """Returns what the model would write for the message."""
-    whole = template.render([user(QUESTION), message], asks=False).partition(QUESTION)[2]
-    plain = template.render([user(QUESTION), assistant(ANSWER)], asks=False).partition(QUESTION)[2]
+    whole = template.after_question(message)
+    plain = template.after_question(assistant(ANSWER))
     return re.split(turn_end, whole.removeprefix(_shared(whole, plain)))[0]
 
 
@@ -113,7 +128,8 @@ def _guess(template: ChatTemplate, turn_end: str) -> CallFormat | None:
     before, _, after = _written(template, _calling(arguments), turn_end).partition(_NAME)
     before = before.lstrip()
     tag = re.match(_TAG, before)
-    opening = re.compile(_loosely(tag[0] if tag else before))
+    opens_with = tag[0] if tag else before
+    opening = re.compile(_loosely(opens_with))
     ending = after.rpartition(ANSWER)[2]
     of_each = ending
     with suppress(SettingsError, IndexError):  # Some templates take only one call.
@@ -121,13 +137,22 @@ def _guess(template: ChatTemplate, turn_end: str) -> CallFormat | None:
         before = _shared(before[::-1], between[::-1])[::-1] or before
         # The last call may be followed by more than the others. A tag that only starts alike is no part of those.
         of_each = re.sub(r"<[^>]*$", "", _shared(ending, between.rpartition(ANSWER)[2]))
-    head = _loosely(before) + r"\s*([\w.-]+)"
+    head = _loosely(before) + rf"\s*({_WORD})"
 
     def closing_after(last_value: str) -> re.Pattern[str]:
         each = _loosely(of_each.removeprefix(last_value))
         return re.compile(f"{each}(?:{_loosely(ending.removeprefix(of_each))})?")
 
     as_json = re.match(rf'(.*?)\{{\s*"{_KEYS[0]}"', after, re.DOTALL)
+    as_object = re.match(_OBJECT, before + _NAME + after, re.DOTALL)
+    if as_object:
+        lead, name_key, arguments_key, braces = as_object.groups()
+        # The keys of an object may come in either order.
+        first_key = rf'(?=\s*(?:"{name_key}"\s*:\s*"|"{arguments_key}"\s*:\s*\{{))'
+        if not tag:
+            opening = re.compile(_loosely(opens_with.rpartition("{")[0] + " {") + first_key)
+        up_to_brace = re.compile(_loosely(lead + " {") + first_key)
+        return CallFormat(opening, up_to_brace, closing_after(braces), keys=(name_key, arguments_key))
     if as_json and before:
         return CallFormat(opening, re.compile(head + _loosely(as_json[1]) + r"\s*"), closing_after('"}'))
     pair = f"(<[^<]*){_KEYS[0]}(.*){ANSWER}(.+)"
@@ -138,7 +163,7 @@ def _guess(template: ChatTemplate, turn_end: str) -> CallFormat | None:
     # Only a line break of the template's own is no part of the value.
     opens = r"\n?" * after_key.endswith("\n")
     closes = r"\n?" * after_value.startswith("\n") + re.escape(after_value.strip())
-    argument = re.compile(rf"{_loosely(before_key)}([\w.-]+){_loosely(after_key)}{opens}(.*?){closes}", re.DOTALL)
+    argument = re.compile(rf"{_loosely(before_key)}({_WORD}){_loosely(after_key)}{opens}(.*?){closes}", re.DOTALL)
     return CallFormat(opening, re.compile(head + _loosely(after_name)), closing_after(after_value.rstrip()), argument)
 
 

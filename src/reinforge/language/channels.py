@@ -4,8 +4,8 @@ import re
 from os.path import commonprefix
 from typing import NamedTuple
 
-from reinforge.language.chat_template import ANSWER, QUESTION, ChatTemplate
-from reinforge.language.messages import assistant, user
+from reinforge.language.chat_template import ANSWER, ChatTemplate
+from reinforge.language.messages import assistant
 
 _REASONING = "REINFORGE_REASONING"
 _CLOSING_TAG = re.compile(r"</\w+>|\[/\w+\]")
@@ -40,9 +40,9 @@ def channels_of(template: ChatTemplate, source: str) -> Channels | None:
     if _GEMMA.reasoning in source and _GEMMA.answer in source:
         return _GEMMA
     reasoned = assistant(ANSWER) | dict.fromkeys(["reasoning_content", "reasoning", "thinking"], _REASONING)
-    asking = template.render([user(QUESTION)], asks=True).partition(QUESTION)[2]
-    plain = template.render([user(QUESTION), assistant(ANSWER)], asks=False).partition(QUESTION)[2]
-    full = template.render([user(QUESTION), reasoned], asks=False).partition(QUESTION)[2]
+    asking = template.after_question(asks=True)
+    plain = template.after_question(assistant(ANSWER))
+    full = template.after_question(reasoned)
     start = len(commonprefix([asking, plain, full]))  # noqa: RUF071 - these are texts, not paths.
     opening, _, rest = full[start:].partition(_REASONING)
     between = rest.partition(ANSWER)[0].strip()

@@ -65,6 +65,10 @@ class ChatTemplate:
         except Exception as error:  # A template may raise anything.
             raise SettingsError(f"{self._setting}: its chat template failed: {error}") from None
 
+    def after_question(self, *messages: Message, asks: bool = False) -> str:
+        """Returns the text that follows a user's first message."""
+        return self.render([user(QUESTION), *messages], asks).partition(QUESTION)[2]
+
     def encode(self, text: str, **options: bool) -> list[int]:
         return list(self._tokenizer.encode(text, **{"add_special_tokens": False, "verbose": False} | options))
 
