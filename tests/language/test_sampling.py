@@ -11,6 +11,7 @@ from reinforge.capture import Noise
 from reinforge.language import generation
 from reinforge.language.chat import ChatFormat
 from reinforge.language.reading import Layers
+from reinforge.policy.networks.language_model import LanguageModel
 from tests.language_toys import (
     END,
     ROLES,
@@ -160,7 +161,7 @@ def test_writing_on_a_gpu_does_not_wait_at_each_token_unless_the_model_needs_the
     contexts = [[A], [B, C, A]]
 
     def written(count):
-        completions = generation.generate(model, contexts, generation.Sampling(count), lambda _: False, None)
+        completions = generation.generate(model, contexts, LanguageModel(max_new_tokens=count), lambda _: False, None)
         return [own.tokens.tolist() for own in completions]
 
     def waits(count):

@@ -6,9 +6,7 @@ from typing import Any
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.extras import need
-from reinforge.policy.networks.language_model import LanguageModel
-
-_SETTING = "network.language_model"
+from reinforge.policy.networks.language_model import SETTING, LanguageModel
 
 
 def _new(peft: Any, model: Any, rank: int | None) -> Any:
@@ -16,13 +14,13 @@ def _new(peft: Any, model: Any, rank: int | None) -> Any:
     try:
         return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
     except ValueError as error:
-        raise SettingsError(f"{_SETTING}.lora_rank: PEFT cannot adapt this model: {error}") from None
+        raise SettingsError(f"{SETTING}.lora_rank: PEFT cannot adapt this model: {error}") from None
 
 
 def _saved(peft: Any, model: Any, folder: str, rank: int | None) -> Any:
     # Without this file, PEFT would unpickle another one.
     if not Path(folder, "adapter_model.safetensors").is_file():
-        raise SettingsError(f"{_SETTING}.adapter: {folder} is no folder with an adapter_model.safetensors")
+        raise SettingsError(f"{SETTING}.adapter: {folder} is no folder with an adapter_model.safetensors")
     try:
         config = peft.PeftConfig.from_pretrained(folder)
         if not isinstance(config, peft.LoraConfig) or config.modules_to_save:
@@ -35,7 +33,7 @@ def _saved(peft: Any, model: Any, folder: str, rank: int | None) -> Any:
             return peft.PeftModel.from_pretrained(model, folder, is_trainable=True)
     except (OSError, ValueError, RuntimeError, UserWarning) as error:
         cause = " ".join(str(error).split())[:300]
-        raise SettingsError(f"{_SETTING}.adapter: cannot put {folder} on the model: {cause}") from None
+        raise SettingsError(f"{SETTING}.adapter: cannot put {folder} on the model: {cause}") from None
 
 
 def with_adapter(model: Any, settings: LanguageModel) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.language.messages import Message, Prompt, Reply
+from reinforge.language.messages import Reply
 from reinforge.spaces.collections import text_from
 from reinforge.spaces.leaves import Array
 
@@ -17,30 +17,21 @@ NO_ROOM = np.array([255], np.uint8)
 _JSON = b"\xfe"
 
 
-def _cell(value: Any) -> Array:
+def json_cell(value: Any) -> Array:
     return np.frombuffer(_JSON + json.dumps(value, default=str).encode(), np.uint8)
 
 
-def _value(cell: Array) -> Any:
+def content_of(cell: Array) -> Any:
+    """Returns the text or the value of JSON that a cell holds, such as an observation's messages."""
     content = cell.tobytes()
     return json.loads(content[1:]) if content.startswith(_JSON) else text_from(cell)
 
 
-def messages_cell(messages: list[Message]) -> Array:
-    return _cell(messages)
-
-
-def observed(cell: Array) -> Prompt:
-    """Returns the text or the messages that a row's observation holds."""
-    prompt: Prompt = _value(cell)
-    return prompt
-
-
 def reply_cell(reply: Reply) -> Array:
-    return _cell({"text": reply, **vars(reply)})
+    return json_cell({"text": reply, **vars(reply)})
 
 
 def replied(cell: Array) -> Reply:
     """Returns the action of a model, or the plain text of another player."""
-    value = _value(cell)
+    value = content_of(cell)
     return Reply.of(value) if isinstance(value, str) else Reply.of(**value)

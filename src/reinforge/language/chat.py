@@ -11,8 +11,8 @@ from reinforge.language.calls import BEFORE_RESULTS, Schemas, Tooling, tooling
 from reinforge.language.channels import Channels, channels_of
 from reinforge.language.chat_template import ANSWER, QUESTION, ChatTemplate, any_of
 from reinforge.language.messages import Message, Prompt, Reply, as_messages, assistant, plain_text, user
+from reinforge.policy.networks.language_model import SETTING
 
-_SETTING = "network.language_model"
 _BEFORE_ANSWERS = user("Hello"), assistant(ANSWER)
 
 
@@ -31,7 +31,7 @@ class ChatFormat:
         self._system_prompt = system_prompt
         self._arguments = arguments
         self.tools = tools
-        template = ChatTemplate(tokenizer, _SETTING, arguments)
+        template = ChatTemplate(tokenizer, SETTING, arguments)
         self._template = template
         self._channels: Channels | None = None
         self.end_tokens = {token for token in (*end_tokens, tokenizer.eos_token_id) if token is not None}

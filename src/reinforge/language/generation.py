@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -14,20 +13,11 @@ from reinforge.capture import Noise
 from reinforge.language.model import CausalModel
 from reinforge.language.reading import Past, Reading, Tokens
 from reinforge.language.trial import try_finished_mask
+from reinforge.policy.networks.language_model import LanguageModel
 from reinforge.spaces.leaves import Array
 
 # Looking at a token makes the host wait for the GPU. In exchange for looking less often, a row may write a few in vain.
 _TOKENS_PER_LOOK_ON_GPU = 8
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """The settings of a language model that say how it writes."""
-
-    max_new_tokens: int
-    temperature: float = 1.0
-    top_p: float = 1.0
-    stop: tuple[str, ...] = ()
 
 
 class Completion(NamedTuple):
@@ -100,7 +90,7 @@ class _Draft:
 def generate(
     model: CausalModel,
     contexts: Sequence[Tokens],
-    sampling: Sampling,
+    sampling: LanguageModel,
     has_ended: Callable[[list[int]], bool],
     noise: Noise | None,
     pasts: Sequence[Past] | None = None,

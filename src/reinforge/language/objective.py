@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from reinforge.data.table import Table
 from reinforge.language.algorithm import FromRewards
 from reinforge.language.cells import UNSCORED
 from reinforge.language.policy import LanguagePolicy
-from reinforge.language.sequences import as_sequences, for_each_token, microbatches, whole_episodes, written_tokens
+from reinforge.language.sequences import as_sequences, microbatches, padded_batches, whole_episodes, written_tokens
 from reinforge.language.trial import refuse_untrainable
 from reinforge.learner import Learner, Objective
 from reinforge.spaces.leaves import Array, Arrays
@@ -118,9 +118,13 @@ class LanguageObjective(Objective[LanguagePolicy]):
         for microbatch in microbatches(minibatch, self._settings.microbatch_size):
             yield microbatch | {"all_tokens": all_tokens}
 
-    def for_each_token(self, function: Any, sequences: Arrays) -> Array:
+    def for_each_token(self, function: Callable[[Arrays], Arrays], sequences: Arrays) -> Array:
         """Returns a ragged column with a captured function's `result`, which is computed in microbatches."""
-        return for_each_token(function, sequences, self._settings.microbatch_size)
+        found = np.empty(len(sequences["tokens"]), object)
+        for rows, batch in padded_batches(sequences, self._settings.microbatch_size):
+            for row, values in zip(rows, function(batch)["result"], strict=True):
+                found[row] = values[: len(sequences["tokens"][row])]
+        return found
 
     def _present_log_probs(self, batch: Tensors) -> Tensors:
         writer = self.policy.writer

@@ -10,7 +10,7 @@ from reinforge.collect.player import AgentBatch, Player
 from reinforge.collect.rollout import RolloutBuilder
 from reinforge.core.errors import EnvError
 from reinforge.data.table import Table
-from reinforge.language.cells import NO_ROOM, OBSERVED, UNSCORED, observed, reply_cell
+from reinforge.language.cells import NO_ROOM, OBSERVED, UNSCORED, content_of, reply_cell
 from reinforge.language.policy import LanguagePolicy
 from reinforge.language.reading import Past
 from reinforge.players.seat import PlayerKind, Seat
@@ -61,7 +61,7 @@ class LanguagePlayer(Player):
             self._pasts.pop(slot, None)
 
     def _prompt(self, slot: int, observation: Array) -> list[int]:
-        return self._writer.chat.prompt(self._conversations[slot], observed(observation))
+        return self._writer.chat.prompt(self._conversations[slot], content_of(observation))
 
     def _room(self, slot: int) -> int:
         return self._writer.max_context - len(self._conversations[slot])

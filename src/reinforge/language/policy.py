@@ -16,7 +16,6 @@ from reinforge.core.extras import need
 from reinforge.core.settings import listed
 from reinforge.language.adapters import with_adapter
 from reinforge.language.chat import ChatFormat
-from reinforge.language.generation import Sampling
 from reinforge.language.model import CausalModel, other_weights
 from reinforge.language.pretrained import load_model, load_tokenizer
 from reinforge.language.stepper import LanguageStepper
@@ -24,12 +23,11 @@ from reinforge.language.trial import can_continue
 from reinforge.language.writer import Writer
 from reinforge.policy.attributes import Snapshot
 from reinforge.policy.connectors import Pipeline
-from reinforge.policy.networks.language_model import LanguageModel
+from reinforge.policy.networks.language_model import SETTING, LanguageModel
 from reinforge.policy.networks.spec import PolicySpec
 from reinforge.policy.policy import Policy
 from reinforge.policy.stepper import Stepper
 
-_SETTING = "network.language_model"
 _LONGEST_DEFAULT_CONTEXT = 4096
 _CHECKSUM = "base_checksum"
 
@@ -43,11 +41,11 @@ def _fuse_gelu(model: nn.Module) -> None:
 
 
 def _base_model(settings: LanguageModel) -> Any:
-    model = load_model("AutoModelForCausalLM", settings.name, _SETTING, settings.trust_code, settings.revision)
+    model = load_model("AutoModelForCausalLM", settings.name, SETTING, settings.trust_code, settings.revision)
     _fuse_gelu(model)
     if hasattr(model, "peft_config"):
         raise SettingsError(
-            f"{_SETTING}: {settings.name} holds an adapter. Give it as `adapter`, and its model as `name`."
+            f"{SETTING}: {settings.name} holds an adapter. Give it as `adapter`, and its model as `name`."
         )
     return model
 
@@ -57,16 +55,16 @@ def _completed(settings: LanguageModel, config: Any) -> LanguageModel:
     limit = getattr(config, "max_position_embeddings", None)
     context = settings.max_context or min(limit or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)
     if context > (limit or context):
-        raise SettingsError(f"{_SETTING}.max_context: is {context:,}, but the model takes only {limit:,} tokens")
+        raise SettingsError(f"{SETTING}.max_context: is {context:,}, but the model takes only {limit:,} tokens")
     if settings.max_new_tokens >= context:
-        raise SettingsError(f"{_SETTING}.max_new_tokens: leaves no room for a prompt in {context:,} tokens")
+        raise SettingsError(f"{SETTING}.max_new_tokens: leaves no room for a prompt in {context:,} tokens")
     if settings.adapter:
         settings = settings.changed(adapter=Path(settings.adapter).resolve())
     folder = Path(settings.name)
     if folder.is_dir():
         return settings.changed(max_context=context, name=folder.resolve())
     # The hub's cache keeps a model's files in a folder that is named after their commit.
-    hub = need("huggingface_hub", "language", _SETTING)
+    hub = need("huggingface_hub", "language", SETTING)
     file = hub.hf_hub_download(settings.name, "config.json", revision=settings.revision, local_files_only=True)
     return settings.changed(max_context=context, revision=Path(file).parent.name)
 
@@ -100,15 +98,14 @@ class LanguagePolicy(Policy):
         settings = _completed(given, base.config.get_text_config())
         self.settings = settings
         self.spec = spec.changed(network=spec.network.changed(language_model=settings))
-        self.tokenizer = load_tokenizer(settings.name, _SETTING, settings.trust_code, settings.revision)
+        self.tokenizer = load_tokenizer(settings.name, SETTING, settings.trust_code, settings.revision)
         self._base_checksum = self._started_from = _checksum(base)
         self.model = (with_adapter(base, settings) if settings.has_adapter else base).eval()
         """The model of Transformers, or with LoRA that of PEFT."""
         self._learned = {name: weights for name, weights in self.model.named_parameters() if weights.requires_grad}
         ends = listed(base.generation_config.eos_token_id)
         chat = ChatFormat(self.tokenizer, settings.system_prompt, ends, settings.chat_template_args, spec.agent.tools)
-        sampling = Sampling(settings.max_new_tokens, settings.temperature, settings.top_p, settings.stop)
-        self.writer = Writer(_causal(base), chat, sampling, settings.max_context or 0)
+        self.writer = Writer(_causal(base), chat, settings, settings.max_context or 0)
         self.connectors = self.critic_connectors = Pipeline((), {}, 0, trust_code)
 
     def train(self, mode: bool = True) -> "LanguagePolicy":

@@ -69,13 +69,14 @@ def token_advantages(
 class LanguageActorCritic(LanguageObjective):
     """Every token gets its own advantage. After a truncation, the value of the final observation is bootstrapped."""
 
+    _settings: LanguagePPO
+
     def __init__(self, settings: LanguagePPO, learner: Learner[LanguagePolicy]) -> None:
         value = nn.Linear(learner.policy.writer.model.hidden_size, 1)
         for weights in value.parameters():
             nn.init.zeros_(weights)
         super().__init__(settings, learner, settings.clip_range, settings.dual_clip, [value])
         self.value = value
-        self._ppo = settings
         self.value_coef = learner.schedule("value_coef", settings.value_coef)
         self.value_clip_range: Tensor | None = None
         if settings.value_clip_range is not None:
@@ -95,7 +96,7 @@ class LanguageActorCritic(LanguageObjective):
         return {"result": values.new_zeros(is_token.shape).masked_scatter(is_wanted, values)}
 
     def add_advantages(self, table: Table, episodes: list[Array], sequences: Arrays) -> None:
-        settings = self._ppo
+        settings = self._settings
         after = self.for_each_token(self._values, sequences)
         values = ragged(np.roll(own, 1) for own in after)
         advantages = ragged(map(np.zeros_like, after))
@@ -121,4 +122,4 @@ class LanguageActorCritic(LanguageObjective):
         return self.value_coef * error, {"value_loss": error}
 
     def update(self, table: Table) -> None:
-        self.learn(table, self._ppo.epochs, self._ppo.target_kl)
+        self.learn(table, self._settings.epochs, self._settings.target_kl)

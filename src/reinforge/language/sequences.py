@@ -1,6 +1,6 @@
 """Conversations as sequences of tokens, in the batches in which a model reads them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 import numpy as np
@@ -86,12 +86,3 @@ def padded_batches(sequences: Arrays, size: int) -> Iterator[tuple[Array, Arrays
         for name in filter(sequences.__contains__, _INPUTS):
             batch[name] = np.stack([np.pad(own, (0, length - len(own))) for own in sequences[name][rows]])
         yield rows, batch
-
-
-def for_each_token(function: Callable[[Arrays], Arrays], sequences: Arrays, size: int) -> Array:
-    """Returns a ragged column with a function's `result`, which is computed in batches of this size."""
-    found = np.empty(len(sequences["tokens"]), object)
-    for rows, batch in padded_batches(sequences, size):
-        for row, values in zip(rows, function(batch)["result"], strict=True):
-            found[row] = values[: len(sequences["tokens"][row])]
-    return found

@@ -7,10 +7,11 @@ from typing import Any, Self
 from reinforge.capture import Noise
 from reinforge.core.errors import InputError
 from reinforge.language.chat import ChatFormat
-from reinforge.language.generation import Completion, Sampling, generate
+from reinforge.language.generation import Completion, generate
 from reinforge.language.messages import Reply, checked_prompt
 from reinforge.language.model import CausalModel
 from reinforge.language.reading import Past, Tokens
+from reinforge.policy.networks.language_model import LanguageModel
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,11 @@ class Writer:
 
     model: CausalModel
     chat: ChatFormat
-    sampling: Sampling
+    sampling: LanguageModel
     max_context: int
 
     def with_sampling(self, **changes: Any) -> Self:
-        return replace(self, sampling=replace(self.sampling, **changes))
+        return replace(self, sampling=self.sampling.model_copy(update=changes))
 
     def has_room(self, context: Tokens) -> bool:
         """Returns whether the longest answer still fits behind these tokens."""

@@ -19,7 +19,7 @@ from reinforge.envs.infos import Numbers, final_numbers
 from reinforge.envs.lasting import LastingState
 from reinforge.envs.opening import EnvOptions
 from reinforge.envs.seeded import SeededWhole
-from reinforge.language.cells import NO_ROOM, OBSERVED, UNSCORED, messages_cell, observed, replied
+from reinforge.language.cells import NO_ROOM, OBSERVED, UNSCORED, content_of, json_cell, replied
 from reinforge.language.envs.prompts import AroundPrompts, Prompts
 from reinforge.language.envs.tools import ToolResults, Tools, ToolUse
 from reinforge.language.messages import (
@@ -137,8 +137,8 @@ class TextEnvs(Adapter):
             first = starts.setdefault((self._first_env + slot) // self._options.group_size, start)
             if not np.array_equal(first, start):
                 raise EnvError(
-                    f"envs that were reset with the same seed gave different observations, {observed(first)!r:.60} and "
-                    f"{observed(start)!r:.60}, so GRPO would compare episodes of different tasks. Call "
+                    f"envs that were reset with the same seed gave different observations, {content_of(first)!r:.60} "
+                    f"and {content_of(start)!r:.60}, so GRPO would compare episodes of different tasks. Call "
                     "super().reset(seed=seed) in reset and draw from self.np_random, or use PPO."
                 )
 
@@ -156,7 +156,7 @@ class TextEnvs(Adapter):
         play.messages += as_given(messages or [user(text_from(play.row[OBSERVED][0]))])
         # Only a language model reads the messages. The user's own code gets their text.
         if messages and not wanted.for_players:
-            play.row[OBSERVED] = ragged([messages_cell(messages)])
+            play.row[OBSERVED] = ragged([json_cell(messages)])
 
     @staticmethod
     def _rows(rows: Mapping[int, Arrays]) -> Rows | None:

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator
 from reinforge.core.errors import SettingsError
 from reinforge.core.settings import Settings, suggestion
 from reinforge.language.chat_template import ChatTemplate
-from reinforge.language.messages import Prompt, assistant, plain_text, user
+from reinforge.language.messages import Prompt, as_messages, assistant, plain_text
 from reinforge.language.pretrained import load_model, load_tokenizer
 
 _BATCH = 32
@@ -66,8 +66,8 @@ class Scorer:
 
     def _tokens(self, prompt: Prompt, completion: Prompt) -> list[int]:
         if self._tokenizer.chat_template:
-            messages = [user(prompt)] if isinstance(prompt, str) else prompt
-            return self._template.tokens([*messages, assistant(plain_text(completion))], asks=False)[-self._limit :]
+            messages = [*as_messages(prompt), assistant(plain_text(completion))]
+            return self._template.tokens(messages, asks=False)[-self._limit :]
         separator = "" if isinstance(prompt, str) else "\n"
         # A model cannot read a text without any token.
         text = plain_text(prompt) + separator + plain_text(completion) or " "

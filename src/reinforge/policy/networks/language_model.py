@@ -7,6 +7,9 @@ from pydantic import BeforeValidator, Field, JsonValue
 
 from reinforge.core.settings import Count, Positive, Settings, listed
 
+SETTING = "network.language_model"
+"""The path of these settings, for messages."""
+
 
 def _path_as_text(given: Any) -> Any:
     return str(given) if isinstance(given, Path) else given
