@@ -68,6 +68,18 @@ def test_squashed_gaussian_arithmetic():
     assert family.entropy(parameters[0]).item() == pytest.approx(-log_prob.mean().item(), abs=0.02)
 
 
+def test_a_simplex_action_is_drawn_from_the_actors_own_noise():
+    family = Dirichlet(rf.Simplex(3))
+    concentration = torch.tensor([1.0, 2.0, 7.0])
+    parameters = concentration.expand(100_000, 1, 3)
+    drawn = family.sample(parameters, Noise(0))
+    assert drawn.equal(family.sample(parameters, Noise(0)))
+    exact = torch.distributions.Dirichlet(concentration)
+    assert drawn.mean(0).tolist() == pytest.approx(exact.mean.tolist(), rel=0.01)
+    assert drawn.var(0).tolist() == pytest.approx(exact.variance.tolist(), rel=0.03)
+    assert -family.log_prob(parameters, drawn).mean().item() == pytest.approx(exact.entropy().item(), abs=0.01)
+
+
 @pytest.mark.parametrize("output", [-50.0, 0.0, 50.0])
 def test_a_simplex_action_is_shares_of_a_whole(output):
     space = rf.Simplex((3, 4))

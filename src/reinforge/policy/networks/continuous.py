@@ -17,6 +17,8 @@ from reinforge.spaces.leaves import Simplex, Space
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 _HUGE_BOUND = 1e18
 _SAMPLED_NOISE = 0.1
+# Each try is accepted with a probability above 0.95.
+_GAMMA_TRIES = 6
 
 
 def bounded(space: spaces.Box) -> np.ndarray:
@@ -81,7 +83,7 @@ class Continuous(Distribution):
     def encode(self, action: Tensor) -> Tensor:
         return action.clamp(-self.limit, self.limit)
 
-    def _as_delivered(self, action: Tensor, log_density: Tensor, standardize: Callable[[Tensor], Tensor]) -> Tensor:
+    def _as_delivered(self, action: Tensor, log_std: Tensor, standardize: Callable[[Tensor], Tensor]) -> Tensor:
         """Returns the log-probability of what the env gets. A value that was clipped or rounded has the probability of
         all the samples that lead to it. `standardize` maps an action to the standard normal that it was made from.
         """
@@ -103,6 +105,7 @@ class Continuous(Distribution):
         log_mass = (torch.special.ndtr(end) - torch.special.ndtr(start)).log()
         # Like a density, this is given in the policy's units, from which it is converted.
         log_mass = log_mass + torch.where(self.radius > 0, radius.log(), 0)
+        log_density = _normal_log_prob(standardize(action), log_std)
         return torch.where(at_low | at_high | self._whole, log_mass.float(), log_density).sum(-1)
 
 
@@ -128,10 +131,7 @@ class Gaussian(Continuous):
         return _normal_log_prob((action - parameters) * (-self.log_std).exp(), self.log_std).sum(-1)
 
     def sampled_log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
-        def standardize(value: Tensor) -> Tensor:
-            return (value - parameters) * (-self.log_std).exp()
-
-        return self._as_delivered(action, _normal_log_prob(standardize(action), self.log_std), standardize)
+        return self._as_delivered(action, self.log_std, lambda value: (value - parameters) * (-self.log_std).exp())
 
     def entropy(self, parameters: Tensor) -> Tensor:
         return (self.log_std + 0.5 + _HALF_LOG_TWO_PI).sum().expand(parameters.shape[:-1])
@@ -182,11 +182,7 @@ class SquashedGaussian(_Squashed):
         if not self._whole:
             return self.log_prob(parameters, action)
         mean, log_std = self._moments(parameters)
-
-        def standardize(value: Tensor) -> Tensor:
-            return (value.atanh() - mean) * (-log_std).exp()
-
-        return self._as_delivered(action, torch.zeros_like(action), standardize)
+        return self._as_delivered(action, log_std, lambda value: (value.atanh() - mean) * (-log_std).exp())
 
     def entropy(self, parameters: Tensor) -> Tensor:
         """Estimates the entropy. Tanh's part has no closed form, and uses three-point Gauss-Hermite quadrature."""
@@ -221,11 +217,7 @@ class BoundedGaussian(_Squashed):
 
     def sampled_log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
         mean, deviation = self._moments(parameters)
-
-        def standardize(value: Tensor) -> Tensor:
-            return (value - mean) / deviation
-
-        return self._as_delivered(action, _normal_log_prob(standardize(action), deviation.log()), standardize)
+        return self._as_delivered(action, deviation.log(), lambda value: (value - mean) / deviation)
 
     def entropy(self, parameters: Tensor) -> Tensor:
         return (self._moments(parameters)[1].log() + 0.5 + _HALF_LOG_TWO_PI).sum(-1)
@@ -242,14 +234,24 @@ class Deterministic(_Squashed):
         return (parameters + _SAMPLED_NOISE * noise.normal(parameters.shape)).clamp(-1, 1)
 
     def sampled_log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
-        def standardize(value: Tensor) -> Tensor:
-            return (value - parameters) / _SAMPLED_NOISE
-
         log_std = torch.full_like(action, math.log(_SAMPLED_NOISE))
-        return self._as_delivered(action, _normal_log_prob(standardize(action), log_std), standardize)
+        return self._as_delivered(action, log_std, lambda value: (value - parameters) / _SAMPLED_NOISE)
 
     def mode(self, parameters: Tensor) -> Tensor:
         return parameters
+
+
+def _draw_gamma(shape: Tensor, noise: Noise) -> Tensor:
+    """Draws from gamma distributions whose shapes are at least 1 (Marsaglia and Tsang 2000)."""
+    centre = shape - 1 / 3
+    drawn = centre
+    for _ in range(_GAMMA_TRIES):
+        normal = noise.normal(shape.shape)
+        root = (1 + normal * (9 * centre).rsqrt()).clamp(min=1e-10)
+        cube = root * root * root
+        is_accepted = noise.uniform(shape.shape).log() < 0.5 * normal.square() + centre * (1 - cube + cube.log())
+        drawn = torch.where(is_accepted, centre * cube, drawn)
+    return drawn
 
 
 @register("distribution", "dirichlet")
@@ -273,7 +275,8 @@ class Dirichlet(Distribution):
         return torch.distributions.Dirichlet(parameters, validate_args=False)
 
     def sample(self, parameters: Tensor, noise: Noise) -> Tensor:
-        return self._family(parameters).sample().flatten(-2)
+        drawn = _draw_gamma(parameters.detach(), noise)
+        return (drawn / drawn.sum(-1, keepdim=True)).flatten(-2)
 
     def mode(self, parameters: Tensor) -> Tensor:
         return self._family(parameters).mean.flatten(-2)
