@@ -11,6 +11,7 @@ from reinforge.algorithms.common.critics import Target, quantile_loss
 from reinforge.algorithms.tqc import truncate
 from reinforge.learner.batch import Batch
 from reinforge.policy.networks.q_values import QValues
+from tests.players.toys import Throttles
 from tests.support import in_new_process, learner_of, replayed, same_weights, stop_halfway
 from tests.toys import Anything, Counter, Patience, Recall, Spot
 from tests.toys import Target as Aim
@@ -232,3 +233,16 @@ HALF_OPEN = spaces.Box(np.array([-1, 0, -np.inf], np.float32), np.array([1, np.i
 def test_a_misfit_is_refused_with_a_way_out(algorithm, actions, message):
     with pytest.raises(rf.SettingsError, match=message):
         rf.train(lambda: Anything(actions=actions), algorithm)
+
+
+def test_the_critics_of_costs_correct_for_prioritised_sampling():
+    experiment = replayed(Throttles, {"name": "sac", "prioritized": True}, constraints={"heat": 3})
+    with rf.Trainer(experiment) as trainer:
+        trainer.iterate()
+        objective = learner_of(trainer).objective
+        (sampled,) = objective.source.sample(16, 1)
+        minibatch = {name: torch.as_tensor(column) for name, column in sampled.items()}
+        # Without a discount, no sampled action enters the loss.
+        minibatch["discount"] = torch.zeros(1, 16)
+        whole, quarter = (objective.costs.loss(minibatch | {"weight": torch.full((1, 16), it)})[0] for it in (1, 0.25))
+    assert quarter.item() == pytest.approx(whole.item() / 4) and whole > 0

@@ -9,7 +9,7 @@ from reinforge.algorithms.common.costs import CostUnits, lagrangian, step_costs
 from reinforge.algorithms.common.critics import Target
 from reinforge.algorithms.common.demonstrations import DEMONSTRATED
 from reinforge.algorithms.common.sampling import Bootstrapping
-from reinforge.capture.named import Tensors, masked_mean
+from reinforge.capture.named import Tensors
 from reinforge.data.replay.sequences import COSTS
 from reinforge.data.table import Table
 from reinforge.learner import Learner
@@ -66,11 +66,10 @@ class CostCritics(nn.Module):
                 later = self._expected(target.network, batch.bootstrap(target.network.body, critic=True), following)[0]
             value = critic(batch.now(critic.body, critic=True), minibatch)[0, ..., 0]
             errors.append(0.5 * (value - cost - minibatch["discount"] * later[0, ..., 0]).square())
-        is_known = batch.valid
         if DEMONSTRATED in minibatch:
             # A dataset does not say what its steps have cost.
-            is_known = is_known & ~minibatch[DEMONSTRATED]
-        return masked_mean(torch.stack(errors).sum(0), is_known), {}
+            batch = Batch(minibatch | {"valid": batch.valid & ~minibatch[DEMONSTRATED]}, policy)
+        return batch.weighted_mean(torch.stack(errors).sum(0)), {}
 
     def penalised(self, value: Tensor, size: Tensor, batch: Batch, distribution: ActionDistribution) -> Tensor:
         """Returns the Lagrangian [length, batch] of the reward's `value`, whose advantages have this `size`."""
