@@ -13,8 +13,8 @@ from reinforge.core.schedules import Rate
 from reinforge.core.settings import Count
 from reinforge.learner import Learner
 from reinforge.learner.batch import Batch
-from reinforge.policy.networks.distributions import ILLEGAL, Choice
-from reinforge.policy.networks.joint import ActionDistribution
+from reinforge.policy.networks.distributions import ILLEGAL, is_legal
+from reinforge.policy.networks.joint import ActionDistribution, total
 from reinforge.spaces import AgentSpec
 
 
@@ -56,12 +56,10 @@ class CQLObjective(SACObjective):
     def soft_maximum(self, features: Tensor, distribution: ActionDistribution) -> Tensor:
         """Returns log sum_a exp Q(s, a), as [critics, length, batch]. Continuous actions are sampled (appendix F)."""
         if self.discrete:
-            terms = []
-            for name, values in self.critics.of_each_choice(features).items():
-                marginal, scores = distribution.parts[name]
-                assert isinstance(marginal, Choice)
-                terms.append(torch.where(marginal.legal(scores), values, ILLEGAL).logsumexp(-1).sum(-1))
-            return sum(terms[1:], terms[0])
+            return total(
+                torch.where(is_legal(distribution.parts[name][1]), values, ILLEGAL).logsumexp(-1).sum(-1)
+                for name, values in self.critics.of_each_choice(features).items()
+            )
         many = ActionDistribution(
             {
                 name: (marginal, parameters.expand(self._samples, *parameters.shape))

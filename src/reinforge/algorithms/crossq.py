@@ -102,9 +102,6 @@ class CrossQObjective(SACObjective):
         if settings.atoms > 1:
             self.critics.support = torch.linspace(-settings.value_limit, settings.value_limit, settings.atoms)
 
-    def after_critic_step(self) -> None:
-        pass
-
     def actor_value(self, values: Tensor) -> Tensor:
         return self.critics.mean_of(values).amin(0)
 

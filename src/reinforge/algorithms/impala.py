@@ -71,10 +71,9 @@ class VTraceActorCritic(ActorCritic):
         ratio = np.exp((table["present_log_prob"] - table["log_prob"]).clip(max=20))
         table["rho"] = ratio.clip(max=settings.rho_clip)
         trace = ratio.clip(max=settings.trace_clip)
-        found: tuple[Array, Array] = v_trace(
+        return v_trace(
             table["next"], reward, table["terminated"], value, table["rho"], trace, settings.gamma, settings.gae_lambda
         )
-        return found
 
 
 class IMPALAObjective(VTraceActorCritic, A2CObjective):

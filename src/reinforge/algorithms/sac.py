@@ -24,8 +24,8 @@ from reinforge.learner.batch import Batch
 from reinforge.learner.minimizer import Minimizer
 from reinforge.policy.critics import Critics
 from reinforge.policy.networks.continuous import SquashedGaussian
-from reinforge.policy.networks.distributions import Choice
-from reinforge.policy.networks.joint import ActionDistribution
+from reinforge.policy.networks.distributions import Choice, is_legal
+from reinforge.policy.networks.joint import ActionDistribution, total
 from reinforge.policy.policy import DeployedCritic
 from reinforge.policy.values import action_critic
 from reinforge.spaces import AgentSpec
@@ -128,8 +128,9 @@ class SACObjective(ReplayObjective):
             self._fixed = learner.schedule("temperature", settings.entropy_coef)
         rate = settings.learning_rate
         norm = settings.max_grad_norm
+        follow = self.target.follow if self.has_target else None
         self.train_critics = learner.minimizer(
-            self.critic_loss, [self.critics], rate, max_grad_norm=norm, name="critic", after=self.after_critic_step
+            self.critic_loss, [self.critics], rate, max_grad_norm=norm, name="critic", after=follow
         )
         self.train_actor = learner.minimizer(
             self.actor_loss, [policy, self.log_temperature], rate, max_grad_norm=norm, name="actor"
@@ -144,9 +145,6 @@ class SACObjective(ReplayObjective):
 
     def deployed_critic(self) -> DeployedCritic:
         return action_critic(self.critics)
-
-    def after_critic_step(self) -> None:
-        self.target.follow()
 
     @property
     def temperature(self) -> Tensor:
@@ -164,7 +162,7 @@ class SACObjective(ReplayObjective):
             assert isinstance(marginal, SquashedGaussian)
             action[name], log_prob = marginal.sample_with_log_prob(parameters, self.learner.noise)
             log_probs.append(log_prob)
-        return action, sum(log_probs[1:], log_probs[0])
+        return action, total(log_probs)
 
     def expected_values(
         self, critics: Critics, features: Tensor, distribution: ActionDistribution
@@ -178,7 +176,7 @@ class SACObjective(ReplayObjective):
             return critics(features, action), -log_prob
         lowest = {name: values.amin(0, keepdim=True) for name, values in critics.of_each_choice(features).items()}
         terms = [(log_probs.exp() * lowest[name]).sum((-2, -1)) for name, (_, log_probs) in distribution.parts.items()]
-        return sum(terms[1:], terms[0])[..., None], distribution.entropy()
+        return total(terms)[..., None], distribution.entropy()
 
     def target_value(self, values: Tensor) -> Tensor:
         """Combines the critics into the value that the target bootstraps from, as [length, batch, outputs]."""
@@ -221,10 +219,8 @@ class SACObjective(ReplayObjective):
             return self._target_entropy
         if not self.discrete:
             return -self.policy.head.encoded_size
-        legal = [
-            marginal.legal(scores) for marginal, scores in distribution.parts.values() if isinstance(marginal, Choice)
-        ]
-        return _DISCRETE_ENTROPY_SHARE * sum(mask.float().sum(-1).log().sum(-1) for mask in legal)
+        counts = [is_legal(scores).float().sum(-1) for _, scores in distribution.parts.values()]
+        return _DISCRETE_ENTROPY_SHARE * total(count.log().sum(-1) for count in counts)
 
     def _as_demanded(
         self, value: Tensor, features: Tensor, batch: Batch, distribution: ActionDistribution, results: Tensors

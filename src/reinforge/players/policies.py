@@ -7,7 +7,7 @@ from reinforge.players.seat import PlayerKind, Seat
 from reinforge.policy import NetworkPolicy
 from reinforge.policy.exploration import Greedy, Sample
 from reinforge.policy.guided import Guided
-from reinforge.search.player import Practice, PractisingPlayer, SearchPlayer
+from reinforge.search.player import PractisingPlayer, SearchPlayer
 
 
 def _build(policy: NetworkPolicy, seat: Seat) -> Player:
@@ -17,8 +17,10 @@ def _build(policy: NetworkPolicy, seat: Seat) -> Player:
         return PolicyPlayer(policy, Sample() if seat.explore else Greedy(), seat.seed, seat.engine)
     algorithm = seat.learning.algorithm
     if isinstance(algorithm, AlphaZero):
-        practice = Practice(algorithm.simulations, algorithm.random_moves, algorithm.symmetries_of(policy))
-        return PractisingPlayer(policy, practice, seat.seed, seat.engine)
+        symmetries = algorithm.symmetries_of(policy)
+        return PractisingPlayer(
+            policy, algorithm.simulations, algorithm.random_moves, symmetries, seat.seed, seat.engine
+        )
     extras = seat.learning.info_columns
     if algorithm.trains_agents_as_team:
         extras += ("tick",)

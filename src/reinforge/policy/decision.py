@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reinforge.capture.named import Tensors
 from reinforge.policy.networks.continuous import Continuous
-from reinforge.policy.networks.distributions import Categorical, Choice
+from reinforge.policy.networks.distributions import Categorical, Choice, is_legal
 from reinforge.policy.networks.head import Head
 from reinforge.policy.networks.joint import JointDistribution
 from reinforge.policy.networks.q_values import QValues
@@ -57,15 +57,10 @@ def probabilities_of(distribution: JointDistribution) -> Tensors:
 def q_values_of(distribution: JointDistribution) -> Tensors:
     """Returns the values [rows, ..., choices] of each leaf that has Q-values. An illegal choice has -inf."""
     return {
-        name: _by_element(marginal, torch.where(marginal.legal(scores), scores, -torch.inf))
+        name: _by_element(marginal, torch.where(is_legal(scores), scores, -torch.inf))
         for name, (marginal, scores) in distribution.parts.items()
         if isinstance(marginal, QValues)
     }
-
-
-def best_q_value(q_values: Tensors) -> Tensor:
-    """Returns the value [rows] of the best action, which is the sum over its elements."""
-    return torch.stack([values.amax(-1)[..., None].flatten(1).sum(1) for values in q_values.values()]).sum(0)
 
 
 def log_prob_of(distribution: JointDistribution, head: Head, action: Tensors, explore: bool) -> Tensor:
@@ -90,10 +85,8 @@ def log_prob_of(distribution: JointDistribution, head: Head, action: Tensors, ex
 def reasons_of(
     distribution: JointDistribution, head: Head, action: Tensors, explore: bool, value: Tensor | None
 ) -> Tensors:
-    """Returns the numbers of a `Decision` as named tensors [rows, ...]. `value` is the critic's, if there is one."""
+    """Returns the numbers of a `Decision` as named tensors [rows, ...]."""
     q_values = q_values_of(distribution)
-    if q_values:
-        value = best_q_value(q_values)
     distribution = distribution.given(action)
     reasons = {_LOG_PROB: log_prob_of(distribution, head, action, explore)}
     reasons |= {_PROBABILITIES + name: values for name, values in probabilities_of(distribution).items()}

@@ -17,7 +17,7 @@ from reinforge.policy.exploration import Greedy, Sample
 from reinforge.policy.module_watch import GLOBAL_HOOKS, ModuleWatch
 from reinforge.policy.network import PolicyNetwork
 from reinforge.policy.resizing import at_sizes
-from reinforge.policy.values import CRITIC_MEMORY, ValueFunction
+from reinforge.policy.values import CRITIC_MEMORY, ValueFunction, value_function
 from reinforge.spaces import ActionWriter
 from reinforge.spaces.leaves import Arrays
 
@@ -39,13 +39,10 @@ class StepKind(NamedTuple):
 
 
 def _critic_for(policy: PolicyNetwork, kind: StepKind) -> ValueFunction | None:
-    if not kind.values or policy.deployed_critic is None or policy.spec.critic_spaces:
-        return None
     # A critic with memory must see every step. Any other runs only when a value is asked for.
-    if not kind.explain and policy.spec.network.for_critic().memory is None:
-        return None
+    is_needed = kind.explain or policy.spec.network.for_critic().memory is not None
     try:
-        return ValueFunction(policy)
+        return value_function(policy, with_critic=kind.values) if is_needed else None
     except CheckpointError:  # Only the critic needs code that is not trusted, so the actor can do without it.
         return None
 
@@ -145,8 +142,7 @@ class DeployedStep:
             outputs[NOISE] = acting.noise.state
         value = None
         if self._critic is not None and (explain or CRITIC_MEMORY in inputs):
-            sequence = {name: tensor[None] for name, tensor in (inputs | acted).items()}
-            value, critic_state = self._critic(sequence, inputs, features, acted)
+            value, critic_state = self._critic(inputs, acted, features, distribution)
             outputs |= critic_state
         if explain:
             outputs |= reasons_of(distribution, head, acted, explore, value)

@@ -1,7 +1,7 @@
 """Tells inputs that have been through the connectors from stored ones, so that none are normalised twice."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
+from reinforge.policy.networks.modes import holding
 
 _in_added_loss = ContextVar("in_added_loss", default=False)
 
@@ -34,14 +35,9 @@ def with_stored(inputs: Tensors) -> Tensors:
     return inputs
 
 
-@contextmanager
-def added_loss() -> Iterator[None]:
+def added_loss() -> AbstractContextManager[None]:
     """Marks the block as a call of an added loss, in which `refuse_unclear` applies."""
-    token = _in_added_loss.set(True)
-    try:
-        yield
-    finally:
-        _in_added_loss.reset(token)
+    return holding(_in_added_loss, True)
 
 
 def refuse_unclear(inputs: Tensors) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from reinforge.core.errors import InputError
-from reinforge.policy.networks.distributions import ILLEGAL, Categorical
+from reinforge.policy.networks.distributions import ILLEGAL, Categorical, is_legal
 from reinforge.policy.networks.head import Head, IndependentHead
 from reinforge.policy.networks.joint import ActionDistribution, JointDistribution
 
@@ -41,6 +41,6 @@ def tempered(distribution: JointDistribution, temperature: Tensor) -> ActionDist
     divisor = temperature.clamp(min=_COLDEST)[:, None, None]
     parts = {}
     for name, (marginal, log_probs) in distribution.parts.items():
-        scores = torch.where(log_probs > ILLEGAL / 2, log_probs / divisor, ILLEGAL)
+        scores = torch.where(is_legal(log_probs), log_probs / divisor, ILLEGAL)
         parts[name] = marginal, scores.log_softmax(-1)
     return ActionDistribution(parts)

@@ -13,9 +13,9 @@ from reinforge.envs.positions import Position
 from reinforge.policy import NetworkPolicy
 from reinforge.policy.acting import Acting
 from reinforge.policy.exploration import Greedy
-from reinforge.policy.networks.distributions import ILLEGAL, Categorical
+from reinforge.policy.networks.distributions import ILLEGAL, Categorical, is_legal
 from reinforge.policy.networks.q_values import QValues
-from reinforge.policy.values import ValueFunction
+from reinforge.policy.values import ValueFunction, value_function
 from reinforge.search.gumbel import Found, search
 from reinforge.search.playouts import play_out
 from reinforge.search.sandbox import Sandbox
@@ -27,7 +27,7 @@ _PLAYOUTS = 32
 _UNIFORM_SHARE = 0.5
 
 
-def _obstacle(policy: NetworkPolicy, acting: Acting) -> str | None:
+def _obstacle(policy: NetworkPolicy, acting: Acting, values: ValueFunction | None) -> str | None:
     marginal = policy.head.by_leaf["action"]
     if acting.initial_state or policy.connectors.reads_reward:
         return "it remembers earlier steps, and search judges a position by its observation alone"
@@ -35,13 +35,11 @@ def _obstacle(policy: NetworkPolicy, acting: Acting) -> str | None:
         return "it has a head or a distribution of its own, or acts as a team"
     if policy.spec.gamma is None:
         return "its checkpoint does not hold its discount. Resume or fork the run for a few steps, to get one that does"
-    if policy.seat_values or isinstance(marginal, QValues):
+    if policy.seat_values or values:
         return None
     if policy.deployed_critic is None:
         return "it has no values, which a clone or a snapshot of PPO lacks. A checkpoint of AlphaZero, PPO or DQN has"
-    if policy.spec.critic_spaces:
-        return "its critic needs inputs that the player does not see"
-    return None
+    return "its critic needs inputs that the player does not see"
 
 
 def others_from_own(returns: Array) -> tuple[Array, Array]:
@@ -65,18 +63,18 @@ class PolicyJudge:
 
     def __init__(self, policy: NetworkPolicy, engine: Engine) -> None:
         self._policy = policy
-        self.sandbox = Sandbox(Sight.of_policy(policy.spec), knows_seat=not policy.seat_values)
+        spec = policy.spec
+        sight = Sight(spec.agent, spec.network.actor_leaves(spec.agent), spec.pointers.get("action"))
+        self.sandbox = Sandbox(sight, knows_seat=not policy.seat_values)
         self._acting = Acting(policy, Greedy(), Noise(0))
-        obstacle = _obstacle(policy, self._acting)
+        self._values = None if policy.seat_values else value_function(policy)
+        obstacle = _obstacle(policy, self._acting, self._values)
         if obstacle:
             raise SettingsError(f"simulations: this policy cannot guide a search, as {obstacle}.")
         self.gamma = policy.spec.gamma or 0.0
-        self._critic = None
-        if not policy.seat_values and not isinstance(policy.head.by_leaf["action"], QValues):
-            self._critic = ValueFunction(policy)
         self._others: tuple[Array, Array] | None = None
         self._captured = CapturedDictFunction(
-            self._forward, "search", engine, policy.device, lambda: (policy, self._critic)
+            self._forward, "search", engine, policy.device, lambda: (policy, self._values)
         )
 
     @property
@@ -106,26 +104,24 @@ class PolicyJudge:
         scores = distribution.given(acted).parts["action"][1][:, 0]
         if policy.seat_values:
             values = policy.seat_values(policy.body.without_items(features))
-        elif self._critic:
-            sequence = {name: tensor[None] for name, tensor in inputs.items()}
-            values = self._critic(sequence, {}, features, acted)[0][:, None]
         else:
-            values = scores.amax(-1, keepdim=True)
+            assert self._values is not None
+            values = self._values(inputs, acted, features, distribution)[0][:, None]
         return {"logits": self._prior(scores), "values": values}
 
     def _prior(self, scores: Tensor) -> Tensor:
         if self._policy.seat_values:
             return scores
-        is_legal = scores > ILLEGAL / 2
-        uniform = 1 / is_legal.float().sum(-1, keepdim=True)
+        legal = is_legal(scores)
+        uniform = 1 / legal.float().sum(-1, keepdim=True)
         mixed = (1 - _UNIFORM_SHARE) * scores.softmax(-1) + _UNIFORM_SHARE * uniform
-        return torch.where(is_legal, mixed.log(), ILLEGAL)
+        return torch.where(legal, mixed.log(), ILLEGAL)
 
     def __call__(self, positions: Sequence[Position]) -> tuple[Array, Array]:
         count = len(positions)
-        rows = np.minimum(np.arange(power_of_two(count)), count - 1)
+        rows = np.arange(power_of_two(count))
         columns = self.sandbox.sight.columns(positions)
-        judged = self._captured({name: column.take(rows, 0) for name, column in columns.items()})
+        judged = self._captured({name: column.take(rows, 0, mode="clip") for name, column in columns.items()})
         values = judged["values"][:count]
         movers = np.array([position.mover for position in positions])
         if self._others is not None:

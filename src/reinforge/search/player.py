@@ -1,7 +1,7 @@
 """The players that search with a policy: one that only plays, and AlphaZero's, which also records."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -60,21 +60,21 @@ class SearchPlayer(SeededPlayer):
         return [self._judge.sandbox.sight.in_space[self._search(columns).actions]]
 
 
-class Practice(NamedTuple):
-    """How a policy that learns from its own search plays."""
-
-    simulations: int
-    random_moves: float
-    symmetries: Symmetries | None
-
-
 class PractisingPlayer(SearchPlayer):
     """Plays all seats, and records each game as one trajectory, whoever moves."""
 
-    def __init__(self, policy: NetworkPolicy, practice: Practice, seed: int, engine: Engine) -> None:
-        super().__init__(policy, practice.simulations, True, seed, engine)
-        self._random_moves = practice.random_moves
-        self._symmetries = practice.symmetries
+    def __init__(
+        self,
+        policy: NetworkPolicy,
+        simulations: int,
+        random_moves: float,
+        symmetries: Symmetries | None,
+        seed: int,
+        engine: Engine,
+    ) -> None:
+        super().__init__(policy, simulations, True, seed, engine)
+        self._random_moves = random_moves
+        self._symmetries = symmetries
         self._masks = MaskReader(policy.spec.agent) if policy.spec.agent.mask else None
         self._version = 0
         self._builder = RolloutBuilder([*policy.input_names, PAID], self._judge.gamma)
@@ -87,8 +87,7 @@ class PractisingPlayer(SearchPlayer):
 
     def examine(self, columns: Arrays) -> None:
         positions = positions_in(columns)
-        # The sandbox audits the env when it first runs anything.
-        self._judge.sandbox.run(len, positions, 0)
+        self._judge.sandbox.audit(positions[0])
         if self._symmetries:
             refuse_false_symmetries(self._judge.sandbox, positions, self._symmetries)
 

@@ -1,7 +1,7 @@
 """The place where any kind of search steps its copies: with chance of its own, and only after an audit."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from reinforge.core.errors import EnvError, ReinforgeError
 from reinforge.envs.positions import Chance, Position, Unsearchable
@@ -34,13 +34,20 @@ class Sandbox:
         self.chance = Chance()
         self._is_audited = False
 
+    def audit(self, position: Position) -> None:
+        """Raises if search in this position's env would be wrong or would cheat. The env is tried only once."""
+        if not self._is_audited:
+            self._call(0, Audit(self.sight, self.chance, self._knows_seat).run, position)
+            self._is_audited = True
+
     def run(self, search: Callable[[Sequence[Position]], Result], roots: Sequence[Position], seed: int) -> Result:
         """Returns what the search makes of these positions. The seed decides all chance in their copies."""
+        self.audit(roots[0])
+        return self._call(seed, search, roots)
+
+    def _call(self, seed: int, function: Callable[[Any], Result], argument: Any) -> Result:
         try:
-            if not self._is_audited:
-                self.chance.call(0, Audit(self.sight, self.chance, self._knows_seat).run, roots[0])
-                self._is_audited = True
-            return self.chance.call(seed, search, roots)
+            return self.chance.call(seed, function, argument)
         except ReinforgeError:
             raise
         except SpaceViolation as error:

@@ -6,7 +6,6 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from reinforge.envs.positions import Position, Unsearchable
-from reinforge.policy import PolicySpec
 from reinforge.spaces import ActionWriter, AgentSpec, ObservationReader
 from reinforge.spaces.leaves import Array, Arrays, Collection, Leaf
 from reinforge.spaces.ragged import flattened, is_ragged
@@ -32,10 +31,6 @@ class Sight:
         """The number that each index has in the action space."""
         self.actions = ActionWriter(agent).split([self.in_space])
         """The env's action for each index."""
-
-    @classmethod
-    def of_policy(cls, spec: PolicySpec) -> "Sight":
-        return cls(spec.agent, spec.network.actor_leaves(spec.agent), spec.pointers.get("action"))
 
     def columns(self, positions: Sequence[Position]) -> Arrays:
         """Returns the checked observations and masks of positions that have not terminated."""

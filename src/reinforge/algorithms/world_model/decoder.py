@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reinforge.capture.named import Tensors
+from reinforge.policy.networks.cnn import arranged
 from reinforge.policy.networks.distributions import Categorical
 from reinforge.policy.networks.world_encoder import Picture, WorldEncoder, is_binary
 from reinforge.policy.networks.world_layers import Activation, Widths, convolution, dense, predictor, symexp
@@ -59,10 +60,6 @@ class Decoder(nn.Module):
             outputs |= zip(self._sizes, self.vectors(states).split(list(self._sizes.values()), 1), strict=True)
         return outputs
 
-    def _image(self, name: str, leaf: Tensor) -> Tensor:
-        (encoder,) = self._encoder
-        return encoder.pictures[name].arranged(encoder.as_floats[name](leaf))
-
     def loss(self, states: Tensor, inputs: Tensors) -> Tensor:
         """Returns each row's loss, summed over all that it observes."""
         (encoder,) = self._encoder
@@ -70,7 +67,7 @@ class Decoder(nn.Module):
         for name, output in self(states).items():
             leaf = inputs[name]
             if name in encoder.pictures:
-                losses.append((output - self._image(name, leaf)).square().flatten(1).sum(1))
+                losses.append((output - arranged(encoder.as_floats[name](leaf))).square().flatten(1).sum(1))
             elif name in self._choices:
                 choice = self._choices[name]
                 losses.append(-choice.log_prob(choice.prepare(output, None), choice.from_env(leaf)))
@@ -90,7 +87,7 @@ class Decoder(nn.Module):
         for name, output in self(states).items():
             real = inputs[name]
             if name in encoder.pictures:
-                real = self._image(name, real)
+                real = arranged(encoder.as_floats[name](real))
             elif name in self._choices:
                 choice = self._choices[name]
                 output = choice.to_env(choice.mode(choice.prepare(output, None)))

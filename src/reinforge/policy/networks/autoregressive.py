@@ -8,12 +8,11 @@ from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reinforge.capture import Noise
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
 from reinforge.policy.networks.distributions import ILLEGAL, Categorical, Choice, Distribution
 from reinforge.policy.networks.head import Head
-from reinforge.policy.networks.joint import ActionDistribution, JointDistribution
+from reinforge.policy.networks.joint import ActionDistribution, Choose, InTurn
 from reinforge.policy.networks.layers import activation, linear
 from reinforge.policy.networks.pointers import Candidates, Pointer, unpacked
 from reinforge.policy.networks.spec import PolicySpec
@@ -58,9 +57,6 @@ class _Step(nn.Module):
         return self.distribution.encode(value)
 
 
-Choose = Callable[[_Step, Tensor], Tensor]
-
-
 class AutoregressiveHead(Head):
     """Adds an embedding of each part that has been chosen to the context from which the later ones are."""
 
@@ -91,7 +87,9 @@ class AutoregressiveHead(Head):
     def forward(self, features: Tensor, mask: Tensor | None) -> "Autoregressive":
         return Autoregressive(self, features, mask)
 
-    def run(self, features: Tensor, mask: Tensor | None, choose: Choose) -> tuple[Tensors, ActionDistribution]:
+    def run(
+        self, features: Tensor, mask: Tensor | None, choose: Callable[[_Step, Tensor], Tensor]
+    ) -> tuple[Tensors, ActionDistribution]:
         """Returns the action that `choose` makes, and the distribution of each part given the earlier ones."""
         candidates = None
         start = 0
@@ -134,45 +132,26 @@ def _joined(marginal: Distribution, parameters: list[Tensor]) -> Tensor:
     )
 
 
-class Autoregressive(JointDistribution):
+class Autoregressive(InTurn):
     """The distribution of an `AutoregressiveHead`. Each use runs the head through the parts in order."""
 
     def __init__(self, head: AutoregressiveHead, features: Tensor, mask: Tensor | None) -> None:
+        super().__init__(head.by_leaf)
         self._head = head
         self._features = features
         self._mask = mask
-        self._latest: tuple[Tensors, ActionDistribution] | None = None
 
-    def _run(self, choose: Choose) -> tuple[Tensors, ActionDistribution]:
-        self._latest = self._head.run(self._features, self._mask, choose)
-        return self._latest
+    def _in_turn(self, choose: Choose) -> Tensors:
+        def chosen(step: _Step, parameters: Tensor) -> Tensor:
+            return choose(ActionDistribution({step.leaf: (step.distribution, parameters)}))[step.leaf]
 
-    def sample(self, noise: Noise) -> Tensors:
-        return self._run(lambda step, parameters: step.distribution.sample(parameters, noise))[0]
+        self._latest = self._head.run(self._features, self._mask, chosen)
+        return self._latest[0]
 
-    def mode(self) -> Tensors:
-        return self._run(lambda step, parameters: step.distribution.mode(parameters))[0]
-
-    def random(self, noise: Noise) -> Tensors:
-        return self._run(lambda step, parameters: step.distribution.random(parameters, noise))[0]
-
-    def given(self, action: Tensors) -> ActionDistribution:
+    def _given(self, action: Tensors) -> ActionDistribution:
         def taken(step: _Step, parameters: Tensor) -> Tensor:
             if step.mask_shape:
                 return action[step.leaf].narrow(-1, step.element, 1)
             return action[step.leaf]
 
-        # A loss asks for the log-probability and the entropy of one action, and one pass serves both.
-        if self._latest is None or any(action[name] is not chosen for name, chosen in self._latest[0].items()):
-            self._latest = {name: action[name] for name in self._head.by_leaf}, self._run(taken)[1]
-        return self._latest[1]
-
-    def log_prob(self, action: Tensors) -> Tensor:
-        return self.given(action).log_prob(action)
-
-    def random_log_prob(self, action: Tensors) -> Tensor:
-        return self.given(action).random_log_prob(action)
-
-    def entropy(self, action: Tensors | None = None) -> Tensor:
-        """Sums the entropy of each part, given the earlier parts of this action."""
-        return self.given(self._required(action)).entropy()
+        return self._head.run(self._features, self._mask, taken)[1]

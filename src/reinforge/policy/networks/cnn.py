@@ -76,16 +76,22 @@ def image_sides(shape: tuple[int, ...]) -> tuple[bool, tuple[int, ...]]:
     return False, shape[-2:]
 
 
+def arranged(images: Tensor) -> Tensor:
+    """Reorders to [batch, height, width, channels], in which convolutions are fastest. It is cheapest on uint8."""
+    channels_last, sides = image_sides(images.shape[1:])
+    if channels_last:
+        images = images.movedim(-1, -3)
+    return images.reshape(images.shape[0], -1, *sides).permute(0, 2, 3, 1)
+
+
 class CNN(nn.Module):
     """Encodes [batch, ..., height, width] or [batch, ..., height, width, channels]. Further axes become channels."""
 
-    def __init__(
-        self, name: str, shape: tuple[int, ...], network: Network, dense: Dense = "plain", pads: bool = True
-    ) -> None:
+    def __init__(self, name: str, shape: tuple[int, ...], network: Network, dense: Dense, pads: bool) -> None:
         super().__init__()
-        self.channels_last, self.sides = image_sides(shape)
-        channels = math.prod(shape) // math.prod(self.sides)
-        fits_nature = min(self.sides) >= _NATURE_SMALLEST_SIDE
+        channels_last, sides = image_sides(shape)
+        channels = math.prod(shape) // math.prod(sides)
+        fits_nature = min(sides) >= _NATURE_SMALLEST_SIDE
         if network.cnn != "auto":
             kind = network.cnn
         elif fits_nature:
@@ -97,16 +103,13 @@ class CNN(nn.Module):
                 f"network.cnn: nature needs sides of {_NATURE_SMALLEST_SIDE} or more, but {name} has the shape "
                 f"{shape}. Use grid or residual."
             )
-        order = "last" if self.channels_last else "first"
+        order = "last" if channels_last else "first"
         self.description = f"{kind} CNN, {channels} channels {order}"
         if kind == "grid":
-            layers = _grid(channels, max(self.sides), network)
+            layers = _grid(channels, max(sides), network)
             width = 128
         elif kind == "nature":
-            if pads:
-                padding = (_padding_to_cover(self.sides[0]), _padding_to_cover(self.sides[1]))
-            else:
-                padding = (0, 0)
+            padding = (_padding_to_cover(sides[0]), _padding_to_cover(sides[1])) if pads else (0, 0)
             layers = _nature(channels, padding, network)
             width = 512
         else:
@@ -114,21 +117,15 @@ class CNN(nn.Module):
             width = 256
         self.convolutions = nn.Sequential(*layers)
         with torch.no_grad():
-            flat = self.convolutions(torch.zeros(1, channels, *self.sides)).numel()
+            flat = self.convolutions(torch.zeros(1, channels, *sides)).numel()
         self.width = width
         self.dense = nn.Sequential()
         if dense != "none":
             layer = linear(flat, width, network, noisy=dense == "noisy")
             self.dense.extend([layer, *normalization(width, network.norm), nn.ReLU()])
 
-    def arrange(self, image: Tensor) -> Tensor:
-        """Reorders to [batch, height, width, channels], in which convolutions are fastest. It is cheapest on uint8."""
-        if self.channels_last:
-            image = image.movedim(-1, -3)
-        return image.reshape(image.shape[0], -1, *self.sides).permute(0, 2, 3, 1).contiguous()
-
-    def forward(self, arranged: Tensor) -> Tensor:
-        """Returns features [batch, size] for images [batch, height, width, channels], as `arrange` gives them."""
-        features = self.convolutions(arranged.permute(0, 3, 1, 2))
+    def forward(self, images: Tensor) -> Tensor:
+        """Returns features [batch, size] for images [batch, height, width, channels], as `arranged` gives them."""
+        features = self.convolutions(images.permute(0, 3, 1, 2))
         dense: Tensor = self.dense(features.permute(0, 2, 3, 1).flatten(1))
         return dense

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from reinforge.capture.named import Tensors
 from reinforge.policy.networks.floats import AsFloats
-from reinforge.policy.networks.item_layers import Attention, Convolution, MessagePassing, embedding, pooled
+from reinforge.policy.networks.item_layers import Attention, Convolution, MessagePassing, pooled, two_layers
 from reinforge.policy.networks.spec import Network
 from reinforge.spaces.leaves import Collection, Items, Space
 
@@ -65,7 +65,7 @@ class SetEncoder(nn.Module):
         self._any_leaf = next(iter(inputs))
         width = network.item_size
         self.features = _Features(_from_inside(inputs, collection), network)
-        self.embed = embedding(self.features.size, width)
+        self.embed = two_layers(self.features.size, width, width)
         self.norm = nn.LayerNorm(width)
         self.layers = nn.ModuleList(Attention(width) for _ in range(network.item_layers))
         self.size = 2 * width + 1
@@ -96,7 +96,7 @@ class GraphEncoder(nn.Module):
         self._links = nodes.links
         self.nodes = _Features(_from_inside(inputs, nodes), network)
         self.edges = _Features(_from_inside(inputs, edges), network)
-        self.embed = embedding(self.nodes.size, width)
+        self.embed = two_layers(self.nodes.size, width, width)
         self.norm = nn.LayerNorm(width)
         self.layers = nn.ModuleList(MessagePassing(width, self.edges.size) for _ in range(network.item_layers))
         self.size = 2 * width + 1

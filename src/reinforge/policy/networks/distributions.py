@@ -14,6 +14,11 @@ ILLEGAL = -1e30
 """The score of a masked action. It is finite, so that a probability of 0 times it is 0."""
 
 
+def is_legal(scores: Tensor) -> Tensor:
+    """Returns which choices are not masked."""
+    return scores > ILLEGAL / 2
+
+
 class Distribution(nn.Module):
     """The base class of distributions over one leaf of the action space.
 
@@ -138,15 +143,11 @@ class Choice(Distribution):
     def mode(self, parameters: Tensor) -> Tensor:
         return parameters.argmax(-1)
 
-    def legal(self, parameters: Tensor) -> Tensor:
-        """Returns which choices are not masked."""
-        return parameters > ILLEGAL / 2
-
     def random(self, parameters: Tensor, noise: Noise) -> Tensor:
-        return torch.where(self.legal(parameters), noise.uniform(parameters.shape), -1.0).argmax(-1)
+        return torch.where(is_legal(parameters), noise.uniform(parameters.shape), -1.0).argmax(-1)
 
     def random_log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
-        return -self.legal(parameters).float().sum(-1).log().sum(-1)
+        return -is_legal(parameters).float().sum(-1).log().sum(-1)
 
     def one_hot(self, action: Tensor) -> Tensor:
         """Returns actions [..., elements] as booleans [..., elements, choices]."""

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from reinforge.capture import default_device
 from reinforge.capture.named import Tensors
-from reinforge.core.errors import ReinforgeError, SettingsError
-from reinforge.policy.networks.cnn import CNN, Dense
+from reinforge.core.errors import SettingsError
+from reinforge.policy.networks.cnn import CNN, Dense, arranged
 from reinforge.policy.networks.collections import CollectionEncoders, Encoded
 from reinforge.policy.networks.custom_input import CustomInput
 from reinforge.policy.networks.floats import AsFloats
-from reinforge.policy.networks.modes import evaluating
+from reinforge.policy.networks.modes import evaluating, on_trial
 from reinforge.policy.networks.spec import Network, PolicySpec
 from reinforge.spaces.leaves import Items, Space, is_image
 
@@ -54,13 +54,15 @@ class Encoder(nn.Module):
         self._as_floats = {name: AsFloats(space) for name, space in inputs.items() if not isinstance(space, Items)}
         self.as_floats = nn.ModuleList(self._as_floats.values())
         self.custom: nn.Module | None = None
+        trial = evaluating(self)
         if network.encoder is not None:
             self._input = CustomInput(spec, inputs)
-            self._space = self._input.space
             taken = self._input.names
-            self.custom = network.encoder.build(self._space, trust_code=trust_code)
+            self.custom = network.encoder.build(self._input.space, trust_code=trust_code)
             if not isinstance(self.custom, nn.Module):
                 raise SettingsError(f"network.encoder: {network.encoder.name} should build an nn.Module")
+            given = f"a batch of {self._input.space}, given as floats with discrete values one-hot"
+            trial = on_trial(self, f"network.encoder: {network.encoder.name} failed on {given}")
             # Keras builds on a GPU if there is one, but the run chooses the device later.
             self.custom.cpu()
             if not isinstance(self.custom, torch.jit.ScriptModule):
@@ -75,19 +77,8 @@ class Encoder(nn.Module):
         items = {name: space for name, space in inputs.items() if isinstance(space, Items) and name not in taken}
         self.collections = CollectionEncoders(items, network)
         self._collection_of = {name: space.within[0].name for name, space in items.items()}
-        self.size = self._measure(inputs, network)
-
-    def _measure(self, inputs: Mapping[str, Space], network: Network) -> int:
-        try:
-            with torch.no_grad(), evaluating(self), default_device(torch.device("cpu")):
-                return int(self(zeros_for(inputs, 2)).shape[1])
-        except Exception as error:
-            if network.encoder is None or isinstance(error, ReinforgeError):
-                raise
-            raise SettingsError(
-                f"network.encoder: {network.encoder.name} failed on a batch of {self._space}, given as floats with "
-                f"discrete values one-hot: {type(error).__name__}: {error}"
-            ) from error
+        with trial, torch.no_grad(), default_device(torch.device("cpu")):
+            self.size = int(self(zeros_for(inputs, 2)).shape[1])
 
     def describe(self) -> dict[str, str]:
         """Returns for each input the name of what encodes it."""
@@ -103,7 +94,7 @@ class Encoder(nn.Module):
         """Returns the features, and those of the items of each set and graph."""
         networks = zip(self._catalogued, self.catalog, strict=True)
         inputs = inputs | {
-            name: network.arrange(inputs[name]) for name, network in networks if isinstance(network, CNN)
+            name: arranged(inputs[name]).contiguous() for name, network in networks if isinstance(network, CNN)
         }
         floats = {name: convert(inputs[name]) for name, convert in self._as_floats.items()}
         rows = inputs[self.names[0]].shape[0]

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from reinforge.capture import Noise
 from reinforge.capture.named import Tensors
-from reinforge.core.errors import ReinforgeError, SettingsError
+from reinforge.core.errors import SettingsError
 from reinforge.policy.networks.distributions import Categorical, Distribution
 from reinforge.policy.networks.joint import ActionDistribution, JointDistribution
 from reinforge.policy.networks.layers import linear
-from reinforge.policy.networks.modes import evaluating
+from reinforge.policy.networks.modes import evaluating, on_trial
 from reinforge.policy.networks.pointers import Pointer, unpacked
 from reinforge.policy.networks.q_values import DuelingStreams, QValues
 from reinforge.policy.networks.spec import PolicySpec
@@ -143,14 +143,8 @@ class CustomHead(Head):
         self.custom = spec.network.head.build(features, trust_code=trust_code, action_space=spec.agent.action_space)
         if not isinstance(self.custom, nn.Module):
             raise SettingsError(f"network.head: {name} should build an nn.Module")
-        try:
-            with torch.no_grad(), evaluating(self):
-                self._try(name, self(torch.zeros(1, features), mask if spec.agent.mask else None))
-        except ReinforgeError:
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise SettingsError(f"network.head: {name} failed on features [1, {features}]: {cause}") from error
+        with on_trial(self, f"network.head: {name} failed on features [1, {features}]"):
+            self._try(name, self(torch.zeros(1, features), mask if spec.agent.mask else None))
 
     def _try(self, name: str, distribution: object) -> None:
         if not isinstance(distribution, JointDistribution):

@@ -5,11 +5,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from reinforge.core.errors import ReinforgeError, SettingsError
+from reinforge.core.errors import SettingsError
 from reinforge.core.registry import register
 from reinforge.core.settings import Count
 from reinforge.policy.networks.layers import activation, linear, mlp, normalization
-from reinforge.policy.networks.modes import evaluating
+from reinforge.policy.networks.modes import on_trial
 from reinforge.policy.networks.spec import Network
 
 
@@ -76,14 +76,8 @@ def hidden_layers(network: Network, inputs: int, trust_code: bool, noisy: bool =
     custom = part.build(inputs, trust_code=trust_code, hidden=widths)
     if not isinstance(custom, nn.Module):
         raise SettingsError(f"network.body: {part.name} should build an nn.Module")
-    try:
-        with torch.no_grad(), evaluating(custom):
-            features = custom(torch.zeros(2, inputs))
-    except ReinforgeError:
-        raise
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise SettingsError(f"network.body: {part.name} failed on features [2, {inputs}]: {cause}") from error
+    with on_trial(custom, f"network.body: {part.name} failed on features [2, {inputs}]"):
+        features = custom(torch.zeros(2, inputs))
     if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
         raise SettingsError(f"network.body: {part.name} should return one tensor of shape [batch, features]")
     return nn.Sequential(_OverRows(custom)), features.shape[1]

@@ -9,13 +9,8 @@ _HEAD_WIDTH = 8
 _MOST_HEADS = 4
 
 
-def _two_layers(inputs: int, inner: int, outputs: int) -> nn.Sequential:
+def two_layers(inputs: int, inner: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, inner), nn.ReLU(), nn.Linear(inner, outputs))
-
-
-def embedding(inputs: int, width: int) -> nn.Sequential:
-    """Returns two layers that turn items [..., inputs] into [..., width]."""
-    return _two_layers(inputs, width, width)
 
 
 class Attention(nn.Module):
@@ -26,7 +21,7 @@ class Attention(nn.Module):
         self._heads = next(heads for heads in (_MOST_HEADS, 2, 1) if width % (heads * _HEAD_WIDTH) == 0 or heads == 1)
         self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.merge = nn.Linear(width, width)
-        self.update = nn.Sequential(nn.LayerNorm(width), *_two_layers(width, 2 * width, width))
+        self.update = nn.Sequential(nn.LayerNorm(width), *two_layers(width, 2 * width, width))
 
     def forward(self, items: Tensor, visible: Tensor) -> Tensor:
         """Returns the updated items. `visible` [rows, 1 or count, count] says which items each one attends to."""
@@ -44,7 +39,7 @@ class MessagePassing(nn.Module):
         super().__init__()
         self.norm = nn.LayerNorm(width)
         self.message = nn.Sequential(nn.Linear(2 * width + edge_features, 2 * width), nn.ReLU())
-        self.update = _two_layers(3 * width, width, width)
+        self.update = two_layers(3 * width, width, width)
 
     def forward(self, nodes: Tensor, edges: list[Tensor], links: Tensor, is_edge: Tensor) -> Tensor:
         """Returns the updated nodes [rows, nodes, width]. `links` [rows, edges, 2] has each edge's source and target,

@@ -1,6 +1,6 @@
 """Distributions over a whole action, which is a dict from the name of each leaf to a tensor [..., elements]."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 
 import torch
@@ -12,7 +12,8 @@ from reinforge.core.errors import SettingsError
 from reinforge.policy.networks.distributions import Distribution
 
 
-def _total(terms: Iterable[Tensor]) -> Tensor:
+def total(terms: Iterable[Tensor]) -> Tensor:
+    """Works like `sum`, without the operation that adds its start of 0."""
     return reduce(torch.add, terms)
 
 
@@ -74,14 +75,55 @@ class ActionDistribution(JointDistribution):
         return {name: marginal.random(parameters, noise) for name, (marginal, parameters) in self.parts.items()}
 
     def random_log_prob(self, action: Tensors) -> Tensor:
-        return _total(
+        return total(
             marginal.random_log_prob(parameters, action[name]) for name, (marginal, parameters) in self.parts.items()
         )
 
     def log_prob(self, action: Tensors) -> Tensor:
-        return _total(
-            marginal.log_prob(parameters, action[name]) for name, (marginal, parameters) in self.parts.items()
-        )
+        return total(marginal.log_prob(parameters, action[name]) for name, (marginal, parameters) in self.parts.items())
 
     def entropy(self, action: Tensors | None = None) -> Tensor:
-        return _total(marginal.entropy(parameters) for marginal, parameters in self.parts.values())
+        return total(marginal.entropy(parameters) for marginal, parameters in self.parts.values())
+
+
+Choose = Callable[[JointDistribution], Tensors]
+
+
+class InTurn(JointDistribution):
+    """The base of distributions whose parts are chosen one after another, each knowing the earlier ones."""
+
+    def __init__(self, leaves: Iterable[str]) -> None:
+        self._leaves = list(leaves)
+        self._latest: tuple[Tensors, JointDistribution] | None = None
+
+    def _in_turn(self, choose: Choose) -> Tensors:
+        """Returns the action that `choose` makes of each part's distribution."""
+        raise NotImplementedError
+
+    def _given(self, action: Tensors) -> JointDistribution:
+        raise NotImplementedError
+
+    def sample(self, noise: Noise) -> Tensors:
+        return self._in_turn(lambda part: part.sample(noise))
+
+    def mode(self) -> Tensors:
+        return self._in_turn(lambda part: part.mode())
+
+    def random(self, noise: Noise) -> Tensors:
+        return self._in_turn(lambda part: part.random(noise))
+
+    def given(self, action: Tensors) -> JointDistribution:
+        # A loss asks for the log-probability and the entropy of one action, and one pass serves both.
+        if self._latest is None or any(action[name] is not known for name, known in self._latest[0].items()):
+            self._latest = {name: action[name] for name in self._leaves}, self._given(action)
+        return self._latest[1]
+
+    def log_prob(self, action: Tensors) -> Tensor:
+        return self.given(action).log_prob(action)
+
+    def random_log_prob(self, action: Tensors) -> Tensor:
+        return self.given(action).random_log_prob(action)
+
+    def entropy(self, action: Tensors | None = None) -> Tensor:
+        """Sums the entropy of each part, given the earlier parts of this action."""
+        return self.given(self._required(action)).entropy(action)

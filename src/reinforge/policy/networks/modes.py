@@ -1,13 +1,15 @@
 """The modes in which a network runs: training or evaluation, with or without weight noise, in float32 or bfloat16."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from reinforge.capture import Noise
+from reinforge.core.errors import ReinforgeError, SettingsError
 
 
 def start_training(root: nn.Module) -> None:
@@ -37,30 +39,40 @@ def evaluating(root: nn.Module, but: nn.Module | None = None) -> Iterator[None]:
             module.training = mode
 
 
-WEIGHT_NOISE: ContextVar[Noise | None] = ContextVar("weight_noise", default=None)
+@contextmanager
+def on_trial(module: nn.Module, failure: str) -> Iterator[None]:
+    """Inside `with`, a user's module is tried without changing it. What it raises is reported after `failure`."""
+    try:
+        with torch.no_grad(), evaluating(module):
+            yield
+    except ReinforgeError:
+        raise
+    except Exception as error:
+        raise SettingsError(f"{failure}: {type(error).__name__}: {error}") from error
 
 
 @contextmanager
-def weight_noise(noise: Noise | None) -> Iterator[None]:
-    """Inside `with`, noisy layers draw from `noise`. Elsewhere they use their mean weights."""
-    token = WEIGHT_NOISE.set(noise)
+def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Inside `with`, the variable has this value."""
+    token = variable.set(value)
     try:
         yield
     finally:
-        WEIGHT_NOISE.reset(token)
+        variable.reset(token)
 
 
+WEIGHT_NOISE: ContextVar[Noise | None] = ContextVar("weight_noise", default=None)
 _bfloat16: ContextVar[bool] = ContextVar("bfloat16", default=False)
 
 
-@contextmanager
-def bfloat16(enabled: bool) -> Iterator[None]:
+def weight_noise(noise: Noise | None) -> AbstractContextManager[None]:
+    """Inside `with`, noisy layers draw from `noise`. Elsewhere they use their mean weights."""
+    return holding(WEIGHT_NOISE, noise)
+
+
+def bfloat16(enabled: bool) -> AbstractContextManager[None]:
     """Inside `with`, the layers that `in_precision` calls multiply in bfloat16."""
-    token = _bfloat16.set(enabled)
-    try:
-        yield
-    finally:
-        _bfloat16.reset(token)
+    return holding(_bfloat16, enabled)
 
 
 def in_precision(layers: Callable[[], Tensor], device: torch.device) -> Tensor:

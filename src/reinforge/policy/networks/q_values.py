@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from reinforge.capture import Noise
 from reinforge.core.registry import register
 from reinforge.core.settings import Count
-from reinforge.policy.networks.distributions import Choice, Distribution
+from reinforge.policy.networks.distributions import Choice, Distribution, is_legal
 from reinforge.policy.networks.layers import linear, mlp
 from reinforge.policy.networks.spec import PolicySpec
 from reinforge.spaces.leaves import Space
@@ -54,7 +54,7 @@ class QValues(Choice):
         return torch.where(noise.uniform(best.shape) < _SAMPLED_EPSILON, self.random(parameters, noise), best)
 
     def sampled_log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
-        at_random = _SAMPLED_EPSILON / self.legal(parameters).sum(-1)
+        at_random = _SAMPLED_EPSILON / is_legal(parameters).sum(-1)
         return (at_random + (1 - _SAMPLED_EPSILON) * (action == self.mode(parameters))).log().sum(-1)
 
     def value_of(self, outputs: Tensor, action: Tensor) -> Tensor:

@@ -3,16 +3,13 @@
 A batch holds whole teams: each has one row for each member, in order. `present` marks the members that act.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
-from reinforge.capture import Noise
 from reinforge.capture.named import Tensors
 from reinforge.policy.networks.head import Head
 from reinforge.policy.networks.item_layers import Attention
-from reinforge.policy.networks.joint import JointDistribution
+from reinforge.policy.networks.joint import Choose, InTurn, JointDistribution
 
 PRESENT = "present"
 
@@ -66,16 +63,16 @@ class TeamLayers(nn.Module):
         return self._in_place_of(features, self.decoded(tokens[:, : self.members]))
 
 
-class TeamDistribution(JointDistribution):
+class TeamDistribution(InTurn):
     """The members choose in turn. `log_prob` and `entropy` are each member's, given the earlier members' actions."""
 
     def __init__(self, layers: TeamLayers, head: Head, features: Tensor, inputs: Tensors) -> None:
+        super().__init__(head.by_leaf)
         self._layers = layers
         self._head = head
         self._features = features
         self._present = inputs[PRESENT]
         self._mask = inputs.get("mask")
-        self._latest: tuple[list[Tensor], JointDistribution] | None = None
 
     def _described(self, action: Tensors) -> Tensor:
         return self._head.describe(action, self._features, self._layers.width)
@@ -85,7 +82,7 @@ class TeamDistribution(JointDistribution):
         distribution: JointDistribution = self._head(decoded, self._mask)
         return distribution
 
-    def _in_turn(self, choose: Callable[[JointDistribution], Tensors]) -> Tensors:
+    def _in_turn(self, choose: Choose) -> Tensors:
         leading = self._features.shape[:-1]
         members = self._layers.members
         member = (torch.arange(leading[-1], device=self._features.device) % members)[:, None]
@@ -95,24 +92,5 @@ class TeamDistribution(JointDistribution):
             action = {name: torch.where(member == turn, chosen[name], earlier) for name, earlier in action.items()}
         return action
 
-    def sample(self, noise: Noise) -> Tensors:
-        return self._in_turn(lambda distribution: distribution.sample(noise))
-
-    def mode(self) -> Tensors:
-        return self._in_turn(lambda distribution: distribution.mode())
-
-    def random(self, noise: Noise) -> Tensors:
-        return self._in_turn(lambda distribution: distribution.random(noise))
-
-    def given(self, action: Tensors) -> JointDistribution:
-        # A loss asks for the log-probability and the entropy of one action, and one pass serves both.
-        leaves = [action[name] for name in self._head.by_leaf]
-        if self._latest is None or any(new is not old for new, old in zip(leaves, self._latest[0], strict=True)):
-            self._latest = leaves, self._after(self._described(action)).given(action)
-        return self._latest[1]
-
-    def log_prob(self, action: Tensors) -> Tensor:
-        return self.given(action).log_prob(action)
-
-    def entropy(self, action: Tensors | None = None) -> Tensor:
-        return self.given(self._required(action)).entropy(action)
+    def _given(self, action: Tensors) -> JointDistribution:
+        return self._after(self._described(action)).given(action)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reinforge.capture.named import Tensors
-from reinforge.policy.networks.cnn import image_sides
+from reinforge.policy.networks.cnn import arranged, image_sides
 from reinforge.policy.networks.floats import AsFloats
 from reinforge.policy.networks.spec import PolicySpec
 from reinforge.policy.networks.world_layers import Activation, Widths, convolution, layers, symlog
@@ -31,19 +31,13 @@ class Picture:
 
     def __init__(self, space: Space, widths: Widths) -> None:
         shape = space.shape or ()
-        self._channels_last, self.sides = image_sides(shape)
+        _, self.sides = image_sides(shape)
         self.channels = math.prod(shape) // math.prod(self.sides)
         stages = min(max(int(math.log2(min(self.sides) / _SMALLEST_SIDE)), 1), len(_DEPTHS))
         self.depths = [factor * widths.classes for factor in _DEPTHS[:stages]]
         self.smallest = [math.ceil(side / 2**stages) for side in self.sides]
         """The sides after the last stage."""
         self.size = math.prod(self.smallest) * self.depths[-1]
-
-    def arranged(self, image: Tensor) -> Tensor:
-        """Returns images [rows, ...] as [rows, height, width, channels]. Further axes become channels."""
-        if self._channels_last:
-            image = image.movedim(-1, -3)
-        return image.reshape(image.shape[0], self.channels, *self.sides).permute(0, 2, 3, 1)
 
 
 class _ImageEncoder(nn.Module):
@@ -55,7 +49,7 @@ class _ImageEncoder(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         picture = self.picture
-        features = picture.arranged(image).contiguous() - 0.5
+        features = arranged(image).contiguous() - 0.5
         # Pooling would drop an odd row.
         below, right = (-side % 2 ** len(picture.depths) for side in picture.sides)
         if below or right:

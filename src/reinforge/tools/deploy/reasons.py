@@ -8,11 +8,10 @@ from torch import Tensor, nn
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
 from reinforge.policy import NetworkPolicy
-from reinforge.policy.decision import Decision, best_q_value, probabilities_of, q_values_of
+from reinforge.policy.decision import Decision, probabilities_of
 from reinforge.policy.networks.distributions import Categorical
 from reinforge.policy.networks.joint import JointDistribution
-from reinforge.policy.networks.q_values import QValues
-from reinforge.policy.values import ValueFunction
+from reinforge.policy.values import ValueFunction, value_function
 from reinforge.spaces.leaves import Arrays
 
 PROBABILITIES = "probabilities"
@@ -23,13 +22,10 @@ def _output_for(leaf: str) -> str:
     return PROBABILITIES + leaf.removeprefix("action")
 
 
-def _critic_of(policy: NetworkPolicy) -> ValueFunction | None:
-    """Returns what gives the value, or None if the policy's own Q-values do."""
-    if any(isinstance(marginal, QValues) for marginal in policy.head.by_leaf.values()):
-        return None
-    if policy.deployed_critic is None or policy.spec.critic_spaces:
+def _critic_of(policy: NetworkPolicy) -> ValueFunction:
+    critic = value_function(policy)
+    if critic is None:
         raise SettingsError("outputs: this policy has no critic that tells a value from the actor's inputs")
-    critic = ValueFunction(policy)
     if critic.initial_state():
         raise SettingsError("outputs: this policy's critic has a memory of its own, which a file does not carry")
     return critic
@@ -71,8 +67,5 @@ class Reasons(nn.Module):
             probabilities = probabilities_of(distribution.given(acted))
             outputs |= {_output_for(leaf): values for leaf, values in probabilities.items()}
         if self.critic is not None:
-            sequence = {name: tensor[None] for name, tensor in (inputs | acted).items()}
-            outputs[VALUE] = self.critic(sequence, {}, features, acted)[0] * self._reward_unit
-        elif VALUE in self.names:
-            outputs[VALUE] = best_q_value(q_values_of(distribution)) * self._reward_unit
+            outputs[VALUE] = self.critic(inputs, acted, features, distribution)[0] * self._reward_unit
         return outputs
