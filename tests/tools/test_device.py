@@ -12,7 +12,7 @@ from reinforge.http.messages import Limits
 from reinforge.policy.acting import Acting
 from reinforge.tools.deploy.server import create_app
 from reinforge.tools.sweep.definitions import Definitions
-from reinforge.tools.sweep.jobs import run_on_ray
+from reinforge.tools.sweep.on_ray import run_on_ray
 from tests.simulated_gpu import simulated_gpu
 from tests.support import command, quick
 from tests.toys import Recall

@@ -10,6 +10,8 @@ import tempfile
 from collections.abc import Mapping
 from socket import socketpair
 
+from reinforge.core.processes import start_watcher
+
 _LONGEST_POLL = 2**31 - 1
 
 
@@ -78,10 +80,9 @@ class Child:
             start_new_session=True,
         )
         there.close()
-        # Its input closes when this process ends. A thread in the child could not act while an env hangs in C.
-        watch = ["/bin/sh", "-c", f"read line; kill -9 -{self.process.pid} 2>/dev/null"]
         try:
-            self._watcher = subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True)
+            # A thread in the child could not act while an env hangs in C.
+            self._watcher = start_watcher([-self.process.pid])
         except OSError:
             self.process.kill()
             self.process.wait()

@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import os
 import pickle
-import random
 import subprocess
 import sys
 import tempfile
@@ -14,15 +13,16 @@ from time import monotonic
 from typing import Any
 
 import cloudpickle
-import numpy as np
 
 from reinforge.core.errors import BrokenContract, IndexOutOfRange, SettingsError
+from reinforge.core.processes import python_path
 from reinforge.envs.adapter import Adapter
 from reinforge.envs.errors import NeedsThisProcess
 from reinforge.envs.process.channel import Channel
 from reinforge.envs.process.host import Host
 from reinforge.envs.process.relay import Messages, describe_failure, relayed
 from reinforge.envs.process.system import Child, attach, new_memory
+from reinforge.envs.randomness import seed_globals
 from reinforge.envs.stepping import STEPPING
 
 _SECONDS_TO_CLOSE = 5
@@ -44,8 +44,7 @@ class Worker:
     def __init__(self) -> None:
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
         memory = new_memory()
-        path = os.pathsep.join(map(os.path.abspath, sys.path))
-        environment = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": path}
+        environment = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": python_path()}
         self._child = Child(f"from {__name__} import serve; serve()", memory, self._stacks.fileno(), environment)
         self._channel = Channel(self._child.wire, memory)
         self.process = self._child.process
@@ -106,8 +105,7 @@ class Worker:
 
 def _open(pickled_opener: bytes, seed: int) -> Adapter:
     opener: Callable[[], Adapter] = pickle.loads(pickled_opener)
-    random.seed(seed)
-    np.random.seed(seed)
+    seed_globals(seed)
     if "torch" in sys.modules:
         sys.modules["torch"].manual_seed(seed)
     return opener()

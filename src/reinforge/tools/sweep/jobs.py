@@ -1,6 +1,5 @@
-"""Executes one run of a sweep, in a process of its own or on a Ray cluster."""
+"""Executes one run of a sweep, in a process of its own."""
 
-import io
 import json
 import os
 import pickle
@@ -10,8 +9,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,18 +17,16 @@ import cloudpickle
 
 from reinforge.core.errors import DatasetError, ReinforgeError
 from reinforge.core.files import replace_text
+from reinforge.core.processes import python_path
 from reinforge.policy import NetworkPolicy
-from reinforge.storage.folder import PARENT, VERDICT, RunFolder
+from reinforge.storage.folder import VERDICT, RunFolder
 from reinforge.storage.metrics import METRICS
-from reinforge.storage.yaml_form import read_settings, yaml_text
 from reinforge.tools.run import Run
 from reinforge.tools.sweep.definitions import Definitions
-from reinforge.tools.sweep.gpus import needs_gpu
 from reinforge.training.dataset import DatasetConfig
 from reinforge.training.differences import Cost
 from reinforge.training.estimation.estimate import estimate_return
 from reinforge.training.experiment import Experiment
-from reinforge.training.forking import forked_experiment
 from reinforge.training.results import Evaluation
 from reinforge.training.settings import EvaluationSettings
 from reinforge.training.trainer import Trainer
@@ -121,7 +116,7 @@ def run_here(
         environment = {}
     else:
         environment = {"OMP_NUM_THREADS": "1", "LOKY_MAX_CPU_COUNT": "1"}
-    environment |= os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    environment |= os.environ | {"PYTHONPATH": python_path()}
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, (folder / "log.txt").open("a+", errors="replace") as log:
         job = Path(scratch, "job")
@@ -135,64 +130,6 @@ def run_here(
         if code:
             log.seek(0)
             raise ReinforgeError(f"{['', *log.read().splitlines()][-1]} (exit code {code}, see {log.name})")
-
-
-class _OnNode:
-    """Executes a run on a Ray node. The run comes back as an archive, since the node may not share the sweep's disk."""
-
-    def finish(self, job: bytes, episodes: int, parent: bytes | None, until: int | None) -> bytes:
-        definitions, settings = pickle.loads(job)
-        definitions.adopt()
-        with tempfile.TemporaryDirectory() as scratch:
-            parent_folder = None
-            if parent:
-                parent_folder = Path(scratch, "parent")
-                zipfile.ZipFile(io.BytesIO(parent)).extractall(parent_folder)
-            finish(settings, Path(scratch, "run"), episodes, parent_folder, until)
-            return _archived(Path(scratch, "run"))
-
-
-def _archived(folder: Path) -> bytes:
-    with tempfile.TemporaryDirectory() as scratch:
-        return Path(shutil.make_archive(f"{scratch}/archive", "zip", folder)).read_bytes()
-
-
-def run_on_ray(
-    definitions: Definitions,
-    settings: Mapping[str, Any],
-    folder: Path,
-    episodes: int,
-    stop: threading.Event,
-    parent: Path | None = None,
-    until: int | None = None,
-) -> None:
-    """Calls `finish` on a Ray actor, and unpacks the run into `folder`. Setting `stop` ends the wait."""
-    from reinforge.training.cluster.actors import ActorHandle, Lost, Needs, ready, refuse_unmeetable
-
-    experiment = forked_experiment(Run(parent).experiment, settings) if parent else Experiment(**settings)
-    needs = Needs(cpus=1, gpus=float(needs_gpu(definitions, experiment, stop)))
-    refuse_unmeetable([("run", needs)])
-    actor = ActorHandle(needs, 0, _OnNode)
-    try:
-        parent_archive = _archived(parent) if parent else None
-        future = actor.ask("finish", cloudpickle.dumps((definitions, settings)), episodes, parent_archive, until)
-        while not ready([future], 0.5):
-            if stop.is_set():
-                raise Lost("the sweep was interrupted")
-        archive = zipfile.ZipFile(io.BytesIO(ActorHandle.answer(future)))
-    except Lost as failure:
-        raise ReinforgeError(str(failure)) from None
-    finally:
-        actor.kill()
-    if folder.exists():
-        # An interrupted earlier attempt is kept as an archive, which reports do not mistake for a run.
-        shutil.make_archive(f"{folder}-interrupted-{time.time_ns()}", "zip", folder)
-        shutil.rmtree(folder)
-    # The score comes last, since it marks the run as finished.
-    archive.extractall(folder, sorted(archive.namelist(), key=RESULT.__eq__))
-    if parent:
-        # The node knew only its own copy of the parent.
-        replace_text(folder / PARENT, yaml_text(read_settings(folder / PARENT) | {"path": str(parent.resolve())}))
 
 
 def _stop_with_the_sweep(pipe: int) -> None:

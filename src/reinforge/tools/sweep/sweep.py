@@ -22,7 +22,8 @@ from reinforge.core.settings import InvalidSettings
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.yaml_form import read_settings, yaml_text
 from reinforge.tools.sweep.definitions import Definitions, described
-from reinforge.tools.sweep.jobs import RESULT, run_here, run_on_ray
+from reinforge.tools.sweep.jobs import RESULT, run_here
+from reinforge.tools.sweep.on_ray import run_on_ray
 from reinforge.tools.sweep.ranking import Trial
 from reinforge.tools.sweep.search import Choices, Grid, Range, Search
 from reinforge.training.cluster.session import connected

@@ -6,7 +6,6 @@ import secrets
 import shutil
 import signal
 import site
-import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -21,6 +20,7 @@ import psutil
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.extras import need
+from reinforge.core.processes import python_path, start_watcher
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _LOOPBACK_ONLY = {
@@ -103,15 +103,14 @@ def _start_here(ray: ModuleType, resources: ExitStack) -> None:
     # Ray read this setting when it was imported, which may have been earlier.
     resources.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
     constants.ENABLE_RAY_CLUSTER = False
-    for_actors = {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    for_actors = {"HOME": str(Path.home()), "PYTHONPATH": python_path()}
     before = psutil.Process().children()
     with _environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
         ray.init("local", include_dashboard=False, logging_level="error", runtime_env={"env_vars": for_actors})
-    # After a SIGKILL, Ray's agents would linger for a minute. This shell ends them once its input closes.
+    # After a SIGKILL, Ray's agents would linger for a minute.
     children = [process for process in psutil.Process().children() if process not in before]
-    started = [str(process.pid) for child in children for process in child.children() if _is_agent(process)]
-    command = ["sh", "-c", 'read line; kill -9 "$@" 2>/dev/null', "sh", *started]
-    shell = resources.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
+    started = [process.pid for child in children for process in child.children() if _is_agent(process)]
+    shell = resources.enter_context(start_watcher(started))
     resources.callback(shell.kill)
 
 
