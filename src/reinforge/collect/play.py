@@ -42,7 +42,7 @@ def play_numbered(host: EnvHost, count: int, seed: int, router_for: RouterFor) -
         # An env on tensors is not captured, as its returns would then depend on which steps had been unrolled.
         runner.unroller = tape_unroller_for(env, runner.router)
         episodes = _in_order(runner.play(count), env.num_envs)
-        if env.num_envs == 1 or env.info.sets_num_envs or not env.remembers_episodes():
+        if not env.repeats_episodes():
             return episodes, env.info
     host.most_envs = 1
     return play_numbered(host, count, seed, router_for)

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from reinforge.envs.episodes import Episode
-from reinforge.envs.info import EnvInfo
+from reinforge.envs.info import ONLY_AGENT, EnvInfo
 from reinforge.envs.lasting import LastingState
 from reinforge.envs.seeded import SeededCalls
 from reinforge.spaces import AgentSpec, ObservationReader
@@ -35,6 +35,11 @@ class NewAgent(NamedTuple):
     env_index: int
     agent: str
     group: int
+
+
+def only_agents(slots: Array, first_env: int) -> list[NewAgent]:
+    """Returns the new agents of single-agent envs, each of which has its env's place in the batch as its slot."""
+    return [NewAgent(slot, first_env + slot, ONLY_AGENT, 0) for slot in slots.tolist()]
 
 
 class StepResult(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from reinforge.envs.info import ONLY_AGENT
-from reinforge.envs.infos import COST, BatchTotals, Numbers, add_info, mean_over_agents, means, total_columns
+from reinforge.envs.infos import COST, BatchTotals, Numbers, add_info, final_columns, means, total_columns
 from reinforge.spaces.leaves import Array
 
 
@@ -104,5 +104,6 @@ def joint_episode(
     episode = Episode(env_index, length, {str(agent): ledger.earned for agent, ledger in ledgers.items()})
     # An agent that only got rewards would pull the means toward 0.
     episode.agent_totals = {str(agent): own.totals for agent, own in ledgers.items() if own.length or own.totals}
-    episode.finals, episode.totals = mean_over_agents(finals, list(episode.agent_totals.values()))
+    episode.finals = means(final_columns(finals))
+    episode.totals = means(total_columns(list(episode.agent_totals.values())))
     return episode

@@ -51,7 +51,6 @@ class EnvHost:
             restarts = Restarts(self.max_restarts)
             with suppress(NeedsThisProcess):
                 return WorkerEnvs(source, range(num_envs), seed, workers, self.timeout, restarts, self._idle)
-        if self.workers:
             # Training kept its envs in separate processes. That is not possible here, so only one env runs at a time.
             num_envs = 1
         return self.source.with_options(stride=num_envs).open(num_envs, seed)

@@ -133,8 +133,3 @@ def final_columns(rows: Sequence[Mapping[str, float]]) -> dict[str, Array]:
 def means(columns: Mapping[str, Array]) -> Numbers:
     """Returns the mean of each column over the rows that have a value."""
     return {name: float(np.nanmean(column)) for name, column in columns.items()}
-
-
-def mean_over_agents(finals: Sequence[Numbers], totals: Sequence[Numbers]) -> tuple[Numbers, Numbers]:
-    """Returns an episode's final values and totals, from those of its agents."""
-    return means(final_columns(finals)), means(total_columns(totals))

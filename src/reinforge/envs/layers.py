@@ -25,6 +25,12 @@ def layers_of(env: Any) -> list[Any]:
         layers.append(inner[0])
 
 
+def close_env(env: Any) -> None:
+    """Closes an env. One that is no Gymnasium or PettingZoo env need not have `close`."""
+    if hasattr(env, "close"):
+        env.close()
+
+
 def all_layers(env: Any) -> list[Any]:
     """Returns the env's layers, and those of the envs that a vector env steps in this process."""
     layers = layers_of(env)

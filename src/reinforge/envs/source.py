@@ -12,6 +12,7 @@ from reinforge.core.seeding import derive_seed
 from reinforge.envs.adapter import Adapter
 from reinforge.envs.constructor import Constructor
 from reinforge.envs.kinds import adapter_for
+from reinforge.envs.layers import close_env
 from reinforge.envs.misleading import refuse_hidden_mask, refuse_misleading_layers, refuse_misplaced_mask
 from reinforge.envs.module_state import ModuleState
 from reinforge.envs.opening import EnvOptions, Opening
@@ -85,7 +86,7 @@ class EnvSource:
             for wrapper in self.wrappers:
                 env = wrapper.apply(env, self.first_index + env_index)
         except ReinforgeError:
-            _close(env)
+            close_env(env)
             raise
         return env
 
@@ -107,7 +108,7 @@ class EnvSource:
             refuse_misplaced_mask(made[0], adapter.groups[0])
         except Exception as error:
             for env in made:
-                _close(env)
+                close_env(env)
             if isinstance(error, ReinforgeError):
                 raise
             raise EnvError(f"starting {self._name} raised {type(error).__name__}: {error}") from error
@@ -126,7 +127,3 @@ class EnvSource:
             seed_globals(afterwards)
         seed_own_generators(env, own_seed)
         return env
-
-
-def _close(env: Any) -> None:
-    getattr(env, "close", lambda: None)()

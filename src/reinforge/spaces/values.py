@@ -13,6 +13,8 @@ from reinforge.spaces.violation import SpaceViolation
 
 _NUMERIC = "biuf"
 DEEPEST_INFO = 4
+LARGEST_REWARD = float(np.finfo(np.float32).max)
+"""Rewards are stored as float32."""
 
 
 def _to_array(value: Any) -> Array:
@@ -133,6 +135,13 @@ def read_reward(reward: Any) -> float:
     if not -3e38 < value < 3e38:
         raise SpaceViolation(f"reward is {value}")
     return value
+
+
+def check_rewards(rewards: Array) -> None:
+    """Raises unless each of the rewards [rows] fits into float32."""
+    if not np.abs(rewards).max() < LARGEST_REWARD:
+        row = int(np.argmin(np.abs(rewards) < LARGEST_REWARD))
+        raise SpaceViolation(f"reward is {rewards[row]}", row)
 
 
 def read_flag(flag: Any) -> bool:

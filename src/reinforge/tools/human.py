@@ -11,6 +11,7 @@ from gymnasium.spaces import Discrete
 from reinforge.core.errors import SettingsError
 from reinforge.core.seeding import derive_seed
 from reinforge.core.settings import suggestion
+from reinforge.envs.layers import close_env
 from reinforge.envs.multi.apis import Game, Turn, game_class
 from reinforge.envs.multi.groups import AgentGroups
 from reinforge.multiagent.contestant import choose_policy
@@ -149,7 +150,7 @@ def play_against(
         if api is None or len(api(env).known_agents) < 2:
             raise SettingsError("--human: needs a game with several agents, all named in `possible_agents`")
         if "ansi" in getattr(env, "metadata", {}).get("render_modes", ()) and source.takes("render_mode"):
-            getattr(env, "close", lambda: None)()
+            close_env(env)
             env = lineup.experiment.source({**env_args, "render_mode": "ansi"}).make()
         if seed is None:
             seed = secrets.randbits(31)
@@ -159,4 +160,4 @@ def play_against(
     except _Quit:
         print()
     finally:
-        getattr(env, "close", lambda: None)()
+        close_env(env)

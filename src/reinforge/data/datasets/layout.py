@@ -12,6 +12,7 @@ from reinforge.core.errors import DatasetError
 from reinforge.data.datasets import names as naming
 from reinforge.data.datasets import notation, units
 from reinforge.data.datasets.disk import Tell
+from reinforge.data.datasets.features import listed
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.data.datasets.sheet import Sheet
 from reinforge.spaces import AgentSpec
@@ -125,10 +126,7 @@ def lay_out(settings: DatasetSettings, agent: AgentSpec | None, tell: Tell) -> t
     for (setting, at), words in _vocabularies(sheets, worded).items():
         column = Column(name=parts[setting][at].name, words=words)
         parts[setting][at] = column
-        shown = ", ".join(words[:12])
-        if len(words) > 12:
-            shown += ", ..."
-        tell(INFO, f"'{column.name}' holds {len(words):,} categories: {shown}")
+        tell(INFO, f"'{column.name}' holds {len(words):,} categories: {listed(words)}")
     if parts["mask"] and any(setting == "action" for setting, _ in worded):
         if len(parts["action"]) > 1:
             raise DatasetError("dataset.mask: works with one action column of words. Write these actions as numbers.")

@@ -12,7 +12,7 @@ import numpy as np
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.seeding import derive_seed
 from reinforge.envs import lasting
-from reinforge.envs.adapter import NewAgent, Rows, StepResult
+from reinforge.envs.adapter import NewAgent, Rows, StepResult, only_agents
 from reinforge.envs.attributes import set_attributes
 from reinforge.envs.episodes import EpisodeLedger
 from reinforge.envs.errors import OLD_API, another_copy, env_error
@@ -51,6 +51,12 @@ def check_step(result: Any) -> Any:
             f"step should return (observation, reward, terminated, truncated, info), not {result!r:.60}"
         )
     return result
+
+
+def mask_from_method(env: Env) -> Any:
+    """Returns the result of the env's `action_masks`, which may also be a property."""
+    method = env.get_wrapper_attr("action_masks")
+    return method() if callable(method) else method
 
 
 def _bit_generator(env: Env) -> Any:
@@ -111,7 +117,7 @@ class SingleEnvs(UnrollingAdapter):
         has_method = env.has_wrapper_attr("action_masks")
         first_mask = in_info
         if has_method and in_info is None:
-            first_mask = self._mask_of(0)
+            first_mask = mask_from_method(env)
         spec = AgentSpec.discover(
             env.observation_space,
             env.action_space,
@@ -132,18 +138,14 @@ class SingleEnvs(UnrollingAdapter):
             self._write = self._reader.write
         self._action_space = FixedActionSpace(env.action_space)
 
-    def _mask_of(self, env_index: int) -> Any:
-        method = self._envs[env_index].get_wrapper_attr("action_masks")
-        return method() if callable(method) else method
-
     def _write_with_method(self, columns: Arrays, row: int, observation: Any, info: Any) -> None:
-        self._reader.write(columns, row, observation, {"action_mask": self._mask_of(row)})
+        self._reader.write(columns, row, observation, {"action_mask": mask_from_method(self._envs[row])})
 
     def _write_final(self, columns: Arrays, row: int, observation: Any, info: Any, terminated: bool) -> None:
         self._action_space.check(self._envs[row].action_space)
         if self._has_mask_method and observation is not None:
             try:
-                info = {"action_mask": self._mask_of(row)}
+                info = {"action_mask": mask_from_method(self._envs[row])}
             except IndexError:
                 # A terminated env may stand one past the end of its data.
                 if not terminated:
@@ -152,8 +154,7 @@ class SingleEnvs(UnrollingAdapter):
             self._reader.repeat(columns, row, self._ready, row)
 
     def start(self) -> StepResult:
-        joined = [NewAgent(env_index, self._first_env + env_index, ONLY_AGENT, 0) for env_index in range(self.num_envs)]
-        return StepResult([Rows(self._slots, self._ready)], joined=joined)
+        return StepResult([Rows(self._slots, self._ready)], joined=only_agents(self._slots, self._first_env))
 
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
         columns = {name: np.empty(column.shape, column.dtype) for name, column in self._ready.items()}

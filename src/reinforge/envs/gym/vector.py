@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode
 
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.seeding import derive_seed
-from reinforge.envs.adapter import Adapter, NewAgent, Rows, StepResult
+from reinforge.envs.adapter import Adapter, Rows, StepResult, only_agents
 from reinforge.envs.attributes import set_attributes
 from reinforge.envs.episodes import BatchLedger, Episode
 from reinforge.envs.errors import env_error
@@ -22,7 +22,7 @@ from reinforge.envs.gym.autoreset import (
     outermost,
     undeclared_mode,
 )
-from reinforge.envs.info import ONLY_AGENT, EnvInfo
+from reinforge.envs.info import EnvInfo
 from reinforge.envs.info_columns import InfoColumns, storable_columns
 from reinforge.envs.infos import final_numbers
 from reinforge.envs.lasting import LastingState
@@ -31,10 +31,7 @@ from reinforge.spaces import ActionWriter, AgentSpec, ObservationReader, SpaceVi
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.observations import mask_of_row
 from reinforge.spaces.spec import MASK_KEYS, mask_in
-from reinforge.spaces.values import info_of, shaped
-
-# Rewards are stored as float32.
-_LARGEST_REWARD = float(np.finfo(np.float32).max)
+from reinforge.spaces.values import check_rewards, info_of, shaped
 
 
 def _mask_method(env: Vector) -> Callable[[], Any] | None:
@@ -158,10 +155,7 @@ class VectorEnvs(Adapter):
         return Rows(indices, columns)
 
     def start(self) -> StepResult:
-        return StepResult([self._ready], joined=self._new_agents(self._slots))
-
-    def _new_agents(self, indices: Array) -> list[NewAgent]:
-        return [NewAgent(env_index, self._first_env + env_index, ONLY_AGENT, 0) for env_index in indices.tolist()]
+        return StepResult([self._ready], joined=only_agents(self._slots, self._first_env))
 
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
         sent = actions[0]
@@ -208,9 +202,7 @@ class VectorEnvs(Adapter):
             self._check_reset_step(reward, done)
         reward[reset] = 0
         done[reset] = False
-        if not np.abs(reward).max() < _LARGEST_REWARD:
-            env_index = int(np.argmin(np.abs(reward) < _LARGEST_REWARD))
-            raise SpaceViolation(f"reward is {reward[env_index]}", env_index)
+        check_rewards(reward)
         self._ledger.add(reward, idle=reset if len(reset) else None)
         ended = np.flatnonzero(done)
         if self._mode is None and len(ended):
@@ -245,7 +237,8 @@ class VectorEnvs(Adapter):
                 for name, column in fresh.items():
                     columns[name][ended] = column[ended]
         self._ready = self._checked(columns | self._spent(), ready)
-        return StepResult([self._ready if len(ready) else None], steps, finished, episodes, self._new_agents(reset))
+        joined = only_agents(reset, self._first_env)
+        return StepResult([self._ready if len(ready) else None], steps, finished, episodes, joined)
 
     def _check_reset_step(self, reward: Array, done: Array) -> None:
         """In next-step mode, the step after an episode's end has no outcome, unless a wrapper changes rewards."""

@@ -16,6 +16,7 @@ from reinforge.envs.episodes import Episode, joint_episode
 from reinforge.envs.errors import another_copy, env_error
 from reinforge.envs.info import EnvInfo
 from reinforge.envs.infos import add_info, final_numbers
+from reinforge.envs.layers import close_env
 from reinforge.envs.multi.apis import Game, Turn, TurnGame
 from reinforge.envs.multi.groups import AgentGroups
 from reinforge.envs.multi.late_rewards import TRIAL_STEPS, FinalRow, LateRewards
@@ -290,8 +291,7 @@ class MultiAgentEnvs(Adapter):
 
     def close(self) -> None:
         for env_state in self._env_states:
-            if hasattr(env_state.game.env, "close"):
-                env_state.game.env.close()
+            close_env(env_state.game.env)
 
 
 def _search_columns(game: Game, turn: Turn) -> Arrays:

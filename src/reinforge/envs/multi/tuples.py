@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Discrete, Tuple
 
-from reinforge.envs.gym.single import check_step, reset_env
+from reinforge.envs.gym.single import check_step, mask_from_method, reset_env
 from reinforge.envs.multi.apis import Game, Turn
 from reinforge.spaces import SpaceViolation
 from reinforge.spaces.leaves import Space
@@ -61,7 +61,7 @@ class TupleGame(Game):
             return self._by_agent("info", info)
         masks = mask_in(info)
         if masks is None and self.env.has_wrapper_attr("action_masks"):
-            masks = self.env.get_wrapper_attr("action_masks")()
+            masks = mask_from_method(self.env)
         if masks is None:
             return dict.fromkeys(self._active, info)
         if not _is_one_each(masks, len(self._indices)):

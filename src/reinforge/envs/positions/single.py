@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reinforge.envs.gym.single import check_step, reset_env
+from reinforge.envs.gym.single import check_step, mask_from_method, reset_env
 from reinforge.envs.positions.position import EnvPosition
 from reinforge.spaces.spec import mask_in
 from reinforge.spaces.values import read_flag, read_reward
@@ -16,8 +16,7 @@ class SinglePosition(EnvPosition):
     def seen(self) -> tuple[Any, Any]:
         if not self._has_mask_method or mask_in(self._info) is not None:
             return self._observation, self._info
-        method = self.env.get_wrapper_attr("action_masks")
-        return self._observation, {"action_mask": method() if callable(method) else method}
+        return self._observation, {"action_mask": mask_from_method(self.env)}
 
     def _step(self, action: Any) -> None:
         self._observation, reward, terminated, truncated, self._info = check_step(self.env.step(action))

@@ -267,7 +267,6 @@ class WorkerEnvs(UnrollingAdapter):
         return {"workers": [None if isinstance(answer, WorkerFailure) else answer for answer in answers]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
-        parts = []
         for index, own in enumerate(state["workers"]):
             if own is None:
                 self._kept[index] = []
@@ -275,15 +274,11 @@ class WorkerEnvs(UnrollingAdapter):
             else:
                 self._kept[index] = own["lasting"]
                 self._workers[index].ask("load_state_dict", own)
+        answers = self._answers(TIMEOUTS_TO_REPLAY * self._timeout)
         for index, own in enumerate(state["workers"]):
-            try:
-                result = self._workers[index].answer(TIMEOUTS_TO_REPLAY * self._timeout)
-                if own is None:
-                    result = result._replace(lost=self._ranges[index])
-                parts.append(result)
-            except WorkerFailure as failure:
-                parts.append(failure)
-        return self._join_or_replace(parts)
+            if own is None and not isinstance(answers[index], WorkerFailure):
+                answers[index] = answers[index]._replace(lost=self._ranges[index])
+        return self._join_or_replace(answers)
 
     def close(self, gently: bool = True) -> None:
         try:

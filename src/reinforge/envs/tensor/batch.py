@@ -11,14 +11,16 @@ from torch import Tensor
 
 from reinforge.capture.named import Tensors, to_arrays
 from reinforge.core.errors import EnvError, SettingsError
-from reinforge.envs.adapter import Adapter, NewAgent, Rows, StepResult
+from reinforge.envs.adapter import Adapter, Rows, StepResult, only_agents
 from reinforge.envs.attributes import set_attributes
 from reinforge.envs.episodes import Episode
 from reinforge.envs.errors import env_error
 from reinforge.envs.info import ONLY_AGENT, EnvInfo
+from reinforge.envs.layers import close_env
 from reinforge.envs.tensor.checks import torch_dtype
 from reinforge.spaces import AgentSpec, ObservationReader, SpaceViolation
 from reinforge.spaces.leaves import Array, Arrays, nest
+from reinforge.spaces.values import check_rewards
 
 FINAL = "final/"
 
@@ -113,10 +115,7 @@ class TensorBatch(Adapter):
 
     def _check_outcomes(self, outcomes: Arrays, first_step: int) -> None:
         with self._reporting(first_step):
-            is_finite = np.isfinite(outcomes["reward"])
-            if not is_finite.all():
-                row = int(is_finite.argmin())
-                raise SpaceViolation(f"reward is {outcomes['reward'][row]}", row)
+            check_rewards(outcomes["reward"])
         ended = np.flatnonzero(outcomes["done"])
         with self._reporting(first_step, ended):
             self.readers[0].check(_final_rows(outcomes, ended), final=True)
@@ -159,21 +158,18 @@ class TensorBatch(Adapter):
         self._check_rows(columns, self.clock)
         return Rows(self._slots, columns)
 
-    def _new_agents(self, slots: Array) -> list[NewAgent]:
-        return [NewAgent(slot, self._first_env + slot, ONLY_AGENT, 0) for slot in slots.tolist()]
-
     def start(self) -> StepResult:
-        return StepResult([self.ready_rows()], joined=self._new_agents(self._slots))
+        return StepResult([self.ready_rows()], joined=only_agents(self._slots, self._first_env))
 
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
         outcomes = to_arrays(self.advance([torch.tensor(leaf) for leaf in actions[0]]))
         self._check_outcomes(outcomes, self.clock + 1)
         ended, final, episodes = self.settle(outcomes)
         finished = [(0, Rows(ended, final))] if len(ended) else []
-        return StepResult([self.ready_rows()], self.num_envs, finished, episodes, self._new_agents(ended))
+        return StepResult([self.ready_rows()], self.num_envs, finished, episodes, only_agents(ended, self._first_env))
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
         set_attributes(self.env, attributes)
 
     def close(self) -> None:
-        getattr(self.env, "close", lambda: None)()
+        close_env(self.env)

@@ -24,7 +24,7 @@ from reinforge.envs.restoring import report_unsaved
 from reinforge.envs.tensor.checks import as_gymnasium, batch_of, read_observation
 from reinforge.spaces import SpaceViolation
 from reinforge.spaces.leaves import Array, Space
-from reinforge.spaces.values import all_finite, info_of, numbers_in
+from reinforge.spaces.values import check_rewards, info_of, numbers_in
 
 
 class _Agents(Game):
@@ -130,10 +130,7 @@ class VmasEnvs(Adapter):
             columns = {name: column.reshape(-1, *column.shape[2:]) for name, column in columns.items()}
             try:
                 reader.check(columns, "terminated" in shared)
-                reward = columns["reward"]
-                if not all_finite(reward):
-                    row = int(np.isfinite(reward).argmin())
-                    raise SpaceViolation(f"reward is {reward[row]}", row)
+                check_rewards(columns["reward"])
             except SpaceViolation as error:
                 place, member = divmod(error.row or 0, len(members))
                 index = int(envs[place])

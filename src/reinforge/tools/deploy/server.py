@@ -11,8 +11,9 @@ from reinforge.data.datasets.decision_log import DecisionLog, Outcome, UnknownDe
 from reinforge.http.app import episode_app
 from reinforge.http.messages import Limits
 from reinforge.policy import Policy
+from reinforge.spaces.values import LARGEST_REWARD
 from reinforge.tools.deploy.completions import add_chat_routes
-from reinforge.tools.deploy.service import LARGEST_REWARD, PolicyService, Version
+from reinforge.tools.deploy.service import PolicyService, Version
 
 
 class Reward(BaseModel):

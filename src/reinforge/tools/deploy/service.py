@@ -18,8 +18,7 @@ from reinforge.policy.networks.distributions import Choice
 from reinforge.policy.stepper import Observed, Stepped, Stepper
 from reinforge.policy.temperature import checked_temperature
 from reinforge.spaces.leaves import Arrays
-
-LARGEST_REWARD = float(np.finfo(np.float32).max)
+from reinforge.spaces.values import LARGEST_REWARD
 
 
 class Version:

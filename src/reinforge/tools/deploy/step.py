@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from reinforge.capture import Noise
 from reinforge.capture.named import Tensors
 from reinforge.core.errors import SettingsError
+from reinforge.envs.tensor.checks import torch_dtype
 from reinforge.policy import NetworkPolicy
 from reinforge.policy.acting import Acting
 from reinforge.policy.exploration import Greedy
@@ -111,7 +111,7 @@ class OneStep(nn.Module):
         reasons = [outputs[name] for name in self.reasons.names]
         if self.float32:
             return tuple(value.float() for value in (*actions, *state, *reasons))
-        dtypes = [torch.from_numpy(np.zeros(0, leaf.dtype)).dtype for leaf in leaves]
+        dtypes = [torch_dtype(leaf.dtype) for leaf in leaves]
         return *(action.to(dtype) for action, dtype in zip(actions, dtypes, strict=True)), *state, *reasons
 
     def _act(self, inputs: Tensors) -> Tensors:

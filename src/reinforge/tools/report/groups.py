@@ -12,7 +12,7 @@ import numpy as np
 from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.core.settings import dotted
 from reinforge.spaces.leaves import Array
-from reinforge.storage.folder import RunFolder
+from reinforge.storage.folder import VERDICT, RunFolder
 from reinforge.storage.metrics import METRICS, read_metrics
 from reinforge.training.diagnosis import diagnose
 
@@ -132,7 +132,7 @@ def _name(groups: list[Group]) -> None:
 
 def _verdict(folder: Path) -> tuple[list[str], bool]:
     """Returns the verdict's sentences, and whether the run keeps its limits."""
-    file = folder / "verdict.json"
+    file = folder / VERDICT
     if not file.exists():
         return [], True
     try:

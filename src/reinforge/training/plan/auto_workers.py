@@ -2,7 +2,6 @@
 
 import logging
 import math
-import pickle
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -10,12 +9,11 @@ from statistics import median
 from time import perf_counter
 from typing import Any
 
-import cloudpickle
-
 from reinforge.capture.kernels.library import program_runner
 from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.global_randomness import bookmark, global_fingerprint
 from reinforge.core.machine import usable_cores
+from reinforge.core.python_state import pickled
 from reinforge.envs import Adapter, EnvInfo, EnvSource
 from reinforge.envs.errors import NeedsThisProcess
 from reinforge.envs.module_state import ModuleState
@@ -142,9 +140,7 @@ def _choose_processes(
 
 
 def _pickled(source: EnvSource) -> bytes | None:
-    with suppress(TypeError, pickle.PicklingError):
-        return bytes(cloudpickle.dumps(source.portable()))
-    return None
+    return pickled(source.portable())
 
 
 def _beyond_restoring(source: EnvSource) -> tuple[bytes | None, set[Any]]:

@@ -18,7 +18,7 @@ from reinforge.core.files import move, sync, writing
 from reinforge.spaces.leaves import Arrays
 from reinforge.tools.deploy.c.arguments import Argument, arguments_of
 from reinforge.tools.deploy.c.compiler import COMPILERS, find_compiler, load_library
-from reinforge.tools.deploy.c.header import FIRST_LINE, header_text, prefix_of
+from reinforge.tools.deploy.c.header import FIRST_LINE, header_text, identifier
 from reinforge.tools.deploy.c.listing import Listing, NotInC, list_instructions
 from reinforge.tools.deploy.c.source import source_text
 from reinforge.tools.deploy.step import OneStep
@@ -105,7 +105,7 @@ def write_c(step: OneStep, trial: Trial, file: Path) -> None:
     }
     compiler = find_compiler()
     if compiler:
-        call = partial(_call_compiled, load_library(compiler, texts)[f"{prefix_of(file.stem)}_act"])
+        call = partial(_call_compiled, load_library(compiler, texts)[f"{identifier(file.stem)}_act"])
     else:
         call = partial(_call_listing, listing)
     verdict = trial.check(step, partial(_run, call, arguments))

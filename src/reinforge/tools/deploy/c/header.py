@@ -19,12 +19,8 @@ _MEANINGS = MEANINGS | {
 }
 
 
-def prefix_of(stem: str) -> str:
-    """Returns the identifier with which the names in `STEM.h` begin."""
-    return _identifier(stem)
-
-
-def _identifier(text: str) -> str:
+def identifier(text: str) -> str:
+    """Returns the text as a C identifier. That of its stem begins the names in `STEM.h`."""
     return "_".join(re.findall("[A-Za-z0-9]+", text))
 
 
@@ -34,7 +30,7 @@ def _harmless(text: str) -> str:
 
 
 def _comment(paragraphs: list[str]) -> list[str]:
-    """Returns a comment. All of a user's text that is not an `_identifier` passes through here."""
+    """Returns a comment. All of a user's text that is not an `identifier` passes through here."""
     lines = []
     for paragraph in paragraphs:
         lines += textwrap.wrap(_harmless(paragraph), 110, break_on_hyphens=False) or [""]
@@ -96,7 +92,7 @@ def _describe_argument(macro: str, argument: Argument, description: Mapping[str,
     taken = set()
     for part in parts:
         # Keys may differ only in characters that an identifier lacks.
-        name = stem = _identifier(part.name).upper()
+        name = stem = identifier(part.name).upper()
         number = 1
         while name in taken:
             number += 1
@@ -133,7 +129,7 @@ def _introduction(description: Mapping[str, Any], listing: Listing) -> list[str]
 
 def header_text(stem: str, arguments: list[Argument], description: Mapping[str, Any], listing: Listing) -> str:
     """Returns the content of `STEM.h`. `description` is that of the step."""
-    prefix = prefix_of(stem)
+    prefix = identifier(stem)
     macro = prefix.upper()
     guard = f"REINFORGE_{macro}_H"
     lines = [FIRST_LINE, "", *_introduction(description, listing), "", f"#ifndef {guard}", f"#define {guard}", ""]

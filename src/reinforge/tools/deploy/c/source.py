@@ -5,7 +5,7 @@ import re
 from reinforge.spaces.leaves import Array
 from reinforge.tools.deploy.c.arguments import Argument, signature
 from reinforge.tools.deploy.c.expressions import C_TYPES, define_function, literal
-from reinforge.tools.deploy.c.header import FIRST_LINE, prefix_of
+from reinforge.tools.deploy.c.header import FIRST_LINE, identifier
 from reinforge.tools.deploy.c.listing import Listing
 from reinforge.tools.deploy.c.loops import Lines, LoopWriter, Place, block
 
@@ -52,5 +52,5 @@ def source_text(stem: str, arguments: list[Argument], listing: Listing) -> str:
         lines.append(f"static {C_TYPES[dtype]} scratch_{dtype}[{scratch.size}];")
     for kernel in sorted(writer.functions):
         lines += ["", define_function(kernel)]
-    lines += ["", *block(signature(prefix_of(stem), arguments), unused + body)]
+    lines += ["", *block(signature(identifier(stem), arguments), unused + body)]
     return "\n".join(lines) + "\n"
