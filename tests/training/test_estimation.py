@@ -52,6 +52,19 @@ def test_a_run_without_an_env_keeps_its_best_estimate_which_is_near_the_true_val
     assert len(found["warnings"]) == 1 and "assumes that the observations" in found["warnings"][0]
 
 
+def test_a_rare_reward_that_no_weighted_episode_shows_leaves_the_interval_open():
+    """The policy always offers item 0, which the log did 200 times without a click. Item 1 got the only click."""
+    write([[at, 0, 0, 1, 0, 1] for at in range(20)], "action", path="offers.csv")
+    dataset = {"path": "offers.csv", "action_space": {"n": 2}, "validation": 0}
+    run = rf.train(dataset=dataset, algorithm={"name": "bc", "learning_rate": 0.01}, steps=50, **SMALL)
+    write([[at, at % 7 + 1, at % 2, 0.5, int(at == 1), 1] for at in range(400)], "action")
+    found = rf.estimate(run.path, LOGGED)
+    assert found.effective_episodes == pytest.approx(200)
+    # Wilson's bound for 0 of 200 is 1.96^2 / (200 + 1.96^2).
+    assert found.methods["importance_sampling"] == (0, (0, pytest.approx(0.018846, abs=1e-6)))
+    assert found.interval[1] > 0.018
+
+
 def test_memory_follows_the_log_and_masks_apply():
     """The cue of the first step is to be named in the second. The log does so in 70%. The third action is masked."""
     random, rows = np.random.default_rng(0), []

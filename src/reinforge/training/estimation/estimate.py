@@ -11,6 +11,7 @@ from reinforge.capture import Noise
 from reinforge.core.errors import DatasetError, SettingsError
 from reinforge.data.datasets.disk import earned_rewards
 from reinforge.data.table import Table
+from reinforge.multiagent.matches import score_interval
 from reinforge.policy import NetworkPolicy
 from reinforge.policy.networks.modes import evaluating
 from reinforge.spaces.leaves import Array
@@ -80,6 +81,18 @@ def _bootstrapped(estimator: Callable[[Array], float], episodes: int, random: np
     resampled = [estimator(random.multinomial(episodes, np.full(episodes, 1 / episodes))) for _ in range(_RESAMPLES)]
     low, high = np.quantile(resampled, [0.025, 0.975]).tolist()
     return Estimated(estimator(np.ones(episodes)), (low, high))
+
+
+def _allowing_for_rare(estimated: Estimated, returns: Array, effective: float) -> Estimated:
+    """Lets the interval reach as far as the most extreme logged returns would take it, at a rate too low to show.
+
+    A bootstrap knows only the episodes that have weight. If none of those has a rare reward, its interval is a point.
+    """
+    rate = score_interval(0, effective)[1]
+    value = estimated.value
+    low = min(estimated.interval[0], value + rate * (returns.min() - value))
+    high = max(estimated.interval[1], value + rate * (returns.max() - value))
+    return Estimated(value, (float(low), float(high)))
 
 
 def _weights(steps: LoggedSteps, table: Table, gamma: float, warnings: list[str]) -> ImportanceWeights | None:
@@ -173,12 +186,12 @@ def estimate_return(
         model = fitted.held_out(steps.episode)
         effective = weights.effective_episodes(np.ones(episodes), horizon)
         if effective >= _FEWEST_TO_BOOTSTRAP:
-            methods["importance_sampling"] = _bootstrapped(
-                lambda counts: weights.per_decision(counts, steps.reward), episodes, random
-            )
-            methods["doubly_robust"] = _bootstrapped(
-                lambda counts: weights.doubly_robust(counts, steps.reward, *model), episodes, random
-            )
+            estimators = {
+                "importance_sampling": lambda counts: weights.per_decision(counts, steps.reward),
+                "doubly_robust": lambda counts: weights.doubly_robust(counts, steps.reward, *model),
+            }
+            for name, estimator in estimators.items():
+                methods[name] = _allowing_for_rare(_bootstrapped(estimator, episodes, random), returns, effective)
         if effective >= _FEWEST_EFFECTIVE:
             method = "doubly_robust"
         else:
