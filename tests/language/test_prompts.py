@@ -179,6 +179,18 @@ def test_neither_a_resume_after_an_error_nor_a_fork_draws_the_first_prompts_agai
     assert seen[2] == seen[3] and (len(seen), len(set(seen))) == (6, 5)
 
 
+def test_a_fork_to_fewer_envs_goes_on_with_new_prompts_even_after_a_resume(llama):
+    seen = []
+
+    def reward(prompts, _):
+        seen.extend(map(len, prompts[::2]))
+        return [0] * len(prompts)
+
+    run = rf.train(talking(llama, rf.Prompts(["a" * it for it in range(1, 15)], reward), steps=16))
+    rf.resume(rf.fork(run.path, steps=20, num_envs=4).path, steps=28)
+    assert sorted(seen) == list(range(1, 15))
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_training_goes_through_the_rows_in_shuffled_passes(llama, workers):
     env = rf.Prompts(["a" * length for length in range(1, 7)], count_a)

@@ -29,6 +29,8 @@ class Loop:
         self.total_steps = experiment.steps
         self.steps = 0
         self.version = 0
+        self.skipped = 0
+        """The iterations whose rounds a fork has left out, so that it draws no prompt of its parent again."""
         self.stats = RunStats()
         self.pool = Pool(experiment.self_play) if experiment.self_play else None
         self.multipliers = Multipliers(experiment.constraints, experiment.steps, list(plan.algorithms))
@@ -44,7 +46,7 @@ class Loop:
             self._watch = EnvWatch(stages.policies, has_copies)
 
     def _request(self) -> CollectRequest:
-        request = CollectRequest(self.steps, min(self.steps / self.total_steps, 1.0), self.version)
+        request = CollectRequest(self.steps, min(self.steps / self.total_steps, 1.0), self.version, self.skipped)
         if self.pool is None:
             return request
         self.pool.keep_up(self.steps, self.total_steps, self.stages.policies)

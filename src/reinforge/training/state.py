@@ -1,5 +1,6 @@
 """Gathers the state of the training loop into the sections of a checkpoint, and puts it back on resuming."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,12 @@ def _layout(plan: Plan) -> dict[str, int | str]:
         "runners": experiment.runners,
         "learners": experiment.learners,
     }
+
+
+def _tasks_per_iteration(plan: Plan) -> int:
+    """Returns how many tasks, such as prompts, envs that play in rounds draw in one iteration."""
+    (algorithm,) = plan.algorithms.values()
+    return plan.env.num_envs // algorithm.envs_per_group * algorithm.rollout_length
 
 
 def playable_sections(loop: Loop, plan: Plan) -> dict[str, Any]:
@@ -48,6 +55,8 @@ def all_sections(loop: Loop, plan: Plan, episodes: bool, trainer_state: Mapping[
     }
     if plan.asked.constraints:
         training["multipliers"] = loop.multipliers.state_dict()
+    if plan.env.plays_in_rounds:
+        training["rounds"] = {"skipped": loop.skipped, "tasks": _tasks_per_iteration(plan)}
     sections = playable_sections(loop, plan) | {"training": training}
     replays = loop.stages.updater.replays()
     if any(replays):
@@ -70,6 +79,11 @@ def restore(loop: Loop, plan: Plan, saved: Saved) -> None:
         plan.refuse_other_data(state["data_checksums"])
     restore_policies(loop.stages.policies, saved.policies)
     loop.version = state["version"]
+    if "rounds" in state:
+        # With fewer tasks in each iteration, the same iteration would lie among those that were drawn already.
+        played = loop.version + state["rounds"]["skipped"]
+        needed = math.ceil(played * state["rounds"]["tasks"] / _tasks_per_iteration(plan))
+        loop.skipped = max(played, needed) - loop.version
     loop.restarts.resume(state["restarts"])
     if saved.attributes:
         loop.set_env(saved.attributes)

@@ -48,6 +48,8 @@ class CollectRequest:
     """The fraction of the run that is done, which schedules follow."""
     version: int
     """The number of iterations that the weights have been trained for."""
+    skipped: int = 0
+    """The number of iterations whose rounds a fork has left out."""
     chances: dict[int, float] = field(default_factory=dict)
     """In self-play, the probability that each snapshot is the opponent."""
     snapshots: dict[int, Weights] = field(default_factory=dict)
@@ -154,7 +156,7 @@ class Collector:
             self._matchmaker.offer(request.chances, request.snapshots)
             self._matchmaker.results = results
         # Each iteration has rounds of its own, so that neither a resumed run nor a fork plays earlier ones again.
-        self.runner.round = request.version * ROUNDS_APART
+        self.runner.round = (request.version + request.skipped) * ROUNDS_APART
         rollout = self.runner.collect(self.rollout_length)
         metrics["engine"] = self.runner.engine
         return CollectResult(rollout.tables, rollout.episodes, rollout.steps, metrics, results)
