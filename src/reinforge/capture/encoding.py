@@ -7,7 +7,7 @@ import numpy as np
 
 from reinforge.capture.kernels.frame import HEADER_WORDS, OPERAND_WORDS
 from reinforge.capture.kernels.library import address_of
-from reinforge.capture.operands import Instruction, Operand, coalesce
+from reinforge.capture.operands import Instruction, Operand, coalesce, operands_of
 
 Axis = tuple[int, tuple[int, ...]]
 _VECTOR_WIDTH = 8
@@ -28,7 +28,7 @@ def _unmerged_axes(operands: Sequence[Operand]) -> list[Axis]:
 
 def loops_of(instruction: Instruction) -> list[Axis]:
     """Returns the axes other than depth, innermost first: columns, rows, batch, and any further ones."""
-    operands = (*instruction.writes, *instruction.reads)
+    operands = operands_of(instruction)
     shape = operands[0].shape
     if instruction.fused or instruction.family == "matmul":
         axes = _unmerged_axes(operands)
@@ -51,7 +51,7 @@ def encode(instruction: Instruction, addresses: Mapping[int, int]) -> list[int]:
     """
     if instruction.family == "convolve":
         return _encode_convolution(instruction, addresses)
-    operands = (*instruction.writes, *instruction.reads)
+    operands = operands_of(instruction)
     columns, rows, batch, *outer = loops_of(instruction)
     length = 8 * (HEADER_WORDS + OPERAND_WORDS * len(operands))
     kernel = instruction.fused.address if instruction.fused else address_of(instruction.kernel)
@@ -72,7 +72,7 @@ def _encode_convolution(instruction: Instruction, addresses: Mapping[int, int]) 
     The last axis but one gives the columns. Of the others, those along which the output moves give the rows, and the
     rest give the depth.
     """
-    operands = (*instruction.writes, *instruction.reads)
+    operands = operands_of(instruction)
     out, _, patches, *_ = operands
     axes = [axis for axis in range(out.ndim) if axis != out.ndim - 2 and out.shape[axis] > 1]
     tables = []

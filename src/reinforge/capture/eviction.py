@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from reinforge.capture.kernels.processor import CACHE_LINE
-from reinforge.capture.operands import Instruction, Operand
+from reinforge.capture.operands import Instruction, Operand, operands_of
 from reinforge.capture.scratch import buffer_sizes
 
 _FEWEST_LINES = 64
@@ -23,7 +23,7 @@ def evictions(
     """Returns, for each instruction, the address and length of the memory that it writes while several
     threads hold it.
     """
-    sizes = buffer_sizes(x for instruction in instructions for x in (*instruction.writes, *instruction.reads))
+    sizes = buffer_sizes(operands_of(*instructions))
     # Buffers that share a slot have one address. Sorting by size makes the largest of them win.
     holders = {}
     for buffer in sorted(sizes, key=sizes.__getitem__):

@@ -139,6 +139,11 @@ class Call(NamedTuple):
 Entry = Instruction | Call
 
 
+def operands_of(*entries: Entry) -> list[Operand]:
+    """Returns what the entries write and then read, entry by entry."""
+    return [operand for entry in entries for operand in (*entry.writes, *entry.reads)]
+
+
 def map_operands(value: Any, convert: Callable[[Operand], Any]) -> Any:
     """Converts every operand in an argument, however deeply it is nested."""
     if isinstance(value, Operand):

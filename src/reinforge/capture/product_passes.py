@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from reinforge.capture.kernels.matmul import ACTIVATIONS, PANEL_WIDTH
 from reinforge.capture.lowering.builder import Builder
-from reinforge.capture.operands import Entry, Instruction, Operand, coalesce
+from reinforge.capture.operands import Entry, Instruction, Operand, coalesce, operands_of
 
 _PRODUCTS = "matmul_float32", "convolve_float32"
 # Copying a matrix into panels costs about as much as this many products save by it.
@@ -45,7 +45,7 @@ def merge_activations(entries: Sequence[Entry], pinned: Collection[int], literal
     """Moves an activation, or its backward pass, into the product whose result only it reads."""
     users: defaultdict[int, list[int]] = defaultdict(list)
     for index, entry in enumerate(entries):
-        for buffer in {operand.buffer for operand in (*entry.writes, *entry.reads)}:
+        for buffer in {operand.buffer for operand in operands_of(entry)}:
             users[buffer].append(index)
     remaining = dict(enumerate(entries))
     for index, product in enumerate(entries):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from reinforge.capture.encoding import encode
 from reinforge.capture.kernels.frame import HEADER_WORDS, OPERAND_WORDS
-from reinforge.capture.operands import Instruction, Operand
+from reinforge.capture.operands import Instruction, Operand, operands_of
 from reinforge.capture.portable import PortableTape, View
 from reinforge.capture.scratch import assign_slots, buffer_sizes
 
@@ -78,7 +78,7 @@ def make_portable(
     contents: dict[int, NDArray[np.uint8]],
 ) -> PortableTape:
     """Lays a tape out in one block of memory. `contents` has the bytes of each buffer that outlasts a replay."""
-    used = [x for instruction in instructions for x in (*instruction.writes, *instruction.reads)]
+    used = operands_of(*instructions)
     sizes = buffer_sizes([*used, *inputs, *outputs])
     lasting = [buffer for buffer in sizes if buffer in contents]
     *starts, end = accumulate((sizes[buffer] for buffer in lasting), initial=0)

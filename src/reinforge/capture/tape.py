@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 from weakref import WeakSet
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from reinforge.capture.autotune import Autotuner
 from reinforge.capture.fusion import Fusion
 from reinforge.capture.lowering import lower
-from reinforge.capture.operands import Entry, Instruction, Operand
+from reinforge.capture.operands import Entry, Instruction, Operand, operands_of
 from reinforge.capture.passes import drop_dead, fold_constants, skip_copies
 from reinforge.capture.plans import ThreadPlan, addresses_of, layouts_of, tensor_at, work_of
 from reinforge.capture.portable import PortableTape
@@ -33,10 +33,6 @@ _WORTH_FUSING = 0.3
 _WORTH_COMPILING = 4.0
 # A tape whose single replay takes this many seconds gets its threads at once.
 _LONG_REPLAY = 5e-4
-
-
-def _operands(entries: Iterable[Entry]) -> Iterable[Operand]:
-    return (operand for entry in entries for operand in (*entry.writes, *entry.reads))
 
 
 def _allocate(size: int) -> torch.UntypedStorage:
@@ -75,8 +71,8 @@ class Tape:
         once, self.entries = fold_constants(entries, builder.literals, pinned - outputs)
 
         # Inputs, outputs and constants have memory of their own. Everything else shares the scratch memory.
-        sizes = buffer_sizes([*_operands(entries), *recording.inputs, *recording.outputs])
-        lasting = {*pinned, *builder.literals, *(operand.buffer for operand in _operands(once))}
+        sizes = buffer_sizes([*operands_of(*entries), *recording.inputs, *recording.outputs])
+        lasting = {*pinned, *builder.literals, *(operand.buffer for operand in operands_of(*once))}
         own = {buffer: size for buffer, size in sizes.items() if buffer in lasting and buffer not in recording.shared}
         block = _allocate(sum(own.values()))
         places = {

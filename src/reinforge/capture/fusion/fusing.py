@@ -14,7 +14,7 @@ from reinforge.capture.fusion.recipes import Recipe, Step, define_loop
 from reinforge.capture.kernels.machine_code import MachineCode, digest_of_sources
 from reinforge.capture.kernels.processor import has
 from reinforge.capture.lowering.builder import DTYPE_NAMES
-from reinforge.capture.operands import Entry, Fused, Instruction, Operand
+from reinforge.capture.operands import Entry, Fused, Instruction, Operand, operands_of
 from reinforge.capture.schedule import duration
 
 _WIDTH = 16 if has("avx512f") else 8
@@ -29,7 +29,7 @@ class _Loop(NamedTuple):
 
 
 def _uses(entries: Iterable[Entry]) -> Counter[int]:
-    return Counter(operand.buffer for entry in entries for operand in (*entry.writes, *entry.reads))
+    return Counter(operand.buffer for operand in operands_of(*entries))
 
 
 def _with_loops_as_axes(writes: Sequence[Operand], reads: Sequence[Operand]) -> Instruction:

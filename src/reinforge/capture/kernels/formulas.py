@@ -41,7 +41,8 @@ def _lerp(start: Value, end: Value, weight: Value) -> Value:
     return where(near_start, weight, weight - 1).muladd(end - start, where(near_start, start, end))
 
 
-def _floor_divide(a: Value, b: Value) -> Value:
+def floor_divide(a: Value, b: Value) -> Value:
+    """Divides by a positive integer."""
     quotient = a / b
     return where(quotient * b > a, quotient - 1, quotient)
 
@@ -104,7 +105,7 @@ _define(
     bitwise_xor=lambda a, b: a ^ b,
     bitwise_not=lambda x: ~x,
 )
-_define(("int64",), "scalar", floor_divide=_floor_divide, locate=_locate)
+_define(("int64",), "scalar", floor_divide=floor_divide, locate=_locate)
 _define(
     FLOATS,
     "cheap",

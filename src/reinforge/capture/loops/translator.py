@@ -11,6 +11,7 @@ import numpy as np
 from llvmlite import ir
 
 from reinforge.capture.kernels.arrays import NativeArray
+from reinforge.capture.kernels.formulas import floor_divide
 from reinforge.capture.kernels.language import BIT, FLOAT64, INT64, POINTER, Function, Value, Variable, where
 from reinforge.capture.kernels.maps import convert
 
@@ -23,19 +24,13 @@ OUT_OF_RANGE = -(2**63)
 _SCALARS = {int: INT64, bool: INT64, float: FLOAT64}
 
 
-def _floor_divide(a: Value, b: Value) -> Value:
-    """Divides by a positive integer."""
-    quotient = a / b
-    return where(quotient * b > a, quotient - 1, quotient)
-
-
 _OPERATORS: dict[type, Callable[[Value, Value], Value]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
     ast.Div: lambda a, b: _as_float(a) / _as_float(b),
-    ast.FloorDiv: _floor_divide,
-    ast.Mod: lambda a, b: a - _floor_divide(a, b) * b,
+    ast.FloorDiv: floor_divide,
+    ast.Mod: lambda a, b: a - floor_divide(a, b) * b,
     ast.Lt: operator.lt,
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
