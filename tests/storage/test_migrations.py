@@ -96,7 +96,8 @@ def test_whole_stacks_of_frames_are_stored_frame_by_frame_whatever_the_policy_is
 
 
 def test_a_best_checkpoint_without_a_metric_was_ranked_by_its_score():
-    assert upgraded(1, "evaluation", lambda _: {"score": 3.0}) == {"score": 3.0, "by_return": False, "metric": None}
+    best = upgraded(1, "evaluation", lambda _: {"score": 3.0})
+    assert best == {"score": 3.0, "by_return": False, "metric": None, "without_fixed": False}
 
 
 def test_critics_of_a_users_objective_are_not_taken_for_the_built_in_ones():

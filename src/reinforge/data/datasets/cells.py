@@ -71,7 +71,8 @@ class Cells:
             else:
                 start = "It is empty"
             raise DatasetError(
-                f"{self.path}: no line near the top has a column named {' or '.join(landmarks)}. {start}."
+                f"{self.path}: no line near the top has a column named {' or '.join(landmarks)}. {start}. "
+                "The settings dataset.observation, dataset.action and dataset.reward name the columns."
             )
         return header
 
