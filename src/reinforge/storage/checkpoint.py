@@ -92,6 +92,10 @@ class Checkpoint:
                 "Upgrade Reinforge."
             )
 
+    @staticmethod
+    def is_at(path: str | Path) -> bool:
+        return Path(path, _MANIFEST).exists()
+
     def check_name(self, prefix: str) -> None:
         """Raises unless the folder's name agrees with `steps`, which no checksum covers."""
         if self.path.name != f"{prefix}{self.steps}":

@@ -65,6 +65,13 @@ class RunFolder:
             raise CheckpointError(f"{path} is not a run folder: it has no {_CONFIG}.")
         return cls(path)
 
+    @classmethod
+    def holding(cls, path: str | Path) -> Self:
+        """Returns the run at this path, or the one around a checkpoint's folder. It need not exist."""
+        if Checkpoint.is_at(path):
+            return cls(Path(path).absolute().parent.parent)
+        return cls(path)
+
     @staticmethod
     def refuse_existing(path: Path | None) -> None:
         if path is None or RunFolder(path)._is_unfinished_fork:

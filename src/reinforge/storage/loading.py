@@ -20,14 +20,10 @@ _SNAPSHOT = "snapshot-"
 
 def _read(path: str | Path, checkpoint: str | int | None, read: Callable[[Checkpoint], _Read]) -> _Read:
     """Reads from a checkpoint's folder, or from a checkpoint of a run that may still be training."""
-    is_checkpoint = (Path(path) / "checkpoint.json").exists()
-    if is_checkpoint:
-        folder = RunFolder(Path(path).absolute().parent.parent)
-    else:
-        folder = RunFolder.open(path)
-    folder.use_script()
-    if is_checkpoint:
+    RunFolder.holding(path).use_script()
+    if Checkpoint.is_at(path):
         return read(Checkpoint(Path(path)))
+    folder = RunFolder.open(path)
     return folder.reading(lambda: read(folder.checkpoint(checkpoint)))
 
 
@@ -60,7 +56,7 @@ def _read_policies(path: str | Path, checkpoint: str | int | None) -> tuple[Path
 
     def read(found: Checkpoint) -> tuple[Path, dict[str, Any]]:
         stored = found.read("policies")
-        add_discounts(stored, RunFolder(found.path.absolute().parent.parent).read_config)
+        add_discounts(stored, RunFolder.holding(path).read_config)
         if snapshot is not None:
             stored = _with_snapshot(stored, found, snapshot)
         return found.path.resolve(), stored

@@ -55,11 +55,9 @@ class RunEnv:
     @classmethod
     def of(cls, path: Path, trust_code: bool) -> "RunEnv":
         """Reads the settings of a run's folder, or of the run that holds a checkpoint's folder."""
-        if (path / "checkpoint.json").exists():
-            path = path.absolute().parent.parent
         named: list[str] = []
         try:
-            folder = RunFolder.open(path)
+            folder = RunFolder.open(RunFolder.holding(path).path)
             named = [_as_text(stored) for stored in folder.read_config().get("wrappers", ())]
             config = folder.read_experiment()
             wrappers = tuple(map(Wrapper.read, config.get("wrappers", ())))
