@@ -34,3 +34,7 @@ class LearnedFrom(Settings):
     rewards_digest: str = ""
     settings_digest: str = ""
     fingerprints: Fingerprints | None = None
+    grown_from: tuple[int, ...] = ()
+    """The numbers of episodes that a table had in earlier runs. What each run added is split by itself."""
+    earlier: tuple["LearnedFrom", ...] = ()
+    """What the runs that this one goes on from have learned, as far as this one has not learned it too."""

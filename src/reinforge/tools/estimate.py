@@ -12,8 +12,7 @@ from reinforge.core.errors import DatasetError, SettingsError
 from reinforge.core.settings import under
 from reinforge.data.datasets.copies import has_copies, without_copies
 from reinforge.data.datasets.disk import Dataset
-from reinforge.data.datasets.holding_out import added_since, held_out, starts_with
-from reinforge.data.datasets.recognising import not_learned
+from reinforge.data.datasets.holding_out import held_out, seen_earlier, unseen_in
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.policy import NetworkPolicy
 from reinforge.policy.policy import refuse_bad_explore
@@ -29,12 +28,9 @@ logger = logging.getLogger("reinforge")
 
 def _run_config(path: Path) -> dict[str, Any]:
     """Returns the settings of the run, which a checkpoint that was moved out of its folder lacks."""
-    if (path / "checkpoint.json").exists():
-        folder = path.absolute().parent.parent
-    else:
-        folder = path
-    if (folder / "config.yaml").exists():
-        return RunFolder.open(folder).read_experiment()
+    folder = RunFolder.holding(path)
+    if folder.config.exists():
+        return folder.read_experiment()
     return {}
 
 
@@ -68,10 +64,8 @@ def _unseen_rows(
         else:
             seed = own["seed"]
         is_unseen = held_out(logs, LearnedFrom(seed=seed, validation=own["validation"]))
-    elif learned_from and starts_with(logs, settings, learned_from):
-        is_unseen = held_out(logs, learned_from) | added_since(logs.table, learned_from)
-    elif learned_from and learned_from.fingerprints:
-        is_unseen = not_learned(logs, learned_from.fingerprints)
+    elif learned_from:
+        is_unseen = unseen_in(logs, settings, learned_from)
     if is_unseen is None:
         for path in paths:
             if path in own_paths:
@@ -79,10 +73,13 @@ def _unseen_rows(
                     f"the policy learned from {path}, but the data now differs, so it is not known which episodes it "
                     "has seen. Put the episodes that it has not learned from in a file of another name."
                 )
+        is_unseen = np.ones(len(logs.table), np.bool_)
+    if learned_from:
+        is_unseen &= ~seen_earlier(logs, settings, learned_from)
     if not settings.is_log and has_copies(logs):
         # Copies are no further evidence, and would make the interval too narrow.
-        is_unseen = without_copies(logs, np.ones(len(logs.table), np.bool_) if is_unseen is None else is_unseen)
-    if is_unseen is None:
+        is_unseen = without_copies(logs, is_unseen)
+    if is_unseen.all():
         return None
     episodes = len(np.unique(logs.table["stream"][is_unseen]))
     if episodes < 2:

@@ -17,7 +17,14 @@ from reinforge.data.datasets.decision_log import read_decision_logs
 from reinforge.data.datasets.disk import Dataset, Tell, chunks, mapped_like
 from reinforge.data.datasets.doubts import doubts
 from reinforge.data.datasets.features import summarise
-from reinforge.data.datasets.holding_out import held_out, identify, settings_digest, starts_with
+from reinforge.data.datasets.holding_out import (
+    added_since,
+    held_out,
+    identify,
+    seen_earlier,
+    settings_digest,
+    starts_with,
+)
 from reinforge.data.datasets.minari_files import read_minari
 from reinforge.data.datasets.recognising import fingerprints
 from reinforge.data.datasets.settings import DatasetSettings
@@ -77,6 +84,7 @@ class DatasetConfig:
         policy.spec = policy.spec.changed(agent=agent.changed(learned_from=learned_from))
         table = in_units_of(policy, dataset)
         training = np.flatnonzero(table.trainable & ~is_held)
+        is_held &= ~seen_earlier(dataset, self.settings, learned_from)
         if learned_from.copies_together:
             # Copies are no further evidence, and would make an estimate's interval too narrow.
             is_held = without_copies(dataset, is_held)
@@ -108,9 +116,26 @@ class DatasetConfig:
                     "start a new run on the new data, with this one as `init_from`."
                 )
         if before and (before.settings_digest == _ANY_SETTINGS or (is_known and before.episodes == now.episodes)):
-            return now.changed(copies_together=before.copies_together)
-        # A server's log is split by the episodes' numbers, which stay the same while it grows.
-        return now.changed(copies_together=not can_grow and has_copies(dataset))
+            now = now.changed(copies_together=before.copies_together)
+        else:
+            # A server's log is split by the episodes' numbers, which stay the same while it grows.
+            now = now.changed(copies_together=not can_grow and has_copies(dataset))
+        if before and before.episodes:
+            return _following(before, now, dataset, is_known)
+        return now
+
+
+def _following(before: LearnedFrom, now: LearnedFrom, dataset: Dataset, is_known: bool) -> LearnedFrom:
+    """Adds what the policy has learned before. `is_known` says whether the dataset starts with the earlier one."""
+    if is_known:
+        grown_from = before.grown_from
+        if not now.can_grow and now.episodes != before.episodes:
+            grown_from += before.episodes
+        now = now.changed(grown_from=grown_from)
+        is_unseen = held_out(dataset, before) | added_since(dataset.table, before)
+        if is_unseen[held_out(dataset, now)].all():
+            return now.changed(earlier=before.earlier)
+    return now.changed(earlier=(*before.earlier, before.changed(earlier=())))
 
 
 def earlier_agent(experiment: Experiment, stored: Mapping[str, Any] | None) -> AgentSpec | None:

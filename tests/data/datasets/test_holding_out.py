@@ -1,7 +1,8 @@
 """A run keeps to the data that it began with, and to its held-out episodes."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -136,3 +137,32 @@ def test_an_older_run_on_data_that_is_now_refused_goes_on_by_the_fork_that_the_e
     for way, episodes in ((0, 60), ("skip", 20)):
         run = rf.fork("run", steps=2, dataset={"missing_reward": way})
         assert (run.metrics[-1]["steps"], run.policy().spec.agent.learned_from.fingerprints.episodes) == (2, episodes)
+
+
+def table_of(rows):
+    return "obs,action,reward\n" + "".join(f"{row},{row % 2},1\n" for row in rows)
+
+
+def test_a_table_that_has_grown_keeps_its_held_out_episodes_in_a_run_that_starts_from_another():
+    Path("log.csv").write_text(TABLE)
+    first = held_out_by(rf.Trainer(SMALL | {"dataset": ONE_STEP, "run_dir": "first"}))
+    Path("log.csv").write_text(table_of(range(60)))
+    second = held_out_by(rf.Trainer(SMALL | {"dataset": ONE_STEP, "init_from": "first", "run_dir": "second"}))
+    assert (second & set(range(40)), len(second)) == (first, 6)
+    assert held_out_by(rf.Trainer.resume("second", steps=2)) == second
+
+
+def test_what_an_earlier_run_has_learned_from_never_counts_as_held_out():
+    def estimated(run, dataset):
+        with mock.patch("reinforge.tools.estimate.estimate_return", side_effect=EOFError) as spy, suppress(EOFError):
+            rf.estimate(run, dataset)
+        _, table, *_, rows = spy.call_args.args
+        return set(table["observation"][rows[table.trainable[rows]], 0].astype(int).tolist())
+
+    Path("log.csv").write_text(TABLE)
+    first = held_out_by(rf.Trainer(SMALL | {"dataset": ONE_STEP, "run_dir": "first"}))
+    assert held_out_by(rf.Trainer.fork("first", steps=2, dataset={"validation": 0.5}, run_dir="more")) == first
+    assert held_out_by(rf.Trainer.resume("more", steps=3)) == estimated("more", None) == first
+    Path("other.csv").write_text(table_of(range(100, 140)))
+    rf.train(dataset=ONE_STEP | {"path": "other.csv"}, init_from="first", run_dir="other", **SMALL)
+    assert estimated("other", "log.csv") == first

@@ -9,6 +9,7 @@ from reinforge.core.seeding import derive_seed
 from reinforge.data.datasets.copies import originals
 from reinforge.data.datasets.decision_log import digest_of_episodes
 from reinforge.data.datasets.disk import Dataset, chunks
+from reinforge.data.datasets.recognising import not_learned
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.data.table import Table
 from reinforge.spaces.learned_from import LearnedFrom
@@ -95,9 +96,31 @@ def held_out(dataset: Dataset, split: LearnedFrom) -> Array:
         return np.asarray(is_held & ~is_held[table.trainable].all())
     episode = originals(dataset) if split.copies_together else table["stream"]
     episodes = np.unique(episode[table.trainable & ~added_since(table, split)])
-    episodes = np.random.default_rng(derive_seed(split.seed, "validation")).permutation(episodes)
-    count = min(int(np.ceil(split.validation * len(episodes))), len(episodes) - 1)
-    return np.isin(episode, episodes[:count])
+    random = np.random.default_rng(derive_seed(split.seed, "validation"))
+    chosen = []
+    for stretch in np.split(episodes, np.searchsorted(episodes, split.grown_from)):
+        count = min(int(np.ceil(split.validation * len(stretch))), len(stretch) - 1)
+        chosen.append(random.permutation(stretch)[:count])
+    return np.isin(episode, np.concatenate(chosen))
+
+
+def unseen_in(dataset: Dataset, settings: DatasetSettings, learned_from: LearnedFrom) -> Array | None:
+    """Returns for each row whether one run has not learned from it, or None if its episodes are not found here."""
+    if starts_with(dataset, settings, learned_from):
+        return np.asarray(held_out(dataset, learned_from) | added_since(dataset.table, learned_from))
+    if learned_from.fingerprints:
+        return not_learned(dataset, learned_from.fingerprints)
+    return None
+
+
+def seen_earlier(dataset: Dataset, settings: DatasetSettings, learned_from: LearnedFrom) -> Array:
+    """Returns for each row whether one of the `earlier` runs has learned from it."""
+    is_seen = np.zeros(len(dataset.table), np.bool_)
+    for earlier in learned_from.earlier:
+        is_unseen = unseen_in(dataset, settings, earlier)
+        if is_unseen is not None:
+            is_seen |= ~is_unseen
+    return is_seen
 
 
 def added_since(table: Table, earlier: LearnedFrom) -> Array:

@@ -44,7 +44,10 @@ class Estimator:
 
     def dry_run(self) -> None:
         if len(self._held_out) < 2:
-            raise SettingsError("dataset.validation: holds out fewer than the two episodes that an estimate needs")
+            raise SettingsError(
+                "dataset.validation: holds out fewer than the two episodes that an estimate needs. Those that an "
+                "earlier run of this policy has learned from do not count."
+            )
         first_rows(self._data.table, self._data.validation, [])
 
     def submit(self, steps: int, sections: dict[str, Any], snapshots: Mapping[int, Weights]) -> None:
