@@ -7,6 +7,7 @@ import torch
 import reinforge as rf
 from reinforge.presets.restocking import write_log
 from reinforge.storage.yaml_form import read_settings
+from tests.players.toys import Crew
 from tests.support import command, learner_of, quick, replayed, same_weights, stop_halfway
 from tests.toys import Counter
 
@@ -173,3 +174,15 @@ def test_a_fork_into_another_task_does_not_wait_for_its_parents_best_score():
     parent = rf.train(quick(Counter, env_args={"length": 5}, steps=64, **watched))
     assert rf.fork(parent.path, steps=640).metrics[-1]["steps"] == 96
     assert rf.fork(parent.path, steps=640, env_args={"length": 2}).metrics[-1]["steps"] == 160
+
+
+def test_a_fork_plays_against_the_fixed_agent_that_it_names():
+    small = {"steps": 32, "engine": "eager", "network": {"hidden": [4]}}
+    first, second = (rf.train(quick(Crew, seed=seed, **small)) for seed in (1, 2))
+    parent = rf.train(quick(Crew, policies={"right": {"frozen": first.path}}, **small))
+    forked = rf.fork(parent.path, steps=64, policies={"right": {"frozen": second.path}})
+    assert same_weights(forked.policy("right"), second.policy("right"))
+    with rf.Trainer.fork(parent.path, steps=64, policies={"right": "random"}) as trainer:
+        assert list(trainer.policies) == ["left"]
+    with pytest.raises(rf.CheckpointError, match="had the policies left, and now has left, right"):
+        rf.fork(parent.path, steps=64, policies={"right": {}})

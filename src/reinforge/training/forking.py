@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from reinforge.core.arguments import is_data, map_leaves
@@ -11,6 +12,7 @@ from reinforge.core.errors import SettingsError
 from reinforge.core.keep import Keep
 from reinforge.core.settings import dotted, suggestion
 from reinforge.language.planning import FREE_IN_FORKS
+from reinforge.multiagent.policy_map import policy_name
 from reinforge.storage.checkpoint import REPLAY
 from reinforge.storage.folder import RunFolder
 from reinforge.training.experiment import Experiment
@@ -86,6 +88,11 @@ def _optimizers(experiment: Experiment) -> list[tuple[str, bool, bool]]:
     return [(part.name, bool(part.settings.get("momentum")), bool(part.settings.get("centered"))) for part in parts]
 
 
+def _frozen(experiment: Experiment) -> set[tuple[str, Path]]:
+    """Returns the name of each frozen policy, with the run that it comes from."""
+    return {(policy_name(key), entry.frozen) for key, entry in experiment.entries.items() if entry.frozen}
+
+
 class Fork(Start):
     """The start of a new run from a checkpoint of its parent."""
 
@@ -150,7 +157,10 @@ class Fork(Start):
             name: value for name, value in saved.attributes.items() if not _among(self._changed, f"env env_args.{name}")
         }
         processes = saved.processes if keep.episodes else None
-        return saved._replace(keep=keep, attributes=attributes, processes=processes)
+        # A frozen policy is taken from the checkpoint only while the fork names the same run for it.
+        replaced = {name for name, _ in _frozen(self._old) ^ _frozen(self.experiment)}
+        policies = {name: stored for name, stored in saved.policies.items() if name not in replaced}
+        return saved._replace(policies=policies, keep=keep, attributes=attributes, processes=processes)
 
     def refusal(self, saved: Saved) -> str:
         return f"cannot fork {saved.checkpoint.path} with these settings"

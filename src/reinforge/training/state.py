@@ -77,7 +77,13 @@ def restore(loop: Loop, plan: Plan, saved: Saved) -> None:
             if before != now:
                 raise CheckpointError(f"the run had {before} {name}, and now has {now}. Fork it instead.")
         plan.refuse_other_data(state["data_checksums"])
-    restore_policies(loop.stages.policies, saved.policies)
+        if list(state.get("multipliers", ())) != list(plan.asked.constraints):
+            raise CheckpointError("the limits of `constraints` may change, but not their names. Train with init_from.")
+    policies = loop.stages.policies
+    if not keep.settings:
+        # A fork may bring frozen policies of its own.
+        policies = {name: own for name, own in policies.items() if name in plan.algorithms or name in saved.policies}
+    restore_policies(policies, saved.policies)
     loop.version = state["version"]
     if "rounds" in state:
         # With fewer tasks in each iteration, the same iteration would lie among those that were drawn already.
