@@ -147,3 +147,14 @@ def test_a_value_that_the_env_refuses_in_a_worker_is_an_error():
 
     with rf.Trainer(quick(Strict, workers=1)) as trainer, pytest.raises(rf.EnvError, match="ZeroDivisionError"):
         trainer.set_env(level=5)
+
+
+def test_a_teachers_return_does_not_reach_the_target():
+    target = {"name": "target_return", "value": 3}
+    with pytest.raises(rf.SettingsError, match="target_return needs `evaluation`"):
+        rf.train(quick(Counter, callbacks=[target], teacher="random", engine="eager"))
+
+
+def test_a_fork_whose_episodes_start_anew_needs_twenty_of_its_own_to_reach_the_target():
+    parent = rf.train(quick(Counter, callbacks=[{"name": "target_return", "value": 4}], steps=64, engine="eager"))
+    assert rf.fork(parent.path, steps=640, env_args={"length": 8}).metrics[-1]["steps"] == 64 + 20 * 8

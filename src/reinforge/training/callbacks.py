@@ -17,6 +17,7 @@ from reinforge.training.results import Evaluation
 from reinforge.training.settings import INSTANCE
 
 _PAIRS = "$pairs"
+_FEWEST_EPISODES = 20
 
 
 class TrainerLike(Protocol):
@@ -124,6 +125,8 @@ class Callbacks:
             # The parent's best score is no measure for another task.
             if isinstance(callback, NoImprovement) and not keep.scores:
                 continue
+            if isinstance(callback, TargetReturn) and not keep.episodes:
+                continue
             own = next((stored for stored in state if stored[0] == type(callback).__qualname__), None)
             if own:
                 state = [stored for stored in state if stored is not own]
@@ -136,21 +139,32 @@ class TargetReturn(Callback):
 
     def __init__(self, value: float) -> None:
         self._value = value
+        self._episodes = 0
 
     def on_start(self, trainer: TrainerLike) -> None:
-        if trainer.experiment.evaluation is None and (
-            trainer.experiment.self_play or trainer.experiment.algorithm.offline
-        ):
+        experiment = trainer.experiment
+        # While a teacher takes steps, the return is partly the teacher's.
+        needs_evaluation = experiment.self_play or experiment.algorithm.offline or experiment.teacher is not None
+        if needs_evaluation and experiment.evaluation is None:
             raise SettingsError("callbacks: target_return needs `evaluation` here, as training gives no useful return")
+
+    def on_episode_end(self, trainer: TrainerLike, episode: Episode) -> None:
+        self._episodes += 1
 
     def on_evaluation(self, trainer: TrainerLike, evaluation: Evaluation) -> None:
         if evaluation.score >= self._value and evaluation.within_limits:
             trainer.stop(f"the evaluation reached {evaluation.score:g}")
 
     def on_iteration(self, trainer: TrainerLike, metrics: dict[str, Any]) -> None:
-        is_known = metrics["episodes"] >= 20 and metrics["episode_return"] is not None
+        is_known = self._episodes >= _FEWEST_EPISODES and metrics["episode_return"] is not None
         if not trainer.experiment.evaluation and is_known and metrics["episode_return"] >= self._value:
             trainer.stop(f"the return reached {metrics['episode_return']:g}")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"episodes": self._episodes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._episodes = state.get("episodes", 0)
 
 
 @register("callback", "no_improvement")
