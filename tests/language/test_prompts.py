@@ -1,5 +1,6 @@
 """Tasks of one turn, their files and their rewards."""
 
+import json
 from datetime import datetime
 from pathlib import Path
 
@@ -252,3 +253,16 @@ def test_a_large_dataset_is_stored_beside_the_config_with_its_types(llama):
     assert rf.Run(run.path).evaluate(200).mean_return == 2000.5
     mixed = [{"prompt": "a", "number": [1, 2.5][row % 2]} for row in range(200)]
     assert rf.Prompts(mixed, count_a).as_setting()[1]["prompts"] == mixed
+
+
+def test_a_prompt_counts_once_against_a_baseline(llama):
+    def even_if_short(completions, number):
+        return [text == "short" and each % 2 == 0 for text, each in zip(completions, number, strict=True)]
+
+    prompts = rf.Prompts([{"prompt": "a", "number": number} for number in range(6)], even_if_short)
+    run = rf.train(talking(llama, prompts, steps=8, baseline=lambda prompt: "short"))
+    verdict = json.loads((run.path / "verdict.json").read_text())
+    interval = pytest.approx(run.evaluate().gains["baseline"].interval)
+    assert verdict["gains"]["baseline"]["interval"] == interval
+    assert run.evaluate(12).gains["baseline"].interval == interval
+    assert "on 6 prompts" in verdict["sentences"][0]

@@ -257,3 +257,22 @@ def test_the_training_env_must_give_the_cost_too():
     evaluation = FEW | {"env_args": {"reports": True}}
     with pytest.raises(rf.SettingsError, match="no number 'heat'"):
         rf.Trainer(quick(Cools, env_args={"reports": False}, constraints={"heat": 1}, evaluation=evaluation))
+
+
+def test_an_edited_limit_that_the_best_policy_breaks_is_refused_on_resuming():
+    run = rf.train(quick(Throttles, constraints={"heat": 8}, evaluation=FEW, steps=32, engine="eager"))
+    config = run.path / "config.yaml"
+    text = config.read_text()
+    for edit, message in (("heat: 2", "is not within the new limit on heat.*Fork"), ("noise/loud: 8", "their names")):
+        config.write_text(text.replace("heat: 8.0", edit))
+        with pytest.raises(rf.CheckpointError, match=message):
+            rf.resume(run.path, steps=64)
+    config.write_text(text.replace("heat: 8.0", "heat: 7"))
+    assert rf.resume(run.path, steps=64).metrics[-1]["evaluation_limit/heat"] == 7
+
+
+@pytest.mark.parametrize(("metric", "score"), [("info_total/heat", 5), ("info/heat", 0.5)])
+def test_a_fixed_agent_does_not_dilute_the_metric(metric, score):
+    settings = {"evaluation": FEW | {"metric": metric}, "policies": {"right": {"script": lambda seen: [0, 0]}}}
+    run = rf.train(quick(Crew, {"learning_rate": 0}, steps=32, engine="eager", **settings))
+    assert run.metrics[-1]["evaluation_score"] == pytest.approx(score, rel=0.02)

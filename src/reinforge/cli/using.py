@@ -72,7 +72,8 @@ def evaluate(
     )
     if as_json:
         data = {name: getattr(result, name) for name in ("mean_return", "std_return", "mean_length")} | asdict(result)
-        data |= {name: _in_json(getattr(result, name)) for name in ("finals", "totals", "own_totals", "agent_returns")}
+        columns = "finals", "totals", "own_finals", "own_totals", "agent_returns"
+        data |= {name: _in_json(getattr(result, name)) for name in columns}
         data["baselines"] = {name: own.returns for name, own in result.baselines.items()}
         print(json.dumps(data))
         return

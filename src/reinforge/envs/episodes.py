@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -33,12 +33,21 @@ class Episode:
     """The number of tokens that a language model wrote."""
     agent_totals: dict[str, Numbers] = field(default_factory=dict)
     """With several agents, each one's own `totals`."""
+    agent_finals: Sequence[tuple[str, Numbers]] = ()
+    """With several agents, the agent and the last numbers of each trajectory."""
 
     def totals_without(self, agents: Collection[str]) -> Numbers:
         """Returns the `totals`, averaged over all agents but these."""
         if not agents:
             return self.totals
         return means(total_columns([own for agent, own in self.agent_totals.items() if agent not in agents]))
+
+    def without(self, agents: Collection[str]) -> "Episode":
+        """Returns the episode with its `finals` and `totals` averaged over all agents but these."""
+        if not agents:
+            return self
+        finals = means(final_columns([own for agent, own in self.agent_finals if agent not in agents]))
+        return replace(self, finals=finals, totals=self.totals_without(agents))
 
     @property
     def info(self) -> dict[str, float]:
@@ -98,12 +107,13 @@ class BatchLedger:
 
 
 def joint_episode(
-    env_index: int, length: int, ledgers: Mapping[Any, EpisodeLedger], finals: Sequence[Numbers]
+    env_index: int, length: int, ledgers: Mapping[Any, EpisodeLedger], finals: Sequence[tuple[str, Numbers]]
 ) -> Episode:
     """Returns an episode of several agents, given each one's ledger and the last numbers of each trajectory."""
     episode = Episode(env_index, length, {str(agent): ledger.earned for agent, ledger in ledgers.items()})
     # An agent that only got rewards would pull the means toward 0.
     episode.agent_totals = {str(agent): own.totals for agent, own in ledgers.items() if own.length or own.totals}
-    episode.finals = means(final_columns(finals))
+    episode.agent_finals = tuple(finals)
+    episode.finals = means(final_columns([own for _, own in finals]))
     episode.totals = means(total_columns(list(episode.agent_totals.values())))
     return episode

@@ -44,6 +44,8 @@ class EnvInfo:
     """The step at which the adapter truncates episodes, if it does."""
     time_limit: int | None = None
     """The steps after which a Gymnasium env's own wrappers truncate an episode, as far as that can be seen."""
+    tasks: int = 0
+    """The number of tasks, such as prompts, after which an evaluation's episodes repeat them, or 0."""
     data_checksum: str | None = None
     """The checksum of a file of tasks that the env has read, which must be the same when the run resumes."""
 

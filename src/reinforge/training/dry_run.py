@@ -21,7 +21,8 @@ _PROBING_EPISODES = 10
 def _try_infos(config: EvaluationConfig, runner: Runner) -> None:
     """Raises if the infos lack the metric or a constraint's cost."""
     settings = config.settings
-    episodes = list(runner.play(min(settings.episodes, _PROBING_EPISODES)))
+    played = runner.play(min(settings.episodes, _PROBING_EPISODES))
+    episodes = [episode.without(list(filter(config.is_fixed, episode.returns))) for episode in played]
     known = total_columns([episode.totals | episode.finals for episode in episodes])
     if settings.metric and config.is_new_run:
         Metric.read(settings.metric, known).refuse_misleading(episodes, known)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -28,6 +27,7 @@ from reinforge.players.searchers import is_searcher
 from reinforge.players.seat import Seat
 from reinforge.players.uniform import RANDOM
 from reinforge.policy import Policy
+from reinforge.spaces.leaves import Array
 from reinforge.training.differences import Cost, Difference
 from reinforge.training.experiment import Experiment
 from reinforge.training.results import Evaluation
@@ -85,6 +85,10 @@ class EvaluationConfig:
     @property
     def seed(self) -> int:
         return derive_seed(self.settings.seed, "evaluation")
+
+    def is_fixed(self, agent: str) -> bool:
+        """Returns whether a script, a frozen policy or chance plays this agent."""
+        return isinstance(self.policies, dict) and is_fixed(self.policies, agent)
 
     def for_actor(self, number: int) -> Self:
         """A copy for one of several evaluators on a cluster. Its envs get an `env_index` that no other has."""
@@ -158,8 +162,7 @@ class EvaluationConfig:
         seed = self.seed
         with self._hosting() as host:
             episodes, env = play_numbered(host, self.settings.episodes, seed, self._router_for(policies, seed, None))
-        entries = self.policies if isinstance(self.policies, dict) else {}
-        evaluation = Evaluation.of(episodes, self.settings.metric, partial(is_fixed, entries))
+        evaluation = Evaluation.of(episodes, self.settings.metric, self.is_fixed)
         if self.has_own_env:
             evaluation = _with_metric_at_zero(evaluation)
         costs = {}
@@ -207,6 +210,8 @@ def _with_metric_at_zero(evaluation: Evaluation) -> Evaluation:
         info=means(zeros) | evaluation.info,
         finals=zeros | evaluation.finals,
         totals=zeros | evaluation.totals,
+        own_finals=zeros | evaluation.own_finals,
+        own_totals=zeros | evaluation.own_totals,
     )
 
 
@@ -250,6 +255,14 @@ def _match_results(
     return {"versus": versus, "has_stakes": has_stakes, "gains": gains}
 
 
+def _by_task(scores: Array, env: EnvInfo) -> Array:
+    """Averages the episodes of each task. A prompt that is asked again would make an interval too narrow."""
+    if not env.tasks:
+        return scores
+    task = np.arange(len(scores)) % env.tasks
+    return np.bincount(task, scores) / np.bincount(task)
+
+
 def evaluate(config: EvaluationConfig, policies: Mapping[str, Policy], snapshots: Mapping[int, Weights]) -> Evaluation:
     """Plays the policies and the baselines. In a competitive game, those are opponents, as are the snapshots.
 
@@ -261,5 +274,8 @@ def evaluate(config: EvaluationConfig, policies: Mapping[str, Policy], snapshots
         if matches:
             return replace(evaluation, **_match_results(config, matches, policies, snapshots))
         baselines = {name: result_of_baseline(config, policies, name) for name in config.baselines}
-    gains = {name: Difference.paired(evaluation.scores, theirs.scores) for name, theirs in baselines.items()}
+    gains = {
+        name: Difference.paired(_by_task(evaluation.scores, env), _by_task(theirs.scores, env))
+        for name, theirs in baselines.items()
+    }
     return replace(evaluation, baselines=baselines, gains=gains)

@@ -55,6 +55,8 @@ class Evaluation:
     """The agents that a script, a frozen policy or chance has played. Their returns do not count toward `score`."""
     own_totals: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
     """The same as `totals`, without the fixed agents. Constraints limit these."""
+    own_finals: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
+    """The same as `finals`, without the fixed agents. `metric` is read from these and `own_totals`."""
     gains: dict[str, Difference] = field(default_factory=dict)
     """How far the policy is ahead of each baseline, paired by episode. In a game it is the margin over a tie."""
     baselines: dict[str, "Evaluation"] = field(default_factory=dict, repr=False)
@@ -76,6 +78,7 @@ class Evaluation:
         totals = total_columns([episode.totals for episode in episodes])
         by_agent = _mean_returns(episodes)
         fixed = tuple(filter(is_fixed, by_agent))
+        learning = [episode.without(fixed) for episode in episodes]
         return cls(
             returns=[sum(episode.returns.values()) for episode in episodes],
             lengths=[episode.length for episode in episodes],
@@ -86,7 +89,8 @@ class Evaluation:
             totals=totals,
             fixed_agents=fixed,
             conversations=[episode.conversation for episode in episodes if episode.conversation],
-            own_totals=total_columns([episode.totals_without(fixed) for episode in episodes]),
+            own_totals=total_columns([episode.totals for episode in learning]),
+            own_finals=final_columns([episode.finals for episode in learning]),
             agent_returns={agent: np.array([own.returns.get(agent, 0.0) for own in episodes]) for agent in by_agent},
         )
 
@@ -118,9 +122,9 @@ class Evaluation:
 
     @property
     def scores(self) -> Array:
-        """Each episode's `metric` if that is set, and otherwise its return without that of the fixed agents."""
+        """Each episode's `metric` if that is set, and otherwise its return. The fixed agents count in neither."""
         if self.metric:
-            return Metric.read(self.metric, self.totals | self.finals).scores(self.finals, self.totals)
+            return Metric.read(self.metric, self.totals | self.finals).scores(self.own_finals, self.own_totals)
         if not self.fixed_agents:
             return np.array(self.returns)
         # With a fixed opponent's return in it, the sum of a zero-sum game would always be 0.

@@ -9,6 +9,7 @@ from reinforge.core.errors import SettingsError
 from reinforge.storage.checkpoint import Checkpoint
 from reinforge.storage.folder import CheckedCheckpoints, RunFolder
 from reinforge.storage.metrics import read_metrics
+from reinforge.training.best import refuse_broken_limits
 from reinforge.training.display import show_messages
 from reinforge.training.experiment import Experiment
 from reinforge.training.overrides import stored_experiment
@@ -77,6 +78,8 @@ class Resume(Start):
         read_metrics(self._folder.path)
         self._checked = self._folder.survey()
         self.best = self._checked.best
+        if self.best:
+            refuse_broken_limits(self.best, self.experiment.constraints)
         if self._checked.latest is None:
             logger.warning(f"{self._folder.path} has no checkpoint, so the run starts from its beginning.")
             return None

@@ -9,6 +9,7 @@ from reinforge.storage.folder import VERDICT, RunFolder
 from reinforge.storage.loading import load_all
 from reinforge.training.evaluation import EvaluationConfig, evaluate
 from reinforge.training.experiment import Experiment
+from reinforge.training.plan.episodes import count_prompts
 
 # A policy that an evaluation found just within a limit needs more episodes to show that again.
 _MORE_EPISODES = 4
@@ -21,14 +22,22 @@ def give_verdict(experiment: Experiment, folder: RunFolder) -> tuple[str, bool]:
     """
     assert experiment.evaluation is not None
     seed = derive_seed(experiment.evaluation.seed, "verdict") % 2**31
-    settings = experiment.evaluation.changed(seed=seed, episodes=_MORE_EPISODES * experiment.evaluation.episodes)
+    episodes = _MORE_EPISODES * experiment.evaluation.episodes
+    prompts = count_prompts(experiment, experiment.evaluation)
+    if prompts:
+        episodes = min(episodes, prompts)
+    settings = experiment.evaluation.changed(seed=seed, episodes=episodes)
     checkpoint = folder.default_checkpoint()
     policies = load_all(folder.path, checkpoint, frozen=True)
     evaluation = evaluate(EvaluationConfig.of(experiment, settings), policies, {})
     sentences = []
     if folder.misses_limits:
         sentences.append("The run has no policy within its limits. Train for longer, or raise them.")
-    played = "new games from each seat" if evaluation.versus else "new episodes"
+    played = "new episodes"
+    if evaluation.versus:
+        played = "new games from each seat"
+    elif prompts:
+        played = "prompts"
     sentences.append(f"The {checkpoint} policy on {settings.episodes} {played}: {'; '.join(evaluation.verdict())}.")
     is_within = evaluation.within_limits and not folder.misses_limits
     stored = {

@@ -173,7 +173,7 @@ class MultiAgentEnvs(Adapter):
     def _finish_agent(self, env_state: EnvState, agent_state: AgentState, terminated: bool, events: StepEvents) -> None:
         turn = env_state.turn
         late = env_state.late
-        env_state.finals.append(final_numbers(turn.infos.get(agent_state.agent)))
+        env_state.finals.append((str(agent_state.agent), final_numbers(turn.infos.get(agent_state.agent))))
         if terminated and not turn.over and not self._in_teams:
             late.note_termination(agent_state.agent)
             if late.patience:

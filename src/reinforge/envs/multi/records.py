@@ -53,7 +53,7 @@ class EnvState:
     ready: list[AgentState] = field(default_factory=list)
     ledgers: defaultdict[Any, EpisodeLedger] = field(default_factory=lambda: defaultdict(EpisodeLedger))
     """The ledger of each agent that has acted or got a reward."""
-    finals: list[Numbers] = field(default_factory=list)
+    finals: list[tuple[str, Numbers]] = field(default_factory=list)
     """The numbers in the last info of each trajectory that has ended."""
     history: list[tuple[int, Sequence[Array], int]] = field(default_factory=list)
     """The actions so far. Each is stored as its agent group, its batch of actions and its row in that batch."""

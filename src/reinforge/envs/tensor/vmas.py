@@ -178,7 +178,8 @@ class VmasEnvs(Adapter):
     def _episodes(self, ended: Array, infos: Any) -> list[Episode]:
         episodes = []
         for index in ended.tolist():
-            finals = [numbers_in(info_of(info, index, self.num_envs)) for info in infos]
+            numbers = [numbers_in(info_of(info, index, self.num_envs)) for info in infos]
+            finals = list(zip(self._ledgers, numbers, strict=True))
             ledgers = {name: ledger.take(index) for name, ledger in self._ledgers.items()}
             episodes.append(joint_episode(self._first_env + index, int(self._ticks[index]), ledgers, finals))
         return episodes

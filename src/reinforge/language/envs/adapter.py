@@ -97,6 +97,7 @@ class TextEnvs(Adapter):
             len(envs),
             [self._reader.spec],
             plays_in_rounds=True,
+            tasks=self._tasks,
             data_checksum=getattr(envs[0].unwrapped, "file_checksum", None),
         )
         self._plays: dict[int, _Play] = {}

@@ -44,7 +44,7 @@ def _outcome(task: Task, played: Sequence[Evaluation], zeros: dict[str, Array]) 
     scores = []
     for own in played:
         if metric:
-            scores.append(Metric.read(metric, zeros).scores(zeros | own.finals, zeros | own.totals))
+            scores.append(Metric.read(metric, zeros).scores(zeros | own.own_finals, zeros | own.own_totals))
         else:
             scores.append(own.scores)
     totals = {name: np.array([own.totals.get(name, zero) for own in played]) for name, zero in zeros.items()}
@@ -64,8 +64,11 @@ def _info_names(task: Task, played: Sequence[Evaluation]) -> list[str]:
     if task.settings.metric:
         key = Metric.read(task.settings.metric, dict.fromkeys(names, np.empty(0))).key
         is_own = task.lineup.has_own_env and own_settings and own_settings.metric == task.settings.metric
-        if key not in names and not is_own:
-            raise SettingsError(f"metric: the env's info has no number '{key}'. {suggestion(key, names)}")
+        of_fixed = {name for own in played for name in own.totals | own.finals}
+        of_fixed -= {name for own in played for name in own.own_totals | own.own_finals}
+        known = names.keys() - of_fixed
+        if key not in known and not is_own:
+            raise SettingsError(f"metric: the env's info has no number '{key}'. {suggestion(key, known)}")
         names[key] = None
     return list(names)
 

@@ -10,6 +10,14 @@ _MOST_TRAINING_PROMPTS = 100
 _EPISODES_TO_JUDGE = 50
 
 
+def count_prompts(experiment: Experiment, settings: EvaluationSettings) -> int:
+    """Returns the number of prompts that an evaluation can ask, or 0 if its env has no fixed set of them."""
+    if not experiment.network.language_model:
+        return 0
+    with closing(experiment.evaluation_source(settings).make()) as env:
+        return getattr(env.unwrapped, "episode_count", 0)
+
+
 def with_episodes_counted(experiment: Experiment, settings: EvaluationSettings) -> EvaluationSettings:
     """Returns settings with a number of episodes that suits the run, unless they name one."""
     if "episodes" in settings.model_fields_set:
@@ -18,8 +26,7 @@ def with_episodes_counted(experiment: Experiment, settings: EvaluationSettings) 
         if experiment.baseline or experiment.constraints:
             return settings.changed(episodes=_EPISODES_TO_JUDGE)
         return settings
-    with closing(experiment.evaluation_source(settings).make()) as env:
-        count = getattr(env.unwrapped, "episode_count", settings.episodes)
+    count = count_prompts(experiment, settings) or settings.episodes
     if not settings.has_other_env:
         count = min(count, _MOST_TRAINING_PROMPTS)
     return settings.changed(episodes=count)
