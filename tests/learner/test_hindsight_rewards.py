@@ -68,8 +68,13 @@ class Walk(Pick):
         return observation, reward, False, self.time == 3, info
 
 
-def test_each_relabelled_step_gets_its_own_info():
-    with rf.Trainer(learning(Walk, env_args={"ends": False})) as trainer:
+@pytest.mark.parametrize("is_own", [False, True], ids=["the experiment's algorithm", "a policy's own"])
+def test_each_relabelled_step_gets_its_own_info(is_own):
+    experiment = learning(Walk, env_args={"ends": False})
+    if is_own:
+        entry = {"agents": "*", "algorithm": experiment.algorithm}
+        experiment = experiment.changed(algorithm="ppo", policies={"default": entry})
+    with rf.Trainer(experiment) as trainer:
         trainer.iterate()
         samples = learner_of(trainer).replay.samples
     table = samples.table

@@ -374,10 +374,11 @@ class Experiment(Settings):
         )
         if not training:
             return source
-        her = getattr(self.algorithm, "her", None)
-        if her:
+        hindsight = [algorithm.her_settings for algorithm in self.algorithms if algorithm.her_settings]
+        if hindsight:
             # The env cannot be asked about a reward function that only the learner has.
-            source = source.with_options(keeps_infos="always" if getattr(her, "reward", None) else "if_read")
+            has_own_reward = any(getattr(her, "reward", None) for her in hindsight)
+            source = source.with_options(keeps_infos="always" if has_own_reward else "if_read")
         with_state = any(algorithm.reads_state for algorithm in self.algorithms)
         searches = any(own.searches for own in self.algorithms) or any(map(is_searcher, self.training_players))
         columns = InfoColumns(tuple(self.constraints), bool(self.training_players), searches)

@@ -178,6 +178,11 @@ class Algorithm(Settings):
         """Whether it needs the env's global state, as a central critic or a mixer does."""
         return False
 
+    @property
+    def her_settings(self) -> Any:
+        """Its setting `her`, which a user's algorithm may have too, or None."""
+        return getattr(self, "her", None)
+
     def policy_spec(
         self, agent: AgentSpec, network: Network, connectors: Sequence[Part], agents: Mapping[str, int] | None = None
     ) -> PolicySpec:

@@ -114,7 +114,7 @@ class Plan:
         asked = self.asked
         warmup = asked.init_from.critic_warmup if asked.init_from else 0
         env = None
-        if not asked.is_external and any(getattr(algorithm, "her", None) for algorithm in self.algorithms.values()):
+        if not asked.is_external and any(algorithm.her_settings for algorithm in self.algorithms.values()):
             # The indices before these belong to the envs of training and of each evaluator.
             evaluators = asked.evaluation.runners if asked.evaluation else 0
             env = replace(asked.source().portable(), first_index=self.env.num_envs * (2 + evaluators))

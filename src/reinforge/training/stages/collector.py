@@ -91,7 +91,7 @@ def _learning(config: CollectorConfig, name: str, policy: Policy, env: EnvInfo, 
     """Returns what the player of one learning policy must record, and who teaches it."""
     algorithm = config.algorithms[name]
     columns: tuple[str, ...] = ()
-    if getattr(algorithm, "her", None):
+    if algorithm.her_settings:
         columns += env.hindsight_columns
     if config.demands.costs:
         columns += (SPENT,)
