@@ -87,7 +87,7 @@ class Dreamer(Algorithm):
         self.refuse_changed(["losses", "curiosity"], "does not apply to Dreamer, whose policy learns in imagination")
         self.refuse_changed(["normalize_observations"], "does not apply to Dreamer, which takes the symlog of numbers")
         if self.imagined_starts > self.sequence_length:
-            raise InvalidSettings([(("imagined_starts",), f"should be at most {self.sequence_length}, the length")])
+            raise InvalidSettings.at("imagined_starts", f"should be at most {self.sequence_length}, the length")
         return self
 
     def for_run(self, steps: int, num_envs: int) -> Self:

@@ -26,7 +26,7 @@ class TQC(SAC):
     @model_validator(mode="after")
     def _keeps_some(self) -> Self:
         if self.dropped_quantiles >= self.quantiles:
-            raise InvalidSettings([(("dropped_quantiles",), f"should be below quantiles, which is {self.quantiles}")])
+            raise InvalidSettings.at("dropped_quantiles", f"should be below quantiles, which is {self.quantiles}")
         return self
 
     def build(self, learner: Learner) -> "TQCObjective":

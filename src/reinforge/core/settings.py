@@ -24,6 +24,11 @@ class InvalidSettings(SettingsError, ValueError):
         super().__init__(problems)
         self.problems = problems
 
+    @classmethod
+    def at(cls, setting: str, text: str) -> Self:
+        """Returns one problem, with the setting that has this dotted name."""
+        return cls([(tuple(setting.split(".")), text)])
+
     def under(self, *path: str) -> "InvalidSettings":
         """Returns the same problems, with this path in front of each."""
         return InvalidSettings([((*path, *own), text) for own, text in self.problems])

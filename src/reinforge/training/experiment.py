@@ -135,21 +135,21 @@ class Experiment(Settings):
         cluster = self.cluster
         evaluators = self.evaluation.runners if self.evaluation else 0
         if cluster is None and evaluators:
-            raise InvalidSettings([(("evaluation", "runners"), "needs `cluster`, as in cluster.address=local")])
+            raise InvalidSettings.at("evaluation.runners", "needs `cluster`, as in cluster.address=local")
         if cluster and not (cluster.runners or cluster.learners or evaluators):
-            raise InvalidSettings([(("cluster",), "has nothing to run: set cluster.runners or cluster.learners")])
+            raise InvalidSettings.at("cluster", "has nothing to run: set cluster.runners or cluster.learners")
         if cluster and not (cluster.runners or evaluators):
             with under("cluster"):
                 cluster.refuse_changed(["runner_cpus", "runner_gpus"], "needs cluster.runners or evaluation.runners")
         if cluster and cluster.learners and self.device == "cuda" and not cluster.learner_gpus:
-            raise InvalidSettings([(("device",), "is cuda, but the learners get no GPU. Set cluster.learner_gpus")])
+            raise InvalidSettings.at("device", "is cuda, but the learners get no GPU. Set cluster.learner_gpus")
         if self.workers == "auto" and self.runners:
-            raise InvalidSettings([(("workers",), "auto knows only this machine. With cluster.runners, give a number")])
+            raise InvalidSettings.at("workers", "auto knows only this machine. With cluster.runners, give a number")
         if cluster is None and not self.workers:
             self.refuse_changed(["max_restarts", "env_timeout"], "applies only with `workers` or `cluster`")
         if self.num_envs is not None and self.num_envs < self.hosts:
-            raise InvalidSettings(
-                [(("num_envs",), f"should be at least {self.hosts}, one for each worker, runner or learner")]
+            raise InvalidSettings.at(
+                "num_envs", f"should be at least {self.hosts}, one for each worker, runner or learner"
             )
         return self
 
@@ -171,41 +171,41 @@ class Experiment(Settings):
                     needed = "learns from a dataset alone"
                 else:
                     needed = "needs several agents"
-                raise InvalidSettings([(("env",), f"cannot be external, as {self.algorithm.label} here {needed}")])
+                raise InvalidSettings.at("env", f"cannot be external, as {self.algorithm.label} here {needed}")
             if self.evaluation and self.evaluation.env is None:
-                raise InvalidSettings([(("evaluation", "env"), "is required, as external simulators only train")])
+                raise InvalidSettings.at("evaluation.env", "is required, as external simulators only train")
         return self
 
     @model_validator(mode="after")
     def _can_train_language(self) -> Self:
         if any(entry.network and entry.network.language_model for entry in self.entries.values()):
-            raise InvalidSettings([(("policies",), "a language model is a single policy. Give it as `network`")])
+            raise InvalidSettings.at("policies", "a language model is a single policy. Give it as `network`")
         if self.network.language_model:
             self.refuse_changed(["connectors", "policies", "self_play"], "does not apply to a language model")
             if not (self.network.language_model.name or self.init_from):
-                raise InvalidSettings([(("network", "language_model", "name"), "this setting is required")])
+                raise InvalidSettings.at("network.language_model.name", "this setting is required")
             if self.env is None:
                 self.refuse_changed(["evaluation"], "needs `env`, whose rewards judge a language model")
             if self.engine == "captured":
-                raise InvalidSettings([(("engine",), "cannot be captured, as a language model always runs eagerly")])
+                raise InvalidSettings.at("engine", "cannot be captured, as a language model always runs eagerly")
         elif self.dataset and not self.init_from and (self.dataset.is_json or self.dataset.min_return is not None):
-            raise InvalidSettings([(("dataset",), "JSON files and min_return are for a network.language_model")])
+            raise InvalidSettings.at("dataset", "JSON files and min_return are for a network.language_model")
         size = self.algorithm.envs_per_group
         unit = self._envs_in_whole_groups
         if size > 1 and self.total_envs % unit:
             problem = f"should be a multiple of {unit}, so that each process has whole groups of {size} envs"
-            raise InvalidSettings([(("num_envs",), problem)])
+            raise InvalidSettings.at("num_envs", problem)
         return self
 
     @model_validator(mode="after")
     def _can_choose_algorithm(self) -> Self:
         if isinstance(self.algorithm, Auto):
             if self.is_external:
-                raise InvalidSettings([(("algorithm",), "auto cannot try an external env. Name an algorithm")])
+                raise InvalidSettings.at("algorithm", "auto cannot try an external env. Name an algorithm")
             if self.cluster and self.cluster.asynchronous:
-                raise InvalidSettings([(("cluster", "asynchronous"), "needs a named algorithm, such as APPO or SAC")])
+                raise InvalidSettings.at("cluster.asynchronous", "needs a named algorithm, such as APPO or SAC")
             if len(self.algorithms) > 1:
-                raise InvalidSettings([(("algorithm",), "auto chooses for all policies, so none may have its own")])
+                raise InvalidSettings.at("algorithm", "auto chooses for all policies, so none may have its own")
             self.refuse_changed(["dataset"], "needs a named algorithm, as auto judges only the env")
         return self
 
@@ -214,21 +214,21 @@ class Experiment(Settings):
         algorithm = self.algorithm
         label = self.algorithm.label
         if any(entry.algorithm and entry.algorithm.reads_dataset for entry in self.entries.values()):
-            raise InvalidSettings([(("policies",), "a dataset trains one policy, by the experiment's own algorithm")])
+            raise InvalidSettings.at("policies", "a dataset trains one policy, by the experiment's own algorithm")
         if algorithm.reads_dataset and self.dataset is None:
-            raise InvalidSettings([(("dataset",), f"{label} needs one")])
+            raise InvalidSettings.at("dataset", f"{label} needs one")
         if self.dataset and not all(own.reads_dataset or own.takes_demonstrations for own in self.algorithms):
             problem = f"{label} reads none. BC, MARWIL, IQL, CQL and GAIL do, and DQN, SAC and TD3 take demonstrations"
-            raise InvalidSettings([(("dataset",), problem)])
+            raise InvalidSettings.at("dataset", problem)
         if self.dataset and self.dataset.reward is None and algorithm.reads_rewards:
-            raise InvalidSettings([(("dataset", "reward"), f"{label} needs rewards. BC and GAIL do not")])
+            raise InvalidSettings.at("dataset.reward", f"{label} needs rewards. BC and GAIL do not")
         if algorithm.offline:
             self.refuse_changed(["policies", "self_play", "workers"], "does not apply to learning from a dataset")
             if self.runners:
-                raise InvalidSettings([(("cluster", "runners"), "does not apply to learning from a dataset")])
+                raise InvalidSettings.at("cluster.runners", "does not apply to learning from a dataset")
         if self.env is None:
             if not algorithm.offline:
-                raise InvalidSettings([(("env",), "this setting is required")])
+                raise InvalidSettings.at("env", "this setting is required")
             self.refuse_changed(["env_args", "wrappers", "num_envs"], "needs `env`")
         return self
 
@@ -239,7 +239,7 @@ class Experiment(Settings):
         if self.is_external:
             self.refuse_changed(["constraints"], "needs the env's infos, which external simulators do not send")
             if self.baseline and not self.evaluation:
-                raise InvalidSettings([(("baseline",), "needs evaluation.env, as external simulators only train")])
+                raise InvalidSettings.at("baseline", "needs evaluation.env, as external simulators only train")
         return self
 
     @model_validator(mode="after")
@@ -250,17 +250,17 @@ class Experiment(Settings):
             self.refuse_changed(["imitation"], "needs `teacher`")
         for algorithm in self.algorithms:
             if self.teacher is not None and not algorithm.takes_teacher:
-                raise InvalidSettings([(("teacher",), f"{algorithm.label} cannot follow one. PPO, SAC and DAgger can")])
+                raise InvalidSettings.at("teacher", f"{algorithm.label} cannot follow one. PPO, SAC and DAgger can")
             if self.teacher is not None and algorithm.trains_agents_as_team:
-                raise InvalidSettings([(("teacher",), "teaches each agent alone, unlike MAT and joint_ratio")])
+                raise InvalidSettings.at("teacher", "teaches each agent alone, unlike MAT and joint_ratio")
             if self.constraints and not algorithm.takes_constraints:
-                raise InvalidSettings([(("constraints",), f"{algorithm.label} cannot keep any. PPO and SAC can")])
+                raise InvalidSettings.at("constraints", f"{algorithm.label} cannot keep any. PPO and SAC can")
         only_imitate = [isinstance(algorithm, DAgger) for algorithm in self.algorithms]
         if any(only_imitate):
             if self.teacher is None:
-                raise InvalidSettings([(("teacher",), "DAgger needs one")])
+                raise InvalidSettings.at("teacher", "DAgger needs one")
             if not all(only_imitate):
-                raise InvalidSettings([(("policies",), "all or none must use DAgger, as they share the teacher")])
+                raise InvalidSettings.at("policies", "all or none must use DAgger, as they share the teacher")
             with under("imitation"):
                 self.imitation.refuse_changed(["fade"], "does not apply to DAgger, which never leaves its teacher")
         return self
@@ -270,7 +270,7 @@ class Experiment(Settings):
         if any(algorithm.searches for algorithm in self.algorithms):
             self.refuse_changed(["self_play"], "does not apply to AlphaZero, which always plays against itself")
             if self.is_external:
-                raise InvalidSettings([(("env",), "cannot be external, as AlphaZero must copy it")])
+                raise InvalidSettings.at("env", "cannot be external, as AlphaZero must copy it")
         return self
 
     @model_validator(mode="after")
@@ -280,7 +280,7 @@ class Experiment(Settings):
                 problem = (
                     "needs `env`, or else a dataset with rewards and held-out episodes to estimate the return from"
                 )
-                raise InvalidSettings([(("evaluation",), problem)])
+                raise InvalidSettings.at("evaluation", problem)
             with under("evaluation"):
                 self.evaluation.refuse_changed(
                     EvaluationSettings.model_fields.keys() - {"every", "explore"}, "needs `env`"

@@ -92,9 +92,9 @@ class Algorithm(Settings):
         """The learner reads these two, so a subclass must not declare them as something else."""
         problem = "is a built-in setting, so give your algorithm's own another name"
         if not isinstance(self.optimizer, Part):
-            raise InvalidSettings([(("optimizer",), problem)])
+            raise InvalidSettings.at("optimizer", problem)
         if not all(isinstance(loss, Part) for loss in listed(self.losses)):
-            raise InvalidSettings([(("losses",), problem)])
+            raise InvalidSettings.at("losses", problem)
         return self
 
     def build(self, learner: Learner) -> Objective[Any]:

@@ -12,7 +12,7 @@ from reinforge.spaces.leaves import Collection, Items, Leaf, Space, wholes
 
 
 def _refuse(setting: str, problem: str) -> NoReturn:
-    raise InvalidSettings([(("network", setting), problem)])
+    raise InvalidSettings.at(f"network.{setting}", problem)
 
 
 def _find(key: str, among: list[Leaf], root: str, setting: str) -> Leaf:

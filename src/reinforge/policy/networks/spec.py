@@ -99,7 +99,7 @@ class Network(Layers):
         if self.head:
             self.refuse_changed(["pointers", "autoregressive"], "does not apply with network.head")
         if self.critic and self.critic.memory and not self.memory:
-            raise InvalidSettings([(("critic", "memory"), "needs network.memory too, which sets the window")])
+            raise InvalidSettings.at("critic.memory", "needs network.memory too, which sets the window")
         if self.critic and not self.for_critic().memory:
             with under("critic"):
                 self.critic.refuse_changed(["memory_size", "memory_layers"], "applies only to a critic with memory")
@@ -120,7 +120,7 @@ class Network(Layers):
         for key in self.critic_keys:
             if key not in keys:
                 problem = f"the observation has no key '{key}'. {suggestion(key, map(str, keys))}"
-                raise InvalidSettings([(("network", "critic_keys"), problem)])
+                raise InvalidSettings.at("network.critic_keys", problem)
         private = set(self.critic_keys)
         if keys >= {"policy", "critic"}:
             private.add("critic")
@@ -132,7 +132,7 @@ class Network(Layers):
         visible = [leaf for leaf in agent.observation_leaves if leaf.name not in private]
         if visible:
             return visible
-        raise InvalidSettings([(("network", "critic_keys"), "these leave nothing for the actor to see")])
+        raise InvalidSettings.at("network.critic_keys", "these leave nothing for the actor to see")
 
     def sees_images(self, agent: AgentSpec) -> bool:
         """Returns whether the actor has an input that a CNN would take as an image."""
