@@ -70,3 +70,9 @@ def test_the_arena_finds_partners():
 def test_sides_must_name_each_agent_once(sides, message):
     with pytest.raises(rf.SettingsError, match=message):
         rf.Trainer(quick(Partners, self_play={"sides": sides}))
+
+
+def test_a_fork_that_takes_up_self_play_finds_the_partners():
+    parent = rf.train(quick(Partners, steps=32, engine="eager"))
+    with rf.Trainer.fork(parent.path, steps=64, self_play=True) as trainer:
+        assert trainer.experiment.self_play.sides == (("player_0", "player_2"), ("player_1", "player_3"))

@@ -107,11 +107,11 @@ def _open_envs(
     return config.open(range(experiment.total_envs), restarts, attributes), processes or 0
 
 
-def _plan(
-    experiment: Experiment, env: EnvInfo | None, stored: Mapping[str, Any] | None
-) -> tuple[Plan, OfflineData | None]:
+def _plan(experiment: Experiment, env: EnvInfo | None, saved: Saved | None) -> tuple[Plan, OfflineData | None]:
     """Returns the plan, with its policies on their device, and the dataset in their units if there is one."""
-    if env and stored is None:
+    stored = saved.policies if saved else None
+    # A fork may take up self-play, and its episodes then start anew.
+    if env and not (saved and saved.keep.episodes):
         experiment = with_sides(experiment, env)
     experiment = with_imitation(with_evaluation(experiment))
     whole = None
@@ -151,15 +151,13 @@ def build_stages(
     offline = experiment.algorithm.offline
     attributes: dict[str, Any] = {}
     chosen_processes = None
-    stored_policies = None
     if saved:
         attributes = saved.attributes
         chosen_processes = saved.processes
-        stored_policies = saved.policies
     env, processes = _open_envs(experiment, attributes, chosen_processes, restarts)
     if env and not (experiment.runners or offline):
         resources.callback(env.close)
-    plan, data = _plan(experiment, env.info if env else None, stored_policies)
+    plan, data = _plan(experiment, env.info if env else None, saved)
     experiment = plan.experiment
     policies = plan.policies
 
