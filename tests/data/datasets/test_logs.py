@@ -59,6 +59,30 @@ def test_a_file_in_one_of_excels_encodings_reads_like_utf_8(encoding, delimiter)
     assert (agent.columns.words, table["reward"].tolist()) == ({"obs_city": ("Köln", "Tromsø")}, [0, 2, 4])
 
 
+@pytest.mark.parametrize(
+    ("words", "encoding"),
+    [
+        ("grzać wyłącz", "cp1250"),
+        ("čtvrtek neděle středa", "cp1250"),
+        ("salı çarşamba ısıtma soğutma", "cp1254"),  # noqa: RUF001
+        ("Δευτέρα Τρίτη", "cp1253"),
+        ("giovedì lunedì martedì mercoledì venerdì Zürich", "cp1252"),
+        ("château", "cp1252"),
+    ],
+)
+def test_a_few_words_among_numbers_are_read_in_their_own_code_page(words, encoding):
+    rows = [f"{row};{row / 7:.3f};{word};{row % 2};1;1" for row, word in enumerate(words.split() * 50)]
+    agent, _ = read("\n".join(["episode;obs_x;obs_word;action;reward;terminated", *rows]).encode(encoding))
+    assert set(agent.columns.words["obs_word"]) == set(words.split())
+
+
+@pytest.mark.parametrize(("word", "encoding", "warns"), [("grzać", "cp1250", True), ("kühlen", "cp1252", False)])
+def test_a_word_that_does_not_tell_its_code_page_is_shown_as_it_was_read(word, encoding, warns, caplog):
+    read(f"episode;obs;action;reward;terminated\n0;{word};0;1;0\n0;stop;1;1;1\n".encode(encoding))
+    assert ("read as cp1252, which gives 'grzaæ'. If that is wrong, save it as UTF-8" in caplog.text) == warns
+    assert ("UTF-8" in caplog.text) == warns
+
+
 def test_parquet_with_lists_and_without_an_episode_column():
     columns = {
         "seen": [[1, 2], [3, 4], [5, 6]],
