@@ -1,5 +1,7 @@
 """Whatever can act is evaluated, recorded, filmed and played against as a run is."""
 
+import argparse
+import enum
 import functools
 import json
 import threading
@@ -11,7 +13,11 @@ import pytest
 from PIL import Image
 
 import reinforge as rf
+from reinforge.players.controller import Controllers
+from reinforge.players.one_by_one import Turn
+from reinforge.players.seat import Seat
 from reinforge.presets.plant import Site, rule
+from reinforge.spaces import AgentSpec
 from tests.players.toys import Ladder, Nim, Tally, climb, perfect_nim, take_one
 from tests.support import command, quick, same_weights, stop_halfway
 
@@ -230,3 +236,69 @@ def test_a_function_answers_prompts_and_conversations():
         rf.evaluate(lambda text: 3, env)
     with pytest.raises(rf.SettingsError, match="cannot be `random`, as the env's actions are text"):
         rf.evaluate("random", env)
+
+
+class Slotted:
+    __slots__ = ("count",)
+
+    def __init__(self):
+        self.count = 0
+
+    def act(self, observation):
+        self.count += 1
+        return self.count
+
+
+class WithLibraryObject:
+    def __init__(self):
+        self.memory = argparse.Namespace(count=0)
+
+    def act(self, observation):
+        self.memory.count += 1
+        return self.memory.count
+
+
+class WithOpaqueObject:
+    def __init__(self):
+        self.memory = bytearray()
+        self.unchanged = bytearray(b"table")
+        self.lock = threading.Lock()
+
+    def act(self, observation):
+        self.memory.append(0)
+        return len(self.memory)
+
+
+@pytest.mark.parametrize(("kind", "third"), [(Slotted, 3), (WithLibraryObject, 3), (WithOpaqueObject, 1)])
+def test_a_controller_resumes_with_its_memory_or_says_what_it_lost(kind, third, caplog):
+    agent = AgentSpec(observation_space=Ladder.observation_space, action_space=Ladder.action_space)
+    seat = Seat("the teacher", agent, 0, "eager")
+    before = Controllers(kind, seat)
+    after = Controllers(kind, seat)
+    assert [before.choose(Turn(0, step, None, {}, 0)) for step in range(2)] == [1, 2]
+    after.load_state_dict(before.state_dict())
+    assert after.choose(Turn(0, 2, None, {}, 0)) == third
+    assert ("cannot restore memory of the teacher" in caplog.text) == (third != 3)
+
+
+class Mode(enum.Enum):
+    IDLE = 0
+    HEATING = 1
+
+
+class Switch:
+    def __init__(self):
+        self.mode = Mode.IDLE
+
+    def act(self, observation):
+        was_heating = self.mode is Mode.HEATING
+        self.mode = Mode.HEATING
+        return int(was_heating)
+
+
+def test_a_controller_resumes_in_its_mode_and_leaves_the_enum_as_it_is():
+    agent = AgentSpec(observation_space=Ladder.observation_space, action_space=Ladder.action_space)
+    before, after = (Controllers(Switch, Seat("the teacher", agent, 0, "eager")) for _ in range(2))
+    assert before.choose(Turn(0, 0, None, {}, 0)) == 0
+    after.load_state_dict(before.state_dict())
+    assert (Mode.IDLE.value, after.choose(Turn(0, 1, None, {}, 0))) == (0, 1)

@@ -2,16 +2,22 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import logging
+import zlib
+from collections.abc import Callable, Collection, Mapping
+from enum import Enum
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from reinforge.core.errors import SettingsError
+from reinforge.core.python_state import own_attributes, pickled
 from reinforge.players.one_by_one import OneByOne, Turn
 from reinforge.players.scripted import arguments_of, call_with
 from reinforge.players.seat import PlayerKind, Seat
-from reinforge.policy.packing import Unsavable, try_pack, unpack
+from reinforge.policy.packing import Packed, Unsavable, try_pack, unpack
+
+logger = logging.getLogger("reinforge")
 
 
 def _is_class(given: Any) -> bool:
@@ -27,6 +33,37 @@ def _owner_of(controller: Any) -> Any:
 def _acting_of(controller: Any) -> Callable[..., Any]:
     acting: Callable[..., Any] = getattr(controller, "act", None) or getattr(controller, "predict", controller)
     return acting
+
+
+def _attributes_of(owner: Any) -> dict[str, Any]:
+    """Returns an object's attributes, with those in `__slots__`."""
+    bases = [base for base in type(owner).__mro__ if "__slots__" in vars(base)]
+    slots = [name for base in bases for name, member in vars(base).items() if inspect.ismemberdescriptor(member)]
+    return own_attributes(owner) | {name: getattr(owner, name) for name in slots if hasattr(owner, name)}
+
+
+def _packed(value: Any) -> Packed | None:
+    """Also packs an enum's member, and a library's object whose attributes are all plain, such as a PID controller."""
+    if isinstance(value, Enum):
+        content = try_pack(value.value, set())
+        return None if content is None else ["enum", content]
+    packed = try_pack(value, set())
+    if packed is None and own_attributes(value) and not isinstance(value, Collection):
+        return try_pack(SimpleNamespace(**vars(value)), set())
+    return packed
+
+
+def _unpacked(packed: Packed, present: Any) -> Any:
+    kind, content = packed
+    if kind != "enum":
+        return unpack(packed, present)
+    if not isinstance(present, Enum):
+        raise Unsavable("that the constructor did not make")
+    return type(present)(unpack(content))
+
+
+def _checksum(value: Any) -> int:
+    return zlib.crc32(pickled(value) or b"")
 
 
 class Controllers(OneByOne):
@@ -71,22 +108,37 @@ class Controllers(OneByOne):
         return call_with(acting, self._arguments, turn)
 
     def state_dict(self) -> dict[str, Any]:
-        """Saves each attribute that holds plain data. Any other, such as a solver, is as new after a resume."""
+        """Saves each attribute that holds plain data. Of any other, such as a solver, it saves only a checksum."""
         remembered = []
+        unsaved = []
         for slot, controller in self._by_slot.items():
-            attributes = getattr(_owner_of(controller), "__dict__", {})
-            packed = {name: try_pack(value, set()) for name, value in attributes.items()}
+            attributes = _attributes_of(_owner_of(controller))
+            packed = {name: _packed(value) for name, value in attributes.items()}
             remembered.append([slot, {name: own for name, own in packed.items() if own is not None}])
-        return super().state_dict() | {"controllers": remembered}
+            unsaved.append([slot, {name: _checksum(attributes[name]) for name, own in packed.items() if own is None}])
+        return super().state_dict() | {"controllers": remembered, "unsaved": unsaved}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
+        lost = set()
         for slot, stored in state.get("controllers", ()):
             self._start_episode(slot)
             owner = _owner_of(self._by_slot[slot])
+            present = _attributes_of(owner)
             for name, packed in stored.items():
-                with suppress(Unsavable):
-                    vars(owner)[name] = unpack(packed, vars(owner).get(name))
+                try:
+                    object.__setattr__(owner, name, _unpacked(packed, present.get(name)))
+                except Unsavable:
+                    lost.add(name)
+        for slot, checksums in state.get("unsaved", ()):
+            present = _attributes_of(_owner_of(self._by_slot[slot]))
+            lost |= {name for name, checksum in checksums.items() if _checksum(present.get(name)) != checksum}
+        if lost:
+            logger.warning(
+                f"The checkpoint cannot restore {', '.join(sorted(lost))} of {self.seat.label}, so the run may differ "
+                "from an uninterrupted one. Give such an object `state_dict` and `load_state_dict`, and make it in the "
+                "constructor."
+            )
 
 
 def _is_controller(given: Any) -> bool:
