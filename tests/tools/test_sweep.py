@@ -170,3 +170,43 @@ def test_wrong_arguments_in_python_are_refused_before_any_run(arguments, message
     with pytest.raises(rf.SettingsError, match=message):
         rf.sweep(**BASE, out="out", **arguments)
     assert not Path("out").exists()
+
+
+CELL = """
+PRICE = 1.0
+CALLS = []
+
+def wage():
+    CALLS.append(1)
+    return 2 * PRICE
+
+class Shop:
+    def step(self, action):
+        return wage() if action in {"buy", "sell"} else 0
+
+    def unused(self, tax=0.1):
+        return tax
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "changed"),
+    [("1.0", "1.5", "wage"), ("2 *", "2 +", "wage"), ("else 0", "else 1", "Shop.step"), ("0.1", "0.2", "Shop.unused")],
+)
+def test_a_sweep_does_not_give_the_scores_of_code_that_has_changed(monkeypatch, old, new, changed):
+    def run_here(definitions, settings, folder, episodes, alone):
+        folder.mkdir()
+        (folder / jobs.RESULT).write_text(f'{{"score": {settings["env"]().step("buy")}}}')
+
+    def scores(cell, seeds):
+        notebook = {"__name__": "__main__"}
+        exec(cell, notebook)
+        return run_sweep(Sweep({"env": notebook["Shop"]}, {}, {}, 1), Path("out"), seeds, None, 1, None)[0].scores
+
+    monkeypatch.setattr(sweep, "run_here", run_here)
+    assert scores(CELL, 1) == [2]
+    assert scores(f"# The same code, further down.\nSEEDS = 2\n{CELL}", 2) == [2, 2]
+    with pytest.raises(rf.SettingsError, match=f"the code of __main__:{changed} has changed .* Use a new folder"):
+        scores(CELL.replace(old, new), 2)
+    Path("out/code.yaml").unlink()
+    assert scores(CELL.replace(old, new), 2) == [2, 2]

@@ -21,6 +21,7 @@ from reinforge.core.merge import with_word
 from reinforge.core.settings import InvalidSettings
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.yaml_form import read_settings, yaml_text
+from reinforge.tools.sweep.code import refuse_changed_code
 from reinforge.tools.sweep.definitions import Definitions, described
 from reinforge.tools.sweep.jobs import RESULT, run_here
 from reinforge.tools.sweep.on_ray import run_on_ray
@@ -98,14 +99,15 @@ def opened(
 ) -> Iterator[tuple[ThreadPoolExecutor, Callable[..., None]]]:
     """Locks the sweep's folder, and yields the threads that wait for runs and the function that executes one."""
     definitions = Definitions.of(claim)
-    claim = described(claim)
+    description = described(claim)
     with ExitStack() as resources:
         resources.enter_context(RunFolder.create(out, "").locked())
         file = out / "sweep.yaml"
         if not file.exists():
-            replace_text(file, yaml_text(claim))
-        elif read_settings(file) != claim:
+            replace_text(file, yaml_text(description))
+        elif read_settings(file) != description:
             raise SettingsError(f"--out: {out} holds another sweep. Only --seeds, --trials and --jobs may change.")
+        refuse_changed_code(claim, out)
         if ray is not None:
             resources.enter_context(connected(ray))
         # The threads must have ended before Ray does.
