@@ -72,8 +72,8 @@ def evaluate(
     )
     if as_json:
         data = {name: getattr(result, name) for name in ("mean_return", "std_return", "mean_length")} | asdict(result)
-        columns = "finals", "totals", "own_finals", "own_totals", "agent_returns"
-        data |= {name: _in_json(getattr(result, name)) for name in columns}
+        by_episode = "finals", "totals", "own_finals", "own_totals", "agent_returns"
+        data |= {name: _in_json(getattr(result, name)) for name in by_episode}
         data["baselines"] = {name: own.returns for name, own in result.baselines.items()}
         print(json.dumps(data))
         return

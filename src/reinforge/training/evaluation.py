@@ -176,6 +176,14 @@ class EvaluationConfig:
         return replace(evaluation, costs=costs), env
 
 
+def count_prompts(experiment: Experiment, settings: EvaluationSettings) -> int:
+    """Returns the number of prompts that an evaluation can ask, or 0 if its env has no fixed set of them."""
+    if not experiment.network.language_model:
+        return 0
+    with closing(experiment.evaluation_source(settings).make()) as env:
+        return getattr(env.unwrapped, "episode_count", 0)
+
+
 def _is_competitive(matches: Matches, plays_itself: bool) -> bool:
     """Returns whether the returns add up to 0, or for a policy that plays itself whether they differ.
 

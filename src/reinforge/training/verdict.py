@@ -7,9 +7,8 @@ from reinforge.core.files import replace_text
 from reinforge.core.seeding import derive_seed
 from reinforge.storage.folder import VERDICT, RunFolder
 from reinforge.storage.loading import load_all
-from reinforge.training.evaluation import EvaluationConfig, evaluate
+from reinforge.training.evaluation import EvaluationConfig, count_prompts, evaluate
 from reinforge.training.experiment import Experiment
-from reinforge.training.plan.episodes import count_prompts
 
 # A policy that an evaluation found just within a limit needs more episodes to show that again.
 _MORE_EPISODES = 4

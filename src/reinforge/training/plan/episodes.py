@@ -1,21 +1,12 @@
 """The defaults of evaluation that depend on other settings."""
 
-from contextlib import closing
-
+from reinforge.training.evaluation import count_prompts
 from reinforge.training.experiment import Experiment
 from reinforge.training.settings import EvaluationSettings
 
 _MOST_TRAINING_PROMPTS = 100
 # Ten episodes can seldom tell two players apart, or a cost from its limit.
 _EPISODES_TO_JUDGE = 50
-
-
-def count_prompts(experiment: Experiment, settings: EvaluationSettings) -> int:
-    """Returns the number of prompts that an evaluation can ask, or 0 if its env has no fixed set of them."""
-    if not experiment.network.language_model:
-        return 0
-    with closing(experiment.evaluation_source(settings).make()) as env:
-        return getattr(env.unwrapped, "episode_count", 0)
 
 
 def with_episodes_counted(experiment: Experiment, settings: EvaluationSettings) -> EvaluationSettings:
