@@ -255,6 +255,23 @@ def test_a_large_dataset_is_stored_beside_the_config_with_its_types(llama):
     assert rf.Prompts(mixed, count_a).as_setting()[1]["prompts"] == mixed
 
 
+def test_the_pretrained_baseline_scores_what_the_model_did_before_training(llama):
+    def letters(completions):
+        return [sum(map(ord, text)) / 1000 for text in completions]
+
+    env = rf.Prompts(["a" * length for length in range(1, 7)], letters)
+    algorithm = {"name": "grpo", "learning_rate": 0.1}
+    with rf.Trainer(talking(llama, env, algorithm, steps=32, baseline="pretrained")) as trainer:
+        trainer.save()
+        before = rf.Run(trainer.run_dir).evaluate().returns
+        trainer.train()
+    after = rf.Run(trainer.run_dir).evaluate()
+    assert after.baselines["baseline"].returns == before != after.returns
+    with pytest.raises(rf.SettingsError, match="baseline: `pretrained` needs a language model"):
+        rf.train("CartPole-v1", baseline="pretrained", run_dir="refused")
+    assert not Path("refused").exists()
+
+
 def test_a_prompt_counts_once_against_a_baseline(llama):
     def even_if_short(completions, number):
         return [text == "short" and each % 2 == 0 for text, each in zip(completions, number, strict=True)]

@@ -83,9 +83,7 @@ class Rainbow(DQN):
     @model_validator(mode="after")
     def _explores(self) -> Self:
         if not self.noisy and "exploration" not in self.model_fields_set:
-            raise InvalidSettings(
-                [(("noisy",), "without it Rainbow would not explore. Add exploration: epsilon_greedy")]
-            )
+            raise InvalidSettings.at("noisy", "without it Rainbow would not explore. Add exploration: epsilon_greedy")
         return self
 
 

@@ -20,6 +20,8 @@ from reinforge.players.uniform import RANDOM
 
 BASELINE = "baseline"
 """The name of a baseline that was given none."""
+PRETRAINED = "pretrained"
+"""As a baseline, this stands for the run's language model without any of its training."""
 
 
 def is_built_in(name: str) -> bool:
@@ -41,6 +43,14 @@ def _read_player(given: Any) -> Any:
     if not isinstance(given, str) and kind_of(given) is None:
         raise ValueError(f"should be {WHAT_PLAYS}, but is {given!r:.80}")
     return given
+
+
+def is_pretrained(given: Any) -> bool:
+    return isinstance(given, str) and given == PRETRAINED
+
+
+def _read_baseline(given: Any) -> Any:
+    return given if is_pretrained(given) else _read_player(given)
 
 
 def write_player(player: Any) -> Any:
@@ -79,3 +89,5 @@ def _named(given: Any) -> Any:
 AnyPlayer = Annotated[Any, PlainValidator(_read_player), PlainSerializer(write_player)]
 NamedPlayers = Annotated[dict[str, AnyPlayer], BeforeValidator(_named)]
 """Players by name. A lone one, or a list, may stand in their place."""
+_Baseline = Annotated[Any, PlainValidator(_read_baseline), PlainSerializer(write_player)]
+Baselines = Annotated[dict[str, _Baseline], BeforeValidator(_named)]

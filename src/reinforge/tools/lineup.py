@@ -8,6 +8,7 @@ from typing import Any
 from reinforge.core.arguments import summarized
 from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.multiagent.contestant import Contestant
+from reinforge.multiagent.given_players import is_pretrained
 from reinforge.multiagent.pool import Weights
 from reinforge.policy import Policy
 from reinforge.training.display import show_messages
@@ -71,7 +72,8 @@ class Lineup:
         found = {}
         for name, player in self.experiment.baseline.items():
             try:
-                Contestant.of(player, f"'{name}'")
+                if not is_pretrained(player):
+                    Contestant.of(player, f"'{name}'")
                 found[name] = player
             except (SettingsError, CheckpointError) as error:
                 logger.warning(f"A baseline does not play: {error}")

@@ -12,6 +12,7 @@ from reinforge.envs import Adapter, EnvInfo
 from reinforge.envs.process.restarts import Restarts
 from reinforge.learner import Progress
 from reinforge.multiagent.contestant import Contestant
+from reinforge.multiagent.given_players import is_pretrained
 from reinforge.multiagent.pool import Weights
 from reinforge.policy import NetworkPolicy, Policy
 from reinforge.training.cluster.config import ClusterConfig
@@ -211,7 +212,8 @@ def _start_on_cluster(
         if isinstance(policy, NetworkPolicy):
             algorithm.build_exploration(policy)
     for player in (*experiment.training_players, *experiment.baseline.values()):
-        Contestant.of(player, "a player")
+        if not is_pretrained(player):
+            Contestant.of(player, "a player")
     envs = None
     if settings.runners:
         envs = EnvConfig.of(experiment)

@@ -55,7 +55,7 @@ def dry_run(config: EvaluationConfig, policies: Mapping[str, Policy]) -> None:
             matches = matches_if_game(config, runner.env.info)
             for name in config.baselines:
                 if matches:
-                    matches.records(Contestant(), config.baseline(name), 1)
+                    matches.records(Contestant(), config.baseline(name, policies), 1)
                 else:
                     result_of_baseline(config, policies, name)
 

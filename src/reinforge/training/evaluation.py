@@ -13,12 +13,14 @@ from reinforge.capture import Engine, look_for_changes
 from reinforge.collect import Player, PolicyPlayer, PolicyRouter, Runner
 from reinforge.collect.episode_log import EpisodeLog
 from reinforge.collect.play import RouterFor, play, play_numbered
+from reinforge.core.errors import SettingsError
+from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
 from reinforge.envs import EnvHost, EnvInfo
 from reinforge.envs.info_columns import InfoColumns
 from reinforge.envs.infos import means
 from reinforge.multiagent.contestant import Contestant, choose_policy, unlearned_players
-from reinforge.multiagent.given_players import BASELINE
+from reinforge.multiagent.given_players import BASELINE, is_pretrained
 from reinforge.multiagent.matches import Matches, Record
 from reinforge.multiagent.policy_map import Policies, PolicyMap, is_fixed
 from reinforge.multiagent.pool import SelfPlay, Weights
@@ -27,6 +29,7 @@ from reinforge.players.searchers import is_searcher
 from reinforge.players.seat import Seat
 from reinforge.players.uniform import RANDOM
 from reinforge.policy import Policy
+from reinforge.policy.building import new_policy
 from reinforge.spaces.leaves import Array
 from reinforge.training.differences import Cost, Difference
 from reinforge.training.experiment import Experiment
@@ -128,8 +131,11 @@ class EvaluationConfig:
             self._players[name] = player
         return player
 
-    def baseline(self, name: str) -> Contestant:
+    def baseline(self, name: str, policies: Mapping[str, Policy]) -> Contestant:
         label = "the baseline" if name == BASELINE else f"the baseline '{name}'"
+        if is_pretrained(self.baselines[name]):
+            untrained = {key: _pretrained(policy) for key, policy in policies.items()}
+            return Contestant(untrained, self.settings.explore, label=label)
         return Contestant.of(self.baselines[name], label)
 
     @contextmanager
@@ -182,6 +188,14 @@ def count_prompts(experiment: Experiment, settings: EvaluationSettings) -> int:
         return 0
     with closing(experiment.evaluation_source(settings).make()) as env:
         return getattr(env.unwrapped, "episode_count", 0)
+
+
+def _pretrained(policy: Policy) -> Policy:
+    """Loads a language model again, with the same settings and none of its training."""
+    if not policy.spec.network.language_model:
+        raise SettingsError("baseline: `pretrained` needs a language model. Write a folder as ./pretrained")
+    with GlobalRandomness(0):
+        return new_policy(policy.spec).to(policy.device)
 
 
 def _is_competitive(matches: Matches, plays_itself: bool) -> bool:
@@ -238,7 +252,7 @@ def matches_if_game(config: EvaluationConfig, env: EnvInfo) -> Matches | None:
 def result_of_baseline(config: EvaluationConfig, policies: Mapping[str, Policy], name: str) -> Evaluation:
     """Returns how a baseline does in the seats of the policies that learn."""
     if name not in config.known_baselines:
-        config.known_baselines[name] = replace(config, stand_in=config.baseline(name)).play_all(policies)[0]
+        config.known_baselines[name] = replace(config, stand_in=config.baseline(name, policies)).play_all(policies)[0]
     return config.known_baselines[name]
 
 
@@ -256,7 +270,7 @@ def _match_results(
     has_stakes = matches.has_stakes(2 * games)
     gains = {}
     for name in config.baselines:
-        baseline = config.baseline(name)
+        baseline = config.baseline(name, policies)
         payoffs = {side: matches.payoffs(own, side, baseline, games) for side in matches.sides.names}
         versus[name] = {side: Record.of(played) for side, played in payoffs.items()}
         gains[name] = Difference.of_games(list(payoffs.values()), has_stakes)

@@ -27,7 +27,7 @@ from reinforge.envs.info_columns import InfoColumns
 from reinforge.envs.opening import EnvOptions
 from reinforge.envs.registry import with_env_named
 from reinforge.language import planning as language
-from reinforge.multiagent.given_players import AnyPlayer, NamedPlayers
+from reinforge.multiagent.given_players import AnyPlayer, Baselines
 from reinforge.multiagent.policy_map import Policies, PolicySettings
 from reinforge.multiagent.pool import AnySelfPlay
 from reinforge.players.searchers import is_searcher
@@ -79,8 +79,10 @@ class Experiment(Settings):
     """
     init_from: AnyInitFrom = None
     """A run whose policy is the starting point: a path, or a group of settings."""
-    baseline: NamedPlayers = {}
-    """A player to beat, or a dict of named ones. It plays the evaluation's episodes, or in a game is an opponent."""
+    baseline: Baselines = {}
+    """A player to beat, or a dict of named ones. It plays the evaluation's episodes, or in a game is an opponent.
+    For a language model, `pretrained` is that model without its training.
+    """
     teacher: AnyPlayer | None = None
     """A player that the policy imitates first. PPO and SAC then improve on it, and `dagger` only imitates."""
     imitation: Imitation = Imitation()
