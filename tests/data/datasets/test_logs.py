@@ -76,11 +76,21 @@ def test_a_few_words_among_numbers_are_read_in_their_own_code_page(words, encodi
     assert set(agent.columns.words["obs_word"]) == set(words.split())
 
 
-@pytest.mark.parametrize(("word", "encoding", "warns"), [("grzać", "cp1250", True), ("kühlen", "cp1252", False)])
+@pytest.mark.parametrize(
+    ("word", "encoding", "warns"),
+    [("grzać", "cp1250", True), *((word, "cp1252", False) for word in ("kühlen", "arrêt", "lunedì", "três", "Tromsø"))],
+)
 def test_a_word_that_does_not_tell_its_code_page_is_shown_as_it_was_read(word, encoding, warns, caplog):
     read(f"episode;obs;action;reward;terminated\n0;{word};0;1;0\n0;stop;1;1;1\n".encode(encoding))
     assert ("read as cp1252, which gives 'grzaæ'. If that is wrong, save it as UTF-8" in caplog.text) == warns
     assert ("UTF-8" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(("word", "encoding"), [("año", "cp1252"), ("hátt", "cp1252"), ("wyłącz", "cp1250")])
+def test_an_accent_and_the_letter_after_it_are_not_taken_for_one_asian_character(word, encoding):
+    rows = [f"{row};{row / 7:.3f};{own};{row % 2};1;1" for row, own in enumerate([word, "stop"] * 5)]
+    agent, _ = read("\n".join(["episode;obs_x;obs_word;action;reward;terminated", *rows]).encode(encoding))
+    assert set(agent.columns.words["obs_word"]) == {word, "stop"}
 
 
 def test_parquet_with_lists_and_without_an_episode_column():

@@ -15,8 +15,8 @@ logger = logging.getLogger("reinforge")
 _ENCODINGS = ["utf-8", "utf-16", "cp1252", "cp1251", "cp932", "gb18030", "cp949"]
 _CODE_PAGES = ["cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"]
 _SAMPLED_BYTES = 1 << 24
-# A few Western accents among numbers can pass for Cyrillic, but only with a confidence far below this.
-_SURELY_CYRILLIC = 0.05
+# A few accents among numbers can pass for Cyrillic or Japanese, but only with a confidence far below this.
+_SURELY_NOT_LATIN = 0.05
 _WORD = re.compile(rb"[A-Za-z\x80-\xff]+")
 _WESTERN_ALPHABETS = {
     "French": "àâçéèêëîïôœùûüÿ",
@@ -30,6 +30,8 @@ _WESTERN_SIGNS = "€£°µ±·«»¿¡ªº²½¼“”…\N{RIGHT SINGLE QUOTAT
 _WESTERN_SHARE = 0.7
 _LEAST_CONFIDENCE = 0.03
 _CLEAR_LEAD = 1.75
+# An ordinary French or Italian word may fit another code page twice as well as its own.
+_DOUBTFUL_LEAD = 3
 
 
 def _is_western(words: list[bytes]) -> bool:
@@ -40,14 +42,14 @@ def _is_western(words: list[bytes]) -> bool:
     return fitting >= _WESTERN_SHARE * len(words)
 
 
-def _code_page_of(path: Path, sample: bytes, usual: str) -> str:
-    """Returns the usual code page, unless the words that are not ASCII clearly read better in another.
+def _is_latin(words: list[bytes]) -> bool:
+    """Returns whether most of their bytes are ASCII. In a script of two-byte characters, at most half are."""
+    letters = b"".join(words)
+    return 2 * len(letters.decode("ascii", "ignore")) > len(letters)
 
-    Each word counts once, since a table's numbers and repeated labels drown out what tells the languages apart.
-    """
-    words = [word for word in dict.fromkeys(_WORD.findall(sample)) if not word.isascii()]
-    if not words:
-        return usual
+
+def _code_page_of(path: Path, words: list[bytes], usual: str) -> str:
+    """Returns the usual code page, unless the words clearly read better in another."""
     guesses = chardet.detect_all(b" ".join(words), ignore_threshold=True, include_encodings=_CODE_PAGES)
     confidences = {codecs.lookup(guess["encoding"] or usual).name: guess["confidence"] for guess in guesses}
     best = max(confidences, key=confidences.__getitem__)
@@ -56,7 +58,7 @@ def _code_page_of(path: Path, sample: bytes, usual: str) -> str:
         return best
     readings = [(word.decode(usual, "replace"), word.decode(best, "replace")) for word in words]
     doubtful = [ours for ours, other in readings if ours != other and other.isalpha() and len(other) > 2]
-    if doubtful:
+    if doubtful and confidences[best] >= _DOUBTFUL_LEAD * confidences.get(usual, 0):
         logger.warning(f"{path} is read as {usual}, which gives '{doubtful[0]}'. If that is wrong, save it as UTF-8.")
     return usual
 
@@ -67,10 +69,14 @@ def encoding_of(path: Path) -> str:
         sample = file.read(_SAMPLED_BYTES)
     found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=_SAMPLED_BYTES)
     name = codecs.lookup(found["encoding"] or "utf-8").name
-    if name == "cp1251" and found["confidence"] < _SURELY_CYRILLIC:
+    if name.startswith("utf") or sample.isascii():
+        return name
+    # Each word counts once, since a table's numbers and repeated labels drown out what tells the languages apart.
+    words = [word for word in dict.fromkeys(_WORD.findall(sample)) if not word.isascii()]
+    if found["confidence"] < _SURELY_NOT_LATIN and (name == "cp1251" or _is_latin(words)):
         name = "cp1252"
     if name in _CODE_PAGES:
-        return _code_page_of(path, sample, name)
+        return _code_page_of(path, words, name)
     return name
 
 
