@@ -1,13 +1,16 @@
+import functools
 import shutil
 import threading
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
 import reinforge as rf
 from reinforge.tools.sweep import jobs, sweep
+from reinforge.tools.sweep.code import refuse_changed_code
 from reinforge.tools.sweep.ranking import Trial, remarks_on
 from reinforge.tools.sweep.search import Range
 from reinforge.tools.sweep.sweep import Sweep, run_sweep
@@ -210,3 +213,68 @@ def test_a_sweep_does_not_give_the_scores_of_code_that_has_changed(monkeypatch, 
         scores(CELL.replace(old, new), 2)
     Path("out/code.yaml").unlink()
     assert scores(CELL.replace(old, new), 2) == [2, 2]
+
+
+COUNTING_CELL = """
+CALLS = 0
+
+def counted(function):
+    count = 0
+    def wrapper(*arguments):
+        nonlocal count
+        count += 1
+        return function(*arguments)
+    return wrapper
+
+class Shop:
+    opened = 0
+    cash = 100
+
+    def __init__(self):
+        Shop.opened += 1
+
+    @counted
+    def step(self):
+        global CALLS
+        CALLS += 1
+        self.cash -= 1
+        self.reward = self.cash
+        return self.reward
+"""
+
+
+def test_a_sweep_resumes_after_its_env_has_been_played_in_the_notebook():
+    notebook = {"__name__": "__main__"}
+    exec(COUNTING_CELL, notebook)
+    Path(jobs.RESULT).touch()
+    for _ in range(3):
+        refuse_changed_code({"env": notebook["Shop"]}, Path())
+        exec("reward = Shop().step() + CALLS", notebook)
+    notebook["Shop"].cash = 50
+    with pytest.raises(rf.SettingsError, match="the code of __main__:Shop has changed"):
+        refuse_changed_code({"env": notebook["Shop"]}, Path())
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "env = partial(dict, price=NUMBER)",
+        "env = 'Shop-v0'\nregistry[env] = EnvSpec(env, dict, kwargs={'price': NUMBER})",
+        "env = 'Shop-v0'\nregistry[env] = EnvSpec(env, dict, max_episode_steps=NUMBER)",
+        "class env:\n    price = staticmethod(lambda: NUMBER)",
+        "class env:\n    price = classmethod(lambda cls: NUMBER)",
+        "class env:\n    price = cached_property(lambda self: NUMBER)",
+    ],
+)
+def test_a_sweep_notices_a_change_in_bound_arguments_and_in_any_kind_of_method(monkeypatch, cell):
+    def start(number):
+        notebook = {**vars(functools), **vars(gym.envs.registration), "__name__": "__main__"}
+        exec(cell.replace("NUMBER", number), notebook)
+        refuse_changed_code({"env": notebook["env"]}, Path())
+
+    monkeypatch.setitem(gym.registry, "Shop-v0", None)
+    Path(jobs.RESULT).touch()
+    start("1")
+    start("1")
+    with pytest.raises(rf.SettingsError, match="has changed"):
+        start("2")

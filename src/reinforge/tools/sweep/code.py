@@ -1,17 +1,20 @@
 """Notices that the user's code has changed since a sweep's earlier runs, whose scores would then be stale."""
 
+import dis
 import inspect
 import json
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
+from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, get_args
 
 import gymnasium as gym
 import joblib
+from gymnasium.envs.registration import EnvSpec
 
 from reinforge.core import registry
 from reinforge.core.arguments import map_leaves
@@ -48,10 +51,27 @@ def _instructions(function: FunctionType) -> list[Any]:
     return parts
 
 
+def _operands(function: FunctionType, *operations: str) -> set[str]:
+    """Returns the names to which a function applies these operations."""
+    steps = (step for code in _codes(function.__code__) for step in dis.get_instructions(code))
+    return {step.argval for step in steps if step.opname in operations}
+
+
+def _assigned_by(function: FunctionType) -> set[str]:
+    """Returns the names that a function assigns in a module, a closure or a class, as it does to a counter."""
+    steps = [step for code in _codes(function.__code__) for step in dis.get_instructions(code) if step.opname != "COPY"]
+    on_self = [step for owner, step in pairwise(steps) if owner.argrepr.endswith("self")]
+    of_self = {step.argval for step in on_self if step.opname.endswith("_ATTR")}
+    enclosed = _operands(function, "STORE_DEREF") & set(function.__code__.co_freevars)
+    return enclosed | _operands(function, "STORE_GLOBAL") | (_operands(function, "STORE_ATTR") - of_self)
+
+
 def _read_by(function: FunctionType) -> dict[str, Any]:
     """Returns a function's default arguments, and what it names in its closure, its module and the user's others."""
     names = sorted({name for code in _codes(function.__code__) for name in code.co_names})
-    read = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    # An attribute, as in `self.reward`, has nothing to do with a global of that name.
+    loaded = sorted(_operands(function, "LOAD_GLOBAL", "LOAD_NAME"))
+    read = {name: function.__globals__[name] for name in loaded if name in function.__globals__}
     for alias, module in list(read.items()):
         if isinstance(module, ModuleType) and is_users_module(module.__name__):
             read |= {f"{alias}.{name}": vars(module)[name] for name in names if name in vars(module)}
@@ -67,9 +87,25 @@ def _is_users(value: Any) -> bool:
     return isinstance(value, type | FunctionType) and is_users_module(str(value.__module__))
 
 
+def _imported(path: str) -> Any:
+    """Returns what `module:name` stands for, or None if that module is not imported."""
+    module, _, name = path.partition(":")
+    return own_attributes(sys.modules.get(module)).get(name.partition(".")[0])
+
+
 def _members(value: Any) -> dict[str, Any]:
     """Returns what a value leads to. Of an object, that is only its class, since using it changes its attributes."""
     if isinstance(value, partial):
+        arguments = {f"argument {place}": own for place, own in enumerate(value.args)}
+        return arguments | value.keywords | {"its function": value.func, "its name": registry.path_of(value.func)}
+    if isinstance(value, EnvSpec):
+        target = value.entry_point
+        name = target if isinstance(target, str) else registry.path_of(target)
+        maker = _imported(target) if isinstance(target, str) else target
+        return value.kwargs | {"its maker": maker, "its name": name, "its limit": value.max_episode_steps}
+    if isinstance(value, staticmethod | classmethod):
+        return {"function": value.__func__}
+    if isinstance(value, cached_property):
         return {"function": value.func}
     if isinstance(value, property):
         return {"getter": value.fget}
@@ -93,26 +129,25 @@ def _is_constant(name: str, value: Any) -> bool:
 def _named(word: str) -> list[Any]:
     """Returns what a setting's text may stand for: an env's id, a part's name or `module:name`."""
     found: list[Any] = [registry.registered(kind).get(word) for kind in get_args(registry.Kind)]
-    spec = gym.registry.get(word.rpartition(":")[2])
-    target = spec.entry_point if spec else word
-    if not isinstance(target, str):
-        return [*found, target]
-    module, _, name = target.partition(":")
-    return [*found, own_attributes(sys.modules.get(module)).get(name.partition(".")[0])]
+    return [*found, gym.registry.get(word.rpartition(":")[2]) or _imported(word)]
 
 
 def _checksums(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Returns one for each of the user's functions and classes that the settings lead to, with its constants."""
+    """Returns one for each function, class, partial and env id that the settings lead to, with its constants."""
     leaves: list[Any] = []
     map_leaves(leaves.append, dict(settings))
     roots = [root for leaf in leaves for root in (_named(leaf) if isinstance(leaf, str) else [leaf])]
+    reached = walk(enumerate(roots), lambda value: _members(value).items())
+    users = [value for _, value in reached if _is_users(value) or isinstance(value, partial | EnvSpec)]
+    variables = {name for value in users if isinstance(value, FunctionType) for name in _assigned_by(value)}
     contents: dict[str, set[str]] = {}
-    for _, value in walk(enumerate(roots), lambda value: _members(value).items()):
-        if _is_users(value):
-            constants = {name: own for name, own in _members(value).items() if _is_constant(name, own)}
-            instructions = _instructions(value) if isinstance(value, FunctionType) else []
-            content = json.dumps([instructions, constants], sort_keys=True)
-            contents.setdefault(registry.path_of(value), set()).add(content)
+    for value in users:
+        members = {name: own for name, own in _members(value).items() if name.rpartition(".")[2] not in variables}
+        constants = {name: own for name, own in members.items() if _is_constant(name, own)}
+        instructions = _instructions(value) if isinstance(value, FunctionType) else []
+        content = json.dumps([instructions, constants], sort_keys=True)
+        path = value.id if isinstance(value, EnvSpec) else registry.path_of(value)
+        contents.setdefault(path, set()).add(content)
     return {path: joblib.hash(sorted(own)) for path, own in contents.items()}
 
 
