@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
@@ -44,6 +45,13 @@ class Chatty(Counter):
 
 def test_an_interval_is_students():
     assert half_interval(np.array([1.0, 2.0, 3.0])) == pytest.approx(4.3027 / 3**0.5, abs=1e-4)
+
+
+def test_a_seed_that_was_run_again_does_not_narrow_an_interval():
+    for seed in range(2):
+        rf.train(quick(seed=seed, steps=64, run_dir=f"all/first-{seed}"))
+    shutil.copytree("all/first-0", "all/second-0")
+    assert [(it.label, it.seeds) for it in read_groups(["all"])] == [("first-0", [0, 1]), ("second-0", [0])]
 
 
 @pytest.mark.slow

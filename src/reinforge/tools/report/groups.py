@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -151,11 +152,15 @@ def read_groups(paths: Iterable[str | Path], nested: bool = True) -> list[Group]
         if not found:
             raise SettingsError(f"{path} holds no run")
         folders += found
-    groups: dict[str, Group] = {}
+    groups: dict[tuple[str, int], Group] = {}
+    repeats: Counter[tuple[str, int]] = Counter()
     for folder in dict.fromkeys(folders):
         config = RunFolder.open(folder).read_config()
         settings = _flat({key: value for key, value in config.items() if key not in _SAME_EXPERIMENT})
-        group = groups.setdefault(json.dumps(settings, sort_keys=True), Group(settings))
+        experiment = json.dumps(settings, sort_keys=True)
+        # A seed that comes again is a copy, which would narrow the interval, or else a run of other code.
+        repeats[experiment, config["seed"]] += 1
+        group = groups.setdefault((experiment, repeats[experiment, config["seed"]]), Group(settings))
         group.paths.append(folder)
         group.seeds.append(config["seed"])
         logged = read_metrics(folder)
