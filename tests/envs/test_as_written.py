@@ -1,9 +1,11 @@
 """Envs with the habits that people's own have. Each gives the right result, or is refused with the way out."""
 
 import collections
+import importlib
 import itertools
 import os
 import random
+import sys
 from collections import deque
 from datetime import date, timedelta
 from pathlib import Path
@@ -298,6 +300,10 @@ def test_workers_see_what_the_script_has_set_in_its_modules(workers, monkeypatch
         ("TEMP_RANGE", {"day": (18, 25)}, True),
         ("PROCESS_NOISE", 0.1, True),
         ("PID_GAINS", (2, 1, 0), True),
+        ("PID", (1, 0.1, 0), True),
+        ("pid", {"p": 2, "i": 1}, True),
+        ("PID", np.ones(3), True),
+        ("pipe_fd", (3, 4), False),
         ("PORT_CAPACITY", 10, True),
         ("TEMP_DIR", "/tmp/run", False),
         ("tmp_files", [Path("a/b")], False),
@@ -313,6 +319,41 @@ def test_only_the_handles_of_a_process_are_left_out_of_workers_and_checkpoints(n
     env = Counter()
     setattr(env, name, value)
     assert (f"0.{name}" in plain_state(env)) == is_carried
+
+
+WIRED = """
+import os
+from dataclasses import dataclass
+
+PORT = 80
+CLIENT = None
+PID = os.getpid()
+
+@dataclass
+class Link:
+    port: int = 80
+
+LINK = Link()
+
+def connect():
+    global CLIENT
+    CLIENT = 3
+"""
+
+
+def test_a_constant_that_only_the_script_changes_reaches_workers_whatever_its_name(monkeypatch, tmp_path):
+    (tmp_path / "wired.py").write_text(WIRED)
+    monkeypatch.syspath_prepend(tmp_path)
+    wired = importlib.import_module("wired")
+    wired.PORT = wired.LINK.port = 5000
+    wired.connect()
+    state = ModuleState.of([wired.connect])
+    del sys.modules["wired"]
+    fresh = importlib.import_module("wired")
+    fresh.PID = 1
+    state.apply()
+    del sys.modules["wired"]
+    assert (fresh.PORT, fresh.LINK.port, fresh.CLIENT, fresh.PID) == (5000, 5000, None, 1)
 
 
 class Sacrifice(Spaces, ParallelEnv):

@@ -21,16 +21,33 @@ from reinforge.spaces.leaves import Array
 
 PlainState = dict[str, str]
 # A name's last word says what it holds: `server_port` is a port, and `port_capacity` is none.
-_HANDLE = re.compile(r"(^|_)((fd|handle|uid)(_|$)|(pid|port|client|process)(_id|_number|_\d+)?_*$)", re.IGNORECASE)
+_HANDLE = re.compile(r"(^|_)(pid|port|client|process)(_id|_number|_\d+)?_*$", re.IGNORECASE)
+# Such a name may also hold several, as the two ends of a pipe.
+_HANDLES = re.compile(r"(^|_)(fd|handle|uid)(_|$)", re.IGNORECASE)
 _TEMPORARY = re.compile(r"(^|_)(tmp|temp|tmpdir|tempdir)(_|$)", re.IGNORECASE)
+
+
+def _numbers_in(value: Any) -> list[Any]:
+    """Returns the items of a container that holds only numbers, such as a controller's gains. Any other has none."""
+    if isinstance(value, np.ndarray) and value.ndim:
+        items = list(value.flat[:1])
+    elif isinstance(value, dict):
+        items = list(value.values())
+    else:
+        items = list(value) if isinstance(value, list | tuple) else []
+    return items if all(isinstance(item, int | float | np.number) for item in items) else []
 
 
 def is_handle(name: str, value: Any) -> bool:
     """Returns whether a variable seems to belong to one process, so that it would mean something else in another."""
     if isinstance(value, float | np.floating):
         return False
+    if _HANDLES.search(name):
+        return not any(isinstance(number, float | np.floating) for number in _numbers_in(value))
+    if _HANDLE.search(name):
+        return not _numbers_in(value)
     # Unless it holds a path, `temp` is a temperature.
-    return bool(_HANDLE.search(name) or (_TEMPORARY.search(name) and re.search(r"[/\\]", repr(value))))
+    return bool(_TEMPORARY.search(name) and re.search(r"[/\\]", repr(value)))
 
 
 def plain_state(env: Any) -> PlainState:

@@ -3,14 +3,15 @@
 A script may have set `plant.PRICE = 5`, or an attribute of a class, and the envs must see that wherever they run.
 """
 
+import ast
 import inspect
 import os
 import pickle
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any, Self
 
@@ -53,8 +54,52 @@ def _reachable(roots: Iterable[Any]) -> list[ModuleType]:
     return [module for _, module in found if module.__name__ != "__main__"]
 
 
-def _is_variable(name: str, value: Any) -> bool:
-    if name.startswith(("__", "_abc_")) or not name.isidentifier() or is_handle(name, value):
+def _source_of(module: ModuleType) -> str:
+    try:
+        return inspect.getsource(module)
+    except (OSError, TypeError):
+        return ""
+
+
+@cache
+def _assignments(source: str) -> tuple[frozenset[str], frozenset[str]]:
+    """Returns the names that a module or its classes give a literal, and those that its code sets in any other way."""
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except SyntaxError:
+        nodes = []
+    defaults: set[ast.expr] = set()
+    for scope in nodes:
+        for line in scope.body if isinstance(scope, ast.Module | ast.ClassDef) else ():
+            if isinstance(line, ast.Assign | ast.AnnAssign) and isinstance(line.value, ast.Constant):
+                defaults.update(line.targets if isinstance(line, ast.Assign) else [line.target])
+    literal = set()
+    computed = set()
+    for node in nodes:
+        if isinstance(node, ast.Name) and node in defaults:
+            literal.add(node.id)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            computed.add(node.id)
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            computed.add(node.attr)
+        elif isinstance(node, ast.keyword) and node.arg and isinstance(node.value, ast.Call):
+            computed.add(node.arg)
+    return frozenset(literal), frozenset(computed)
+
+
+def _constants(modules: Iterable[ModuleType]) -> frozenset[str]:
+    """Returns the names that only the script can change. Even `PORT` is then a setting, as no process sets its own."""
+    found = [_assignments(_source_of(module)) for module in modules]
+    literal = frozenset[str]().union(*(own for own, _ in found))
+    return literal.difference(*(computed for _, computed in found))
+
+
+def _stays_here(name: str, value: Any, constants: Collection[str]) -> bool:
+    return name not in constants and is_handle(name, value)
+
+
+def _is_variable(name: str, value: Any, constants: Collection[str]) -> bool:
+    if name.startswith(("__", "_abc_")) or not name.isidentifier() or _stays_here(name, value, constants):
         return False
     if isinstance(value, ModuleType) or is_generator(value):
         return False
@@ -64,23 +109,23 @@ def _is_variable(name: str, value: Any) -> bool:
     return not hasattr(type(value), "__get__")
 
 
-def _variables(module: ModuleType) -> Iterator[tuple[_Address, Any]]:
+def _variables(module: ModuleType, constants: Collection[str]) -> Iterator[tuple[_Address, Any]]:
     for name, value in list(vars(module).items()):
-        if _is_variable(name, value):
+        if _is_variable(name, value, constants):
             yield (module.__name__, "", name), value
         elif inspect.isclass(value) and value.__module__ == module.__name__ and not issubclass(value, Enum | tuple):
             for attribute, own in vars(value).items():
-                if _is_variable(attribute, own):
+                if _is_variable(attribute, own, constants):
                     yield (module.__name__, name, attribute), own
 
 
-def _assign(holder: Any, name: str, value: Any) -> None:
+def _assign(holder: Any, name: str, value: Any, constants: Collection[str]) -> None:
     """Changes a dict or an object in place, since other modules and default arguments may refer to it."""
     old = vars(holder).get(name)
     if type(old) is type(value) and isinstance(old, dict | list):
         refill(old, value)
     elif type(old) is type(value) and _is_plain_object(old):
-        vars(old).update({key: own for key, own in vars(value).items() if not is_handle(key, own)})
+        vars(old).update({key: own for key, own in vars(value).items() if not _stays_here(key, own, constants)})
     else:
         setattr(holder, name, value)
 
@@ -94,15 +139,20 @@ class ModuleState:
     """The pickled variables of the user's modules that an env can reach."""
 
     values: dict[_Address, bytes] = field(repr=False)
+    constants: tuple[str, ...] = field(default=(), repr=False)
+    """The names that are carried even if they look like those of handles."""
     process: int = field(default_factory=os.getpid)
 
     @classmethod
     def of(cls, roots: Iterable[Any]) -> Self:
         """Reads the variables of the user's modules that these callables lead to."""
-        variables = (variable for module in _reachable(roots) for variable in _variables(module))
+        modules = _reachable(roots)
+        constants = _constants(modules)
+        variables = (variable for module in modules for variable in _variables(module, constants))
         contents = {address: pickled(value) for address, value in variables}
         # What cannot be pickled, such as a connection, is made by each process for itself.
-        return cls({address: content for address, content in contents.items() if content is not None})
+        values = {address: content for address, content in contents.items() if content is not None}
+        return cls(values, tuple(sorted(constants)))
 
     def apply(self) -> None:
         """Gives these values to the modules that this process has imported."""
@@ -111,7 +161,7 @@ class ModuleState:
             if kind:
                 holder = getattr(holder, kind, None)
             if holder is not None and (name not in vars(holder) or pickled(vars(holder)[name]) != content):
-                _assign(holder, name, pickle.loads(content))
+                _assign(holder, name, pickle.loads(content), self.constants)
 
     def apply_once(self) -> None:
         """Applies the values in another process, before its first env is made. Its envs may then change them."""
