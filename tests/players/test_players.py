@@ -16,6 +16,7 @@ import reinforge as rf
 from reinforge.players.controller import Controllers
 from reinforge.players.one_by_one import Turn
 from reinforge.players.seat import Seat
+from reinforge.policy.packing import can_restore, pack, unpack
 from reinforge.presets.plant import Site, rule
 from reinforge.spaces import AgentSpec
 from tests.players.toys import Ladder, Nim, Tally, climb, perfect_nim, take_one
@@ -302,3 +303,47 @@ def test_a_controller_resumes_in_its_mode_and_leaves_the_enum_as_it_is():
     assert before.choose(Turn(0, 0, None, {}, 0)) == 0
     after.load_state_dict(before.state_dict())
     assert (Mode.IDLE.value, after.choose(Turn(0, 1, None, {}, 0))) == (0, 1)
+
+
+class Lamp(enum.Flag):
+    RED = 1
+    GREEN = 2
+
+
+def test_enums_are_restored_at_any_depth():
+    held = {"modes": [Mode.HEATING, Mode.IDLE], "counts": {Mode.HEATING: 1}, "lamp": Lamp.RED | Lamp.GREEN}
+    packed = json.loads(json.dumps(pack(held, set())))
+    assert can_restore(packed, None)
+    assert unpack(packed, {"modes": [Mode.IDLE], "counts": {}, "lamp": None}) == held
+    assert (Mode.IDLE.name, Mode.IDLE.value) == ("IDLE", 0)
+
+
+def test_an_enum_that_was_stored_as_an_object_is_restored_as_a_member():
+    assert unpack(["object", pack(vars(Mode.HEATING), set())], Mode.IDLE) is Mode.HEATING
+    assert (Mode.IDLE.name, Mode.IDLE.value) == ("IDLE", 0)
+
+
+class Guarded:
+    def __init__(self, stride):
+        self.lock = threading.Lock()
+        self.stride = stride
+        self.count = 0
+
+    def act(self, observation):
+        self.count += self.stride
+        return climb(observation)
+
+
+class Delegating:
+    def __init__(self, stride):
+        self.parts = [Guarded(stride)]
+
+    def act(self, observation):
+        return self.parts[0].act(observation)
+
+
+@pytest.mark.parametrize("kind", [Guarded, Delegating])
+def test_a_controller_that_cannot_be_copied_or_reset_must_not_change(kind):
+    assert rf.evaluate(kind(0), Ladder, episodes=2).returns == [10, 10]
+    with pytest.raises(rf.SettingsError, match=r"cannot be copied.*count changes.*Give its class"):
+        rf.evaluate(kind(1), Ladder, episodes=2)

@@ -1,5 +1,6 @@
 """Whole runs with a user's encoder, connector or objective that does more than compute."""
 
+import enum
 import json
 import sys
 from collections import deque
@@ -13,6 +14,8 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from torch import nn
 
 import reinforge as rf
+from reinforge.policy.attributes import attributes_of, set_attributes
+from reinforge.policy.unsaved import UnsavedState
 from tests.games import Chase
 from tests.own_parts import Gated, Scaled, Thaw, TwoLayers
 from tests.support import learner_of, policy_for, quick, replayed, same_weights, stop_halfway, weights
@@ -421,3 +424,29 @@ def test_a_changed_list_is_saved_and_a_list_of_layers_keeps_them():
         trainer.train()
     encoder = rf.load(trainer.run_dir, trust_code=True).body.encoder.custom
     assert (encoder.scales, encoder.layers) == ([1, 2], [encoder.layer])
+
+
+class Stage(enum.Enum):
+    EARLY = 0
+    LATE = 1
+
+
+class Staged(nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.stage = Stage.EARLY
+        self.history = []
+        self.pending = None
+
+
+def test_a_modules_enums_are_restored_as_members():
+    trained, fresh = Staged(), Staged()
+    initial = attributes_of(fresh)
+    unsaved = UnsavedState(trained)
+    trained.stage = trained.pending = Stage.LATE
+    trained.history.append(Stage.EARLY)
+    assert not unsaved.lost(trained)
+    set_attributes(fresh, attributes_of(trained))
+    assert (fresh.stage, fresh.history, fresh.pending) == (Stage.LATE, [Stage.EARLY], Stage.LATE)
+    set_attributes(fresh, initial)
+    assert (fresh.stage.name, fresh.history, fresh.pending) == ("EARLY", [], None)

@@ -4,14 +4,15 @@ import copy
 import inspect
 import logging
 import zlib
-from collections.abc import Callable, Collection, Mapping
-from enum import Enum
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from reinforge.core.errors import SettingsError
-from reinforge.core.python_state import own_attributes, pickled
+from reinforge.core.python_state import Children, items_of, own_attributes, pickled
+from reinforge.envs.layers import is_users_module
 from reinforge.players.one_by_one import OneByOne, Turn
 from reinforge.players.scripted import arguments_of, call_with
 from reinforge.players.seat import PlayerKind, Seat
@@ -43,33 +44,37 @@ def _attributes_of(owner: Any) -> dict[str, Any]:
 
 
 def _packed(value: Any) -> Packed | None:
-    """Also packs an enum's member, and a library's object whose attributes are all plain, such as a PID controller."""
-    if isinstance(value, Enum):
-        content = try_pack(value.value, set())
-        return None if content is None else ["enum", content]
+    """Also packs a library's object whose attributes are all plain, such as a PID controller."""
     packed = try_pack(value, set())
     if packed is None and own_attributes(value) and not isinstance(value, Collection):
         return try_pack(SimpleNamespace(**vars(value)), set())
     return packed
 
 
-def _unpacked(packed: Packed, present: Any) -> Any:
-    kind, content = packed
-    if kind != "enum":
-        return unpack(packed, present)
-    if not isinstance(present, Enum):
-        raise Unsavable("that the constructor did not make")
-    return type(present)(unpack(content))
-
-
 def _checksum(value: Any) -> int:
     return zlib.crc32(pickled(value) or b"")
+
+
+def _checksums(parts: Children, within: tuple[int, ...]) -> Iterator[tuple[str, int]]:
+    """Yields each part's path and checksum. It looks into containers and the user's objects if they have no pickle."""
+    for name, value in parts:
+        content = pickled(value)
+        yield str(name), zlib.crc32(content or b"")
+        if content is not None or id(value) in within:
+            continue
+        inner: Children = ()
+        if isinstance(value, dict | list | tuple | deque):
+            inner = items_of(value)
+        elif is_users_module(type(value).__module__):
+            inner = _attributes_of(value).items()
+        for path, checksum in _checksums(inner, (*within, id(value))):
+            yield f"{name}.{path}", checksum
 
 
 class Controllers(OneByOne):
     """Gives each agent a controller of its own: a copy of the object, or an instance of the class.
 
-    One that has `reset` is reset before each episode. Any other is made anew.
+    One that has `reset` is reset before each episode. Any other is made anew, or else must not change.
     """
 
     def __init__(self, given: Any, seat: Seat) -> None:
@@ -77,6 +82,9 @@ class Controllers(OneByOne):
         self._given = given
         self._by_slot: dict[int, Any] = {}
         self._arguments: tuple[list[str], list[str]] | None = None
+        self._is_shared = False
+        """Whether one object serves all agents and episodes, as it can be neither copied nor reset."""
+        self._at_start: dict[str, int] | None = None
 
     def _new(self) -> Any:
         if _is_class(self._given):
@@ -85,7 +93,8 @@ class Controllers(OneByOne):
             return copy.deepcopy(self._given)
         except Exception as error:
             # An object that cannot be copied serves by itself, unless agents would mix up its memory.
-            if self._by_slot and hasattr(_owner_of(self._given), "reset"):
+            self._is_shared = not hasattr(_owner_of(self._given), "reset")
+            if self._by_slot and not self._is_shared:
                 raise SettingsError(
                     f"{self.seat.label} needs a copy for each agent and env, but copying it raised "
                     f"{type(error).__name__}: {error}. Give its class, or functools.partial(Class, arguments)."
@@ -99,9 +108,24 @@ class Controllers(OneByOne):
         if hasattr(owner, "reset"):
             owner.reset()
 
+    def _refuse_shared_memory(self) -> None:
+        owner = _owner_of(self._given)
+        now = dict(_checksums(_attributes_of(owner).items(), (id(owner),)))
+        if self._at_start is None:
+            self._at_start = now
+        changed = sorted(dict(now.items() ^ self._at_start.items()))
+        if changed:
+            raise SettingsError(
+                f"{self.seat.label} cannot be copied and has no `reset`, but its {changed[0]} changes, so episodes "
+                "would share that memory. Give its class, or functools.partial(Class, arguments)."
+            )
+
     def choose(self, turn: Turn) -> Any:
         if turn.step == 0 or turn.slot not in self._by_slot:
             self._start_episode(turn.slot)
+        # Looking takes time, so it is done at steps 0, 1, 2, 4 and so on.
+        if self._is_shared and turn.step.bit_count() <= 1:
+            self._refuse_shared_memory()
         acting = _acting_of(self._by_slot[turn.slot])
         if self._arguments is None:
             self._arguments = arguments_of(acting)
@@ -120,6 +144,7 @@ class Controllers(OneByOne):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
+        self._at_start = None
         lost = set()
         for slot, stored in state.get("controllers", ()):
             self._start_episode(slot)
@@ -127,7 +152,7 @@ class Controllers(OneByOne):
             present = _attributes_of(owner)
             for name, packed in stored.items():
                 try:
-                    object.__setattr__(owner, name, _unpacked(packed, present.get(name)))
+                    object.__setattr__(owner, name, unpack(packed, present.get(name)))
                 except Unsavable:
                     lost.add(name)
         for slot, checksums in state.get("unsaved", ()):

@@ -5,6 +5,7 @@ Callbacks and `forward` may change these during a run, so they are saved and sen
 
 from collections.abc import Mapping
 from contextlib import suppress
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -109,12 +110,13 @@ def set_attributes(root: nn.Module, attributes: Mapping[str, Any]) -> None:
         if owner not in modules or key in modules[owner]._buffers:
             continue
         present = getattr(modules[owner], key, None)
+        is_single = is_scalar(present) or isinstance(present, Enum)
         if _is_packed(value):
             with suppress(Unsavable):
                 # What is unchanged stays the very same object, so that no recording goes out of date.
                 if id(present) not in saved and not equal(pack(present, saved), value[_PACKED]):
                     vars(modules[owner])[key] = unpack(copied(value[_PACKED], device), present, taken)
-        elif is_scalar(present) or is_array(present) or (value is None and isinstance(present, dict | list)):
+        elif is_single or is_array(present) or (value is None and isinstance(present, dict | list)):
             if is_dense(present) and is_dense(value):
                 value = refilled(present, value, taken)
             elif is_array(value):

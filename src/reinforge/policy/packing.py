@@ -4,6 +4,7 @@ import copy
 import random
 from collections import deque
 from collections.abc import Collection, Iterator
+from enum import Enum, Flag
 from types import SimpleNamespace
 from typing import Any, TypeGuard
 
@@ -15,7 +16,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from reinforge.capture.guards import is_users, package_of
-from reinforge.core.python_state import generator_state, is_generator, set_generator_state
+from reinforge.core.python_state import generator_state, is_generator, set_generator_state, walk
 
 Packed = list[Any]
 """A kind, such as `dict`, and a content."""
@@ -93,6 +94,38 @@ def _is_plain_object(value: Any) -> bool:
     return isinstance(value, SimpleNamespace) or is_users(type(value)) or package_of(type(value)) == "gymnasium"
 
 
+def _packed_member(member: Enum) -> Packed:
+    """A combination of flags has no name of its own."""
+    kind = type(member)
+    key = member.value if isinstance(member, Flag) else member.name
+    return ["enum", pack([kind.__module__, kind.__qualname__, key], ())]
+
+
+def _enum_named(module: str, name: str, present: Any) -> type[Enum]:
+    """Finds an enum among those that are defined already, since reading a checkpoint must import nothing."""
+    if isinstance(present, Enum) and type(present).__qualname__ == name:
+        return type(present)
+    defined = walk([(0, Enum)], lambda kind: enumerate(type.__subclasses__(kind)))
+    named: list[type[Enum]] = [kind for _, kind in defined if kind.__qualname__ == name]
+    if not named:
+        raise Unsavable(f"of the unknown enum {name}")
+    # A script has another name when it is imported. Of a class that was defined again, the newest comes first.
+    return next((kind for kind in named if kind.__module__ == module), named[0])
+
+
+def _member(kind: type[Enum], key: str | int | None) -> Enum:
+    try:
+        return kind[key] if isinstance(key, str) else kind(key)
+    except (KeyError, ValueError):
+        raise Unsavable(f"that is no member of {kind.__name__}") from None
+
+
+def _member_from_object(attributes: Packed, kind: type[Enum]) -> Enum:
+    """An older checkpoint holds a member's attributes. Loading those into another member would ruin the enum."""
+    stored = {key: item for (_, key), (_, item) in attributes[1]}
+    return _member(kind, stored.get("_value_" if issubclass(kind, Flag) else "_name_"))
+
+
 def pack(value: Any, saved: Collection[int], within: tuple[int, ...] = ()) -> Packed:
     """Packs a value, whose arrays it shares. `saved` has the ids of what is saved elsewhere."""
 
@@ -101,6 +134,8 @@ def pack(value: Any, saved: Collection[int], within: tuple[int, ...] = ()) -> Pa
 
     if is_scalar(value):
         return ["value", value]
+    if isinstance(value, Enum):
+        return _packed_member(value)
     if id(value) in saved or needs_no_saving(value):
         return ["kept", None]
     if len(within) > _DEEPEST or id(value) in within:
@@ -133,7 +168,7 @@ def try_pack(value: Any, saved: Collection[int]) -> Packed | None:
 def innermost(packed: Packed, path: str = "") -> Iterator[tuple[str, Packed]]:
     """Yields the parts of a packed value that are no containers or objects, each with its path."""
     kind, content = packed
-    if kind in ("state", "object"):
+    if kind in ("state", "object", "enum"):
         yield from innermost(content, path)
     elif kind == "dict":
         for (_, key), item in content:
@@ -166,12 +201,17 @@ def can_restore(packed: Packed, initial: Packed | None) -> bool:
         return all(can_restore(item, places.get(place)) for place, item in enumerate(content))
     if kind == "object":
         return initial_kind == kind and can_restore(content, initial_content)
-    return kind in ("value", "array", initial_kind)
+    return kind in ("value", "array", "enum", initial_kind)
 
 
 def unpack(packed: Packed, present: Any = None, taken: set[int] | None = None) -> Any:
     """Undoes `pack`. It changes `present` in place where it can, since optimisers and recordings refer to it."""
     kind, content = packed
+    if kind == "enum":
+        module, name, key = unpack(content)
+        return _member(_enum_named(module, name, present), key)
+    if kind == "object" and isinstance(present, Enum):
+        return _member_from_object(content, type(present))
     if kind in ("state", "generator", "object", "kept"):
         if present is None:
             raise Unsavable("that the constructor did not make")
