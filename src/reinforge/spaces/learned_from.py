@@ -38,3 +38,12 @@ class LearnedFrom(Settings):
     """The numbers of episodes that a table had in earlier runs. What each run added is split by itself."""
     earlier: tuple["LearnedFrom", ...] = ()
     """What the runs that this one goes on from have learned, as far as this one has not learned it too."""
+
+    def inherited(self) -> "LearnedFrom":
+        """Returns it for a run that only goes on from this one, and so may learn from whatever the files hold now."""
+        return self.changed(settings_digest="")
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether the policy has since been trained without this dataset."""
+        return not self.settings_digest

@@ -34,6 +34,15 @@ def _run_config(path: Path) -> dict[str, Any]:
     return {}
 
 
+def _config_with_dataset(config: dict[str, Any]) -> dict[str, Any]:
+    """Follows `init_from` to the run that had a dataset, for a policy that does not identify its data."""
+    seen = set()
+    while not config.get("dataset") and config.get("init_from") and config["init_from"]["path"] not in seen:
+        seen.add(config["init_from"]["path"])
+        config = _run_config(Path(config["init_from"]["path"]))
+    return config
+
+
 def _dataset_settings(path: Path, own: dict[str, Any], dataset: Any) -> DatasetSettings:
     if isinstance(dataset, Mapping | None):
         given = dict(dataset or {})
@@ -129,6 +138,8 @@ def estimate(
 
     agent = policy.spec.agent
     logs = read_dataset(settings.changed(action_space=None), agent, agent, tell)
+    if agent.learned_from is None:
+        config = _config_with_dataset(config)
     unseen = _unseen_rows(logs, settings, agent.learned_from, config)
     found = estimate_return(policy, in_units_of(policy, logs), gamma, explore, seed, unseen, refuses_guesses=True)
     return replace(found, warnings=warnings + found.warnings)

@@ -161,8 +161,7 @@ def earlier_agent(experiment: Experiment, stored: Mapping[str, Any] | None) -> A
         # A checkpoint that does not identify its data has held out episodes by the run's seed.
         learned_from = LearnedFrom(seed=experiment.seed, validation=0, settings_digest=_ANY_SETTINGS)
     elif learned_from and not stored:
-        # A new run may learn from whatever the files hold now.
-        learned_from = learned_from.changed(settings_digest="")
+        learned_from = learned_from.inherited()
     return agent.changed(learned_from=learned_from)
 
 

@@ -4,6 +4,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from unittest import mock
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -12,8 +13,9 @@ import reinforge as rf
 from reinforge.data.datasets import decision_log
 from reinforge.data.datasets.decision_log import DecisionLog, Entry, Outcome
 from reinforge.spaces import AgentSpec
+from reinforge.spaces.learned_from import LearnedFrom
 from reinforge.training.dataset import DatasetConfig
-from tests.support import learner_of
+from tests.support import learner_of, quick
 
 SMALL = {"algorithm": {"name": "bc", "rollout_length": 1}, "network": {"hidden": [4]}, "engine": "eager", "steps": 1}
 TABLE = "obs,action,reward\n" + "".join(f"{row},{row % 2},1\n" for row in range(40))
@@ -152,13 +154,14 @@ def test_a_table_that_has_grown_keeps_its_held_out_episodes_in_a_run_that_starts
     assert held_out_by(rf.Trainer.resume("second", steps=2)) == second
 
 
-def test_what_an_earlier_run_has_learned_from_never_counts_as_held_out():
-    def estimated(run, dataset):
-        with mock.patch("reinforge.tools.estimate.estimate_return", side_effect=EOFError) as spy, suppress(EOFError):
-            rf.estimate(run, dataset)
-        _, table, *_, rows = spy.call_args.args
-        return set(table["observation"][rows[table.trainable[rows]], 0].astype(int).tolist())
+def estimated(run, dataset):
+    with mock.patch("reinforge.tools.estimate.estimate_return", side_effect=EOFError) as spy, suppress(EOFError):
+        rf.estimate(run, dataset)
+    _, table, *_, rows = spy.call_args.args
+    return set(table["observation"][rows[table.trainable[rows]], 0].astype(int).tolist())
 
+
+def test_what_an_earlier_run_has_learned_from_never_counts_as_held_out():
     Path("log.csv").write_text(TABLE)
     first = held_out_by(rf.Trainer(SMALL | {"dataset": ONE_STEP, "run_dir": "first"}))
     assert held_out_by(rf.Trainer.fork("first", steps=2, dataset={"validation": 0.5}, run_dir="more")) == first
@@ -166,3 +169,35 @@ def test_what_an_earlier_run_has_learned_from_never_counts_as_held_out():
     Path("other.csv").write_text(table_of(range(100, 140)))
     rf.train(dataset=ONE_STEP | {"path": "other.csv"}, init_from="first", run_dir="other", **SMALL)
     assert estimated("other", "log.csv") == first
+
+
+class Decision(gym.Env):
+    observation_space = spaces.Box(0, 999, (1,))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return np.float32([0]), {}
+
+    def step(self, action):
+        return np.float32([0]), 1.0, True, False, {}
+
+
+def test_a_policy_that_is_tuned_in_an_env_remembers_what_its_clone_has_learned_from():
+    Path("log.csv").write_text(TABLE)
+    first = held_out_by(rf.Trainer(SMALL | {"dataset": ONE_STEP, "run_dir": "clone"}))
+    small = {"steps": 32, "engine": "eager"}
+    rf.train(quick(Decision, init_from="clone", run_dir="tuned", **small))
+    Path("clone").rename("moved")
+    rf.resume("tuned", steps=64)
+    assert estimated("tuned", ONE_STEP) == first
+    # It is no clone any more, so the next run has the usual learning rate.
+    with rf.Trainer(quick(Decision, init_from="tuned", **small)) as later, rf.Trainer(quick(Decision, **small)) as new:
+        assert later.experiment.algorithm.learning_rate == new.experiment.algorithm.learning_rate
+
+
+def test_a_tuned_policy_that_does_not_identify_its_data_is_traced_to_its_clone():
+    Path("log.csv").write_text(TABLE)
+    first = held_out_by(rf.Trainer(SMALL | {"dataset": ONE_STEP, "run_dir": "clone"}))
+    with mock.patch.object(LearnedFrom, "inherited", return_value=None):
+        tuned = rf.train(quick(Decision, init_from="clone", steps=32, engine="eager"))
+    assert estimated(tuned.path, ONE_STEP) == first

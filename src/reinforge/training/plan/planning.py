@@ -139,6 +139,18 @@ class _PolicyPlanner:
     def _agent(self, name: str) -> AgentSpec:
         return self._env.groups[self._map.groups[name]]
 
+    def _agent_with_history(self, name: str) -> AgentSpec:
+        """Adds the dataset that the policy has learned from before, which an estimate must leave out."""
+        earlier = self.earlier[name]
+        learned_from = None
+        if earlier is not None:
+            learned_from = earlier.spec.agent.learned_from
+        elif name in self._stored:
+            learned_from = PolicySpec(**self._stored[name]["spec"]).agent.learned_from
+        if learned_from is None:
+            return self._agent(name)
+        return self._agent(name).changed(learned_from=learned_from.inherited())
+
     def _load_earlier(self, name: str) -> Policy | None:
         settings = self._map.settings[name]
         start = self._experiment.init_from
@@ -177,7 +189,7 @@ class _PolicyPlanner:
     def learning(self, name: str, algorithm: Algorithm) -> tuple[Algorithm, Policy]:
         """Returns a policy for the algorithm to train, and the algorithm with the defaults that suit both."""
         experiment = self._experiment
-        agent = self._agent(name)
+        agent = self._agent_with_history(name)
         network = self._network(name)
         members = self._map.members(name)
         connectors = self._map.settings[name].connectors

@@ -60,7 +60,8 @@ def _is_stochastic(policy: NetworkPolicy) -> bool:
 def _is_clone(policy: NetworkPolicy) -> bool:
     gaussians = [part for part in policy.head.by_leaf.values() if isinstance(part, Gaussian)]
     is_narrow = any(gaussian.log_std.max() < _LEAST_LOG_STD for gaussian in gaussians)
-    return is_narrow or policy.spec.agent.learned_from is not None
+    learned_from = policy.spec.agent.learned_from
+    return is_narrow or (learned_from is not None and not learned_from.is_inherited)
 
 
 def adapted(algorithm: Algorithm, source: NetworkPolicy) -> Algorithm:
