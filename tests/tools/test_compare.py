@@ -182,3 +182,17 @@ def test_the_command_prints_json_and_writes_the_page():
 
 def test_the_benchmark_of_coverage_runs():
     assert intervals.covers("3 seeds against a rule", 0)
+
+
+def test_a_prompt_that_is_asked_again_counts_once():
+    def is_right(completions, number):
+        return [float(text == "yes" and each % 2 == 0) for text, each in zip(completions, number, strict=True)]
+
+    def env():
+        return rf.Prompts([{"prompt": "a", "number": number} for number in range(6)], is_right)
+
+    players = {"yes": lambda prompt: "yes", "no": lambda prompt: "no"}
+    once, often = (rf.compare(players, env, episodes) for episodes in (6, 61))
+    assert often.difference("yes", "no") == once.difference("yes", "no")
+    assert (often.players["yes"].mean, often.players["yes"].interval) == (0.5, once.players["yes"].interval)
+    assert often.headline == once.headline

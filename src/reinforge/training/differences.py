@@ -25,6 +25,13 @@ def figure(value: float) -> str:
     return f"{value:.3g}"
 
 
+def by_task(scores: Array, tasks: int) -> Array:
+    """Averages scores [..., episodes] by task, if the episodes repeat so many. Repeats would narrow an interval."""
+    if not 0 < tasks < scores.shape[-1]:
+        return scores
+    return np.stack([scores[..., task::tasks].mean(-1) for task in range(tasks)], -1)
+
+
 def reach_of(samples: Sequence[Array]) -> float:
     """Returns half the width of the 95% interval for the sum of these samples' means (Satterthwaite 1946)."""
     # SciPy takes a while to import, and most runs never need it.

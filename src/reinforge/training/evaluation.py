@@ -30,8 +30,7 @@ from reinforge.players.seat import Seat
 from reinforge.players.uniform import RANDOM
 from reinforge.policy import Policy
 from reinforge.policy.building import new_policy
-from reinforge.spaces.leaves import Array
-from reinforge.training.differences import Cost, Difference
+from reinforge.training.differences import Cost, Difference, by_task
 from reinforge.training.experiment import Experiment
 from reinforge.training.results import Evaluation
 from reinforge.training.scoring import Metric
@@ -277,14 +276,6 @@ def _match_results(
     return {"versus": versus, "has_stakes": has_stakes, "gains": gains}
 
 
-def _by_task(scores: Array, env: EnvInfo) -> Array:
-    """Averages the episodes of each task. A prompt that is asked again would make an interval too narrow."""
-    if not env.tasks:
-        return scores
-    task = np.arange(len(scores)) % env.tasks
-    return np.bincount(task, scores) / np.bincount(task)
-
-
 def evaluate(config: EvaluationConfig, policies: Mapping[str, Policy], snapshots: Mapping[int, Weights]) -> Evaluation:
     """Plays the policies and the baselines. In a competitive game, those are opponents, as are the snapshots.
 
@@ -297,7 +288,7 @@ def evaluate(config: EvaluationConfig, policies: Mapping[str, Policy], snapshots
             return replace(evaluation, **_match_results(config, matches, policies, snapshots))
         baselines = {name: result_of_baseline(config, policies, name) for name in config.baselines}
     gains = {
-        name: Difference.paired(_by_task(evaluation.scores, env), _by_task(theirs.scores, env))
+        name: Difference.paired(by_task(evaluation.scores, env.tasks), by_task(theirs.scores, env.tasks))
         for name, theirs in baselines.items()
     }
     return replace(evaluation, baselines=baselines, gains=gains)

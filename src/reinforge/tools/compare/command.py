@@ -9,6 +9,7 @@ import numpy as np
 
 from reinforge.core.errors import SettingsError
 from reinforge.core.settings import suggestion
+from reinforge.envs import EnvInfo
 from reinforge.spaces.leaves import Array
 from reinforge.tools.compare.comparison import Comparison
 from reinforge.tools.compare.entrants import Entrant, read_entrants
@@ -23,10 +24,10 @@ from reinforge.training.results import Evaluation
 from reinforge.training.scoring import Metric
 
 
-def _play(task: Task, entrant: Entrant) -> Evaluation:
+def _play(task: Task, entrant: Entrant) -> tuple[Evaluation, EnvInfo]:
     config = task.config(entrant)
     with closing(config.host):
-        return config.play_all(task.lineup.policies)[0]
+        return config.play_all(task.lineup.policies)
 
 
 def _refuse_game(task: Task, entrant: Entrant) -> None:
@@ -38,7 +39,7 @@ def _refuse_game(task: Task, entrant: Entrant) -> None:
         )
 
 
-def _outcome(task: Task, played: Sequence[Evaluation], zeros: dict[str, Array]) -> Outcome:
+def _outcome(task: Task, played: Sequence[Evaluation], zeros: dict[str, Array], env: EnvInfo) -> Outcome:
     """Joins the seeds of one player. `zeros` stand in for the numbers that only other players' infos had."""
     metric = task.settings.metric
     scores = []
@@ -52,7 +53,7 @@ def _outcome(task: Task, played: Sequence[Evaluation], zeros: dict[str, Array]) 
     for name, limit in task.limits.items():
         if name in totals:
             costs[name] = [Cost.of(own.own_totals.get(name, zeros[name]), limit) for own in played]
-    return Outcome(np.array(scores), np.array([own.lengths for own in played]), totals, costs)
+    return Outcome(np.array(scores), np.array([own.lengths for own in played]), totals, costs, env.tasks)
 
 
 def _info_names(task: Task, played: Sequence[Evaluation]) -> list[str]:
@@ -124,18 +125,18 @@ def compare(
     given = {"episodes": episodes, "metric": metric, "explore": explore, "seed": seed, "max_steps": max_steps}
     task = Task.of(entrants, env, env_args, wrappers, **given)
     show_messages(task.lineup.experiment.log_level)
-    played = [_play(task, entrants[0])]
-    agents = list(played[0].by_agent)
+    first, env_info = _play(task, entrants[0])
+    agents = list(first.by_agent)
     if len(agents) > 1:
         _refuse_game(task, entrants[0])
-    played += [_play(task, entrant) for entrant in entrants[1:]]
+    played = [first, *(_play(task, entrant)[0] for entrant in entrants[1:])]
     infos = _info_names(task, played)
     zeros = dict.fromkeys(infos, np.zeros(task.settings.episodes))
     outcomes = {}
     traces = {}
     for name in players:
         seeds = [number for number, entrant in enumerate(entrants) if entrant.name == name]
-        outcomes[name] = _outcome(task, [played[number] for number in seeds], zeros)
+        outcomes[name] = _outcome(task, [played[number] for number in seeds], zeros, env_info)
         traces[name] = trace_of(task, entrants[seeds[0]])
     notes = list(dict.fromkeys(_notes(task, entrants, agents, infos)))
     return Comparison(outcomes, str(task), task.settings.seed, task.settings.metric, notes, traces)

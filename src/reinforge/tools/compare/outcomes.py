@@ -10,7 +10,7 @@ from reinforge.core.errors import SettingsError
 from reinforge.core.settings import suggestion
 from reinforge.spaces.leaves import Array
 from reinforge.tools.compare.trace import Trace
-from reinforge.training.differences import Cost, Difference, figure
+from reinforge.training.differences import Cost, Difference, by_task, figure
 
 Table = tuple[list[str], list[list[str]]]
 """A head and rows."""
@@ -29,15 +29,22 @@ class Outcome:
     """For each number in the infos, its sum over an episode."""
     costs: dict[str, list[Cost]]
     """For each limit, what each seed spends."""
+    tasks: int = 0
+    """The number of prompts after which the episodes repeat them, or 0."""
+
+    @property
+    def samples(self) -> Array:
+        """The scores that are independent of each other: a prompt counts once, however often it was asked."""
+        return by_task(self.scores, self.tasks)
 
     @property
     def mean(self) -> float:
-        return float(self.scores.mean())
+        return float(self.samples.mean())
 
     @property
     def interval(self) -> tuple[float, float]:
         """The 95% interval of `mean`, over episodes and seeds."""
-        return Difference.paired(self.scores, np.zeros(self.scores.shape[1])).interval
+        return Difference.paired(self.samples, np.zeros(self.samples.shape[1])).interval
 
     @property
     def within_limits(self) -> bool:
@@ -85,7 +92,7 @@ class Outcomes:
                 raise SettingsError(f"the comparison has no player {name!r}. {suggestion(name, self.players)}")
         if first == second:
             raise SettingsError(f"a difference needs two players, but both are {first!r}")
-        return Difference.paired(self.players[first].scores, self.players[second].scores)
+        return Difference.paired(self.players[first].samples, self.players[second].samples)
 
     @property
     def _first(self) -> Outcome:
@@ -118,8 +125,8 @@ class Outcomes:
             yield f"{leader} beats {other} by {amount}."
             return
         yield f"No clear winner between {leader} and {other}: they differ by {amount}."
-        seeds = self.players[leader].scores
-        if all(Difference.paired(own, self.players[other].scores).interval[0] > 0 for own in seeds):
+        seeds = self.players[leader].samples
+        if all(Difference.paired(own, self.players[other].samples).interval[0] > 0 for own in seeds):
             yield (
                 f"Each of the {len(seeds)} seeds of {leader} beats {other}, but they differ too much to say that of "
                 "the method. More seeds would tell."
@@ -157,7 +164,7 @@ class Outcomes:
             own = self.players[name]
             seeds = str(len(own.scores))
             if len(own.scores) > 1:
-                seeds += f" ({_span((own.scores.mean(1).min(), own.scores.mean(1).max()))})"
+                seeds += f" ({_span((own.samples.mean(1).min(), own.samples.mean(1).max()))})"
             row = [name, seeds, figure(own.mean), _span(own.interval)]
             row += [figure(own.scores.min()), figure(own.lengths.mean())]
             rows.append(row + [f"{figure(own.totals[cost].mean())}, {own.standing(cost)}" for cost in own.costs])
