@@ -5,6 +5,7 @@ import pytest
 
 import reinforge as rf
 from reinforge.training.callbacks import NoImprovement
+from tests.players.toys import Crew
 from tests.support import quick, same_weights, stop_halfway
 from tests.toys import Counter
 
@@ -158,3 +159,11 @@ def test_a_teachers_return_does_not_reach_the_target():
 def test_a_fork_whose_episodes_start_anew_needs_twenty_of_its_own_to_reach_the_target():
     parent = rf.train(quick(Counter, callbacks=[{"name": "target_return", "value": 4}], steps=64, engine="eager"))
     assert rf.fork(parent.path, steps=640, env_args={"length": 8}).metrics[-1]["steps"] == 64 + 20 * 8
+
+
+@pytest.mark.parametrize(("value", "steps"), [(5, 224), (15, 256)])
+def test_a_fixed_agents_return_does_not_count_toward_the_target(value, steps):
+    # The agent that learns earns about 10, and the fixed one 20.
+    settings = {"policies": {"right": {"script": lambda seen: [1, 1]}}, "steps": 256, "engine": "eager"}
+    run = rf.train(quick(Crew, {"learning_rate": 0}, callbacks=[{"name": "target_return", "value": value}], **settings))
+    assert run.metrics[-1]["steps"] == steps

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Protocol
 
 from reinforge.core.errors import SettingsError
@@ -11,6 +12,7 @@ from reinforge.core.parts import Part
 from reinforge.core.registry import path_of, register
 from reinforge.core.settings import Count, NonNegative, Positive
 from reinforge.envs import Episode
+from reinforge.multiagent.policy_map import is_fixed
 from reinforge.policy import Policy
 from reinforge.training.experiment import Experiment
 from reinforge.training.results import Evaluation
@@ -139,7 +141,8 @@ class TargetReturn(Callback):
 
     def __init__(self, value: float) -> None:
         self._value = value
-        self._episodes = 0
+        self._returns: list[float] = []
+        """What the agents that learn have earned in each recent episode."""
 
     def on_start(self, trainer: TrainerLike) -> None:
         experiment = trainer.experiment
@@ -149,22 +152,28 @@ class TargetReturn(Callback):
             raise SettingsError("callbacks: target_return needs `evaluation` here, as training gives no useful return")
 
     def on_episode_end(self, trainer: TrainerLike, episode: Episode) -> None:
-        self._episodes += 1
+        entries = trainer.experiment.entries
+        self._returns.append(sum(earned for agent, earned in episode.returns.items() if not is_fixed(entries, agent)))
 
     def on_evaluation(self, trainer: TrainerLike, evaluation: Evaluation) -> None:
         if evaluation.score >= self._value and evaluation.within_limits:
             trainer.stop(f"the evaluation reached {evaluation.score:g}")
 
     def on_iteration(self, trainer: TrainerLike, metrics: dict[str, Any]) -> None:
-        is_known = self._episodes >= _FEWEST_EPISODES and metrics["episode_return"] is not None
-        if not trainer.experiment.evaluation and is_known and metrics["episode_return"] >= self._value:
-            trainer.stop(f"the return reached {metrics['episode_return']:g}")
+        returns = self._returns
+        self._returns = returns[-_FEWEST_EPISODES:]
+        if trainer.experiment.evaluation or len(returns) < _FEWEST_EPISODES:
+            return
+        has_fixed_agents = not all(entry.learns for entry in trainer.experiment.entries.values())
+        mean = fmean(returns) if has_fixed_agents else metrics["episode_return"]
+        if mean is not None and mean >= self._value:
+            trainer.stop(f"the return reached {mean:g}")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"episodes": self._episodes}
+        return {"returns": self._returns}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._episodes = state.get("episodes", 0)
+        self._returns = state.get("returns", [])
 
 
 @register("callback", "no_improvement")
