@@ -186,3 +186,15 @@ def test_a_fork_plays_against_the_fixed_agent_that_it_names():
         assert list(trainer.policies) == ["left"]
     with pytest.raises(rf.CheckpointError, match="had the policies left, and now has left, right"):
         rf.fork(parent.path, steps=64, policies={"right": {}})
+
+
+def test_a_new_teacher_is_refused_once_it_would_not_be_asked():
+    imitation = {"steps": 16, "fade": 16}
+    parent = rf.train(quick(Counter, teacher="random", imitation=imitation, steps=32, engine="eager"))
+    with pytest.raises(rf.SettingsError, match=r"teacher: would have no effect.*at step 32.*imitation\.steps"):
+        rf.fork(parent.path, steps=64, teacher=lambda seen: 0)
+    forked = rf.fork(parent.path, steps=64, teacher=lambda seen: 0, imitation={"steps": 64})
+    assert "imitation_loss" in forked.metrics[-1]
+    config = parent.path / "config.yaml"
+    config.write_text(config.read_text().replace("teacher: random", "teacher: gone:<lambda>"))
+    assert rf.fork(parent.path, steps=64, teacher=lambda seen: 0).metrics[-1]["steps"] == 64

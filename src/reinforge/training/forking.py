@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from reinforge.core.arguments import is_data, map_leaves
-from reinforge.core.errors import SettingsError
+from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.core.keep import Keep
 from reinforge.core.settings import dotted, suggestion
 from reinforge.language.planning import FREE_IN_FORKS
+from reinforge.multiagent.contestant import Contestant
 from reinforge.multiagent.policy_map import policy_name
 from reinforge.storage.checkpoint import REPLAY
 from reinforge.storage.folder import RunFolder
 from reinforge.training.experiment import Experiment
 from reinforge.training.overrides import overridden, stored_experiment
+from reinforge.training.plan.teaching import lessons_of
 from reinforge.training.saved import Saved
 from reinforge.training.starts import Start
 
@@ -70,6 +72,22 @@ def refuse_unforkable(old: Experiment, new: Experiment) -> None:
             )
 
 
+def _refuse_idle_teacher(old: Experiment, new: Experiment, done: int) -> None:
+    """Raises if a fork's new teacher would never be asked."""
+    lessons = lessons_of(new)
+    if lessons is None or done < lessons.end:
+        return
+    try:
+        Contestant.of(old.teacher, "the teacher")
+    except (SettingsError, CheckpointError):
+        # A fork must have a teacher, so one that is not found any more can only be handed over again.
+        return
+    raise SettingsError(
+        f"teacher: would have no effect, as teaching ends at step {lessons.end:,} and the parent has done {done:,}. "
+        "Leave it out, raise imitation.steps beyond that, or train with init_from."
+    )
+
+
 def _same_data(first: Any, second: Any) -> bool:
     return bool(map_leaves(_checksum_if_data, first) == map_leaves(_checksum_if_data, second))
 
@@ -113,6 +131,8 @@ class Fork(Start):
             raise SettingsError(f"steps: counts the {done:,} steps that the parent has done, so give a larger total")
         refuse_unforkable(self._old, self.experiment)
         self._changed = changed_settings(self._old, self.experiment)
+        if _among(self._changed, "teacher"):
+            _refuse_idle_teacher(self._old, self.experiment, done)
         # An array among an env's arguments may have changed, although its type and shape are the same.
         before = self._old.as_config()
         after = self.experiment.as_config()
