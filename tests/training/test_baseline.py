@@ -178,3 +178,14 @@ def test_a_word_of_the_command_replaces_named_baselines():
 def test_the_time_left_allows_for_evaluations():
     metrics = {"steps": 100, "steps_per_second": 10, "episode_return": 0, "evaluate_seconds": 40}
     assert "0:00:50 left" in _describe(metrics, total=200)
+
+
+def test_the_verdict_stays_until_another_policy_is_saved():
+    with rf.Trainer(quick(Ladder, baseline=climb, evaluation={"episodes": 2}, steps=32, engine="eager")) as trainer:
+        verdict = trainer.run_dir / "verdict.json"
+        trainer.train()
+        trainer.save()
+        assert verdict.exists()
+        next(trainer.policies["default"].parameters()).data += 1
+        trainer.save()
+        assert not verdict.exists()

@@ -276,3 +276,11 @@ def test_a_fixed_agent_does_not_dilute_the_metric(metric, score):
     settings = {"evaluation": FEW | {"metric": metric}, "policies": {"right": {"script": lambda seen: [0, 0]}}}
     run = rf.train(quick(Crew, {"learning_rate": 0}, steps=32, engine="eager", **settings))
     assert run.metrics[-1]["evaluation_score"] == pytest.approx(score, rel=0.02)
+
+
+def test_an_edited_env_in_which_the_best_policy_breaks_its_limit_is_refused_on_resuming():
+    settings = {"env_args": {"scale": 1}, "constraints": {"heat": 8}, "evaluation": FEW}
+    config = rf.train(quick(Throttles, steps=32, engine="eager", **settings)).path / "config.yaml"
+    config.write_text(config.read_text().replace("scale: 1", "scale: 3"))
+    with pytest.raises(rf.CheckpointError, match=r"is not within the limit on heat.*Fork"):
+        rf.resume(config.parent, steps=64)

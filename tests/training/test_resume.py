@@ -126,3 +126,32 @@ def test_a_signal_saves_a_checkpoint_first(number, code):
     assert "Traceback" not in messages
     steps = json.loads(metrics.read_text().splitlines()[-1])["steps"]
     assert [path.name for path in Path("run/checkpoints").iterdir()] == [str(steps)]
+
+
+def test_edited_settings_score_the_best_checkpoint_again():
+    watched = {"evaluation": {"every": 32, "episodes": 1}, "callbacks": [{"name": "no_improvement", "evaluations": 2}]}
+    run = rf.train(quick(Counter, env_args={"length": 5}, steps=32, engine="eager", **watched))
+    config = run.path / "config.yaml"
+    config.write_text(config.read_text().replace("length: 5", "length: 2"))
+    assert rf.resume(run.path, steps=640).metrics[-1]["steps"] == 128
+    assert (run.path / "checkpoints/best-128").is_dir()
+
+
+class Fading(Counter):
+    """Each step pays what the class says."""
+
+    wage = 1.0
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.wage, *rest
+
+
+def test_a_best_checkpoint_that_is_still_better_outlasts_edited_settings(monkeypatch):
+    run = rf.train(quick(Fading, evaluation={"episodes": 1}, steps=32, engine="eager"))
+    config = run.path / "config.yaml"
+    config.write_text(config.read_text().replace("episodes: 1", "episodes: 2"))
+    with rf.Trainer.resume(run.path, steps=64) as trainer:
+        monkeypatch.setattr(Fading, "wage", 0.5)
+        assert trainer.iterate()["evaluation_return"] == 1.5
+    assert (run.path / "checkpoints/best-32").is_dir()

@@ -135,6 +135,10 @@ class Checkpoint:
     def has(self, section: str) -> bool:
         return f"{section}.json" in self._checksums or (self.path / f"{section}.safetensors").exists()
 
+    def checksums_of(self, section: str) -> list[int | None]:
+        """Returns those of a section's files, which tell whether two checkpoints hold the same in it."""
+        return [self._checksums.get(f"{section}.{suffix}") for suffix in ("json", "safetensors")]
+
     def verify(self, section: str) -> None:
         """Raises if one of a section's files is missing or does not match its checksum."""
         for file in (self.path / f"{section}.json", self.path / f"{section}.safetensors"):

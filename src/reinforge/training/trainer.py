@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,7 +22,7 @@ from reinforge.policy import Policy
 from reinforge.storage import trackers  # noqa: F401 - registers their names
 from reinforge.storage.folder import VERDICT, RunFolder
 from reinforge.storage.metrics import MetricsLog, read_metrics
-from reinforge.training.best import BestCheckpoint
+from reinforge.training.best import BestCheckpoint, score_of, scoring_digest
 from reinforge.training.build import build_stages
 from reinforge.training.callbacks import Callbacks
 from reinforge.training.diagnosis import diagnose
@@ -66,11 +67,13 @@ class Trainer:
             self._plan, stages = build_stages(asked, saved, restarts, resources)
             self._loop = Loop(stages, self._plan, restarts)
             self._evaluator = stages.evaluator
+            self._scoring = scoring_digest(self._plan.experiment)
+            best_score = score_of(start.best, self._scoring, stages)
             if saved:
                 self._restore(saved, start.refusal(saved))
 
             self._folder = start.open_folder(_label(self._plan), resources)
-            self._best = BestCheckpoint(self._folder, start.best)
+            self._best = BestCheckpoint(self._folder, self._scoring, best_score)
             self.experiment = self._plan.experiment.changed(run_dir=self._folder.path)
             """The settings, with every default filled in."""
             for service in self._services:
@@ -118,7 +121,10 @@ class Trainer:
         self._saved_steps = self.steps
         if saved.keep.generators:
             self._randomness.load_state_dict(state["randomness"])
-        self._callbacks.load_state_dict(state["callbacks"], saved.keep)
+        keep = saved.keep
+        if keep.settings and state.get("scoring", self._scoring) != self._scoring:
+            keep = replace(keep, scores=False)
+        self._callbacks.load_state_dict(state["callbacks"], keep)
         for line in moved_schedules(self._plan, self.steps, state["total"]):
             logger.info(line)
 
@@ -275,10 +281,23 @@ class Trainer:
         return self._save(episodes=True)
 
     def _sections(self, episodes: bool) -> dict[str, Any]:
-        own = {"randomness": self._randomness.state_dict(), "callbacks": self._callbacks.state_dict()}
+        own = {
+            "randomness": self._randomness.state_dict(),
+            "callbacks": self._callbacks.state_dict(),
+            "scoring": self._scoring,
+        }
         return all_sections(self._loop, self._plan, episodes, own)
 
+    def _saved_policies(self) -> tuple[int, list[int | None]] | None:
+        """Returns the steps of the latest checkpoint, and the checksums of its policies."""
+        try:
+            latest = self._folder.checkpoint("latest")
+        except CheckpointError:
+            return None
+        return latest.steps, latest.checksums_of("policies")
+
     def _save(self, episodes: bool) -> Path:
+        before = self._saved_policies()
         try:
             self._write_row()
             self._log.sync()
@@ -287,8 +306,9 @@ class Trainer:
             self._name_last_checkpoint(error)
             raise
         self._saved_steps = self.steps
-        # An earlier verdict is about a policy that has been replaced.
-        (self.run_dir / VERDICT).unlink(missing_ok=True)
+        if self._saved_policies() != before:
+            # An earlier verdict is about a policy that has been replaced.
+            (self.run_dir / VERDICT).unlink(missing_ok=True)
         self._callbacks.notify("on_checkpoint", path)
         return path
 
