@@ -150,8 +150,10 @@ def test_it_trains_resumes_exactly_and_deploys(working):
         trainer.train()
     whole, resumed = rf.Run("whole"), rf.resume("half")
     for name in trainer.policies:
-        assert same_weights(whole.policy(name), resumed.policy(name))
-        assert not same_weights(whole.policy(name), whole.policy(name, halfway))
+        # With constraints, the default checkpoint is the best, which may be the one from halfway.
+        latest = whole.policy(name, "latest")
+        assert same_weights(latest, resumed.policy(name, "latest"))
+        assert not same_weights(latest, whole.policy(name, halfway))
     assert deployed_return(working, whole) == pytest.approx(
         whole.evaluate(1, env_args={"fixed": True}).mean_return, abs=1e-3
     )
