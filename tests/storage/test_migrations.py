@@ -95,11 +95,6 @@ def test_whole_stacks_of_frames_are_stored_frame_by_frame_whatever_the_policy_is
     assert np.array_equal(store.take(np.arange(3)), stacks)
 
 
-def test_a_best_checkpoint_without_a_metric_was_ranked_by_its_score():
-    best = upgraded(1, "evaluation", lambda _: {"score": 3.0})
-    assert best == {"score": 3.0, "by_return": False, "metric": None, "without_fixed": False}
-
-
 def test_critics_of_a_users_objective_are_not_taken_for_the_built_in_ones():
     def critic_of(objective):
         training = {"layout": {"learners": 0}, "updater": {"default": {"objective": objective}}}

@@ -242,16 +242,9 @@ def _replay(replay: Tree, read: Read) -> None:
                 own["hindsight"].setdefault("compares_rewards", False)
 
 
-def _evaluation(best: Tree, read: Read) -> None:
-    best.setdefault("by_return", False)
-    best.setdefault("metric", None)
-    best["without_fixed"] = False
-
-
 _FROM_FORMAT_1: dict[str, Callable[[Tree, Read], None]] = {
     "policies": _policies,
     "pool": _pool,
-    "evaluation": _evaluation,
     "training": _training,
     "replay": _replay,
 }
