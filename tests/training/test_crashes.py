@@ -3,6 +3,7 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
@@ -103,11 +104,13 @@ def test_a_crash_while_a_checkpoint_is_replaced_loses_nothing():
 
 
 @pytest.mark.slow
-def test_a_resume_that_goes_worse_keeps_the_best_checkpoint():
+def test_a_resume_that_goes_worse_keeps_the_best_checkpoint(monkeypatch):
     with rf.Trainer(quick(Counter, evaluation={"every": 32}, steps=96, run_dir="run", checkpoint_every=32)) as trainer:
         trainer.train()
     shutil.rmtree("run/checkpoints/96")
     shutil.rmtree("run/checkpoints/64")
-    rf.resume("run", env=lambda: Counter(length=1))
+    # The settings stay the same, since under others the best checkpoint would be evaluated again.
+    monkeypatch.setattr(Counter, "__init__", partialmethod(Counter.__init__, length=1))
+    assert rf.resume("run").metrics[-1]["evaluation_return"] == 1
     assert [it.name for it in Path("run/checkpoints").glob("best-*")] == ["best-96"]
     assert checkpoint.Checkpoint(Path("run/checkpoints/best-96")).read("evaluation")["score"] == 3
