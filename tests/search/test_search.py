@@ -9,6 +9,7 @@ from pettingzoo.classic.connect_four.connect_four import env as connect_four
 
 import reinforge as rf
 from reinforge.envs.multi.apis import TurnGame
+from reinforge.envs.positions import Chance
 from reinforge.envs.positions.given import position_of
 from reinforge.presets.envs import cartpole_without_velocities
 from reinforge.search.gumbel import search, softmax
@@ -134,6 +135,16 @@ def test_search_cannot_guess_a_coin(source, coin_policy):
 @pytest.mark.parametrize("source", ["np_random", "numpy", "random"])
 def test_nor_can_the_built_in_players_in_an_evaluation(player, source):
     assert 0.38 < rf.evaluate(player, toys.Coin, 200, env_args={"source": source}).mean_return < 0.62
+
+
+@pytest.mark.parametrize("own", [False, True], ids=["global", "RandomState"])
+def test_every_move_with_numpys_normal_noise_counts_as_chance(own):
+    env = toys.Coin()
+    env.toss = lambda: (env.helper["legacy"] if own else np.random).normal() > 0
+    root = position_of(env, *env.reset())
+    chance = Chance()
+    following = chance.call(0, root.after_each, [root] * 4, [0] * 4, chance)
+    assert [position.drew for position in following] == [True] * 4
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,8 @@ Result = TypeVar("Result")
 WORDS = 624
 """The number of 32-bit words that a Mersenne Twister holds. Each gives one of its next outputs."""
 
+_NUMPYS_GENERATOR = np.random.random.__self__  # type: ignore[attr-defined]
+
 
 def _unless_unseeded(original: Callable[..., Any], result: Any, thread: int, *arguments: Any, **keywords: Any) -> Any:
     has_seed = any(given is not None for given in (*arguments, *keywords.values()))
@@ -36,7 +38,6 @@ class Chance:
         self._globals = OwnRandomness(None, 0)
         self._bits = self._globals.call(np.random.get_bit_generator)  # type: ignore[attr-defined]
         self.generator = np.random.Generator(self._bits)
-        self._legacy = np.random.RandomState(self._bits)
         # The words and the place among them. Asking NumPy for those takes longer than a step of a simple env.
         self._memory = memoryview((ctypes.c_uint32 * (WORDS + 1)).from_address(self._bits.ctypes.state_address))
         self._torch = getattr(sys.modules.get("torch"), "default_generator", None)
@@ -50,7 +51,7 @@ class Chance:
         if isinstance(generator, np.random.Generator):
             return self.generator
         if isinstance(generator, np.random.RandomState):
-            return self._legacy
+            return _NUMPYS_GENERATOR
         if isinstance(generator, random.Random):
             return PYTHONS_GENERATOR
         return self._torch
@@ -74,8 +75,6 @@ class Chance:
         words = np.random.default_rng(seed).integers(2**32, size=(2, WORDS), dtype=np.uint32)
         if changed is not None:
             words[:, changed % WORDS] = np.random.default_rng([seed, changed]).integers(2**32, size=2)
-        # Both have the same bits, but each may keep a normal number from the last pair that it drew.
-        self._legacy.set_state(("MT19937", words[0], 0, 0, 0.0))
         np.random.set_state(("MT19937", words[0], 0, 0, 0.0))
         random.setstate((3, (*words[1].tolist(), 0), None))
         for generator in torch_generators():
@@ -104,5 +103,7 @@ class Chance:
 
     def mark(self) -> tuple[Any, ...]:
         """Returns a value that changes whenever anything is drawn."""
+        # This drops the normal number that NumPy keeps from its last pair, which it would give without a trace.
+        np.random.set_bit_generator(self._bits)  # type: ignore[attr-defined]
         of_torch = tuple(generator.get_state().numpy().tobytes() for generator in torch_generators())
         return self._memory.tobytes(), PYTHONS_MEMORY.tobytes(), PYTHONS_GENERATOR.gauss_next, of_torch
