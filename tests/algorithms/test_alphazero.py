@@ -195,6 +195,7 @@ def test_a_game_for_points_is_judged_by_matches():
         ("open_spiel:connect_four", {"symmetries": "transpose"}, {}, "needs a square board"),
         ("open_spiel:connect_four", {"symmetries": "flip_rows"}, {}, "there are 7 actions"),
         ("open_spiel:hex", {"symmetries": "flip_rows"}, {"env_args": {"board_size": 3}}, "not give its mirror image"),
+        (toys.Stacks, {"symmetries": "flip_columns"}, {"network": SMALL_BOARD}, "`observation/heights` differs"),
         (toys.EarlyCoin, {}, {}, "that the observation lacks"),
         (NOUGHTS, {}, {"network": {"encoder": {"name": "board", "blocks": 10**9}}}, "blocks"),
         (toys.Seatless, {}, {}, "number into its observation"),

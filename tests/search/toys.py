@@ -295,6 +295,24 @@ class Tangled(gym.Env):
         return self.board, float(self.has_won()), len(self.moves) == 2, False, {"action_mask": self.free}
 
 
+class Stacks(gym.Env):
+    """Two pieces drop into three columns. Beside the board, it shows their heights."""
+
+    observation_space = spaces.Dict(board=spaces.MultiBinary([2, 3]), heights=spaces.MultiDiscrete([3] * 3))
+    action_space = spaces.Discrete(3)
+
+    def _seen(self):
+        return {"board": np.int8([self.heights > 0, self.heights > 1]), "heights": self.heights.copy()}
+
+    def reset(self, *, seed=None, options=None):
+        self.heights = np.zeros(3, np.int64)
+        return self._seen(), {}
+
+    def step(self, action):
+        self.heights[action] += 1
+        return self._seen(), 0, bool(self.heights.sum() == 2), False, {}
+
+
 class Seatless(Tree):
     """Both players see the same, but the first wants the action 0 and the second the action 1."""
 

@@ -9,10 +9,21 @@ from reinforge.core.errors import SettingsError
 from reinforge.envs.positions import Position
 from reinforge.policy.networks.symmetries import Symmetries
 from reinforge.search.sandbox import Sandbox
-from reinforge.spaces.leaves import Array
+from reinforge.spaces.leaves import Array, Arrays
+from reinforge.spaces.ragged import same_values
 
 _GAMES = 10
 _LONGEST = 200
+
+
+def _refuse_other_parts(ours: Arrays, theirs: Arrays, board: str) -> None:
+    """Training mirrors only the board and the mask, so all else must be the same in a position's image."""
+    for name, column in ours.items():
+        if name not in (board, "mask") and not same_values(column, theirs[name]):
+            raise SettingsError(
+                f"algorithm.symmetries: only the board is mirrored, but `{name}` differs in a game's mirror image too. "
+                "Make it a plane of the board, or leave `symmetries` out."
+            )
 
 
 def _holds(sandbox: Sandbox, start: Position, board: str, cells: Array, actions: Array) -> bool:
@@ -25,12 +36,14 @@ def _holds(sandbox: Sandbox, start: Position, board: str, cells: Array, actions:
     game = start.copy(sandbox.chance)
     image = start.copy(sandbox.chance)
     for moves in range(_LONGEST):
-        ours, theirs = sight.columns([game, image])[board].reshape(2, -1)
-        if not np.array_equal(ours[cells], theirs):
+        ours = sight.columns([game])
+        theirs = sight.columns([image])
+        if not np.array_equal(ours[board].ravel()[cells], theirs[board].ravel()):
             return moves == 0
         legal = sight.legal(game)
         if sorted(mirrored[index] for index in legal) != sight.legal(image) or game.mover != image.mover:
             return False
+        _refuse_other_parts(ours, theirs, board)
         index = random.choice(legal)
         game.move(sight.actions[index], sandbox.chance)
         image.move(sight.actions[mirrored[index]], sandbox.chance)
