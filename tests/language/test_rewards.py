@@ -127,6 +127,16 @@ def test_a_reward_model_gives_the_same_score_alone_and_in_a_batch(side, padding)
     assert rf.Prompts.step_all([env, env], ["c", "cbcbcbc"])[0][1] == pytest.approx(alone, abs=1e-5)
 
 
+def test_a_long_text_is_cut_to_the_positions_that_roberta_can_use():
+    import transformers
+
+    sizes = {"num_labels": 1, "pad_token_id": 1, "max_position_embeddings": 10}
+    folder = tiny_model("judge", "roberta", tokenizer=tiny_tokenizer(chat=False), **CLASSIFIER, **sizes)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    wanted = model(torch.tensor([[B] * 7 + [C]])).logits.item()
+    assert played(rf.Prompts(["a"], folder), "b" * 20 + "c")[1] == pytest.approx(wanted)
+
+
 def test_a_completion_cannot_forge_a_turn_for_the_reward_model():
     import transformers
 

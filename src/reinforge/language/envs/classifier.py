@@ -13,6 +13,7 @@ from reinforge.language.messages import Prompt, as_messages, assistant, plain_te
 from reinforge.language.pretrained import load_model, load_tokenizer
 
 _BATCH = 32
+_TOKENS_IF_UNKNOWN = 4096
 _MULTI_LABEL = "multi_label_classification"
 
 
@@ -28,6 +29,17 @@ class Classifier(Settings):
     revision: str | None = None
     device: Literal["cpu", "cuda"] = "cpu"
     trust_code: bool = False
+
+
+def _most_tokens(model: Any) -> int:
+    """Returns how many tokens a model can read, which its tokenizer may not know."""
+    positions: int = getattr(model.config, "max_position_embeddings", 0)
+    if positions <= 0:
+        return _TOKENS_IF_UNKNOWN
+    embeddings = getattr(model.base_model, "embeddings", None)
+    padding: int | None = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    # RoBERTa and its kin number their positions from the one after the padding's id.
+    return positions if padding is None else positions - padding - 1
 
 
 class Scorer:
@@ -51,8 +63,7 @@ class Scorer:
         self._output = _output_for(settings, config)
         # The end of a text that is too long matters most, as it has the completion.
         self._tokenizer.truncation_side = "left"
-        positions = getattr(config, "max_position_embeddings", 0)
-        self._limit = min(self._tokenizer.model_max_length, positions if positions > 0 else 4096)
+        self._limit = min(self._tokenizer.model_max_length, _most_tokens(self._model))
         # The model finds the last token by its own id for padding, which may not be the tokenizer's.
         self._padding = getattr(config.get_text_config(), "pad_token_id", None)
         self._batch_size = _BATCH if self._ignores_padding() else 1
