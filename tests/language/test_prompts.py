@@ -255,6 +255,15 @@ def test_a_large_dataset_is_stored_beside_the_config_with_its_types(llama):
     assert rf.Prompts(mixed, count_a).as_setting()[1]["prompts"] == mixed
 
 
+@pytest.mark.parametrize("answer", [(1, 2), [{"cell": (1, 2)}]])
+def test_a_large_dataset_keeps_its_tuples(answer):
+    def reward(completions, wanted):
+        return [own == answer for own in wanted]
+
+    env = rf.Prompts([{"prompt": "a", "wanted": answer}] * 101, reward)
+    assert rf.evaluate(lambda prompt: "b", env, 1).returns == [1]
+
+
 def test_the_pretrained_baseline_scores_what_the_model_did_before_training(llama):
     def letters(completions):
         return [sum(map(ord, text)) / 1000 for text in completions]

@@ -105,8 +105,19 @@ def _unpacked(content: bytes, column: str) -> _Rows:
     return _Rows(table.to_pylist(), column, "prompts")
 
 
+def _has_tuple(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(map(_has_tuple, value.values()))
+    if isinstance(value, list):
+        return any(map(_has_tuple, value))
+    return isinstance(value, tuple)
+
+
 def _packed(table: _Rows, column: str) -> Array | None:
     """Returns the rows as the bytes of a Parquet file, if that gives them back as they are."""
+    # A tuple would come back as a list, which is not equal to it but has the same checksum.
+    if _has_tuple(table.rows):
+        return None
     arrow, parquet = (need(module, "language", "a table of prompts") for module in ("pyarrow", "pyarrow.parquet"))
     file = io.BytesIO()
     try:
