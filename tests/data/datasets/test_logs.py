@@ -64,10 +64,11 @@ def test_a_file_in_one_of_excels_encodings_reads_like_utf_8(encoding, delimiter)
     [
         ("grzać wyłącz", "cp1250"),
         ("čtvrtek neděle středa", "cp1250"),
-        ("salı çarşamba ısıtma soğutma", "cp1254"),  # noqa: RUF001
+        ("grzać", "cp1250"),
+        ("hűtés fűtés", "cp1250"),
         ("Δευτέρα Τρίτη", "cp1253"),
         ("giovedì lunedì martedì mercoledì venerdì Zürich", "cp1252"),
-        ("château", "cp1252"),
+        *((word, "cp1252") for word in ("château", "kühlen", "arrêt", "lunedì", "três", "Tromsø", "m³ °C µg")),
     ],
 )
 def test_a_few_words_among_numbers_are_read_in_their_own_code_page(words, encoding):
@@ -77,13 +78,17 @@ def test_a_few_words_among_numbers_are_read_in_their_own_code_page(words, encodi
 
 
 @pytest.mark.parametrize(
-    ("word", "encoding", "warns"),
-    [("grzać", "cp1250", True), *((word, "cp1252", False) for word in ("kühlen", "arrêt", "lunedì", "três", "Tromsø"))],
+    ("word", "encoding"),
+    [("hétfő", "cp1250"), ("salı çarşamba ısıtma soğutma", "cp1254"), ("开 关", "gb18030")],  # noqa: RUF001
 )
-def test_a_word_that_does_not_tell_its_code_page_is_shown_as_it_was_read(word, encoding, warns, caplog):
-    read(f"episode;obs;action;reward;terminated\n0;{word};0;1;0\n0;stop;1;1;1\n".encode(encoding))
-    assert ("read as cp1252, which gives 'grzaæ'. If that is wrong, save it as UTF-8" in caplog.text) == warns
-    assert ("UTF-8" in caplog.text) == warns
+def test_words_that_leave_their_code_page_in_doubt_are_refused_where_they_are_used(word, encoding):
+    def log(name="obs", label="go", remark=""):
+        return f"episode;{name};action;reward;terminated;remark\n0;{label};0;1;0;{remark}\n0;stop;1;2;1;\n"
+
+    for text in (log(label=word), log(name=f"obs_{word}")):
+        with pytest.raises(rf.DatasetError, match="Save the file as UTF-8"):
+            read(text.encode(encoding))
+    assert read(log(remark=word).encode(encoding))[1]["reward"].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(("word", "encoding"), [("año", "cp1252"), ("hátt", "cp1252"), ("wyłącz", "cp1250")])

@@ -154,6 +154,8 @@ class Cells:
         types = {}
         for at, name in enumerate(self.names):
             if name in needed:
+                if "\N{REPLACEMENT CHARACTER}" in name:
+                    raise UnicodeError(f"the name '{name}' is in an unclear encoding")
                 types[name] = pa.string()
             elif name in wanted:
                 types[name] = pa.binary()

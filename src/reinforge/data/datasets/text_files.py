@@ -2,82 +2,60 @@
 
 import codecs
 import io
-import logging
 import re
 from pathlib import Path
-from string import ascii_lowercase
 
 import chardet
 import pyarrow as pa
 
-logger = logging.getLogger("reinforge")
-
-_ENCODINGS = ["utf-8", "utf-16", "cp1252", "cp1251", "cp932", "gb18030", "cp949"]
-_CODE_PAGES = ["cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"]
+_CODE_PAGES = [*(f"cp{number}" for number in range(1250, 1258)), "cp874", "cp932", "cp949", "gb18030"]
 _SAMPLED_BYTES = 1 << 24
-# A few accents among numbers can pass for Cyrillic or Japanese, but only with a confidence far below this.
-_SURELY_NOT_LATIN = 0.05
-_WORD = re.compile(rb"[A-Za-z\x80-\xff]+")
-_WESTERN_ALPHABETS = {
-    "French": "àâçéèêëîïôœùûüÿ",
-    "German": "äéöüß",
-    "Italian": "àèéìòù",
-    "Nordic": "åäæéöø",
-    "Portuguese": "áàâãçéêíóôõú",
-    "Spanish and Catalan": "áàçéèíïñóòúü",
-}
-_WESTERN_SIGNS = "€£°µ±·«»¿¡ªº²½¼“”…\N{RIGHT SINGLE QUOTATION MARK}\N{EN DASH}\N{NO-BREAK SPACE}"
-_WESTERN_SHARE = 0.7
-_LEAST_CONFIDENCE = 0.03
-_CLEAR_LEAD = 1.75
-# An ordinary French or Italian word may fit another code page twice as well as its own.
-_DOUBTFUL_LEAD = 3
+_WORD = re.compile(rb"[@-~\x80-\xff]+")
+_SIGNS = "€£§°µ±·«»ªº©®“”„…\N{RIGHT SINGLE QUOTATION MARK}\N{EN DASH}\N{NO-BREAK SPACE}"
+# Within a word, the byte of a superscript is more likely a Polish letter.
+_WITHOUT_ACCENTS = re.compile(f"[@-~{_SIGNS}]*[²³¼½¾]?".encode("cp1252"))
+_LEAST_CONFIDENCE = 0.06
+_CLEAR_LEAD = 3
+# Ordinary French or Italian words may fit another code page twice as well as their own.
+_WESTERN_ALLOWANCE = 2.5
+# What cp1252 makes of Turkish, Polish and Hungarian letters.
+_SUSPICIOUS = re.compile("[ýþðÝÞ³¹]|õ(?!e)")
 
 
-def _is_western(words: list[bytes]) -> bool:
-    """Returns whether cp1252 reads most of them as one language. chardet would take Italian weekdays for Czech."""
-    spellings = [set(word.decode("cp1252", "replace").lower()) for word in words]
-    alphabets = [set(ascii_lowercase + letters + _WESTERN_SIGNS) for letters in _WESTERN_ALPHABETS.values()]
-    fitting = max(sum(spelling <= alphabet for spelling in spellings) for alphabet in alphabets)
-    return fitting >= _WESTERN_SHARE * len(words)
-
-
-def _is_latin(words: list[bytes]) -> bool:
-    """Returns whether most of their bytes are ASCII. In a script of two-byte characters, at most half are."""
-    letters = b"".join(words)
-    return 2 * len(letters.decode("ascii", "ignore")) > len(letters)
-
-
-def _code_page_of(path: Path, words: list[bytes], usual: str) -> str:
-    """Returns the usual code page, unless the words clearly read better in another."""
-    guesses = chardet.detect_all(b" ".join(words), ignore_threshold=True, include_encodings=_CODE_PAGES)
-    confidences = {codecs.lookup(guess["encoding"] or usual).name: guess["confidence"] for guess in guesses}
-    best = max(confidences, key=confidences.__getitem__)
-    has_lead = confidences[best] >= max(_LEAST_CONFIDENCE, _CLEAR_LEAD * confidences.get(usual, 0))
-    if has_lead and not (usual == "cp1252" and _is_western(words)):
-        return best
-    readings = [(word.decode(usual, "replace"), word.decode(best, "replace")) for word in words]
-    doubtful = [ours for ours, other in readings if ours != other and other.isalpha() and len(other) > 2]
-    if doubtful and confidences[best] >= _DOUBTFUL_LEAD * confidences.get(usual, 0):
-        logger.warning(f"{path} is read as {usual}, which gives '{doubtful[0]}'. If that is wrong, save it as UTF-8.")
-    return usual
+def _code_page_of(sample: bytes) -> str | None:
+    """Returns the code page that clearly fits best, or cp1252 if that fits nearly as well, or else None."""
+    # Each word counts once, since a table's numbers and repeated labels drown out what tells the languages apart.
+    words = b" ".join(word for word in dict.fromkeys(_WORD.findall(sample)) if not _WITHOUT_ACCENTS.fullmatch(word))
+    if not words:
+        return "cp1252"
+    guesses = chardet.detect_all(words, ignore_threshold=True, include_encodings=_CODE_PAGES)
+    names = [codecs.lookup(guess["encoding"] or "ascii").name for guess in guesses]
+    confidences: dict[str, float] = {}
+    for name, guess in zip(names, guesses, strict=True):
+        confidences.setdefault(words.decode(name, "replace"), guess["confidence"])
+    best, second, *_ = *confidences.values(), 0.0
+    if names[0] == "cp1252" or best >= max(_LEAST_CONFIDENCE, _CLEAR_LEAD * second):
+        return names[0]
+    western = words.decode("cp1252", "replace")
+    if best < _WESTERN_ALLOWANCE * confidences.get(western, 0.0) and not _SUSPICIOUS.search(western):
+        return "cp1252"
+    return None
 
 
 def encoding_of(path: Path) -> str:
-    """Detects a text file's encoding from its start, and returns Python's name for it."""
+    """Returns Python's name for a text file's encoding, judged by its start.
+
+    If that is in doubt it is UTF-8, so that reading stops at the first doubtful word that is used.
+    """
     with pa.input_stream(path) as file:
         sample = file.read(_SAMPLED_BYTES)
-    found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=_SAMPLED_BYTES)
-    name = codecs.lookup(found["encoding"] or "utf-8").name
-    if name.startswith("utf") or sample.isascii():
+    found = chardet.detect(sample, include_encodings=["utf-8", "utf-16", "cp1252"], max_bytes=_SAMPLED_BYTES)
+    name = codecs.lookup(found["encoding"] or "cp1252").name
+    if name.startswith("utf"):
         return name
-    # Each word counts once, since a table's numbers and repeated labels drown out what tells the languages apart.
-    words = [word for word in dict.fromkeys(_WORD.findall(sample)) if not word.isascii()]
-    if found["confidence"] < _SURELY_NOT_LATIN and (name == "cp1251" or _is_latin(words)):
-        name = "cp1252"
-    if name in _CODE_PAGES:
-        return _code_page_of(path, words, name)
-    return name
+    if sample.isascii():
+        return "utf-8"
+    return _code_page_of(sample) or "utf-8"
 
 
 def open_text(path: Path, encoding: str, errors: str = "strict") -> io.TextIOWrapper:
