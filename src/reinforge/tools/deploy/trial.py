@@ -10,7 +10,8 @@ from reinforge.core.errors import ReinforgeError
 from reinforge.policy import Actor, NetworkPolicy
 from reinforge.policy.forms import OneAgent, form_for
 from reinforge.policy.network_stepper import NetworkStepper
-from reinforge.spaces.leaves import Arrays
+from reinforge.policy.networks.continuous import Continuous
+from reinforge.spaces.leaves import Array, Arrays, Leaf
 from reinforge.spaces.ragged import all_padded, stacked
 from reinforge.spaces.values import pick
 from reinforge.tools.deploy.reasons import as_outputs
@@ -31,6 +32,18 @@ def _actions_of(act: Callable[..., Any], policy: NetworkPolicy, rows: list[Array
         return dict(zip(policy.spec.agents, values, strict=True))
 
     return list(act(by_member(observations), by_member(rewards), by_member(infos)).values())
+
+
+def _scale_of(policy: NetworkPolicy, leaf: Leaf, wanted: Array) -> Array:
+    """Returns the size against which an error in each element of an action is measured."""
+    scale: Array = np.ones_like(wanted)
+    if leaf.dtype.kind == "f":
+        scale = np.maximum(scale, np.abs(wanted))
+    marginal = policy.head.by_leaf[leaf.name]
+    if isinstance(marginal, Continuous):
+        # The network's rounding is stretched to the bounds with the action, also where that is near 0.
+        scale = np.maximum(scale, marginal.radius.numpy().reshape(marginal.shape))
+    return scale
 
 
 class Trial:
@@ -64,7 +77,7 @@ class Trial:
         return f"Over {self._origin} ({len(self._rows)} steps) it is within {difference:.1g} of the actor."
 
     def _largest_difference(self, step: OneStep, run: Callable[[Arrays], Arrays]) -> float:
-        """The exported step keeps its own memory. The difference is relative for continuous actions larger than 1."""
+        """The exported step keeps its own memory."""
         largest = 0.0
         count = step.rows if step.has_fixed_batch else 1
         feed = {name: example.numpy()[:count] for name, example in step.example.items()}
@@ -79,9 +92,7 @@ class Trial:
             feed |= {name.removeprefix("next_"): outputs[name] for name in outputs if kind_of(name) == "next_state"}
             for leaf in step.policy.spec.agent.action_leaves:
                 wanted = np.array([pick(action, leaf.path) for action in actions], np.float64)
-                error = np.abs(outputs[leaf.name] - wanted)
-                if leaf.dtype.kind == "f":
-                    error = error / np.maximum(np.abs(wanted), 1)
+                error = np.abs(outputs[leaf.name] - wanted) / _scale_of(step.policy, leaf, wanted)
                 largest = max(largest, float(np.nan_to_num(error, nan=np.inf).max()))
             for name in step.reasons.names:
                 wanted = self._reasons[index][name]

@@ -12,6 +12,8 @@ from gymnasium import spaces
 import reinforge as rf
 from reinforge.storage.yaml_form import parse_yaml
 from reinforge.tools.deploy.c import expressions
+from reinforge.tools.deploy.step import OneStep
+from reinforge.tools.deploy.trial import Trial
 from tests.support import ROOT, command, quick, replayed
 from tests.test_docs import blocks
 from tests.tools.deploy.c.building import NEEDS_GCC, STRICT, call, floats, library, run
@@ -135,6 +137,19 @@ def test_a_small_change_in_a_large_number_is_not_lost():
     action = floats(0)
     call(library("policy.c").policy_act, seen, action)
     assert action == pytest.approx(rf.load("run").actor().act(seen), abs=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "off"), [(np.float32, 0.01), (np.int64, 1)])
+def test_the_check_measures_an_action_near_zero_against_its_bounds(dtype, off):
+    winch = partial(Anything, None, spaces.Box(-20_000, 20_000, (1, 2), dtype))
+    with rf.Trainer(quick(winch, engine="eager")) as trainer:
+        policy = trainer.policies["default"]
+    policy.head.output.weight.data.zero_()
+    trial = Trial(policy, [{"observation": np.zeros(3, np.float32), "reward": np.zeros(())}], "one row")
+    step = OneStep(policy, 1, True, [])
+    assert f"within {off / 20_000:.1g} " in trial.check(step, lambda _: {"action": np.full((1, 1, 2), off)})
+    with pytest.raises(rf.ReinforgeError, match=r"is 0\.00015 off"):
+        trial.check(step, lambda _: {"action": np.full((1, 1, 2), 3)})
 
 
 def test_no_input_leads_outside_the_arrays():
