@@ -8,11 +8,10 @@ from typing import Any
 from reinforge.core.arguments import summarized
 from reinforge.core.errors import CheckpointError, SettingsError
 from reinforge.multiagent.contestant import Contestant
-from reinforge.multiagent.given_players import is_pretrained
 from reinforge.multiagent.pool import Weights
 from reinforge.policy import Policy
 from reinforge.training.display import show_messages
-from reinforge.training.evaluation import EvaluationConfig, evaluate
+from reinforge.training.evaluation import EvaluationConfig, baseline_of, evaluate
 from reinforge.training.experiment import Experiment
 from reinforge.training.plan.episodes import with_episodes_counted
 from reinforge.training.results import Evaluation
@@ -72,8 +71,7 @@ class Lineup:
         found = {}
         for name, player in self.experiment.baseline.items():
             try:
-                if not is_pretrained(player):
-                    Contestant.of(player, f"'{name}'")
+                baseline_of(player, f"'{name}'", {})
                 found[name] = player
             except (SettingsError, CheckpointError) as error:
                 logger.warning(f"A baseline does not play: {error}")

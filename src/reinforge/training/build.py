@@ -11,8 +11,6 @@ from reinforge.data.table import OfflineData, Table
 from reinforge.envs import Adapter, EnvInfo
 from reinforge.envs.process.restarts import Restarts
 from reinforge.learner import Progress
-from reinforge.multiagent.contestant import Contestant
-from reinforge.multiagent.given_players import is_pretrained
 from reinforge.multiagent.pool import Weights
 from reinforge.policy import NetworkPolicy, Policy
 from reinforge.training.cluster.config import ClusterConfig
@@ -21,7 +19,7 @@ from reinforge.training.dataset import DatasetConfig, earlier_agent, fit_statist
 from reinforge.training.devices import pick_device, respect_cpu_limit
 from reinforge.training.dry_run import dry_run, refuse_sharing_with_training
 from reinforge.training.env_config import EnvConfig
-from reinforge.training.evaluation import EvaluationConfig
+from reinforge.training.evaluation import EvaluationConfig, baseline_of
 from reinforge.training.experiment import Experiment
 from reinforge.training.plan.advice import advice_on
 from reinforge.training.plan.auto_workers import open_fastest
@@ -212,8 +210,7 @@ def _start_on_cluster(
         if isinstance(policy, NetworkPolicy):
             algorithm.build_exploration(policy)
     for player in (*experiment.training_players, *experiment.baseline.values()):
-        if not is_pretrained(player):
-            Contestant.of(player, "a player")
+        baseline_of(player, "a player", {})
     envs = None
     if settings.runners:
         envs = EnvConfig.of(experiment)

@@ -132,10 +132,7 @@ class EvaluationConfig:
 
     def baseline(self, name: str, policies: Mapping[str, Policy]) -> Contestant:
         label = "the baseline" if name == BASELINE else f"the baseline '{name}'"
-        if is_pretrained(self.baselines[name]):
-            untrained = {key: _pretrained(policy) for key, policy in policies.items()}
-            return Contestant(untrained, self.settings.explore, label=label)
-        return Contestant.of(self.baselines[name], label)
+        return baseline_of(self.baselines[name], label, policies, self.settings.explore)
 
     @contextmanager
     def _hosting(self) -> Iterator[EnvHost]:
@@ -187,6 +184,13 @@ def count_prompts(experiment: Experiment, settings: EvaluationSettings) -> int:
         return 0
     with closing(experiment.evaluation_source(settings).make()) as env:
         return getattr(env.unwrapped, "episode_count", 0)
+
+
+def baseline_of(given: Any, label: str, policies: Mapping[str, Policy], explore: bool = False) -> Contestant:
+    """Loads or imports a baseline. `pretrained` stands for these policies as they were before their training."""
+    if is_pretrained(given):
+        return Contestant({key: _pretrained(policy) for key, policy in policies.items()}, explore, label=label)
+    return Contestant.of(given, label)
 
 
 def _pretrained(policy: Policy) -> Policy:
