@@ -557,6 +557,22 @@ def test_a_curriculum_keeps_its_level_after_an_error_in_the_env():
     assert tables[-1]["reward"].max() == 6
 
 
+@pytest.mark.parametrize("env", [Counter, Turns, lambda: SyncVectorEnv([Counter])], ids=["single", "game", "vector"])
+def test_after_an_error_the_first_episode_is_whole_although_the_env_was_saved_within_one(env):
+    before, after = runner_for(env), runner_for(env)
+    before.collect(2)
+    before.state_dict()
+    after.load_state_dict(before.state_dict(episodes=False))
+    assert [episode.length for episode in after.collect(4).episodes] == [3]
+
+
+def test_after_an_error_the_runs_first_episodes_are_not_played_again():
+    before, after = runner_for("CartPole-v1"), runner_for("CartPole-v1")
+    first = before.collect(30).tables["default"]["observation"][0]
+    after.load_state_dict(before.state_dict(episodes=False))
+    assert first not in after.collect(1).tables["default"]["observation"]
+
+
 @pytest.mark.slow
 def test_a_replaced_workers_curriculum_goes_on_from_the_last_checkpoint():
     with rf.Trainer(quick(Fragile, num_envs=1, workers=1, steps=192, checkpoint_every=96)) as trainer:

@@ -271,7 +271,7 @@ class WithOpaqueObject:
 
 
 @pytest.mark.parametrize(("kind", "third"), [(Slotted, 3), (WithLibraryObject, 3), (WithOpaqueObject, 1)])
-def test_a_controller_resumes_with_its_memory_or_says_what_it_lost(kind, third, caplog):
+def test_a_controller_resumes_with_its_memory_or_says_what_it_lost(kind, third):
     agent = AgentSpec(observation_space=Ladder.observation_space, action_space=Ladder.action_space)
     seat = Seat("the teacher", agent, 0, "eager")
     before = Controllers(kind, seat)
@@ -279,7 +279,38 @@ def test_a_controller_resumes_with_its_memory_or_says_what_it_lost(kind, third, 
     assert [before.choose(Turn(0, step, None, {}, 0)) for step in range(2)] == [1, 2]
     after.load_state_dict(before.state_dict())
     assert after.choose(Turn(0, 2, None, {}, 0)) == third
-    assert ("cannot restore memory of the teacher" in caplog.text) == (third != 3)
+    assert after.lost_memories() == ([] if third == 3 else ["memory of the teacher"])
+
+
+class Counting(gym.Env):
+    observation_space = gym.spaces.Box(0, 50, (1,))
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.count += 1
+        return np.float32([self.count]), 0.0, self.count == 50, False, {}
+
+
+class CountingAlong:
+    def __init__(self):
+        self.memory = bytearray()
+
+    def act(self, observation):
+        assert len(self.memory) == observation[0]
+        self.memory.append(0)
+        return 0
+
+
+def test_a_controller_that_lost_its_memory_never_goes_on_in_the_middle_of_an_episode(caplog):
+    algorithm = {"name": "dagger", "rollout_length": 16}
+    run = rf.train(Counting, algorithm, teacher=CountingAlong, steps=16, num_envs=1, engine="eager", workers=0)
+    assert rf.resume(run.path, steps=32).metrics[-1]["steps"] == 32
+    assert "cannot restore memory of the teacher, so the episodes start anew" in caplog.text
 
 
 class Mode(enum.Enum):

@@ -65,3 +65,7 @@ class Player:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         pass
+
+    def lost_memories(self) -> list[str]:
+        """Names what `load_state_dict` could not restore, without which it cannot go on with its episodes."""
+        return []

@@ -39,3 +39,6 @@ class PolicyRouter:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, player in self.players.items():
             player.load_state_dict(state["players"][name])
+
+    def lost_memories(self) -> list[str]:
+        return [name for player in self.players.values() for name in player.lost_memories()]

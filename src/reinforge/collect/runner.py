@@ -198,7 +198,7 @@ class Runner:
             self._lasting = self.env.lasting_state()
         return {
             "env": self.env.state_dict() if episodes else None,
-            "lasting": [] if episodes else self._lasting,
+            "lasting": self._lasting,
             "router": self.router.state_dict(),
             "slots": self._slots.state_dict(),
         }
@@ -206,13 +206,23 @@ class Runner:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.router.load_state_dict(state["router"])
         self._slots.load_state_dict(state["slots"])
+        lost = self.router.lost_memories()
         if state["env"] is None:
             logger.warning("The run stopped within a rollout, so its episodes start anew.")
-            self.env.restore_lasting_state(state["lasting"])
-            self._receive(self.env.start()._replace(lost=self._slots.busy_envs))
+            self._start_anew(state["lasting"])
+        elif lost:
+            logger.warning(
+                f"The checkpoint cannot restore {', '.join(lost)}, so the episodes start anew. To keep them, give such "
+                "an object `state_dict` and `load_state_dict`, and make it in the constructor."
+            )
+            self._start_anew(state["lasting"])
         else:
             STEPPING.since = monotonic()
             result = self.env.load_state_dict(state["env"])
             STEPPING.since = None
             self._receive(result)
         self._lasting = self.env.lasting_state()
+
+    def _start_anew(self, lasting: Sequence[Any]) -> None:
+        first = self.env.start_anew(lasting, self._slots.next_trajectory)
+        self._receive(first._replace(lost=self._slots.busy_envs))

@@ -41,7 +41,7 @@ class AgentSlots:
         self._players = list(router.players.values())
         self._player_numbers = {name: number for number, name in enumerate(router.players)}
         self._agent_numbers = {agent: number for number, agent in enumerate(env.agents)}
-        self._next_trajectory = first_trajectory
+        self.next_trajectory = first_trajectory
         self._slots = np.full((env.num_envs, 5), _VACANT)
         self._episodes: dict[int, tuple[int, dict[str, str]]] = {}
         """For each env, the id of its episode in progress and the name of each agent's player."""
@@ -68,12 +68,12 @@ class AgentSlots:
             self._slots = np.concatenate([self._slots, np.full((power_of_two(missing), 5), _VACANT)])
         by_player: dict[str, list[int]] = {}
         for new in joined:
-            episode, played_by = self._episodes.setdefault(new.env_index, (self._next_trajectory, {}))
+            episode, played_by = self._episodes.setdefault(new.env_index, (self.next_trajectory, {}))
             name = self._router.assign(new)
             played_by[new.agent] = name
             agent = self._agent_numbers.get(new.agent, -1)
-            self._slots[new.slot] = self._next_trajectory, new.env_index, agent, episode, self._player_numbers[name]
-            self._next_trajectory += 1
+            self._slots[new.slot] = self.next_trajectory, new.env_index, agent, episode, self._player_numbers[name]
+            self.next_trajectory += 1
             by_player.setdefault(name, []).append(new.slot)
         for name, slots in by_player.items():
             self._router.players[name].join(slots)
@@ -128,9 +128,9 @@ class AgentSlots:
             return identity
         ids = np.full((steps + 1) * len(slots), _VACANT)
         ids[: len(slots)] = self._slots[slots, _TRAJECTORY]
-        ids[len(slots) + ended] = self._next_trajectory + np.arange(len(ended))
+        ids[len(slots) + ended] = self.next_trajectory + np.arange(len(ended))
         ids = np.maximum.accumulate(ids.reshape(-1, len(slots)))
-        self._next_trajectory += len(ended)
+        self.next_trajectory += len(ended)
         # With one agent, an episode's id is that of its trajectory.
         identity[:, _TRAJECTORY] = identity[:, _EPISODE] = ids[:-1].ravel()
         self._slots[slots, _TRAJECTORY] = self._slots[slots, _EPISODE] = ids[-1]
@@ -144,13 +144,13 @@ class AgentSlots:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "next_trajectory": self._next_trajectory,
+            "next_trajectory": self.next_trajectory,
             "slots": self._slots,
             "episodes": [[env_index, *episode] for env_index, episode in self._episodes.items()],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._next_trajectory = state["next_trajectory"]
+        self.next_trajectory = state["next_trajectory"]
         self._slots = state["slots"].copy()
         self._episodes = {env_index: (number, dict(played_by)) for env_index, number, played_by in state["episodes"]}
         self._known_routes.clear()

@@ -45,8 +45,12 @@ class TaughtPlayer(PolicyPlayer):
         return state
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"teacher": self._teacher.state_dict()}
+        return super().state_dict() | {"teacher": self._teacher.state_dict(), "asks": self.needs_each_step}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._teacher.load_state_dict(state["teacher"])
+        self.needs_each_step = state.get("asks", True)
+
+    def lost_memories(self) -> list[str]:
+        return self._teacher.lost_memories() if self.needs_each_step else []

@@ -133,9 +133,18 @@ class Adapter(ABC):
         """Returns what the envs keep from one episode to the next."""
         return self._lasting.read()
 
-    def restore_lasting_state(self, states: Sequence[Any]) -> None:
-        """Gives the envs what `lasting_state` returned."""
-        self._lasting.restore(states)
+    def start_anew(self, lasting: Sequence[Any], clock: int) -> StepResult:
+        """Gives new envs what `lasting_state` returned, and returns the first rows in place of those of `start`.
+
+        `clock` says how far the run has come. It changes the seeds, so that the first episodes are not played again.
+        """
+        self._lasting.restore(lasting)
+        # Those attributes are from the middle of an episode, such as its position, which only a reset clears.
+        return self._reset_all(clock)
+
+    def _reset_all(self, clock: int) -> StepResult:
+        """Resets new envs. An adapter must define it if it has `_lasting`, unless it plays in rounds."""
+        return self.start()
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]: ...

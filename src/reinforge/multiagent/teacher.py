@@ -84,3 +84,6 @@ class Teacher(Player):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._router.load_state_dict(state)
+
+    def lost_memories(self) -> list[str]:
+        return self._router.lost_memories()

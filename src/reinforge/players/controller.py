@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import logging
 import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -17,8 +16,6 @@ from reinforge.players.one_by_one import OneByOne, Turn
 from reinforge.players.scripted import arguments_of, call_with
 from reinforge.players.seat import PlayerKind, Seat
 from reinforge.policy.packing import Packed, Unsavable, try_pack, unpack
-
-logger = logging.getLogger("reinforge")
 
 
 def _is_class(given: Any) -> bool:
@@ -85,6 +82,7 @@ class Controllers(OneByOne):
         self._is_shared = False
         """Whether one object serves all agents and episodes, as it can be neither copied nor reset."""
         self._at_start: dict[str, int] | None = None
+        self._lost: list[str] = []
 
     def _new(self) -> Any:
         if _is_class(self._given):
@@ -158,12 +156,10 @@ class Controllers(OneByOne):
         for slot, checksums in state.get("unsaved", ()):
             present = _attributes_of(_owner_of(self._by_slot[slot]))
             lost |= {name for name, checksum in checksums.items() if _checksum(present.get(name)) != checksum}
-        if lost:
-            logger.warning(
-                f"The checkpoint cannot restore {', '.join(sorted(lost))} of {self.seat.label}, so the run may differ "
-                "from an uninterrupted one. Give such an object `state_dict` and `load_state_dict`, and make it in the "
-                "constructor."
-            )
+        self._lost = sorted(lost)
+
+    def lost_memories(self) -> list[str]:
+        return [f"{name} of {self.seat.label}" for name in self._lost]
 
 
 def _is_controller(given: Any) -> bool:

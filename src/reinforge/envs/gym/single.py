@@ -156,6 +156,14 @@ class SingleEnvs(UnrollingAdapter):
     def start(self) -> StepResult:
         return StepResult([Rows(self._slots, self._ready)], joined=only_agents(self._slots, self._first_env))
 
+    def _reset_all(self, clock: int) -> StepResult:
+        self._ready = concatenate([self._ready])
+        self._seeds = [derive_seed(seed, clock) for seed in self._seeds]
+        for env_index, seed in enumerate(self._seeds):
+            self._begin(self._ready, env_index, seed)
+        self.check(self._ready)
+        return self.start()
+
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
         columns = {name: np.empty(column.shape, column.dtype) for name, column in self._ready.items()}
         endings = self.advance(actions[0], columns)

@@ -304,11 +304,14 @@ class VectorEnvs(Adapter):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         is_restored = self._replay(state)
-        self.restore_lasting_state(state["lasting"])
+        self._lasting.restore(state["lasting"])
         if is_restored:
             return StepResult([self._ready if len(self._ready.slot) else None])
         report_restarts(self.num_envs, self.num_envs)
-        seed = derive_seed(state["seed"], state["clock"])
+        return self._reset_all(state["clock"])
+
+    def _reset_all(self, clock: int) -> StepResult:
+        seed = derive_seed(self._seed, clock)
         self._begin(seed, *self._env.reset(seed=seed))
         return self.start()
 

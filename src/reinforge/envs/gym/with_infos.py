@@ -102,6 +102,11 @@ class EnvsWithInfos(SingleEnvs):
                 final[name] = columns[name][ended]
         return endings
 
+    def _reset_all(self, clock: int) -> StepResult:
+        super()._reset_all(clock)
+        self._ready |= self._present_columns()
+        return self.start()
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"ready": storable_columns(self._ready)}
 

@@ -80,6 +80,13 @@ class MultiAgentEnvs(Adapter):
     def start(self) -> StepResult:
         return self._first
 
+    def _reset_all(self, clock: int) -> StepResult:
+        events = StepEvents()
+        for old in list(self._env_states):
+            seed = derive_seed(old.seed, clock)
+            self._env_states[old.index] = self._begin(old.index, old.game, seed, TRIAL_STEPS, events)
+        return self._step_result(events, 0)
+
     def _begin(self, index: int, game: Game, seed: int, patience: int, events: StepEvents) -> EnvState:
         env_state = EnvState(index, game, seed, LateRewards(patience), self._own[index].states())
         try:

@@ -113,9 +113,9 @@ class WorkerEnvs(UnrollingAdapter):
             self._restarts.spend(f"worker {index} (envs {own.start} to {own[-1]})", str(cause))
             worker = self._spawn(index, derive_seed(self._seed, "restart", self._restarts.total))
             try:
-                first: StepResult = worker.answer(limit).first
-                worker.ask("restore_lasting_state", self._kept[index])
                 worker.answer(limit)
+                worker.ask("start_anew", self._kept[index], 0)
+                first: StepResult = worker.answer(limit)
                 worker.ask("configure", self._source.attributes)
                 worker.answer(limit)
             except WorkerFailure as failure:
@@ -253,9 +253,10 @@ class WorkerEnvs(UnrollingAdapter):
     def lasting_state(self) -> list[Any]:
         return self._kept
 
-    def restore_lasting_state(self, states: Sequence[Any]) -> None:
-        self._kept = list(states) or self._kept
-        self._call("restore_lasting_state", [(own,) for own in self._kept], self._timeout)
+    def start_anew(self, lasting: Sequence[Any], clock: int) -> StepResult:
+        self._kept = list(lasting) or self._kept
+        arguments = [(own, clock) for own in self._kept]
+        return self._join_or_replace(self._call("start_anew", arguments, self._timeout + _SECONDS_TO_START))
 
     def state_dict(self) -> dict[str, Any]:
         answers = self._call("state_dict", [()] * len(self._ranges), self._timeout + _SECONDS_TO_START)

@@ -239,13 +239,16 @@ class StatefulEnvs(TensorBatch):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         self.clock = state["clock"]
-        self.restore_lasting_state(state["lasting"])
         report_unsaved(self.num_envs)
+        restarted = self.start_anew(state["lasting"], self.clock)
+        return restarted._replace(lost=(self._first_env + self._slots).tolist())
+
+    def _reset_all(self, clock: int) -> StepResult:
         with self._reporting():
-            first = self._read(self._api.start(derive_seed(self._seed, self.clock)))
+            first = self._read(self._api.start(derive_seed(self._seed, clock)))
         for name, tensor in first.items():
             self.ready[name].copy_(tensor)
-        return self.start()._replace(lost=(self._first_env + self._slots).tolist())
+        return self.start()
 
 
 def _mean(value: Any) -> Any:

@@ -192,10 +192,12 @@ class VmasEnvs(Adapter):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         self._clock = state["clock"]
-        self.restore_lasting_state(state["lasting"])
         report_unsaved(self.num_envs)
-        restarted = self._begin(derive_seed(self._seed, self._clock))
+        restarted = self.start_anew(state["lasting"], self._clock)
         return restarted._replace(lost=(self._first_env + self._indices).tolist())
+
+    def _reset_all(self, clock: int) -> StepResult:
+        return self._begin(derive_seed(self._seed, clock))
 
     def close(self) -> None:
         pass

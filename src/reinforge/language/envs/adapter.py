@@ -259,7 +259,7 @@ class TextEnvs(Adapter):
         return {"lasting": self.lasting_state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
-        self.restore_lasting_state(state["lasting"])
+        self._lasting.restore(state["lasting"])
         return self.start()
 
     def close(self) -> None:
