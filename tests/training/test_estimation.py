@@ -5,11 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 
 import reinforge as rf
 from reinforge.presets.restocking import true_value, write_log
 from reinforge.training.estimation.weighting import ImportanceWeights
 from tests.support import command
+from tests.toys import Anything
 
 SMALL = {"network": {"hidden": [16]}, "engine": "eager"}
 LOGGED = {"path": "log.csv", "probability": "chance"}
@@ -23,7 +25,8 @@ def test_the_weighted_estimators_against_values_worked_out_by_hand():
     assert weights.per_decision(np.array([2, 0]), reward) == pytest.approx(1 + 0.5 * 8)
     robust = weights.doubly_robust(once, reward, np.array([2.0, 4, 5]), np.array([3.0, 10, 7]))
     assert robust == pytest.approx((0.4 * -1 + 0.5 * 3) + (0.6 * 1 + 0.5 * 7) + 0.5 * (0.25 * 4 + 0.4 * 10))
-    assert (weights.effective_episodes(once, 2), weights.effective_episodes(once, 1)) == pytest.approx((1.6, 25 / 13))
+    assert (weights.effective_episodes(2), weights.effective_episodes(1)) == pytest.approx((1.6, 25 / 13))
+    assert weights.unaccounted(2) == pytest.approx((1 + 3) / 2 - 1)
 
 
 def write(rows, *header, path="log.csv"):
@@ -63,6 +66,32 @@ def test_a_rare_reward_that_no_weighted_episode_shows_leaves_the_interval_open()
     # Wilson's bound for 0 of 200 is 1.96^2 / (200 + 1.96^2).
     assert found.methods["importance_sampling"] == (0, (0, pytest.approx(0.018846, abs=1e-6)))
     assert found.interval[1] > 0.018
+
+
+def test_an_action_that_the_log_tried_rarely_but_with_a_known_chance_is_no_guess():
+    """The policy always takes action 1, which the log did in 1 of 100 rows. Every fourth of those paid."""
+    write([[at, 0, 1, 1, 0, 1] for at in range(20)], "action", path="offers.csv")
+    dataset = {"path": "offers.csv", "action_space": {"n": 2}, "validation": 0}
+    run = rf.train(dataset=dataset, algorithm={"name": "bc", "learning_rate": 0.01}, steps=50, **SMALL)
+    seen = np.random.default_rng(0).normal(size=10_400)
+    tried = np.arange(10_400) % 100 == 0
+    rows = [[at, seen[at], int(it), 0.01 if it else 0.99, int(at % 400 == 0), 1] for at, it in enumerate(tried)]
+    write(rows, "action")
+    found = rf.estimate(run.path, LOGGED)
+    assert (found.value, found.warnings) == (pytest.approx(0.25, abs=0.02), [])
+
+
+def test_whole_numbers_are_judged_as_the_env_gets_them_and_few_episodes_have_a_wide_interval():
+    write([[at, 0, at % 4, 0.25, at % 4 % 3, 1] for at in range(400)], "action")
+    run = rf.train(lambda: Anything(Box(-1, 1, (1,)), Box(0, 3, (1,), int)), "bc", dataset=LOGGED, steps=1, **SMALL)
+    write([[at, 0.5, at % 4, 0.25, at % 4 % 3, 1] for at in range(400)], "action", path="later.csv")
+    (taken,) = run.policy().actor().act(np.float32([0.5]))
+    found = rf.estimate(run.path, "later.csv")
+    assert found.value == pytest.approx(taken % 3, abs=0.01)
+
+    write([[at, at / 10, taken, 1, at, 1] for at in range(3)], "action", path="few.csv")
+    # The returns' deviation is 1, and t is 4.303 with two degrees of freedom.
+    assert rf.estimate(run.path, "few.csv").logged_interval == pytest.approx((1 - 2.484, 1 + 2.484), abs=1e-3)
 
 
 def test_memory_follows_the_log_and_masks_apply():

@@ -15,6 +15,7 @@ from reinforge.multiagent.matches import score_interval
 from reinforge.policy import NetworkPolicy
 from reinforge.policy.networks.modes import evaluating
 from reinforge.spaces.leaves import Array
+from reinforge.training.differences import reach_of
 from reinforge.training.estimation.fitted_q import fitted_q, value_bounds
 from reinforge.training.estimation.steps import LoggedSteps, follow
 from reinforge.training.estimation.support import unknown_share
@@ -81,6 +82,14 @@ def _bootstrapped(estimator: Callable[[Array], float], episodes: int, random: np
     resampled = [estimator(random.multinomial(episodes, np.full(episodes, 1 / episodes))) for _ in range(_RESAMPLES)]
     low, high = np.quantile(resampled, [0.025, 0.975]).tolist()
     return Estimated(estimator(np.ones(episodes)), (low, high))
+
+
+def _allowing_for_few(estimated: Estimated, by_episode: Array) -> Estimated:
+    """Lets the interval cover Student's. A bootstrap of a few episodes varies less than new episodes would."""
+    reach = reach_of([by_episode])
+    low = min(estimated.interval[0], estimated.value - reach)
+    high = max(estimated.interval[1], estimated.value + reach)
+    return Estimated(estimated.value, (low, high))
 
 
 def _allowing_for_rare(estimated: Estimated, returns: Array, effective: float) -> Estimated:
@@ -173,18 +182,21 @@ def estimate_return(
     returns = np.bincount(steps.episode, gamma**steps.time * steps.reward)
     episodes = len(firsts)
     logged = _bootstrapped(lambda counts: float(counts @ returns / episodes), episodes, random)
+    logged = _allowing_for_rare(_allowing_for_few(logged, returns), returns, episodes)
 
     fitted = fitted_q(steps, gamma, horizon, random)
     starts = fitted.value[:, steps.time == 0]
     error = math.sqrt(starts.mean(1).var(ddof=1) + starts.mean(0).var(ddof=1) / episodes)
     mean = float(starts.mean())
+    by_model = Estimated(mean, (mean - _STUDENTS_T * error, mean + _STUDENTS_T * error))
     effective = None
+    unaccounted = 1.0
     method = "fitted_q"
-    methods = {"fitted_q": Estimated(mean, (mean - _STUDENTS_T * error, mean + _STUDENTS_T * error))}
+    methods = {"fitted_q": _allowing_for_few(by_model, starts.mean(0))}
     weights = _weights(steps, table, gamma, warnings)
     if weights:
         model = fitted.held_out(steps.episode)
-        effective = weights.effective_episodes(np.ones(episodes), horizon)
+        effective = weights.effective_episodes(horizon)
         if effective >= _FEWEST_TO_BOOTSTRAP:
             estimators = {
                 "importance_sampling": lambda counts: weights.per_decision(counts, steps.reward),
@@ -194,12 +206,13 @@ def estimate_return(
                 methods[name] = _allowing_for_rare(_bootstrapped(estimator, episodes, random), returns, effective)
         if effective >= _FEWEST_EFFECTIVE:
             method = "doubly_robust"
+            unaccounted = weights.unaccounted(horizon)
         else:
             warnings.append(
                 f"The weights leave an effective sample of {effective:.1f} of {episodes:,} episodes, so the "
                 "answer rests on fitted Q evaluation, whose interval leaves out the error of its network."
             )
-    share, remark = unknown_share(steps, random)
+    share, remark = unknown_share(steps, random, unaccounted)
     if refuses_guesses and share > _MOST_UNKNOWN:
         raise DatasetError(f"{remark} Use logs with more exploration, or a policy that stays closer to these.")
     if share:

@@ -13,7 +13,9 @@ from reinforge.data.datasets.disk import earned_rewards
 from reinforge.data.table import Table
 from reinforge.policy import NetworkPolicy
 from reinforge.policy.decision import log_prob_of
+from reinforge.policy.networks.continuous import Continuous
 from reinforge.policy.networks.distributions import Choice
+from reinforge.policy.networks.head import Head
 from reinforge.spaces.leaves import Array
 from reinforge.spaces.ragged import all_padded
 
@@ -43,6 +45,15 @@ class LoggedSteps(NamedTuple):
         return np.append(self.time[1:] == 0, True)
 
 
+def _as_logged(action: Tensors, head: Head) -> Tensors:
+    """Rounds and clips the action as it is for the env, since a log holds only such actions."""
+    delivered = dict(action)
+    for name, marginal in head.by_leaf.items():
+        if isinstance(marginal, Continuous):
+            delivered[name] = marginal.from_env(marginal.to_env(action[name]))
+    return delivered
+
+
 def _consider(policy: NetworkPolicy, inputs: Tensors, memory: Tensors, noise: Noise | None) -> tuple[Tensors, Tensors]:
     """Takes one step of several episodes. With `noise`, the policy samples its actions."""
     sequence = {name: values[None] for name, values in inputs.items()}
@@ -54,9 +65,10 @@ def _consider(policy: NetworkPolicy, inputs: Tensors, memory: Tensors, noise: No
     encoded = body.encoder({name: seen[name][0] for name in body.encoder.names})
     distribution = policy.distribution(features, inputs)
     if noise:
-        proposed = [distribution.sample(noise) for _ in range(_SAMPLED_ACTIONS)]
+        chosen = [distribution.sample(noise) for _ in range(_SAMPLED_ACTIONS)]
     else:
-        proposed = [distribution.mode()]
+        chosen = [distribution.mode()]
+    proposed = [_as_logged(action, head) for action in chosen]
     if noise:
         log_prob = log_prob_of(distribution.given(inputs), head, inputs, explore=True)
     elif all(isinstance(marginal, Choice) for marginal in head.by_leaf.values()):

@@ -36,13 +36,17 @@ def _share_with_unseen_choice(steps: LoggedSteps) -> float:
     return float(np.bincount(steps.episode, of_step).clip(max=1).mean())
 
 
-def unknown_share(steps: LoggedSteps, random: np.random.Generator) -> tuple[float, str]:
-    """Returns the share of the return that no method can know and a sentence on it, or 0 if it is negligible."""
+def unknown_share(steps: LoggedSteps, random: np.random.Generator, unaccounted: float) -> tuple[float, str]:
+    """Returns the share of the return that no method can know and a sentence on it, or 0 if it is negligible.
+
+    `unaccounted` is the share of the policy's episodes that the importance weights do not vouch for.
+    """
     problem = "the policy takes an action that the log never took"
     share = _share_with_unseen_choice(steps)
     if share > _MOST_UNSEEN:
         return share, f"In {share:.0%} of the episodes, {problem}. No method can know what follows it."
-    share = _unsupported_share(steps, random)
+    # An action that the log explores only rarely is missing among a state's neighbours, though the weights know it.
+    share = min(_unsupported_share(steps, random), unaccounted)
     if share > _MOST_UNSUPPORTED:
         return (
             share,

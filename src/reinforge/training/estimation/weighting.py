@@ -41,10 +41,18 @@ class ImportanceWeights:
         now, before = self._normalised(counts)
         return float(self._discounts[self._time] @ (now * (reward - q_value) + before * value))
 
-    def effective_episodes(self, counts: Array, horizon: int) -> float:
-        """Kish's effective sample size of the weights after `horizon` steps, or at the end of a shorter episode."""
+    def _final(self, horizon: int) -> Array:
+        """Returns each episode's weight after `horizon` steps, or at its end if it is shorter."""
         ends = (self._time == horizon - 1) | (self._is_last & (self._time < horizon))
-        weights = self._weights[ends] * counts
+        return np.asarray(self._weights[ends])
+
+    def effective_episodes(self, horizon: int) -> float:
+        """Kish's effective sample size of the weights."""
+        weights = self._final(horizon)
         if np.square(weights).any():
             return float(weights.sum() ** 2 / np.square(weights).sum())
         return 0.0
+
+    def unaccounted(self, horizon: int) -> float:
+        """How far the mean weight is from 1. It falls short by the chance that the policy does what the log cannot."""
+        return float(abs(1 - self._final(horizon).mean()))
