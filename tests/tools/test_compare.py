@@ -105,6 +105,24 @@ def test_limits_and_metrics_hold_for_every_player():
     assert "limit on cost was not checked" in str(costless)
 
 
+def test_a_player_that_never_gives_the_metric_scores_0_only_if_it_is_a_flag():
+    class Arrival(Offers):
+        def step(self, action):
+            return self.offer(), 0, True, False, {"seconds": 12.5, "arrived": 1} if action else {}
+
+    players = {"goes": always(1), "stays": always(0)}
+    assert rf.compare(players, Arrival, 2, metric="arrived").difference("goes", "stays").mean == 1
+    with pytest.raises(rf.SettingsError, match="2 of 2 episodes end without 'seconds'"):
+        rf.compare(players, Arrival, 2, metric="-seconds")
+
+
+def test_the_cost_beside_a_limit_leaves_out_the_fixed_agents():
+    policies = {"left": {}, "right": {"script": always([1, 1])}}
+    run = trained(Crew, "crew", policies=policies, constraints={"heat": 5})
+    table = rf.compare({"idle": always([0, 0]), "run": run}, episodes=2)
+    assert [row[-1] for row in table.summary_table()[1] if row[0] == "idle"] == ["0, within"]
+
+
 def test_copies_of_a_run_are_not_seeds():
     run = trained(Ladder, "seeds/0")
     trained(Ladder, "seeds/1", seed=1)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations
+from statistics import fmean
 
 import numpy as np
 
@@ -50,6 +51,10 @@ class Outcome:
     def within_limits(self) -> bool:
         """Whether every seed surely keeps every limit."""
         return all(cost.is_within for costs in self.costs.values() for cost in costs)
+
+    def spent(self, name: str) -> float:
+        """Returns the mean that a limit applies to. Unlike `totals`, it leaves out the fixed agents."""
+        return fmean(cost.mean for cost in self.costs[name])
 
     def standing(self, name: str) -> str:
         """Says whether a limit is kept. Any one seed may be deployed, so each must keep it."""
@@ -167,7 +172,7 @@ class Outcomes:
                 seeds += f" ({_span((own.samples.mean(1).min(), own.samples.mean(1).max()))})"
             row = [name, seeds, figure(own.mean), _span(own.interval)]
             row += [figure(own.scores.min()), figure(own.lengths.mean())]
-            rows.append(row + [f"{figure(own.totals[cost].mean())}, {own.standing(cost)}" for cost in own.costs])
+            rows.append(row + [f"{figure(own.spent(cost))}, {own.standing(cost)}" for cost in own.costs])
         return head, rows
 
     def differences_table(self) -> Table:
