@@ -137,3 +137,17 @@ def test_an_info_that_the_env_reuses_or_spoils_is_summed_step_by_step():
             return *result[:4], self.info
 
     assert rf.train(quick(Counter, wrappers=Reusing, steps=32)).metrics[-1]["info/cost"] == 5
+
+
+def test_a_time_that_no_episode_gives_any_more_does_not_count_as_0():
+    class Arrival(Counter):
+        arrives = True
+
+        def step(self, action):
+            *rest, _ = super().step(action)
+            return *rest, {"seconds": 12.5} if Arrival.arrives else {}
+
+    with rf.Trainer(quick(Arrival, evaluation={"metric": "-seconds", "episodes": 2}, engine="eager")) as trainer:
+        Arrival.arrives = False
+        with pytest.raises(rf.SettingsError, match="2 of 2 episodes end without 'seconds'"):
+            trainer.iterate()

@@ -9,7 +9,7 @@ from reinforge.core.errors import EnvError, SettingsError
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.settings import suggestion
 from reinforge.envs.copies import SharedSimulator
-from reinforge.envs.infos import total_columns
+from reinforge.envs.infos import final_columns, total_columns
 from reinforge.multiagent.contestant import Contestant
 from reinforge.policy import Policy
 from reinforge.training.evaluation import EvaluationConfig, matches_if_game, result_of_baseline
@@ -26,6 +26,7 @@ def _try_infos(config: EvaluationConfig, runner: Runner) -> None:
     known = total_columns([episode.totals | episode.finals for episode in episodes])
     if settings.metric and config.is_new_run:
         Metric.read(settings.metric, known).refuse_misleading(episodes, known)
+    config.note_amounts(final_columns([episode.finals for episode in episodes]))
     summed = total_columns([episode.totals for episode in episodes])
     for name in config.limits:
         if config.tries_costs and name not in summed:

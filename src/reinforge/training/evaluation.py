@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -18,7 +18,7 @@ from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
 from reinforge.envs import EnvHost, EnvInfo
 from reinforge.envs.info_columns import InfoColumns
-from reinforge.envs.infos import means
+from reinforge.envs.infos import is_flag, means
 from reinforge.multiagent.contestant import Contestant, choose_policy, unlearned_players
 from reinforge.multiagent.given_players import BASELINE, is_pretrained
 from reinforge.multiagent.matches import Matches, Record
@@ -30,6 +30,7 @@ from reinforge.players.seat import Seat
 from reinforge.players.uniform import RANDOM
 from reinforge.policy import Policy
 from reinforge.policy.building import new_policy
+from reinforge.spaces.leaves import Array
 from reinforge.training.differences import Cost, Difference, by_task
 from reinforge.training.experiment import Experiment
 from reinforge.training.results import Evaluation
@@ -63,6 +64,8 @@ class EvaluationConfig:
     """The player that takes the seats of the policies that learn, if another does."""
     baselines: Mapping[str, Any] = field(default_factory=dict)
     limits: Mapping[str, float] = field(default_factory=dict)
+    amounts: set[str] = field(default_factory=set)
+    """The final infos that were seen to be more than flags. Where one is absent, 0 cannot stand in for it."""
     known_baselines: dict[str, Evaluation] = field(default_factory=dict, init=False)
     """The results of the baselines that have played. The episodes are the same each time, so once is enough."""
     _players: dict[str, PolicyPlayer] = field(default_factory=dict, init=False)
@@ -159,14 +162,18 @@ class EvaluationConfig:
         ):
             yield runner
 
+    def note_amounts(self, finals: Mapping[str, Array]) -> None:
+        self.amounts.update(name for name, values in finals.items() if not is_flag(values))
+
     def play_all(self, policies: Mapping[str, Policy]) -> tuple[Evaluation, EnvInfo]:
         """Plays the evaluation's numbered episodes, without any baseline or match. It leaves the host open."""
         seed = self.seed
         with self._hosting() as host:
             episodes, env = play_numbered(host, self.settings.episodes, seed, self._router_for(policies, seed, None))
         evaluation = Evaluation.of(episodes, self.settings.metric, self.is_fixed)
+        self.note_amounts(evaluation.own_finals)
         if self.has_own_env:
-            evaluation = _with_metric_at_zero(evaluation)
+            evaluation = _with_absent_metric(evaluation, self.amounts)
         costs = {}
         for name, limit in self.limits.items():
             if name in evaluation.own_totals:
@@ -224,11 +231,14 @@ def _with_weights(policies: Mapping[str, Policy], weights: Weights) -> dict[str,
     return copies
 
 
-def _with_metric_at_zero(evaluation: Evaluation) -> Evaluation:
-    """Fills in 0 for a metric that no episode gave, as an env may give a number such as `crash` only if it is 1."""
+def _with_absent_metric(evaluation: Evaluation, amounts: Collection[str]) -> Evaluation:
+    """Fills in 0 for a metric that no episode gave, as an env may give a flag such as `crash` only if it is 1."""
     if not evaluation.metric:
         return evaluation
     metric = Metric.read(evaluation.metric, evaluation.totals | evaluation.finals)
+    if metric.key in amounts and not metric.is_total:
+        # A time of 0 would beat every real one, so it is refused as when only some episodes lack it.
+        metric.scores({metric.key: np.full(len(evaluation.returns), np.nan)} | evaluation.own_finals, {})
     zeros = {metric.key: np.zeros(len(evaluation.returns))}
     return replace(
         evaluation,
