@@ -55,6 +55,25 @@ class Counter(gym.Env):
         return observation, reward, over and not self.truncate, over and self.truncate, {}
 
 
+class Tiers(Counter):
+    """Pays the sum of `base` and `tiers` as they were at the reset. It fails once if there is a folder `fail`."""
+
+    base = 0
+    tiers = ()
+
+    def reset(self, **arguments):
+        self.pay = self.base + sum(self.tiers)
+        return super().reset(**arguments)
+
+    def step(self, action):
+        if os.path.exists("fail"):
+            os.rmdir("fail")
+            raise RuntimeError("the simulator fell over")
+        self.base = 10
+        observation, _, *rest = super().step(action)
+        return observation, self.pay, *rest
+
+
 class Target(gym.Env):
     """One step: the reward is highest where the action, in [10, 20], is 15 plus 3 times the observation."""
 

@@ -23,11 +23,12 @@ import reinforge as rf
 from reinforge.envs import EnvSource
 from reinforge.envs.lasting import plain_state
 from reinforge.envs.module_state import ModuleState
+from reinforge.presets import tensor_envs
 from tests import plant
 from tests.games import Spaces, Turns, number
 from tests.support import quick, runner_for, same_weights, stop_halfway, transitions, watch_tables
 from tests.tensor_toys import IsaacCue
-from tests.toys import Counter, Cue, SharedCue
+from tests.toys import Counter, Cue, SharedCue, Tiers
 
 gym.register_envs(ale_py)
 
@@ -566,11 +567,90 @@ def test_after_an_error_the_first_episode_is_whole_although_the_env_was_saved_wi
     assert [episode.length for episode in after.collect(4).episodes] == [3]
 
 
-def test_after_an_error_the_runs_first_episodes_are_not_played_again():
-    before, after = runner_for("CartPole-v1"), runner_for("CartPole-v1")
+@pytest.mark.parametrize("env", ["CartPole-v1", tensor_envs.CartPole])
+def test_after_an_error_the_runs_first_episodes_are_not_played_again(env):
+    before, after = runner_for(env), runner_for(env)
     first = before.collect(30).tables["default"]["observation"][0]
     after.load_state_dict(before.state_dict(episodes=False))
     assert first not in after.collect(1).tables["default"]["observation"]
+
+
+def with_newer_tiers(workers):
+    """Returns a trainer whose checkpoint is newer than the `base` that was set, but older than the `tiers`."""
+    trainer = rf.Trainer(quick(Tiers, num_envs=1, workers=workers, engine="eager"))
+    trainer.set_env(base=5, tiers=[1])
+    trainer.iterate()
+    trainer.save()
+    trainer.set_env(tiers=[2])
+    trainer.iterate()
+    return trainer
+
+
+def next_pay(trainer):
+    tables = watch_tables(trainer)
+    trainer.iterate()
+    return {reward for _, reward, _, _ in transitions(tables[0])}
+
+
+def test_after_an_error_each_attribute_has_its_newest_known_value():
+    with with_newer_tiers(workers=0) as trainer, pytest.raises(rf.EnvError, match="fell over"):
+        os.mkdir("fail")
+        trainer.iterate()
+    with rf.Trainer.resume(trainer.run_dir) as trainer:
+        assert next_pay(trainer) == {12}
+
+
+@pytest.mark.slow
+def test_a_workers_attributes_have_their_newest_known_values_after_it_fails():
+    with with_newer_tiers(workers=1) as trainer:
+        os.mkdir("fail")
+        assert next_pay(trainer) == {12}
+        # The last checkpoint finds it dead.
+        trainer._loop.stages.collector.runner.env._workers[0].process.kill()
+    with rf.Trainer.resume(trainer.run_dir) as trainer:
+        assert next_pay(trainer) == {12}
+
+
+def test_an_attribute_that_is_set_after_the_last_checkpoint_is_saved_on_closing():
+    with rf.Trainer(quick(Counter, engine="eager")) as trainer:
+        trainer.train(until=32)
+        trainer.set_env(length=8)
+    with rf.Trainer.resume(trainer.run_dir) as trainer:
+        tables = watch_tables(trainer)
+        trainer.iterate()
+    assert tables[0]["observation"].max() == 8
+
+
+class Tolled(Counter):
+    """Its first step pays `prize`, and each step costs `price`."""
+
+    prize = 1
+    price = 1
+
+    def step(self, action):
+        observation, _, terminated, truncated, _ = super().step(action)
+        return observation, self.prize * (self.time == 1), terminated, truncated, {"cost": self.price}
+
+
+def resumed_within_an_episode(env, **attributes):
+    before, after = runner_for(env), runner_for(env)
+    before.collect(2)
+    before.env.configure(attributes)
+    after.env.configure(attributes)
+    after.load_state_dict(before.state_dict())
+    return after
+
+
+@pytest.mark.parametrize("env", [Tolled, lambda: VectorWrapper(SyncVectorEnv([Tolled]))], ids=["single", "vector"])
+def test_an_episode_whose_replay_gives_another_return_is_followed_by_a_new_game(env):
+    rollout = resumed_within_an_episode(env, prize=5).collect(3)
+    assert transitions(rollout.tables["default"]) == [(0, 5, 1, False), (1, 0, 2, False), (2, 0, 3, True)]
+    assert [episode.game for episode in rollout.episodes] == [1]
+
+
+def test_a_resumed_episode_keeps_the_costs_that_it_had():
+    (episode,) = resumed_within_an_episode(Tolled, price=5).collect(1).episodes
+    assert episode.totals == {"cost": 1 + 1 + 5}
 
 
 @pytest.mark.slow

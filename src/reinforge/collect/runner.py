@@ -203,19 +203,20 @@ class Runner:
             "slots": self._slots.state_dict(),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], newer: Mapping[str, Any] | None = None) -> None:
+        """Goes on from a state. `newer` has the env attributes that were set after its episodes were last saved."""
         self.router.load_state_dict(state["router"])
         self._slots.load_state_dict(state["slots"])
         lost = self.router.lost_memories()
         if state["env"] is None:
             logger.warning("The run stopped within a rollout, so its episodes start anew.")
-            self._start_anew(state["lasting"])
+            self._start_anew(state["lasting"], newer or {})
         elif lost:
             logger.warning(
                 f"The checkpoint cannot restore {', '.join(lost)}, so the episodes start anew. To keep them, give such "
                 "an object `state_dict` and `load_state_dict`, and make it in the constructor."
             )
-            self._start_anew(state["lasting"])
+            self._start_anew(state["lasting"], {})
         else:
             STEPPING.since = monotonic()
             result = self.env.load_state_dict(state["env"])
@@ -223,6 +224,6 @@ class Runner:
             self._receive(result)
         self._lasting = self.env.lasting_state()
 
-    def _start_anew(self, lasting: Sequence[Any]) -> None:
-        first = self.env.start_anew(lasting, self._slots.next_trajectory)
+    def _start_anew(self, lasting: Sequence[Any], newer: Mapping[str, Any]) -> None:
+        first = self.env.start_anew(lasting, newer, self._slots.next_trajectory)
         self._receive(first._replace(lost=self._slots.busy_envs))

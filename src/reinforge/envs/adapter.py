@@ -133,12 +133,15 @@ class Adapter(ABC):
         """Returns what the envs keep from one episode to the next."""
         return self._lasting.read()
 
-    def start_anew(self, lasting: Sequence[Any], clock: int) -> StepResult:
+    def start_anew(self, lasting: Sequence[Any], newer: Mapping[str, Any], clock: int) -> StepResult:
         """Gives new envs what `lasting_state` returned, and returns the first rows in place of those of `start`.
 
+        `newer` has the attributes that `configure` has set since then.
         `clock` says how far the run has come. It changes the seeds, so that the first episodes are not played again.
         """
         self._lasting.restore(lasting)
+        if newer:
+            self.configure(newer)
         # Those attributes are from the middle of an episode, such as its position, which only a reset clears.
         return self._reset_all(clock)
 

@@ -1,6 +1,7 @@
 """Sets attributes of an env, as a curriculum does."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from reinforge.core.errors import SettingsError
@@ -16,4 +17,5 @@ def set_attributes(env: Any, attributes: Mapping[str, Any]) -> None:
         if owner is None:
             known = [key for key in vars(layers[-1]) if not key.startswith("_")]
             raise SettingsError(f"the env has no attribute '{name}'. {suggestion(name, known)}")
-        setattr(owner, name, value)
+        # An env may change a list in place, which must reach neither the other envs nor the run's record of it.
+        setattr(owner, name, deepcopy(value))

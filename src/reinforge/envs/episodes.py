@@ -88,21 +88,21 @@ class BatchLedger:
 
     def __init__(self, num_envs: int) -> None:
         self._lengths = np.zeros(num_envs, np.int64)
-        self._earned = np.zeros(num_envs)
+        self.earned = np.zeros(num_envs)
         self.totals = BatchTotals(num_envs)
 
     def add(self, rewards: Array, idle: Array | None = None) -> None:
         """Counts one step with these rewards [envs], except in the envs whose indices are `idle`."""
-        self._earned += rewards
+        self.earned += rewards
         self._lengths += 1
         if idle is not None:
             self._lengths[idle] -= 1
 
     def take(self, index: int) -> EpisodeLedger:
         """Returns the ledger of one env's episode, and starts that of its next one."""
-        ledger = EpisodeLedger(int(self._lengths[index]), float(self._earned[index]), self.totals.take(index))
+        ledger = EpisodeLedger(int(self._lengths[index]), float(self.earned[index]), self.totals.take(index))
         self._lengths[index] = 0
-        self._earned[index] = 0
+        self.earned[index] = 0
         return ledger
 
 

@@ -52,6 +52,7 @@ class Trainer:
         show_messages(asked.log_level)
         self._until: float = asked.steps
         self._saved_steps = 0
+        self._has_unsaved_attributes = False
         self._unlogged: dict[str, Any] | None = None
         self._notes: dict[str, list[float]] = {}
         self._stop_reason: str | None = None
@@ -151,6 +152,7 @@ class Trainer:
     def set_env(self, **attributes: Any) -> None:
         """Sets attributes of every training env, from the next rollout on. They are set again on resuming."""
         self._loop.set_env(storable(attributes, data=False))
+        self._has_unsaved_attributes = self.steps > 0
 
     def stop(self, reason: str = "it was asked to") -> None:
         """Ends `train` after the present iteration."""
@@ -306,6 +308,7 @@ class Trainer:
             self._name_last_checkpoint(error)
             raise
         self._saved_steps = self.steps
+        self._has_unsaved_attributes = False
         if self._saved_policies() != before:
             # An earlier verdict is about a policy that has been replaced.
             (self.run_dir / VERDICT).unlink(missing_ok=True)
@@ -323,7 +326,7 @@ class Trainer:
             already_raised.append(CheckpointError)
         with self._resources:
             try:
-                if is_usable and self.steps > self._saved_steps:
+                if is_usable and (self.steps > self._saved_steps or self._has_unsaved_attributes):
                     with suppress(*already_raised):
                         self.save()
             finally:

@@ -267,6 +267,7 @@ class SingleEnvs(UnrollingAdapter):
             "clock": self._clock,
             "lengths": lengths,
             "returns": [ledger.earned for ledger in self._ledgers],
+            "totals": [dict(ledger.totals) for ledger in self._ledgers],
             "seeds": list(self._seeds),
             "generators": list(self._generators),
             "own_generators": list(self._own_states),
@@ -290,9 +291,12 @@ class SingleEnvs(UnrollingAdapter):
                 self._seeds[env_index] = derive_seed(self._seeds[env_index], self._clock)
                 self._generators[env_index] = None
                 joined.append(self._begin(self._ready, env_index, self._seeds[env_index]))
+            elif "totals" in state:
+                # The replay's infos may differ, as its costs do if `set_env` changed a price within the episode.
+                self._ledgers[env_index].totals = dict(state["totals"][env_index])
         self.check(self._ready)
         report_restarts(len(joined), self.num_envs)
-        return StepResult([Rows(self._slots, self._ready)], joined=joined)
+        return StepResult([Rows(self._slots, self._ready)], joined=joined, lost=[new.env_index for new in joined])
 
     def _replay(self, env_index: int, actions: Sequence[Array]) -> bool:
         """Replays an env's episode, and returns whether that led to the saved observation and return."""

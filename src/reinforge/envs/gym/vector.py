@@ -1,6 +1,7 @@
 """The adapter for a Gymnasium vector env, in any autoreset mode."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,7 @@ def set_vector_attributes(env: Vector, attributes: Mapping[str, Any]) -> None:
     for name, value in attributes.items():
         if not all(inner.call("has_wrapper_attr", name)):
             raise SettingsError(f"the env has no attribute '{name}'.")
-        inner.set_attr(name, [value] * env.num_envs)
+        inner.set_attr(name, [deepcopy(value) for _ in range(env.num_envs)])
 
 
 class VectorEnvs(Adapter):
@@ -298,6 +299,7 @@ class VectorEnvs(Adapter):
             "seed": self._seed,
             "clock": self._clock,
             "actions": actions,
+            "returns": self._ledger.earned.copy(),
             "ready": storable_columns(self._ready.columns),
             "lasting": self.lasting_state(),
         }
@@ -308,7 +310,7 @@ class VectorEnvs(Adapter):
         if is_restored:
             return StepResult([self._ready if len(self._ready.slot) else None])
         report_restarts(self.num_envs, self.num_envs)
-        return self._reset_all(state["clock"])
+        return self._reset_all(state["clock"])._replace(lost=(self._first_env + self._slots).tolist())
 
     def _reset_all(self, clock: int) -> StepResult:
         seed = derive_seed(self._seed, clock)
@@ -321,6 +323,8 @@ class VectorEnvs(Adapter):
             for actions in zip(*state["actions"], strict=True):
                 self._send(actions)
         except EnvError:  # If the replay diverged, the env may reject the saved actions.
+            return False
+        if not np.array_equal(self._ledger.earned, state.get("returns", self._ledger.earned)):
             return False
         return bool(self._clock == state["clock"]) and same_rows(storable_columns(self._ready.columns), state["ready"])
 

@@ -63,6 +63,8 @@ class WorkerEnvs(UnrollingAdapter):
         self._steps_since_failure = math.inf
         # A worker that has died cannot be asked, so its envs go on from what they kept at the last checkpoint.
         self._kept: list[Any] = [[] for _ in self._ranges]
+        self._newer: list[set[str]] = [set() for _ in self._ranges]
+        """For each worker, the names of the attributes that were set after that."""
         self._parts: Sequence[StepResult] = ()
         self._ready: list[Rows | None] = []
         try:
@@ -114,14 +116,18 @@ class WorkerEnvs(UnrollingAdapter):
             worker = self._spawn(index, derive_seed(self._seed, "restart", self._restarts.total))
             try:
                 worker.answer(limit)
-                worker.ask("start_anew", self._kept[index], 0)
-                first: StepResult = worker.answer(limit)
                 worker.ask("configure", self._source.attributes)
                 worker.answer(limit)
+                self._ask_to_start_anew(index, 0)
+                first: StepResult = worker.answer(limit)
             except WorkerFailure as failure:
                 cause = failure
             else:
                 return first._replace(lost=own)
+
+    def _ask_to_start_anew(self, index: int, clock: int) -> None:
+        newer = {name: value for name, value in self._source.attributes.items() if name in self._newer[index]}
+        self._workers[index].ask("start_anew", self._kept[index], newer, clock)
 
     def _call(self, method: str, arguments: Sequence[tuple[Any, ...]], seconds: float) -> list[Any]:
         for index, own in enumerate(arguments):
@@ -242,6 +248,8 @@ class WorkerEnvs(UnrollingAdapter):
             if isinstance(answer, WorkerFailure) and self._workers[index].is_alive:
                 raise EnvError(f"setting {', '.join(attributes)} raised in worker {index}: {answer}")
         self._source = replace(self._source, attributes={**self._source.attributes, **attributes})
+        for names in self._newer:
+            names.update(attributes)
 
     def remembers_episodes(self) -> bool:
         self._workers[0].ask("remembers_episodes")
@@ -253,31 +261,39 @@ class WorkerEnvs(UnrollingAdapter):
     def lasting_state(self) -> list[Any]:
         return self._kept
 
-    def start_anew(self, lasting: Sequence[Any], clock: int) -> StepResult:
+    def start_anew(self, lasting: Sequence[Any], newer: Mapping[str, Any], clock: int) -> StepResult:
         self._kept = list(lasting) or self._kept
-        arguments = [(own, clock) for own in self._kept]
-        return self._join_or_replace(self._call("start_anew", arguments, self._timeout + _SECONDS_TO_START))
+        for index in range(len(self._ranges)):
+            self._newer[index] = set(newer)
+            self._ask_to_start_anew(index, clock)
+        return self._join_or_replace(self._answers(self._timeout + _SECONDS_TO_START))
 
     def state_dict(self) -> dict[str, Any]:
         answers = self._call("state_dict", [()] * len(self._ranges), self._timeout + _SECONDS_TO_START)
         for index, answer in enumerate(answers):
             if isinstance(answer, WorkerFailure):
                 logger.warning(f"The episodes of worker {index} are not saved, and start anew on resuming: {answer}")
+                answers[index] = {"lasting": self._kept[index], "newer": sorted(self._newer[index])}
             else:
                 self._kept[index] = answer["lasting"]
-        return {"workers": [None if isinstance(answer, WorkerFailure) else answer for answer in answers]}
+                self._newer[index] = set()
+        return {"workers": answers}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
-        for index, own in enumerate(state["workers"]):
-            if own is None:
-                self._kept[index] = []
-                self._workers[index].ask("start")
+        unsaved = []
+        for index, stored in enumerate(state["workers"]):
+            # Only a worker that had failed has `newer`. Older checkpoints hold None for it.
+            own = stored or {"lasting": [], "newer": []}
+            self._kept[index] = own["lasting"]
+            self._newer[index] = set(own.get("newer", ()))
+            if "newer" in own:
+                unsaved.append(index)
+                self._ask_to_start_anew(index, self._restarts.total)
             else:
-                self._kept[index] = own["lasting"]
                 self._workers[index].ask("load_state_dict", own)
         answers = self._answers(TIMEOUTS_TO_REPLAY * self._timeout)
-        for index, own in enumerate(state["workers"]):
-            if own is None and not isinstance(answers[index], WorkerFailure):
+        for index in unsaved:
+            if not isinstance(answers[index], WorkerFailure):
                 answers[index] = answers[index]._replace(lost=self._ranges[index])
         return self._join_or_replace(answers)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from reinforge.capture import Noise
 from reinforge.capture.named import Tensors, to_arrays
 from reinforge.core.errors import CheckpointError
+from reinforge.core.seeding import derive_seed
 from reinforge.envs.adapter import Rows, StepResult
 from reinforge.envs.opening import EnvOptions
 from reinforge.envs.positions.tensors import TensorPosition
@@ -39,6 +40,7 @@ class TensorEnvs(TensorBatch):
         super().__init__(env, spec, num_envs, first_env)
         self._limit = options.max_steps
         self._gives_positions = options.info_columns.for_search
+        self._seed = seed
         self._noise = Noise(seed)
         with self._reporting(), torch.no_grad():
             state = read_state("initial_state", env.initial_state(num_envs, self._noise), num_envs, None)
@@ -54,6 +56,21 @@ class TensorEnvs(TensorBatch):
             if isinstance(value, Tensor | nn.Module) and device.type != "cpu":
                 setattr(self.env, name, value.to(device))
         self._noise.to(device)
+
+    @torch.no_grad()
+    def _reset_all(self, clock: int) -> StepResult:
+        self._noise.load_state_dict(Noise(derive_seed(self._seed, clock)).state_dict())
+        with self._reporting():
+            fresh = self._fresh_state()
+            for name, tensor in self._state.items():
+                tensor.copy_(fresh[name])
+            for name, tensor in self._observe(self._state).items():
+                self.ready[name].copy_(tensor)
+        return self.start()
+
+    def _fresh_state(self) -> Tensors:
+        state = self.env.initial_state(self.num_envs, self._noise)
+        return read_state("initial_state", state, self.num_envs, self._state)
 
     def _observe(self, state: Tensors) -> Tensors:
         # It gets copies, so that scaling an observation in place does not change the state.
@@ -79,7 +96,7 @@ class TensorEnvs(TensorBatch):
             outcome["done"] = done
 
             # Every env gets a fresh state, used or not, since a recording cannot depend on which envs have finished.
-            fresh = read_state("initial_state", self.env.initial_state(count, self._noise), count, self._state)
+            fresh = self._fresh_state()
             state = {name: where_rows(done, fresh[name], tensor) for name, tensor in state.items()}
             self._move_on(outcome, self._observe(state))
         for name, tensor in self._state.items():

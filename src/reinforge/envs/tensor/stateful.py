@@ -240,7 +240,7 @@ class StatefulEnvs(TensorBatch):
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         self.clock = state["clock"]
         report_unsaved(self.num_envs)
-        restarted = self.start_anew(state["lasting"], self.clock)
+        restarted = self.start_anew(state["lasting"], {}, self.clock)
         return restarted._replace(lost=(self._first_env + self._slots).tolist())
 
     def _reset_all(self, clock: int) -> StepResult:

@@ -193,7 +193,7 @@ class VmasEnvs(Adapter):
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         self._clock = state["clock"]
         report_unsaved(self.num_envs)
-        restarted = self.start_anew(state["lasting"], self._clock)
+        restarted = self.start_anew(state["lasting"], {}, self._clock)
         return restarted._replace(lost=(self._first_env + self._indices).tolist())
 
     def _reset_all(self, clock: int) -> StepResult:

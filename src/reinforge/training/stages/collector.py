@@ -142,6 +142,8 @@ class Collector:
         router = self._matchmaker or PolicyRouter(players, name_of)
         self.runner = Runner(env, router, unroller_for(env, router, config.engine), first_trajectory)
         self.runner.examine()
+        self._newer: dict[str, Any] = {}
+        """The env attributes that were set after the episodes were last saved."""
 
     def collect(self, request: CollectRequest) -> CollectResult:
         """Plays one rollout in every env."""
@@ -163,9 +165,15 @@ class Collector:
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
         self.runner.env.configure(attributes)
+        self._newer |= attributes
 
     def state_dict(self, episodes: bool = True) -> dict[str, Any]:
-        return self.runner.state_dict(episodes)
+        if episodes:
+            self._newer = {}
+        return self.runner.state_dict(episodes) | {"newer": list(self._newer)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.runner.load_state_dict(state)
+        # The run has set all its attributes again by now, so the state needs only their names.
+        names = state.get("newer", self._newer)
+        self._newer = {name: value for name, value in self._newer.items() if name in names}
+        self.runner.load_state_dict(state, self._newer)
