@@ -621,6 +621,24 @@ def test_an_attribute_that_is_set_after_the_last_checkpoint_is_saved_on_closing(
     assert tables[0]["observation"].max() == 8
 
 
+def test_an_attribute_that_the_env_has_put_back_to_its_first_value_stays_so_on_resuming():
+    class Boosted(Counter):
+        def __init__(self):
+            super().__init__()
+            self.boost = 0
+
+        def step(self, action):
+            self.boost = 0
+            return super().step(action)
+
+    before, after = runner_for(Boosted), runner_for(Boosted)
+    before.env.configure({"boost": 3})
+    after.env.configure({"boost": 3})
+    before.collect(3)
+    after.load_state_dict(before.state_dict())
+    assert after.env._envs[0].boost == 0
+
+
 class Tolled(Counter):
     """Its first step pays `prize`, and each step costs `price`."""
 

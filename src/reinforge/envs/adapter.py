@@ -114,9 +114,14 @@ class Adapter(ABC):
         """Resets all envs, once none has a row that is ready to act. Their seeds follow from the round's number."""
         raise NotImplementedError
 
-    @abstractmethod
     def configure(self, attributes: Mapping[str, Any]) -> None:
         """Sets existing attributes of every env."""
+        self._configure(attributes)
+        # A resumed run sets them again, which is wrong for one that the env has since put back to its first value.
+        self._lasting.always_read(attributes)
+
+    @abstractmethod
+    def _configure(self, attributes: Mapping[str, Any]) -> None: ...
 
     def remembers_episodes(self) -> bool:
         """Returns whether a numbered episode depends on those before it. No step may follow."""

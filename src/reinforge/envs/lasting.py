@@ -6,7 +6,7 @@ Replaying an episode restores all that began with its reset. This restores what 
 import json
 import re
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from typing import Any
@@ -86,6 +86,13 @@ class LastingState:
     def __init__(self, envs: Sequence[Any]) -> None:
         self._envs = list(envs)
         self._at_start = [{path: hash(text) for path, text in plain_state(env).items()} for env in envs]
+
+    def always_read(self, names: Collection[str]) -> None:
+        """Makes the attributes with these names count as changed from now on."""
+        self._at_start = [
+            {path: checksum for path, checksum in at_start.items() if path.rpartition(".")[2] not in names}
+            for at_start in self._at_start
+        ]
 
     def read(self) -> list[PlainState]:
         """Returns the attributes of each env that have changed."""

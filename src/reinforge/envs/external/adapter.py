@@ -104,7 +104,7 @@ class ExternalEnvs(Adapter):
         steps = sum(arrival.step > 0 for arrival in arrivals)
         return StepResult([_rows(ready) if ready else None], steps, finished, episodes, joined, lost)
 
-    def configure(self, attributes: Mapping[str, Any]) -> None:
+    def _configure(self, attributes: Mapping[str, Any]) -> None:
         raise SettingsError("set_env: the trainer cannot reach into external simulators")
 
     def state_dict(self) -> dict[str, Any]:

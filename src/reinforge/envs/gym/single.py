@@ -255,7 +255,7 @@ class SingleEnvs(UnrollingAdapter):
     def _error(self, error: Exception, env_index: int) -> Exception:
         return env_error(error, self._first_env + env_index, self._clock)
 
-    def configure(self, attributes: Mapping[str, Any]) -> None:
+    def _configure(self, attributes: Mapping[str, Any]) -> None:
         for env in self._envs:
             set_attributes(env, attributes)
 

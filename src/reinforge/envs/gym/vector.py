@@ -290,7 +290,7 @@ class VectorEnvs(Adapter):
                 self._reader.repeat(final, env_index, self._ready.columns, env_index)
         return final
 
-    def configure(self, attributes: Mapping[str, Any]) -> None:
+    def _configure(self, attributes: Mapping[str, Any]) -> None:
         set_vector_attributes(self._env, attributes)
 
     def state_dict(self) -> dict[str, Any]:

@@ -231,7 +231,7 @@ class MultiAgentEnvs(Adapter):
         self._ready = ready
         return StepResult(ready, steps, finished, events.episodes, events.joined)
 
-    def configure(self, attributes: Mapping[str, Any]) -> None:
+    def _configure(self, attributes: Mapping[str, Any]) -> None:
         for env_state in self._env_states:
             set_attributes(env_state.game.env, attributes)
 

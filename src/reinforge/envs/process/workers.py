@@ -241,7 +241,7 @@ class WorkerEnvs(UnrollingAdapter):
             [env_index for part in parts for env_index in part.lost],
         )
 
-    def configure(self, attributes: Mapping[str, Any]) -> None:
+    def _configure(self, attributes: Mapping[str, Any]) -> None:
         answers = self._call("configure", [(dict(attributes),)] * len(self._ranges), self._timeout)
         for index, answer in enumerate(answers):
             # A worker that has died is replaced at its next step.

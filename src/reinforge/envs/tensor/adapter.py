@@ -109,8 +109,8 @@ class TensorEnvs(TensorBatch):
             columns[POSITION] = np.fromiter(TensorPosition.each_of(self.env, self._state), object)
         return Rows(slots, columns)
 
-    def configure(self, attributes: Mapping[str, Any]) -> None:
-        super().configure(attributes)
+    def _configure(self, attributes: Mapping[str, Any]) -> None:
+        super()._configure(attributes)
         check_definition(self.env)
         self.revision += 1
 

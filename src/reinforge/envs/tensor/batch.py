@@ -168,7 +168,7 @@ class TensorBatch(Adapter):
         finished = [(0, Rows(ended, final))] if len(ended) else []
         return StepResult([self.ready_rows()], self.num_envs, finished, episodes, only_agents(ended, self._first_env))
 
-    def configure(self, attributes: Mapping[str, Any]) -> None:
+    def _configure(self, attributes: Mapping[str, Any]) -> None:
         set_attributes(self.env, attributes)
 
     def close(self) -> None:

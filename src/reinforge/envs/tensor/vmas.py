@@ -184,7 +184,7 @@ class VmasEnvs(Adapter):
             episodes.append(joint_episode(self._first_env + index, int(self._ticks[index]), ledgers, finals))
         return episodes
 
-    def configure(self, attributes: Mapping[str, Any]) -> None:
+    def _configure(self, attributes: Mapping[str, Any]) -> None:
         set_attributes(self._env.scenario, attributes)
 
     def state_dict(self) -> dict[str, Any]:

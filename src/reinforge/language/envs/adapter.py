@@ -250,7 +250,7 @@ class TextEnvs(Adapter):
         episode.tokens = play.tokens
         return episode
 
-    def configure(self, attributes: Mapping[str, Any]) -> None:
+    def _configure(self, attributes: Mapping[str, Any]) -> None:
         for env in self._envs:
             set_attributes(env, attributes)
 
