@@ -210,13 +210,13 @@ class Runner:
         lost = self.router.lost_memories()
         if state["env"] is None:
             logger.warning("The run stopped within a rollout, so its episodes start anew.")
-            self._start_anew(state["lasting"], newer or {})
+            self.start_anew(state["lasting"], newer or {})
         elif lost:
             logger.warning(
                 f"The checkpoint cannot restore {', '.join(lost)}, so the episodes start anew. To keep them, give such "
                 "an object `state_dict` and `load_state_dict`, and make it in the constructor."
             )
-            self._start_anew(state["lasting"], {})
+            self.start_anew(state["lasting"], {})
         else:
             STEPPING.since = monotonic()
             result = self.env.load_state_dict(state["env"])
@@ -224,6 +224,7 @@ class Runner:
             self._receive(result)
         self._lasting = self.env.lasting_state()
 
-    def _start_anew(self, lasting: Sequence[Any], newer: Mapping[str, Any]) -> None:
+    def start_anew(self, lasting: Sequence[Any], newer: Mapping[str, Any]) -> None:
+        """Breaks off the episodes in progress, and gives the envs what they kept at an earlier checkpoint."""
         first = self.env.start_anew(lasting, newer, self._slots.next_trajectory)
         self._receive(first._replace(lost=self._slots.busy_envs))

@@ -43,7 +43,7 @@ from tests.support import (
     watch_tables,
 )
 from tests.tensor_toys import Count
-from tests.toys import Flaky, Patience, Port, SharedCue
+from tests.toys import Counter, Flaky, Patience, Port, SharedCue
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
@@ -327,6 +327,25 @@ def test_a_runner_that_fails_is_replaced(fault, cause, caplog):
         assert trainer.iterate()["restarts"] == 1
     assert re.search(rf"runner 0 .*failed and is replaced: .*{cause}", caplog.text, re.DOTALL)
     assert [after - before for before, _, after, _ in transitions(tables[0])] == [1] * 32
+
+
+def test_a_runners_curriculum_goes_on_from_the_last_checkpoint_after_its_loss():
+    class Rising(Counter):
+        level = 0
+
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, self.clock // 16 + self.level, *rest
+
+    with rf.Trainer(quick(Rising, num_envs=1, cluster={"runners": 1})) as trainer:
+        tables = watch_tables(trainer)
+        trainer.set_env(level=100)
+        trainer.train(until=32)
+        trainer.save()
+        trainer.set_env(level=200)
+        trainer._loop.stages.collector._runners[0].actor.kill()
+        trainer.iterate()
+    assert tables[-1]["reward"].max() == 203
 
 
 def test_workers_inside_a_runner_count_their_restarts_and_nan_stops():

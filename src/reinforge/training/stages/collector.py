@@ -174,6 +174,13 @@ class Collector:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         # The run has set all its attributes again by now, so the state needs only their names.
-        names = state.get("newer", self._newer)
-        self._newer = {name: value for name, value in self._newer.items() if name in names}
+        self._keep_newer(state.get("newer", self._newer))
         self.runner.load_state_dict(state, self._newer)
+
+    def start_anew(self, lasting: Sequence[Any], newer: Collection[str]) -> None:
+        """Takes over what the envs of a lost collector kept. `newer` names the attributes that were set after that."""
+        self._keep_newer(newer)
+        self.runner.start_anew(lasting, self._newer)
+
+    def _keep_newer(self, names: Collection[str]) -> None:
+        self._newer = {name: value for name, value in self._newer.items() if name in names}
