@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -182,9 +183,12 @@ def footprint(folder):
 
 
 def start(folder):
+    # Both sides get their bytecode cached, as they are in an ordinary install.
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+
     def seconds(program):
         began = time.perf_counter()
-        subprocess.run([sys.executable, "-c", program], cwd=folder, capture_output=True, check=True)
+        subprocess.run([sys.executable, "-c", program], cwd=folder, env=environment, capture_output=True, check=True)
         return time.perf_counter() - began
 
     one_update = "import reinforge; reinforge.train('CartPole-v1', steps=1)"
