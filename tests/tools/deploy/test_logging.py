@@ -98,6 +98,41 @@ def test_rewards_that_mostly_never_come_need_to_be_given_a_meaning(in_episodes):
     assert found.logged == 1 and "81 of 90 decisions are left out" in found.warnings[0]
 
 
+def test_the_last_decision_of_an_episode_without_an_end_is_learned_from_once_it_is_given_a_meaning():
+    client = logging_client(policy_for(NUMBER, spaces.Discrete(2)))
+    for seen, score in [(10, 5), (20, None)]:
+        episode = client.post("/episodes").json()
+        client.post("/act", json={"observation": [seen]} | episode)
+        last = client.post("/act", json={"observation": [seen + 1], "reward": 1} | episode).json()
+        if score:
+            client.post("/rewards", json=[{"decision": last["decision"], "reward": score}])
+    with pytest.raises(rf.DatasetError, match=r"71% of the reward cannot be learned from.*missing_reward=0"):
+        read_decision_logs(["log.sqlite"], lambda *_: None)
+    table = read_decision_logs(["log.sqlite"], pytest.fail, -3).table
+    rows = np.flatnonzero(table.trainable)
+    assert table["observation"][rows, 0].tolist() == [10, 11, 20, 21]
+    assert table["reward"][table["next"][rows]].tolist() == [1, 5, 1, -3]
+    assert table["terminated"][table["next"][rows]].tolist() == [False, True, False, True]
+
+
+def test_a_last_reward_closes_its_episode():
+    client = logging_client(policy_for(NUMBER, spaces.Discrete(2)))
+    steps = [client.post("/episodes").json() | {"observation": [0]} for _ in range(2)]
+    ended, going = ({"decision": it["decision"], "reward": 1} for it in client.post("/act/batch", json=steps).json())
+    assert client.post("/rewards", json=[ended | {"terminated": True}, going]).is_success
+    assert [client.post("/act", json=step).status_code for step in steps] == [404, 200]
+
+
+def test_a_log_is_not_read_together_with_an_earlier_copy_of_itself():
+    client = logging_client(policy_for(NUMBER, spaces.Discrete(2)))
+    client.post("/act", json={"observation": [0]})
+    with closing(sqlite3.connect("log.sqlite")) as database, closing(sqlite3.connect("monday.sqlite")) as copy:
+        database.backup(copy)
+    client.post("/act", json={"observation": [1]})
+    with pytest.raises(rf.DatasetError, match=r"monday\.sqlite and log\.sqlite hold the same decisions"):
+        read_decision_logs(["monday.sqlite", "log.sqlite"], pytest.fail, 0)
+
+
 def test_a_reward_that_no_decision_can_get_is_refused():
     client = logging_client(policy_for(NUMBER, spaces.Discrete(2)))
     step = {"observation": [0]} | client.post("/episodes").json()

@@ -16,6 +16,7 @@ import numpy as np
 
 from reinforge.core.errors import DatasetError, InputError
 from reinforge.data.datasets.disk import Dataset, DiskColumns, Tell, linked
+from reinforge.data.table import Table
 from reinforge.spaces import AgentSpec, ObservationReader, SpaceViolation
 from reinforge.spaces.leaves import Arrays
 from reinforge.spaces.masks import MaskReader
@@ -146,6 +147,10 @@ class DecisionLog:
         if outcome.terminated and self._database.execute(later, (outcome.decision,)).fetchone():
             raise InputError(f"the decision {outcome.decision!r} cannot have terminated its episode, which went on")
 
+    def episode_of(self, decision: str) -> str:
+        with _failing_as(f"cannot read {self._path}"):
+            return str(self._database.execute("SELECT episode FROM decisions WHERE id = ?", (decision,)).fetchone()[0])
+
     def close(self) -> None:
         """Leaves all rows in the file itself. Closing alone would not, while another process reads it."""
         with _failing_as(f"cannot log to {self._path}"), closing(self._database):
@@ -179,7 +184,9 @@ def _known(episode: list[sqlite3.Row], missing_reward: float | None) -> list[_Re
         rows.append(_Read(row, reward, False))
         if reward is None:
             break
-        if row["terminated"]:
+        # Clients that leave send no end. Without one, nothing would be learned from the decision that they left after.
+        is_abandoned = missing_reward is not None and row is episode[-1]
+        if row["terminated"] or is_abandoned:
             return [*rows, _Read(row, None, True)]
     if len(rows) > 1 or rows[0].reward is not None:
         return rows
@@ -258,6 +265,31 @@ def _account_for_rewards(counts: Counter[str], missing_reward: float | str | Non
         tell(WARNING, f"{left_out:,} of {decisions:,} decisions are left out, as an outcome is not known yet.")
 
 
+def _refuse_unended(table: Table) -> None:
+    """Raises if much of the reward came with the last decisions of episodes that lack an end, as a final score does."""
+    lost = np.nansum(np.abs(table["last_reward"]))
+    total = lost + np.abs(table["reward"]).sum()
+    if lost > _MOST_LACKING * total:
+        raise DatasetError(
+            f"{lost / total:.0%} of the reward cannot be learned from, as it is the last of episodes that have not "
+            "ended. Send the last reward with `terminated`. If they are over, set dataset.missing_reward=0. If they "
+            "go on, set dataset.missing_reward=skip."
+        )
+
+
+def _refuse_copies(paths: Sequence[str]) -> None:
+    """Raises if a log is a copy of another, even an earlier one. Held-out episodes would be learned from."""
+    by_first: dict[str, str] = {}
+    for path in paths:
+        with _opened(path) as database:
+            first = database.execute("SELECT id FROM decisions ORDER BY number LIMIT 1").fetchone()
+        if first is None:
+            continue
+        if first["id"] in by_first:
+            raise DatasetError(f"{by_first[first['id']]} and {path} hold the same decisions. List only the newer one.")
+        by_first[first["id"]] = path
+
+
 def read_decision_logs(paths: Sequence[str], tell: Tell, missing_reward: float | str | None = None) -> Dataset:
     """Reads logs as one dataset. `missing_reward` is the dataset setting of that name."""
     if isinstance(missing_reward, str):
@@ -284,9 +316,7 @@ def read_decision_logs(paths: Sequence[str], tell: Tell, missing_reward: float |
                 known = _known(episode, assumed)
                 if known:
                     last = known[-1]
-                    # An episode that was abandoned without a reward has earned the one that is assumed.
-                    is_abandoned = last.row["reward"] is None and last.reward is not None
-                    is_whole = last.terminated or last.row["truncated"] or is_abandoned
+                    is_whole = last.terminated or last.row["truncated"]
                     waiting.append(_Episode(known, counts["episodes"], log, number, not is_whole))
                 counts["episodes"] += 1
                 counts["decisions"] += sum(not row["truncated"] for row in episode)
@@ -297,6 +327,7 @@ def read_decision_logs(paths: Sequence[str], tell: Tell, missing_reward: float |
                     waiting = []
             if waiting:
                 disk.append(_columns(agent, waiting, path))
+    _refuse_copies(paths)
     _account_for_rewards(counts, missing_reward, tell)
     columns = disk.columns()
     unknown = np.isnan(columns["probability"])
@@ -306,4 +337,7 @@ def read_decision_logs(paths: Sequence[str], tell: Tell, missing_reward: float |
         del columns["probability"]
     if missing_reward == "skip":
         columns["skipped"] = columns.pop("unfinished")
-    return Dataset(agents[0], linked(columns))
+    table = linked(columns)
+    if missing_reward is None:
+        _refuse_unended(table)
+    return Dataset(agents[0], table)

@@ -89,7 +89,7 @@ def _outliers(summary: Summary) -> Doubts:
             yield WARNING, f"{problem} It may be a typo, or a code for a missing value."
 
 
-def _repeats(dataset: Dataset, summary: Summary) -> Doubts:
+def _repeats(settings: DatasetSettings, dataset: Dataset, summary: Summary) -> Doubts:
     """Finds repeated steps and episodes. It skips discrete observations, which repeat by nature, and collections."""
     agent, table = dataset
     seen = agent.observation_leaves
@@ -111,7 +111,8 @@ def _repeats(dataset: Dataset, summary: Summary) -> Doubts:
         yield WARNING, f"{problem} Were rows logged twice?"
     whole = np.bincount(summary.episode, digest[rows])[np.bincount(summary.episode) > 1]
     copies = len(whole) - len(np.unique(whole))
-    if copies:
+    # A server's log names its decisions, and copies of those are refused when it is read.
+    if copies and not settings.is_log:
         yield WARNING, f"{copies:,} episode(s) are copies of others, so they weigh more. Was a file added twice?"
 
 
@@ -133,4 +134,4 @@ def doubts(settings: DatasetSettings, dataset: Dataset, summary: Summary) -> Dou
     yield from _of_values(summary)
     yield from _leaks(summary)
     yield from _outliers(summary)
-    yield from _repeats(dataset, summary)
+    yield from _repeats(settings, dataset, summary)

@@ -107,7 +107,7 @@ class DatasetSettings(Settings):
     reward: str | None = "reward"
     """The table column with the reward that followed the row's action. It may be null for BC and GAIL."""
     missing_reward: float | Literal["skip"] | None = None
-    """What a server's decision without a reward has earned, or `skip` to leave it out. Needed if over 5% lack one."""
+    """A server's reward where none came, or `skip`. A number also ends open episodes. Needed if over 5% lack one."""
     end: str | Literal[False] | None = "terminated"
     """The table column that is true where the episode terminated. If null, all do unless cut. If false, none does."""
     cut: str | None = None

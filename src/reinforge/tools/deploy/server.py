@@ -21,7 +21,9 @@ class Reward(BaseModel):
 
     decision: str = Field(pattern=r"^[\w-]+$", description="From the answer to POST /act.")
     reward: float = Field(ge=-LARGEST_REWARD, le=LARGEST_REWARD)
-    terminated: bool = Field(False, description="Whether the episode ended for good with this decision.")
+    terminated: bool = Field(
+        False, description="Whether the episode ended for good with this decision. This closes it."
+    )
 
 
 def create_app(
@@ -43,10 +45,8 @@ def create_app(
     @app.post("/rewards", status_code=204)
     async def take_rewards(rewards: list[Reward]) -> None:
         """Adds rewards to the log, all of them or none. Sending one again replaces it."""
-        if log is None:
-            raise HTTPException(409, "this server keeps no log. Start it with --log")
         try:
-            log.write([], [Outcome(given.decision, given.reward, given.terminated) for given in rewards])
+            service.credit([Outcome(given.decision, given.reward, given.terminated) for given in rewards])
         except InputError as error:
             raise HTTPException(404 if isinstance(error, UnknownDecision) else 422, str(error)) from None
         except DatasetError as error:

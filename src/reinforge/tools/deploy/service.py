@@ -132,6 +132,15 @@ class PolicyService:
         self._open.get(episode)
         self._open.close(episode)
 
+    def credit(self, outcomes: Sequence[Outcome]) -> None:
+        """Logs rewards, and closes the episodes that they end."""
+        if self._log is None:
+            raise HTTPException(409, "this server keeps no log. Start it with --log")
+        self._log.write([], outcomes)
+        for outcome in outcomes:
+            if outcome.terminated:
+                self._open.close(self._log.episode_of(outcome.decision))
+
     def _new_episode(self) -> _Episode:
         return _Episode(self.newest, self.newest.fresh)
 
