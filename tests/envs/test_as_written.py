@@ -659,15 +659,21 @@ def resumed_within_an_episode(env, **attributes):
     return after
 
 
-@pytest.mark.parametrize("env", [Tolled, lambda: VectorWrapper(SyncVectorEnv([Tolled]))], ids=["single", "vector"])
+TOLLED = pytest.mark.parametrize(
+    "env", [Tolled, lambda: VectorWrapper(SyncVectorEnv([Tolled]))], ids=["single", "vector"]
+)
+
+
+@TOLLED
 def test_an_episode_whose_replay_gives_another_return_is_followed_by_a_new_game(env):
     rollout = resumed_within_an_episode(env, prize=5).collect(3)
     assert transitions(rollout.tables["default"]) == [(0, 5, 1, False), (1, 0, 2, False), (2, 0, 3, True)]
     assert [episode.game for episode in rollout.episodes] == [1]
 
 
-def test_a_resumed_episode_keeps_the_costs_that_it_had():
-    (episode,) = resumed_within_an_episode(Tolled, price=5).collect(1).episodes
+@TOLLED
+def test_a_resumed_episode_keeps_the_costs_that_it_had(env):
+    (episode,) = resumed_within_an_episode(env, price=5).collect(1).episodes
     assert episode.totals == {"cost": 1 + 1 + 5}
 
 

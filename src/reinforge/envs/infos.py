@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -98,6 +99,13 @@ class BatchTotals:
                 sums[index] = 0
                 self._given[name][index] = False
         return totals
+
+    def state_dict(self) -> dict[str, Arrays]:
+        return deepcopy({"sums": self._sums, "given": self._given})
+
+    def load_state_dict(self, state: Mapping[str, Arrays]) -> None:
+        self._sums = deepcopy(state["sums"])
+        self._given = deepcopy(state["given"])
 
 
 def _columns(rows: Sequence[Mapping[str, float]]) -> dict[str, Array]:

@@ -7,6 +7,7 @@ import pytest
 from gymnasium import spaces
 
 import reinforge as rf
+from reinforge.algorithms.common.costs import step_costs
 from reinforge.envs import EnvSource
 from tests.games import Comings, Rates, Signs, Strangers, Turns, TwoStep, number
 from tests.support import assert_recorded_log_probs_hold, quick, same_weights, stop_halfway, transitions, watch_tables
@@ -152,3 +153,54 @@ def test_a_time_limit_loses_no_reward_of_an_agent_that_waits_for_its_turn():
     script = [(agent, {agent: 1}) for agent in "xo" * 5]
     played = rf.evaluate("random", Turns, 1, env_args={"script": script}, max_steps=4)
     assert played.by_agent == {"x": 2, "o": 2}
+
+
+class PaidTurns(Turns):
+    def step(self, action):
+        self.infos[self.agent_selection] = {"cost": 1}
+        super().step(action)
+
+
+def test_a_time_limit_loses_no_cost_of_an_agent_that_waits_for_its_turn():
+    script = [(agent, {}) for agent in "xo" * 5]
+    assert rf.evaluate("random", PaidTurns, 1, env_args={"script": script}, max_steps=4).info == {"cost": 2}
+
+
+class Tolls(Comings):
+    price = 1
+
+    def step(self, actions):
+        return *super().step(actions)[:4], {agent: {"cost": self.price, "price": self.price} for agent in actions}
+
+
+def test_a_resumed_episode_keeps_the_costs_that_it_had():
+    settings = {"constraints": {"cost": 1}, "evaluation": {"episodes": 1, "every": 100}, "policies": {"unit_*": {}}}
+    with rf.Trainer(quick(Tolls, {"rollout_length": 5}, num_envs=1, engine="eager", **settings)) as trainer:
+        trainer.iterate()
+        trainer.set_env(price=5)
+    with rf.Trainer.resume(trainer.run_dir) as trainer:
+        tables = watch_tables(trainer)
+        metrics = trainer.iterate()
+    # A has paid 1 four times, and its last row still waits. B has paid 1 three times, and pays 5 three times more.
+    assert (metrics["info/cost"], metrics["info/price"]) == ((4 + 18) / 2, (1 + 5) / 2)
+    assert set(step_costs(tables[0]).ravel()) == {1, 5}
+
+
+class Numbered(Strangers):
+    """Its episodes take three steps."""
+
+    def reset(self, seed=None, options=None):
+        self.time = 0
+        return super().reset()
+
+    def step(self, actions):
+        assert list(actions) == self.agents
+        self.time += 1
+        if self.time == 3:
+            return super().step(actions)
+        return dict.fromkeys(actions, number(0)), {}, {}, {}, {}
+
+
+def test_an_episode_whose_replay_has_other_agents_starts_anew():
+    run = rf.resume(stop_halfway(quick(Numbered, steps=64, engine="eager")))
+    assert [row["episode_return"] for row in run.metrics] == [2, 2]

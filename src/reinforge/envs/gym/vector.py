@@ -300,6 +300,7 @@ class VectorEnvs(Adapter):
             "clock": self._clock,
             "actions": actions,
             "returns": self._ledger.earned.copy(),
+            "totals": self._ledger.totals.state_dict(),
             "ready": storable_columns(self._ready.columns),
             "lasting": self.lasting_state(),
         }
@@ -326,6 +327,10 @@ class VectorEnvs(Adapter):
             return False
         if not np.array_equal(self._ledger.earned, state.get("returns", self._ledger.earned)):
             return False
+        if "totals" in state:
+            # The replay's infos may differ, as its costs do if `set_env` changed a price within the episode.
+            self._ledger.totals.load_state_dict(state["totals"])
+            self._ready.columns.update({name: column[self._ready.slot] for name, column in self._spent().items()})
         return bool(self._clock == state["clock"]) and same_rows(storable_columns(self._ready.columns), state["ready"])
 
     def close(self) -> None:

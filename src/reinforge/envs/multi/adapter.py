@@ -28,6 +28,7 @@ from reinforge.envs.restoring import REPLAY_LIMIT, report_restarts, same_rows
 from reinforge.spaces import ActionWriter, SpaceViolation
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.search_columns import OVER, PAID, POSITION
+from reinforge.spaces.step_infos import SPENT
 from reinforge.spaces.values import read_reward
 
 
@@ -249,6 +250,7 @@ class MultiAgentEnvs(Adapter):
             "actions": actions,
             "own_generators": env_state.own_generators,
             "patience": env_state.late.first_patience,
+            "infos": _counted_infos(env_state),
             **_fingerprint(env_state),
         }
 
@@ -263,6 +265,8 @@ class MultiAgentEnvs(Adapter):
                 self._env_states[old.index] = self._begin(old.index, old.game, seed, TRIAL_STEPS, events)
                 continue
             env_state = self._env_states[old.index]
+            if "infos" in saved:
+                _restore_infos(env_state, saved["infos"])
             for agent_state in env_state.ready:
                 agent_state.reward = agent_state.delivered
                 self._block(events, agent_state.group, False).add(agent_state, env_state.tick, env_state.turn)
@@ -294,6 +298,8 @@ class MultiAgentEnvs(Adapter):
         self._env_states[old.index] = env_state
         found = _fingerprint(env_state)
         same = found["returns"] == saved["returns"] and len(found["ready"]) == len(saved["ready"])
+        # An env that numbers its agents through all episodes gives them other names in a replay.
+        same &= found["names"] == saved.get("names", found["names"])
         return same and all(map(same_rows, found["ready"], saved["ready"]))
 
     def close(self) -> None:
@@ -319,11 +325,35 @@ def _next_seed(env_state: EnvState) -> int:
     return (env_state.seed * 1_103_515_245 + 12_345) % 2**31
 
 
+def _counted_infos(env_state: EnvState) -> dict[str, Any]:
+    """Returns what an episode has kept of its infos. A replay's may differ, as after `set_env` has changed a price."""
+    return {
+        "totals": [dict(ledger.totals) for ledger in env_state.ledgers.values()],
+        "finals": list(env_state.finals),
+        "waiting": [columns.get(SPENT) for columns in env_state.late.columns],
+    }
+
+
+def _restore_infos(env_state: EnvState, counted: Mapping[str, Any]) -> None:
+    for ledger, totals in zip(env_state.ledgers.values(), counted["totals"], strict=True):
+        # The agent's state refers to this very dict.
+        ledger.totals.clear()
+        ledger.totals.update(totals)
+    env_state.finals = [(agent, dict(numbers)) for agent, numbers in counted["finals"]]
+    for columns, spent in zip(env_state.late.columns, counted["waiting"], strict=False):
+        if spent is not None:
+            columns[SPENT] = spent
+
+
 def _fingerprint(env_state: EnvState) -> dict[str, Any]:
-    """Returns the observations and returns that a replayed episode must reproduce."""
+    """Returns the agents, observations and returns that a replayed episode must reproduce."""
     ready = []
     for agent_state in env_state.ready:
         if agent_state.block:
             columns = agent_state.block.columns
             ready.append({name: np.asarray(column[agent_state.row]) for name, column in columns.items()})
-    return {"ready": ready, "returns": [ledger.earned for ledger in env_state.ledgers.values()]}
+    return {
+        "names": sorted(map(str, env_state.ledgers)),
+        "ready": ready,
+        "returns": [ledger.earned for ledger in env_state.ledgers.values()],
+    }

@@ -148,10 +148,11 @@ class TurnGame(Game):
         return Turn(observations, infos, rewards, ended, True, view=view, paid=paid)
 
     def truncated(self, turn: Turn) -> Turn:
-        # The agents that wait get no further turn in which `last()` could give them what they have earned.
+        # The agents that wait get no further turn in which `last()` could give them their rewards and infos.
         earned = getattr(self.env, "_cumulative_rewards", {})
         owed = {agent: earned[agent] for agent in self.env.agents if earned.get(agent)}
-        return super().truncated(turn)._replace(rewards=owed | dict(turn.rewards))
+        infos = {agent: self.env.infos.get(agent) for agent in self.env.agents}
+        return super().truncated(turn)._replace(rewards=owed | dict(turn.rewards), infos=infos | dict(turn.infos))
 
     def everyones_observations(self, delivered: ByAgent) -> ByAgent:
         return {agent: self.env.observe(agent) for agent in self.env.agents}

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from reinforge.envs.adapter import Rows
+from reinforge.spaces.leaves import Arrays
 
 TRIAL_STEPS = 1000
 """How long a final row waits in an env that has not shown yet whether it gives such rewards."""
@@ -33,6 +34,11 @@ class LateRewards:
 
     def __len__(self) -> int:
         return len(self._waiting)
+
+    @property
+    def columns(self) -> list[Arrays]:
+        """The columns of each row that waits."""
+        return [row.rows.columns for row in self._waiting.values()]
 
     def note_termination(self, agent: Any) -> None:
         self._terminated.add(agent)
