@@ -5,6 +5,9 @@ import pytest
 from pettingzoo import ParallelEnv
 
 import reinforge as rf
+from reinforge.envs import EnvSource
+from reinforge.multiagent.sides import Sides
+from reinforge.tools.tournament import round_robin
 from tests.games import Spaces, number
 from tests.support import command, quick
 
@@ -76,3 +79,64 @@ def test_a_fork_that_takes_up_self_play_finds_the_partners():
     parent = rf.train(quick(Partners, steps=32, engine="eager"))
     with rf.Trainer.fork(parent.path, steps=64, self_play=True) as trainer:
         assert trainer.experiment.self_play.sides == (("player_0", "player_2"), ("player_1", "player_3"))
+
+
+def test_rounding_does_not_decide_a_game_between_teams_of_unequal_size():
+    agents = ["cat_0", "cat_1", "cat_2", "mouse_0"]
+    assert Sides(agents).payoff(dict.fromkeys(agents, -0.1), "cat").outcome == 0.5
+
+
+class Bids(Partners):
+    """One step, whose payoffs `pay` makes of the actions and a generator."""
+
+    def __init__(self, pay, names="ab"):
+        super().__init__(names)
+        self.pay = pay
+
+    def step(self, actions):
+        rewards = dict(zip(self.agents, self.pay(np.array(list(actions.values())), self.generator), strict=True))
+        self.agents = []
+        return dict.fromkeys(actions, number(0)), rewards, dict.fromkeys(actions, True), {}, {}
+
+
+def high(observation):
+    return 1
+
+
+def low(observation):
+    return 0
+
+
+HIGH, LOW = f"{__name__}:high", f"{__name__}:low"
+
+
+@pytest.mark.parametrize("names", [[HIGH, LOW], [LOW, HIGH]])
+def test_in_a_game_for_three_the_order_of_the_contestants_does_not_rank_them(names):
+    def pay(bids, generator):
+        # The seat alone decides, so the two are equal.
+        return [2, -1, -1]
+
+    standings = round_robin(EnvSource(Bids, {"pay": pay, "names": "abc"}), names, 2, False, 0)
+    assert [mean for mean, _ in standings.ratings.values()] == pytest.approx([25, 25])
+
+
+def test_ratings_follow_from_all_games_and_weigh_each_seat_alike():
+    def pay(bids, generator):
+        # The high bid always wins from the first seat, and a quarter of its games from the second.
+        return [1, -1] if bids[0] or generator.random() < 0.75 else [-1, 1]
+
+    standings = round_robin(EnvSource(Bids, {"pay": pay}), [HIGH, LOW], 100, False, 0)
+    first, second = (pairing.record for pairing in standings.pairings)
+    assert (first.games, second.games) == (1, 100)
+    share = (first.score + second.score) / 2
+    lead = standings.ratings[HIGH][0] - standings.ratings[LOW][0]
+    assert lead == pytest.approx(2**0.5 * 25 / 6 * np.log(share / (1 - share)), rel=0.02)
+
+
+@pytest.mark.parametrize(("later", "is_contest"), [([-1, 1], True), ([1, 1], False)])
+def test_returns_that_cancel_only_in_the_first_game_make_no_contest(later, is_contest):
+    def make():
+        payoffs = iter([[1, -1]])
+        return Bids(lambda bids, generator: next(payoffs, later))
+
+    assert bool(rf.evaluate("random", make, 1).versus) == is_contest

@@ -10,7 +10,7 @@ import pytest
 import __main__
 import reinforge as rf
 from reinforge.core.merge import with_word
-from reinforge.multiagent.sides import Payoff
+from reinforge.multiagent.sides import Payoff, Sides
 from reinforge.presets.plant import Site, rule
 from reinforge.training.differences import Cost, Difference
 from reinforge.training.display import _describe
@@ -45,7 +45,13 @@ def test_the_margin_in_a_game_is_over_a_fair_share():
     win, loss = Payoff(1, 2, -1), Payoff(-1, -2, 1)
     found = Difference.of_games([[win] * 45 + [loss] * 5, [win] * 35 + [loss] * 15], has_stakes=False)
     assert (found.mean, *found.interval) == pytest.approx((0.3, 0.2112, 0.3666), abs=1e-4)
-    assert Difference.of_games([[win, loss, loss]] * 3, has_stakes=False).mean == pytest.approx(0)
+
+
+@pytest.mark.parametrize("returns", [(2, -1, -1), (1, 1, -2)], ids=["one winner", "one loser"])
+def test_equals_in_a_game_for_three_have_no_margin(returns):
+    sides = Sides("abc")
+    payoffs = [sides.payoff(dict(zip("abc", returns, strict=True)), side) for side in "abc"]
+    assert Difference.of_games([payoffs] * 3, has_stakes=False).mean == pytest.approx(0)
 
 
 def test_a_limit_is_kept_only_if_the_upper_bound_is_within_it():

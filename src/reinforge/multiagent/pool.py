@@ -59,24 +59,15 @@ class Result(NamedTuple):
     """How it went for the learning side."""
 
 
-def rate(first: PlackettLuceRating, second: PlackettLuceRating, outcome: float) -> list[PlackettLuceRating]:
-    """Returns both ratings after a game in which the first player had this outcome, from 0 to 1."""
+def _rate(own: PlackettLuceRating, opponent: PlackettLuceRating, outcome: float) -> PlackettLuceRating:
+    """Returns a player's rating after a game in which it had this outcome, from 0 to 1."""
     if outcome in (0, 0.5, 1):
-        return [team[0] for team in _MODEL.rate([[first], [second]], ranks=[1 - outcome, outcome])]
-    # A small win moves the ratings a part of the way that a full one does.
-    full = rate(first, second, round(outcome))
-    drawn = rate(first, second, 0.5)
+        return _MODEL.rate([[own], [opponent]], ranks=[1 - outcome, outcome])[0][0]
+    # A small win moves the rating a part of the way that a full one does.
+    full = _rate(own, opponent, round(outcome))
+    drawn = _rate(own, opponent, 0.5)
     part = abs(2 * outcome - 1)
-    ratings = []
-    for after_full, after_draw in zip(full, drawn, strict=True):
-        mean = after_draw.mu + part * (after_full.mu - after_draw.mu)
-        deviation = after_draw.sigma + part * (after_full.sigma - after_draw.sigma)
-        ratings.append(new_rating(mean, deviation))
-    return ratings
-
-
-def new_rating(mean: float | None = None, deviation: float | None = None) -> PlackettLuceRating:
-    return _MODEL.rating(mean, deviation)
+    return _MODEL.rating(drawn.mu + part * (full.mu - drawn.mu), drawn.sigma + part * (full.sigma - drawn.sigma))
 
 
 @dataclass
@@ -93,7 +84,7 @@ class Pool:
     def __init__(self, settings: SelfPlay) -> None:
         self._settings = settings
         self.snapshots: dict[int, PoolEntry] = {}
-        self._rating = new_rating()
+        self._rating = _MODEL.rating()
         self._recent: list[float] = []
         self._recent_returns: list[float] = []
         self._largest_margin = 0.0
@@ -111,7 +102,7 @@ class Pool:
     def add(self, steps: int, policies: Mapping[str, Policy]) -> None:
         """Takes a snapshot, and drops an older one if the pool is full."""
         weights = {name: frozen_copy(own.snapshot()) for name, own in policies.items()}
-        self.snapshots[steps] = PoolEntry(weights, new_rating(self._rating.mu, self._rating.sigma))
+        self.snapshots[steps] = PoolEntry(weights, _MODEL.rating(self._rating.mu, self._rating.sigma))
         taken = list(self.snapshots)
         if len(taken) > self._settings.pool_size:
             # Drop the snapshot whose neighbours are closest together, so that the first and the newest stay.
@@ -141,7 +132,7 @@ class Pool:
             if snapshot is not None:
                 snapshot.score += _SCORE_RATE * (outcome - snapshot.score)
                 # A snapshot never changes, so only the learning side's rating moves.
-                self._rating = rate(self._rating, snapshot.rating, outcome)[0]
+                self._rating = _rate(self._rating, snapshot.rating, outcome)
         self._recent = [*self._recent, *outcomes][-_RECENT_GAMES:]
         self._recent_returns = [*self._recent_returns, *(result.payoff.earned for result in results)][-_RECENT_GAMES:]
         return {
@@ -167,9 +158,9 @@ class Pool:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.snapshots = {}
         for stored in state["snapshots"]:
-            rating = new_rating(*stored["rating"])
+            rating = _MODEL.rating(*stored["rating"])
             self.snapshots[stored["steps"]] = PoolEntry(stored["weights"], rating, stored["score"])
-        self._rating = new_rating(*state["rating"])
+        self._rating = _MODEL.rating(*state["rating"])
         self._recent = list(state["recent"])
         self._recent_returns = list(state["recent_returns"])
         self._largest_margin = state["largest_margin"]

@@ -22,6 +22,8 @@ class Payoff(NamedTuple):
     """Its return less that of the best other side."""
     others: float
     """The mean return of the other sides."""
+    even: float = 0.5
+    """The mean `outcome` of all sides, which is what a player can expect among its equals."""
 
     @property
     def outcome(self) -> float:
@@ -34,6 +36,11 @@ def has_stakes(payoffs: Iterable[Payoff]) -> bool:
     sizes = (abs(payoff.margin) for payoff in payoffs if payoff.margin)
     first = next(sizes, 0.0)
     return any(not math.isclose(size, first, rel_tol=1e-6) for size in sizes)
+
+
+def _is_tie(first: float, second: float) -> bool:
+    """The mean of a larger team, or the same rewards in another order, may be rounded differently."""
+    return math.isclose(first, second, rel_tol=1e-12, abs_tol=1e-12)
 
 
 def _by_name(agents: Collection[str]) -> dict[str, list[str]]:
@@ -106,11 +113,16 @@ class Sides:
         teams = tuple(tuple(agent for name in group for agent in self._members[name]) for group in partners)
         return Sides(self._of_agent, teams)
 
-    def payoff(self, returns: Mapping[str, float], side: str) -> "Payoff":
+    def payoff(self, returns: Mapping[str, float], side: str) -> Payoff:
         """Returns how a game with these returns of the agents went for one side."""
         earned: dict[str, list[float]] = {}
         for agent, value in returns.items():
             earned.setdefault(self.of(agent), []).append(value)
         means = {name: sum(values) / len(values) for name, values in earned.items()}
         own = means.pop(side, 0.0)
-        return Payoff(own, own - max(means.values(), default=0.0), fmean(means.values() or [0.0]))
+        others = list(means.values()) or [0.0]
+        margin = 0.0 if _is_tie(own, max(others)) else own - max(others)
+        everyone = [own, *others]
+        leaders = sum(_is_tie(value, max(everyone)) for value in everyone)
+        points = 1 if leaders == 1 else leaders / 2
+        return Payoff(own, margin, fmean(others), points / len(everyone))

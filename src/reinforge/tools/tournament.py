@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, permutations
 
 import numpy as np
 
@@ -11,10 +11,14 @@ from reinforge.core.errors import SettingsError
 from reinforge.envs import EnvHost, EnvSource
 from reinforge.multiagent.contestant import Contestant
 from reinforge.multiagent.matches import Matches, Record, mean_and_error, with_interval
-from reinforge.multiagent.pool import new_rating, rate
 from reinforge.multiagent.sides import Payoff, has_stakes
 
 _NUM_ENVS = 16
+# Ratings are on OpenSkill's scale: its prior, and the lead that multiplies the odds of winning by e.
+_PRIOR_MEAN = 25.0
+_PRIOR_DEVIATION = 25 / 3
+_SCALE = 2**0.5 * 25 / 6
+_NEWTON_STEPS = 50
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,24 @@ def _by_return(results: list[tuple[str, str, Payoff]]) -> dict[str, tuple[float,
     return dict(sorted(means.items(), key=lambda item: -item[1][0]))
 
 
+def _ratings(names: Sequence[str], results: list[tuple[str, str, Payoff]]) -> dict[str, tuple[float, float]]:
+    """Fits the model of Bradley and Terry to all games at once. Rating them in turn would favour the last ones."""
+    identity = np.eye(len(names))
+    own = dict(zip(names, identity, strict=True))
+    leads = np.array([own[first] - own[second] for first, second, _ in results]) / _SCALE
+    outcomes = np.array([payoff.outcome for _, _, payoff in results])
+    skills = np.zeros(len(names))
+    for _ in range(_NEWTON_STEPS):
+        expected = 1 / (1 + np.exp(-leads @ skills))
+        gradient = leads.T @ (outcomes - expected) - skills / _PRIOR_DEVIATION**2
+        covariance = np.linalg.inv((leads.T * expected * (1 - expected)) @ leads + identity / _PRIOR_DEVIATION**2)
+        skills += covariance @ gradient
+    # Games tell only differences, so each deviation is that of the distance from the field's mean.
+    centring = identity - 1 / len(names)
+    deviations = np.sqrt(np.diag(centring @ covariance @ centring))
+    return {names[at]: (_PRIOR_MEAN + float(skills[at]), float(deviations[at])) for at in (-skills).argsort()}
+
+
 def round_robin(
     source: EnvSource, names: Sequence[str], games: int, explore: bool, seed: int, simulations: int = 0
 ) -> Standings:
@@ -84,15 +106,16 @@ def round_robin(
     sides = matches.sides
     pairings = []
     results = []
-    for first, second in combinations(names, 2):
+    # One side against several mostly loses, so each contestant of a pair must have its turn at being the one.
+    pairs = combinations(names, 2) if len(sides.names) == 2 else permutations(names, 2)
+    for first, second in pairs:
+        by_seat = []
         for seat in sides.names:
             payoffs = matches.payoffs(contestants[first], seat, contestants[second], games)
             pairings.append(Pairing(first, seat, second, Record.of(payoffs), len(payoffs) < games))
-            results += [(first, second, payoff) for payoff in payoffs]
-    ratings = {name: new_rating() for name in names}
-    # Ratings depend on the order of the games, so the games are shuffled.
-    for index in np.random.default_rng(seed).permutation(len(results)):
-        first, second, payoff = results[index]
-        ratings[first], ratings[second] = rate(ratings[first], ratings[second], payoff.outcome)
-    ranked = sorted(ratings.items(), key=lambda item: -item[1].mu)
-    return Standings(pairings, {name: (rating.mu, rating.sigma) for name, rating in ranked}, _by_return(results))
+            by_seat.append(payoffs)
+        # A seat may be an advantage, so one whose games were all the same must weigh as much as the others.
+        most = max(map(len, by_seat))
+        for payoffs in by_seat:
+            results += [(first, second, payoff) for payoff in payoffs * (most // len(payoffs))]
+    return Standings(pairings, _ratings(names, results), _by_return(results))

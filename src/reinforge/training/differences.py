@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Self
 
 import numpy as np
@@ -99,9 +100,7 @@ class Difference:
         score = float(np.mean([record.score for record in records]))
         games = len(records) ** 2 / sum(1 / record.games for record in records)
         low, high = score_interval(score, games)
-        # Among equals, each side wins as often as any other, and a draw counts half for all.
-        drawn = float(np.mean([record.draws / record.games for record in records]))
-        even = (1 - drawn) / len(records) + drawn / 2
+        even = fmean(fmean(payoff.even for payoff in own) for own in by_side)
         return cls(score - even, (low - even, high - even))
 
     def in_words(self, other: str) -> str:

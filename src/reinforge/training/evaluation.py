@@ -209,19 +209,21 @@ def _pretrained(policy: Policy) -> Policy:
 
 
 def _is_competitive(matches: Matches, plays_itself: bool) -> bool:
-    """Returns whether the returns add up to 0, or for a policy that plays itself whether they differ.
+    """Returns whether the returns always add up to 0, or for a policy that plays itself whether they ever differ.
 
     It plays at random, so all evaluations of a run agree.
     """
     anyone = Contestant()
+    has_winner = False
     with closing(matches.play(anyone, "", anyone, _PROBING_EPISODES, at_once=1)) as episodes:
         for episode in episodes:
             returns = list(episode.returns.values())
-            if plays_itself and len(set(returns)) > 1:
+            has_winner |= len(set(returns)) > 1
+            if plays_itself and has_winner:
                 return True
-            if any(returns) and not plays_itself:
-                return abs(sum(returns)) <= 1e-6 * sum(map(abs, returns))
-    return False
+            if not plays_itself and abs(sum(returns)) > 1e-6 * sum(map(abs, returns)):
+                return False
+    return has_winner
 
 
 def _with_weights(policies: Mapping[str, Policy], weights: Weights) -> dict[str, Policy]:
