@@ -88,7 +88,7 @@ TARGETS |= {"ppo-halfcheetah-speed-limit": 2600, "ppo-hopper-speed-limit": 1600}
 TARGETS |= {"dagger-hopper": 2300, "sac-demos-mountaincar": 90}
 TARGETS |= {"alphazero-connect-four": 0.85, "alphazero-othello": 0.85}
 TARGETS |= {"alphazero-dots-and-boxes": 50, "search-tours": -3.9}
-ONE_SEED = "sac-halfcheetah", "-othello", "ppo-pong", "offline-", "-tictactoe", "-connect-four", "-defaults-"
+ONE_SEED = "sac-halfcheetah", "-othello", "ppo-pong", "-tictactoe", "-connect-four", "-defaults-"
 # Presets are tuned on lower seeds.
 FIRST_SEED = 100
 

@@ -121,6 +121,7 @@ def test_a_last_reward_closes_its_episode():
     ended, going = ({"decision": it["decision"], "reward": 1} for it in client.post("/act/batch", json=steps).json())
     assert client.post("/rewards", json=[ended | {"terminated": True}, going]).is_success
     assert [client.post("/act", json=step).status_code for step in steps] == [404, 200]
+    assert client.delete(f"/episodes/{steps[0]['episode']}").status_code == 204
 
 
 def test_a_log_is_not_read_together_with_an_earlier_copy_of_itself():

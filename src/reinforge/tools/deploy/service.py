@@ -129,7 +129,7 @@ class PolicyService:
         return self._open.open(self._new_episode)
 
     def close(self, episode: str) -> None:
-        self._open.get(episode)
+        """Closes an episode, unless a terminal reward or its idleness has done so already."""
         self._open.close(episode)
 
     def credit(self, outcomes: Sequence[Outcome]) -> None:
