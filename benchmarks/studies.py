@@ -92,7 +92,8 @@ def rainbow_and_dqn(folder, seed):
 def mixed_pendulum(folder, seed):
     parts = mixed_data(folder, seed)
     figures = {"the data": float(read_minari(list(map(str, parts))).table["reward"].sum()) / 200}
-    for name, own in {"bc": {}, "iql": {"gamma": 0.98}, "cql": {"gamma": 0.98}}.items():
+    settings = {"bc": {}, "iql": {"gamma": 0.98, "scale_rewards": True}, "cql": {"gamma": 0.98}}
+    for name, own in settings.items():
         algorithm, network = {"name": name, "minibatch_size": 128, **own}, {"hidden": [64, 64]}
         run = train(
             name, folder, seed, "Pendulum-v1", algorithm=algorithm, network=network, dataset=parts, steps=15_000
