@@ -21,6 +21,7 @@ from reinforge.presets.plant import Site, rule
 from reinforge.spaces import AgentSpec
 from tests.players.toys import Ladder, Nim, Tally, climb, perfect_nim, take_one
 from tests.support import command, quick, same_weights, stop_halfway
+from tests.toys import Counter
 
 
 class Callable:
@@ -282,20 +283,6 @@ def test_a_controller_resumes_with_its_memory_or_says_what_it_lost(kind, third):
     assert after.lost_memories() == ([] if third == 3 else ["memory of the teacher"])
 
 
-class Counting(gym.Env):
-    observation_space = gym.spaces.Box(0, 50, (1,))
-    action_space = gym.spaces.Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.count = 0
-        return np.zeros(1, np.float32), {}
-
-    def step(self, action):
-        self.count += 1
-        return np.float32([self.count]), 0.0, self.count == 50, False, {}
-
-
 class CountingAlong:
     def __init__(self):
         self.memory = bytearray()
@@ -308,7 +295,8 @@ class CountingAlong:
 
 def test_a_controller_that_lost_its_memory_never_goes_on_in_the_middle_of_an_episode(caplog):
     algorithm = {"name": "dagger", "rollout_length": 16}
-    run = rf.train(Counting, algorithm, teacher=CountingAlong, steps=16, num_envs=1, engine="eager", workers=0)
+    settings = {"env_args": {"length": 50}, "num_envs": 1, "engine": "eager"}
+    run = rf.train(Counter, algorithm, teacher=CountingAlong, steps=16, **settings)
     assert rf.resume(run.path, steps=32).metrics[-1]["steps"] == 32
     assert "cannot restore memory of the teacher, so the episodes start anew" in caplog.text
 
