@@ -325,6 +325,14 @@ class Device(Cue):
         os.rmdir("device")
 
 
+class RacedDevice(Cue):
+    """Of the processes that race for a device, the one with the env `winner` always gets it."""
+
+    def __init__(self, env_index, winner):
+        if env_index != winner:
+            raise FileExistsError("device")
+
+
 class Port(Cue):
     """Holds a port for its `env_index`, and tells that number and its process at an episode's end."""
 

@@ -14,7 +14,7 @@ import torch
 import reinforge as rf
 from reinforge.envs import EnvSource
 from tests.support import command, in_new_process, quick, same_weights, stop_halfway
-from tests.toys import Counter, Cue, Device, Port
+from tests.toys import Counter, Cue, Device, Port, RacedDevice
 
 
 class Configured(Counter):
@@ -139,6 +139,13 @@ def test_wrong_arguments_are_named_without_a_traceback(words, message):
 def test_an_env_that_exists_only_once_names_num_envs(workers):
     with pytest.raises(rf.EnvError, match=r"(?s)FileExistsError.*set num_envs=1"):
         rf.train(Device, workers=workers)
+
+
+@pytest.mark.parametrize(("num_envs", "winner"), [(2, 1), (4, 0), (4, 2)])
+def test_num_envs_is_named_once_whichever_worker_gets_the_only_env(num_envs, winner):
+    with pytest.raises(rf.EnvError, match="FileExistsError") as raised:
+        rf.train(RacedDevice, env_args={"winner": winner}, workers=2, num_envs=num_envs)
+    assert str(raised.value).count("set num_envs=1") == 1
 
 
 def test_an_env_that_exists_only_once_is_refused_evaluation_before_the_first_step():

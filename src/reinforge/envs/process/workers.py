@@ -14,7 +14,7 @@ from reinforge.capture.threads import end_idle_threads
 from reinforge.core.errors import EnvError
 from reinforge.core.seeding import derive_seed
 from reinforge.envs.adapter import Rows, StepResult, split_evenly
-from reinforge.envs.errors import NeedsThisProcess, another_copy
+from reinforge.envs.errors import NeedsThisProcess, start_error
 from reinforge.envs.process.costs import sending_pays
 from reinforge.envs.process.host import LocalWorker, Started
 from reinforge.envs.process.restarts import TIMEOUTS_TO_REPLAY, Restarts
@@ -98,12 +98,9 @@ class WorkerEnvs(UnrollingAdapter):
 
     def _opened(self) -> list[Started]:
         answers = self._answers(self._timeout + _SECONDS_TO_START)
-        failures = [answer for answer in answers if isinstance(answer, WorkerFailure)]
+        failures = [f"a worker could not start: {answer}" for answer in answers if isinstance(answer, WorkerFailure)]
         if failures:
-            error = EnvError(f"a worker could not start: {failures[0]}")
-            if len(failures) < len(answers):
-                raise another_copy(error)
-            raise error
+            raise start_error(failures, len(answers))
         return answers
 
     def _replace(self, index: int, cause: WorkerFailure) -> StepResult:

@@ -11,7 +11,7 @@ from reinforge.core.errors import EnvError, ReinforgeError
 from reinforge.core.seeding import derive_seed
 from reinforge.data.table import concatenate_tables
 from reinforge.envs.adapter import split_evenly
-from reinforge.envs.errors import another_copy
+from reinforge.envs.errors import start_error
 from reinforge.envs.process.restarts import TIMEOUTS_TO_REPLAY, Restarts
 from reinforge.policy import Policy
 from reinforge.training.cluster.actors import ActorHandle, Future, Lost, Needs, ready, share
@@ -81,17 +81,17 @@ class RunnerGroup:
         return _RunnerState(actor)
 
     def wait_until_up(self) -> None:
+        failures = []
         for index, runner in enumerate(self._runners):
             if not ready([runner.actor.started], self._settings.start_timeout):
                 raise ReinforgeError(f"runner {index} did not start within cluster.start_timeout. Is the cluster busy?")
             try:
                 runner.actor.answer(runner.actor.started)
+                runner.up = True
             except Lost as failure:
-                error = EnvError(f"runner {index} could not start: {failure}")
-                if index:
-                    raise another_copy(error) from None
-                raise error from None
-            runner.up = True
+                failures.append(f"runner {index} could not start: {failure}")
+        if failures:
+            raise start_error(failures, len(self._runners))
 
     def _replace(self, index: int, cause: Lost) -> None:
         own = self._ranges[index]
