@@ -43,7 +43,7 @@ from tests.support import (
     watch_tables,
 )
 from tests.tensor_toys import Count
-from tests.toys import Counter, Flaky, Patience, Port, SharedCue
+from tests.toys import Counter, Flaky, Patience, Port, RacedDevice, SharedCue
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
@@ -448,6 +448,17 @@ def test_runners_and_evaluators_give_each_env_its_own_index_and_its_wrappers(tmp
     row = rf.train(quick(Port, num_envs=3, steps=48, **settings)).metrics[-1]
     assert (row["info/index"], row["evaluation_info/index"]) == (1, 4)
     assert row["episode_return"] == row["evaluation_return"] == 5
+
+
+def test_num_envs_is_named_when_the_first_runner_loses_the_race_for_the_only_env():
+    head = os.getpid()
+
+    def make(env_index):
+        # The head looks at the first env before the runners start.
+        return RacedDevice(env_index, winner=0 if os.getpid() == head else 1)
+
+    with pytest.raises(rf.EnvError, match=r"(?s)runner 0 could not start.*FileExistsError.*set num_envs=1"):
+        rf.train(quick(make, num_envs=2, cluster={"runners": 2}))
 
 
 def test_envs_that_runners_kept_apart_are_evaluated_one_at_a_time():
