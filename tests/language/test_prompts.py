@@ -180,16 +180,17 @@ def test_neither_a_resume_after_an_error_nor_a_fork_draws_the_first_prompts_agai
     assert seen[2] == seen[3] and (len(seen), len(set(seen))) == (6, 5)
 
 
-def test_a_fork_to_fewer_envs_goes_on_with_new_prompts_even_after_a_resume(llama):
+@pytest.mark.parametrize(("before", "after"), [(8, 4), (4, 8)])
+def test_a_fork_to_other_envs_finishes_the_pass_even_after_a_resume(llama, before, after):
     seen = []
 
     def reward(prompts, _):
         seen.extend(map(len, prompts[::2]))
         return [0] * len(prompts)
 
-    run = rf.train(talking(llama, rf.Prompts(["a" * it for it in range(1, 15)], reward), steps=16))
-    rf.resume(rf.fork(run.path, steps=20, num_envs=4).path, steps=28)
-    assert sorted(seen) == list(range(1, 15))
+    run = rf.train(talking(llama, rf.Prompts(["a" * it for it in range(1, 21)], reward), steps=16, num_envs=before))
+    rf.resume(rf.fork(run.path, steps=24, num_envs=after).path, steps=40)
+    assert sorted(seen) == list(range(1, 21))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

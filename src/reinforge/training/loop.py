@@ -30,7 +30,7 @@ class Loop:
         self.steps = 0
         self.version = 0
         self.skipped = 0
-        """The iterations whose rounds a fork has left out, so that it draws no prompt of its parent again."""
+        """How many iterations the rounds are ahead, or behind, so that a fork goes on with its parent's prompts."""
         self.stats = RunStats()
         self.pool = Pool(experiment.self_play) if experiment.self_play else None
         self.multipliers = Multipliers(experiment.constraints, experiment.steps, list(plan.algorithms))

@@ -86,10 +86,11 @@ def restore(loop: Loop, plan: Plan, saved: Saved) -> None:
     restore_policies(policies, saved.policies)
     loop.version = state["version"]
     if "rounds" in state:
-        # With fewer tasks in each iteration, the same iteration would lie among those that were drawn already.
         played = loop.version + state["rounds"]["skipped"]
-        needed = math.ceil(played * state["rounds"]["tasks"] / _tasks_per_iteration(plan))
-        loop.skipped = max(played, needed) - loop.version
+        if plan.env.tasks:
+            # The pass over the tasks goes on where it was, however many each iteration now draws.
+            played = math.ceil(played * state["rounds"]["tasks"] / _tasks_per_iteration(plan))
+        loop.skipped = played - loop.version
     loop.restarts.resume(state["restarts"])
     if saved.attributes:
         loop.set_env(saved.attributes)
