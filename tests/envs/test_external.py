@@ -85,6 +85,8 @@ def test_retries_refusals_and_abandoned_episodes_add_no_transition(collecting):
     server.send(gone, 1, [12], 110)
     refusals = [
         (server.send(whole, 2, [9], 9), 409, "next step is 1"),
+        (server.send(whole, 0, [9]), 409, "differs"),
+        (server.send(gone, 1, [12], 9), 409, "differs"),
         (server.send(whole, 1, [9, 9], 9), 422, "has shape"),
         (server.send(whole, 1, [9]), 422, "needs the `reward`"),
         (server.send(whole, 1, [9], 1e39), 422, "reward is 1e+39"),

@@ -1,10 +1,12 @@
 """The requests and answers with which a client plays episodes, and the rules that both servers apply to them."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from fastapi import HTTPException
@@ -55,15 +57,29 @@ class Step(BaseModel):
     def ends(self) -> bool:
         return self.terminated or self.truncated
 
-    def is_repeated(self, received: int) -> bool:
-        """Returns whether this is the latest of the episode's steps again. It raises unless it is that or the next."""
+    @cached_property
+    def digest(self) -> bytes:
+        """It is the same for a retry, whatever the order of the keys."""
+        content = [self.observation, self.reward, self.action_mask, self.temperature]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).digest()
+
+    def is_repeated(self, received: int, latest: bytes) -> bool:
+        """Returns whether this is the latest of the episode's steps again. It raises unless it is that or the next.
+
+        `latest` is the digest of that step.
+        """
         if self.episode is None and (self.step is not None or self.ends):
             raise InputError("`step`, `terminated` and `truncated` need an `episode`")
         if self.step not in (None, received, received - 1) or (self.step == received - 1 and self.ends):
             raise HTTPException(409, f"`step` is {self.step}, but the episode's next step is {received}")
         if self.ends and not received:
             raise InputError("the episode cannot end before its first action. Close it with DELETE /episodes/ID")
-        return self.step == received - 1
+        is_repeated = self.step == received - 1
+        if is_repeated and self.digest != latest:
+            raise HTTPException(
+                409, f"the request differs from the one that came as step {self.step}. The next step is {received}"
+            )
+        return is_repeated
 
 
 class Answer(BaseModel):

@@ -222,6 +222,16 @@ def test_a_step_that_is_sent_again_is_logged_once_and_a_last_step_closes_its_epi
     assert table["terminated"].tolist() == [False, True, False, False] and not table["unfinished"].any()
 
 
+def test_only_the_same_request_counts_as_a_retry():
+    client = logging_client(policy_for(spaces.Dict(a=NUMBER, b=NUMBER), spaces.Discrete(2)))
+    step = client.post("/episodes").json() | {"step": 0, "observation": {"a": [1], "b": [2]}}
+    answer = client.post("/act", json=step).json()
+    for change in ({"observation": {"a": [1], "b": [3]}}, {"reward": 1}, {"action_mask": [1, 0]}, {"temperature": 1}):
+        refusal = client.post("/act", json=step | change)
+        assert refusal.status_code == 409 and "differs from the one that came as step 0" in refusal.text
+    assert client.post("/act", json=step | {"observation": {"b": [2], "a": [1]}}).json() == answer
+
+
 def test_a_truncated_step_needs_no_mask_and_an_estimate_leaves_out_episodes_that_lack_a_reward():
     policy = policy_for(NUMBER, spaces.Discrete(2), "action_mask")
     client = logging_client(policy)

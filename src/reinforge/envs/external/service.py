@@ -24,6 +24,7 @@ class _Episode:
     steps: int = 0
     row: Arrays = field(default_factory=dict)
     """Its latest step, which stands in for a final observation that is left out."""
+    digest: bytes = b""
     answer: "asyncio.Future[Answer | None] | None" = None
     """The answer to its latest step. It is None if training ended first."""
 
@@ -76,7 +77,7 @@ class TrainerService:
         """Returns the step as a row, or None if it was received before."""
         if step.step is None:
             raise InputError("training needs `step`, which counts from 0, so that a retry is not taken for a new step")
-        if step.is_repeated(episode.steps):
+        if step.is_repeated(episode.steps, episode.digest):
             return None
         if episode.is_waiting:
             raise HTTPException(409, f"the action of step {episode.steps - 1} has not been answered yet")
@@ -118,6 +119,7 @@ class TrainerService:
                 arrivals.append(Arrival(episode.slot, episode.steps, row, step.ends, step.terminated))
                 episode.steps += 1
                 episode.row = row
+                episode.digest = step.digest
                 episode.answer = asyncio.get_running_loop().create_future()
                 if step.ends:
                     episode.answer.set_result(Answer(action=None))

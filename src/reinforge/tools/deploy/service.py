@@ -73,6 +73,7 @@ class _Episode(NamedTuple):
     steps: int = 0
     answer: Answer | None = None
     """The answer to its latest step."""
+    digest: bytes = b""
 
     @property
     def decision(self) -> str | None:
@@ -192,7 +193,7 @@ class PolicyService:
         for index, step in enumerate(steps):
             with naming_step(index, len(steps)):
                 episode = self._episode(step.episode)
-                if step.is_repeated(episode.steps):
+                if step.is_repeated(episode.steps, episode.digest):
                     moves.append(_Move(step, episode, None, episode.answer))
                     continue
                 if self._log:
@@ -230,7 +231,7 @@ class PolicyService:
             if name is not None and move.step.ends:
                 self._open.close(name)
             elif name is not None and isinstance(move.result, Stepped):
-                self._open.put(name, _Episode(old.version, move.result.state, old.steps + 1, answer))
+                self._open.put(name, _Episode(old.version, move.result.state, old.steps + 1, answer, move.step.digest))
         for request, _, answers in done:
             request.answers.set_result(answers)
 
