@@ -1,6 +1,7 @@
 """The numbers in infos: their final values, their sums, and the scores that follow from them."""
 
 import json
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
 import reinforge as rf
+from reinforge.multiagent.contestant import Contestant
 from tests.games import Comings
 from tests.support import command, quick, stop_halfway
 from tests.toys import Counter
@@ -151,3 +153,38 @@ def test_a_time_that_no_episode_gives_any_more_does_not_count_as_0():
         Arrival.arrives = False
         with pytest.raises(rf.SettingsError, match="2 of 2 episodes end without 'seconds'"):
             trainer.iterate()
+
+
+class Timed(Counter):
+    """An episode ends with these numbers, unless each of its actions was 0."""
+
+    def __init__(self, numbers):
+        super().__init__()
+        self.numbers, self.action_space = numbers, gym.spaces.Discrete(2)
+
+    def reset(self, **arguments):
+        self.has_moved = False
+        return super().reset(**arguments)
+
+    def step(self, action):
+        observation, reward, over, cut, _ = super().step(action)
+        self.has_moved |= bool(action)
+        return observation, reward, over, cut, self.numbers if over and self.has_moved else {}
+
+
+def test_a_finished_run_scores_an_absent_metric_as_0_only_if_the_env_shows_it_to_be_a_flag():
+    evaluation = {"metric": "-event", "episodes": 2, "explore": True}
+    run = rf.train(quick(Sometimes, env_args={"numbers": {"event": 1}}, evaluation=evaluation, steps=32))
+    with pytest.raises(rf.SettingsError, match="2 of 2 episodes end without 'event'"):
+        _ = run.evaluate(2, env_args={"numbers": {}}).score
+
+    def standing_still(event):
+        lineup = rf.Run(run.path, lambda numbers: Timed({"event": event})).lineup(None)
+        lineup = replace(lineup, stand_in=Contestant(given=lambda seen: 0))
+        return lineup.evaluate(lineup.evaluation_settings(None, episodes=2))
+
+    assert standing_still(1).score == 0
+    unfinished = standing_still(12.5)
+    assert unfinished.mean_length == 3 and "event" not in unfinished.info
+    with pytest.raises(rf.SettingsError, match="2 of 2 episodes end without 'event'"):
+        _ = unfinished.score

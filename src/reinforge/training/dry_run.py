@@ -26,7 +26,7 @@ def _try_infos(config: EvaluationConfig, runner: Runner) -> None:
     known = total_columns([episode.totals | episode.finals for episode in episodes])
     if settings.metric and config.is_new_run:
         Metric.read(settings.metric, known).refuse_misleading(episodes, known)
-    config.note_amounts(final_columns([episode.finals for episode in episodes]))
+    config.note_flags(final_columns([episode.finals for episode in episodes]))
     summed = total_columns([episode.totals for episode in episodes])
     for name in config.limits:
         if config.tries_costs and name not in summed:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -38,6 +38,8 @@ from reinforge.training.scoring import Metric
 from reinforge.training.settings import EvaluationSettings
 
 _PROBING_EPISODES = 10
+# A new run must show its metric within ten episodes, so ten times as many hardly ever miss it.
+_MOST_EPISODES_FOR_METRIC = 100
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,8 @@ class EvaluationConfig:
     """The player that takes the seats of the policies that learn, if another does."""
     baselines: Mapping[str, Any] = field(default_factory=dict)
     limits: Mapping[str, float] = field(default_factory=dict)
-    amounts: set[str] = field(default_factory=set)
-    """The final infos that were seen to be more than flags. Where one is absent, 0 cannot stand in for it."""
+    flags: dict[str, bool] = field(default_factory=dict)
+    """For each final info that was seen, whether it always was a flag."""
     known_baselines: dict[str, Evaluation] = field(default_factory=dict, init=False)
     """The results of the baselines that have played. The episodes are the same each time, so once is enough."""
     _players: dict[str, PolicyPlayer] = field(default_factory=dict, init=False)
@@ -162,8 +164,42 @@ class EvaluationConfig:
         ):
             yield runner
 
-    def note_amounts(self, finals: Mapping[str, Array]) -> None:
-        self.amounts.update(name for name, values in finals.items() if not is_flag(values))
+    def note_flags(self, finals: Mapping[str, Array]) -> None:
+        for name, values in finals.items():
+            self.flags[name] = self.flags.get(name, True) and is_flag(values)
+
+    def _counts_as_zero(self, metric: Metric, policies: Mapping[str, Policy]) -> bool:
+        """Returns whether 0 is the right value of an absent metric. If nobody has given it yet, random play tries."""
+        if metric.is_total or (metric.is_success and metric.key not in self.flags):
+            return True
+        if metric.key not in self.flags:
+            with replace(self, stand_in=Contestant()).play(policies, self.seed, 1) as runner:
+                for episode in runner.play(_MOST_EPISODES_FOR_METRIC):
+                    self.note_flags(Evaluation.of([episode], None, self.is_fixed).own_finals)
+                    if metric.key in self.flags:
+                        break
+        return self.flags.get(metric.key, False)
+
+    def with_absent_metric(self, evaluation: Evaluation, policies: Mapping[str, Policy]) -> Evaluation:
+        """Fills in a metric that no episode gave. An env may give a flag such as `crash` only if it is 1."""
+        if not evaluation.metric:
+            return evaluation
+        metric = Metric.read(evaluation.metric, evaluation.totals | evaluation.finals)
+        if metric.key in (evaluation.own_totals if metric.is_total else evaluation.own_finals):
+            return evaluation
+        count = len(evaluation.returns)
+        if not self._counts_as_zero(metric, policies):
+            # A time of 0 would beat every real one, so `score` refuses it as when only some episodes lack it.
+            return replace(evaluation, own_finals=evaluation.own_finals | {metric.key: np.full(count, np.nan)})
+        zeros = {metric.key: np.zeros(count)}
+        return replace(
+            evaluation,
+            info=means(zeros) | evaluation.info,
+            finals=zeros | evaluation.finals,
+            totals=zeros | evaluation.totals,
+            own_finals=zeros | evaluation.own_finals,
+            own_totals=zeros | evaluation.own_totals,
+        )
 
     def play_all(self, policies: Mapping[str, Policy]) -> tuple[Evaluation, EnvInfo]:
         """Plays the evaluation's numbered episodes, without any baseline or match. It leaves the host open."""
@@ -171,9 +207,9 @@ class EvaluationConfig:
         with self._hosting() as host:
             episodes, env = play_numbered(host, self.settings.episodes, seed, self._router_for(policies, seed, None))
         evaluation = Evaluation.of(episodes, self.settings.metric, self.is_fixed)
-        self.note_amounts(evaluation.own_finals)
+        self.note_flags(evaluation.own_finals)
         if self.has_own_env:
-            evaluation = _with_absent_metric(evaluation, self.amounts)
+            evaluation = self.with_absent_metric(evaluation, policies)
         costs = {}
         for name, limit in self.limits.items():
             if name in evaluation.own_totals:
@@ -231,25 +267,6 @@ def _with_weights(policies: Mapping[str, Policy], weights: Weights) -> dict[str,
     for name, own in weights.items():
         copies[name].load_snapshot(own)
     return copies
-
-
-def _with_absent_metric(evaluation: Evaluation, amounts: Collection[str]) -> Evaluation:
-    """Fills in 0 for a metric that no episode gave, as an env may give a flag such as `crash` only if it is 1."""
-    if not evaluation.metric:
-        return evaluation
-    metric = Metric.read(evaluation.metric, evaluation.totals | evaluation.finals)
-    if metric.key in amounts and not metric.is_total:
-        # A time of 0 would beat every real one, so it is refused as when only some episodes lack it.
-        metric.scores({metric.key: np.full(len(evaluation.returns), np.nan)} | evaluation.own_finals, {})
-    zeros = {metric.key: np.zeros(len(evaluation.returns))}
-    return replace(
-        evaluation,
-        info=means(zeros) | evaluation.info,
-        finals=zeros | evaluation.finals,
-        totals=zeros | evaluation.totals,
-        own_finals=zeros | evaluation.own_finals,
-        own_totals=zeros | evaluation.own_totals,
-    )
 
 
 def matches_if_game(config: EvaluationConfig, env: EnvInfo) -> Matches | None:

@@ -38,6 +38,10 @@ class Metric(NamedTuple):
         key = name.removeprefix(FINAL)
         return cls(key, key == COST, sign, is_spelled_out=True)
 
+    @property
+    def is_success(self) -> bool:
+        return self.key in _SUCCESS
+
     def unknown(self, known: Mapping[str, Array]) -> SettingsError:
         return SettingsError(
             f"evaluation.metric: the env's info has no number '{self.key}'. {suggestion(self.key, known)} "
@@ -59,7 +63,7 @@ class Metric(NamedTuple):
 
     def refuse_misleading(self, episodes: Sequence[Episode], known: Mapping[str, Array]) -> None:
         """Raises if these episodes show that the name is mistyped, or leave open whether a sum is meant."""
-        if self.key in _SUCCESS:
+        if self.is_success:
             if self.key not in known and any(name in known for name in _SUCCESS):
                 raise self.unknown(known)
             return

@@ -10,7 +10,6 @@ import numpy as np
 from reinforge.core.errors import SettingsError
 from reinforge.core.settings import suggestion
 from reinforge.envs import EnvInfo
-from reinforge.envs.infos import is_flag
 from reinforge.spaces.leaves import Array
 from reinforge.tools.compare.comparison import Comparison
 from reinforge.tools.compare.entrants import Entrant, read_entrants
@@ -40,33 +39,22 @@ def _refuse_game(task: Task, entrant: Entrant) -> None:
         )
 
 
-def _absent_finals(played: Sequence[Evaluation], zeros: dict[str, Array]) -> dict[str, Array]:
-    """Returns the final values for a player that never gave them. Only a flag is then 0: a time of 0 would win."""
-    absent = dict(zeros)
+def _scores(task: Task, entrant: Entrant, played: Sequence[Evaluation]) -> list[Array]:
+    """Returns each entrant's scores. The others show what a metric means that one of them never gave."""
+    config = task.config(entrant)
     for own in played:
-        for name, values in own.own_finals.items():
-            if not is_flag(values):
-                absent[name] = np.full(len(values), np.nan)
-    return absent
+        config.note_flags(own.own_finals)
+    return [config.with_absent_metric(own, task.lineup.policies).scores for own in played]
 
 
-def _outcome(
-    task: Task, played: Sequence[Evaluation], zeros: dict[str, Array], finals: dict[str, Array], env: EnvInfo
-) -> Outcome:
-    """Joins the seeds of one player. `zeros` and `finals` stand in for numbers that only other players' infos had."""
-    metric = task.settings.metric
-    scores = []
-    for own in played:
-        if metric:
-            scores.append(Metric.read(metric, zeros).scores(finals | own.own_finals, zeros | own.own_totals))
-        else:
-            scores.append(own.scores)
+def _outcome(task: Task, played: Sequence[Evaluation], scores: Array, zeros: dict[str, Array], env: EnvInfo) -> Outcome:
+    """Joins the seeds of one player. `zeros` stand in for sums that only other players' infos had."""
     totals = {name: np.array([own.totals.get(name, zero) for own in played]) for name, zero in zeros.items()}
     costs = {}
     for name, limit in task.limits.items():
         if name in totals:
             costs[name] = [Cost.of(own.own_totals.get(name, zeros[name]), limit) for own in played]
-    return Outcome(np.array(scores), np.array([own.lengths for own in played]), totals, costs, env.tasks)
+    return Outcome(scores, np.array([own.lengths for own in played]), totals, costs, env.tasks)
 
 
 def _info_names(task: Task, played: Sequence[Evaluation]) -> list[str]:
@@ -145,12 +133,12 @@ def compare(
     played = [first, *(_play(task, entrant)[0] for entrant in entrants[1:])]
     infos = _info_names(task, played)
     zeros = dict.fromkeys(infos, np.zeros(task.settings.episodes))
-    finals = _absent_finals(played, zeros)
+    scores = np.array(_scores(task, entrants[0], played))
     outcomes = {}
     traces = {}
     for name in players:
         seeds = [number for number, entrant in enumerate(entrants) if entrant.name == name]
-        outcomes[name] = _outcome(task, [played[number] for number in seeds], zeros, finals, env_info)
+        outcomes[name] = _outcome(task, [played[number] for number in seeds], scores[seeds], zeros, env_info)
         traces[name] = trace_of(task, entrants[seeds[0]])
     notes = list(dict.fromkeys(_notes(task, entrants, agents, infos)))
     return Comparison(outcomes, str(task), task.settings.seed, task.settings.metric, notes, traces)
