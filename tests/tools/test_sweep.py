@@ -215,6 +215,64 @@ def test_a_sweep_does_not_give_the_scores_of_code_that_has_changed(monkeypatch, 
     assert scores(CELL.replace(old, new), 2) == [2, 2]
 
 
+DATA_CELL = """
+from dataclasses import dataclass
+import numpy as np
+
+@dataclass
+class Tariff:
+    peak: float
+    calls: int = 0
+
+    def price(self):
+        self.calls += 1
+        return self.peak
+
+def bonus():
+    return 21
+
+TARIFF = Tariff(22.0)
+WEIGHTS = {"cost": [23, 1], "extra": bonus}
+DEMAND = np.array([24.0, 1.0])
+HOLIDAYS = {25, 1}
+CACHE = {}
+
+class Shop:
+    log = []
+    sizes = [26, 1]
+
+    def step(self, seen={}, steps=[27]):
+        sizes = list(self.sizes)
+        sizes[0] = 0
+        seen[len(seen)] = CACHE[len(CACHE)] = TARIFF.price()
+        self.log.append(DEMAND[0])
+        return WEIGHTS["cost"][0] + WEIGHTS["extra"]() + len(HOLIDAYS)
+
+teacher = Tariff(28.0)
+"""
+
+
+@pytest.mark.parametrize("number", range(21, 29))
+def test_a_sweep_compares_the_data_that_its_code_only_reads(number):
+    def resume(notebook):
+        refuse_changed_code({"env": notebook["Shop"], "teacher": notebook["teacher"]}, Path())
+
+    def run(cell):
+        notebook = {"__name__": "__main__"}
+        exec(cell, notebook)
+        return notebook
+
+    Path(jobs.RESULT).touch()
+    notebook = run(DATA_CELL)
+    resume(notebook)
+    notebook["Shop"]().step()
+    notebook["teacher"].price()
+    resume(notebook)
+    resume(run(DATA_CELL))
+    with pytest.raises(rf.SettingsError, match="has changed"):
+        resume(run(DATA_CELL.replace(str(number), "99")))
+
+
 COUNTING_CELL = """
 CALLS = 0
 

@@ -1,86 +1,33 @@
 """Notices that the user's code has changed since a sweep's earlier runs, whose scores would then be stale."""
 
-import dis
 import inspect
 import json
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Mapping
+from enum import Enum
 from functools import cached_property, partial
-from itertools import pairwise
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, SimpleNamespace
 from typing import Any, get_args
 
 import gymnasium as gym
 import joblib
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from reinforge.core import registry
 from reinforge.core.arguments import map_leaves
 from reinforge.core.errors import SettingsError
 from reinforge.core.files import replace_text
-from reinforge.core.python_state import own_attributes, walk
+from reinforge.core.python_state import Children, own_attributes, walk
 from reinforge.envs.lasting import is_handle
 from reinforge.envs.layers import is_users_module
 from reinforge.storage.yaml_form import read_settings, yaml_text
+from reinforge.tools.sweep import bytecode
 from reinforge.tools.sweep.jobs import RESULT
 
 _CODE = "code.yaml"
 _MOST_NAMED = 5
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    """Yields a function's code, and that of the functions and comprehensions within it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
-
-
-def _instructions(function: FunctionType) -> list[Any]:
-    """Returns what a function does, without its comments and its place in a file or a cell."""
-    parts: list[Any] = []
-    for code in _codes(function.__code__):
-        parts += [code.co_code.hex(), code.co_names]
-        for constant in code.co_consts:
-            if isinstance(constant, frozenset):
-                parts.append(sorted(map(repr, constant)))
-            elif not isinstance(constant, CodeType):
-                parts.append(repr(constant))
-    return parts
-
-
-def _operands(function: FunctionType, *operations: str) -> set[str]:
-    """Returns the names to which a function applies these operations."""
-    steps = (step for code in _codes(function.__code__) for step in dis.get_instructions(code))
-    return {step.argval for step in steps if step.opname in operations}
-
-
-def _assigned_by(function: FunctionType) -> set[str]:
-    """Returns the names that a function assigns in a module, a closure or a class, as it does to a counter."""
-    steps = [step for code in _codes(function.__code__) for step in dis.get_instructions(code) if step.opname != "COPY"]
-    on_self = [step for owner, step in pairwise(steps) if owner.argrepr.endswith("self")]
-    of_self = {step.argval for step in on_self if step.opname.endswith("_ATTR")}
-    enclosed = _operands(function, "STORE_DEREF") & set(function.__code__.co_freevars)
-    return enclosed | _operands(function, "STORE_GLOBAL") | (_operands(function, "STORE_ATTR") - of_self)
-
-
-def _read_by(function: FunctionType) -> dict[str, Any]:
-    """Returns a function's default arguments, and what it names in its closure, its module and the user's others."""
-    names = sorted({name for code in _codes(function.__code__) for name in code.co_names})
-    # An attribute, as in `self.reward`, has nothing to do with a global of that name.
-    loaded = sorted(_operands(function, "LOAD_GLOBAL", "LOAD_NAME"))
-    read = {name: function.__globals__[name] for name in loaded if name in function.__globals__}
-    for alias, module in list(read.items()):
-        if isinstance(module, ModuleType) and is_users_module(module.__name__):
-            read |= {f"{alias}.{name}": vars(module)[name] for name in names if name in vars(module)}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        # A variable that has no value yet has an empty cell.
-        with suppress(ValueError):
-            read[name] = cell.cell_contents
-    read |= {f"default {place}": value for place, value in enumerate(function.__defaults__ or ())}
-    return read | (function.__kwdefaults__ or {})
 
 
 def _is_users(value: Any) -> bool:
@@ -93,8 +40,23 @@ def _imported(path: str) -> Any:
     return own_attributes(sys.modules.get(module)).get(name.partition(".")[0])
 
 
+def _is_users_object(value: Any) -> bool:
+    return isinstance(value, SimpleNamespace) or (_is_users(type(value)) and not isinstance(value, type))
+
+
+def _data_in(value: Any) -> dict[str, Any]:
+    """Returns the items of a container, or the attributes of one of the user's objects."""
+    if isinstance(value, dict):
+        # The text of another key may hold its address.
+        keys = [key if isinstance(key, str | int | float | tuple | Enum) else place for place, key in enumerate(value)]
+        return dict(zip(map(str, keys), value.values(), strict=True))
+    if isinstance(value, list | tuple):
+        return {str(place): item for place, item in enumerate(value)}
+    return own_attributes(value) if _is_users_object(value) else {}
+
+
 def _members(value: Any) -> dict[str, Any]:
-    """Returns what a value leads to. Of an object, that is only its class, since using it changes its attributes."""
+    """Returns what a value leads to."""
     if isinstance(value, partial):
         arguments = {f"argument {place}": own for place, own in enumerate(value.args)}
         return arguments | value.keywords | {"its function": value.func, "its name": registry.path_of(value.func)}
@@ -111,19 +73,47 @@ def _members(value: Any) -> dict[str, Any]:
         return {"getter": value.fget}
     if inspect.ismethod(value):
         return {"function": value.__func__, "owner": value.__self__}
+    if type(value) in (dict, list, tuple):
+        return {name: item for name, item in _data_in(value).items() if not isinstance(item, int | float | str)}
     if not _is_users(value):
-        return {"class": type(value), "wrapped": inspect.getattr_static(value, "__wrapped__", None)}
+        wrapped = inspect.getattr_static(value, "__wrapped__", None)
+        return _data_in(value) | {"its class": type(value), "wrapped": wrapped}
     if isinstance(value, FunctionType):
-        return _read_by(value)
+        return bytecode.read_by(value)
     bases = {f"base {place}": base for place, base in enumerate(value.__bases__)}
     return bases | dict(vars(value))
 
 
-def _is_constant(name: str, value: Any) -> bool:
-    """Lists and dicts are left out, as code also uses them for its logs and caches."""
-    if isinstance(value, tuple):
-        return all(_is_constant(name, item) for item in value)
-    return isinstance(value, int | float | str) and not name.startswith("__") and not is_handle(name, value)
+def _text_of(value: Any) -> str | None:
+    """Returns what to compare of a value that holds no further data, or None if it is not compared."""
+    if isinstance(value, int | float | str | np.number):
+        return repr(value)
+    if isinstance(value, set | frozenset):
+        return repr(sorted(filter(None, map(_text_of, value))))
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return str(joblib.hash(value))
+    return registry.path_of(value) if _is_users(value) else None
+
+
+def _constants(members: dict[str, Any], variables: Collection[str], state: Collection[str]) -> list[Any]:
+    """Returns the data in and below these members, without the `variables` and the objects' `state`."""
+
+    def unchanging(named: dict[str, Any], changing: Collection[str]) -> Children:
+        for name, own in named.items():
+            if not (name.startswith("__") or name.rpartition(".")[2] in changing or is_handle(name, own)):
+                yield name, own
+
+    def inside(value: Any) -> Children:
+        if value is members:
+            return unchanging(members, variables)
+        if _is_users_object(value):
+            return unchanging(_data_in(value), [*variables, *state])
+        return _data_in(value).items()
+
+    # A walk meets each object once, and equal numbers may or may not be one object. So their holder lists them.
+    holders = walk([("", members)], lambda value: [pair for pair in inside(value) if _data_in(pair[1])])
+    texts = [(*path, name, _text_of(own)) for path, holder in holders for name, own in inside(holder)]
+    return sorted(text for text in texts if text[-1])
 
 
 def _named(word: str) -> list[Any]:
@@ -139,13 +129,18 @@ def _checksums(settings: Mapping[str, Any]) -> dict[str, str]:
     roots = [root for leaf in leaves for root in (_named(leaf) if isinstance(leaf, str) else [leaf])]
     reached = walk(enumerate(roots), lambda value: _members(value).items())
     users = [value for _, value in reached if _is_users(value) or isinstance(value, partial | EnvSpec)]
-    variables = {name for value in users if isinstance(value, FunctionType) for name in _assigned_by(value)}
+    users += filter(_is_users_object, roots)
+    variables: set[str] = set()
+    state: set[str] = set()
+    for function in users:
+        if isinstance(function, FunctionType):
+            variables |= bytecode.assigned_by(function) | bytecode.filled_by(function)
+            state |= bytecode.state_set_by(function)
     contents: dict[str, set[str]] = {}
     for value in users:
-        members = {name: own for name, own in _members(value).items() if name.rpartition(".")[2] not in variables}
-        constants = {name: own for name, own in members.items() if _is_constant(name, own)}
-        instructions = _instructions(value) if isinstance(value, FunctionType) else []
-        content = json.dumps([instructions, constants], sort_keys=True)
+        instructions = bytecode.instructions_of(value) if isinstance(value, FunctionType) else []
+        changing = variables | state if _is_users_object(value) else variables
+        content = json.dumps([instructions, _constants(_members(value), changing, state)])
         path = value.id if isinstance(value, EnvSpec) else registry.path_of(value)
         contents.setdefault(path, set()).add(content)
     return {path: joblib.hash(sorted(own)) for path, own in contents.items()}
