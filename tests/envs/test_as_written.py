@@ -575,9 +575,9 @@ def test_after_an_error_the_runs_first_episodes_are_not_played_again(env):
     assert first not in after.collect(1).tables["default"]["observation"]
 
 
-def with_newer_tiers(workers):
+def with_newer_tiers(workers, **settings):
     """Returns a trainer whose checkpoint is newer than the `base` that was set, but older than the `tiers`."""
-    trainer = rf.Trainer(quick(Tiers, num_envs=1, workers=workers, engine="eager"))
+    trainer = rf.Trainer(quick(Tiers, num_envs=1, workers=workers, engine="eager", **settings))
     trainer.set_env(base=5, tiers=[1])
     trainer.iterate()
     trainer.save()
@@ -607,6 +607,19 @@ def test_a_workers_attributes_have_their_newest_known_values_after_it_fails():
         assert next_pay(trainer) == {12}
         # The last checkpoint finds it dead.
         trainer._loop.stages.collector.runner.env._workers[0].process.kill()
+    with rf.Trainer.resume(trainer.run_dir) as trainer:
+        assert next_pay(trainer) == {12}
+
+
+@pytest.mark.slow
+def test_after_an_error_a_worker_that_missed_the_last_checkpoint_has_the_newest_attributes():
+    with with_newer_tiers(workers=1, max_restarts=1) as trainer:
+        trainer._loop.stages.collector.runner.env._workers[0].process.kill()
+        trainer.save()
+        trainer.iterate()
+        os.mkdir("fail")
+        with pytest.raises(rf.EnvError, match="fell over"):
+            trainer.iterate()
     with rf.Trainer.resume(trainer.run_dir) as trainer:
         assert next_pay(trainer) == {12}
 

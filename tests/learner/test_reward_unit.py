@@ -104,6 +104,7 @@ def test_a_run_that_was_stored_without_a_unit_keeps_the_envs_own():
             "layout": {"learners": 0, "runners": 0},
             "updater": {"default": older},
             "collector": {},
+            "callbacks": [],
             "tally": {},
         }
         learner.load_state_dict(upgraded(1, "training", lambda _: training)["learners"][0]["default"], Keep())

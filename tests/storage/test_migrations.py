@@ -1,7 +1,9 @@
 """Checkpoints of format 1 are upgraded as they are read. `test_stored_runs.py` acts with them and resumes them."""
 
 import shutil
+from operator import setitem
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from tests.support import same_weights
 FORMAT_1 = Path(__file__).parent / "stored/format-1"
 RUNS = sorted(config.parent.name for config in FORMAT_1.glob("*/config.yaml"))
 SECTIONS = "policies", "training", "pool", "replay"
+UNKNOWN_IN_FORMAT_1 = "totals", "infos", "names", "returns", "scoring"
 
 
 def latest(run):
@@ -57,6 +60,7 @@ def test_a_resumed_run_saves_the_very_state_that_was_upgraded(name):
     for section in filter(before.has, SECTIONS):
         old, new = leaves(before.read(section)), leaves(after.read(section))
         changed = {path for path, leaf in old.items() if new.get(path, "absent") != leaf}
+        changed -= {path for path in changed if old[path] is None and path[-1] in UNKNOWN_IN_FORMAT_1}
         # An optimiser that was stored with one count for all its parameters saves that count for each.
         for path in changed:
             assert path[-2] == "optimizers" and new[path] == old[path] * (len(new[path]) // len(old[path])), path
@@ -73,6 +77,43 @@ def test_policies_and_observations_keep_names_that_were_stored_keys():
     assert observed <= replays["tally"]["buffer"]["columns"].keys()
     assert observed <= training["collector"]["env"]["envs"][0]["ready"][0].keys()
     assert "info/tally" in training["stats"]["recent"]
+
+
+def edited_copy(name, edit):
+    """Returns a copy of a stored run, still in format 1, after `edit` has changed its section `training`."""
+    run = shutil.copytree(FORMAT_1 / name, "run")
+    checkpoint = latest(Path(run))
+    sections = {section: checkpoint._read_as_stored(section) for section in filter(checkpoint.has, SECTIONS)}
+    edit(sections["training"])
+    with mock.patch("reinforge.storage.checkpoint.FORMAT_VERSION", 1):
+        Checkpoint.write(checkpoint.path, checkpoint.steps, sections)
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "lose",
+    [lambda collector: collector.update(env=None), lambda collector: setitem(collector["env"]["workers"], 1, None)],
+    ids=["within a rollout", "a failed worker"],
+)
+def test_a_run_whose_episodes_were_not_saved_resumes(lose):
+    run = edited_copy("ppo-workers", lambda training: lose(training["collector"]))
+    assert rf.resume(run, steps=128).metrics[-1]["steps"] == 128
+
+
+def test_a_runner_that_was_down_has_kept_nothing_but_the_runs_attributes():
+    def edit(training):
+        training["collector"]["runners"][1] = None
+        training["env_attributes"] = "level: 3"
+
+    collector = latest(Path(edited_copy("dqn-ray", edit))).read("training")["collector"]
+    assert collector["kept"] == [{"lasting": [{}], "newer": ["level"]}, {"lasting": [], "newer": ["level"]}]
+
+
+def test_a_target_return_that_had_no_state_resumes():
+    run = edited_copy("ppo-lstm", lambda training: training.update(callbacks=[["TargetReturn", {}]]))
+    resumed = rf.resume(run, steps=128, callbacks=[{"name": "target_return", "value": 1e9}])
+    assert resumed.metrics[-1]["steps"] == 128
 
 
 def replay_of_format_1(policy, columns):

@@ -17,6 +17,7 @@ from reinforge.core.errors import EnvError
 from reinforge.data.table import Table
 from reinforge.envs import Adapter, Episode, Rows, StepResult
 from reinforge.envs.adapter import RolloutProgress
+from reinforge.envs.lasting import Kept
 from reinforge.envs.stepping import STEPPING
 from reinforge.spaces.leaves import Array, Arrays
 
@@ -57,8 +58,7 @@ class Runner:
         self._episodes: list[Episode] = []
         self._ready: Sequence[Rows | None] = ()
         self._round_has_steps = False
-        # What the envs kept at the last checkpoint. After a failure, their own state might make them fail again.
-        self._lasting: list[Any] = []
+        self._kept = Kept()
         self._receive(env.start())
 
     @property
@@ -192,39 +192,47 @@ class Runner:
         tables = {name: player.flush(ready[player], self._slots.trajectories) for name, player in players.items()}
         return {name: table for name, table in tables.items() if table is not None}
 
+    def configure(self, attributes: Mapping[str, Any]) -> None:
+        """Sets existing attributes of every env."""
+        self.env.configure(attributes)
+        self._kept.newer |= attributes
+
     def state_dict(self, episodes: bool = True) -> dict[str, Any]:
         """Returns the runner's state. The `episodes` in progress can be saved only between rollouts."""
+        env = None
+        # Within a rollout the envs are not asked, since after a failure their state might make them fail again.
         if episodes:
-            self._lasting = self.env.lasting_state()
+            env = self.env.state_dict()
+            self._kept = Kept(env.pop("lasting"))
         return {
-            "env": self.env.state_dict() if episodes else None,
-            "lasting": self._lasting,
+            "env": env,
+            "kept": self._kept.state_dict(),
             "router": self.router.state_dict(),
             "slots": self._slots.state_dict(),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any], newer: Mapping[str, Any] | None = None) -> None:
-        """Goes on from a state. `newer` has the env attributes that were set after its episodes were last saved."""
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a state. The run's env attributes must have been set again with `configure`."""
+        self._kept = Kept.of(state["kept"], self._kept.newer)
         self.router.load_state_dict(state["router"])
         self._slots.load_state_dict(state["slots"])
         lost = self.router.lost_memories()
         if state["env"] is None:
             logger.warning("The run stopped within a rollout, so its episodes start anew.")
-            self.start_anew(state["lasting"], newer or {})
+            self.start_anew(self._kept)
         elif lost:
             logger.warning(
                 f"The checkpoint cannot restore {', '.join(lost)}, so the episodes start anew. To keep them, give such "
                 "an object `state_dict` and `load_state_dict`, and make it in the constructor."
             )
-            self.start_anew(state["lasting"], {})
+            self.start_anew(self._kept)
         else:
             STEPPING.since = monotonic()
-            result = self.env.load_state_dict(state["env"])
+            result = self.env.load_state_dict(state["env"] | {"lasting": self._kept.lasting})
             STEPPING.since = None
             self._receive(result)
-        self._lasting = self.env.lasting_state()
 
-    def start_anew(self, lasting: Sequence[Any], newer: Mapping[str, Any]) -> None:
+    def start_anew(self, kept: Kept) -> None:
         """Breaks off the episodes in progress, and gives the envs what they kept at an earlier checkpoint."""
-        first = self.env.start_anew(lasting, newer, self._slots.next_trajectory)
+        first = self.env.start_anew(kept, self._slots.next_trajectory)
         self._receive(first._replace(lost=self._slots.busy_envs))

@@ -50,7 +50,7 @@ class TaughtPlayer(PolicyPlayer):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._teacher.load_state_dict(state["teacher"])
-        self.needs_each_step = state.get("asks", True)
+        self.needs_each_step = state["asks"]
 
     def lost_memories(self) -> list[str]:
         return self._teacher.lost_memories() if self.needs_each_step else []

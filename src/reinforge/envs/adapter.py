@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from reinforge.envs.episodes import Episode
 from reinforge.envs.info import ONLY_AGENT, EnvInfo
-from reinforge.envs.lasting import LastingState
+from reinforge.envs.lasting import Kept, LastingState
 from reinforge.envs.seeded import SeededCalls
 from reinforge.spaces import AgentSpec, ObservationReader
 from reinforge.spaces.leaves import Array, Arrays
@@ -138,15 +138,14 @@ class Adapter(ABC):
         """Returns what the envs keep from one episode to the next."""
         return self._lasting.read()
 
-    def start_anew(self, lasting: Sequence[Any], newer: Mapping[str, Any], clock: int) -> StepResult:
-        """Gives new envs what `lasting_state` returned, and returns the first rows in place of those of `start`.
+    def start_anew(self, kept: Kept, clock: int) -> StepResult:
+        """Gives new envs what earlier ones kept, and returns the first rows in place of those of `start`.
 
-        `newer` has the attributes that `configure` has set since then.
         `clock` says how far the run has come. It changes the seeds, so that the first episodes are not played again.
         """
-        self._lasting.restore(lasting)
-        if newer:
-            self.configure(newer)
+        self._lasting.restore(kept.lasting)
+        if kept.newer:
+            self.configure(kept.newer)
         # Those attributes are from the middle of an episode, such as its position, which only a reset clears.
         return self._reset_all(clock)
 
@@ -155,7 +154,8 @@ class Adapter(ABC):
         return self.start()
 
     @abstractmethod
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the episodes in progress, and under `lasting` what `lasting_state` returns."""
 
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:

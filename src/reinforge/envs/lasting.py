@@ -8,8 +8,9 @@ import re
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -105,6 +106,26 @@ class LastingState:
         """Gives each env the attributes that `read` returned for it."""
         for env, state in zip(self._envs, states, strict=False):
             restore(env, state)
+
+
+@dataclass
+class Kept:
+    """What new envs take over when they must start anew, since an env that has failed cannot be asked."""
+
+    lasting: list[Any] = field(default_factory=list)
+    """What the envs kept from one episode to the next, as of the last checkpoint."""
+    newer: dict[str, Any] = field(default_factory=dict)
+    """The attributes that the run has set since then."""
+
+    def state_dict(self) -> dict[str, Any]:
+        # The run stores the values, and sets them again on resuming.
+        return {"lasting": self.lasting, "newer": list(self.newer)}
+
+    @classmethod
+    def of(cls, state: Mapping[str, Any], attributes: Mapping[str, Any]) -> Self:
+        """Reads a `state_dict`. `attributes` has all that the run has set."""
+        newer = {name: value for name, value in attributes.items() if name in state["newer"]}
+        return cls(state["lasting"], newer)
 
 
 def replayed(env: Any, state: Mapping[str, str], replay: Callable[[], bool]) -> bool:

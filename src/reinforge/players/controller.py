@@ -144,6 +144,7 @@ class Controllers(OneByOne):
         super().load_state_dict(state)
         self._at_start = None
         lost = set()
+        # A script that was a plain function when it was saved has no controllers.
         for slot, stored in state.get("controllers", ()):
             self._start_episode(slot)
             owner = _owner_of(self._by_slot[slot])

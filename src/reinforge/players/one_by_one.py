@@ -123,4 +123,5 @@ class OneByOne(Player, ABC):
         return {"steps": list(self._steps.items())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # The state may be that of another kind of player, since a resume can be given another script or teacher.
         self._steps = dict(state.get("steps", ()))

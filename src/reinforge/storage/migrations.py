@@ -3,8 +3,12 @@
 Users choose some keys, such as the names of policies and of observations. So whatever is renamed here is found by its
 path from the section's root, and never by its key alone.
 
-Two things cannot be worked out from a checkpoint, so the present format allows them: a policy that does not identify
-the dataset that it learned from, and an optimiser with one step count for all its parameters.
+Some things cannot be worked out from a checkpoint, so the present format allows them:
+
+- a policy that does not identify the dataset that it learned from;
+- an optimiser with one step count for all its parameters;
+- None for the `totals`, `infos`, `names` or `returns` of episodes in progress, which then are those of their replay;
+- None for the `scoring`, which is the digest of the settings that a score depends on.
 """
 
 import re
@@ -17,6 +21,7 @@ import torch
 
 from reinforge.core.errors import CheckpointError, ReinforgeError
 from reinforge.data.replay.frames import FrameStore, is_stacked, may_be_stacked
+from reinforge.storage.yaml_form import parse_yaml
 
 Tree = dict[str, Any]
 Read = Callable[[str], Any]
@@ -134,34 +139,42 @@ def _pool(pool: Tree, read: Read) -> None:
     pool.setdefault("largest_margin", 0.0)
 
 
-def _env(env: Tree | None) -> None:
-    """Upgrades an adapter's state, whose own keys tell its kind."""
+def _evaluation(evaluation: Tree, read: Read) -> None:
+    evaluation["scoring"] = None
+    evaluation["costs"] = {}
+
+
+def _env(env: Tree | None) -> list[Any]:
+    """Upgrades an adapter's state, whose own keys tell its kind. It takes out and returns what the envs kept."""
     if env is None:
-        return
+        return []
+    lasting: list[Any] = []
     if "workers" in env:
-        for own in env["workers"]:
-            _env(own)
+        lasting = [{"lasting": _env(own), "newer": []} for own in env["workers"]]
     elif "worlds" in env:
         _rename(env, worlds="envs")
-        env.setdefault("lasting", [{} for _ in env["envs"]])
+        lasting = [{} for _ in env["envs"]]
         for own in env["envs"]:
             _rename(own, due="ready")
             own.setdefault("own_generators", {})
             own.setdefault("patience", 0)
+            own["infos"] = None
+            own["names"] = None
     elif "began" in env:
         _rename(env, due="ready")
         env["lengths"] = [env["clock"] - began for began in env.pop("began")]
-        for name in ("own_generators", "lasting"):
-            env.setdefault(name, [{} for _ in env["lengths"]])
-    else:
-        if "due" in env:
-            _rename(env, due="ready")
-        env.setdefault("lasting", [])
+        env.setdefault("own_generators", [{} for _ in env["lengths"]])
+        env["totals"] = None
+        lasting = [{} for _ in env["lengths"]]
+    elif "due" in env:
+        _rename(env, due="ready")
+        env["returns"] = None
+        env["totals"] = None
+    return list(env.pop("lasting", lasting))
 
 
-def _runner(runner: Tree) -> None:
-    _env(runner["env"])
-    runner.setdefault("lasting", [])
+def _runner(runner: Tree) -> list[Any]:
+    """Upgrades a runner's state. It takes out and returns what the envs kept."""
     runner["slots"] = {
         "next_trajectory": runner.pop("streams"),
         "slots": runner.pop("roster"),
@@ -177,6 +190,20 @@ def _runner(runner: Tree) -> None:
             player.setdefault("attributes", {})
     if "benches" in router:
         _rename(router, benches="slots", seated="loaded")
+    return _env(runner["env"])
+
+
+def _collector(training: Tree) -> None:
+    # Format 1 does not say when an env attribute was set, so each counts as newer than what the envs kept.
+    newer = list(parse_yaml(training["env_attributes"], "the checkpoint") or {})
+    collector = training["collector"]
+    if training["layout"]["runners"]:
+        _rename(collector, lives="generations")
+        # A runner that was down has no state.
+        lasting = [_runner(runner) if runner else [] for runner in collector["runners"]]
+        collector["kept"] = [{"lasting": own, "newer": newer} for own in lasting]
+    else:
+        collector["kept"] = {"lasting": _runner(collector), "newer": newer}
 
 
 _REWARD_EXPONENTS = 280
@@ -193,20 +220,18 @@ def _learner(learner: Tree) -> None:
 def _training(training: Tree, read: Read) -> None:
     training.setdefault("processes", 0)
     training["data_checksums"] = training.pop("prompts", {})
+    training["scoring"] = None
+    for name, state in training["callbacks"]:
+        if name == "TargetReturn" and not state:
+            state["returns"] = []
     _rename(training, tally="stats")
     training["learners"] = _by_learner(training.pop("updater"), training)
     for policies in training["learners"]:
         for learner in policies.values():
             _learner(learner)
-    collector = training["collector"]
-    if training["layout"]["runners"]:
-        _rename(collector, lives="generations")
-        runners = collector["runners"]
-    else:
-        runners = [collector]
-    # Offline training has no runner, and a Ray runner that was down has no state.
-    for runner in filter(None, runners):
-        _runner(runner)
+    # Offline training has no runner.
+    if training["collector"]:
+        _collector(training)
 
 
 _ROWS_TOGETHER = 4096
@@ -245,6 +270,7 @@ def _replay(replay: Tree, read: Read) -> None:
 _FROM_FORMAT_1: dict[str, Callable[[Tree, Read], None]] = {
     "policies": _policies,
     "pool": _pool,
+    "evaluation": _evaluation,
     "training": _training,
     "replay": _replay,
 }

@@ -30,7 +30,7 @@ def scoring_digest(experiment: Experiment) -> str:
 
 def refuse_broken_limits(best: Checkpoint, limits: Mapping[str, float]) -> None:
     """Raises if a limit has been lowered so far that the policy which the run deploys is no longer within it."""
-    for name, (mean, high) in best.read("evaluation").get("costs", {}).items():
+    for name, (mean, high) in best.read("evaluation")["costs"].items():
         if name in limits and not Cost(mean, high, limits[name]).is_within:
             raise CheckpointError(
                 f"{best.path} is not within the new limit on {name}, as it may spend {figure(high)}. Fork the run to "
@@ -56,7 +56,7 @@ def score_of(best: Checkpoint | None, scoring: str, stages: Stages) -> float | N
     if best is None or stages.evaluator is None:
         return None
     stored = best.read("evaluation")
-    if stored.get("scoring") == scoring:
+    if stored["scoring"] == scoring:
         return float(stored["score"])
     evaluation = _evaluated_again(best, stages)
     for name, cost in evaluation.costs.items():

@@ -173,7 +173,7 @@ class TargetReturn(Callback):
         return {"returns": self._returns}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._returns = state.get("returns", [])
+        self._returns = state["returns"]
 
 
 @register("callback", "no_improvement")

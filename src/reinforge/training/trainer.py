@@ -123,7 +123,7 @@ class Trainer:
         if saved.keep.generators:
             self._randomness.load_state_dict(state["randomness"])
         keep = saved.keep
-        if keep.settings and state.get("scoring", self._scoring) != self._scoring:
+        if keep.settings and state["scoring"] not in (None, self._scoring):
             keep = replace(keep, scores=False)
         self._callbacks.load_state_dict(state["callbacks"], keep)
         for line in moved_schedules(self._plan, self.steps, state["total"]):

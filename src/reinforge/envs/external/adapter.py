@@ -108,7 +108,7 @@ class ExternalEnvs(Adapter):
         raise SettingsError("set_env: the trainer cannot reach into external simulators")
 
     def state_dict(self) -> dict[str, Any]:
-        return {}
+        return {"lasting": self.lasting_state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         return StepResult([None], lost=range(self.num_envs))

@@ -291,7 +291,7 @@ class SingleEnvs(UnrollingAdapter):
                 self._seeds[env_index] = derive_seed(self._seeds[env_index], self._clock)
                 self._generators[env_index] = None
                 joined.append(self._begin(self._ready, env_index, self._seeds[env_index]))
-            elif "totals" in state:
+            elif state["totals"] is not None:
                 # The replay's infos may differ, as its costs do if `set_env` changed a price within the episode.
                 self._ledgers[env_index].totals = dict(state["totals"][env_index])
         self.check(self._ready)

@@ -325,9 +325,9 @@ class VectorEnvs(Adapter):
                 self._send(actions)
         except EnvError:  # If the replay diverged, the env may reject the saved actions.
             return False
-        if not np.array_equal(self._ledger.earned, state.get("returns", self._ledger.earned)):
+        if state["returns"] is not None and not np.array_equal(self._ledger.earned, state["returns"]):
             return False
-        if "totals" in state:
+        if state["totals"] is not None:
             # The replay's infos may differ, as its costs do if `set_env` changed a price within the episode.
             self._ledger.totals.load_state_dict(state["totals"])
             self._ready.columns.update({name: column[self._ready.slot] for name, column in self._spent().items()})

@@ -265,7 +265,7 @@ class MultiAgentEnvs(Adapter):
                 self._env_states[old.index] = self._begin(old.index, old.game, seed, TRIAL_STEPS, events)
                 continue
             env_state = self._env_states[old.index]
-            if "infos" in saved:
+            if saved["infos"] is not None:
                 _restore_infos(env_state, saved["infos"])
             for agent_state in env_state.ready:
                 agent_state.reward = agent_state.delivered
@@ -299,7 +299,7 @@ class MultiAgentEnvs(Adapter):
         found = _fingerprint(env_state)
         same = found["returns"] == saved["returns"] and len(found["ready"]) == len(saved["ready"])
         # An env that numbers its agents through all episodes gives them other names in a replay.
-        same &= found["names"] == saved.get("names", found["names"])
+        same &= saved["names"] in (None, found["names"])
         return same and all(map(same_rows, found["ready"], saved["ready"]))
 
     def close(self) -> None:

@@ -15,6 +15,7 @@ from reinforge.core.errors import EnvError
 from reinforge.core.seeding import derive_seed
 from reinforge.envs.adapter import Rows, StepResult, split_evenly
 from reinforge.envs.errors import NeedsThisProcess, start_error
+from reinforge.envs.lasting import Kept
 from reinforge.envs.process.costs import sending_pays
 from reinforge.envs.process.host import LocalWorker, Started
 from reinforge.envs.process.restarts import TIMEOUTS_TO_REPLAY, Restarts
@@ -61,10 +62,7 @@ class WorkerEnvs(UnrollingAdapter):
         self._ranges = split_evenly(len(env_indices), workers, env_indices.start)
         self._workers: dict[int, Worker | LocalWorker] = {}
         self._steps_since_failure = math.inf
-        # A worker that has died cannot be asked, so its envs go on from what they kept at the last checkpoint.
-        self._kept: list[Any] = [[] for _ in self._ranges]
-        self._newer: list[set[str]] = [set() for _ in self._ranges]
-        """For each worker, the names of the attributes that were set after that."""
+        self._kept = [Kept() for _ in self._ranges]
         self._parts: Sequence[StepResult] = ()
         self._ready: list[Rows | None] = []
         try:
@@ -115,16 +113,12 @@ class WorkerEnvs(UnrollingAdapter):
                 worker.answer(limit)
                 worker.ask("configure", self._source.attributes)
                 worker.answer(limit)
-                self._ask_to_start_anew(index, 0)
+                worker.ask("start_anew", self._kept[index], 0)
                 first: StepResult = worker.answer(limit)
             except WorkerFailure as failure:
                 cause = failure
             else:
                 return first._replace(lost=own)
-
-    def _ask_to_start_anew(self, index: int, clock: int) -> None:
-        newer = {name: value for name, value in self._source.attributes.items() if name in self._newer[index]}
-        self._workers[index].ask("start_anew", self._kept[index], newer, clock)
 
     def _call(self, method: str, arguments: Sequence[tuple[Any, ...]], seconds: float) -> list[Any]:
         for index, own in enumerate(arguments):
@@ -245,8 +239,8 @@ class WorkerEnvs(UnrollingAdapter):
             if isinstance(answer, WorkerFailure) and self._workers[index].is_alive:
                 raise EnvError(f"setting {', '.join(attributes)} raised in worker {index}: {answer}")
         self._source = replace(self._source, attributes={**self._source.attributes, **attributes})
-        for names in self._newer:
-            names.update(attributes)
+        for kept in self._kept:
+            kept.newer |= attributes
 
     def remembers_episodes(self) -> bool:
         self._workers[0].ask("remembers_episodes")
@@ -256,38 +250,37 @@ class WorkerEnvs(UnrollingAdapter):
             return True
 
     def lasting_state(self) -> list[Any]:
-        return self._kept
+        """Returns each worker's `Kept`, since one that missed the last checkpoint goes on from an earlier one."""
+        return [kept.state_dict() for kept in self._kept]
 
-    def start_anew(self, lasting: Sequence[Any], newer: Mapping[str, Any], clock: int) -> StepResult:
-        self._kept = list(lasting) or self._kept
-        for index in range(len(self._ranges)):
-            self._newer[index] = set(newer)
-            self._ask_to_start_anew(index, clock)
-        return self._join_or_replace(self._answers(self._timeout + _SECONDS_TO_START))
+    def start_anew(self, kept: Kept, clock: int) -> StepResult:
+        if kept.lasting:
+            self._kept = [Kept.of(own, self._source.attributes) for own in kept.lasting]
+        for own in self._kept:
+            own.newer |= kept.newer
+        requests = [(own, clock) for own in self._kept]
+        return self._join_or_replace(self._call("start_anew", requests, self._timeout + _SECONDS_TO_START))
 
     def state_dict(self) -> dict[str, Any]:
         answers = self._call("state_dict", [()] * len(self._ranges), self._timeout + _SECONDS_TO_START)
         for index, answer in enumerate(answers):
             if isinstance(answer, WorkerFailure):
                 logger.warning(f"The episodes of worker {index} are not saved, and start anew on resuming: {answer}")
-                answers[index] = {"lasting": self._kept[index], "newer": sorted(self._newer[index])}
+                answers[index] = None
             else:
-                self._kept[index] = answer["lasting"]
-                self._newer[index] = set()
-        return {"workers": answers}
+                self._kept[index] = Kept(answer.pop("lasting"))
+        return {"workers": answers, "lasting": self.lasting_state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
+        self._kept = [Kept.of(own, self._source.attributes) for own in state["lasting"]]
         unsaved = []
-        for index, stored in enumerate(state["workers"]):
-            # Only a worker that had failed has `newer`. Older checkpoints hold None for it.
-            own = stored or {"lasting": [], "newer": []}
-            self._kept[index] = own["lasting"]
-            self._newer[index] = set(own.get("newer", ()))
-            if "newer" in own:
+        for index, own in enumerate(state["workers"]):
+            kept = self._kept[index]
+            if own is None:
                 unsaved.append(index)
-                self._ask_to_start_anew(index, self._restarts.total)
+                self._workers[index].ask("start_anew", kept, self._restarts.total)
             else:
-                self._workers[index].ask("load_state_dict", own)
+                self._workers[index].ask("load_state_dict", own | {"lasting": kept.lasting})
         answers = self._answers(TIMEOUTS_TO_REPLAY * self._timeout)
         for index in unsaved:
             if not isinstance(answers[index], WorkerFailure):

@@ -118,7 +118,8 @@ class TensorEnvs(TensorBatch):
         return {"state": self._state, "ready": self.ready, "episode": self._episode, "noise": self._noise.state_dict()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"clock": self.clock} | {part: to_arrays(tensors) for part, tensors in self._tensors().items()}
+        arrays = {part: to_arrays(tensors) for part, tensors in self._tensors().items()}
+        return {"clock": self.clock, "lasting": self.lasting_state()} | arrays
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         self.clock = state["clock"]

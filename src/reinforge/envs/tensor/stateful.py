@@ -20,7 +20,7 @@ from reinforge.envs.gym.autoreset import final_observations
 from reinforge.envs.gym.single import check_step, reset_env
 from reinforge.envs.info_columns import InfoColumns
 from reinforge.envs.infos import BatchTotals
-from reinforge.envs.lasting import LastingState
+from reinforge.envs.lasting import Kept, LastingState
 from reinforge.envs.restoring import report_unsaved
 from reinforge.envs.tensor.batch import TensorBatch
 from reinforge.envs.tensor.checks import as_gymnasium, batch_of, flags_of, read_observation
@@ -240,7 +240,7 @@ class StatefulEnvs(TensorBatch):
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         self.clock = state["clock"]
         report_unsaved(self.num_envs)
-        restarted = self.start_anew(state["lasting"], {}, self.clock)
+        restarted = self.start_anew(Kept(state["lasting"]), self.clock)
         return restarted._replace(lost=(self._first_env + self._slots).tolist())
 
     def _reset_all(self, clock: int) -> StepResult:

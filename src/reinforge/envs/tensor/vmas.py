@@ -16,7 +16,7 @@ from reinforge.envs.attributes import set_attributes
 from reinforge.envs.episodes import BatchLedger, Episode, joint_episode
 from reinforge.envs.errors import env_error
 from reinforge.envs.info import EnvInfo
-from reinforge.envs.lasting import LastingState
+from reinforge.envs.lasting import Kept, LastingState
 from reinforge.envs.multi.apis import Game, Turn
 from reinforge.envs.multi.groups import AgentGroups
 from reinforge.envs.opening import EnvOptions
@@ -193,7 +193,7 @@ class VmasEnvs(Adapter):
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
         self._clock = state["clock"]
         report_unsaved(self.num_envs)
-        restarted = self.start_anew(state["lasting"], {}, self._clock)
+        restarted = self.start_anew(Kept(state["lasting"]), self._clock)
         return restarted._replace(lost=(self._first_env + self._indices).tolist())
 
     def _reset_all(self, clock: int) -> StepResult:

@@ -18,6 +18,7 @@ from reinforge.core.distributed import LearnerGroup
 from reinforge.core.keep import Keep
 from reinforge.core.seeding import derive_seed
 from reinforge.data.table import Table
+from reinforge.envs.lasting import Kept
 from reinforge.envs.process.restarts import Restarts
 from reinforge.language.conversations import Conversations
 from reinforge.learner import Progress
@@ -103,6 +104,10 @@ class RemoteCollector(Collector):
         self._snapshots = {steps: known[steps] for steps in request.chances}
         self._restarts.count = restarts
         return self.collect(replace(request, snapshots=self._snapshots)), self._restarts.count - restarts
+
+    def start_anew(self, kept: Kept) -> None:
+        """Takes over what the envs of a lost runner kept."""
+        self.runner.start_anew(kept)
 
     def close(self) -> None:
         self.runner.env.close()

@@ -12,6 +12,7 @@ from reinforge.core.seeding import derive_seed
 from reinforge.data.table import concatenate_tables
 from reinforge.envs.adapter import split_evenly
 from reinforge.envs.errors import start_error
+from reinforge.envs.lasting import Kept
 from reinforge.envs.process.restarts import TIMEOUTS_TO_REPLAY, Restarts
 from reinforge.policy import Policy
 from reinforge.training.cluster.actors import ActorHandle, Future, Lost, Needs, ready, share
@@ -58,8 +59,7 @@ class RunnerGroup:
         self._restarts = restarts
         self._ranges = split_evenly(config.num_envs, self._settings.runners)
         self._attributes: dict[str, Any] = {}
-        self._kept: list[dict[str, Any] | None] = [None for _ in self._ranges]
-        """What each runner's envs kept at the last checkpoint, and the attributes set since. A lost one cannot say."""
+        self._kept = [Kept() for _ in self._ranges]
         self._generations = 0
         self._dropped = 0
         self._runners = [self._launch(index) for index in range(len(self._ranges))]
@@ -76,8 +76,8 @@ class RunnerGroup:
         )
         actor.ask("configure", self._attributes)
         kept = self._kept[index]
-        if kept:
-            actor.ask("start_anew", kept["lasting"], kept["newer"])
+        if kept.lasting:
+            actor.ask("start_anew", kept)
         return _RunnerState(actor)
 
     def wait_until_up(self) -> None:
@@ -183,7 +183,8 @@ class RunnerGroup:
     def configure(self, attributes: Mapping[str, Any]) -> None:
         self._call("configure", dict(attributes))
         self._attributes |= attributes
-        self._kept = [own and own | {"newer": sorted({*own["newer"], *attributes})} for own in self._kept]
+        for kept in self._kept:
+            kept.newer |= attributes
         for runner in self._runners:
             if not runner.up:
                 runner.actor.ask("configure", dict(attributes))
@@ -195,18 +196,18 @@ class RunnerGroup:
             if episodes:
                 states = self._call("state_dict")
         for index, own in states.items():
-            self._kept[index] = _kept_of(own)
+            self._kept[index] = Kept.of(own.pop("kept"), self._attributes)
         return {
             "generations": self._generations,
             "dropped": self._dropped,
             "runners": [states.get(at) for at in range(len(self._runners))],
-            "kept": [None if at in states else own for at, own in enumerate(self._kept)],
+            "kept": [kept.state_dict() for kept in self._kept],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._generations = state["generations"]
         self._dropped = state["dropped"]
-        self._kept = list(state.get("kept", self._kept))
+        self._kept = [Kept.of(own, self._attributes) for own in state["kept"]]
         restoring = {}
         for index, own in enumerate(state["runners"]):
             if own is None:
@@ -214,8 +215,8 @@ class RunnerGroup:
                 self._runners[index].actor.kill()
                 self._runners[index] = self._launch(index)
             else:
-                self._kept[index] = _kept_of(own)
-                restoring[index] = self._runners[index].actor.ask("load_state_dict", own)
+                whole = own | {"kept": state["kept"][index]}
+                restoring[index] = self._runners[index].actor.ask("load_state_dict", whole)
         self._await(restoring, timeouts=TIMEOUTS_TO_REPLAY)
 
     def close(self) -> None:
@@ -225,10 +226,6 @@ class RunnerGroup:
                 ready([future], _SECONDS_TO_CLOSE)
         for runner in self._runners:
             runner.actor.kill()
-
-
-def _kept_of(runner_state: Mapping[str, Any]) -> dict[str, Any]:
-    return {"lasting": runner_state["lasting"], "newer": []}
 
 
 def _merge(arrived: list[CollectResult]) -> CollectResult:

@@ -142,8 +142,6 @@ class Collector:
         router = self._matchmaker or PolicyRouter(players, name_of)
         self.runner = Runner(env, router, unroller_for(env, router, config.engine), first_trajectory)
         self.runner.examine()
-        self._newer: dict[str, Any] = {}
-        """The env attributes that were set after the episodes were last saved."""
 
     def collect(self, request: CollectRequest) -> CollectResult:
         """Plays one rollout in every env."""
@@ -164,23 +162,10 @@ class Collector:
         return CollectResult(rollout.tables, rollout.episodes, rollout.steps, metrics, results)
 
     def configure(self, attributes: Mapping[str, Any]) -> None:
-        self.runner.env.configure(attributes)
-        self._newer |= attributes
+        self.runner.configure(attributes)
 
     def state_dict(self, episodes: bool = True) -> dict[str, Any]:
-        if episodes:
-            self._newer = {}
-        return self.runner.state_dict(episodes) | {"newer": list(self._newer)}
+        return self.runner.state_dict(episodes)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        # The run has set all its attributes again by now, so the state needs only their names.
-        self._keep_newer(state.get("newer", self._newer))
-        self.runner.load_state_dict(state, self._newer)
-
-    def start_anew(self, lasting: Sequence[Any], newer: Collection[str]) -> None:
-        """Takes over what the envs of a lost collector kept. `newer` names the attributes that were set after that."""
-        self._keep_newer(newer)
-        self.runner.start_anew(lasting, self._newer)
-
-    def _keep_newer(self, names: Collection[str]) -> None:
-        self._newer = {name: value for name, value in self._newer.items() if name in names}
+        self.runner.load_state_dict(state)

@@ -72,6 +72,12 @@ policies: {}
 self_play:
 dataset:
 init_from:
+baseline: {}
+teacher:
+imitation:
+  steps:
+  fade:
+constraints: {}
 steps: 64
 seed: 0
 num_envs: 2

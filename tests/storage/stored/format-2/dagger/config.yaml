@@ -20,9 +20,9 @@ algorithm:
   normalize_observations: true
   scale_rewards: false
   curiosity:
+  burn_in: 8
   steps_per_update: 8.0
   replay_capacity: 200000
-  burn_in: 8
 network:
   hidden:
   - 8

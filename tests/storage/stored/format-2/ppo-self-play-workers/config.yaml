@@ -8,7 +8,7 @@ algorithm:
   learning_rate: 0.01
   optimizer: adam
   losses: []
-  gamma: 0.99
+  gamma: 0.995
   rollout_length: 8
   minibatch_size: 16
   max_grad_norm: 0.5
@@ -17,7 +17,7 @@ algorithm:
   scale_rewards: true
   curiosity:
   gae_lambda: 0.95
-  entropy_coef: 0.0
+  entropy_coef: 0.003
   value_coef: 0.5
   normalize_advantages: true
   normalize_values:
@@ -28,6 +28,8 @@ algorithm:
   value_clip_range:
   dual_clip:
   target_kl:
+  desired_kl:
+  mirror:
   joint_ratio: false
   kl_coef: 0.02
   microbatch_size: 16
@@ -61,9 +63,17 @@ self_play:
   snapshot_every:
   sampling: prioritized
   mirror: 0.5
+  opponents: {}
+  opponent_share: 0.25
   sides:
 dataset:
 init_from:
+baseline: {}
+teacher:
+imitation:
+  steps:
+  fade:
+constraints: {}
 steps: 64
 seed: 0
 num_envs: 2
