@@ -293,3 +293,13 @@ def test_a_prompt_counts_once_against_a_baseline(llama):
     assert verdict["gains"]["baseline"]["interval"] == interval
     assert run.evaluate(12).gains["baseline"].interval == interval
     assert "on 6 prompts" in verdict["sentences"][0]
+
+
+def test_a_metric_that_no_answer_gives_is_no_score(llama):
+    def exact(prompts, _):
+        return [0.5] * len(prompts)
+
+    run = rf.train(talking(llama, rf.Prompts(["a", "b"], [exact, count_a]), steps=8, evaluation={"metric": "exact"}))
+    evaluation = run.evaluate(env_args={"reward": f"{count_a.__module__}:count_a", "reward_weights": None})
+    with pytest.raises(rf.SettingsError, match="2 of 2 episodes end without 'exact'"):
+        _ = evaluation.score

@@ -140,3 +140,53 @@ def test_returns_that_cancel_only_in_the_first_game_make_no_contest(later, is_co
         return Bids(lambda bids, generator: next(payoffs, later))
 
     assert bool(rf.evaluate("random", make, 1).versus) == is_contest
+
+
+class Locks(Partners):
+    """An agent that takes the action 1 in all 30 steps opens its lock, and `pay` makes the payoffs of that."""
+
+    def __init__(self, pay=lambda opened: opened - opened[::-1]):
+        super().__init__("ab")
+        self.pay = pay
+
+    def reset(self, seed=None, options=None):
+        self.taken = []
+        return super().reset(seed)
+
+    def step(self, actions):
+        self.taken.append([actions[agent] for agent in "ab"])
+        over = len(self.taken) == 30
+        rewards = dict(zip("ab", over * self.pay(np.min(self.taken, 0)), strict=True))
+        self.agents = [] if over else self.agents
+        return dict.fromkeys(actions, number(0)), rewards, dict.fromkeys(actions, over), {}, {}
+
+
+@pytest.mark.parametrize(
+    ("pay", "score"),
+    [
+        (lambda opened: opened - opened[::-1], 1),
+        (lambda opened: opened.min() * np.array([-1, 1]), 0.5),
+        (lambda opened: opened[1] * (1 - opened[0]) * np.array([-1, 1]), 0.75),
+    ],
+    ids=["it draws against itself", "it beats only itself", "it wins only from the second seat"],
+)
+def test_a_game_that_random_play_always_draws_is_a_contest(pay, score):
+    assert rf.evaluate(high, lambda: Locks(pay), 2).score == score
+
+
+def test_a_baseline_or_a_rival_shows_that_a_drawn_game_is_a_contest():
+    run = rf.train(quick(Locks, baseline=high, steps=32, engine="eager", evaluation={"episodes": 2}))
+    assert "evaluation_vs_baseline" in run.metrics[-1]
+    with pytest.raises(rf.SettingsError, match="is a competitive game"):
+        rf.compare({"low": low, "high": high}, Locks, 2)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "mat"])
+def test_a_team_that_random_play_never_rewards_is_in_no_contest(algorithm):
+    def make():
+        return Locks(lambda opened: np.full(2, opened.min()))
+
+    assert rf.evaluate(high, make, 2).score == 2
+    assert (
+        not rf.train(quick(make, {"name": algorithm}, policies={"*": {}}, steps=32, engine="eager")).evaluate(2).versus
+    )

@@ -53,7 +53,7 @@ def dry_run(config: EvaluationConfig, policies: Mapping[str, Policy]) -> None:
             _try_infos(config, runner)
     if config.baselines:
         with closing(config.host):
-            matches = matches_if_game(config, runner.env.info)
+            matches = matches_if_game(config, runner.env.info, policies)
             for name in config.baselines:
                 if matches:
                     matches.records(Contestant(), config.baseline(name, policies), 1)

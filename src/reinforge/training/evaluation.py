@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -16,7 +16,7 @@ from reinforge.collect.play import RouterFor, play, play_numbered
 from reinforge.core.errors import SettingsError
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
-from reinforge.envs import EnvHost, EnvInfo
+from reinforge.envs import EnvHost, EnvInfo, Episode
 from reinforge.envs.info_columns import InfoColumns
 from reinforge.envs.infos import is_flag, means
 from reinforge.multiagent.contestant import Contestant, choose_policy, unlearned_players
@@ -164,6 +164,18 @@ class EvaluationConfig:
         ):
             yield runner
 
+    def play_with_random(self, policies: Mapping[str, Policy], is_first: bool) -> list[Episode]:
+        """Plays a few games in the first agent's seat, or in all the others. Random play takes the rest."""
+
+        def router_for(env: EnvInfo) -> PolicyRouter:
+            first = next(iter(env.agents))
+            own = self.router(env, policies, self.seed)
+            routers = {"own": own, RANDOM: Contestant().router(env, env.agents, self.seed, self.engine)}
+            return PolicyRouter.joining(routers, lambda new: "own" if (new.agent == first) == is_first else RANDOM)
+
+        with self._hosting() as host, play(host, _PROBING_EPISODES, self.seed, router_for) as runner:
+            return list(runner.play(_PROBING_EPISODES))
+
     def note_flags(self, finals: Mapping[str, Array]) -> None:
         for name, values in finals.items():
             self.flags[name] = self.flags.get(name, True) and is_flag(values)
@@ -172,7 +184,8 @@ class EvaluationConfig:
         """Returns whether 0 is the right value of an absent metric. If nobody has given it yet, random play tries."""
         if metric.is_total or (metric.is_success and metric.key not in self.flags):
             return True
-        if metric.key not in self.flags:
+        needs_text = any(policy.spec.network.language_model for policy in policies.values())
+        if metric.key not in self.flags and not needs_text:
             with replace(self, stand_in=Contestant()).play(policies, self.seed, 1) as runner:
                 for episode in runner.play(_MOST_EPISODES_FOR_METRIC):
                     self.note_flags(Evaluation.of([episode], None, self.is_fixed).own_finals)
@@ -244,22 +257,37 @@ def _pretrained(policy: Policy) -> Policy:
         return new_policy(policy.spec).to(policy.device)
 
 
-def _is_competitive(matches: Matches, plays_itself: bool) -> bool:
+def _is_competitive(games: Iterable[Collection[float]], plays_itself: bool) -> bool | None:
     """Returns whether the returns always add up to 0, or for a policy that plays itself whether they ever differ.
 
-    It plays at random, so all evaluations of a run agree.
+    It is None if all these games are draws, which leave that open.
     """
-    anyone = Contestant()
     has_winner = False
+    for returns in games:
+        has_winner |= len(set(returns)) > 1
+        if plays_itself and has_winner:
+            return True
+        if not plays_itself and abs(sum(returns)) > 1e-6 * sum(map(abs, returns)):
+            return False
+    return has_winner or None
+
+
+def _trial_games(
+    config: EvaluationConfig, matches: Matches, policies: Mapping[str, Policy], played: Evaluation | None
+) -> Generator[Iterable[Collection[float]], None, None]:
+    """Yields sets of games, as each one's returns. Random play is first, so that all evaluations of a run agree."""
+    anyone = Contestant()
     with closing(matches.play(anyone, "", anyone, _PROBING_EPISODES, at_once=1)) as episodes:
-        for episode in episodes:
-            returns = list(episode.returns.values())
-            has_winner |= len(set(returns)) > 1
-            if plays_itself and has_winner:
-                return True
-            if not plays_itself and abs(sum(returns)) > 1e-6 * sum(map(abs, returns)):
-                return False
-    return has_winner
+        yield (episode.returns.values() for episode in episodes)
+    if played:
+        yield zip(*played.agent_returns.values(), strict=True)
+    # Equals may draw too, however well they play.
+    for stand_in in (*(config.baseline(name, policies) for name in config.baselines), config.stand_in):
+        # A policy that acts as a team cannot give up a seat.
+        if not any(policy.spec.acts_as_team for policy in (stand_in.policies if stand_in else policies).values()):
+            for is_first in (True, False):
+                games = replace(config, stand_in=stand_in).play_with_random(policies, is_first)
+                yield [episode.returns.values() for episode in games]
 
 
 def _with_weights(policies: Mapping[str, Policy], weights: Weights) -> dict[str, Policy]:
@@ -269,15 +297,22 @@ def _with_weights(policies: Mapping[str, Policy], weights: Weights) -> dict[str,
     return copies
 
 
-def matches_if_game(config: EvaluationConfig, env: EnvInfo) -> Matches | None:
+def matches_if_game(
+    config: EvaluationConfig, env: EnvInfo, policies: Mapping[str, Policy], played: Evaluation | None = None
+) -> Matches | None:
     """Returns the matches that judge a policy if the env is a competitive game, in which returns say little."""
     matches = Matches(config.host, config.seed, config.engine, config.self_play.sides if config.self_play else None)
-    # Against a fixed opponent, a policy's own return says how it does.
-    is_contest = len(env.agents) > 1
-    if is_contest and isinstance(config.policies, dict):
-        is_contest = all(entry.learns for entry in config.policies.values())
-    if config.self_play or (is_contest and _is_competitive(matches, config.plays_itself)):
+    if config.self_play:
         return matches
+    # Against a fixed opponent, a policy's own return says how it does.
+    has_fixed = isinstance(config.policies, dict) and not all(entry.learns for entry in config.policies.values())
+    if has_fixed or len(env.agents) < 2:
+        return None
+    with closing(_trial_games(config, matches, policies, played)) as trials:
+        for games in trials:
+            is_competitive = _is_competitive(games, config.plays_itself)
+            if is_competitive is not None:
+                return matches if is_competitive else None
     return None
 
 
@@ -316,7 +351,7 @@ def evaluate(config: EvaluationConfig, policies: Mapping[str, Policy], snapshots
     """
     with closing(config.host):
         evaluation, env = config.play_all(policies)
-        matches = matches_if_game(config, env)
+        matches = matches_if_game(config, env, policies, evaluation)
         if matches:
             return replace(evaluation, **_match_results(config, matches, policies, snapshots))
         baselines = {name: result_of_baseline(config, policies, name) for name in config.baselines}

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from reinforge.tools.compare.trace import trace_of
 from reinforge.tools.run import EnvLike
 from reinforge.training.differences import Cost
 from reinforge.training.display import show_messages
-from reinforge.training.evaluation import evaluate
+from reinforge.training.evaluation import matches_if_game
 from reinforge.training.results import Evaluation
 from reinforge.training.scoring import Metric
 
@@ -27,16 +26,13 @@ from reinforge.training.scoring import Metric
 def _play(task: Task, entrant: Entrant) -> tuple[Evaluation, EnvInfo]:
     config = task.config(entrant)
     with closing(config.host):
-        return config.play_all(task.lineup.policies)
-
-
-def _refuse_game(task: Task, entrant: Entrant) -> None:
-    config = replace(task.config(entrant), settings=task.settings.changed(episodes=1))
-    if evaluate(config, task.lineup.policies, {}).versus:
-        raise SettingsError(
-            "env: is a competitive game, in which a player's return against itself says nothing. To play them against "
-            "each other from each seat, use `reinforge arena ENV PLAYER...`."
-        )
+        evaluation, env = config.play_all(task.lineup.policies)
+        if len(evaluation.by_agent) > 1 and matches_if_game(config, env, task.lineup.policies, evaluation):
+            raise SettingsError(
+                "env: is a competitive game, in which a player's return against itself says nothing. To play them "
+                "against each other from each seat, use `reinforge arena ENV PLAYER...`."
+            )
+    return evaluation, env
 
 
 def _scores(task: Task, entrant: Entrant, played: Sequence[Evaluation]) -> list[Array]:
@@ -128,8 +124,6 @@ def compare(
     show_messages(task.lineup.experiment.log_level)
     first, env_info = _play(task, entrants[0])
     agents = list(first.by_agent)
-    if len(agents) > 1:
-        _refuse_game(task, entrants[0])
     played = [first, *(_play(task, entrant)[0] for entrant in entrants[1:])]
     infos = _info_names(task, played)
     zeros = dict.fromkeys(infos, np.zeros(task.settings.episodes))
