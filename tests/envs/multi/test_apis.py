@@ -166,6 +166,65 @@ def test_a_time_limit_loses_no_cost_of_an_agent_that_waits_for_its_turn():
     assert rf.evaluate("random", PaidTurns, 1, env_args={"script": script}, max_steps=4).info == {"cost": 2}
 
 
+class Billed(Turns):
+    """`bill` makes the infos of the agents, given the old ones and the mover."""
+
+    def __init__(self, bill, order):
+        super().__init__([(agent, {}) for agent in order])
+        self.bill, self.possible_agents = bill, sorted(set(order))
+
+    def step(self, action):
+        if action is not None:
+            self.infos = self.bill(self.infos, self.agent_selection)
+        super().step(action)
+
+
+def cleared(infos, mover):
+    return {agent: {"cost": 1} if agent == mover else {} for agent in infos}
+
+
+def zeroed_in_place(infos, mover):
+    for agent, info in infos.items():
+        info["cost"] = int(agent == mover)
+    return infos
+
+
+def charged_to_x(infos, mover):
+    return {agent: {"cost": 1} if (agent, mover) == ("x", "o") else {} for agent in infos}
+
+
+def settled_by_o(infos, mover):
+    """As in a parallel env that takes turns, each agent's info still stands after its next move."""
+    return {agent: {"cost": 1 - info.get("cost", 0)} for agent, info in infos.items()} if mover == "o" else infos
+
+
+def owed_since_its_move(infos, mover):
+    return {agent: {"cost": 1 + (agent != mover) * info.get("cost", 0)} for agent, info in infos.items()}
+
+
+@pytest.mark.parametrize(
+    ("bill", "order", "max_steps", "mean"),
+    [
+        (cleared, "xoxoxo", None, 3),
+        (cleared, "xoxoxo", 4, 2),
+        (cleared, "xxoxxo", None, 3),
+        (zeroed_in_place, "xozxoz", None, 2),
+        (charged_to_x, "xozxoz", None, 2 / 3),
+        (settled_by_o, "xoxoxo", None, 2),
+        (owed_since_its_move, "xoxoxo", None, 6),
+    ],
+)
+def test_each_cost_counts_once_however_a_turn_based_env_keeps_its_infos(bill, order, max_steps, mean):
+    played = rf.evaluate("random", lambda: Billed(bill, order), 2, max_steps=max_steps)
+    assert played.totals["cost"].tolist() == [mean, mean]
+
+
+def test_a_cleared_cost_is_charged_to_the_move_that_had_it():
+    settings = {"constraints": {"cost": 1}, "evaluation": {"episodes": 1, "every": 100}, "engine": "eager"}
+    tables, _ = tables_of(lambda: Billed(cleared, "xoxo"), 4, 1, **settings)
+    assert [step_costs(table).ravel().tolist() for table in tables] == [[1, 1], [1, 1]]
+
+
 class Tolls(Comings):
     price = 1
 

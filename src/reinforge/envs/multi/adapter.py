@@ -146,11 +146,18 @@ class MultiAgentEnvs(Adapter):
                     agents[agent].reward += reward
                 else:
                     env_state.late.credit(agent, reward)
+            infos = turn.infos
+            if self.info.takes_turns:
+                # An agent gets its info only at its next turn, and the env may clear it before.
+                infos = {**getattr(env_state.game.env, "infos", {}), **infos}
+                for agent, numbers in env_state.unread.cleared(infos, turn.infos).items():
+                    add_info(ledgers[agent].totals, numbers)
             if env_state.tick:
-                for agent, info in turn.infos.items():
+                for agent, info in infos.items():
                     if info and agent in ledgers:
                         self._wanted.check(info)
-                        add_info(ledgers[agent].totals, info)
+                        if agent in turn.infos:
+                            add_info(ledgers[agent].totals, info)
             ended = turn.ended
             if turn.over:
                 ended = dict.fromkeys(agents, turn.terminated) | dict(turn.ended)

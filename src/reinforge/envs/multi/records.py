@@ -14,6 +14,7 @@ from reinforge.envs.info_columns import InfoColumns
 from reinforge.envs.infos import Numbers
 from reinforge.envs.multi.apis import Game, Turn
 from reinforge.envs.multi.late_rewards import LateRewards
+from reinforge.envs.multi.unread_infos import UnreadInfos
 from reinforge.spaces import ObservationReader, SpaceViolation
 from reinforge.spaces.leaves import Array, Arrays, concatenate
 
@@ -53,6 +54,7 @@ class EnvState:
     ready: list[AgentState] = field(default_factory=list)
     ledgers: defaultdict[Any, EpisodeLedger] = field(default_factory=lambda: defaultdict(EpisodeLedger))
     """The ledger of each agent that has acted or got a reward."""
+    unread: UnreadInfos = field(default_factory=UnreadInfos)
     finals: list[tuple[str, Numbers]] = field(default_factory=list)
     """The numbers in the last info of each trajectory that has ended."""
     history: list[tuple[int, Sequence[Array], int]] = field(default_factory=list)
