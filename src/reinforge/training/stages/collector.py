@@ -49,7 +49,7 @@ class CollectRequest:
     version: int
     """The number of iterations that the weights have been trained for."""
     skipped: int = 0
-    """The number of iterations whose rounds a fork has left out."""
+    """How many iterations a fork's rounds are ahead of its weights, or behind them if negative."""
     chances: dict[int, float] = field(default_factory=dict)
     """In self-play, the probability that each snapshot is the opponent."""
     snapshots: dict[int, Weights] = field(default_factory=dict)
