@@ -394,6 +394,16 @@ def test_evaluation_on_its_own_runner_gives_what_it_would_in_place():
     assert same_weights(here.policy(checkpoint="best"), there.policy(checkpoint="best"))
 
 
+def test_an_evaluator_scores_the_best_checkpoint_again_under_edited_settings():
+    evaluation = {"every": 32, "episodes": 1, "runners": 1}
+    run = rf.train(quick(Counter, env_args={"length": 5}, steps=32, engine="eager", evaluation=evaluation, cluster={}))
+    config = run.path / "config.yaml"
+    config.write_text(config.read_text().replace("length: 5", "length: 2"))
+    # Every policy now scores 2, so none would reach the stored 5.
+    assert rf.resume(run.path, steps=64).metrics[-1]["evaluation_return"] == 2
+    assert (run.path / "checkpoints/best-64").is_dir()
+
+
 @pytest.mark.parametrize(
     ("cluster", "message"),
     [
