@@ -188,3 +188,29 @@ def test_a_finished_run_scores_an_absent_metric_as_0_only_if_the_env_shows_it_to
     assert unfinished.mean_length == 3 and "event" not in unfinished.info
     with pytest.raises(rf.SettingsError, match="2 of 2 episodes end without 'event'"):
         _ = unfinished.score
+
+
+class Lane(gym.Env):
+    """It gives the flag `crash` only after 20 steps to the right, which random play never takes."""
+
+    observation_space = gym.spaces.Box(0, 1, (1,))
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.taken = []
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        self.taken.append(int(action))
+        info = {"crash": 1} if sum(self.taken) == 20 else {}
+        return np.ones(1, np.float32), -float(action), len(self.taken) == 20, False, info
+
+
+def test_a_run_that_has_learned_to_avoid_a_flag_which_random_play_never_gives_scores_0():
+    evaluation = {"metric": "-crash", "episodes": 2}
+    # With this seed, the untrained policy always goes right.
+    run = rf.train(quick(Lane, evaluation=evaluation, steps=256, seed=2, engine="eager"))
+    played = run.evaluate(2)
+    assert (played.mean_return, played.score) == (0, 0)
+    assert rf.resume(run.path, steps=288).metrics[-1]["evaluation_score"] == 0

@@ -4,11 +4,12 @@ import copy
 import pickle
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 
+from reinforge.core.seeding import derive_seed
 from reinforge.core.torch_generators import OwnTorchStates, torch_generators
 
 _Generators = tuple[tuple[Any, ...], np.random.BitGenerator]
@@ -52,6 +53,11 @@ class GlobalRandomness:
         self._depth = 0
         self._other: _Generators = random.Random(seed).getstate(), np.random.MT19937(seed)
         self._of_torch = OwnTorchStates(seed)
+
+    @classmethod
+    def of_run(cls, seed: int) -> Self:
+        """Returns those that a run with this seed starts with, from which its policies draw their first weights."""
+        return cls(derive_seed(seed, "global"))
 
     def __enter__(self) -> None:
         if not self._depth:

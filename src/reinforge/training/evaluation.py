@@ -52,6 +52,7 @@ class EvaluationConfig:
     """The run's `policies` setting, which says which agent uses which policy."""
     self_play: SelfPlay | None
     engine: Engine
+    run_seed: int = 0
     is_new_run: bool = True
     """Whether the policies are untrained, and so can be expected to show the numbers that a metric punishes."""
     tries_costs: bool = True
@@ -85,7 +86,7 @@ class EvaluationConfig:
         columns = InfoColumns(tuple(experiment.constraints), bool(scripts), any(map(is_searcher, scripts)))
         source = source.with_options(info_columns=columns)
         host = EnvHost(source, most_envs, experiment.fixed_workers, experiment.env_timeout, experiment.max_restarts)
-        config = cls(settings, host, experiment.policies, experiment.self_play, experiment.engine)
+        config = cls(settings, host, experiment.policies, experiment.self_play, experiment.engine, experiment.seed)
         plays_itself = any(algorithm.searches for algorithm in experiment.algorithms)
         return replace(config, baselines=experiment.baseline, limits=experiment.constraints, plays_itself=plays_itself)
 
@@ -180,17 +181,31 @@ class EvaluationConfig:
         for name, values in finals.items():
             self.flags[name] = self.flags.get(name, True) and is_flag(values)
 
+    def _untrained(self, policies: Mapping[str, Policy]) -> dict[str, Policy]:
+        """Returns the policies that a new run with this seed starts with."""
+        entries = self.policies if isinstance(self.policies, dict) else {}
+        learning = [name for name in policies if name not in entries or entries[name].learns]
+        with GlobalRandomness.of_run(self.run_seed):
+            return {**policies} | {name: new_policy(policies[name].spec).to(policies[name].device) for name in learning}
+
+    def _look_for(self, key: str, stand_in: Contestant | None, policies: Mapping[str, Policy]) -> None:
+        """Plays until an episode ends with this number, which shows whether it is a flag."""
+        with replace(self, stand_in=stand_in).play(policies, self.seed, 1) as runner:
+            for episode in runner.play(_MOST_EPISODES_FOR_METRIC):
+                self.note_flags(Evaluation.of([episode], None, self.is_fixed).own_finals)
+                if key in self.flags:
+                    return
+
     def _counts_as_zero(self, metric: Metric, policies: Mapping[str, Policy]) -> bool:
-        """Returns whether 0 is the right value of an absent metric. If nobody has given it yet, random play tries."""
+        """Returns whether 0 is the right value of an absent metric. If nobody has given it yet, other players try."""
         if metric.is_total or (metric.is_success and metric.key not in self.flags):
             return True
         needs_text = any(policy.spec.network.language_model for policy in policies.values())
         if metric.key not in self.flags and not needs_text:
-            with replace(self, stand_in=Contestant()).play(policies, self.seed, 1) as runner:
-                for episode in runner.play(_MOST_EPISODES_FOR_METRIC):
-                    self.note_flags(Evaluation.of([episode], None, self.is_fixed).own_finals)
-                    if metric.key in self.flags:
-                        break
+            self._look_for(metric.key, Contestant(), policies)
+        # The run started only because these gave it, which random play may never do.
+        if metric.key not in self.flags and policies:
+            self._look_for(metric.key, None, self._untrained(policies))
         return self.flags.get(metric.key, False)
 
     def with_absent_metric(self, evaluation: Evaluation, policies: Mapping[str, Policy]) -> Evaluation:

@@ -15,7 +15,6 @@ from reinforge.core.arguments import storable
 from reinforge.core.errors import CheckpointError, EnvError, ReinforgeError, SettingsError, TrainingError
 from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.registry import path_of
-from reinforge.core.seeding import derive_seed
 from reinforge.envs.errors import Interrupted
 from reinforge.envs.process.restarts import Restarts
 from reinforge.policy import Policy
@@ -61,7 +60,7 @@ class Trainer:
         self._is_usable = True
         self._callbacks = Callbacks(self, asked.callbacks)
         self._services = [part.build() for part in asked.trackers]
-        self._randomness = GlobalRandomness(derive_seed(asked.seed, "global"))
+        self._randomness = GlobalRandomness.of_run(asked.seed)
         with ExitStack() as resources, self._randomness:
             saved = start.read(resources)
             restarts = Restarts(asked.max_restarts)
