@@ -183,6 +183,10 @@ def cleared(infos, mover):
     return {agent: {"cost": 1} if agent == mover else {} for agent in infos}
 
 
+def with_a_shared_entry(infos, mover):
+    return cleared(infos, mover) | {"common": {"x_has_moved": mover == "x"}}
+
+
 def zeroed_in_place(infos, mover):
     for agent, info in infos.items():
         info["cost"] = int(agent == mover)
@@ -208,6 +212,7 @@ def owed_since_its_move(infos, mover):
         (cleared, "xoxoxo", None, 3),
         (cleared, "xoxoxo", 4, 2),
         (cleared, "xxoxxo", None, 3),
+        (with_a_shared_entry, "xoxoxo", None, 3),
         (zeroed_in_place, "xozxoz", None, 2),
         (charged_to_x, "xozxoz", None, 2 / 3),
         (settled_by_o, "xoxoxo", None, 2),

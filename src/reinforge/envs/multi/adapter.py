@@ -149,7 +149,9 @@ class MultiAgentEnvs(Adapter):
             infos = turn.infos
             if self.info.takes_turns:
                 # An agent gets its info only at its next turn, and the env may clear it before.
-                infos = {**getattr(env_state.game.env, "infos", {}), **infos}
+                env = env_state.game.env
+                standing = getattr(env, "infos", {})
+                infos = {name: standing.get(name) for name in env.agents} | dict(infos)
                 for agent, numbers in env_state.unread.cleared(infos, turn.infos).items():
                     add_info(ledgers[agent].totals, numbers)
             if env_state.tick:
