@@ -14,6 +14,7 @@ from reinforge.data.replay.frames import FrameStore
 from reinforge.storage.checkpoint import Checkpoint
 from reinforge.storage.folder import RunFolder
 from reinforge.storage.migrations import upgraded
+from reinforge.training.callbacks import TargetReturn
 from tests.games import OldNames
 from tests.support import same_weights
 
@@ -114,6 +115,14 @@ def test_a_target_return_that_had_no_state_resumes():
     run = edited_copy("ppo-lstm", lambda training: training.update(callbacks=[["TargetReturn", {}]]))
     resumed = rf.resume(run, steps=128, callbacks=[{"name": "target_return", "value": 1e9}])
     assert resumed.metrics[-1]["steps"] == 128
+
+
+def test_a_subclass_of_target_return_that_had_no_state_resumes():
+    class Goal(TargetReturn):
+        pass
+
+    run = edited_copy("ppo-lstm", lambda training: training.update(callbacks=[[Goal.__qualname__, {}]]))
+    assert rf.resume(run, steps=128, callbacks=[Goal(1e9)]).metrics[-1]["steps"] == 128
 
 
 def replay_of_format_1(policy, columns):

@@ -221,9 +221,6 @@ def _training(training: Tree, read: Read) -> None:
     training.setdefault("processes", 0)
     training["data_checksums"] = training.pop("prompts", {})
     training["scoring"] = None
-    for name, state in training["callbacks"]:
-        if name == "TargetReturn" and not state:
-            state["returns"] = []
     _rename(training, tally="stats")
     training["learners"] = _by_learner(training.pop("updater"), training)
     for policies in training["learners"]:

@@ -173,7 +173,8 @@ class TargetReturn(Callback):
         return {"returns": self._returns}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._returns = state["returns"]
+        # Format 1 has none. Its migration cannot tell this callback's subclasses by their names.
+        self._returns = state.get("returns", [])
 
 
 @register("callback", "no_improvement")
