@@ -273,6 +273,52 @@ def test_a_sweep_compares_the_data_that_its_code_only_reads(number):
         resume(run(DATA_CELL.replace(str(number), "99")))
 
 
+USED_CELL = """
+import collections, enum, functools, heapq, random
+import numpy as np
+
+class Side(enum.Flag):
+    LEFT = 1
+    RIGHT = 2
+
+class Town:
+    @functools.cached_property
+    def prices(self):
+        return [1, 2]
+
+TOWN = Town()
+ROADS = {(TOWN, Town()): 31.0}
+DEMAND = np.ma.array([32, 1], mask=[False, True])
+VISITS = collections.defaultdict(int)
+DECK = list(range(20))
+EVENTS = []
+QUEUE = [2, 1]
+
+def play():
+    random.Random(0).shuffle(DECK)
+    heapq.heappush(EVENTS, DEMAND[0])
+    QUEUE.sort()
+    return ROADS, VISITS["home"], TOWN.prices, ~Side.LEFT, Side.LEFT | Side.RIGHT
+"""
+
+
+@pytest.mark.parametrize("number", [31, 32])
+def test_a_sweep_takes_neither_an_address_nor_the_traces_of_playing_for_a_change(number):
+    def run(cell):
+        notebook = {"__name__": "__main__"}
+        exec(cell, notebook)
+        return notebook["play"]
+
+    Path(jobs.RESULT).touch()
+    play = run(USED_CELL)
+    refuse_changed_code({"env": play}, Path())
+    play()
+    refuse_changed_code({"env": play}, Path())
+    refuse_changed_code({"env": run(USED_CELL)}, Path())
+    with pytest.raises(rf.SettingsError, match="has changed"):
+        refuse_changed_code({"env": run(USED_CELL.replace(str(number), "99"))}, Path())
+
+
 COUNTING_CELL = """
 CALLS = 0
 

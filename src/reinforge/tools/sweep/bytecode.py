@@ -10,7 +10,11 @@ from typing import Any
 from reinforge.envs.layers import is_users_module
 
 _ITEM_WRITES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
-_WRITING_METHODS = ("add", "append", "appendleft", "clear", "extend", "insert", "pop", "remove", "setdefault", "update")
+_ADDING_METHODS = ("add", "append", "appendleft", "extend", "insert", "setdefault", "update")
+_REMOVING_METHODS = ("clear", "discard", "pop", "popitem", "popleft", "remove")
+_WRITING_METHODS = (*_ADDING_METHODS, *_REMOVING_METHODS, "fill", "reverse", "sort")
+# These change their first argument.
+_WRITING_FUNCTIONS = ("copyto", "heapify", "heappop", "heappush", "insort", "shuffle")
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -68,8 +72,10 @@ def filled_by(function: FunctionType) -> set[str]:
     steps = _steps(function)
     # In `self.cache[key] = value`, the write starts at the same column as the steps that load `self` and `cache`.
     starts = {_start_of(step) for step in steps if step.opname in _ITEM_WRITES or step.argval in _WRITING_METHODS}
+    named = [step for step in steps if isinstance(step.argval, str)]
+    starts |= {_start_of(argument) for step, argument in pairwise(named) if step.argval in _WRITING_FUNCTIONS}
     outer = read_by(function)
-    loads = [step for step in steps if _start_of(step) in starts and isinstance(step.argval, str)]
+    loads = [step for step in named if _start_of(step) in starts]
     return {step.argval for step in loads if step.opname == "LOAD_ATTR" or step.argval in outer}
 
 

@@ -3,6 +3,7 @@
 import inspect
 import json
 import sys
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from enum import Enum
 from functools import cached_property, partial
@@ -28,6 +29,8 @@ from reinforge.tools.sweep.jobs import RESULT
 
 _CODE = "code.yaml"
 _MOST_NAMED = 5
+# An `enum.Flag` fills these as its members are combined.
+_CACHES_OF_ENUMS = ("_value2member_map_", "_inverted_")
 
 
 def _is_users(value: Any) -> bool:
@@ -44,11 +47,20 @@ def _is_users_object(value: Any) -> bool:
     return isinstance(value, SimpleNamespace) or (_is_users(type(value)) and not isinstance(value, type))
 
 
+def _is_plain(key: Any) -> bool:
+    if isinstance(key, tuple):
+        return all(map(_is_plain, key))
+    return isinstance(key, str | int | float | Enum)
+
+
 def _data_in(value: Any) -> dict[str, Any]:
     """Returns the items of a container, or the attributes of one of the user's objects."""
+    if isinstance(value, defaultdict):
+        # Even reading from it adds keys.
+        return {}
     if isinstance(value, dict):
         # The text of another key may hold its address.
-        keys = [key if isinstance(key, str | int | float | tuple | Enum) else place for place, key in enumerate(value)]
+        keys = [key if _is_plain(key) else place for place, key in enumerate(value)]
         return dict(zip(map(str, keys), value.values(), strict=True))
     if isinstance(value, list | tuple):
         return {str(place): item for place, item in enumerate(value)}
@@ -91,7 +103,8 @@ def _text_of(value: Any) -> str | None:
     if isinstance(value, set | frozenset):
         return repr(sorted(filter(None, map(_text_of, value))))
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return str(joblib.hash(value))
+        # joblib fails on a masked array.
+        return str(joblib.hash(np.asarray(value)))
     return registry.path_of(value) if _is_users(value) else None
 
 
@@ -127,11 +140,11 @@ def _checksums(settings: Mapping[str, Any]) -> dict[str, str]:
     leaves: list[Any] = []
     map_leaves(leaves.append, dict(settings))
     roots = [root for leaf in leaves for root in (_named(leaf) if isinstance(leaf, str) else [leaf])]
-    reached = walk(enumerate(roots), lambda value: _members(value).items())
-    users = [value for _, value in reached if _is_users(value) or isinstance(value, partial | EnvSpec)]
+    reached = [value for _, value in walk(enumerate(roots), lambda value: _members(value).items())]
+    users = [value for value in reached if _is_users(value) or isinstance(value, partial | EnvSpec)]
     users += filter(_is_users_object, roots)
-    variables: set[str] = set()
-    state: set[str] = set()
+    variables = set(_CACHES_OF_ENUMS)
+    state = {str(value.attrname) for value in reached if isinstance(value, cached_property)}
     for function in users:
         if isinstance(function, FunctionType):
             variables |= bytecode.assigned_by(function) | bytecode.filled_by(function)
