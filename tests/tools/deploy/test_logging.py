@@ -7,6 +7,7 @@ import subprocess
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import numpy as np
@@ -30,7 +31,9 @@ NUMBER, LIMITS = spaces.Box(-99, 99, (1,)), Limits(10**6, 99, 99)
 
 
 def logging_client(policy, explore=True):
-    app = create_app(policy, LIMITS, None, explore, DecisionLog(Path("log.sqlite"), policy.spec.agent), "shop/7")
+    # A server's actions are otherwise unpredictable.
+    with mock.patch.object(policy, "new_noise", partial(policy.new_noise, 0)):
+        app = create_app(policy, LIMITS, None, explore, DecisionLog(Path("log.sqlite"), policy.spec.agent), "shop/7")
     return TestClient(app, "http://127.0.0.1")
 
 
