@@ -1,5 +1,6 @@
 """Workers that act for themselves, with a copy of the policy's tape."""
 
+import math
 import re
 import time
 from pathlib import Path
@@ -25,6 +26,12 @@ def unrolled(monkeypatch):
     monkeypatch.setattr(WorkerEnvs, "unroll", lambda *given: steps.append(given[-1]) or unroll(*given))
     yield steps
     assert [it for it in descendants() if it not in before] == []
+
+
+@pytest.fixture(autouse=True)
+def _checks_grow_rarer_at_any_speed(monkeypatch):
+    """An unroll ends at the tape's next check, and a pause between two checks would bring all later ones forward."""
+    monkeypatch.setattr(function, "_GAP_PER_CHECK", math.inf)
 
 
 class Centred(rf.Exploration):
