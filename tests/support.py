@@ -86,7 +86,7 @@ def stop_halfway(experiment):
 
 
 def descendants(pid=None):
-    return [it for it in psutil.Process(pid).children(recursive=True) if it.status() != psutil.STATUS_ZOMBIE]
+    return [it for it in psutil.Process(pid).children(recursive=True) if is_alive(it)]
 
 
 def survivors_of_sigkill(*words):

@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import types
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -31,7 +32,6 @@ from tests.learner.test_losses import PredictNext
 from tests.own_parts import TwoLayers
 from tests.support import (
     descendants,
-    is_alive,
     learner_of,
     on_cue,
     quick,
@@ -89,13 +89,18 @@ def pid_of(actor):
     return ray.get(actor._handle.__ray_call__.remote(lambda _: os.getpid()))
 
 
+def kill(actor):
+    """Ray's own `kill` returns before the actor has ended, which may then still answer a call."""
+    psutil.Process(pid_of(actor)).kill()
+
+
 def test_two_learners_on_unequal_shards_equal_one_on_the_union_even_if_one_is_lost(caplog):
     algorithm = {"minibatch_size": 1024, "epochs": 3, "normalize_values": True, "learning_rate": 1e-2}
     with rf.Trainer(quick("Pendulum-v1", algorithm, num_envs=3)) as one:
         expected = [one.iterate() for _ in range(2)][-1]
     with rf.Trainer(quick("Pendulum-v1", algorithm, num_envs=3, cluster={"learners": 2})) as two:
         two.iterate()
-        psutil.Process(pid_of(two._loop.stages.updater._actors[1])).kill()
+        kill(two._loop.stages.updater._actors[1])
         found = two.iterate()
     assert (found["restarts"], "learner 1 failed and is replaced" in caplog.text) == (1, True)
     torch.testing.assert_close(
@@ -127,7 +132,7 @@ def test_large_optimizers_travel_for_checkpoints_and_learners_that_stay_away_lea
         torch.testing.assert_close(learners._states[0]["default"]["optimizers"], expected, atol=1e-5, rtol=1e-3)
         two.iterate()
         learners._settings = learners._settings.model_copy(update={"start_timeout": 0})
-        learners._actors[1].kill()
+        kill(learners._actors[1])
         with pytest.raises(rf.EnvError, match=r"cluster\.start_timeout\. The last good checkpoint is .*64"):
             two.iterate()
         # No waiting runner could have taken the learners' room while they restarted.
@@ -253,7 +258,11 @@ def test_a_users_algorithm_trains_captured_on_two_learners_that_use_only_loopbac
     settings = {"env": "CartPole-v1", "algorithm": Reinforce(), "cluster": {"learners": 2}, "engine": "captured"}
     with rf.Trainer(settings | {"steps": 30_000}) as trainer:
         trainer.train()
-        sockets = [it for process in descendants() if is_alive(process) for it in process.net_connections()]
+        sockets = []
+        for process in descendants():
+            # Ray ends its idle workers at any time.
+            with suppress(psutil.NoSuchProcess):
+                sockets += process.net_connections()
     addresses = {end.ip for it in sockets for end in (it.laddr, it.raddr) if end}
     assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
@@ -343,7 +352,7 @@ def test_a_runners_curriculum_goes_on_from_the_last_checkpoint_after_its_loss():
         trainer.train(until=32)
         trainer.save()
         trainer.set_env(level=200)
-        trainer._loop.stages.collector._runners[0].actor.kill()
+        kill(trainer._loop.stages.collector._runners[0].actor)
         trainer.iterate()
     assert tables[-1]["reward"].max() == 203
 
