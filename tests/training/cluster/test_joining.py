@@ -26,7 +26,8 @@ def make():
     return gymnasium.make(Path(__file__).with_name("name.txt").read_text())
 """
 DRIVER = """
-import json, os, sys
+import json, os, sys, time
+import psutil
 import ray
 import reinforge as rf
 from my_envs import make
@@ -37,9 +38,17 @@ def on_runner(trainer, index, function):
     return ray.get(actor._handle.__ray_call__.remote(lambda _: function()))
 
 
-def until_restarts(count):
-    while (metrics := trainer.iterate())["restarts"] < count or metrics["runners"] < 2:
+def go_on_without(process, restarts):
+    # Just one iteration lacks a runner, so that the final policy does not depend on Ray's speed.
+    try:
+        while process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.05)
+    except psutil.NoSuchProcess:
         pass
+    metrics = trainer.iterate()
+    assert (metrics["restarts"], metrics["runners"]) == (restarts, 1)
+    ray.get([runner.actor.started for runner in trainer._loop.stages.collector._runners])
+    assert trainer.iterate()["runners"] == 2
 
 
 cluster = {"address": sys.argv[1], "runners": 2}
@@ -48,11 +57,12 @@ with rf.Trainer(rf.Experiment(env=make, cluster=cluster, algorithm={"learning_ra
     head = next(node["NodeID"] for node in ray.nodes() if "node:__internal_head__" in node["Resources"])
     away = [on_runner(trainer, it, lambda: ray.get_runtime_context().get_node_id()) != head for it in range(2)]
     assert sorted(away) == [False, True]
-    os.kill(on_runner(trainer, away.index(False), os.getpid), 9)
-    until_restarts(1)
+    near, far = (psutil.Process(on_runner(trainer, away.index(it), os.getpid)) for it in (False, True))
+    near.kill()
+    go_on_without(near, 1)
     print("ready", flush=True)
     input()
-    until_restarts(2)
+    go_on_without(far, 2)
     trainer.train(until=trainer.steps + 20_000)
 run = rf.Run(trainer.run_dir)
 print(json.dumps(run.metrics[-1] | {"score": run.evaluate().mean_return}))
