@@ -11,7 +11,9 @@ import pytest
 
 import reinforge as rf
 from reinforge.storage.arguments import read_data, write_data
+from reinforge.storage.folder import RunFolder
 from tests.support import command, quick
+from tests.toys import Counter
 
 RUN = Path("run")
 
@@ -83,6 +85,17 @@ def test_a_renamed_checkpoint_is_set_aside_and_never_pruned(name, caplog):
 
 def test_a_checkpoint_that_was_copied_out_of_its_run_may_have_any_name():
     assert rf.load(shutil.copytree(RUN / "checkpoints/96", "models/1")).spec.network.hidden == (64, 64)
+
+
+def test_a_resume_prunes_what_a_kill_in_the_last_save_has_left(monkeypatch):
+    evaluation = {"every": 32, "episodes": 1}
+    settings = {"steps": 64, "checkpoint_every": 32, "keep_checkpoints": 1, "evaluation": evaluation}
+    with monkeypatch.context() as killed:
+        killed.setattr(RunFolder, "_prune", lambda *arguments: None)
+        run = rf.train(quick(Counter, engine="eager", **settings))
+    assert {path.name for path in run.path.glob("checkpoints/*")} == {"32", "64", "best-32", "best-64"}
+    rf.resume(run.path)
+    assert {path.name for path in run.path.glob("checkpoints/*")} == {"64", "best-64"}
 
 
 def test_a_damaged_checkpoint_does_not_count_among_those_that_are_kept():

@@ -267,7 +267,18 @@ class RunFolder:
         prefix = _BEST if best else ""
         path = self._checkpoints / f"{prefix}{steps}"
         Checkpoint.write(path, steps, sections)
-        others = [other for other in self.checkpoints(prefix) if other != path]
+        self._prune(prefix, path, keep, REPLAY in sections)
+        return path
+
+    def finish_pruning(self, survey: CheckedCheckpoints, keep: int) -> None:
+        """Removes what the last save would have, had it not been killed. A finished run never saves again."""
+        if survey.latest:
+            self._prune("", survey.latest.path, keep, survey.latest.has(REPLAY))
+        if survey.best:
+            self._prune(_BEST, survey.best.path, 1, has_replay=False)
+
+    def _prune(self, prefix: str, newest: Path, keep: int, has_replay: bool) -> None:
+        others = [other for other in self.checkpoints(prefix) if other != newest]
         # Windows keeps what another program has open. That must not end the run, and the next save tries again.
         for old in others[: max(len(others) + 1 - keep, 0)]:
             with suppress(PermissionError):
@@ -275,9 +286,8 @@ class RunFolder:
                 old.rename(old.with_name(f".{old.name}.removed"))
         for removed in self._checkpoints.glob(".*.removed"):
             shutil.rmtree(removed, ignore_errors=True)
-        if REPLAY in sections:
+        if has_replay:
             for older in others:
                 for suffix in ("json", "safetensors"):
                     with suppress(PermissionError):
                         (older / f"{REPLAY}.{suffix}").unlink(missing_ok=True)
-        return path

@@ -93,3 +93,4 @@ class Resume(Start):
 
     def settle(self, folder: RunFolder, sections: Callable[[], dict[str, Any]]) -> None:
         folder.set_aside(self._checked)
+        folder.finish_pruning(self._checked, self.experiment.keep_checkpoints)
