@@ -6,6 +6,7 @@ import itertools
 import os
 import random
 import sys
+import types
 from collections import deque
 from datetime import date, timedelta
 from pathlib import Path
@@ -20,7 +21,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from pettingzoo import ParallelEnv
 
 import reinforge as rf
-from reinforge.envs import EnvSource
+from reinforge.envs import EnvSource, copies
 from reinforge.envs.lasting import plain_state
 from reinforge.envs.module_state import ModuleState
 from reinforge.presets import tensor_envs
@@ -187,6 +188,13 @@ class SharedBoard(Spaces, ParallelEnv):
 def test_copies_that_share_a_simulator_are_refused(env):
     with pytest.raises(rf.EnvError, match="setting `workers` to `num_envs`"):
         rf.Trainer(quick(env))
+
+
+def test_one_pause_of_the_machine_does_not_hide_a_shared_simulator(monkeypatch):
+    moments = itertools.chain([0], itertools.count(5, 0.001))
+    monkeypatch.setattr(copies, "time", types.SimpleNamespace(monotonic=moments.__next__))
+    with pytest.raises(rf.EnvError, match="disturb each other"):
+        rf.Trainer(quick(SharedClock))
 
 
 @pytest.mark.slow

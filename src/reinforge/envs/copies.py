@@ -73,11 +73,13 @@ def _play(open_one: Opener, env: Any, seed: int, endless: bool = False) -> Itera
 
 
 def _in_time(steps: Iterator[bytes]) -> list[bytes]:
-    deadline = time.monotonic() + _SECONDS
     taken = []
+    moments = [time.monotonic()]
     for step in islice(steps, _MOST_STEPS):
         taken.append(step)
-        if len(taken) > _FEWEST_STEPS and time.monotonic() > deadline:
+        moments.append(time.monotonic())
+        # The median, so that one pause of a busy machine does not cut the trial short.
+        if len(taken) > _FEWEST_STEPS and len(taken) * np.median(np.diff(moments)) > _SECONDS:
             break
     return taken
 
