@@ -180,6 +180,33 @@ def test_the_last_day_before_a_time_limit_counts_and_a_week_that_the_file_cuts_s
     assert "1 of 10 episodes have not ended" in found.warnings[0]
 
 
+@pytest.mark.parametrize("newest_first", [False, True])
+@pytest.mark.parametrize("ends", ["terminated", False])
+def test_no_episode_that_is_open_when_the_log_stops_counts_as_whole(ends, newest_first):
+    """Two shops earn 1 a day, in weeks of five days. The log stops on the second day of the eleventh."""
+    rows = [
+        f"{shop}{day // 5},{day},{day + at / 2},{day % 2},1,{day % 5 == 4}"
+        for day in range(52)
+        for at, shop in enumerate("ab")
+    ]
+    if newest_first:
+        rows.reverse()
+    Path("log.csv").write_text("\n".join(["episode,day,obs,action,reward,terminated", *rows]))
+    Path("old.csv").write_text("episode,day,obs,action,reward,terminated\na,0,0,0,0,0\na,1,0,1,0,1")
+    run = rf.train(dataset={"path": "old.csv", "time": "day", "end": ends}, algorithm="bc", steps=1, **SMALL)
+    found = rf.estimate(run.path, "log.csv")
+    assert found.logged == 5 and "2 of 22 episodes have not ended" in found.warnings[0]
+
+
+def test_customers_who_have_not_left_yet_are_not_taken_for_whole_episodes():
+    # Every second customer leaves after three days. The others have been there for one.
+    rows = [f"{at},{at + day / 4},0,1,{day == 2}" for at in range(20) for day in range(1 + 2 * (at % 2))]
+    Path("log.csv").write_text("\n".join(["episode,obs,action,reward,terminated", *rows]))
+    run = rf.train(dataset={"path": "log.csv", "validation": 0.5}, algorithm="bc", steps=1, **SMALL)
+    with pytest.raises(rf.DatasetError, match="10 of 20 episodes have not ended"):
+        rf.estimate(run.path)
+
+
 def test_a_run_that_could_only_estimate_from_the_short_episodes_is_refused_at_the_start():
     rows = [f"{at // 2},{at},0,1,{at % 4 == 1}" for at in range(40) if at % 4 != 3]
     Path("log.csv").write_text("\n".join(["episode,obs,action,reward,truncated", *rows]))

@@ -239,6 +239,8 @@ class _Reader:
             elif not clock.is_certain:
                 ordering.refuse_wrapping(readings[0], groups, columns["file"], clock.name, where)
             order = ordering.in_time(readings, groups, clock.name, where)
+            if not clock.is_time_of_day:
+                columns["is_latest"] = written == written.max()
             disk_columns = DiskColumns()
             for rows in chunks(order, columns):
                 disk_columns.append({name: column[rows] for name, column in columns.items()})
@@ -266,14 +268,17 @@ class _Reader:
         ordering.check_file_order(clocks, following, ends_come_last, where, self._tell)
 
     def _unfinished(self, columns: Arrays, stream: Array, terminates: Array) -> Array:
-        """Where truncations are marked, any episode without a mark is open. Otherwise only a file's last may be."""
-        last_rows = np.arange(len(stream))
-        if not columns["cut"].any():
+        """Where ends are marked, any episode without a mark is open. Otherwise only those that come last may be."""
+        if not columns["cut"].any() and stream.max() < len(self._sheets):
+            # A file that is one episode was not stopped within it.
+            last_rows = np.arange(0)
+        elif columns["cut"].any() or columns["ends"].any():
+            last_rows = np.arange(len(stream))
+        else:
             order = np.lexsort((columns["row"], columns["file"]))
             last_rows = order[np.diff(columns["file"][order], append=-1) != 0]
-            # A file that is one episode was not stopped within it.
-            if stream.max() < len(self._sheets):
-                last_rows = last_rows[:0]
+            if "is_latest" in columns:
+                last_rows = np.append(last_rows, np.flatnonzero(columns["is_latest"]))
         return episodes.unfinished(stream, terminates | columns["cut"], last_rows)
 
     def _append_finals(self, disk_columns: DiskColumns, last: Array, following: Array) -> Array:
