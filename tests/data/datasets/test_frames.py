@@ -71,6 +71,8 @@ def test_a_frame_travels_with_a_learners_config(forget):
         ({"path": pd.Series([1])}, "but is of type Series"),
         (pd.DataFrame({"obs": [1, "a"]}), "cannot be stored as Parquet.*obs"),
         (pd.DataFrame(COLUMNS).drop(columns="reward"), r"frame-\w+.parquet has no column 'reward'"),
+        (pa.table(COLUMNS | {"episode": [b"\xff" * 16] * 60}), "row 1: 'episode' holds .* Store the column as text"),
+        (pa.table(COLUMNS | {"obs_level": [{"tank": 1.5}] * 60}), "row 1: 'obs_level' holds dicts"),
     ],
 )
 def test_a_wrong_frame_is_refused(dataset, message):

@@ -214,6 +214,15 @@ class Cells:
             raise self.fail(rows[pc.index(column.is_null(), True).as_py()], f"the cell in '{name}' is empty")
         return column
 
+    def words(self, batch: Any, name: str, rows: Array) -> Any:
+        """Returns a batch's column of labels as text."""
+        column = self.present(batch, name, rows)
+        try:
+            return notation.as_words(column)
+        except pa.ArrowException:
+            problem = f"'{name}' holds values such as {column[0].as_py()!r:.80}, which are neither text nor numbers"
+            raise self.fail(rows[0], f"{problem}. Store the column as text") from None
+
     def floats(self, column: Any, decimal: str | None = None) -> Array | None:
         """Returns the column as floats, or None unless every cell is a number or empty."""
         if not is_text(column):
@@ -260,6 +269,8 @@ class Cells:
                 at = pc.index(column.is_null(), True).as_py()
                 raise self.fail(rows[at], f"'{name}' holds {text[at].as_py()!r:.80}, which is no list like [0.5, 1.5]")
         while pa.types.is_nested(column.type):
+            if pa.types.is_struct(column.type) or pa.types.is_map(column.type):
+                raise self.fail(rows[0], f"'{name}' holds dicts. Give each of their keys a column of its own")
             uneven = np.flatnonzero(np.diff(pc.list_value_length(column).to_numpy(zero_copy_only=False)))
             if len(uneven):
                 raise self.fail(

@@ -28,7 +28,7 @@ def _collect_words(sheet: Sheet, name: str, batch: Any, rows: Array, known: dict
 
     Each word's key ignores case, character width and a final period. `dataset.categories` takes labels as they are.
     """
-    column = notation.as_words(sheet.cells.present(batch, name, rows))
+    column = sheet.cells.words(batch, name, rows)
     is_declared = name in sheet.categories
     takes_numbers = is_declared or notation.holds_hashes(sheet.head.column(name))
     for word in column.unique().to_pylist():

@@ -15,7 +15,6 @@ from reinforge.data.datasets.actions import action_space
 from reinforge.data.datasets.disk import Dataset, DiskColumns, Tell, check_actions, chunks, linked, outside
 from reinforge.data.datasets.final_observations import final_observations
 from reinforge.data.datasets.layout import lay_out
-from reinforge.data.datasets.notation import as_words
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.data.datasets.sheet import Sheet
 from reinforge.data.table import link
@@ -51,7 +50,7 @@ def _observation_space(columns: Sequence[Column]) -> Space:
 def _values(sheet: Sheet, name: str, column: Column, batch: Any, rows: Array, is_input: bool) -> Array:
     """Returns a column as numbers of shape [rows, values], with each word replaced by its index."""
     if column.words:
-        words = as_words(sheet.cells.present(batch, name, rows))
+        words = sheet.cells.words(batch, name, rows)
         distinct = words.dictionary_encode()
         known = pc.index_in(pa.array(map(spelled, distinct.dictionary.to_pylist())), pa.array(column.words))
         indices = known.take(distinct.indices)
@@ -173,7 +172,7 @@ class _Reader:
             # A column such as `done` is true at both kinds of end.
             columns["ends"] &= ~columns["cut"]
         if "episode" in sheet.names:
-            parts = [as_words(sheet.cells.present(batch, name, rows)).to_pylist() for name in sheet.names["episode"]]
+            parts = [sheet.cells.words(batch, name, rows).to_pylist() for name in sheet.names["episode"]]
             labels = zip(*parts, strict=True)
             columns["stream"] = np.array([self._labels.setdefault(label, len(self._labels)) for label in labels])
         columns["earned"] = read("reward", np.float32)
