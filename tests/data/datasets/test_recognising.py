@@ -46,6 +46,18 @@ def test_corrected_rewards_do_not_make_episodes_new():
     assert unseen(JANUARY, FEBRUARY + [f"{row}0" for row in JANUARY]) == [*range(10), *range(100, 200)]
 
 
+def test_an_episode_that_has_gone_on_since_it_was_learned_from_is_not_new():
+    def customers(days):
+        rows = [f"{at},{at + day / 8},0,1,{day == 3}" for at, count in enumerate(days) for day in range(count)]
+        return Dataset(*read("\n".join(["episode,obs,action,reward,terminated", *rows])))
+
+    # Half of the first ten were still there when the policy learned, and the first two were held out.
+    earlier = customers([4, 2] * 5)
+    later = customers([4] * 12)
+    found = recognising.not_learned(later, recognising.fingerprints(earlier, earlier.table["stream"] < 2))
+    assert set(later.table["stream"][found]) == {0, 1, 10, 11}
+
+
 def test_the_stored_size_is_bounded_and_no_learned_episode_gets_through(monkeypatch):
     monkeypatch.setattr(recognising, "_MOST_KEPT", 30)
     dataset = Dataset(*read(text_of(JANUARY), one_step=True))

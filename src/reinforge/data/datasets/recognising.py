@@ -45,16 +45,28 @@ class Episodes:
         self._rows = rows[np.argsort(table["stream"][rows], kind="stable")]
         self.streams, self._starts = np.unique(table["stream"][self._rows], return_index=True)
         self.lengths = np.diff(self._starts, append=len(self._rows))
-        self.seen = self._hashed(table[leaf.name] for leaf in agent.observation_leaves if leaf.name in table.columns)
-        self.steps = _mixed(self.seen) ^ self._hashed(table[leaf.name] for leaf in agent.action_leaves)
-        self.whole = _mixed(self.steps) ^ self._hashed([earned])
+        seen = self._hashed(table[leaf.name] for leaf in agent.observation_leaves if leaf.name in table.columns)
+        steps = _mixed(seen) ^ self._hashed(table[leaf.name] for leaf in agent.action_leaves)
+        self._so_far = _mixed(steps) ^ self._hashed([earned])
+        lasts = self._starts + self.lengths - 1
+        self.seen = seen[lasts]
+        self.steps = steps[lasts]
+        self.whole = self._so_far[lasts]
 
     def _hashed(self, columns: Iterable[Array]) -> Array:
+        """Returns for each step the hash of its episode up to there."""
         hashes = _mixed((np.arange(len(self._rows)) - np.repeat(self._starts, self.lengths)).astype(np.uint64))
         for column in columns:
             parts = [_of_rows(column[part]) for part in chunks(self._rows, {"": column})]
             hashes = _mixed(hashes ^ np.concatenate(parts))
-        return np.add.reduceat(hashes, self._starts)
+        sums = np.cumsum(hashes)
+        return np.asarray(sums - np.repeat((sums - hashes)[self._starts], self.lengths))
+
+    def continuing(self, records: Array) -> Array:
+        """Marks the episodes that begin with one of these, which was still open when it was recorded."""
+        if not len(records):
+            return np.zeros(len(self.whole), np.bool_)
+        return np.asarray(np.logical_or.reduceat(_copies(self._so_far, records), self._starts))
 
 
 def fingerprints(dataset: Dataset, is_held: Array) -> Fingerprints:
@@ -128,9 +140,10 @@ def not_learned(dataset: Dataset, known: Fingerprints) -> Array | None:
         suspects = ~suspects
     hashes = episodes.whole[suspects]
     is_learned = _copies(hashes, records)
-    # An episode whose reward was corrected is still the one that was learned from.
-    lost = records["seen"][~np.isin(records["whole"], hashes)]
-    is_learned |= np.isin(episodes.seen[suspects].astype(np.uint32), lost)
+    # An episode whose reward was corrected, or that has gone on since, is still the one that was learned from.
+    lost = records[~np.isin(records["whole"], hashes)]
+    is_learned |= np.isin(episodes.seen[suspects].astype(np.uint32), lost["seen"])
+    is_learned |= episodes.continuing(lost)[suspects]
     if records["count"].sum() < known.learned:
         # Nothing is known about the hashes above the sample's.
         is_learned |= hashes > records["whole"][-1]
