@@ -39,6 +39,13 @@ def test_a_density_is_in_the_envs_units_and_each_discrete_leaf_has_its_probabili
     assert decision.log_prob == pytest.approx(-math.log(6 * 4 * math.sqrt(2 * math.pi)))
 
 
+def test_an_element_with_equal_bounds_adds_nothing_to_a_squashed_density():
+    actions = spaces.Box(np.float32([0, 5]), np.float32([8, 5]))
+    decision = with_outputs([0.0, 2.0, 0.0, -1.0], actions=actions, algorithm="sac").actor().decide(SEEN)
+    assert decision.action.tolist() == [4, 5]
+    assert decision.log_prob == pytest.approx(-math.log(4 * math.sqrt(2 * math.pi)))
+
+
 def test_q_values_are_in_the_envs_reward_units():
     connectors = [{"name": "scale_reward", "factor": 0.1}]
     policy = with_outputs([1.0, 9.0, 2.0], mask="action_mask", algorithm="dqn", connectors=connectors)

@@ -172,15 +172,19 @@ class SquashedGaussian(_Squashed):
     def mode(self, parameters: Tensor) -> Tensor:
         return self._moments(parameters)[0].tanh()
 
-    def log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
+    def _log_densities(self, parameters: Tensor, action: Tensor) -> Tensor:
         mean, log_std = self._moments(parameters)
         inside = action.clamp(-1 + 1e-6, 1 - 1e-6)
         raw = 0.5 * (inside.log1p() - (-inside).log1p())
-        return (_normal_log_prob((raw - mean) * (-log_std).exp(), log_std) - _log_tanh_slope(raw)).sum(-1)
+        return _normal_log_prob((raw - mean) * (-log_std).exp(), log_std) - _log_tanh_slope(raw)
+
+    def log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
+        return self._log_densities(parameters, action).sum(-1)
 
     def sampled_log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
         if not self._whole:
-            return self.log_prob(parameters, action)
+            # An element with equal bounds is certain, whatever was drawn for it.
+            return torch.where(self.radius > 0, self._log_densities(parameters, action), 0).sum(-1)
         mean, log_std = self._moments(parameters)
         return self._as_delivered(action, log_std, lambda value: (value.atanh() - mean) * (-log_std).exp())
 
