@@ -46,6 +46,14 @@ def test_an_element_with_equal_bounds_adds_nothing_to_a_squashed_density():
     assert decision.log_prob == pytest.approx(-math.log(4 * math.sqrt(2 * math.pi)))
 
 
+def test_a_batch_keeps_the_mask_of_a_key_that_starts_with_an_underscore():
+    policy = with_outputs([9.0, 0.0, 0.0], actions=spaces.Dict(_pick=spaces.Discrete(3)), mask="action_mask")
+    # A vector env adds the second entry, which says that each env gave the first.
+    masks = {"_pick": np.array([[0, 0, 1], [0, 1, 0]]), "__pick": np.array([True, True])}
+    action = policy.actor(batch=2).act(np.stack([SEEN] * 2), info={"action_mask": masks})
+    assert action["_pick"].tolist() == [2, 1]
+
+
 def test_q_values_are_in_the_envs_reward_units():
     connectors = [{"name": "scale_reward", "factor": 0.1}]
     policy = with_outputs([1.0, 9.0, 2.0], mask="action_mask", algorithm="dqn", connectors=connectors)

@@ -175,9 +175,10 @@ def info_of(info: Any, index: int, count: int, depth: int = 0) -> Any:
     """Returns one env's part of a vector env's info. A value that is not batched belongs to all envs."""
     if isinstance(info, Mapping) and depth < DEEPEST_INFO:
         # Gymnasium marks under `_key` which envs gave `key`.
+        marks = {f"_{key}" for key in info}
         own = {}
         for key in info:
-            if not str(key).startswith("_") and (f"_{key}" not in info or info[f"_{key}"][index]):
+            if key not in marks and (f"_{key}" not in info or info[f"_{key}"][index]):
                 own[key] = info_of(info[key], index, count, depth + 1)
         return own
     if isinstance(info, tuple):
