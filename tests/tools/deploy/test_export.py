@@ -128,6 +128,22 @@ def test_other_policies_pass_the_check(experiment, caplog):
     assert [it.name for it in Path().iterdir() if it.is_file()] == ["actor.onnx"]
 
 
+def test_frames_of_any_dtype_are_stacked():
+    frames = {"board": np.array([True, False]), "depth": np.uint16([60_000, 1]), "level": np.int16([-300, 300])}
+    seen = spaces.Dict({key: spaces.Box(int(it.min()), int(it.max()), (2,), it.dtype) for key, it in frames.items()})
+    connectors = [{"name": "frame_stack", "frames": 2}]
+    rf.export(rf.train(quick(lambda: Anything(seen), connectors=connectors, steps=32, engine="eager")), "actor.onnx")
+    session = onnxruntime.InferenceSession("actor.onnx")
+    feed = {"episode_start": np.array([False]), "state/connector/0/started": np.array([True])}
+    for key, frame in frames.items():
+        feed[f"observation/{key}"] = frame[None, ::-1].copy()
+        feed[f"state/connector/0/observation/{key}"] = np.array([[frame, frame]])
+    for key, frame in frames.items():
+        (stack,) = session.run([f"next_state/connector/0/observation/{key}"], feed)
+        assert stack.dtype == frame.dtype
+        assert stack.tolist() == [[frame.tolist(), frame[::-1].tolist()]]
+
+
 class Shifty(torch.nn.Module):
     def forward(self, observation):
         return -observation if torch.compiler.is_exporting() else observation

@@ -20,6 +20,18 @@ from reinforge.tools.deploy.trial import Trial
 
 logger = logging.getLogger("reinforge")
 
+_WITHOUT_WHERE = ("BOOL", "INT16", "UINT16", "UINT64")
+
+
+def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """Translates `torch.where`. ONNX Runtime lacks it for booleans and several integers, which go through int64."""
+    op = need("onnxscript", "onnx", "export").opset18
+    dtype = if_true.dtype
+    if dtype.name not in _WITHOUT_WHERE:
+        return op.Where(condition, if_true, if_false)
+    wide = type(dtype).INT64
+    return op.Cast(op.Where(condition, op.Cast(if_true, to=wide), op.Cast(if_false, to=wide)), to=dtype)
+
 
 def _translate(step: OneStep) -> Any:
     batch: Any
@@ -42,6 +54,7 @@ def _translate(step: OneStep) -> Any:
                 input_names=list(step.example),
                 output_names=step.output_names,
                 dynamic_shapes=(axes,),
+                custom_translation_table={torch.ops.aten.where.self: _where},
                 verbose=False,
             )
     except Exception as error:

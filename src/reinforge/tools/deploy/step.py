@@ -117,12 +117,7 @@ class OneStep(nn.Module):
     def _act(self, inputs: Tensors) -> Tensors:
         for name, initial in self._fresh.items():
             start = inputs[START].reshape(-1, *[1] * initial.ndim)
-            given = inputs[name]
-            # ONNX Runtime has no `Where` for booleans.
-            if given.dtype == torch.bool:
-                inputs[name] = (start & initial) | (~start & given)
-            else:
-                inputs[name] = torch.where(start, initial, given)
+            inputs[name] = torch.where(start, initial, inputs[name])
         guards = self.any_length.guards(inputs)
         if self.any_length.has_open_mask:
             inputs["mask"] = self.any_length.padded_mask(inputs["mask"])
