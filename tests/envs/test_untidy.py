@@ -239,6 +239,24 @@ def test_a_vector_env_that_resets_in_the_same_step_loses_no_step(arguments, capl
     assert "autoreset_mode" not in caplog.text
 
 
+class Underscored(Batch):
+    single_observation_space = spaces.Dict(_time=Batch.single_observation_space)
+
+    def reset(self, **arguments):
+        return {"_time": super().reset(**arguments)[0]}, {}
+
+    def step(self, actions):
+        seen, *outcome, info = super().step(actions)
+        if self.final in info:
+            info[self.final] = {"_time": info[self.final]}
+        return {"_time": seen}, *outcome, info
+
+
+def test_a_final_observation_keeps_a_key_that_starts_with_an_underscore():
+    run = rf.train(quick(Underscored, env_args={"final": "final_obs", "truncate": True}, steps=64))
+    assert run.metrics[-1]["episode_return"] == 5
+
+
 def test_a_vector_env_that_gives_no_sign_of_its_mode_is_refused():
     with pytest.raises(rf.EnvError, match=r"does not declare when it resets.*metadata\['autoreset_mode'\]"):
         rf.train(quick(Batch, steps=64))

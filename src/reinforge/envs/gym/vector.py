@@ -45,7 +45,8 @@ def _mask_method(env: Vector) -> Callable[[], Any] | None:
 
 def _row_of(batch: Any, row: int) -> Any:
     if isinstance(batch, Mapping):
-        return {key: _row_of(value, row) for key, value in batch.items() if not str(key).startswith("_")}
+        marks = {f"_{key}" for key in batch}
+        return {key: _row_of(value, row) for key, value in batch.items() if key not in marks}
     if isinstance(batch, tuple):
         return tuple(_row_of(value, row) for value in batch)
     return batch[row]
