@@ -214,3 +214,12 @@ def test_a_run_that_has_learned_to_avoid_a_flag_which_random_play_never_gives_sc
     played = run.evaluate(2)
     assert (played.mean_return, played.score) == (0, 0)
     assert rf.resume(run.path, steps=288).metrics[-1]["evaluation_score"] == 0
+
+
+def test_such_a_flag_also_scores_0_in_a_fork_or_a_warm_start_whose_own_seed_never_gives_it():
+    experiment = quick(Lane, evaluation={"metric": "-crash", "episodes": 2}, steps=256, seed=2, engine="eager")
+    parent = rf.train(experiment)
+    started = rf.train(experiment, init_from=str(parent.path), seed=1, steps=32)
+    fork = rf.fork(parent.path, seed=0, steps=288)
+    assert started.metrics[-1]["evaluation_score"] == fork.metrics[-1]["evaluation_score"] == 0
+    assert fork.evaluate(2).score == 0

@@ -165,13 +165,21 @@ class Locks(Partners):
     ("pay", "score"),
     [
         (lambda opened: opened - opened[::-1], 1),
-        (lambda opened: opened.min() * np.array([-1, 1]), 0.5),
-        (lambda opened: opened[1] * (1 - opened[0]) * np.array([-1, 1]), 0.75),
+        (lambda opened: opened.min() * np.array([-1, 1]), 0),
+        (lambda opened: opened[1] * (1 - opened[0]) * np.array([-1, 1]), 0.5),
     ],
     ids=["it draws against itself", "it beats only itself", "it wins only from the second seat"],
 )
 def test_a_game_that_random_play_always_draws_is_a_contest(pay, score):
-    assert rf.evaluate(high, lambda: Locks(pay), 2).score == score
+    evaluation = rf.evaluate(high, lambda: Locks(pay), 2)
+    assert evaluation.versus and evaluation.score == score
+
+
+def test_a_player_that_only_draws_ranks_above_one_that_sometimes_loses():
+    def make():
+        return Locks(lambda opened: opened[0] * np.array([-1, 1]))
+
+    assert (rf.evaluate(low, make, 2).score, rf.evaluate(high, make, 2).score) == (0, -0.5)
 
 
 def test_a_baseline_or_a_rival_shows_that_a_drawn_game_is_a_contest():

@@ -40,6 +40,7 @@ from reinforge.training.settings import EvaluationSettings
 _PROBING_EPISODES = 10
 # A new run must show its metric within ten episodes, so ten times as many hardly ever miss it.
 _MOST_EPISODES_FOR_METRIC = 100
+_SEEDS_FOR_METRIC = 20
 
 
 @dataclass(frozen=True)
@@ -181,17 +182,17 @@ class EvaluationConfig:
         for name, values in finals.items():
             self.flags[name] = self.flags.get(name, True) and is_flag(values)
 
-    def _untrained(self, policies: Mapping[str, Policy]) -> dict[str, Policy]:
+    def _untrained(self, policies: Mapping[str, Policy], seed: int) -> dict[str, Policy]:
         """Returns the policies that a new run with this seed starts with."""
         entries = self.policies if isinstance(self.policies, dict) else {}
         learning = [name for name in policies if name not in entries or entries[name].learns]
-        with GlobalRandomness.of_run(self.run_seed):
+        with GlobalRandomness.of_run(seed):
             return {**policies} | {name: new_policy(policies[name].spec).to(policies[name].device) for name in learning}
 
-    def _look_for(self, key: str, stand_in: Contestant | None, policies: Mapping[str, Policy]) -> None:
+    def _look_for(self, key: str, stand_in: Contestant | None, policies: Mapping[str, Policy], episodes: int) -> None:
         """Plays until an episode ends with this number, which shows whether it is a flag."""
         with replace(self, stand_in=stand_in).play(policies, self.seed, 1) as runner:
-            for episode in runner.play(_MOST_EPISODES_FOR_METRIC):
+            for episode in runner.play(episodes):
                 self.note_flags(Evaluation.of([episode], None, self.is_fixed).own_finals)
                 if key in self.flags:
                     return
@@ -202,10 +203,15 @@ class EvaluationConfig:
             return True
         needs_text = any(policy.spec.network.language_model for policy in policies.values())
         if metric.key not in self.flags and not needs_text:
-            self._look_for(metric.key, Contestant(), policies)
+            self._look_for(metric.key, Contestant(), policies, _MOST_EPISODES_FOR_METRIC)
         # The run started only because these gave it, which random play may never do.
-        if metric.key not in self.flags and policies:
-            self._look_for(metric.key, None, self._untrained(policies))
+        episodes_by_seed = {self.run_seed: _MOST_EPISODES_FOR_METRIC}
+        if not needs_text:
+            # A fork or a warm start may have another seed than the run that it goes on from.
+            episodes_by_seed |= {seed: _PROBING_EPISODES for seed in range(_SEEDS_FOR_METRIC) if seed != self.run_seed}
+        for seed, episodes in episodes_by_seed.items():
+            if metric.key not in self.flags and policies:
+                self._look_for(metric.key, None, self._untrained(policies, seed), episodes)
         return self.flags.get(metric.key, False)
 
     def with_absent_metric(self, evaluation: Evaluation, policies: Mapping[str, Policy]) -> Evaluation:
@@ -287,13 +293,18 @@ def _is_competitive(games: Iterable[Collection[float]], plays_itself: bool) -> b
     return has_winner or None
 
 
+def _random_games(matches: Matches) -> Generator[Collection[float], None, None]:
+    anyone = Contestant()
+    with closing(matches.play(anyone, "", anyone, _PROBING_EPISODES, at_once=1)) as episodes:
+        yield from (episode.returns.values() for episode in episodes)
+
+
 def _trial_games(
     config: EvaluationConfig, matches: Matches, policies: Mapping[str, Policy], played: Evaluation | None
 ) -> Generator[Iterable[Collection[float]], None, None]:
     """Yields sets of games, as each one's returns. Random play is first, so that all evaluations of a run agree."""
-    anyone = Contestant()
-    with closing(matches.play(anyone, "", anyone, _PROBING_EPISODES, at_once=1)) as episodes:
-        yield (episode.returns.values() for episode in episodes)
+    with closing(_random_games(matches)) as random_games:
+        yield random_games
     if played:
         yield zip(*played.agent_returns.values(), strict=True)
     # Equals may draw too, however well they play.
@@ -338,6 +349,17 @@ def result_of_baseline(config: EvaluationConfig, policies: Mapping[str, Policy],
     return config.known_baselines[name]
 
 
+def _ranks_by_return(config: EvaluationConfig, matches: Matches) -> bool:
+    """Returns whether a game's score is its mean return, and not its share of wins."""
+    if matches.has_stakes(2 * config.settings.episodes):
+        return True
+    if config.self_play:
+        return False
+    # If random play always draws, a policy that does too shows no game and scores its return. So must all others.
+    with closing(_random_games(matches)) as games:
+        return all(len(set(returns)) == 1 for returns in games)
+
+
 def _match_results(
     config: EvaluationConfig, matches: Matches, policies: Mapping[str, Policy], snapshots: Mapping[int, Weights]
 ) -> dict[str, Any]:
@@ -349,7 +371,7 @@ def _match_results(
     for steps, weights in snapshots.items():
         opponents[f"snapshot {steps}"] = Contestant(_with_weights(policies, weights), explore=True)
     versus = {name: matches.records(own, opponent, games) for name, opponent in opponents.items()}
-    has_stakes = matches.has_stakes(2 * games)
+    has_stakes = _ranks_by_return(config, matches)
     gains = {}
     for name in config.baselines:
         baseline = config.baseline(name, policies)

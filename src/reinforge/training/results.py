@@ -44,7 +44,7 @@ class Evaluation:
     metric: str | None = None
     """The run's `evaluation.metric`."""
     has_stakes: bool = False
-    """Whether this is a competitive game whose wins and losses vary in size."""
+    """Whether this is a competitive game whose wins and losses vary in size, or that random play always draws."""
     finals: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
     """For each number in the infos, each episode's final value. If that is absent, it is 0 for a flag and else NaN."""
     totals: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
