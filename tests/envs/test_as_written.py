@@ -5,9 +5,11 @@ import importlib
 import itertools
 import os
 import random
+import subprocess
 import sys
 import types
 from collections import deque
+from dataclasses import replace
 from datetime import date, timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -363,6 +365,79 @@ def test_a_constant_that_only_the_script_changes_reaches_workers_whatever_its_na
     state.apply()
     del sys.modules["wired"]
     assert (fresh.PORT, fresh.LINK.port, fresh.CLIENT, fresh.PID) == (5000, 5000, None, 1)
+
+
+PLUGGED = """
+import os
+from types import SimpleNamespace
+import gymnasium as gym
+
+PORT = int(os.environ.get("SIMULATOR_PORT", 80))
+LINK = SimpleNamespace(control_port=80)
+DATA_PORT = 80
+OWN_PORT = os.getpid()
+CLIENT = None
+
+def configure(port):
+    global DATA_PORT
+    DATA_PORT = port
+
+class Plugged(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def __init__(self):
+        self.control_port = LINK.control_port
+
+    def reset(self, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        own = OWN_PORT == CLIENT == os.getpid()
+        return 0, 0, True, False, {"port": PORT, "control": self.control_port, "data": DATA_PORT, "own": own}
+"""
+PLUGGING = """
+import os
+import reinforge as rf
+import plugged
+
+def make():
+    if plugged.CLIENT is None:
+        plugged.CLIENT = os.getpid()
+    return plugged.Plugged()
+
+def main():
+    plugged.PORT = len("a")
+    plugged.LINK.control_port = 2
+    plugged.configure(3)
+    make()
+    run = rf.train(env=make, workers=1, num_envs=1, steps=4, algorithm={"rollout_length": 4}, engine="eager")
+    print([run.metrics[-1][f"info/{name}"] for name in ("port", "control", "data", "own")])
+
+if __name__ == "__main__":
+    main()
+"""
+
+
+@pytest.mark.slow
+def test_a_port_reaches_workers_if_the_script_has_set_it_and_is_otherwise_their_own():
+    Path("plugged.py").write_text(PLUGGED)
+    Path("script.py").write_text(PLUGGING)
+    printed = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=300)
+    assert "[1.0, 2.0, 3.0, 1.0]" in printed.stdout, printed.stdout + printed.stderr
+
+
+def test_a_port_that_a_notebook_has_set_reaches_the_workers_of_its_sweeps(monkeypatch, tmp_path):
+    (tmp_path / "plugged.py").write_text(PLUGGED)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("reinforge.envs.module_state._RECEIVED", set())
+    plugged = importlib.import_module("plugged")
+    with monkeypatch.context() as notebook:
+        notebook.setattr(sys.modules["__main__"], "In", ["", "plugged.PORT = 1"], raising=False)
+        sent = ModuleState.of([plugged.Plugged])
+    replace(sent, process=0).apply_once()
+    passed_on = ModuleState.of([plugged.Plugged])
+    del sys.modules["plugged"]
+    assert ("plugged", "", "PORT") in passed_on.values and ("plugged", "", "OWN_PORT") not in passed_on.values
 
 
 class Sacrifice(Spaces, ParallelEnv):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache, partial
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from reinforge.core.python_state import Children, is_generator, pickled, refill, walk
 from reinforge.envs.constructor import Registered
@@ -23,6 +23,8 @@ from reinforge.envs.layers import is_users_module
 _Address = tuple[str, str, str]
 """The names of a module, of one of its classes or else nothing, and of a variable there."""
 _APPLIED: set[tuple[int, int]] = set()
+_RECEIVED: set[str] = set()
+"""The `constants` that another process has sent. A sweep's run passes them on to its workers without the script."""
 
 
 def _module_of(value: Any) -> str:
@@ -61,13 +63,17 @@ def _source_of(module: ModuleType) -> str:
         return ""
 
 
+def _nodes_of(source: str) -> list[ast.AST]:
+    try:
+        return list(ast.walk(ast.parse(source)))
+    except SyntaxError:
+        return []
+
+
 @cache
 def _assignments(source: str) -> tuple[frozenset[str], frozenset[str]]:
     """Returns the names that a module or its classes give a literal, and those that its code sets in any other way."""
-    try:
-        nodes = list(ast.walk(ast.parse(source)))
-    except SyntaxError:
-        nodes = []
+    nodes = _nodes_of(source)
     defaults: set[ast.expr] = set()
     for scope in nodes:
         for line in scope.body if isinstance(scope, ast.Module | ast.ClassDef) else ():
@@ -87,11 +93,81 @@ def _assignments(source: str) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(literal), frozenset(computed)
 
 
-def _constants(modules: Iterable[ModuleType]) -> frozenset[str]:
-    """Returns the names that only the script can change. Even `PORT` is then a setting, as no process sets its own."""
-    found = [_assignments(_source_of(module)) for module in modules]
-    literal = frozenset[str]().union(*(own for own, _ in found))
-    return literal.difference(*(computed for _, computed in found))
+def _last_word(node: ast.AST) -> str:
+    """Returns `b` for `b` or `a.b`, and nothing for other code."""
+    return str(getattr(node, "id", "") or getattr(node, "attr", ""))
+
+
+def _attributes(code: Iterable[ast.AST], context: type[ast.expr_context]) -> set[str]:
+    """Returns the attributes such as `plant.PORT` that this code reads or sets, other than a method's own."""
+    nodes = (node for part in code for node in ast.walk(part))
+    found = {ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, context)}
+    return {text for text in found if not text.startswith(("self.", "cls."))}
+
+
+class _Script(NamedTuple):
+    """The names in the user's code that starts a run."""
+
+    assigned: frozenset[str]
+    made_on_demand: frozenset[str]
+    """What a function sets after a test such as `if plant.CLIENT is None`. Each process makes its own."""
+    called: frozenset[str]
+
+
+@cache
+def _script(source: str) -> _Script:
+    nodes = _nodes_of(source)
+    on_demand = set()
+    for function in nodes:
+        if isinstance(function, ast.FunctionDef):
+            tests = [node.test for node in ast.walk(function) if isinstance(node, ast.If)]
+            on_demand |= _attributes([function], ast.Store) & _attributes(tests, ast.Load)
+    return _Script(
+        frozenset(text.rpartition(".")[2] for text in _attributes(nodes[:1], ast.Store) - on_demand),
+        frozenset(text.rpartition(".")[2] for text in on_demand),
+        frozenset(_last_word(node.func) for node in nodes if isinstance(node, ast.Call)),
+    )
+
+
+@cache
+def _setters(source: str) -> frozenset[tuple[str, str]]:
+    """Returns the names of each function and of the global in which it stores an argument, as `PORT = port` does."""
+    found = set()
+    for function in _nodes_of(source):
+        if isinstance(function, ast.FunctionDef):
+            nodes = list(ast.walk(function))
+            parameters = {node.arg for node in nodes if isinstance(node, ast.arg)}
+            shared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+            for node in nodes:
+                if isinstance(node, ast.Assign) and _last_word(node.value) in parameters:
+                    found |= {(function.name, name) for name in shared & set(map(_last_word, node.targets))}
+    return frozenset(found)
+
+
+def _scripts(modules: Collection[ModuleType]) -> list[_Script]:
+    """Reads the script or the notebook, and the user's modules that it refers to beside these."""
+    main = sys.modules["__main__"]
+    sources = [_source_of(module) for module in (main, *_reachable([main])) if module not in modules]
+    # IPython keeps the text of its cells here.
+    cells = vars(main).get("In")
+    if isinstance(cells, list):
+        sources += map(str, cells)
+    return list(map(_script, sources))
+
+
+def _constants(modules: Collection[ModuleType]) -> frozenset[str]:
+    """Returns the names that the script sets, or that only it can change. Even `PORT` is then a setting."""
+    if not modules:
+        return frozenset()
+    sources = list(map(_source_of, modules))
+    scripts = _scripts(modules)
+    found = list(map(_assignments, sources))
+    names = set[str]().union(*(literal for literal, _ in found))
+    names.difference_update(*(computed for _, computed in found), *(script.made_on_demand for script in scripts))
+    for script in scripts:
+        names |= script.assigned
+        names |= {name for source in sources for function, name in _setters(source) if function in script.called}
+    return frozenset(names | _RECEIVED)
 
 
 def _stays_here(name: str, value: Any, constants: Collection[str]) -> bool:
@@ -168,4 +244,5 @@ class ModuleState:
         key = (self.process, hash(frozenset(self.values.items())))
         if self.process != os.getpid() and key not in _APPLIED:
             _APPLIED.add(key)
+            _RECEIVED.update(self.constants)
             self.apply()
