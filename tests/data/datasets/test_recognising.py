@@ -46,16 +46,62 @@ def test_corrected_rewards_do_not_make_episodes_new():
     assert unseen(JANUARY, FEBRUARY + [f"{row}0" for row in JANUARY]) == [*range(10), *range(100, 200)]
 
 
-def test_an_episode_that_has_gone_on_since_it_was_learned_from_is_not_new():
-    def customers(days):
-        rows = [f"{at},{at + day / 8},0,1,{day == 3}" for at, count in enumerate(days) for day in range(count)]
-        return Dataset(*read("\n".join(["episode,obs,action,reward,terminated", *rows])))
+def customers(days):
+    """A table in which each customer has stayed this many days so far. They leave after four."""
+    rows = [f"{at},{at + day / 8},0,1,{day == 3}" for at, count in enumerate(days) for day in range(count)]
+    return "\n".join(["episode,obs,action,reward,terminated", *rows])
 
-    # Half of the first ten were still there when the policy learned, and the first two were held out.
-    earlier = customers([4, 2] * 5)
-    later = customers([4] * 12)
+
+def unseen_customers(days, later_days):
+    """Returns those that count as unseen, where the first two were held out."""
+    earlier, later = (Dataset(*read(customers(own), end=False)) for own in (days, later_days))
     found = recognising.not_learned(later, recognising.fingerprints(earlier, earlier.table["stream"] < 2))
-    assert set(later.table["stream"][found]) == {0, 1, 10, 11}
+    return set(later.table["stream"][found])
+
+
+@pytest.mark.parametrize("days", [[4, 2] * 5, [1, 2] * 5], ids=["half of them", "all"])
+def test_an_episode_that_has_gone_on_since_it_was_learned_from_is_not_new(days):
+    assert unseen_customers(days, [4] * 12) == {0, 1, 10, 11}
+
+
+def test_nor_is_the_only_one_that_an_export_shares_with_the_one_before():
+    assert unseen_customers([4] * 9 + [2], [0] * 9 + [4] * 5) == {1, 2, 3, 4}
+
+
+@pytest.mark.parametrize("days", [[4, 2] * 50, [2] * 100], ids=["half of them", "all"])
+def test_nor_is_one_that_the_sample_lacks(days, monkeypatch):
+    monkeypatch.setattr(recognising, "_MOST_KEPT", 60)
+    assert set(range(110, 150)) <= unseen_customers(days, [4] * 150) <= set(range(100, 150))
+
+
+def test_nor_is_one_that_the_sample_lacks_and_whose_reward_was_corrected(monkeypatch):
+    monkeypatch.setattr(recognising, "_MOST_KEPT", 60)
+    for remainder in range(10, 15):
+        corrected = [row + "0" * (at % 20 == remainder) for at, row in enumerate(JANUARY)]
+        for rows in (corrected + FEBRUARY, corrected[1:] + FEBRUARY):
+            assert not set(unseen(JANUARY, rows)) & set(range(10, 100))
+
+
+def test_an_estimate_leaves_out_the_customers_of_an_earlier_export_who_have_all_stayed_on():
+    Path("jan.csv").write_text(customers([2] * 20))
+    Path("feb.csv").write_text(customers([4] * 20))
+    dataset = {"path": "jan.csv", "end": False, "validation": 0.05}
+    run = rf.train(dataset=dataset, algorithm="bc", steps=1, network={"hidden": [4]}, engine="eager")
+    with pytest.raises(rf.SettingsError, match="has not learned from, and this has 1"):
+        rf.estimate(run.path, "feb.csv")
+
+
+@pytest.mark.parametrize("open_share", [0.02, 0.2, 1])
+@pytest.mark.parametrize("states", [2, 10])
+def test_new_episodes_that_begin_like_open_ones_by_chance_all_count(states, open_share):
+    random = np.random.default_rng(0)
+
+    def month(lengths):
+        rows = [f"{at},{random.integers(states)},{random.integers(2)},1" for at in np.repeat(range(500), lengths)]
+        return Dataset(*read("\n".join(["episode,obs,action,reward", *rows]), end=False))
+
+    earlier = month(np.where(random.random(500) < open_share, random.integers(1, 20, 500), 20))
+    assert recognising.not_learned(month(20), recognising.fingerprints(earlier, earlier.table["stream"] < 2)) is None
 
 
 def test_the_stored_size_is_bounded_and_no_learned_episode_gets_through(monkeypatch):

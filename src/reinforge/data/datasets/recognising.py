@@ -52,6 +52,7 @@ class Episodes:
         self.seen = seen[lasts]
         self.steps = steps[lasts]
         self.whole = self._so_far[lasts]
+        self.begin_differently = len(np.unique(seen[self._starts])) == len(self._starts)
 
     def _hashed(self, columns: Iterable[Array]) -> Array:
         """Returns for each step the hash of its episode up to there."""
@@ -67,6 +68,11 @@ class Episodes:
         if not len(records):
             return np.zeros(len(self.whole), np.bool_)
         return np.asarray(np.logical_or.reduceat(_copies(self._so_far, records), self._starts))
+
+    def begin_once_with(self, records: Array) -> Array:
+        """Marks the records with which exactly one episode begins. By chance, many begin like a short one."""
+        beginnings, counts = np.unique(self._so_far[np.isin(self._so_far, records["whole"])], return_counts=True)
+        return np.isin(records["whole"], beginnings[counts == 1])
 
 
 def fingerprints(dataset: Dataset, is_held: Array) -> Fingerprints:
@@ -104,13 +110,15 @@ def _is_beyond_chance(episodes: Episodes, records: Array, learned: int) -> bool:
     """Returns whether the matches are copies. Leaving out new episodes that only look the same would bias a mean."""
     is_found = np.isin(records["whole"], episodes.whole)
     is_single = records["count"] == 1
-    hits = int((is_found & is_single).sum())
+    is_hit = is_found & is_single
+    hits = int((is_hit | (episodes.begin_once_with(records) & is_single)).sum())
     # If the same customers come back and are treated otherwise, some are also treated alike.
     treated_otherwise = int((~is_found & np.isin(records["seen"], episodes.seen.astype(np.uint32))).sum())
     if 10 * treated_otherwise > hits:
         return False
-    if is_single.all():
-        return hits > 0
+    # Where episodes begin alike, a few open ones may be so short that others begin like them by chance.
+    if is_single.all() and (is_hit.any() or 2 * hits > len(records) or (hits and episodes.begin_differently)):
+        return True
     # Good-Turing: the episodes that occurred twice tell how often those that occurred once come up again.
     doubles = int((records["count"] == 2).sum()) + 1
     expected = 2 * (doubles + 2 * doubles**0.5) * len(episodes.whole) / learned
@@ -128,6 +136,13 @@ def _copies(hashes: Array, records: Array) -> Array:
     return is_copy
 
 
+def _within_reach(is_found: Array, count: int) -> Array:
+    """Marks where a stretch of `count` episodes can lie that holds all those found. If none can, it marks all."""
+    first, last = np.flatnonzero(is_found)[[0, -1]]
+    places = np.arange(len(is_found))
+    return np.asarray((last - first >= count) | ((last - count < places) & (places < first + count)))
+
+
 def not_learned(dataset: Dataset, known: Fingerprints) -> Array | None:
     """Returns for each row whether its episode is surely not one that was learned from, or None if none of them is."""
     episodes = Episodes(dataset)
@@ -142,9 +157,14 @@ def not_learned(dataset: Dataset, known: Fingerprints) -> Array | None:
     is_learned = _copies(hashes, records)
     # An episode whose reward was corrected, or that has gone on since, is still the one that was learned from.
     lost = records[~np.isin(records["whole"], hashes)]
-    is_learned |= np.isin(episodes.seen[suspects].astype(np.uint32), lost["seen"])
-    is_learned |= episodes.continuing(lost)[suspects]
-    if records["count"].sum() < known.learned:
+    has_changed = np.isin(episodes.seen[suspects].astype(np.uint32), lost["seen"])
+    has_changed |= episodes.continuing(lost)[suspects]
+    is_learned |= has_changed
+    is_sample = records["count"].sum() < known.learned
+    if is_sample and has_changed.any():
+        # Others will have changed too, and may now have any hash. Only their place is left to tell them by.
+        is_learned = _within_reach(is_learned, known.episodes)
+    elif is_sample:
         # Nothing is known about the hashes above the sample's.
         is_learned |= hashes > records["whole"][-1]
     if is_in_one_piece:
