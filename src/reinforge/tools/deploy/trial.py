@@ -92,7 +92,11 @@ class Trial:
             feed |= {name.removeprefix("next_"): outputs[name] for name in outputs if kind_of(name) == "next_state"}
             for leaf in step.policy.spec.agent.action_leaves:
                 wanted = np.array([pick(action, leaf.path) for action in actions], np.float64)
-                error = np.abs(outputs[leaf.name] - wanted) / _scale_of(step.policy, leaf, wanted)
+                error = np.abs(outputs[leaf.name] - wanted)
+                if leaf.dtype == np.float16:
+                    # The actor rounds its action to this. A float32 file does not, and another may round the other way.
+                    error -= np.spacing(np.abs(wanted).astype(np.float16))
+                error /= _scale_of(step.policy, leaf, wanted)
                 largest = max(largest, float(np.nan_to_num(error, nan=np.inf).max()))
             for name in step.reasons.names:
                 wanted = self._reasons[index][name]

@@ -139,6 +139,17 @@ def test_a_small_change_in_a_large_number_is_not_lost():
     assert action == pytest.approx(rf.load("run").actor().act(seen), abs=1e-6)
 
 
+def test_a_float16_action_is_the_actors_before_its_rounding():
+    coarse = partial(Anything, None, spaces.Box(1, 2, (2,), np.float16))
+    run = rf.train(quick(coarse, {"learning_rate": 0.01}, steps=64, engine="eager"))
+    rf.export(run, "policy.c")
+    rf.export(run, "policy.onnx", float32=True)
+    seen = np.float32([0.1, 0.5, -1])
+    action = floats(0, 0)
+    call(library("policy.c").policy_act, seen, action)
+    assert action.astype(np.float16).tolist() == run.policy().actor().act(seen).tolist()
+
+
 @pytest.mark.parametrize(("dtype", "off"), [(np.float32, 0.01), (np.int64, 1)])
 def test_the_check_measures_an_action_near_zero_against_its_bounds(dtype, off):
     winch = partial(Anything, None, spaces.Box(-20_000, 20_000, (1, 2), dtype))
