@@ -89,9 +89,17 @@ class Answer(BaseModel):
     )
 
 
+def _with_text_keys(action: Any) -> Any:
+    if isinstance(action, dict):
+        return {str(key): _with_text_keys(part) for key, part in action.items()}
+    if isinstance(action, tuple):
+        return list(map(_with_text_keys, action))
+    return action
+
+
 def plain(action: Any) -> Any:
     """Returns the action in JSON's types. It raises a ValueError if the action is not finite."""
-    return json.loads(json.dumps(action, default=lambda array: array.tolist(), allow_nan=False))
+    return json.loads(json.dumps(_with_text_keys(action), default=lambda array: array.tolist(), allow_nan=False))
 
 
 def describe(agent: AgentSpec, limits: Limits, needs_episode: bool, needs_reward: bool) -> dict[str, Any]:

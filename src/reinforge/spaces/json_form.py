@@ -27,10 +27,19 @@ def _bound_to_json(bound: Array) -> Any:
     return values.tolist()
 
 
+def _key_to_json(key: Any) -> Any:
+    return key.item() if isinstance(key, np.generic) else key
+
+
+def _key_from_json(key: Any) -> Any:
+    return tuple(map(_key_from_json, key)) if isinstance(key, list) else key
+
+
 def space_to_json(space: Space) -> dict[str, Any]:
     """Returns a space as plain values, from which `space_from_json` builds it again."""
     if isinstance(space, spaces.Dict):
-        return {"type": "Dict", "items": [[key, space_to_json(child)] for key, child in space.spaces.items()]}
+        items = [[_key_to_json(key), space_to_json(child)] for key, child in space.spaces.items()]
+        return {"type": "Dict", "items": items}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "items": [space_to_json(child) for child in space.spaces]}
     if isinstance(space, spaces.OneOf):
@@ -68,7 +77,7 @@ def space_from_json(stored: Mapping[str, Any]) -> Space:
     """Builds the space that `space_to_json` described."""
     match stored["type"]:
         case "Dict":
-            return spaces.Dict([(key, space_from_json(child)) for key, child in stored["items"]])
+            return spaces.Dict([(_key_from_json(key), space_from_json(child)) for key, child in stored["items"]])
         case "Tuple":
             return spaces.Tuple(map(space_from_json, stored["items"]))
         case "OneOf":

@@ -33,9 +33,11 @@ def by_element(mask: Any, space: Space, earlier: tuple[int, ...] = ()) -> list[A
     if mask is None:
         return [np.ones(count) for count in counts]
     if isinstance(mask, Mapping):
-        if inner is None or not set(mask) <= set(inner):
+        # JSON turns every key into text.
+        by_text = {str(key): part for key, part in mask.items()}
+        if inner is None or not set(by_text) <= set(map(str, inner)):
             raise SpaceViolation(f"the action mask has the keys {list(mask)}, but the action space is {space}")
-        return _of_parts([mask.get(key) for key in inner], list(inner.values()), earlier)
+        return _of_parts([by_text.get(str(key)) for key in inner], list(inner.values()), earlier)
     array = as_numbers(mask)
     if array is not None and array.size == sum(counts):
         return np.split(array.ravel(), np.cumsum(counts))[:-1]

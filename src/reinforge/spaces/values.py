@@ -89,6 +89,10 @@ def pick(value: Any, path: Path, root: str = "observation") -> Any:
             value = value[key]
         except (KeyError, IndexError, TypeError):
             if isinstance(value, Mapping):
+                # JSON turns every key into text.
+                if str(key) in value:
+                    value = value[str(key)]
+                    continue
                 found = f"the keys {list(value)}"
             else:
                 found = f"type {type(value).__name__}"

@@ -277,3 +277,16 @@ def test_an_action_that_is_clipped_or_rounded_is_logged_with_its_own_probability
     table = in_units_of(policy, logged)
     steps = follow(policy, table, np.flatnonzero(table.trainable), Noise(0))
     assert np.exp(steps.log_prob) == pytest.approx(table["probability"][steps.row], rel=1e-4)
+
+
+def test_integer_keys_are_served_and_logged_as_the_text_that_json_makes_of_them():
+    seen = spaces.Dict({1: NUMBER, 2: spaces.Sequence(spaces.Dict({3: NUMBER}))})
+    policy = policy_for(seen, spaces.Dict({4: spaces.Discrete(3)}), "action_mask")
+    client = logging_client(policy)
+    step = {"observation": {"1": [5], "2": [{"3": [6]}]}, "action_mask": {"4": [0, 0, 1]}}
+    answer = client.post("/act", json=step).json()
+    assert answer["action"] == {"4": 2}
+    client.post("/rewards", json=[{"decision": answer["decision"], "reward": 1, "terminated": True}])
+    table = read_decision_logs(["log.sqlite"], lambda *_: None, None).table
+    assert table["observation/1"][table.trainable].tolist() == [[5]]
+    assert table["mask"][table.trainable].tolist() == [[False, False, True]]

@@ -13,7 +13,8 @@ from reinforge.http import episodes
 from reinforge.http.messages import Limits
 from reinforge.tools.deploy import serving
 from reinforge.tools.deploy.server import create_app
-from tests.support import COMMAND, ENVIRONMENT, policy_for
+from tests.support import COMMAND, ENVIRONMENT, policy_for, quick
+from tests.toys import Anything
 
 pytestmark = pytest.mark.xdist_group("deploy")
 GOOD = {"observation": {"z": [6, 7, 8], "a": 5}, "action_mask": [0, 1, 0, 0], "reward": 0}
@@ -129,3 +130,14 @@ def test_the_command_serves_on_loopback(everything):
         finally:
             server.terminate()
     assert address.startswith("http://127.0.0.1:")
+
+
+@pytest.mark.parametrize("key", [np.int64(1), (1, 2)], ids=str)
+def test_a_run_whose_keys_are_no_text_is_saved_loaded_and_served(key):
+    def make():
+        return Anything(spaces.Dict({key: spaces.Discrete(2)}), spaces.Dict({key: spaces.Discrete(1, start=7)}))
+
+    run = rf.train(quick(make, steps=32, engine="eager"))
+    answer = client_for(rf.load(run.path)).post("/act", json={"observation": {str(key): 1}})
+    assert answer.json()["action"] == {str(key): 7}
+    assert rf.resume(run.path, steps=64, env=make).metrics[-1]["steps"] == 64
