@@ -214,7 +214,7 @@ def test_a_run_that_could_only_estimate_from_the_short_episodes_is_refused_at_th
         rf.Trainer({"dataset": {"path": "log.csv", "validation": 0.5}, "algorithm": "bc", "evaluation": {"every": 9}})
 
 
-def test_a_run_that_has_started_with_many_open_episodes_resumes_but_no_other_begins_to_estimate(monkeypatch):
+def test_a_run_that_has_counted_open_episodes_as_whole_resumes_without_estimates(monkeypatch):
     monkeypatch.setattr("reinforge.training.estimation.fitted_q._FEWEST_UPDATES", 1)
     rows = [f"{at},{at + day / 4},0,1,{day == 2}" for at in range(20) for day in range(2 + at % 2)]
     Path("log.csv").write_text("\n".join(["episode,obs,action,reward,terminated", *rows]))
@@ -222,14 +222,14 @@ def test_a_run_that_has_started_with_many_open_episodes_resumes_but_no_other_beg
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr("reinforge.data.datasets.episodes.unfinished", lambda stream, *_: stream < 0)
         run = rf.train(**settings, evaluation={})
-    first, second = rf.resume(run.path, steps=2).metrics
-    assert second["evaluation_logged_return"] == first["evaluation_logged_return"]
-    assert "5 episodes have not ended" in second["evaluation_warnings"][0]
+    with pytest.raises(rf.DatasetError, match=r"10 of 20 episodes have not ended.*delete it from a run's config\.yaml"):
+        rf.resume(run.path, steps=2)
 
-    edited = rf.train(**settings).path / "config.yaml"
-    edited.write_text(edited.read_text().replace("\nevaluation:\n", "\nevaluation: {}\n"))
-    with pytest.raises(rf.DatasetError, match="10 of 20 episodes have not ended"):
-        rf.resume(edited.parent, steps=2)
+    config = run.path / "config.yaml"
+    config.write_text(re.sub(r"\nevaluation:.*(\n .*)*", "", config.read_text()))
+    resumed = rf.resume(run.path, steps=2)
+    assert resumed.metrics[-1]["steps"] == 2
+    assert "evaluation_estimate" not in resumed.metrics[-1]
 
 
 @pytest.mark.parametrize(

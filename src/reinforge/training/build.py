@@ -19,7 +19,6 @@ from reinforge.training.dataset import DatasetConfig, earlier_agent, fit_statist
 from reinforge.training.devices import pick_device, respect_cpu_limit
 from reinforge.training.dry_run import dry_run, refuse_sharing_with_training
 from reinforge.training.env_config import EnvConfig
-from reinforge.training.estimation.estimate import with_episodes_as_started
 from reinforge.training.evaluation import EvaluationConfig, baseline_of
 from reinforge.training.experiment import Experiment
 from reinforge.training.plan.advice import advice_on
@@ -176,8 +175,6 @@ def build_stages(
     if experiment.evaluation and data and not experiment.env:
         (policy,) = policies.values()
         assert isinstance(policy, NetworkPolicy)
-        if saved and saved.scores_as_before and experiment.dataset and experiment.dataset.is_table:
-            data = with_episodes_as_started(data)
         evaluator = Estimator(policy, data, experiment.evaluation.explore, experiment.seed)
     if evaluation and not evaluator:
         evaluator = Evaluator(evaluation, policies)

@@ -20,8 +20,6 @@ class Saved(NamedTuple):
     processes: int | None
     """The number of processes that `workers: auto` had chosen, or None if it is to choose again."""
     keep: Keep
-    scores_as_before: bool = False
-    """Whether the run resumes with the evaluation that it started with."""
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:

@@ -9,7 +9,7 @@ from reinforge.core.errors import SettingsError
 from reinforge.storage.checkpoint import Checkpoint
 from reinforge.storage.folder import CheckedCheckpoints, RunFolder
 from reinforge.storage.metrics import read_metrics
-from reinforge.training.best import refuse_broken_limits, scoring_digest
+from reinforge.training.best import refuse_broken_limits
 from reinforge.training.display import show_messages
 from reinforge.training.experiment import Experiment
 from reinforge.training.overrides import stored_experiment
@@ -83,8 +83,7 @@ class Resume(Start):
         if self._checked.latest is None:
             logger.warning(f"{self._folder.path} has no checkpoint, so the run starts from its beginning.")
             return None
-        saved = Saved.read(self._checked.latest)
-        return saved._replace(scores_as_before=saved.training["scoring"] in (None, scoring_digest(self.experiment)))
+        return Saved.read(self._checked.latest)
 
     def refusal(self, saved: Saved) -> str:
         return f"cannot resume {saved.checkpoint.path} with {self._folder.config}"

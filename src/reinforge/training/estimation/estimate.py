@@ -10,7 +10,7 @@ import numpy as np
 from reinforge.capture import Noise
 from reinforge.core.errors import DatasetError, SettingsError
 from reinforge.data.datasets.disk import earned_rewards
-from reinforge.data.table import OfflineData, Table
+from reinforge.data.table import Table
 from reinforge.multiagent.matches import score_interval
 from reinforge.policy import NetworkPolicy
 from reinforge.policy.networks.modes import evaluating
@@ -132,9 +132,6 @@ def first_rows(table: Table, among: Array | None, warnings: list[str]) -> Array:
         )
     if among is not None:
         firsts = firsts[np.isin(firsts, among)]
-    if "counts_as_whole" in table.columns:
-        count = table["counts_as_whole"][firsts].sum()
-        warnings.append(f"{count:,} episodes have not ended, and count only up to where the table stops.")
     # The episodes that `dataset.missing_reward` skips are left out however many they are.
     is_open = table.columns.get("skipped", unfinished)[firsts]
     if is_open.any():
@@ -147,17 +144,6 @@ def first_rows(table: Table, among: Array | None, warnings: list[str]) -> Array:
             advice = "End each with `terminated` or `truncated`"
         raise DatasetError(f"an estimate needs at least two whole episodes. {advice}.")
     return np.asarray(firsts[~is_open])
-
-
-def with_episodes_as_started(data: OfflineData) -> OfflineData:
-    """A run that has started on a table with too many open episodes has counted them as whole, and resumes so."""
-    try:
-        first_rows(data.table, data.validation, [])
-    except DatasetError:
-        columns = dict(data.table.columns)
-        columns["counts_as_whole"] = columns.pop("unfinished")
-        return OfflineData(Table(columns), data.training, data.validation)
-    return data
 
 
 def _widened(estimated: Estimated, share: float, steps: LoggedSteps, gamma: float) -> Estimated:

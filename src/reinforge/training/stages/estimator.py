@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.core.errors import SettingsError
+from reinforge.core.errors import DatasetError, SettingsError
 from reinforge.data.datasets.disk import earned_rewards
 from reinforge.data.table import OfflineData
 from reinforge.multiagent.pool import Weights
@@ -48,7 +48,12 @@ class Estimator:
                 "dataset.validation: holds out fewer than the two episodes that an estimate needs. Those that an "
                 "earlier run of this policy has learned from do not count."
             )
-        first_rows(self._data.table, self._data.validation, [])
+        try:
+            first_rows(self._data.table, self._data.validation, [])
+        except DatasetError as error:
+            raise DatasetError(
+                f"{error} To train without estimates, leave out `evaluation`, or delete it from a run's config.yaml."
+            ) from None
 
     def submit(self, steps: int, sections: dict[str, Any], snapshots: Mapping[int, Weights]) -> None:
         found = self._estimate()
