@@ -12,6 +12,7 @@ from reinforge.spaces.leaves import Array
 
 # Before this many steps, a return that has not risen says nothing.
 _FEWEST_STEPS = 10_000
+_ROUNDING = 1e-6
 _FEWEST_RETURNS = 6
 
 
@@ -70,9 +71,15 @@ class History:
         # These start out good, give up return on purpose, or may change the task or the opponent on the way.
         if any(map(self.config.get, ("init_from", "teacher", "constraints", "self_play", "callbacks"))):
             return None
-        has_agents = any(name.endswith("/episode_return") for name in self.rows[-1])
-        is_zero_sum = has_agents and np.abs(returns).max() < 1e-6
-        return None if is_zero_sum else returns
+        return None if self._is_constant_sum(returns) else returns
+
+    def _is_constant_sum(self, returns: Array) -> bool:
+        """Returns whether agents share out a fixed sum. A team that never finds a reward has a constant return too."""
+        shares = [self.curve(name) for name in self.rows[-1] if name.endswith("/episode_return")]
+        if not shares or np.ptp(returns) > _ROUNDING:
+            return False
+        is_contested = any(len(share) and np.ptp(share) > _ROUNDING for share in shares)
+        return abs(returns[0]) < _ROUNDING or is_contested or self.setting("algorithm.name") == "alphazero"
 
     @property
     def has_risen(self) -> bool:
