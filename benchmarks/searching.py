@@ -4,6 +4,7 @@ The opponent is OpenSpiel's own tree search, and Connect Four is solved by `bitb
 """
 
 import time
+from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -106,10 +107,30 @@ def othello(folder, seed):
     return {"": against_mcts(run, 30, SIMULATIONS)} | cost, None
 
 
-def wins_against_greedy(run, games, simulations):
+def boxes_given_away(env, action):
+    """Returns how many boxes the next player can close in a row after this move."""
+    twin = env.clone()
+    twin.step(action)
+    taker = twin.agent_selection
+    boxes = 0
+    while twin.agent_selection == taker and not twin.terminations[taker]:
+        twin.step(greedy(twin.observe(taker)))
+        boxes += twin.rewards[taker]
+    return boxes
+
+
+def careful(observation, env):
+    """Plays as the greedy bot does, but if it must give boxes away, it gives the fewest."""
+    action = greedy(observation)
+    twin = env.clone()
+    twin.step(action)
+    if twin.rewards[env.agent_selection] or not boxes_given_away(env, action):
+        return action
+    return min(np.flatnonzero(observation["action_mask"]).tolist(), key=partial(boxes_given_away, env))
+
+
+def wins_against_greedy(env, act, games):
     """Returns the percentage of games in which it has more boxes than each of two bots. It takes each seat in turn."""
-    env = run.make_env()
-    actor = run.policy().actor(simulations=simulations, seed=0)
     np.random.seed(SEED)
     wins = []
     for game in range(games):
@@ -122,14 +143,20 @@ def wins_against_greedy(run, games, simulations):
             if terminated:
                 env.step(None)
             else:
-                env.step(actor.act(observation, env=env) if agent == own else greedy(observation))
+                env.step(act(observation, env=env) if agent == own else greedy(observation))
         wins.append(boxes.pop(own) > max(boxes.values()))
     return 100 * fmean(wins)
 
 
 def dots_and_boxes(folder, seed):
     run, cost = trained("alphazero-dots-and-boxes", folder, seed)
-    figures = {"": wins_against_greedy(run, 90, SIMULATIONS), "without search": wins_against_greedy(run, 300, 0)}
+    env = run.make_env()
+    policy = run.policy()
+    figures = {
+        "": wins_against_greedy(env, policy.actor(simulations=SIMULATIONS, seed=0).act, 90),
+        "without search": wins_against_greedy(env, policy.actor(simulations=0, seed=0).act, 300),
+        "a careful bot": wins_against_greedy(env, careful, 1500),
+    }
     return figures | cost, None
 
 

@@ -2,4 +2,8 @@
 env: shimmy:dm_control/walker-walk-v0
 wrappers: [{name: RepeatAction, num_repeats: 2}]
 steps: 50_000
-algorithm: dreamer
+algorithm:
+  name: dreamer
+  # The small model is right for only about seven steps, and the actor exploits its errors beyond them.
+  horizon: 5
+  imagined_starts: 16
