@@ -81,6 +81,21 @@ def test_an_action_that_the_log_tried_rarely_but_with_a_known_chance_is_no_guess
     assert (found.value, found.warnings) == (pytest.approx(0.25, abs=0.02), [])
 
 
+def test_episodes_that_are_too_unlikely_to_be_logged_widen_the_weighted_intervals():
+    """The policy always takes action 1, which pays in 8% of the states. There, the log all but never takes it."""
+    write([[at, at % 2, 1, 1, 0, 1] for at in range(20)], "action", path="offers.csv")
+    dataset = {"path": "offers.csv", "action_space": {"n": 2}, "validation": 0}
+    run = rf.train(dataset=dataset, algorithm={"name": "bc", "learning_rate": 0.01}, steps=50, **SMALL)
+    seen = np.random.default_rng(0).random(2000)
+    rows = [[at, seen[at], 1, 1, 0, 1] for at in range(1840)]
+    rows += [[at, seen[at] + 1, 0, 0.9999, at % 2, 1] for at in range(1840, 2000)]
+    write(rows, "action")
+    found = rf.estimate(run.path, LOGGED)
+    assert (found.method, found.effective_episodes) == ("doubly_robust", pytest.approx(1840))
+    assert found.methods["importance_sampling"].interval == pytest.approx((0, 0.082), abs=1e-3)
+    assert found.interval[1] > 0.08 and "mean weight is 8% away from 1" in found.warnings[0]
+
+
 def test_whole_numbers_are_judged_as_the_env_gets_them_and_few_episodes_have_a_wide_interval():
     write([[at, 0, at % 4, 0.25, at % 4 % 3, 1] for at in range(400)], "action")
     run = rf.train(lambda: Anything(Box(-1, 1, (1,)), Box(0, 3, (1,), int)), "bc", dataset=LOGGED, steps=1, **SMALL)

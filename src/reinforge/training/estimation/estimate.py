@@ -28,6 +28,7 @@ _FEWEST_EFFECTIVE = 100
 _FEWEST_TO_BOOTSTRAP = 10
 _MOST_UNFINISHED = 0.1
 _MOST_UNKNOWN = 0.5
+_MOST_MISSED_IN_SILENCE = 0.01
 
 
 class Estimated(NamedTuple):
@@ -92,12 +93,13 @@ def _allowing_for_few(estimated: Estimated, by_episode: Array) -> Estimated:
     return Estimated(estimated.value, (low, high))
 
 
-def _allowing_for_rare(estimated: Estimated, returns: Array, effective: float) -> Estimated:
+def _allowing_for_rare(estimated: Estimated, returns: Array, effective: float, missed: float = 0.0) -> Estimated:
     """Lets the interval reach as far as the most extreme logged returns would take it, at a rate too low to show.
 
     A bootstrap knows only the episodes that have weight. If none of those has a rare reward, its interval is a point.
+    `missed` is the share of the policy's episodes that those are known not to stand for.
     """
-    rate = score_interval(0, effective)[1]
+    rate = min(score_interval(0, effective)[1] + missed, 1)
     value = estimated.value
     low = min(estimated.interval[0], value + rate * (returns.min() - value))
     high = max(estimated.interval[1], value + rate * (returns.max() - value))
@@ -202,8 +204,17 @@ def estimate_return(
                 "importance_sampling": lambda counts: weights.per_decision(counts, steps.reward),
                 "doubly_robust": lambda counts: weights.doubly_robust(counts, steps.reward, *model),
             }
+            # Episodes that are too unlikely to be in the log lower the mean weight, but not the effective sample.
+            missed = weights.unaccounted_beyond_chance(horizon)
             for name, estimator in estimators.items():
-                methods[name] = _allowing_for_rare(_bootstrapped(estimator, episodes, random), returns, effective)
+                estimated = _bootstrapped(estimator, episodes, random)
+                methods[name] = _allowing_for_rare(estimated, returns, effective, missed)
+            if missed > _MOST_MISSED_IN_SILENCE:
+                warnings.append(
+                    f"The mean weight is {missed:.0%} away from 1, so the log lacks episodes "
+                    "like some of the policy's, or dataset.probability is wrong. The weighted methods' intervals "
+                    "allow for that."
+                )
         if effective >= _FEWEST_EFFECTIVE:
             method = "doubly_robust"
             unaccounted = weights.unaccounted(horizon)

@@ -20,6 +20,9 @@ _RATE = 5e-3
 _EVALUATED = 2048
 _FEWEST_UPDATES = 1000
 _UPDATES_PER_STEP = 30
+_WEIGHT_OF_OTHER_CHOICES = 0.02
+_SLACK = 0.25
+"""How far a target may pass its bounds, in deviations of the return. Cutting noise on one side only adds a bias."""
 
 
 class _Ensemble(nn.Module):
@@ -56,7 +59,7 @@ class Fitted(NamedTuple):
 
 
 def _returns_to_go(steps: LoggedSteps, gamma: float) -> Array:
-    to_go = steps.reward.copy()
+    to_go = steps.reward.astype(np.float64)
     goes_on = ~steps.is_last
     for rows in reversed(np.split(np.argsort(steps.time, kind="stable"), np.bincount(steps.time).cumsum()[:-1])):
         to_go[rows[goes_on[rows]]] += gamma * to_go[rows[goes_on[rows]] + 1]
@@ -64,16 +67,45 @@ def _returns_to_go(steps: LoggedSteps, gamma: float) -> Array:
 
 
 def value_bounds(steps: LoggedSteps, gamma: float) -> tuple[Array, Array]:
-    """Returns the lowest and the highest value that the logged rewards allow within the longest logged episode."""
-    left = np.cumsum(gamma ** np.arange(steps.time.max() + 1))[::-1][steps.time]
+    """Returns the lowest and the highest value that the logged rewards allow within the longest logged episode.
+
+    A reward that only ever ends an episode, such as a goal's, can be earned once.
+    """
+    discounts = gamma ** np.arange(steps.time.max() + 1)
+    last = discounts[::-1][steps.time]
+    before_last = discounts.cumsum()[::-1][steps.time] - last
     least = steps.reward.min()
     most = steps.reward.max()
-    return np.minimum(least * left, least), np.maximum(most * left, most)
+    on_the_way = steps.reward[~steps.is_last]
+    lowest = on_the_way.min(initial=most) * before_last + least * last
+    highest = on_the_way.max(initial=least) * before_last + most * last
+    return np.minimum(lowest, least), np.maximum(highest, most)
 
 
 def _standardised(values: Array) -> Array:
     result: Array = ((values - values.mean(0)) / (values.std(0) + 1e-6)).clip(-10, 10).astype(np.float32)
     return result
+
+
+def _ends_of_agreement(agrees: Array, is_last: Array) -> Array:
+    """Returns for each step the last one, from it on, before the episode ends or the log departs from the policy.
+
+    Up to there, the logged rewards are the policy's own (tree backup, Precup et al. 2000). Summing them keeps the
+    network's error from adding up at every step.
+    """
+    ends = np.flatnonzero(is_last | ~np.roll(agrees, -1))
+    return np.repeat(ends, np.diff(ends, prepend=-1))
+
+
+def _relevance(steps: LoggedSteps, agrees: Array) -> Array:
+    """Returns how much each step should count in the fit. A weight that ignores what followed adds no bias.
+
+    Only the values of the policy's own choices reach the estimate. Fitting the others as well would pull those toward
+    the logged return. A continuous action, though, is known only from its neighbours.
+    """
+    if np.isin(steps.action, (0, 1)).all() and np.isin(steps.proposed, (0, 1)).all():
+        return np.asarray(agrees.mean(0) + _WEIGHT_OF_OTHER_CHOICES)
+    return np.ones(len(steps.time))
 
 
 def fitted_q(steps: LoggedSteps, gamma: float, horizon: int, random: np.random.Generator) -> Fitted:
@@ -87,14 +119,15 @@ def fitted_q(steps: LoggedSteps, gamma: float, horizon: int, random: np.random.G
     # The networks learn only what the logged returns' mean at each time leaves over.
     base = (np.bincount(steps.time, to_go) / np.bincount(steps.time))[steps.time]
     scale = float((to_go - base).std()) or 1.0
-    discount = gamma * ~steps.is_last
-    following = (np.arange(count) + 1) % count
+    surplus = (to_go - base) / scale
+    goes_on = ~steps.is_last
+    agrees = (steps.proposed == steps.action[:, None]).all(-1).T
+    ends = [_ends_of_agreement(of_draw, ~goes_on) for of_draw in agrees]
     state = _standardised(np.column_stack([steps.state, steps.time]))
-    reward = ((steps.reward + discount * base[following] - base) / scale).astype(np.float32)
     low, high = value_bounds(steps, gamma)
-    limits = ((np.stack([low, high], -1) - base[:, None]) / scale).astype(np.float32)
+    limits = ((np.stack([low, high], -1) - base[:, None]) / scale + [-_SLACK, _SLACK]).astype(np.float32)
     counts = random.multinomial(episodes, np.full(episodes, 1 / episodes), MEMBERS)
-    samples = [np.repeat(np.arange(count), copies[steps.episode]) for copies in counts]
+    cumulative = (counts[:, steps.episode] * _relevance(steps, agrees)).cumsum(1)
 
     network = _Ensemble(state.shape[1] + steps.action.shape[1], random)
     target = copy.deepcopy(network).requires_grad_(False)
@@ -109,19 +142,21 @@ def fitted_q(steps: LoggedSteps, gamma: float, horizon: int, random: np.random.G
 
     step = CapturedDictFunction(update, "fitted Q evaluation", "auto", torch.device("cpu"), lambda: ())
     updates = max(_FEWEST_UPDATES, _UPDATES_PER_STEP * horizon)
-    # Each copy to the target network carries the rewards one step further back.
+    # Each copy to the target network carries the rewards at least one step further back.
     between_copies = math.ceil(updates / (3 * horizon + 10))
     for number in range(updates):
-        rows = np.stack([sample[random.integers(len(sample), size=_MINIBATCH)] for sample in samples])
-        later = following[rows]
+        rows = np.stack([sums.searchsorted(sums[-1] * random.random(_MINIBATCH), "right") for sums in cumulative])
         drawn = number % steps.proposed.shape[1]
+        end = ends[drawn][rows]
+        later = (end + 1) % count
+        discount = gamma ** (end + 1 - rows) * goes_on[end]
         batch = {
             "now": np.concatenate([state[rows], steps.action[rows]], -1),
             "next": np.concatenate([state[later], steps.proposed[later, drawn]], -1),
-            "reward": reward[rows],
+            "reward": (surplus[rows] - discount * surplus[later]).astype(np.float32),
             "low": limits[later, 0],
             "high": limits[later, 1],
-            "discount": discount[rows].astype(np.float32),
+            "discount": discount.astype(np.float32),
             "rate": np.array(_RATE * (1 - number / updates), np.float32),
         }
         with torch.enable_grad():

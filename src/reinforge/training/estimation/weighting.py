@@ -56,3 +56,11 @@ class ImportanceWeights:
     def unaccounted(self, horizon: int) -> float:
         """How far the mean weight is from 1. It falls short by the chance that the policy does what the log cannot."""
         return float(abs(1 - self._final(horizon).mean()))
+
+    def unaccounted_beyond_chance(self, horizon: int) -> float:
+        """That distance if it is over three standard errors, and otherwise 0."""
+        weights = self._final(horizon)
+        distance = self.unaccounted(horizon)
+        if distance > 3 * weights.std() / np.sqrt(len(weights)):
+            return distance
+        return 0.0
