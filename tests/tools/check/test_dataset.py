@@ -81,6 +81,24 @@ def test_something_suspicious_gets_its_one_note(arguments, note):
     assert report.problems == []
 
 
+def test_numbered_states_repeat_by_nature_unless_a_file_was_added_twice():
+    numbered = {"obs_heat": ROW * ROW % 7 // 3, "obs_day": None, "action": ACTION % 2, "reward": ROW // 57}
+    assert checked(numbered, action_space={"n": 2})[1].notes == []
+    (note,) = checked({"obs_heat": ROW}, path=["log.csv", "log.csv"])[1].notes
+    assert "6 episode(s) are copies" in note
+
+
+def test_episodes_with_the_same_steps_in_another_order_are_no_copies():
+    order = np.concatenate([np.roll(np.arange(10), shift) for shift in range(6)])
+    shuffled = {name: SOUND[name][order] for name in ("obs_heat", "obs_day", "action", "reward")}
+    assert not [note for note in checked(shuffled)[1].notes if "copies" in note]
+
+
+def test_a_table_of_single_decisions_is_told_of_one_step():
+    (problem,) = checked({"episode": None, "terminated": None})[1].problems
+    assert "dataset.one_step=true" in problem
+
+
 def test_training_shows_the_notes_on_what_would_spoil_its_result(caplog):
     notes = checked({"obs_heat": np.where(ROW == 7, -9999, ROW), "obs_valve": ACTION, "humidity": ROW})[1].notes
     rf.Trainer({"dataset": "log.csv", "algorithm": "bc", "engine": "eager"}).close()

@@ -11,7 +11,7 @@ _EXCEPTIONS = 0.1
 """The share of the repeated episodes that may look like chance, if they are to count as copies."""
 
 
-def _has_fractions(dataset: Dataset) -> bool:
+def has_fractions(dataset: Dataset) -> bool:
     """Returns whether observations are measurements. The type does not tell, since tables are read as floats."""
     agent, table = dataset
     columns = {leaf.name: table[leaf.name] for leaf in agent.observation_leaves if leaf.name in table.columns}
@@ -40,7 +40,7 @@ def has_copies(dataset: Dataset) -> bool:
     # Copying repeats episodes equally often, and chance does not. But chance never repeats a series of measurements.
     if (repeated != usual).sum() <= exceptions:
         return True
-    return bool(np.median(episodes.lengths[first[counts > 1]]) > 1) and _has_fractions(dataset)
+    return bool(np.median(episodes.lengths[first[counts > 1]]) > 1) and has_fractions(dataset)
 
 
 def originals(dataset: Dataset) -> Array:

@@ -8,8 +8,10 @@ from logging import DEBUG, WARNING
 
 import numpy as np
 
+from reinforge.data.datasets.copies import has_copies, has_fractions
 from reinforge.data.datasets.disk import Dataset, chunks
 from reinforge.data.datasets.features import Feature, Summary, listed
+from reinforge.data.datasets.recognising import Episodes
 from reinforge.data.datasets.settings import DatasetSettings
 from reinforge.spaces.leaves import Array
 
@@ -106,13 +108,16 @@ def _repeats(settings: DatasetSettings, dataset: Dataset, summary: Summary) -> D
         for part in chunks(rows, {"": values}):
             digest[part] += (values[part] * weights).sum(1)
     repeats = int(((digest == digest[table["next"]]) & table.trainable).sum())
-    if repeats:
+    # A table's whole numbers are read as floats, but may number a few states.
+    is_measured = has_fractions(dataset)
+    if repeats and is_measured:
         problem = f"{repeats:,} step(s) repeat the one before in observation, action and reward."
         yield WARNING, f"{problem} Were rows logged twice?"
-    whole = np.bincount(summary.episode, digest[rows])[np.bincount(summary.episode) > 1]
+    episodes = Episodes(dataset)
+    whole = episodes.whole[episodes.lengths > 1]
     copies = len(whole) - len(np.unique(whole))
     # A server's log names its decisions, and copies of those are refused when it is read.
-    if copies and not settings.is_log:
+    if copies and not settings.is_log and (is_measured or has_copies(dataset)):
         yield WARNING, f"{copies:,} episode(s) are copies of others, so they weigh more. Was a file added twice?"
 
 

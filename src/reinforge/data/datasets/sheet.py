@@ -23,7 +23,8 @@ _IF_NONE = {
     "reward": " If it has none, set this to null.",
     "episode": " If each row is a decision of its own, set dataset.one_step=true. If only `end` or the files separate "
     "the episodes, set this to null.",
-    "end": " If it has none, set this to null where episodes end for good, or to false if a time limit cuts them off.",
+    "end": " If each row is a decision of its own, set dataset.one_step=true. Otherwise set this to null where "
+    "episodes end for good, or to false if a time limit cuts them off.",
 }
 
 
