@@ -88,13 +88,14 @@ TARGETS |= {"ppo-halfcheetah-speed-limit": 2600, "ppo-hopper-speed-limit": 1600}
 TARGETS |= {"dagger-hopper": 2300, "sac-demos-mountaincar": 90}
 TARGETS |= {"alphazero-connect-four": 0.85, "alphazero-othello": 0.85}
 TARGETS |= {"alphazero-dots-and-boxes": 50, "search-tours": -3.9}
-ONE_SEED = "sac-halfcheetah", "-othello", "ppo-pong", "-tictactoe", "-connect-four", "-defaults-"
+ONE_SEED = "-othello", "ppo-pong", "-tictactoe", "-connect-four", "-defaults-"
+OTHER_SEEDS = {"ppo-cartpole": 5, "ppo-plant": 5, "sac-halfcheetah": 2}
 # Presets are tuned on lower seeds.
 FIRST_SEED = 100
 
 
 def result_files(out, name):
-    seeds = 1 if any(part in name for part in ONE_SEED) else 5 if name in ("ppo-cartpole", "ppo-plant") else 3
+    seeds = 1 if any(part in name for part in ONE_SEED) else OTHER_SEEDS.get(name, 3)
     return [out / f"{name}.{seed}.json" for seed in range(FIRST_SEED, FIRST_SEED + seeds)]
 
 
