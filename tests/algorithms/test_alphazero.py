@@ -4,11 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
 import reinforge as rf
 from reinforge.algorithms.alphazero import lambda_returns
-from reinforge.policy.networks.board import board_in
+from reinforge.policy.networks.board import Board, board_in
 from reinforge.policy.networks.symmetries import symmetries_of
 from reinforge.presets.dots_and_boxes import DotsAndBoxes
 from reinforge.spaces.leaves import leaves
@@ -132,6 +133,23 @@ def test_its_tic_tac_toe_never_loses_to_minimax():
     assert [(pairing.record.draws, pairing.record.games) for pairing in standings.pairings] == [(50, 50)] * 2
     searching = run.policy().actor(simulations=64)
     assert not any(can_lose(run.make_env(), searching, seat) for seat in (0, 1))
+
+
+def test_a_board_network_still_learns_when_all_its_last_channels_are_negative():
+    torch.manual_seed(0)
+    board = Board(spaces.Box(0, 1, (2, 3, 3)), channels=8, blocks=1)
+    board.last.bias.data.fill_(-10)
+    head = torch.nn.Linear(9 * 8 + 128, 1)
+    optimizer = torch.optim.Adam([*board.parameters(), *head.parameters()], 3e-3)
+    positions = torch.randint(2, (64, 2, 3, 3)).float()
+    has_centre = positions[:, 0, 1, 1]
+    for _ in range(150):
+        loss = (head(board(positions))[:, 0] - has_centre).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    # A network that sees nothing has the variance of 0.25.
+    assert loss < 0.05
 
 
 class Colours(DotsAndBoxes):

@@ -110,5 +110,7 @@ class Board(nn.Module):
         if self.others is not None:
             others = torch.cat([pick(observation, path).flatten(1) for path in self._other_paths], 1)
             planes = planes + self.others(others)[:, :, None, None]
-        of_cells = self.last(self.blocks(planes.relu())).relu().permute(0, 2, 3, 1).flatten(1)
+        # The first updates can push all of these few channels below 0, where a ReLU would stop all learning.
+        narrowed = nn.functional.leaky_relu(self.last(self.blocks(planes.relu())))
+        of_cells = narrowed.permute(0, 2, 3, 1).flatten(1)
         return torch.cat([of_cells, self.dense(of_cells).relu()], 1)
