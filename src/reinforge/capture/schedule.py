@@ -5,6 +5,7 @@ thus run side by side even when no single instruction is worth splitting.
 """
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -17,7 +18,6 @@ from reinforge.capture.operands import Instruction, Operand
 _PER_ELEMENT = {"cheap": 0.1, "series": 0.4, "scalar": 8.0}
 _PER_MULTIPLY_ADD = 0.022
 _PER_INSTRUCTION = 20.0
-_SMALLEST_PART = 25_000.0
 _SMALLEST_SPAN = 1024
 _SPANS_PER_THREAD = 8
 
@@ -28,20 +28,22 @@ class Strategy(NamedTuple):
     latency: float
     per_byte: float
     """With the latency, the time to read what another thread wrote."""
-    cuts: bool
-    """Whether large instructions are cut into parts."""
+    smallest_part: float
+    """An instruction is cut into parts that each take at least this long."""
     evict: bool
     """Whether memory that several cores hold is evicted before it is rewritten."""
 
 
 # A low cost of transfers keeps every thread busy, and a high one keeps data in the cache of the core that made it.
-# Cutting spreads one network over the threads, but mixes up networks that could each have their own. Which is better
-# depends on the tape and on whether the cores share a cache, so the autotuner tries each of these.
+# Cutting spreads one network over the threads, but mixes up networks that could each have their own. Small parts let a
+# thread take its rows through all layers of a forward pass. Which is better depends on the tape and on whether the
+# cores share a cache, so the autotuner tries each of these.
 STRATEGIES = (
-    Strategy(300, 1, cuts=True, evict=True),
-    Strategy(500, 0.15, cuts=False, evict=False),
-    Strategy(500, 0.15, cuts=True, evict=True),
-    Strategy(300, 0.04, cuts=True, evict=False),
+    Strategy(300, 1, smallest_part=25_000, evict=True),
+    Strategy(500, 0.15, smallest_part=math.inf, evict=False),
+    Strategy(500, 0.15, smallest_part=25_000, evict=True),
+    Strategy(300, 0.04, smallest_part=25_000, evict=False),
+    Strategy(300, 0.04, smallest_part=2_000, evict=True),
 )
 
 
@@ -80,9 +82,7 @@ def _count_parts(instruction: Instruction, threads: int, strategy: Strategy) -> 
         # that has made its gradient and will read its weights.
         elements = target.size if is_long_dot else target.shape[0]
         return min(elements // _SMALLEST_SPAN, _SPANS_PER_THREAD * threads)
-    if strategy.cuts:
-        return min(threads, int(duration(instruction) / _SMALLEST_PART))
-    return 1
+    return min(threads, int(duration(instruction) / strategy.smallest_part))
 
 
 def _cut(instruction: Instruction, count: int) -> list[Instruction]:
