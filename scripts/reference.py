@@ -28,7 +28,7 @@ MEMBERS = {
     "Trainer": "resume fork experiment steps policies run_dir iterate train save close log stop set_env",
     "Evaluation": "returns lengths mean_return std_return mean_length by_agent versus has_stakes info score finals "
     "totals gains baselines costs within_limits",
-    "Estimate": "value interval method methods logged logged_interval effective_episodes disagreement warnings",
+    "Estimate": "value interval gain method methods logged logged_interval effective_episodes disagreement warnings",
     "Comparison": "difference headline save as_json",
     "Policy": "actor",
     "NetworkPolicy": "input_spaces feature_size action_size critic_inputs new_critic_body",

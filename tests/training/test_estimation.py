@@ -9,6 +9,8 @@ from gymnasium.spaces import Box
 
 import reinforge as rf
 from reinforge.presets.restocking import true_value, write_log
+from reinforge.training.estimation import intervals
+from reinforge.training.estimation.intervals import Estimated
 from reinforge.training.estimation.weighting import ImportanceWeights
 from tests.support import command
 from tests.toys import Anything
@@ -27,6 +29,19 @@ def test_the_weighted_estimators_against_values_worked_out_by_hand():
     assert robust == pytest.approx((0.4 * -1 + 0.5 * 3) + (0.6 * 1 + 0.5 * 7) + 0.5 * (0.25 * 4 + 0.4 * 10))
     assert (weights.effective_episodes(2), weights.effective_episodes(1)) == pytest.approx((1.6, 25 / 13))
     assert weights.unaccounted(2) == pytest.approx((1 + 3) / 2 - 1)
+
+
+def test_a_gain_is_paired_and_takes_over_the_allowances_of_both_sides():
+    # Two members agree that the policy earns 1 more than the log did, in episodes that differ by far more.
+    returns = np.array([0.0, 100, 200])
+    sampled = intervals.of_ensemble(np.stack([returns + 1, returns + 1]), returns)
+    assert sampled.own.interval == pytest.approx((101 - 248.4, 101 + 248.4), abs=0.1)
+    assert sampled.gain == (1, (1, 1))
+
+    sampled = intervals.Sampled(own=Estimated(10, (8, 12)), gain=Estimated(3, (2, 4)))
+    logged = Estimated(7, (5, 9)), Estimated(7, (4.9, 9.2))
+    gain = intervals.gain_with_allowances(sampled, Estimated(10, (7, 17)), *logged)
+    assert (gain.mean, gain.interval) == (3, pytest.approx((2 - 1 - 0.2, 4 + 5 + 0.1)))
 
 
 def write(rows, *header, path="log.csv"):
@@ -52,6 +67,7 @@ def test_a_run_without_an_env_keeps_its_best_estimate_which_is_near_the_true_val
 
     found = json.loads(command("estimate", run.path, "dataset.probability=null", "--json").stdout)
     assert found["value"] == pytest.approx(truth, abs=2) and list(found["methods"]) == ["fitted_q"]
+    assert 0 < found["gain"]["interval"][0] < found["gain"]["mean"] == pytest.approx(found["value"] - found["logged"])
     assert len(found["warnings"]) == 1 and "assumes that the observations" in found["warnings"][0]
 
 
@@ -66,6 +82,29 @@ def test_a_rare_reward_that_no_weighted_episode_shows_leaves_the_interval_open()
     # Wilson's bound for 0 of 200 is 1.96^2 / (200 + 1.96^2).
     assert found.methods["importance_sampling"] == (0, (0, pytest.approx(0.018846, abs=1e-6)))
     assert found.interval[1] > 0.018
+    assert found.gain.interval[0] < 0 < 0.015 < found.gain.interval[1]
+
+
+@pytest.mark.parametrize(
+    ("probability", "bonus", "verdict"),
+    [("chance", 1, "beats"), (None, 1, "beats"), ("chance", -1, "loses to"), (None, 0, "is not shown to differ from")],
+)
+def test_a_small_gain_over_the_log_shows_among_customers_that_differ_widely(probability, bonus, verdict):
+    """The policy always takes action 1, and earns a bonus that the log earned in half of its rows."""
+    write([[at, at, 1, 1, 0, 1] for at in range(20)], "action", path="offers.csv")
+    dataset = {"path": "offers.csv", "action_space": {"n": 2}, "validation": 0}
+    run = rf.train(dataset=dataset, algorithm={"name": "bc", "learning_rate": 0.01}, steps=50, **SMALL)
+    random = np.random.default_rng(0)
+    sizes = random.uniform(0, 30, 600)
+    rewards = sizes + bonus * (np.arange(600) % 2) + random.normal(0, 0.5, 600)
+    write([[at, sizes[at], at % 2, 0.5, rewards[at], 1] for at in range(600)], "action")
+    found = rf.estimate(run.path, {"path": "log.csv", "probability": probability})
+    low, high = found.gain.interval
+    assert bonus / 2 - 0.4 < low < bonus / 2 < high < bonus / 2 + 0.4
+    assert found.gain.mean == pytest.approx(found.value - found.logged)
+    assert f"The policy {verdict} the log" in str(found)
+    # The two returns' own intervals overlap.
+    assert found.interval[0] < found.logged_interval[1] and found.logged_interval[0] < found.interval[1]
 
 
 def test_an_action_that_the_log_tried_rarely_but_with_a_known_chance_is_no_guess():

@@ -1,9 +1,7 @@
 """Combines the estimators into one answer, and says when the data cannot support it."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,34 +9,22 @@ from reinforge.capture import Noise
 from reinforge.core.errors import DatasetError, SettingsError
 from reinforge.data.datasets.disk import earned_rewards
 from reinforge.data.table import Table
-from reinforge.multiagent.matches import score_interval
 from reinforge.policy import NetworkPolicy
 from reinforge.policy.networks.modes import evaluating
 from reinforge.spaces.leaves import Array
-from reinforge.training.differences import reach_of
+from reinforge.training.differences import Difference
+from reinforge.training.estimation import intervals
 from reinforge.training.estimation.fitted_q import fitted_q, value_bounds
+from reinforge.training.estimation.intervals import Estimated
 from reinforge.training.estimation.steps import LoggedSteps, follow
 from reinforge.training.estimation.support import unknown_share
 from reinforge.training.estimation.weighting import ImportanceWeights
 
-_RESAMPLES = 400
-_STUDENTS_T = 2.262
-"""The 97.5% quantile of Student's t for the ten members of the ensemble."""
 _FEWEST_EFFECTIVE = 100
 _FEWEST_TO_BOOTSTRAP = 10
 _MOST_UNFINISHED = 0.1
 _MOST_UNKNOWN = 0.5
 _MOST_MISSED_IN_SILENCE = 0.01
-
-
-class Estimated(NamedTuple):
-    """One method's estimate, with its 95% interval."""
-
-    value: float
-    interval: tuple[float, float]
-
-    def __str__(self) -> str:
-        return f"{self.value:.4g} ({self.interval[0]:.4g} to {self.interval[1]:.4g})"
 
 
 @dataclass(frozen=True)
@@ -53,6 +39,8 @@ class Estimate:
     """The mean return of the logged episodes, with the same discount."""
     logged_interval: tuple[float, float]
     """Its 95% interval."""
+    gain: Difference
+    """How much more the policy earns than the logged episodes did, paired by episode."""
     effective_episodes: float | None
     """The effective sample size of the importance weights, or None if there are none."""
     disagreement: float
@@ -73,37 +61,11 @@ class Estimate:
     def __str__(self) -> str:
         lines = [f"Estimated return {self.methods[self.method]}, by {self.method}"]
         lines.append(f"Logged return {Estimated(self.logged, self.logged_interval)}")
+        lines.append(f"The policy {self.gain.in_words('the log')}")
         lines += [f"  {name}: {estimated}" for name, estimated in self.methods.items() if name != self.method]
         if self.effective_episodes is not None:
             lines.append(f"  effective episodes: {self.effective_episodes:,.1f}")
         return "\n".join([*lines, *(f"warning: {warning}" for warning in self.warnings)])
-
-
-def _bootstrapped(estimator: Callable[[Array], float], episodes: int, random: np.random.Generator) -> Estimated:
-    resampled = [estimator(random.multinomial(episodes, np.full(episodes, 1 / episodes))) for _ in range(_RESAMPLES)]
-    low, high = np.quantile(resampled, [0.025, 0.975]).tolist()
-    return Estimated(estimator(np.ones(episodes)), (low, high))
-
-
-def _allowing_for_few(estimated: Estimated, by_episode: Array) -> Estimated:
-    """Lets the interval cover Student's. A bootstrap of a few episodes varies less than new episodes would."""
-    reach = reach_of([by_episode])
-    low = min(estimated.interval[0], estimated.value - reach)
-    high = max(estimated.interval[1], estimated.value + reach)
-    return Estimated(estimated.value, (low, high))
-
-
-def _allowing_for_rare(estimated: Estimated, returns: Array, effective: float, missed: float = 0.0) -> Estimated:
-    """Lets the interval reach as far as the most extreme logged returns would take it, at a rate too low to show.
-
-    A bootstrap knows only the episodes that have weight. If none of those has a rare reward, its interval is a point.
-    `missed` is the share of the policy's episodes that those are known not to stand for.
-    """
-    rate = min(score_interval(0, effective)[1] + missed, 1)
-    value = estimated.value
-    low = min(estimated.interval[0], value + rate * (returns.min() - value))
-    high = max(estimated.interval[1], value + rate * (returns.max() - value))
-    return Estimated(value, (float(low), float(high)))
 
 
 def _weights(steps: LoggedSteps, table: Table, gamma: float, warnings: list[str]) -> ImportanceWeights | None:
@@ -148,16 +110,6 @@ def first_rows(table: Table, among: Array | None, warnings: list[str]) -> Array:
     return np.asarray(firsts[~is_open])
 
 
-def _widened(estimated: Estimated, share: float, steps: LoggedSteps, gamma: float) -> Estimated:
-    """Lets this share of the return be anything that the logged rewards allow."""
-    lowest, highest = value_bounds(steps, gamma)
-    least = lowest[0]
-    most = highest[0]
-    low, high = estimated.interval
-    interval = low + share * min(least - low, 0), high + share * max(most - high, 0)
-    return Estimated(estimated.value, (float(interval[0]), float(interval[1])))
-
-
 def estimate_return(
     policy: NetworkPolicy,
     table: Table,
@@ -183,18 +135,15 @@ def estimate_return(
         horizon = min(horizon, math.ceil(3 / (1 - gamma)))
     returns = np.bincount(steps.episode, gamma**steps.time * steps.reward)
     episodes = len(firsts)
-    logged = _bootstrapped(lambda counts: float(counts @ returns / episodes), episodes, random)
-    logged = _allowing_for_rare(_allowing_for_few(logged, returns), returns, episodes)
+    mean = intervals.of_mean(returns, random)
+    logged = intervals.allowing_for_rare(mean, returns, episodes)
 
     fitted = fitted_q(steps, gamma, horizon, random)
-    starts = fitted.value[:, steps.time == 0]
-    error = math.sqrt(starts.mean(1).var(ddof=1) + starts.mean(0).var(ddof=1) / episodes)
-    mean = float(starts.mean())
-    by_model = Estimated(mean, (mean - _STUDENTS_T * error, mean + _STUDENTS_T * error))
     effective = None
     unaccounted = 1.0
     method = "fitted_q"
-    methods = {"fitted_q": _allowing_for_few(by_model, starts.mean(0))}
+    sampled = {"fitted_q": intervals.of_ensemble(fitted.value[:, steps.time == 0], returns)}
+    methods = {"fitted_q": sampled["fitted_q"].own}
     weights = _weights(steps, table, gamma, warnings)
     if weights:
         model = fitted.held_out(steps.episode)
@@ -207,8 +156,8 @@ def estimate_return(
             # Episodes that are too unlikely to be in the log lower the mean weight, but not the effective sample.
             missed = weights.unaccounted_beyond_chance(horizon)
             for name, estimator in estimators.items():
-                estimated = _bootstrapped(estimator, episodes, random)
-                methods[name] = _allowing_for_rare(estimated, returns, effective, missed)
+                sampled[name] = intervals.bootstrapped(estimator, returns, random)
+                methods[name] = intervals.allowing_for_rare(sampled[name].own, returns, effective, missed)
             if missed > _MOST_MISSED_IN_SILENCE:
                 warnings.append(
                     f"The mean weight is {missed:.0%} away from 1, so the log lacks episodes "
@@ -228,6 +177,8 @@ def estimate_return(
         raise DatasetError(f"{remark} Use logs with more exploration, or a policy that stays closer to these.")
     if share:
         warnings.append(f"{remark} The intervals are widened by that share of all possible returns.")
-        methods = {name: _widened(estimated, share, steps, gamma) for name, estimated in methods.items()}
+        lowest, highest = value_bounds(steps, gamma)
+        methods = {name: intervals.widened(own, share, lowest[0], highest[0]) for name, own in methods.items()}
+    gain = intervals.gain_with_allowances(sampled[method], methods[method], mean, logged)
     apart = np.abs(steps.proposed - steps.action[:, None]).sum(-1).mean() / 2
-    return Estimate(method, methods, logged.value, logged.interval, effective, float(apart), warnings)
+    return Estimate(method, methods, logged.value, logged.interval, gain, effective, float(apart), warnings)
