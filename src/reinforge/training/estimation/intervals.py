@@ -41,7 +41,7 @@ def bootstrapped(estimator: Callable[[Array], float], returns: Array, random: np
     for _ in range(_RESAMPLES):
         counts = random.multinomial(episodes, np.full(episodes, 1 / episodes))
         values.append(estimator(counts))
-        gains.append(values[-1] - counts @ returns / episodes)
+        gains.append(values[-1] - float(counts @ returns) / episodes)
     value = estimator(np.ones(episodes))
     return Sampled(Estimated(value, _middle(values)), Estimated(value - float(returns.mean()), _middle(gains)))
 
