@@ -18,6 +18,7 @@ from reinforge.capture import graphs
 from reinforge.capture.tracer import unvalidated
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+META = torch.device("meta")
 _MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "__getitem__", "__setitem__"}
 
 
@@ -28,6 +29,12 @@ def _storage(tensor):
 
 def is_on_gpu(tensor):
     return getattr(_storage(tensor), "is_on_gpu", False)
+
+
+def _device_of(tensor):
+    if tensor.is_meta:
+        return META
+    return GPU if is_on_gpu(tensor) else CPU
 
 
 def _tensors(*values):
@@ -76,6 +83,9 @@ class _Rules(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name == "_parse_to":
+            return func(*args, **kwargs)
+        # Transformers builds a model there. On any other device it would leave the model's buffers unset.
+        if torch.device(kwargs.get("device") or CPU) == META:
             return func(*args, **kwargs)
         if name in ("to", "cpu", "cuda"):
             return self._move(*args, **kwargs) if name == "to" else self._move(args[0], name)
@@ -153,7 +163,7 @@ def generator_of_a_gpu():
 @contextmanager
 def simulated_gpu():
     properties = {
-        "device": lambda tensor: GPU if is_on_gpu(tensor) else CPU,
+        "device": _device_of,
         "is_cuda": is_on_gpu,
         "is_cpu": lambda tensor: not is_on_gpu(tensor),
     }

@@ -12,6 +12,7 @@ from examples import sums
 from reinforge.language.chat import ChatFormat
 from reinforge.language.conversations import Conversations, tokens_of
 from reinforge.language.messages import assistant, user
+from reinforge.language.pretrained import load_model
 from tests.language_toys import (
     END,
     MODEL,
@@ -196,6 +197,12 @@ def test_the_example_of_sums_goes_through_both_stages():
     stand_ins_for_the_hub()
     run = sums.improve(sums.clone(".", steps=1), ".", steps=32)
     assert (run.metrics[-1]["steps"], sums.accuracy(run, 2)) == (32, 0)
+
+
+def test_a_model_that_is_loaded_beside_a_simulated_gpu_has_its_rotary_frequencies(llama):
+    with simulated_gpu():
+        model = load_model("AutoModelForCausalLM", llama, "network.language_model", trust_code=False)
+    assert model.model.rotary_emb.inv_freq[::2].tolist() == pytest.approx([1, 0.1, 0.01, 0.001])
 
 
 def test_cloning_and_what_follows_it_run_on_a_simulated_gpu(llama, monkeypatch):
