@@ -14,7 +14,7 @@ from reinforge.core.global_randomness import GlobalRandomness
 from reinforge.core.seeding import derive_seed
 from reinforge.storage.checkpoint import FORMAT_VERSION
 from reinforge.storage.loading import load_all
-from reinforge.training.evaluation import EvaluationConfig
+from reinforge.training.evaluation_config import EvaluationConfig
 
 STORED = Path(__file__).parent / "stored"
 RUNS = sorted(STORED.glob("format-*/*/config.yaml"))

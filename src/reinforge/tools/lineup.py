@@ -11,7 +11,8 @@ from reinforge.multiagent.contestant import Contestant
 from reinforge.multiagent.pool import Weights
 from reinforge.policy import Policy
 from reinforge.training.display import show_messages
-from reinforge.training.evaluation import EvaluationConfig, baseline_of, evaluate
+from reinforge.training.evaluation import evaluate
+from reinforge.training.evaluation_config import EvaluationConfig, baseline_of
 from reinforge.training.experiment import Experiment
 from reinforge.training.plan.episodes import with_episodes_counted
 from reinforge.training.results import Evaluation

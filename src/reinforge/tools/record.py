@@ -15,7 +15,7 @@ from reinforge.spaces import AgentSpec
 from reinforge.spaces.leaves import Arrays, has_ragged_column, is_text
 from reinforge.spaces.ragged import stacked
 from reinforge.tools.lineup import Lineup
-from reinforge.training.evaluation import EvaluationConfig
+from reinforge.training.evaluation_config import EvaluationConfig
 from reinforge.training.settings import EvaluationSettings
 
 _CONVERSATIONS = ".jsonl"

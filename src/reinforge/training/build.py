@@ -19,7 +19,7 @@ from reinforge.training.dataset import DatasetConfig, earlier_agent, fit_statist
 from reinforge.training.devices import pick_device, respect_cpu_limit
 from reinforge.training.dry_run import dry_run, refuse_sharing_with_training
 from reinforge.training.env_config import EnvConfig
-from reinforge.training.evaluation import EvaluationConfig, baseline_of
+from reinforge.training.evaluation_config import EvaluationConfig, baseline_of
 from reinforge.training.experiment import Experiment
 from reinforge.training.plan.advice import advice_on
 from reinforge.training.plan.auto_workers import open_fastest

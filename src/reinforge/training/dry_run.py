@@ -12,7 +12,9 @@ from reinforge.envs.copies import SharedSimulator
 from reinforge.envs.infos import final_columns, total_columns
 from reinforge.multiagent.contestant import Contestant
 from reinforge.policy import Policy
-from reinforge.training.evaluation import EvaluationConfig, matches_if_game, result_of_baseline
+from reinforge.training.evaluation import result_of_baseline
+from reinforge.training.evaluation_config import EvaluationConfig
+from reinforge.training.games import matches_if_game
 from reinforge.training.scoring import Metric
 
 _PROBING_EPISODES = 10

@@ -7,7 +7,8 @@ from reinforge.core.files import replace_text
 from reinforge.core.seeding import derive_seed
 from reinforge.storage.folder import VERDICT, RunFolder
 from reinforge.storage.loading import load_all
-from reinforge.training.evaluation import EvaluationConfig, count_prompts, evaluate
+from reinforge.training.evaluation import evaluate
+from reinforge.training.evaluation_config import EvaluationConfig, count_prompts
 from reinforge.training.experiment import Experiment
 
 # A policy that an evaluation found just within a limit needs more episodes to show that again.

@@ -21,6 +21,7 @@ from reinforge.envs.multi.apis import Game, Turn, TurnGame
 from reinforge.envs.multi.groups import AgentGroups
 from reinforge.envs.multi.late_rewards import TRIAL_STEPS, FinalRow, LateRewards
 from reinforge.envs.multi.records import AgentState, Block, EnvState, StepEvents
+from reinforge.envs.multi.saved_episodes import counted_infos, fingerprint, restore_infos
 from reinforge.envs.opening import EnvOptions
 from reinforge.envs.positions.games import paid_to, position_in
 from reinforge.envs.randomness import OwnGenerators
@@ -28,7 +29,6 @@ from reinforge.envs.restoring import REPLAY_LIMIT, report_restarts, same_rows
 from reinforge.spaces import ActionWriter, SpaceViolation
 from reinforge.spaces.leaves import Array, Arrays
 from reinforge.spaces.search_columns import OVER, PAID, POSITION
-from reinforge.spaces.step_infos import SPENT
 from reinforge.spaces.values import read_reward
 
 
@@ -259,8 +259,8 @@ class MultiAgentEnvs(Adapter):
             "actions": actions,
             "own_generators": env_state.own_generators,
             "patience": env_state.late.first_patience,
-            "infos": _counted_infos(env_state),
-            **_fingerprint(env_state),
+            "infos": counted_infos(env_state),
+            **fingerprint(env_state),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> StepResult:
@@ -275,7 +275,7 @@ class MultiAgentEnvs(Adapter):
                 continue
             env_state = self._env_states[old.index]
             if saved["infos"] is not None:
-                _restore_infos(env_state, saved["infos"])
+                restore_infos(env_state, saved["infos"])
             for agent_state in env_state.ready:
                 agent_state.reward = agent_state.delivered
                 self._block(events, agent_state.group, False).add(agent_state, env_state.tick, env_state.turn)
@@ -305,7 +305,7 @@ class MultiAgentEnvs(Adapter):
             # If the replay diverged, the env may reject the saved actions or need more of them.
             return False
         self._env_states[old.index] = env_state
-        found = _fingerprint(env_state)
+        found = fingerprint(env_state)
         same = found["returns"] == saved["returns"] and len(found["ready"]) == len(saved["ready"])
         # An env that numbers its agents through all episodes gives them other names in a replay.
         same &= saved["names"] in (None, found["names"])
@@ -332,37 +332,3 @@ def _next_seed(env_state: EnvState) -> int:
     It is far from other envs' seeds, and much cheaper than `derive_seed`.
     """
     return (env_state.seed * 1_103_515_245 + 12_345) % 2**31
-
-
-def _counted_infos(env_state: EnvState) -> dict[str, Any]:
-    """Returns what an episode has kept of its infos. A replay's may differ, as after `set_env` has changed a price."""
-    return {
-        "totals": [dict(ledger.totals) for ledger in env_state.ledgers.values()],
-        "finals": list(env_state.finals),
-        "waiting": [columns.get(SPENT) for columns in env_state.late.columns],
-    }
-
-
-def _restore_infos(env_state: EnvState, counted: Mapping[str, Any]) -> None:
-    for ledger, totals in zip(env_state.ledgers.values(), counted["totals"], strict=True):
-        # The agent's state refers to this very dict.
-        ledger.totals.clear()
-        ledger.totals.update(totals)
-    env_state.finals = [(agent, dict(numbers)) for agent, numbers in counted["finals"]]
-    for columns, spent in zip(env_state.late.columns, counted["waiting"], strict=False):
-        if spent is not None:
-            columns[SPENT] = spent
-
-
-def _fingerprint(env_state: EnvState) -> dict[str, Any]:
-    """Returns the agents, observations and returns that a replayed episode must reproduce."""
-    ready = []
-    for agent_state in env_state.ready:
-        if agent_state.block:
-            columns = agent_state.block.columns
-            ready.append({name: np.asarray(column[agent_state.row]) for name, column in columns.items()})
-    return {
-        "names": sorted(map(str, env_state.ledgers)),
-        "ready": ready,
-        "returns": [ledger.earned for ledger in env_state.ledgers.values()],
-    }

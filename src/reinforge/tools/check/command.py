@@ -24,7 +24,7 @@ from reinforge.training.dataset import earlier_agent
 from reinforge.training.display import show_messages
 from reinforge.training.dry_run import dry_run
 from reinforge.training.env_config import EnvConfig
-from reinforge.training.evaluation import EvaluationConfig
+from reinforge.training.evaluation_config import EvaluationConfig
 from reinforge.training.experiment import Experiment
 from reinforge.training.plan.advice import advice_on
 from reinforge.training.plan.auto_algorithm import with_algorithm_chosen

@@ -18,7 +18,7 @@ from reinforge.tools.compare.trace import trace_of
 from reinforge.tools.run import EnvLike
 from reinforge.training.differences import Cost
 from reinforge.training.display import show_messages
-from reinforge.training.evaluation import matches_if_game
+from reinforge.training.games import matches_if_game
 from reinforge.training.results import Evaluation
 from reinforge.training.scoring import Metric
 

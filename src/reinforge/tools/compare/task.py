@@ -11,7 +11,7 @@ from reinforge.multiagent.policy_map import is_fixed
 from reinforge.tools.compare.entrants import Entrant
 from reinforge.tools.lineup import Lineup
 from reinforge.tools.run import EnvLike
-from reinforge.training.evaluation import EvaluationConfig
+from reinforge.training.evaluation_config import EvaluationConfig
 from reinforge.training.experiment import Experiment
 from reinforge.training.settings import EvaluationSettings
 

@@ -13,7 +13,7 @@ from reinforge.policy import Policy
 from reinforge.training.cluster.actors import ActorHandle, Future, Lost, Needs, ready
 from reinforge.training.cluster.config import ClusterConfig
 from reinforge.training.cluster.remote import RemoteEvaluator, weights_of
-from reinforge.training.evaluation import EvaluationConfig
+from reinforge.training.evaluation_config import EvaluationConfig
 from reinforge.training.stages.evaluator import EvaluationResult
 
 

@@ -32,7 +32,8 @@ from reinforge.training.dataset import DatasetConfig
 from reinforge.training.devices import pick_device
 from reinforge.training.dry_run import dry_run
 from reinforge.training.env_config import EnvConfig
-from reinforge.training.evaluation import EvaluationConfig, evaluate
+from reinforge.training.evaluation import evaluate
+from reinforge.training.evaluation_config import EvaluationConfig
 from reinforge.training.results import Evaluation
 from reinforge.training.stages.collector import Collector, CollectorConfig, CollectRequest, CollectResult
 from reinforge.training.stages.updater import Share, Updater, UpdaterConfig

@@ -1,6 +1,6 @@
 """The defaults of evaluation that depend on other settings."""
 
-from reinforge.training.evaluation import count_prompts
+from reinforge.training.evaluation_config import count_prompts
 from reinforge.training.experiment import Experiment
 from reinforge.training.settings import EvaluationSettings
 

@@ -6,7 +6,7 @@ from contextlib import closing
 from reinforge.envs import EnvInfo
 from reinforge.multiagent.matches import Matches
 from reinforge.multiagent.sides import Sides
-from reinforge.training.evaluation import EvaluationConfig
+from reinforge.training.evaluation_config import EvaluationConfig
 from reinforge.training.experiment import Experiment
 
 logger = logging.getLogger("reinforge")

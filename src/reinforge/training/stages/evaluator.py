@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from reinforge.multiagent.pool import Weights
 from reinforge.policy import Policy
 from reinforge.training.dry_run import dry_run
-from reinforge.training.evaluation import EvaluationConfig, evaluate
+from reinforge.training.evaluation import evaluate
+from reinforge.training.evaluation_config import EvaluationConfig
 from reinforge.training.results import Evaluation
 
 
