@@ -13,17 +13,15 @@ from reinforge.envs.infos import final_columns, total_columns
 from reinforge.multiagent.contestant import Contestant
 from reinforge.policy import Policy
 from reinforge.training.evaluation import result_of_baseline
-from reinforge.training.evaluation_config import EvaluationConfig
+from reinforge.training.evaluation_config import PROBING_EPISODES, EvaluationConfig
 from reinforge.training.games import matches_if_game
 from reinforge.training.scoring import Metric
-
-_PROBING_EPISODES = 10
 
 
 def _try_infos(config: EvaluationConfig, runner: Runner) -> None:
     """Raises if the infos lack the metric or a constraint's cost."""
     settings = config.settings
-    played = runner.play(min(settings.episodes, _PROBING_EPISODES))
+    played = runner.play(min(settings.episodes, PROBING_EPISODES))
     episodes = [episode.without(list(filter(config.is_fixed, episode.returns))) for episode in played]
     known = total_columns([episode.totals | episode.finals for episode in episodes])
     if settings.metric and config.is_new_run:
