@@ -17,6 +17,7 @@ from fastapi.testclient import TestClient
 import reinforge as rf
 from examples import guessing
 from reinforge.http.messages import Limits
+from reinforge.language.pretrained import load_model
 from reinforge.tools.deploy.server import create_app
 from tests.language_toys import (
     AB,
@@ -350,6 +351,10 @@ def test_a_whole_model_still_acts_when_its_base_has_changed_but_does_not_resume(
     assert run.policy().actor().decide("a") == answer
     with pytest.raises(rf.CheckpointError, match="the KL penalty has no reference"):
         rf.resume(run.path, steps=50)
+
+
+def test_no_kernels_come_from_the_hub(llama):
+    assert not load_model("AutoModelForCausalLM", llama, "model", trust_code=False).use_kernels
 
 
 def test_pickled_weights_are_not_read():

@@ -39,7 +39,8 @@ def _load(auto_class: str, name: str, setting: str, trust_code: bool, **options:
 def load_model(auto_class: str, name: str, setting: str, trust_code: bool, revision: str | None = None) -> Any:
     """Calls one of Transformers' Auto classes on a hub id or a folder. Weights are read only from safetensors."""
     options = {"use_safetensors": True, "dtype": "float32", "output_loading_info": True, "revision": revision}
-    model, loading = _load(auto_class, name, setting, trust_code, **options)
+    # On a GPU, Transformers would otherwise download compiled kernels from the hub and run them.
+    model, loading = _load(auto_class, name, setting, trust_code, use_kernels=False, **options)
     missing = sorted(loading["missing_keys"])
     if missing:
         raise SettingsError(f"{setting}: {name} is another kind of model, as it has no weights for {missing[0]}")
