@@ -25,6 +25,7 @@ from pettingzoo import ParallelEnv
 import reinforge as rf
 from reinforge.envs import EnvSource, copies
 from reinforge.envs.lasting import plain_state
+from reinforge.envs.layers import is_users_module
 from reinforge.envs.module_state import ModuleState
 from reinforge.presets import tensor_envs
 from tests import plant
@@ -350,6 +351,16 @@ def connect():
     global CLIENT
     CLIENT = 3
 """
+
+
+def test_a_package_that_was_installed_beside_the_users_code_is_not_the_users(monkeypatch, tmp_path):
+    for name in ("bought", "home_made"):
+        Path(f"{name}.py").touch()
+    Path("bought-1.0.dist-info").mkdir()
+    Path("bought-1.0.dist-info/RECORD").write_text("bought.py,sha256=0,0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    modules = [importlib.import_module(name) for name in ("bought", "home_made")]
+    assert [is_users_module(module.__name__) for module in modules] == [False, True]
 
 
 def test_a_constant_that_only_the_script_changes_reaches_workers_whatever_its_name(monkeypatch, tmp_path):

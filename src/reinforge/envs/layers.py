@@ -4,6 +4,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from reinforge.core.python_state import Children, items_of, own_attributes, walk
@@ -41,6 +42,14 @@ def all_layers(env: Any) -> list[Any]:
 
 
 @cache
+def _installed_files(folder: str) -> frozenset[str]:
+    """Returns what `pip install --target` has put in this folder, which may hold the user's own code too."""
+    records = (record.read_text(encoding="utf-8") for record in Path(folder).glob("*.dist-info/RECORD"))
+    lines = (line for record in records for line in record.splitlines())
+    return frozenset(str(Path(folder, line.partition(",")[0])) for line in lines)
+
+
+@cache
 def is_users_module(name: str) -> bool:
     """Returns whether a module is the user's own code, and not part of Python or of an installed package."""
     if name == "__main__":
@@ -52,7 +61,9 @@ def is_users_module(name: str) -> bool:
     # A class that was sent here by value names a module that this process has not imported.
     if file is None:
         return name not in sys.modules
-    return not file.startswith(_LIBRARY_FOLDERS) and "-packages" not in file
+    if file.startswith(_LIBRARY_FOLDERS) or "-packages" in file:
+        return False
+    return not any(file in _installed_files(folder) for folder in sys.path if folder and file.startswith(folder))
 
 
 def _is_part_of(layer: Any, value: Any) -> bool:
