@@ -19,9 +19,15 @@ DEMONSTRATED = "demonstrated"
 
 def _joined(first: Any, second: Any) -> Any:
     """Joins two columns [minibatches, time, batch, ...], which are tensors on a GPU."""
-    if isinstance(first, Tensor):
-        return torch.cat([first, torch.as_tensor(second).to(first)], 2)
-    return np.concatenate([first, second], 2, dtype=first.dtype)
+    if not isinstance(first, Tensor):
+        return np.concatenate([first, second], 2, dtype=first.dtype)
+    # There, sets and texts have been padded already, each column to its own longest.
+    batch = first.shape[2]
+    items = map(max, first.shape[3:], second.shape[3:])
+    joined = first.new_zeros((*first.shape[:2], batch + second.shape[2], *items))
+    for target, column in ((joined[:, :, :batch], first), (joined[:, :, batch:], torch.as_tensor(second))):
+        target[tuple(map(slice, column.shape))].copy_(column)
+    return joined
 
 
 class Demonstrations:

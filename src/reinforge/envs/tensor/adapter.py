@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_any_only, tree_map_only
 
-from reinforge.capture import Noise
+from reinforge.capture import Noise, default_device
 from reinforge.capture.named import Tensors, to_arrays
 from reinforge.core.errors import CheckpointError
 from reinforge.core.seeding import derive_seed
@@ -25,7 +26,10 @@ from reinforge.envs.tensor.checks import (
 )
 from reinforge.envs.tensor.env import TensorEnv
 from reinforge.spaces import AgentSpec, SpaceViolation
+from reinforge.spaces.leaves import Array
 from reinforge.spaces.search_columns import POSITION
+
+_MOVABLE = Tensor, nn.Module
 
 
 class TensorEnvs(TensorBatch):
@@ -49,18 +53,18 @@ class TensorEnvs(TensorBatch):
             self.ready = self._observe(self._state) | {"reward": torch.zeros(num_envs)}
 
     def to(self, device: torch.device) -> None:
-        """Also moves the state, and the tensors and modules that the env holds."""
+        """Also moves the state, and the tensors and modules that the env holds, be it in lists or dicts."""
         super().to(device)
         self._state = {name: tensor.to(device) for name, tensor in self._state.items()}
         for name, value in attributes_of(self.env).items():
-            if isinstance(value, Tensor | nn.Module) and device.type != "cpu":
-                setattr(self.env, name, value.to(device))
+            if device.type != "cpu" and tree_any_only(_MOVABLE, lambda _: True, value):
+                setattr(self.env, name, tree_map_only(_MOVABLE, lambda part: part.to(device), value))
         self._noise.to(device)
 
     @torch.no_grad()
     def _reset_all(self, clock: int) -> StepResult:
         self._noise.load_state_dict(Noise(derive_seed(self._seed, clock)).state_dict())
-        with self._reporting():
+        with self._reporting(), default_device(self.rollout_step.device):
             fresh = self._fresh_state()
             for name, tensor in self._state.items():
                 tensor.copy_(fresh[name])
@@ -102,6 +106,10 @@ class TensorEnvs(TensorBatch):
         for name, tensor in self._state.items():
             tensor.copy_(state[name])
         return outcome
+
+    def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
+        with default_device(self.rollout_step.device):
+            return super().step(actions)
 
     def ready_rows(self) -> Rows:
         slots, columns = super().ready_rows()

@@ -162,7 +162,8 @@ class TensorBatch(Adapter):
         return StepResult([self.ready_rows()], joined=only_agents(self._slots, self._first_env))
 
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
-        outcomes = to_arrays(self.advance([torch.tensor(leaf) for leaf in actions[0]]))
+        device = self.rollout_step.device
+        outcomes = to_arrays(self.advance([torch.tensor(leaf, device=device) for leaf in actions[0]]))
         self._check_outcomes(outcomes, self.clock + 1)
         ended, final, episodes = self.settle(outcomes)
         finished = [(0, Rows(ended, final))] if len(ended) else []
