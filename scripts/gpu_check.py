@@ -14,6 +14,7 @@ import tempfile
 import time
 import tomllib
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -37,27 +38,30 @@ class Step(NamedTuple):
     """What follows `python`."""
 
 
-def installing(wheels: Path) -> list[Step]:
+Stage = list[Step]
+"""Steps that run side by side."""
+
+
+def installing(wheels: Path) -> list[Stage]:
     """The language packages come apart, so that all else is checked without them."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     pip = ["-m", "pip", "install", "--no-index", "--no-compile", "--find-links", str(wheels.resolve())]
     return [
-        Step("install", 40, [*pip, "pytest", *project["dependencies"]]),
-        Step("install-language", 25, [*pip, *project["optional-dependencies"]["language"]]),
+        [Step("install", 40, [*pip, "pytest", "minari", *project["dependencies"]])],
+        [Step("install-language", 40, [*pip, *project["optional-dependencies"]["language"]])],
     ]
 
 
-def checks(device: str) -> list[Step]:
+def checks(device: str) -> list[Stage]:
     # These options leave out pytest-xdist, which the project's own ask for.
     pytest = ["-m", "pytest", "-v", "--tb=short", "--durations=5", "-o", "addopts=--import-mode=importlib"]
+    tests = [Step("capture", 240, [*pytest, "-m", "not slow", "tests/capture/test_gpu.py"])]
+    for file in sorted(ROOT.glob("tests/gpu/test_*.py")):
+        tests.append(Step(file.stem.removeprefix("test_"), 240, [*pytest, file.relative_to(ROOT).as_posix()]))
     return [
-        Step("device", 20, ["-c", DESCRIBE, device]),
-        Step("graphs", 70, [*pytest, "-m", "not slow", "tests/capture/test_gpu.py", "tests/gpu/test_graphs.py"]),
-        Step("learning", 110, [*pytest, "tests/gpu/test_learning.py"]),
-        Step("language", 65, [*pytest, "tests/gpu/test_language.py"]),
-        Step("search", 50, [*pytest, "tests/gpu/test_search.py"]),
-        Step("dreamer", 60, [*pytest, "tests/gpu/test_dreamer.py"]),
-        Step("benchmark", 130, ["-m", "benchmarks.gpu", "--device", device]),
+        [Step("device", 20, ["-c", DESCRIBE, device])],
+        tests,
+        [Step("benchmark", 240, ["-m", "benchmarks.gpu", "--device", device])],
     ]
 
 
@@ -89,20 +93,26 @@ def run(step: Step, python: str, device: str, log: Path) -> str:
         process.wait()
 
 
-def run_all(steps: list[Step], python: str, device: str, logs: Path) -> list[str]:
+def report(step: Step, python: str, device: str, logs: Path) -> bool:
+    """Runs a step, prints how that went, and returns whether it passed."""
+    log = logs / f"{step.name}.log"
+    began = time.monotonic()
+    outcome = run(step, python, device, log)
+    lines = [f"{step.name}: {outcome} after {time.monotonic() - began:.0f} of {step.seconds:g} s"]
+    if outcome != "passed" or step.name in ("device", "benchmark"):
+        lines += log.read_text(encoding="utf-8", errors="replace").splitlines()[-SHOWN_LINES:]
+    print("\n    ".join(lines), flush=True)
+    return outcome == "passed"
+
+
+def run_all(stages: list[Stage], python: str, device: str, logs: Path) -> list[str]:
     """Returns the names of the steps that did not pass."""
     logs.mkdir(parents=True, exist_ok=True)
     failed = []
-    for step in steps:
-        log = logs / f"{step.name}.log"
-        began = time.monotonic()
-        outcome = run(step, python, device, log)
-        print(f"{step.name}: {outcome} after {time.monotonic() - began:.0f} of {step.seconds:g} s", flush=True)
-        if outcome != "passed":
-            failed.append(step.name)
-        if outcome != "passed" or step.name in ("device", "benchmark"):
-            for line in log.read_text(encoding="utf-8", errors="replace").splitlines()[-SHOWN_LINES:]:
-                print(f"    {line}", flush=True)
+    for steps in stages:
+        with ThreadPoolExecutor(len(steps)) as threads:
+            passed = threads.map(lambda step: report(step, python, device, logs), steps)
+        failed += [step.name for step, has_passed in zip(steps, passed, strict=True) if not has_passed]
     return failed
 
 
@@ -114,13 +124,13 @@ def main() -> None:
     options = parser.parse_args()
     if options.wheels and not options.wheels.is_dir():
         parser.error(f"--wheels: {options.wheels} is no folder")
-    steps = checks(options.device)
+    stages = checks(options.device)
     python = sys.executable
     with tempfile.TemporaryDirectory() as folder:
         if options.wheels:
-            steps = installing(options.wheels) + steps
+            stages = installing(options.wheels) + stages
             python = python_in(folder)
-        failed = run_all(steps, python, options.device, options.logs)
+        failed = run_all(stages, python, options.device, options.logs)
     print(f"The logs are in {options.logs}.")
     if failed:
         sys.exit(f"These did not pass: {', '.join(failed)}.")

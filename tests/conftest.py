@@ -10,6 +10,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Nothing here may reach beyond this machine.
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "ORT_DISABLE_TELEMETRY": "1"}
 os.environ |= {"HF_HUB_OFFLINE": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
+# Tests compare with the CPU's exact numbers, so `device: auto` must find no GPU outside `make gpu-check`.
+if "GPU_CHECK_DEVICE" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 # New processes find `sitecustomize` there. Ray's actors search the trainer's own path.
 sys.path.append(str(Path(__file__).with_name("startup")))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [sys.path[-1], os.environ.get("PYTHONPATH")]))

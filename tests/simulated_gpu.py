@@ -124,7 +124,7 @@ def _flatten_as_cudnn_does(layer):
             weight.data = part.view(weight.shape)
 
 
-def _capture_by_running_again(function, inputs):
+def _capture_by_running_again(function, inputs, device):
     outputs = [it.detach().clone() for it in function(*inputs)]
 
     def replay():

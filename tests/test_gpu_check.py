@@ -13,10 +13,10 @@ from scripts.gpu_check import ROOT, SECONDS_TO_STOP, Step, checks, installing, r
 
 
 def test_the_time_limits_add_up_to_under_ten_minutes_and_every_file_has_a_step():
-    steps = installing(Path("wheels")) + checks("cuda")
-    assert sum(step.seconds + SECONDS_TO_STOP for step in steps) < 600
+    stages = installing(Path("wheels")) + checks("cuda")
+    assert sum(max(step.seconds for step in steps) + SECONDS_TO_STOP for steps in stages) < 600
     files = {path.relative_to(ROOT).as_posix() for path in (ROOT / "tests/gpu").glob("test_*.py")}
-    assert files and files <= {word for step in steps for word in step.arguments}
+    assert files and files <= {word for steps in stages for step in steps for word in step.arguments}
 
 
 @pytest.mark.slow
@@ -26,7 +26,7 @@ def test_the_check_goes_on_after_a_failure_and_after_a_step_that_hangs(capsys):
         Step("hangs", 0.2, ["-c", "import time; time.sleep(30)"]),
         Step("passes", 30, ["-c", "import os; print(os.environ['GPU_CHECK_DEVICE'])"]),
     ]
-    assert run_all(steps, sys.executable, "cpu", Path("logs")) == ["fails", "hangs"]
+    assert run_all([steps[:2], steps[2:]], sys.executable, "cpu", Path("logs")) == ["fails", "hangs"]
     shown = capsys.readouterr().out
     assert "the cause" in shown and "hangs: TIMED OUT" in shown
     assert Path("logs/passes.log").read_text().strip() == "cpu"

@@ -1,8 +1,5 @@
 """The GPU path: its logic on the CPU, with a stand-in for the CUDA graph, and the real thing where there is one."""
 
-import weakref
-from unittest import mock
-
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -18,7 +15,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is n
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request, monkeypatch):
-    def traced(function, inputs):
+    def traced(function, inputs, device):
         program = make_fx(function)(*inputs)
         outputs = [it.clone() for it in program(*inputs)]
         return lambda: [out.copy_(it) for out, it in zip(outputs, program(*inputs), strict=True)], outputs
@@ -81,6 +78,27 @@ def test_a_tensor_that_is_replaced_is_caught(device):
             step.on_device(torch.ones(1))
 
 
+def test_a_tensor_whose_memory_moves_is_captured_again(device):
+    held = torch.ones(1, device=device)
+    step = CapturedFunction(lambda x: [x * held], name="scaling", engine="captured", device=device)
+    for _ in range(4):
+        step.on_device(torch.ones(1))
+    (first,) = step._graphs.values()
+    held.untyped_storage().resize_(4096)
+    held.fill_(3)
+    assert step.on_device(torch.ones(1))[0].item() == 3
+    assert first not in step._graphs.values()
+
+
+def test_a_graph_that_is_reported_as_outdated_is_captured_again(device):
+    factor = [2]
+    step = CapturedFunction(lambda x: [x * factor[0]], name="scaling", device=device, real_time=True)
+    assert [step.on_device(torch.ones(1))[0].item() for _ in range(4)] == [2] * 4
+    factor[0] = 3
+    step.outdate("the factor")
+    assert step.on_device(torch.ones(1))[0].item() == 3
+
+
 def test_the_devices_noise_is_uniform_normal_and_counted(device):
     state = torch.tensor([7, 0], device=device)
     uniform, normal = (_draw_with_torch(state, (100, 1000), kind) for kind in ("uniform", "normal"))
@@ -107,22 +125,6 @@ def test_minibatches_as_tensors_give_the_same_update(experiment):
             owner.keeps_on_device = True
         trainer.train()
     assert same_weights(rf.train(experiment).policy(), trainer.policies["default"])
-
-
-def test_graphs_of_one_stream_are_destroyed_together(monkeypatch):
-    class Graph:
-        def replay(self):
-            replayed_graphs.append(weakref.ref(self))
-
-    replayed_graphs, streams = [], iter([1, 2, 1])
-    for name in ("current_stream", "stream", "set_stream", "graph"):
-        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: mock.MagicMock())
-    monkeypatch.setattr(torch.cuda, "Stream", lambda: mock.Mock(cuda_stream=next(streams)))
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    replays = [graphs._capture(list, [])[0] for _ in range(3)]
-    assert [replay() for replay in replays] == [None] * 3
-    del replays[:2]
-    assert [graph() is not None for graph in replayed_graphs] == [True, False, True]
 
 
 @pytest.mark.slow

@@ -13,3 +13,11 @@ def device():
     if asked is None and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     return asked or "cuda"
+
+
+@pytest.fixture
+def gpu(device):
+    """For tests of CUDA itself, which a rehearsal leaves out."""
+    if device == "cpu":
+        pytest.skip("this is a rehearsal")
+    return torch.device(device)

@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+from torch import nn
+from torch.nn import functional
 
 import reinforge as rf
+from reinforge.capture import CapturedFunction
 from tests.own_parts import OwnLSTM
 from tests.support import quick, replayed
 from tests.tensor_toys import TensorRecall
@@ -49,3 +52,108 @@ def test_an_evaluation_that_seeds_pytorch_leaves_the_runs_generator(device):
 
     rf.train(quick(Seeding, callbacks=[Draws()], evaluation={"every": 32, "episodes": 1}, steps=96, device=device))
     assert len(set(drawn)) == 3
+
+
+class Does(nn.Module):
+    """A layer with one habit of users' code."""
+
+    def __init__(self, habit: str):
+        super().__init__()
+        self.habit = habit
+        self.layer = nn.Linear(4, 4)
+        self.norm = nn.BatchNorm1d(4)
+        self.gru = nn.GRU(1, 4)
+
+    def forward(self, x):
+        return HABITS[self.habit](self, self.layer(x))
+
+
+CAPTURED = {
+    "dropout": lambda own, x: functional.dropout(x, 0.5, own.training),
+    "batch norm": lambda own, x: own.norm(x),
+    "random numbers": lambda own, x: x + torch.randn_like(x),
+    "one-hot": lambda own, x: x + functional.one_hot(x.argmax(1), 4),
+    "cuDNN": lambda own, x: own.gru(x.T[..., None])[0][-1],
+    "attention": lambda own, x: functional.scaled_dot_product_attention(*[x[:, None, None]] * 3)[:, 0, 0],
+}
+EAGER = {
+    "item": lambda own, x: x * x.abs().max().clamp(max=1).item(),
+    "list": lambda own, x: x * min(x.abs().sum(1).tolist()[0], 1),
+    "literal": lambda own, x: x * torch.tensor([1, 2, 3, 4]),
+    "inverse": lambda own, x: x @ torch.linalg.inv(own.layer.weight + 4 * torch.eye(4)),
+    "flattening": lambda own, x: own.gru.flatten_parameters() or own.gru(x.T[..., None])[0][-1],
+}
+HABITS = CAPTURED | EAGER
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_a_users_layer_learns_as_a_graph_or_else_eagerly(habit, gpu):
+    with rf.Trainer(quick(network={"encoder": {"name": Does, "habit": habit}}, steps=96, device="cuda")) as trainer:
+        layer = trainer.policies["default"].body.encoder.custom.layer
+        before = layer.weight.clone()
+        engines = [trainer.iterate()["engine"] for _ in range(3)]
+        assert not layer.weight.equal(before)
+    assert engines[-1] == ("captured" if habit in CAPTURED else "eager")
+
+
+def test_cuda_still_works_after_a_capture_has_failed(gpu):
+    own = torch.Generator(gpu)
+    failing = CapturedFunction(lambda x: [x + torch.rand(1, generator=own, device=gpu)], name="own", device=gpu)
+    assert 0 < failing.on_device(torch.zeros(1))[0].item() < 1
+    drawing = CapturedFunction(lambda x: [x + torch.rand_like(x)], name="drawing", engine="captured", device=gpu)
+    assert len({drawing.on_device(torch.zeros(1))[0].item() for _ in range(5)}) == 5
+
+
+def test_graphs_share_their_memory_and_outlast_each_other(gpu):
+    matrix = torch.randn(2048, 2048, device=gpu)
+
+    def squared(x):
+        return [(matrix * x @ matrix)[0]]
+
+    lasting, passing = (CapturedFunction(squared, name=it, engine="captured", device=gpu) for it in "ab")
+    reserved = []
+    for factor in range(40):
+        x = torch.full((1,), float(factor), device=gpu)
+        passing.forget()
+        found = [step.on_device(x) for step in (passing, lasting, passing)]
+        torch.testing.assert_close(found, [squared(x)] * 3)
+        torch.cuda.empty_cache()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] - reserved[4] < matrix.nbytes
+
+
+def test_a_check_lets_intermediate_results_go(gpu):
+    def chain(x):
+        for _ in range(100):
+            x = x.sin()
+        return [x.sum()]
+
+    x = torch.ones(2**22, device=gpu)
+    step = CapturedFunction(chain, name="chain", engine="captured", device=gpu)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    for _ in range(2):
+        step.on_device(x)
+    assert torch.cuda.max_memory_allocated() - before < 10 * x.nbytes
+
+
+def test_a_step_that_fits_only_once_runs_eagerly(gpu, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**28, 2**30))
+    total = torch.zeros((), device=gpu)
+    step = CapturedFunction(lambda x: [total.add_(x.repeat(2**28).max())], name="large", device=gpu)
+    assert [step.on_device(torch.ones(1))[0].item() for _ in range(2)] == [1, 2]
+    assert "half of the GPU's free memory" in caplog.text
+
+
+def test_an_actor_follows_its_policy_and_ignores_the_callers_autocast(gpu):
+    run = rf.train(quick("Pendulum-v1", steps=32))
+    here, there = run.policy(), run.policy().to(gpu)
+    actors = here.actor(), there.actor()
+    for step in range(12):
+        if step == 9:
+            for policy in (here, there):
+                for weights in policy.parameters():
+                    weights.data = weights.data * 2
+        observation = [0.6, 0.8, step / 4]
+        with torch.autocast("cuda", torch.bfloat16):
+            assert actors[1].act(observation) == pytest.approx(actors[0].act(observation), rel=1e-4, abs=1e-7)

@@ -9,8 +9,11 @@ from torch import nn
 
 import reinforge as rf
 from examples.reinforce import Reinforce
+from reinforge.algorithms.common.demonstrations import _joined
 from reinforge.presets.dots_and_boxes import DotsAndBoxes
 from reinforge.presets.envs import FlipBits
+from tests.combinations.cases import FEATURES
+from tests.combinations.test_pairwise import record_data, settings_of
 from tests.games import Chase, Signs
 from tests.learner.test_losses import PredictNext
 from tests.own_parts import OwnLSTM
@@ -100,6 +103,31 @@ def test_a_run_trains_as_graphs_resumes_and_loads_on_the_cpu(name):
     assert not same_weights(halfway, run.policy())
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        "ppo nested masked none tensor one none adam 0 teacher python",
+        "tqc text box gru vector one none sgd 0 demonstrations python",
+    ],
+)
+@pytest.mark.slow
+def test_features_combine_on_a_gpu(case):
+    settings = settings_of(dict(zip(FEATURES, case.split(), strict=True)))
+    if settings["dataset"]:
+        record_data(settings)
+    with simulated_gpu():
+        folder = stop_halfway(rf.Experiment(**settings, device="cuda"))
+        halfway = rf.Run(folder).policy()
+        run = rf.resume(folder)
+    assert not same_weights(halfway, run.policy())
+
+
+def test_demonstrations_join_a_minibatch_of_shorter_sets():
+    own, shown = torch.ones(1, 1, 1, 2), torch.full((1, 1, 2, 3), 2)
+    assert _joined(own, shown)[0, 0].tolist() == [[1, 1, 0], [2, 2, 2], [2, 2, 2]]
+    assert _joined(shown, own)[0, 0].tolist() == [[2, 2, 2], [2, 2, 2], [1, 1, 0]]
+
+
 def test_the_simulation_refuses_what_cuda_refuses():
     with simulated_gpu():
         there = torch.ones(2).to("cuda")
@@ -110,9 +138,9 @@ def test_the_simulation_refuses_what_cuda_refuses():
             there.numpy()
 
 
-def test_a_gpu_is_taken_for_pictures_and_runs_eagerly_unless_graphs_are_asked_for(caplog):
+def test_a_gpu_is_taken_for_pictures_and_runs_graphs(caplog):
     with simulated_gpu(), rf.Trainer(EXPERIMENTS["ppo on pictures"]) as trainer:
-        assert (trainer.policies["default"].device.type, trainer.iterate()["engine"]) == ("cuda", "eager")
+        assert (trainer.policies["default"].device.type, trainer.iterate()["engine"]) == ("cuda", "captured")
     assert "eager" not in caplog.text
 
 

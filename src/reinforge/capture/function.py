@@ -133,9 +133,7 @@ class CapturedFunction:
         self._function = function
         self._device = device
         self._is_strict = engine == "captured"
-        # CUDA graphs have never run on a GPU, so they must be asked for.
-        is_eager = engine == "eager" or (engine == "auto" and device.type != "cpu")
-        self.engine: Literal["captured", "eager"] = "eager" if is_eager else "captured"
+        self.engine: Literal["captured", "eager"] = "eager" if engine == "eager" else "captured"
         self._on_host = device.type == "cpu"
         self._graphs: dict[tuple[Any, ...], Graph] = {}
         self._captures: dict[tuple[Any, ...], Capture] = {}
@@ -249,17 +247,19 @@ class CapturedFunction:
 
     def on_device(self, *inputs: NDArray[Any] | Tensor) -> Sequence[Tensor]:
         """Takes arrays or tensors, and leaves the results on the device, so that nothing waits for a GPU."""
-        tensors = self._to_tensors(inputs)
+        tensors = [_as_tensor(value) for value in inputs]
         key = tuple(map(_signature, tensors)) if self.engine == "captured" else None
         if key is not None and (key in self._graphs or not self._is_too_rare(key)):
             self._calls += 1
-            if key not in self._graphs or (_guards_enabled and self._has_changed(key)):
-                return self._trace_graph(key, tensors)
+            graph = self._graphs.get(key)
+            if graph is None or graph.has_moved() or (_guards_enabled and self._has_changed(key)):
+                with _recording:
+                    return self._trace_graph(key, self._to_tensors(tensors))
             try:
-                return self._graphs[key](tensors, _MOST_MISMATCHES)
+                return graph(tensors, _MOST_MISMATCHES)
             except NotReplayable as reason:
                 self._give_up(str(reason))
-        return [output.detach().clone() for output in self._function(*tensors)]
+        return [output.detach().clone() for output in self._function(*self._to_tensors(tensors))]
 
     def forget(self) -> None:
         """Drops all recordings. Call it after a change that the guards cannot see."""
@@ -269,19 +269,17 @@ class CapturedFunction:
 
     def outdate(self, change: str) -> None:
         """Drops all recordings, because the value that `change` names is no longer as they have it."""
-        if self._captures:
+        if self._captures or self._graphs:
             self.forget()
             self._count_outdated(change)
 
     def _to_tensors(self, inputs: Sequence[NDArray[Any] | Tensor]) -> list[Tensor]:
         # Inputs are copied because PyTorch's results can depend on alignment, and it always aligns its own memory the
         # same way.
-        tensors = []
-        for value in inputs:
-            if not isinstance(value, Tensor):
-                value = torch.from_numpy(np.array(value, order="C"))
-            tensors.append(value.to(self._device, copy=True, memory_format=torch.contiguous_format))
-        return tensors
+        return [
+            tensor.to(self._device, copy=True, memory_format=torch.contiguous_format)
+            for tensor in map(_as_tensor, inputs)
+        ]
 
     def _has_changed(self, key: tuple[Any, ...]) -> bool:
         guarded = self._guards[key]
@@ -373,7 +371,7 @@ class CapturedFunction:
         if reason or had_effect:
             return first.outputs
         try:
-            self._graphs[key] = Graph(self._function, tensors, self._device, first)
+            self._graphs[key] = Graph(self._function, tensors, self._device, first, self._growth_of_gaps(before))
         except NotReplayable as failure:
             self._give_up(str(failure))
             return self.on_device(*tensors)
@@ -424,13 +422,13 @@ class CapturedFunction:
             return
         now = perf_counter()
         if started - capture.checked_at < _GAP_PER_CHECK * (now - started):
-            # Vigilant guards miss nothing in built-in parts, so those need these costly checks less often.
-            if self._vigilant and not guard.has_users_code:
-                capture.gap *= 8
-            else:
-                capture.gap *= 2
+            capture.gap *= self._growth_of_gaps(guard)
         capture.countdown = capture.gap
         capture.checked_at = now
+
+    def _growth_of_gaps(self, guard: Guard) -> int:
+        """Vigilant guards miss nothing in built-in parts, so those need the costly checks less often."""
+        return 8 if self._vigilant and not guard.has_users_code else 2
 
     def _fall_back(self, reason: str, recording: Recording, outputs: Sequence[Tensor]) -> Arrays:
         """Falls back to eager mode and keeps the run just recorded.
@@ -446,15 +444,23 @@ class CapturedFunction:
         if self._is_strict:
             raise CaptureError(f"{self.name} cannot be captured: {reason}. Use `engine: auto` to run it eagerly.")
         doubt = ""
-        if self._captures:
+        if self._captures or self._graphs:
             doubt = " Calls since the last check may have used the old value."
             # Other captured functions probably run the same modules, so they are checked at their next call.
             for function in _functions:
                 for capture in function._captures.values():
                     capture.countdown = 1
+                for graph in function._graphs.values():
+                    graph.check_next()
         logger.warning("%s runs in eager PyTorch, which is slower, because %s.%s", self.name, reason, doubt)
         self.engine = "eager"
         self.forget()
+
+
+def _as_tensor(value: NDArray[Any] | Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    return torch.from_numpy(np.array(value, order="C"))
 
 
 def _to_arrays(tensors: Sequence[Tensor]) -> Arrays:

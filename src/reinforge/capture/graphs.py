@@ -1,25 +1,34 @@
 """Replays a function on a GPU as a CUDA graph, and checks it against eager PyTorch as a tape is checked."""
 
 import gc
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reinforge.capture.checks import exceeds_rounding
 from reinforge.capture.tracer import READS_VALUES, mutated_by, unvalidated
+from reinforge.capture.watch import watch
 
 Function = Callable[..., Sequence[Tensor]]
-_WARM_UP_RUNS = 2
+_SPARE_MEMORY = 1.25
 aten = torch.ops.aten
 
 
 class NotReplayable(Exception):
     """A function cannot run as a CUDA graph. The message is a fallback reason, worded to follow "because"."""
+
+
+def _weakly(tensor: Tensor) -> StorageWeakRef:
+    """Returns a reference that keeps the identity of the tensor's storage from being reused, but lets its memory go."""
+    return StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
 
 
 class EagerRun(TorchDispatchMode):
@@ -28,13 +37,14 @@ class EagerRun(TorchDispatchMode):
     def __init__(self, function: Function, inputs: Sequence[Tensor], device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.operations: list[str] = []
-        self.changed: list[tuple[Tensor, Tensor]] = []
+        self._changed: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+        self.shared: dict[int, torch.UntypedStorage] = {}
+        """The memory of the tensors that the function closes over."""
         self.fallback_reason: str | None = None
         self._device = device
         self._generators = [torch.default_generator, *torch.cuda.default_generators[device.index or 0 :][:1]]
         self._random = [generator.get_state() for generator in self._generators]
-        # Holding each storage keeps its identity from being reused.
-        self._own = {tensor.untyped_storage()._cdata: tensor for tensor in inputs}
+        self._own = {own.cdata: own for own in map(_weakly, inputs)}
         with unvalidated(), self:
             self.outputs = [output.detach().clone() for output in function(*inputs)]
         self._own.clear()
@@ -50,20 +60,29 @@ class EagerRun(TorchDispatchMode):
         if any(isinstance(value, Tensor) and value.layout != torch.strided for value in flat):
             self.fallback_reason = self.fallback_reason or "it uses a sparse tensor"
             return func(*args, **kwargs)
-        given = {value.untyped_storage()._cdata for value in flat if isinstance(value, Tensor)}
+        storages = [value.untyped_storage() for value in flat if isinstance(value, Tensor)]
+        given = {storage._cdata: storage for storage in storages}
+        self.shared |= {key: storage for key, storage in given.items() if key not in self._own}
         shown = [self._shown(value) for value in flat]
         self.operations.append(f"{func}{shown}")
         for tensor in mutated_by(func, args, kwargs):
             if tensor.untyped_storage()._cdata not in self._own:
-                self.changed.append((tensor.detach(), tensor.detach().clone()))
+                self._note_change(tensor.detach())
         result = func(*args, **kwargs)
         self.fallback_reason = self.fallback_reason or self._fallback_reason(func, args, flat, result)
         for tensor in torch.utils._pytree.tree_leaves(result):
             if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
-                key = tensor.untyped_storage()._cdata
-                if key not in given:
-                    self._own[key] = tensor
+                own = _weakly(tensor)
+                if own.cdata not in given:
+                    self._own[own.cdata] = own
         return result
+
+    def _note_change(self, tensor: Tensor) -> None:
+        place = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        if place not in self._changed:
+            self._changed[place] = tensor, tensor.clone()
+        if tensor.device.type != self._device.type:
+            self.fallback_reason = self.fallback_reason or "it changes a tensor on the host. A buffer can be captured"
 
     def _shown(self, argument: Any) -> Any:
         """Returns the part of an argument that a CUDA graph holds as a constant."""
@@ -98,62 +117,97 @@ class EagerRun(TorchDispatchMode):
 
     def state(self) -> list[Tensor]:
         """Returns a copy of each tensor that the run changed, as it is now."""
-        return [tensor.clone() for tensor, _ in self.changed]
+        return [tensor.clone() for tensor, _ in self._changed.values()]
 
     def undo(self) -> None:
         """Puts the tensors that the run changed, and the random generators, back as they were before it."""
-        for tensor, before in reversed(self.changed):
+        for tensor, before in reversed(self._changed.values()):
             tensor.copy_(before)
         for generator, state in zip(self._generators, self._random, strict=True):
             generator.set_state(state)
 
 
-class _GraphsOfStream(list[torch.cuda.CUDAGraph]):
-    """The CUDA graphs that were captured on one stream.
+_alive: defaultdict[torch.device, WeakSet[torch.cuda.CUDAGraph]] = defaultdict(WeakSet)
 
-    They share a cuBLAS workspace, which is freed when any of them is destroyed. PyTorch hands out the same 32 streams
-    in turn, so each replay function keeps all graphs of its stream alive.
+
+@cache
+def _stream_for_capturing(device: torch.device) -> torch.cuda.Stream:
+    """Returns the same stream each time, since PyTorch reuses a pool's memory only within one stream."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+def _warm_up(function: Function, inputs: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """Runs the function, and returns tensors for its outputs. It raises if that shows that a graph would fail."""
+    torch.cuda.empty_cache()
+    reserved = torch.cuda.memory_reserved(device)
+    # `EagerRun` cannot see a wait inside an operation, such as the check for errors in `torch.linalg.inv`.
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            outputs = [output.detach().clone() for output in function(*inputs)]
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    if any("called a synchronizing" in str(warning.message) for warning in caught):
+        raise NotReplayable("one of its operations waits for the GPU, as most of torch.linalg does")
+    # A graph keeps its memory to itself, and each check needs as much again.
+    needed = torch.cuda.memory_reserved(device) - reserved
+    if _SPARE_MEMORY * needed > torch.cuda.mem_get_info(device)[0]:
+        raise NotReplayable("it takes about half of the GPU's free memory or more")
+    return outputs
+
+
+def _capture(
+    function: Function, inputs: Sequence[Tensor], device: torch.device
+) -> tuple[Callable[[], None], Sequence[Tensor]]:
+    """Captures a CUDA graph. It returns a function that replays the graph, and the tensors that get the outputs.
+
+    All graphs of a device share one pool of memory, so together they need only as much as the largest. That is safe
+    because they run one after another, and their inputs and outputs lie outside it. The warm-up must not use the
+    stream for capturing: its cuBLAS workspace would then lie outside too, and be freed with the first graph that goes.
     """
-
-    def replay(self, index: int) -> None:
-        self[index].replay()
-
-
-_graphs_by_stream: WeakValueDictionary[int, _GraphsOfStream] = WeakValueDictionary()
-
-
-def _capture(function: Function, inputs: Sequence[Tensor]) -> tuple[Callable[[], None], Sequence[Tensor]]:
-    """Captures a CUDA graph. It returns a function that replays the graph, and the tensors that get the outputs."""
-    side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
-    main = torch.cuda.current_stream()
+    outputs = _warm_up(function, inputs, device)
+    graph = torch.cuda.CUDAGraph()
+    other = next(iter(_alive[device]), None)
+    capturing = torch.cuda.graph(
+        graph, other.pool() if other else None, _stream_for_capturing(device), capture_error_mode="thread_local"
+    )
     collecting = gc.isenabled()
-    graphs = _graphs_by_stream.setdefault(side.cuda_stream, _GraphsOfStream())
-    graphs.append(torch.cuda.CUDAGraph())
-    side.wait_stream(main)
-    with torch.cuda.stream(side):
-        for _ in range(_WARM_UP_RUNS):
-            function(*inputs)
-    main.wait_stream(side)
     # The garbage collector could free an older graph in the middle of the capture, which would corrupt it.
     gc.disable()
     try:
-        with torch.cuda.graph(graphs[-1], stream=side):
-            outputs = [output.detach() for output in function(*inputs)]
+        # The outer stream is restored even if the capture fails. An empty graph warns, but is harmless.
+        with torch.cuda.stream(torch.cuda.current_stream(device)), warnings.catch_warnings(action="ignore"), capturing:
+            for target, output in zip(outputs, function(*inputs), strict=True):
+                target.copy_(output.detach())
     finally:
-        torch.cuda.set_stream(main)
         if collecting:
             gc.enable()
-    return partial(graphs.replay, len(graphs) - 1), outputs
+    _alive[device].add(graph)
+    return graph.replay, outputs
+
+
+def _differs(replayed: Tensor, eager: Tensor) -> bool:
+    # Nearly all tensors agree so closely that they need not be fetched from the GPU.
+    if torch.allclose(replayed, eager, rtol=1e-3, atol=1e-5):
+        return False
+    return bool(exceeds_rounding(replayed.double().numpy(force=True), eager.double().numpy(force=True)))
 
 
 class Graph:
-    """A function captured as a CUDA graph, which is checked against eager PyTorch at calls 2, 4, 8 and so on.
+    """A function captured as a CUDA graph, which is checked against eager PyTorch at ever longer intervals.
 
     Capturing and checking leave every tensor and random state as they were.
     """
 
-    def __init__(self, function: Function, inputs: Sequence[Tensor], device: torch.device, first: EagerRun) -> None:
-        """Captures the function. `first` is an eager run on the same inputs, whose effects are then undone."""
+    def __init__(
+        self, function: Function, inputs: Sequence[Tensor], device: torch.device, first: EagerRun, growth: int
+    ) -> None:
+        """Captures the function. `first` is an eager run on the same inputs, whose effects are then undone.
+
+        The second call is checked, and then the one whose number is `growth` times as high, and so on.
+        """
+        self._growth = growth
         self._function = function
         self._device = device
         self._inputs = [tensor.clone() for tensor in inputs]
@@ -161,45 +215,48 @@ class Graph:
         self._next_check = 2
         self._mismatches = 0
         self._operations = first.operations
+        # The graph has only their addresses, so it must keep them from being freed.
+        self._shared = list(first.shared.values())
+        self.has_moved = watch(self._shared)
         try:
             with unvalidated():
-                self._replay, self._outputs = _capture(function, self._inputs)
+                self._replay, self._outputs = _capture(function, self._inputs, device)
         except RuntimeError as error:
             raise NotReplayable(f"it cannot be a CUDA graph: {str(error).splitlines()[0]}") from None
         finally:
             first.undo()
 
-    def _run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        for target, tensor in zip(self._inputs, inputs, strict=True):
-            target.copy_(tensor)
+    def check_next(self) -> None:
+        """Has the next call checked."""
+        self._next_check = 0
+
+    def _run(self) -> list[Tensor]:
         self._replay()
         return [output.clone() for output in self._outputs]
 
     def __call__(self, inputs: Sequence[Tensor], mismatches: int) -> list[Tensor]:
-        """Replays the graph.
+        """Replays the graph on inputs from any device.
 
         Once `mismatches` checks in a row have failed, it raises and leaves the state unchanged.
         """
+        for target, tensor in zip(self._inputs, inputs, strict=True):
+            target.copy_(tensor, non_blocking=True)
         self._calls += 1
         if self._calls < self._next_check:
-            return self._run(inputs)
-        eager = EagerRun(self._function, [tensor.clone() for tensor in inputs], self._device)
+            return self._run()
+        eager = EagerRun(self._function, [tensor.clone() for tensor in self._inputs], self._device)
         expected = [*eager.outputs, *eager.state()]
         eager.undo()
         if eager.operations != self._operations:
             raise NotReplayable("it depends on a Python value that changed")
-        outputs = self._run(inputs)
+        outputs = self._run()
         pairs = zip([*outputs, *eager.state()], expected, strict=True)
-        differs = any(
-            exceeds_rounding(replayed.double().numpy(force=True), wanted.double().numpy(force=True))
-            for replayed, wanted in pairs
-        )
-        if differs:
+        if any(_differs(replayed, wanted) for replayed, wanted in pairs):
             self._mismatches += 1
-            self._next_check = 0
+            self.check_next()
         else:
             self._mismatches = 0
-            self._next_check = 2 * self._calls
+            self._next_check = self._growth * self._calls
         if self._mismatches >= mismatches:
             eager.undo()
             raise NotReplayable("its results differ between the CUDA graph and eager PyTorch")

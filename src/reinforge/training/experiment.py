@@ -118,9 +118,7 @@ class Experiment(Settings):
     trackers: tuple[TrackerPart, ...] = ()
     """Services that get the metrics too, besides metrics.jsonl and TensorBoard."""
     engine: Engine = "auto"
-    """How networks run. `auto` captures what it can on the CPU. `captured` also does so on a GPU, and makes it an error
-    if it cannot. `eager` is plain PyTorch.
-    """
+    """How networks run. `auto` captures what it can, `captured` stops if it cannot, and `eager` is plain PyTorch."""
     device: Device = "auto"
     """Where networks run. `auto` takes a GPU only for a language model, or a policy that sees images or whose env
     is on the GPU, as small networks are faster on the CPU.
