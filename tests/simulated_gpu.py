@@ -172,7 +172,7 @@ def simulated_gpu():
             stack.enter_context(mock.patch.object(Tensor, name, property(read)))
         stack.enter_context(mock.patch.object(torch.cuda, "is_available", lambda: True))
         stack.enter_context(mock.patch.object(nn.RNNBase, "flatten_parameters", _flatten_as_cudnn_does))
-        stack.enter_context(mock.patch.object(graphs, "_capture", _capture_by_running_again))
+        stack.enter_context(mock.patch.object(graphs, "capture_graph", _capture_by_running_again))
         stack.enter_context(backward_on_another_thread())
         stack.enter_context(_Rules(stack.enter_context(_Marker())))
         yield

@@ -21,7 +21,7 @@ def device(request, monkeypatch):
         return lambda: [out.copy_(it) for out, it in zip(outputs, program(*inputs), strict=True)], outputs
 
     if request.param == "cpu":
-        monkeypatch.setattr(graphs, "_capture", traced)
+        monkeypatch.setattr(graphs, "capture_graph", traced)
     return torch.device(request.param)
 
 
@@ -56,7 +56,7 @@ def test_a_change_that_no_guard_sees_is_caught_by_a_check(device):
 
 
 def test_reading_a_value_is_refused_before_any_capture(device, monkeypatch):
-    monkeypatch.delattr(graphs, "_capture")
+    monkeypatch.delattr(graphs, "capture_graph")
     step = CapturedFunction(lambda x: [x * x.item()], name="reading", engine="captured", device=device)
     with pytest.raises(rf.CaptureError, match="reads a tensor's value"):
         step.on_device(torch.ones(1))

@@ -1,9 +1,13 @@
 """A GPU computes what it should, eagerly and as CUDA graphs."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import reinforge as rf
 from reinforge.capture import CapturedFunction
@@ -79,6 +83,7 @@ CAPTURED = {
 EAGER = {
     "item": lambda own, x: x * x.abs().max().clamp(max=1).item(),
     "list": lambda own, x: x * min(x.abs().sum(1).tolist()[0], 1),
+    "checkpoint": lambda own, x: checkpoint(functional.dropout, x, 0.5, own.training, use_reentrant=False),
     "literal": lambda own, x: x * torch.tensor([1, 2, 3, 4]),
     "inverse": lambda own, x: x @ torch.linalg.inv(own.layer.weight + 4 * torch.eye(4)),
     "flattening": lambda own, x: own.gru.flatten_parameters() or own.gru(x.T[..., None])[0][-1],
@@ -90,10 +95,30 @@ HABITS = CAPTURED | EAGER
 def test_a_users_layer_learns_as_a_graph_or_else_eagerly(habit, gpu):
     with rf.Trainer(quick(network={"encoder": {"name": Does, "habit": habit}}, steps=96, device="cuda")) as trainer:
         layer = trainer.policies["default"].body.encoder.custom.layer
-        before = layer.weight.clone()
+        before = layer.weight.detach().clone()
         engines = [trainer.iterate()["engine"] for _ in range(3)]
         assert not layer.weight.equal(before)
     assert engines[-1] == ("captured" if habit in CAPTURED else "eager")
+
+
+def test_an_update_runs_eagerly_while_a_result_of_its_weights_is_kept(gpu, caplog):
+    for _ in range(2):
+        caplog.clear()
+        with rf.Trainer(quick(device="cuda")) as trainer:
+            kept = [weights.clone() for weights in trainer.policies["default"].parameters()]
+            trainer.iterate()
+            assert not all(map(torch.equal, kept, trainer.policies["default"].parameters()))
+        assert "Call detach()" in caplog.text
+
+
+def test_a_capture_that_breaks_cuda_names_the_way_out(gpu):
+    program = """
+import torch
+from reinforge.capture import CapturedFunction
+CapturedFunction(lambda x: [x + 1, torch.cuda.synchronize()][:1], name="", device=torch.device("cuda"))(torch.ones(1))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "CaptureError: CUDA could not capture a step" in done.stderr
 
 
 def test_cuda_still_works_after_a_capture_has_failed(gpu):

@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from reinforge.capture.checks import numeric_difference, state_arrays, structural_difference
-from reinforge.capture.graphs import EagerRun, Graph, NotReplayable
+from reinforge.capture.cuda import NotReplayable
+from reinforge.capture.graphs import EagerRun, Graph
 from reinforge.capture.guards import Guard
 from reinforge.capture.tape import Tape, Workspace
 from reinforge.capture.tracer import Recording, record

@@ -1,12 +1,7 @@
 """Replays a function on a GPU as a CUDA graph, and checks it against eager PyTorch as a tape is checked."""
 
-import gc
-import warnings
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -14,16 +9,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reinforge.capture.checks import exceeds_rounding
+from reinforge.capture.cuda import Function, NotReplayable, capture_graph
 from reinforge.capture.tracer import READS_VALUES, mutated_by, unvalidated
 from reinforge.capture.watch import watch
 
-Function = Callable[..., Sequence[Tensor]]
-_SPARE_MEMORY = 1.25
 aten = torch.ops.aten
-
-
-class NotReplayable(Exception):
-    """A function cannot run as a CUDA graph. The message is a fallback reason, worded to follow "because"."""
 
 
 def _weakly(tensor: Tensor) -> StorageWeakRef:
@@ -127,66 +117,6 @@ class EagerRun(TorchDispatchMode):
             generator.set_state(state)
 
 
-_alive: defaultdict[torch.device, WeakSet[torch.cuda.CUDAGraph]] = defaultdict(WeakSet)
-
-
-@cache
-def _stream_for_capturing(device: torch.device) -> torch.cuda.Stream:
-    """Returns the same stream each time, since PyTorch reuses a pool's memory only within one stream."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-
-
-def _warm_up(function: Function, inputs: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    """Runs the function, and returns tensors for its outputs. It raises if that shows that a graph would fail."""
-    torch.cuda.empty_cache()
-    reserved = torch.cuda.memory_reserved(device)
-    # `EagerRun` cannot see a wait inside an operation, such as the check for errors in `torch.linalg.inv`.
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            outputs = [output.detach().clone() for output in function(*inputs)]
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
-    if any("called a synchronizing" in str(warning.message) for warning in caught):
-        raise NotReplayable("one of its operations waits for the GPU, as most of torch.linalg does")
-    # A graph keeps its memory to itself, and each check needs as much again.
-    needed = torch.cuda.memory_reserved(device) - reserved
-    if _SPARE_MEMORY * needed > torch.cuda.mem_get_info(device)[0]:
-        raise NotReplayable("it takes about half of the GPU's free memory or more")
-    return outputs
-
-
-def _capture(
-    function: Function, inputs: Sequence[Tensor], device: torch.device
-) -> tuple[Callable[[], None], Sequence[Tensor]]:
-    """Captures a CUDA graph. It returns a function that replays the graph, and the tensors that get the outputs.
-
-    All graphs of a device share one pool of memory, so together they need only as much as the largest. That is safe
-    because they run one after another, and their inputs and outputs lie outside it. The warm-up must not use the
-    stream for capturing: its cuBLAS workspace would then lie outside too, and be freed with the first graph that goes.
-    """
-    outputs = _warm_up(function, inputs, device)
-    graph = torch.cuda.CUDAGraph()
-    other = next(iter(_alive[device]), None)
-    capturing = torch.cuda.graph(
-        graph, other.pool() if other else None, _stream_for_capturing(device), capture_error_mode="thread_local"
-    )
-    collecting = gc.isenabled()
-    # The garbage collector could free an older graph in the middle of the capture, which would corrupt it.
-    gc.disable()
-    try:
-        # The outer stream is restored even if the capture fails. An empty graph warns, but is harmless.
-        with torch.cuda.stream(torch.cuda.current_stream(device)), warnings.catch_warnings(action="ignore"), capturing:
-            for target, output in zip(outputs, function(*inputs), strict=True):
-                target.copy_(output.detach())
-    finally:
-        if collecting:
-            gc.enable()
-    _alive[device].add(graph)
-    return graph.replay, outputs
-
-
 def _differs(replayed: Tensor, eager: Tensor) -> bool:
     # Nearly all tensors agree so closely that they need not be fetched from the GPU.
     if torch.allclose(replayed, eager, rtol=1e-3, atol=1e-5):
@@ -220,9 +150,7 @@ class Graph:
         self.has_moved = watch(self._shared)
         try:
             with unvalidated():
-                self._replay, self._outputs = _capture(function, self._inputs, device)
-        except RuntimeError as error:
-            raise NotReplayable(f"it cannot be a CUDA graph: {str(error).splitlines()[0]}") from None
+                self._replay, self._outputs = capture_graph(function, self._inputs, device)
         finally:
             first.undo()
 
