@@ -74,6 +74,7 @@ class Does(nn.Module):
 
 CAPTURED = {
     "dropout": lambda own, x: functional.dropout(x, 0.5, own.training),
+    "checkpoint": lambda own, x: checkpoint(functional.dropout, x, 0.5, own.training, use_reentrant=False),
     "batch norm": lambda own, x: own.norm(x),
     "random numbers": lambda own, x: x + torch.randn_like(x),
     "one-hot": lambda own, x: x + functional.one_hot(x.argmax(1), 4),
@@ -83,7 +84,6 @@ CAPTURED = {
 EAGER = {
     "item": lambda own, x: x * x.abs().max().clamp(max=1).item(),
     "list": lambda own, x: x * min(x.abs().sum(1).tolist()[0], 1),
-    "checkpoint": lambda own, x: checkpoint(functional.dropout, x, 0.5, own.training, use_reentrant=False),
     "literal": lambda own, x: x * torch.tensor([1, 2, 3, 4]),
     "inverse": lambda own, x: x @ torch.linalg.inv(own.layer.weight + 4 * torch.eye(4)),
     "flattening": lambda own, x: own.gru.flatten_parameters() or own.gru(x.T[..., None])[0][-1],

@@ -35,6 +35,8 @@ class EagerRun(TorchDispatchMode):
         self._generators = [torch.default_generator, *torch.cuda.default_generators[device.index or 0 :][:1]]
         self._random = [generator.get_state() for generator in self._generators]
         self._own = {own.cdata: own for own in map(_weakly, inputs)}
+        # What an operation on the GPU leaves on the host, such as the seed of attention's dropout, is no constant.
+        self._from_device: set[int] = set()
         with unvalidated(), self:
             self.outputs = [output.detach().clone() for output in function(*inputs)]
         self._own.clear()
@@ -60,11 +62,14 @@ class EagerRun(TorchDispatchMode):
                 self._note_change(tensor.detach())
         result = func(*args, **kwargs)
         self.fallback_reason = self.fallback_reason or self._fallback_reason(func, args, flat, result)
+        is_on_device = any(isinstance(value, Tensor) and value.device.type == self._device.type for value in flat)
         for tensor in torch.utils._pytree.tree_leaves(result):
             if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
                 own = _weakly(tensor)
                 if own.cdata not in given:
                     self._own[own.cdata] = own
+                    if is_on_device:
+                        self._from_device.add(own.cdata)
         return result
 
     def _note_change(self, tensor: Tensor) -> None:
@@ -76,9 +81,11 @@ class EagerRun(TorchDispatchMode):
 
     def _shown(self, argument: Any) -> Any:
         """Returns the part of an argument that a CUDA graph holds as a constant."""
+        if isinstance(argument, torch.UntypedStorage):
+            return argument.nbytes()
         if not isinstance(argument, Tensor):
             return argument
-        if argument.device.type == self._device.type:
+        if argument.device.type == self._device.type or argument.untyped_storage()._cdata in self._from_device:
             return argument.shape
         # A tensor on the host goes into a graph as a constant, like a Python number.
         return argument.tolist()
