@@ -43,12 +43,13 @@ Stage = list[Step]
 
 
 def installing(wheels: Path) -> list[Stage]:
-    """The language packages come apart, so that all else is checked without them."""
+    """The extras come apart, so that all else is checked without them."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = project["optional-dependencies"]
     pip = ["-m", "pip", "install", "--no-index", "--no-compile", "--find-links", str(wheels.resolve())]
     return [
-        [Step("install", 40, [*pip, "pytest", "minari", *project["dependencies"]])],
-        [Step("install-language", 40, [*pip, *project["optional-dependencies"]["language"]])],
+        [Step("install", 40, [*pip, "pytest", *project["dependencies"]])],
+        [Step("install-extras", 40, [*pip, *extras["language"], *extras["offline"]])],
     ]
 
 
@@ -99,8 +100,9 @@ def report(step: Step, python: str, device: str, logs: Path) -> bool:
     began = time.monotonic()
     outcome = run(step, python, device, log)
     lines = [f"{step.name}: {outcome} after {time.monotonic() - began:.0f} of {step.seconds:g} s"]
-    if outcome != "passed" or step.name in ("device", "benchmark"):
-        lines += log.read_text(encoding="utf-8", errors="replace").splitlines()[-SHOWN_LINES:]
+    # The last line of pytest's tells how many tests were skipped, as those on Ray are without it.
+    shown = SHOWN_LINES if outcome != "passed" or step.name in ("device", "benchmark") else 1
+    lines += log.read_text(encoding="utf-8", errors="replace").splitlines()[-shown:]
     print("\n    ".join(lines), flush=True)
     return outcome == "passed"
 

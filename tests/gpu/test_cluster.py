@@ -7,18 +7,17 @@ import reinforge as rf
 from tests.support import on_cue, stop_halfway
 from tests.toys import Recall
 
-ray = pytest.importorskip("ray")
-
 
 @pytest.fixture
-def local_ray(gpu):
+def ray(gpu):
+    module = pytest.importorskip("ray")
     from reinforge.training.cluster.session import connected
 
     with connected("local"):
-        yield
+        yield module
 
 
-def test_a_runner_and_a_learner_share_a_gpu_and_learn_and_resume(local_ray):
+def test_a_runner_and_a_learner_share_a_gpu_and_learn_and_resume(ray):
     cluster = {"runners": 1, "runner_gpus": 0.25, "learners": 1, "learner_gpus": 0.5}
     network = {"hidden": [64], "memory": "gru", "memory_size": 32, "window": 4}
     run = rf.resume(stop_halfway(on_cue(Recall, network=network, steps=8000, device="cuda", cluster=cluster)))
@@ -26,7 +25,7 @@ def test_a_runner_and_a_learner_share_a_gpu_and_learn_and_resume(local_ray):
     assert run.evaluate().mean_return == 1
 
 
-def test_nccl_starts_from_rays_store_and_sums_on_the_gpu(local_ray):
+def test_nccl_starts_from_rays_store_and_sums_on_the_gpu(ray):
     def summed():
         from reinforge.training.cluster.remote import _meet, _RayStore
 

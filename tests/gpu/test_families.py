@@ -12,6 +12,7 @@ from tests.training.test_devices import EXPERIMENTS, on_policy
 def test_graphs_train_and_resume_as_eager_does(name, device):
     experiment = EXPERIMENTS[name]
     if experiment.dataset:
+        pytest.importorskip("minari")
         rf.train(on_policy(experiment.env)).record("recorded", 2, explore=True)
     eager = rf.train(experiment, device=device, engine="eager")
     folder = stop_halfway(experiment.model_copy(update={"device": device, "engine": "captured"}))
