@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from reinforge.capture import CapturedFunction
-from reinforge.capture import function as step_module
 from reinforge.core.errors import CaptureError
 
 
@@ -72,7 +71,7 @@ def test_built_in_parts_are_checked_less_often(is_built_in, runs):
 
 
 def test_the_gap_between_checks_is_capped(monkeypatch):
-    monkeypatch.setattr(step_module, "_GAP_PER_CHECK", 0)
+    monkeypatch.setattr("reinforge.capture.spot_checks._GAP_PER_CHECK", 0)
     scale = [1]
     step = CapturedFunction(lambda x: [x * scale[0]], name="test")
     for _ in range(20):

@@ -72,10 +72,38 @@ def test_a_tensor_that_is_replaced_is_caught(device):
     held = [torch.ones(1, device=device)]
     step = CapturedFunction(lambda x: [x * held[0]], name="scaling", engine="captured", device=device)
     step.on_device(torch.ones(1))
-    held[0], _kept = held[0] + 1, held[0]
+    held[0], _kept = held[0] * 1.005, held[0]
+    with pytest.raises(rf.CaptureError, match="replaced by another"):
+        step.on_device(torch.ones(1))
+
+
+def test_a_replay_that_gives_other_results_is_caught_and_undone(device):
+    total = torch.zeros(1, device=device)
+    step = CapturedFunction(lambda x: [total.add_(x)], name="sum", engine="captured", device=device)
+    step.on_device(torch.ones(1))
+    (graph,) = step._graphs.values()
+    graph._replay = lambda: total.add_(10)
     with pytest.raises(rf.CaptureError, match="results differ"):
         for _ in range(3):
             step.on_device(torch.ones(1))
+    assert total.item() == 21
+
+
+def test_a_tensor_that_is_pointed_at_shared_memory_is_put_back_too(device):
+    total = torch.zeros(1, device=device)
+
+    def add(x):
+        return [x.new_empty(0).set_(total.untyped_storage()) * 2, total.add_(x)]
+
+    graphs.EagerRun(add, [torch.ones(1, device=device)], device).undo()
+    assert total.item() == 0
+
+
+def test_a_step_that_draws_nothing_leaves_the_generators_to_other_threads(device):
+    run = graphs.EagerRun(lambda x: [x + 1], [torch.ones(1, device=device)], device)
+    drawn = torch.rand(4, device=device)
+    run.undo()
+    assert not drawn.equal(torch.rand(4, device=device))
 
 
 def test_a_tensor_whose_memory_moves_is_captured_again(device):

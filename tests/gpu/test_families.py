@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from torch.nn.utils import parameters_to_vector
 
 import reinforge as rf
-from tests.support import same_weights, stop_halfway
+from tests.support import stop_halfway
 from tests.training.test_devices import EXPERIMENTS, on_policy
 
 
@@ -19,5 +20,7 @@ def test_graphs_train_and_resume_as_eager_does(name, device):
     halfway = rf.Run(folder).policy()
     captured = rf.resume(folder, env=experiment.env)
     assert captured.metrics[-1]["engine"] == "captured"
-    assert not same_weights(halfway, captured.policy())
+    policies = halfway, captured.policy(), eager.policy()
+    start, end, expected = (parameters_to_vector(it.parameters()) for it in policies)
+    assert (end - expected).norm() < 0.1 * (end - start).norm()
     torch.testing.assert_close(captured.policy().state_dict(), eager.policy().state_dict(), atol=2e-3, rtol=0)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -99,6 +100,30 @@ def test_a_users_layer_learns_as_a_graph_or_else_eagerly(habit, gpu):
         engines = [trainer.iterate()["engine"] for _ in range(3)]
         assert not layer.weight.equal(before)
     assert engines[-1] == ("captured" if habit in CAPTURED else "eager")
+
+
+@pytest.mark.parametrize("habit", ["batch norm", "cuDNN", "attention", "dropout"])
+def test_capturing_and_checking_a_users_layer_take_no_extra_steps(habit, gpu):
+    experiment = quick(network={"encoder": {"name": Does, "habit": habit}}, steps=96, device="cuda")
+    eager, captured = (rf.train(experiment, engine=it).policy() for it in ("eager", "captured"))
+    torch.testing.assert_close(captured.state_dict(), eager.state_dict(), atol=2e-5, rtol=1e-4)
+
+
+def test_threads_with_streams_of_their_own_get_their_own_results(gpu):
+    matrix = torch.randn(1024, 1024, device=gpu)
+
+    def cubed(x):
+        return [(matrix * x @ matrix @ matrix)[0]]
+
+    def differences(factor):
+        step = CapturedFunction(cubed, name="cube", engine="captured", device=gpu)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x = torch.full((1,), factor, device=gpu)
+            return max((step.on_device(x)[0] - cubed(x)[0]).abs().max().item() for _ in range(200))
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(2) as threads:
+        assert max(threads.map(differences, [1.0, 2.0])) < 1
 
 
 def test_an_update_runs_eagerly_while_a_result_of_its_weights_is_kept(gpu, caplog):

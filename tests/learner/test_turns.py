@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import reinforge as rf
-from reinforge.capture import function, tape
+from reinforge.capture import tape
 from reinforge.capture.kernels import machine_code
 from reinforge.capture.tape import Tape
 from reinforge.learner import Learner
@@ -75,7 +75,7 @@ def test_a_run_is_the_same_unfused_and_fused_from_a_cold_or_a_warm_cache(kind, t
 
 def test_a_short_run_compiles_nothing_and_takes_an_epoch_in_one_call(monkeypatch):
     # Spot checks then get rarer however slow this machine is.
-    monkeypatch.setattr(function, "_GAP_PER_CHECK", math.inf)
+    monkeypatch.setattr("reinforge.capture.spot_checks._GAP_PER_CHECK", math.inf)
     scans = []
     scan = Tape.scan
     monkeypatch.setattr(Tape, "scan", lambda self, stacks: scans.append(len(stacks[0])) or scan(self, stacks))

@@ -128,6 +128,16 @@ def test_demonstrations_join_a_minibatch_of_shorter_sets():
     assert _joined(shown, own)[0, 0].tolist() == [[2, 2, 2], [2, 2, 2], [1, 1, 0]]
 
 
+def test_an_actor_acts_in_and_out_of_inference_mode():
+    policy = rf.train(on_policy()).policy()
+    expected = policy.actor().act([0, 0, 1, 1])
+    with simulated_gpu():
+        actor = policy.to("cuda").actor()
+        with torch.inference_mode():
+            assert actor.act([0, 0, 1, 1]) == expected
+        assert actor.act([0, 0, 1, 1]) == expected
+
+
 def test_the_simulation_refuses_what_cuda_refuses():
     with simulated_gpu():
         there = torch.ones(2).to("cuda")
@@ -163,7 +173,9 @@ class Calls(nn.Module):
         return UNFIT_FOR_GRAPHS[self.what](x)
 
 
+SCALE = torch.tensor(1.0)
 UNFIT_FOR_GRAPHS = {
+    "a tensor on the host": lambda x: x * SCALE,
     "boolean mask": lambda x: x - x[x > 0].sum(),
     "depends on the data": lambda x: x - x.nonzero().sum(),
     "reads a tensor's value": lambda x: x * x.sum().item(),
@@ -176,7 +188,7 @@ UNFIT_FOR_GRAPHS = {
 def test_what_waits_for_the_gpu_is_refused_before_any_capture(cause):
     experiment = on_policy(network={"encoder": {"name": Calls, "what": cause}})
     with simulated_gpu():
-        rf.train(on_gpu(experiment))
+        assert rf.train(on_gpu(experiment)).metrics[-1]["engine"] == "eager"
         with pytest.raises(rf.CaptureError, match=cause):
             rf.train(on_gpu(experiment, "captured"))
 

@@ -12,6 +12,7 @@ from reinforge.capture.tape import Tape
 from reinforge.capture.tracer import Recording, Snapshot, bytes_of
 
 Arrays = Sequence[NDArray[Any]]
+REPLACED = "a tensor that it uses was replaced by another, not changed in place"
 _RELATIVE = 1e-2
 _ABSOLUTE = 1e-4
 _JITTER = 1e-6
@@ -35,7 +36,7 @@ def structural_difference(old: Recording, new: Recording) -> str | None:
         if storage.data_ptr() != new.shared[buffer].data_ptr():
             is_constant = buffer in new.borrowed and buffer not in new.before.contents
             if not (is_constant and torch.equal(bytes_of(storage), bytes_of(new.shared[buffer]))):
-                return "a tensor that it uses was replaced by another, not changed in place"
+                return REPLACED
     return None
 
 

@@ -9,7 +9,8 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
+from threading import get_ident
 from weakref import WeakSet
 
 import torch
@@ -18,6 +19,7 @@ from torch import Tensor
 from reinforge.core.errors import CaptureError
 
 Function = Callable[..., Sequence[Tensor]]
+TOO_LARGE = "it takes about half of the GPU's free memory or more"
 _SPARE_MEMORY = 1.25
 # A warning of PyTorch is the only sign of these before a capture fails on them.
 _OBSTACLES = {
@@ -43,14 +45,17 @@ def _streams(device: torch.device) -> list[torch.cuda.Stream]:
 
 @contextmanager
 def _refusing_obstacles() -> Iterator[None]:
-    with warnings.catch_warnings(record=True, action="always") as caught, ExitStack() as restoring:
+    by_thread = defaultdict(list)
+    with warnings.catch_warnings(action="always"), ExitStack() as restoring:
+        # These settings hold for the whole process, and other threads may wait for the GPU as they like.
+        warnings.showwarning = lambda message, *_, **__: by_thread[get_ident()].append(str(message))
         restoring.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
         restoring.callback(torch.set_warn_always, torch.is_warn_always_enabled())
         torch.cuda.set_sync_debug_mode("warn")
         torch.set_warn_always(True)
         yield
     for words, reason in _OBSTACLES.items():
-        if any(words in str(warning.message) for warning in caught):
+        if any(words in message for message in by_thread[get_ident()]):
             raise NotReplayable(reason)
 
 
@@ -67,7 +72,7 @@ def _warm_up(function: Function, inputs: Sequence[Tensor], device: torch.device)
     # A graph keeps its memory to itself, and each check needs as much again.
     needed = torch.cuda.memory_reserved(device) - reserved
     if _SPARE_MEMORY * needed > torch.cuda.mem_get_info(device)[0]:
-        raise NotReplayable("it takes about half of the GPU's free memory or more")
+        raise NotReplayable(TOO_LARGE)
     return outputs
 
 
@@ -84,8 +89,10 @@ def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[No
         graph.capture_begin(other.pool() if other else None, capture_error_mode="thread_local")
         try:
             yield
-        except RuntimeError as error:
-            raise NotReplayable(f"it cannot be a CUDA graph: {str(error).splitlines()[0]}") from None
+        except Exception as error:
+            # The function has just run well, so the capture is the cause.
+            cause = str(error).partition("\n")[0]
+            raise NotReplayable(f"it cannot be a CUDA graph: {cause}") from None
         finally:
             _end_capture(graph)
 
@@ -98,6 +105,18 @@ def _end_capture(graph: torch.cuda.CUDAGraph) -> None:
         raise CaptureError("CUDA could not capture a step. Start a new process, and set `engine: eager`.") from error
 
 
+def _replay(graph: torch.cuda.CUDAGraph, default: torch.cuda.Stream) -> None:
+    """Replays on the default stream, whatever the caller's is, so that no two graphs use the pool at once."""
+    current = torch.cuda.current_stream(default.device)
+    if current == default:
+        graph.replay()
+        return
+    default.wait_stream(current)
+    with torch.cuda.stream(default):
+        graph.replay()
+    current.wait_stream(default)
+
+
 def capture_graph(
     function: Function, inputs: Sequence[Tensor], device: torch.device
 ) -> tuple[Callable[[], None], Sequence[Tensor]]:
@@ -108,4 +127,4 @@ def capture_graph(
         for target, output in zip(outputs, function(*inputs), strict=True):
             target.copy_(output.detach())
     _alive[device].add(graph)
-    return graph.replay, outputs
+    return partial(_replay, graph, torch.cuda.default_stream(device)), outputs

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import attrgetter
 from threading import RLock
 from time import perf_counter
@@ -21,6 +21,7 @@ from reinforge.capture.checks import numeric_difference, state_arrays, structura
 from reinforge.capture.cuda import NotReplayable
 from reinforge.capture.graphs import EagerRun, Graph
 from reinforge.capture.guards import Guard
+from reinforge.capture.spot_checks import Schedule
 from reinforge.capture.tape import Tape, Workspace
 from reinforge.capture.tracer import Recording, record
 from reinforge.core.errors import CaptureError, IndexOutOfRange
@@ -30,8 +31,6 @@ Arrays = tuple[NDArray[Any], ...]
 
 logger = logging.getLogger(__name__)
 CPU = torch.device("cpu")
-# The gap between checks stops growing once it lasts this many times as long as a check.
-_GAP_PER_CHECK = 300
 # A chance near-tie does not recur, so a numeric mismatch counts only if this many calls in a row show one.
 _MOST_MISMATCHES = 3
 # A function may fill a cache on its first calls, so a side effect counts only if this many calls in a row have one.
@@ -81,21 +80,12 @@ class _Guarded:
 
 
 @dataclass(slots=True)
-class Capture:
+class Capture(Schedule):
     """A tape, and the schedule for checking it against eager PyTorch."""
 
     tape: Tape
-    countdown: int = 1
-    gap: int = 1
-    mismatches: int = 0
-    checked_at: float = field(default_factory=perf_counter)
     is_trusted: bool = False
     """Whether it has passed the only check that it needs."""
-
-    @property
-    def unchecked(self) -> int:
-        """The number of replays before the next one that must be checked. After a failed check, that is none."""
-        return max(self.countdown - 1, 0)
 
 
 class CapturedFunction:
@@ -256,10 +246,14 @@ class CapturedFunction:
             if graph is None or graph.has_moved() or (_guards_enabled and self._has_changed(key)):
                 with _recording:
                     return self._trace_graph(key, self._to_tensors(tensors))
-            try:
-                return graph(tensors, _MOST_MISMATCHES)
-            except NotReplayable as reason:
-                self._give_up(str(reason))
+            graph.schedule.countdown -= 1
+            if graph.schedule.countdown > 0:
+                return graph.run(tensors)
+            with _recording:
+                try:
+                    return graph.check(tensors, self._growth_of_gaps(self._guards[key].guard), _MOST_MISMATCHES)
+                except NotReplayable as reason:
+                    self._give_up(str(reason))
         return [output.detach().clone() for output in self._function(*self._to_tensors(tensors))]
 
     def forget(self) -> None:
@@ -372,11 +366,11 @@ class CapturedFunction:
         if reason or had_effect:
             return first.outputs
         try:
-            self._graphs[key] = Graph(self._function, tensors, self._device, first, self._growth_of_gaps(before))
+            self._graphs[key] = Graph(self._function, tensors, self._device, first)
         except NotReplayable as failure:
             self._give_up(str(failure))
             return self.on_device(*tensors)
-        return self._graphs[key](tensors, _MOST_MISMATCHES)
+        return self._graphs[key].run(tensors)
 
     def _check(self, key: tuple[Any, ...], capture: Capture, arrays: Arrays) -> Arrays:
         """Runs the function eagerly, and checks the tape's operations and results against that run."""
@@ -421,11 +415,7 @@ class CapturedFunction:
             capture.is_trusted = True
             capture.countdown = sys.maxsize
             return
-        now = perf_counter()
-        if started - capture.checked_at < _GAP_PER_CHECK * (now - started):
-            capture.gap *= self._growth_of_gaps(guard)
-        capture.countdown = capture.gap
-        capture.checked_at = now
+        capture.plan_next(started, self._growth_of_gaps(guard))
 
     def _growth_of_gaps(self, guard: Guard) -> int:
         """Vigilant guards miss nothing in built-in parts, so those need the costly checks less often."""
@@ -449,10 +439,8 @@ class CapturedFunction:
             doubt = " Calls since the last check may have used the old value."
             # Other captured functions probably run the same modules, so they are checked at their next call.
             for function in _functions:
-                for capture in function._captures.values():
-                    capture.countdown = 1
-                for graph in function._graphs.values():
-                    graph.check_next()
+                for schedule in (*function._captures.values(), *(own.schedule for own in function._graphs.values())):
+                    schedule.countdown = 1
         logger.warning("%s runs in eager PyTorch, which is slower, because %s.%s", self.name, reason, doubt)
         self.engine = "eager"
         self.forget()

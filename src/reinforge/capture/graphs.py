@@ -1,6 +1,7 @@
 """Replays a function on a GPU as a CUDA graph, and checks it against eager PyTorch as a tape is checked."""
 
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -8,17 +9,17 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from reinforge.capture.checks import exceeds_rounding
-from reinforge.capture.cuda import Function, NotReplayable, capture_graph
+from reinforge.capture.checks import REPLACED, exceeds_rounding
+from reinforge.capture.cuda import TOO_LARGE, Function, NotReplayable, capture_graph
+from reinforge.capture.spot_checks import Schedule
 from reinforge.capture.tracer import READS_VALUES, mutated_by, unvalidated
 from reinforge.capture.watch import watch
 
 aten = torch.ops.aten
 
 
-def _weakly(tensor: Tensor) -> StorageWeakRef:
-    """Returns a reference that keeps the identity of the tensor's storage from being reused, but lets its memory go."""
-    return StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
+def _key(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
 
 
 class EagerRun(TorchDispatchMode):
@@ -34,7 +35,10 @@ class EagerRun(TorchDispatchMode):
         self._device = device
         self._generators = [torch.default_generator, *torch.cuda.default_generators[device.index or 0 :][:1]]
         self._random = [generator.get_state() for generator in self._generators]
-        self._own = {own.cdata: own for own in map(_weakly, inputs)}
+        self._has_drawn = False
+        self._own: dict[int, StorageWeakRef] = {}
+        for tensor in inputs:
+            self._adopt(tensor)
         # What an operation on the GPU leaves on the host, such as the seed of attention's dropout, is no constant.
         self._from_device: set[int] = set()
         with unvalidated(), self:
@@ -52,32 +56,43 @@ class EagerRun(TorchDispatchMode):
         if any(isinstance(value, Tensor) and value.layout != torch.strided for value in flat):
             self.fallback_reason = self.fallback_reason or "it uses a sparse tensor"
             return func(*args, **kwargs)
+        if func is aten.lift_fresh.default:
+            self._adopt(args[0])
         storages = [value.untyped_storage() for value in flat if isinstance(value, Tensor)]
+        # cuDNN points a new tensor at the storage of a recurrent layer's weights, which does not make them its own.
+        storages += [value for value in flat if isinstance(value, torch.UntypedStorage)]
         given = {storage._cdata: storage for storage in storages}
         self.shared |= {key: storage for key, storage in given.items() if key not in self._own}
+        self._has_drawn |= torch.Tag.nondeterministic_seeded in func.tags or func.namespace != "aten"
+        if any(map(self._is_kept_on_host, flat)):
+            self.fallback_reason = self.fallback_reason or "it uses a tensor on the host. A buffer can be captured"
         shown = [self._shown(value) for value in flat]
         self.operations.append(f"{func}{shown}")
         for tensor in mutated_by(func, args, kwargs):
-            if tensor.untyped_storage()._cdata not in self._own:
+            if _key(tensor) not in self._own:
                 self._note_change(tensor.detach())
         result = func(*args, **kwargs)
         self.fallback_reason = self.fallback_reason or self._fallback_reason(func, args, flat, result)
         is_on_device = any(isinstance(value, Tensor) and value.device.type == self._device.type for value in flat)
         for tensor in torch.utils._pytree.tree_leaves(result):
-            if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
-                own = _weakly(tensor)
-                if own.cdata not in given:
-                    self._own[own.cdata] = own
-                    if is_on_device:
-                        self._from_device.add(own.cdata)
+            if isinstance(tensor, Tensor) and tensor.layout == torch.strided and _key(tensor) not in given:
+                self._adopt(tensor)
+                if is_on_device:
+                    self._from_device.add(_key(tensor))
         return result
+
+    def _adopt(self, tensor: Tensor) -> None:
+        # A weak reference keeps the storage's identity from being reused, but lets its memory go.
+        self._own[_key(tensor)] = StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
+
+    def _is_kept_on_host(self, value: Any) -> bool:
+        """A graph would hold such a tensor's value as a constant, and miss a change in place."""
+        return isinstance(value, Tensor) and value.device.type != self._device.type and _key(value) not in self._own
 
     def _note_change(self, tensor: Tensor) -> None:
         place = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         if place not in self._changed:
             self._changed[place] = tensor, tensor.clone()
-        if tensor.device.type != self._device.type:
-            self.fallback_reason = self.fallback_reason or "it changes a tensor on the host. A buffer can be captured"
 
     def _shown(self, argument: Any) -> Any:
         """Returns the part of an argument that a CUDA graph holds as a constant."""
@@ -85,7 +100,7 @@ class EagerRun(TorchDispatchMode):
             return argument.nbytes()
         if not isinstance(argument, Tensor):
             return argument
-        if argument.device.type == self._device.type or argument.untyped_storage()._cdata in self._from_device:
+        if argument.device.type == self._device.type or _key(argument) in self._from_device:
             return argument.shape
         # A tensor on the host goes into a graph as a constant, like a Python number.
         return argument.tolist()
@@ -112,16 +127,19 @@ class EagerRun(TorchDispatchMode):
             return "it copies between the host and the GPU, as torch.tensor() does. A buffer can be captured"
         return None
 
-    def state(self) -> list[Tensor]:
-        """Returns a copy of each tensor that the run changed, as it is now."""
-        return [tensor.clone() for tensor, _ in self._changed.values()]
+    @property
+    def changed(self) -> list[Tensor]:
+        """The tensors that the run changed in place, other than its own."""
+        return [tensor for tensor, _ in self._changed.values()]
 
     def undo(self) -> None:
         """Puts the tensors that the run changed, and the random generators, back as they were before it."""
         for tensor, before in reversed(self._changed.values()):
             tensor.copy_(before)
-        for generator, state in zip(self._generators, self._random, strict=True):
-            generator.set_state(state)
+        # Other threads may use the generators, so they are rewound only if this function does too.
+        if self._has_drawn:
+            for generator, state in zip(self._generators, self._random, strict=True):
+                generator.set_state(state)
 
 
 def _differs(replayed: Tensor, eager: Tensor) -> bool:
@@ -132,67 +150,53 @@ def _differs(replayed: Tensor, eager: Tensor) -> bool:
 
 
 class Graph:
-    """A function captured as a CUDA graph, which is checked against eager PyTorch at ever longer intervals.
+    """A function captured as a CUDA graph. Capturing and checking leave every tensor and random state as they were."""
 
-    Capturing and checking leave every tensor and random state as they were.
-    """
-
-    def __init__(
-        self, function: Function, inputs: Sequence[Tensor], device: torch.device, first: EagerRun, growth: int
-    ) -> None:
-        """Captures the function. `first` is an eager run on the same inputs, whose effects are then undone.
-
-        The second call is checked, and then the one whose number is `growth` times as high, and so on.
-        """
-        self._growth = growth
+    def __init__(self, function: Function, inputs: Sequence[Tensor], device: torch.device, first: EagerRun) -> None:
+        """Captures the function. `first` is an eager run on the same inputs, whose effects are then undone."""
+        self.schedule = Schedule()
         self._function = function
         self._device = device
         self._inputs = [tensor.clone() for tensor in inputs]
-        self._calls = 0
-        self._next_check = 2
-        self._mismatches = 0
         self._operations = first.operations
         # The graph has only their addresses, so it must keep them from being freed.
-        self._shared = list(first.shared.values())
-        self.has_moved = watch(self._shared)
+        self._shared = first.shared
+        self.has_moved = watch(self._shared.values())
         try:
+            # A check will hold such a copy, so it must count when the capture asks whether memory suffices.
+            _copy = [tensor.clone() for tensor in first.changed]
             with unvalidated():
                 self._replay, self._outputs = capture_graph(function, self._inputs, device)
+        except torch.OutOfMemoryError:
+            raise NotReplayable(TOO_LARGE) from None
         finally:
             first.undo()
 
-    def check_next(self) -> None:
-        """Has the next call checked."""
-        self._next_check = 0
-
-    def _run(self) -> list[Tensor]:
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Replays the graph on inputs from any device."""
+        for target, tensor in zip(self._inputs, inputs, strict=True):
+            target.copy_(tensor, non_blocking=True)
         self._replay()
         return [output.clone() for output in self._outputs]
 
-    def __call__(self, inputs: Sequence[Tensor], mismatches: int) -> list[Tensor]:
-        """Replays the graph on inputs from any device.
-
-        Once `mismatches` checks in a row have failed, it raises and leaves the state unchanged.
-        """
-        for target, tensor in zip(self._inputs, inputs, strict=True):
-            target.copy_(tensor, non_blocking=True)
-        self._calls += 1
-        if self._calls < self._next_check:
-            return self._run()
-        eager = EagerRun(self._function, [tensor.clone() for tensor in self._inputs], self._device)
-        expected = [*eager.outputs, *eager.state()]
+    def check(self, inputs: Sequence[Tensor], growth: int, most_mismatches: int) -> list[Tensor]:
+        """Replays the graph, and compares that with an eager run. If it raises, the state is unchanged."""
+        started = perf_counter()
+        copies = [torch.empty_like(own).copy_(tensor) for own, tensor in zip(self._inputs, inputs, strict=True)]
+        eager = EagerRun(self._function, copies, self._device)
+        expected = [*eager.outputs, *(tensor.clone() for tensor in eager.changed)]
         eager.undo()
         if eager.operations != self._operations:
             raise NotReplayable("it depends on a Python value that changed")
-        outputs = self._run()
-        pairs = zip([*outputs, *eager.state()], expected, strict=True)
-        if any(_differs(replayed, wanted) for replayed, wanted in pairs):
-            self._mismatches += 1
-            self.check_next()
+        if eager.shared.keys() != self._shared.keys():
+            raise NotReplayable(REPLACED)
+        outputs = self.run(inputs)
+        if any(map(_differs, [*outputs, *eager.changed], expected)):
+            self.schedule.mismatches += 1
         else:
-            self._mismatches = 0
-            self._next_check = self._growth * self._calls
-        if self._mismatches >= mismatches:
+            self.schedule.mismatches = 0
+            self.schedule.plan_next(started, growth)
+        if self.schedule.mismatches >= most_mismatches:
             eager.undo()
             raise NotReplayable("its results differ between the CUDA graph and eager PyTorch")
         return outputs

@@ -118,7 +118,7 @@ class DeployedStep:
             if tape is not None:
                 return tape.run(inputs)
             # The recording outlasts the caller's block, and the policy was trained to act in float32.
-            with torch.autocast(self.policy.device.type, enabled=False):
+            with torch.autocast(self.policy.device.type, enabled=False), torch.inference_mode(False):
                 outputs = self._captured(inputs)
             tape = self._captured.trusted_tape(inputs)
             if tape is not None:

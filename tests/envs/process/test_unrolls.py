@@ -31,7 +31,7 @@ def unrolled(monkeypatch):
 @pytest.fixture(autouse=True)
 def _checks_grow_rarer_at_any_speed(monkeypatch):
     """An unroll ends at the tape's next check, and a pause between two checks would bring all later ones forward."""
-    monkeypatch.setattr(function, "_GAP_PER_CHECK", math.inf)
+    monkeypatch.setattr("reinforge.capture.spot_checks._GAP_PER_CHECK", math.inf)
 
 
 class Centred(rf.Exploration):
