@@ -16,7 +16,8 @@ from reinforge.envs import EnvSource
 from reinforge.http.messages import Limits, plain
 from reinforge.tools.deploy.server import create_app
 from tests.combinations import cases, envs
-from tests.support import same_weights
+from tests.simulated_gpu import simulated_gpu
+from tests.support import same_weights, stop_halfway
 
 pytestmark = pytest.mark.slow
 
@@ -162,6 +163,24 @@ def test_it_trains_resumes_exactly_and_deploys(working):
         file = Path(f"actor.{working['deployment']}")
         rf.export("whole", file, name=name, trust_code=True)
         assert file.stat().st_size
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "ppo nested masked none tensor one none adam 0 teacher python",
+        "tqc text box gru vector one none sgd 0 demonstrations python",
+    ],
+)
+def test_it_trains_and_resumes_on_a_simulated_gpu(case):
+    settings = settings_of(dict(zip(cases.FEATURES, case.split(), strict=True)))
+    if settings["dataset"]:
+        record_data(settings)
+    with simulated_gpu():
+        folder = stop_halfway(rf.Experiment(**settings, device="cuda"))
+        halfway = rf.Run(folder).policy()
+        run = rf.resume(folder)
+    assert not same_weights(halfway, run.policy())
 
 
 def test_it_is_refused_at_the_start(refused, words):

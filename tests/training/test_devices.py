@@ -12,8 +12,6 @@ from examples.reinforce import Reinforce
 from reinforge.algorithms.common.demonstrations import _joined
 from reinforge.presets.dots_and_boxes import DotsAndBoxes
 from reinforge.presets.envs import FlipBits
-from tests.combinations.cases import FEATURES
-from tests.combinations.test_pairwise import record_data, settings_of
 from tests.games import Chase, Signs
 from tests.learner.test_losses import PredictNext
 from tests.own_parts import OwnLSTM
@@ -100,25 +98,6 @@ def test_a_run_trains_as_graphs_resumes_and_loads_on_the_cpu(name):
         halfway = rf.Run(folder).policy()
         run = rf.resume(folder, env=experiment.env)
     assert run.metrics[-1]["engine"] == "captured"
-    assert not same_weights(halfway, run.policy())
-
-
-@pytest.mark.parametrize(
-    "case",
-    [
-        "ppo nested masked none tensor one none adam 0 teacher python",
-        "tqc text box gru vector one none sgd 0 demonstrations python",
-    ],
-)
-@pytest.mark.slow
-def test_features_combine_on_a_gpu(case):
-    settings = settings_of(dict(zip(FEATURES, case.split(), strict=True)))
-    if settings["dataset"]:
-        record_data(settings)
-    with simulated_gpu():
-        folder = stop_halfway(rf.Experiment(**settings, device="cuda"))
-        halfway = rf.Run(folder).policy()
-        run = rf.resume(folder)
     assert not same_weights(halfway, run.policy())
 
 
