@@ -12,6 +12,7 @@ from reinforge.capture.tape import Tape
 from reinforge.capture.tracer import Recording, Snapshot, bytes_of
 
 Arrays = Sequence[NDArray[Any]]
+CHANGED = "it depends on a Python value that changed"
 REPLACED = "a tensor that it uses was replaced by another, not changed in place"
 _RELATIVE = 1e-2
 _ABSOLUTE = 1e-4
@@ -22,16 +23,15 @@ _JITTER_MARGIN = 10
 
 def structural_difference(old: Recording, new: Recording) -> str | None:
     """Returns what differs between two recordings, or None. The comparison is exact, so it gives no false alarms."""
-    hint = "it depends on a Python value that changed"
     for before, after in zip(old.calls, new.calls, strict=False):
         if before != after and _comparable(before) != _comparable(after):
             if before.function is after.function:
-                return f"{hint} (the arguments of {before.function} differ)"
-            return f"{hint} (it now runs {after.function} in place of {before.function})"
+                return f"{CHANGED} (the arguments of {before.function} differ)"
+            return f"{CHANGED} (it now runs {after.function} in place of {before.function})"
     if len(old.calls) != len(new.calls) or old.outputs != new.outputs or old.shared.keys() != new.shared.keys():
-        return f"{hint} (it now runs other operations)"
+        return f"{CHANGED} (it now runs other operations)"
     if old.literals != new.literals:
-        return f"{hint} (a tensor built from Python numbers differs)"
+        return f"{CHANGED} (a tensor built from Python numbers differs)"
     for buffer, storage in old.shared.items():
         if storage.data_ptr() != new.shared[buffer].data_ptr():
             is_constant = buffer in new.borrowed and buffer not in new.before.contents

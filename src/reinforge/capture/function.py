@@ -21,7 +21,7 @@ from reinforge.capture.checks import numeric_difference, state_arrays, structura
 from reinforge.capture.cuda import NotReplayable
 from reinforge.capture.graphs import EagerRun, Graph
 from reinforge.capture.guards import Guard
-from reinforge.capture.spot_checks import Schedule
+from reinforge.capture.spot_checks import SpotChecked
 from reinforge.capture.tape import Tape, Workspace
 from reinforge.capture.tracer import Recording, record
 from reinforge.core.errors import CaptureError, IndexOutOfRange
@@ -80,7 +80,7 @@ class _Guarded:
 
 
 @dataclass(slots=True)
-class Capture(Schedule):
+class Capture(SpotChecked):
     """A tape, and the schedule for checking it against eager PyTorch."""
 
     tape: Tape
@@ -246,8 +246,8 @@ class CapturedFunction:
             if graph is None or graph.has_moved() or (_guards_enabled and self._has_changed(key)):
                 with _recording:
                     return self._trace_graph(key, self._to_tensors(tensors))
-            graph.schedule.countdown -= 1
-            if graph.schedule.countdown > 0:
+            graph.countdown -= 1
+            if graph.countdown > 0:
                 return graph.run(tensors)
             with _recording:
                 try:
@@ -399,7 +399,7 @@ class CapturedFunction:
         replayed = [*results, *state_arrays(recording, after_tape)]
         eager = [*_to_arrays(outputs), *state_arrays(recording, after_eager)]
         reason = numeric_difference(tape, arrays, recording.before, replayed, eager)
-        capture.mismatches = capture.mismatches + 1 if reason else 0
+        capture.note_check(differs=bool(reason))
         if reason and capture.mismatches >= _MOST_MISMATCHES:
             after_eager.restore()
             return self._fall_back(reason, recording, outputs)
@@ -439,8 +439,8 @@ class CapturedFunction:
             doubt = " Calls since the last check may have used the old value."
             # Other captured functions probably run the same modules, so they are checked at their next call.
             for function in _functions:
-                for schedule in (*function._captures.values(), *(own.schedule for own in function._graphs.values())):
-                    schedule.countdown = 1
+                for recording in (*function._captures.values(), *function._graphs.values()):
+                    recording.countdown = 1
         logger.warning("%s runs in eager PyTorch, which is slower, because %s.%s", self.name, reason, doubt)
         self.engine = "eager"
         self.forget()

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from reinforge.capture.checks import REPLACED, exceeds_rounding
+from reinforge.capture.checks import CHANGED, REPLACED, exceeds_rounding
 from reinforge.capture.cuda import TOO_LARGE, Function, NotReplayable, capture_graph
-from reinforge.capture.spot_checks import Schedule
+from reinforge.capture.spot_checks import SpotChecked
 from reinforge.capture.tracer import READS_VALUES, mutated_by, unvalidated
 from reinforge.capture.watch import watch
 
@@ -149,12 +149,12 @@ def _differs(replayed: Tensor, eager: Tensor) -> bool:
     return bool(exceeds_rounding(replayed.double().numpy(force=True), eager.double().numpy(force=True)))
 
 
-class Graph:
+class Graph(SpotChecked):
     """A function captured as a CUDA graph. Capturing and checking leave every tensor and random state as they were."""
 
     def __init__(self, function: Function, inputs: Sequence[Tensor], device: torch.device, first: EagerRun) -> None:
         """Captures the function. `first` is an eager run on the same inputs, whose effects are then undone."""
-        self.schedule = Schedule()
+        super().__init__()
         self._function = function
         self._device = device
         self._inputs = [tensor.clone() for tensor in inputs]
@@ -187,16 +187,14 @@ class Graph:
         expected = [*eager.outputs, *(tensor.clone() for tensor in eager.changed)]
         eager.undo()
         if eager.operations != self._operations:
-            raise NotReplayable("it depends on a Python value that changed")
+            raise NotReplayable(CHANGED)
         if eager.shared.keys() != self._shared.keys():
             raise NotReplayable(REPLACED)
         outputs = self.run(inputs)
-        if any(map(_differs, [*outputs, *eager.changed], expected)):
-            self.schedule.mismatches += 1
-        else:
-            self.schedule.mismatches = 0
-            self.schedule.plan_next(started, growth)
-        if self.schedule.mismatches >= most_mismatches:
+        self.note_check(differs=any(map(_differs, [*outputs, *eager.changed], expected)))
+        if not self.mismatches:
+            self.plan_next(started, growth)
+        if self.mismatches >= most_mismatches:
             eager.undo()
             raise NotReplayable("its results differ between the CUDA graph and eager PyTorch")
         return outputs

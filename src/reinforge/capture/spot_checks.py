@@ -8,8 +8,8 @@ _GAP_PER_CHECK = 300
 
 
 @dataclass(slots=True, kw_only=True)
-class Schedule:
-    """Counts the replays down to the next check."""
+class SpotChecked:
+    """A recording that counts its replays down to the next check."""
 
     countdown: int = 1
     gap: int = 1
@@ -20,6 +20,10 @@ class Schedule:
     def unchecked(self) -> int:
         """The number of replays before the next one that must be checked. After a failed check, that is none."""
         return max(self.countdown - 1, 0)
+
+    def note_check(self, differs: bool) -> None:
+        """Counts the checks in a row whose results differed."""
+        self.mismatches = self.mismatches + 1 if differs else 0
 
     def plan_next(self, started: float, growth: int) -> None:
         """Sets the countdown after a check that began at `started` and has passed."""
