@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_any_only, tree_map_only
 
-from reinforge.capture import Noise, default_device
+from reinforge.capture import DeviceForUsers, Noise
 from reinforge.capture.named import Tensors, to_arrays
 from reinforge.core.errors import CheckpointError
 from reinforge.core.seeding import derive_seed
@@ -46,6 +46,7 @@ class TensorEnvs(TensorBatch):
         self._gives_positions = options.info_columns.for_search
         self._seed = seed
         self._noise = Noise(seed)
+        self._on_device = DeviceForUsers(env)
         with self._reporting(), torch.no_grad():
             state = read_state("initial_state", env.initial_state(num_envs, self._noise), num_envs, None)
             # An env may give one tensor under two names, or an expanded one, and each must be written in place.
@@ -64,7 +65,7 @@ class TensorEnvs(TensorBatch):
     @torch.no_grad()
     def _reset_all(self, clock: int) -> StepResult:
         self._noise.load_state_dict(Noise(derive_seed(self._seed, clock)).state_dict())
-        with self._reporting(), default_device(self.rollout_step.device):
+        with self._reporting(), self._on_device(self.rollout_step.device):
             fresh = self._fresh_state()
             for name, tensor in self._state.items():
                 tensor.copy_(fresh[name])
@@ -108,7 +109,7 @@ class TensorEnvs(TensorBatch):
         return outcome
 
     def step(self, actions: Sequence[Sequence[Array]]) -> StepResult:
-        with default_device(self.rollout_step.device):
+        with self._on_device(self.rollout_step.device):
             return super().step(actions)
 
     def ready_rows(self) -> Rows:
