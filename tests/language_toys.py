@@ -54,7 +54,7 @@ def tiny_model(folder, kind="llama", seed=0, auto_class="AutoModelForCausalLM", 
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 256}
     sizes |= {} if kind == "gpt2" else {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 16}
     tokens = {"vocab_size": len(TOKENS), "bos_token_id": END, "eos_token_id": END, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(kind, **{"initializer_range": 0.15} | sizes | tokens | changes)
+    config = transformers.AutoConfig.for_model(kind, initializer_range=0.15, **sizes | tokens | changes)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         getattr(transformers, auto_class).from_config(config).save_pretrained(folder)

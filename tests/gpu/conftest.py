@@ -10,9 +10,9 @@ import torch
 def device():
     """The GPU, or the CPU in a rehearsal."""
     asked = os.environ.get("GPU_CHECK_DEVICE")
-    if asked is None and not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
-    return asked or "cuda"
+    if asked is None:
+        pytest.skip("only `make gpu-check` runs this")
+    return asked
 
 
 @pytest.fixture
